@@ -1,0 +1,43 @@
+# Every target sets up what it needs in .venv. It takes Python 3.10+, make and a C++17 compiler.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE := CMakeLists.txt $(wildcard engine/native/*)
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-slow lint bench clean
+
+demo: .venv/.built
+	$(BIN)/tierctl demo
+
+test: .venv/.built .venv/.with-test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+test-slow: .venv/.built .venv/.with-test .venv/.with-examples
+	$(BIN)/pytest -m slow $(ARGS)
+
+lint: .venv/.built .venv/.with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	git ls-files '*.cpp' '*.h' | xargs $(BIN)/clang-format --dry-run --Werror
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.built .venv/.with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .tools build
+
+.venv/.created: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(PIP) scikit-build-core nanobind cmake ninja
+	@touch $@
+
+.venv/.built: .venv/.created $(NATIVE)
+	$(PIP) --no-build-isolation --config-settings build-dir=build/py --editable .
+	@touch $@
+
+.venv/.with-%: .venv/.created | .venv/.built
+	$(PIP) --no-build-isolation --config-settings build-dir=build/py --editable '.[$*]'
+	@touch $@

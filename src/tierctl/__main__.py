@@ -1,0 +1,5 @@
+"""`python -m tierctl`."""
+
+from tierctl.tools.cli import main
+
+main()
