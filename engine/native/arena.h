@@ -1,0 +1,54 @@
+// Page-aligned host memory whose pages all exist, so that filling it neither faults nor fails.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <memory>
+
+namespace tierctl {
+
+class Device;
+
+// Forked children do not inherit the mapping, and must not use the object.
+// Failures of the system throw std::system_error.
+class Arena {
+ public:
+  // Private memory.
+  explicit Arena(size_t size);
+  // A shared mapping of a tmpfs file, with addresses to grow to `limit`. Call `resize` before use.
+  // The caller keeps `fd` open for as long as it calls `resize`.
+  Arena(int fd, size_t limit);
+  ~Arena();
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+
+  // Makes the file exactly `size` bytes long, and reserves and maps its pages.
+  void resize(size_t size);
+  // Registers with CUDA whatever is not registered yet. A resize undoes this for the end only.
+  void pin(const std::shared_ptr<Device>& device);
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+  size_t limit() const { return limit_; }
+
+  // A copy to or from a device must not cross a multiple of this.
+  static constexpr size_t kPinBlock = size_t{256} << 20;
+
+ private:
+  void map(int flags);
+  void unpin_from(size_t block);
+
+  const pid_t owner_;
+  const int fd_;
+  const size_t limit_;
+  std::byte* data_ = nullptr;
+  size_t size_ = 0;
+  std::shared_ptr<Device> device_;
+  size_t pinned_blocks_ = 0;
+};
+
+// Asks for huge pages under memory that is about to be written for the first time.
+void advise_huge_pages(void* address, size_t size);
+
+}  // namespace tierctl
