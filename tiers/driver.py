@@ -1,0 +1,121 @@
+"""What a driver must do. It knows bytes, and nothing of checkpoints."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from tierctl.tiers.blocks import Block
+
+ReadAt = Callable[[int, memoryview], int]
+"""`Driver.read` of one particular file."""
+
+
+class Entry(NamedTuple):
+    name: str
+    is_folder: bool = False
+
+
+class Space(NamedTuple):
+    free: int
+    total: int
+
+
+@dataclass
+class Stream:
+    """The blocks of one file, in order. They can be iterated once, and the iteration may raise."""
+
+    blocks: Iterable[Block]
+    size: int
+    """The file will have at most this many bytes."""
+    bulk: bool = True
+    """False for manifests, marks and the like, which must stay readable without a thaw."""
+    alive: Callable[[], None] = lambda: None
+    """Taking a block puts off the write's deadline. A driver that is slow between blocks calls this."""
+
+    def __iter__(self) -> Iterator[Block]:
+        return iter(self.blocks)
+
+    @classmethod
+    def of(cls, data: bytes) -> "Stream":
+        return cls([Block.of(data)] if data else [], len(data), bulk=False)
+
+
+class Options(BaseModel):
+    """The keys that a driver adds to its tier in the policy."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class Driver(ABC):
+    """A place for files, whose names are relative and separated by "/".
+
+    Methods are called from several threads at once. They raise Missing, Frozen, Full, Denied or
+    Unreachable from `tierctl.errors`. The caller sets deadlines, so a method may simply block.
+    The constructor must not touch the storage.
+    """
+
+    options_type: ClassVar[type[Options]] = Options
+    per_node: ClassVar[bool] = False
+    """Whether each node has a place of its own under this path."""
+    in_memory: ClassVar[bool] = False
+    """Whether the path is a folder in which a trainer can keep its pool."""
+    checks_writes = False
+    """Whether the store itself compared what it received with the blocks' checksums."""
+    parallelism = 8
+    """How many reads at once get the most out of the storage."""
+
+    def __init__(self, path: str, options: Any) -> None:
+        self.path = path
+        self.options = options
+
+    @classmethod
+    def resolve(cls, path: str, base: str) -> str:
+        """The one spelling of `path`, for a policy in the folder `base`. ValueError if it is none."""
+        if "://" in path:
+            return path.rstrip("/")
+        return os.path.normpath(os.path.join(base, os.path.expanduser(path)))
+
+    @abstractmethod
+    def list(self, folder: str) -> Sequence[Entry]:
+        """What lies directly in `folder`; nothing if there is no such folder."""
+
+    @abstractmethod
+    def read(self, name: str, offset: int, into: memoryview) -> int:
+        """Fill `into` from `offset` on. Returns the count, which is short only at the file's end."""
+
+    @abstractmethod
+    def write(self, name: str, stream: Stream) -> None:
+        """Store the file durably, replacing one of that name. It appears whole or not at all."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove the file durably. One that does not exist counts as removed."""
+
+    def open(self, name: str) -> ReadAt:
+        """For many reads of one file, where opening it costs something."""
+        return partial(self.read, name)
+
+    def map(self, name: str) -> memoryview | None:
+        """The file's bytes without a copy, if they lie in memory."""
+        return None
+
+    def modified(self, name: str) -> float | None:
+        """When the file was last written, in seconds since 1970, if the storage knows."""
+        return None
+
+    def tidy(self, folder: str) -> None:
+        """Remove what remains of a folder whose files were deleted, unless other files lie there."""
+        return
+
+    def space(self) -> Space | None:
+        """None where there is no limit, or it is unknown."""
+        return None
+
+    def inspect(self) -> Sequence[str]:
+        """Warnings about how the storage is set up, for `tierctl check`."""
+        return ()

@@ -1,0 +1,79 @@
+"""What lies on the tiers, as plain values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from tierctl.errors import Error
+from tierctl.tiers.driver import Space
+from tierctl.tiers.leases import Lease
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Mark, Marks, Receipt
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One run on one tier."""
+
+    copies: Mapping[str, Manifest] = field(default_factory=dict)
+    unreadable: Mapping[str, Error] = field(default_factory=dict)
+    """Checkpoints whose manifest is there, but damaged or of a newer format."""
+    leftovers: frozenset[str] = frozenset()
+    """Checkpoints of which a crash or a failure left files or leases that nobody needs."""
+    leases: tuple[Lease, ...] = ()
+    marks: Mapping[str, Mark] = field(default_factory=dict)
+    unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
+    space: Space | None = None
+    error: Error | None = None
+    """Why the tier could not be listed; nothing is then known of it."""
+
+    @property
+    def used(self) -> int:
+        return sum(copy.footprint for copy in self.copies.values())
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """The listings of a run's tiers, fastest first."""
+
+    listings: Mapping[str, Listing]
+
+    def __getitem__(self, tier: str) -> Listing:
+        return self.listings[tier]
+
+    def having(self, tier: str, listing: Listing) -> "Inventory":
+        return Inventory({**self.listings, tier: listing})
+
+    @cached_property
+    def marks(self) -> Marks:
+        return Marks(mark for listing in self.listings.values() for mark in listing.marks.values())
+
+    @cached_property
+    def unreadable_marks(self) -> dict[str, Error]:
+        """Those of which no tier has a good copy."""
+        found = (item for listing in self.listings.values() for item in listing.unreadable_marks.items())
+        return {name: error for name, error in found if name not in self.marks.by_name}
+
+    @cached_property
+    def copies(self) -> dict[str, Mapping[str, Manifest]]:
+        """Each tier's copies; for a tier that could not be listed, what the receipts say."""
+        receipts = self.marks.of(Receipt)
+        return {
+            tier: {r.manifest.id: r.manifest for r in receipts if r.tier == tier}
+            if listing.error
+            else listing.copies
+            for tier, listing in self.listings.items()
+        }
+
+    @cached_property
+    def checkpoints(self) -> dict[str, Manifest]:
+        """Every checkpoint with a copy, oldest first."""
+        found = {id: manifest for copies in self.copies.values() for id, manifest in copies.items()}
+        return dict(sorted(found.items(), key=lambda item: item[1].position))
+
+    def holders(self, checkpoint: str) -> list[str]:
+        return [tier for tier, copies in self.copies.items() if checkpoint in copies]
+
+    def sources(self, checkpoint: str) -> list[str]:
+        """The holders that can be read from here."""
+        return [tier for tier, listing in self.listings.items() if checkpoint in listing.copies]

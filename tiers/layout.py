@@ -1,0 +1,80 @@
+"""The names of things in a run's folder, and the order of its checkpoints."""
+
+import re
+import secrets
+from typing import NamedTuple
+
+MANIFEST = "manifest.json"
+FILES = "files"
+"""The folder, within a checkpoint, for the files of other tools."""
+MARKS = "marks"
+LEASES = "leases"
+JOURNAL = "journal"
+POLICY = "policy.yaml"
+POOL = ".pool"
+
+_ID = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,9})\.([0-9]{1,19})-([0-9a-f]{8})")
+_OWN_FILE = re.compile(
+    rf"manifest\.json|part-\d+\.(json|safetensors(\.zst)?)|\.tierctl-\w+\.tmp|{FILES}/.+", re.S
+)
+
+
+class Generation(NamedTuple):
+    """One job's turn at the run. The token orders two jobs that took the same number."""
+
+    number: int
+    token: str
+
+    @classmethod
+    def after(cls, highest: "Generation | None") -> "Generation":
+        return cls(highest.number + 1 if highest else 1, secrets.token_hex(4))
+
+
+class Position(NamedTuple):
+    """Where a checkpoint stands in the run's order."""
+
+    generation: Generation
+    sequence: int
+
+
+def checkpoint_id(step: int, position: Position) -> str:
+    (number, token), sequence = position
+    return f"step-{step:08d}-g{number}.{sequence}-{token}"
+
+
+def is_id(name: str) -> bool:
+    return _ID.fullmatch(name) is not None
+
+
+def parse_id(name: str) -> tuple[int, Position]:
+    """The step and the position, which are so known even where the manifest cannot be read."""
+    match = _ID.fullmatch(name)
+    if not match:
+        raise ValueError(f"{name!r} is not a checkpoint id")
+    return int(match[1]), Position(Generation(int(match[2]), match[4]), int(match[3]))
+
+
+def record_name(part: int) -> str:
+    return f"part-{part:05d}.json"
+
+
+def tensors_name(part: int) -> str:
+    return f"part-{part:05d}.safetensors"
+
+
+def is_own_file(name: str) -> bool:
+    """Whether tierctl could have put a file of this name into a checkpoint's folder."""
+    return _OWN_FILE.fullmatch(name) is not None
+
+
+def is_inside(name: str) -> bool:
+    """Whether `name` stays within the folder that it is relative to."""
+    return "\0" not in name and all(piece not in ("", ".", "..") for piece in name.split("/"))
+
+
+def temporary_name() -> str:
+    return f".tierctl-{secrets.token_hex(8)}.tmp"
+
+
+def is_temporary(name: str) -> bool:
+    return re.fullmatch(r"\.tierctl-[0-9a-f]{16}\.tmp", name.rpartition("/")[2]) is not None

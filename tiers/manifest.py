@@ -1,0 +1,101 @@
+"""The manifest, which seals a copy, and the records, which describe its parts.
+
+Checksums form a chain: the manifest has its own and each record's, and a record has one for each
+chunk of its files. A manifest so stays small however many files there are.
+"""
+
+import json
+from datetime import timezone
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, AwareDatetime, Field, NonNegativeInt, model_validator
+
+from tierctl._native import crc32c
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import chunk_count
+from tierctl.tiers.document import Model
+from tierctl.tiers.layout import Position
+
+MAX_RECORD_SIZE = 1 << 30
+
+Metrics = dict[str, int | float]
+Time = Annotated[AwareDatetime, AfterValidator(lambda time: time.astimezone(timezone.utc))]
+Line = tuple[Position, ...]
+"""The history behind a generation: for each earlier one on its line, the last checkpoint that counts."""
+
+
+def _id(name: str) -> str:
+    layout.parse_id(name)
+    return name
+
+
+def _inside(name: str) -> str:
+    if not (layout.is_inside(name) and layout.is_own_file(name)) or name == layout.MANIFEST:
+        raise ValueError(f"{name!r} is not the name of a checkpoint's file")
+    return name
+
+
+CheckpointId = Annotated[str, AfterValidator(_id)]
+InnerName = Annotated[str, AfterValidator(_inside)]
+
+
+class Digest(NamedTuple):
+    size: Annotated[int, Field(ge=0, le=MAX_RECORD_SIZE)]
+    crc32c: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Digest":
+        return cls(len(data), crc32c(data))
+
+
+class Manifest(Model):
+    run: str
+    id: CheckpointId
+    step: NonNegativeInt
+    time: Time
+    line: Line = ()
+    metrics: Metrics = Field(default_factory=dict)
+    kind: Literal["state", "files"] = "state"
+    """A saved state, or another tool's folder."""
+    origin: str | None = None
+    """A digest of an imported folder's names and bytes."""
+    bytes: NonNegativeInt
+    parts: tuple[Digest, ...]
+    """The record of each part."""
+
+    # The rest describes this copy alone.
+    compression: Literal["zstd"] | None = None
+    stored_bytes: NonNegativeInt | None = None
+
+    @cached_property
+    def position(self) -> Position:
+        return layout.parse_id(self.id)[1]
+
+    @property
+    def footprint(self) -> int:
+        return self.bytes if self.stored_bytes is None else self.stored_bytes
+
+
+class File(Model):
+    name: InnerName
+    size: NonNegativeInt
+    checksums: list[int]
+
+    @model_validator(mode="after")
+    def _one_checksum_per_chunk(self) -> "File":
+        if len(self.checksums) != chunk_count(self.size):
+            raise ValueError(f"{self.name} needs one checksum per chunk")
+        return self
+
+
+class Record(Model):
+    files: list[File]
+    empty_folders: list[InnerName] = Field(default_factory=list)
+    state: Any = None
+    """The tree of a saved state and its tensors, which only `engine.state` interprets."""
+
+    def encode(self) -> bytes:
+        files = [file.model_dump() for file in self.files]
+        content = {"files": files, "empty_folders": self.empty_folders, "state": self.state}
+        return json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).encode()

@@ -1,0 +1,88 @@
+"""Lists one run on one tier."""
+
+import time
+from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, TierError
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Listing
+from tierctl.tiers.leases import Lease
+from tierctl.tiers.marks import Mark
+from tierctl.tiers.threads import for_each
+from tierctl.tiers.tier import Tier
+
+T = TypeVar("T")
+
+# A client of a shared file system can miss another's manifest for a minute or more.
+_UNCLAIMED_FOR = 3600.0
+
+
+def survey(tier: Tier, known_marks: MutableMapping[str, Mark]) -> Listing:
+    """Never raises: a failure is in the listing. Marks never change, so each is read only once."""
+    try:
+        folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
+        ids = [name for name in folders if layout.is_id(name)]
+        leases = tier.leases() if layout.LEASES in folders else []
+        copies, unreadable = _read_all(tier, ids, tier.manifest)
+
+        # Marks are written before the manifest that needs them, and so are listed after it.
+        names = tier.mark_names() if folders else []
+        new_marks, unreadable_marks = _read_all(tier, [n for n in names if n not in known_marks], tier.mark)
+        known_marks.update(new_marks)
+
+        now = time.time()
+        live = tuple(lease for lease in leases if lease.is_live(now))
+        unsealed = [id for id in ids if id not in copies and id not in unreadable]
+        return Listing(
+            # A folder that was copied here from another run is not this run's to count or delete.
+            copies={id: manifest for id, manifest in copies.items() if manifest.run == tier.run},
+            unreadable=unreadable | {
+                id: Corrupt(f'{tier.describe(id)} belongs to the run "{manifest.run}"')
+                for id, manifest in copies.items()
+                if manifest.run != tier.run
+            },
+            leftovers=_leftovers(tier, unsealed, leases, live, now),
+            leases=live,
+            marks={name: known_marks[name] for name in names if name in known_marks},
+            unreadable_marks=unreadable_marks,
+            space=tier.space(),
+        )  # fmt: skip
+    except TierError as error:
+        return Listing(error=error)
+
+
+def _read_all(
+    tier: Tier, names: Sequence[str], read: Callable[[str], T]
+) -> tuple[dict[str, T], dict[str, Error]]:
+    good: dict[str, T] = {}
+    bad: dict[str, Error] = {}
+
+    def read_one(name: str) -> None:
+        try:
+            good[name] = read(name)
+        except Missing:
+            pass
+        except (Corrupt, NewerFormat, Frozen) as error:
+            bad[name] = error
+
+    for_each(read_one, names, min(tier.driver.parallelism, 1 + len(names) // 4))
+    return good, bad
+
+
+def _leftovers(
+    tier: Tier, unsealed: list[str], leases: list[Lease], live: Sequence[Lease], now: float
+) -> frozenset[str]:
+    found = {lease.checkpoint for lease in leases if lease not in live}
+    in_use = {lease.checkpoint for lease in live}
+    for id in set(unsealed) - found - in_use:
+        with suppress(Missing):
+            if tier.driver.per_node:
+                unclaimed = bool(tier.files(id)) or not tier.list_folder(id)
+            else:
+                times = [tier.modified(f"{id}/{name}") for name in tier.files(id)]
+                unclaimed = bool(times) and all(t is not None and now - t > _UNCLAIMED_FOR for t in times)
+            if unclaimed:
+                found.add(id)
+    return frozenset(found - in_use)

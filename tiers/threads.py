@@ -1,0 +1,71 @@
+"""Background calls on daemon threads, so that one stuck in a dead file system never blocks exit."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R]:
+    future: Future[R] = Future()
+
+    def run() -> None:
+        nonlocal call
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+        del call  # A failure's traceback holds this frame, and must not hold the call's buffers.
+
+    try:
+        threading.Thread(target=run, name="tierctl", daemon=daemon).start()
+    except RuntimeError:  # Python is shutting down, or no address space is left for a stack.
+        run()
+    return future
+
+
+def pipeline(call: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
+    """`map(call, items)` with up to `width` calls running. None is left running when it ends."""
+    running: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            running.append(spawn(partial(call, item)))
+            if len(running) >= width:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        wait(running)
+
+
+def for_each(call: Callable[[T], object], items: Iterable[T], width: int) -> None:
+    """Call on every item, in any order, from `width` threads. The first failure stops the rest."""
+    remaining = iter(items)
+    turn = threading.Lock()
+    stopped = threading.Event()
+
+    def work() -> None:
+        try:
+            while not stopped.is_set():
+                with turn:
+                    taken = list(islice(remaining, 1))
+                if not taken:
+                    return
+                call(taken.pop())
+        except BaseException:
+            stopped.set()
+            raise
+
+    helpers = [spawn(work) for _ in range(width - 1)]
+    try:
+        work()
+    finally:
+        wait(helpers)
+    for helper in helpers:
+        helper.result()

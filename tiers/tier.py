@@ -1,0 +1,208 @@
+"""One run's folder on one tier: copies, marks and leases on top of a driver's bytes."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+
+from tierctl.errors import Corrupt, Missing, TierError
+from tierctl.tiers import document, layout
+from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.driver import Driver, Entry, Space, Stream
+from tierctl.tiers.leases import LIFETIME, Lease, Purpose, new_token
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
+from tierctl.tiers.source import Source, open_source
+from tierctl.tiers.threads import for_each
+from tierctl.tiers.watchdog import Watchdog
+
+_FIRST_READ = 1 << 16
+
+
+class Tier:
+    """Every method has a deadline, and its errors name the tier. Names are relative to the run."""
+
+    def __init__(self, name: str, driver: Driver, run: str, timeout: float | None) -> None:
+        self.name = name
+        self.driver = driver
+        self.run = run
+        self.watchdog = Watchdog(name, timeout)
+
+    def locate(self, name: str = "") -> str:
+        return f"{self.driver.path}/{self.run}/{name}".rstrip("/")
+
+    def describe(self, name: str) -> str:
+        return f'tier "{self.name}": {self.locate(name)}'
+
+    # Files
+
+    def list_folder(self, folder: str = "") -> list[Entry]:
+        return list(self.watchdog.call(partial(self.driver.list, f"{self.run}/{folder}".rstrip("/"))))
+
+    def read(self, name: str, limit: int = document.MAX_SIZE) -> bytes:
+        """A whole small file. Memory grows with what is really there, and only up to `limit`."""
+        data = bytearray()
+        while len(data) <= limit:
+            buffer = memoryview(bytearray(max(_FIRST_READ, 3 * len(data))))
+            count = self.watchdog.call(partial(self.driver.read, f"{self.run}/{name}", len(data), buffer))
+            data += buffer[:count]
+            if count < len(buffer):
+                return bytes(data)
+        raise Corrupt(f"{self.describe(name)} is larger than {limit} bytes")
+
+    def write(self, name: str, content: bytes | Stream) -> None:
+        stream = Stream.of(content) if isinstance(content, bytes) else content
+        self.watchdog.write(partial(self.driver.write, f"{self.run}/{name}"), stream)
+
+    def delete(self, name: str) -> None:
+        self.watchdog.call(partial(self.driver.delete, f"{self.run}/{name}"))
+
+    def modified(self, name: str) -> float | None:
+        return self.watchdog.call(partial(self.driver.modified, f"{self.run}/{name}"))
+
+    def tidy(self, folder: str = "") -> None:
+        self.watchdog.call(partial(self.driver.tidy, f"{self.run}/{folder}".rstrip("/")))
+
+    def space(self) -> Space | None:
+        return self.watchdog.call(self.driver.space)
+
+    # Copies
+
+    def manifest(self, checkpoint: str) -> Manifest:
+        name = f"{checkpoint}/{layout.MANIFEST}"
+        manifest = document.decode(Manifest, self.read(name), self.describe(name))
+        if manifest.id != checkpoint:
+            raise Corrupt(f"{self.describe(name)} belongs to {manifest.id}")
+        return manifest
+
+    def has(self, checkpoint: str) -> bool:
+        """Whether a readable manifest seals that copy."""
+        try:
+            self.manifest(checkpoint)
+        except (Missing, Corrupt):
+            return False
+        return True
+
+    def open(self, copy: Manifest, name: str, size: int, buffers: Buffers, *, mapped: bool) -> Source:
+        return open_source(self.driver, self.watchdog, f"{self.run}/{copy.id}/{name}", size, buffers, mapped)
+
+    def seal(self, manifest: Manifest) -> None:
+        self.write(f"{manifest.id}/{layout.MANIFEST}", document.encode(manifest))
+
+    def files(self, checkpoint: str) -> list[str]:
+        """tierctl's files in that checkpoint's folder. Whatever else someone put there is not ours."""
+
+        def walk(inner: str) -> Iterator[str]:
+            for entry in self.list_folder(f"{checkpoint}/{inner}"):
+                if not entry.is_folder:
+                    yield inner + entry.name
+                elif inner or entry.name == layout.FILES:
+                    yield from walk(f"{inner}{entry.name}/")
+
+        return [name for name in walk("") if layout.is_own_file(name)]
+
+    def erase(self, checkpoint: str) -> None:
+        """The manifest goes first, so that a copy is unlisted before it is incomplete."""
+        self.delete(f"{checkpoint}/{layout.MANIFEST}")
+        names = [f"{checkpoint}/{name}" for name in self.files(checkpoint)]
+        for_each(self.delete, names, min(self.driver.parallelism, 1 + len(names) // 8))
+        self.tidy(checkpoint)
+
+    # Marks
+
+    def mark_names(self) -> list[str]:
+        return [entry.name for entry in self.list_folder(layout.MARKS) if is_mark_name(entry.name)]
+
+    def mark(self, name: str) -> Mark:
+        path = f"{layout.MARKS}/{name}"
+        return decode_mark(name, self.read(path), self.describe(path))
+
+    def add_mark(self, mark: Mark) -> None:
+        self.write(f"{layout.MARKS}/{mark.name}", document.encode(mark))
+
+    def remove_mark(self, name: str) -> None:
+        self.delete(f"{layout.MARKS}/{name}")
+
+    # Leases
+
+    def leases(self) -> list[Lease]:
+        return [lease for entry in self.list_folder(layout.LEASES) if (lease := Lease.parse(entry.name))]
+
+    def add_lease(self, lease: Lease) -> None:
+        self.write(f"{layout.LEASES}/{lease.name}", b"")
+
+    def remove_lease(self, lease: Lease) -> None:
+        self.delete(f"{layout.LEASES}/{lease.name}")
+
+    @contextmanager
+    def leased(self, checkpoint: str, purpose: Purpose, token: str | None = None) -> Iterator[list[Lease]]:
+        """Hold and renew a lease. Gives the live leases that others have on the same copy.
+
+        A failed write or deletion leaves its lease behind, expired, which tells a later pass that
+        the unsealed files are nobody's.
+        """
+        held = Lease(checkpoint, purpose, int(time.time() + LIFETIME), token=token or new_token())
+        self.add_lease(held)
+        released = threading.Event()
+
+        def renew() -> None:
+            nonlocal held
+            while not released.wait(LIFETIME / 5):
+                with suppress(TierError):
+                    old, new = held, replace(held, expires=int(time.time() + LIFETIME))
+                    self.add_lease(new)
+                    held = new
+                    self.remove_lease(old)
+
+        with suppress(RuntimeError):  # No thread can start while Python shuts down.
+            threading.Thread(target=renew, name="tierctl-lease", daemon=True).start()
+        try:
+            yield self._rivals(held)
+        except BaseException:
+            if purpose in ("write", "delete"):
+                with suppress(TierError):
+                    self.add_lease(replace(held, expires=0))
+            raise
+        finally:
+            released.set()
+            with suppress(TierError):  # It expires by itself.
+                self.remove_lease(held)
+
+    @contextmanager
+    def writing(self, checkpoint: str) -> Iterator[None]:
+        """Hold the lease for making a copy, once deleters and earlier writers are done with it."""
+        mine = new_token()
+        with self.leased(checkpoint, "write", mine) as rivals:
+            ahead = {
+                r.token for r in rivals if r.purpose == "delete" or (r.purpose == "write" and r.token < mine)
+            }
+            if ahead:
+                self.outwait(checkpoint, lambda lease: lease.token in ahead)
+            yield
+
+    def outwait(
+        self, checkpoint: str, blocks_us: Callable[[Lease], bool], deadline: float = math.inf
+    ) -> None:
+        """Until no such lease on the copy is live, or the monotonic `deadline`. Leases always end."""
+        pause = 0.01
+        while time.monotonic() < deadline and any(
+            lease.checkpoint == checkpoint and blocks_us(lease) and lease.is_live(time.time())
+            for lease in self.leases()
+        ):
+            time.sleep(pause)
+            pause = min(2 * pause, 2)
+
+    def _rivals(self, held: Lease) -> list[Lease]:
+        """A writer or deleter takes over from those before it, and so clears their dead leases."""
+        live = []
+        for lease in self.leases():
+            if lease.checkpoint != held.checkpoint or lease.token == held.token:
+                continue
+            if lease.is_live(time.time()):
+                live.append(lease)
+            elif held.purpose in ("write", "delete"):
+                self.remove_lease(lease)
+        return live

@@ -1,0 +1,79 @@
+"""Gives every call to a driver a deadline, and puts the tier's name on its errors."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from dataclasses import replace
+from typing import TypeVar
+
+from tierctl.errors import Error, TierError, Unreachable
+from tierctl.tiers.blocks import Block
+from tierctl.tiers.driver import Stream
+from tierctl.tiers.threads import spawn
+
+R = TypeVar("R")
+
+
+class _SourceFailed(BaseException):
+    """Carries the failure of a stream's source past the driver, which must not take it for its own."""
+
+
+class Watchdog:
+    """Runs each call on a thread that it can walk away from: a hard mount never returns an error."""
+
+    def __init__(self, tier: str, timeout: float | None) -> None:
+        self._tier = tier
+        self._timeout = timeout
+
+    def call(self, call: Callable[[], R]) -> R:
+        started = time.monotonic()
+        return self._watch(call, lambda: started)
+
+    def write(self, write: Callable[[Stream], None], stream: Stream) -> None:
+        """The deadline counts from the last sign of life, and not while the source is being read."""
+        last_alive = time.monotonic()
+        given_up = False
+
+        def alive() -> None:
+            nonlocal last_alive
+            last_alive = time.monotonic()
+
+        def blocks() -> Iterator[Block]:
+            nonlocal last_alive
+            source = iter(stream)
+            while not given_up:
+                last_alive = math.inf
+                try:
+                    block = next(source, None)
+                except Exception as error:
+                    raise _SourceFailed from error
+                finally:
+                    alive()
+                if block is None:
+                    return
+                yield block
+            raise Unreachable("the write was given up")
+
+        try:
+            self._watch(lambda: write(replace(stream, blocks=blocks(), alive=alive)), lambda: last_alive)
+        except _SourceFailed as failed:
+            raise failed.__cause__ or failed from None
+        finally:
+            given_up = True
+
+    def _watch(self, call: Callable[[], R], last_alive: Callable[[], float]) -> R:
+        try:
+            if self._timeout is None:
+                return call()
+            future = spawn(call)
+            while (left := last_alive() + self._timeout - time.monotonic()) > 0:
+                if wait([future], min(left, self._timeout)).done:
+                    return future.result()
+            raise Unreachable(f"no answer for {self._timeout:g} s")
+        except TierError as error:
+            raise type(error)(f'tier "{self._tier}": {error}') from error
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise Unreachable(f'tier "{self._tier}": {type(error).__name__}: {error}') from error
