@@ -1,0 +1,144 @@
+"""Turns a YAML file or a dict into a Policy, or says where it is wrong and how to mend it."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping
+from concurrent.futures import wait
+from functools import partial
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tierctl.errors import PolicyError
+from tierctl.policies.schema import Invalid, Policy, same_path_message
+from tierctl.policies.yaml_text import Place, YamlError, read_yaml
+from tierctl.tiers.threads import spawn
+
+PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
+
+MAX_FILE_SIZE = 1 << 20
+_VARIABLE = re.compile(r"\$\$|\$\{([^}]*)(\}?)")
+
+
+def load_policy(source: PolicySource) -> Policy:
+    """Raises PolicyError, with the file and line where there is one."""
+    if isinstance(source, Policy):
+        return source
+    if isinstance(source, Mapping):
+        return _validate(source, os.getcwd(), "policy", {})
+    if not isinstance(source, str | os.PathLike):
+        raise PolicyError(f"a policy is a path, a dict or a tierctl.Policy, not {type(source).__name__}")
+    path = os.path.expanduser(source)
+    try:
+        data, lines = read_yaml(_read_text(path))
+    except YamlError as error:
+        raise PolicyError(f"{path}:{error.line}: {error}") from None
+    return _validate(data, os.path.dirname(os.path.abspath(path)), path, lines)
+
+
+def dump_policy(policy: Policy) -> str:
+    """YAML that loads as this policy anywhere. What might hold a secret is left out."""
+
+    def literal(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: literal(item) for key, item in value.items() if key != "options"}
+        if isinstance(value, list):
+            return [literal(item) for item in value]
+        return without_password(value).replace("$", "$$") if isinstance(value, str) else value
+
+    return yaml.safe_dump(literal(policy.as_data()), sort_keys=False, allow_unicode=True)
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+
+
+def _read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(MAX_FILE_SIZE + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise PolicyError(f'cannot read the policy {path}: {reason}; "tierctl init" writes one') from None
+    if len(raw) > MAX_FILE_SIZE:
+        raise PolicyError(f"{path}: a policy is at most 1 MiB; is this the right file?")
+    try:
+        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise YamlError(raw.count(b"\n", 0, error.start) + 1, "not UTF-8; save the file as UTF-8") from None
+
+
+def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> Policy:
+    def report(place: Place, message: str) -> str:
+        line = next((lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in lines), None)
+        keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
+        return ": ".join(filter(None, [f"{origin}:{line}" if line else origin, keys, message]))
+
+    if not isinstance(data, Mapping):
+        raise PolicyError(report((), 'a policy needs the keys "run" and "tiers"; "tierctl init" writes one'))
+    try:
+        policy = Policy.model_validate(_expand(data, ()), context={"base": base})
+        _refuse_aliased_paths(policy)
+    except ValidationError as error:
+        raise PolicyError("\n".join(report(*_explain(fault)) for fault in error.errors())) from None
+    except Invalid as error:
+        raise PolicyError(report(error.place, str(error))) from None
+    return policy
+
+
+def _explain(fault: ErrorDetails) -> tuple[Place, str]:
+    place, cause = fault["loc"], fault.get("ctx", {}).get("error")
+    if cause is not None:
+        return (*place, *getattr(cause, "place", ())), str(cause)
+    if fault["type"] == "missing":
+        return place[:-1], f'"{place[-1]}" is missing; add it'
+    expected = {
+        "model_type": "keys and values, like {key: value}",
+        "dict_type": "keys and values, like {key: value}",
+        "tuple_type": 'a list, each entry starting with "- "',
+        "string_type": "text",
+        "bool_parsing": "true or false",
+    }
+    if fault["type"] in expected:
+        found = "nothing" if fault["input"] is None else repr(fault["input"])[:60]
+        return place, f"expected {expected[fault['type']]}, but found {found}"
+    return place, fault["msg"]
+
+
+def _expand(value: Any, place: Place) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _expand(item, (*place, key)) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return [_expand(item, (*place, index)) for index, item in enumerate(value)]
+    return _VARIABLE.sub(partial(_variable, place), value) if isinstance(value, str) else value
+
+
+def _variable(place: Place, match: re.Match[str]) -> str:
+    if match[0] == "$$":
+        return "$"
+    name, has_default, default = match[1].partition(":-")
+    if not match[2] or not name.isidentifier():
+        raise Invalid(f'"{match[0]}" is not a variable; write ${{NAME}}, or $$ for a dollar sign', *place)
+    if value := os.environ.get(name):
+        return value
+    if has_default:
+        return default
+    # An empty one counts too: "${SCRATCH}/ckpt" would otherwise mean /ckpt.
+    raise Invalid(f"the variable {name} is not set; export it, or write ${{{name}:-default}}", *place)
+
+
+def _refuse_aliased_paths(policy: Policy) -> None:
+    """Two tiers that are one folder, through a link, would each take the other's copy for a second."""
+    folders = {
+        index: spawn(partial(os.path.realpath, os.path.join(tier.path, policy.run)))
+        for index, tier in enumerate(policy.tiers)
+        if os.path.isabs(tier.path)
+    }
+    wait(folders.values(), timeout=1)  # A dead mount must not stop the policy from loading.
+    seen: dict[str, int] = {}
+    for index, folder in folders.items():
+        if folder.done() and (first := seen.setdefault(folder.result(), index)) != index:
+            raise Invalid(same_path_message(policy.tiers[first], policy.tiers[index]), "tiers", index, "path")

@@ -1,0 +1,68 @@
+"""Everything that one pass of the planner knows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timezone, tzinfo
+from functools import cached_property
+from zoneinfo import ZoneInfo
+
+from tierctl.policies.keep import Pool
+from tierctl.policies.lineage import Lineage
+from tierctl.policies.schema import Policy, TierPolicy
+from tierctl.tiers.inventory import Inventory
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller needs or knows beyond the policy and the tiers."""
+
+    final: str | None = None
+    """A job is closing, and this is its last checkpoint."""
+    vacate: str | None = None
+    """A save is waiting for the memory that this checkpoint takes up."""
+    incoming: tuple[str, int] | None = None
+    """Saves go straight to this tier, which needs this many bytes free."""
+    release: frozenset[str] = frozenset()
+    """Tiers to free of whatever is sealed lower down."""
+    damaged: frozenset[str] = frozenset()
+    """Checkpoints of which no good copy was found."""
+    failing: frozenset[str] = frozenset()
+    """Tiers whose last write failed."""
+    full: frozenset[str] = frozenset()
+    """Tiers that refused a write for lack of room, whatever their listing says."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    policy: Policy
+    inventory: Inventory
+    now: datetime
+    request: Request
+
+    @cached_property
+    def lineage(self) -> Lineage:
+        return Lineage(self.inventory)
+
+    @cached_property
+    def zone(self) -> tzinfo:
+        return timezone.utc if self.policy.timezone == "UTC" else ZoneInfo(self.policy.timezone)
+
+    def above(self, tier: TierPolicy) -> tuple[TierPolicy, ...]:
+        return self.policy.tiers[: self._index[tier.name]]
+
+    def below(self, tier: TierPolicy) -> tuple[TierPolicy, ...]:
+        return self.policy.tiers[self._index[tier.name] + 1 :]
+
+    def ids_on(self, tiers: Iterable[TierPolicy]) -> set[str]:
+        """What can be read from any of these tiers."""
+        return {id for tier in tiers for id in self.inventory[tier.name].copies}
+
+    def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
+        own = self.inventory.copies[tier.name]
+        ids = {*own, *offered} - self.request.damaged
+        checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
+        return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.zone, self.now)
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {tier.name: index for index, tier in enumerate(self.policy.tiers)}

@@ -1,0 +1,126 @@
+"""Sizes, rates, durations and counts, as people write and read them."""
+
+import math
+import re
+from datetime import timedelta
+from decimal import Decimal
+from typing import NamedTuple
+
+_NUMBER = r"(?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
+_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(i?))?(?:b|bytes?)?")
+_DURATION_PIECE = re.compile(rf"\s*({_NUMBER})\s*([a-z]+)")
+_STEPS = re.compile(rf"({_NUMBER}\s*[kmb]?)\s*steps?")
+_COUNT = re.compile(rf"({_NUMBER})\s*([kmbt]?)")
+
+_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "ms": 0.001,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hrs hour hours": 3600,
+        "d day days": 86400,
+        "w week weeks": 604800,
+    }.items()
+    for name in names.split()
+}
+_LONGEST = 100 * 365 * 86400
+
+
+def _text(value: object) -> str:
+    return "" if isinstance(value, bool) else str(value).strip().lower()
+
+
+def parse_size(value: object) -> int:
+    """Bytes. GB is 10^9 and GiB is 2^30."""
+    match = _SIZE.fullmatch(_text(value))
+    if not match:
+        raise ValueError(f'"{value}" is not a size; write it like 80GB or 1.5TiB')
+    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
+    size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    if size < 1:
+        raise ValueError(f'"{value}" is less than one byte')
+    return size
+
+
+def parse_rate(value: object) -> int:
+    """Bytes a second."""
+    try:
+        if re.search(r"[KMGT]b(/s|ps|it)", str(value)):
+            raise ValueError("bits")
+        return parse_size(_text(value).removesuffix("/s"))
+    except ValueError:
+        raise ValueError(f'"{value}" is not a rate in bytes; write it like 2GB/s') from None
+
+
+def parse_count(value: object) -> int:
+    """A positive whole number, such as 10_000, 1e9 or 5B."""
+    match = _COUNT.fullmatch(_text(value))
+    count = Decimal(match[1]) * 1000 ** (" kmbt".index(match[2] or " ")) if match else Decimal(0)
+    if count < 1 or count != int(count):
+        raise ValueError(f'"{value}" is not a whole number of at least 1')
+    return int(count)
+
+
+def parse_duration(value: object) -> float:
+    """Seconds. A number that is not text is taken as seconds; text needs its unit."""
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = float(value)
+    else:
+        text = _text(value)
+        pieces = _DURATION_PIECE.findall(text)
+        if not pieces or _DURATION_PIECE.sub("", text) or any(unit not in _SECONDS for _, unit in pieces):
+            raise ValueError(f'"{value}" is not a duration; write it with a unit, like 90s, 30m, 1.5h or 2d')
+        seconds = sum(float(Decimal(number)) * _SECONDS[unit] for number, unit in pieces)
+    if not 0 < seconds <= _LONGEST:
+        raise ValueError(f'"{value}" must be longer than zero, and at most 100 years')
+    return seconds
+
+
+class Interval(NamedTuple):
+    """So many steps, or so many seconds."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.steps} steps" if self.seconds is None else spell_duration(self.seconds)
+
+
+def parse_interval(value: object) -> Interval:
+    if isinstance(value, Interval):
+        return value
+    text = _text(value)
+    if steps := _STEPS.fullmatch(text):
+        return Interval(steps=parse_count(steps[1]))
+    if re.fullmatch(_NUMBER, text):
+        raise ValueError(f'"{value}" needs a unit; write "{value} steps", or a duration like {value}m')
+    try:
+        return Interval(seconds=parse_duration(value))
+    except ValueError:
+        raise ValueError(f'"{value}" is not an interval; write it like 30m, 1.5h or "500 steps"') from None
+
+
+def spell_duration(seconds: float) -> str:
+    """Exactly, so that it reads back the same."""
+    for unit in "dhms":
+        if seconds % _SECONDS[unit] == 0:
+            return f"{int(seconds // _SECONDS[unit])}{unit}"
+    return f"{seconds!r}s"
+
+
+def format_duration(seconds: float) -> str:
+    """Roughly, for people."""
+    for unit, smallest in (("d", 172800), ("h", 5400), ("min", 90)):
+        if seconds >= smallest:
+            return f"{seconds / _SECONDS[unit]:.1f} {unit}".replace(".0 ", " ")
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def format_size(size: float) -> str:
+    if size < 1000:
+        return f"{size:.0f} B"
+    power = min(int(math.log10(size / 0.9995)) // 3, 5)
+    return f"{size / 1000**power:.3g} {' kMGTP'[power]}B"
