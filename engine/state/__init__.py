@@ -1,0 +1,1 @@
+"""Everything that handles tensors, and so imports torch."""

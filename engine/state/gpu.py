@@ -1,0 +1,89 @@
+"""Decides, for each accelerator, whether the engine copies its tensors or torch does."""
+
+import logging
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from tierctl._native import Arena, Device, Segments
+
+log = logging.getLogger("tierctl")
+
+
+class Accelerators:
+    """What tierctl asks of torch about devices, and the engine's handle on each."""
+
+    library = "libcuda.so.1"
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._engines: dict[torch.device, Device | None] = {}
+
+    def devices_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.device | None]:
+        return [None if tensor.is_cpu else tensor.device for tensor in tensors]
+
+    def current_stream(self, device: torch.device) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def synchronize(self, device: torch.device) -> None:
+        if synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
+            synchronize() if device.type == "mps" else synchronize(device)
+
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return tensor.to(device)
+
+    def default_device(self) -> torch.device:
+        """Where a tensor goes that was saved from an accelerator and has no place waiting for it."""
+        return (
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
+
+    def engine(self, device: torch.device) -> Device | None:
+        """None where torch's own copies must do."""
+        with self._lock:
+            if device not in self._engines:
+                self._engines[device] = (
+                    self._start(device) if device.type == "cuda" and not torch.version.hip else None
+                )
+            return self._engines[device]
+
+    def give_up(self, device: torch.device, why: Exception) -> None:
+        log.warning("the copy engine cannot use %s, so torch's slower copies stand in: %s", device, why)
+        self._engines[device] = None
+
+    def _start(self, device: torch.device) -> Device | None:
+        try:
+            engine = Device(self.library, device.index or 0)
+            self._self_test(engine, device)
+        except (RuntimeError, OSError) as error:
+            self.give_up(device, error)
+            return None
+        return engine
+
+    def _self_test(self, engine: Device, device: torch.device) -> None:
+        """A large piece, and small ones that are joined, go each way and are compared through torch."""
+        sizes = [200_000, 1000, 24, 1000]
+        pattern = (torch.arange(sum(sizes), device="cpu") * 7919 % 251).to(torch.uint8)
+        on_device = self.upload(pattern, device)
+        starts = np.cumsum([0, *sizes[:-1]])
+        rows = np.array(
+            [[on_device.data_ptr() + at, at, size, 1] for at, size in zip(starts, sizes, strict=True)]
+        )
+        segments, arena = Segments(rows.astype(np.int64), on_device), Arena(len(pattern))
+        arena.pin(engine)
+        engine.follow(self.current_stream(device))
+        segments.gather(arena, 0, False, 0, engine).wait(0)
+        on_host = torch.frombuffer(arena, dtype=torch.uint8)
+        if not torch.equal(on_host, pattern):
+            raise RuntimeError("its test pattern came back from the device changed")
+        on_host.copy_(pattern.flip(0))
+        segments.scatter(arena, 0, engine)
+        if not torch.equal(on_device.cpu(), pattern.flip(0)):
+            raise RuntimeError("its test pattern reached the device changed")
+
+
+accelerators = Accelerators()

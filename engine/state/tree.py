@@ -1,0 +1,196 @@
+"""Takes a state apart into a tree of JSON and a list of tensors.
+
+A node is None, a bool, a number or a string, or else a list whose first item says what it is:
+
+    ["tensor", index]                 ["parameter", index, requires_grad]
+    ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
+    ["list", nodes]                   ["tuple", nodes]
+    ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
+    ["object", node]                  what `state_dict` gave
+    ["optimizer", node, shapes]       the same, with the shape of each parameter
+    ["custom", name, node]            what the converter of that name gave
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, strided
+
+from tierctl.engine.state.converters import Converter, converter_for, is_registered
+from tierctl.engine.state.packed import PACKED
+from tierctl.engine.state.rng import adapt_generator
+from tierctl.errors import Unsupported, UsageError
+
+Node = Any
+
+MAX_DEPTH = 100
+_AS_IS = frozenset({str, bool, type(None)})
+_LARGEST_INT = 1 << 256
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def as_stateful(value: Any) -> Any:
+    """`value` as something with `state_dict` and `load_state_dict`, or None."""
+    if isinstance(value, type) or is_registered(type(value)):
+        return None
+    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+        return value
+    return adapt_generator(value)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+
+
+def has_optimizer(state: Mapping[Any, Any]) -> bool:
+    return any(isinstance(value, torch.optim.Optimizer) for value in state.values())
+
+
+def require_mapping(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise UsageError(f'state is a dict, like {{"model": model}}, not a {type(state).__name__}')
+
+
+class Flattened:
+    """The tree shares nothing that could change with the state; the tensors are the state's own."""
+
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        require_mapping(state)
+        self.tensors: list[Tensor] = []
+        self.paths: list[str] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
+
+    def _node(self, value: Any, path: str, depth: int) -> Node:
+        kind = type(value)
+        if (
+            kind in _AS_IS
+            or (kind is int and abs(value) < _LARGEST_INT)
+            or (kind is float and math.isfinite(value))
+        ):
+            return value
+        if depth > MAX_DEPTH:
+            raise Unsupported(f"{path[:120]}... is nested over {MAX_DEPTH} deep; does it contain itself?")
+        if kind is dict:
+            return "dict", self._keys(value, path, depth), self._children(value.items(), path, depth)
+        if kind is OrderedDict:
+            children = self._children(value.items(), path, depth)
+            return "ordered", self._keys(value, path, depth), children, self._versions(value, path, depth)
+        if kind is list or kind is tuple:
+            return kind.__name__, self._children(enumerate(value), path, depth)
+        if isinstance(value, Tensor) and not is_registered(kind):
+            return self._tensor(value, path, depth)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._array(value, path, depth)
+        if (stateful := as_stateful(value)) is not None:
+            return self._object(stateful, path, depth)
+        if converter := converter_for(value):
+            return self._converted(converter, value, path, depth)
+        raise Unsupported(
+            f"{path} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved; give it "
+            "state_dict and load_state_dict, make it plain data, or call tierctl.register"
+        )
+
+    def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
+        count = len(self.tensors)
+        keys = [
+            key if type(key) is str else self._node(key, f"a key of {path}", depth + 1) for key in mapping
+        ]
+        if len(self.tensors) != count:
+            raise Unsupported(f"{path or 'the state'} has a tensor as a key, which cannot be saved")
+        return keys
+
+    def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
+        """The stall of a state with many small tensors is spent in this loop."""
+        prefix = f"{path}." if path else ""
+        tensors, paths, nodes = self.tensors, self.paths, list[Node]()
+        for key, value in items:
+            if (
+                type(value) is Tensor
+                and value.layout is strided
+                and not (value.is_quantized or value.is_nested)
+            ):
+                nodes.append(("tensor", len(tensors)))
+                tensors.append(value)
+                paths.append(f"{prefix}{key}")
+            elif type(value) is int and -_LARGEST_INT < value < _LARGEST_INT:
+                nodes.append(value)
+            else:
+                nodes.append(self._node(value, f"{prefix}{key}", depth + 1))
+        return nodes
+
+    def _versions(self, mapping: OrderedDict[Any, Any], path: str, depth: int) -> Node:
+        """A module reads its state by these. Nearly always they are one number each."""
+        metadata = getattr(mapping, "_metadata", None)
+        if metadata is None:
+            return None
+        numbers = [entry.get("version") if len(entry) == 1 else None for entry in metadata.values()]
+        if set(map(type, numbers)) <= {int}:
+            return "dict", list(metadata), numbers
+        return self._node(dict(metadata), join(path, "_metadata"), depth + 1)
+
+    def _add(self, tensor: Tensor, path: str) -> int:
+        self.tensors.append(tensor)
+        self.paths.append(path)
+        return len(self.tensors) - 1
+
+    def _tensor(self, tensor: Tensor, path: str, depth: int) -> Node:
+        kind = type(tensor)
+        if torch.nn.parameter.is_lazy(tensor):
+            raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise Unsupported(
+                f"{path} is a {kind.__name__}, a tensor subclass that cannot be saved; call tierctl.register"
+            )
+        if not is_dense(tensor):
+            return self._converted(PACKED, tensor, path, depth)
+        index = self._add(tensor.detach().as_subclass(Tensor), path)
+        return (
+            ("parameter", index, tensor.requires_grad)
+            if isinstance(tensor, torch.nn.Parameter)
+            else ("tensor", index)
+        )
+
+    def _array(self, array: np.ndarray[Any, Any], path: str, depth: int) -> Node:
+        if array.dtype.hasobject:
+            raise Unsupported(f"{path} is an array of Python objects, which would need pickle; use a list")
+        index = self._add(array_bytes(np.require(array, requirements=["C", "W", "E"])), path)
+        return (
+            "array",
+            index,
+            self._node(np.lib.format.dtype_to_descr(array.dtype), path, depth + 1),
+            array.shape,
+        )
+
+    def _object(self, stateful: Any, path: str, depth: int) -> Node:
+        node = self._node(stateful.state_dict(), path, depth + 1)
+        if not isinstance(stateful, torch.optim.Optimizer):
+            return "object", node
+        self.optimizers.append(stateful)
+        return "optimizer", node, [parameter.shape for parameter in parameters_of(stateful)]
+
+    def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
+        try:
+            encoded = converter.encode(value)
+        except Exception as error:
+            raise Unsupported(f"{path} cannot be saved: {error}") from error
+        return "custom", converter.name, self._node(encoded, path, depth + 1)
+
+
+def array_bytes(array: np.ndarray[Any, Any]) -> Tensor:
+    """The memory of a contiguous, writable array, as a tensor of bytes."""
+    if not array.nbytes:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.from_numpy(array.reshape(-1).view(np.uint8))
