@@ -1,0 +1,1 @@
+"""Things that act: saving, moving, restoring."""

@@ -1,0 +1,283 @@
+"""What a training loop calls."""
+
+import atexit
+import operator
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+from typing import Any, SupportsIndex
+
+from tierctl.engine.cleanup import tidy_node_tier
+from tierctl.engine.handle import Deadline, Handle, Landed
+from tierctl.engine.job import Job
+from tierctl.engine.locate import open_run
+from tierctl.engine.mover_link import MoverLink
+from tierctl.engine.resume import Restored, is_latest, is_new_run, resume
+from tierctl.engine.run import Run, log
+from tierctl.engine.saver import Facts, Saver
+from tierctl.engine.state.restore import restore_into
+from tierctl.engine.state.selection import Paths, Selection
+from tierctl.engine.state.tree import has_optimizer, require_mapping
+from tierctl.errors import Error, Refused, SaveFailed, Timeout, UsageError
+from tierctl.policies.cadence import Cadence
+from tierctl.policies.lineage import LATEST, Name
+from tierctl.policies.load import PolicySource, load_policy
+from tierctl.tiers.manifest import Metrics
+from tierctl.tiers.marks import Finish, Start, check_label
+
+
+class Checkpointer:
+    """Saves and restores one run's training state. Use it in a `with` block, or call `close`."""
+
+    def __init__(self, policy: PolicySource) -> None:
+        self.policy = load_policy(policy)
+        self.stopping = False
+        """Whether the last save answered a signal to stop."""
+        self._run = Run(self.policy, training=True)
+        self._job = Job(self._run)
+        self._mover = MoverLink(self.policy)
+        self._saver = Saver(self._run, self._job, self._mover)
+        self._cadence = Cadence(self.policy.save.every, time.monotonic())
+        self._lock = threading.RLock()
+        self._inside: str | None = None
+        self._pid = os.getpid()
+        self._closed = False
+        self._to_warm_up: Mapping[Any, Any] | None = None
+        self._last: Handle | None = None
+        self._last_is_accounted_for = True
+        self._last_landed: Landed | None = None
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._close_after_failure()
+
+    def restore(
+        self,
+        state: MutableMapping[Any, Any],
+        checkpoint: Name = LATEST,
+        only: Paths = None,
+        skip: Paths = None,
+        source: PolicySource | None = None,
+    ) -> Restored | None:
+        """Fill the objects and tensors of `state` in place, and replace its plain values.
+
+        Returns None for a new run. `only` and `skip` take paths such as "model" or "model.head".
+        `source` is another run, whose `checkpoint` is used only while this run has none; `only` and
+        `skip` then describe that start, and do not apply once this run resumes from its own.
+        """
+        require_mapping(state)
+        with self._exclusively("restore"):
+            self._saver.lower_fence()
+            with suppress(Error):  # It was logged, and the next save, wait or close raises it.
+                self._await_landing(None)
+            run, inventory = self._run, self._run.survey()
+            own = inventory
+            self._to_warm_up = state
+            if not is_new_run(run, inventory):
+                if source is not None:
+                    checkpoint, only, skip = LATEST, None, None
+            elif source is not None:
+                run = open_run(source)
+                inventory = run.survey()
+            elif is_latest(checkpoint):
+                if inventory.marks.of(Start):
+                    log.warning('the run "%s" has saved before, but no checkpoint is left', self.policy.run)
+                return None
+
+            only, skip = (
+                paths if paths is None or isinstance(paths, str) else list(paths) for paths in (only, skip)
+            )
+            _, restored, manifest = resume(
+                run, inventory, checkpoint, lambda reader: restore_into(reader, state, Selection(only, skip))
+            )
+            self._job.restored(manifest if run is self._run else None, own)
+            self._cadence.reset(restored.step if run is self._run else None, time.monotonic())
+            if only is None and has_optimizer(state):  # A job that only evaluates needs no pool.
+                self._warm_up()
+            return restored
+
+    def due(self, step: int) -> bool:
+        """Whether the policy's `save.every` asks for a save now."""
+        due = self._cadence.is_due(step, time.monotonic())
+        if self._to_warm_up is not None and not due and not self._closed:
+            self._warm_up()
+        return due
+
+    def save(
+        self,
+        step: SupportsIndex,
+        state: Mapping[Any, Any],
+        metrics: Mapping[str, Any] | None = None,
+        pin: str | None = None,
+    ) -> Handle:
+        """Capture `state` as it is now. The rest happens in the background.
+
+        `metrics` are numbers for the keep rules and for people; `pin` is a label that keeps the
+        checkpoint for good. Raises if the checkpoint before this one was sealed nowhere.
+        """
+        label = None if pin is None else check_label(pin)
+        facts = Facts(_as_step(step), datetime.now(timezone.utc), _as_metrics(metrics), label)
+        with self._exclusively("save"):
+            self._to_warm_up = None
+            self._saver.lower_fence()
+            if not self._last_is_accounted_for:
+                try:
+                    self._await_landing(None)
+                finally:
+                    self._last_is_accounted_for = True
+            self._job.admit(facts.step)
+            self._raise_if_replaced()
+            if self._last is None:
+                atexit.register(self._close_after_failure)
+            landing = self._saver.save(facts, state)
+            self._last = Handle(facts.step, landing, self._run, self._mover, self._saver.fence)
+            self._last_is_accounted_for = False
+            self._cadence.reset(facts.step, time.monotonic())
+            return self._last
+
+    def fence(self) -> None:
+        """Wait until a lazy snapshot no longer reads the state. An optimizer's step does so by itself."""
+        if fence := self._saver.fence:
+            fence.wait()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until every save is on every `auto` tier that takes it, and the keep rules are applied."""
+        with self._exclusively("wait"):
+            if self._last:
+                deadline = Deadline(timeout)
+                self._await_landing(deadline.left)
+                self._settle(deadline)
+
+    def close(self, timeout: float | None = None) -> None:
+        """Send the last checkpoint to every `auto` tier, apply the keep rules, and free the memory tier."""
+        self._close(Deadline(timeout), clean=True)
+
+    def _close_after_failure(self) -> None:
+        """The saves are still carried through, but the memory copy stays for a quick restart."""
+        try:
+            self._close(Deadline(None), clean=False)
+        except Error as error:
+            log.warning("%s", error)
+
+    def _close(self, deadline: Deadline, *, clean: bool) -> None:
+        if self._closed or os.getpid() != self._pid:
+            return
+        with self._exclusively("close"):
+            self._closed, self._to_warm_up = True, None
+            atexit.unregister(self._close_after_failure)
+            patience = 10.0
+            try:
+                if self._last:
+                    self._finish(deadline, clean)
+            except Timeout:
+                patience = 0
+                raise
+            finally:
+                self._mover.stop(patience)
+                self._saver.close()
+            if self._last and clean:
+                self._tidy_memory()
+
+    def _tidy_memory(self) -> None:
+        first, *lower = self.policy.training_tiers
+        keeper = next((self._run.tiers[tier.name] for tier in lower if tier.promote == "auto"), None)
+        if first.is_memory and keeper:
+            with suppress(Error):
+                tidy_node_tier(self._run, first.name, keeper.mark_names())
+
+    def _finish(self, deadline: Deadline, clean: bool) -> None:
+        lost = None
+        try:
+            self._saver.lower_fence()
+            self._await_landing(deadline.left)
+        except (SaveFailed, Refused) as error:
+            lost = error
+        if landed := self._last_landed:
+            final, generation = landed.manifest.id, landed.manifest.position.generation
+            try:
+                self._run.tiers[landed.tier].add_mark(
+                    Finish(generation=generation, checkpoint=final if clean else None)
+                )
+            except Error as error:
+                log.warning("the end of the job could not be recorded: %s", error)
+            try:
+                self._settle(deadline, final=final)
+                if clean and not lost and self.policy.tiers[0].is_memory:
+                    self._settle(deadline, release=True)
+            except SaveFailed as error:
+                raise SaveFailed(f"{lost}; {error}") if lost else error from None
+        if lost:
+            raise lost
+
+    def _await_landing(self, timeout: float | None) -> None:
+        if self._last:
+            self._last_landed = self._last.landed(timeout)
+
+    def _settle(self, deadline: Deadline, **orders: Any) -> None:
+        assert self._last_landed
+        last = self._last_landed.manifest
+        serial = self._mover.order(afresh=True, **orders)
+        report = self._mover.wait(
+            lambda report: report.serial >= serial and report.settled,
+            f"step {last.step} to be moved",
+            deadline.left,
+        )
+        self._raise_if_replaced()
+        if failures := [*report.failures, *filter(None, [report.blind, report.damaged.get(last.id)])]:
+            raise SaveFailed("; ".join(failures))
+
+    def _raise_if_replaced(self) -> None:
+        start = self._job.start
+        if start and self._mover.report.replaced == list(start.generation):
+            raise self._job.replaced()
+
+    def _warm_up(self) -> None:
+        state, self._to_warm_up = self._to_warm_up, None
+        if state is not None:
+            with suppress(Exception):  # Whatever is wrong with the state, `save` will say.
+                self._saver.warm_up(state)
+
+    @contextmanager
+    def _exclusively(self, method: str) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise UsageError(f"{method} was called in a forked process; open a Checkpointer there")
+        with self._lock:
+            if self._inside:
+                raise Refused(
+                    f"{method} was called during {self._inside}; a signal handler should only set a flag"
+                )
+            if self._closed:
+                raise UsageError(f"{method} was called after close")
+            self._inside = method
+            try:
+                yield
+            finally:
+                self._inside = None
+
+
+def _as_step(step: Any) -> int:
+    with suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= operator.index(step) < 10**18:
+            return operator.index(step)
+    raise UsageError(f"a step is a whole number of at least 0, not {step!r:.60}")
+
+
+def _as_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
+    if not isinstance(metrics, Mapping | None):
+        raise UsageError(f'metrics are a dict, like {{"loss": loss}}, not a {type(metrics).__name__}')
+    numbers: Metrics = {}
+    for name, value in (metrics or {}).items():
+        with suppress(AttributeError, RuntimeError, ValueError):
+            value = value.item()
+        if not (isinstance(name, str) and name.isprintable() and isinstance(value, int | float)):
+            raise UsageError(f"a metric is a printable name with one number; {name!r} is {value!r:.60}")
+        numbers[name] = int(value) if isinstance(value, int) else float(value)
+    return numbers

@@ -1,0 +1,167 @@
+"""Takes one action on the tiers, after a last look at whether it is still safe."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+from tierctl.engine.journal import Event, Journal
+from tierctl.engine.reader import Reader
+from tierctl.engine.run import Run, log
+from tierctl.engine.transfer import Pace, Progress, transfer
+from tierctl.errors import Error, Full
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.leases import Lease, Purpose
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Receipt
+from tierctl.tiers.tier import Tier
+
+Meter = Callable[[str, int], AbstractContextManager[Progress | None]]
+"""Opens a display of progress, for a description and a total of bytes."""
+
+
+def no_meter(description: str, total: int) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+class Postponed(Error):
+    """Things have changed since the plan was made."""
+
+
+class Executor:
+    def __init__(self, run: Run, meter: Meter = no_meter, *, read_back: bool = False) -> None:
+        self.run = run
+        self.journal = Journal(run)
+        self.meter = meter
+        self.purpose: Purpose = "read"
+        self._read_back = read_back
+        self._last_failure: dict[str, str] = {}
+
+    def perform(self, action: Action, inventory: Inventory) -> Manifest | None:
+        """Returns the manifest of a new copy."""
+        if isinstance(action, Copy):
+            return self.copy(action, self._sources(action, inventory))
+        with self._journaled(action):
+            tier = self.run.tiers[action.tier]
+            if isinstance(action, CopyMarks):
+                for mark in action.marks:
+                    tier.add_mark(mark)
+            elif obstacle := (
+                _sweep(tier, action) if isinstance(action, Sweep) else self._delete(action, inventory)
+            ):
+                raise Postponed(f'tier "{tier.name}": {action.subject} stays for now: {obstacle}')
+        return None
+
+    def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> Manifest:
+        policy, checkpoint, to = self.run.policy, action.checkpoint, self.run.tiers[action.tier]
+        # Only the drain reads the pool in place, because a mapped slot cannot be reused.
+        drain = sources[0].driver.in_memory and policy.tiers[1].name == to.name
+        rates = (policy.tier(tier.name).bandwidth for tier in (sources[0], to))
+        rate = min(filter(None, rates), default=None)
+        with self._journaled(action):
+            if action.obstacle:
+                raise Full(action.obstacle)
+            self.run.store_policy(to)
+            with (
+                self.meter(
+                    f"step {checkpoint.step}: {sources[0].name} -> {to.name}", checkpoint.bytes
+                ) as progress,
+                Reader(checkpoint, sources, purpose=self.purpose, mapped=drain) as reader,
+            ):
+                copy = transfer(reader, to, Pace(rate, progress), read_back=self._read_back, rewrite=rewrite)
+        for fault in reader.faults.values():
+            log.warning('%s; another copy stood in, and "tierctl verify --repair" mends this one', fault)
+        return copy
+
+    def update_receipts(self, inventory: Inventory) -> None:
+        """Tell training what now lies on the tiers that it cannot reach."""
+        receipts = inventory.marks.of(Receipt)
+        for tier in self.run.policy.tiers:
+            listing = inventory[tier.name]
+            if listing.error or inventory[self.run.home.name].error:
+                continue
+            unreceipted = {} if tier.training_access else dict(listing.copies)
+            for receipt in receipts:
+                if receipt.tier == tier.name and not unreceipted.pop(receipt.manifest.id, None):
+                    self.run.home.remove_mark(receipt.name)
+            self.run.add_marks(Receipt(tier=tier.name, manifest=copy) for copy in unreceipted.values())
+
+    def _sources(self, action: Copy, inventory: Inventory) -> list[Tier]:
+        """Disks before memory, whose slots training wants back; last, where a copy may yet appear."""
+        holders = inventory.sources(action.subject)
+        others = [tier for tier in self.run.tiers.values() if tier.name != action.tier]
+        working = [tier for tier in others if not inventory[tier.name].error]
+        order = list(self.run.tiers)
+        above = order[: order.index(action.tier)]
+        return sorted(working, key=lambda t: (t.name not in holders, t.name not in above, t.driver.in_memory))
+
+    def _delete(self, action: Delete, inventory: Inventory) -> str | None:
+        """Returns the obstacle, if there is one."""
+        tier = self.run.tiers[action.tier]
+        with _intent_to_delete(tier, action.subject) as rivals:
+            harmless = ("delete", "move", "hold") if action.forced else ("delete",)
+            if any(lease.purpose not in harmless for lease in rivals):
+                return "it is in use"
+            known = inventory.marks.by_name.keys() | inventory.unreadable_marks.keys()
+            for holder in {tier} if tier.driver.per_node else {tier, self.run.home}:
+                if any(not name.startswith("receipt") for name in set(holder.mark_names()) - known):
+                    return "the run has new marks"
+            for name, id in action.relies_on:
+                if not self.run.tiers[name].has(id):
+                    return f'the copy of {id} on "{name}" is gone'
+            for receipt in inventory.marks.of(Receipt):
+                if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
+                    self.run.home.remove_mark(receipt.name)
+            tier.erase(action.subject)
+        if action.for_room:
+            log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
+        return None
+
+    @contextmanager
+    def _journaled(self, action: Action) -> Iterator[None]:
+        if isinstance(action, CopyMarks):
+            yield
+            return
+        started = time.monotonic()
+        verb = type(action).__name__.lower()
+        event = {"action": verb, "checkpoint": action.subject, "tier": action.tier, "reason": action.reason}
+        try:
+            yield
+        except Postponed:
+            raise
+        except Error as error:
+            if self._last_failure.get(action.tier) != str(error):
+                self._last_failure[action.tier] = str(error)
+                self.journal.record(Event.model_validate(event | {"error": str(error)}))
+            raise
+        self._last_failure.pop(action.tier, None)
+        size = action.checkpoint.bytes if isinstance(action, Copy) else None
+        self.journal.record(
+            Event.model_validate(event | {"bytes": size, "seconds": time.monotonic() - started})
+        )
+
+
+@contextmanager
+def _intent_to_delete(tier: Tier, checkpoint: str) -> Iterator[list[Lease]]:
+    """A tier too full even for an empty file must still be able to delete."""
+    with ExitStack() as stack:
+        try:
+            rivals = stack.enter_context(tier.leased(checkpoint, "delete"))
+        except Full:
+            rivals = [s for s in tier.leases() if s.checkpoint == checkpoint and s.is_live(time.time())]
+        yield rivals
+
+
+def _sweep(tier: Tier, action: Sweep) -> str | None:
+    """Taking the lease clears the dead ones, which for a sealed copy is nearly all there is to do."""
+    with _intent_to_delete(tier, action.subject) as rivals:
+        if any(lease.purpose != "delete" for lease in rivals):
+            return "it is in use"
+        files = tier.files(action.subject)
+        if layout.MANIFEST not in files:
+            tier.erase(action.subject)
+            return None
+        for name in filter(layout.is_temporary, files):
+            tier.delete(f"{action.subject}/{name}")
+    return None

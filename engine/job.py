@@ -1,0 +1,100 @@
+"""One job's place in its run: its generation, its line, and whether another has taken over."""
+
+from concurrent.futures import wait
+from contextlib import suppress
+
+from tierctl.engine.run import Run, log
+from tierctl.errors import Error, Refused, Replaced
+from tierctl.policies.lineage import Lineage, line_through
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Generation, Position
+from tierctl.tiers.leases import node_name, this_process
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Start
+from tierctl.tiers.threads import spawn
+
+# How long, in seconds, a job waits for the tiers to answer when it opens and when it first seals;
+# and how long a save waits for home to say whether the job has been replaced.
+_SURVEY_PATIENCE, _GLANCE_PATIENCE = 5.0, 0.05
+
+
+class Job:
+    def __init__(self, run: Run) -> None:
+        self.start: Start | None = None
+        """None until the first seal after opening or restoring."""
+        self._run = run
+        self._restored: Manifest | None = None
+        self._sequence = 0
+        self._seen = run.survey(_SURVEY_PATIENCE)
+        self._glance = spawn(lambda: None)
+        self._home_is_quick = True
+
+    def restored(self, checkpoint: Manifest | None, inventory: Inventory) -> None:
+        self.start, self._restored, self._seen = None, checkpoint, inventory
+
+    def admit(self, step: int) -> None:
+        """Raises if this job must not save that step. Never waits for slow storage."""
+        if self.start is None:
+            self._refuse_to_overwrite(step)
+            return
+        if self._glance.done():
+            self._glance = spawn(self._read_new_starts)
+            self._home_is_quick = bool(wait([self._glance], _GLANCE_PATIENCE * self._home_is_quick).done)
+        starts = (mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start))
+        if rival := next((start for start in starts if start.generation > self.start.generation), None):
+            raise self.replaced(
+                "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
+            )
+
+    def replaced(self, by: str = "another job or a rollback") -> Replaced:
+        return Replaced(
+            f'{by} has taken over the run "{self._run.policy.run}", so this job\'s checkpoints no longer '
+            "count; stop it, or call restore to go on from the run's latest checkpoint"
+        )
+
+    def next_position(self, step: int) -> tuple[Start, Position]:
+        """On the thread that seals. The first call takes a generation, whose mark the caller must write."""
+        if self.start is None:
+            before, self._seen = self._seen, self._run.survey(_SURVEY_PATIENCE)
+            for outage in self._run.outages(self._seen):
+                log.warning("%s; saving goes on without knowing what it holds", outage)
+            for tier, listing in self._seen.listings.items():
+                if listing.error:
+                    self._seen = self._seen.having(tier, before[tier])
+            self._refuse_to_overwrite(step)
+            lineage = Lineage(self._seen)
+            self._sequence = 0
+            self.start = Start(
+                generation=Generation.after(lineage.highest),
+                line=line_through(self._restored) if self._restored else lineage.continuation(),
+                by="job",
+                process=this_process(),
+                node=node_name(),
+            )
+        self._sequence += 1
+        return self.start, Position(self.start.generation, self._sequence)
+
+    def _refuse_to_overwrite(self, step: int) -> None:
+        if self._restored:
+            return
+        lineage = Lineage(self._seen)
+        unreadable = (
+            layout.parse_id(id) for listing in self._seen.listings.values() for id in listing.unreadable
+        )
+        steps = [number for number, position in unreadable if lineage.on_line(position)]
+        steps += [lineage.latest.step] if lineage.latest else []
+        if steps and step <= max(steps):
+            raise Refused(
+                f'the run "{self._run.policy.run}" is already at step {max(steps)}, and this job would save '
+                f"step {step} without having restored. To resume, call ckpt.restore(state) first. To go "
+                'back, call ckpt.restore(state, checkpoint=STEP) or run "tierctl rollback STEP". To start '
+                'afresh, give the policy another "run"'
+            )
+
+    def _read_new_starts(self) -> None:
+        home, known = self._run.home, self._run.known_marks
+        with suppress(Error):
+            for name in home.mark_names():
+                if name.startswith("start-") and name not in known:
+                    known[name] = home.mark(name)

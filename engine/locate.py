@@ -1,0 +1,47 @@
+"""Opens a run from whatever a user has: a policy, or just the place where its checkpoints lie."""
+
+import os
+
+from tierctl.engine.run import Run
+from tierctl.errors import NotFound
+from tierctl.policies.load import PolicySource, load_policy
+from tierctl.tiers import document, layout
+from tierctl.tiers.driver import Options, ReadAt
+from tierctl.tiers.drivers.posix import SharedDriver
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.tier import Tier
+
+
+def open_run(source: PolicySource) -> Run:
+    """A run's folder or URL acts as a policy with that one tier, which keeps everything."""
+    if not isinstance(source, str | os.PathLike):
+        return Run(load_policy(source))
+    place = os.path.expanduser(source)
+    if "://" not in place:
+        if not os.path.isdir(place):
+            return Run(load_policy(place))
+        place = os.path.abspath(place)
+        if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(place)):
+            raise NotFound(f"{place} holds no checkpoints; a run's folder is <tier path>/<run>")
+    path, _, run = place.rstrip("/").replace("$", "$$").rpartition("/")
+    driver = "s3" if place.startswith("s3://") else "fsspec" if "://" in place else "shared"
+    tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
+    return Run(load_policy({"run": run, "tiers": [tier]}))
+
+
+class _OneFolder(SharedDriver):
+    """Shows one checkpoint's folder, whatever it is called, as if it lay in a run."""
+
+    def open(self, name: str) -> ReadAt:
+        return super().open(name.split("/", 2)[2])
+
+
+def open_checkpoint_folder(source: PolicySource) -> tuple[Tier, Manifest] | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    folder = os.path.abspath(os.path.expanduser(source))
+    path = os.path.join(folder, layout.MANIFEST)
+    if not os.path.isfile(path):
+        return None
+    tier = Tier("here", _OneFolder(folder, Options()), "run", None)
+    return tier, document.decode(Manifest, tier.read(f"checkpoint/{layout.MANIFEST}"), path)

@@ -1,0 +1,45 @@
+"""What a Checkpointer and its mover tell each other, as one line of JSON each."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that the job wants just now, so that a restarted mover needs only the last."""
+
+    serial: int = 0
+    generation: list[int | str] | None = None
+    landed: str | None = None
+    """The tier on which the job last sealed a checkpoint."""
+    attempt: int = 0
+    """Raised by a waiting caller, for a fresh look and a new try at whatever failed."""
+    vacate: str | None = None
+    incoming: int | None = None
+    """The size of the saves that go straight to `landed`."""
+    final: str | None = None
+    release: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    serial: int = -1
+    """The last orders that the plan takes into account."""
+    settled: bool = False
+    progress: int = 0
+    """Grows while work gets done."""
+    pending: list[tuple[str, str, str | None]] = field(default_factory=list)
+    """The copies to make: checkpoint, tier, and the failure if the last try failed."""
+    failures: list[str] = field(default_factory=list)
+    blind: str | None = None
+    """Why the tier on which the job last sealed cannot be listed."""
+    damaged: dict[str, str] = field(default_factory=dict)
+    replaced: list[int | str] | None = None
+    """The job's generation, if a higher one exists."""
+    sealed: list[tuple[str, str]] = field(default_factory=list)
+    """The (checkpoint, tier) of each copy not reported before."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def encode(message: Orders | Report) -> bytes:
+    return json.dumps(asdict(message)).encode() + b"\n"

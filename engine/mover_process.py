@@ -1,0 +1,225 @@
+"""The mover as a job's background process: orders come on stdin, and reports leave on stdout.
+
+It outlives a trainer that dies, finishes the plan, and exits.
+"""
+
+import json
+import logging
+import os
+import signal
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO
+
+from tierctl.engine.executor import Executor
+from tierctl.engine.mover import Key, Mover, describe_failure, key_of, listing_key
+from tierctl.engine.mover_messages import Orders, Report, encode
+from tierctl.engine.run import Run, log
+from tierctl.engine.slots import remove_orphans
+from tierctl.engine.transfer import Progress
+from tierctl.errors import Error
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete
+from tierctl.policies.lineage import Lineage
+from tierctl.policies.schema import Policy
+from tierctl.policies.situation import Request
+from tierctl.tiers.threads import spawn
+
+# How old a listing may get, in seconds: at all, when a save has come, and while it shows a lease.
+_IDLE_AGE, _SAVE_AGE, _LEASE_AGE = 120.0, 5.0, 2.0
+
+
+class Service(logging.Handler):
+    def __init__(self, policy: Policy, reports: BinaryIO) -> None:
+        super().__init__(logging.WARNING)
+        self.run = Run(policy, training=True)
+        self.executor = Executor(self.run, self._meter)
+        self.executor.purpose = "move"
+        self.mover = Mover(self.executor, self._in_scope, retries=True)
+        self.mover.on_done = self._count
+        self.mover.on_failure = self._warn_of
+        self.auto = {tier.name for tier in policy.tiers if tier.promote == "auto"}
+        self.orders = Orders()
+        self.orphaned = False
+        self._reports = reports
+        self._unheard: deque[tuple[Orders, float]] = deque()
+        self._heard = -1
+        self._warnings: deque[str] = deque()
+        self._reported: set[tuple[str, str]] = set()
+        self._last_report = Report()
+        self._progress = 0
+        self._furthest: dict[str, int] = {}
+        self._replaced = (self.mover.inventory, self.orders, False)
+
+    def serve(self, trainer: int) -> None:
+        while not (self.orphaned and self._is_settled()):
+            self.mover.turn(0.5)
+            if not self.orphaned and os.getppid() != trainer:
+                self.orphan()
+            self._refresh_old_listings()
+            self._report()
+        self.executor.journal.flush()
+        for tier in self.run.tiers.values():
+            if tier.driver.in_memory:
+                remove_orphans(tier)
+
+    def obey(self, orders: Orders) -> None:
+        if orders.attempt != self.orders.attempt:
+            self.mover.try_again(self.auto | ({orders.landed} if orders.landed else set()))
+            self.mover.stale |= {name for name in self.run.tiers if not self.mover.inventory[name].error}
+        self.orders = orders
+        self._unheard.append((orders, time.monotonic()))
+        self.mover.stale |= {self._landing(orders), *self._older_than(_SAVE_AGE)}
+        memory = [tier.name for tier in self.run.policy.tiers if tier.is_memory]
+        self.mover.request = Request(
+            final=orders.final,
+            vacate=orders.vacate,
+            incoming=(orders.landed, orders.incoming) if orders.landed and orders.incoming else None,
+            release=frozenset(memory if orders.release else ()),
+        )
+
+    def orphan(self) -> None:
+        """The trainer may have sealed one more checkpoint than it could tell of."""
+        if not self.orphaned:
+            self.orphaned = True
+            self.mover.try_again(self.auto)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.orphaned:
+            print(f"tierctl mover: {record.getMessage()}", file=sys.stderr, flush=True)
+        else:
+            self._warnings.append(record.getMessage())
+
+    def _in_scope(self, action: Action) -> bool:
+        if isinstance(action, Copy):
+            return action.urgent or action.tier in self.auto
+        if isinstance(action, CopyMarks):
+            return action.tier in (*self.auto, self.run.home.name) or self.orders.vacate is not None
+        if isinstance(action, Delete) and (
+            self._is_replaced() or not (self.orders.generation or action.forced)
+        ):
+            return False
+        return action.tier in self.auto
+
+    def _is_replaced(self) -> bool:
+        inventory, orders, replaced = self._replaced
+        if inventory is not self.mover.inventory or orders is not self.orders:
+            highest = Lineage(self.mover.inventory).highest
+            replaced = bool(
+                highest and self.orders.generation and tuple(highest) > tuple(self.orders.generation)
+            )
+            self._replaced = self.mover.inventory, self.orders, replaced
+        return replaced
+
+    def _is_settled(self) -> bool:
+        """A tier that only commands fill is not waited for once it is known to be down."""
+        return self.mover.is_settled(
+            t for t in self.run.tiers.keys() - self.auto if listing_key(t) in self.mover.setbacks
+        )
+
+    def _landing(self, orders: Orders) -> str:
+        return orders.landed or next(iter(self.run.tiers))
+
+    def _older_than(self, age: float) -> set[str]:
+        mover = self.mover
+        idle = (t for t in mover.listed_at if t not in mover.busy and not mover.inventory[t].error)
+        return {tier for tier in idle if time.monotonic() - mover.listed_at[tier] > age}
+
+    def _refresh_old_listings(self) -> None:
+        if not self.orphaned:
+            in_use = {
+                t for t in self.run.tiers if any(s.purpose != "hold" for s in self.mover.inventory[t].leases)
+            }
+            self.mover.stale |= self._older_than(_IDLE_AGE) | (self._older_than(_LEASE_AGE) & in_use)
+
+    @contextmanager
+    def _meter(self, description: str, total: int) -> Iterator[Progress]:
+        """Bytes that are sent again after a failure are no progress."""
+        sent = 0
+
+        def advance(size: int) -> None:
+            nonlocal sent
+            sent += size
+            if sent > self._furthest.get(description, 0):
+                self._furthest[description] = sent
+                self._progress += size
+
+        yield advance
+        self._furthest.pop(description, None)
+
+    def _count(self, action: Action) -> None:
+        self._progress += 1
+
+    def _warn_of(self, key: Key, error: Error) -> None:
+        action = next((action for action in self.mover.todo if key_of(action) == key), None)
+        log.warning("%s", describe_failure(action, error) if action else error)
+
+    def _report(self) -> None:
+        mover = self.mover
+        while self._unheard and mover.is_planned:
+            orders, since = self._unheard[0]
+            if mover.listed_at.get(self._landing(orders), 0) < since:
+                break
+            self._heard = self._unheard.popleft()[0].serial
+        running = [action for batch in mover.busy.values() for action in batch]
+        copies = {key_of(a): a for a in [*running, *mover.todo] if isinstance(a, Copy)}.values()
+        failed = ((copy, mover.failure_of(copy)) for copy in copies)
+        blind = mover.setbacks.get(listing_key(self._landing(self.orders)))
+        present = {(id, tier) for tier, listing in mover.inventory.listings.items() for id in listing.copies}
+        report = Report(
+            serial=self._heard,
+            settled=self._is_settled(),
+            progress=self._progress,
+            pending=[
+                (c.subject, c.tier, describe_failure(c, error) if error else None) for c, error in failed
+            ],
+            failures=mover.failures(),
+            blind=str(blind.error) if blind else None,
+            damaged={id: str(error) for id, error in mover.damaged.items()},
+            replaced=self.orders.generation if self._is_replaced() else None,
+            sealed=sorted(present - self._reported),
+            warnings=[self._warnings.popleft() for _ in range(len(self._warnings))],
+        )
+        self._reported = present
+        if report != self._last_report and not self.orphaned:
+            self._last_report = report
+            try:
+                self._reports.write(encode(report))
+                self._reports.flush()
+            except OSError:
+                self.orphan()
+
+
+def _listen(service: Service, lines: BinaryIO) -> None:
+    for line in lines:
+        if line.endswith(b"\n"):
+            service.mover.post(partial(service.obey, Orders(**json.loads(line))))
+    service.mover.post(service.orphan)
+
+
+def _step_back() -> None:
+    """Training comes first. Linux shares the processors between sessions before it looks at nice."""
+    os.nice(10)
+    with suppress(OSError), open("/proc/self/autogroup", "w") as group:
+        group.write("10")
+
+
+def main() -> None:
+    # A scheduler signals every process of a job, and the grace period is when the mover is needed most.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    _step_back()
+    reports = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a driver prints must not end up among the reports.
+    service = Service(Policy.model_validate_json(sys.stdin.buffer.readline()), reports)
+    log.addHandler(service)
+    spawn(partial(_listen, service, sys.stdin.buffer))
+    service.serve(trainer=int(sys.argv[1]))
+    os._exit(0)  # Threads may be stuck in a dead file system.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""The memory tier as a pool of slots: reserved once, within the capacity, and reused."""
+
+import errno
+import os
+import threading
+from contextlib import suppress
+from typing import cast
+
+from tierctl._native import Device
+from tierctl.engine.slots import Slot, adopt_orphans
+from tierctl.errors import Error, Full
+from tierctl.policies.schema import TierPolicy
+from tierctl.policies.units import format_size
+from tierctl.tiers import layout
+from tierctl.tiers.drivers.posix import PosixDriver
+from tierctl.tiers.tier import Tier
+
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Pool:
+    """Raises Full, or another error of the tier, where it could not hold a state even if empty."""
+
+    def __init__(self, tier: Tier, settings: TierPolicy) -> None:
+        self.tier = tier
+        self._capacity = settings.capacity
+        self._steady_count = 1 + ((settings.keep and settings.keep.last) or 1)
+        self._lock = threading.Lock()
+        self._slots: list[Slot] = []
+        self._taken: Slot | None = None
+        self._closed = False
+
+    def take(self, size: int) -> Slot | None:
+        """A free slot of this size; or None, until the oldest occupant has gone."""
+        with self._lock:
+            self._taken = self._free_slot(size, may_add=True)
+            return self._taken
+
+    def give_back(self) -> None:
+        self._taken = None
+
+    def prepare(self, size: int, device: Device | None) -> None:
+        """Get the next save's slot ready, which takes seconds at first. Failures can wait for that save."""
+        with self._lock, suppress(Error, OSError, RuntimeError):
+            if self._closed:
+                return
+            ready = self._free_slot(size, may_add=len(self._slots) < self._steady_count)
+            for spare in [slot for slot in self._free() if slot is not ready][1:]:
+                if len(self._slots) > self._steady_count:
+                    self._discard(spare)
+            inherited = (slot for slot in self._slots if slot.arena is None and slot.size == size)
+            for slot in [ready] if ready else inherited:
+                arena = slot.map(size)
+                if device:
+                    arena.pin(device)
+
+    def oldest_occupant(self) -> str | None:
+        ids = [entry.name for entry in self.tier.list_folder() if layout.is_id(entry.name)]
+        return min(filter(self.tier.files, ids), key=lambda id: layout.parse_id(id)[1], default=None)
+
+    def link(self, slot: Slot, name: str) -> None:
+        path = self.tier.locate(name)
+
+        def link() -> None:
+            self._driver.make_folder(os.path.dirname(path))
+            os.link(slot.path, path)
+
+        self.tier.watchdog.call(link)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for slot in list(self._slots):
+                self._discard(slot)
+            with suppress(OSError):
+                os.rmdir(self.tier.locate(layout.POOL))
+
+    @property
+    def _driver(self) -> PosixDriver:
+        return cast(PosixDriver, self.tier.driver)
+
+    def _free(self) -> list[Slot]:
+        for slot in [slot for slot in self._slots if slot is not self._taken]:
+            if slot.is_lost or (not slot.is_occupied and slot.is_being_read):
+                self._discard(slot)
+        return [slot for slot in self._slots if slot is not self._taken and not slot.is_occupied]
+
+    def _free_slot(self, size: int, *, may_add: bool) -> Slot | None:
+        if not self._slots:
+            self._slots += adopt_orphans(self.tier)
+        free = sorted(self._free(), key=lambda slot: (slot.arena is None, abs(slot.size - size)))
+        if not free and not may_add:
+            return None
+        slot = free[0] if free else None
+        growth = size - (slot.size if slot else 0)
+        if growth > 0 or (slot and slot.arena is None):
+            for spare in free[1:] if growth > self._room(size) else ():
+                self._discard(spare)
+            if growth > self._room(size):
+                self._require_occupant(size, f"{format_size(max(0, self._room(size)))} is free")
+                return None
+        try:
+            if slot is None:
+                self._driver.make_folder(self.tier.locate(layout.POOL))
+                self._slots.append(slot := Slot.create(self.tier))
+            slot.map(size)
+        except OSError as error:
+            if slot:
+                self._discard(slot)
+            if error.errno == errno.ENOSPC:
+                self._require_occupant(size, "it ran out of space")
+                return None
+            raise Full(
+                f'tier "{self.tier.name}" cannot give {format_size(size)} of memory: {error}'
+            ) from None
+        return slot
+
+    def _require_occupant(self, size: int, why: str) -> None:
+        """Without one that could leave, there will never be room."""
+        if self.oldest_occupant() is None:
+            raise self._too_small(size, why)
+
+    def _too_small(self, size: int, why: str) -> Full:
+        where = self.tier.driver.path
+        return Full(f'tier "{self.tier.name}" cannot hold a state of {format_size(size)}: {why} at {where}')
+
+    def _room(self, size: int) -> float:
+        """How much the pool may grow, leaving enough for the record and manifest of a state of this size."""
+        space = self.tier.space()
+        total = min(space.total if space else float("inf"), _memory_limit())
+        capacity = min(self._capacity, total) if self._capacity else total / 2
+        margin = (64 << 10) + size // 1000
+        if size + margin > capacity:
+            default = "" if self._capacity else ", half of what there is, since the policy sets none"
+            raise self._too_small(size, f"the capacity is {format_size(capacity)}{default},")
+        return min(capacity - _bytes_under(self.tier.locate()), space.free if space else capacity) - margin
+
+    def _discard(self, slot: Slot) -> None:
+        self._slots.remove(slot)
+        slot.discard()
+
+
+def _bytes_under(folder: str) -> int:
+    sizes = {}
+    for inner, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                found = os.lstat(os.path.join(inner, name))
+                sizes[found.st_ino] = found.st_blocks * 512
+    return sum(sizes.values())
+
+
+def _memory_limit() -> float:
+    """A container is killed at its limit, however large its tmpfs claims to be."""
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError), open(path) as limit:
+            return int(limit.read())
+    return float("inf")

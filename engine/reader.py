@@ -1,0 +1,195 @@
+"""The one way to read a checkpoint: every byte checked, and what is bad taken from the next copy."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+from tierctl._native import CHUNK, chunk_checksums
+from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
+from tierctl.tiers import document, layout
+from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
+from tierctl.tiers.leases import Purpose
+from tierctl.tiers.manifest import Digest, File, Manifest, Record
+from tierctl.tiers.source import Source
+from tierctl.tiers.threads import pipeline
+from tierctl.tiers.tier import Tier
+
+_OPEN_FILES = 16
+_DELETER_PATIENCE = 10.0
+
+
+class Reader:
+    """Reads from the first of `tiers` that has good bytes. Safe for several threads.
+
+    Each copy is leased when it is first needed. Where no tier can give some bytes, the error is
+    Corrupt only if every copy could be read, since one that is out of reach may be good.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Manifest,
+        tiers: Sequence[Tier],
+        *,
+        purpose: Purpose = "read",
+        mapped: bool = False,
+        unsealed: bool = False,
+    ) -> None:
+        """`unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest."""
+        self.checkpoint = checkpoint
+        self.served: Counter[str] = Counter()
+        """The bytes that each tier gave."""
+        self.faults: dict[str, Error] = {}
+        """The first fault of each tier that had one."""
+        self._tiers = tiers
+        self._purpose: Purpose = purpose
+        self._mapped = mapped
+        self._buffers = Buffers()
+        self._lock = threading.Lock()
+        self._leases = ExitStack()
+        self._copies = {tier.name: checkpoint for tier in tiers if unsealed}
+        self._down: dict[str, Error] = {}
+        self._sources: dict[tuple[str, str], Source] = {}
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._sources.clear()
+        self._leases.close()
+
+    @property
+    def parallelism(self) -> int:
+        return self._tiers[0].driver.parallelism
+
+    @property
+    def is_from_memory(self) -> bool:
+        return self._tiers[0].driver.in_memory
+
+    def read_into(self, buffers: Buffers) -> None:
+        """Have all bytes arrive in these buffers. To be called before the first read."""
+        self._buffers, self._mapped = buffers, False
+
+    def record_bytes(self, part: int) -> bytes:
+        name, digest = f"{self.checkpoint.id}/{layout.record_name(part)}", self.checkpoint.parts[part]
+        failures = []
+        for tier in self._tiers:
+            try:
+                self._copy_on(tier)
+                data = tier.read(name, digest.size)
+                if Digest.of(data) == digest:
+                    return data
+                raise Corrupt(f"{tier.describe(name)} does not match its checksum")
+            except Error as error:
+                failures.append(self._note(tier, error))
+        raise self._verdict(failures)
+
+    def record(self, part: int) -> Record:
+        return self.parse_record(part, self.record_bytes(part))
+
+    def parse_record(self, part: int, data: bytes) -> Record:
+        return document.parse(Record, data, f"{self.checkpoint.id}/{layout.record_name(part)}")
+
+    def records(self) -> Iterator[Record]:
+        return pipeline(self.record, range(len(self.checkpoint.parts)), self.parallelism)
+
+    def read(self, file: File, offset: int, size: int) -> Block:
+        """Whole chunks: `offset` is the start of one, and the range ends with one."""
+        expected = file.checksums[offset // CHUNK : chunk_count(offset + size)]
+        lacking = set(range(len(expected)))
+        patched: memoryview | None = None
+        failures = []
+        for tier in self._tiers:
+            try:
+                data = self._source(tier, file)(offset, size)
+            except Error as error:
+                failures.append(self._note(tier, error))
+                continue
+            found = chunk_checksums(data)
+            if found == expected and len(data) == size and patched is None:
+                self._count(tier, size)
+                return Block.from_chunks(data, expected)
+            patched = self._buffers.take(size) if patched is None else patched
+            for index in [i for i in lacking if found[i : i + 1] == expected[i : i + 1]]:
+                chunk = slice(index * CHUNK, min(size, (index + 1) * CHUNK))
+                if len(data) >= chunk.stop:
+                    patched[chunk] = data[chunk]
+                    lacking.remove(index)
+                    self._count(tier, chunk.stop - chunk.start)
+            if not lacking:
+                return Block.from_chunks(patched, expected)
+            where = tier.describe(f"{self.checkpoint.id}/{file.name}")
+            bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
+            failures.append(self._note(tier, Corrupt(bad)))
+        raise self._verdict(failures)
+
+    def blocks(self, file: File) -> Iterator[Block]:
+        ranges = block_ranges(0, file.size)
+        if len(ranges) < 2 or self._mapped:
+            return (self.read(file, *span) for span in ranges)
+        return pipeline(lambda span: self.read(file, *span), ranges, self.parallelism)
+
+    def _count(self, tier: Tier, size: int) -> None:
+        with self._lock:
+            self.served[tier.name] += size
+
+    def _source(self, tier: Tier, file: File) -> Source:
+        copy = self._copy_on(tier)
+        key = tier.name, file.name
+        with self._lock:
+            if key not in self._sources:
+                if len(self._sources) >= _OPEN_FILES:
+                    del self._sources[next(iter(self._sources))]
+                self._sources[key] = tier.open(copy, file.name, file.size, self._buffers, mapped=self._mapped)
+            return self._sources[key]
+
+    def _copy_on(self, tier: Tier) -> Manifest:
+        with self._lock:
+            if tier.name in self._down:
+                raise self._down[tier.name]
+            if tier.name not in self._copies:
+                try:
+                    copy = tier.manifest(self.checkpoint.id)
+                    self._lease(tier)
+                except Unreachable as error:
+                    self._down[tier.name] = error
+                    raise
+                self._copies[tier.name] = copy
+            return self._copies[tier.name]
+
+    def _lease(self, tier: Tier) -> None:
+        id = self.checkpoint.id
+        with suppress(Denied, Full):  # Reading needs no write access; the checksums still hold.
+            if any(
+                rival.purpose == "delete"
+                for rival in self._leases.enter_context(tier.leased(id, self._purpose))
+            ):
+                tier.outwait(
+                    id, lambda lease: lease.purpose == "delete", time.monotonic() + _DELETER_PATIENCE
+                )
+
+    def _note(self, tier: Tier, error: Error) -> Error:
+        """Bytes that went wrong because their copy was deleted meanwhile are not damage."""
+        if (
+            isinstance(error, Missing | Corrupt)
+            and tier.name in self._copies
+            and tier.name not in self.faults
+        ):
+            with suppress(TierError, NewerFormat):
+                if self._copies[tier.name] is not self.checkpoint and not tier.has(self.checkpoint.id):
+                    error = self._down[tier.name] = Missing(f'tier "{tier.name}": the copy has been deleted')
+        if isinstance(error, Missing):
+            if tier.name not in self._copies or tier.name in self._down:
+                return error
+            error = Corrupt(str(error))
+        if isinstance(error, Unreachable):
+            self._down.setdefault(tier.name, error)
+        self.faults.setdefault(tier.name, error)
+        return error
+
+    def _verdict(self, failures: list[Error]) -> Error:
+        telling = [error for error in failures if not isinstance(error, Missing)] or failures
+        kinds = (Frozen, Unreachable, Denied, NewerFormat, Corrupt)
+        kind = next((kind for kind in kinds if any(isinstance(error, kind) for error in telling)), Missing)
+        return kind(f"step {self.checkpoint.step} cannot be read: {'; '.join(map(str, telling))}")

@@ -1,0 +1,129 @@
+"""Finds the checkpoint to resume from, falling back to older ones where it must."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypeVar
+
+from tierctl.engine.locate import open_checkpoint_folder, open_run
+from tierctl.engine.reader import Reader
+from tierctl.engine.run import Run, log
+from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, TierError, Unreachable
+from tierctl.policies.lineage import LATEST, Lineage, Name
+from tierctl.policies.load import PolicySource
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.manifest import Manifest, Metrics
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Restored:
+    step: int
+    id: str
+    tier: str
+    """Where most of the bytes came from."""
+    metrics: Metrics
+    time: datetime
+    run: str
+    """Differs from the policy's run if the checkpoint came from `source`."""
+
+
+def is_latest(name: Name) -> bool:
+    return isinstance(name, str) and name.lower() == LATEST
+
+
+def is_new_run(run: Run, inventory: Inventory) -> bool:
+    """Only if nothing could be hiding a checkpoint."""
+    unreadable = any(listing.unreadable for listing in inventory.listings.values())
+    return not (inventory.checkpoints or unreadable or run.outages(inventory))
+
+
+def resume(
+    run: Run, inventory: Inventory, name: Name, use: Callable[[Reader], T], source: str | None = None
+) -> tuple[T, Restored, Manifest]:
+    """Calls `use` on the named checkpoint; for "latest", on older ones too until one can be read."""
+    lineage = Lineage(inventory)
+    candidates = [run.find(inventory, name)]
+    if is_latest(name):
+        candidates = list(reversed(lineage.live.values()))
+        if source is not None:
+            candidates = [
+                c for c in candidates if c.id in inventory[run.tier(source).name].copies
+            ] or candidates[:1]
+    failures: list[Error] = []
+    for checkpoint in candidates:
+        if is_latest(name):
+            _refuse_to_skip_newer_format(inventory, lineage, checkpoint)
+        if not inventory.sources(checkpoint.id) and not run.outages(inventory):
+            run.sources(inventory, checkpoint)  # Falling back would abandon it, where one command fetches it.
+        try:
+            tiers = run.sources(inventory, checkpoint, source)
+            with Reader(checkpoint, tiers, mapped=True) as reader:
+                result = use(reader)
+        except (Corrupt, TierError) as error:
+            failures.append(type(error)(str(error)))
+            continue
+        if is_latest(name):
+            _warn_of_what_was_passed(run, inventory, lineage, checkpoint, failures)
+        for fault in reader.faults.values():
+            log.warning('%s; another copy stood in, and "tierctl verify --repair" mends this one', fault)
+        tier = max(tiers, key=lambda tier: reader.served[tier.name]).name
+        metrics = dict(inventory.marks.metrics(checkpoint))
+        return (
+            result,
+            Restored(checkpoint.step, checkpoint.id, tier, metrics, checkpoint.time, checkpoint.run),
+            checkpoint,
+        )
+    if len(failures) == 1 and not run.outages(inventory):
+        raise failures[0]
+    causes = "; ".join([*map(str, failures[:5]), *run.outages(inventory)])
+    raise (Unreachable if run.outages(inventory) else type(failures[0]))(
+        f"no checkpoint can be restored: {causes}"
+    )
+
+
+def _unreadable_after(inventory: Inventory, lineage: Lineage, checkpoint: Manifest) -> list[Error]:
+    found = (item for listing in inventory.listings.values() for item in listing.unreadable.items())
+    later = ((layout.parse_id(id)[1], error) for id, error in found)
+    return [
+        error for position, error in later if position >= checkpoint.position and lineage.on_line(position)
+    ]
+
+
+def _refuse_to_skip_newer_format(inventory: Inventory, lineage: Lineage, checkpoint: Manifest) -> None:
+    for error in _unreadable_after(inventory, lineage, checkpoint):
+        if isinstance(error, NewerFormat):
+            raise error
+
+
+def _warn_of_what_was_passed(
+    run: Run, inventory: Inventory, lineage: Lineage, used: Manifest, failures: list[Error]
+) -> None:
+    for error in [*_unreadable_after(inventory, lineage, used), *failures]:
+        log.warning("%s; using step %d", error, used.step)
+    for outage in run.outages(inventory):
+        log.warning("%s; step %d is the latest on the other tiers", outage, used.step)
+
+
+def load(policy: PolicySource, checkpoint: Name = LATEST, keys: str | list[str] | None = None) -> Any:
+    """The saved tree, on the CPU. Objects come back as their state dicts.
+
+    `policy` may also be a run's folder or URL, or one checkpoint's folder. `keys` are the paths to
+    read, such as "model" or "model.head".
+    """
+    from tierctl.engine.state.restore import load_tree
+    from tierctl.engine.state.selection import Selection
+
+    def use(reader: Reader) -> Any:
+        return load_tree(reader, Selection(only=keys))
+
+    if single := open_checkpoint_folder(policy):
+        tier, manifest = single
+        if not is_latest(checkpoint) and str(checkpoint) not in (manifest.id, str(manifest.step)):
+            raise NotFound(f"{policy} holds step {manifest.step}, not {checkpoint}")
+        with Reader(manifest, [tier], unsealed=True) as reader:
+            return use(reader)
+    run = open_run(policy)
+    return resume(run, run.survey(), checkpoint, use)[0]

@@ -1,0 +1,121 @@
+"""A run's tiers, opened from its policy."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+
+from tierctl.errors import Corrupt, NotFound, TierError, Unreachable, UsageError
+from tierctl.policies.lineage import LATEST, Lineage, Name
+from tierctl.policies.load import dump_policy
+from tierctl.policies.schema import Policy, suggest
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Mark
+from tierctl.tiers.survey import survey
+from tierctl.tiers.threads import spawn
+from tierctl.tiers.tier import Tier
+
+log = logging.getLogger("tierctl")
+
+
+class Run:
+    """Opening touches no storage. With `training`, the tiers that training cannot reach stay shut."""
+
+    def __init__(self, policy: Policy, *, training: bool = False) -> None:
+        self.policy = policy
+        self.tiers = {
+            tier.name: Tier(
+                tier.name,
+                tier.driver_type(tier.path, tier.driver_options),
+                policy.run,
+                None if tier.is_memory else tier.timeout,
+            )
+            for tier in (policy.training_tiers if training else policy.tiers)
+        }
+        self.known_marks: dict[str, Mark] = {}
+        self._policy_stored: set[str] = set()
+
+    @property
+    def home(self) -> Tier:
+        return self.tiers[self.policy.home.name]
+
+    def tier(self, name: str) -> Tier:
+        if name in self.tiers:
+            return self.tiers[name]
+        if any(tier.name == name for tier in self.policy.tiers):
+            raise UsageError(f'tier "{name}" has training_access: false, so only commands can use it')
+        raise UsageError(f'the policy has no tier "{name}"; {suggest(name, self.tiers)}')
+
+    def listing(self, tier: str) -> Listing:
+        return survey(self.tiers[tier], self.known_marks)
+
+    def start_survey(self) -> dict[str, Future[Listing]]:
+        return {name: spawn(partial(self.listing, name)) for name in self.tiers}
+
+    def survey(self, patience: float | None = None) -> Inventory:
+        """All tiers at once. One that takes longer than `patience` counts as unreachable."""
+        started = self.start_survey()
+        wait(started.values(), patience)
+        return self.inventory({name: future.result() for name, future in started.items() if future.done()})
+
+    def inventory(self, listings: Mapping[str, Listing]) -> Inventory:
+        def unlisted(name: str) -> Listing:
+            why = "has not answered yet" if name in self.tiers else "has training_access: false"
+            return Listing(error=Unreachable(f'tier "{name}" {why}'))
+
+        return Inventory({t.name: listings.get(t.name) or unlisted(t.name) for t in self.policy.tiers})
+
+    def outages(self, inventory: Inventory) -> list[str]:
+        """Why tiers that should be in reach could not be listed."""
+        return [str(inventory[name].error) for name in self.tiers if inventory[name].error]
+
+    def find(self, inventory: Inventory, name: Name) -> Manifest:
+        """Says that there is no such checkpoint only where it cannot be hiding."""
+        try:
+            return Lineage(inventory).find(name)
+        except NotFound as absent:
+            for listing in inventory.listings.values():
+                labelled = {pin.checkpoint for pin in inventory.marks.pins if pin.label == name}
+                for id, error in listing.unreadable.items():
+                    if id in labelled or str(name).lower() in (LATEST, id, str(layout.parse_id(id)[0])):
+                        raise error from None
+            if outages := self.outages(inventory):
+                raise Unreachable(f"no such checkpoint is in sight, but {'; '.join(outages)}") from None
+            if unreadable := inventory.unreadable_marks:
+                raise Corrupt(f"no such checkpoint is known, but {next(iter(unreadable.values()))}") from None
+            raise absent
+
+    def sources(self, inventory: Inventory, checkpoint: Manifest, only: str | None = None) -> list[Tier]:
+        """Where to read it from, fastest first."""
+        names, where = inventory.sources(checkpoint.id), ", ".join(inventory.holders(checkpoint.id))
+        if only is not None:
+            if error := inventory[self.tier(only).name].error:
+                raise error
+            if only not in names:
+                raise NotFound(f'tier "{only}" has no copy of step {checkpoint.step}; it is on {where}')
+            names = [only]
+        if not names:
+            raise Unreachable(
+                f"step {checkpoint.step} lies only on {where}, out of reach from here; where that can be "
+                f'reached, run "tierctl promote {checkpoint.id} --to {self.policy.home.name}"'
+            )
+        return [self.tiers[name] for name in names]
+
+    def add_marks(self, marks: Iterable[Mark], also_on: Iterable[str] = ()) -> None:
+        """On home, or it fails. The other tiers get them too, for the day that home is down."""
+        marks = list(marks)
+        for mark in marks:
+            self.home.add_mark(mark)
+        for name in {*also_on} - {self.home.name}:
+            with suppress(TierError):
+                for mark in marks:
+                    self.tiers[name].add_mark(mark)
+
+    def store_policy(self, tier: Tier) -> None:
+        """So that the tier can be read when the YAML file is gone."""
+        if tier.name not in self._policy_stored and not tier.driver.per_node:
+            tier.write(layout.POLICY, dump_policy(self.policy).encode())
+            self._policy_stored.add(tier.name)
