@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from support import s3 as s3_support
+from support.site import MARKER, Site
+
+os.environ.update(s3_support.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(Path(__file__).parent))
+for name in ("TIERCTL_POLICY", "TIERCTL_NODE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):
+    os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"s3", "own_s3"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.s3)
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setenv(MARKER, str(tmp_path))
+    site = Site(tmp_path)
+    yield site
+    site.close()
+
+
+def _server(tmp_path_factory):
+    server = s3_support.S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    yield from _server(tmp_path_factory)
+
+
+@pytest.fixture
+def own_s3(tmp_path_factory):
+    """A server that the test may stop."""
+    yield from _server(tmp_path_factory)

@@ -1,0 +1,131 @@
+"""A machine's worth of tiers for one test, with the means to look at them and to break them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+
+from support.faulty import Fault
+from support.waiting import wait_for
+
+MARKER = "TIERCTL_TEST_SITE"
+DRIVERS = {"host": "memory", "nvme": "local", "lustre": "shared", "archive": "shared"}
+
+
+class Site:
+    def __init__(self, folder):
+        self.folder = folder
+        self.memory = Path(tempfile.mkdtemp(prefix="tierctl-test-", dir="/dev/shm"))
+        self.policy_file = folder / "run.yaml"
+
+    def policy(self, save=None, run="run", timezone="UTC", **tiers):
+        """Write the policy: one keyword per tier, such as `nvme={"keep": {"last": 2}}`.
+
+        host, nvme, lustre and archive get their driver and path; `faulty: True` prepares for `fault`.
+        """
+        entries = []
+        for name, settings in (tiers or {name: {} for name in DRIVERS}).items():
+            entry = {"name": name, "driver": DRIVERS.get(name), "path": str(self.root(name)), **settings}
+            if entry.pop("faulty", False):
+                self._faults(name).mkdir(parents=True, exist_ok=True)
+                entry |= {"driver": f"faulty-{entry['driver']}", "faults": str(self._faults(name))}
+            entries.append(entry)
+        data = {"run": run, "timezone": timezone, "save": save or {}, "tiers": entries}
+        self.policy_file.write_text(yaml.safe_dump(data, sort_keys=False))
+        return self.policy_file
+
+    def root(self, tier):
+        return self.memory / "host" if tier == "host" else self.folder / tier
+
+    def copies(self, tier, step=None):
+        """The folders of the sealed copies, as the file system shows them."""
+        pattern = "step-*" if step is None else f"step-{step:08d}-*"
+        return sorted(path.parent for path in self.root(tier).glob(f"*/{pattern}/manifest.json"))
+
+    def steps(self, tier):
+        return [int(copy.name.split("-")[1]) for copy in self.copies(tier)]
+
+    def flip(self, tier, step, name="part-00000.safetensors", at=-1):
+        """Damage one byte of every copy of that step on the tier."""
+        copies = self.copies(tier, step)
+        assert copies
+        for copy in copies:
+            with open(copy / name, "r+b") as file:
+                place = file.seek(at, os.SEEK_END if at < 0 else os.SEEK_SET)
+                os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, place)[0] ^ 1]), place)
+
+    def wipe(self, *tiers):
+        self.wait_for_processes()
+        for tier in tiers:
+            shutil.rmtree(self.root(tier), ignore_errors=True)
+
+    def fault(self, tier, effect, on="*", name="*"):
+        return Fault(self._faults(tier), effect, on, name)
+
+    def cli(self, *arguments, status=0, policy=True, **options):
+        """Run the real command, and check its exit status and that it shows no traceback."""
+        command = self.command(*arguments, policy=policy)
+        options = {"stdin": subprocess.DEVNULL, "cwd": self.folder, **options}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+        assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
+        return done
+
+    def command(self, *arguments, policy=True):
+        chosen = ["-c", self.policy_file] if policy else []
+        return [sys.executable, "-m", "tierctl", *map(str, [*chosen, *arguments])]
+
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
+
+    def spawn(self, program, *arguments, **options):
+        """Start Python on that text, with the policy's path in `sys.argv[1]` and a pipe for stdout."""
+        command = [
+            sys.executable,
+            "-u",
+            "-c",
+            textwrap.dedent(program),
+            self.policy_file,
+            *map(str, arguments),
+        ]
+        return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "text": True, **options})
+
+    def run(self, program, *arguments, status=0, **options):
+        """`spawn` to the end; returns what it printed."""
+        with self.spawn(program, *arguments, **options) as process:
+            output = process.communicate(timeout=150)[0]
+        assert process.returncode == status, output
+        return output
+
+    def processes(self):
+        """All that this test started, movers included, and that still run."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.pid != os.getpid() and process.environ().get(MARKER) == str(self.folder):
+                    found.append(process)
+        return found
+
+    def wait_for_processes(self):
+        wait_for(lambda: not self.processes(), "the test's processes to end")
+
+    def close(self):
+        def all_are_killed():
+            left = self.processes()
+            for process in left:
+                with suppress(psutil.Error):
+                    process.kill()
+            return not left
+
+        wait_for(all_are_killed, "the test's processes to die")
+        shutil.rmtree(self.memory)
+
+    def _faults(self, tier):
+        return self.folder / "faults" / tier

@@ -1,0 +1,12 @@
+"""Waits for a condition, so that no test waits for a fixed time."""
+
+import time
+
+
+def wait_for(condition, what="the condition", patience=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
