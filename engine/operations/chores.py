@@ -1,0 +1,73 @@
+"""The commands that carry out a part of the plan. Each says only which part is its own."""
+
+from tierctl.engine.cleanup import tidy_node_tier
+from tierctl.engine.operations.operator import Operator
+from tierctl.errors import TierError
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
+from tierctl.policies.situation import Request
+
+
+def catch_up(operator: Operator) -> None:
+    """Make the copies that a mover would."""
+    auto = _tiers(operator, "auto")
+
+    def in_scope(action: Action) -> bool:
+        if isinstance(action, CopyMarks):
+            return action.tier in (*auto, operator.run.home.name)
+        return action.tier in auto
+
+    operator.follow_plan(in_scope)
+    operator.require_tiers(auto)
+
+
+def prune(operator: Operator) -> None:
+    operator.follow_plan(_is_pruning)
+    operator.require_tiers(operator.run.tiers)
+
+
+def archive(operator: Operator) -> None:
+    """Fill the nightly tiers, and prune. A pin is sent on even where no job is left to do it."""
+    policy, nightly = operator.run.policy, _tiers(operator, "nightly")
+    pinned = operator.inventory.marks.labels
+
+    def in_scope(action: Action) -> bool:
+        if action.tier in nightly or _is_pruning(action):
+            return True
+        if policy.tier(action.tier).per_node and action.tier != policy.home.name:
+            return False
+        return isinstance(action, CopyMarks) or (isinstance(action, Copy) and action.subject in pinned)
+
+    operator.follow_plan(in_scope)
+    operator.require_tiers(operator.run.tiers)
+    try:
+        operator.update_receipts()
+    except TierError as error:
+        operator.fail(error)
+
+
+def clean(operator: Operator) -> None:
+    """Free this node's tiers of what is sealed lower down. Home is never one to free."""
+    run = operator.run
+    freed = [tier.name for tier in run.policy.tiers if tier.per_node and tier.name != run.home.name]
+
+    def in_scope(action: Action) -> bool:
+        if isinstance(action, CopyMarks):
+            return action.tier == run.home.name
+        return action.tier in freed and _is_pruning(action)
+
+    # One more tier at a time, since a copy is also safe on a node's tier that has to keep it.
+    for count in range(1, len(freed) + 1):
+        operator.follow_plan(in_scope, Request(release=frozenset(freed[:count])))
+    operator.require_tiers(freed)
+    if not operator.dry_run:
+        for name in freed:
+            tidy_node_tier(run, name, operator.inventory[run.home.name].marks)
+
+
+def _is_pruning(action: Action) -> bool:
+    """Giving up a wanted copy for room is left to whoever then makes the copy that needs it."""
+    return isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room)
+
+
+def _tiers(operator: Operator, promote: str) -> list[str]:
+    return [tier.name for tier in operator.run.policy.tiers if tier.promote == promote]

@@ -1,0 +1,94 @@
+"""Writes a checkpoint's verified files to a folder of the user's."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from tierctl.engine.executor import Meter
+from tierctl.engine.reader import Reader
+from tierctl.engine.transfer import Progress
+from tierctl.errors import Error, UsageError
+from tierctl.tiers import document, layout
+from tierctl.tiers.blocks import block_ranges
+from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.drivers.posix import sync_folder
+from tierctl.tiers.manifest import File
+from tierctl.tiers.threads import for_each
+
+
+def require_empty(folder: Path) -> None:
+    """What a killed extraction left there does not count."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder")
+    if folder.is_dir() and not all(map(layout.is_temporary, os.listdir(folder))):
+        raise UsageError(f"{folder} is not empty; name a new folder, or empty this one first")
+
+
+def extract(reader: Reader, folder: Path, meter: Meter) -> None:
+    """Another tool's files come back as their tree; a saved state as a folder for `tierctl.load`.
+
+    Nothing shows in `folder` until all is checked and synced.
+    """
+    require_empty(folder)
+    checkpoint, is_new = reader.checkpoint, not folder.exists()
+    staging = folder / layout.temporary_name()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for leftover in filter(layout.is_temporary, os.listdir(folder)):
+            shutil.rmtree(folder / leftover)
+        staging.mkdir()
+        with meter(f"step {checkpoint.step} -> {folder}", checkpoint.bytes) as progress:
+            _write_all(reader, staging, progress)
+        tree = staging / layout.FILES if checkpoint.kind == "files" else staging
+        for inner, _, _ in os.walk(tree):
+            sync_folder(inner)
+        for name in sorted(os.listdir(tree), key=lambda name: name == layout.MANIFEST):
+            os.rename(tree / name, folder / name)
+        sync_folder(str(folder))
+    except OSError as error:
+        # Not a TierError, which would be taken for a fault of the checkpoint and lead to an older one.
+        raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None:
+    checkpoint = reader.checkpoint
+    for part in range(len(checkpoint.parts)):
+        data = reader.record_bytes(part)
+        record = reader.parse_record(part, data)
+        for name in record.empty_folders:
+            (staging / name).mkdir(parents=True, exist_ok=True)
+        for file in record.files:
+            _write_file(reader, file, staging / file.name, progress)
+        _write_small(staging / layout.record_name(part), data)
+    _write_small(staging / layout.MANIFEST, document.encode(checkpoint))
+
+
+def _write_file(reader: Reader, file: File, path: Path, progress: Progress | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    mode = 0o777 if getattr(file, "executable", False) else 0o666
+    output = DirectFile(str(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+    def copy(span: tuple[int, int]) -> None:
+        output.write_at(span[0], reader.read(file, *span).data)
+        if progress:
+            progress(span[1])
+
+    try:
+        spans = block_ranges(0, file.size)
+        for_each(copy, spans, min(len(spans), reader.parallelism))
+        output.sync()
+    finally:
+        output.close()
+
+
+def _write_small(path: Path, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -1,0 +1,138 @@
+"""One command's turn at a run: it acts, or only says what it would do, and keeps account."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import datetime, timezone
+
+from tierctl.engine.executor import Executor, Meter, no_meter
+from tierctl.engine.journal import Event
+from tierctl.engine.mover import Mover
+from tierctl.engine.run import Run
+from tierctl.errors import Error, TierError
+from tierctl.policies.actions import Action, Copy, CopyMarks, Plan, applied
+from tierctl.policies.lineage import Name
+from tierctl.policies.planner import plan
+from tierctl.policies.situation import Request
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Mark
+from tierctl.tiers.tier import Tier
+
+
+class Operator:
+    """Use it in a `with` block. `inventory` follows what is done, and in a dry run what would be."""
+
+    def __init__(
+        self,
+        run: Run,
+        *,
+        dry_run: bool = False,
+        meter: Meter = no_meter,
+        on_event: Callable[[Event], None] = lambda event: None,
+    ) -> None:
+        self.run = run
+        self.dry_run = dry_run
+        self.meter = meter
+        self.inventory = run.survey()
+        self.events: list[Event] = []
+        self.failures: list[str] = []
+        """What went wrong without ending the command."""
+        self._executor = Executor(run, meter, read_back=True)
+        self._on_event = on_event
+
+    def __enter__(self) -> "Operator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.events and not self.dry_run:
+            with suppress(TierError):  # The next archive makes up for it, or fails for it.
+                self.update_receipts()
+        self._executor.journal.flush()
+
+    def find(self, name: Name) -> Manifest:
+        return self.run.find(self.inventory, name)
+
+    def plan(self, request: Request | None = None) -> Plan:
+        return plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request)
+
+    def follow_plan(self, in_scope: Callable[[Action], bool], request: Request | None = None) -> None:
+        """Until the planner has nothing more in that scope."""
+        if self.dry_run:
+            self._rehearse(in_scope, request)
+            return
+        mover = Mover(self._executor, in_scope, retries=False)
+        mover.request = request or Request()
+        mover.on_done = self._tell_of
+        mover.start_from(self.inventory)
+        mover.settle()
+        self.inventory = mover.inventory
+        self.fail(*mover.failures(), *mover.damaged.values())
+
+    def perform(self, action: Action) -> None:
+        if not self.dry_run:
+            self._executor.perform(action, self.inventory)
+        self._done(action)
+
+    def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> None:
+        if not self.dry_run:
+            self._executor.copy(action, sources, rewrite=rewrite)
+        self._done(action)
+
+    def add_marks(self, marks: Iterable[Mark], event: Event) -> None:
+        """On home, and wherever the run has copies, since a restore may have to do without home."""
+        if error := self.inventory[self.run.home.name].error:
+            raise error
+        if not self.dry_run:
+            self.run.add_marks(marks, (name for name in self.run.tiers if self.inventory[name].copies))
+        self.record(event)
+
+    def record(self, event: Event) -> None:
+        """For what is done past the executor, which keeps the journal of its own actions."""
+        if not self.dry_run:
+            self._executor.journal.record(event)
+        self._tell(event)
+
+    def update_receipts(self) -> None:
+        if not self.dry_run:
+            home = self.run.home.name
+            self._executor.update_receipts(self.inventory.having(home, self.run.listing(home)))
+
+    def fail(self, *causes: Error | str) -> None:
+        for cause in map(str, causes):
+            if not any(cause in failure for failure in self.failures):
+                self.failures.append(cause)
+
+    def require_tiers(self, names: Iterable[str]) -> None:
+        """The command was not whole if one of these could not be listed."""
+        self.fail(*filter(None, (self.inventory[name].error for name in names)))
+
+    def _rehearse(self, in_scope: Callable[[Action], bool], request: Request | None) -> None:
+        while True:
+            todo = [action for action in self.plan(request).actions if in_scope(action)]
+            possible = [action for action in todo if not self._obstacle(action)]
+            if not possible:
+                self.fail(*filter(None, map(self._obstacle, todo)))
+                return
+            for action in possible:
+                self._tell_of(action)
+            self.inventory = applied(self.inventory, possible)
+
+    def _obstacle(self, action: Action) -> Error | str | None:
+        return self.inventory[action.tier].error or (action.obstacle if isinstance(action, Copy) else None)
+
+    def _done(self, action: Action) -> None:
+        self.inventory = applied(self.inventory, [action])
+        self._tell_of(action)
+
+    def _tell_of(self, action: Action) -> None:
+        if not isinstance(action, CopyMarks):
+            size = action.checkpoint.bytes if isinstance(action, Copy) else None
+            verb = type(action).__name__.lower()
+            self._tell(
+                Event(
+                    action=verb, checkpoint=action.subject, tier=action.tier, reason=action.reason, bytes=size
+                )
+            )
+
+    def _tell(self, event: Event) -> None:
+        self.events.append(event)
+        self._on_event(event)

@@ -1,0 +1,59 @@
+"""Copies one checkpoint to one tier, down or up, whatever the tier's rules."""
+
+import time
+from contextlib import suppress
+
+from tierctl.engine.operations.operator import Operator
+from tierctl.errors import Full, TierError, UsageError
+from tierctl.policies.actions import Copy, CopyMarks
+from tierctl.policies.planner import no_room, room_on
+from tierctl.tiers.leases import Lease
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Receipt
+from tierctl.tiers.tier import Tier
+
+HOLD = 86400
+"""For this many seconds, no keep rule deletes a copy that was promoted by hand."""
+
+
+def next_tier_down(operator: Operator, checkpoint: Manifest, source: str | None) -> str:
+    """Below `source`, or else below the lowest copy; the last tier if there is none below."""
+    names = list(operator.run.tiers)
+    lowest = operator.run.tier(source).name if source else operator.inventory.holders(checkpoint.id)[-1]
+    if source == names[-1]:
+        raise UsageError(f'tier "{source}" is the last; to copy up from it, name a tier with --to')
+    return names[min(names.index(lowest) + 1, len(names) - 1)]
+
+
+def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | None) -> None:
+    tier, listing = operator.run.tier(to), operator.inventory[to]
+    if source == to:
+        raise UsageError(f'--from and --to both name the tier "{to}"')
+    if listing.error:
+        raise listing.error
+    sources = operator.run.sources(operator.inventory, checkpoint, source)
+    is_there = checkpoint.id in listing.copies
+    settings = operator.run.policy.tier(to)
+    if not is_there and checkpoint.bytes > (room := room_on(settings, operator.inventory)):
+        raise Full(no_room(settings, checkpoint.step, checkpoint.bytes, room))
+
+    # The hold comes first, or a running mover could delete the copy as soon as it is sealed.
+    hold = Lease(checkpoint.id, "hold", int(time.time() + HOLD))
+    if not operator.dry_run:
+        tier.add_lease(hold)
+    try:
+        if not is_there:
+            _bring_marks(operator, tier)
+            operator.copy(Copy(checkpoint, to, "promoted by hand"), sources)
+    except BaseException:
+        with suppress(TierError):
+            tier.remove_lease(hold)
+        raise
+
+
+def _bring_marks(operator: Operator, tier: Tier) -> None:
+    present = operator.inventory[tier.name].marks
+    marks = operator.inventory.marks.by_name.items()
+    lacking = [mark for name, mark in marks if name not in present and not isinstance(mark, Receipt)]
+    if lacking and not tier.driver.in_memory:
+        operator.perform(CopyMarks(tuple(lacking), tier.name))

@@ -1,0 +1,121 @@
+"""Reads copies back, each by itself, and rewrites the damaged ones from the others."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from tierctl.engine.journal import Event
+from tierctl.engine.operations.operator import Operator
+from tierctl.engine.reader import Reader
+from tierctl.engine.transfer import Pace, read_all
+from tierctl.errors import Corrupt, Error, Missing
+from tierctl.policies.actions import Copy
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import is_mark_name
+from tierctl.tiers.tier import Tier
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    """A checkpoint's id, or a mark's name."""
+    tier: str
+    state: Literal["ok", "damaged", "unreadable", "repaired"]
+    detail: str | None = None
+
+    @classmethod
+    def of(cls, subject: str, tier: str, error: Error) -> "Finding":
+        return cls(subject, tier, "damaged" if isinstance(error, Corrupt) else "unreadable", str(error))
+
+
+def verify(operator: Operator, only: str | None, tiers: list[str], *, repair: bool) -> Iterator[Finding]:
+    """One finding for each copy of the checkpoint `only`, or of all; and one for each bad mark."""
+    operator.require_tiers(tiers)
+    for finding in _examine(operator, only, tiers):
+        if repair and finding.state == "damaged":
+            yield _repair(operator, finding)
+        else:
+            yield finding
+
+
+def _examine(operator: Operator, only: str | None, tiers: list[str]) -> Iterator[Finding]:
+    listings = {name: operator.inventory[name] for name in tiers}
+    ids = {id for listing in listings.values() for id in [*listing.copies, *listing.unreadable]}
+    for id in sorted(ids & {only} if only else ids, key=lambda id: layout.parse_id(id)[1], reverse=True):
+        for name, listing in listings.items():
+            if id in listing.unreadable:
+                yield Finding.of(id, name, listing.unreadable[id])
+            elif id in listing.copies:
+                yield from _examine_copy(operator, listing.copies[id], operator.run.tiers[name])
+    for name, listing in listings.items():
+        for mark in [] if only else sorted({*listing.marks, *listing.unreadable_marks}):
+            try:
+                operator.run.tiers[name].mark(mark)  # A listing reads each mark on one tier only.
+            except Missing:
+                continue
+            except Error as error:
+                yield Finding.of(mark, name, error)
+
+
+def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Finding]:
+    """Nothing, if it has been pruned since it was listed."""
+    rate = operator.run.policy.tier(tier.name).bandwidth
+    try:
+        with (
+            operator.meter(f"step {copy.step}: verifying {tier.name}", copy.bytes) as progress,
+            Reader(copy, [tier]) as reader,
+        ):
+            read_all(reader, Pace(rate, progress))
+            _refuse_trailing_bytes(reader, tier)
+    except Missing:
+        return
+    except Error as error:
+        yield Finding.of(copy.id, tier.name, reader.faults.get(tier.name, error))
+    else:
+        yield Finding(copy.id, tier.name, "ok")
+
+
+def _refuse_trailing_bytes(reader: Reader, tier: Tier) -> None:
+    """No read of tierctl's would meet them, but other readers of safetensors refuse such a file."""
+    for record in reader.records():
+        for file in record.files:
+            source = tier.open(reader.checkpoint, file.name, file.size, Buffers(), mapped=False)
+            if source(file.size, 1):
+                where = tier.describe(f"{reader.checkpoint.id}/{file.name}")
+                raise Corrupt(f"{where} is longer than the {file.size} bytes that were saved")
+
+
+def _repair(operator: Operator, damage: Finding) -> Finding:
+    tier = operator.run.tiers[damage.tier]
+    try:
+        if is_mark_name(damage.subject):
+            _rewrite_mark(operator, damage.subject, tier)
+        else:
+            _rewrite_copy(operator, damage.subject, tier)
+    except Error as error:
+        return replace(damage, detail=f"{damage.detail}; it cannot be repaired: {error}")
+    return damage if operator.dry_run else replace(damage, state="repaired")
+
+
+def _rewrite_mark(operator: Operator, name: str, tier: Tier) -> None:
+    mark = operator.inventory.marks.by_name.get(name)
+    if mark is None:
+        raise Corrupt("no tier has a good copy of this mark; nothing is pruned until its files are removed")
+    if not operator.dry_run:
+        tier.add_mark(mark)
+    operator.record(Event(action="repair", tier=tier.name, reason=f"the mark {name} was damaged"))
+
+
+def _rewrite_copy(operator: Operator, id: str, tier: Tier) -> None:
+    """The damaged copy is a source too: its other chunks may be the only good ones."""
+    checkpoint = operator.inventory.checkpoints.get(id)
+    holders = [operator.run.tiers[name] for name in operator.inventory.sources(id)]
+    if checkpoint is None or not holders:
+        raise Corrupt("no tier has a good manifest of it")
+    sources = sorted(holders, key=lambda holder: holder is tier)
+    operator.copy(Copy(checkpoint, tier.name, "repairs a damaged copy"), sources, rewrite=True)
+    for finding in [] if operator.dry_run else _examine_copy(operator, checkpoint, tier):
+        if finding.state != "ok":
+            raise Corrupt(f"it is bad again after rewriting: {finding.detail}")
