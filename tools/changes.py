@@ -1,0 +1,70 @@
+"""What all commands that change data have in common: a line for each change, and a true exit status."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from tierctl.engine.journal import Event
+from tierctl.engine.operations.operator import Operator
+from tierctl.engine.run import Run
+from tierctl.policies.units import format_size
+from tierctl.tiers import layout
+from tierctl.tools import progress, render
+
+# For each action of the journal: what to do, what was done, and what comes before the tier.
+_WORDS = {
+    "copy": ("copy", "copied", "to"),
+    "delete": ("delete", "deleted", "from"),
+    "sweep": ("sweep up after", "swept up after", "on"),
+    "repair": ("repair", "repaired", "on"),
+}
+
+
+def sentence(event: Event, dry_run: bool = False) -> str:
+    todo, done, where = _WORDS.get(event.action, (event.action, event.action, "on"))
+    words = [f"would {todo}" if dry_run else done, event.checkpoint]
+    words += [where, event.tier] if event.tier else []
+    words += [f"({format_size(event.bytes)})"] if event.bytes else []
+    return " ".join(filter(None, words)) + (f": {event.reason}" if event.reason else "")
+
+
+def event_as_data(event: Event) -> dict[str, Any]:
+    is_id = event.checkpoint is not None and layout.is_id(event.checkpoint)
+    return {**dict(event), "step": layout.parse_id(str(event.checkpoint))[0] if is_id else None}
+
+
+def account(operator: Operator) -> dict[str, Any]:
+    return {
+        "run": operator.run.policy.run,
+        "dry_run": operator.dry_run,
+        "actions": list(map(event_as_data, operator.events)),
+        "failures": operator.failures,
+    }
+
+
+@contextmanager
+def operating(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[Operator]:
+    def show(event: Event) -> None:
+        if not quiet:
+            render.line(sentence(event, dry_run))
+
+    with progress.meter() as meter, Operator(run, dry_run=dry_run, meter=meter, on_event=show) as operator:
+        yield operator
+
+
+def conclude(operator: Operator, as_json: bool, idle: str, **more: object) -> None:
+    """`idle` is what to say if there was nothing to do; `more` goes into the JSON."""
+    if as_json:
+        render.as_json(account(operator) | more)
+    elif not operator.events and not operator.failures:
+        render.line(idle)
+    exit_for(operator.failures)
+
+
+def exit_for(failures: list[str]) -> None:
+    for failure in failures:
+        render.error(render.plain(failure))
+    if failures:
+        raise typer.Exit(1)

@@ -1,0 +1,51 @@
+"""tierctl archive"""
+
+from typing import Annotated, Any
+
+import typer
+
+from tierctl.engine.locate import open_run
+from tierctl.engine.operations.chores import archive
+from tierctl.errors import Error
+from tierctl.policies.units import format_size
+from tierctl.tools import changes, options, render
+
+
+def command(
+    context: typer.Context,
+    policies: Annotated[list[str] | None, typer.Argument(metavar="[POLICY]...", help="Default: -c.")] = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """The nightly job: fill the nightly tiers, verify what is new, and prune.
+
+    It catches up missed nights, goes on past a policy that fails, and is safe beside a running
+    job and beside itself.
+    """
+    reports = [_archive(path, dry_run, as_json) for path in policies or [options.policy_path(context)]]
+    if as_json:
+        render.as_json(reports)
+    else:
+        render.table(["POLICY", "RUN", "COPIED", "DELETED", "RESULT"], map(_summary, reports))
+    statuses = {report["status"] for report in reports}
+    raise typer.Exit(statuses.pop() if len(statuses) == 1 else 1)
+
+
+def _archive(path: str, dry_run: bool, quiet: bool) -> dict[str, Any]:
+    try:
+        with changes.operating(open_run(path), dry_run=dry_run, quiet=quiet) as operator:
+            archive(operator)
+        report = changes.account(operator) | {"status": 1 if operator.failures else 0}
+    except Exception as error:  # Whatever is wrong with one run, the others need their night.
+        status = error.exit_status if isinstance(error, Error) else 1
+        report = {"run": None, "dry_run": dry_run, "actions": [], "failures": [str(error)], "status": status}
+    for failure in report["failures"]:
+        render.error(failure if path in failure else f"{path}: {failure}")
+    return {"policy": path, **report}
+
+
+def _summary(report: dict[str, Any]) -> list[object]:
+    sizes = [action["bytes"] for action in report["actions"] if action["action"] == "copy"]
+    deleted = sum(action["action"] == "delete" for action in report["actions"])
+    result = "FAILED" if report["failures"] else "dry run" if report["dry_run"] else "ok"
+    return [report["policy"], report["run"], f"{len(sizes)} ({format_size(sum(sizes))})", deleted, result]

@@ -1,0 +1,37 @@
+"""tierctl promote"""
+
+from typing import Annotated
+
+import typer
+
+from tierctl.engine.operations.chores import catch_up
+from tierctl.engine.operations.promote import next_tier_down, promote
+from tierctl.policies.lineage import LATEST
+from tierctl.tools import changes, options
+
+
+def command(
+    context: typer.Context,
+    checkpoint: options.AnyCheckpoint = None,
+    source: options.From = None,
+    to: Annotated[str | None, typer.Option(metavar="TIER", help="Default: the next tier down.")] = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Copy a checkpoint down, or up to warm a restart.
+
+    No keep rule deletes that copy for a day. With no checkpoint and no tier, finish what the
+    policy wants on the auto tiers, as a job's mover would.
+    """
+    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
+        if checkpoint is None and source is None and to is None:
+            catch_up(operator)
+            idle = "every auto tier has what the policy wants"
+        else:
+            for name in filter(None, (source, to)):
+                operator.run.tier(name)
+            chosen = operator.find(LATEST if checkpoint is None else checkpoint)
+            to = next_tier_down(operator, chosen, source) if to is None else to
+            promote(operator, chosen, to, source)
+            idle = f"{chosen.id} is on {to} already"
+    changes.conclude(operator, as_json, idle)

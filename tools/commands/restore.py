@@ -1,0 +1,39 @@
+"""tierctl restore"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tierctl.engine.operations.extract import extract, require_empty
+from tierctl.engine.resume import resume
+from tierctl.policies.lineage import LATEST
+from tierctl.policies.units import format_size
+from tierctl.tools import options, progress, render
+
+
+def command(
+    context: typer.Context,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    checkpoint: options.Checkpoint = LATEST,
+    source: options.From = None,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write a checkpoint's verified files to a folder.
+
+    Bad bytes come from another tier. If "latest" cannot be read at all, an older checkpoint is
+    used, with a warning.
+    """
+    run, folder = options.run_of(context), to.expanduser()
+    require_empty(folder)
+    with progress.meter() as meter:
+        _, restored, manifest = resume(
+            run, run.survey(), checkpoint, lambda r: None if dry_run else extract(r, folder, meter), source
+        )
+    if as_json:
+        facts = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": manifest.bytes}
+        render.as_json(facts | {"to": str(folder), "dry_run": dry_run})
+    else:
+        verb = "would restore" if dry_run else "restored"
+        render.line(f"{verb} {restored.id} from {restored.tier} to {folder} ({format_size(manifest.bytes)})")

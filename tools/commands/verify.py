@@ -1,0 +1,43 @@
+"""tierctl verify"""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from tierctl.engine.operations.verify import verify
+from tierctl.tools import changes, options, render
+
+
+def command(
+    context: typer.Context,
+    checkpoint: options.AnyCheckpoint = None,
+    source: options.From = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Rewrite damaged copies from the others.")] = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Read every byte of every copy back, of one checkpoint or of all."""
+    run, findings = options.run_of(context), []
+    tiers = list(run.tiers) if source is None else [run.tier(source).name]
+    with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
+        chosen = None if checkpoint is None else operator.find(checkpoint)
+        if chosen and source and chosen.id not in operator.inventory[source].unreadable:
+            run.sources(operator.inventory, chosen, source)
+        for finding in verify(operator, chosen.id if chosen else None, tiers, repair=repair):
+            findings.append(finding)
+            if not as_json:
+                detail = f": {finding.detail}" if finding.detail else ""
+                render.line(f"{finding.state:10}  {finding.subject} on {finding.tier}{detail}")
+
+    states = Counter(finding.state for finding in findings)
+    if states["damaged"]:
+        advice = "" if repair else '; "tierctl verify --repair" mends what another tier has whole'
+        operator.fail(f"{render.count(states['damaged'], 'copy is', 'copies are')} damaged{advice}")
+    if states["unreadable"]:
+        operator.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
+    idle = (
+        f"{render.count(len(findings), 'copy is', 'copies are')} whole" if findings else "nothing to verify"
+    )
+    changes.conclude(operator, as_json, idle, findings=list(map(asdict, findings)))

@@ -1,0 +1,1 @@
+"""What `tierctl demo` runs."""

@@ -1,0 +1,49 @@
+"""The arguments that several commands take, and the run that they name."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from tierctl.engine.locate import open_run
+from tierctl.engine.run import Run
+from tierctl.errors import UsageError
+
+_POLICY = "tierctl.policy"
+
+
+def _remember_policy(context: typer.Context, path: str | None) -> None:
+    if path is not None:
+        context.meta[_POLICY] = path
+
+
+PolicyFile = Annotated[
+    str | None,
+    typer.Option(
+        "-c",
+        "--policy",
+        metavar="FILE",
+        callback=_remember_policy,
+        expose_value=False,
+        help="The run's policy, or its folder or URL on one tier. Default: $TIERCTL_POLICY.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
+Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help='"latest", a step, an id or a label.')]
+AnyCheckpoint = Annotated[str | None, typer.Argument(metavar="[CKPT]", help="A step, an id or a label.")]
+From = Annotated[str | None, typer.Option("--from", metavar="TIER", help="Use only this tier's copy.")]
+
+
+def named_policy(context: typer.Context) -> str | None:
+    return context.meta.get(_POLICY, os.environ.get("TIERCTL_POLICY"))  # type: ignore[no-any-return]
+
+
+def policy_path(context: typer.Context) -> str:
+    if path := named_policy(context):
+        return path
+    raise UsageError('name the policy with "-c run.yaml" or TIERCTL_POLICY; "tierctl init" writes one')
+
+
+def run_of(context: typer.Context) -> Run:
+    return open_run(policy_path(context))
