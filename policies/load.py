@@ -20,7 +20,7 @@ from tierctl.tiers.threads import spawn
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
 MAX_FILE_SIZE = 1 << 20
-_VARIABLE = re.compile(r"\$\$|\$\{([^}]*)(\}?)")
+_VARIABLE = re.compile(r"\$\$|\$\{([^}]*)(\}?)|\$([A-Za-z_]\w*)")
 
 
 def load_policy(source: PolicySource) -> Policy:
@@ -73,6 +73,7 @@ def _read_text(path: str) -> str:
 
 def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> Policy:
     def report(place: Place, message: str) -> str:
+        place = _as_written(place, lines)
         line = next((lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in lines), None)
         keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
         return ": ".join(filter(None, [f"{origin}:{line}" if line else origin, keys, message]))
@@ -87,6 +88,15 @@ def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> 
     except Invalid as error:
         raise PolicyError(report(error.place, str(error))) from None
     return policy
+
+
+def _as_written(place: Place, lines: Mapping[Place, int]) -> Place:
+    """Without the index that the schema gives to a single entry which stands for a list of one."""
+    written: Place = ()
+    for key in place:
+        if isinstance(key, str) or not lines or (*written, key) in lines:
+            written = (*written, key)
+    return written
 
 
 def _explain(fault: ErrorDetails) -> tuple[Place, str]:
@@ -109,6 +119,9 @@ def _explain(fault: ErrorDetails) -> tuple[Place, str]:
 
 
 def _expand(value: Any, place: Place) -> Any:
+    # To pass over a half-written rule would delete copies. The schema has better advice for "last:3".
+    if value is None and "keep" in place[:-1] and ":" not in str(place[-1]):
+        raise Invalid(f'"{place[-1]}" has no value; give it one, or remove it', *place)
     if isinstance(value, Mapping):
         return {key: _expand(item, (*place, key)) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -119,6 +132,8 @@ def _expand(value: Any, place: Place) -> Any:
 def _variable(place: Place, match: re.Match[str]) -> str:
     if match[0] == "$$":
         return "$"
+    if match[3]:  # Taken as it stands, it would quietly become a folder beside the policy.
+        raise Invalid(f"write ${{{match[3]}}} for the variable, or $$ for a dollar sign", *place)
     name, has_default, default = match[1].partition(":-")
     if not match[2] or not name.isidentifier():
         raise Invalid(f'"{match[0]}" is not a variable; write ${{NAME}}, or $$ for a dollar sign', *place)

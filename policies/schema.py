@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo, available_timezones
@@ -47,7 +48,8 @@ def _reject_unknown_keys(data: Any, known: Iterable[str]) -> None:
     known = list(known)
     for key in data if isinstance(data, Mapping) else ():
         if key not in known:
-            raise Invalid(f'unknown key "{key}"; {suggest(key, known)}', key)
+            fix = "put a plain space after the colon" if ":" in str(key) else suggest(key, known)
+            raise Invalid(f'unknown key "{key}"; {fix}', key)
 
 
 def _one_of(*choices: str) -> BeforeValidator:
@@ -61,10 +63,15 @@ def _one_of(*choices: str) -> BeforeValidator:
 
 def _name(value: object) -> str:
     name = str(value) if isinstance(value, str | int) and not isinstance(value, bool) else ""
-    fits = 0 < len(os.fsencode(name)) <= 200 and name.isprintable() and name == name.strip()
+    # Two spellings of one accent look alike, and must not be two runs.
+    name = unicodedata.normalize("NFC", name)
+    try:
+        fits = name.isprintable() and 0 < len(os.fsencode(name)) <= 200 and name == name.strip()
+    except UnicodeEncodeError:
+        raise ValueError(f"{name!a} cannot be a file's name in this locale; set LC_ALL=C.UTF-8") from None
     if not fits or name[0] in ".-" or re.search(r"[/\\*?\[\]]", name):
         raise ValueError(
-            f"{value!r} cannot be a name: use up to 200 bytes without / \\ * ? [ ], "
+            f"{value!r} cannot be a name: use up to 200 bytes of printable text without / \\ * ? [ ], "
             "and start with neither a dot nor a dash"
         )
     return name

@@ -69,6 +69,8 @@ def parse_duration(value: object) -> float:
     elif isinstance(value, int | float) and not isinstance(value, bool):
         seconds = float(value)
     else:
+        if re.search(r"[0-9]\s*M\b", str(value)):  # As minutes, "within: 6M" would delete half a year.
+            raise ValueError(f'"{value}" could be minutes or months; write it like 30m, or 180d')
         text = _text(value)
         pieces = _DURATION_PIECE.findall(text)
         if not pieces or _DURATION_PIECE.sub("", text) or any(unit not in _SECONDS for _, unit in pieces):

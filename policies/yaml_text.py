@@ -24,7 +24,8 @@ def read_yaml(text: str) -> tuple[Any, dict[Place, int]]:
     Under a key `options`, whose content goes to another library, YAML's own types apply.
     """
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        # Web pages and chat programs hand out no-break spaces, which nobody can see in an editor.
+        root = yaml.compose(text.replace("\xa0", " "), yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line if mark else 0
@@ -39,6 +40,8 @@ def _hint(text: str, line: int) -> str:
     content = "".join(text.splitlines()[line : line + 1])
     if "\t" in content:
         return "; use spaces, not tabs"
+    if content.startswith("```"):
+        return "; remove the lines with ```"
     if "${" in content:
         return '; inside { } or [ ], put quotes around a value with "${VAR}"'
     return "; check the indentation, colons and brackets here and just above"

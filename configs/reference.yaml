@@ -1,0 +1,36 @@
+# A 500B-parameter run on 640 nodes for 76 days. A checkpoint is 7 TB, or 11 GB a node, and one is
+# saved every hour. The parallel file system keeps the last three, and the archive one a day.
+# Set the run's name, the paths and the bucket, then run
+#   tierctl -c reference.yaml check
+run: reference-500b
+timezone: UTC                   # Where a day begins for the daily rule.
+
+save:
+  every: 1h
+
+tiers:                          # Fastest first.
+  - name: host
+    driver: memory
+    path: /dev/shm/tierctl
+    capacity: 24GB              # On each node: its share of two checkpoints.
+
+  - name: nvme
+    driver: local
+    path: /local/ckpt
+    keep: {last: 2}
+
+  # Plan for 28 TB, which is three copies and the one being written, and 7 TB more for each day
+  # that awaits archiving: that day's checkpoint is held here until the archive has it.
+  - name: lustre
+    driver: shared
+    path: /lustre/proj/ckpt
+    keep: {last: 3}
+
+  # Filled by "tierctl -c reference.yaml archive". Run that every night, soon after midnight in the
+  # time zone above. A missed night is caught up, and the job's last checkpoint is archived too.
+  - name: archive
+    driver: s3
+    path: s3://my-bucket/ckpt   # Credentials come from the usual AWS variables or ~/.aws.
+    promote: nightly
+    training_access: false      # Only the nightly job needs a route and credentials to the bucket.
+    keep: {daily: 77}           # 76 days that start after midnight touch 77 dates. About 540 TB.
