@@ -8,9 +8,11 @@ import decimal
 import enum
 import fractions
 import pathlib
+import struct
 import sys
 import types
 import uuid
+import zoneinfo
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +27,12 @@ T = TypeVar("T")
 class Converter(NamedTuple):
     name: str
     encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
+    decode: Callable[..., Any]
+    """Takes what `encode` gave, and then the traits."""
+    traits: Callable[[Any], list[Any]] = lambda _: []
+    """JSON that describes a value apart from its content, and is known before any tensor is read."""
+    is_container: bool = False
+    """Whether it encodes to a dict or list of its own items, which are then restored as in any other."""
 
 
 by_name: dict[str, Converter] = {}
@@ -54,6 +61,8 @@ def converter_for(value: Any) -> Converter | None:
         return converter
     if isinstance(value, enum.Enum):
         return by_name["enum"]
+    if isinstance(value, np.dtype):
+        return by_name["numpy dtype"]
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         return by_name["numpy scalar"]
     return by_name["namedtuple"] if isinstance(value, tuple) and hasattr(value, "_fields") else None
@@ -63,8 +72,10 @@ def is_registered(kind: type) -> bool:
     return kind in _by_type
 
 
-def _add(name: str, kind: type | None, encode: Callable[[Any], Any], decode: Callable[[Any], Any]) -> None:
-    by_name[name] = Converter(name, encode, decode)
+def _add(
+    name: str, kind: type | None, encode: Callable[[Any], Any], decode: Callable[..., Any], **more: Any
+) -> None:
+    by_name[name] = Converter(name, encode, decode, **more)
     if kind:
         _by_type[kind] = by_name[name]
 
@@ -81,6 +92,13 @@ def _loaded_class(path: list[str], base: type) -> Any:
     return found if isinstance(found, type) and issubclass(found, base) else None
 
 
+def _encode_enum(member: enum.Enum) -> list[Any]:
+    path = _path_of(type(member))
+    if _loaded_class(path, enum.Enum) is None:
+        raise TypeError(f"a restore could not find the enum {'.'.join(path)}; define it outside any function")
+    return [path, member.value]
+
+
 def _decode_enum(data: list[Any]) -> enum.Enum:
     kind = _loaded_class(data[0], enum.Enum)
     if kind is None:
@@ -88,23 +106,35 @@ def _decode_enum(data: list[Any]) -> enum.Enum:
     return kind(data[1])  # type: ignore[no-any-return]
 
 
-def _decode_namedtuple(data: list[Any]) -> Any:
-    path, fields, items = data
-    kind = _loaded_class(path, tuple)
-    if list(getattr(kind, "_fields", ())) != fields or kind is None:
+def _decode_namedtuple(items: dict[str, Any], *path: str) -> Any:
+    kind = _loaded_class(list(path), tuple)
+    if kind is None or list(getattr(kind, "_fields", ())) != list(items):
         make: Any = collections.namedtuple
-        kind = make(path[1].rpartition(".")[2], fields, rename=True)
-    return tuple.__new__(kind, items)
+        kind = make(path[1].rpartition(".")[2], items, rename=True)
+    return tuple.__new__(kind, items.values())
 
 
-_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, tuple)}
+_FACTORIES = {
+    kind.__name__: kind
+    for kind in (list, dict, set, int, float, str, bool, tuple, collections.Counter, collections.deque)
+}
 
 
-def _encode_defaultdict(value: collections.defaultdict[Any, Any]) -> list[Any]:
+def _factory_name(value: collections.defaultdict[Any, Any]) -> list[Any]:
     factory = value.default_factory
     if factory is not None and factory not in _FACTORIES.values():
         raise TypeError("its default factory is not a built-in type; save dict(...) of it")
-    return [factory and factory.__name__, dict(value)]
+    return [factory and factory.__name__]
+
+
+def _encode_datetime(value: datetime.datetime) -> list[Any]:
+    zone = value.tzinfo.key if isinstance(value.tzinfo, zoneinfo.ZoneInfo) else None
+    return [value.isoformat(), zone, value.fold]
+
+
+def _decode_datetime(data: list[Any]) -> datetime.datetime:
+    value = datetime.datetime.fromisoformat(data[0]).replace(fold=data[2])
+    return value.replace(tzinfo=zoneinfo.ZoneInfo(data[1])) if data[1] else value
 
 
 def _encode_bytes(value: bytes | bytearray) -> str | np.ndarray[Any, Any]:
@@ -115,6 +145,15 @@ def _encode_bytes(value: bytes | bytearray) -> str | np.ndarray[Any, Any]:
 
 def _decode_bytes(data: str | np.ndarray[Any, Any]) -> bytes:
     return base64.b64decode(data) if isinstance(data, str) else data.tobytes()
+
+
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.hasobject:
+        raise TypeError("an array of Python objects would need pickle; use a list")
+    description = np.lib.format.dtype_to_descr(dtype)
+    if np.lib.format.descr_to_dtype(description) != dtype:
+        raise TypeError(f"numpy could not make the dtype {dtype} again; view it as a built-in one")
+    return description
 
 
 def numpy_dtype(description: Any) -> np.dtype[Any]:
@@ -137,10 +176,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _decode_scalar(data: list[Any]) -> Any:
     dtype = numpy_dtype(data[0])
-    return np.frombuffer(data[1], dtype)[0] if dtype.itemsize else dtype.type()
+    return np.frombuffer(bytearray(data[1]), dtype)[0] if dtype.itemsize else dtype.type()
 
 
-_add("float", float, repr, float)
+# Only floats that JSON lacks get here, and a NaN has a sign and a payload.
+_add(
+    "float",
+    float,
+    lambda x: struct.pack(">d", x).hex(),
+    lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
+)
 _add("int", int, hex, lambda text: int(text, 16))
 _add("complex", complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts))
 _add("bytes", bytes, _encode_bytes, _decode_bytes)
@@ -149,18 +194,27 @@ _add("set", set, list, set)
 _add("frozenset", frozenset, list, frozenset)
 _add("range", range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
 _add("slice", slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts))
-_add("deque", collections.deque, lambda d: [list(d), d.maxlen], lambda parts: collections.deque(*parts))
-_add("counter", collections.Counter, dict, collections.Counter)
+_add("deque", collections.deque, list, collections.deque, traits=lambda d: [d.maxlen], is_container=True)
+_add("counter", collections.Counter, dict, collections.Counter, is_container=True)
 _add(
     "defaultdict",
     collections.defaultdict,
-    _encode_defaultdict,
-    lambda data: collections.defaultdict(data[0] and _FACTORIES[data[0]], data[1]),
+    dict,
+    lambda items, factory: collections.defaultdict(factory and _FACTORIES[factory], items),
+    traits=_factory_name,
+    is_container=True,
 )
-_add("namedtuple", None, lambda t: [_path_of(type(t)), list(t._fields), list(t)], _decode_namedtuple)
-_add("enum", None, lambda member: [_path_of(type(member)), member.value], _decode_enum)
-_add("namespace", argparse.Namespace, vars, lambda fields: argparse.Namespace(**fields))
-_add("simple namespace", types.SimpleNamespace, vars, lambda fields: types.SimpleNamespace(**fields))
+_add(
+    "namedtuple",
+    None,
+    lambda t: dict(zip(t._fields, t, strict=True)),
+    _decode_namedtuple,
+    traits=lambda t: _path_of(type(t)),
+    is_container=True,
+)
+_add("enum", None, _encode_enum, _decode_enum)
+_add("namespace", argparse.Namespace, vars, lambda d: argparse.Namespace(**d), is_container=True)
+_add("simple namespace", types.SimpleNamespace, vars, lambda d: types.SimpleNamespace(**d), is_container=True)
 _add("path", pathlib.PosixPath, str, pathlib.PosixPath)
 _add("pure path", pathlib.PurePosixPath, str, pathlib.PurePosixPath)
 _add("decimal", decimal.Decimal, str, decimal.Decimal)
@@ -171,7 +225,8 @@ _add(
     lambda parts: fractions.Fraction(*parts),
 )
 _add("uuid", uuid.UUID, str, uuid.UUID)
-_add("datetime", datetime.datetime, datetime.datetime.isoformat, datetime.datetime.fromisoformat)
+_add("datetime", datetime.datetime, _encode_datetime, _decode_datetime)
+_add("time", datetime.time, datetime.time.isoformat, datetime.time.fromisoformat)
 _add("date", datetime.date, datetime.date.isoformat, datetime.date.fromisoformat)
 _add(
     "timedelta",
@@ -179,7 +234,8 @@ _add(
     lambda t: [t.days, t.seconds, t.microseconds],
     lambda parts: datetime.timedelta(*parts),
 )
-_add("numpy scalar", None, lambda s: [np.lib.format.dtype_to_descr(s.dtype), s.tobytes()], _decode_scalar)
+_add("numpy scalar", None, lambda s: [describe_dtype(s.dtype), s.tobytes()], _decode_scalar)
+_add("numpy dtype", None, describe_dtype, numpy_dtype)
 _add("dtype", torch.dtype, dtype_name, torch_dtype)
 _add("device", torch.device, str, torch.device)
 _add("size", torch.Size, list, torch.Size)

@@ -1,386 +1,218 @@
-"""Matches a saved tree with a live state. Nothing changes until all of it is known to fit."""
+"""Walks a saved tree beside a live state. Nothing changes until all of it is known to fit."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.nn import Parameter
 
 from tierctl.engine.state import converters
-from tierctl.engine.state.loading import load_optimizer, without_wrappers
+from tierctl.engine.state.context import (
+    ABSENT,
+    LENIENT,
+    OWNED,
+    Build,
+    Context,
+    built,
+    constant,
+    how_to_skip,
+    require_none_absent,
+)
+from tierctl.engine.state.objects import match_new_generator, match_object
 from tierctl.engine.state.part import Stored
-from tierctl.engine.state.rng import RNG
 from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.targets import Targets
-from tierctl.engine.state.tree import Node, array_bytes, as_stateful, is_dense, join, parameters_of
+from tierctl.engine.state.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, as_stateful, join, tag_of
+from tierctl.engine.state.values import match_array, match_converted, match_tensor
 from tierctl.errors import Mismatch
-
-Build = Callable[[], Any]
-"""Called once the tensors are read: loads what must be loaded, and gives the restored value."""
-
-_ABSENT: Any = object()
-
-
-@dataclass(frozen=True)
-class _Context:
-    owned: bool = True
-    """The live values are the caller's own, as against what some object's `state_dict` handed out."""
-    strict: bool = True
-    """A live tensor must receive its saved one, and every live tensor and object must have one."""
-    device: torch.device | None = None
-    like: Tensor | None = None
-
-
-_LENIENT = _Context(owned=False, strict=False)
-
-
-def _tag(node: Node) -> str | None:
-    return node[0] if isinstance(node, list) else None
-
-
-def _unwrapped(node: Node) -> Node:
-    return node[1] if _tag(node) in ("object", "optimizer") else node
 
 
 class Matcher:
+    """Matching checks, and tells `targets` where tensors are to go. Only the builds change anything."""
+
     def __init__(self, table: list[Stored], targets: Targets, selection: Selection) -> None:
-        self._table = table
-        self._targets = targets
-        self._selection = selection
+        self.table = table
+        self.targets = targets
+        self.selection = selection
+        self.has_accelerator_tensors = not all(stored.on_host for stored in table)
         self._reused: set[int] = set()
         self._last: list[Build] = []
-        self._has_offloading = not all(stored.on_host for stored in table)
 
     def into(self, tree: Node, state: MutableMapping[Any, Any]) -> Build:
         """What the checkpoint has beyond the keys of `state` is left out, unless `only` names it."""
-        saved = self._entries(tree)
-        keys = [key for key in {**saved, **state} if self._selection.touches(str(key))]
-        self._require_saved([key for key in keys if key not in saved], "")
-        chosen = [key for key in keys if key in state or self._selection.names(str(key))]
-        builds = {
-            key: self.match(saved[key], state.get(key, _ABSENT), str(key), _Context()) for key in chosen
-        }
-        self._selection.require_all_used()
+        saved = self.entries(tree)
+        keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
+        require_none_absent([str(key) for key in keys if key not in saved])
+        builds = {}
+        for key in keys:
+            if key in state or self.selection.has_only:
+                builds[key] = self.match(saved[key], state.get(key, ABSENT), str(key), OWNED)
+            else:
+                self.selection.pass_over(str(key))
+        self.selection.require_all_used()
 
         def build() -> None:
-            for key, value in [(key, build()) for key, build in builds.items()]:
-                if state.get(key, _ABSENT) is not value:
+            for key, value in built(builds).items():
+                if state.get(key, ABSENT) is not value:
                     state[key] = value
-            for load in self._last:  # Loading a data loader may draw random numbers.
+            for load in self._last:
                 load()
 
         return build
 
     def alone(self, tree: Node) -> Build:
-        build = self.match(tree, _ABSENT, "", _LENIENT)
-        self._selection.require_all_used()
+        build = self.match(tree, ABSENT, "", LENIENT)
+        self.selection.require_all_used()
         return build
 
-    def match(self, node: Node, live: Any, path: str, context: _Context) -> Build:
-        tag = _tag(node)
-        if tag in ("tensor", "parameter") and (live is _ABSENT or isinstance(live, Tensor)):
-            return self._tensor(node, live, path, context)
-        if (stateful := as_stateful(live)) is not None:
-            return self._object(node, live, stateful, path)
-        if isinstance(live, torch.nn.Parameter) and tag != "custom":
-            raise Mismatch(f"{path} is a parameter here, but no tensor in the checkpoint")
-        if tag is None:
-            return lambda: node
-        if tag in ("tensor", "parameter"):
-            return self._tensor(node, _ABSENT, path, context)
+    def match(self, node: Node, live: Any, path: str, context: Context) -> Build:
+        tag = tag_of(node)
+        if tag in TENSORS and (live is ABSENT or isinstance(live, Tensor)):
+            return match_tensor(self, node, live, path, context)
+        if live is not ABSENT and as_stateful(live) is not None:
+            if context.strict or tag in OBJECTS:
+                return match_object(self, node, live, path, context)
+            live = ABSENT
         if tag in ("object", "optimizer"):
             return self.match(node[1], live, path, context)
-        if tag == "array":
-            return self._array(node, live, context)
         if tag == "custom":
-            return self._converted(node, live, path, context)
-        if tag in ("list", "tuple"):
+            return match_converted(self, node, live, path, context)
+        if tag in SEQUENCES and isinstance(live, list | tuple):
             return self._sequence(node, live, path, context)
-        if tag in ("dict", "ordered"):
+        if tag in MAPPINGS and isinstance(live, Mapping):
             return self._mapping(node, live, path, context)
-        raise ValueError(f"unknown node {tag!r}")
+        self.require_replaceable(live, path, context)
+        return self._anew(node, live, path, context)
 
-    def _plain(self, node: Node) -> Any:
-        return node if _tag(node) is None else Matcher([], self._targets, Selection()).alone(node)()
-
-    def _entries(self, node: Node) -> dict[Any, Node]:
-        return dict(zip(map(self._plain, node[1]), node[2], strict=True))
-
-    def _require_saved(self, absent: list[Any], path: str) -> None:
-        if absent:
-            names = [join(path, key) for key in absent]
-            raise Mismatch(f"the checkpoint has no {_some(names)}; to go on without, pass skip={names[:3]!r}")
-
-    def _tensor(self, node: Node, live: Any, path: str, context: _Context) -> Build:
-        stored = self._table[node[1]]
-        if context.strict and live is not _ABSENT:
-            self._targets.fill(stored, live, path)
-            return lambda: live
-        device = None if stored.on_host and self._has_offloading else context.device
-        tensor = self._targets.provide(stored, None if live is _ABSENT else live, device, context.like)
-        if node[0] == "tensor":
-            return tensor
-        return lambda: tensor() if tensor() is live else torch.nn.Parameter(tensor(), node[2])
-
-    def _array(self, node: Node, live: Any, context: _Context) -> Build:
-        stored, dtype, shape = (
-            self._table[node[1]],
-            converters.numpy_dtype(self._plain(node[2])),
-            tuple(node[3]),
-        )
-        fits = context.owned and isinstance(live, np.ndarray) and (live.dtype, live.shape) == (dtype, shape)
-        fits = fits and live.flags.writeable and id(live) not in self._reused
-        self._reused.add(id(live))
-        in_place = array_bytes(live) if fits and live.flags.c_contiguous else None
-        data = self._targets.provide(stored, in_place, torch.device("cpu"))
-
-        def build() -> Any:
-            array = data().numpy().view(dtype).reshape(shape) if stored.size else np.empty(shape, dtype)
-            if fits and data() is not in_place:
-                live[...] = array
-            return live if fits else array
-
-        return build
-
-    def _converted(self, node: Node, live: Any, path: str, context: _Context) -> Build:
-        converter = converters.by_name.get(node[1])
-        if converter is None:
-            kind = node[1].removeprefix("user:")
-            raise Mismatch(f"{path} is a {kind}; call tierctl.register for that type first, or skip it")
-        # What a container of objects or tensors encodes to holds those very objects.
-        same_kind = live is not _ABSENT and converters.converter_for(live) is converter
-        template, inner = _ABSENT, replace(context, owned=False, strict=False)
-        if same_kind and node[1] in ("namedtuple", "namespace", "simple namespace", "defaultdict"):
-            template, inner = converter.encode(live), replace(context, owned=False)
-        elif same_kind and node[1].startswith("user:"):
-            with suppress(Exception):  # A placeholder need not be complete.
-                template = converter.encode(live)
-        encoded = self.match(node[2], template, path, inner)
-
-        def build() -> Any:
-            data = encoded()
-            try:
-                value = converter.decode(data)
-            except Exception as error:
-                raise Mismatch(f"{path} cannot be rebuilt: {error}") from error
-            if context.strict and isinstance(live, Tensor) and not is_dense(live):
-                live.detach().copy_(value)
-                return live
-            return value
-
-        return build
-
-    def _sequence(self, node: Node, live: Any, path: str, context: _Context) -> Build:
-        before = dict(enumerate(live)) if isinstance(live, list | tuple) else {}
-        if (
-            not before
-            and self._selection.is_everything
-            and not any(isinstance(item, list) for item in node[1])
-        ):
-            items: Build = lambda: dict(enumerate(node[1]))  # noqa: E731
-        else:
-            items = self._children(dict(enumerate(node[1])), before, path, context)
-        if node[0] == "tuple":
-            return lambda: tuple(items().values())
-        result = live if self._may_reuse(live, list, context) else []
-
-        def build() -> list[Any]:
-            result[:] = items().values()
-            return result
-
-        return build
-
-    def _mapping(self, node: Node, live: Any, path: str, context: _Context) -> Build:
-        items = self._children(self._entries(node), live if isinstance(live, Mapping) else {}, path, context)
-        return self._assemble(
-            node, items, live if self._may_reuse(live, _MAPPINGS[node[0]], context) else None
-        )
-
-    def _assemble(self, node: Node, items: Build, into: Any = None) -> Build:
-        result: Any = _MAPPINGS[node[0]]() if into is None else into
-        versions = self._plain(node[3]) if node[0] == "ordered" else None
-
-        def build() -> Any:
-            content = items()
-            result.clear()
-            result.update(content)
-            if versions is not None:
-                spelt_out = ((part, {"version": v} if type(v) is int else v) for part, v in versions.items())
-                result._metadata = OrderedDict(spelt_out)
-            return result
-
-        return build
-
-    def _may_reuse(self, live: Any, kind: type, context: _Context) -> bool:
-        """The caller may hold on to a container of its own, but could have used one as two placeholders."""
-        reusable = context.owned and type(live) is kind and id(live) not in self._reused
-        self._reused.add(id(live))
-        return reusable
-
-    def _children(
+    def children(
         self,
         saved: dict[Any, Node],
         live: Mapping[Any, Any],
         path: str,
-        context: _Context,
-        context_of: Callable[[Any], _Context] | None = None,
-    ) -> Build:
-        """What is not selected keeps its live value."""
-        builds: dict[Any, Build] = {}
+        context: Context,
+        match: Callable[[Any, Node, Any, str], Build] | None = None,
+    ) -> dict[Any, Build]:
+        """What is not selected keeps its live value.
+
+        `match` stands in for the usual matching, and gets a child's key, node, live value and path.
+        """
+        builds = {}
         surplus = []
         for key in {**saved, **live}:
             inner = join(path, key)
-            if not self._selection.touches(inner):
+            if not self.selection.touches(inner):
                 if key in live:
-                    builds[key] = _constant(live[key])
+                    builds[key] = constant(live[key])
+            elif key in saved and match:
+                builds[key] = match(key, saved[key], live.get(key, ABSENT), inner)
             elif key in saved:
-                chosen = context_of(key) if context_of else context
-                builds[key] = self.match(saved[key], live.get(key, _ABSENT), inner, chosen)
-            elif context.strict and _holds_state(live[key]):
-                surplus.append(key)
-        self._require_saved(surplus, path)
-        return lambda: {key: build() for key, build in builds.items()}
+                builds[key] = self.match(saved[key], live.get(key, ABSENT), inner, context)
+            elif context.strict and any(isinstance(v, Tensor) or _is_in_use(v) for v in _leaves(live[key])):
+                surplus.append(inner)
+        require_none_absent(surplus)
+        return builds
 
-    def _object(self, node: Node, live: Any, stateful: Any, path: str) -> Build:
-        inner = _unwrapped(node)
-        is_mapping = _tag(inner) in _MAPPINGS
-        if not is_mapping and (inner is node or isinstance(live, torch.nn.Module | Optimizer)):
-            raise Mismatch(f"{path} is a {type(live).__name__} here, but no such object in the checkpoint")
-        load = stateful.load_state_dict
-        if isinstance(live, torch.nn.Module):
-            state = self._module(inner, live, path)
-        elif isinstance(live, Optimizer):
-            state = self._optimizer(node, live, path)
-            load = lambda saved: load_optimizer(live, saved)  # noqa: E731
-        else:
-            template = _ABSENT
-            with suppress(Exception):  # An object that has not started may have no state to show.
-                template = stateful.state_dict()
-            state = self.match(inner, template, path, _LENIENT)
+    def plain(self, node: Node, path: str = "") -> Any:
+        """The whole value, at once, of a node that holds no tensor."""
+        if tag_of(node) is None:
+            return node
+        matcher = self if self.selection.is_everything else Matcher([], self.targets, Selection())
+        return matcher.match(node, ABSENT, path, LENIENT)()
 
-        def apply() -> Any:
-            saved = state()
-            try:
-                load(saved)
-            except Exception as error:
-                raise Mismatch(f"{path} refused its saved state: {type(error).__name__}: {error}") from error
-            return live
+    def entries(self, node: Node) -> dict[Any, Node]:
+        return dict(zip(map(self.plain, node[1]), node[2], strict=True))
 
-        if isinstance(live, RNG) or stateful is not live:
-            self._last.append(apply)
-            return _constant(live)
-        return apply
+    def metadata(self, node: Node) -> OrderedDict[str, Any] | None:
+        """The `_metadata` of a module's state dict."""
+        versions = self.plain(node[3]) if node[0] == "ordered" else None
+        if versions is None:
+            return None
+        return OrderedDict((part, {"version": v} if type(v) is int else v) for part, v in versions.items())
 
-    def _module(self, node: Node, module: torch.nn.Module, path: str) -> Build:
-        live, saved = module.state_dict(), self._entries(node)
-        renamed = False
-        if saved.keys() != live.keys():
-            here = {without_wrappers(key): key for key in live}
-            translated = {here.get(without_wrappers(key), key): entry for key, entry in saved.items()}
-            if (
-                renamed := len(here) == len(live)
-                and len(translated) == len(saved)
-                and translated.keys() != saved.keys()
-            ):
-                saved = translated
-        unexpected = [join(path, key) for key in saved if key not in live]
-        if unexpected := list(filter(self._selection.touches, unexpected)):
+    def may_reuse(self, live: Any, context: Context) -> bool:
+        """The caller may hold on to a container of its own, but could have used one as two placeholders."""
+        if not context.owned or id(live) in self._reused:
+            return False
+        self._reused.add(id(live))
+        return True
+
+    def load_last(self, load: Build) -> None:
+        self._last.append(load)
+
+    def require_replaceable(self, live: Any, path: str, context: Context) -> None:
+        if context.strict and any(map(_is_in_use, _leaves(live))):
             raise Mismatch(
-                f"the checkpoint has {_some(unexpected)}, which {path} lacks; to go on without, pass skip="
+                f"{path} is a {type(live).__name__} here, but something else in the checkpoint; "
+                + how_to_skip([path])
             )
-        self._require_saved(
-            [k for k in live if k not in saved and self._selection.touches(join(path, k))], path
-        )
 
-        def context_of(key: str) -> _Context:
-            is_tensor = isinstance(live[key], Tensor) and not key.endswith("_extra_state")
-            if is_tensor and is_dense(live[key]) and _tag(saved[key]) not in ("tensor", "parameter"):
-                raise Mismatch(f"{join(path, key)} is an ordinary tensor here, but not in the checkpoint")
-            return _Context(owned=False) if is_tensor and is_dense(live[key]) else _LENIENT
+    def _anew(self, node: Node, live: Any, path: str, context: Context) -> Build:
+        tag = tag_of(node)
+        if tag is None:
+            return constant(node)
+        if tag in TENSORS:
+            return match_tensor(self, node, ABSENT, path, context)
+        if tag == "array":
+            return match_array(self, node, live, context)
+        if tag == "generator":
+            return match_new_generator(self, node, path)
+        if tag in SEQUENCES:
+            return self._sequence(node, (), path, context)
+        if tag in MAPPINGS:
+            return self._mapping(node, {}, path, context)
+        raise ValueError(f"unknown node {tag!r}")
 
-        state = self._assemble(["ordered", *node[1:3], node[3] if node[0] == "ordered" else None],
-                               self._children(saved, live, path, _LENIENT, context_of))  # fmt: skip
+    def _sequence(self, node: Node, live: list[Any] | tuple[Any, ...], path: str, context: Context) -> Build:
+        tag, nodes = node
+        if not live and self.selection.is_everything and not any(map(tag_of, nodes)):
+            items = constant(nodes)  # A long list of numbers needs no walk.
+        else:
+            items = _in_order(self.children(dict(enumerate(nodes)), dict(enumerate(live)), path, context))
+        if tag == "tuple":
+            return lambda: tuple(items())
+        result = live if type(live) is list and self.may_reuse(live, context) else []
 
-        def build() -> Any:
-            result = state()
-            if renamed or not hasattr(result, "_metadata"):
-                result._metadata = getattr(live, "_metadata", None)
+        def build() -> list[Any]:
+            result[:] = items()
             return result
 
         return build
 
-    def _optimizer(self, node: Node, optimizer: Optimizer, path: str) -> Build:
-        """A fresh optimizer has no state to fill, so that is built anew, beside each parameter."""
-        saved, live = self._entries(_unwrapped(node)), optimizer.state_dict()
-        if not {"state", "param_groups"} <= saved.keys():
-            if "param_groups" in live:
-                raise Mismatch(f"{path} is an optimizer here, but not in the checkpoint")
-            return self.match(_unwrapped(node), live, path, _LENIENT)
-        groups = [self._entries(group) for group in saved["param_groups"][1]]
-        numbers = [self._plain(group["params"]) for group in groups]
-        counts, counts_here = (
-            [len(n) for n in numbers],
-            [len(group["params"]) for group in optimizer.param_groups],
-        )
-        if counts != counts_here:
-            raise Mismatch(
-                f"{path} has groups of {counts} parameters in the checkpoint and {counts_here} here"
-            )
-        parameters = parameters_of(optimizer)
-        for index, (shape, parameter) in enumerate(
-            zip(node[2] if node[0] == "optimizer" else (), parameters, strict=False)
-        ):
-            if list(parameter.shape) != shape:
-                raise Mismatch(
-                    f"parameter {index} of {path} has shape {shape} in the checkpoint "
-                    f"and {list(parameter.shape)} here"
-                )
+    def _mapping(self, node: Node, live: Mapping[Any, Any], path: str, context: Context) -> Build:
+        builds, metadata = self.children(self.entries(node), live, path, context), self.metadata(node)
+        kind = OrderedDict if node[0] == "ordered" else dict
+        result: Any = live if type(live) is kind and self.may_reuse(live, context) else kind()
 
-        parameter_of = dict(zip((number for group in numbers for number in group), parameters, strict=True))
-        counts_on_device = {
-            number: any(group.get(flag) is True for flag in ("fused", "capturable"))
-            for group, members in zip(groups, numbers, strict=True)
-            for number in members
-        }
-        states, inner = self._entries(saved.pop("state")), join(path, "state")
-        rest = self._children(saved, {k: v for k, v in live.items() if k != "state"}, path, _LENIENT)
-        if not self._selection.touches(inner):
-            return lambda: {"state": live["state"], **rest()}
-        builds = {}
-        for number, entry in states.items():
-            before = live["state"].get(number, {})
-            if number not in parameter_of or _tag(entry) != "dict":
-                builds[number] = self.match(entry, before, join(inner, number), _LENIENT)
-                continue
-            beside = replace(_LENIENT, device=parameter_of[number].device, like=parameter_of[number])
-            contexts = (
-                {} if counts_on_device[number] else {"step": replace(_LENIENT, device=torch.device("cpu"))}
-            )
-            context_of = lambda key, known=contexts, other=beside: known.get(key, other)  # noqa: E731
-            builds[number] = self._children(
-                self._entries(entry), before, join(inner, number), beside, context_of
-            )
-        return lambda: {"state": {number: build() for number, build in builds.items()}, **rest()}
+        def build() -> Any:
+            content = built(builds)
+            result.clear()
+            result.update(content)
+            if metadata is not None:
+                result._metadata = metadata
+            return result
+
+        return build
 
 
-_MAPPINGS: dict[str | None, type[dict[Any, Any]]] = {"dict": dict, "ordered": OrderedDict}
+def _in_order(builds: dict[int, Build]) -> Build:
+    """None stands in for items that were not selected, so that the others keep their positions."""
+    return lambda: [builds[i]() if i in builds else None for i in range(max(builds, default=-1) + 1)]
 
 
-def _constant(value: Any) -> Build:
-    return lambda: value
+def _leaves(value: Any) -> Iterator[Any]:
+    converter = converters.converter_for(value)
+    if converter and converter.is_container:
+        value = converter.encode(value)
+    if isinstance(value, Mapping | list | tuple) and as_stateful(value) is None:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
-def _holds_state(value: Any) -> bool:
-    """Whether dropping it would cut something loose from the training that uses it."""
-    if isinstance(value, Mapping | list | tuple):
-        return any(map(_holds_state, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, Tensor) or as_stateful(value) is not None
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _is_in_use(value: Any) -> bool:
+    """Whether training would go on with it, unrestored, if the state merely dropped it."""
+    if isinstance(value, Tensor):
+        return isinstance(value, Parameter) or (value.requires_grad and value.is_leaf)
+    return as_stateful(value) is not None

@@ -3,68 +3,96 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tierctl.engine.state.converters import Converter, by_name
+from tierctl.engine.state.converters import Converter, by_name, torch_dtype
 
+_COO = str(torch.sparse_coo)
 _COMPRESSED = {
-    "csr": (torch.sparse_csr, "crow_indices", "col_indices"),
-    "bsr": (torch.sparse_bsr, "crow_indices", "col_indices"),
-    "csc": (torch.sparse_csc, "ccol_indices", "row_indices"),
-    "bsc": (torch.sparse_bsc, "ccol_indices", "row_indices"),
+    str(layout): (layout, compressed, plain)
+    for layout, compressed, plain in [
+        (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
+        (torch.sparse_bsr, Tensor.crow_indices, Tensor.col_indices),
+        (torch.sparse_csc, Tensor.ccol_indices, Tensor.row_indices),
+        (torch.sparse_bsc, Tensor.ccol_indices, Tensor.row_indices),
+    ]
 }
 
 
-def _raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def traits(tensor: Tensor) -> list[Any]:
+    return [str(tensor.layout), str(tensor.dtype), list(tensor.shape)]
+
+
+def make_room(live: Tensor, value: Any) -> None:
+    """`copy_` wants a compressed tensor to have as many stored elements as its source already."""
+    if str(live.layout) in _COMPRESSED and value is not live:
+        with torch.no_grad():
+            live.resize_as_sparse_(value.to(live.device))
+
+
+def _raw_bytes(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _encode(tensor: torch.Tensor) -> list[Any]:
+def _encode(tensor: Tensor) -> dict[str, Any]:
     tensor = tensor.detach()
     if tensor.is_quantized:
-        if tensor.qscheme() == torch.per_tensor_affine:
-            scaling: list[Any] = [tensor.q_scale(), tensor.q_zero_point()]
-        else:
-            scaling = [
-                tensor.q_per_channel_scales(),
-                tensor.q_per_channel_zero_points(),
-                tensor.q_per_channel_axis(),
-            ]
-        tensor = tensor.contiguous()
-        start = tensor.storage_offset() * tensor.element_size()
-        data = _raw_bytes(tensor)[start : start + tensor.numel() * tensor.element_size()]
-        return ["quantized", tensor.shape, tensor.dtype, scaling, data]
-    if tensor.layout == torch.sparse_coo:
-        return ["coo", tensor.shape, tensor._indices(), tensor._values(), tensor.is_coalesced()]
-    for name, (layout, compressed, plain) in _COMPRESSED.items():
-        if tensor.layout == layout:
-            return [
-                name,
-                tensor.shape,
-                getattr(tensor, compressed)(),
-                getattr(tensor, plain)(),
-                tensor.values(),
-            ]
-    raise TypeError("nested and mkldnn tensors cannot be saved; save ordinary ones")
+        return _encode_quantized(tensor.contiguous())
+    if tensor.is_sparse:
+        return {"indices": tensor._indices(), "values": tensor._values(), "coalesced": tensor.is_coalesced()}
+    if str(tensor.layout) not in _COMPRESSED:
+        raise TypeError("nested and mkldnn tensors are not supported; save ordinary ones")
+    _, compressed, plain = _COMPRESSED[str(tensor.layout)]
+    return {"compressed": compressed(tensor), "indices": plain(tensor), "values": tensor.values()}
 
 
-def _decode(parts: list[Any]) -> torch.Tensor:
-    kind, shape, *rest = parts
-    if kind == "coo":
-        return torch.sparse_coo_tensor(rest[0], rest[1], shape, is_coalesced=rest[2], check_invariants=True)
-    if kind != "quantized":
-        layout = _COMPRESSED[kind][0]
-        return torch.sparse_compressed_tensor(
-            rest[0], rest[1], rest[2], shape, layout=layout, check_invariants=True
+def _encode_quantized(tensor: Tensor) -> dict[str, Any]:
+    start = tensor.storage_offset() * tensor.element_size()
+    data = _raw_bytes(tensor)[start : start + tensor.numel() * tensor.element_size()]
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return {"bytes": data, "scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    return {
+        "bytes": data,
+        "scales": tensor.q_per_channel_scales(),
+        "zero_points": tensor.q_per_channel_zero_points(),
+        "axis": tensor.q_per_channel_axis(),
+    }
+
+
+def _decode(parts: dict[str, Any], layout: str, dtype: str, shape: list[int]) -> Tensor:
+    if layout == _COO:
+        return torch.sparse_coo_tensor(
+            parts["indices"], parts["values"], shape, is_coalesced=parts["coalesced"], check_invariants=True
         )
-    dtype, scaling, data = rest
-    where = {"dtype": dtype, "device": data.device}
-    if len(scaling) == 2:
-        tensor = torch._empty_affine_quantized(shape, scale=scaling[0], zero_point=scaling[1], **where)
+    if layout in _COMPRESSED:
+        return _decode_compressed(parts, _COMPRESSED[layout][0], shape)
+    return _decode_quantized(parts, torch_dtype(dtype.removeprefix("torch.")), shape)
+
+
+def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[int]) -> Tensor:
+    """Indices out of bounds would crash a later kernel, so torch checks them.
+
+    It also wants each row sorted, which scipy's matrices and its own products need not be, and so it
+    gets a sorted copy to check.
+    """
+    compressed, indices, values = parts["compressed"], parts["indices"], parts["values"]
+    positions = torch.arange(indices.shape[-1], device=indices.device).expand_as(indices).contiguous()
+    rows = torch.searchsorted(compressed.long(), positions, right=True)
+    in_order = indices.gather(-1, (rows * max(shape) + indices).argsort(-1))
+    torch.sparse_compressed_tensor(compressed, in_order, values, shape, layout=layout, check_invariants=True)
+    return torch.sparse_compressed_tensor(
+        compressed, indices, values, shape, layout=layout, check_invariants=False
+    )
+
+
+def _decode_quantized(parts: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
+    data = parts.pop("bytes")
+    if "axis" in parts:
+        tensor = torch._empty_per_channel_affine_quantized(shape, **parts, dtype=dtype, device=data.device)
     else:
-        channels = dict(zip(("scales", "zero_points", "axis"), scaling, strict=True))
-        tensor = torch._empty_per_channel_affine_quantized(shape, **channels, **where)
+        tensor = torch._empty_affine_quantized(shape, **parts, dtype=dtype, device=data.device)
     _raw_bytes(tensor)[: len(data)].copy_(data)
     return tensor
 
 
-PACKED = by_name["packed tensor"] = Converter("packed tensor", _encode, _decode)
+PACKED = by_name["packed tensor"] = Converter("packed tensor", _encode, _decode, traits)

@@ -8,7 +8,8 @@ import torch
 
 from tierctl._native import CHUNK
 from tierctl.engine.reader import Reader
-from tierctl.engine.state.matching import Build, Matcher
+from tierctl.engine.state.context import Build
+from tierctl.engine.state.matching import Matcher
 from tierctl.engine.state.part import read_table
 from tierctl.engine.state.placement import Placement, copy_threads
 from tierctl.engine.state.selection import Selection
@@ -21,6 +22,8 @@ from tierctl.tiers.threads import for_each
 
 
 def restore_into(reader: Reader, state: MutableMapping[Any, Any], selection: Selection) -> None:
+    if not isinstance(state, MutableMapping):
+        raise UsageError(f"restore replaces values in the state, so that cannot be a {type(state).__name__}")
     _restore(reader, selection, False, lambda matcher, tree: matcher.into(tree, state))
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,18 +40,39 @@ def _accelerators() -> list[tuple[str, Any]]:
 
 
 @dataclass(frozen=True)
-class _Adapter:
+class Generator:
+    """A generator of one's own, under the method names that everything else has."""
+
+    kind: str
+    """Only generators of the same kind can take each other's state."""
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
 
 
-def adapt_generator(value: object) -> _Adapter | None:
-    """A generator of one's own, under the method names that everything else has."""
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return _Adapter(value.get_state, value.set_state)
+def adapt_generator(value: object) -> Generator | None:
+    if isinstance(value, torch.Generator):
+        return Generator(f"torch.Generator({value.device.type})", value.get_state, value.set_state)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return _Adapter(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    if isinstance(value, random.Random):
-        return _Adapter(value.getstate, value.setstate)
+        kind = f"numpy.random.Generator({type(bits).__name__})"
+        return Generator(kind, lambda: bits.state, partial(setattr, bits, "state"))
+    if isinstance(value, np.random.RandomState):
+        get_state = partial(value.get_state, legacy=False)
+        kind = f"numpy.random.RandomState({get_state()['bit_generator']})"
+        return Generator(kind, get_state, value.set_state)
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return Generator("random.Random()", value.getstate, value.setstate)
     return None
+
+
+def new_generator(kind: str) -> object | None:
+    """None for an accelerator's, and for one whose algorithm numpy does not bring along."""
+    name, _, detail = kind.removesuffix(")").partition("(")
+    if name == "torch.Generator":
+        return torch.Generator() if detail == "cpu" else None
+    if name == "random.Random":
+        return random.Random()
+    if detail not in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"):
+        return None
+    bits = getattr(np.random, detail)()
+    return np.random.Generator(bits) if name == "numpy.random.Generator" else np.random.RandomState(bits)

@@ -14,27 +14,32 @@ class Selection:
         self._only = None if only is None else _listed(only)
         self._skip = _listed(skip or ())
         self._unused = {*(self._only or ()), *self._skip}
-        self.is_everything = self._only is None and not self._skip
+        self.has_only = only is not None
+        self.is_everything = not self.has_only and not self._skip
 
     def touches(self, path: str) -> bool:
         """Whether anything at or below `path` is selected."""
         if self.is_everything:
             return True
         self._unused -= {name for name in self._unused if _within(path, name)}
-        if any(_within(path, name) for name in self._skip):
-            return False
-        return self._only is None or any(_within(path, name) or _within(name, path) for name in self._only)
+        wanted = self._only is None or any(_within(path, name) or _within(name, path) for name in self._only)
+        if wanted and not any(_within(path, name) for name in self._skip):
+            return True
+        self.pass_over(path)
+        return False
 
-    def names(self, path: str) -> bool:
-        """Whether `only` asks for it, or for something in it."""
-        return self._only is not None and self.touches(path)
+    def pass_over(self, path: str) -> None:
+        """Nothing below `path` will be visited, so what `skip` names there cannot be checked."""
+        self._unused -= {name for name in self._skip if _within(name, path)}
+
+    def words_below(self, path: str) -> set[str]:
+        """The pieces of the names that lead into `path`."""
+        names = (name for name in (*(self._only or ()), *self._skip) if _within(name, path))
+        return {word for name in names for word in name[len(path) + 1 :].split(".")}
 
     def require_all_used(self) -> None:
         """A misspelt name would otherwise restore too much or nothing, in silence."""
-        wanted = self._unused.intersection(self._only or ())
-        # What lies in a part that was not visited at all cannot be told from a misspelling.
-        skipped = {name for name in self._unused - wanted if self.touches(name.partition(".")[0])}
-        if unknown := sorted(wanted | skipped):
+        if unknown := sorted(self._unused):
             raise UsageError(f"neither the state nor the checkpoint has {', '.join(map(repr, unknown))}")
 
 

@@ -1,12 +1,12 @@
 """Chooses the memory into which each saved tensor is read."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from tierctl._native import advise_huge_pages
 from tierctl.engine.state import gpu
@@ -31,21 +31,24 @@ class _Wish:
     result: Tensor | None = None
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    dispatches = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return is_dense(tensor) and not dispatches and not torch.nn.parameter.is_lazy(tensor)
+
+
 def why_unfit(stored: Stored, live: Tensor) -> str | None:
-    if not is_dense(live) or type(live).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return "is an ordinary tensor in the checkpoint, but not here"
     if torch.nn.parameter.is_lazy(live):
         return "is not initialised; run the model once first"
+    if not _is_ordinary(live):
+        return "is an ordinary tensor in the checkpoint, but not here"
     if live.shape != stored.shape:
         return f"has shape {list(stored.shape)} in the checkpoint and {list(live.shape)} here"
     if live.dtype != stored.dtype:
         return f"is {stored.dtype} in the checkpoint and {live.dtype} here"
     if live.numel() and not live.data_ptr():
         return "has no memory to fill; call to_empty() on a model built on the meta device"
-    if 0 in live.stride() and any(
-        n > 1 and not step for n, step in zip(live.shape, live.stride(), strict=True)
-    ):
-        return None if not live.numel() else "is expanded, so its elements cannot differ; clone() it"
+    if live.numel() and any(n > 1 and not step for n, step in zip(live.shape, live.stride(), strict=True)):
+        return "is expanded, so its elements cannot differ; clone() it"
     return None
 
 
@@ -55,6 +58,7 @@ class Targets:
         self._claims: dict[object, tuple[Stored, str]] = {}
         self._chosen: list[tuple[Stored, Tensor]] = []
         self._wishes: list[_Wish] = []
+        self._parameters: dict[int, Parameter] = {}
 
     def fill(self, stored: Stored, live: Tensor, path: str) -> None:
         """`live` must receive it."""
@@ -75,30 +79,40 @@ class Targets:
         self._wishes.append(wish)
         return lambda: wish.result  # type: ignore[return-value]
 
+    def as_parameter(self, tensor: Tensor, *, requires_grad: bool) -> Parameter:
+        """A tied parameter is one object, since an optimizer would otherwise step it twice."""
+        if isinstance(tensor, Parameter):
+            return tensor
+        if id(tensor) not in self._parameters:
+            self._parameters[id(tensor)] = Parameter(tensor, requires_grad)
+        return self._parameters[id(tensor)]
+
     def place(self) -> Placement:
         """Allocates what is missing, now that the whole state is known to fit."""
-        new: dict[object, Tensor] = {}
-        filled = {(id(stored), tensor.device): tensor for stored, tensor in self._chosen}
         for wish in self._wishes:
-            stored, live = wish.stored, wish.live
-            if live is not None and not why_unfit(stored, live):
-                claimed = view_key(live) in self._claims
-                if (claimed or stored.size >= _WORTH_REUSING) and self._claim(stored, live, "") is None:
-                    wish.result = live
-                    continue
-            key = id(stored), wish.device or self._device_for(stored, live)
-            if key in filled:
-                wish.result = filled[key].detach()
-                continue
-            if key not in new:
-                new[key] = _allocate(stored, key[1], wish.like)
-                self._chosen.append((stored, new[key]))
-            wish.result = new[key]
+            if wish.live is not None and self._reuse(wish.stored, wish.live):
+                wish.result = wish.live
+        # Whatever was tied to a tensor that has its memory by now shares that.
+        known = {(id(stored), tensor.device): tensor.detach() for stored, tensor in self._chosen}
+        for wish in self._wishes:
+            if wish.result is None:
+                stored, device = wish.stored, wish.device or self._device_for(wish.stored, wish.live)
+                if (id(stored), device) not in known:
+                    like = wish.live if wish.like is None else wish.like
+                    known[id(stored), device] = _allocate(stored, device, like)
+                    self._chosen.append((stored, known[id(stored), device]))
+                wish.result = known[id(stored), device]
 
         chosen = sorted((pair for pair in self._chosen if pair[1].numel()), key=lambda pair: pair[0].offset)
         tensors = [tensor.detach() for _, tensor in chosen]
         rows = np.array([(t.data_ptr(), s.offset, t.nbytes) for s, t in chosen], np.int64).reshape(-1, 3)
         return Placement(tensors, rows[:, 0], gpu.accelerators.devices_of(tensors), rows[:, 1], rows[:, 2])
+
+    def _reuse(self, stored: Stored, live: Tensor) -> bool:
+        if why_unfit(stored, live):
+            return False
+        worthwhile = stored.size >= _WORTH_REUSING or view_key(live) in self._claims
+        return worthwhile and self._claim(stored, live, "") is None
 
     def _claim(self, stored: Stored, live: Tensor, path: str) -> str | None:
         """Returns the path of whatever else is to be read into that memory."""
@@ -118,11 +132,12 @@ class Targets:
 
 
 def _allocate(stored: Stored, device: torch.device, like: Tensor | None) -> Tensor:
-    if like is not None and like.shape == stored.shape and is_dense(like):
+    if like is not None and _is_ordinary(like) and like.shape == stored.shape:
         # Fused optimizers need their state in the memory format of the parameter.
-        tensor = torch.empty_like(like, dtype=stored.dtype, device=device, requires_grad=False)
+        strides = torch.empty_like(like.as_subclass(Tensor), device="meta").stride()
+        tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
     else:
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
-    if tensor.is_cpu and math.prod(stored.shape) * tensor.element_size() >= _HUGE_PAGE:
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
         advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
     return tensor

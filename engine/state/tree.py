@@ -7,8 +7,9 @@ A node is None, a bool, a number or a string, or else a list whose first item sa
     ["list", nodes]                   ["tuple", nodes]
     ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
     ["object", node]                  what `state_dict` gave
-    ["optimizer", node, shapes]       the same, with the shape of each parameter
-    ["custom", name, node]            what the converter of that name gave
+    ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class
+    ["generator", node, kind]         the state of a random number generator
+    ["custom", name, node, *traits]   what the converter of that name gave
 """
 
 import math
@@ -21,15 +22,21 @@ import numpy as np
 import torch
 from torch import Tensor, strided
 
-from tierctl.engine.state.converters import Converter, converter_for, is_registered
+from tierctl.engine.state.converters import Converter, converter_for, describe_dtype, is_registered
 from tierctl.engine.state.packed import PACKED
-from tierctl.engine.state.rng import adapt_generator
+from tierctl.engine.state.rng import Generator, adapt_generator
 from tierctl.errors import Unsupported, UsageError
 
 Node = Any
 
+TENSORS = ("tensor", "parameter")
+SEQUENCES = ("list", "tuple")
+MAPPINGS = ("dict", "ordered")
+OBJECTS = ("object", "optimizer", "generator")
+
 MAX_DEPTH = 100
 _AS_IS = frozenset({str, bool, type(None)})
+_BUILT_IN = _AS_IS | {int, float, list, tuple, dict}
 _LARGEST_INT = 1 << 256
 
 
@@ -37,9 +44,28 @@ def join(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
+def tag_of(node: Node) -> str | None:
+    """Of a node that was read from a record."""
+    return node[0] if isinstance(node, list) else None
+
+
+def state_of(node: Node) -> Node:
+    return node[1] if tag_of(node) in OBJECTS else node
+
+
+def is_plain(node: Node) -> bool:
+    """Whether it holds neither tensors nor objects."""
+    tag = tag_of(node)
+    if tag == "custom":
+        return is_plain(node[2])
+    if tag in SEQUENCES or tag in MAPPINGS:
+        return all(map(is_plain, node[1] if tag in SEQUENCES else node[2]))
+    return tag is None
+
+
 def as_stateful(value: Any) -> Any:
     """`value` as something with `state_dict` and `load_state_dict`, or None."""
-    if isinstance(value, type) or is_registered(type(value)):
+    if type(value) in _BUILT_IN or isinstance(value, type) or is_registered(type(value)):
         return None
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
         return value
@@ -104,13 +130,14 @@ class Flattened:
         )
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
-        count = len(self.tensors)
-        keys = [
-            key if type(key) is str else self._node(key, f"a key of {path}", depth + 1) for key in mapping
-        ]
-        if len(self.tensors) != count:
-            raise Unsupported(f"{path or 'the state'} has a tensor as a key, which cannot be saved")
-        return keys
+        return [key if type(key) is str else self._key(key, path, depth) for key in mapping]
+
+    def _key(self, key: Any, path: str, depth: int) -> Node:
+        where, count = f"a key of {path or 'the state'}", len(self.tensors)
+        node = self._node(key, where, depth + 1)
+        if len(self.tensors) != count or as_stateful(key) is not None:
+            raise Unsupported(f"{where} is a {type(key).__name__}; only plain data can be a key")
+        return node
 
     def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
         """The stall of a state with many small tensors is spent in this loop."""
@@ -164,29 +191,29 @@ class Flattened:
         )
 
     def _array(self, array: np.ndarray[Any, Any], path: str, depth: int) -> Node:
-        if array.dtype.hasobject:
-            raise Unsupported(f"{path} is an array of Python objects, which would need pickle; use a list")
+        try:
+            dtype = describe_dtype(array.dtype)
+        except TypeError as error:
+            raise Unsupported(f"{path} cannot be saved: {error}") from None
         index = self._add(array_bytes(np.require(array, requirements=["C", "W", "E"])), path)
-        return (
-            "array",
-            index,
-            self._node(np.lib.format.dtype_to_descr(array.dtype), path, depth + 1),
-            array.shape,
-        )
+        return "array", index, self._node(dtype, path, depth + 1), array.shape
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
         node = self._node(stateful.state_dict(), path, depth + 1)
+        if isinstance(stateful, Generator):
+            return "generator", node, stateful.kind
         if not isinstance(stateful, torch.optim.Optimizer):
             return "object", node
         self.optimizers.append(stateful)
-        return "optimizer", node, [parameter.shape for parameter in parameters_of(stateful)]
+        shapes = [parameter.shape for parameter in parameters_of(stateful)]
+        return "optimizer", node, shapes, type(stateful).__name__
 
     def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
         try:
-            encoded = converter.encode(value)
+            encoded, traits = converter.encode(value), converter.traits(value)
         except Exception as error:
             raise Unsupported(f"{path} cannot be saved: {error}") from error
-        return "custom", converter.name, self._node(encoded, path, depth + 1)
+        return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
 
 
 def array_bytes(array: np.ndarray[Any, Any]) -> Tensor:

@@ -1,0 +1,70 @@
+"""Matches saved state with live objects, which load it themselves."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tierctl.engine.state.context import ABSENT, LENIENT, Build, Context, blaming, constant, how_to_skip
+from tierctl.engine.state.modules import load_module, match_module
+from tierctl.engine.state.optimizers import load_optimizer, match_optimizer
+from tierctl.engine.state.rng import RNG, Generator, new_generator
+from tierctl.engine.state.tree import MAPPINGS, OBJECTS, Node, as_stateful, state_of, tag_of
+from tierctl.errors import Mismatch
+
+if TYPE_CHECKING:
+    from tierctl.engine.state.matching import Matcher
+
+
+def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
+    stateful = as_stateful(live)
+    if not _can_load(stateful, node):
+        kind = stateful.kind if isinstance(stateful, Generator) else type(live).__name__
+        raise Mismatch(f"{path} is a {kind} here, but not in the checkpoint; {how_to_skip([path])}")
+    load: Callable[[Any], object]
+    if isinstance(live, Module):
+        state, load = match_module(matcher, state_of(node), live, path), partial(load_module, live)
+    elif isinstance(live, Optimizer):
+        state, load = match_optimizer(matcher, node, live, path), partial(load_optimizer, live)
+    else:
+        state = matcher.match(state_of(node), _template(stateful), path, LENIENT)
+        load = stateful.load_state_dict
+
+    def build() -> Any:
+        saved = state()
+        with blaming(f"{path} refused its saved state"):
+            load(saved)
+        return live
+
+    # Loading a data loader may draw random numbers. But an object that hands out a generator of its
+    # own expects to get it back restored.
+    if isinstance(live, RNG) or (isinstance(stateful, Generator) and context.strict):
+        matcher.load_last(build)
+        return constant(live)
+    return build
+
+
+def match_new_generator(matcher: "Matcher", node: Node, path: str) -> Build:
+    """One that cannot be made on the host comes back as its state."""
+    generator = new_generator(node[2])
+    if generator is None:
+        return matcher.match(state_of(node), ABSENT, path, LENIENT)
+    return match_object(matcher, node, generator, path, LENIENT)
+
+
+def _can_load(stateful: Any, node: Node) -> bool:
+    """A state dict that was saved as a plain dict is as good as its object."""
+    if isinstance(stateful, Generator) or tag_of(node) == "generator":
+        return tag_of(node) == "generator" and isinstance(stateful, Generator) and stateful.kind == node[2]
+    if tag_of(state_of(node)) in MAPPINGS:
+        return True
+    return tag_of(node) in OBJECTS and not isinstance(stateful, Module | Optimizer)
+
+
+def _template(stateful: Any) -> Any:
+    with suppress(Exception):  # An object that has not started may have no state to show.
+        return stateful.state_dict()
+    return ABSENT

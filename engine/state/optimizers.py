@@ -1,0 +1,117 @@
+"""Matches saved state with a live optimizer, and loads it unchanged."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tierctl.engine.state.context import LENIENT, Build, blaming, built, how_to_skip
+from tierctl.engine.state.fence import innermost
+from tierctl.engine.state.tree import Node, parameters_of, state_of, tag_of
+from tierctl.errors import Mismatch
+
+if TYPE_CHECKING:
+    from tierctl.engine.state.matching import Matcher
+
+_ON_HOST = replace(LENIENT, device=torch.device("cpu"))
+
+
+def match_optimizer(matcher: "Matcher", node: Node, optimizer: Optimizer, path: str) -> Build:
+    """A fresh optimizer has no state to fill, so that is built anew, beside each parameter."""
+    with blaming(f"{path} cannot show its state"):
+        live = optimizer.state_dict()
+    saved = matcher.entries(state_of(node))
+    if not {"state", "param_groups"} <= saved.keys():
+        if "param_groups" in live:
+            raise Mismatch(f"{path} is an optimizer here, but not in the checkpoint; {how_to_skip([path])}")
+        return matcher.match(state_of(node), live, path, LENIENT)
+
+    groups = [matcher.entries(group) for group in saved["param_groups"][1]]
+    numbers = [matcher.plain(group["params"]) for group in groups]
+    if why := _why_unfit(node, groups, numbers, optimizer):
+        raise Mismatch(f"{path} {why}; {how_to_skip([path])}")
+    # Each number's parameter, and whether its steps are counted on that one's device.
+    owners = {
+        number: (parameter, any(group.get(flag) is True for flag in ("fused", "capturable")))
+        for group, members, live_group in zip(groups, numbers, optimizer.param_groups, strict=True)
+        for number, parameter in zip(members, live_group["params"], strict=True)
+    }
+
+    def match_state(number: Any, entry: Node, before: Any, inner: str) -> Build:
+        if number not in owners:
+            return matcher.match(entry, before, inner, LENIENT)
+        return _match_state(matcher, entry, before, inner, *owners[number])
+
+    def match_part(key: Any, part: Node, before: Any, inner: str) -> Build:
+        if key != "state":
+            return matcher.match(part, before, inner, LENIENT)
+        states = matcher.children(matcher.entries(part), live.get(key, {}), inner, LENIENT, match_state)
+        return lambda: built(states)
+
+    builds = matcher.children(saved, live, path, LENIENT, match_part)
+    return lambda: built(builds)
+
+
+def _why_unfit(
+    node: Node, groups: list[dict[str, Node]], numbers: list[list[int]], optimizer: Optimizer
+) -> str | None:
+    counts = [len(members) for members in numbers]
+    counts_here = [len(group["params"]) for group in optimizer.param_groups]
+    if counts != counts_here:
+        return f"has groups of {counts} parameters in the checkpoint and {counts_here} here"
+    if node[0] != "optimizer":
+        return None
+    _, _, shapes, kind = node
+    for index, (shape, parameter) in enumerate(zip(shapes, parameters_of(optimizer), strict=False)):
+        if shape != list(parameter.shape):
+            return (
+                f"has parameter {index} of shape {shape} in the checkpoint and {list(parameter.shape)} here"
+            )
+    # A class may have been renamed, and a new release may have added settings, but hardly both.
+    kind_here, settings = type(optimizer).__name__, getattr(optimizer, "defaults", {}).keys()
+    if kind != kind_here and any(settings - group.keys() for group in groups):
+        return f"is {kind} in the checkpoint and {kind_here} here"
+    return None
+
+
+def _match_state(
+    matcher: "Matcher", node: Node, live: Any, path: str, parameter: Tensor, counts_on_device: bool
+) -> Build:
+    """The state of one parameter."""
+    beside = replace(LENIENT, device=parameter.device, like=parameter)
+    if tag_of(node) != "dict" or counts_on_device:
+        return matcher.match(node, live, path, beside)
+
+    def match_entry(key: Any, entry: Node, before: Any, inner: str) -> Build:
+        return matcher.match(entry, before, inner, _ON_HOST if key == "step" else beside)
+
+    builds = matcher.children(
+        matcher.entries(node), live if isinstance(live, dict) else {}, path, LENIENT, match_entry
+    )
+    return lambda: built(builds)
+
+
+def load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """`load_state_dict`, but without its cast, which would round fp32 moments of bf16 parameters."""
+    inner = innermost(optimizer)
+    if not hasattr(inner, "_optimizer_load_state_dict_pre_hooks"):
+        optimizer.load_state_dict(saved)
+        return
+    withheld: dict[str, Any] = {}
+
+    def withhold(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+        withheld.update(state_dict)
+        return {**state_dict, "state": {}}
+
+    def hand_over(_: Optimizer) -> None:
+        numbers = (number for group in withheld["param_groups"] for number in group["params"])
+        parameter_of = dict(zip(numbers, parameters_of(inner), strict=True))
+        inner.state.update({parameter_of.get(key, key): value for key, value in withheld["state"].items()})
+
+    with (
+        inner.register_load_state_dict_pre_hook(withhold),
+        inner.register_load_state_dict_post_hook(hand_over, prepend=True),
+    ):
+        optimizer.load_state_dict(saved)

@@ -1,0 +1,104 @@
+"""Matches saved tensors, arrays and converted values with live ones."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tierctl.engine.state import converters, packed
+from tierctl.engine.state.context import ABSENT, Build, Context, blaming, constant
+from tierctl.engine.state.converters import Converter
+from tierctl.engine.state.tree import Node, array_bytes, is_plain
+from tierctl.errors import Mismatch
+
+if TYPE_CHECKING:
+    from tierctl.engine.state.matching import Matcher
+
+
+def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
+    stored, targets = matcher.table[node[1]], matcher.targets
+    if context.strict and live is not ABSENT:
+        targets.fill(stored, live, path)
+        return constant(live)
+    # What lay on the host while the rest lay on an accelerator was put there on purpose.
+    device = None if stored.on_host and matcher.has_accelerator_tensors else context.device
+    tensor = targets.provide(stored, None if live is ABSENT else live, device, context.like)
+    if node[0] == "tensor":
+        return tensor
+    return lambda: targets.as_parameter(tensor(), requires_grad=node[2])
+
+
+def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> Build:
+    """A live array of the same shape and dtype is filled; any other is a placeholder."""
+    stored, shape = matcher.table[node[1]], tuple(node[3])
+    dtype = converters.numpy_dtype(matcher.plain(node[2]))
+    if math.prod(shape) * dtype.itemsize != stored.size:
+        raise ValueError(f"the array {stored.name} is not as large as its bytes")
+    fits = isinstance(live, np.ndarray) and (live.dtype, live.shape) == (dtype, shape)
+    fits = fits and live.flags.writeable and matcher.may_reuse(live, context)
+    in_place = array_bytes(live) if fits and live.flags.c_contiguous else None
+    data = matcher.targets.provide(stored, in_place, torch.device("cpu"))
+
+    def build() -> Any:
+        array = data().numpy().view(dtype).reshape(shape) if stored.size else np.empty(shape, dtype)
+        if fits and data() is not in_place:
+            live[...] = array
+        return live if fits else array
+
+    return build
+
+
+def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
+    _, name, inner, *traits = node
+    converter = converters.by_name.get(name)
+    if converter is None:
+        kind = name.removeprefix("user:")
+        raise Mismatch(f"{path} is a {kind}; call tierctl.register for that type first, or skip it")
+
+    def decode(data: Any) -> Any:
+        with blaming(f"{path} cannot be rebuilt"):
+            return converter.decode(data, *traits)
+
+    is_packed = converter is packed.PACKED
+    same_kind = isinstance(live, Tensor) if is_packed else converters.converter_for(live) is converter
+    if not same_kind:
+        matcher.require_replaceable(live, path, context)
+    template = _template(converter, live) if same_kind and not is_packed else ABSENT
+    if is_plain(inner) and not converter.is_container:
+        # Decoded now, a value that cannot be rebuilt fails before anything is changed.
+        value = constant(decode(matcher.plain(inner, path)))
+    else:
+        within = replace(context, owned=False, strict=context.strict and converter.is_container)
+        encoded = matcher.match(inner, template, path, within)
+
+        def value() -> Any:
+            return decode(encoded())
+
+    if not (context.strict and same_kind and isinstance(live, Tensor)):
+        return value
+    if is_packed:
+        require_packed_to_fit(matcher, node, live, path)
+    return lambda: _overwrite(live, value(), path)
+
+
+def require_packed_to_fit(matcher: "Matcher", node: Node, live: Tensor, path: str) -> None:
+    for saved, here in zip(node[3:], packed.traits(live), strict=True):
+        if saved != here:
+            raise Mismatch(f"{path} is {saved} in the checkpoint and {here} here")
+
+
+def _template(converter: Converter, live: Any) -> Any:
+    """It holds the live value's own tensors and objects, so that these can be filled."""
+    with suppress(Exception):  # A placeholder need not be complete.
+        return converter.encode(live)
+    return ABSENT
+
+
+def _overwrite(live: Tensor, value: Tensor, path: str) -> Tensor:
+    with blaming(f"{path} refused its saved value"), torch.no_grad():
+        packed.make_room(live, value)
+        return live.copy_(value)
