@@ -45,6 +45,7 @@ class Checkpointer:
         self._inside: str | None = None
         self._pid = os.getpid()
         self._closed = False
+        self._closes_at_exit = False
         self._to_warm_up: Mapping[Any, Any] | None = None
         self._last: Handle | None = None
         self._last_is_accounted_for = True
@@ -135,8 +136,7 @@ class Checkpointer:
                     self._last_is_accounted_for = True
             self._job.admit(facts.step)
             self._raise_if_replaced()
-            if self._last is None:
-                atexit.register(self._close_after_failure)
+            self._close_at_exit()
             landing = self._saver.save(facts, state)
             self._last = Handle(facts.step, landing, self._run, self._mover, self._saver.fence)
             self._last_is_accounted_for = False
@@ -159,6 +159,11 @@ class Checkpointer:
     def close(self, timeout: float | None = None) -> None:
         """Send the last checkpoint to every `auto` tier, apply the keep rules, and free the memory tier."""
         self._close(Deadline(timeout), clean=True)
+
+    def _close_at_exit(self) -> None:
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
+            atexit.register(self._close_after_failure)
 
     def _close_after_failure(self) -> None:
         """The saves are still carried through, but the memory copy stays for a quick restart."""
@@ -242,6 +247,7 @@ class Checkpointer:
     def _warm_up(self) -> None:
         state, self._to_warm_up = self._to_warm_up, None
         if state is not None:
+            self._close_at_exit()
             with suppress(Exception):  # Whatever is wrong with the state, `save` will say.
                 self._saver.warm_up(state)
 

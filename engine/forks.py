@@ -2,12 +2,16 @@
 
 import io
 import os
+import threading
 import weakref
 from typing import TypeVar
 
 F = TypeVar("F", bound=io.IOBase)
 
 _files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()
+
+postponed = threading.RLock()
+"""Held from opening a file until `not_inherited` knows of it; a fork in another thread waits."""
 
 
 def not_inherited(file: F) -> F:
@@ -23,6 +27,7 @@ def _drop_all() -> None:
         if not file.closed:
             os.dup2(nothing, file.fileno(), inheritable=False)
     os.close(nothing)
+    postponed.release()
 
 
-os.register_at_fork(after_in_child=_drop_all)
+os.register_at_fork(before=postponed.acquire, after_in_parent=postponed.release, after_in_child=_drop_all)

@@ -7,18 +7,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
+from itertools import takewhile
 
 from tierctl.engine.executor import Executor, Postponed
-from tierctl.errors import Corrupt, Error, Full, Missing
+from tierctl.errors import Corrupt, Error, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, after
 from tierctl.policies.planner import plan
 from tierctl.policies.situation import Request
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.threads import spawn
+from tierctl.tiers.watchdog import Hung
 
 Key = tuple[str, str, str]
-"""An action's tier, kind and subject; a listing has the kind "list"."""
+"""An action's tier, kind and subject; for the tier as a whole, the kind is "list" or "hang"."""
 
 _LONGEST_PAUSE = 60.0
 _MOST_POSTPONEMENTS = 6
@@ -30,6 +32,10 @@ def key_of(action: Action) -> Key:
 
 def listing_key(tier: str) -> Key:
     return tier, "list", ""
+
+
+def _hang_key(tier: str) -> Key:
+    return tier, "hang", ""
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ class Mover:
         self._executor = executor
         self._in_scope = in_scope
         self._retries = retries
+        self._troubled: set[str] = set()
+        """The tiers that did not take the last copy that they were sent."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._patient_until = time.monotonic() + (2 if retries else math.inf)
 
@@ -103,14 +111,17 @@ class Mover:
             self._dispatch(tier)
 
     def is_settled(self, ignoring: Iterable[str] = ()) -> bool:
-        waiting = (action for action in self.todo if not self.failure_of(action))
-        active = {*self.busy, *self.stale, *(action.tier for action in waiting)}
+        """Retries do not count: on a tier that hangs, one or another is always under way."""
+        running = (action for batch in self.busy.values() for action in batch)
+        active = {action.tier for action in (*self.todo, *running) if not self.failure_of(action)}
+        listing = {*self.stale, *(tier for tier, batch in self.busy.items() if not batch)}
+        active |= {tier for tier in listing if listing_key(tier) not in self.setbacks}
         return self.is_planned and not active.difference(ignoring)
 
     def failure_of(self, action: Action) -> Error | None:
         # A tier that is too full for a mark is the very one that deletions must go on in.
         marks = [key_of(CopyMarks((), action.tier))] if isinstance(action, Copy) else []
-        for key in (listing_key(action.tier), *marks, key_of(action)):
+        for key in (listing_key(action.tier), *marks, key_of(action), _hang_key(action.tier)):
             if (setback := self.setbacks.get(key)) and setback.is_failure:
                 return setback.error
         return None
@@ -128,21 +139,35 @@ class Mover:
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key[0] not in tiers}
         self.stale |= tiers
 
+    def stop_retrying(self) -> None:
+        self._retries = False
+
     def _plan(self) -> None:
-        copying = {
-            key[0]: s.error for key, s in self.setbacks.items() if key[1].startswith("Copy") and s.is_failure
-        }
+        actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), self._request()).actions
+        self.todo = [action for action in actions if action.tier in self.run.tiers and self._in_scope(action)]
+        current = {*map(key_of, self.todo), *map(listing_key, self.run.tiers)}
+        current |= {_hang_key(action.tier) for action in self.todo}
+        # A refuge that failed drops out of the plan, and must not be chosen again for that.
+        current |= {key for key in self.setbacks if key[2] == self.request.vacate}
+        self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
+        self.is_planned = True
+
+    def _request(self) -> Request:
+        failed = [(key, setback.error) for key, setback in self.setbacks.items() if setback.is_failure]
+        copying = [
+            (tier, error) for (tier, kind, _), error in failed if kind in ("Copy", "CopyMarks", "hang")
+        ]
         request = replace(
             self.request,
             damaged=frozenset(self.damaged),
-            failing=frozenset(copying),
-            full=frozenset(tier for tier, error in copying.items() if isinstance(error, Full)),
+            failing=frozenset(tier for tier, _ in copying),
+            full=frozenset(tier for tier, error in copying if isinstance(error, Full)),
         )
-        actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request).actions
-        self.todo = [action for action in actions if action.tier in self.run.tiers and self._in_scope(action)]
-        current = {*map(key_of, self.todo), *map(listing_key, self.run.tiers)}
-        self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
-        self.is_planned = True
+        memory, *lower = self.run.tiers
+        if request.vacate and all(t in request.failing or listing_key(t) in self.setbacks for t in lower):
+            # With no refuge, memory is a tier whose space has run out, and one held copy goes.
+            return replace(request, full=request.full | {memory}, incoming=(memory, 1))
+        return request
 
     def _dispatch(self, tier: str) -> None:
         if tier in self.stale or (listing_key(tier) in self.setbacks and self._is_due(listing_key(tier))):
@@ -150,14 +175,15 @@ class Mover:
             self.busy[tier] = []
             spawn(partial(self._list, tier, time.monotonic()))
             return
-        if self.inventory[tier].error or not self.is_planned:
+        if self.inventory[tier].error or not self.is_planned or not self._is_due(_hang_key(tier)):
             return
         mine = [action for action in self.todo if action.tier == tier]
         due = [action for action in mine if self._is_due(key_of(action))]
         batch: list[Action] = [action for action in due if not isinstance(action, Copy)]
         if not batch and not any(isinstance(action, CopyMarks) for action in mine):
             copies = [action for action in due if isinstance(action, Copy) and not self._awaits_drain(action)]
-            batch += copies[:1]
+            # One that keeps failing must not keep the others from their first try.
+            batch += sorted(copies, key=lambda copy: not copy.urgent and key_of(copy) in self.setbacks)[:1]
         if batch:
             self.busy[tier] = batch
             spawn(partial(self._act, tier, batch, self.inventory))
@@ -170,7 +196,9 @@ class Mover:
         if not all(self.run.tiers[name].driver.in_memory for name in self.inventory.sources(copy.subject)):
             return False
         same = (other for other in self.todo if isinstance(other, Copy) and other.subject == copy.subject)
-        return not copy.urgent and next((c for c in same if not self.failure_of(c)), copy) is not copy
+        unsound = self._troubled | self._down()
+        earlier = takewhile(lambda other: other is not copy, same)
+        return not copy.urgent and any(c.tier not in unsound and not self.failure_of(c) for c in earlier)
 
     # On a worker's thread
 
@@ -209,26 +237,43 @@ class Mover:
         del self.busy[tier]
         self.inventory = self.inventory.having(tier, after(self.inventory[tier], done, sealed))
         for action in done:
-            self.setbacks.pop(key_of(action), None)
-            self.on_done(action)
-        if any(isinstance(action, Delete) for action in done):
+            self._succeeded(action)
+        if sealed or failed:  # A copy's lease may be in the listing of its source, or in one under way.
+            listing = {name for name, batch in self.busy.items() if not batch} - self._down()
+            self.stale |= listing | {name for name in self.run.tiers if self.inventory[name].leases}
+        if failed:
+            self._failed(*failed)
+
+    def _succeeded(self, action: Action) -> None:
+        tier = action.tier
+        self.setbacks.pop(key_of(action), None)
+        self.setbacks.pop(_hang_key(tier), None)
+        if isinstance(action, Copy):
+            self._troubled.discard(tier)
+        if isinstance(action, Delete):
             self.setbacks = {
                 k: s for k, s in self.setbacks.items() if k[0] != tier or not isinstance(s.error, Full)
             }
-        if sealed:  # Its lease may be in the listing of its source.
-            self.stale |= {name for name in self.run.tiers if self.inventory[name].leases}
-        if not failed:
-            return
-        action, error = failed
+            if self.run.tiers[tier].driver.in_memory and action.for_room:
+                self.request = replace(self.request, vacate=None)
+        self.on_done(action)
+
+    def _failed(self, action: Action, error: Error) -> None:
         if isinstance(error, Missing):
             error = Postponed(str(error))
         if isinstance(error, Corrupt) and isinstance(action, Copy):
             self.damaged[action.subject] = error
         self._set_back(key_of(action), error)
-        working = {name for name in self.run.tiers if not self.inventory[name].error}
-        self.stale |= working if isinstance(error, Postponed) else {tier}
+        if isinstance(action, Copy | CopyMarks) and isinstance(error, TierError):
+            self._troubled.add(action.tier)
+            if isinstance(error, Hung):  # Each of the tier's other actions would take as long to fail.
+                self._set_back(_hang_key(action.tier), error, quietly=True)
+        self.stale |= self.run.tiers.keys() - self._down() if isinstance(error, Postponed) else {action.tier}
 
-    def _set_back(self, key: Key, error: Error) -> None:
+    def _down(self) -> set[str]:
+        return {name for name in self.run.tiers if self.inventory[name].error}
+
+    def _set_back(self, key: Key, error: Error, *, quietly: bool = False) -> None:
         before = self.setbacks.get(key)
         count = before.count + 1 if before else 1
         pause = min(_LONGEST_PAUSE, (0.02 if isinstance(error, Postponed) else 0.5) * 2 ** min(count, 16))
@@ -236,7 +281,7 @@ class Mover:
         self.setbacks[key] = (
             setback if self._retries or not setback.is_failure else replace(setback, retry_at=math.inf)
         )
-        if setback.is_failure and not (before and before.is_failure):
+        if setback.is_failure and not (quietly or (before and before.is_failure)):
             self.on_failure(key, error)
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from tierctl.engine.forks import not_inherited
+from tierctl.engine import forks
 from tierctl.engine.mover_messages import Orders, Report, encode
 from tierctl.engine.run import log
 from tierctl.errors import SaveFailed, Timeout
@@ -32,6 +32,7 @@ class MoverLink:
         self._changed = threading.Condition()
         self._process: subprocess.Popen[bytes] | None = None
         self._deaths = 0
+        self._is_unsent = False
         self.is_stopped = False
 
     def order(self, *, afresh: bool = False, **changes: Any) -> int:
@@ -79,30 +80,34 @@ class MoverLink:
 
     def _start(self) -> None:
         try:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "tierctl.engine.mover_process", str(os.getpid())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
-                start_new_session=True,  # torchrun ends a worker's whole process group.
-            )
+            with forks.postponed:  # Popen itself would wait for a DataLoader worker that got its pipes.
+                process = _launch()
+                orders, reports = (
+                    forks.not_inherited(cast(io.FileIO, pipe)) for pipe in (process.stdin, process.stdout)
+                )
         except OSError as error:
             log.warning("the mover could not be started: %s", error)
             return
-        orders, reports = (not_inherited(cast(io.FileIO, pipe)) for pipe in (process.stdin, process.stdout))
         with suppress(BrokenPipeError):
             orders.write(json.dumps(self._policy.as_data()).encode() + b"\n")
         os.set_blocking(orders.fileno(), False)  # A stopped mover must not stop training.
         self._process, self.report = process, Report()
-        threading.Thread(
+        listener = threading.Thread(
             target=self._listen, args=(process, reports), name="tierctl-mover", daemon=True
-        ).start()
+        )
+        try:
+            listener.start()
+        except RuntimeError as error:  # Python is shutting down, or no address space is left for a stack.
+            log.warning("the mover could not be started: %s", error)
+            self._process = None
+            process.kill()
+            process.communicate()
 
     def _send(self) -> None:
+        """A full pipe takes nothing. The orders are then sent again when the mover next reports."""
         if self._process and self._process.stdin and not self.is_stopped:
             with suppress(BrokenPipeError):
-                self._process.stdin.write(encode(self._orders))
+                self._is_unsent = not self._process.stdin.write(encode(self._orders))
 
     def _listen(self, process: "subprocess.Popen[bytes]", reports: io.FileIO) -> None:
         with io.BufferedReader(reports) as lines:
@@ -126,6 +131,19 @@ class MoverLink:
         with self._changed:
             self.report = report
             self.sealed.update((id, tier) for id, tier in report.sealed)
+            if self._is_unsent:
+                self._send()
             if report.settled:
                 self._deaths = 0
             self._changed.notify_all()
+
+
+def _launch() -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-m", "tierctl.engine.mover_process", str(os.getpid())],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        bufsize=0,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+        start_new_session=True,  # torchrun ends a worker's whole process group.
+    )

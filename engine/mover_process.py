@@ -64,7 +64,8 @@ class Service(logging.Handler):
         self.executor.journal.flush()
         for tier in self.run.tiers.values():
             if tier.driver.in_memory:
-                remove_orphans(tier)
+                with suppress(Error):
+                    remove_orphans(tier)
 
     def obey(self, orders: Orders) -> None:
         if orders.attempt != self.orders.attempt:
@@ -86,10 +87,12 @@ class Service(logging.Handler):
         if not self.orphaned:
             self.orphaned = True
             self.mover.try_again(self.auto)
+            self.mover.stop_retrying()
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.orphaned:
-            print(f"tierctl mover: {record.getMessage()}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # Whoever read the trainer's stderr may have gone with it.
+                print(f"tierctl mover: {record.getMessage()}", file=sys.stderr, flush=True)
         else:
             self._warnings.append(record.getMessage())
 
@@ -98,10 +101,11 @@ class Service(logging.Handler):
             return action.urgent or action.tier in self.auto
         if isinstance(action, CopyMarks):
             return action.tier in (*self.auto, self.run.home.name) or self.orders.vacate is not None
-        if isinstance(action, Delete) and (
-            self._is_replaced() or not (self.orders.generation or action.forced)
-        ):
-            return False
+        if isinstance(action, Delete):
+            # Until it has a generation, a job deletes only to get the memory for its first save.
+            needed = self.orders.vacate and self.run.tiers[action.tier].driver.in_memory
+            if self._is_replaced() or not (self.orders.generation or needed):
+                return False
         return action.tier in self.auto
 
     def _is_replaced(self) -> bool:

@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import cast
 
 from tierctl._native import Device
@@ -33,7 +34,11 @@ class Pool:
     def take(self, size: int) -> Slot | None:
         """A free slot of this size; or None, until the oldest occupant has gone."""
         with self._lock:
-            self._taken = self._free_slot(size, may_add=True)
+            self._taken = None
+            try:
+                self._taken = self._free_slot(size, may_add=True)
+            except Full:  # The last occupant may have left between the look for room and the look for it.
+                self._taken = self._free_slot(size, may_add=True)
             return self._taken
 
     def give_back(self) -> None:
@@ -54,18 +59,15 @@ class Pool:
                 if device:
                     arena.pin(device)
 
-    def oldest_occupant(self) -> str | None:
+    def occupants(self) -> list[str]:
+        """The checkpoints that take up memory, sealed or not, oldest first."""
         ids = [entry.name for entry in self.tier.list_folder() if layout.is_id(entry.name)]
-        return min(filter(self.tier.files, ids), key=lambda id: layout.parse_id(id)[1], default=None)
+        return sorted(filter(self.tier.files, ids), key=lambda id: layout.parse_id(id)[1])
 
     def link(self, slot: Slot, name: str) -> None:
         path = self.tier.locate(name)
-
-        def link() -> None:
-            self._driver.make_folder(os.path.dirname(path))
-            os.link(slot.path, path)
-
-        self.tier.watchdog.call(link)
+        link = partial(os.link, slot.path, path)
+        self.tier.watchdog.call(partial(self._driver.create_in, os.path.dirname(path), link))
 
     def close(self) -> None:
         with self._lock:
@@ -101,8 +103,8 @@ class Pool:
                 return None
         try:
             if slot is None:
-                self._driver.make_folder(self.tier.locate(layout.POOL))
-                self._slots.append(slot := Slot.create(self.tier))
+                slot = self._driver.create_in(self.tier.locate(layout.POOL), partial(Slot.create, self.tier))
+                self._slots.append(slot)
             slot.map(size)
         except OSError as error:
             if slot:
@@ -117,7 +119,7 @@ class Pool:
 
     def _require_occupant(self, size: int, why: str) -> None:
         """Without one that could leave, there will never be room."""
-        if self.oldest_occupant() is None:
+        if not self.occupants():
             raise self._too_small(size, why)
 
     def _too_small(self, size: int, why: str) -> Full:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from tierctl.engine.locate import open_checkpoint_folder, open_run
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run, log
-from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, TierError, Unreachable
+from tierctl.errors import Corrupt, Error, Missing, NewerFormat, NotFound, TierError, Unreachable
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import PolicySource
 from tierctl.tiers import layout
@@ -16,6 +16,12 @@ from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Manifest, Metrics
 
 T = TypeVar("T")
+
+_MOST_SURVEYS = 8
+
+
+class _Outdated(Exception):
+    """A mover has deleted the listed copies, so there are now others, or a newer checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,23 @@ def resume(
     run: Run, inventory: Inventory, name: Name, use: Callable[[Reader], T], source: str | None = None
 ) -> tuple[T, Restored, Manifest]:
     """Calls `use` on the named checkpoint; for "latest", on older ones too until one can be read."""
+    for _ in range(_MOST_SURVEYS - 1):
+        try:
+            return _resume(run, inventory, name, use, source, may_be_outdated=True)
+        except _Outdated:
+            inventory = run.survey()
+    return _resume(run, inventory, name, use, source, may_be_outdated=False)
+
+
+def _resume(
+    run: Run,
+    inventory: Inventory,
+    name: Name,
+    use: Callable[[Reader], T],
+    source: str | None,
+    *,
+    may_be_outdated: bool,
+) -> tuple[T, Restored, Manifest]:
     lineage = Lineage(inventory)
     candidates = [run.find(inventory, name)]
     if is_latest(name):
@@ -63,6 +86,8 @@ def resume(
             with Reader(checkpoint, tiers, mapped=True) as reader:
                 result = use(reader)
         except (Corrupt, TierError) as error:
+            if may_be_outdated and isinstance(error, Missing):
+                raise _Outdated from None
             failures.append(type(error)(str(error)))
             continue
         if is_latest(name):

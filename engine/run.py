@@ -20,6 +20,8 @@ from tierctl.tiers.tier import Tier
 
 log = logging.getLogger("tierctl")
 
+_MEMORY_HEAD_START = 1.0
+
 
 class Run:
     """Opening touches no storage. With `training`, the tiers that training cannot reach stay shut."""
@@ -53,7 +55,13 @@ class Run:
         return survey(self.tiers[tier], self.known_marks)
 
     def start_survey(self) -> dict[str, Future[Listing]]:
-        return {name: spawn(partial(self.listing, name)) for name in self.tiers}
+        """Memory first: a checkpoint that is just leaving it is then seen either there or below."""
+        started = {}
+        for name, tier in self.tiers.items():
+            started[name] = spawn(partial(self.listing, name))
+            if tier.driver.in_memory:
+                wait([started[name]], _MEMORY_HEAD_START)
+        return started
 
     def survey(self, patience: float | None = None) -> Inventory:
         """All tiers at once. One that takes longer than `patience` counts as unreachable."""

@@ -93,9 +93,7 @@ class Saver:
         reason = "the policy has no memory tier"
         if self._pool:
             try:
-                while (slot := self._pool.take(size)) is None:
-                    self._vacate(self._pool, step)
-                return slot
+                return self._pool.take(size) or self._wait_for_slot(self._pool, step, size)
             except TierError as error:
                 if not self._lower:
                     raise
@@ -107,20 +105,31 @@ class Saver:
             )
         return None
 
-    def _vacate(self, pool: Pool, step: int) -> None:
-        """Wait until the oldest checkpoint in memory is safe below, and gone."""
-        occupant = pool.oldest_occupant()
-        if occupant is None:
-            return
-        serial = self._mover.order(vacate=occupant, afresh=True)
+    def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
+        while True:
+            occupants = pool.occupants()  # First, so that one which leaves now does not drive out another.
+            if slot := pool.take(size):
+                return slot
+            if occupants:
+                self._vacate(pool, occupants, step)
+
+    def _vacate(self, pool: Pool, occupants: list[str], step: int) -> None:
+        """Wait until a checkpoint has left memory: the oldest, once it is safe below."""
+        start = self._job.start
+        generation = list(start.generation) if start else None
+        serial = self._mover.order(
+            vacate=occupants[0], generation=generation, landed=pool.tier.name, incoming=None
+        )
 
         def over(report: Report) -> bool:
-            if pool.oldest_occupant() != occupant:
+            if generation and report.replaced == generation:
+                raise self._job.replaced()
+            if not set(occupants) <= set(pool.occupants()):
                 return True
             if not self._lower and report.settled and report.serial >= serial:
                 raise Full(
                     f'tier "{pool.tier.name}" has no room for step {step}, and no other tier could take '
-                    f"{occupant}; raise its capacity, keep fewer checkpoints, or add a tier"
+                    f"{occupants[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
                 )
             return False
 
@@ -239,7 +248,7 @@ def _sealed_nowhere_on_failure(step: int, land: Callable[[], Landed]) -> Landed:
         return land()
     except Exception as error:
         kind = Refused if isinstance(error, Refused) else SaveFailed
-        message = f"step {step} was sealed on no tier: {error or type(error).__name__}"
+        message = f"step {step} was sealed on no tier: {str(error) or type(error).__name__}"
     del land
     log.warning("%s", message)
     raise kind(message)

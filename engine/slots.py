@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from tierctl._native import Arena
-from tierctl.engine.forks import not_inherited
+from tierctl.engine import forks
 from tierctl.tiers import layout
 from tierctl.tiers.tier import Tier
 
@@ -23,7 +23,8 @@ class Slot:
         self.path = path
         self.arena: Arena | None = None
         flags = os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT | os.O_EXCL if create else 0)
-        self._file = not_inherited(io.FileIO(os.open(path, flags, 0o600), "r+"))
+        with forks.postponed:
+            self._file = forks.not_inherited(io.FileIO(os.open(path, flags, 0o600), "r+"))
         try:
             fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _WHOLE_FILE_FOR_WRITING)
         except OSError:
@@ -32,7 +33,12 @@ class Slot:
 
     @classmethod
     def create(cls, tier: Tier) -> "Slot":
-        return cls(os.path.join(tier.locate(layout.POOL), f"slot-{secrets.token_hex(4)}"), create=True)
+        while True:  # Until it is locked, another process can take a new file for an orphan.
+            path = os.path.join(tier.locate(layout.POOL), f"slot-{secrets.token_hex(4)}")
+            with suppress(BlockingIOError):
+                if not (slot := cls(path, create=True)).is_lost:
+                    return slot
+                slot.discard()
 
     @property
     def size(self) -> int:

@@ -25,6 +25,8 @@ LIFETIME = 600.0
 
 _NAME = re.compile(r"(.+)_(read|move|write|delete|hold)_([0-9]{1,12})_([0-9a-f]+-[0-9]{1,9})_([0-9a-f]+)")
 
+_disowned: set[str] = set()
+
 
 def node_name() -> str:
     return os.environ.get("TIERCTL_NODE") or socket.gethostname()
@@ -86,4 +88,8 @@ class Lease:
 
     def is_live(self, now: float) -> bool:
         running = None if self.purpose == "hold" else is_running(self.process)
-        return now < self.expires and running is not False
+        return now < self.expires and running is not False and self.token not in _disowned
+
+    def disown(self) -> None:
+        """For a lease whose file could not be removed: at least this process will not wait for it."""
+        _disowned.add(self.token)

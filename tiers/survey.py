@@ -9,6 +9,7 @@ from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, TierErr
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Listing
 from tierctl.tiers.leases import Lease
+from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark
 from tierctl.tiers.threads import for_each
 from tierctl.tiers.tier import Tier
@@ -17,15 +18,14 @@ T = TypeVar("T")
 
 # A client of a shared file system can miss another's manifest for a minute or more.
 _UNCLAIMED_FOR = 3600.0
+_MOST_LOOKS = 5
 
 
 def survey(tier: Tier, known_marks: MutableMapping[str, Mark]) -> Listing:
     """Never raises: a failure is in the listing. Marks never change, so each is read only once."""
     try:
-        folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
-        ids = [name for name in folders if layout.is_id(name)]
-        leases = tier.leases() if layout.LEASES in folders else []
-        copies, unreadable = _read_all(tier, ids, tier.manifest)
+        folders, leases, copies, unreadable = _look(tier)
+        ids = filter(layout.is_id, folders)
 
         # Marks are written before the manifest that needs them, and so are listed after it.
         names = tier.mark_names() if folders else []
@@ -51,6 +51,24 @@ def survey(tier: Tier, known_marks: MutableMapping[str, Mark]) -> Listing:
         )  # fmt: skip
     except TierError as error:
         return Listing(error=error)
+
+
+def _look(tier: Tier) -> tuple[list[str], list[Lease], dict[str, Manifest], dict[str, Error]]:
+    """A folder without a manifest may have just been deleted in favour of one that the look missed."""
+    copies: dict[str, Manifest] = {}
+    unreadable: dict[str, Error] = {}
+    unsealed: set[str] = set()
+    for _ in range(_MOST_LOOKS):
+        folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
+        leases = tier.leases() if layout.LEASES in folders else []
+        ids = [id for id in filter(layout.is_id, folders) if id not in copies and id not in unreadable]
+        good, bad = _read_all(tier, ids, tier.manifest)
+        copies |= good
+        unreadable |= bad
+        before, unsealed = unsealed, {*ids} - {*good, *bad}
+        if unsealed <= before:
+            break
+    return folders, leases, copies, unreadable
 
 
 def _read_all(

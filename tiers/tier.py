@@ -1,17 +1,16 @@
 """One run's folder on one tier: copies, marks and leases on top of a driver's bytes."""
 
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager
 from functools import partial
 
-from tierctl.errors import Corrupt, Missing, TierError
+from tierctl.errors import Corrupt, Missing
 from tierctl.tiers import document, layout
 from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.driver import Driver, Entry, Space, Stream
+from tierctl.tiers.holding import holding
 from tierctl.tiers.leases import LIFETIME, Lease, Purpose, new_token
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
@@ -139,37 +138,10 @@ class Tier:
 
     @contextmanager
     def leased(self, checkpoint: str, purpose: Purpose, token: str | None = None) -> Iterator[list[Lease]]:
-        """Hold and renew a lease. Gives the live leases that others have on the same copy.
-
-        A failed write or deletion leaves its lease behind, expired, which tells a later pass that
-        the unsealed files are nobody's.
-        """
+        """Hold and renew a lease. Gives the live leases that others have on the same copy."""
         held = Lease(checkpoint, purpose, int(time.time() + LIFETIME), token=token or new_token())
-        self.add_lease(held)
-        released = threading.Event()
-
-        def renew() -> None:
-            nonlocal held
-            while not released.wait(LIFETIME / 5):
-                with suppress(TierError):
-                    old, new = held, replace(held, expires=int(time.time() + LIFETIME))
-                    self.add_lease(new)
-                    held = new
-                    self.remove_lease(old)
-
-        with suppress(RuntimeError):  # No thread can start while Python shuts down.
-            threading.Thread(target=renew, name="tierctl-lease", daemon=True).start()
-        try:
+        with holding(held, self.add_lease, self.remove_lease):
             yield self._rivals(held)
-        except BaseException:
-            if purpose in ("write", "delete"):
-                with suppress(TierError):
-                    self.add_lease(replace(held, expires=0))
-            raise
-        finally:
-            released.set()
-            with suppress(TierError):  # It expires by itself.
-                self.remove_lease(held)
 
     @contextmanager
     def writing(self, checkpoint: str) -> Iterator[None]:

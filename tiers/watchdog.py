@@ -15,6 +15,10 @@ from tierctl.tiers.threads import spawn
 R = TypeVar("R")
 
 
+class Hung(Unreachable):
+    """A call reached its deadline, so the next one to that tier is likely to wait as long."""
+
+
 class _SourceFailed(BaseException):
     """Carries the failure of a stream's source past the driver, which must not take it for its own."""
 
@@ -70,7 +74,7 @@ class Watchdog:
             while (left := last_alive() + self._timeout - time.monotonic()) > 0:
                 if wait([future], min(left, self._timeout)).done:
                     return future.result()
-            raise Unreachable(f"no answer for {self._timeout:g} s")
+            raise Hung(f"no answer for {self._timeout:g} s")
         except TierError as error:
             raise type(error)(f'tier "{self._tier}": {error}') from error
         except (Error, MemoryError):

@@ -66,23 +66,26 @@ class DirectFile:
             self._cached.close()
 
     def _move_directly(self, move: Callable[[int, memoryview, int], int], view: memoryview, at: int) -> int:
-        if not self._try_direct or len(view) < CHUNK or at % PAGE:
+        if len(view) < CHUNK or at % PAGE or not (direct := self._direct_file()):
             return 0
         try:
-            return move(self._direct_fd(), view[: len(view) // PAGE * PAGE], at)
+            return move(direct.fileno(), view[: len(view) // PAGE * PAGE], at)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):
                 raise
             self._try_direct = False
             return 0
 
-    def _direct_fd(self) -> int:
+    def _direct_file(self) -> io.FileIO | None:
         with self._lock:
-            if self._direct is None:
+            if self._try_direct and self._direct is None:
                 # By descriptor, since the name may have been deleted or replaced meanwhile.
                 flags = os.O_DIRECT | (os.O_RDONLY if self._access == "r" else os.O_WRONLY)
-                self._direct = io.FileIO(os.open(f"/proc/self/fd/{self.fileno()}", flags), self._access)
-            return self._direct.fileno()
+                try:
+                    self._direct = io.FileIO(os.open(f"/proc/self/fd/{self.fileno()}", flags), self._access)
+                except OSError:  # Whatever the reason, the file is open the ordinary way.
+                    self._try_direct = False
+            return self._direct if self._try_direct else None
 
     def __del__(self) -> None:
         if hasattr(self, "_direct") and self._access == "r":

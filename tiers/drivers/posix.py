@@ -4,9 +4,10 @@ import errno
 import fcntl
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, TypeVar
 
 from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import BLOCK
@@ -16,6 +17,9 @@ from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
 from tierctl.tiers.layout import temporary_name
 from tierctl.tiers.threads import for_each
 
+T = TypeVar("T")
+
+_FOLDER_ATTEMPTS = 8
 _ERRORS: dict[int | None, type[TierError]] = {
     errno.ENOENT: Missing,
     errno.ENOSPC: Full,
@@ -67,10 +71,9 @@ class PosixDriver(Driver):
     def write(self, name: str, stream: Stream) -> None:
         with self._accessing(name) as path:
             folder = os.path.dirname(path)
-            self.make_folder(folder)
             temporary = os.path.join(folder, temporary_name())
             try:
-                self._fill(temporary, stream)
+                self._fill(self.create_in(folder, partial(self._create, temporary, stream)), stream)
                 os.rename(temporary, path)
             except BaseException:
                 with suppress(OSError):
@@ -101,6 +104,15 @@ class PosixDriver(Driver):
         total = found.f_blocks * found.f_frsize
         return Space(found.f_bavail * found.f_frsize, total) if total else None
 
+    def create_in(self, folder: str, create: Callable[[], T]) -> T:
+        """Makes the folder first, and again if another process tidies it away while it is empty."""
+        for _ in range(_FOLDER_ATTEMPTS - 1):
+            with suppress(FileNotFoundError):
+                self.make_folder(folder)
+                return create()
+        self.make_folder(folder)
+        return create()
+
     def make_folder(self, folder: str) -> None:
         if os.path.isdir(folder):
             return
@@ -120,8 +132,7 @@ class PosixDriver(Driver):
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         return DirectFile(path, flags, 0o600 if self.per_node else 0o666, direct=self.direct)
 
-    def _fill(self, path: str, stream: Stream) -> None:
-        file = self._create(path, stream)
+    def _fill(self, file: DirectFile, stream: Stream) -> None:
         size = 0
 
         def placed() -> Iterator[tuple[int, memoryview]]:
