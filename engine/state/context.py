@@ -12,6 +12,9 @@ from tierctl.errors import Mismatch
 Build = Callable[[], Any]
 """Called once the tensors are read: loads what must be loaded, and gives the restored value."""
 
+Load = Callable[[Any], object]
+"""Hands an object its restored state."""
+
 ABSENT: Any = object()
 """In place of a live value, where the state has none."""
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
 
 from tierctl.engine.state import converters
 from tierctl.engine.state.context import (
@@ -23,7 +22,18 @@ from tierctl.engine.state.objects import match_new_generator, match_object
 from tierctl.engine.state.part import Stored
 from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.targets import Targets
-from tierctl.engine.state.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, as_stateful, join, tag_of
+from tierctl.engine.state.tree import (
+    MAPPINGS,
+    OBJECTS,
+    SCALARS,
+    SEQUENCES,
+    TENSORS,
+    Node,
+    as_stateful,
+    is_trainable,
+    join,
+    tag_of,
+)
 from tierctl.engine.state.values import match_array, match_converted, match_tensor
 from tierctl.errors import Mismatch
 
@@ -36,6 +46,8 @@ class Matcher:
         self.targets = targets
         self.selection = selection
         self.has_accelerator_tensors = not all(stored.on_host for stored in table)
+        self.arrays: dict[object, Build] = {}
+        """Those matched so far, so that one that was saved twice comes back as one."""
         self._reused: set[int] = set()
         self._last: list[Build] = []
 
@@ -67,6 +79,8 @@ class Matcher:
         return build
 
     def match(self, node: Node, live: Any, path: str, context: Context) -> Build:
+        if type(node) in SCALARS and (live is ABSENT or type(live) in SCALARS):
+            return constant(node)
         tag = tag_of(node)
         if tag in TENSORS and (live is ABSENT or isinstance(live, Tensor)):
             return match_tensor(self, node, live, path, context)
@@ -165,7 +179,7 @@ class Matcher:
 
     def _sequence(self, node: Node, live: list[Any] | tuple[Any, ...], path: str, context: Context) -> Build:
         tag, nodes = node
-        if not live and self.selection.is_everything and not any(map(tag_of, nodes)):
+        if self.selection.is_everything and {*map(type, nodes), *map(type, live)} <= SCALARS:
             items = constant(nodes)  # A long list of numbers needs no walk.
         else:
             items = _in_order(self.children(dict(enumerate(nodes)), dict(enumerate(live)), path, context))
@@ -213,6 +227,4 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 def _is_in_use(value: Any) -> bool:
     """Whether training would go on with it, unrestored, if the state merely dropped it."""
-    if isinstance(value, Tensor):
-        return isinstance(value, Parameter) or (value.requires_grad and value.is_leaf)
-    return as_stateful(value) is not None
+    return is_trainable(value) if isinstance(value, Tensor) else as_stateful(value) is not None

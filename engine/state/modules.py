@@ -3,16 +3,20 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from tierctl.engine.state import packed
 from tierctl.engine.state.context import (
+    ABSENT,
     LENIENT,
     STRICT,
     Build,
+    Load,
     blaming,
     built,
     constant,
@@ -31,9 +35,23 @@ if TYPE_CHECKING:
 
 # What torch.compile, DDP and activation checkpointing add to a key.
 _WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
+# The ways in which a module can take a hand in its own saving and loading.
+_METHODS = (
+    "state_dict",
+    "load_state_dict",
+    "_save_to_state_dict",
+    "_load_from_state_dict",
+    "set_extra_state",
+)
+_HOOKS = (
+    "_state_dict_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
 
 
-def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> Build:
+def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> tuple[Build, Load]:
     with blaming(f"{path} cannot show its state"):
         live = module.state_dict()
     as_saved = matcher.entries(node)
@@ -61,11 +79,13 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> B
         state._metadata = metadata or getattr(live, "_metadata", None)
         return state
 
-    return build
+    return build, partial(_load, module, live)
 
 
-def load_module(module: Module, state: Mapping[str, Any]) -> None:
+def _load(module: Module, live: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     """The keys are those of its own `state_dict`, which may leave out frozen weights on purpose."""
+    if all(state[key] is value for key, value in live.items()) and _loads_by_copying(module):
+        return  # All is in place, and `load_state_dict` takes time by the square of the number of layers.
     for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
         if name in state:
             packed.make_room(tensor, state[name])
@@ -75,9 +95,21 @@ def load_module(module: Module, state: Mapping[str, Any]) -> None:
         raise KeyError(f"it does not load {some(unexpected)}")
 
 
+def _loads_by_copying(module: Module) -> bool:
+    parts = list(module.modules())
+    kinds = set(map(type, parts))
+    if any(getattr(kind, name) is not getattr(Module, name) for kind in kinds for name in _METHODS):
+        return False
+    return all(own.keys().isdisjoint(_METHODS) and not any(map(own.get, _HOOKS)) for own in map(vars, parts))
+
+
 def _match_entry(matcher: "Matcher", node: Node, live: Any, path: str) -> Build:
     if not isinstance(live, Tensor) or is_registered(type(live)):
         return matcher.match(node, live, path, LENIENT)
+    if tag_of(node) in TENSORS and is_lazy(live):  # A lazy module takes its shapes from what it loads.
+        if (saved := matcher.table[node[1]].dtype) != live.dtype:
+            raise Mismatch(f"{path} is {saved} in the checkpoint and {live.dtype} here")
+        return matcher.match(node, ABSENT, path, LENIENT)
     if tag_of(node) in TENSORS:
         return matcher.match(node, live, path, STRICT)
     if tag_of(node) != "custom" or node[1] != packed.PACKED.name:

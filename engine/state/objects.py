@@ -1,6 +1,5 @@
 """Matches saved state with live objects, which load it themselves."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tierctl.engine.state.context import ABSENT, LENIENT, Build, Context, blaming, constant, how_to_skip
-from tierctl.engine.state.modules import load_module, match_module
+from tierctl.engine.state.context import ABSENT, LENIENT, Build, Context, Load, blaming, constant, how_to_skip
+from tierctl.engine.state.modules import match_module
 from tierctl.engine.state.optimizers import load_optimizer, match_optimizer
 from tierctl.engine.state.rng import RNG, Generator, new_generator
 from tierctl.engine.state.tree import MAPPINGS, OBJECTS, Node, as_stateful, state_of, tag_of
@@ -24,9 +23,9 @@ def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     if not _can_load(stateful, node):
         kind = stateful.kind if isinstance(stateful, Generator) else type(live).__name__
         raise Mismatch(f"{path} is a {kind} here, but not in the checkpoint; {how_to_skip([path])}")
-    load: Callable[[Any], object]
+    load: Load
     if isinstance(live, Module):
-        state, load = match_module(matcher, state_of(node), live, path), partial(load_module, live)
+        state, load = match_module(matcher, state_of(node), live, path)
     elif isinstance(live, Optimizer):
         state, load = match_optimizer(matcher, node, live, path), partial(load_optimizer, live)
     else:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from tierctl.engine.state.context import LENIENT, Build, blaming, built, how_to_skip
+from tierctl.engine.state.context import LENIENT, Build, Context, blaming, built, how_to_skip
 from tierctl.engine.state.fence import innermost
 from tierctl.engine.state.tree import Node, parameters_of, state_of, tag_of
 from tierctl.errors import Mismatch
@@ -65,7 +66,7 @@ def _why_unfit(
         return None
     _, _, shapes, kind = node
     for index, (shape, parameter) in enumerate(zip(shapes, parameters_of(optimizer), strict=False)):
-        if shape != list(parameter.shape):
+        if shape is not None and not is_lazy(parameter) and shape != list(parameter.shape):
             return (
                 f"has parameter {index} of shape {shape} in the checkpoint and {list(parameter.shape)} here"
             )
@@ -80,7 +81,7 @@ def _match_state(
     matcher: "Matcher", node: Node, live: Any, path: str, parameter: Tensor, counts_on_device: bool
 ) -> Build:
     """The state of one parameter."""
-    beside = replace(LENIENT, device=parameter.device, like=parameter)
+    beside = Context(owned=False, strict=False, device=parameter.device, like=parameter)
     if tag_of(node) != "dict" or counts_on_device:
         return matcher.match(node, live, path, beside)
 

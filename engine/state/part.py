@@ -1,19 +1,21 @@
 """Lays tensors out as one safetensors file, and reads that layout back from a record."""
 
-import json
 import math
 from collections.abc import Sequence
+from functools import cache
+from json.encoder import encode_basestring_ascii as quoted
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.converters import dtype_name, torch_dtype
 from tierctl.errors import Corrupt, Mismatch
 from tierctl.tiers.blocks import PAGE
 
 # Other dtypes are stored as bytes; the record has the real one.
-SAFETENSORS_DTYPES = {
+_SAFETENSORS_DTYPES = {
     "bool": "BOOL", "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
@@ -27,7 +29,7 @@ class Outline(NamedTuple):
 
     paths: list[str]
     dtypes: list[torch.dtype]
-    shapes: Sequence[Sequence[int]]
+    shapes: Sequence[tuple[int, ...]]
     devices: list[torch.device | None]
     """None for the host."""
     ties: dict[int, int]
@@ -37,44 +39,62 @@ class Outline(NamedTuple):
 class Layout:
     """Wider elements come first, so that each tensor is aligned although the format allows no gaps."""
 
+    @collector_paused()
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
         paths, dtypes, shapes, devices, ties = outline
-        stored = sorted((i for i in range(len(paths)) if i not in ties), key=lambda i: -dtypes[i].itemsize)
-        sizes = [math.prod(shapes[i]) * dtypes[i].itemsize for i in stored]
-        entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        starts, names, at = [], [], 0
-        for index, size in zip(stored, sizes, strict=True):
-            name = paths[index].encode(errors="replace").decode()
-            while name in entries:
-                name += "'"
-            code = SAFETENSORS_DTYPES.get(dtype_name(dtypes[index]))
-            shape = list(shapes[index]) if code else [size]
-            entries[name] = {"dtype": code or "U8", "shape": shape, "data_offsets": [at, at + size]}
-            starts.append(at)
-            names.append(name)
-            at += size
+        widths = [-dtype.itemsize for dtype in dtypes]
+        stored = sorted((i for i in range(len(paths)) if i not in ties), key=widths.__getitem__)
+        names = _unique_names([paths[index] for index in stored])
+        form_of = cache(_form)  # However many tensors a model has, it has few shapes.
+        forms = [form_of(dtypes[index], shapes[index]) for index in stored]
 
-        self.header = safetensors_header(entries)
-        self.size = len(self.header) + at
         self.order = np.array(stored, np.int64)
         """The indices of the stored tensors, in the order of the file, as are `offsets` and `sizes`."""
-        self.offsets = np.array(starts, np.int64) + len(self.header)
-        self.sizes = np.array(sizes, np.int64)
+        self.sizes = np.array([form.size for form in forms], np.int64)
+        starts = np.cumsum(self.sizes) - self.sizes
+        self.header = _header(names, forms, starts.tolist())
+        self.offsets = starts + len(self.header)
+        self.size = len(self.header) + int(self.sizes.sum())
         self.table: list[Any] = [ties.get(index) for index in range(len(paths))]
-        """For the record: each tensor as the fields of `Stored`, or the index of its tie."""
-        for index, name, offset in zip(stored, names, self.offsets.tolist(), strict=True):
-            self.table[index] = (
-                name,
-                dtype_name(dtypes[index]),
-                tuple(shapes[index]),
-                offset,
-                devices[index] is None,
-            )
+        """For the record: each tensor's name, dtype, shape, offset and whether it lay on the host.
+
+        A tied one is the index of its tie instead.
+        """
+        for index, name, form, offset in zip(stored, names, forms, self.offsets.tolist(), strict=True):
+            self.table[index] = name, form.dtype, form.shape, offset, devices[index] is None
 
 
-def safetensors_header(entries: dict[str, Any]) -> bytes:
-    text = json.dumps(entries, separators=(",", ":")).encode()
+class _Form(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    in_header: str
+
+
+def _form(dtype: torch.dtype, shape: tuple[int, ...]) -> _Form:
+    name, size = dtype_name(dtype), math.prod(shape) * dtype.itemsize
+    code, extents = (_SAFETENSORS_DTYPES[name], shape) if name in _SAFETENSORS_DTYPES else ("U8", (size,))
+    return _Form(name, tuple(shape), size, f'"dtype":"{code}","shape":[{",".join(map(str, extents))}]')
+
+
+def _unique_names(paths: list[str]) -> list[str]:
+    """Paths can coincide, as those of the keys 1 and "1" do, and need not be valid Unicode."""
+    taken = {"__metadata__": None}
+    for path in paths:
+        name = path if path.isascii() else path.encode(errors="replace").decode()
+        while name in taken:
+            name += f"#{len(taken)}"
+        taken[name] = None
+    return list(taken)[1:]
+
+
+def _header(names: list[str], forms: list[_Form], starts: list[int]) -> bytes:
+    entries = [
+        f',{quoted(name)}:{{{form.in_header},"data_offsets":[{start},{start + form.size}]}}'
+        for name, form, start in zip(names, forms, starts, strict=True)
+    ]
+    text = ('{"__metadata__":{"format":"pt"}' + "".join(entries) + "}").encode()
     text += b" " * (-(8 + len(text)) % PAGE)
     return len(text).to_bytes(8, "little") + text
 
@@ -83,35 +103,35 @@ class Stored(NamedTuple):
     """One tensor in a part. Tied tensors are the same Stored."""
 
     name: str
-    dtype_name: str
+    dtype: torch.dtype
     shape: tuple[int, ...]
     offset: int
+    size: int
     on_host: bool
-
-    @property
-    def dtype(self) -> torch.dtype:
-        try:
-            return torch_dtype(self.dtype_name)
-        except LookupError as error:
-            raise Mismatch(f"{self.name}: {error}") from None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def read_table(table: list[Any], file_size: int) -> list[Stored]:
     """No entry can reach outside the file, or make a reader allocate more than the file holds."""
     found: list[Stored] = []
-    total = 0
+    measure, total = cache(_measure), 0
     for entry in table:
         if type(entry) is int:
             found.append(found[entry])
             continue
         name, dtype, shape, offset, on_host = entry
-        stored = Stored(name, dtype, tuple(shape), offset, on_host)
-        whole = all(type(number) is int and 0 <= number < 1 << 62 for number in (offset, *shape))
-        if not whole or offset + stored.size > file_size or (total := total + stored.size) > file_size:
+        dtype, shape, size = measure(dtype, *shape)
+        total += size
+        if type(offset) is not int or not 0 <= offset <= file_size - size or total > file_size:
             raise Corrupt(f"the record puts {name} outside its file")
-        found.append(stored)
+        found.append(Stored(name, dtype, shape, offset, size, on_host))
     return found
+
+
+def _measure(name: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int]:
+    if not all(type(extent) is int and 0 <= extent < 1 << 62 for extent in shape):
+        raise Corrupt(f"the record gives a tensor the shape {list(shape)}")
+    try:
+        dtype = torch_dtype(name)
+    except LookupError as error:
+        raise Mismatch(f"the checkpoint cannot be read: {error}; upgrade torch") from None
+    return dtype, shape, math.prod(shape) * dtype.itemsize

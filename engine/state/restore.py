@@ -8,6 +8,7 @@ import torch
 
 from tierctl._native import CHUNK
 from tierctl.engine.reader import Reader
+from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.context import Build
 from tierctl.engine.state.matching import Matcher
 from tierctl.engine.state.part import read_table
@@ -39,15 +40,17 @@ def _restore(
         raise UsageError(
             f'step {checkpoint.step} is another tool\'s folder; get it with "tierctl restore --to DIR"'
         )
-    record, targets = reader.record(0), Targets(on_host=on_host)
-    try:
-        (file,) = record.files
-        build = match(
-            Matcher(read_table(record.state["tensors"], file.size), targets, selection), record.state["tree"]
-        )
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
-        raise Corrupt(f"the record of step {checkpoint.step} makes no sense: {error!r}") from error
-    _read(reader, file, targets.place())
+    data = reader.record_bytes(0)
+    with collector_paused():
+        record, targets = reader.parse_record(0, data), Targets(on_host=on_host)
+        try:
+            (file,) = record.files
+            table = read_table(record.state["tensors"], file.size)
+            build = match(Matcher(table, targets, selection), record.state["tree"])
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise Corrupt(f"the record of step {checkpoint.step} makes no sense: {error!r}") from error
+        placement = targets.place()
+    _read(reader, file, placement)
     return build()
 
 

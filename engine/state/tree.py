@@ -3,6 +3,7 @@
 A node is None, a bool, a number or a string, or else a list whose first item says what it is:
 
     ["tensor", index]                 ["parameter", index, requires_grad]
+    ["trainable", index]              a tensor that collects gradients without being a Parameter
     ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
     ["list", nodes]                   ["tuple", nodes]
     ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
@@ -21,7 +22,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, strided
+from torch.nn.parameter import Parameter, is_lazy
 
+from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.converters import Converter, converter_for, describe_dtype, is_registered
 from tierctl.engine.state.packed import PACKED
 from tierctl.engine.state.rng import Generator, adapt_generator
@@ -29,14 +32,15 @@ from tierctl.errors import Unsupported, UsageError
 
 Node = Any
 
-TENSORS = ("tensor", "parameter")
+TENSORS = ("tensor", "parameter", "trainable")
 SEQUENCES = ("list", "tuple")
 MAPPINGS = ("dict", "ordered")
 OBJECTS = ("object", "optimizer", "generator")
 
 MAX_DEPTH = 100
 _AS_IS = frozenset({str, bool, type(None)})
-_BUILT_IN = _AS_IS | {int, float, list, tuple, dict}
+SCALARS = _AS_IS | {int, float}
+_BUILT_IN = SCALARS | {list, tuple, dict}
 _LARGEST_INT = 1 << 256
 
 
@@ -76,6 +80,16 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is strided and not tensor.is_quantized and not tensor.is_nested
 
 
+def is_trainable(tensor: Tensor) -> bool:
+    """Whether an optimizer may hold on to this very object."""
+    return isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Not on the meta device, nor after its storage was freed: its address is then its mere offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
@@ -92,6 +106,7 @@ def require_mapping(state: object) -> None:
 class Flattened:
     """The tree shares nothing that could change with the state; the tensors are the state's own."""
 
+    @collector_paused()
     def __init__(self, state: Mapping[Any, Any]) -> None:
         require_mapping(state)
         self.tensors: list[Tensor] = []
@@ -100,13 +115,9 @@ class Flattened:
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
-        kind = type(value)
-        if (
-            kind in _AS_IS
-            or (kind is int and abs(value) < _LARGEST_INT)
-            or (kind is float and math.isfinite(value))
-        ):
+        if _is_json(value):
             return value
+        kind = type(value)
         if depth > MAX_DEPTH:
             raise Unsupported(f"{path[:120]}... is nested over {MAX_DEPTH} deep; does it contain itself?")
         if kind is dict:
@@ -144,15 +155,12 @@ class Flattened:
         prefix = f"{path}." if path else ""
         tensors, paths, nodes = self.tensors, self.paths, list[Node]()
         for key, value in items:
-            if (
-                type(value) is Tensor
-                and value.layout is strided
-                and not (value.is_quantized or value.is_nested)
-            ):
-                nodes.append(("tensor", len(tensors)))
+            kind = type(value)
+            if (kind is Tensor or kind is Parameter) and is_dense(value):
+                nodes.append(_tensor_node(value, len(tensors)))
                 tensors.append(value)
                 paths.append(f"{prefix}{key}")
-            elif type(value) is int and -_LARGEST_INT < value < _LARGEST_INT:
+            elif _is_json(value):
                 nodes.append(value)
             else:
                 nodes.append(self._node(value, f"{prefix}{key}", depth + 1))
@@ -175,7 +183,7 @@ class Flattened:
 
     def _tensor(self, tensor: Tensor, path: str, depth: int) -> Node:
         kind = type(tensor)
-        if torch.nn.parameter.is_lazy(tensor):
+        if is_lazy(tensor):
             raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise Unsupported(
@@ -183,12 +191,7 @@ class Flattened:
             )
         if not is_dense(tensor):
             return self._converted(PACKED, tensor, path, depth)
-        index = self._add(tensor.detach().as_subclass(Tensor), path)
-        return (
-            ("parameter", index, tensor.requires_grad)
-            if isinstance(tensor, torch.nn.Parameter)
-            else ("tensor", index)
-        )
+        return _tensor_node(tensor, self._add(tensor.detach().as_subclass(Tensor), path))
 
     def _array(self, array: np.ndarray[Any, Any], path: str, depth: int) -> Node:
         try:
@@ -199,13 +202,17 @@ class Flattened:
         return "array", index, self._node(dtype, path, depth + 1), array.shape
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
-        node = self._node(stateful.state_dict(), path, depth + 1)
+        try:
+            state = stateful.state_dict()
+        except Exception as error:
+            raise Unsupported(f"{path} cannot show its state: {type(error).__name__}: {error}") from error
+        node = self._node(state, path, depth + 1)
         if isinstance(stateful, Generator):
             return "generator", node, stateful.kind
         if not isinstance(stateful, torch.optim.Optimizer):
             return "object", node
         self.optimizers.append(stateful)
-        shapes = [parameter.shape for parameter in parameters_of(stateful)]
+        shapes = [None if is_lazy(parameter) else parameter.shape for parameter in parameters_of(stateful)]
         return "optimizer", node, shapes, type(stateful).__name__
 
     def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
@@ -214,6 +221,19 @@ class Flattened:
         except Exception as error:
             raise Unsupported(f"{path} cannot be saved: {error}") from error
         return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
+
+
+def _is_json(value: Any) -> bool:
+    kind = type(value)
+    if kind is int:
+        return bool(abs(value) < _LARGEST_INT)
+    return kind in _AS_IS or (kind is float and math.isfinite(value))
+
+
+def _tensor_node(tensor: Tensor, index: int) -> Node:
+    if type(tensor) is not Tensor and isinstance(tensor, Parameter):
+        return "parameter", index, tensor.requires_grad
+    return "trainable" if tensor.requires_grad and tensor.is_leaf else "tensor", index
 
 
 def array_bytes(array: np.ndarray[Any, Any]) -> Tensor:

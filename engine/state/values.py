@@ -3,11 +3,13 @@
 import math
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from tierctl.engine.state import converters, packed
 from tierctl.engine.state.context import ABSENT, Build, Context, blaming, constant
@@ -29,7 +31,8 @@ def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     tensor = targets.provide(stored, None if live is ABSENT else live, device, context.like)
     if node[0] == "tensor":
         return tensor
-    return lambda: targets.as_parameter(tensor(), requires_grad=node[2])
+    kind, requires_grad = (Parameter, node[2]) if node[0] == "parameter" else (Tensor, True)
+    return lambda: targets.as_trainable(tensor(), kind, requires_grad=requires_grad)
 
 
 def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> Build:
@@ -40,15 +43,20 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
         raise ValueError(f"the array {stored.name} is not as large as its bytes")
     fits = isinstance(live, np.ndarray) and (live.dtype, live.shape) == (dtype, shape)
     fits = fits and live.flags.writeable and matcher.may_reuse(live, context)
+    tie = id(stored), dtype, shape
+    if not fits and tie in matcher.arrays:
+        return matcher.arrays[tie]
     in_place = array_bytes(live) if fits and live.flags.c_contiguous else None
     data = matcher.targets.provide(stored, in_place, torch.device("cpu"))
 
+    @cache
     def build() -> Any:
         array = data().numpy().view(dtype).reshape(shape) if stored.size else np.empty(shape, dtype)
         if fits and data() is not in_place:
             live[...] = array
         return live if fits else array
 
+    matcher.arrays.setdefault(tie, build)
     return build
 
 
