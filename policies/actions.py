@@ -16,7 +16,7 @@ class Copy:
     urgent: bool = False
     """A save is waiting for it, so the mover makes it whatever the tier's `promote`."""
     obstacle: str | None = None
-    """Why it cannot be made: there is no room."""
+    """Why it cannot be made as things stand: there is no room."""
 
     @property
     def subject(self) -> str:
@@ -58,7 +58,7 @@ Action = Copy | Delete | Sweep | CopyMarks
 @dataclass(frozen=True)
 class Plan:
     actions: list[Action]
-    """For each tier, in the order in which to take them. Every deletion is safe as things stand."""
+    """For each tier, in the order in which to take them. Each is safe even if no other is taken."""
     kept: Mapping[tuple[str, str], list[str]] = field(default_factory=dict)
     """Why each (tier, checkpoint) stays."""
 

@@ -5,10 +5,12 @@ it is offered. So that nothing is fetched only to be deleted, a pick must also b
 smaller pool that contains it.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, tzinfo
+from functools import cached_property
 from typing import ClassVar, Protocol
 
 from tierctl.policies.schema import Best, Keep
@@ -30,9 +32,25 @@ class Pool:
     marks: Marks
     zone: tzinfo
     now: datetime
+    near: Container[str] = ()
+    """Those that the tier can take without a copy to another tier first."""
+
+    def only(self, ids: Container[str]) -> "Pool":
+        """These, and the tier's own."""
+        return replace(self, checkpoints=[c for c in self.checkpoints if c.id in ids or c.id in self.own])
 
     def value(self, checkpoint: Manifest, metric: str) -> float | None:
         return checkpoint.step if metric == "step" else self.marks.metrics(checkpoint).get(metric)
+
+    def preference(self, checkpoint: Manifest) -> tuple[bool, bool, bool]:
+        """Among checkpoints that would serve alike: the live one, and then the cheapest."""
+        id = checkpoint.id
+        return id in self.live, id in self.own, id not in self.own and id in self.near
+
+    @cached_property
+    def local_times(self) -> list[tuple[Manifest, datetime]]:
+        """The most preferred come last, and among equals the newest."""
+        return [(c, c.time.astimezone(self.zone)) for c in sorted(self.checkpoints, key=self.preference)]
 
 
 class Rule(Protocol):
@@ -47,7 +65,7 @@ class Everything:
     passes_every: ClassVar[bool] = False
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
-        return ((checkpoint, "no keep rule") for checkpoint in pool.checkpoints)
+        return ((checkpoint, "the tier keeps everything") for checkpoint in pool.checkpoints)
 
 
 @dataclass(frozen=True)
@@ -60,16 +78,14 @@ class Last:
         return ((checkpoint, f"last {self.count}") for checkpoint in live[-self.count :])
 
 
-_PERIODS: dict[str, Callable[[datetime], tuple[float, str]]] = {
+_PERIODS: dict[str, tuple[Callable[[datetime], float], str]] = {
     # The hour that comes twice when the clocks go back is two periods.
-    "hourly": lambda t: (
-        t.replace(minute=0, second=0, microsecond=0).timestamp(),
-        f"{t.date()} {t.hour:02}h",
-    ),
-    "daily": lambda t: (t.toordinal(), str(t.date())),
-    "weekly": lambda t: (t.toordinal() - t.weekday(), "{}-W{:02}".format(*t.isocalendar())),
-    "monthly": lambda t: (t.year * 12 + t.month, f"{t.year}-{t.month:02}"),
+    "hourly": (lambda t: int(t.timestamp()) - 60 * t.minute - t.second, "%Y-%m-%d %H:00 %Z"),
+    "daily": (datetime.toordinal, "%Y-%m-%d"),
+    "weekly": (lambda t: t.toordinal() - t.weekday(), "%G-W%V"),
+    "monthly": (lambda t: 12 * t.year + t.month, "%Y-%m"),
 }
+"""For each kind of period, the number of the one that a local time lies in, and how to show it."""
 
 
 @dataclass(frozen=True)
@@ -81,12 +97,11 @@ class Calendar:
     count: int
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
-        period_of = _PERIODS[self.period]
-        by_preference = sorted(pool.checkpoints, key=lambda c: (c.id in pool.live, c.id in pool.own))
-        chosen = {
-            period_of(checkpoint.time.astimezone(pool.zone)): checkpoint for checkpoint in by_preference
-        }
-        return ((chosen[period], f"{self.period} {period[1]}") for period in sorted(chosen)[-self.count :])
+        number, shown = _PERIODS[self.period]
+        chosen = {number(time): (checkpoint, time) for checkpoint, time in pool.local_times}
+        for period in sorted(chosen)[-self.count :]:
+            checkpoint, time = chosen[period]
+            yield checkpoint, f"{self.period} {time.strftime(shown)}"
 
 
 @dataclass(frozen=True)
@@ -97,29 +112,29 @@ class Within:
     seconds: float
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
-        reason = f"within {spell_duration(self.seconds)}"
-        for checkpoint in pool.checkpoints:
-            if pool.checkpoints[-1].time - checkpoint.time <= timedelta(seconds=self.seconds):
-                yield checkpoint, reason
+        reason, span = f"within {spell_duration(self.seconds)}", timedelta(seconds=self.seconds)
+        return ((c, reason) for c in pool.checkpoints if pool.checkpoints[-1].time - c.time <= span)
 
 
 @dataclass(frozen=True)
 class BestOf:
+    """A tie goes to the live checkpoint, and then to the older."""
+
     passes_every: ClassVar[bool] = True
     best: Best
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
-        metric, wait = self.best.metric, self.best.wait
+        metric, wait = self.best.metric, timedelta(seconds=self.best.wait or 0)
         sign = 1 if self.best.mode == "min" else -1
         scored = []
-        for checkpoint in pool.checkpoints:
+        for index, checkpoint in enumerate(pool.checkpoints):
             value = pool.value(checkpoint, metric)
-            if value is None and wait and pool.now - checkpoint.time < timedelta(seconds=wait):
+            if value is None and wait and pool.now - checkpoint.time < wait:
                 yield checkpoint, f"awaits {metric}"
-            elif value is not None and math.isfinite(value):
-                scored.append((sign * value, checkpoint.id not in pool.live, checkpoint.position, checkpoint))
-        for *_, checkpoint in sorted(scored)[: self.best.count]:
-            yield checkpoint, f"best {metric}"
+            elif value is not None and -math.inf < value < math.inf:
+                scored.append((sign * value, checkpoint.id not in pool.live, index))
+        for *_, index in heapq.nsmallest(self.best.count, scored):
+            yield pool.checkpoints[index], f"best {metric}"
 
 
 @dataclass(frozen=True)
@@ -134,8 +149,8 @@ class Milestones:
         first: dict[int, Manifest] = {}
         for checkpoint in sorted(pool.checkpoints, key=lambda c: c.id not in pool.live):
             value = pool.value(checkpoint, self.metric)
-            if value is not None and math.isfinite(value) and value >= self.spacing:
-                first.setdefault(int(value // self.spacing), checkpoint)
+            if value is not None and self.spacing <= value < math.inf:
+                first.setdefault(int(value) // self.spacing, checkpoint)
         return ((c, f"milestone {self.metric} {multiple * self.spacing}") for multiple, c in first.items())
 
 
@@ -163,7 +178,5 @@ def thin(pool: Pool, every: Interval | None) -> set[str]:
         shift = offset.total_seconds() if every.seconds > 3600 else offset.total_seconds() % 3600
         return (checkpoint.time.timestamp() + shift) // every.seconds
 
-    first: dict[float, str] = {}
-    for checkpoint in sorted(pool.checkpoints, key=lambda c: (c.id not in pool.live, c.id not in pool.own)):
-        first.setdefault(interval(checkpoint), checkpoint.id)
-    return set(first.values())
+    preferred_first = sorted(pool.checkpoints, key=pool.preference, reverse=True)
+    return set({interval(checkpoint): checkpoint.id for checkpoint in reversed(preferred_first)}.values())

@@ -52,9 +52,18 @@ class Lineage:
     @cached_property
     def live(self) -> dict[str, Manifest]:
         """Oldest first. A step that was saved again counts only in its later form."""
-        on_line = [c for c in self._inventory.checkpoints.values() if self.on_line(c.position)]
-        final_form = {checkpoint.step: checkpoint.id for checkpoint in on_line}
-        return {c.id: c for c in on_line if final_form[c.step] == c.id}
+        checkpoints = self._inventory.checkpoints.items()
+        return {id: c for id, c in checkpoints if self._final_forms.get(c.step) is c}
+
+    def superseding(self, checkpoint: Manifest) -> Manifest | None:
+        """The later form of its step, if only that keeps it from being live."""
+        if checkpoint.id in self.live or not self.on_line(checkpoint.position):
+            return None
+        return self._final_forms[checkpoint.step]
+
+    @cached_property
+    def _final_forms(self) -> dict[int, Manifest]:
+        return {c.step: c for c in self._inventory.checkpoints.values() if self.on_line(c.position)}
 
     @property
     def latest(self) -> Manifest | None:

@@ -1,8 +1,12 @@
 """Decides which copies to make and which to delete. The mover and every command share it."""
 
-from collections.abc import Iterator
+import math
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
 
 from tierctl.policies import retention
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, Sweep
@@ -10,27 +14,35 @@ from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.policies.situation import Request, Situation
 from tierctl.policies.units import format_size
 from tierctl.policies.wants import Wants, wants
-from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Receipt
 
+_Places = tuple[tuple[str, str], ...]
+"""Copies, each as (tier, checkpoint)."""
+
 
 def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request | None = None) -> Plan:
-    """Deletions count only copies that are sealed now, so carrying a plan out can lead to another."""
+    """No action counts on another's success, so carrying a plan out can lead to a further one."""
     situation = Situation(policy, inventory, now, request or Request())
     wanted = wants(situation)
     actions: list[Action] = []
     kept: dict[tuple[str, str], list[str]] = {}
-    for tier in policy.tiers:
-        planner = _TierPlanner(situation, tier, wanted)
-        actions += planner.actions()
+    dependable: dict[str, set[str]] = {}
+    for tier in reversed(policy.tiers):  # A deletion may rely only on lower copies that stay.
+        planner = _TierPlanner(situation, tier, wanted, dependable)
+        actions[:0] = planner.actions()
         kept.update({(tier.name, id): reasons for id, reasons in planner.kept.items()})
+        dependable = {tier.name: planner.dependable, **dependable}
     return Plan(actions, kept)
 
 
 def room_on(tier: TierPolicy, inventory: Inventory) -> float:
-    listing = inventory[tier.name]
-    free = listing.space.free if listing.space else float("inf")
+    return _room(tier, inventory[tier.name])
+
+
+def _room(tier: TierPolicy, listing: Listing) -> float:
+    free = listing.space.free if listing.space else math.inf
     return max(0, min(free, tier.capacity - listing.used) if tier.capacity else free)
 
 
@@ -44,45 +56,45 @@ def no_room(tier: TierPolicy, step: int, size: int, room: float) -> str:
 
 
 class _TierPlanner:
-    def __init__(self, situation: Situation, tier: TierPolicy, wanted: Wants) -> None:
+    def __init__(self, situation: Situation, tier: TierPolicy, wanted: Wants, lower: dict[str, set[str]]):
+        """`lower` has the dependable copies of each tier below, the nearest first."""
         self.situation = situation
         self.request = situation.request
         self.inventory = situation.inventory
         self.tier = tier
         self.listing = self.inventory[tier.name]
-        self.wanted = wanted
+        self.wanted = wanted[tier.name]
+        self.lower = lower
         self.frozen = retention.why_nothing_goes(situation, tier)
         self.held = retention.held_for_later(situation, tier, wanted)
-        self.busy = retention.in_use(situation, tier)
+        self.busy = retention.in_use(situation, tier) | self._leaving_memory()
         self.kept = {} if self.listing.error else retention.reasons_to_keep(situation, tier)
         self.only_held = self.held.keys() - self.kept.keys() - self.busy.keys()
-        for id, reason in [*self.held.items(), *self.busy.items(), *self._awaited()]:
+        for id, reason in [*self.held.items(), *self.busy.items()]:
             if id in self.listing.copies:
                 self.kept.setdefault(id, []).append(reason)
+        if self.frozen:
+            self.kept |= {id: [self.frozen] for id in self.listing.copies if id not in self.kept}
+        self.dependable = self.kept.keys() & situation.counted[tier.name]
 
     def actions(self) -> list[Action]:
+        """Takes out of `kept` what has to go in spite of its reasons."""
         copies = self._copies()
         if self.listing.error:
             return [*copies]
-        deletions = {delete.subject: delete for delete in [*self._unwanted(), *self._released()]}
-        room = 0 if self.tier.name in self.request.full else room_on(self.tier, self.inventory)
-        room += sum(self.listing.copies[id].footprint for id in deletions if id in self.listing.copies)
-        evictions = self._make_room(copies, room)
-        deletions.update({delete.subject: delete for delete in evictions})
+        deletions = {d.subject: d for d in [*self._unwanted(), *self._released(), *self._vacated()]}
+        deletions |= {d.subject: d for d in self._evictions(copies, deletions)}
         for id in deletions:
             self.kept.pop(id, None)
-        room = room_on(self.tier, self.inventory) + sum(
-            self.listing.copies[id].footprint for id in deletions if id in self.listing.copies
-        )
+        leftovers = set() if self.frozen else self.listing.leftovers - {copy.subject for copy in copies}
         return [
             *self._marks(needed=bool(copies)),
-            *(
-                Sweep(id, self.tier.name)
-                for id in sorted(self.listing.leftovers - {c.subject for c in copies})
-            ),
+            *(Sweep(id, self.tier.name) for id in sorted(leftovers)),
             *deletions.values(),
-            *(self._checked_for_room(copy, room) for copy in copies),
+            *self._checked_for_room(copies),
         ]
+
+    # What comes
 
     def _marks(self, needed: bool) -> Iterator[CopyMarks]:
         """Marks go to home, and down with the checkpoints."""
@@ -98,7 +110,7 @@ class _TierPlanner:
     def _copies(self) -> list[Copy]:
         """Pins first, since they are irreplaceable; then the newest, since a restart needs it."""
         checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
-        reasons = dict(self.wanted[self.tier.name])
+        reasons = dict(self.wanted)
         urgent = self.request.vacate if self._refuge() == self.tier.name else None
         if urgent:
             reasons.setdefault(urgent, "its memory is needed")
@@ -117,76 +129,95 @@ class _TierPlanner:
         roomy = [tier for tier in working if not tier.capacity or tier.capacity >= size]
         return next((tier.name for tier in roomy or lower), None)
 
-    def _awaited(self) -> Iterator[tuple[str, str]]:
-        id = self.request.vacate
-        if id and not self.tier.is_memory and id in self.situation.ids_on(self.situation.policy.tiers[:1]):
-            yield id, "leaving memory"
+    def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
+        """Planned deletions make no room yet: they may fail, or be someone else's to carry out."""
+        room = _room(self.tier, self.listing)
+        for copy in copies:
+            size = copy.checkpoint.bytes
+            # An interrupted copy already takes up some of what it needs.
+            if size <= room or (copy.subject in self.listing.leftovers and not self.tier.capacity):
+                room = max(0, room - size)
+                yield copy
+            else:
+                yield replace(copy, obstacle=no_room(self.tier, copy.checkpoint.step, size, room))
+
+    # What goes
 
     def _unwanted(self) -> Iterator[Delete]:
-        copies = self.situation.pool(self.tier).checkpoints
-        staying = [copy for copy in copies if copy.id in self.kept]
-        for id in sorted(self.listing.copies.keys() - self.kept.keys(), key=self._position):
-            if self.frozen:
-                self.kept[id] = [self.frozen]
-                continue
-            reason = (
-                "no rule keeps it" if id in self.situation.lineage.live else "abandoned, and no rule keeps it"
-            )
-            anchors = [(self.tier.name, copy.id) for copy in staying[-1:]]
-            yield Delete(id, self.tier.name, reason, (*anchors, *self._next_copy_down(id)))
+        for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
+            reason = retention.why_it_goes(self.situation, copy)
+            yield Delete(copy.id, self.tier.name, reason, (*self._anchor, *self._next_copy_down(copy.id)))
 
     def _released(self) -> Iterator[Delete]:
-        """Copies that go against the rules, because their space is needed and they are safe below."""
-        name, vacate = self.tier.name, self.request.vacate
-        if name in self.request.release and not self.frozen:
-            for id in sorted(self.listing.copies.keys() - self.busy.keys(), key=self._position):
-                if lower := self._next_copy_down(id, skipping=self.request.release):
-                    yield Delete(id, name, f'safe on "{lower[0][0]}"', lower)
-        if (
-            vacate
-            and self.tier.is_memory
-            and vacate not in retention.in_use(self.situation, self.tier, forced=True)
-        ):
-            lower = self._next_copy_down(vacate)
-            if vacate in self.listing.copies and lower:
-                yield Delete(
-                    vacate, name, f'its memory is needed, and it is safe on "{lower[0][0]}"', lower, True
-                )
-            elif (
-                vacate in self.listing.unreadable
-                or vacate in self.request.damaged & self.listing.copies.keys()
-            ):
-                yield Delete(vacate, name, "its memory is needed, and it is damaged", forced=True)
+        if self.tier.name in self.request.release and not self.frozen:
+            for copy in self._oldest_first(self.listing.copies.keys() - self.busy.keys()):
+                if lower := self._next_copy_down(copy.id, skipping=self.request.release):
+                    yield Delete(copy.id, self.tier.name, f'safe on "{lower[0][0]}"', lower)
 
-    def _make_room(self, copies: list[Copy], room: float) -> list[Delete]:
-        """Gives up the oldest held copies, but only if that lets the next checkpoint in."""
-        candidates = sorted(self.only_held - self.inventory.marks.labels.keys(), key=self._position)
-        if copies:
-            need = copies[0].checkpoint.bytes
-            candidates = [id for id in candidates if self._position(id) < copies[0].checkpoint.position]
-        elif self.request.incoming and self.request.incoming[0] == self.tier.name:
-            need = self.request.incoming[1]
-        else:
+    def _vacated(self) -> Iterator[Delete]:
+        id, name = self.request.vacate, self.tier.name
+        if not (id and self.tier.is_memory) or id in retention.in_use(self.situation, self.tier, forced=True):
+            return
+        if id in self.listing.copies and (lower := self._next_copy_down(id)):
+            yield Delete(id, name, f'its memory is needed, and it is safe on "{lower[0][0]}"', lower, True)
+        elif id in self.listing.unreadable or (id in self.request.damaged and id in self.listing.copies):
+            yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
+
+    def _leaving_memory(self) -> dict[str, str]:
+        id, first = self.request.vacate, self.situation.policy.tiers[0]
+        is_leaving = id in self.inventory[first.name].copies and not self.tier.is_memory
+        return {id: "leaving memory"} if id and is_leaving else {}
+
+    def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:
+        """Gives up the oldest held copies, but only if that lets a newer or a pinned checkpoint in."""
+        pinned = self.inventory.marks.labels
+        needs: list[tuple[int, Manifest | None]] = [
+            (copy.checkpoint.bytes, None if copy.subject in pinned else copy.checkpoint) for copy in copies
+        ]
+        if self.request.incoming and self.request.incoming[0] == self.tier.name:
+            needs.append((self.request.incoming[1], None))
+        if self.frozen or not needs:
             return []
-        evictions = []
-        for id in [] if self.frozen else candidates:
-            if room >= need:
-                break
-            room += self.listing.copies[id].footprint
-            reason = f"the tier is full, although it is {self.held[id]}"
-            evictions.append(Delete(id, self.tier.name, reason, for_room=True))
-        return evictions if room >= need else []
+        going = {id for id in going if id in self.listing.copies}
+        room = self._room_to_expect(max(size for size, _ in needs), going)
+        held = self._oldest_first(self.only_held - pinned.keys() - going)
+        room_without = list(accumulate((copy.footprint for copy in held), initial=room))
+        for size, newcomer in needs:
+            count = bisect_left(room_without, size)
+            if count == 0:  # Once it is in, the rules may free more.
+                return []
+            if count <= len(held) and not (newcomer and newcomer.position < held[count - 1].position):
+                return [self._eviction(copy.id) for copy in held[:count]]
+        return []
 
-    def _checked_for_room(self, copy: Copy, room: float) -> Copy:
-        checkpoint: Manifest = copy.checkpoint
-        # An interrupted copy already takes up some of what it needs.
-        if checkpoint.bytes <= room or (checkpoint.id in self.listing.leftovers and not self.tier.capacity):
-            return copy
-        return replace(copy, obstacle=no_room(self.tier, checkpoint.step, checkpoint.bytes, room))
+    def _eviction(self, id: str) -> Delete:
+        reason = f"the tier is full, although it is {self.held[id]}"
+        return Delete(id, self.tier.name, reason, self._anchor, for_room=True)
 
-    def _next_copy_down(self, id: str, skipping: frozenset[str] = frozenset()) -> tuple[tuple[str, str], ...]:
-        lower = (t.name for t in self.situation.below(self.tier) if t.name not in skipping)
-        return tuple((name, id) for name in lower if id in self.inventory[name].copies)[:1]
+    def _room_to_expect(self, largest_need: int, going: set[str]) -> float:
+        """Once what goes anyway has gone."""
+        refused = self.tier.name in self.request.full
+        # Leftovers are of unknown size, so the free space is not believed until a write has failed.
+        listing = (
+            replace(self.listing, space=None) if self.listing.leftovers and not refused else self.listing
+        )
+        room = _room(self.tier, listing)
+        if refused and room >= largest_need:  # A quota, which the listing does not show.
+            room = 0
+        return room + sum(listing.copies[id].footprint for id in going)
 
-    def _position(self, id: str) -> tuple[object, ...]:
-        return self.listing.copies[id].position
+    @cached_property
+    def _anchor(self) -> _Places:
+        """The newest copy that stays, and the newest live one, for which older ones are given up."""
+        staying = self._oldest_first(self.dependable - self.only_held - self.request.damaged)
+        live = [copy for copy in staying if copy.id in self.situation.lineage.live]
+        return tuple(dict.fromkeys((self.tier.name, copy.id) for copy in [*live[-1:], *staying[-1:]]))
+
+    def _next_copy_down(self, id: str, skipping: Container[str] = ()) -> _Places:
+        for name, dependable in self.lower.items():
+            if id in dependable and name not in skipping:
+                return ((name, id),)
+        return ()
+
+    def _oldest_first(self, ids: Iterable[str]) -> list[Manifest]:
+        return sorted((self.listing.copies[id] for id in ids), key=lambda copy: copy.position)

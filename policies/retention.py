@@ -2,21 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
-from tierctl.policies.keep import rules_of
+from tierctl.policies.keep import Pool, rules_of
 from tierctl.policies.schema import TierPolicy
 from tierctl.policies.situation import Situation
 from tierctl.policies.wants import Wants
+from tierctl.tiers.manifest import Manifest
 
 Reasons = Iterator[tuple[str, str]]
 
 
 def reasons_to_keep(situation: Situation, tier: TierPolicy) -> dict[str, list[str]]:
     """What the policy itself keeps, as against what is only held for a later tier."""
+    pool = situation.pool(tier)
     reasons = defaultdict(list)
-    for source in (_rules, _order, _pins):
-        for id, reason in source(situation, tier):
-            reasons[id].append(reason)
+    for id, reason in chain(
+        _rules(tier, pool), _order(situation, tier, pool), _pins(situation, tier), _damaged(situation, tier)
+    ):
+        reasons[id].append(reason)
     return dict(reasons)
 
 
@@ -26,7 +30,9 @@ def held_for_later(situation: Situation, tier: TierPolicy, wanted: Wants) -> dic
     remaining = set(situation.inventory[tier.name].copies)
     for later in situation.below(tier):
         held.update(dict.fromkeys(remaining & wanted[later.name].keys(), f'held for "{later.name}"'))
-        remaining -= held.keys() | situation.inventory[later.name].copies.keys()
+        remaining -= held.keys()
+        if not situation.inventory[later.name].error:
+            remaining -= situation.counted[later.name]
     return held
 
 
@@ -34,9 +40,7 @@ def in_use(situation: Situation, tier: TierPolicy, *, forced: bool = False) -> d
     reasons = {"read": "being read", "write": "being written", "delete": "being deleted"}
     if not forced:
         reasons |= {"move": "being copied", "hold": "promoted by hand"}
-    leases = situation.inventory[tier.name].leases
-    now = situation.now.timestamp()
-    return {s.checkpoint: reasons[s.purpose] for s in leases if s.purpose in reasons and s.expires > now}
+    return {s.checkpoint: reasons[s.purpose] for s in situation.leases[tier.name] if s.purpose in reasons}
 
 
 def why_nothing_goes(situation: Situation, tier: TierPolicy) -> str | None:
@@ -49,32 +53,48 @@ def why_nothing_goes(situation: Situation, tier: TierPolicy) -> str | None:
     return None
 
 
-def _rules(situation: Situation, tier: TierPolicy) -> Reasons:
-    pool = situation.pool(tier)
+def why_it_goes(situation: Situation, copy: Manifest) -> str:
+    """For a copy that has no reason to stay."""
+    if copy.id in situation.inventory.marks.labels:
+        return f'pinned, but safe on "{situation.inventory.holders(copy.id)[-1]}"'
+    if copy.id in situation.request.damaged:
+        return "damaged"
+    if copy.id in situation.lineage.live:
+        return "no rule keeps it"
+    return f"{'saved again' if situation.lineage.superseding(copy) else 'abandoned'}, and no rule keeps it"
+
+
+def _rules(tier: TierPolicy, pool: Pool) -> Reasons:
     for rule in rules_of(tier.rules):
         yield from ((checkpoint.id, reason) for checkpoint, reason in rule.pick(pool))
 
 
-def _order(situation: Situation, tier: TierPolicy) -> Reasons:
-    lineage = situation.lineage
-    copies = situation.pool(tier).checkpoints
+def _order(situation: Situation, tier: TierPolicy, pool: Pool) -> Reasons:
+    """Whatever its rules, a tier gives up a copy only for one that comes after it."""
+    lineage, copies = situation.lineage, pool.checkpoints
     newest_live = next((copy for copy in reversed(copies) if copy.id in lineage.live), None)
     if newest_live and not (tier.rules is None or tier.rules.last):
         yield newest_live.id, "newest on the tier"
     for copy in copies:
         if copy.id in lineage.live:
             continue
-        overtaken = copies[-1].position.generation > copy.position.generation
-        if lineage.is_unrelated(copy) and not tier.is_memory:
+        if later_form := lineage.superseding(copy):
+            if not newest_live or newest_live.position < later_form.position:
+                yield copy.id, "saved again, but the tier has nothing as new"
+        elif lineage.is_unrelated(copy) and not tier.is_memory:
             yield copy.id, "from an unrelated start of the run"
-        elif not (overtaken or (newest_live and newest_live.position > copy.position)):
+        elif copy.position.generation == copies[-1].position.generation:
             yield copy.id, "abandoned, but the tier has nothing later"
-    if not tier.is_memory:
-        yield from ((id, "damaged") for id in situation.request.damaged & situation.ids_on([tier]))
 
 
 def _pins(situation: Situation, tier: TierPolicy) -> Reasons:
-    inventory = situation.inventory
-    for id, labels in inventory.marks.labels.items():
-        if id in inventory[tier.name].copies and inventory.holders(id)[-1] == tier.name:
+    for id, labels in situation.inventory.marks.labels.items():
+        if id in situation.inventory[tier.name].copies and not situation.is_lower_down(id, tier):
             yield id, f"pinned as {', '.join(labels)}"
+
+
+def _damaged(situation: Situation, tier: TierPolicy) -> Reasons:
+    """Most of its bytes are good, and may yet mend another copy."""
+    if not tier.is_memory:
+        copies = situation.inventory[tier.name].copies
+        yield from ((id, "damaged") for id in situation.request.damaged if id in copies)

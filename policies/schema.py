@@ -38,7 +38,7 @@ class Invalid(ValueError):
 def suggest(word: object, choices: Iterable[str]) -> str:
     choices = list(choices)
     by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(str(word).lower(), by_lower, n=1)
+    close = difflib.get_close_matches(unicodedata.normalize("NFKC", str(word)).lower(), by_lower, n=1)
     if close:
         return f'did you mean "{by_lower[close[0]]}"?'
     return f"use one of {', '.join(choices)}" if len(choices) <= 24 else "check its spelling"
@@ -232,7 +232,8 @@ def _find_driver(name: object) -> tuple[str, type[Driver]]:
             continue
         except ValueError as error:
             raise Invalid(str(error), "driver") from None
-    raise Invalid(f'unknown driver "{name}"; {suggest(name, driver_names())}', "driver")
+    fault = "it has no value" if name is None else f'unknown driver "{name}"'
+    raise Invalid(f"{fault}; {suggest(name or '', driver_names())}", "driver")
 
 
 class Policy(_Section):

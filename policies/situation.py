@@ -10,6 +10,7 @@ from tierctl.policies.keep import Pool
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.leases import Lease
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,27 @@ class Situation:
         """What can be read from any of these tiers."""
         return {id for tier in tiers for id in self.inventory[tier.name].copies}
 
+    def is_lower_down(self, id: str, tier: TierPolicy) -> bool:
+        return any(id in self.counted[lower.name] for lower in self.below(tier))
+
+    @cached_property
+    def leases(self) -> dict[str, list[Lease]]:
+        """Those in force on each tier."""
+        now = self.now.timestamp()
+        listings = self.inventory.listings.items()
+        return {tier: [s for s in listing.leases if s.expires > now] for tier, listing in listings}
+
+    @cached_property
+    def counted(self) -> dict[str, set[str]]:
+        """The copies on each tier that can stand in for another: sealed, and not being deleted."""
+        return {
+            tier: copies.keys() - {s.checkpoint for s in self.leases[tier] if s.purpose == "delete"}
+            for tier, copies in self.inventory.copies.items()
+        }
+
     def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
-        own = self.inventory.copies[tier.name]
-        ids = {*own, *offered} - self.request.damaged
+        own = self.counted[tier.name]
+        ids = own.union(offered) - self.request.damaged
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
         return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.zone, self.now)
 

@@ -203,6 +203,8 @@ def test_an_unset_or_empty_variable_is_an_error(refusal, monkeypatch, value):
         ("timezone: Europe/Pari", 6, 'did you mean "Europe/Paris"?'),
         ("timezone: localtime", 6, "not a time zone"),
         ("  - {name: b, driver: locl, path: /b}", 6, 'did you mean "local"?'),
+        ("  - {name: b, driver: ｌｏｃａｌ, path: /b}", 6, 'did you mean "local"?'),
+        ("  - {name: b, driver: , path: /b}", 6, "has no value; use one of"),
         ("  - {name: b, driver: local}", 6, '"path" is missing'),
         ("  - {name: b, driver: local, path: s3://b}", 6, "needs driver s3"),
         ("  - {name: b, driver: s3, path: /b}", 6, "like s3://bucket/prefix"),

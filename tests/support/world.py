@@ -1,0 +1,377 @@
+"""A run on paper: a fake clock, and tiers that hold only manifests and marks, driven by the real planner.
+
+It stands in for the Checkpointer, the mover and the commands, each with its own view of the tiers and
+its own part of the plan. A month of training takes a second or two.
+"""
+
+import itertools
+import textwrap
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import yaml
+
+from tierctl.errors import Full, NotFound, Refused, Replaced, SaveFailed, Unreachable
+from tierctl.policies.actions import Copy, CopyMarks, Delete, Sweep, after
+from tierctl.policies.lineage import Lineage, line_through
+from tierctl.policies.planner import plan, room_on
+from tierctl.policies.schema import Policy
+from tierctl.policies.situation import Request
+from tierctl.policies.units import parse_duration
+from tierctl.tiers.driver import Space
+from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.tiers.layout import Generation, Position, checkpoint_id
+from tierctl.tiers.leases import Lease
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Annotation, Finish, Pin, Receipt, Start, Unpin
+
+GB = 10**9
+_DRIVERS = {"host": "memory", "nvme": "local"}
+_MOST_TURNS = 500
+
+
+class Crash(Exception):
+    """The acting process was killed."""
+
+
+@dataclass
+class Job:
+    restored: Manifest | None = None
+    start: Start | None = None
+    last: Manifest | None = None
+
+
+class World:
+    """`tiers` is a Policy, or YAML that maps names to settings: "host" is in memory, "nvme" is local,
+    and any other is shared. The clock starts on a Monday, and a checkpoint is `size` bytes.
+
+    The actors are "mover", which cannot reach a tier with training_access: false; "prune", which sees
+    all; and "archive", which runs on a machine that sees none of the node's tiers unless one is home.
+    """
+
+    def __init__(self, tiers, *, timezone="UTC", start="2026-01-05 00:00", size=GB):
+        self.policy = tiers if isinstance(tiers, Policy) else _policy(tiers, timezone)
+        self.zone = ZoneInfo(self.policy.timezone)
+        self.size = size
+        self.tiers = {tier.name: Listing() for tier in self.policy.tiers}
+        self.down = set()
+        self.disks = {}
+        """The size of a tier's disk, which its listing shows."""
+        self.quotas = {}
+        """A limit that shows only when a write is refused."""
+        self.job = Job()
+        self.done = []
+        """Every action taken so far."""
+        self.watch = lambda action, seen: None
+        """Called just before an action takes effect, with the inventory that it was planned from."""
+        self.fuse = None
+        """So many more actions succeed, and then Crash is raised. A copy under way leaves its files."""
+        self._tokens = itertools.count(1)
+        self.set_clock(start)
+
+    # Time and storage
+
+    def set_clock(self, local_time):
+        self.now = datetime.fromisoformat(local_time).replace(tzinfo=self.zone).astimezone(ZoneInfo("UTC"))
+
+    def wait(self, duration):
+        self.now += timedelta(seconds=parse_duration(duration))
+
+    def change(self, tier, **fields):
+        self.tiers[tier] = replace(self.tiers[tier], **fields)
+
+    def steps(self, tier):
+        return [copy.step for copy in sorted(self.tiers[tier].copies.values(), key=lambda c: c.position)]
+
+    def copied_to(self, tier):
+        return [a.checkpoint.step for a in self.done if isinstance(a, Copy) and a.tier == tier]
+
+    def view(self, actor="prune"):
+        return Inventory({tier.name: self._listing(tier, actor) for tier in self.policy.tiers})
+
+    def find(self, name):
+        return Lineage(self.view()).find(name)
+
+    def _listing(self, tier, actor):
+        if actor == "archive" and tier.per_node and not self.policy.home.per_node:
+            return Listing()
+        if tier.name in self.down or (actor == "mover" and not tier.training_access):
+            return Listing(error=Unreachable(f'tier "{tier.name}" is unreachable'))
+        listing, disk = self.tiers[tier.name], self.disks.get(tier.name)
+        if disk is None:
+            return listing
+        return replace(listing, space=Space(max(0, disk - self.used(tier.name)), disk))
+
+    def used(self, tier, ignoring=None):
+        return self.tiers[tier].used + self.size * len(self.tiers[tier].leftovers - {ignoring})
+
+    def _fits(self, tier, checkpoint):
+        limits = (limit[tier] for limit in (self.disks, self.quotas) if tier in limit)
+        return all(self.used(tier, ignoring=checkpoint.id) + checkpoint.bytes <= limit for limit in limits)
+
+    # The job
+
+    def train(self, steps, every="1h", **metrics):
+        """Save each step, let the mover finish, and let `every` pass. A metric has a value for each."""
+        for index, step in enumerate(steps):
+            self.save(step, **{name: v[index] for name, v in metrics.items() if v[index] is not None})
+            self.move()
+            self.wait(every)
+
+    def pile_up(self, steps, every="1h", **metrics):
+        """Like `train` without a mover, so that the next plan has everything to decide."""
+        for index, step in enumerate(steps):
+            self.save(step, **{name: v[index] for name, v in metrics.items() if v[index] is not None})
+            self.wait(every)
+
+    def save(self, step, pin=None, **metrics):
+        job, first = self.job, self.policy.tiers[0]
+        if self._is_replaced(self.view("mover")):
+            raise Replaced("another job or a rollback has taken over")
+        if first.is_memory and self.tiers[first.name].copies and room_on(first, self.view()) < self.size:
+            self._vacate(first)
+        start = job.start or self._first_start(step)
+        position = Position(start.generation, job.last.position.sequence + 1 if job.last else 1)
+        id = checkpoint_id(step, position)
+        checkpoint = Manifest(
+            run=self.policy.run, id=id, step=step, time=self.now, line=start.line, metrics=metrics,
+            bytes=self.size, parts=(),
+        )  # fmt: skip
+        for tier in self.policy.training_tiers:
+            if tier.name not in self.down and self._takes(tier, checkpoint):
+                self._write_marks([start, *([Pin(checkpoint=id, label=pin)] if pin else [])], [tier.name])
+                self.change(tier.name, copies={**self.tiers[tier.name].copies, id: checkpoint})
+                job.start, job.last = start, checkpoint
+                return
+        raise SaveFailed(f"step {step} was sealed on no tier")
+
+    def restore(self, name="latest"):
+        """As a new job. Returns the step, or None for a new run."""
+        seen = self.view("mover")
+        try:
+            found = Lineage(seen).find(name)
+        except NotFound:
+            if seen.checkpoints or self.down:
+                raise
+            found = None
+        if found and not seen.sources(found.id):
+            raise Unreachable(f"step {found.step} is out of reach")
+        self.job = Job(restored=found)
+        return found and found.step
+
+    def close(self):
+        job, final = self.job, self.job.last and self.job.last.id
+        self.move(final=final)
+        if job.start:
+            self._write_marks([Finish(generation=job.start.generation, checkpoint=final)])
+        self.move(final=final, release=frozenset(t.name for t in self.policy.tiers if t.is_memory))
+        self.job = Job()
+
+    def _first_start(self, step):
+        lineage = Lineage(self.view("mover"))
+        if not self.job.restored and lineage.latest and step <= lineage.latest.step:
+            raise Refused(f"the run is already at step {lineage.latest.step}")
+        line = line_through(self.job.restored) if self.job.restored else lineage.continuation()
+        return self._start(lineage, line, "job")
+
+    def _start(self, lineage, line, by):
+        generation = Generation(Generation.after(lineage.highest).number, f"{next(self._tokens):08x}")
+        return Start(generation=generation, line=line, by=by)
+
+    def _takes(self, tier, checkpoint):
+        def has_room():
+            return room_on(tier, self.view()) >= self.size and self._fits(tier.name, checkpoint)
+
+        if not has_room() and not tier.is_memory:
+            self.move(incoming=(tier.name, self.size))
+        return has_room()
+
+    def _vacate(self, memory):
+        def occupants():
+            return sorted(self.tiers[memory.name].copies.values(), key=lambda copy: copy.position)
+
+        before = occupants()
+        self._follow("mover", Request(vacate=before[0].id), until=lambda: occupants() != before)
+        if occupants() == before:
+            raise Full(f'tier "{memory.name}" has no room')
+
+    def _is_replaced(self, seen):
+        start, highest = self.job.start, Lineage(seen).highest
+        return bool(start and highest and highest > start.generation)
+
+    # The operator
+
+    def pin(self, name, label):
+        self._mark(Pin(checkpoint=self.find(name).id, label=label))
+
+    def unpin(self, label):
+        self._mark(*(Unpin(pin=pin.token) for pin in self.view().marks.pins if pin.label == label))
+
+    def annotate(self, name, **metrics):
+        self._mark(Annotation(checkpoint=self.find(name).id, metrics=metrics, revision=next(self._tokens)))
+
+    def rollback(self, name):
+        self._mark(self._start(Lineage(self.view()), line_through(self.find(name)), "rollback"))
+
+    def lease(self, name, tier, purpose="read", duration="10m"):
+        lease = Lease(self.find(name).id, purpose, int(self.now.timestamp() + parse_duration(duration)))
+        self.change(tier, leases=(*self.tiers[tier].leases, lease))
+
+    def promote(self, name, tier):
+        self.lease(name, tier, "hold", "1d")
+        self._write_marks([m for m in self.view().marks.by_name.values() if type(m) is not Receipt], [tier])
+        self.take(Copy(self.find(name), tier, "promoted by hand"), self.view())
+
+    def _mark(self, *marks):
+        if self.policy.home.name in self.down:
+            raise Unreachable("the home tier is unreachable")
+        self._write_marks(marks)
+
+    def _write_marks(self, marks, tiers=None):
+        """By default on home, and wherever the run has copies."""
+        usual = {self.policy.home.name, *(name for name, tier in self.tiers.items() if tier.copies)}
+        for name in tiers or usual - self.down:
+            self.change(name, marks={**self.tiers[name].marks, **{mark.name: mark for mark in marks}})
+
+    # Plans
+
+    def move(self, **request):
+        self._follow("mover", Request(**request))
+
+    def prune(self, **request):
+        self._follow("prune", Request(**request))
+        self._update_receipts()
+
+    def archive(self):
+        self._follow("archive", Request())
+        self._update_receipts()
+
+    def todo(self, actor, request=None):
+        """The actor's part of the plan, and the inventory that it was planned from."""
+        seen, request = self.view(actor), request or Request()
+        actions = plan(self.policy, seen, self.now, request).actions
+        return [action for action in actions if self._in_scope(actor, action, seen, request)], seen
+
+    def _in_scope(self, actor, action, seen, request):
+        tier, home = self.policy.tier(action.tier), self.policy.home
+        if actor == "mover":
+            if isinstance(action, Delete):
+                entitled = self.job.start or (request.vacate and tier.is_memory)
+                return tier.promote == "auto" and entitled and not self._is_replaced(seen)
+            if isinstance(action, CopyMarks) and (tier.name == home.name or request.vacate):
+                return True
+            return tier.promote == "auto" or (isinstance(action, Copy) and action.urgent)
+        if isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room):
+            return True
+        if actor == "prune" or (tier.per_node and tier.name != home.name):
+            return False
+        is_pinned = isinstance(action, Copy) and action.subject in seen.marks.labels
+        return tier.promote == "nightly" or isinstance(action, CopyMarks) or is_pinned
+
+    def _follow(self, actor, request, until=lambda: False):
+        """Like the mover, takes on each tier everything but copies, or else one copy, and plans anew."""
+        refused = set()
+        for _ in range(_MOST_TURNS):
+            todo, seen = self.todo(actor, self._informed(request, refused))
+            todo = [a for a in todo if a.tier not in self.down and (a.tier, a.subject) not in refused]
+            if not todo or until():
+                return
+            for tier in self.tiers:
+                mine = [action for action in todo if action.tier == tier]
+                for action in [a for a in mine if not isinstance(a, Copy)] or mine[:1]:
+                    try:
+                        if self.take(action, seen) and isinstance(action, Delete):
+                            refused = {key for key in refused if key[0] != tier}
+                    except Full:
+                        refused.add((tier, action.subject))
+        raise AssertionError(f"the plans never end; the last actions were {self.done[-4:]}")
+
+    def _informed(self, request, refused):
+        full = frozenset(tier for tier, _ in refused)
+        request = replace(request, failing=full, full=full)
+        memory, *lower = (tier.name for tier in self.policy.training_tiers)
+        if request.vacate and all(tier in full or tier in self.down for tier in lower):
+            return replace(request, full=full | {memory}, incoming=(memory, 1))
+        return request
+
+    def take(self, action, seen):
+        """One action, after the executor's last look. Returns whether it was taken."""
+        listing = self.tiers[action.tier]
+        if action.tier in self.down or self._is_outdated(action, seen):
+            return False
+        if isinstance(action, Copy) and (action.obstacle or not self._fits(action.tier, action.checkpoint)):
+            raise Full(f'tier "{action.tier}" is full')
+        if self.fuse == 0:
+            if isinstance(action, Copy):
+                self.change(action.tier, leftovers=listing.leftovers | {action.subject})
+            raise Crash
+        self.fuse = self.fuse and self.fuse - 1
+        self.watch(action, seen)
+        self.tiers[action.tier] = after(listing, [action])
+        if isinstance(action, Delete):
+            self._drop_receipts(lambda r: (r.tier, r.manifest.id) == (action.tier, action.subject))
+        self.done.append(action)
+        return True
+
+    def _is_outdated(self, action, seen):
+        def has(tier, id):
+            return tier not in self.down and id in self.tiers[tier].copies
+
+        if isinstance(action, Copy):
+            return has(action.tier, action.subject) or not any(has(t, action.subject) for t in self.tiers)
+        if not isinstance(action, Delete):
+            return False
+        holders = {action.tier, *([] if self.policy.tier(action.tier).per_node else [self.policy.home.name])}
+        marks = (mark for name in holders for mark in self.tiers[name].marks.values())
+        return (
+            not has(action.tier, action.subject)
+            or bool(holders & self.down)
+            or any(type(mark) is not Receipt and mark.name not in seen.marks.by_name for mark in marks)
+            or not all(has(*place) for place in action.relies_on)
+        )
+
+    def _update_receipts(self):
+        home = self.policy.home.name
+        for tier in self.policy.tiers:
+            if not tier.training_access and not {tier.name, home} & self.down:
+                lacking = dict(self.tiers[tier.name].copies)
+                self._drop_receipts(lambda r: r.tier == tier.name and not lacking.pop(r.manifest.id, None))  # noqa: B023
+                self._write_marks([Receipt(tier=tier.name, manifest=c) for c in lacking.values()], [home])
+
+    def _drop_receipts(self, is_void):
+        home = self.policy.home.name
+        marks = self.tiers[home].marks.items()
+        self.change(home, marks={n: m for n, m in marks if not (type(m) is Receipt and is_void(m))})
+
+    def show(self, actor="prune", **request):
+        """Print the whole plan as this actor makes it: each copy's fate, and then the copies to make."""
+        seen = self.view(actor)
+        planned = plan(self.policy, seen, self.now, Request(**request))
+        for tier, listing in seen.listings.items():
+            print(f"{tier}{' (unreachable)' if listing.error else ''}")
+            actions = [action for action in planned.actions if action.tier == tier]
+            going = {action.subject: action for action in actions if isinstance(action, Delete)}
+            for copy in sorted(listing.copies.values(), key=lambda copy: copy.position):
+                if copy.id in going:
+                    self._print("goes", copy, going[copy.id].reason)
+                else:
+                    self._print("stays", copy, "; ".join(planned.kept[tier, copy.id]))
+            for action in actions:
+                if isinstance(action, Copy):
+                    self._print("waits" if action.obstacle else "comes", action.checkpoint, action.reason)
+                elif isinstance(action, Sweep):
+                    print(f"  swept  {action.subject}: {action.reason}")
+
+    def _print(self, fate, checkpoint, reason):
+        (generation, _), sequence = checkpoint.position
+        name, time = f"g{generation}.{sequence}", checkpoint.time.astimezone(self.zone)
+        print(f"  {fate:5} {checkpoint.step:5}  {name:6} {time:%a %m-%d %H:%M}  {reason}")
+
+
+def _policy(text, timezone):
+    tiers = [
+        {"name": name, "driver": _DRIVERS.get(name, "shared"), "path": f"/{name}", **(settings or {})}
+        for name, settings in yaml.safe_load(textwrap.dedent(text)).items()
+    ]
+    return Policy.model_validate({"run": "run", "timezone": timezone, "tiers": tiers})
