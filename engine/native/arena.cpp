@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 #include <stdexcept>
 #include <system_error>
 
-#include "cuda_device.h"
+#include "cuda_context.h"
 
 namespace tierctl {
 namespace {
@@ -24,6 +25,12 @@ size_t page_ceil(size_t size) { return page_floor(size + page_size() - 1); }
 
 [[noreturn]] void fail(const char* call) {
   throw std::system_error(errno, std::generic_category(), call);
+}
+
+size_t size_of_file(int fd) {
+  struct stat status;
+  if (fstat(fd, &status) != 0) fail("fstat");
+  return static_cast<size_t>(status.st_size);
 }
 
 void populate(std::byte* data, size_t size) {
@@ -58,9 +65,10 @@ void Arena::map(int flags) {
 
 void Arena::resize(size_t size) {
   if (fd_ < 0 || size > limit_) throw std::invalid_argument("the arena cannot have that size");
-  if (page_ceil(size) != page_ceil(size_))
-    unpin_from(page_floor(std::min(size, size_)) / kPinBlock);
-  size_ = std::min(size_, size);
+  // If someone has cut the file short, the pages beyond are neither reserved nor the pinned ones.
+  const size_t kept = std::min({size, size_, size_of_file(fd_)});
+  if (page_ceil(kept) != page_ceil(std::max(size, size_))) unpin_from(kept / kPinBlock);
+  size_ = kept;
   // Only fallocate reserves: touching a page that a full tmpfs cannot supply raises SIGBUS.
   for (size_t at = page_floor(size_); size_ < size && at < size; at += kStep) {
     const size_t length = std::min(kStep, size - at);
@@ -73,15 +81,15 @@ void Arena::resize(size_t size) {
   size_ = size;
 }
 
-void Arena::pin(const std::shared_ptr<Device>& device) {
-  if (!device_) device_ = device;  // Registrations are portable, so one device serves all.
+void Arena::pin(const std::shared_ptr<const Context>& context) {
+  if (!context_) context_ = context;  // Registrations are portable, so one GPU's serves all.
   for (size_t at = pinned_blocks_ * kPinBlock; at < size_; at += kPinBlock, ++pinned_blocks_) {
-    device_->pin(data_ + at, std::min(kPinBlock, page_ceil(size_) - at));
+    context_->pin(data_ + at, std::min(kPinBlock, page_ceil(size_) - at));
   }
 }
 
 void Arena::unpin_from(size_t block) {
-  while (pinned_blocks_ > block) device_->unpin(data_ + --pinned_blocks_ * kPinBlock);
+  while (pinned_blocks_ > block) context_->unpin(data_ + --pinned_blocks_ * kPinBlock);
 }
 
 void advise_huge_pages(void* address, size_t size) {

@@ -8,7 +8,7 @@
 
 namespace tierctl {
 
-class Device;
+class Context;
 
 // Forked children do not inherit the mapping, and must not use the object.
 // Failures of the system throw std::system_error.
@@ -26,7 +26,7 @@ class Arena {
   // Makes the file exactly `size` bytes long, and reserves and maps its pages.
   void resize(size_t size);
   // Registers with CUDA whatever is not registered yet. A resize undoes this for the end only.
-  void pin(const std::shared_ptr<Device>& device);
+  void pin(const std::shared_ptr<const Context>& context);
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }
@@ -44,7 +44,7 @@ class Arena {
   const size_t limit_;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
-  std::shared_ptr<Device> device_;
+  std::shared_ptr<const Context> context_;
   size_t pinned_blocks_ = 0;
 };
 

@@ -3,8 +3,10 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <cstring>
+#include <memory>
 #include <system_error>
 
 #include "arena.h"
@@ -18,7 +20,28 @@ using namespace tierctl;
 
 namespace {
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+// Lets other Python threads run, if `worthwhile`: getting the GIL back can take milliseconds.
+class GilReleased {
+ public:
+  explicit GilReleased(bool worthwhile = true)
+      : state_(worthwhile ? PyEval_SaveThread() : nullptr) {}
+  ~GilReleased() {
+    try {
+      if (state_) PyEval_RestoreThread(state_);
+    } catch (...) {
+      // Python is exiting, and ends a daemon thread by unwinding its stack. Through a destructor
+      // that would abort the process, so the thread sleeps until the end instead.
+      for (;;) pause();
+    }
+  }
+  GilReleased(const GilReleased&) = delete;
+  GilReleased& operator=(const GilReleased&) = delete;
+
+ private:
+  PyThreadState* const state_;
+};
+
+using WithoutGil = nb::call_guard<GilReleased>;
 
 // Holds an object's bytes in place, through the buffer protocol.
 class Bytes {
@@ -39,51 +62,69 @@ class Bytes {
 
 // Segments that keep the owner of their memory alive.
 struct BoundSegments : Segments {
-  BoundSegments(nb::handle table, nb::object owner) : Segments(rows_of(table)), owner(owner) {}
+  BoundSegments(nb::handle table, Devices devices, nb::object owner)
+      : Segments(rows_of(table), std::move(devices)), owner(std::move(owner)) {}
 
   static std::vector<Segment> rows_of(nb::handle table) {
     const Bytes bytes(table);
     if (bytes.size() % sizeof(Segment) != 0) throw nb::value_error("a row has four 64-bit numbers");
-    const auto* first = reinterpret_cast<const Segment*>(bytes.data());
-    return {first, first + bytes.size() / sizeof(Segment)};
+    std::vector<Segment> rows(bytes.size() / sizeof(Segment));
+    if (!rows.empty()) std::memcpy(rows.data(), bytes.data(), bytes.size());
+    return rows;
   }
 
   nb::object owner;
 };
 
-// A job together with the Python objects whose memory it uses, which so outlive its threads.
-struct BoundJob {
-  BoundJob(Direction direction, const BoundSegments& segments, nb::handle buffer, uint64_t offset,
-           bool checksum, unsigned threads, std::shared_ptr<Device> device)
-      : held(nb::find(segments)),
-        window(buffer, direction == Direction::kGather ? PyBUF_WRITABLE : PyBUF_SIMPLE) {
-    const JobSpec spec{direction, &segments, {window.data(), offset, window.size()},
-                       checksum,  threads,   std::move(device)};
-    std::optional<nb::gil_scoped_release> release;
-    if (threads == 0) release.emplace();
-    job.emplace(spec);
+// A gather together with the Python objects whose memory it uses, which so outlive its threads.
+class BoundJob {
+ public:
+  BoundJob(const BoundSegments& segments, nb::handle into, uint64_t offset, bool checksum,
+           unsigned threads)
+      : segments_(nb::find(segments)), into_(std::make_unique<Bytes>(into, PyBUF_WRITABLE)) {
+    const Window window{into_->data(), offset, into_->size()};
+    const GilReleased released(threads == 0);
+    job_ = std::make_unique<Job>(JobSpec{Direction::kGather, &segments, window, checksum, threads});
   }
 
-  nb::object held;
-  Bytes window;
-  std::optional<Job> job;
+  // A stuck GPU must not hang whoever drops the job. It may yet write, so all its memory is leaked.
+  ~BoundJob() {
+    constexpr double kPatience = 5.0;
+    const GilReleased released(!job_->has_ended());
+    if (job_->cancel(kPatience)) return;
+    (void)job_.release();
+    (void)into_.release();
+    (void)segments_.release();
+  }
+
+  Job& job() { return *job_; }
+
+ private:
+  nb::object segments_;
+  std::unique_ptr<Bytes> into_;
+  std::unique_ptr<Job> job_;
 };
+
+void scatter(const BoundSegments& segments, nb::handle data, uint64_t offset) {
+  const Bytes bytes(data);
+  const GilReleased released;
+  Job({Direction::kScatter, &segments, {bytes.data(), offset, bytes.size()}, false, 0}).wait(0);
+}
 
 std::vector<uint32_t> chunk_checksums(nb::handle data) {
   const Bytes bytes(data);
-  const nb::gil_scoped_release release;
+  const GilReleased released(bytes.size() >= kChunk);
+  const Kernel& kernel = kernels().front();
   std::vector<uint32_t> sums;
   for (size_t at = 0; at < bytes.size(); at += kChunk) {
-    sums.push_back(
-        kernels().front().sum(0, bytes.data() + at, std::min(kChunk, bytes.size() - at)));
+    sums.push_back(kernel.sum(0, bytes.data() + at, std::min(kChunk, bytes.size() - at)));
   }
   return sums;
 }
 
 uint32_t crc32c(nb::handle data, uint32_t crc) {
   const Bytes bytes(data);
-  std::optional<nb::gil_scoped_release> release;
-  if (bytes.size() >= kChunk) release.emplace();
+  const GilReleased released(bytes.size() >= kChunk);
   return kernels().front().sum(crc, bytes.data(), bytes.size());
 }
 
@@ -127,31 +168,31 @@ NB_MODULE(_native, m) {
       .def(nb::init<size_t>())
       .def(nb::init<int, size_t>())
       .def("resize", &Arena::resize, WithoutGil())
-      .def("pin", &Arena::pin, WithoutGil())
+      .def(
+          "pin", [](Arena& self, const Device& device) { self.pin(device.context()); },
+          WithoutGil())
       .def_prop_ro("size", &Arena::size)
       .def_prop_ro("limit", &Arena::limit);
 
   nb::class_<BoundJob>(m, "Job")
+      .def("wait",
+           [](BoundJob& self, double seconds) {
+             const GilReleased released(!self.job().has_ended());
+             return self.job().wait(seconds);
+           })
       .def(
-          "wait", [](BoundJob& self, double seconds) { return self.job->wait(seconds); },
+          "cancel", [](BoundJob& self, double seconds) { return self.job().cancel(seconds); },
           WithoutGil())
-      .def_prop_ro("bytes_done", [](BoundJob& self) { return self.job->bytes_done(); })
-      .def_prop_ro("checksums", [](BoundJob& self) { return self.job->checksums(); });
+      .def_prop_ro("bytes_done", [](BoundJob& self) { return self.job().bytes_done(); })
+      .def_prop_ro("checksums", [](BoundJob& self) { return self.job().checksums(); });
 
   nb::class_<BoundSegments>(m, "Segments")
-      .def(nb::init<nb::handle, nb::object>(), "table"_a, "owner"_a)
+      .def(nb::init<nb::handle, Segments::Devices, nb::object>(), "table"_a, "devices"_a,
+           "owner"_a.none())
       .def(
           "gather",
-          [](BoundSegments& self, nb::handle into, uint64_t offset, bool checksum, unsigned threads,
-             std::shared_ptr<Device> device) {
-            return new BoundJob(Direction::kGather, self, into, offset, checksum, threads, device);
-          },
-          "into"_a, "offset"_a, "checksum"_a, "threads"_a, "device"_a.none())
-      .def(
-          "scatter",
-          [](BoundSegments& self, nb::handle data, uint64_t offset,
-             std::shared_ptr<Device> device) {
-            BoundJob(Direction::kScatter, self, data, offset, false, 0, device).job->wait(0);
-          },
-          "data"_a, "offset"_a, "device"_a.none());
+          [](BoundSegments& self, nb::handle into, uint64_t offset, bool checksum,
+             unsigned threads) { return new BoundJob(self, into, offset, checksum, threads); },
+          "into"_a, "offset"_a, nb::kw_only(), "checksum"_a, "threads"_a)
+      .def("scatter", scatter, "data"_a, "offset"_a);
 }

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <list>
 #include <system_error>
 
 #include "arena.h"
@@ -19,7 +20,16 @@ static_assert(Arena::kPinBlock % kSpan == 0, "a copy must not cross two registra
 
 // Enough to checksum at the speed of the bus. More would only queue more copies ahead of the
 // small ones that training makes itself.
-constexpr unsigned kDeviceThreads = 4;
+constexpr uint64_t kThreadsPerDevice = 4;
+
+uint64_t useful_threads(const JobSpec& spec) {
+  const Segments& segments = *spec.segments;
+  // Copying this little takes no longer than starting a thread.
+  if (!spec.checksum && segments.device_bytes() == 0 && segments.host_bytes() < kChunk) return 0;
+  const uint64_t threads = std::min<uint64_t>(spec.threads, (spec.window.size + kSpan - 1) / kSpan);
+  if (segments.device_bytes() <= segments.host_bytes()) return threads;
+  return std::min(threads, kThreadsPerDevice * segments.devices().size());
+}
 
 // Without this, a new worker takes the processor from the thread that wants to go on training.
 void yield_to_others(std::thread& thread) {
@@ -27,23 +37,33 @@ void yield_to_others(std::thread& thread) {
   pthread_setschedparam(thread.native_handle(), SCHED_BATCH, &no_priority);
 }
 
+std::list<Transfer> start_transfers(const JobSpec& spec, std::optional<Window> span) {
+  std::list<Transfer> transfers;
+  const Segments::Devices& devices = spec.segments->devices();
+  for (size_t i = 0; span && i < devices.size(); ++i) {
+    std::vector<Segment> pieces;
+    spec.segments->within(span->offset, span->end(), i + 1,
+                          [&](const Segment& piece) { pieces.push_back(piece); });
+    if (pieces.empty()) continue;
+    transfers.emplace_back(*devices[i], *span).start(spec.direction, std::move(pieces));
+  }
+  return transfers;
+}
+
 }  // namespace
 
-Job::Job(JobSpec spec) : owner_(getpid()), spec_(std::move(spec)), crew_(std::make_unique<Crew>()) {
+Job::Job(JobSpec spec) : owner_(getpid()), spec_(spec), crew_(std::make_unique<Crew>()) {
   if (spec_.window.offset % kChunk != 0) throw std::invalid_argument("a window starts at a chunk");
-  if (spec_.segments->any_on_device() && !spec_.device) {
-    throw std::invalid_argument("a segment is on a device, but no device is given");
-  }
   if (spec_.checksum) checksums_.resize((spec_.window.size + kChunk - 1) / kChunk);
-  uint64_t threads = std::min<uint64_t>(spec_.threads, (spec_.window.size + kSpan - 1) / kSpan);
-  if (spec_.device) threads = std::min<uint64_t>(threads, kDeviceThreads);
+  const uint64_t threads = useful_threads(spec_);
+  crew_->threads.reserve(threads);
 
   std::unique_lock lock(crew_->mutex);
   try {
     for (; crew_->working < threads; ++crew_->working) {
       yield_to_others(crew_->threads.emplace_back([this] { work(); }));
     }
-  } catch (const std::system_error&) {  // The threads that did start can do all the work.
+  } catch (const std::exception&) {  // The threads that did start can do all the work.
   }
   if (crew_->working > 0) return;
   crew_->working = 1;
@@ -61,18 +81,35 @@ Job::~Job() {
 }
 
 bool Job::wait(double seconds) {
-  std::unique_lock lock(crew_->mutex);
-  const std::chrono::duration<double> timeout(seconds);
-  if (!crew_->finished.wait_for(lock, timeout, [&] { return crew_->working == 0; })) return false;
+  if (getpid() != owner_) throw std::runtime_error("the copy belongs to the parent process");
+  if (!ends_within(seconds)) return false;
   if (crew_->failure) std::rethrow_exception(crew_->failure);
+  if (bytes_done_ != spec_.window.size) throw std::runtime_error("the copy was cancelled");
   return true;
+}
+
+bool Job::cancel(double seconds) {
+  stopped_ = true;
+  return getpid() != owner_ || ends_within(seconds);
+}
+
+const std::vector<uint32_t>& Job::checksums() const {
+  if (bytes_done_ != spec_.window.size) throw std::runtime_error("the copy is not complete");
+  return checksums_;
+}
+
+bool Job::ends_within(double seconds) {
+  constexpr double kYear = 365 * 86400.0;  // Far more would overflow the clock.
+  const std::chrono::duration<double> timeout(std::min(seconds, kYear));
+  std::unique_lock lock(crew_->mutex);
+  return crew_->ended.wait_for(lock, timeout, [&] { return has_ended(); });
 }
 
 void Job::work() noexcept {
   std::exception_ptr failure;
   try {
-    if (spec_.device) {
-      work_with_device();
+    if (spec_.segments->device_bytes() > 0) {
+      work_with_devices();
     } else {
       while (const auto span = claim()) finish_on_host(*span);
     }
@@ -82,30 +119,20 @@ void Job::work() noexcept {
   }
   const std::lock_guard lock(crew_->mutex);
   if (!crew_->failure) crew_->failure = std::move(failure);
-  if (--crew_->working == 0) crew_->finished.notify_all();
+  if (--crew_->working == 0) crew_->ended.notify_all();
 }
 
 // Each span is checksummed while the next is on the bus.
-void Job::work_with_device() {
-  Device& device = *spec_.device;
-  const Device::Scope scope(device);
-  Device::Event arrived[2] = {Device::Event(device), Device::Event(device)};
-  const auto start_next = [&](Device::Event& event) {
-    const auto span = claim();
-    if (span) device.enqueue(spec_.direction, *spec_.segments, *span, event);
-    return span;
-  };
-  try {
-    auto span = start_next(arrived[0]);
-    for (int turn = 0; span; turn ^= 1) {
-      const auto next = start_next(arrived[turn ^ 1]);
-      arrived[turn].wait();
-      finish_on_host(*span);
-      span = next;
-    }
-  } catch (...) {
-    device.drain();
-    throw;
+void Job::work_with_devices() {
+  auto span = claim();
+  auto transfers = start_transfers(spec_, span);
+  while (span) {
+    const auto next_span = claim();
+    auto next_transfers = start_transfers(spec_, next_span);
+    for (Transfer& transfer : transfers) transfer.finish();
+    finish_on_host(*span);
+    span = next_span;
+    transfers = std::move(next_transfers);
   }
 }
 
@@ -124,8 +151,7 @@ void Job::finish_on_host(Window span) {
     }
   } else {
     const Kernel& kernel = kernels().front();
-    spec_.segments->within(span.offset, span.end(), [&](const Segment& piece) {
-      if (piece.on_device) return;
+    spec_.segments->within(span.offset, span.end(), kHost, [&](const Segment& piece) {
       if (spec_.direction == Direction::kGather) {
         kernel.copy(0, span.at(piece.offset), piece.host(), piece.size);
       } else {
@@ -141,8 +167,8 @@ uint32_t Job::gather_chunk(uint64_t begin, uint64_t end) const {
   const Window& window = spec_.window;
   uint32_t crc = 0;
   uint64_t summed = begin;
-  spec_.segments->within(begin, end, [&](const Segment& piece) {
-    if (piece.on_device || piece.offset < summed) return;
+  spec_.segments->within(begin, end, kHost, [&](const Segment& piece) {
+    if (piece.offset < summed) return;  // It repeats the one before.
     crc = kernel.sum(crc, window.at(summed), piece.offset - summed);
     crc = kernel.copy(crc, window.at(piece.offset), piece.host(), piece.size);
     summed = piece.end();

@@ -16,21 +16,18 @@
 
 namespace tierctl {
 
-class Device;
-
 constexpr uint64_t kChunk = uint64_t{1} << 20;  // Each chunk of a file has a checksum of its own.
 
 struct JobSpec {
   Direction direction;
   const Segments* segments;
-  Window window;  // Starts at a chunk; with a device, it is the start of a pinned Arena.
+  Window window;  // Starts at a chunk. If its memory is pinned, it is the start of an Arena.
   // A gather can checksum the whole window. What no segment covers is summed as it lies there.
   bool checksum;
-  unsigned threads;                // With none, the constructor does the work.
-  std::shared_ptr<Device> device;  // Needed if any segment is on a device.
+  unsigned threads;  // At most. With none, the constructor does the work.
 };
 
-// Starts when constructed. All memory must stay valid until it is done or destroyed.
+// Starts when constructed. All memory must stay valid until it has ended or is destroyed.
 class Job {
  public:
   explicit Job(JobSpec spec);
@@ -38,24 +35,28 @@ class Job {
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  // Whether the job finished within `seconds`. Rethrows its failure.
+  // Whether the job ended within `seconds`. Throws if it ended with work undone.
   bool wait(double seconds);
+  // Starts no more copies. Returns whether those under way ended within `seconds`.
+  bool cancel(double seconds);
+  bool has_ended() const { return crew_->working == 0; }
   uint64_t bytes_done() const { return bytes_done_; }
-  // One per chunk of the window; valid once `wait` has returned true.
-  const std::vector<uint32_t>& checksums() const { return checksums_; }
+  // One per chunk of the window. Throws unless the job is complete.
+  const std::vector<uint32_t>& checksums() const;
 
  private:
   // A forked child has none of the threads, and must leave all of this untouched.
   struct Crew {
     std::mutex mutex;
-    std::condition_variable finished;
+    std::condition_variable ended;
     std::vector<std::thread> threads;
-    unsigned working = 0;
+    std::atomic<unsigned> working{0};
     std::exception_ptr failure;
   };
 
+  bool ends_within(double seconds);
   void work() noexcept;
-  void work_with_device();
+  void work_with_devices();
   std::optional<Window> claim();
   void finish_on_host(Window span);
   uint32_t gather_chunk(uint64_t begin, uint64_t end) const;

@@ -5,14 +5,12 @@
 
 #include <cstring>
 
+#include "crc32c_hardware.h"
 #include "crc32c_math.h"
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the stored format is little-endian");
 
 namespace tierctl {
-
-uint32_t hardware_sum(uint32_t crc, const std::byte* data, size_t size);
-uint32_t hardware_copy(uint32_t crc, std::byte* to, const std::byte* from, size_t size);
 
 namespace {
 

@@ -1,4 +1,5 @@
-// The CRC32C kernel for processors with a CRC instruction: x86-64 with SSE4.2, and Armv8.
+#include "crc32c_hardware.h"
+
 #if defined(__x86_64__) || defined(__aarch64__)
 
 #include <algorithm>

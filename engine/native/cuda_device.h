@@ -1,82 +1,66 @@
-// One GPU, with a stream of the engine's own for copies to and from the host.
+// One GPU, and the copies between its tensors and a window of host memory.
 #pragma once
-
-#include <sys/types.h>
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "arena.h"
-#include "cuda_driver.h"
+#include "cuda_context.h"
 #include "segments.h"
 
 namespace tierctl {
 
-// Safe to use from any thread. Failures throw CudaError.
+// Takes no memory on the GPU. Safe to use from any thread; failures throw CudaError.
 class Device {
  public:
-  // Makes the device's context current on this thread, and puts the previous one back afterwards.
-  class Scope {
-   public:
-    explicit Scope(const Device& device);
-    ~Scope();
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-
-   private:
-    const CudaDriver& driver_;
-    CudaDriver::Handle previous_ = nullptr;
-    int capture_mode_;
-  };
-
-  // A point in a stream. It lives within a Scope, as do all calls that take one.
-  class Event {
-   public:
-    explicit Event(const Device& device);
-    ~Event();
-    Event(const Event&) = delete;
-    Event& operator=(const Event&) = delete;
-    void wait() const;
-
-   private:
-    friend class Device;
-    const CudaDriver& driver_;
-    CudaDriver::Handle handle_ = nullptr;
-  };
-
   Device(const std::string& library, int ordinal);
-  ~Device();
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
 
   // Later copies start only after all that is queued on the stream `producer` by now.
-  void follow(uintptr_t producer);
-  // Queues the copies between `window` and those of `segments` that are on the device, then `done`.
-  void enqueue(Direction direction, const Segments& segments, Window window, Event& done);
-  // Waits until no queued copy can touch memory any more, even after a failure.
-  void drain() noexcept;
-
-  void pin(void* data, size_t size);
-  void unpin(void* data) noexcept;
+  void follow(uintptr_t producer) { stream_.follow(reinterpret_cast<Context::Handle>(producer)); }
+  const std::shared_ptr<const Context>& context() const { return context_; }
 
  private:
-  using Pieces = std::vector<Segment>;
+  friend class Transfer;
 
-  void record(Event& event, CudaDriver::Handle stream);
-  void copy(Direction direction, std::byte* host, uint64_t address, size_t size);
-  uint64_t allocation_end(uint64_t address) const;
-  void gather_small(Pieces pieces, Window window);
-  void scatter_small(const Pieces& pieces, Window window);
-  void release() noexcept;
+  // Pinned buffers through which small tensors come over together. Null if all are in use.
+  std::byte* borrow_bounce();
+  void return_bounce(std::byte* bounce);
 
-  const pid_t owner_;
-  const CudaDriver driver_;
-  int device_ = 0;
-  CudaDriver::Handle context_ = nullptr, stream_ = nullptr;
-  std::mutex bounce_mutex_;
-  Arena bounce_;
+  const std::shared_ptr<const Context> context_;
+  Stream stream_;
+  Arena bounce_memory_;
+  std::mutex mutex_;
+  std::vector<std::byte*> idle_bounces_;
+};
+
+// One batch of copies. Once it is finished or destroyed, none of them touches memory any more.
+class Transfer {
+ public:
+  Transfer(Device& device, Window window) : device_(device), window_(window) {}
+  ~Transfer();
+  Transfer(const Transfer&) = delete;
+  Transfer& operator=(const Transfer&) = delete;
+
+  // `pieces` lie on the device and within the window, in file order.
+  void start(Direction direction, std::vector<Segment> pieces);
+  void finish();
+
+ private:
+  void gather(std::vector<Segment> pieces);
+  void gather_together(const Segment* first, const Segment* last, uint64_t size);
+  void scatter(const std::vector<Segment>& pieces);
+  void unpack_bounce();
+
+  Device& device_;
+  const Window window_;
+  std::optional<Event> done_;
+  bool finished_ = false;
+  std::byte* bounce_ = nullptr;
+  size_t bounce_used_ = 0;
+  std::vector<Segment> bounced_;  // Their addresses point into `bounce_`.
 };
 
 }  // namespace tierctl

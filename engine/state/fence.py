@@ -1,21 +1,26 @@
 """Lets a lazy snapshot run beside training, up to the next optimizer step."""
 
+import functools
+import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch.nn import Parameter
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tierctl.engine.state.placement import Mask, Numbers
-from tierctl.engine.state.tree import is_dense, parameters_of
+from tierctl.engine.state.tree import parameters_of
 from tierctl.errors import SaveFailed
 
 # A write shows in a version counter only when it ends. So the look at the counters waits for the
 # fence, or this long after the copy, by when a write that overlapped the copy is over.
 _GRACE = 1.0
+
+_standing: set["Fence"] = set()
 
 
 def innermost(optimizer: Any) -> Optimizer:
@@ -26,79 +31,94 @@ def innermost(optimizer: Any) -> Optimizer:
 
 
 def changes_only_in_step(optimizers: Sequence[Optimizer], addresses: Numbers, sizes: Numbers) -> Mask:
-    """Which of the given stretches of memory are these optimizers' parameters and state."""
-    tensors: list[Any] = []
+    """Which of the given stretches of memory are these optimizers' trained parameters and state.
+
+    A frozen parameter is not the optimizer's to change: it may be a teacher's, averaged by hand.
+    """
+    owned: list[Any] = []
     for optimizer in map(innermost, optimizers):
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            tensors += parameters_of(optimizer)
-            tensors += [
-                v for state in optimizer.state.values() if isinstance(state, dict) for v in state.values()
-            ]
+        if getattr(type(optimizer).step, "hooked", False):  # Or else its step would pass the fence by.
+            owned += [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+            for state in optimizer.state.values():
+                owned += state.values() if isinstance(state, dict) else ()
     extents = {
-        t.data_ptr(): t.nbytes
-        for t in tensors
-        if isinstance(t, Tensor) and is_dense(t) and not t.is_inference()
+        tensor.data_ptr(): tensor.nbytes
+        for tensor in owned
+        if type(tensor) in (Tensor, Parameter) and tensor.layout is strided and not tensor.is_inference()
     }
     return np.array([extents.get(address, -1) for address in addresses.tolist()], np.int64) >= sizes
 
 
 class Fence:
-    """Watches the tensors that are still being copied."""
+    """Holds up every optimizer's step while tensors are being copied, and notices other writes to them."""
 
-    def __init__(
-        self, optimizers: Sequence[Optimizer], watched: Mapping[int, Tensor], paths: Sequence[str]
-    ) -> None:
-        self._optimizers = [o for o in map(innermost, optimizers) if hasattr(o, "_optimizer_step_pre_hooks")]
+    def __init__(self, watched: Sequence[Tensor], path_of: Callable[[int], str]) -> None:
+        """To be made before the copy starts. `path_of` names a tensor by its index in `watched`."""
         self._watched = watched
-        self._versions = [tensor._version for tensor in watched.values()]
-        self._paths = paths
+        self._versions = [tensor._version for tensor in watched]
+        self._path_of = path_of
         self._lock = threading.RLock()
         self._passed = threading.Event()
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
         self._finish: Callable[[], None] | None = None
         self._failure: Exception | None = None
 
     def arm(self, finish: Callable[[], None]) -> None:
         """`finish` waits for the copy."""
         self._finish = finish
-        for optimizer in self._optimizers:
-            hook = optimizer.register_step_pre_hook(lambda *_: self.wait())
-            hooks: Any = optimizer._optimizer_step_pre_hooks
-            hooks.move_to_end(hook.id, last=False)  # Other hooks may write.
-            self._hooks.append(hook)
+        _hook_optimizers()
+        _standing.add(self)
 
     def wait(self) -> None:
         """Afterwards the state is free to change. A failure is the checkpoint's, kept for `verdict`."""
-        if self._passed.is_set():
-            return
+        self._wait_for_copy()
         with self._lock:
-            self._wait_for_copy()
-            for (index, tensor), version in zip(self._watched.items(), self._versions, strict=False):
-                if tensor._version != version and not self._failure:
-                    self._failure = SaveFailed(
-                        f"{self._paths[index]} was written to while its lazy snapshot was open; call "
-                        "ckpt.fence() before changing parameters outside an optimizer step, or save eagerly"
-                    )
-            self._watched, self._finish = {}, None
-            self._passed.set()
+            if not self._passed.is_set():
+                self._failure = self._failure or self._stray_write()
+                self._watched, self._finish = (), None
+                self._passed.set()
 
     def verdict(self) -> None:
         """For the thread that seals: raises unless the copy is whole and of one moment."""
         self._wait_for_copy()
         self._passed.wait(_GRACE)
-        self.wait()
+        self.remove()
         if self._failure:
             raise self._failure
 
     def remove(self) -> None:
-        """On the training thread, and outside a step, which iterates over the hooks."""
+        """Wait, and let the optimizers forget this fence."""
         self.wait()
-        for hook in self._hooks:
-            hook.remove()
+        _standing.discard(self)
 
     def _wait_for_copy(self) -> None:
         try:
             if finish := self._finish:
                 finish()
         except Exception as error:
-            self._failure = self._failure or error
+            # Made anew, since the traceback would keep the state's memory alive.
+            self._failure = self._failure or SaveFailed(str(error))
+
+    def _stray_write(self) -> SaveFailed | None:
+        for index, tensor in enumerate(self._watched):
+            if tensor._version != self._versions[index]:
+                return SaveFailed(
+                    f"{self._path_of(index)} was written to while its lazy snapshot was open; call "
+                    "ckpt.fence() before changing parameters outside an optimizer step, or save eagerly"
+                )
+        return None
+
+
+@functools.cache
+def _hook_optimizers() -> None:
+    """One lasting hook for all optimizers.
+
+    It runs before their own hooks, which may write, and it also stops an optimizer that shares
+    parameters with a saved one, whose fused kernels no version counter would show.
+    """
+    register_optimizer_step_pre_hook(_wait_at_fences)
+    os.register_at_fork(after_in_child=_standing.clear)
+
+
+def _wait_at_fences(*_: object) -> None:
+    for fence in _standing.copy():
+        fence.remove()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tierctl._native import Arena, Device, Segments
+from tierctl._native import Arena, CudaError, Device, Segments
 
 log = logging.getLogger("tierctl")
 
@@ -20,6 +20,7 @@ class Accelerators:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._engines: dict[torch.device, Device | None] = {}
+        self._warned_of_pinning = False
 
     def devices_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.device | None]:
         return [None if tensor.is_cpu else tensor.device for tensor in tensors]
@@ -28,8 +29,10 @@ class Accelerators:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
     def synchronize(self, device: torch.device) -> None:
-        if synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
-            synchronize() if device.type == "mps" else synchronize(device)
+        if device.type == "mps":
+            torch.mps.synchronize()
+        elif synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
+            synchronize(device)
 
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
@@ -51,16 +54,21 @@ class Accelerators:
                 )
             return self._engines[device]
 
-    def give_up(self, device: torch.device, why: Exception) -> None:
-        log.warning("the copy engine cannot use %s, so torch's slower copies stand in: %s", device, why)
-        self._engines[device] = None
+    def pin(self, arena: Arena, engine: Device) -> None:
+        """Copies work without this too, through the driver's own small buffers."""
+        try:
+            arena.pin(engine)
+        except CudaError as error:
+            if not self._warned_of_pinning:
+                self._warned_of_pinning = True
+                log.warning("host memory cannot be pinned, so copies to and from the GPU are slow: %s", error)
 
     def _start(self, device: torch.device) -> Device | None:
         try:
             engine = Device(self.library, device.index or 0)
             self._self_test(engine, device)
         except (RuntimeError, OSError) as error:
-            self.give_up(device, error)
+            log.warning("the copy engine cannot use %s, so torch's slower copies stand in: %s", device, error)
             return None
         return engine
 
@@ -73,15 +81,15 @@ class Accelerators:
         rows = np.array(
             [[on_device.data_ptr() + at, at, size, 1] for at, size in zip(starts, sizes, strict=True)]
         )
-        segments, arena = Segments(rows.astype(np.int64), on_device), Arena(len(pattern))
+        segments, arena = Segments(rows.astype(np.int64), [engine], on_device), Arena(len(pattern))
         arena.pin(engine)
         engine.follow(self.current_stream(device))
-        segments.gather(arena, 0, False, 0, engine).wait(0)
+        segments.gather(arena, 0, checksum=False, threads=0).wait(0)
         on_host = torch.frombuffer(arena, dtype=torch.uint8)
         if not torch.equal(on_host, pattern):
             raise RuntimeError("its test pattern came back from the device changed")
         on_host.copy_(pattern.flip(0))
-        segments.scatter(arena, 0, engine)
+        segments.scatter(arena, 0)
         if not torch.equal(on_device.cpu(), pattern.flip(0)):
             raise RuntimeError("its test pattern reached the device changed")
 

@@ -3,6 +3,9 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,16 +13,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tierctl._native import Arena, Device, Job, Segments
+from tierctl._native import Arena, CudaError, Device, Job, Segments
 from tierctl.engine.state import gpu
-from tierctl.errors import Timeout
+from tierctl.errors import Error, SaveFailed, Timeout
 
 Numbers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
 _PATIENCE = 600.0
+_TIME_TO_STOP = 5.0
 _SLAB = 16 << 20
-"""torch copies at most this much at a time, which bounds its scratch memory on a GPU."""
+"""torch copies at most this much at a time, which bounds its scratch memory on a GPU. Slabs end at
+multiples of this in the file, as do the pinned blocks of an arena, of which no copy may span two."""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -28,25 +33,32 @@ def copy_threads() -> int:
     return min(len(os.sched_getaffinity(0)), 16)
 
 
-def finish(job: Job, patience: float = _PATIENCE) -> None:
-    """Wait for the job, in steps short enough for Python to handle signals."""
+def wait_for(job: Job, patience: float = _PATIENCE) -> None:
+    """In steps short enough for Python to handle signals. An interruption leaves the job running."""
     done, since = -1, time.monotonic()
-    while not job.wait(0.2):
-        if job.bytes_done != done:
-            done, since = job.bytes_done, time.monotonic()
-        elif time.monotonic() - since > patience:
-            raise Timeout(f"the snapshot made no progress for {patience:g} s; is the GPU stuck?")
+    with _gpu_failure_as(SaveFailed):
+        while not job.wait(0.2):
+            if job.bytes_done != done:
+                done, since = job.bytes_done, time.monotonic()
+            elif time.monotonic() - since > patience:
+                job.cancel(0)
+                raise Timeout(f"the snapshot made no progress for {patience:g} s; is the GPU stuck?")
 
 
-def is_flat(tensor: Tensor) -> bool:
-    """Whether its memory is its values, in order."""
-    return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
+def finish(job: Job) -> None:
+    """Wait for the job. If that is interrupted it is stopped, since its window will be used again."""
+    try:
+        wait_for(job)
+    except BaseException:
+        job.cancel(_TIME_TO_STOP)
+        raise
 
 
 class Placement:
     """The engine copies the flat tensors of the host and of CUDA devices; torch copies the rest.
 
-    The arguments have one item per tensor, in the order of the file.
+    The arguments have one item per tensor, in the order of the file; `devices` may be empty if all
+    are on the host.
     """
 
     def __init__(
@@ -58,24 +70,19 @@ class Placement:
         sizes: Numbers,
     ) -> None:
         self.tensors = tensors
-        self.accelerators = [device for device in dict.fromkeys(devices) if device is not None]
+        self._accelerators = [device for device in dict.fromkeys(devices) if device is not None]
+        self._engines = {d: engine for d in self._accelerators if (engine := gpu.accelerators.engine(d))}
         self._rows = np.stack([addresses, offsets, sizes, np.zeros_like(sizes)], axis=1)
-        self.engines = {d: engine for d in self.accelerators if (engine := gpu.accelerators.engine(d))}
-        by_engine = np.fromiter(map(is_flat, tensors), bool, len(tensors))
-        # The engine that copies each tensor, counted from 1; or 0 for the host's threads.
-        self._lanes = np.zeros(len(tensors), np.int64)
-        if self.accelerators:
-            numbers = {None: 0} | {device: lane for lane, device in enumerate(self.engines, 1)}
-            self._lanes = np.array([numbers.get(device, -1) for device in devices], np.int64)
-            self._rows[:, 3] = self._lanes > 0
-        self._by_engine = by_engine & (self._lanes >= 0)
-        self._by_torch = np.flatnonzero(~self._by_engine & (sizes > 0))
-        self._all = self._passes(self._by_engine)
+        if self._accelerators:
+            numbers = {None: 0} | {device: number for number, device in enumerate(self._engines, 1)}
+            self._rows[:, 3] = [numbers.get(device, -1) for device in devices]
+        self.by_engine: Mask = _are_flat(tensors) & (self._rows[:, 3] >= 0)
+        self._by_torch = np.flatnonzero(~self.by_engine & (sizes > 0))
 
     @property
     def engine(self) -> Device | None:
         """One of those in use, with which to pin host memory for all."""
-        return next(iter(self.engines.values()), None)
+        return next(iter(self._engines.values()), None)
 
     @property
     def extents(self) -> list[list[int]]:
@@ -84,70 +91,89 @@ class Placement:
 
     def pin(self, arena: Arena) -> None:
         if engine := self.engine:
-            arena.pin(engine)
+            gpu.accelerators.pin(arena, engine)
 
     def follow_producers(self) -> None:
         """Order the engine's copies after what this thread has queued on each device."""
-        for device, engine in self.engines.items():
-            engine.follow(gpu.accelerators.current_stream(device))
+        with _gpu_failure_as(SaveFailed):
+            for device, engine in self._engines.items():
+                engine.follow(gpu.accelerators.current_stream(device))
 
     def synchronize(self) -> None:
         """For torch's copies on other threads, which know nothing of this thread's streams."""
-        for device in self.accelerators:
+        for device in self._accelerators:
             gpu.accelerators.synchronize(device)
 
-    def gather(
-        self, window: memoryview, offset: int, deferred: Mask | None = None, owner: object = None
-    ) -> Job:
-        """Start to fill the window and checksum it. Whatever else belongs in it must be there already.
+    def gather(self, window: memoryview, offset: int) -> list[int]:
+        """Fill the window, and checksum its chunks. Whatever else belongs in it must be there already."""
+        self._gather_by_torch(window, offset)
+        finish(job := self._all.gather(window, offset, checksum=True, threads=copy_threads()))
+        return job.checksums
 
-        Given `deferred`, all other tensors have been copied on return. `owner` keeps its memory alive.
+    def gather_lazily(self, window: memoryview, deferred: Mask, owner: object) -> Job:
+        """`gather` the whole file, leaving the `deferred` tensors and the checksums to the job.
+
+        Only tensors in `by_engine` can be deferred. `owner` keeps their memory alive.
         """
-        for slab, place in self._slabs(window, offset):
-            place.copy_(slab)
-        passes = self._all
-        if deferred is not None:
-            passes = [
-                *self._passes(self._by_engine & ~deferred),
-                *self._passes(self._by_engine & deferred, owner),
-            ]
-        *earlier, (last, last_engine) = passes
-        for segments, engine in earlier:
-            finish(segments.gather(window, offset, False, copy_threads(), engine))
-        return last.gather(window, offset, True, copy_threads(), last_engine)
+        self._gather_by_torch(window, 0)
+        threads = copy_threads()
+        at_once = self._segments(self.by_engine & ~deferred, self.tensors)
+        finish(at_once.gather(window, 0, checksum=False, threads=threads))
+        return self._segments(deferred, owner).gather(window, 0, checksum=True, threads=threads)
 
     def scatter(self, window: memoryview, offset: int) -> None:
-        for segments, engine in self._all:
-            segments.scatter(window, offset, engine)
+        with _gpu_failure_as(Error):
+            self._all.scatter(window, offset)
         for slab, place in self._slabs(window, offset):
             slab.copy_(place)
 
-    def _passes(self, chosen: Mask, owner: object = None) -> list[tuple[Segments, Device | None]]:
-        """The chosen tensors, grouped by device. The last group has those of the host too."""
-        engines: list[Device | None] = [*self.engines.values()] or [None]
-        lanes = np.where(self._lanes == 0, len(engines), self._lanes)
-        return [
-            (Segments(self._rows[chosen & (lanes == lane)], (self.tensors, owner)), engine)
-            for lane, engine in enumerate(engines, 1)
-        ]
+    @cached_property
+    def _all(self) -> Segments:
+        return self._segments(self.by_engine, self.tensors)
+
+    def _segments(self, chosen: Mask, owner: object) -> Segments:
+        return Segments(self._rows[chosen], list(self._engines.values()), owner)
+
+    def _gather_by_torch(self, window: memoryview, offset: int) -> None:
+        for slab, place in self._slabs(window, offset):
+            place.copy_(slab)
 
     def _slabs(self, window: memoryview, offset: int) -> Iterator[tuple[Tensor, Tensor]]:
         """What torch must copy within the window: views of a tensor, each with its place there."""
-        rows = self._rows[self._by_torch]
-        touched = self._by_torch[(rows[:, 1] < offset + len(window)) & (rows[:, 1] + rows[:, 2] > offset)]
-        memory = _as_tensor(window) if len(touched) else None
+        starts, sizes = self._rows[self._by_torch, 1], self._rows[self._by_torch, 2]
+        touched = self._by_torch[(starts < offset + len(window)) & (starts + sizes > offset)]
+        if not len(touched):
+            return
+        memory = _as_tensor(window)
         for index in touched.tolist():
-            assert memory is not None
             tensor, (_, start, size, _) = self.tensors[index].detach(), self._rows[index].tolist()
             width = tensor.element_size()
             if not (tensor.is_conj() or tensor.is_neg()):  # Many dtypes have no copy of their own.
                 tensor = tensor.view(_INTEGERS.get(width, tensor.dtype))
-            end = min(start + size, offset + len(window))
-            for at in range(max(start, offset), end, _SLAB):
-                cursor = at - offset
-                for slab in _views(tensor, (at - start) // width, (min(at + _SLAB, end) - start) // width):
+            first, end = max(start, offset), min(start + size, offset + len(window))
+            cuts = [first, *range(first - first % _SLAB + _SLAB, end, _SLAB), end]
+            cursor = first - offset
+            for left, right in pairwise(cuts):
+                for slab in _views(tensor, (left - start) // width, (right - start) // width):
                     yield slab, memory[cursor : cursor + slab.nbytes].view(slab.dtype).view(slab.shape)
                     cursor += slab.nbytes
+
+
+@contextmanager
+def _gpu_failure_as(kind: type[Error]) -> Iterator[None]:
+    try:
+        yield
+    except CudaError as error:
+        raise kind(f"a copy between GPU and host failed: {error}") from None
+
+
+def _are_flat(tensors: Sequence[Tensor]) -> Mask:
+    """For each, whether its memory is its values, in order."""
+    contiguous, negated, conjugated = (
+        np.fromiter(map(test, tensors), bool, len(tensors))
+        for test in (Tensor.is_contiguous, Tensor.is_neg, Tensor.is_conj)
+    )
+    return contiguous & ~(negated | conjugated)
 
 
 def _as_tensor(window: memoryview) -> Tensor:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from tierctl._native import Arena, CudaError, Device, Job
+from tierctl._native import Arena, Device
 from tierctl.engine.state import gpu
+from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.fence import Fence, changes_only_in_step
 from tierctl.engine.state.part import Layout, Outline
-from tierctl.engine.state.placement import Placement, finish
-from tierctl.engine.state.tree import Flattened
+from tierctl.engine.state.placement import Placement, wait_for
+from tierctl.engine.state.tree import Flattened, has_memory
 from tierctl.errors import Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 
@@ -31,21 +31,28 @@ class Content:
 class Snapshot:
     """Plain data is captured on construction; tensors by `fill` or `blocks`."""
 
+    @collector_paused()
     def __init__(self, state: Mapping[Any, Any], previous: Layout | None = None) -> None:
         flat = Flattened(state)
         tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
+        _require_memory(flat, addresses)
         devices = gpu.accelerators.devices_of(tensors)
         dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
-        outline = Outline(flat.paths, dtypes, shapes, devices, _ties(flat, addresses))
+        outline = Outline(flat.paths, dtypes, shapes, devices, _ties(tensors, addresses))
         # From one save to the next, usually only values and addresses differ.
         self.layout = previous if previous and previous.outline == outline else Layout(outline)
         self.content = Content(self.layout.size, {"tree": flat.tree, "tensors": self.layout.table})
         self._optimizers = flat.optimizers
-        self._order = self.layout.order.tolist()
-        self._tensors = [tensors[index] for index in self._order]
+        order = self.layout.order.tolist()
         self._addresses = np.array(addresses, np.int64)[self.layout.order]
-        self._placement = self._place()
+        self._placement = Placement(
+            [tensors[index] for index in order],
+            self._addresses,
+            [devices[index] for index in order] if any(devices) else [],
+            self.layout.offsets,
+            self.layout.sizes,
+        )
 
     @property
     def size(self) -> int:
@@ -57,24 +64,14 @@ class Snapshot:
 
     def fill(self, arena: Arena, *, lazy: bool) -> Fence | None:
         """Copy into memory of the file's size. Returns a fence if some of the copy is still going on."""
-        try:
-            self._placement.pin(arena)
-        except CudaError as error:
-            for device in self._placement.engines:
-                gpu.accelerators.give_up(device, error)
-            self._placement = self._place()
-        window = memoryview(arena)
+        placement, window = self._placement, memoryview(arena)
+        placement.pin(arena)
+        placement.follow_producers()
         self._write_header(window, 0)
-        self._placement.follow_producers()
-        if not (lazy and self._optimizers):
-            self._finish(self._placement.gather(window, 0))
-            return None
-        deferred = changes_only_in_step(self._optimizers, self._addresses, self.layout.sizes)
-        watched = {self._order[i]: self._tensors[i].detach() for i in np.flatnonzero(deferred).tolist()}
-        fence = Fence(self._optimizers, watched, self.layout.outline.paths)
-        job = self._placement.gather(window, 0, deferred, watched)
-        fence.arm(lambda: self._finish(job))
-        return fence
+        if lazy and self._optimizers:
+            return self._fill_lazily(window)
+        self.content.checksums = placement.gather(window, 0)
+        return None
 
     def blocks(self) -> Iterator[Block]:
         """The file, through a few buffers. Any thread may iterate, but the state must hold still."""
@@ -86,40 +83,54 @@ class Snapshot:
             for offset, size in block_ranges(0, self.size):
                 window = buffers.take(size)
                 self._write_header(window, offset)
-                finish(job := placement.gather(window, offset))
-                checksums += job.checksums
-                yield Block.from_chunks(window, job.checksums)
+                of_window = placement.gather(window, offset)
+                checksums += of_window
+                yield Block.from_chunks(window, of_window)
             self.content.checksums = checksums
 
         return capture()
 
-    def _place(self) -> Placement:
-        devices = self.layout.outline.devices
-        in_order = [devices[index] for index in self._order] if any(devices) else []
-        return Placement(self._tensors, self._addresses, in_order, self.layout.offsets, self.layout.sizes)
+    def _fill_lazily(self, window: memoryview) -> Fence:
+        placement, layout, content = self._placement, self.layout, self.content
+        deferred = placement.by_engine & changes_only_in_step(self._optimizers, self._addresses, layout.sizes)
+        chosen = np.flatnonzero(deferred).tolist()
+        # An alias keeps the memory alive even if its tensor is given other `.data`, as offloading does.
+        aliases = [placement.tensors[index].detach() for index in chosen]
+        fence = Fence(aliases, lambda index: layout.outline.paths[layout.order[chosen[index]]])
+        job = placement.gather_lazily(window, deferred, aliases)
+
+        def finish() -> None:
+            wait_for(job)
+            content.checksums = job.checksums
+
+        fence.arm(finish)
+        return fence
 
     def _write_header(self, window: memoryview, offset: int) -> None:
         piece = memoryview(self.layout.header)[offset : offset + len(window)]
         window[: len(piece)] = piece
 
-    def _finish(self, job: Job) -> None:
-        finish(job)
-        self.content.checksums = job.checksums
+
+def _require_memory(flat: Flattened, addresses: list[int]) -> None:
+    """The engine would read at the address, whatever that is."""
+    offsets = map(Tensor.storage_offset, flat.tensors)
+    for tensor, address, offset, path in zip(flat.tensors, addresses, offsets, flat.paths, strict=True):
+        if (offset or not address) and not has_memory(tensor):
+            why = "it is on the meta device" if tensor.is_meta else "its storage has been freed"
+            raise Unsupported(f"{path} has no values to save: {why}")
 
 
-def _ties(flat: Flattened, addresses: list[int]) -> dict[int, int]:
+def _ties(tensors: list[Tensor], addresses: list[int]) -> dict[int, int]:
     """Views of the same memory in the same way. Other views are stored as values of their own."""
-    if len(distinct := set(addresses)) == len(addresses) and 0 not in distinct:
+    if len(set(addresses)) == len(addresses):
         return {}
     first_at: dict[int, int] = {}
     first_view: dict[object, int] = {}
     ties = {}
     for index, address in enumerate(addresses):
-        if not address:
-            _require_data(flat.tensors[index], flat.paths[index])
-        elif (first := first_at.setdefault(address, index)) != index:
-            first_view.setdefault(view_key(flat.tensors[first]), first)
-            if (same := first_view.setdefault(view_key(flat.tensors[index]), index)) != index:
+        if address and (first := first_at.setdefault(address, index)) != index:
+            first_view.setdefault(view_key(tensors[first]), first)
+            if (same := first_view.setdefault(view_key(tensors[index]), index)) != index:
                 ties[index] = same
     return ties
 
@@ -128,9 +139,3 @@ def view_key(tensor: Tensor) -> tuple[object, ...]:
     """Equal for tensors that are tied."""
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
-
-
-def _require_data(tensor: torch.Tensor, path: str) -> None:
-    if tensor.numel():
-        why = "it is on the meta device" if tensor.is_meta else "its storage has been freed"
-        raise Unsupported(f"{path} has no values to save: {why}")

@@ -1,5 +1,6 @@
 """The C++ copy engine. No call holds the GIL while it moves or sums more than a chunk."""
 
+from collections.abc import Sequence
 from typing import Any, overload
 
 CHUNK: int
@@ -45,20 +46,32 @@ class Arena:
     def limit(self) -> int: ...
 
 class Job:
+    """A gather under way. Dropping it cancels it."""
+
     def wait(self, seconds: float, /) -> bool:
-        """Whether the job is done; raises its failure."""
+        """Whether the job is done; raises if it failed or was cancelled."""
+
+    def cancel(self, seconds: float, /) -> bool:
+        """Start no more copies. Returns whether those under way have ended in time."""
 
     @property
     def bytes_done(self) -> int: ...
     @property
-    def checksums(self) -> list[int]: ...
+    def checksums(self) -> list[int]:
+        """Of each chunk, once the job is done."""
 
 class Segments:
-    """Rows of 64-bit (address, file offset, size, on device), in memory that `owner` keeps alive."""
+    """Rows of 64-bit (address, file offset, size, device), in memory that `owner` keeps alive.
 
-    def __init__(self, table: Any, owner: object) -> None: ...
-    def gather(self, into: Any, offset: int, checksum: bool, threads: int, device: Device | None) -> Job:
-        """Start to fill `into`, which stands for the file from `offset` on."""
+    The rows are in file order. A device is 0 for the host, or else counts from 1 in `devices`.
+    """
 
-    def scatter(self, data: Any, offset: int, device: Device | None) -> None:
+    def __init__(self, table: Any, devices: Sequence[Device], owner: object) -> None: ...
+    def gather(self, into: Any, offset: int, *, checksum: bool, threads: int) -> Job:
+        """Start to fill `into`, which stands for the file from `offset`, the start of a chunk, on.
+
+        What no row covers is left, and checksummed, as it is. With no threads, the caller does the work.
+        """
+
+    def scatter(self, data: Any, offset: int) -> None:
         """Copy `data`, the file from `offset` on, out to the segments."""
