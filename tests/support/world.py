@@ -23,7 +23,7 @@ from tierctl.tiers.driver import Space
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.layout import Generation, Position, checkpoint_id
 from tierctl.tiers.leases import Lease
-from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.manifest import Digest, Manifest
 from tierctl.tiers.marks import Annotation, Finish, Pin, Receipt, Start, Unpin
 
 GB = 10**9
@@ -136,7 +136,7 @@ class World:
         id = checkpoint_id(step, position)
         checkpoint = Manifest(
             run=self.policy.run, id=id, step=step, time=self.now, line=start.line, metrics=metrics,
-            bytes=self.size, parts=(),
+            bytes=self.size, parts=(Digest(0, 0),),
         )  # fmt: skip
         for tier in self.policy.training_tiers:
             if tier.name not in self.down and self._takes(tier, checkpoint):
