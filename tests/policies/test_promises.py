@@ -1,0 +1,321 @@
+"""Whatever happens to a run, in whatever order: copies are whole, deletion is last, and latest is live.
+
+The checks keep their own account of the run, as a family tree and a set of pins, and never ask the
+planner what it meant. TIERCTL_TEST_EXAMPLES makes the search longer, and random.
+"""
+
+import os
+import sys
+from contextlib import suppress
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from support.world import GB, Crash, Job, World
+from tierctl.errors import Full, NotFound, Replaced, SaveFailed, Unreachable
+from tierctl.policies import keep, planner, retention
+from tierctl.policies.actions import Copy, Delete, Sweep
+from tierctl.policies.lineage import Lineage
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.marks import Start
+
+BEST = "best: {metric: loss, mode: min}"
+POLICIES = [
+    f"""
+    host: {{capacity: 2GB}}
+    nvme: {{keep: {{last: 1}}}}
+    lustre: {{keep: {{last: 2, {BEST}}}}}
+    archive: {{promote: nightly, training_access: false, keep: {{daily: 999}}}}
+    """,
+    f"""
+    nvme: {{keep: {{last: 2}}}}
+    lustre: {{every: 12h, keep: {{last: 1, within: 1d}}}}
+    archive: {{keep: {{daily: 999, weekly: 1, {BEST}}}}}
+    """,
+    """
+    host: {capacity: 1GB}
+    lustre: {every: 2 steps, keep: {milestones: {step: 4}, best: {metric: loss, mode: min, wait: 6h}}}
+    archive: {promote: nightly, keep: {last: 1, hourly: 2}}
+    tape: {promote: manual, keep: {last: 1}}
+    """,
+    """
+    host: {capacity: 2GB}
+    nvme: {keep: {daily: 2}}
+    """,
+]
+INDEX = st.integers(0, 11)
+ACTOR = st.sampled_from(["mover", "prune", "archive"])
+
+
+class Run(RuleBasedStateMachine):
+    @initialize(policy=st.sampled_from(POLICIES), losses=st.lists(st.integers(0, 5), max_size=5))
+    def begin(self, policy, losses):
+        self.world = World(policy)
+        self.world.watch = self.check
+        self.names = list(self.world.tiers)
+        self.saved, self.parent, self.loss = {}, {}, {}
+        self.tips = {}
+        """The checkpoint at which each generation stands."""
+        self.pins = set()
+        self.ran_out_of_room = False
+        self.delayed = []
+        self.train(losses, hours=10)
+
+    # The account
+
+    def line(self, generation=None):
+        """Newest first: the ancestors of a generation's tip, with each step in its later form."""
+        line, id = {}, self.tips.get(generation or max(self.tips, default=None))
+        while id:
+            if self.holders(id):
+                line.setdefault(self.saved[id].step, id)
+            id = self.parent[id]
+        return list(line.values())
+
+    def holders(self, id):
+        return [name for name, tier in self.world.tiers.items() if id in tier.copies]
+
+    def choose(self, index):
+        ids = list(self.world.view().checkpoints)
+        return ids[-1 - index % len(ids)]
+
+    def is_all_in_sight(self):
+        return not self.world.down
+
+    def has_checkpoints(self):
+        return any(tier.copies for name, tier in self.world.tiers.items() if name not in self.world.down)
+
+    # What happens
+
+    @rule(stride=st.integers(0, 3), loss=st.none() | st.integers(0, 5), pin=INDEX, hours=st.integers(0, 30))
+    def save(self, stride, loss, pin, hours):
+        """With a stride of 0, the same step again."""
+        world, job = self.world, self.world.job
+        before = job.last or job.restored
+        if before is None and (self.saved or world.down):
+            return
+        world.wait(f"{60 * hours + 1}m")
+        with suppress(Replaced, Full, SaveFailed):
+            metrics = {} if loss is None else {"loss": loss}
+            world.save((before.step if before else 0) + stride, "kept" if pin == 11 else None, **metrics)
+            id = job.last.id
+            self.saved[id], self.parent[id], self.loss[id] = job.last, before and before.id, loss
+            self.tips[job.start.generation] = id
+            self.pins |= {id} if pin == 11 else set()
+
+    @rule(losses=st.lists(st.integers(0, 5), min_size=1, max_size=4), hours=st.integers(0, 30))
+    def train(self, losses, hours):
+        for loss in losses:
+            self.save(1, loss, 0, hours)
+            self.world.move()
+
+    @rule(index=st.none() | INDEX)
+    def restore(self, index):
+        with suppress(NotFound, Unreachable):
+            self.world.restore(self.choose(index) if index and self.has_checkpoints() else "latest")
+
+    @rule()
+    def close(self):
+        self.world.close()
+        self.restore(None)
+
+    @precondition(has_checkpoints)
+    @rule(index=INDEX, restart=st.booleans())
+    def rollback(self, index, restart):
+        id = self.choose(index)
+        with suppress(Unreachable):
+            self.world.rollback(id)
+            start = list(self.world.tiers[self.world.policy.home.name].marks.values())[-1]
+            self.tips[start.generation] = id
+        if restart:
+            self.restore(None)
+
+    @precondition(has_checkpoints)
+    @rule(index=INDEX)
+    def pin(self, index):
+        with suppress(Unreachable):
+            self.world.pin(id := self.choose(index), "kept")
+            self.pins.add(id)
+
+    @precondition(lambda self: self.pins and self.is_all_in_sight())
+    @rule()
+    def unpin(self):
+        self.world.unpin("kept")
+        self.pins.clear()
+
+    @precondition(has_checkpoints)
+    @rule(index=INDEX, loss=st.integers(0, 5))
+    def annotate(self, index, loss):
+        with suppress(Unreachable):
+            self.world.annotate(id := self.choose(index), loss=loss)
+            self.loss[id] = loss
+
+    @precondition(has_checkpoints)
+    @rule(index=INDEX, tier=INDEX)
+    def read(self, index, tier):
+        holders = self.holders(id := self.choose(index))
+        self.world.lease(id, holders[tier % len(holders)], duration="2d")
+        self.delayed.clear()  # The executor's look at the leases is its own affair.
+
+    @precondition(lambda self: self.is_all_in_sight() and self.has_checkpoints())
+    @rule(index=INDEX)
+    def promote_to_the_last_tier(self, index):
+        with suppress(Full):
+            self.world.promote(self.choose(index), self.names[-1])
+        self.delayed.clear()
+
+    @rule(actor=ACTOR, fuse=st.none() | st.integers(0, 4))
+    def work(self, actor, fuse):
+        self.world.fuse = fuse
+        with suppress(Crash):
+            {"mover": self.world.move, "prune": self.world.prune, "archive": self.world.archive}[actor]()
+        self.world.fuse = None
+
+    @rule(actor=ACTOR)
+    def plan_and_stall(self, actor):
+        actions, seen = self.world.todo(actor)
+        self.delayed = [(a, seen) for a in actions if isinstance(a, Delete) and not a.for_room]
+
+    @precondition(lambda self: self.delayed)
+    @rule(index=INDEX)
+    def wake_up_and_delete(self, index):
+        self.world.watch = self.check_what_no_race_may_break
+        self.world.take(*self.delayed.pop(index % len(self.delayed)))
+        self.world.watch = self.check
+
+    @rule(tier=INDEX)
+    def tier_goes_down(self, tier):
+        disks = [name for name in self.names if name != "host"]
+        self.world.down = {disks[tier % len(disks)]}
+
+    @rule(tier=INDEX, copies=st.integers(1, 4), is_quota=st.booleans())
+    def tier_fills_up(self, tier, copies, is_quota):
+        disks = [name for name in self.names if name != "host"]
+        (self.world.quotas if is_quota else self.world.disks)[disks[tier % len(disks)]] = copies * GB
+
+    @rule()
+    def tiers_recover(self):
+        self.world.down, self.world.disks, self.world.quotas = set(), {}, {}
+
+    # What must hold
+
+    def check(self, action, seen):
+        tier = self.world.tiers[action.tier]
+        if isinstance(action, Copy):
+            assert self.holders(action.subject), "a copy was made from nothing sealed"
+        if isinstance(action, Sweep):
+            assert action.subject not in tier.copies, "a sealed copy was swept"
+        if isinstance(action, Delete | Sweep) and not self.world.policy.tier(action.tier).per_node:
+            assert self.world.policy.home.name not in self.world.down, "deleted while home was down"
+        if isinstance(action, Delete):
+            self.check_what_no_race_may_break(action, seen)
+            self.check_deletion(action, seen)
+
+    def has_lower_copy(self, action):
+        return self.holders(action.subject)[-1] != action.tier
+
+    def check_what_no_race_may_break(self, action, seen):
+        assert action.subject not in self.pins or self.has_lower_copy(action), "lowest pinned copy deleted"
+        if not self.has_lower_copy(action):
+            copies = self.world.tiers[action.tier].copies
+            newest = max(copies.values(), key=lambda copy: copy.position)
+            assert newest.id != action.subject, "a tier's newest copy was deleted"
+
+    def check_deletion(self, action, seen):
+        world, id = self.world, action.subject
+        tier, rules = world.tiers[action.tier], world.policy.tier(action.tier).rules
+        readers = (s for s in tier.leases if s.purpose == "read" and s.expires > world.now.timestamp())
+        assert id not in {lease.checkpoint for lease in readers}, "deleted under a reader"
+        if action.for_room:
+            self.ran_out_of_room = True
+            limits = [world.disks.get(action.tier), world.quotas.get(action.tier)]
+            limit = min(filter(None, [*limits, world.policy.tier(action.tier).capacity]), default=None)
+            assert limit and tier.used + GB > limit, "a held copy was deleted although there was room"
+            assert id not in self.pins, "a pinned copy was deleted for room"
+        if action.tier == "host" and self.has_lower_copy(action):
+            return
+
+        line = self.line(max(start.generation for start in seen.marks.of(Start)))
+        live = [other for other in line if other in tier.copies]
+        assert id not in live[: rules.last or 1], "one of the last live copies was deleted"
+        if rules.best and not world.down and self.loss[id] is not None:
+            rivals = (self.loss[other] for other in tier.copies if other != id)
+            assert any(loss is not None and loss <= self.loss[id] for loss in rivals), "the best was deleted"
+
+    @invariant()
+    def marks_reach_a_tier_before_the_copies_that_need_them(self):
+        for name, tier in self.world.tiers.items():
+            known = {mark.generation for mark in tier.marks.values() if isinstance(mark, Start)}
+            assert {copy.position.generation for copy in tier.copies.values()} <= known, name
+
+    @invariant()
+    def latest_and_its_fallbacks_are_the_live_line(self):
+        live = Lineage(Inventory(self.world.tiers)).live
+        assert list(reversed(live)) == self.line(), "latest left the live line"
+
+    @invariant()
+    def the_newest_checkpoint_and_the_pinned_ones_exist(self):
+        for id in [*self.pins, *([self.tips[max(self.tips)]] if self.tips else [])]:
+            assert self.holders(id), f"{id} is lost"
+
+    def teardown(self):
+        """Once all is well again, nothing that was held is missing, and nothing is left over."""
+        if not hasattr(self, "world") or sys.exc_info()[0]:
+            return
+        world = self.world
+        self.tiers_recover()
+        world.job = Job()
+        for work in (world.move, world.archive, world.move, world.archive, world.prune):
+            work()
+        assert not any(tier.leftovers for tier in world.tiers.values())
+        last = [tier for tier in world.policy.tiers if tier.promote != "manual"][-1]
+        for id in self.pins:
+            assert self.holders(id)[-1] in self.names[self.names.index(last.name) :], "a pin did not travel"
+        if last.rules.daily == 999 and not self.ran_out_of_room:
+            days = {copy.time.date() for copy in world.tiers[last.name].copies.values()}
+            assert days == {checkpoint.time.date() for checkpoint in self.saved.values()}, "a day is missing"
+
+
+def search(examples, **more):
+    options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck), **more}
+    run_state_machine_as_test(
+        Run, settings=settings(max_examples=examples, stateful_step_count=40, **options)
+    )
+
+
+def test_no_order_of_events_breaks_a_promise():
+    examples = os.environ.get("TIERCTL_TEST_EXAMPLES")
+    search(int(examples or 100), derandomize=not examples)
+
+
+def nothing(*_, **__):
+    return {}
+
+
+FAULTS = {
+    "pins are ignored": (retention, "_pins", nothing),
+    "leases are ignored": (retention, "in_use", nothing),
+    "nothing is held for a later tier": (retention, "held_for_later", nothing),
+    "the newest copy is not kept": (retention, "_order", nothing),
+    "home being down is ignored": (retention, "why_nothing_goes", nothing),
+    "best picks nothing": (keep.BestOf, "pick", nothing),
+    "a rollback changes nothing": (Lineage, "on_line", lambda *_: True),
+    "every tier looks full": (planner._TierPlanner, "_room_to_expect", lambda *_: 0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_search_finds_a_fault_that_is_put_into_the_planner(fault, monkeypatch):
+    monkeypatch.setattr(*FAULTS[fault])
+    with pytest.raises(AssertionError):
+        search(1000, derandomize=True, phases=[Phase.generate], report_multiple_bugs=False)
