@@ -65,6 +65,16 @@ class Annotation(Mark):
     """Above that of every annotation of this checkpoint that its writer saw."""
 
 
+class Imported(Mark):
+    """Outlives its checkpoint, so that a folder which has been pruned does not come in again."""
+
+    checkpoint: CheckpointId
+    origin: str
+    """As in the manifest."""
+    fingerprint: str
+    """A digest of the files' names, sizes and times, which spares reading them."""
+
+
 class Receipt(Mark):
     """Tells training of a copy that it cannot see. It lies on home only, and goes with its copy."""
 
@@ -72,7 +82,7 @@ class Receipt(Mark):
     manifest: Manifest
 
 
-_KINDS = {kind.__name__.lower(): kind for kind in (Start, Finish, Pin, Unpin, Annotation, Receipt)}
+_KINDS = {kind.__name__.lower(): kind for kind in (Start, Finish, Pin, Unpin, Annotation, Imported, Receipt)}
 M = TypeVar("M", bound=Mark)
 
 

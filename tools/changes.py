@@ -1,5 +1,6 @@
 """What all commands that change data have in common: a line for each change, and a true exit status."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ import typer
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.run import Run
+from tierctl.errors import Refused
 from tierctl.policies.units import format_size
 from tierctl.tiers import layout
 from tierctl.tools import progress, render
@@ -19,15 +21,23 @@ _WORDS = {
     "delete": ("delete", "deleted", "from"),
     "sweep": ("sweep up after", "swept up after", "on"),
     "repair": ("repair", "repaired", "on"),
+    "save": ("save", "saved", "to"),
+    "import": ("import", "imported", "to"),
+    "skip": ("skip", "skipped", "on"),
+    "pin": ("pin", "pinned", "on"),
+    "unpin": ("unpin", "unpinned", "on"),
+    "annotate": ("annotate", "annotated", "on"),
+    "rollback": ("roll back to", "rolled back to", "on"),
+    "list": ("list the run", "listed the run", "on"),
 }
 
 
 def sentence(event: Event, dry_run: bool = False) -> str:
     todo, done, where = _WORDS.get(event.action, (event.action, event.action, "on"))
-    words = [f"would {todo}" if dry_run else done, event.checkpoint]
+    words = [f"failed to {todo}" if event.error else f"would {todo}" if dry_run else done, event.checkpoint]
     words += [where, event.tier] if event.tier else []
     words += [f"({format_size(event.bytes)})"] if event.bytes else []
-    return " ".join(filter(None, words)) + (f": {event.reason}" if event.reason else "")
+    return ": ".join(filter(None, [" ".join(filter(None, words)), event.error or event.reason]))
 
 
 def event_as_data(event: Event) -> dict[str, Any]:
@@ -54,11 +64,20 @@ def operating(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[Operator]:
         yield operator
 
 
-def conclude(operator: Operator, as_json: bool, idle: str, **more: object) -> None:
+def confirm(question: str, *, skip: bool) -> None:
+    """Asks only where someone can answer."""
+    if skip or not (sys.stdin and sys.stdin.isatty()):
+        return
+    print(f"{render.plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise Refused("not confirmed, so nothing was changed")
+
+
+def conclude(operator: Operator, as_json: bool, idle: str = "", **more: object) -> None:
     """`idle` is what to say if there was nothing to do; `more` goes into the JSON."""
     if as_json:
         render.as_json(account(operator) | more)
-    elif not operator.events and not operator.failures:
+    elif idle and not operator.events and not operator.failures:
         render.line(idle)
     exit_for(operator.failures)
 

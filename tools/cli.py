@@ -1,5 +1,6 @@
 """The entry point of the `tierctl` command: finds the command, and turns its failure into one message."""
 
+import keyword
 import logging
 import os
 import sys
@@ -13,7 +14,10 @@ from tierctl.errors import Error
 from tierctl.tools import options, render
 
 # In the order of the help. Each has a module in tools/commands with a function `command`.
-COMMANDS = ("init", "check", "demo", "ls", "promote", "restore", "archive", "prune", "verify")
+COMMANDS = (
+    "init", "check", "demo", "ls", "show", "status", "log", "promote", "restore", "archive", "prune",
+    "pin", "unpin", "annotate", "rollback", "rm", "verify", "clean", "import",
+)  # fmt: skip
 
 
 def _show_version(wanted: bool) -> None:
@@ -44,7 +48,8 @@ def build(names: tuple[str, ...] = COMMANDS) -> Any:
     )
     app.callback()(_root)
     for name in names:
-        app.command(name)(import_module(f"tierctl.tools.commands.{name}").command)
+        module = f"{name}_" if keyword.iskeyword(name) else name
+        app.command(name)(import_module(f"tierctl.tools.commands.{module}").command)
     group: Any = typer.main.get_command(app)
     for command in group.commands.values():  # So that -c may also follow the command.
         command.params.append(next(option for option in group.params if option.name == "policy"))

@@ -1,6 +1,7 @@
 """The arguments that several commands take, and the run that they name."""
 
 import os
+import re
 from typing import Annotated
 
 import typer
@@ -8,6 +9,8 @@ import typer
 from tierctl.engine.locate import open_run
 from tierctl.engine.run import Run
 from tierctl.errors import UsageError
+from tierctl.policies.units import parse_duration
+from tierctl.tiers.manifest import Metrics
 
 _POLICY = "tierctl.policy"
 
@@ -32,11 +35,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help='"latest", a step, an id or a label.')]
 AnyCheckpoint = Annotated[str | None, typer.Argument(metavar="[CKPT]", help="A step, an id or a label.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
 From = Annotated[str | None, typer.Option("--from", metavar="TIER", help="Use only this tier's copy.")]
 
 
 def named_policy(context: typer.Context) -> str | None:
-    return context.meta.get(_POLICY, os.environ.get("TIERCTL_POLICY"))  # type: ignore[no-any-return]
+    path: str | None = context.meta.get(_POLICY, os.environ.get("TIERCTL_POLICY"))
+    return path
 
 
 def policy_path(context: typer.Context) -> str:
@@ -47,3 +52,25 @@ def policy_path(context: typer.Context) -> str:
 
 def run_of(context: typer.Context) -> Run:
     return open_run(policy_path(context))
+
+
+def metrics(pairs: list[str]) -> Metrics:
+    found: Metrics = {}
+    for pair in pairs:
+        name, _, value = (piece.strip() for piece in pair.rpartition("="))
+        if not name or not name.isprintable():
+            raise UsageError(f"{pair!r} is not a metric; write it like val_loss=1.83")
+        if name in found:
+            raise UsageError(f'the metric "{name}" is given twice')
+        try:
+            found[name] = int(value) if re.fullmatch(r"[+-]?[0-9_]{1,24}", value) else float(value)
+        except ValueError:
+            raise UsageError(f'a metric is a number, and "{name}" is given as {value!r}') from None
+    return found
+
+
+def duration(option: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None

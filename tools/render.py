@@ -40,7 +40,7 @@ def show_warnings(log: logging.Logger) -> None:
     log.addHandler(Handler(logging.WARNING))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
     """One line a row, never wrapped or cut, for grep. A column with nothing in it is left out."""
     cells = [["" if cell is None else plain(cell) for cell in row] for row in rows]
     columns = [column for column in zip(header, *cells, strict=True) if any(column[1:])]

@@ -45,8 +45,8 @@ def archive(operator: Operator) -> None:
         operator.fail(error)
 
 
-def clean(operator: Operator) -> None:
-    """Free this node's tiers of what is sealed lower down. Home is never one to free."""
+def clean(operator: Operator) -> list[str]:
+    """Free this node's tiers of what is sealed lower down, and name them. Home is never one to free."""
     run = operator.run
     freed = [tier.name for tier in run.policy.tiers if tier.per_node and tier.name != run.home.name]
 
@@ -62,6 +62,7 @@ def clean(operator: Operator) -> None:
     if not operator.dry_run:
         for name in freed:
             tidy_node_tier(run, name, operator.inventory[run.home.name].marks)
+    return freed
 
 
 def _is_pruning(action: Action) -> bool:

@@ -1,6 +1,6 @@
 """One command's turn at a run: it acts, or only says what it would do, and keeps account."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timezone
 
@@ -77,13 +77,20 @@ class Operator:
             self._executor.copy(action, sources, rewrite=rewrite)
         self._done(action)
 
-    def add_marks(self, marks: Iterable[Mark], event: Event) -> None:
+    def add_marks(self, marks: Sequence[Mark], event: Event) -> None:
         """On home, and wherever the run has copies, since a restore may have to do without home."""
-        if error := self.inventory[self.run.home.name].error:
-            raise error
+        self.require_home()
         if not self.dry_run:
             self.run.add_marks(marks, (name for name in self.run.tiers if self.inventory[name].copies))
+        self.inventory = applied(self.inventory, [CopyMarks(tuple(marks), self.run.home.name)])
         self.record(event)
+
+    def refresh_marks(self) -> None:
+        """Take in those that others have put on home since it was listed."""
+        home = self.run.home
+        new = {*home.mark_names()} - {*self.inventory.marks.by_name, *self.inventory.unreadable_marks}
+        marks = tuple(home.mark(name) for name in new if not name.startswith("receipt"))
+        self.inventory = applied(self.inventory, [CopyMarks(marks, home.name)])
 
     def record(self, event: Event) -> None:
         """For what is done past the executor, which keeps the journal of its own actions."""
@@ -103,7 +110,15 @@ class Operator:
 
     def require_tiers(self, names: Iterable[str]) -> None:
         """The command was not whole if one of these could not be listed."""
-        self.fail(*filter(None, (self.inventory[name].error for name in names)))
+        for name in names:
+            if error := self.inventory[name].error:
+                self.fail(error)
+                if not self.dry_run:
+                    self._executor.journal.record(Event(action="list", tier=name, error=str(error)))
+
+    def require_home(self) -> None:
+        if error := self.inventory[self.run.home.name].error:
+            raise error
 
     def _rehearse(self, in_scope: Callable[[Action], bool], request: Request | None) -> None:
         while True:

@@ -32,6 +32,7 @@ def command(
 
 
 def _archive(path: str, dry_run: bool, quiet: bool) -> dict[str, Any]:
+    report: dict[str, Any]
     try:
         with changes.operating(open_run(path), dry_run=dry_run, quiet=quiet) as operator:
             archive(operator)

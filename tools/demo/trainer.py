@@ -52,8 +52,8 @@ class Training:
         loss.backward()
         self.optim.step()
         self.sched.step()
-        weights = hashlib.sha256(nn.utils.parameters_to_vector(self.model.parameters()).detach().numpy())
-        report(trained=step, loss=loss.item(), weights=weights.hexdigest())
+        weights = nn.utils.parameters_to_vector(self.model.parameters()).detach().numpy()
+        report(trained=step, loss=loss.item(), weights=hashlib.sha256(weights.data).hexdigest())
         return loss.item()
 
 

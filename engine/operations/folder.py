@@ -1,0 +1,137 @@
+"""Another tool's checkpoint folder: its step, its files, and whether it is still being written."""
+
+import hashlib
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tierctl.errors import Error, Refused, UsageError
+from tierctl.tiers import layout
+
+_NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9])"
+_STEP_PATTERNS = [
+    re.compile(rf"(?:steps?|iter(?:ation)?)[-_=. ]?{_NUMBER}"),
+    re.compile(rf"(?:checkpoint|ckpt)[-_=. ]?{_NUMBER}(?![-_][0-9])"),
+    re.compile(rf"^[^0-9]*{_NUMBER}$"),
+]
+_DRAFT = re.compile(r"^\.?te?mp[-_.]|[-_.](te?mp|partial|unfinished|incomplete|orbax-checkpoint-tmp.*)$")
+
+
+def step_in(name: str) -> int | None:
+    """From names like checkpoint-500, global_step500, iter_0000500 and epoch=3-step=500."""
+    matches = (pattern.search(name.lower()) for pattern in _STEP_PATTERNS)
+    return next((int(match[1]) for match in matches if match), None)
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    executable: bool
+    identity: tuple[int, int]
+    """Device and inode."""
+    modified_ns: int
+    changed_ns: int
+
+
+@dataclass(frozen=True)
+class Folder:
+    """As it was at one moment. Links are followed, since an archive must hold the bytes themselves."""
+
+    path: str
+    files: tuple[Member, ...]
+    empty_folders: tuple[str, ...]
+
+    @classmethod
+    def scan(cls, path: str) -> "Folder":
+        try:
+            found = sorted(_walk(path, "", ()), key=lambda item: item[0])
+        except FileNotFoundError as error:
+            if os.path.islink(error.filename):
+                raise UsageError(f"{error.filename} is a link to nothing") from None
+            raise still_being_written(path, f"{error.filename} has vanished") from None
+        except OSError as error:
+            raise Error(f"cannot read {error.filename or path}: {error.strerror}") from None
+        files = tuple(member for _, member in found if member)
+        return cls(path, files, tuple(name for name, member in found if not member))
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def modified(self) -> float:
+        return min(time.time(), max(file.modified_ns for file in self.files) / 1e9)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal only if no file has been touched. Device numbers differ between nodes, and stay out."""
+        files = [file._replace(identity=(0, file.identity[1])) for file in self.files]
+        return hashlib.sha256(repr((files, self.empty_folders)).encode()).hexdigest()
+
+    def await_quiet(self, settle: float) -> None:
+        """Returns once nothing has changed for `settle` seconds, and raises at any sign of a writer."""
+        if _DRAFT.search(os.path.basename(self.path).lower()):
+            raise still_being_written(self.path, "its name is that of an unfinished checkpoint")
+        if not self.files:
+            raise still_being_written(self.path, "it holds no files")
+        self._require_no_writer()
+        quiet_for = time.time() - max(file.changed_ns for file in self.files) / 1e9
+        time.sleep(min(settle, max(0, settle - quiet_for)))
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        now = Folder.scan(self.path)
+        if now != self:
+            names = {file.name for file in {*now.files} ^ {*self.files}} or {"a folder"}
+            raise still_being_written(self.path, f"{min(names)} has changed")
+
+    def _require_no_writer(self) -> None:
+        """Sees this machine's processes only, and of those the ones that this user may look at."""
+        names = {file.identity: file.name for file in self.files}
+        targets = {os.path.realpath(os.path.join(self.path, file.name)) for file in self.files}
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            for descriptor in _descriptors_for_writing(pid, targets):
+                with suppress(OSError):
+                    opened = os.stat(descriptor)
+                    if name := names.get((opened.st_dev, opened.st_ino)):
+                        raise still_being_written(self.path, f"process {pid} has {name} open for writing")
+
+
+def still_being_written(path: str, sign: str) -> Refused:
+    return Refused(f"{path} seems to be still being written: {sign}; import it when it is complete")
+
+
+def _descriptors_for_writing(pid: str, targets: set[str]) -> Iterator[str]:
+    """Goes by the links' text first, since following one into a dead mount would hang."""
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            link = f"/proc/{pid}/fd/{number}"
+            with suppress(OSError):
+                if os.readlink(link) in targets and os.lstat(link).st_mode & stat.S_IWUSR:
+                    yield link
+
+
+def _walk(root: str, inner: str, above: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, Member | None]]:
+    """Each file, and each empty folder with None."""
+    path = os.path.join(root, inner) if inner else root
+    found = os.stat(path)
+    identity = found.st_dev, found.st_ino
+    if any("\ud800" <= character <= "\udfff" for character in inner) or layout.is_temporary(inner):
+        raise UsageError(f"{path!a} cannot be stored under that name; rename it")
+    if stat.S_ISREG(found.st_mode):
+        executable = bool(found.st_mode & stat.S_IXUSR)
+        yield inner, Member(inner, found.st_size, executable, identity, found.st_mtime_ns, found.st_ctime_ns)
+    elif not stat.S_ISDIR(found.st_mode):
+        raise UsageError(f"{path} is neither a file nor a folder")
+    elif identity in above:
+        raise UsageError(f"{path} is a link to a folder that contains it")
+    elif names := os.listdir(path):
+        for name in names:
+            yield from _walk(root, os.path.join(inner, name), (*above, identity))
+    elif inner:
+        yield inner, None

@@ -1,0 +1,111 @@
+"""How each tier of a run is doing, and whether that is good enough."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+
+from tierctl.engine.journal import Event
+from tierctl.engine.operations.succession import finish_of, newest_start
+from tierctl.policies.actions import Copy
+from tierctl.policies.lineage import Lineage
+from tierctl.policies.planner import plan
+from tierctl.policies.schema import Policy
+from tierctl.policies.units import format_duration
+from tierctl.tiers.driver import Space
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.leases import is_running
+from tierctl.tiers.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class TierHealth:
+    name: str
+    outage: str | None
+    copies: int
+    bytes: int
+    newest: Manifest | None
+    """On the live line."""
+    age: float | None
+    lag: float | None
+    """Seconds between its newest copy and the run's latest checkpoint."""
+    pending: int
+    """The copies that the policy wants here and that are not made yet."""
+    space: Space | None
+    last_error: Event | None
+    recovered: bool
+    """Whether the tier has taken a copy since that error."""
+
+
+def tier_health(
+    policy: Policy, inventory: Inventory, journal: list[Event], now: datetime
+) -> list[TierHealth]:
+    lineage = Lineage(inventory)
+    pending = Counter(a.tier for a in plan(policy, inventory, now).actions if isinstance(a, Copy))
+    found = []
+    for name, listing in inventory.listings.items():
+        copies = inventory.copies[name]
+        newest = next((c for id, c in reversed(lineage.live.items()) if id in copies), None)
+        events = [
+            e for e in journal if e.tier == name and (e.error or e.action in ("save", "copy", "import"))
+        ]
+        last_error = next((event for event in reversed(events) if event.error), None)
+        found.append(
+            TierHealth(
+                name=name,
+                outage=str(listing.error) if listing.error else None,
+                copies=len(copies),
+                bytes=sum(copy.footprint for copy in copies.values()),
+                newest=newest,
+                age=_seconds(newest.time, now) if newest else None,
+                lag=_seconds(newest.time, lineage.latest.time) if newest and lineage.latest else None,
+                pending=pending[name],
+                space=listing.space,
+                last_error=last_error,
+                recovered=last_error is not None and last_error is not events[-1],
+            )
+        )
+    return found
+
+
+def job_state(inventory: Inventory) -> str | None:
+    """Of whatever took the run's highest generation."""
+    start = newest_start(inventory)
+    if start is None:
+        return None
+    if start.by != "job":
+        return {"rollback": "rolled back", "import": "imported"}.get(start.by, start.by)
+    if finish := finish_of(inventory, start):
+        return "finished" if finish.checkpoint else "failed"
+    return {True: "running", False: "crashed", None: "running or crashed"}[is_running(start.process or "")]
+
+
+def problems(policy: Policy, tiers: list[TierHealth], max_ages: Mapping[str | None, float]) -> list[str]:
+    """A limit under None is for the newest copy that is safe from the loss of a node.
+
+    An unreachable tier is a problem too, unless training cannot reach it either and it has no limit.
+    """
+    expected = {*max_ages, *(tier.name for tier in policy.training_tiers)}
+    found = [tier.outage for tier in tiers if tier.outage and tier.name in expected]
+    for name, limit in max_ages.items():
+        judged = [tier for tier in tiers if tier.name == name] or tiers[_first_safe_tier(policy) :]
+        where = f'tier "{judged[0].name}"' + (" or below" if len(judged) > 1 else "")
+        age = min((tier.age for tier in judged if tier.age is not None), default=None)
+        if age is None:
+            found.append(f"there is no checkpoint on {where}")
+        elif age > limit:
+            found.append(
+                f"the newest checkpoint on {where} is {format_duration(age)} old, "
+                f"which is more than {format_duration(limit)}"
+            )
+    return found
+
+
+def _first_safe_tier(policy: Policy) -> int:
+    """Of those that training fills; the lowest of them, if each belongs to a node."""
+    auto = [index for index, tier in enumerate(policy.tiers) if tier.promote == "auto"]
+    return next((index for index in auto if not policy.tiers[index].per_node), max(auto, default=0))
+
+
+def _seconds(start: datetime, end: datetime) -> float:
+    return max(0.0, (end - start).total_seconds())

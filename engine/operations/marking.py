@@ -1,0 +1,106 @@
+"""Adds the marks that people set: pins, annotations and rollbacks."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from tierctl.engine.journal import Event
+from tierctl.engine.operations.operator import Operator
+from tierctl.errors import Denied, Full, NotFound, Refused
+from tierctl.policies.actions import CopyMarks, applied
+from tierctl.policies.lineage import Lineage, line_through
+from tierctl.policies.schema import suggest
+from tierctl.tiers.layout import Generation
+from tierctl.tiers.leases import node_name
+from tierctl.tiers.manifest import Manifest, Metrics
+from tierctl.tiers.marks import Annotation, Pin, Start, Unpin, check_label
+from tierctl.tiers.tier import Tier
+
+_DELETER_PATIENCE = 60.0
+
+
+def pin(operator: Operator, checkpoint: Manifest, label: str) -> None:
+    """A label is never moved, since that would let the checkpoint behind it expire."""
+    check_label(label)
+    labelled = {pin.checkpoint for pin in operator.inventory.marks.pins if pin.label == label}
+    if checkpoint.id in labelled:
+        return
+    if labelled:
+        raise Refused(f'the label "{label}" is on {max(labelled)} already; choose another, or unpin it first')
+    with _secured(operator, checkpoint):
+        event = Event(action="pin", checkpoint=checkpoint.id, reason=label)
+        operator.add_marks([Pin(checkpoint=checkpoint.id, label=label)], event)
+
+
+def unpin(operator: Operator, label: str) -> None:
+    operator.require_home()
+    pins = operator.inventory.marks.pins
+    matching = [pin for pin in pins if pin.label == label]
+    if not matching:
+        advice = suggest(label, {pin.label for pin in pins}) if pins else "it has no pins at all"
+        raise NotFound(f'the run has no pin with the label "{label}"; {advice}')
+    for pin in matching:
+        operator.add_marks(
+            [Unpin(pin=pin.token)], Event(action="unpin", checkpoint=pin.checkpoint, reason=label)
+        )
+
+
+def annotate(operator: Operator, checkpoint: Manifest, metrics: Metrics) -> None:
+    earlier = (note for note in operator.inventory.marks.of(Annotation) if note.checkpoint == checkpoint.id)
+    revision = 1 + max((note.revision for note in earlier), default=0)
+    reason = " ".join(f"{name}={value}" for name, value in metrics.items())
+    with _secured(operator, checkpoint):  # The new value may make it the best.
+        operator.add_marks(
+            [Annotation(checkpoint=checkpoint.id, metrics=metrics, revision=revision)],
+            Event(action="annotate", checkpoint=checkpoint.id, reason=reason),
+        )
+
+
+def abandoned_by_rollback(operator: Operator, checkpoint: Manifest) -> list[Manifest]:
+    """The live checkpoints that would leave the live line, oldest first."""
+    mark = CopyMarks((_rollback_mark(operator, checkpoint),), operator.run.home.name)
+    then = Lineage(applied(operator.inventory, [mark])).live
+    return [other for id, other in Lineage(operator.inventory).live.items() if id not in then]
+
+
+def rollback(operator: Operator, checkpoint: Manifest) -> None:
+    """Deletes nothing. Even to the latest in sight it is no idle act: a node may hold later ones."""
+    operator.require_home()
+    abandoned = len(abandoned_by_rollback(operator, checkpoint))
+    event = Event(action="rollback", checkpoint=checkpoint.id, reason=f"{abandoned} abandoned")
+    with _secured(operator, checkpoint):
+        operator.add_marks([_rollback_mark(operator, checkpoint)], event)
+    if operator.dry_run:
+        return
+    operator.refresh_marks()
+    latest = Lineage(operator.inventory).latest
+    if latest is None or latest.id != checkpoint.id:
+        raise Refused('another job or rollback came first, so this one does not count; see "tierctl ls"')
+
+
+def _rollback_mark(operator: Operator, checkpoint: Manifest) -> Start:
+    generation = Generation.after(Lineage(operator.inventory).highest)
+    return Start(generation=generation, line=line_through(checkpoint), by="rollback", node=node_name())
+
+
+@contextmanager
+def _secured(operator: Operator, checkpoint: Manifest) -> Iterator[None]:
+    """Leases the lowest copy, so that a deleter has either finished or will see the new mark."""
+    operator.require_home()
+    for tier in reversed(operator.run.sources(operator.inventory, checkpoint)):
+        with ExitStack() as lease:
+            if not operator.dry_run:
+                with suppress(Denied, Full):
+                    lease.enter_context(tier.leased(checkpoint.id, "read"))
+            if _outlasts_deleters(tier, checkpoint.id):
+                yield
+                return
+    raise NotFound(f"{checkpoint.id} has just been deleted")
+
+
+def _outlasts_deleters(tier: Tier, id: str) -> bool:
+    deadline = time.monotonic() + _DELETER_PATIENCE
+    tier.outwait(id, lambda lease: lease.purpose == "delete", deadline)
+    if time.monotonic() >= deadline:
+        raise Refused(f'another process is about to delete {id} from tier "{tier.name}"; try again')
+    return tier.has(id)

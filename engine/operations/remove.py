@@ -1,0 +1,78 @@
+"""Deletes one checkpoint's copies by hand, whatever the keep rules say. Pins and readers still count."""
+
+import time
+from contextlib import suppress
+
+from tierctl.engine.operations.operator import Operator
+from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, Refused
+from tierctl.policies.actions import Delete
+from tierctl.policies.lineage import Lineage
+from tierctl.tiers import layout
+from tierctl.tiers.tier import Tier
+
+_READER_PATIENCE = 5.0
+
+
+def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
+    """Fastest tier first, so that no mover makes a copy again from one that is about to go."""
+    run, inventory = operator.run, operator.inventory
+    tiers = list(run.tiers) if only is None else [run.tier(only).name]
+    operator.require_home()
+    for error in inventory.unreadable_marks.values():
+        raise Refused(f"nothing is deleted while a pin could be hiding: {error}")
+    if only is not None and (outage := inventory[only].error):
+        raise outage
+
+    id = _identify(operator, name)
+    holders = [tier for tier in run.tiers if id in inventory.copies[tier] or _is_damaged(operator, tier, id)]
+    doomed = [tier for tier in tiers if tier in holders and not inventory[tier].error]
+    if only is not None and not doomed:
+        raise NotFound(f'tier "{only}" has no copy of {id}; it is on {", ".join(holders)}')
+
+    whole = inventory.sources(id) or holders
+    if (labels := inventory.marks.labels.get(id)) and (only is None or whole[-1] == only):
+        what = id if only is None else f"this is the lowest copy of {id}, which"
+        raise Refused(f'{what} is pinned as {", ".join(labels)}; run "tierctl unpin" first')
+    operator.require_tiers(tiers)
+    staying = tuple((tier, id) for tier in inventory.sources(id) if tier not in doomed)
+    return [Delete(id, tier, "removed by hand", staying[-1:]) for tier in doomed]
+
+
+def remove(operator: Operator, deletions: list[Delete]) -> None:
+    for deletion in deletions:
+        try:
+            if not operator.dry_run:
+                _make_way(operator.run.tiers[deletion.tier], deletion.subject)
+            operator.perform(deletion)
+        except Error as error:
+            operator.fail(error)
+            return
+
+
+def _identify(operator: Operator, name: str) -> str:
+    """A copy whose manifest is damaged is never pruned, so this is the way to be rid of it."""
+    with suppress(NotFound):
+        return Lineage(operator.inventory).find(name).id
+    for tier, listing in operator.inventory.listings.items():
+        for id in listing.unreadable:
+            if name in (id, str(layout.parse_id(id)[0])) and _is_damaged(operator, tier, id):
+                return id
+    return operator.find(name).id
+
+
+def _is_damaged(operator: Operator, tier: str, id: str) -> bool:
+    """As against another run's, or a later release's."""
+    if id not in operator.inventory[tier].unreadable:
+        return False
+    try:
+        operator.run.tiers[tier].manifest(id)
+    except (Corrupt, NewerFormat) as error:
+        return isinstance(error, Corrupt)
+    return False
+
+
+def _make_way(tier: Tier, id: str) -> None:
+    for lease in tier.leases():
+        if lease.checkpoint == id and lease.purpose == "hold":
+            tier.remove_lease(lease)
+    tier.outwait(id, lambda lease: True, time.monotonic() + _READER_PATIENCE)

@@ -1,0 +1,51 @@
+"""Who has the run now, and where in its order an imported folder belongs. Pure functions."""
+
+from tierctl.errors import Refused
+from tierctl.policies.lineage import Lineage
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Generation, Position
+from tierctl.tiers.marks import Finish, Imported, Start
+
+
+def newest_start(inventory: Inventory) -> Start | None:
+    return max(inventory.marks.of(Start), key=lambda start: start.generation, default=None)
+
+
+def finish_of(inventory: Inventory, start: Start) -> Finish | None:
+    return next((end for end in inventory.marks.of(Finish) if end.generation == start.generation), None)
+
+
+def unfinished_job(inventory: Inventory) -> Start | None:
+    """It is running, or it has crashed."""
+    start = newest_start(inventory)
+    return start if start and start.by == "job" and not finish_of(inventory, start) else None
+
+
+def place_import(inventory: Inventory, step: int, earlier_id: str | None) -> tuple[Start, Position]:
+    """The generation's mark, which may be a new one, and the position in it.
+
+    Within a generation of imports the sequence follows the step, so a folder that comes late still
+    takes its place among the others. An id is used again only for the same bytes, as `earlier_id`.
+    """
+    lineage = Lineage(inventory)
+    starts = {start.generation: start for start in inventory.marks.of(Start) if start.by == "import"}
+    if earlier_id and (position := layout.parse_id(earlier_id)[1]).generation in starts:
+        return starts[position.generation], position
+
+    taken = {*inventory.checkpoints, *(mark.checkpoint for mark in inventory.marks.of(Imported))}
+    taken |= {id for listing in inventory.listings.values() for id in listing.unreadable}
+    for generation in sorted(starts, reverse=True):
+        position = Position(generation, step + 1)
+        in_order = all((c.step <= step) == (c.position < position) for c in lineage.live.values())
+        if in_order and lineage.on_line(position) and layout.checkpoint_id(step, position) not in taken:
+            return starts[generation], position
+
+    if lineage.latest and step < lineage.latest.step:
+        raise Refused(
+            f"the run is at step {lineage.latest.step} already, and this is a new step {step}. If training "
+            'went back, run "tierctl rollback STEP" with the step that it went back to; if this is another '
+            'training, give its policy another "run"'
+        )
+    start = Start(generation=Generation.after(lineage.highest), line=lineage.continuation(), by="import")
+    return start, Position(start.generation, step + 1)

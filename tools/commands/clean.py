@@ -1,0 +1,20 @@
+"""tierctl clean"""
+
+import typer
+
+from tierctl.engine.operations.chores import clean
+from tierctl.tools import changes, options, render
+
+
+def command(context: typer.Context, dry_run: options.DryRun = False, as_json: options.Json = False) -> None:
+    """Free this node's memory and disk of the copies that are sealed lower down."""
+    run = options.run_of(context)
+    with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
+        freed = clean(operator)
+    left = [{"checkpoint": id, "tier": tier} for tier in freed for id in operator.inventory[tier].copies]
+    if left and not as_json:
+        render.line(
+            f"{render.count(len(left), 'copy stays', 'copies stay')}, being in use or nowhere lower down; "
+            '"tierctl promote CKPT" sends one down'
+        )
+    changes.conclude(operator, as_json, "nothing to clean", left=left)

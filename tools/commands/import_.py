@@ -1,0 +1,63 @@
+"""tierctl import"""
+
+from datetime import datetime, timezone
+from typing import Annotated
+from zoneinfo import ZoneInfo
+
+import typer
+
+from tierctl.engine.operations.ingest import Settings, in_step_order, ingest
+from tierctl.errors import UsageError
+from tierctl.policies.schema import Policy
+from tierctl.tools import changes, options, render
+
+
+def command(
+    context: typer.Context,
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="One checkpoint each.")],
+    step: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=10**18, help="Default: from the folder's name.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="ISO", help="Default: when its newest file was written.")
+    ] = None,
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME=NUMBER", help="May be repeated.")] = None,
+    settle: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long a folder must have been left alone.")
+    ] = "2s",
+    force: Annotated[
+        bool, typer.Option("--force", help="Although it was pruned before, or a job may have died unseen.")
+    ] = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Take in any tool's checkpoint folders, in step order, as opaque files.
+
+    They go to the home tier, and are left as they are. Nothing is deleted, and a second import of
+    the same folder does nothing.
+    """
+    run = options.run_of(context)
+    settings = Settings(
+        time=None if time is None else _moment(time, run.policy),
+        metrics=options.metrics(metric or []),
+        settle=0 if settle in ("0", "0s") else options.duration("--settle", settle),
+        force=force,
+    )
+    ordered = in_step_order(folders, step)
+    with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
+        skipped = ingest(operator, ordered, settings)
+    for event in [] if as_json else skipped:
+        render.line(changes.sentence(event, dry_run))
+    changes.conclude(operator, as_json, skipped=list(map(changes.event_as_data, skipped)))
+
+
+def _moment(text: str, policy: Policy) -> datetime:
+    """Without an offset, it is in the policy's time zone, like every time that tierctl shows."""
+    try:
+        parsed = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
+        zone = parsed.tzinfo or (timezone.utc if policy.timezone == "UTC" else ZoneInfo(policy.timezone))
+        if 1970 <= parsed.year < 9999:
+            return parsed.replace(tzinfo=zone)
+    except ValueError:
+        pass
+    raise UsageError(f"--time: {text!r} is not a time like 2026-03-08T23:30:00+01:00")

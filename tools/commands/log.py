@@ -1,0 +1,43 @@
+"""tierctl log"""
+
+from typing import Annotated
+
+import typer
+
+from tierctl.engine.journal import Event, read_journal
+from tierctl.engine.run import Run
+from tierctl.tiers import layout
+from tierctl.tools import changes, options, render
+
+
+def command(
+    context: typer.Context,
+    checkpoint: options.AnyCheckpoint = None,
+    tier: Annotated[str | None, typer.Option(metavar="TIER", help="Only what happened there.")] = None,
+    limit: Annotated[int | None, typer.Option("-n", "--limit", min=1, help="Only the last so many.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show the journal, oldest first: every copy, deletion, mark and failure, with its reason."""
+    run = options.run_of(context)
+    chosen = None if tier is None else run.tier(tier).name
+    events = [event for event in read_journal(run, list(run.tiers)) if chosen in (None, event.tier)]
+    if checkpoint is not None:
+        events = _about(run, checkpoint, events)
+    events = events[-limit:] if limit else events
+    if not events:
+        run.home.list_folder(layout.JOURNAL)  # An unreachable journal must not look like an empty one.
+    if as_json:
+        render.as_json(list(map(changes.event_as_data, events)))
+    elif events:
+        rows = ([render.moment(e.time, run.policy), e.node, changes.sentence(e)] for e in events)
+        render.table([f"TIME ({run.policy.timezone})", "NODE", "EVENT"], rows)
+    else:
+        render.line("the journal has no such entries")
+
+
+def _about(run: Run, name: str, events: list[Event]) -> list[Event]:
+    """A step or an id needs no copy, since people ask most about what is gone."""
+    ids = {event.checkpoint for event in events if event.checkpoint and layout.is_id(event.checkpoint)}
+    named = {id for id in ids if name in (id, str(layout.parse_id(id)[0]))}
+    named = named or {run.find(run.survey(), name).id}
+    return [event for event in events if event.checkpoint in named]

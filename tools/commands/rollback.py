@@ -1,0 +1,33 @@
+"""tierctl rollback"""
+
+import typer
+
+from tierctl.engine.operations.marking import abandoned_by_rollback, rollback
+from tierctl.tools import changes, options, render
+
+
+def command(
+    context: typer.Context,
+    checkpoint: options.Checkpoint,
+    yes: options.Yes = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make an earlier checkpoint the latest.
+
+    Nothing is deleted now, but the later checkpoints are abandoned, and a running job is refused
+    its next save. Rolling back to an abandoned checkpoint undoes it.
+    """
+    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
+        chosen = operator.find(checkpoint)
+        abandoned = abandoned_by_rollback(operator, chosen)
+        for outage in operator.run.outages(operator.inventory):
+            render.warning(outage)
+        up_to = f", up to step {abandoned[-1].step}," if abandoned else ""
+        changes.confirm(
+            f"Roll back to {chosen.id}? That abandons {render.count(len(abandoned), 'checkpoint')}{up_to} "
+            "and stops any running job from saving.",
+            skip=yes or dry_run,
+        )
+        rollback(operator, chosen)
+    changes.conclude(operator, as_json, abandoned=[other.id for other in abandoned])
