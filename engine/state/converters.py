@@ -37,6 +37,10 @@ class Converter(NamedTuple):
 
 by_name: dict[str, Converter] = {}
 _by_type: dict[type, Converter] = {}
+_FUNDAMENTAL = {
+    *(type(None), bool, int, float, str, list, tuple, dict, collections.OrderedDict),
+    *(np.ndarray, np.memmap, torch.Tensor, torch.nn.Parameter),
+}
 
 
 def register(
@@ -49,6 +53,8 @@ def register(
     """
     if not (isinstance(kind, type) and callable(encode) and callable(decode)):
         raise UsageError("register takes a class, a function that encodes it, and one that decodes it")
+    if kind in _FUNDAMENTAL:
+        raise UsageError(f"a {kind.__name__} is always saved as it is; register a class of your own")
     name = f"user:{name or kind.__qualname__}"
     for other, converter in _by_type.items():
         if converter.name == name and _path_of(other) != _path_of(kind):

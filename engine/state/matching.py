@@ -1,12 +1,11 @@
 """Walks a saved tree beside a live state. Nothing changes until all of it is known to fit."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
 
-from tierctl.engine.state import converters
 from tierctl.engine.state.context import (
     ABSENT,
     LENIENT,
@@ -32,6 +31,7 @@ from tierctl.engine.state.tree import (
     as_stateful,
     is_trainable,
     join,
+    leaves,
     tag_of,
 )
 from tierctl.engine.state.values import match_array, match_converted, match_tensor
@@ -106,6 +106,8 @@ class Matcher:
         path: str,
         context: Context,
         match: Callable[[Any, Node, Any, str], Build] | None = None,
+        *,
+        of_module: bool = False,
     ) -> dict[Any, Build]:
         """What is not selected keeps its live value.
 
@@ -113,8 +115,9 @@ class Matcher:
         """
         builds = {}
         surplus = []
-        for key in {**saved, **live}:
-            inner = join(path, key)
+        keys = {**saved, **live}
+        paths = self.selection.paths_in_module(keys, path) if of_module else {k: join(path, k) for k in keys}
+        for key, inner in paths.items():
             if not self.selection.touches(inner):
                 if key in live:
                     builds[key] = constant(live[key])
@@ -122,7 +125,9 @@ class Matcher:
                 builds[key] = match(key, saved[key], live.get(key, ABSENT), inner)
             elif key in saved:
                 builds[key] = self.match(saved[key], live.get(key, ABSENT), inner, context)
-            elif context.strict and any(isinstance(v, Tensor) or _is_in_use(v) for v in _leaves(live[key])):
+            elif context.strict and any(
+                isinstance(v, Tensor) or as_stateful(v) is not None for v in leaves(live[key])
+            ):
                 surplus.append(inner)
         require_none_absent(surplus)
         return builds
@@ -155,7 +160,7 @@ class Matcher:
         self._last.append(load)
 
     def require_replaceable(self, live: Any, path: str, context: Context) -> None:
-        if context.strict and any(map(_is_in_use, _leaves(live))):
+        if context.strict and _is_in_use(live):
             raise Mismatch(
                 f"{path} is a {type(live).__name__} here, but something else in the checkpoint; "
                 + how_to_skip([path])
@@ -182,7 +187,13 @@ class Matcher:
         if self.selection.is_everything and {*map(type, nodes), *map(type, live)} <= SCALARS:
             items = constant(nodes)  # A long list of numbers needs no walk.
         else:
-            items = _in_order(self.children(dict(enumerate(nodes)), dict(enumerate(live)), path, context))
+            # A list may have grown since the save, as a history does, and then just shrinks again.
+            staying = {
+                index: item
+                for index, item in enumerate(live)
+                if index < len(nodes) or not self.selection.touches(join(path, index)) or _is_in_use(item)
+            }
+            items = _in_order(self.children(dict(enumerate(nodes)), staying, path, context))
         if tag == "tuple":
             return lambda: tuple(items())
         result = live if type(live) is list and self.may_reuse(live, context) else []
@@ -194,7 +205,8 @@ class Matcher:
         return build
 
     def _mapping(self, node: Node, live: Mapping[Any, Any], path: str, context: Context) -> Build:
-        builds, metadata = self.children(self.entries(node), live, path, context), self.metadata(node)
+        metadata = self.metadata(node)
+        builds = self.children(self.entries(node), live, path, context, of_module=metadata is not None)
         kind = OrderedDict if node[0] == "ordered" else dict
         result: Any = live if type(live) is kind and self.may_reuse(live, context) else kind()
 
@@ -214,17 +226,8 @@ def _in_order(builds: dict[int, Build]) -> Build:
     return lambda: [builds[i]() if i in builds else None for i in range(max(builds, default=-1) + 1)]
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    converter = converters.converter_for(value)
-    if converter and converter.is_container:
-        value = converter.encode(value)
-    if isinstance(value, Mapping | list | tuple) and as_stateful(value) is None:
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    else:
-        yield value
-
-
 def _is_in_use(value: Any) -> bool:
-    """Whether training would go on with it, unrestored, if the state merely dropped it."""
-    return is_trainable(value) if isinstance(value, Tensor) else as_stateful(value) is not None
+    """Whether training would go on with some of it, unrestored, if the state merely dropped it."""
+    return any(
+        is_trainable(v) if isinstance(v, Tensor) else as_stateful(v) is not None for v in leaves(value)
+    )

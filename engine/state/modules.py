@@ -25,7 +25,7 @@ from tierctl.engine.state.context import (
     some,
 )
 from tierctl.engine.state.converters import is_registered
-from tierctl.engine.state.selection import Selection
+from tierctl.engine.state.selection import without_wrappers
 from tierctl.engine.state.tree import TENSORS, Node, join, tag_of
 from tierctl.engine.state.values import require_packed_to_fit
 from tierctl.errors import Mismatch
@@ -33,8 +33,6 @@ from tierctl.errors import Mismatch
 if TYPE_CHECKING:
     from tierctl.engine.state.matching import Matcher
 
-# What torch.compile, DDP and activation checkpointing add to a key.
-_WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
 # The ways in which a module can take a hand in its own saving and loading.
 _METHODS = (
     "state_dict",
@@ -56,7 +54,7 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> t
         live = module.state_dict()
     as_saved = matcher.entries(node)
     saved = _under_live_keys(as_saved, live)
-    paths = _paths([*{**saved, **live}], path, matcher.selection)
+    paths = matcher.selection.paths_in_module({**saved, **live}, path)
     selected = {key: inner for key, inner in paths.items() if matcher.selection.touches(inner)}
     if unexpected := [inner for key, inner in selected.items() if key not in live]:
         raise Mismatch(
@@ -132,20 +130,6 @@ def _under_live_keys(saved: dict[Any, Node], live: Mapping[Any, Any]) -> dict[An
     """Unchanged where leaving out the wrappers would make two keys one."""
     if saved.keys() == live.keys():
         return saved
-    here = {_without_wrappers(key): key for key in live}
-    renamed = {here.get(_without_wrappers(key), key): node for key, node in saved.items()}
+    here = {without_wrappers(key): key for key in live}
+    renamed = {here.get(without_wrappers(key), key): node for key, node in saved.items()}
     return renamed if len(here) == len(live) and len(renamed) == len(saved) else saved
-
-
-def _paths(keys: list[Any], path: str, selection: Selection) -> dict[Any, str]:
-    """So that "model.head" names the same weights before and after the model is compiled."""
-    if not selection.is_everything and not selection.words_below(path) & _WRAPPERS:
-        bare = {key: join(path, _without_wrappers(key)) for key in keys}
-        if len(set(bare.values())) == len(bare):
-            return bare
-    return {key: join(path, key) for key in keys}
-
-
-def _without_wrappers(key: object) -> str:
-    *modules, leaf = str(key).split(".")
-    return ".".join([*(name for name in modules if name not in _WRAPPERS), leaf])

@@ -4,14 +4,26 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch.nn import Module
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from tierctl.engine.state.context import ABSENT, LENIENT, Build, Context, Load, blaming, constant, how_to_skip
 from tierctl.engine.state.modules import match_module
 from tierctl.engine.state.optimizers import load_optimizer, match_optimizer
 from tierctl.engine.state.rng import RNG, Generator, new_generator
-from tierctl.engine.state.tree import MAPPINGS, OBJECTS, Node, as_stateful, state_of, tag_of
+from tierctl.engine.state.tree import (
+    MAPPINGS,
+    OBJECTS,
+    Node,
+    as_stateful,
+    has_memory,
+    is_dense,
+    leaves,
+    state_of,
+    tag_of,
+)
 from tierctl.errors import Mismatch
 
 if TYPE_CHECKING:
@@ -29,8 +41,9 @@ def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     elif isinstance(live, Optimizer):
         state, load = match_optimizer(matcher, node, live, path), partial(load_optimizer, live)
     else:
-        state = matcher.match(state_of(node), _template(stateful), path, LENIENT)
-        load = stateful.load_state_dict
+        template = _template(stateful)
+        state = matcher.match(state_of(node), template, path, LENIENT)
+        load = partial(_load, stateful, template)
 
     def build() -> Any:
         saved = state()
@@ -61,6 +74,23 @@ def _can_load(stateful: Any, node: Node) -> bool:
     if tag_of(state_of(node)) in MAPPINGS:
         return True
     return tag_of(node) in OBJECTS and not isinstance(stateful, Module | Optimizer)
+
+
+def _load(stateful: Any, template: Any, state: Any) -> None:
+    """An object gets its own large tensors back, filled. Clearing them before it copies would lose all."""
+    own = {id(value) for value in leaves(template) if type(value) in (Tensor, Parameter) and is_dense(value)}
+    lent = [value.detach() for value in leaves(state) if id(value) in own] if own else []
+    samples = list(map(_sample, lent))
+    stateful.load_state_dict(state)
+    if any(_sample(tensor) not in (sample, None) for tensor, sample in zip(lent, samples, strict=True)):
+        raise ValueError("its load_state_dict overwrites what its state_dict hands out; hand out clones")
+
+
+def _sample(tensor: Tensor) -> list[int] | None:
+    """A few hundred of its bytes. The step is odd, so that they come from all places in an element."""
+    if not (has_memory(tensor) and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)[:: tensor.nbytes // 256 | 1].tolist()
 
 
 def _template(stateful: Any) -> Any:

@@ -1,10 +1,15 @@
 """Which paths of a state a restore should touch."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from typing import Any
 
+from tierctl.engine.state.tree import join
 from tierctl.errors import UsageError
 
 Paths = str | Iterable[str] | None
+
+# What torch.compile, DDP and activation checkpointing add to a key.
+_WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
 
 
 class Selection:
@@ -12,7 +17,7 @@ class Selection:
 
     def __init__(self, only: Paths = None, skip: Paths = None) -> None:
         self._only = None if only is None else _listed(only)
-        self._skip = _listed(skip or ())
+        self._skip = [] if skip is None else _listed(skip)
         self._unused = {*(self._only or ()), *self._skip}
         self.has_only = only is not None
         self.is_everything = not self.has_only and not self._skip
@@ -32,10 +37,14 @@ class Selection:
         """Nothing below `path` will be visited, so what `skip` names there cannot be checked."""
         self._unused -= {name for name in self._skip if _within(name, path)}
 
-    def words_below(self, path: str) -> set[str]:
-        """The pieces of the names that lead into `path`."""
-        names = (name for name in (*(self._only or ()), *self._skip) if _within(name, path))
-        return {word for name in names for word in name[len(path) + 1 :].split(".")}
+    def paths_in_module(self, keys: Collection[Any], path: str) -> dict[Any, str]:
+        """So that "model.head" names the same weights before and after the model is compiled."""
+        names = [name[len(path) :] for name in (*(self._only or ()), *self._skip) if _within(name, path)]
+        if names and all(_WRAPPERS.isdisjoint(name.split(".")) for name in names):
+            bare = {key: join(path, without_wrappers(key)) for key in keys}
+            if len(set(bare.values())) == len(bare):
+                return bare
+        return {key: join(path, key) for key in keys}
 
     def require_all_used(self) -> None:
         """A misspelt name would otherwise restore too much or nothing, in silence."""
@@ -43,7 +52,14 @@ class Selection:
             raise UsageError(f"neither the state nor the checkpoint has {', '.join(map(repr, unknown))}")
 
 
+def without_wrappers(key: object) -> str:
+    *modules, leaf = str(key).split(".")
+    return ".".join([*(name for name in modules if name not in _WRAPPERS), leaf])
+
+
 def _listed(paths: str | Iterable[str]) -> list[str]:
+    if not isinstance(paths, Iterable):
+        raise UsageError(f'a path is text, like "model.head", not {paths!r:.60}')
     return [paths] if isinstance(paths, str) else [str(path) for path in paths]
 
 

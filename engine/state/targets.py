@@ -110,6 +110,7 @@ class Targets:
         rows = np.array([(t.data_ptr(), s.offset, s.size) for s, t in chosen], np.int64).reshape(-1, 3)
         return Placement(tensors, rows[:, 0], gpu.accelerators.devices_of(tensors), rows[:, 1], rows[:, 2])
 
+    @torch.inference_mode(False)  # Training could not write to tensors made in that mode.
     def _allocate(self, wishes: list[_Wish]) -> None:
         """Whatever was tied to a tensor that has its memory already shares that."""
         wanted = {id(wish.stored) for wish in wishes}

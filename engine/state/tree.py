@@ -15,7 +15,7 @@ A node is None, a bool, a number or a string, or else a list whose first item sa
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -74,6 +74,18 @@ def as_stateful(value: Any) -> Any:
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
         return value
     return adapt_generator(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What the containers of a live value hold. Objects are not looked into."""
+    converter = converter_for(value)
+    if converter and converter.is_container:
+        value = converter.encode(value)
+    if isinstance(value, Mapping | list | tuple) and as_stateful(value) is None:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -141,7 +153,7 @@ class Flattened:
         )
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
-        return [key if type(key) is str else self._key(key, path, depth) for key in mapping]
+        return [key if type(key) is str or _is_json(key) else self._key(key, path, depth) for key in mapping]
 
     def _key(self, key: Any, path: str, depth: int) -> Node:
         where, count = f"a key of {path or 'the state'}", len(self.tensors)
