@@ -1,0 +1,90 @@
+import json
+
+import pytest
+import torch
+
+import tierctl
+from support.training import new_state, train
+from tierctl.engine.state.part import read_table
+
+JOB = """
+    import gc, json, sys
+    import torch, tierctl
+    from support.training import new_state, train
+
+    def megabytes(field):
+        (line,) = (line for line in open("/proc/self/status") if line.startswith(field))
+        return int(line.split()[1]) / 1024
+
+    def growth(state):
+        "How far a restore raises the resident memory at its peak, and for good."
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+        before = megabytes("VmRSS")
+        ckpt.restore(state, only=list(state))
+        return megabytes("VmHWM") - before, megabytes("VmRSS") - before
+
+    gc.disable()
+    with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+        small = new_state(seed=1)
+        ckpt.restore(small, only=list(small))
+        report = {"losses": train(small, 3)}
+        large = torch.nn.Linear(5000, 5000, bias=False)
+        moments = torch.optim.AdamW(large.parameters())
+        report["model"] = growth({"large": large})
+        report["fresh optimizer"] = growth({"moments": moments})
+        report["used optimizer"] = growth({"large": large, "moments": moments})
+        report["sums"] = [t.mean().item() for t in (large.weight, moments.state[large.weight]["exp_avg"])]
+    print(json.dumps(report))
+"""
+
+
+def test_a_new_process_resumes_exactly_and_holds_no_second_copy(site):
+    """100 MB of weights and 200 MB of moments."""
+    state, large = new_state(), torch.nn.Linear(5000, 5000, bias=False)
+    torch.nn.init.ones_(large.weight)
+    moments = torch.optim.AdamW(large.parameters())
+    moments.state[large.weight] = {
+        "step": torch.tensor(1.0),
+        **{name: torch.full((5000, 5000), 2.0) for name in ("exp_avg", "exp_avg_sq")},
+    }
+    train(state, 2)
+    with tierctl.Checkpointer(site.policy(nvme={})) as ckpt:
+        ckpt.save(2, {**state, "large": large, "moments": moments})
+    losses = train(state, 3)
+
+    report = json.loads(site.run(JOB))
+    assert report["losses"] == losses
+    assert report["sums"] == [1, 2]
+    for name, needed in [("model", 0), ("fresh optimizer", 200), ("used optimizer", 0)]:
+        peak, lasting = report[name]
+        assert peak < needed + 90 and lasting < needed + 20, report
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        [["a", "float32", [2], 96, True]],
+        [["a", "float32", [2], -4, True]],
+        [["a", "float32", [2], 0.5, True]],
+        [["a", "float32", [-2, -2], 0, True]],
+        [["a", "float32", [1 << 62, 0], 0, True]],
+        [["a", "uint8", [60], 0, True], ["b", "uint8", [60], 0, True]],
+    ],
+    ids=[
+        "past the end",
+        "before the start",
+        "fraction",
+        "negative shape",
+        "huge shape",
+        "more than it holds",
+    ],
+)
+def test_a_record_cannot_reach_outside_its_file(table):
+    with pytest.raises(tierctl.Corrupt):
+        read_table(table, file_size=100)
+
+
+def test_a_dtype_of_a_later_torch_is_not_taken_for_damage():
+    with pytest.raises(tierctl.Mismatch, match="no dtype float3"):
+        read_table([["a", "float3", [2], 0, True]], file_size=100)

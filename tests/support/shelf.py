@@ -1,0 +1,58 @@
+"""One Checkpointer for a whole file of tests that care about the state, and not about its tiers."""
+
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import tierctl
+
+
+class Shelf:
+    def __init__(self, folder):
+        self.folder = folder
+        tier = {"name": "nvme", "driver": "local", "path": str(folder / "nvme"), "keep": {"last": 1}}
+        self.policy = {"run": "run", "tiers": [tier]}
+        self.checkpointer = tierctl.Checkpointer(self.policy)
+        self._steps = itertools.count()
+
+    def begin(self, state):
+        self._handle = self.checkpointer.save(next(self._steps), state)
+
+    def save(self, state):
+        self.begin(state)
+        self.checkpointer.wait()
+
+    def restore(self, state, **options):
+        assert self.checkpointer.restore(state, **options).step == self._handle.step
+        return state
+
+    def load(self, keys=None):
+        return tierctl.load(self.policy, self._handle.step, keys=keys)
+
+    def round_trip(self, value, placeholder=None):
+        self.save({"value": value})
+        return self.restore({"value": placeholder})["value"]
+
+    @property
+    def part(self):
+        (path,) = self.folder.glob(f"nvme/run/step-{self._handle.step:08d}-*/*.safetensors")
+        return path
+
+
+def shelf_fixture():
+    """Its tier lies on tmpfs, where syncing is free."""
+
+    @pytest.fixture(scope="module")
+    def shelf():
+        folder = Path(tempfile.mkdtemp(prefix="tierctl-test-", dir="/dev/shm"))
+        try:
+            shelf = Shelf(folder)
+            with shelf.checkpointer:
+                yield shelf
+        finally:
+            shutil.rmtree(folder)
+
+    return shelf
