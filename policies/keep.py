@@ -15,7 +15,7 @@ from typing import ClassVar, Protocol
 
 from tierctl.policies.schema import Best, Keep
 from tierctl.policies.units import Interval, spell_duration
-from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.manifest import Manifest, Metrics
 from tierctl.tiers.marks import Marks
 
 Pick = tuple[Manifest, str]
@@ -39,8 +39,11 @@ class Pool:
         """These, and the tier's own."""
         return replace(self, checkpoints=[c for c in self.checkpoints if c.id in ids or c.id in self.own])
 
-    def value(self, checkpoint: Manifest, metric: str) -> float | None:
-        return checkpoint.step if metric == "step" else self.marks.metrics(checkpoint).get(metric)
+    def values(self, metric: str) -> Sequence[float | None]:
+        """One for each checkpoint."""
+        if metric == "step":
+            return [checkpoint.step for checkpoint in self.checkpoints]
+        return [metrics.get(metric) for metrics in self._metrics]
 
     def preference(self, checkpoint: Manifest) -> tuple[bool, bool, bool]:
         """Among checkpoints that would serve alike: the live one, and then the cheapest."""
@@ -48,9 +51,18 @@ class Pool:
         return id in self.live, id in self.own, id not in self.own and id in self.near
 
     @cached_property
-    def local_times(self) -> list[tuple[Manifest, datetime]]:
+    def by_preference(self) -> list[Manifest]:
         """The most preferred come last, and among equals the newest."""
-        return [(c, c.time.astimezone(self.zone)) for c in sorted(self.checkpoints, key=self.preference)]
+        return sorted(self.checkpoints, key=self.preference)
+
+    @cached_property
+    def local_times(self) -> list[datetime]:
+        """In the order of `by_preference`."""
+        return [checkpoint.time.astimezone(self.zone) for checkpoint in self.by_preference]
+
+    @cached_property
+    def _metrics(self) -> list[Metrics]:
+        return list(map(self.marks.metrics, self.checkpoints))
 
 
 class Rule(Protocol):
@@ -98,9 +110,10 @@ class Calendar:
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
         number, shown = _PERIODS[self.period]
-        chosen = {number(time): (checkpoint, time) for checkpoint, time in pool.local_times}
+        checkpoints, times = pool.by_preference, pool.local_times
+        chosen = dict(zip(map(number, times), range(len(times)), strict=True))
         for period in sorted(chosen)[-self.count :]:
-            checkpoint, time = chosen[period]
+            checkpoint, time = checkpoints[chosen[period]], times[chosen[period]]
             yield checkpoint, f"{self.period} {time.strftime(shown)}"
 
 
@@ -127,8 +140,8 @@ class BestOf:
         metric, wait = self.best.metric, timedelta(seconds=self.best.wait or 0)
         sign = 1 if self.best.mode == "min" else -1
         scored = []
-        for index, checkpoint in enumerate(pool.checkpoints):
-            value = pool.value(checkpoint, metric)
+        for index, value in enumerate(pool.values(metric)):
+            checkpoint = pool.checkpoints[index]
             if value is None and wait and pool.now - checkpoint.time < wait:
                 yield checkpoint, f"awaits {metric}"
             elif value is not None and -math.inf < value < math.inf:
@@ -147,10 +160,11 @@ class Milestones:
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
         first: dict[int, Manifest] = {}
-        for checkpoint in sorted(pool.checkpoints, key=lambda c: c.id not in pool.live):
-            value = pool.value(checkpoint, self.metric)
+        for checkpoint, value in zip(pool.checkpoints, pool.values(self.metric), strict=True):
             if value is not None and self.spacing <= value < math.inf:
-                first.setdefault(int(value) // self.spacing, checkpoint)
+                multiple = int(value) // self.spacing
+                if first.setdefault(multiple, checkpoint).id not in pool.live and checkpoint.id in pool.live:
+                    first[multiple] = checkpoint
         return ((c, f"milestone {self.metric} {multiple * self.spacing}") for multiple, c in first.items())
 
 
