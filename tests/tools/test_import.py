@@ -1,0 +1,204 @@
+import os
+import random
+import subprocess
+
+import pytest
+
+import tierctl
+from support.commands import import_step, listed, save_steps, stored, tree, write_folder
+from support.training import filled
+from tierctl.engine.operations.folder import step_in
+
+NOW = ["--settle", "0"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["checkpoint-500", "global_step500", "iter_0000500", "500", "step_500", "epoch=3-step=500", "ckpt.500",
+     "llama-7b-checkpoint-500", "Step-500-loss-1.5", "model_500", "global_step500_hf", "checkpoint_000500"],
+)  # fmt: skip
+def test_the_step_is_read_from_the_name(name):
+    assert step_in(name) == 500
+
+
+@pytest.mark.parametrize(
+    "name", ["final", "llama-7b", "2026-01-05", "checkpoint-2026-01-05", "step-5k", "v1.5"]
+)
+def test_no_step_is_guessed(name):
+    assert step_in(name) is None
+
+
+def test_the_same_tree_comes_back_from_every_tier(site, s3):
+    site.policy(lustre={}, archive=s3.tier())
+    large = random.Random(0).randbytes((17 << 20) + 5)
+    folder = write_folder(
+        site.folder / "checkpoint-5", large=large, empty=b"", a__b__c=b"c", run=b"#!/bin/sh"
+    )
+    for name in ("manifest.json", ".hidden", "é [1] *?", "part-00000.json", "files"):
+        (folder / name).write_text(name)
+    (folder / "a/nothing").mkdir()
+    (folder / "link").symlink_to("a/b/c")
+    (folder / "run").chmod(0o755)
+    times, before = [path.lstat().st_mtime_ns for path in folder.rglob("*")], tree(folder)
+
+    site.cli("import", f"{folder}/", *NOW)
+    site.cli("promote")
+    for tier in ("lustre", "archive"):
+        site.cli("restore", "--from", tier, "--to", f"from-{tier}")
+        assert tree(site.folder / f"from-{tier}") == before
+        assert os.access(site.folder / f"from-{tier}/run", os.X_OK)
+    assert ([path.lstat().st_mtime_ns for path in folder.rglob("*")], tree(folder)) == (times, before)
+
+
+def test_folders_go_in_step_order_and_nothing_is_deleted(site):
+    site.policy(lustre={"keep": {"last": 1}})
+    names = ["checkpoint-1000", "global_step200", "iter_0000030"]
+    report = site.json("import", *(write_folder(site.folder / name) for name in names))
+    assert [action["step"] for action in report["actions"]] == [30, 200, 1000]
+    import_step(site, 500)
+    assert [(e["step"], e["live"]) for e in site.json("ls")] == [(s, True) for s in (1000, 500, 200, 30)]
+
+
+def test_a_second_import_does_nothing_even_after_a_prune(site):
+    site.policy(lustre={"keep": {"last": 1}})
+    folders = [write_folder(site.folder / f"checkpoint-{step}") for step in (1, 2)]
+    site.cli("import", *folders, *NOW, "--metric", "loss=1")
+    site.cli("prune")
+    (folders[1] / "weights").touch()
+    before = stored(site)
+    report = site.json("import", *folders, *NOW, "--metric", "loss=1")
+    assert (report["actions"], len(report["skipped"])) == ([], 2) and stored(site) == before
+    site.cli("import", folders[0], *NOW, "--force")
+    assert list(listed(site)) == [2, 1]
+
+
+def test_what_the_rules_keep_comes_in_again_once_it_is_gone(site):
+    site.policy(lustre={})
+    import_step(site, 1)
+    site.cli("rm", 1)
+    import_step(site, 1)
+    assert list(listed(site)) == [1]
+
+
+def test_new_bytes_for_the_latest_step_supersede_the_old(site):
+    site.policy(lustre={})
+    for step in (1, 2):
+        import_step(site, step)
+    site.cli("import", write_folder(site.folder / "out/checkpoint-2", weights=b"checkpoint-X"), *NOW)
+    site.cli("restore", 2, "--to", "dir")
+    assert (site.folder / "dir/weights").read_bytes() == b"checkpoint-X"
+    assert [(entry["step"], entry["live"]) for entry in site.json("ls")] == [(2, True), (2, False), (1, True)]
+
+
+def test_going_back_takes_a_rollback_which_old_folders_do_not_undo(site):
+    site.policy(lustre={})
+    for step in (1, 2, 3):
+        import_step(site, step)
+    write_folder(site.folder / "out/checkpoint-2", weights=b"another try")
+    everything = ["import", *(site.folder / "out").iterdir(), *NOW]
+    assert "tierctl rollback" in site.cli(*everything, status=1).stderr
+    site.cli("rollback", 1)
+    site.cli(*everything)
+    site.cli("restore", "--to", "dir")
+    assert (site.folder / "dir/weights").read_bytes() == b"another try"
+
+
+def test_a_folder_with_a_writer_is_left_and_the_others_come_in(site):
+    site.policy(lustre={})
+    names = ("checkpoint-1", "checkpoint-2", "tmp-checkpoint-3")
+    folders = [write_folder(site.folder / name) for name in names]
+    (site.folder / "checkpoint-4").mkdir()
+    with open(folders[0] / "weights", "ab"), open(folders[1] / "weights", "rb"):
+        errors = site.cli("import", *folders, "checkpoint-4", *NOW, status=1).stderr
+    assert errors.count("still being written") == 3 and f"process {os.getpid()} has weights open" in errors
+    assert list(listed(site)) == [2]
+
+
+@pytest.mark.parametrize("name", ["weights", "optimizer"])
+def test_a_folder_that_changes_while_it_is_read_is_not_sealed(site, name):
+    site.policy(lustre={"faulty": True})
+    folder = write_folder(site.folder / "checkpoint-1")
+    with site.fault("lustre", "hang", on="block", name="*/weights") as fault:
+        importing = subprocess.Popen(site.command("import", folder, *NOW), stderr=subprocess.PIPE, text=True)
+        fault.wait_until_hit()
+        (folder / name).write_text("checkpoint-X")
+    assert f"{name} has changed" in importing.communicate()[1] and importing.returncode == 1
+    assert not list(site.root("lustre").glob("run/step-*"))
+
+
+def test_a_killed_import_lists_nothing_and_can_be_repeated(site):
+    site.policy(lustre={"faulty": True})
+    folder = write_folder(site.folder / "checkpoint-1")
+    with site.fault("lustre", "hang", on="write", name="*/manifest.json") as fault:
+        importing = subprocess.Popen(site.command("import", folder, *NOW))
+        fault.wait_until_hit()
+        importing.kill()
+        importing.wait()
+    assert listed(site) == {}
+    site.cli("import", folder, *NOW)
+    site.cli("verify", 1)
+
+
+def test_imports_side_by_side_end_on_one_line(site):
+    site.policy(lustre={})
+    folders = [write_folder(site.folder / f"checkpoint-{step}") for step in (3, 1, 2, 2)]
+    processes = [subprocess.Popen(site.command("import", folder, *NOW)) for folder in folders]
+    assert [process.wait() for process in processes] == [0] * 4
+    assert [(entry["step"], entry["live"]) for entry in site.json("ls")] == [(3, True), (2, True), (1, True)]
+
+
+def test_a_run_that_a_job_is_saving_to_is_refused(site):
+    site.policy(lustre={})
+    folder = write_folder(site.folder / "checkpoint-5")
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.save(1, filled(1)).wait()
+        assert "is saving to this run" in site.cli("import", folder, *NOW, "--force", status=1).stderr
+        ckpt.save(2, filled(2))
+    site.cli("import", folder, *NOW)
+    assert list(listed(site)) == [5, 2, 1]
+    with pytest.raises(tierctl.Error, match="restore"):
+        tierctl.load(site.policy_file)
+
+
+def test_an_earlier_step_does_not_become_a_trained_runs_latest(site):
+    site.policy(lustre={})
+    save_steps(site, [10])
+    site.cli("import", write_folder(site.folder / "checkpoint-5"), *NOW, status=1)
+    assert list(listed(site)) == [10]
+
+
+def test_bad_arguments_import_nothing(site):
+    site.policy(lustre={})
+    for name in ("checkpoint-1", "step-1", "step-2", "final"):
+        write_folder(site.folder / name)
+    for arguments, cause in {
+        ("final",): "--step",
+        ("step-1",): "both be step 1",
+        ("step-2", "--step", 3): "both be step 3",
+        ("absent-3",): "does not exist",
+        ("run.yaml",): "not a folder",
+        ("--time", "yesterday"): "--time",
+        ("--metric", "loss=low"): "number",
+        ("--step", -1): "--step",
+    }.items():
+        assert cause in site.cli("import", "checkpoint-1", *arguments, status=2).stderr
+    assert "overlap" in site.cli("import", ".", "--step", 1, status=2).stderr
+    assert not site.root("lustre").exists()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        os.mkfifo,
+        lambda path: path.symlink_to("nothing"),
+        lambda path: path.symlink_to("."),
+        lambda path: os.mkdir(bytes(path) + b"\xff"),
+    ],
+    ids=["pipe", "dangling link", "loop", "name that is not UTF-8"],
+)
+def test_what_could_not_come_back_is_refused(site, make):
+    site.policy(lustre={})
+    folder = write_folder(site.folder / "checkpoint-1")
+    make(folder / "odd")
+    assert "odd" in site.cli("import", folder, *NOW, status=1).stderr
+    assert listed(site) == {}
