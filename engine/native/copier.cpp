@@ -130,6 +130,7 @@ void Job::work_with_devices() {
     const auto next_span = claim();
     auto next_transfers = start_transfers(spec_, next_span);
     for (Transfer& transfer : transfers) transfer.finish();
+    if (stopped_) return;  // The wait may have been long, and the window given to another job.
     finish_on_host(*span);
     span = next_span;
     transfers = std::move(next_transfers);
