@@ -35,7 +35,10 @@ class Stream:
     bulk: bool = True
     """False for manifests, marks and the like, which must stay readable without a thaw."""
     alive: Callable[[], None] = lambda: None
-    """Taking a block puts off the write's deadline. A driver that is slow between blocks calls this."""
+    """Puts off the write's deadline, as taking a block does; raises Unreachable once that has passed.
+
+    A driver calls it while it is slow between blocks, and just before it makes the file appear.
+    """
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks)

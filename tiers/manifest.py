@@ -5,7 +5,7 @@ chunk of its files. A manifest so stays small however many files there are.
 """
 
 import json
-from datetime import timezone
+from datetime import datetime, timezone
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -20,9 +20,14 @@ from tierctl.tiers.layout import Position
 MAX_RECORD_SIZE = 1 << 30
 
 Metrics = dict[str, int | float]
-Time = Annotated[AwareDatetime, AfterValidator(lambda time: time.astimezone(timezone.utc))]
 Line = tuple[Position, ...]
 """The history behind a generation: for each earlier one on its line, the last checkpoint that counts."""
+
+
+def _in_utc(time: datetime) -> datetime:
+    if not 1 < time.year < 9999:  # A calendar rule must be able to move it into any time zone.
+        raise ValueError(f"{time} is out of range")
+    return time.astimezone(timezone.utc)
 
 
 def _id(name: str) -> str:
@@ -36,6 +41,7 @@ def _inside(name: str) -> str:
     return name
 
 
+Time = Annotated[AwareDatetime, AfterValidator(_in_utc)]
 CheckpointId = Annotated[str, AfterValidator(_id)]
 InnerName = Annotated[str, AfterValidator(_inside)]
 
@@ -67,6 +73,12 @@ class Manifest(Model):
     # The rest describes this copy alone.
     compression: Literal["zstd"] | None = None
     stored_bytes: NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _step_is_in_id(self) -> "Manifest":
+        if layout.parse_id(self.id)[0] != self.step:
+            raise ValueError(f"{self.id} is not step {self.step}")
+        return self
 
     @cached_property
     def position(self) -> Position:

@@ -96,11 +96,15 @@ def _leftovers(
     in_use = {lease.checkpoint for lease in live}
     for id in set(unsealed) - found - in_use:
         with suppress(Missing):
-            if tier.driver.per_node:
-                unclaimed = bool(tier.files(id)) or not tier.list_folder(id)
-            else:
-                times = [tier.modified(f"{id}/{name}") for name in tier.files(id)]
-                unclaimed = bool(times) and all(t is not None and now - t > _UNCLAIMED_FOR for t in times)
-            if unclaimed:
+            if _is_unclaimed(tier, id, now):
                 found.add(id)
     return frozenset(found - in_use)
+
+
+def _is_unclaimed(tier: Tier, checkpoint: str, now: float) -> bool:
+    """For a folder with neither a manifest nor a lease."""
+    files = tier.files(checkpoint)
+    if not files:
+        return not tier.list_folder(checkpoint)
+    times = (tier.modified(f"{checkpoint}/{name}") for name in files)
+    return tier.driver.per_node or all(t is not None and now - t > _UNCLAIMED_FOR for t in times)

@@ -48,7 +48,7 @@ class Tier:
             buffer = memoryview(bytearray(max(_FIRST_READ, 3 * len(data))))
             count = self.watchdog.call(partial(self.driver.read, f"{self.run}/{name}", len(data), buffer))
             data += buffer[:count]
-            if count < len(buffer):
+            if count < len(buffer) and len(data) <= limit:
                 return bytes(data)
         raise Corrupt(f"{self.describe(name)} is larger than {limit} bytes")
 
@@ -106,9 +106,12 @@ class Tier:
     def erase(self, checkpoint: str) -> None:
         """The manifest goes first, so that a copy is unlisted before it is incomplete."""
         self.delete(f"{checkpoint}/{layout.MANIFEST}")
-        names = [f"{checkpoint}/{name}" for name in self.files(checkpoint)]
-        for_each(self.delete, names, min(self.driver.parallelism, 1 + len(names) // 8))
+        self.delete_files(checkpoint, self.files(checkpoint))
         self.tidy(checkpoint)
+
+    def delete_files(self, checkpoint: str, names: list[str]) -> None:
+        paths = [f"{checkpoint}/{name}" for name in names]
+        for_each(self.delete, paths, min(self.driver.parallelism, 1 + len(paths) // 8))
 
     # Marks
 

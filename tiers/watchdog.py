@@ -3,9 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tierctl.errors import Error, TierError, Unreachable
 from tierctl.tiers.blocks import Block
@@ -29,6 +29,12 @@ class Watchdog:
     def __init__(self, tier: str, timeout: float | None) -> None:
         self._tier = tier
         self._timeout = timeout
+        self._abandoned: set[Future[Any]] = set()
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a call that was given up has still not returned."""
+        return bool(self._abandoned)
 
     def call(self, call: Callable[[], R]) -> R:
         started = time.monotonic()
@@ -41,12 +47,15 @@ class Watchdog:
 
         def alive() -> None:
             nonlocal last_alive
+            if given_up:
+                raise Unreachable("the write was given up")
             last_alive = time.monotonic()
 
         def blocks() -> Iterator[Block]:
             nonlocal last_alive
             source = iter(stream)
-            while not given_up:
+            while True:
+                alive()
                 last_alive = math.inf
                 try:
                     block = next(source, None)
@@ -57,7 +66,6 @@ class Watchdog:
                 if block is None:
                     return
                 yield block
-            raise Unreachable("the write was given up")
 
         try:
             self._watch(lambda: write(replace(stream, blocks=blocks(), alive=alive)), lambda: last_alive)
@@ -74,6 +82,8 @@ class Watchdog:
             while (left := last_alive() + self._timeout - time.monotonic()) > 0:
                 if wait([future], min(left, self._timeout)).done:
                     return future.result()
+            self._abandoned.add(future)
+            future.add_done_callback(self._abandoned.discard)
             raise Hung(f"no answer for {self._timeout:g} s")
         except TierError as error:
             raise type(error)(f'tier "{self._tier}": {error}') from error

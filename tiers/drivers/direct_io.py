@@ -1,5 +1,6 @@
 """Reads and writes one file past the page cache, where the file system allows it."""
 
+import ctypes
 import errno
 import io
 import os
@@ -10,6 +11,10 @@ from tierctl._native import CHUNK
 from tierctl.tiers.blocks import PAGE
 
 _DIRTY_LIMIT = 128 << 20
+
+# Where a file system lacks it, os.posix_fallocate would write to every block instead.
+_fallocate = ctypes.CDLL(None, use_errno=True).fallocate
+_fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 class DirectFile:
@@ -30,6 +35,14 @@ class DirectFile:
 
     def fileno(self) -> int:
         return self._cached.fileno()
+
+    def reserve(self, size: int) -> None:
+        """Where the file system can. Only a lack of room is an error."""
+        if _fallocate(self.fileno(), 0, 0, size) and (code := ctypes.get_errno()) in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+        ):
+            raise OSError(code, os.strerror(code))
 
     def read_at(self, offset: int, into: memoryview) -> int:
         direct = self._move_directly(lambda fd, view, at: os.preadv(fd, [view], at), into, offset)

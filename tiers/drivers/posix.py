@@ -4,6 +4,7 @@ import errno
 import fcntl
 import mmap
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,6 +21,7 @@ from tierctl.tiers.threads import for_each
 T = TypeVar("T")
 
 _FOLDER_ATTEMPTS = 8
+_OPEN_ON_NFS = re.compile(r"\.nfs[0-9A-Fa-f]+")
 _ERRORS: dict[int | None, type[TierError]] = {
     errno.ENOENT: Missing,
     errno.ENOSPC: Full,
@@ -73,7 +75,8 @@ class PosixDriver(Driver):
             folder = os.path.dirname(path)
             temporary = os.path.join(folder, temporary_name())
             try:
-                self._fill(self.create_in(folder, partial(self._create, temporary, stream)), stream)
+                self._fill(self.create_in(folder, partial(self._create, temporary)), stream)
+                stream.alive()
                 os.rename(temporary, path)
             except BaseException:
                 with suppress(OSError):
@@ -91,9 +94,15 @@ class PosixDriver(Driver):
             return os.stat(path).st_mtime
 
     def tidy(self, folder: str) -> None:
-        for inner, _, _ in os.walk(os.path.join(self.path, folder), topdown=False):
-            with suppress(OSError):
-                os.rmdir(inner)
+        with self._accessing(folder) as path:
+            for inner, _, names in os.walk(path, topdown=False):
+                if names and all(map(_OPEN_ON_NFS.fullmatch, names)):
+                    raise OSError(errno.EBUSY, "a deleted file is still open on an NFS client")
+                try:
+                    os.rmdir(inner)
+                except OSError as error:
+                    if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                        raise
 
     def space(self) -> Space | None:
         with self._accessing(""):
@@ -128,7 +137,7 @@ class PosixDriver(Driver):
     def _private_from(self) -> str:
         return self.path + os.sep
 
-    def _create(self, path: str, stream: Stream) -> DirectFile:
+    def _create(self, path: str) -> DirectFile:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         return DirectFile(path, flags, 0o600 if self.per_node else 0o666, direct=self.direct)
 
@@ -142,10 +151,10 @@ class PosixDriver(Driver):
                 yield size - len(block.data), block.data
 
         try:
-            # Reserved space lets direct writes run side by side. Network file systems only emulate it.
+            # Reserved space lets direct writes to a disk run side by side.
             reserve = self.per_node and stream.size > BLOCK
             if reserve:
-                os.posix_fallocate(file.fileno(), 0, stream.size)
+                file.reserve(stream.size)
             width = min(self.parallelism, 1 + stream.size // BLOCK)
             for_each(lambda piece: file.write_at(*piece), placed(), width)
             if reserve:

@@ -49,7 +49,6 @@ class S3Options(Options):
 class S3Driver(Driver):
     options_type = S3Options
     options: S3Options
-    checks_writes = True
 
     def __init__(self, path: str, options: S3Options) -> None:
         super().__init__(path, options)
@@ -154,6 +153,7 @@ class S3Driver(Driver):
             listed = [
                 {"PartNumber": n, "ETag": tag, "ChecksumCRC32C": _encode(crc)} for n, (tag, crc, _) in done
             ]
+            stream.alive()
             self._request(
                 "complete_multipart_upload",
                 name,
@@ -175,9 +175,15 @@ class S3Driver(Driver):
         """The store compares what arrives with the checksum from the snapshot, so nothing is hashed here."""
         fields = {"Bucket": self._bucket, "Key": self._prefix + name, **more}
         fields |= {"ChecksumCRC32C": _encode(_checksum(blocks))}
-        return self._retrying(
-            name, lambda: getattr(self.client, operation)(Body=_Body(blocks, stream.alive), **fields)
-        )
+
+        def attempt() -> Any:
+            stream.alive()
+            return getattr(self.client, operation)(Body=_Body(blocks, stream.alive), **fields)
+
+        reply = self._retrying(name, attempt)
+        # A store that knows nothing of the checksum ignores it, and does not echo it.
+        self.checks_writes = reply.get("ChecksumCRC32C") == fields["ChecksumCRC32C"]
+        return reply
 
     def _request(self, operation: str, name: str, **fields: Any) -> Any:
         return self._retrying(name, lambda: getattr(self.client, operation)(Bucket=self._bucket, **fields))
@@ -187,6 +193,8 @@ class S3Driver(Driver):
         for attempt in count(1):
             try:
                 return call()
+            except TierError:
+                raise
             except Exception as error:
                 kind, attempts = _classify(error)
                 if attempt >= attempts:

@@ -1,0 +1,136 @@
+import errno
+import fcntl
+import os
+import stat
+
+import pytest
+
+from support.machine import cached_bytes, run_with_mount, run_without_privileges
+from tierctl.errors import Denied, Unreachable
+from tierctl.tiers.blocks import BLOCK, Block, Buffers
+from tierctl.tiers.driver import Options, Stream
+from tierctl.tiers.drivers.mounts import DISK_TYPES, Mount, mount_of, parse_mounts
+from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver, SharedDriver
+
+WRITE_20_MB = """
+    import os, sys
+    from tierctl.errors import Error
+    from tierctl.tiers.blocks import Block
+    from tierctl.tiers.driver import Options, Stream
+    from tierctl.tiers.drivers import driver_type
+
+    driver = driver_type(sys.argv[2])(sys.argv[3], Options())
+    try:
+        driver.write("file", Stream([Block.of(b"x" * (2 << 20))] * 10, 20 << 20))
+        print(driver.read("file", 0, memoryview(bytearray(21 << 20))) >> 20)
+    except Error as error:
+        print(type(error).__name__, os.listdir(sys.argv[3]))
+"""
+
+
+@pytest.fixture
+def disk(tmp_path):
+    if mount_of(str(tmp_path)).type not in DISK_TYPES:
+        pytest.skip("the temporary folder is not on a disk")
+    return LocalDriver(str(tmp_path), Options())
+
+
+def aligned_stream(count):
+    block = Block.of(Buffers().take(BLOCK))
+    return Stream([block] * count, BLOCK * count)
+
+
+def is_direct(fd):
+    return bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+
+
+def test_a_shared_path_without_its_parent_is_unmounted_and_not_empty(tmp_path):
+    driver = SharedDriver(str(tmp_path / "mount" / "ckpt"), Options())
+    for call in (
+        lambda: driver.list("run"),
+        lambda: driver.write("run/file", Stream.of(b"x")),
+        lambda: driver.read("run/file", 0, memoryview(bytearray(1))),
+        lambda: driver.delete("run/file"),
+    ):
+        with pytest.raises(Unreachable, match="mount it"):
+            call()
+    assert not (tmp_path / "mount").exists()
+    (tmp_path / "mount").mkdir()
+    assert driver.list("run") == []
+
+
+def test_a_local_path_is_made_on_demand_and_kept_from_other_users(tmp_path):
+    LocalDriver(str(tmp_path / "a" / "ckpt"), Options()).write("run/file", Stream.of(b"x"))
+    modes = [stat.S_IMODE((tmp_path / "a/ckpt" / name).stat().st_mode) for name in ("run", "run/file")]
+    assert modes == [0o700, 0o600]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_another_users_memory_folder_is_not_read(site):
+    site.root("host").mkdir()
+    os.chown(site.root("host"), 12345, 12345)
+    with pytest.raises(Denied, match="another user"):
+        MemoryDriver(str(site.root("host")), Options()).list("run")
+
+
+def test_a_file_is_synced_before_it_appears_and_its_folder_afterwards(tmp_path, monkeypatch):
+    synced, fsync = [], os.fsync
+
+    def spy(fd):
+        synced.append((stat.S_ISDIR(os.fstat(fd).st_mode), (tmp_path / "file").exists()))
+        fsync(fd)
+
+    monkeypatch.setattr(os, "fsync", spy)
+    SharedDriver(str(tmp_path), Options()).write("file", Stream.of(b"x"))
+    assert synced == [(False, False), (True, True)]
+
+
+@pytest.mark.parametrize("kind", ["local", "shared"])
+def test_a_full_disk_is_told_as_such_and_keeps_no_scraps(site, kind):
+    done = run_with_mount(site, f"-t tmpfs -o size=4m none {site.memory}", WRITE_20_MB, kind, site.memory)
+    assert done.stdout == "Full []\n"
+
+
+def test_a_file_system_without_direct_io_or_reservations_works(site):
+    done = run_with_mount(site, f"-t ramfs none {site.memory}", WRITE_20_MB, "local", site.memory)
+    assert done.stdout == "20\n"
+
+
+def test_a_folder_that_may_not_be_written_is_denied(site):
+    site.root("lustre").mkdir(0o555)
+    assert run_without_privileges(site, WRITE_20_MB, "shared", site.root("lustre")).stdout == "Denied []\n"
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_neither_writing_nor_reading_fills_the_page_cache(disk, tmp_path, monkeypatch, refused):
+    directly = []
+
+    def spying_on(move):
+        def spy(fd, *arguments):
+            if refused and is_direct(fd):
+                raise OSError(errno.EINVAL, "refused")
+            directly.append(is_direct(fd))
+            return move(fd, *arguments)
+
+        return spy
+
+    monkeypatch.setattr(os, "pwrite", spying_on(os.pwrite))
+    monkeypatch.setattr(os, "preadv", spying_on(os.preadv))
+    disk.write("file", aligned_stream(6))
+    assert cached_bytes(tmp_path / "file") < BLOCK
+    read_at = disk.open("file")
+    assert [read_at(n * BLOCK, Buffers().take(BLOCK)) for n in range(6)] == [BLOCK] * 6
+    assert cached_bytes(tmp_path / "file") < BLOCK
+    assert set(directly) == {not refused}
+
+
+def test_a_folder_that_nfs_holds_open_is_reported_as_busy(tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / ".nfs000000000a1b").touch()
+    with pytest.raises(Unreachable, match="still open"):
+        SharedDriver(str(tmp_path), Options()).tidy("old")
+
+
+def test_the_mount_table_is_read_with_its_escapes_and_overmounts():
+    table = "a /mnt/my\\040disk ext4 rw 0 0\nb /mnt/my\\040disk nfs4 rw 0 0\n"
+    assert parse_mounts(table) == [Mount("b", "/mnt/my disk", "nfs4")]
