@@ -2,22 +2,25 @@
 
 import atexit
 import operator
-import os
 import threading
 import time
 from collections.abc import Iterator, Mapping, MutableMapping
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
+from functools import partial
 from typing import Any, SupportsIndex
 
 from tierctl.engine.cleanup import tidy_node_tier
-from tierctl.engine.handle import Deadline, Handle, Landed
+from tierctl.engine.guard import Guard
+from tierctl.engine.handle import Deadline, Handle
 from tierctl.engine.job import Job
+from tierctl.engine.landing import Facts, Landed
 from tierctl.engine.locate import open_run
 from tierctl.engine.mover_link import MoverLink
 from tierctl.engine.resume import Restored, is_latest, is_new_run, resume
 from tierctl.engine.run import Run, log
-from tierctl.engine.saver import Facts, Saver
+from tierctl.engine.saver import Saver
 from tierctl.engine.state.restore import restore_into
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.engine.state.tree import has_optimizer, require_mapping
@@ -27,6 +30,9 @@ from tierctl.policies.lineage import LATEST, Name
 from tierctl.policies.load import PolicySource, load_policy
 from tierctl.tiers.manifest import Metrics
 from tierctl.tiers.marks import Finish, Start, check_label
+from tierctl.tiers.threads import spawn
+
+_MOVER_EXIT_PATIENCE = 10.0
 
 
 class Checkpointer:
@@ -41,9 +47,8 @@ class Checkpointer:
         self._mover = MoverLink(self.policy)
         self._saver = Saver(self._run, self._job, self._mover)
         self._cadence = Cadence(self.policy.save.every, time.monotonic())
-        self._lock = threading.RLock()
-        self._inside: str | None = None
-        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._guard = Guard()
         self._closed = False
         self._closes_at_exit = False
         self._to_warm_up: Mapping[Any, Any] | None = None
@@ -138,7 +143,7 @@ class Checkpointer:
             self._raise_if_replaced()
             self._close_at_exit()
             landing = self._saver.save(facts, state)
-            self._last = Handle(facts.step, landing, self._run, self._mover, self._saver.fence)
+            self._last = Handle(facts.step, landing, self._run, self._mover, self._saver.fence, self._guard)
             self._last_is_accounted_for = False
             self._cadence.reset(facts.step, time.monotonic())
             return self._last
@@ -173,12 +178,12 @@ class Checkpointer:
             log.warning("%s", error)
 
     def _close(self, deadline: Deadline, *, clean: bool) -> None:
-        if self._closed or os.getpid() != self._pid:
+        if self._closed or self._guard.is_forked:
             return
         with self._exclusively("close"):
             self._closed, self._to_warm_up = True, None
             atexit.unregister(self._close_after_failure)
-            patience = 10.0
+            patience = _MOVER_EXIT_PATIENCE
             try:
                 if self._last:
                     self._finish(deadline, clean)
@@ -206,21 +211,24 @@ class Checkpointer:
         except (SaveFailed, Refused) as error:
             lost = error
         if landed := self._last_landed:
-            final, generation = landed.manifest.id, landed.manifest.position.generation
+            wait([spawn(partial(self._record_finish, landed, clean))], deadline.left)
             try:
-                self._run.tiers[landed.tier].add_mark(
-                    Finish(generation=generation, checkpoint=final if clean else None)
-                )
-            except Error as error:
-                log.warning("the end of the job could not be recorded: %s", error)
-            try:
-                self._settle(deadline, final=final)
+                self._settle(deadline, final=landed.manifest.id)
                 if clean and not lost and self.policy.tiers[0].is_memory:
                     self._settle(deadline, release=True)
             except SaveFailed as error:
                 raise SaveFailed(f"{lost}; {error}") if lost else error from None
         if lost:
             raise lost
+
+    def _record_finish(self, last: Landed, clean: bool) -> None:
+        generation, id = last.manifest.position.generation, last.manifest.id
+        try:
+            self._run.tiers[last.tier].add_mark(
+                Finish(generation=generation, checkpoint=id if clean else None)
+            )
+        except Error as error:
+            log.warning("the end of the job could not be recorded: %s", error)
 
     def _await_landing(self, timeout: float | None) -> None:
         if self._last:
@@ -231,7 +239,7 @@ class Checkpointer:
         last = self._last_landed.manifest
         serial = self._mover.order(afresh=True, **orders)
         report = self._mover.wait(
-            lambda report: report.serial >= serial and report.settled,
+            lambda report: report.is_settled(serial),
             f"step {last.step} to be moved",
             deadline.left,
         )
@@ -253,20 +261,10 @@ class Checkpointer:
 
     @contextmanager
     def _exclusively(self, method: str) -> Iterator[None]:
-        if os.getpid() != self._pid:
-            raise UsageError(f"{method} was called in a forked process; open a Checkpointer there")
-        with self._lock:
-            if self._inside:
-                raise Refused(
-                    f"{method} was called during {self._inside}; a signal handler should only set a flag"
-                )
+        with self._guard.entering(method), self._lock:
             if self._closed:
                 raise UsageError(f"{method} was called after close")
-            self._inside = method
-            try:
-                yield
-            finally:
-                self._inside = None
+            yield
 
 
 def _as_step(step: Any) -> int:

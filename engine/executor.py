@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 
 from tierctl.engine.journal import Event, Journal
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run, log
 from tierctl.engine.transfer import Pace, Progress, transfer
-from tierctl.errors import Error, Full
+from tierctl.errors import Error, Full, Missing
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
@@ -36,7 +37,7 @@ class Executor:
         self.meter = meter
         self.purpose: Purpose = "read"
         self._read_back = read_back
-        self._last_failure: dict[str, str] = {}
+        self._failing: dict[tuple[str, str, str], str] = {}
 
     def perform(self, action: Action, inventory: Inventory) -> Manifest | None:
         """Returns the manifest of a new copy."""
@@ -55,8 +56,8 @@ class Executor:
 
     def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> Manifest:
         policy, checkpoint, to = self.run.policy, action.checkpoint, self.run.tiers[action.tier]
-        # Only the drain reads the pool in place, because a mapped slot cannot be reused.
-        drain = sources[0].driver.in_memory and policy.tiers[1].name == to.name
+        # Only the drain reads the pool in place, because a mapped slot can be neither reused nor freed.
+        drain = sources[0].driver.in_memory and policy.tiers[1].name == to.name and not to.watchdog.is_stuck
         rates = (policy.tier(tier.name).bandwidth for tier in (sources[0], to))
         rate = min(filter(None, rates), default=None)
         with self._journaled(action):
@@ -70,8 +71,9 @@ class Executor:
                 Reader(checkpoint, sources, purpose=self.purpose, mapped=drain) as reader,
             ):
                 copy = transfer(reader, to, Pace(rate, progress), read_back=self._read_back, rewrite=rewrite)
-        for fault in reader.faults.values():
-            log.warning('%s; another copy stood in, and "tierctl verify --repair" mends this one', fault)
+        reader.warn_of_faults()
+        for tier, fault in reader.faults.items():
+            self.journal.record(Event(action="read", checkpoint=checkpoint.id, tier=tier, error=str(fault)))
         return copy
 
     def update_receipts(self, inventory: Inventory) -> None:
@@ -120,26 +122,28 @@ class Executor:
 
     @contextmanager
     def _journaled(self, action: Action) -> Iterator[None]:
+        """A failure is recorded once however often it recurs, and marks only when they fail."""
+        started, verb = time.monotonic(), type(action).__name__.lower()
+        key = action.tier, verb, action.subject
         if isinstance(action, CopyMarks):
-            yield
-            return
-        started = time.monotonic()
-        verb = type(action).__name__.lower()
-        event = {"action": verb, "checkpoint": action.subject, "tier": action.tier, "reason": action.reason}
+            event = partial(Event, action="copy", tier=action.tier, reason="the run's marks")
+        else:
+            event = partial(
+                Event, action=verb, checkpoint=action.subject, tier=action.tier, reason=action.reason
+            )
         try:
             yield
-        except Postponed:
+        except (Postponed, Missing):  # The plan was out of date, and the next one makes up for it.
             raise
-        except Error as error:
-            if self._last_failure.get(action.tier) != str(error):
-                self._last_failure[action.tier] = str(error)
-                self.journal.record(Event.model_validate(event | {"error": str(error)}))
+        except Exception as error:
+            if self._failing.get(key) != str(error):
+                self._failing[key] = str(error)
+                self.journal.record(event(error=str(error) or type(error).__name__))
             raise
-        self._last_failure.pop(action.tier, None)
-        size = action.checkpoint.bytes if isinstance(action, Copy) else None
-        self.journal.record(
-            Event.model_validate(event | {"bytes": size, "seconds": time.monotonic() - started})
-        )
+        self._failing.pop(key, None)
+        if not isinstance(action, CopyMarks):
+            size = action.checkpoint.bytes if isinstance(action, Copy) else None
+            self.journal.record(event(bytes=size, seconds=time.monotonic() - started))
 
 
 @contextmanager
@@ -154,14 +158,14 @@ def _intent_to_delete(tier: Tier, checkpoint: str) -> Iterator[list[Lease]]:
 
 
 def _sweep(tier: Tier, action: Sweep) -> str | None:
-    """Taking the lease clears the dead ones, which for a sealed copy is nearly all there is to do."""
+    """Taking the lease clears the dead ones. Only files that are seen go: a manifest may be out of sight."""
     with _intent_to_delete(tier, action.subject) as rivals:
         if any(lease.purpose != "delete" for lease in rivals):
             return "it is in use"
         files = tier.files(action.subject)
-        if layout.MANIFEST not in files:
-            tier.erase(action.subject)
-            return None
-        for name in filter(layout.is_temporary, files):
-            tier.delete(f"{action.subject}/{name}")
+        if layout.MANIFEST in files:
+            tier.delete_files(action.subject, list(filter(layout.is_temporary, files)))
+        else:
+            tier.delete_files(action.subject, files)
+            tier.tidy(action.subject)
     return None

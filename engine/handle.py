@@ -2,21 +2,14 @@
 
 import time
 from concurrent.futures import Future, wait
-from typing import NamedTuple
 
+from tierctl.engine.guard import Guard
+from tierctl.engine.landing import Landed
 from tierctl.engine.mover_link import MoverLink
 from tierctl.engine.mover_messages import Report
 from tierctl.engine.run import Run
 from tierctl.engine.state.fence import Fence
-from tierctl.errors import Refused, SaveFailed, Timeout
-from tierctl.tiers.manifest import Manifest
-
-
-class Landed(NamedTuple):
-    """A checkpoint's first copy."""
-
-    manifest: Manifest
-    tier: str
+from tierctl.errors import Refused, Replaced, SaveFailed, Timeout
 
 
 class Deadline:
@@ -34,13 +27,20 @@ class Handle:
     """One save, on its way down the tiers."""
 
     def __init__(
-        self, step: int, landing: Future[Landed], run: Run, mover: MoverLink, fence: Fence | None
+        self,
+        step: int,
+        landing: Future[Landed],
+        run: Run,
+        mover: MoverLink,
+        fence: Fence | None,
+        guard: Guard,
     ) -> None:
         self.step = step
         self._landing = landing
         self._run = run
         self._mover = mover
         self._fence = fence
+        self._guard = guard
 
     @property
     def id(self) -> str:
@@ -59,26 +59,36 @@ class Handle:
         """Block until the copy is sealed on `tier`; by default, on every `auto` tier that takes it."""
         if tier is not None:
             self._run.tier(tier)
-        deadline = Deadline(timeout)
-        manifest, first_tier = self.landed(deadline.left)
-        if tier == first_tier or (manifest.id, tier) in self._mover.sealed:
-            return
-        if self._mover.is_stopped:
-            outcome = self._mover.report
-        else:
-            serial = self._mover.order(afresh=True)
+        with self._guard.entering("wait"):
+            deadline = Deadline(timeout)
+            landed = self.landed(deadline.left)
 
-            def decided(report: Report) -> bool:
-                arrived = (manifest.id, tier) in self._mover.sealed
-                return arrived or (report.serial >= serial and all(_pending(report, manifest.id, tier)))
+            def has_arrived() -> bool:
+                return tier == landed.tier or tier in landed.arrivals
 
-            goal = f'tier "{tier}"' if tier else "its tiers"
-            outcome = self._mover.wait(decided, f"step {self.step} to reach {goal}", deadline.left)
-        if (manifest.id, tier) in self._mover.sealed:
-            return
-        failures = [*_pending(outcome, manifest.id, tier), outcome.damaged.get(manifest.id), outcome.blind]
-        if any(failures):
-            raise SaveFailed("; ".join(filter(None, failures)))
+            if not (has_arrived() or self._mover.is_stopped):
+                serial, id = self._mover.order(afresh=True), landed.manifest.id
+                self._mover.wait(
+                    lambda now: has_arrived() or (now.serial >= serial and all(_pending(now, id, tier))),
+                    f"step {self.step} to reach " + (f'tier "{tier}"' if tier else "its tiers"),
+                    deadline.left,
+                )
+            if not has_arrived():
+                self._raise_unless_done(self._mover.report, landed, tier)
+
+    def _raise_unless_done(self, report: Report, landed: Landed, tier: str | None) -> None:
+        id = landed.manifest.id
+        pending = _pending(report, id, tier)
+        if failures := list(filter(None, [*pending, report.damaged.get(id), report.blind])):
+            raise SaveFailed("; ".join(failures))
+        if report.replaced == list(landed.manifest.position.generation):
+            raise Replaced(
+                f"step {self.step} no longer counts: another job or a rollback has taken over the run"
+            )
+        if self._mover.is_stopped and (pending or not self._mover.is_done):
+            raise SaveFailed(
+                f'close did not see step {self.step} through; "tierctl ls" shows how far it has come'
+            )
         if tier is not None:
             raise Refused(
                 f'tier "{tier}" does not take step {self.step}, by its promote, every and keep; '

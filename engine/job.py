@@ -1,6 +1,6 @@
 """One job's place in its run: its generation, its line, and whether another has taken over."""
 
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from tierctl.engine.run import Run, log
@@ -15,7 +15,7 @@ from tierctl.tiers.marks import Start
 from tierctl.tiers.threads import spawn
 
 # How long, in seconds, a job waits for the tiers to answer when it opens and when it first seals;
-# and how long a save waits for home to say whether the job has been replaced.
+# and how long a save waits for the first tier to say whether the job has been replaced.
 _SURVEY_PATIENCE, _GLANCE_PATIENCE = 5.0, 0.05
 
 
@@ -27,8 +27,9 @@ class Job:
         self._restored: Manifest | None = None
         self._sequence = 0
         self._seen = run.survey(_SURVEY_PATIENCE)
-        self._glance = spawn(lambda: None)
-        self._home_is_quick = True
+        self._first = next(iter(run.tiers.values()))
+        self._glance: Future[None] | None = None
+        self._was_quick = True
 
     def restored(self, checkpoint: Manifest | None, inventory: Inventory) -> None:
         self.start, self._restored, self._seen = None, checkpoint, inventory
@@ -38,9 +39,7 @@ class Job:
         if self.start is None:
             self._refuse_to_overwrite(step)
             return
-        if self._glance.done():
-            self._glance = spawn(self._read_new_starts)
-            self._home_is_quick = bool(wait([self._glance], _GLANCE_PATIENCE * self._home_is_quick).done)
+        self._glance_at_first_tier()
         starts = (mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start))
         if rival := next((start for start in starts if start.generation > self.start.generation), None):
             raise self.replaced(
@@ -92,9 +91,17 @@ class Job:
                 'afresh, give the policy another "run"'
             )
 
+    def _glance_at_first_tier(self) -> None:
+        """A job or a rollback on this node leaves its mark there. Of the others, the mover tells."""
+        if self._first.driver.in_memory:
+            self._read_new_starts()
+        elif self._glance is None or self._glance.done():
+            self._glance = spawn(self._read_new_starts)
+            self._was_quick = bool(wait([self._glance], _GLANCE_PATIENCE if self._was_quick else 0).done)
+
     def _read_new_starts(self) -> None:
-        home, known = self._run.home, self._run.known_marks
+        known = self._run.known_marks
         with suppress(Error):
-            for name in home.mark_names():
+            for name in self._first.mark_names():
                 if name.startswith("start-") and name not in known:
-                    known[name] = home.mark(name)
+                    known[name] = self._first.mark(name)

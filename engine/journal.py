@@ -7,8 +7,9 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
+from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from tierctl.engine.run import Run, log
 from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
@@ -19,6 +20,10 @@ from tierctl.tiers.threads import pipeline, spawn
 from tierctl.tiers.tier import Tier
 
 _PAGE_LENGTH = 200
+_LONGEST_BACKLOG = 10_000
+
+Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="backslashreplace").decode())]
+"""It may quote a file's name, which need not be Unicode."""
 
 
 class Event(document.Model):
@@ -27,8 +32,8 @@ class Event(document.Model):
     action: str
     checkpoint: str | None = None
     tier: str | None = None
-    reason: str = ""
-    error: str | None = None
+    reason: Text = ""
+    error: Text | None = None
     bytes: int | None = None
     seconds: float | None = None
 
@@ -41,46 +46,56 @@ class Journal:
     """Drivers cannot append, so each process rewrites a short page of its own, in the background."""
 
     def __init__(self, run: Run) -> None:
-        self._tiers = [
-            run.home,
-            *(t for t in run.tiers.values() if t is not run.home and not t.driver.in_memory),
-        ]
-        self._enabled = not run.home.driver.in_memory
+        lasting = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
+        self._tiers = sorted(lasting, key=lambda tier: tier is not run.home)
         self._lock = threading.Lock()
         self._events: list[Event] = []
+        """Those of the current page and after, of which `_written` are stored."""
         self._written = 0
         self._name = _page_name()
         self._writer: Future[None] | None = None
 
     def record(self, event: Event) -> None:
         with self._lock:
-            self._events += [event] if self._enabled else []
-            idle, self._writer = self._writer is None, self._writer or Future()
-        if idle:
-            spawn(self._write_pending)
+            if self._tiers and len(self._events) < _LONGEST_BACKLOG:
+                self._events.append(event)
+        self._start_writing()
 
     def flush(self, patience: float = 10) -> None:
-        if writer := self._writer:
-            wait([writer], patience)
+        for _ in range(2):  # A write that was under way may have begun before a tier came back.
+            if wait([self._start_writing()], patience).not_done:
+                return
+
+    def _start_writing(self) -> Future[None]:
+        with self._lock:
+            if self._writer:
+                return self._writer
+            writer = self._writer = Future()
+        spawn(self._write_pending).add_done_callback(lambda _: writer.set_result(None))
+        return writer
 
     def _write_pending(self) -> None:
+        """What no tier takes waits for the next event."""
+        is_working = True
         while True:
             with self._lock:
                 page = self._events[:_PAGE_LENGTH]
-                if len(page) == self._written:
-                    assert self._writer
-                    self._writer.set_result(None)
+                if len(page) == self._written or not is_working:
                     self._writer = None
                     return
-            for tier in self._tiers:
-                with suppress(TierError):
-                    tier.write(self._name, document.encode(_Page(events=page)))
-                    break
-            with self._lock:
-                self._written = len(page) % _PAGE_LENGTH
-                if not self._written:
-                    del self._events[:_PAGE_LENGTH]
-                    self._name = _page_name()
+            if is_working := self._store(document.encode(_Page(events=page))):
+                with self._lock:
+                    self._written = len(page) % _PAGE_LENGTH
+                    if not self._written:
+                        del self._events[:_PAGE_LENGTH]
+                        self._name = _page_name()
+
+    def _store(self, page: bytes) -> bool:
+        for tier in sorted(self._tiers, key=lambda tier: tier.watchdog.is_stuck):
+            with suppress(TierError):
+                tier.write(self._name, page)
+                return True
+        return False
 
 
 def _page_name() -> str:

@@ -74,6 +74,8 @@ class Mover:
         self._retries = retries
         self._troubled: set[str] = set()
         """The tiers that did not take the last copy that they were sent."""
+        self._told: set[Key] = set()
+        """The failures that `on_failure` has heard of, and that have not ended since."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._patient_until = time.monotonic() + (2 if retries else math.inf)
 
@@ -89,7 +91,7 @@ class Mover:
     def settle(self) -> None:
         """Work until nothing is left but what failed."""
         self.turn(0)
-        while not self.is_settled():
+        while self.working():
             self.turn(1)
 
     def turn(self, patience: float) -> None:
@@ -110,13 +112,14 @@ class Mover:
         for tier in self.run.tiers.keys() - self.busy.keys():
             self._dispatch(tier)
 
-    def is_settled(self, ignoring: Iterable[str] = ()) -> bool:
-        """Retries do not count: on a tier that hangs, one or another is always under way."""
+    def working(self) -> set[str]:
+        """The tiers with work left. Retries do not count: on one that hangs, they never cease."""
+        if not self.is_planned:
+            return set(self.run.tiers)
         running = (action for batch in self.busy.values() for action in batch)
         active = {action.tier for action in (*self.todo, *running) if not self.failure_of(action)}
         listing = {*self.stale, *(tier for tier, batch in self.busy.items() if not batch)}
-        active |= {tier for tier in listing if listing_key(tier) not in self.setbacks}
-        return self.is_planned and not active.difference(ignoring)
+        return active | {tier for tier in listing if listing_key(tier) not in self.setbacks}
 
     def failure_of(self, action: Action) -> Error | None:
         # A tier that is too full for a mark is the very one that deletions must go on in.
@@ -150,6 +153,7 @@ class Mover:
         # A refuge that failed drops out of the plan, and must not be chosen again for that.
         current |= {key for key in self.setbacks if key[2] == self.request.vacate}
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
+        self._told &= current
         self.is_planned = True
 
     def _request(self) -> Request:
@@ -230,6 +234,7 @@ class Mover:
             self._set_back(listing_key(tier), listing.error)
         else:
             self.setbacks.pop(listing_key(tier), None)
+            self._told.discard(listing_key(tier))
 
     def _acted(
         self, tier: str, done: list[Action], sealed: Manifest | None, failed: tuple[Action, Error] | None
@@ -281,7 +286,8 @@ class Mover:
         self.setbacks[key] = (
             setback if self._retries or not setback.is_failure else replace(setback, retry_at=math.inf)
         )
-        if setback.is_failure and not (quietly or (before and before.is_failure)):
+        if setback.is_failure and not quietly and key not in self._told:
+            self._told.add(key)
             self.on_failure(key, error)
 
 

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
 from tierctl.engine import forks
+from tierctl.engine.journal import Event
 from tierctl.engine.mover_messages import Orders, Report, encode
 from tierctl.engine.run import log
 from tierctl.errors import SaveFailed, Timeout
@@ -21,29 +23,42 @@ from tierctl.policies.units import format_duration
 
 _MOST_RESTARTS = 3
 
+Arrivals = set[str]
+"""The tiers on which the mover has seen a checkpoint sealed."""
+
 
 class MoverLink:
     def __init__(self, policy: Policy) -> None:
         self.report = Report()
-        self.sealed: set[tuple[str, str]] = set()
-        """The (checkpoint, tier) of every copy that the mover has seen."""
+        self.is_stopped = False
         self._policy = policy
         self._orders = Orders()
         self._changed = threading.Condition()
         self._process: subprocess.Popen[bytes] | None = None
         self._deaths = 0
-        self._is_unsent = False
-        self.is_stopped = False
+        self._unsent = bytearray()
+        self._followed: weakref.WeakValueDictionary[str, Arrivals] = weakref.WeakValueDictionary()
 
-    def order(self, *, afresh: bool = False, **changes: Any) -> int:
+    @property
+    def is_done(self) -> bool:
+        """Whether the mover has said that it can do no more about its last orders."""
+        return self.report.is_settled(self._orders.serial)
+
+    def follow(self, checkpoint: str) -> Arrivals:
+        """A set that is kept up to date for as long as the caller holds it."""
+        with self._changed:
+            return self._followed.setdefault(checkpoint, set())
+
+    def order(self, event: Event | None = None, *, afresh: bool = False, **changes: Any) -> int:
         """Change the orders, starting the mover if none runs. Returns their serial number."""
+        news = event.model_dump(mode="json") if event else None
         with self._changed:
             serial, attempt = self._orders.serial + 1, self._orders.attempt + afresh
             self._orders = replace(self._orders, serial=serial, attempt=attempt, **changes)
             if self._process is None and not self.is_stopped:
                 self._deaths = 0
                 self._start()
-            self._send()
+            self._send(encode(replace(self._orders, event=news)))
             return serial
 
     def wait(self, done: Callable[[Report], bool], what: str, timeout: float | None) -> Report:
@@ -53,9 +68,12 @@ class MoverLink:
         with self._changed:
             while not done(self.report):
                 if self._process is None:
-                    raise SaveFailed(
-                        f"the mover keeps dying while waiting for {what}; stderr has its last words"
+                    why = (
+                        "the Checkpointer was closed"
+                        if self.is_stopped
+                        else "the mover keeps dying; see stderr"
                     )
+                    raise SaveFailed(f"gave up waiting for {what}: {why}")
                 if timeout is None and self.report.progress != progress:
                     deadline, progress = time.monotonic() + patience, self.report.progress
                 if (left := deadline - time.monotonic()) <= 0:
@@ -91,7 +109,7 @@ class MoverLink:
         with suppress(BrokenPipeError):
             orders.write(json.dumps(self._policy.as_data()).encode() + b"\n")
         os.set_blocking(orders.fileno(), False)  # A stopped mover must not stop training.
-        self._process, self.report = process, Report()
+        self._process, self.report, self._unsent = process, Report(), bytearray()
         listener = threading.Thread(
             target=self._listen, args=(process, reports), name="tierctl-mover", daemon=True
         )
@@ -103,16 +121,18 @@ class MoverLink:
             process.kill()
             process.communicate()
 
-    def _send(self) -> None:
-        """A full pipe takes nothing. The orders are then sent again when the mover next reports."""
+    def _send(self, message: bytes = b"") -> None:
+        """What a full pipe does not take is sent when the mover next reports."""
         if self._process and self._process.stdin and not self.is_stopped:
+            self._unsent += message
             with suppress(BrokenPipeError):
-                self._is_unsent = not self._process.stdin.write(encode(self._orders))
+                del self._unsent[: self._process.stdin.write(self._unsent) or 0]
 
     def _listen(self, process: "subprocess.Popen[bytes]", reports: io.FileIO) -> None:
         with io.BufferedReader(reports) as lines:
             for line in lines:
-                if line.endswith(b"\n"):
+                # Python's start-up can print too, as a site's customisation may.
+                if line.startswith(b'{"serial"') and line.endswith(b"\n"):
                     self._receive(Report(**json.loads(line)))
         status = process.wait()
         with self._changed:
@@ -122,7 +142,7 @@ class MoverLink:
             if not self.is_stopped and self._deaths <= _MOST_RESTARTS:
                 log.warning("the mover ended with status %d, and is started again", status)
                 self._start()
-                self._send()
+                self._send(encode(self._orders))
             self._changed.notify_all()
 
     def _receive(self, report: Report) -> None:
@@ -130,20 +150,22 @@ class MoverLink:
             log.warning("%s", warning)
         with self._changed:
             self.report = report
-            self.sealed.update((id, tier) for id, tier in report.sealed)
-            if self._is_unsent:
+            for checkpoint, tier in report.sealed:
+                self._followed.get(checkpoint, set()).add(tier)
+            if self._unsent:
                 self._send()
-            if report.settled:
+            if report.is_settled(0):
                 self._deaths = 0
             self._changed.notify_all()
 
 
 def _launch() -> "subprocess.Popen[bytes]":
+    """The mover imports what the trainer would, and so nothing that merely lies in the working directory."""
+    program = "import sys; sys.path[:] = sys.argv[2:]; from tierctl.engine.mover_process import main; main()"
     return subprocess.Popen(
-        [sys.executable, "-m", "tierctl.engine.mover_process", str(os.getpid())],
+        [sys.executable, "-c", program, str(os.getpid()), *map(str, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
         start_new_session=True,  # torchrun ends a worker's whole process group.
     )

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,16 @@ class Orders:
     """The size of the saves that go straight to `landed`."""
     final: str | None = None
     release: bool = False
+    event: dict[str, Any] | None = None
+    """For the journal. Unlike the rest, it is said only once."""
 
 
 @dataclass(frozen=True)
 class Report:
     serial: int = -1
     """The last orders that the plan takes into account."""
-    settled: bool = False
+    working: list[str] = field(default_factory=list)
+    """The tiers on which something is left to do, other than what has failed."""
     progress: int = 0
     """Grows while work gets done."""
     pending: list[tuple[str, str, str | None]] = field(default_factory=list)
@@ -39,6 +43,10 @@ class Report:
     sealed: list[tuple[str, str]] = field(default_factory=list)
     """The (checkpoint, tier) of each copy not reported before."""
     warnings: list[str] = field(default_factory=list)
+
+    def is_settled(self, serial: int) -> bool:
+        """Whether all that could be done about those orders is done."""
+        return self.serial >= serial and not self.working
 
 
 def encode(message: Orders | Report) -> bytes:

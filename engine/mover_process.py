@@ -15,7 +15,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
-from tierctl.engine.executor import Executor
+from tierctl.engine.executor import Executor, Postponed
+from tierctl.engine.journal import Event
 from tierctl.engine.mover import Key, Mover, describe_failure, key_of, listing_key
 from tierctl.engine.mover_messages import Orders, Report, encode
 from tierctl.engine.run import Run, log
@@ -55,7 +56,7 @@ class Service(logging.Handler):
         self._replaced = (self.mover.inventory, self.orders, False)
 
     def serve(self, trainer: int) -> None:
-        while not (self.orphaned and self._is_settled()):
+        while not (self.orphaned and not self._working()):
             self.mover.turn(0.5)
             if not self.orphaned and os.getppid() != trainer:
                 self.orphan()
@@ -68,6 +69,8 @@ class Service(logging.Handler):
                     remove_orphans(tier)
 
     def obey(self, orders: Orders) -> None:
+        if orders.event:
+            self.executor.journal.record(Event.model_validate(orders.event))
         if orders.attempt != self.orders.attempt:
             self.mover.try_again(self.auto | ({orders.landed} if orders.landed else set()))
             self.mover.stale |= {name for name in self.run.tiers if not self.mover.inventory[name].error}
@@ -88,6 +91,8 @@ class Service(logging.Handler):
             self.orphaned = True
             self.mover.try_again(self.auto)
             self.mover.stop_retrying()
+            while self._warnings:
+                log.warning("%s", self._warnings.popleft())
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.orphaned:
@@ -118,11 +123,10 @@ class Service(logging.Handler):
             self._replaced = self.mover.inventory, self.orders, replaced
         return replaced
 
-    def _is_settled(self) -> bool:
+    def _working(self) -> set[str]:
         """A tier that only commands fill is not waited for once it is known to be down."""
-        return self.mover.is_settled(
-            t for t in self.run.tiers.keys() - self.auto if listing_key(t) in self.mover.setbacks
-        )
+        down = {tier for tier in self.run.tiers if listing_key(tier) in self.mover.setbacks}
+        return self.mover.working() - (down - self.auto)
 
     def _landing(self, orders: Orders) -> str:
         return orders.landed or next(iter(self.run.tiers))
@@ -160,6 +164,12 @@ class Service(logging.Handler):
     def _warn_of(self, key: Key, error: Error) -> None:
         action = next((action for action in self.mover.todo if key_of(action) == key), None)
         log.warning("%s", describe_failure(action, error) if action else error)
+        tier, kind, _ = key
+        if kind == "list" or isinstance(error, Postponed):  # The executor records the other failures.
+            subject = action.subject if action else None
+            self.executor.journal.record(
+                Event(action=kind.lower(), checkpoint=subject, tier=tier, error=str(error))
+            )
 
     def _report(self) -> None:
         mover = self.mover
@@ -175,7 +185,7 @@ class Service(logging.Handler):
         present = {(id, tier) for tier, listing in mover.inventory.listings.items() for id in listing.copies}
         report = Report(
             serial=self._heard,
-            settled=self._is_settled(),
+            working=sorted(self._working()),
             progress=self._progress,
             pending=[
                 (c.subject, c.tier, describe_failure(c, error) if error else None) for c, error in failed
@@ -217,13 +227,10 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     _step_back()
     reports = os.fdopen(os.dup(1), "wb")
+    reports.write(b"\n")  # Ends whatever was printed before.
     os.dup2(2, 1)  # What a driver prints must not end up among the reports.
     service = Service(Policy.model_validate_json(sys.stdin.buffer.readline()), reports)
     log.addHandler(service)
     spawn(partial(_listen, service, sys.stdin.buffer))
     service.serve(trainer=int(sys.argv[1]))
     os._exit(0)  # Threads may be stuck in a dead file system.
-
-
-if __name__ == "__main__":
-    main()

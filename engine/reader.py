@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from tierctl._native import CHUNK, chunk_checksums
+from tierctl.engine.run import log
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
 from tierctl.tiers import document, layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
@@ -72,6 +73,8 @@ class Reader:
         self._buffers, self._mapped = buffers, False
 
     def record_bytes(self, part: int) -> bytes:
+        if part >= len(self.checkpoint.parts):
+            raise Corrupt(f"the manifest of step {self.checkpoint.step} lists no part {part}")
         name, digest = f"{self.checkpoint.id}/{layout.record_name(part)}", self.checkpoint.parts[part]
         failures = []
         for tier in self._tiers:
@@ -129,6 +132,12 @@ class Reader:
         if len(ranges) < 2 or self._mapped:
             return (self.read(file, *span) for span in ranges)
         return pipeline(lambda span: self.read(file, *span), ranges, self.parallelism)
+
+    def warn_of_faults(self) -> None:
+        """For a caller that has got all it needs."""
+        for fault in self.faults.values():
+            advice = ', and "tierctl verify --repair" mends this one' if isinstance(fault, Corrupt) else ""
+            log.warning("%s; another copy stood in%s", fault, advice)
 
     def _count(self, tier: Tier, size: int) -> None:
         with self._lock:

@@ -92,8 +92,7 @@ def _resume(
             continue
         if is_latest(name):
             _warn_of_what_was_passed(run, inventory, lineage, checkpoint, failures)
-        for fault in reader.faults.values():
-            log.warning('%s; another copy stood in, and "tierctl verify --repair" mends this one', fault)
+        reader.warn_of_faults()
         tier = max(tiers, key=lambda tier: reader.served[tier.name]).name
         metrics = dict(inventory.marks.metrics(checkpoint))
         return (

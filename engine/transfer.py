@@ -51,10 +51,12 @@ def transfer(
     with to.writing(id):
         if not rewrite and to.has(id):
             return to.manifest(id)
+        found = to.files(id)
+        to.delete_files(id, list(filter(layout.is_temporary, found)))  # Of a writer that was killed.
         # A file is whole or absent, so one that the store has checked need not be sent twice.
-        present = set(to.files(id)) if to.driver.checks_writes and not rewrite else set()
-        if layout.MANIFEST in present:
-            present = set()
+        present = set(
+            found if to.driver.checks_writes and not rewrite and layout.MANIFEST not in found else ()
+        )
 
         def send(file: File) -> None:
             if file.name not in present:

@@ -1,0 +1,150 @@
+"""The mover and the trainer as processes, either of which may be killed."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import tierctl
+from support.machine import cached_bytes
+from support.training import assert_same, filled
+from support.waiting import wait_for
+from tierctl.tiers.drivers.mounts import DISK_TYPES, mount_of
+
+LAST = {"keep": {"last": 1}}
+TWO_SAVES = """
+    import sys, time, tierctl
+    from support.training import filled
+    ckpt = tierctl.Checkpointer(sys.argv[1])
+    ckpt.save(10, filled(10, 5_000_000)).wait()
+    ckpt.save(20, filled(20, 5_000_000))
+    time.sleep(150)
+"""
+
+
+def halfway_through(site, tier, step):
+    return site.fault(tier, "hang", on="block", name=f"run/step-{step:08d}-*.safetensors")
+
+
+def test_the_mover_outlives_a_killed_trainer_finishes_and_exits(site):
+    policy = site.policy(host={}, nvme={"faulty": True, **LAST}, lustre={})
+    with halfway_through(site, "nvme", 20) as fault, site.spawn(TWO_SAVES, start_new_session=True) as trainer:
+        fault.wait_until_hit()
+        os.killpg(trainer.pid, signal.SIGKILL)
+    site.wait_for_processes()
+    assert [site.steps(tier) for tier in ("host", "nvme", "lustre")] == [[20], [20], [10, 20]]
+    assert not (site.root("host") / "run" / ".pool").exists()
+    assert_same(tierctl.load(policy), filled(20, 5_000_000))
+
+
+def test_a_write_that_is_killed_costs_no_earlier_checkpoint_and_blocks_no_later_one(site):
+    policy = site.policy(lustre={"faulty": True, **LAST})
+    with halfway_through(site, "lustre", 20) as fault, site.spawn(TWO_SAVES) as trainer:
+        try:
+            fault.wait_until_hit()
+            site.cli("prune")
+            assert any(site.root("lustre").glob("run/step-00000020-*/*"))
+        finally:
+            for process in site.processes():
+                process.suspend()
+            for process in site.processes():
+                process.kill()
+        trainer.wait()
+    assert [checkpoint["step"] for checkpoint in site.json("ls")] == [10]
+    with tierctl.Checkpointer(policy) as ckpt:
+        ckpt.restore(state := filled(0, 5_000_000))
+        assert_same(state, filled(10, 5_000_000))
+        ckpt.save(20, filled(20))
+    assert list(site.root("lustre").glob("run/step-*")) == site.copies("lustre", 20)
+
+
+def test_a_killed_mover_is_started_again_and_redoes_its_copy(site, caplog):
+    with tierctl.Checkpointer(site.policy(host={}, nvme={"faulty": True})) as ckpt:
+        with halfway_through(site, "nvme", 1) as fault:
+            ckpt.save(1, filled(1))
+            fault.wait_until_hit()
+            (mover,) = site.processes()
+            mover.kill()
+        wait_for(lambda: site.steps("nvme") == [1], "the new mover's copy")
+    assert "started again" in caplog.text
+    assert sorted(os.listdir(site.copies("nvme")[0])) == [
+        "manifest.json",
+        "part-00000.json",
+        "part-00000.safetensors",
+    ]
+
+
+def test_a_mover_that_cannot_run_is_an_error_and_not_a_hang(site, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    policy = site.policy(host={}, nvme={})
+    with pytest.raises(tierctl.SaveFailed, match="keeps dying"), tierctl.Checkpointer(policy) as ckpt:
+        ckpt.save(1, filled(1))
+    assert site.steps("host") == [1]
+
+
+def test_a_stopped_mover_does_not_stop_training(site):
+    with tierctl.Checkpointer(site.policy(host={}, nvme=LAST)) as ckpt:
+        ckpt.save(0, filled(0)).wait()
+        (mover,) = site.processes()
+        mover.suspend()
+        try:
+            for step in range(1, 201):
+                ckpt.save(step, filled(step))
+        finally:
+            mover.resume()
+    assert site.steps("nvme") == [200]
+
+
+def test_a_signal_to_the_whole_job_still_lets_it_save_and_close(site):
+    program = """
+        import signal, sys, threading, tierctl
+        from support.training import filled
+        stop = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: stop.set())
+        with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+            ckpt.save(1, filled(1))
+            while not stop.wait(0.01):
+                pass
+            ckpt.save(2, filled(2))
+    """
+    policy = site.policy(host={}, nvme={"faulty": True})
+    with site.spawn(program, start_new_session=True, stderr=subprocess.STDOUT) as trainer:
+        with halfway_through(site, "nvme", 1) as fault:
+            fault.wait_until_hit()
+            for process in site.processes():
+                process.terminate()
+        assert (trainer.communicate(timeout=100)[0], trainer.returncode) == ("", 0)
+    assert site.processes() == []
+    assert_same(tierctl.load(policy), filled(2))
+
+
+def test_a_script_that_ends_without_closing_has_its_save_carried_through(site):
+    site.policy(host={}, nvme={})
+    site.run("import sys, tierctl; tierctl.Checkpointer(sys.argv[1]).save(1, {'step': 1})")
+    assert (site.steps("nvme"), site.processes()) == ([1], [])
+
+
+def test_the_mover_steps_back_and_loads_neither_torch_nor_the_working_directory(site, monkeypatch):
+    (site.folder / "secrets.py").write_text("raise SystemExit('a file of the user')")
+    monkeypatch.chdir(site.folder)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
+        ckpt.save(1, filled(1)).wait()
+        (mover,) = site.processes()
+        assert mover.nice() == min(19, os.nice(0) + 10)
+        assert os.getpgid(mover.pid) != os.getpgid(0)
+        assert not any("libtorch" in mapping.path for mapping in mover.memory_maps())
+
+
+def test_the_drain_does_not_fill_the_page_cache(site):
+    if mount_of(str(site.folder)).type not in DISK_TYPES:
+        pytest.skip("the temporary folder is not on a disk")
+    with tierctl.Checkpointer(site.policy(host={}, nvme={}, lustre={})) as ckpt:
+        ckpt.save(1, state := filled(1, 16_000_001))
+        ckpt.wait()
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        assert ckpt.restore(state).tier == "nvme"
+    for tier in ("nvme", "lustre"):
+        assert cached_bytes(site.copies(tier)[0] / "part-00000.safetensors") < 4 << 20
