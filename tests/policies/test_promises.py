@@ -4,8 +4,10 @@ The checks keep their own account of the run, as a family tree and a set of pins
 planner what it meant. TIERCTL_TEST_EXAMPLES makes the search longer, and random.
 """
 
+import json
 import os
 import sys
+from collections import ChainMap
 from contextlib import suppress
 
 import pytest
@@ -28,36 +30,42 @@ from tierctl.policies.lineage import Lineage
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.marks import Start
 
-BEST = "best: {metric: loss, mode: min}"
-POLICIES = [
-    f"""
-    host: {{capacity: 2GB}}
-    nvme: {{keep: {{last: 1}}}}
-    lustre: {{keep: {{last: 2, {BEST}}}}}
-    archive: {{promote: nightly, training_access: false, keep: {{daily: 999}}}}
-    """,
-    f"""
-    nvme: {{keep: {{last: 2}}}}
-    lustre: {{every: 12h, keep: {{last: 1, within: 1d}}}}
-    archive: {{keep: {{daily: 999, weekly: 1, {BEST}}}}}
-    """,
-    """
-    host: {capacity: 1GB}
-    lustre: {every: 2 steps, keep: {milestones: {step: 4}, best: {metric: loss, mode: min, wait: 6h}}}
-    archive: {promote: nightly, keep: {last: 1, hourly: 2}}
-    tape: {promote: manual, keep: {last: 1}}
-    """,
-    """
-    host: {capacity: 2GB}
-    nvme: {keep: {daily: 2}}
-    """,
+BEST = {"metric": "loss", "mode": "min"}
+RULES = [
+    *({"last": count} for count in (1, 2)),
+    *({"daily": count} for count in (2, 999)),
+    {"hourly": 2},
+    {"weekly": 1},
+    {"within": "1d"},
+    {"best": BEST},
+    {"best": BEST | {"wait": "6h"}},
+    {"milestones": {"step": 4}},
 ]
+KEEP = st.lists(st.sampled_from(RULES), min_size=1, max_size=3).map(lambda rules: dict(ChainMap(*rules)))
+TIER = st.fixed_dictionaries({"keep": KEEP}, optional={"every": st.sampled_from(["12h", "2 steps"])})
+ARCHIVES = [{}, {"promote": "nightly"}, {"promote": "nightly", "training_access": False}]
+SHAPES = ["host nvme lustre archive", "nvme lustre archive", "host lustre archive tape", "host nvme"]
+
+
+@st.composite
+def policies(draw):
+    tiers = {name: draw(TIER) for name in draw(st.sampled_from(SHAPES)).split()}
+    if "host" in tiers:
+        tiers["host"] = {"capacity": draw(st.integers(1, 2)) * GB}
+    if "archive" in tiers:
+        tiers["archive"] |= draw(st.sampled_from(ARCHIVES))
+        tiers["archive"]["keep"] |= {"daily": 999} if draw(st.booleans()) else {}
+    if "tape" in tiers:
+        tiers["tape"] |= {"promote": "manual"}
+    return json.dumps(tiers)
+
+
 INDEX = st.integers(0, 11)
 ACTOR = st.sampled_from(["mover", "prune", "archive"])
 
 
 class Run(RuleBasedStateMachine):
-    @initialize(policy=st.sampled_from(POLICIES), losses=st.lists(st.integers(0, 5), max_size=5))
+    @initialize(policy=policies(), losses=st.lists(st.integers(0, 5), max_size=5))
     def begin(self, policy, losses):
         self.world = World(policy)
         self.world.watch = self.check
@@ -67,16 +75,18 @@ class Run(RuleBasedStateMachine):
         """The checkpoint at which each generation stands."""
         self.pins = set()
         self.ran_out_of_room = False
+        self.may_be_freed = {"host"}
+        """The tiers that may give up anything which is sealed lower down."""
         self.delayed = []
         self.train(losses, hours=10)
 
     # The account
 
-    def line(self, generation=None):
-        """Newest first: the ancestors of a generation's tip, with each step in its later form."""
-        line, id = {}, self.tips.get(generation or max(self.tips, default=None))
+    def line(self, seen):
+        """Newest first: the ancestors of the highest generation's tip, with each step in its later form."""
+        line, id = {}, self.tips.get(max((start.generation for start in seen.marks.of(Start)), default=None))
         while id:
-            if self.holders(id):
+            if id in seen.checkpoints:
                 line.setdefault(self.saved[id].step, id)
             id = self.parent[id]
         return list(line.values())
@@ -87,6 +97,10 @@ class Run(RuleBasedStateMachine):
     def choose(self, index):
         ids = list(self.world.view().checkpoints)
         return ids[-1 - index % len(ids)]
+
+    def disk(self, index):
+        disks = [name for name in self.names if name != "host"]
+        return disks[index % len(disks)]
 
     def is_all_in_sight(self):
         return not self.world.down
@@ -192,15 +206,20 @@ class Run(RuleBasedStateMachine):
         self.world.take(*self.delayed.pop(index % len(self.delayed)))
         self.world.watch = self.check
 
-    @rule(tier=INDEX)
-    def tier_goes_down(self, tier):
-        disks = [name for name in self.names if name != "host"]
-        self.world.down = {disks[tier % len(disks)]}
+    @precondition(lambda self: "nvme" in self.names[:-1])
+    @rule()
+    def clean(self):
+        self.may_be_freed.add("nvme")
+        self.world.prune(release=frozenset(["nvme"]))
+        self.may_be_freed.remove("nvme")
+
+    @rule(tiers=st.lists(INDEX, min_size=1, max_size=2))
+    def tiers_go_down(self, tiers):
+        self.world.down = {self.disk(tier) for tier in tiers}
 
     @rule(tier=INDEX, copies=st.integers(1, 4), is_quota=st.booleans())
     def tier_fills_up(self, tier, copies, is_quota):
-        disks = [name for name in self.names if name != "host"]
-        (self.world.quotas if is_quota else self.world.disks)[disks[tier % len(disks)]] = copies * GB
+        (self.world.quotas if is_quota else self.world.disks)[self.disk(tier)] = copies * GB
 
     @rule()
     def tiers_recover(self):
@@ -212,6 +231,7 @@ class Run(RuleBasedStateMachine):
         tier = self.world.tiers[action.tier]
         if isinstance(action, Copy):
             assert self.holders(action.subject), "a copy was made from nothing sealed"
+            self.ran_out_of_room |= action.urgent and action.tier == "tape"  # It has passed the archive by.
         if isinstance(action, Sweep):
             assert action.subject not in tier.copies, "a sealed copy was swept"
         if isinstance(action, Delete | Sweep) and not self.world.policy.tier(action.tier).per_node:
@@ -241,11 +261,10 @@ class Run(RuleBasedStateMachine):
             limit = min(filter(None, [*limits, world.policy.tier(action.tier).capacity]), default=None)
             assert limit and tier.used + GB > limit, "a held copy was deleted although there was room"
             assert id not in self.pins, "a pinned copy was deleted for room"
-        if action.tier == "host" and self.has_lower_copy(action):
+        if action.tier in self.may_be_freed and self.has_lower_copy(action):
             return
 
-        line = self.line(max(start.generation for start in seen.marks.of(Start)))
-        live = [other for other in line if other in tier.copies]
+        live = [other for other in self.line(seen) if other in tier.copies]
         assert id not in live[: rules.last or 1], "one of the last live copies was deleted"
         if rules.best and not world.down and self.loss[id] is not None:
             rivals = (self.loss[other] for other in tier.copies if other != id)
@@ -259,8 +278,8 @@ class Run(RuleBasedStateMachine):
 
     @invariant()
     def latest_and_its_fallbacks_are_the_live_line(self):
-        live = Lineage(Inventory(self.world.tiers)).live
-        assert list(reversed(live)) == self.line(), "latest left the live line"
+        for seen in (Inventory(self.world.tiers), self.world.view("mover")):
+            assert list(reversed(Lineage(seen).live)) == self.line(seen), "latest left the live line"
 
     @invariant()
     def the_newest_checkpoint_and_the_pinned_ones_exist(self):
@@ -280,16 +299,24 @@ class Run(RuleBasedStateMachine):
         last = [tier for tier in world.policy.tiers if tier.promote != "manual"][-1]
         for id in self.pins:
             assert self.holders(id)[-1] in self.names[self.names.index(last.name) :], "a pin did not travel"
-        if last.rules.daily == 999 and not self.ran_out_of_room:
+        # An interval of steps can be longer than a day.
+        is_thinned = any(tier.every and tier.every.steps for tier in world.policy.tiers)
+        if last.rules.daily == 999 and not (self.ran_out_of_room or is_thinned):
             days = {copy.time.date() for copy in world.tiers[last.name].copies.values()}
             assert days == {checkpoint.time.date() for checkpoint in self.saved.values()}, "a day is missing"
 
 
 def search(examples, **more):
-    options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck), **more}
-    run_state_machine_as_test(
-        Run, settings=settings(max_examples=examples, stateful_step_count=40, **options)
+    chosen = settings(
+        max_examples=examples,
+        stateful_step_count=40,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        **more,
     )
+    run_state_machine_as_test(Run, settings=chosen)
 
 
 def test_no_order_of_events_breaks_a_promise():
@@ -318,4 +345,4 @@ FAULTS = {
 def test_the_search_finds_a_fault_that_is_put_into_the_planner(fault, monkeypatch):
     monkeypatch.setattr(*FAULTS[fault])
     with pytest.raises(AssertionError):
-        search(1000, derandomize=True, phases=[Phase.generate], report_multiple_bugs=False)
+        search(1000, derandomize=True, phases=[Phase.generate])

@@ -40,6 +40,8 @@ class Job:
     restored: Manifest | None = None
     start: Start | None = None
     last: Manifest | None = None
+    highest: Generation | None = None
+    """The highest generation in sight when it restored."""
 
 
 class World:
@@ -114,15 +116,16 @@ class World:
 
     def train(self, steps, every="1h", **metrics):
         """Save each step, let the mover finish, and let `every` pass. A metric has a value for each."""
-        for index, step in enumerate(steps):
-            self.save(step, **{name: v[index] for name, v in metrics.items() if v[index] is not None})
-            self.move()
-            self.wait(every)
+        self._save_each(steps, every, metrics, then=self.move)
 
     def pile_up(self, steps, every="1h", **metrics):
         """Like `train` without a mover, so that the next plan has everything to decide."""
+        self._save_each(steps, every, metrics, then=lambda: None)
+
+    def _save_each(self, steps, every, metrics, then):
         for index, step in enumerate(steps):
             self.save(step, **{name: v[index] for name, v in metrics.items() if v[index] is not None})
+            then()
             self.wait(every)
 
     def save(self, step, pin=None, **metrics):
@@ -157,7 +160,7 @@ class World:
             found = None
         if found and not seen.sources(found.id):
             raise Unreachable(f"step {found.step} is out of reach")
-        self.job = Job(restored=found)
+        self.job = Job(restored=found, highest=Lineage(seen).highest)
         return found and found.step
 
     def close(self):
@@ -173,11 +176,11 @@ class World:
         if not self.job.restored and lineage.latest and step <= lineage.latest.step:
             raise Refused(f"the run is already at step {lineage.latest.step}")
         line = line_through(self.job.restored) if self.job.restored else lineage.continuation()
-        return self._start(lineage, line, "job")
+        return self._start(line, "job", lineage.highest, self.job.highest)
 
-    def _start(self, lineage, line, by):
-        generation = Generation(Generation.after(lineage.highest).number, f"{next(self._tokens):08x}")
-        return Start(generation=generation, line=line, by=by)
+    def _start(self, line, by, *seen):
+        number = Generation.after(max(filter(None, seen), default=None)).number
+        return Start(generation=Generation(number, f"{next(self._tokens):08x}"), line=line, by=by)
 
     def _takes(self, tier, checkpoint):
         def has_room():
@@ -212,7 +215,7 @@ class World:
         self._mark(Annotation(checkpoint=self.find(name).id, metrics=metrics, revision=next(self._tokens)))
 
     def rollback(self, name):
-        self._mark(self._start(Lineage(self.view()), line_through(self.find(name)), "rollback"))
+        self._mark(self._start(line_through(self.find(name)), "rollback", Lineage(self.view()).highest))
 
     def lease(self, name, tier, purpose="read", duration="10m"):
         lease = Lease(self.find(name).id, purpose, int(self.now.timestamp() + parse_duration(duration)))
@@ -310,7 +313,7 @@ class World:
         self.watch(action, seen)
         self.tiers[action.tier] = after(listing, [action])
         if isinstance(action, Delete):
-            self._drop_receipts(lambda r: (r.tier, r.manifest.id) == (action.tier, action.subject))
+            self._drop_receipts(action.tier, {action.subject})
         self.done.append(action)
         return True
 
@@ -335,14 +338,15 @@ class World:
         home = self.policy.home.name
         for tier in self.policy.tiers:
             if not tier.training_access and not {tier.name, home} & self.down:
-                lacking = dict(self.tiers[tier.name].copies)
-                self._drop_receipts(lambda r: r.tier == tier.name and not lacking.pop(r.manifest.id, None))  # noqa: B023
-                self._write_marks([Receipt(tier=tier.name, manifest=c) for c in lacking.values()], [home])
+                copies = self.tiers[tier.name].copies
+                self._drop_receipts(tier.name, copies)
+                self._write_marks([Receipt(tier=tier.name, manifest=c) for c in copies.values()], [home])
 
-    def _drop_receipts(self, is_void):
+    def _drop_receipts(self, tier, ids):
         home = self.policy.home.name
-        marks = self.tiers[home].marks.items()
-        self.change(home, marks={n: m for n, m in marks if not (type(m) is Receipt and is_void(m))})
+        marks = self.tiers[home].marks
+        void = {n for n, m in marks.items() if type(m) is Receipt and m.tier == tier and m.manifest.id in ids}
+        self.change(home, marks={name: mark for name, mark in marks.items() if name not in void})
 
     def show(self, actor="prune", **request):
         """Print the whole plan as this actor makes it: each copy's fate, and then the copies to make."""
