@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, strided
 from torch.nn import Parameter
 from torch.optim import Optimizer
@@ -115,7 +116,7 @@ def _hook_optimizers() -> None:
     It runs before their own hooks, which may write, and it also stops an optimizer that shares
     parameters with a saved one, whose fused kernels no version counter would show.
     """
-    register_optimizer_step_pre_hook(_wait_at_fences)
+    register_optimizer_step_pre_hook(torch.compiler.disable(_wait_at_fences))
     os.register_at_fork(after_in_child=_standing.clear)
 
 

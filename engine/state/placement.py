@@ -33,16 +33,16 @@ def copy_threads() -> int:
     return min(len(os.sched_getaffinity(0)), 16)
 
 
-def wait_for(job: Job, patience: float = _PATIENCE) -> None:
+def wait_for(job: Job) -> None:
     """In steps short enough for Python to handle signals. An interruption leaves the job running."""
     done, since = -1, time.monotonic()
     with _gpu_failure_as(SaveFailed):
         while not job.wait(0.2):
             if job.bytes_done != done:
                 done, since = job.bytes_done, time.monotonic()
-            elif time.monotonic() - since > patience:
+            elif time.monotonic() - since > _PATIENCE:
                 job.cancel(0)
-                raise Timeout(f"the snapshot made no progress for {patience:g} s; is the GPU stuck?")
+                raise Timeout(f"the snapshot made no progress for {_PATIENCE:g} s; is the GPU stuck?")
 
 
 def finish(job: Job) -> None:

@@ -1,4 +1,5 @@
-# The C++ tests of the copy engine, and the stand-in for the CUDA driver. build.py drives this.
+# The C++ tests of the copy engine, and the stand-in for the CUDA driver.
+# tests/support/native.py builds them.
 cmake_minimum_required(VERSION 3.18)
 project(tierctl_native_tests LANGUAGES CXX)
 

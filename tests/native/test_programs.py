@@ -2,7 +2,7 @@
 
 import pytest
 
-from native.build import ADDRESS, ARM, PLAIN, THREAD
+from support.native import ADDRESS, ARM, PLAIN, THREAD
 
 pytestmark = pytest.mark.timeout(600)
 

@@ -53,7 +53,9 @@ CUresult call_in_context(const std::string& name, Body body) {
     if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) {
       return m.violation(name + " during a capture", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     }
-    return m.poisoned ? CUDA_ERROR_ILLEGAL_ADDRESS : body(lock);
+    // Unlike a real process, one that is poisoned may clean up, since other tests follow in it.
+    const bool cleans_up = name.find("Destroy") != name.npos || name == "cuMemHostUnregister";
+    return m.poisoned && !cleans_up ? CUDA_ERROR_ILLEGAL_ADDRESS : body(lock);
   });
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-SOURCE = Path(__file__).parent
+SOURCE = Path(__file__).parents[1] / "native"
 BUILDS = SOURCE.parents[1] / "build" / "native-tests"
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 

@@ -1,0 +1,135 @@
+"""A GPU for tests, with one interface: the real one, or CPU tensors behind the stand-in driver."""
+
+import ctypes
+import weakref
+from contextlib import contextmanager, nullcontext
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64
+from functools import cache
+
+import pytest
+import torch
+
+from support.native import PLAIN
+from tierctl.engine.state import gpu
+
+OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
+
+REAL = pytest.param(
+    "real", marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+)
+
+_SIGNATURES = {
+    "allocate": (None, c_int, c_uint64, c_uint64, c_size_t),
+    "free": (None, c_uint64),
+    "producer": (c_uint64, c_int, c_int),
+    "fill": (None, c_int, c_int, c_uint64, c_int, c_size_t),
+    "synchronize": (None, c_int),
+    "hold": (None, c_uint64),
+    "release": (None,),
+    "fail": (None, c_char_p, c_int, c_int),
+    "ignore": (None, c_char_p),
+    "count": (c_int64, c_char_p),
+    "violations": (c_char_p,),
+    "reset": (None,),
+}
+
+
+@cache
+def _library():
+    return ctypes.CDLL(str(PLAIN.build("stand_in") / "libcuda.so.1"))
+
+
+def driver(name, *arguments):
+    """Call `stand_in_<name>`, which tests/native/stand_in/stand_in.h documents."""
+    function = getattr(_library(), f"stand_in_{name}")
+    function.restype, *function.argtypes = _SIGNATURES[name]
+    return function(*[a.encode() if isinstance(a, str) else a for a in arguments])
+
+
+class StandInGpu(gpu.Accelerators):
+    """Answers for torch, which knows of no GPU: the tensors given to `put` are said to lie on one."""
+
+    def __init__(self):
+        super().__init__()
+        self.library = _library()._name
+        self._devices = {}
+        self._stream = 0
+
+    def put(self, tensor, index=0):
+        storage = tensor.untyped_storage()
+        if storage.nbytes() and (address := storage.data_ptr()) not in self._devices:
+            self._devices[address] = torch.device("cuda", index)
+            driver("allocate", index, address, address, storage.nbytes())
+            weakref.finalize(storage, self._free, address).atexit = False
+        return tensor
+
+    def move(self, module):
+        for tensor in module.state_dict().values():
+            self.put(tensor)
+        return module
+
+    def fill_late(self, tensor, byte):
+        driver("fill", 0, self._stream, tensor.data_ptr(), byte, tensor.nbytes)
+
+    @contextmanager
+    def side_stream(self):
+        self._stream = 1
+        yield
+        self._stream = 0
+
+    def hold(self, tensors):
+        """No copy of those among them that lie on the GPU is made before `driver("release")`."""
+        for tensor, device in zip(tensors, self.devices_of(tensors), strict=True):
+            if device:
+                driver("hold", tensor.data_ptr())
+
+    def devices_of(self, tensors):
+        return [self._devices.get(tensor.untyped_storage().data_ptr()) for tensor in tensors]
+
+    def current_stream(self, device):
+        return driver("producer", device.index, self._stream)
+
+    def synchronize(self, device):
+        driver("synchronize", device.index)
+
+    def upload(self, tensor, device):
+        return self.put(tensor.clone(), device.index)
+
+    def _free(self, address):
+        del self._devices[address]
+        driver("free", address)
+
+
+class RealGpu(gpu.Accelerators):
+    def put(self, tensor, index=0):
+        return tensor.to(f"cuda:{index % torch.cuda.device_count()}")
+
+    def move(self, module):
+        return module.cuda()
+
+    def fill_late(self, tensor, byte):
+        torch.cuda._sleep(1 << 30)
+        tensor.view(torch.uint8).fill_(byte)
+
+    def side_stream(self):
+        torch.cuda.synchronize()
+        return torch.cuda.stream(torch.cuda.Stream())
+
+
+@contextmanager
+def installed(kind):
+    """A GPU of that kind, as the only one that tierctl knows."""
+    with _rules_kept() if kind == "stand-in" else nullcontext(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu, "accelerators", StandInGpu() if kind == "stand-in" else RealGpu())
+        yield gpu.accelerators
+
+
+@contextmanager
+def _rules_kept():
+    driver("reset")
+    try:
+        yield
+    finally:
+        driver("release")
+    violations = driver("violations").decode()
+    assert not violations, violations
