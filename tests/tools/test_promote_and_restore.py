@@ -31,7 +31,7 @@ def test_promote_warms_a_restart_and_prune_leaves_that_copy(site, s3):
 def test_bare_promote_finishes_what_the_policy_wants(site):
     site.policy(nvme={})
     save_steps(site, [1, 2, 3])
-    site.policy(nvme={"keep": {"last": 1}}, lustre={"keep": {"last": 2}}, archive={"promote": "nightly"})
+    site.policy(nvme={"keep": {"last": 1}}, lustre={"keep": {"last": 2}}, archive=MANUAL)
     site.cli("promote")
     assert listed(site) == {3: ["nvme", "lustre"], 2: ["lustre"]}
     assert site.json("promote")["actions"] == []

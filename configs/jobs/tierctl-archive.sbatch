@@ -1,0 +1,16 @@
+#!/bin/bash
+# The nightly job on Slurm. Submit it once, and it queues itself for each next night:
+#   sbatch tierctl-archive.sbatch /shared/policies/*.yaml
+# To end the series: scancel --name tierctl-archive
+#SBATCH --job-name=tierctl-archive
+#SBATCH --nodes=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=8G
+#SBATCH --time=12:00:00
+#SBATCH --output=tierctl-archive-%j.log
+#SBATCH --mail-type=FAIL
+
+# The next night is queued first, so that a failure or the time limit does not end the series.
+sbatch --begin="$(date --date=tomorrow +%F)T02:30" "$0" "$@"
+queued=$?
+tierctl archive "$@" && exit "$queued"
