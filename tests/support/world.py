@@ -64,15 +64,12 @@ class World:
         """A limit that shows only when a write is refused."""
         self.job = Job()
         self.done = []
-        """Every action taken so far."""
         self.watch = lambda action, seen: None
         """Called just before an action takes effect, with the inventory that it was planned from."""
         self.fuse = None
         """So many more actions succeed, and then Crash is raised. A copy under way leaves its files."""
         self._tokens = itertools.count(1)
         self.set_clock(start)
-
-    # Time and storage
 
     def set_clock(self, local_time):
         self.now = datetime.fromisoformat(local_time).replace(tzinfo=self.zone).astimezone(ZoneInfo("UTC"))
@@ -112,20 +109,12 @@ class World:
         limits = (limit[tier] for limit in (self.disks, self.quotas) if tier in limit)
         return all(self.used(tier, ignoring=checkpoint.id) + checkpoint.bytes <= limit for limit in limits)
 
-    # The job
-
-    def train(self, steps, every="1h", **metrics):
+    def train(self, steps, every="1h", with_mover=True, **metrics):
         """Save each step, let the mover finish, and let `every` pass. A metric has a value for each."""
-        self._save_each(steps, every, metrics, then=self.move)
-
-    def pile_up(self, steps, every="1h", **metrics):
-        """Like `train` without a mover, so that the next plan has everything to decide."""
-        self._save_each(steps, every, metrics, then=lambda: None)
-
-    def _save_each(self, steps, every, metrics, then):
         for index, step in enumerate(steps):
             self.save(step, **{name: v[index] for name, v in metrics.items() if v[index] is not None})
-            then()
+            if with_mover:
+                self.move()
             self.wait(every)
 
     def save(self, step, pin=None, **metrics):
@@ -203,8 +192,6 @@ class World:
         start, highest = self.job.start, Lineage(seen).highest
         return bool(start and highest and highest > start.generation)
 
-    # The operator
-
     def pin(self, name, label):
         self._mark(Pin(checkpoint=self.find(name).id, label=label))
 
@@ -236,8 +223,6 @@ class World:
         usual = {self.policy.home.name, *(name for name, tier in self.tiers.items() if tier.copies)}
         for name in tiers or usual - self.down:
             self.change(name, marks={**self.tiers[name].marks, **{mark.name: mark for mark in marks}})
-
-    # Plans
 
     def move(self, **request):
         self._follow("mover", Request(**request))
@@ -347,30 +332,6 @@ class World:
         marks = self.tiers[home].marks
         void = {n for n, m in marks.items() if type(m) is Receipt and m.tier == tier and m.manifest.id in ids}
         self.change(home, marks={name: mark for name, mark in marks.items() if name not in void})
-
-    def show(self, actor="prune", **request):
-        """Print the whole plan as this actor makes it: each copy's fate, and then the copies to make."""
-        seen = self.view(actor)
-        planned = plan(self.policy, seen, self.now, Request(**request))
-        for tier, listing in seen.listings.items():
-            print(f"{tier}{' (unreachable)' if listing.error else ''}")
-            actions = [action for action in planned.actions if action.tier == tier]
-            going = {action.subject: action for action in actions if isinstance(action, Delete)}
-            for copy in sorted(listing.copies.values(), key=lambda copy: copy.position):
-                if copy.id in going:
-                    self._print("goes", copy, going[copy.id].reason)
-                else:
-                    self._print("stays", copy, "; ".join(planned.kept[tier, copy.id]))
-            for action in actions:
-                if isinstance(action, Copy):
-                    self._print("waits" if action.obstacle else "comes", action.checkpoint, action.reason)
-                elif isinstance(action, Sweep):
-                    print(f"  swept  {action.subject}: {action.reason}")
-
-    def _print(self, fate, checkpoint, reason):
-        (generation, _), sequence = checkpoint.position
-        name, time = f"g{generation}.{sequence}", checkpoint.time.astimezone(self.zone)
-        print(f"  {fate:5} {checkpoint.step:5}  {name:6} {time:%a %m-%d %H:%M}  {reason}")
 
 
 def _policy(text, timezone):
