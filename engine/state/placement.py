@@ -119,7 +119,8 @@ class Placement:
         threads = copy_threads()
         at_once = self._segments(self.by_engine & ~deferred, self.tensors)
         finish(at_once.gather(window, 0, checksum=False, threads=threads))
-        return self._segments(deferred, owner).gather(window, 0, checksum=True, threads=threads)
+        spare = max(1, threads - 1)  # Training goes on, and must find a core free.
+        return self._segments(deferred, owner).gather(window, 0, checksum=True, threads=spare)
 
     def scatter(self, window: memoryview, offset: int) -> None:
         with _gpu_failure_as(Error):
@@ -173,7 +174,8 @@ def _are_flat(tensors: Sequence[Tensor]) -> Mask:
         np.fromiter(map(test, tensors), bool, len(tensors))
         for test in (Tensor.is_contiguous, Tensor.is_neg, Tensor.is_conj)
     )
-    return contiguous & ~(negated | conjugated)
+    flat: Mask = contiguous & ~(negated | conjugated)
+    return flat
 
 
 def _as_tensor(window: memoryview) -> Tensor:

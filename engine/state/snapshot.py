@@ -94,10 +94,10 @@ class Snapshot:
         placement, layout, content = self._placement, self.layout, self.content
         deferred = placement.by_engine & changes_only_in_step(self._optimizers, self._addresses, layout.sizes)
         chosen = np.flatnonzero(deferred).tolist()
-        # An alias keeps the memory alive even if its tensor is given other `.data`, as offloading does.
-        aliases = [placement.tensors[index].detach() for index in chosen]
-        fence = Fence(aliases, lambda index: layout.outline.paths[layout.order[chosen[index]]])
-        job = placement.gather_lazily(window, deferred, aliases)
+        watched = [placement.tensors[index] for index in chosen]
+        fence = Fence(watched, lambda index: layout.outline.paths[layout.order[chosen[index]]])
+        # A tensor would not keep its memory alive if it were given other `.data`, as offloading does.
+        job = placement.gather_lazily(window, deferred, owner=list(map(Tensor.untyped_storage, watched)))
 
         def finish() -> None:
             wait_for(job)

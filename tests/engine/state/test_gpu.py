@@ -169,14 +169,15 @@ def test_training_resumes_exactly(gpu, site):
 
 def test_the_pool_is_pinned_once_and_small_tensors_share_a_copy(stand_in, site):
     state = {"rows": [row[:10] for row in started(stand_in).put(torch.randn(1000, 128))]}
+    state["large"] = stand_in.put(torch.randn(100_000))
     with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
         for step in range(6):
             ckpt.save(step, state)
             ckpt.wait()
         assert driver("count", "cuMemHostRegister") <= 3  # Once for each slot, and not for each save.
-        assert driver("count", "cuMemcpyDtoHAsync") == 6
+        assert driver("count", "cuMemcpyDtoHAsync") == 6 * 2
         ckpt.restore(state)
-    assert driver("count", "cuMemcpyHtoDAsync") == 1000
+    assert driver("count", "cuMemcpyHtoDAsync") == 1000 + 1
     assert driver("count", "pageable copies") == 0
 
 
