@@ -22,7 +22,8 @@ from tierctl.tiers.watchdog import Hung
 Key = tuple[str, str, str]
 """An action's tier, kind and subject; for the tier as a whole, the kind is "list" or "hang"."""
 
-_LONGEST_PAUSE = 60.0
+# The longest time between two tries, in seconds: as a rule, and while a save waits for memory.
+_LONGEST_PAUSE, _LONGEST_URGENT_PAUSE = 60.0, 4.0
 _MOST_POSTPONEMENTS = 6
 
 
@@ -281,7 +282,8 @@ class Mover:
     def _set_back(self, key: Key, error: Error, *, quietly: bool = False) -> None:
         before = self.setbacks.get(key)
         count = before.count + 1 if before else 1
-        pause = min(_LONGEST_PAUSE, (0.02 if isinstance(error, Postponed) else 0.5) * 2 ** min(count, 16))
+        longest = _LONGEST_URGENT_PAUSE if self.request.vacate else _LONGEST_PAUSE
+        pause = min(longest, (0.02 if isinstance(error, Postponed) else 0.5) * 2 ** min(count, 16))
         setback = Setback(error, count, time.monotonic() + pause)
         self.setbacks[key] = (
             setback if self._retries or not setback.is_failure else replace(setback, retry_at=math.inf)

@@ -93,6 +93,15 @@ def test_each_tier_takes_what_its_every_and_promote_say_and_close_sends_the_last
     handle.wait("lustre")
 
 
+def test_a_bucket_can_be_home_and_is_pruned_like_any_tier(site, s3):
+    policy = site.policy(host={}, archive=(bucket := s3.tier(keep={"last": 1})))
+    with tierctl.Checkpointer(policy) as ckpt:
+        for step in (1, 2):
+            (handle := ckpt.save(step, filled(step, 9_000_000))).wait("archive")
+    assert {key.split("/")[2] for key in s3.keys(bucket)} == {handle.id, "journal", "marks", "policy.yaml"}
+    assert_same(tierctl.load(policy), filled(2, 9_000_000))
+
+
 def test_a_clean_close_leaves_neither_memory_nor_a_process(site):
     with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
         for step in (1, 2, 3):

@@ -124,6 +124,22 @@ def test_neither_writing_nor_reading_fills_the_page_cache(disk, tmp_path, monkey
     assert set(directly) == {not refused}
 
 
+def test_mapped_memory_goes_to_the_disk_without_a_copy_in_between(site, disk, monkeypatch):
+    memory = MemoryDriver(str(site.root("host")), Options())
+    memory.write("slot", aligned_stream(1))
+    written, pwrite = [], os.pwrite
+
+    def spy(fd, data, offset):
+        count = pwrite(fd, data, offset)
+        written.append((is_direct(fd), data.obj, count))
+        return count
+
+    monkeypatch.setattr(os, "pwrite", spy)
+    mapped = memory.map("slot")
+    disk.write("file", Stream([Block.of(mapped)], BLOCK))
+    assert written == [(True, mapped.obj, BLOCK)]
+
+
 def test_a_folder_that_nfs_holds_open_is_reported_as_busy(tmp_path):
     (tmp_path / "old").mkdir()
     (tmp_path / "old" / ".nfs000000000a1b").touch()

@@ -1,0 +1,71 @@
+"""The last look before a deletion, for a plan that has gone out of date."""
+
+import shutil
+from datetime import datetime, timezone
+
+import pytest
+
+import tierctl
+from support.training import filled
+from tierctl.engine.executor import Executor, Postponed
+from tierctl.engine.locate import open_run
+from tierctl.engine.reader import Reader
+from tierctl.policies.actions import Delete, Sweep
+from tierctl.policies.planner import plan
+from tierctl.tiers.marks import Pin
+
+
+@pytest.fixture
+def run(site):
+    """With steps 1 and 2, of which the policy keeps only the later."""
+    with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, filled(step))
+    return open_run(site.policy(lustre={"keep": {"last": 1}}))
+
+
+def planned(run, kind):
+    """A call that takes the plan's one action of that kind, as it is planned now."""
+    inventory = run.survey()
+    actions = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
+    (action,) = (action for action in actions if isinstance(action, kind))
+    return lambda: Executor(run).perform(action, inventory)
+
+
+def test_a_copy_stays_for_as_long_as_it_is_read(site, run):
+    delete = planned(run, Delete)
+    with Reader(run.find(run.survey(), 1), [run.home]) as reader:
+        reader.record(0)
+        with pytest.raises(Postponed, match="in use"):
+            delete()
+        assert site.steps("lustre") == [1, 2]
+    delete()
+    assert site.steps("lustre") == [2]
+
+
+def test_a_copy_stays_if_it_was_pinned_meanwhile(site, run):
+    delete = planned(run, Delete)
+    run.add_marks([Pin(checkpoint=site.copies("lustre", 1)[0].name, label="late")])
+    with pytest.raises(Postponed, match="new marks"):
+        delete()
+    assert site.steps("lustre") == [1, 2]
+
+
+def test_a_copy_stays_if_the_one_that_replaces_it_has_gone(site, run):
+    delete = planned(run, Delete)
+    shutil.rmtree(site.copies("lustre", 2)[0])
+    with pytest.raises(Postponed, match="is gone"):
+        delete()
+    assert site.steps("lustre") == [1]
+
+
+@pytest.mark.parametrize("sealed_meanwhile", [False, True])
+def test_an_empty_folder_is_swept_up_unless_it_has_become_a_copy(site, run, sealed_meanwhile):
+    (folder,) = site.copies("lustre", 1)
+    aside = folder.rename(site.folder / "aside")
+    folder.mkdir()
+    sweep = planned(run, Sweep)
+    if sealed_meanwhile:
+        aside.rename(folder)
+    sweep()
+    assert (folder.exists(), 1 in site.steps("lustre")) == (sealed_meanwhile, sealed_meanwhile)
