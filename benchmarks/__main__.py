@@ -1,0 +1,60 @@
+"""Runs the benchmarks, and prints their tables as Markdown."""
+
+import argparse
+import os
+import platform
+import tempfile
+import time
+from importlib import import_module
+from pathlib import Path
+
+from benchmarks.harness import Bench, Report, Table
+
+NAMES = ("save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: all")
+    parser.add_argument("--rounds", type=int, default=7, help="each figure is a median; default: 7")
+    parser.add_argument("--disk", type=Path, default=Path("build/bench"), help="a folder on the disk to test")
+    parser.add_argument("--chart", type=Path, help="draw the times into this file")
+    arguments = parser.parse_args()
+    if unknown := {*arguments.names} - {*NAMES}:
+        parser.error(f"there is no benchmark {min(unknown)}")
+    arguments.disk.mkdir(parents=True, exist_ok=True)
+
+    print(describe_machine(), flush=True)
+    reports: dict[str, Report] = {}
+    for name in arguments.names or NAMES:
+        began = time.monotonic()
+        with (
+            tempfile.TemporaryDirectory(dir=arguments.disk.resolve()) as disk,
+            tempfile.TemporaryDirectory(prefix="tierctl-bench-", dir="/dev/shm") as memory,
+        ):
+            bench = Bench(Path(disk), Path(memory), arguments.rounds)
+            reports[name] = import_module(f"benchmarks.{name}").run(bench)
+        print(f"\n## {name} ({time.monotonic() - began:.0f} s)\n\n{reports[name].table}", flush=True)
+
+    targets = [target.row() for report in reports.values() for target in report.targets]
+    print(f"\n## targets\n\n{Table(['', 'measured', 'target', 'met'], targets)}")
+    if arguments.chart:
+        import_module("benchmarks.chart").draw(reports, arguments.chart)
+
+
+def describe_machine() -> str:
+    import torch
+
+    models = [
+        line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
+    ]
+    processor = models[0].partition(": ")[2] if models else platform.machine()
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {processor}, {gpu}, "
+        f"Python {platform.python_version()}, torch {torch.__version__}"
+    )
+
+
+if __name__ == "__main__":
+    main()

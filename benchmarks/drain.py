@@ -1,0 +1,77 @@
+"""How much slower a pure-Python loop on a core of its own runs while a save goes to disk."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter, sleep
+
+import psutil
+
+from benchmarks import savers
+from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave
+from benchmarks.savers import CACHED_DCP, EAGER, Saver
+from benchmarks.workload import State, Training, synthetic
+
+
+def _pace_during(wait: Callable[[], None]) -> Figures:
+    """Rounds a second, and the longest that one took."""
+    waiter = threading.Thread(target=wait)
+    began = last = perf_counter()
+    waiter.start()
+    rounds, longest = 0, 0.0
+    while waiter.is_alive():
+        sum(number * number for number in range(1000))
+        now = perf_counter()
+        rounds, longest, last = rounds + 1, max(longest, now - last), now
+    return rounds / (last - began), longest
+
+
+def _set_cores(loop: set[int], others: set[int]) -> None:
+    us = psutil.Process()
+    for process in (us, *us.children()):
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, others)
+    os.sched_setaffinity(0, loop)
+
+
+def _slowdown(saver: Saver, state: State) -> Figures:
+    cores = os.sched_getaffinity(0)
+    own, others = {min(cores)}, cores - {min(cores)}
+    _set_cores(others, others)  # The threads and the mover that the save starts stay on these.
+    saver.save(state)
+    os.sched_setaffinity(0, own)
+    pace, longest = _pace_during(partial(_on, others, saver.wait_until_synced))
+    saver.wait_until_idle()
+    undisturbed, _ = _pace_during(partial(sleep, 0.5))
+    _set_cores(cores, cores)
+    return 100 * (1 - pace / undisturbed), longest
+
+
+def _on(cores: set[int], call: Callable[[], None]) -> None:
+    os.sched_setaffinity(0, cores)
+    call()
+
+
+def _measure(bench: Bench) -> dict[str, Figures]:
+    opened = {
+        name: savers.open_saver(name, bench) for name in (CACHED_DCP, "torchsnapshot async_take", EAGER)
+    }
+    state = Training.load().state
+    trials = {name: partial(_slowdown, saver, state) for name, saver in opened.items()}
+    many = f"{EAGER}, 10,000 tensors of 64 KiB"
+    opened[many] = savers.Tierctl(bench.policy("many"))
+    trials[many] = partial(_slowdown, opened[many], synthetic(10_000, 64 << 10))
+    results = interleave(trials, 2 * bench.rounds + 1, warm_ups=2)
+    for saver in opened.values():
+        saver.close()
+    return results
+
+
+def run(bench: Bench) -> Report:
+    if len(os.sched_getaffinity(0)) < 2:
+        return Report(Table(["This takes two cores."], []), [])
+    results = in_new_process(_measure, bench)
+    rows = [[name, f"{slower:.1f}", f"{pause * 1000:.1f}"] for name, (slower, pause) in results.items()]
+    target = Target("a Python loop is slower during the drain by", results[EAGER][0], 3, "%")
+    return Report(Table(["", "loop slower by, %", "longest pause, ms"], rows), [target])

@@ -1,0 +1,113 @@
+"""What the benchmarks share: interleaved rounds, new processes, and tables."""
+
+import multiprocessing
+import os
+import random
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Figures = tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Bench:
+    disk: Path
+    memory: Path
+    rounds: int
+
+    def policy(self, run: str, snapshot: str = "eager", *, in_memory: bool = True) -> dict[str, Any]:
+        tiers = [
+            {"name": "host", "driver": "memory", "path": str(self.memory)},
+            {"name": "disk", "driver": "local", "path": str(self.disk), "keep": {"last": 1}},
+        ]
+        return {"run": run, "save": {"snapshot": snapshot}, "tiers": tiers if in_memory else tiers[1:]}
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def __str__(self) -> str:
+        lines = [self.header, ["---"] + ["---:"] * (len(self.header) - 1), *self.rows]
+        return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    measured: float
+    limit: float
+    unit: str = "×"
+
+    def row(self) -> list[str]:
+        met = "yes" if self.measured <= self.limit else "NO"
+        return [self.what, f"{self.measured:.3g}{self.unit}", f"≤ {self.limit:g}{self.unit}", met]
+
+
+@dataclass(frozen=True)
+class Report:
+    table: Table
+    targets: Sequence[Target]
+    panels: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """For the chart: under each title, the seconds of each contestant."""
+
+
+def interleave(
+    trials: Mapping[str, Callable[[], Figures]], rounds: int, warm_ups: int = 0
+) -> dict[str, Figures]:
+    """The medians of each trial's figures. Every round runs them all, in another order."""
+    samples: dict[str, list[Figures]] = {name: [] for name in trials}
+    shuffler = random.Random(0)
+    for _ in range(warm_ups + rounds):
+        for name in shuffler.sample(list(trials), len(trials)):
+            os.sync()  # What the last one left unwritten must not slow this one.
+            samples[name].append(trials[name]())
+    return {
+        name: tuple(map(statistics.median, zip(*figures[warm_ups:], strict=True)))
+        for name, figures in samples.items()
+    }
+
+
+def in_new_process(call: Callable[..., T], *arguments: object) -> T:
+    """It has the libraries imported, and no memory or caches of an earlier trial."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(
+        ["benchmarks.savers", "benchmarks.workload", "tierctl.engine.checkpointer"]
+    )
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(call, *arguments).result()
+
+
+def is_peer(name: str) -> bool:
+    return not name.startswith(("tierctl", "limit", "no "))
+
+
+def best_peer(results: Mapping[str, Figures], column: int) -> float:
+    return min(figures[column] for name, figures in results.items() if is_peer(name))
+
+
+def column_of(results: Mapping[str, Figures], column: int) -> dict[str, float]:
+    """Without the contestants that have no figure there."""
+    return {name: figures[column] for name, figures in results.items() if figures[column] > 0}
+
+
+def ms(seconds: float) -> str:
+    if not seconds:
+        return ""
+    return f"{seconds * 1000:.1f}" if seconds < 0.02 else f"{seconds * 1000:.0f}"
+
+
+def beside_best_peer(titles: Sequence[str], results: Mapping[str, Figures]) -> Table:
+    """Each column in ms, followed by its ratio to the best peer. Zero stands for no figure."""
+    rows = []
+    for name, figures in results.items():
+        rows.append([name])
+        for column, seconds in enumerate(figures[: len(titles)]):
+            rows[-1] += [ms(seconds), f"{seconds / best_peer(results, column):.2f}" if seconds else ""]
+    return Table(["", *(text for title in titles for text in (f"{title}, ms", "÷ best peer"))], rows)

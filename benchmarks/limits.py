@@ -1,0 +1,73 @@
+"""The bare operations that no checkpointer can beat, for a state's bytes."""
+
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.workload import State, state_dicts, tensors_of
+from tierctl._native import Arena, chunk_checksums
+from tierctl.engine.state.snapshot import Snapshot
+from tierctl.tiers.blocks import BLOCK, PAGE
+
+THREADS = 8
+
+
+def bare_copy(state: State) -> Callable[[], None]:
+    sources = list(tensors_of(state_dicts(state)).values())
+    pinned = torch.cuda.is_available()
+    buffers = [torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=pinned) for tensor in sources]
+
+    def copy() -> None:
+        for buffer, source in zip(buffers, sources, strict=True):
+            buffer.copy_(source, non_blocking=True)
+
+    return copy
+
+
+def engine_copy(state: State, arena: Arena) -> Callable[[], object]:
+    snapshot = Snapshot(state)
+    return lambda: snapshot.fill(arena, lazy=False)
+
+
+def arena_for(state: State, path: Path) -> Arena:
+    size = Snapshot(state).size
+    with open(path, "w+b") as file:
+        arena = Arena(file.fileno(), size)
+        arena.resize(size)
+    return arena
+
+
+def direct_write(source: memoryview, path: Path) -> None:
+    whole = source[: len(source) // PAGE * PAGE]
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+    os.posix_fallocate(descriptor, 0, len(whole))
+    _each_block(len(whole), THREADS, lambda at: os.pwrite(descriptor, whole[at : at + BLOCK], at))
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def warm_buffer(size: int) -> memoryview:
+    pages = -(-size // PAGE) * PAGE
+    return memoryview(mmap.mmap(-1, pages, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE))
+
+
+def read(path: Path, into: memoryview, *, direct: bool) -> None:
+    """Past the page cache; or else through it, with checksums."""
+    descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
+
+    def read_block(at: int) -> None:
+        os.preadv(descriptor, [into[at : at + BLOCK]], at)
+        if not direct:
+            chunk_checksums(into[at : at + BLOCK])
+
+    _each_block(len(into), THREADS if direct else torch.get_num_threads(), read_block)
+    os.close(descriptor)
+
+
+def _each_block(size: int, threads: int, move: Callable[[int], object]) -> None:
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(move, range(0, size, BLOCK)))

@@ -1,0 +1,133 @@
+"""How long a new process takes to fill a model and an optimizer that it has allocated."""
+
+import os
+import shutil
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+import torchsnapshot
+
+import tierctl
+from benchmarks import limits, savers
+from benchmarks.harness import (
+    Bench,
+    Figures,
+    Report,
+    Target,
+    beside_best_peer,
+    best_peer,
+    column_of,
+    in_new_process,
+    interleave,
+)
+from benchmarks.workload import State, Training, state_dicts, synchronize, tensors_of
+
+LIMIT = "limit: O_DIRECT read; pread with CRC32C"
+
+
+def _fill(state: State, saved: dict[str, torch.Tensor]) -> None:
+    for path, tensor in tensors_of(state_dicts(state)).items():
+        tensor.copy_(saved[path])
+
+
+def torch_load(state: State, folder: Path, mmap: bool = False) -> None:
+    saved = torch.load(folder / "state.pt", mmap=mmap, map_location="cpu")
+    if mmap:  # The optimizer would keep the mapped tensors, and so put off reading them.
+        _fill(state, tensors_of(saved))
+    else:
+        for key, value in state.items():
+            value.load_state_dict(saved[key])
+
+
+def safetensors_load(state: State, folder: Path) -> None:
+    _fill(state, safetensors.torch.load_file(folder / "state.safetensors"))
+
+
+def dcp_load(state: State, folder: Path) -> None:
+    dcp.load(state_dicts(state), checkpoint_id=folder, no_dist=True)
+
+
+def snapshot_restore(state: State, folder: Path) -> None:
+    torchsnapshot.Snapshot(str(folder)).restore(state)
+
+
+PEERS: dict[str, tuple[savers.Write, Callable[[State, Path], None]]] = {
+    "torch.load": (savers.torch_save, torch_load),
+    "torch.load, mmap": (savers.torch_save, partial(torch_load, mmap=True)),
+    "safetensors": (savers.safetensors_save, safetensors_load),
+    "dcp.load": (savers.dcp_save, dcp_load),
+    "torchsnapshot": (savers.snapshot_take, snapshot_restore),
+}
+
+
+def _write_all(bench: Bench) -> None:
+    state = Training.load().state
+    for name, (write, _) in PEERS.items():
+        (bench.disk / name).mkdir()
+        write(state, bench.disk / name)
+    with tierctl.Checkpointer(bench.policy("run")) as ckpt:
+        ckpt.save(1, state).wait()
+        shutil.copytree(bench.memory / "run", bench.memory / "kept", ignore=shutil.ignore_patterns(".*"))
+    (bench.memory / "kept").rename(bench.memory / "run")  # As after a crash; a clean close frees it.
+
+
+def _set_cache(folder: Path, *, warm: bool) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            if warm:
+                buffer = bytearray(1 << 24)
+                while file.readinto(buffer):
+                    pass
+            else:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _time_load(bench: Bench, name: str, warm: bool) -> float:
+    state = Training.load().state
+    tensors = tensors_of(state_dicts(state)).values()
+    expected = [tensor.sum().item() for tensor in tensors]
+    for tensor in tensors:
+        tensor.zero_()
+    _set_cache(bench.disk / (name if name in PEERS else "run"), warm=warm and name in PEERS)
+    with tierctl.Checkpointer(bench.policy("run", in_memory=warm)) as ckpt:
+        synchronize()
+        began = perf_counter()
+        if name in PEERS:
+            PEERS[name][1](state, bench.disk / name)
+        else:
+            restored = ckpt.restore(state)
+            assert restored and restored.tier == ("host" if warm else "disk")
+        synchronize()
+        seconds = perf_counter() - began
+    assert [tensor.sum().item() for tensor in tensors_of(state_dicts(state)).values()] == expected
+    return seconds
+
+
+def _time_limit(bench: Bench, warm: bool) -> float:
+    [path] = (bench.memory if warm else bench.disk).glob("run/*/*.safetensors")
+    buffer = limits.warm_buffer(path.stat().st_size)
+    began = perf_counter()
+    limits.read(path, buffer, direct=not warm)
+    return perf_counter() - began
+
+
+def _cold_and_warm(call: Callable[..., float], *arguments: object) -> Figures:
+    return tuple(in_new_process(call, *arguments, warm) for warm in (False, True))
+
+
+def run(bench: Bench) -> Report:
+    in_new_process(_write_all, bench)
+    trials = {name: partial(_cold_and_warm, _time_load, bench, name) for name in (*PEERS, "tierctl")}
+    results = interleave(trials | {LIMIT: partial(_cold_and_warm, _time_limit, bench)}, bench.rounds)
+    cold, warm = results["tierctl"]
+    targets = [
+        Target("restore from memory ÷ the best warm peer", warm / best_peer(results, 1), 0.9),
+        Target("restore from disk ÷ the best cold peer", cold / best_peer(results, 0), 0.7),
+    ]
+    panels = {"load, cold cache": column_of(results, 0), "load, warm cache or memory": column_of(results, 1)}
+    return Report(beside_best_peer(list(panels), results), targets, panels)

@@ -1,0 +1,76 @@
+"""How long a save stalls training, and how long until it is synced on disk, in steady state."""
+
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+
+from benchmarks import limits, savers
+from benchmarks.harness import (
+    Bench,
+    Figures,
+    Report,
+    Target,
+    beside_best_peer,
+    best_peer,
+    column_of,
+    in_new_process,
+    interleave,
+)
+from benchmarks.savers import EAGER, LAZY, Saver
+from benchmarks.workload import State, Training, synchronize
+
+BARE_COPY = "limit: copy_ into warm buffers"
+
+
+def time_save(saver: Saver, state: State) -> Figures:
+    synchronize()
+    began = perf_counter()
+    saver.save(state)
+    stall = perf_counter() - began
+    saver.wait_until_synced()
+    synced = perf_counter() - began
+    saver.wait_until_idle()
+    return stall, synced
+
+
+def _timed(call: Callable[[], object]) -> float:
+    began = perf_counter()
+    call()
+    synchronize()
+    return perf_counter() - began
+
+
+def _measure(bench: Bench) -> dict[str, Figures]:
+    state = Training.load().state
+    opened = {name: savers.open_saver(name, bench) for name in savers.NAMES}
+    arena, file = limits.arena_for(state, bench.memory / "limit"), bench.disk / "limit"
+    bare_copy, engine_copy = limits.bare_copy(state), limits.engine_copy(state, arena)
+
+    def direct_write() -> Figures:
+        seconds = _timed(partial(limits.direct_write, memoryview(arena), file))
+        file.unlink()
+        return 0, seconds
+
+    trials: dict[str, Callable[[], Figures]] = {
+        **{name: partial(time_save, saver, state) for name, saver in opened.items()},
+        BARE_COPY: lambda: (_timed(bare_copy), 0),
+        "limit: the engine's copy with CRC32C": lambda: (_timed(engine_copy), 0),
+        "limit: O_DIRECT write from tmpfs": direct_write,
+    }
+    results = interleave(trials, bench.rounds, warm_ups=2)
+    for saver in opened.values():
+        saver.close()
+    return results
+
+
+def run(bench: Bench) -> Report:
+    results = in_new_process(_measure, bench)
+    stall, synced = results[EAGER]
+    targets = [
+        Target("eager stall ÷ a bare copy_", stall / results[BARE_COPY][0], 1.25),
+        Target("eager stall ÷ the best peer's", stall / best_peer(results, 0), 0.7),
+        Target("lazy stall in save ÷ the best peer's", results[LAZY][0] / best_peer(results, 0), 0.05),
+        Target("save to sealed on disk ÷ the best peer's synced write", synced / best_peer(results, 1), 0.75),
+    ]
+    panels = {"training stalls": column_of(results, 0), "synced on disk": column_of(results, 1)}
+    return Report(beside_best_peer(list(panels), results), targets, panels)

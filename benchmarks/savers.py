@@ -1,0 +1,162 @@
+"""Each checkpointer behind one interface. A peer that does not sync is synced in the background."""
+
+import os
+import shutil
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+import torchsnapshot
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+import tierctl
+from benchmarks.harness import Bench
+from benchmarks.workload import State, state_dicts, tensors_of
+
+warnings.filterwarnings("ignore", module="torch")
+
+Finish = Callable[[], object] | None
+Write = Callable[[State, Path], Finish]
+"""Returns when training may go on; if the write is not done by then, with what waits for it."""
+
+
+class Saver(ABC):
+    """Keeps only its last checkpoint."""
+
+    @abstractmethod
+    def save(self, state: State) -> None: ...
+
+    @abstractmethod
+    def wait_until_synced(self) -> None: ...
+
+    @abstractmethod
+    def wait_until_idle(self) -> None: ...
+
+    def fence(self) -> None:
+        return
+
+    def close(self) -> None:
+        self.wait_until_idle()
+
+
+class Tierctl(Saver):
+    def __init__(self, policy: dict[str, Any]) -> None:
+        self.ckpt = tierctl.Checkpointer(policy)
+        self._step = 0
+
+    def save(self, state: State) -> None:
+        self._step += 1
+        self._handle = self.ckpt.save(self._step, state)
+
+    def wait_until_synced(self) -> None:
+        self._handle.wait("disk")
+
+    def wait_until_idle(self) -> None:
+        self.ckpt.wait()
+
+    def fence(self) -> None:
+        self.ckpt.fence()
+
+    def close(self) -> None:
+        self.ckpt.close()
+
+
+class Peer(Saver):
+    def __init__(self, folder: Path, write: Write) -> None:
+        self._folder = folder
+        self._write = write
+        self._step = 0
+        self._background = ThreadPoolExecutor(1)
+        self._synced: Future[None] = self._background.submit(lambda: None)
+        self._finish: Finish = None
+
+    @property
+    def path(self) -> Path:
+        return self._folder / str(self._step)
+
+    def save(self, state: State) -> None:
+        if self._finish:  # Its staging memory is still in use.
+            self.wait_until_synced()
+        previous = self.path
+        self._step += 1
+        self.path.mkdir(parents=True)
+        self._finish = self._write(state, self.path)
+        self._synced = self._background.submit(_sync, self._finish, self.path)
+        self._background.submit(shutil.rmtree, previous, ignore_errors=True)
+
+    def wait_until_synced(self) -> None:
+        self._synced.result()
+
+    def wait_until_idle(self) -> None:
+        self._background.submit(self.wait_until_synced).result()
+
+
+def _sync(finish: Finish, folder: Path) -> None:
+    if finish:
+        finish()
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def torch_save(state: State, folder: Path) -> None:
+    torch.save(state_dicts(state), folder / "state.pt")
+
+
+def safetensors_save(state: State, folder: Path) -> None:
+    safetensors.torch.save_file(tensors_of(state_dicts(state)), folder / "state.safetensors")
+
+
+def dcp_save(state: State, folder: Path) -> None:
+    dcp.save(state_dicts(state), checkpoint_id=folder, no_dist=True)
+
+
+def dcp_async_save(state: State, folder: Path, stager: DefaultStager | None = None) -> Finish:
+    saving: Any = dcp.async_save(state_dicts(state), checkpoint_id=folder, async_stager=stager, no_dist=True)
+    return partial(saving.result)
+
+
+def with_cached_stager() -> Write:
+    gpu = torch.cuda.is_available()
+    options = StagingOptions(
+        use_pinned_memory=gpu, use_shared_memory=gpu, use_async_staging=False, use_non_blocking_copy=gpu
+    )
+    return partial(dcp_async_save, stager=DefaultStager(options))
+
+
+def as_statefuls(state: State) -> State:
+    return {k: torchsnapshot.StateDict(v) if isinstance(v, dict) else v for k, v in state.items()}
+
+
+def snapshot_take(state: State, folder: Path) -> None:
+    torchsnapshot.Snapshot.take(str(folder), as_statefuls(state))
+
+
+def snapshot_async_take(state: State, folder: Path) -> Finish:
+    return partial(torchsnapshot.Snapshot.async_take(str(folder), as_statefuls(state)).wait)
+
+
+CACHED_DCP, EAGER, LAZY = "dcp.async_save, cached stager", "tierctl", "tierctl, lazy"
+_WRITES: dict[str, Write] = {
+    "torch.save": torch_save,
+    "safetensors": safetensors_save,
+    "dcp.save": dcp_save,
+    "dcp.async_save": dcp_async_save,
+    "torchsnapshot take": snapshot_take,
+    "torchsnapshot async_take": snapshot_async_take,
+}
+NAMES = (*sorted([*_WRITES, CACHED_DCP]), EAGER, LAZY)
+
+
+def open_saver(name: str, bench: Bench) -> Saver:
+    if name in (EAGER, LAZY):
+        return Tierctl(bench.policy(name, "lazy" if name == LAZY else "eager"))
+    return Peer(bench.disk / name, with_cached_stager() if name == CACHED_DCP else _WRITES[name])

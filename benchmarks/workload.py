@@ -1,0 +1,91 @@
+"""What is saved: GPT-2 (124M) with AdamW after 40 steps on real text, on the GPU if there is one."""
+
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+MODEL = "openai-community/gpt2"
+CACHE = Path(__file__).resolve().parents[1] / "build" / "gpt2-adamw.pt"
+TOKENS_PER_STEP = 64
+
+State = dict[str, Any]
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+class Training:
+    def __init__(self, model: GPT2LMHeadModel, text: torch.Tensor) -> None:
+        self.model = model.to(device()).train()
+        self.optim = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+        self.state: State = {"model": self.model, "optim": self.optim}
+        self.text = text.to(device())
+
+    @classmethod
+    def load(cls) -> "Training":
+        """The first call downloads the model and trains it."""
+        if not CACHE.exists():
+            _prepare()
+        saved = torch.load(CACHE)
+        with torch.device("meta"):
+            model = GPT2LMHeadModel(GPT2Config())
+        model.load_state_dict(saved["model"], assign=True)
+        model.tie_weights()
+        training = cls(model, saved["text"])
+        training.optim.load_state_dict(saved["optim"])
+        return training
+
+    def forward_and_backward(self) -> None:
+        start = int(torch.randint(len(self.text) - TOKENS_PER_STEP, ()))
+        batch = self.text[None, start : start + TOKENS_PER_STEP]
+        self.optim.zero_grad()
+        self.model(batch, labels=batch).loss.backward()
+
+    def step(self) -> None:
+        self.forward_and_backward()
+        self.optim.step()
+
+
+def _prepare() -> None:
+    torch.manual_seed(0)
+    text = AutoTokenizer.from_pretrained(MODEL)("".join(topics.values()), verbose=False)["input_ids"]
+    training = Training(GPT2LMHeadModel.from_pretrained(MODEL), torch.tensor(text))
+    for _ in range(40):
+        training.step()
+    CACHE.parent.mkdir(exist_ok=True)
+    torch.save(state_dicts(training.state) | {"text": training.text.cpu()}, f"{CACHE}.tmp")
+    os.rename(f"{CACHE}.tmp", CACHE)
+
+
+def synthetic(count: int, size: int) -> State:
+    """So many tensors of so many bytes each."""
+    return {"model": {f"layer{i}.weight": torch.rand(size // 4, device=device()) for i in range(count)}}
+
+
+def state_dicts(state: State) -> State:
+    return {key: value if isinstance(value, dict) else value.state_dict() for key, value in state.items()}
+
+
+def tensors_of(tree: Any) -> dict[str, torch.Tensor]:
+    """By path, and each of two tied ones only once."""
+    found: dict[int, tuple[str, torch.Tensor]] = {}
+
+    def walk(path: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            found.setdefault(value.data_ptr(), (path, value))
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                walk(f"{path}.{key}", item)
+
+    walk("state", tree)
+    return dict(found.values())
