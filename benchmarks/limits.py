@@ -1,6 +1,5 @@
 """The bare operations that no checkpointer can beat, for a state's bytes."""
 
-import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -51,8 +50,9 @@ def direct_write(source: memoryview, path: Path) -> None:
 
 
 def warm_buffer(size: int) -> memoryview:
-    pages = -(-size // PAGE) * PAGE
-    return memoryview(mmap.mmap(-1, pages, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE))
+    arena = Arena(-(-size // PAGE) * PAGE)
+    torch.frombuffer(arena, dtype=torch.uint8).zero_()
+    return memoryview(arena)
 
 
 def read(path: Path, into: memoryview, *, direct: bool) -> None:

@@ -15,9 +15,13 @@
 namespace tierctl {
 namespace {
 
-constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
-// Reserving goes in steps, since each holds the lock that other threads need to map memory.
-constexpr size_t kStep = size_t{4} << 20;
+// MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack.
+constexpr int kPopulateWrite = 23, kCollapse = 25;
+// Reserving goes a huge page at a time, since it holds a lock that other threads need to map
+// memory.
+constexpr size_t kHugePage = size_t{2} << 20;
+// Each refusal of a huge page may have cost a search of all memory.
+constexpr int kRefusalsInARow = 8;
 
 size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 size_t page_floor(size_t size) { return size / page_size() * page_size(); }
@@ -40,27 +44,57 @@ void populate(std::byte* data, size_t size) {
   for (size_t i = 0; i < size; i += page_size()) (void)*reinterpret_cast<volatile char*>(data + i);
 }
 
+// Only fallocate reserves: touching a page that a full tmpfs cannot supply raises SIGBUS.
+void reserve(int fd, std::byte* file, size_t at, size_t length) {
+  while (fallocate(fd, 0, static_cast<off_t>(at), static_cast<off_t>(length)) != 0) {
+    if (errno != EINTR) fail("fallocate");
+  }
+  populate(file + at, length);
+}
+
+// Huge pages make reserving, mapping and direct I/O several times cheaper. Most systems turn them
+// off for tmpfs, but from Linux 6.1 on one can be asked for wherever a small page exists already.
+bool make_huge_page(int fd, std::byte* file, size_t at) {
+  reserve(fd, file, at + kHugePage - page_size(), page_size());
+  return madvise(file + at, kHugePage, kCollapse) == 0;
+}
+
+// At a multiple of the huge page size, which is cut out of a wider range, and for this process
+// only.
+std::byte* map(size_t size, int protection, int flags, int fd) {
+  const size_t length = page_ceil(size);
+  void* wide = mmap(nullptr, length + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (wide == MAP_FAILED) fail("mmap");
+  const size_t lead = -reinterpret_cast<size_t>(wide) % kHugePage;
+  std::byte* data = static_cast<std::byte*>(wide) + lead;
+  if (mmap(data, size, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const int cause = errno;
+    munmap(wide, length + kHugePage);
+    errno = cause;
+    fail("mmap");
+  }
+  if (lead > 0) munmap(wide, lead);
+  munmap(data + length, kHugePage - lead);
+  madvise(data, size, MADV_DONTFORK);
+  madvise(data, size, MADV_DONTDUMP);
+  return data;
+}
+
 }  // namespace
 
 Arena::Arena(size_t size) : owner_(getpid()), fd_(-1), limit_(size), size_(size) {
-  map(MAP_PRIVATE | MAP_ANONYMOUS);
+  data_ = map(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
   advise_huge_pages(data_, size);
 }
 
-Arena::Arena(int fd, size_t limit) : owner_(getpid()), fd_(fd), limit_(limit) { map(MAP_SHARED); }
+Arena::Arena(int fd, size_t limit) : owner_(getpid()), fd_(fd), limit_(limit) {
+  data_ = map(limit, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
+}
 
 Arena::~Arena() {
   if (getpid() != owner_) return;  // In a forked child, these addresses may be something else's.
   unpin_from(0);
   munmap(data_, limit_);
-}
-
-void Arena::map(int flags) {
-  void* mapped = mmap(nullptr, limit_, PROT_READ | PROT_WRITE, flags, fd_, 0);
-  if (mapped == MAP_FAILED) fail("mmap");
-  data_ = static_cast<std::byte*>(mapped);
-  madvise(data_, limit_, MADV_DONTFORK);
-  madvise(data_, limit_, MADV_DONTDUMP);
 }
 
 void Arena::resize(size_t size) {
@@ -69,13 +103,13 @@ void Arena::resize(size_t size) {
   const size_t kept = std::min({size, size_, size_of_file(fd_)});
   if (page_ceil(kept) != page_ceil(std::max(size, size_))) unpin_from(kept / kPinBlock);
   size_ = kept;
-  // Only fallocate reserves: touching a page that a full tmpfs cannot supply raises SIGBUS.
-  for (size_t at = page_floor(size_); size_ < size && at < size; at += kStep) {
-    const size_t length = std::min(kStep, size - at);
-    while (fallocate(fd_, 0, static_cast<off_t>(at), static_cast<off_t>(length)) != 0) {
-      if (errno != EINTR) fail("fallocate");
+  int refusals = 0;
+  for (size_t at = page_floor(size_), length; size_ < size && at < size; at += length) {
+    length = std::min(kHugePage - at % kHugePage, size - at);
+    if (length == kHugePage && refusals < kRefusalsInARow) {
+      refusals = make_huge_page(fd_, data_, at) ? 0 : refusals + 1;
     }
-    populate(data_ + at, length);
+    reserve(fd_, data_, at, length);
   }
   if (ftruncate(fd_, static_cast<off_t>(size)) != 0) fail("ftruncate");
   size_ = size;
@@ -90,6 +124,13 @@ void Arena::pin(const std::shared_ptr<const Context>& context) {
 
 void Arena::unpin_from(size_t block) {
   while (pinned_blocks_ > block) context_->unpin(data_ + --pinned_blocks_ * kPinBlock);
+}
+
+FileView::FileView(int fd)
+    : owner_(getpid()), size_(size_of_file(fd)), data_(map(size_, PROT_READ, MAP_SHARED, fd)) {}
+
+FileView::~FileView() {
+  if (getpid() == owner_) munmap(data_, size_);
 }
 
 void advise_huge_pages(void* address, size_t size) {

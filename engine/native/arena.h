@@ -36,7 +36,6 @@ class Arena {
   static constexpr size_t kPinBlock = size_t{256} << 20;
 
  private:
-  void map(int flags);
   void unpin_from(size_t block);
 
   const pid_t owner_;
@@ -46,6 +45,24 @@ class Arena {
   size_t size_ = 0;
   std::shared_ptr<const Context> context_;
   size_t pinned_blocks_ = 0;
+};
+
+// A read-only mapping of a whole file, which must not be empty. It keeps the file open, with its
+// locks, and it gets the huge pages of the Arena that filled the file. Children do not inherit it.
+class FileView {
+ public:
+  explicit FileView(int fd);
+  ~FileView();
+  FileView(const FileView&) = delete;
+  FileView& operator=(const FileView&) = delete;
+
+  std::byte* data() const { return data_; }
+  size_t size() const { return size_; }
+
+ private:
+  const pid_t owner_;
+  const size_t size_;
+  std::byte* const data_;
 };
 
 // Asks for huge pages under memory that is about to be written for the first time.

@@ -128,13 +128,15 @@ uint32_t crc32c(nb::handle data, uint32_t crc) {
   return kernels().front().sum(crc, bytes.data(), bytes.size());
 }
 
-int arena_buffer(PyObject* self, Py_buffer* view, int flags) {
-  const Arena& arena = *nb::inst_ptr<Arena>(self);
-  return PyBuffer_FillInfo(view, self, arena.data(), arena.size(), /*readonly=*/0, flags);
+template <typename Memory, bool kReadOnly>
+int get_buffer(PyObject* self, Py_buffer* view, int flags) {
+  const Memory& memory = *nb::inst_ptr<Memory>(self);
+  return PyBuffer_FillInfo(view, self, memory.data(), memory.size(), kReadOnly, flags);
 }
 
-PyType_Slot arena_slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(arena_buffer)},
-                             {0, nullptr}};
+template <typename Memory, bool kReadOnly>
+PyType_Slot buffer_slots[] = {
+    {Py_bf_getbuffer, reinterpret_cast<void*>(get_buffer<Memory, kReadOnly>)}, {0, nullptr}};
 
 void raise_os_error(const std::exception_ptr& thrown, void*) {
   try {
@@ -164,7 +166,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&, int>(), WithoutGil())
       .def("follow", &Device::follow, WithoutGil());
 
-  nb::class_<Arena>(m, "Arena", nb::type_slots(arena_slots))
+  nb::class_<Arena>(m, "Arena", nb::type_slots(buffer_slots<Arena, false>))
       .def(nb::init<size_t>())
       .def(nb::init<int, size_t>())
       .def("resize", &Arena::resize, WithoutGil())
@@ -173,6 +175,9 @@ NB_MODULE(_native, m) {
           WithoutGil())
       .def_prop_ro("size", &Arena::size)
       .def_prop_ro("limit", &Arena::limit);
+
+  nb::class_<FileView>(m, "FileView", nb::type_slots(buffer_slots<FileView, true>))
+      .def(nb::init<int>());
 
   nb::class_<BoundJob>(m, "Job")
       .def("wait",

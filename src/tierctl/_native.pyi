@@ -45,6 +45,12 @@ class Arena:
     @property
     def limit(self) -> int: ...
 
+class FileView:
+    """A read-only mapping of a file that is not empty. It keeps the file open, with its locks."""
+
+    def __init__(self, fd: int, /) -> None: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 class Job:
     """A gather under way. Dropping it cancels it."""
 

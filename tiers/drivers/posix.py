@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import mmap
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import ClassVar, TypeVar
 
+from tierctl._native import FileView
 from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import BLOCK
 from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stream
@@ -215,7 +215,7 @@ class MemoryDriver(PosixDriver):
             opened = os.fstat(file.fileno())
             if not os.path.samestat(opened, os.stat(path)):
                 raise Missing(f"{path} was replaced")
-            return memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if opened.st_size else b"")
+            return memoryview(FileView(file.fileno()) if opened.st_size else b"")
 
     def make_folder(self, folder: str) -> None:
         super().make_folder(folder)
