@@ -73,7 +73,9 @@ def _write_all(bench: Bench) -> None:
     with tierctl.Checkpointer(bench.policy("run")) as ckpt:
         ckpt.save(1, state).wait()
         without_pool = shutil.ignore_patterns(".*")
-        shutil.copytree(bench.memory / "run", bench.memory / "kept", ignore=without_pool, copy_function=os.link)
+        shutil.copytree(
+            bench.memory / "run", bench.memory / "kept", ignore=without_pool, copy_function=os.link
+        )
     (bench.memory / "kept").rename(bench.memory / "run")  # As after a crash; a clean close frees it.
 
 

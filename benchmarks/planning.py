@@ -1,9 +1,11 @@
-"""How long one plan takes, by the number of checkpoints. Run: python benchmarks/planning.py"""
+"""How long one plan takes, by the number of checkpoints."""
 
-import statistics
+import math
 import time
 from datetime import datetime, timedelta, timezone
+from functools import partial
 
+from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave, ms
 from tierctl.policies.planner import plan
 from tierctl.policies.schema import Policy
 from tierctl.tiers.inventory import Inventory, Listing
@@ -11,7 +13,7 @@ from tierctl.tiers.layout import Generation, Position, checkpoint_id
 from tierctl.tiers.manifest import Digest, Line, Manifest
 from tierctl.tiers.marks import Annotation, Mark, Pin, Start
 
-REPEATS = {1_000: 9, 10_000: 5, 100_000: 3}
+COUNTS = (1_000, 10_000, 100_000)
 BEGIN = datetime(2026, 1, 1, tzinfo=timezone.utc)
 SAVE_EVERY = timedelta(minutes=10)
 
@@ -74,15 +76,18 @@ def seconds_to_plan(policy: Policy, listings: dict[str, Listing], now: datetime)
     return time.perf_counter() - began
 
 
-def measure() -> dict[int, float]:
-    """The median seconds for each number of checkpoints."""
-    policy, medians = Policy.model_validate(POLICY), {}
-    for count, repeats in REPEATS.items():
-        listings, now = unpruned_run(count), BEGIN + count * SAVE_EVERY
-        medians[count] = statistics.median(seconds_to_plan(policy, listings, now) for _ in range(repeats))
-    return medians
+def _trial(policy: Policy, count: int) -> Figures:
+    return (seconds_to_plan(policy, unpruned_run(count), BEGIN + count * SAVE_EVERY),)
 
 
-if __name__ == "__main__":
-    for count, seconds in measure().items():
-        print(f"{count:7,} checkpoints {seconds * 1e3:8.1f} ms {seconds / count * 1e6:6.1f} us each")
+def run(bench: Bench) -> Report:
+    policy = Policy.model_validate(POLICY)
+    results = interleave({f"{count:,}": partial(_trial, policy, count) for count in COUNTS}, bench.rounds)
+    seconds = {count: figures[0] for count, figures in zip(COUNTS, results.values(), strict=True)}
+    rows = [[f"{count:,}", ms(time), f"{time / count * 1e6:.1f}"] for count, time in seconds.items()]
+    fewest, *_, most = [time / (count * math.log(count)) for count, time in seconds.items()]
+    targets = [
+        Target("a plan for 10,000 checkpoints", seconds[10_000], 1, " s"),
+        Target("its growth from 1,000 to 100,000 ÷ that of n log n", most / fewest, 1),
+    ]
+    return Report(Table(["checkpoints", "one plan, ms", "each, µs"], rows), targets)

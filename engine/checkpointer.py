@@ -98,9 +98,8 @@ class Checkpointer:
                     log.warning('the run "%s" has saved before, but no checkpoint is left', self.policy.run)
                 return None
 
-            only, skip = (
-                paths if paths is None or isinstance(paths, str) else list(paths) for paths in (only, skip)
-            )
+            # Each checkpoint that is tried goes through them anew.
+            only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
             _, restored, manifest = resume(
                 run, inventory, checkpoint, lambda reader: restore_into(reader, state, Selection(only, skip))
             )

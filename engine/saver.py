@@ -18,7 +18,7 @@ from tierctl.engine.state.part import Layout
 from tierctl.engine.state.snapshot import Content, Snapshot
 from tierctl.errors import Full, TierError
 from tierctl.tiers.blocks import Block, block_ranges, chunk_count
-from tierctl.tiers.threads import spawn
+from tierctl.tiers.threads import spawn, try_to_spawn
 
 RING = 128 << 20
 """Without a slot, a state up to this size is captured whole; a larger one is written while `save` waits."""
@@ -75,7 +75,7 @@ class Saver:
                 if not self._lower:
                     raise
                 reason = str(error)
-        if not self._warned_of_streaming and (self._pool or size > RING):
+        if not self._warned_of_streaming:
             self._warned_of_streaming = True
             log.warning(
                 '%s; saves stream to tier "%s", and training may wait for that', reason, self._lower[0].name
@@ -118,22 +118,30 @@ class Saver:
     def _through_slot(self, facts: Facts, snapshot: Snapshot, slot: Slot) -> Future[Landed]:
         pool, arena = self._pool, slot.arena
         assert pool and arena is not None
-        self.fence = fence = snapshot.fill(arena, lazy=self._run.policy.save.snapshot == "lazy")
         content, engine = snapshot.content, snapshot.engine
+        filled: Future[Fence | None] = Future()
 
-        def capture() -> Captured:
+        def capture(fence: Fence | None) -> Captured:
             if fence:
                 fence.verdict()
             return Captured(content, partial(_blocks_of, arena, content), partial(pool.link, slot))
 
         def land() -> Landed:
+            fence = filled.result()
             try:
-                return self._lander.land(facts, capture)
+                return self._lander.land(facts, partial(capture, fence))
             finally:
                 pool.give_back()
                 spawn(partial(pool.prepare, content.size, engine))
 
-        return spawn(land, daemon=False)
+        # Starting a thread blocks for a moment, which a running copy would stretch to milliseconds.
+        try:
+            landing = try_to_spawn(land, daemon=False)
+            self.fence = snapshot.fill(arena, lazy=self._run.policy.save.snapshot == "lazy")
+            filled.set_result(self.fence)
+        finally:
+            filled.cancel()
+        return landing or spawn(land, daemon=False)
 
     def _through_ring(self, facts: Facts, snapshot: Snapshot) -> Future[Landed]:
         if snapshot.size <= RING:

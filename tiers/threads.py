@@ -13,21 +13,29 @@ R = TypeVar("R")
 
 
 def spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R]:
+    """Where no thread can start, the caller does the work."""
+    if started := try_to_spawn(call, daemon=daemon):
+        return started
     future: Future[R] = Future()
-
-    def run() -> None:
-        nonlocal call
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-        del call  # A failure's traceback holds this frame, and must not hold the call's buffers.
-
-    try:
-        threading.Thread(target=run, name="tierctl", daemon=daemon).start()
-    except RuntimeError:  # Python is shutting down, or no address space is left for a stack.
-        run()
+    _fulfil(future, [call])
     return future
+
+
+def try_to_spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R] | None:
+    future: Future[R] = Future()
+    try:
+        threading.Thread(target=_fulfil, args=(future, [call]), name="tierctl", daemon=daemon).start()
+    except RuntimeError:  # Python is shutting down, or no address space is left for a stack.
+        return None
+    return future
+
+
+def _fulfil(future: Future[R], boxed: list[Callable[[], R]]) -> None:
+    """The call comes in a box, since a failure's traceback holds this frame and must not hold its buffers."""
+    try:
+        future.set_result(boxed.pop()())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def pipeline(call: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:

@@ -28,6 +28,7 @@ _WORDS = {
     "unpin": ("unpin", "unpinned", "on"),
     "annotate": ("annotate", "annotated", "on"),
     "rollback": ("roll back to", "rolled back to", "on"),
+    "read": ("read", "read", "on"),
     "list": ("list the run", "listed the run", "on"),
 }
 

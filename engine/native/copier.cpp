@@ -61,7 +61,11 @@ Job::Job(JobSpec spec) : owner_(getpid()), spec_(spec), crew_(std::make_unique<C
   std::unique_lock lock(crew_->mutex);
   try {
     for (; crew_->working < threads; ++crew_->working) {
-      yield_to_others(crew_->threads.emplace_back([this] { work(); }));
+      yield_to_others(crew_->threads.emplace_back([this] {
+        // A new thread may run at once in its creator's place. This holds it until it has yielded.
+        std::unique_lock(crew_->mutex).unlock();
+        work();
+      }));
     }
   } catch (const std::exception&) {  // The threads that did start can do all the work.
   }

@@ -121,7 +121,12 @@ def test_a_slot_that_a_reader_has_mapped_is_not_written_again(site):
 
 @pytest.mark.parametrize(
     ("host", "size"),
-    [({"capacity": "1MB"}, 2 * MB), ({"capacity": "50MB"}, BEYOND_THE_RING), (None, BEYOND_THE_RING)],
+    [
+        ({"capacity": "1MB"}, 2 * MB),
+        ({"capacity": "50MB"}, BEYOND_THE_RING),
+        (None, MB),
+        (None, BEYOND_THE_RING),
+    ],
 )
 def test_a_state_without_a_slot_streams_to_the_next_tier_with_one_warning(site, caplog, host, size):
     policy = site.policy(**{"host": host} if host else {}, nvme=LAST)
@@ -209,17 +214,17 @@ def test_memory_levels_off_without_the_garbage_collector(site, first):
             for process in (psutil.Process(), *site.processes())
         )
 
-    state, sizes = filled(1, 30 * MB), []
+    state, sizes = filled(1, 100 * MB), []
     gc.disable()
     try:
         with tierctl.Checkpointer(site.policy(**first, nvme=LAST, lustre=LAST)) as ckpt:
-            for step in range(15):
+            for step in range(30):
                 ckpt.save(step, state)
                 ckpt.wait()
                 sizes.append(resident())
     finally:
         gc.enable()
-    assert min(sizes[-5:]) < max(sizes[:5]) + 20_000_000
+    assert min(sizes[-5:]) < max(sizes[:5]) + 50_000_000
 
 
 def what_a_worker_holds(_):

@@ -78,7 +78,7 @@ def started(gpu):
 def test_a_state_on_gpus_and_the_host_comes_back_exactly(gpu, site, tiers, caplog):
     assert_round_trip(gpu, site.policy(**tiers))
     assert gpu.engine(torch.device("cuda", 0)) is not None
-    assert not caplog.records
+    assert all("saves stream" in message for message in caplog.messages)
 
 
 @through_pool_and_ring

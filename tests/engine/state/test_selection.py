@@ -45,7 +45,7 @@ OPTIM, INFO = {"lr", "momentum"}, {"epoch", "seen.0", "seen.1"}
         ({"skip": "optim.param_groups"}, HEAD | HEADER | INFO),
         ({"only": "info", "skip": "model.head"}, INFO),
     ],
-    ids=str,
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
 )
 def test_only_what_is_selected_changes(shelf, options, expected):
     shelf.save(make(1))
