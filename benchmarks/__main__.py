@@ -16,7 +16,7 @@ NAMES = ("save", "load", "first_save", "small", "scaling", "drain", "overhead", 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; default: all")
-    parser.add_argument("--rounds", type=int, default=7, help="each figure is a median; default: 7")
+    parser.add_argument("--rounds", type=int, default=5, help="each figure is a median; default: 5")
     parser.add_argument("--disk", type=Path, default=Path("build/bench"), help="a folder on the disk to test")
     parser.add_argument("--chart", type=Path, help="draw the times into this file")
     arguments = parser.parse_args()

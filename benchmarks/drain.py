@@ -60,7 +60,7 @@ def _measure(bench: Bench) -> dict[str, Figures]:
     many = f"{EAGER}, 10,000 tensors of 64 KiB"
     opened[many] = savers.Tierctl(bench.policy("many"))
     trials[many] = partial(_slowdown, opened[many], synthetic(10_000, 64 << 10))
-    results = interleave(trials, 2 * bench.rounds + 1, warm_ups=2)
+    results = interleave(trials, 3 * bench.rounds, warm_ups=2)
     for saver in opened.values():
         saver.close()
     return results

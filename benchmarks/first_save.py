@@ -47,9 +47,7 @@ def _time_dcp(bench: Bench) -> Figures:
 def run(bench: Bench) -> Report:
     in_new_process(_seed, bench)
     trials = {CACHED_DCP: _time_dcp, EAGER: _time_tierctl}
-    results = interleave(
-        {n: partial(in_new_process, t, bench) for n, t in trials.items()}, bench.rounds // 2 | 1
-    )
+    results = interleave({n: partial(in_new_process, t, bench) for n, t in trials.items()}, bench.few_rounds)
     target = Target(
         "first save ÷ that of DCP's cached stager", results[EAGER][0] / results[CACHED_DCP][0], 0.5
     )

@@ -20,6 +20,11 @@ class Bench:
     memory: Path
     rounds: int
 
+    @property
+    def few_rounds(self) -> int:
+        """For trials that take long."""
+        return (self.rounds + 1) // 2
+
     def policy(self, run: str, snapshot: str = "eager", *, in_memory: bool = True) -> dict[str, Any]:
         tiers = [
             {"name": "host", "driver": "memory", "path": str(self.memory)},

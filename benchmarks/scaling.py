@@ -33,7 +33,7 @@ def _times(saver: Tierctl, state: State) -> Figures:
 def _measure_times(bench: Bench) -> dict[str, Figures]:
     opened = {name: Tierctl(bench.policy(name)) for name in SIZES}
     trials = {name: partial(_times, opened[name], synthetic(*size)) for name, size in SIZES.items()}
-    results = interleave(trials, 2 * bench.rounds + 1, warm_ups=2)
+    results = interleave(trials, 3 * bench.rounds, warm_ups=2)
     for saver in opened.values():
         saver.close()
     return results

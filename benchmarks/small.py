@@ -21,7 +21,7 @@ def _measure(bench: Bench) -> dict[str, Figures]:
     state = synthetic(20_000, 1024)
     opened = {name: savers.open_saver(name, bench) for name in savers.NAMES if name != savers.LAZY}
     trials = {name: partial(time_save, saver, state) for name, saver in opened.items()}
-    results = interleave(trials, bench.rounds // 2 | 1, warm_ups=1)
+    results = interleave(trials, bench.few_rounds, warm_ups=1)
     for saver in opened.values():
         saver.close()
     return results

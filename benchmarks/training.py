@@ -1,6 +1,5 @@
 """The wall time of real training that saves every step or every tenth, up to the last save's sync."""
 
-import shutil
 from functools import partial
 from time import perf_counter
 
@@ -9,14 +8,13 @@ from benchmarks.harness import Bench, Figures, Report, Table, column_of, in_new_
 from benchmarks.savers import LAZY, Saver
 from benchmarks.workload import Training, synchronize
 
-STEPS = 10
 NOTHING = "no checkpoints"
 
 
-def _train(training: Training, saver: Saver | None, every: int) -> Figures:
-    """The wall time, and the mean wait at the fence after a save."""
+def _train(training: Training, saver: Saver | None, *, steps: int, every: int) -> Figures:
+    """The wall time for each step, and the mean wait at the fence after a save."""
     began, at_fence = perf_counter(), 0.0
-    for step in range(STEPS):
+    for step in range(steps):
         if saver and step % every == 0:
             saver.save(training.state)
         training.forward_and_backward()
@@ -28,36 +26,40 @@ def _train(training: Training, saver: Saver | None, every: int) -> Figures:
     if saver:
         saver.wait_until_synced()
     synchronize()
-    return perf_counter() - began, at_fence * every / STEPS
-
-
-def _trial(bench: Bench, name: str) -> Figures:
-    training = Training.load()
-    saver = None if name == NOTHING else savers.open_saver(name, bench)
-    for _ in range(2):
-        training.step()
-        if saver:
-            saver.save(training.state)
-            saver.wait_until_idle()
-    tenth, fence = _train(training, saver, 10)
-    every, _ = _train(training, saver, 1)
+    seconds = perf_counter() - began
     if saver:
+        saver.wait_until_idle()
+    return seconds / steps, at_fence * every / steps
+
+
+def _trial(training: Training, saver: Saver | None) -> Figures:
+    always, _ = _train(training, saver, steps=5, every=1)
+    return always, *_train(training, saver, steps=10, every=10)
+
+
+def _measure(bench: Bench) -> dict[str, Figures]:
+    training = Training.load()
+    opened = {name: savers.open_saver(name, bench) for name in savers.NAMES}
+    for saver in opened.values():
+        _train(training, saver, steps=2, every=1)
+    trials = {name: partial(_trial, training, opened.get(name)) for name in (NOTHING, *opened)}
+    results = interleave(trials, bench.few_rounds)
+    for saver in opened.values():
         saver.close()
-        shutil.rmtree(bench.disk / name)
-    return every, tenth, fence
+    return results
 
 
 def run(bench: Bench) -> Report:
-    trials = {name: partial(in_new_process, _trial, bench, name) for name in (NOTHING, *savers.NAMES)}
-    results = interleave(trials, bench.rounds // 2 | 1)
+    results = in_new_process(_measure, bench)
     rows = []
     for name, (*times, fence) in results.items():
-        ratios = [(seconds, seconds / results[NOTHING][column]) for column, seconds in enumerate(times)]
-        rows.append([name, *(f"{number:.2f}" for pair in ratios for number in pair)])
-        rows[-1].append(ms(fence) if name == LAZY else "")
-    header = ["", "every step, s", "÷ none", "every tenth, s", "÷ none", "wait at the fence, ms"]
+        rows.append([name])
+        for seconds, without in zip(times, results[NOTHING], strict=False):
+            rows[-1] += [ms(seconds), f"{seconds / without:.2f}"]
+        rows[-1].append(f"{fence * 1000:.1f}" if name == LAZY else "")
+    header = ["", "saving every step, ms", "÷ none", "every tenth, ms", "÷ none", "wait at the fence, ms"]
     panels = {
-        f"{STEPS} steps, saving every step": column_of(results, 0),
-        f"{STEPS} steps, saving every tenth": column_of(results, 1),
+        "a step, saving every step": column_of(results, 0),
+        "a step, saving every tenth": column_of(results, 1),
     }
     return Report(Table(header, rows), [], panels)
