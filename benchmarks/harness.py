@@ -19,6 +19,8 @@ class Bench:
     disk: Path
     memory: Path
     rounds: int
+    backlog: int = 1
+    """How many saves in a row tierctl must write to disk. With 1, it may skip one that is overtaken."""
 
     @property
     def few_rounds(self) -> int:
@@ -27,8 +29,8 @@ class Bench:
 
     def policy(self, run: str, snapshot: str = "eager", *, in_memory: bool = True) -> dict[str, Any]:
         tiers = [
-            {"name": "host", "driver": "memory", "path": str(self.memory)},
-            {"name": "disk", "driver": "local", "path": str(self.disk), "keep": {"last": 1}},
+            {"name": "host", "driver": "memory", "path": str(self.memory), "capacity": "3.5GB"},
+            {"name": "disk", "driver": "local", "path": str(self.disk), "keep": {"last": self.backlog}},
         ]
         return {"run": run, "save": {"snapshot": snapshot}, "tiers": tiers if in_memory else tiers[1:]}
 

@@ -1,4 +1,4 @@
-"""How long a new process takes to fill a model and an optimizer that it has allocated."""
+"""How long a new process takes to fill a model and an optimizer, whose state is allocated or not."""
 
 import os
 import shutil
@@ -90,24 +90,44 @@ def _set_cache(folder: Path, *, warm: bool) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _time_load(bench: Bench, name: str, warm: bool) -> float:
+def _sums(state: State) -> dict[str, float]:
+    return {path: tensor.sum().item() for path, tensor in tensors_of(state_dicts(state)).items()}
+
+
+def _forget_moments(optim: torch.optim.Optimizer) -> Callable[[], None]:
+    """Returns what allocates them anew."""
+    optim.state.clear()
+
+    def allocate() -> None:
+        for p in optim.param_groups[0]["params"]:
+            optim.state[p] = {
+                "step": p.new_empty(()),
+                "exp_avg": torch.empty_like(p),
+                "exp_avg_sq": torch.empty_like(p),
+            }
+
+    return allocate
+
+
+def _time_load(bench: Bench, name: str, warm: bool, fresh: bool = False) -> float:
     state = Training.load().state
-    tensors = tensors_of(state_dicts(state)).values()
-    expected = [tensor.sum().item() for tensor in tensors]
-    for tensor in tensors:
-        tensor.zero_()
+    expected = _sums(state)
+    torch._foreach_zero_(list(tensors_of(state_dicts(state)).values()))
+    allocate = _forget_moments(state["optim"]) if fresh else None
     _set_cache(bench.disk / (name if name in PEERS else "run"), warm=warm and name in PEERS)
     with tierctl.Checkpointer(bench.policy("run", in_memory=warm)) as ckpt:
         synchronize()
         began = perf_counter()
         if name in PEERS:
+            if allocate and name != "torch.load":  # The others only fill tensors that they are given.
+                allocate()
             PEERS[name][1](state, bench.disk / name)
         else:
             restored = ckpt.restore(state)
             assert restored and restored.tier == ("host" if warm else "disk")
         synchronize()
         seconds = perf_counter() - began
-    assert [tensor.sum().item() for tensor in tensors_of(state_dicts(state)).values()] == expected
+    assert _sums(state) == expected
     return seconds
 
 
@@ -119,18 +139,21 @@ def _time_limit(bench: Bench, warm: bool) -> float:
     return perf_counter() - began
 
 
-def _cold_and_warm(call: Callable[..., float], *arguments: object) -> Figures:
-    return tuple(in_new_process(call, *arguments, warm) for warm in (False, True))
+def _trial(bench: Bench, name: str) -> Figures:
+    if name == LIMIT:
+        return *(in_new_process(_time_limit, bench, warm) for warm in (False, True)), 0
+    return tuple(in_new_process(_time_load, bench, name, *case) for case in ([False], [True], [True, True]))
 
 
 def run(bench: Bench) -> Report:
     in_new_process(_write_all, bench)
-    trials = {name: partial(_cold_and_warm, _time_load, bench, name) for name in (*PEERS, "tierctl")}
-    results = interleave(trials | {LIMIT: partial(_cold_and_warm, _time_limit, bench)}, bench.rounds)
-    cold, warm = results["tierctl"]
+    results = interleave(
+        {name: partial(_trial, bench, name) for name in (*PEERS, "tierctl", LIMIT)}, bench.rounds
+    )
+    cold, warm, _ = results["tierctl"]
     targets = [
         Target("restore from memory ÷ the best warm peer", warm / best_peer(results, 1), 0.9),
         Target("restore from disk ÷ the best cold peer", cold / best_peer(results, 0), 0.7),
     ]
     panels = {"load, cold cache": column_of(results, 0), "load, warm cache or memory": column_of(results, 1)}
-    return Report(beside_best_peer(list(panels), results), targets, panels)
+    return Report(beside_best_peer(["cold", "warm", "warm, new optimizer"], results), targets, panels)

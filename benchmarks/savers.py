@@ -28,7 +28,7 @@ Write = Callable[[State, Path], Finish]
 
 
 class Saver(ABC):
-    """Keeps only its last checkpoint."""
+    """Deletes older checkpoints in the background."""
 
     @abstractmethod
     def save(self, state: State) -> None: ...
@@ -83,7 +83,7 @@ class Peer(Saver):
 
     def save(self, state: State) -> None:
         if self._finish:  # Its staging memory is still in use.
-            self.wait_until_synced()
+            self._finish()
         previous = self.path
         self._step += 1
         self.path.mkdir(parents=True)
@@ -121,7 +121,7 @@ def dcp_save(state: State, folder: Path) -> None:
 
 def dcp_async_save(state: State, folder: Path, stager: DefaultStager | None = None) -> Finish:
     saving: Any = dcp.async_save(state_dicts(state), checkpoint_id=folder, async_stager=stager, no_dist=True)
-    return partial(saving.result)
+    return saving.result
 
 
 def with_cached_stager() -> Write:
@@ -141,7 +141,7 @@ def snapshot_take(state: State, folder: Path) -> None:
 
 
 def snapshot_async_take(state: State, folder: Path) -> Finish:
-    return partial(torchsnapshot.Snapshot.async_take(str(folder), as_statefuls(state)).wait)
+    return torchsnapshot.Snapshot.async_take(str(folder), as_statefuls(state)).wait
 
 
 CACHED_DCP, EAGER, LAZY = "dcp.async_save, cached stager", "tierctl", "tierctl, lazy"

@@ -1,5 +1,6 @@
 """The wall time of real training that saves every step or every tenth, up to the last save's sync."""
 
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
@@ -9,6 +10,7 @@ from benchmarks.savers import LAZY, Saver
 from benchmarks.workload import Training, synchronize
 
 NOTHING = "no checkpoints"
+SAVES_IN_A_ROW = 5
 
 
 def _train(training: Training, saver: Saver | None, *, steps: int, every: int) -> Figures:
@@ -33,7 +35,7 @@ def _train(training: Training, saver: Saver | None, *, steps: int, every: int) -
 
 
 def _trial(training: Training, saver: Saver | None) -> Figures:
-    always, _ = _train(training, saver, steps=5, every=1)
+    always, _ = _train(training, saver, steps=SAVES_IN_A_ROW, every=1)
     return always, *_train(training, saver, steps=10, every=10)
 
 
@@ -50,7 +52,7 @@ def _measure(bench: Bench) -> dict[str, Figures]:
 
 
 def run(bench: Bench) -> Report:
-    results = in_new_process(_measure, bench)
+    results = in_new_process(_measure, replace(bench, backlog=SAVES_IN_A_ROW))
     rows = []
     for name, (*times, fence) in results.items():
         rows.append([name])
