@@ -8,6 +8,7 @@ from functools import partial
 from typing import cast
 
 from tierctl._native import Device
+from tierctl.engine.cgroups import memory_limit
 from tierctl.engine.slots import Slot, adopt_orphans
 from tierctl.errors import Error, Full
 from tierctl.policies.schema import TierPolicy
@@ -15,8 +16,6 @@ from tierctl.policies.units import format_size
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.tier import Tier
-
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class Pool:
@@ -129,7 +128,7 @@ class Pool:
     def _room(self, size: int) -> float:
         """How much the pool may grow, leaving enough for the record and manifest of a state of this size."""
         space = self.tier.space()
-        total = min(space.total if space else float("inf"), _memory_limit())
+        total = min(space.total if space else float("inf"), memory_limit())
         capacity = min(self._capacity, total) if self._capacity else total / 2
         margin = (64 << 10) + size // 1000
         if size + margin > capacity:
@@ -150,11 +149,3 @@ def _bytes_under(folder: str) -> int:
                 found = os.lstat(os.path.join(inner, name))
                 sizes[found.st_ino] = found.st_blocks * 512
     return sum(sizes.values())
-
-
-def _memory_limit() -> float:
-    """A container is killed at its limit, however large its tmpfs claims to be."""
-    for path in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError), open(path) as limit:
-            return int(limit.read())
-    return float("inf")

@@ -1,11 +1,11 @@
 """Captures each checkpoint: in a slot of the pool, or else on its way to the next tier."""
 
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
-from tierctl._native import CHUNK, Arena
+from tierctl._native import CHUNK, Arena, Device
 from tierctl.engine.job import Job
 from tierctl.engine.landing import OUT_OF_MEMORY, Captured, Facts, Landed, Lander, is_out_of_memory
 from tierctl.engine.mover_link import MoverLink
@@ -17,7 +17,7 @@ from tierctl.engine.state.fence import Fence
 from tierctl.engine.state.part import Layout
 from tierctl.engine.state.snapshot import Content, Snapshot
 from tierctl.errors import Full, TierError
-from tierctl.tiers.blocks import Block, block_ranges, chunk_count
+from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
 from tierctl.tiers.threads import spawn, try_to_spawn
 
 RING = 128 << 20
@@ -37,6 +37,8 @@ class Saver:
         self._pool = Pool(run.tiers[first.name], first) if first.is_memory else None
         self._lower = [tier for tier in run.tiers.values() if not tier.driver.in_memory]
         self._layout: Layout | None = None
+        self._landing: Future[Landed] | None = None
+        self._rings: dict[Device | None, Buffers] = {}
         self._warned_of_streaming = False
 
     def warm_up(self, state: Mapping[Any, Any]) -> None:
@@ -47,6 +49,7 @@ class Saver:
             spawn(partial(self._pool.prepare, snapshot.size, snapshot.engine))
 
     def save(self, facts: Facts, state: Mapping[Any, Any]) -> Future[Landed]:
+        self._await_landing()
         try:
             snapshot = Snapshot(state, self._layout)
             self._layout = snapshot.layout
@@ -63,8 +66,15 @@ class Saver:
             self.fence = None
 
     def close(self) -> None:
+        self._rings.clear()
         if self._pool:
             self._pool.close()
+
+    def _await_landing(self) -> None:
+        """The caller has waited already, unless it was interrupted before it got the last save's future."""
+        if self._landing:
+            wait([self._landing])
+            self._landing = None
 
     def _take_slot(self, step: int, size: int) -> Slot | None:
         reason = "the policy has no memory tier"
@@ -136,20 +146,23 @@ class Saver:
 
         # Starting a thread blocks for a moment, which a running copy would stretch to milliseconds.
         try:
-            landing = try_to_spawn(land, daemon=False)
+            self._landing = try_to_spawn(land, daemon=False)
             self.fence = snapshot.fill(arena, lazy=self._run.policy.save.snapshot == "lazy")
             filled.set_result(self.fence)
         finally:
             filled.cancel()
-        return landing or spawn(land, daemon=False)
+        return self._landing or spawn(land, daemon=False)
 
     def _through_ring(self, facts: Facts, snapshot: Snapshot) -> Future[Landed]:
+        ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
         if snapshot.size <= RING:
-            blocks = list(snapshot.blocks())
+            blocks = list(snapshot.blocks(ring))
             capture = partial(Captured, snapshot.content, lambda: blocks)
-            return spawn(partial(self._lander.land, facts, capture), daemon=False)
+            self._landing = spawn(partial(self._lander.land, facts, capture), daemon=False)
+            return self._landing
         landing: Future[Landed] = Future()
-        landing.set_result(self._lander.land(facts, partial(Captured, snapshot.content, snapshot.blocks)))
+        capture = partial(Captured, snapshot.content, partial(snapshot.blocks, ring))
+        landing.set_result(self._lander.land(facts, capture))
         return landing
 
 

@@ -21,6 +21,9 @@ from tierctl.errors import SaveFailed
 # fence, or this long after the copy, by when a write that overlapped the copy is over.
 _GRACE = 1.0
 
+# These write nothing themselves, and call the step of the optimizer inside.
+_MERE_WRAPPERS = frozenset({"AcceleratedOptimizer"})
+
 _standing: set["Fence"] = set()
 
 
@@ -31,17 +34,28 @@ def innermost(optimizer: Any) -> Optimizer:
     return optimizer  # type: ignore[no-any-return]
 
 
+def _step_meets_fence(optimizer: Any) -> bool:
+    """Whether torch's hooks run before anything in its step can write."""
+    kind, patch = type(optimizer), vars(optimizer).get("step")
+    if patch is not None and not (
+        getattr(patch, "_wrapped_by_lr_sched", False) and getattr(patch, "__wrapped__", None) is kind.step
+    ):
+        return False
+    if kind.__name__ in _MERE_WRAPPERS:
+        return _step_meets_fence(optimizer.optimizer)
+    return bool(getattr(kind.step, "hooked", False))
+
+
 def changes_only_in_step(optimizers: Sequence[Optimizer], addresses: Numbers, sizes: Numbers) -> Mask:
     """Which of the given stretches of memory are these optimizers' trained parameters and state.
 
     A frozen parameter is not the optimizer's to change: it may be a teacher's, averaged by hand.
     """
     owned: list[Any] = []
-    for optimizer in map(innermost, optimizers):
-        if getattr(type(optimizer).step, "hooked", False):  # Or else its step would pass the fence by.
-            owned += [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
-            for state in optimizer.state.values():
-                owned += state.values() if isinstance(state, dict) else ()
+    for optimizer in map(innermost, filter(_step_meets_fence, optimizers)):
+        owned += [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+        for state in optimizer.state.values():
+            owned += state.values() if isinstance(state, dict) else ()
     extents = {
         tensor.data_ptr(): tensor.nbytes
         for tensor in owned
@@ -57,6 +71,9 @@ class Fence:
         """To be made before the copy starts. `path_of` names a tensor by its index in `watched`."""
         self._watched = watched
         self._versions = [tensor._version for tensor in watched]
+        self.storages = list(map(Tensor.untyped_storage, watched))
+        """A tensor would not keep its memory alive if it were given other `.data`, as offloading does."""
+        self._addresses = [storage.data_ptr() for storage in self.storages]
         self._path_of = path_of
         self._lock = threading.RLock()
         self._passed = threading.Event()
@@ -75,7 +92,7 @@ class Fence:
         with self._lock:
             if not self._passed.is_set():
                 self._failure = self._failure or self._stray_write()
-                self._watched, self._finish = (), None
+                self._watched, self.storages, self._finish = (), [], None
                 self._passed.set()
 
     def verdict(self) -> None:
@@ -101,10 +118,12 @@ class Fence:
 
     def _stray_write(self) -> SaveFailed | None:
         for index, tensor in enumerate(self._watched):
-            if tensor._version != self._versions[index]:
+            is_moved = self.storages[index].data_ptr() != self._addresses[index]
+            if is_moved or tensor._version != self._versions[index]:
                 return SaveFailed(
-                    f"{self._path_of(index)} was written to while its lazy snapshot was open; call "
-                    "ckpt.fence() before changing parameters outside an optimizer step, or save eagerly"
+                    f"{self._path_of(index)} was {'moved' if is_moved else 'written to'} while its lazy "
+                    "snapshot was open; call ckpt.fence() before changing parameters outside an optimizer "
+                    "step, or save eagerly"
                 )
         return None
 

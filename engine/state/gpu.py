@@ -34,6 +34,11 @@ class Accelerators:
         elif synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
             synchronize(device)
 
+    def await_offloads(self, tensors: Sequence[torch.Tensor]) -> None:
+        """A pinned host tensor may be the target of a copy that is still queued on the GPU."""
+        if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
+            torch.cuda.synchronize()
+
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
 

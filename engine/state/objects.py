@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from tierctl.engine.state.context import ABSENT, LENIENT, Build, Context, Load, blaming, constant, how_to_skip
 from tierctl.engine.state.modules import match_module
@@ -82,6 +83,9 @@ def _load(stateful: Any, template: Any, state: Any) -> None:
     lent = [value.detach() for value in leaves(state) if id(value) in own] if own else []
     samples = list(map(_sample, lent))
     stateful.load_state_dict(state)
+    if isinstance(stateful, DataLoader):
+        # This starts its iterator now. The next iter() would, and draw a seed from the restored RNG.
+        _template(stateful)
     if any(_sample(tensor) not in (sample, None) for tensor, sample in zip(lent, samples, strict=True)):
         raise ValueError("its load_state_dict overwrites what its state_dict hands out; hand out clones")
 

@@ -31,7 +31,10 @@ def match_optimizer(matcher: "Matcher", node: Node, optimizer: Optimizer, path: 
 
     groups = [matcher.entries(group) for group in saved["param_groups"][1]]
     numbers = [matcher.plain(group["params"]) for group in groups]
-    if why := _why_unfit(node, groups, numbers, optimizer):
+    names = [
+        name for group in groups if "param_names" in group for name in matcher.plain(group["param_names"])
+    ]
+    if why := _why_unfit(node, groups, numbers, optimizer) or _why_reordered(names, optimizer):
         raise Mismatch(f"{path} {why}; {how_to_skip([path])}")
     # Each number's parameter, and whether its steps are counted on that one's device.
     owners = {
@@ -74,6 +77,14 @@ def _why_unfit(
     kind_here, settings = type(optimizer).__name__, getattr(optimizer, "defaults", {}).keys()
     if kind != kind_here and any(settings - group.keys() for group in groups):
         return f"is {kind} in the checkpoint and {kind_here} here"
+    return None
+
+
+def _why_reordered(names: list[str], optimizer: Optimizer) -> str | None:
+    """State goes by position. Only an optimizer that was given named parameters can tell."""
+    here = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    if names != here and sorted(names) == sorted(here):
+        return "has its parameters in another order than in the checkpoint"
     return None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,7 @@ class Snapshot:
         """Copy into memory of the file's size. Returns a fence if some of the copy is still going on."""
         placement, window = self._placement, memoryview(arena)
         placement.pin(arena)
+        gpu.accelerators.await_offloads(placement.tensors)
         placement.follow_producers()
         self._write_header(window, 0)
         if lazy and self._optimizers:
@@ -73,15 +75,20 @@ class Snapshot:
         self.content.checksums = placement.gather(window, 0)
         return None
 
-    def blocks(self) -> Iterator[Block]:
+    def new_ring(self) -> Buffers:
+        """For `blocks`, also those of later snapshots with the same `engine`."""
+        return Buffers(partial(gpu.accelerators.pin, engine=self.engine) if self.engine else None)
+
+    def blocks(self, ring: Buffers) -> Iterator[Block]:
         """The file, through a few buffers. Any thread may iterate, but the state must hold still."""
+        gpu.accelerators.await_offloads(self._placement.tensors)
         self._placement.synchronize()
         placement = self._placement
 
         def capture() -> Iterator[Block]:
-            buffers, checksums = Buffers(placement.pin if placement.engine else None), []
+            checksums = []
             for offset, size in block_ranges(0, self.size):
-                window = buffers.take(size)
+                window = ring.take(size)
                 self._write_header(window, offset)
                 of_window = placement.gather(window, offset)
                 checksums += of_window
@@ -96,8 +103,7 @@ class Snapshot:
         chosen = np.flatnonzero(deferred).tolist()
         watched = [placement.tensors[index] for index in chosen]
         fence = Fence(watched, lambda index: layout.outline.paths[layout.order[chosen[index]]])
-        # A tensor would not keep its memory alive if it were given other `.data`, as offloading does.
-        job = placement.gather_lazily(window, deferred, owner=list(map(Tensor.untyped_storage, watched)))
+        job = placement.gather_lazily(window, deferred, owner=fence.storages)
 
         def finish() -> None:
             wait_for(job)

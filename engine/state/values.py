@@ -1,9 +1,12 @@
 """Matches saved tensors, arrays and converted values with live ones."""
 
 import math
+from argparse import Namespace
+from collections import Counter, defaultdict, deque
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +22,9 @@ from tierctl.errors import Mismatch
 
 if TYPE_CHECKING:
     from tierctl.engine.state.matching import Matcher
+
+_NAMESPACES = (Namespace, SimpleNamespace)
+_REFILLABLE = (defaultdict, Counter, deque, set, bytearray, *_NAMESPACES)
 
 
 def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
@@ -86,6 +92,8 @@ def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, contex
         def value() -> Any:
             return decode(encoded())
 
+    if same_kind and type(live) in _REFILLABLE and matcher.may_reuse(live, context):
+        return lambda: _refill(live, value())
     if not (context.strict and same_kind and isinstance(live, Tensor)):
         return value
     if is_packed:
@@ -104,6 +112,18 @@ def _template(converter: Converter, live: Any) -> Any:
     with suppress(Exception):  # A placeholder need not be complete.
         return converter.encode(live)
     return ABSENT
+
+
+def _refill(live: Any, value: Any) -> Any:
+    """The caller may hold on to it, as to a replay buffer, and what they add later must be saved."""
+    if type(live) is deque and live.maxlen != value.maxlen:
+        return value
+    if type(live) is defaultdict:
+        live.default_factory = value.default_factory
+    content, items = (vars(live), vars(value)) if type(live) in _NAMESPACES else (live, value)
+    content.clear()
+    (content.extend if type(live) in (deque, bytearray) else content.update)(items)
+    return live
 
 
 def _overwrite(live: Tensor, value: Tensor, path: str) -> Tensor:

@@ -53,6 +53,7 @@ class StandInGpu(gpu.Accelerators):
         super().__init__()
         self.library = _library()._name
         self._devices = {}
+        self._pinned = []
         self._stream = 0
 
     def put(self, tensor, index=0):
@@ -86,6 +87,18 @@ class StandInGpu(gpu.Accelerators):
     def devices_of(self, tensors):
         return [self._devices.get(tensor.untyped_storage().data_ptr()) for tensor in tensors]
 
+    def pinned(self, tensor):
+        self._pinned.append(self.put(tensor))
+        self._devices[tensor.untyped_storage().data_ptr()] = None
+        return tensor
+
+    def offload_late(self, tensor, byte):
+        self.fill_late(tensor, byte)
+
+    def await_offloads(self, tensors):
+        if any(tensor is pinned for tensor in tensors for pinned in self._pinned):
+            driver("synchronize", 0)
+
     def current_stream(self, device):
         return driver("producer", device.index, self._stream)
 
@@ -110,6 +123,13 @@ class RealGpu(gpu.Accelerators):
     def fill_late(self, tensor, byte):
         torch.cuda._sleep(1 << 30)
         tensor.view(torch.uint8).fill_(byte)
+
+    def pinned(self, tensor):
+        return tensor.pin_memory()
+
+    def offload_late(self, tensor, byte):
+        self.fill_late(source := tensor.cuda(), byte)
+        tensor.copy_(source, non_blocking=True)
 
     def side_stream(self):
         torch.cuda.synchronize()

@@ -239,3 +239,13 @@ def test_an_interrupted_save_leaves_no_copy_running(stand_in):
         signal.signal(signal.SIGUSR1, previous)
     assert interruption.tb is not None  # It holds the job, as a caller's handler would.
     assert driver("count", "cuEventCreate") == driver("count", "cuEventDestroy")
+
+
+@through_pool_and_ring
+def test_an_offload_that_is_still_queued_is_waited_for(gpu, site, tiers):
+    offloaded = gpu.pinned(torch.zeros(32 << 20, dtype=torch.uint8))
+    with tierctl.Checkpointer(site.policy(**tiers)) as ckpt:
+        ckpt.save(1, {"offloaded": offloaded}).wait()
+        gpu.offload_late(offloaded, 7)
+        ckpt.save(2, {"offloaded": offloaded})
+    assert tierctl.load(site.policy_file)["offloaded"].eq(7).all()

@@ -103,7 +103,7 @@ class Training:
             driver("release")
 
 
-class Wrapper(torch.optim.Optimizer):
+class AcceleratedOptimizer(torch.optim.Optimizer):
     """Like Accelerate's: an Optimizer by type that was never initialised as one."""
 
     def __init__(self, optimizer):
@@ -198,11 +198,42 @@ def test_an_optimizer_that_is_not_saved_waits_too(training):
 
 
 def test_a_wrapped_optimizer_waits(training):
-    optim = Wrapper(adamw(training, fused=True))
+    optim = AcceleratedOptimizer(adamw(training, fused=True))
     training.save(optim=optim)
     training.assert_still_copying()
     training.step(optim)
     training.assert_saved_as_of_the_call()
+
+
+@pytest.mark.parametrize("how", ["wrapped", "patched"])
+def test_a_step_that_could_write_before_the_fence_makes_the_save_eager(site, how):
+    weights = nn.Parameter(torch.zeros(1 << 24))
+    optim = torch.optim.SGD([weights], lr=1)
+    if how == "wrapped":
+        optim = type("Lookahead", (AcceleratedOptimizer,), {})(optim)
+    else:
+        optim.step = lambda: None
+    with tierctl.Checkpointer(site.policy(save=LAZY, host={})) as ckpt:
+        ckpt.save(1, {"weights": weights, "optim": optim})
+        weights.detach()[-1] = 1
+    assert not tierctl.load(site.policy_file)["weights"].any()
+
+
+def test_a_scheduler_leaves_the_save_lazy(training):
+    optim = adamw(training)
+    training.save(optim=optim, sched=torch.optim.lr_scheduler.ConstantLR(optim))
+    training.assert_still_copying()
+    training.step(optim)
+    training.assert_saved_as_of_the_call()
+
+
+def test_memory_that_is_moved_from_under_the_copy_fails_the_checkpoint(site):
+    weights = nn.Parameter(torch.zeros(100))
+    ckpt = tierctl.Checkpointer(site.policy(save=LAZY, host={}))
+    ckpt.save(1, {"weights": weights, "optim": torch.optim.SGD([weights], lr=1)})
+    weights.untyped_storage().resize_(4000)
+    with pytest.raises(tierctl.SaveFailed, match="weights was moved"):
+        ckpt.close()
 
 
 @pytest.mark.filterwarnings("error:Dynamo", "ignore::DeprecationWarning")
