@@ -16,15 +16,15 @@ from tierctl.engine.guard import Guard
 from tierctl.engine.handle import Deadline, Handle
 from tierctl.engine.job import Job
 from tierctl.engine.landing import Facts, Landed
-from tierctl.engine.locate import open_run
 from tierctl.engine.mover_link import MoverLink
-from tierctl.engine.resume import Restored, is_latest, is_new_run, resume
+from tierctl.engine.reader import Reader
+from tierctl.engine.resume import Restored, is_latest, is_new_run, read_from, resume, why_stranded
 from tierctl.engine.run import Run, log
 from tierctl.engine.saver import Saver
 from tierctl.engine.state.restore import restore_into
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.engine.state.tree import has_optimizer, require_mapping
-from tierctl.errors import Error, Refused, SaveFailed, Timeout, UsageError
+from tierctl.errors import Error, Refused, Replaced, SaveFailed, Timeout, UsageError
 from tierctl.policies.cadence import Cadence
 from tierctl.policies.lineage import LATEST, Name
 from tierctl.policies.load import PolicySource, load_policy
@@ -55,6 +55,7 @@ class Checkpointer:
         self._last: Handle | None = None
         self._last_is_accounted_for = True
         self._last_landed: Landed | None = None
+        self._stranded: str | None = None
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -85,26 +86,29 @@ class Checkpointer:
             with suppress(Error):  # It was logged, and the next save, wait or close raises it.
                 self._await_landing(None)
             run, inventory = self._run, self._run.survey()
-            own = inventory
             self._to_warm_up = state
-            if not is_new_run(run, inventory):
-                if source is not None:
-                    checkpoint, only, skip = LATEST, None, None
-            elif source is not None:
-                run = open_run(source)
-                inventory = run.survey()
-            elif is_latest(checkpoint):
+            is_new = is_new_run(run, inventory)
+            if source is not None and not is_new:
+                source, checkpoint, only, skip = None, LATEST, None, None
+            if source is None and is_new and is_latest(checkpoint):
                 if inventory.marks.of(Start):
                     log.warning('the run "%s" has saved before, but no checkpoint is left', self.policy.run)
                 return None
 
             # Each checkpoint that is tried goes through them anew.
             only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
-            _, restored, manifest = resume(
-                run, inventory, checkpoint, lambda reader: restore_into(reader, state, Selection(only, skip))
-            )
-            self._job.restored(manifest if run is self._run else None, own)
-            self._cadence.reset(restored.step if run is self._run else None, time.monotonic())
+
+            def use(reader: Reader) -> None:
+                restore_into(reader, state, Selection(only, skip))
+
+            if source is None:
+                _, restored, manifest = resume(run, inventory, checkpoint, use)
+                self._job.restored(manifest, inventory, as_latest=is_latest(checkpoint))
+                self._stranded = why_stranded(self.policy, inventory, manifest)
+            else:
+                _, restored = read_from(source, checkpoint, use)
+                self._job.restored(None, inventory, as_latest=False)
+            self._cadence.reset(restored.step if source is None else None, time.monotonic())
             if only is None and has_optimizer(state):  # A job that only evaluates needs no pool.
                 self._warm_up()
             return restored
@@ -186,6 +190,8 @@ class Checkpointer:
             try:
                 if self._last:
                     self._finish(deadline, clean)
+                elif self._stranded:
+                    log.warning("%s", self._stranded)
             except Timeout:
                 patience = 0
                 raise
@@ -207,7 +213,7 @@ class Checkpointer:
         try:
             self._saver.lower_fence()
             self._await_landing(deadline.left)
-        except (SaveFailed, Refused) as error:
+        except (SaveFailed, Refused, Replaced) as error:
             lost = error
         if landed := self._last_landed:
             wait([spawn(partial(self._record_finish, landed, clean))], deadline.left)

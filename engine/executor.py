@@ -11,6 +11,7 @@ from tierctl.engine.run import Run, log
 from tierctl.engine.transfer import Pace, Progress, transfer
 from tierctl.errors import Error, Full, Missing
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
+from tierctl.policies.retention import missing_metrics
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import Lease, Purpose
@@ -37,6 +38,7 @@ class Executor:
         self.meter = meter
         self.purpose: Purpose = "read"
         self._read_back = read_back
+        self._missing_metrics: set[str] = set()
         self._failing: dict[tuple[str, str, str], str] = {}
 
     def perform(self, action: Action, inventory: Inventory) -> Manifest | None:
@@ -83,11 +85,23 @@ class Executor:
             listing = inventory[tier.name]
             if listing.error or inventory[self.run.home.name].error:
                 continue
-            unreceipted = {} if tier.training_access else dict(listing.copies)
+            unreceipted = (
+                {}
+                if tier.training_access
+                else {id: c for id, c in listing.copies.items() if id not in listing.damaged}
+            )
             for receipt in receipts:
                 if receipt.tier == tier.name and not unreceipted.pop(receipt.manifest.id, None):
                     self.run.home.remove_mark(receipt.name)
             self.run.add_marks(Receipt(tier=tier.name, manifest=copy) for copy in unreceipted.values())
+
+    def warn_of_missing_metrics(self, inventory: Inventory) -> None:
+        """A misspelt metric makes its rule keep nothing."""
+        for metric in missing_metrics(self.run.policy, inventory) - self._missing_metrics:
+            self._missing_metrics.add(metric)
+            log.warning(
+                'a keep rule goes by "%s", but no checkpoint has that metric; is it misspelt?', metric
+            )
 
     def _sources(self, action: Copy, inventory: Inventory) -> list[Tier]:
         """Disks before memory, whose slots training wants back; last, where a copy may yet appear."""
@@ -102,7 +116,7 @@ class Executor:
         """Returns the obstacle, if there is one."""
         tier = self.run.tiers[action.tier]
         with _intent_to_delete(tier, action.subject) as rivals:
-            harmless = ("delete", "move", "hold") if action.forced else ("delete",)
+            harmless = ("delete", "damage", *(("move", "hold") if action.forced else ()))
             if any(lease.purpose not in harmless for lease in rivals):
                 return "it is in use"
             known = inventory.marks.by_name.keys() | inventory.unreadable_marks.keys()
@@ -115,6 +129,11 @@ class Executor:
             for receipt in inventory.marks.of(Receipt):
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)
+            if not tier.driver.in_memory:
+                self.warn_of_missing_metrics(inventory)
+            for lease in rivals:
+                if lease.purpose == "damage":
+                    tier.remove_lease(lease)
             tier.erase(action.subject)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)

@@ -1,5 +1,6 @@
 """What `save` returns."""
 
+import math
 import time
 from concurrent.futures import Future, wait
 
@@ -9,14 +10,18 @@ from tierctl.engine.mover_link import MoverLink
 from tierctl.engine.mover_messages import Report
 from tierctl.engine.run import Run
 from tierctl.engine.state.fence import Fence
-from tierctl.errors import Refused, Replaced, SaveFailed, Timeout
+from tierctl.errors import Refused, Replaced, SaveFailed, Timeout, UsageError
+
+_LONGEST_WAIT = 1e9
 
 
 class Deadline:
     """One `timeout` over several waits. Without one, each wait has its own limit on a lack of progress."""
 
     def __init__(self, timeout: float | None) -> None:
-        self._end = None if timeout is None else time.monotonic() + timeout
+        if not (timeout is None or (isinstance(timeout, int | float) and not math.isnan(timeout))):
+            raise UsageError(f"a timeout is a number of seconds, not {timeout!r:.60}")
+        self._end = None if timeout is None else time.monotonic() + min(timeout, _LONGEST_WAIT)
 
     @property
     def left(self) -> float | None:

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 
 from tierctl.engine.run import Run, log
 from tierctl.errors import Error, Refused, Replaced
@@ -13,9 +14,10 @@ from tierctl.tiers.leases import node_name, this_process
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Start
 from tierctl.tiers.threads import spawn
+from tierctl.tiers.tier import Tier
 
 # How long, in seconds, a job waits for the tiers to answer when it opens and when it first seals;
-# and how long a save waits for the first tier to say whether the job has been replaced.
+# and how long a save waits for a tier to say whether the job has been replaced.
 _SURVEY_PATIENCE, _GLANCE_PATIENCE = 5.0, 0.05
 
 
@@ -25,26 +27,32 @@ class Job:
         """None until the first seal after opening or restoring."""
         self._run = run
         self._restored: Manifest | None = None
+        self._highest_at_restore: Generation | None = None
+        self._unseen_at_restore: list[str] = []
+        self._known_at_restore: set[str] = set()
         self._sequence = 0
         self._seen = run.survey(_SURVEY_PATIENCE)
         self._first = next(iter(run.tiers.values()))
         self._glance: Future[None] | None = None
         self._was_quick = True
 
-    def restored(self, checkpoint: Manifest | None, inventory: Inventory) -> None:
+    def restored(self, checkpoint: Manifest | None, inventory: Inventory, *, as_latest: bool) -> None:
         self.start, self._restored, self._seen = None, checkpoint, inventory
+        self._highest_at_restore = Lineage(inventory).highest
+        self._unseen_at_restore = [name for name in self._run.tiers if as_latest and inventory[name].error]
+        self._known_at_restore = set(inventory.checkpoints)
 
     def admit(self, step: int) -> None:
         """Raises if this job must not save that step. Never waits for slow storage."""
         if self.start is None:
             self._refuse_to_overwrite(step)
-            return
-        self._glance_at_first_tier()
-        starts = (mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start))
-        if rival := next((start for start in starts if start.generation > self.start.generation), None):
-            raise self.replaced(
-                "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
-            )
+            if self._restored:
+                self._glance_at(self._run.home)
+        else:
+            self._glance_at(
+                self._first
+            )  # A rival on this node leaves its mark there. The mover tells of others.
+        self._raise_if_replaced()
 
     def replaced(self, by: str = "another job or a rollback") -> Replaced:
         return Replaced(
@@ -56,16 +64,21 @@ class Job:
         """On the thread that seals. The first call takes a generation, whose mark the caller must write."""
         if self.start is None:
             before, self._seen = self._seen, self._run.survey(_SURVEY_PATIENCE)
+            home = self._run.home.name
+            following = (
+                Generation.just_after if before[home].error and self._seen[home].error else Generation.after
+            )
             for outage in self._run.outages(self._seen):
                 log.warning("%s; saving goes on without knowing what it holds", outage)
             for tier, listing in self._seen.listings.items():
                 if listing.error:
                     self._seen = self._seen.having(tier, before[tier])
             self._refuse_to_overwrite(step)
+            self._raise_if_replaced()
             lineage = Lineage(self._seen)
             self._sequence = 0
             self.start = Start(
-                generation=Generation.after(lineage.highest),
+                generation=following(lineage.highest),
                 line=line_through(self._restored) if self._restored else lineage.continuation(),
                 by="job",
                 process=this_process(),
@@ -76,6 +89,7 @@ class Job:
 
     def _refuse_to_overwrite(self, step: int) -> None:
         if self._restored:
+            self._refuse_to_abandon_the_unseen(self._restored)
             return
         lineage = Lineage(self._seen)
         unreadable = (
@@ -91,17 +105,42 @@ class Job:
                 'afresh, give the policy another "run"'
             )
 
-    def _glance_at_first_tier(self) -> None:
-        """A job or a rollback on this node leaves its mark there. Of the others, the mover tells."""
-        if self._first.driver.in_memory:
-            self._read_new_starts()
+    def _refuse_to_abandon_the_unseen(self, restored: Manifest) -> None:
+        """What was taken for the latest during an outage may prove not to have been."""
+        latest = Lineage(self._seen).latest if self._unseen_at_restore else None
+        if latest and latest.position > restored.position and latest.id not in self._known_at_restore:
+            for tier in set(self._seen.sources(latest.id)).intersection(self._unseen_at_restore):
+                raise Refused(
+                    f'this job restored step {restored.step} while tier "{tier}" was unreachable, and that '
+                    f"tier turns out to have step {latest.step}, which a save would abandon. To go on from "
+                    f"it, restart or call restore again; to give it up, restore checkpoint={restored.step}"
+                )
+
+    def _raise_if_replaced(self) -> None:
+        starts = [mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start)]
+        if self.start:
+            rivals = [start for start in starts if start.generation > self.start.generation]
+        elif self._restored and self._highest_at_restore:
+            # Going on from what was restored would undo a rollback that has come since.
+            later = (start for start in starts if start.generation > self._highest_at_restore)
+            rivals = [s for s in later if s.by == "rollback" and s.line != line_through(self._restored)]
+        else:
+            rivals = []
+        for rival in rivals:
+            raise self.replaced(
+                "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
+            )
+
+    def _glance_at(self, tier: Tier) -> None:
+        if tier.driver.in_memory:
+            self._read_new_starts(tier)
         elif self._glance is None or self._glance.done():
-            self._glance = spawn(self._read_new_starts)
+            self._glance = spawn(partial(self._read_new_starts, tier))
             self._was_quick = bool(wait([self._glance], _GLANCE_PATIENCE if self._was_quick else 0).done)
 
-    def _read_new_starts(self) -> None:
+    def _read_new_starts(self, tier: Tier) -> None:
         known = self._run.known_marks
         with suppress(Error):
-            for name in self._first.mark_names():
+            for name in tier.mark_names():
                 if name.startswith("start-") and name not in known:
-                    known[name] = self._first.mark(name)
+                    known[name] = tier.mark(name)

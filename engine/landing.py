@@ -14,14 +14,14 @@ from tierctl.engine.mover_link import Arrivals, MoverLink
 from tierctl.engine.run import Run, log
 from tierctl.engine.state.snapshot import Content
 from tierctl.engine.transfer import Pace
-from tierctl.errors import Full, Refused, SaveFailed, TierError, Timeout
+from tierctl.errors import Full, Refused, Replaced, SaveFailed, TierError, Timeout
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Digest, File, Manifest, Metrics, Record
-from tierctl.tiers.marks import Mark, Pin, Start
+from tierctl.tiers.marks import Mark, Marks, Pin, Start
 from tierctl.tiers.tier import Tier
 
 OUT_OF_MEMORY = "this process is out of memory"
@@ -66,7 +66,7 @@ class Lander:
         try:
             return self._land(facts, capture())
         except Exception as error:
-            kind = Refused if isinstance(error, Refused) else SaveFailed
+            kind = type(error) if isinstance(error, Refused | Replaced) else SaveFailed
             cause = OUT_OF_MEMORY if is_out_of_memory(error) else str(error) or type(error).__name__
             message = f"step {facts.step} was sealed on no tier: {cause}"
         del capture
@@ -80,12 +80,13 @@ class Lander:
         if position.sequence == 1:  # Before the mark, which an uninformed mover would take for a rival's.
             self._mover.order(generation=list(start.generation))
         id = layout.checkpoint_id(facts.step, position)
+        pins = [self._pin(id, facts.step, facts.pin)] if facts.pin else []
         arrivals, failures = self._mover.follow(id), list[str]()
         tiers = [tier for tier in self._run.tiers.values() if captured.link or not tier.driver.in_memory]
         for tier in sorted(tiers, key=lambda tier: tier.watchdog.is_stuck):
             event = partial(Event, action="save", checkpoint=id, tier=tier.name)
             try:
-                manifest = self._seal_on(tier, id, start, facts, captured)
+                manifest = self._seal_on(tier, id, start, pins, facts, captured)
             except TierError as error:
                 failures.append(str(error))
                 self._mover.order(event(error=str(error)))
@@ -101,10 +102,24 @@ class Lander:
             return Landed(manifest, tier.name, arrivals)
         raise SaveFailed("; ".join(failures))
 
-    def _seal_on(self, tier: Tier, id: str, start: Start, facts: Facts, captured: Captured) -> Manifest:
+    def _pin(self, id: str, step: int, label: str) -> Pin:
+        """A label that is in use is no reason to lose a save."""
+        known = self._run.known_marks
+        earlier = (pin.checkpoint for pin in Marks(list(known.values())).pins if pin.label == label)
+        if steps := {layout.parse_id(other)[0] for other in earlier} - {step}:
+            log.warning(
+                'the label "%s" now names step %d; step %d stays pinned under it too', label, step, max(steps)
+            )
+        pin = Pin(checkpoint=id, label=label)
+        known[pin.name] = pin
+        return pin
+
+    def _seal_on(
+        self, tier: Tier, id: str, start: Start, pins: list[Pin], facts: Facts, captured: Captured
+    ) -> Manifest:
         content, name = captured.content, layout.tensors_name(0)
         with tier.writing(id):
-            _add_marks(tier, [start, *([Pin(checkpoint=id, label=facts.pin)] if facts.pin else [])])
+            _add_marks(tier, [start, *pins])
             if captured.link and tier.driver.in_memory:
                 captured.link(f"{id}/{name}")
             else:

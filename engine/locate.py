@@ -4,7 +4,7 @@ import os
 
 from tierctl.engine.run import Run
 from tierctl.errors import NotFound
-from tierctl.policies.load import PolicySource, load_policy
+from tierctl.policies.load import PolicySource, load_policy, parse_policy
 from tierctl.tiers import document, layout
 from tierctl.tiers.driver import Options, ReadAt
 from tierctl.tiers.drivers.posix import SharedDriver
@@ -23,10 +23,13 @@ def open_run(source: PolicySource) -> Run:
         place = os.path.abspath(place)
         if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(place)):
             raise NotFound(f"{place} holds no checkpoints; a run's folder is <tier path>/<run>")
+    elif place.endswith(f"/{layout.POLICY}"):
+        stored = open_run(place.removesuffix(layout.POLICY)).home.read(layout.POLICY)
+        return Run(parse_policy(stored, place))
     path, _, run = place.rstrip("/").replace("$", "$$").rpartition("/")
     driver = "s3" if place.startswith("s3://") else "fsspec" if "://" in place else "shared"
     tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
-    return Run(load_policy({"run": run, "tiers": [tier]}))
+    return Run(load_policy({"run": run, "tiers": [tier]}), improvised=True)
 
 
 class _OneFolder(SharedDriver):

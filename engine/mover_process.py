@@ -27,6 +27,7 @@ from tierctl.policies.actions import Action, Copy, CopyMarks, Delete
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.schema import Policy
 from tierctl.policies.situation import Request
+from tierctl.tiers.leases import LASTING
 from tierctl.tiers.threads import spawn
 
 # How old a listing may get, in seconds: at all, when a save has come, and while it shows a lease.
@@ -139,7 +140,9 @@ class Service(logging.Handler):
     def _refresh_old_listings(self) -> None:
         if not self.orphaned:
             in_use = {
-                t for t in self.run.tiers if any(s.purpose != "hold" for s in self.mover.inventory[t].leases)
+                t
+                for t in self.run.tiers
+                if any(s.purpose not in LASTING for s in self.mover.inventory[t].leases)
             }
             self.mover.stale |= self._older_than(_IDLE_AGE) | (self._older_than(_LEASE_AGE) & in_use)
 

@@ -36,6 +36,7 @@ class Reader:
         purpose: Purpose = "read",
         mapped: bool = False,
         unsealed: bool = False,
+        notes_damage: bool = True,
     ) -> None:
         """`unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest."""
         self.checkpoint = checkpoint
@@ -46,6 +47,7 @@ class Reader:
         self._tiers = tiers
         self._purpose: Purpose = purpose
         self._mapped = mapped
+        self._notes_damage = notes_damage and not unsealed
         self._buffers = Buffers()
         self._lock = threading.Lock()
         self._leases = ExitStack()
@@ -58,6 +60,11 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._sources.clear()
+        for tier in self._tiers if self._notes_damage else ():
+            is_damaged = isinstance(self.faults.get(tier.name), Corrupt) and tier.name in self._copies
+            if is_damaged and not tier.driver.in_memory:
+                with suppress(TierError):
+                    tier.note_damage(self.checkpoint.id)
         self._leases.close()
 
     @property

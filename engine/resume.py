@@ -11,9 +11,13 @@ from tierctl.engine.run import Run, log
 from tierctl.errors import Corrupt, Error, Missing, NewerFormat, NotFound, TierError, Unreachable
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import PolicySource
+from tierctl.policies.schema import Policy, TierPolicy
+from tierctl.policies.succession import unfinished_job
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.leases import is_running
 from tierctl.tiers.manifest import Manifest, Metrics
+from tierctl.tiers.marks import Finish
 
 T = TypeVar("T")
 
@@ -127,8 +131,48 @@ def _warn_of_what_was_passed(
 ) -> None:
     for error in [*_unreadable_after(inventory, lineage, used), *failures]:
         log.warning("%s; using step %d", error, used.step)
+    for id in {finish.checkpoint for finish in inventory.marks.of(Finish)} - {None, *inventory.checkpoints}:
+        step, position = layout.parse_id(str(id))
+        if position > used.position and lineage.on_line(position):
+            log.warning(
+                "a job ended with step %d, of which no copy is in sight; using step %d", step, used.step
+            )
+    for error in inventory.unreadable_marks.values():
+        log.warning("%s; unless that is a rollback, step %d is the latest", error, used.step)
     for outage in run.outages(inventory):
         log.warning("%s; step %d is the latest on the other tiers", outage, used.step)
+
+
+def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> str | None:
+    """The job before may have failed to close, and one that saves nothing starts no mover."""
+
+    def safety(tier: TierPolicy) -> int:
+        return (not tier.is_memory) + (not tier.per_node)
+
+    job = unfinished_job(inventory)
+    if restored != Lineage(inventory).latest or (job and is_running(job.process or "")):
+        return None
+    lowest = max(map(policy.tier, inventory.holders(restored.id)), key=safety)
+    safer = (t for t in policy.tiers if t.promote == "auto" and not inventory[t.name].error)
+    for tier in (tier for tier in safer if safety(tier) > safety(lowest)):
+        return (
+            f'step {restored.step} is no further down than tier "{lowest.name}", and this job saved nothing; '
+            f'run "tierctl promote {restored.step} --to {tier.name}" on this node'
+        )
+    return None
+
+
+def read_from(source: PolicySource, name: Name, use: Callable[[Reader], T]) -> tuple[T, Restored]:
+    """`source` is a policy, a run's folder or URL, or one checkpoint's folder."""
+    single = open_checkpoint_folder(source)
+    if not single:
+        run = open_run(source)
+        return resume(run, run.survey(), name, use)[:2]
+    tier, found = single
+    if not is_latest(name) and str(name) not in (found.id, str(found.step)):
+        raise NotFound(f"{source} holds step {found.step}, not {name}")
+    with Reader(found, [tier], unsealed=True) as reader:
+        return use(reader), Restored(found.step, found.id, tier.name, found.metrics, found.time, found.run)
 
 
 def load(policy: PolicySource, checkpoint: Name = LATEST, keys: str | list[str] | None = None) -> Any:
@@ -140,14 +184,4 @@ def load(policy: PolicySource, checkpoint: Name = LATEST, keys: str | list[str] 
     from tierctl.engine.state.restore import load_tree
     from tierctl.engine.state.selection import Selection
 
-    def use(reader: Reader) -> Any:
-        return load_tree(reader, Selection(only=keys))
-
-    if single := open_checkpoint_folder(policy):
-        tier, manifest = single
-        if not is_latest(checkpoint) and str(checkpoint) not in (manifest.id, str(manifest.step)):
-            raise NotFound(f"{policy} holds step {manifest.step}, not {checkpoint}")
-        with Reader(manifest, [tier], unsealed=True) as reader:
-            return use(reader)
-    run = open_run(policy)
-    return resume(run, run.survey(), checkpoint, use)[0]
+    return read_from(policy, checkpoint, lambda reader: load_tree(reader, Selection(only=keys)))[0]

@@ -26,7 +26,8 @@ _MEMORY_HEAD_START = 1.0
 class Run:
     """Opening touches no storage. With `training`, the tiers that training cannot reach stay shut."""
 
-    def __init__(self, policy: Policy, *, training: bool = False) -> None:
+    def __init__(self, policy: Policy, *, training: bool = False, improvised: bool = False) -> None:
+        """An `improvised` policy is not the run's own, and is never stored."""
         self.policy = policy
         self.tiers = {
             tier.name: Tier(
@@ -38,7 +39,7 @@ class Run:
             for tier in (policy.training_tiers if training else policy.tiers)
         }
         self.known_marks: dict[str, Mark] = {}
-        self._policy_stored: set[str] = set()
+        self._policy_stored = set(self.tiers if improvised else ())
 
     @property
     def home(self) -> Tier:

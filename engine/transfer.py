@@ -49,6 +49,7 @@ def transfer(
     """
     id = reader.checkpoint.id
     with to.writing(id):
+        rewrite = rewrite or bool(to.lasting(id, "damage"))
         if not rewrite and to.has(id):
             return to.manifest(id)
         found = to.files(id)
@@ -74,6 +75,8 @@ def transfer(
         if read_back and not to.driver.checks_writes:
             _read_back(copy, to)
         to.seal(copy)
+        if rewrite:
+            to.lift(id, "damage")
         return copy
 
 

@@ -66,13 +66,14 @@ class Plan:
 def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = None) -> Listing:
     """The listing of a tier once these actions on it are done. `sealed` is how a copy turned out."""
     copies, marks, unreadable = dict(listing.copies), dict(listing.marks), dict(listing.unreadable)
-    settled, freed = set(), 0
+    settled, replaced, freed = set(), set(), 0
     for action in done:
         if isinstance(action, CopyMarks):
             marks.update({mark.name: mark for mark in action.marks})
             continue
         settled.add(action.subject)
         if isinstance(action, Copy | Delete):
+            replaced.add(action.subject)
             unreadable.pop(action.subject, None)
             freed += gone.footprint if (gone := copies.pop(action.subject, None)) else 0
         if isinstance(action, Copy):
@@ -80,8 +81,15 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
             freed -= copies[action.subject].footprint
     space = listing.space and listing.space._replace(free=listing.space.free + freed)
     leftovers = listing.leftovers - settled
+    leases = tuple(s for s in listing.leases if s.purpose != "damage" or s.checkpoint not in replaced)
     return replace(
-        listing, copies=copies, marks=marks, unreadable=unreadable, leftovers=leftovers, space=space
+        listing,
+        copies=copies,
+        marks=marks,
+        unreadable=unreadable,
+        leftovers=leftovers,
+        leases=leases,
+        space=space,
     )
 
 

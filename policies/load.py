@@ -32,8 +32,13 @@ def load_policy(source: PolicySource) -> Policy:
     if not isinstance(source, str | os.PathLike):
         raise PolicyError(f"a policy is a path, a dict or a tierctl.Policy, not {type(source).__name__}")
     path = os.path.expanduser(source)
+    return parse_policy(_read_file(path), path)
+
+
+def parse_policy(raw: bytes, path: str) -> Policy:
+    """`path` is where the bytes came from."""
     try:
-        data, lines = read_yaml(_read_text(path))
+        data, lines = read_yaml(_decode(raw))
     except YamlError as error:
         raise PolicyError(f"{path}:{error.line}: {error}") from None
     return _validate(data, os.path.dirname(os.path.abspath(path)), path, lines)
@@ -56,7 +61,7 @@ def without_password(url: str) -> str:
     return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
 
 
-def _read_text(path: str) -> str:
+def _read_file(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
             raw = file.read(MAX_FILE_SIZE + 1)
@@ -65,6 +70,10 @@ def _read_text(path: str) -> str:
         raise PolicyError(f'cannot read the policy {path}: {reason}; "tierctl init" writes one') from None
     if len(raw) > MAX_FILE_SIZE:
         raise PolicyError(f"{path}: a policy is at most 1 MiB; is this the right file?")
+    return raw
+
+
+def _decode(raw: bytes) -> str:
     try:
         return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError as error:

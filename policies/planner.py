@@ -120,7 +120,9 @@ class _TierPlanner:
     def _refuge(self) -> str | None:
         """The next working tier, if the checkpoint that must leave memory is nowhere else."""
         id, (first, *lower) = self.request.vacate, self.situation.policy.training_tiers
-        if id is None or id in self.request.damaged or self.inventory.sources(id) != [first.name]:
+        if id is None or id in self.request.damaged:
+            return None
+        if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
             return None
         size = self.inventory.checkpoints[id].bytes
         working = [

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from itertools import chain
 
 from tierctl.policies.keep import Pool, rules_of
-from tierctl.policies.schema import TierPolicy
+from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.policies.situation import Situation
 from tierctl.policies.wants import Wants
+from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Manifest
 
 Reasons = Iterator[tuple[str, str]]
@@ -64,6 +65,18 @@ def why_it_goes(situation: Situation, copy: Manifest) -> str:
     return f"{'saved again' if situation.lineage.superseding(copy) else 'abandoned'}, and no rule keeps it"
 
 
+def missing_metrics(policy: Policy, inventory: Inventory) -> set[str]:
+    """Those that a rule goes by, and that no checkpoint has."""
+    rules = [tier.keep for tier in policy.tiers if tier.keep]
+    missing = {name for keep in rules for name in (*keep.milestones, *(best.metric for best in keep.best))}
+    missing.discard("step")
+    for checkpoint in reversed(inventory.checkpoints.values()):
+        if not missing:
+            break
+        missing.difference_update(inventory.marks.metrics(checkpoint))
+    return missing
+
+
 def _rules(tier: TierPolicy, pool: Pool) -> Reasons:
     for rule in rules_of(tier.rules):
         yield from ((checkpoint.id, reason) for checkpoint, reason in rule.pick(pool))
@@ -95,6 +108,9 @@ def _pins(situation: Situation, tier: TierPolicy) -> Reasons:
 
 def _damaged(situation: Situation, tier: TierPolicy) -> Reasons:
     """Most of its bytes are good, and may yet mend another copy."""
-    if not tier.is_memory:
-        copies = situation.inventory[tier.name].copies
-        yield from ((id, "damaged") for id in situation.request.damaged if id in copies)
+    listing = situation.inventory[tier.name]
+    kept = set() if tier.is_memory else situation.request.damaged & listing.copies.keys()
+    if listing.damaged:  # For as long as it would stay if it were whole.
+        pool = situation.pool(tier, listing.damaged)
+        kept |= listing.damaged & {id for id, _ in chain(_rules(tier, pool), _order(situation, tier, pool))}
+    yield from ((id, "damaged") for id in kept)

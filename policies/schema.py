@@ -135,6 +135,9 @@ class Keep(_Section):
     def _keeps_something(self) -> "Keep":
         if not any(value for _, value in self):
             raise ValueError("an empty keep would keep nothing; add a rule such as last: 3, or remove keep")
+        for name in self.milestones:
+            if name != "step" and name.lower() in ("step", "steps"):  # As a metric, it would keep nothing.
+                raise Invalid(f'unknown key "{name}"; did you mean "step"?', "milestones", name)
         return self
 
 

@@ -59,7 +59,9 @@ class Situation:
         return {id for tier in tiers for id in self.inventory[tier.name].copies}
 
     def is_lower_down(self, id: str, tier: TierPolicy) -> bool:
-        return any(id in self.counted[lower.name] for lower in self.below(tier))
+        """What lies on one node's disk stands in for no copy that all nodes see."""
+        lower = (other for other in self.below(tier) if tier.per_node or not other.per_node)
+        return any(id in self.counted[other.name] for other in lower)
 
     @cached_property
     def leases(self) -> dict[str, list[Lease]]:
@@ -70,9 +72,10 @@ class Situation:
 
     @cached_property
     def counted(self) -> dict[str, set[str]]:
-        """The copies on each tier that can stand in for another: sealed, and not being deleted."""
+        """The copies on each tier that can stand in for another: sealed, sound, and not being deleted."""
         return {
-            tier: copies.keys() - {s.checkpoint for s in self.leases[tier] if s.purpose == "delete"}
+            tier: copies.keys()
+            - {s.checkpoint for s in self.leases[tier] if s.purpose in ("delete", "damage")}
             for tier, copies in self.inventory.copies.items()
         }
 

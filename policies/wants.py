@@ -26,7 +26,10 @@ def wants(situation: Situation) -> Wants:
         above, relay = situation.above(tier), _relay(situation, tier)
         near = situation.ids_on(above[above.index(relay) :] if relay else above)
         for id, reason in _picks(situation, tier, relay, near):
-            if id not in situation.inventory.copies[tier.name]:
+            if id in situation.inventory[tier.name].damaged:
+                if any(id in situation.counted[higher.name] for higher in above):
+                    add(tier, id, "repairs a damaged copy")
+            elif id not in situation.inventory.copies[tier.name]:
                 add(tier, id, reason)
                 if relay and id not in near:
                     add(relay, id, f'on its way to "{tier.name}"')

@@ -27,6 +27,11 @@ class Listing:
     error: Error | None = None
     """Why the tier could not be listed; nothing is then known of it."""
 
+    @cached_property
+    def damaged(self) -> set[str]:
+        """The sealed copies in which a reader has found bad bytes."""
+        return self.copies.keys() & {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}
+
     @property
     def used(self) -> int:
         return sum(copy.footprint for copy in self.copies.values())

@@ -27,7 +27,17 @@ class Generation(NamedTuple):
 
     @classmethod
     def after(cls, highest: "Generation | None") -> "Generation":
-        return cls(highest.number + 1 if highest else 1, secrets.token_hex(4))
+        return cls(highest.number + 1 if highest else 1, f"{secrets.randbits(31):08x}")
+
+    @classmethod
+    def just_after(cls, highest: "Generation | None") -> "Generation":
+        """For a job that cannot see home: above what it sees, but below any turn taken there since.
+
+        However often a node restarts alone, it so never outranks the work that went on without it.
+        """
+        number, token = highest or (0, "0")
+        higher = int(token, 16) + 1 + secrets.randbits(20)
+        return cls(number, f"{higher:08x}") if higher < 1 << 32 else cls.after(highest)
 
 
 class Position(NamedTuple):

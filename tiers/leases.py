@@ -13,17 +13,22 @@ import socket
 import time
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 from tierctl.tiers import layout
 
-Purpose = Literal["read", "move", "write", "delete", "hold"]
-""""move" is the mover reading, which can turn to another tier; "hold" outlives its process."""
+Purpose = Literal["read", "move", "write", "delete", "hold", "damage"]
+""""move" is the mover reading, which can turn to another tier."""
+LASTING = ("hold", "damage")
+"""These outlive their process. "damage" says that a reader found bad bytes, until they are mended."""
+NEVER = 10**11
 
 LIFETIME = 600.0
 """A lease is renewed long before this is over, so clocks may differ by minutes."""
 
-_NAME = re.compile(r"(.+)_(read|move|write|delete|hold)_([0-9]{1,12})_([0-9a-f]+-[0-9]{1,9})_([0-9a-f]+)")
+_NAME = re.compile(
+    rf"(.+)_({'|'.join(get_args(Purpose))})_([0-9]{{1,12}})_([0-9a-f]+-[0-9]{{1,9}})_([0-9a-f]+)"
+)
 
 _disowned: set[str] = set()
 
@@ -87,7 +92,7 @@ class Lease:
         return cls(match[1], cast(Purpose, match[2]), int(match[3]), match[4], match[5])
 
     def is_live(self, now: float) -> bool:
-        running = None if self.purpose == "hold" else is_running(self.process)
+        running = None if self.purpose in LASTING else is_running(self.process)
         return now < self.expires and running is not False and self.token not in _disowned
 
     def disown(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, TierError
+from tierctl.errors import Corrupt, Denied, Error, Frozen, Missing, NewerFormat, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Listing
 from tierctl.tiers.leases import Lease
@@ -82,7 +82,7 @@ def _read_all(
             good[name] = read(name)
         except Missing:
             pass
-        except (Corrupt, NewerFormat, Frozen) as error:
+        except (Corrupt, NewerFormat, Frozen, Denied) as error:
             bad[name] = error
 
     for_each(read_one, names, min(tier.driver.parallelism, 1 + len(names) // 4))

@@ -11,7 +11,7 @@ from tierctl.tiers import document, layout
 from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.driver import Driver, Entry, Space, Stream
 from tierctl.tiers.holding import holding
-from tierctl.tiers.leases import LIFETIME, Lease, Purpose, new_token
+from tierctl.tiers.leases import LIFETIME, NEVER, Lease, Purpose, new_token
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
 from tierctl.tiers.source import Source, open_source
@@ -138,6 +138,20 @@ class Tier:
 
     def remove_lease(self, lease: Lease) -> None:
         self.delete(f"{layout.LEASES}/{lease.name}")
+
+    def lasting(self, checkpoint: str, purpose: Purpose) -> list[Lease]:
+        return [
+            lease for lease in self.leases() if (lease.checkpoint, lease.purpose) == (checkpoint, purpose)
+        ]
+
+    def lift(self, checkpoint: str, purpose: Purpose) -> None:
+        for lease in self.lasting(checkpoint, purpose):
+            self.remove_lease(lease)
+
+    def note_damage(self, checkpoint: str) -> None:
+        """So that no later plan gives up a good copy for this one."""
+        if not self.lasting(checkpoint, "damage"):
+            self.add_lease(Lease(checkpoint, "damage", NEVER))
 
     @contextmanager
     def leased(self, checkpoint: str, purpose: Purpose, token: str | None = None) -> Iterator[list[Lease]]:

@@ -1,6 +1,7 @@
 """Makes a first policy from what is mounted on this machine."""
 
 import getpass
+import hashlib
 import os
 import re
 import shutil
@@ -64,6 +65,8 @@ class Places(NamedTuple):
 def choose_places(mounts: list[Mount], folder: str) -> Places:
     """`folder` is where the policy will lie, and where checkpoints go if there is nowhere better."""
     user = _user()
+    # Two projects may give their runs one name, and must not then find each other's checkpoints.
+    project = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:8]
     probes = {
         mount: spawn(partial(_writable_folder, mount, folder, user)) for mount in mounts if _is_storage(mount)
     }
@@ -75,7 +78,11 @@ def choose_places(mounts: list[Mount], folder: str) -> Places:
             return "nvme" in mount.device or mount.type == "lustre", usable[mount][1]
 
         chosen = max((mount for mount in usable if mount.type in kinds), key=rank, default=None)
-        return os.path.join(usable[chosen][0], f"tierctl-{user}") if chosen else None
+        if chosen is None:
+            return None
+        # A level of its own below the mount point, whose absence tells that the tier is not mounted.
+        separator = "-" if chosen.type in MEMORY_TYPES else "/"
+        return os.path.join(usable[chosen][0], f"tierctl-{user}{separator}{project}")
 
     disk, shared = best(DISK_TYPES), best(NETWORK_TYPES)
     return Places(best(MEMORY_TYPES), disk if disk or shared else "checkpoints", shared)

@@ -31,15 +31,18 @@ def archive(operator: Operator) -> None:
     pinned = operator.inventory.marks.labels
 
     def in_scope(action: Action) -> bool:
-        if action.tier in nightly or _is_pruning(action):
+        if action.tier in nightly:
             return True
         if policy.tier(action.tier).per_node and action.tier != policy.home.name:
             return False
         return isinstance(action, CopyMarks) or (isinstance(action, Copy) and action.subject in pinned)
 
+    # Copying comes first, since it may show that a checkpoint is too damaged to displace another.
     operator.follow_plan(in_scope)
-    operator.require_tiers(operator.run.tiers)
+    operator.look_again()
+    prune(operator)
     try:
+        operator.store_policy()
         operator.update_receipts()
     except TierError as error:
         operator.fail(error)

@@ -13,19 +13,24 @@ from typing import NamedTuple
 from tierctl.errors import Error, Refused, UsageError
 from tierctl.tiers import layout
 
-_NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9])"
+_NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9]|_[0-9]{3}\b)"
 _STEP_PATTERNS = [
     re.compile(rf"(?:steps?|iter(?:ation)?)[-_=. ]?{_NUMBER}"),
     re.compile(rf"(?:checkpoint|ckpt)[-_=. ]?{_NUMBER}(?![-_][0-9])"),
-    re.compile(rf"^[^0-9]*{_NUMBER}$"),
+    re.compile(rf"^[^0-9]*(?<![-_.]v)(?<!^v){_NUMBER}$"),
 ]
 _DRAFT = re.compile(r"^\.?te?mp[-_.]|[-_.](te?mp|partial|unfinished|incomplete|orbax-checkpoint-tmp.*)$")
 
 
 def step_in(name: str) -> int | None:
     """From names like checkpoint-500, global_step500, iter_0000500 and epoch=3-step=500."""
-    matches = (pattern.search(name.lower()) for pattern in _STEP_PATTERNS)
-    return next((int(match[1]) for match in matches if match), None)
+    matches = (pattern.findall(name.lower()) for pattern in _STEP_PATTERNS)
+    return next((int(numbers[-1]) for numbers in matches if numbers), None)
+
+
+def is_draft(path: str) -> bool:
+    """Whether its name is one that tools give a checkpoint until it is complete."""
+    return _DRAFT.search(os.path.basename(path).lower()) is not None
 
 
 class Member(NamedTuple):
@@ -75,7 +80,7 @@ class Folder:
 
     def await_quiet(self, settle: float) -> None:
         """Returns once nothing has changed for `settle` seconds, and raises at any sign of a writer."""
-        if _DRAFT.search(os.path.basename(self.path).lower()):
+        if is_draft(self.path):
             raise still_being_written(self.path, "its name is that of an unfinished checkpoint")
         if not self.files:
             raise still_being_written(self.path, "it holds no files")

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierctl.engine.journal import Event
-from tierctl.engine.operations.succession import finish_of, newest_start
 from tierctl.policies.actions import Copy
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import plan
 from tierctl.policies.schema import Policy
+from tierctl.policies.succession import finish_of, newest_start
 from tierctl.policies.units import format_duration
 from tierctl.tiers.driver import Space
 from tierctl.tiers.inventory import Inventory

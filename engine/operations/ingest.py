@@ -11,15 +11,15 @@ from datetime import datetime, timezone
 
 from tierctl._native import chunk_checksums
 from tierctl.engine.journal import Event
-from tierctl.engine.operations.folder import Folder, Member, step_in, still_being_written
+from tierctl.engine.operations.folder import Folder, Member, is_draft, step_in, still_being_written
 from tierctl.engine.operations.marking import annotate
 from tierctl.engine.operations.operator import Operator
-from tierctl.engine.operations.succession import place_import, unfinished_job
 from tierctl.engine.transfer import Pace
 from tierctl.errors import Error, Full, Refused, TierError, UsageError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, applied
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import no_room, plan, room_on
+from tierctl.policies.succession import place_import, unfinished_job
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 from tierctl.tiers.driver import Stream
@@ -49,6 +49,7 @@ class Settings:
 def in_step_order(paths: Sequence[str], step: int | None) -> list[tuple[int, str]]:
     """Finds all that is wrong with the arguments before anything is imported."""
     found: dict[int, str] = {}
+    drafts = []
     for given in paths:
         path = os.path.abspath(os.path.expanduser(given))
         if not os.path.isdir(path):
@@ -57,9 +58,11 @@ def in_step_order(paths: Sequence[str], step: int | None) -> list[tuple[int, str
         number = next((number for number in (step, *named) if number is not None), None)
         if number is None:
             raise UsageError(f"the name of {given} tells no step; import it alone, with --step N")
-        if not os.path.samefile(found.setdefault(number, path), path):
+        if is_draft(path):
+            drafts.append((number, path))
+        elif not os.path.samefile(found.setdefault(number, path), path):
             raise UsageError(f"{found[number]} and {path} would both be step {number}; import one at a time")
-    return sorted(found.items())
+    return sorted([*found.items(), *drafts])
 
 
 def ingest(operator: Operator, folders: list[tuple[int, str]], settings: Settings) -> list[Event]:
@@ -93,7 +96,11 @@ class _Import:
         known = self._earlier_import()
         if known and (present := operator.inventory.checkpoints.get(known)):
             self._add_new_metrics(present)
-            return Event(action="skip", checkpoint=known, reason=f"{self.folder.path} is imported already")
+            live = known in Lineage(operator.inventory).live
+            but = "" if live else ", but no longer live; --force imports it anew"
+            return Event(
+                action="skip", checkpoint=known, reason=f"{self.folder.path} is imported already{but}"
+            )
 
         start, position = place_import(operator.inventory, self.step, known)
         draft = Manifest(
@@ -121,19 +128,31 @@ class _Import:
         return None
 
     def _earlier_import(self) -> str | None:
-        """The id under which these very bytes came in as this step. Reads them only where it must."""
-        inventory = self.operator.inventory
+        """The id under which this folder came in before. Reads the files only where it must.
+
+        A folder that was written anew counts as new if its bytes have left the live line, since
+        training that has gone back may well arrive at them again.
+        """
+        inventory, fingerprint = self.operator.inventory, self.folder.fingerprint
         marks = [m for m in inventory.marks.of(Imported) if layout.parse_id(m.checkpoint)[0] == self.step]
-        if untouched := [mark for mark in marks if mark.fingerprint == self.folder.fingerprint]:
-            return max(untouched, key=lambda mark: mark.checkpoint in inventory.checkpoints).checkpoint
-        origins = {mark.origin: mark.checkpoint for mark in marks}
+        origins = {mark.checkpoint: mark.origin for mark in marks}
         origins |= {
-            c.origin: c.id for c in inventory.checkpoints.values() if c.origin and c.step == self.step
+            c.id: c.origin for c in inventory.checkpoints.values() if c.origin and c.step == self.step
         }
-        if not origins:
+        lineage = Lineage(inventory)
+        on_line = (id for id in origins if lineage.on_line(layout.parse_id(id)[1]))
+        current = max(on_line, key=layout.parse_id, default=None)
+        untouched = [mark.checkpoint for mark in marks if mark.fingerprint == fingerprint]
+        if untouched and (current in untouched or not self.settings.force):
+            return max(untouched, key=layout.parse_id)
+        if current is None:
             return None
-        record = self._read_all("comparing", lambda name, stream: sum(1 for _ in stream))
-        return origins.get(_origin(record))
+        origin = _origin(self._read_all("comparing", lambda name, stream: sum(1 for _ in stream)))
+        if origin != origins[current]:
+            return None
+        if not self.operator.dry_run:
+            self.home.add_mark(Imported(checkpoint=current, origin=origin, fingerprint=fingerprint))
+        return current
 
     def _add_new_metrics(self, present: Manifest) -> None:
         seen = [*present.metrics.items(), *self.operator.inventory.marks.metrics(present).items()]

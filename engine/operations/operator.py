@@ -9,7 +9,7 @@ from tierctl.engine.journal import Event
 from tierctl.engine.mover import Mover
 from tierctl.engine.run import Run
 from tierctl.errors import Error, TierError
-from tierctl.policies.actions import Action, Copy, CopyMarks, Plan, applied
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, applied
 from tierctl.policies.lineage import Name
 from tierctl.policies.planner import plan
 from tierctl.policies.situation import Request
@@ -98,6 +98,18 @@ class Operator:
             self._executor.journal.record(event)
         self._tell(event)
 
+    def look_again(self) -> None:
+        """At the tiers that could be listed before."""
+        for name in [] if self.dry_run else self.run.tiers:
+            if not self.inventory[name].error:
+                self.inventory = self.inventory.having(name, self.run.listing(name))
+
+    def store_policy(self) -> None:
+        """Wherever the run has copies, in case it has been edited since the last was made."""
+        for name, tier in self.run.tiers.items():
+            if self.inventory[name].copies and not self.dry_run:
+                self.run.store_policy(tier)
+
     def update_receipts(self) -> None:
         if not self.dry_run:
             home = self.run.home.name
@@ -127,6 +139,8 @@ class Operator:
             if not possible:
                 self.fail(*filter(None, map(self._obstacle, todo)))
                 return
+            if any(isinstance(action, Delete) for action in possible):
+                self._executor.warn_of_missing_metrics(self.inventory)
             for action in possible:
                 self._tell_of(action)
             self.inventory = applied(self.inventory, possible)

@@ -8,6 +8,7 @@ from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, Refused
 from tierctl.policies.actions import Delete
 from tierctl.policies.lineage import Lineage
 from tierctl.tiers import layout
+from tierctl.tiers.leases import LASTING
 from tierctl.tiers.tier import Tier
 
 _READER_PATIENCE = 5.0
@@ -29,7 +30,7 @@ def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
     if only is not None and not doomed:
         raise NotFound(f'tier "{only}" has no copy of {id}; it is on {", ".join(holders)}')
 
-    whole = inventory.sources(id) or holders
+    whole = [tier for tier in inventory.sources(id) if id not in inventory[tier].damaged] or holders
     if (labels := inventory.marks.labels.get(id)) and (only is None or whole[-1] == only):
         what = id if only is None else f"this is the lowest copy of {id}, which"
         raise Refused(f'{what} is pinned as {", ".join(labels)}; run "tierctl unpin" first')
@@ -72,7 +73,5 @@ def _is_damaged(operator: Operator, tier: str, id: str) -> bool:
 
 
 def _make_way(tier: Tier, id: str) -> None:
-    for lease in tier.leases():
-        if lease.checkpoint == id and lease.purpose == "hold":
-            tier.remove_lease(lease)
-    tier.outwait(id, lambda lease: True, time.monotonic() + _READER_PATIENCE)
+    tier.lift(id, "hold")
+    tier.outwait(id, lambda lease: lease.purpose not in LASTING, time.monotonic() + _READER_PATIENCE)

@@ -1,6 +1,7 @@
 """Reads copies back, each by itself, and rewrites the damaged ones from the others."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,7 +9,7 @@ from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.reader import Reader
 from tierctl.engine.transfer import Pace, read_all
-from tierctl.errors import Corrupt, Error, Missing
+from tierctl.errors import Corrupt, Error, Missing, TierError
 from tierctl.policies.actions import Copy
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Buffers
@@ -65,7 +66,7 @@ def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Fi
     try:
         with (
             operator.meter(f"step {copy.step}: verifying {tier.name}", copy.bytes) as progress,
-            Reader(copy, [tier]) as reader,
+            Reader(copy, [tier], notes_damage=not operator.dry_run) as reader,
         ):
             read_all(reader, Pace(rate, progress))
             _refuse_trailing_bytes(reader, tier)
@@ -74,6 +75,9 @@ def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Fi
     except Error as error:
         yield Finding.of(copy.id, tier.name, reader.faults.get(tier.name, error))
     else:
+        if copy.id in operator.inventory[tier.name].damaged and not operator.dry_run:
+            with suppress(TierError):
+                tier.lift(copy.id, "damage")
         yield Finding(copy.id, tier.name, "ok")
 
 

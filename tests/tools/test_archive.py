@@ -1,3 +1,4 @@
+import os
 import subprocess
 
 import tierctl
@@ -106,3 +107,19 @@ def test_training_learns_of_an_archive_that_it_cannot_reach(site):
             ckpt.restore(filled(0))
             ckpt.save(2, filled(2))
         assert site.steps("lustre") == [2] and not fault.was_hit
+
+
+def test_the_stored_policy_follows_edits_and_opens_from_s3(site, s3):
+    tier = s3.tier(promote="nightly")
+    site.policy(lustre={}, archive=tier)
+    import_step(site, 1)
+    site.cli("archive")
+    site.policy(lustre={"keep": {"last": 5}}, archive=tier)
+    site.cli("archive")
+    site.cli("import", "-c", site.root("lustre") / "run", "out/checkpoint-1", "--step", 2, policy=False)
+    assert tierctl.load_policy(site.root("lustre") / "run/policy.yaml") == tierctl.load_policy(
+        site.policy_file
+    )
+    environment = os.environ | {"AWS_ENDPOINT_URL": s3.endpoint}
+    entries = site.json("ls", "-c", f"{tier['path']}/run/policy.yaml", policy=False, env=environment)
+    assert entries[-1]["stays"]["lustre"] == ["last 5"]

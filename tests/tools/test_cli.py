@@ -130,4 +130,6 @@ def test_names_labels_and_metrics_stay_text(site):
     assert f"{metric}=1  {label}" in shown
     [entry] = site.json("ls")
     assert (entry["pins"], entry["metrics"]) == ([label], {metric: 1})
-    assert not [path for path in site.folder.parent.rglob("*") if "red" in path.name or path.name == "pwned"]
+    assert not [
+        path for path in site.folder.parent.rglob("*") if "[red]" in path.name or path.name == "pwned"
+    ]

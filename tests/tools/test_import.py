@@ -15,14 +15,25 @@ NOW = ["--settle", "0"]
 @pytest.mark.parametrize(
     "name",
     ["checkpoint-500", "global_step500", "iter_0000500", "500", "step_500", "epoch=3-step=500", "ckpt.500",
-     "llama-7b-checkpoint-500", "Step-500-loss-1.5", "model_500", "global_step500_hf", "checkpoint_000500"],
+     "llama-7b-checkpoint-500", "Step-500-loss-1.5", "model_500", "global_step500_hf", "checkpoint_000500",
+     "max_steps1000-step500"],
 )  # fmt: skip
 def test_the_step_is_read_from_the_name(name):
     assert step_in(name) == 500
 
 
 @pytest.mark.parametrize(
-    "name", ["final", "llama-7b", "2026-01-05", "checkpoint-2026-01-05", "step-5k", "v1.5"]
+    "name",
+    [
+        "final",
+        "llama-7b",
+        "2026-01-05",
+        "checkpoint-2026-01-05",
+        "step-5k",
+        "step-1_000",
+        "checkpoint-best-v2",
+        "v1.5",
+    ],
 )
 def test_no_step_is_guessed(name):
     assert step_in(name) is None
@@ -64,10 +75,11 @@ def test_a_second_import_does_nothing_even_after_a_prune(site):
     folders = [write_folder(site.folder / f"checkpoint-{step}") for step in (1, 2)]
     site.cli("import", *folders, *NOW, "--metric", "loss=1")
     site.cli("prune")
-    (folders[1] / "weights").touch()
     before = stored(site)
     report = site.json("import", *folders, *NOW, "--metric", "loss=1")
     assert (report["actions"], len(report["skipped"])) == ([], 2) and stored(site) == before
+    (folders[1] / "weights").touch()
+    assert site.json("import", *folders, *NOW)["actions"] == []
     site.cli("import", folders[0], *NOW, "--force")
     assert list(listed(site)) == [2, 1]
 
@@ -105,7 +117,7 @@ def test_going_back_takes_a_rollback_which_old_folders_do_not_undo(site):
 
 def test_a_folder_with_a_writer_is_left_and_the_others_come_in(site):
     site.policy(lustre={})
-    names = ("checkpoint-1", "checkpoint-2", "tmp-checkpoint-3")
+    names = ("checkpoint-1", "checkpoint-2", "tmp-checkpoint-2")
     folders = [write_folder(site.folder / name) for name in names]
     (site.folder / "checkpoint-4").mkdir()
     with open(folders[0] / "weights", "ab"), open(folders[1] / "weights", "rb"):
@@ -202,3 +214,22 @@ def test_what_could_not_come_back_is_refused(site, make):
     make(folder / "odd")
     assert "odd" in site.cli("import", folder, *NOW, status=1).stderr
     assert listed(site) == {}
+
+
+def test_the_same_bytes_written_anew_come_back_onto_the_live_line(site):
+    site.policy(lustre={})
+    for step in (1, 2):
+        import_step(site, step)
+    site.cli("rollback", 1)
+    assert "no longer live" in site.cli("import", "out/checkpoint-2", *NOW).stdout
+    import_step(site, 2)
+    assert site.json("show")["step"] == 2
+    site.cli("import", write_folder(site.folder / "out/checkpoint-2", weights=b"other"), *NOW)
+    import_step(site, 2)
+    site.cli("restore", "--to", "dir")
+    assert (site.folder / "dir/weights").read_bytes() == b"checkpoint-2"
+
+
+def test_a_time_in_the_future_is_warned_of(site):
+    site.policy(lustre={})
+    assert "future" in import_step(site, 1, "--time", "2999-01-01").stderr

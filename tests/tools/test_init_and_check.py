@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -37,7 +38,13 @@ def test_init_prefers_nvme_and_lustre(tmp_path):
         (tmp_path / name).mkdir()
     mounts = [Mount(f"/dev/{name}", str(tmp_path / name), kind) for name, kind in kinds.items()]
     places = choose_places(mounts, "/nowhere")
-    assert [os.path.dirname(path) for path in places[1:]] == [f"{tmp_path}/nvme0n1", f"{tmp_path}/scratch"]
+    assert [Path(path).parents[1] for path in places[1:]] == [tmp_path / "nvme0n1", tmp_path / "scratch"]
+
+
+def test_two_projects_with_one_name_share_no_folder(tmp_path):
+    mounts = [Mount("shm", "/dev/shm", "tmpfs"), Mount("server:/", str(tmp_path), "nfs4")]
+    a, b = ({*choose_places(mounts, f"/{project}/train")} - {None} for project in "ab")
+    assert len(a) == 2 and not a & b
 
 
 @pytest.mark.parametrize("path", ["/a b/#c: d", "/${HOME}/x", "/é/[1]", "/{x}"])

@@ -142,3 +142,22 @@ def test_clean_frees_the_node_of_what_is_safe_below(site):
     assert "1 copy stays" in site.cli("clean").stdout
     assert listed(site) == {2: ["lustre"], 1: ["nvme"]}
     assert not list(site.root("host").rglob("*"))
+
+
+def test_a_rule_by_a_metric_that_no_checkpoint_has_is_warned_of(site):
+    site.policy(lustre={"keep": {"best": BEST | {"metric": "los"}}})
+    for step in (1, 2):
+        import_step(site, step, "--metric", "loss=1")
+    for arguments in (["--dry-run"], []):
+        assert '"los", but no checkpoint has' in site.cli("prune", *arguments).stderr
+    site.policy(lustre={"keep": {"milestones": {"steps": 10}}})
+    assert 'did you mean "step"' in site.cli("check", status=2).stderr
+
+
+def test_a_nodes_disk_does_not_stand_in_for_a_pins_shared_copy(site):
+    site.policy(lustre={"keep": {"last": 1}}, nvme={})
+    for step in (1, 2):
+        import_step(site, step)
+    site.cli("pin", 1, "v1")
+    site.cli("promote")
+    assert listed(site)[1] == ["lustre", "nvme"]

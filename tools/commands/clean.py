@@ -14,7 +14,7 @@ def command(context: typer.Context, dry_run: options.DryRun = False, as_json: op
     left = [{"checkpoint": id, "tier": tier} for tier in freed for id in operator.inventory[tier].copies]
     if left and not as_json:
         render.line(
-            f"{render.count(len(left), 'copy stays', 'copies stay')}, being in use or nowhere lower down; "
-            '"tierctl promote CKPT" sends one down'
+            f"{render.count(len(left), 'copy stays', 'copies stay')}, being in use, promoted by hand, "
+            'or nowhere lower down; see "tierctl ls"'
         )
     changes.conclude(operator, as_json, "nothing to clean", left=left)

@@ -26,7 +26,8 @@ def command(
         str, typer.Option(metavar="DURATION", help="How long a folder must have been left alone.")
     ] = "2s",
     force: Annotated[
-        bool, typer.Option("--force", help="Although it was pruned before, or a job may have died unseen.")
+        bool,
+        typer.Option("--force", help="Although it was pruned or abandoned, or a job may have died unseen."),
     ] = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
@@ -43,6 +44,8 @@ def command(
         settle=0 if settle in ("0", "0s") else options.duration("--settle", settle),
         force=force,
     )
+    if settings.time and settings.time > datetime.now(timezone.utc):
+        render.warning(f"--time {time} lies in the future, and the keep rules will count back from it")
     ordered = in_step_order(folders, step)
     with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
         skipped = ingest(operator, ordered, settings)

@@ -21,7 +21,8 @@ def command(
     """Look at this machine's mounts, and write a commented policy that works on it."""
     path = os.path.expanduser(file or options.named_policy(context) or "run.yaml")
     folder = os.path.dirname(os.path.abspath(path))
-    text = starter_policy(run, folder, choose_places(mounts(), folder))
+    places = choose_places(mounts(), folder)
+    text = starter_policy(run, folder, places)
     if dry_run:
         print(text, end="")
         return
@@ -31,4 +32,6 @@ def command(
             output.write(text)
     except FileExistsError:
         raise UsageError(f"{path} exists already; name another file, or replace it with --force") from None
+    if places.shared:
+        os.makedirs(os.path.dirname(places.shared), exist_ok=True)
     render.line(f'wrote {path}; read it through, then run "tierctl -c {path} check"')

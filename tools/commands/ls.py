@@ -63,7 +63,12 @@ def fate(entry: dict[str, Any], tier: str) -> str:
 
 def warn_of_gaps(run: Run, inventory: Inventory) -> None:
     unreadable = [error for listing in inventory.listings.values() for error in listing.unreadable.values()]
-    for gap in [*run.outages(inventory), *unreadable, *inventory.unreadable_marks.values()]:
+    damaged = [
+        f'{run.tiers[tier].describe(id)} is damaged; run "tierctl verify --repair {id}"'
+        for tier, listing in inventory.listings.items()
+        for id in sorted(listing.damaged)
+    ]
+    for gap in [*run.outages(inventory), *unreadable, *damaged, *inventory.unreadable_marks.values()]:
         render.warning(gap)
 
 

@@ -1,4 +1,4 @@
-"""Who has the run now, and where in its order an imported folder belongs. Pure functions."""
+"""Who has the run now, and where in its order an imported folder belongs."""
 
 from tierctl.errors import Refused
 from tierctl.policies.lineage import Lineage
