@@ -155,5 +155,5 @@ def run(bench: Bench) -> Report:
         Target("restore from memory ÷ the best warm peer", warm / best_peer(results, 1), 0.9),
         Target("restore from disk ÷ the best cold peer", cold / best_peer(results, 0), 0.7),
     ]
-    panels = {"load, cold cache": column_of(results, 0), "load, warm cache or memory": column_of(results, 1)}
+    panels = {"load, cold cache": column_of(results, 0), "load, warm cache": column_of(results, 1)}
     return Report(beside_best_peer(["cold", "warm", "warm, new optimizer"], results), targets, panels)
