@@ -27,20 +27,16 @@ class Job:
         """None until the first seal after opening or restoring."""
         self._run = run
         self._restored: Manifest | None = None
-        self._highest_at_restore: Generation | None = None
-        self._unseen_at_restore: list[str] = []
-        self._known_at_restore: set[str] = set()
+        self._restored_as_latest = False
         self._sequence = 0
-        self._seen = run.survey(_SURVEY_PATIENCE)
+        self._seen = self._seen_at_restore = run.survey(_SURVEY_PATIENCE)
         self._first = next(iter(run.tiers.values()))
         self._glance: Future[None] | None = None
         self._was_quick = True
 
     def restored(self, checkpoint: Manifest | None, inventory: Inventory, *, as_latest: bool) -> None:
-        self.start, self._restored, self._seen = None, checkpoint, inventory
-        self._highest_at_restore = Lineage(inventory).highest
-        self._unseen_at_restore = [name for name in self._run.tiers if as_latest and inventory[name].error]
-        self._known_at_restore = set(inventory.checkpoints)
+        self.start, self._restored, self._restored_as_latest = None, checkpoint, as_latest
+        self._seen = self._seen_at_restore = inventory
 
     def admit(self, step: int) -> None:
         """Raises if this job must not save that step. Never waits for slow storage."""
@@ -49,9 +45,8 @@ class Job:
             if self._restored:
                 self._glance_at(self._run.home)
         else:
-            self._glance_at(
-                self._first
-            )  # A rival on this node leaves its mark there. The mover tells of others.
+            # A rival on this node leaves its mark there. The mover tells of the others.
+            self._glance_at(self._first)
         self._raise_if_replaced()
 
     def replaced(self, by: str = "another job or a rollback") -> Replaced:
@@ -107,9 +102,12 @@ class Job:
 
     def _refuse_to_abandon_the_unseen(self, restored: Manifest) -> None:
         """What was taken for the latest during an outage may prove not to have been."""
-        latest = Lineage(self._seen).latest if self._unseen_at_restore else None
-        if latest and latest.position > restored.position and latest.id not in self._known_at_restore:
-            for tier in set(self._seen.sources(latest.id)).intersection(self._unseen_at_restore):
+        then = self._seen_at_restore
+        latest = Lineage(self._seen).latest if self._restored_as_latest else None
+        if not latest or latest.position <= restored.position or latest.id in then.checkpoints:
+            return
+        for tier in self._seen.sources(latest.id):
+            if then[tier].error:
                 raise Refused(
                     f'this job restored step {restored.step} while tier "{tier}" was unreachable, and that '
                     f"tier turns out to have step {latest.step}, which a save would abandon. To go on from "
@@ -120,13 +118,14 @@ class Job:
         starts = [mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start)]
         if self.start:
             rivals = [start for start in starts if start.generation > self.start.generation]
-        elif self._restored and self._highest_at_restore:
+        elif self._restored and (highest := Lineage(self._seen_at_restore).highest):
             # Going on from what was restored would undo a rollback that has come since.
-            later = (start for start in starts if start.generation > self._highest_at_restore)
+            later = (start for start in starts if start.generation > highest)
             rivals = [s for s in later if s.by == "rollback" and s.line != line_through(self._restored)]
         else:
             rivals = []
-        for rival in rivals:
+        if rivals:
+            rival = rivals[0]
             raise self.replaced(
                 "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
             )
