@@ -16,7 +16,6 @@ from tierctl.policies.units import format_size
 from tierctl.policies.wants import Wants, wants
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Receipt
 
 _Places = tuple[tuple[str, str], ...]
 """Copies, each as (tier, checkpoint)."""
@@ -99,13 +98,9 @@ class _TierPlanner:
     def _marks(self, needed: bool) -> Iterator[CopyMarks]:
         """Marks go to home, and down with the checkpoints."""
         is_home = self.tier.name == self.situation.policy.home.name
-        if is_home or ((needed or self.listing.copies) and not self.tier.is_memory):
-            marks = self.inventory.marks.by_name.items()
-            lacking = [
-                m for name, m in marks if name not in self.listing.marks and not isinstance(m, Receipt)
-            ]
-            if lacking:
-                yield CopyMarks(tuple(lacking), self.tier.name)
+        takes_marks = is_home or ((needed or self.listing.copies) and not self.tier.is_memory)
+        if takes_marks and (lacking := self.inventory.marks_lacking_on(self.tier.name)):
+            yield CopyMarks(lacking, self.tier.name)
 
     def _copies(self) -> list[Copy]:
         """Pins first, since they are irreplaceable; then the newest, since a restart needs it."""

@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
+from datetime import timezone, tzinfo
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -263,6 +264,11 @@ class Policy(_Section):
 
     def tier(self, name: str) -> TierPolicy:
         return next(tier for tier in self.tiers if tier.name == name)
+
+    @property
+    def zone(self) -> tzinfo:
+        """UTC needs no time zone database."""
+        return timezone.utc if self.timezone == "UTC" else ZoneInfo(self.timezone)
 
     @property
     def training_tiers(self) -> list[TierPolicy]:

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, timezone, tzinfo
+from datetime import datetime
 from functools import cached_property
-from zoneinfo import ZoneInfo
 
 from tierctl.policies.keep import Pool
 from tierctl.policies.lineage import Lineage
@@ -44,10 +43,6 @@ class Situation:
     def lineage(self) -> Lineage:
         return Lineage(self.inventory)
 
-    @cached_property
-    def zone(self) -> tzinfo:
-        return timezone.utc if self.policy.timezone == "UTC" else ZoneInfo(self.policy.timezone)
-
     def above(self, tier: TierPolicy) -> tuple[TierPolicy, ...]:
         return self.policy.tiers[: self._index[tier.name]]
 
@@ -83,7 +78,7 @@ class Situation:
         own = self.counted[tier.name]
         ids = own.union(offered) - self.request.damaged
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
-        return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.zone, self.now)
+        return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now)
 
     @cached_property
     def _index(self) -> dict[str, int]:

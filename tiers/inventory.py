@@ -76,6 +76,11 @@ class Inventory:
         found = {id: manifest for copies in self.copies.values() for id, manifest in copies.items()}
         return dict(sorted(found.items(), key=lambda item: item[1].position))
 
+    def marks_lacking_on(self, tier: str) -> tuple[Mark, ...]:
+        """Receipts are not copied: they lie on home only."""
+        present, marks = self[tier].marks, self.marks.by_name.items()
+        return tuple(mark for name, mark in marks if name not in present and not isinstance(mark, Receipt))
+
     def holders(self, checkpoint: str) -> list[str]:
         return [tier for tier, copies in self.copies.items() if checkpoint in copies]
 

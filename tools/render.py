@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from tierctl.policies.schema import Policy
 
@@ -66,8 +65,7 @@ def as_json(value: object) -> None:
 
 def moment(time: datetime, policy: Policy) -> str:
     """In the policy's time zone, so that it agrees with the calendar rules."""
-    local = time if policy.timezone == "UTC" else time.astimezone(ZoneInfo(policy.timezone))
-    return f"{local:%Y-%m-%d %H:%M:%S}"
+    return f"{time.astimezone(policy.zone):%Y-%m-%d %H:%M:%S}"
 
 
 def metrics(values: Mapping[str, float]) -> str:

@@ -9,8 +9,6 @@ from tierctl.policies.actions import Copy, CopyMarks
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers.leases import Lease
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Receipt
-from tierctl.tiers.tier import Tier
 
 HOLD = 86400
 """For this many seconds, no keep rule deletes a copy that was promoted by hand."""
@@ -43,17 +41,10 @@ def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | Non
         tier.add_lease(hold)
     try:
         if not is_there:
-            _bring_marks(operator, tier)
+            if not tier.driver.in_memory and (marks := operator.inventory.marks_lacking_on(to)):
+                operator.perform(CopyMarks(marks, to))
             operator.copy(Copy(checkpoint, to, "promoted by hand"), sources)
     except BaseException:
         with suppress(TierError):
             tier.remove_lease(hold)
         raise
-
-
-def _bring_marks(operator: Operator, tier: Tier) -> None:
-    present = operator.inventory[tier.name].marks
-    marks = operator.inventory.marks.by_name.items()
-    lacking = [mark for name, mark in marks if name not in present and not isinstance(mark, Receipt)]
-    if lacking and not tier.driver.in_memory:
-        operator.perform(CopyMarks(tuple(lacking), tier.name))

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from tierctl._native import Arena, CudaError, Device, Job, Segments
 from tierctl.engine.state import gpu
 from tierctl.errors import Error, SaveFailed, Timeout
+from tierctl.tiers.blocks import Buffers
 
 Numbers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -92,6 +93,10 @@ class Placement:
     def pin(self, arena: Arena) -> None:
         if engine := self.engine:
             gpu.accelerators.pin(arena, engine)
+
+    def new_buffers(self) -> Buffers:
+        """Pinned if there is an `engine`. They hold none of the tensors, and so may outlive them."""
+        return Buffers(partial(gpu.accelerators.pin, engine=self.engine) if self.engine else None)
 
     def follow_producers(self) -> None:
         """Order the engine's copies after what this thread has queued on each device."""

@@ -17,7 +17,7 @@ from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.targets import Targets
 from tierctl.engine.state.tree import Node
 from tierctl.errors import Corrupt, UsageError
-from tierctl.tiers.blocks import Buffers, block_ranges
+from tierctl.tiers.blocks import block_ranges
 from tierctl.tiers.manifest import File
 from tierctl.tiers.threads import for_each
 
@@ -57,7 +57,7 @@ def _restore(
 def _read(reader: Reader, file: File, placement: Placement) -> None:
     """Only checked bytes reach a tensor, and only the chunks that hold one are read."""
     if placement.engine:
-        reader.read_into(Buffers(placement.pin))
+        reader.read_into(placement.new_buffers())
     placement.synchronize()
     needed = np.zeros(len(file.checksums) + 2, np.int8)
     for offset, size in placement.extents:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,7 +76,7 @@ class Snapshot:
 
     def new_ring(self) -> Buffers:
         """For `blocks`, also those of later snapshots with the same `engine`."""
-        return Buffers(partial(gpu.accelerators.pin, engine=self.engine) if self.engine else None)
+        return self._placement.new_buffers()
 
     def blocks(self, ring: Buffers) -> Iterator[Block]:
         """The file, through a few buffers. Any thread may iterate, but the state must hold still."""

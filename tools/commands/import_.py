@@ -2,7 +2,6 @@
 
 from datetime import datetime, timezone
 from typing import Annotated
-from zoneinfo import ZoneInfo
 
 import typer
 
@@ -58,9 +57,8 @@ def _moment(text: str, policy: Policy) -> datetime:
     """Without an offset, it is in the policy's time zone, like every time that tierctl shows."""
     try:
         parsed = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
-        zone = parsed.tzinfo or (timezone.utc if policy.timezone == "UTC" else ZoneInfo(policy.timezone))
         if 1970 <= parsed.year < 9999:
-            return parsed.replace(tzinfo=zone)
+            return parsed.replace(tzinfo=parsed.tzinfo or policy.zone)
     except ValueError:
         pass
     raise UsageError(f"--time: {text!r} is not a time like 2026-03-08T23:30:00+01:00")
