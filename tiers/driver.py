@@ -25,6 +25,13 @@ class Space(NamedTuple):
     total: int
 
 
+class Thaw(NamedTuple):
+    """How many seconds it usually takes until a frozen file can be read, from the first request."""
+
+    shortest: float
+    longest: float
+
+
 @dataclass
 class Stream:
     """The blocks of one file, in order. They can be iterated once, and the iteration may raise."""
@@ -71,6 +78,8 @@ class Driver(ABC):
     """Whether the store itself compared what it received with the blocks' checksums."""
     parallelism = 8
     """How many reads at once get the most out of the storage."""
+    minimum_storage = 0.0
+    """For how many seconds a bulk file is billed, however soon it is deleted."""
 
     def __init__(self, path: str, options: Any) -> None:
         self.path = path
@@ -117,6 +126,10 @@ class Driver(ABC):
 
     def space(self) -> Space | None:
         """None where there is no limit, or it is unknown."""
+        return None
+
+    def thaw(self, name: str) -> Thaw | None:
+        """Start making a frozen file readable, unless that is under way. None if it is readable now."""
         return None
 
     def inspect(self) -> Sequence[str]:

@@ -12,7 +12,9 @@ _BUILT_IN = {
     "memory": ("posix", "MemoryDriver"),
     "local": ("posix", "LocalDriver"),
     "shared": ("posix", "SharedDriver"),
+    "lustre": ("lustre", "LustreDriver"),
     "s3": ("s3", "S3Driver"),
+    "fsspec": ("fsspec", "FsspecDriver"),
 }
 
 
