@@ -22,7 +22,7 @@ tiers:                          # Fastest first.
   # Plan for 28 TB, which is three copies and the one being written, and 7 TB more for each day
   # that awaits archiving: that day's checkpoint is held here until the archive has it.
   - name: lustre
-    driver: shared
+    driver: lustre              # Stripes each part by its size, or say stripe_count and stripe_size.
     path: /lustre/proj/ckpt
     keep: {last: 3}
 

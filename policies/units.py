@@ -6,11 +6,12 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
-_NUMBER = r"(?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
-_SIZE = re.compile(rf"({_NUMBER})\s*(?:([kmgtp])(i?))?(?:b|bytes?)?")
-_DURATION_PIECE = re.compile(rf"\s*({_NUMBER})\s*([a-z]+)")
-_STEPS = re.compile(rf"({_NUMBER}\s*[kmb]?)\s*steps?")
-_COUNT = re.compile(rf"({_NUMBER})\s*([kmbt]?)")
+from tierctl.tiers.sizes import NUMBER
+from tierctl.tiers.sizes import parse_size as parse_size
+
+_DURATION_PIECE = re.compile(rf"\s*({NUMBER})\s*([a-z]+)")
+_STEPS = re.compile(rf"({NUMBER}\s*[kmb]?)\s*steps?")
+_COUNT = re.compile(rf"({NUMBER})\s*([kmbt]?)")
 
 _SECONDS = {
     name: seconds
@@ -29,18 +30,6 @@ _LONGEST = 100 * 365 * 86400
 
 def _text(value: object) -> str:
     return "" if isinstance(value, bool) else str(value).strip().lower()
-
-
-def parse_size(value: object) -> int:
-    """Bytes. GB is 10^9 and GiB is 2^30."""
-    match = _SIZE.fullmatch(_text(value))
-    if not match:
-        raise ValueError(f'"{value}" is not a size; write it like 80GB or 1.5TiB')
-    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
-    size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
-    if size < 1:
-        raise ValueError(f'"{value}" is less than one byte')
-    return size
 
 
 def parse_rate(value: object) -> int:
@@ -97,7 +86,7 @@ def parse_interval(value: object) -> Interval:
     text = _text(value)
     if steps := _STEPS.fullmatch(text):
         return Interval(steps=parse_count(steps[1]))
-    if re.fullmatch(_NUMBER, text):
+    if re.fullmatch(NUMBER, text):
         raise ValueError(f'"{value}" needs a unit; write "{value} steps", or a duration like {value}m')
     try:
         return Interval(seconds=parse_duration(value))

@@ -50,7 +50,7 @@ _DISK = """\
 _SHARED = """\
   # A file system that all nodes see, so that checkpoints outlive a node.
   - name: shared
-    driver: shared
+    driver: {driver}
     path: {path}
     keep: {{last: 3, daily: 7}}
 """
@@ -60,6 +60,7 @@ class Places(NamedTuple):
     memory: str | None
     disk: str | None
     shared: str | None
+    shared_driver: str = "shared"
 
 
 def choose_places(mounts: list[Mount], folder: str) -> Places:
@@ -73,19 +74,23 @@ def choose_places(mounts: list[Mount], folder: str) -> Places:
     wait(probes.values(), timeout=3)  # A dead mount is no place to choose.
     usable = {mount: found for mount, probe in probes.items() if probe.done() and (found := probe.result())}
 
-    def best(kinds: frozenset[str]) -> str | None:
+    def best(kinds: frozenset[str]) -> Mount | None:
         def rank(mount: Mount) -> tuple[bool, int]:
             return "nvme" in mount.device or mount.type == "lustre", usable[mount][1]
 
-        chosen = max((mount for mount in usable if mount.type in kinds), key=rank, default=None)
+        return max((mount for mount in usable if mount.type in kinds), key=rank, default=None)
+
+    def folder_on(chosen: Mount | None) -> str | None:
         if chosen is None:
             return None
         # A level of its own below the mount point, whose absence tells that the tier is not mounted.
         separator = "-" if chosen.type in MEMORY_TYPES else "/"
         return os.path.join(usable[chosen][0], f"tierctl-{user}{separator}{project}")
 
-    disk, shared = best(DISK_TYPES), best(NETWORK_TYPES)
-    return Places(best(MEMORY_TYPES), disk if disk or shared else "checkpoints", shared)
+    network = best(NETWORK_TYPES)
+    disk, shared = folder_on(best(DISK_TYPES)), folder_on(network)
+    driver = "lustre" if network and network.type == "lustre" else "shared"
+    return Places(folder_on(best(MEMORY_TYPES)), disk if disk or shared else "checkpoints", shared, driver)
 
 
 def starter_policy(run: str | None, folder: str, places: Places) -> str:
@@ -93,7 +98,7 @@ def starter_policy(run: str | None, folder: str, places: Places) -> str:
     name = (
         re.sub(r"[^\w.-]+", "-", os.path.basename(folder)).strip(".-")[:50] or "run" if run is None else run
     )
-    shared = _SHARED.format(path=_quoted(places.shared or "/shared/checkpoints"))
+    shared = _SHARED.format(driver=places.shared_driver, path=_quoted(places.shared or "/shared/checkpoints"))
     text = _TEMPLATE.format(
         run=_quoted(name),
         memory=_MEMORY.format(path=_quoted(places.memory)) if places.memory else "",

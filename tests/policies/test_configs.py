@@ -24,7 +24,7 @@ TIERS = {
     "reference.yaml": [
         ("memory", "auto", LAST_ONE),
         ("local", "auto", LAST_TWO),
-        ("shared", "auto", Keep(last=3)),
+        ("lustre", "auto", Keep(last=3)),
         ("s3", "nightly", Keep(daily=77)),
     ],
 }

@@ -38,12 +38,19 @@ def test_init_prefers_nvme_and_lustre(tmp_path):
         (tmp_path / name).mkdir()
     mounts = [Mount(f"/dev/{name}", str(tmp_path / name), kind) for name, kind in kinds.items()]
     places = choose_places(mounts, "/nowhere")
-    assert [Path(path).parents[1] for path in places[1:]] == [tmp_path / "nvme0n1", tmp_path / "scratch"]
+    assert [Path(path).parents[1] for path in places[1:3]] == [tmp_path / "nvme0n1", tmp_path / "scratch"]
+
+
+@pytest.mark.parametrize(("kind", "driver"), [("lustre", "lustre"), ("nfs4", "shared")])
+def test_init_chooses_the_driver_that_fits_the_mount(tmp_path, kind, driver):
+    places = choose_places([Mount("server:/", str(tmp_path), kind)], "/nowhere")
+    (tmp_path / "run.yaml").write_text(starter_policy("run", "/nowhere", places))
+    assert tierctl.load_policy(tmp_path / "run.yaml").home.driver == driver
 
 
 def test_two_projects_with_one_name_share_no_folder(tmp_path):
     mounts = [Mount("shm", "/dev/shm", "tmpfs"), Mount("server:/", str(tmp_path), "nfs4")]
-    a, b = ({*choose_places(mounts, f"/{project}/train")} - {None} for project in "ab")
+    a, b = ({*choose_places(mounts, f"/{project}/train")[:3]} - {None} for project in "ab")
     assert len(a) == 2 and not a & b
 
 

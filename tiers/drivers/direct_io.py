@@ -2,10 +2,10 @@
 
 import ctypes
 import errno
-import io
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 from tierctl._native import CHUNK
 from tierctl.tiers.blocks import PAGE
@@ -17,6 +17,27 @@ _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
+class _Descriptor:
+    """Closes when dropped, as a file object does, but costs no fstat: on Lustre that asks every target."""
+
+    _fd = -1
+
+    def __init__(self, path: str, flags: int, mode: int = 0o666) -> None:
+        self._fd = os.open(path, flags, mode)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def close(self) -> None:
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def __del__(self) -> None:
+        with suppress(OSError):
+            self.close()
+
+
 class DirectFile:
     """Moves whole pages directly and the rest through the cache, which it then empties again.
 
@@ -25,9 +46,9 @@ class DirectFile:
     """
 
     def __init__(self, path: str, flags: int, mode: int = 0o666, *, direct: bool = True) -> None:
-        self._access = "r" if flags & os.O_ACCMODE == os.O_RDONLY else "w"
-        self._cached = io.FileIO(os.open(path, flags, mode), self._access)
-        self._direct: io.FileIO | None = None
+        self._access = flags & os.O_ACCMODE
+        self._cached = _Descriptor(path, flags, mode)
+        self._direct: _Descriptor | None = None
         self._try_direct = direct
         self._uncache = direct
         self._lock = threading.Lock()
@@ -89,17 +110,12 @@ class DirectFile:
             self._try_direct = False
             return 0
 
-    def _direct_file(self) -> io.FileIO | None:
+    def _direct_file(self) -> _Descriptor | None:
         with self._lock:
             if self._try_direct and self._direct is None:
                 # By descriptor, since the name may have been deleted or replaced meanwhile.
-                flags = os.O_DIRECT | (os.O_RDONLY if self._access == "r" else os.O_WRONLY)
                 try:
-                    self._direct = io.FileIO(os.open(f"/proc/self/fd/{self.fileno()}", flags), self._access)
+                    self._direct = _Descriptor(f"/proc/self/fd/{self.fileno()}", os.O_DIRECT | self._access)
                 except OSError:  # Whatever the reason, the file is open the ordinary way.
                     self._try_direct = False
             return self._direct if self._try_direct else None
-
-    def __del__(self) -> None:
-        if hasattr(self, "_direct") and self._access == "r":
-            self.close()

@@ -14,7 +14,10 @@ from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import BLOCK
 from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stream
 from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.drivers.folders import entries_of, is_folder, remove_folder
+from tierctl.tiers.drivers.folders import sync_folder as sync_folder
 from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
+from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, insist, revalidate
 from tierctl.tiers.layout import temporary_name
 from tierctl.tiers.threads import for_each
 
@@ -37,6 +40,8 @@ class PosixDriver(Driver):
     """Publishes a file by writing it under a unique name, syncing, renaming and syncing the folder."""
 
     direct: ClassVar[bool] = True
+    caches_names: ClassVar[bool] = False
+    """Whether "not found" may be out of date, or the answer to a request that was sent twice."""
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:
@@ -45,8 +50,8 @@ class PosixDriver(Driver):
         return super().resolve(path, base)
 
     def list(self, folder: str) -> Sequence[Entry]:
-        with suppress(Missing), self._accessing(folder) as path, os.scandir(path) as entries:
-            return [Entry(entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries]
+        with suppress(Missing), self._accessing(folder) as path:
+            return self._insist(partial(entries_of, path), path)
         return []
 
     def read(self, name: str, offset: int, into: memoryview) -> int:
@@ -54,18 +59,20 @@ class PosixDriver(Driver):
 
     def open(self, name: str) -> ReadAt:
         with self._accessing(name) as path:
-            file = DirectFile(path, os.O_RDONLY, direct=self.direct)
+            opening = partial(DirectFile, path, os.O_RDONLY, direct=self.direct)
+            file = self._insist(opening, path)
 
         def read_at(offset: int, into: memoryview) -> int:
             nonlocal file
             with self._accessing(name):
-                try:
-                    return file.read_at(offset, into)
-                except OSError as error:
-                    if error.errno != errno.ESTALE:
-                        raise
-                # Another NFS client replaced or deleted the file.
-                file = DirectFile(path, os.O_RDONLY, direct=self.direct)
+                for _ in range(STALE_ATTEMPTS):
+                    try:
+                        return file.read_at(offset, into)
+                    except OSError as error:
+                        if error.errno != errno.ESTALE:
+                            raise
+                    # Another client replaced or deleted the file.
+                    file = self._insist(opening, path)
                 return file.read_at(offset, into)
 
         return read_at
@@ -75,70 +82,105 @@ class PosixDriver(Driver):
             folder = os.path.dirname(path)
             temporary = os.path.join(folder, temporary_name())
             try:
-                self._fill(self.create_in(folder, partial(self._create, temporary)), stream)
-                stream.alive()
-                os.rename(temporary, path)
+                file = self.create_in(folder, partial(self._create, temporary, stream))
+                try:
+                    self._fill(file, stream)
+                    written = os.fstat(file.fileno()) if self.caches_names else None
+                except BaseException:
+                    with suppress(OSError):  # The first error is the one that tells the cause.
+                        file.close()
+                    raise
+                self._close(file)
+                insist(partial(self._publish, temporary, path, written, stream), path)
             except BaseException:
                 with suppress(OSError):
-                    os.unlink(temporary)
+                    insist(partial(os.unlink, temporary), temporary)
                 raise
             sync_folder(folder)
 
     def delete(self, name: str) -> None:
         with suppress(Missing), self._accessing(name) as path:
-            os.unlink(path)
+            self._insist(partial(os.unlink, path), path)
             sync_folder(os.path.dirname(path))
 
     def modified(self, name: str) -> float:
         with self._accessing(name) as path:
-            return os.stat(path).st_mtime
+            return self._stat(path).st_mtime
 
     def tidy(self, folder: str) -> None:
         with self._accessing(folder) as path:
-            for inner, _, names in os.walk(path, topdown=False):
-                if names and all(map(_OPEN_ON_NFS.fullmatch, names)):
-                    raise OSError(errno.EBUSY, "a deleted file is still open on an NFS client")
-                try:
-                    os.rmdir(inner)
-                except OSError as error:
-                    if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
-                        raise
+            self._remove_if_empty(path)
 
     def space(self) -> Space | None:
         with self._accessing(""):
-            path = self.path
-            while not os.path.exists(path):
-                path = os.path.dirname(path)
-            found = os.statvfs(path)
+            found = insist(lambda: os.statvfs(self._nearest_folder()), self.path)
         total = found.f_blocks * found.f_frsize
         return Space(found.f_bavail * found.f_frsize, total) if total else None
 
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
-        """Makes the folder first, and again if another process tidies it away while it is empty."""
-        for _ in range(_FOLDER_ATTEMPTS - 1):
-            with suppress(FileNotFoundError):
-                self.make_folder(folder)
+        """Makes the folder if it is missing, and again if another process tidies it away meanwhile."""
+        for attempt in range(_FOLDER_ATTEMPTS):
+            try:
+                if attempt:
+                    self.make_folder(folder)
                 return create()
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
+                if error.errno == errno.ESTALE or (attempt and self.caches_names):
+                    revalidate(folder)
         self.make_folder(folder)
         return create()
 
     def make_folder(self, folder: str) -> None:
-        if os.path.isdir(folder):
-            return
         parent = os.path.dirname(folder)
         if folder == self.path:
             self._require_mounted()
-        self.make_folder(parent)
-        private = self.per_node and folder.startswith(self._private_from())
-        with suppress(FileExistsError):
-            os.mkdir(folder, 0o700 if private else 0o777)
+        mode = 0o700 if self.per_node and folder.startswith(self._private_from()) else 0o777
+        with suppress(FileExistsError):  # Another node was faster, or NFS sent the request twice.
+            try:
+                os.mkdir(folder, mode)
+            except FileNotFoundError:
+                self.make_folder(parent)
+                os.mkdir(folder, mode)
         sync_folder(parent)
+
+    def _insist(self, call: Callable[[], T], path: str) -> T:
+        return insist(call, path, doubt_missing=self.caches_names)
+
+    def _stat(self, path: str) -> os.stat_result:
+        if self.caches_names:
+            with suppress(PermissionError):  # Only opening a file makes NFS fetch its attributes anew.
+                os.close(self._insist(partial(os.open, path, os.O_RDONLY | os.O_NONBLOCK), path))
+        return insist(partial(os.stat, path), path)
+
+    def _nearest_folder(self) -> str:
+        path = self.path
+        while path != os.path.dirname(path) and not is_folder(path):
+            path = os.path.dirname(path)
+        return path
+
+    def _remove_if_empty(self, path: str) -> None:
+        """Folders that hold only folders count as empty."""
+        with suppress(FileNotFoundError):
+            if self._insist(partial(remove_folder, path), path):
+                return
+            entries = insist(partial(entries_of, path), path)
+            names = [entry.name for entry in entries if not entry.is_folder]
+            if names and all(map(_OPEN_ON_NFS.fullmatch, names)):
+                raise OSError(errno.EBUSY, "a deleted file is still open on an NFS client")
+            for entry in entries:
+                if entry.is_folder:
+                    self._remove_if_empty(os.path.join(path, entry.name))
+            if not names:
+                insist(partial(remove_folder, path), path)
 
     def _private_from(self) -> str:
         return self.path + os.sep
 
-    def _create(self, path: str) -> DirectFile:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    def _create(self, path: str, stream: Stream) -> DirectFile:
+        # The name is random. On a shared file system it exists only if lfs or a repeated request made it.
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if self.per_node else os.O_NOFOLLOW)
         return DirectFile(path, flags, 0o600 if self.per_node else 0o666, direct=self.direct)
 
     def _fill(self, file: DirectFile, stream: Stream) -> None:
@@ -150,22 +192,32 @@ class PosixDriver(Driver):
                 size += len(block.data)
                 yield size - len(block.data), block.data
 
+        # Reserved space lets direct writes to a disk run side by side.
+        reserve = self.per_node and stream.size > BLOCK
+        if reserve:
+            file.reserve(stream.size)
+        width = min(self.parallelism, 1 + stream.size // BLOCK)
+        for_each(lambda piece: file.write_at(*piece), placed(), width)
+        if reserve:
+            os.ftruncate(file.fileno(), size)
+        file.sync()
+
+    def _close(self, file: DirectFile) -> None:
+        file.close()
+
+    def _publish(self, temporary: str, path: str, written: os.stat_result | None, stream: Stream) -> None:
+        stream.alive()
         try:
-            # Reserved space lets direct writes to a disk run side by side.
-            reserve = self.per_node and stream.size > BLOCK
-            if reserve:
-                file.reserve(stream.size)
-            width = min(self.parallelism, 1 + stream.size // BLOCK)
-            for_each(lambda piece: file.write_at(*piece), placed(), width)
-            if reserve:
-                os.ftruncate(file.fileno(), size)
-            file.sync()
-        finally:
-            file.close()
+            os.rename(temporary, path)
+        except FileNotFoundError:
+            # If the server's answer was lost, the repeated request fails because the first one worked.
+            revalidate(os.path.dirname(path))
+            if not (written and os.path.samestat(written, self._stat(path))):
+                raise
 
     def _require_mounted(self) -> None:
         parent = os.path.dirname(self.path)
-        if not self.per_node and not os.path.isdir(parent):
+        if not self.per_node and not is_folder(parent):
             raise Unreachable(f"{parent} does not exist; mount it, or create it if the path is right")
 
     @contextmanager
@@ -177,12 +229,17 @@ class PosixDriver(Driver):
         except OSError as error:
             if error.errno == errno.ENOENT:
                 self._require_mounted()
-            kind = _ERRORS.get(error.errno, Unreachable)
-            raise kind(f"{path}: {error.strerror or error}") from error
+            raise self._explain(path, error) from error
+
+    def _explain(self, path: str, error: OSError) -> TierError:
+        advice = "; if this lasts, mount the file system again" if error.errno == errno.ESTALE else ""
+        return _ERRORS.get(error.errno, Unreachable)(f"{path}: {error.strerror or error}{advice}")
 
 
 class SharedDriver(PosixDriver):
     """Any POSIX file system that all nodes see."""
+
+    caches_names = True
 
     def inspect(self) -> Sequence[str]:
         if (kind := mount_of(self.path).type) in MEMORY_TYPES:
@@ -194,6 +251,7 @@ class LocalDriver(SharedDriver):
     """A disk of one node."""
 
     per_node = True
+    caches_names = False
 
     def inspect(self) -> Sequence[str]:
         if (kind := mount_of(self.path).type) in NETWORK_TYPES:
@@ -217,9 +275,14 @@ class MemoryDriver(PosixDriver):
                 raise Missing(f"{path} was replaced")
             return memoryview(FileView(file.fileno()) if opened.st_size else b"")
 
-    def make_folder(self, folder: str) -> None:
-        super().make_folder(folder)
+    def create_in(self, folder: str, create: Callable[[], T]) -> T:
+        def create_in_own() -> T:
+            os.stat(folder)  # Once the folder is there, its owner is settled.
+            self._require_own()
+            return create()
+
         self._require_own()
+        return super().create_in(folder, create_in_own)
 
     def list(self, folder: str) -> Sequence[Entry]:
         self._require_own()
@@ -238,14 +301,3 @@ class MemoryDriver(PosixDriver):
         with suppress(Missing), self._accessing(""):
             if os.lstat(self.path).st_uid not in (os.geteuid(), 0):
                 raise Denied(f"{self.path} belongs to another user; put ${{USER}} into the tier's path")
-
-
-def sync_folder(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some network file systems have nothing to sync here.
-            raise
-    finally:
-        os.close(fd)

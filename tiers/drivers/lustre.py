@@ -1,0 +1,224 @@
+"""The driver for Lustre: a shared folder with striping, quotas and files that HSM has released."""
+
+import errno
+import logging
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from tierctl.errors import Denied, Frozen, Full, Missing, TierError
+from tierctl.tiers.driver import Options, ReadAt, Space, Stream, Thaw
+from tierctl.tiers.drivers import lfs
+from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.drivers.mounts import mount_of
+from tierctl.tiers.drivers.posix import SharedDriver
+from tierctl.tiers.layout import temporary_name
+from tierctl.tiers.sizes import parse_size
+
+log = logging.getLogger("tierctl")
+
+_STRIPE_UNIT = 64 << 10
+_MOST_STRIPES = 2000
+_SMALLEST_STRIPED = 32 << 20
+_BYTES_PER_TARGET = 1 << 30
+_MOST_BY_DEFAULT = 16
+_QUOTA_LIFETIME = 60
+_PAUSE = 600
+"""For how many seconds `lfs` is left alone after it failed, or had nothing to tell."""
+_RESTORE = Thaw(60, 3600)
+"""Lustre gives no estimate: a disk or an object store takes the former, and a tape the latter."""
+
+
+def _stripe_count(value: object) -> int:
+    with suppress(ValueError):
+        if -1 <= (count := int(str(value))) <= _MOST_STRIPES:
+            return count
+    raise ValueError(
+        f'"{value}" is not a stripe count; write 1 to {_MOST_STRIPES}, -1 for all targets, '
+        "or 0 for the file system's default"
+    )
+
+
+def _stripe_size(value: object) -> int:
+    with suppress(ValueError):
+        if (size := parse_size(value)) % _STRIPE_UNIT == 0 and size < 4 << 30:
+            return size
+    raise ValueError(
+        f'"{value}" is not a stripe size; write a multiple of 64KiB below 4GiB, like 4MiB '
+        "(4M and 4MB are 4,000,000 bytes)"
+    )
+
+
+class LustreOptions(Options):
+    stripe_count: Annotated[int, BeforeValidator(_stripe_count)] | None = None
+    stripe_size: Annotated[int, BeforeValidator(_stripe_size)] | None = None
+    read_quota: bool = True
+
+
+def stripes_for(size: int, options: LustreOptions) -> int | None:
+    """The stripe count for a bulk file, or None where its folder's default will do."""
+    count = options.stripe_count
+    if count is None:
+        count = min(-(-size // _BYTES_PER_TARGET), _MOST_BY_DEFAULT) if size > _BYTES_PER_TARGET else 0
+    return count if size >= _SMALLEST_STRIPED and (count or options.stripe_size) else None
+
+
+class LustreDriver(SharedDriver):
+    """Gives each large file a layout of its own as it is created.
+
+    A folder's default would be set by every node at once, each for the size of its own part, and
+    would spread the manifest too.
+    """
+
+    options_type = LustreOptions
+    options: LustreOptions
+    caches_names = False
+
+    def __init__(self, path: str, options: LustreOptions) -> None:
+        super().__init__(path, options)
+        self._stripe_from = 0.0
+        self._first_warning = threading.Lock()
+        self._quotas: list[Space] = []
+        self._quotas_until = 0.0
+
+    def read(self, name: str, offset: int, into: memoryview) -> int:
+        """Manifests and marks come this way, and are not worth a look at their HSM state."""
+        return super().open(name)(offset, into)
+
+    def open(self, name: str) -> ReadAt:
+        """Reading a released file would start its restore, and by default wait for it."""
+        with self._accessing(name) as path, suppress(lfs.LfsFailed):
+            if self._is_released(path, smallest=_STRIPE_UNIT):
+                raise OSError(errno.ENODATA, os.strerror(errno.ENODATA))
+        return super().open(name)
+
+    def thaw(self, name: str) -> Thaw | None:
+        with self._accessing(name) as path:
+            try:
+                if not self._is_released(path, smallest=1):
+                    return None
+            except lfs.LfsFailed:
+                return self._thaw_by_reading(name)
+        try:
+            lfs.hsm_restore(path)
+        except lfs.LfsFailed as error:
+            raise Denied(f"{path} cannot be restored from HSM: {error}; ask the site to do so") from error
+        return _RESTORE
+
+    def tidy(self, folder: str) -> None:
+        super().tidy(folder)
+        if self._quotas:  # A copy is gone, and the next may fit only because of that.
+            self._quotas_until = 0.0
+
+    def space(self) -> Space | None:
+        """A project's quota needs no `lfs`: from 2.14 on, Lustre gives it as its folder's size."""
+        whole = super().space()
+        if self.options.read_quota and time.monotonic() >= self._quotas_until:
+            self._quotas_until = time.monotonic() + _PAUSE
+            self._quotas = self._read_quotas()
+            if self._quotas:
+                self._quotas_until = time.monotonic() + _QUOTA_LIFETIME
+        return min(filter(None, [whole, *self._quotas]), key=lambda space: space.free, default=None)
+
+    def inspect(self) -> Sequence[str]:
+        warnings = [*super().inspect()]
+        if (kind := mount_of(self.path).type) != "lustre":
+            warnings.append(f"{self.path} is on {kind}, not Lustre; mount it, or use driver shared")
+        if problem := self._try_striping():
+            warnings.append(self._unstriped(problem))
+        return warnings
+
+    def _create(self, path: str, stream: Stream) -> DirectFile:
+        count = stripes_for(stream.size, self.options) if stream.bulk else None
+        if count is None or time.monotonic() < self._stripe_from:
+            return super()._create(path, stream)
+        os.stat(os.path.dirname(path))  # The caller makes a missing folder; lfs would only fail.
+        problem = self._stripe(path, count, stream.alive)
+        # If this fails too, the cause was not striping, which so stays on.
+        file = super()._create(path, stream)
+        if problem:
+            self._stripe_from = time.monotonic() + _PAUSE
+            if self._first_warning.acquire(blocking=False):
+                log.warning("%s", self._unstriped(problem))
+        return file
+
+    def _stripe(self, path: str, count: int, alive: Callable[[], None] = lambda: None) -> str | None:
+        """Gives the reason if it could not."""
+        try:
+            lfs.set_stripe(path, count, self.options.stripe_size, alive)
+        except lfs.LfsFailed as error:
+            return str(error)
+        return None
+
+    def _try_striping(self) -> str | None:
+        if (count := stripes_for(2 * _BYTES_PER_TARGET, self.options)) is None:
+            return None
+        folder = self._nearest_folder()
+        if shutil.which("lfs") and not os.access(folder, os.W_OK):
+            return None  # Only the run's folder may be ours, and a refusal here would say nothing of it.
+        trial = os.path.join(folder, temporary_name())
+        try:
+            return self._stripe(trial, count)
+        finally:
+            with suppress(OSError):
+                os.unlink(trial)
+
+    def _unstriped(self, problem: str) -> str:
+        return (
+            f"large files in {self.path} get the folder's default layout, which may be slower: {problem}; "
+            "to accept that, set stripe_count: 0 and no stripe_size"
+        )
+
+    def _read_quotas(self) -> list[Space]:
+        found = []
+        with suppress(lfs.LfsFailed, OSError):
+            folder = self._nearest_folder()
+            about = os.stat(folder)
+            group = about.st_gid if about.st_mode & stat.S_ISGID else os.getegid()
+            found.append(lfs.quota(folder, "-u", os.geteuid()))
+            found.append(lfs.quota(folder, "-g", group))
+        return [space for space in found if space]
+
+    def _is_released(self, path: str, smallest: int) -> bool:
+        """A released file keeps its size but at most one block, so `lfs` is asked about few others."""
+        about = self._insist(lambda: os.stat(path), path)
+        if about.st_blocks > 1 or about.st_size < smallest:
+            return False
+        flags = lfs.hsm_flags(path)
+        if "released" in flags and "lost" in flags:
+            raise Missing(f"{path} was released, and HSM has lost its copy; use another tier's")
+        return "released" in flags
+
+    def _thaw_by_reading(self, name: str) -> Thaw | None:
+        try:
+            self.read(name, 0, memoryview(bytearray(1)))
+        except Frozen:
+            return _RESTORE
+        return None
+
+    def _close(self, file: DirectFile) -> None:
+        try:
+            file.close()
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            reason = f"{error.strerror} on close, which is how Lustre reports a write that failed late"
+            raise OSError(errno.EDQUOT, reason) from error
+
+    def _explain(self, path: str, error: OSError) -> TierError:
+        if error.errno == errno.ENODATA:
+            return Frozen(f"{path} was released to HSM, and must be restored before it can be read")
+        if error.errno == errno.EDQUOT:
+            advice = f'see "lfs quota -h {self.path}" for the limits on bytes and on files, and keep less'
+        elif error.errno == errno.ENOSPC:
+            advice = f'one full target is enough; see "lfs df -h {self.path}", and with -i for inodes'
+        else:
+            return super()._explain(path, error)
+        return Full(f"{path}: {error.strerror}; {advice}")

@@ -1,0 +1,19 @@
+"""Sizes as people write them, for a policy and for a driver's options alike."""
+
+import re
+from decimal import Decimal
+
+NUMBER = r"(?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
+_SIZE = re.compile(rf"({NUMBER})\s*(?:([kmgtp])(i?))?(?:b|bytes?)?")
+
+
+def parse_size(value: object) -> int:
+    """Bytes. GB is 10^9 and GiB is 2^30."""
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if not match:
+        raise ValueError(f'"{value}" is not a size; write it like 80GB or 1.5TiB')
+    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
+    size = int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+    if size < 1:
+        raise ValueError(f'"{value}" is less than one byte')
+    return size
