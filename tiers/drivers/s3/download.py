@@ -1,0 +1,75 @@
+"""Reads one range of a file into a buffer, going on from where a reply broke off."""
+
+import re
+from typing import Any
+
+from tierctl.errors import Unreachable
+from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, status_of
+
+_PIECE = 1 << 20
+_PIECE_AFTER_BREAK = 16 << 10
+"""A piece that is cut short is lost whole, so small ones get further over a bad line."""
+_RESTARTS = 3
+
+
+def read(bucket: Bucket, name: str, offset: int, into: memoryview) -> int:
+    for _ in range(_RESTARTS):
+        download = _Download(bucket, name, offset, into)
+        try:
+            return download.run()
+        except Unreachable as error:
+            if code_of(error) == "InvalidRange" or status_of(error) == 416:
+                return download.done
+            if status_of(error) != 412:
+                raise
+    raise Unreachable(f"{bucket.path}/{name} is replaced again and again while it is read; try later")
+
+
+class _Download:
+    """Of one version of the file: the store answers 412 once that has been replaced."""
+
+    def __init__(self, bucket: Bucket, name: str, offset: int, into: memoryview) -> None:
+        self.done = 0
+        self._bucket = bucket
+        self._name = name
+        self._offset = offset
+        self._into = into
+        self._wanted = len(into)
+        self._version: dict[str, str] = {}
+
+    def run(self) -> int:
+        while self.done < self._wanted:
+            self._bucket.retrying("get_object", self._name, self._attempt, progress=lambda: self.done)
+        return self.done
+
+    def _attempt(self) -> None:
+        start, piece = self._offset + self.done, _PIECE_AFTER_BREAK if self._version else _PIECE
+        span = f"bytes={start}-{self._offset + self._wanted - 1}"
+        reply = self._bucket.send("get_object", Key=self._bucket.key(self._name), Range=span, **self._version)
+        self._version = {"IfMatch": reply["ETag"]} if "ETag" in reply else {}
+        with reply["Body"] as body:
+            if given := re.match(r"bytes (\d+)-(\d+)/(\d+)?", reply.get("ContentRange", "")):
+                first, stop = int(given[1]), int(given[2]) + 1
+                if not first <= start < stop:
+                    raise ConnectionError(f"the store answered {span} with {given[0]}")
+                size = int(given[3]) if given[3] else None
+            else:  # The store ignores Range, and sends the whole file.
+                first, stop, size = 0, self._offset + self._wanted, reply.get("ContentLength")
+            if size is not None:
+                self._wanted = max(self.done, min(self._wanted, size - self._offset))
+            end = min(self._wanted, stop - self._offset)
+            if self.done < end and not (_skip(body, start - first) and self._fill(body, end, piece)):
+                if given or size is not None:
+                    raise ConnectionError("the reply broke off")
+                self._wanted = self.done  # A chunked reply, which would have raised had it broken off.
+
+    def _fill(self, body: Any, end: int, piece: int) -> bool:
+        while self.done < end and (got := body.readinto(self._into[self.done : min(end, self.done + piece)])):
+            self.done += got
+        return self.done == end
+
+
+def _skip(body: Any, count: int) -> bool:
+    while count and (skipped := len(body.read(min(count, _PIECE)))):
+        count -= skipped
+    return not count

@@ -1,0 +1,78 @@
+"""The driver's methods, each in terms of S3's requests."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from tierctl.errors import Missing, Unreachable
+from tierctl.tiers.driver import Driver, Entry, Stream, Thaw
+from tierctl.tiers.drivers.s3 import abandoned, download, glacier, inspection
+from tierctl.tiers.drivers.s3.bucket import Bucket
+from tierctl.tiers.drivers.s3.checksums import Checks
+from tierctl.tiers.drivers.s3.failures import without_secrets
+from tierctl.tiers.drivers.s3.options import BILLED_DAYS, S3Options
+from tierctl.tiers.drivers.s3.upload import Upload
+
+_DAY = 86_400.0
+
+
+class S3Driver(Driver):
+    options_type = S3Options
+    options: S3Options
+
+    def __init__(self, path: str, options: S3Options) -> None:
+        super().__init__(path, options)
+        self.minimum_storage = BILLED_DAYS.get(options.storage_class or "", 0) * _DAY
+        self._bucket = Bucket(path, options)
+        self._checks = Checks(self._bucket)
+
+    @property
+    def checks_writes(self) -> bool:  # type: ignore[override]
+        """Known from the first write on."""
+        return self._checks.are_made
+
+    @classmethod
+    def resolve(cls, path: str, base: str) -> str:
+        pieces = [piece for piece in path[5:].split("/") if piece]
+        if path[:5].lower() != "s3://" or not pieces or {".", ".."} & set(pieces):
+            shown = without_secrets(path)
+            raise ValueError(f'"{shown}" is not an S3 location; write it like s3://bucket/prefix')
+        if "@" in pieces[0] or (":" in pieces[0] and "@" in path) or "signature=" in path.lower():
+            raise ValueError("an S3 location holds no credentials; they come from the AWS variables or files")
+        return "s3://" + "/".join(pieces)
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        prefix = self._bucket.key(f"{folder}/")
+        entries, paging = [], dict[str, str]()
+        while True:
+            page = self._bucket.request("list_objects_v2", folder, Prefix=prefix, Delimiter="/", **paging)
+            entries += [Entry(item["Key"][len(prefix) :]) for item in page.get("Contents", ())]
+            entries += [
+                Entry(item["Prefix"][len(prefix) : -1], True) for item in page.get("CommonPrefixes", ())
+            ]
+            if not page.get("IsTruncated"):
+                return [entry for entry in dict.fromkeys(entries) if entry.name]
+            if page.get("NextContinuationToken") in (None, "", paging.get("ContinuationToken")):
+                raise Unreachable(f"{self.path}/{folder}: the store gives only a listing's first page")
+            paging = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def read(self, name: str, offset: int, into: memoryview) -> int:
+        return download.read(self._bucket, name, offset, into)
+
+    def write(self, name: str, stream: Stream) -> None:
+        Upload(self._bucket, self._checks, name, stream).run()
+
+    def delete(self, name: str) -> None:
+        with suppress(Missing):
+            self._bucket.request("delete_object", name, Key=self._bucket.key(name))
+
+    def modified(self, name: str) -> float:
+        return float(self._bucket.head(name)["LastModified"].timestamp())
+
+    def tidy(self, folder: str) -> None:
+        abandoned.abort_in_folder(self._bucket, folder)
+
+    def thaw(self, name: str) -> Thaw | None:
+        return glacier.thaw(self._bucket, name)
+
+    def inspect(self) -> Sequence[str]:
+        return [*inspection.warnings(self._bucket)]

@@ -1,0 +1,137 @@
+"""Says what a failed request amounts to: which error, in what words, and how many attempts it is worth."""
+
+import os
+import re
+from typing import NamedTuple
+
+from tierctl.errors import Denied, Frozen, Full, Missing, TierError, Unreachable
+
+MISMATCH = frozenset({"BadDigest", "XAmzContentChecksumMismatch"})
+"""The codes for bytes that do not match the checksum sent with them."""
+
+_ATTEMPTS = 8
+_ATTEMPTS_IF_REFUSED = 3
+_ATTEMPTS_IF_SILENT = 2
+
+_KINDS: dict[str, type[TierError]] = {
+    "NoSuchKey": Missing,
+    "404": Missing,
+    "InvalidObjectState": Frozen,
+    "XMinioStorageFull": Full,
+    "XMinioAdminBucketQuotaExceeded": Full,
+    "QuotaExceeded": Full,
+    "507": Full,
+}
+_PASSING = MISMATCH | {
+    "RequestTimeout",
+    "IncompleteBody",
+    "OperationAborted",
+    "ConditionalRequestConflict",
+    "ThrottlingException",
+    "KMS.ThrottlingException",
+}
+_EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_UNKNOWN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
+_ADVICE = {
+    "NoSuchBucket": 'there is no bucket "{bucket}"; create it, or correct path and endpoint_url',
+    "InvalidStorageClass": "the store has no such storage class; correct storage_class",
+    "PermanentRedirect": 'bucket "{bucket}" is in another region; set region',
+    "AuthorizationHeaderMalformed": 'bucket "{bucket}" may be in another region; set region',
+    "RequestTimeTooSkewed": "this machine's clock is too far from the store's; set it",
+    "InvalidObjectState": "the file is frozen, and must be thawed before it can be read",
+}
+_ACTIONS = {
+    "list_objects_v2": "s3:ListBucket",
+    "get_object": "s3:GetObject",
+    "head_object": "s3:GetObject",
+    "put_object": "s3:PutObject",
+    "create_multipart_upload": "s3:PutObject",
+    "upload_part": "s3:PutObject",
+    "complete_multipart_upload": "s3:PutObject",
+    "delete_object": "s3:DeleteObject",
+    "abort_multipart_upload": "s3:AbortMultipartUpload",
+    "list_multipart_uploads": "s3:ListBucketMultipartUploads",
+    "restore_object": "s3:RestoreObject",
+}
+_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRETS = re.compile(
+    r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s\"']*=[^\s\"']*|\b(?:AKIA|ASIA)[0-9A-Z]{16}\b|(?<=Credential=).*"
+)
+
+
+class Failure(NamedTuple):
+    kind: type[TierError]
+    text: str
+    attempts: int = 1
+    code: str = ""
+    status: int = 0
+    of_credentials: bool = False
+
+
+def explain(error: Exception, operation: str, bucket: str) -> Failure:
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.ClientError):
+        said = error.response.get("Error", {})
+        code = str(said.get("Code", ""))
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        refusal = _refusal(code, status, said.get("Message") or "", operation, bucket)
+        return refusal._replace(text=f"{refusal.text} ({code or status})", code=code, status=status)
+    if isinstance(error, exceptions.NoCredentialsError):
+        advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the tier's profile"
+        return Failure(Denied, f"no AWS credentials were found; {advice}", of_credentials=True)
+    if isinstance(error, exceptions.ProfileNotFound | exceptions.PartialCredentialsError):
+        return Failure(Denied, str(error), of_credentials=True)
+    if isinstance(
+        error, exceptions.CredentialRetrievalError | exceptions.SSOError | exceptions.TokenRetrievalError
+    ):
+        # Its words may be the output of a credential_process.
+        text = f"the AWS credentials cannot be fetched ({type(error).__name__}); log in again"
+        return Failure(Denied, text, 2, of_credentials=True)
+    if isinstance(error, RuntimeError) and "expired" in str(error):  # botocore has no class for it.
+        return Failure(Denied, "the AWS credentials have expired; renew them", 2, of_credentials=True)
+    return Failure(Unreachable, str(error) or type(error).__name__, _attempts(error))
+
+
+def without_secrets(text: str) -> str:
+    for variable in _SECRET_VARIABLES:
+        if len(secret := os.environ.get(variable, "")) >= 8:  # A shorter one is some ordinary word too.
+            text = text.replace(secret, "***")
+    return _SECRETS.sub("***", text)
+
+
+def _refusal(code: str, status: int, message: str, operation: str, bucket: str) -> Failure:
+    """What a store says about credentials may quote them, so that is left out."""
+    if code in _EXPIRED:
+        return Failure(Denied, "the AWS credentials have expired; renew them", 2, of_credentials=True)
+    if code in _UNKNOWN:
+        text = "the store does not accept the AWS credentials; correct them, or the tier's profile"
+        return Failure(Denied, text, 2, of_credentials=True)
+    if code in _ADVICE or code in _KINDS:
+        text = _ADVICE[code].format(bucket=bucket) if code in _ADVICE else message or "the store refuses"
+        return Failure(_KINDS.get(code, Unreachable), text)
+    if code not in _PASSING and (code.startswith("KMS.") or re.search(r"\bkms\b", message, re.IGNORECASE)):
+        advice = "check kms_key_id, and allow kms:GenerateDataKey and kms:Decrypt on that key"
+        return Failure(Denied, f'the KMS key for bucket "{bucket}" cannot be used: {message}; {advice}')
+    if status in (401, 403) or code == "AccessDenied":
+        action = _ACTIONS.get(operation, operation)
+        text = f'these credentials may not do {action} on bucket "{bucket}"; allow it'
+        if action == "s3:GetObject":
+            text += ", and s3:ListBucket, without which an absent file is refused too"
+        return Failure(Denied, text)
+    passing = code in _PASSING or status in (200, 408, 429) or (status >= 500 and status != 501)
+    return Failure(Unreachable, message or "the store refuses", _ATTEMPTS if passing else 1)
+
+
+def _attempts(error: Exception) -> int:
+    from botocore import exceptions
+    from urllib3.exceptions import TimeoutError as Silence
+
+    if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | Silence):
+        return _ATTEMPTS_IF_SILENT
+    if isinstance(error, exceptions.EndpointConnectionError):
+        return _ATTEMPTS_IF_REFUSED
+    if isinstance(error, exceptions.ConnectionClosedError) and "timed out" in str(error.__context__):
+        return _ATTEMPTS_IF_SILENT  # The store stopped taking a body.
+    hopeless = exceptions.ParamValidationError | exceptions.ConfigParseError | ValueError
+    return 1 if isinstance(error, hopeless) else _ATTEMPTS

@@ -1,0 +1,72 @@
+"""The keys that an s3 tier has in the policy."""
+
+from typing import Literal
+from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from tierctl.tiers.driver import Options
+
+BILLED_DAYS = {
+    "STANDARD": 0,
+    "REDUCED_REDUNDANCY": 0,
+    "EXPRESS_ONEZONE": 0,
+    "INTELLIGENT_TIERING": 0,
+    "STANDARD_IA": 30,
+    "ONEZONE_IA": 30,
+    "GLACIER_IR": 90,
+    "GLACIER": 90,
+    "DEEP_ARCHIVE": 180,
+}
+"""AWS's storage classes, each with its minimum storage time."""
+
+
+class S3Options(Options):
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    endpoint_url: str | None = None
+    region: str | None = None
+    profile: str | None = None
+    storage_class: str | None = Field(None, min_length=1)
+    kms_key_id: str | None = Field(None, min_length=1)
+    thaw_tier: Literal["standard", "bulk", "expedited"] = "standard"
+    thaw_days: int = Field(7, ge=1)
+
+    @field_validator("endpoint_url")
+    @classmethod
+    def _is_a_plain_url(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        if "@" in url or "?" in url:
+            raise ValueError(
+                "it must hold no user, password or signature; "
+                "credentials come from the AWS variables or files"
+            )
+        pieces = urlsplit(url)
+        if pieces.scheme not in ("http", "https") or not pieces.hostname:
+            raise ValueError("it is not a URL; write it like https://host:9000")
+        return url
+
+    @field_validator("storage_class")
+    @classmethod
+    def _as_aws_spells_it(cls, name: str | None) -> str | None:
+        """Another store's class stays as it is written, since that store may mind the case."""
+        return name.upper() if name and name.upper() in BILLED_DAYS else name
+
+    @field_validator("thaw_tier", mode="before")
+    @classmethod
+    def _in_any_case(cls, name: object) -> object:
+        return name.lower() if isinstance(name, str) else name
+
+    @model_validator(mode="after")
+    def _can_thaw(self) -> "S3Options":
+        if (self.storage_class, self.thaw_tier) == ("DEEP_ARCHIVE", "expedited"):
+            raise ValueError("DEEP_ARCHIVE has no expedited thaw; set thaw_tier to standard or bulk")
+        return self
+
+    def for_new_object(self, *, bulk: bool) -> dict[str, str]:
+        """The fields of a request that makes an object."""
+        fields = {"StorageClass": self.storage_class} if bulk and self.storage_class else {}
+        if self.kms_key_id:
+            fields |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self.kms_key_id}
+        return fields

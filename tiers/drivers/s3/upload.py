@@ -1,0 +1,154 @@
+"""Stores one file: in one request, or in parts side by side."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from tierctl.errors import Full, Missing, TierError, Unreachable
+from tierctl.tiers.blocks import combine
+from tierctl.tiers.driver import Stream
+from tierctl.tiers.drivers.s3 import abandoned, checksums, parts
+from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, while_completing
+from tierctl.tiers.drivers.s3.checksums import CRC32C, Checks
+from tierctl.tiers.drivers.s3.parts import Body, Part
+from tierctl.tiers.threads import for_each
+
+_TOKEN = "tierctl-upload"
+"""The metadata by which a writer knows its own object. An ETag is no MD5 under KMS."""
+_LONGEST_COMPLETION = 3600.0
+
+
+class _Sent(NamedTuple):
+    etag: str
+    crc32c: int
+    size: int
+
+
+class Upload:
+    def __init__(self, bucket: Bucket, checks: Checks, name: str, stream: Stream) -> None:
+        self._bucket = bucket
+        self._checks = checks
+        self._name = name
+        self._key = bucket.key(name)
+        self._stream = stream
+        self._settings = bucket.options.for_new_object(bulk=stream.bulk)
+        self._token = secrets.token_hex(16)
+        self._checksum = CRC32C
+        self._sent: dict[int, _Sent] = {}
+
+    def run(self) -> None:
+        size = parts.part_size(self._stream.size)
+        if size > parts.LARGEST_PART:
+            raise Full(
+                f"{self._bucket.path}/{self._name}: an S3 object holds at most 48.8 TiB; split the file"
+            )
+        self._checksum = self._checks.choose(self._name, self._stream.alive)
+        following = parts.cut(self._stream, size)
+        taken = [next(following)]
+        if taken[0].size < size or self._stream.size <= size:
+            taken += following  # To the stream's end, which may yet raise.
+            if len(taken) == 1:
+                self._send("put_object", taken[0], **self._settings)
+                return
+        self._send_in_parts(_drain(taken, following), max(1, parts.IN_FLIGHT // size))
+
+    def _send_in_parts(self, all_parts: Iterator[Part], width: int) -> None:
+        created = self._create()
+        upload_id, numbers = created["UploadId"], count(1)
+
+        def send(numbered: tuple[int, Part]) -> None:
+            number, part = numbered
+            reply = self._send("upload_part", part, UploadId=upload_id, PartNumber=number)
+            self._sent[number] = _Sent(reply["ETag"], part.crc32c, part.size)
+
+        try:
+            abandoned.abort_earlier(self._bucket, self._name, upload_id)
+            # Not zip or enumerate, which hold on to an old pair, and so to its buffers.
+            for_each(send, map(lambda part: (next(numbers), part), all_parts), width)  # noqa: C417
+            self._complete(upload_id, whole_checksum=created.get("ChecksumType") == "FULL_OBJECT")
+        except BaseException:
+            self._abort(upload_id)
+            raise
+
+    def _create(self) -> Any:
+        """A store may know CRC32C for a single request, and not for parts."""
+        fields = {"Key": self._key, "Metadata": {_TOKEN: self._token}, **self._settings}
+        if self._checksum == CRC32C:
+            wish = {"ChecksumAlgorithm": "CRC32C", "ChecksumType": "FULL_OBJECT"}
+            try:
+                created = self._bucket.request("create_multipart_upload", self._name, **fields, **wish)
+                if created.get("ChecksumAlgorithm") == "CRC32C":
+                    return created
+                self._abort(created["UploadId"])
+            except TierError as error:
+                if not checksums.is_unsupported(error):
+                    raise
+            self._checksum = self._checks.fall_back(self._name, self._stream.alive)
+        return self._bucket.request("create_multipart_upload", self._name, **fields)
+
+    def _send(self, operation: str, part: Part, **fields: Any) -> Any:
+        fields |= checksums.field(self._checksum, part)
+
+        def attempt() -> Any:
+            self._stream.alive()
+            with Body(part, self._stream.alive) as body:
+                return self._bucket.send(operation, Key=self._key, Body=body, **fields)
+
+        return self._bucket.retrying(operation, self._name, attempt)
+
+    def _complete(self, upload_id: str, *, whole_checksum: bool) -> None:
+        fields = self._completion(whole_checksum) | {"Key": self._key, "UploadId": upload_id}
+        deadline = time.monotonic() + _LONGEST_COMPLETION
+
+        def alive() -> None:
+            if time.monotonic() > deadline:
+                raise Unreachable(f"{self._bucket.path}/{self._name}: the store never joined the parts")
+            self._stream.alive()
+
+        def attempt() -> None:
+            alive()
+            if "ETag" not in self._bucket.send("complete_multipart_upload", **fields):
+                raise ConnectionError("the reply to the upload's completion broke off")
+
+        before = while_completing.set(alive)
+        try:
+            self._bucket.retrying("complete_multipart_upload", self._name, attempt)
+        except TierError as error:
+            # An earlier attempt may have succeeded, and only its reply been lost.
+            if not (code_of(error) and self._is_stored()):
+                raise
+        finally:
+            while_completing.reset(before)
+
+    def _completion(self, whole_checksum: bool) -> dict[str, Any]:
+        sent = [self._sent[number] for number in sorted(self._sent)]
+        listed = [{"PartNumber": number, "ETag": part.etag} for number, part in enumerate(sent, 1)]
+        fields: dict[str, Any] = {"MultipartUpload": {"Parts": listed}}
+        if self._checksum == CRC32C:
+            for entry, part in zip(listed, sent, strict=True):
+                entry[CRC32C] = checksums.encode(part.crc32c)
+            if whole_checksum:
+                fields[CRC32C] = checksums.encode(combine((part.crc32c, part.size) for part in sent))
+                fields |= {"ChecksumType": "FULL_OBJECT", "MpuObjectSize": sum(part.size for part in sent)}
+        return fields
+
+    def _is_stored(self) -> bool:
+        try:
+            metadata = self._bucket.head(self._name).get("Metadata", {})
+        except Missing:
+            return False
+        return any(name.lower() == _TOKEN and value == self._token for name, value in metadata.items())
+
+    def _abort(self, upload_id: str) -> None:
+        with suppress(TierError):
+            abandoned.abort(self._bucket, self._key, upload_id)
+
+
+def _drain(taken: list[Part], following: Iterator[Part]) -> Iterator[Part]:
+    """Like chain, which would hold the first parts to the end."""
+    while taken:
+        yield taken.pop(0)
+    yield from following
