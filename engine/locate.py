@@ -10,6 +10,7 @@ from tierctl.tiers.driver import Options, ReadAt
 from tierctl.tiers.drivers.posix import SharedDriver
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.urls import split_last, without_password
 
 
 def open_run(source: PolicySource) -> Run:
@@ -24,12 +25,23 @@ def open_run(source: PolicySource) -> Run:
         if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(place)):
             raise NotFound(f"{place} holds no checkpoints; a run's folder is <tier path>/<run>")
     elif place.endswith(f"/{layout.POLICY}"):
-        stored = open_run(place.removesuffix(layout.POLICY)).home.read(layout.POLICY)
-        return Run(parse_policy(stored, place))
-    path, _, run = place.rstrip("/").replace("$", "$$").rpartition("/")
+        return _open_stored_policy(place)
+    path, run = split_last(place.replace("$", "$$"))
     driver = "s3" if place.startswith("s3://") else "fsspec" if "://" in place else "shared"
     tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
     return Run(load_policy({"run": run, "tiers": [tier]}), improvised=True)
+
+
+def _open_stored_policy(url: str) -> Run:
+    """A stored policy has no passwords, so the tier that it came from gets the one in `url`."""
+    there = open_run(url.removesuffix(layout.POLICY))
+    policy = parse_policy(there.home.read(layout.POLICY), without_password(url))
+    path = there.policy.home.path
+    tiers = tuple(
+        tier.model_copy(update={"path": path}) if tier.path == without_password(path) else tier
+        for tier in policy.tiers
+    )
+    return Run(policy.model_copy(update={"tiers": tiers}))
 
 
 class _OneFolder(SharedDriver):

@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from tierctl.errors import PolicyError
 from tierctl.policies.schema import Invalid, Policy, same_path_message
 from tierctl.policies.yaml_text import Place, YamlError, read_yaml
 from tierctl.tiers.threads import spawn
+from tierctl.tiers.urls import without_password
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
@@ -49,16 +50,17 @@ def dump_policy(policy: Policy) -> str:
 
     def literal(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: literal(item) for key, item in value.items() if key != "options"}
+            return {key: literal(item) for key, item in value.items()}
         if isinstance(value, list):
             return [literal(item) for item in value]
         return without_password(value).replace("$", "$$") if isinstance(value, str) else value
 
-    return yaml.safe_dump(literal(policy.as_data()), sort_keys=False, allow_unicode=True)
-
-
-def without_password(url: str) -> str:
-    return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+    data = policy.as_data()
+    for tier, entry in zip(policy.tiers, data["tiers"], strict=True):
+        for key, value in tier.driver_options:
+            if key == "options" or isinstance(value, SecretStr):
+                entry.pop(key, None)
+    return yaml.safe_dump(literal(data), sort_keys=False, allow_unicode=True)
 
 
 def _read_file(path: str) -> bytes:

@@ -21,7 +21,7 @@ _BUILT_IN = {
 def driver_names() -> list[str]:
     from importlib.metadata import entry_points
 
-    return [*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names)]
+    return [*_BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names - set(_BUILT_IN))]
 
 
 @cache
@@ -40,4 +40,6 @@ def driver_type(name: str) -> type[Driver]:
             raise ValueError(f'the plug-in for driver "{name}" cannot be loaded: {error}') from error
     if not (isinstance(found, type) and issubclass(found, Driver)):
         raise ValueError(f'the plug-in for driver "{name}" is not a subclass of Driver')
+    if lacking := ", ".join(sorted(found.__abstractmethods__)):
+        raise ValueError(f'the plug-in for driver "{name}" lacks the methods {lacking}')
     return found

@@ -1,0 +1,232 @@
+"""The driver for any URL that fsspec knows."""
+
+import errno
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from ftplib import error_perm, error_temp
+from typing import Any, TypeVar
+
+from pydantic import Field
+
+from tierctl.errors import Denied, Error, Frozen, Full, Missing, TierError, Unreachable
+from tierctl.tiers.blocks import Block
+from tierctl.tiers.driver import Driver, Entry, Options, Stream
+from tierctl.tiers.drivers.fsspec_backends import Backend, adapt
+from tierctl.tiers.layout import temporary_name
+from tierctl.tiers.urls import secrets_in, without_password
+
+R = TypeVar("R")
+_Idle = list[Backend]
+
+_FOLDER_ATTEMPTS = 8
+_CACHES = ("simplecache", "filecache", "blockcache", "cached")
+_CACHE_LINK = re.compile(rf"(?:^|(?<=::))(?:{'|'.join(_CACHES)})(?:://)?::")
+_FULL = re.compile(r"No space left|Quota ?Exceeded|StorageFull|Insufficient Storage|File too large", re.I)
+
+
+class FsspecOptions(Options):
+    options: dict[str, Any] = Field(default_factory=dict, repr=False)
+
+
+class FsspecDriver(Driver):
+    """Lends each call a connection of its own, unless the backend's can be shared."""
+
+    options_type = FsspecOptions
+    options: FsspecOptions
+    parallelism = 4  # Servers for FTP and SFTP allow a user few connections.
+
+    def __init__(self, path: str, options: FsspecOptions) -> None:
+        super().__init__(without_password(path), options)
+        self._url = path
+        # By process: a forked child must neither use its parent's connections nor close them.
+        self._idle: defaultdict[int, _Idle] = defaultdict(list)
+
+    @classmethod
+    def resolve(cls, path: str, base: str) -> str:
+        if "://" not in path:
+            raise ValueError("this driver takes a URL, like sftp://host/ckpt; a folder needs driver shared")
+        # fsspec would take the start of such a password for a port, and show it in its complaint.
+        if re.search(r"://[^/:\[]*:(?!:|\d*(/|::|$))(?![^/?#]*@)[^@]*@", path):
+            raise ValueError('a password with / ? or # cannot be in a URL; give it under "options"')
+        return re.sub(r"(?<=[^/:])/+$", "", path)
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        with suppress(Missing):
+            return self._call(folder, lambda backend, path: backend.entries(path))
+        return []
+
+    def read(self, name: str, offset: int, into: memoryview) -> int:
+        return self._call(name, lambda backend, path: backend.read(path, offset, into)) if len(into) else 0
+
+    def write(self, name: str, stream: Stream) -> None:
+        taken: int | None = None
+        unfinished = posixpath.join(posixpath.dirname(name), temporary_name())
+        in_place = False
+
+        def counted() -> Iterator[Block]:
+            nonlocal taken
+            taken = 0
+            for block in stream:
+                taken += len(block.data)
+                yield block
+
+        def publish(backend: Backend, path: str) -> None:
+            nonlocal in_place
+            source = replace(stream, blocks=counted())
+            if in_place := backend.writes_in_place:
+                backend.upload(path, source)
+                return
+            backend.require_anchor()
+            for attempts_left in reversed(range(_FOLDER_ATTEMPTS)):
+                try:
+                    backend.make_folder(posixpath.dirname(path))
+                    backend.upload(temporary := backend.path(unfinished), source)
+                    break
+                except (OSError, error_perm):
+                    # Another writer may have made the folder at the same moment, or tidied it away.
+                    if taken is not None or not attempts_left:
+                        raise
+            if (stored := backend.size(temporary)) != taken:
+                raise OSError(f"only {stored} of {taken} bytes arrived")
+            stream.alive()
+            backend.move(temporary, path)
+
+        try:
+            self._call(name, publish, may_repeat=lambda: taken is None)
+        except BaseException:
+            if taken is not None and not in_place:
+                with suppress(TierError):
+                    self.delete(unfinished)
+            raise
+
+    def delete(self, name: str) -> None:
+        with suppress(Missing):
+            self._call(name, lambda backend, path: backend.delete(path))
+
+    def modified(self, name: str) -> float | None:
+        return self._call(name, lambda backend, path: backend.modified(path))
+
+    def tidy(self, folder: str) -> None:
+        self._call(folder, lambda backend, path: backend.tidy(path))
+
+    def inspect(self) -> Sequence[str]:
+        warnings = []
+        if _CACHE_LINK.search(self._url):
+            warnings.append("the cache in its URL is not used, since it would hide what the storage holds")
+        if re.search(r"(^|::)memory://", self._url):
+            warnings.append("memory:// is lost when the process ends; use driver memory")
+        elif not self._call("", lambda backend, _: backend.moves_whole):
+            warnings.append("its backend cannot rename, so a crash can leave a part of a file")
+        return warnings
+
+    def _call(
+        self, name: str, call: Callable[[Backend, str], R], may_repeat: Callable[[], bool] = lambda: True
+    ) -> R:
+        """Once more on a new connection if an old one fails: servers hang up on those that lie idle."""
+        idle = self._idle[os.getpid()]
+        try:
+            if backend := _borrow(idle):
+                try:
+                    return self._use(backend, idle, name, call)
+                except Error:
+                    raise
+                except Exception as error:
+                    if _kind_of(error) is not Unreachable or not may_repeat():
+                        raise
+                    idle.clear()
+            backend = self._connect()
+            if backend.is_thread_safe and not idle:
+                idle.append(backend)
+            return self._use(backend, idle, name, call)
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            # Without its cause, whose text may hold a secret.
+            raise _kind_of(error)(f"{self._locate(name)}: {self._censor(error)}") from None
+
+    def _use(self, backend: Backend, idle: _Idle, name: str, call: Callable[[Backend, str], R]) -> R:
+        """A connection that failed is not put back, since it may be in the middle of a reply."""
+        try:
+            result = call(backend, backend.path(name))
+        except FileNotFoundError:
+            try:
+                backend.require_anchor()
+            except FileNotFoundError:
+                advice = "create it if the URL is right"
+                raise Unreachable(f'{self.path}: "{backend.anchor}" does not exist; {advice}') from None
+            _give_back(backend, idle)
+            raise Missing(f"{self._locate(name)}: no such file") from None
+        _give_back(backend, idle)
+        return result
+
+    def _connect(self) -> Backend:
+        from fsspec.core import url_to_fs
+
+        url = _CACHE_LINK.sub("", self._url)
+        settings = {key: deepcopy(item) for key, item in self.options.options.items() if key not in _CACHES}
+        for protocol in re.findall(r"::(\w+)://", url):
+            settings[protocol] = {**settings.get(protocol, {}), "skip_instance_cache": True}
+        try:
+            return adapt(*url_to_fs(url, **settings | {"skip_instance_cache": True}))
+        except ImportError as error:
+            module = (getattr(error.__cause__ or error, "name", None) or "").partition(".")[0]
+            # A module and its package can differ in name; fsspec's own advice names the package.
+            command = f' ("pip install {module}")' if module and module in str(error) else ""
+            raise Unreachable(f"{self.path}: a package is missing: {error}{command}") from None
+        except FileNotFoundError as error:  # A key file or an archive, and never the file that was asked for.
+            raise Unreachable(f"{self.path}: cannot connect: {self._censor(error)}") from None
+
+    def _locate(self, name: str) -> str:
+        return f"{self.path}/{name}".rstrip("/")
+
+    def _censor(self, error: Exception) -> str:
+        text = without_password(str(error))
+        secrets = secrets_in(self._url) | set(_texts_in(self.options.options))
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            # A short value would otherwise blot out the letters of ordinary words.
+            pattern = re.escape(secret) if len(secret) > 3 else rf"(?<!\w){re.escape(secret)}(?!\w)"
+            text = re.sub(pattern, "***", text)
+        return f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _borrow(idle: _Idle) -> Backend | None:
+    with suppress(IndexError):
+        return backend if (backend := idle[-1]).is_thread_safe else idle.pop()
+    return None
+
+
+def _give_back(backend: Backend, idle: _Idle) -> None:
+    if not backend.is_thread_safe:
+        idle.append(backend)
+
+
+def _kind_of(error: Exception) -> type[TierError]:
+    text, number = f"{error} {error.__cause__}", getattr(error, "errno", None)
+    reply = str(error)[:3] if isinstance(error, error_perm | error_temp) else ""
+    if "InvalidObjectState" in text:
+        return Frozen
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or reply in ("452", "552") or _FULL.search(text):
+        return Full
+    if (
+        isinstance(error, PermissionError)
+        or number == errno.EROFS
+        or reply in ("530", "532", "550", "553")
+        or getattr(error, "status", None) in (401, 403)
+        or re.search("Authentication|NoCredentials|BadHostKey", type(error).__name__)
+    ):
+        return Denied
+    return Unreachable
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(item)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
