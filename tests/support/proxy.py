@@ -1,10 +1,22 @@
 """A proxy on loopback, in front of the test's S3 server, that lets a test see and spoil requests."""
 
+import base64
+import hashlib
 import http.client
+import itertools
+import math
+import socket
+import struct
+import sys
 import threading
+from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tierctl.tiers.blocks import Block
+
+CRC32C, MD5 = "x-amz-checksum-crc32c", "content-md5"
 
 
 @dataclass
@@ -12,27 +24,81 @@ class Exchange:
     method: str
     path: str
     headers: dict
-    body: bytes
+    body: bytes = field(repr=False)
     refusal: tuple | None = None
-    """The status and error code to answer with, in the server's place."""
+    """The status, error code and perhaps message to answer with, in the server's place."""
+    answer: tuple | None = None
+    """The status, headers and body to answer with, in the server's place."""
     cut_after: int | None = None
     """How many bytes of the reply get through."""
     hidden_header: str | None = None
+    added_headers: dict = field(default_factory=dict)
+    blanks: Iterable = ()
+    """One blank goes ahead of the reply for each item, as from a store that is still at work."""
+    afterwards: Callable = lambda: None
+    """Called once the server has answered, before the client learns of it."""
+
+    @property
+    def is_completion(self):
+        return self.method == "POST" and "uploadId=" in self.path
+
+    def puts(self, text):
+        return self.method == "PUT" and text in self.path
+
+    def compare(self, *checksums):
+        """Refuse a body that does not match, as a store does and moto does not."""
+        digests = {
+            CRC32C: lambda: Block.of(self.body).crc32c.to_bytes(4, "big"),
+            MD5: lambda: hashlib.md5(self.body, usedforsecurity=False).digest(),
+        }
+        for name in set(checksums) & set(self.headers) if self.method == "PUT" else ():
+            if base64.b64decode(self.headers[name]) != digests[name]():
+                self.refusal = (400, "BadDigest")
+
+
+def spoil(matches=lambda exchange: True, times=math.inf, **changes):
+    """A `meddle` that sets these fields of the first so many matching exchanges."""
+    seen = itertools.count()
+
+    def meddle(exchange):
+        if matches(exchange) and next(seen) < times:
+            vars(exchange).update(changes)
+
+    return meddle
 
 
 class Proxy(ThreadingHTTPServer):
-    """`meddle` is called with each Exchange, on that request's own thread, and may change it."""
+    """`meddle` is called with each Exchange, on that request's own thread, and may change it.
+
+    `resets` is asked before a body has arrived, and a yes resets the connection halfway through it.
+    `seen` has the exchanges so far, with only the start of each body.
+    """
+
+    request_queue_size = 64
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.target = target.removeprefix("http://")
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.meddle = lambda exchange: None
+        self.resets = lambda exchange: False
+        self.seen = []
+        self._closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
+        self._closing.set()
         self.shutdown()
         self.server_close()
+
+    def keep_silent(self, exchange):
+        """For `meddle`: the request is never answered, and never reaches the server."""
+        self._closing.wait()
+        exchange.refusal = (403, "AccessDenied")
+
+    def handle_error(self, request, client_address):
+        if not isinstance(sys.exc_info()[1], ConnectionError):  # Clients hang up and get killed.
+            super().handle_error(request, client_address)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -40,28 +106,45 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         headers = {name.lower(): value for name, value in self.headers.items() if name != "Expect"}
-        body = self.rfile.read(int(headers.get("content-length", 0)))
-        self.server.meddle(exchange := Exchange(self.command, self.path, headers, body))
-        if exchange.refusal:
-            status, code = exchange.refusal
-            reply_headers, reply = [], f"<Error><Code>{code}</Code></Error>".encode()
-        else:
-            with closing(http.client.HTTPConnection(self.server.target)) as connection:
-                connection.request(self.command, self.path, exchange.body, headers)
-                response = connection.getresponse()
-                status, reply_headers, reply = response.status, response.getheaders(), response.read()
-        self.send_response_only(status)
-        for name, value in reply_headers:
-            if name.lower() not in (
-                "content-length",
-                "transfer-encoding",
-                "connection",
-                exchange.hidden_header,
-            ):
-                self.send_header(name, value)
-        self.send_header("Content-Length", len(reply))
-        self.send_header("Connection", "close")
-        self.end_headers()
-        self.wfile.write(reply[: exchange.cut_after])
+        exchange, length = Exchange(self.command, self.path, headers, b""), headers.get("content-length", 0)
+        self.close_connection = True
+        if self.server.resets(exchange):
+            self.rfile.read(int(length) // 2)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.connection.close()
+            return
+        exchange.body = self.rfile.read(int(length))
+        if len(exchange.body) == int(length):
+            self.server.meddle(exchange)
+            self.server.seen.append(replace(exchange, body=exchange.body[:4096]))
+            self._reply(exchange, *self._answer(exchange))
 
-    do_GET = do_PUT = do_POST = do_DELETE = relay
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+    def _answer(self, exchange):
+        if exchange.refusal:
+            status, code, message = (*exchange.refusal, "")[:3]
+            return status, {}, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+        if exchange.answer:
+            return exchange.answer
+        with closing(http.client.HTTPConnection(self.server.target)) as connection:
+            connection.request(self.command, exchange.path, exchange.body, exchange.headers)
+            response = connection.getresponse()
+            answer = response.status, dict(response.getheaders()), response.read()
+        exchange.afterwards()
+        return answer
+
+    def _reply(self, exchange, status, headers, body):
+        headers = {name.lower(): value for name, value in headers.items()} | exchange.added_headers
+        if self.command != "HEAD":
+            headers["content-length"] = len(body)
+        hidden = {"transfer-encoding", exchange.hidden_header, "content-length" if exchange.blanks else None}
+        self.send_response_only(status)
+        for name, value in (headers | {"connection": "close"}).items():
+            if name not in hidden:
+                self.send_header(name, value)
+        self.end_headers()
+        for _ in exchange.blanks:
+            self.wfile.write(b" ")
+        if self.command != "HEAD":
+            self.wfile.write(body[: exchange.cut_after])

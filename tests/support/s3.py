@@ -12,6 +12,9 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from support.site import MARKER
 from support.waiting import wait_for
+from tierctl.tiers.blocks import Block, block_ranges
+from tierctl.tiers.driver import Stream
+from tierctl.tiers.drivers.s3 import S3Driver, S3Options
 
 MINIO = os.environ.get("TIERCTL_TEST_MINIO")
 KEY, SECRET = "tierctl-test", "tierctl-test-secret"
@@ -62,6 +65,20 @@ class S3Server:
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=bucket_of(tier))
         return [item["Key"] for page in pages for item in page.get("Contents", ())]
 
+    def uploads(self, path):
+        """The keys of the unfinished uploads in that location's bucket."""
+
+        def keys(**prefix):
+            found = self.client.list_multipart_uploads(Bucket=bucket_of({"path": path}), **prefix)
+            return [upload["Key"] for upload in found.get("Uploads", ())]
+
+        # Asked for no key, MinIO lists those of all its buckets.
+        return [key for key in sorted(set(keys())) for found in keys(Prefix=key) if found == key]
+
+    def driver(self, proxy, **options):
+        """On a new bucket, through the proxy."""
+        return S3Driver(self.tier()["path"], S3Options(endpoint_url=proxy.endpoint, **options))
+
     def stop(self):
         self._process.kill()
         self._process.wait()
@@ -76,3 +93,13 @@ class S3Server:
 
 def bucket_of(tier):
     return tier["path"].split("/")[2]
+
+
+def stream_of(data):
+    view = memoryview(data)
+    return Stream([Block.of(view[at : at + size]) for at, size in block_ranges(0, len(data))], len(data))
+
+
+def read(driver, name, size=100, offset=0):
+    buffer = memoryview(bytearray(size))
+    return bytes(buffer[: driver.read(name, offset, buffer)])

@@ -46,6 +46,8 @@ class Checks:
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
+        self.strays: set[str] = set()
+        """The keys of the trials, which stay where a store takes one and this user may not delete it."""
         self._compares: dict[Checksum, bool] = {}
 
     @property
@@ -83,6 +85,7 @@ class Checks:
             if code_of(error) in MISMATCH or is_unsupported(error):
                 return code_of(error) in MISMATCH
             raise
+        self.strays.add(key)
         with suppress(TierError):
             bucket.request("delete_object", name, Key=key)
         return False

@@ -45,7 +45,8 @@ class S3Driver(Driver):
         entries, paging = [], dict[str, str]()
         while True:
             page = self._bucket.request("list_objects_v2", folder, Prefix=prefix, Delimiter="/", **paging)
-            entries += [Entry(item["Key"][len(prefix) :]) for item in page.get("Contents", ())]
+            keys = (item["Key"] for item in page.get("Contents", ()))
+            entries += [Entry(key[len(prefix) :]) for key in keys if key not in self._checks.strays]
             entries += [
                 Entry(item["Prefix"][len(prefix) : -1], True) for item in page.get("CommonPrefixes", ())
             ]
