@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard engine/native/*)
-export PATH := $(BIN):$(PATH)
+export PATH := $(BIN):$(CURDIR)/.tools/bench/bin:$(PATH)
 
 .PHONY: demo test test-slow lint bench clean
 
@@ -24,6 +24,8 @@ lint: .venv/.built .venv/.with-lint
 	$(BIN)/lint-imports
 
 bench: .venv/.built .venv/.with-bench
+	{ command -v minio && command -v rclone; } >/dev/null || \
+	  micromamba create -qy -p ./.tools/bench -c conda-forge minio-server rclone
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:

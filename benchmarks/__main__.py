@@ -10,7 +10,10 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Report, Table
 
-NAMES = ("save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training")
+NAMES = (
+    "save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training",
+    "archive", "compression",
+)  # fmt: skip
 
 
 def main() -> None:

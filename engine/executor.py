@@ -2,16 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 
 from tierctl.engine.journal import Event, Journal
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run, log
 from tierctl.engine.transfer import Pace, Progress, transfer
-from tierctl.errors import Error, Full, Missing
+from tierctl.errors import Error, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
 from tierctl.policies.retention import missing_metrics
+from tierctl.policies.units import format_duration
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import Lease, Purpose
@@ -103,6 +104,19 @@ class Executor:
                 'a keep rule goes by "%s", but no checkpoint has that metric; is it misspelt?', metric
             )
 
+    def warn_if_early(self, action: Delete) -> None:
+        """Cold storage classes bill a minimum time."""
+        tier = self.run.tiers[action.tier]
+        if minimum := tier.driver.minimum_storage:
+            with suppress(TierError):
+                written = tier.modified(f"{action.subject}/{layout.MANIFEST}")
+                if written is not None and (left := written + minimum - time.time()) > 0:
+                    log.warning(
+                        'deleting %s from tier "%s" comes %s before its minimum storage time of %s is '
+                        "over, and that time is billed all the same",
+                        *(action.subject, tier.name, format_duration(left), format_duration(minimum)),
+                    )
+
     def _sources(self, action: Copy, inventory: Inventory) -> list[Tier]:
         """Disks before memory, whose slots training wants back; last, where a copy may yet appear."""
         holders = inventory.sources(action.subject)
@@ -134,6 +148,7 @@ class Executor:
             for lease in rivals:
                 if lease.purpose == "damage":
                     tier.remove_lease(lease)
+            self.warn_if_early(action)
             tier.erase(action.subject)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)

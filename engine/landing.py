@@ -18,6 +18,7 @@ from tierctl.errors import Full, Refused, Replaced, SaveFailed, TierError, Timeo
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
+from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Digest, File, Manifest, Metrics, Record
@@ -117,13 +118,14 @@ class Lander:
     def _seal_on(
         self, tier: Tier, id: str, start: Start, pins: list[Pin], facts: Facts, captured: Captured
     ) -> Manifest:
-        content, name = captured.content, layout.tensors_name(0)
+        content, name, files = captured.content, layout.tensors_name(0), CopyFiles.new(tier, id)
         with tier.writing(id):
             _add_marks(tier, [start, *pins])
             if captured.link and tier.driver.in_memory:
                 captured.link(f"{id}/{name}")
+                stored = content.size
             else:
-                self._stream(tier, facts.step, f"{id}/{name}", captured)
+                stored = self._stream(files, facts.step, name, captured)
             file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
             record = Record.model_construct(files=[file], state=content.description).encode()
             tier.write(f"{id}/{layout.record_name(0)}", record)
@@ -137,10 +139,12 @@ class Lander:
                 bytes=content.size + len(record),
                 parts=(Digest.of(record),),
             )
+            manifest = files.manifest(manifest, content.size - stored)
             tier.seal(manifest)
         return manifest
 
-    def _stream(self, tier: Tier, step: int, name: str, captured: Captured) -> None:
+    def _stream(self, files: CopyFiles, step: int, name: str, captured: Captured) -> int:
+        tier = files.tier
         settings, size = self._run.policy.tier(tier.name), captured.content.size
         if settings.capacity and self._room(tier) < size:
             # The mover may only be late with its deletions.
@@ -152,7 +156,7 @@ class Lander:
             if (room := self._room(tier)) < size:
                 raise Full(no_room(settings, step, size, room))
         self._run.store_policy(tier)
-        tier.write(name, Stream(Pace(settings.bandwidth)(captured.blocks()), size))
+        return files.write(name, Stream(Pace(settings.bandwidth)(captured.blocks()), size))
 
     def _room(self, tier: Tier) -> float:
         return room_on(self._run.policy.tier(tier.name), Inventory({tier.name: self._run.listing(tier.name)}))

@@ -11,6 +11,7 @@ from tierctl.engine.run import log
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
 from tierctl.tiers import document, layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
+from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.leases import Purpose
 from tierctl.tiers.manifest import Digest, File, Manifest, Record
 from tierctl.tiers.source import Source
@@ -129,7 +130,7 @@ class Reader:
                     self._count(tier, chunk.stop - chunk.start)
             if not lacking:
                 return Block.from_chunks(patched, expected)
-            where = tier.describe(f"{self.checkpoint.id}/{file.name}")
+            where = CopyFiles.of(tier, self._copies[tier.name]).describe(file)
             bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
             failures.append(self._note(tier, Corrupt(bad)))
         raise self._verdict(failures)
@@ -157,7 +158,7 @@ class Reader:
             if key not in self._sources:
                 if len(self._sources) >= _OPEN_FILES:
                     del self._sources[next(iter(self._sources))]
-                self._sources[key] = tier.open(copy, file.name, file.size, self._buffers, mapped=self._mapped)
+                self._sources[key] = CopyFiles.of(tier, copy).open(file, self._buffers, mapped=self._mapped)
             return self._sources[key]
 
     def _copy_on(self, tier: Tier) -> Manifest:

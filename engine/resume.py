@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from tierctl.engine.locate import open_checkpoint_folder, open_run
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run, log
-from tierctl.errors import Corrupt, Error, Missing, NewerFormat, NotFound, TierError, Unreachable
+from tierctl.engine.thawing import start_thaw
+from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, NotFound, TierError, Unreachable
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import PolicySource
 from tierctl.policies.schema import Policy, TierPolicy
@@ -80,6 +82,7 @@ def _resume(
                 c for c in candidates if c.id in inventory[run.tier(source).name].copies
             ] or candidates[:1]
     failures: list[Error] = []
+    thaws: list[Callable[[], Frozen]] = []
     for checkpoint in candidates:
         if is_latest(name):
             _refuse_to_skip_newer_format(inventory, lineage, checkpoint)
@@ -93,6 +96,10 @@ def _resume(
             if may_be_outdated and isinstance(error, Missing):
                 raise _Outdated from None
             failures.append(type(error)(str(error)))
+            if isinstance(error, Frozen):
+                thaws.append(partial(start_thaw, checkpoint, tiers, Frozen(str(error))))
+                if all(isinstance(fault, Frozen) for fault in reader.faults.values()):
+                    break  # Nothing is wrong with it, so an older one would only lose work.
             continue
         if is_latest(name):
             _warn_of_what_was_passed(run, inventory, lineage, checkpoint, failures)
@@ -104,6 +111,8 @@ def _resume(
             Restored(checkpoint.step, checkpoint.id, tier, metrics, checkpoint.time, checkpoint.run),
             checkpoint,
         )
+    if thaws:
+        raise thaws[0]()
     if len(failures) == 1 and not run.outages(inventory):
         raise failures[0]
     causes = "; ".join([*map(str, failures[:5]), *run.outages(inventory)])

@@ -14,7 +14,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark
-from tierctl.tiers.survey import survey
+from tierctl.tiers.survey import KnownCopies, survey
 from tierctl.tiers.threads import spawn
 from tierctl.tiers.tier import Tier
 
@@ -35,10 +35,12 @@ class Run:
                 tier.driver_type(tier.path, tier.driver_options),
                 policy.run,
                 None if tier.is_memory else tier.timeout,
+                None if tier.compress == "none" else tier.compress,
             )
             for tier in (policy.training_tiers if training else policy.tiers)
         }
         self.known_marks: dict[str, Mark] = {}
+        self._known_copies = {name: KnownCopies() for name, t in self.tiers.items() if not t.driver.per_node}
         self._policy_stored = set(self.tiers if improvised else ())
 
     @property
@@ -53,7 +55,7 @@ class Run:
         raise UsageError(f'the policy has no tier "{name}"; {suggest(name, self.tiers)}')
 
     def listing(self, tier: str) -> Listing:
-        return survey(self.tiers[tier], self.known_marks)
+        return survey(self.tiers[tier], self.known_marks, self._known_copies.get(tier))
 
     def start_survey(self) -> dict[str, Future[Listing]]:
         """Memory first: a checkpoint that is just leaving it is then seen either there or below."""

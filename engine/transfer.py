@@ -2,13 +2,15 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 
 from tierctl.engine.reader import Reader
-from tierctl.errors import Corrupt, TierError, Unreachable
+from tierctl.engine.run import log
+from tierctl.errors import Corrupt, Frozen, TierError, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
+from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.manifest import File, Manifest
 from tierctl.tiers.threads import for_each
@@ -50,34 +52,65 @@ def transfer(
     id = reader.checkpoint.id
     with to.writing(id):
         rewrite = rewrite or bool(to.lasting(id, "damage"))
-        if not rewrite and to.has(id):
-            return to.manifest(id)
-        found = to.files(id)
+        sealed = to.manifest(id) if to.has(id) else None
+        if sealed and not rewrite:
+            return sealed
+        found = set(to.files(id))
         to.delete_files(id, list(filter(layout.is_temporary, found)))  # Of a writer that was killed.
         # A file is whole or absent, so one that the store has checked need not be sent twice.
-        present = set(
-            found if to.driver.checks_writes and not rewrite and layout.MANIFEST not in found else ()
+        trusted = to.driver.checks_writes and not rewrite and layout.MANIFEST not in found
+        files = CopyFiles.of(to, sealed) if sealed else CopyFiles.new(to, id)
+        sender = Sender(reader, files, pace, found if trusted else ())
+        for part in range(len(reader.checkpoint.parts)):
+            sender.send(part)
+        # An interrupted copy may have had another form.
+        to.delete_files(
+            id, [n for n in found - {*sender.names, layout.MANIFEST} if not layout.is_temporary(n)]
         )
 
-        def send(file: File) -> None:
-            if file.name not in present:
-                to.write(f"{id}/{file.name}", Stream(pace(reader.blocks(file)), file.size))
-
-        for part in range(len(reader.checkpoint.parts)):
-            record = reader.record_bytes(part)
-            files = reader.parse_record(part, record).files
-            small = [file for file in files if len(file.checksums) < 2]
-            for_each(send, small, min(to.driver.parallelism, len(small)))
-            for_each(send, (file for file in files if len(file.checksums) >= 2), 1)
-            to.write(f"{id}/{layout.record_name(part)}", record)
-
-        copy = reader.checkpoint.model_copy(update={"compression": None, "stored_bytes": None})
+        copy = files.manifest(reader.checkpoint, sender.saved)
         if read_back and not to.driver.checks_writes:
             _read_back(copy, to)
         to.seal(copy)
         if rewrite:
             to.lift(id, "damage")
         return copy
+
+
+class Sender:
+    """Writes parts into a copy, other than the files that are `present` there."""
+
+    def __init__(self, reader: Reader, files: CopyFiles, pace: Pace, present: Container[str] = ()) -> None:
+        self.names: list[str] = []
+        """Of all that the parts so far have in the copy's folder."""
+        self._saved: list[int] = []
+        self._reader = reader
+        self._files = files
+        self._pace = pace
+        self._present = present
+
+    @property
+    def saved(self) -> int:
+        """The bytes that compression has saved."""
+        return sum(self._saved)
+
+    def send(self, part: int) -> None:
+        to, record = self._files.tier, self._reader.record_bytes(part)
+        files = self._reader.parse_record(part, record).files
+        small = [file for file in files if len(file.checksums) < 2]
+        for_each(self._send_file, small, min(to.driver.parallelism, len(small)))
+        for_each(self._send_file, (file for file in files if len(file.checksums) >= 2), 1)
+        to.write(f"{self._reader.checkpoint.id}/{layout.record_name(part)}", record)
+        self.names.append(layout.record_name(part))
+
+    def _send_file(self, file: File) -> None:
+        names = self._files.names(file.name, file.size)
+        if all(name in self._present for name in names):
+            stored = self._files.footprint(file)
+        else:
+            stored = self._files.write(file.name, Stream(self._pace(self._reader.blocks(file)), file.size))
+        self.names += names
+        self._saved.append(file.size - stored)
 
 
 def read_all(reader: Reader, pace: Pace) -> None:
@@ -91,6 +124,12 @@ def _read_back(copy: Manifest, tier: Tier) -> None:
     try:
         with Reader(copy, [tier], unsealed=True) as reader:
             read_all(reader, Pace())
+    except Frozen:
+        log.warning(
+            'tier "%s" checks nothing that it is sent, and has frozen step %d before it could be read '
+            'back; "tierctl verify --thaw" is the way to check it',
+            *(tier.name, copy.step),
+        )
     except Corrupt as error:
         with suppress(TierError):
             tier.erase(copy.id)

@@ -16,6 +16,7 @@ from tierctl.policies.units import format_size
 from tierctl.policies.wants import Wants, wants
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.urls import without_password
 
 _Places = tuple[tuple[str, str], ...]
 """Copies, each as (tier, checkpoint)."""
@@ -50,7 +51,7 @@ def no_room(tier: TierPolicy, step: int, size: int, room: float) -> str:
     within = f" within its capacity of {format_size(tier.capacity)}" if tier.capacity else ""
     return (
         f'tier "{tier.name}" is full: step {step} needs {format_size(size)} and {format_size(room)} is free'
-        f"{within} at {tier.path}; keep fewer checkpoints on it or {advice}"
+        f"{within} at {without_password(tier.path)}; keep fewer checkpoints on it or {advice}"
     )
 
 

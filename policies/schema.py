@@ -26,6 +26,7 @@ from tierctl.policies import units
 from tierctl.policies.units import Interval
 from tierctl.tiers.driver import Driver, Options
 from tierctl.tiers.drivers import driver_names, driver_type
+from tierctl.tiers.urls import without_password
 
 
 class Invalid(ValueError):
@@ -162,6 +163,7 @@ class TierPolicy(_Section):
     every: Every | None = None
     promote: Annotated[Literal["auto", "nightly", "manual"], _one_of("auto", "nightly", "manual")] = "auto"
     training_access: bool = True
+    compress: Annotated[Literal["zstd", "none"], _one_of("zstd", "none")] = "none"
     keep: Keep | None = None
 
     @property
@@ -218,6 +220,8 @@ class TierPolicy(_Section):
             first = error.errors()[0]
             raise Invalid(first["msg"].removeprefix("Value error, "), *first["loc"]) from None
         if self.is_memory:
+            if self.compress != "none":
+                raise Invalid("the memory tier holds the snapshot itself; compress a lower tier", "compress")
             for key, plain in (("every", None), ("promote", "auto"), ("training_access", True)):
                 if getattr(self, key) != plain:
                     raise Invalid(f"every save lands on the memory tier; remove {key} from it", key)
@@ -284,9 +288,20 @@ class Policy(_Section):
 
 
 def _same_store(a: TierPolicy, b: TierPolicy) -> bool:
-    """Two servers can each have a bucket of one name."""
-    return getattr(a, "endpoint_url", None) == getattr(b, "endpoint_url", None)
+    """Two servers can each have a bucket of one name. Other options do not make a store another."""
+
+    def address(settings: Mapping[str, Any]) -> set[tuple[str, str]]:
+        found = set()
+        for key, value in settings.items():
+            if isinstance(value, Mapping):
+                found |= address(value)
+            elif value and key in ("endpoint_url", "host", "port", "account_name"):
+                found.add((key, str(value).rstrip("/")))
+        return found
+
+    return address(a.model_extra or {}) == address(b.model_extra or {})
 
 
 def same_path_message(above: TierPolicy, tier: TierPolicy) -> str:
-    return f'tiers "{above.name}" and "{tier.name}" are both at {above.path}; give each its own folder'
+    where = without_password(above.path)
+    return f'tiers "{above.name}" and "{tier.name}" are both at {where}; give each its own folder'

@@ -7,6 +7,9 @@ from typing import NamedTuple
 MANIFEST = "manifest.json"
 FILES = "files"
 """The folder, within a checkpoint, for the files of other tools."""
+COMPRESSED, INDEXES = "compressed", "indexes"
+"""The folders, within a compressed copy, in which each large file has its frames and their index."""
+FOLDERS = (FILES, COMPRESSED, INDEXES)
 MARKS = "marks"
 LEASES = "leases"
 JOURNAL = "journal"
@@ -15,7 +18,7 @@ POOL = ".pool"
 
 _ID = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,9})\.([0-9]{1,19})-([0-9a-f]{8})")
 _OWN_FILE = re.compile(
-    rf"manifest\.json|part-\d+\.(json|safetensors(\.zst)?)|\.tierctl-\w+\.tmp|{FILES}/.+", re.S
+    rf"manifest\.json|part-\d+\.(json|safetensors)|\.tierctl-\w+\.tmp|({'|'.join(FOLDERS)})/.+", re.S
 )
 
 

@@ -20,6 +20,7 @@ from tierctl.tiers.layout import Position
 MAX_RECORD_SIZE = 1 << 30
 
 Metrics = dict[str, int | float]
+Compression = Literal["zstd"]
 Line = tuple[Position, ...]
 """The history behind a generation: for each earlier one on its line, the last checkpoint that counts."""
 
@@ -36,7 +37,8 @@ def _id(name: str) -> str:
 
 
 def _inside(name: str) -> str:
-    if not (layout.is_inside(name) and layout.is_own_file(name)) or name == layout.MANIFEST:
+    reserved = name.partition("/")[0] in (layout.MANIFEST, layout.COMPRESSED, layout.INDEXES)
+    if reserved or not (layout.is_inside(name) and layout.is_own_file(name)):
         raise ValueError(f"{name!r} is not the name of a checkpoint's file")
     return name
 
@@ -71,7 +73,7 @@ class Manifest(Model):
     """The record of each part."""
 
     # The rest describes this copy alone.
-    compression: Literal["zstd"] | None = None
+    compression: Compression | None = None
     stored_bytes: NonNegativeInt | None = None
 
     @model_validator(mode="after")
@@ -87,6 +89,10 @@ class Manifest(Model):
     @property
     def footprint(self) -> int:
         return self.bytes if self.stored_bytes is None else self.stored_bytes
+
+    def as_saved(self) -> "Manifest":
+        """Without what describes one copy."""
+        return self.model_copy(update={"compression": None, "stored_bytes": None})
 
 
 class File(Model):

@@ -11,9 +11,7 @@ Source = Callable[[int, int], memoryview]
 """From an offset and a size to those bytes, unchecked. Short where the stored file is."""
 
 
-def open_source(
-    driver: Driver, watchdog: Watchdog, name: str, size: int, buffers: Buffers, mapped: bool
-) -> Source:
+def open_source(driver: Driver, watchdog: Watchdog, name: str, buffers: Buffers, mapped: bool) -> Source:
     if mapped and (whole := watchdog.call(partial(driver.map, name))) is not None:
         return lambda offset, length: whole[offset : offset + length]
     read_at = watchdog.call(partial(driver.open, name))

@@ -19,12 +19,35 @@ T = TypeVar("T")
 # A client of a shared file system can miss another's manifest for a minute or more.
 _UNCLAIMED_FOR = 3600.0
 _MOST_LOOKS = 5
+_ALWAYS_READ = 8
+_REMEMBERED_FOR = 3600.0
 
 
-def survey(tier: Tier, known_marks: MutableMapping[str, Mark]) -> Listing:
+class KnownCopies:
+    """Spares a tier that all nodes share the rereading of every old manifest in every listing.
+
+    No deletion rests on it: the copies that one relies on are looked at again first.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[float, Manifest]] = {}
+
+    def recall(self, ids: list[str], leases: list[Lease]) -> dict[str, Manifest]:
+        """Whoever changes a copy has a lease on it, which stays if they die halfway."""
+        older = set(sorted(ids, key=lambda id: layout.parse_id(id)[1])[:-_ALWAYS_READ])
+        settled, now = older - {lease.checkpoint for lease in leases}, time.monotonic()
+        self._known = {id: known for id, known in self._known.items() if id in settled and now < known[0]}
+        return {id: manifest for id, (_, manifest) in self._known.items()}
+
+    def learn(self, copies: dict[str, Manifest]) -> None:
+        expiry = time.monotonic() + _REMEMBERED_FOR
+        self._known = {id: (expiry, manifest) for id, manifest in copies.items()} | self._known
+
+
+def survey(tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopies | None = None) -> Listing:
     """Never raises: a failure is in the listing. Marks never change, so each is read only once."""
     try:
-        folders, leases, copies, unreadable = _look(tier)
+        folders, leases, copies, unreadable = _look(tier, known or KnownCopies())
         ids = filter(layout.is_id, folders)
 
         # Marks are written before the manifest that needs them, and so are listed after it.
@@ -53,7 +76,9 @@ def survey(tier: Tier, known_marks: MutableMapping[str, Mark]) -> Listing:
         return Listing(error=error)
 
 
-def _look(tier: Tier) -> tuple[list[str], list[Lease], dict[str, Manifest], dict[str, Error]]:
+def _look(
+    tier: Tier, known: KnownCopies
+) -> tuple[list[str], list[Lease], dict[str, Manifest], dict[str, Error]]:
     """A folder without a manifest may have just been deleted in favour of one that the look missed."""
     copies: dict[str, Manifest] = {}
     unreadable: dict[str, Error] = {}
@@ -61,13 +86,16 @@ def _look(tier: Tier) -> tuple[list[str], list[Lease], dict[str, Manifest], dict
     for _ in range(_MOST_LOOKS):
         folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
         leases = tier.leases() if layout.LEASES in folders else []
-        ids = [id for id in filter(layout.is_id, folders) if id not in copies and id not in unreadable]
+        present = list(filter(layout.is_id, folders))
+        copies |= known.recall(present, leases)
+        ids = [id for id in present if id not in copies and id not in unreadable]
         good, bad = _read_all(tier, ids, tier.manifest)
         copies |= good
         unreadable |= bad
         before, unsealed = unsealed, {*ids} - {*good, *bad}
         if unsealed <= before:
             break
+    known.learn(copies)
     return folders, leases, copies, unreadable
 
 

@@ -8,14 +8,12 @@ from functools import partial
 
 from tierctl.errors import Corrupt, Missing
 from tierctl.tiers import document, layout
-from tierctl.tiers.blocks import Buffers
-from tierctl.tiers.driver import Driver, Entry, Space, Stream
+from tierctl.tiers.driver import Driver, Entry, Space, Stream, Thaw
 from tierctl.tiers.holding import holding
 from tierctl.tiers.leases import LIFETIME, NEVER, Lease, Purpose, new_token
-from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.manifest import Compression, Manifest
 from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
-from tierctl.tiers.source import Source, open_source
-from tierctl.tiers.threads import for_each
+from tierctl.tiers.threads import for_each, pipeline
 from tierctl.tiers.watchdog import Watchdog
 
 _FIRST_READ = 1 << 16
@@ -24,7 +22,16 @@ _FIRST_READ = 1 << 16
 class Tier:
     """Every method has a deadline, and its errors name the tier. Names are relative to the run."""
 
-    def __init__(self, name: str, driver: Driver, run: str, timeout: float | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        driver: Driver,
+        run: str,
+        timeout: float | None,
+        compression: Compression | None = None,
+    ) -> None:
+        """`compression` is for new copies; each copy's manifest says what it has."""
+        self.compression = compression
         self.name = name
         self.driver = driver
         self.run = run
@@ -85,8 +92,14 @@ class Tier:
             return False
         return True
 
-    def open(self, copy: Manifest, name: str, size: int, buffers: Buffers, *, mapped: bool) -> Source:
-        return open_source(self.driver, self.watchdog, f"{self.run}/{copy.id}/{name}", size, buffers, mapped)
+    def thaw(self, checkpoint: str) -> Thaw | None:
+        """Of all the copy's files. None if they are readable now."""
+
+        def thaw_file(name: str) -> Thaw | None:
+            return self.watchdog.call(partial(self.driver.thaw, f"{self.run}/{checkpoint}/{name}"))
+
+        names = [name for name in self.files(checkpoint) if not layout.is_temporary(name)]
+        return max(filter(None, pipeline(thaw_file, names, self.driver.parallelism)), default=None)
 
     def seal(self, manifest: Manifest) -> None:
         self.write(f"{manifest.id}/{layout.MANIFEST}", document.encode(manifest))
@@ -98,7 +111,7 @@ class Tier:
             for entry in self.list_folder(f"{checkpoint}/{inner}"):
                 if not entry.is_folder:
                     yield inner + entry.name
-                elif inner or entry.name == layout.FILES:
+                elif inner or entry.name in layout.FOLDERS:
                     yield from walk(f"{inner}{entry.name}/")
 
         return [name for name in walk("") if layout.is_own_file(name)]

@@ -36,6 +36,9 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done,
 Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help='"latest", a step, an id or a label.')]
 AnyCheckpoint = Annotated[str | None, typer.Argument(metavar="[CKPT]", help="A step, an id or a label.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a terminal.")]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="Wait for a frozen copy to thaw, and do not exit with 75.")
+]
 From = Annotated[str | None, typer.Option("--from", metavar="TIER", help="Use only this tier's copy.")]
 
 

@@ -13,6 +13,7 @@
 #include "copier.h"
 #include "crc32c.h"
 #include "cuda_device.h"
+#include "planes.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -128,6 +129,14 @@ uint32_t crc32c(nb::handle data, uint32_t crc) {
   return kernels().front().sum(crc, bytes.data(), bytes.size());
 }
 
+template <auto kRearrange>
+void rearrange(nb::handle from, nb::handle into, size_t width) {
+  const Bytes source(from), target(into, PyBUF_WRITABLE);
+  if (source.size() != target.size()) throw nb::value_error("the buffers differ in size");
+  const GilReleased released;
+  kRearrange(source.data(), target.data(), source.size(), width);
+}
+
 template <typename Memory, bool kReadOnly>
 int get_buffer(PyObject* self, Py_buffer* view, int flags) {
   const Memory& memory = *nb::inst_ptr<Memory>(self);
@@ -158,6 +167,12 @@ NB_MODULE(_native, m) {
   m.def("crc32c", crc32c, "data"_a, "crc"_a = 0);
   m.def("crc32c_combine", crc32c_combine);
   m.def("chunk_checksums", chunk_checksums);
+  m.def("guess_width", [](nb::handle data) {
+    const Bytes bytes(data);
+    return guess_width(bytes.data(), bytes.size());
+  });
+  m.def("split_planes", rearrange<split_planes>);
+  m.def("join_planes", rearrange<join_planes>);
   m.def("advise_huge_pages", [](uintptr_t address, size_t size) {
     advise_huge_pages(reinterpret_cast<void*>(address), size);
   });

@@ -66,7 +66,7 @@ def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None
         for file in record.files:
             _write_file(reader, file, staging / file.name, progress)
         _write_small(staging / layout.record_name(part), data)
-    _write_small(staging / layout.MANIFEST, document.encode(checkpoint))
+    _write_small(staging / layout.MANIFEST, document.encode(checkpoint.as_saved()))
 
 
 def _write_file(reader: Reader, file: File, path: Path, progress: Progress | None) -> None:

@@ -22,6 +22,7 @@ from tierctl.policies.planner import no_room, plan, room_on
 from tierctl.policies.succession import place_import, unfinished_job
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
+from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.leases import is_running
@@ -167,10 +168,13 @@ class _Import:
 
     def _store(self, draft: Manifest, start: Start) -> Manifest:
         home, id = self.home, draft.id
+        files, saved = CopyFiles.new(home, id), list[int]()
         with home.writing(id):
             self.operator.run.store_policy(home)
             try:
-                record = self._read_all("importing", lambda name, stream: home.write(f"{id}/{name}", stream))
+                record = self._read_all(
+                    "importing", lambda name, s: saved.append(s.size - files.write(name, s))
+                )
                 home.write(f"{id}/{layout.record_name(0)}", record)
                 self._require_no_takeover()
             except BaseException:
@@ -180,6 +184,7 @@ class _Import:
             if start.name not in self.operator.inventory[home.name].marks:
                 home.add_mark(start)
             sealed = draft.model_copy(update={"origin": _origin(record), "parts": (Digest.of(record),)})
+            sealed = files.manifest(sealed, sum(saved))
             home.seal(sealed)
             home.add_mark(
                 Imported(checkpoint=id, origin=_origin(record), fingerprint=self.folder.fingerprint)

@@ -70,6 +70,8 @@ class Operator:
     def perform(self, action: Action) -> None:
         if not self.dry_run:
             self._executor.perform(action, self.inventory)
+        elif isinstance(action, Delete):
+            self._executor.warn_if_early(action)
         self._done(action)
 
     def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> None:
@@ -142,6 +144,8 @@ class Operator:
             if any(isinstance(action, Delete) for action in possible):
                 self._executor.warn_of_missing_metrics(self.inventory)
             for action in possible:
+                if isinstance(action, Delete):
+                    self._executor.warn_if_early(action)
                 self._tell_of(action)
             self.inventory = applied(self.inventory, possible)
 

@@ -4,7 +4,8 @@ import time
 from contextlib import suppress
 
 from tierctl.engine.operations.operator import Operator
-from tierctl.errors import Full, TierError, UsageError
+from tierctl.engine.thawing import start_thaw
+from tierctl.errors import Frozen, Full, TierError, UsageError
 from tierctl.policies.actions import Copy, CopyMarks
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers.leases import Lease
@@ -44,7 +45,9 @@ def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | Non
             if not tier.driver.in_memory and (marks := operator.inventory.marks_lacking_on(to)):
                 operator.perform(CopyMarks(marks, to))
             operator.copy(Copy(checkpoint, to, "promoted by hand"), sources)
-    except BaseException:
+    except BaseException as error:
         with suppress(TierError):
             tier.remove_lease(hold)
+        if isinstance(error, Frozen):
+            raise start_thaw(checkpoint, sources, error) from None
         raise

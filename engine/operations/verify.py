@@ -8,11 +8,12 @@ from typing import Literal
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.reader import Reader
+from tierctl.engine.thawing import start_thaw
 from tierctl.engine.transfer import Pace, read_all
-from tierctl.errors import Corrupt, Error, Missing, TierError
+from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.actions import Copy
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import is_mark_name
 from tierctl.tiers.tier import Tier
@@ -23,11 +24,13 @@ class Finding:
     subject: str
     """A checkpoint's id, or a mark's name."""
     tier: str
-    state: Literal["ok", "damaged", "unreadable", "repaired"]
+    state: Literal["ok", "damaged", "unreadable", "frozen", "repaired"]
     detail: str | None = None
 
     @classmethod
     def of(cls, subject: str, tier: str, error: Error) -> "Finding":
+        if isinstance(error, Frozen):
+            return cls(subject, tier, "frozen", "it was not read")
         return cls(subject, tier, "damaged" if isinstance(error, Corrupt) else "unreadable", str(error))
 
 
@@ -39,6 +42,14 @@ def verify(operator: Operator, only: str | None, tiers: list[str], *, repair: bo
             yield _repair(operator, finding)
         else:
             yield finding
+
+
+def thawed(operator: Operator, frozen: Finding) -> Finding:
+    """Starts the thaw of that copy, and says so."""
+    if not (checkpoint := operator.inventory.checkpoints.get(frozen.subject)):
+        return frozen
+    started = start_thaw(checkpoint, [operator.run.tiers[frozen.tier]], Frozen(frozen.detail))
+    return replace(frozen, detail=str(started))
 
 
 def _examine(operator: Operator, only: str | None, tiers: list[str]) -> Iterator[Finding]:
@@ -83,12 +94,10 @@ def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Fi
 
 def _refuse_trailing_bytes(reader: Reader, tier: Tier) -> None:
     """No read of tierctl's would meet them, but other readers of safetensors refuse such a file."""
+    files = CopyFiles.of(tier, tier.manifest(reader.checkpoint.id))
     for record in reader.records():
-        for file in record.files:
-            source = tier.open(reader.checkpoint, file.name, file.size, Buffers(), mapped=False)
-            if source(file.size, 1):
-                where = tier.describe(f"{reader.checkpoint.id}/{file.name}")
-                raise Corrupt(f"{where} is longer than the {file.size} bytes that were saved")
+        for file in filter(files.has_trailing_bytes, record.files):
+            raise Corrupt(f"{files.describe(file)} is longer than what was saved")
 
 
 def _repair(operator: Operator, damage: Finding) -> Finding:

@@ -17,6 +17,13 @@ def crc32c_combine(a: int, b: int, size_of_b: int, /) -> int:
     """The checksum of A followed by B."""
 
 def chunk_checksums(data: Any, /) -> list[int]: ...
+def guess_width(data: Any, /) -> int:
+    """The element width, of 1, 2, 4 or 8, whose byte planes should compress best."""
+
+def split_planes(data: Any, into: Any, width: int, /) -> None:
+    """Write the first bytes of all elements, then all second bytes, and so on."""
+
+def join_planes(planes: Any, into: Any, width: int, /) -> None: ...
 def advise_huge_pages(address: int, size: int, /) -> None: ...
 
 class Device:

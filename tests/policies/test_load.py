@@ -309,5 +309,5 @@ def test_a_dumped_policy_loads_as_the_same_policy_from_anywhere(load, tmp_path, 
 
 
 def test_a_dumped_policy_holds_no_password(load):
-    dumped = dump_policy(load(FULL.replace("region: eu-west-3", "endpoint_url: https://me:pw@s3.example")))
-    assert "endpoint_url: https://me@s3.example" in dumped
+    dumped = dump_policy(load("run: r\ntiers:\n- {name: a, driver: fsspec, path: 'ftp://me:pw@host/ckpt'}"))
+    assert "path: ftp://me@host/ckpt" in dumped

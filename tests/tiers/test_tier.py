@@ -175,3 +175,17 @@ def test_a_copy_of_another_run_or_under_another_name_does_not_count(tier):
 def test_a_tier_that_cannot_be_listed_is_not_an_empty_one(site, tier):
     with site.fault("lustre", "Unreachable"):
         assert isinstance(survey(tier, {}).error, Unreachable)
+
+
+def test_old_manifests_are_read_again_only_where_someone_has_been_at_work(site):
+    run = Run(load_policy(site.policy(lustre={"faulty": True})))
+    tier, ids = run.tiers["lustre"], [f"step-{n:08d}-g1.{n}-0123abcd" for n in range(1, 13)]
+    for step, id in enumerate(ids, 1):
+        tier.seal(Manifest(run="run", id=id, step=step, time="2030-01-01T00:00:00Z", bytes=0, parts=[]))
+    run.listing("lustre")
+    tier.erase(ids[0])
+    tier.add_lease(Lease(ids[1], "delete", 0))
+    for id in (ids[1], ids[-1]):
+        tier.delete(f"{id}/manifest.json")
+    with site.fault("lustre", "Unreachable", "read", f"*/{ids[2]}/*"):
+        assert sorted(run.listing("lustre").copies) == ids[2:-1]

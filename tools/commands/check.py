@@ -4,6 +4,7 @@ import typer
 
 from tierctl.engine.operations.probe import advice, probe
 from tierctl.policies.units import format_size
+from tierctl.tiers.urls import without_password
 from tierctl.tools import changes, options, render
 
 
@@ -15,7 +16,7 @@ def command(context: typer.Context, as_json: options.Json = False) -> None:
         {
             "name": tier.name,
             "driver": tier.driver,
-            "path": tier.path,
+            "path": without_password(tier.path),
             "home": tier.name == policy.home.name,
             "free": found.space.free if found.space else None,
             "ok": found.error is None,
@@ -31,7 +32,7 @@ def command(context: typer.Context, as_json: options.Json = False) -> None:
             [
                 t.name,
                 t.driver,
-                t.path,
+                without_password(t.path),
                 t.promote,
                 p.space and format_size(p.space.free),
                 "FAILED" if p.error else "ok",

@@ -1,11 +1,13 @@
 """tierctl promote"""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from tierctl.engine.operations.chores import catch_up
 from tierctl.engine.operations.promote import next_tier_down, promote
+from tierctl.engine.thawing import once_thawed
 from tierctl.policies.lineage import LATEST
 from tierctl.tools import changes, options
 
@@ -15,6 +17,7 @@ def command(
     checkpoint: options.AnyCheckpoint = None,
     source: options.From = None,
     to: Annotated[str | None, typer.Option(metavar="TIER", help="Default: the next tier down.")] = None,
+    wait: options.Wait = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
@@ -32,6 +35,6 @@ def command(
                 operator.run.tier(name)
             chosen = operator.find(LATEST if checkpoint is None else checkpoint)
             to = next_tier_down(operator, chosen, source) if to is None else to
-            promote(operator, chosen, to, source)
+            once_thawed(partial(promote, operator, chosen, to, source), wait=wait)
             idle = f"{chosen.id} is on {to} already"
     changes.conclude(operator, as_json, idle)

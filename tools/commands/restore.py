@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.operations.extract import extract, require_empty
+from tierctl.engine.reader import Reader
 from tierctl.engine.resume import resume
+from tierctl.engine.thawing import once_thawed
 from tierctl.policies.lineage import LATEST
 from tierctl.policies.units import format_size
 from tierctl.tools import options, progress, render
@@ -17,6 +19,7 @@ def command(
     to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     checkpoint: options.Checkpoint = LATEST,
     source: options.From = None,
+    wait: options.Wait = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
@@ -28,8 +31,13 @@ def command(
     run, folder = options.run_of(context), to.expanduser()
     require_empty(folder)
     with progress.meter() as meter:
-        _, restored, manifest = resume(
-            run, run.survey(), checkpoint, lambda r: None if dry_run else extract(r, folder, meter), source
+
+        def use(reader: Reader) -> None:
+            if not dry_run:
+                extract(reader, folder, meter)
+
+        _, restored, manifest = once_thawed(
+            lambda: resume(run, run.survey(), checkpoint, use, source), wait=wait
         )
     if as_json:
         facts = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": manifest.bytes}

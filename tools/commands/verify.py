@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.verify import verify
+from tierctl.engine.operations.verify import thawed, verify
+from tierctl.errors import Frozen
 from tierctl.tools import changes, options, render
 
 
@@ -15,6 +16,7 @@ def command(
     checkpoint: options.AnyCheckpoint = None,
     source: options.From = None,
     repair: Annotated[bool, typer.Option("--repair", help="Rewrite damaged copies from the others.")] = False,
+    thaw: Annotated[bool, typer.Option("--thaw", help="Start to thaw the frozen copies.")] = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
@@ -26,6 +28,8 @@ def command(
         if chosen and source and chosen.id not in operator.inventory[source].unreadable:
             run.sources(operator.inventory, chosen, source)
         for finding in verify(operator, chosen.id if chosen else None, tiers, repair=repair):
+            if finding.state == "frozen" and thaw and not dry_run:
+                finding = thawed(operator, finding)
             findings.append(finding)
             if not as_json:
                 detail = f": {finding.detail}" if finding.detail else ""
@@ -37,7 +41,10 @@ def command(
         operator.fail(f"{render.count(states['damaged'], 'copy is', 'copies are')} damaged{advice}")
     if states["unreadable"]:
         operator.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
-    idle = (
-        f"{render.count(len(findings), 'copy is', 'copies are')} whole" if findings else "nothing to verify"
-    )
+    idle = f"{render.count(states['ok'], 'copy is', 'copies are')} whole" if findings else "nothing to verify"
     changes.conclude(operator, as_json, idle, findings=list(map(asdict, findings)))
+    if states["frozen"]:
+        advice = (
+            "verify again after the thaw" if thaw else "--thaw starts a thaw, which the store may charge for"
+        )
+        raise Frozen(f"{render.count(states['frozen'], 'copy is', 'copies are')} frozen and unread; {advice}")

@@ -1,0 +1,63 @@
+"""A tier that is full or hangs fails by name, lists nothing half, and holds up no other."""
+
+import pytest
+import torch
+
+import tierctl
+from support.commands import listed, save_steps
+from support.machine import run_with_mount
+from support.training import filled
+
+NIGHTLY = {"promote": "nightly"}
+
+
+@pytest.mark.parametrize("compress", ["none", "zstd"])
+@pytest.mark.parametrize("driver", ["lustre", "fsspec"])
+def test_a_file_system_that_fills_up_in_mid_copy(site, driver, compress):
+    """Someone else takes the space once the plan has been made, as on any shared disk."""
+    small = site.folder / "small"
+    small.mkdir()
+    path = f"file://{small}/ckpt" if driver == "fsspec" else f"{small}/ckpt"
+    cramped = {"driver": driver, "path": path, "compress": compress, **NIGHTLY}
+    site.policy(nvme={"faulty": True}, small=cramped, archive=NIGHTLY)
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.save(1, {"noise": torch.randn(3 << 20)})
+    program = """
+        import glob, os, subprocess, sys
+        from support.faulty import Fault
+        policy, small, faults = sys.argv[1:]
+        command = [sys.executable, "-m", "tierctl", "-c", policy, "archive"]
+        with Fault(faults, "hang", "read", "*.safetensors") as fault:
+            archive = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+            fault.wait_until_hit()
+            with open(f"{small}/other", "wb") as other:
+                other.write(bytes(10 << 20))
+        said = archive.communicate()[1]
+        assert archive.returncode == 1 and 'tier "small"' in said and "Traceback" not in said, said
+        assert "No space" in said or "is full" in said, said
+        assert not glob.glob(f"{small}/**/manifest.json", recursive=True)
+        assert glob.glob(f"{os.path.dirname(small)}/archive/**/manifest.json", recursive=True)
+        os.unlink(f"{small}/other")
+        subprocess.run(command, check=True)
+        subprocess.run([*command[:-1], "verify", "--from", "small", "1"], check=True)
+    """
+    run_with_mount(site, f"-t tmpfs -o size=16m none {small}", program, small, site.folder / "faults/nvme")
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("list", "*"), ("block", "*.safetensors"), ("read", "*.safetensors"), ("write", "*/manifest*")],
+)
+def test_a_call_that_never_returns(site, call, name):
+    site.policy(
+        nvme={},
+        lustre={},
+        stuck={"driver": "shared", "faulty": True, "timeout": "0.5s", **NIGHTLY},
+        archive=NIGHTLY,
+    )
+    save_steps(site, [1])
+    with site.fault("stuck", "hang", call, name):
+        assert 'tier "stuck": no answer for 0.5 s' in site.cli("archive", status=1).stderr
+    assert listed(site) == {1: ["nvme", "lustre", "archive"]}
+    site.cli("archive")
+    assert tierctl.load(site.copies("stuck")[0])["weights"].equal(filled(1)["weights"])
