@@ -33,10 +33,12 @@ def _ours(data: memoryview) -> Figures:
 
 
 def _plain(data: memoryview) -> Figures:
-    began = perf_counter()
-    stored = sum(
-        map(len, zstandard.ZstdCompressor(level=3, threads=len(os.sched_getaffinity(0))).read_to_iter(data))
+    began, stream = (
+        perf_counter(),
+        zstandard.ZstdCompressor(3, threads=len(os.sched_getaffinity(0))).compressobj(),
     )
+    stored = sum(len(stream.compress(data[at : at + size])) for at, size in block_ranges(0, len(data)))
+    stored += len(stream.flush())
     return stored / len(data), perf_counter() - began
 
 

@@ -49,7 +49,7 @@ class Reader:
         self._purpose: Purpose = purpose
         self._mapped = mapped
         self._notes_damage = notes_damage and not unsealed
-        self._buffers = Buffers()
+        self._buffers = Buffers(block=tiers[0].driver.read_size)
         self._lock = threading.Lock()
         self._leases = ExitStack()
         self._copies = {tier.name: checkpoint for tier in tiers if unsealed}
@@ -134,6 +134,10 @@ class Reader:
             bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
             failures.append(self._note(tier, Corrupt(bad)))
         raise self._verdict(failures)
+
+    def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The offset and size of each read, for a caller that takes them in any order."""
+        return block_ranges(start, stop, self._buffers.block)
 
     def blocks(self, file: File) -> Iterator[Block]:
         ranges = block_ranges(0, file.size)

@@ -41,9 +41,9 @@ def chunk_count(size: int) -> int:
     return -(-size // CHUNK)
 
 
-def block_ranges(start: int, stop: int) -> list[tuple[int, int]]:
+def block_ranges(start: int, stop: int, block: int = BLOCK) -> list[tuple[int, int]]:
     """The (offset, size) of each block from `start` to `stop`."""
-    return [(offset, min(BLOCK, stop - offset)) for offset in range(start, stop, BLOCK)]
+    return [(offset, min(block, stop - offset)) for offset in range(start, stop, block)]
 
 
 class Buffers:
@@ -53,19 +53,20 @@ class Buffers:
     buffer that holds something else by then.
     """
 
-    def __init__(self, prepare: Callable[[Arena], None] | None = None) -> None:
+    def __init__(self, prepare: Callable[[Arena], None] | None = None, block: int = BLOCK) -> None:
+        self.block = block
         self._prepare = prepare
         self._idle: list[Arena] = []
 
     def take(self, size: int) -> memoryview:
-        if size > BLOCK or (size < CHUNK and self._prepare is None):
+        if size > self.block or (size < CHUNK and self._prepare is None):
             return memoryview(bytearray(size))
         try:
             arena = self._idle.pop()
         except IndexError:
-            arena = Arena(BLOCK)
+            arena = Arena(self.block)
             if self._prepare:
                 self._prepare(arena)
-        loan = (ctypes.c_ubyte * BLOCK).from_buffer(arena)
+        loan = (ctypes.c_ubyte * self.block).from_buffer(arena)
         weakref.finalize(loan, self._idle.append, arena).atexit = False
         return memoryview(loan).cast("B")[:size]

@@ -49,7 +49,7 @@ class CopyFiles:
         if not indexed:
             return self._source(data, buffers, mapped)
         return codec.decompressing(
-            self._source(data, Buffers(), False), self._index(file), file.size, buffers
+            self._source(data, Buffers(block=buffers.block), False), self._index(file), file.size, buffers
         )
 
     def footprint(self, file: File) -> int:

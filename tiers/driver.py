@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from tierctl.tiers.blocks import Block
+from tierctl.tiers.blocks import BLOCK, Block
 
 ReadAt = Callable[[int, memoryview], int]
 """`Driver.read` of one particular file."""
@@ -78,6 +78,10 @@ class Driver(ABC):
     """Whether the store itself compared what it received with the blocks' checksums."""
     parallelism = 8
     """How many reads at once get the most out of the storage."""
+    read_size = BLOCK
+    """How much a restore should read at a time: whole MiB, and more where a request costs much."""
+    timeout = 60.0
+    """The tier's, set before the first call. Retries that outlast it without progress come too late."""
     minimum_storage = 0.0
     """For how many seconds a bulk file is billed, however soon it is deleted."""
 

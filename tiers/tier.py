@@ -34,6 +34,7 @@ class Tier:
         self.compression = compression
         self.name = name
         self.driver = driver
+        driver.timeout = timeout or driver.timeout
         self.run = run
         self.watchdog = Watchdog(name, timeout)
 

@@ -10,7 +10,6 @@ from tierctl.engine.reader import Reader
 from tierctl.engine.transfer import Progress
 from tierctl.errors import Error, UsageError
 from tierctl.tiers import document, layout
-from tierctl.tiers.blocks import block_ranges
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.drivers.posix import sync_folder
 from tierctl.tiers.manifest import File
@@ -80,7 +79,7 @@ def _write_file(reader: Reader, file: File, path: Path, progress: Progress | Non
             progress(span[1])
 
     try:
-        spans = block_ranges(0, file.size)
+        spans = reader.spans(0, file.size)
         for_each(copy, spans, min(len(spans), reader.parallelism))
         output.sync()
     finally:

@@ -17,7 +17,6 @@ from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.targets import Targets
 from tierctl.engine.state.tree import Node
 from tierctl.errors import Corrupt, UsageError
-from tierctl.tiers.blocks import block_ranges
 from tierctl.tiers.manifest import File
 from tierctl.tiers.threads import for_each
 
@@ -64,7 +63,7 @@ def _read(reader: Reader, file: File, placement: Placement) -> None:
         needed[1 + offset // CHUNK : 2 + (offset + size - 1) // CHUNK] = 1
     edges = np.flatnonzero(np.diff(needed)).reshape(-1, 2).tolist()
     spans = [
-        span for first, end in edges for span in block_ranges(first * CHUNK, min(end * CHUNK, file.size))
+        span for first, end in edges for span in reader.spans(first * CHUNK, min(end * CHUNK, file.size))
     ]
 
     def read(span: tuple[int, int]) -> None:

@@ -14,8 +14,8 @@ from tierctl.tiers.drivers.s3.options import S3Options
 
 R = TypeVar("R")
 
-_SILENCE = 25
-"""Seconds. Two attempts fit in a tier's default timeout."""
+_SHARE = 0.4
+"""Of the tier's timeout, for one silence and again for the retries after it, so that both fit."""
 
 while_completing: ContextVar[Callable[[], None]] = ContextVar("while_completing", default=lambda: None)
 """Called for each byte of the reply to a completion, which a store keeps open with blanks."""
@@ -44,7 +44,8 @@ def status_of(error: TierError) -> int:
 class Bucket:
     """Names are relative to the tier's prefix."""
 
-    def __init__(self, path: str, options: S3Options) -> None:
+    def __init__(self, path: str, options: S3Options, timeout: Callable[[], float]) -> None:
+        self._timeout = timeout
         self.path = path
         self.options = options
         self.name, _, prefix = path.removeprefix("s3://").partition("/")
@@ -58,7 +59,7 @@ class Bucket:
     def send(self, operation: str, **fields: Any) -> Any:
         """One attempt, for use within `retrying`."""
         with self._lock:
-            client = self._client = self._client or _connect(self.options)
+            client = self._client = self._client or _connect(self.options, _SHARE * self._timeout())
         return getattr(client, operation)(Bucket=self.name, **fields)
 
     def request(self, operation: str, name: str, **fields: Any) -> Any:
@@ -80,7 +81,7 @@ class Bucket:
 
         Attempts are counted since `progress` last reached a new height. A `final` code gets no other.
         """
-        failed, furthest = 0, 0
+        failed, furthest, deadline = 0, 0, 0.0
         while True:
             try:
                 return attempt()
@@ -90,22 +91,24 @@ class Bucket:
                 failure = explain(error, operation, self.name)
             failed = 1 if progress() > furthest else failed + 1
             furthest = max(furthest, progress())
+            deadline = time.monotonic() + _SHARE * self._timeout() if failed == 1 else deadline
             if failure.of_credentials:
                 self._client = None  # A client never rereads the credentials file, which may be renewed.
-            if failed >= failure.attempts or failure.code in final:
+            if failed >= failure.attempts or failure.code in final or time.monotonic() >= deadline:
                 where = f"{self.path}/{name}".rstrip("/")
                 raise failure.kind(f"{where}: {without_secrets(failure.text)}") from _Cause(failure)
-            time.sleep(random.SystemRandom().uniform(0.5, 1) * min(5, 0.05 * 2**failed))
+            pause = random.SystemRandom().uniform(0.5, 1) * min(5, 0.05 * 2**failed)
+            time.sleep(max(0, min(pause, deadline - time.monotonic())))
 
 
-def _connect(options: S3Options) -> Any:
+def _connect(options: S3Options, silence: float) -> Any:
     import boto3
     from botocore.config import Config
 
     config = Config(
         retries={"mode": "standard", "total_max_attempts": 1},
-        connect_timeout=10,
-        read_timeout=_SILENCE,
+        connect_timeout=min(10, silence),
+        read_timeout=silence,
         max_pool_connections=32,
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",

@@ -18,11 +18,13 @@ _DAY = 86_400.0
 class S3Driver(Driver):
     options_type = S3Options
     options: S3Options
+    parallelism = 6
+    read_size = 48 << 20
 
     def __init__(self, path: str, options: S3Options) -> None:
         super().__init__(path, options)
         self.minimum_storage = BILLED_DAYS.get(options.storage_class or "", 0) * _DAY
-        self._bucket = Bucket(path, options)
+        self._bucket = Bucket(path, options, lambda: self.timeout)
         self._checks = Checks(self._bucket)
 
     @property
