@@ -1,20 +1,23 @@
 """Takes one action on the tiers, after a last look at whether it is still safe."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 
+from tierctl.engine.gathering import contribute, gather, parts_to_send, shares_on
 from tierctl.engine.journal import Event, Journal
 from tierctl.engine.reader import Reader
+from tierctl.engine.replication import Partner, replicate
 from tierctl.engine.run import Run, log
 from tierctl.engine.transfer import Pace, Progress, transfer
 from tierctl.errors import Error, Full, Missing, TierError
-from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
 from tierctl.policies.retention import missing_metrics
 from tierctl.policies.units import format_duration
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Generation
 from tierctl.tiers.leases import Lease, Purpose
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Receipt
@@ -38,6 +41,11 @@ class Executor:
         self.journal = Journal(run)
         self.meter = meter
         self.purpose: Purpose = "read"
+        self.leads_nodes = False
+        """Whether the movers of other nodes answer its calls for their parts."""
+        self.generation: Generation | None = None
+        self.partners: Sequence[Partner] = ()
+        self.may_go_on: Callable[[Copy], bool] = lambda copy: True
         self._read_back = read_back
         self._missing_metrics: set[str] = set()
         self._failing: dict[tuple[str, str, str], str] = {}
@@ -51,6 +59,8 @@ class Executor:
             if isinstance(action, CopyMarks):
                 for mark in action.marks:
                     tier.add_mark(mark)
+            elif isinstance(action, Replicate):
+                self._replicate(action)
             elif obstacle := (
                 _sweep(tier, action) if isinstance(action, Sweep) else self._delete(action, inventory)
             ):
@@ -69,11 +79,18 @@ class Executor:
             self.run.store_policy(to)
             with (
                 self.meter(
-                    f"step {checkpoint.step}: {sources[0].name} -> {to.name}", checkpoint.bytes
+                    f"step {checkpoint.step}: {sources[0].name} -> {to.name}", action.size
                 ) as progress,
-                Reader(checkpoint, sources, purpose=self.purpose, mapped=drain) as reader,
+                Reader(action.outcome, sources, purpose=self.purpose, mapped=drain) as reader,
             ):
-                copy = transfer(reader, to, Pace(rate, progress), read_back=self._read_back, rewrite=rewrite)
+                advance = partial(self._advance, action, progress)
+                pace = Pace(rate, advance)
+                if not action.needs_all_nodes:
+                    copy = transfer(reader, to, pace, read_back=self._read_back, rewrite=rewrite)
+                elif self.leads_nodes:
+                    copy = gather(reader, to, self._own_parts(action, sources), pace, advance)
+                else:
+                    copy = contribute(reader, to, self._own_parts(action, sources), pace)
         reader.warn_of_faults()
         for tier, fault in reader.faults.items():
             self.journal.record(Event(action="read", checkpoint=checkpoint.id, tier=tier, error=str(fault)))
@@ -117,6 +134,26 @@ class Executor:
                         *(action.subject, tier.name, format_duration(left), format_duration(minimum)),
                     )
 
+    def _advance(self, action: Copy, progress: Progress | None, size: int) -> None:
+        if not self.may_go_on(action):
+            raise Postponed("a more urgent copy goes first")
+        if progress:
+            progress(size)
+
+    def _own_parts(self, action: Copy, sources: list[Tier]) -> list[int]:
+        shares = shares_on((tier for tier in sources if tier.driver.per_node), action.subject)
+        return parts_to_send(shares.values(), self.generation)
+
+    def _replicate(self, action: Replicate) -> None:
+        settings, tier = self.run.policy.tier(action.tier), self.run.tiers[action.tier]
+        with self.meter(f"{action.subject}: replicas -> {tier.name}", 0) as progress:
+            replicate(
+                action.subject,
+                tier,
+                self.partners[: settings.replicas - 1],
+                Pace(settings.bandwidth, progress),
+            )
+
     def _sources(self, action: Copy, inventory: Inventory) -> list[Tier]:
         """Disks before memory, whose slots training wants back; last, where a copy may yet appear."""
         holders = inventory.sources(action.subject)
@@ -145,11 +182,8 @@ class Executor:
                     self.run.home.remove_mark(receipt.name)
             if not tier.driver.in_memory:
                 self.warn_of_missing_metrics(inventory)
-            for lease in rivals:
-                if lease.purpose == "damage":
-                    tier.remove_lease(lease)
             self.warn_if_early(action)
-            tier.erase(action.subject)
+            _erase(tier, action.subject, rivals)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
         return None
@@ -176,7 +210,7 @@ class Executor:
             raise
         self._failing.pop(key, None)
         if not isinstance(action, CopyMarks):
-            size = action.checkpoint.bytes if isinstance(action, Copy) else None
+            size = action.size if isinstance(action, Copy) else None
             self.journal.record(event(bytes=size, seconds=time.monotonic() - started))
 
 
@@ -191,10 +225,18 @@ def _intent_to_delete(tier: Tier, checkpoint: str) -> Iterator[list[Lease]]:
         yield rivals
 
 
+def _erase(tier: Tier, checkpoint: str, rivals: list[Lease]) -> None:
+    """The note of damage goes last, or a later copy could trust a bad file that a crash has left."""
+    tier.erase(checkpoint)
+    for lease in rivals:
+        if lease.purpose == "damage":
+            tier.remove_lease(lease)
+
+
 def _sweep(tier: Tier, action: Sweep) -> str | None:
     """Taking the lease clears the dead ones. Only files that are seen go: a manifest may be out of sight."""
     with _intent_to_delete(tier, action.subject) as rivals:
-        if any(lease.purpose != "delete" for lease in rivals):
+        if any(lease.purpose not in ("delete", "damage") for lease in rivals):
             return "it is in use"
         files = tier.files(action.subject)
         if layout.MANIFEST in files:
@@ -202,4 +244,5 @@ def _sweep(tier: Tier, action: Sweep) -> str | None:
         else:
             tier.delete_files(action.subject, files)
             tier.tidy(action.subject)
+            tier.lift(action.subject, "damage")
     return None

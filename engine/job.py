@@ -3,7 +3,10 @@
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
+from tierctl.engine.ranks.cluster import Cluster, Leftovers
+from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
 from tierctl.errors import Error, Refused, Replaced
 from tierctl.policies.lineage import Lineage, line_through
@@ -18,18 +21,30 @@ from tierctl.tiers.tier import Tier
 
 # How long, in seconds, a job waits for the tiers to answer when it opens and when it first seals;
 # and how long a save waits for a tier to say whether the job has been replaced.
-_SURVEY_PATIENCE, _GLANCE_PATIENCE = 5.0, 0.05
+SURVEY_PATIENCE, _GLANCE_PATIENCE = 5.0, 0.05
+
+
+def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:
+    return Replaced(
+        f'{by} has taken over the run "{run.policy.run}", so this job\'s checkpoints no longer '
+        "count; stop it, or call restore to go on from the run's latest checkpoint"
+    )
 
 
 class Job:
-    def __init__(self, run: Run) -> None:
+    """Only rank 0 has one."""
+
+    def __init__(self, run: Cluster, ranks: Ranks) -> None:
+        self._crew: dict[str, Any] = (
+            {"ranks": ranks.size, "nodes": tuple(ranks.node_names)} if ranks.size > 1 else {}
+        )
         self.start: Start | None = None
         """None until the first seal after opening or restoring."""
         self._run = run
         self._restored: Manifest | None = None
         self._restored_as_latest = False
         self._sequence = 0
-        self._seen = self._seen_at_restore = run.survey(_SURVEY_PATIENCE)
+        self._seen = self._seen_at_restore = run.survey(SURVEY_PATIENCE)
         self._first = next(iter(run.tiers.values()))
         self._glance: Future[None] | None = None
         self._was_quick = True
@@ -49,16 +64,14 @@ class Job:
             self._glance_at(self._first)
         self._raise_if_replaced()
 
-    def replaced(self, by: str = "another job or a rollback") -> Replaced:
-        return Replaced(
-            f'{by} has taken over the run "{self._run.policy.run}", so this job\'s checkpoints no longer '
-            "count; stop it, or call restore to go on from the run's latest checkpoint"
-        )
+    def take_leftovers(self) -> Leftovers:
+        """After `next_position`. They matter only at a generation's start."""
+        return self._run.leftovers(self._seen) if self._sequence == 1 else Leftovers([], [])
 
     def next_position(self, step: int) -> tuple[Start, Position]:
         """On the thread that seals. The first call takes a generation, whose mark the caller must write."""
         if self.start is None:
-            before, self._seen = self._seen, self._run.survey(_SURVEY_PATIENCE)
+            before, self._seen = self._seen, self._run.survey(SURVEY_PATIENCE)
             home = self._run.home.name
             following = (
                 Generation.just_after if before[home].error and self._seen[home].error else Generation.after
@@ -78,6 +91,7 @@ class Job:
                 by="job",
                 process=this_process(),
                 node=node_name(),
+                **self._crew,
             )
         self._sequence += 1
         return self.start, Position(self.start.generation, self._sequence)
@@ -126,8 +140,8 @@ class Job:
             rivals = []
         if rivals:
             rival = rivals[0]
-            raise self.replaced(
-                "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
+            raise replaced(
+                self._run, "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
             )
 
     def _glance_at(self, tier: Tier) -> None:

@@ -48,6 +48,7 @@ class Journal:
     def __init__(self, run: Run) -> None:
         lasting = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
         self._tiers = sorted(lasting, key=lambda tier: tier is not run.home)
+        self.failures_only = False
         self._lock = threading.Lock()
         self._events: list[Event] = []
         """Those of the current page and after, of which `_written` are stored."""
@@ -57,7 +58,11 @@ class Journal:
 
     def record(self, event: Event) -> None:
         with self._lock:
-            if self._tiers and len(self._events) < _LONGEST_BACKLOG:
+            if (
+                self._tiers
+                and (event.error or not self.failures_only)
+                and len(self._events) < _LONGEST_BACKLOG
+            ):
                 self._events.append(event)
         self._start_writing()
 

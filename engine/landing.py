@@ -1,41 +1,31 @@
-"""Seals a captured checkpoint on the first tier that takes it."""
+"""Seals a captured checkpoint on the first tier that takes the parts of all ranks."""
 
 import errno
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime, timezone
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
 from tierctl.engine.journal import Event
-from tierctl.engine.mover_link import Arrivals, MoverLink
+from tierctl.engine.node import Node
+from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
 from tierctl.engine.state.snapshot import Content
+from tierctl.engine.terms import Arrival, Terms, Umpire
 from tierctl.engine.transfer import Pace
-from tierctl.errors import Full, Refused, Replaced, SaveFailed, TierError, Timeout
+from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.manifest import Digest, File, Manifest, Metrics, Record
-from tierctl.tiers.marks import Mark, Marks, Pin, Start
+from tierctl.tiers.manifest import Digest, File, Manifest, Record
 from tierctl.tiers.tier import Tier
 
 OUT_OF_MEMORY = "this process is out of memory"
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What the caller said of a checkpoint."""
-
-    step: int
-    time: datetime
-    metrics: Metrics
-    pin: str | None
 
 
 class Captured(NamedTuple):
@@ -51,124 +41,203 @@ class Captured(NamedTuple):
 class Landed(NamedTuple):
     """A checkpoint's first copy."""
 
-    manifest: Manifest
+    id: str
     tier: str
-    arrivals: Arrivals
+
+
+class Written(NamedTuple):
+    """A rank's word that its part is on the tier."""
+
+    record_size: int
+    record_checksum: int
+    bytes: int
+    saved: int
+    """By compression."""
 
 
 class Lander:
-    def __init__(self, run: Run, job: Job, mover: MoverLink) -> None:
+    """Every rank lands each checkpoint, in the same rounds. `job` is rank 0's."""
+
+    def __init__(self, run: Run, ranks: Ranks, node: Node, job: Job | None) -> None:
         self._run = run
+        self._ranks = ranks
+        self._node = node
         self._job = job
-        self._mover = mover
 
     def land(self, facts: Facts, capture: Callable[[], Captured]) -> Landed:
         """A failure is raised anew, since the frames of the first error hold the state's memory."""
         try:
-            return self._land(facts, capture())
+            with self._ranks.working(facts.call):
+                return self._land(facts, capture())
         except Exception as error:
-            kind = type(error) if isinstance(error, Refused | Replaced) else SaveFailed
+            kind = type(error) if isinstance(error, Refused | Replaced | RankFailed) else SaveFailed
             cause = OUT_OF_MEMORY if is_out_of_memory(error) else str(error) or type(error).__name__
             message = f"step {facts.step} was sealed on no tier: {cause}"
         del capture
         log.warning("%s", message)
-        if kind is SaveFailed:  # The mover also sweeps up what the attempts left.
-            self._mover.order(Event(action="save", error=message))
+        if issubclass(kind, SaveFailed):  # The mover also sweeps up what the attempts left.
+            self._tell_mover(Event(action="save", error=message))
         raise kind(message)
 
     def _land(self, facts: Facts, captured: Captured) -> Landed:
-        start, position = self._job.next_position(facts.step)
-        if position.sequence == 1:  # Before the mark, which an uninformed mover would take for a rival's.
-            self._mover.order(generation=list(start.generation))
-        id = layout.checkpoint_id(facts.step, position)
-        pins = [self._pin(id, facts.step, facts.pin)] if facts.pin else []
-        arrivals, failures = self._mover.follow(id), list[str]()
-        tiers = [tier for tier in self._run.tiers.values() if captured.link or not tier.driver.in_memory]
-        for tier in sorted(tiers, key=lambda tier: tier.watchdog.is_stuck):
-            event = partial(Event, action="save", checkpoint=id, tier=tier.name)
+        terms, failures = self._agree_on_terms(facts, captured), list[str]()
+        if (
+            terms.position.sequence == 1
+        ):  # Before the mark, which an uninformed mover would take for a rival's.
+            self._node.generation = list(terms.position.generation)
+            self._node.order(generation=self._node.generation, broken=terms.broken)
+        for tier in (self._run.tiers[name] for name in terms.tiers):
+            event = partial(Event, action="save", checkpoint=terms.id, tier=tier.name)
             try:
-                manifest = self._seal_on(tier, id, start, pins, facts, captured)
+                size = _Attempt(self._run, self._ranks, self._node, tier, facts, terms).seal(captured)
             except TierError as error:
                 failures.append(str(error))
-                self._mover.order(event(error=str(error)))
+                self._tell_mover(event(error=str(error)))
                 continue
             if failures:
                 log.warning('step %d went to tier "%s": %s', facts.step, tier.name, "; ".join(failures))
-            seconds = max(0.0, (datetime.now(timezone.utc) - facts.time).total_seconds())
-            self._mover.order(
-                event(reason="the job saved it", bytes=manifest.bytes, seconds=seconds),
+            is_whole = self._run.policy.tier(tier.name).replicas == 1
+            self._tell_mover(
+                event(reason="the job saved it", bytes=size, seconds=facts.age),
                 landed=tier.name,
-                incoming=None if tier.driver.in_memory else manifest.bytes,
+                incoming=None if tier.driver.in_memory else terms.size_on(tier, self._ranks.node),
+                whole=terms.whole | ({tier.name: terms.id} if is_whole else {}),
+                rescue=None,
             )
-            return Landed(manifest, tier.name, arrivals)
+            return Landed(terms.id, tier.name)
         raise SaveFailed("; ".join(failures))
 
-    def _pin(self, id: str, step: int, label: str) -> Pin:
-        """A label that is in use is no reason to lose a save."""
-        known = self._run.known_marks
-        earlier = (pin.checkpoint for pin in Marks(list(known.values())).pins if pin.label == label)
-        if steps := {layout.parse_id(other)[0] for other in earlier} - {step}:
-            log.warning(
-                'the label "%s" now names step %d; step %d stays pinned under it too', label, step, max(steps)
+    def _agree_on_terms(self, facts: Facts, captured: Captured) -> Terms:
+        unusable = [name for name, t in self._run.tiers.items() if t.driver.in_memory and not captured.link]
+        arrival = Arrival(
+            size=captured.content.size,
+            pin=facts.pin,
+            unusable=unusable,
+            stuck=[name for name, tier in self._run.tiers.items() if tier.watchdog.is_stuck],
+            scopes=captured.content.scopes,
+            shares=self._node.mover.report.shares if self._ranks.leads_node else None,
+        )
+
+        def decide(arrivals: list[Any]) -> Any:
+            assert self._job
+            terms = Umpire(self._run, self._ranks, self._job).terms(
+                facts, [Arrival(*each) for each in arrivals]
             )
-        pin = Pin(checkpoint=id, label=label)
-        known[pin.name] = pin
-        return pin
+            return terms.model_dump(mode="json")
 
-    def _seal_on(
-        self, tier: Tier, id: str, start: Start, pins: list[Pin], facts: Facts, captured: Captured
-    ) -> Manifest:
-        content, name, files = captured.content, layout.tensors_name(0), CopyFiles.new(tier, id)
-        with tier.writing(id):
-            _add_marks(tier, [start, *pins])
-            if captured.link and tier.driver.in_memory:
-                captured.link(f"{id}/{name}")
-                stored = content.size
-            else:
-                stored = self._stream(files, facts.step, name, captured)
-            file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
-            record = Record.model_construct(files=[file], state=content.description).encode()
-            tier.write(f"{id}/{layout.record_name(0)}", record)
-            manifest = Manifest(
-                run=self._run.policy.run,
-                id=id,
-                step=facts.step,
-                time=facts.time,
-                line=start.line,
-                metrics=facts.metrics,
-                bytes=content.size + len(record),
-                parts=(Digest.of(record),),
-            )
-            manifest = files.manifest(manifest, content.size - stored)
-            tier.seal(manifest)
-        return manifest
+        return Terms.model_validate(self._ranks.agree(facts.call, lambda: arrival, decide))
 
-    def _stream(self, files: CopyFiles, step: int, name: str, captured: Captured) -> int:
-        tier = files.tier
-        settings, size = self._run.policy.tier(tier.name), captured.content.size
-        if settings.capacity and self._room(tier) < size:
-            # The mover may only be late with its deletions.
-            serial = self._mover.order(landed=tier.name, incoming=size, afresh=True)
-            with suppress(Timeout, SaveFailed):
-                self._mover.wait(
-                    lambda report: report.serial >= serial and tier.name not in report.working, "room", None
-                )
-            if (room := self._room(tier)) < size:
-                raise Full(no_room(settings, step, size, room))
-        self._run.store_policy(tier)
-        return files.write(name, Stream(Pace(settings.bandwidth)(captured.blocks()), size))
+    def _tell_mover(self, event: Event, **orders: Any) -> None:
+        self._node.order(event if self._ranks.is_first else None, **orders)
 
-    def _room(self, tier: Tier) -> float:
-        return room_on(self._run.policy.tier(tier.name), Inventory({tier.name: self._run.listing(tier.name)}))
+
+class _Attempt:
+    """On one tier, in three rounds: it is made ready, all parts are written, and then it is sealed."""
+
+    def __init__(self, run: Run, ranks: Ranks, node: Node, tier: Tier, facts: Facts, terms: Terms) -> None:
+        self._run = run
+        self._ranks = ranks
+        self._node = node
+        self._facts = facts
+        self._terms = terms
+        self._tier = tier
+        self._files = CopyFiles.new(tier, terms.id)
+        self._is_keeper = ranks.leads_node if tier.driver.per_node else ranks.is_first
+        self._is_split = tier.driver.per_node and len(ranks.nodes) > 1
+
+    def seal(self, captured: Captured) -> int | None:
+        """Returns the checkpoint's size, on a rank that leads its node."""
+        agree = partial(self._ranks.agree, self._facts.call)
+        with ExitStack() as lease:
+            agree(partial(self._prepare, lease))
+            found = agree(partial(self._write, captured), self._sum_up, leaders=True)
+            try:
+                agree(partial(self._seal, found))
+            except TierError:
+                if self._is_keeper and self._is_split:  # Another node has failed, and this one may not have.
+                    with suppress(TierError):
+                        self._tier.delete(f"{self._terms.id}/{layout.MANIFEST}")
+                raise
+        return int(found["manifest"]["bytes"]) if found else None
+
+    def _prepare(self, lease: ExitStack) -> None:
+        """Marks lie beside the first copy before it is sealed, and the mover takes them on from there."""
+        if not self._is_keeper:
+            return
+        tier = self._tier
+        lease.enter_context(tier.writing(self._terms.id))
+        present = tier.mark_names()
+        for mark in (self._terms.start, *self._terms.pins):
+            if mark.name not in present:
+                tier.add_mark(mark)
+        if not tier.driver.in_memory:
+            self._require_room()
+            self._run.store_policy(tier)
+
+    def _require_room(self) -> None:
+        name, size = self._tier.name, self._terms.size_on(self._tier, self._ranks.node)
+        settings = self._run.policy.tier(name)
+
+        def room() -> float:
+            return room_on(settings, Inventory({name: self._run.listing(name)}))
+
+        if settings.capacity and room() < size:
+            self._node.make_room(name, size)
+            if (left := room()) < size:
+                raise Full(no_room(settings, self._facts.step, size, left))
+
+    def _write(self, captured: Captured) -> Written:
+        tier, id, part = self._tier, self._terms.id, self._ranks.rank
+        content, name = captured.content, layout.tensors_name(part)
+        blocks, stored = content.digesting(captured.blocks()), content.size
+        if captured.link and tier.driver.in_memory:
+            captured.link(f"{id}/{name}")
+            for _ in blocks if content.digested else ():
+                pass
+        else:
+            pace = Pace(self._run.policy.tier(tier.name).bandwidth)
+            stored = self._files.write(name, Stream(pace(blocks), content.size))
+        file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
+        record = Record.model_construct(files=[file], state=content.description).encode()
+        tier.write(f"{id}/{layout.record_name(part)}", record)
+        return Written(*Digest.of(record), content.size + len(record), content.size - stored)
+
+    def _sum_up(self, results: list[Any]) -> dict[str, Any]:
+        return summary(
+            self._run.policy.run,
+            self._facts,
+            self._terms,
+            [Written(*each) for each in results],
+            self._ranks.nodes,
+        )
+
+    def _seal(self, found: dict[str, Any]) -> None:
+        if not self._is_keeper:
+            return
+        manifest, saved = Manifest.model_validate(found["manifest"]), sum(node[1] for node in found["nodes"])
+        if self._is_split:
+            share, saved = found["nodes"][self._ranks.node]
+            manifest = manifest.limited_to(self._ranks.nodes[self._ranks.node], share)
+        self._tier.seal(self._files.manifest(manifest, saved))
+
+
+def summary(
+    run: str, facts: Facts, terms: Terms, parts: Sequence[Written], nodes: list[list[int]]
+) -> dict[str, Any]:
+    """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
+    manifest = Manifest(
+        run=run,
+        id=terms.id,
+        step=facts.step,
+        time=facts.time,
+        line=terms.start.line,
+        metrics=facts.metrics,
+        bytes=sum(part.bytes for part in parts),
+        parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
+    )
+    shares = [[sum(parts[r].bytes for r in ranks), sum(parts[r].saved for r in ranks)] for ranks in nodes]
+    return {"manifest": manifest.model_dump(mode="json"), "nodes": shares}
 
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
-
-
-def _add_marks(tier: Tier, marks: list[Mark]) -> None:
-    """They lie beside the first copy before it is sealed, and the mover takes them on from there."""
-    present = tier.mark_names()
-    for mark in marks:
-        if mark.name not in present:
-            tier.add_mark(mark)

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from tierctl.engine.executor import Executor, Postponed
 from tierctl.errors import Corrupt, Error, Full, Missing, TierError
-from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, after
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate, after
 from tierctl.policies.planner import plan
 from tierctl.policies.situation import Request
 from tierctl.tiers.inventory import Inventory, Listing
@@ -59,6 +59,8 @@ class Mover:
         self.inventory = self.run.inventory({})
         self.todo: list[Action] = []
         """The part of the current plan that is this mover's to do, running actions included."""
+        self.beyond: list[Action] = []
+        """The rest of it."""
         self.is_planned = False
         """Whether `todo` is up to date."""
         self.setbacks: dict[Key, Setback] = {}
@@ -148,11 +150,13 @@ class Mover:
 
     def _plan(self) -> None:
         actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), self._request()).actions
-        self.todo = [action for action in actions if action.tier in self.run.tiers and self._in_scope(action)]
+        self.todo, self.beyond = [], []
+        for action in (action for action in actions if action.tier in self.run.tiers):
+            (self.todo if self._in_scope(action) else self.beyond).append(action)
         current = {*map(key_of, self.todo), *map(listing_key, self.run.tiers)}
         current |= {_hang_key(action.tier) for action in self.todo}
         # A refuge that failed drops out of the plan, and must not be chosen again for that.
-        current |= {key for key in self.setbacks if key[2] == self.request.vacate}
+        current |= {key for key in self.setbacks if key[2] in (self.request.vacate, self.request.rescue)}
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
         self._told &= current
         self.is_planned = True
@@ -184,11 +188,12 @@ class Mover:
             return
         mine = [action for action in self.todo if action.tier == tier]
         due = [action for action in mine if self._is_due(key_of(action))]
-        batch: list[Action] = [action for action in due if not isinstance(action, Copy)]
+        batch: list[Action] = [action for action in due if not isinstance(action, Copy | Replicate)]
         if not batch and not any(isinstance(action, CopyMarks) for action in mine):
             copies = [action for action in due if isinstance(action, Copy) and not self._awaits_drain(action)]
             # One that keeps failing must not keep the others from their first try.
             batch += sorted(copies, key=lambda copy: not copy.urgent and key_of(copy) in self.setbacks)[:1]
+            batch += [action for action in due if isinstance(action, Replicate) and not batch][:1]
         if batch:
             self.busy[tier] = batch
             spawn(partial(self._act, tier, batch, self.inventory))
@@ -247,6 +252,8 @@ class Mover:
         if sealed or failed:  # A copy's lease may be in the listing of its source, or in one under way.
             listing = {name for name, batch in self.busy.items() if not batch} - self._down()
             self.stale |= listing | {name for name in self.run.tiers if self.inventory[name].leases}
+        if any(isinstance(action, Replicate) for action in done):
+            self.stale.add(tier)
         if failed:
             self._failed(*failed)
 
@@ -296,6 +303,8 @@ class Mover:
 def describe_failure(action: Action, error: Error) -> str:
     if isinstance(action, Copy):
         return f'step {action.checkpoint.step} did not reach tier "{action.tier}": {error}'
+    if isinstance(action, Replicate):
+        return f'the replicas of {action.subject} did not reach tier "{action.tier}": {error}'
     if isinstance(action, CopyMarks):
         return f'the run\'s marks did not reach tier "{action.tier}": {error}'
     return f'{action.subject} could not be deleted from tier "{action.tier}": {error}'

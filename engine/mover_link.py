@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -22,9 +21,7 @@ from tierctl.policies.schema import Policy
 from tierctl.policies.units import format_duration
 
 _MOST_RESTARTS = 3
-
-Arrivals = set[str]
-"""The tiers on which the mover has seen a checkpoint sealed."""
+_REMEMBERED_ARRIVALS = 10_000
 
 
 class MoverLink:
@@ -37,17 +34,21 @@ class MoverLink:
         self._process: subprocess.Popen[bytes] | None = None
         self._deaths = 0
         self._unsent = bytearray()
-        self._followed: weakref.WeakValueDictionary[str, Arrivals] = weakref.WeakValueDictionary()
+        self._arrivals: dict[str, set[str]] = {}
 
     @property
     def is_done(self) -> bool:
         """Whether the mover has said that it can do no more about its last orders."""
         return self.report.is_settled(self._orders.serial)
 
-    def follow(self, checkpoint: str) -> Arrivals:
-        """A set that is kept up to date for as long as the caller holds it."""
+    def arrivals(self, checkpoint: str) -> set[str]:
+        """The tiers on which the mover has seen it sealed."""
         with self._changed:
-            return self._followed.setdefault(checkpoint, set())
+            return set(self._arrivals.get(checkpoint, ()))
+
+    def prepare(self, **changes: Any) -> None:
+        """Change the orders before there is a mover, and without starting one."""
+        self._orders = replace(self._orders, **changes)
 
     def order(self, event: Event | None = None, *, afresh: bool = False, **changes: Any) -> int:
         """Change the orders, starting the mover if none runs. Returns their serial number."""
@@ -151,7 +152,9 @@ class MoverLink:
         with self._changed:
             self.report = report
             for checkpoint, tier in report.sealed:
-                self._followed.get(checkpoint, set()).add(tier)
+                self._arrivals.setdefault(checkpoint, set()).add(tier)
+            while len(self._arrivals) > _REMEMBERED_ARRIVALS:
+                del self._arrivals[next(iter(self._arrivals))]
             if self._unsent:
                 self._send()
             if report.is_settled(0):

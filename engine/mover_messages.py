@@ -20,6 +20,15 @@ class Orders:
     """The size of the saves that go straight to `landed`."""
     final: str | None = None
     release: bool = False
+    rescue: str | None = None
+    hurry: bool = False
+    """Make no copy but the rescue: the job is about to be killed."""
+    node: int = 0
+    nodes: int = 1
+    partners: list[list[Any]] = field(default_factory=list)
+    """The address and the parts of each node for which this one keeps replicas."""
+    whole: dict[str, str] = field(default_factory=dict)
+    broken: list[str] = field(default_factory=list)
     event: dict[str, Any] | None = None
     """For the journal. Unlike the rest, it is said only once."""
 
@@ -42,6 +51,10 @@ class Report:
     """The job's generation, if a higher one exists."""
     sealed: list[tuple[str, str]] = field(default_factory=list)
     """The (checkpoint, tier) of each copy not reported before."""
+    shares: dict[str, list[str]] = field(default_factory=dict)
+    """For each of the node's tiers, the job's latest checkpoints of which it has all that it should."""
+    needs_rescue: str | None = None
+    """What must leave memory for a shared tier, to which only the leader's mover can send it."""
     warnings: list[str] = field(default_factory=list)
 
     def is_settled(self, serial: int) -> bool:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
 
+from tierctl.engine.crewman import Crewman
 from tierctl.engine.executor import Executor, Postponed
 from tierctl.engine.journal import Event
 from tierctl.engine.mover import Key, Mover, describe_failure, key_of, listing_key
@@ -23,7 +24,7 @@ from tierctl.engine.run import Run, log
 from tierctl.engine.slots import remove_orphans
 from tierctl.engine.transfer import Progress
 from tierctl.errors import Error
-from tierctl.policies.actions import Action, Copy, CopyMarks, Delete
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.schema import Policy
 from tierctl.policies.situation import Request
@@ -45,6 +46,8 @@ class Service(logging.Handler):
         self.mover.on_failure = self._warn_of
         self.auto = {tier.name for tier in policy.tiers if tier.promote == "auto"}
         self.orders = Orders()
+        self.crew = Crewman(self.run, self.mover, self.executor, self._advance)
+        self.executor.may_go_on = lambda copy: copy.urgent or not self._is_hurried()
         self.orphaned = False
         self._reports = reports
         self._unheard: deque[tuple[Orders, float]] = deque()
@@ -57,11 +60,12 @@ class Service(logging.Handler):
         self._replaced = (self.mover.inventory, self.orders, False)
 
     def serve(self, trainer: int) -> None:
-        while not (self.orphaned and not self._working()):
+        while not (self.orphaned and not self._working() and not self.crew.is_needed):
             self.mover.turn(0.5)
             if not self.orphaned and os.getppid() != trainer:
                 self.orphan()
             self._refresh_old_listings()
+            self.crew.look_ahead()
             self._report()
         self.executor.journal.flush()
         for tier in self.run.tiers.values():
@@ -84,6 +88,8 @@ class Service(logging.Handler):
             vacate=orders.vacate,
             incoming=(orders.landed, orders.incoming) if orders.landed and orders.incoming else None,
             release=frozenset(memory if orders.release else ()),
+            rescue=orders.rescue,
+            crew=self.crew.obey(orders),
         )
 
     def orphan(self) -> None:
@@ -92,6 +98,7 @@ class Service(logging.Handler):
             self.orphaned = True
             self.mover.try_again(self.auto)
             self.mover.stop_retrying()
+            self.crew.orphan()
             while self._warnings:
                 log.warning("%s", self._warnings.popleft())
 
@@ -103,16 +110,28 @@ class Service(logging.Handler):
             self._warnings.append(record.getMessage())
 
     def _in_scope(self, action: Action) -> bool:
+        if not self.crew.may_act_on(action.tier):
+            return False
         if isinstance(action, Copy):
-            return action.urgent or action.tier in self.auto
+            return action.urgent or (action.tier in self.auto and not self._is_hurried())
+        if isinstance(action, Replicate):
+            return not (self.orphaned or self._is_hurried())
         if isinstance(action, CopyMarks):
-            return action.tier in (*self.auto, self.run.home.name) or self.orders.vacate is not None
+            return action.tier in (*self.auto, self.run.home.name) or bool(
+                self.orders.vacate or self.orders.rescue
+            )
         if isinstance(action, Delete):
             # Until it has a generation, a job deletes only to get the memory for its first save.
             needed = self.orders.vacate and self.run.tiers[action.tier].driver.in_memory
             if self._is_replaced() or not (self.orders.generation or needed):
                 return False
         return action.tier in self.auto
+
+    def _is_hurried(self) -> bool:
+        """Until the rescue is over; which, for a mover that is left alone, it also is once it has failed."""
+        sources = self.mover.inventory.sources(self.orders.rescue or "")
+        is_safe = any(not self.run.policy.tier(name).per_node for name in sources)
+        return self.orders.hurry and not is_safe and not (self.orphaned and self.mover.setbacks)
 
     def _is_replaced(self) -> bool:
         inventory, orders, replaced = self._replaced
@@ -142,7 +161,8 @@ class Service(logging.Handler):
             in_use = {
                 t
                 for t in self.run.tiers
-                if any(s.purpose not in LASTING for s in self.mover.inventory[t].leases)
+                if self.crew.may_act_on(t)
+                and any(s.purpose not in LASTING for s in self.mover.inventory[t].leases)
             }
             self.mover.stale |= self._older_than(_IDLE_AGE) | (self._older_than(_LEASE_AGE) & in_use)
 
@@ -160,6 +180,9 @@ class Service(logging.Handler):
 
         yield advance
         self._furthest.pop(description, None)
+
+    def _advance(self, size: int) -> None:
+        self._progress += size
 
     def _count(self, action: Action) -> None:
         self._progress += 1
@@ -182,7 +205,7 @@ class Service(logging.Handler):
                 break
             self._heard = self._unheard.popleft()[0].serial
         running = [action for batch in mover.busy.values() for action in batch]
-        copies = {key_of(a): a for a in [*running, *mover.todo] if isinstance(a, Copy)}.values()
+        copies = {key_of(a): a for a in [*running, *mover.todo] if isinstance(a, Copy | Replicate)}.values()
         failed = ((copy, mover.failure_of(copy)) for copy in copies)
         blind = mover.setbacks.get(listing_key(self._landing(self.orders)))
         present = {(id, tier) for tier, listing in mover.inventory.listings.items() for id in listing.copies}
@@ -198,6 +221,8 @@ class Service(logging.Handler):
             damaged={id: str(error) for id, error in mover.damaged.items()},
             replaced=self.orders.generation if self._is_replaced() else None,
             sealed=sorted(present - self._reported),
+            shares=self.crew.shares(),
+            needs_rescue=self.crew.needs_rescue(),
             warnings=[self._warnings.popleft() for _ in range(len(self._warnings))],
         )
         self._reported = present
@@ -233,6 +258,8 @@ def main() -> None:
     reports.write(b"\n")  # Ends whatever was printed before.
     os.dup2(2, 1)  # What a driver prints must not end up among the reports.
     service = Service(Policy.model_validate_json(sys.stdin.buffer.readline()), reports)
+    for name in service.run.policy.save.on_signal:
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
     log.addHandler(service)
     spawn(partial(_listen, service, sys.stdin.buffer))
     service.serve(trainer=int(sys.argv[1]))

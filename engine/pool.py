@@ -1,15 +1,18 @@
 """The memory tier as a pool of slots: reserved once, within the capacity, and reused."""
 
 import errno
+import fcntl
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import cast
 
 from tierctl._native import Device
 from tierctl.engine.cgroups import memory_limit
-from tierctl.engine.slots import Slot, adopt_orphans
+from tierctl.engine.slots import Slot, adopt_orphans, occupants_of
 from tierctl.errors import Error, Full
 from tierctl.policies.schema import TierPolicy
 from tierctl.policies.units import format_size
@@ -21,7 +24,9 @@ from tierctl.tiers.tier import Tier
 class Pool:
     """Raises Full, or another error of the tier, where it could not hold a state even if empty."""
 
-    def __init__(self, tier: Tier, settings: TierPolicy) -> None:
+    def __init__(self, tier: Tier, settings: TierPolicy, replicas: int = 1) -> None:
+        """For each byte of its slots, the tier holds `replicas` bytes. Each rank of a node has a pool."""
+        self._replicas = replicas
         self.tier = tier
         self._capacity = settings.capacity
         self._steady_count = 1 + ((settings.keep and settings.keep.last) or 1)
@@ -58,11 +63,6 @@ class Pool:
                 if device:
                     arena.pin(device)
 
-    def occupants(self) -> list[str]:
-        """The checkpoints that take up memory, sealed or not, oldest first."""
-        ids = [entry.name for entry in self.tier.list_folder() if layout.is_id(entry.name)]
-        return sorted(filter(self.tier.files, ids), key=lambda id: layout.parse_id(id)[1])
-
     def link(self, slot: Slot, name: str) -> None:
         path = self.tier.locate(name)
         link = partial(os.link, slot.path, path)
@@ -88,22 +88,22 @@ class Pool:
 
     def _free_slot(self, size: int, *, may_add: bool) -> Slot | None:
         if not self._slots:
-            self._slots += adopt_orphans(self.tier)
+            self._slots += islice(adopt_orphans(self.tier), self._steady_count)
         free = sorted(self._free(), key=lambda slot: (slot.arena is None, abs(slot.size - size)))
         if not free and not may_add:
             return None
         slot = free[0] if free else None
-        growth = size - (slot.size if slot else 0)
-        if growth > 0 or (slot and slot.arena is None):
-            for spare in free[1:] if growth > self._room(size) else ():
-                self._discard(spare)
-            if growth > self._room(size):
-                self._require_occupant(size, f"{format_size(max(0, self._room(size)))} is free")
-                return None
         try:
-            if slot is None:
-                slot = self._driver.create_in(self.tier.locate(layout.POOL), partial(Slot.create, self.tier))
-                self._slots.append(slot)
+            if slot is None or slot.size < size or slot.arena is None:
+                with self._turn():
+                    if not self._has_room(size, size - (slot.size if slot else 0), free[1:]):
+                        return None
+                    if slot is None:
+                        slot = self._driver.create_in(
+                            self.tier.locate(layout.POOL), partial(Slot.create, self.tier)
+                        )
+                        self._slots.append(slot)
+                    slot.claim(size)
             slot.map(size)
         except OSError as error:
             if slot:
@@ -116,9 +116,29 @@ class Pool:
             ) from None
         return slot
 
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """The ranks of a node share the capacity, and so look for room one at a time."""
+        folder = self.tier.locate(layout.POOL)
+        descriptor = self._driver.create_in(folder, partial(os.open, folder, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has it open too.
+            os.close(descriptor)
+
+    def _has_room(self, size: int, growth: int, spares: list[Slot]) -> bool:
+        if growth > self._room(size):
+            for spare in [*spares, *adopt_orphans(self.tier)]:
+                self._discard(spare)
+        if growth > (room := self._room(size)):
+            self._require_occupant(size, f"{format_size(max(0, room))} is free")
+        return growth <= room
+
     def _require_occupant(self, size: int, why: str) -> None:
         """Without one that could leave, there will never be room."""
-        if not self.occupants():
+        if not occupants_of(self.tier):
             raise self._too_small(size, why)
 
     def _too_small(self, size: int, why: str) -> Full:
@@ -131,13 +151,16 @@ class Pool:
         total = min(space.total if space else float("inf"), memory_limit())
         capacity = min(self._capacity, total) if self._capacity else total / 2
         margin = (64 << 10) + size // 1000
-        if size + margin > capacity:
+        if (size + margin) * self._replicas > capacity:
             default = "" if self._capacity else ", half of what there is, since the policy sets none"
             raise self._too_small(size, f"the capacity is {format_size(capacity)}{default},")
-        return min(capacity - _bytes_under(self.tier.locate()), space.free if space else capacity) - margin
+        used = max(
+            _bytes_under(self.tier.locate()), self._replicas * _bytes_under(self.tier.locate(layout.POOL))
+        )
+        return min(capacity - used, space.free if space else capacity) / self._replicas - margin
 
     def _discard(self, slot: Slot) -> None:
-        self._slots.remove(slot)
+        self._slots = [other for other in self._slots if other is not slot]
         slot.discard()
 
 
@@ -147,5 +170,5 @@ def _bytes_under(folder: str) -> int:
         for name in names:
             with suppress(FileNotFoundError):
                 found = os.lstat(os.path.join(inner, name))
-                sizes[found.st_ino] = found.st_blocks * 512
+                sizes[found.st_ino] = max(found.st_size, found.st_blocks * 512)
     return sum(sizes.values())

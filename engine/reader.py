@@ -3,8 +3,10 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TypeVar
 
 from tierctl._native import CHUNK, chunk_checksums
 from tierctl.engine.run import log
@@ -20,6 +22,13 @@ from tierctl.tiers.tier import Tier
 
 _OPEN_FILES = 16
 _DELETER_PATIENCE = 10.0
+_LAG_PATIENCE = 5.0
+
+T = TypeVar("T")
+
+
+class _Elsewhere(Unreachable):
+    """No fault of the copy: it is one node's share."""
 
 
 class Reader:
@@ -38,21 +47,32 @@ class Reader:
         mapped: bool = False,
         unsealed: bool = False,
         notes_damage: bool = True,
+        route: Callable[[int], Sequence[Tier]] | None = None,
+        secured: Mapping[str, Manifest] | None = None,
     ) -> None:
-        """`unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest."""
+        """`unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest.
+
+        `route` gives the tiers for each part, where they differ. `secured` are the copies that another
+        rank has leased for this one.
+        """
         self.checkpoint = checkpoint
         self.served: Counter[str] = Counter()
         """The bytes that each tier gave."""
         self.faults: dict[str, Error] = {}
         """The first fault of each tier that had one."""
-        self._tiers = tiers
+        self.tiers = list(tiers)
+        """With those that `route` has added so far."""
+        self._route = route
+        self._secured = secured or {}
+        self._patient_until: float | None = None
         self._purpose: Purpose = purpose
         self._mapped = mapped
         self._notes_damage = notes_damage and not unsealed
         self._buffers = Buffers(block=tiers[0].driver.read_size)
+        self._has_callers_buffers = False
         self._lock = threading.Lock()
         self._leases = ExitStack()
-        self._copies = {tier.name: checkpoint for tier in tiers if unsealed}
+        self._copies = {tier.name: checkpoint for tier in tiers if unsealed} | dict(self._secured)
         self._down: dict[str, Error] = {}
         self._sources: dict[tuple[str, str], Source] = {}
 
@@ -61,7 +81,7 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._sources.clear()
-        for tier in self._tiers if self._notes_damage else ():
+        for tier in self.tiers if self._notes_damage else ():
             is_damaged = isinstance(self.faults.get(tier.name), Corrupt) and tier.name in self._copies
             if is_damaged and not tier.driver.in_memory:
                 with suppress(TierError):
@@ -70,25 +90,39 @@ class Reader:
 
     @property
     def parallelism(self) -> int:
-        return self._tiers[0].driver.parallelism
+        return self.tiers[0].driver.parallelism
 
     @property
     def is_from_memory(self) -> bool:
-        return self._tiers[0].driver.in_memory
+        return self.tiers[0].driver.in_memory
 
-    def read_into(self, buffers: Buffers) -> None:
-        """Have all bytes arrive in these buffers. To be called before the first read."""
-        self._buffers, self._mapped = buffers, False
+    def read_into(self, new_buffers: Callable[[], Buffers]) -> None:
+        """Have all further bytes arrive in such buffers. Only the first call counts."""
+        if not self._has_callers_buffers:
+            self._buffers, self._mapped, self._has_callers_buffers = new_buffers(), False, True
+            self._sources.clear()
+
+    def secure(self, tiers: Sequence[Tier]) -> dict[str, Manifest]:
+        """Lease the copies on these tiers now. Raises only if the reader is left with no tier at all."""
+        copies, failures = {}, []
+        for tier in tiers:
+            try:
+                copies[tier.name] = self._copy_on(tier)
+            except Error as error:
+                failures.append(self._note(tier, error))
+        if len(failures) == len(self.tiers):
+            raise self._verdict(failures)
+        return copies
 
     def record_bytes(self, part: int) -> bytes:
         if part >= len(self.checkpoint.parts):
             raise Corrupt(f"the manifest of step {self.checkpoint.step} lists no part {part}")
         name, digest = f"{self.checkpoint.id}/{layout.record_name(part)}", self.checkpoint.parts[part]
         failures = []
-        for tier in self._tiers:
+        for tier in self._tiers_for(part):
             try:
-                self._copy_on(tier)
-                data = tier.read(name, digest.size)
+                self._copy_with(tier, part)
+                data = self._patiently(tier, partial(tier.read, name, digest.size))
                 if Digest.of(data) == digest:
                     return data
                 raise Corrupt(f"{tier.describe(name)} does not match its checksum")
@@ -103,7 +137,7 @@ class Reader:
         return document.parse(Record, data, f"{self.checkpoint.id}/{layout.record_name(part)}")
 
     def records(self) -> Iterator[Record]:
-        return pipeline(self.record, range(len(self.checkpoint.parts)), self.parallelism)
+        return pipeline(self.record, self.checkpoint.parts_here, self.parallelism)
 
     def read(self, file: File, offset: int, size: int) -> Block:
         """Whole chunks: `offset` is the start of one, and the range ends with one."""
@@ -111,9 +145,9 @@ class Reader:
         lacking = set(range(len(expected)))
         patched: memoryview | None = None
         failures = []
-        for tier in self._tiers:
+        for tier in self._tiers_for(layout.part_of(file.name)):
             try:
-                data = self._source(tier, file)(offset, size)
+                data = self._patiently(tier, partial(self._read_from, tier, file, offset, size))
             except Error as error:
                 failures.append(self._note(tier, error))
                 continue
@@ -155,8 +189,37 @@ class Reader:
         with self._lock:
             self.served[tier.name] += size
 
+    def _tiers_for(self, part: int) -> Sequence[Tier]:
+        if self._route is None:
+            return self.tiers
+        with self._lock:
+            tiers = self._route(part)
+            self.tiers += [tier for tier in tiers if tier not in self.tiers]
+        return tiers
+
+    def _patiently(self, tier: Tier, read: Callable[[], T]) -> T:
+        """A client of a shared file system can be slow to see a copy that another has seen."""
+        while True:
+            try:
+                return read()
+            except Missing:
+                if tier.name not in self._secured:
+                    raise
+                self._patient_until = self._patient_until or time.monotonic() + _LAG_PATIENCE
+                if time.monotonic() > self._patient_until:
+                    raise
+            time.sleep(0.1)
+
+    def _read_from(self, tier: Tier, file: File, offset: int, size: int) -> memoryview:
+        return self._source(tier, file)(offset, size)
+
+    def _copy_with(self, tier: Tier, part: int) -> Manifest:
+        if part not in (copy := self._copy_on(tier)).parts_here:
+            raise _Elsewhere(f'tier "{tier.name}" has the part of rank {part} on another node')
+        return copy
+
     def _source(self, tier: Tier, file: File) -> Source:
-        copy = self._copy_on(tier)
+        copy = self._copy_with(tier, layout.part_of(file.name))
         key = tier.name, file.name
         with self._lock:
             if key not in self._sources:
@@ -192,6 +255,8 @@ class Reader:
 
     def _note(self, tier: Tier, error: Error) -> Error:
         """Bytes that went wrong because their copy was deleted meanwhile are not damage."""
+        if isinstance(error, _Elsewhere):
+            return error
         if (
             isinstance(error, Missing | Corrupt)
             and tier.name in self._copies
@@ -210,7 +275,8 @@ class Reader:
         return error
 
     def _verdict(self, failures: list[Error]) -> Error:
-        telling = [error for error in failures if not isinstance(error, Missing)] or failures
+        present = [error for error in failures if not isinstance(error, Missing)]
+        telling = [error for error in present if not isinstance(error, _Elsewhere)] or present or failures
         kinds = (Frozen, Unreachable, Denied, NewerFormat, Corrupt)
         kind = next((kind for kind in kinds if any(isinstance(error, kind) for error in telling)), Missing)
         return kind(f"step {self.checkpoint.step} cannot be read: {'; '.join(map(str, telling))}")

@@ -1,6 +1,6 @@
 """Finds the checkpoint to resume from, falling back to older ones where it must."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -22,6 +22,7 @@ from tierctl.tiers.manifest import Manifest, Metrics
 from tierctl.tiers.marks import Finish
 
 T = TypeVar("T")
+Warn = Callable[[str], None]
 
 _MOST_SURVEYS = 8
 
@@ -52,16 +53,31 @@ def is_new_run(run: Run, inventory: Inventory) -> bool:
     return not (inventory.checkpoints or unreadable or run.outages(inventory))
 
 
+def _log(warning: str) -> None:
+    log.warning("%s", warning)
+
+
 def resume(
-    run: Run, inventory: Inventory, name: Name, use: Callable[[Reader], T], source: str | None = None
+    run: Run,
+    inventory: Inventory,
+    name: Name,
+    use: Callable[[Reader], T],
+    source: str | None = None,
+    *,
+    warn: Warn = _log,
+    can_wait: bool = False,
 ) -> tuple[T, Restored, Manifest]:
-    """Calls `use` on the named checkpoint; for "latest", on older ones too until one can be read."""
+    """Calls `use` on the named checkpoint; for "latest", on older ones too until one can be read.
+
+    A caller that `can_wait` prefers a thaw to an older checkpoint even where a damaged copy needs it.
+    """
+    attempt = partial(_resume, run, name=name, use=use, source=source, warn=warn, can_wait=can_wait)
     for _ in range(_MOST_SURVEYS - 1):
         try:
-            return _resume(run, inventory, name, use, source, may_be_outdated=True)
+            return attempt(inventory, may_be_outdated=True)
         except _Outdated:
             inventory = run.survey()
-    return _resume(run, inventory, name, use, source, may_be_outdated=False)
+    return attempt(inventory, may_be_outdated=False)
 
 
 def _resume(
@@ -71,6 +87,8 @@ def _resume(
     use: Callable[[Reader], T],
     source: str | None,
     *,
+    warn: Warn,
+    can_wait: bool,
     may_be_outdated: bool,
 ) -> tuple[T, Restored, Manifest]:
     lineage = Lineage(inventory)
@@ -98,11 +116,12 @@ def _resume(
             failures.append(type(error)(str(error)))
             if isinstance(error, Frozen):
                 thaws.append(partial(start_thaw, checkpoint, tiers, Frozen(str(error))))
-                if all(isinstance(fault, Frozen) for fault in reader.faults.values()):
+                if can_wait or all(isinstance(fault, Frozen) for fault in reader.faults.values()):
                     break  # Nothing is wrong with it, so an older one would only lose work.
             continue
         if is_latest(name):
-            _warn_of_what_was_passed(run, inventory, lineage, checkpoint, failures)
+            for warning in _what_was_passed(run, inventory, lineage, checkpoint, failures):
+                warn(warning)
         reader.warn_of_faults()
         tier = max(tiers, key=lambda tier: reader.served[tier.name]).name
         metrics = dict(inventory.marks.metrics(checkpoint))
@@ -135,21 +154,20 @@ def _refuse_to_skip_newer_format(inventory: Inventory, lineage: Lineage, checkpo
             raise error
 
 
-def _warn_of_what_was_passed(
+def _what_was_passed(
     run: Run, inventory: Inventory, lineage: Lineage, used: Manifest, failures: list[Error]
-) -> None:
+) -> Iterator[str]:
     for error in [*_unreadable_after(inventory, lineage, used), *failures]:
-        log.warning("%s; using step %d", error, used.step)
+        advice = '; "tierctl verify --thaw" starts the thaw that would mend it' * isinstance(error, Frozen)
+        yield f"{error}{advice}; using step {used.step}"
     for id in {finish.checkpoint for finish in inventory.marks.of(Finish)} - {None, *inventory.checkpoints}:
         step, position = layout.parse_id(str(id))
         if position > used.position and lineage.on_line(position):
-            log.warning(
-                "a job ended with step %d, of which no copy is in sight; using step %d", step, used.step
-            )
+            yield f"a job ended with step {step}, of which no copy is in sight; using step {used.step}"
     for error in inventory.unreadable_marks.values():
-        log.warning("%s; unless that is a rollback, step %d is the latest", error, used.step)
+        yield f"{error}; unless that is a rollback, step {used.step} is the latest"
     for outage in run.outages(inventory):
-        log.warning("%s; step %d is the latest on the other tiers", outage, used.step)
+        yield f"{outage}; step {used.step} is the latest on the other tiers"
 
 
 def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> str | None:
@@ -171,12 +189,14 @@ def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> st
     return None
 
 
-def read_from(source: PolicySource, name: Name, use: Callable[[Reader], T]) -> tuple[T, Restored]:
+def read_from(
+    source: PolicySource, name: Name, use: Callable[[Reader], T], warn: Warn = _log
+) -> tuple[T, Restored]:
     """`source` is a policy, a run's folder or URL, or one checkpoint's folder."""
     single = open_checkpoint_folder(source)
     if not single:
         run = open_run(source)
-        return resume(run, run.survey(), name, use)[:2]
+        return resume(run, run.survey(), name, use, warn=warn)[:2]
     tier, found = single
     if not is_latest(name) and str(name) not in (found.id, str(found.step)):
         raise NotFound(f"{source} holds step {found.step}, not {name}")
@@ -184,13 +204,19 @@ def read_from(source: PolicySource, name: Name, use: Callable[[Reader], T]) -> t
         return use(reader), Restored(found.step, found.id, tier.name, found.metrics, found.time, found.run)
 
 
-def load(policy: PolicySource, checkpoint: Name = LATEST, keys: str | list[str] | None = None) -> Any:
+def load(
+    policy: PolicySource,
+    checkpoint: Name = LATEST,
+    keys: str | list[str] | None = None,
+    rank: int | None = None,
+) -> Any:
     """The saved tree, on the CPU. Objects come back as their state dicts.
 
     `policy` may also be a run's folder or URL, or one checkpoint's folder. `keys` are the paths to
-    read, such as "model" or "model.head".
+    read, such as "model" or "model.head". Sharded tensors come back whole; of the values that differed
+    between ranks, those of `rank`.
     """
     from tierctl.engine.state.restore import load_tree
     from tierctl.engine.state.selection import Selection
 
-    return read_from(policy, checkpoint, lambda reader: load_tree(reader, Selection(only=keys)))[0]
+    return read_from(policy, checkpoint, lambda reader: load_tree(reader, Selection(only=keys), rank))[0]

@@ -57,18 +57,18 @@ class Run:
     def listing(self, tier: str) -> Listing:
         return survey(self.tiers[tier], self.known_marks, self._known_copies.get(tier))
 
-    def start_survey(self) -> dict[str, Future[Listing]]:
+    def start_survey(self, only: Iterable[str] | None = None) -> dict[str, Future[Listing]]:
         """Memory first: a checkpoint that is just leaving it is then seen either there or below."""
         started = {}
-        for name, tier in self.tiers.items():
+        for name in self.tiers if only is None else only:
             started[name] = spawn(partial(self.listing, name))
-            if tier.driver.in_memory:
+            if self.tiers[name].driver.in_memory:
                 wait([started[name]], _MEMORY_HEAD_START)
         return started
 
-    def survey(self, patience: float | None = None) -> Inventory:
+    def survey(self, patience: float | None = None, only: Iterable[str] | None = None) -> Inventory:
         """All tiers at once. One that takes longer than `patience` counts as unreachable."""
-        started = self.start_survey()
+        started = self.start_survey(only)
         wait(started.values(), patience)
         return self.inventory({name: future.result() for name, future in started.items() if future.done()})
 

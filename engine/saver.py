@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 from tierctl._native import CHUNK, Arena, Device
+from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
-from tierctl.engine.landing import OUT_OF_MEMORY, Captured, Facts, Landed, Lander, is_out_of_memory
-from tierctl.engine.mover_link import MoverLink
-from tierctl.engine.mover_messages import Report
+from tierctl.engine.landing import OUT_OF_MEMORY, Captured, Landed, Lander, is_out_of_memory
+from tierctl.engine.node import Node
 from tierctl.engine.pool import Pool
+from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
-from tierctl.engine.slots import Slot
+from tierctl.engine.slots import Slot, occupants_of
 from tierctl.engine.state.fence import Fence
 from tierctl.engine.state.part import Layout
 from tierctl.engine.state.snapshot import Content, Snapshot
@@ -27,14 +28,15 @@ RING = 128 << 20
 class Saver:
     """One save at a time: before the next, the caller lowers the fence and waits for the landing."""
 
-    def __init__(self, run: Run, job: Job, mover: MoverLink) -> None:
+    def __init__(self, run: Run, ranks: Ranks, node: Node, job: Job | None) -> None:
         self.fence: Fence | None = None
         self._run = run
-        self._job = job
-        self._mover = mover
-        self._lander = Lander(run, job, mover)
+        self._node = node
+        self._rank = (ranks.rank, ranks.size) if ranks.size > 1 else None
+        self._lander = Lander(run, ranks, node, job)
         first = run.policy.training_tiers[0]
-        self._pool = Pool(run.tiers[first.name], first) if first.is_memory else None
+        replicas = min(first.replicas, len(ranks.nodes))
+        self._pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
         self._lower = [tier for tier in run.tiers.values() if not tier.driver.in_memory]
         self._layout: Layout | None = None
         self._landing: Future[Landed] | None = None
@@ -44,14 +46,14 @@ class Saver:
     def warm_up(self, state: Mapping[Any, Any]) -> None:
         """Have memory for a state of this size reserved before its first save."""
         if self._pool:
-            snapshot = Snapshot(state, self._layout)
+            snapshot = Snapshot(state, self._layout, self._rank)
             self._layout = snapshot.layout
             spawn(partial(self._pool.prepare, snapshot.size, snapshot.engine))
 
     def save(self, facts: Facts, state: Mapping[Any, Any]) -> Future[Landed]:
         self._await_landing()
         try:
-            snapshot = Snapshot(state, self._layout)
+            snapshot = Snapshot(state, self._layout, self._rank)
             self._layout = snapshot.layout
             slot = self._take_slot(facts.step, snapshot.size)
             return self._through_slot(facts, snapshot, slot) if slot else self._through_ring(facts, snapshot)
@@ -94,36 +96,13 @@ class Saver:
 
     def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
         while True:
-            occupants = pool.occupants()  # First, so that one which leaves now does not drive out another.
+            occupants = occupants_of(
+                pool.tier
+            )  # First, so that one which leaves now does not drive out another.
             if slot := pool.take(size):
                 return slot
             if occupants:
-                self._vacate(pool, occupants, step)
-
-    def _vacate(self, pool: Pool, occupants: list[str], step: int) -> None:
-        """Wait until a checkpoint has left memory: the oldest, once it is safe below."""
-        start = self._job.start
-        generation = list(start.generation) if start else None
-        serial = self._mover.order(
-            vacate=occupants[0], generation=generation, landed=pool.tier.name, incoming=None
-        )
-
-        def over(report: Report) -> bool:
-            if generation and report.replaced == generation:
-                raise self._job.replaced()
-            if not set(occupants) <= set(pool.occupants()):
-                return True
-            if not self._lower and report.is_settled(serial):
-                raise Full(
-                    f'tier "{pool.tier.name}" has no room for step {step}, and no other tier could take '
-                    f"{occupants[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
-                )
-            return False
-
-        try:
-            self._mover.wait(over, f'step {step} to get memory on tier "{pool.tier.name}"', None)
-        finally:
-            self._mover.order(vacate=None)
+                self._node.vacate(occupants, step)
 
     def _through_slot(self, facts: Facts, snapshot: Snapshot, slot: Slot) -> Future[Landed]:
         pool, arena = self._pool, slot.arena

@@ -66,6 +66,12 @@ class Slot:
         fcntl.flock(self._file, fcntl.LOCK_UN)
         return False
 
+    def claim(self, size: int) -> None:
+        """Grow in name only, which takes no time and tells the node's other ranks that the room is taken."""
+        if size > self.size:
+            self.arena = None if self.arena is not None and self.arena.size > self.size else self.arena
+            os.ftruncate(self._file.fileno(), size)
+
     def map(self, size: int) -> Arena:
         """The slot as memory of exactly this size. The spare addresses let a state grow a little."""
         if self.arena is None or size > self.arena.limit:
@@ -81,6 +87,12 @@ class Slot:
             os.unlink(self.path)
         self.arena = None
         self._file.close()
+
+
+def occupants_of(tier: Tier) -> list[str]:
+    """The checkpoints that take up memory, sealed or not, oldest first."""
+    ids = [entry.name for entry in tier.list_folder() if layout.is_id(entry.name)]
+    return sorted(filter(tier.files, ids), key=lambda id: layout.parse_id(id)[1])
 
 
 def adopt_orphans(tier: Tier) -> Iterator[Slot]:

@@ -47,7 +47,8 @@ def transfer(
 ) -> Manifest:
     """Seal the reader's checkpoint on `to`, unless it is there already and not to be rewritten.
 
-    With `read_back`, what the store did not check itself is read and checked before it is sealed.
+    If that manifest is one node's share, so is the copy. With `read_back`, what the store did not check
+    itself is read and checked before it is sealed.
     """
     id = reader.checkpoint.id
     with to.writing(id):
@@ -61,14 +62,14 @@ def transfer(
         trusted = to.driver.checks_writes and not rewrite and layout.MANIFEST not in found
         files = CopyFiles.of(to, sealed) if sealed else CopyFiles.new(to, id)
         sender = Sender(reader, files, pace, found if trusted else ())
-        for part in range(len(reader.checkpoint.parts)):
+        for part in (sealed or reader.checkpoint).parts_here:
             sender.send(part)
         # An interrupted copy may have had another form.
         to.delete_files(
             id, [n for n in found - {*sender.names, layout.MANIFEST} if not layout.is_temporary(n)]
         )
 
-        copy = files.manifest(reader.checkpoint, sender.saved)
+        copy = sealed if sealed and sealed.is_share else files.manifest(reader.checkpoint, sender.saved)
         if read_back and not to.driver.checks_writes:
             _read_back(copy, to)
         to.seal(copy)
@@ -83,6 +84,8 @@ class Sender:
     def __init__(self, reader: Reader, files: CopyFiles, pace: Pace, present: Container[str] = ()) -> None:
         self.names: list[str] = []
         """Of all that the parts so far have in the copy's folder."""
+        self.size = 0
+        """Of those parts, before compression."""
         self._saved: list[int] = []
         self._reader = reader
         self._files = files
@@ -101,6 +104,7 @@ class Sender:
         for_each(self._send_file, small, min(to.driver.parallelism, len(small)))
         for_each(self._send_file, (file for file in files if len(file.checksums) >= 2), 1)
         to.write(f"{self._reader.checkpoint.id}/{layout.record_name(part)}", record)
+        self.size += len(record) + sum(file.size for file in files)
         self.names.append(layout.record_name(part))
 
     def _send_file(self, file: File) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from tierctl.policies.schema import TierPolicy
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark
@@ -17,10 +18,42 @@ class Copy:
     """A save is waiting for it, so the mover makes it whatever the tier's `promote`."""
     obstacle: str | None = None
     """Why it cannot be made as things stand: there is no room."""
+    share: Manifest | None = None
+    """This node's parts, if they are all that it has or is to take."""
+    per_node: bool = False
+
+    @classmethod
+    def to(cls, tier: TierPolicy, inventory: Inventory, id: str, reason: str, urgent: bool = False) -> "Copy":
+        share = inventory.shares.get(id) if tier.per_node or inventory.is_split(id) else None
+        share = share and share.limited_to(share.held, share.held_bytes)
+        return cls(inventory.checkpoints[id], tier.name, reason, urgent, None, share, tier.per_node)
 
     @property
     def subject(self) -> str:
         return self.checkpoint.id
+
+    @property
+    def outcome(self) -> Manifest:
+        """The copy that it makes, before compression."""
+        return self.share if self.share and self.per_node else self.checkpoint
+
+    @property
+    def size(self) -> int:
+        return self.outcome.footprint if self.outcome.is_share else self.checkpoint.bytes
+
+    @property
+    def needs_all_nodes(self) -> bool:
+        return self.share is not None and not self.per_node
+
+
+@dataclass(frozen=True)
+class Replicate:
+    """Add the parts of partner nodes to this node's copy."""
+
+    subject: str
+    tier: str
+    parts: tuple[int, ...]
+    reason: str = "the tier has replicas"
 
 
 @dataclass(frozen=True)
@@ -52,7 +85,7 @@ class CopyMarks:
     subject: str = "marks"
 
 
-Action = Copy | Delete | Sweep | CopyMarks
+Action = Copy | Replicate | Delete | Sweep | CopyMarks
 
 
 @dataclass(frozen=True)
@@ -71,13 +104,17 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
         if isinstance(action, CopyMarks):
             marks.update({mark.name: mark for mark in action.marks})
             continue
+        if isinstance(action, Replicate):
+            if copy := copies.get(action.subject):
+                copies[action.subject] = copy.model_copy(update={"spare": action.parts})
+            continue
         settled.add(action.subject)
         if isinstance(action, Copy | Delete):
             replaced.add(action.subject)
             unreadable.pop(action.subject, None)
             freed += gone.footprint if (gone := copies.pop(action.subject, None)) else 0
         if isinstance(action, Copy):
-            copies[action.subject] = sealed or action.checkpoint
+            copies[action.subject] = sealed or action.outcome
             freed -= copies[action.subject].footprint
     space = listing.space and listing.space._replace(free=listing.space.free + freed)
     leftovers = listing.leftovers - settled

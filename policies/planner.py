@@ -9,7 +9,7 @@ from functools import cached_property
 from itertools import accumulate
 
 from tierctl.policies import retention
-from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, Sweep
+from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate, Sweep
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.policies.situation import Request, Situation
 from tierctl.policies.units import format_size
@@ -92,6 +92,7 @@ class _TierPlanner:
             *(Sweep(id, self.tier.name) for id in sorted(leftovers)),
             *deletions.values(),
             *self._checked_for_room(copies),
+            *self._replicas(),
         ]
 
     # What comes
@@ -106,38 +107,61 @@ class _TierPlanner:
     def _copies(self) -> list[Copy]:
         """Pins first, since they are irreplaceable; then the newest, since a restart needs it."""
         checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
-        reasons = dict(self.wanted)
-        urgent = self.request.vacate if self._refuge() == self.tier.name else None
-        if urgent:
-            reasons.setdefault(urgent, "its memory is needed")
-        order = sorted(reasons, key=lambda id: (id == urgent, id in pinned, checkpoints[id].position))
-        return [Copy(checkpoints[id], self.tier.name, reasons[id], id == urgent) for id in reversed(order)]
+        reasons, urgent = dict(self.wanted), {}
+        if self._refuge() == self.tier.name and self.request.vacate:
+            urgent[self.request.vacate] = "its memory is needed"
+        if self._haven() == self.tier.name and self.request.rescue:
+            urgent[self.request.rescue] = "it must outlive its nodes"
+        reasons = urgent | reasons
+        order = sorted(reasons, key=lambda id: (id in urgent, id in pinned, checkpoints[id].position))
+        copies = (Copy.to(self.tier, self.inventory, id, reasons[id], id in urgent) for id in reversed(order))
+        return [copy for copy in copies if self.request.crew or not copy.needs_all_nodes]
+
+    def _replicas(self) -> Iterator[Replicate]:
+        crew = self.request.crew
+        parts = (
+            tuple(p for partner in crew.partners[: self.tier.replicas - 1] for p in partner) if crew else ()
+        )
+        for copy in reversed(self._oldest_first(self.kept)) if crew and parts else ():
+            if crew and copy.held and copy.spare is None and copy.position.generation == crew.generation:
+                yield Replicate(copy.id, self.tier.name, parts)
+
+    def _haven(self) -> str | None:
+        """The first working tier that all nodes see, if the checkpoint to rescue is on none."""
+        shared = [tier for tier in self.situation.policy.training_tiers if not tier.per_node]
+        holders = self.inventory.sources(self.request.rescue) if self.request.rescue else []
+        if not holders or any(tier.name in holders for tier in shared):
+            return None
+        return next((tier.name for tier in self._working(shared) or shared), None)
+
+    def _working(self, tiers: list[TierPolicy]) -> list[TierPolicy]:
+        return [t for t in tiers if not self.inventory[t.name].error and t.name not in self.request.failing]
 
     def _refuge(self) -> str | None:
         """The next working tier, if the checkpoint that must leave memory is nowhere else."""
         id, (first, *lower) = self.request.vacate, self.situation.policy.training_tiers
-        if id is None or id in self.request.damaged:
+        if id is None or id in self.situation.unusable:
             return None
         if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
             return None
-        size = self.inventory.checkpoints[id].bytes
-        working = [
-            t for t in lower if not self.inventory[t.name].error and t.name not in self.request.failing
-        ]
-        roomy = [tier for tier in working if not tier.capacity or tier.capacity >= size]
+        sizes = {tier.name: Copy.to(tier, self.inventory, id, "").size for tier in lower}
+        roomy = [t for t in self._working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
         return next((tier.name for tier in roomy or lower), None)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
         """Planned deletions make no room yet: they may fail, or be someone else's to carry out."""
         room = _room(self.tier, self.listing)
         for copy in copies:
-            size = copy.checkpoint.bytes
+            size = self._need(copy)
             # An interrupted copy already takes up some of what it needs.
             if size <= room or (copy.subject in self.listing.leftovers and not self.tier.capacity):
                 room = max(0, room - size)
                 yield copy
             else:
                 yield replace(copy, obstacle=no_room(self.tier, copy.checkpoint.step, size, room))
+
+    def _need(self, copy: Copy) -> int:
+        return copy.size * (self.tier.replicas if copy.outcome.is_share else 1)
 
     # What goes
 
@@ -158,19 +182,20 @@ class _TierPlanner:
             return
         if id in self.listing.copies and (lower := self._next_copy_down(id)):
             yield Delete(id, name, f'its memory is needed, and it is safe on "{lower[0][0]}"', lower, True)
-        elif id in self.listing.unreadable or (id in self.request.damaged and id in self.listing.copies):
+        elif id in self.listing.unreadable or (id in self.situation.unusable and id in self.listing.copies):
             yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
 
     def _leaving_memory(self) -> dict[str, str]:
         id, first = self.request.vacate, self.situation.policy.tiers[0]
         is_leaving = id in self.inventory[first.name].copies and not self.tier.is_memory
-        return {id: "leaving memory"} if id and is_leaving else {}
+        rescued = {self.request.rescue: "rescued"} if self.request.rescue and not self.tier.per_node else {}
+        return rescued | ({id: "leaving memory"} if id and is_leaving else {})
 
     def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:
         """Gives up the oldest held copies, but only if that lets a newer or a pinned checkpoint in."""
         pinned = self.inventory.marks.labels
         needs: list[tuple[int, Manifest | None]] = [
-            (copy.checkpoint.bytes, None if copy.subject in pinned else copy.checkpoint) for copy in copies
+            (self._need(copy), None if copy.subject in pinned else copy.checkpoint) for copy in copies
         ]
         if self.request.incoming and self.request.incoming[0] == self.tier.name:
             needs.append((self.request.incoming[1], None))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 
 from tierctl.policies.keep import Pool, rules_of
@@ -16,8 +17,10 @@ Reasons = Iterator[tuple[str, str]]
 
 def reasons_to_keep(situation: Situation, tier: TierPolicy) -> dict[str, list[str]]:
     """What the policy itself keeps, as against what is only held for a later tier."""
-    pool = situation.pool(tier)
-    reasons = defaultdict(list)
+    pool, reasons = situation.pool(tier), defaultdict[str, list[str]](list)
+    if unconfirmed := situation.unconfirmed(tier) & situation.inventory[tier.name].copies.keys():
+        pool = replace(pool, checkpoints=[c for c in pool.checkpoints if c.id not in unconfirmed])
+        reasons.update({id: ["not known to be on all nodes"] for id in unconfirmed})
     for id, reason in chain(
         _rules(tier, pool), _order(situation, tier, pool), _pins(situation, tier), _damaged(situation, tier)
     ):
@@ -60,6 +63,8 @@ def why_it_goes(situation: Situation, copy: Manifest) -> str:
         return f'pinned, but safe on "{situation.inventory.holders(copy.id)[-1]}"'
     if copy.id in situation.request.damaged:
         return "damaged"
+    if copy.id in situation.unusable:
+        return "a lost node had the rest of it"
     if copy.id in situation.lineage.live:
         return "no rule keeps it"
     return f"{'saved again' if situation.lineage.superseding(copy) else 'abandoned'}, and no rule keeps it"

@@ -147,6 +147,10 @@ class Save(_Section):
     every: Every = Interval(seconds=1800)
     snapshot: Annotated[Literal["eager", "lazy"], _one_of("eager", "lazy")] = "eager"
     timeout: Duration = 600.0
+    on_signal: Annotated[
+        tuple[Annotated[str, BeforeValidator(units.parse_signal)], ...], BeforeValidator(_as_list)
+    ] = ()
+    grace: Duration = 30.0
 
 
 class TierPolicy(_Section):
@@ -164,6 +168,7 @@ class TierPolicy(_Section):
     promote: Annotated[Literal["auto", "nightly", "manual"], _one_of("auto", "nightly", "manual")] = "auto"
     training_access: bool = True
     compress: Annotated[Literal["zstd", "none"], _one_of("zstd", "none")] = "none"
+    replicas: Count = 1
     keep: Keep | None = None
 
     @property
@@ -225,6 +230,8 @@ class TierPolicy(_Section):
             for key, plain in (("every", None), ("promote", "auto"), ("training_access", True)):
                 if getattr(self, key) != plain:
                     raise Invalid(f"every save lands on the memory tier; remove {key} from it", key)
+        if self.replicas > 1 and not self.per_node:
+            raise Invalid("all nodes see this tier already; replicas is for memory and local", "replicas")
         if not self.training_access and self.promote == "auto":
             raise Invalid(
                 "training cannot fill a tier that it cannot reach; add promote: nightly", "training_access"

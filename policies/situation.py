@@ -1,7 +1,7 @@
 """Everything that one pass of the planner knows."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
@@ -9,7 +9,21 @@ from tierctl.policies.keep import Pool
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.leases import Lease
+
+
+@dataclass(frozen=True)
+class Crew:
+    """What the mover of a job on many nodes knows of the other nodes."""
+
+    generation: Generation | None = None
+    whole: Mapping[str, Position] = field(default_factory=dict)
+    """For each of the nodes' tiers, the newest checkpoint known to be there on all nodes."""
+    broken: frozenset[str] = frozenset()
+    """Checkpoints of earlier jobs of which some part is on no node."""
+    partners: Sequence[Sequence[int]] = ()
+    """The parts of each node for which this one keeps replicas, the nearest first."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +44,9 @@ class Request:
     """Tiers whose last write failed."""
     full: frozenset[str] = frozenset()
     """Tiers that refused a write for lack of room, whatever their listing says."""
+    rescue: str | None = None
+    """This checkpoint must reach the first working tier that outlives the nodes."""
+    crew: Crew | None = None
 
 
 @dataclass(frozen=True)
@@ -74,9 +91,29 @@ class Situation:
             for tier, copies in self.inventory.copies.items()
         }
 
+    @cached_property
+    def unusable(self) -> frozenset[str]:
+        return self.request.damaged | (self.request.crew.broken if self.request.crew else frozenset())
+
+    def unconfirmed(self, tier: TierPolicy) -> set[str]:
+        """This node's shares that come after all that is known to be complete on `tier` or below.
+
+        Another node may lack its own share of them, so nothing is given up for their sake.
+        """
+        shares = self.inventory.shares
+        if not (shares and tier.per_node):
+            return set()
+        whole, complete = self.request.crew.whole if self.request.crew else {}, list[Position]()
+        for name in (other.name for other in (tier, *self.below(tier))):
+            copies = self.inventory.copies[name]
+            complete += [copies[id].position for id in self.counted[name] if not copies[id].is_share]
+            complete += [whole[name]] if name in whole else []
+        horizon = max(complete, default=None)
+        return {id for id, share in shares.items() if horizon is None or share.position > horizon}
+
     def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
         own = self.counted[tier.name]
-        ids = own.union(offered) - self.request.damaged
+        ids = own.union(offered) - self.unusable
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
         return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+import signal
 from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple
@@ -68,6 +69,16 @@ def parse_duration(value: object) -> float:
     if not 0 < seconds <= _LONGEST:
         raise ValueError(f'"{value}" must be longer than zero, and at most 100 years')
     return seconds
+
+
+def parse_signal(value: object) -> str:
+    """Its name, such as SIGTERM."""
+    name = "SIG" + _text(value).upper().removeprefix("SIG")
+    if name[3:].isdecimal():
+        name = next((known.name for known in signal.Signals if known == int(name[3:])), name)
+    if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
+        raise ValueError(f'"{value}" is not a signal that a program can catch; write it like SIGTERM')
+    return name
 
 
 class Interval(NamedTuple):

@@ -15,6 +15,7 @@ Wants = dict[str, dict[str, str]]
 
 def wants(situation: Situation) -> Wants:
     wanted: Wants = {tier.name: {} for tier in situation.policy.tiers}
+    shares = situation.inventory.shares
 
     def add(tier: TierPolicy, id: str, reason: str) -> None:
         if not isinstance(situation.inventory[tier.name].unreadable.get(id), NewerFormat):
@@ -27,7 +28,7 @@ def wants(situation: Situation) -> Wants:
         near = situation.ids_on(above[above.index(relay) :] if relay else above)
         for id, reason in _picks(situation, tier, relay, near):
             if id in situation.inventory[tier.name].damaged:
-                if any(id in situation.counted[higher.name] for higher in above):
+                if any(id in situation.counted[higher.name] for higher in above) and id not in shares:
                     add(tier, id, "repairs a damaged copy")
             elif id not in situation.inventory.copies[tier.name]:
                 add(tier, id, reason)
@@ -51,7 +52,12 @@ def _relay(situation: Situation, tier: TierPolicy) -> TierPolicy | None:
 def _picks(
     situation: Situation, tier: TierPolicy, relay: TierPolicy | None, near: set[str]
 ) -> Iterator[tuple[str, str]]:
-    available = situation.ids_on(situation.above(tier)) - situation.request.damaged
+    available = situation.ids_on(situation.above(tier)) - situation.unusable
+    if tier.per_node and situation.request.crew:
+        available &= situation.inventory.shares.keys()
+        if tier.rules is None or tier.rules.last:  # If each node skipped another, none would be complete.
+            thinned = thin(situation.pool(tier, available), tier.every)
+            yield from ((id, "on its way to all nodes") for id in situation.unconfirmed(tier) & thinned)
     pinned = {id: labels for id, labels in situation.inventory.marks.labels.items() if id in available}
     if all(lower.promote == "manual" for lower in situation.below(tier)):
         for id, labels in pinned.items():

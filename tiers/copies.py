@@ -65,8 +65,9 @@ class CopyFiles:
 
     def manifest(self, checkpoint: Manifest, saved: int) -> Manifest:
         """For this copy, in which compression has `saved` so many bytes."""
-        stored = checkpoint.bytes - saved if self.compression else None
-        return checkpoint.model_copy(update={"compression": self.compression, "stored_bytes": stored})
+        plain = checkpoint.limited_to(checkpoint.held, checkpoint.held_bytes)
+        stored = plain.footprint - saved if self.compression else None
+        return plain.model_copy(update={"compression": self.compression, "stored_bytes": stored})
 
     def _paths(self, name: str, size: int) -> list[str]:
         return [f"{self._id}/{inner}" for inner in self.names(name, size)]

@@ -74,7 +74,19 @@ class Inventory:
     def checkpoints(self) -> dict[str, Manifest]:
         """Every checkpoint with a copy, oldest first."""
         found = {id: manifest for copies in self.copies.values() for id, manifest in copies.items()}
+        found |= {id: manifest.as_saved() for id, manifest in found.items() if manifest.is_share}
         return dict(sorted(found.items(), key=lambda item: item[1].position))
+
+    @cached_property
+    def shares(self) -> dict[str, Manifest]:
+        """For each checkpoint of which this node has only some parts, the fastest such copy."""
+        listings = reversed(list(self.listings.values()))
+        return {id: copy for listing in listings for id, copy in listing.copies.items() if copy.is_share}
+
+    def is_split(self, checkpoint: str) -> bool:
+        """Whether no tier in reach has all its parts."""
+        copies = (self[tier].copies[checkpoint] for tier in self.sources(checkpoint))
+        return checkpoint in self.shares and all(copy.is_share for copy in copies)
 
     def marks_lacking_on(self, tier: str) -> tuple[Mark, ...]:
         """Receipts are not copied: they lie on home only."""

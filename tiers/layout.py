@@ -2,6 +2,8 @@
 
 import re
 import secrets
+from collections.abc import Iterable
+from itertools import groupby
 from typing import NamedTuple
 
 MANIFEST = "manifest.json"
@@ -9,7 +11,9 @@ FILES = "files"
 """The folder, within a checkpoint, for the files of other tools."""
 COMPRESSED, INDEXES = "compressed", "indexes"
 """The folders, within a compressed copy, in which each large file has its frames and their index."""
-FOLDERS = (FILES, COMPRESSED, INDEXES)
+NOTES = "notes"
+"""The folder, within a copy that many nodes are making, in which they tell their leader how they fare."""
+FOLDERS = (FILES, COMPRESSED, INDEXES, NOTES)
 MARKS = "marks"
 LEASES = "leases"
 JOURNAL = "journal"
@@ -73,6 +77,18 @@ def record_name(part: int) -> str:
 
 def tensors_name(part: int) -> str:
     return f"part-{part:05d}.safetensors"
+
+
+def part_of(name: str) -> int:
+    """For the name of a file in a record. Another tool's files all lie in part 0."""
+    return int(match[1]) if (match := re.match(r"part-([0-9]{1,9})\.", name)) else 0
+
+
+def spell_numbers(numbers: Iterable[int]) -> str:
+    """Of parts or ranks, like "0-7, 16"; cut short if that is long."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    return ", ".join(words[:8]) + (f" and {sum(map(len, runs[8:]))} more" if runs[8:] else "")
 
 
 def is_own_file(name: str) -> bool:

@@ -17,8 +17,8 @@ from typing import Literal, cast, get_args
 
 from tierctl.tiers import layout
 
-Purpose = Literal["read", "move", "write", "delete", "hold", "damage"]
-""""move" is the mover reading, which can turn to another tier."""
+Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call"]
+""""move" is the mover reading, which can turn to another tier. "call" asks all nodes for their parts."""
 LASTING = ("hold", "damage")
 """These outlive their process. "damage" says that a reader found bad bytes, until they are mended."""
 NEVER = 10**11

@@ -5,6 +5,7 @@ chunk of its files. A manifest so stays small however many files there are.
 """
 
 import json
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
@@ -37,7 +38,7 @@ def _id(name: str) -> str:
 
 
 def _inside(name: str) -> str:
-    reserved = name.partition("/")[0] in (layout.MANIFEST, layout.COMPRESSED, layout.INDEXES)
+    reserved = name.partition("/")[0] in (layout.MANIFEST, layout.COMPRESSED, layout.INDEXES, layout.NOTES)
     if reserved or not (layout.is_inside(name) and layout.is_own_file(name)):
         raise ValueError(f"{name!r} is not the name of a checkpoint's file")
     return name
@@ -75,6 +76,11 @@ class Manifest(Model):
     # The rest describes this copy alone.
     compression: Compression | None = None
     stored_bytes: NonNegativeInt | None = None
+    held: tuple[NonNegativeInt, ...] | None = None
+    """In one node's share of a checkpoint of many nodes, the parts that its own ranks wrote."""
+    held_bytes: NonNegativeInt | None = None
+    spare: tuple[NonNegativeInt, ...] | None = None
+    """The parts that it keeps for other nodes."""
 
     @model_validator(mode="after")
     def _step_is_in_id(self) -> "Manifest":
@@ -87,12 +93,25 @@ class Manifest(Model):
         return layout.parse_id(self.id)[1]
 
     @property
+    def is_share(self) -> bool:
+        return self.held is not None
+
+    @property
+    def parts_here(self) -> Sequence[int]:
+        return range(len(self.parts)) if self.held is None else (*self.held, *(self.spare or ()))
+
+    @property
     def footprint(self) -> int:
-        return self.bytes if self.stored_bytes is None else self.stored_bytes
+        return next(size for size in (self.stored_bytes, self.held_bytes, self.bytes) if size is not None)
 
     def as_saved(self) -> "Manifest":
         """Without what describes one copy."""
-        return self.model_copy(update={"compression": None, "stored_bytes": None})
+        return self.limited_to(None, None)
+
+    def limited_to(self, parts: Sequence[int] | None, size: int | None) -> "Manifest":
+        """For a plain copy of only these parts, which have that many bytes."""
+        share = {"held": None if parts is None else tuple(parts), "held_bytes": size, "spare": None}
+        return self.model_copy(update={"compression": None, "stored_bytes": None, **share})
 
 
 class File(Model):

@@ -39,6 +39,9 @@ class Start(Mark):
     """"job", "rollback" or "import"."""
     process: str | None = None
     node: str | None = None
+    ranks: int | None = None
+    nodes: tuple[str, ...] | None = None
+    """Of a job with more than one rank."""
 
 
 class Finish(Mark):

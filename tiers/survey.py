@@ -121,7 +121,7 @@ def _leftovers(
     tier: Tier, unsealed: list[str], leases: list[Lease], live: Sequence[Lease], now: float
 ) -> frozenset[str]:
     found = {lease.checkpoint for lease in leases if lease not in live}
-    in_use = {lease.checkpoint for lease in live}
+    in_use = {s.checkpoint for s in live if s.purpose != "damage" or s.checkpoint not in unsealed}
     for id in set(unsealed) - found - in_use:
         with suppress(Missing):
             if _is_unclaimed(tier, id, now):

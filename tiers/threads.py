@@ -30,6 +30,12 @@ def try_to_spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R] | N
     return future
 
 
+def failed(error: BaseException) -> Future[R]:
+    future: Future[R] = Future()
+    future.set_exception(error)
+    return future
+
+
 def _fulfil(future: Future[R], boxed: list[Callable[[], R]]) -> None:
     """The call comes in a box, since a failure's traceback holds this frame and must not hold its buffers."""
     try:

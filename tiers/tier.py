@@ -175,12 +175,14 @@ class Tier:
             yield self._rivals(held)
 
     @contextmanager
-    def writing(self, checkpoint: str) -> Iterator[None]:
-        """Hold the lease for making a copy, once deleters and earlier writers are done with it."""
+    def writing(self, checkpoint: str, *, alone: bool = True) -> Iterator[None]:
+        """Hold the lease for making a copy, once deleters and, if `alone`, earlier writers are done."""
         mine = new_token()
         with self.leased(checkpoint, "write", mine) as rivals:
             ahead = {
-                r.token for r in rivals if r.purpose == "delete" or (r.purpose == "write" and r.token < mine)
+                r.token
+                for r in rivals
+                if r.purpose == "delete" or (alone and r.purpose == "write" and r.token < mine)
             }
             if ahead:
                 self.outwait(checkpoint, lambda lease: lease.token in ahead)

@@ -33,8 +33,9 @@ def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | Non
     sources = operator.run.sources(operator.inventory, checkpoint, source)
     is_there = checkpoint.id in listing.copies
     settings = operator.run.policy.tier(to)
-    if not is_there and checkpoint.bytes > (room := room_on(settings, operator.inventory)):
-        raise Full(no_room(settings, checkpoint.step, checkpoint.bytes, room))
+    copy = Copy.to(settings, operator.inventory, checkpoint.id, "promoted by hand")
+    if not is_there and copy.size > (room := room_on(settings, operator.inventory)):
+        raise Full(no_room(settings, checkpoint.step, copy.size, room))
 
     # The hold comes first, or a running mover could delete the copy as soon as it is sealed.
     hold = Lease(checkpoint.id, "hold", int(time.time() + HOLD))
@@ -44,7 +45,7 @@ def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | Non
         if not is_there:
             if not tier.driver.in_memory and (marks := operator.inventory.marks_lacking_on(to)):
                 operator.perform(CopyMarks(marks, to))
-            operator.copy(Copy(checkpoint, to, "promoted by hand"), sources)
+            operator.copy(copy, sources)
     except BaseException as error:
         with suppress(TierError):
             tier.remove_lease(hold)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tierctl.engine.state.placement import Mask, Numbers
+from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.tree import parameters_of
 from tierctl.errors import SaveFailed
 
@@ -58,7 +59,10 @@ def changes_only_in_step(optimizers: Sequence[Optimizer], addresses: Numbers, si
             owned += state.values() if isinstance(state, dict) else ()
     extents = {
         tensor.data_ptr(): tensor.nbytes
-        for tensor in owned
+        for tensor in (
+            local_of(value) if type(value) not in (Tensor, Parameter) and is_dtensor(value) else value
+            for value in owned
+        )
         if type(tensor) in (Tensor, Parameter) and tensor.layout is strided and not tensor.is_inference()
     }
     return np.array([extents.get(address, -1) for address in addresses.tolist()], np.int64) >= sizes

@@ -1,7 +1,7 @@
 """Walks a saved tree beside a live state. Nothing changes until all of it is known to fit."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -41,7 +41,11 @@ from tierctl.errors import Mismatch
 class Matcher:
     """Matching checks, and tells `targets` where tensors are to go. Only the builds change anything."""
 
-    def __init__(self, table: list[Stored], targets: Targets, selection: Selection) -> None:
+    def __init__(
+        self, table: list[Stored], targets: Targets, selection: Selection, optional: Collection[str] = ()
+    ) -> None:
+        """What lies at an `optional` path was another rank's, unless the live state has it too."""
+        self.optional = optional
         self.table = table
         self.targets = targets
         self.selection = selection
@@ -118,7 +122,9 @@ class Matcher:
         keys = {**saved, **live}
         paths = self.selection.paths_in_module(keys, path) if of_module else {k: join(path, k) for k in keys}
         for key, inner in paths.items():
-            if not self.selection.touches(inner):
+            if key not in live and context.strict and join(path, key) in self.optional:
+                self.selection.pass_over(inner)
+            elif not self.selection.touches(inner):
                 if key in live:
                     builds[key] = constant(live[key])
             elif key in saved and match:

@@ -54,6 +54,9 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> t
         live = module.state_dict()
     as_saved = matcher.entries(node)
     saved = _under_live_keys(as_saved, live)
+    if matcher.optional:
+        saved = {k: entry for k, entry in saved.items() if k in live or join(path, k) not in matcher.optional}
+    matcher.targets.learn(module)
     paths = matcher.selection.paths_in_module({**saved, **live}, path)
     selected = {key: inner for key, inner in paths.items() if matcher.selection.touches(inner)}
     if unexpected := [inner for key, inner in selected.items() if key not in live]:

@@ -39,7 +39,7 @@ def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     load: Load
     if isinstance(live, Module):
         state, load = match_module(matcher, state_of(node), live, path)
-    elif isinstance(live, Optimizer):
+    elif isinstance(stateful, Optimizer):
         state, load = match_optimizer(matcher, node, live, path), partial(load_optimizer, live)
     else:
         template = _template(stateful)

@@ -34,6 +34,8 @@ class Outline(NamedTuple):
     """None for the host."""
     ties: dict[int, int]
     """For a tensor that is the same as an earlier one, that one's index."""
+    absent: frozenset[int] = frozenset()
+    """Those that another rank stores."""
 
 
 class Layout:
@@ -42,10 +44,14 @@ class Layout:
     @collector_paused()
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        paths, dtypes, shapes, devices, ties = outline
+        paths, dtypes, shapes, devices, ties, absent = outline
         widths = [-dtype.itemsize for dtype in dtypes]
         stored = sorted((i for i in range(len(paths)) if i not in ties), key=widths.__getitem__)
         names = _unique_names([paths[index] for index in stored])
+        elsewhere = {index: name for index, name in zip(stored, names, strict=True) if index in absent}
+        if absent:
+            names = [name for index, name in zip(stored, names, strict=True) if index not in absent]
+            stored = [index for index in stored if index not in absent]
         form_of = cache(_form)  # However many tensors a model has, it has few shapes.
         forms = [form_of(dtypes[index], shapes[index]) for index in stored]
 
@@ -59,10 +65,12 @@ class Layout:
         self.table: list[Any] = [ties.get(index) for index in range(len(paths))]
         """For the record: each tensor's name, dtype, shape, offset and whether it lay on the host.
 
-        A tied one is the index of its tie instead.
+        A tied one is the index of its tie instead, and one that another rank stores has no offset.
         """
         for index, name, form, offset in zip(stored, names, forms, self.offsets.tolist(), strict=True):
             self.table[index] = name, form.dtype, form.shape, offset, devices[index] is None
+        for index, name in elsewhere.items():
+            self.table[index] = name, dtype_name(dtypes[index]), shapes[index], None, devices[index] is None
 
 
 class _Form(NamedTuple):
@@ -100,7 +108,7 @@ def _header(names: list[str], forms: list[_Form], starts: list[int]) -> bytes:
 
 
 class Stored(NamedTuple):
-    """One tensor in a part. Tied tensors are the same Stored."""
+    """One tensor of a checkpoint, whole. Tied tensors are the same Stored."""
 
     name: str
     dtype: torch.dtype
@@ -108,9 +116,15 @@ class Stored(NamedTuple):
     offset: int
     size: int
     on_host: bool
+    part: int = 0
+    sharding: str | None = None
+    """If it has one, a catalog knows its pieces, and `part` and `offset` tell of one at most."""
+    common: bool = True
+    """Whether it is the same for every rank that wants it."""
+    number: int = 0
 
 
-def read_table(table: list[Any], file_size: int) -> list[Stored]:
+def read_table(table: list[Any], file_size: int, part: int = 0, *, alone: bool = True) -> list[Stored]:
     """No entry can reach outside the file, or make a reader allocate more than the file holds."""
     found: list[Stored] = []
     measure, total = cache(_measure), 0
@@ -120,10 +134,12 @@ def read_table(table: list[Any], file_size: int) -> list[Stored]:
             continue
         name, dtype, shape, offset, on_host = entry
         dtype, shape, size = measure(dtype, *shape)
-        total += size
-        if type(offset) is not int or not 0 <= offset <= file_size - size or total > file_size:
+        total += 0 if offset is None else size
+        if offset is None and not alone:
+            offset = -1
+        elif type(offset) is not int or not 0 <= offset <= file_size - size or total > file_size:
             raise Corrupt(f"the record puts {name} outside its file")
-        found.append(Stored(name, dtype, shape, offset, size, on_host))
+        found.append(Stored(name, dtype, shape, offset, size, on_host, part, None, alone, len(found)))
     return found
 
 

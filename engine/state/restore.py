@@ -1,77 +1,183 @@
-"""Reads one checkpoint into a live state, or into a new tree."""
+"""Reads one checkpoint into a live state, or into a new tree, whatever ranks and meshes saved it."""
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Collection, Iterator, MutableMapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 
-from tierctl._native import CHUNK
+from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.reader import Reader
+from tierctl.engine.run import log
+from tierctl.engine.state.broadcast import Broadcasts, agreed_teams
+from tierctl.engine.state.catalog import Catalog, Part, Uncovered
 from tierctl.engine.state.collector import collector_paused
-from tierctl.engine.state.context import Build
+from tierctl.engine.state.context import Build, how_to_skip, some
 from tierctl.engine.state.matching import Matcher
-from tierctl.engine.state.part import read_table
-from tierctl.engine.state.placement import Placement, copy_threads
+from tierctl.engine.state.part import Stored
+from tierctl.engine.state.reading import read_wants
 from tierctl.engine.state.selection import Selection
-from tierctl.engine.state.targets import Targets
+from tierctl.engine.state.summary import Summary, merged, overlaid
+from tierctl.engine.state.targets import Targets, Want
 from tierctl.engine.state.tree import Node
-from tierctl.errors import Corrupt, UsageError
-from tierctl.tiers.manifest import File
-from tierctl.tiers.threads import for_each
+from tierctl.errors import Corrupt, Mismatch, UsageError
+from tierctl.tiers.threads import pipeline
+
+_MOST_SUMMARIZERS = 128
 
 
-def restore_into(reader: Reader, state: MutableMapping[Any, Any], selection: Selection) -> None:
+def restore_into(
+    reader: Reader, state: MutableMapping[Any, Any], selection: Selection, ranks: Ranks, what: str
+) -> None:
+    """Every rank calls it. None changes its state before all know that theirs fits."""
     if not isinstance(state, MutableMapping):
         raise UsageError(f"restore replaces values in the state, so that cannot be a {type(state).__name__}")
-    _restore(reader, selection, False, lambda matcher, tree: matcher.into(tree, state))
+    own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
+    Restoration(reader, selection, state, ranks, what, own).run()
 
 
-def load_tree(reader: Reader, selection: Selection) -> Any:
-    return _restore(reader, selection, True, Matcher.alone)
-
-
-def _restore(
-    reader: Reader, selection: Selection, on_host: bool, match: Callable[[Matcher, Node], Build]
-) -> Any:
-    checkpoint = reader.checkpoint
-    if checkpoint.kind != "state":
+def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
+    count = len(reader.checkpoint.parts)
+    if rank is not None and rank not in range(count):
         raise UsageError(
-            f'step {checkpoint.step} is another tool\'s folder; get it with "tierctl restore --to DIR"'
+            f"step {reader.checkpoint.step} was saved by {count} ranks, and has no rank {rank!r}"
         )
-    data = reader.record_bytes(0)
-    with collector_paused():
-        record, targets = reader.parse_record(0, data), Targets(on_host=on_host)
+    return Restoration(reader, selection, None, Ranks(), "", rank).run()
+
+
+class Restoration:
+    """Tries the rank's `own` part by itself first. Only if that will not do are all records read, once."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        selection: Selection,
+        state: MutableMapping[Any, Any] | None,
+        ranks: Ranks,
+        what: str,
+        own: int | None,
+    ) -> None:
+        self._reader = reader
+        self._selection = selection
+        self._state = state
+        self._ranks = ranks
+        self._what = what
+        self._count = len(reader.checkpoint.parts)
+        self._own = 0 if self._count == 1 else own
+        self._catalog = Catalog(reader)
+        self._part: Part | None = None
+        self._build: Build = lambda: None
+        self._wants: list[Want] = []
+        self._broadcasts = Broadcasts([], ranks)
+
+    def run(self) -> Any:
+        agree, what = self._ranks.agree, self._what
+        if self._reader.checkpoint.kind != "state":
+            step = self._reader.checkpoint.step
+            raise UsageError(f'step {step} is another tool\'s folder; get it with "tierctl restore --to DIR"')
+        teams = agree(what, self.plan_from_own_part, _agreed_if_all_fit)
+        if teams is None:
+            summary = Summary(**agree(what, self._summarize, _merged))
+            teams = agree(what, lambda: self._plan_from(summary), agreed_teams)
+        agree(what, lambda: self._read(teams))
+        if teams:
+            agree(what, self._broadcasts.run)
+        torch.autograd.graph.increment_version([w.tensor for w in self._wants if not w.tensor.is_inference()])
+        results = []
+        agree(what, lambda: results.append(self._build()))
+        return results[0]
+
+    def plan_from_own_part(self) -> dict[str, list[int]] | None:
+        """Returns what this rank would broadcast; or None, if it needs to know of the other parts."""
+        if self._own is None:
+            return None
+        data = self._reader.record_bytes(self._own)
+        with self._making_sense():
+            self._part = part = self._catalog.read(self._own, data)
+            self._catalog.holders = {key: [(part.number, box)] for key, box in part.boxes.items()}
+            try:
+                return self._plan(part.state["tree"], part.table, self._selection)
+            except (Uncovered, Mismatch):
+                if self._count == 1:
+                    raise
+        return None
+
+    def _summarize(self) -> dict[str, Any] | None:
+        workers, rank = min(self._ranks.size, _MOST_SUMMARIZERS, self._count), self._ranks.rank
+        if rank >= workers:
+            return None
+        numbers = range(rank * self._count // workers, (rank + 1) * self._count // workers)
+        records = pipeline(self._reader.record_bytes, numbers, self._reader.parallelism)
+        with self._making_sense():
+            parts = (self._catalog.read(number, data) for number, data in zip(numbers, records, strict=True))
+            return vars(merged(map(Summary.of, parts)))
+
+    def _plan_from(self, summary: Summary) -> dict[str, list[int]]:
+        with self._making_sense():
+            self._catalog.holders = summary.holders
+            if self._part:
+                own = Summary(overlaid(Summary.of(self._part).tree, summary.tree), {})
+                try:
+                    return self._plan(*own.as_table(common=False), self._selection)
+                except Mismatch:
+                    if not summary.optional:  # Otherwise the stages of a pipeline may have been cut anew.
+                        raise
+            selection = self._without_differences(summary)
+            return self._plan(*summary.as_table(common=True), selection, summary.optional)
+
+    def _without_differences(self, summary: Summary) -> Selection:
+        def matters(path: str) -> bool:
+            keys = self._state is None or self._selection.has_only
+            keys = keys or any(f"{path}.".startswith(f"{key}.") for key in self._state or ())
+            return keys and self._selection.would_touch(path)
+
+        paths = dict.fromkeys(summary.unequal_copies(), False) | summary.differing
+        generators = [path for path, is_rng in paths.items() if is_rng and matters(path)]
+        change = f"step {self._reader.checkpoint.step} was saved by {self._count} ranks"
+        if values := [path for path, is_rng in paths.items() if not is_rng and matters(path)]:
+            if self._state is None:
+                raise Mismatch(
+                    f"{change}, which differed in {some(values)}; pass rank=, or keys= that leave that out"
+                )
+            raise Mismatch(
+                f"{change}, which differed in {some(values)}, and that cannot carry over to "
+                f"{self._ranks.size} laid out otherwise; {how_to_skip(values)}"
+            )
+        if generators:
+            fate = "this is rank 0's" if self._state is None else "it is left as it is"
+            log.warning("%s, each with its own %s; %s", change, some(generators), fate)
+        return self._selection.leaving(generators if self._state is not None else ())
+
+    def _plan(
+        self, tree: Node, table: list[Stored], selection: Selection, optional: Collection[str] = ()
+    ) -> dict[str, list[int]]:
+        targets = Targets(on_host=self._state is None)
+        matcher = Matcher(table, targets, selection, optional)
+        self._build = matcher.alone(tree) if self._state is None else matcher.into(tree, self._state)
+        self._wants = targets.place()
+        for want in self._wants if self._count > 1 else ():
+            if want.stored.sharding:
+                self._catalog.cover(want.stored, want.box)
+        self._broadcasts = Broadcasts(self._wants, self._ranks)
+        return self._broadcasts.proposal()
+
+    def _read(self, teams: Collection[str]) -> None:
+        with self._making_sense(pause=False):
+            read_wants(self._reader, self._catalog, self._broadcasts.accept(teams))
+
+    @contextmanager
+    def _making_sense(self, *, pause: bool = True) -> Iterator[None]:
         try:
-            (file,) = record.files
-            table = read_table(record.state["tensors"], file.size)
-            build = match(Matcher(table, targets, selection), record.state["tree"])
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
-            raise Corrupt(f"the record of step {checkpoint.step} makes no sense: {error!r}") from error
-        placement = targets.place()
-    _read(reader, file, placement)
-    return build()
+            with collector_paused() if pause else nullcontext():
+                yield
+        except (LookupError, TypeError, ValueError, RecursionError, Uncovered) as error:
+            step = self._reader.checkpoint.step
+            raise Corrupt(f"the record of step {step} makes no sense: {error!r}") from error
 
 
-def _read(reader: Reader, file: File, placement: Placement) -> None:
-    """Only checked bytes reach a tensor, and only the chunks that hold one are read."""
-    if placement.engine:
-        reader.read_into(placement.new_buffers())
-    placement.synchronize()
-    needed = np.zeros(len(file.checksums) + 2, np.int8)
-    for offset, size in placement.extents:
-        needed[1 + offset // CHUNK : 2 + (offset + size - 1) // CHUNK] = 1
-    edges = np.flatnonzero(np.diff(needed)).reshape(-1, 2).tolist()
-    spans = [
-        span for first, end in edges for span in reader.spans(first * CHUNK, min(end * CHUNK, file.size))
-    ]
+def _agreed_if_all_fit(proposals: list[dict[str, list[int]] | None]) -> list[str] | None:
+    return None if None in proposals else agreed_teams([proposal or {} for proposal in proposals])
 
-    def read(span: tuple[int, int]) -> None:
-        with torch.inference_mode():
-            placement.scatter(reader.read(file, *span).data, span[0])
 
-    for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
-    placement.synchronize()
-    torch.autograd.graph.increment_version(
-        [tensor for tensor in placement.tensors if not tensor.is_inference()]
-    )
+def _merged(summaries: list[dict[str, Any] | None]) -> dict[str, Any]:
+    return vars(merged(Summary(**summary) for summary in summaries if summary))

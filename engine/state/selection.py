@@ -33,6 +33,19 @@ class Selection:
         self.pass_over(path)
         return False
 
+    def would_touch(self, path: str) -> bool:
+        """For a path as it was saved, and without counting as a use of any name."""
+        wanted = Selection(self._only).touches(path) or Selection(self._only).touches(without_wrappers(path))
+        return wanted and all(Selection(skip=self._skip).touches(p) for p in (path, without_wrappers(path)))
+
+    def leaving(self, paths: Collection[str]) -> "Selection":
+        """The same, but skipping these too. What `only` names within them is not missed."""
+        selection = Selection(self._only, [*self._skip, *paths])
+        selection._unused -= {
+            name for name in selection._unused if any(_within(name, path) for path in paths)
+        }
+        return selection
+
     def pass_over(self, path: str) -> None:
         """Nothing below `path` will be visited, so what `skip` names there cannot be checked."""
         self._unused -= {name for name in self._skip if _within(name, path)}

@@ -1,21 +1,23 @@
 """Chooses the memory into which each saved tensor is read."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.parameter import Parameter, is_lazy
 
 from tierctl._native import advise_huge_pages
 from tierctl.engine.state import gpu
+from tierctl.engine.state.boxes import Box
 from tierctl.engine.state.part import Stored
-from tierctl.engine.state.placement import Placement
+from tierctl.engine.state.sharding import Sharding, Shardings, dtensor_like, is_dtensor, local_of
 from tierctl.engine.state.snapshot import view_key
 from tierctl.engine.state.tree import has_memory, is_dense, is_trainable
-from tierctl.errors import Mismatch
+from tierctl.errors import Mismatch, Unsupported
 
 # An object may hand out tensors that it shares with others. Below this size, overwriting one is
 # not worth that risk, and the object gets a new tensor through `load_state_dict`.
@@ -32,6 +34,22 @@ class _Wish:
     result: Tensor | None = None
 
 
+class Want(NamedTuple):
+    """Memory to fill: with the region that `sharding` says, or else with the whole tensor."""
+
+    stored: Stored
+    tensor: Tensor
+    sharding: Sharding | None
+
+    @property
+    def box(self) -> Box:
+        return self.sharding.box if self.sharding else Box.whole(self.stored.shape)
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    return local_of(tensor) if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
+
+
 def _is_ordinary(tensor: Tensor) -> bool:
     kind = type(tensor)
     is_special = kind is not Tensor and (
@@ -40,13 +58,14 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return not is_special and is_dense(tensor)
 
 
-def _why_unfit(stored: Stored, live: Tensor) -> str | None:
+def _why_unfit(stored: Stored, whole: Tensor) -> str | None:
+    live = _memory_of(whole)
     if not _is_ordinary(live):
         if is_lazy(live):
             return "is not initialised; run the model once first"
         return "is an ordinary tensor in the checkpoint, but not here"
-    if live.shape != stored.shape:
-        return f"has shape {list(stored.shape)} in the checkpoint and {list(live.shape)} here"
+    if whole.shape != stored.shape:
+        return f"has shape {list(stored.shape)} in the checkpoint and {list(whole.shape)} here"
     if live.dtype != stored.dtype:
         return f"is {stored.dtype} in the checkpoint and {live.dtype} here"
     if not has_memory(live):
@@ -64,9 +83,15 @@ class Targets:
     def __init__(self, *, on_host: bool) -> None:
         self._on_host = on_host
         self._claims: dict[object, tuple[Stored, str]] = {}
-        self._chosen: list[tuple[Stored, Tensor]] = []
+        self._chosen: list[tuple[Stored, Tensor, Tensor | None]] = []
+        """Each with the tensor that it belongs to, as an optimizer's state does to its parameter."""
+        self._shardings = Shardings()
         self._wishes: list[_Wish] = []
         self._trainables: dict[tuple[int, type], Tensor] = {}
+
+    def learn(self, module: Module) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._shardings.learn(module)
 
     def fill(self, stored: Stored, live: Tensor, path: str) -> None:
         """`live` must receive it."""
@@ -97,46 +122,67 @@ class Targets:
             self._trainables[key] = alias.requires_grad_(requires_grad)
         return self._trainables[key]
 
-    def place(self) -> Placement:
+    def place(self) -> list[Want]:
         """Allocates what is missing, now that the whole state is known to fit."""
         for wish in self._wishes:
-            if wish.live is not None and self._reuse(wish.stored, wish.live):
+            if wish.live is not None and self._reuse(wish):
                 wish.result = wish.live
         if unmet := [wish for wish in self._wishes if wish.result is None]:
             self._allocate(unmet)
+        wants = []
+        for stored, tensor, owner in self._chosen:
+            if (memory := _memory_of(tensor)).numel():
+                sharding = self._sharding_of(stored, tensor, owner)
+                wants.append(Want(stored, memory if type(memory) is Tensor else memory.detach(), sharding))
+        return wants
 
-        chosen = sorted((pair for pair in self._chosen if pair[0].size), key=lambda pair: pair[0].offset)
-        tensors = [tensor if type(tensor) is Tensor else tensor.detach() for _, tensor in chosen]
-        rows = np.array([(t.data_ptr(), s.offset, s.size) for s, t in chosen], np.int64).reshape(-1, 3)
-        return Placement(tensors, rows[:, 0], gpu.accelerators.devices_of(tensors), rows[:, 1], rows[:, 2])
+    def _sharding_of(self, stored: Stored, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
+        follows = (
+            owner is not None
+            and not (is_dtensor(tensor) or is_dtensor(owner))
+            and owner.shape == tensor.shape
+        )
+        try:
+            return self._shardings.of(
+                owner if follows and owner is not None and _is_ordinary(owner) else tensor
+            )
+        except Unsupported as error:
+            raise Mismatch(f"{stored.name} cannot be restored: {error}") from None
 
     @torch.inference_mode(False)  # Training could not write to tensors made in that mode.
     def _allocate(self, wishes: list[_Wish]) -> None:
         """Whatever was tied to a tensor that has its memory already shares that."""
         wanted = {id(wish.stored) for wish in wishes}
-        known = {(id(s), tensor.device): tensor.detach() for s, tensor in self._chosen if id(s) in wanted}
+        known = {(id(s), tensor.device): tensor.detach() for s, tensor, _ in self._chosen if id(s) in wanted}
         for wish in wishes:
             stored, device = wish.stored, wish.device or self._device_for(wish.stored, wish.live)
             if (id(stored), device) not in known:
-                tensor = _new_tensor(stored, device, wish.live if wish.like is None else wish.like)
+                is_laid_out = (
+                    is_dtensor(wish.live) and wish.live is not None and wish.live.shape == stored.shape
+                )
+                tensor = _new_tensor(
+                    stored, device, wish.live if wish.like is None or is_laid_out else wish.like
+                )
                 known[id(stored), device] = tensor
-                self._chosen.append((stored, tensor))
+                self._chosen.append((stored, tensor, wish.like))
             wish.result = known[id(stored), device]
 
-    def _reuse(self, stored: Stored, live: Tensor) -> bool:
-        if _why_unfit(stored, live):
+    def _reuse(self, wish: _Wish) -> bool:
+        stored, live = wish.stored, wish.live
+        if live is None or _why_unfit(stored, live):
             return False
-        worthwhile = stored.size >= _WORTH_REUSING or is_trainable(live) or view_key(live) in self._claims
-        return worthwhile and self._claim(stored, live, "") is None
+        is_claimed = view_key(_memory_of(live)) in self._claims
+        worthwhile = stored.size >= _WORTH_REUSING or is_trainable(live) or is_claimed
+        return worthwhile and self._claim(stored, live, "", wish.like) is None
 
-    def _claim(self, stored: Stored, live: Tensor, path: str) -> str | None:
+    def _claim(self, stored: Stored, live: Tensor, path: str, owner: Tensor | None = None) -> str | None:
         """Returns the path of whatever else is to be read into that memory."""
-        if not stored.size:
+        if not (memory := _memory_of(live)).numel():
             return None
         claim = stored, path
-        rival, rival_path = first = self._claims.setdefault(view_key(live), claim)
+        rival, rival_path = first = self._claims.setdefault(view_key(memory), claim)
         if first is claim:
-            self._chosen.append((stored, live))
+            self._chosen.append((stored, live, owner))
         return None if rival is stored else rival_path
 
     def _device_for(self, stored: Stored, live: Tensor | None) -> torch.device:
@@ -146,6 +192,9 @@ class Targets:
 
 
 def _new_tensor(stored: Stored, device: torch.device, like: Tensor | None) -> Tensor:
+    if like is not None and is_dtensor(like) and (like.shape == stored.shape or stored.sharding):
+        placements = json.loads(stored.sharding)[2] if stored.sharding else ()
+        return dtensor_like(like, stored.shape, stored.dtype, placements)
     if like is not None and _is_ordinary(like) and like.shape == stored.shape and not like.is_contiguous():
         # Fused optimizers need their state in the memory format of the parameter.
         strides = torch.empty_like(like.as_subclass(Tensor), device="meta").stride()

@@ -7,7 +7,7 @@ A node is None, a bool, a number or a string, or else a list whose first item sa
     ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
     ["list", nodes]                   ["tuple", nodes]
     ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
-    ["object", node]                  what `state_dict` gave
+    ["object", node]                  what `state_dict` gave; "rng" follows for a tierctl.RNG
     ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class
     ["generator", node, kind]         the state of a random number generator
     ["custom", name, node, *traits]   what the converter of that name gave
@@ -27,7 +27,9 @@ from torch.nn.parameter import Parameter, is_lazy
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.converters import Converter, converter_for, describe_dtype, is_registered
 from tierctl.engine.state.packed import PACKED
-from tierctl.engine.state.rng import Generator, adapt_generator
+from tierctl.engine.state.rng import RNG, Generator, adapt_generator
+from tierctl.engine.state.sharding import is_dtensor, local_of
+from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
 
 Node = Any
@@ -72,7 +74,7 @@ def as_stateful(value: Any) -> Any:
     if type(value) in _BUILT_IN or isinstance(value, type) or is_registered(type(value)):
         return None
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-        return value
+        return adapt_zero(value) or value
     return adapt_generator(value)
 
 
@@ -124,6 +126,11 @@ class Flattened:
         self.tensors: list[Tensor] = []
         self.paths: list[str] = []
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.replicable_optimizers: list[torch.optim.Optimizer] = []
+        """Without those that are a rank's shard of one."""
+        self.modules: list[torch.nn.Module] = []
+        self.dtensors: dict[int, Any] = {}
+        """By the index of their local tensors."""
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
@@ -197,6 +204,12 @@ class Flattened:
         kind = type(tensor)
         if is_lazy(tensor):
             raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
+        if is_dtensor(tensor):
+            index = len(self.tensors)
+            if self._tensor(local_of(tensor), path, depth)[0] not in TENSORS:
+                raise Unsupported(f"{path} is a DTensor that is not dense, which cannot be saved")
+            self.dtensors[index] = tensor
+            return _tensor_node(tensor, index)
         if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise Unsupported(
                 f"{path} is a {kind.__name__}, a tensor subclass that cannot be saved; call tierctl.register"
@@ -221,9 +234,14 @@ class Flattened:
         node = self._node(state, path, depth + 1)
         if isinstance(stateful, Generator):
             return "generator", node, stateful.kind
+        if isinstance(stateful, ZeroShard):
+            self.replicable_optimizers.pop()
+        elif isinstance(stateful, torch.nn.Module):
+            self.modules.append(stateful)
         if not isinstance(stateful, torch.optim.Optimizer):
-            return "object", node
+            return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
         self.optimizers.append(stateful)
+        self.replicable_optimizers.append(stateful)
         shapes = [None if is_lazy(parameter) else parameter.shape for parameter in parameters_of(stateful)]
         return "optimizer", node, shapes, type(stateful).__name__
 

@@ -14,6 +14,7 @@ from tierctl.errors import (
     NewerFormat,
     NotFound,
     PolicyError,
+    RankFailed,
     Refused,
     Replaced,
     SaveFailed,
@@ -47,8 +48,9 @@ _LAZY = {
 
 __all__ = [
     "RNG", "Checkpointer", "Corrupt", "Denied", "Error", "Frozen", "Full", "Handle", "Mismatch", "Missing",
-    "NewerFormat", "NotFound", "Policy", "PolicyError", "Refused", "Replaced", "Restored", "SaveFailed",
-    "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError", "load", "load_policy", "register",
+    "NewerFormat", "NotFound", "Policy", "PolicyError", "RankFailed", "Refused", "Replaced", "Restored",
+    "SaveFailed", "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError", "load", "load_policy",
+    "register",
 ]  # fmt: skip
 
 

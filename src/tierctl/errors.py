@@ -79,5 +79,9 @@ class SaveFailed(Error):
     """A checkpoint did not get where the policy sends it."""
 
 
+class RankFailed(Error):
+    """Another rank has died, failed, or called something else. The message names it."""
+
+
 class Timeout(Error, TimeoutError):
     """A wait reached its deadline."""

@@ -37,7 +37,7 @@ def command(
                 extract(reader, folder, meter)
 
         _, restored, manifest = once_thawed(
-            lambda: resume(run, run.survey(), checkpoint, use, source), wait=wait
+            lambda: resume(run, run.survey(), checkpoint, use, source, can_wait=True), wait=wait
         )
     if as_json:
         facts = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": manifest.bytes}

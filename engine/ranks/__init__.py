@@ -1,0 +1,1 @@
+"""What the ranks of one job do together. Nothing here uses the training group, or imports torch."""

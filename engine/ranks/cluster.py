@@ -1,0 +1,141 @@
+"""Rank 0's view of a run: its own tiers, and what the other nodes have said lies on theirs."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tierctl.engine.ranks.failures import as_error, as_failure
+from tierctl.engine.ranks.network import Network
+from tierctl.engine.ranks.peers import peer_tiers
+from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.run import Run
+from tierctl.errors import Error, Missing
+from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.tier import Tier
+
+Report = dict[str, dict[str, Any]]
+"""For each of a node's tiers: the parts that it has of each checkpoint, its marks, and its faults."""
+
+
+class Leftovers(NamedTuple):
+    """Checkpoints that earlier jobs left on the nodes alone."""
+
+    broken: list[str]
+    """Some part is on none of this job's nodes."""
+    unseen: list[Manifest]
+    """Whole, but rank 0's node has nothing of them."""
+
+
+def report_of(listing: Listing) -> dict[str, Any]:
+    return {
+        "copies": {id: list(copy.parts_here) for id, copy in listing.copies.items()},
+        "unreadable": {id: as_failure(error) for id, error in listing.unreadable.items()},
+        "marks": list(listing.marks),
+        "error": listing.error and str(listing.error),
+    }
+
+
+class Cluster(Run):
+    """A node's tier counts as having each checkpoint of which it has a part on any node."""
+
+    def __init__(self, run: Run, ranks: Ranks, network: Network) -> None:
+        super().__init__(run.policy, training=True)
+        self.tiers, self.known_marks = run.tiers, run.known_marks
+        self._own = run
+        self._ranks = ranks
+        self._network = network
+        self._reports: list[Report] = []
+        self._manifests: dict[str, Manifest] = {}
+        self._elsewhere: dict[str, Listing] = {}
+        self._outages: list[str] = []
+
+    def take_stock(self, what: str, patience: float | None = None) -> None:
+        """Every rank calls it. Later surveys list rank 0's tiers anew, and go by this for the others'."""
+        if self._ranks.size > 1:
+            self._ranks.agree(what, lambda: self._report(patience), self.take_in)
+
+    def take_in(self, reports: Iterable[Report | None]) -> None:
+        self._reports = [report for report in reports if report is not None]
+        self._manifests, self._outages = {}, []
+        self._elsewhere = {name: self._merged(name) for name in self._reports[0]}
+
+    def listing(self, tier: str) -> Listing:
+        own = self._own.listing(tier)
+        if own.error or not (others := self._elsewhere.get(tier)):
+            return own
+        return replace(
+            own,
+            copies={**others.copies, **own.copies},
+            unreadable={**others.unreadable, **own.unreadable},
+            marks={**others.marks, **own.marks},
+        )
+
+    def outages(self, inventory: Inventory) -> list[str]:
+        return [*super().outages(inventory), *self._outages]
+
+    def holdings(self, checkpoint: str) -> list[list[int]]:
+        """The parts that each node has."""
+        return [
+            sorted({part for tier in report.values() for part in tier["copies"].get(checkpoint, ())})
+            for report in self._reports
+        ]
+
+    def lacking(self, checkpoint: Manifest) -> set[int]:
+        """The parts that no node has."""
+        return {*range(len(checkpoint.parts))}.difference(*self.holdings(checkpoint.id))
+
+    def leftovers(self, inventory: Inventory) -> Leftovers:
+        found = Leftovers([], [])
+        for id, checkpoint in inventory.checkpoints.items() if self._reports else ():
+            if all(self.policy.tier(name).per_node for name in inventory.holders(id)):
+                on_nodes = [any(id in tier["copies"] for tier in report.values()) for report in self._reports]
+                if any(on_nodes) and self.lacking(checkpoint):
+                    found.broken.append(id)
+                elif any(on_nodes) and not on_nodes[0]:
+                    found.unseen.append(checkpoint)
+        return found
+
+    def _report(self, patience: float | None) -> Report | None:
+        if not self._ranks.leads_node:
+            return None
+        names = [name for name, tier in self.tiers.items() if tier.driver.per_node]
+        inventory = self._own.survey(patience, only=names)
+        return {name: report_of(inventory[name]) for name in names}
+
+    def _merged(self, name: str) -> Listing:
+        """Each manifest and mark is fetched once, from the first node that can give it."""
+        holders, mark_holders = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+        unreadable: dict[str, Error] = {}
+        for node, report in enumerate(self._reports[1:], 1):
+            for id in report[name]["copies"]:
+                holders[id].append(node)
+            for mark in report[name]["marks"]:
+                mark_holders[mark].append(node)
+            unreadable |= {id: as_error(failure) for id, failure in report[name]["unreadable"].items()}
+            if error := report[name]["error"]:
+                self._outages.append(f"on the node {self._ranks.node_names[node]}, {error}")
+        for id, nodes in holders.items():
+            for node in nodes if id not in self._manifests else ():
+                try:
+                    self._manifests[id] = self._peer(node, name).manifest(id).as_saved()
+                    break
+                except Missing:
+                    continue
+                except Error as error:
+                    unreadable[id] = error
+        for mark, nodes in mark_holders.items():
+            for node in nodes:
+                with suppress(Error):
+                    self.known_marks[mark] = self.known_marks.get(mark) or self._peer(node, name).mark(mark)
+                    break
+        return Listing(
+            copies={id: self._manifests[id] for id in holders if id in self._manifests},
+            unreadable={id: error for id, error in unreadable.items() if id not in self._manifests},
+            marks={mark: self.known_marks[mark] for mark in mark_holders if mark in self.known_marks},
+        )
+
+    def _peer(self, node: int, tier: str) -> Tier:
+        return peer_tiers(self.policy, self._network.clients[node])[tier]

@@ -1,0 +1,81 @@
+"""Tells a rank that is slow from one that is dead, and from one that is not coming."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tierctl.engine.ranks.board import Board
+from tierctl.engine.ranks.failures import name_ranks
+from tierctl.errors import RankFailed
+
+_LONGEST_SILENCE = 60.0
+_BEATS_PER_SILENCE = 6
+
+
+def silence_for(timeout: float) -> float:
+    """After so many seconds without a beat, a rank counts as dead."""
+    return min(timeout, _LONGEST_SILENCE)
+
+
+class Heartbeat:
+    def __init__(self, board: Board, rank: int, silence: float) -> None:
+        self._tasks: set[object] = set()
+        self._stopped = threading.Event()
+        arguments = board, rank, silence / _BEATS_PER_SILENCE
+        self._thread = threading.Thread(target=self._beat, args=arguments, name="tierctl-beat", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._tasks.add(task := object())
+        try:
+            yield
+        finally:
+            self._tasks.discard(task)
+
+    def stop(self) -> None:
+        """Before Python exits, which would abort the process if it caught the thread inside torch."""
+        self._stopped.set()
+        self._thread.join()
+
+    def _beat(self, board: Board, rank: int, interval: float) -> None:
+        for number in itertools.count(1):
+            if self._stopped.wait(interval):
+                return
+            with suppress(RankFailed):
+                board.put(f"beat/{rank}", [number, bool(self._tasks)])
+
+
+class Vigil:
+    """One wait for other ranks."""
+
+    def __init__(self, board: Board, timeout: float) -> None:
+        self._board = board
+        self._timeout = timeout
+        self._silence = silence_for(timeout)
+        self._began = self._looked = time.monotonic()
+        self._beats: dict[int, tuple[Any, float]] = {}
+        self._busy_at: dict[int, float] = {}
+
+    def verdict(self, absent: Callable[[], list[int]], what: str) -> str | None:
+        """Why there is no point in waiting any longer."""
+        if (now := time.monotonic()) - self._looked < self._silence / _BEATS_PER_SILENCE:
+            return None
+        self._looked, ranks = now, absent()
+        for rank, (beat, busy) in zip(ranks, self._board.get_many([f"beat/{r}" for r in ranks]), strict=True):
+            if rank not in self._beats or self._beats[rank][0] != beat:
+                self._beats[rank] = beat, now
+                if busy:
+                    self._busy_at[rank] = now
+        if dead := [rank for rank in ranks if now - self._beats[rank][1] > self._silence]:
+            return (
+                f"{name_ranks(dead)} died or froze before or during {what}: no sign for {self._silence:g} s"
+            )
+        # A rank that has just died must not pass for a late one.
+        patience = self._timeout + self._silence / 2
+        if late := [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > patience]:
+            return f"{name_ranks(late)} did not come for {what} within {self._timeout:g} s; every rank must"
+        return None

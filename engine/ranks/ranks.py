@@ -1,0 +1,64 @@
+"""The ranks of a job, as far as the engine needs them. This base class is a process that works alone."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Work = Callable[[], Any]
+Decide = Callable[[list[Any]], Any]
+
+
+def nothing(*_: object) -> None:
+    return None
+
+
+class Ranks:
+    rank = 0
+    size = 1
+    node = 0
+    """The index of this rank's node in `nodes`."""
+
+    def __init__(self) -> None:
+        self.nodes: list[list[int]] = [[0]]
+        """The ranks of each node. The first leads it: it runs the mover, and seals the node's copies."""
+        self.node_names: list[str] = []
+
+    @property
+    def is_first(self) -> bool:
+        """Rank 0 decides, and alone leases, seals and deletes on the tiers that all nodes see."""
+        return self.rank == 0
+
+    @property
+    def leads_node(self) -> bool:
+        return self.rank == self.nodes[self.node][0]
+
+    def agree(
+        self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
+    ) -> Any:
+        """Every rank does its `work`, rank 0 calls `decide` on the results, and all get what that returns.
+
+        Results are JSON. If any rank fails, dies or comes for another `what`, all raise. With
+        `leaders`, the others get None, which spares the store where the decision is large.
+        """
+        return decide([work()])
+
+    @contextmanager
+    def working(self, what: str | None = None) -> Iterator[None]:
+        """Others wait for this rank for as long as it is in here, since its own waits have deadlines.
+
+        A failure before the first `agree` within is this rank's result for that `what`.
+        """
+        yield
+
+    @property
+    def patience(self) -> float:
+        """For how long one rank waits for another that shows no sign of work."""
+        return math.inf
+
+    def is_failing(self) -> bool:
+        """For `work` that waits on other ranks: whether one of them has given up on this agreement."""
+        return False
+
+    def leave(self, why: str) -> None:
+        """The others then fail at once, with that reason, wherever they would have waited."""

@@ -1,0 +1,72 @@
+"""One call of a Checkpointer's `restore`: from its own run, or else from the run that it starts from."""
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any, NamedTuple
+
+from tierctl.engine.job import Job
+from tierctl.engine.ranks.cluster import Cluster
+from tierctl.engine.ranks.network import Network
+from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.ranks.recovery import Recovery, Use
+from tierctl.engine.reader import Reader
+from tierctl.engine.resume import Restored, Warn, is_latest, is_new_run, read_from, resume, why_stranded
+from tierctl.engine.state.restore import restore_into
+from tierctl.engine.state.selection import Paths, Selection
+from tierctl.policies.lineage import LATEST, Name
+from tierctl.policies.load import PolicySource
+from tierctl.tiers.marks import Start
+
+
+class RestoreRequest(NamedTuple):
+    state: MutableMapping[Any, Any]
+    checkpoint: Name
+    only: Paths
+    skip: Paths
+    source: PolicySource | None
+
+
+class Restorer:
+    def __init__(
+        self, run: Cluster, ranks: Ranks, network: Network, job: Job | None, request: RestoreRequest
+    ) -> None:
+        self.stranded: str | None = None
+        """A warning for a job that goes on to save nothing."""
+        self.used_source = False
+        self._run = run
+        self._ranks = ranks
+        self._job = job
+        # Each checkpoint that is tried goes through them anew.
+        only, skip = (list(p) if isinstance(p, Iterator) else p for p in (request.only, request.skip))
+        self._request = request._replace(only=only, skip=skip)
+        name = LATEST if is_latest(request.checkpoint) else request.checkpoint
+        self._what = f"a restore of {name}" + ("" if request.source is None else " with a source")
+        self._recovery = Recovery(run, ranks, network, self._what, request.source, self._use)
+
+    def run(self) -> Restored | None:
+        with self._ranks.working(self._what):
+            return self._recovery.run(self._lead)
+
+    def _lead(self, use: Use, warn: Warn) -> Restored | None:
+        assert self._job
+        run, inventory, (_, checkpoint, _, _, source) = self._run, self._run.survey(), self._request
+        is_new = is_new_run(run, inventory)
+        if source is not None and is_new:
+            self.used_source = True
+            _, restored = read_from(source, checkpoint, use, warn)
+            self._job.restored(None, inventory, as_latest=False)
+            return restored
+        checkpoint = checkpoint if source is None else LATEST
+        if is_new and is_latest(checkpoint):
+            if inventory.marks.of(Start):
+                warn(f'the run "{run.policy.run}" has saved before, but no checkpoint is left')
+            return None
+        _, restored, manifest = resume(run, inventory, checkpoint, use, warn=warn)
+        self._job.restored(manifest, inventory, as_latest=is_latest(checkpoint))
+        self.stranded = why_stranded(run.policy, inventory, manifest)
+        return restored
+
+    def _use(self, reader: Reader) -> None:
+        state, _, only, skip, source = self._request
+        self.used_source |= self._recovery.is_from_source
+        selection = Selection(only, skip) if source is None or self.used_source else Selection()
+        restore_into(reader, state, selection, self._ranks, self._what)

@@ -1,0 +1,139 @@
+"""Reads the pieces of tensors from their parts. Only checked bytes reach a tensor."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tierctl._native import CHUNK
+from tierctl.engine.reader import Reader
+from tierctl.engine.state import gpu
+from tierctl.engine.state.boxes import Box
+from tierctl.engine.state.catalog import Catalog, Piece
+from tierctl.engine.state.placement import Placement, copy_threads
+from tierctl.engine.state.targets import Want
+from tierctl.tiers.manifest import File
+from tierctl.tiers.threads import for_each
+
+_SCRATCH = 128 << 20
+"""For regions that do not lie in a row in the file, as when rows were saved and columns are wanted."""
+
+Row = tuple[int, Tensor]
+"""An offset in a file, and the tensor whose elements lie there in a row."""
+
+
+class _Detour(NamedTuple):
+    offset: int
+    stretch: Box
+    region: Box
+    into: Tensor
+
+
+def read_wants(reader: Reader, catalog: Catalog, wants: Sequence[Want]) -> None:
+    rows, detours = defaultdict[int, list[Row]](list), defaultdict[int, list[_Detour]](list)
+    for want in wants:
+        stored = want.stored
+        if want.sharding is None and stored.sharding is None:
+            rows[stored.part].append((stored.offset, want.tensor))
+            continue
+        whole = [Piece(stored.part, stored.offset, Box.whole(stored.shape))]
+        for piece in catalog.pieces(stored, catalog.cover(stored, want.box)) if stored.sharding else whole:
+            for step in _steps(want, piece):
+                if step.stretch == step.region:
+                    rows[piece.part].append((step.offset, step.into))
+                else:
+                    detours[piece.part].append(step)
+    for part in sorted({*rows, *detours}):
+        first, *further = _batches(detours[part])
+        _read_batch(reader, catalog.file(part), rows[part], first)
+        for batch in further:
+            _read_batch(reader, catalog.file(part), [], batch)
+
+
+def _steps(want: Want, piece: Piece) -> Iterator[_Detour]:
+    width, regions = want.stored.dtype.itemsize, [want.box.overlap(piece.box)]
+    while regions:
+        region = regions.pop()
+        stretch = region.stretch_in(piece.box)
+        if stretch != region and stretch.volume * width > _SCRATCH:
+            regions += _halves(region)
+        elif region.volume:
+            into = want.tensor if region == want.box else want.tensor[region.within(want.box)]
+            yield _Detour(piece.offset + stretch.offset_in(piece.box) * width, stretch, region, into)
+
+
+def _halves(box: Box) -> list[Box]:
+    axis = next(axis for axis, extent in enumerate(box.size) if extent > 1)
+    half, start, size = box.size[axis] // 2, box.start, box.size
+
+    def changed(numbers: tuple[int, ...], value: int) -> tuple[int, ...]:
+        return (*numbers[:axis], value, *numbers[axis + 1 :])
+
+    return [
+        Box(start, changed(size, half)),
+        Box(changed(start, start[axis] + half), changed(size, size[axis] - half)),
+    ]
+
+
+def _batches(detours: list[_Detour]) -> list[list[_Detour]]:
+    batches, used = [list[_Detour]()], 0
+    for detour in sorted(detours, key=lambda detour: detour.offset):
+        size = detour.stretch.volume * detour.into.itemsize
+        if used + size > _SCRATCH and batches[-1]:
+            batches, used = [*batches, []], 0
+        batches[-1].append(detour)
+        used += size
+    return batches
+
+
+def _read_batch(reader: Reader, file: File, rows: list[Row], detours: list[_Detour]) -> None:
+    scratch = [torch.empty(d.stretch.size, dtype=d.into.dtype, device="cpu") for d in detours]
+    rows = sorted([*rows, *zip((d.offset for d in detours), scratch, strict=True)], key=lambda row: row[0])
+    while rows:
+        apart, rows = _without_overlaps(rows)
+        _read_rows(reader, file, apart)
+    with torch.inference_mode():
+        for detour, stretch in zip(detours, scratch, strict=True):
+            detour.into.copy_(stretch[detour.region.within(detour.stretch)])
+
+
+def _without_overlaps(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+    """They overlap only where one saved tensor goes to two that are sharded differently."""
+    apart, rest, start, end = [], [], 0, 0
+    for row in rows:
+        extent = row[0], row[0] + row[1].nbytes
+        if extent[0] >= end or extent == (start, end):
+            apart.append(row)
+            start, end = extent
+        else:
+            rest.append(row)
+    return apart, rest
+
+
+def _read_rows(reader: Reader, file: File, rows: list[Row]) -> None:
+    """Only the chunks that hold a tensor are read."""
+    tensors = [tensor for _, tensor in rows]
+    table = np.array([(tensor.data_ptr(), offset, tensor.nbytes) for offset, tensor in rows], np.int64)
+    placement = Placement(
+        tensors, table[:, 0], gpu.accelerators.devices_of(tensors), table[:, 1], table[:, 2]
+    )
+    if placement.engine:
+        reader.read_into(placement.new_buffers)
+    placement.synchronize()
+    needed = np.zeros(len(file.checksums) + 2, np.int8)
+    for offset, size in placement.extents:
+        needed[1 + offset // CHUNK : 2 + (offset + size - 1) // CHUNK] = 1
+    edges = np.flatnonzero(np.diff(needed)).reshape(-1, 2).tolist()
+    spans = [
+        span for first, end in edges for span in reader.spans(first * CHUNK, min(end * CHUNK, file.size))
+    ]
+
+    def read(span: tuple[int, int]) -> None:
+        with torch.inference_mode():
+            placement.scatter(reader.read(file, *span).data, span[0])
+
+    for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
+    placement.synchronize()

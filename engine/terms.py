@@ -1,0 +1,121 @@
+"""What rank 0 decides for each checkpoint, once every rank has captured its part."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tierctl.engine.facts import Facts
+from tierctl.engine.job import Job
+from tierctl.engine.ranks.failures import name_ranks
+from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.run import Run, log
+from tierctl.errors import RankFailed, TierError
+from tierctl.tiers import layout
+from tierctl.tiers.document import Model
+from tierctl.tiers.layout import Position
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Marks, Pin, Start
+from tierctl.tiers.tier import Tier
+
+Shares = Mapping[str, Sequence[str]]
+"""For each of a node's tiers, the checkpoints of which it has all that it should, replicas included."""
+
+
+class Arrival(NamedTuple):
+    """A rank's word that it has captured its part."""
+
+    size: int
+    pin: str | None
+    unusable: list[str]
+    stuck: list[str]
+    scopes: dict[str, list[int]]
+    """For each set of ranks that share tensors: how many they are, and a digest of which tensors."""
+    shares: Shares | None
+
+
+class Terms(Model):
+    id: str
+    start: Start
+    pins: list[Pin]
+    tiers: list[str]
+    """In the order in which to try them."""
+    sizes: list[int]
+    """Of each node's parts."""
+    whole: dict[str, str]
+    broken: list[str]
+
+    @property
+    def position(self) -> Position:
+        return layout.parse_id(self.id)[1]
+
+    def size_on(self, tier: Tier, node: int) -> int:
+        return self.sizes[node] if tier.driver.per_node else sum(self.sizes)
+
+
+def whole_on_all(nodes: Iterable[Shares | None]) -> dict[str, str]:
+    """For each of the nodes' tiers, the newest checkpoint that it has on every node."""
+    first, *others = (shares for shares in nodes if shares is not None)
+    common = {
+        tier: {*ids}.intersection(*(shares.get(tier, ()) for shares in others)) for tier, ids in first.items()
+    }
+    return {tier: max(ids, key=lambda id: layout.parse_id(id)[1]) for tier, ids in common.items() if ids}
+
+
+class Umpire:
+    def __init__(self, run: Run, ranks: Ranks, job: Job) -> None:
+        self._run = run
+        self._ranks = ranks
+        self._job = job
+
+    def terms(self, facts: Facts, arrivals: Sequence[Arrival]) -> Terms:
+        _require_same_tensors(arrivals)
+        start, position = self._job.next_position(facts.step)
+        id, (broken, unseen) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
+        for checkpoint in unseen:
+            self._acquaint(checkpoint)
+        unusable = {name for arrival in arrivals for name in arrival.unusable}
+        stuck = {name for arrival in arrivals for name in arrival.stuck}
+        labels = dict.fromkeys(arrival.pin for arrival in arrivals)
+        return Terms(
+            id=id,
+            start=start,
+            pins=[self._pin(id, facts.step, label) for label in labels if label],
+            tiers=sorted((name for name in self._run.tiers if name not in unusable), key=stuck.__contains__),
+            sizes=[sum(arrivals[rank].size for rank in ranks) for ranks in self._ranks.nodes],
+            whole=whole_on_all(arrival.shares for arrival in arrivals),
+            broken=broken,
+        )
+
+    def _acquaint(self, checkpoint: Manifest) -> None:
+        """A copy without parts, so that this node's mover sends on what only the other nodes have."""
+        tier = next(tier for tier in self._run.tiers.values() if tier.driver.per_node)
+        with suppress(TierError), tier.writing(checkpoint.id):
+            tier.seal(checkpoint.limited_to((), 0))
+
+    def _pin(self, id: str, step: int, label: str) -> Pin:
+        """A label that is in use is no reason to lose a save."""
+        known = self._run.known_marks
+        earlier = (pin.checkpoint for pin in Marks(list(known.values())).pins if pin.label == label)
+        if steps := {layout.parse_id(other)[0] for other in earlier} - {step}:
+            log.warning(
+                'the label "%s" now names step %d; step %d stays pinned under it too', label, step, max(steps)
+            )
+        pin = Pin(checkpoint=id, label=label)
+        known[pin.name] = pin
+        return pin
+
+
+def _require_same_tensors(arrivals: Sequence[Arrival]) -> None:
+    """Each rank leaves some of the shared tensors to the others, and so relies on their having them."""
+    views: dict[str, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for rank, arrival in enumerate(arrivals):
+        for scope, view in arrival.scopes.items():
+            views[scope][tuple(view)].append(rank)
+    for by_view in views.values():
+        (members, _), ranks = min(by_view.items(), key=lambda item: len(item[1]))
+        if len(ranks) != members:
+            raise RankFailed(
+                f"the state of {name_ranks(ranks)} has other sharded or replicated tensors than the rest of "
+                f"the {members} ranks that share them; give save the same model and optimizer on all"
+            )

@@ -1,0 +1,72 @@
+"""A tiny training run under each kind of parallelism, and the names that the programs of ranks use."""
+
+import os  # noqa: F401
+import signal  # noqa: F401
+import time  # noqa: F401
+
+import pytest  # noqa: F401
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import tierctl  # noqa: F401
+from support.training import assert_same, filled  # noqa: F401
+from support.waiting import wait_for  # noqa: F401
+from tierctl.engine.state.selection import without_wrappers
+
+
+def parallel_state(kind, seed=0, width=16):
+    """`kind` is plain, ddp, zero, fsdp, hsdp, tp or fsdp+tp. The last three need four ranks."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width), nn.Linear(width, 1)
+    )
+    if kind in ("ddp", "zero"):
+        # Otherwise DDP sorts its buckets anew after a process's first step, which changes the order of sums.
+        model = DistributedDataParallel(model, find_unused_parameters=True)
+    elif kind == "fsdp":
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    elif kind != "plain":
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+        if kind != "hsdp":
+            parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        if kind != "tp":
+            fully_shard(model, mesh=mesh if kind == "hsdp" else mesh["outer"])
+    if kind == "zero":
+        optim = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
+    else:
+        optim = torch.optim.AdamW(model.parameters(), lr=0.01, foreach=False)
+    return {"model": model, "optim": optim, "sched": torch.optim.lr_scheduler.ExponentialLR(optim, 0.9)}
+
+
+def train_on(state, steps, seed=0):
+    """The batch depends on the step and `seed` alone."""
+    width = next(state["model"].parameters()).shape[1]
+    for step in steps:
+        batch = torch.randn(8, width, generator=torch.Generator().manual_seed(1000 * step + seed))
+        state["optim"].zero_grad()
+        (state["model"](batch) - batch.sum(1, keepdim=True)).square().mean().backward()
+        state["optim"].step()
+        state["sched"].step()
+
+
+def gathered(value):
+    """Plain data with whole tensors, and without what wrappers add to keys. Every rank calls it."""
+    if isinstance(value, ZeroRedundancyOptimizer):
+        value = value.optim.state_dict()["state"]
+    if hasattr(value, "state_dict"):
+        value = value.state_dict()
+    if isinstance(value, dict):
+        return {without_wrappers(k) if isinstance(k, str) else k: gathered(v) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [gathered(item) for item in value]
+    if isinstance(value, torch.Tensor):
+        return (value.full_tensor() if isinstance(value, DTensor) else value).detach().clone()
+    return value

@@ -1,0 +1,148 @@
+"""Real ranks on gloo, on "nodes" with folders of their own. They fork from a process that has torch."""
+
+import logging
+import multiprocessing
+import os
+import pickle
+import shutil
+import socket
+import textwrap
+import traceback
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing import forkserver
+from multiprocessing.connection import wait
+from typing import Any
+from unittest import mock
+
+from support.site import MARKER
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["support.ranks", "support.parallel", "tierctl.engine.checkpointer"])
+
+
+@dataclass
+class Outcome:
+    result: Any = None
+    """What the program left in its variable `result`."""
+    error: Exception | None = None
+    traceback: str = ""
+    warnings: list = field(default_factory=list)
+    status: int = 0
+    """Negative if a signal killed the rank, which then has nothing else."""
+
+
+def node_policy(site, save=None, **tiers):
+    """Like `site.policy`, but each node has its own "host" and "nvme", below `site.root(tier)`."""
+    for name in tiers.keys() & {"host", "nvme"}:
+        tiers[name] = {"path": f"{site.root(name)}/${{TIERCTL_NODE:-login}}", **tiers[name]}
+    return site.policy(save, **tiers)
+
+
+def steps_on(site, tier, node):
+    sealed = (site.root(tier) / node).glob("*/step-*/manifest.json")
+    return sorted(int(path.parent.name.split("-")[1]) for path in sealed)
+
+
+def wipe_node(site, node):
+    site.wait_for_processes()
+    for tier in ("host", "nvme"):
+        shutil.rmtree(site.root(tier) / node, ignore_errors=True)
+
+
+class Job:
+    """`nodes` has each rank's node as a letter, like "aabb".
+
+    The program has `rank`, `size`, `policy`, the `variables`, and all the names of `support.parallel`.
+    """
+
+    def __init__(self, site, nodes, program, **variables):
+        with mock.patch.dict(
+            os.environ, {MARKER: ""}
+        ):  # It serves all tests, and so is no process of this one.
+            forkserver.ensure_running()
+        listener = socket.create_server(("127.0.0.1", 0))
+        variables |= {"size": len(nodes), "policy": str(site.policy_file)}
+        self.processes, self._pipes = [], []
+        for rank, node in enumerate(nodes):
+            ours, theirs = _CONTEXT.Pipe(duplex=False)
+            environment = os.environ | {"TIERCTL_NODE": node}
+            store = (listener if rank == 0 else None), listener.getsockname()[1]
+            arguments = textwrap.dedent(program), variables | {"rank": rank}, environment, store, theirs
+            self.processes.append(_CONTEXT.Process(target=_rank, args=arguments))
+            self.processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+        listener.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.join()
+
+    def outcomes(self, patience=120):
+        found = []
+        for process, pipe in zip(self.processes, self._pipes, strict=True):
+            assert wait([pipe, process.sentinel], patience), f"rank {len(found)} hangs; before it: {found}"
+            try:
+                found.append(pickle.loads(pipe.recv_bytes()) if pipe.poll() else Outcome())
+            except EOFError:
+                found.append(Outcome())
+        for process, outcome in zip(self.processes, found, strict=True):
+            process.join(patience)
+            outcome.status = process.exitcode
+        return found
+
+
+def outcomes_of(site, nodes, program, **variables):
+    with Job(site, nodes, program, **variables) as job:
+        return job.outcomes()
+
+
+def results_of(site, nodes, program, **variables):
+    """Each rank's `result`, where all must end well."""
+    outcomes = outcomes_of(site, nodes, program, **variables)
+    assert not any(o.error or o.status for o in outcomes), "\n".join(
+        f"{o.status} {o.traceback}" for o in outcomes
+    )
+    return [outcome.result for outcome in outcomes]
+
+
+class _Warnings(logging.Handler):
+    def __init__(self, outcome):
+        super().__init__(logging.WARNING)
+        self.outcome = outcome
+
+    def emit(self, record):
+        self.outcome.warnings.append(record.getMessage())
+
+
+def _rank(program, variables, environment, store, pipe):
+    import atexit
+
+    import torch
+    import torch.distributed as dist
+
+    from support import parallel
+
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    outcome, names = Outcome(), vars(parallel) | variables
+    logging.getLogger("tierctl").addHandler(_Warnings(outcome))
+    try:
+        (listener, port), rank, size = store, variables["rank"], variables["size"]
+        serving = {"is_master": True, "master_listen_fd": listener.detach()} if listener else {}
+        store = dist.TCPStore("127.0.0.1", port, size, timeout=timedelta(seconds=60), **serving)
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+        )
+        exec(compile(program, "<program>", "exec"), names)
+    except Exception as error:
+        outcome.error, outcome.traceback = error, traceback.format_exc()
+    atexit._run_exitfuncs()  # A forked process would skip them.
+    outcome.result = names.get("result")
+    pipe.send_bytes(pickle.dumps(outcome))
