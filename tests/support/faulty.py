@@ -1,5 +1,6 @@
 """Real drivers with faults on demand. The faults lie in a folder, so they reach every process."""
 
+from typing import NamedTuple
 import fnmatch
 import json
 import os
@@ -15,18 +16,28 @@ from tierctl.tiers.driver import Options
 from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver, SharedDriver
 
 
+class Call(NamedTuple):
+    node: str
+    operation: str
+    name: str
+    size: int
+    """The bytes that a read gave, or the entries of a listing."""
+
+
 class Fault:
     """In force from its creation until `clear`, or the end of a `with` block.
 
     `effect` is an error's name such as "Full", "hang" (until cleared), or a delay in seconds.
-    `on` is list, read, write, delete or *; or block, which is after each block of a write.
-    `name` is a pattern for the file's name below the tier's path.
+    With "note" nothing happens, but `calls` lists what met it.
+    `on` is list, read, write, delete or *; or block, which is after each block of a write;
+    or got and listed, which are after a read and a listing.
+    `name` is a pattern for the file's name below the tier's path, and `node` one for TIERCTL_NODE.
     """
 
-    def __init__(self, folder, effect, on="*", name="*"):
+    def __init__(self, folder, effect, on="*", name="*", node="*"):
         self._path = Path(folder) / f"{secrets.token_hex(4)}.fault"
         draft = self._path.with_suffix(".draft")
-        draft.write_text(json.dumps([effect, on, name]))
+        draft.write_text(json.dumps([effect, on, name, node]))
         draft.rename(self._path)
 
     def __enter__(self):
@@ -38,6 +49,11 @@ class Fault:
     @property
     def was_hit(self):
         return self._path.with_suffix(".hit").exists()
+
+    @property
+    def calls(self):
+        lines = self._path.with_suffix(".hit").read_text().splitlines() if self.was_hit else []
+        return [Call(*json.loads(line)) for line in lines]
 
     def wait_until_hit(self):
         wait_for(lambda: self.was_hit, "a call to meet the fault")
@@ -55,7 +71,9 @@ class _Faulty:
 
     def list(self, folder):
         self._meet("list", folder)
-        return super().list(folder)
+        entries = super().list(folder)
+        self._meet("listed", folder, len(entries))
+        return entries
 
     def open(self, name):
         self._meet("read", name)
@@ -63,7 +81,9 @@ class _Faulty:
 
         def read(offset, into):
             self._meet("read", name)
-            return read_at(offset, into)
+            count = read_at(offset, into)
+            self._meet("got", name, count)
+            return count
 
         return read
 
@@ -84,14 +104,15 @@ class _Faulty:
         self._meet("delete", name)
         super().delete(name)
 
-    def _meet(self, operation, name):
+    def _meet(self, operation, name, size=0):
+        here = os.environ.get("TIERCTL_NODE", "")
         for path in Path(self.options.faults).glob("*.fault"):
             with suppress(FileNotFoundError):
-                effect, on, pattern = json.loads(path.read_text())
-                if (on == operation or (on == "*" and operation != "block")) and fnmatch.fnmatch(
-                    name, pattern
-                ):
-                    path.with_suffix(".hit").touch()
+                effect, on, pattern, node = json.loads(path.read_text())
+                is_meant = on == operation or (on == "*" and operation not in ("block", "got", "listed"))
+                if is_meant and fnmatch.fnmatch(name, pattern) and fnmatch.fnmatch(here, node):
+                    with open(path.with_suffix(".hit"), "a") as hits:
+                        hits.write(json.dumps([here, operation, name, size]) + "\n")
                     _suffer(effect, path, f"{self.path}/{name}")
 
 
@@ -99,6 +120,8 @@ def _suffer(effect, path, where):
     if effect == "hang":
         while os.path.exists(path):
             time.sleep(0.01)
+    elif effect == "note":
+        pass
     elif isinstance(effect, str):
         raise getattr(errors, effect)(f"{where}: injected {effect}")
     else:

@@ -57,9 +57,8 @@ class Job:
     """
 
     def __init__(self, site, nodes, program, **variables):
-        with mock.patch.dict(
-            os.environ, {MARKER: ""}
-        ):  # It serves all tests, and so is no process of this one.
+        # It serves all tests, and so is no process of this one.
+        with mock.patch.dict(os.environ, {MARKER: ""}):
             forkserver.ensure_running()
         listener = socket.create_server(("127.0.0.1", 0))
         variables |= {"size": len(nodes), "policy": str(site.policy_file)}

@@ -67,8 +67,8 @@ class Site:
         for tier in tiers:
             shutil.rmtree(self.root(tier), ignore_errors=True)
 
-    def fault(self, tier, effect, on="*", name="*"):
-        return Fault(self._faults(tier), effect, on, name)
+    def fault(self, tier, effect, on="*", name="*", node="*"):
+        return Fault(self._faults(tier), effect, on, name, node)
 
     def cli(self, *arguments, status=0, policy=True, **options):
         """Run the real command, and check its exit status and that it shows no traceback."""
