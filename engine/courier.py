@@ -83,6 +83,7 @@ class Courier:
             self.heard_at = time.monotonic()
             if token not in self._answers:
                 self._answers[token] = spawn(partial(self._answer, call))
+                self._answers[token].add_done_callback(lambda _: self.wake())  # The next may come soon.
 
     def _answer(self, call: Lease) -> None:
         copies = shares_on((t for t in self._run.tiers.values() if t.driver.per_node), call.checkpoint)

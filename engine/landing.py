@@ -81,9 +81,8 @@ class Lander:
 
     def _land(self, facts: Facts, captured: Captured) -> Landed:
         terms, failures = self._agree_on_terms(facts, captured), list[str]()
-        if (
-            terms.position.sequence == 1
-        ):  # Before the mark, which an uninformed mover would take for a rival's.
+        # Before the mark, which an uninformed mover would take for a rival's.
+        if terms.position.sequence == 1:
             self._node.generation = list(terms.position.generation)
             self._node.order(generation=self._node.generation, broken=terms.broken)
         for tier in (self._run.tiers[name] for name in terms.tiers):

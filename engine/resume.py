@@ -1,6 +1,7 @@
 """Finds the checkpoint to resume from, falling back to older ones where it must."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -20,6 +21,7 @@ from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import is_running
 from tierctl.tiers.manifest import Manifest, Metrics
 from tierctl.tiers.marks import Finish
+from tierctl.tiers.tier import Tier
 
 T = TypeVar("T")
 Warn = Callable[[str], None]
@@ -111,7 +113,7 @@ def _resume(
             with Reader(checkpoint, tiers, mapped=True) as reader:
                 result = use(reader)
         except (Corrupt, TierError) as error:
-            if may_be_outdated and isinstance(error, Missing):
+            if may_be_outdated and isinstance(error, Missing) and not _is_still_shared(checkpoint, tiers):
                 raise _Outdated from None
             failures.append(type(error)(str(error)))
             if isinstance(error, Frozen):
@@ -138,6 +140,13 @@ def _resume(
     raise (Unreachable if run.outages(inventory) else type(failures[0]))(
         f"no checkpoint can be restored: {causes}"
     )
+
+
+def _is_still_shared(checkpoint: Manifest, tiers: list[Tier]) -> bool:
+    """Then it is another node that cannot see it, and a new listing would change nothing."""
+    with suppress(Error):
+        return any(tier.has(checkpoint.id) for tier in tiers if not tier.driver.per_node)
+    return False
 
 
 def _unreadable_after(inventory: Inventory, lineage: Lineage, checkpoint: Manifest) -> list[Error]:

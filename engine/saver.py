@@ -41,7 +41,7 @@ class Saver:
         self._layout: Layout | None = None
         self._landing: Future[Landed] | None = None
         self._rings: dict[Device | None, Buffers] = {}
-        self._warned_of_streaming = False
+        self._warned_of_streaming = not (self._pool or ranks.is_first)
 
     def warm_up(self, state: Mapping[Any, Any]) -> None:
         """Have memory for a state of this size reserved before its first save."""
@@ -96,9 +96,8 @@ class Saver:
 
     def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
         while True:
-            occupants = occupants_of(
-                pool.tier
-            )  # First, so that one which leaves now does not drive out another.
+            # First, so that one which leaves now does not drive out another.
+            occupants = occupants_of(pool.tier)
             if slot := pool.take(size):
                 return slot
             if occupants:

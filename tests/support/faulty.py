@@ -1,6 +1,5 @@
 """Real drivers with faults on demand. The faults lie in a folder, so they reach every process."""
 
-from typing import NamedTuple
 import fnmatch
 import json
 import os
@@ -9,6 +8,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from support.waiting import wait_for
 from tierctl import errors

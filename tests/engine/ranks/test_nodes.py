@@ -1,0 +1,181 @@
+"""Nodes that lag, see only their own tiers, or are lost; and what they ask of a shared tier."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from support.ranks import Job, node_policy, outcomes_of, results_of, steps_on, wipe_node
+from support.training import assert_same
+from support.waiting import wait_for
+
+LAST = {"keep": {"last": 2}}
+TRAIN = """
+    state = parallel_state(kind, width=width)
+    with tierctl.Checkpointer(policy) as ckpt:
+        restored = ckpt.restore(state)
+        for step in steps:
+            train_on(state, [step], rank)
+            ckpt.save(step, state)
+    result = restored and (restored.step, restored.tier), gathered(state)
+"""
+
+
+def train(site, nodes, steps=(), kind="fsdp", width=16):
+    return results_of(site, nodes, TRAIN, kind=kind, steps=steps, width=width)
+
+
+def test_saves_on_every_step_leave_the_trainings_collectives_alone(site):
+    node_policy(site, {"every": "0.000001s"}, host={}, nvme=LAST, lustre=LAST)
+    program = """
+        import random
+        with tierctl.Checkpointer(policy) as ckpt:
+            for step in range(1, 51):
+                time.sleep(rank * random.random() / 50)
+                total = torch.full((100,), float(step + rank))
+                dist.all_reduce(total)
+                assert total.eq(2 * step + 1).all()
+                ckpt.due(step)
+                ckpt.save(step, {"total": total})
+    """
+    results_of(site, "ab", program)
+    assert site.steps("lustre") == steps_on(site, "nvme", "a") == steps_on(site, "nvme", "b") == [49, 50]
+    site.cli("verify")
+
+
+@pytest.mark.parametrize("tiers", [{}, {"nvme": LAST}], ids=["directly", "by the movers"])
+def test_each_checkpoint_is_sealed_once_whichever_node_lags(site, tiers):
+    node_policy(site, **tiers, lustre={"faulty": True})
+    site.fault("lustre", 0.03, "write", "*/step-*[02468]-g*/part-*", node="a")
+    site.fault("lustre", 0.03, "write", "*/step-*[13579]-g*/part-*", node="b")
+    seals = site.fault("lustre", "note", "write", "*/manifest.json")
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            for step in range(1, 21):
+                ckpt.save(step, filled(100 * rank + step))
+    """
+    for outcome in outcomes_of(site, "ab", program):
+        assert not outcome.error and all("no memory tier" in warning for warning in outcome.warnings)
+    assert len(seals.calls) == 20 and site.steps("lustre") == list(range(1, 21))
+    expected = {
+        "manifest.json",
+        *(f"part-0000{n}.{kind}" for n in (0, 1) for kind in ("json", "safetensors")),
+    }
+    assert all(
+        {p.name for p in copy.iterdir()} == expected for copy in site.root("lustre").glob("run/step-*")
+    )
+    site.cli("verify")
+
+
+def test_each_node_restores_from_its_own_disk(site):
+    node_policy(site, nvme=LAST, lustre={"faulty": True})
+    saved = train(site, "ab", [1, 2])
+    reads = site.fault("lustre", "note", "read", "*/part-*")
+    for (_, expected), (restored, actual) in zip(saved, train(site, "ab"), strict=True):
+        assert restored == (2, "nvme")
+        assert_same(actual, expected)
+    assert not reads.calls
+
+
+def test_without_replicas_a_lost_node_reads_only_its_own_parts_from_below(site):
+    node_policy(site, host={}, nvme=LAST, lustre={"faulty": True})
+    saved = train(site, "aabb", [1])
+    wipe_node(site, "b")
+    reads = site.fault("lustre", "note", "read", "*/part-*")
+    assert_same(train(site, "aacc")[3][1], saved[3][1])
+    assert {(call.node, call.name.split("part-")[1][:5]) for call in reads.calls} == {
+        ("c", "00002"),
+        ("c", "00003"),
+    }
+
+
+def test_a_checkpoint_that_was_lost_with_its_node_gives_way_to_an_older_one(site):
+    node_policy(site, nvme=LAST, lustre={"promote": "manual"} | LAST)
+    train(site, "ab", [1])
+    for node, status in (("a", 1), ("b", 0)):
+        site.cli("promote", 1, "--to", "lustre", status=status, env=os.environ | {"TIERCTL_NODE": node})
+    train(site, "ab", [2])
+    wipe_node(site, "b")
+    for outcome in outcomes_of(site, "ac", TRAIN, kind="fsdp", steps=[2, 3, 4], width=16):
+        assert outcome.result[0][0] == 1 and "rank 1" in outcome.warnings[0]
+    assert steps_on(site, "nvme", "a") == steps_on(site, "nvme", "c") == [3, 4]
+
+
+def test_a_damaged_replica_is_noticed(site):
+    node_policy(site, nvme=LAST | {"replicas": 2}, lustre={})
+    saved = train(site, "ab", [1])
+    wipe_node(site, "b")
+    [replica] = site.root("nvme").glob("a/run/step-*/part-00001.safetensors")
+    replica.write_bytes(replica.read_bytes()[:-4] + b"oops")
+    outcome = outcomes_of(site, "ac", TRAIN, kind="fsdp", steps=[], width=16)[1]
+    assert_same(outcome.result[1], saved[1][1])
+    assert "damaged" in outcome.warnings[0]
+
+
+def test_the_movers_finish_for_ranks_that_were_all_killed(site):
+    node_policy(site, host={}, nvme=LAST, lustre={"faulty": True})
+    program = """
+        tierctl.Checkpointer(policy).save(1, filled(rank)).id
+        signal.pause()
+    """
+    with site.fault("lustre", "hang", "write", "*/part-*") as stuck, Job(site, "ab", program) as job:
+        wait_for(lambda: stuck.was_hit and steps_on(site, "nvme", "b"))
+        job.__exit__()
+    site.wait_for_processes()
+    assert site.steps("lustre") == [1]
+
+
+def test_a_node_that_cannot_write_to_the_shared_tier_is_named_on_all_ranks(site):
+    node_policy(site, host={}, lustre={"faulty": True})
+    site.fault("lustre", "Denied", "write", "*/part-*", node="b")
+    for outcome in outcomes_of(site, "ab", TRAIN, kind="fsdp", steps=[1], width=16):
+        assert "the node b (rank 1)" in str(outcome.error) and "injected Denied" in str(outcome.error)
+    assert (site.steps("lustre"), steps_on(site, "host", "a"), steps_on(site, "host", "b")) == ([], [1], [1])
+
+
+@pytest.mark.parametrize("lower", ["nvme", "lustre"])
+def test_memory_for_one_checkpoint_is_enough_and_loses_none(site, lower):
+    node_policy(site, host={"capacity": "12MB"}, **{lower: {"every": "1000 steps"}})
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            for step in range(1, 5):
+                ckpt.save(step, filled(step + rank, 1_000_000))
+            result = ckpt.restore(state := filled(0, 1_000_000), 3).step
+        assert state["weights"].eq(3 + rank).all()
+    """
+    assert results_of(site, "aabb", program) == [3] * 4
+
+
+def test_four_replicas_read_one_copy_from_the_shared_tier(site):
+    node_policy(site, host={}, lustre={"faulty": True})
+    saved = train(site, "aabb", [1], "ddp", width=1024)
+    one_copy = sum(path.stat().st_size for path in site.copies("lustre")[0].iterdir())
+    assert one_copy < 1.01 * 3 * 4 * 4 * 1024**2
+    reads = site.fault("lustre", "note", "got")
+    for restored, actual in train(site, "ccdd", kind="ddp", width=1024):
+        assert restored == (1, "lustre")
+        assert_same(actual, saved[0][1])
+    assert 0.99 * one_copy < sum(call.size for call in reads.calls) <= 1.1 * one_copy
+
+
+def test_what_a_node_asks_of_the_shared_tier_does_not_grow_with_the_nodes(site):
+    """Looks at the leases are a matter of time; that they stay small shows that none is per node."""
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, filled(rank))
+        with tierctl.Checkpointer(policy) as ckpt:
+            assert ckpt.restore(filled(0)).tier == "lustre"
+    """
+    work = {}
+    for nodes in ("ab", "abcdef"):
+        node_policy(site, run=nodes, host={}, lustre={"faulty": True})
+        with site.fault("lustre", "note") as calls, site.fault("lustre", "note", "listed") as listings:
+            results_of(site, nodes, program)
+        work[nodes] = Counter(call.node for call in calls.calls if "/part-" in call.name)
+        others = [call for call in calls.calls if call.node != "a" and "/part-" not in call.name]
+        assert {call.operation for call in others} <= {"list", "read"}
+        assert (
+            max(call.size for call in listings.calls if call.node != "a" and "/step-" not in call.name) <= 5
+        )
+    assert {work["abcdef"][node] for node in "bcdef"} == {work["ab"]["b"]}
+    assert work["abcdef"]["a"] <= 3 * work["ab"]["a"]
