@@ -1,5 +1,6 @@
 """Takes one action on the tiers, after a last look at whether it is still safe."""
 
+import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -11,7 +12,7 @@ from tierctl.engine.reader import Reader
 from tierctl.engine.replication import Partner, replicate
 from tierctl.engine.run import Run, log
 from tierctl.engine.transfer import Pace, Progress, transfer
-from tierctl.errors import Error, Full, Missing, TierError
+from tierctl.errors import Error, Frozen, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
 from tierctl.policies.retention import missing_metrics
 from tierctl.policies.units import format_duration
@@ -53,7 +54,11 @@ class Executor:
     def perform(self, action: Action, inventory: Inventory) -> Manifest | None:
         """Returns the manifest of a new copy."""
         if isinstance(action, Copy):
-            return self.copy(action, self._sources(action, inventory))
+            try:
+                return self.copy(action, self._sources(action, inventory))
+            except Frozen as error:  # A thaw is billed, so none starts unasked.
+                remedy = f"tierctl promote {action.subject} --to {shlex.quote(action.tier)}"
+                raise Frozen(f"{error}; to start the thaw and make this copy, run: {remedy}") from None
         with self._journaled(action):
             tier = self.run.tiers[action.tier]
             if isinstance(action, CopyMarks):
@@ -87,6 +92,7 @@ class Executor:
                 pace = Pace(rate, advance)
                 if not action.needs_all_nodes:
                     copy = transfer(reader, to, pace, read_back=self._read_back, rewrite=rewrite)
+                    reader.faults.pop(to.name, None)  # Of a copy that has just been replaced.
                 elif self.leads_nodes:
                     copy = gather(reader, to, self._own_parts(action, sources), pace, advance)
                 else:

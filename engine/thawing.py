@@ -9,6 +9,7 @@ from tierctl.engine.run import log
 from tierctl.errors import Frozen, TierError, Unreachable
 from tierctl.policies.units import format_duration
 from tierctl.tiers.driver import Thaw
+from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import Lease
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.tier import Tier
@@ -37,6 +38,19 @@ def start_thaw(checkpoint: Manifest, tiers: Iterable[Tier], cause: Frozen) -> Fr
                 f"{message}; that usually takes {span} from its start", (tier, checkpoint.id, thaw)
             )
     return cause
+
+
+def warn_if_frozen(checkpoint: Manifest, sources: Iterable[Tier], inventory: Inventory) -> bool:
+    """For a dry run: whether every copy that is not known to be damaged needs a thaw."""
+    sound = [tier for tier in sources if checkpoint.id not in inventory[tier.name].damaged]
+    with suppress(TierError):
+        if sound and all(tier.is_frozen(checkpoint.id) for tier in sound):
+            log.warning(
+                'step %d is frozen on tier "%s", so a thaw would be needed first',
+                *(checkpoint.step, sound[0].name),
+            )
+            return True
+    return False
 
 
 def _hold(tier: Tier, checkpoint: str, thawed: float) -> None:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 
 from tierctl.engine.reader import Reader
-from tierctl.engine.run import log
-from tierctl.errors import Corrupt, Frozen, TierError, Unreachable
+from tierctl.errors import Corrupt, Denied, Frozen, TierError, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.copies import CopyFiles
@@ -59,7 +58,8 @@ def transfer(
         found = set(to.files(id))
         to.delete_files(id, list(filter(layout.is_temporary, found)))  # Of a writer that was killed.
         # A file is whole or absent, so one that the store has checked need not be sent twice.
-        trusted = to.driver.checks_writes and not rewrite and layout.MANIFEST not in found
+        checked = to.driver.checks_writes and not to.driver.checks_late
+        trusted = checked and not rewrite and layout.MANIFEST not in found
         files = CopyFiles.of(to, sealed) if sealed else CopyFiles.new(to, id)
         sender = Sender(reader, files, pace, found if trusted else ())
         for part in (sealed or reader.checkpoint).parts_here:
@@ -128,13 +128,13 @@ def _read_back(copy: Manifest, tier: Tier) -> None:
     try:
         with Reader(copy, [tier], unsealed=True) as reader:
             read_all(reader, Pace())
-    except Frozen:
-        log.warning(
-            'tier "%s" checks nothing that it is sent, and has frozen step %d before it could be read '
-            'back; "tierctl verify --thaw" is the way to check it',
-            *(tier.name, copy.step),
-        )
-    except Corrupt as error:
+    except (Corrupt, Frozen) as error:
         with suppress(TierError):
             tier.erase(copy.id)
+        if isinstance(error, Frozen):
+            raise Denied(
+                f'tier "{tier.name}" checks nothing that it is sent, and froze step {copy.step} before it '
+                "could be read back, so that copy was not sealed; store data in a class that can be read at "
+                "once, and let a rule of the store freeze it later"
+            ) from None
         raise Unreachable(f'tier "{tier.name}" gave back other bytes than it was sent: {error}') from None

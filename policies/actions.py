@@ -71,11 +71,11 @@ class Delete:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Remove what a crash left of an unsealed copy."""
+    """Remove what a crash left of a copy that was being made, read or deleted."""
 
     subject: str
     tier: str
-    reason: str = "left unsealed"
+    reason: str
 
 
 @dataclass(frozen=True)

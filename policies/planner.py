@@ -89,7 +89,7 @@ class _TierPlanner:
         leftovers = set() if self.frozen else self.listing.leftovers - {copy.subject for copy in copies}
         return [
             *self._marks(needed=bool(copies)),
-            *(Sweep(id, self.tier.name) for id in sorted(leftovers)),
+            *(Sweep(id, self.tier.name, self.listing.why_left(id)) for id in sorted(leftovers)),
             *deletions.values(),
             *self._checked_for_room(copies),
             *self._replicas(),

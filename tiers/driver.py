@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from tierctl.tiers.blocks import BLOCK, Block
+from tierctl.tiers.urls import require_clear
 
 ReadAt = Callable[[int, memoryview], int]
 """`Driver.read` of one particular file."""
@@ -76,6 +77,8 @@ class Driver(ABC):
     """Whether the path is a folder in which a trainer can keep its pool."""
     checks_writes = False
     """Whether the store itself compared what it received with the blocks' checksums."""
+    checks_late = False
+    """Whether that comes only once the file has appeared, so that a killed writer can leave a bad one."""
     parallelism = 8
     """How many reads at once get the most out of the storage."""
     read_size = BLOCK
@@ -93,6 +96,7 @@ class Driver(ABC):
     def resolve(cls, path: str, base: str) -> str:
         """The one spelling of `path`, for a policy in the folder `base`. ValueError if it is none."""
         if "://" in path:
+            require_clear(path)
             return path.rstrip("/")
         return os.path.normpath(os.path.join(base, os.path.expanduser(path)))
 

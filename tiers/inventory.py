@@ -20,6 +20,8 @@ class Listing:
     """Checkpoints whose manifest is there, but damaged or of a newer format."""
     leftovers: frozenset[str] = frozenset()
     """Checkpoints of which a crash or a failure left files or leases that nobody needs."""
+    half_deleted: frozenset[str] = frozenset()
+    """Those of them that a deleter left."""
     leases: tuple[Lease, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
     unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
@@ -31,6 +33,11 @@ class Listing:
     def damaged(self) -> set[str]:
         """The sealed copies in which a reader has found bad bytes."""
         return self.copies.keys() & {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}
+
+    def why_left(self, leftover: str) -> str:
+        if leftover in self.copies or leftover in self.unreadable:
+            return "work on this sealed copy was interrupted"
+        return "its deletion was interrupted" if leftover in self.half_deleted else "left unsealed"
 
     @property
     def used(self) -> int:

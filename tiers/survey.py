@@ -58,6 +58,7 @@ def survey(tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopie
         now = time.time()
         live = tuple(lease for lease in leases if lease.is_live(now))
         unsealed = [id for id in ids if id not in copies and id not in unreadable]
+        leftovers = _leftovers(tier, unsealed, leases, live, now)
         return Listing(
             # A folder that was copied here from another run is not this run's to count or delete.
             copies={id: manifest for id, manifest in copies.items() if manifest.run == tier.run},
@@ -66,7 +67,8 @@ def survey(tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopie
                 for id, manifest in copies.items()
                 if manifest.run != tier.run
             },
-            leftovers=_leftovers(tier, unsealed, leases, live, now),
+            leftovers=leftovers,
+            half_deleted=leftovers & {lease.checkpoint for lease in leases if lease.purpose == "delete"},
             leases=live,
             marks={name: known_marks[name] for name in names if name in known_marks},
             unreadable_marks=unreadable_marks,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from tierctl.errors import Corrupt, Missing
+from tierctl.errors import Corrupt, Frozen, Missing
 from tierctl.tiers import document, layout
 from tierctl.tiers.driver import Driver, Entry, Space, Stream, Thaw
 from tierctl.tiers.holding import holding
@@ -101,6 +101,20 @@ class Tier:
 
         names = [name for name in self.files(checkpoint) if not layout.is_temporary(name)]
         return max(filter(None, pipeline(thaw_file, names, self.driver.parallelism)), default=None)
+
+    def is_frozen(self, checkpoint: str) -> bool:
+        """Asks for one byte of each file, and through `open`, since on Lustre `read` starts a thaw."""
+
+        def touch(name: str) -> None:
+            path = f"{self.run}/{checkpoint}/{name}"
+            self.watchdog.call(lambda: self.driver.open(path)(0, memoryview(bytearray(1))))
+
+        names = [name for name in self.files(checkpoint) if not layout.is_temporary(name)]
+        try:
+            for_each(touch, names, min(self.driver.parallelism, 1 + len(names) // 8))
+        except Frozen:
+            return True
+        return False
 
     def seal(self, manifest: Manifest) -> None:
         self.write(f"{manifest.id}/{layout.MANIFEST}", document.encode(manifest))

@@ -3,18 +3,49 @@
 import re
 from urllib.parse import unquote
 
-_PASSWORD = re.compile(r"(://[^/:]*):([^/]*)@")
-_QUERY = re.compile(r"(://[^?]*)\?(\w+=(?:(?!::).)*)")
+_NAMING = frozenset(
+    {"ftp", "ftps", "sftp", "ssh", "smb", "hdfs", "webhdfs", "abfs", "abfss", "az", "wasb", "wasbs", "oci"}
+)
+"""The protocols in which a name stands before the @. In any other, that may be a token."""
+
+_LINK_END = r"::(?:\w+::)*\w+://"
+_IN_LINK = rf"(?:(?!{_LINK_END}).)*"
+_USER = re.compile(rf"(\w+)://((?:(?!{_LINK_END})[^/])*)@")
+_QUERY = re.compile(r"(://[^?]*)\?([\w.%-]+=(?:(?!::).)*)")
+_WEB_QUERY = re.compile(r"(https?://[^?#\s]*)[?#]((?:(?!::)\S)+)", re.I)
+# Nothing tells "user:12/34@host" from a port and a path, nor "TOK/EN@host" from a host and a path.
+_UNCLEAR = re.compile(
+    rf"(https?://|://(?=(?:\[[^\]]*\]|[^/:\[])*(?!{_LINK_END}):))([^/?#]*[/?#]{_IN_LINK}@{_IN_LINK})",
+    re.I,
+)
+
+
+def require_clear(url: str) -> None:
+    """ValueError where the secrets could not be left out without losing the place."""
+    if _UNCLEAR.search(url):
+        raise ValueError(
+            'a password or token with / ? or # cannot be in a URL; give it under "options". '
+            "If the @ belongs to the path, give the password and the port there"
+        )
 
 
 def without_password(url: str) -> str:
-    """Also without a query, which is where a signed URL has its token."""
-    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", url))
+    """Also without a token in the user's place, and without a query, where a signed URL has its own."""
+    url = _USER.sub(_name_only, _UNCLEAR.sub(r"\1***", url))
+    return _QUERY.sub(r"\1", _WEB_QUERY.sub(r"\1", url))
 
 
 def secrets_in(url: str) -> set[str]:
-    found = {match[2] for pattern in (_PASSWORD, _QUERY) for match in pattern.finditer(url)}
+    found = {match[2] for pattern in (_UNCLEAR, _QUERY, _WEB_QUERY) for match in pattern.finditer(url)}
+    for protocol, user in _USER.findall(url):
+        name, _, password = user.partition(":")
+        found |= {password} if protocol.lower() in _NAMING else {name, password}
     return {spelling for secret in found if secret for spelling in (secret, unquote(secret))}
+
+
+def _name_only(match: re.Match[str]) -> str:
+    protocol, name = match[1], match[2].partition(":")[0]
+    return f"{protocol}://{name}@" if protocol.lower() in _NAMING else f"{protocol}://"
 
 
 def split_last(url: str) -> tuple[str, str]:

@@ -2,13 +2,14 @@
 
 from tierctl.engine.cleanup import tidy_node_tier
 from tierctl.engine.operations.operator import Operator
+from tierctl.engine.thawing import Thawing, start_thaw
 from tierctl.errors import TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
 from tierctl.policies.situation import Request
 
 
 def catch_up(operator: Operator) -> None:
-    """Make the copies that a mover would."""
+    """Make the copies that a mover would. Raises Thawing last, and may be called again after the thaw."""
     auto = _tiers(operator, "auto")
 
     def in_scope(action: Action) -> bool:
@@ -16,8 +17,26 @@ def catch_up(operator: Operator) -> None:
             return action.tier in (*auto, operator.run.home.name)
         return action.tier in auto
 
+    if operator.frozen:
+        operator.failures.clear()
+        operator.look_again()
     operator.follow_plan(in_scope)
     operator.require_tiers(auto)
+    if thaws := _start_thaws(operator):
+        raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way)
+
+
+def _start_thaws(operator: Operator) -> list[Thawing]:
+    """A copy whose thaw is under way no longer counts as a failure."""
+    thaws = []
+    for checkpoint, cause in operator.frozen:
+        try:
+            if isinstance(started := start_thaw(checkpoint, operator.holders(checkpoint), cause), Thawing):
+                thaws.append(started)
+                operator.failures = [failure for failure in operator.failures if str(cause) not in failure]
+        except TierError as error:
+            operator.fail(error)
+    return thaws
 
 
 def prune(operator: Operator) -> None:

@@ -8,7 +8,8 @@ from tierctl.engine.executor import Executor, Meter, no_meter
 from tierctl.engine.journal import Event
 from tierctl.engine.mover import Mover
 from tierctl.engine.run import Run
-from tierctl.errors import Error, TierError
+from tierctl.engine.thawing import warn_if_frozen
+from tierctl.errors import Error, Frozen, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, applied
 from tierctl.policies.lineage import Name
 from tierctl.policies.planner import plan
@@ -36,6 +37,8 @@ class Operator:
         self.events: list[Event] = []
         self.failures: list[str] = []
         """What went wrong without ending the command."""
+        self.frozen: list[tuple[Manifest, Frozen]] = []
+        """The checkpoints that the last plan could not copy without a thaw, each with its failure."""
         self._executor = Executor(run, meter, read_back=True)
         self._on_event = on_event
 
@@ -51,6 +54,12 @@ class Operator:
     def find(self, name: Name) -> Manifest:
         return self.run.find(self.inventory, name)
 
+    def holders(self, checkpoint: Manifest) -> list[Tier]:
+        """Those in reach. A damaged copy comes last: its other chunks may be the only good ones."""
+        names = self.inventory.sources(checkpoint.id)
+        names.sort(key=lambda name: checkpoint.id in self.inventory[name].damaged)
+        return [self.run.tiers[name] for name in names]
+
     def plan(self, request: Request | None = None) -> Plan:
         return plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request)
 
@@ -65,6 +74,8 @@ class Operator:
         mover.start_from(self.inventory)
         mover.settle()
         self.inventory = mover.inventory
+        failed = ((copy.checkpoint, mover.failure_of(copy)) for copy in mover.todo if isinstance(copy, Copy))
+        self.frozen = [(checkpoint, error) for checkpoint, error in failed if isinstance(error, Frozen)]
         self.fail(*mover.failures(), *mover.damaged.values())
 
     def perform(self, action: Action) -> None:
@@ -75,7 +86,9 @@ class Operator:
         self._done(action)
 
     def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> None:
-        if not self.dry_run:
+        if self.dry_run:
+            warn_if_frozen(action.checkpoint, sources, self.inventory)
+        else:
             self._executor.copy(action, sources, rewrite=rewrite)
         self._done(action)
 
@@ -146,6 +159,8 @@ class Operator:
             for action in possible:
                 if isinstance(action, Delete):
                     self._executor.warn_if_early(action)
+                elif isinstance(action, Copy):
+                    warn_if_frozen(action.checkpoint, self.holders(action.checkpoint), self.inventory)
                 self._tell_of(action)
             self.inventory = applied(self.inventory, possible)
 

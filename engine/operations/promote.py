@@ -31,9 +31,11 @@ def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | Non
     if listing.error:
         raise listing.error
     sources = operator.run.sources(operator.inventory, checkpoint, source)
-    is_there = checkpoint.id in listing.copies
+    sources = [holder for holder in operator.holders(checkpoint) if holder in sources]
+    is_there, is_damaged = checkpoint.id in listing.copies, checkpoint.id in listing.damaged
     settings = operator.run.policy.tier(to)
-    copy = Copy.to(settings, operator.inventory, checkpoint.id, "promoted by hand")
+    reason = "repairs a damaged copy" if is_damaged else "promoted by hand"
+    copy = Copy.to(settings, operator.inventory, checkpoint.id, reason)
     if not is_there and copy.size > (room := room_on(settings, operator.inventory)):
         raise Full(no_room(settings, checkpoint.step, copy.size, room))
 
@@ -42,10 +44,10 @@ def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | Non
     if not operator.dry_run:
         tier.add_lease(hold)
     try:
-        if not is_there:
+        if is_damaged or not is_there:
             if not tier.driver.in_memory and (marks := operator.inventory.marks_lacking_on(to)):
                 operator.perform(CopyMarks(marks, to))
-            operator.copy(copy, sources)
+            operator.copy(copy, sources, rewrite=is_damaged)
     except BaseException as error:
         with suppress(TierError):
             tier.remove_lease(hold)

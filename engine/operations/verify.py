@@ -8,7 +8,7 @@ from typing import Literal
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.reader import Reader
-from tierctl.engine.thawing import start_thaw
+from tierctl.engine.thawing import Thawing, start_thaw
 from tierctl.engine.transfer import Pace, read_all
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.actions import Copy
@@ -26,6 +26,8 @@ class Finding:
     tier: str
     state: Literal["ok", "damaged", "unreadable", "frozen", "repaired"]
     detail: str | None = None
+    awaits_thaw: bool = False
+    """It is damaged, and the copy that can mend it is thawing."""
 
     @classmethod
     def of(cls, subject: str, tier: str, error: Error) -> "Finding":
@@ -60,7 +62,11 @@ def _examine(operator: Operator, only: str | None, tiers: list[str]) -> Iterator
             if id in listing.unreadable:
                 yield Finding.of(id, name, listing.unreadable[id])
             elif id in listing.copies:
-                yield from _examine_copy(operator, listing.copies[id], operator.run.tiers[name])
+                for found in _examine_copy(operator, listing.copies[id], operator.run.tiers[name]):
+                    if found.state == "frozen" and id in listing.damaged:
+                        yield Finding(id, name, "damaged", "bad bytes were found in it before it froze")
+                    else:
+                        yield found
     for name, listing in listings.items():
         for mark in [] if only else sorted({*listing.marks, *listing.unreadable_marks}):
             try:
@@ -107,6 +113,8 @@ def _repair(operator: Operator, damage: Finding) -> Finding:
             _rewrite_mark(operator, damage.subject, tier)
         else:
             _rewrite_copy(operator, damage.subject, tier)
+    except Thawing as thawing:
+        return replace(damage, detail=f"{damage.detail}; to repair it: {thawing}", awaits_thaw=True)
     except Error as error:
         return replace(damage, detail=f"{damage.detail}; it cannot be repaired: {error}")
     return damage if operator.dry_run else replace(damage, state="repaired")
@@ -124,11 +132,15 @@ def _rewrite_mark(operator: Operator, name: str, tier: Tier) -> None:
 def _rewrite_copy(operator: Operator, id: str, tier: Tier) -> None:
     """The damaged copy is a source too: its other chunks may be the only good ones."""
     checkpoint = operator.inventory.checkpoints.get(id)
-    holders = [operator.run.tiers[name] for name in operator.inventory.sources(id)]
-    if checkpoint is None or not holders:
+    if checkpoint is None or not (holders := operator.holders(checkpoint)):
         raise Corrupt("no tier has a good manifest of it")
     sources = sorted(holders, key=lambda holder: holder is tier)
-    operator.copy(Copy(checkpoint, tier.name, "repairs a damaged copy"), sources, rewrite=True)
+    if operator.dry_run:  # It has noted no damage, so that copy would pass for a good source.
+        sources = [holder for holder in sources if holder is not tier]
+    try:
+        operator.copy(Copy(checkpoint, tier.name, "repairs a damaged copy"), sources, rewrite=True)
+    except Frozen as error:
+        raise start_thaw(checkpoint, sources, error) from None
     for finding in [] if operator.dry_run else _examine_copy(operator, checkpoint, tier):
-        if finding.state != "ok":
+        if finding.state not in ("ok", "frozen"):  # What freezes at once was checked by the store.
             raise Corrupt(f"it is bad again after rewriting: {finding.detail}")

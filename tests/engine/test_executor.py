@@ -12,6 +12,7 @@ from tierctl.engine.locate import open_run
 from tierctl.engine.reader import Reader
 from tierctl.policies.actions import Delete, Sweep
 from tierctl.policies.planner import plan
+from tierctl.tiers.leases import Lease
 from tierctl.tiers.marks import Pin
 
 
@@ -69,3 +70,20 @@ def test_an_empty_folder_is_swept_up_unless_it_has_become_a_copy(site, run, seal
         aside.rename(folder)
     sweep()
     assert (folder.exists(), 1 in site.steps("lustre")) == (sealed_meanwhile, sealed_meanwhile)
+
+
+@pytest.mark.parametrize(
+    ("purpose", "is_sealed", "reason"),
+    [
+        ("write", False, "left unsealed"),
+        ("delete", False, "its deletion was interrupted"),
+        ("read", True, "work on this sealed copy was interrupted"),
+    ],
+)
+def test_a_sweep_says_what_was_left(site, run, purpose, is_sealed, reason):
+    (folder,) = site.copies("lustre", 1)
+    run.home.add_lease(Lease(folder.name, purpose, expires=0))
+    if not is_sealed:
+        (folder / "manifest.json").unlink()
+    actions = plan(run.policy, run.survey(), datetime.now(timezone.utc)).actions
+    assert [action.reason for action in actions if isinstance(action, Sweep)] == [reason]

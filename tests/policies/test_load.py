@@ -311,3 +311,11 @@ def test_a_dumped_policy_loads_as_the_same_policy_from_anywhere(load, tmp_path, 
 def test_a_dumped_policy_holds_no_password(load):
     dumped = dump_policy(load("run: r\ntiers:\n- {name: a, driver: fsspec, path: 'ftp://me:pw@host/ckpt'}"))
     assert "path: ftp://me@host/ckpt" in dumped
+
+
+@pytest.mark.parametrize(
+    "url", ["https://SEKRET@host/a", "webdav://SEKRET:@host/a", "https://host/a?X-Amz-Signature=SEKRET"]
+)
+def test_a_dumped_policy_holds_no_token(load, url):
+    dumped = dump_policy(load(f"run: r\ntiers:\n- {{name: a, driver: fsspec, path: '{url}'}}"))
+    assert load(dumped).tiers[0].path.partition("://")[2] == "host/a"

@@ -11,7 +11,7 @@ from botocore.credentials import Credentials
 
 from support.commands import import_step, listed, tree, write_folder
 from support.proxy import CRC32C, Proxy, spoil
-from support.s3 import KEY, SECRET
+from support.s3 import KEY, MINIO, SECRET
 from support.waiting import wait_for
 
 LARGE = random.Random(0).randbytes(33 << 20)
@@ -44,7 +44,8 @@ def test_a_silent_store_fails_the_archive_by_name_while_another_tier_is_served(s
     site.policy(lustre={"keep": {"last": 1}}, archive=cold | {"timeout": "3s"}, spare=spare)
     import_step(site, 1)
     proxy.meddle = lambda exchange: exchange.puts("/weights") and proxy.keep_silent(exchange)
-    assert 'tier "archive": no answer for 3 s' in site.cli("archive", status=1).stderr
+    said = site.cli("archive", status=1).stderr
+    assert 'tier "archive": no answer' in said and "Read timeout" not in said
     site.policy(lustre={"keep": {"last": 1}}, archive=cold, spare=spare)
     assert listed(site) == {1: ["lustre", "spare"]}
     proxy.meddle = lambda exchange: None
@@ -161,3 +162,21 @@ def test_a_password_in_the_policy_is_refused_and_not_shown(site, cold, mistake):
     site.policy(lustre={}, archive=cold | mistake)
     done = site.cli("check", status=2)
     assert "credentials" in done.stderr and "hunter2" not in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes, and so never keeps any")
+def test_a_file_left_on_a_store_that_only_tells_of_damage_is_sent_again(site, s3, proxy, cold):
+    def garble_for_good(exchange):
+        if exchange.puts("/weights"):
+            exchange.body = exchange.body[::-1]
+        elif exchange.method == "DELETE" and "/weights" in exchange.path:
+            exchange.refusal = (403, "AccessDenied")
+
+    site.policy(lustre={}, archive=cold)
+    folder = import_files(site, weights=b"12")
+    proxy.meddle = garble_for_good
+    site.cli("archive", status=1)
+    assert any(key.endswith("/weights") for key in s3.keys(cold))
+    proxy.meddle = lambda exchange: None
+    site.cli("archive")
+    assert restores(site, folder, "--from", "archive")

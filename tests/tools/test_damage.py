@@ -55,3 +55,30 @@ def test_a_copy_that_is_found_whole_again_counts_again(site):
         site.cli("verify", status=status)
     site.cli("prune")
     assert site.steps("lustre") == [2]
+
+
+def test_a_copy_counts_as_damaged_until_its_last_file_is_gone(site):
+    site.policy(lustre=LAST | {"faulty": True})
+    for step in (1, 2):
+        import_step(site, step)
+    damage(site, "lustre", 1)
+    site.cli("verify", status=1)
+    notes = site.root("lustre") / "run" / "leases"
+    with site.fault("lustre", "Denied", on="delete", name="*/weights"):
+        site.cli("prune", status=1)
+    assert site.steps("lustre") == [2] and list(notes.glob("*_damage_*"))
+    said = site.cli("prune").stdout
+    assert "its deletion was interrupted" in said and "unsealed" not in said
+    assert not list(notes.glob("*")) and not list(site.root("lustre").glob("run/step-00000001-*"))
+
+
+def test_promote_rewrites_a_copy_that_is_known_to_be_damaged(site):
+    site.policy(lustre={}, archive={"promote": "manual"})
+    import_step(site, 1)
+    site.cli("promote", 1, "--to", "archive")
+    for tier in ("archive", "lustre"):
+        damage(site, tier, 1)
+        site.cli("verify", status=1)
+        assert "repairs a damaged copy" in site.cli("promote", 1, "--to", tier).stdout
+        assert site.cli("ls").stderr == ""
+        site.cli("verify")

@@ -43,6 +43,7 @@ def test_two_copies_that_are_damaged_in_different_places_mend_each_other(site):
     site.flip("nvme", 1, at=5000)
     site.flip("lustre", 1)
     assert states(site, "--repair", status=0) == [("lustre", "repaired"), ("nvme", "repaired")]
+    assert not list(site.folder.glob("*/run/leases/*_damage_*"))
     site.cli("verify")
 
 

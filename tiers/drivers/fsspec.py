@@ -19,7 +19,7 @@ from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Driver, Entry, Options, Stream
 from tierctl.tiers.drivers.fsspec_backends import Backend, adapt
 from tierctl.tiers.layout import temporary_name
-from tierctl.tiers.urls import secrets_in, without_password
+from tierctl.tiers.urls import require_clear, secrets_in, without_password
 
 R = TypeVar("R")
 _Idle = list[Backend]
@@ -51,9 +51,7 @@ class FsspecDriver(Driver):
     def resolve(cls, path: str, base: str) -> str:
         if "://" not in path:
             raise ValueError("this driver takes a URL, like sftp://host/ckpt; a folder needs driver shared")
-        # fsspec would take the start of such a password for a port, and show it in its complaint.
-        if re.search(r"://[^/:\[]*:(?!:|\d*(/|::|$))(?![^/?#]*@)[^@]*@", path):
-            raise ValueError('a password with / ? or # cannot be in a URL; give it under "options"')
+        require_clear(path)
         return re.sub(r"(?<=[^/:])/+$", "", path)
 
     def list(self, folder: str) -> Sequence[Entry]:

@@ -8,6 +8,7 @@ import typer
 from tierctl.engine.operations.chores import catch_up
 from tierctl.engine.operations.promote import next_tier_down, promote
 from tierctl.engine.thawing import once_thawed
+from tierctl.errors import Frozen
 from tierctl.policies.lineage import LATEST
 from tierctl.tools import changes, options
 
@@ -26,10 +27,16 @@ def command(
     No keep rule deletes that copy for a day. With no checkpoint and no tier, finish what the
     policy wants on the auto tiers, as a job's mover would.
     """
+    pending: Frozen | None = None
     with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
         if checkpoint is None and source is None and to is None:
-            catch_up(operator)
             idle = "every auto tier has what the policy wants"
+            try:
+                once_thawed(partial(catch_up, operator), wait=wait)
+            except Frozen as error:
+                pending, idle = error, ""
+                if operator.failures:  # Trying later would not mend those, so the status is theirs.
+                    operator.fail(error)
         else:
             for name in filter(None, (source, to)):
                 operator.run.tier(name)
@@ -38,3 +45,5 @@ def command(
             once_thawed(partial(promote, operator, chosen, to, source), wait=wait)
             idle = f"{chosen.id} is on {to} already"
     changes.conclude(operator, as_json, idle)
+    if pending:
+        raise pending

@@ -7,10 +7,11 @@ import typer
 
 from tierctl.engine.operations.extract import extract, require_empty
 from tierctl.engine.reader import Reader
-from tierctl.engine.resume import resume
-from tierctl.engine.thawing import once_thawed
+from tierctl.engine.resume import Restored, resume
+from tierctl.engine.thawing import once_thawed, warn_if_frozen
 from tierctl.policies.lineage import LATEST
 from tierctl.policies.units import format_size
+from tierctl.tiers.manifest import Manifest
 from tierctl.tools import options, progress, render
 
 
@@ -32,16 +33,21 @@ def command(
     require_empty(folder)
     with progress.meter() as meter:
 
-        def use(reader: Reader) -> None:
-            if not dry_run:
-                extract(reader, folder, meter)
+        def attempt() -> tuple[bool, Restored, Manifest]:
+            inventory = run.survey()
 
-        _, restored, manifest = once_thawed(
-            lambda: resume(run, run.survey(), checkpoint, use, source, can_wait=True), wait=wait
-        )
+            def use(reader: Reader) -> bool:
+                if dry_run:
+                    return warn_if_frozen(reader.checkpoint, reader.tiers, inventory)
+                extract(reader, folder, meter)
+                return False
+
+            return resume(run, inventory, checkpoint, use, source, can_wait=True)
+
+        needs_thaw, restored, manifest = once_thawed(attempt, wait=wait)
     if as_json:
         facts = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": manifest.bytes}
-        render.as_json(facts | {"to": str(folder), "dry_run": dry_run})
+        render.as_json(facts | {"to": str(folder), "dry_run": dry_run, "needs_thaw": needs_thaw})
     else:
         verb = "would restore" if dry_run else "restored"
         render.line(f"{verb} {restored.id} from {restored.tier} to {folder} ({format_size(manifest.bytes)})")

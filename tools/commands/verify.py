@@ -35,7 +35,7 @@ def command(
                 detail = f": {finding.detail}" if finding.detail else ""
                 render.line(f"{finding.state:10}  {finding.subject} on {finding.tier}{detail}")
 
-    states = Counter(finding.state for finding in findings)
+    states = Counter("waiting" if finding.awaits_thaw else finding.state for finding in findings)
     if states["damaged"]:
         advice = "" if repair else '; "tierctl verify --repair" mends what another tier has whole'
         operator.fail(f"{render.count(states['damaged'], 'copy is', 'copies are')} damaged{advice}")
@@ -43,6 +43,9 @@ def command(
         operator.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
     idle = f"{render.count(states['ok'], 'copy is', 'copies are')} whole" if findings else "nothing to verify"
     changes.conclude(operator, as_json, idle, findings=list(map(asdict, findings)))
+    if states["waiting"]:
+        waiting = render.count(states["waiting"], "damaged copy", "damaged copies")
+        raise Frozen(f"only a frozen copy can mend {waiting}; repair again after its thaw")
     if states["frozen"]:
         advice = (
             "verify again after the thaw" if thaw else "--thaw starts a thaw, which the store may charge for"

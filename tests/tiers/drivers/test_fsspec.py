@@ -254,7 +254,16 @@ def test_a_missing_package_is_named_and_fsspec_waits_for_the_first_call(site):
 
 
 @pytest.mark.parametrize(
-    "path", ["/a/folder", "ftp://me:se/cret@127.0.0.1/a", "ftp://me:se#cret@127.0.0.1/a"]
+    "path",
+    [
+        "/a/folder",
+        "ftp://me:se/cret@127.0.0.1/a",
+        "ftp://me:se#cret@127.0.0.1/a",
+        "ftp://me:123/secret@127.0.0.1/a",
+        "ftp://me:/secret@127.0.0.1/a",
+        "ftp://me:s@e/cret@127.0.0.1/a",
+        "zip://a::https://se/cret@127.0.0.1/a.zip",
+    ],
 )
 def test_a_path_that_cannot_work_is_refused_without_being_shown(path):
     with pytest.raises(PolicyError, match=r"takes a URL|under \"options\"") as raised:
@@ -277,10 +286,19 @@ def test_two_tiers_at_one_url_need_two_servers():
 @pytest.mark.parametrize(
     ("url", "shown"),
     [
-        ("sftp://me:p@ss:w@host:22/a@b", "sftp://me@host:22/a@b"),
+        ("sftp://me:p@ss:w@host:22/a", "sftp://me@host:22/a"),
+        ("sftp://me@host/a@b", "sftp://me@host/a@b"),
+        ("abfs://container@account/a", "abfs://container@account/a"),
+        ("hf://datasets/me/repo@main/a", "hf://datasets/me/repo@main/a"),
+        ("ftp://me:123/secret@host/a", "ftp://***"),
+        ("https://secret@host/a", "https://host/a"),
+        ("https://secret:x-oauth-basic@host/a", "https://host/a"),
+        ("https://host/a?secret", "https://host/a"),
+        ("gs://bucket/a?X-Goog-Signature=secret", "gs://bucket/a"),
+        ("zip://a::ftp://me:secret@host/b.zip", "zip://a::ftp://me@host/b.zip"),
         ("ftp://me@lab.test:secret@host/a", "ftp://me@lab.test@host/a"),
         ("ftp://me@host:21/a", "ftp://me@host:21/a"),
-        ("zip://a::https://me:secret@host/b.zip?sig=secret&x=1", "zip://a::https://me@host/b.zip"),
+        ("zip://a::https://me:secret@host/b.zip?sig=secret&x=1", "zip://a::https://host/b.zip"),
     ],
 )
 def test_a_url_is_shown_without_its_secrets(url, shown):

@@ -5,7 +5,8 @@ import pytest
 from support.proxy import Proxy
 from support.s3 import MINIO, read, stream_of
 from support.waiting import wait_for
-from tierctl.errors import Frozen, Missing
+from tierctl.errors import Frozen, Missing, PolicyError
+from tierctl.policies.load import load_policy
 from tierctl.tiers.driver import Thaw
 from tierctl.tiers.drivers.s3 import S3Driver, S3Options
 
@@ -95,3 +96,19 @@ def test_a_frozen_file_can_be_read_after_its_thaw(s3, proxy):
 )
 def test_the_minimum_storage_time_is_that_of_the_class(name, days):
     assert S3Driver("s3://bucket", S3Options(storage_class=name)).minimum_storage == days * 24 * HOUR
+
+
+def thaw_days(value):
+    tier = {"name": "cold", "driver": "s3", "path": "s3://bucket", "thaw_days": value}
+    return load_policy({"run": "run", "tiers": [tier]}).tiers[0].driver_options.thaw_days
+
+
+@pytest.mark.parametrize("value", [3, "3", "3d", "3 days"])
+def test_thaw_days_may_have_its_unit(value):
+    assert thaw_days(value) == 3
+
+
+@pytest.mark.parametrize("value", [0, -1, 1.5, "36h", True, None])
+def test_other_thaw_days_are_refused_with_an_example(value):
+    with pytest.raises(PolicyError, match=r"thaw_days: .* whole number of days.*like 7 or 7d"):
+        thaw_days(value)

@@ -1,4 +1,5 @@
 import array
+import base64
 import itertools
 import random
 import threading
@@ -15,6 +16,7 @@ from tierctl.tiers.blocks import BLOCK, Block
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.drivers.s3 import parts
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.watchdog import Hung
 
 
 @pytest.fixture
@@ -56,11 +58,19 @@ def test_the_store_is_told_the_checksum_of_the_blocks(driver, proxy):
     assert (proxy.seen[-1].path.endswith("run/file"), proxy.seen[-1].headers[CRC32C]) == (True, "4waSgw==")
 
 
-def test_a_store_is_trusted_only_if_it_refuses_a_wrong_checksum(s3, driver):
+@pytest.mark.parametrize("etag", ["true", "opaque", "echoed"])
+def test_a_store_is_trusted_only_if_it_refuses_or_shows_a_wrong_checksum(s3, driver, proxy, etag):
+    def store(exchange):
+        if etag != "true" and MD5 in exchange.headers:
+            echo = base64.b64decode(exchange.headers[MD5]).hex()
+            exchange.added_headers = {"etag": echo if etag == "echoed" else "0" * 32}
+
+    proxy.meddle = store
     assert not driver.checks_writes
     for name, data in (("lease", b""), ("file", b"data"), ("lease", b"")):
         driver.write(f"run/{name}", Stream.of(data))
-        assert driver.checks_writes == bool(MINIO)  # moto echoes any checksum, and compares none.
+        # moto compares no checksum, but its ETag is the MD5 of what arrived.
+        assert driver.checks_writes == (bool(MINIO) or etag == "true")
     assert s3.keys(vars(driver)) == ["ckpt/run/file", "ckpt/run/lease"]
 
 
@@ -85,6 +95,42 @@ def test_bytes_damaged_on_the_way_are_sent_again_whichever_checksum_the_store_ha
     write_and_compare(driver)
     assert damaged and driver.checks_writes
     assert {MD5 in e.headers for e in proxy.seen if e.puts("partNumber")} == {lack != "none"}
+
+
+@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes")
+@pytest.mark.parametrize("data", [b"data", TWO_PARTS], ids=["one request", "parts"])
+def test_bytes_that_the_etag_shows_as_damaged_are_sent_again(driver, proxy, data):
+    damaged = []
+
+    def damage_once(exchange):
+        if exchange.puts("run/file") and not damaged:
+            damaged.append(True)
+            exchange.body = exchange.body[::-1]
+
+    proxy.meddle = damage_once
+    write_and_compare(driver, data)
+    assert damaged and driver.checks_writes
+
+
+@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes")
+def test_a_file_that_always_arrives_damaged_fails_and_is_absent(driver, proxy):
+    proxy.meddle, driver.timeout = spoil(lambda exchange: exchange.puts("run/file"), body=b"atad"), 3
+    with pytest.raises(Unreachable, match="other bytes arrived"):
+        driver.write("run/file", stream_of(b"data"))
+    assert driver.list("run") == []
+
+
+@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes")
+def test_a_store_that_stops_giving_the_md5_is_no_longer_trusted(driver, proxy):
+    proxy.meddle = spoil(lambda exchange: exchange.puts("run/file"), added_headers={"etag": "opaque"})
+    write_and_compare(driver, b"data")
+    assert not driver.checks_writes
+
+
+def test_silence_is_told_in_plain_words_and_as_a_hang(driver, proxy):
+    proxy.meddle, driver.timeout = proxy.keep_silent, 0.5
+    with pytest.raises(Hung, match=r"^no answer from s3://.*/run/file; .*raise the tier's timeout$"):
+        driver.write("run/file", stream_of(b"data"))
 
 
 def test_a_part_whose_connection_is_reset_is_sent_again(driver, proxy):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tierctl.errors import Error, TierError
-from tierctl.tiers.drivers.s3.failures import Failure, explain, without_secrets
+from tierctl.tiers.drivers.s3.failures import Failure, explain
 from tierctl.tiers.drivers.s3.options import S3Options
 
 R = TypeVar("R")
@@ -95,8 +95,7 @@ class Bucket:
             if failure.of_credentials:
                 self._client = None  # A client never rereads the credentials file, which may be renewed.
             if failed >= failure.attempts or failure.code in final or time.monotonic() >= deadline:
-                where = f"{self.path}/{name}".rstrip("/")
-                raise failure.kind(f"{where}: {without_secrets(failure.text)}") from _Cause(failure)
+                raise failure.at(f"{self.path}/{name}".rstrip("/")) from _Cause(failure)
             pause = random.SystemRandom().uniform(0.5, 1) * min(5, 0.05 * 2**failed)
             time.sleep(max(0, min(pause, deadline - time.monotonic())))
 

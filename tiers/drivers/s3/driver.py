@@ -7,7 +7,7 @@ from tierctl.errors import Missing, Unreachable
 from tierctl.tiers.driver import Driver, Entry, Stream, Thaw
 from tierctl.tiers.drivers.s3 import abandoned, download, glacier, inspection
 from tierctl.tiers.drivers.s3.bucket import Bucket
-from tierctl.tiers.drivers.s3.checksums import Checks
+from tierctl.tiers.drivers.s3.checksums import Check, Checks
 from tierctl.tiers.drivers.s3.failures import without_secrets
 from tierctl.tiers.drivers.s3.options import BILLED_DAYS, S3Options
 from tierctl.tiers.drivers.s3.upload import Upload
@@ -30,7 +30,11 @@ class S3Driver(Driver):
     @property
     def checks_writes(self) -> bool:  # type: ignore[override]
         """Known from the first write on."""
-        return self._checks.are_made
+        return self._checks.made in (Check.REFUSES, Check.TELLS)
+
+    @property
+    def checks_late(self) -> bool:  # type: ignore[override]
+        return self._checks.made is Check.TELLS
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:
@@ -78,4 +82,5 @@ class S3Driver(Driver):
         return glacier.thaw(self._bucket, name)
 
     def inspect(self) -> Sequence[str]:
+        self._checks.require_for_data()
         return [*inspection.warnings(self._bucket)]

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from tierctl.errors import Denied, Frozen, Full, Missing, TierError, Unreachable
+from tierctl.tiers.watchdog import Hung
 
 MISMATCH = frozenset({"BadDigest", "XAmzContentChecksumMismatch"})
 """The codes for bytes that do not match the checksum sent with them."""
@@ -67,6 +68,10 @@ class Failure(NamedTuple):
     status: int = 0
     of_credentials: bool = False
 
+    def at(self, where: str) -> TierError:
+        said = without_secrets(self.text)
+        return self.kind(f"no answer from {where}; {said}" if self.kind is Hung else f"{where}: {said}")
+
 
 def explain(error: Exception, operation: str, bucket: str) -> Failure:
     from botocore import exceptions
@@ -90,6 +95,9 @@ def explain(error: Exception, operation: str, bucket: str) -> Failure:
         return Failure(Denied, text, 2, of_credentials=True)
     if isinstance(error, RuntimeError) and "expired" in str(error):  # botocore has no class for it.
         return Failure(Denied, "the AWS credentials have expired; renew them", 2, of_credentials=True)
+    if _is_silence(error):
+        advice = "check the store and the network, or raise the tier's timeout"
+        return Failure(Hung, advice, _ATTEMPTS_IF_SILENT)
     return Failure(Unreachable, str(error) or type(error).__name__, _attempts(error))
 
 
@@ -123,15 +131,19 @@ def _refusal(code: str, status: int, message: str, operation: str, bucket: str) 
     return Failure(Unreachable, message or "the store refuses", _ATTEMPTS if passing else 1)
 
 
-def _attempts(error: Exception) -> int:
+def _is_silence(error: Exception) -> bool:
     from botocore import exceptions
     from urllib3.exceptions import TimeoutError as Silence
 
-    if isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | Silence):
-        return _ATTEMPTS_IF_SILENT
+    if isinstance(error, exceptions.ConnectionClosedError):
+        return "timed out" in str(error.__context__)  # The store stopped taking a body.
+    return isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | Silence)
+
+
+def _attempts(error: Exception) -> int:
+    from botocore import exceptions
+
     if isinstance(error, exceptions.EndpointConnectionError):
         return _ATTEMPTS_IF_REFUSED
-    if isinstance(error, exceptions.ConnectionClosedError) and "timed out" in str(error.__context__):
-        return _ATTEMPTS_IF_SILENT  # The store stopped taking a body.
     hopeless = exceptions.ParamValidationError | exceptions.ConfigParseError | ValueError
     return 1 if isinstance(error, hopeless) else _ATTEMPTS

@@ -6,9 +6,7 @@ from tierctl.errors import Frozen, TierError
 from tierctl.tiers.driver import Thaw
 from tierctl.tiers.drivers.s3 import download
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of
-from tierctl.tiers.drivers.s3.options import BILLED_DAYS
-
-FROZEN_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+from tierctl.tiers.drivers.s3.options import BILLED_DAYS, FROZEN_CLASSES
 
 _HOUR = 3600
 _FLEXIBLE = {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tierctl.tiers.drivers.s3.glacier import FROZEN_CLASSES
+from tierctl.tiers.drivers.s3.options import FROZEN_CLASSES
 
 Rule = dict[str, Any]
 

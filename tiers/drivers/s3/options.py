@@ -1,5 +1,6 @@
 """The keys that an s3 tier has in the policy."""
 
+import re
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -19,6 +20,7 @@ BILLED_DAYS = {
     "DEEP_ARCHIVE": 180,
 }
 """AWS's storage classes, each with its minimum storage time."""
+FROZEN_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 
 
 class S3Options(Options):
@@ -30,7 +32,7 @@ class S3Options(Options):
     storage_class: str | None = Field(None, min_length=1)
     kms_key_id: str | None = Field(None, min_length=1)
     thaw_tier: Literal["standard", "bulk", "expedited"] = "standard"
-    thaw_days: int = Field(7, ge=1)
+    thaw_days: int = 7
 
     @field_validator("endpoint_url")
     @classmethod
@@ -57,6 +59,14 @@ class S3Options(Options):
     @classmethod
     def _in_any_case(cls, name: object) -> object:
         return name.lower() if isinstance(name, str) else name
+
+    @field_validator("thaw_days", mode="before")
+    @classmethod
+    def _in_days(cls, value: object) -> int:
+        match = re.fullmatch(r"([0-9]{1,9})(?:\.0)? *(?:d|days?)?", str(value).strip().lower())
+        if not match or not int(match[1]):
+            raise ValueError(f'"{value}" is not a whole number of days, from 1 up; write it like 7 or 7d')
+        return int(match[1])
 
     @model_validator(mode="after")
     def _can_thaw(self) -> "S3Options":

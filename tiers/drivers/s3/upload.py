@@ -12,7 +12,7 @@ from tierctl.tiers.blocks import combine
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.drivers.s3 import abandoned, checksums, parts
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, while_completing
-from tierctl.tiers.drivers.s3.checksums import CRC32C, Checks
+from tierctl.tiers.drivers.s3.checksums import CRC32C, MD5, Checks
 from tierctl.tiers.drivers.s3.parts import Body, Part
 from tierctl.tiers.threads import for_each
 
@@ -95,9 +95,21 @@ class Upload:
         def attempt() -> Any:
             self._stream.alive()
             with Body(part, self._stream.alive) as body:
-                return self._bucket.send(operation, Key=self._key, Body=body, **fields)
+                reply = self._bucket.send(operation, Key=self._key, Body=body, **fields)
+            if MD5 in fields and self._checks.shows_damage(reply, fields[MD5]):
+                if operation == "put_object":
+                    self._bucket.request("delete_object", self._name, Key=self._key)
+                raise ConnectionError("the store's ETag shows that other bytes arrived than were sent")
+            return reply
 
-        return self._bucket.retrying(operation, self._name, attempt)
+        self._require_check()  # Before a byte is billed for months.
+        reply = self._bucket.retrying(operation, self._name, attempt)
+        self._require_check()  # The reply may have shown that the store checks less than it seemed to.
+        return reply
+
+    def _require_check(self) -> None:
+        if self._stream.bulk:
+            self._checks.require_for_data()
 
     def _complete(self, upload_id: str, *, whole_checksum: bool) -> None:
         fields = self._completion(whole_checksum) | {"Key": self._key, "UploadId": upload_id}
