@@ -91,12 +91,23 @@ def in_new_process(call: Callable[..., T], *arguments: object) -> T:
         return process.submit(call, *arguments).result()
 
 
+def set_cache(folder: Path, *, warm: bool) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            if warm:
+                buffer = bytearray(1 << 24)
+                while file.readinto(buffer):
+                    pass
+            else:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def is_peer(name: str) -> bool:
     return not name.startswith(("tierctl", "limit", "no "))
 
 
 def best_peer(results: Mapping[str, Figures], column: int) -> float:
-    return min(figures[column] for name, figures in results.items() if is_peer(name))
+    return min(figures[column] for name, figures in results.items() if is_peer(name) and figures[column])
 
 
 def column_of(results: Mapping[str, Figures], column: int) -> dict[str, float]:

@@ -24,6 +24,7 @@ from benchmarks.harness import (
     column_of,
     in_new_process,
     interleave,
+    set_cache,
 )
 from benchmarks.workload import State, Training, state_dicts, synchronize, tensors_of
 
@@ -79,17 +80,6 @@ def _write_all(bench: Bench) -> None:
     (bench.memory / "kept").rename(bench.memory / "run")  # As after a crash; a clean close frees it.
 
 
-def _set_cache(folder: Path, *, warm: bool) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
-        with open(path, "rb", buffering=0) as file:
-            if warm:
-                buffer = bytearray(1 << 24)
-                while file.readinto(buffer):
-                    pass
-            else:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _sums(state: State) -> dict[str, float]:
     return {path: tensor.sum().item() for path, tensor in tensors_of(state_dicts(state)).items()}
 
@@ -114,7 +104,7 @@ def _time_load(bench: Bench, name: str, warm: bool, fresh: bool = False) -> floa
     expected = _sums(state)
     torch._foreach_zero_(list(tensors_of(state_dicts(state)).values()))
     allocate = _forget_moments(state["optim"]) if fresh else None
-    _set_cache(bench.disk / (name if name in PEERS else "run"), warm=warm and name in PEERS)
+    set_cache(bench.disk / (name if name in PEERS else "run"), warm=warm and name in PEERS)
     with tierctl.Checkpointer(bench.policy("run", in_memory=warm)) as ckpt:
         synchronize()
         began = perf_counter()

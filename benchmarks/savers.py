@@ -124,12 +124,12 @@ def dcp_async_save(state: State, folder: Path, stager: DefaultStager | None = No
     return saving.result
 
 
-def with_cached_stager() -> Write:
+def cached_stager() -> DefaultStager:
     gpu = torch.cuda.is_available()
     options = StagingOptions(
         use_pinned_memory=gpu, use_shared_memory=gpu, use_async_staging=False, use_non_blocking_copy=gpu
     )
-    return partial(dcp_async_save, stager=DefaultStager(options))
+    return DefaultStager(options)
 
 
 def as_statefuls(state: State) -> State:
@@ -159,4 +159,5 @@ NAMES = (*sorted([*_WRITES, CACHED_DCP]), EAGER, LAZY)
 def open_saver(name: str, bench: Bench) -> Saver:
     if name in (EAGER, LAZY):
         return Tierctl(bench.policy(name, "lazy" if name == LAZY else "eager"))
-    return Peer(bench.disk / name, with_cached_stager() if name == CACHED_DCP else _WRITES[name])
+    write = partial(dcp_async_save, stager=cached_stager()) if name == CACHED_DCP else _WRITES[name]
+    return Peer(bench.disk / name, write)

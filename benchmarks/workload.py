@@ -31,11 +31,15 @@ class Training:
         self.state: State = {"model": self.model, "optim": self.optim}
         self.text = text.to(device())
 
-    @classmethod
-    def load(cls) -> "Training":
+    @staticmethod
+    def prepare() -> None:
         """The first call downloads the model and trains it."""
         if not CACHE.exists():
             _prepare()
+
+    @classmethod
+    def load(cls) -> "Training":
+        cls.prepare()
         saved = torch.load(CACHE)
         with torch.device("meta"):
             model = GPT2LMHeadModel(GPT2Config())

@@ -26,8 +26,8 @@ class Board:
     def put(self, key: str, value: Any) -> None:
         self._call("set", self._prefix + key, _encode(value))
 
-    def append(self, key: str, value: Any) -> None:
-        self._call("append", self._prefix + key, _encode(value))
+    def append(self, key: str, *values: Any) -> None:
+        self._call("append", self._prefix + key, b"".join(map(_encode, values)))
 
     def has(self, key: str) -> bool:
         return bool(self._call("check", [self._prefix + key]))

@@ -1,0 +1,164 @@
+"""Rank 0's work for a checkpoint of 5,120 ranks on 640 nodes, with 1,000 sharded tensors a rank.
+
+Rank 0 runs the real code, on torch's in-process store and real folders. The other ranks are played:
+their words are copies of its own, and their files are links to its own, with one element a tensor.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import yaml
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave
+from tierctl.engine.facts import Facts
+from tierctl.engine.gathering import gather
+from tierctl.engine.job import Job
+from tierctl.engine.node import Node
+from tierctl.engine.ranks.cluster import Cluster, report_of
+from tierctl.engine.ranks.many import ManyRanks
+from tierctl.engine.ranks.network import Network
+from tierctl.engine.ranks.peers import Lender
+from tierctl.engine.ranks.ranks import Decide, Work, nothing
+from tierctl.engine.ranks.wire import Address, Client, Server
+from tierctl.engine.reader import Reader
+from tierctl.engine.restorer import Restorer, RestoreRequest
+from tierctl.engine.run import Run
+from tierctl.engine.saver import Saver
+from tierctl.engine.transfer import Pace
+from tierctl.policies.load import load_policy
+from tierctl.tiers import layout
+from tierctl.tiers.manifest import Manifest
+from tierctl.tools.commands.ls import describe_all
+
+RANKS, PER_NODE, TENSORS, KEPT = 5120, 8, 1000, 76
+
+
+class Crowd(ManyRanks):
+    def __init__(self) -> None:
+        super().__init__(dist.HashStore(), 0, 1, 600)
+        self.size = RANKS
+        self.nodes = [list(range(first, first + PER_NODE)) for first in range(0, RANKS, PER_NODE)]
+        self.node_names = [f"gpu-node-{number:04d}" for number in range(len(self.nodes))]
+        self.next_words: Callable[[int], Any] | None = None
+        """What each rank says in the next round, if not the same as rank 0."""
+        self.heard = 0
+        """The bytes of JSON that every rank gets from the store."""
+
+    def agree(
+        self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
+    ) -> Any:
+        decision = super().agree(what, work, decide, leaders=leaders)
+        self.heard += len(json.dumps(decision))
+        return decision
+
+    def _enter(self, what: str, entry: dict[str, Any]) -> int:
+        number, (words, self.next_words) = super()._enter(what, entry), (self.next_words, None)
+        said = ({"result": words(rank)} if words else entry for rank in range(1, RANKS))
+        entries = ({"rank": rank, "what": what, **each} for rank, each in enumerate(said, 1))
+        self.board.append(f"{number}/entries", *entries)
+        self.board.count(f"{number}/count", RANKS - 1)
+        return number
+
+
+def _bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def _sharded_state() -> dict[str, Any]:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=RANKS)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    names = (f"layers.{number // 10}.feed_forward.w{number % 10}.weight" for number in range(TENSORS))
+    return {"model": {name: DTensor.from_local(torch.ones(1, 1), mesh, [Shard(0)]) for name in names}}
+
+
+def _link_parts(source: str, folder: str, parts: range) -> None:
+    os.makedirs(folder, exist_ok=True)
+    for part in parts:
+        for name in (layout.tensors_name, layout.record_name):
+            os.link(f"{source}/{name(0)}", f"{folder}/{name(part)}")
+
+
+def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Manifest, float, float]:
+    node, (nvme, lustre) = Node(run, crowd), run.tiers.values()
+    node.mover.stop(0)  # Its part follows here, where it can be timed.
+    began = perf_counter()
+    id = Saver(run, crowd, node, job).save(Facts.of(KEPT, None, None), state).result().id
+    on_nodes = perf_counter() - began
+    _link_parts(nvme.locate(id), nvme.locate(id), range(1, PER_NODE))
+    _link_parts(nvme.locate(id), lustre.locate(id), range(1, RANKS))
+    began = perf_counter()
+    with Reader(nvme.manifest(id).as_saved(), [nvme]) as reader:
+        sealed = gather(reader, lustre, range(PER_NODE), Pace(), lambda _: None)
+    return sealed, on_nodes, perf_counter() - began
+
+
+def _list(run: Run, policy: Path, latest: Manifest) -> tuple[float, int]:
+    for step in range(1, KEPT):
+        id = layout.checkpoint_id(step, layout.Position(layout.Generation(0, "0" * 8), step))
+        run.home.seal(latest.model_copy(update={"id": id, "step": step}))
+    began = perf_counter()
+    subprocess.run([sys.executable, "-m", "tierctl", "-c", policy, "ls"], check=True, capture_output=True)
+    seconds, before, fresh = perf_counter() - began, _bytes_read(), Run(run.policy)
+    assert len(describe_all(fresh, fresh.survey())) == KEPT
+    return seconds, _bytes_read() - before
+
+
+def _restore(cluster: Cluster, crowd: Crowd, network: Network, job: Job, state: dict[str, Any]) -> Figures:
+    own = report_of(cluster.listing("nvme"))
+
+    def report(rank: int) -> dict[str, Any] | None:
+        copies = dict.fromkeys(own["copies"], crowd.nodes[rank // PER_NODE])
+        return None if rank % PER_NODE else {"nvme": own | {"copies": copies}}
+
+    crowd.next_words, crowd.heard = report, 0
+    for tensor in state["model"].values():
+        tensor.to_local().zero_()
+    before, began = _bytes_read(), perf_counter()
+    restored = Restorer(cluster, crowd, network, job, RestoreRequest(state, "latest", None, None, None)).run()
+    seconds, read = perf_counter() - began, _bytes_read() - before
+    assert restored and all(tensor.to_local().all() for tensor in state["model"].values())
+    return seconds, read + crowd.heard
+
+
+def _trial(folder: Path) -> Figures:
+    tiers = [{"name": n, "driver": d, "path": n} for n, d in (("nvme", "local"), ("lustre", "shared"))]
+    (policy := folder / "run.yaml").write_text(yaml.safe_dump({"run": f"run-{os.getpid()}", "tiers": tiers}))
+    run, state, crowd, network = Run(load_policy(policy)), _sharded_state(), Crowd(), Network()
+    server = Server("127.0.0.1", "secret", {"read": Lender(run).read})
+    network.clients = [
+        Client(Address(name, "127.0.0.1", server.port, "secret"), 60) for name in crowd.node_names
+    ]
+    cluster = Cluster(run, crowd, network)
+    job = Job(cluster, crowd)
+    sealed, *sealing = _seal(run, crowd, job, state)
+    restoring, metadata = _restore(cluster, crowd, network, job, state)
+    listing, listed = _list(run, policy, sealed)
+    crowd.leave("is done")
+    return *sealing, listing, restoring, listed / 1e6, metadata / 1e6
+
+
+def run(bench: Bench) -> Report:
+    figures = interleave({"": lambda: in_new_process(_trial, bench.disk)}, bench.few_rounds)[""]
+    limits = {
+        "5,120 ranks: save and seal on the nodes": (10, " s"),
+        "5,120 ranks: seal on the shared tier": (10, " s"),
+        f"5,120 ranks: tierctl ls of {KEPT} checkpoints": (10, " s"),
+        "5,120 ranks: agree on, plan and make a restore": (10, " s"),
+        "5,120 ranks: read by that ls": (10, " MB"),
+        "5,120 ranks: metadata for a rank that restores": (2, " MB"),
+    }
+    targets = [
+        Target(what, figure, *limit) for (what, limit), figure in zip(limits.items(), figures, strict=True)
+    ]
+    return Report(Table(["", "measured"], [target.row()[:2] for target in targets]), targets)
