@@ -44,14 +44,7 @@ class Broadcasts:
     def proposal(self) -> dict[str, list[int]]:
         """For each team, its size and a digest of what this rank wants with it."""
         return {
-            name: [
-                len(team.ranks),
-                crc32c(
-                    ascii(
-                        [(w.stored[:3], w.stored.sharding, w.box, w.tensor.device.type) for w in wants]
-                    ).encode()
-                ),
-            ]
+            name: [len(team.ranks), crc32c(ascii([*map(_identity, wants)]).encode())]
             for name, (team, wants) in self._lists.items()
         }
 
@@ -128,6 +121,12 @@ def agreed_teams(proposals: list[dict[str, list[int]]]) -> list[str]:
         for name, (size, digest) in proposal.items():
             counts[name, size, digest] += 1
     return [name for (name, size, _), count in counts.items() if count == size]
+
+
+def _identity(want: Want) -> tuple[object, ...]:
+    """A name alone is not enough: each stage of a pipeline has an "optim.state.0" of its own."""
+    stored = want.stored
+    return stored[:3], stored.sharding or stored.part, want.box, want.tensor.device.type
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

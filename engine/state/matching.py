@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, MutableMapping
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from tierctl.engine.state.context import (
 from tierctl.engine.state.objects import match_new_generator, match_object
 from tierctl.engine.state.part import Stored
 from tierctl.engine.state.selection import Selection
+from tierctl.engine.state.stages import Names, modules_in, parameter_names
 from tierctl.engine.state.targets import Targets
 from tierctl.engine.state.tree import (
     MAPPINGS,
@@ -52,11 +54,13 @@ class Matcher:
         self.has_accelerator_tensors = not all(stored.on_host for stored in table)
         self.arrays: dict[object, Build] = {}
         """Those matched so far, so that one that was saved twice comes back as one."""
+        self.parameter_names: Callable[[], Names] = dict
         self._reused: set[int] = set()
         self._last: list[Build] = []
 
     def into(self, tree: Node, state: MutableMapping[Any, Any]) -> Build:
         """What the checkpoint has beyond the keys of `state` is left out, unless `only` names it."""
+        self.parameter_names = cache(lambda: parameter_names(modules_in(state)))
         saved = self.entries(tree)
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
         require_none_absent([str(key) for key in keys if key not in saved])

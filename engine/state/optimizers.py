@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from tierctl.engine.state.context import LENIENT, Build, Context, blaming, built, how_to_skip
 from tierctl.engine.state.fence import innermost
+from tierctl.engine.state.stages import fitted
 from tierctl.engine.state.tree import Node, parameters_of, state_of, tag_of
 from tierctl.errors import Mismatch
 
@@ -23,6 +24,7 @@ def match_optimizer(matcher: "Matcher", node: Node, optimizer: Optimizer, path: 
     """A fresh optimizer has no state to fill, so that is built anew, beside each parameter."""
     with blaming(f"{path} cannot show its state"):
         live = optimizer.state_dict()
+    node = fitted(node, optimizer, matcher.parameter_names, path)
     saved = matcher.entries(state_of(node))
     if not {"state", "param_groups"} <= saved.keys():
         if "param_groups" in live:
@@ -67,7 +69,7 @@ def _why_unfit(
         return f"has groups of {counts} parameters in the checkpoint and {counts_here} here"
     if node[0] != "optimizer":
         return None
-    _, _, shapes, kind = node
+    shapes, kind = node[2:4]
     for index, (shape, parameter) in enumerate(zip(shapes, parameters_of(optimizer), strict=False)):
         if shape is not None and not is_lazy(parameter) and shape != list(parameter.shape):
             return (

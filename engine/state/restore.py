@@ -141,7 +141,7 @@ class Restoration:
                 )
             raise Mismatch(
                 f"{change}, which differed in {some(values)}, and that cannot carry over to "
-                f"{self._ranks.size} laid out otherwise; {how_to_skip(values)}"
+                f"another layout or number of ranks; {how_to_skip(values)}"
             )
         if generators:
             fate = "this is rank 0's" if self._state is None else "it is left as it is"

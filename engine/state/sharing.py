@@ -7,6 +7,7 @@ from typing import Any
 from tierctl._native import crc32c
 from tierctl.engine.state.boxes import spread
 from tierctl.engine.state.sharding import Sharding, Shardings, Team
+from tierctl.engine.state.stages import name_optimizers
 from tierctl.engine.state.tree import Flattened
 from tierctl.errors import Unsupported
 
@@ -27,10 +28,11 @@ def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -
     if rank is None:
         _require_whole(flat)
         return Sharing()
+    name_optimizers(flat)
     known = Shardings()
-    for module in flat.modules:
+    for module in flat.modules.values():
         known.learn(module)
-    known.learn_optimizers(flat.replicable_optimizers)
+    known.learn_optimizers(flat.unsplit_optimizers)
     shardings = [_sharding(known, flat, index) for index in range(len(flat.tensors))]
 
     by_replicas: dict[str, tuple[Team, list[int]]] = {}

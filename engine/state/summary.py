@@ -13,6 +13,7 @@ from tierctl.engine.state.boxes import Box
 from tierctl.engine.state.catalog import Holders, Part
 from tierctl.engine.state.converters import dtype_name, torch_dtype
 from tierctl.engine.state.part import Stored
+from tierctl.engine.state.stages import are_of_stages, joined
 from tierctl.engine.state.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, is_plain, join, tag_of
 
 _WITH_INDEX = (*TENSORS, "array")
@@ -119,6 +120,8 @@ class Summary:
                 return first if repr(first) == repr(second) else self._differs(first, path)
             items = enumerate(zip(first[1], second[1], strict=True))
             return [tag, [self._merge(one, other, join(path, index)) for index, (one, other) in items]]
+        if are_of_stages(first, second):
+            return self._join_stages(first, second, path)
         if tag in OBJECTS and first[2:] == second[2:]:
             return self._merge_objects(first, second, path)
         if tag == "custom" and [first[1], *first[3:]] == [second[1], *second[3:]]:
@@ -127,9 +130,14 @@ class Summary:
 
     def _merge_objects(self, first: Node, second: Node, path: str) -> Node:
         is_rng = first[0] == "object" and first[2:] == ["rng"]
-        if is_rng or first[0] != "object":  # A part of a generator or an optimizer is of no use.
+        if len(first) > 2:  # A part of a generator or an optimizer is of no use.
             return [first[0], self._as_one(first[1], second[1], path, is_rng=is_rng), *first[2:]]
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]
+
+    def _join_stages(self, first: Node, second: Node, path: str) -> Node:
+        inner = Summary(None, {})
+        whole = joined(first, second, lambda one, other: inner._merge(one, other, path))
+        return self._differs(first, path) if whole is None or inner.differing or inner.optional else whole
 
     def _as_one(self, first: Node, second: Node, path: str, *, is_rng: bool) -> Node:
         """Any difference within is that of the whole."""

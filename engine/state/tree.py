@@ -7,8 +7,9 @@ A node is None, a bool, a number or a string, or else a list whose first item sa
     ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
     ["list", nodes]                   ["tuple", nodes]
     ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
-    ["object", node]                  what `state_dict` gave; "rng" follows for a tierctl.RNG
-    ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class
+    ["object", node]                  what `state_dict` gave; "rng" or "zero" follows for an RNG or ZeRO-1
+    ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class;
+                                      with many ranks, the parameters' paths follow if they have any
     ["generator", node, kind]         the state of a random number generator
     ["custom", name, node, *traits]   what the converter of that name gave
 """
@@ -126,9 +127,9 @@ class Flattened:
         self.tensors: list[Tensor] = []
         self.paths: list[str] = []
         self.optimizers: list[torch.optim.Optimizer] = []
-        self.replicable_optimizers: list[torch.optim.Optimizer] = []
-        """Without those that are a rank's shard of one."""
-        self.modules: list[torch.nn.Module] = []
+        self.unsplit_optimizers: dict[torch.optim.Optimizer, Node] = {}
+        """With their nodes, and without those that are a rank's shard of one."""
+        self.modules: dict[str, torch.nn.Module] = {}
         self.dtensors: dict[int, Any] = {}
         """By the index of their local tensors."""
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
@@ -235,15 +236,16 @@ class Flattened:
         if isinstance(stateful, Generator):
             return "generator", node, stateful.kind
         if isinstance(stateful, ZeroShard):
-            self.replicable_optimizers.pop()
-        elif isinstance(stateful, torch.nn.Module):
-            self.modules.append(stateful)
+            self.unsplit_optimizers.popitem()
+            return "object", node, "zero"
+        if isinstance(stateful, torch.nn.Module):
+            self.modules[path] = stateful
         if not isinstance(stateful, torch.optim.Optimizer):
             return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
         self.optimizers.append(stateful)
-        self.replicable_optimizers.append(stateful)
         shapes = [None if is_lazy(parameter) else parameter.shape for parameter in parameters_of(stateful)]
-        return "optimizer", node, shapes, type(stateful).__name__
+        self.unsplit_optimizers[stateful] = ["optimizer", node, shapes, type(stateful).__name__]
+        return self.unsplit_optimizers[stateful]
 
     def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
         try:
