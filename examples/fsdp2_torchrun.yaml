@@ -1,0 +1,25 @@
+# The policy of fsdp2_torchrun.py. As it is, it suits one machine. On a cluster, set CKPT_LOCAL to a folder on
+# each node's own drive, and CKPT_SHARED to one that all nodes see.
+run: fsdp2-example
+
+save:
+  every: 20 steps
+  on_signal: SIGTERM            # torchrun passes it on to the ranks, and kills them 30 s later.
+  grace: 25s                    # So this must be less.
+
+tiers:
+  - name: host
+    driver: memory
+    path: ${CKPT_MEMORY:-/dev/shm/tierctl}
+
+  - name: nvme
+    driver: local
+    path: ${CKPT_LOCAL:-/tmp/tierctl-local}
+    replicas: 2                 # Each part lies on a partner node too, so one node may be lost.
+    keep: {last: 2}
+
+  - name: shared
+    driver: shared
+    path: ${CKPT_SHARED:-/tmp/tierctl-shared}
+    every: 100 steps            # It also takes the last checkpoint, and the one that answers a signal.
+    keep: {last: 3}

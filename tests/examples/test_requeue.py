@@ -1,0 +1,100 @@
+"""No Slurm runs here: srun and scontrol are stand-ins, and the tests send the signals that Slurm would."""
+
+import signal
+
+import psutil
+import pytest
+
+from support.s3 import free_port
+from support.torchrun import EXAMPLES, TRAINER, Launch
+from support.waiting import wait_for
+
+SCRIPT = EXAMPLES / "requeue.sbatch"
+SRUN = """#!/bin/bash
+# One task on each node; the status is the highest of theirs.
+for node in a b; do
+    TIERCTL_NODE=$node CKPT_LOCAL=$CKPT_LOCAL/$node CKPT_MEMORY=$CKPT_MEMORY/$node "$@" &
+    tasks+=($!)
+done
+for task in "${tasks[@]}"; do
+    wait "$task" || highest=$(($? > highest ? $? : highest))
+done
+exit "${highest:-0}"
+"""
+SCONTROL = """#!/bin/bash
+if [[ $* == "show hostnames nodes[1-2]" ]]; then printf '127.0.0.1\\nsecond\\n'; else echo "scontrol $*"; fi
+"""
+TORCHRUN = """#!/usr/bin/env python
+import os, signal, sys, time
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+if sys.argv[-1].isdigit():
+    sys.exit(int(sys.argv[-1]))
+os.write(1, f"step {sys.argv[-1]} begun\\n".encode())
+signal.sigwait([signal.SIGTERM])
+time.sleep(0.2)  # Saving takes a while.
+os.write(1, b"saved\\n")
+sys.exit(1)
+"""
+REQUEUED = "scontrol requeue 42"
+
+
+def submit(site, *arguments, **programs):
+    (site.folder / "bin").mkdir(exist_ok=True)
+    for name, text in {"srun": SRUN, "scontrol": SCONTROL, **programs}.items():
+        (site.folder / "bin" / name).write_text(text)
+        (site.folder / "bin" / name).chmod(0o755)
+    environment = {
+        "SLURM_JOB_ID": "42",
+        "SLURM_JOB_NODELIST": "nodes[1-2]",
+        "SLURM_JOB_NUM_NODES": "2",
+        "RANKS_PER_NODE": "1",
+        "RENDEZVOUS_PORT": str(free_port()),
+        "CKPT_MEMORY": str(site.root("host")),
+        "CKPT_LOCAL": str(site.folder / "nvme"),
+        "CKPT_SHARED": str(site.root("shared")),
+    }
+    return Launch(site, (["bash", SCRIPT, *arguments], environment))
+
+
+def signal_tasks(job, *, and_children=False):
+    [srun] = psutil.Process(job.processes[0].pid).children()
+    for process in srun.children(recursive=and_children):
+        process.terminate()
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_job_that_ends_or_fails_by_itself_is_not_requeued(site, status):
+    assert submit(site, str(status), torchrun=TORCHRUN).finish(status) == []
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_signalled_job_saves_and_is_requeued_unless_it_was_cancelled(site, cancelled):
+    argument = "a 'b' $(c)"
+    job = submit(site, argument, torchrun=TORCHRUN)
+    wait_for(lambda: job.lines == [f"step {argument} begun"] * 2, "both tasks to begin")
+    if cancelled:
+        job.processes[0].terminate()
+    signal_tasks(job)
+    lines = job.finish(128 + signal.SIGTERM if cancelled else 0)
+    assert lines[2:] == ["saved", "saved", *([] if cancelled else [REQUEUED])]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("and_children", [False, True])
+def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site, and_children):
+    """Slurm signals each task, or with SignalChildrenProcesses all that the task has started as well."""
+    arguments = TRAINER, EXAMPLES / "fsdp2_torchrun.yaml", "--steps=99", "--width=16"
+    control = submit(site, *arguments).finish()
+    site.wipe("host", "nvme", "shared")
+
+    job = submit(site, *arguments)
+    job.await_step(3)
+    signal_tasks(job, and_children=and_children)
+    *trained, stopped, requeued = job.finish()
+    step = len(trained)
+    assert (trained, stopped, requeued) == (control[:step], f"stopped after step {step}", REQUEUED)
+    assert site.steps("shared") == [step]
+
+    site.wipe("host", "nvme")
+    assert submit(site, *arguments).finish() == [f"resumed step {step} from shared", *control[step:]]

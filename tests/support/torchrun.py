@@ -1,0 +1,69 @@
+"""What it takes to run the real torchrun on loopback, and to follow what its ranks print."""
+
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from support.waiting import wait_for
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+TRAINER = EXAMPLES / "fsdp2_torchrun.py"
+
+
+def torchrun_environment(site):
+    library = site.folder / "loopback.so"
+    if not library.exists():
+        source = Path(__file__).with_name("loopback.c")
+        subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
+    return os.environ | {
+        "LD_PRELOAD": str(library),
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "PATH": os.pathsep.join([str(site.folder / "bin"), os.path.dirname(sys.executable), os.defpath]),
+        "TMPDIR": str(site.folder),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+    }
+
+
+def listening_addresses(site):
+    found = set()
+    for process in site.processes():
+        with suppress(psutil.Error):
+            found |= {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
+    return {address.removeprefix("::ffff:") for address in found}
+
+
+class Launch:
+    """Commands that run side by side, each with more of the environment, and write to the same files."""
+
+    def __init__(self, site, *commands):
+        self._site, self._out, self._err = site, site.folder / "out.log", site.folder / "err.log"
+        self._out.write_text("")
+        self._err.write_text("")
+        with open(self._out, "a") as out, open(self._err, "a") as err:
+            self.processes = [
+                subprocess.Popen(command, env=torchrun_environment(site) | more, stdout=out, stderr=err)
+                for command, more in commands
+            ]
+
+    @property
+    def lines(self):
+        return self._out.read_text().splitlines()
+
+    def await_step(self, step):
+        def is_there():
+            assert all(process.poll() is None for process in self.processes), self._err.read_text()
+            return any(line.startswith(f"step {step} ") for line in self.lines)
+
+        wait_for(is_there, f"step {step}", patience=300)
+
+    def finish(self, status=0):
+        """Returns the lines."""
+        wait_for(lambda: all(p.poll() is not None for p in self.processes), "the job to end", patience=300)
+        assert {process.returncode for process in self.processes} == {status}, self._err.read_text()
+        self._site.wait_for_processes()
+        return self.lines
