@@ -43,7 +43,7 @@ def held_for_later(situation: Situation, tier: TierPolicy, wanted: Wants) -> dic
 def in_use(situation: Situation, tier: TierPolicy, *, forced: bool = False) -> dict[str, str]:
     reasons = {"read": "being read", "write": "being written", "delete": "being deleted"}
     if not forced:
-        reasons |= {"move": "being copied", "hold": "promoted by hand"}
+        reasons |= {"move": "being copied", "hold": "promoted by hand", "archive": "being archived"}
     return {s.checkpoint: reasons[s.purpose] for s in situation.leases[tier.name] if s.purpose in reasons}
 
 

@@ -17,10 +17,11 @@ from typing import Literal, cast, get_args
 
 from tierctl.tiers import layout
 
-Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call"]
+Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call", "archive"]
 """"move" is the mover reading, which can turn to another tier. "call" asks all nodes for their parts."""
-LASTING = ("hold", "damage")
-"""These outlive their process. "damage" says that a reader found bad bytes, until they are mended."""
+LASTING = ("hold", "damage", "archive")
+"""These outlive their process. "damage" says that a reader found bad bytes, until they are mended.
+"archive" is on a copy that several tasks are making, and on its source."""
 NEVER = 10**11
 
 LIFETIME = 600.0

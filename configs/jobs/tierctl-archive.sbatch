@@ -3,7 +3,8 @@
 #   sbatch tierctl-archive.sbatch /shared/policies/*.yaml
 # To end the series: scancel --name tierctl-archive
 #SBATCH --job-name=tierctl-archive
-#SBATCH --nodes=1
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=8
 #SBATCH --mem=8G
 #SBATCH --time=12:00:00
@@ -13,4 +14,7 @@
 # The next night is queued first, so that a failure or the time limit does not end the series.
 sbatch --begin="$(date --date=tomorrow +%F)T02:30" "$0" "$@"
 queued=$?
-tierctl archive "$@" && exit "$queued"
+# The tasks divide the files of each copy. One that fails must not stop the others.
+srun --kill-on-bad-exit=0 tierctl archive "$@"
+# This finishes what a failed task has left, so its status is the night's.
+tierctl archive --task 0/1 "$@" && exit "$queued"

@@ -4,8 +4,8 @@ from tierctl.engine.cleanup import tidy_node_tier
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.thawing import Thawing, start_thaw
 from tierctl.errors import TierError
-from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Sweep
-from tierctl.policies.situation import Request
+from tierctl.policies.actions import Action, CopyMarks, Delete, Sweep
+from tierctl.policies.situation import Crew, Request
 
 
 def catch_up(operator: Operator) -> None:
@@ -21,6 +21,10 @@ def catch_up(operator: Operator) -> None:
         operator.failures.clear()
         operator.look_again()
     operator.follow_plan(in_scope)
+    if operator.inventory.shares and not operator.frozen:  # Each node adds its own to the shared tiers.
+        operator.follow_plan(
+            lambda a: in_scope(a) and not operator.run.policy.tier(a.tier).per_node, Request(crew=Crew())
+        )
     operator.require_tiers(auto)
     if thaws := _start_thaws(operator):
         raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way)
@@ -42,29 +46,6 @@ def _start_thaws(operator: Operator) -> list[Thawing]:
 def prune(operator: Operator) -> None:
     operator.follow_plan(_is_pruning)
     operator.require_tiers(operator.run.tiers)
-
-
-def archive(operator: Operator) -> None:
-    """Fill the nightly tiers, and prune. A pin is sent on even where no job is left to do it."""
-    policy, nightly = operator.run.policy, _tiers(operator, "nightly")
-    pinned = operator.inventory.marks.labels
-
-    def in_scope(action: Action) -> bool:
-        if action.tier in nightly:
-            return True
-        if policy.tier(action.tier).per_node and action.tier != policy.home.name:
-            return False
-        return isinstance(action, CopyMarks) or (isinstance(action, Copy) and action.subject in pinned)
-
-    # Copying comes first, since it may show that a checkpoint is too damaged to displace another.
-    operator.follow_plan(in_scope)
-    operator.look_again()
-    prune(operator)
-    try:
-        operator.store_policy()
-        operator.update_receipts()
-    except TierError as error:
-        operator.fail(error)
 
 
 def clean(operator: Operator) -> list[str]:

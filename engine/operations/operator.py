@@ -127,8 +127,14 @@ class Operator:
 
     def update_receipts(self) -> None:
         if not self.dry_run:
-            home = self.run.home.name
-            self._executor.update_receipts(self.inventory.having(home, self.run.listing(home)))
+            # Home first: a receipt that another command has just written is then seen with its copy.
+            inventory, closed = (
+                self.inventory,
+                (t.name for t in self.run.policy.tiers if not t.training_access),
+            )
+            for name in (self.run.home.name, *(name for name in closed if not self.inventory[name].error)):
+                inventory = inventory.having(name, self.run.listing(name))
+            self._executor.update_receipts(inventory)
 
     def fail(self, *causes: Error | str) -> None:
         for cause in map(str, causes):

@@ -13,6 +13,11 @@ import yaml
 from support.commands import import_step
 
 JOBS = Path(__file__).resolve().parents[2] / "configs" / "jobs"
+SRUN = """#!/bin/sh
+shift
+for task in 0 1; do SLURM_PROCID=$task SLURM_STEP_NUM_TASKS=2 "$@" & done
+wait
+"""
 
 
 def from_cron():
@@ -43,6 +48,8 @@ def test_each_job_archives_every_policy_and_passes_a_failure_on(site, command):
     for name in ("policies", "logs", "bin"):
         (site.folder / name).mkdir()
     (site.folder / "bin/sbatch").symlink_to("/bin/echo")
+    (site.folder / "bin/srun").write_text(SRUN)
+    (site.folder / "bin/srun").chmod(0o755)
     site.policy(lustre={}, archive={"promote": "nightly"})
     import_step(site, 1)
     site.policy_file.rename(site.folder / "policies/good.yaml")
@@ -57,3 +64,4 @@ def test_each_job_archives_every_policy_and_passes_a_failure_on(site, command):
     failed = run()
     assert failed.returncode == 1 and "bad.yaml" in failed.stderr
     assert ("--begin=" in failed.stdout) == (command is from_slurm)
+    assert failed.stderr.count("error:") == (3 if command is from_slurm else 1)

@@ -1,11 +1,13 @@
 """tierctl archive"""
 
+import os
 from typing import Annotated, Any
 
 import typer
 
 from tierctl.engine.locate import open_run
-from tierctl.engine.operations.chores import archive
+from tierctl.engine.operations.nightly import archive
+from tierctl.engine.operations.tasks import Task
 from tierctl.errors import Error
 from tierctl.policies.units import format_size
 from tierctl.tools import changes, options, render
@@ -14,15 +16,20 @@ from tierctl.tools import changes, options, render
 def command(
     context: typer.Context,
     policies: Annotated[list[str] | None, typer.Argument(metavar="[POLICY]...", help="Default: -c.")] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="I/N", help="Be task I, from 0, of N. Default: as srun says."),
+    ] = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
     """The nightly job: fill the nightly tiers, verify what is new, and prune.
 
     It catches up missed nights, goes on past a policy that fails, and is safe beside a running
-    job and beside itself.
+    job and beside itself. Several tasks divide each copy's files, and the last of them seals and prunes.
     """
-    reports = [_archive(path, dry_run, as_json) for path in policies or [options.policy_path(context)]]
+    own = Task.under_slurm(os.environ) if task is None else Task.parse(task)
+    reports = [_archive(path, own, dry_run, as_json) for path in policies or [options.policy_path(context)]]
     if as_json:
         render.as_json(reports)
     else:
@@ -31,22 +38,33 @@ def command(
     raise typer.Exit(statuses.pop() if len(statuses) == 1 else 1)
 
 
-def _archive(path: str, dry_run: bool, quiet: bool) -> dict[str, Any]:
+def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any]:
     report: dict[str, Any]
+    unfinished = []
     try:
         with changes.operating(open_run(path), dry_run=dry_run, quiet=quiet) as operator:
-            archive(operator)
+            unfinished = archive(operator, task)
         report = changes.account(operator) | {"status": 1 if operator.failures else 0}
     except Exception as error:  # Whatever is wrong with one run, the others need their night.
         status = error.exit_status if isinstance(error, Error) else 1
         report = {"run": None, "dry_run": dry_run, "actions": [], "failures": [str(error)], "status": status}
+    for copy in [] if quiet else unfinished:
+        portion = f"{render.count(copy.files, 'file')} ({format_size(copy.bytes)}) of {copy.checkpoint}"
+        done = f"would send {portion} to {copy.tier}" if dry_run else f"has {portion} on {copy.tier}"
+        render.line(f"task {task} {done}; the copy waits for the rest")
     for failure in report["failures"]:
         render.error(failure if path in failure else f"{path}: {failure}")
-    return {"policy": path, **report}
+    return {
+        "policy": path,
+        **report,
+        "task": str(task),
+        "unfinished": [copy._asdict() for copy in unfinished],
+    }
 
 
 def _summary(report: dict[str, Any]) -> list[object]:
     sizes = [action["bytes"] for action in report["actions"] if action["action"] == "copy"]
     deleted = sum(action["action"] == "delete" for action in report["actions"])
-    result = "FAILED" if report["failures"] else "dry run" if report["dry_run"] else "ok"
+    success = "waits for other tasks" if report["unfinished"] else "ok"
+    result = "FAILED" if report["failures"] else "dry run" if report["dry_run"] else success
     return [report["policy"], report["run"], f"{len(sizes)} ({format_size(sum(sizes))})", deleted, result]
