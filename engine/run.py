@@ -6,7 +6,8 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 
-from tierctl.errors import Corrupt, NotFound, TierError, Unreachable, UsageError
+from tierctl.engine.sight import is_outsider, out_of_sight
+from tierctl.errors import Corrupt, Denied, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import dump_policy
 from tierctl.policies.schema import Policy, suggest
@@ -40,6 +41,9 @@ class Run:
             for tier in (policy.training_tiers if training else policy.tiers)
         }
         self.known_marks: dict[str, Mark] = {}
+        self.foreign: set[str] = set()
+        """The node tiers that a command may not enter, on a machine where the run has had no job."""
+        self._training = training
         self._known_copies = {name: KnownCopies() for name, t in self.tiers.items() if not t.driver.per_node}
         self._policy_stored = set(self.tiers if improvised else ())
 
@@ -55,6 +59,8 @@ class Run:
         raise UsageError(f'the policy has no tier "{name}"; {suggest(name, self.tiers)}')
 
     def listing(self, tier: str) -> Listing:
+        if tier in self.foreign:
+            return Listing()
         return survey(self.tiers[tier], self.known_marks, self._known_copies.get(tier))
 
     def start_survey(self, only: Iterable[str] | None = None) -> dict[str, Future[Listing]]:
@@ -70,7 +76,11 @@ class Run:
         """All tiers at once. One that takes longer than `patience` counts as unreachable."""
         started = self.start_survey(only)
         wait(started.values(), patience)
-        return self.inventory({name: future.result() for name, future in started.items() if future.done()})
+        listings = {name: future.result() for name, future in started.items() if future.done()}
+        closed = {name for name, listing in listings.items() if isinstance(listing.error, Denied)}
+        if closed and not self._training and is_outsider(self.inventory(listings)):
+            self.foreign |= {name for name in closed if self.tiers[name].driver.per_node} - {self.home.name}
+        return self.inventory(listings | dict.fromkeys(self.foreign, Listing()))
 
     def inventory(self, listings: Mapping[str, Listing]) -> Inventory:
         def unlisted(name: str) -> Listing:
@@ -97,6 +107,8 @@ class Run:
                 raise Unreachable(f"no such checkpoint is in sight, but {'; '.join(outages)}") from None
             if unreadable := inventory.unreadable_marks:
                 raise Corrupt(f"no such checkpoint is known, but {next(iter(unreadable.values()))}") from None
+            if not self._training and (unseen := out_of_sight(self.policy, inventory)):
+                raise NotFound(f"{absent}, but {unseen}") from None
             raise absent
 
     def sources(self, inventory: Inventory, checkpoint: Manifest, only: str | None = None) -> list[Tier]:

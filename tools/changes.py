@@ -10,6 +10,7 @@ import typer
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.run import Run
+from tierctl.engine.sight import Unseen, out_of_sight
 from tierctl.errors import Refused
 from tierctl.policies.units import format_size
 from tierctl.tiers import layout
@@ -18,6 +19,7 @@ from tierctl.tools import progress, render
 # For each action of the journal: what to do, what was done, and what comes before the tier.
 _WORDS = {
     "copy": ("copy", "copied", "to"),
+    "replicate": ("replicate", "replicated", "on"),
     "delete": ("delete", "deleted", "from"),
     "sweep": ("sweep up after", "swept up after", "on"),
     "repair": ("repair", "repaired", "on"),
@@ -63,6 +65,17 @@ def operating(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[Operator]:
 
     with progress.meter() as meter, Operator(run, dry_run=dry_run, meter=meter, on_event=show) as operator:
         yield operator
+
+
+def unseen_as_data(unseen: Unseen | None) -> dict[str, list[str]] | None:
+    return {"tiers": unseen.tiers, "nodes": unseen.nodes} if unseen else None
+
+
+def note_unseen(operator: Operator, checkpoint: str | None, advice: str) -> dict[str, list[str]] | None:
+    """Says what the command cannot reach from here, and returns the same for its JSON."""
+    if unseen := out_of_sight(operator.run.policy, operator.inventory, checkpoint):
+        render.note(f"{unseen}; {advice}")
+    return unseen_as_data(unseen)
 
 
 def confirm(question: str, *, skip: bool) -> None:

@@ -25,6 +25,10 @@ def warning(text: object) -> None:
     print(f"tierctl: warning: {plain(text)}", file=sys.stderr, flush=True)
 
 
+def note(text: object) -> None:
+    print(f"tierctl: note: {plain(text)}", file=sys.stderr, flush=True)
+
+
 def error(text: object) -> None:
     """The faults of a policy come one to a line; the indent shows where a message goes on."""
     lines = "\n  ".join(map(plain, str(text).split("\n")))

@@ -1,29 +1,105 @@
 """What a checkpoint holds and where it came from, read without torch and without its tensors."""
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, zip_longest
+from typing import Any, NamedTuple
 
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run
+from tierctl.errors import Corrupt
 from tierctl.policies.lineage import line_through
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.manifest import Manifest, Record
 from tierctl.tiers.marks import Start
+from tierctl.tiers.threads import pipeline
 
 Rows = list[dict[str, Any]]
 
+_FEW_PARTS, _FIRST_PARTS = 64, 16
 
-def contents(run: Run, inventory: Inventory, checkpoint: Manifest) -> tuple[Rows, Rows]:
-    """The files and the tensors. A tensor that is tied to another is stored, and listed, once."""
-    files, tensors = [], []
-    with Reader(checkpoint, run.sources(inventory, checkpoint)) as reader:
-        for record in reader.records():
-            for file in record.files:
-                files.append({"name": file.name.removeprefix(f"{layout.FILES}/"), "bytes": file.size})
-            for entry in record.state["tensors"] if record.state else ():
-                if isinstance(entry, list):
-                    tensors.append(dict(zip(("name", "dtype", "shape"), entry, strict=False)))
-    return files, tensors
+
+class Contents(NamedTuple):
+    files: Rows
+    """Those of parts whose records were not read have no size."""
+    tensors: Rows
+    parts_read: list[int]
+
+
+class _Part(NamedTuple):
+    files: Rows
+    tensors: list[tuple[str | None, dict[str, Any]]]
+    """Each with its scope: the name of the ranks that have it together, "FIRST+COUNT-DIGEST"."""
+
+    @property
+    def outline(self) -> set[str]:
+        """Equal for the ranks of one stage of a pipeline."""
+        return {tensor["name"] for _, tensor in self.tensors}
+
+
+def contents(run: Run, inventory: Inventory, checkpoint: Manifest, *, every_part: bool = False) -> Contents:
+    """Tensors are listed whole. One that is tied to another is stored, and listed, once."""
+    sources = run.sources(inventory, checkpoint)
+    in_sight = sorted({p for tier in sources for p in inventory[tier.name].copies[checkpoint.id].parts_here})
+    with Reader(checkpoint, sources) as reader:
+        parts = _read(reader, in_sight) if every_part else _sample(reader, in_sight)
+    files: Rows = []
+    for number in range(len(checkpoint.parts)):
+        files += (
+            parts[number].files if number in parts else [{"name": layout.tensors_name(number), "bytes": None}]
+        )
+
+    # The first rank of a scope speaks for all: a later one's shards may be empty, which hides ties.
+    speakers: dict[str, int] = {}
+    tensors: dict[str, dict[str, Any]] = {}
+    for number, part in sorted(parts.items()):
+        for scope, tensor in part.tensors:
+            if scope is None or speakers.setdefault(scope, number) == number:
+                tensors.setdefault(repr(tensor), tensor)
+    return Contents(files, list(tensors.values()), sorted(parts))
+
+
+def _sample(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
+    """One record does for a model that all ranks share. A pipeline's stages are found by bisection."""
+    if len(numbers) <= _FEW_PARTS:
+        return _read(reader, numbers)
+    parts = _read(reader, numbers[:1])
+    if any(f"+{len(reader.checkpoint.parts)}-" in (scope or "") for scope, _ in parts[numbers[0]].tensors):
+        return parts
+    places, new = [0], [*range(1, _FIRST_PARTS), len(numbers) - 1]
+    while new:
+        parts |= _read(reader, [numbers[place] for place in new])
+        places = sorted([*places, *new])
+        gaps = ((low, high) for low, high in pairwise(places) if high - low > 1)
+        new = [(a + b) // 2 for a, b in gaps if parts[numbers[a]].outline != parts[numbers[b]].outline]
+    return parts
+
+
+def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
+    def read(number: int) -> _Part:
+        record, prefix = reader.record(number), f"{layout.FILES}/"
+        files = [{"name": file.name.removeprefix(prefix), "bytes": file.size} for file in record.files]
+        try:
+            return _Part(files, list(_tensors(record, alone=len(reader.checkpoint.parts) == 1)))
+        except (LookupError, TypeError, ValueError) as error:
+            raise Corrupt(
+                f"{reader.checkpoint.id}/{layout.record_name(number)} is not valid: {error}"
+            ) from None
+
+    return dict(zip(numbers, pipeline(read, numbers, reader.parallelism), strict=True))
+
+
+def _tensors(record: Record, *, alone: bool) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    state = record.state or {"tensors": []}
+    for entry, spread in zip_longest(state["tensors"], state.get("spread", ())):
+        if not isinstance(entry, list):
+            continue
+        name, dtype, shape, *_ = entry
+        scope, how = None, "per rank"
+        if spread:
+            shape, scope, placements, *_ = state["shardings"][spread[0]]
+            how = "sharded" if set(placements) - {"R"} else "replicated"
+        yield scope, {"name": name, "dtype": dtype, "shape": shape} | ({} if alone else {"spread": how})
 
 
 def history(inventory: Inventory, checkpoint: Manifest) -> Rows:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierctl.engine.journal import Event
+from tierctl.engine.sight import Unseen
 from tierctl.policies.actions import Copy
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import plan
 from tierctl.policies.schema import Policy
+from tierctl.policies.situation import Crew, Request
 from tierctl.policies.succession import finish_of, newest_start
 from tierctl.policies.units import format_duration
 from tierctl.tiers.driver import Space
@@ -42,10 +44,13 @@ def tier_health(
 ) -> list[TierHealth]:
     lineage = Lineage(inventory)
     pending = Counter(a.tier for a in plan(policy, inventory, now).actions if isinstance(a, Copy))
+    if inventory.shares:
+        gathered = plan(policy, inventory, now, Request(crew=Crew())).actions
+        pending.update(a.tier for a in gathered if isinstance(a, Copy) and a.needs_all_nodes)
     found = []
     for name, listing in inventory.listings.items():
         copies = inventory.copies[name]
-        newest = next((c for id, c in reversed(lineage.live.items()) if id in copies), None)
+        newest = next((copies[id] for id in reversed(lineage.live) if id in copies), None)
         events = [
             e for e in journal if e.tier == name and (e.error or e.action in ("save", "copy", "import"))
         ]
@@ -80,7 +85,12 @@ def job_state(inventory: Inventory) -> str | None:
     return {True: "running", False: "crashed", None: "running or crashed"}[is_running(start.process or "")]
 
 
-def problems(policy: Policy, tiers: list[TierHealth], max_ages: Mapping[str | None, float]) -> list[str]:
+def problems(
+    policy: Policy,
+    tiers: list[TierHealth],
+    max_ages: Mapping[str | None, float],
+    unseen: Unseen | None = None,
+) -> list[str]:
     """A limit under None is for the newest copy that is safe from the loss of a node.
 
     An unreachable tier is a problem too, unless training cannot reach it either and it has no limit.
@@ -91,12 +101,13 @@ def problems(policy: Policy, tiers: list[TierHealth], max_ages: Mapping[str | No
         judged = [tier for tier in tiers if tier.name == name] or tiers[_first_safe_tier(policy) :]
         where = f'tier "{judged[0].name}"' + (" or below" if len(judged) > 1 else "")
         age = min((tier.age for tier in judged if tier.age is not None), default=None)
+        hidden = f", but {unseen}" if unseen and judged[0].name in unseen.tiers else ""
         if age is None:
-            found.append(f"there is no checkpoint on {where}")
+            found.append(f"there is no checkpoint {'in sight ' * bool(hidden)}on {where}{hidden}")
         elif age > limit:
             found.append(
                 f"the newest checkpoint on {where} is {format_duration(age)} old, "
-                f"which is more than {format_duration(limit)}"
+                f"which is more than {format_duration(limit)}{hidden}"
             )
     return found
 

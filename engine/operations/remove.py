@@ -30,7 +30,8 @@ def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
     if only is not None and not doomed:
         raise NotFound(f'tier "{only}" has no copy of {id}; it is on {", ".join(holders)}')
 
-    whole = [tier for tier in inventory.sources(id) if id not in inventory[tier].damaged] or holders
+    sound = (tier for tier in inventory.sources(id) if id not in inventory[tier].damaged)
+    whole = [tier for tier in sound if not inventory[tier].copies[id].is_share] or holders
     if (labels := inventory.marks.labels.get(id)) and (only is None or whole[-1] == only):
         what = id if only is None else f"this is the lowest copy of {id}, which"
         raise Refused(f'{what} is pinned as {", ".join(labels)}; run "tierctl unpin" first')
@@ -74,4 +75,5 @@ def _is_damaged(operator: Operator, tier: str, id: str) -> bool:
 
 def _make_way(tier: Tier, id: str) -> None:
     tier.lift(id, "hold")
+    tier.lift(id, "archive")
     tier.outwait(id, lambda lease: lease.purpose not in LASTING, time.monotonic() + _READER_PATIENCE)

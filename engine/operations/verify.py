@@ -8,6 +8,7 @@ from typing import Literal
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.reader import Reader
+from tierctl.engine.sight import describe_share
 from tierctl.engine.thawing import Thawing, start_thaw
 from tierctl.engine.transfer import Pace, read_all
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
@@ -82,7 +83,9 @@ def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Fi
     rate = operator.run.policy.tier(tier.name).bandwidth
     try:
         with (
-            operator.meter(f"step {copy.step}: verifying {tier.name}", copy.bytes) as progress,
+            operator.meter(
+                f"step {copy.step}: verifying {tier.name}", copy.held_bytes or copy.bytes
+            ) as progress,
             Reader(copy, [tier], notes_damage=not operator.dry_run) as reader,
         ):
             read_all(reader, Pace(rate, progress))
@@ -95,7 +98,7 @@ def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Fi
         if copy.id in operator.inventory[tier.name].damaged and not operator.dry_run:
             with suppress(TierError):
                 tier.lift(copy.id, "damage")
-        yield Finding(copy.id, tier.name, "ok")
+        yield Finding(copy.id, tier.name, "ok", f"a share: {describe_share(copy)}" if copy.is_share else None)
 
 
 def _refuse_trailing_bytes(reader: Reader, tier: Tier) -> None:
@@ -137,10 +140,13 @@ def _rewrite_copy(operator: Operator, id: str, tier: Tier) -> None:
     sources = sorted(holders, key=lambda holder: holder is tier)
     if operator.dry_run:  # It has noted no damage, so that copy would pass for a good source.
         sources = [holder for holder in sources if holder is not tier]
+    copy = Copy(checkpoint, tier.name, "repairs a damaged copy")
+    if tier.driver.per_node:  # A share stays one.
+        copy = Copy.to(operator.run.policy.tier(tier.name), operator.inventory, id, copy.reason)
     try:
-        operator.copy(Copy(checkpoint, tier.name, "repairs a damaged copy"), sources, rewrite=True)
+        operator.copy(copy, sources, rewrite=True)
     except Frozen as error:
         raise start_thaw(checkpoint, sources, error) from None
-    for finding in [] if operator.dry_run else _examine_copy(operator, checkpoint, tier):
+    for finding in [] if operator.dry_run else _examine_copy(operator, tier.manifest(id), tier):
         if finding.state not in ("ok", "frozen"):  # What freezes at once was checked by the store.
             raise Corrupt(f"it is bad again after rewriting: {finding.detail}")

@@ -17,4 +17,5 @@ def command(context: typer.Context, dry_run: options.DryRun = False, as_json: op
             f"{render.count(len(left), 'copy stays', 'copies stay')}, being in use, promoted by hand, "
             'or nowhere lower down; see "tierctl ls"'
         )
-    changes.conclude(operator, as_json, "nothing to clean", left=left)
+    unseen = changes.note_unseen(operator, None, "this command frees only the node that it runs on")
+    changes.conclude(operator, as_json, "nothing to clean", left=left, out_of_sight=unseen)

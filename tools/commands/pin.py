@@ -1,5 +1,6 @@
 """tierctl pin"""
 
+import shlex
 from typing import Annotated
 
 import typer
@@ -21,6 +22,10 @@ def command(
         chosen = operator.find(checkpoint)
         pin(operator, chosen, label)
     changes.conclude(operator, as_json, f"{chosen.id} has that label already")
+    if operator.inventory.is_split(chosen.id) and not as_json:
+        command = f"tierctl promote {chosen.id} --to {shlex.quote(operator.run.home.name)}"
+        render.line(f'it lies only in shares on its nodes; a running job gathers it, or "{command}" on each')
+        return
     copies = [a for a in operator.plan().actions if isinstance(a, Copy) and a.subject == chosen.id]
     if copies and not as_json:
         nightly = operator.run.policy.tier(copies[-1].tier).promote == "nightly"

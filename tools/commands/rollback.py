@@ -23,6 +23,7 @@ def command(
         abandoned = abandoned_by_rollback(operator, chosen)
         for outage in operator.run.outages(operator.inventory):
             render.warning(outage)
+        unseen = changes.note_unseen(operator, None, "any later checkpoints there are abandoned too")
         up_to = f", up to step {abandoned[-1].step}," if abandoned else ""
         changes.confirm(
             f"Roll back to {chosen.id}? That abandons {render.count(len(abandoned), 'checkpoint')}{up_to} "
@@ -30,4 +31,4 @@ def command(
             skip=yes or dry_run,
         )
         rollback(operator, chosen)
-    changes.conclude(operator, as_json, abandoned=[other.id for other in abandoned])
+    changes.conclude(operator, as_json, abandoned=[other.id for other in abandoned], out_of_sight=unseen)

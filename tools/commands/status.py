@@ -8,11 +8,12 @@ import typer
 from tierctl.engine.journal import read_journal
 from tierctl.engine.operations.health import TierHealth, job_state, problems, tier_health
 from tierctl.engine.run import Run
+from tierctl.engine.sight import Unseen, describe_share, out_of_sight
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.units import format_duration, format_size
 from tierctl.tiers.manifest import Manifest
 from tierctl.tools import changes, options, render
-from tierctl.tools.commands.ls import warn_of_gaps
+from tierctl.tools.commands.ls import share_as_data, warn_of_gaps
 
 MaxAge = Annotated[
     list[str] | None,
@@ -29,17 +30,25 @@ def command(context: typer.Context, max_age: MaxAge = None, as_json: options.Jso
     run = options.run_of(context)
     limits = dict(_limit(run, text) for text in max_age or [])
     inventory = run.survey()
-    journal = read_journal(run, [name for name in run.tiers if not inventory[name].error])
+    journal = read_journal(run, [t for t in run.tiers if not inventory[t].error and t not in run.foreign])
     tiers = tier_health(run.policy, inventory, journal, datetime.now(timezone.utc))
-    found, latest, job = problems(run.policy, tiers, limits), Lineage(inventory).latest, job_state(inventory)
+    unseen, latest, job = out_of_sight(run.policy, inventory), Lineage(inventory).latest, job_state(inventory)
+    found = problems(run.policy, tiers, limits, unseen)
     if as_json:
         facts = {"run": run.policy.run, "latest": _brief(latest), "job": job, "healthy": not found}
+        facts |= {"out_of_sight": changes.unseen_as_data(unseen)}
         render.as_json(facts | {"problems": found, "tiers": list(map(_as_data, tiers))})
     else:
-        at = f"latest is step {latest.step}" if latest else "no checkpoint in sight"
+        at = (
+            f"latest {'in sight ' * bool(unseen)}is step {latest.step}"
+            if latest
+            else "no checkpoint in sight"
+        )
         render.line(f"{run.policy.run}: {at}" + (f"; {job}" if job else ""))
         header = ["TIER", "COPIES", "USED", "FREE", "NEWEST", "AGE", "LAG", "PENDING", "LAST ERROR"]
-        render.table(header, (_row(run, tier) for tier in tiers))
+        render.table(header, (_row(run, tier, unseen) for tier in tiers))
+        if unseen:
+            render.line(unseen)
     if limits:
         changes.exit_for(found)
     warn_of_gaps(run, inventory)
@@ -65,6 +74,7 @@ def _as_data(tier: TierHealth) -> dict[str, Any]:
         "free": tier.space.free if tier.space else None,
         "total": tier.space.total if tier.space else None,
         "newest": _brief(tier.newest),
+        "share": share_as_data(tier.newest) if tier.newest and tier.newest.is_share else None,
         "age_seconds": tier.age,
         "lag_seconds": tier.lag,
         "pending": tier.pending,
@@ -72,17 +82,20 @@ def _as_data(tier: TierHealth) -> dict[str, Any]:
     }
 
 
-def _row(run: Run, tier: TierHealth) -> list[object]:
+def _row(run: Run, tier: TierHealth, unseen: Unseen | None) -> list[object]:
     error = "unreachable now" if tier.outage else None
     if tier.last_error and not error:
         when = render.moment(tier.last_error.time, run.policy)
         error = f"{when}{' (recovered)' if tier.recovered else ''}: {tier.last_error.error}"
+    if unseen and tier.name in unseen.tiers and not (unseen.from_inside or tier.copies):
+        return [tier.name, None, None, None, "out of sight", None, None, None, error]
+    share = f" [{describe_share(tier.newest)}]" if tier.newest and tier.newest.is_share else ""
     return [
         tier.name,
         tier.copies,
         format_size(tier.bytes),
         tier.space and format_size(tier.space.free),
-        tier.newest and f"step {tier.newest.step}",
+        tier.newest and f"step {tier.newest.step}{share}",
         None if tier.age is None else format_duration(tier.age),
         None if tier.lag is None else format_duration(tier.lag),
         tier.pending,

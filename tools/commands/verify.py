@@ -42,7 +42,10 @@ def command(
     if states["unreadable"]:
         operator.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
     idle = f"{render.count(states['ok'], 'copy is', 'copies are')} whole" if findings else "nothing to verify"
-    changes.conclude(operator, as_json, idle, findings=list(map(asdict, findings)))
+    unseen = None
+    if any(run.policy.tier(name).per_node for name in tiers):
+        unseen = changes.note_unseen(operator, chosen.id if chosen else None, "verify it on those nodes")
+    changes.conclude(operator, as_json, idle, findings=list(map(asdict, findings)), out_of_sight=unseen)
     if states["waiting"]:
         waiting = render.count(states["waiting"], "damaged copy", "damaged copies")
         raise Frozen(f"only a frozen copy can mend {waiting}; repair again after its thaw")

@@ -1,0 +1,57 @@
+"""Which copies a command cannot see from where it runs: those on the tiers of a job's other nodes."""
+
+from typing import NamedTuple
+
+from tierctl.policies.schema import Policy
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.leases import node_name
+from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Start
+
+_NODES_NAMED = 4
+
+
+class Unseen(NamedTuple):
+    tiers: list[str]
+    nodes: list[str]
+    from_inside: bool
+    """Whether this node is one of that job's."""
+
+    def __str__(self) -> str:
+        tiers = f"tier{'s' * (len(self.tiers) > 1)} " + ", ".join(f'"{name}"' for name in self.tiers)
+        nodes = f"{'other ' * self.from_inside}node{'s' * (len(self.nodes) > 1)}"
+        named, more = ", ".join(self.nodes[:_NODES_NAMED]), len(self.nodes) - _NODES_NAMED
+        rest = f" and {more} more" if more > 0 else ""
+        return f"what lies on the {tiers} of the job's {nodes} ({named}{rest}) is out of sight from here"
+
+
+def out_of_sight(policy: Policy, inventory: Inventory, checkpoint: str | None = None) -> Unseen | None:
+    """For the job that saved that checkpoint, or else for the run's newest job."""
+    jobs = _jobs(inventory)
+    if checkpoint:
+        jobs = [job for job in jobs if job.generation == layout.parse_id(checkpoint)[1].generation]
+    nodes = _nodes_of(max(jobs, key=lambda job: job.generation)) if jobs else ()
+    here = node_name()
+    tiers, others = [t.name for t in policy.tiers if t.per_node], [node for node in nodes if node != here]
+    return Unseen(tiers, others, here in nodes) if tiers and others else None
+
+
+def is_outsider(inventory: Inventory) -> bool:
+    """Whether the run has had jobs, and none of them on this node."""
+    jobs, here = _jobs(inventory), node_name()
+    return bool(jobs) and not any(here in _nodes_of(job) for job in jobs)
+
+
+def describe_share(share: Manifest) -> str:
+    held = f"rank{'s' * (len(share.held or ()) != 1)} {layout.spell_numbers(share.held or ())}"
+    spare = f"replicas of {layout.spell_numbers(share.spare)}" if share.spare else ""
+    return " and ".join(filter(None, [f"{held} of {len(share.parts)}" if share.held else "", spare]))
+
+
+def _jobs(inventory: Inventory) -> list[Start]:
+    return [start for start in inventory.marks.of(Start) if start.by == "job"]
+
+
+def _nodes_of(job: Start) -> tuple[str, ...]:
+    return job.nodes or ((job.node,) if job.node else ())
