@@ -137,15 +137,10 @@ class Targets:
         return wants
 
     def _sharding_of(self, stored: Stored, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
-        follows = (
-            owner is not None
-            and not (is_dtensor(tensor) or is_dtensor(owner))
-            and owner.shape == tensor.shape
-        )
+        if owner is not None and _is_ordinary(owner) and not is_dtensor(tensor):
+            tensor = owner if owner.shape == tensor.shape else tensor
         try:
-            return self._shardings.of(
-                owner if follows and owner is not None and _is_ordinary(owner) else tensor
-            )
+            return self._shardings.of(tensor)
         except Unsupported as error:
             raise Mismatch(f"{stored.name} cannot be restored: {error}") from None
 
