@@ -226,6 +226,8 @@ class Checkpointer:
         lost = None
         try:
             self._saver.lower_fence()
+            if not clean and self._ranks.size > 1:
+                self._pacemaker.preemption.outwait(self._await_landing)
             self._await_landing(deadline.left)
         except (SaveFailed, Refused, Replaced, RankFailed) as error:
             lost = error

@@ -10,9 +10,11 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from tierctl.errors import UsageError
+from tierctl.errors import Timeout, UsageError
 from tierctl.policies.schema import Save
 from tierctl.tiers.threads import spawn
+
+_LAST_WAIT = 5.0
 
 
 class Preemption:
@@ -38,6 +40,17 @@ class Preemption:
 
     def note(self) -> None:
         self.since = time.monotonic() if self.since is None else self.since
+
+    def outwait(self, wait: Callable[[float], None]) -> None:
+        """For a rank that has failed: once a signal comes, it waits for the others only briefly.
+
+        A launcher sends one when another rank has died, and restarts nothing before this one has gone.
+        """
+        began = time.monotonic()
+        while self.since is None:
+            with suppress(Timeout):
+                return wait(0.1)
+        return wait(max(0.0, min(self.grace_left, max(began, self.since) + _LAST_WAIT - time.monotonic())))
 
     def close(self) -> None:
         self._news.put(False)

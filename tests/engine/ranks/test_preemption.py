@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import tierctl
-from support.ranks import Job, node_policy, results_of, steps_on
+from support.ranks import Job, node_policy, outcomes_of, results_of, steps_on
 from support.training import filled
 from support.waiting import wait_for
 
@@ -90,3 +90,19 @@ def test_due_waits_for_no_rank_that_is_behind(site):
                 dist.barrier()
     """
     assert results_of(site, "ab", program) == [[False] * 19] * 2
+
+
+def test_a_failed_rank_that_is_told_to_end_does_not_wait_for_a_dead_one(site):
+    node_policy(site, ON_SIGNAL | {"grace": "1s"}, host={}, lustre={})
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            dist.barrier()
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            ckpt.save(1, filled(1))
+            os.kill(os.getpid(), signal.SIGTERM)
+            raise RuntimeError("the collective has failed")
+    """
+    survivor, _ = outcomes_of(site, "ab", program)
+    assert "step 1 was not sealed on any tier within" in survivor.warnings[0]
+    assert not any("no sign" in warning for warning in survivor.warnings)
