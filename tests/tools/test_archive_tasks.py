@@ -84,6 +84,8 @@ def test_tasks_at_once_put_each_object_once(site, s3, store_checks):
     def meddle(exchange):
         if store_checks:
             exchange.compare(CRC32C)
+        elif exchange.method == "PUT":  # moto checks nothing, but its ETag would show what has arrived.
+            exchange.hidden_header = "etag"
 
     with Proxy(s3.endpoint) as proxy:
         proxy.meddle, cold = meddle, s3.tier(endpoint_url=proxy.endpoint, **NIGHTLY)
