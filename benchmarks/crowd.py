@@ -30,7 +30,7 @@ from tierctl.engine.ranks.many import ManyRanks
 from tierctl.engine.ranks.network import Network
 from tierctl.engine.ranks.peers import Lender
 from tierctl.engine.ranks.ranks import Decide, Work, nothing
-from tierctl.engine.ranks.wire import Address, Client, Server
+from tierctl.engine.ranks.wire import Address, Client, Server, listen
 from tierctl.engine.reader import Reader
 from tierctl.engine.restorer import Restorer, RestoreRequest
 from tierctl.engine.run import Run
@@ -135,7 +135,7 @@ def _trial(folder: Path) -> Figures:
     tiers = [{"name": n, "driver": d, "path": n} for n, d in (("nvme", "local"), ("lustre", "shared"))]
     (policy := folder / "run.yaml").write_text(yaml.safe_dump({"run": f"run-{os.getpid()}", "tiers": tiers}))
     run, state, crowd, network = Run(load_policy(policy)), _sharded_state(), Crowd(), Network()
-    server = Server("127.0.0.1", "secret", {"read": Lender(run).read})
+    server = Server(listen("127.0.0.1"), "secret", {"read": Lender(run).read})
     network.clients = [
         Client(Address(name, "127.0.0.1", server.port, "secret"), 60) for name in crowd.node_names
     ]

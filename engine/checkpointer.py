@@ -214,13 +214,25 @@ class Checkpointer:
                 patience = 0
                 raise
             finally:
-                self._ranks.leave(failure or "has closed its Checkpointer")
-                self._node.mover.stop(min(patience, deadline.left or 0) if self.stopping else patience)
-                self._node.network.close()
-                self._saver.close()
                 self._pacemaker.close()
+                if self._last and failure is None and not self._last.landing.done():
+                    self._last.landing.add_done_callback(self._close_late)
+                else:
+                    self._release(failure, min(patience, deadline.left or 0) if self.stopping else patience)
             if self._node.is_settled:
                 self._settler.tidy_memory()
+
+    def _close_late(self, landing: Future[Landed]) -> None:
+        """`close` has timed out, but a save that has returned is still carried through."""
+        if not landing.exception():
+            self._settler.hand_over(landing.result(), rescue=self.stopping)
+        self._release(None, 0)
+
+    def _release(self, failure: str | None, patience: float) -> None:
+        self._ranks.leave(failure or "has closed its Checkpointer")
+        self._node.mover.stop(patience)
+        self._node.network.close()
+        self._saver.close()
 
     def _finish(self, deadline: Deadline, clean: bool) -> None:
         lost = None
@@ -235,10 +247,7 @@ class Checkpointer:
             try:
                 if not clean:
                     self._settler.abandon(landed, deadline)
-                elif self.stopping:
-                    self._settler.rescue(landed, deadline)
-                else:
-                    self._settler.finish(landed, deadline, release=not lost)
+                elif self._settler.finish(landed, deadline, release=not lost, rescue=self.stopping):
                     self._ranks.agree("close", self._saver.close)
                     self._node.is_settled = not lost
             except (SaveFailed, RankFailed) as error:

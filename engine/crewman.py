@@ -10,12 +10,14 @@ from tierctl.engine.mover_messages import Orders
 from tierctl.engine.ranks.heartbeat import silence_for
 from tierctl.engine.ranks.peers import peer_tiers
 from tierctl.engine.ranks.wire import Address, Client
+from tierctl.engine.replication import Lending, Partner
 from tierctl.engine.run import Run
 from tierctl.engine.transfer import Progress
 from tierctl.policies.actions import Copy
 from tierctl.policies.situation import Crew
 from tierctl.tiers import layout
 from tierctl.tiers.layout import Generation
+from tierctl.tiers.manifest import Manifest
 
 _SHARES_REPORTED = 16
 
@@ -31,6 +33,7 @@ class Crewman:
         self._crew: Crew | None = None
         self._leads: bool | None = None
         self._couriers: dict[str, Courier] = {}
+        self._lending: Lending | None = None
 
     def may_act_on(self, tier: str) -> bool:
         """Before its first orders, a mover does not know whether it leads."""
@@ -38,7 +41,10 @@ class Crewman:
 
     @property
     def is_needed(self) -> bool:
-        """Whether the leader may yet call, or is being answered."""
+        """Whether the leader or a partner may yet call, or is being answered."""
+        newest = {tier: shares[-1].id for tier in self._run.tiers if (shares := self._own_shares(tier))}
+        if self._lending and self._lending.is_needed(newest):
+            return True
         return any(
             courier.is_busy
             or (
@@ -78,26 +84,28 @@ class Crewman:
             )
 
     def orphan(self) -> None:
+        if self._lending:
+            self._lending.expect_requests()
         for courier in self._couriers.values():
             courier.wake()
 
     def shares(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for tier in self._run.policy.training_tiers if self._crew else ():
-            listing = self._mover.inventory[tier.name]
-            ours = (
-                c
-                for c in listing.copies.values()
-                if c.held and c.position.generation == self._executor.generation
-            )
-            done = (c for c in ours if (tier.replicas == 1 or c.spare) and c.id not in listing.damaged)
-            if latest := sorted(done, key=lambda copy: copy.position)[-_SHARES_REPORTED:]:
-                found[tier.name] = [copy.id for copy in latest]
+            damaged, shares = self._mover.inventory[tier.name].damaged, self._own_shares(tier.name)
+            if done := [c.id for c in shares if (tier.replicas == 1 or c.spare) and c.id not in damaged]:
+                found[tier.name] = done[-_SHARES_REPORTED:]
         return found
 
     def needs_rescue(self) -> str | None:
         vacate = self._mover.request.vacate
         return next((c.subject for c in self._gatherings() if c.urgent and c.subject == vacate), None)
+
+    def _own_shares(self, tier: str) -> list[Manifest]:
+        """This job's, oldest first."""
+        copies, generation = self._mover.inventory[tier].copies.values(), self._executor.generation
+        ours = (copy for copy in copies if copy.held and copy.position.generation == generation)
+        return sorted(ours, key=lambda copy: copy.position)
 
     def _gatherings(self) -> list[Copy]:
         planned = self._mover.beyond if self._couriers else ()
@@ -108,8 +116,11 @@ class Crewman:
         executor.leads_nodes = bool(self._leads)
         executor.journal.failures_only = not self._leads
         for address, parts in orders.partners:
-            tiers = peer_tiers(policy, Client(Address(*address), silence_for(policy.save.timeout)))
-            executor.partners = [*executor.partners, ([*reversed(tiers.values())], parts)]
+            client = Client(Address(*address), silence_for(policy.save.timeout))
+            tiers = [*reversed(peer_tiers(policy, client).values())]
+            executor.partners = [*executor.partners, Partner(client, tiers, parts)]
+        if orders.lending:
+            self._lending = Lending(self._run, orders.lending[0], orders.lending[1], orders.nodes)
         for name, tier in self._run.tiers.items():
             if not self.may_act_on(name):
                 relist = partial(self._mover.post, partial(self._relist, name))

@@ -34,7 +34,7 @@ class Handle:
         self, step: int, landing: Future[Landed], run: Run, node: Node, fence: Fence | None, guard: Guard
     ) -> None:
         self.step = step
-        self._landing = landing
+        self.landing = landing
         self._run = run
         self._node = node
         self._fence = fence
@@ -49,9 +49,9 @@ class Handle:
         """Landing ends by itself, since every wait for a tier or a rank has a deadline."""
         if self._fence:
             self._fence.wait()
-        if not wait([self._landing], timeout).done:
+        if not wait([self.landing], timeout).done:
             raise Timeout(f"step {self.step} was not sealed on any tier within {timeout:g} s")
-        return self._landing.result()
+        return self.landing.result()
 
     def wait(self, tier: str | None = None, timeout: float | None = None) -> None:
         """Block until the copy is sealed on `tier`; by default, on every `auto` tier that takes it.

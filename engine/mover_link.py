@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -28,6 +29,8 @@ class MoverLink:
     def __init__(self, policy: Policy) -> None:
         self.report = Report()
         self.is_stopped = False
+        self.listener: socket.socket | None = None
+        """For each mover to inherit."""
         self._policy = policy
         self._orders = Orders()
         self._changed = threading.Condition()
@@ -100,7 +103,7 @@ class MoverLink:
     def _start(self) -> None:
         try:
             with forks.postponed:  # Popen itself would wait for a DataLoader worker that got its pipes.
-                process = _launch()
+                process = _launch([self.listener.fileno()] if self.listener else [])
                 orders, reports = (
                     forks.not_inherited(cast(io.FileIO, pipe)) for pipe in (process.stdin, process.stdout)
                 )
@@ -162,7 +165,7 @@ class MoverLink:
             self._changed.notify_all()
 
 
-def _launch() -> "subprocess.Popen[bytes]":
+def _launch(descriptors: list[int]) -> "subprocess.Popen[bytes]":
     """The mover imports what the trainer would, and so nothing that merely lies in the working directory."""
     program = "import sys; sys.path[:] = sys.argv[2:]; from tierctl.engine.mover_process import main; main()"
     return subprocess.Popen(
@@ -170,5 +173,6 @@ def _launch() -> "subprocess.Popen[bytes]":
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         bufsize=0,
+        pass_fds=descriptors,
         start_new_session=True,  # torchrun ends a worker's whole process group.
     )

@@ -27,6 +27,8 @@ class Orders:
     nodes: int = 1
     partners: list[list[Any]] = field(default_factory=list)
     """The address and the parts of each node for which this one keeps replicas."""
+    lending: list[Any] | None = None
+    """The descriptor of the socket on which partners fetch this node's parts, and their secret."""
     whole: dict[str, str] = field(default_factory=dict)
     broken: list[str] = field(default_factory=list)
     event: dict[str, Any] | None = None

@@ -115,7 +115,7 @@ class Service(logging.Handler):
         if isinstance(action, Copy):
             return action.urgent or (action.tier in self.auto and not self._is_hurried())
         if isinstance(action, Replicate):
-            return not (self.orphaned or self._is_hurried())
+            return not self._is_hurried()
         if isinstance(action, CopyMarks):
             return action.tier in (*self.auto, self.run.home.name) or bool(
                 self.orders.vacate or self.orders.rescue

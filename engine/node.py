@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from tierctl.engine.job import replaced
 from tierctl.engine.journal import Event
 from tierctl.engine.mover_link import MoverLink
 from tierctl.engine.mover_messages import Report
+from tierctl.engine.ranks.failures import as_error, as_failure
 from tierctl.engine.ranks.many import ManyRanks
 from tierctl.engine.ranks.network import Network
 from tierctl.engine.ranks.peers import Lender
@@ -30,11 +32,12 @@ class Node:
         self._run = run
         self._ranks = ranks
         self._vacating = threading.Lock()
+        self._waits: dict[object, Future[None]] = {}
         self._methods: dict[str, Callable[..., Any]] = {
             "read": Lender(run).read,
             "vacate": self._vacate,
             "rescue": lambda id: self.order(rescue=id),
-            "await": self._await_copy,
+            "await": self._await_together,
         }
 
     def connect(self, ranks: ManyRanks) -> None:
@@ -43,7 +46,10 @@ class Node:
         count = len(ranks.nodes)
         most = max(tier.replicas for tier in self._run.policy.tiers)
         others = [(ranks.node - distance) % count for distance in range(1, min(most, count))]
-        partners = [[self.network.clients[other].address, ranks.nodes[other]] for other in others]
+        partners = [[self.network.movers[other], ranks.nodes[other]] for other in others]
+        if partners and self.network.for_mover:
+            self.mover.listener = self.network.for_mover
+            self.mover.prepare(lending=[self.mover.listener.fileno(), self.network.movers[0].secret])
         self.mover.prepare(node=ranks.node, nodes=count, partners=partners)
 
     def order(self, event: Event | None = None, **changes: Any) -> int:
@@ -65,17 +71,11 @@ class Node:
 
     def await_copy(self, id: str, landed: str, tier: str | None, timeout: float | None) -> None:
         """On `tier`, or else on all that take it. Only rank 0's mover knows how the shared tiers fare."""
-        began, node = time.monotonic(), self._ranks.node
         if self.mover.is_stopped and not self._ranks.is_first:
             if tier is None and self.is_settled:
                 return
             raise UsageError("after close, only rank 0 still knows where a checkpoint has arrived")
-        is_shared = tier is not None and not self._run.policy.tier(tier).per_node
-        if not is_shared:
-            self._ask(node, "await", id, landed, tier, False, timeout)
-        if is_shared or (tier is None and node):
-            left = None if timeout is None else max(0, timeout - (time.monotonic() - began))
-            self._ask(0, "await", id, landed, tier, True, left)
+        self._ask(self._ranks.node, "await", id, landed, tier, False, timeout)
 
     def settle(self, id: str, timeout: float | None, until: Collection[str] = (), **orders: Any) -> None:
         """Until the mover has done all that it can, or `id` is on one of the tiers `until`."""
@@ -131,6 +131,33 @@ class Node:
                     self._ask(0, "rescue", occupants[0])
             finally:
                 self.order(vacate=None)
+
+    def _await_together(
+        self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None
+    ) -> None:
+        """All who wait for the same at once share one wait, so that rank 0 hears once from each node."""
+        key, mine = (id, tier, shared_only, timeout), Future[None]()
+        if (theirs := self._waits.setdefault(key, mine)) is not mine:
+            return theirs.result()
+        try:
+            self._await_here_and_below(id, landed, tier, shared_only, timeout)
+            mine.set_result(None)
+        except BaseException as error:
+            mine.set_exception(as_error(as_failure(error)))
+            raise
+        finally:
+            del self._waits[key]
+
+    def _await_here_and_below(
+        self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None
+    ) -> None:
+        began, is_shared = time.monotonic(), tier is not None and not self._run.policy.tier(tier).per_node
+        if self._ranks.is_first or not is_shared:
+            self._await_copy(id, landed, tier, shared_only, timeout)
+        if not self._ranks.is_first and (is_shared or tier is None):
+            left = None if timeout is None else max(0, round(timeout - (time.monotonic() - began), 1))
+            self._ask(0, "await", id, landed, tier, True, left)
+            self.network.clients[0].close()
 
     def _await_copy(
         self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None

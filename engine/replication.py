@@ -1,16 +1,31 @@
-"""Adds a partner node's parts to this node's copy, so that they outlive the partner."""
+"""Keeps each node's parts on partner nodes too, so that they outlive it."""
 
-from collections.abc import Sequence
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
+from tierctl.engine.ranks.peers import Lender
+from tierctl.engine.ranks.wire import Client, Server
 from tierctl.engine.reader import Reader
+from tierctl.engine.run import Run
 from tierctl.engine.transfer import Pace, Sender
 from tierctl.errors import Corrupt, Unreachable
 from tierctl.tiers.copies import CopyFiles
+from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.tier import Tier
 
-Partner = tuple[Sequence[Tier], Sequence[int]]
-"""Its tiers, and its parts."""
+_PARTNER_PATIENCE = 15.0
+"""For how long a mover whose ranks have gone waits for a partner's next request."""
+
+
+class Partner(NamedTuple):
+    client: Client
+    tiers: Sequence[Tier]
+    parts: Sequence[int]
 
 
 def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pace) -> Manifest:
@@ -18,7 +33,7 @@ def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pa
     with tier.writing(checkpoint):
         copy = tier.manifest(checkpoint)
         spare, added = list[int](), 0
-        for tiers, parts in partners if copy.spare is None else ():
+        for _, tiers, parts in partners if copy.spare is None else ():
             with Reader(copy.as_saved(), tiers, purpose="move") as reader:
                 sender = Sender(reader, CopyFiles.of(tier, copy), pace)
                 try:
@@ -30,4 +45,37 @@ def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pa
         if spare:
             copy = copy.model_copy(update={"spare": tuple(spare), "stored_bytes": copy.footprint + added})
             tier.seal(copy)
-        return copy
+    for partner in partners:
+        with suppress(Unreachable):
+            partner.client.call("fetched", tier.name, checkpoint, node_name())
+    return copy
+
+
+class Lending:
+    """Serves this node's shares to the movers that keep replicas of them."""
+
+    def __init__(self, run: Run, descriptor: int, secret: str, nodes: int) -> None:
+        self._run = run
+        self._nodes = nodes
+        self._lender = Lender(run)
+        self._fetched = defaultdict[tuple[str, str], set[str]](set)
+        self._asked_at = time.monotonic()
+        Server(socket.socket(fileno=descriptor), secret, {"read": self._read, "fetched": self._note})
+
+    def expect_requests(self) -> None:
+        self._asked_at = time.monotonic()
+
+    def is_needed(self, shares: Mapping[str, str]) -> bool:
+        """Whether a partner may yet come for the newest share of some tier."""
+        owed = (
+            len(self._fetched[tier, id]) < min(self._run.policy.tier(tier).replicas, self._nodes) - 1
+            for tier, id in shares.items()
+        )
+        return time.monotonic() - self._asked_at < _PARTNER_PATIENCE and any(owed)
+
+    def _read(self, tier: str, name: str, offset: int, size: int) -> memoryview:
+        self.expect_requests()
+        return self._lender.read(tier, name, offset, size)
+
+    def _note(self, tier: str, checkpoint: str, node: str) -> None:
+        self._fetched[tier, checkpoint].add(node)

@@ -10,6 +10,7 @@ from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.ranks.recovery import Recovery, Use
 from tierctl.engine.reader import Reader
 from tierctl.engine.resume import Restored, Warn, is_latest, is_new_run, read_from, resume, why_stranded
+from tierctl.engine.sight import require_nothing_left_behind
 from tierctl.engine.state.restore import restore_into
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.policies.lineage import LATEST, Name
@@ -49,7 +50,8 @@ class Restorer:
     def _lead(self, use: Use, warn: Warn) -> Restored | None:
         assert self._job
         run, inventory, (_, checkpoint, _, _, source) = self._run, self._run.survey(), self._request
-        is_new = is_new_run(run, inventory)
+        if is_new := is_new_run(run, inventory):
+            require_nothing_left_behind(run.policy, inventory, self._ranks.node_names)
         if source is not None and is_new:
             self.used_source = True
             _, restored = read_from(source, checkpoint, use, warn)

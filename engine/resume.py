@@ -189,11 +189,12 @@ def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> st
     if restored != Lineage(inventory).latest or (job and is_running(job.process or "")):
         return None
     lowest = max(map(policy.tier, inventory.holders(restored.id)), key=safety)
+    where = "each of its nodes" if restored.id in inventory.shares else "this node"
     safer = (t for t in policy.tiers if t.promote == "auto" and not inventory[t.name].error)
     for tier in (tier for tier in safer if safety(tier) > safety(lowest)):
         return (
             f'step {restored.step} is no further down than tier "{lowest.name}", and this job saved nothing; '
-            f'run "tierctl promote {restored.step} --to {tier.name}" on this node'
+            f'run "tierctl promote {restored.step} --to {tier.name}" on {where}'
         )
     return None
 

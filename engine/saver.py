@@ -32,6 +32,7 @@ class Saver:
         self.fence: Fence | None = None
         self._run = run
         self._node = node
+        self._ranks = ranks
         self._rank = (ranks.rank, ranks.size) if ranks.size > 1 else None
         self._lander = Lander(run, ranks, node, job)
         first = run.policy.training_tiers[0]
@@ -53,7 +54,8 @@ class Saver:
     def save(self, facts: Facts, state: Mapping[Any, Any]) -> Future[Landed]:
         self._await_landing()
         try:
-            snapshot = Snapshot(state, self._layout, self._rank)
+            with self._ranks.in_callers_code():
+                snapshot = Snapshot(state, self._layout, self._rank)
             self._layout = snapshot.layout
             slot = self._take_slot(facts.step, snapshot.size)
             return self._through_slot(facts, snapshot, slot) if slot else self._through_ring(facts, snapshot)
@@ -125,7 +127,8 @@ class Saver:
         # Starting a thread blocks for a moment, which a running copy would stretch to milliseconds.
         try:
             self._landing = try_to_spawn(land, daemon=False)
-            self.fence = snapshot.fill(arena, lazy=self._run.policy.save.snapshot == "lazy")
+            with self._ranks.in_callers_code():  # It waits for the device, and so for the caller's kernels.
+                self.fence = snapshot.fill(arena, lazy=self._run.policy.save.snapshot == "lazy")
             filled.set_result(self.fence)
         finally:
             filled.cancel()

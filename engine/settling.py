@@ -25,6 +25,7 @@ class Settler:
         self._run = run
         self._ranks = ranks
         self._node = node
+        self._shared = [tier.name for tier in run.policy.training_tiers if not tier.per_node]
 
     def settle(self, what: str, last: Landed, deadline: Deadline, **orders: Any) -> None:
         """Many nodes take two turns, since an old copy goes only once the next is known to be on all."""
@@ -32,30 +33,19 @@ class Settler:
         if len(self._ranks.nodes) > 1:
             self._ranks.agree(what, partial(self._turn, last, deadline, {"whole": whole}))
 
-    def finish(self, last: Landed, deadline: Deadline, *, release: bool) -> None:
-        self.record_end(last, deadline, clean=True)
-        self.settle("close", last, deadline, final=last.id)
-        if release and self._run.policy.tiers[0].is_memory:
-            self._ranks.agree("close", partial(self._turn, last, deadline, {"release": True}))
+    def finish(self, last: Landed, deadline: Deadline, *, release: bool, rescue: bool) -> bool:
+        """With `rescue`, the first tier that outlives the nodes comes first, and the rest need not get done.
 
-    def rescue(self, last: Landed, deadline: Deadline) -> None:
-        """Spend the time on the first tier that outlives the nodes, and only what is left on the others."""
-        self.record_end(last, deadline, clean=False)
-        shared = [tier.name for tier in self._run.policy.training_tiers if not tier.per_node]
-        if not shared or last.tier in shared:
-            self.settle("close", last, deadline, final=last.id)
-            return
-        orders: dict[str, Any] = {"final": last.id, "rescue": last.id, "hurry": True}
-
-        def reach_safety() -> None:
-            if self._ranks.is_first:
-                self._node.settle(last.id, deadline.left, until=shared, **orders)
-            else:
-                self._node.order(**orders)
-
-        self._ranks.agree("close", reach_safety)
-        with suppress(Timeout):
-            self.settle("close", last, deadline, hurry=False)
+        Returns whether it did.
+        """
+        self.record_end(last, deadline, clean=not rescue)
+        is_safe = rescue and self._rescue(last, deadline)
+        with suppress(*([Timeout] if is_safe else [])):
+            self.settle("close", last, deadline, final=last.id, hurry=False)
+            if release and self._run.policy.tiers[0].is_memory:
+                self._ranks.agree("close", partial(self._turn, last, deadline, {"release": True}))
+            return True
+        return False
 
     def abandon(self, last: Landed, deadline: Deadline) -> None:
         """For one rank that is failing. The others may be stuck in a collective, and wait for its exit."""
@@ -63,7 +53,26 @@ class Settler:
         if self._ranks.size == 1:
             self._node.settle(last.id, deadline.left, final=last.id)
         else:
-            self._node.order(final=last.id)
+            self.hand_over(last, rescue=False)
+
+    def hand_over(self, last: Landed, *, rescue: bool) -> None:
+        """For one rank: leave the rest to the mover."""
+        self._node.order(final=last.id, **(self._rescue_orders(last) if rescue else {}))
+
+    def _rescue(self, last: Landed, deadline: Deadline) -> bool:
+        """Returns whether the checkpoint now outlives the nodes."""
+
+        def reach_safety() -> None:
+            self.hand_over(last, rescue=True)
+            if self._ranks.is_first:
+                self._node.settle(last.id, deadline.left, until=self._shared)
+
+        if self._rescue_orders(last):
+            self._ranks.agree("close", reach_safety)
+        return bool(self._shared)
+
+    def _rescue_orders(self, last: Landed) -> dict[str, Any]:
+        return {"rescue": last.id, "hurry": True} if self._shared and last.tier not in self._shared else {}
 
     def record_end(self, last: Landed, deadline: Deadline, *, clean: bool) -> None:
         def record() -> None:

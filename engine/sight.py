@@ -1,7 +1,9 @@
-"""Which copies a command cannot see from where it runs: those on the tiers of a job's other nodes."""
+"""Which copies cannot be seen from here: those on the tiers of a job's other nodes."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from tierctl.errors import Unreachable
 from tierctl.policies.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
@@ -35,6 +37,16 @@ def out_of_sight(policy: Policy, inventory: Inventory, checkpoint: str | None = 
     here = node_name()
     tiers, others = [t.name for t in policy.tiers if t.per_node], [node for node in nodes if node != here]
     return Unseen(tiers, others, here in nodes) if tiers and others else None
+
+
+def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
+    """For a job on these nodes that finds no checkpoint: the last one's may lie on others."""
+    unseen = out_of_sight(policy, inventory)
+    if unseen and not unseen.from_inside and {*unseen.nodes}.isdisjoint(nodes):
+        raise Unreachable(
+            f'the run "{policy.run}" has saved before, but {unseen}. Restart there, or run "tierctl promote '
+            f'--to {policy.home.name}" on each; if those nodes are gone, give the policy another "run"'
+        )
 
 
 def is_outsider(inventory: Inventory) -> bool:

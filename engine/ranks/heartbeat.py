@@ -22,19 +22,20 @@ def silence_for(timeout: float) -> float:
 
 class Heartbeat:
     def __init__(self, board: Board, rank: int, silence: float) -> None:
-        self._tasks: set[object] = set()
+        self._tasks: dict[object, bool] = {}
         self._stopped = threading.Event()
         arguments = board, rank, silence / _BEATS_PER_SILENCE
         self._thread = threading.Thread(target=self._beat, args=arguments, name="tierctl-beat", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
-        self._tasks.add(task := object())
+    def busy(self, *, bounded: bool = True) -> Iterator[None]:
+        """The others wait for a rank only while all that it is at has deadlines of its own."""
+        self._tasks[task := object()] = bounded
         try:
             yield
         finally:
-            self._tasks.discard(task)
+            del self._tasks[task]
 
     def stop(self) -> None:
         """Before Python exits, which would abort the process if it caught the thread inside torch."""
@@ -46,7 +47,7 @@ class Heartbeat:
             if self._stopped.wait(interval):
                 return
             with suppress(RankFailed):
-                board.put(f"beat/{rank}", [number, bool(self._tasks)])
+                board.put(f"beat/{rank}", [number, set(self._tasks.copy().values()) == {True}])
 
 
 class Vigil:
@@ -77,5 +78,8 @@ class Vigil:
         # A rank that has just died must not pass for a late one.
         patience = self._timeout + self._silence / 2
         if late := [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > patience]:
-            return f"{name_ranks(late)} did not come for {what} within {self._timeout:g} s; every rank must"
+            return (
+                f"{name_ranks(late)} did not come for {what} within {self._timeout:g} s, or is stuck in the "
+                "state's own code"
+            )
         return None

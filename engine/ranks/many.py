@@ -1,8 +1,9 @@
 """Many ranks that agree in rounds on a board. Rounds are numbered, and each rank takes part in all."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from tierctl.engine.ranks.board import Board, pause
@@ -27,6 +28,7 @@ class ManyRanks(Ranks):
         self._timeout = timeout
         self._round = self._tidied = 0
         self._broken: str | None = None
+        self._broken_since = math.inf
         self._has_left = False
         self.board = meet(Board(store, "tierctl/", self.silence), rank, size, timeout)
         self._heartbeat = Heartbeat(self.board, rank, self.silence)
@@ -86,6 +88,9 @@ class ManyRanks(Ranks):
                         self.board.put(f"{number}/verdict", {"failure": merged({0: as_failure(error)})})
             raise
 
+    def in_callers_code(self) -> AbstractContextManager[None]:
+        return self._heartbeat.busy(bounded=False)
+
     @property
     def patience(self) -> float:
         return self._timeout
@@ -96,8 +101,8 @@ class ManyRanks(Ranks):
     def leave(self, why: str) -> None:
         if self._has_left:
             return
-        self._has_left = True
         self._break(f"rank {self.rank} {why}", self._round)
+        self._has_left = True
         self._heartbeat.stop()
         with suppress(RankFailed):
             left, deadline = self.board.count("left", 1), time.monotonic() + _TIME_TO_READ
@@ -155,6 +160,8 @@ class ManyRanks(Ranks):
         vigil, began = Vigil(self.board, self._timeout), time.monotonic()
         next_look = began + 0.02
         while not is_ready():
+            if self._has_left:
+                raise RankFailed(self._broken)
             if (now := time.monotonic()) > next_look:
                 next_look = now + 4 * pause(now - began, self.size)
                 gone = (why for since, why in self.board.appended("gone") if since <= number)
@@ -164,10 +171,10 @@ class ManyRanks(Ranks):
 
     def _break(self, why: str, since: int) -> None:
         """Earlier rounds than `since` can still end well for the others."""
-        if not self._broken:
-            self._broken = why
+        if since < self._broken_since:
+            self._broken, self._broken_since = self._broken or why, since
             with suppress(RankFailed):
-                self.board.append("gone", [since, why])
+                self.board.append("gone", [since, self._broken])
 
     def _interrupted(self, what: str, error: BaseException) -> str:
         return f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"

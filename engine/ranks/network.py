@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tierctl.engine.ranks.many import OPENING, ManyRanks
-from tierctl.engine.ranks.wire import Address, Client, Server
+from tierctl.engine.ranks.wire import Address, Client, Server, listen
 from tierctl.errors import UsageError
 
 _LOOPBACK = "127.0.0.1"
@@ -20,6 +20,9 @@ class Network:
     def __init__(self) -> None:
         self.clients: list[Client] = []
         """One for each node; none for a process that works alone."""
+        self.movers: list[Address] = []
+        self.for_mover: socket.socket | None = None
+        """Where this node's mover is to answer, which can so lend its shares after the ranks have gone."""
         self._server: Server | None = None
 
     def open(self, ranks: ManyRanks, methods: Mapping[str, Callable[..., Any]]) -> None:
@@ -29,22 +32,25 @@ class Network:
         )
         host = _choose_host(ranks) if is_spread else _LOOPBACK
 
-        def listen() -> list[Any] | None:
+        def serve() -> list[Any] | None:
             if not ranks.leads_node:
                 return None
             try:
-                self._server = Server(host, secret, methods)
+                self._server, self.for_mover = Server(listen(host), secret, methods), listen(host)
             except OSError as error:
                 raise UsageError(f"cannot listen on {host}: {error}; set {_SETTING} to this node's") from None
-            return [host, self._server.port]
+            return [host, self._server.port, self.for_mover.getsockname()[1]]
 
-        places = ranks.agree(OPENING, listen, lambda found: list(filter(None, found)))
-        named = zip(ranks.node_names, places, strict=True)
-        self.clients = [Client(Address(name, at, port, secret), ranks.silence) for name, (at, port) in named]
+        places = ranks.agree(OPENING, serve, lambda found: list(filter(None, found)))
+        for name, (at, port, movers_port) in zip(ranks.node_names, places, strict=True):
+            self.clients.append(Client(Address(name, at, port, secret), ranks.silence))
+            self.movers.append(Address(name, at, movers_port, secret))
 
     def close(self) -> None:
         if self._server:
             self._server.close()
+        if self.for_mover:
+            self.for_mover.close()
         for client in self.clients:
             client.close()
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 Work = Callable[[], Any]
@@ -50,6 +50,10 @@ class Ranks:
         A failure before the first `agree` within is this rank's result for that `what`.
         """
         yield
+
+    def in_callers_code(self) -> AbstractContextManager[None]:
+        """Within `working`, for what has no deadline, such as an object's `state_dict`."""
+        return nullcontext()
 
     @property
     def patience(self) -> float:

@@ -5,6 +5,7 @@ import json
 import socket
 import socketserver
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
@@ -27,16 +28,24 @@ class Address(NamedTuple):
     """Known to the job's ranks and movers alone."""
 
 
+def listen(host: str) -> socket.socket:
+    """On a free port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=1024)
+
+
 class Server(socketserver.ThreadingTCPServer):
     """A method returns JSON, or a memoryview. It may take long, but must end by itself."""
 
     daemon_threads = True
     block_on_close = False
-    request_queue_size = 1024
 
-    def __init__(self, host: str, secret: str, methods: Mapping[str, Callable[..., Any]]) -> None:
-        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        super().__init__((host, 0), _Handler)
+    def __init__(
+        self, listener: socket.socket, secret: str, methods: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
         self.secret, self.methods, self.is_open = secret.encode(), methods, True
         self.port: int = self.socket.getsockname()[1]
         threading.Thread(target=self._accept, name="tierctl-server", daemon=True).start()
@@ -49,8 +58,10 @@ class Server(socketserver.ThreadingTCPServer):
 
     def _accept(self) -> None:
         while self.is_open:
-            with suppress(OSError, RuntimeError):
+            try:
                 self.process_request(*self.get_request())
+            except (OSError, RuntimeError):  # Closed, or out of descriptors or threads for now.
+                time.sleep(0.05)
 
 
 class _Handler(socketserver.StreamRequestHandler):
@@ -102,8 +113,10 @@ class Client:
         return reply.get("bytes", reply.get("result"))
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        """Those connections that are idle. It can still be used."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     def _connect(self) -> socket.socket:
         connection = socket.create_connection((self.address.host, self.address.port), self._silence)

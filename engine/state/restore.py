@@ -1,5 +1,6 @@
 """Reads one checkpoint into a live state, or into a new tree, whatever ranks and meshes saved it."""
 
+import json
 from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -84,7 +85,12 @@ class Restoration:
             agree(what, self._broadcasts.run)
         torch.autograd.graph.increment_version([w.tensor for w in self._wants if not w.tensor.is_inference()])
         results = []
-        agree(what, lambda: results.append(self._build()))
+
+        def build() -> None:
+            with self._ranks.in_callers_code():
+                results.append(self._build())
+
+        agree(what, build)
         return results[0]
 
     def plan_from_own_part(self) -> dict[str, list[int]] | None:
@@ -96,11 +102,15 @@ class Restoration:
             self._part = part = self._catalog.read(self._own, data)
             self._catalog.holders = {key: [(part.number, box)] for key, box in part.boxes.items()}
             try:
-                return self._plan(part.state["tree"], part.table, self._selection)
+                proposal = self._plan(part.state["tree"], part.table, self._selection)
             except (Uncovered, Mismatch):
                 if self._count == 1:
                     raise
-        return None
+                proposal = None
+            kinds = {(want.sharding, want.stored.sharding): want for want in self._wants}
+            if any(_has_moved(want, part) for want in kinds.values()):
+                self._part = proposal = None  # What this rank had for itself may be another's now.
+        return proposal
 
     def _summarize(self) -> dict[str, Any] | None:
         workers, rank = min(self._ranks.size, _MOST_SUMMARIZERS, self._count), self._ranks.rank
@@ -153,7 +163,8 @@ class Restoration:
     ) -> dict[str, list[int]]:
         targets = Targets(on_host=self._state is None)
         matcher = Matcher(table, targets, selection, optional)
-        self._build = matcher.alone(tree) if self._state is None else matcher.into(tree, self._state)
+        with self._ranks.in_callers_code():
+            self._build = matcher.alone(tree) if self._state is None else matcher.into(tree, self._state)
         self._wants = targets.place()
         for want in self._wants if self._count > 1 else ():
             if want.stored.sharding:
@@ -173,6 +184,14 @@ class Restoration:
         except (LookupError, TypeError, ValueError, RecursionError, Uncovered) as error:
             step = self._reader.checkpoint.step
             raise Corrupt(f"the record of step {step} makes no sense: {error!r}") from error
+
+
+def _has_moved(want: Want, part: Part) -> bool:
+    """Whether the tensor is laid out otherwise than when this rank saved it."""
+    now, then = want.sharding, want.stored.sharding
+    if not (now and then):
+        return False
+    return (now.box, [now.scope.name, list(now.placements)]) != (part.boxes[then], json.loads(then)[1:])
 
 
 def _agreed_if_all_fit(proposals: list[dict[str, list[int]] | None]) -> list[str] | None:

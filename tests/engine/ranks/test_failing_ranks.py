@@ -162,3 +162,30 @@ def test_files_that_one_node_cannot_see_never_split_the_ranks(site, passes):
             fault.clear()
         outcomes = job.outcomes()
     assert [(o.result, bool(o.warnings)) for o in outcomes] == [(2, False) if passes else (1, True)] * 2
+
+
+@pytest.mark.parametrize("during", ["save", "restore"])
+def test_a_rank_that_hangs_in_the_states_own_code_is_named(site, during):
+    node_policy(site, IMPATIENT, host={}, lustre={})
+    program = MISHAPS.replace("os.kill(os.getpid(), signal.SIGKILL)", "wait_for(told.exists)")
+    told = site.folder / "told"
+    with Job(site, "ab", program, during=during, mishap="hangs", culprit=1, told=told) as job:
+        job.processes[0].join(60)
+        assert job.processes[0].exitcode == 0
+        told.touch()
+        assert "rank 1 did not come" in str(job.outcomes()[0].error)
+
+
+def test_a_save_lands_while_a_rank_waits_on_the_store(site):
+    node_policy(site, IMPATIENT, host={}, lustre={})
+    program = """
+        store = dist.distributed_c10d._get_default_store()
+        with tierctl.Checkpointer(policy) as ckpt:
+            handle = ckpt.save(1, filled(1))
+            if rank == 0:
+                handle.wait()
+                store.set("go", "on")
+            store.get("go")
+    """
+    results_of(site, "ab", program)
+    assert site.steps("lustre") == [1]

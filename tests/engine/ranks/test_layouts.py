@@ -80,10 +80,10 @@ def test_a_value_that_differed_is_named_and_can_be_skipped(site, value):
     assert_same(gathered(state), saved | {"data": {"at": -1, "epoch": 3}})
 
 
-def test_each_rank_gets_its_own_values_back_only_at_the_same_world_size(site):
+def test_each_rank_gets_its_own_values_back_only_at_the_same_layout(site):
     own, blank = "{'at': torch.tensor(rank), 'seen': [rank]}", "{'at': torch.tensor(-1), 'seen': None}"
     saved = results_of(site, "ab", SAVE, kind="ddp", more=own)
-    assert_same(results_of(site, "ab", RESTORE, kind="fsdp", more=blank, skip=None), saved)
+    assert_same(results_of(site, "ab", RESTORE, kind="ddp", more=blank, skip=None), saved)
     for outcome in outcomes_of(site, "abb", RESTORE, kind="fsdp", more=blank, skip=None):
         assert isinstance(outcome.error, Mismatch) and "skip=['at', 'seen']" in str(outcome.error)
     assert tierctl.load(site.policy_file, rank=1)["seen"] == [1]

@@ -179,3 +179,38 @@ def test_what_a_node_asks_of_the_shared_tier_does_not_grow_with_the_nodes(site):
         )
     assert {work["abcdef"][node] for node in "bcdef"} == {work["ab"]["b"]}
     assert work["abcdef"]["a"] <= 3 * work["ab"]["a"]
+
+
+def test_the_movers_finish_the_replicas_of_ranks_that_were_killed(site):
+    node_policy(site, host={}, nvme={"replicas": 2, "faulty": True})
+    program = """
+        tierctl.Checkpointer(policy).save(1, filled(rank)).id
+        dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    with site.fault("nvme", "hang", "write", "*/part-*"):
+        outcomes_of(site, "abc", program)
+    wipe_node(site, "b")
+    program = "tierctl.Checkpointer(policy).restore(state := filled(-1)); result = state['step']"
+    assert results_of(site, "adc", program) == [0, 1, 2]
+
+
+def test_a_job_on_other_nodes_does_not_take_the_run_for_new(site):
+    node_policy(site, nvme={}, lustre={"promote": "manual"})
+    train(site, "ab", [5])
+    for outcome in outcomes_of(site, "cd", TRAIN, kind="fsdp", steps=[1], width=16):
+        assert "has saved before" in str(outcome.error) and "(a, b)" in str(outcome.error)
+    assert train(site, "ba")[0][0] == (5, "nvme")
+
+
+def test_another_layout_at_the_same_size_does_not_hand_out_what_differed(site):
+    node_policy(site, lustre={})
+    program = """
+        state = parallel_state(kind) | {"position": 1000 + rank}
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.restore(state, skip=skip) or ckpt.save(1, state)
+    """
+    results_of(site, "ab", program, kind="ddp", skip=None)
+    for outcome in outcomes_of(site, "ab", program, kind="fsdp", skip=None):
+        assert "differed in position" in str(outcome.error)
+    results_of(site, "ab", program, kind="fsdp", skip="position")

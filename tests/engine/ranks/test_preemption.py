@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import tierctl
-from support.ranks import Job, node_policy, outcomes_of, results_of, steps_on
+from support.ranks import Job, node_policy, results_of, steps_on
 from support.training import filled
 from support.waiting import wait_for
 
@@ -103,6 +103,29 @@ def test_a_failed_rank_that_is_told_to_end_does_not_wait_for_a_dead_one(site):
             os.kill(os.getpid(), signal.SIGTERM)
             raise RuntimeError("the collective has failed")
     """
-    survivor, _ = outcomes_of(site, "ab", program)
+    with Job(site, "ab", program) as job:
+        survivor, _ = job.outcomes(patience=45)  # A silent rank is given 60 s.
     assert "step 1 was not sealed on any tier within" in survivor.warnings[0]
-    assert not any("no sign" in warning for warning in survivor.warnings)
+    assert survivor.status == 0
+
+
+@pytest.mark.parametrize("stopping", [True, False])
+def test_a_close_that_times_out_before_the_first_seal_still_loses_nothing(site, stopping):
+    node_policy(site, ON_SIGNAL | {"grace": "0.001s"}, host={"faulty": True}, lustre={"every": "1h"})
+    program = """
+        ckpt = tierctl.Checkpointer(policy)
+        ckpt.save(1, filled(1)).wait()
+        if stopping:
+            os.kill(os.getpid(), signal.SIGTERM)
+            assert [ckpt.due(step) for step in (2, 3)] == [False, True]
+        handle = ckpt.save(3, filled(3))
+        with pytest.raises(tierctl.Timeout):
+            ckpt.close(None if stopping else 0)
+        dist.barrier()
+        fault.clear()
+        handle.id
+    """
+    fault = site.fault("host", "hang", "write", "*/step-00000003-*")
+    results_of(site, "ab", program, stopping=stopping, fault=fault)
+    site.wait_for_processes()
+    assert site.steps("lustre") == [1, 3]
