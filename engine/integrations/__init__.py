@@ -1,0 +1,1 @@
+"""Adapters for training frameworks, one each. Users import them as `tierctl.integrations.NAME`."""

@@ -1,0 +1,1 @@
+"""The public names of the adapters in `tierctl.engine.integrations`."""

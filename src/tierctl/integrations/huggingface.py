@@ -1,0 +1,3 @@
+"""tierctl for the Hugging Face Trainer."""
+
+from tierctl.engine.integrations.huggingface import *  # noqa: F403

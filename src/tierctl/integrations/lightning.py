@@ -1,0 +1,3 @@
+"""tierctl for Lightning."""
+
+from tierctl.engine.integrations.lightning import *  # noqa: F403
