@@ -32,7 +32,7 @@ from tierctl.engine.ranks.peers import Lender
 from tierctl.engine.ranks.ranks import Decide, Work, nothing
 from tierctl.engine.ranks.wire import Address, Client, Server, listen
 from tierctl.engine.reader import Reader
-from tierctl.engine.restorer import Restorer, RestoreRequest
+from tierctl.engine.restorer import Restorer, state_request
 from tierctl.engine.run import Run
 from tierctl.engine.saver import Saver
 from tierctl.engine.transfer import Pace
@@ -125,7 +125,9 @@ def _restore(cluster: Cluster, crowd: Crowd, network: Network, job: Job, state: 
     for tensor in state["model"].values():
         tensor.to_local().zero_()
     before, began = _bytes_read(), perf_counter()
-    restored = Restorer(cluster, crowd, network, job, RestoreRequest(state, "latest", None, None, None)).run()
+    restored = Restorer(
+        cluster, crowd, network, job, state_request(state, crowd, "latest", None, None, None)
+    ).run()
     seconds, read = perf_counter() - began, _bytes_read() - before
     assert restored and all(tensor.to_local().all() for tensor in state["model"].values())
     return seconds, read + crowd.heard

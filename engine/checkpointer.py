@@ -5,9 +5,13 @@ import threading
 from collections.abc import Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, SupportsIndex
 
-from tierctl.engine.facts import Facts
+from tierctl.engine.facts import Facts, as_size
+from tierctl.engine.folders.restoring import FolderRestorer
+from tierctl.engine.folders.saving import FolderSaver
 from tierctl.engine.guard import Guard
 from tierctl.engine.handle import Deadline, Handle
 from tierctl.engine.job import SURVEY_PATIENCE, Job
@@ -18,7 +22,7 @@ from tierctl.engine.ranks.cluster import Cluster
 from tierctl.engine.ranks.failures import as_failure
 from tierctl.engine.ranks.many import OPENING, ManyRanks
 from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.restorer import Restorer, RestoreRequest
+from tierctl.engine.restorer import Restorer, RestoreRequest, state_request
 from tierctl.engine.resume import Restored
 from tierctl.engine.run import Run, log
 from tierctl.engine.saver import Saver
@@ -40,6 +44,8 @@ class Checkpointer:
     def __init__(self, policy: PolicySource, *, distributed: bool = True) -> None:
         """Under torch.distributed, every rank opens one and calls it alike, unless `distributed` is False."""
         self.policy = load_policy(policy)
+        self.restored: Restored | None = None
+        """What the last `restore` or `restore_dir` found."""
         self._run = Run(self.policy, training=True)
         self._ranks = open_ranks(self.policy.save.timeout) if distributed else Ranks()
         self._node = Node(self._run, self._ranks)
@@ -55,6 +61,7 @@ class Checkpointer:
             self._pacemaker = Pacemaker(self.policy.save, self._ranks)
             undo.pop_all()
         self._saver = Saver(self._run, self._ranks, self._node, self._job)
+        self._folders = FolderSaver(self._run, self._ranks, self._node, self._saver.lander, self._saver.pool)
         self._settler = Settler(self._run, self._ranks, self._node)
         self._lock = threading.Lock()
         self._guard = Guard()
@@ -98,20 +105,33 @@ class Checkpointer:
         """
         require_mapping(state)
         with self._exclusively("restore"):
-            self._saver.lower_fence()
-            with suppress(Error):  # It was logged, and the next save, wait or close raises it.
-                self._await_landing(None)
+            restored = self._restore(state_request(state, self._ranks, checkpoint, only, skip, source))
             self._to_warm_up = state
-            request = RestoreRequest(state, checkpoint, only, skip, source)
-            restorer = Restorer(self._cluster, self._ranks, self._node.network, self._job, request)
-            restored, self._stranded = restorer.run(), restorer.stranded
-            if restored:
-                self._node.generation = None
-                self._pacemaker.reset(None if restorer.used_source else restored.step, saved=False)
-                is_whole = only is None or (source is not None and not restorer.used_source)
-                if is_whole and has_optimizer(state):  # A job that only evaluates needs no pool.
-                    self._warm_up()
+            is_whole = only is None or (source is not None and restored and restored.run == self.policy.run)
+            if restored and is_whole and has_optimizer(state):  # A job that only evaluates needs no pool.
+                self._warm_up()
             return restored
+
+    @contextmanager
+    def restore_dir(
+        self, checkpoint: Name = LATEST, source: PolicySource | None = None
+    ) -> Iterator[Path | None]:
+        """The verified folder of a checkpoint that `save_dir` or `tierctl import` made; None for a new run.
+
+        It is for reading, and gone after the block. `restored` tells which checkpoint it is.
+        """
+        folder = FolderRestorer(self._run, self._ranks, self._saver.pool)
+        request = RestoreRequest(checkpoint, source, lambda reader, _, what: folder.fill(reader, what))
+        try:
+            with self._exclusively("restore_dir"):
+                restored = self._restore(request)
+            yield folder.scratch.path if restored else None
+            if restored and not self._closed:
+                with self._exclusively("restore_dir"):
+                    self._outwait_landing()
+                    self._ranks.agree("the end of restore_dir")
+        finally:
+            folder.scratch.close()
 
     def due(self, step: int) -> bool:
         """Whether the policy's `save.every` or a signal asks for a save now; alike on all ranks."""
@@ -133,23 +153,26 @@ class Checkpointer:
         checkpoint for good. Raises if the checkpoint before this one was sealed nowhere.
         """
         facts = Facts.of(step, metrics, pin)
-        with self._exclusively("save"):
-            self._to_warm_up = None
-            self._saver.lower_fence()
-            if not self._last_is_accounted_for:
-                try:
-                    self._await_landing(None)
-                finally:
-                    self._last_is_accounted_for = True
-            try:
-                with self._ranks.working(facts.call):
-                    return self._note_save(facts, self._begin(facts, state))
-            except Error as error:
-                if self._ranks.size > 1:  # The others hear of it at their next call, and all must then raise.
-                    self._note_save(
-                        facts, failed(SaveFailed(f"step {facts.step} was sealed on no tier: {error}"))
-                    )
-                raise
+        with self._saving("save", facts):
+            return self._note_save(facts, self._saver.save(facts, state))
+
+    @contextmanager
+    def save_dir(
+        self,
+        step: SupportsIndex,
+        metrics: Mapping[str, Any] | None = None,
+        pin: str | None = None,
+        *,
+        size: int | str | None = None,
+    ) -> Iterator[Path]:
+        """A folder on the fastest tier with room. What all ranks have written there when the block ends
+        well becomes the checkpoint. `size` is about how much each node will write, if that is known."""
+        facts, expected = Facts.of(step, metrics, pin), as_size(size)
+        with (
+            self._saving("save_dir", facts),
+            self._folders.saving(facts, expected, partial(self._note_save, facts)) as path,
+        ):
+            yield path
 
     def fence(self) -> None:
         """Wait until a lazy snapshot no longer reads the state. An optimizer's step does so by itself."""
@@ -173,12 +196,39 @@ class Checkpointer:
         grace = self._pacemaker.preemption.grace_left if self.stopping and timeout is None else timeout
         self._close(Deadline(grace), failure=None)
 
-    def _begin(self, facts: Facts, state: Mapping[Any, Any]) -> Future[Landed]:
-        if self._job:
-            self._job.admit(facts.step)
-        self._node.raise_if_replaced()
-        self._close_at_exit()
-        return self._saver.save(facts, state)
+    def _restore(self, request: RestoreRequest) -> Restored | None:
+        self._outwait_landing()
+        restorer = Restorer(self._cluster, self._ranks, self._node.network, self._job, request)
+        self.restored, self._stranded = restorer.run(), restorer.stranded
+        if self.restored:
+            self._node.generation = None
+            self._pacemaker.reset(None if restorer.used_source else self.restored.step, saved=False)
+        return self.restored
+
+    @contextmanager
+    def _saving(self, method: str, facts: Facts) -> Iterator[None]:
+        with self._exclusively(method):
+            self._to_warm_up = None
+            self._saver.lower_fence()
+            if not self._last_is_accounted_for:
+                try:
+                    self._await_landing(None)
+                finally:
+                    self._last_is_accounted_for = True
+            try:
+                with self._ranks.working(facts.call):
+                    if self._job:
+                        self._job.admit(facts.step)
+                    self._node.raise_if_replaced()
+                    self._close_at_exit()
+                    yield
+            except Error as error:
+                # The others hear of it at their next call, and all must then raise.
+                if self._ranks.size > 1 and method == "save":
+                    self._note_save(
+                        facts, failed(SaveFailed(f"step {facts.step} was sealed on no tier: {error}"))
+                    )
+                raise
 
     def _note_save(self, facts: Facts, landing: Future[Landed]) -> Handle:
         self._last = Handle(facts.step, landing, self._run, self._node, self._saver.fence, self._guard)
@@ -260,6 +310,11 @@ class Checkpointer:
     def _await_landing(self, timeout: float | None) -> None:
         if self._last:
             self._last_landed = self._last.landed(timeout)
+
+    def _outwait_landing(self) -> None:
+        self._saver.lower_fence()
+        with suppress(Error):  # It was logged, and the next save, wait or close raises it.
+            self._await_landing(None)
 
     def _warm_up(self) -> None:
         state, self._to_warm_up = self._to_warm_up, None

@@ -10,6 +10,7 @@ from typing import Any
 from tierctl.errors import UsageError
 from tierctl.tiers.manifest import Metrics
 from tierctl.tiers.marks import check_label
+from tierctl.tiers.sizes import parse_size
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ class Facts:
     @property
     def age(self) -> float:
         return max(0.0, (datetime.now(timezone.utc) - self.time).total_seconds())
+
+
+def as_size(size: int | str | None) -> int | None:
+    try:
+        return None if size is None else parse_size(size)
+    except ValueError as error:
+        raise UsageError(f"size: {error}") from None
 
 
 def _as_step(step: Any) -> int:

@@ -24,7 +24,10 @@ class Guard:
             raise UsageError(f"{method} was called in a forked process; open a Checkpointer there")
         thread = threading.get_ident()
         if outer := self._inside.get(thread):
-            raise Refused(f"{method} was called during {outer}; a signal handler should only set a flag")
+            advice = (
+                "leave its block first" if outer == "save_dir" else "a signal handler should only set a flag"
+            )
+            raise Refused(f"{method} was called during {outer}; {advice}")
         try:
             self._inside[thread] = method
             yield

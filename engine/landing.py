@@ -1,7 +1,7 @@
 """Seals a captured checkpoint on the first tier that takes the parts of all ranks."""
 
 import errno
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,32 +10,20 @@ from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
 from tierctl.engine.journal import Event
 from tierctl.engine.node import Node
+from tierctl.engine.parts import Captured, Written
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
-from tierctl.engine.state.snapshot import Content
 from tierctl.engine.terms import Arrival, Terms, Umpire
 from tierctl.engine.transfer import Pace
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Block
 from tierctl.tiers.copies import CopyFiles
-from tierctl.tiers.driver import Stream
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.manifest import Digest, File, Manifest, Record
+from tierctl.tiers.manifest import Digest, Manifest
 from tierctl.tiers.tier import Tier
 
 OUT_OF_MEMORY = "this process is out of memory"
-
-
-class Captured(NamedTuple):
-    """A part's bytes, wherever they lie."""
-
-    content: Content
-    blocks: Callable[[], Iterable[Block]]
-    """Called once for each tier that is tried, so a failing tier costs nothing but time."""
-    link: Callable[[str], None] | None = None
-    """Gives the bytes that name on the memory tier, if they lie in its pool."""
 
 
 class Landed(NamedTuple):
@@ -43,16 +31,6 @@ class Landed(NamedTuple):
 
     id: str
     tier: str
-
-
-class Written(NamedTuple):
-    """A rank's word that its part is on the tier."""
-
-    record_size: int
-    record_checksum: int
-    bytes: int
-    saved: int
-    """By compression."""
 
 
 class Lander:
@@ -104,16 +82,16 @@ class Lander:
                 rescue=None,
             )
             return Landed(terms.id, tier.name)
-        raise SaveFailed("; ".join(failures))
+        raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
 
     def _agree_on_terms(self, facts: Facts, captured: Captured) -> Terms:
-        unusable = [name for name, t in self._run.tiers.items() if t.driver.in_memory and not captured.link]
+        unusable = [name for name, t in self._run.tiers.items() if not captured.can_land_on(t)]
         arrival = Arrival(
-            size=captured.content.size,
+            size=captured.size,
             pin=facts.pin,
             unusable=unusable,
             stuck=[name for name, tier in self._run.tiers.items() if tier.watchdog.is_stuck],
-            scopes=captured.content.scopes,
+            scopes=dict(captured.scopes),
             shares=self._node.mover.report.shares if self._ranks.leads_node else None,
         )
 
@@ -149,7 +127,7 @@ class _Attempt:
         agree = partial(self._ranks.agree, self._facts.call)
         with ExitStack() as lease:
             agree(partial(self._prepare, lease))
-            found = agree(partial(self._write, captured), self._sum_up, leaders=True)
+            found = agree(partial(self._write, captured), partial(self._sum_up, captured), leaders=True)
             try:
                 agree(partial(self._seal, found))
             except TierError:
@@ -186,29 +164,28 @@ class _Attempt:
                 raise Full(no_room(settings, self._facts.step, size, left))
 
     def _write(self, captured: Captured) -> Written:
-        tier, id, part = self._tier, self._terms.id, self._ranks.rank
-        content, name = captured.content, layout.tensors_name(part)
-        blocks, stored = content.digesting(captured.blocks()), content.size
-        if captured.link and tier.driver.in_memory:
-            captured.link(f"{id}/{name}")
-            for _ in blocks if content.digested else ():
-                pass
-        else:
-            pace = Pace(self._run.policy.tier(tier.name).bandwidth)
-            stored = self._files.write(name, Stream(pace(blocks), content.size))
-        file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
-        record = Record.model_construct(files=[file], state=content.description).encode()
-        tier.write(f"{id}/{layout.record_name(part)}", record)
-        return Written(*Digest.of(record), content.size + len(record), content.size - stored)
+        tier, part = self._tier, self._ranks.rank
+        record, stored = captured.write(self._files, part, Pace(self._run.policy.tier(tier.name).bandwidth))
+        tier.write(f"{self._terms.id}/{layout.record_name(part)}", data := record.encode())
+        return Written(*Digest.of(data), captured.size + len(data), captured.size - stored)
 
-    def _sum_up(self, results: list[Any]) -> dict[str, Any]:
-        return summary(
-            self._run.policy.run,
-            self._facts,
-            self._terms,
-            [Written(*each) for each in results],
-            self._ranks.nodes,
+    def _sum_up(self, captured: Captured, results: list[Any]) -> dict[str, Any]:
+        """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
+        facts, parts = self._facts, [Written(*each) for each in results]
+        manifest = Manifest(
+            run=self._run.policy.run,
+            id=self._terms.id,
+            step=facts.step,
+            time=facts.time,
+            line=self._terms.start.line,
+            metrics=facts.metrics,
+            kind=captured.kind,
+            bytes=sum(part.bytes for part in parts),
+            parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
         )
+        nodes = ([parts[rank] for rank in ranks] for ranks in self._ranks.nodes)
+        shares = [[sum(part.bytes for part in own), sum(part.saved for part in own)] for own in nodes]
+        return {"manifest": manifest.model_dump(mode="json"), "nodes": shares}
 
     def _seal(self, found: dict[str, Any]) -> None:
         if not self._is_keeper:
@@ -218,24 +195,6 @@ class _Attempt:
             share, saved = found["nodes"][self._ranks.node]
             manifest = manifest.limited_to(self._ranks.nodes[self._ranks.node], share)
         self._tier.seal(self._files.manifest(manifest, saved))
-
-
-def summary(
-    run: str, facts: Facts, terms: Terms, parts: Sequence[Written], nodes: list[list[int]]
-) -> dict[str, Any]:
-    """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
-    manifest = Manifest(
-        run=run,
-        id=terms.id,
-        step=facts.step,
-        time=facts.time,
-        line=terms.start.line,
-        metrics=facts.metrics,
-        bytes=sum(part.bytes for part in parts),
-        parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
-    )
-    shares = [[sum(parts[r].bytes for r in ranks), sum(parts[r].saved for r in ranks)] for ranks in nodes]
-    return {"manifest": manifest.model_dump(mode="json"), "nodes": shares}
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -129,10 +129,10 @@ class Pool:
             os.close(descriptor)
 
     def _has_room(self, size: int, growth: int, spares: list[Slot]) -> bool:
-        if growth > self._room(size):
+        if growth > self.room(size):
             for spare in [*spares, *adopt_orphans(self.tier)]:
                 self._discard(spare)
-        if growth > (room := self._room(size)):
+        if growth > (room := self.room(size)):
             self._require_occupant(size, f"{format_size(max(0, room))} is free")
         return growth <= room
 
@@ -145,7 +145,7 @@ class Pool:
         where = self.tier.driver.path
         return Full(f'tier "{self.tier.name}" cannot hold a state of {format_size(size)}: {why} at {where}')
 
-    def _room(self, size: int) -> float:
+    def room(self, size: int) -> float:
         """How much the pool may grow, leaving enough for the record and manifest of a state of this size."""
         space = self.tier.space()
         total = min(space.total if space else float("inf"), memory_limit())

@@ -73,6 +73,8 @@ class Reader:
         self._lock = threading.Lock()
         self._leases = ExitStack()
         self._copies = {tier.name: checkpoint for tier in tiers if unsealed} | dict(self._secured)
+        self._parts: dict[str, int] = {}
+        """The part of each file whose record has been read."""
         self._down: dict[str, Error] = {}
         self._sources: dict[tuple[str, str], Source] = {}
 
@@ -134,7 +136,9 @@ class Reader:
         return self.parse_record(part, self.record_bytes(part))
 
     def parse_record(self, part: int, data: bytes) -> Record:
-        return document.parse(Record, data, f"{self.checkpoint.id}/{layout.record_name(part)}")
+        record = document.parse(Record, data, f"{self.checkpoint.id}/{layout.record_name(part)}")
+        self._parts.update((file.name, part) for file in record.files)
+        return record
 
     def records(self) -> Iterator[Record]:
         return pipeline(self.record, self.checkpoint.parts_here, self.parallelism)
@@ -145,7 +149,7 @@ class Reader:
         lacking = set(range(len(expected)))
         patched: memoryview | None = None
         failures = []
-        for tier in self._tiers_for(layout.part_of(file.name)):
+        for tier in self._tiers_for(self._parts[file.name]):
             try:
                 data = self._patiently(tier, partial(self._read_from, tier, file, offset, size))
             except Error as error:
@@ -219,7 +223,7 @@ class Reader:
         return copy
 
     def _source(self, tier: Tier, file: File) -> Source:
-        copy = self._copy_with(tier, layout.part_of(file.name))
+        copy = self._copy_with(tier, self._parts[file.name])
         key = tier.name, file.name
         with self._lock:
             if key not in self._sources:

@@ -1,6 +1,6 @@
 """One call of a Checkpointer's `restore`: from its own run, or else from the run that it starts from."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 from tierctl.engine.job import Job
@@ -19,11 +19,28 @@ from tierctl.tiers.marks import Start
 
 
 class RestoreRequest(NamedTuple):
-    state: MutableMapping[Any, Any]
     checkpoint: Name
-    only: Paths
-    skip: Paths
     source: PolicySource | None
+    fill: Callable[[Reader, bool, str], None]
+    """Called on all ranks for each checkpoint to try. It is told whether the caller's choices apply, as they
+    do not once a run with a `source` has checkpoints of its own; and the call's name, for agreements."""
+
+
+def state_request(
+    state: MutableMapping[Any, Any],
+    ranks: Ranks,
+    checkpoint: Name,
+    only: Paths,
+    skip: Paths,
+    source: PolicySource | None,
+) -> RestoreRequest:
+    # Each checkpoint that is tried goes through them anew.
+    only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
+
+    def fill(reader: Reader, as_asked: bool, what: str) -> None:
+        restore_into(reader, state, Selection(only, skip) if as_asked else Selection(), ranks, what)
+
+    return RestoreRequest(checkpoint, source, fill)
 
 
 class Restorer:
@@ -36,9 +53,7 @@ class Restorer:
         self._run = run
         self._ranks = ranks
         self._job = job
-        # Each checkpoint that is tried goes through them anew.
-        only, skip = (list(p) if isinstance(p, Iterator) else p for p in (request.only, request.skip))
-        self._request = request._replace(only=only, skip=skip)
+        self._request = request
         name = LATEST if is_latest(request.checkpoint) else request.checkpoint
         self._what = f"a restore of {name}" + ("" if request.source is None else " with a source")
         self._recovery = Recovery(run, ranks, network, self._what, request.source, self._use)
@@ -49,7 +64,7 @@ class Restorer:
 
     def _lead(self, use: Use, warn: Warn) -> Restored | None:
         assert self._job
-        run, inventory, (_, checkpoint, _, _, source) = self._run, self._run.survey(), self._request
+        run, inventory, (checkpoint, source, _) = self._run, self._run.survey(), self._request
         if is_new := is_new_run(run, inventory):
             require_nothing_left_behind(run.policy, inventory, self._ranks.node_names)
         if source is not None and is_new:
@@ -68,7 +83,5 @@ class Restorer:
         return restored
 
     def _use(self, reader: Reader) -> None:
-        state, _, only, skip, source = self._request
         self.used_source |= self._recovery.is_from_source
-        selection = Selection(only, skip) if source is None or self.used_source else Selection()
-        restore_into(reader, state, selection, self._ranks, self._what)
+        self._request.fill(reader, self._request.source is None or self.used_source, self._what)

@@ -1,6 +1,6 @@
 """Captures each checkpoint: in a slot of the pool, or else on its way to the next tier."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
@@ -8,8 +8,9 @@ from typing import Any
 from tierctl._native import CHUNK, Arena, Device
 from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
-from tierctl.engine.landing import OUT_OF_MEMORY, Captured, Landed, Lander, is_out_of_memory
+from tierctl.engine.landing import OUT_OF_MEMORY, Landed, Lander, is_out_of_memory
 from tierctl.engine.node import Node
+from tierctl.engine.parts import Captured
 from tierctl.engine.pool import Pool
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
@@ -17,12 +18,49 @@ from tierctl.engine.slots import Slot, occupants_of
 from tierctl.engine.state.fence import Fence
 from tierctl.engine.state.part import Layout
 from tierctl.engine.state.snapshot import Content, Snapshot
+from tierctl.engine.transfer import Pace
 from tierctl.errors import Full, TierError
+from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
+from tierctl.tiers.copies import CopyFiles
+from tierctl.tiers.driver import Stream
+from tierctl.tiers.manifest import File, Record
 from tierctl.tiers.threads import spawn, try_to_spawn
+from tierctl.tiers.tier import Tier
 
 RING = 128 << 20
 """Without a slot, a state up to this size is captured whole; a larger one is written while `save` waits."""
+
+
+class StatePart(Captured):
+    kind = "state"
+
+    def __init__(
+        self,
+        content: Content,
+        blocks: Callable[[], Iterable[Block]],
+        link: Callable[[str], None] | None = None,
+    ) -> None:
+        """`link` gives the bytes a name on the memory tier, if they lie in its pool."""
+        self.size, self.scopes = content.size, content.scopes
+        self._content = content
+        self._blocks = blocks
+        self._link = link
+
+    def can_land_on(self, tier: Tier) -> bool:
+        return self._link is not None or not tier.driver.in_memory
+
+    def write(self, files: CopyFiles, part: int, pace: Pace) -> tuple[Record, int]:
+        content, name = self._content, layout.tensors_name(part)
+        blocks, stored = content.digesting(self._blocks()), content.size
+        if self._link and files.tier.driver.in_memory:
+            self._link(f"{files.checkpoint}/{name}")
+            for _ in blocks if content.digested else ():
+                pass
+        else:
+            stored = files.write(name, Stream(pace(blocks), content.size))
+        file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
+        return Record.model_construct(files=[file], state=content.description), stored
 
 
 class Saver:
@@ -34,22 +72,22 @@ class Saver:
         self._node = node
         self._ranks = ranks
         self._rank = (ranks.rank, ranks.size) if ranks.size > 1 else None
-        self._lander = Lander(run, ranks, node, job)
+        self.lander = Lander(run, ranks, node, job)
         first = run.policy.training_tiers[0]
         replicas = min(first.replicas, len(ranks.nodes))
-        self._pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
+        self.pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
         self._lower = [tier for tier in run.tiers.values() if not tier.driver.in_memory]
         self._layout: Layout | None = None
         self._landing: Future[Landed] | None = None
         self._rings: dict[Device | None, Buffers] = {}
-        self._warned_of_streaming = not (self._pool or ranks.is_first)
+        self._warned_of_streaming = not (self.pool or ranks.is_first)
 
     def warm_up(self, state: Mapping[Any, Any]) -> None:
         """Have memory for a state of this size reserved before its first save."""
-        if self._pool:
+        if self.pool:
             snapshot = Snapshot(state, self._layout, self._rank)
             self._layout = snapshot.layout
-            spawn(partial(self._pool.prepare, snapshot.size, snapshot.engine))
+            spawn(partial(self.pool.prepare, snapshot.size, snapshot.engine))
 
     def save(self, facts: Facts, state: Mapping[Any, Any]) -> Future[Landed]:
         self._await_landing()
@@ -71,8 +109,8 @@ class Saver:
 
     def close(self) -> None:
         self._rings.clear()
-        if self._pool:
-            self._pool.close()
+        if self.pool:
+            self.pool.close()
 
     def _await_landing(self) -> None:
         """The caller has waited already, unless it was interrupted before it got the last save's future."""
@@ -82,9 +120,9 @@ class Saver:
 
     def _take_slot(self, step: int, size: int) -> Slot | None:
         reason = "the policy has no memory tier"
-        if self._pool:
+        if self.pool:
             try:
-                return self._pool.take(size) or self._wait_for_slot(self._pool, step, size)
+                return self.pool.take(size) or self._wait_for_slot(self.pool, step, size)
             except TierError as error:
                 if not self._lower:
                     raise
@@ -106,7 +144,7 @@ class Saver:
                 self._node.vacate(occupants, step)
 
     def _through_slot(self, facts: Facts, snapshot: Snapshot, slot: Slot) -> Future[Landed]:
-        pool, arena = self._pool, slot.arena
+        pool, arena = self.pool, slot.arena
         assert pool and arena is not None
         content, engine = snapshot.content, snapshot.engine
         filled: Future[Fence | None] = Future()
@@ -114,12 +152,12 @@ class Saver:
         def capture(fence: Fence | None) -> Captured:
             if fence:
                 fence.verdict()
-            return Captured(content, partial(_blocks_of, arena, content), partial(pool.link, slot))
+            return StatePart(content, partial(_blocks_of, arena, content), partial(pool.link, slot))
 
         def land() -> Landed:
             fence = filled.result()
             try:
-                return self._lander.land(facts, partial(capture, fence))
+                return self.lander.land(facts, partial(capture, fence))
             finally:
                 pool.give_back()
                 spawn(partial(pool.prepare, content.size, engine))
@@ -138,12 +176,12 @@ class Saver:
         ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
         if snapshot.size <= RING:
             blocks = list(snapshot.blocks(ring))
-            capture = partial(Captured, snapshot.content, lambda: blocks)
-            self._landing = spawn(partial(self._lander.land, facts, capture), daemon=False)
+            capture = partial(StatePart, snapshot.content, lambda: blocks)
+            self._landing = spawn(partial(self.lander.land, facts, capture), daemon=False)
             return self._landing
         landing: Future[Landed] = Future()
-        capture = partial(Captured, snapshot.content, partial(snapshot.blocks, ring))
-        landing.set_result(self._lander.land(facts, capture))
+        capture = partial(StatePart, snapshot.content, partial(snapshot.blocks, ring))
+        landing.set_result(self.lander.land(facts, capture))
         return landing
 
 

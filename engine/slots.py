@@ -91,7 +91,11 @@ class Slot:
 
 def occupants_of(tier: Tier) -> list[str]:
     """The checkpoints that take up memory, sealed or not, oldest first."""
-    ids = [entry.name for entry in tier.list_folder() if layout.is_id(entry.name)]
+    ids = [
+        entry.name
+        for entry in tier.list_folder()
+        if layout.is_id(entry.name) and not layout.is_scratch(entry.name)
+    ]
     return sorted(filter(tier.files, ids), key=lambda id: layout.parse_id(id)[1])
 
 

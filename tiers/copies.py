@@ -14,7 +14,7 @@ class CopyFiles:
     def __init__(self, tier: Tier, checkpoint: str, compression: Compression | None) -> None:
         self.tier = tier
         self.compression = compression
-        self._id = checkpoint
+        self.checkpoint = checkpoint
 
     @classmethod
     def of(cls, tier: Tier, copy: Manifest) -> "CopyFiles":
@@ -29,6 +29,10 @@ class CopyFiles:
         if self.compression and size >= codec.SMALLEST:
             return f"{layout.COMPRESSED}/{name}", f"{layout.INDEXES}/{name}"
         return (name,)
+
+    def path(self, name: str) -> str:
+        """For the driver, of a file that is stored as it is."""
+        return f"{self.tier.run}/{self.checkpoint}/{name}"
 
     def describe(self, file: File) -> str:
         return self.tier.describe(self._paths(file.name, file.size)[0])
@@ -70,7 +74,7 @@ class CopyFiles:
         return plain.model_copy(update={"compression": self.compression, "stored_bytes": stored})
 
     def _paths(self, name: str, size: int) -> list[str]:
-        return [f"{self._id}/{inner}" for inner in self.names(name, size)]
+        return [f"{self.checkpoint}/{inner}" for inner in self.names(name, size)]
 
     def _index(self, file: File) -> bytes:
         return self.tier.read(self._paths(file.name, file.size)[1], codec.index_size(file.size))

@@ -71,17 +71,21 @@ def parse_id(name: str) -> tuple[int, Position]:
     return int(match[1]), Position(Generation(int(match[2]), match[4]), int(match[3]))
 
 
+def scratch_id(token: str) -> str:
+    """For what needs a copy's folder or lease without being one. No checkpoint has generation 0."""
+    return checkpoint_id(0, Position(Generation(0, token), 0))
+
+
+def is_scratch(name: str) -> bool:
+    return name.startswith("step-00000000-g0.0-")
+
+
 def record_name(part: int) -> str:
     return f"part-{part:05d}.json"
 
 
 def tensors_name(part: int) -> str:
     return f"part-{part:05d}.safetensors"
-
-
-def part_of(name: str) -> int:
-    """For the name of a file in a record. Another tool's files all lie in part 0."""
-    return int(match[1]) if (match := re.match(r"part-([0-9]{1,9})\.", name)) else 0
 
 
 def spell_numbers(numbers: Iterable[int]) -> str:

@@ -14,6 +14,9 @@ from tierctl.tiers.threads import spawn
 
 R = TypeVar("R")
 
+_SLOWEST_SYNC = 20e6
+"""In bytes a second."""
+
 
 class Hung(Unreachable):
     """A call reached its deadline, so the next one to that tier is likely to wait as long."""
@@ -36,8 +39,9 @@ class Watchdog:
         """Whether a call that was given up has still not returned."""
         return bool(self._abandoned)
 
-    def call(self, call: Callable[[], R]) -> R:
-        started = time.monotonic()
+    def call(self, call: Callable[[], R], size: int = 0) -> R:
+        """One that syncs so many bytes shows no sign of life meanwhile, and gets more time."""
+        started = time.monotonic() + size / _SLOWEST_SYNC
         return self._watch(call, lambda: started)
 
     def write(self, write: Callable[[Stream], None], stream: Stream) -> None:

@@ -63,12 +63,12 @@ def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None
         for name in record.empty_folders:
             (staging / name).mkdir(parents=True, exist_ok=True)
         for file in record.files:
-            _write_file(reader, file, staging / file.name, progress)
+            write_file(reader, file, staging / file.name, progress)
         _write_small(staging / layout.record_name(part), data)
     _write_small(staging / layout.MANIFEST, document.encode(checkpoint.as_saved()))
 
 
-def _write_file(reader: Reader, file: File, path: Path, progress: Progress | None) -> None:
+def write_file(reader: Reader, file: File, path: Path, progress: Progress | None = None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     mode = 0o777 if getattr(file, "executable", False) else 0o666
     output = DirectFile(str(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)

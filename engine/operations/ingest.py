@@ -9,9 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from tierctl._native import chunk_checksums
+from tierctl.engine.folders.folder import Folder, Member, is_draft, step_in
 from tierctl.engine.journal import Event
-from tierctl.engine.operations.folder import Folder, Member, is_draft, step_in, still_being_written
 from tierctl.engine.operations.marking import annotate
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.transfer import Pace
@@ -21,17 +20,15 @@ from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import no_room, plan, room_on
 from tierctl.policies.succession import place_import, unfinished_job
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Block, Buffers, block_ranges
 from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.driver import Stream
-from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.leases import is_running
 from tierctl.tiers.manifest import Digest, File, Manifest, Metrics, Record
 from tierctl.tiers.marks import Imported, Start
 from tierctl.tiers.threads import pipeline
 
-# No checkpoint has generation 0. Imports lease this id to take turns.
-_TURN = layout.checkpoint_id(0, layout.Position(layout.Generation(0, "0" * 8), 0))
+_TURN = layout.scratch_id("0" * 8)
+"""Imports lease it to take turns."""
 _FILES_AT_ONCE = 4
 
 Sink = Callable[[str, Stream], object]
@@ -89,7 +86,6 @@ class _Import:
         self.step = step
         self.folder = folder
         self.settings = settings
-        self.buffers = Buffers()
 
     def run(self) -> Event | None:
         operator = self.operator
@@ -203,29 +199,15 @@ class _Import:
             pace = Pace(self.operator.run.policy.home.bandwidth, progress)
 
             def read(member: Member) -> File:
-                name, checksums = f"{layout.FILES}/{member.name}", list[int]()
-                sink(name, Stream(pace(self._blocks(member, checksums)), member.size))
-                extra = {"executable": True} if member.executable else {}
-                return File(name=name, size=member.size, checksums=checksums, **extra)
+                name = f"{layout.FILES}/{member.name}"
+                return self.folder.checksummed(
+                    member, lambda blocks: sink(name, Stream(pace(blocks), member.size))
+                )
 
             files = list(pipeline(read, self.folder.files, _FILES_AT_ONCE))
         self.folder.require_unchanged()
         empty = [f"{layout.FILES}/{name}" for name in self.folder.empty_folders]
         return Record(files=files, empty_folders=empty).encode()
-
-    def _blocks(self, member: Member, checksums: list[int]) -> Iterator[Block]:
-        path = os.path.join(self.folder.path, member.name)
-        try:
-            file = DirectFile(path, os.O_RDONLY)
-            for offset, size in block_ranges(0, member.size):
-                data = self.buffers.take(size)
-                if file.read_at(offset, data) < size:
-                    raise still_being_written(self.folder.path, f"{member.name} has shrunk")
-                found = chunk_checksums(data)
-                checksums += found
-                yield Block.from_chunks(data, found)
-        except OSError as error:
-            raise Error(f"cannot read {path}: {error.strerror}") from None
 
 
 def _origin(record: bytes) -> str:

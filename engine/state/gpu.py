@@ -1,6 +1,7 @@
 """Decides, for each accelerator, whether the engine copies its tensors or torch does."""
 
 import logging
+import os
 import threading
 from collections.abc import Sequence
 
@@ -100,3 +101,10 @@ class Accelerators:
 
 
 accelerators = Accelerators()
+
+
+def memory_in_use() -> int:
+    """By this process, on the host and on its accelerator."""
+    with open("/proc/self/statm") as pages:
+        on_host = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return on_host + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)

@@ -75,7 +75,9 @@ class Restoration:
         agree, what = self._ranks.agree, self._what
         if self._reader.checkpoint.kind != "state":
             step = self._reader.checkpoint.step
-            raise UsageError(f'step {step} is another tool\'s folder; get it with "tierctl restore --to DIR"')
+            raise UsageError(
+                f'step {step} is another tool\'s folder; use restore_dir, or "tierctl restore --to DIR"'
+            )
         teams = agree(what, self.plan_from_own_part, _agreed_if_all_fit)
         if teams is None:
             summary = Summary(**agree(what, self._summarize, _merged))

@@ -1,6 +1,7 @@
 """Which paths of a state a restore should touch."""
 
 from collections.abc import Collection, Iterable
+from itertools import accumulate
 from typing import Any
 
 from tierctl.engine.state.tree import join
@@ -19,6 +20,8 @@ class Selection:
         self._only = None if only is None else _listed(only)
         self._skip = [] if skip is None else _listed(skip)
         self._unused = {*(self._only or ()), *self._skip}
+        self._wanted, self._skipped = {*(self._only or ())}, {*self._skip}
+        self._leading_there = {outer for name in self._wanted for outer in _and_above(name)}
         self.has_only = only is not None
         self.is_everything = not self.has_only and not self._skip
 
@@ -26,17 +29,16 @@ class Selection:
         """Whether anything at or below `path` is selected."""
         if self.is_everything:
             return True
-        self._unused -= {name for name in self._unused if _within(path, name)}
-        wanted = self._only is None or any(_within(path, name) or _within(name, path) for name in self._only)
-        if wanted and not any(_within(path, name) for name in self._skip):
+        self._unused.difference_update(_and_above(path))
+        if self._wants(path) and not self._skips(path):
             return True
         self.pass_over(path)
         return False
 
     def would_touch(self, path: str) -> bool:
         """For a path as it was saved, and without counting as a use of any name."""
-        wanted = Selection(self._only).touches(path) or Selection(self._only).touches(without_wrappers(path))
-        return wanted and all(Selection(skip=self._skip).touches(p) for p in (path, without_wrappers(path)))
+        forms = path, without_wrappers(path)
+        return any(map(self._wants, forms)) and not any(map(self._skips, forms))
 
     def leaving(self, paths: Collection[str]) -> "Selection":
         """The same, but skipping these too. What `only` names within them is not missed."""
@@ -59,6 +61,13 @@ class Selection:
                 return bare
         return {key: join(path, key) for key in keys}
 
+    def _wants(self, path: str) -> bool:
+        is_within = not self._wanted.isdisjoint(_and_above(path))
+        return self._only is None or is_within or path in self._leading_there
+
+    def _skips(self, path: str) -> bool:
+        return not self._skipped.isdisjoint(_and_above(path))
+
     def require_all_used(self) -> None:
         """A misspelt name would otherwise restore too much or nothing, in silence."""
         if unknown := sorted(self._unused):
@@ -74,6 +83,10 @@ def _listed(paths: str | Iterable[str]) -> list[str]:
     if not isinstance(paths, Iterable):
         raise UsageError(f'a path is text, like "model.head", not {paths!r:.60}')
     return [paths] if isinstance(paths, str) else [str(path) for path in paths]
+
+
+def _and_above(path: str) -> list[str]:
+    return list(accumulate(path.split("."), "{}.{}".format))
 
 
 def _within(path: str, outer: str) -> bool:

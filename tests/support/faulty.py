@@ -55,8 +55,8 @@ class Fault:
         lines = self._path.with_suffix(".hit").read_text().splitlines() if self.was_hit else []
         return [Call(*json.loads(line)) for line in lines]
 
-    def wait_until_hit(self):
-        wait_for(lambda: self.was_hit, "a call to meet the fault")
+    def wait_until_hit(self, patience=60):
+        wait_for(lambda: self.was_hit, "a call to meet the fault", patience)
 
     def clear(self):
         self._path.unlink(missing_ok=True)

@@ -117,6 +117,24 @@ class PosixDriver(Driver):
         total = found.f_blocks * found.f_frsize
         return Space(found.f_bavail * found.f_frsize, total) if total else None
 
+    def create_folder(self, name: str) -> None:
+        with self._accessing(name) as path:
+            self.create_in(path, partial(os.stat, path))
+
+    def adopt(self, source: str, name: str) -> bool:
+        """Give a file of this file system that name too, synced. False where it has no hard links."""
+        with self._accessing(name) as path:
+            with open(source, "rb") as file:
+                os.fsync(file.fileno())
+            try:
+                self.create_in(os.path.dirname(path), partial(os.link, source, path))
+            except OSError as error:
+                if error.errno in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+                    return False
+                raise
+            sync_folder(os.path.dirname(path))
+        return True
+
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
         """Makes the folder if it is missing, and again if another process tidies it away meanwhile."""
         for attempt in range(_FOLDER_ATTEMPTS):

@@ -5,13 +5,18 @@ import os
 import re
 import stat
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tierctl._native import chunk_checksums
 from tierctl.errors import Error, Refused, UsageError
 from tierctl.tiers import layout
+from tierctl.tiers.blocks import Block, Buffers, block_ranges
+from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.manifest import File
 
 _NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9]|_[0-9]{3}\b)"
 _STEP_PATTERNS = [
@@ -50,11 +55,14 @@ class Folder:
     path: str
     files: tuple[Member, ...]
     empty_folders: tuple[str, ...]
+    _buffers: Buffers = field(default_factory=Buffers, compare=False)
 
     @classmethod
-    def scan(cls, path: str) -> "Folder":
+    def scan(cls, path: str, only: Iterable[str] = ("",)) -> "Folder":
         try:
-            found = sorted(_walk(path, "", ()), key=lambda item: item[0])
+            found = sorted(
+                (item for name in only for item in _walk(path, name, ())), key=lambda item: item[0]
+            )
         except FileNotFoundError as error:
             if os.path.islink(error.filename):
                 raise UsageError(f"{error.filename} is a link to nothing") from None
@@ -77,6 +85,41 @@ class Folder:
         """Equal only if no file has been touched. Device numbers differ between nodes, and stay out."""
         files = [file._replace(identity=(0, file.identity[1])) for file in self.files]
         return hashlib.sha256(repr((files, self.empty_folders)).encode()).hexdigest()
+
+    def blocks(self, member: Member, checksums: list[int] | None = None) -> Iterator[Block]:
+        """The checksum of each chunk is added to that list."""
+        path = os.path.join(self.path, member.name)
+        try:
+            file = DirectFile(path, os.O_RDONLY)
+            for offset, size in block_ranges(0, member.size):
+                data = self._buffers.take(size)
+                if file.read_at(offset, data) < size:
+                    raise still_being_written(self.path, f"{member.name} has shrunk")
+                found = chunk_checksums(data)
+                if checksums is not None:
+                    checksums += found
+                yield Block.from_chunks(data, found)
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from None
+
+    def checksummed(self, member: Member, sink: Callable[[Iterator[Block]], object] | None = None) -> File:
+        """Its entry for a record. `sink` must take all its blocks."""
+        checksums: list[int] = []
+        (sink or deque[Block](maxlen=0).extend)(self.blocks(member, checksums))
+        extra = {"executable": True} if member.executable else {}
+        return File(name=f"{layout.FILES}/{member.name}", size=member.size, checksums=checksums, **extra)
+
+    def has_alone(self, member: Member) -> bool:
+        """Whether the file has no name elsewhere, by which it could be changed."""
+        path = os.path.join(os.path.realpath(self.path), member.name)
+        return os.path.realpath(path) == path and os.stat(path).st_nlink == 1
+
+    def require_same_bytes(self) -> None:
+        """Of these files. Unlike `require_unchanged`, it allows for new links to them."""
+        now = Folder.scan(self.path, (file.name for file in self.files))
+        for before, after in zip(self.files, now.files, strict=False):
+            if before._replace(changed_ns=0) != after._replace(changed_ns=0):
+                raise still_being_written(self.path, f"{before.name} has changed")
 
     def await_quiet(self, settle: float) -> None:
         """Returns once nothing has changed for `settle` seconds, and raises at any sign of a writer."""
@@ -108,7 +151,9 @@ class Folder:
 
 
 def still_being_written(path: str, sign: str) -> Refused:
-    return Refused(f"{path} seems to be still being written: {sign}; import it when it is complete")
+    return Refused(
+        f"{path} seems to be still being written: {sign}; it can be taken in only once it is complete"
+    )
 
 
 def _descriptors_for_writing(pid: str, targets: set[str]) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Checkpoints that are folders, which other code writes and reads."""
