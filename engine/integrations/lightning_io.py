@@ -1,0 +1,230 @@
+"""Gives Lightning the paths `tierctl://RUN/CHECKPOINT`, as a CheckpointIO and as a file system."""
+
+import io
+import signal
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+import fsspec
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.utilities import rank_zero_info
+
+from tierctl.engine.checkpointer import Checkpointer
+from tierctl.engine.handle import Handle
+from tierctl.engine.integrations.lightning_format import KEYS, to_checkpoint, to_state
+from tierctl.engine.integrations.lightning_ranks import TrainerRanks
+from tierctl.engine.job import SURVEY_PATIENCE
+from tierctl.engine.preemption import Preemption
+from tierctl.engine.resume import load
+from tierctl.engine.run import Run
+from tierctl.errors import NotFound, Refused, UsageError
+from tierctl.policies.lineage import LATEST, Lineage, Name
+from tierctl.policies.load import PolicySource
+from tierctl.policies.schema import Policy
+
+_SCHEME = "tierctl://"
+
+# Lightning opens a path with nothing but its text to go by.
+_runs: dict[str, "TieredCheckpointIO"] = {}
+
+
+class _NewRun(NotFound):
+    pass
+
+
+def load_checkpoint(policy: PolicySource, checkpoint: Name = LATEST) -> dict[str, Any]:
+    """What a .ckpt file would hold; `torch.save` makes one of it."""
+    return to_checkpoint(load(policy, checkpoint))
+
+
+class TieredCheckpointIO(CheckpointIO):
+    """TieredCheckpoint installs it. Other paths go on to the CheckpointIO that the trainer had."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.ranks = TrainerRanks()
+        self.generators: list[Any] | None = None
+        """Each rank's random state, from the checkpoint that this fit resumes."""
+        self.has_begun = False
+        self._files: CheckpointIO = TorchCheckpointIO()
+        self._is_fitting = False
+        self._checkpointer: Checkpointer | None = None
+        self._preemption: Preemption | None = None
+        self._handlers: dict[int, Any] = {}
+        self._last: Handle | None = None
+        _runs[policy.run] = self
+
+    def path(self, checkpoint: Name) -> str:
+        return f"{_SCHEME}{self.policy.run}/{checkpoint}"
+
+    def attach(self, trainer: Trainer) -> None:
+        _runs[self.policy.run] = self
+        self.ranks = TrainerRanks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+        earlier = trainer.strategy.checkpoint_io
+        self._files = earlier._files if isinstance(earlier, TieredCheckpointIO) else earlier
+        trainer.strategy.checkpoint_io = self
+        connector = _Connector(trainer)
+        vars(connector).update(vars(trainer._checkpoint_connector))
+        trainer._checkpoint_connector = connector
+
+    def open(self) -> None:
+        """For one fit. Only rank 0 has a Checkpointer, but a signal may come to any rank."""
+        self._is_fitting, self.generators = True, None
+        self.ranks.from_first(self._open_checkpointer)
+        if self.ranks.rank:
+            self._preemption = Preemption(self.policy.save, lambda: None)
+        numbers = (signal.Signals[name] for name in self.policy.save.on_signal)
+        self._handlers = {number: signal.getsignal(number) for number in numbers}
+
+    def begin(self, step: int) -> None:
+        """Training is about to go on from that step."""
+        # Lightning has put its own handler on top, which would end the job before it could save.
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if self.generators is None:
+            self.ranks.from_first(partial(self._refuse_to_start_over, step))
+        self.has_begun = True
+
+    def poll(self, trainer: Trainer) -> list[bool]:
+        """Whether the policy asks for a save, and whether to stop after it; alike on all ranks."""
+        is_timed, is_due = "every" in self.policy.save.model_fields_set, False
+        if checkpointer := self._checkpointer:
+            is_due = checkpointer.due(trainer.global_step) and is_timed
+        if not (is_timed or self._handlers):
+            return [False, False]
+        is_signalled = self._preemption is not None and self._preemption.since is not None
+        is_due, must_stop = self.ranks.on_any(is_due, checkpointer.stopping if checkpointer else is_signalled)
+        if must_stop and checkpointer and not checkpointer.stopping:  # `close` must mind the grace.
+            signal.raise_signal(next(iter(self._handlers)))
+            checkpointer.due(trainer.global_step)
+        return [is_due, must_stop]
+
+    def close(self, error: BaseException | None = None) -> None:
+        checkpointer, preemption = self._checkpointer, self._preemption
+        self._checkpointer = self._preemption = self._last = None
+        self._is_fitting, self.has_begun, self._handlers = False, False, {}
+        if preemption:
+            preemption.close()
+        if checkpointer:
+            checkpointer.__exit__(None, error, None)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if not _is_tiered(path):
+            return self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
+        if not (self._checkpointer and storage_options):
+            raise UsageError(f"to save {path}, call TieredCheckpoint.save(trainer) during fit")
+        state = to_state(checkpoint, storage_options["generators"])
+        self._last = self._checkpointer.save(
+            checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
+        )
+        return None
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        if not _is_tiered(path):
+            options = {} if map_location is None else {"map_location": map_location}
+            return self._files.load_checkpoint(path, weights_only=weights_only, **options)
+        run, name = _parse(path)
+        if not (self._is_fitting and run == self.policy.run):
+            return self.ranks.from_first(lambda: (self if run == self.policy.run else _io_of(run)).read(name))
+        state = self.ranks.from_first(partial(self._restore, name))
+        if state is None:
+            raise _NewRun(f'the run "{run}" has no checkpoint yet')
+        self.generators = state["rng"]
+        return to_checkpoint(state)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        """On the tiers, only the policy's keep rules delete."""
+        if not _is_tiered(path):
+            self._files.remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        self._files.teardown()
+
+    def read(self, name: Name) -> dict[str, Any]:
+        if self._last:
+            self._last.landed()
+        return load_checkpoint(self.policy, name)
+
+    def _open_checkpointer(self) -> None:
+        self._checkpointer = Checkpointer(self.policy, distributed=False)
+
+    def _restore(self, name: Name) -> dict[str, Any] | None:
+        assert self._checkpointer
+        template: dict[str, Any] = dict.fromkeys(KEYS)
+        restored = self._checkpointer.restore(template, name)
+        state = dict(template)
+        template.clear()  # The Checkpointer holds on to it, and Lightning frees its own copy.
+        if restored:
+            rank_zero_info(f'tierctl: resuming step {restored.step} from tier "{restored.tier}"')
+        return state if restored else None
+
+    def _refuse_to_start_over(self, step: int) -> None:
+        latest = Lineage(Run(self.policy, training=True).survey(SURVEY_PATIENCE)).latest
+        if latest and latest.step > step:
+            raise Refused(
+                f'the run "{self.policy.run}" is already at step {latest.step}, and this fit starts at step '
+                f'{step}. To resume, pass ckpt_path="last". To go back, pass "{self.path("STEP")}". '
+                'To start afresh, give the policy another "run"'
+            )
+
+
+class _Connector(_CheckpointConnector):
+    """Lightning settles on a path before its ranks have met, and then expects a checkpoint there."""
+
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        try:
+            super().resume_start(checkpoint_path, weights_only)
+        except _NewRun as news:
+            self._ckpt_path = None
+            rank_zero_info(f"tierctl: {news}, so it starts from the beginning")
+
+
+class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+    """`ckpt_path="last"` and `load_from_checkpoint` go past the CheckpointIO."""
+
+    protocol = "tierctl"
+
+    def exists(self, path: str, **_: Any) -> bool:
+        """Only rank 0 can tell, once it loads."""
+        return True
+
+    def modified(self, path: str) -> datetime:
+        """So that no last.ckpt wins over the tiers."""
+        return datetime.max.replace(tzinfo=timezone.utc)
+
+    def _open(self, path: str, mode: str = "rb", **_: Any) -> io.BytesIO:
+        if mode != "rb":
+            raise UsageError(f"{_SCHEME}{path} can only be read")
+        run, name = _parse(path)
+        file = io.BytesIO()
+        torch.save(_io_of(run).read(name), file)
+        file.seek(0)
+        return file
+
+
+def _is_tiered(path: object) -> bool:
+    return str(path).startswith(_SCHEME)
+
+
+def _parse(path: object) -> tuple[str, str]:
+    run, _, name = str(path).removeprefix(_SCHEME).partition("/")
+    if not (run and name):
+        raise UsageError(f'"{path}" should be {_SCHEME}RUN/ and then "latest", a step, an id or a label')
+    return run, name
+
+
+def _io_of(run: str) -> TieredCheckpointIO:
+    if run not in _runs:
+        raise NotFound(
+            f'this process knows no policy for the run "{run}"; first make a TieredCheckpoint with it'
+        )
+    return _runs[run]
+
+
+fsspec.register_implementation(_FileSystem.protocol, _FileSystem, clobber=True)
