@@ -22,7 +22,7 @@ from tierctl.engine.ranks.cluster import Cluster
 from tierctl.engine.ranks.failures import as_failure
 from tierctl.engine.ranks.many import OPENING, ManyRanks
 from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.restorer import Restorer, RestoreRequest, state_request
+from tierctl.engine.restorer import Restorer, RestoreRequest, has_checkpoint, state_request
 from tierctl.engine.resume import Restored
 from tierctl.engine.run import Run, log
 from tierctl.engine.saver import Saver
@@ -132,6 +132,12 @@ class Checkpointer:
                     self._ranks.agree("the end of restore_dir")
         finally:
             folder.scratch.close()
+
+    def has_checkpoint(self) -> bool:
+        """False for a new run alone: whether `restore` would give a checkpoint or an error."""
+        with self._exclusively("has_checkpoint"):
+            self._outwait_landing()
+            return has_checkpoint(self._cluster, self._ranks)
 
     def due(self, step: int) -> bool:
         """Whether the policy's `save.every` or a signal asks for a save now; alike on all ranks."""

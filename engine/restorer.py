@@ -15,6 +15,7 @@ from tierctl.engine.state.restore import restore_into
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.policies.lineage import LATEST, Name
 from tierctl.policies.load import PolicySource
+from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.marks import Start
 
 
@@ -43,6 +44,18 @@ def state_request(
     return RestoreRequest(checkpoint, source, fill)
 
 
+def has_checkpoint(run: Cluster, ranks: Ranks) -> bool:
+    """Every rank calls it."""
+    run.take_stock(what := "has_checkpoint")
+    return not ranks.agree(what, decide=lambda _: _is_new(run, run.survey(), ranks))
+
+
+def _is_new(run: Cluster, inventory: Inventory, ranks: Ranks) -> bool:
+    if is_new := is_new_run(run, inventory):
+        require_nothing_left_behind(run.policy, inventory, ranks.node_names)
+    return is_new
+
+
 class Restorer:
     def __init__(
         self, run: Cluster, ranks: Ranks, network: Network, job: Job | None, request: RestoreRequest
@@ -65,8 +78,7 @@ class Restorer:
     def _lead(self, use: Use, warn: Warn) -> Restored | None:
         assert self._job
         run, inventory, (checkpoint, source, _) = self._run, self._run.survey(), self._request
-        if is_new := is_new_run(run, inventory):
-            require_nothing_left_behind(run.policy, inventory, self._ranks.node_names)
+        is_new = _is_new(run, inventory, self._ranks)
         if source is not None and is_new:
             self.used_source = True
             _, restored = read_from(source, checkpoint, use, warn)

@@ -33,12 +33,12 @@ def main() -> None:
         return {"model": weights, "optim": moments, "rng": tierctl.RNG()}
 
     with tierctl.Checkpointer(arguments.policy) as ckpt:
-        reader, saving = Reader(ckpt, missing_ok=True), None
-        dcp.load(state := state_dict(), storage_reader=reader, process_group=group)
-        if restored := reader.restored:
+        saving = None
+        if ckpt.has_checkpoint():
+            dcp.load(state := state_dict(), storage_reader=Reader(ckpt), process_group=group)
             set_state_dict(model, optim, model_state_dict=state["model"], optim_state_dict=state["optim"])
-            say(f"resumed step {restored.step} from {restored.tier}")
-        for step in range(restored.step + 1 if restored else 1, arguments.steps + 1):
+            say(f"resumed step {ckpt.restored.step} from {ckpt.restored.tier}")
+        for step in range(ckpt.restored.step + 1 if ckpt.restored else 1, arguments.steps + 1):
             loss = loss_of(model, device)
             loss.backward()
             optim.step()

@@ -121,15 +121,12 @@ class Writer(StorageWriter, AsyncStager):
 
 
 class Reader(StorageReader):
-    """For `dcp.load`. Afterwards `restored` tells what was loaded; None for a new run, if `missing_ok`."""
+    """For `dcp.load`. Afterwards `restored` tells what was loaded."""
 
-    def __init__(
-        self, ckpt: Checkpointer, checkpoint: Name = LATEST, *, missing_ok: bool = False, skip: Paths = None
-    ) -> None:
+    def __init__(self, ckpt: Checkpointer, checkpoint: Name = LATEST, *, skip: Paths = None) -> None:
         self.restored: Restored | None = None
         self._ckpt = ckpt
         self._checkpoint = checkpoint
-        self._missing_ok = missing_ok
         self._skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
 
     def read_metadata(self, *args: Any) -> Metadata:
@@ -148,10 +145,9 @@ class Reader(StorageReader):
             raise UsageError("the state dict is empty; tierctl.load reads a checkpoint without a template")
         paths = list(filter(Selection(skip=self._skip).touches, paths))
         self.restored = self._ckpt.restore(state, self._checkpoint, only=paths, skip=self._skip)
-        if self.restored:
-            _take_over(live, state, "")
-        elif not self._missing_ok:
-            raise NotFound(f'the run "{self._ckpt.policy.run}" is new; pass missing_ok=True if it may be')
+        if not self.restored:
+            raise NotFound(f'the run "{self._ckpt.policy.run}" is new; ask ckpt.has_checkpoint() first')
+        _take_over(live, state, "")
         return _done(None)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:

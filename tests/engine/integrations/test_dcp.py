@@ -65,11 +65,12 @@ def test_a_key_that_was_not_saved_is_an_error_unless_skipped(ckpt, absent):
     assert state["app"]["step"] == 1
 
 
-def test_a_new_run_is_an_error_unless_expected(ckpt):
-    with pytest.raises(CheckpointException, match="missing_ok"):
+def test_a_new_run_is_an_error_that_can_be_asked_about(ckpt):
+    assert not ckpt.has_checkpoint()
+    with pytest.raises(CheckpointException, match="has_checkpoint"):
         dcp.load({"step": 0}, storage_reader=Reader(ckpt))
-    dcp.load({"step": 0}, storage_reader=(reader := Reader(ckpt, missing_ok=True)))
-    assert reader.restored is None
+    dcp.save({"step": 1}, storage_writer=Writer(ckpt, 1))
+    assert ckpt.has_checkpoint()
 
 
 def test_what_cannot_work_names_the_way_that_does(site, ckpt):
