@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from support import s3 as s3_support
-from support.site import MARKER, Site
+from support.forking import MARKER
+from support.site import Site
 
 os.environ.update(s3_support.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(Path(__file__).parent))
 for name in ("TIERCTL_POLICY", "TIERCTL_NODE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):

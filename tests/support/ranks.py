@@ -1,7 +1,6 @@
 """Real ranks on gloo, on "nodes" with folders of their own. They fork from a process that has torch."""
 
 import logging
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -10,15 +9,10 @@ import textwrap
 import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
-from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from typing import Any
-from unittest import mock
 
-from support.site import MARKER
-
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["support.ranks", "support.parallel", "tierctl.engine.checkpointer"])
+from support.forking import CONTEXT, become, start_server
 
 
 @dataclass
@@ -57,18 +51,16 @@ class Job:
     """
 
     def __init__(self, site, nodes, program, **variables):
-        # It serves all tests, and so is no process of this one.
-        with mock.patch.dict(os.environ, {MARKER: ""}):
-            forkserver.ensure_running()
+        start_server()
         listener = socket.create_server(("127.0.0.1", 0))
         variables |= {"size": len(nodes), "policy": str(site.policy_file)}
         self.processes, self._pipes = [], []
         for rank, node in enumerate(nodes):
-            ours, theirs = _CONTEXT.Pipe(duplex=False)
+            ours, theirs = CONTEXT.Pipe(duplex=False)
             environment = os.environ | {"TIERCTL_NODE": node}
             store = (listener if rank == 0 else None), listener.getsockname()[1]
             arguments = textwrap.dedent(program), variables | {"rank": rank}, environment, store, theirs
-            self.processes.append(_CONTEXT.Process(target=_rank, args=arguments))
+            self.processes.append(CONTEXT.Process(target=_rank, args=arguments))
             self.processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
@@ -127,8 +119,7 @@ def _rank(program, variables, environment, store, pipe):
 
     from support import parallel
 
-    os.environ.clear()
-    os.environ.update(environment)
+    become(environment)
     torch.set_num_threads(1)
     outcome, names = Outcome(), vars(parallel) | variables
     logging.getLogger("tierctl").addHandler(_Warnings(outcome))

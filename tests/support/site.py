@@ -14,9 +14,9 @@ import psutil
 import yaml
 
 from support.faulty import Fault
+from support.forking import MARKER, run_command
 from support.waiting import wait_for
 
-MARKER = "TIERCTL_TEST_SITE"
 DRIVERS = {"host": "memory", "nvme": "local", "lustre": "shared", "archive": "shared"}
 
 
@@ -70,11 +70,17 @@ class Site:
     def fault(self, tier, effect, on="*", name="*", node="*"):
         return Fault(self._faults(tier), effect, on, name, node)
 
-    def cli(self, *arguments, status=0, policy=True, **options):
-        """Run the real command, and check its exit status and that it shows no traceback."""
-        command = self.command(*arguments, policy=policy)
-        options = {"stdin": subprocess.DEVNULL, "cwd": self.folder, **options}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+    def cli(self, *arguments, status=0, policy=True, fresh=False, **options):
+        """Run the real command, and check its exit status and that it shows no traceback.
+
+        With `fresh`, in a new interpreter.
+        """
+        command, options = self.command(*arguments, policy=policy), {"cwd": self.folder, **options}
+        if fresh or options.keys() - {"cwd", "env"}:
+            options.setdefault("stdin", subprocess.DEVNULL)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+        else:
+            done = run_command(command[3:], **options)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stdout + done.stderr
         return done
 
