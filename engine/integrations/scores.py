@@ -1,0 +1,86 @@
+"""Carries a framework's evaluation scores to the policy's `best` rules, and finds the best again."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from tierctl.engine.handle import Handle
+from tierctl.engine.operations.marking import annotate
+from tierctl.engine.operations.operator import Operator
+from tierctl.engine.resume import Restored
+from tierctl.engine.run import Run, log
+from tierctl.errors import Error
+from tierctl.policies.lineage import Lineage, Name
+from tierctl.policies.schema import Best, Policy
+from tierctl.tiers.manifest import Metrics
+
+
+def numbers_of(metrics: Mapping[Any, Any]) -> Metrics:
+    """Without the lists, tables and texts that an evaluation may also return."""
+    return {
+        name: value if isinstance(value, int) else float(value)
+        for name, value in metrics.items()
+        if isinstance(name, str) and name.isprintable() and isinstance(value, Real)
+    }
+
+
+def _badness(rule: Best, scores: Metrics) -> float:
+    value = scores.get(rule.metric, math.nan)
+    return math.inf if not math.isfinite(value) else value if rule.mode == "min" else -value
+
+
+class Podium:
+    """The leading scores under each `best` rule, which tell whether an evaluation deserves a save."""
+
+    def __init__(self, policy: Policy) -> None:
+        rules = (rule for tier in policy.tiers if tier.keep for rule in tier.keep.best)
+        self._rules = {f"{r.mode} {r.metric}": r for r in sorted(rules, key=lambda rule: rule.count)}
+        self.values: dict[str, list[list[float]]] = {}
+        """Plain data, to be saved: for each rule, pairs of badness and step, the best first."""
+
+    def admits(self, scores: Metrics) -> bool:
+        def bar(key: str, count: int) -> float:
+            places = self.values.get(key, [])
+            return places[count - 1][0] if len(places) >= count else math.inf
+
+        return any(_badness(rule, scores) < bar(key, rule.count) for key, rule in self._rules.items())
+
+    def enter(self, step: int, scores: Metrics) -> None:
+        for key, rule in self._rules.items():
+            if (badness := _badness(rule, scores)) < math.inf:
+                others = (place for place in self.values.get(key, []) if place[1] != step)
+                self.values[key] = sorted([*others, [badness, step]])[: rule.count]
+
+
+def add_scores(policy: Policy, checkpoint: Handle | Restored, scores: Metrics) -> None:
+    """Those that it has stay, since the rules have gone by them. A failure does not end training."""
+    try:
+        id = checkpoint.id
+        with Operator(Run(policy, training=True)) as operator:
+            manifest = operator.find(id)
+            known = operator.inventory.marks.metrics(manifest)
+            if new := {name: value for name, value in scores.items() if name not in known}:
+                annotate(operator, manifest, new)
+    except Error as error:
+        log.warning(
+            'step %d did not get its scores: %s; "tierctl annotate" adds them', checkpoint.step, error
+        )
+
+
+def find_best(policy: Policy, step: int, rule: Best) -> Name | None:
+    """The name of that step's checkpoint. If a rollback or a lost node took it, that of the best one left."""
+    run = Run(policy, training=True)
+    inventory = run.survey()
+    for checkpoint in Lineage(inventory).live.values():
+        if checkpoint.step == step:
+            return checkpoint.id
+    if run.outages(inventory):
+        return step  # It may only be out of sight, which the restore says on every rank.
+    scored = [(_badness(rule, inventory.marks.metrics(c)), c) for c in inventory.checkpoints.values()]
+    badness, best = min(scored, key=lambda pair: pair[0], default=(math.inf, None))
+    if best is None or badness == math.inf:
+        log.warning("step %d, the best, is on no tier; the model keeps its last weights", step)
+        return None
+    log.warning("step %d, the best, is on no tier; loading %s, the best that is left", step, best.id)
+    return best.id
