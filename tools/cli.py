@@ -16,7 +16,7 @@ from tierctl.tools import options, render
 # In the order of the help. Each has a module in tools/commands with a function `command`.
 COMMANDS = (
     "init", "check", "demo", "ls", "show", "status", "log", "promote", "restore", "archive", "prune",
-    "pin", "unpin", "annotate", "rollback", "rm", "verify", "clean", "import",
+    "pin", "unpin", "annotate", "rollback", "rm", "verify", "clean", "import", "export",
 )  # fmt: skip
 
 

@@ -15,7 +15,7 @@ from tierctl.errors import Corrupt, Mismatch
 from tierctl.tiers.blocks import PAGE
 
 # Other dtypes are stored as bytes; the record has the real one.
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "bool": "BOOL", "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
     "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
@@ -82,7 +82,7 @@ class _Form(NamedTuple):
 
 def _form(dtype: torch.dtype, shape: tuple[int, ...]) -> _Form:
     name, size = dtype_name(dtype), math.prod(shape) * dtype.itemsize
-    code, extents = (_SAFETENSORS_DTYPES[name], shape) if name in _SAFETENSORS_DTYPES else ("U8", (size,))
+    code, extents = (SAFETENSORS_DTYPES[name], shape) if name in SAFETENSORS_DTYPES else ("U8", (size,))
     return _Form(name, tuple(shape), size, f'"dtype":"{code}","shape":[{",".join(map(str, extents))}]')
 
 

@@ -70,6 +70,7 @@ class Snapshot:
         # From one save to the next, usually only values and addresses differ.
         self.layout = previous if previous and previous.outline == outline else Layout(outline)
         description = {"tree": flat.tree, "tensors": self.layout.table, **sharing.description}
+        description |= {"wrapped": flat.wrapped} if flat.wrapped else {}
         extents = ((index, self.layout.table[index][3], tensors[index].nbytes) for index in sharing.compared)
         digested = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
         self.content = Content(self.layout.size, description, digested=digested, scopes=sharing.scopes)

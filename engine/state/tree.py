@@ -30,6 +30,7 @@ from tierctl.engine.state.converters import Converter, converter_for, describe_d
 from tierctl.engine.state.packed import PACKED
 from tierctl.engine.state.rng import RNG, Generator, adapt_generator
 from tierctl.engine.state.sharding import is_dtensor, local_of
+from tierctl.engine.state.wrappers import wrapped_parts
 from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
 
@@ -130,6 +131,8 @@ class Flattened:
         self.unsplit_optimizers: dict[torch.optim.Optimizer, Node] = {}
         """With their nodes, and without those that are a rank's shard of one."""
         self.modules: dict[str, torch.nn.Module] = {}
+        self.wrapped: dict[str, bool] = {}
+        """For each submodule named `module`, whether that name is DDP's doing."""
         self.dtensors: dict[int, Any] = {}
         """By the index of their local tensors."""
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
@@ -240,6 +243,9 @@ class Flattened:
             return "object", node, "zero"
         if isinstance(stateful, torch.nn.Module):
             self.modules[path] = stateful
+            self.wrapped |= {
+                join(path, name): is_so for name, is_so in wrapped_parts(stateful, state).items()
+            }
         if not isinstance(stateful, torch.optim.Optimizer):
             return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
         self.optimizers.append(stateful)

@@ -1,0 +1,1 @@
+"""Writes a checkpoint in the formats of other tools, a few tensors at a time."""

@@ -1,0 +1,42 @@
+"""What an export is asked for. It needs no torch, so that bad usage fails at once."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tierctl.errors import UsageError
+
+SHARD_SIZE = 5 * 10**9
+FLOATS = {
+    "bfloat16": ("bf16",),
+    "float16": ("fp16", "f16", "half"),
+    "float32": ("fp32", "f32", "float"),
+    "float64": ("fp64", "f64", "double"),
+    "float8_e4m3fn": (),
+    "float8_e5m2": (),
+}
+"""The dtypes that are cast to one another, with their other spellings."""
+
+
+class Format(str, Enum):
+    safetensors = "safetensors"
+    dcp = "dcp"
+
+
+@dataclass(frozen=True)
+class Request:
+    format: Format
+    key: str
+    """Empty for the whole state."""
+    dtype: str | None
+    shard_size: int
+    skip: tuple[str, ...]
+    rank: int | None
+    strips_prefixes: bool
+
+
+def parse_dtype(text: str) -> str:
+    word = text.strip().lower().removeprefix("torch.")
+    for name, spellings in FLOATS.items():
+        if word == name or word in spellings:
+            return name
+    raise UsageError(f'--dtype: "{text}" is not one of {", ".join(FLOATS)}')

@@ -1,0 +1,122 @@
+"""tierctl export"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tierctl.engine.reader import Reader
+from tierctl.engine.resume import Restored, resume
+from tierctl.engine.state.export.destination import require_no_export
+from tierctl.engine.state.export.request import SHARD_SIZE, Format, Request, parse_dtype
+from tierctl.engine.thawing import once_thawed, warn_if_frozen
+from tierctl.errors import UsageError
+from tierctl.policies.lineage import LATEST
+from tierctl.policies.units import format_size, parse_size
+from tierctl.tools import options, progress, render
+
+_UNKNOWN = dict.fromkeys(("tensors", "bytes", "files", "left_out"))
+
+
+def command(
+    context: typer.Context,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A folder without an earlier export.")],
+    checkpoint: options.Checkpoint = LATEST,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help='Such as app.model. Default: "model"; for dcp, the whole state.'),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="D", help="Cast floating tensors to bf16, fp16, fp32, ...")
+    ] = None,
+    format: Annotated[
+        Format, typer.Option(help="dcp is torch.distributed.checkpoint's.")
+    ] = Format.safetensors,
+    max_shard_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Split safetensors above this. Default: 5GB.")
+    ] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Leave it out. Repeatable.")] = None,
+    rank: Annotated[
+        int | None, typer.Option(metavar="N", help="Where the ranks differed, take this one's values.")
+    ] = None,
+    strip: Annotated[
+        bool | None,
+        typer.Option(
+            "--strip-prefixes/--keep-prefixes",
+            help="Those of DDP, torch.compile and activation checkpointing. Default: strip; for dcp, keep.",
+            show_default=False,
+        ),
+    ] = None,
+    source: options.From = None,
+    wait: options.Wait = False,
+    dry_run: options.DryRun = False,
+    as_json: options.Json = False,
+) -> None:
+    """Write one key of a checkpoint as whole tensors, for other tools.
+
+    With a config beside the safetensors files, from_pretrained loads them. If "latest" cannot be
+    read at all, an older checkpoint is used, with a warning.
+    """
+    is_dcp = format is Format.dcp
+    request = Request(
+        format=format,
+        key=key or ("" if is_dcp else "model"),
+        dtype=None if dtype is None else parse_dtype(dtype),
+        shard_size=_shard_size(max_shard_size, format),
+        skip=tuple(skip or ()),
+        rank=rank,
+        strips_prefixes=not is_dcp if strip is None else strip,
+    )
+    if key == "" or "" in request.skip:
+        raise UsageError("--key and --skip take a path, such as model or app.model")
+    run, folder = options.run_of(context), to.expanduser()
+    require_no_export(folder)
+    with progress.meter() as meter:
+
+        def attempt() -> tuple[dict[str, Any], Restored]:
+            inventory = run.survey()
+
+            def use(reader: Reader) -> dict[str, Any]:
+                from tierctl.engine.state.export.plan import plan_export  # It imports torch.
+
+                needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, inventory)
+                if needs_thaw and reader.checkpoint.kind == "files":  # To read its headers would thaw it.
+                    return _UNKNOWN | {"needs_thaw": True}
+                export = plan_export(reader, request)
+                if not dry_run:
+                    export.write(folder, meter)
+                facts = {"tensors": len(export.items), "bytes": export.size, "files": export.files}
+                return facts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
+
+            return resume(run, inventory, checkpoint, use, source, can_wait=True)[:2]
+
+        facts, found = once_thawed(attempt, wait=wait)
+    if as_json:
+        asked = {
+            "key": request.key or None,
+            "format": format.value,
+            "dtype": request.dtype,
+            "to": str(folder),
+        }
+        render.as_json(
+            {"id": found.id, "step": found.step, "tier": found.tier, **asked, "dry_run": dry_run, **facts}
+        )
+        return
+    verb, what = "would export" if dry_run else "exported", f"{request.key} of " if request.key else ""
+    render.line(f"{verb} {what}{found.id} from {found.tier} to {folder}{_amounts(facts)}")
+
+
+def _shard_size(text: str | None, format: Format) -> int:
+    if text is not None and format is Format.dcp:
+        raise UsageError("--max-shard-size is for safetensors; leave it out with --format dcp")
+    try:
+        return SHARD_SIZE if text is None else parse_size(text)
+    except ValueError as error:
+        raise UsageError(f"--max-shard-size: {error}") from None
+
+
+def _amounts(facts: dict[str, Any]) -> str:
+    if facts["files"] is None:
+        return ""
+    tensors, files = render.count(facts["tensors"], "tensor"), render.count(len(facts["files"]), "file")
+    return f" ({tensors}, {format_size(facts['bytes'])}, {files})"
