@@ -79,8 +79,14 @@ class Mover:
         """The tiers that did not take the last copy that they were sent."""
         self._told: set[Key] = set()
         """The failures that `on_failure` has heard of, and that have not ended since."""
+        self._is_vacating = False
+        """Whether the save that waits for memory is the one for which a deletion was last started."""
         self._events: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._patient_until = time.monotonic() + (2 if retries else math.inf)
+
+    def ask(self, request: Request) -> None:
+        self.request = request
+        self._is_vacating &= bool(request.vacate)
 
     def post(self, event: Callable[[], None]) -> None:
         """Have `event` called in the mover's next turn."""
@@ -195,8 +201,12 @@ class Mover:
             batch += sorted(copies, key=lambda copy: not copy.urgent and key_of(copy) in self.setbacks)[:1]
             batch += [action for action in due if isinstance(action, Replicate) and not batch][:1]
         if batch:
+            self._is_vacating |= bool(self.request.vacate) and any(map(self._frees_memory, batch))
             self.busy[tier] = batch
             spawn(partial(self._act, tier, batch, self.inventory))
+
+    def _frees_memory(self, action: Action) -> bool:
+        return isinstance(action, Delete) and action.for_room and self.run.tiers[action.tier].driver.in_memory
 
     def _is_due(self, key: Key) -> bool:
         return key not in self.setbacks or self.setbacks[key].retry_at <= time.monotonic()
@@ -267,8 +277,9 @@ class Mover:
             self.setbacks = {
                 k: s for k, s in self.setbacks.items() if k[0] != tier or not isinstance(s.error, Full)
             }
-            if self.run.tiers[tier].driver.in_memory and action.for_room:
-                self.request = replace(self.request, vacate=None)
+        # The trainer may have seen the copy go, saved, and asked for more before this is heard.
+        if self._is_vacating and self._frees_memory(action):
+            self.ask(replace(self.request, vacate=None))
         self.on_done(action)
 
     def _failed(self, action: Action, error: Error) -> None:

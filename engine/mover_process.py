@@ -83,7 +83,7 @@ class Service(logging.Handler):
         self._unheard.append((orders, time.monotonic()))
         self.mover.stale |= {self._landing(orders), *self._older_than(_SAVE_AGE)}
         memory = [tier.name for tier in self.run.policy.tiers if tier.is_memory]
-        self.mover.request = Request(
+        request = Request(
             final=orders.final,
             vacate=orders.vacate,
             incoming=(orders.landed, orders.incoming) if orders.landed and orders.incoming else None,
@@ -91,6 +91,7 @@ class Service(logging.Handler):
             rescue=orders.rescue,
             crew=self.crew.obey(orders),
         )
+        self.mover.ask(request)
 
     def orphan(self) -> None:
         """The trainer may have sealed one more checkpoint than it could tell of."""

@@ -1,5 +1,7 @@
 """What a job is told, and what it can go on with, when a tier fails."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import tierctl
@@ -122,6 +124,24 @@ def test_with_every_lower_tier_gone_the_oldest_copy_in_memory_gives_way(site, ca
             assert site.steps("host") == [2, 6, 7]
     assert site.steps("nvme") == [1, 2, 6, 7]
     assert "the tier is full" in caplog.text
+
+
+def test_a_save_gets_memory_while_the_deletion_for_the_one_before_is_still_ending(site):
+    policy = site.policy(
+        {"timeout": "20s"}, host={"capacity": "3.5MB", "faulty": True}, nvme={"faulty": True}
+    )
+    with tierctl.Checkpointer(policy) as ckpt, ThreadPoolExecutor(1) as trainer:
+        ckpt.save(1, filled(1, MB)).wait()
+        with site.fault("nvme", "Unreachable"):
+            for step in (2, 3, 4):
+                ckpt.save(step, filled(step, MB)).wait("host")
+            with site.fault("host", "hang", "delete", "*/leases/step-00000002-*delete*") as fault:
+                ckpt.save(5, filled(5, MB)).wait("host")
+                fault.wait_until_hit()
+                saving = trainer.submit(ckpt.save, 6, filled(6, MB))
+                wait_for(lambda: ckpt._node.mover._orders.vacate, "the next request for memory")
+            saving.result().wait("host")
+            assert site.steps("host") == [4, 5, 6]
 
 
 def test_a_full_tier_gives_up_the_oldest_copy_that_it_only_holds(site, caplog):
