@@ -149,7 +149,7 @@ class Reader:
         lacking = set(range(len(expected)))
         patched: memoryview | None = None
         failures = []
-        for tier in self._tiers_for(self._parts[file.name]):
+        for tier in self._tiers_for(self._part_of(file)):
             try:
                 data = self._patiently(tier, partial(self._read_from, tier, file, offset, size))
             except Error as error:
@@ -222,8 +222,12 @@ class Reader:
             raise _Elsewhere(f'tier "{tier.name}" has the part of rank {part} on another node')
         return copy
 
+    def _part_of(self, file: File) -> int:
+        """Any will do for a copy that is being written, whose records may not be there yet."""
+        return self._parts.get(file.name, 0)
+
     def _source(self, tier: Tier, file: File) -> Source:
-        copy = self._copy_with(tier, self._parts[file.name])
+        copy = self._copy_with(tier, self._part_of(file))
         key = tier.name, file.name
         with self._lock:
             if key not in self._sources:
