@@ -112,9 +112,8 @@ class Backend:
             try:
                 self.fs.rmdir(folder)
             except Exception:
-                if self.entries(folder):  # A writer came in between.
-                    return False
-                raise
+                self.entries(folder)  # It raises unless a writer merely came in between.
+                return False
         return True
 
     def _finish(self, file: Any) -> None:
@@ -294,9 +293,10 @@ class Ftp(Backend):
         """FTP has one code for "absent" and "forbidden"; the parent's listing tells them apart."""
         try:
             yield self.fs.ftp
-        except ftplib.error_perm:
+        except ftplib.error_perm as error:
             parent, name = posixpath.split(path)
-            if name and name not in {entry.name for entry in self.entries(parent)}:
+            says_so = "no such file" in str(error).lower()  # By the time of a listing, it may be back.
+            if name and (says_so or name not in {entry.name for entry in self.entries(parent)}):
                 raise FileNotFoundError(path) from None
             raise
 
