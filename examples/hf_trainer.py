@@ -22,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("policy", nargs="?", help="the run's YAML file; without it, the plain Trainer runs")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
-    parser.add_argument("--output", default="build/trainer", help="the Trainer's output_dir")
+    parser.add_argument("--output", default="build/trainer", help="where the trained model goes")
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--eval-steps", type=int, default=50)
     parser.add_argument("--batch-size", type=int, default=4)
@@ -55,6 +55,7 @@ def main() -> None:
         eval_dataset=rows[: arguments.batch_size],
     )
     trainer.train()
+    trainer.save_model()
 
     if arguments.policy and trainer.restored:
         print(f"resumed step {trainer.restored.step} from {trainer.restored.tier}")

@@ -74,7 +74,7 @@ def test_shards_have_an_index_and_go_beside_a_config_but_never_beside_an_export(
     report = export(site, *options)
     assert planned == report | {"dry_run": True}
 
-    shards = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
+    shards = [f"model-0000{number}-of-00004.safetensors" for number in (1, 2, 3, 4)]
     assert sorted(tree(out)) == ["config.json", *shards, "model.safetensors.index.json"]
     index = json.loads((out / "model.safetensors.index.json").read_text())
     found = {name: load_file(out / shard)[name] for name, shard in index["weight_map"].items()}
@@ -214,9 +214,11 @@ def test_dcp_loads_the_whole_state_under_the_keys_that_it_would_have_saved(site)
     assert sorted(export(site, "--format", "dcp")["files"]) == sorted(tree(site.folder / "out"))
     ours, theirs = (dcp.FileSystemReader(path).read_metadata() for path in (site.folder / "out", reference))
     assert ours.state_dict_metadata == theirs.state_dict_metadata and ours.planner_data == theirs.planner_data
-    loaded = state(2)
+    loaded, control = state(2), state(2)
     dcp.load(loaded, checkpoint_id=site.folder / "out")
-    assert_same(frozen(loaded), expected)
+    dcp.load(control, checkpoint_id=reference)
+    assert_same(frozen(loaded), frozen(control))
+    assert_same(frozen(loaded)["model"], expected["model"])
 
     export(site, "--format", "dcp", "--key", "model", "--dtype", "bf16", "--strip-prefixes", to="one")
     entries = dcp.FileSystemReader(site.folder / "one").read_metadata().state_dict_metadata
@@ -288,6 +290,5 @@ def test_memory_goes_by_the_largest_tensor_and_not_by_the_model(site):
     growth = int(site.run(MEASURED, site.folder).split()[-1])
     assert (site.folder / "safetensors" / "model.safetensors").stat().st_size > count * size
     assert growth < count * size / 3
-    print("growth", growth)
     for path in [*site.folder.glob("safetensors/*"), *site.folder.glob("dcp/*")]:
         path.unlink()

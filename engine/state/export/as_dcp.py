@@ -31,7 +31,9 @@ def write(
     bare: bool,
 ) -> None:
     # It takes seconds to import, which an export of safetensors is spared.
-    from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, SavePlan
+    from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
+    from torch.distributed.checkpoint.planner import SavePlan
 
     def planner_of(state: dict[str, Any]) -> DefaultSavePlanner:
         planner = DefaultSavePlanner(flatten_state_dict=False)

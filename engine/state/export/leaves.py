@@ -1,7 +1,8 @@
 """Flattens a saved tree into leaves with dotted paths, and picks those of one key."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import count
+from typing import NamedTuple
 
 from tierctl.engine.state.export.source import Source
 from tierctl.engine.state.tree import MAPPINGS, SEQUENCES, TENSORS, Node, is_plain, join, tag_of
@@ -18,24 +19,32 @@ Path = tuple[str | int, ...]
 class Leaf(NamedTuple):
     node: Node
     saved: Path
-    bare: Path
-    """Without what wrappers added."""
+    added: tuple[int, ...]
+    """The positions, among the words of the dotted path, of those that wrappers added."""
     differed: str | None
     """The path, at or above it, at which the ranks differed."""
+
+    @property
+    def bare(self) -> Path:
+        """Without what wrappers added."""
+        positions = count()
+
+        def strip(key: str | int) -> str | int:
+            kept = [word for word in str(key).split(".") if next(positions) not in self.added]
+            return ".".join(kept) if isinstance(key, str) else key
+
+        return tuple(map(strip, self.saved)) if self.added else self.saved
 
     def lies_in(self, key: str) -> bool:
         return not key or any(f"{dotted(path)}.".startswith(f"{key}.") for path in (self.bare, self.saved))
 
     def name_within(self, key: str, *, bare: bool) -> str:
         """`key` may be spelt with or without the wrappers. A key's own leaf keeps its last word."""
-        saved, kept = dotted(self.saved).split("."), dotted(self.bare).split(".")
-        is_as_saved, taken = f"{dotted(self.saved)}.".startswith(f"{key}."), key.count(".") + 1
-        # The bare words are the saved ones with some left out, so the two can be walked side by side.
-        in_saved = in_kept = 0
-        while (in_saved if is_as_saved else in_kept) < taken:
-            in_kept += saved[in_saved] == kept[in_kept]
-            in_saved += 1
-        return ".".join(kept[in_kept:] if bare else saved[in_saved:]) or saved[-1]
+        words, last = dotted(self.saved).split("."), key.count(".")
+        kept = [position for position in range(len(words)) if position not in self.added]
+        if not f"{dotted(self.saved)}.".startswith(f"{key}."):
+            last = kept[last]
+        return ".".join(words[at] for at in (kept if bare else range(len(words))) if at > last) or words[-1]
 
 
 def dotted(path: Path) -> str:
@@ -46,21 +55,23 @@ def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
     """`as_dcp` stops where torch's DCP does: at tuples, and at lists without tensors or mappings."""
     wrapped = {_plainly(path): is_so for path, is_so in source.wrapped.items()}
 
-    def walk(node: Node, saved: Path, bare: Path, where: str, differed: str | None) -> Iterator[Leaf]:
+    def walk(
+        node: Node, saved: Path, added: tuple[int, ...], where: str, differed: str | None
+    ) -> Iterator[Leaf]:
         differed = differed or (where if where in source.differing else None)
         node = _content(node)
         if tag_of(node) in MAPPINGS:
             keys = [source.value(key, where) if tag_of(key) else key for key in node[1]]
-            bare_keys = _without_wrappers(keys, dotted(saved), wrapped)
-            for raw, key, bare_key, child in zip(node[1], keys, bare_keys, node[2], strict=True):
-                yield from walk(child, (*saved, str(key)), (*bare, bare_key), join(where, raw), differed)
+            wrappers = _wrappers_in(list(map(str, keys)), saved, wrapped)
+            for raw, key, own, child in zip(node[1], keys, wrappers, node[2], strict=True):
+                yield from walk(child, (*saved, str(key)), (*added, *own), join(where, raw), differed)
         elif _is_walked_by_dcp(node) if as_dcp else tag_of(node) in SEQUENCES and not is_plain(node):
             for index, child in enumerate(node[1]):
-                yield from walk(child, (*saved, index), (*bare, index), join(where, index), differed)
+                yield from walk(child, (*saved, index), added, join(where, index), differed)
         else:
             inner = (path for path in source.differing if path.startswith(f"{where}."))
             differed = differed or (None if tag_of(node) in TENSORS else next(inner, None))
-            yield Leaf(node, saved, bare, differed)
+            yield Leaf(node, saved, added, differed)
 
     return list(walk(source.tree, (), (), "", None))
 
@@ -103,18 +114,17 @@ def _plainly(path: str) -> str:
     return ".".join(word for word in path.split(".") if word not in _ALWAYS_WRAPPERS)
 
 
-def _without_wrappers(keys: list[Any], path: str, wrapped: Mapping[str, bool]) -> list[str]:
+def _wrappers_in(keys: list[str], path: Path, wrapped: Mapping[str, bool]) -> Iterator[list[int]]:
     """Where the save saw no module but a plain dict, a `module.` that begins all keys is taken for DDP's."""
-    parents = [_plainly(str(key).rpartition(".")[0]) for key in keys]
-    begins_all = all(parent.partition(".")[0] == "module" for parent in parents)
-    outer, bare = _plainly(path), []
-    for key, parent in zip(keys, parents, strict=True):
-        words = parent.split(".") if parent else []
-        kept = [
-            word
-            for index, word in enumerate(words)
-            if word != "module"
-            or not wrapped.get(join(outer, ".".join(words[: index + 1])), begins_all and index == 0)
-        ]
-        bare.append(".".join([*kept, str(key).rpartition(".")[2]]))
-    return bare
+    begins_all = all(_plainly(key).startswith("module.") for key in keys)
+    outer, start = _plainly(dotted(path)), dotted(path).count(".") + bool(path)
+    for key in keys:
+        found, inner = [], ""
+        for position, word in enumerate(key.split(".")[:-1], start):
+            if word in _ALWAYS_WRAPPERS:
+                found.append(position)
+                continue
+            inner = join(inner, word)
+            if word == "module" and wrapped.get(join(outer, inner), begins_all and inner == word):
+                found.append(position)
+        yield found

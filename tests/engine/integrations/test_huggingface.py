@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -6,7 +7,13 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import EarlyStoppingCallback, Seq2SeqTrainer, Seq2SeqTrainingArguments, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    EarlyStoppingCallback,
+    Seq2SeqTrainer,
+    Seq2SeqTrainingArguments,
+    TrainerCallback,
+)
 
 import tierctl
 from support.huggingface import Crash, crash_at, new_model, new_trainer, outcome, signal_at, trained
@@ -299,9 +306,15 @@ def test_two_ranks_stop_together_resume_bit_equal_and_load_the_best(site, out):
     assert (alone.restored.step, alone.state.global_step) == (10, 11)
 
 
+def logits_of(name):
+    model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True)
+    assert not report["missing_keys"]
+    return model(torch.arange(100, 132)[None]).logits
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_the_example_is_killed_and_resumes_bit_equal_from_s3(site, s3, out):
+def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s3, out):
     options = ["--steps=6", "--eval-steps=2", "--batch-size=1", "--length=32", f"--output={out}"]
     command = [sys.executable, "-u", EXAMPLES / "hf_trainer.py", *options]
     run = partial(subprocess.run, stdout=subprocess.PIPE, text=True, check=True)
@@ -319,3 +332,12 @@ def test_the_example_is_killed_and_resumes_bit_equal_from_s3(site, s3, out):
     assert resumed == "resumed step 3 from archive"
     assert weights == control[-1] and weights.startswith("weights ")
     site.wipe("nvme")
+
+    release = site.folder / "release"
+    site.cli("export", "--max-shard-size", "200MB", "--to", release)
+    shutil.copy(out / "config.json", release)
+    assert len(list(release.glob("*.safetensors"))) > 1
+    assert torch.equal(logits_of(release), logits_of(out))
+    assert not torch.equal(logits_of(release), logits_of("distilbert/distilgpt2"))
+    shutil.rmtree(release)
+    shutil.rmtree(out)

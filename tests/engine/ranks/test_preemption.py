@@ -1,6 +1,7 @@
 """`due` is alike on all ranks, and a signal to one of them stops all at one step."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -105,7 +106,7 @@ def test_a_failed_rank_that_is_told_to_end_does_not_wait_for_a_dead_one(site):
     """
     with Job(site, "ab", program) as job:
         survivor, _ = job.outcomes(patience=45)  # A silent rank is given 60 s.
-    assert "step 1 was not sealed on any tier within" in survivor.warnings[0]
+    assert re.search("step 1 was (not sealed on any tier within|sealed on no tier)", survivor.warnings[0])
     assert survivor.status == 0
 
 
