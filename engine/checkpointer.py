@@ -58,7 +58,7 @@ class Checkpointer:
             self._cluster = Cluster(self._run, self._ranks, self._node.network)
             self._cluster.take_stock(OPENING, SURVEY_PATIENCE)
             self._job = Job(self._cluster, self._ranks) if self._ranks.is_first else None
-            self._pacemaker = Pacemaker(self.policy.save, self._ranks)
+            self._pacemaker = Pacemaker(self.policy, self._ranks, self._node.mover)
             undo.pop_all()
         self._saver = Saver(self._run, self._ranks, self._node, self._job)
         self._folders = FolderSaver(self._run, self._ranks, self._node, self._saver.lander, self._saver.pool)
@@ -208,7 +208,7 @@ class Checkpointer:
         self.restored, self._stranded = restorer.run(), restorer.stranded
         if self.restored:
             self._node.generation = None
-            self._pacemaker.reset(None if restorer.used_source else self.restored.step, saved=False)
+            self._pacemaker.reset(None if restorer.used_source else self.restored.step)
         return self.restored
 
     @contextmanager
@@ -239,7 +239,8 @@ class Checkpointer:
     def _note_save(self, facts: Facts, landing: Future[Landed]) -> Handle:
         self._last = Handle(facts.step, landing, self._run, self._node, self._saver.fence, self._guard)
         self._last_is_accounted_for = False
-        self._pacemaker.reset(facts.step, saved=True)
+        self._pacemaker.reset(facts.step, landing)
+        facts.stall.end()
         return self._last
 
     def _close_at_exit(self) -> None:

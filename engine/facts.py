@@ -1,9 +1,10 @@
 """What the caller of `save` says of a checkpoint, checked."""
 
 import operator
+import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
@@ -13,12 +14,29 @@ from tierctl.tiers.marks import check_label
 from tierctl.tiers.sizes import parse_size
 
 
+class Stall:
+    """For how long a save has held up training so far."""
+
+    def __init__(self) -> None:
+        self.at_fence = 0.0
+        self._began = time.monotonic()
+        self._ended: float | None = None
+
+    def end(self) -> None:
+        self._ended = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return (self._ended or time.monotonic()) - self._began + self.at_fence
+
+
 @dataclass(frozen=True)
 class Facts:
     step: int
     time: datetime
     metrics: Metrics
     pin: str | None
+    stall: Stall = field(default_factory=Stall)
 
     @classmethod
     def of(cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None) -> "Facts":

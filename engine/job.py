@@ -8,7 +8,7 @@ from typing import Any
 from tierctl.engine.ranks.cluster import Cluster, Leftovers
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
-from tierctl.errors import Error, Refused, Replaced
+from tierctl.errors import Error, PolicyError, Refused, Replaced
 from tierctl.policies.lineage import Lineage, line_through
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
@@ -16,6 +16,7 @@ from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.leases import node_name, this_process
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Start
+from tierctl.tiers.residency import Abroad
 from tierctl.tiers.threads import spawn
 from tierctl.tiers.tier import Tier
 
@@ -45,6 +46,9 @@ class Job:
         self._restored_as_latest = False
         self._sequence = 0
         self._seen = self._seen_at_restore = run.survey(SURVEY_PATIENCE)
+        for listing in self._seen.listings.values():
+            if isinstance(listing.error, Abroad):
+                raise PolicyError(str(listing.error))
         self._first = next(iter(run.tiers.values()))
         self._glance: Future[None] | None = None
         self._was_quick = True

@@ -36,6 +36,8 @@ class Event(document.Model):
     error: Text | None = None
     bytes: int | None = None
     seconds: float | None = None
+    stall: float | None = None
+    """For how many seconds a save held up the slowest rank."""
 
 
 class _Page(document.Model):

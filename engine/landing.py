@@ -31,6 +31,8 @@ class Landed(NamedTuple):
 
     id: str
     tier: str
+    stall: float
+    """Of the slowest rank. Only a rank that leads its node knows it."""
 
 
 class Lander:
@@ -66,7 +68,7 @@ class Lander:
         for tier in (self._run.tiers[name] for name in terms.tiers):
             event = partial(Event, action="save", checkpoint=terms.id, tier=tier.name)
             try:
-                size = _Attempt(self._run, self._ranks, self._node, tier, facts, terms).seal(captured)
+                size, stall = _Attempt(self._run, self._ranks, self._node, tier, facts, terms).seal(captured)
             except TierError as error:
                 failures.append(str(error))
                 self._tell_mover(event(error=str(error)))
@@ -75,13 +77,13 @@ class Lander:
                 log.warning('step %d went to tier "%s": %s', facts.step, tier.name, "; ".join(failures))
             is_whole = self._run.policy.tier(tier.name).replicas == 1
             self._tell_mover(
-                event(reason="the job saved it", bytes=size, seconds=facts.age),
+                event(reason="the job saved it", bytes=size, seconds=facts.age, stall=stall),
                 landed=tier.name,
                 incoming=None if tier.driver.in_memory else terms.size_on(tier, self._ranks.node),
                 whole=terms.whole | ({tier.name: terms.id} if is_whole else {}),
                 rescue=None,
             )
-            return Landed(terms.id, tier.name)
+            return Landed(terms.id, tier.name, stall)
         raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
 
     def _agree_on_terms(self, facts: Facts, captured: Captured) -> Terms:
@@ -122,8 +124,8 @@ class _Attempt:
         self._is_keeper = ranks.leads_node if tier.driver.per_node else ranks.is_first
         self._is_split = tier.driver.per_node and len(ranks.nodes) > 1
 
-    def seal(self, captured: Captured) -> int | None:
-        """Returns the checkpoint's size, on a rank that leads its node."""
+    def seal(self, captured: Captured) -> tuple[int, float]:
+        """Returns the checkpoint's size and its stall, on a rank that leads its node."""
         agree = partial(self._ranks.agree, self._facts.call)
         with ExitStack() as lease:
             agree(partial(self._prepare, lease))
@@ -135,7 +137,7 @@ class _Attempt:
                     with suppress(TierError):
                         self._tier.delete(f"{self._terms.id}/{layout.MANIFEST}")
                 raise
-        return int(found["manifest"]["bytes"]) if found else None
+        return (found["manifest"]["bytes"], found["stall"]) if found else (0, 0)
 
     def _prepare(self, lease: ExitStack) -> None:
         """Marks lie beside the first copy before it is sealed, and the mover takes them on from there."""
@@ -167,7 +169,9 @@ class _Attempt:
         tier, part = self._tier, self._ranks.rank
         record, stored = captured.write(self._files, part, Pace(self._run.policy.tier(tier.name).bandwidth))
         tier.write(f"{self._terms.id}/{layout.record_name(part)}", data := record.encode())
-        return Written(*Digest.of(data), captured.size + len(data), captured.size - stored)
+        return Written(
+            *Digest.of(data), captured.size + len(data), captured.size - stored, self._facts.stall.seconds
+        )
 
     def _sum_up(self, captured: Captured, results: list[Any]) -> dict[str, Any]:
         """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
@@ -185,7 +189,8 @@ class _Attempt:
         )
         nodes = ([parts[rank] for rank in ranks] for ranks in self._ranks.nodes)
         shares = [[sum(part.bytes for part in own), sum(part.saved for part in own)] for own in nodes]
-        return {"manifest": manifest.model_dump(mode="json"), "nodes": shares}
+        stall = max(part.stall for part in parts)
+        return {"manifest": manifest.model_dump(mode="json"), "nodes": shares, "stall": stall}
 
     def _seal(self, found: dict[str, Any]) -> None:
         if not self._is_keeper:

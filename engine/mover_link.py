@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
@@ -43,6 +43,12 @@ class MoverLink:
     def is_done(self) -> bool:
         """Whether the mover has said that it can do no more about its last orders."""
         return self.report.is_settled(self._orders.serial)
+
+    def is_copying_to(self, tiers: Container[str]) -> bool:
+        """A copy whose last try failed does not count."""
+        report = self.report
+        is_pending = any(tier in tiers and not failure for _, tier, failure in report.pending)
+        return self._process is not None and (report.serial < self._orders.serial or is_pending)
 
     def arrivals(self, checkpoint: str) -> set[str]:
         """The tiers on which the mover has seen it sealed."""

@@ -1,24 +1,32 @@
 """Answers `due`, alike on every rank."""
 
 import time
+from concurrent.futures import Future
 from contextlib import suppress
 
+from tierctl.engine.landing import Landed
+from tierctl.engine.mover_link import MoverLink
 from tierctl.engine.preemption import Preemption
 from tierctl.engine.ranks.many import ManyRanks
 from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.tuner import Tuner
 from tierctl.errors import RankFailed
 from tierctl.policies.cadence import Cadence
-from tierctl.policies.schema import Save
+from tierctl.policies.schema import Policy
+from tierctl.policies.units import Interval
 
 
 class Pacemaker:
     """Steps are the same everywhere, but clocks and signals are not. So at each call rank 0 says
     what the next call is to answer, and no rank waits unless it is a whole step ahead of rank 0."""
 
-    def __init__(self, settings: Save, ranks: Ranks) -> None:
+    def __init__(self, policy: Policy, ranks: Ranks, mover: MoverLink) -> None:
+        settings = policy.save
         self.stopping = False
-        self._cadence = Cadence(settings.every, time.monotonic())
-        self._by_clock = settings.every.seconds is not None
+        every = Interval(seconds=settings.min_interval) if settings.every == "auto" else settings.every
+        self._cadence = Cadence(every, time.monotonic())
+        self._tuner = Tuner(policy, mover) if settings.every == "auto" else None
+        self._by_clock = every.seconds is not None
         needs_word = self._by_clock or bool(settings.on_signal)
         self._ranks = ranks if needs_word and isinstance(ranks, ManyRanks) else None
         self._calls = self._resets = 0
@@ -39,18 +47,26 @@ class Pacemaker:
             self.preemption.note()
         if self._ranks and self._by_clock:
             return self._is_time or self._owes_save
-        return self._cadence.is_due(step, time.monotonic()) or self._owes_save
+        return self._has_come(step) or self._owes_save
 
-    def reset(self, step: int | None, *, saved: bool) -> None:
+    def reset(self, step: int | None, landing: Future[Landed] | None = None) -> None:
+        """After a restore, or with `landing` after a save."""
+        if landing and self._tuner:
+            self._tuner.follow(landing)
         self._cadence.reset(step, time.monotonic())
         self._resets, self._is_time = self._resets + 1, False
-        self._owes_save &= not saved
+        self._owes_save &= not landing
         # Every rank took part in the save before this one, and so is past the calls that came before it.
         self._heard_by_all, self._at_last_reset = self._at_last_reset, self._calls
 
     def close(self) -> None:
         self.preemption.close()
         self._ranks = None
+
+    def _has_come(self, step: int) -> bool:
+        now = time.monotonic()
+        is_due = self._cadence.is_due(step, now)
+        return self._tuner.is_due(now - self._cadence.since_time) if is_due and self._tuner else is_due
 
     def _hear(self, ranks: ManyRanks, step: int) -> bool:
         """Returns whether to stop. A second call for the same step is the same call."""
@@ -66,7 +82,7 @@ class Pacemaker:
         return bool(must_stop)
 
     def _speak(self, ranks: ManyRanks, step: int) -> None:
-        is_time = self._by_clock and self._cadence.is_due(step, time.monotonic())
+        is_time = self._by_clock and self._has_come(step)
         self._word = [
             is_time,
             self.preemption.since is not None or ranks.board.has("signalled"),

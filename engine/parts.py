@@ -18,6 +18,7 @@ class Written(NamedTuple):
     bytes: int
     saved: int
     """By compression."""
+    stall: float
 
 
 class Captured(ABC):

@@ -8,9 +8,10 @@ from functools import partial
 
 from tierctl.engine.sight import is_outsider, out_of_sight
 from tierctl.errors import Corrupt, Denied, NotFound, TierError, Unreachable, UsageError
+from tierctl.policies.fields import suggest
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import dump_policy
-from tierctl.policies.schema import Policy, suggest
+from tierctl.policies.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
@@ -37,6 +38,7 @@ class Run:
                 policy.run,
                 None if tier.is_memory else tier.timeout,
                 None if tier.compress == "none" else tier.compress,
+                policy.regions_for(tier),
             )
             for tier in (policy.training_tiers if training else policy.tiers)
         }

@@ -152,6 +152,7 @@ class Saver:
         def capture(fence: Fence | None) -> Captured:
             if fence:
                 fence.verdict()
+                facts.stall.at_fence = fence.waited
             return StatePart(content, partial(_blocks_of, arena, content), partial(pool.link, slot))
 
         def land() -> Landed:

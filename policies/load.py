@@ -13,7 +13,8 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from tierctl.errors import PolicyError
-from tierctl.policies.schema import Invalid, Policy, same_path_message
+from tierctl.policies.fields import Invalid
+from tierctl.policies.schema import Policy, same_path_message
 from tierctl.policies.yaml_text import Place, YamlError, read_yaml
 from tierctl.tiers.threads import spawn
 from tierctl.tiers.urls import without_password

@@ -1,17 +1,13 @@
 """What a policy can say. Every model dumps to plain data that validates to the same model."""
 
-import difflib
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Mapping
 from datetime import timezone, tzinfo
 from typing import Annotated, Any, Literal
-from zoneinfo import ZoneInfo, available_timezones
+from zoneinfo import ZoneInfo
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
@@ -23,114 +19,43 @@ from pydantic import (
 )
 
 from tierctl.policies import units
+from tierctl.policies.fields import (
+    Count,
+    Duration,
+    Every,
+    Invalid,
+    Name,
+    Price,
+    Rate,
+    Section,
+    Size,
+    as_list,
+    known_zone,
+    one_of,
+    suggest,
+)
 from tierctl.policies.units import Interval
 from tierctl.tiers.driver import Driver, Options
 from tierctl.tiers.drivers import driver_names, driver_type
+from tierctl.tiers.residency import objection
 from tierctl.tiers.urls import without_password
 
 
-class Invalid(ValueError):
-    """A fault at a place below the model that finds it, so that the message gives the right line."""
-
-    def __init__(self, message: str, *place: str | int) -> None:
-        super().__init__(message)
-        self.place = place
-
-
-def suggest(word: object, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(unicodedata.normalize("NFKC", str(word)).lower(), by_lower, n=1)
-    if close:
-        return f'did you mean "{by_lower[close[0]]}"?'
-    return f"use one of {', '.join(choices)}" if len(choices) <= 24 else "check its spelling"
-
-
-def _reject_unknown_keys(data: Any, known: Iterable[str]) -> None:
-    known = list(known)
-    for key in data if isinstance(data, Mapping) else ():
-        if key not in known:
-            fix = "put a plain space after the colon" if ":" in str(key) else suggest(key, known)
-            raise Invalid(f'unknown key "{key}"; {fix}', key)
-
-
-def _one_of(*choices: str) -> BeforeValidator:
-    def choose(value: object) -> str:
-        if (word := str(value).strip().lower()) not in choices:
-            raise ValueError(f'"{value}" is not known; {suggest(value, choices)}')
-        return word
-
-    return BeforeValidator(choose)
-
-
-def _name(value: object) -> str:
-    name = str(value) if isinstance(value, str | int) and not isinstance(value, bool) else ""
-    # Two spellings of one accent look alike, and must not be two runs.
-    name = unicodedata.normalize("NFC", name)
-    try:
-        fits = name.isprintable() and 0 < len(os.fsencode(name)) <= 200 and name == name.strip()
-    except UnicodeEncodeError:
-        raise ValueError(f"{name!a} cannot be a file's name in this locale; set LC_ALL=C.UTF-8") from None
-    if not fits or name[0] in ".-" or re.search(r"[/\\*?\[\]]", name):
-        raise ValueError(
-            f"{value!r} cannot be a name: use up to 200 bytes of printable text without / \\ * ? [ ], "
-            "and start with neither a dot nor a dash"
-        )
-    return name
-
-
-def _timezone(name: str) -> str:
-    if name.upper() == "UTC":
-        return "UTC"
-    try:
-        if name != "localtime":  # It would differ between the trainer and the nightly job.
-            return ZoneInfo(name).key
-    except (KeyError, ValueError, OSError):
-        pass
-    raise ValueError(f'"{name}" is not a time zone like Europe/Paris; {suggest(name, available_timezones())}')
-
-
-Name = Annotated[str, BeforeValidator(_name)]
-Count = Annotated[int, BeforeValidator(units.parse_count)]
-Size = Annotated[int, BeforeValidator(units.parse_size)]
-Rate = Annotated[int, BeforeValidator(units.parse_rate)]
-Duration = Annotated[float, BeforeValidator(units.parse_duration), PlainSerializer(units.spell_duration)]
-Every = Annotated[Interval, PlainValidator(units.parse_interval), PlainSerializer(str, return_type=str)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, data: Any) -> Any:
-        _reject_unknown_keys(data, cls.known_keys(data))
-        return data
-
-    @classmethod
-    def known_keys(cls, data: Any) -> Iterable[str]:
-        return cls.model_fields
-
-
-class Best(_Section):
+class Best(Section):
     metric: str = Field(min_length=1)
-    mode: Annotated[Literal["min", "max"], _one_of("min", "max")]
+    mode: Annotated[Literal["min", "max"], one_of("min", "max")]
     count: Count = 1
     wait: Duration | None = None
 
 
-def _as_list(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-class Keep(_Section):
+class Keep(Section):
     last: Count | None = None
     hourly: Count | None = None
     daily: Count | None = None
     weekly: Count | None = None
     monthly: Count | None = None
     within: Duration | None = None
-    best: Annotated[tuple[Best, ...], BeforeValidator(_as_list)] = ()
+    best: Annotated[tuple[Best, ...], BeforeValidator(as_list)] = ()
     milestones: dict[str, Count] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -143,17 +68,48 @@ class Keep(_Section):
         return self
 
 
-class Save(_Section):
-    every: Every = Interval(seconds=1800)
-    snapshot: Annotated[Literal["eager", "lazy"], _one_of("eager", "lazy")] = "eager"
+def _interval_or_auto(value: object) -> Interval | Literal["auto"]:
+    return "auto" if str(value).strip().lower() == "auto" else units.parse_interval(value)
+
+
+class Save(Section):
+    every: Annotated[
+        Interval | Literal["auto"], PlainValidator(_interval_or_auto), PlainSerializer(str, return_type=str)
+    ] = Interval(seconds=1800)
+    mtbf: Duration | None = None
+    min_interval: Duration = 60.0
+    max_interval: Duration = 4 * 3600.0
+    snapshot: Annotated[Literal["eager", "lazy"], one_of("eager", "lazy")] = "eager"
     timeout: Duration = 600.0
     on_signal: Annotated[
-        tuple[Annotated[str, BeforeValidator(units.parse_signal)], ...], BeforeValidator(_as_list)
+        tuple[Annotated[str, BeforeValidator(units.parse_signal)], ...], BeforeValidator(as_list)
     ] = ()
     grace: Duration = 30.0
 
+    @model_validator(mode="after")
+    def _can_be_tuned(self) -> "Save":
+        bounds = [key for key in ("min_interval", "max_interval") if key in self.model_fields_set]
+        if self.every != "auto" and bounds:
+            raise Invalid("it is a bound of every: auto; set that, or remove this", bounds[0])
+        if self.every == "auto" and not self.mtbf:
+            raise Invalid("auto needs the mean time between failures; add one like mtbf: 48h", "every")
+        if self.min_interval > self.max_interval:
+            low, high = map(units.spell_duration, (self.min_interval, self.max_interval))
+            raise Invalid(f"min_interval is {low}, which is more than the max_interval of {high}", bounds[0])
+        return self
 
-class TierPolicy(_Section):
+
+class Residency(Section):
+    regions: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(as_list)]
+
+    @model_validator(mode="after")
+    def _allows_something(self) -> "Residency":
+        if not self.regions:
+            raise Invalid("no tier could lie in none; name a region, or remove residency", "regions")
+        return self
+
+
+class TierPolicy(Section):
     """Keys beyond these belong to the driver."""
 
     model_config = ConfigDict(extra="allow")
@@ -165,11 +121,13 @@ class TierPolicy(_Section):
     bandwidth: Rate | None = None
     timeout: Duration = 60.0
     every: Every | None = None
-    promote: Annotated[Literal["auto", "nightly", "manual"], _one_of("auto", "nightly", "manual")] = "auto"
+    promote: Annotated[Literal["auto", "nightly", "manual"], one_of("auto", "nightly", "manual")] = "auto"
     training_access: bool = True
-    compress: Annotated[Literal["zstd", "none"], _one_of("zstd", "none")] = "none"
+    compress: Annotated[Literal["zstd", "none"], one_of("zstd", "none")] = "none"
     replicas: Count = 1
     keep: Keep | None = None
+    rto: Duration | None = None
+    price: Price | None = None
 
     @property
     def driver_type(self) -> type[Driver]:
@@ -251,13 +209,34 @@ def _find_driver(name: object) -> tuple[str, type[Driver]]:
     raise Invalid(f"{fault}; {suggest(name or '', driver_names())}", "driver")
 
 
-class Policy(_Section):
+class Policy(Section):
     """One run's policy. `tierctl.load_policy` makes one from a file or a dict, with clearer errors."""
 
     run: Name
-    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    timezone: Annotated[str, AfterValidator(known_zone)] = "UTC"
     save: Save = Field(default_factory=Save)
     tiers: tuple[TierPolicy, ...]
+    rto: Duration | None = None
+    residency: Residency | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _residency_is_whole(cls, data: Any) -> Any:
+        """A half-written one must not allow everything."""
+        is_blank = isinstance(data, Mapping) and data.get("residency", {}) is None
+        return {**data, "residency": {}} if is_blank else data
+
+    @model_validator(mode="after")
+    def _tiers_are_at_home(self) -> "Policy":
+        """As far as the file tells. A store that knows its region is asked before its first use."""
+        for index, tier in enumerate(self.tiers):
+            declared, regions = tier.driver_options.region, self.regions_for(tier)
+            can_tell = tier.driver_type.region is not Driver.region
+            if regions and (declared or not can_tell) and (reason := objection(regions, declared, None)):
+                raise Invalid(
+                    f'tier "{tier.name}": {reason}', "tiers", index, *(["region"] if declared else [])
+                )
+        return self
 
     @model_validator(mode="after")
     def _tiers_fit_together(self) -> "Policy":
@@ -275,6 +254,14 @@ class Policy(_Section):
 
     def tier(self, name: str) -> TierPolicy:
         return next(tier for tier in self.tiers if tier.name == name)
+
+    def rto_of(self, tier: TierPolicy) -> float | None:
+        return tier.rto or self.rto
+
+    def regions_for(self, tier: TierPolicy) -> tuple[str, ...] | None:
+        """A node's own tier lies where the bytes are made, and counts only if it has a `region`."""
+        is_exempt = tier.per_node and not tier.driver_options.region
+        return self.residency.regions if self.residency and not is_exempt else None
 
     @property
     def zone(self) -> tzinfo:

@@ -3,6 +3,7 @@
 import math
 import re
 import signal
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from tierctl.tiers.sizes import parse_size as parse_size
 
 _DURATION_PIECE = re.compile(rf"\s*({NUMBER})\s*([a-z]+)")
 _STEPS = re.compile(rf"({NUMBER}\s*[kmb]?)\s*steps?")
+_PRICE = re.compile(rf"[$€£¥]?\s*({NUMBER})\s*(?:/|per)\s*([kmgtp]i?b)(?:\s*(?:[-/]|per|a)?\s*mo(?:nth)?)?")
 _COUNT = re.compile(rf"({NUMBER})\s*([kmbt]?)")
 
 _SECONDS = {
@@ -41,6 +43,18 @@ def parse_rate(value: object) -> int:
         return parse_size(_text(value).removesuffix("/s"))
     except ValueError:
         raise ValueError(f'"{value}" is not a rate in bytes; write it like 2GB/s') from None
+
+
+def parse_price(value: object) -> float:
+    """For a byte and a month, in whatever currency."""
+    if match := _PRICE.fullmatch(_text(value)):
+        with suppress(ValueError):
+            return float(Decimal(match[1]) / parse_size(f"1{match[2]}"))
+    raise ValueError(f'"{value}" is not a price for a month; write it like 23/TB or 0.023/GB')
+
+
+def spell_price(price: float) -> str:
+    return f"{Decimal(repr(price)).scaleb(12):f}/TB"
 
 
 def parse_count(value: object) -> int:
@@ -119,6 +133,10 @@ def format_duration(seconds: float) -> str:
         if seconds >= smallest:
             return f"{seconds / _SECONDS[unit]:.1f} {unit}".replace(".0 ", " ")
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2g} s"
+
+
+def format_rate(rate: float) -> str:
+    return f"{format_size(rate)}/s"
 
 
 def format_size(size: float) -> str:

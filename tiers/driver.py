@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from tierctl.tiers.blocks import BLOCK, Block
 from tierctl.tiers.urls import require_clear
@@ -60,6 +60,9 @@ class Options(BaseModel):
     """The keys that a driver adds to its tier in the policy."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    region: str | None = Field(default=None, min_length=1)
+    """Where the user says that the tier lies."""
 
 
 class Driver(ABC):
@@ -138,6 +141,10 @@ class Driver(ABC):
 
     def thaw(self, name: str) -> Thaw | None:
         """Start making a frozen file readable, unless that is under way. None if it is readable now."""
+        return None
+
+    def region(self) -> str | None:
+        """Where the storage itself says that it lies. None if it has no such notion."""
         return None
 
     def inspect(self) -> Sequence[str]:

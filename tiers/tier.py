@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,6 +13,7 @@ from tierctl.tiers.holding import holding
 from tierctl.tiers.leases import LIFETIME, NEVER, Lease, Purpose, new_token
 from tierctl.tiers.manifest import Compression, Manifest
 from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
+from tierctl.tiers.residency import require_residency
 from tierctl.tiers.threads import for_each, pipeline
 from tierctl.tiers.watchdog import Watchdog
 
@@ -29,14 +30,24 @@ class Tier:
         run: str,
         timeout: float | None,
         compression: Compression | None = None,
+        regions: Sequence[str] | None = None,
     ) -> None:
-        """`compression` is for new copies; each copy's manifest says what it has."""
+        """`compression` is for new copies; each copy's manifest says what it has.
+
+        With `regions`, nothing is listed or written until the tier is known to lie in one of them.
+        """
         self.compression = compression
         self.name = name
         self.driver = driver
         driver.timeout = timeout or driver.timeout
         self.run = run
         self.watchdog = Watchdog(name, timeout)
+        self._unproven = regions
+
+    def require_residency(self) -> None:
+        if regions := self._unproven:
+            self.watchdog.call(partial(require_residency, self.driver, regions))
+            self._unproven = None
 
     def locate(self, name: str = "") -> str:
         return f"{self.driver.path}/{self.run}/{name}".rstrip("/")
@@ -47,6 +58,7 @@ class Tier:
     # Files
 
     def list_folder(self, folder: str = "") -> list[Entry]:
+        self.require_residency()
         return list(self.watchdog.call(partial(self.driver.list, f"{self.run}/{folder}".rstrip("/"))))
 
     def read(self, name: str, limit: int = document.MAX_SIZE) -> bytes:
@@ -61,6 +73,7 @@ class Tier:
         raise Corrupt(f"{self.describe(name)} is larger than {limit} bytes")
 
     def write(self, name: str, content: bytes | Stream) -> None:
+        self.require_residency()
         stream = Stream.of(content) if isinstance(content, bytes) else content
         self.watchdog.write(partial(self.driver.write, f"{self.run}/{name}"), stream)
 

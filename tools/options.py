@@ -2,7 +2,8 @@
 
 import os
 import re
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -11,6 +12,8 @@ from tierctl.engine.run import Run
 from tierctl.errors import UsageError
 from tierctl.policies.units import parse_duration
 from tierctl.tiers.manifest import Metrics
+
+T = TypeVar("T")
 
 _POLICY = "tierctl.policy"
 
@@ -73,7 +76,11 @@ def metrics(pairs: list[str]) -> Metrics:
 
 
 def duration(option: str, text: str) -> float:
+    return parsed(option, text, parse_duration)
+
+
+def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:
     try:
-        return parse_duration(text)
+        return parse(text)
     except ValueError as error:
         raise UsageError(f"{option}: {error}") from None

@@ -53,6 +53,10 @@ def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
 
 
 def as_json(value: object) -> None:
+    print(json_text(value))
+
+
+def json_text(value: object) -> str:
     """Strict JSON, in which a number that is not finite is null."""
 
     def strict(value: Any) -> Any:
@@ -64,7 +68,7 @@ def as_json(value: object) -> None:
             return value.isoformat()
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    print(json.dumps(strict(value), indent=2))
+    return json.dumps(strict(value), indent=2)
 
 
 def moment(time: datetime, policy: Policy) -> str:

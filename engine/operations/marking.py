@@ -8,8 +8,8 @@ from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.errors import Denied, Full, NotFound, Refused
 from tierctl.policies.actions import CopyMarks, applied
+from tierctl.policies.fields import suggest
 from tierctl.policies.lineage import Lineage, line_through
-from tierctl.policies.schema import suggest
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Manifest, Metrics

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,6 +74,8 @@ class Fence:
 
     def __init__(self, watched: Sequence[Tensor], path_of: Callable[[int], str]) -> None:
         """To be made before the copy starts. `path_of` names a tensor by its index in `watched`."""
+        self.waited = 0.0
+        """For how many seconds it held up training."""
         self._watched = watched
         self._versions = [tensor._version for tensor in watched]
         self.storages = list(map(Tensor.untyped_storage, watched))
@@ -92,9 +95,11 @@ class Fence:
 
     def wait(self) -> None:
         """Afterwards the state is free to change. A failure is the checkpoint's, kept for `verdict`."""
+        began = time.monotonic()
         self._wait_for_copy()
         with self._lock:
             if not self._passed.is_set():
+                self.waited = time.monotonic() - began
                 self._failure = self._failure or self._stray_write()
                 self._watched, self.storages, self._finish = (), [], None
                 self._passed.set()

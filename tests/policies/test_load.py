@@ -187,7 +187,7 @@ def test_an_unset_or_empty_variable_is_an_error(refusal, monkeypatch, value):
         ("    kep: {last: 1}", 6, 'did you mean "keep"?'),
         ("    keep:\n      last: 1\n      dayly: 2", 8, 'did you mean "daily"?'),
         ("    keep: {last:3}", 6, "space after the colon"),
-        ("    region: eu", 6, 'unknown key "region"'),
+        ("    profile: eu", 6, 'unknown key "profile"'),
         ("run: other", 6, '"run" is already given on line 1; remove one'),
         ("    keep:\n      last: 9\n      last: 1", 8, "already given on line 7"),
         ("    keep: 3", 6, "like {key: value}"),

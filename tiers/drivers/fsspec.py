@@ -113,6 +113,9 @@ class FsspecDriver(Driver):
     def tidy(self, folder: str) -> None:
         self._call(folder, lambda backend, path: backend.tidy(path))
 
+    def region(self) -> str | None:
+        return self._call("", lambda backend, path: backend.region(path))
+
     def inspect(self) -> Sequence[str]:
         warnings = []
         if _CACHE_LINK.search(self._url):

@@ -12,6 +12,7 @@ from typing import Any
 
 from tierctl.tiers.driver import Entry, Stream
 from tierctl.tiers.drivers.posix import sync_folder
+from tierctl.tiers.residency import region_in
 
 _PART = 16 << 20
 _MAX_PARTS = 10_000
@@ -116,6 +117,9 @@ class Backend:
                 return False
         return True
 
+    def region(self, path: str) -> str | None:
+        return None
+
     def _finish(self, file: Any) -> None:
         file.close()
 
@@ -191,6 +195,9 @@ class S3(Bucket):
         if "?versionId=" in name:
             raise OSError(errno.EINVAL, 's3fs takes "?versionId=" in a name for a version; use driver s3')
         return super().path(name)
+
+    def region(self, path: str) -> str | None:
+        return region_in(self.fs.call_s3("get_bucket_location", Bucket=self.fs.split_path(path)[0]))
 
     def upload(self, path: str, stream: Stream) -> None:
         if stream.size <= _PART:

@@ -7,6 +7,7 @@ import typer
 
 from tierctl.engine.journal import read_journal
 from tierctl.engine.operations.health import TierHealth, job_state, problems, tier_health
+from tierctl.engine.operations.pacing import Pacing, pacing
 from tierctl.engine.run import Run
 from tierctl.engine.sight import Unseen, describe_share, out_of_sight
 from tierctl.policies.lineage import Lineage
@@ -33,10 +34,10 @@ def command(context: typer.Context, max_age: MaxAge = None, as_json: options.Jso
     journal = read_journal(run, [t for t in run.tiers if not inventory[t].error and t not in run.foreign])
     tiers = tier_health(run.policy, inventory, journal, datetime.now(timezone.utc))
     unseen, latest, job = out_of_sight(run.policy, inventory), Lineage(inventory).latest, job_state(inventory)
-    found = problems(run.policy, tiers, limits, unseen)
+    found, pace = problems(run.policy, tiers, limits, unseen), pacing(run.policy, inventory, journal)
     if as_json:
         facts = {"run": run.policy.run, "latest": _brief(latest), "job": job, "healthy": not found}
-        facts |= {"out_of_sight": changes.unseen_as_data(unseen)}
+        facts |= {"out_of_sight": changes.unseen_as_data(unseen), "pacing": _pacing_as_data(pace)}
         render.as_json(facts | {"problems": found, "tiers": list(map(_as_data, tiers))})
     else:
         at = (
@@ -45,6 +46,7 @@ def command(context: typer.Context, max_age: MaxAge = None, as_json: options.Jso
             else "no checkpoint in sight"
         )
         render.line(f"{run.policy.run}: {at}" + (f"; {job}" if job else ""))
+        render.line(_describe_pacing(pace))
         header = ["TIER", "COPIES", "USED", "FREE", "NEWEST", "AGE", "LAG", "PENDING", "LAST ERROR"]
         render.table(header, (_row(run, tier, unseen) for tier in tiers))
         if unseen:
@@ -57,6 +59,25 @@ def command(context: typer.Context, max_age: MaxAge = None, as_json: options.Jso
 def _limit(run: Run, text: str) -> tuple[str | None, float]:
     tier, _, duration = text.rpartition("=")
     return run.tier(tier).name if tier else None, options.duration("--max-age", duration)
+
+
+def _pacing_as_data(pace: Pacing) -> dict[str, Any]:
+    plain = ("every", "failures")
+    return {name if name in plain else f"{name}_seconds": value for name, value in vars(pace).items()}
+
+
+def _describe_pacing(pace: Pacing) -> str:
+    every = f"{format_duration(pace.interval or 0)} (auto)" if pace.every == "auto" else pace.every
+    known = {
+        "a save costs": pace.cost,
+        "drains in": pace.drain,
+        "mtbf is": pace.mtbf,
+        "Daly gives": pace.daly,
+    }
+    inputs = ", ".join(f"{words} {format_duration(value)}" for words, value in known.items() if value)
+    seen = f", an MTBF of {format_duration(pace.mtbf_seen)}" if pace.mtbf_seen is not None else ""
+    failures = f"{render.count(pace.failures, 'failure')} so far{seen}"
+    return "; ".join(filter(None, [f"saves every {every}", inputs, failures]))
 
 
 def _brief(checkpoint: Manifest | None) -> dict[str, Any] | None:

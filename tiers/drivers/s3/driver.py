@@ -81,6 +81,9 @@ class S3Driver(Driver):
     def thaw(self, name: str) -> Thaw | None:
         return glacier.thaw(self._bucket, name)
 
+    def region(self) -> str | None:
+        return inspection.region(self._bucket)
+
     def inspect(self) -> Sequence[str]:
         self._checks.require_for_data()
         return [*inspection.warnings(self._bucket)]

@@ -1,4 +1,4 @@
-"""Looks at how a bucket is set up, for `tierctl check`."""
+"""Looks at how a bucket is set up."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,6 +8,7 @@ from tierctl.errors import Denied, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.s3 import abandoned, lifecycle
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of
+from tierctl.tiers.residency import region_in
 
 
 def warnings(bucket: Bucket) -> Iterator[str]:
@@ -39,6 +40,14 @@ def warnings(bucket: Bucket) -> Iterator[str]:
             f"{title} keeps the parts of an upload whose writer was killed, and bills them; "
             "add a lifecycle rule with AbortIncompleteMultipartUpload"
         )
+
+
+def region(bucket: Bucket) -> str | None:
+    """A user who is confined to a prefix may be allowed only the second request."""
+    with suppress(Denied):
+        if found := bucket.request("head_bucket", "").get("BucketRegion"):
+            return str(found)
+    return region_in(bucket.request("get_bucket_location", ""))
 
 
 def _try_an_upload(bucket: Bucket) -> Iterator[str]:

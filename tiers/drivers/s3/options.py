@@ -27,7 +27,6 @@ class S3Options(Options):
     model_config = ConfigDict(hide_input_in_errors=True)
 
     endpoint_url: str | None = None
-    region: str | None = None
     profile: str | None = None
     storage_class: str | None = Field(None, min_length=1)
     kms_key_id: str | None = Field(None, min_length=1)

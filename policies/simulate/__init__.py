@@ -1,0 +1,1 @@
+"""Plays a policy through the real planner on a simulated clock."""

@@ -1,0 +1,32 @@
+"""Writes a command's result to a file, which whoever reads it sees whole or not at all."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from tierctl.errors import Error, UsageError
+from tierctl.tiers.layout import temporary_name
+
+
+def require_writable(path: Path) -> None:
+    """Before the work, which may be long."""
+    path = path.expanduser()
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; name a file")
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write_whole(path: Path, text: str) -> None:
+    path = path.expanduser()
+    is_special = path.exists() and not path.is_file()  # Such as /dev/stdout, which must not be replaced.
+    draft = path if is_special else path.resolve().with_name(temporary_name())
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        if not is_special:
+            os.replace(draft, path.resolve())
+    except OSError as error:
+        if not is_special:
+            with suppress(OSError):
+                draft.unlink()
+        raise Error(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,220 @@
+"""The options from which `size` and `simulate` make their scenario."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+from pydantic import TypeAdapter, ValidationError
+
+from tierctl.engine.journal import read_journal
+from tierctl.engine.operations.gauge import Gauged
+from tierctl.engine.operations.pacing import pacing
+from tierctl.engine.run import Run
+from tierctl.errors import NotFound, Unreachable, UsageError
+from tierctl.policies.fields import suggest
+from tierctl.policies.lineage import LATEST
+from tierctl.policies.scenario import BYTES_PER_PARAMETER, DAY, Scenario, Speed
+from tierctl.policies.schema import Policy
+from tierctl.policies.units import parse_count, parse_duration, parse_rate, parse_size
+from tierctl.tiers.marks import Start
+from tierctl.tools import options
+
+T = TypeVar("T")
+
+
+def _option(metavar: str, help: str, *names: str) -> object:
+    return typer.Option(*names, metavar=metavar, help=help, show_default=False)
+
+
+Params = Annotated[str | None, _option("N", "The model's parameters, such as 500B.")]
+PerParam = Annotated[str | None, _option("N", "With --params; such as 14.")]
+Optimizer = Annotated[str | None, _option("NAME", f"With --params; one of {', '.join(BYTES_PER_PARAMETER)}.")]
+Bytes = Annotated[str | None, _option("SIZE", "The size of one checkpoint.", "--bytes")]
+Real = Annotated[
+    str | None, _option("CKPT", "Take the size, nodes and stall from the run. Default, with no size: latest.")
+]
+Days = Annotated[str | None, _option("N", "The run's length, such as 76 or 12h.")]
+Nodes = Annotated[str | None, _option("N", "Default: 1.")]
+Width = Annotated[
+    str | None, _option("N", "Replicas that each read it all. Default: 1.", "--data-parallel", "--dp")
+]
+Mtbf = Annotated[str | None, _option("DURATION", "Mean time between failures. Default: save.mtbf.")]
+Stall = Annotated[str | None, _option("DURATION", "The cost of a save. Default: writing the first tier.")]
+StepTime = Annotated[str | None, _option("DURATION", "Needed where the policy counts steps.")]
+PerStep = Annotated[list[str] | None, _option("METRIC=N", "How a milestone's metric grows. Repeatable.")]
+Rates = Annotated[
+    list[str] | None,
+    _option("TIER=WRITE[,READ]", "A shared tier's speed in all, or a node's tier's on one node. Repeatable."),
+]
+Benches = Annotated[
+    list[Path] | None, _option("FILE", 'From "tierctl bench --to". Repeat it for nodes that ran at once.')
+]
+
+
+@dataclass(frozen=True)
+class Asked:
+    """As typed."""
+
+    params: str | None
+    bytes_per_param: str | None
+    optimizer: str | None
+    size: str | None
+    checkpoint: str | None
+    days: str | None
+    nodes: str | None
+    data_parallel: str | None
+    mtbf: str | None
+    stall: str | None
+    step_time: str | None
+    per_step: list[str] | None
+    rate: list[str] | None
+    bench: list[Path] | None
+
+    def scenario(self, runs: Sequence[Run]) -> Scenario:
+        """A real checkpoint is the first run's."""
+        policies, size = [run.policy for run in runs], self._size()
+        base = Scenario(size) if size else _of_real_checkpoint(runs, self.checkpoint or LATEST)
+        if not self.step_time and any(map(_counts_steps, policies)):
+            raise UsageError("the policy counts in steps; say how long one takes, like --step-time 10s")
+        return replace(
+            base,
+            nodes=parsed("--nodes", self.nodes, parse_count) or base.nodes,
+            data_parallel=parsed("--data-parallel", self.data_parallel, parse_count) or 1,
+            days=parsed("--days", self.days, _parse_days),
+            mtbf=parsed("--mtbf", self.mtbf, parse_duration),
+            stall=parsed("--stall", self.stall, parse_duration) or base.stall,
+            step_time=parsed("--step-time", self.step_time, parse_duration) or base.step_time,
+            per_step=dict(pairs("--per-step", self.per_step, _parse_amount)),
+            speeds=_measured(self.bench or [], policies)
+            | by_tier("--rate", self.rate, _parse_speed, policies),
+        )
+
+    def _size(self) -> int | None:
+        if sum(way is not None for way in (self.params, self.size, self.checkpoint)) > 1:
+            raise UsageError("give only one of --params, --bytes and --checkpoint")
+        if sum(way is not None for way in (self.bytes_per_param, self.optimizer)) != (
+            self.params is not None
+        ):
+            raise UsageError("--params goes with one of --bytes-per-param and --optimizer")
+        if not (params := parsed("--params", self.params, parse_count)):
+            return parsed("--bytes", self.size, parse_size)
+        each = parsed("--bytes-per-param", self.bytes_per_param, _parse_amount)
+        return math.ceil(params * (each or parsed("--optimizer", self.optimizer, _parse_optimizer) or 0))
+
+
+def parsed(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    return None if text is None else options.parsed(option, text, parse)
+
+
+def pairs(option: str, texts: list[str] | None, parse: Callable[[str], T]) -> Iterator[tuple[str, T]]:
+    for text in texts or ():
+        name, _, value = text.rpartition("=")
+        if not name:
+            raise UsageError(f'{option}: "{text}" needs a name and "=" before it')
+        yield name.strip(), options.parsed(option, value, parse)
+
+
+def by_tier(
+    option: str, texts: list[str] | None, parse: Callable[[str], T], policies: Sequence[Policy]
+) -> dict[str, T]:
+    found, names = dict(pairs(option, texts, parse)), [t.name for policy in policies for t in policy.tiers]
+    for name in found.keys() - names:
+        advice = suggest(name, dict.fromkeys(names)) if names else 'name the policy with "-c run.yaml"'
+        raise UsageError(f'{option}: there is no tier "{name}"; {advice}')
+    return found
+
+
+def parse_share(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    try:
+        share = float(number) / (100 if "%" in text else 1)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share <= 1:
+        raise ValueError(f'"{text}" is not a share from 0 to 100%; write it like 20% or 0.2')
+    return share
+
+
+def _parse_amount(text: str) -> float:
+    try:
+        amount = float(text)
+    except ValueError:
+        amount = float(parse_count(text)) if text.strip()[:1].isdigit() and text[-1] in "kKMBT" else math.nan
+    if not 0 < amount < 1e18:
+        raise ValueError(f'"{text}" is not a number above zero')
+    return amount
+
+
+def _parse_days(text: str) -> float:
+    return parse_duration(text if text.strip()[-1:].isalpha() else f"{text}d") / DAY
+
+
+def _parse_optimizer(text: str) -> int:
+    if (name := text.strip().lower()) not in BYTES_PER_PARAMETER:
+        raise ValueError(f'"{text}" is not known; use one of {", ".join(BYTES_PER_PARAMETER)}')
+    return BYTES_PER_PARAMETER[name]
+
+
+def _parse_speed(text: str) -> Speed:
+    write, _, read = text.partition(",")
+    return Speed(parse_rate(write), parse_rate(read or write), "given")
+
+
+def _counts_steps(policy: Policy) -> bool:
+    intervals = (policy.save.every, *(tier.every for tier in policy.tiers))
+    milestones = (tier.keep and "step" in tier.keep.milestones for tier in policy.tiers)
+    return any(getattr(interval, "steps", None) for interval in intervals) or any(milestones)
+
+
+def _of_real_checkpoint(runs: Sequence[Run], name: str) -> Scenario:
+    advice = "give its size with --params 500B --bytes-per-param 14, or --bytes 7TB"
+    if not runs:
+        raise UsageError(f'there is no checkpoint to go by; name a run with "-c run.yaml", or {advice}')
+    run, inventory = runs[0], runs[0].survey()
+    try:
+        checkpoint = run.find(inventory, name)
+    except (NotFound, Unreachable) as error:
+        raise type(error)(f"{error}; or {advice}") from None
+    journal = read_journal(run, [tier for tier in run.tiers if not inventory[tier].error])
+    jobs = (
+        start for start in inventory.marks.of(Start) if start.generation == checkpoint.position.generation
+    )
+    nodes = max((len(job.nodes or ()) for job in jobs), default=0) or 1
+    return Scenario(checkpoint.bytes or 1, nodes, stall=pacing(run.policy, inventory, journal).cost)
+
+
+def _measured(paths: list[Path], policies: Sequence[Policy]) -> dict[str, Speed]:
+    """Nodes that measured at once share a shared tier's speed, and wait for the slowest on their own."""
+    results = [tier for path in paths for tier in _read_bench(path)]
+    speeds = {}
+    for tier in (tier for policy in policies for tier in policy.tiers):
+        own = [
+            (r.write_rate, r.read_rate)
+            for r in results
+            if r.name == tier.name and r.write_rate and r.read_rate
+        ]
+        if own:
+            write, read = (
+                min(rates) if tier.per_node else math.fsum(rates) for rates in zip(*own, strict=True)
+            )
+            speeds[tier.name] = Speed(write, read, "measured")
+    if paths and not speeds:
+        raise UsageError(f"--bench: {paths[0]} has measured none of the policy's tiers")
+    return speeds
+
+
+def _read_bench(path: Path) -> list[Gauged]:
+    try:
+        return TypeAdapter(list[Gauged]).validate_python(json.loads(path.expanduser().read_bytes())["tiers"])
+    except OSError as error:
+        raise UsageError(f"--bench: cannot read {path}: {error.strerror}") from None
+    except (ValidationError, ValueError, LookupError, TypeError):
+        raise UsageError(f'--bench: {path} is not what "tierctl bench --to" writes') from None
+
+
+def drive_sizes(benches: list[Path] | None) -> dict[str, int]:
+    return {tier.name: tier.total for path in benches or () for tier in _read_bench(path) if tier.total}
