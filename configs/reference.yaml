@@ -4,9 +4,10 @@
 #   tierctl -c reference.yaml check
 run: reference-500b
 timezone: UTC                   # Where a day begins for the daily rule.
+rto: 10m                        # "tierctl drill" fails a tier that takes longer to restore from.
 
 save:
-  every: 1h
+  every: 1h                     # Or auto, beside an mtbf; "tierctl simulate --every" compares them.
 
 tiers:                          # Fastest first.
   - name: host
@@ -33,4 +34,5 @@ tiers:                          # Fastest first.
     path: s3://my-bucket/ckpt   # Credentials come from the usual AWS variables or ~/.aws.
     promote: nightly
     training_access: false      # Only the nightly job needs a route and credentials to the bucket.
+    rto: 2h
     keep: {daily: 77}           # 76 days that start after midnight touch 77 dates. About 540 TB.

@@ -55,11 +55,25 @@ class Census:
 
     def taken(self, seconds: float) -> float:
         """With the job's last checkpoint."""
-        return _times(seconds, self.gap) + (self.tier.promote == "nightly") if self.is_filled else 0
+        return _times(seconds, self.gap) + (self.gap > self.timing.interval) if self.is_filled else 0
 
     def peak(self, seconds: float) -> float:
         """With what it holds for later tiers, and the copy that is being written."""
         return min(self.kept(seconds) + self._held + 1, self.taken(seconds))
+
+    @property
+    def backlog(self) -> float:
+        """How many more it may hold for each day that awaits the nightly job, as the first day does."""
+        later = (
+            t
+            for t in self.timing.policy.tiers
+            if t.promote == "nightly" and self.timing.source(t) is self.tier
+        )
+        return (
+            max((math.ceil(DAY / Census(self.timing, tier).gap) for tier in later), default=0)
+            if self.tier.rules
+            else 0
+        )
 
     @property
     def _offered(self) -> float:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, tzinfo
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar, Protocol
 
 from tierctl.policies.schema import Best, Keep
@@ -109,12 +109,17 @@ class Calendar:
     count: int
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
-        number, shown = _PERIODS[self.period]
+        number, _ = _PERIODS[self.period]
         checkpoints, times = pool.by_preference, pool.local_times
         chosen = dict(zip(map(number, times), range(len(times)), strict=True))
         for period in sorted(chosen)[-self.count :]:
-            checkpoint, time = checkpoints[chosen[period]], times[chosen[period]]
-            yield checkpoint, f"{self.period} {time.strftime(shown)}"
+            checkpoint = checkpoints[chosen[period]]
+            yield checkpoint, _name_period(self.period, checkpoint.time, pool.zone)
+
+
+@lru_cache(4096)
+def _name_period(period: str, time: datetime, zone: tzinfo) -> str:
+    return f"{period} {time.astimezone(zone).strftime(_PERIODS[period][1])}"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timezone, tzinfo
+from functools import cache
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -66,6 +67,11 @@ class Keep(Section):
             if name != "step" and name.lower() in ("step", "steps"):  # As a metric, it would keep nothing.
                 raise Invalid(f'unknown key "{name}"; did you mean "step"?', "milestones", name)
         return self
+
+
+@cache
+def _only_the_last() -> Keep:
+    return Keep(last=1)
 
 
 def _interval_or_auto(value: object) -> Interval | Literal["auto"]:
@@ -147,7 +153,7 @@ class TierPolicy(Section):
 
     @property
     def rules(self) -> Keep | None:
-        return self.keep or (Keep(last=1) if self.is_memory else None)
+        return self.keep or (_only_the_last() if self.is_memory else None)
 
     @classmethod
     def known_keys(cls, data: Any) -> Iterable[str]:

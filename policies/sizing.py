@@ -34,6 +34,7 @@ class TierSize:
     bytes_kept: float
     peak_bytes: float
     capacity_needed: float
+    bytes_per_unarchived_day: float | None
     bytes_per_day: float
     dwpd: float | None
     write_needed: float
@@ -76,6 +77,7 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
         bytes_kept=kept * each,
         peak_bytes=peak * each,
         capacity_needed=peak * each * (1 + margins.headroom),
+        bytes_per_unarchived_day=census.backlog * each or None,
         bytes_per_day=each * DAY / gap,
         dwpd=each * DAY / gap / flash if flash else None,
         write_needed=each / window if census.is_filled else 0,

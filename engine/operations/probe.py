@@ -39,6 +39,7 @@ def advice(policy: Policy) -> list[str]:
 def _probe(run: Run, tier: Tier) -> Probe:
     found, settings = Probe(tier.name), run.policy.tier(tier.name)
     try:
+        tier.require_residency()
         _round_trip(tier, settings.timeout)
         found.space = tier.space()
         found.warnings += tier.watchdog.call(tier.driver.inspect)

@@ -39,7 +39,7 @@ class Storage:
         self.down: set[str] = set()
         self.listings = {tier.name: Listing() for tier in timing.policy.tiers}
         self.given_up = dict.fromkeys(self.listings, 0)
-        """How many copies each tier deleted for room while a later one wanted them."""
+        """How many copies each tier deleted for room, which were on no other."""
         self.was_full: set[str] = set()
         self._clock = clock
         self._timing = timing
@@ -47,6 +47,7 @@ class Storage:
         self._policy = _as_one_node(timing)
         self._tiers = {tier.name: tier for tier in timing.policy.tiers}
         self._seconds = {tier.name: timing.write(tier) for tier in timing.policy.tiers}
+        self._sources = {tier.name: timing.source(tier) for tier in timing.policy.tiers}
         self._filled = {tier.name for tier in timing.policy.tiers if tier.promote == "auto"}
         self._transfers: dict[str, _Transfer] = {}
         self._stays: dict[tuple[str, str], Stay] = {}
@@ -158,7 +159,7 @@ class Storage:
         holders = sorted(
             (tier for tier in tiers if tier.name not in self.down), key=lambda tier: tier.is_memory
         )
-        usual = self._timing.source(self._tiers[copy.tier])
+        usual = self._sources[copy.tier]
         if self._tiers[copy.tier].promote == "nightly" and usual and not usual.per_node and not copy.urgent:
             holders = [tier for tier in holders if not tier.per_node]
         if not holders or (holders[0].is_memory and any(other.subject == copy.subject for other in earlier)):
@@ -180,8 +181,11 @@ class Storage:
         place = action.subject, action.tier
         if not action.forced and any(place == transfer[:2] for transfer in self._transfers.values()):
             return False
-        self.given_up[action.tier] += action.for_room
         self._remove(action)
+        if action.for_room:  # Of a tier that is down, the planner cannot know that it has the copy.
+            self.given_up[action.tier] += all(
+                action.subject not in there.copies for there in self.listings.values()
+            )
         return True
 
     def _remove(self, action: Delete) -> None:

@@ -18,6 +18,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bytes kept": ("bytes_kept", format_size),
     "at the peak": ("peak_bytes", format_size),
     "with headroom": ("capacity_needed", format_size),
+    "a missed night adds": ("bytes_per_unarchived_day", format_size),
     "written a day": ("bytes_per_day", format_size),
     "DWPD": ("dwpd", "{:.3g}".format),
     "writes needed": ("write_needed", format_rate),
