@@ -1,6 +1,7 @@
 """tierctl simulate"""
 
 from datetime import timedelta
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +14,10 @@ from tierctl.policies.schema import Policy
 from tierctl.policies.simulate.play import Hazards, Outcome, simulate
 from tierctl.policies.sizing import omissions
 from tierctl.policies.units import format_duration, format_size, parse_duration, parse_interval
-from tierctl.tools import options, render, scenarios
+from tierctl.tiers.urls import without_password
+from tierctl.tools import options, output, render, scenarios
+from tierctl.tools.report import pages
+from tierctl.tools.report.of_simulation import sheet_of_simulation
 
 _MOST_SAVES = 200_000
 _SPARKS, _SPARKS_IN_A_LINE, _SAMPLES = " .:-=+*#", 40, 200
@@ -51,9 +55,14 @@ def command(
     ] = None,
     outage: Annotated[str, typer.Option(metavar="DURATION", help="How long each lasts.")] = "1h",
     seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same failures.")] = 0,
+    page: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE", help="Also write an HTML page with charts.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Play policies through the real planner for a whole run, with failures. No tier is touched."""
+    if page:
+        pages.require_replaceable(page)
     paths = policies or [options.policy_path(context)]
     runs = [open_run(path) for path in paths]
     scenario = scenarios.Asked(
@@ -81,6 +90,9 @@ def command(
         render.as_json(reports)
     else:
         _show(reports)
+    if page:
+        output.write_whole(page, _as_page(cases, outcomes, hazards))
+        render.note(f"wrote {page}")
 
 
 def _saving(policy: Policy, every: str | None, mtbf: float | None, knows_steps: bool) -> Policy:
@@ -110,6 +122,18 @@ def _doubts(timing: Timing, hazards: Hazards) -> list[str]:
             f'the speed of {", ".join(assumed)} is assumed, as "tierctl size" shows; give --rate or --bench'
         )
     return doubts
+
+
+def _as_page(cases: list[tuple[str, Timing]], outcomes: list[Outcome], hazards: Hazards) -> str:
+    compared = [
+        pages.Case(
+            f"{without_password(path)}, every {timing.policy.save.every}",
+            outcome.goodput,
+            sheet_of_simulation(timing, hazards, outcome, _doubts(timing, hazards)),
+        )
+        for (path, timing), outcome in zip(cases, outcomes, strict=True)
+    ]
+    return pages.comparison(compared) if compared[1:] else pages.single(compared[0].sheet)
 
 
 def _as_data(path: str, timing: Timing, outcome: Outcome) -> dict[str, Any]:
