@@ -51,9 +51,7 @@ def tier_health(
     for name, listing in inventory.listings.items():
         copies = inventory.copies[name]
         newest = next((copies[id] for id in reversed(lineage.live) if id in copies), None)
-        events = [
-            e for e in journal if e.tier == name and (e.error or e.action in ("save", "copy", "import"))
-        ]
+        events = [e for e in journal if (e.tier == name and e.error) or landed_on(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
         found.append(
             TierHealth(
@@ -71,6 +69,16 @@ def tier_health(
             )
         )
     return found
+
+
+def landed_on(event: Event, tier: str) -> bool:
+    """Whether it tells of a new copy there."""
+    return event.tier == tier and event.action in ("save", "copy", "import") and not event.error
+
+
+def is_out_of_sight(tier: TierHealth, unseen: Unseen | None) -> bool:
+    """Whether it is a tier of the job's nodes, of which this machine has no share."""
+    return unseen is not None and tier.name in unseen.tiers and not (unseen.from_inside or tier.copies)
 
 
 def job_state(inventory: Inventory) -> str | None:
