@@ -6,13 +6,13 @@ from datetime import datetime, timedelta
 
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.health import job_state
+from tierctl.engine.operations.pacing import job_spans
 from tierctl.engine.sight import out_of_sight
 from tierctl.policies.history import History, Incident, Stall, Stay
 from tierctl.policies.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.leases import is_running
-from tierctl.tiers.marks import Finish, Start
+from tierctl.tiers.marks import Start
 
 Place = tuple[str, str]
 """A copy, as (tier, checkpoint)."""
@@ -159,21 +159,10 @@ def _width(job: Start) -> int:
 
 
 def _failed_jobs(inventory: Inventory, events: list[Event]) -> Iterator[Incident]:
-    """Those that `pacing` counts."""
-    starts = sorted(inventory.marks.of(Start), key=lambda start: start.generation)
-    ends = {finish.generation: finish for finish in inventory.marks.of(Finish)}
     saved = {layout.parse_id(id)[1].generation: e.time for e, id in _successes(events) if e.action == "save"}
-    for start, following in zip(starts, [*starts[1:], None], strict=False):
-        if start.by != "job":
-            continue
-        if finish := ends.get(start.generation):
-            if finish.checkpoint is None:
-                yield Incident(finish.time, "the job failed")
-        elif (
-            following.by == "job" and following.process != start.process
-            if following
-            else is_running(start.process or "") is False
-        ):
-            yield Incident(
-                saved.get(start.generation, start.time), "the job crashed; the time is that of its last save"
-            )
+    for job in (job for job in job_spans(inventory) if job.has_failed):
+        if job.finish:
+            yield Incident(job.finish.time, "the job failed")
+        else:
+            last_save = saved.get(job.start.generation, job.start.time)
+            yield Incident(last_save, "the job crashed; the time is that of its last save")

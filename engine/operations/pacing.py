@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
 from tierctl.engine.journal import Event
 from tierctl.policies.cadence import RECENT_SAVES, auto_interval, daly, observed_mtbf, pacing_tiers, typical
@@ -35,8 +36,9 @@ def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> Pacing
     saves = [event for event in journal if event.action == "save" and event.stall is not None]
     cost = typical([event.stall or 0 for event in saves[-RECENT_SAVES:]])
     drain = _drain(policy, saves, journal)
-    jobs = list(_jobs(inventory, saves[-1].time if saves else None))
-    failures = sum(has_failed for _, has_failed in jobs)
+    jobs, last_save = list(job_spans(inventory)), saves[-1].time if saves else None
+    lengths = ((job.until or last_save or job.start.time) - job.start.time for job in jobs)
+    failures = sum(job.has_failed for job in jobs)
     return Pacing(
         every=str(save.every),
         interval=auto_interval(save, cost, drain or 0) if save.every == "auto" else save.every.seconds,
@@ -45,7 +47,7 @@ def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> Pacing
         mtbf=save.mtbf,
         daly=daly(cost, save.mtbf) if cost and save.mtbf else None,
         failures=failures,
-        mtbf_seen=observed_mtbf(sum(seconds for seconds, _ in jobs), failures),
+        mtbf_seen=observed_mtbf(sum(max(0.0, length.total_seconds()) for length in lengths), failures),
     )
 
 
@@ -66,18 +68,25 @@ def _drain(policy: Policy, saves: list[Event], journal: list[Event]) -> float | 
     return None
 
 
-def _jobs(inventory: Inventory, last_save: datetime | None) -> Iterator[tuple[float, bool]]:
-    """How long each lasted from its first save, and whether it failed. One that recorded no end lasted
-    until the next began. The same process going on after a restore has not failed, nor has a replaced one."""
+class JobSpan(NamedTuple):
+    start: Start
+    finish: Finish | None
+    until: datetime | None
+    """Its recorded end, or else when the next generation began."""
+    has_failed: bool
+
+
+def job_spans(inventory: Inventory) -> Iterator[JobSpan]:
+    """A job that a rollback replaced has not failed, nor has a process that went on after a restore."""
     starts = sorted(inventory.marks.of(Start), key=lambda start: start.generation)
     ends = {finish.generation: finish for finish in inventory.marks.of(Finish)}
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         if start.by != "job":
             continue
         if finish := ends.get(start.generation):
-            end, has_failed = finish.time, finish.checkpoint is None
+            yield JobSpan(start, finish, finish.time, finish.checkpoint is None)
         elif following:
-            end, has_failed = following.time, following.by == "job" and following.process != start.process
+            is_restart = following.by == "job" and following.process != start.process
+            yield JobSpan(start, None, following.time, is_restart)
         else:
-            end, has_failed = last_save or start.time, is_running(start.process or "") is False
-        yield max(0.0, (end - start.time).total_seconds()), has_failed
+            yield JobSpan(start, None, None, is_running(start.process or "") is False)

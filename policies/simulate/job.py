@@ -37,6 +37,8 @@ class Job:
         self.losses: list[float] = []
         """The progress that each restart took back."""
         self.restores: Counter[str] = Counter()
+        self.fresh_starts = 0
+        """How often a failure left no checkpoint of those that had been saved."""
         self._clock = clock
         self._timing = timing
         self._storage = storage
@@ -136,10 +138,11 @@ class Job:
     def _recover(self) -> Process:
         storage = self._storage
         yield self._clock.timeout(self._restart)
-        while not (latest := Lineage(storage.inventory).latest) and storage.down:
-            yield storage.changed  # An unreachable run never looks like a new one.
+        while not self._can_restore(latest := Lineage(storage.inventory).latest):
+            yield storage.changed
         progress = self._progress_of[latest.id] if latest else 0.0
         self.losses.append(self.progress - progress)
+        self.fresh_starts += bool(self._last and not latest)
         self.progress, self._last = progress, latest
         self._position = Position(Generation(self._position.generation.number + 1, "0" * 8), 0)
         self._line = self._line_through(latest) if latest else ()
@@ -147,6 +150,12 @@ class Job:
             tier = self._timing.policy.tier(storage.inventory.sources(latest.id)[0])
             yield self._clock.timeout(self._timing.restore(tier))
             self.restores[tier.name] += 1
+
+    def _can_restore(self, latest: Manifest | None) -> bool:
+        """An outage never looks like a new run. Without one, an operator fetches what is out of reach."""
+        within_reach = {tier.name for tier in self._timing.policy.training_tiers}
+        holders = self._storage.inventory.sources(latest.id) if latest else []
+        return not within_reach.isdisjoint(holders) or within_reach.isdisjoint(self._storage.down)
 
     def _line_through(self, checkpoint: Manifest) -> Line:
         """Without the generations of which nothing is left, which would only slow the planner down."""

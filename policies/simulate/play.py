@@ -44,6 +44,7 @@ class Outcome:
     failures: Counter[str]
     restores: Counter[str]
     """How many came from each tier."""
+    fresh_starts: int
     given_up: dict[str, int]
     was_full: set[str]
     history: History
@@ -93,6 +94,7 @@ class _Play:
             worst_loss=max(job.losses, default=0.0),
             failures=self._failures,
             restores=job.restores,
+            fresh_starts=job.fresh_starts,
             given_up=storage.given_up,
             was_full=storage.was_full,
             history=self._history,

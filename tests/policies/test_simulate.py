@@ -105,6 +105,14 @@ def test_a_lost_node_costs_what_had_not_left_the_nodes_unless_they_have_replicas
         assert outcome.useful + outcome.lost + outcome.saving + outcome.restarting == approx(10 * DAY)
 
 
+def test_a_job_starts_over_only_if_nothing_is_left_and_outwaits_an_outage():
+    scenario, hazards = replace(JOB, mtbf=6 * HOUR), Hazards(node_share=1, tier_mtbf=DAY, outage=6 * HOUR)
+    assert simulate(timing(scenario, nvme=LAST), hazards).fresh_starts > 10
+    archive = {"promote": "nightly", "training_access": False, "keep": {"daily": 9}}
+    outcome = simulate(timing(scenario, nvme=LAST, lustre=LAST, archive=archive), hazards)
+    assert not outcome.fresh_starts and "archive" not in outcome.restores and outcome.restarting > 6 * HOUR
+
+
 def test_copies_pile_up_while_a_tier_is_down_and_give_way_when_room_runs_out():
     def play(**nvme):
         case = timing(JOB, host={"capacity": "20GB"}, nvme=LAST | nvme, lustre={})

@@ -165,6 +165,7 @@ def _as_data(path: str, timing: Timing, outcome: Outcome) -> dict[str, Any]:
         "worst_loss_seconds": outcome.worst_loss,
         "saving_seconds": outcome.saving,
         "restarting_seconds": outcome.restarting,
+        "fresh_starts": outcome.fresh_starts,
         "saves": len(history.stalls),
         "failures": {kind: outcome.failures[kind] for kind in ("process", "node", "tier")},
         "tiers": tiers,
@@ -188,6 +189,7 @@ def _show(reports: list[dict[str, Any]]) -> None:
     def summary(report: dict[str, Any]) -> list[object]:
         times = (report[f"{name}_seconds"] for name in ("lost", "worst_loss", "saving", "restarting"))
         failures = ", ".join(f"{count} {kind}" for kind, count in report["failures"].items() if count)
+        failures += f"; {report['fresh_starts']} left no checkpoint" * bool(report["fresh_starts"])
         return [*which(report), f"{report['goodput']:.2%}", *map(format_duration, times), failures or "none"]
 
     def use(report: dict[str, Any], tier: dict[str, Any]) -> list[object]:
