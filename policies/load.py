@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import yaml
-from pydantic import SecretStr, ValidationError
+from pydantic import BaseModel, ConfigDict, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from tierctl.errors import PolicyError
@@ -22,13 +22,36 @@ from tierctl.tiers.urls import without_password
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
 MAX_FILE_SIZE = 1 << 20
+DRILL_VARIABLE = "TIERCTL_DRILL"
+"""Names a file with a Diversion, for all that `tierctl drill -- COMMAND` starts."""
 _VARIABLE = re.compile(r"\$\$|\$\{([^}]*)(\}?)|\$([A-Za-z_]\w*)")
+
+
+class Diversion(BaseModel):
+    """Keeps a script under drill away from real runs, however it names its policy."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    run: str
+    scratch: Policy
+    allowed: tuple[str, ...] = ()
+    """Other runs, which the script gets as they are."""
+
+    def applied_to(self, policy: Policy) -> Policy:
+        if policy.run == self.run:
+            return self.scratch
+        if policy.run in (self.scratch.run, *self.allowed):
+            return policy
+        raise PolicyError(
+            f'this is a drill of the run "{self.run}", and the script opens the run "{policy.run}". Give the '
+            "drill the script's policy; or, if the script only reads that run, name it with --allow-run"
+        )
 
 
 def load_policy(source: PolicySource) -> Policy:
     """Raises PolicyError, with the file and line where there is one."""
     if isinstance(source, Policy):
-        return source
+        return _diverted(source)
     if isinstance(source, Mapping):
         return _validate(source, os.getcwd(), "policy", {})
     if not isinstance(source, str | os.PathLike):
@@ -99,7 +122,21 @@ def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> 
         raise PolicyError("\n".join(report(*_explain(fault)) for fault in error.errors())) from None
     except Invalid as error:
         raise PolicyError(report(error.place, str(error))) from None
-    return policy
+    return _diverted(policy)
+
+
+def _diverted(policy: Policy) -> Policy:
+    if not (path := os.environ.get(DRILL_VARIABLE)):
+        return policy
+    try:
+        with open(path, "rb") as file:
+            diversion = Diversion.model_validate_json(file.read(MAX_FILE_SIZE))
+    except (OSError, ValidationError):
+        raise PolicyError(
+            f"{DRILL_VARIABLE} names {path}, where no drill is to be found: it has ended, or runs on another "
+            "machine. Outside a drill, unset the variable"
+        ) from None
+    return diversion.applied_to(policy)
 
 
 def _as_written(place: Place, lines: Mapping[Place, int]) -> Place:

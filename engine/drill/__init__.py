@@ -1,0 +1,1 @@
+"""Rehearses recovery: a timed restore from each tier, and a training script that is stopped and resumed."""

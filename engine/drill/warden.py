@@ -1,0 +1,54 @@
+"""A program that runs a command, and kills all that it started once it ends or stdin closes.
+
+torchrun's workers and the mover have sessions of their own, so no process group holds them. As their
+subreaper, this process inherits each when its parent dies. Its stdin closes however the drill ends.
+It is run as a file, and uses only the standard library.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_CANNOT_START = 127
+
+
+def _children() -> list[int]:
+    found = []
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(pid))
+    return found
+
+
+def _kill_descendants() -> None:
+    """With SIGKILL, as a crash would: a script's answer to SIGTERM may be to requeue its job."""
+    while children := _children():
+        for pid in children:
+            with suppress(PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        os.wait()
+
+
+def main(command: list[str]) -> int:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, this does not pass on to the command.
+    try:
+        script = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    except OSError as error:
+        print(f"cannot start {command[0]}: {error.strerror}", file=sys.stderr)
+        return _CANNOT_START
+    while (status := script.poll()) is None and not select.select([sys.stdin], [], [], 0.05)[0]:
+        pass
+    _kill_descendants()
+    return 128 - status if status and status < 0 else status or 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
