@@ -6,6 +6,7 @@ is a checkpoint like any other. DCP's plans go unused.
 
 import io
 import os
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -76,7 +77,7 @@ class Writer(StorageWriter, AsyncStager):
         assert isinstance(planner, DefaultSavePlanner)
         if planner.state_dict or not self.handle:
             flat, paths = planner.state_dict, planner.mappings
-            self.stage(unflatten_state_dict(flat, paths) if planner.flatten_state_dict else flat)
+            self.stage(_renumbered(unflatten_state_dict(flat, paths)) if planner.flatten_state_dict else flat)
         assert self.handle
         self.handle.wait(self._tier or self.handle.landed().tier)
         return _done([])
@@ -178,17 +179,34 @@ class _AnyKey(dict[str, Any]):
 
 
 def _canonical(value: Any) -> Any:
-    """With text for keys, as `dcp.save` shows them to a writer; but an optimizer's numbers stay numbers."""
+    """With text for keys, as `dcp.save` shows them to a writer; but optimizers and tables keep numbers."""
     if type(value) is list:
         return list(map(_canonical, value))
     if isinstance(value, io.BytesIO):
         return value.getvalue()
     if not isinstance(value, Mapping):
         return value
+    if _is_table(value) and all(type(key) is int for key in value):
+        return dict(value)
     found = {str(key): _canonical(item) for key, item in value.items()}
     if "param_groups" in found and isinstance(state := found.setdefault("state", {}), dict):
         found["state"] = {int(key) if key.isdecimal() else key: item for key, item in state.items()}
     return found
+
+
+def _is_table(value: Mapping[Any, Any]) -> bool:
+    """Such as a scheduler's milestones."""
+    return all(isinstance(item, int | float | str | None) for item in value.values())
+
+
+def _renumbered(value: Any) -> Any:
+    """`dcp.save` has turned every key into text. Those of a table that all read as numbers were numbers."""
+    if type(value) is list:
+        return list(map(_renumbered, value))
+    if type(value) is not dict:
+        return value
+    is_numbered = _is_table(value) and all(re.fullmatch("0|-?[1-9][0-9]*", str(key)) for key in value)
+    return {int(key) if is_numbered else key: _renumbered(item) for key, item in value.items()}
 
 
 def _leaves(value: Any, path: str) -> list[str]:

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import tempfile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,8 @@ class _Training:
         """Of the weights as they are."""
         self.checkpoint: Handle | Restored | None = None
         """The one that has the weights as they are."""
+        self.writes: list[tuple[int, int]] | None = None
+        """As `train` left them, by which other weights that are loaded afterwards show."""
         self.owes_save = False
         self.cut_short = False
         """Whether a signal ends the epoch before its time."""
@@ -98,14 +101,22 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         with Checkpointer(self.tierctl_policy) as ckpt:
             self._training = _Training(ckpt)
             folder, self._training.start_from = self._choose_start(resume_from_checkpoint)
-            return super().train(folder, None, *args, **kwargs)
+            result = super().train(folder, None, *args, **kwargs)
+        self._training.writes = self._count_writes()
+        return result
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Scores on the Trainer's own `eval_dataset` go to the checkpoint that has these weights."""
+        training = getattr(self, "_training", None)
+        if training and training.writes not in (None, self._count_writes()):
+            training.checkpoint = None
         metrics = super().evaluate(eval_dataset, *args, **kwargs)
-        if eval_dataset is None and hasattr(self, "_training"):
+        if eval_dataset is None and training:
             self._note_scores(metrics)
         return metrics
+
+    def _count_writes(self) -> list[tuple[int, int]]:
+        return [(id(parameter), parameter._version) for parameter in self.model.parameters()]
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise checks.no_search()
@@ -171,6 +182,8 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                 Path(scratch, TRAINER_STATE_NAME).write_text(json.dumps(progress["state"]))
                 position = begin(max_steps, steps_per_epoch, epochs, scratch, trial)
         training.step = self.state.global_step
+        if self.restored and training.step >= max_steps:
+            log.warning('the run is already at its last step; to train on, allow more or name another "run"')
         return position
 
     def _prepare_for_training(self, *_: Any) -> Any:
@@ -273,7 +286,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
 
     def _weights(self) -> dict[str, Any]:
         if _is_peft_model(model := self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
-            return {"adapter": {name: p for name, p in model.named_parameters() if p.requires_grad}}
+            return {"adapter": _adapter_of(model)}
         return {"model": self.model_wrapped}  # DDP's wrapper proves that the ranks share the parameters.
 
     # Ending
@@ -310,6 +323,13 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                 training.scores = dict(best.metrics)
                 self.state.best_global_step = best.step
                 self.state.best_metric = best.metrics.get(checks.best_rule(self.args).metric)
+
+
+def _adapter_of(model: Any) -> dict[str, Any]:
+    """What training can change: all that is trained, every adapter, and running statistics."""
+    marks = {*model.peft_config, "running_mean", "running_var", "num_batches_tracked"}
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    return {name: each for name, each in tensors if each.requires_grad or marks & {*name.split(".")}}
 
 
 def _of_first_rank(value: Any) -> Any:

@@ -88,7 +88,7 @@ def test_shards_have_an_index_and_go_beside_a_config_but_never_beside_an_export(
     refused(
         site, tierctl.UsageError, "it has app.model.empty, app.model.0, app.model.1", "--key", "app.model.7"
     )
-    refused(site, tierctl.UsageError, "no tensors .* but epoch", "--key", "epoch")
+    refused(site, tierctl.UsageError, "no tensors .* plain values, in epoch", "--key", "epoch")
     assert list(exported(site, "--key", "app.model.2")) == ["bias", "weight"]
     assert list(exported(site, "--key", "app.model.2.bias")) == ["bias"]
 

@@ -78,10 +78,8 @@ def plan_export(reader: Reader, request: Request) -> Export:
     _require_agreement(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
     _require_plain(values, is_dcp=is_dcp)
     if not (items or (is_dcp and values)):
-        found = (
-            f', but {some([dotted(leaf.bare) for leaf in values])}; "--format dcp" holds such values'
-            * bool(values)
-        )
+        plain = some([dotted(leaf.bare) for leaf in values])
+        found = f'; it has only plain values, in {plain}, and "--format dcp" holds those' * bool(values)
         raise UsageError(f'step {step} has no tensors to export in "{request.key or "its state"}"{found}')
     _require_distinct([item.name for item in items] + [_name(leaf, request) for leaf in values if is_dcp])
     export = Export(source, request, items, values)

@@ -39,6 +39,18 @@ def test_training_resumes_exactly_even_into_a_fresh_optimizer(site, ckpt, save):
     assert (resumed["step"], resumed["nested"][0], resumed["nested"]["bytes"].read()) == (3, "zero", b"abc")
 
 
+@pytest.mark.parametrize("save", [dcp.save, async_save])
+def test_a_schedulers_milestones_stay_numbers_for_every_reader(ckpt, save):
+    def scheduler(*milestones):
+        return torch.optim.lr_scheduler.MultiStepLR(new_state()["optim"], milestones)
+
+    save({"sched": scheduler(3, 5), "names": {"7": "seven", "x": "ex"}}, storage_writer=Writer(ckpt, 1))
+    ckpt.restore(restored := {"sched": scheduler(9), "names": None})
+    dcp.load(loaded := {"sched": scheduler(3, 5), "names": {"7": None}}, storage_reader=Reader(ckpt))
+    assert restored["sched"].milestones == loaded["sched"].milestones == {3: 1, 5: 1}
+    assert (restored["names"], loaded["names"]) == ({"7": "seven", "x": "ex"}, {"7": "seven"})
+
+
 def test_an_async_save_holds_the_values_of_its_call_and_stages_nothing_more(ckpt):
     weights, writer = torch.ones(1000), Writer(ckpt, 1)
     saving = dcp.async_save({"weights": weights}, storage_writer=writer)

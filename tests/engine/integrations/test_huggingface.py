@@ -69,10 +69,11 @@ def test_it_resumes_bit_equal_within_an_epoch_and_at_its_end(site, out, snapshot
     assert not list(out.iterdir())
 
 
-def test_a_finished_run_trains_no_further_and_is_not_overwritten(site, out):
+def test_a_finished_run_trains_no_further_and_is_not_overwritten(site, out, caplog):
     policy = site.policy(lustre={})
     first, again = outcome(trained(out, policy, resume=True)), trained(out, policy)
     assert_same(outcome(again), first)
+    assert "already at its last step" in caplog.text
     with pytest.raises(tierctl.Refused, match="already at step 10"):
         trained(out, policy, resume=False)
     assert site.steps("lustre") == [10]
@@ -238,6 +239,35 @@ def test_of_a_peft_model_only_the_adapter_is_saved(site, out):
     assert_same(outcome(trainer), outcome(control))
     saved = tierctl.load(policy)
     assert "model" not in saved and ["lora" in name for name in saved["adapter"]] == [True, True]
+
+
+def test_a_frozen_adapter_and_running_statistics_are_saved_too(site, out):
+    import peft
+
+    def model():
+        base, config = new_model(), peft.LoraConfig(r=2, fan_in_fan_out=True, task_type="CAUSAL_LM")
+        base.transformer.ln_f = torch.nn.BatchNorm1d(8)
+        tuned = peft.get_peft_model(base, config)
+        tuned.add_adapter("average", config)
+        return tuned
+
+    class Average(TrainerCallback):
+        def on_optimizer_step(self, *_, model, **__):
+            weights = dict(model.named_parameters())
+            for name in (name for name in weights if ".average." in name):
+                weights[name].data.lerp_(weights[name.replace("average", "default")], 0.5)
+
+    policy = site.policy(lustre={})
+    crash(out, policy, 8, Average(), model=model(), save_steps=3)
+    trainer = trained(out, policy, Average(), model=model())
+    assert_same(outcome(trainer), outcome(trained(out, None, Average(), model=model())))
+
+
+def test_other_weights_give_the_checkpoint_no_score(site, out):
+    trainer = trained(out, site.policy(lustre={}))
+    trainer.model.load_state_dict(new_model().state_dict())
+    trainer.evaluate()
+    assert "eval_loss" not in metrics_of(site)[10]
 
 
 def test_it_goes_ahead_of_another_subclass(site, out, monkeypatch):
