@@ -19,7 +19,7 @@ from tierctl.tiers.manifest import Time
 from tierctl.tiers.threads import pipeline, spawn
 from tierctl.tiers.tier import Tier
 
-_PAGE_LENGTH = 200
+PAGE_LENGTH = 200
 _LONGEST_BACKLOG = 10_000
 
 Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="backslashreplace").decode())]
@@ -86,15 +86,15 @@ class Journal:
         is_working = True
         while True:
             with self._lock:
-                page = self._events[:_PAGE_LENGTH]
+                page = self._events[:PAGE_LENGTH]
                 if len(page) == self._written or not is_working:
                     self._writer = None
                     return
             if is_working := self._store(document.encode(_Page(events=page))):
                 with self._lock:
-                    self._written = len(page) % _PAGE_LENGTH
+                    self._written = len(page) % PAGE_LENGTH
                     if not self._written:
-                        del self._events[:_PAGE_LENGTH]
+                        del self._events[:PAGE_LENGTH]
                         self._name = _page_name()
 
     def _store(self, page: bytes) -> bool:
@@ -125,10 +125,10 @@ def _pages(tier: Tier) -> Iterator[tuple[str, list[Event]]]:
     names = [
         f"{layout.JOURNAL}/{e.name}" for e in tier.list_folder(layout.JOURNAL) if e.name.endswith(".json")
     ]
-    return zip(names, pipeline(partial(_read_page, tier), names, tier.driver.parallelism), strict=True)
+    return zip(names, pipeline(partial(read_page, tier), names, tier.driver.parallelism), strict=True)
 
 
-def _read_page(tier: Tier, name: str) -> list[Event]:
+def read_page(tier: Tier, name: str) -> list[Event]:
     try:
         return document.decode(_Page, tier.read(name), tier.describe(name)).events
     except (Missing, Corrupt, NewerFormat) as error:

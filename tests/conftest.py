@@ -8,6 +8,7 @@ from support.forking import MARKER
 from support.site import Site
 
 os.environ.update(s3_support.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(Path(__file__).parent))
+os.environ["TIERCTL_SMART"] = "off"  # No test may ask this machine's drives.
 for name in ("TIERCTL_POLICY", "TIERCTL_NODE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Thousands of processes would each compile the package.

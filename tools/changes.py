@@ -31,6 +31,7 @@ _WORDS = {
     "annotate": ("annotate", "annotated", "on"),
     "rollback": ("roll back to", "rolled back to", "on"),
     "read": ("read", "read", "on"),
+    "drill": ("drill", "drilled", "on"),
     "list": ("list the run", "listed the run", "on"),
 }
 

@@ -17,7 +17,7 @@ from tierctl.tools import options, render
 COMMANDS = (
     "init", "check", "demo", "ls", "show", "status", "log", "promote", "restore", "archive", "prune",
     "pin", "unpin", "annotate", "rollback", "rm", "verify", "clean", "import", "export",
-    "size", "simulate", "bench",
+    "size", "simulate", "bench", "drill", "report",
 )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 from pydantic import BaseModel, ConfigDict
 
-from tierctl.engine.journal import _PAGE_LENGTH, Event, _read_page
+from tierctl.engine.journal import PAGE_LENGTH, Event, read_page
 from tierctl.engine.operations.health import landed_on
 from tierctl.engine.run import Run, log
 from tierctl.errors import Error
@@ -43,7 +43,7 @@ class _Bookmark(document.Model):
     def is_due(self, now: datetime) -> bool:
         """A full page never changes, and nothing tells whether a shorter one's process has ended."""
         is_quiet = now - self.last_event > _QUIET_AFTER
-        return self.length < _PAGE_LENGTH and not (is_quiet and abs(now - self.read) < _QUIET_READ_EVERY)
+        return self.length < PAGE_LENGTH and not (is_quiet and abs(now - self.read) < _QUIET_READ_EVERY)
 
 
 class Ledger(document.Model):
@@ -100,7 +100,7 @@ def _read(tier: Tier, ledger: Ledger, now: datetime, into: dict[str, list[Event]
     """Returns whether it came to the end."""
 
     def read_one(name: str) -> None:
-        into[name] = _read_page(tier, f"{layout.JOURNAL}/{name}")
+        into[name] = read_page(tier, f"{layout.JOURNAL}/{name}")
 
     try:
         names = [entry.name for entry in tier.list_folder(layout.JOURNAL) if entry.name.endswith(".json")]

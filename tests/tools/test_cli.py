@@ -11,7 +11,7 @@ NEEDING_A_RUN = {
     "check": [], "ls": [], "show": [], "status": [], "log": [], "promote": [], "restore": ["--to", "dir"],
     "archive": [], "prune": [], "pin": ["1", "v1"], "unpin": ["v1"], "annotate": ["1", "a=1"],
     "rollback": ["1"], "rm": ["1"], "verify": [], "clean": [], "import": ["out/checkpoint-1"],
-    "export": ["--to", "dir"], "bench": [], "simulate": [], "size": [],
+    "export": ["--to", "dir"], "bench": [], "simulate": [], "size": [], "drill": [], "report": ["--json"],
 }  # fmt: skip
 NAMING_STEP_7 = [
     ["show", "7"], ["log", "7"], ["promote", "7"], ["restore", "7", "--to", "dir"], ["pin", "7", "v1"],
