@@ -11,10 +11,10 @@ demo: .venv/.built
 	$(BIN)/tierctl demo
 
 test: .venv/.built .venv/.with-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: .venv/.built .venv/.with-test .venv/.with-examples
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/.built .venv/.with-lint
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,7 @@ class Job:
         self._restored: Manifest | None = None
         self._restored_as_latest = False
         self._sequence = 0
+        self._began = datetime.now(timezone.utc)
         self._seen = self._seen_at_restore = run.survey(SURVEY_PATIENCE)
         for listing in self._seen.listings.values():
             if isinstance(listing.error, Abroad):
@@ -56,6 +58,7 @@ class Job:
     def restored(self, checkpoint: Manifest | None, inventory: Inventory, *, as_latest: bool) -> None:
         self.start, self._restored, self._restored_as_latest = None, checkpoint, as_latest
         self._seen = self._seen_at_restore = inventory
+        self._began = datetime.now(timezone.utc)
 
     def admit(self, step: int) -> None:
         """Raises if this job must not save that step. Never waits for slow storage."""
@@ -95,6 +98,8 @@ class Job:
                 by="job",
                 process=this_process(),
                 node=node_name(),
+                began=self._began,
+                previous_save=lineage.latest.time if lineage.latest else None,
                 **self._crew,
             )
         self._sequence += 1

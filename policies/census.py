@@ -24,19 +24,32 @@ class Census:
     @property
     def gap(self) -> float:
         """Between two copies that it takes. `best` counts as if every checkpoint were a new best."""
+        return self._gap(with_best=True)
+
+    def _gap(self, *, with_best: bool) -> float:
         keep, interval = self.tier.rules, self.timing.interval
         if not self.is_filled:
             return math.inf
-        if self.tier is self.timing.landing:
+        if self.tier is self.timing.landing or self._is_refuge:
             return interval
         if keep is None:
             return self._offered
         # Each rule's spacing, and how many of its picks can be waiting when the nightly job comes.
         rules: list[tuple[float, float]] = [*self._calendar, *((gap, math.inf) for gap in self._milestones)]
         rules += [(self._offered, self._recent)] if keep.last or keep.within else []
-        rules += [(interval, best.count + (best.wait or 0) / interval) for best in keep.best]
+        rules += [(interval, best.count + (best.wait or 0) / interval) for best in keep.best if with_best]
         is_nightly = self.tier.promote == "nightly"
         return min((max(gap, DAY / count) if is_nightly else gap for gap, count in rules), default=math.inf)
+
+    @property
+    def staleness(self) -> float:
+        """The most that its newest copy is behind. A rule or a night can only pick from the saves so far."""
+        timing, source, gap = self.timing, self.timing.source(self.tier), self._gap(with_best=False)
+        between = gap + timing.interval if gap > timing.interval else gap
+        if source and self.tier.promote == "nightly":
+            return max(gap, DAY) + Census(timing, source).staleness + timing.write(self.tier)
+        is_behind = source and timing.write(self.tier) > gap
+        return between + timing.arrival(self.tier) + (timing.write(self.tier) if is_behind else 0)
 
     def kept(self, seconds: float) -> float:
         """The most that the rules keep within so long a run; infinite if they never stop adding."""
@@ -74,6 +87,13 @@ class Census:
             if self.tier.rules
             else 0
         )
+
+    @property
+    def _is_refuge(self) -> bool:
+        """Whether each save must first move the one before it here, since memory holds only one."""
+        timing, (first, *lower) = self.timing, self.timing.policy.training_tiers
+        is_tight = first.is_memory and timing.capacity(first) < 2 * timing.footprint(first)
+        return is_tight and self.tier in lower[:1]
 
     @property
     def _offered(self) -> float:

@@ -18,6 +18,8 @@ from tierctl.policies.units import Interval, spell_duration
 from tierctl.tiers.manifest import Manifest, Metrics
 from tierctl.tiers.marks import Marks
 
+KEEPS_EVERYTHING = "the tier keeps everything"
+
 Pick = tuple[Manifest, str]
 """A checkpoint, and the reason to keep it."""
 
@@ -77,7 +79,7 @@ class Everything:
     passes_every: ClassVar[bool] = False
 
     def pick(self, pool: Pool) -> Iterator[Pick]:
-        return ((checkpoint, "the tier keeps everything") for checkpoint in pool.checkpoints)
+        return ((checkpoint, KEEPS_EVERYTHING) for checkpoint in pool.checkpoints)
 
 
 @dataclass(frozen=True)

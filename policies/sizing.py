@@ -63,7 +63,6 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
         census.gap,
     )
     kept, peak = census.kept(length), census.peak(length)
-    between = max(gap, DAY) if tier.promote == "nightly" else gap
     window = min(margins.window or math.inf, gap, DAY if tier.promote == "nightly" else math.inf)
     # Without a deadline, a restore may take as long as the copy did.
     read_window = timing.policy.rto_of(tier) or (window if speed.basis == "assumed" else write)
@@ -89,7 +88,7 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
         write_seconds=write,
         time_share=write / gap,
         restore_seconds=timing.restore(tier),
-        work_at_risk_seconds=between + timing.arrival(tier),
+        work_at_risk_seconds=census.staleness,
         cost_per_month=monthly and monthly * kept,
         cost=monthly * _mean_copies(census, length) * length / _MONTH if monthly and scenario.days else None,
     )
@@ -105,7 +104,11 @@ def misfits(timing: Timing, size: TierSize) -> Iterator[str]:
     name, each = f'tier "{tier.name}"', " on each node" * (timing.units(tier) > 1)
     one_copy = timing.footprint(tier) / timing.units(tier)
     if tier.capacity and one_copy > tier.capacity:
-        outcome = "saves would stream past it" if tier.is_memory else "it would take none"
+        outcome = (
+            "saves would stream past it"
+            if tier.is_memory and tier is not timing.landing
+            else "it would take none"
+        )
         yield (
             f"{name}: one checkpoint is {format_size(one_copy)}{each}, and its capacity is "
             f"{format_size(tier.capacity)}, so {outcome}; raise that"
@@ -122,7 +125,7 @@ def misfits(timing: Timing, size: TierSize) -> Iterator[str]:
         yield (
             f"{name} needs {format_rate(size.write_needed)}{each}, and {limit} "
             f"{format_rate(size.write_rate)}, so a copy takes {format_duration(size.write_seconds)}; "
-            "make it faster, or have it take fewer"
+            "the tier above may then hold many more; make it faster, or have it take fewer"
         )
     rto = timing.policy.rto_of(tier)
     if rto and tier.name in timing.scenario.speeds and size.restore_seconds > rto:

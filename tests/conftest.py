@@ -14,8 +14,14 @@ for name in ("TIERCTL_POLICY", "TIERCTL_NODE", "AWS_PROFILE", "AWS_SESSION_TOKEN
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Thousands of processes would each compile the package.
 
 
+# The tests in these folders start ranks, frameworks or compilers.
+SLOW = [Path(__file__).parent / folder for folder in ("engine/ranks", "engine/integrations", "native")]
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        if any(map(item.path.is_relative_to, SLOW)):
+            item.add_marker(pytest.mark.slow)
         if {"s3", "own_s3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.s3)
 

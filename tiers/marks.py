@@ -42,6 +42,10 @@ class Start(Mark):
     ranks: int | None = None
     nodes: tuple[str, ...] | None = None
     """Of a job with more than one rank."""
+    began: Time | None = None
+    """When the job opened or restored."""
+    previous_save: Time | None = None
+    """Of the newest checkpoint that it saw, which is the last sign of life of the job before."""
 
 
 class Finish(Mark):

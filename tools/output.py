@@ -8,13 +8,20 @@ from tierctl.errors import Error, UsageError
 from tierctl.tiers.layout import temporary_name
 
 
-def require_writable(path: Path) -> None:
-    """Before the work, which may be long."""
+def require_replaceable(path: Path, start: bytes, kind: str) -> None:
+    """Before the work, which may be long. A file of that `kind` begins with `start`, in lower case.
+
+    A slip of the shell's completion must not cost the policy, or a checkpoint's file.
+    """
     path = path.expanduser()
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name a file")
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(start)).lower() not in (b"", start):
+                raise UsageError(f"{path} exists and is no {kind}; name another file")
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -209,7 +209,12 @@ def _measured(paths: list[Path], policies: Sequence[Policy]) -> dict[str, Speed]
 
 def _read_bench(path: Path) -> list[Gauged]:
     try:
-        return TypeAdapter(list[Gauged]).validate_python(json.loads(path.expanduser().read_bytes())["tiers"])
+        tiers = TypeAdapter(list[Gauged]).validate_python(json.loads(path.expanduser().read_bytes())["tiers"])
+        if not all(
+            1 <= (rate or 1) < math.inf for t in tiers for rate in (t.write_rate, t.read_rate, t.total)
+        ):
+            raise ValueError
+        return tiers
     except OSError as error:
         raise UsageError(f"--bench: cannot read {path}: {error.strerror}") from None
     except (ValidationError, ValueError, LookupError, TypeError):

@@ -7,12 +7,12 @@ from tierctl.engine.run import Run
 from tierctl.errors import Error
 from tierctl.tiers import document
 from tierctl.tools import render
-from tierctl.tools.output import require_writable, write_whole
+from tierctl.tools.output import require_replaceable, write_whole
 
 
 class Textfile:
     def __init__(self, path: Path) -> None:
-        require_writable(path)
+        require_replaceable(path, b"# help ", "file of metrics")
         self._path = path = path.expanduser()
         # Under another name it is no collector's file; it may be /dev/stdout.
         self._ledger = path.with_suffix(".ledger") if path.suffix == ".prom" else None

@@ -139,6 +139,9 @@ tests:
       - {series: 'tierctl_tier_info{run="r", node="a", tier="host", driver="memory"}', values: 1x20}
       - {series: 'tierctl_tier_free_bytes{run="r", node="a", tier="roomy"}', values: 50x20}
       - {series: 'tierctl_tier_newest_bytes{run="r", node="a", tier="roomy"}', values: 10x20}
+      - {series: 'tierctl_tier_capacity_bytes{run="r", node="a", tier="capped"}', values: 25x20}
+      - {series: 'tierctl_tier_used_bytes{run="r", node="a", tier="capped"}', values: 20x20}
+      - {series: 'tierctl_tier_newest_bytes{run="r", node="a", tier="capped"}', values: 10x20}
       - {series: 'tierctl_tier_damaged_copies{run="r", node="a", tier="t"}', values: 1x20}
       - {series: 'tierctl_tier_damaged_copies{run="r", node="a", tier="roomy"}', values: 0x20}
     alert_rule_test:
@@ -147,6 +150,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, run: r, tier: t}
             exp_annotations: {summary: "Tier t has no room for another copy of r."}
+          - exp_labels: {severity: warning, run: r, tier: capped}
+            exp_annotations: {summary: "Tier capped has no room for another copy of r."}
       - eval_time: 20m
         alertname: TierctlCopyDamaged
         exp_alerts:

@@ -79,8 +79,10 @@ groups:
       - alert: TierctlTierNearlyFull
         expr: |
           count by (run, tier) (
-            tierctl_tier_free_bytes < tierctl_tier_newest_bytes
-            unless on (run, tier) tierctl_tier_info{driver="memory"}
+            (
+              tierctl_tier_free_bytes < tierctl_tier_newest_bytes
+              or tierctl_tier_capacity_bytes - tierctl_tier_used_bytes < tierctl_tier_newest_bytes
+            ) unless on (run, tier) tierctl_tier_info{driver="memory"}
           )
         for: 15m
         labels: {severity: warning}

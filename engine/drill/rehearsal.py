@@ -185,7 +185,10 @@ class _Rehearsal:
                 f"{what} was stopped after {format_duration(timeout)}, {so_far}; {advice}", ending
             )
         if ending.status and not is_enough(saved):
-            raise _ScriptFailed(f"{what} ended with status {ending.status}, {so_far}", ending)
+            advice = "; a drill needs room for about eight checkpoints, whatever keep says" * (
+                "is full" in ending.output
+            )
+            raise _ScriptFailed(f"{what} ended with status {ending.status}, {so_far}{advice}", ending)
         return saved, ending
 
 

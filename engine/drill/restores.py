@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal
 
 from tierctl.engine.executor import Meter
-from tierctl.engine.journal import Event, Journal
+from tierctl.engine.journal import Event, Journal, read_journal
 from tierctl.engine.reader import Reader
 from tierctl.engine.resume import is_latest
 from tierctl.engine.run import Run
@@ -21,14 +21,15 @@ from tierctl.policies.units import format_duration
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import File, Manifest
 from tierctl.tiers.threads import for_each
 from tierctl.tiers.tier import Tier
 
 _MOST_ATTEMPTS = 3
 
-Result = Literal["ok", "slow", "damaged", "unreachable", "empty", "elsewhere", "frozen", "overtaken"]
-FAILURES = ("slow", "damaged", "unreachable")
+Result = Literal["ok", "slow", "damaged", "unreachable", "lost", "empty", "elsewhere", "frozen", "overtaken"]
+FAILURES = ("slow", "damaged", "unreachable", "lost")
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Ti
     try:
         for tier in tiers:
             results.append(timed := _drill(run, inventory, tier, wanted, meter))
-            if timed.was_drilled:
+            is_newest = not wanted or wanted.id == _newest(inventory, Lineage(inventory), tier.name)
+            if timed.error or (timed.was_drilled and is_newest):  # An older copy vouches for no newer one.
                 journal.record(_as_event(timed))
     finally:
         journal.flush()
@@ -109,8 +111,24 @@ def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest
     unseen = out_of_sight(run.policy, inventory)
     if unseen and not unseen.from_inside and timed.name in unseen.tiers:
         return replace(timed, result="elsewhere", note=f"{unseen}; drill there")
+    if not (wanted or inventory[timed.name].copies) and (gone := _vanished(run, inventory, timed.name)):
+        error = f'tier "{timed.name}" is empty, though it took {gone} and tierctl never deleted that'
+        return replace(timed, result="lost", error=error)
     what = f"of step {wanted.step}" if wanted else "on the live line" if inventory[timed.name].copies else ""
     return replace(timed, result="empty", note=f"it has no copy {what}".strip())
+
+
+def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
+    """The last copy that the journal puts on the tier. Memory is expected to lose its copies."""
+    driver = run.tiers[name].driver
+    reachable = [tier for tier in run.tiers if not inventory[tier].error and tier not in run.foreign]
+    journal = [] if driver.in_memory else read_journal(run, reachable)
+    events = [event for event in journal if event.tier == name and not event.error]
+    last = next((event for event in reversed(events) if event.action in ("save", "copy", "import")), None)
+    if not last or (driver.per_node and last.node != node_name()):
+        return None
+    is_deleted = any(event.action == "delete" and event.checkpoint == last.checkpoint for event in events)
+    return None if is_deleted or run.listing(name).copies else last.checkpoint
 
 
 def _restore(timed: Timed, tier: Tier, copy: Manifest, meter: Meter) -> Timed:

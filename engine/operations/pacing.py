@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from itertools import islice
 from typing import NamedTuple
 
 from tierctl.engine.journal import Event
@@ -35,9 +36,11 @@ def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> Pacing
     save = policy.save
     saves = [event for event in journal if event.action == "save" and event.stall is not None]
     cost = typical([event.stall or 0 for event in saves[-RECENT_SAVES:]])
-    drain = _drain(policy, saves, journal)
+    drain = typical(list(islice(_drains(policy, saves, journal), RECENT_SAVES)))
     jobs, last_save = list(job_spans(inventory)), saves[-1].time if saves else None
-    lengths = ((job.until or last_save or job.start.time) - job.start.time for job in jobs)
+    lengths = (
+        (job.until or last_save or job.start.time) - (job.start.began or job.start.time) for job in jobs
+    )
     failures = sum(job.has_failed for job in jobs)
     return Pacing(
         every=str(save.every),
@@ -51,8 +54,8 @@ def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> Pacing
     )
 
 
-def _drain(policy: Policy, saves: list[Event], journal: list[Event]) -> float | None:
-    """Of the newest save that reached them all."""
+def _drains(policy: Policy, saves: list[Event], journal: list[Event]) -> Iterator[float]:
+    """Of the saves that reached them all, the newest first."""
     tiers = [tier.name for tier in pacing_tiers(policy)]
     sealed = {
         (event.checkpoint, event.tier): event.time
@@ -64,15 +67,14 @@ def _drain(policy: Policy, saves: list[Event], journal: list[Event]) -> float | 
         if all((save.checkpoint, tier) in sealed for tier in below):
             returned = save.time - timedelta(seconds=(save.seconds or 0) - (save.stall or 0))
             last = max([save.time, *(sealed[save.checkpoint, tier] for tier in below)])
-            return max(0.0, (last - returned).total_seconds())
-    return None
+            yield max(0.0, (last - returned).total_seconds())
 
 
 class JobSpan(NamedTuple):
     start: Start
     finish: Finish | None
     until: datetime | None
-    """Its recorded end, or else when the next generation began."""
+    """Its recorded end, or else its last save, if a later job saw that."""
     has_failed: bool
 
 
@@ -87,6 +89,6 @@ def job_spans(inventory: Inventory) -> Iterator[JobSpan]:
             yield JobSpan(start, finish, finish.time, finish.checkpoint is None)
         elif following:
             is_restart = following.by == "job" and following.process != start.process
-            yield JobSpan(start, None, following.time, is_restart)
+            yield JobSpan(start, None, max(following.previous_save or start.time, start.time), is_restart)
         else:
             yield JobSpan(start, None, None, is_running(start.process or "") is False)

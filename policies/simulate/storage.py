@@ -1,5 +1,6 @@
 """Simulated tiers, and a mover that carries out the real planner's plans on them."""
 
+from collections import Counter
 from collections.abc import Generator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,9 +12,11 @@ import simpy
 from tierctl.errors import Unreachable
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, after
 from tierctl.policies.history import History, Stay
+from tierctl.policies.keep import KEEPS_EVERYTHING
 from tierctl.policies.planner import plan
 from tierctl.policies.scenario import Timing
 from tierctl.policies.schema import Policy, TierPolicy
+from tierctl.policies.simulate.settled import settled_copies
 from tierctl.policies.situation import Request
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
@@ -21,6 +24,7 @@ from tierctl.tiers.marks import Finish
 
 Process = Generator[simpy.Event, Any, None]
 
+_RETIRE_EVERY = 32
 _DOWN = Listing(error=Unreachable("it is down"))
 
 
@@ -44,7 +48,9 @@ class Storage:
         self._clock = clock
         self._timing = timing
         self._history = history
-        self._policy = _as_one_node(timing)
+        self._retired: Counter[str] = Counter()
+        self._turns = 0
+        self._policy = _as_one_node(timing, self._retired)
         self._tiers = {tier.name: tier for tier in timing.policy.tiers}
         self._seconds = {tier.name: timing.write(tier) for tier in timing.policy.tiers}
         self._sources = {tier.name: timing.source(tier) for tier in timing.policy.tiers}
@@ -61,7 +67,9 @@ class Storage:
         return Inventory(self.listings | dict.fromkeys(self.down, _DOWN))
 
     def has_room(self, tier: TierPolicy) -> bool:
-        copies = len(self.listings[tier.name].copies) + (tier.name in self._transfers)
+        copies = (
+            len(self.listings[tier.name].copies) + self._retired[tier.name] + (tier.name in self._transfers)
+        )
         return (copies + 1) * self._timing.footprint(tier) <= self._timing.capacity(tier)
 
     def write(self, copy: Copy, seconds: float) -> Process:
@@ -82,7 +90,8 @@ class Storage:
     def turn(self) -> None:
         """Plan, delete, and start what can start."""
         while True:
-            actions = [action for action in self._plan().actions if self._is_in_scope(action)]
+            planned = self._plan().actions
+            actions = [action for action in planned if self._is_in_scope(action)]
             deleted = [self._delete(action) for action in actions if isinstance(action, Delete)]
             copies = [action for action in actions if isinstance(action, Copy)]
             if not (any(deleted) and any(copy.obstacle for copy in copies)):
@@ -93,6 +102,9 @@ class Storage:
             if copy.tier not in self._transfers and (source := self._source(copy, possible[:index])):
                 process = self._clock.process(self._transfer(copy))
                 self._transfers[copy.tier] = _Transfer(copy.subject, source, process)
+        self._turns += 1
+        if self._turns % _RETIRE_EVERY == 0 and not self.down:
+            self._retire(planned)
         changed, self.changed = self.changed, self._clock.event()
         changed.succeed()
 
@@ -124,7 +136,9 @@ class Storage:
     def explain_what_stays(self) -> None:
         kept = self._plan().kept
         for place, stay in self._stays.items():
-            stay.fate = "; ".join(kept.get(place, ["no rule keeps it"]))
+            stay.fate = "; ".join(
+                kept.get(place, ["no rule keeps it" if self._tiers[stay.tier].rules else KEEPS_EVERYTHING])
+            )
 
     def lose_node(self) -> None:
         """Without replicas, each copy on the nodes now lacks a part."""
@@ -132,8 +146,10 @@ class Storage:
             if tier.per_node:
                 self._cut_off(name)
                 if min(tier.replicas, self._timing.scenario.nodes) == 1:
-                    for id in list(self.listings[name].copies):
+                    for id in [id for holder, id in self._stays if holder == name]:
                         self._remove(Delete(id, name, "a node was lost"))
+                    del self._retired[name]
+        self._policy = _as_one_node(self._timing, self._retired)
         self.turn()
 
     def go_down(self, tier: str, seconds: float) -> Process:
@@ -146,6 +162,16 @@ class Storage:
 
     def _plan(self) -> Plan:
         return plan(self._policy, self.inventory, self.now, self.request)
+
+    def _retire(self, planned: list[Action]) -> None:
+        """Otherwise each plan would take longer than the one before."""
+        settled = settled_copies(self._timing.policy, self.listings, planned)
+        for name, listing in self.listings.items():
+            self._retired[name] += len(settled & listing.copies.keys())
+            self.listings[name] = replace(
+                listing, copies={id: c for id, c in listing.copies.items() if id not in settled}
+            )
+        self._policy = _as_one_node(self._timing, self._retired)
 
     def _is_in_scope(self, action: Action) -> bool:
         is_urgent = isinstance(action, Copy) and action.urgent
@@ -199,11 +225,11 @@ class Storage:
         self.listings[action.tier] = after(self.listings[action.tier], [action])
 
 
-def _as_one_node(timing: Timing) -> Policy:
+def _as_one_node(timing: Timing, retired: Counter[str]) -> Policy:
     def pooled(tier: TierPolicy) -> TierPolicy:
         if not tier.capacity:
             return tier
-        copies = timing.capacity(tier) / timing.footprint(tier)
-        return tier.model_copy(update={"capacity": round(copies * timing.scenario.bytes)})
+        copies = timing.capacity(tier) / timing.footprint(tier) - retired[tier.name]
+        return tier.model_copy(update={"capacity": max(1, round(copies * timing.scenario.bytes))})
 
     return timing.policy.model_copy(update={"tiers": tuple(map(pooled, timing.policy.tiers))})

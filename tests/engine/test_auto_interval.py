@@ -95,12 +95,19 @@ def test_status_tells_the_mtbf_seen_so_far(site):
         os._exit(0)
     """
     site.run(program)
+    before = site.json("status")["pacing"]
+    assert before["failures"] == 3
+    waited = time.monotonic()
+    wait_for(lambda: time.monotonic() - waited > 3 * before["mtbf_seen_seconds"], "a wait in the queue")
+    resumed = time.monotonic()
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(4, filled(4)).wait()
         ckpt.restore(filled(4))
         ckpt.save(5, filled(5))
-    pacing = site.json("status")["pacing"]
-    assert pacing["failures"] == 3 and pacing["mtbf_seen_seconds"] > 0
+    ran, pacing = time.monotonic() - resumed, site.json("status")["pacing"]
+    assert (
+        pacing["failures"] == 3 and 0 < pacing["mtbf_seen_seconds"] <= before["mtbf_seen_seconds"] + ran / 3
+    )
     assert "3 failures so far, an MTBF of" in site.cli("status").stdout
 
 

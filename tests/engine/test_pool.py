@@ -206,6 +206,7 @@ def test_a_save_within_a_tight_address_space_completes_or_says_why_not(site):
     assert_same(tierctl.load(policy, 0), filled(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [{"host": {}}, {}], ids=["pool", "ring"])
 def test_memory_levels_off_without_the_garbage_collector(site, first):
     def resident():

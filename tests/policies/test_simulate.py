@@ -69,6 +69,40 @@ def test_size_gives_a_close_upper_bound_for_any_rules(lustre, archive):
     for tier in case.policy.tiers:
         copies, bound = history.peak(tier.name) / TB, size_tier(case, tier, Margins()).copies_at_peak
         assert copies <= bound <= 1.5 * copies + 2, tier.name
+        assert worst_lag(history, tier.name) <= size_tier(case, tier, Margins()).work_at_risk_seconds, (
+            tier.name
+        )
+
+
+def worst_lag(history, tier):
+    """In seconds of training, just before each newer copy is sealed."""
+    saved, newest, worst = {stall.step: stall.time for stall in history.stalls}, 0, 0
+    for stay in sorted((s for s in history.stays if s.tier == tier and s.sealed), key=lambda s: s.sealed):
+        if stay.step > newest:
+            trained = min(stay.sealed, saved[max(saved)]) - saved.get(newest, history.start)
+            stalls = sum(s.seconds for s in history.stalls if newest <= s.step and s.time < stay.sealed)
+            newest, worst = stay.step, max(worst, trained.total_seconds() - stalls)
+    return worst
+
+
+@pytest.mark.parametrize(
+    "tiers",
+    [
+        {
+            "nvme": {"capacity": "2TB"},
+            "lustre": {"every": "3h"},
+            "archive": {"promote": "nightly", "keep": {"daily": 5}},
+        },
+        {"nvme": {"keep": {"last": 2, "daily": 3}}, "lustre": {"every": "4h", "capacity": "40TB"}},
+        {"host": {}, "lustre": {}, "archive": {"promote": "nightly", "every": "2h"}},
+    ],
+)
+def test_hiding_the_settled_copies_from_the_planner_changes_nothing(monkeypatch, tiers):
+    case = timing(replace(JOB, days=8, mtbf=9 * HOUR), "40m", **tiers)
+    hazards = Hazards(node_share=0.1, tier_mtbf=3 * DAY)
+    quick = simulate(case, hazards)
+    monkeypatch.setattr("tierctl.policies.simulate.storage._RETIRE_EVERY", 10**9)
+    assert quick == simulate(case, hazards)
 
 
 def test_a_real_run_keeps_the_copies_that_its_simulation_does(site):

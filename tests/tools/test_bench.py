@@ -1,3 +1,5 @@
+import pytest
+
 import tierctl
 from support.commands import tree
 from support.s3 import MINIO
@@ -15,6 +17,15 @@ def test_each_tier_is_measured_and_left_as_it_was(site, s3):
     ]
     assert all(tier[key] > 0 for tier in tiers for key in ("write_rate", "read_rate", "seal_seconds"))
     assert not s3.keys(archive) and not list(site.root("host").iterdir()) + list(site.root("nvme").iterdir())
+
+
+@pytest.mark.parametrize("command", [["bench"], ["status", "--prometheus"], ["report"]])
+def test_a_result_replaces_its_own_kind_of_file_and_no_other(site, command):
+    policy = site.policy(nvme={"capacity": "1MB"}).read_text()
+    assert "name another file" in site.cli(*command, "--to", "run.yaml", status=2).stderr
+    assert site.policy_file.read_text() == policy
+    for _ in range(2):
+        site.cli(*command, "--to", "result")
 
 
 def test_a_tier_that_fails_stops_neither_the_others_nor_a_job(site):

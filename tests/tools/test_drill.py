@@ -343,3 +343,14 @@ def test_an_interrupted_drill_leaves_no_process_and_at_last_no_data(site, number
     if number == signal.SIGKILL:
         site.cli("drill", "--", "true", status=1)
     assert drill.returncode and not scratch_left(site)
+
+
+def test_a_wiped_disk_fails_and_an_older_copy_does_not_clear_a_failure(site):
+    with tierctl.Checkpointer(site.policy(host={}, nvme={}, lustre={})) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, {"step": torch.full((9,), step)}).wait()
+    site.wipe("nvme")
+    site.flip("lustre", 2)
+    assert [tier["result"] for tier in site.json("drill", status=1)["tiers"]] == ["empty", "lost", "damaged"]
+    site.cli("drill", 1, "--from", "lustre")
+    assert site.json("status")["tiers"][2]["last_drill"]["error"]

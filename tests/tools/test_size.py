@@ -43,11 +43,13 @@ def test_three_kept_and_one_being_written_every_hour(site):
 def test_a_daily_archive_and_what_it_costs(site):
     archive = {"promote": "nightly", "keep": {"daily": 76}, "price": "$0.002/GB-month"}
     tiers = {"lustre": {"keep": {"last": 3}}, "archive": archive}
-    archive = size(site, "--bytes", "7.5TB", "--days", 76, "--rate", "archive=7.5GB/s", **tiers)["archive"]
+    archive = size(
+        site, "--bytes", "7.5TB", "--days", 76, "--rate", "archive=7.5GB/s", "--stall", "1m", **tiers
+    )["archive"]
     assert (archive["bytes_kept"], archive["bytes_per_day"]) == (570 * TB, 7.5 * TB)
     assert archive["cost_per_month"] == approx(1140)
     assert archive["cost"] == approx(1140 / 2 * 76 / 30.44, rel=0.05)  # It fills evenly.
-    assert archive["work_at_risk_seconds"] == approx(24 * HOUR + 1000 + 7500)
+    assert archive["work_at_risk_seconds"] == approx(24 * HOUR + HOUR + 60 + 1000)
 
 
 def test_a_synchronous_save_and_its_restore_by_six_replicas(site):

@@ -25,7 +25,7 @@ def command(
     run, most = options.run_of(context), options.parsed("--size", size, parse_size)
     tiers = [run.tier(name) for name in dict.fromkeys(tier or run.tiers)]
     if to:
-        output.require_writable(to)
+        output.require_replaceable(to, b'{\n  "node"', "result of bench")
     with progress.meter() as meter:
         results = [gauge(run, each, most, meter) for each in tiers]
     report = {"node": node_name(), "time": datetime.now(timezone.utc), "tiers": list(map(vars, results))}

@@ -114,6 +114,8 @@ def _doubts(timing: Timing, hazards: Hazards) -> list[str]:
     )
     if (timing.scenario.days or 0) * DAY / shortest > _MOST_SAVES:
         raise UsageError(f"that is more than {_MOST_SAVES:,} saves or failures; simulate fewer --days")
+    if max(max(timing.write(tier), timing.restore(tier)) for tier in timing.policy.tiers) > 365 * DAY:
+        raise UsageError("one copy would take more than a year; check the checkpoint's size and the rates")
     doubts = list(omissions(timing))
     if not timing.mtbf:
         doubts.append("the job never fails, since neither --mtbf nor save.mtbf is given")

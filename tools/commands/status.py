@@ -163,7 +163,7 @@ def _row(view: Overview, tier: TierHealth) -> list[object]:
         tier.name,
         tier.copies,
         format_size(tier.bytes),
-        tier.space and format_size(tier.space.free),
+        _room(view, tier),
         tier.newest and f"step {tier.newest.step}{share}",
         None if tier.age is None else format_duration(tier.age),
         None if tier.lag is None else format_duration(tier.lag),
@@ -248,3 +248,13 @@ def _drive_as_data(drive: Drive) -> dict[str, Any]:
         "projected_wear": drive.projected_wear,
         "life_left_seconds": drive.life_left,
     }
+
+
+def _room(view: Overview, tier: TierHealth) -> str | None:
+    """Within its capacity."""
+    capacity = None if tier.outage else view.policy.tier(tier.name).capacity
+    limits = [
+        *([tier.space.free] if tier.space else []),
+        *([max(0, capacity - tier.bytes)] if capacity else []),
+    ]
+    return format_size(min(limits)) if limits else None

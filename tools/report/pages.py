@@ -10,7 +10,6 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 import tierctl
-from tierctl.errors import UsageError
 from tierctl.policies.units import format_duration, format_size
 from tierctl.tiers.urls import without_password
 from tierctl.tools import output, render
@@ -33,12 +32,7 @@ class Case(NamedTuple):
 
 
 def require_replaceable(path: Path) -> None:
-    """A slip of the shell's completion must not cost the policy, or a checkpoint's file."""
-    output.require_writable(path)
-    if (path := path.expanduser()).is_file():
-        with path.open("rb") as file:
-            if file.read(len(_DOCTYPE)).lower() not in (b"", _DOCTYPE):
-                raise UsageError(f"{path} exists and is no HTML page; name another file, such as report.html")
+    output.require_replaceable(path, _DOCTYPE, "HTML page")
 
 
 def single(sheet: Sheet) -> str:
