@@ -1,123 +1,152 @@
 """A ModelCheckpoint for Lightning whose checkpoints go through the tiers."""
 
+import time
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
+from tierctl.engine.integrations import lightning_checks as checks
 from tierctl.engine.integrations.lightning_format import check_hyperparameters
-from tierctl.engine.integrations.lightning_io import TieredCheckpointIO, load_checkpoint
+from tierctl.engine.integrations.lightning_io import BEST, TieredCheckpointIO, load_checkpoint
+from tierctl.engine.integrations.lightning_loops import Watcher, fit_loop_of, install
+from tierctl.engine.integrations.scores import Podium
 from tierctl.engine.run import log
-from tierctl.engine.state.rng import RNG
-from tierctl.errors import PolicyError, UsageError
+from tierctl.errors import UsageError
 from tierctl.policies.lineage import LATEST
 from tierctl.policies.load import PolicySource, load_policy
-from tierctl.policies.schema import Policy, TierPolicy
+from tierctl.tiers.manifest import Metrics
 
 __all__ = ["TieredCheckpoint", "load_checkpoint"]
 
-_NOT_TAKEN = {
-    "dirpath": "the policy's tiers say where checkpoints lie",
-    "filename": "a checkpoint is named by its step",
-    "save_weights_only": 'a run could not resume from that; "tierctl export --key model" gives the weights',
-}
+_IN_A_HOOK = "it was saved in the middle of a step or of its hooks"
+_ACCUMULATING = "the gradients that had been accumulated were not saved"
 
 
-class TieredCheckpoint(ModelCheckpoint):
-    """Takes ModelCheckpoint's place among a trainer's callbacks. Resume with `ckpt_path="last"`."""
+class TieredCheckpoint(ModelCheckpoint, Watcher):
+    """Takes ModelCheckpoint's place among a trainer's callbacks. Resume with `ckpt_path="last"`.
+
+    ModelCheckpoint's hooks only find that a save is owed. It is made at the loops' next rest.
+    """
 
     def __init__(self, policy: PolicySource, **options: Any) -> None:
         """`options` are ModelCheckpoint's. They say when to save; the policy says what stays."""
-        for name, reason in _NOT_TAKEN.items():
-            if options.get(name):
-                raise UsageError(f"TieredCheckpoint takes no {name}: {reason}")
-        # Every save is the last one, so none needs a second.
-        options.update(save_last=False, enable_version_counter=False)
+        checks.require_fitting_options(options)
+        options.update(save_last=bool(options.get("save_last")), enable_version_counter=False)
         super().__init__(**options)
         self.policy = load_policy(policy)
-        if self.monitor:
-            _require_best_kept(self.policy, self.monitor, self.mode, max(1, self.save_top_k))
+        if self._ranks_steps:
+            checks.require_best_kept(self.policy, str(self.monitor), self.mode, self.save_top_k)
         self._io = TieredCheckpointIO(self.policy)
-        self._saved_step = self._scored_step = self._step_before_batch = 0
+        self.best_model_path = self._io.path(BEST)
+        self._podium = Podium(self.policy)
+        self._owes_save = self._has_validated = False
+        self._step_before_batch = -1
         self._metrics_before_batch: dict[str, Tensor] = {}
-        self._is_mid_epoch = False
+        self._metrics_after_batch: dict[str, Tensor] = {}
+        self._saved_metrics: list[str] = []
 
     def save(self, trainer: Trainer, pin: str | None = None) -> None:
-        """Save now, as from another callback's hook. Every rank calls it."""
-        self.last_model_path = self._io.path(trainer.global_step)
-        if self.monitor is None:
-            self.best_model_path = self.last_model_path
-        elif (score := self._new_score(trainer)) is not None:
-            scores = self._monitor_candidates(trainer) | {self.monitor: torch.tensor(float(score))}
-            super()._save_topk_checkpoint(trainer, scores)
-            self._scored_step = trainer.global_step
-        facts = {
-            "metrics": self._fresh_metrics(trainer),
-            "generators": self._io.ranks.gather(RNG().state_dict()),
-            "pin": pin,
-        }
-        trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=facts)
-        self._saved_step = trainer.global_step
+        """Save now, as from another callback's hook. Every rank calls it.
+
+        Only a save at rest resumes exactly, so one follows at the next.
+        """
+        if not self._io.has_begun:
+            raise UsageError(
+                "TieredCheckpoint.save is for the hooks after on_train_start of a fit that saves"
+            )
+        self._save(trainer, _IN_A_HOOK, pin=pin)
+        self._owes_save = True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """ModelCheckpoint's would pick a new folder for each job, and forget the best scores with it."""
-        _require_fitting_trainer(trainer, self.policy)
+        checks.require_fitting_trainer(trainer, self.policy, TieredCheckpoint)
         self._io.attach(trainer)
         if stage == "fit":
             check_hyperparameters(pl_module)
             check_hyperparameters(trainer.datamodule)  # type: ignore[attr-defined]
+            install(trainer)
+            if self.best_model_path == self._io.path(BEST):
+                self.best_model_path = ""
             self._io.open()
 
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {})
-        self._is_mid_epoch = not progress.get("is_last_batch")
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"podium": self._podium.values, "metrics": self._saved_metrics}
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # Starting a data loader draws a seed, as the next epoch would have. In mid-epoch, nothing would have.
-        if not self._is_mid_epoch:
-            self._restore_generators()
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._podium.values, self._saved_metrics = state_dict.get("podium", {}), state_dict.get("metrics", [])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
-        self._saved_step = self._scored_step = self._last_global_step_saved = trainer.global_step
-        if not _is_dry_run(trainer):
+        resumed, metrics = fit_loop_of(trainer).resumed, trainer.callback_metrics
+        self._owes_save = resumed is not None and resumed.has_loose_ends
+        self._last_global_step_saved, self._step_before_batch = trainer.global_step, -1
+        self._metrics_before_batch = {k: v for k, v in metrics.items() if k not in self._saved_metrics}
+        self._metrics_after_batch = dict(metrics)
+        if not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._io.begin(trainer.global_step)
-        if self._is_mid_epoch:
-            self._restore_generators()
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._step_before_batch = trainer.global_step
+        self._step_before_batch, self._has_validated = trainer.global_step, False
         self._metrics_before_batch = dict(trainer.callback_metrics)
 
-    def on_train_batch_end(self, trainer: Trainer, *arguments: Any, **keywords: Any) -> None:
-        super().on_train_batch_end(trainer, *arguments, **keywords)
-        if trainer.global_step != self._step_before_batch:  # Accumulated gradients are not saved.
-            self._follow_policy(trainer, can_wait=trainer.is_last_batch)
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """ModelCheckpoint's drops a save that comes before the first score."""
+        self._metrics_after_batch = dict(trainer.callback_metrics)
+        steps, interval, now = self._every_n_train_steps, self._train_time_interval, time.monotonic()
+        is_due = steps > 0 and trainer.global_step // steps > self._step_before_batch // steps
+        if interval is not None:
+            [is_due] = self._io.ranks.on_any(
+                now - (self._last_time_checked or now) >= interval.total_seconds()
+            )
+        if is_due:
+            self._last_time_checked = now
+            self._owes_save |= bool(self.save_top_k or self.save_last)
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_end(trainer, pl_module)
-        if self._io.has_begun and not trainer.is_last_batch:
-            self._save_again_if_scored(trainer)
+    def on_validation_due(self, trainer: Trainer) -> None:
+        self._has_validated = True
+        if self._io.has_begun and not self._is_accumulating(trainer):
+            _, must_stop = self._io.poll(trainer)
+            if must_stop and self._is_unsaved(trainer):  # The validation may outlast the job.
+                self._save(trainer)
+                self._owes_save = True
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_train_epoch_end(trainer, pl_module)
-        self._save_again_if_scored(trainer)
-        self._follow_policy(trainer, can_wait=False)
+    def on_rest(self, trainer: Trainer, is_epoch_end: bool) -> None:
+        if not self._io.has_begun:
+            return
+        is_best = (is_epoch_end or self._has_validated) and self._has_earned_a_save(trainer)
+        if self._is_accumulating(trainer) and not is_epoch_end:
+            if is_best:
+                self._save(trainer, _ACCUMULATING)
+                self._owes_save = True
+            return
+        is_due, must_stop = self._io.poll(trainer)
+        is_last = must_stop or (is_epoch_end and fit_loop_of(trainer).is_finished)
+        if self._owes_save or is_best or ((is_due or is_last) and self._is_unsaved(trainer)):
+            self._save(trainer)
+        if must_stop:
+            # Not `should_stop`, which would validate out of turn, and run the end hooks.
+            raise SIGTERMException
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save_if_new(trainer)
+        if not self._io.has_begun:
+            return
+        if self._is_unsaved(trainer):  # A hook raised StopIteration.
+            self._save(trainer, _IN_A_HOOK)
+        if self._ranks_steps and not self.best_model_path and trainer.is_global_zero:
+            log.warning('no saved step logged "%s", so there is no best_model_path', self.monitor)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         try:
             if self._should_save_on_exception(trainer) and self._io.has_begun:
-                self._save_if_new(trainer)
+                if not isinstance(exception, SIGTERMException):
+                    self._save(trainer, _IN_A_HOOK)
+                else:
+                    self._save(trainer, _ACCUMULATING if self._is_accumulating(trainer) else None)
         finally:
             # Left to Lightning, this would come after the close, and put the Checkpointer's handler back.
             trainer._signal_connector.teardown()
@@ -130,14 +159,18 @@ class TieredCheckpoint(ModelCheckpoint):
         return self.last_model_path
 
     def _find_last_checkpoints(self, trainer: Trainer) -> set[str]:
+        others = (c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint))
+        self._io.last_files = {f for c in others for f in ModelCheckpoint._find_last_checkpoints(c, trainer)}
         return {self._io.path(LATEST)}
 
     def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
         """A step that is not among the best is saved too, since a restart needs the latest."""
         if self.monitor and self.monitor not in monitor_candidates:
             super()._save_topk_checkpoint(trainer, monitor_candidates)  # It warns or raises.
-        self.save(trainer)
-        self._last_global_step_saved = trainer.global_step
+        self._owes_save |= bool(self.save_top_k or self.save_last)
+
+    def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
+        """Every save is the last one, so none needs a second."""
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         """ModelCheckpoint only keeps the scores."""
@@ -145,83 +178,58 @@ class TieredCheckpoint(ModelCheckpoint):
     def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
         return False
 
-    def _follow_policy(self, trainer: Trainer, can_wait: bool) -> None:
-        """A save that `can_wait` is left to the end of the epoch, where it gets that epoch's metrics."""
-        is_due, must_stop = self._io.poll(trainer)
-        if must_stop or (is_due and not can_wait):
-            self._save_if_new(trainer)
-        if must_stop:
-            # Not `should_stop`, which would validate first, and then count the epoch as complete.
-            raise SIGTERMException
+    @property
+    def _ranks_steps(self) -> bool:
+        return bool(self.monitor and self.save_top_k)
 
-    def _save_if_new(self, trainer: Trainer) -> None:
-        if trainer.global_step != self._saved_step and not _is_dry_run(trainer):
-            self.save(trainer)
+    def _is_accumulating(self, trainer: Trainer) -> bool:
+        return trainer.global_step == self._step_before_batch
 
-    def _save_again_if_scored(self, trainer: Trainer) -> None:
-        """The step was saved before it was validated. The later form takes its place."""
-        if self.monitor and trainer.global_step == self._saved_step and self._new_score(trainer) is not None:
-            self.save(trainer)
+    def _is_unsaved(self, trainer: Trainer) -> bool:
+        return trainer.global_step != self._last_global_step_saved
 
-    def _new_score(self, trainer: Trainer) -> float | None:
-        """Rank 0's, since the policy's `best` goes by that."""
-        if trainer.global_step == self._scored_step:
+    def _has_earned_a_save(self, trainer: Trainer) -> bool:
+        """By what validation and the epoch's end have logged."""
+        scores = self._logged_since(trainer, self._metrics_after_batch)
+        if self._podium.admits(scores):
+            return True
+        score = self._new_score(trainer, scores)
+        return score is not None and self.check_monitor_top_k(trainer, score)
+
+    def _save(self, trainer: Trainer, doubt: str | None = None, pin: str | None = None) -> None:
+        step, loop = trainer.global_step, fit_loop_of(trainer)
+        metrics = {"epoch": max(0, loop.last_epoch), "step": step} | self._logged_since(
+            trainer, self._metrics_before_batch
+        )
+        self.last_model_path = self._io.path(step)
+        if self.monitor is None:
+            self.best_model_path = self.last_model_path
+        elif (score := self._new_score(trainer, metrics)) is not None:
+            candidates = self._monitor_candidates(trainer) | {self.monitor: score}
+            self._save_monitor_checkpoint(trainer, candidates)
+        self._podium.enter(step, metrics)
+        self._saved_metrics = list(metrics)
+        places = self._io.ranks.gather(vars(loop.place([doubt] if doubt else [])))
+        facts = {"metrics": metrics, "pin": pin, "resume": {"best": self.best_model_path, "ranks": places}}
+        trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=facts)
+        self._last_global_step_saved, self._owes_save = step, False
+
+    def _new_score(self, trainer: Trainer, metrics: Metrics) -> Tensor | None:
+        is_ranked = self._io.path(trainer.global_step) in self.best_k_models
+        if is_ranked or not self._ranks_steps or self.monitor not in metrics:
             return None
-        return self._io.ranks.from_first(lambda: self._fresh_metrics(trainer).get(str(self.monitor)))
+        return torch.tensor(float(metrics[self.monitor]))
 
-    def _fresh_metrics(self, trainer: Trainer) -> dict[str, float]:
-        """Lightning goes on showing the last validation's score, which these weights have not earned."""
-        return {"epoch": trainer.current_epoch, "step": trainer.global_step} | {
-            name: value.item()
-            for name, value in trainer.callback_metrics.items()
-            if value is not self._metrics_before_batch.get(name) and _is_metric(name, value)
-        }
+    def _logged_since(self, trainer: Trainer, before: dict[str, Tensor]) -> Metrics:
+        """Lightning goes on showing the last validation's score, which later weights have not earned.
 
-    def _restore_generators(self) -> None:
-        saved, ranks = self._io.generators, self._io.ranks
-        if saved and len(saved) == ranks.size:
-            RNG().load_state_dict(saved[ranks.rank])
-        elif saved and not ranks.rank:
-            log.warning("the checkpoint has the random state of %d ranks; it is left as it is", len(saved))
+        They are rank 0's, since the policy's `best` goes by that.
+        """
+        shown = trainer.callback_metrics.items()
+        return self._io.ranks.from_first(
+            lambda: {k: v.item() for k, v in shown if v is not before.get(k) and _is_metric(k, v)}
+        )
 
 
 def _is_metric(name: str, value: object) -> bool:
     return name.isprintable() and isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex()
-
-
-def _is_dry_run(trainer: Trainer) -> bool:
-    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
-
-
-def _require_best_kept(policy: Policy, metric: str, mode: str, count: int) -> None:
-    def keeps_them(tier: TierPolicy) -> bool:
-        if tier.keep is None:
-            return tier.every is None
-        return any(
-            (best.metric, best.mode) == (metric, mode) and best.count >= count for best in tier.keep.best
-        )
-
-    lasting = (t for t in policy.tiers if t.training_access and t.promote != "manual" and not t.is_memory)
-    if not any(map(keeps_them, lasting)):
-        raise PolicyError(
-            f'monitor="{metric}" would name checkpoints that the policy deletes; add '
-            f'"best: {{metric: {metric}, mode: {mode}, count: {count}}}" to the keep of a tier on disk'
-        )
-
-
-def _require_fitting_trainer(trainer: Trainer, policy: Policy) -> None:
-    kind = type(trainer.strategy)
-    if (kind.save_checkpoint, kind.load_checkpoint) != (Strategy.save_checkpoint, Strategy.load_checkpoint):
-        raise UsageError(
-            f"{kind.__name__} writes its checkpoints itself, where TieredCheckpoint cannot take them; "
-            'use strategy="ddp", or call trainer.save_checkpoint inside Checkpointer.save_dir'
-        )
-    if policy.save.on_signal and isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
-        raise UsageError(
-            "with a spawn or fork strategy, a signal reaches the launcher and not the ranks; "
-            'use strategy="ddp", or remove save.on_signal from the policy'
-        )
-    if sum(isinstance(callback, TieredCheckpoint) for callback in trainer.checkpoint_callbacks) > 1:
-        raise UsageError(
-            "a trainer takes one TieredCheckpoint; the policy's save.every and keep rules can add to its own"
-        )

@@ -10,15 +10,17 @@ from tierctl.engine.state.converters import register
 from tierctl.engine.state.tree import Flattened, as_stateful, leaves
 from tierctl.errors import Mismatch, Unsupported
 
-KEYS = ("model", "trainer", "rng")
+KEYS = ("model", "trainer", "resume")
 
 # Beside an OmegaConf, Lightning stores its class.
 _CLASS_KEYS = {"hparams_type": "hyper_parameters", "datamodule_hparams_type": "datamodule_hyper_parameters"}
 
+_CONFIG_ERRORS = (import_module("omegaconf.errors").OmegaConfBaseException,) if find_spec("omegaconf") else ()
 
-def to_state(checkpoint: dict[str, Any], generators: list[Any]) -> dict[str, Any]:
+
+def to_state(checkpoint: dict[str, Any], resume: dict[str, Any]) -> dict[str, Any]:
     rest = {key: None if key in _CLASS_KEYS else value for key, value in checkpoint.items()}
-    return {"model": rest.pop("state_dict"), "trainer": rest, "rng": generators}
+    return {"model": rest.pop("state_dict"), "trainer": rest, "resume": resume}
 
 
 def to_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +42,11 @@ def check_hyperparameters(owner: Any) -> None:
             raise Unsupported(
                 f"the hyperparameter {name!r} of {type(owner).__name__} is not plain data; leave it out with "
                 f"save_hyperparameters(ignore=[{name!r}]), or call tierctl.register ({error})"
+            ) from None
+        except _CONFIG_ERRORS as error:
+            raise Unsupported(
+                f"the hyperparameter {name!r} of {type(owner).__name__} cannot be resolved; fill it in, or "
+                f"leave it out with save_hyperparameters(ignore=[{name!r}]) ({str(error).splitlines()[0]})"
             ) from None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import fsspec
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
@@ -16,6 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.handle import Handle
 from tierctl.engine.integrations.lightning_format import KEYS, to_checkpoint, to_state
+from tierctl.engine.integrations.lightning_loops import PLACES
 from tierctl.engine.integrations.lightning_ranks import TrainerRanks
 from tierctl.engine.job import SURVEY_PATIENCE
 from tierctl.engine.preemption import Preemption
@@ -27,6 +29,9 @@ from tierctl.policies.load import PolicySource
 from tierctl.policies.schema import Policy
 
 _SCHEME = "tierctl://"
+
+BEST = "<best>"
+"""Stands for the latest checkpoint's `best_model_path`, in a process that has not trained."""
 
 # Lightning opens a path with nothing but its text to go by.
 _runs: dict[str, "TieredCheckpointIO"] = {}
@@ -47,11 +52,11 @@ class TieredCheckpointIO(CheckpointIO):
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.ranks = TrainerRanks()
-        self.generators: list[Any] | None = None
-        """Each rank's random state, from the checkpoint that this fit resumes."""
+        self.last_files: set[str] = set()
+        """What `ckpt_path="last"` has found besides the tiers. A new run goes on from the newest."""
         self.has_begun = False
         self._files: CheckpointIO = TorchCheckpointIO()
-        self._is_fitting = False
+        self._is_fitting = self._has_resumed = False
         self._checkpointer: Checkpointer | None = None
         self._preemption: Preemption | None = None
         self._handlers: dict[int, Any] = {}
@@ -68,12 +73,12 @@ class TieredCheckpointIO(CheckpointIO):
         self._files = earlier._files if isinstance(earlier, TieredCheckpointIO) else earlier
         trainer.strategy.checkpoint_io = self
         connector = _Connector(trainer)
-        vars(connector).update(vars(trainer._checkpoint_connector))
+        vars(connector).update(vars(trainer._checkpoint_connector), tiers=self)
         trainer._checkpoint_connector = connector
 
     def open(self) -> None:
         """For one fit. Only rank 0 has a Checkpointer, but a signal may come to any rank."""
-        self._is_fitting, self.generators = True, None
+        self._is_fitting, self._has_resumed = True, False
         self.ranks.from_first(self._open_checkpointer)
         if self.ranks.rank:
             self._preemption = Preemption(self.policy.save, lambda: None)
@@ -85,7 +90,7 @@ class TieredCheckpointIO(CheckpointIO):
         # Lightning has put its own handler on top, which would end the job before it could save.
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
-        if self.generators is None:
+        if not self._has_resumed:
             self.ranks.from_first(partial(self._refuse_to_start_over, step))
         self.has_begun = True
 
@@ -117,7 +122,7 @@ class TieredCheckpointIO(CheckpointIO):
             return self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
         if not (self._checkpointer and storage_options):
             raise UsageError(f"to save {path}, call TieredCheckpoint.save(trainer) during fit")
-        state = to_state(checkpoint, storage_options["generators"])
+        state = to_state(checkpoint, storage_options["resume"])
         self._last = self._checkpointer.save(
             checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
         )
@@ -135,8 +140,9 @@ class TieredCheckpointIO(CheckpointIO):
         state = self.ranks.from_first(partial(self._restore, name))
         if state is None:
             raise _NewRun(f'the run "{run}" has no checkpoint yet')
-        self.generators = state["rng"]
-        return to_checkpoint(state)
+        checkpoint, self._has_resumed = to_checkpoint(state), True
+        checkpoint["loops"]["fit_loop"][PLACES] = state["resume"]["ranks"]
+        return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
         """On the tiers, only the policy's keep rules delete."""
@@ -149,7 +155,22 @@ class TieredCheckpointIO(CheckpointIO):
     def read(self, name: Name) -> dict[str, Any]:
         if self._last:
             self._last.landed()
-        return load_checkpoint(self.policy, name)
+        return load_checkpoint(self.policy, self._resolve(name))
+
+    def newest_file(self) -> str | None:
+        return self.ranks.from_first(
+            lambda: max(self.last_files, key=lambda file: get_filesystem(file).modified(file), default=None)
+        )
+
+    def _resolve(self, name: Name) -> Name:
+        if name != BEST:
+            return name
+        if path := load(self.policy, LATEST, "resume.best")["resume"]["best"]:
+            return _parse(path)[1]
+        raise NotFound(
+            f'the run "{self.policy.run}" has no best checkpoint, since no step had the monitored score; '
+            'pass ckpt_path="last"'
+        )
 
     def _open_checkpointer(self) -> None:
         self._checkpointer = Checkpointer(self.policy, distributed=False)
@@ -157,7 +178,7 @@ class TieredCheckpointIO(CheckpointIO):
     def _restore(self, name: Name) -> dict[str, Any] | None:
         assert self._checkpointer
         template: dict[str, Any] = dict.fromkeys(KEYS)
-        restored = self._checkpointer.restore(template, name)
+        restored = self._checkpointer.restore(template, self._resolve(name))
         state = dict(template)
         template.clear()  # The Checkpointer holds on to it, and Lightning frees its own copy.
         if restored:
@@ -177,12 +198,17 @@ class TieredCheckpointIO(CheckpointIO):
 class _Connector(_CheckpointConnector):
     """Lightning settles on a path before its ranks have met, and then expects a checkpoint there."""
 
+    tiers: TieredCheckpointIO
+
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         try:
             super().resume_start(checkpoint_path, weights_only)
         except _NewRun as news:
-            self._ckpt_path = None
-            rank_zero_info(f"tierctl: {news}, so it starts from the beginning")
+            file = self.tiers.newest_file()
+            rank_zero_info(f"tierctl: {news}, so it starts from {file or 'the beginning'}")
+            super().resume_start(file, weights_only)
+        finally:
+            self.tiers.last_files = set()
 
 
 class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]

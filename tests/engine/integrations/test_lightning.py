@@ -1,21 +1,32 @@
 import enum
+import importlib
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import lightning
 import pytest
 import torch
 from lightning.fabric.utilities.data import AttributeDict
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    ModelCheckpoint,
+    WeightAveraging,
+)
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from omegaconf import OmegaConf
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 
 import tierctl
 from support.s3 import free_port
@@ -112,6 +123,10 @@ def test_the_best_stays_loadable_across_a_restart(site):
     trainer.validate(dataloaders=DataLoader(DATA, 16), ckpt_path="best", verbose=False)
     assert weights(trainer.model) == best
 
+    untrained = make_trainer(TieredCheckpoint(policy, monitor="val_loss"))
+    untrained.validate(model := Model(), DataLoader(DATA, 16), ckpt_path="best", verbose=False)
+    assert weights(model) == best
+
 
 def test_a_step_gets_only_the_scores_that_it_earned(site):
     policy = site.policy(save={"every": "5 steps"}, nvme={})
@@ -119,17 +134,280 @@ def test_a_step_gets_only_the_scores_that_it_earned(site):
     fit(callback)
     metrics = {entry["step"]: entry["metrics"] for entry in reversed(site.json("ls"))}
     scores = {step: m.get("val_loss") for step, m in metrics.items()}
-    assert scores == {5: None, 6: None, 8: 1, 10: None, 12: 3}
+    assert scores == {2: None, 4: 5, 5: None, 6: None, 8: 1, 10: None, 12: 3}
     assert all("loss" in m for m in metrics.values()) and metrics[10]["epoch"] == 2
     assert callback.best_k_models == {"tierctl://run/8": 1, "tierctl://run/12": 3}
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(DATA)
+
+    def __getitem__(self, index):
+        return DATA[index] + torch.rand(4)
+
+
+class Stream(IterableDataset):
+    """It has no length, so Lightning reads ahead."""
+
+    def __iter__(self):
+        return iter(DATA[torch.randperm(len(DATA))])
+
+
+class Endless(IterableDataset):
+    """Each epoch goes on where the last one stopped."""
+
+    position = 0
+
+    def __iter__(self):
+        while True:
+            self.position += 1
+            yield DATA[self.position % 13]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Witness(Model):
+    """Notes all that happens to it. Its validation and its hooks draw random numbers too."""
+
+    def __init__(self, loader, schedule=None, val_workers=0):
+        super().__init__()
+        self.hparams.clear()
+        self.loader, self.schedule, self.val_workers, self.events = loader, schedule, val_workers, []
+
+    def note(self, *what):
+        rate = self.trainer.optimizers[0].param_groups[0]["lr"]
+        self.events.append((self.global_step, *what, self.current_epoch, rate, torch.rand(()).item()))
+
+    def train_dataloader(self):
+        return self.loader()
+
+    def val_dataloader(self):
+        return DataLoader(DATA, 16, num_workers=self.val_workers, persistent_workers=bool(self.val_workers))
+
+    def training_step(self, batch, index):
+        self.note("batch", index, batch.sum().item())
+        return super().training_step(batch)
+
+    def validation_step(self, batch):
+        self.note("validation")
+        super().validation_step(batch)
+
+    def on_train_epoch_start(self):
+        self.note("start")
+
+    def on_train_epoch_end(self):
+        self.note("end")
+
+    def configure_optimizers(self):
+        [optim], decay = super().configure_optimizers()
+        schedulers = torch.optim.lr_scheduler
+        if self.schedule == "cycle":
+            cycle = schedulers.OneCycleLR(optim, 0.1, self.trainer.estimated_stepping_batches)
+            return [optim], [{"scheduler": cycle, "interval": "step"}]
+        if self.schedule == "plateau":
+            plateau = schedulers.ReduceLROnPlateau(optim, "max", patience=0, threshold=9)
+            return [optim], [{"scheduler": plateau, "monitor": "val_loss", "strict": False}]
+        return [optim], decay
+
+
+def shuffled(kind=DataLoader, data=DATA, **options):
+    return lambda: kind(data, 4, shuffle=True, **options)
+
+
+def sampled(sampler):
+    return lambda: StatefulDataLoader(DATA, 4, sampler=sampler(DATA, num_replicas=1, rank=0))
+
+
+def witness(*callbacks, ckpt_path=None, loader=None, schedule=None, val_workers=0, more=list, **options):
+    """A job that resumes is seeded otherwise, so it can only be right by the checkpoint."""
+    torch.manual_seed(bool(ckpt_path))
+    model = Witness(loader or shuffled(), schedule, val_workers)
+    make_trainer(*callbacks, *more(), **options).fit(model, ckpt_path=ckpt_path)
+    return model
+
+
+def assert_goes_on_alike(resumed, control, step):
+    """What belongs to that step has happened before the save, and only what is later comes after it."""
+    events = control.events
+    later = (i for i, (at, what, *_) in enumerate(events) if at >= step and what in ("start", "batch"))
+    assert resumed.events == events[next(later, len(events)) :], f"from step {step}"
+    assert weights(resumed) == weights(control)
+
+
+LASTING = {"num_workers": 1, "persistent_workers": True}
+SETTINGS = {
+    "plain": {"loader": shuffled(data=Noisy()), "schedule": "plateau"},
+    "max_steps": {"max_steps": 10, "epochs": -1},
+    "one cycle": {"schedule": "cycle", "loader": shuffled(StatefulDataLoader)},
+    "rare validation": {"check_val_every_n_epoch": 2, "schedule": "plateau", "epochs": 4},
+    "frequent validation": {"val_check_interval": 0.5, "num_sanity_val_steps": 0},
+    "accumulation": {"more": lambda: [GradientAccumulationScheduler({1: 2})], "epochs": 4},
+    "own generator": {"loader": lambda: shuffled(generator=torch.Generator().manual_seed(1))()},
+    "workers": {"loader": shuffled(data=Noisy(), num_workers=1)},
+    "persistent workers": {"loader": shuffled(**LASTING), "val_workers": 1},
+    "reloading": {
+        "loader": lambda: shuffled(data=DATA + torch.rand(()))(),
+        "reload_dataloaders_every_n_epochs": 2,
+    },
+    "distributed sampler": {"loader": sampled(torch.utils.data.DistributedSampler), "max_steps": 12},
+    "stateful sampler": {"loader": sampled(StatefulDistributedSampler)},
+    "wrapped sampler": {
+        "loader": sampled(lambda data, **ranks: DistributedSamplerWrapper(RandomSampler(data), **ranks))
+    },
+    "weighted sampler": {"loader": sampled(lambda *_, **__: WeightedRandomSampler([1] * 16, 16))},
+    "stream": {"loader": lambda: DataLoader(Stream(), 4)},
+    "stateful stream": {
+        "loader": lambda: StatefulDataLoader(Endless(), 4),
+        "max_steps": 10,
+        "val_check_interval": 3,
+    },
+    "early stopping": {
+        "more": lambda: [EarlyStopping("val_loss", patience=1), WeightAveraging()],
+        "epochs": 9,
+    },
+}
+
+
+@pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
+def test_resuming_in_an_epoch_after_it_and_after_the_end_is_exact(site, monkeypatch, setting):
+    policy, control = site.policy(nvme={}), witness(**setting)
+    saving = witness(TieredCheckpoint(policy, every_n_train_steps=1), **setting)
+    assert saving.events == control.events
+
+    monkeypatch.setattr(lightning.Trainer, "save_checkpoint", lambda *_, **__: None)  # Spares each a mover.
+    for step in (2, 6, 8, saving.global_step):
+        callback = TieredCheckpoint(policy, every_n_train_steps=1, save_top_k=0)
+        assert_goes_on_alike(witness(callback, ckpt_path=f"tierctl://run/{step}", **setting), control, step)
+
+
+def preempt_at(step):
+    return at_step(step, lambda: signal.raise_signal(signal.SIGTERM))
+
+
+def test_a_signal_in_the_last_batch_saves_before_validation_and_after_the_epoch(site):
+    policy = site.policy(save={"on_signal": "SIGTERM"}, nvme={})
+    setting = {"loader": shuffled(StatefulDataLoader), "schedule": "plateau"}
+    control = witness(**setting)
+    too_slow = LambdaCallback(on_validation_start=lambda trainer, _: trainer.global_step == 8 and crash())
+    with pytest.raises(ZeroDivisionError):
+        witness(TieredCheckpoint(policy), preempt_at(7), too_slow, **setting)
+
+    jobs = []
+    note_job = LambdaCallback(on_train_start=lambda _, model: jobs.append(model))
+    with pytest.raises(SystemExit):
+        witness(TieredCheckpoint(policy), preempt_at(11), note_job, ckpt_path="last", **setting)
+    assert jobs[0].events[0][:2] == (8, "validation")
+    assert jobs[0].events == control.events[-len(jobs[0].events) :]
+    assert [e["metrics"]["val_loss"] for e in site.json("ls") if "val_loss" in e["metrics"]] == [3, 1, 5]
+    assert_goes_on_alike(witness(TieredCheckpoint(policy), ckpt_path="last", **setting), control, 12)
+
+
+def test_a_second_restart_in_the_first_epoch_is_exact_too(site):
+    policy = site.policy(save={"on_signal": "SIGTERM"}, nvme={})
+    for step, ckpt_path in ((0, None), (1, "last")):
+        with pytest.raises(SystemExit):
+            witness(TieredCheckpoint(policy), preempt_at(step), ckpt_path=ckpt_path)
+    assert_goes_on_alike(witness(TieredCheckpoint(policy), ckpt_path="last"), witness(), 2)
+
+
+def test_lightnings_own_sigterm_does_not_lose_the_save_that_is_due(site):
+    with pytest.raises(SystemExit):
+        fit(TieredCheckpoint(site.policy(nvme={})), preempt_at(3))
+    assert site.steps("nvme") == [4]
+
+
+def test_a_run_that_max_steps_ended_in_mid_epoch_goes_on_from_there(site):
+    policy = site.policy(nvme={})
+    fit(TieredCheckpoint(policy), max_steps=6)
+    assert weights(fit(TieredCheckpoint(policy), ckpt_path="last").model) == weights(fit().model)
+
+
+def test_a_save_from_a_hook_is_followed_by_an_exact_one(site, caplog):
+    policy = site.policy(nvme={})
+    callback = TieredCheckpoint(policy, save_top_k=0)
+    pin = LambdaCallback(on_train_epoch_end=lambda t, _: t.global_step == 4 and callback.save(t, pin="v1"))
+    with pytest.raises(ZeroDivisionError):
+        witness(callback, pin, at_step(10, crash))
+    assert_goes_on_alike(witness(TieredCheckpoint(policy), ckpt_path="last"), witness(), 4)
+    assert "exact" not in caplog.text
+    assert witness(TieredCheckpoint(policy), ckpt_path="tierctl://run/v1").global_step == 12
+    assert "step 4 may not be exact: it was saved in the middle" in caplog.text
+
+
+class WithEpochMean(Model):
+    def training_step(self, batch):
+        self.log("mean", loss := super().training_step(batch), on_step=False, on_epoch=True)
+        return loss
+
+
+def test_resuming_says_what_cannot_be_exact_and_loses_no_step(site, caplog):
+    def job(*callbacks):
+        callbacks += (TieredCheckpoint(policy, save_on_exception=True), EarlyStopping("mean", patience=9))
+        return fit(*callbacks, model=WithEpochMean(), loader=shuffled(**LASTING)(), ckpt_path="last")
+
+    policy = site.policy(nvme={})
+    with pytest.raises(ZeroDivisionError):
+        job(at_step(7, crash))
+    assert job().global_step == 12
+    assert all(doubt in caplog.text for doubt in ("middle of a step", "workers", '"mean" will cover only'))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"monitor": "val_loss", "every_n_train_steps": 5},
+        {"monitor": "val_loss", "train_time_interval": timedelta(hours=1)},
+        {"every_n_train_steps": 5},
+    ],
+    ids=["steps", "time", "rule alone"],
+)
+def test_a_new_best_is_saved_out_of_turn(site, options):
+    policy = site.policy(nvme={"keep": {"last": 1, "best": BEST}} if "every_n_train_steps" in options else {})
+    callback = TieredCheckpoint(policy, **options)
+    fit(callback, epochs=4)
+    assert site.steps("nvme") == ([8, 16] if "every_n_train_steps" in options else [4, 8, 16])
+    assert callback.best_model_path == f"tierctl://run/{8 if 'monitor' in options else 16}"
+
+
+def test_a_best_amid_accumulated_gradients_is_saved_and_then_the_next_step(site):
+    callback = TieredCheckpoint(site.policy(nvme={}), monitor="val_loss", every_n_train_steps=99)
+    fit(callback, accumulate_grad_batches=2, val_check_interval=3)
+    assert site.steps("nvme") == [1, 2, 3, 4, 6] and callback.best_model_path == "tierctl://run/3"
+
+
+@pytest.mark.parametrize(
+    ("save", "steps"),
+    [
+        ({}, [12]),
+        ({"every": "auto", "mtbf": "1h", "min_interval": "1ms", "max_interval": "1ms"}, range(1, 13)),
+    ],
+    ids=["none", "auto"],
+)
+def test_save_top_k_0_leaves_saving_to_the_policy(site, save, steps):
+    slow = LambdaCallback(on_train_batch_start=lambda *_: time.sleep(0.002))  # Longer than the interval.
+    fit(TieredCheckpoint(site.policy(save=save, nvme={}), save_top_k=0), slow)
+    assert site.steps("nvme") == list(steps)
+
+
+def test_last_goes_on_from_a_file_while_the_run_is_new(site):
+    policy = site.policy(nvme={})
+    fit(ModelCheckpoint("files", save_last=True), epochs=1)
+    for epochs, path in ((2, "files/last.ckpt"), (3, "tierctl://run/latest")):
+        files = ModelCheckpoint("files", save_last=True)
+        assert fit(TieredCheckpoint(policy), files, epochs=epochs, ckpt_path="last").ckpt_path.endswith(path)
+    assert site.steps("nvme") == [8, 12]
 
 
 def test_a_signal_saves_in_mid_epoch_and_ends_the_job(site):
     policy = site.policy(save={"on_signal": "SIGTERM"}, host={}, lustre={})
     handler = signal.getsignal(signal.SIGTERM)
-    preempt = at_step(5, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit) as ended:
-        fit(TieredCheckpoint(policy), preempt, loader=StatefulDataLoader(DATA, 4), ckpt_path="last")
+        fit(TieredCheckpoint(policy), preempt_at(5), loader=StatefulDataLoader(DATA, 4), ckpt_path="last")
     assert not ended.value.code and site.steps("lustre") == [4, 6]
 
     resumed = fit(TieredCheckpoint(policy), loader=StatefulDataLoader(DATA, 4), ckpt_path="last")
@@ -190,10 +468,22 @@ def test_a_hyperparameter_that_needs_pickle_is_refused_before_training(site, val
         fit(TieredCheckpoint(site.policy(nvme={})), at_step(0, crash), model=Model(value))
 
 
+def test_a_config_with_a_gap_is_refused_before_training(site):
+    model = Model(OmegaConf.create({"lr": "???"}))
+    with pytest.raises(tierctl.Unsupported, match="'config' of Model cannot be resolved; fill it in"):
+        fit(TieredCheckpoint(site.policy(nvme={})), at_step(0, crash), model=model)
+
+
 def test_what_cannot_work_is_refused_with_the_way_that_does(site):
     policy = site.policy(save={"on_signal": "SIGUSR1"}, nvme={"keep": {"best": BEST}})
     with pytest.raises(tierctl.PolicyError, match="metric: val_loss, mode: min, count: 2"):
         TieredCheckpoint(policy, monitor="val_loss", save_top_k=2)
+    with pytest.raises(tierctl.PolicyError, match="save_top_k=-1"):
+        TieredCheckpoint(policy, monitor="val_loss", save_top_k=-1)
+    with pytest.raises(tierctl.UsageError, match=r"import lightning\.pytorch"):
+        TieredCheckpoint(policy).setup(
+            importlib.import_module("pytorch_lightning").Trainer(logger=False), None, "fit"
+        )
     with pytest.raises(tierctl.UsageError, match="tierctl export"):
         TieredCheckpoint(policy, save_weights_only=True)
     with pytest.raises(tierctl.UsageError, match="one TieredCheckpoint"):
@@ -209,9 +499,8 @@ def run_rank(policy):
     rank = int(os.environ["LOCAL_RANK"])
 
     def train(*callbacks, **options):
-        loader = StatefulDataLoader(DATA[rank::2], 2)
-        options |= {"strategy": "ddp", "devices": 2, "use_distributed_sampler": False}
-        return fit(*callbacks, loader=loader, **options)
+        loader = StatefulDataLoader(DATA, 2, shuffle=True, generator=torch.Generator().manual_seed(0))
+        return fit(*callbacks, loader=loader, strategy="ddp", devices=2, **options)
 
     def parameters(trainer):
         return [parameter.tolist() for parameter in trainer.lightning_module.parameters()]

@@ -1,0 +1,69 @@
+"""Refuses, at set-up, the trainers and options with which TieredCheckpoint cannot work."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import Strategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+
+from tierctl.errors import PolicyError, UsageError
+from tierctl.policies.schema import Policy, TierPolicy
+
+_NOT_TAKEN = {
+    "dirpath": "the policy's tiers say where checkpoints lie",
+    "filename": "a checkpoint is named by its step",
+    "save_weights_only": 'a run could not resume from that; "tierctl export --key model" gives the weights',
+}
+
+
+def require_fitting_options(options: dict[str, Any]) -> None:
+    for name, reason in _NOT_TAKEN.items():
+        if options.get(name):
+            raise UsageError(f"TieredCheckpoint takes no {name}: {reason}")
+
+
+def require_best_kept(policy: Policy, metric: str, mode: str, count: int) -> None:
+    """A `count` of -1 stands for all."""
+
+    def keeps_them(tier: TierPolicy) -> bool:
+        if tier.keep is None:
+            return tier.every is None
+        return any(
+            (best.metric, best.mode) == (metric, mode) and 0 < count <= best.count for best in tier.keep.best
+        )
+
+    lasting = (t for t in policy.tiers if t.training_access and t.promote != "manual" and not t.is_memory)
+    if any(map(keeps_them, lasting)):
+        return
+    if count < 0:
+        raise PolicyError(
+            "save_top_k=-1 would name checkpoints that the policy deletes; "
+            "give it the count of a best rule, or remove keep and every from a tier on disk"
+        )
+    raise PolicyError(
+        f'monitor="{metric}" would name checkpoints that the policy deletes; add '
+        f'"best: {{metric: {metric}, mode: {mode}, count: {count}}}" to the keep of a tier on disk'
+    )
+
+
+def require_fitting_trainer(trainer: object, policy: Policy, callback_type: type) -> None:
+    if not isinstance(trainer, Trainer):
+        raise UsageError(
+            'TieredCheckpoint needs a Trainer from the package "lightning"; '
+            "import lightning.pytorch wherever you import pytorch_lightning"
+        )
+    kind = type(trainer.strategy)
+    if (kind.save_checkpoint, kind.load_checkpoint) != (Strategy.save_checkpoint, Strategy.load_checkpoint):
+        raise UsageError(
+            f"{kind.__name__} writes its checkpoints itself, where TieredCheckpoint cannot take them; "
+            'use strategy="ddp", or call trainer.save_checkpoint inside Checkpointer.save_dir'
+        )
+    if policy.save.on_signal and isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        raise UsageError(
+            "with a spawn or fork strategy, a signal reaches the launcher and not the ranks; "
+            'use strategy="ddp", or remove save.on_signal from the policy'
+        )
+    if sum(isinstance(callback, callback_type) for callback in trainer.checkpoint_callbacks) > 1:
+        raise UsageError(
+            "a trainer takes one TieredCheckpoint; the policy's save.every and keep rules can add to its own"
+        )
