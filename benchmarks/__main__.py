@@ -12,7 +12,7 @@ from benchmarks.harness import Bench, Report, Table
 
 NAMES = (
     "save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training",
-    "archive", "compression", "sharded", "crowd", "dcp", "trainer", "lightning_",
+    "archive", "compression", "sharded", "crowd", "dcp", "trainer", "lightning_", "simulation",
 )  # fmt: skip
 
 
