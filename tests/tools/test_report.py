@@ -130,7 +130,7 @@ def test_a_tier_that_is_down_is_not_taken_for_empty(site):
         assert page.row("^archive unreachable 2 2 ") and any("injected" in text for text in page.all("p"))
         assert fates(site, "archive") == {1: "out of sight", 2: "out of sight"}
         with site.fault("lustre", "Unreachable"):
-            assert report(site).figure("Latest step").startswith("unknown")
+            assert report(site, status=1).figure("Latest step").startswith("unknown")
 
 
 def test_the_inventory_overrules_the_journal(site):

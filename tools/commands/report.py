@@ -36,6 +36,8 @@ def command(
         render.note(f"wrote {to}")
     if as_json:
         render.as_json(_as_data(sheet, journal))
+    if run.outages(inventory) and not sheet.history.stays:  # To a script, this must not look like a new run.
+        raise typer.Exit(1)
 
 
 def _as_data(sheet: Sheet, journal: list[Event]) -> dict[str, Any]:
