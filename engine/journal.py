@@ -19,6 +19,8 @@ from tierctl.tiers.manifest import Time
 from tierctl.tiers.threads import pipeline, spawn
 from tierctl.tiers.tier import Tier
 
+ARRIVALS = ("save", "copy", "import")
+"""The actions that put a copy on a tier."""
 PAGE_LENGTH = 200
 _LONGEST_BACKLOG = 10_000
 
@@ -121,16 +123,19 @@ def read_journal(run: Run, tiers: list[str]) -> list[Event]:
     return sorted((event for events in pages.values() for event in events), key=lambda event: event.time)
 
 
+def page_names(tier: Tier) -> list[str]:
+    return [entry.name for entry in tier.list_folder(layout.JOURNAL) if entry.name.endswith(".json")]
+
+
 def _pages(tier: Tier) -> Iterator[tuple[str, list[Event]]]:
-    names = [
-        f"{layout.JOURNAL}/{e.name}" for e in tier.list_folder(layout.JOURNAL) if e.name.endswith(".json")
-    ]
+    names = page_names(tier)
     return zip(names, pipeline(partial(read_page, tier), names, tier.driver.parallelism), strict=True)
 
 
 def read_page(tier: Tier, name: str) -> list[Event]:
+    path = f"{layout.JOURNAL}/{name}"
     try:
-        return document.decode(_Page, tier.read(name), tier.describe(name)).events
+        return document.decode(_Page, tier.read(path), tier.describe(path)).events
     except (Missing, Corrupt, NewerFormat) as error:
         log.warning("%s", error)
         return []

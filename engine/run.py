@@ -91,6 +91,10 @@ class Run:
 
         return Inventory({t.name: listings.get(t.name) or unlisted(t.name) for t in self.policy.tiers})
 
+    def listed(self, inventory: Inventory) -> list[str]:
+        """The tiers that could be read from here."""
+        return [name for name in self.tiers if not inventory[name].error and name not in self.foreign]
+
     def outages(self, inventory: Inventory) -> list[str]:
         """Why tiers that should be in reach could not be listed."""
         return [str(inventory[name].error) for name in self.tiers if inventory[name].error]

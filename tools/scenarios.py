@@ -179,7 +179,7 @@ def _of_real_checkpoint(runs: Sequence[Run], name: str) -> Scenario:
         checkpoint = run.find(inventory, name)
     except (NotFound, Unreachable) as error:
         raise type(error)(f"{error}; or {advice}") from None
-    journal = read_journal(run, [tier for tier in run.tiers if not inventory[tier].error])
+    journal = read_journal(run, run.listed(inventory))
     jobs = (
         start for start in inventory.marks.of(Start) if start.generation == checkpoint.position.generation
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 from tierctl.engine.reader import Reader
 from tierctl.engine.state.compare import Comparison, Difference, Leeway, Values
+from tierctl.engine.state.export.foreign import files_of
 from tierctl.errors import Error, UsageError
-from tierctl.tiers import layout
 from tierctl.tiers.manifest import File
 
 _LARGEST_JSON = 64 << 20
@@ -31,7 +31,7 @@ def _compare(comparison: Comparison, control: Reader, other: Reader) -> Iterator
         for rank in range(count):
             yield from comparison.between(ours.part(rank), theirs.part(rank), "", rank if count > 1 else None)
     else:
-        files, others = _files(control), _files(other)
+        files, others = files_of(control), files_of(other)
         for name in files | others:
             yield from comparison.between(
                 _content(ours, files, name), _content(theirs, others, name), "", None
@@ -40,10 +40,6 @@ def _compare(comparison: Comparison, control: Reader, other: Reader) -> Iterator
 
 def _form(reader: Reader) -> str:
     return f"{reader.checkpoint.kind} in {len(reader.checkpoint.parts)} parts"
-
-
-def _files(reader: Reader) -> dict[str, File]:
-    return {f.name.removeprefix(f"{layout.FILES}/"): f for record in reader.records() for f in record.files}
 
 
 def _content(values: Values, files: Mapping[str, File], name: str) -> dict[str, Any]:

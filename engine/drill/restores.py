@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal
 
 from tierctl.engine.executor import Meter
-from tierctl.engine.journal import Event, Journal, read_journal
+from tierctl.engine.journal import ARRIVALS, Event, Journal, read_journal
 from tierctl.engine.reader import Reader
 from tierctl.engine.resume import is_latest
 from tierctl.engine.run import Run
@@ -121,10 +121,9 @@ def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest
 def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
     """The last copy that the journal puts on the tier. Memory is expected to lose its copies."""
     driver = run.tiers[name].driver
-    reachable = [tier for tier in run.tiers if not inventory[tier].error and tier not in run.foreign]
-    journal = [] if driver.in_memory else read_journal(run, reachable)
+    journal = [] if driver.in_memory else read_journal(run, run.listed(inventory))
     events = [event for event in journal if event.tier == name and not event.error]
-    last = next((event for event in reversed(events) if event.action in ("save", "copy", "import")), None)
+    last = next((event for event in reversed(events) if event.action in ARRIVALS), None)
     if not last or (driver.per_node and last.node != node_name()):
         return None
     is_deleted = any(event.action == "delete" and event.checkpoint == last.checkpoint for event in events)

@@ -6,9 +6,10 @@ from typing import Any
 import transformers
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
+from tierctl.engine.integrations.scores import keeps_best
 from tierctl.engine.run import log
 from tierctl.errors import PolicyError, UsageError
-from tierctl.policies.schema import Best, Policy, TierPolicy
+from tierctl.policies.schema import Best, Policy
 
 _USE_A_FOLDER = (
     "use the plain Trainer, and have it write each checkpoint into the folder of "
@@ -106,14 +107,8 @@ def require_best_to_be_kept(args: Any, policy: Policy) -> None:
     if not args.load_best_model_at_end:
         return
     wanted = best_rule(args)
-
-    def keeps_it(tier: TierPolicy) -> bool:
-        if tier.keep is None:
-            return tier.every is None
-        return any((rule.metric, rule.mode) == (wanted.metric, wanted.mode) for rule in tier.keep.best)
-
     lasting = [tier for tier in policy.tiers if tier.promote == "auto" and not tier.is_memory]
-    if not any(map(keeps_it, lasting)):
+    if not any(keeps_best(tier, wanted.metric, wanted.mode) for tier in lasting):
         where = f'tier "{lasting[-1].name}"' if lasting else "an auto tier that is not in memory"
         raise PolicyError(
             "load_best_model_at_end needs the best checkpoint, which the policy may delete; add "

@@ -6,8 +6,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
+from tierctl.engine.integrations.scores import keeps_best
 from tierctl.errors import PolicyError, UsageError
-from tierctl.policies.schema import Policy, TierPolicy
+from tierctl.policies.schema import Policy
 
 _NOT_TAKEN = {
     "dirpath": "the policy's tiers say where checkpoints lie",
@@ -24,16 +25,8 @@ def require_fitting_options(options: dict[str, Any]) -> None:
 
 def require_best_kept(policy: Policy, metric: str, mode: str, count: int) -> None:
     """A `count` of -1 stands for all."""
-
-    def keeps_them(tier: TierPolicy) -> bool:
-        if tier.keep is None:
-            return tier.every is None
-        return any(
-            (best.metric, best.mode) == (metric, mode) and 0 < count <= best.count for best in tier.keep.best
-        )
-
     lasting = (t for t in policy.tiers if t.training_access and t.promote != "manual" and not t.is_memory)
-    if any(map(keeps_them, lasting)):
+    if any(keeps_best(tier, metric, mode, count) for tier in lasting):
         return
     if count < 0:
         raise PolicyError(

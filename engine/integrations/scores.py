@@ -12,7 +12,7 @@ from tierctl.engine.resume import Restored
 from tierctl.engine.run import Run, log
 from tierctl.errors import Error
 from tierctl.policies.lineage import Lineage, Name
-from tierctl.policies.schema import Best, Policy
+from tierctl.policies.schema import Best, Policy, TierPolicy
 from tierctl.tiers.manifest import Metrics
 
 
@@ -23,6 +23,15 @@ def numbers_of(metrics: Mapping[Any, Any]) -> Metrics:
         for name, value in metrics.items()
         if isinstance(name, str) and name.isprintable() and isinstance(value, Real)
     }
+
+
+def keeps_best(tier: TierPolicy, metric: str, mode: str, count: int = 1) -> bool:
+    """Whether so many of the best are sure to stay there. A `count` of -1 stands for all."""
+    if tier.keep is None:
+        return tier.every is None
+    return any(
+        (best.metric, best.mode) == (metric, mode) and 0 < count <= best.count for best in tier.keep.best
+    )
 
 
 def _badness(rule: Best, scores: Metrics) -> float:

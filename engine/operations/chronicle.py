@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
-from tierctl.engine.journal import Event
+from tierctl.engine.journal import ARRIVALS, Event
 from tierctl.engine.operations.health import job_state
 from tierctl.engine.operations.pacing import job_spans
 from tierctl.engine.sight import out_of_sight
@@ -20,8 +20,6 @@ Place = tuple[str, str]
 OUT_OF_SIGHT = "out of sight"
 UNRECORDED = "the journal does not say"
 LEFT_BEHIND = "an earlier job left it on nodes that are out of sight"
-
-_ARRIVALS = ("save", "copy", "import")
 
 
 def chronicle(
@@ -92,7 +90,7 @@ class _Stays:
     def _follow(self, event: Event, place: Place) -> None:
         """Several commands can each record their share in making or deleting one copy."""
         stay = self._newest.get(place)
-        if event.action in _ARRIVALS and (not stay or stay.ended):
+        if event.action in ARRIVALS and (not stay or stay.ended):
             reason = f"imported from {event.reason}" if event.action == "import" else event.reason
             self._begin(place, reason, _began(event), event.time)
         elif event.action == "delete" and not (stay and stay.ended):
@@ -129,7 +127,7 @@ def _in_step_with(inventory: Inventory, events: list[Event], now: datetime) -> l
 
     def is_known(event: Event) -> bool:
         is_listed = event.checkpoint in inventory.copies.get(event.tier or "", ())
-        return event.time <= now or is_listed == (event.action in _ARRIVALS)
+        return event.time <= now or is_listed == (event.action in ARRIVALS)
 
     return list(filter(is_known, events))
 

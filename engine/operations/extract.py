@@ -1,14 +1,13 @@
 """Writes a checkpoint's verified files to a folder of the user's."""
 
 import os
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from tierctl.engine.executor import Meter
 from tierctl.engine.reader import Reader
+from tierctl.engine.staging import staging_in
 from tierctl.engine.transfer import Progress
-from tierctl.errors import Error, UsageError
+from tierctl.errors import UsageError
 from tierctl.tiers import document, layout
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.drivers.posix import sync_folder
@@ -30,13 +29,8 @@ def extract(reader: Reader, folder: Path, meter: Meter) -> None:
     Nothing shows in `folder` until all is checked and synced.
     """
     require_empty(folder)
-    checkpoint, is_new = reader.checkpoint, not folder.exists()
-    staging = folder / layout.temporary_name()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for leftover in filter(layout.is_temporary, os.listdir(folder)):
-            shutil.rmtree(folder / leftover)
-        staging.mkdir()
+    checkpoint = reader.checkpoint
+    with staging_in(folder, must_clear=True) as staging:
         with meter(f"step {checkpoint.step} -> {folder}", checkpoint.bytes) as progress:
             _write_all(reader, staging, progress)
         tree = staging / layout.FILES if checkpoint.kind == "files" else staging
@@ -45,14 +39,6 @@ def extract(reader: Reader, folder: Path, meter: Meter) -> None:
         for name in sorted(os.listdir(tree), key=lambda name: name == layout.MANIFEST):
             os.rename(tree / name, folder / name)
         sync_folder(str(folder))
-    except OSError as error:
-        # Not a TierError, which would be taken for a fault of the checkpoint and lead to an older one.
-        raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
 
 
 def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from tierctl.engine.journal import Event
+from tierctl.engine.journal import ARRIVALS, Event
 from tierctl.engine.sight import Unseen
 from tierctl.policies.actions import Copy
 from tierctl.policies.lineage import Lineage
@@ -73,7 +73,7 @@ def tier_health(
 
 def landed_on(event: Event, tier: str) -> bool:
     """Whether it tells of a new copy there."""
-    return event.tier == tier and event.action in ("save", "copy", "import") and not event.error
+    return event.tier == tier and event.action in ARRIVALS and not event.error
 
 
 def is_out_of_sight(tier: TierHealth, unseen: Unseen | None) -> bool:

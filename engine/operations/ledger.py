@@ -8,11 +8,11 @@ from functools import partial
 
 from pydantic import BaseModel, ConfigDict
 
-from tierctl.engine.journal import PAGE_LENGTH, Event, read_page
+from tierctl.engine.journal import PAGE_LENGTH, Event, page_names, read_page
 from tierctl.engine.operations.health import landed_on
 from tierctl.engine.run import Run, log
 from tierctl.errors import Error
-from tierctl.tiers import document, layout
+from tierctl.tiers import document
 from tierctl.tiers.manifest import Time
 from tierctl.tiers.threads import for_each, spawn
 from tierctl.tiers.tier import Tier
@@ -100,10 +100,10 @@ def _read(tier: Tier, ledger: Ledger, now: datetime, into: dict[str, list[Event]
     """Returns whether it came to the end."""
 
     def read_one(name: str) -> None:
-        into[name] = read_page(tier, f"{layout.JOURNAL}/{name}")
+        into[name] = read_page(tier, name)
 
     try:
-        names = [entry.name for entry in tier.list_folder(layout.JOURNAL) if entry.name.endswith(".json")]
+        names = page_names(tier)
         due = [name for name in names if name not in ledger.bookmarks or ledger.bookmarks[name].is_due(now)]
         for_each(read_one, sorted(due, reverse=True), min(tier.driver.parallelism, len(due)))
     except Error as error:

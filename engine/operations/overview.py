@@ -62,8 +62,7 @@ def overview(
 ) -> Overview:
     """`end` is the run's. `patience` is for the journal, and again for the drives."""
     policy, now = run.policy, datetime.now(timezone.utc)
-    listed = [name for name in run.tiers if not inventory[name].error and name not in run.foreign]
-    ledger = catch_up(ledger, run, listed, now, patience)
+    ledger = catch_up(ledger, run, run.listed(inventory), now, patience)
     journal = list(ledger.recent)
     tiers, pace = tier_health(policy, inventory, journal, now), pacing(policy, inventory, journal)
     interval = pace.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)

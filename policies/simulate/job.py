@@ -33,7 +33,7 @@ class Job:
     ) -> None:
         self.progress = 0.0
         """Seconds of training that the model in memory has behind it."""
-        self.spent = dict.fromkeys(("training", "saving", "restarting"), 0.0)
+        self.spent = dict.fromkeys(("training", "restarting"), 0.0)
         self.losses: list[float] = []
         """The progress that each restart took back."""
         self.restores: Counter[str] = Counter()
@@ -62,8 +62,7 @@ class Job:
                 while self._clock.now < seconds:
                     with self._spending("training", seconds):
                         yield self._clock.timeout(min(interval, seconds - self._clock.now))
-                    with self._spending("saving", seconds):
-                        yield from self._save()
+                    yield from self._save()
             is_up = False
         if self._last:
             yield from self._storage.close(self._last)

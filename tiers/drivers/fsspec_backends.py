@@ -112,8 +112,8 @@ class Backend:
                 return False
             try:
                 self.fs.rmdir(folder)
-            except Exception:
-                self.entries(folder)  # It raises unless a writer merely came in between.
+            except Exception:  # A writer came in between, or the server refuses: the folder stays.
+                self.entries(folder)  # It raises if the folder or the connection is gone.
                 return False
         return True
 

@@ -28,7 +28,7 @@ def command(
         raise UsageError('name the page, like "tierctl report --to report.html", or ask for --json')
     run, now = options.run_of(context), datetime.now(timezone.utc)
     inventory = run.survey()
-    journal = read_journal(run, [t for t in run.tiers if not inventory[t].error and t not in run.foreign])
+    journal = read_journal(run, run.listed(inventory))
     sheet = sheet_of_run(run, inventory, journal, now)
     warn_of_gaps(run, inventory)
     if to:

@@ -1,5 +1,6 @@
 """tierctl status"""
 
+import math
 import sys
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
@@ -17,6 +18,7 @@ from tierctl.engine.operations.pacing import Pacing
 from tierctl.engine.run import Run
 from tierctl.engine.sight import describe_share
 from tierctl.errors import UsageError
+from tierctl.policies.planner import room_on
 from tierctl.policies.schema import Policy
 from tierctl.policies.units import format_duration, format_size, parse_duration
 from tierctl.tiers.manifest import Manifest
@@ -252,9 +254,5 @@ def _drive_as_data(drive: Drive) -> dict[str, Any]:
 
 def _room(view: Overview, tier: TierHealth) -> str | None:
     """Within its capacity."""
-    capacity = None if tier.outage else view.policy.tier(tier.name).capacity
-    limits = [
-        *([tier.space.free] if tier.space else []),
-        *([max(0, capacity - tier.bytes)] if capacity else []),
-    ]
-    return format_size(min(limits)) if limits else None
+    room = room_on(view.policy.tier(tier.name), view.inventory)
+    return None if tier.outage or room == math.inf else format_size(room)

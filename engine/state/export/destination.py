@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from tierctl.errors import Error, UsageError
-from tierctl.tiers import layout
+from tierctl.engine.staging import staging_in
+from tierctl.errors import UsageError
 from tierctl.tiers.drivers.posix import sync_folder
 
 INDEX = "model.safetensors.index.json"
@@ -29,12 +28,8 @@ def require_no_export(folder: Path) -> None:
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder for synced files. They show in `folder` if the block ends well."""
-    is_new, staging = not folder.exists(), folder / layout.temporary_name()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for leftover in filter(layout.is_temporary, os.listdir(folder)):  # Of an export that was killed.
-            shutil.rmtree(folder / leftover, ignore_errors=True)
-        staging.mkdir()
+    is_new = not folder.exists()
+    with staging_in(folder, must_clear=False) as staging:
         yield staging
         require_no_export(folder)
         for name in sorted(os.listdir(staging), key=_READ_FIRST.__contains__):
@@ -44,11 +39,3 @@ def staged(folder: Path) -> Iterator[Path]:
         sync_folder(str(folder))
         if is_new:
             sync_folder(str(folder.resolve().parent))
-    except OSError as error:
-        # Not a TierError, which would be taken for a fault of the checkpoint and lead to an older one.
-        raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()

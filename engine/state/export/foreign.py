@@ -36,9 +36,14 @@ class _Files(Catalog):
         return self._listed[part]
 
 
+def files_of(reader: Reader) -> dict[str, File]:
+    """By the names that they had in the folder."""
+    return {f.name.removeprefix(f"{layout.FILES}/"): f for record in reader.records() for f in record.files}
+
+
 def foreign_weights(reader: Reader, key: str) -> Source:
     """The tensors of KEY.safetensors, or of the shards in its index, as the state {KEY: {name: tensor}}."""
-    found = {f.name.removeprefix(f"{layout.FILES}/"): f for record in reader.records() for f in record.files}
+    found = files_of(reader)
     shard_of: dict[str, str] = {}
     if key + _SINGLE in found:
         names = [key + _SINGLE]
