@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 NATIVE := CMakeLists.txt $(wildcard engine/native/*)
 export PATH := $(BIN):$(CURDIR)/.tools/bench/bin:$(PATH)
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow test-release test-oldest test-newest lint bench clean
 
 demo: .venv/.built
 	$(BIN)/tierctl demo
@@ -14,7 +14,27 @@ test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: .venv/.built .venv/.with-test .venv/.with-examples
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'slow and not soak' $(ARGS)
+
+test-release: .venv/.built .venv/.with-test .venv/.with-release
+	$(BIN)/pytest -m release tests/release/test_installs.py $(ARGS)
+
+# These two ignore constraints.txt. Each makes a new environment of several GB, which stays for a closer look.
+TRIAL = $(CURDIR)/.tools/$@
+TRIAL_TOOLS := hypothesis jsonschema 'moto[server]' omegaconf psutil pyftpdlib pytest pytest-timeout s3fs \
+  safetensors torchdata
+TRIAL_TESTS := tests/engine/state tests/engine/test_checkpointer.py tests/engine/integrations/test_dcp.py \
+  tests/engine/ranks/test_resharding.py tests/engine/ranks/test_parallelisms.py tests/policies/test_load.py \
+  tests/tiers tests/tools
+
+test-oldest: PINS = grep -oE '"[a-z0-9-]+>=[0-9.]+"' | tr -d '"' | sed 's/>=/==/'
+test-newest: PINS = sed d
+test-oldest test-newest:
+	$(PYTHON) -m venv --clear $(TRIAL)
+	sed -n '1,/^\[project.optional/p' pyproject.toml | $(PINS) > $(TRIAL)/pins.txt
+	PIP_CONSTRAINT=$(TRIAL)/pins.txt PIP_BUILD_CONSTRAINT=$(TRIAL)/pins.txt $(TRIAL)/bin/pip install . $(TRIAL_TOOLS)
+	$(TRIAL)/bin/tierctl demo
+	$(TRIAL)/bin/pytest -m 'not (soak or release)' $(or $(ARGS),$(TRIAL_TESTS))
 
 lint: .venv/.built .venv/.with-lint
 	$(BIN)/ruff check .
