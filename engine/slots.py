@@ -102,8 +102,10 @@ def occupants_of(tier: Tier) -> list[str]:
 def adopt_orphans(tier: Tier) -> Iterator[Slot]:
     """The slots that dead processes left. Their pages exist already, which saves seconds."""
     for entry in tier.list_folder(layout.POOL):
+        path = os.path.join(tier.locate(layout.POOL), entry.name)
         with suppress(OSError):
-            yield Slot(os.path.join(tier.locate(layout.POOL), entry.name))
+            if os.lstat(path).st_uid == os.geteuid():  # Its owner could read and change each save.
+                yield Slot(path)
 
 
 def remove_orphans(tier: Tier) -> None:

@@ -17,7 +17,9 @@ from tierctl.errors import Denied, Frozen, Full, Missing, TierError
 from tierctl.tiers.driver import Options, ReadAt, Space, Stream, Thaw
 from tierctl.tiers.drivers import lfs
 from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.drivers.folders import nearest_folder
 from tierctl.tiers.drivers.mounts import mount_of
+from tierctl.tiers.drivers.owners import conform
 from tierctl.tiers.drivers.posix import SharedDriver
 from tierctl.tiers.layout import temporary_name
 from tierctl.tiers.sizes import parse_size
@@ -139,10 +141,12 @@ class LustreDriver(SharedDriver):
         count = stripes_for(stream.size, self.options) if stream.bulk else None
         if count is None or time.monotonic() < self._stripe_from:
             return super()._create(path, stream)
-        os.stat(os.path.dirname(path))  # The caller makes a missing folder; lfs would only fail.
+        folder = os.stat(os.path.dirname(path))  # The caller makes a missing folder; lfs would only fail.
         problem = self._stripe(path, count, stream.alive)
         # If this fails too, the cause was not striping, which so stays on.
         file = super()._create(path, stream)
+        with suppress(PermissionError):  # Some releases of lfs give 0644, whatever the umask allows.
+            conform(file.fileno(), folder)
         if problem:
             self._stripe_from = time.monotonic() + _PAUSE
             if self._first_warning.acquire(blocking=False):
@@ -160,7 +164,7 @@ class LustreDriver(SharedDriver):
     def _try_striping(self) -> str | None:
         if (count := stripes_for(2 * _BYTES_PER_TARGET, self.options)) is None:
             return None
-        folder = self._nearest_folder()
+        folder = nearest_folder(self.path)
         if shutil.which("lfs") and not os.access(folder, os.W_OK):
             return None  # Only the run's folder may be ours, and a refusal here would say nothing of it.
         trial = os.path.join(folder, temporary_name())
@@ -179,7 +183,7 @@ class LustreDriver(SharedDriver):
     def _read_quotas(self) -> list[Space]:
         found = []
         with suppress(lfs.LfsFailed, OSError):
-            folder = self._nearest_folder()
+            folder = nearest_folder(self.path)
             about = os.stat(folder)
             group = about.st_gid if about.st_mode & stat.S_ISGID else os.getegid()
             found.append(lfs.quota(folder, "-u", os.geteuid()))

@@ -3,6 +3,8 @@
 import errno
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -22,6 +24,12 @@ def insist(call: Callable[[], T], path: str, *, doubt_missing: bool = False) -> 
                 raise
         revalidate(os.path.dirname(path))
     return call()
+
+
+def fresh_stat(path: str) -> os.stat_result:
+    with suppress(PermissionError):  # Only opening a file makes NFS fetch its attributes anew.
+        os.close(insist(partial(os.open, path, os.O_RDONLY | os.O_NONBLOCK), path, doubt_missing=True))
+    return insist(partial(os.stat, path), path)
 
 
 def revalidate(folder: str) -> None:

@@ -3,28 +3,27 @@
 import errno
 import fcntl
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from tierctl._native import FileView
 from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import BLOCK
 from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stream
 from tierctl.tiers.drivers.direct_io import DirectFile
-from tierctl.tiers.drivers.folders import entries_of, is_folder, remove_folder
+from tierctl.tiers.drivers.folders import SyncedNames, entries_of, is_folder, nearest_folder, remove_if_empty
 from tierctl.tiers.drivers.folders import sync_folder as sync_folder
 from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
-from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, insist, revalidate
+from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, insist, revalidate
+from tierctl.tiers.drivers.owners import conform, require_own
 from tierctl.tiers.layout import temporary_name
 from tierctl.tiers.threads import for_each
 
 T = TypeVar("T")
 
 _FOLDER_ATTEMPTS = 8
-_OPEN_ON_NFS = re.compile(r"\.nfs[0-9A-Fa-f]+")
 _ERRORS: dict[int | None, type[TierError]] = {
     errno.ENOENT: Missing,
     errno.ENOSPC: Full,
@@ -42,6 +41,11 @@ class PosixDriver(Driver):
     direct: ClassVar[bool] = True
     caches_names: ClassVar[bool] = False
     """Whether "not found" may be out of date, or the answer to a request that was sent twice."""
+
+    def __init__(self, path: str, options: Any) -> None:
+        super().__init__(path, options)
+        self._names = SyncedNames(path)
+        self._refuses_strangers = self.in_memory or (self.per_node and path.startswith("/dev/shm/"))
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:
@@ -61,10 +65,11 @@ class PosixDriver(Driver):
         with self._accessing(name) as path:
             opening = partial(DirectFile, path, os.O_RDONLY, direct=self.direct)
             file = self._insist(opening, path)
+            self._require_own(name)  # It may have appeared since the first look.
 
         def read_at(offset: int, into: memoryview) -> int:
             nonlocal file
-            with self._accessing(name):
+            with self._explaining(path):
                 for _ in range(STALE_ATTEMPTS):
                     try:
                         return file.read_at(offset, into)
@@ -97,6 +102,7 @@ class PosixDriver(Driver):
                     insist(partial(os.unlink, temporary), temporary)
                 raise
             sync_folder(folder)
+            self._names.sync_down_to(folder)
 
     def delete(self, name: str) -> None:
         with suppress(Missing), self._accessing(name) as path:
@@ -105,15 +111,15 @@ class PosixDriver(Driver):
 
     def modified(self, name: str) -> float:
         with self._accessing(name) as path:
-            return self._stat(path).st_mtime
+            return (fresh_stat(path) if self.caches_names else insist(partial(os.stat, path), path)).st_mtime
 
     def tidy(self, folder: str) -> None:
         with self._accessing(folder) as path:
-            self._remove_if_empty(path)
+            remove_if_empty(path, doubt_missing=self.caches_names)
 
     def space(self) -> Space | None:
         with self._accessing(""):
-            found = insist(lambda: os.statvfs(self._nearest_folder()), self.path)
+            found = insist(lambda: os.statvfs(nearest_folder(self.path)), self.path)
         total = found.f_blocks * found.f_frsize
         return Space(found.f_bavail * found.f_frsize, total) if total else None
 
@@ -122,79 +128,64 @@ class PosixDriver(Driver):
             self.create_in(path, partial(os.stat, path))
 
     def adopt(self, source: str, name: str) -> bool:
-        """Give a file of this file system that name too, synced. False where it has no hard links."""
-        with self._accessing(name) as path:
-            with open(source, "rb") as file:
-                os.fsync(file.fileno())
+        """Give a file of this file system that name too, synced. False where it has to be copied."""
+        with self._accessing(name) as path, open(source, "rb") as file:
+            folder = os.path.dirname(path)
+            about = self.create_in(folder, partial(os.stat, folder))
             try:
-                self.create_in(os.path.dirname(path), partial(os.link, source, path))
+                conform(file.fileno(), about)
+                os.fsync(file.fileno())
+                self.create_in(folder, partial(os.link, source, path))
             except OSError as error:
-                if error.errno in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+                if error.errno in (errno.EXDEV, errno.EPERM, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
                     return False
                 raise
-            sync_folder(os.path.dirname(path))
+            sync_folder(folder)
+            self._names.sync_down_to(folder)
         return True
 
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
         """Makes the folder if it is missing, and again if another process tidies it away meanwhile."""
+
+        def create_in_own() -> T:
+            if self._refuses_strangers:
+                os.lstat(folder)  # Once the folder is there, its owner is settled.
+                require_own(self.path, folder)
+            return create()
+
         for attempt in range(_FOLDER_ATTEMPTS):
             try:
                 if attempt:
                     self.make_folder(folder)
-                return create()
+                return create_in_own()
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
                 if error.errno == errno.ESTALE or (attempt and self.caches_names):
                     revalidate(folder)
         self.make_folder(folder)
-        return create()
+        return create_in_own()
 
     def make_folder(self, folder: str) -> None:
         parent = os.path.dirname(folder)
         if folder == self.path:
             self._require_mounted()
-        mode = 0o700 if self.per_node and folder.startswith(self._private_from()) else 0o777
+        self._require_own(folder)
+        # Several users may share the folder of a local tier, each with runs of their own.
+        is_private = self._refuses_strangers or (self.per_node and folder.startswith(self.path + os.sep))
+        mode = 0o700 if is_private else 0o777
+        self._names.forget(folder)
         with suppress(FileExistsError):  # Another node was faster, or NFS sent the request twice.
             try:
                 os.mkdir(folder, mode)
             except FileNotFoundError:
                 self.make_folder(parent)
+                self._require_own(folder)
                 os.mkdir(folder, mode)
-        sync_folder(parent)
+        self._names.sync(folder)
 
     def _insist(self, call: Callable[[], T], path: str) -> T:
         return insist(call, path, doubt_missing=self.caches_names)
-
-    def _stat(self, path: str) -> os.stat_result:
-        if self.caches_names:
-            with suppress(PermissionError):  # Only opening a file makes NFS fetch its attributes anew.
-                os.close(self._insist(partial(os.open, path, os.O_RDONLY | os.O_NONBLOCK), path))
-        return insist(partial(os.stat, path), path)
-
-    def _nearest_folder(self) -> str:
-        path = self.path
-        while path != os.path.dirname(path) and not is_folder(path):
-            path = os.path.dirname(path)
-        return path
-
-    def _remove_if_empty(self, path: str) -> None:
-        """Folders that hold only folders count as empty."""
-        with suppress(FileNotFoundError):
-            if self._insist(partial(remove_folder, path), path):
-                return
-            entries = insist(partial(entries_of, path), path)
-            names = [entry.name for entry in entries if not entry.is_folder]
-            if names and all(map(_OPEN_ON_NFS.fullmatch, names)):
-                raise OSError(errno.EBUSY, "a deleted file is still open on an NFS client")
-            for entry in entries:
-                if entry.is_folder:
-                    self._remove_if_empty(os.path.join(path, entry.name))
-            if not names:
-                insist(partial(remove_folder, path), path)
-
-    def _private_from(self) -> str:
-        return self.path + os.sep
 
     def _create(self, path: str, stream: Stream) -> DirectFile:
         # The name is random. On a shared file system it exists only if lfs or a repeated request made it.
@@ -230,7 +221,7 @@ class PosixDriver(Driver):
         except FileNotFoundError:
             # If the server's answer was lost, the repeated request fails because the first one worked.
             revalidate(os.path.dirname(path))
-            if not (written and os.path.samestat(written, self._stat(path))):
+            if not (written and os.path.samestat(written, fresh_stat(path))):
                 raise
 
     def _require_mounted(self) -> None:
@@ -238,12 +229,22 @@ class PosixDriver(Driver):
         if not self.per_node and not is_folder(parent):
             raise Unreachable(f"{parent} does not exist; mount it, or create it if the path is right")
 
+    def _require_own(self, name: str) -> None:
+        if self._refuses_strangers:
+            require_own(self.path, name)
+
     @contextmanager
     def _accessing(self, name: str) -> Iterator[str]:
-        """Gives the file's path, and turns the system's errors into a driver's."""
-        path = os.path.join(self.path, name)
-        try:
+        """Gives the file's path."""
+        with self._explaining(path := os.path.join(self.path, name)):
+            self._require_own(name)
             yield path
+
+    @contextmanager
+    def _explaining(self, path: str) -> Iterator[None]:
+        """Turns the system's errors into a driver's."""
+        try:
+            yield
         except OSError as error:
             if error.errno == errno.ENOENT:
                 self._require_mounted()
@@ -287,35 +288,14 @@ class MemoryDriver(PosixDriver):
     def map(self, name: str) -> memoryview:
         """The mapping holds a shared lock, by which the pool knows to leave the slot alone."""
         with self._accessing(name) as path, open(path, "rb") as file:
+            self._require_own(name)  # It may have appeared since the first look.
             fcntl.flock(file, fcntl.LOCK_SH)
             opened = os.fstat(file.fileno())
             if not os.path.samestat(opened, os.stat(path)):
                 raise Missing(f"{path} was replaced")
             return memoryview(FileView(file.fileno()) if opened.st_size else b"")
 
-    def create_in(self, folder: str, create: Callable[[], T]) -> T:
-        def create_in_own() -> T:
-            os.stat(folder)  # Once the folder is there, its owner is settled.
-            self._require_own()
-            return create()
-
-        self._require_own()
-        return super().create_in(folder, create_in_own)
-
-    def list(self, folder: str) -> Sequence[Entry]:
-        self._require_own()
-        return super().list(folder)
-
     def inspect(self) -> Sequence[str]:
         if (kind := mount_of(self.path).type) not in MEMORY_TYPES:
             return [f"{self.path} is on {kind}, not tmpfs: saves will be slower, and a GPU cannot pin it"]
         return ()
-
-    def _private_from(self) -> str:
-        return self.path
-
-    def _require_own(self) -> None:
-        """Anyone can create a name in /dev/shm, and would then decide what a restore reads."""
-        with suppress(Missing), self._accessing(""):
-            if os.lstat(self.path).st_uid not in (os.geteuid(), 0):
-                raise Denied(f"{self.path} belongs to another user; put ${{USER}} into the tier's path")
