@@ -1,0 +1,1 @@
+"""Power cuts, replayed: `strace` records, `replay` interprets, `disk` cuts, and `inspection` judges."""

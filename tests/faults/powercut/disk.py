@@ -1,0 +1,117 @@
+"""A model of one file system, which knows what has been synced and so what a power cut can leave.
+
+It promises what POSIX does and no more: syncing a file keeps its bytes but not its name, and syncing a
+folder keeps its own entries but not the folder's name. Only a rename within a folder is atomic.
+"""
+
+from collections import defaultdict
+from itertools import chain, combinations, product
+from typing import NamedTuple
+
+ROOT = 0
+_MOST_FOR_ALL_SUBSETS = 8
+
+
+class Node(NamedTuple):
+    """An inode. The nodes of a file system are numbered from `ROOT`."""
+
+    number: int
+    is_folder: bool
+
+
+class Name(NamedTuple):
+    """Entries of a folder change at one stroke. None removes one."""
+
+    node: Node
+    entries: dict[str, Node | None]
+
+
+class Write(NamedTuple):
+    node: Node
+    content: bytes
+    """Of the whole file, afterwards."""
+
+
+class Sync(NamedTuple):
+    node: Node
+    count: int
+    """Of the changes to the node that had ended before the call began. Only those are covered."""
+
+
+class Disk:
+    """An image of it is a frozenset of (path, content), with None for the content of a folder."""
+
+    def __init__(self):
+        self._changes = defaultdict(list)
+        self._synced = defaultdict(int)
+
+    def apply(self, change):
+        if isinstance(change, Sync):
+            self._synced[change.node] = max(self._synced[change.node], change.count)
+        else:
+            self._changes[change.node].append(change)
+
+    def count(self, node):
+        return len(self._changes[node])
+
+    def is_synced(self, node, count):
+        return self._synced[node] >= count
+
+    def entries(self, folder, lost=()):
+        """`lost` holds (folder, index) of the changes to leave out."""
+        found = {}
+        for index, change in enumerate(self._changes[folder]):
+            if (folder, index) not in lost:
+                found.update(change.entries)
+        return {name: node for name, node in found.items() if node}
+
+    def content(self, file):
+        return self._after(file, self.count(file))
+
+    def image(self):
+        """With the power on."""
+        return _image(self._walk(()), self.content)
+
+    def images_after_a_cut(self):
+        """Any unsynced changes of names are lost, and unsynced bytes are kept, lost, or read as zeros."""
+        unsynced = list(self._unsynced_names(Node(ROOT, True)))
+        trees = {tuple(self._walk(set(lost))) for lost in _subsets(unsynced)}
+        return {_image(tree, fate) for tree, fate in product(trees, (self.content, self._lost, self._zeroed))}
+
+    def _unsynced_names(self, folder):
+        """In every folder that could still be reached."""
+        synced, changes = self._synced[folder], self._changes[folder]
+        indexes = range(synced, len(changes))
+        yield from ((folder, index) for index in indexes)
+        children = {*self.entries(folder, {(folder, index) for index in indexes}).values()}
+        children.update(node for change in changes[synced:] for node in change.entries.values() if node)
+        for child in sorted(children):
+            if child.is_folder:
+                yield from self._unsynced_names(child)
+
+    def _walk(self, lost, folder=None, prefix=""):
+        for name, node in self.entries(folder or Node(ROOT, True), lost).items():
+            yield prefix + name, node
+            if node.is_folder:
+                yield from self._walk(lost, node, f"{prefix}{name}/")
+
+    def _after(self, file, count):
+        return self._changes[file][count - 1].content if count else b""
+
+    def _lost(self, file):
+        return self._after(file, self._synced[file])
+
+    def _zeroed(self, file):
+        """The new size reached the disk, and the bytes did not."""
+        return self._lost(file).ljust(len(self.content(file)), b"\0")
+
+
+def _image(tree, content_of):
+    return frozenset((path, None if node.is_folder else content_of(node)) for path, node in tree)
+
+
+def _subsets(items):
+    """All of them. Of many items, those with or without at most two, which still has every pair reordered."""
+    count = len(items)
+    sizes = range(count + 1) if count <= _MOST_FOR_ALL_SUBSETS else (0, 1, 2, count - 2, count - 1, count)
+    return chain.from_iterable(combinations(items, size) for size in sizes)

@@ -1,0 +1,140 @@
+"""Real commands in a row, what they promise on the way, and the check of that at every power cut."""
+
+import re
+import sys
+import textwrap
+from collections import defaultdict
+from itertools import product
+from typing import NamedTuple
+
+import yaml
+from faults.powercut.disk import Disk
+from faults.powercut.inspection import TIER_FOLDER, Broken, Inspector
+from faults.powercut.replay import ACKNOWLEDGED, Replay, Step
+from faults.powercut.strace import record
+
+_PRELUDE = f"""
+import os, sys
+
+def acknowledge(label):
+    os.access({ACKNOWLEDGED!r} + label, os.F_OK)
+"""
+
+
+class Promise(NamedTuple):
+    """Each entry is one of the inspector's facts, or several with " or " between them."""
+
+    kept: frozenset[str] = frozenset()
+    gone: frozenset[str] = frozenset()
+
+    @property
+    def step(self):
+        """A restore must give this one, or a later."""
+        choices = (re.findall(r"step (\d+)", entry) for entry in self.kept)
+        return max((min(map(int, steps)) for steps in choices if steps), default=0)
+
+    def check(self, facts):
+        for entry in self.kept:
+            if facts.isdisjoint(entry.split(" or ")):
+                raise Broken(f'"{entry}" was promised, but only this is true: {sorted(facts)}')
+        if back := self.gone & facts:
+            raise Broken(f'"{min(back)}" is true again, after its deletion was acknowledged')
+
+
+class Story:
+    """Every tier but the one in memory has a disk of its own, so syncing one does nothing for another."""
+
+    def __init__(self, folder, memory, disks):
+        self.folder = folder
+        self.inspector = Inspector(memory)
+        self._memory = memory
+        self._disks = folder / "disks"
+        self._replay = Replay(self._disks, disks)
+        self._promises = {}
+        self._last = Promise()
+        for name in disks:
+            (self._disks / name).mkdir(parents=True)
+
+    def policy(self, **tiers):
+        def path(name, driver):
+            root = self._memory / name if driver == "memory" else self._disks / name / TIER_FOLDER
+            return f"{'file://' * (driver == 'fsspec')}{root}"
+
+        entries = [{"name": n, "path": path(n, tier["driver"]), **tier} for n, tier in tiers.items()]
+        (self.folder / "run.yaml").write_text(yaml.safe_dump({"run": "run", "tiers": entries}))
+
+    def run(self, program, status=0):
+        """The policy is `sys.argv[1]`, and the program may call `acknowledge(label)`."""
+        self._record(["-c", _PRELUDE + textwrap.dedent(program), self.folder / "run.yaml"], status)
+
+    def tierctl(self, *arguments):
+        """Its exit is acknowledged, with the command's name as the label."""
+        self._record(["-m", "tierctl", "-c", self.folder / "run.yaml", *arguments], 0)
+        self.steps.append(arguments[0])
+
+    def promise(self, label, *kept, gone=(), released=()):
+        """From that acknowledgement on, beside the earlier promises that are not `released`."""
+        assert label in self.steps
+        self._last = Promise(self._last.kept - {*released} | {*kept}, self._last.gone | {*gone})
+        self._promises[label] = self._last
+
+    @property
+    def disks(self):
+        """As they are at the end."""
+        return self._replay.disks
+
+    @property
+    def steps(self):
+        return self._replay.steps
+
+    @property
+    def syncs(self):
+        """Their places among the steps."""
+        return [n for n, step in enumerate(self.steps) if isinstance(step, Step) and step.verb == "fsync"]
+
+    def check(self, without=None):
+        """Cuts the power after every step, and raises Broken. `without` is the place of an fsync to omit.
+
+        Returns an example of each outcome: the promise then in force, and an image of each disk.
+        """
+        disks, promise, examples = defaultdict(Disk), Promise(), {}
+        outcomes, stale = {}, set(self._replay.disks)
+        omitted = None if without is None else self.steps[without]
+        for place, step in enumerate(self.steps):
+            if isinstance(step, str):
+                promise = self._promises.get(step, promise)
+            elif place != without:
+                disks[step.disk].apply(step.change)
+                stale.add(step.disk)
+            if omitted and place < without:
+                continue
+            if omitted and disks[omitted.disk].is_synced(*omitted.change):
+                break  # From here on, nothing differs from the whole trace.
+            try:
+                for name in stale:
+                    images = disks[name].images_after_a_cut()
+                    if omitted:  # It halves the work, and the whole trace has shown that they are not read.
+                        images = set(map(_without_temporaries, images))
+                    outcomes[name] = {self.inspector.facts(name, image): image for image in images}
+                stale.clear()
+                for each in product(*(outcomes[name].items() for name in self._replay.disks)):
+                    facts, images = zip(*each, strict=True)
+                    promise.check(frozenset().union(*facts))
+                    examples[promise, facts] = dict(zip(self._replay.disks, images, strict=True))
+            except Broken as error:
+                raise Broken(f'with a power cut after step {place}, "{step}": {error}') from None
+        return [(promise, images) for (promise, _), images in examples.items()]
+
+    def _record(self, arguments, status):
+        self._replay.follow(record([sys.executable, *arguments], self.folder / "trace", status))
+        for name, disk in self._replay.disks.items():
+            differences = disk.image() ^ _image_of(self._disks / name)
+            assert not differences, f"the replay of {name} is wrong in {sorted(dict(differences))}"
+
+
+def _without_temporaries(image):
+    return frozenset(entry for entry in image if not entry[0].endswith(".tmp"))
+
+
+def _image_of(folder):
+    return {(str(p.relative_to(folder)), None if p.is_dir() else p.read_bytes()) for p in folder.rglob("*")}
