@@ -2,18 +2,24 @@
 
 import json
 import re
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import from_json
 
 from tierctl._native import crc32c
-from tierctl.errors import Corrupt, NewerFormat
+from tierctl.errors import Corrupt, NewerFormat, Unsupported
+from tierctl.tiers.limits import MAX_DOCUMENT_SIZE
 
 FORMAT = 1
-MAX_SIZE = 16 << 20
+START_SIZE = 64
+STORED = "stored"
+"""The context of validators for what was read, as against a draft."""
 
 # Every format version starts like this, so that damage is never taken for a newer version.
-_START = re.compile(rb'\{"crc32c":"([0-9a-f]{8})",("format":([0-9]{1,6})[,}])')
+_START = re.compile(rb'\{"crc32c":"([0-9a-f]{8})",("format":[1-9][0-9]{0,5}[,}])')
+_VERSION = re.compile(rb'\{(?:"crc32c":"[0-9a-f]{8}",)?"format": ?([0-9]{1,6})[,}]')
 
 
 class Model(BaseModel):
@@ -30,20 +36,51 @@ def encode(document: BaseModel) -> bytes:
     return b'{"crc32c":"%08x",%s' % (crc32c(body), body)
 
 
-def decode(kind: type[M], data: bytes, what: str) -> M:
+def encode_checked(document: BaseModel, what: str) -> bytes:
+    """For what a run depends on: never bytes that a reader would refuse."""
+    data = encode(document)
+    try:
+        decode(type(document), data, what, MAX_DOCUMENT_SIZE)
+    except Corrupt as error:
+        raise Unsupported(f"{error}, so it was not written") from None
+    return data
+
+
+def decode(kind: type[M], data: bytes, what: str, limit: int | None = None) -> M:
+    """Of a document beyond `limit`, the start is enough."""
+    if limit is not None and len(data) > limit:
+        require_known_format(data, what)
+        raise Corrupt(f"{what} is larger than {limit} bytes")
     start = _START.match(data)
     if not start or crc32c(data[start.start(2) :]) != int(start[1], 16):
         raise Corrupt(f"{what} does not match its checksum")
-    if (version := int(start[3])) > FORMAT:
-        raise NewerFormat(f"{what} has format {version}, and this release reads {FORMAT}; upgrade tierctl")
-    return parse(kind, b"{" + data[start.end() :], what)
+    require_known_format(data, what)
+    # This parser bounds the nesting and refuses lone surrogates, so all that it takes can be written again.
+    return _validated(kind, from_json, b"{" + data[start.end() :], what)
 
 
 def parse(kind: type[M], data: bytes, what: str) -> M:
+    """For a record, whose checksum is in its manifest, and whose strings need not be valid Unicode."""
+    require_known_format(data, what)
+    return _validated(kind, json.loads, data, what)
+
+
+def require_known_format(start: bytes, what: str) -> None:
+    """Needs only the first `START_SIZE` bytes of a document or a record."""
+    if (found := _VERSION.match(start)) and (version := int(found[1])) > FORMAT:
+        raise NewerFormat(f"{what} has format {version}, and this release reads {FORMAT}; upgrade tierctl")
+
+
+def _validated(kind: type[M], read_json: Callable[[bytes], Any], data: bytes, what: str) -> M:
     try:
-        return kind.model_validate(json.loads(data))
+        return kind.model_validate(read_json(data), context=STORED)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise Corrupt(f"{what} is not valid: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except (ValueError, RecursionError) as error:
+        first = error.errors(include_url=False)[0]
+        where = ".".join(map(str, first["loc"]))
+        raise Corrupt(f"{what} is not valid: {where:.100}: {first['msg']:.200}") from None
+    except Unsupported as error:
+        raise Corrupt(f"{what} is not valid: {error}") from None
+    except RecursionError:
+        raise Corrupt(f"{what} is nested too deeply") from None
+    except ValueError as error:
         raise Corrupt(f"{what} is not valid JSON: {error}") from None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tierctl.errors import Error
+from tierctl.errors import Error, NewerFormat
 from tierctl.tiers.driver import Space
 from tierctl.tiers.leases import Lease
 from tierctl.tiers.manifest import Manifest
@@ -66,6 +66,15 @@ class Inventory:
         found = (item for listing in self.listings.values() for item in listing.unreadable_marks.items())
         return {name: error for name, error in found if name not in self.marks.by_name}
 
+    @property
+    def newer_marks(self) -> list[NewerFormat]:
+        return [error for error in self.unreadable_marks.values() if isinstance(error, NewerFormat)]
+
+    def require_known_marks(self) -> None:
+        """A later release's mark may be a rollback, so neither a name nor a new generation is sure."""
+        if newer := self.newer_marks:
+            raise newer[0]
+
     @cached_property
     def copies(self) -> dict[str, Mapping[str, Manifest]]:
         """Each tier's copies; for a tier that could not be listed, what the receipts say."""
@@ -96,8 +105,10 @@ class Inventory:
         return checkpoint in self.shares and all(copy.is_share for copy in copies)
 
     def marks_lacking_on(self, tier: str) -> tuple[Mark, ...]:
-        """Receipts are not copied: they lie on home only."""
-        present, marks = self[tier].marks, self.marks.by_name.items()
+        """Receipts are not copied: they lie on home only. Nor is a later release's file replaced."""
+        listing, marks = self[tier], self.marks.by_name.items()
+        newer = (name for name, error in listing.unreadable_marks.items() if isinstance(error, NewerFormat))
+        present = {*listing.marks, *newer}
         return tuple(mark for name, mark in marks if name not in present and not isinstance(mark, Receipt))
 
     def holders(self, checkpoint: str) -> list[str]:

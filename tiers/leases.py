@@ -56,7 +56,7 @@ def this_process() -> str:
 def is_running(process: str) -> bool | None:
     """None for a process of another machine."""
     table, _, pid = process.partition("-")
-    if table != _process_table() or not pid.isdecimal():
+    if table != _process_table() or not pid.isdecimal() or len(pid) > 9:
         return None
     try:
         os.kill(int(pid), 0)
@@ -64,7 +64,7 @@ def is_running(process: str) -> bool | None:
             return stat.read().rpartition(b")")[2].split()[0] != b"Z"
     except ProcessLookupError:
         return False
-    except (OSError, IndexError, OverflowError):
+    except (OSError, IndexError):
         return True
 
 

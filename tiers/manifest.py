@@ -5,24 +5,52 @@ chunk of its files. A manifest so stays small however many files there are.
 """
 
 import json
+import sys
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, AwareDatetime, Field, NonNegativeInt, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tierctl._native import crc32c
-from tierctl.tiers import layout
+from tierctl.errors import Unsupported
+from tierctl.tiers import layout, limits
 from tierctl.tiers.blocks import chunk_count
-from tierctl.tiers.document import Model
+from tierctl.tiers.document import STORED, Model
 from tierctl.tiers.layout import Position
+from tierctl.tiers.limits import MAX_RECORD_SIZE as MAX_RECORD_SIZE
 
-MAX_RECORD_SIZE = 1 << 30
+_LARGEST_FLOAT = int(sys.float_info.max)
+_LONGEST_PIECE = 255
+"""In bytes, of a name between two slashes, as file systems have it."""
 
-Metrics = dict[str, int | float]
+
+def _within_bounds(metrics: Any) -> Any:
+    if isinstance(metrics, dict) and len(metrics) > limits.MAX_METRICS:
+        raise Unsupported(f"a checkpoint has at most {limits.MAX_METRICS} metrics, not {len(metrics)}")
+    return metrics
+
+
+Metrics = Annotated[
+    dict[str, Annotated[int, Field(ge=-_LARGEST_FLOAT, le=_LARGEST_FLOAT)] | float],
+    BeforeValidator(_within_bounds),
+]
+"""Rules and reports treat each as a float."""
+Size = Annotated[int, Field(ge=0, le=limits.MAX_CHECKPOINT_SIZE)]
+Parts = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 Compression = Literal["zstd"]
-Line = tuple[Position, ...]
+Line = Annotated[tuple[Position, ...], Field(fail_fast=True)]
 """The history behind a generation: for each earlier one on its line, the last checkpoint that counts."""
 
 
@@ -41,6 +69,16 @@ def _inside(name: str) -> str:
     reserved = name.partition("/")[0] in (layout.MANIFEST, layout.COMPRESSED, layout.INDEXES, layout.NOTES)
     if reserved or not (layout.is_inside(name) and layout.is_own_file(name)):
         raise ValueError(f"{name!r} is not the name of a checkpoint's file")
+    pieces = (path := name.encode()).split(b"/")
+    if (
+        len(path) > limits.MAX_NAME_SIZE
+        or len(pieces) > limits.MAX_DEPTH
+        or max(map(len, pieces)) > _LONGEST_PIECE
+    ):
+        raise Unsupported(
+            f"{name[:100]!r}... is too long a path: a checkpoint's have up to {limits.MAX_NAME_SIZE} bytes, "
+            f"{limits.MAX_DEPTH} levels, and {_LONGEST_PIECE} bytes in each level"
+        )
     return name
 
 
@@ -69,23 +107,34 @@ class Manifest(Model):
     """A saved state, or another tool's folder."""
     origin: str | None = None
     """A digest of an imported folder's names and bytes."""
-    bytes: NonNegativeInt
-    parts: tuple[Digest, ...]
+    bytes: Size
+    parts: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     """The record of each part."""
 
     # The rest describes this copy alone.
     compression: Compression | None = None
-    stored_bytes: NonNegativeInt | None = None
-    held: tuple[NonNegativeInt, ...] | None = None
+    stored_bytes: Size | None = None
+    held: Parts | None = None
     """In one node's share of a checkpoint of many nodes, the parts that its own ranks wrote."""
-    held_bytes: NonNegativeInt | None = None
-    spare: tuple[NonNegativeInt, ...] | None = None
+    held_bytes: Size | None = None
+    spare: Parts | None = None
     """The parts that it keeps for other nodes."""
 
+    @field_validator("parts", mode="before")
+    @classmethod
+    def _not_too_many(cls, parts: Any) -> Any:
+        if isinstance(parts, list | tuple) and len(parts) > limits.MAX_PARTS:
+            raise Unsupported(f"a checkpoint has at most {limits.MAX_PARTS} parts, not {len(parts)}")
+        return parts
+
     @model_validator(mode="after")
-    def _step_is_in_id(self) -> "Manifest":
+    def _is_consistent(self, info: ValidationInfo) -> "Manifest":
         if layout.parse_id(self.id)[0] != self.step:
             raise ValueError(f"{self.id} is not step {self.step}")
+        if info.context == STORED and not self.parts:
+            raise ValueError("it lists no parts")
+        if self.is_share and max(self.parts_here, default=-1) >= len(self.parts):
+            raise ValueError("it holds a part that it does not list")
         return self
 
     @cached_property
@@ -117,7 +166,7 @@ class Manifest(Model):
 class File(Model):
     name: InnerName
     size: NonNegativeInt
-    checksums: list[int]
+    checksums: Annotated[list[int], Field(fail_fast=True)]
 
     @model_validator(mode="after")
     def _one_checksum_per_chunk(self) -> "File":
@@ -127,12 +176,36 @@ class File(Model):
 
 
 class Record(Model):
-    files: list[File]
-    empty_folders: list[InnerName] = Field(default_factory=list)
+    files: Annotated[list[File], Field(fail_fast=True)]
+    empty_folders: Annotated[list[InnerName], Field(fail_fast=True)] = Field(default_factory=list)
     state: Any = None
     """The tree of a saved state and its tensors, which only `engine.state` interprets."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_too_many(cls, content: Any) -> Any:
+        lists = map(content.get, ("files", "empty_folders")) if isinstance(content, dict) else ()
+        if (count := sum(len(each) for each in lists if isinstance(each, list))) > limits.MAX_FILES:
+            raise Unsupported(f"a part has at most {limits.MAX_FILES} files, not {count}")
+        return content
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> "Record":
+        """So that it can be written out. With a slash at its end, a folder sorts just before its content."""
+        names = [f"{file.name}/" for file in self.files]
+        files = set(names)
+        for name, following in pairwise(sorted([*names, *(f"{name}/" for name in self.empty_folders)])):
+            if name in files and following.startswith(name):
+                raise ValueError(f"{name[:-1]} is there twice, or is a folder too")
+        return self
 
     def encode(self) -> bytes:
         files = [file.model_dump() for file in self.files]
         content = {"files": files, "empty_folders": self.empty_folders, "state": self.state}
-        return json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+        data = json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+        if len(data) > MAX_RECORD_SIZE:
+            raise Unsupported(
+                f"the record of this part would have {len(data)} bytes, and the most is {MAX_RECORD_SIZE}; "
+                "keep long lists and texts in tensors, arrays or bytes"
+            )
+        return data

@@ -8,16 +8,23 @@ import secrets
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from tierctl.errors import Corrupt, NewerFormat, UsageError
 from tierctl.tiers import document, layout
 from tierctl.tiers.layout import Generation
+from tierctl.tiers.limits import MAX_DOCUMENT_SIZE
 from tierctl.tiers.manifest import CheckpointId, Line, Manifest, Metrics, Time
 
 _NAME = re.compile(r"([a-z]+)-[0-9a-f]{16}\.json")
+
+
+def _fits_an_id(generation: Generation) -> Generation:
+    """The next job's is made from it."""
+    layout.parse_id(layout.checkpoint_id(0, layout.Position(generation, 0)))
+    return generation
 
 
 class Mark(document.Model):
@@ -33,14 +40,14 @@ class Mark(document.Model):
 class Start(Mark):
     """A generation begins, and its line becomes the live line."""
 
-    generation: Generation
+    generation: Annotated[Generation, AfterValidator(_fits_an_id)]
     line: Line
     by: str
     """"job", "rollback" or "import"."""
     process: str | None = None
     node: str | None = None
     ranks: int | None = None
-    nodes: tuple[str, ...] | None = None
+    nodes: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
     """Of a job with more than one rank."""
     began: Time | None = None
     """When the job opened or restored."""
@@ -100,8 +107,9 @@ def is_mark_name(name: str) -> bool:
 def decode_mark(name: str, data: bytes, what: str) -> Mark:
     kind = _KINDS.get(name.partition("-")[0])
     if kind is None:
+        document.require_known_format(data, what)
         raise NewerFormat(f"{what} is a kind of mark that this release does not know; upgrade tierctl")
-    mark = document.decode(kind, data, what)
+    mark = document.decode(kind, data, what, MAX_DOCUMENT_SIZE)
     if mark.name != name:
         raise Corrupt(f"{what} holds another mark than its name says")
     return mark

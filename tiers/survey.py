@@ -58,7 +58,8 @@ def survey(tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopie
         now = time.time()
         live = tuple(lease for lease in leases if lease.is_live(now))
         unsealed = [id for id in ids if id not in copies and id not in unreadable]
-        leftovers = _leftovers(tier, unsealed, leases, live, now)
+        newer = {id for id, error in unreadable.items() if isinstance(error, NewerFormat)}
+        leftovers = _leftovers(tier, unsealed, leases, live, now) - newer
         return Listing(
             # A folder that was copied here from another run is not this run's to count or delete.
             copies={id: manifest for id, manifest in copies.items() if manifest.run == tier.run},

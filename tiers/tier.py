@@ -3,17 +3,20 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from tierctl.errors import Corrupt, Frozen, Missing
+from tierctl.errors import Corrupt, Denied, Frozen, Missing
 from tierctl.tiers import document, layout
+from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.driver import Driver, Entry, Space, Stream, Thaw
 from tierctl.tiers.holding import holding
 from tierctl.tiers.leases import LIFETIME, NEVER, Lease, Purpose, new_token
+from tierctl.tiers.limits import MAX_DOCUMENT_SIZE
 from tierctl.tiers.manifest import Compression, Manifest
 from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
 from tierctl.tiers.residency import require_residency
+from tierctl.tiers.source import open_source
 from tierctl.tiers.threads import for_each, pipeline
 from tierctl.tiers.watchdog import Watchdog
 
@@ -61,16 +64,22 @@ class Tier:
         self.require_residency()
         return list(self.watchdog.call(partial(self.driver.list, f"{self.run}/{folder}".rstrip("/"))))
 
-    def read(self, name: str, limit: int = document.MAX_SIZE) -> bytes:
-        """A whole small file. Memory grows with what is really there, and only up to `limit`."""
+    def read(self, name: str, limit: int = MAX_DOCUMENT_SIZE) -> bytes:
+        """A whole small file."""
+        if len(data := self._read_start(name, limit + 1)) > limit:
+            raise Corrupt(f"{self.describe(name)} is larger than {limit} bytes")
+        return data
+
+    def _read_start(self, name: str, most: int) -> bytes:
+        """Memory grows with what is really there."""
         data = bytearray()
-        while len(data) <= limit:
-            buffer = memoryview(bytearray(max(_FIRST_READ, 3 * len(data))))
+        while len(data) < most:
+            buffer = memoryview(bytearray(min(max(_FIRST_READ, 3 * len(data)), most - len(data))))
             count = self.watchdog.call(partial(self.driver.read, f"{self.run}/{name}", len(data), buffer))
             data += buffer[:count]
-            if count < len(buffer) and len(data) <= limit:
-                return bytes(data)
-        raise Corrupt(f"{self.describe(name)} is larger than {limit} bytes")
+            if count < len(buffer):
+                break
+        return bytes(data)
 
     def write(self, name: str, content: bytes | Stream) -> None:
         self.require_residency()
@@ -93,7 +102,8 @@ class Tier:
 
     def manifest(self, checkpoint: str) -> Manifest:
         name = f"{checkpoint}/{layout.MANIFEST}"
-        manifest = document.decode(Manifest, self.read(name), self.describe(name))
+        data = self._read_start(name, MAX_DOCUMENT_SIZE + 1)
+        manifest = document.decode(Manifest, data, self.describe(name), MAX_DOCUMENT_SIZE)
         if manifest.id != checkpoint:
             raise Corrupt(f"{self.describe(name)} belongs to {manifest.id}")
         return manifest
@@ -130,7 +140,8 @@ class Tier:
         return False
 
     def seal(self, manifest: Manifest) -> None:
-        self.write(f"{manifest.id}/{layout.MANIFEST}", document.encode(manifest))
+        name = f"{manifest.id}/{layout.MANIFEST}"
+        self.write(name, document.encode_checked(manifest, self.describe(name)))
 
     def files(self, checkpoint: str) -> list[str]:
         """tierctl's files in that checkpoint's folder. Whatever else someone put there is not ours."""
@@ -146,9 +157,18 @@ class Tier:
 
     def erase(self, checkpoint: str) -> None:
         """The manifest goes first, so that a copy is unlisted before it is incomplete."""
+        self._require_known_format(checkpoint)
         self.delete(f"{checkpoint}/{layout.MANIFEST}")
         self.delete_files(checkpoint, self.files(checkpoint))
         self.tidy(checkpoint)
+
+    def _require_known_format(self, checkpoint: str) -> None:
+        """Whoever asks, and whatever they saw before. One record speaks for all, and is not thawed."""
+        with suppress(Missing, Corrupt, Frozen, Denied):
+            for part in self.manifest(checkpoint).parts_here[:1]:
+                name = f"{checkpoint}/{layout.record_name(part)}"
+                source = open_source(self.driver, self.watchdog, f"{self.run}/{name}", Buffers(), False)
+                document.require_known_format(bytes(source(0, document.START_SIZE)), self.describe(name))
 
     def delete_files(self, checkpoint: str, names: list[str]) -> None:
         paths = [f"{checkpoint}/{name}" for name in names]
@@ -161,10 +181,11 @@ class Tier:
 
     def mark(self, name: str) -> Mark:
         path = f"{layout.MARKS}/{name}"
-        return decode_mark(name, self.read(path), self.describe(path))
+        return decode_mark(name, self._read_start(path, MAX_DOCUMENT_SIZE + 1), self.describe(path))
 
     def add_mark(self, mark: Mark) -> None:
-        self.write(f"{layout.MARKS}/{mark.name}", document.encode(mark))
+        path = f"{layout.MARKS}/{mark.name}"
+        self.write(path, document.encode_checked(mark, self.describe(path)))
 
     def remove_mark(self, name: str) -> None:
         self.delete(f"{layout.MARKS}/{name}")

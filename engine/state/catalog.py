@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tierctl.engine.reader import Reader
 from tierctl.engine.state.boxes import Box
 from tierctl.engine.state.part import Stored, read_table
-from tierctl.errors import Corrupt
+from tierctl.engine.state.tree import MAPPINGS, tag_of
+from tierctl.errors import Corrupt, Error
 from tierctl.tiers.manifest import File
 
 Holders = Mapping[str, Sequence[tuple[int, Box]]]
@@ -18,6 +20,30 @@ class Uncovered(Exception):
     """The parts that are known do not have all of a region."""
 
 
+@contextmanager
+def making_sense(step: int) -> Iterator[None]:
+    """Around code that walks records. It spares them a walk of their own to check each node."""
+    try:
+        yield
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+        Uncovered,
+    ) as error:
+        raise Corrupt(f"the record of step {step} makes no sense: {error!r:.300}") from error
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        # Not Corrupt, which would lead to an older checkpoint although this one may be sound.
+        raise Error(
+            f"step {step} needs more memory than this process can get; read fewer keys of it"
+        ) from error
+
+
 class Piece(NamedTuple):
     part: int
     offset: int
@@ -25,13 +51,15 @@ class Piece(NamedTuple):
 
 
 class Part:
-    """One record. Its faults show as LookupError, TypeError or ValueError."""
+    """One record. Its faults show as the errors that `making_sense` knows."""
 
     def __init__(self, reader: Reader, number: int, data: bytes) -> None:
         record = reader.parse_record(number, data)
         (self.file,) = record.files
         self.number = number
         self.state: dict[str, Any] = record.state
+        if tag_of(self.state["tree"]) not in MAPPINGS:
+            raise ValueError("the state is no dict")
         self.boxes: dict[str, Box] = {}
         keys = []
         for shape, scope, placements, start, size in self.state.get("shardings", ()):
@@ -52,6 +80,8 @@ class Part:
             raise ValueError("a tensor is stored nowhere")
 
     def _as_whole(self, local: Stored, key: str, shape: tuple[int, ...], owner: int, most: int) -> Stored:
+        if type(owner) is not int or owner < 0:
+            raise ValueError(f"{local.name} is stored by no part")
         size, box = Box.whole(shape).volume * local.dtype.itemsize, self.boxes[key]
         if size > most or box.volume * local.dtype.itemsize != local.size or len(box.size) != len(shape):
             raise ValueError(f"{local.name} does not fit its sharding")

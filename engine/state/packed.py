@@ -1,12 +1,16 @@
 """Sparse and quantized tensors, taken apart into ordinary ones and put together again."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tierctl.engine.state.boxes import is_shape
 from tierctl.engine.state.converters import Converter, by_name, torch_dtype
+from tierctl.engine.state.part import QUANTIZED
 
+_MOST_IN_A_BYTE = 4
 _COO = str(torch.sparse_coo)
 _COMPRESSED = {
     str(layout): (layout, compressed, plain)
@@ -76,9 +80,11 @@ def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[
     gets a sorted copy to check.
     """
     compressed, indices, values = parts["compressed"], parts["indices"], parts["values"]
-    positions = torch.arange(indices.shape[-1], device=indices.device).expand_as(indices).contiguous()
-    rows = torch.searchsorted(compressed.long(), positions, right=True)
-    in_order = indices.gather(-1, (rows * max(shape) + indices).argsort(-1))
+    in_order = indices
+    if indices.numel():
+        positions = torch.arange(indices.shape[-1], device=indices.device).expand_as(indices).contiguous()
+        rows = torch.searchsorted(compressed.long(), positions, right=True)
+        in_order = indices.gather(-1, (rows * max(shape) + indices).argsort(-1))
     torch.sparse_compressed_tensor(compressed, in_order, values, shape, layout=layout, check_invariants=True)
     return torch.sparse_compressed_tensor(
         compressed, indices, values, shape, layout=layout, check_invariants=False
@@ -86,11 +92,17 @@ def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[
 
 
 def _decode_quantized(parts: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
-    data = parts.pop("bytes")
+    data = parts["bytes"]
+    if dtype not in QUANTIZED or not is_shape(shape) or math.prod(shape) > _MOST_IN_A_BYTE * data.numel():
+        raise ValueError("its bytes are not those of a quantized tensor of its shape")
+    options: dict[str, Any] = {"dtype": dtype, "device": data.device}
     if "axis" in parts:
-        tensor = torch._empty_per_channel_affine_quantized(shape, **parts, dtype=dtype, device=data.device)
+        options |= {name: parts[name] for name in ("scales", "zero_points", "axis")}
+        tensor = torch._empty_per_channel_affine_quantized(shape, **options)
     else:
-        tensor = torch._empty_affine_quantized(shape, **parts, dtype=dtype, device=data.device)
+        options |= {name: parts[name] for name in ("scale", "zero_point")}
+        tensor = torch._empty_affine_quantized(shape, **options)
+    _raw_bytes(tensor).zero_()
     _raw_bytes(tensor)[: len(data)].copy_(data)
     return tensor
 

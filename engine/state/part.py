@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tierctl.engine.state.boxes import is_shape
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.converters import dtype_name, torch_dtype
-from tierctl.errors import Corrupt, Mismatch
+from tierctl.errors import Corrupt, Mismatch, Unsupported
 from tierctl.tiers.blocks import PAGE
+from tierctl.tiers.limits import MAX_DIMENSIONS, MAX_ELEMENTS
 
 # Other dtypes are stored as bytes; the record has the real one.
 SAFETENSORS_DTYPES = {
@@ -22,6 +24,8 @@ SAFETENSORS_DTYPES = {
     "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0",
     "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
 }  # fmt: skip
+QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+"""Tensors of these are packed, and never lie in a part as they are."""
 
 
 class Outline(NamedTuple):
@@ -81,6 +85,11 @@ class _Form(NamedTuple):
 
 
 def _form(dtype: torch.dtype, shape: tuple[int, ...]) -> _Form:
+    if not is_shape(shape):
+        raise Unsupported(
+            f"a tensor of the shape {list(shape)!s:.100} cannot be saved: the most is {MAX_DIMENSIONS} "
+            f"dimensions and {MAX_ELEMENTS} elements"
+        )
     name, size = dtype_name(dtype), math.prod(shape) * dtype.itemsize
     code, extents = (SAFETENSORS_DTYPES[name], shape) if name in SAFETENSORS_DTYPES else ("U8", (size,))
     return _Form(name, tuple(shape), size, f'"dtype":"{code}","shape":[{",".join(map(str, extents))}]')
@@ -139,15 +148,19 @@ def read_table(table: list[Any], file_size: int, part: int = 0, *, alone: bool =
             offset = -1
         elif type(offset) is not int or not 0 <= offset <= file_size - size or total > file_size:
             raise Corrupt(f"the record puts {name} outside its file")
+        if type(name) is not str:
+            raise Corrupt("the record has a tensor without a name")
         found.append(Stored(name, dtype, shape, offset, size, on_host, part, None, alone, len(found)))
     return found
 
 
 def _measure(name: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int]:
-    if not all(type(extent) is int and 0 <= extent < 1 << 62 for extent in shape):
-        raise Corrupt(f"the record gives a tensor the shape {list(shape)}")
+    if not is_shape(shape):
+        raise Corrupt(f"the record gives a tensor the shape {list(shape)!s:.100}")
     try:
         dtype = torch_dtype(name)
     except LookupError as error:
         raise Mismatch(f"the checkpoint cannot be read: {error}; upgrade torch") from None
+    if dtype in QUANTIZED:
+        raise Corrupt(f"the record gives a plain tensor the dtype {name}")
     return dtype, shape, math.prod(shape) * dtype.itemsize

@@ -33,6 +33,7 @@ from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.wrappers import wrapped_parts
 from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
+from tierctl.tiers.limits import MAX_DEPTH
 
 Node = Any
 
@@ -41,7 +42,6 @@ SEQUENCES = ("list", "tuple")
 MAPPINGS = ("dict", "ordered")
 OBJECTS = ("object", "optimizer", "generator")
 
-MAX_DEPTH = 100
 _AS_IS = frozenset({str, bool, type(None)})
 SCALARS = _AS_IS | {int, float}
 _BUILT_IN = SCALARS | {list, tuple, dict}

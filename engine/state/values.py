@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tierctl.engine.state import converters, packed
+from tierctl.engine.state.boxes import is_shape
 from tierctl.engine.state.context import ABSENT, Build, Context, blaming, constant
 from tierctl.engine.state.converters import Converter
-from tierctl.engine.state.tree import Node, array_bytes, is_plain
+from tierctl.engine.state.tree import Node, array_bytes, is_plain, tag_of
 from tierctl.errors import Mismatch
 
 if TYPE_CHECKING:
@@ -38,6 +39,10 @@ def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     if node[0] == "tensor":
         return tensor
     kind, requires_grad = (Parameter, node[2]) if node[0] == "parameter" else (Tensor, True)
+    if type(requires_grad) is not bool or (
+        requires_grad and not (stored.dtype.is_floating_point or stored.dtype.is_complex)
+    ):
+        raise ValueError(f"{stored.name} cannot have gradients")
     return lambda: targets.as_trainable(tensor(), kind, requires_grad=requires_grad)
 
 
@@ -45,8 +50,14 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
     """A live array of the same shape and dtype is filled; any other is a placeholder."""
     stored, shape = matcher.table[node[1]], tuple(node[3])
     dtype = converters.numpy_dtype(matcher.plain(node[2]))
-    if math.prod(shape) * dtype.itemsize != stored.size:
+    is_bytes = (stored.dtype, stored.shape) == (torch.uint8, (stored.size,))
+    if (
+        not (is_bytes and is_shape(shape))
+        or dtype.subdtype
+        or math.prod(shape) * dtype.itemsize != stored.size
+    ):
         raise ValueError(f"the array {stored.name} is not as large as its bytes")
+    empty = None if stored.size else _without_bytes(shape, dtype)
     fits = isinstance(live, np.ndarray) and (live.dtype, live.shape) == (dtype, shape)
     fits = fits and live.flags.writeable and matcher.may_reuse(live, context)
     tie = id(stored), dtype, shape
@@ -57,7 +68,7 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
 
     @cache
     def build() -> Any:
-        array = data().numpy().view(dtype).reshape(shape) if stored.size else np.empty(shape, dtype)
+        array = data().numpy().view(dtype).reshape(shape) if empty is None else empty
         if fits and data() is not in_place:
             live[...] = array
         return live if fits else array
@@ -66,12 +77,21 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
     return build
 
 
+def _without_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """`np.empty` would give each string of no length a byte."""
+    return np.ndarray(shape, dtype)
+
+
 def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
     _, name, inner, *traits = node
     converter = converters.by_name.get(name)
     if converter is None:
         kind = name.removeprefix("user:")
         raise Mismatch(f"{path} is a {kind}; call tierctl.register for that type first, or skip it")
+    # The built-in decoders iterate over what they get, and a range or an empty tensor can be of any length.
+    forms = ("array", None) if name in ("bytes", "bytearray") else ("list", "dict", None)
+    if not name.startswith("user:") and tag_of(inner) not in forms:
+        raise ValueError(f"{path} is not stored as a {name} is")
 
     def decode(data: Any) -> Any:
         with blaming(f"{path} cannot be rebuilt"):

@@ -181,7 +181,7 @@ def test_old_manifests_are_read_again_only_where_someone_has_been_at_work(site):
     run = Run(load_policy(site.policy(lustre={"faulty": True})))
     tier, ids = run.tiers["lustre"], [f"step-{n:08d}-g1.{n}-0123abcd" for n in range(1, 13)]
     for step, id in enumerate(ids, 1):
-        tier.seal(Manifest(run="run", id=id, step=step, time="2030-01-01T00:00:00Z", bytes=0, parts=[]))
+        tier.seal(Manifest(run="run", id=id, step=step, time="2030-01-01T00:00:00Z", bytes=0, parts=[(0, 0)]))
     run.listing("lustre")
     tier.erase(ids[0])
     tier.add_lease(Lease(ids[1], "delete", 0))
