@@ -20,6 +20,8 @@ from pydantic import (
 from tierctl.policies import units
 from tierctl.policies.units import Interval
 
+NOTHING = "nothing; ~ and null mean that too, unless they are in quotes"
+
 
 class Invalid(ValueError):
     """A fault at a place below the model that finds it, so that the message gives the right line."""
@@ -55,7 +57,9 @@ def one_of(*choices: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
-def _name(value: object) -> str:
+def parse_name(value: object) -> str:
+    if value is None:
+        raise ValueError(f"expected a name, but found {NOTHING}")
     name = str(value) if isinstance(value, str | int) and not isinstance(value, bool) else ""
     # Two spellings of one accent look alike, and must not be two runs.
     name = unicodedata.normalize("NFC", name)
@@ -71,6 +75,20 @@ def _name(value: object) -> str:
     return name
 
 
+def require_path(path: str) -> None:
+    """A doubtful one would become a folder beside the policy. It is not quoted: it may hold a password."""
+    if not path.strip():
+        raise ValueError("an empty text cannot be a path")
+    if odd := next((character for character in path if not character.isprintable()), None):
+        raise ValueError(f"text with the character {odd!a} cannot be a path")
+    if path[0] in "“”„‘’«`":
+        raise ValueError(f'YAML does not take {path[0]} for a quote; use a plain "')
+    if path[0] == " " and path.lstrip()[0] in "/~":
+        raise ValueError("it starts with a space; remove that")
+    if os.path.expanduser(path).startswith("~"):
+        raise ValueError("no such home folder is known; write ~/ for your own, or ./~ for a folder so named")
+
+
 def known_zone(name: str) -> str:
     if name.upper() == "UTC":
         return "UTC"
@@ -82,7 +100,7 @@ def known_zone(name: str) -> str:
     raise ValueError(f'"{name}" is not a time zone like Europe/Paris; {suggest(name, available_timezones())}')
 
 
-Name = Annotated[str, BeforeValidator(_name)]
+Name = Annotated[str, BeforeValidator(parse_name)]
 Count = Annotated[int, BeforeValidator(units.parse_count)]
 Size = Annotated[int, BeforeValidator(units.parse_size)]
 Rate = Annotated[int, BeforeValidator(units.parse_rate)]
@@ -92,7 +110,7 @@ Every = Annotated[Interval, PlainValidator(units.parse_interval), PlainSerialize
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod

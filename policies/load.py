@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 from collections.abc import Mapping
 from concurrent.futures import wait
 from functools import partial
@@ -13,18 +12,18 @@ from pydantic import BaseModel, ConfigDict, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from tierctl.errors import PolicyError
-from tierctl.policies.fields import Invalid
+from tierctl.policies.expansion import MAX_SIZE, Expansion
+from tierctl.policies.fields import NOTHING, Invalid
 from tierctl.policies.schema import Policy, same_path_message
 from tierctl.policies.yaml_text import Place, YamlError, read_yaml
 from tierctl.tiers.threads import spawn
-from tierctl.tiers.urls import without_password
+from tierctl.tiers.urls import censored, without_password
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
-MAX_FILE_SIZE = 1 << 20
 DRILL_VARIABLE = "TIERCTL_DRILL"
 """Names a file with a Diversion, for all that `tierctl drill -- COMMAND` starts."""
-_VARIABLE = re.compile(r"\$\$|\$\{([^}]*)(\}?)|\$([A-Za-z_]\w*)")
+_MOST_FAULTS = 20
 
 
 class Diversion(BaseModel):
@@ -57,11 +56,15 @@ def load_policy(source: PolicySource) -> Policy:
     if not isinstance(source, str | os.PathLike):
         raise PolicyError(f"a policy is a path, a dict or a tierctl.Policy, not {type(source).__name__}")
     path = os.path.expanduser(source)
+    if "://" in path:
+        raise PolicyError(f"{without_password(path)} is a URL; here, a policy is a file on this machine")
     return parse_policy(_read_file(path), path)
 
 
 def parse_policy(raw: bytes, path: str) -> Policy:
     """`path` is where the bytes came from."""
+    if len(raw) > MAX_SIZE:
+        raise PolicyError(f"{path}: a policy is at most 1 MiB; is this the right file?")
     try:
         data, lines = read_yaml(_decode(raw))
     except YamlError as error:
@@ -90,13 +93,10 @@ def dump_policy(policy: Policy) -> str:
 def _read_file(path: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            raw = file.read(MAX_FILE_SIZE + 1)
+            return file.read(MAX_SIZE + 1)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise PolicyError(f'cannot read the policy {path}: {reason}; "tierctl init" writes one') from None
-    if len(raw) > MAX_FILE_SIZE:
-        raise PolicyError(f"{path}: a policy is at most 1 MiB; is this the right file?")
-    return raw
 
 
 def _decode(raw: bytes) -> str:
@@ -107,19 +107,24 @@ def _decode(raw: bytes) -> str:
 
 
 def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> Policy:
+    expansion = Expansion()
+
     def report(place: Place, message: str) -> str:
         place = _as_written(place, lines)
         line = next((lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in lines), None)
         keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
-        return ": ".join(filter(None, [f"{origin}:{line}" if line else origin, keys, message]))
+        where = f"{origin}:{line}" if line else origin
+        return ": ".join(filter(None, [where, keys, censored(message, expansion.secrets)]))
 
     if not isinstance(data, Mapping):
         raise PolicyError(report((), 'a policy needs the keys "run" and "tiers"; "tierctl init" writes one'))
+    settings = {key: item for key, item in data.items() if not (isinstance(key, str) and key[:2] == "x-")}
     try:
-        policy = Policy.model_validate(_expand(data, ()), context={"base": base})
+        policy = Policy.model_validate(expansion.of(settings), context={"base": base})
         _refuse_aliased_paths(policy)
     except ValidationError as error:
-        raise PolicyError("\n".join(report(*_explain(fault)) for fault in error.errors())) from None
+        faults = error.errors()[:_MOST_FAULTS]
+        raise PolicyError("\n".join(report(*_explain(fault)) for fault in faults)) from None
     except Invalid as error:
         raise PolicyError(report(error.place, str(error))) from None
     return _diverted(policy)
@@ -130,7 +135,7 @@ def _diverted(policy: Policy) -> Policy:
         return policy
     try:
         with open(path, "rb") as file:
-            diversion = Diversion.model_validate_json(file.read(MAX_FILE_SIZE))
+            diversion = Diversion.model_validate_json(file.read(MAX_SIZE))
     except (OSError, ValidationError):
         raise PolicyError(
             f"{DRILL_VARIABLE} names {path}, where no drill is to be found: it has ended, or runs on another "
@@ -162,36 +167,15 @@ def _explain(fault: ErrorDetails) -> tuple[Place, str]:
         "bool_parsing": "true or false",
     }
     if fault["type"] in expected:
-        found = "nothing" if fault["input"] is None else repr(fault["input"])[:60]
-        return place, f"expected {expected[fault['type']]}, but found {found}"
+        return place, f"expected {expected[fault['type']]}, but found {_describe(fault['input'])}"
     return place, fault["msg"]
 
 
-def _expand(value: Any, place: Place) -> Any:
-    # To pass over a half-written rule would delete copies. The schema has better advice for "last:3".
-    if value is None and "keep" in place[:-1] and ":" not in str(place[-1]):
-        raise Invalid(f'"{place[-1]}" has no value; give it one, or remove it', *place)
-    if isinstance(value, Mapping):
-        return {key: _expand(item, (*place, key)) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return [_expand(item, (*place, index)) for index, item in enumerate(value)]
-    return _VARIABLE.sub(partial(_variable, place), value) if isinstance(value, str) else value
-
-
-def _variable(place: Place, match: re.Match[str]) -> str:
-    if match[0] == "$$":
-        return "$"
-    if match[3]:  # Taken as it stands, it would quietly become a folder beside the policy.
-        raise Invalid(f"write ${{{match[3]}}} for the variable, or $$ for a dollar sign", *place)
-    name, has_default, default = match[1].partition(":-")
-    if not match[2] or not name.isidentifier():
-        raise Invalid(f'"{match[0]}" is not a variable; write ${{NAME}}, or $$ for a dollar sign', *place)
-    if value := os.environ.get(name):
-        return value
-    if has_default:
-        return default
-    # An empty one counts too: "${SCRATCH}/ckpt" would otherwise mean /ckpt.
-    raise Invalid(f"the variable {name} is not set; export it, or write ${{{name}:-default}}", *place)
+def _describe(value: object) -> str:
+    """Without what a list or a mapping holds, which may be a secret in the wrong place."""
+    if isinstance(value, Mapping | list):
+        return f"{'a list' if isinstance(value, list) else 'keys'}; put quotes around text with [ or {{"
+    return NOTHING if value is None else repr(value)
 
 
 def _refuse_aliased_paths(policy: Policy) -> None:
@@ -204,5 +188,9 @@ def _refuse_aliased_paths(policy: Policy) -> None:
     wait(folders.values(), timeout=1)  # A dead mount must not stop the policy from loading.
     seen: dict[str, int] = {}
     for index, folder in folders.items():
-        if folder.done() and (first := seen.setdefault(folder.result(), index)) != index:
+        if (
+            folder.done()
+            and not folder.exception()
+            and (first := seen.setdefault(folder.result(), index)) != index
+        ):
             raise Invalid(same_path_message(policy.tiers[first], policy.tiers[index]), "tiers", index, "path")

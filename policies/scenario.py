@@ -37,7 +37,9 @@ class Scenario:
     """Of one checkpoint."""
     nodes: int = 1
     data_parallel: int = 1
-    """How many replicas of the model each read the whole checkpoint."""
+    """How many replicas of the model there are."""
+    broadcast: bool = True
+    """Whether they share one read of the checkpoint, as in `Checkpointer.restore`, or each reads it all."""
     days: float | None = None
     mtbf: float | None = None
     stall: float | None = None
@@ -46,6 +48,10 @@ class Scenario:
     per_step: Mapping[str, float] = field(default_factory=dict)
     """How much each metric of a milestone grows in a step."""
     speeds: Mapping[str, Speed] = field(default_factory=dict)
+
+    @property
+    def read_by_restore(self) -> int:
+        return self.bytes * (1 if self.broadcast else self.data_parallel)
 
 
 @dataclass(frozen=True)
@@ -125,7 +131,7 @@ class Timing:
         return self.arrival(source) + self.write(tier) if source else self.stall
 
     def restore(self, tier: TierPolicy) -> float:
-        return self.scenario.bytes * self.scenario.data_parallel / self.speed(tier).read
+        return self.scenario.read_by_restore / self.speed(tier).read
 
 
 def _usual_speed(tier: TierPolicy, nodes: int) -> Speed:

@@ -9,17 +9,14 @@ from zoneinfo import ZoneInfo
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     ConfigDict,
     Field,
-    PlainSerializer,
-    PlainValidator,
     ValidationError,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
-from tierctl.policies import units
 from tierctl.policies.fields import (
     Count,
     Duration,
@@ -30,89 +27,26 @@ from tierctl.policies.fields import (
     Rate,
     Section,
     Size,
-    as_list,
     known_zone,
     one_of,
+    require_path,
     suggest,
 )
-from tierctl.policies.units import Interval
+from tierctl.policies.sections import Best as Best
+from tierctl.policies.sections import Keep as Keep
+from tierctl.policies.sections import Residency as Residency
+from tierctl.policies.sections import Save as Save
 from tierctl.tiers.driver import Driver, Options
 from tierctl.tiers.drivers import driver_names, driver_type
 from tierctl.tiers.residency import objection
 from tierctl.tiers.urls import without_password
 
-
-class Best(Section):
-    metric: str = Field(min_length=1)
-    mode: Annotated[Literal["min", "max"], one_of("min", "max")]
-    count: Count = 1
-    wait: Duration | None = None
-
-
-class Keep(Section):
-    last: Count | None = None
-    hourly: Count | None = None
-    daily: Count | None = None
-    weekly: Count | None = None
-    monthly: Count | None = None
-    within: Duration | None = None
-    best: Annotated[tuple[Best, ...], BeforeValidator(as_list)] = ()
-    milestones: dict[str, Count] = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _keeps_something(self) -> "Keep":
-        if not any(value for _, value in self):
-            raise ValueError("an empty keep would keep nothing; add a rule such as last: 3, or remove keep")
-        for name in self.milestones:
-            if name != "step" and name.lower() in ("step", "steps"):  # As a metric, it would keep nothing.
-                raise Invalid(f'unknown key "{name}"; did you mean "step"?', "milestones", name)
-        return self
+MAX_TIERS = 64
 
 
 @cache
 def _only_the_last() -> Keep:
     return Keep(last=1)
-
-
-def _interval_or_auto(value: object) -> Interval | Literal["auto"]:
-    return "auto" if str(value).strip().lower() == "auto" else units.parse_interval(value)
-
-
-class Save(Section):
-    every: Annotated[
-        Interval | Literal["auto"], PlainValidator(_interval_or_auto), PlainSerializer(str, return_type=str)
-    ] = Interval(seconds=1800)
-    mtbf: Duration | None = None
-    min_interval: Duration = 60.0
-    max_interval: Duration = 4 * 3600.0
-    snapshot: Annotated[Literal["eager", "lazy"], one_of("eager", "lazy")] = "eager"
-    timeout: Duration = 600.0
-    on_signal: Annotated[
-        tuple[Annotated[str, BeforeValidator(units.parse_signal)], ...], BeforeValidator(as_list)
-    ] = ()
-    grace: Duration = 30.0
-
-    @model_validator(mode="after")
-    def _can_be_tuned(self) -> "Save":
-        bounds = [key for key in ("min_interval", "max_interval") if key in self.model_fields_set]
-        if self.every != "auto" and bounds:
-            raise Invalid("it is a bound of every: auto; set that, or remove this", bounds[0])
-        if self.every == "auto" and not self.mtbf:
-            raise Invalid("auto needs the mean time between failures; add one like mtbf: 48h", "every")
-        if self.min_interval > self.max_interval:
-            low, high = map(units.spell_duration, (self.min_interval, self.max_interval))
-            raise Invalid(f"min_interval is {low}, which is more than the max_interval of {high}", bounds[0])
-        return self
-
-
-class Residency(Section):
-    regions: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(as_list)]
-
-    @model_validator(mode="after")
-    def _allows_something(self) -> "Residency":
-        if not self.regions:
-            raise Invalid("no tier could lie in none; name a region, or remove residency", "regions")
-        return self
 
 
 class TierPolicy(Section):
@@ -134,6 +68,11 @@ class TierPolicy(Section):
     keep: Keep | None = None
     rto: Duration | None = None
     price: Price | None = None
+
+    def __repr_args__(self) -> Any:
+        """For a script that logs its policy."""
+        shown = {key: getattr(self, key) for key in type(self).model_fields}
+        return (shown | {"path": without_password(self.path)}).items()
 
     @property
     def driver_type(self) -> type[Driver]:
@@ -172,8 +111,7 @@ class TierPolicy(Section):
             data["keep"] = {}
         if isinstance(path := data.get("path"), str | os.PathLike):
             try:
-                if not os.fspath(path).strip() or not os.fspath(path).isprintable():
-                    raise ValueError(f"{path!r} cannot be a path")
+                require_path(os.fspath(path))
                 data["path"] = driver.resolve(
                     os.fspath(path), (info.context or {}).get("base") or os.getcwd()
                 )
@@ -231,6 +169,13 @@ class Policy(Section):
         """A half-written one must not allow everything."""
         is_blank = isinstance(data, Mapping) and data.get("residency", {}) is None
         return {**data, "residency": {}} if is_blank else data
+
+    @field_validator("tiers", mode="before")
+    @classmethod
+    def _not_too_many(cls, tiers: Any) -> Any:
+        if isinstance(tiers, list | tuple) and len(tiers) > MAX_TIERS:
+            raise ValueError(f"a policy has at most {MAX_TIERS} tiers, and this has {len(tiers)}")
+        return tiers
 
     @model_validator(mode="after")
     def _tiers_are_at_home(self) -> "Policy":

@@ -40,6 +40,7 @@ class TierSize:
     write_needed: float
     read_needed: float
     read_needed_with_broadcast: float
+    read_needed_without_broadcast: float
     write_rate: float
     read_rate: float
     rate_basis: str
@@ -80,8 +81,9 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
         bytes_per_day=each * DAY / gap,
         dwpd=each * DAY / gap / flash if flash else None,
         write_needed=each / window if census.is_filled else 0,
-        read_needed=scenario.bytes * scenario.data_parallel / units / read_window,
+        read_needed=scenario.read_by_restore / units / read_window,
         read_needed_with_broadcast=scenario.bytes / units / read_window,
+        read_needed_without_broadcast=scenario.bytes * scenario.data_parallel / units / read_window,
         write_rate=speed.write / units,
         read_rate=speed.read / units,
         rate_basis=speed.basis,

@@ -3,18 +3,12 @@
 import math
 import re
 import signal
-from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
-from tierctl.tiers.sizes import NUMBER
+from tierctl.tiers.sizes import LARGEST, NUMBER, SIZE, quantity
 from tierctl.tiers.sizes import parse_size as parse_size
-
-_DURATION_PIECE = re.compile(rf"\s*({NUMBER})\s*([a-z]+)")
-_STEPS = re.compile(rf"({NUMBER}\s*[kmb]?)\s*steps?")
-_PRICE = re.compile(rf"[$€£¥]?\s*({NUMBER})\s*(?:/|per)\s*([kmgtp]i?b)(?:\s*(?:[-/]|per|a)?\s*mo(?:nth)?)?")
-_COUNT = re.compile(rf"({NUMBER})\s*([kmbt]?)")
 
 _SECONDS = {
     name: seconds
@@ -28,28 +22,32 @@ _SECONDS = {
     }.items()
     for name in names.split()
 }
-_LONGEST = 100 * 365 * 86400
+_SHORTEST, _LONGEST = 1e-6, 100 * 365 * 86400
 
-
-def _text(value: object) -> str:
-    return "" if isinstance(value, bool) else str(value).strip().lower()
+# For text in lower case. The JSON Schema has them too, so they keep to what JavaScript can read.
+_DURATION_PIECE = re.compile(rf"({NUMBER})\s*({'|'.join(sorted(_SECONDS, key=len, reverse=True))})")
+DURATION = re.compile(rf"(?:{_DURATION_PIECE.pattern}\s*)+")
+STEPS = re.compile(rf"({NUMBER}\s*[kmb]?)\s*steps?")
+COUNT = re.compile(rf"({NUMBER})\s*([kmbt]?)")
+RATE = re.compile(rf"({SIZE.pattern})\s*(?:/\s*s(?:ec)?|ps)?")
+PRICE = re.compile(rf"[$€£¥]?\s*({NUMBER})\s*(?:/|per)\s*([kmgtp]i?b)(?:\s*(?:[-/]|per|a)?\s*mo(?:nth)?)?")
 
 
 def parse_rate(value: object) -> int:
     """Bytes a second."""
-    try:
-        if re.search(r"[KMGT]b(/s|ps|it)", str(value)):
-            raise ValueError("bits")
-        return parse_size(_text(value).removesuffix("/s"))
-    except ValueError:
-        raise ValueError(f'"{value}" is not a rate in bytes; write it like 2GB/s') from None
+    match = RATE.fullmatch(quantity(value))
+    if not match or re.search(r"[KMGT]b\s*/|bps", str(value)):  # Those are bits.
+        raise ValueError(f'"{value}" is not a rate in bytes; write it like 2GB/s')
+    return parse_size(match[1])
 
 
 def parse_price(value: object) -> float:
     """For a byte and a month, in whatever currency."""
-    if match := _PRICE.fullmatch(_text(value)):
-        with suppress(ValueError):
-            return float(Decimal(match[1]) / parse_size(f"1{match[2]}"))
+    if match := PRICE.fullmatch(quantity(value)):
+        amount = Decimal(match[1])
+        if amount and not 1 / LARGEST <= amount <= LARGEST:
+            raise ValueError(f'"{value}" is out of range; a price lies between 1e-18 and 1e18')
+        return float(amount / parse_size(f"1{match[2]}"))
     raise ValueError(f'"{value}" is not a price for a month; write it like 23/TB or 0.023/GB')
 
 
@@ -57,37 +55,54 @@ def spell_price(price: float) -> str:
     return f"{Decimal(repr(price)).scaleb(12):f}/TB"
 
 
-def parse_count(value: object) -> int:
-    """A positive whole number, such as 10_000, 1e9 or 5B."""
-    match = _COUNT.fullmatch(_text(value))
-    count = Decimal(match[1]) * 1000 ** (" kmbt".index(match[2] or " ")) if match else Decimal(0)
-    if count < 1 or count != int(count):
-        raise ValueError(f'"{value}" is not a whole number of at least 1')
+def parse_count(value: object, least: int = 1) -> int:
+    """A whole number, such as 10_000, 1e9 or 5B."""
+    match = COUNT.fullmatch(quantity(value))
+    count = Decimal(match[1]) * 1000 ** (" kmbt".index(match[2] or " ")) if match else None
+    if count is None or count < least or count != int(count):
+        advice = "; leave out the commas" if re.search(r"[0-9],[0-9]{3}", str(value)) else ""
+        raise ValueError(f'"{value}" is not a whole number of at least {least}{advice}')
+    if count > LARGEST:
+        raise ValueError(f'"{value}" is too large; a count is at most 1e18')
     return int(count)
+
+
+def parse_number(text: str) -> int | float:
+    """Any number, such as -3, 1.5e-4, nan or 10B. A small m is no unit, since it could mean thousandths."""
+    try:
+        if re.fullmatch(r"\s*[+-]?[0-9_]{1,24}\s*", text):
+            return int(text)
+        return parse_count(text) if re.search(r"[0-9]\s*[kKMBT]\s*$", text) else float(text)
+    except ValueError:
+        raise ValueError(f'"{text}" is not a number; write it like 1.83, 2e-4 or 10B') from None
 
 
 def parse_duration(value: object) -> float:
     """Seconds. A number that is not text is taken as seconds; text needs its unit."""
     if isinstance(value, timedelta):
-        seconds = value.total_seconds()
+        seconds: float = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
-        seconds = float(value)
+        seconds = value
+    elif not DURATION.fullmatch(text := quantity(value)):
+        raise ValueError(f'"{value}" is not a duration; write it with a unit, like 90s, 30m, 1.5h or 2d')
+    elif re.search(r"[0-9]\s*M(?![A-Za-z])", str(value)) and not re.search(r"h.*m", text):
+        # As minutes, "within: 6M" would delete half a year.
+        raise ValueError(f'"{value}" could be minutes or months; write it like 30m, or 180d')
     else:
-        if re.search(r"[0-9]\s*M\b", str(value)):  # As minutes, "within: 6M" would delete half a year.
-            raise ValueError(f'"{value}" could be minutes or months; write it like 30m, or 180d')
-        text = _text(value)
-        pieces = _DURATION_PIECE.findall(text)
-        if not pieces or _DURATION_PIECE.sub("", text) or any(unit not in _SECONDS for _, unit in pieces):
-            raise ValueError(f'"{value}" is not a duration; write it with a unit, like 90s, 30m, 1.5h or 2d')
-        seconds = sum(float(Decimal(number)) * _SECONDS[unit] for number, unit in pieces)
-    if not 0 < seconds <= _LONGEST:
-        raise ValueError(f'"{value}" must be longer than zero, and at most 100 years')
-    return seconds
+        seconds = sum(float(Decimal(n)) * _SECONDS[unit] for n, unit in _DURATION_PIECE.findall(text))
+    if not _SHORTEST <= seconds <= _LONGEST:
+        raise ValueError(f'"{value}" must be longer than zero, from a microsecond to 100 years')
+    return float(seconds)
+
+
+def parse_pause(text: str) -> float:
+    """A duration that may be zero."""
+    return 0.0 if re.fullmatch(r"0+(\.0*)?\s*[a-z]*", quantity(text)) else parse_duration(text)
 
 
 def parse_signal(value: object) -> str:
     """Its name, such as SIGTERM."""
-    name = "SIG" + _text(value).upper().removeprefix("SIG")
+    name = "SIG" + quantity(value).upper().removeprefix("SIG")
     if name[3:].isdecimal():
         name = next((known.name for known in signal.Signals if known == int(name[3:])), name)
     if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP"):
@@ -108,15 +123,14 @@ class Interval(NamedTuple):
 def parse_interval(value: object) -> Interval:
     if isinstance(value, Interval):
         return value
-    text = _text(value)
-    if steps := _STEPS.fullmatch(text):
+    text = quantity(value)
+    if steps := STEPS.fullmatch(text):
         return Interval(steps=parse_count(steps[1]))
     if re.fullmatch(NUMBER, text):
         raise ValueError(f'"{value}" needs a unit; write "{value} steps", or a duration like {value}m')
-    try:
+    if isinstance(value, timedelta) or DURATION.fullmatch(text):
         return Interval(seconds=parse_duration(value))
-    except ValueError:
-        raise ValueError(f'"{value}" is not an interval; write it like 30m, 1.5h or "500 steps"') from None
+    raise ValueError(f'"{value}" is not an interval; write it like 30m, 1.5h or "500 steps"')
 
 
 def spell_duration(seconds: float) -> str:

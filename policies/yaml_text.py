@@ -1,5 +1,7 @@
 """Reads YAML into plain data, remembering the line of every key."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -10,6 +12,10 @@ Place = tuple[str | int, ...]
 MAX_NODES = 20_000
 """Counted with aliases expanded."""
 MAX_DEPTH = 16
+TOO_MUCH = f"a policy has at most {MAX_NODES} keys and values in {MAX_DEPTH} levels, aliases included"
+
+_BLANKS = re.compile(r"[ \t]+")
+_LONGEST_NUMBER = 100
 
 
 class YamlError(Exception):
@@ -25,26 +31,64 @@ def read_yaml(text: str) -> tuple[Any, dict[Place, int]]:
     """
     try:
         # Web pages and chat programs hand out no-break spaces, which nobody can see in an editor.
-        root = yaml.compose(text.replace("\xa0", " "), yaml.SafeLoader)
+        root = yaml.compose(text.replace("\xa0", " "), _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         line = mark.line if mark else 0
-        raise YamlError(line + 1, f"not valid YAML: {error.problem}{_hint(text, line)}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise YamlError(1, f"not valid YAML: {str(error).splitlines()[0]}") from None
+        raise YamlError(line + 1, f"not valid YAML: {_explain(str(error.problem), text, line)}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position)
+        raise YamlError(line + 1, f"not valid YAML: remove the character {chr(error.character)!a}") from None
     reader = _Reader()
     return (reader.read(root, ()) if root else None), reader.lines
 
 
-def _hint(text: str, line: int) -> str:
-    content = "".join(text.splitlines()[line : line + 1])
-    if "\t" in content:
-        return "; use spaces, not tabs"
+def _explain(problem: str, text: str, line: int) -> str:
+    content = "".join(text.splitlines()[line : line + 1])[:1000]
+    if "undefined alias" in problem:  # Without its name, which may be a password that starts with a star.
+        return "an alias with * has no anchor with & above it; if it is text, put it in quotes"
+    if "another document" in problem:
+        return "a policy is one document; remove this --- or what follows it"
+    if "\\t" in problem or "\t" in content.strip():
+        return f"{problem}; use spaces, not tabs"
     if content.startswith("```"):
-        return "; remove the lines with ```"
+        return f"{problem}; remove the lines with ```"
     if "${" in content:
-        return '; inside { } or [ ], put quotes around a value with "${VAR}"'
-    return "; check the indentation, colons and brackets here and just above"
+        return f'{problem}; inside {{ }} or [ ], put quotes around a value with "${{VAR}}"'
+    if re.search(r"path:[^,]*[][{?]", content):
+        return f"{problem}; put quotes around a path with brackets or a question mark"
+    return f"{problem}; check the indentation, colons and brackets here and just above"
+
+
+class _Loader(yaml.SafeLoader):
+    """Stops at the limits, before the rest of the text has cost its time."""
+
+    _nodes = _depth = 0
+
+    def compose_node(self, parent: Node | None, index: Any) -> Any:
+        self._nodes += 1
+        self._depth += 1
+        if self._nodes > MAX_NODES or self._depth > MAX_DEPTH + 1:
+            raise YamlError(self.line + 1, TOO_MUCH)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):  # From "\U99999999", or a version of thousands of digits.
+            raise YamlError(self.line + 1, "not valid YAML: a number or an escape is too large") from None
+
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, and PyYAML nowhere."""
+        while True:
+            super().scan_to_next_token()
+            if not (blanks := _BLANKS.match(self.buffer, self.pointer)):
+                return
+            if self.allow_simple_key and not self.flow_level and self.buffer[blanks.end()] not in "#\r\n\0":
+                return
+            self.forward(len(blanks[0]))
 
 
 class _Reader:
@@ -67,7 +111,7 @@ class _Reader:
         if kind == "null":
             return None
         if "options" in place and kind in ("int", "float", "bool"):
-            return yaml.safe_load(node.value)
+            return _typed(node)
         return node.value
 
     def _entries(self, node: MappingNode, depth: int) -> dict[str, tuple[Node, Node]]:
@@ -92,9 +136,14 @@ class _Reader:
     def _count(self, node: Node, depth: int) -> None:
         self._nodes += 1
         if self._nodes > MAX_NODES or depth > MAX_DEPTH:
-            raise YamlError(
-                _line(node), f"more than {MAX_NODES} values or {MAX_DEPTH} levels, aliases included"
-            )
+            raise YamlError(_line(node), TOO_MUCH)
+
+
+def _typed(node: Node) -> Any:
+    if len(node.value) <= _LONGEST_NUMBER:
+        with suppress(ValueError, LookupError):
+            return yaml.constructor.SafeConstructor().construct_object(node)
+    raise YamlError(_line(node), "the value is no number that can be read; if it is text, put it in quotes")
 
 
 def _line(node: Node) -> int:

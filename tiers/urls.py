@@ -1,6 +1,8 @@
 """Tells a URL's secrets from the part that may be shown."""
 
+import os
 import re
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 _NAMING = frozenset(
@@ -8,9 +10,9 @@ _NAMING = frozenset(
 )
 """The protocols in which a name stands before the @. In any other, that may be a token."""
 
-_LINK_END = r"::(?:\w+::)*\w+://"
+_LINK_END = r"::(?:\w{1,32}::){0,8}\w{1,32}://"
 _IN_LINK = rf"(?:(?!{_LINK_END}).)*"
-_USER = re.compile(rf"(\w+)://((?:(?!{_LINK_END})[^/])*)@")
+_USER = re.compile(rf"\b(\w+)://((?:(?!{_LINK_END})[^/])*)@")
 _QUERY = re.compile(r"(://[^?]*)\?([\w.%-]+=(?:(?!::).)*)")
 _WEB_QUERY = re.compile(r"(https?://[^?#\s]*)[?#]((?:(?!::)\S)+)", re.I)
 # Nothing tells "user:12/34@host" from a port and a path, nor "TOK/EN@host" from a host and a path.
@@ -18,13 +20,15 @@ _UNCLEAR = re.compile(
     rf"(https?://|://(?=(?:\[[^\]]*\]|[^/:\[])*(?!{_LINK_END}):))([^/?#]*[/?#]{_IN_LINK}@{_IN_LINK})",
     re.I,
 )
+_SECRET_VARIABLE = re.compile(r"(^|_)(SECRET|PASSWORD|TOKEN|KEY)(_|$)", re.I)
 
 
 def require_clear(url: str) -> None:
     """ValueError where the secrets could not be left out without losing the place."""
-    if _UNCLEAR.search(url):
+    # A parser would cut the others apart, and quote the pieces in its complaint.
+    if _UNCLEAR.search(url) or any(re.search(r"[][]|::", user) for _, user in _USER.findall(url)):
         raise ValueError(
-            'a password or token with / ? or # cannot be in a URL; give it under "options". '
+            'a password or token with / ? # [ ] or :: cannot be in a URL; give it under "options". '
             "If the @ belongs to the path, give the password and the port there"
         )
 
@@ -41,6 +45,19 @@ def secrets_in(url: str) -> set[str]:
         name, _, password = user.partition(":")
         found |= {password} if protocol.lower() in _NAMING else {name, password}
     return {spelling for secret in found if secret for spelling in (secret, unquote(secret))}
+
+
+def censored(text: str, secrets: Iterable[str]) -> str:
+    """For a message that may quote them. Also without those that lie in the environment."""
+    # A short one there is some ordinary word, such as "true".
+    ambient = (v for name, v in os.environ.items() if _SECRET_VARIABLE.search(name) and len(v) >= 8)
+    spellings = {form for s in (*secrets, *ambient) for form in (s, s.strip(), repr(s)[1:-1], ascii(s)[1:-1])}
+    for secret in sorted(filter(None, spellings), key=len, reverse=True):
+        if len(secret) > 3:
+            text = text.replace(secret, "***")
+        else:  # It would otherwise blot out the letters of ordinary words.
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+    return text
 
 
 def _name_only(match: re.Match[str]) -> str:

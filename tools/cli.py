@@ -11,12 +11,13 @@ import typer
 
 import tierctl
 from tierctl.errors import Error
+from tierctl.tiers.urls import censored, secrets_in
 from tierctl.tools import options, render
 
 # In the order of the help. Each has a module in tools/commands with a function `command`.
 COMMANDS = (
-    "init", "check", "demo", "ls", "show", "status", "log", "promote", "restore", "archive", "prune",
-    "pin", "unpin", "annotate", "rollback", "rm", "verify", "clean", "import", "export",
+    "init", "check", "schema", "demo", "ls", "show", "status", "log", "promote", "restore", "archive",
+    "prune", "pin", "unpin", "annotate", "rollback", "rm", "verify", "clean", "import", "export",
     "size", "simulate", "bench", "drill", "report",
 )  # fmt: skip
 
@@ -67,7 +68,7 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("TIERCTL_DEBUG"):
             raise
-        render.error(explain(error))
+        render.error(censored(explain(error), (s for word in arguments for s in secrets_in(word))))
         sys.exit(error.exit_status if isinstance(error, Error) else 1)
 
 

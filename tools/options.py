@@ -2,25 +2,82 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable
-from typing import Annotated, TypeVar
+from contextlib import suppress
+from datetime import datetime, tzinfo
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from tierctl.engine.locate import open_run
 from tierctl.engine.run import Run
 from tierctl.errors import UsageError
-from tierctl.policies.units import parse_duration
+from tierctl.policies.units import parse_count, parse_duration, parse_number
 from tierctl.tiers.manifest import Metrics
+from tierctl.tiers.urls import without_password
 
 T = TypeVar("T")
 
 _POLICY = "tierctl.policy"
 
 
-def _remember_policy(context: typer.Context, path: str | None) -> None:
-    if path is not None:
-        context.meta[_POLICY] = path
+def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
+def whole(*names: str, least: int, help: str, metavar: str = "N") -> Any:
+    """An option for a number in any form that a policy takes, such as 10_000 or 1e4."""
+    parse = partial(parse_count, least=least)
+    return typer.Option(*names, metavar=metavar, help=help, parser=lambda text: parsed(names[0], text, parse))
+
+
+def tier(option: str, help: str) -> Any:
+    return typer.Option(option, metavar="TIER", help=help, parser=lambda text: parsed(option, text, name))
+
+
+def folder(option: str, help: str) -> Any:
+    return typer.Option(option, metavar="DIR", help=help, parser=lambda text: parsed(option, text, path))
+
+
+def file(option: str, help: str) -> Any:
+    return typer.Option(
+        option, metavar="FILE", help=help, parser=lambda text: parsed(option, text, file_path)
+    )
+
+
+def name(text: str) -> str:
+    """Of a tier or a run, with its accents spelled as a policy has them."""
+    if not text.strip():
+        raise ValueError("the name is empty")
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def path(text: str) -> Path:
+    """Each that it refuses would otherwise mean some place in the working folder."""
+    if not text:
+        raise ValueError('the path is empty; the working folder is "."')
+    if "://" in text:
+        raise ValueError(f"{without_password(text)} is a URL; give a path on this machine")
+    if (expanded := os.path.expanduser(text)).startswith("~"):
+        raise ValueError(f"{text} is in no known home folder; write ~/ for your own, or ./~ for that name")
+    return Path(expanded)
+
+
+def file_path(text: str) -> Path:
+    if (found := path(text)).is_dir() or text.endswith("/"):
+        raise ValueError(f"{text} is a folder; name a file")
+    return found
+
+
+def _remember_policy(context: typer.Context, named: str | None) -> None:
+    if named is not None:
+        context.meta[_POLICY] = named
 
 
 PolicyFile = Annotated[
@@ -42,17 +99,17 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first on a te
 Wait = Annotated[
     bool, typer.Option("--wait", help="Wait for a frozen copy to thaw, and do not exit with 75.")
 ]
-From = Annotated[str | None, typer.Option("--from", metavar="TIER", help="Use only this tier's copy.")]
+From = Annotated[str | None, tier("--from", "Use only this tier's copy.")]
 
 
 def named_policy(context: typer.Context) -> str | None:
-    path: str | None = context.meta.get(_POLICY, os.environ.get("TIERCTL_POLICY"))
-    return path
+    named: str | None = context.meta.get(_POLICY, os.environ.get("TIERCTL_POLICY"))
+    return named
 
 
 def policy_path(context: typer.Context) -> str:
-    if path := named_policy(context):
-        return path
+    if named := named_policy(context):
+        return named
     raise UsageError('name the policy with "-c run.yaml" or TIERCTL_POLICY; "tierctl init" writes one')
 
 
@@ -60,18 +117,22 @@ def run_of(context: typer.Context) -> Run:
     return open_run(policy_path(context))
 
 
-def metrics(pairs: list[str]) -> Metrics:
+def pair(option: str, text: str, parse: Callable[[str], T]) -> tuple[str, T]:
+    """From NAME=VALUE. A name may have an equals sign of its own, like acc@k=5."""
+    key, _, value = (piece.strip() for piece in text.rpartition("="))
+    if not key or not key.isprintable() or key.endswith("="):
+        raise UsageError(f'{option}: {text!r} needs a name, one "=" and a value')
+    if re.search(r"=.*[,;\s]", key):
+        raise UsageError(f"{option}: {text!r} holds several pairs; give each by itself")
+    return key, parsed(f'{option} "{key}"', value, parse)
+
+
+def metrics(texts: list[str]) -> Metrics:
     found: Metrics = {}
-    for pair in pairs:
-        name, _, value = (piece.strip() for piece in pair.rpartition("="))
-        if not name or not name.isprintable():
-            raise UsageError(f"{pair!r} is not a metric; write it like val_loss=1.83")
-        if name in found:
-            raise UsageError(f'the metric "{name}" is given twice')
-        try:
-            found[name] = int(value) if re.fullmatch(r"[+-]?[0-9_]{1,24}", value) else float(value)
-        except ValueError:
-            raise UsageError(f'a metric is a number, and "{name}" is given as {value!r}') from None
+    for key, value in (pair("metric", text, parse_number) for text in texts):
+        if key in found:
+            raise UsageError(f'the metric "{key}" is given twice')
+        found[key] = value
     return found
 
 
@@ -79,8 +140,14 @@ def duration(option: str, text: str) -> float:
     return parsed(option, text, parse_duration)
 
 
-def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise UsageError(f"{option}: {error}") from None
+def moment(text: str, zone: tzinfo) -> datetime:
+    """Without an offset, it is in the policy's time zone, like every time that tierctl shows."""
+    iso = re.sub(r" ?(Z|UTC)$", "+00:00", text.strip().upper())
+    iso = re.sub(r"(:[0-9.]+) ?([+-][0-9]{2}):?([0-9]{2})$", r"\1\2:\3", iso)  # As date and git print it.
+    with suppress(ValueError):
+        found = datetime.fromisoformat(iso)
+        if 1970 <= found.year < 9999 and not re.match(
+            r"[0-9-]{10}[+-]", iso
+        ):  # Python reads that as an hour.
+            return found.replace(tzinfo=found.tzinfo or zone)
+    raise ValueError(f"{text!r} is not a time like 2026-03-08 or 2026-03-08T23:30:00+01:00")

@@ -13,9 +13,6 @@ def require_replaceable(path: Path, start: bytes, kind: str) -> None:
 
     A slip of the shell's completion must not cost the policy, or a checkpoint's file.
     """
-    path = path.expanduser()
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder; name a file")
     if not path.parent.is_dir():
         raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
     if path.is_file():
@@ -25,7 +22,6 @@ def require_replaceable(path: Path, start: bytes, kind: str) -> None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    path = path.expanduser()
     is_special = path.exists() and not path.is_file()  # Such as /dev/stdout, which must not be replaced.
     draft = path if is_special else path.resolve().with_name(temporary_name())
     try:

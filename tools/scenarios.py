@@ -1,11 +1,14 @@
 """The options from which `size` and `simulate` make their scenario."""
 
+import functools
+import inspect
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 from pydantic import TypeAdapter, ValidationError
@@ -19,7 +22,7 @@ from tierctl.policies.fields import suggest
 from tierctl.policies.lineage import LATEST
 from tierctl.policies.scenario import BYTES_PER_PARAMETER, DAY, Scenario, Speed
 from tierctl.policies.schema import Policy
-from tierctl.policies.units import parse_count, parse_duration, parse_rate, parse_size
+from tierctl.policies.units import parse_count, parse_duration, parse_number, parse_rate, parse_size
 from tierctl.tiers.marks import Start
 from tierctl.tools import options
 
@@ -30,49 +33,48 @@ def _option(metavar: str, help: str, *names: str) -> object:
     return typer.Option(*names, metavar=metavar, help=help, show_default=False)
 
 
-Params = Annotated[str | None, _option("N", "The model's parameters, such as 500B.")]
-PerParam = Annotated[str | None, _option("N", "With --params; such as 14.")]
-Optimizer = Annotated[str | None, _option("NAME", f"With --params; one of {', '.join(BYTES_PER_PARAMETER)}.")]
-Bytes = Annotated[str | None, _option("SIZE", "The size of one checkpoint.", "--bytes")]
-Real = Annotated[
-    str | None, _option("CKPT", "Take the size, nodes and stall from the run. Default, with no size: latest.")
-]
-Days = Annotated[str | None, _option("N", "The run's length, such as 76 or 12h.")]
-Nodes = Annotated[str | None, _option("N", "Default: 1.")]
-Width = Annotated[
-    str | None, _option("N", "Replicas that each read it all. Default: 1.", "--data-parallel", "--dp")
-]
-Mtbf = Annotated[str | None, _option("DURATION", "Mean time between failures. Default: save.mtbf.")]
-Stall = Annotated[str | None, _option("DURATION", "The cost of a save. Default: writing the first tier.")]
-StepTime = Annotated[str | None, _option("DURATION", "Needed where the policy counts steps.")]
-PerStep = Annotated[list[str] | None, _option("METRIC=N", "How a milestone's metric grows. Repeatable.")]
-Rates = Annotated[
-    list[str] | None,
-    _option("TIER=WRITE[,READ]", "A shared tier's speed in all, or a node's tier's on one node. Repeatable."),
-]
-Benches = Annotated[
-    list[Path] | None, _option("FILE", 'From "tierctl bench --to". Repeat it for nodes that ran at once.')
-]
-
-
 @dataclass(frozen=True)
 class Asked:
-    """As typed."""
+    """As typed. Each field is an option of the commands that `takes_scenario` decorates."""
 
-    params: str | None
-    bytes_per_param: str | None
-    optimizer: str | None
-    size: str | None
-    checkpoint: str | None
-    days: str | None
-    nodes: str | None
-    data_parallel: str | None
-    mtbf: str | None
-    stall: str | None
-    step_time: str | None
-    per_step: list[str] | None
-    rate: list[str] | None
-    bench: list[Path] | None
+    params: Annotated[str | None, _option("N", "The model's parameters, such as 500B.")] = None
+    bytes_per_param: Annotated[str | None, _option("N", "With --params; such as 14.")] = None
+    optimizer: Annotated[
+        str | None, _option("NAME", f"With --params; one of {', '.join(BYTES_PER_PARAMETER)}.")
+    ] = None
+    size: Annotated[str | None, _option("SIZE", "The size of one checkpoint.", "--bytes")] = None
+    checkpoint: Annotated[
+        str | None,
+        _option("CKPT", "Take the size, nodes and stall from the run. Default, with no size: latest."),
+    ] = None
+    days: Annotated[
+        str | None, _option("N", "The run's length, such as 76 or 12h. Default: endless; to simulate, 30.")
+    ] = None
+    nodes: Annotated[str | None, _option("N", "Default: 1.")] = None
+    data_parallel: Annotated[
+        str | None, _option("N", "Replicas of the model. Default: 1.", "--data-parallel", "--dp")
+    ] = None
+    broadcast: Annotated[
+        bool, typer.Option(help="Whether replicas share one read, as in ckpt.restore, or each reads it all.")
+    ] = True
+    mtbf: Annotated[str | None, _option("DURATION", "Mean time between failures. Default: save.mtbf.")] = None
+    stall: Annotated[
+        str | None, _option("DURATION", "The cost of a save. Default: writing the first tier.")
+    ] = None
+    step_time: Annotated[str | None, _option("DURATION", "Needed where the policy counts steps.")] = None
+    per_step: Annotated[
+        list[str] | None, _option("METRIC=N", "How a milestone's metric grows. Repeatable.")
+    ] = None
+    rate: Annotated[
+        list[str] | None,
+        _option(
+            "TIER=WRITE[,READ]", "A shared tier's speed in all, or a node's tier's on one node. Repeatable."
+        ),
+    ] = None
+    bench: Annotated[
+        list[Path] | None,
+        options.file("--bench", 'From "tierctl bench --to". Repeat it for nodes that ran at once.'),
+    ] = None
 
     def scenario(self, runs: Sequence[Run]) -> Scenario:
         """A real checkpoint is the first run's."""
@@ -84,11 +86,12 @@ class Asked:
             base,
             nodes=parsed("--nodes", self.nodes, parse_count) or base.nodes,
             data_parallel=parsed("--data-parallel", self.data_parallel, parse_count) or 1,
+            broadcast=self.broadcast,
             days=parsed("--days", self.days, _parse_days),
             mtbf=parsed("--mtbf", self.mtbf, parse_duration),
             stall=parsed("--stall", self.stall, parse_duration) or base.stall,
             step_time=parsed("--step-time", self.step_time, parse_duration) or base.step_time,
-            per_step=dict(pairs("--per-step", self.per_step, _parse_amount)),
+            per_step=dict(options.pair("--per-step", text, _parse_amount) for text in self.per_step or ()),
             speeds=_measured(self.bench or [], policies)
             | by_tier("--rate", self.rate, _parse_speed, policies),
         )
@@ -106,22 +109,35 @@ class Asked:
         return math.ceil(params * (each or parsed("--optimizer", self.optimizer, _parse_optimizer) or 0))
 
 
+def takes_scenario(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the fields of Asked in place of the command's parameter `asked`."""
+    shared = inspect.signature(Asked).parameters
+    parameters = [
+        parameter.replace(kind=parameter.KEYWORD_ONLY)
+        for own in inspect.signature(command).parameters.values()
+        for parameter in (shared.values() if own.name == "asked" else [own])
+    ]
+
+    @functools.wraps(command)
+    def gathering(**values: Any) -> None:
+        asked = Asked(**{name: values.pop(name) for name in shared})
+        command(asked=asked, **values)
+
+    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathering
+
+
 def parsed(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
     return None if text is None else options.parsed(option, text, parse)
-
-
-def pairs(option: str, texts: list[str] | None, parse: Callable[[str], T]) -> Iterator[tuple[str, T]]:
-    for text in texts or ():
-        name, _, value = text.rpartition("=")
-        if not name:
-            raise UsageError(f'{option}: "{text}" needs a name and "=" before it')
-        yield name.strip(), options.parsed(option, value, parse)
 
 
 def by_tier(
     option: str, texts: list[str] | None, parse: Callable[[str], T], policies: Sequence[Policy]
 ) -> dict[str, T]:
-    found, names = dict(pairs(option, texts, parse)), [t.name for policy in policies for t in policy.tiers]
+    pairs = (options.pair(option, text, parse) for text in texts or ())
+    found = {options.name(name): value for name, value in pairs}
+    names = [tier.name for policy in policies for tier in policy.tiers]
     for name in found.keys() - names:
         advice = suggest(name, dict.fromkeys(names)) if names else 'name the policy with "-c run.yaml"'
         raise UsageError(f'{option}: there is no tier "{name}"; {advice}')
@@ -140,10 +156,7 @@ def parse_share(text: str) -> float:
 
 
 def _parse_amount(text: str) -> float:
-    try:
-        amount = float(text)
-    except ValueError:
-        amount = float(parse_count(text)) if text.strip()[:1].isdigit() and text[-1] in "kKMBT" else math.nan
+    amount = float(parse_number(text))
     if not 0 < amount < 1e18:
         raise ValueError(f'"{text}" is not a number above zero')
     return amount
@@ -160,6 +173,8 @@ def _parse_optimizer(text: str) -> int:
 
 
 def _parse_speed(text: str) -> Speed:
+    if re.search(r"[0-9],[0-9]", text) and re.search(r"[A-Za-z]", text):  # Not 1 byte, and 500 MB to read.
+        raise ValueError(f'the comma in "{text}" parts two rates; write 1.5GB/s, or 1GB/s,5GB/s')
     write, _, read = text.partition(",")
     return Speed(parse_rate(write), parse_rate(read or write), "given")
 
@@ -209,7 +224,7 @@ def _measured(paths: list[Path], policies: Sequence[Policy]) -> dict[str, Speed]
 
 def _read_bench(path: Path) -> list[Gauged]:
     try:
-        tiers = TypeAdapter(list[Gauged]).validate_python(json.loads(path.expanduser().read_bytes())["tiers"])
+        tiers = TypeAdapter(list[Gauged]).validate_python(json.loads(path.read_bytes())["tiers"])
         if not all(
             1 <= (rate or 1) < math.inf for t in tiers for rate in (t.write_rate, t.read_rate, t.total)
         ):

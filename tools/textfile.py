@@ -13,7 +13,7 @@ from tierctl.tools.output import require_replaceable, write_whole
 class Textfile:
     def __init__(self, path: Path) -> None:
         require_replaceable(path, b"# help ", "file of metrics")
-        self._path = path = path.expanduser()
+        self._path = path
         # Under another name it is no collector's file; it may be /dev/stdout.
         self._ledger = path.with_suffix(".ledger") if path.suffix == ".prom" else None
         if not self._ledger:

@@ -102,8 +102,10 @@ def test_home_is_the_first_shared_tier_that_training_reaches_or_else_its_last(lo
         (FULL.replace(" ", "\xa0"), "utf-8"),
         (f"---\n{FULL}...\n", "utf-8"),
         (FULL.replace("nightly", "Nightly").replace("s3\n", "S3\n"), "utf-8"),
+        (FULL.replace(": ", ":\t").replace(", ", ",\t").replace("\n", "\t# so\n\t\n"), "utf-8"),
+        ("x-few: &few {last: 2}\n" + FULL.replace("{last: 2}", "*few"), "utf-8"),
     ],
-    ids=["bom", "utf-16", "crlf", "no-break spaces", "document markers", "capitals"],
+    ids=["bom", "utf-16", "crlf", "no-break spaces", "document markers", "capitals", "tabs", "anchor apart"],
 )
 def test_the_way_a_file_was_saved_or_typed_makes_no_difference(load, text, encoding):
     assert load(text, encoding) == load(FULL)
@@ -215,6 +217,16 @@ def test_an_unset_or_empty_variable_is_an_error(refusal, monkeypatch, value):
         ("  - {name: b, driver: shared, path: /data/x/../ckpt/}", 6, "give each its own folder"),
         ("  - {name: b, driver: memory, path: /dev/shm/b}", 6, "fastest first"),
         ("\tkeep: {last: 1}", 6, "use spaces, not tabs"),
+        ("    keep: {last: 1,000}", 6, "a comma ends a value"),
+        ("    keep: *few", 6, "has no anchor"),
+        ("  - {name: b, driver: local, path: /b[1]/c}", 6, "put quotes around a path"),
+        ("  - {name: b, driver: local, path: [b]}", 6, "put quotes around text"),
+        ("  - {name: b, driver: local, path: “/b c”}", 6, "use a plain"),
+        ("  - {name: b, driver: local, path: ~no-such-user/b}", 6, "no such home folder"),
+        ("  - {name: b, driver: local, path: ~}", 6, "unless they are in quotes"),
+        ("  - {name: null, driver: local, path: /b}", 6, "unless they are in quotes"),
+        ("---\nrun: other", 6, "one document"),
+        ("# \x1b", 6, "remove the character '\\x1b'"),
         ("```", 6, "remove the lines with ```"),
     ],
 )

@@ -23,7 +23,7 @@ NAMING_STEP_7 = [
 def test_the_help_lists_every_command(site):
     shown = site.cli("--help", policy=False).stdout
     assert all(f"\n  {name} " in shown for name in COMMANDS)
-    assert {*COMMANDS} - {*NEEDING_A_RUN} == {"init", "demo"}
+    assert {*COMMANDS} - {*NEEDING_A_RUN} == {"init", "schema", "demo"}
 
 
 def test_a_bad_policy_is_one_message_with_its_line_from_every_command(site):

@@ -54,13 +54,30 @@ def test_a_daily_archive_and_what_it_costs(site):
 
 def test_a_synchronous_save_and_its_restore_by_six_replicas(site):
     options = ["--bytes", "13.8TB", "--rate", "lustre=273GB/s", "--data-parallel", 6]
-    report = size(site, *options, every="4h", lustre={"keep": {"last": 3}})
+    report = size(site, *options, "--no-broadcast", every="4h", lustre={"keep": {"last": 3}})
     lustre = report["lustre"]
     assert report["stall_seconds"] == lustre["write_seconds"] == approx(50.5, abs=0.05)
     assert lustre["time_share"] == approx(0.0035, abs=0.00005)
     assert lustre["read_needed"] == approx(1.64 * TB, rel=0.002)
     assert lustre["read_needed_with_broadcast"] == approx(lustre["read_needed"] / 6)
     assert lustre["restore_seconds"] == approx(6 * 50.55, rel=0.001)
+
+    shared = size(site, *options)["lustre"]  # As ckpt.restore does it.
+    assert shared["restore_seconds"] == approx(50.55, rel=0.001)
+    assert shared["read_needed"] == approx(273 * GB)
+    assert shared["read_needed_without_broadcast"] == lustre["read_needed"]
+    shown = site.cli("size", *options).stdout
+    assert "without broadcast  1.64 TB/s" in shown and "with broadcast" not in shown
+
+
+def test_replicas_slow_a_simulated_restart_only_where_each_reads_it_all(site):
+    site.policy(lustre={"keep": {"last": 3}})
+    options = ["--bytes", "1TB", "--rate", "lustre=100GB/s", "--days", 2, "--mtbf", "6h", "--restart", 0]
+    alone, shared, each = (
+        site.json("simulate", *options, *more)[0]["restarting_seconds"]
+        for more in ([], ["--dp", 6], ["--dp", 6, "--no-broadcast"])
+    )
+    assert 0 < alone == shared and each == approx(6 * alone)
 
 
 def test_dalys_interval_and_the_mtbf_of_a_real_run(site):

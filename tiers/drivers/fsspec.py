@@ -19,7 +19,7 @@ from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Driver, Entry, Options, Stream
 from tierctl.tiers.drivers.fsspec_backends import Backend, adapt
 from tierctl.tiers.layout import temporary_name
-from tierctl.tiers.urls import require_clear, secrets_in, without_password
+from tierctl.tiers.urls import censored, require_clear, secrets_in, without_password
 
 R = TypeVar("R")
 _Idle = list[Backend]
@@ -52,6 +52,7 @@ class FsspecDriver(Driver):
         if "://" not in path:
             raise ValueError("this driver takes a URL, like sftp://host/ckpt; a folder needs driver shared")
         require_clear(path)
+        path = re.sub(r"(?:^|(?<=::))\w+(?=://)", lambda protocol: protocol[0].lower(), path)
         return re.sub(r"(?<=[^/:])/+$", "", path)
 
     def list(self, folder: str) -> Sequence[Entry]:
@@ -187,12 +188,10 @@ class FsspecDriver(Driver):
         return f"{self.path}/{name}".rstrip("/")
 
     def _censor(self, error: Exception) -> str:
-        text = without_password(str(error))
-        secrets = secrets_in(self._url) | set(_texts_in(self.options.options))
-        for secret in sorted(filter(None, secrets), key=len, reverse=True):
-            # A short value would otherwise blot out the letters of ordinary words.
-            pattern = re.escape(secret) if len(secret) > 3 else rf"(?<!\w){re.escape(secret)}(?!\w)"
-            text = re.sub(pattern, "***", text)
+        from fsspec.config import conf  # Its files and its FSSPEC_* variables.
+
+        secrets = [*secrets_in(self._url), *_texts_in([self.options.options, conf])]
+        text = censored(without_password(str(error)), secrets)
         return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 

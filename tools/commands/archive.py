@@ -10,6 +10,7 @@ from tierctl.engine.operations.nightly import archive
 from tierctl.engine.operations.tasks import Task
 from tierctl.errors import Error
 from tierctl.policies.units import format_size
+from tierctl.tiers.urls import censored, secrets_in, without_password
 from tierctl.tools import changes, options, render
 
 
@@ -47,15 +48,22 @@ def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any
         report = changes.account(operator) | {"status": 1 if operator.failures else 0}
     except Exception as error:  # Whatever is wrong with one run, the others need their night.
         status = error.exit_status if isinstance(error, Error) else 1
-        report = {"run": None, "dry_run": dry_run, "actions": [], "failures": [str(error)], "status": status}
+        report = {
+            "run": None,
+            "dry_run": dry_run,
+            "actions": [],
+            "failures": [censored(str(error), secrets_in(path))],
+            "status": status,
+        }
     for copy in [] if quiet else unfinished:
         portion = f"{render.count(copy.files, 'file')} ({format_size(copy.bytes)}) of {copy.checkpoint}"
         done = f"would send {portion} to {copy.tier}" if dry_run else f"has {portion} on {copy.tier}"
         render.line(f"task {task} {done}; the copy waits for the rest")
+    shown = without_password(path)
     for failure in report["failures"]:
-        render.error(failure if path in failure else f"{path}: {failure}")
+        render.error(failure if shown in failure else f"{shown}: {failure}")
     return {
-        "policy": path,
+        "policy": shown,
         **report,
         "task": str(task),
         "unfinished": [copy._asdict() for copy in unfinished],

@@ -14,10 +14,10 @@ from tierctl.tools import changes, options, output, progress, render
 
 def command(
     context: typer.Context,
-    tier: Annotated[list[str] | None, typer.Option(metavar="TIER", help="Only this one. Repeatable.")] = None,
+    tier: Annotated[list[str] | None, options.tier("--tier", "Only this one. Repeatable.")] = None,
     size: Annotated[str, typer.Option(metavar="SIZE", help="The most to write to each tier.")] = "2GB",
     to: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep the results, for --bench of size and simulate.")
+        Path | None, options.file("--to", "Keep the results, for --bench of size and simulate.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

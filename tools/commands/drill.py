@@ -24,9 +24,11 @@ _FOR_A_COMMAND = ("every", "compare", "rtol", "atol", "skip", "allow_run", "time
 def command(
     context: typer.Context,
     words: Annotated[list[str] | None, typer.Argument(metavar="CKPT | -- COMMAND")] = None,
-    source: Annotated[str | None, typer.Option("--from", metavar="TIER", help="Only this tier.")] = None,
-    every: Annotated[int, typer.Option(metavar="STEPS", min=1, help="How often COMMAND is to save.")] = 5,
-    compare: Annotated[int, typer.Option(metavar="N", min=1, help="Checkpoints after the resume.")] = 2,
+    source: Annotated[str | None, options.tier("--from", "Only this tier.")] = None,
+    every: Annotated[
+        int, options.whole("--every", metavar="STEPS", least=1, help="How often COMMAND is to save.")
+    ] = 5,
+    compare: Annotated[int, options.whole("--compare", least=1, help="Checkpoints after the resume.")] = 2,
     rtol: Annotated[float, typer.Option(metavar="R", help="Relative tolerance for floats.")] = 0,
     atol: Annotated[float, typer.Option(metavar="A", help="Absolute tolerance for floats.")] = 0,
     skip: Annotated[
@@ -58,7 +60,8 @@ def command(
     from tierctl.engine.state.compare import Leeway
 
     leeway = Leeway(rtol, atol, tuple(skip or ()))
-    _rehearse(run, Settings(script, every, compare, seconds, leeway, tuple(allow_run or ())), source, as_json)
+    allowed = tuple(options.parsed("--allow-run", name, options.name) for name in allow_run or ())
+    _rehearse(run, Settings(script, every, compare, seconds, leeway, allowed), source, as_json)
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:

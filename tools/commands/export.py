@@ -20,7 +20,7 @@ _UNKNOWN = dict.fromkeys(("tensors", "bytes", "files", "left_out"))
 
 def command(
     context: typer.Context,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A folder without an earlier export.")],
+    folder: Annotated[Path, options.folder("--to", "A folder without an earlier export.")],
     checkpoint: options.Checkpoint = LATEST,
     key: Annotated[
         str | None,
@@ -30,14 +30,14 @@ def command(
         str | None, typer.Option(metavar="D", help="Cast floating tensors to bf16, fp16, fp32, ...")
     ] = None,
     format: Annotated[
-        Format, typer.Option(help="dcp is torch.distributed.checkpoint's.")
+        Format, typer.Option(case_sensitive=False, help="dcp is torch.distributed.checkpoint's.")
     ] = Format.safetensors,
     max_shard_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Split safetensors above this. Default: 5GB.")
     ] = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Leave it out. Repeatable.")] = None,
     rank: Annotated[
-        int | None, typer.Option(metavar="N", help="Where the ranks differed, take this one's values.")
+        int | None, options.whole("--rank", least=0, help="Where the ranks differed, take this one's values.")
     ] = None,
     strip: Annotated[
         bool | None,
@@ -69,7 +69,7 @@ def command(
     )
     if key == "" or "" in request.skip:
         raise UsageError("--key and --skip take a path, such as model or app.model")
-    run, folder = options.run_of(context), to.expanduser()
+    run = options.run_of(context)
     require_no_export(folder)
     with progress.meter() as meter:
 
@@ -109,10 +109,7 @@ def command(
 def _shard_size(text: str | None, format: Format) -> int:
     if text is not None and format is Format.dcp:
         raise UsageError("--max-shard-size is for safetensors; leave it out with --format dcp")
-    try:
-        return SHARD_SIZE if text is None else parse_size(text)
-    except ValueError as error:
-        raise UsageError(f"--max-shard-size: {error}") from None
+    return SHARD_SIZE if text is None else options.parsed("--max-shard-size", text, parse_size)
 
 
 def _amounts(facts: dict[str, Any]) -> str:

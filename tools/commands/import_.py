@@ -1,13 +1,13 @@
 """tierctl import"""
 
 from datetime import datetime, timezone
+from functools import partial
 from typing import Annotated
 
 import typer
 
 from tierctl.engine.operations.ingest import Settings, in_step_order, ingest
-from tierctl.errors import UsageError
-from tierctl.policies.schema import Policy
+from tierctl.policies.units import parse_pause
 from tierctl.tools import changes, options, render
 
 
@@ -15,7 +15,7 @@ def command(
     context: typer.Context,
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="One checkpoint each.")],
     step: Annotated[
-        int | None, typer.Option(metavar="N", min=0, max=10**18, help="Default: from the folder's name.")
+        int | None, options.whole("--step", least=0, help="Default: from the folder's name.")
     ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="ISO", help="Default: when its newest file was written.")
@@ -38,27 +38,18 @@ def command(
     """
     run = options.run_of(context)
     settings = Settings(
-        time=None if time is None else _moment(time, run.policy),
+        time=None
+        if time is None
+        else options.parsed("--time", time, partial(options.moment, zone=run.policy.zone)),
         metrics=options.metrics(metric or []),
-        settle=0 if settle in ("0", "0s") else options.duration("--settle", settle),
+        settle=options.parsed("--settle", settle, parse_pause),
         force=force,
     )
     if settings.time and settings.time > datetime.now(timezone.utc):
         render.warning(f"--time {time} lies in the future, and the keep rules will count back from it")
-    ordered = in_step_order(folders, step)
+    ordered = in_step_order([str(options.parsed("DIR", text, options.path)) for text in folders], step)
     with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
         skipped = ingest(operator, ordered, settings)
     for event in [] if as_json else skipped:
         render.line(changes.sentence(event, dry_run))
     changes.conclude(operator, as_json, skipped=list(map(changes.event_as_data, skipped)))
-
-
-def _moment(text: str, policy: Policy) -> datetime:
-    """Without an offset, it is in the policy's time zone, like every time that tierctl shows."""
-    try:
-        parsed = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
-        if 1970 <= parsed.year < 9999:
-            return parsed.replace(tzinfo=parsed.tzinfo or policy.zone)
-    except ValueError:
-        pass
-    raise UsageError(f"--time: {text!r} is not a time like 2026-03-08T23:30:00+01:00")

@@ -1,6 +1,7 @@
 """tierctl init"""
 
 import os
+import shlex
 from typing import Annotated
 
 import typer
@@ -19,7 +20,7 @@ def command(
     dry_run: options.DryRun = False,
 ) -> None:
     """Look at this machine's mounts, and write a commented policy that works on it."""
-    path = os.path.expanduser(file or options.named_policy(context) or "run.yaml")
+    path = str(options.parsed("FILE", file or options.named_policy(context) or "run.yaml", options.file_path))
     folder = os.path.dirname(os.path.abspath(path))
     places = choose_places(mounts(), folder)
     text = starter_policy(run, folder, places)
@@ -34,4 +35,4 @@ def command(
         raise UsageError(f"{path} exists already; name another file, or replace it with --force") from None
     if places.shared:
         os.makedirs(os.path.dirname(places.shared), exist_ok=True)
-    render.line(f'wrote {path}; read it through, then run "tierctl -c {path} check"')
+    render.line(f'wrote {path}; read it through, then run "tierctl -c {shlex.quote(path)} check"')

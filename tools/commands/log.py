@@ -13,8 +13,10 @@ from tierctl.tools import changes, options, render
 def command(
     context: typer.Context,
     checkpoint: options.AnyCheckpoint = None,
-    tier: Annotated[str | None, typer.Option(metavar="TIER", help="Only what happened there.")] = None,
-    limit: Annotated[int | None, typer.Option("-n", "--limit", min=1, help="Only the last so many.")] = None,
+    tier: Annotated[str | None, options.tier("--tier", "Only what happened there.")] = None,
+    limit: Annotated[
+        int | None, options.whole("--limit", "-n", least=1, help="Only the last so many.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the journal, oldest first: every copy, deletion, mark and failure, with its reason."""
@@ -38,6 +40,8 @@ def command(
 def _about(run: Run, name: str, events: list[Event]) -> list[Event]:
     """A step or an id needs no copy, since people ask most about what is gone."""
     ids = {event.checkpoint for event in events if event.checkpoint and layout.is_id(event.checkpoint)}
-    named = {id for id in ids if name in (id, str(layout.parse_id(id)[0]))}
+    digits = name.strip().replace("_", "")
+    step = int(digits) if digits.isdecimal() and len(digits) < 20 else None
+    named = {id for id in ids if name == id or step == layout.parse_id(id)[0]}
     named = named or {run.find(run.survey(), name).id}
     return [event for event in events if event.checkpoint in named]

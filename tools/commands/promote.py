@@ -17,7 +17,7 @@ def command(
     context: typer.Context,
     checkpoint: options.AnyCheckpoint = None,
     source: options.From = None,
-    to: Annotated[str | None, typer.Option(metavar="TIER", help="Default: the next tier down.")] = None,
+    to: Annotated[str | None, options.tier("--to", "Default: the next tier down.")] = None,
     wait: options.Wait = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,

@@ -18,7 +18,7 @@ from tierctl.tools.report.sheet import Sheet
 
 def command(
     context: typer.Context,
-    to: Annotated[Path | None, typer.Option(metavar="FILE", help="Where to write the page.")] = None,
+    to: Annotated[Path | None, options.file("--to", "Where to write the page.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML page about the run: its copies over time, stalls, failures and last drill."""

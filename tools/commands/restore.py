@@ -17,7 +17,7 @@ from tierctl.tools import options, progress, render
 
 def command(
     context: typer.Context,
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    folder: Annotated[Path, options.folder("--to", "A new or empty folder.")],
     checkpoint: options.Checkpoint = LATEST,
     source: options.From = None,
     wait: options.Wait = False,
@@ -29,7 +29,7 @@ def command(
     Bad bytes come from another tier. If "latest" cannot be read at all, an older checkpoint is
     used, with a warning.
     """
-    run, folder = options.run_of(context), to.expanduser()
+    run = options.run_of(context)
     require_empty(folder)
     with progress.meter() as meter:
 

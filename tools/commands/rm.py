@@ -14,7 +14,7 @@ from tierctl.tools import changes, options
 def command(
     context: typer.Context,
     checkpoint: options.Checkpoint,
-    source: Annotated[str | None, typer.Option("--from", metavar="TIER", help="Only this copy.")] = None,
+    source: Annotated[str | None, options.tier("--from", "Only this copy.")] = None,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,

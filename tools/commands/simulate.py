@@ -1,5 +1,7 @@
 """tierctl simulate"""
 
+import math
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +15,7 @@ from tierctl.policies.scenario import DAY, Timing
 from tierctl.policies.schema import Policy
 from tierctl.policies.simulate.play import Hazards, Outcome, simulate
 from tierctl.policies.sizing import omissions
-from tierctl.policies.units import format_duration, format_size, parse_duration, parse_interval
+from tierctl.policies.units import format_duration, format_size, parse_duration, parse_interval, parse_pause
 from tierctl.tiers.urls import without_password
 from tierctl.tools import options, output, render, scenarios
 from tierctl.tools.report import pages
@@ -23,25 +25,13 @@ _MOST_SAVES = 200_000
 _SPARKS, _SPARKS_IN_A_LINE, _SAMPLES = " .:-=+*#", 40, 200
 
 
+@scenarios.takes_scenario
 def command(
     context: typer.Context,
+    asked: scenarios.Asked,
     policies: Annotated[
         list[str] | None, typer.Argument(metavar="[POLICY...]", help="To compare. Default: that of -c.")
     ] = None,
-    params: scenarios.Params = None,
-    bytes_per_param: scenarios.PerParam = None,
-    optimizer: scenarios.Optimizer = None,
-    size: scenarios.Bytes = None,
-    checkpoint: scenarios.Real = None,
-    days: Annotated[str, typer.Option(metavar="N", help="The run's length, such as 76 or 12h.")] = "30",
-    nodes: scenarios.Nodes = None,
-    data_parallel: scenarios.Width = None,
-    mtbf: scenarios.Mtbf = None,
-    stall: scenarios.Stall = None,
-    step_time: scenarios.StepTime = None,
-    per_step: scenarios.PerStep = None,
-    rate: scenarios.Rates = None,
-    bench: scenarios.Benches = None,
     every: Annotated[
         list[str] | None, typer.Option(metavar="INTERVAL,...", help="Try each in place of save.every.")
     ] = None,
@@ -54,10 +44,8 @@ def command(
         typer.Option(metavar="DURATION", help="Between outages of each shared tier. Default: none."),
     ] = None,
     outage: Annotated[str, typer.Option(metavar="DURATION", help="How long each lasts.")] = "1h",
-    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same failures.")] = 0,
-    page: Annotated[
-        Path | None, typer.Option("--report", metavar="FILE", help="Also write an HTML page with charts.")
-    ] = None,
+    seed: Annotated[int, options.whole("--seed", least=0, help="The same seed gives the same failures.")] = 0,
+    page: Annotated[Path | None, options.file("--report", "Also write an HTML page with charts.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Play policies through the real planner for a whole run, with failures. No tier is touched."""
@@ -65,20 +53,20 @@ def command(
         pages.require_replaceable(page)
     paths = policies or [options.policy_path(context)]
     runs = [open_run(path) for path in paths]
-    scenario = scenarios.Asked(
-        params, bytes_per_param, optimizer, size, checkpoint, days, nodes, data_parallel, mtbf, stall,
-        step_time, per_step, rate, bench,
-    ).scenario(runs)  # fmt: skip
+    scenario = replace(asked, days="30" if asked.days is None else asked.days).scenario(runs)
     hazards = Hazards(
         seed=seed,
         node_share=options.parsed("--node-failures", node_failures, scenarios.parse_share),
-        restart=0 if restart.strip() in ("0", "0s") else options.duration("--restart", restart),
+        restart=options.parsed("--restart", restart, parse_pause),
         tier_mtbf=scenarios.parsed("--tier-mtbf", tier_mtbf, parse_duration),
         outage=options.duration("--outage", outage),
     )
     intervals = [text for texts in every or () for text in texts.split(",")]
     cases = [
-        (path, Timing(_saving(run.policy, interval, scenario.mtbf, bool(step_time)), scenario))
+        (
+            without_password(path),
+            Timing(_saving(run.policy, interval, scenario.mtbf, bool(asked.step_time)), scenario),
+        )
         for path, run in zip(paths, runs, strict=True)
         for interval in (*intervals,) or (None,)
     ]
@@ -129,7 +117,7 @@ def _doubts(timing: Timing, hazards: Hazards) -> list[str]:
 def _as_page(cases: list[tuple[str, Timing]], outcomes: list[Outcome], hazards: Hazards) -> str:
     compared = [
         pages.Case(
-            f"{without_password(path)}, every {timing.policy.save.every}",
+            f"{path}, every {timing.policy.save.every}",
             outcome.goodput,
             sheet_of_simulation(timing, hazards, outcome, _doubts(timing, hazards)),
         )
@@ -213,4 +201,4 @@ def _show(reports: list[dict[str, Any]]) -> None:
 def _sparkline(sizes: list[float]) -> str:
     step, top = len(sizes) // _SPARKS_IN_A_LINE, max(sizes) or 1
     peaks = (max(sizes[start : start + step]) for start in range(0, len(sizes), step))
-    return f"[{''.join(_SPARKS[-int(-peak * (len(_SPARKS) - 1) // top)] for peak in peaks)}]"
+    return f"[{''.join(_SPARKS[math.ceil(peak / top * (len(_SPARKS) - 1))] for peak in peaks)}]"

@@ -24,6 +24,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "writes needed": ("write_needed", format_rate),
     "reads needed": ("read_needed", format_rate),
     "  with broadcast": ("read_needed_with_broadcast", format_rate),
+    "  without broadcast": ("read_needed_without_broadcast", format_rate),
     "writes at": ("write_rate", format_rate),
     "reads at": ("read_rate", format_rate),
     "  which is": ("rate_basis", str),
@@ -36,22 +37,10 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
+@scenarios.takes_scenario
 def command(
     context: typer.Context,
-    params: scenarios.Params = None,
-    bytes_per_param: scenarios.PerParam = None,
-    optimizer: scenarios.Optimizer = None,
-    size: scenarios.Bytes = None,
-    checkpoint: scenarios.Real = None,
-    days: scenarios.Days = None,
-    nodes: scenarios.Nodes = None,
-    data_parallel: scenarios.Width = None,
-    mtbf: scenarios.Mtbf = None,
-    stall: scenarios.Stall = None,
-    step_time: scenarios.StepTime = None,
-    per_step: scenarios.PerStep = None,
-    rate: scenarios.Rates = None,
-    bench: scenarios.Benches = None,
+    asked: scenarios.Asked,
     window: Annotated[
         str | None,
         typer.Option(metavar="DURATION", help="How long a copy may take. Default: until the next."),
@@ -65,14 +54,11 @@ def command(
     """Compute what the policy needs of each tier, and how often to save."""
     runs = [options.run_of(context)] if options.named_policy(context) else []
     policies = [run.policy for run in runs]
-    scenario = scenarios.Asked(
-        params, bytes_per_param, optimizer, size, checkpoint, days, nodes, data_parallel, mtbf, stall,
-        step_time, per_step, rate, bench,
-    ).scenario(runs)  # fmt: skip
+    scenario = asked.scenario(runs)
     margins = Margins(
         options.parsed("--headroom", headroom, scenarios.parse_share),
         scenarios.parsed("--window", window, parse_duration),
-        scenarios.drive_sizes(bench) | scenarios.by_tier("--flash", flash, parse_size, policies),
+        scenarios.drive_sizes(asked.bench) | scenarios.by_tier("--flash", flash, parse_size, policies),
     )
     timing = Timing(policies[0], scenario) if policies else None
     cost, failures = (timing.stall, timing.mtbf) if timing else (scenario.stall, scenario.mtbf)
@@ -110,11 +96,14 @@ def _show(report: dict[str, Any], tiers: list[TierSize]) -> None:
     render.line(", ".join(facts))
     if tiers:
         header = ["", *(tier.name + " (a node)" * (tier.per_node and nodes > 1) for tier in tiers)]
+        cells = {title: [_cell(getattr(t, key), show) for t in tiers] for title, (key, show) in _ROWS.items()}
         rows = (
-            [title, *(_cell(getattr(t, key), show) for t in tiers)] for title, (key, show) in _ROWS.items()
+            [title, *row]
+            for title, row in cells.items()
+            if any(row) and not (title.endswith("broadcast") and row == cells["reads needed"])
         )
         render.line()
-        render.table(header, (row for row in rows if any(row[1:])))
+        render.table(header, rows)
         render.line()
     if best := report["daly_seconds"]:
         drain = report["drain_seconds"] or 0

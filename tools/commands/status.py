@@ -48,7 +48,7 @@ Timeout = Annotated[
     ),
 ]
 Prometheus = Annotated[bool, typer.Option("--prometheus", help="Print metrics in Prometheus's text format.")]
-To = Annotated[Path | None, typer.Option(metavar="FILE", help="Replace this .prom file with the metrics.")]
+To = Annotated[Path | None, options.file("--to", "Replace this .prom file with the metrics.")]
 
 
 def command(
@@ -90,16 +90,17 @@ def command(
 
 
 def _limit(run: Run, text: str) -> tuple[str | None, float]:
-    tier, _, duration = text.rpartition("=")
-    return run.tier(tier).name if tier else None, options.duration("--max-age", duration)
+    if "=" not in text:
+        return None, options.duration("--max-age", text)
+    tier, seconds = options.pair("--max-age", text, parse_duration)
+    return run.tier(options.name(tier)).name, seconds
 
 
 def _end(text: str, policy: Policy) -> datetime:
     with suppress(ValueError, OverflowError):
         return datetime.now(timezone.utc) + timedelta(seconds=parse_duration(text))
     with suppress(ValueError):
-        moment = datetime.fromisoformat(text.strip().upper().replace("Z", "+00:00"))
-        return moment.replace(tzinfo=moment.tzinfo or policy.zone)
+        return options.moment(text, policy.zone)
     raise UsageError(f"--until: {text!r} is neither a date like 2027-03-01 nor a duration like 90d")
 
 

@@ -43,10 +43,10 @@ class S3Options(Options):
                 "it must hold no user, password or signature; "
                 "credentials come from the AWS variables or files"
             )
-        pieces = urlsplit(url)
+        pieces = urlsplit(url := url.strip())
         if pieces.scheme not in ("http", "https") or not pieces.hostname:
             raise ValueError("it is not a URL; write it like https://host:9000")
-        return url
+        return pieces.geturl()
 
     @field_validator("storage_class")
     @classmethod
@@ -62,7 +62,7 @@ class S3Options(Options):
     @field_validator("thaw_days", mode="before")
     @classmethod
     def _in_days(cls, value: object) -> int:
-        match = re.fullmatch(r"([0-9]{1,9})(?:\.0)? *(?:d|days?)?", str(value).strip().lower())
+        match = re.fullmatch(r"([0-9](?:_?[0-9]){0,8})(?:\.0)? *(?:d|days?)?", str(value).strip().lower())
         if not match or not int(match[1]):
             raise ValueError(f'"{value}" is not a whole number of days, from 1 up; write it like 7 or 7d')
         return int(match[1])

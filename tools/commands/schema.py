@@ -1,0 +1,17 @@
+"""tierctl schema"""
+
+from tierctl.policies.json_schema import json_schema
+from tierctl.tiers.driver import Driver
+from tierctl.tiers.drivers import driver_names, driver_type
+from tierctl.tools import render
+
+
+def command() -> None:
+    """Print the policy's JSON Schema, for editors. It knows the drivers that are installed."""
+    drivers: dict[str, type[Driver]] = {}
+    for name in driver_names():
+        try:
+            drivers[name] = driver_type(name)
+        except ValueError as error:
+            render.warning(error)
+    render.as_json(json_schema(drivers))
