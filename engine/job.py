@@ -106,6 +106,7 @@ class Job:
         return self.start, Position(self.start.generation, self._sequence)
 
     def _refuse_to_overwrite(self, step: int) -> None:
+        self._seen.require_known_marks()
         if self._restored:
             self._refuse_to_abandon_the_unseen(self._restored)
             return

@@ -9,13 +9,13 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, FiniteFloat
 
 from tierctl.engine.run import Run, log
 from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
 from tierctl.tiers import document, layout
 from tierctl.tiers.leases import node_name
-from tierctl.tiers.manifest import Time
+from tierctl.tiers.manifest import Size, Time
 from tierctl.tiers.threads import pipeline, spawn
 from tierctl.tiers.tier import Tier
 
@@ -23,8 +23,12 @@ ARRIVALS = ("save", "copy", "import")
 """The actions that put a copy on a tier."""
 PAGE_LENGTH = 200
 _LONGEST_BACKLOG = 10_000
+_LONGEST_TEXT = 5000
+"""So that a full page stays within the size that readers take."""
 
-Text = Annotated[str, AfterValidator(lambda text: text.encode(errors="backslashreplace").decode())]
+Text = Annotated[
+    str, AfterValidator(lambda text: text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode())
+]
 """It may quote a file's name, which need not be Unicode."""
 
 
@@ -36,14 +40,14 @@ class Event(document.Model):
     tier: str | None = None
     reason: Text = ""
     error: Text | None = None
-    bytes: int | None = None
-    seconds: float | None = None
-    stall: float | None = None
+    bytes: Size | None = None
+    seconds: FiniteFloat | None = None
+    stall: FiniteFloat | None = None
     """For how many seconds a save held up the slowest rank."""
 
 
 class _Page(document.Model):
-    events: list[Event]
+    events: list[Event] = Field(fail_fast=True)
 
 
 class Journal:

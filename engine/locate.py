@@ -27,7 +27,7 @@ def open_run(source: PolicySource) -> Run:
     elif place.endswith(f"/{layout.POLICY}"):
         return _open_stored_policy(place)
     path, run = split_last(place.replace("$", "$$"))
-    driver = "s3" if place.startswith("s3://") else "fsspec" if "://" in place else "shared"
+    driver = "s3" if place[:5].lower() == "s3://" else "fsspec" if "://" in place else "shared"
     tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
     return Run(load_policy({"run": run, "tiers": [tier]}), improvised=True)
 

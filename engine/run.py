@@ -101,6 +101,7 @@ class Run:
 
     def find(self, inventory: Inventory, name: Name) -> Manifest:
         """Says that there is no such checkpoint only where it cannot be hiding."""
+        inventory.require_known_marks()
         try:
             return Lineage(inventory).find(name)
         except NotFound as absent:

@@ -97,6 +97,7 @@ class Lineage:
         else:
             ids = {text, *(pin.checkpoint for pin in self._inventory.marks.pins if pin.label == text)}
             matches, what = [c for c in checkpoints.values() if c.id in ids], f"checkpoint or label {text!r}"
+            what += " (a step is written in digits, like 10000)" * text[:1].isdecimal()
         if not matches:
             raise NotFound(f'the run has no {what}; "tierctl ls" shows what there is')
         return max(matches, key=lambda checkpoint: (checkpoint.id in self.live, checkpoint.position))

@@ -81,7 +81,7 @@ def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
         files = [{"name": file.name.removeprefix(prefix), "bytes": file.size} for file in record.files]
         try:
             return _Part(files, list(_tensors(record, alone=len(reader.checkpoint.parts) == 1)))
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Corrupt(
                 f"{reader.checkpoint.id}/{layout.record_name(number)} is not valid: {error}"
             ) from None
@@ -99,7 +99,12 @@ def _tensors(record: Record, *, alone: bool) -> Iterator[tuple[str | None, dict[
         if spread:
             shape, scope, placements, *_ = state["shardings"][spread[0]]
             how = "sharded" if set(placements) - {"R"} else "replicated"
-        yield scope, {"name": name, "dtype": dtype, "shape": shape} | ({} if alone else {"spread": how})
+        if {type(name), type(dtype), type(scope or "")} != {str} or {*map(type, shape)} - {int}:
+            raise ValueError("a tensor's entry makes no sense")
+        yield (
+            scope or None,
+            {"name": name, "dtype": dtype, "shape": shape} | ({} if alone else {"spread": how}),
+        )
 
 
 def history(inventory: Inventory, checkpoint: Manifest) -> Rows:

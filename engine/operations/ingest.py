@@ -66,6 +66,7 @@ def in_step_order(paths: Sequence[str], step: int | None) -> list[tuple[int, str
 def ingest(operator: Operator, folders: list[tuple[int, str]], settings: Settings) -> list[Event]:
     """Goes on past a folder that fails. Returns an account of those that needed nothing."""
     operator.require_home()
+    operator.inventory.require_known_marks()
     for _, path in folders:
         _refuse_overlap(operator, path)
     skipped = []

@@ -182,7 +182,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _decode_scalar(data: list[Any]) -> Any:
     dtype = numpy_dtype(data[0])
-    return np.frombuffer(bytearray(data[1]), dtype)[0] if dtype.itemsize else dtype.type()
+    return np.frombuffer(bytearray(memoryview(data[1])), dtype)[0] if dtype.itemsize else dtype.type()
 
 
 # Only floats that JSON lacks get here, and a NaN has a sign and a payload.
@@ -228,7 +228,7 @@ _add(
     "fraction",
     fractions.Fraction,
     lambda f: [f.numerator, f.denominator],
-    lambda parts: fractions.Fraction(*parts),
+    lambda parts: fractions.Fraction(parts[0], int(parts[1])),
 )
 _add("uuid", uuid.UUID, str, uuid.UUID)
 _add("datetime", datetime.datetime, _encode_datetime, _decode_datetime)

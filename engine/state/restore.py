@@ -11,7 +11,7 @@ from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import log
 from tierctl.engine.state.broadcast import Broadcasts, agreed_teams
-from tierctl.engine.state.catalog import Catalog, Part, Uncovered
+from tierctl.engine.state.catalog import Catalog, Part, Uncovered, making_sense
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.context import Build, how_to_skip, some
 from tierctl.engine.state.matching import Matcher
@@ -21,7 +21,7 @@ from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.summary import Summary, merged, overlaid
 from tierctl.engine.state.targets import Targets, Want
 from tierctl.engine.state.tree import Node
-from tierctl.errors import Corrupt, Mismatch, UsageError
+from tierctl.errors import Mismatch, UsageError
 from tierctl.tiers.threads import pipeline
 
 _MOST_SUMMARIZERS = 128
@@ -180,12 +180,8 @@ class Restoration:
 
     @contextmanager
     def _making_sense(self, *, pause: bool = True) -> Iterator[None]:
-        try:
-            with collector_paused() if pause else nullcontext():
-                yield
-        except (LookupError, TypeError, ValueError, RecursionError, Uncovered) as error:
-            step = self._reader.checkpoint.step
-            raise Corrupt(f"the record of step {step} makes no sense: {error!r}") from error
+        with making_sense(self._reader.checkpoint.step), collector_paused() if pause else nullcontext():
+            yield
 
 
 def _has_moved(want: Want, part: Part) -> bool:

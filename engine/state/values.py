@@ -112,6 +112,12 @@ def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, contex
         def value() -> Any:
             return decode(encoded())
 
+        if name in (
+            "bytes",
+            "bytearray",
+        ):  # What is stored once is in memory once, however often it is named.
+            value = matcher.arrays.setdefault((name, id(matcher.table[inner[1]])), cache(value))
+
     if same_kind and type(live) in _REFILLABLE and matcher.may_reuse(live, context):
         return lambda: _refill(live, value())
     if not (context.strict and same_kind and isinstance(live, Tensor)):

@@ -48,6 +48,18 @@ def test_every_reader_takes_a_changed_file_or_refuses_it(trial, subject, example
     try_one()
 
 
+def test_bytes_that_a_record_names_many_times_are_in_memory_once(trial):
+    (path,) = trial.files("record of one rank")
+    content = content_of(path)
+    _, keys, nodes = content["state"]["tree"]
+    table = enumerate(content["state"]["tensors"])
+    number, entry = next((n, e) for n, e in table if isinstance(e, list) and e[1] == "uint8")
+    nodes[keys.index("plain")] = ["list", [["custom", "bytes", ["array", number, "|u1", entry[2]]]] * 1000]
+    rewrite(path, content)
+    blobs = tierctl.load(path.parent)["plain"]
+    assert len(blobs) == 1000 and len(blobs[0]) > 1 and len({*map(id, blobs)}) == 1
+
+
 def test_a_forged_record_gets_past_the_checksums(trial):
     (path,) = trial.files("record of one rank")
     rewrite(path, content_of(path) | {"novelty": 1})

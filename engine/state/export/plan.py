@@ -1,8 +1,6 @@
 """Settles what an export will hold, and refuses what cannot be exported, before anything is written."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 from tierctl.engine.executor import Meter
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import log
-from tierctl.engine.state.catalog import Uncovered
+from tierctl.engine.state.catalog import making_sense
 from tierctl.engine.state.context import some
 from tierctl.engine.state.converters import dtype_name, torch_dtype
 from tierctl.engine.state.export import as_dcp, as_safetensors
@@ -23,7 +21,7 @@ from tierctl.engine.state.export.source import Source, saved_state
 from tierctl.engine.state.packed import PACKED
 from tierctl.engine.state.part import SAFETENSORS_DTYPES
 from tierctl.engine.state.tree import TENSORS, is_plain, tag_of
-from tierctl.errors import Corrupt, Mismatch, Unsupported, UsageError
+from tierctl.errors import Mismatch, Unsupported, UsageError
 from tierctl.tiers.blocks import Buffers
 
 
@@ -50,8 +48,12 @@ class Export:
         return as_safetensors.file_names(self.items, self.request.shard_size)
 
     def write(self, folder: Path, meter: Meter) -> None:
-        reader = self.source.reader
-        with staged(folder) as staging, meter(f"step {reader.checkpoint.step} -> {folder}", self.size) as bar:
+        step = self.source.reader.checkpoint.step
+        with (
+            staged(folder) as staging,
+            meter(f"step {step} -> {folder}", self.size) as bar,
+            making_sense(step),
+        ):
             progress = bar or (lambda size: None)
             if self.request.format is Format.dcp:
                 bare = self.request.strips_prefixes
@@ -64,7 +66,7 @@ def plan_export(reader: Reader, request: Request) -> Export:
     step, is_dcp = reader.checkpoint.step, request.format is Format.dcp
     # Each page of a mapped file that was read would count toward this process's memory.
     reader.read_into(partial(Buffers, block=reader.tiers[0].driver.read_size))
-    with _making_sense(step):
+    with making_sense(step):
         is_state = reader.checkpoint.kind == "state"
         source = saved_state(reader, request.rank) if is_state else foreign_weights(reader, request.key)
         everything = leaves_of(source, as_dcp=is_dcp)
@@ -74,9 +76,9 @@ def plan_export(reader: Reader, request: Request) -> Export:
             leaf for leaf in within(everything, request.key, step) if not any(map(leaf.lies_in, request.skip))
         ]
         items = [_item(source, leaf, request) for leaf in leaves if tag_of(leaf.node) in TENSORS]
-    values = [leaf for leaf in leaves if tag_of(leaf.node) not in TENSORS]
-    _require_agreement(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
-    _require_plain(values, is_dcp=is_dcp)
+        values = [leaf for leaf in leaves if tag_of(leaf.node) not in TENSORS]
+        _require_agreement(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
+        _require_plain(values, is_dcp=is_dcp)
     if not (items or (is_dcp and values)):
         plain = some([dotted(leaf.bare) for leaf in values])
         found = f'; it has only plain values, in {plain}, and "--format dcp" holds those' * bool(values)
@@ -136,11 +138,3 @@ def _cannot_hold(leaf: Leaf, why: str) -> Unsupported:
 def _require_distinct(names: list[str]) -> None:
     if clashing := [name for name, count in Counter(names).items() if count > 1]:
         raise Mismatch(f"several values would be named {some(clashing)}; try --keep-prefixes, or --skip")
-
-
-@contextmanager
-def _making_sense(step: int) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, RecursionError, Uncovered) as error:
-        raise Corrupt(f"the record of step {step} makes no sense: {error!r}") from error
