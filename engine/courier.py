@@ -100,6 +100,9 @@ class Courier:
             with suppress(TierError):
                 name = note_name(call.checkpoint, call.token, min(parts, default=0), None)
                 self._tier.write(name, f"{who} could not send its parts: {error}".encode(errors="replace"))
+                deadline = time.monotonic() + self._tier.driver.timeout
+                self._tier.outwait(call.checkpoint, lambda lease: lease.token == call.token, deadline)
+                self._take_back(name)  # The copy may be sealed all the same, from a replica of these parts.
 
     def _deliver(self, call: Lease, copies: dict[Tier, Manifest], parts: list[int]) -> None:
         signs, last_sign = list[str](), time.monotonic()
@@ -128,4 +131,8 @@ class Courier:
         finally:
             with suppress(TierError):
                 for last in signs[-1:]:
-                    self._tier.delete(last)
+                    self._take_back(last)
+
+    def _take_back(self, note: str) -> None:
+        self._tier.delete(note)
+        self._tier.tidy(note.rpartition("/")[0])

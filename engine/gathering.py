@@ -11,7 +11,7 @@ from functools import partial
 
 from tierctl.engine.reader import Reader
 from tierctl.engine.transfer import Pace, Sender
-from tierctl.errors import Error, Frozen, Missing, Refused, Unreachable
+from tierctl.errors import Error, Frozen, Missing, Refused, TierError, Unreachable
 from tierctl.tiers import document, layout
 from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.layout import Generation
@@ -123,6 +123,9 @@ def seal_if_complete(checkpoint: Manifest, to: Tier, found: set[str]) -> Manifes
     if not found >= needed:
         return None
     to.delete_files(checkpoint.id, sorted(found - needed - {layout.MANIFEST}))
+    if any(name.startswith(f"{layout.NOTES}/") for name in found):
+        with suppress(TierError):  # A node may be writing one more, and then takes that back itself.
+            to.tidy(f"{checkpoint.id}/{layout.NOTES}")
     copy = files.manifest(checkpoint, sum(saved for _, saved in inspected))
     to.seal(copy)
     return copy

@@ -17,7 +17,7 @@ from tierctl.tiers.tier import Tier
 T = TypeVar("T")
 
 # A client of a shared file system can miss another's manifest for a minute or more.
-_UNCLAIMED_FOR = 3600.0
+UNCLAIMED_FOR = 3600.0
 _MOST_LOOKS = 5
 _ALWAYS_READ = 8
 _REMEMBERED_FOR = 3600.0
@@ -138,4 +138,4 @@ def _is_unclaimed(tier: Tier, checkpoint: str, now: float) -> bool:
     if not files:
         return not tier.list_folder(checkpoint)
     times = (tier.modified(f"{checkpoint}/{name}") for name in files)
-    return tier.driver.per_node or all(t is not None and now - t > _UNCLAIMED_FOR for t in times)
+    return tier.driver.per_node or all(t is not None and now - t > UNCLAIMED_FOR for t in times)

@@ -38,7 +38,8 @@ _WORDS = {
 
 def sentence(event: Event, dry_run: bool = False) -> str:
     todo, done, where = _WORDS.get(event.action, (event.action, event.action, "on"))
-    words = [f"failed to {todo}" if event.error else f"would {todo}" if dry_run else done, event.checkpoint]
+    subject = event.checkpoint or ("a crash" if event.action == "sweep" else None)
+    words = [f"failed to {todo}" if event.error else f"would {todo}" if dry_run else done, subject]
     words += [where, event.tier] if event.tier else []
     words += [f"({format_size(event.bytes)})"] if event.bytes else []
     return ": ".join(filter(None, [" ".join(filter(None, words)), event.error or event.reason]))

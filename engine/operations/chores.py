@@ -1,6 +1,10 @@
 """The commands that carry out a part of the plan. Each says only which part is its own."""
 
-from tierctl.engine.cleanup import tidy_node_tier
+from collections.abc import Iterable
+from contextlib import suppress
+
+from tierctl.engine.cleanup import strays_on, tidy_node_tier
+from tierctl.engine.journal import Event
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.thawing import Thawing, start_thaw
 from tierctl.errors import TierError
@@ -45,6 +49,7 @@ def _start_thaws(operator: Operator) -> list[Thawing]:
 
 def prune(operator: Operator) -> None:
     operator.follow_plan(_is_pruning)
+    _sweep_strays(operator, operator.run.tiers)
     operator.require_tiers(operator.run.tiers)
 
 
@@ -61,11 +66,21 @@ def clean(operator: Operator) -> list[str]:
     # One more tier at a time, since a copy is also safe on a node's tier that has to keep it.
     for count in range(1, len(freed) + 1):
         operator.follow_plan(in_scope, Request(release=frozenset(freed[:count])))
+    _sweep_strays(operator, freed)
     operator.require_tiers(freed)
     if not operator.dry_run:
         for name in freed:
             tidy_node_tier(run, name, operator.inventory[run.home.name].marks)
     return freed
+
+
+def _sweep_strays(operator: Operator, tiers: Iterable[str]) -> None:
+    for tier in (operator.run.tiers[name] for name in tiers if not operator.inventory[name].error):
+        with suppress(TierError):  # They are small, and the next prune looks again.
+            for name in strays_on(tier):
+                if not operator.dry_run:
+                    tier.delete(name)
+                operator.record(Event(action="sweep", tier=tier.name, reason=f"{name} was never finished"))
 
 
 def _is_pruning(action: Action) -> bool:

@@ -1,11 +1,13 @@
 import os
 import subprocess
+import time
 from datetime import datetime, timedelta
 
 import pytest
 
 import tierctl
 from support.commands import import_step, listed, restored_step, save_steps, write_folder
+from tierctl.tiers.layout import temporary_name
 
 BEST = {"metric": "loss", "mode": "min"}
 
@@ -51,6 +53,23 @@ def test_days_are_the_policys_whatever_the_machines_time_zone(site):
         subprocess.run(["cp", "-a", site.folder / "unpruned", site.root("lustre")], check=True)
         site.cli("prune", env=os.environ | {"TZ": zone})
         assert site.steps("lustre") == [2, 4, 6, 8, 10]
+
+
+def test_what_a_killed_writer_left_beside_the_copies_goes_after_an_hour(site):
+    site.policy(lustre={})
+    save_steps(site, [1])
+    run = site.root("lustre") / "run"
+    old = [run / folder / temporary_name() for folder in ("", "marks", "leases", "journal")]
+    spared = [run / "marks" / temporary_name(), run / "marks" / "notes.tmp"]
+    for path in (*old, *spared):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("{")
+    for path in (*old, spared[1]):
+        os.utime(path, (0, time.time() - 3700))
+    assert site.cli("prune", "--dry-run").stdout.count("would sweep up after a crash on lustre") == 4
+    assert all(path.exists() for path in old)
+    site.cli("prune")
+    assert [path for path in (*old, *spared) if path.exists()] == spared
 
 
 def test_ls_and_a_dry_run_say_why_each_copy_stays_or_goes(site):

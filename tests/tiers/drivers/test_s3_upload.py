@@ -207,14 +207,13 @@ def test_writing_a_file_again_aborts_what_a_killed_writer_left_of_it(s3, driver)
     assert s3.uploads(driver.path) == ["ckpt/run/file-2"]
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO lists uploads only by their whole key, and expires them")
 def test_tidying_aborts_the_uploads_in_that_folder_from_every_page(s3, driver, proxy):
     for folder in ("dead", "dead-not"):
         s3.client.create_multipart_upload(Bucket=bucket_of(vars(driver)), Key=f"ckpt/run/{folder}/file")
-    first_page = b"<R><IsTruncated>true</IsTruncated><NextKeyMarker>a</NextKeyMarker></R>"
+    first_page = b"<R><IsTruncated>true</IsTruncated><NextKeyMarker>ckpt/run/dead/a</NextKeyMarker></R>"
     proxy.meddle = spoil(times=1, answer=(200, {}, first_page))
     driver.tidy("run/dead")
-    assert "key-marker=a" in proxy.seen[1].path
+    assert "key-marker=ckpt" in proxy.seen[1].path
     assert s3.uploads(driver.path) == ["ckpt/run/dead-not/file"]
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from tierctl.errors import Denied, TierError, Unreachable
-from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, status_of
+from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, is_from_minio, status_of
 
 
 def abort(bucket: Bucket, key: str, upload_id: str) -> None:
@@ -29,7 +29,7 @@ def abort_in_folder(bucket: Bucket, folder: str) -> None:
 def abort_earlier(bucket: Bucket, name: str, ours: str) -> None:
     """Those of a killed writer, or begun by a request whose reply was lost. Never fails the write.
 
-    Asks by the whole key, the only way in which MinIO lists them.
+    Asks by the whole key, for which MinIO's answer is complete.
     """
     with suppress(TierError):
         found = {u["UploadId"]: u for u in unfinished(bucket, name) if u["Key"] == bucket.key(name)}
@@ -41,10 +41,16 @@ def abort_earlier(bucket: Bucket, name: str, ours: str) -> None:
 
 
 def unfinished(bucket: Bucket, start: str) -> Iterator[Any]:
-    paging: dict[str, str] = {}
+    """MinIO takes a prefix for a whole key. Asked for none, it gives all that it remembers, in any bucket."""
+    prefix, paging = bucket.key(start), dict[str, str]()
     while True:
-        page = bucket.request("list_multipart_uploads", start, Prefix=bucket.key(start), **paging)
-        yield from page.get("Uploads", ())
+        page = bucket.request("list_multipart_uploads", start, Prefix=prefix, **paging)
+        if prefix.endswith("/") and is_from_minio(page):
+            prefix, paging = "", {}
+            continue
+        yield from (
+            upload for upload in page.get("Uploads", ()) if upload["Key"].startswith(bucket.key(start))
+        )
         following = {marker: page.get(f"Next{marker}", "") for marker in ("KeyMarker", "UploadIdMarker")}
         if not page.get("IsTruncated") or following == paging:
             return

@@ -32,6 +32,10 @@ class _Cause(Exception):
         return Exception, self.args
 
 
+def is_from_minio(reply: Any) -> bool:
+    return bool(reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("server") == "MinIO")
+
+
 def code_of(error: TierError) -> str:
     """The store's error code, if it was the store that answered."""
     return error.__cause__.code if isinstance(error.__cause__, _Cause) else ""

@@ -7,7 +7,7 @@ from typing import Any
 from tierctl.errors import Denied, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.s3 import abandoned, lifecycle
-from tierctl.tiers.drivers.s3.bucket import Bucket, code_of
+from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, is_from_minio
 from tierctl.tiers.residency import region_in
 
 
@@ -33,9 +33,8 @@ def warnings(bucket: Bucket) -> Iterator[str]:
         )
 
     # MinIO expires them by itself, and takes no such rule.
-    is_minio = versioning.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("server") == "MinIO"
     aborts = lifecycle.provide(rules or (), bucket.prefix, "AbortIncompleteMultipartUpload")
-    if rules is not None and not aborts and not is_minio:
+    if rules is not None and not aborts and not is_from_minio(versioning):
         yield (
             f"{title} keeps the parts of an upload whose writer was killed, and bills them; "
             "add a lifecycle rule with AbortIncompleteMultipartUpload"
