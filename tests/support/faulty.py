@@ -55,6 +55,11 @@ class Fault:
         lines = self._path.with_suffix(".hit").read_text().splitlines() if self.was_hit else []
         return [Call(*json.loads(line)) for line in lines]
 
+    @property
+    def count(self):
+        """About how many calls have met it, without reading them all."""
+        return self._path.with_suffix(".hit").stat().st_size // 64 if self.was_hit else 0
+
     def wait_until_hit(self, patience=60):
         wait_for(lambda: self.was_hit, "a call to meet the fault", patience)
 

@@ -21,20 +21,31 @@ def start_server():
         forkserver.ensure_running()
 
 
-def run_command(arguments, cwd, env=None):
-    """Like `subprocess.run` of `python -m tierctl`, with its output as text."""
-    start_server()
-    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
-        process = CONTEXT.Process(
-            target=_command, args=(arguments, cwd, dict(env or os.environ), out.name, err.name)
+class Command:
+    """`python -m tierctl`, started."""
+
+    def __init__(self, arguments, cwd, env=None):
+        start_server()
+        self.arguments = arguments
+        self._out, self._err = (tempfile.NamedTemporaryFile("r") for _ in range(2))  # noqa: SIM115
+        self.process = CONTEXT.Process(
+            target=_command, args=(arguments, cwd, dict(env or os.environ), self._out.name, self._err.name)
         )
-        process.start()
-        try:
-            process.join(150)
-            assert process.exitcode is not None, f"{arguments} hangs"
-        finally:
-            process.kill()
-        return subprocess.CompletedProcess(arguments, process.exitcode, out.read(), err.read())
+        self.process.start()
+
+    def result(self):
+        """As from `subprocess.run`, with the output as text."""
+        with self._out as out, self._err as err:
+            try:
+                self.process.join(150)
+                assert self.process.exitcode is not None, f"{self.arguments} hangs"
+            finally:
+                self.process.kill()
+            return subprocess.CompletedProcess(self.arguments, self.process.exitcode, out.read(), err.read())
+
+
+def run_command(arguments, cwd, env=None):
+    return Command(arguments, cwd, env).result()
 
 
 def become(environment):

@@ -1,0 +1,149 @@
+"""What lies on the tiers, seen without any of tierctl's code."""
+
+import hashlib
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from botocore.exceptions import ClientError
+
+from soak.cluster import NODES, RANKS
+from support.s3 import bucket_of
+
+_IN_COPY = re.compile(r"(step-(\d+)-g[^/]+)/(.+)")
+_PART = re.compile(r"part-(\d+)\.(?:json|safetensors)$")
+
+
+@dataclass(frozen=True)
+class Place:
+    tier: str
+    node: str | None = None
+
+    def __str__(self):
+        return self.tier + (f" of {self.node}" if self.node else "")
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A sealed one."""
+
+    id: str
+    place: Place
+    files: tuple
+    good_parts: frozenset
+    is_damaged: bool
+    is_known_damaged: bool
+
+    @property
+    def step(self):
+        return int(self.id.split("-")[1])
+
+
+class Folder:
+    def __init__(self, path):
+        self.path, self._prints = path, {}
+
+    def names(self):
+        return [str(file.relative_to(self.path)) for file in self.path.rglob("*") if file.is_file()]
+
+    def fingerprint(self, name):
+        found = (self.path / name).stat()
+        key = name, found.st_ino, found.st_mtime_ns
+        if key not in self._prints:
+            self._prints[key] = hashlib.sha1((self.path / name).read_bytes()).hexdigest()
+        return self._prints[key]
+
+    def flip(self, name, random):
+        path = Path(self.path / name)
+        with open(path, "r+b") as file:
+            at = random.randrange(path.stat().st_size)
+            file.seek(at)
+            byte = file.read(1)[0]
+            file.seek(at)
+            file.write(bytes([byte ^ 1 << random.randrange(8)]))
+        self._prints = {key: known for key, known in self._prints.items() if key[0] != name}
+        return True
+
+
+class Bucket:
+    _PREFIX = "ckpt/run/"
+
+    def __init__(self, client, tier):
+        self._client, self._bucket, self._tags = client, bucket_of(tier), {}
+
+    def names(self):
+        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket)
+        items = (item for page in pages for item in page.get("Contents", ()))
+        self._tags = {item["Key"].removeprefix(self._PREFIX): item["ETag"] for item in items}
+        return list(self._tags)
+
+    def fingerprint(self, name):
+        return self._tags[name]
+
+    def flip(self, name, random):
+        """False if a request that was under way has deleted it."""
+        where = {"Bucket": self._bucket, "Key": self._PREFIX + name}
+        try:
+            data = bytearray(self._client.get_object(**where)["Body"].read())
+            data[random.randrange(len(data))] ^= 1 << random.randrange(8)
+            self._tags[name] = self._client.put_object(**where, Body=data, IfMatch=self._tags[name])["ETag"]
+        except ClientError:
+            return False
+        return True
+
+
+class Census:
+    """A file is good if it is as it was when first seen, and a manifest unless it is as a flip left it."""
+
+    def __init__(self, cluster):
+        site = cluster.site
+        self.stores = {
+            **{Place(t, n): Folder(site.root(t) / n / "run") for t in ("host", "nvme") for n in NODES},
+            Place("lustre"): Folder(site.root("lustre") / "ckpt" / "run"),
+            Place("archive"): Bucket(cluster.s3.client, cluster.bucket),
+        }
+        self._first_seen, self._flipped = {}, set()
+
+    def take(self):
+        return [copy for place in self.stores for copy in self._copies(place)]
+
+    def flip(self, copy, name, random):
+        store, path = self.stores[copy.place], f"{copy.id}/{name}"
+        if done := store.flip(path, random):
+            self._flipped.add(store.fingerprint(path))
+        return done
+
+    def _copies(self, place):
+        names, folders = self.stores[place].names(), defaultdict(list)
+        for match in filter(None, map(_IN_COPY.fullmatch, names)):
+            if match[3] == "manifest.json" or _PART.search(match[3]):
+                folders[match[1]].append(match[3])
+        for id, files in folders.items():
+            if "manifest.json" in files:
+                bad = {name for name in files if not self._is_good(place, id, name)}
+                noted = any(name.startswith(f"leases/{id}_damage_") for name in names)
+                parts = frozenset() if "manifest.json" in bad else _whole_parts(files, bad)
+                yield Copy(id, place, tuple(sorted(files)), parts, bool(bad), noted or "manifest.json" in bad)
+
+    def _is_good(self, place, id, name):
+        seen = self.stores[place].fingerprint(f"{id}/{name}")
+        if name == "manifest.json":  # It differs from tier to tier, and changes when replicas are added.
+            return seen not in self._flipped
+        return seen == self._first_seen.setdefault((place.tier == "archive", id, name), seen)
+
+
+def _whole_parts(files, bad):
+    def parts(names):
+        return {int(match[1]) for match in map(_PART.search, names) if match}
+
+    records = parts(name for name in files if name.endswith(".json"))
+    return frozenset(records & parts(name for name in files if name.endswith(".safetensors")) - parts(bad))
+
+
+def recoverable(copies):
+    """The checkpoints of which each part is undamaged in one of these copies, each with its step."""
+    parts = defaultdict(set)
+    for copy in copies:
+        parts[copy.id, copy.step] |= copy.good_parts
+    return dict(key for key, found in parts.items() if len(found) == len(RANKS))

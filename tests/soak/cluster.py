@@ -1,0 +1,161 @@
+"""Two nodes, a shared file system and a bucket, with a scheduler for the job and the commands."""
+
+import json
+import os
+import threading
+from collections import defaultdict
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from soak.trainer import SAVE_EVERY
+from support.forking import Command
+from support.proxy import Proxy
+from support.ranks import Job, node_policy
+from support.waiting import wait_for
+
+NODES, RANKS = "ab", "aabb"
+TIER_TIMEOUT = 4
+MILESTONE = 40
+LAST = 2
+
+
+class Gate(Proxy):
+    """All requests to the bucket pass it. While `is_open` is clear they wait, and then arrive late."""
+
+    def __init__(self, target):
+        super().__init__(target)
+        self.is_open, self.requests, self.is_uploading = threading.Event(), 0, False
+        self.is_open.set()
+        self.meddle = self._admit
+
+    def _admit(self, exchange):
+        self.requests += 1
+        self.is_uploading = exchange.puts("uploadId=")
+        self.seen.clear()
+        self.is_open.wait()
+
+
+class Cluster:
+    def __init__(self, site, s3, gate, steps):
+        self.site, self.s3, self.gate, self.steps = site, s3, gate, steps
+        self.folder = site.folder / "jobs"
+        self.mount = site.folder / "mount"
+        self.bucket = s3.tier()
+        self.job, self.jobs, self.allowed = None, 0, 0
+        self.commands, self.finished_commands = {}, []
+        self._events = defaultdict(list)
+        self.folder.mkdir()
+        site.root("lustre").mkdir()
+        self.mount.symlink_to(site.root("lustre"))
+        self._write_policy()
+        self._calls = [site.fault(tier, "note") for tier in ("nvme", "lustre")]
+        self.allow(0)
+
+    def _write_policy(self):
+        disk, last = {"faulty": True, "timeout": f"{TIER_TIMEOUT}s"}, {"last": LAST}
+        rules = {"milestones": {"step": MILESTONE}, "best": {"metric": "score", "mode": "min"}}
+        archive = {"promote": "nightly", "compress": "zstd", "keep": last, "timeout": disk["timeout"]}
+        node_policy(
+            self.site,
+            {"every": f"{SAVE_EVERY} steps", "timeout": f"{5 * TIER_TIMEOUT}s", "snapshot": "lazy"},
+            host={},
+            nvme=disk | {"replicas": 2, "keep": last},
+            lustre=disk | {"path": str(self.mount / "ckpt"), "keep": last | rules},
+            archive=self.bucket | archive | {"endpoint_url": self.gate.endpoint},
+        )
+
+    # The job
+
+    def allow(self, step):
+        self.allowed = step
+        (draft := self.folder / "draft").write_text(str(step))
+        draft.rename(self.folder / "allowed")
+
+    def start_job(self):
+        self.jobs += 1
+        program = "from soak.trainer import train; train(policy, folder, job, steps)"
+        self.job = Job(self.site, RANKS, program, folder=str(self.folder), job=self.jobs, steps=self.steps)
+
+    def end_job(self):
+        """As a scheduler does once one rank has ended. The movers are left to themselves."""
+        if job := self.job:
+            self.job = None
+            job.__exit__()
+
+    @property
+    def statuses(self):
+        return [process.exitcode for process in self.job.processes]
+
+    def events(self, job=None, rank=0):
+        path, known = self.folder / f"{job or self.jobs}-{rank}.events", self._events[job or self.jobs, rank]
+        with suppress(FileNotFoundError):
+            known += map(json.loads, path.read_text().split("\n")[len(known) : -1])
+        return known
+
+    @property
+    def step(self):
+        return max((event.get("step") or event.get("restored", 0) for event in self.events()), default=0)
+
+    # What runs beside it
+
+    def command(self, *arguments, node="login"):
+        arguments = ["-c", str(self.site.policy_file), *map(str, arguments)]
+        return Command(arguments, self.site.folder, os.environ | {"TIERCTL_NODE": node})
+
+    def run_beside(self, *arguments, node="login"):
+        """Unless the same still runs."""
+        self.collect_commands()
+        if (key := (node, *arguments)) not in self.commands:
+            self.commands[key] = self.command(*arguments, node=node)
+
+    def collect_commands(self):
+        for key in [key for key, command in self.commands.items() if not command.process.is_alive()]:
+            self.finished_commands.append(self.commands.pop(key).result())
+        return not self.commands
+
+    @property
+    def activity(self):
+        """Grows with each call to a tier below memory."""
+        return sum(calls.count for calls in self._calls) + self.gate.requests
+
+    def processes(self):
+        """Those that run, each with its node. A forked one does not show its environment."""
+        forked = [(command.process, key[0]) for key, command in self.commands.items()]
+        forked += zip(self.job.processes, RANKS, strict=True) if self.job else []
+        found = self.movers()
+        for process, node in forked:
+            with suppress(psutil.Error):
+                if process.is_alive():
+                    found[psutil.Process(process.pid)] = node
+        return found
+
+    def movers(self):
+        found = {}
+        for process in self.site.processes():
+            with suppress(psutil.Error, KeyError):
+                found[process] = process.environ()["TIERCTL_NODE"]
+        return found
+
+    @contextmanager
+    def paused(self):
+        """Nothing moves inside the block, so that one look sees one moment."""
+        stopped = set()
+
+        def all_stand_still():
+            is_still = True
+            for process in self.processes():
+                with suppress(psutil.Error):
+                    if process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                        is_still = False
+                        stopped.add(process)
+                        process.suspend()
+            return is_still
+
+        try:
+            wait_for(all_stand_still, "the processes to stop")
+            yield
+        finally:
+            for process in stopped:
+                with suppress(psutil.Error):
+                    process.resume()
