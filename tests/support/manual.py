@@ -1,0 +1,57 @@
+"""The manual's pages and their examples, and a run on which the examples work."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
+
+
+class Example(NamedTuple):
+    page: str
+    heading: str
+    language: str
+    text: str
+
+    def __str__(self):
+        return f"{self.page}#{anchor_of(self.heading)}"
+
+
+def anchor_of(heading):
+    return re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-")
+
+
+def prose_of(page):
+    return _BLOCK.sub("", page.read_text())
+
+
+def headings_in(text):
+    return re.findall(r"^#+ (.+)", _BLOCK.sub("", text), re.M)
+
+
+def examples(language=None, page=None):
+    found = [
+        Example(path.stem, headings_in(block.string[: block.start()])[-1], *block.groups())
+        for path in PAGES
+        for block in _BLOCK.finditer(path.read_text())
+    ]
+    return [e for e in found if language in (None, e.language) and page in (None, e.page)]
+
+
+def type_in(site, text, **environment):
+    """Runs each line in a shell. It must exit as its comment says, or else with 0."""
+    path = os.pathsep.join([str(site.folder / "bin"), os.path.dirname(sys.executable), os.defpath])
+    environment = os.environ | environment | {"PATH": path}
+    for line in text.splitlines():
+        done = subprocess.run(
+            ["bash", "-c", line], cwd=site.folder, env=environment, capture_output=True, text=True
+        )
+        status = re.search(r"# exits (\d+)", line)
+        assert done.returncode == (int(status[1]) if status else 0), done
+        assert "Traceback" not in done.stderr, done
