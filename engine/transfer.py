@@ -54,6 +54,7 @@ def transfer(
         rewrite = rewrite or bool(to.lasting(id, "damage"))
         sealed = to.manifest(id) if to.has(id) else None
         if sealed and not rewrite:
+            to.finish_seal(id)
             return sealed
         found = set(to.files(id))
         to.delete_files(id, list(filter(layout.is_temporary, found)))  # Of a writer that was killed.

@@ -131,6 +131,10 @@ class Driver(ABC):
         """When the file was last written, in seconds since 1970, if the storage knows."""
         return None
 
+    def sync(self, folder: str) -> None:
+        """Make the folder's files durable, where one can be seen before its `write` has done so."""
+        return
+
     def tidy(self, folder: str) -> None:
         """Remove what remains of a folder whose files were deleted, unless other files lie there."""
         return

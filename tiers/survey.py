@@ -93,6 +93,8 @@ def _look(
         copies |= known.recall(present, leases)
         ids = [id for id in present if id not in copies and id not in unreadable]
         good, bad = _read_all(tier, ids, tier.manifest)
+        for id in good.keys() & {lease.checkpoint for lease in leases if lease.purpose == "write"}:
+            tier.finish_seal(id)
         copies |= good
         unreadable |= bad
         before, unsealed = unsealed, {*ids} - {*good, *bad}

@@ -143,6 +143,11 @@ class Tier:
         name = f"{manifest.id}/{layout.MANIFEST}"
         self.write(name, document.encode_checked(manifest, self.describe(name)))
 
+    def finish_seal(self, checkpoint: str) -> None:
+        """For a manifest that another writer has not synced yet, or was killed before it could."""
+        with suppress(Missing, Denied):
+            self.watchdog.call(partial(self.driver.sync, f"{self.run}/{checkpoint}"))
+
     def files(self, checkpoint: str) -> list[str]:
         """tierctl's files in that checkpoint's folder. Whatever else someone put there is not ours."""
 

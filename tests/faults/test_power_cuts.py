@@ -64,7 +64,9 @@ def test_no_cut_shows_a_broken_copy_or_loses_what_was_acknowledged(recorded, tel
     assert 2 in loaded
 
 
-@pytest.mark.parametrize("tell", [stories.killed_after_making_a_folder])
+@pytest.mark.parametrize(
+    "tell", [stories.killed_after_making_a_folder, stories.killed_after_renaming_the_manifest]
+)
 def test_what_a_killed_process_left_unsynced_is_synced_before_it_counts(recorded, tell):
     recorded(tell).check()
 

@@ -111,6 +111,9 @@ class FsspecDriver(Driver):
     def modified(self, name: str) -> float | None:
         return self._call(name, lambda backend, path: backend.modified(path))
 
+    def sync(self, folder: str) -> None:
+        self._call(folder, lambda backend, path: backend.sync(path))
+
     def tidy(self, folder: str) -> None:
         self._call(folder, lambda backend, path: backend.tidy(path))
 

@@ -104,6 +104,9 @@ class Backend:
     def delete(self, path: str) -> None:
         self.fs.rm_file(path)
 
+    def sync(self, folder: str) -> None:
+        return
+
     def tidy(self, folder: str) -> bool:
         """Whether the folder is gone."""
         with suppress(FileNotFoundError):
@@ -149,7 +152,10 @@ class Local(Backend):
 
     def move(self, source: str, target: str) -> None:
         os.rename(source, target)
-        folder = target
+        self.sync(os.path.dirname(target))
+
+    def sync(self, folder: str) -> None:
+        sync_folder(folder)
         while len(folder) > max(1, len(self.anchor)):  # Any of them may be new.
             sync_folder(folder := os.path.dirname(folder))
 

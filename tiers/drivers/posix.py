@@ -101,8 +101,7 @@ class PosixDriver(Driver):
                 with suppress(OSError):
                     insist(partial(os.unlink, temporary), temporary)
                 raise
-            sync_folder(folder)
-            self._names.sync_down_to(folder)
+            self._sync(folder)
 
     def delete(self, name: str) -> None:
         with suppress(Missing), self._accessing(name) as path:
@@ -112,6 +111,10 @@ class PosixDriver(Driver):
     def modified(self, name: str) -> float:
         with self._accessing(name) as path:
             return (fresh_stat(path) if self.caches_names else insist(partial(os.stat, path), path)).st_mtime
+
+    def sync(self, folder: str) -> None:
+        with self._accessing(folder) as path:
+            self._sync(path)
 
     def tidy(self, folder: str) -> None:
         with self._accessing(folder) as path:
@@ -140,8 +143,7 @@ class PosixDriver(Driver):
                 if error.errno in (errno.EXDEV, errno.EPERM, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
                     return False
                 raise
-            sync_folder(folder)
-            self._names.sync_down_to(folder)
+            self._sync(folder)
         return True
 
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
@@ -183,6 +185,10 @@ class PosixDriver(Driver):
                 self._require_own(folder)
                 os.mkdir(folder, mode)
         self._names.sync(folder)
+
+    def _sync(self, folder: str) -> None:
+        sync_folder(folder)
+        self._names.sync_down_to(folder)
 
     def _insist(self, call: Callable[[], T], path: str) -> T:
         return insist(call, path, doubt_missing=self.caches_names)
