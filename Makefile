@@ -3,9 +3,10 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard engine/native/*)
-export PATH := $(BIN):$(CURDIR)/.tools/bench/bin:$(PATH)
+SERVERS := $(CURDIR)/.tools/servers/bin
+export PATH := $(BIN):$(SERVERS):$(PATH)
 
-.PHONY: demo test test-slow test-release test-oldest test-newest lint bench clean
+.PHONY: demo test test-slow test-release test-oldest test-newest soak fuzz lint bench clean
 
 demo: .venv/.built
 	$(BIN)/tierctl demo
@@ -14,7 +15,7 @@ test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: .venv/.built .venv/.with-test .venv/.with-examples
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'slow and not soak' $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'slow and not soak' $(ARGS)
 
 test-release: .venv/.built .venv/.with-test .venv/.with-release
 	$(BIN)/pytest -m release tests/release/test_installs.py $(ARGS)
@@ -36,6 +37,14 @@ test-oldest test-newest:
 	$(TRIAL)/bin/tierctl demo
 	$(TRIAL)/bin/pytest -m 'not (soak or release)' $(or $(ARGS),$(TRIAL_TESTS))
 
+soak: FAULTS ?= 500
+soak: .venv/.built .venv/.with-test $(SERVERS)/minio
+	TIERCTL_SOAK_FAULTS=$(FAULTS) TIERCTL_SOAK_SEED=$(or $(SEED),$$(date +%s)) TIERCTL_TEST_MINIO=$(SERVERS)/minio \
+	  $(BIN)/pytest -m soak -s tests/soak $(ARGS)
+
+fuzz: .venv/.built .venv/.with-test .venv/.with-fuzz
+	cd tests && $(BIN)/python -m fuzz $(ARGS)
+
 lint: .venv/.built .venv/.with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,13 +52,14 @@ lint: .venv/.built .venv/.with-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.built .venv/.with-bench
-	{ command -v minio && command -v rclone; } >/dev/null || \
-	  micromamba create -qy -p ./.tools/bench -c conda-forge minio-server rclone
+bench: .venv/.built .venv/.with-bench $(SERVERS)/minio
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf .venv .tools build
+
+$(SERVERS)/minio:
+	micromamba create --quiet --yes --prefix $(dir $(SERVERS)) --channel conda-forge minio-server rclone
 
 .venv/.created: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

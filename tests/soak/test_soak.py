@@ -23,6 +23,7 @@ _BELONGS = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_
 @pytest.mark.soak
 @pytest.mark.timeout(600 + 30 * FAULTS)
 def test_training_outlives_random_faults_and_nothing_is_lost_or_left(site, s3):
+    print(f"{FAULTS} faults from seed {SEED}")
     steps = STEPS_PER_ROUND * (FAULTS + 2)
     with Gate(s3.endpoint) as gate:
         cluster = Cluster(site, s3, gate, steps)

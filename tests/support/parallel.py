@@ -21,6 +21,11 @@ from support.training import assert_same, filled  # noqa: F401
 from support.waiting import wait_for  # noqa: F401
 from tierctl.engine.state.selection import without_wrappers
 
+# FSDP2 calls these, and the CPU's stream in torch 2.6 lacks them. In later releases they do nothing.
+for _name in ("record_event", "wait_event"):
+    if not hasattr(torch.cpu.Stream, _name):
+        setattr(torch.cpu.Stream, _name, lambda *_: None)
+
 
 def parallel_state(kind, seed=0, width=16):
     """`kind` is plain, ddp, zero, fsdp, hsdp, tp or fsdp+tp. The last three need four ranks."""

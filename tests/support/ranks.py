@@ -125,8 +125,11 @@ def _rank(program, variables, environment, store, pipe):
     logging.getLogger("tierctl").addHandler(_Warnings(outcome))
     try:
         (listener, port), rank, size = store, variables["rank"], variables["size"]
+        takes_socket = torch.__version__ >= "2.13"  # The libuv server of 2.6 does not.
         serving = {"is_master": True, "master_listen_fd": listener.detach()} if listener else {}
-        store = dist.TCPStore("127.0.0.1", port, size, timeout=timedelta(seconds=60), **serving)
+        store = dist.TCPStore(
+            "127.0.0.1", port, size, timeout=timedelta(seconds=60), use_libuv=takes_socket, **serving
+        )
         dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
         )
