@@ -39,7 +39,7 @@ from tierctl.engine.transfer import Pace
 from tierctl.policies.load import load_policy
 from tierctl.tiers import layout
 from tierctl.tiers.manifest import Manifest
-from tierctl.tools.commands.ls import describe_all
+from tierctl.tools.views.checkpoints import describe_all
 
 RANKS, PER_NODE, TENSORS, KEPT = 5120, 8, 1000, 76
 

@@ -9,11 +9,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+from tierctl.engine.closing import Closer
+from tierctl.engine.deadline import Deadline
 from tierctl.engine.facts import Facts, as_size
 from tierctl.engine.folders.restoring import FolderRestorer
 from tierctl.engine.folders.saving import FolderSaver
 from tierctl.engine.guard import Guard
-from tierctl.engine.handle import Deadline, Handle
+from tierctl.engine.handle import Handle, LastSave
 from tierctl.engine.job import SURVEY_PATIENCE, Job
 from tierctl.engine.landing import Landed
 from tierctl.engine.node import Node
@@ -30,12 +32,10 @@ from tierctl.engine.settling import Settler
 from tierctl.engine.state.launch import open_ranks
 from tierctl.engine.state.selection import Paths
 from tierctl.engine.state.tree import has_optimizer, require_mapping
-from tierctl.errors import Error, RankFailed, Refused, Replaced, SaveFailed, Timeout, UsageError
+from tierctl.errors import Error, SaveFailed, UsageError
 from tierctl.policies.lineage import LATEST, Name
 from tierctl.policies.load import PolicySource, load_policy
 from tierctl.tiers.threads import failed
-
-_MOVER_EXIT_PATIENCE = 10.0
 
 
 class Checkpointer:
@@ -68,9 +68,7 @@ class Checkpointer:
         self._closed = False
         self._closes_at_exit = False
         self._to_warm_up: Mapping[Any, Any] | None = None
-        self._last: Handle | None = None
-        self._last_is_accounted_for = True
-        self._last_landed: Landed | None = None
+        self._last = LastSave()
         self._stranded: str | None = None
         if self._ranks.size > 1:
             self._close_at_exit()
@@ -188,11 +186,10 @@ class Checkpointer:
     def wait(self, timeout: float | None = None) -> None:
         """Block until every save is on every `auto` tier that takes it, and the keep rules are applied."""
         with self._exclusively("wait"):
-            if self._last:
-                deadline = Deadline(timeout)
-                self._await_landing(deadline.left)
-                assert self._last_landed
-                self._settler.settle("wait", self._last_landed, deadline)
+            deadline = Deadline(timeout)
+            self._last.await_landing(deadline.left)
+            if self._last.landed:
+                self._settler.settle("wait", self._last.landed, deadline)
 
     def close(self, timeout: float | None = None) -> None:
         """Send the last checkpoint to every `auto` tier, apply the keep rules, and free the memory tier.
@@ -216,11 +213,7 @@ class Checkpointer:
         with self._exclusively(method):
             self._to_warm_up = None
             self._saver.lower_fence()
-            if not self._last_is_accounted_for:
-                try:
-                    self._await_landing(None)
-                finally:
-                    self._last_is_accounted_for = True
+            self._last.account_for()
             try:
                 with self._ranks.working(facts.call):
                     if self._job:
@@ -237,11 +230,11 @@ class Checkpointer:
                 raise
 
     def _note_save(self, facts: Facts, landing: Future[Landed]) -> Handle:
-        self._last = Handle(facts.step, landing, self._run, self._node, self._saver.fence, self._guard)
-        self._last_is_accounted_for = False
+        handle = Handle(facts.step, landing, self._run, self._node, self._saver.fence, self._guard)
+        self._last.note(handle)
         self._pacemaker.reset(facts.step, landing)
         facts.stall.end()
-        return self._last
+        return handle
 
     def _close_at_exit(self) -> None:
         if not self._closes_at_exit:
@@ -261,67 +254,15 @@ class Checkpointer:
         with self._exclusively("close"):
             self._closed, self._to_warm_up = True, None
             atexit.unregister(self._close_after_failure)
-            patience = _MOVER_EXIT_PATIENCE
-            try:
-                if self._last:
-                    self._finish(deadline, clean=failure is None)
-                elif self._stranded:
-                    log.warning("%s", self._stranded)
-            except Timeout:
-                patience = 0
-                raise
-            finally:
-                self._pacemaker.close()
-                if self._last and failure is None and not self._last.landing.done():
-                    self._last.landing.add_done_callback(self._close_late)
-                else:
-                    self._release(failure, min(patience, deadline.left or 0) if self.stopping else patience)
-            if self._node.is_settled:
-                self._settler.tidy_memory()
-
-    def _close_late(self, landing: Future[Landed]) -> None:
-        """`close` has timed out, but a save that has returned is still carried through."""
-        if not landing.exception():
-            self._settler.hand_over(landing.result(), rescue=self.stopping)
-        self._release(None, 0)
-
-    def _release(self, failure: str | None, patience: float) -> None:
-        self._ranks.leave(failure or "has closed its Checkpointer")
-        self._node.mover.stop(patience)
-        self._node.network.close()
-        self._saver.close()
-
-    def _finish(self, deadline: Deadline, clean: bool) -> None:
-        lost = None
-        try:
-            self._saver.lower_fence()
-            if not clean and self._ranks.size > 1:
-                self._pacemaker.preemption.outwait(self._await_landing)
-            self._await_landing(deadline.left)
-        except (SaveFailed, Refused, Replaced, RankFailed) as error:
-            lost = error
-        if landed := self._last_landed:
-            try:
-                if not clean:
-                    self._settler.abandon(landed, deadline)
-                elif self._settler.finish(landed, deadline, release=not lost, rescue=self.stopping):
-                    self._ranks.agree("close", self._saver.close)
-                    self._node.is_settled = not lost
-            except (SaveFailed, RankFailed) as error:
-                raise (
-                    type(error)(f"{lost}; {error}") if lost and str(error) not in str(lost) else lost or error
-                ) from None
-        if lost:
-            raise lost
-
-    def _await_landing(self, timeout: float | None) -> None:
-        if self._last:
-            self._last_landed = self._last.landed(timeout)
+            if self._stranded and not self._last.handle:
+                log.warning("%s", self._stranded)
+            closer = Closer(self._ranks, self._node, self._saver, self._settler, self._pacemaker, self._last)
+            closer.close(deadline, failure)
 
     def _outwait_landing(self) -> None:
         self._saver.lower_fence()
         with suppress(Error):  # It was logged, and the next save, wait or close raises it.
-            self._await_landing(None)
+            self._last.await_landing(None)
 
     def _warm_up(self) -> None:
         state, self._to_warm_up = self._to_warm_up, None

@@ -8,6 +8,7 @@ from functools import partial
 
 from tierctl.engine.gathering import contribute, gather, parts_to_send, shares_on
 from tierctl.engine.journal import Event, Journal
+from tierctl.engine.news import new_mark_names
 from tierctl.engine.reader import Reader
 from tierctl.engine.replication import Partner, replicate
 from tierctl.engine.run import Run, log
@@ -176,10 +177,9 @@ class Executor:
             harmless = ("delete", "damage", *(("move", "hold") if action.forced else ()))
             if any(lease.purpose not in harmless for lease in rivals):
                 return "it is in use"
-            known = inventory.marks.by_name.keys() | inventory.unreadable_marks.keys()
-            for holder in {tier} if tier.driver.per_node else {tier, self.run.home}:
-                if any(not name.startswith("receipt") for name in set(holder.mark_names()) - known):
-                    return "the run has new marks"
+            holders = {tier} if tier.driver.per_node else {tier, self.run.home}
+            if any(new_mark_names(holder, inventory) for holder in holders):
+                return "the run has new marks"
             for name, id in action.relies_on:
                 if not self.run.tiers[name].has(id):
                     return f'the copy of {id} on "{name}" is gone'

@@ -1,30 +1,14 @@
 """What `save` returns."""
 
-import math
-import time
 from concurrent.futures import Future, wait
 
+from tierctl.engine.deadline import Deadline
 from tierctl.engine.guard import Guard
 from tierctl.engine.landing import Landed
 from tierctl.engine.node import Node
 from tierctl.engine.run import Run
 from tierctl.engine.state.fence import Fence
-from tierctl.errors import Timeout, UsageError
-
-_LONGEST_WAIT = 1e9
-
-
-class Deadline:
-    """One `timeout` over several waits. Without one, each wait has its own limit on a lack of progress."""
-
-    def __init__(self, timeout: float | None) -> None:
-        if not (timeout is None or (isinstance(timeout, int | float) and not math.isnan(timeout))):
-            raise UsageError(f"a timeout is a number of seconds, not {timeout!r:.60}")
-        self._end = None if timeout is None else time.monotonic() + min(timeout, _LONGEST_WAIT)
-
-    @property
-    def left(self) -> float | None:
-        return None if self._end is None else max(0.0, self._end - time.monotonic())
+from tierctl.errors import Timeout
 
 
 class Handle:
@@ -65,3 +49,27 @@ class Handle:
             landed = self.landed(deadline.left)
             if tier != landed.tier:
                 self._node.await_copy(landed.id, landed.tier, tier, deadline.left)
+
+
+class LastSave:
+    """A job's newest save, and the newest that is known to be sealed."""
+
+    def __init__(self) -> None:
+        self.handle: Handle | None = None
+        self.landed: Landed | None = None
+        self._is_accounted_for = True
+
+    def note(self, handle: Handle) -> None:
+        self.handle, self._is_accounted_for = handle, False
+
+    def await_landing(self, timeout: float | None) -> None:
+        if self.handle:
+            self.landed = self.handle.landed(timeout)
+
+    def account_for(self) -> None:
+        """Raises if it was sealed nowhere; but only once, so that the job can go on saving."""
+        if not self._is_accounted_for:
+            try:
+                self.await_landing(None)
+            finally:
+                self._is_accounted_for = True

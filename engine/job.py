@@ -1,15 +1,15 @@
 """One job's place in its run: its generation, its line, and whether another has taken over."""
 
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
+from tierctl.engine.news import learn_new_starts
 from tierctl.engine.ranks.cluster import Cluster, Leftovers
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
-from tierctl.errors import Error, PolicyError, Refused, Replaced
+from tierctl.errors import PolicyError, Refused, Replaced
 from tierctl.policies.lineage import Lineage, line_through
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
@@ -155,15 +155,9 @@ class Job:
             )
 
     def _glance_at(self, tier: Tier) -> None:
+        glance = partial(learn_new_starts, tier, self._run.known_marks)
         if tier.driver.in_memory:
-            self._read_new_starts(tier)
+            glance()
         elif self._glance is None or self._glance.done():
-            self._glance = spawn(partial(self._read_new_starts, tier))
+            self._glance = spawn(glance)
             self._was_quick = bool(wait([self._glance], _GLANCE_PATIENCE if self._was_quick else 0).done)
-
-    def _read_new_starts(self, tier: Tier) -> None:
-        known = self._run.known_marks
-        with suppress(Error):
-            for name in tier.mark_names():
-                if name.startswith("start-") and name not in known:
-                    known[name] = tier.mark(name)

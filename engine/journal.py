@@ -2,12 +2,12 @@
 
 import secrets
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field, FiniteFloat
 
@@ -16,7 +16,7 @@ from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
 from tierctl.tiers import document, layout
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Size, Time
-from tierctl.tiers.threads import pipeline, spawn
+from tierctl.tiers.threads import for_each, spawn
 from tierctl.tiers.tier import Tier
 
 ARRIVALS = ("save", "copy", "import")
@@ -116,24 +116,58 @@ def _page_name() -> str:
 
 
 def read_journal(run: Run, tiers: list[str]) -> list[Event]:
-    """Oldest first. A page may lie on any tier, since home may have been down."""
-    pages: dict[str, list[Event]] = {}
-    for name in tiers:
-        try:
-            for page, events in _pages(run.tiers[name]):
-                pages[page] = max(events, pages.get(page, []), key=len)
-        except Error as error:
-            log.warning("%s", error)
-    return sorted((event for events in pages.values() for event in events), key=lambda event: event.time)
+    """Oldest first."""
+    pages = read_pages(run, tiers).by_name
+    return sorted((event for name in sorted(pages) for event in pages[name]), key=lambda event: event.time)
+
+
+class Pages(NamedTuple):
+    by_name: dict[str, list[Event]]
+    finished: set[str]
+    """The tiers that were read to the end."""
+
+
+def read_pages(
+    run: Run,
+    tiers: list[str],
+    is_wanted: Callable[[str], bool] = lambda name: True,
+    patience: float | None = None,
+) -> Pages:
+    """Whatever those tiers give within `patience`, the newest pages first.
+
+    A page may lie on several tiers, since home may have been down. It only grows, so the longest counts.
+    """
+    found: dict[str, dict[str, list[Event]]] = {name: {} for name in tiers}
+    readers = {name: spawn(partial(_read_tier, run.tiers[name], is_wanted, found[name])) for name in tiers}
+    wait(readers.values(), patience)
+    pages = Pages({}, set())
+    for tier, reader in readers.items():
+        if not reader.done():
+            log.warning('tier "%s" has not given all of its journal yet', tier)
+        elif reader.result():
+            pages.finished.add(tier)
+        for name, events in found[tier].copy().items():  # A late reader is still adding to it.
+            pages.by_name[name] = max(events, pages.by_name.get(name, []), key=len)
+    return pages
+
+
+def _read_tier(tier: Tier, is_wanted: Callable[[str], bool], into: dict[str, list[Event]]) -> bool:
+    """Returns whether it came to the end."""
+
+    def read(name: str) -> None:
+        into[name] = read_page(tier, name)
+
+    try:
+        names = sorted(filter(is_wanted, page_names(tier)), reverse=True)
+        for_each(read, names, min(tier.driver.parallelism, len(names)))
+    except Error as error:
+        log.warning("%s", error)
+        return False
+    return True
 
 
 def page_names(tier: Tier) -> list[str]:
     return [entry.name for entry in tier.list_folder(layout.JOURNAL) if entry.name.endswith(".json")]
-
-
-def _pages(tier: Tier) -> Iterator[tuple[str, list[Event]]]:
-    names = page_names(tier)
-    return zip(names, pipeline(partial(read_page, tier), names, tier.driver.parallelism), strict=True)
 
 
 def read_page(tier: Tier, name: str) -> list[Event]:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tierctl.engine.cleanup import tidy_node_tier
-from tierctl.engine.handle import Deadline
+from tierctl.engine.deadline import Deadline
 from tierctl.engine.landing import Landed
 from tierctl.engine.node import Node
 from tierctl.engine.ranks.ranks import Ranks

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, SecretStr, ValidationError
+from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from tierctl.errors import PolicyError
+from tierctl.policies.diversion import diverted
 from tierctl.policies.expansion import MAX_SIZE, Expansion
 from tierctl.policies.fields import NOTHING, Invalid
 from tierctl.policies.schema import Policy, same_path_message
@@ -21,36 +22,13 @@ from tierctl.tiers.urls import censored, without_password
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
-DRILL_VARIABLE = "TIERCTL_DRILL"
-"""Names a file with a Diversion, for all that `tierctl drill -- COMMAND` starts."""
 _MOST_FAULTS = 20
-
-
-class Diversion(BaseModel):
-    """Keeps a script under drill away from real runs, however it names its policy."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    run: str
-    scratch: Policy
-    allowed: tuple[str, ...] = ()
-    """Other runs, which the script gets as they are."""
-
-    def applied_to(self, policy: Policy) -> Policy:
-        if policy.run == self.run:
-            return self.scratch
-        if policy.run in (self.scratch.run, *self.allowed):
-            return policy
-        raise PolicyError(
-            f'this is a drill of the run "{self.run}", and the script opens the run "{policy.run}". Give the '
-            "drill the script's policy; or, if the script only reads that run, name it with --allow-run"
-        )
 
 
 def load_policy(source: PolicySource) -> Policy:
     """Raises PolicyError, with the file and line where there is one."""
     if isinstance(source, Policy):
-        return _diverted(source)
+        return diverted(source)
     if isinstance(source, Mapping):
         return _validate(source, os.getcwd(), "policy", {})
     if not isinstance(source, str | os.PathLike):
@@ -127,21 +105,7 @@ def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> 
         raise PolicyError("\n".join(report(*_explain(fault)) for fault in faults)) from None
     except Invalid as error:
         raise PolicyError(report(error.place, str(error))) from None
-    return _diverted(policy)
-
-
-def _diverted(policy: Policy) -> Policy:
-    if not (path := os.environ.get(DRILL_VARIABLE)):
-        return policy
-    try:
-        with open(path, "rb") as file:
-            diversion = Diversion.model_validate_json(file.read(MAX_SIZE))
-    except (OSError, ValidationError):
-        raise PolicyError(
-            f"{DRILL_VARIABLE} names {path}, where no drill is to be found: it has ended, or runs on another "
-            "machine. Outside a drill, unset the variable"
-        ) from None
-    return diversion.applied_to(policy)
+    return diverted(policy)
 
 
 def _as_written(place: Place, lines: Mapping[Place, int]) -> Place:

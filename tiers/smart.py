@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tierctl.errors import UsageError
-from tierctl.tiers.threads import spawn
+from tierctl.tiers import programs
 
 Tool = list[str]
 """The words that start one of the two programs, which is the last of them."""
@@ -74,22 +74,13 @@ def read_smart(device: str, tools: list[Tool], patience: float) -> Smart:
 
 def _run(command: list[str], end: float) -> subprocess.CompletedProcess[str]:
     try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            env=os.environ | {"LC_ALL": "C"},
-        )
+        process = programs.start(command)
     except OSError as error:
         raise NoSmart(f"cannot start {command[0]}: {error.strerror}") from None
     try:
         output, complaint = process.communicate(timeout=max(0, end - time.monotonic()))
     except subprocess.TimeoutExpired:
-        with suppress(PermissionError):  # It runs as root.
-            process.kill()
-        spawn(process.communicate)  # One that waits for a dead drive does not end even now.
+        programs.abandon(process)
         raise NoSmart("no answer in time") from None
     return subprocess.CompletedProcess(command, process.returncode, output, complaint)
 

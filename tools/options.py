@@ -31,6 +31,10 @@ def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:
         raise UsageError(f"{option}: {error}") from None
 
 
+def if_given(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
+    return None if text is None else parsed(option, text, parse)
+
+
 def whole(*names: str, least: int, help: str, metavar: str = "N") -> Any:
     """An option for a number in any form that a policy takes, such as 10_000 or 1e4."""
     parse = partial(parse_count, least=least)
@@ -144,10 +148,9 @@ def moment(text: str, zone: tzinfo) -> datetime:
     """Without an offset, it is in the policy's time zone, like every time that tierctl shows."""
     iso = re.sub(r" ?(Z|UTC)$", "+00:00", text.strip().upper())
     iso = re.sub(r"(:[0-9.]+) ?([+-][0-9]{2}):?([0-9]{2})$", r"\1\2:\3", iso)  # As date and git print it.
+    is_date_with_offset = re.match(r"[0-9-]{10}[+-]", iso)  # Python would read the offset as an hour.
     with suppress(ValueError):
         found = datetime.fromisoformat(iso)
-        if 1970 <= found.year < 9999 and not re.match(
-            r"[0-9-]{10}[+-]", iso
-        ):  # Python reads that as an hour.
+        if 1970 <= found.year < 9999 and not is_date_with_offset:
             return found.replace(tzinfo=found.tzinfo or zone)
     raise ValueError(f"{text!r} is not a time like 2026-03-08 or 2026-03-08T23:30:00+01:00")

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -11,10 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
-from pydantic import TypeAdapter, ValidationError
 
 from tierctl.engine.journal import read_journal
-from tierctl.engine.operations.gauge import Gauged
 from tierctl.engine.operations.pacing import pacing
 from tierctl.engine.run import Run
 from tierctl.errors import NotFound, Unreachable, UsageError
@@ -25,6 +22,8 @@ from tierctl.policies.schema import Policy
 from tierctl.policies.units import parse_count, parse_duration, parse_number, parse_rate, parse_size
 from tierctl.tiers.marks import Start
 from tierctl.tools import options
+from tierctl.tools.bench_files import measured_speeds
+from tierctl.tools.options import if_given
 
 T = TypeVar("T")
 
@@ -84,29 +83,28 @@ class Asked:
             raise UsageError("the policy counts in steps; say how long one takes, like --step-time 10s")
         return replace(
             base,
-            nodes=parsed("--nodes", self.nodes, parse_count) or base.nodes,
-            data_parallel=parsed("--data-parallel", self.data_parallel, parse_count) or 1,
+            nodes=if_given("--nodes", self.nodes, parse_count) or base.nodes,
+            data_parallel=if_given("--data-parallel", self.data_parallel, parse_count) or 1,
             broadcast=self.broadcast,
-            days=parsed("--days", self.days, _parse_days),
-            mtbf=parsed("--mtbf", self.mtbf, parse_duration),
-            stall=parsed("--stall", self.stall, parse_duration) or base.stall,
-            step_time=parsed("--step-time", self.step_time, parse_duration) or base.step_time,
+            days=if_given("--days", self.days, _parse_days),
+            mtbf=if_given("--mtbf", self.mtbf, parse_duration),
+            stall=if_given("--stall", self.stall, parse_duration) or base.stall,
+            step_time=if_given("--step-time", self.step_time, parse_duration) or base.step_time,
             per_step=dict(options.pair("--per-step", text, _parse_amount) for text in self.per_step or ()),
-            speeds=_measured(self.bench or [], policies)
+            speeds=measured_speeds(self.bench or [], policies)
             | by_tier("--rate", self.rate, _parse_speed, policies),
         )
 
     def _size(self) -> int | None:
         if sum(way is not None for way in (self.params, self.size, self.checkpoint)) > 1:
             raise UsageError("give only one of --params, --bytes and --checkpoint")
-        if sum(way is not None for way in (self.bytes_per_param, self.optimizer)) != (
-            self.params is not None
-        ):
+        factors = sum(way is not None for way in (self.bytes_per_param, self.optimizer))
+        if factors != (0 if self.params is None else 1):
             raise UsageError("--params goes with one of --bytes-per-param and --optimizer")
-        if not (params := parsed("--params", self.params, parse_count)):
-            return parsed("--bytes", self.size, parse_size)
-        each = parsed("--bytes-per-param", self.bytes_per_param, _parse_amount)
-        return math.ceil(params * (each or parsed("--optimizer", self.optimizer, _parse_optimizer) or 0))
+        if not (params := if_given("--params", self.params, parse_count)):
+            return if_given("--bytes", self.size, parse_size)
+        each = if_given("--bytes-per-param", self.bytes_per_param, _parse_amount)
+        return math.ceil(params * (each or if_given("--optimizer", self.optimizer, _parse_optimizer) or 0))
 
 
 def takes_scenario(command: Callable[..., None]) -> Callable[..., None]:
@@ -126,10 +124,6 @@ def takes_scenario(command: Callable[..., None]) -> Callable[..., None]:
     gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return gathering
-
-
-def parsed(option: str, text: str | None, parse: Callable[[str], T]) -> T | None:
-    return None if text is None else options.parsed(option, text, parse)
 
 
 def by_tier(
@@ -200,41 +194,3 @@ def _of_real_checkpoint(runs: Sequence[Run], name: str) -> Scenario:
     )
     nodes = max((len(job.nodes or ()) for job in jobs), default=0) or 1
     return Scenario(checkpoint.bytes or 1, nodes, stall=pacing(run.policy, inventory, journal).cost)
-
-
-def _measured(paths: list[Path], policies: Sequence[Policy]) -> dict[str, Speed]:
-    """Nodes that measured at once share a shared tier's speed, and wait for the slowest on their own."""
-    results = [tier for path in paths for tier in _read_bench(path)]
-    speeds = {}
-    for tier in (tier for policy in policies for tier in policy.tiers):
-        own = [
-            (r.write_rate, r.read_rate)
-            for r in results
-            if r.name == tier.name and r.write_rate and r.read_rate
-        ]
-        if own:
-            write, read = (
-                min(rates) if tier.per_node else math.fsum(rates) for rates in zip(*own, strict=True)
-            )
-            speeds[tier.name] = Speed(write, read, "measured")
-    if paths and not speeds:
-        raise UsageError(f"--bench: {paths[0]} has measured none of the policy's tiers")
-    return speeds
-
-
-def _read_bench(path: Path) -> list[Gauged]:
-    try:
-        tiers = TypeAdapter(list[Gauged]).validate_python(json.loads(path.read_bytes())["tiers"])
-        if not all(
-            1 <= (rate or 1) < math.inf for t in tiers for rate in (t.write_rate, t.read_rate, t.total)
-        ):
-            raise ValueError
-        return tiers
-    except OSError as error:
-        raise UsageError(f"--bench: cannot read {path}: {error.strerror}") from None
-    except (ValidationError, ValueError, LookupError, TypeError):
-        raise UsageError(f'--bench: {path} is not what "tierctl bench --to" writes') from None
-
-
-def drive_sizes(benches: list[Path] | None) -> dict[str, int]:
-    return {tier.name: tier.total for path in benches or () for tier in _read_bench(path) if tier.total}

@@ -12,7 +12,7 @@ from tierctl.engine.journal import Event, Journal
 from tierctl.engine.run import Run
 from tierctl.engine.state.compare import Difference, Leeway
 from tierctl.errors import Error, UsageError
-from tierctl.policies.load import Diversion
+from tierctl.policies.diversion import Diversion
 from tierctl.policies.units import format_duration
 from tierctl.tiers.manifest import Manifest
 

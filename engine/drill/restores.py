@@ -23,13 +23,16 @@ from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import File, Manifest
+from tierctl.tiers.residency import Abroad
 from tierctl.tiers.threads import for_each
 from tierctl.tiers.tier import Tier
 
 _MOST_ATTEMPTS = 3
 
-Result = Literal["ok", "slow", "damaged", "unreachable", "lost", "empty", "elsewhere", "frozen", "overtaken"]
-FAILURES = ("slow", "damaged", "unreachable", "lost")
+Result = Literal[
+    "ok", "slow", "damaged", "unreachable", "refused", "lost", "empty", "elsewhere", "frozen", "overtaken"
+]
+FAILURES = ("slow", "damaged", "unreachable", "refused", "lost")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,11 @@ class Timed:
         return self.result == "ok" or self.result in FAILURES
 
     def failing(self, error: Error) -> "Timed":
-        result: Result = "damaged" if isinstance(error, Corrupt) else "unreachable"
+        result: Result = "unreachable"
+        if isinstance(error, Corrupt):
+            result = "damaged"
+        elif isinstance(error, Abroad):
+            result = "refused"
         return replace(self, result=result, error=str(error))
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import IO
 
 from tierctl.engine.drill import warden
-from tierctl.policies.load import DRILL_VARIABLE, Diversion
+from tierctl.policies.diversion import DRILL_VARIABLE, Diversion
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 100
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5

@@ -14,7 +14,7 @@ from tierctl.policies.situation import Crew, Request
 
 def catch_up(operator: Operator) -> None:
     """Make the copies that a mover would. Raises Thawing last, and may be called again after the thaw."""
-    auto = _tiers(operator, "auto")
+    auto = [tier.name for tier in operator.run.policy.tiers if tier.promote == "auto"]
 
     def in_scope(action: Action) -> bool:
         if isinstance(action, CopyMarks):
@@ -86,7 +86,3 @@ def _sweep_strays(operator: Operator, tiers: Iterable[str]) -> None:
 def _is_pruning(action: Action) -> bool:
     """Giving up a wanted copy for room is left to whoever then makes the copy that needs it."""
     return isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room)
-
-
-def _tiers(operator: Operator, promote: str) -> list[str]:
-    return [tier.name for tier in operator.run.policy.tiers if tier.promote == promote]

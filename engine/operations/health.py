@@ -18,12 +18,15 @@ from tierctl.tiers.driver import Space
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import is_running
 from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.residency import Abroad
 
 
 @dataclass(frozen=True)
 class TierHealth:
     name: str
     outage: str | None
+    is_abroad: bool
+    """Whether that outage is a refusal by `residency`."""
     copies: int
     bytes: int
     newest: Manifest | None
@@ -37,6 +40,10 @@ class TierHealth:
     last_error: Event | None
     recovered: bool
     """Whether the tier has taken a copy since that error."""
+
+    @property
+    def kind_of_outage(self) -> str:
+        return "refused for residency" if self.is_abroad else "unreachable"
 
 
 def tier_health(
@@ -57,6 +64,7 @@ def tier_health(
             TierHealth(
                 name=name,
                 outage=str(listing.error) if listing.error else None,
+                is_abroad=isinstance(listing.error, Abroad),
                 copies=len(copies),
                 bytes=sum(copy.footprint for copy in copies.values()),
                 newest=newest,

@@ -2,20 +2,16 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
-from concurrent.futures import wait
 from datetime import datetime, timedelta
 from functools import partial
 
 from pydantic import BaseModel, ConfigDict
 
-from tierctl.engine.journal import PAGE_LENGTH, Event, page_names, read_page
+from tierctl.engine.journal import PAGE_LENGTH, Event, read_pages
 from tierctl.engine.operations.health import landed_on
-from tierctl.engine.run import Run, log
-from tierctl.errors import Error
+from tierctl.engine.run import Run
 from tierctl.tiers import document
 from tierctl.tiers.manifest import Time
-from tierctl.tiers.threads import for_each, spawn
-from tierctl.tiers.tier import Tier
 from tierctl.tiers.urls import without_password
 
 _RECENT = 64
@@ -66,6 +62,9 @@ class Ledger(document.Model):
     def of(self, tier: str) -> Totals:
         return self.totals.get(tier) or Totals()
 
+    def is_due(self, page: str, now: datetime) -> bool:
+        return page not in self.bookmarks or self.bookmarks[page].is_due(now)
+
     def having(self, pages: Mapping[str, list[Event]], now: datetime) -> "Ledger":
         bookmarks, new = dict(self.bookmarks), list[Event]()
         for name, events in pages.items():
@@ -80,36 +79,9 @@ class Ledger(document.Model):
 
 def catch_up(ledger: Ledger, run: Run, tiers: list[str], now: datetime, patience: float | None) -> Ledger:
     """With whatever those tiers give within `patience`."""
-    found: dict[str, dict[str, list[Event]]] = {name: {} for name in tiers}
-    readers = {name: spawn(partial(_read, run.tiers[name], ledger, now, found[name])) for name in tiers}
-    wait(readers.values(), patience)
-    has_home = False
-    for name, reader in readers.items():
-        if reader.done():
-            has_home |= reader.result() and name == run.home.name
-        else:
-            log.warning('tier "%s" has not given all of its journal yet', name)
-    pages: dict[str, list[Event]] = {}
-    for from_tier in found.values():
-        for page, events in from_tier.copy().items():  # A late reader is still adding to it.
-            pages[page] = max(events, pages.get(page, []), key=len)
-    return ledger.having(pages, now).model_copy(update={"is_complete": ledger.is_complete or has_home})
-
-
-def _read(tier: Tier, ledger: Ledger, now: datetime, into: dict[str, list[Event]]) -> bool:
-    """Returns whether it came to the end."""
-
-    def read_one(name: str) -> None:
-        into[name] = read_page(tier, name)
-
-    try:
-        names = page_names(tier)
-        due = [name for name in names if name not in ledger.bookmarks or ledger.bookmarks[name].is_due(now)]
-        for_each(read_one, sorted(due, reverse=True), min(tier.driver.parallelism, len(due)))
-    except Error as error:
-        log.warning("%s", error)
-        return False
-    return True
+    pages = read_pages(run, tiers, partial(ledger.is_due, now=now), patience)
+    is_complete = ledger.is_complete or run.home.name in pages.finished
+    return ledger.having(pages.by_name, now).model_copy(update={"is_complete": is_complete})
 
 
 def _added(before: Mapping[str, Totals], events: list[Event], saves: list[Event]) -> dict[str, Totals]:

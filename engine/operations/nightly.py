@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from tierctl._native import crc32c
 from tierctl.engine.gathering import parts_to_send
-from tierctl.engine.journal import Event, Journal
+from tierctl.engine.journal import Event
 from tierctl.engine.mover import describe_failure
 from tierctl.engine.operations.chores import prune
 from tierctl.engine.operations.operator import Operator
@@ -206,9 +206,7 @@ class _Night:
                 if self._task.of == 1 or self._run.tiers[copy.tier].has(copy.subject):
                     return
         self._operator.fail(describe_failure(copy, error))
-        journal = Journal(self._run)
-        journal.record(_event(copy, error=str(error)))
-        journal.flush()
+        self._operator.journal.record(_event(copy, error=str(error)))
 
     def _claims(self, copy: Copy, on: str) -> Iterator[Lease]:
         leases = self._run.tiers[on].lasting(copy.subject, "archive")

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from tierctl.engine.executor import Executor, Meter, no_meter
 from tierctl.engine.journal import Event
 from tierctl.engine.mover import Mover
+from tierctl.engine.news import new_mark_names
 from tierctl.engine.run import Run
 from tierctl.engine.thawing import warn_if_frozen
 from tierctl.errors import Error, Frozen, TierError
@@ -40,6 +41,7 @@ class Operator:
         self.frozen: list[tuple[Manifest, Frozen]] = []
         """The checkpoints that the last plan could not copy without a thaw, each with its failure."""
         self._executor = Executor(run, meter, read_back=True)
+        self.journal = self._executor.journal
         self._on_event = on_event
 
     def __enter__(self) -> "Operator":
@@ -49,7 +51,7 @@ class Operator:
         if self.events and not self.dry_run:
             with suppress(TierError):  # The next archive makes up for it, or fails for it.
                 self.update_receipts()
-        self._executor.journal.flush()
+        self.journal.flush()
 
     def find(self, name: Name) -> Manifest:
         return self.run.find(self.inventory, name)
@@ -103,14 +105,13 @@ class Operator:
     def refresh_marks(self) -> None:
         """Take in those that others have put on home since it was listed."""
         home = self.run.home
-        new = {*home.mark_names()} - {*self.inventory.marks.by_name, *self.inventory.unreadable_marks}
-        marks = tuple(home.mark(name) for name in new if not name.startswith("receipt"))
+        marks = tuple(map(home.mark, new_mark_names(home, self.inventory)))
         self.inventory = applied(self.inventory, [CopyMarks(marks, home.name)])
 
     def record(self, event: Event) -> None:
         """For what is done past the executor, which keeps the journal of its own actions."""
         if not self.dry_run:
-            self._executor.journal.record(event)
+            self.journal.record(event)
         self._tell(event)
 
     def look_again(self) -> None:
@@ -127,12 +128,11 @@ class Operator:
 
     def update_receipts(self) -> None:
         if not self.dry_run:
+            inventory = self.inventory
+            closed = (t.name for t in self.run.policy.tiers if not t.training_access)
+            in_reach = [name for name in closed if not inventory[name].error]
             # Home first: a receipt that another command has just written is then seen with its copy.
-            inventory, closed = (
-                self.inventory,
-                (t.name for t in self.run.policy.tiers if not t.training_access),
-            )
-            for name in (self.run.home.name, *(name for name in closed if not self.inventory[name].error)):
+            for name in (self.run.home.name, *in_reach):
                 inventory = inventory.having(name, self.run.listing(name))
             self._executor.update_receipts(inventory)
 
@@ -147,7 +147,7 @@ class Operator:
             if error := self.inventory[name].error:
                 self.fail(error)
                 if not self.dry_run:
-                    self._executor.journal.record(Event(action="list", tier=name, error=str(error)))
+                    self.journal.record(Event(action="list", tier=name, error=str(error)))
 
     def require_home(self) -> None:
         if error := self.inventory[self.run.home.name].error:

@@ -30,6 +30,7 @@ from tierctl.engine.state.converters import Converter, converter_for, describe_d
 from tierctl.engine.state.packed import PACKED
 from tierctl.engine.state.rng import RNG, Generator, adapt_generator
 from tierctl.engine.state.sharding import is_dtensor, local_of
+from tierctl.engine.state.swa import adapt_swa
 from tierctl.engine.state.wrappers import wrapped_parts
 from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
@@ -76,7 +77,7 @@ def as_stateful(value: Any) -> Any:
     if type(value) in _BUILT_IN or isinstance(value, type) or is_registered(type(value)):
         return None
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-        return adapt_zero(value) or value
+        return adapt_zero(value) or adapt_swa(value) or value
     return adapt_generator(value)
 
 

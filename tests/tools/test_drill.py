@@ -21,7 +21,7 @@ from tierctl.engine.journal import read_journal
 from tierctl.engine.locate import open_run
 from tierctl.engine.reader import Reader
 from tierctl.engine.state.compare import Leeway
-from tierctl.policies.load import DRILL_VARIABLE, Diversion
+from tierctl.policies.diversion import DRILL_VARIABLE, Diversion
 
 # It would train for ever, and names its policy itself.
 SCRIPT = """

@@ -1,4 +1,4 @@
-"""A tier that is full or hangs fails by name, lists nothing half, and holds up no other."""
+"""A tier that is full, hangs or is refused fails by name, lists nothing half, and holds up no other."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 import tierctl
 from support.commands import listed, save_steps
 from support.machine import run_with_mount
+from support.proxy import Proxy, spoil
 from support.training import filled
 
 NIGHTLY = {"promote": "nightly"}
@@ -61,3 +62,18 @@ def test_a_call_that_never_returns(site, call, name):
     assert listed(site) == {1: ["nvme", "lustre", "archive"]}
     site.cli("archive")
     assert tierctl.load(site.copies("stuck")[0])["weights"].equal(filled(1)["weights"])
+
+
+def test_a_tier_that_residency_refuses_is_not_called_unreachable(site, s3):
+    with Proxy(s3.endpoint) as proxy:
+        proxy.meddle = spoil(
+            lambda e: e.method == "HEAD" or "location" in e.path, refusal=(403, "AccessDenied")
+        )
+        path = site.policy(nvme={}, archive=s3.tier(endpoint_url=proxy.endpoint, region="paris"))
+        path.write_text(f"residency: {{regions: [paris]}}\n{path.read_text()}")
+        table = site.cli("status").stdout
+        site.cli("report", "--to", "page.html", status=1)
+        drilled = site.json("drill", "--from", "archive", status=1)
+    for shown in (table, (site.folder / "page.html").read_text()):
+        assert "refused for residency" in shown and "unreachable" not in shown
+    assert drilled["tiers"][0]["result"] == "refused"

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
+from tierctl.tiers import programs
 from tierctl.tiers.driver import Space
-from tierctl.tiers.threads import spawn
 
 DEADLINE = 10.0
 
@@ -57,14 +57,8 @@ def hsm_restore(path: str) -> None:
 
 def _run(arguments: list[str], path: str, alive: Callable[[], None] = lambda: None) -> str:
     try:
-        process = subprocess.Popen(
-            ["lfs", *arguments, os.path.abspath(path)],  # An absolute path cannot pass for an option.
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            env=os.environ | {"LC_ALL": "C"},
-        )
+        # An absolute path cannot pass for an option.
+        process = programs.start(["lfs", *arguments, os.path.abspath(path)])
     except FileNotFoundError:
         raise LfsFailed("lfs is not on PATH") from None
     except OSError as error:
@@ -82,5 +76,4 @@ def _run(arguments: list[str], path: str, alive: Callable[[], None] = lambda: No
         raise LfsFailed(f"lfs {arguments[0]} gave no answer for {DEADLINE:g} s")
     finally:
         if process.returncode is None:
-            process.kill()
-            spawn(process.communicate)  # One that waits for a dead server does not end even now.
+            programs.abandon(process)

@@ -38,9 +38,7 @@ def command(
     """
     run = options.run_of(context)
     settings = Settings(
-        time=None
-        if time is None
-        else options.parsed("--time", time, partial(options.moment, zone=run.policy.zone)),
+        time=options.if_given("--time", time, partial(options.moment, zone=run.policy.zone)),
         metrics=options.metrics(metric or []),
         settle=options.parsed("--settle", settle, parse_pause),
         force=force,

@@ -10,10 +10,10 @@ from tierctl.engine.journal import Event, read_journal
 from tierctl.engine.operations.chronicle import last_drills
 from tierctl.errors import UsageError
 from tierctl.tools import changes, options, output, render
-from tierctl.tools.commands.ls import warn_of_gaps
 from tierctl.tools.report import pages
 from tierctl.tools.report.of_run import sheet_of_run
 from tierctl.tools.report.sheet import Sheet
+from tierctl.tools.views.checkpoints import warn_of_gaps
 
 
 def command(

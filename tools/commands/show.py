@@ -11,7 +11,7 @@ from tierctl.policies.lineage import LATEST
 from tierctl.policies.units import format_size
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
-from tierctl.tools.commands.ls import describe_all, fate, warn_of_gaps
+from tierctl.tools.views.checkpoints import describe_all, fate, warn_of_gaps
 
 
 def command(

@@ -12,6 +12,7 @@ from tierctl.policies.scenario import Timing
 from tierctl.policies.sizing import Margins, TierSize, misfits, omissions, size_tier
 from tierctl.policies.units import format_duration, format_rate, format_size, parse_duration, parse_size
 from tierctl.tools import options, render, scenarios
+from tierctl.tools.bench_files import drive_sizes
 
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "copies kept": ("copies_kept", "{:.0f}".format),
@@ -57,11 +58,11 @@ def command(
     scenario = asked.scenario(runs)
     margins = Margins(
         options.parsed("--headroom", headroom, scenarios.parse_share),
-        scenarios.parsed("--window", window, parse_duration),
-        scenarios.drive_sizes(asked.bench) | scenarios.by_tier("--flash", flash, parse_size, policies),
+        options.if_given("--window", window, parse_duration),
+        drive_sizes(asked.bench) | scenarios.by_tier("--flash", flash, parse_size, policies),
     )
     timing = Timing(policies[0], scenario) if policies else None
-    cost, failures = (timing.stall, timing.mtbf) if timing else (scenario.stall, scenario.mtbf)
+    cost, mtbf = (timing.stall, timing.mtbf) if timing else (scenario.stall, scenario.mtbf)
     tiers = [size_tier(timing, tier, margins) for tier in timing.policy.tiers] if timing else []
     problems = [text for each in tiers if timing for text in misfits(timing, each)]
     report = {
@@ -72,8 +73,8 @@ def command(
         "interval_seconds": timing and timing.interval,
         "stall_seconds": cost,
         "drain_seconds": timing and timing.drain,
-        "mtbf_seconds": failures,
-        "daly_seconds": daly(cost, failures) if cost and failures else None,
+        "mtbf_seconds": mtbf,
+        "daly_seconds": daly(cost, mtbf) if cost and mtbf else None,
         "fits": not problems,
         "problems": problems,
         "tiers": list(map(asdict, tiers)),

@@ -20,8 +20,8 @@ from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.urls import without_password
 from tierctl.tools import render
-from tierctl.tools.commands.ls import describe_all, fate
 from tierctl.tools.report.sheet import Checkpoint, Drill, Figure, Notice, Place, Sheet, counted, stall_figure
+from tierctl.tools.views.checkpoints import describe_all, fate
 
 
 def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: datetime) -> Sheet:
@@ -137,9 +137,8 @@ def _drill(tier: str | None, event: Event | None, limit: float | None) -> Drill:
 def _place(run: Run, tier: TierHealth, unseen: Unseen | None) -> Place:
     folder, free = without_password(run.tiers[tier.name].locate()), tier.space.free if tier.space else None
     if tier.outage:
-        return Place(
-            folder, "unreachable", "bad" if run.policy.tier(tier.name).training_access else "doubtful"
-        )
+        is_needed = run.policy.tier(tier.name).training_access
+        return Place(folder, tier.kind_of_outage, "bad" if is_needed else "doubtful")
     if is_out_of_sight(tier, unseen):
         return Place(folder, "out of sight")
     if tier.last_error and not tier.recovered:

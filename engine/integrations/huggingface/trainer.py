@@ -19,61 +19,16 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
 from tierctl.engine.checkpointer import Checkpointer
-from tierctl.engine.handle import Handle
-from tierctl.engine.integrations import huggingface_checks as checks
-from tierctl.engine.integrations.scores import Podium, add_scores, find_best, numbers_of
+from tierctl.engine.integrations.huggingface import checks
+from tierctl.engine.integrations.huggingface.training import Training
+from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
 from tierctl.engine.resume import Restored
 from tierctl.engine.run import log
 from tierctl.engine.state.fence import innermost
-from tierctl.engine.state.rng import RNG
 from tierctl.errors import Refused
 from tierctl.policies.lineage import LATEST, Name
 from tierctl.policies.load import PolicySource, load_policy
 from tierctl.tiers.manifest import Metrics
-
-__all__ = ["TieredTrainer"]
-
-
-class _HeldRNG(RNG):
-    """Skipping data draws random numbers, so the Trainer sets the generators only after that."""
-
-    held: dict[str, Any] | None = None
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.held = state
-
-    def release(self) -> None:
-        if self.held is not None:
-            super().load_state_dict(self.held)
-
-
-class _Training:
-    """What one call of `train` knows. It is the same on all ranks."""
-
-    def __init__(self, ckpt: Checkpointer) -> None:
-        self.ckpt = ckpt
-        self.podium = Podium(ckpt.policy)
-        self.rng = _HeldRNG()
-        self.start_from: Name | None = None
-        self.loader: Any = None
-        self.prepared: Any = None
-        self.step = 0
-        self.has_asked = True
-        """Whether `due` has been asked at this step."""
-        self.scores: Metrics = {}
-        """Of the weights as they are."""
-        self.checkpoint: Handle | Restored | None = None
-        """The one that has the weights as they are."""
-        self.writes: list[tuple[int, int]] | None = None
-        """As `train` left them, by which other weights that are loaded afterwards show."""
-        self.owes_save = False
-        self.cut_short = False
-        """Whether a signal ends the epoch before its time."""
-
-    def at(self, step: int) -> "_Training":
-        if step != self.step:
-            self.step, self.has_asked, self.scores, self.checkpoint = step, False, {}, None
-        return self
 
 
 class TieredTrainer(Trainer):  # type: ignore[misc]
@@ -99,7 +54,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
             raise checks.no_search()
         self.restored, self.preempted = None, False
         with Checkpointer(self.tierctl_policy) as ckpt:
-            self._training = _Training(ckpt)
+            self._training = Training(ckpt)
             folder, self._training.start_from = self._choose_start(resume_from_checkpoint)
             result = super().train(folder, None, *args, **kwargs)
         self._training.writes = self._count_writes()

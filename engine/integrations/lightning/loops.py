@@ -19,7 +19,7 @@ from lightning.pytorch.loops.utilities import _is_max_limit_reached
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
-from tierctl.engine.integrations.lightning_data import Feed
+from tierctl.engine.integrations.lightning.data import Feed
 from tierctl.engine.run import log
 from tierctl.errors import UsageError
 

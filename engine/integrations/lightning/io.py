@@ -16,9 +16,9 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.handle import Handle
-from tierctl.engine.integrations.lightning_format import KEYS, to_checkpoint, to_state
-from tierctl.engine.integrations.lightning_loops import PLACES
-from tierctl.engine.integrations.lightning_ranks import TrainerRanks
+from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
+from tierctl.engine.integrations.lightning.loops import PLACES
+from tierctl.engine.integrations.lightning.ranks import TrainerRanks
 from tierctl.engine.job import SURVEY_PATIENCE
 from tierctl.engine.preemption import Preemption
 from tierctl.engine.resume import load

@@ -1,6 +1,5 @@
-"""The driver for any URL that fsspec knows."""
+"""The driver's methods, each on a borrowed connection."""
 
-import errno
 import os
 import posixpath
 import re
@@ -9,15 +8,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from ftplib import error_perm, error_temp
+from ftplib import error_perm
 from typing import Any, TypeVar
 
 from pydantic import Field
 
-from tierctl.errors import Denied, Error, Frozen, Full, Missing, TierError, Unreachable
+from tierctl.errors import Error, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Driver, Entry, Options, Stream
-from tierctl.tiers.drivers.fsspec_backends import Backend, adapt
+from tierctl.tiers.drivers.fsspec.backend import Backend
+from tierctl.tiers.drivers.fsspec.failures import kind_of
+from tierctl.tiers.drivers.fsspec.protocols import adapt
 from tierctl.tiers.layout import temporary_name
 from tierctl.tiers.urls import censored, require_clear, secrets_in, without_password
 
@@ -27,7 +28,6 @@ _Idle = list[Backend]
 _FOLDER_ATTEMPTS = 8
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
 _CACHE_LINK = re.compile(rf"(?:^|(?<=::))(?:{'|'.join(_CACHES)})(?:://)?::")
-_FULL = re.compile(r"No space left|Quota ?Exceeded|StorageFull|Insufficient Storage|File too large", re.I)
 
 
 class FsspecOptions(Options):
@@ -142,7 +142,7 @@ class FsspecDriver(Driver):
                 except Error:
                     raise
                 except Exception as error:
-                    if _kind_of(error) is not Unreachable or not may_repeat():
+                    if kind_of(error) is not Unreachable or not may_repeat():
                         raise
                     idle.clear()
             backend = self._connect()
@@ -153,7 +153,7 @@ class FsspecDriver(Driver):
             raise
         except Exception as error:
             # Without its cause, whose text may hold a secret.
-            raise _kind_of(error)(f"{self._locate(name)}: {self._censor(error)}") from None
+            raise kind_of(error)(f"{self._locate(name)}: {self._censor(error)}") from None
 
     def _use(self, backend: Backend, idle: _Idle, name: str, call: Callable[[Backend, str], R]) -> R:
         """A connection that failed is not put back, since it may be in the middle of a reply."""
@@ -207,24 +207,6 @@ def _borrow(idle: _Idle) -> Backend | None:
 def _give_back(backend: Backend, idle: _Idle) -> None:
     if not backend.is_thread_safe:
         idle.append(backend)
-
-
-def _kind_of(error: Exception) -> type[TierError]:
-    text, number = f"{error} {error.__cause__}", getattr(error, "errno", None)
-    reply = str(error)[:3] if isinstance(error, error_perm | error_temp) else ""
-    if "InvalidObjectState" in text:
-        return Frozen
-    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or reply in ("452", "552") or _FULL.search(text):
-        return Full
-    if (
-        isinstance(error, PermissionError)
-        or number == errno.EROFS
-        or reply in ("530", "532", "550", "553")
-        or getattr(error, "status", None) in (401, 403)
-        or re.search("Authentication|NoCredentials|BadHostKey", type(error).__name__)
-    ):
-        return Denied
-    return Unreachable
 
 
 def _texts_in(value: object) -> Iterator[str]:

@@ -1,0 +1,85 @@
+"""Ends a job: its last save is carried through, and then all that it holds is let go."""
+
+from concurrent.futures import Future
+
+from tierctl.engine.deadline import Deadline
+from tierctl.engine.handle import LastSave
+from tierctl.engine.landing import Landed
+from tierctl.engine.node import Node
+from tierctl.engine.pacemaker import Pacemaker
+from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.saver import Saver
+from tierctl.engine.settling import Settler
+from tierctl.errors import RankFailed, Refused, Replaced, SaveFailed, Timeout
+
+_MOVER_EXIT_PATIENCE = 10.0
+
+
+class Closer:
+    def __init__(
+        self, ranks: Ranks, node: Node, saver: Saver, settler: Settler, pacemaker: Pacemaker, last: LastSave
+    ) -> None:
+        self._ranks = ranks
+        self._node = node
+        self._saver = saver
+        self._settler = settler
+        self._pacemaker = pacemaker
+        self._last = last
+
+    def close(self, deadline: Deadline, failure: str | None) -> None:
+        """Once on each rank. `failure` tells the others why this one goes, if it has not ended well."""
+        handle, patience = self._last.handle, _MOVER_EXIT_PATIENCE
+        try:
+            if handle:
+                self._finish(deadline, clean=failure is None)
+        except Timeout:
+            patience = 0
+            raise
+        finally:
+            self._pacemaker.close()
+            if self._pacemaker.stopping:
+                patience = min(patience, deadline.left or 0)
+            if handle and failure is None and not handle.landing.done():
+                handle.landing.add_done_callback(self._close_late)
+            else:
+                self._release(failure, patience)
+        if self._node.is_settled:
+            self._settler.tidy_memory()
+
+    def _finish(self, deadline: Deadline, *, clean: bool) -> None:
+        """If the last save was lost, the one before it is seen through, and then the loss is raised."""
+        lost = None
+        try:
+            self._saver.lower_fence()
+            if not clean and self._ranks.size > 1:
+                self._pacemaker.preemption.outwait(self._last.await_landing)
+            self._last.await_landing(deadline.left)
+        except (SaveFailed, Refused, Replaced, RankFailed) as error:
+            lost = error
+        if landed := self._last.landed:
+            try:
+                if not clean:
+                    self._settler.abandon(landed, deadline)
+                elif self._settler.finish(
+                    landed, deadline, release=not lost, rescue=self._pacemaker.stopping
+                ):
+                    self._ranks.agree("close", self._saver.close)
+                    self._node.is_settled = not lost
+            except (SaveFailed, RankFailed) as error:
+                if lost and str(error) not in str(lost):
+                    raise type(error)(f"{lost}; {error}") from None
+                raise (lost or error) from None
+        if lost:
+            raise lost
+
+    def _close_late(self, landing: Future[Landed]) -> None:
+        """`close` has timed out, but a save that has returned is still carried through."""
+        if not landing.exception():
+            self._settler.hand_over(landing.result(), rescue=self._pacemaker.stopping)
+        self._release(None, 0)
+
+    def _release(self, failure: str | None, patience: float) -> None:
+        self._ranks.leave(failure or "has closed its Checkpointer")
+        self._node.mover.stop(patience)
+        self._node.network.close()
+        self._saver.close()

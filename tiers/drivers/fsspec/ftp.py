@@ -1,0 +1,88 @@
+"""The backend for FTP servers."""
+
+import ftplib
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+from types import SimpleNamespace
+from typing import Any
+
+from tierctl.tiers.driver import Entry, Stream
+from tierctl.tiers.drivers.fsspec.backend import Backend, pieces_of
+
+
+class Ftp(Backend):
+    """Uses fsspec's connection, but not its listings, which show a failure as an empty folder."""
+
+    def require_anchor(self) -> None:
+        if self.anchor.strip("/"):
+            with self._accessing(self.anchor) as ftp:
+                ftp.cwd(self.anchor)
+
+    def entries(self, folder: str) -> list[Entry]:
+        with self._accessing(folder) as ftp:
+            try:
+                kinds = {name: facts.get("type", "").lower() for name, facts in ftp.mlsd(folder)}
+            except ftplib.error_perm as error:
+                if not str(error).startswith(("500", "502")):
+                    raise
+                return self._entries_without_mlsd(folder)
+        return [Entry(name, kind == "dir") for name, kind in kinds.items() if kind not in ("cdir", "pdir")]
+
+    def size(self, path: str) -> int:
+        with self._accessing(path) as ftp:
+            ftp.voidcmd("TYPE I")
+            return int(ftp.size(path))
+
+    def modified(self, path: str) -> float:
+        with self._accessing(path) as ftp:
+            stamp = ftp.sendcmd(f"MDTM {path}")[4:18]
+        return datetime.strptime(stamp, "%Y%m%d%H%M%S").replace(tzinfo=timezone.utc).timestamp()
+
+    def read(self, path: str, offset: int, into: memoryview) -> int:
+        wanted, done = min(len(into), self.size(path) - offset), 0
+        if wanted <= 0:
+            return 0
+        with self._accessing(path) as ftp:
+            with ftp.transfercmd(f"RETR {path}", offset or None) as data:
+                while done < wanted:
+                    if not (count := data.recv_into(into[done:wanted])):
+                        raise ConnectionError("the reply broke off")
+                    done += count
+            with suppress(ftplib.error_temp):  # Hanging up is how a range ends, and the server says so.
+                ftp.voidresp()
+        return done
+
+    def upload(self, path: str, stream: Stream) -> None:
+        pieces = pieces_of(stream)
+        try:
+            self.fs.ftp.storbinary(f"STOR {path}", SimpleNamespace(read=lambda _: next(pieces, b"")))
+        except ConnectionError:
+            self.fs.ftp.voidresp()  # Raises the server's reason for hanging up, such as a full disk.
+            raise
+
+    def delete(self, path: str) -> None:
+        with self._accessing(path) as ftp:
+            ftp.delete(path)
+
+    def _entries_without_mlsd(self, folder: str) -> list[Entry]:
+        lines: list[str] = []
+        self.fs.ftp.cwd(folder)
+        self.fs.ftp.retrlines("LIST -a", lines.append)
+        rows = [row for line in lines if len(row := line.split(maxsplit=8)) == 9]
+        if lines and not rows and not lines[0].startswith("total"):
+            raise OSError("the server has neither MLSD nor listings in the style of Unix")
+        return [Entry(row[8], row[0][0] == "d") for row in rows if row[8] not in (".", "..")]
+
+    @contextmanager
+    def _accessing(self, path: str) -> Iterator[Any]:
+        """FTP has one code for "absent" and "forbidden"; the parent's listing tells them apart."""
+        try:
+            yield self.fs.ftp
+        except ftplib.error_perm as error:
+            parent, name = posixpath.split(path)
+            says_so = "no such file" in str(error).lower()  # By the time of a listing, it may be back.
+            if name and (says_so or name not in {entry.name for entry in self.entries(parent)}):
+                raise FileNotFoundError(path) from None
+            raise

@@ -1,0 +1,29 @@
+"""The backend for file:// URLs."""
+
+import os
+from typing import Any
+
+from tierctl.tiers.drivers.folders import sync_folder
+from tierctl.tiers.drivers.fsspec.backend import Backend
+
+
+class Local(Backend):
+    """fsspec itself never syncs."""
+
+    def move(self, source: str, target: str) -> None:
+        os.rename(source, target)
+        self.sync(os.path.dirname(target))
+
+    def sync(self, folder: str) -> None:
+        sync_folder(folder)
+        while len(folder) > max(1, len(self.anchor)):  # Any of them may be new.
+            sync_folder(folder := os.path.dirname(folder))
+
+    def delete(self, path: str) -> None:
+        super().delete(path)
+        sync_folder(os.path.dirname(path))
+
+    def _finish(self, file: Any) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+        file.close()

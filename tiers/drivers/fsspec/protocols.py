@@ -1,0 +1,29 @@
+"""Finds the backend that suits an fsspec file system."""
+
+from typing import Any
+
+from tierctl.tiers.drivers.fsspec.backend import Backend
+from tierctl.tiers.drivers.fsspec.buckets import S3, Bucket
+from tierctl.tiers.drivers.fsspec.ftp import Ftp
+from tierctl.tiers.drivers.fsspec.local import Local
+from tierctl.tiers.drivers.fsspec.sftp import Sftp
+
+_BACKENDS: dict[str, type[Backend]] = {
+    "file": Local,
+    "ftp": Ftp,
+    "s3": S3,
+    "sftp": Sftp,
+    **dict.fromkeys(("gs", "gcs", "abfs", "az", "oss", "oci"), Bucket),
+}
+
+
+def adapt(fs: Any, root: str) -> Backend:
+    from fsspec.implementations.dirfs import DirFileSystem
+
+    while isinstance(fs, DirFileSystem):  # It would hide what kind of storage lies below.
+        fs, root = fs.fs, f"{fs.path}/{root}" if root != fs.path else root
+    # Not given as an option, since sftp and others pass on to their client what they do not know.
+    fs.dircache.use_listings_cache = False
+    fs.dircache.clear()
+    protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol
+    return next((_BACKENDS[name] for name in protocols if name in _BACKENDS), Backend)(fs, root)

@@ -1,0 +1,1 @@
+"""What the larger reports show, as tables and as JSON."""

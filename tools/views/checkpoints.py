@@ -1,0 +1,59 @@
+"""A run's checkpoints, and why each copy stays or goes."""
+
+from datetime import datetime, timezone
+from typing import Any
+
+from tierctl.engine.run import Run
+from tierctl.policies.actions import Delete
+from tierctl.policies.lineage import Lineage
+from tierctl.policies.planner import plan
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.manifest import Manifest
+from tierctl.tools import render
+
+
+def describe_all(run: Run, inventory: Inventory) -> list[dict[str, Any]]:
+    planned, live = plan(run.policy, inventory, datetime.now(timezone.utc)), Lineage(inventory).live
+    going = {(a.tier, a.subject): a.reason for a in planned.actions if isinstance(a, Delete)}
+    entries = []
+    for id, checkpoint in reversed(inventory.checkpoints.items()):
+        tiers = inventory.holders(id)
+        copies = {tier: inventory.copies[tier][id] for tier in tiers}
+        entries.append(
+            {
+                "id": id,
+                "step": checkpoint.step,
+                "time": checkpoint.time,
+                "bytes": checkpoint.bytes,
+                "metrics": inventory.marks.metrics(checkpoint),
+                "pins": inventory.marks.labels.get(id, []),
+                "tiers": tiers,
+                "live": id in live,
+                "stays": {
+                    t: planned.kept.get((t, id), ["out of sight"]) for t in tiers if (t, id) not in going
+                },
+                "goes": {tier: going[tier, id] for tier in tiers if (tier, id) in going},
+                "ranks": len(checkpoint.parts),
+                "shares": {tier: share_as_data(copy) for tier, copy in copies.items() if copy.is_share},
+            }
+        )
+    return entries
+
+
+def share_as_data(share: Manifest) -> dict[str, Any]:
+    return {"ranks": list(share.held or ()), "replicas": list(share.spare or ()), "bytes": share.footprint}
+
+
+def fate(entry: dict[str, Any], tier: str) -> str:
+    return f"goes: {entry['goes'][tier]}" if tier in entry["goes"] else "; ".join(entry["stays"][tier])
+
+
+def warn_of_gaps(run: Run, inventory: Inventory) -> None:
+    unreadable = [error for listing in inventory.listings.values() for error in listing.unreadable.values()]
+    damaged = [
+        f'{run.tiers[tier].describe(id)} is damaged; run "tierctl verify --repair {id}"'
+        for tier, listing in inventory.listings.items()
+        for id in sorted(listing.damaged)
+    ]
+    for gap in [*run.outages(inventory), *unreadable, *damaged, *inventory.unreadable_marks.values()]:
+        render.warning(gap)
