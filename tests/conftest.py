@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ os.environ["TIERCTL_SMART"] = "off"  # No test may ask this machine's drives.
 for name in ("TIERCTL_POLICY", "TIERCTL_NODE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Thousands of processes would each compile the package.
-
+# A shell starts background jobs with SIGINT ignored, which the processes under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests in these folders start ranks, frameworks or compilers.
 SLOW = [Path(__file__).parent / folder for folder in ("engine/ranks", "engine/integrations", "native")]

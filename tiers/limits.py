@@ -7,6 +7,8 @@ MAX_PARTS = 1 << 18
 MAX_FILES = 1 << 22
 """Of one part, with its empty folders."""
 MAX_METRICS = 1 << 17
+MAX_METRIC_DIGITS = 4299
+"""The JSON parser reads no longer number."""
 MAX_CHECKPOINT_SIZE = 1 << 60
 
 MAX_NAME_SIZE = 3072

@@ -5,7 +5,6 @@ chunk of its files. A manifest so stays small however many files there are.
 """
 
 import json
-import sys
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import cached_property
@@ -31,7 +30,7 @@ from tierctl.tiers.document import STORED, Model
 from tierctl.tiers.layout import Position
 from tierctl.tiers.limits import MAX_RECORD_SIZE as MAX_RECORD_SIZE
 
-_LARGEST_FLOAT = int(sys.float_info.max)
+_UNREADABLE = 10**limits.MAX_METRIC_DIGITS
 _LONGEST_PIECE = 255
 """In bytes, of a name between two slashes, as file systems have it."""
 
@@ -42,11 +41,15 @@ def _within_bounds(metrics: Any) -> Any:
     return metrics
 
 
+def _readable(value: int | float) -> int | float:
+    if isinstance(value, int) and abs(value) >= _UNREADABLE:
+        raise Unsupported(f"metrics have at most {limits.MAX_METRIC_DIGITS} digits")
+    return value
+
+
 Metrics = Annotated[
-    dict[str, Annotated[int, Field(ge=-_LARGEST_FLOAT, le=_LARGEST_FLOAT)] | float],
-    BeforeValidator(_within_bounds),
+    dict[str, Annotated[int | float, AfterValidator(_readable)]], BeforeValidator(_within_bounds)
 ]
-"""Rules and reports treat each as a float."""
 Size = Annotated[int, Field(ge=0, le=limits.MAX_CHECKPOINT_SIZE)]
 Parts = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 Compression = Literal["zstd"]

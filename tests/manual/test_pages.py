@@ -67,7 +67,7 @@ def test_each_policy_and_each_piece_of_one_loads(example, tmp_path, monkeypatch)
     )
     if isinstance(piece, list):
         piece = {"tiers": [first, *piece]}
-    elif not piece.keys() <= Policy.model_fields.keys():
+    elif "tiers" not in piece and not piece.keys() <= Policy.model_fields.keys():
         piece = {"tiers": [first | piece]}
     policy = {"run": "run", "tiers": [first]} | piece
     assert len(load_policy(policy).tiers) == len(policy["tiers"])
