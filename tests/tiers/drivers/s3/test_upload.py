@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 
-from support.proxy import CRC32C, MD5, Proxy, spoil
+from support.proxy import CRC32C, MD5, spoil
 from support.s3 import MINIO, bucket_of, read, stream_of
 from support.waiting import wait_for
 from tierctl.errors import Corrupt, Denied, Full, Unreachable
@@ -17,18 +17,6 @@ from tierctl.tiers.driver import Stream
 from tierctl.tiers.drivers.s3 import parts
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.watchdog import Hung
-
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def driver(s3, proxy):
-    return s3.driver(proxy)
-
 
 TWO_PARTS = random.Random(0).randbytes(33 << 20)
 

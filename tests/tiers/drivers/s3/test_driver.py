@@ -5,23 +5,11 @@ import traceback
 import pytest
 from pydantic import ValidationError
 
-from support.proxy import Proxy, spoil
+from support.proxy import spoil
 from support.s3 import KEY, SECRET, bucket_of, free_port, read, stream_of
 from tierctl.errors import Denied, Frozen, Full, Unreachable
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.drivers.s3 import S3Driver, S3Options
-
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def driver(s3, proxy):
-    return s3.driver(proxy)
-
 
 DATA = random.Random(0).randbytes(3 << 20)
 

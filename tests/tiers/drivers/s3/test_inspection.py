@@ -2,22 +2,10 @@ import re
 
 import pytest
 
-from support.proxy import Proxy, spoil
+from support.proxy import spoil
 from support.s3 import MINIO, bucket_of
 from tierctl.errors import Unreachable
 from tierctl.tiers.drivers.s3 import S3Driver, S3Options, lifecycle
-
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def driver(s3, proxy):
-    return s3.driver(proxy)
-
 
 EXPIRE = {"Expiration": {"Days": 30}}
 FREEZE = {"Transitions": [{"Days": 0, "StorageClass": "GLACIER"}]}
