@@ -182,6 +182,21 @@ def test_a_store_that_quotes_the_credentials_in_its_refusal(site, watch, s3):
     assert watch.leaks() == {}
 
 
+@pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"])
+@pytest.mark.parametrize("ending", ["\r", "\n"])
+def test_a_credential_with_a_line_ending(site, watch, s3, monkeypatch, variable, ending):
+    site.policy(
+        lustre={},
+        own=s3.tier(),
+        other=over_s3fs(s3.tier(), s3.endpoint) | {"options": {"endpoint_url": s3.endpoint}},
+    )
+    monkeypatch.setenv(variable, f"{MARK}{MARK}{ending}")
+    assert "line ending" in watch.cli("archive", status=1)
+    watch.raised(lambda: tierctl.load(site.policy_file))
+    watch.cli("log")
+    assert watch.leaks() == {}
+
+
 def tier(**settings):
     return [{"name": "a", "driver": "fsspec", "path": "ftp://127.0.0.1:1/a", **settings}]
 

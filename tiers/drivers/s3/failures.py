@@ -1,10 +1,10 @@
 """Says what a failed request amounts to: which error, in what words, and how many attempts it is worth."""
 
-import os
 import re
 from typing import NamedTuple
 
 from tierctl.errors import Denied, Frozen, Full, Missing, TierError, Unreachable
+from tierctl.tiers.urls import censored
 from tierctl.tiers.watchdog import Hung
 
 MISMATCH = frozenset({"BadDigest", "XAmzContentChecksumMismatch"})
@@ -54,7 +54,6 @@ _ACTIONS = {
     "list_multipart_uploads": "s3:ListBucketMultipartUploads",
     "restore_object": "s3:RestoreObject",
 }
-_SECRET_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SECRETS = re.compile(
     r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s\"']*=[^\s\"']*|\b(?:AKIA|ASIA)[0-9A-Z]{16}\b|(?<=Credential=).*"
 )
@@ -95,6 +94,9 @@ def explain(error: Exception, operation: str, bucket: str) -> Failure:
         return Failure(Denied, text, 2, of_credentials=True)
     if isinstance(error, RuntimeError) and "expired" in str(error):  # botocore has no class for it.
         return Failure(Denied, "the AWS credentials have expired; renew them", 2, of_credentials=True)
+    if "Invalid header value" in str(error):  # It quotes the value.
+        advice = "check that the AWS variables or files have no line ending within a value"
+        return Failure(Denied, f"the AWS credentials cannot be sent; {advice}", of_credentials=True)
     if _is_silence(error):
         advice = "check the store and the network, or raise the tier's timeout"
         return Failure(Hung, advice, _ATTEMPTS_IF_SILENT)
@@ -102,10 +104,7 @@ def explain(error: Exception, operation: str, bucket: str) -> Failure:
 
 
 def without_secrets(text: str) -> str:
-    for variable in _SECRET_VARIABLES:
-        if len(secret := os.environ.get(variable, "")) >= 8:  # A shorter one is some ordinary word too.
-            text = text.replace(secret, "***")
-    return _SECRETS.sub("***", text)
+    return _SECRETS.sub("***", censored(text, ()))
 
 
 def _refusal(code: str, status: int, message: str, operation: str, bucket: str) -> Failure:
