@@ -97,7 +97,8 @@ def known_zone(name: str) -> str:
             return ZoneInfo(name).key
     except (KeyError, ValueError, OSError):
         pass
-    raise ValueError(f'"{name}" is not a time zone like Europe/Paris; {suggest(name, available_timezones())}')
+    zones = available_timezones() - {"localtime"}
+    raise ValueError(f'"{name}" is not a time zone like Europe/Paris; {suggest(name, zones)}')
 
 
 Name = Annotated[str, BeforeValidator(parse_name)]

@@ -22,6 +22,7 @@ from tierctl.tiers.urls import censored, without_password
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
+_EXAMPLES: dict[str | int, str] = {"keep": "{last: 3}", "save": "{every: 30m}", "milestones": "{step: 1000}"}
 _MOST_FAULTS = 20
 
 
@@ -123,9 +124,10 @@ def _explain(fault: ErrorDetails) -> tuple[Place, str]:
         return (*place, *getattr(cause, "place", ())), str(cause)
     if fault["type"] == "missing":
         return place[:-1], f'"{place[-1]}" is missing; add it'
+    mapping = f"keys and values, like {_EXAMPLES.get(place[-1] if place else '', '{key: value}')}"
     expected = {
-        "model_type": "keys and values, like {key: value}",
-        "dict_type": "keys and values, like {key: value}",
+        "model_type": mapping,
+        "dict_type": mapping,
         "tuple_type": 'a list, each entry starting with "- "',
         "string_type": "text",
         "bool_parsing": "true or false",

@@ -126,7 +126,7 @@ def parse_interval(value: object) -> Interval:
     text = quantity(value)
     if steps := STEPS.fullmatch(text):
         return Interval(steps=parse_count(steps[1]))
-    if re.fullmatch(NUMBER, text):
+    if re.fullmatch(NUMBER, text) and text.strip("0."):
         raise ValueError(f'"{value}" needs a unit; write "{value} steps", or a duration like {value}m')
     if isinstance(value, timedelta) or DURATION.fullmatch(text):
         return Interval(seconds=parse_duration(value))

@@ -16,6 +16,8 @@ TOO_MUCH = f"a policy has at most {MAX_NODES} keys and values in {MAX_DEPTH} lev
 
 _BLANKS = re.compile(r"[ \t]+")
 _LONGEST_NUMBER = 100
+_VARIABLE_TAG = "!ENV"
+"""Other programs need it before a ${VAR}, which expands here anyway."""
 
 
 class YamlError(Exception):
@@ -98,6 +100,9 @@ class _Reader:
 
     def read(self, node: Node, place: Place) -> Any:
         self._count(node, len(place))
+        if node.tag.startswith("!") and node.tag != _VARIABLE_TAG:  # Not named: it may be a password.
+            advice = "if it is text, put it in quotes; for a variable, write ${VAR}"
+            raise YamlError(_line(node), f"a policy has no tags that start with !; {advice}")
         if isinstance(node, MappingNode):
             data = {}
             for name, (key, value) in self._entries(node, len(place)).items():
