@@ -81,4 +81,4 @@ def metrics(values: Mapping[str, float]) -> str:
 
 
 def count(number: int, one: str, many: str | None = None) -> str:
-    return f"{number} {one if number == 1 else many or one + 's'}"
+    return f"{number:,} {one if number == 1 else many or one + 's'}"

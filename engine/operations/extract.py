@@ -38,7 +38,6 @@ def extract(reader: Reader, folder: Path, meter: Meter) -> None:
             sync_folder(inner)
         for name in sorted(os.listdir(tree), key=lambda name: name == layout.MANIFEST):
             os.rename(tree / name, folder / name)
-        sync_folder(str(folder))
 
 
 def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from tierctl.policies.history import History, Incident, Stall, Stay
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.policies.units import format_duration, format_size
-from tierctl.tools.render import moment
+from tierctl.tools.render import count, moment
 from tierctl.tools.report.axes import WIDTH, Tick, TimeAxis, round_values
-from tierctl.tools.report.sheet import Sheet, counted
+from tierctl.tools.report.sheet import Sheet
 
 FEW = 200
 """Up to so many copies on a tier are each drawn alone, with a tooltip."""
@@ -51,7 +51,7 @@ def timeline(sheet: Sheet, axis: TimeAxis) -> Iterator[Lane]:
     history, policy = sheet.history, sheet.policy
     if history.incidents:
         bars = list(_failures(history.incidents, axis, policy, _FAILURES_HEIGHT, _FAILURES_HEIGHT))
-        yield Lane(counted(len(history.incidents), "failure"), [], _FAILURES_HEIGHT, shapes=bars)
+        yield Lane(count(len(history.incidents), "failure"), [], _FAILURES_HEIGHT, shapes=bars)
     steps = [stay.step for stay in history.stays] or [0]
     low, high = min(steps), max(steps)
     margin = (high - low) * 0.08 or 0.5
@@ -95,7 +95,7 @@ def stalls(sheet: Sheet, axis: TimeAxis) -> Lane:
     )
     ticks = [Tick(y(n * unit), format_duration(n * unit)) for n in round_values(0, top / unit)]
     details = [f"{format_duration(sum(seconds))} in all"]
-    return Lane(counted(len(seconds), "save"), details, _HEIGHT, None, ticks, shapes)
+    return Lane(count(len(seconds), "save"), details, _HEIGHT, None, ticks, shapes)
 
 
 def occupancies(sheet: Sheet, axis: TimeAxis) -> list[Lane]:
@@ -165,8 +165,8 @@ def _failures(
         bars[_bar_of(axis, incident.time)].append(incident)
     most = max(map(len, bars.values()), default=0)
     for x, own in bars.items():
-        what, count = Counter(incident.what for incident in own).most_common(1)[0]
-        times = f"{len(own):,} from here on, {count:,} of them: " * (len(own) > 1)
+        what, most = Counter(incident.what for incident in own).most_common(1)[0]
+        times = f"{len(own):,} from here on, {most:,} of them: " * (len(own) > 1)
         top = floor - max(4, round(tallest * len(own) / most))
         yield Shape("failure", _bar(x, top, floor), f"{moment(own[0].time, policy)}: {times}{what}")
 

@@ -20,7 +20,8 @@ from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.urls import without_password
 from tierctl.tools import render
-from tierctl.tools.report.sheet import Checkpoint, Drill, Figure, Notice, Place, Sheet, counted, stall_figure
+from tierctl.tools.render import count
+from tierctl.tools.report.sheet import Checkpoint, Drill, Figure, Notice, Place, Sheet, stall_figure
 from tierctl.tools.views.checkpoints import describe_all, fate
 
 
@@ -32,7 +33,7 @@ def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: date
     drills, nodes = _drills(policy, journal), node_count(inventory)
     summary = [
         job_state(inventory),
-        counted(nodes, "node") * (nodes > 1),
+        count(nodes, "node") * (nodes > 1),
         f"as of {render.moment(now, policy)}",
     ]
     return Sheet(
@@ -91,15 +92,15 @@ def _saves(history: History, journal: list[Event]) -> Figure:
 
 def _stored(history: History) -> Figure:
     sizes = [stay.bytes for stay in history.stays if not stay.ended]
-    return Figure("Stored", format_size(sum(sizes)), f"in {counted(len(sizes), 'copy', 'copies')}")
+    return Figure("Stored", format_size(sum(sizes)), f"in {count(len(sizes), 'copy', 'copies')}")
 
 
 def _failures(history: History, pace: Pacing) -> Figure:
-    count = len(history.incidents)
-    detail = f"{pace.failures:,} of the job" if count else "none recorded"
+    total = len(history.incidents)
+    detail = f"{pace.failures:,} of the job" if total else "none recorded"
     if pace.mtbf_seen is not None:
         detail += f"; MTBF {format_duration(pace.mtbf_seen)}"
-    return Figure("Failures", f"{count:,}", detail, "doubtful" if count else "")
+    return Figure("Failures", f"{total:,}", detail, "doubtful" if total else "")
 
 
 def _last_drill(drills: list[Drill], now: datetime) -> Figure:
@@ -159,7 +160,7 @@ def _notices(
     if unseen:
         yield Notice(f"Note: {unseen}; it is shown as the journal has it.", "")
     if gaps := sum(UNRECORDED in (stay.why_taken, stay.fate) for stay in history.stays):
-        copies = counted(gaps, "copy", "copies")
+        copies = count(gaps, "copy", "copies")
         yield Notice(
             f"The journal lacks the beginning or the end of {copies}, whose times are estimates.", ""
         )

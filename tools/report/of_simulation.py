@@ -7,7 +7,8 @@ from tierctl.policies.schema import TierPolicy
 from tierctl.policies.simulate.play import Hazards, Outcome
 from tierctl.policies.units import format_duration, format_size
 from tierctl.tiers.urls import without_password
-from tierctl.tools.report.sheet import Checkpoint, Figure, Notice, Place, Sheet, counted, stall_figure
+from tierctl.tools.render import count
+from tierctl.tools.report.sheet import Checkpoint, Figure, Notice, Place, Sheet, stall_figure
 
 
 def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doubts: Iterable[str]) -> Sheet:
@@ -15,12 +16,12 @@ def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doub
     summary = [
         f"a simulation of {format_duration((scenario.days or 0) * DAY)}",
         f"{format_size(scenario.bytes)} a checkpoint",
-        counted(scenario.nodes, "node"),
+        count(scenario.nodes, "node"),
         f"MTBF {format_duration(timing.mtbf)}" if timing.mtbf else None,
         f"seed {hazards.seed}",
     ]
     every = format_duration(timing.interval) + " (auto)" * (policy.save.every == "auto")
-    failures = ", ".join(f"{count:,} {kind}" for kind, count in outcome.failures.most_common())
+    failures = ", ".join(f"{times:,} {kind}" for kind, times in outcome.failures.most_common())
     worst = f"{format_duration(outcome.worst_loss)} at worst"
     return Sheet(
         policy=policy,
@@ -33,7 +34,7 @@ def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doub
             Figure(
                 "Restarting",
                 format_duration(outcome.restarting),
-                counted(outcome.restores.total(), "restore"),
+                count(outcome.restores.total(), "restore"),
             ),
             Figure("Saves", f"{len(history.stalls):,}", f"every {every}"),
             stall_figure(history),
@@ -53,4 +54,4 @@ def _place(tier: TierPolicy, run: str, outcome: Outcome) -> Place:
     if tier.name in outcome.was_full:
         return Place(folder, "was full", "doubtful")
     restores = outcome.restores[tier.name]
-    return Place(folder, f"served {counted(restores, 'restore')}" if restores else "served no restore")
+    return Place(folder, f"served {count(restores, 'restore')}" if restores else "served no restore")

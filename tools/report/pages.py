@@ -13,8 +13,9 @@ import tierctl
 from tierctl.policies.units import format_duration, format_size
 from tierctl.tiers.urls import without_password
 from tierctl.tools import output, render
+from tierctl.tools.render import count
 from tierctl.tools.report import axes, charts, tables
-from tierctl.tools.report.sheet import Sheet, counted
+from tierctl.tools.report.sheet import Sheet
 
 _DOCTYPE = b"<!doctype html"
 _LONGEST_TEXT = 1200
@@ -60,7 +61,7 @@ def _fill(template: str, **values: object) -> str:
         duration=format_duration,
         moment=render.moment,
         number="{:,}".format,
-        counted=counted,
+        counted=count,
     )
     environment.globals.update(axes=axes, charts=charts, tables=tables, version=tierctl.__version__)
     style = _source("style.css")

@@ -82,7 +82,3 @@ def stall_figure(history: History) -> Figure:
         format_duration(median(seconds)),
         f"median; {format_duration(max(seconds))} at worst",
     )
-
-
-def counted(number: int, one: str, many: str | None = None) -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"

@@ -28,7 +28,6 @@ def require_no_export(folder: Path) -> None:
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder for synced files. They show in `folder` if the block ends well."""
-    is_new = not folder.exists()
     with staging_in(folder, must_clear=False) as staging:
         yield staging
         require_no_export(folder)
@@ -36,6 +35,3 @@ def staged(folder: Path) -> Iterator[Path]:
             if name in _READ_FIRST:
                 sync_folder(str(folder))
             os.rename(staging / name, folder / name)
-        sync_folder(str(folder))
-        if is_new:
-            sync_folder(str(folder.resolve().parent))
