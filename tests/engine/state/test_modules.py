@@ -84,6 +84,8 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_restored_model_computes_the_same(shelf, name):
+    if name == "scripted" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     torch.manual_seed(0)
     saved, live, batch = MODELS[name](), MODELS[name](), torch.randn(5, 4)
     saved(torch.randn(5, 4))
