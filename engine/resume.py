@@ -52,7 +52,8 @@ def is_latest(name: Name) -> bool:
 def is_new_run(run: Run, inventory: Inventory) -> bool:
     """Only if nothing could be hiding a checkpoint."""
     unreadable = any(listing.unreadable for listing in inventory.listings.values())
-    return not (inventory.checkpoints or unreadable or inventory.newer_marks or run.outages(inventory))
+    hidden = unreadable or inventory.remains or inventory.newer_marks or run.outages(inventory)
+    return not (inventory.checkpoints or hidden)
 
 
 def _log(warning: str) -> None:

@@ -1,13 +1,13 @@
 """A run's tiers, opened from its policy."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 
 from tierctl.engine.sight import is_outsider, out_of_sight
-from tierctl.errors import Corrupt, Denied, NotFound, TierError, Unreachable, UsageError
+from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.fields import suggest
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import dump_policy
@@ -99,24 +99,43 @@ class Run:
         """Why tiers that should be in reach could not be listed."""
         return [str(inventory[name].error) for name in self.tiers if inventory[name].error]
 
+    def unreadable(self, inventory: Inventory) -> Iterator[tuple[str, Error]]:
+        """The checkpoints whose manifest is damaged, of a newer format, or lost."""
+        for listing in inventory.listings.values():
+            yield from listing.unreadable.items()
+        for tier, id in inventory.remains:
+            advice = "put it back from a backup, or move the folder away"
+            yield id, Corrupt(f"{self.tiers[tier].describe(id)} has lost its manifest; {advice}")
+
+    def lost_pins(self, inventory: Inventory) -> list[str]:
+        """Says nothing where a tier or a node out of reach may have the copy."""
+        if self.outages(inventory) or out_of_sight(self.policy, inventory):
+            return []
+        return [
+            f'no copy is left of {pin.checkpoint}, pinned as "{pin.label}"; "tierctl unpin" gives it up'
+            for pin in inventory.lost_pins
+        ]
+
     def find(self, inventory: Inventory, name: Name) -> Manifest:
         """Says that there is no such checkpoint only where it cannot be hiding."""
         inventory.require_known_marks()
         try:
             return Lineage(inventory).find(name)
         except NotFound as absent:
-            for listing in inventory.listings.values():
-                labelled = {pin.checkpoint for pin in inventory.marks.pins if pin.label == name}
-                for id, error in listing.unreadable.items():
-                    if id in labelled or str(name).lower() in (LATEST, id, str(layout.parse_id(id)[0])):
-                        raise error from None
+            labelled = {pin.checkpoint for pin in inventory.marks.pins if pin.label == name}
+            for id, error in self.unreadable(inventory):
+                if id in labelled or str(name).lower() in (LATEST, id, str(layout.parse_id(id)[0])):
+                    raise error from None
             if outages := self.outages(inventory):
                 raise Unreachable(f"no such checkpoint is in sight, but {'; '.join(outages)}") from None
             if unreadable := inventory.unreadable_marks:
                 raise Corrupt(f"no such checkpoint is known, but {next(iter(unreadable.values()))}") from None
+            why = str(absent)
+            if labelled:
+                why = f'the label "{name}" is on {max(labelled)}, of which no copy is in sight'
             if not self._training and (unseen := out_of_sight(self.policy, inventory)):
-                raise NotFound(f"{absent}, but {unseen}") from None
-            raise absent
+                why += f", but {unseen}"
+            raise NotFound(why) from None
 
     def sources(self, inventory: Inventory, checkpoint: Manifest, only: str | None = None) -> list[Tier]:
         """Where to read it from, fastest first."""
@@ -138,7 +157,11 @@ class Run:
         """On home, or it fails. The other tiers get them too, for the day that home is down."""
         marks = list(marks)
         for mark in marks:
-            self.home.add_mark(mark)
+            try:
+                self.home.add_mark(mark)
+            except Full as error:
+                advice = '"tierctl prune" and "tierctl rm" need no room'
+                raise Full(f"{error}; the home tier is full, and holds the run's marks. {advice}") from None
         for name in {*also_on} - {self.home.name}:
             with suppress(TierError):
                 for mark in marks:

@@ -125,6 +125,7 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
         marks=marks,
         unreadable=unreadable,
         leftovers=leftovers,
+        unclaimed=listing.unclaimed - settled,
         leases=leases,
         space=space,
     )

@@ -86,10 +86,9 @@ class _TierPlanner:
         deletions |= {d.subject: d for d in self._evictions(copies, deletions)}
         for id in deletions:
             self.kept.pop(id, None)
-        leftovers = set() if self.frozen else self.listing.leftovers - {copy.subject for copy in copies}
         return [
             *self._marks(needed=bool(copies)),
-            *(Sweep(id, self.tier.name, self.listing.why_left(id)) for id in sorted(leftovers)),
+            *self._sweeps(copies),
             *deletions.values(),
             *self._checked_for_room(copies),
             *self._replicas(),
@@ -164,6 +163,16 @@ class _TierPlanner:
         return copy.size * (self.tier.replicas if copy.outcome.is_share else 1)
 
     # What goes
+
+    def _sweeps(self, copies: list[Copy]) -> list[Sweep]:
+        """Spares what a copy will go on from, and the last files of a pin that has lost its manifest."""
+        if self.frozen or not self.listing.leftovers:
+            return []
+        spared = {copy.subject for copy in copies}
+        if not self.tier.is_memory:
+            spared |= self.listing.unclaimed & {pin.checkpoint for pin in self.inventory.lost_pins}
+        leftovers = sorted(self.listing.leftovers - spared)
+        return [Sweep(id, self.tier.name, self.listing.why_left(id)) for id in leftovers]
 
     def _unwanted(self) -> Iterator[Delete]:
         for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):

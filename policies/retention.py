@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
 
 from tierctl.policies.keep import Pool, rules_of
 from tierctl.policies.schema import Policy, TierPolicy
@@ -22,7 +22,11 @@ def reasons_to_keep(situation: Situation, tier: TierPolicy) -> dict[str, list[st
         pool = replace(pool, checkpoints=[c for c in pool.checkpoints if c.id not in unconfirmed])
         reasons.update({id: ["not known to be on all nodes"] for id in unconfirmed})
     for id, reason in chain(
-        _rules(tier, pool), _order(situation, tier, pool), _pins(situation, tier), _damaged(situation, tier)
+        _rules(tier, pool),
+        _order(situation, tier, pool),
+        _pins(situation, tier),
+        _damaged(situation, tier),
+        _menders(situation, tier),
     ):
         reasons[id].append(reason)
     return dict(reasons)
@@ -119,3 +123,12 @@ def _damaged(situation: Situation, tier: TierPolicy) -> Reasons:
         pool = situation.pool(tier, listing.damaged)
         kept |= listing.damaged & {id for id, _ in chain(_rules(tier, pool), _order(situation, tier, pool))}
     yield from ((id, "damaged") for id in kept)
+
+
+def _menders(situation: Situation, tier: TierPolicy) -> Reasons:
+    """A damaged copy on a lower tier is wanted there again, and so needs no reason of its own here."""
+    listing = situation.inventory[tier.name]
+    for higher in takewhile(lambda other: other.name != tier.name, situation.policy.tiers):
+        damaged = set() if higher.is_memory else situation.inventory[higher.name].damaged
+        for id in (damaged & listing.copies.keys()) - listing.damaged:
+            yield id, f'can repair the copy on "{higher.name}"'

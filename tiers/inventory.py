@@ -8,7 +8,7 @@ from tierctl.errors import Error, NewerFormat
 from tierctl.tiers.driver import Space
 from tierctl.tiers.leases import Lease
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Mark, Marks, Receipt
+from tierctl.tiers.marks import Finish, Mark, Marks, Pin, Receipt
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Listing:
     """Checkpoints of which a crash or a failure left files or leases that nobody needs."""
     half_deleted: frozenset[str] = frozenset()
     """Those of them that a deleter left."""
+    unclaimed: frozenset[str] = frozenset()
+    """Folders with neither a manifest nor a lease. A crash leaves its lease, so the manifest may be lost."""
     leases: tuple[Lease, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
     unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
@@ -70,6 +72,12 @@ class Inventory:
     def newer_marks(self) -> list[NewerFormat]:
         return [error for error in self.unreadable_marks.values() if isinstance(error, NewerFormat)]
 
+    @property
+    def of_later_releases(self) -> list[NewerFormat]:
+        """The manifests and marks that this release cannot read."""
+        errors = (error for listing in self.listings.values() for error in listing.unreadable.values())
+        return [*(error for error in errors if isinstance(error, NewerFormat)), *self.newer_marks]
+
     def require_known_marks(self) -> None:
         """A later release's mark may be a rollback, so neither a name nor a new generation is sure."""
         if newer := self.newer_marks:
@@ -98,6 +106,22 @@ class Inventory:
         """For each checkpoint of which this node has only some parts, the fastest such copy."""
         listings = reversed(list(self.listings.values()))
         return {id: copy for listing in listings for id, copy in listing.copies.items() if copy.is_share}
+
+    @cached_property
+    def lost_pins(self) -> list[Pin]:
+        """Those whose label is on nothing in sight, not even on a copy that is being written."""
+        listings = self.listings.values()
+        written = (s.checkpoint for listing in listings for s in listing.leases if s.purpose == "write")
+        present = {*self.checkpoints, *written, *(id for listing in listings for id in listing.unreadable)}
+        served = {pin.label for pin in self.marks.pins if pin.checkpoint in present}
+        return [pin for pin in self.marks.pins if pin.label not in served]
+
+    @cached_property
+    def remains(self) -> list[tuple[str, str]]:
+        """Where files are all that is left of a pinned or a job's final checkpoint, as (tier, checkpoint)."""
+        named = {each.checkpoint for each in (*self.lost_pins, *self.marks.of(Finish))}
+        found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))
+        return [(tier, id) for tier, id in found if id in named and id not in self.checkpoints]
 
     def is_split(self, checkpoint: str) -> bool:
         """Whether no tier in reach has all its parts."""

@@ -70,6 +70,7 @@ def survey(tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopie
             },
             leftovers=leftovers,
             half_deleted=leftovers & {lease.checkpoint for lease in leases if lease.purpose == "delete"},
+            unclaimed=frozenset(unsealed) - {lease.checkpoint for lease in leases},
             leases=live,
             marks={name: known_marks[name] for name in names if name in known_marks},
             unreadable_marks=unreadable_marks,

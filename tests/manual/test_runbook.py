@@ -3,7 +3,9 @@
 import shutil
 
 import pytest
+import yaml
 
+import tierctl
 from support.commands import listed, restored_step, save_steps, stored
 from support.manual import examples, type_in
 
@@ -31,9 +33,14 @@ def going_back(site):
 
 
 def a_tier_is_full(site):
-    assert site.steps("lustre") == [3000, 4000, 5000]
+    policy = yaml.safe_load(site.policy_file.read_text())
+    policy["tiers"][2]["capacity"] = int(3.5 * site.json("ls")[0]["bytes"])
+    site.policy_file.write_text(yaml.safe_dump(policy))
+    site.cli("pin", 3000, "v1")
+    with pytest.raises(tierctl.SaveFailed, match="is full"):
+        save_steps(site, [6000], resume=True)
     yield
-    assert listed(site)[3000] == ["archive"]
+    assert listed(site)[3000] == ["archive"] and 6000 in site.steps("lustre")
 
 
 def a_tier_is_down(site):

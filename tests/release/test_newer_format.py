@@ -51,7 +51,9 @@ def test_no_reader_passes_over_it_or_calls_it_damage(site, document):
         done = site.cli(*command, status=1)
         assert BY_NAME in done.stdout + done.stderr
         assert not re.search("damaged|checksum", done.stdout + done.stderr)
-    assert document == "record" or BY_NAME in site.cli("ls").stderr
+    if document != "record":
+        assert BY_NAME in site.cli("ls").stderr
+        assert BY_NAME in site.json("status", "--max-age", "100000h", status=1)["problems"][0]
 
 
 @pytest.mark.parametrize(

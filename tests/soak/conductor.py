@@ -4,13 +4,15 @@ import time
 from collections import Counter
 
 from soak.auditor import Auditor
-from soak.census import Census
-from soak.cluster import NODES, TIER_TIMEOUT
+from soak.census import Census, Place
+from soak.cluster import MILESTONE, NODES, TIER_TIMEOUT
 from soak.faults import Faults
 from support.waiting import wait_for
 
 STEPS_PER_ROUND = 10
 _MOST_RESTARTS = 4
+_DRAIN_PATIENCE = 3
+"""Saves come faster here than a tier takes them. Without a pause, most would never leave the nodes."""
 
 
 class Conductor:
@@ -46,6 +48,7 @@ class Conductor:
                 self._await(self._has_arrived, quiet=1.5 * TIER_TIMEOUT)
             else:
                 self.train_to(cluster.allowed)
+                self._await(self._is_drained, quiet=_DRAIN_PATIENCE)
         self._faults.end_round()
 
     def finish(self):
@@ -125,6 +128,11 @@ class Conductor:
         if self.cluster.allowed == self.cluster.steps:
             return set(self.cluster.statuses) == {0}
         return self.cluster.step >= self.cluster.allowed
+
+    def _is_drained(self):
+        shared, step = self.census.stores[Place("lustre")].path, self.cluster.allowed
+        wanted = {step, step - step % MILESTONE} - {0}
+        return all(any(shared.glob(f"step-{each:08d}-*/manifest.json")) for each in wanted)
 
     def _has_failed(self):
         return any(self.cluster.statuses)

@@ -64,9 +64,9 @@ def tidy_up(conductor):
         os.utime(unfinished, (1, 1))
     run("verify", "--repair", nodes=[*NODES, "login"])
     good = recoverable(conductor.auditor.copies)
+    for step in set(range(PIN_EVERY, cluster.steps, PIN_EVERY)) - set(good.values()):
+        run("unpin", f"v{step}")
     for copy in [copy for copy in conductor.auditor.copies if copy.is_damaged and copy.id not in good]:
-        if copy.step % PIN_EVERY == 0 and copy.step not in good.values():
-            run("unpin", f"v{copy.step}")
         run("rm", copy.id, "--yes", nodes=[copy.place.node or "login"])
     for command, nodes in ("archive", ["login"]), ("prune", NODES), ("clean", NODES), ("verify", NODES):
         for node in nodes:

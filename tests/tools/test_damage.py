@@ -1,6 +1,12 @@
 """Once anyone has found a copy damaged, no good one is given up for it."""
 
-from support.commands import import_step, listed
+import os
+import shutil
+
+import pytest
+
+import tierctl
+from support.commands import import_step, listed, restored_step, save_steps
 
 LAST = {"keep": {"last": 1}}
 
@@ -82,3 +88,67 @@ def test_promote_rewrites_a_copy_that_is_known_to_be_damaged(site):
         assert "repairs a damaged copy" in site.cli("promote", 1, "--to", tier).stdout
         assert site.cli("ls").stderr == ""
         site.cli("verify")
+
+
+def test_a_good_copy_stays_while_a_higher_tier_has_it_damaged(site):
+    site.policy(lustre={}, archive=LAST)
+    for step in (1, 2):
+        import_step(site, step)
+        site.cli("promote") if step == 1 else damage(site, "lustre", 1)
+    site.cli("verify", status=1)
+    site.cli("promote")
+    site.cli("prune")
+    assert site.json("ls")[1]["stays"]["archive"] == ['can repair the copy on "lustre"']
+    site.cli("verify", "--repair")
+    site.cli("prune")
+    assert listed(site)[1] == ["lustre"]
+
+
+def lose_manifest(site, tier, step):
+    [copy] = site.copies(tier, step)
+    (copy / "manifest.json").rename(kept := site.folder / f"{tier}-{step}.json")
+    for file in copy.rglob("*"):
+        os.utime(file, (1, 1))
+    return copy, kept
+
+
+def test_the_files_of_a_pin_that_has_lost_its_manifest_stay_and_are_reported(site):
+    site.policy(lustre=LAST)
+    save_steps(site, [1])
+    site.cli("pin", 1, "v1")
+    save_steps(site, [2])
+    copy, manifest = lose_manifest(site, "lustre", 1)
+    site.cli("prune")
+    assert "has lost its manifest" in site.cli("status").stderr
+    assert "has lost its manifest" in site.cli("show", "v1", status=1).stderr
+    assert 'pinned as "v1"' in site.cli("verify", status=1).stderr
+    manifest.rename(copy / "manifest.json")
+    assert restored_step(site, "v1") == 1
+
+    lose_manifest(site, "lustre", 1)
+    site.cli("unpin", "v1")
+    site.cli("prune")
+    assert not copy.exists()
+
+
+def test_a_pin_with_no_copy_left_is_reported_until_it_is_given_up(site):
+    site.policy(lustre={})
+    for step in (1, 2):
+        import_step(site, step)
+    site.cli("pin", 1, "v1")
+    shutil.rmtree(site.copies("lustre", 1)[0])
+    assert 'pinned as "v1"' in site.cli("ls").stderr
+    assert "no copy is in sight" in site.cli("show", "v1", status=3).stderr
+    site.cli("verify", status=1)
+    site.cli("unpin", "v1")
+    site.cli("verify")
+
+
+def test_a_finished_run_that_has_lost_its_manifests_is_not_a_new_run(site):
+    site.policy(nvme={}, lustre={})
+    save_steps(site, [1])
+    for tier in ("nvme", "lustre"):
+        lose_manifest(site, tier, 1)
+    site.cli("ls", status=1)
+    with pytest.raises(tierctl.Corrupt, match="has lost its manifest"):
+        restored_step(site)

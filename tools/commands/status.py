@@ -72,6 +72,7 @@ def command(
         inventory = run.survey(patience)
     view = overview(run, inventory, textfile.ledger(run) if textfile else Ledger.empty(run), end, patience)
     found = problems(run.policy, view.tiers, limits, view.unseen)
+    found += map(str, inventory.of_later_releases)
     if prometheus:
         _give_metrics(run, view, textfile)
     elif as_json:

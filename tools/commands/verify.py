@@ -41,6 +41,8 @@ def command(
         operator.fail(f"{render.count(states['damaged'], 'copy is', 'copies are')} damaged{advice}")
     if states["unreadable"]:
         operator.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
+    for loss in run.lost_pins(operator.inventory) if checkpoint is source is None else ():
+        operator.fail(loss)
     idle = f"{render.count(states['ok'], 'copy is', 'copies are')} whole" if findings else "nothing to verify"
     unseen = None
     if any(run.policy.tier(name).per_node for name in tiers):

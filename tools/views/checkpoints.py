@@ -49,11 +49,12 @@ def fate(entry: dict[str, Any], tier: str) -> str:
 
 
 def warn_of_gaps(run: Run, inventory: Inventory) -> None:
-    unreadable = [error for listing in inventory.listings.values() for error in listing.unreadable.values()]
+    unreadable = [error for _, error in run.unreadable(inventory)]
     damaged = [
         f'{run.tiers[tier].describe(id)} is damaged; run "tierctl verify --repair {id}"'
         for tier, listing in inventory.listings.items()
         for id in sorted(listing.damaged)
     ]
-    for gap in [*run.outages(inventory), *unreadable, *damaged, *inventory.unreadable_marks.values()]:
+    marks = [*inventory.unreadable_marks.values(), *run.lost_pins(inventory)]
+    for gap in [*run.outages(inventory), *unreadable, *damaged, *marks]:
         render.warning(gap)
