@@ -93,7 +93,12 @@ class Situation:
 
     @cached_property
     def unusable(self) -> frozenset[str]:
-        return self.request.damaged | (self.request.crew.broken if self.request.crew else frozenset())
+        """A tier that was out when the job judged a checkpoint broken may turn out to have all of it."""
+        broken = self.request.crew.broken if self.request.crew else ()
+        tiers = self.inventory.copies.values()
+        return self.request.damaged | {
+            id for id in broken if all(id not in copies or copies[id].is_share for copies in tiers)
+        }
 
     def unconfirmed(self, tier: TierPolicy) -> set[str]:
         """This node's shares that come after all that is known to be complete on `tier` or below.

@@ -119,7 +119,7 @@ class Inventory:
     @cached_property
     def remains(self) -> list[tuple[str, str]]:
         """Where files are all that is left of a pinned or a job's final checkpoint, as (tier, checkpoint)."""
-        named = {each.checkpoint for each in (*self.lost_pins, *self.marks.of(Finish))}
+        named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.checkpoint for pin in self.lost_pins}
         found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))
         return [(tier, id) for tier, id in found if id in named and id not in self.checkpoints]
 

@@ -89,10 +89,11 @@ class Cluster(Run):
 
     def leftovers(self, inventory: Inventory) -> Leftovers:
         found = Leftovers([], [])
+        is_all_seen = not any(tier["error"] for report in self._reports for tier in report.values())
         for id, checkpoint in inventory.checkpoints.items() if self._reports else ():
             if all(self.policy.tier(name).per_node for name in inventory.holders(id)):
                 on_nodes = [any(id in tier["copies"] for tier in report.values()) for report in self._reports]
-                if any(on_nodes) and self.lacking(checkpoint):
+                if any(on_nodes) and is_all_seen and self.lacking(checkpoint):
                     found.broken.append(id)
                 elif any(on_nodes) and not on_nodes[0]:
                     found.unseen.append(checkpoint)

@@ -1,6 +1,7 @@
 """Nodes that lag, see only their own tiers, or are lost; and what they ask of a shared tier."""
 
 import os
+import shutil
 from collections import Counter
 
 import pytest
@@ -99,6 +100,46 @@ def test_a_checkpoint_that_was_lost_with_its_node_gives_way_to_an_older_one(site
     for outcome in outcomes_of(site, "ac", TRAIN, kind="fsdp", steps=[2, 3, 4], width=16):
         assert outcome.result[0][0] == 1 and "rank 1" in outcome.warnings[0]
     assert steps_on(site, "nvme", "a") == steps_on(site, "nvme", "c") == [3, 4]
+
+
+def test_a_shared_copy_that_an_outage_hid_is_not_taken_for_lost_with_the_node(site):
+    milestones = {"faulty": True, "keep": {"milestones": {"step": 2}}}
+    node_policy(site, nvme={"keep": {"last": 3}}, lustre=milestones)
+    train(site, "ab", [2, 3])
+    shutil.rmtree(next(site.root("nvme").glob("b/run/step-00000002-*")))
+    resume_during(site, site.fault("lustre", "Unreachable"), "ab")
+    assert site.steps("lustre") == [2, 4, 5]
+
+
+def test_a_share_that_an_outage_hid_is_not_taken_for_lost(site):
+    node_policy(site, nvme={"faulty": True}, lustre={"promote": "manual"})
+    train(site, "ab", [1])
+    for node, status in (("a", 1), ("b", 0)):
+        site.cli("promote", 1, "--to", "lustre", status=status, env=os.environ | {"TIERCTL_NODE": node})
+    train(site, "ab", [2])
+    resume_during(site, site.fault("nvme", "Unreachable", node="b"), "ab", saved_first=False)
+    assert 2 in steps_on(site, "nvme", "a")
+
+
+def resume_during(site, outage, nodes, saved_first=True):
+    """The outage ends once the job has restored, or has saved step 4 as well."""
+    program = """
+        from pathlib import Path
+        from support.waiting import wait_for
+        state = parallel_state("fsdp", width=16)
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.restore(state)
+            if saved_first:
+                ckpt.save(4, state).wait("nvme")
+            Path(folder, f"ready-{rank}").touch()
+            wait_for(Path(folder, "over").exists, "the outage to end")
+            ckpt.save(5, state)
+    """
+    with Job(site, nodes, program, folder=str(site.folder), saved_first=saved_first) as job:
+        wait_for(lambda: len(list(site.folder.glob("ready-*"))) == len(nodes), "the job to resume")
+        outage.clear()
+        (site.folder / "over").touch()
+        assert [outcome.error for outcome in job.outcomes()] == [None] * len(nodes)
 
 
 def test_a_damaged_replica_is_noticed(site):
