@@ -24,7 +24,17 @@ from tierctl.engine.state.selection import without_wrappers
 # FSDP2 calls these, and the CPU's stream in torch 2.6 lacks them. In later releases they do nothing.
 for _name in ("record_event", "wait_event"):
     if not hasattr(torch.cpu.Stream, _name):
-        setattr(torch.cpu.Stream, _name, lambda *_: None)
+        setattr(torch.cpu.Stream, _name, lambda *_: torch.cpu.Event())
+
+
+def _all_reduce_that_averages(tensor, op=dist.ReduceOp.SUM, group=None, *, reduce=dist.all_reduce, **options):
+    if op != dist.ReduceOp.AVG:
+        return reduce(tensor, op, group, **options)
+    return reduce(tensor.div_(dist.get_world_size(group)), dist.ReduceOp.SUM, group, **options)
+
+
+if torch.__version__ < "2.7":  # HSDP asks for an average, which that gloo lacks.
+    dist.all_reduce = _all_reduce_that_averages
 
 
 def parallel_state(kind, seed=0, width=16):

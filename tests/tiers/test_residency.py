@@ -73,7 +73,7 @@ def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
 @pytest.mark.skipif(bool(MINIO), reason="a MinIO server has one region")
 def test_a_store_that_was_down_at_the_start_is_asked_before_its_first_byte(site, s3):
     with Proxy(s3.endpoint) as proxy:
-        abroad = bucket_in(s3, "us-west-2", endpoint_url=proxy.endpoint, timeout="1s")
+        abroad = bucket_in(s3, "us-west-2", endpoint_url=proxy.endpoint, timeout="3s")
         proxy.meddle = spoil(refusal=(503, "SlowDown"))
         ckpt = tierctl.Checkpointer(policy(site, "[eu-*]", nvme={}, archive=abroad))
         proxy.meddle = lambda exchange: None

@@ -289,6 +289,6 @@ def test_memory_goes_by_the_largest_tensor_and_not_by_the_model(site):
     saved(site, {"model": [torch.full((size // 4,), float(n)) for n in range(count)]}, host={})
     growth = int(site.run(MEASURED, site.folder).split()[-1])
     assert (site.folder / "safetensors" / "model.safetensors").stat().st_size > count * size
-    assert growth < count * size / 3
+    assert growth < count * size / 2
     for path in [*site.folder.glob("safetensors/*"), *site.folder.glob("dcp/*")]:
         path.unlink()

@@ -4,6 +4,7 @@ That writer holds all of a file's tensors until the file is complete. So each ba
 if it were one rank's state, and becomes one file.
 """
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,9 @@ from tierctl.engine.state.export.items import Item, batches, fetch
 from tierctl.engine.state.export.leaves import Leaf, dotted
 from tierctl.engine.state.export.source import Source
 from tierctl.engine.transfer import Progress
+
+_SAVE_LEAVES_CYCLES = torch.__version__ < "2.13"
+"""Garbage from `torch.save` holds on to the tensors in 2.6, and does not in 2.13."""
 
 
 def file_names(items: Sequence[Item]) -> list[str]:
@@ -54,6 +58,8 @@ def write(
         return planner_of(state_of(number, stand_ins)).create_local_plan()
 
     def write_file(number: int, plan: SavePlan) -> Any:
+        if _SAVE_LEAVES_CYCLES:
+            gc.collect()
         planner = planner_of(state_of(number, fetch(source, groups[number])))
         written = _with_os_errors(partial(writer.write_data, plan, planner)).wait()
         progress(sum(item.size for item in groups[number]))

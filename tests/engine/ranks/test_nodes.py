@@ -125,7 +125,6 @@ def resume_during(site, outage, nodes, saved_first=True):
     """The outage ends once the job has restored, or has saved step 4 as well."""
     program = """
         from pathlib import Path
-        from support.waiting import wait_for
         state = parallel_state("fsdp", width=16)
         with tierctl.Checkpointer(policy) as ckpt:
             ckpt.restore(state)

@@ -44,6 +44,11 @@ class S3(Bucket):
             raise OSError(errno.EINVAL, 's3fs takes "?versionId=" in a name for a version; use driver s3')
         return super().path(name)
 
+    def require_anchor(self) -> None:
+        """Older releases of s3fs have no `info` on a bucket that is empty."""
+        with suppress(PermissionError):
+            self.fs.call_s3("head_bucket", Bucket=self.anchor)
+
     def region(self, path: str) -> str | None:
         return region_in(self.fs.call_s3("get_bucket_location", Bucket=self.fs.split_path(path)[0]))
 
