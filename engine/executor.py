@@ -183,6 +183,8 @@ class Executor:
             for name, id in action.relies_on:
                 if not self.run.tiers[name].has(id):
                     return f'the copy of {id} on "{name}" is gone'
+                if not action.forced and self.run.tiers[name].lasting(id, "damage"):
+                    return f'the copy of {id} on "{name}" is damaged'
             for receipt in inventory.marks.of(Receipt):
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)

@@ -33,7 +33,7 @@ def reasons_to_keep(situation: Situation, tier: TierPolicy) -> dict[str, list[st
 
 
 def held_for_later(situation: Situation, tier: TierPolicy, wanted: Wants) -> dict[str, str]:
-    """The copies that a later tier wants, and that no tier between could give it."""
+    """The copies that a later tier wants or has damaged, and that no tier between could give it."""
     held = {}
     remaining = set(situation.inventory[tier.name].copies)
     for later in situation.below(tier):
@@ -41,6 +41,10 @@ def held_for_later(situation: Situation, tier: TierPolicy, wanted: Wants) -> dic
         remaining -= held.keys()
         if not situation.inventory[later.name].error:
             remaining -= situation.counted[later.name]
+    if not tier.is_memory:  # Nothing but `verify --repair` mends from a share, or on a `manual` tier.
+        for later in situation.below(tier):
+            for id in remaining & situation.inventory[later.name].damaged:
+                held.setdefault(id, f'held to repair the copy on "{later.name}"')
     return held
 
 

@@ -60,6 +60,15 @@ def test_a_copy_stays_if_the_one_that_replaces_it_has_gone(site, run):
     assert site.steps("lustre") == [1]
 
 
+def test_a_copy_stays_if_the_one_that_replaces_it_was_found_damaged_meanwhile(site, run):
+    delete = planned(run, Delete)
+    site.flip("lustre", 2)
+    site.cli("verify", status=1)
+    with pytest.raises(Postponed, match="is damaged"):
+        delete()
+    assert site.steps("lustre") == [1, 2]
+
+
 @pytest.mark.parametrize("sealed_meanwhile", [False, True])
 def test_an_empty_folder_is_swept_up_unless_it_has_become_a_copy(site, run, sealed_meanwhile):
     (folder,) = site.copies("lustre", 1)

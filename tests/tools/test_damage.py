@@ -104,6 +104,20 @@ def test_a_good_copy_stays_while_a_higher_tier_has_it_damaged(site):
     assert listed(site)[1] == ["lustre"]
 
 
+def test_a_good_copy_stays_while_a_manual_tier_has_it_damaged(site):
+    site.policy(lustre=LAST, archive={"promote": "manual"})
+    import_step(site, 1)
+    site.cli("promote", 1, "--to", "archive")
+    damage(site, "archive", 1)
+    site.cli("verify", status=1)
+    import_step(site, 2)
+    site.cli("prune")
+    assert site.json("ls")[1]["stays"]["lustre"] == ['held to repair the copy on "archive"']
+    site.cli("verify", "--repair")
+    site.cli("prune")
+    assert listed(site)[1] == ["archive"]
+
+
 def lose_manifest(site, tier, step):
     [copy] = site.copies(tier, step)
     (copy / "manifest.json").rename(kept := site.folder / f"{tier}-{step}.json")

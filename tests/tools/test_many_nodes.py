@@ -7,7 +7,7 @@ import torch
 
 import tierctl
 from support.commands import listed
-from support.ranks import node_policy, results_of, steps_on
+from support.ranks import node_policy, results_of, steps_on, wipe_node
 from support.training import assert_same
 from tierctl.engine.locate import open_run
 from tierctl.engine.sight import Unseen
@@ -134,6 +134,39 @@ def test_a_damaged_share_and_a_damaged_shared_copy_mend_each_other(site):
     for node in "ab":
         site.cli("verify", **on(node))
     assert site.json("ls", **on("b"))[0]["shares"]["nvme"]["ranks"] == [2, 3]
+
+
+@pytest.mark.slow
+def test_a_share_and_its_replicas_stay_until_they_have_mended_the_shared_copy(site):
+    node_policy(site, host={}, nvme={"replicas": 2}, lustre={})
+    save(site)
+    site.flip("lustre", 1, "part-00002.json")
+    site.cli("verify", status=1)
+    wipe_node(site, "b")
+    node_policy(site, host={}, nvme={"replicas": 2} | LAST, lustre={})
+    site.cli("prune", **on("a"))
+    assert "repaired" in site.cli("verify", "--repair", **on("a")).stdout
+    site.cli("verify")
+    site.cli("prune", **on("a"))
+    assert steps_on(site, "nvme", "a") == [2]
+
+
+@pytest.mark.slow
+def test_saves_go_on_though_the_shared_copy_of_what_is_in_memory_is_damaged(site):
+    node_policy(site, {"timeout": "20s"}, host={}, lustre={})
+    program = """
+        from tierctl.engine.locate import open_run
+
+        run, state = open_run(policy), parallel_state("fsdp")
+        with tierctl.Checkpointer(policy) as ckpt:
+            for step in (1, 2, 3, 4):
+                ckpt.save(step, state).wait("lustre")
+                if rank == 0:
+                    run.home.note_damage(run.find(run.survey(), step).id)
+                dist.barrier()
+    """
+    results_of(site, "aabb", program)
+    assert site.steps("lustre") == [1, 2, 3, 4]
 
 
 @pytest.mark.slow
