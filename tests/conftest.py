@@ -36,15 +36,26 @@ def site(tmp_path, monkeypatch):
     site.close()
 
 
-def _server(tmp_path_factory):
-    server = s3_support.S3Server(tmp_path_factory.mktemp("s3"))
+def _server(tmp_path_factory, **options):
+    server = s3_support.S3Server(tmp_path_factory.mktemp("s3"), **options)
     yield server
     server.stop()
 
 
 @pytest.fixture(scope="session")
-def s3(tmp_path_factory):
+def moto_server(tmp_path_factory):
+    yield from _server(tmp_path_factory, minio=None)
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
     yield from _server(tmp_path_factory)
+
+
+@pytest.fixture
+def s3(request):
+    on_minio = s3_support.MINIO and not request.node.get_closest_marker("moto")
+    return request.getfixturevalue("minio_server" if on_minio else "moto_server")
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from support.training import filled
 from support.waiting import wait_for
 from tierctl.policies.cadence import daly
 
+pytestmark = pytest.mark.slow
+
 AUTO = {"every": "auto", "mtbf": "10ms", "min_interval": "1ms"}
 
 

@@ -13,6 +13,8 @@ from support.training import assert_same, filled
 from support.waiting import wait_for
 from tierctl.tiers.drivers.mounts import DISK_TYPES, mount_of
 
+pytestmark = pytest.mark.slow
+
 LAST = {"keep": {"last": 1}}
 TWO_SAVES = """
     import sys, time, tierctl

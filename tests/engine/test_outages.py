@@ -10,6 +10,8 @@ from support.commands import restored_step, save_steps
 from support.training import filled
 from tierctl.engine.handle import Handle
 
+pytestmark = pytest.mark.slow
+
 
 def on_node(site, node):
     site.policy(nvme={"path": str(site.folder / node)}, lustre={"faulty": True, "keep": {"last": 2}})

@@ -17,6 +17,8 @@ from tierctl.engine.locate import open_run
 from tierctl.engine.reader import Reader
 from tierctl.engine.saver import RING
 
+pytestmark = pytest.mark.slow
+
 LAST = {"keep": {"last": 1}}
 MB = 250_000
 BEYOND_THE_RING = RING // 4 + 10 * MB
@@ -206,7 +208,6 @@ def test_a_save_within_a_tight_address_space_completes_or_says_why_not(site):
     assert_same(tierctl.load(policy, 0), filled(0))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("first", [{"host": {}}, {}], ids=["pool", "ring"])
 def test_memory_levels_off_without_the_garbage_collector(site, first):
     def resident():

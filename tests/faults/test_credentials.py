@@ -16,6 +16,8 @@ from support.proxy import Proxy, spoil
 from support.s3 import MINIO, bucket_of
 from support.training import filled
 
+pytestmark = pytest.mark.slow
+
 MARK = "Zq9mark"
 """In every secret that a test can choose, so that a piece of one shows too."""
 LOOKS = [
@@ -106,7 +108,6 @@ def save(site, step=1, meanwhile=lambda ckpt: None):
         meanwhile(ckpt)
 
 
-@pytest.mark.slow
 def test_a_run_that_works(site, watch, ftp, s3):
     bucket = s3.tier(promote="nightly")
     site.policy(host={}, **over_ftp(ftp), archive=bucket)
@@ -136,9 +137,7 @@ def test_a_run_that_works(site, watch, ftp, s3):
     assert watch.leaks() == {}
 
 
-@pytest.mark.parametrize(
-    "fault", ["wrong password", *(pytest.param(f, marks=pytest.mark.slow) for f in ("full", "gone"))]
-)
+@pytest.mark.parametrize("fault", ["wrong password", "full", "gone"])
 def test_a_server_that_fails(site, watch, ftp, monkeypatch, fault):
     site.policy(lustre={}, **over_ftp(ftp))
     with tierctl.Checkpointer(site.policy_file) as ckpt:

@@ -9,6 +9,8 @@ from tierctl.policies.actions import Delete
 from tierctl.policies.load import load_policy
 from tierctl.policies.schema import Policy
 
+pytestmark = pytest.mark.slow
+
 HOURS = 76 * 24
 SIZE = 7 * 10**12
 

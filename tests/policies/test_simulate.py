@@ -13,6 +13,8 @@ from tierctl.policies.scenario import DAY, Scenario, Speed, Timing
 from tierctl.policies.simulate.play import Hazards, simulate
 from tierctl.policies.sizing import Margins, size_tier
 
+pytestmark = pytest.mark.slow
+
 REFERENCE = Path(__file__).resolve().parents[2] / "configs" / "reference.yaml"
 TB, HOUR = 10**12, 3600
 JOB = Scenario(TB, nodes=100, days=10)

@@ -35,12 +35,12 @@ def free_port():
 
 
 class S3Server:
-    def __init__(self, folder):
+    def __init__(self, folder, minio=MINIO):
         port = free_port()
         self.endpoint = f"http://127.0.0.1:{port}"
-        if MINIO:
+        if minio:
             consoles = ["--console-address", f"127.0.0.1:{free_port()}"]
-            command = [MINIO, "server", "--quiet", "--address", f"127.0.0.1:{port}", *consoles, str(folder)]
+            command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", *consoles, str(folder)]
         else:
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
         environment = os.environ | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, MARKER: ""}

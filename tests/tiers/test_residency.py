@@ -5,6 +5,8 @@ from support.proxy import Proxy, spoil
 from support.s3 import MINIO
 from support.training import filled
 
+pytestmark = pytest.mark.slow
+
 
 def policy(site, regions, **tiers):
     path = site.policy(**tiers)
@@ -46,7 +48,7 @@ def test_a_blank_residency_does_not_allow_everything(site):
     assert '"regions" is missing' in site.cli("ls", status=2).stderr
 
 
-@pytest.mark.skipif(bool(MINIO), reason="a MinIO server has one region")
+@pytest.mark.moto(reason="a MinIO server has one region")
 @pytest.mark.parametrize("driver", [dict, through_fsspec])
 def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
     home, abroad = bucket_in(s3, "eu-west-1"), bucket_in(s3, "us-west-2")
@@ -70,7 +72,7 @@ def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
     assert not s3.keys(abroad) and not s3.uploads(abroad["path"])
 
 
-@pytest.mark.skipif(bool(MINIO), reason="a MinIO server has one region")
+@pytest.mark.moto(reason="a MinIO server has one region")
 def test_a_store_that_was_down_at_the_start_is_asked_before_its_first_byte(site, s3):
     with Proxy(s3.endpoint) as proxy:
         abroad = bucket_in(s3, "us-west-2", endpoint_url=proxy.endpoint, timeout="3s")

@@ -11,8 +11,10 @@ from botocore.credentials import Credentials
 
 from support.commands import import_step, listed, tree, write_folder
 from support.proxy import CRC32C, Proxy, spoil
-from support.s3 import KEY, MINIO, SECRET
+from support.s3 import KEY, SECRET
 from support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
 
 LARGE = random.Random(0).randbytes(33 << 20)
 
@@ -77,7 +79,6 @@ def test_a_checkpoint_gets_there_and_back_through_503s_and_resets(site, proxy, c
     assert any(exchange.cut_after for exchange in proxy.seen)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["503", "reset"])
 def test_a_fault_that_lasts_fails_the_archive_and_lists_nothing(site, s3, proxy, cold, fault):
     site.policy(lustre={}, archive=cold)
@@ -164,7 +165,7 @@ def test_a_password_in_the_policy_is_refused_and_not_shown(site, cold, mistake):
     assert "credentials" in done.stderr and "hunter2" not in done.stdout + done.stderr
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes, and so never keeps any")
+@pytest.mark.moto(reason="MinIO refuses bad bytes, and so never keeps any")
 def test_a_file_left_on_a_store_that_only_tells_of_damage_is_sent_again(site, s3, proxy, cold):
     def garble_for_good(exchange):
         if exchange.puts("/weights"):

@@ -17,6 +17,8 @@ from support.ranks import node_policy, results_of
 from support.waiting import wait_for
 from tierctl.engine.operations.tasks import Task
 
+pytestmark = pytest.mark.slow
+
 NIGHTLY = {"promote": "nightly", "keep": {"daily": 30}}
 WATCHED = NIGHTLY | {"faulty": True}
 LAST = {"keep": {"last": 1}}
@@ -79,7 +81,7 @@ def test_tasks_at_once_write_and_read_back_each_file_once(site, compress):
     assert_archived(site, folder)
 
 
-@pytest.mark.parametrize("store_checks", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("store_checks", [True, False])
 def test_tasks_at_once_put_each_object_once(site, s3, store_checks):
     def meddle(exchange):
         if store_checks:
@@ -138,7 +140,6 @@ def test_a_plain_archive_finishes_after_a_task_has_died_and_trusts_no_unchecked_
     assert_archived(site, folder)
 
 
-@pytest.mark.slow
 def test_a_task_that_fails_says_so_and_can_be_run_again(site):
     site.policy(lustre={}, archive=WATCHED)
     folder = import_files(site)
@@ -150,7 +151,6 @@ def test_a_task_that_fails_says_so_and_can_be_run_again(site):
     assert_archived(site, folder)
 
 
-@pytest.mark.slow
 def test_the_same_task_twice_at_once_writes_once(site):
     site.policy(lustre={}, archive=WATCHED)
     import_files(site)
@@ -177,7 +177,6 @@ def test_an_unfinished_copy_is_not_left_for_ever(site, still_wanted):
     assert_archived(site, folder)
 
 
-@pytest.mark.slow
 def test_a_damaged_source_is_never_sealed_and_gives_way_to_an_older_one(site):
     site.policy(lustre={}, archive=NIGHTLY)
     import_files(site)
@@ -199,7 +198,6 @@ def test_more_tasks_than_files_and_odd_names(site):
     assert_archived(site, folder)
 
 
-@pytest.mark.slow
 def test_the_parts_of_many_ranks_are_divided(site):
     node_policy(site, host={}, lustre=LAST, archive=WATCHED | {"compress": "zstd"})
     program = """

@@ -5,6 +5,8 @@ from support.commands import tree
 from support.s3 import MINIO
 from support.training import filled
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_tier_is_measured_and_left_as_it_was(site, s3):
     archive = s3.tier(storage_class=None if MINIO else "GLACIER", compress="zstd")

@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_demo_resumes_from_memory_and_from_the_archive(site):
     (site.folder / "tmp").mkdir()

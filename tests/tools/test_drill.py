@@ -13,7 +13,6 @@ import tierctl
 from support.commands import import_step, save_steps, stored
 from support.forking import run_command
 from support.ranks import node_policy, results_of
-from support.s3 import MINIO
 from support.training import filled
 from support.waiting import wait_for
 from tierctl.engine.drill.contents import differences
@@ -22,6 +21,8 @@ from tierctl.engine.locate import open_run
 from tierctl.engine.reader import Reader
 from tierctl.engine.state.compare import Leeway
 from tierctl.policies.diversion import DRILL_VARIABLE, Diversion
+
+pytestmark = pytest.mark.slow
 
 # It would train for ever, and names its policy itself.
 SCRIPT = """
@@ -136,7 +137,7 @@ def test_a_save_takes_the_memory_that_a_drill_is_reading(site):
     assert (tier["step"], tier["result"]) == (2, "ok")
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO has no Glacier")
+@pytest.mark.moto(reason="MinIO has no Glacier")
 def test_a_frozen_copy_stays_frozen(site, s3):
     site.policy(lustre={}, archive=s3.tier(storage_class="GLACIER", promote="nightly"))
     import_step(site, 1)
@@ -275,7 +276,6 @@ def test_a_script_under_drill_gets_the_scratch_policy_however_it_asks(site, monk
         tierctl.Checkpointer(real)
 
 
-@pytest.mark.slow
 def test_a_correct_script_passes_from_each_tier_and_leaves_the_real_run_alone(site, s3):
     archive = s3.tier(promote="nightly", training_access=False, storage_class="STANDARD_IA", compress="zstd")
     site.policy(host={}, lustre={"every": "1d", "keep": {"last": 1}}, archive=archive)
@@ -289,7 +289,6 @@ def test_a_correct_script_passes_from_each_tier_and_leaves_the_real_run_alone(si
     assert [(event.tier, event.error) for event in drills(site)] == [(None, None)]
 
 
-@pytest.mark.slow
 def test_a_script_that_forgets_its_data_position_is_caught_even_beside_a_clock(site):
     site.policy(nvme={})
     (tier,) = drill_script(site, "forgets", "clock", status=1)["tiers"]
@@ -300,7 +299,6 @@ def test_a_script_that_forgets_its_data_position_is_caught_even_beside_a_clock(s
     }  # fmt: skip
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "result"), [("clock", "nondeterministic"), ("never restores", "not_restored")]
 )

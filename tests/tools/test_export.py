@@ -18,11 +18,10 @@ import tierctl
 from support.commands import tree, write_folder
 from support.proxy import Proxy
 from support.ranks import results_of
-from support.s3 import MINIO
 from support.training import assert_same, frozen, new_state, train
 from tierctl.tools.cli import build
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavail)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavail)")]
 
 
 def saved(site, state, step=1, **tiers):
@@ -162,7 +161,7 @@ def test_a_disk_that_fills_up_leaves_the_folder_as_it_was(site, format):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO has no Glacier")
+@pytest.mark.moto(reason="MinIO has no Glacier")
 def test_a_frozen_checkpoint_is_thawed_first(site, s3):
     thaws, weights = [], {"w": torch.randn(100_000)}
 
@@ -250,7 +249,6 @@ result = gathered(wanted)
 """
 
 
-@pytest.mark.slow
 def test_every_sharding_gives_whole_tensors_and_dcp_shards_them_anew(site):
     site.policy(lustre={})
     first, second, *_ = results_of(site, "aaaa", SAVE_ALL_LAYOUTS)
@@ -283,7 +281,6 @@ print(peak() - before)
 """
 
 
-@pytest.mark.slow
 def test_memory_goes_by_the_largest_tensor_and_not_by_the_model(site):
     count, size = 32, 16 << 20
     saved(site, {"model": [torch.full((size // 4,), float(n)) for n in range(count)]}, host={})

@@ -9,6 +9,8 @@ from support.machine import run_with_mount
 from support.proxy import Proxy, spoil
 from support.training import filled
 
+pytestmark = pytest.mark.slow
+
 NIGHTLY = {"promote": "nightly"}
 
 

@@ -9,6 +9,8 @@ from support.commands import import_step, listed, save_steps, stored, tree, writ
 from support.training import filled
 from tierctl.engine.folders.folder import step_in
 
+pytestmark = pytest.mark.slow
+
 NOW = ["--settle", "0"]
 
 

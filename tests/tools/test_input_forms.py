@@ -8,6 +8,8 @@ import tierctl
 from support.commands import import_step, tree, write_folder
 from support.ftp import FtpServer
 
+pytestmark = pytest.mark.slow
+
 ODD = "a b é [1] {x} #2 50%20 +&'"
 
 
@@ -50,7 +52,7 @@ def test_an_odd_folder_carries_everything(site, driver):
     )
 
 
-@pytest.mark.parametrize("driver", ["s3", pytest.param("fsspec", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("driver", ["s3", "fsspec"])
 def test_an_odd_prefix_in_a_bucket_carries_everything(site, s3, driver):
     bucket = s3.tier()
     tier = bucket if driver == "s3" else {"driver": driver, "options": {"endpoint_url": s3.endpoint}}

@@ -12,6 +12,8 @@ import yaml
 
 from support.commands import import_step
 
+pytestmark = pytest.mark.slow
+
 JOBS = Path(__file__).resolve().parents[2] / "configs" / "jobs"
 SRUN = """#!/bin/sh
 shift

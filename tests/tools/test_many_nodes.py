@@ -14,6 +14,8 @@ from tierctl.engine.sight import Unseen
 from tierctl.tiers import layout
 from tierctl.tiers.manifest import Digest, File, Manifest, Record
 
+pytestmark = pytest.mark.slow
+
 LAST = {"keep": {"last": 1}}
 SAVE = """
     state = parallel_state(kind) | {"own": torch.full((3,), rank)}
@@ -72,7 +74,6 @@ def test_a_login_node_sees_the_shared_copies_and_says_what_it_cannot(site):
     assert not [tier for tier in ("host", "nvme") if (site.root(tier) / "login").exists()]
 
 
-@pytest.mark.slow
 def test_node_tiers_that_a_login_node_may_not_enter_are_no_outage(site):
     node_policy(site, host={}, nvme=LAST | {"faulty": True}, lustre=LAST, archive={"promote": "nightly"})
     save(site, [1])
@@ -120,7 +121,6 @@ def test_what_the_policy_wants_is_gathered_by_a_command_on_each_node(site, comma
     site.cli("verify")
 
 
-@pytest.mark.slow
 def test_a_damaged_share_and_a_damaged_shared_copy_mend_each_other(site):
     node_policy(site, host={}, nvme=LAST, lustre=LAST)
     save(site, [1])
@@ -136,7 +136,6 @@ def test_a_damaged_share_and_a_damaged_shared_copy_mend_each_other(site):
     assert site.json("ls", **on("b"))[0]["shares"]["nvme"]["ranks"] == [2, 3]
 
 
-@pytest.mark.slow
 def test_a_share_and_its_replicas_stay_until_they_have_mended_the_shared_copy(site):
     node_policy(site, host={}, nvme={"replicas": 2}, lustre={})
     save(site)
@@ -151,7 +150,6 @@ def test_a_share_and_its_replicas_stay_until_they_have_mended_the_shared_copy(si
     assert steps_on(site, "nvme", "a") == [2]
 
 
-@pytest.mark.slow
 def test_saves_go_on_though_the_shared_copy_of_what_is_in_memory_is_damaged(site):
     node_policy(site, {"timeout": "20s"}, host={}, lustre={})
     program = """
@@ -169,7 +167,6 @@ def test_saves_go_on_though_the_shared_copy_of_what_is_in_memory_is_damaged(site
     assert site.steps("lustre") == [1, 2, 3, 4]
 
 
-@pytest.mark.slow
 def test_clean_and_prune_keep_the_shares_that_are_safe_nowhere_else(site):
     only_on_nodes(site)
     node_policy(site, host={}, nvme=LAST, lustre={"promote": "manual"})
@@ -183,7 +180,6 @@ def test_clean_and_prune_keep_the_shares_that_are_safe_nowhere_else(site):
     assert (steps_on(site, "nvme", "a"), steps_on(site, "nvme", "b")) == ([2], [])
 
 
-@pytest.mark.slow
 def test_rm_says_where_copies_may_be_left_and_a_share_secures_no_pin(site):
     node_policy(site, host={}, nvme={}, lustre={})
     save(site)
@@ -198,7 +194,6 @@ def test_rm_says_where_copies_may_be_left_and_a_share_secures_no_pin(site):
     )
 
 
-@pytest.mark.slow
 def test_a_rollback_from_a_login_node_abandons_what_only_the_nodes_have(site):
     node_policy(site, host={}, nvme={}, lustre={})
     save(site)

@@ -23,6 +23,8 @@ from tierctl.engine.locate import open_run
 from tierctl.engine.operations.ledger import Ledger, catch_up
 from tierctl.tools.metrics import HELP
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 MONITORING = ROOT / "configs" / "monitoring"
 HOSTILE = "a\"} 1 #é{{x}}'<b>,$(ü)"
@@ -255,7 +257,6 @@ def test_each_metric_is_documented_and_each_that_a_rule_uses_exists():
     assert set(re.findall(r"tierctl_(\w+)", (MONITORING / "alerts.yaml").read_text())) <= HELP.keys()
 
 
-@pytest.mark.slow
 def test_promtool_accepts_the_rules_and_sees_each_alert_fire():
     promtool("check", "rules", "--lint-fatal", MONITORING / "alerts.yaml")
     promtool("test", "rules", MONITORING / "alerts.test.yaml")
@@ -269,7 +270,6 @@ def test_promtool_accepts_the_rules_and_sees_each_alert_fire():
     assert fired == {rule["alert"] for group in rules["groups"] for rule in group["rules"]}
 
 
-@pytest.mark.slow
 def test_prometheus_answers_the_dashboard_for_many_nodes_and_runs(site, drives):
     drives.mount(drives.disk("nvme0n1", partition=1))
     drives.log("nvme", "nvme0n1")

@@ -9,6 +9,8 @@ import tierctl
 from support.commands import import_step, listed, restored_step, save_steps, write_folder
 from tierctl.tiers.layout import temporary_name
 
+pytestmark = pytest.mark.slow
+
 BEST = {"metric": "loss", "mode": "min"}
 
 

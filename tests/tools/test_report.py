@@ -21,6 +21,8 @@ from tierctl.tools.report import pages
 from tierctl.tools.report.axes import WIDTH, TimeAxis
 from tierctl.tools.report.of_run import sheet_of_run
 
+pytestmark = pytest.mark.slow
+
 NOON = datetime(2026, 3, 1, 12, tzinfo=timezone.utc)
 SIMULATE = ("simulate", "--bytes", "1GB", "--days", "2", "--mtbf", "5h")
 VOID = {"meta", "img"}
@@ -293,7 +295,6 @@ def in_chromium(site, name):
     return done.stdout, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
 
 
-@pytest.mark.slow
 def test_chromium_shows_hostile_names_as_text(site):
     run, tier, label, metric = (
         f"""{what}"'><img src=x onerror=alert(1)>&amp;{{{{6+1}}}}"""

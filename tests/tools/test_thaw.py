@@ -7,11 +7,10 @@ import pytest
 import tierctl
 from support.commands import import_step, listed, restored_step, save_steps, stored
 from support.proxy import Proxy, spoil
-from support.s3 import MINIO
 from support.waiting import wait_for
 from tierctl.engine.locate import open_run
 
-pytestmark = pytest.mark.skipif(bool(MINIO), reason="MinIO has no Glacier")
+pytestmark = [pytest.mark.slow, pytest.mark.moto(reason="MinIO has no Glacier")]
 
 
 class Glacier:

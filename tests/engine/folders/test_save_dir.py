@@ -10,6 +10,8 @@ from support.commands import import_step, tree, write_folder
 from support.ranks import node_policy, outcomes_of, results_of, wipe_node
 from support.training import filled
 
+pytestmark = pytest.mark.slow
+
 BIG = os.urandom(17 << 20)
 
 

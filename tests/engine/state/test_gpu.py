@@ -16,7 +16,7 @@ from tierctl._native import CHUNK, Arena, chunk_checksums
 from tierctl.engine.state import placement
 from tierctl.engine.state.snapshot import Snapshot
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 POOL = {"host": {}}
 RING = {"nvme": {}}

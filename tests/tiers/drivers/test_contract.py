@@ -34,6 +34,7 @@ class TestS3(DriverSuite):
         return make("s3", s3.tier()["path"], endpoint_url=s3.endpoint)
 
 
+@pytest.mark.slow
 class TestFsspecOnS3(DriverSuite):
     large = 17 * MIB + 13
 

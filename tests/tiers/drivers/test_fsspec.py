@@ -19,6 +19,8 @@ from tierctl.tiers.driver import Entry, Stream
 from tierctl.tiers.drivers.fsspec import FsspecDriver, FsspecOptions
 from tierctl.tiers.urls import split_last, without_password
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
 
 

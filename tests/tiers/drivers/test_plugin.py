@@ -12,6 +12,8 @@ from support.commands import listed, restored_step, save_steps
 from tierctl.errors import PolicyError
 from tierctl.policies.load import dump_policy, load_policy
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "plugin"
 
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from support.proxy import Proxy
-from support.s3 import MINIO, read, stream_of
+from support.s3 import read, stream_of
 from support.waiting import wait_for
 from tierctl.errors import Frozen, Missing, PolicyError
 from tierctl.policies.load import load_policy
@@ -78,7 +78,7 @@ def test_with_no_capacity_to_expedite_the_thaw_is_a_standard_one(s3, proxy):
     assert vault.wishes == [{"Tier": "Standard", "Days": "7"}]
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO has no class that freezes")
+@pytest.mark.moto(reason="MinIO has no class that freezes")
 def test_a_frozen_file_can_be_read_after_its_thaw(s3, proxy):
     driver = s3.driver(proxy, storage_class="DEEP_ARCHIVE")
     driver.write("run/file", stream_of(b"data"))

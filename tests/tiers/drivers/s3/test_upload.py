@@ -85,7 +85,7 @@ def test_bytes_damaged_on_the_way_are_sent_again_whichever_checksum_the_store_ha
     assert {MD5 in e.headers for e in proxy.seen if e.puts("partNumber")} == {lack != "none"}
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes")
+@pytest.mark.moto(reason="MinIO refuses bad bytes")
 @pytest.mark.parametrize("data", [b"data", TWO_PARTS], ids=["one request", "parts"])
 def test_bytes_that_the_etag_shows_as_damaged_are_sent_again(driver, proxy, data):
     damaged = []
@@ -100,7 +100,7 @@ def test_bytes_that_the_etag_shows_as_damaged_are_sent_again(driver, proxy, data
     assert damaged and driver.checks_writes
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes")
+@pytest.mark.moto(reason="MinIO refuses bad bytes")
 def test_a_file_that_always_arrives_damaged_fails_and_is_absent(driver, proxy):
     proxy.meddle, driver.timeout = spoil(lambda exchange: exchange.puts("run/file"), body=b"atad"), 3
     with pytest.raises(Unreachable, match="other bytes arrived"):
@@ -108,7 +108,7 @@ def test_a_file_that_always_arrives_damaged_fails_and_is_absent(driver, proxy):
     assert driver.list("run") == []
 
 
-@pytest.mark.skipif(bool(MINIO), reason="MinIO refuses bad bytes")
+@pytest.mark.moto(reason="MinIO refuses bad bytes")
 def test_a_store_that_stops_giving_the_md5_is_no_longer_trusted(driver, proxy):
     proxy.meddle = spoil(lambda exchange: exchange.puts("run/file"), added_headers={"etag": "opaque"})
     write_and_compare(driver, b"data")
@@ -205,7 +205,7 @@ def test_tidying_aborts_the_uploads_in_that_folder_from_every_page(s3, driver, p
     assert s3.uploads(driver.path) == ["ckpt/run/dead-not/file"]
 
 
-@pytest.mark.skipif(bool(MINIO), reason="this MinIO has no KMS, and no class for cold data")
+@pytest.mark.moto(reason="this MinIO has no KMS, and no class for cold data")
 def test_every_object_is_encrypted_and_only_data_is_in_the_storage_class(s3, proxy):
     driver, found = s3.driver(proxy, kms_key_id="key-1", storage_class="glacier"), {}
     streams = {"large": stream_of(TWO_PARTS), "small": stream_of(b"data"), "manifest": Stream.of(b"{}")}
