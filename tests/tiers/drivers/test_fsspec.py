@@ -236,7 +236,7 @@ def test_an_upload_holds_a_few_parts_in_memory_and_is_aborted_when_given_up(s3):
         assert tracemalloc.get_traced_memory()[1] < 70 * MIB
     finally:
         tracemalloc.stop()
-    assert not s3.client.list_multipart_uploads(Bucket=bucket_of(tier)).get("Uploads")
+    assert not s3.uploads(tier["path"])
 
 
 def test_a_missing_package_is_named_and_fsspec_waits_for_the_first_call(site):
