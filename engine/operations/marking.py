@@ -32,13 +32,19 @@ def pin(operator: Operator, checkpoint: Manifest, label: str) -> None:
         operator.add_marks([Pin(checkpoint=checkpoint.id, label=label)], event)
 
 
-def unpin(operator: Operator, label: str) -> None:
+def unpin(operator: Operator, label: str, only: str | None = None) -> None:
+    """`only` is an id, since a label can be on two forms of one step, and on one that has no copy left."""
     operator.require_home()
     pins = operator.inventory.marks.pins
     matching = [pin for pin in pins if pin.label == label]
     if not matching:
         advice = suggest(label, {pin.label for pin in pins}) if pins else "it has no pins at all"
         raise NotFound(f'the run has no pin with the label "{label}"; {advice}')
+    if only is not None:
+        ids = sorted({pin.checkpoint for pin in matching})
+        if only not in ids:
+            raise NotFound(f'the label "{label}" is not on the id "{only}", but on {", ".join(ids)}')
+        matching = [pin for pin in matching if pin.checkpoint == only]
     for pin in matching:
         operator.add_marks(
             [Unpin(pin=pin.token)], Event(action="unpin", checkpoint=pin.checkpoint, reason=label)

@@ -34,7 +34,8 @@ def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
     whole = [tier for tier in sound if not inventory[tier].copies[id].is_share] or holders
     if (labels := inventory.marks.labels.get(id)) and (only is None or whole[-1] == only):
         what = id if only is None else f"this is the lowest copy of {id}, which"
-        raise Refused(f'{what} is pinned as {", ".join(labels)}; run "tierctl unpin" first')
+        advice = f'run "tierctl unpin LABEL --only {id}" first'
+        raise Refused(f"{what} is pinned as {', '.join(labels)}; {advice}")
     operator.require_tiers(tiers)
     staying = tuple((tier, id) for tier in inventory.sources(id) if tier not in doomed)
     return [Delete(id, tier, "removed by hand", staying[-1:]) for tier in doomed]

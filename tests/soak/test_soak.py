@@ -66,8 +66,11 @@ def tidy_up(conductor):
     good = recoverable(conductor.auditor.copies)
     for step in set(range(PIN_EVERY, cluster.steps, PIN_EVERY)) - set(good.values()):
         run("unpin", f"v{step}")
-    for copy in [copy for copy in conductor.auditor.copies if copy.is_damaged and copy.id not in good]:
-        run("rm", copy.id, "--yes", nodes=[copy.place.node or "login"])
+    for copy in [copy for copy in conductor.auditor.copies if copy.id not in good]:
+        if is_pinned := copy.step % PIN_EVERY == 0:
+            run("unpin", f"v{copy.step}", "--only", copy.id)
+        if is_pinned or copy.is_damaged:
+            run("rm", copy.id, "--yes", nodes=[copy.place.node or "login"])
     for command, nodes in ("archive", ["login"]), ("prune", NODES), ("clean", NODES), ("verify", NODES):
         for node in nodes:
             done = run(command, nodes=[node])

@@ -72,6 +72,23 @@ def test_a_label_is_neither_moved_nor_mistaken_for_another_name(site):
     assert stored(site) == before
 
 
+def test_a_label_on_two_forms_of_a_step_can_be_taken_from_one(site):
+    site.policy(lustre=LAST)
+    save_steps(site, [1])
+    site.cli("pin", 1, "start")
+    for _ in range(2):
+        with tierctl.Checkpointer(site.policy_file) as ckpt:
+            ckpt.restore(state := filled(0), 1)
+            ckpt.save(2, state, pin="v2")
+    earlier, later = sorted(entry["id"] for entry in site.json("ls") if entry["step"] == 2)
+    save_steps(site, [3], resume=True)
+    assert f"{earlier}, {later}" in site.cli("unpin", "v2", "--only", 2, status=3).stderr
+    assert f"--only {earlier}" in site.cli("rm", earlier, "--yes", status=1).stderr
+    site.cli("unpin", "v2", "--only", earlier)
+    site.cli("prune")
+    assert {entry["id"]: entry["pins"] for entry in site.json("ls") if entry["step"] == 2} == {later: ["v2"]}
+
+
 @pytest.mark.parametrize("pair", ["loss", "=1", "loss=", "loss=good", "a\nb=1"])
 def test_a_metric_is_a_name_and_a_number(site, pair):
     site.policy(lustre={})
