@@ -60,8 +60,9 @@ def tidy_up(conductor):
             conductor.look()
         return done
 
-    for unfinished in [*site.folder.rglob("*.tmp"), *site.memory.rglob("*.tmp")]:  # Hours old by now.
-        os.utime(unfinished, (1, 1))
+    parts = site.root("lustre").rglob("part-*")  # Those without a manifest or a lease are given an hour.
+    for file in [*site.folder.rglob("*.tmp"), *site.memory.rglob("*.tmp"), *parts]:
+        os.utime(file, (1, 1))
     run("verify", "--repair", nodes=[*NODES, "login"])
     good = recoverable(conductor.auditor.copies)
     for step in set(range(PIN_EVERY, cluster.steps, PIN_EVERY)) - set(good.values()):
