@@ -68,10 +68,11 @@ def tidy_up(conductor):
     for step in set(range(PIN_EVERY, cluster.steps, PIN_EVERY)) - set(good.values()):
         run("unpin", f"v{step}")
     for copy in [copy for copy in conductor.auditor.copies if copy.id not in good]:
+        nodes = [copy.place.node or "login"]  # The pin may have got no further than that node.
         if is_pinned := copy.step % PIN_EVERY == 0:
-            run("unpin", f"v{copy.step}", "--only", copy.id)
+            run("unpin", f"v{copy.step}", "--only", copy.id, nodes=nodes)
         if is_pinned or copy.is_damaged:
-            run("rm", copy.id, "--yes", nodes=[copy.place.node or "login"])
+            run("rm", copy.id, "--yes", nodes=nodes)
     for command, nodes in ("archive", ["login"]), ("prune", NODES), ("clean", NODES), ("verify", NODES):
         for node in nodes:
             done = run(command, nodes=[node])
