@@ -93,8 +93,10 @@ def main() -> None:
                 ckpt.save(step, state, metrics={"loss": loss})
             if ckpt.stopping:
                 break
+        # Not after the block: gloo's threads can abort a process that exits right after a collective.
+        outcome = f"stopped after step {step}" if ckpt.stopping else f"weights {digest_of(model)}"
 
-    say(f"stopped after step {step}" if ckpt.stopping else f"weights {digest_of(model)}")
+    say(outcome)
     dist.destroy_process_group()
 
 

@@ -85,7 +85,8 @@ def test_a_signalled_job_saves_and_is_requeued_unless_it_was_cancelled(site, can
 def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site, and_children):
     """Slurm signals each task, or with SignalChildrenProcesses all that the task has started as well."""
     arguments = TRAINER, EXAMPLES / "fsdp2_torchrun.yaml", "--steps=99", "--width=16"
-    control = submit(site, *arguments).finish()
+    control = (job := submit(site, *arguments)).finish()
+    assert len(control) == 100, job.errors
     site.wipe("host", "nvme", "shared")
 
     job = submit(site, *arguments)

@@ -54,9 +54,13 @@ class Launch:
     def lines(self):
         return self._out.read_text().splitlines()
 
+    @property
+    def errors(self):
+        return self._err.read_text()
+
     def await_step(self, step):
         def is_there():
-            assert all(process.poll() is None for process in self.processes), self._err.read_text()
+            assert all(process.poll() is None for process in self.processes), self.errors
             return any(line.startswith(f"step {step} ") for line in self.lines)
 
         wait_for(is_there, f"step {step}", patience=300)
@@ -64,6 +68,6 @@ class Launch:
     def finish(self, status=0):
         """Returns the lines."""
         wait_for(lambda: all(p.poll() is not None for p in self.processes), "the job to end", patience=300)
-        assert {process.returncode for process in self.processes} == {status}, self._err.read_text()
+        assert {process.returncode for process in self.processes} == {status}, self.errors
         self._site.wait_for_processes()
         return self.lines
