@@ -30,15 +30,23 @@ def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
     if only is not None and not doomed:
         raise NotFound(f'tier "{only}" has no copy of {id}; it is on {", ".join(holders)}')
 
-    sound = (tier for tier in inventory.sources(id) if id not in inventory[tier].damaged)
-    whole = [tier for tier in sound if not inventory[tier].copies[id].is_share] or holders
-    if (labels := inventory.marks.labels.get(id)) and (only is None or whole[-1] == only):
+    sound = [tier for tier in inventory.sources(id) if id not in inventory[tier].damaged]
+    whole = [tier for tier in sound if not inventory[tier].copies[id].is_share]
+    if (labels := inventory.marks.labels.get(id)) and (only is None or (whole or holders)[-1] == only):
         what = id if only is None else f"this is the lowest copy of {id}, which"
         advice = f'run "tierctl unpin LABEL --only {id}" first'
         raise Refused(f"{what} is pinned as {', '.join(labels)}; {advice}")
     operator.require_tiers(tiers)
-    staying = tuple((tier, id) for tier in inventory.sources(id) if tier not in doomed)
-    return [Delete(id, tier, "removed by hand", staying[-1:]) for tier in doomed]
+
+    staying = [tier for tier in inventory.sources(id) if tier not in doomed]
+    damaged = [tier for tier in staying if tier not in sound]
+    if damaged and not any(tier in whole for tier in staying):
+        raise Refused(
+            f'no good copy of {id} would be left, since the one on "{damaged[-1]}" is damaged; '
+            f'run "tierctl verify --repair {id}" first, or leave out --from to delete them all'
+        )
+    relies_on = tuple((tier, id) for tier in staying if tier in sound)[-1:]
+    return [Delete(id, tier, "removed by hand", relies_on) for tier in doomed]
 
 
 def remove(operator: Operator, deletions: list[Delete]) -> None:

@@ -66,3 +66,16 @@ def test_rm_leaves_another_runs_checkpoint(site):
     foreign.rename(site.root("lustre") / "run" / foreign.name)
     assert '"other"' in site.cli("rm", 1, status=1).stderr
     assert site.steps("lustre") == [1, 2]
+
+
+def test_the_last_good_copy_does_not_go_for_a_damaged_one(site):
+    site.policy(nvme={}, lustre={}, archive={})
+    save_steps(site, [1])
+    site.flip("archive", 1)
+    site.cli("verify", status=1)
+    site.cli("rm", 1, "--from", "nvme")
+    for rehearsal in (["--dry-run"], []):
+        assert "verify --repair" in site.cli("rm", 1, "--from", "lustre", *rehearsal, status=1).stderr
+    assert listed(site) == {1: ["lustre", "archive"]}
+    site.cli("rm", 1)
+    assert listed(site) == {}
