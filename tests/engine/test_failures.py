@@ -94,8 +94,11 @@ def test_a_close_that_times_out_says_so_and_leaves_the_mover_to_finish(site):
 
 def test_a_wait_without_a_timeout_ends_when_nothing_moves(site):
     with tierctl.Checkpointer(site.policy({"timeout": "1s"}, host={}, nvme={"faulty": True})) as ckpt:
-        with site.fault("nvme", "hang", on="write"), pytest.raises(tierctl.Timeout, match="without progress"):
-            ckpt.save(1, filled(1)).wait()
+        with site.fault("nvme", "hang", on="write") as fault:
+            handle = ckpt.save(1, filled(1))
+            fault.wait_until_hit()
+            with pytest.raises(tierctl.Timeout, match="without progress"):
+                handle.wait()
         ckpt.close(timeout=60)
 
 

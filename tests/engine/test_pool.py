@@ -67,7 +67,7 @@ def test_the_only_checkpoint_is_never_given_up_for_the_next(site):
     policy = site.policy({"timeout": "2s"}, host={"capacity": "1.5MB"}, nvme={"faulty": True})
     with tierctl.Checkpointer(policy) as ckpt:
         with site.fault("nvme", "Unreachable"):
-            ckpt.save(1, filled(1, MB))
+            ckpt.save(1, filled(1, MB)).wait("host", timeout=60)
             with pytest.raises(tierctl.Timeout, match='step 2 to get memory on tier "host"'):
                 ckpt.save(2, filled(2, MB))
             assert site.steps("host") == [1]

@@ -52,15 +52,16 @@ def test_a_file_system_that_fills_up_in_mid_copy(site, driver, compress):
     [("list", "*"), ("block", "*.safetensors"), ("read", "*.safetensors"), ("write", "*/manifest*")],
 )
 def test_a_call_that_never_returns(site, call, name):
-    site.policy(
-        nvme={},
-        lustre={},
-        stuck={"driver": "shared", "faulty": True, "timeout": "0.5s", **NIGHTLY},
-        archive=NIGHTLY,
-    )
+    def policy(**settings):
+        stuck = {"driver": "shared", "faulty": True, **NIGHTLY, **settings}
+        site.policy(nvme={}, lustre={}, stuck=stuck, archive=NIGHTLY)
+
+    policy()
     save_steps(site, [1])
+    policy(timeout="0.5s")
     with site.fault("stuck", "hang", call, name):
         assert 'tier "stuck": no answer for 0.5 s' in site.cli("archive", status=1).stderr
+    policy()
     assert listed(site) == {1: ["nvme", "lustre", "archive"]}
     site.cli("archive")
     assert tierctl.load(site.copies("stuck")[0])["weights"].equal(filled(1)["weights"])

@@ -126,7 +126,7 @@ def test_counters_do_not_fall_while_home_is_down_or_hung(site, effect, name, up)
     import_step(site, 1)
     assert written(site)("copies_total", tier="lustre") == 1
     with site.fault("lustre", effect, name=name):
-        metrics = written(site, "--timeout", "1s")
+        metrics = written(site, "--timeout", "3s")
         assert (metrics("tier_up", tier="lustre"), metrics("tier_copies", tier="lustre")) == (up, up or None)
         assert metrics("copies_total", tier="lustre") == 1
         assert printed(site, "--timeout", "0.2s")("copies_total", tier="lustre") is None

@@ -8,6 +8,7 @@ import tierctl
 from support.ranks import Job, node_policy, outcomes_of, results_of
 
 IMPATIENT = {"timeout": "3s"}
+"""For the wait that is meant to fail. A mover can take longer than this to start, so other waits say 60."""
 SAVE = """
     with tierctl.Checkpointer(policy) as ckpt:
         restored = ckpt.restore(filled(0))
@@ -36,9 +37,11 @@ MISHAPS = """
             return {}
 
     armed, state = False, filled(1) | {"moody": Moody()}
+    dist.barrier()
     with tierctl.Checkpointer(policy) as ckpt:
-        ckpt.save(1, state).wait()
-        ckpt.wait()
+        ckpt.save(1, state).wait(timeout=60)
+        ckpt.wait(timeout=60)
+        dist.barrier()
         armed = True
         ckpt.save(2, state).wait() if during == "save" else ckpt.restore(state)
 """
@@ -47,7 +50,7 @@ MISHAPS = """
 @pytest.mark.parametrize("during", ["save", "restore"])
 @pytest.mark.parametrize(("mishap", "culprit"), [("fails", 0), ("fails", 2), ("dies", 0), ("dies", 2)])
 def test_a_rank_that_fails_or_dies_is_named_to_the_others(site, during, mishap, culprit):
-    node_policy(site, IMPATIENT, host={}, lustre={})
+    node_policy(site, IMPATIENT if mishap == "dies" else {}, host={}, lustre={})
     outcomes = outcomes_of(site, "abb", MISHAPS, during=during, mishap=mishap, culprit=culprit)
     assert outcomes.pop(culprit).status == (-signal.SIGKILL if mishap == "dies" else 0)
     for outcome in outcomes:
@@ -80,8 +83,9 @@ def test_ranks_that_disagree_all_raise_and_seal_nothing(site, call, complaint):
 
 
 def test_a_rank_that_never_comes_is_named(site):
-    node_policy(site, {"timeout": "1s"}, host={}, lustre={})
+    node_policy(site, IMPATIENT, host={}, lustre={})
     program = """
+        dist.barrier()
         ckpt = tierctl.Checkpointer(policy)
         if rank != 1:
             with pytest.raises(tierctl.RankFailed) as caught:
@@ -94,16 +98,17 @@ def test_a_rank_that_never_comes_is_named(site):
 
 
 def test_a_checkpointer_on_one_rank_alone_says_how_to_mean_that(site):
+    patient = node_policy(site, lustre={}).rename(site.folder / "patient.yaml")
     node_policy(site, {"timeout": "1s"}, lustre={})
     program = """
         if rank == 0:
             with pytest.raises(tierctl.RankFailed, match="rank 1 opened no .* distributed=False"):
                 tierctl.Checkpointer(policy)
-            with tierctl.Checkpointer(policy, distributed=False) as ckpt:
+            with tierctl.Checkpointer(patient, distributed=False) as ckpt:
                 ckpt.save(1, filled(1))
         dist.barrier()
     """
-    results_of(site, "ab", program)
+    results_of(site, "ab", program, patient=patient)
     assert site.steps("lustre") == [1]
 
 
@@ -177,7 +182,7 @@ def test_a_rank_that_hangs_in_the_states_own_code_is_named(site, during):
 
 
 def test_a_save_lands_while_a_rank_waits_on_the_store(site):
-    node_policy(site, IMPATIENT, host={}, lustre={})
+    node_policy(site, host={}, lustre={})
     program = """
         store = dist.distributed_c10d._get_default_store()
         with tierctl.Checkpointer(policy) as ckpt:
