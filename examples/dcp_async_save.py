@@ -50,8 +50,10 @@ def main() -> None:
                 saving = dcp.async_save(state_dict(), storage_writer=Writer(ckpt, step), process_group=group)
         if saving:
             saving.result()
+        # Not after the block: gloo's threads can abort a process that exits right after a collective.
+        digest = digest_of(model)
 
-    say(f"weights {digest_of(model)}")
+    say(f"weights {digest}")
     dist.destroy_process_group()
 
 
