@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,8 @@ from support.site import Site
 
 os.environ.update(s3_support.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(Path(__file__).parent))
 os.environ["TIERCTL_SMART"] = "off"  # No test may ask this machine's drives.
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # Fewer page faults for torch's large tensors.
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and torch's idle threads spin.
 for name in ("TIERCTL_POLICY", "TIERCTL_NODE", "AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"):
     os.environ.pop(name, None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Thousands of processes would each compile the package.
@@ -26,6 +29,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if {"s3", "own_s3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.s3)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or else each full collection walks all of torch and the frameworks.
 
 
 @pytest.fixture

@@ -216,7 +216,7 @@ def test_memory_levels_off_without_the_garbage_collector(site, first):
             for process in (psutil.Process(), *site.processes())
         )
 
-    state, sizes = filled(1, 100 * MB), []
+    state, sizes = filled(1, 50 * MB), []
     gc.disable()
     try:
         with tierctl.Checkpointer(site.policy(**first, nvme=LAST, lustre=LAST)) as ckpt:
@@ -226,7 +226,7 @@ def test_memory_levels_off_without_the_garbage_collector(site, first):
                 sizes.append(resident())
     finally:
         gc.enable()
-    assert min(sizes[-5:]) < max(sizes[:5]) + 50_000_000
+    assert min(sizes[-5:]) < max(sizes[:5]) + 25_000_000
 
 
 def what_a_worker_holds(_):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from support.s3 import free_port
-from support.torchrun import EXAMPLES, TRAINER, Launch
+from support.torchrun import EXAMPLES, TRAINER, Launch, without_torchrun
 from support.waiting import wait_for
 
 SCRIPT = EXAMPLES / "requeue.sbatch"
@@ -81,21 +81,22 @@ def test_a_signalled_job_saves_and_is_requeued_unless_it_was_cancelled(site, can
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("and_children", [False, True])
-def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site, and_children):
+def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site):
     """Slurm signals each task, or with SignalChildrenProcesses all that the task has started as well."""
-    arguments = TRAINER, EXAMPLES / "fsdp2_torchrun.yaml", "--steps=99", "--width=16"
-    control = (job := submit(site, *arguments)).finish()
-    assert len(control) == 100, job.errors
-    site.wipe("host", "nvme", "shared")
+    options = "--steps=99", "--width=16"
+    control = without_torchrun(site, "ab", TRAINER, site.policy(run="control", lustre={}), *options)
+    assert len(control) == 100
 
-    job = submit(site, *arguments)
-    job.await_step(3)
-    signal_tasks(job, and_children=and_children)
-    *trained, stopped, requeued = job.finish()
-    step = len(trained)
-    assert (trained, stopped, requeued) == (control[:step], f"stopped after step {step}", REQUEUED)
-    assert site.steps("shared") == [step]
-
-    site.wipe("host", "nvme")
-    assert submit(site, *arguments).finish() == [f"resumed step {step} from shared", *control[step:]]
+    arguments = TRAINER, EXAMPLES / "fsdp2_torchrun.yaml", *options
+    step, resumed = 0, []
+    for and_children in (False, True):
+        job = submit(site, *arguments)
+        job.await_step(step + 3)
+        signal_tasks(job, and_children=and_children)
+        lines = job.finish()
+        start, step = step, step + sum(line.startswith("step ") for line in lines)
+        assert lines == [*resumed, *control[start:step], f"stopped after step {step}", REQUEUED]
+        assert site.steps("shared")[-1] == step
+        site.wipe("host", "nvme")
+        resumed = [f"resumed step {step} from shared"]
+    assert submit(site, *arguments).finish() == [*resumed, *control[step:]]

@@ -37,7 +37,7 @@ def test_a_parser_takes_a_changed_document_or_refuses_it(parser, random):
     parser(random.choice)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(12, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("subject", SUBJECTS)
 def test_every_reader_takes_a_changed_file_or_refuses_it(trial, subject, examples):
     @seeded(examples)

@@ -1,6 +1,7 @@
 """What it takes to run the real torchrun on loopback, and to follow what its ranks print."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -8,10 +9,34 @@ from pathlib import Path
 
 import psutil
 
+from support.ranks import outcomes_of
 from support.waiting import wait_for
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 TRAINER = EXAMPLES / "fsdp2_torchrun.py"
+_SCRIPT = """
+    import runpy, sys
+
+    def say(line, **_):
+        result.append(line)
+        if line.startswith(f"step {killed_at} "):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    result, sys.argv = [], [*map(str, command)]
+    dist.init_process_group = lambda *_, **__: None  # These ranks have met already.
+    runpy.run_path(sys.argv[0], {"print": say}, "__main__")
+"""
+
+
+def without_torchrun(site, nodes, *command, killed_at=None):
+    """The lines that a script prints on forked ranks, which start much sooner. For controls and set-up."""
+    outcomes = outcomes_of(site, nodes, _SCRIPT, command=command, killed_at=killed_at)
+    if killed_at:
+        assert outcomes[0].status == -signal.SIGKILL, outcomes
+    else:
+        assert not any(outcome.error or outcome.status for outcome in outcomes), outcomes
+    site.wait_for_processes()
+    return outcomes[0].result
 
 
 def torchrun_environment(site):

@@ -4,18 +4,22 @@ import pytest
 
 from support.ranks import node_policy, wipe_node
 from support.s3 import free_port
-from support.torchrun import TRAINER, Launch, listening_addresses
+from support.torchrun import TRAINER, Launch, listening_addresses, without_torchrun
 from support.waiting import wait_for
 
 STEPS = 70
 LAST = {"keep": {"last": 1}}
 
 
+def script(site):
+    return TRAINER, site.policy_file, f"--steps={STEPS}", "--width=16"
+
+
 def start(site, restarts=0):
     command = [
         *("torchrun", "--nnodes=2", "--nproc-per-node=2", f"--max-restarts={restarts}"),
         *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"),
-        *(TRAINER, site.policy_file, f"--steps={STEPS}", "--width=16"),
+        *script(site),
     ]
     advised = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} if restarts else {}
     return Launch(site, *((command, advised | {"TIERCTL_NODE": node}) for node in "ab"))
@@ -38,7 +42,7 @@ def resumption(lines, control):
 @pytest.fixture
 def control(site):
     node_policy(site, run="control", nvme={})
-    lines = start(site).finish()
+    lines = without_torchrun(site, "aabb", *script(site))
     assert len({line.split()[-1] for line in lines}) == STEPS + 1 and lines[-1].startswith("weights ")
     site.wipe("nvme")
     return lines
@@ -63,17 +67,14 @@ def test_a_job_resumes_without_one_nodes_tiers_and_then_from_the_archive_alone(s
     tiers = {"host": {}, "nvme": LAST | {"replicas": 2}, "lustre": LAST, "archive": s3.tier(**LAST)}
     node_policy(site, {"every": "5 steps"}, **tiers)
 
-    def crash(job, step):
-        """A save waits for the one before, so one of the last two is sealed; the movers carry it on."""
-        job.await_step(step)
-        kill_a_rank(job, site, 1)
-        return job.finish(status=1)
-
-    crash(start(site), 12)
+    # A save waits for the one before, so within 12 steps one is sealed; the movers carry it on.
+    without_torchrun(site, "aabb", *script(site), killed_at=12)
     wipe_node(site, "a")
     job = start(site)
     wait_for(lambda: job.lines[1:], "the job to resume", patience=300)
-    first, tier = resumption(crash(job, int(job.lines[0].split()[2]) + 12), control)
+    job.await_step(int(job.lines[0].split()[2]) + 12)
+    kill_a_rank(job, site, 1)
+    first, tier = resumption(job.finish(status=1), control)
     assert first >= 5 and tier != "archive"
 
     site.wipe("host", "nvme", "lustre")
