@@ -38,6 +38,14 @@ def is_draft(path: str) -> bool:
     return _DRAFT.search(os.path.basename(path).lower()) is not None
 
 
+class StillBeingWritten(Refused):
+    def __init__(self, path: str, sign: str) -> None:
+        super().__init__(
+            f"{path} seems to be still being written: {sign}; it can be taken in only once it is complete"
+        )
+        self.sign = sign
+
+
 class Member(NamedTuple):
     name: str
     size: int
@@ -66,7 +74,7 @@ class Folder:
         except FileNotFoundError as error:
             if os.path.islink(error.filename):
                 raise UsageError(f"{error.filename} is a link to nothing") from None
-            raise still_being_written(path, f"{error.filename} has vanished") from None
+            raise StillBeingWritten(path, f"{error.filename} has vanished") from None
         except OSError as error:
             raise Error(f"cannot read {error.filename or path}: {error.strerror}") from None
         files = tuple(member for _, member in found if member)
@@ -94,11 +102,13 @@ class Folder:
             for offset, size in block_ranges(0, member.size):
                 data = self._buffers.take(size)
                 if file.read_at(offset, data) < size:
-                    raise still_being_written(self.path, f"{member.name} has shrunk")
+                    raise StillBeingWritten(self.path, f"{member.name} has shrunk")
                 found = chunk_checksums(data)
                 if checksums is not None:
                     checksums += found
                 yield Block.from_chunks(data, found)
+        except FileNotFoundError:
+            raise StillBeingWritten(self.path, f"{member.name} has vanished") from None
         except OSError as error:
             raise Error(f"cannot read {path}: {error.strerror}") from None
 
@@ -112,21 +122,23 @@ class Folder:
     def has_alone(self, member: Member) -> bool:
         """Whether the file has no name elsewhere, by which it could be changed."""
         path = os.path.join(os.path.realpath(self.path), member.name)
-        return os.path.realpath(path) == path and os.stat(path).st_nlink == 1
+        with suppress(FileNotFoundError):
+            return os.path.realpath(path) == path and os.stat(path).st_nlink == 1
+        return False
 
     def require_same_bytes(self) -> None:
         """Of these files. Unlike `require_unchanged`, it allows for new links to them."""
         now = Folder.scan(self.path, (file.name for file in self.files))
         for before, after in zip(self.files, now.files, strict=False):
             if before._replace(changed_ns=0) != after._replace(changed_ns=0):
-                raise still_being_written(self.path, f"{before.name} has changed")
+                raise StillBeingWritten(self.path, f"{before.name} has changed")
 
     def await_quiet(self, settle: float) -> None:
         """Returns once nothing has changed for `settle` seconds, and raises at any sign of a writer."""
         if is_draft(self.path):
-            raise still_being_written(self.path, "its name is that of an unfinished checkpoint")
+            raise StillBeingWritten(self.path, "its name is that of an unfinished checkpoint")
         if not self.files:
-            raise still_being_written(self.path, "it holds no files")
+            raise StillBeingWritten(self.path, "it holds no files")
         self._require_no_writer()
         quiet_for = time.time() - max(file.changed_ns for file in self.files) / 1e9
         time.sleep(min(settle, max(0, settle - quiet_for)))
@@ -136,7 +148,7 @@ class Folder:
         now = Folder.scan(self.path)
         if now != self:
             names = {file.name for file in {*now.files} ^ {*self.files}} or {"a folder"}
-            raise still_being_written(self.path, f"{min(names)} has changed")
+            raise StillBeingWritten(self.path, f"{min(names)} has changed")
 
     def _require_no_writer(self) -> None:
         """Sees this machine's processes only, and of those the ones that this user may look at."""
@@ -147,13 +159,7 @@ class Folder:
                 with suppress(OSError):
                     opened = os.stat(descriptor)
                     if name := names.get((opened.st_dev, opened.st_ino)):
-                        raise still_being_written(self.path, f"process {pid} has {name} open for writing")
-
-
-def still_being_written(path: str, sign: str) -> Refused:
-    return Refused(
-        f"{path} seems to be still being written: {sign}; it can be taken in only once it is complete"
-    )
+                        raise StillBeingWritten(self.path, f"process {pid} has {name} open for writing")
 
 
 def _descriptors_for_writing(pid: str, targets: set[str]) -> Iterator[str]:

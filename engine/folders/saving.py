@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tierctl.engine.facts import Facts
-from tierctl.engine.folders.folder import Folder, Member
+from tierctl.engine.folders.folder import Folder, Member, StillBeingWritten
 from tierctl.engine.folders.scratch import Scratch
 from tierctl.engine.landing import Landed, Lander
 from tierctl.engine.node import Node
@@ -22,7 +22,7 @@ from tierctl.engine.slots import occupants_of
 from tierctl.engine.state.boxes import spread
 from tierctl.engine.state.gpu import memory_in_use
 from tierctl.engine.transfer import Pace
-from tierctl.errors import Full, Refused, SaveFailed, TierError
+from tierctl.errors import Full, SaveFailed, TierError
 from tierctl.policies.planner import no_room, room_on
 from tierctl.tiers import layout
 from tierctl.tiers.copies import CopyFiles
@@ -35,6 +35,15 @@ from tierctl.tiers.tier import Tier
 
 _FILES_AT_ONCE = 4
 _HEADROOM = 1.1
+
+
+@contextmanager
+def _expecting_no_writer() -> Iterator[None]:
+    """A late write is the same failure, whichever step of the save comes upon it."""
+    try:
+        yield
+    except StillBeingWritten as error:
+        raise SaveFailed(f"{error.sign}; finish writing within the block of save_dir") from None
 
 
 class FolderPart(Captured):
@@ -64,11 +73,9 @@ class FolderPart(Captured):
                     return member.size
             return files.write(name, Stream(pace(self._folder.blocks(member)), member.size))
 
-        stored = sum(pipeline(write_one, self._folder.files, _FILES_AT_ONCE))
-        try:
+        with _expecting_no_writer():
+            stored = sum(pipeline(write_one, self._folder.files, _FILES_AT_ONCE))
             self._folder.require_same_bytes()
-        except Refused as error:
-            raise SaveFailed(f"{error}; finish writing within the block of save_dir") from None
         empty = [f"{layout.FILES}/{name}" for name in self._folder.empty_folders]
         return Record(files=self._files, empty_folders=empty), stored
 
@@ -136,7 +143,8 @@ class FolderSaver:
         def scan() -> list[Any] | None:
             if not scratch.is_keeper:
                 return None
-            found[0] = Folder.scan(path)
+            with _expecting_no_writer():
+                found[0] = Folder.scan(path)
             return [[file.name, file.size] for file in found[0].files]
 
         def divide(results: list[Any]) -> dict[str, Any]:
@@ -156,12 +164,13 @@ class FolderSaver:
             self._last_size = shares["size"]
         if not (shares and "turns" in shares):
             return found[0]
-        with ranks.working(facts.call):
+        with ranks.working(facts.call), _expecting_no_writer():
             mine = Folder.scan(path, [name for name, turn in shares["turns"] if turn == ranks.node])
         return Folder(path, mine.files, found[0].empty_folders)
 
     def _capture(self, facts: Facts, scratch: Scratch, folder: Folder) -> FolderPart:
-        files = list(pipeline(folder.checksummed, folder.files, _FILES_AT_ONCE))
+        with _expecting_no_writer():
+            files = list(pipeline(folder.checksummed, folder.files, _FILES_AT_ONCE))
         if scratch.is_per_node and len(self._ranks.nodes) > 1:
             digests = {file.name: [file.size, hash(tuple(file.checksums))] for file in files}
             owners = self._ranks.agree(facts.call, lambda: digests, _first_writers, leaders=True) or {}

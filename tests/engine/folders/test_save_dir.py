@@ -9,6 +9,7 @@ import tierctl
 from support.commands import import_step, tree, write_folder
 from support.ranks import node_policy, outcomes_of, results_of, wipe_node
 from support.training import filled
+from tierctl.engine.folders.folder import Folder
 
 pytestmark = pytest.mark.slow
 
@@ -98,14 +99,29 @@ def test_links_are_stored_as_their_bytes(site):
     assert restored(site)[1] == {"soft": b"soft", "hard": b"hard"}
 
 
-def test_a_file_that_is_written_after_the_block_fails_the_checkpoint(site):
-    site.policy(nvme={"faulty": True})
-    ckpt = tierctl.Checkpointer(site.policy_file)
-    with site.fault("nvme", "hang", "write", "*/marks/*"):
-        with ckpt.save_dir(1) as path:
-            write_folder(path, weights=b"half")
-        (path / "weights").write_bytes(b"half and the rest")
-    with pytest.raises(tierctl.SaveFailed, match="weights has changed"):
+LATE_CHANGES = {
+    "grown": lambda file: file.write_bytes(b"half and the rest"),
+    "shrunk": lambda file: file.write_bytes(b""),
+    "removed": lambda file: file.unlink(),
+}
+
+
+@pytest.mark.parametrize("change", LATE_CHANGES)
+@pytest.mark.parametrize("before", ["checksummed", "has_alone", "require_same_bytes"])
+def test_a_file_that_changes_after_the_block_fails_the_checkpoint_alike_at_each_step(
+    site, monkeypatch, before, change
+):
+    step = getattr(Folder, before)
+
+    def change_first(folder, *arguments):
+        LATE_CHANGES[change](path / "weights")
+        return step(folder, *arguments)
+
+    monkeypatch.setattr(Folder, before, change_first)
+    ckpt = tierctl.Checkpointer(site.policy(nvme={}))
+    with ckpt.save_dir(1) as path:
+        write_folder(path, weights=b"half")
+    with pytest.raises(tierctl.SaveFailed, match=r"weights has \w+; finish writing within the block"):
         ckpt.close()
     assert site.steps("nvme") == []
 
