@@ -45,4 +45,5 @@ def test_a_killed_run_resumes_bit_equal_from_each_tier(site, own_s3):
         assert resumed == f"resumed step 4 from {tier}"
         assert len(lines) >= 2 and lines == control[4:][: len(lines)]
     assert lines[-1] == control[-1] and lines[-1].startswith("weights ")
+    assert [(row["step"], row["tiers"]) for row in site.json("ls")] == [(8, TIERS[1:])]  # Memory is freed.
     site.wipe(*TIERS[:3])

@@ -88,7 +88,7 @@ def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site):
     assert len(control) == 100
 
     arguments = TRAINER, EXAMPLES / "fsdp2_torchrun.yaml", *options
-    step, resumed = 0, []
+    step, resumed, stops = 0, [], []
     for and_children in (False, True):
         job = submit(site, *arguments)
         job.await_step(step + 3)
@@ -96,7 +96,8 @@ def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site):
         lines = job.finish()
         start, step = step, step + sum(line.startswith("step ") for line in lines)
         assert lines == [*resumed, *control[start:step], f"stopped after step {step}", REQUEUED]
-        assert site.steps("shared")[-1] == step
+        stops.append(step)
+        assert site.steps("shared") == stops
         site.wipe("host", "nvme")
         resumed = [f"resumed step {step} from shared"]
     assert submit(site, *arguments).finish() == [*resumed, *control[step:]]

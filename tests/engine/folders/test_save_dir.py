@@ -121,7 +121,9 @@ def test_a_file_that_changes_after_the_block_fails_the_checkpoint_alike_at_each_
     ckpt = tierctl.Checkpointer(site.policy(nvme={}))
     with ckpt.save_dir(1) as path:
         write_folder(path, weights=b"half")
-    with pytest.raises(tierctl.SaveFailed, match=r"weights has \w+; finish writing within the block"):
+    sign = "shrunk" if (before, change) == ("checksummed", "shrunk") else "changed"
+    sign = "vanished" if change == "removed" else sign
+    with pytest.raises(tierctl.SaveFailed, match=f"weights has {sign}; finish writing within the block"):
         ckpt.close()
     assert site.steps("nvme") == []
 
