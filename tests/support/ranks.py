@@ -120,7 +120,6 @@ def _rank(program, variables, environment, store, pipe):
     from support import parallel
 
     become(environment)
-    torch.set_num_threads(1)
     outcome, names = Outcome(), vars(parallel) | variables
     logging.getLogger("tierctl").addHandler(_Warnings(outcome))
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from support.ranks import outcomes_of
+from support.ranks import outcomes_of, results_of
 from support.waiting import wait_for
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
@@ -28,15 +28,18 @@ _SCRIPT = """
 """
 
 
-def without_torchrun(site, nodes, *command, killed_at=None):
-    """The lines that a script prints on forked ranks, which start much sooner. For controls and set-up."""
-    outcomes = outcomes_of(site, nodes, _SCRIPT, command=command, killed_at=killed_at)
-    if killed_at:
-        assert outcomes[0].status == -signal.SIGKILL, outcomes
-    else:
-        assert not any(outcome.error or outcome.status for outcome in outcomes), outcomes
+def without_torchrun(site, nodes, *command):
+    """The lines that a script prints on forked ranks, which start much sooner. For controls."""
+    lines = results_of(site, nodes, _SCRIPT, command=command, killed_at=None)[0]
     site.wait_for_processes()
-    return outcomes[0].result
+    return lines
+
+
+def crash_without_torchrun(site, nodes, *command, at_step):
+    """Rank 0 is killed as it prints that step."""
+    outcomes = outcomes_of(site, nodes, _SCRIPT, command=command, killed_at=at_step)
+    assert outcomes[0].status == -signal.SIGKILL, outcomes
+    site.wait_for_processes()
 
 
 def torchrun_environment(site):
@@ -50,7 +53,6 @@ def torchrun_environment(site):
         "PATH": os.pathsep.join([str(site.folder / "bin"), os.path.dirname(sys.executable), os.defpath]),
         "TMPDIR": str(site.folder),
         "CUDA_VISIBLE_DEVICES": "",
-        "OMP_NUM_THREADS": "1",
     }
 
 

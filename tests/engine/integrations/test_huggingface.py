@@ -34,10 +34,7 @@ LOAD_BEST = {
 
 @pytest.fixture
 def out(site):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield site.folder / "output"
-    torch.set_num_threads(threads)
+    return site.folder / "output"
 
 
 def crash(out, policy, step, *callbacks, resume=None, **settings):
@@ -313,7 +310,7 @@ def test_searches_and_loggers_that_upload_folders_are_refused(site, out):
 TWO_RANKS = """
     import os, signal
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1")
     from support.huggingface import outcome, signal_at, trained
     from support.training import assert_same
 

@@ -4,7 +4,7 @@ import pytest
 
 from support.ranks import node_policy, wipe_node
 from support.s3 import free_port
-from support.torchrun import TRAINER, Launch, listening_addresses, without_torchrun
+from support.torchrun import TRAINER, Launch, crash_without_torchrun, listening_addresses, without_torchrun
 from support.waiting import wait_for
 
 STEPS = 70
@@ -68,7 +68,7 @@ def test_a_job_resumes_without_one_nodes_tiers_and_then_from_the_archive_alone(s
     node_policy(site, {"every": "5 steps"}, **tiers)
 
     # A save waits for the one before, so within 12 steps one is sealed; the movers carry it on.
-    without_torchrun(site, "aabb", *script(site), killed_at=12)
+    crash_without_torchrun(site, "aabb", *script(site), at_step=12)
     wipe_node(site, "a")
     job = start(site)
     wait_for(lambda: job.lines[1:], "the job to resume", patience=300)
