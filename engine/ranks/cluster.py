@@ -121,7 +121,7 @@ class Cluster(Run):
         for id, nodes in holders.items():
             for node in nodes if id not in self._manifests else ():
                 try:
-                    self._manifests[id] = self._peer(node, name).manifest(id).as_saved()
+                    self._manifests[id] = self._manifest_from(node, name, id).as_saved()
                     break
                 except Missing:
                     continue
@@ -137,6 +137,15 @@ class Cluster(Run):
             unreadable={id: error for id, error in unreadable.items() if id not in self._manifests},
             marks={mark: self.known_marks[mark] for mark in mark_holders if mark in self.known_marks},
         )
+
+    def _manifest_from(self, node: int, tier: str, id: str) -> Manifest:
+        """The mover of an earlier job may have moved the share down since the node reported it."""
+        working = [name for name, found in self._reports[node].items() if not found["error"]]
+        *higher, lowest = working[working.index(tier) :]
+        for name in higher:
+            with suppress(Missing):
+                return self._peer(node, name).manifest(id)
+        return self._peer(node, lowest).manifest(id)
 
     def _peer(self, node: int, tier: str) -> Tier:
         return peer_tiers(self.policy, self._network.clients[node])[tier]

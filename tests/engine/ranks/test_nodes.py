@@ -141,6 +141,37 @@ def resume_during(site, outage, nodes, saved_first=True):
         assert [outcome.error for outcome in job.outcomes()] == [None] * len(nodes)
 
 
+@pytest.mark.parametrize(("replicas", "resumed"), [(2, 2), (1, 1)], ids=["restored", "found broken"])
+def test_a_share_that_leaves_memory_while_a_job_takes_stock_is_not_overlooked(site, replicas, resumed):
+    """The mover of the job before may still be at work. Node b reports it in memory, and then it moves."""
+    node_policy(site, host={}, nvme=LAST, lustre={})
+    train(site, "ab", [1])
+    node_policy(site, host={}, nvme=LAST | {"replicas": replicas}, lustre={"promote": "manual"})
+    train(site, "ab", [2])
+    wipe_node(site, "a")
+    [on_disk] = site.root("nvme").glob("b/run/step-00000002-*")
+    in_memory = shutil.move(on_disk, site.root("host") / "b" / "run" / on_disk.name)
+    node_policy(site, host={}, nvme=LAST, lustre={"keep": {"last": 2, "milestones": {"step": 2}}})
+    program = """
+        import shutil
+        from tierctl.engine.ranks.cluster import Cluster
+
+        def take_in_late(cluster, reports, take_in=Cluster.take_in):
+            shutil.move(in_memory, on_disk)
+            take_in(cluster, reports)
+
+        state = parallel_state("fsdp", width=16)
+        with tierctl.Checkpointer(policy) as ckpt:
+            Cluster.take_in = take_in_late
+            result = ckpt.restore(state).step
+            for step in (4, 5):
+                ckpt.save(step, state).wait()
+    """
+    assert results_of(site, "cb", program, in_memory=in_memory, on_disk=on_disk) == [resumed] * 2
+    assert steps_on(site, "nvme", "b") == [4, 5]
+    assert site.steps("lustre") == [2, 4, 5][2 - resumed :]
+
+
 def test_a_damaged_replica_is_noticed(site):
     node_policy(site, nvme=LAST | {"replicas": 2}, lustre={})
     saved = train(site, "ab", [1])
