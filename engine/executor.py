@@ -185,6 +185,9 @@ class Executor:
                     return f'the copy of {id} on "{name}" is gone'
                 if not action.forced and self.run.tiers[name].lasting(id, "damage"):
                     return f'the copy of {id} on "{name}" is damaged'
+            for name in action.could_repair:
+                if self.run.tiers[name].lasting(action.subject, "damage"):
+                    return f'it can repair the copy on "{name}"'
             for receipt in inventory.marks.of(Receipt):
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)

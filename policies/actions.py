@@ -67,6 +67,8 @@ class Delete:
     """Space has run out, so the mover's own reading does not put it off."""
     for_room: bool = False
     """A later tier still wants it, but it stands in the way of a newer checkpoint."""
+    could_repair: tuple[str, ...] = ()
+    """The higher tiers whose copy it would stay for, if that has been found damaged meanwhile."""
 
 
 @dataclass(frozen=True)

@@ -177,7 +177,8 @@ class _TierPlanner:
     def _unwanted(self) -> Iterator[Delete]:
         for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
             reason = retention.why_it_goes(self.situation, copy)
-            yield Delete(copy.id, self.tier.name, reason, (*self._anchor, *self._next_copy_down(copy.id)))
+            relies_on = (*self._anchor, *self._next_copy_down(copy.id))
+            yield Delete(copy.id, self.tier.name, reason, relies_on, could_repair=self._repairable(copy.id))
 
     def _released(self) -> Iterator[Delete]:
         if self.tier.name in self.request.release and not self.frozen:
@@ -223,8 +224,8 @@ class _TierPlanner:
         return []
 
     def _eviction(self, id: str) -> Delete:
-        reason = f"the tier is full, although it is {self.held[id]}"
-        return Delete(id, self.tier.name, reason, self._anchor, for_room=True)
+        reason, higher = f"the tier is full, although it is {self.held[id]}", self._repairable(id)
+        return Delete(id, self.tier.name, reason, self._anchor, for_room=True, could_repair=higher)
 
     def _room_to_expect(self, largest_need: int, going: set[str]) -> float:
         """Once what goes anyway has gone."""
@@ -250,6 +251,14 @@ class _TierPlanner:
             if id in dependable and name not in skipping:
                 return ((name, id),)
         return ()
+
+    def _repairable(self, id: str) -> tuple[str, ...]:
+        """No node's disk but home: one that hangs must not hold up the tiers that stand in for it."""
+        if id in self.listing.damaged:
+            return ()
+        home = self.situation.policy.home.name
+        higher = (t.name for t in self.situation.above(self.tier) if not t.per_node or t.name == home)
+        return tuple(name for name in higher if id in self.inventory[name].copies)
 
     def _oldest_first(self, ids: Iterable[str]) -> list[Manifest]:
         return sorted((self.listing.copies[id] for id in ids), key=lambda copy: copy.position)

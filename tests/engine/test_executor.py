@@ -69,6 +69,20 @@ def test_a_copy_stays_if_the_one_that_replaces_it_was_found_damaged_meanwhile(si
     assert site.steps("lustre") == [1, 2]
 
 
+def test_a_copy_stays_if_the_one_above_it_was_found_damaged_meanwhile(site):
+    with tierctl.Checkpointer(site.policy(lustre={}, archive={})) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, filled(step)).wait()
+    delete = planned(open_run(site.policy(lustre={}, archive={"keep": {"last": 1}})), Delete)
+    site.flip("lustre", 1)
+    site.cli("verify", status=1)
+    with pytest.raises(Postponed, match='can repair the copy on "lustre"'):
+        delete()
+    site.cli("verify", "--repair")
+    delete()
+    assert site.steps("archive") == [2]
+
+
 @pytest.mark.parametrize("sealed_meanwhile", [False, True])
 def test_an_empty_folder_is_swept_up_unless_it_has_become_a_copy(site, run, sealed_meanwhile):
     (folder,) = site.copies("lustre", 1)
