@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from soak.census import recoverable
+from soak.census import Place, recoverable
 from soak.cluster import MILESTONE
 from soak.trainer import PIN_EVERY, score_of
 
@@ -13,6 +13,8 @@ class Auditor:
         self.kept = set()
         """The steps that the policy keeps for good, and of which an undamaged copy has been seen."""
         self.excused = Counter()
+        self.broken = set()
+        """The checkpoints of which the latest job could see that some part was gone, and so must delete."""
         self._abandoned, self._earlier = set(), {}
         self._resumable = None
         """For a job that has not restored yet: what has been within its reach ever since it started."""
@@ -37,6 +39,9 @@ class Auditor:
     def job_starts(self, outages):
         self._resumable = self._in_reach(self.copies, outages)
         self._earlier = {copy.id: copy.step for copy in self.copies}
+        doubtful = {copy.id for copy in self.copies if copy.is_damaged or not copy.place.node}
+        self.broken = self._earlier.keys() - recoverable(self.copies).keys() - doubtful
+        self._spare_the_hidden(outages)
 
     def job_restored(self, step):
         """Right after a look."""
@@ -57,6 +62,11 @@ class Auditor:
         if self._resumable is not None:
             still = self._in_reach(copies, outages)
             self._resumable = {id: step for id, step in self._resumable.items() if id in still}
+            self._spare_the_hidden(outages)
+
+    def _spare_the_hidden(self, outages):
+        if any(outage.hides(Place("nvme")) for outage in outages):
+            self.broken = set()
 
     def _write_off(self, step, excuse):
         self.excused[excuse] += 1

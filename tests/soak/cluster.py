@@ -74,6 +74,7 @@ class Cluster:
 
     def start_job(self):
         self.jobs += 1
+        (self.folder / f"{self.jobs}.log").touch()  # It may be killed before it gets that far.
         program = "from soak.trainer import train; train(policy, folder, job, steps)"
         self.job = Job(self.site, RANKS, program, folder=str(self.folder), job=self.jobs, steps=self.steps)
 

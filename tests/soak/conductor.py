@@ -7,6 +7,7 @@ from soak.auditor import Auditor
 from soak.census import Census, Place
 from soak.cluster import MILESTONE, NODES, TIER_TIMEOUT
 from soak.faults import Faults
+from soak.trainer import SAVE_EVERY
 from support.waiting import wait_for
 
 STEPS_PER_ROUND = 10
@@ -25,6 +26,11 @@ class Conductor:
         self._outages = []
         """Those in force at any time since the look before the last, as their effects can come late."""
         self._lately = []
+
+    def warm_up(self):
+        """Until a checkpoint has left the nodes, losing one would leave nothing to resume from."""
+        self.train_to(STEPS_PER_ROUND)
+        wait_for(lambda: self._are_shared(SAVE_EVERY, STEPS_PER_ROUND), "the first saves", patience=180)
 
     def train_to(self, step):
         """With no tier out, the job must get there."""
@@ -130,9 +136,12 @@ class Conductor:
         return self.cluster.step >= self.cluster.allowed
 
     def _is_drained(self):
-        shared, step = self.census.stores[Place("lustre")].path, self.cluster.allowed
-        wanted = {step, step - step % MILESTONE} - {0}
-        return all(any(shared.glob(f"step-{each:08d}-*/manifest.json")) for each in wanted)
+        step = self.cluster.allowed
+        return self._are_shared(*{step, step - step % MILESTONE} - {0})
+
+    def _are_shared(self, *steps):
+        shared = self.census.stores[Place("lustre")].path
+        return all(any(shared.glob(f"step-{step:08d}-*/manifest.json")) for step in steps)
 
     def _has_failed(self):
         return any(self.cluster.statuses)

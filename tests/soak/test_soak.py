@@ -1,7 +1,9 @@
 """The soak. Its seed chooses the faults, but cannot fix what the processes are doing when they strike."""
 
+import json
 import os
 import re
+from itertools import product
 from random import Random
 
 import pytest
@@ -29,7 +31,7 @@ def test_training_outlives_random_faults_and_nothing_is_lost_or_left(site, s3):
         cluster = Cluster(site, s3, gate, steps)
         conductor = Conductor(cluster, Random(SEED))
         try:
-            conductor.train_to(STEPS_PER_ROUND)
+            conductor.warm_up()
             for _ in range(FAULTS):
                 conductor.play_round()
             conductor.finish()
@@ -60,6 +62,11 @@ def tidy_up(conductor):
             conductor.look()
         return done
 
+    def succeed(*arguments, node):
+        done = run(*arguments, nodes=[node])
+        assert done.returncode == 0, done
+        return done.stdout
+
     parts = site.root("lustre").rglob("part-*")  # Those without a manifest or a lease are given an hour.
     for file in [*site.folder.rglob("*.tmp"), *site.memory.rglob("*.tmp"), *parts]:
         os.utime(file, (1, 1))
@@ -73,10 +80,15 @@ def tidy_up(conductor):
             run("unpin", f"v{copy.step}", "--only", copy.id, nodes=nodes)
         if is_pinned or copy.is_damaged:
             run("rm", copy.id, "--yes", nodes=nodes)
-    for command, nodes in ("archive", ["login"]), ("prune", NODES), ("clean", NODES), ("verify", NODES):
-        for node in nodes:
-            done = run(command, nodes=[node])
-            assert done.returncode == 0, done
+    succeed("archive", node="login")
+    for node in NODES:
+        kept = json.loads(succeed("prune", "--json", node=node))["kept"]
+        held = {copy["checkpoint"] for copy in kept if any("held for" in why for why in copy["reasons"])}
+        for id in held - good.keys() - conductor.auditor.broken:  # Shares that wait for parts that are gone.
+            print(f"{id} on {node} is held in vain")
+            succeed("rm", id, "--yes", node=node)
+    for command, node in product(("clean", "verify"), NODES):
+        succeed(command, node=node)
 
 
 def control_of(site, steps):
@@ -116,7 +128,8 @@ def assert_nothing_is_left(conductor):
     found = {(place, name) for place, store in conductor.census.stores.items() for name in store.names()}
     strays = [f"{name} on {place}" for place, name in found - sealed if not _BELONGS.fullmatch(name)]
     assert not strays, "\n".join(strays)
-    assert not {(str(place), name) for place, name in sealed if place.node}
+    on_nodes = [f"{copy.id} on {copy.place}" for copy in conductor.auditor.copies if copy.place.node]
+    assert not on_nodes, "\n".join(on_nodes)
 
 
 def assert_every_failure_was_explained(cluster):

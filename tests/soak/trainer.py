@@ -36,7 +36,7 @@ def digest_of(value):
 
 def train(policy, folder, job, steps):
     folder, rank = Path(folder), dist.get_rank()
-    os.dup2(os.open(folder / f"{job}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)  # The movers' too.
+    os.dup2(os.open(folder / f"{job}.log", os.O_WRONLY | os.O_APPEND), 2)  # The movers' too.
     logging.getLogger("tierctl").handlers = [logging.StreamHandler()]
     with open(folder / f"{job}-{rank}.events", "a", buffering=1) as events:
 
