@@ -30,7 +30,7 @@ class FtpServer:
         return f"ftp://{USER}{f':{password}' if password else ''}@127.0.0.1:{self.port}/{path}"
 
     def fault(self, name):
-        """One of full, no-mlsd, no-listing and no-data."""
+        """One of full, no-mlsd, no-listing and no-data; or a command, which then fails once."""
         (self.folder / name).touch()
 
 
@@ -61,6 +61,9 @@ def serve(folder, port):
             super().respond(reply, *rest, **options)
 
         def pre_process_command(self, line, cmd, arg):
+            if (folder / cmd).exists():
+                (folder / cmd).unlink()
+                return self.respond("550 Failed.")
             if cmd == "MLSD" and (folder / "no-mlsd").exists():
                 return self.respond("500 Unknown command.")
             if cmd == "PASV" and (folder / "no-data").exists():

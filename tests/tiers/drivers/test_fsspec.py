@@ -186,6 +186,19 @@ def test_writers_outlast_one_who_tidies_their_folder(ftp):
         list(pool.map(come_and_go, range(30)))
 
 
+@pytest.mark.parametrize("command", ["CWD", "MLSD", "SIZE", "RETR", "MDTM", "DELE"])
+def test_a_name_that_was_gone_for_a_moment_is_not_taken_for_forbidden(ftp, command):
+    """The server gives no reason, and the parent's listing shows the name again."""
+    (ftp.root / "mount").mkdir()
+    driver = put(at(ftp.url("mount/ckpt")), data=b"a\nb")  # Text mode would change it.
+    ftp.fault(command)
+    assert (driver.list("run"), get(driver)) == ([Entry("file")], b"a\nb")
+    assert driver.modified("run/file")
+    driver.delete("run/file")
+    assert driver.list("run") == driver.list("absent") == []
+    assert not (ftp.folder / command).exists()
+
+
 def test_what_others_write_is_seen_at_once_even_through_a_cache(s3):
     path = s3.tier()["path"]
     writer = put(at(path, endpoint_url=s3.endpoint))

@@ -2,14 +2,16 @@
 
 import ftplib
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime, timezone
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from tierctl.tiers.driver import Entry, Stream
 from tierctl.tiers.drivers.fsspec.backend import Backend, pieces_of
+
+R = TypeVar("R")
 
 
 class Ftp(Backend):
@@ -17,41 +19,29 @@ class Ftp(Backend):
 
     def require_anchor(self) -> None:
         if self.anchor.strip("/"):
-            with self._accessing(self.anchor) as ftp:
-                ftp.cwd(self.anchor)
+            self._access(self.anchor, lambda: self.fs.ftp.cwd(self.anchor))
 
     def entries(self, folder: str) -> list[Entry]:
-        with self._accessing(folder) as ftp:
-            try:
-                kinds = {name: facts.get("type", "").lower() for name, facts in ftp.mlsd(folder)}
-            except ftplib.error_perm as error:
-                if not str(error).startswith(("500", "502")):
-                    raise
-                return self._entries_without_mlsd(folder)
-        return [Entry(name, kind == "dir") for name, kind in kinds.items() if kind not in ("cdir", "pdir")]
+        return self._access(folder, lambda: self._entries(folder))
 
     def size(self, path: str) -> int:
-        with self._accessing(path) as ftp:
-            ftp.voidcmd("TYPE I")
-            return int(ftp.size(path))
+        return int(self._access(path, lambda: self._binary().size(path)))
 
     def modified(self, path: str) -> float:
-        with self._accessing(path) as ftp:
-            stamp = ftp.sendcmd(f"MDTM {path}")[4:18]
+        stamp = self._access(path, lambda: self.fs.ftp.sendcmd(f"MDTM {path}"))[4:18]
         return datetime.strptime(stamp, "%Y%m%d%H%M%S").replace(tzinfo=timezone.utc).timestamp()
 
     def read(self, path: str, offset: int, into: memoryview) -> int:
         wanted, done = min(len(into), self.size(path) - offset), 0
         if wanted <= 0:
             return 0
-        with self._accessing(path) as ftp:
-            with ftp.transfercmd(f"RETR {path}", offset or None) as data:
-                while done < wanted:
-                    if not (count := data.recv_into(into[done:wanted])):
-                        raise ConnectionError("the reply broke off")
-                    done += count
-            with suppress(ftplib.error_temp):  # Hanging up is how a range ends, and the server says so.
-                ftp.voidresp()
+        with self._access(path, lambda: self._binary().transfercmd(f"RETR {path}", offset or None)) as data:
+            while done < wanted:
+                if not (count := data.recv_into(into[done:wanted])):
+                    raise ConnectionError("the reply broke off")
+                done += count
+        with suppress(ftplib.error_temp):  # Hanging up is how a range ends, and the server says so.
+            self.fs.ftp.voidresp()
         return done
 
     def upload(self, path: str, stream: Stream) -> None:
@@ -63,8 +53,21 @@ class Ftp(Backend):
             raise
 
     def delete(self, path: str) -> None:
-        with self._accessing(path) as ftp:
-            ftp.delete(path)
+        self._access(path, lambda: self.fs.ftp.delete(path))
+
+    def _binary(self) -> Any:
+        """Each listing leaves the connection in text mode."""
+        self.fs.ftp.voidcmd("TYPE I")
+        return self.fs.ftp
+
+    def _entries(self, folder: str) -> list[Entry]:
+        try:
+            kinds = {name: facts.get("type", "").lower() for name, facts in self.fs.ftp.mlsd(folder)}
+        except ftplib.error_perm as error:
+            if not str(error).startswith(("500", "502")):
+                raise
+            return self._entries_without_mlsd(folder)
+        return [Entry(name, kind == "dir") for name, kind in kinds.items() if kind not in ("cdir", "pdir")]
 
     def _entries_without_mlsd(self, folder: str) -> list[Entry]:
         lines: list[str] = []
@@ -75,14 +78,18 @@ class Ftp(Backend):
             raise OSError("the server has neither MLSD nor listings in the style of Unix")
         return [Entry(row[8], row[0][0] == "d") for row in rows if row[8] not in (".", "..")]
 
-    @contextmanager
-    def _accessing(self, path: str) -> Iterator[Any]:
-        """FTP has one code for "absent" and "forbidden"; the parent's listing tells them apart."""
+    def _access(self, path: str, command: Callable[[], R], attempts: int = 4) -> R:
+        """FTP has one code for "absent" and "forbidden"; the parent's listing tells them apart.
+
+        A name that it shows may have come back in between, so only a refusal that persists counts.
+        """
         try:
-            yield self.fs.ftp
+            return command()
         except ftplib.error_perm as error:
             parent, name = posixpath.split(path)
-            says_so = "no such file" in str(error).lower()  # By the time of a listing, it may be back.
+            says_so = "no such file" in str(error).lower()
             if name and (says_so or name not in {entry.name for entry in self.entries(parent)}):
                 raise FileNotFoundError(path) from None
-            raise
+            if attempts == 1:
+                raise
+        return self._access(path, command, attempts - 1)
