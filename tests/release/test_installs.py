@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from email import message_from_bytes
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tierctl.tools.cli import COMMANDS
@@ -66,6 +67,12 @@ class Environment:
     def run(self, program, *arguments):
         path = f"{self.folder / 'bin'}{os.pathsep}{os.defpath}"
         return run(program, *arguments, cwd=self.folder, PATH=path, TMPDIR=str(self.folder))
+
+    def leftovers(self):
+        """The processes and temporary files of what has run here."""
+        environments = ((p, p.info["environ"] or {}) for p in psutil.process_iter(["environ"]))
+        running = [process for process, found in environments if found.get("TMPDIR") == str(self.folder)]
+        return [*running, *self.folder.glob("tierctl*")]
 
     def files(self):
         found = (self.packages / "tierctl").rglob("*")
@@ -136,9 +143,7 @@ class Release:
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    with ThreadPoolExecutor(
-        max_workers=16
-    ) as pool:  # Enough for every step, since they wait for one another.
+    with ThreadPoolExecutor(16) as pool:  # Enough for every step, since they wait for one another.
         yield Release(folder, pool)
     shutil.rmtree(folder)
 
@@ -216,4 +221,5 @@ def test_an_install_is_whole_and_runs_the_demo(release, source):
     environment.pip("check")
     told = release.demo[source].result()
     assert "restored step 20 from host" in told and "restored step 40 from archive" in told
-    assert told.count("losses and weights are bit-equal") == 2
+    assert told.count("losses and weights are bit-equal") == 2 and "is sealed on lustre" in told
+    assert not environment.leftovers()
