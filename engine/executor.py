@@ -177,17 +177,11 @@ class Executor:
             harmless = ("delete", "damage", *(("move", "hold") if action.forced else ()))
             if any(lease.purpose not in harmless for lease in rivals):
                 return "it is in use"
-            holders = {tier} if tier.driver.per_node else {tier, self.run.home}
-            if any(new_mark_names(holder, inventory) for holder in holders):
-                return "the run has new marks"
-            for name, id in action.relies_on:
-                if not self.run.tiers[name].has(id):
-                    return f'the copy of {id} on "{name}" is gone'
-                if not action.forced and self.run.tiers[name].lasting(id, "damage"):
-                    return f'the copy of {id} on "{name}" is damaged'
-            for name in action.could_repair:
-                if self.run.tiers[name].lasting(action.subject, "damage"):
-                    return f'it can repair the copy on "{name}"'
+            try:
+                if news := self._news_against(action, inventory):
+                    return news
+            except TierError as error:  # It may be another tier that is out, as a new listing will show.
+                return str(error)
             for receipt in inventory.marks.of(Receipt):
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)
@@ -197,6 +191,21 @@ class Executor:
             _erase(tier, action.subject, rivals)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
+        return None
+
+    def _news_against(self, action: Delete, inventory: Inventory) -> str | None:
+        tier = self.run.tiers[action.tier]
+        holders = {tier} if tier.driver.per_node else {tier, self.run.home}
+        if any(new_mark_names(holder, inventory) for holder in holders):
+            return "the run has new marks"
+        for name, id in action.relies_on:
+            if not self.run.tiers[name].has(id):
+                return f'the copy of {id} on "{name}" is gone'
+            if not action.forced and self.run.tiers[name].lasting(id, "damage"):
+                return f'the copy of {id} on "{name}" is damaged'
+        for name in action.could_repair:
+            if self.run.tiers[name].lasting(action.subject, "damage"):
+                return f'it can repair the copy on "{name}"'
         return None
 
     @contextmanager

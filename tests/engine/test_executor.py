@@ -83,6 +83,20 @@ def test_a_copy_stays_if_the_one_above_it_was_found_damaged_meanwhile(site):
     assert site.steps("archive") == [2]
 
 
+@pytest.mark.parametrize("effect", ["Unreachable", "hang"])
+@pytest.mark.parametrize(("pruned", "out"), [("archive", "vault"), ("vault", "archive"), ("vault", "lustre")])
+def test_a_deletion_does_not_fail_for_another_tier_that_has_gone_out(site, pruned, out, effect):
+    tiers = {name: {"driver": "shared", "faulty": True} for name in ("lustre", "vault", "archive")}
+    with tierctl.Checkpointer(site.policy(**tiers)) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, filled(step)).wait()
+    tiers[pruned]["keep"], tiers[out]["timeout"] = {"last": 1}, "1s"
+    delete = planned(open_run(site.policy(**tiers)), Delete)
+    with site.fault(out, effect), pytest.raises(Postponed, match=f'tier "{out}"'):
+        delete()
+    assert site.steps(pruned) == [1, 2]
+
+
 @pytest.mark.parametrize("sealed_meanwhile", [False, True])
 def test_an_empty_folder_is_swept_up_unless_it_has_become_a_copy(site, run, sealed_meanwhile):
     (folder,) = site.copies("lustre", 1)
