@@ -66,7 +66,8 @@ class _TierPlanner:
         self.wanted = wanted[tier.name]
         self.lower = lower
         self.frozen = retention.why_nothing_goes(situation, tier)
-        self.held = retention.held_for_later(situation, tier, wanted)
+        self.held = {} if self.frozen else retention.held_for_outages(situation, tier)
+        self.held |= retention.held_for_later(situation, tier, wanted)
         self.busy = retention.in_use(situation, tier) | self._leaving_memory()
         self.kept = {} if self.listing.error else retention.reasons_to_keep(situation, tier)
         self.only_held = self.held.keys() - self.kept.keys() - self.busy.keys()

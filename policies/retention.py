@@ -48,6 +48,16 @@ def held_for_later(situation: Situation, tier: TierPolicy, wanted: Wants) -> dic
     return held
 
 
+def held_for_outages(situation: Situation, tier: TierPolicy) -> dict[str, str]:
+    """A higher shared tier that cannot be listed may have any of these copies damaged."""
+    for higher in () if tier.per_node else situation.above(tier):
+        is_hidden = tier.training_access and not higher.training_access  # The mover never sees it.
+        if situation.inventory[higher.name].error and not (higher.per_node or is_hidden):
+            reason = f'held while "{higher.name}" is unreachable'
+            return dict.fromkeys(situation.inventory[tier.name].copies, reason)
+    return {}
+
+
 def in_use(situation: Situation, tier: TierPolicy, *, forced: bool = False) -> dict[str, str]:
     reasons = {"read": "being read", "write": "being written", "delete": "being deleted"}
     if not forced:

@@ -104,6 +104,23 @@ def test_a_good_copy_stays_while_a_higher_tier_has_it_damaged(site):
     assert listed(site)[1] == ["lustre"]
 
 
+def test_a_good_copy_stays_while_a_higher_tier_that_may_need_it_is_out(site):
+    vault = {"driver": "shared", "faulty": True}
+    site.policy(lustre=LAST, vault=vault, archive={})
+    for step in (1, 2):
+        import_step(site, step)
+    site.cli("promote")
+    site.cli("prune")
+    damage(site, "vault", 1)
+    site.cli("verify", status=1)
+    site.policy(lustre=LAST, vault=vault, archive=LAST)
+    with site.fault("vault", "Unreachable"):
+        site.cli("prune", status=1)
+    site.cli("verify", "--repair")
+    site.cli("prune")
+    assert listed(site)[1] == ["vault"]
+
+
 def test_a_good_copy_stays_while_a_manual_tier_has_it_damaged(site):
     site.policy(lustre=LAST, archive={"promote": "manual"})
     import_step(site, 1)
