@@ -53,6 +53,10 @@ def run(*command, cwd, **variables):
     return done.stdout
 
 
+def demos_in_memory():
+    return set(Path("/dev/shm").glob("tierctl-demo-*"))
+
+
 class Environment:
     """It starts empty, even of pip."""
 
@@ -87,6 +91,7 @@ class Release:
     def __init__(self, folder, pool):
         self.folder = folder
         self.checkout = folder / "a checkout"
+        self.earlier_demos = demos_in_memory()
         self.tracked = self._commit_working_tree()
         self.wheel = pool.submit(self._build, "wheel")
         self.sdist = pool.submit(self._build, "sdist")
@@ -223,3 +228,9 @@ def test_an_install_is_whole_and_runs_the_demo(release, source):
     assert "restored step 20 from host" in told and "restored step 40 from archive" in told
     assert told.count("losses and weights are bit-equal") == 2 and "is sealed on lustre" in told
     assert not environment.leftovers()
+
+
+def test_the_demos_free_their_memory(release):
+    for demo in release.demo.values():
+        demo.result()
+    assert demos_in_memory() <= release.earlier_demos
