@@ -16,9 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from email import message_from_bytes
 from pathlib import Path
 
-import psutil
 import pytest
 
+from support.site import processes_with
 from tierctl.tools.cli import COMMANDS
 
 pytestmark = [pytest.mark.release, pytest.mark.timeout(1800)]
@@ -74,9 +74,7 @@ class Environment:
 
     def leftovers(self):
         """The processes and temporary files of what has run here."""
-        environments = ((p, p.info["environ"] or {}) for p in psutil.process_iter(["environ"]))
-        running = [process for process, found in environments if found.get("TMPDIR") == str(self.folder)]
-        return [*running, *self.folder.glob("tierctl*")]
+        return [*processes_with("TMPDIR", self.folder), *self.folder.glob("tierctl*")]
 
     def files(self):
         found = (self.packages / "tierctl").rglob("*")

@@ -20,6 +20,16 @@ from support.waiting import wait_for
 DRIVERS = {"host": "memory", "nvme": "local", "lustre": "shared", "archive": "shared"}
 
 
+def processes_with(variable, value):
+    """The other processes that have this in their environment."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(variable) == str(value):
+                found.append(process)
+    return found
+
+
 class Site:
     def __init__(self, folder):
         self.folder = folder
@@ -112,12 +122,7 @@ class Site:
 
     def processes(self):
         """All that this test started, movers included, and that still run."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.pid != os.getpid() and process.environ().get(MARKER) == str(self.folder):
-                    found.append(process)
-        return found
+        return processes_with(MARKER, self.folder)
 
     def wait_for_processes(self):
         wait_for(lambda: not self.processes(), "the test's processes to end")
