@@ -69,6 +69,8 @@ class Delete:
     """A later tier still wants it, but it stands in the way of a newer checkpoint."""
     could_repair: tuple[str, ...] = ()
     """The higher tiers whose copy it would stay for, if that has been found damaged meanwhile."""
+    read_back: tuple[tuple[str, str], ...] = ()
+    """Those of `relies_on` whose bytes are checked first, since each will be its checkpoint's only copy."""
 
 
 @dataclass(frozen=True)

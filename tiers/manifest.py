@@ -110,6 +110,8 @@ class Manifest(Model):
     """A saved state, or another tool's folder."""
     origin: str | None = None
     """A digest of an imported folder's names and bytes."""
+    diverged: str | None = None
+    """The path of the first trainable parameter that has come to hold a NaN or an infinity."""
     bytes: Size
     parts: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     """The record of each part."""

@@ -60,6 +60,8 @@ class Finish(Mark):
 
     generation: Generation
     checkpoint: CheckpointId | None = None
+    outcome: str | None = None
+    """One of "finished", "preempted" and "failed". Marks of earlier releases lack it."""
 
 
 class Pin(Mark):
