@@ -22,6 +22,7 @@ _TEMPLATE = """\
 run: {run}
 save:
   every: 30m          # when ckpt.due(step) says yes; or "500 steps"
+  on_signal: SIGTERM  # a preemption: ckpt.due says yes, and the loop ends with "if ckpt.stopping: break"
 tiers:                # fastest first
 {memory}{disk}{shared}
   # An archive, which "tierctl archive" fills each night. Credentials come from the environment.

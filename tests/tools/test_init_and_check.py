@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,21 @@ def test_init_writes_a_policy_that_works_here(site):
     finally:
         for tier in policy.tiers:
             shutil.rmtree(tier.path, ignore_errors=True)
+
+
+def test_the_policy_of_init_saves_on_a_preemption(site):
+    site.policy_file.write_text(starter_policy("run", str(site.folder), Places(None, "disk", None)))
+    earlier = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        with tierctl.Checkpointer(site.policy_file) as ckpt:
+            assert not ckpt.due(1)
+            signal.raise_signal(signal.SIGTERM)
+            assert ckpt.due(2)
+            ckpt.save(2, {"step": 2})
+            assert ckpt.stopping
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert tierctl.load(site.policy_file)["step"] == 2
 
 
 def test_init_replaces_no_file_unless_forced(site):
