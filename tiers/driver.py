@@ -26,6 +26,15 @@ class Space(NamedTuple):
     total: int
 
 
+class Stat(NamedTuple):
+    """What the storage knows of a file without reading it."""
+
+    size: int
+    modified: float | None = None
+    crc32c: int | None = None
+    """Of the whole file, if the store compared it with the bytes when they arrived."""
+
+
 class Thaw(NamedTuple):
     """How many seconds it usually takes until a frozen file can be read, from the first request."""
 
@@ -129,6 +138,10 @@ class Driver(ABC):
 
     def modified(self, name: str) -> float | None:
         """When the file was last written, in seconds since 1970, if the storage knows."""
+        return None
+
+    def stat(self, name: str) -> Stat | None:
+        """Describe the file without reading or thawing it. None if the storage cannot."""
         return None
 
     def sync(self, folder: str) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 from tierctl.errors import Corrupt, Denied, Frozen, Missing
 from tierctl.tiers import document, layout
 from tierctl.tiers.blocks import Buffers
-from tierctl.tiers.driver import Driver, Entry, Space, Stream, Thaw
+from tierctl.tiers.driver import Driver, Entry, Space, Stat, Stream, Thaw
 from tierctl.tiers.holding import holding
 from tierctl.tiers.leases import LIFETIME, NEVER, Lease, Purpose, new_token
 from tierctl.tiers.limits import MAX_DOCUMENT_SIZE
@@ -92,6 +92,14 @@ class Tier:
     def modified(self, name: str) -> float | None:
         return self.watchdog.call(partial(self.driver.modified, f"{self.run}/{name}"))
 
+    def stat(self, name: str) -> Stat | None:
+        return self.watchdog.call(partial(self.driver.stat, f"{self.run}/{name}"))
+
+    def sync(self, folder: str) -> None:
+        """Make durable what another writer has not synced yet, or was killed before it could."""
+        with suppress(Missing, Denied):
+            self.watchdog.call(partial(self.driver.sync, f"{self.run}/{folder}"))
+
     def tidy(self, folder: str = "") -> None:
         self.watchdog.call(partial(self.driver.tidy, f"{self.run}/{folder}".rstrip("/")))
 
@@ -145,8 +153,7 @@ class Tier:
 
     def finish_seal(self, checkpoint: str) -> None:
         """For a manifest that another writer has not synced yet, or was killed before it could."""
-        with suppress(Missing, Denied):
-            self.watchdog.call(partial(self.driver.sync, f"{self.run}/{checkpoint}"))
+        self.sync(checkpoint)
 
     def files(self, checkpoint: str) -> list[str]:
         """tierctl's files in that checkpoint's folder. Whatever else someone put there is not ours."""
@@ -228,15 +235,21 @@ class Tier:
             yield self._rivals(held)
 
     @contextmanager
-    def writing(self, checkpoint: str, *, alone: bool = True) -> Iterator[None]:
-        """Hold the lease for making a copy, once deleters and, if `alone`, earlier writers are done."""
-        mine = new_token()
+    def writing(self, checkpoint: str, *, alone: bool = True, portion: str = "") -> Iterator[None]:
+        """Hold the lease for making a copy, once deleters and, if `alone`, earlier writers are done.
+
+        A `portion` is six hex digits for a way to divide the copy, and six for one piece of it. Writers
+        of the other pieces are not waited for.
+        """
+        mine = new_token() + portion
+
+        def is_ahead(rival: Lease) -> bool:
+            is_sibling = rival.token[-12:-6] == portion[:6] and rival.token[-6:] != portion[6:]
+            is_earlier_writer = rival.purpose == "write" and rival.token < mine
+            return rival.purpose == "delete" or (alone and is_earlier_writer and not is_sibling)
+
         with self.leased(checkpoint, "write", mine) as rivals:
-            ahead = {
-                r.token
-                for r in rivals
-                if r.purpose == "delete" or (alone and r.purpose == "write" and r.token < mine)
-            }
+            ahead = {rival.token for rival in rivals if is_ahead(rival)}
             if ahead:
                 self.outwait(checkpoint, lambda lease: lease.token in ahead)
             yield

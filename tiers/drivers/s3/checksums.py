@@ -50,6 +50,14 @@ def md5_in(reply: Any) -> str | None:
     return base64.b64encode(bytes.fromhex(etag)).decode() if re.fullmatch("[0-9a-fA-F]{32}", etag) else None
 
 
+def whole_crc32c_in(head: Any) -> int | None:
+    """The object's CRC32C, unless it has none or only a checksum of its parts' checksums."""
+    text = head.get(CRC32C, "")
+    if head.get("ChecksumType") == "COMPOSITE" or not re.fullmatch("[A-Za-z0-9+/]{6}==", text):
+        return None
+    return int.from_bytes(base64.b64decode(text), "big")
+
+
 class Check(Enum):
     """What a store does about bytes that do not match their checksum."""
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tierctl.errors import Missing, Unreachable
-from tierctl.tiers.driver import Driver, Entry, Stream, Thaw
+from tierctl.errors import Denied, Missing, Unreachable
+from tierctl.tiers.driver import Driver, Entry, Stat, Stream, Thaw
 from tierctl.tiers.drivers.s3 import abandoned, download, glacier, inspection
 from tierctl.tiers.drivers.s3.bucket import Bucket
-from tierctl.tiers.drivers.s3.checksums import Check, Checks
+from tierctl.tiers.drivers.s3.checksums import Check, Checks, is_unsupported, whole_crc32c_in
 from tierctl.tiers.drivers.s3.failures import without_secrets
 from tierctl.tiers.drivers.s3.options import BILLED_DAYS, S3Options
 from tierctl.tiers.drivers.s3.upload import Upload
@@ -74,6 +74,17 @@ class S3Driver(Driver):
 
     def modified(self, name: str) -> float:
         return float(self._bucket.head(name)["LastModified"].timestamp())
+
+    def stat(self, name: str) -> Stat:
+        try:
+            head = self._bucket.request(
+                "head_object", name, Key=self._bucket.key(name), ChecksumMode="ENABLED"
+            )
+        except (Denied, Unreachable) as error:  # Under KMS, asking for the checksum takes kms:Decrypt.
+            if not (isinstance(error, Denied) or is_unsupported(error)):
+                raise
+            head = self._bucket.head(name)
+        return Stat(head["ContentLength"], head["LastModified"].timestamp(), whole_crc32c_in(head))
 
     def tidy(self, folder: str) -> None:
         abandoned.abort_in_folder(self._bucket, folder)
