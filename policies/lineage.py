@@ -1,11 +1,14 @@
-"""Which checkpoints are on the live line, and what a name refers to."""
+"""Which checkpoints are on the live line, which were left off it unseen, and what a name refers to."""
 
+from bisect import bisect_left
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import dropwhile, takewhile
 
-from tierctl.errors import NotFound, UsageError
+from tierctl.errors import NotFound, Refused, UsageError
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.layout import Generation
+from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.manifest import Line, Manifest
 from tierctl.tiers.marks import Start
 
@@ -20,6 +23,22 @@ def line_through(checkpoint: Manifest) -> Line:
 
 def root_of(generation: Generation, line: Line) -> Generation:
     return line[0].generation if line else generation
+
+
+def is_latest(name: Name) -> bool:
+    return isinstance(name, str) and name.lower() == LATEST
+
+
+def covers(line: Line, position: Position) -> bool:
+    """Whether `line` reaches `position` within that position's generation."""
+    index = bisect_left(line, position)
+    return index < len(line) and line[index].generation == position.generation
+
+
+def passed_by(line: Line, positions: Iterable[Position]) -> Line:
+    """For `Start.passed`: the last of `positions` in each generation, where `line` does not reach it."""
+    last = {position.generation: position for position in sorted(positions)}
+    return tuple(position for position in last.values() if not covers(line, position))
 
 
 class Lineage:
@@ -43,7 +62,7 @@ class Lineage:
         seen = [layout.parse_id(id)[1].generation for id in unreadable]
         return max([*seen, self.head] if self.head else seen, default=None)
 
-    def on_line(self, position: layout.Position) -> bool:
+    def on_line(self, position: Position) -> bool:
         generation, sequence = position
         return (
             self.head is None or generation >= self.head or sequence <= self._last_on_line.get(generation, 0)
@@ -51,42 +70,134 @@ class Lineage:
 
     @cached_property
     def live(self) -> dict[str, Manifest]:
-        """Oldest first. A step that was saved again counts only in its later form."""
+        """Oldest first. A step that was saved again counts only in its later form, unless that diverged."""
         checkpoints = self._inventory.checkpoints.items()
         return {id: c for id, c in checkpoints if self._final_forms.get(c.step) is c}
 
     def superseding(self, checkpoint: Manifest) -> Manifest | None:
-        """The later form of its step, if only that keeps it from being live."""
+        """The form of its step that counts, if only that keeps it from being live."""
         if checkpoint.id in self.live or not self.on_line(checkpoint.position):
             return None
         return self._final_forms[checkpoint.step]
 
     @cached_property
     def _final_forms(self) -> dict[int, Manifest]:
-        return {c.step: c for c in self._inventory.checkpoints.values() if self.on_line(c.position)}
+        on_line = [c for c in self._inventory.checkpoints.values() if self.on_line(c.position)]
+        return {c.step: c for c in on_line} | {c.step: c for c in on_line if not c.diverged}
 
     @property
     def latest(self) -> Manifest | None:
         return next(reversed(self.live.values()), None)
+
+    @property
+    def latest_healthy(self) -> Manifest | None:
+        return next((c for c in reversed(self.live.values()) if not c.diverged), None)
 
     def is_unrelated(self, checkpoint: Manifest) -> bool:
         """Whether it shares no history with the live line, as when a job started blind to it."""
         root = root_of(checkpoint.position.generation, checkpoint.line)
         return self.head is not None and root != root_of(self.head, self._line)
 
+    @cached_property
+    def unseen(self) -> dict[str, Manifest]:
+        """The checkpoints that a job could not see when it went on without them, oldest first.
+
+        No rule deletes them. Those that no outage hid, such as the last ones on a failed node, count
+        only until the live line reaches their step.
+        """
+        if all(start.unlisted is None for start in self._starts):
+            return {}
+        checkpoints = self._inventory.checkpoints.items()
+        off_line = ((id, c) for id, c in checkpoints if not (c.diverged or self.on_line(c.position)))
+        return {id: c for id, c in off_line if self._is_unseen(c)}
+
+    @property
+    def rival(self) -> Manifest | None:
+        """The newest checkpoint of an unrelated history, until a user has chosen between the two."""
+        return next((c for c in reversed(self.unseen.values()) if self.is_unrelated(c)), None)
+
+    def conflicts(self) -> list[str]:
+        """Describes the unseen checkpoints, with the commands that decide what becomes of them."""
+        found = [self._describe_histories(self.rival)] if self.rival else []
+        if related := [c for c in self.unseen.values() if not self.is_unrelated(c)]:
+            steps, newest = sorted({c.step for c in related}), max(related, key=lambda c: c.step)
+            span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+            found.append(
+                f"a job went on from an older checkpoint and could not see {span}, which the keep rules "
+                f'therefore leave alone. To go on from step {newest.step}, run "tierctl rollback '
+                f'{newest.id}"; to keep the present line and give that up, run "tierctl rollback latest"'
+            )
+        return found
+
+    @cached_property
+    def _starts(self) -> list[Start]:
+        """Newest first."""
+        return sorted(self._inventory.marks.of(Start), key=lambda start: start.generation, reverse=True)
+
+    def _is_unseen(self, checkpoint: Manifest) -> bool:
+        position, is_unrelated = checkpoint.position, self.is_unrelated(checkpoint)
+        leaving = list(
+            takewhile(
+                lambda start: start.generation > position.generation and not covers(start.line, position),
+                self._starts,
+            )
+        )
+        if not leaving:
+            return False
+        first = leaving[-1]
+        if first.unlisted is None:  # Its writer recorded nothing, so it counts as having seen everything.
+            own = next((start for start in self._starts if start.generation == position.generation), None)
+            if not (is_unrelated and own and own.unlisted is not None):
+                return False
+        was_hidden = False
+        for start in leaving:
+            is_passed = covers(start.passed or (), position)
+            if self._was_hidden(checkpoint, start):
+                if is_passed and start.named:
+                    return False
+                was_hidden = True
+            elif is_passed or start.by == "rollback" or (start is first and start.named and not is_unrelated):
+                return False
+        latest = self.latest_healthy
+        return was_hidden or is_unrelated or not latest or checkpoint.step > latest.step
+
+    def _was_hidden(self, checkpoint: Manifest, start: Start) -> bool:
+        """Whether it has a copy on a tier that `start` could not list, or below one: copies move down."""
+        if not (unlisted := start.unlisted):
+            return False
+        tiers = dropwhile(lambda tier: tier not in unlisted, self._inventory.listings)
+        return any(checkpoint.id in self._inventory.copies[tier] for tier in tiers)
+
+    def _describe_histories(self, rival: Manifest) -> str:
+        def end(checkpoint: Manifest) -> str:
+            return f"step {checkpoint.step} ({checkpoint.id}, saved {checkpoint.time:%Y-%m-%d %H:%M} UTC)"
+
+        latest = self.latest_healthy or self.latest
+        other = f"ends at {end(latest)}" if latest else "has no checkpoint that is visible from this node"
+        return (
+            f'the run "{rival.run}" has two unrelated histories, because a job started from scratch while it '
+            f"could not see the run. One ends at {end(rival)}, and the other {other}. To choose, run "
+            '"tierctl rollback ID" with the id to go on from; the other history stays until "tierctl rm"'
+        )
+
     def continuation(self) -> Line:
         """The line of a generation that goes on from wherever the run is."""
         return line_through(self.latest) if self.latest else self._line
 
     def find(self, name: Name) -> Manifest:
-        """By "latest", a step, an id or a label. Of several, the live one wins, and then the newest."""
+        """By "latest", a step, an id or a label. Of several, the live one wins, and then the newest.
+
+        "latest" is a diverged checkpoint only if the live line has no other.
+        """
         if isinstance(name, bool) or not (isinstance(name, str) or hasattr(name, "__index__")):
             raise UsageError(f'a checkpoint is named by "latest", a step, an id or a label, not {name!r}')
         checkpoints = self._inventory.checkpoints
         text = name if isinstance(name, str) else str(int(name))
-        if text.lower() == LATEST:
+        if is_latest(text):
+            if self.rival:
+                raise Refused(self._describe_histories(self.rival))
             matches, what = (
-                list(self.live.values()),
+                [self.latest_healthy] if self.latest_healthy else list(self.live.values()),
                 "checkpoint" + (" on its live line" if checkpoints else ""),
             )
         elif (digits := text.strip().replace("_", "")).isdecimal() and len(digits) < 20:

@@ -53,6 +53,12 @@ class Start(Mark):
     """When the job opened or restored."""
     previous_save: Time | None = None
     """Of the newest checkpoint that it saw, which is the last sign of life of the job before."""
+    unlisted: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
+    """The tiers on which its writer could not see the run. Imports and marks of earlier releases lack it."""
+    passed: Line | None = None
+    """For each generation, the last checkpoint that its writer saw and left off its line."""
+    named: bool | None = None
+    """Whether a user named the checkpoint that it goes on from."""
 
 
 class Finish(Mark):
