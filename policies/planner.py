@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from tierctl.policies import retention
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate, Sweep
+from tierctl.policies.read_back import with_read_backs
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.policies.situation import Request, Situation
 from tierctl.policies.units import format_size
@@ -34,7 +35,7 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
         actions[:0] = planner.actions()
         kept.update({(tier.name, id): reasons for id, reasons in planner.kept.items()})
         dependable = {tier.name: planner.dependable, **dependable}
-    return Plan(actions, kept)
+    return Plan(with_read_backs(situation, wanted, actions), kept)
 
 
 def room_on(tier: TierPolicy, inventory: Inventory) -> float:

@@ -11,6 +11,7 @@ from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.leases import Lease
+from tierctl.tiers.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,10 @@ class Situation:
     @cached_property
     def lineage(self) -> Lineage:
         return Lineage(self.inventory)
+
+    @cached_property
+    def latest_healthy(self) -> Manifest | None:
+        return next((c for c in reversed(self.lineage.live.values()) if not c.diverged), None)
 
     def above(self, tier: TierPolicy) -> tuple[TierPolicy, ...]:
         return self.policy.tiers[: self._index[tier.name]]
