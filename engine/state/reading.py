@@ -1,7 +1,7 @@
 """Reads the pieces of tensors from their parts. Only checked bytes reach a tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,11 @@ from tierctl.tiers.threads import for_each
 _SCRATCH = 128 << 20
 """For regions that do not lie in a row in the file, as when rows were saved and columns are wanted."""
 
-Row = tuple[int, Tensor]
-"""An offset in a file, and the tensor whose elements lie there in a row."""
+Row = tuple[int, Tensor, bool]
+"""An offset in a file, the tensor whose elements lie there in a row, and whether it is the live state's."""
+
+OnOverwrite = Callable[[], None]
+"""Called before a write to the live state: perhaps many times, and on any thread."""
 
 
 class _Detour(NamedTuple):
@@ -30,27 +33,30 @@ class _Detour(NamedTuple):
     stretch: Box
     region: Box
     into: Tensor
+    is_live: bool
 
 
-def read_wants(reader: Reader, catalog: Catalog, wants: Sequence[Want]) -> None:
+def read_wants(
+    reader: Reader, catalog: Catalog, wants: Sequence[Want], on_overwrite: OnOverwrite = lambda: None
+) -> None:
     rows, detours = defaultdict[int, list[Row]](list), defaultdict[int, list[_Detour]](list)
     for want in wants:
         stored = want.stored
         if want.sharding is None and stored.sharding is None:
-            rows[stored.part].append((stored.offset, want.tensor))
+            rows[stored.part].append((stored.offset, want.tensor, want.is_live))
             continue
         whole = [Piece(stored.part, stored.offset, Box.whole(stored.shape))]
         for piece in catalog.pieces(stored, catalog.cover(stored, want.box)) if stored.sharding else whole:
             for step in _steps(want, piece):
                 if step.stretch == step.region:
-                    rows[piece.part].append((step.offset, step.into))
+                    rows[piece.part].append((step.offset, step.into, step.is_live))
                 else:
                     detours[piece.part].append(step)
     for part in sorted({*rows, *detours}):
         first, *further = _batches(detours[part])
-        _read_batch(reader, catalog.file(part), rows[part], first)
+        _read_batch(reader, catalog.file(part), rows[part], first, on_overwrite)
         for batch in further:
-            _read_batch(reader, catalog.file(part), [], batch)
+            _read_batch(reader, catalog.file(part), [], batch, on_overwrite)
 
 
 def _steps(want: Want, piece: Piece) -> Iterator[_Detour]:
@@ -62,7 +68,8 @@ def _steps(want: Want, piece: Piece) -> Iterator[_Detour]:
             regions += _halves(region)
         elif region.volume:
             into = want.tensor if region == want.box else want.tensor[region.within(want.box)]
-            yield _Detour(piece.offset + stretch.offset_in(piece.box) * width, stretch, region, into)
+            offset = piece.offset + stretch.offset_in(piece.box) * width
+            yield _Detour(offset, stretch, region, into, want.is_live)
 
 
 def _halves(box: Box) -> list[Box]:
@@ -89,12 +96,17 @@ def _batches(detours: list[_Detour]) -> list[list[_Detour]]:
     return batches
 
 
-def _read_batch(reader: Reader, file: File, rows: list[Row], detours: list[_Detour]) -> None:
+def _read_batch(
+    reader: Reader, file: File, rows: list[Row], detours: list[_Detour], on_overwrite: OnOverwrite
+) -> None:
     scratch = [torch.empty(d.stretch.size, dtype=d.into.dtype, device="cpu") for d in detours]
-    rows = sorted([*rows, *zip((d.offset for d in detours), scratch, strict=True)], key=lambda row: row[0])
+    buffered = [(detour.offset, tensor, False) for detour, tensor in zip(detours, scratch, strict=True)]
+    rows = sorted([*rows, *buffered], key=lambda row: row[0])
     while rows:
         apart, rows = _without_overlaps(rows)
-        _read_rows(reader, file, apart)
+        _read_rows(reader, file, apart, on_overwrite)
+    if any(detour.is_live for detour in detours):
+        on_overwrite()
     with torch.inference_mode():
         for detour, stretch in zip(detours, scratch, strict=True):
             detour.into.copy_(stretch[detour.region.within(detour.stretch)])
@@ -113,10 +125,12 @@ def _without_overlaps(rows: list[Row]) -> tuple[list[Row], list[Row]]:
     return apart, rest
 
 
-def _read_rows(reader: Reader, file: File, rows: list[Row]) -> None:
+def _read_rows(reader: Reader, file: File, rows: list[Row], on_overwrite: OnOverwrite) -> None:
     """Only the chunks that hold a tensor are read."""
-    tensors = [tensor for _, tensor in rows]
-    table = np.array([(tensor.data_ptr(), offset, tensor.nbytes) for offset, tensor in rows], np.int64)
+    tensors = [tensor for _, tensor, _ in rows]
+    table = np.array([(tensor.data_ptr(), offset, tensor.nbytes) for offset, tensor, _ in rows], np.int64)
+    _, live_starts, live_sizes = table[[is_live for _, _, is_live in rows]].T
+    live_ends = live_starts + live_sizes
     placement = Placement(
         tensors, table[:, 0], gpu.accelerators.devices_of(tensors), table[:, 1], table[:, 2]
     )
@@ -132,8 +146,11 @@ def _read_rows(reader: Reader, file: File, rows: list[Row]) -> None:
     ]
 
     def read(span: tuple[int, int]) -> None:
+        data = reader.read(file, *span).data
+        if ((live_starts < span[0] + len(data)) & (live_ends > span[0])).any():
+            on_overwrite()
         with torch.inference_mode():
-            placement.scatter(reader.read(file, *span).data, span[0])
+            placement.scatter(data, span[0])
 
     for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
     placement.synchronize()

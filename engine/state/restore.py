@@ -16,7 +16,7 @@ from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.context import Build, how_to_skip, some
 from tierctl.engine.state.matching import Matcher
 from tierctl.engine.state.part import Stored
-from tierctl.engine.state.reading import read_wants
+from tierctl.engine.state.reading import OnOverwrite, read_wants
 from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.summary import Summary, merged, overlaid
 from tierctl.engine.state.targets import Targets, Want
@@ -28,13 +28,21 @@ _MOST_SUMMARIZERS = 128
 
 
 def restore_into(
-    reader: Reader, state: MutableMapping[Any, Any], selection: Selection, ranks: Ranks, what: str
+    reader: Reader,
+    state: MutableMapping[Any, Any],
+    selection: Selection,
+    ranks: Ranks,
+    what: str,
+    on_overwrite: OnOverwrite = lambda: None,
 ) -> None:
-    """Every rank calls it. None changes its state before all know that theirs fits."""
+    """Every rank calls it. None changes its state before all know that theirs fits.
+
+    If it raises, this rank's state is untouched unless `on_overwrite` was called.
+    """
     if not isinstance(state, MutableMapping):
         raise UsageError(f"restore replaces values in the state, so that cannot be a {type(state).__name__}")
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
-    Restoration(reader, selection, state, ranks, what, own).run()
+    Restoration(reader, selection, state, ranks, what, own).run(on_overwrite)
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
@@ -71,7 +79,7 @@ class Restoration:
         self._wants: list[Want] = []
         self._broadcasts = Broadcasts([], ranks)
 
-    def run(self) -> Any:
+    def run(self, on_overwrite: OnOverwrite = lambda: None) -> Any:
         agree, what = self._ranks.agree, self._what
         if self._reader.checkpoint.kind != "state":
             step = self._reader.checkpoint.step
@@ -82,13 +90,16 @@ class Restoration:
         if teams is None:
             summary = Summary(**agree(what, self._summarize, _merged))
             teams = agree(what, lambda: self._plan_from(summary), agreed_teams)
-        agree(what, lambda: self._read(teams))
+        agree(what, lambda: self._read(teams, on_overwrite))
         if teams:
+            if any(want.is_live for want in self._wants):
+                on_overwrite()
             agree(what, self._broadcasts.run)
         torch.autograd.graph.increment_version([w.tensor for w in self._wants if not w.tensor.is_inference()])
         results = []
 
         def build() -> None:
+            on_overwrite()
             with self._ranks.in_callers_code():
                 results.append(self._build())
 
@@ -174,9 +185,9 @@ class Restoration:
         self._broadcasts = Broadcasts(self._wants, self._ranks)
         return self._broadcasts.proposal()
 
-    def _read(self, teams: Collection[str]) -> None:
+    def _read(self, teams: Collection[str], on_overwrite: OnOverwrite) -> None:
         with self._making_sense(pause=False):
-            read_wants(self._reader, self._catalog, self._broadcasts.accept(teams))
+            read_wants(self._reader, self._catalog, self._broadcasts.accept(teams), on_overwrite)
 
     @contextmanager
     def _making_sense(self, *, pause: bool = True) -> Iterator[None]:

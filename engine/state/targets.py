@@ -40,6 +40,8 @@ class Want(NamedTuple):
     stored: Stored
     tensor: Tensor
     sharding: Sharding | None
+    is_live: bool = False
+    """Whether the memory is the live state's, as against that of a new tensor."""
 
     @property
     def box(self) -> Box:
@@ -127,13 +129,15 @@ class Targets:
         for wish in self._wishes:
             if wish.live is not None and self._reuse(wish):
                 wish.result = wish.live
+        live_count = len(self._chosen)
         if unmet := [wish for wish in self._wishes if wish.result is None]:
             self._allocate(unmet)
         wants = []
-        for stored, tensor, owner in self._chosen:
+        for index, (stored, tensor, owner) in enumerate(self._chosen):
             if (memory := _memory_of(tensor)).numel():
                 sharding = self._sharding_of(stored, tensor, owner)
-                wants.append(Want(stored, memory if type(memory) is Tensor else memory.detach(), sharding))
+                memory = memory if type(memory) is Tensor else memory.detach()
+                wants.append(Want(stored, memory, sharding, index < live_count))
         return wants
 
     def _sharding_of(self, stored: Stored, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
