@@ -15,12 +15,17 @@ class Mount(NamedTuple):
     type: str
 
 
+def unescape(field: str) -> str:
+    """A path as /proc/mounts and fstab write it, with octal codes for blanks."""
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+
+
 def parse_mounts(table: str) -> list[Mount]:
     """From the text of /proc/mounts. A later mount on a path hides the earlier."""
     mounts = {}
     for line in table.splitlines():
         device, escaped, kind = line.split(" ")[:3]
-        path = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), escaped)
+        path = unescape(escaped)
         mounts[path] = Mount(device, path, kind)
     return list(mounts.values())
 
@@ -30,7 +35,16 @@ def mounts() -> list[Mount]:
         return parse_mounts(table.read())
 
 
-def mount_of(path: str) -> Mount:
-    real = os.path.realpath(path)
-    above = [mount for mount in mounts() if os.path.commonpath([mount.path, real]) == mount.path]
+def is_under(path: str, folder: str) -> bool:
+    """True for the folder itself too."""
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def mount_above(real: str) -> Mount:
+    """For a path without links. It does not touch the file system."""
+    above = [mount for mount in mounts() if is_under(real, mount.path)]
     return max(above, key=lambda mount: len(mount.path), default=Mount("", "/", "unknown"))
+
+
+def mount_of(path: str) -> Mount:
+    return mount_above(os.path.realpath(path))

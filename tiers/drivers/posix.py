@@ -15,6 +15,7 @@ from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stream
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.drivers.folders import SyncedNames, entries_of, is_folder, nearest_folder, remove_if_empty
 from tierctl.tiers.drivers.folders import sync_folder as sync_folder
+from tierctl.tiers.drivers.mount_points import MountCheck
 from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
 from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, insist, revalidate
 from tierctl.tiers.drivers.owners import conform, require_own
@@ -45,6 +46,7 @@ class PosixDriver(Driver):
     def __init__(self, path: str, options: Any) -> None:
         super().__init__(path, options)
         self._names = SyncedNames(path)
+        self._mount = MountCheck(path)
         self._refuses_strangers = self.in_memory or (self.per_node and path.startswith("/dev/shm/"))
 
     @classmethod
@@ -231,6 +233,7 @@ class PosixDriver(Driver):
                 raise
 
     def _require_mounted(self) -> None:
+        self._mount.require(fresh=True)
         parent = os.path.dirname(self.path)
         if not self.per_node and not is_folder(parent):
             raise Unreachable(f"{parent} does not exist; mount it, or create it if the path is right")
@@ -243,6 +246,7 @@ class PosixDriver(Driver):
     def _accessing(self, name: str) -> Iterator[str]:
         """Gives the file's path."""
         with self._explaining(path := os.path.join(self.path, name)):
+            self._mount.require()
             self._require_own(name)
             yield path
 

@@ -5,10 +5,23 @@ from typing import Any
 
 from tierctl.tiers.drivers.folders import sync_folder
 from tierctl.tiers.drivers.fsspec.backend import Backend
+from tierctl.tiers.drivers.mount_points import MountCheck
 
 
 class Local(Backend):
     """fsspec itself never syncs."""
+
+    def __init__(self, fs: Any, root: str) -> None:
+        super().__init__(fs, root)
+        self._mount = MountCheck(root)
+
+    def path(self, name: str) -> str:
+        self._mount.require()
+        return super().path(name)
+
+    def require_anchor(self) -> None:
+        self._mount.require(fresh=True)
+        super().require_anchor()
 
     def move(self, source: str, target: str) -> None:
         os.rename(source, target)

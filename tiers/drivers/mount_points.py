@@ -1,0 +1,117 @@
+"""Finds the mount points that this machine is configured to have, and refuses a path under an absent one."""
+
+import glob
+import math
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from tierctl.errors import Unreachable
+from tierctl.tiers.drivers.mounts import is_under, mount_above, unescape
+
+IGNORE_VARIABLE = "TIERCTL_IGNORE_MOUNTS"
+"""Lists mount points, separated by colons, that are to count as plain folders."""
+
+_FSTAB = "/etc/fstab"
+_UNITS = ("/etc/systemd/system/*.*mount", "/etc/systemd/system/*.target.*/*.*mount")
+_AUTOFS_MASTERS = ("/etc/auto.master", "/etc/autofs/auto.master", "/etc/auto.master.d/*.autofs")
+_TRUSTED_FOR = 1.0
+
+
+class MountCheck:
+    """Checks that the file system of one folder is mounted. A plain folder is looked at only once."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._confirmed = -math.inf
+
+    def require(self, *, fresh: bool = False) -> None:
+        """Raises Unreachable. Unless `fresh`, a mount that was seen within the last second counts."""
+        real, point, source = self._expected
+        if not point or (not fresh and time.monotonic() < self._confirmed + _TRUSTED_FOR):
+            return
+        if not _is_mounted(real, point):
+            with suppress(OSError):
+                os.stat(os.path.join(real, "."))  # Makes an automounter mount it.
+            if not _is_mounted(real, point):
+                self._confirmed = -math.inf
+                raise Unreachable(
+                    f"{self._path} is not mounted: {source} has a mount point at {point}. Mount it; or, to "
+                    f"use the plain folder there, set {IGNORE_VARIABLE}={point}"
+                )
+        self._confirmed = time.monotonic()
+
+    @cached_property
+    def _expected(self) -> tuple[str, str, str]:
+        """The real path, the deepest mount point above it or "", and what configures that."""
+        real = os.path.realpath(self._path)
+        points = list(configured_points())
+        if (mount := mount_above(real)).type == "autofs":  # Its map may come from LDAP or NIS.
+            points.append((mount.path, "autofs"))
+        ignored = {os.path.normpath(p) for p in os.environ.get(IGNORE_VARIABLE, "").split(":") if p} | {"/"}
+        # No other point is resolved, since it may be a dead mount.
+        above = (
+            (os.path.realpath(point), source)
+            for point, source in points
+            if point not in ignored and (is_under(real, point) or is_under(self._path, point))
+        )
+        found = [(point, source) for point, source in above if is_under(real, point) and point not in ignored]
+        return real, *max(found, key=lambda entry: len(entry[0]), default=("", ""))
+
+
+def _is_mounted(real: str, point: str) -> bool:
+    """A mount further down counts too: a container may be given only a part of the file system."""
+    mount = mount_above(real)
+    return mount.type != "autofs" and is_under(mount.path, point)
+
+
+def configured_points() -> Iterator[tuple[str, str]]:
+    """Each with the file that names it."""
+    for point, source in (*_from_fstab(), *_from_units(), *_from_autofs()):
+        if point.startswith("/"):
+            yield "/" + os.path.normpath(point).lstrip("/"), source
+
+
+def _from_fstab() -> Iterator[tuple[str, str]]:
+    for fields in map(str.split, _lines(_FSTAB)):
+        if len(fields) > 1 and fields[2:3] not in (["swap"], ["ignore"]):
+            yield unescape(fields[1]), _FSTAB
+
+
+def _from_units() -> Iterator[tuple[str, str]]:
+    """Not tmpfs: images have a tmp.mount, which nothing starts in a container."""
+    for unit in _files(_UNITS):
+        settings = dict(re.findall(r"(?m)^(Where|Type)\s*=\s*(.*)", "\n".join(_lines(unit))))
+        if settings.get("Type") != "tmpfs":
+            yield settings.get("Where", "").replace("%%", "%"), unit
+
+
+def _from_autofs() -> Iterator[tuple[str, str]]:
+    """The point "/-" stands for a direct map, whose keys are the mount points."""
+    for master in _files(_AUTOFS_MASTERS):
+        for point, table, *_ in (fields for fields in map(str.split, _lines(master)) if len(fields) > 1):
+            if point == "/-":
+                direct = os.path.join("/etc", table.removeprefix("file:"))
+                yield from ((line.split()[0], direct) for line in _lines(direct))
+            elif table != "-null":
+                yield point, master
+
+
+def _files(patterns: tuple[str, ...]) -> list[str]:
+    return [path for pattern in patterns for path in sorted(glob.glob(pattern))]
+
+
+def _lines(path: str) -> list[str]:
+    """Without comments and blank lines; none of a file that cannot be read."""
+    try:
+        with open(path, errors="surrogateescape") as file:
+            return [
+                line
+                for line in map(str.strip, file.read().replace("\\\n", " ").split("\n"))
+                if line[:1] not in "#;"
+            ]
+    except OSError:
+        return []
