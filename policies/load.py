@@ -17,6 +17,7 @@ from tierctl.policies.expansion import MAX_SIZE, Expansion
 from tierctl.policies.fields import NOTHING, Invalid
 from tierctl.policies.schema import Policy, same_path_message
 from tierctl.policies.yaml_text import Place, YamlError, read_yaml
+from tierctl.tiers.locations import FolderId, folder_id, folder_of
 from tierctl.tiers.threads import spawn
 from tierctl.tiers.urls import censored, without_password
 
@@ -145,14 +146,14 @@ def _describe(value: object) -> str:
 
 
 def _refuse_aliased_paths(policy: Policy) -> None:
-    """Two tiers that are one folder, through a link, would each take the other's copy for a second."""
+    """Refuses two paths to one folder, with the line. For all other storage, see `tiers.locations`."""
     folders = {
-        index: spawn(partial(os.path.realpath, os.path.join(tier.path, policy.run)))
+        index: spawn(partial(folder_id, path))
         for index, tier in enumerate(policy.tiers)
-        if os.path.isabs(tier.path)
+        if (path := folder_of(tier.path, policy.run))
     }
     wait(folders.values(), timeout=1)  # A dead mount must not stop the policy from loading.
-    seen: dict[str, int] = {}
+    seen: dict[FolderId, int] = {}
     for index, folder in folders.items():
         if (
             folder.done()
