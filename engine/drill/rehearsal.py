@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tierctl.engine.drill.contents import differences
+from tierctl.engine.drill.notice import Notice
 from tierctl.engine.drill.scratch import Scratch
 from tierctl.engine.drill.script import Ending, run_script
 from tierctl.engine.journal import Event, Journal
 from tierctl.engine.run import Run
 from tierctl.engine.state.compare import Difference, Leeway
 from tierctl.errors import Error, UsageError
-from tierctl.policies.diversion import Diversion
+from tierctl.policies.diversion import DRILL_VARIABLE, Diversion
 from tierctl.policies.units import format_duration
 from tierctl.tiers.manifest import Manifest
 
@@ -63,7 +64,7 @@ class _ScriptFailed(Error):
 
 
 def rehearse(run: Run, settings: Settings, only: str | None, tell: Callable[[str], None]) -> Outcome:
-    """Of the real run, only the journal is touched. `tell` hears of each start of the script."""
+    """Of the real run, only the journal changes. `tell` hears of each start of the script."""
     tiers = list(run.tiers) if only is None else [run.tier(only).name]
     outcome, began = Outcome(), time.monotonic()
     try:
@@ -88,6 +89,7 @@ class _Rehearsal:
     """Each resume starts from the control's own checkpoint, so a script need not seed its start."""
 
     def __init__(self, run: Run, scratch: Scratch, settings: Settings, tell: Callable[[str], None]) -> None:
+        self._real_home = run.home
         self._scratch = scratch
         self._settings = settings
         self._tell = tell
@@ -171,10 +173,21 @@ class _Rehearsal:
         self, what: str, is_enough: Callable[[Saved], bool], resumed: Manifest | None = None
     ) -> tuple[Saved, Ending]:
         scratch, timeout = self._scratch, self._settings.timeout
-        ending = run_script(
-            self._settings.command, self._diversion, lambda: is_enough(scratch.saved(resumed)), timeout
-        )
-        saved = scratch.saved(resumed)
+
+        def has_enough() -> bool:
+            if saved := scratch.saved(resumed):
+                notice.withdraw()
+            return is_enough(saved)
+
+        with Notice(self._real_home) as notice:
+            if self._control:  # The control has shown that this command reaches the scratch run.
+                notice.withdraw()
+            ending = run_script(self._settings.command, self._diversion, has_enough, timeout, notice)
+            saved = scratch.saved(resumed)
+            if not saved and (ending.lost_variable or notice.launcher):
+                if not ending.status and not ending.lost_variable:
+                    notice.outlast()
+                raise _ScriptFailed(f"{what} saved nothing: {_why_outside(notice.launcher)}", ending)
         so_far = f"having saved {_steps(list(saved))}"
         if resumed and ending.started_over:
             advice = "the script started over; it must call restore before it trains"
@@ -190,6 +203,18 @@ class _Rehearsal:
             )
             raise _ScriptFailed(f"{what} ended with status {ending.status}, {so_far}{advice}", ending)
         return saved, ending
+
+
+def _why_outside(launcher: str | None) -> str:
+    if launcher:
+        return (
+            f"the command runs {launcher}, and what that starts is outside the drill, so no job was let into "
+            f"the real run meanwhile. Run the drill where the script runs, inside {launcher}"
+        )
+    return (
+        f"the command removes {DRILL_VARIABLE} from the script's environment, as env -i and sudo do, so the "
+        "script was refused the real run. Pass the variable on, or run the drill inside the wrapper"
+    )
 
 
 def _why_too_few(saved: Saved) -> str:

@@ -7,23 +7,34 @@ It is run as a file, and uses only the standard library.
 
 import ctypes
 import os
+import resource
 import select
 import signal
 import subprocess
 import sys
 from contextlib import suppress
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 _CANNOT_START = 127
 
 
-def _children() -> list[int]:
-    found = []
+def _parents() -> dict[int, int]:
+    found = {}
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(pid))
+            found[int(pid)] = int(stat.read().rpartition(b")")[2].split()[1])
     return found
+
+
+def _children() -> list[int]:
+    return [pid for pid, parent in _parents().items() if parent == os.getpid()]
+
+
+def descendants(ancestor: int) -> set[int]:
+    parents, found = _parents(), {ancestor}
+    while more := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= more
+    return found - {ancestor}
 
 
 def _kill_descendants() -> None:
@@ -35,7 +46,11 @@ def _kill_descendants() -> None:
         os.wait()
 
 
-def main(command: list[str]) -> int:
+def main(name: str, limit: str, value: str, *command: str) -> int:
+    """Takes the process name and sets the resource limit by which its descendants know of the drill."""
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), *map(ctypes.c_ulong, (0, 0, 0)))
+    with suppress(OSError, ValueError):
+        resource.setrlimit(int(limit), (int(value), resource.getrlimit(int(limit))[1]))
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)  # Unlike SIG_IGN, this does not pass on to the command.
@@ -51,4 +66,4 @@ def main(command: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main(*sys.argv[1:]))
