@@ -11,7 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from tierctl._native import FileView
 from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import BLOCK
-from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stream
+from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stat, Stream
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.drivers.folders import SyncedNames, entries_of, is_folder, nearest_folder, remove_if_empty
 from tierctl.tiers.drivers.folders import sync_folder as sync_folder
@@ -110,9 +110,13 @@ class PosixDriver(Driver):
             self._insist(partial(os.unlink, path), path)
             sync_folder(os.path.dirname(path))
 
-    def modified(self, name: str) -> float:
+    def stat(self, name: str) -> Stat:
         with self._accessing(name) as path:
-            return (fresh_stat(path) if self.caches_names else insist(partial(os.stat, path), path)).st_mtime
+            found = fresh_stat(path) if self.caches_names else insist(partial(os.stat, path), path)
+        return Stat(found.st_size, found.st_mtime)
+
+    def modified(self, name: str) -> float | None:
+        return self.stat(name).modified
 
     def sync(self, folder: str) -> None:
         with self._accessing(folder) as path:
