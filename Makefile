@@ -4,9 +4,10 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(wildcard engine/native/*)
 SERVERS := $(CURDIR)/.tools/servers/bin
+USERS_PATH := $(PATH)
 export PATH := $(BIN):$(SERVERS):$(PATH)
 
-.PHONY: demo test test-slow test-release test-oldest test-newest soak fuzz lint bench clean
+.PHONY: demo test test-slow test-release test-oldest test-newest soak fuzz lint bench gpu-check gpu-wheels clean
 
 demo: .venv/.built
 	$(BIN)/tierctl demo
@@ -54,6 +55,21 @@ lint: .venv/.built .venv/.with-lint
 
 bench: .venv/.built .venv/.with-bench $(SERVERS)/minio
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Uses the torch of $(PYTHON), not that of .venv.
+gpu-check:
+	PATH='$(USERS_PATH)' $(PYTHON) -m benchmarks.gpu_check $(ARGS)
+
+# All that gpu-check needs besides torch and numpy, for a machine without a network.
+gpu-wheels: FOR_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+gpu-wheels: FOR_MACHINE ?= $(shell uname -m)
+gpu-wheels: .venv/.created
+	rm -rf build/wheels
+	sed -n '/^dependencies/,/^]/p' pyproject.toml | grep -oP '"\K(?!torch|numpy)[a-z][^"]+' | xargs -d '\n' \
+	  $(BIN)/pip download --quiet --disable-pip-version-check --constraint constraints.txt --dest build/wheels \
+	  --only-binary :all: --python-version $(FOR_PYTHON) \
+	  $(foreach tag,_2_28 _2_27 _2_17 2014,--platform manylinux$(tag)_$(FOR_MACHINE)) \
+	  scikit-build-core nanobind cmake psutil pytest pytest-timeout pytest-xdist
 
 clean:
 	rm -rf .venv .tools build

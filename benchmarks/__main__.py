@@ -1,17 +1,16 @@
 """Runs the benchmarks, and prints their tables as Markdown."""
 
 import argparse
-import os
 import platform
 import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Bench, Report, Table
+from benchmarks.harness import Bench, Report, Table, describe_processor
 
 NAMES = (
-    "save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training",
+    "save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training", "release",
     "archive", "compression", "sharded", "crowd", "dcp", "trainer", "lightning_", "simulation",
 )  # fmt: skip
 
@@ -48,15 +47,8 @@ def main() -> None:
 def describe_machine() -> str:
     import torch
 
-    models = [
-        line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")
-    ]
-    processor = models[0].partition(": ")[2] if models else platform.machine()
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    return (
-        f"{len(os.sched_getaffinity(0))} cores of {processor}, {gpu}, "
-        f"Python {platform.python_version()}, torch {torch.__version__}"
-    )
+    return f"{describe_processor()}, {gpu}, Python {platform.python_version()}, torch {torch.__version__}"
 
 
 if __name__ == "__main__":

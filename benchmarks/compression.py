@@ -8,7 +8,8 @@ import torch
 import zstandard
 
 from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave
-from benchmarks.workload import Training, state_dicts, tensors_of
+from benchmarks.states import state_dicts, tensors_of
+from benchmarks.workload import Training
 from tierctl.tiers import codec
 from tierctl.tiers.blocks import Block, block_ranges
 

@@ -12,7 +12,8 @@ from accelerate import Accelerator
 
 import tierctl
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave, ms
-from benchmarks.workload import Training, state_dicts, synchronize
+from benchmarks.states import state_dicts, synchronize
+from benchmarks.workload import Training
 from tierctl.integrations.dcp import Writer
 
 NAMES = ("dcp.async_save", "dcp.save", "Accelerate's save_state")

@@ -8,10 +8,11 @@ from time import perf_counter, sleep
 
 import psutil
 
-from benchmarks import savers
+from benchmarks import contestants, savers
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave
 from benchmarks.savers import EAGER, Saver
-from benchmarks.workload import State, Training, synthetic
+from benchmarks.states import State, synthetic
+from benchmarks.workload import Training
 
 
 def _pace_during(wait: Callable[[], None]) -> Figures:
@@ -54,7 +55,7 @@ def _on(cores: set[int], call: Callable[[], None]) -> None:
 
 
 def _measure(bench: Bench) -> dict[str, Figures]:
-    opened = {name: savers.open_saver(name, bench) for name in ("torchsnapshot async_take", EAGER)}
+    opened = {name: contestants.open_saver(name, bench) for name in ("torchsnapshot async_take", EAGER)}
     state = Training.load().state
     trials = {name: partial(_slowdown, saver, state) for name, saver in opened.items()}
     many = f"{EAGER}, 10,000 tensors of 64 KiB"

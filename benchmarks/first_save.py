@@ -5,9 +5,11 @@ from functools import partial
 from time import perf_counter
 
 import tierctl
+from benchmarks.contestants import open_saver
 from benchmarks.harness import Bench, Figures, Report, Target, beside_best_peer, in_new_process, interleave
-from benchmarks.savers import CACHED_DCP, EAGER, open_saver
-from benchmarks.workload import Training, synchronize
+from benchmarks.savers import CACHED_DCP, EAGER
+from benchmarks.states import synchronize
+from benchmarks.workload import Training
 
 STEPS = 5
 

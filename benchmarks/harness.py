@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -52,8 +53,12 @@ class Target:
     limit: float
     unit: str = "×"
 
+    @property
+    def is_met(self) -> bool:
+        return self.measured <= self.limit
+
     def row(self) -> list[str]:
-        met = "yes" if self.measured <= self.limit else "NO"
+        met = "yes" if self.is_met else "NO"
         return [self.what, f"{self.measured:.3g}{self.unit}", f"≤ {self.limit:g}{self.unit}", met]
 
 
@@ -63,6 +68,12 @@ class Report:
     targets: Sequence[Target]
     panels: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     """For the chart: under each title, the seconds of each contestant."""
+
+
+def describe_processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return f"{len(os.sched_getaffinity(0))} cores of {next(models, platform.machine())}"
 
 
 def interleave(
@@ -85,7 +96,7 @@ def in_new_process(call: Callable[..., T], *arguments: object) -> T:
     """It has the libraries imported, and no memory or caches of an earlier trial."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["benchmarks.savers", "benchmarks.workload", "tierctl.engine.checkpointer"]
+        ["benchmarks.contestants", "benchmarks.workload", "tierctl.engine.checkpointer"]
     )
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(call, *arguments).result()
@@ -118,7 +129,7 @@ def column_of(results: Mapping[str, Figures], column: int) -> dict[str, float]:
 def ms(seconds: float) -> str:
     if not seconds:
         return ""
-    return f"{seconds * 1000:.1f}" if seconds < 0.02 else f"{seconds * 1000:.0f}"
+    return f"{seconds * 1000:.1f}" if abs(seconds) < 0.02 else f"{seconds * 1000:.0f}"
 
 
 def beside_best_peer(titles: Sequence[str], results: Mapping[str, Figures]) -> Table:

@@ -14,7 +14,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave, ms
-from benchmarks.workload import TOKENS_PER_STEP, Training, synchronize
+from benchmarks.states import synchronize
+from benchmarks.workload import TOKENS_PER_STEP, Training
 from tierctl.integrations.lightning import TieredCheckpoint
 
 PLAIN, TIERED = "Lightning's ModelCheckpoint", "tierctl's TieredCheckpoint"

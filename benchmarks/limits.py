@@ -7,24 +7,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.workload import State, state_dicts, tensors_of
+from benchmarks.states import State
 from tierctl._native import Arena, chunk_checksums
 from tierctl.engine.state.snapshot import Snapshot
 from tierctl.tiers.blocks import BLOCK, PAGE
 
 THREADS = 8
-
-
-def bare_copy(state: State) -> Callable[[], None]:
-    sources = list(tensors_of(state_dicts(state)).values())
-    pinned = torch.cuda.is_available()
-    buffers = [torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=pinned) for tensor in sources]
-
-    def copy() -> None:
-        for buffer, source in zip(buffers, sources, strict=True):
-            buffer.copy_(source, non_blocking=True)
-
-    return copy
 
 
 def engine_copy(state: State, arena: Arena) -> Callable[[], object]:

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import torchsnapshot
 
 import tierctl
-from benchmarks import limits, savers
+from benchmarks import contestants, limits, savers
 from benchmarks.harness import (
     Bench,
     Figures,
@@ -26,7 +26,8 @@ from benchmarks.harness import (
     interleave,
     set_cache,
 )
-from benchmarks.workload import State, Training, state_dicts, synchronize, tensors_of
+from benchmarks.states import State, state_dicts, synchronize, tensors_of
+from benchmarks.workload import Training
 
 LIMIT = "limit: O_DIRECT read; pread with CRC32C"
 
@@ -60,9 +61,9 @@ def snapshot_restore(state: State, folder: Path) -> None:
 PEERS: dict[str, tuple[savers.Write, Callable[[State, Path], None]]] = {
     "torch.load": (savers.torch_save, torch_load),
     "torch.load, mmap": (savers.torch_save, partial(torch_load, mmap=True)),
-    "safetensors": (savers.safetensors_save, safetensors_load),
+    "safetensors": (contestants.safetensors_save, safetensors_load),
     "dcp.load": (savers.dcp_save, dcp_load),
-    "torchsnapshot": (savers.snapshot_take, snapshot_restore),
+    "torchsnapshot": (contestants.snapshot_take, snapshot_restore),
 }
 
 

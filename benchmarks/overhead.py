@@ -10,7 +10,7 @@ import yaml
 
 import tierctl
 from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave, ms
-from benchmarks.workload import synthetic
+from benchmarks.states import synthetic
 
 CHECKPOINTS = 30
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
-from benchmarks import limits, savers
+from benchmarks import contestants, limits
 from benchmarks.harness import (
     Bench,
     Figures,
@@ -17,7 +17,8 @@ from benchmarks.harness import (
     interleave,
 )
 from benchmarks.savers import EAGER, LAZY, Saver
-from benchmarks.workload import State, Training, synchronize
+from benchmarks.states import State, bare_copy, synchronize
+from benchmarks.workload import Training
 
 BARE_COPY = "limit: copy_ into warm buffers"
 
@@ -42,9 +43,9 @@ def _timed(call: Callable[[], object]) -> float:
 
 def _measure(bench: Bench) -> dict[str, Figures]:
     state = Training.load().state
-    opened = {name: savers.open_saver(name, bench) for name in savers.NAMES}
+    opened = {name: contestants.open_saver(name, bench) for name in contestants.NAMES}
     arena, file = limits.arena_for(state, bench.memory / "limit"), bench.disk / "limit"
-    bare_copy, engine_copy = limits.bare_copy(state), limits.engine_copy(state, arena)
+    copy, engine_copy = bare_copy(state), limits.engine_copy(state, arena)
 
     def direct_write() -> Figures:
         seconds = _timed(partial(limits.direct_write, memoryview(arena), file))
@@ -53,7 +54,7 @@ def _measure(bench: Bench) -> dict[str, Figures]:
 
     trials: dict[str, Callable[[], Figures]] = {
         **{name: partial(time_save, saver, state) for name, saver in opened.items()},
-        BARE_COPY: lambda: (_timed(bare_copy), 0),
+        BARE_COPY: lambda: (_timed(copy), 0),
         "limit: the engine's copy with CRC32C": lambda: (_timed(engine_copy), 0),
         "limit: O_DIRECT write from tmpfs": direct_write,
     }

@@ -6,25 +6,22 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-import torchsnapshot
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import tierctl
-from benchmarks.harness import Bench
-from benchmarks.workload import State, state_dicts, tensors_of
+from benchmarks.states import State, state_dicts
 
 warnings.filterwarnings("ignore", module="torch")
 
 Finish = Callable[[], object] | None
 Write = Callable[[State, Path], Finish]
 """Returns when training may go on; if the write is not done by then, with what waits for it."""
+CACHED_DCP, EAGER, LAZY = "dcp.async_save, cached stager", "tierctl", "tierctl, lazy"
 
 
 class Saver(ABC):
@@ -111,10 +108,6 @@ def torch_save(state: State, folder: Path) -> None:
     torch.save(state_dicts(state), folder / "state.pt")
 
 
-def safetensors_save(state: State, folder: Path) -> None:
-    safetensors.torch.save_file(tensors_of(state_dicts(state)), folder / "state.safetensors")
-
-
 def dcp_save(state: State, folder: Path) -> None:
     dcp.save(state_dicts(state), checkpoint_id=folder, no_dist=True)
 
@@ -130,34 +123,3 @@ def cached_stager() -> DefaultStager:
         use_pinned_memory=gpu, use_shared_memory=gpu, use_async_staging=False, use_non_blocking_copy=gpu
     )
     return DefaultStager(options)
-
-
-def as_statefuls(state: State) -> State:
-    return {k: torchsnapshot.StateDict(v) if isinstance(v, dict) else v for k, v in state.items()}
-
-
-def snapshot_take(state: State, folder: Path) -> None:
-    torchsnapshot.Snapshot.take(str(folder), as_statefuls(state))
-
-
-def snapshot_async_take(state: State, folder: Path) -> Finish:
-    return torchsnapshot.Snapshot.async_take(str(folder), as_statefuls(state)).wait
-
-
-CACHED_DCP, EAGER, LAZY = "dcp.async_save, cached stager", "tierctl", "tierctl, lazy"
-_WRITES: dict[str, Write] = {
-    "torch.save": torch_save,
-    "safetensors": safetensors_save,
-    "dcp.save": dcp_save,
-    "dcp.async_save": dcp_async_save,
-    "torchsnapshot take": snapshot_take,
-    "torchsnapshot async_take": snapshot_async_take,
-}
-NAMES = (*sorted([*_WRITES, CACHED_DCP]), EAGER, LAZY)
-
-
-def open_saver(name: str, bench: Bench) -> Saver:
-    if name in (EAGER, LAZY):
-        return Tierctl(bench.policy(name, "lazy" if name == LAZY else "eager"))
-    write = partial(dcp_async_save, stager=cached_stager()) if name == CACHED_DCP else _WRITES[name]
-    return Peer(bench.disk / name, write)

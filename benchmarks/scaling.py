@@ -12,7 +12,7 @@ import psutil
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave, ms
 from benchmarks.save import time_save
 from benchmarks.savers import Tierctl
-from benchmarks.workload import State, synthetic
+from benchmarks.states import State, synthetic
 
 SIZES = {
     "592 tensors, 149 MB": (592, 252_000),

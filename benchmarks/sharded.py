@@ -29,7 +29,8 @@ from benchmarks.harness import (
     set_cache,
 )
 from benchmarks.savers import CACHED_DCP, EAGER, LAZY, cached_stager
-from benchmarks.workload import State, Training, device, state_dicts, synchronize
+from benchmarks.states import State, device, state_dicts, synchronize
+from benchmarks.workload import Training
 
 RANKS = 2
 _steps = itertools.count(1)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks import savers
+from benchmarks import contestants, savers
 from benchmarks.harness import (
     Bench,
     Figures,
@@ -14,12 +14,12 @@ from benchmarks.harness import (
     interleave,
 )
 from benchmarks.save import time_save
-from benchmarks.workload import synthetic
+from benchmarks.states import synthetic
 
 
 def _measure(bench: Bench) -> dict[str, Figures]:
     state = synthetic(20_000, 1024)
-    opened = {name: savers.open_saver(name, bench) for name in savers.NAMES if name != savers.LAZY}
+    opened = {name: contestants.open_saver(name, bench) for name in contestants.NAMES if name != savers.LAZY}
     trials = {name: partial(time_save, saver, state) for name, saver in opened.items()}
     results = interleave(trials, bench.few_rounds, warm_ups=1)
     for saver in opened.values():

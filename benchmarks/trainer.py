@@ -9,7 +9,8 @@ from typing import Any
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave, ms
-from benchmarks.workload import TOKENS_PER_STEP, Training, synchronize
+from benchmarks.states import synchronize
+from benchmarks.workload import TOKENS_PER_STEP, Training
 from tierctl.integrations.huggingface import TieredTrainer
 
 PLAIN, TIERED = "Trainer", "tierctl: TieredTrainer"

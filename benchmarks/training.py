@@ -4,10 +4,11 @@ from dataclasses import replace
 from functools import partial
 from time import perf_counter
 
-from benchmarks import savers
+from benchmarks import contestants
 from benchmarks.harness import Bench, Figures, Report, Table, column_of, in_new_process, interleave, ms
 from benchmarks.savers import LAZY, Saver
-from benchmarks.workload import Training, synchronize
+from benchmarks.states import synchronize
+from benchmarks.workload import Training
 
 NOTHING = "no checkpoints"
 SAVES_IN_A_ROW = 5
@@ -41,7 +42,7 @@ def _trial(training: Training, saver: Saver | None) -> Figures:
 
 def _measure(bench: Bench) -> dict[str, Figures]:
     training = Training.load()
-    opened = {name: savers.open_saver(name, bench) for name in savers.NAMES}
+    opened = {name: contestants.open_saver(name, bench) for name in contestants.NAMES}
     for saver in opened.values():
         _train(training, saver, steps=2, every=1)
     trials = {name: partial(_trial, training, opened.get(name)) for name in (NOTHING, *opened)}

@@ -3,25 +3,15 @@
 import os
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
+from benchmarks.states import State, device, state_dicts
+
 MODEL = "openai-community/gpt2"
 CACHE = Path(__file__).resolve().parents[1] / "build" / "gpt2-adamw.pt"
 TOKENS_PER_STEP = 64
-
-State = dict[str, Any]
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def synchronize() -> None:
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
 
 
 class Training:
@@ -69,27 +59,3 @@ def _prepare() -> None:
     CACHE.parent.mkdir(exist_ok=True)
     torch.save(state_dicts(training.state) | {"text": training.text.cpu()}, f"{CACHE}.tmp")
     os.rename(f"{CACHE}.tmp", CACHE)
-
-
-def synthetic(count: int, size: int) -> State:
-    """So many tensors of so many bytes each."""
-    return {"model": {f"layer{i}.weight": torch.rand(size // 4, device=device()) for i in range(count)}}
-
-
-def state_dicts(state: State) -> State:
-    return {key: value if isinstance(value, dict) else value.state_dict() for key, value in state.items()}
-
-
-def tensors_of(tree: Any) -> dict[str, torch.Tensor]:
-    """By path, and each of two tied ones only once."""
-    found: dict[int, tuple[str, torch.Tensor]] = {}
-
-    def walk(path: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            found.setdefault(value.data_ptr(), (path, value))
-        elif isinstance(value, dict):
-            for key, item in value.items():
-                walk(f"{path}.{key}", item)
-
-    walk("state", tree)
-    return dict(found.values())

@@ -1,0 +1,1 @@
+"""`make gpu-check`: the tests, a resume and a benchmark on a GPU, within eight minutes and in one report."""
