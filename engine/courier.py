@@ -1,5 +1,6 @@
 """On a node that does not lead: answers the leader's calls for its parts on one shared tier."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -24,7 +25,7 @@ _LONGEST_PAUSE = 2.0
 
 
 class Courier:
-    """It asks the tier for the same few things however many nodes there are."""
+    """Uploads this node's parts when the leader asks. Its request count is independent of job size."""
 
     def __init__(self, run: Run, tier: Tier, on_change: Callable[[], None], progress: Progress) -> None:
         """`on_change` hears that a copy may have been sealed or deleted."""
@@ -90,7 +91,8 @@ class Courier:
         parts = parts_to_send(copies.values(), self.generation)
         try:
             if parts:
-                self._deliver(call, copies, parts)
+                if note := self._deliver(call, copies, parts):
+                    self._take_back_after(call, note)
             elif layout.parse_id(call.checkpoint)[1].generation == self.generation:
                 raise Missing("it no longer has that checkpoint")
         except Postponed:
@@ -101,10 +103,10 @@ class Courier:
                 name = note_name(call.checkpoint, call.token, min(parts, default=0), None)
                 self._tier.write(name, f"{who} could not send its parts: {error}".encode(errors="replace"))
                 deadline = time.monotonic() + self._tier.driver.timeout
-                self._tier.outwait(call.checkpoint, lambda lease: lease.token == call.token, deadline)
-                self._take_back(name)  # The copy may be sealed all the same, from a replica of these parts.
+                self._take_back_after(call, name, deadline)
 
-    def _deliver(self, call: Lease, copies: dict[Tier, Manifest], parts: list[int]) -> None:
+    def _deliver(self, call: Lease, copies: dict[Tier, Manifest], parts: list[int]) -> str | None:
+        """Returns the note that vouches for the parts, if they needed one."""
         signs, last_sign = list[str](), time.monotonic()
 
         def advance(size: int) -> None:
@@ -126,12 +128,21 @@ class Courier:
         rates = (self._run.policy.tier(tier.name).bandwidth for tier in (self._tier, *copies))
         try:
             with Reader(next(iter(copies.values())).as_saved(), sources, purpose="move") as reader:
-                deliver(reader, self._tier, parts, Pace(min(filter(None, rates), default=None), advance))
+                note = deliver(
+                    reader, self._tier, parts, Pace(min(filter(None, rates), default=None), advance)
+                )
             reader.warn_of_faults()
+            return note
         finally:
             with suppress(TierError):
                 for last in signs[-1:]:
                     self._take_back(last)
+
+    def _take_back_after(self, call: Lease, note: str, deadline: float = math.inf) -> None:
+        """The leader may have sealed the copy without seeing the note."""
+        with suppress(TierError):
+            self._tier.outwait(call.checkpoint, lambda lease: lease.token == call.token, deadline)
+            self._take_back(note)
 
     def _take_back(self, note: str) -> None:
         self._tier.delete(note)

@@ -1,54 +1,33 @@
 """Makes one copy on a shared tier out of parts that lie on many nodes.
 
-The leader's "call" lease asks for the parts, each node writes its own, and whoever holds the write
-lease and finds every file there seals the copy. Files are whole or absent, so being there is enough.
+The leader's "call" lease asks for the parts, and each node writes its own or checks those that are there
+already. Whoever holds the write lease and finds every file good seals the copy.
 """
 
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import partial
 
+from tierctl.engine.copy_writer import CopyWriter
 from tierctl.engine.reader import Reader
-from tierctl.engine.transfer import Pace, Sender
-from tierctl.errors import Error, Frozen, Missing, Refused, TierError, Unreachable
-from tierctl.tiers import document, layout
-from tierctl.tiers.copies import CopyFiles
+from tierctl.engine.transfer import Pace
+from tierctl.errors import Error, Missing, Refused, Unreachable
+from tierctl.tiers import layout
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.leases import new_token
-from tierctl.tiers.manifest import Manifest, Record
-from tierctl.tiers.threads import pipeline
+from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.tier import Tier
 
 _LONGEST_PAUSE = 2.0
 _FAILED = ".failed"
 
 
-class _Present:
-    """Asks for each file by name, since a listing would grow with the number of nodes."""
-
-    def __init__(self, tier: Tier, checkpoint: str) -> None:
-        self._tier = tier
-        self._checkpoint = checkpoint
-
-    def __contains__(self, name: object) -> bool:
-        tier = self._tier
-        try:
-            path = f"{tier.run}/{self._checkpoint}/{name}"
-            tier.watchdog.call(partial(tier.driver.read, path, 0, memoryview(bytearray(1))))
-        except Missing:
-            return False
-        except Frozen:
-            pass
-        return True
-
-
-def deliver(reader: Reader, to: Tier, parts: Iterable[int], pace: Pace) -> None:
-    """Write those of these parts' files that are not there yet."""
-    id = reader.checkpoint.id
-    sender = Sender(reader, CopyFiles.new(to, id), pace, _Present(to, id))
+def deliver(reader: Reader, to: Tier, parts: Iterable[int], pace: Pace) -> str | None:
+    """Write these parts for the leader. If some were there already, returns a note that vouches for them."""
+    writer = CopyWriter.join(to, reader.checkpoint.id)
     for part in parts:
-        sender.send(part)
+        writer.write_part(part, reader, pace)
+    return writer.vouch() if writer.met_existing else None
 
 
 def shares_on(tiers: Iterable[Tier], checkpoint: str) -> dict[Tier, Manifest]:
@@ -76,90 +55,64 @@ def gather(
 ) -> Manifest:
     """The leader's side. `alive` hears at each look how many files have come or changed."""
     checkpoint, call = reader.checkpoint, new_token()
-    with to.writing(checkpoint.id):
-        if to.has(checkpoint.id):
-            return to.manifest(checkpoint.id)
-        _discard_if_damaged(to, checkpoint.id)
+    with CopyWriter(to, checkpoint.id) as writer:
+        if sealed := writer.resume():
+            return sealed
+        if writer.is_suspect:
+            writer.delete_bad_files(checkpoint, pace)
         with to.leased(checkpoint.id, "call", call):
-            deliver(reader, to, parts, pace)
-            return _await_parts(checkpoint, to, call, alive)
+            for part in parts:
+                writer.write_part(part, reader, pace)
+            return _await_parts(writer, checkpoint, call, pace, alive)
 
 
 def contribute(reader: Reader, to: Tier, parts: Collection[int], pace: Pace) -> Manifest:
     """For a command on each node, with no leader: the last to finish seals, and the others raise."""
     checkpoint = reader.checkpoint
-    with to.writing(checkpoint.id, alone=False):
-        if to.has(checkpoint.id):
-            return to.manifest(checkpoint.id)
-        _discard_if_damaged(to, checkpoint.id)
-        deliver(reader, to, parts, pace)
+    with CopyWriter(to, checkpoint.id, exclusive=False, read_back=True) as writer:
+        if sealed := writer.resume():
+            return sealed
+        if writer.is_suspect:
+            writer.delete_bad_files(checkpoint, pace)
+        for part in parts:
+            writer.write_part(part, reader, pace)
+        writer.vouch()
         found = set(to.files(checkpoint.id))
-        if copy := seal_if_complete(checkpoint, to, found):
+        if copy := writer.seal_if_complete(checkpoint, found, pace):
             return copy
+        if to.has(checkpoint.id):  # Another node was faster.
+            writer.delete_notes(found)
+            return to.manifest(checkpoint.id)
     raise Refused(
         f'this node\'s parts of step {checkpoint.step} are on tier "{to.name}", but '
-        f"{_name_lacking(checkpoint, found)}; run the same command on the job's other nodes"
+        f"{_name_lacking(writer, checkpoint, found)}; run the same command on the job's other nodes"
     )
 
 
-def seal_if_complete(checkpoint: Manifest, to: Tier, found: set[str]) -> Manifest | None:
-    """`found` are the files in the copy's folder, listed under a write lease that is still held."""
-    files, parts = CopyFiles.new(to, checkpoint.id), range(len(checkpoint.parts))
-    if any(layout.record_name(part) not in found for part in parts):
-        return None
-
-    def inspect(part: int) -> tuple[list[str], int]:
-        """The names that the part needs, and what compression has saved of it."""
-        if checkpoint.kind == "state" and not files.compression:
-            return [layout.tensors_name(part)], 0
-        name = f"{checkpoint.id}/{layout.record_name(part)}"
-        record = document.parse(Record, to.read(name, checkpoint.parts[part].size), to.describe(name))
-        names = [name for file in record.files for name in files.names(file.name, file.size)]
-        return names, sum(f.size - files.footprint(f) for f in record.files) if found >= {*names} else 0
-
-    in_parallel = partial(pipeline, width=to.driver.parallelism) if files.compression else map
-    inspected = list(in_parallel(inspect, parts))
-    needed = {*map(layout.record_name, parts), *(name for names, _ in inspected for name in names)}
-    if not found >= needed:
-        return None
-    to.delete_files(checkpoint.id, sorted(found - needed - {layout.MANIFEST}))
-    if any(name.startswith(f"{layout.NOTES}/") for name in found):
-        with suppress(TierError):  # A node may be writing one more, and then takes that back itself.
-            to.tidy(f"{checkpoint.id}/{layout.NOTES}")
-    copy = files.manifest(checkpoint, sum(saved for _, saved in inspected))
-    to.seal(copy)
-    return copy
-
-
-def _discard_if_damaged(to: Tier, checkpoint: str) -> None:
-    """What is left of a bad copy must not be taken for parts that have been delivered."""
-    if to.lasting(checkpoint, "damage"):
-        to.erase(checkpoint)
-        to.lift(checkpoint, "damage")
-
-
-def _await_parts(checkpoint: Manifest, to: Tier, call: str, alive: Callable[[int], None]) -> Manifest:
-    seen, changed_at, pause = set[str](), time.monotonic(), 0.01
+def _await_parts(
+    writer: CopyWriter, checkpoint: Manifest, call: str, pace: Pace, alive: Callable[[int], None]
+) -> Manifest:
+    to, seen, changed_at, pause = writer.files.tier, set[str](), time.monotonic(), 0.01
     while True:
         began, found = time.monotonic(), set(to.files(checkpoint.id))
-        if copy := seal_if_complete(checkpoint, to, found):
+        listed = time.monotonic()
+        if copy := writer.seal_if_complete(checkpoint, found, pace):
             return copy
         for name in (n for n in found if n.startswith(f"{layout.NOTES}/{call}-") and n.endswith(_FAILED)):
             with suppress(Missing):
                 raise Unreachable(to.read(f"{checkpoint.id}/{name}").decode(errors="replace"))
         alive(len(news := found - seen))
         seen, changed_at = seen | news, time.monotonic() if news else changed_at
-        if time.monotonic() - changed_at > to.driver.timeout:
+        if listed - changed_at > to.driver.timeout:
             raise Unreachable(
-                f'tier "{to.name}": {_name_lacking(checkpoint, found)}, and no node has written there for '
-                f"{to.driver.timeout:g} s"
+                f'tier "{to.name}": {_name_lacking(writer, checkpoint, found)}, and no node has written '
+                f"there for {to.driver.timeout:g} s"
             )
         pause = min(1.3 * pause, _LONGEST_PAUSE, to.driver.timeout / 4)
-        time.sleep(max(pause, 2 * (time.monotonic() - began)))
+        time.sleep(max(pause, 2 * (listed - began)))
 
 
-def _name_lacking(checkpoint: Manifest, found: set[str]) -> str:
-    lacking = [part for part in range(len(checkpoint.parts)) if layout.record_name(part) not in found]
-    return (
-        f"the parts of rank {layout.spell_numbers(lacking)} are lacking" if lacking else "files are lacking"
-    )
+def _name_lacking(writer: CopyWriter, checkpoint: Manifest, found: set[str]) -> str:
+    if lacking := writer.lacking(checkpoint, found):
+        return f"the parts of rank {layout.spell_numbers(lacking)} are lacking"
+    return "files are lacking or damaged"

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from tierctl.engine.copy_writer import CopyWriter
 from tierctl.engine.ranks.peers import Lender
 from tierctl.engine.ranks.wire import Client, Server
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run
-from tierctl.engine.transfer import Pace, Sender
+from tierctl.engine.transfer import Pace
 from tierctl.errors import Corrupt, Unreachable
-from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.tier import Tier
@@ -30,21 +30,19 @@ class Partner(NamedTuple):
 
 def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pace) -> Manifest:
     """The copy is sealed throughout, and its manifest is replaced once the further parts are there."""
-    with tier.writing(checkpoint):
-        copy = tier.manifest(checkpoint)
+    with CopyWriter(tier, checkpoint) as writer:
+        copy = writer.resume() or tier.manifest(checkpoint)
         spare, added = list[int](), 0
         for _, tiers, parts in partners if copy.spare is None else ():
             with Reader(copy.as_saved(), tiers, purpose="move") as reader:
-                sender = Sender(reader, CopyFiles.of(tier, copy), pace)
                 try:
-                    for part in parts:
-                        sender.send(part)
+                    added += sum(writer.write_part(part, reader, pace) for part in parts)
                 except Corrupt as error:  # Which must not count against this node's own parts.
                     raise Unreachable(str(error)) from None
-            spare, added = [*spare, *parts], added + sender.size - sender.saved
+            spare += parts
         if spare:
-            copy = copy.model_copy(update={"spare": tuple(spare), "stored_bytes": copy.footprint + added})
-            tier.seal(copy)
+            stored = copy.footprint + added - writer.saved
+            writer.seal(copy := copy.model_copy(update={"spare": tuple(spare), "stored_bytes": stored}))
     for partner in partners:
         with suppress(Unreachable):
             partner.client.call("fetched", tier.name, checkpoint, node_name())

@@ -148,6 +148,7 @@ class Tier:
         return False
 
     def seal(self, manifest: Manifest) -> None:
+        """Write a copy's manifest. For `CopyWriter`, which knows when that is safe."""
         name = f"{manifest.id}/{layout.MANIFEST}"
         self.write(name, document.encode_checked(manifest, self.describe(name)))
 
@@ -217,6 +218,10 @@ class Tier:
         return [
             lease for lease in self.leases() if (lease.checkpoint, lease.purpose) == (checkpoint, purpose)
         ]
+
+    def writers(self, checkpoint: str) -> set[str]:
+        """The tokens of the live write leases on that copy."""
+        return {lease.token for lease in self.lasting(checkpoint, "write") if lease.is_live(time.time())}
 
     def lift(self, checkpoint: str, purpose: Purpose) -> None:
         for lease in self.lasting(checkpoint, purpose):

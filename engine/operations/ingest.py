@@ -5,22 +5,22 @@ import os
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
+from tierctl.engine.copy_writer import CopyWriter
 from tierctl.engine.folders.folder import Folder, Member, is_draft, step_in
 from tierctl.engine.journal import Event
 from tierctl.engine.operations.marking import annotate
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.transfer import Pace
-from tierctl.errors import Error, Full, Refused, TierError, UsageError
+from tierctl.errors import Error, Full, Refused, UsageError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, applied
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import no_room, plan, room_on
 from tierctl.policies.succession import place_import, unfinished_job
 from tierctl.tiers import layout
-from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.leases import is_running
 from tierctl.tiers.manifest import Digest, File, Manifest, Metrics, Record
@@ -165,24 +165,23 @@ class _Import:
 
     def _store(self, draft: Manifest, start: Start) -> Manifest:
         home, id = self.home, draft.id
-        files, saved = CopyFiles.new(home, id), list[int]()
-        with home.writing(id):
+        saved: list[int] = []
+        with CopyWriter(home, id) as writer:
             self.operator.run.store_policy(home)
             try:
                 record = self._read_all(
-                    "importing", lambda name, s: saved.append(s.size - files.write(name, s))
+                    "importing", lambda name, s: saved.append(s.size - writer.files.write(name, s))
                 )
-                home.write(f"{id}/{layout.record_name(0)}", record)
+                writer.write_record(0, record)
                 self._require_no_takeover()
             except BaseException:
-                with suppress(TierError):
-                    home.erase(id)
+                writer.discard()
                 raise
             if start.name not in self.operator.inventory[home.name].marks:
                 home.add_mark(start)
             sealed = draft.model_copy(update={"origin": _origin(record), "parts": (Digest.of(record),)})
-            sealed = files.manifest(sealed, sum(saved))
-            home.seal(sealed)
+            sealed = writer.files.manifest(sealed, sum(saved))
+            writer.seal(sealed)
             home.add_mark(
                 Imported(checkpoint=id, origin=_origin(record), fingerprint=self.folder.fingerprint)
             )
