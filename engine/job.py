@@ -5,6 +5,7 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
+from tierctl.engine.drill.notice import refuse_during_drill
 from tierctl.engine.news import learn_new_starts
 from tierctl.engine.ranks.cluster import Cluster, Leftovers
 from tierctl.engine.ranks.ranks import Ranks
@@ -42,6 +43,8 @@ class Job:
         )
         self.start: Start | None = None
         """None until the first seal after opening or restoring."""
+        self.previous: Manifest | None = None
+        """The checkpoint that the generation goes on from. It is set together with `start`."""
         self._run = run
         self._restored: Manifest | None = None
         self._restored_as_latest = False
@@ -51,6 +54,8 @@ class Job:
         for listing in self._seen.listings.values():
             if isinstance(listing.error, Abroad):
                 raise PolicyError(str(listing.error))
+        refuse_during_drill(run.policy.run, self._seen.listings)
+        run.locations.check(self._seen.listings, also_empty=True)
         self._first = next(iter(run.tiers.values()))
         self._glance: Future[None] | None = None
         self._was_quick = True
@@ -91,7 +96,7 @@ class Job:
             self._refuse_to_overwrite(step)
             self._raise_if_replaced()
             lineage = Lineage(self._seen)
-            self._sequence = 0
+            self._sequence, self.previous = 0, self._restored or lineage.latest
             self.start = Start(
                 generation=following(lineage.highest),
                 line=line_through(self._restored) if self._restored else lineage.continuation(),

@@ -14,6 +14,7 @@ from tierctl.policies.load import dump_policy
 from tierctl.policies.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.tiers.locations import Locations
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark
 from tierctl.tiers.survey import KnownCopies, survey
@@ -42,6 +43,7 @@ class Run:
             )
             for tier in (policy.training_tiers if training else policy.tiers)
         }
+        self.locations = Locations(self.tiers)
         self.known_marks: dict[str, Mark] = {}
         self.foreign: set[str] = set()
         """The node tiers that a command may not enter, on a machine where the run has had no job."""
@@ -79,6 +81,7 @@ class Run:
         started = self.start_survey(only)
         wait(started.values(), patience)
         listings = {name: future.result() for name, future in started.items() if future.done()}
+        self.locations.check(listings)
         closed = {name for name, listing in listings.items() if isinstance(listing.error, Denied)}
         if closed and not self._training and is_outsider(self.inventory(listings)):
             self.foreign |= {name for name in closed if self.tiers[name].driver.per_node} - {self.home.name}

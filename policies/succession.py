@@ -13,7 +13,9 @@ def newest_start(inventory: Inventory) -> Start | None:
 
 
 def finish_of(inventory: Inventory, start: Start) -> Finish | None:
-    return next((end for end in inventory.marks.of(Finish) if end.generation == start.generation), None)
+    """A job whose `close` fails writes a second mark, and that one counts."""
+    ends = [end for end in inventory.marks.of(Finish) if end.generation == start.generation]
+    return max(ends, key=lambda end: end.outcome == "failed", default=None)
 
 
 def unfinished_job(inventory: Inventory) -> Start | None:

@@ -80,11 +80,23 @@ class Unpin(Mark):
     """The token of the pin that it cancels."""
 
 
+class Eviction(document.Model):
+    """A copy was deleted for room before the tiers that want its checkpoint had it."""
+
+    tier: str
+    wanted_by: Annotated[tuple[str, ...], Field(fail_fast=True)]
+    manifest: Manifest
+    """For the keep rules, should no copy be left. It lists only the first part."""
+
+
 class Annotation(Mark):
     checkpoint: CheckpointId
     metrics: Metrics
     revision: int
     """Above that of every annotation of this checkpoint that its writer saw."""
+    eviction: Eviction | None = None
+    loss_reported: bool | None = None
+    """`archive` has failed once because no copy of the checkpoint is left."""
 
 
 class Imported(Mark):

@@ -43,7 +43,7 @@ class Cluster(Run):
 
     def __init__(self, run: Run, ranks: Ranks, network: Network) -> None:
         super().__init__(run.policy, training=True)
-        self.tiers, self.known_marks = run.tiers, run.known_marks
+        self.tiers, self.known_marks, self.locations = run.tiers, run.known_marks, run.locations
         self._own = run
         self._ranks = ranks
         self._network = network
