@@ -29,15 +29,19 @@ class Closer:
     def close(self, deadline: Deadline, failure: str | None) -> None:
         """Once on each rank. `failure` tells the others why this one goes, if it has not ended well."""
         handle, patience = self._last.handle, _MOVER_EXIT_PATIENCE
+        if self._pacemaker.has_ended_loop:
+            deadline, failure = Deadline(self._pacemaker.preemption.grace_left), None
         try:
             if handle:
                 self._finish(deadline, clean=failure is None)
-        except Timeout:
-            patience = 0
+        except BaseException as error:
+            self._settler.record_failure()
+            patience = 0 if isinstance(error, Timeout) else patience
             raise
         finally:
+            self._settler.report_outcome()
             self._pacemaker.close()
-            if self._pacemaker.stopping:
+            if self._is_preempted:
                 patience = min(patience, deadline.left or 0)
             if handle and failure is None and not handle.landing.done():
                 handle.landing.add_done_callback(self._close_late)
@@ -45,6 +49,10 @@ class Closer:
                 self._release(failure, patience)
         if self._node.is_settled:
             self._settler.tidy_memory()
+
+    @property
+    def _is_preempted(self) -> bool:
+        return self._pacemaker.stop_step is not None
 
     def _finish(self, deadline: Deadline, *, clean: bool) -> None:
         """If the last save was lost, the one before it is seen through, and then the loss is raised."""
@@ -57,12 +65,13 @@ class Closer:
         except (SaveFailed, Refused, Replaced, RankFailed) as error:
             lost = error
         if landed := self._last.landed:
+            has_failed = lost or not clean or self._pacemaker.is_signal_unanswered
+            outcome = "failed" if has_failed else "preempted" if self._is_preempted else "finished"
+            self._settler.record_end(landed, outcome, deadline, is_last=clean and not self._is_preempted)
             try:
                 if not clean:
                     self._settler.abandon(landed, deadline)
-                elif self._settler.finish(
-                    landed, deadline, release=not lost, rescue=self._pacemaker.stopping
-                ):
+                elif self._settler.finish(landed, deadline, release=not lost, rescue=self._is_preempted):
                     self._ranks.agree("close", self._saver.close)
                     self._node.is_settled = not lost
             except (SaveFailed, RankFailed) as error:
@@ -75,7 +84,8 @@ class Closer:
     def _close_late(self, landing: Future[Landed]) -> None:
         """`close` has timed out, but a save that has returned is still carried through."""
         if not landing.exception():
-            self._settler.hand_over(landing.result(), rescue=self._pacemaker.stopping)
+            self._settler.record_end(landing.result(), "failed", Deadline(None), is_last=False)
+            self._settler.hand_over(landing.result(), rescue=self._is_preempted)
         self._release(None, 0)
 
     def _release(self, failure: str | None, patience: float) -> None:

@@ -1,8 +1,10 @@
 """Sees a job's saves through to their tiers, on all nodes together."""
 
+import os
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tierctl.engine.cleanup import tidy_node_tier
@@ -17,6 +19,10 @@ from tierctl.tiers import layout
 from tierctl.tiers.marks import Finish
 from tierctl.tiers.threads import spawn
 
+_OUTCOME_FILE = "TIERCTL_OUTCOME_FILE"
+_TIME_TO_RECORD = 1.0
+"""A close that has run out of time still waits so many seconds for the mark that says so."""
+
 
 class Settler:
     """Every rank calls each method, except where it says otherwise."""
@@ -26,6 +32,7 @@ class Settler:
         self._ranks = ranks
         self._node = node
         self._shared = [tier.name for tier in run.policy.training_tiers if not tier.per_node]
+        self._end: tuple[Landed, Finish] | None = None
 
     def settle(self, what: str, last: Landed, deadline: Deadline, **orders: Any) -> None:
         """Many nodes take two turns, since an old copy goes only once the next is known to be on all."""
@@ -38,7 +45,6 @@ class Settler:
 
         Returns whether it did.
         """
-        self.record_end(last, deadline, clean=not rescue)
         is_safe = rescue and self._rescue(last, deadline)
         with suppress(*([Timeout] if is_safe else [])):
             self.settle("close", last, deadline, final=last.id, hurry=False)
@@ -49,7 +55,6 @@ class Settler:
 
     def abandon(self, last: Landed, deadline: Deadline) -> None:
         """For one rank that is failing. The others may be stuck in a collective, and wait for its exit."""
-        self.record_end(last, deadline, clean=False)
         if self._ranks.size == 1:
             self._node.settle(last.id, deadline.left, final=last.id)
         else:
@@ -74,18 +79,39 @@ class Settler:
     def _rescue_orders(self, last: Landed) -> dict[str, Any]:
         return {"rescue": last.id, "hurry": True} if self._shared and last.tier not in self._shared else {}
 
-    def record_end(self, last: Landed, deadline: Deadline, *, clean: bool) -> None:
+    def record_end(self, last: Landed, outcome: str, deadline: Deadline, *, is_last: bool) -> None:
+        """Comes before the last copies are made, so that their loss shows if the job is killed meanwhile.
+
+        With `is_last`, the mark names the checkpoint as the one with which training ended.
+        """
+        generation = layout.parse_id(last.id)[1].generation
+        mark = Finish(generation=generation, checkpoint=last.id if is_last else None, outcome=outcome)
+
         def record() -> None:
-            generation = layout.parse_id(last.id)[1].generation
             try:
-                self._run.tiers[last.tier].add_mark(
-                    Finish(generation=generation, checkpoint=last.id if clean else None)
-                )
+                self._run.tiers[last.tier].add_mark(mark)
             except Error as error:
                 log.warning("the end of the job could not be recorded: %s", error)
 
         if self._ranks.is_first:
+            self._end = last, mark
             wait([spawn(record)], deadline.left)
+
+    def record_failure(self) -> None:
+        """`close` is raising. Marks never change, so a second one overrules what the first has said."""
+        if self._end and self._end[1].outcome != "failed":
+            last, mark = self._end
+            self.record_end(last, "failed", Deadline(_TIME_TO_RECORD), is_last=mark.checkpoint is not None)
+            self._node.order(afresh=True)
+
+    def report_outcome(self) -> None:
+        """For a job script, since torchrun's exit status does not tell whether the ranks saved."""
+        if self._end and (path := os.environ.get(_OUTCOME_FILE)):
+            last, mark = self._end
+            try:
+                Path(path).write_text(f"{mark.outcome} {layout.parse_id(last.id)[0]}\n")
+            except OSError as error:
+                log.warning("%s could not be written: %s", _OUTCOME_FILE, error)
 
     def tidy_memory(self) -> None:
         """Once every rank has closed its pool."""

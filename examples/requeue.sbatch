@@ -2,13 +2,14 @@
 # Training that saves and goes back into the queue when it is preempted or its time is nearly up:
 #   export CKPT_LOCAL=/local/ckpt CKPT_SHARED=/lustre/proj/ckpt
 #   sbatch examples/requeue.sbatch examples/fsdp2_torchrun.py examples/fsdp2_torchrun.yaml
-# The policy needs `save: {on_signal: SIGTERM, grace: 25s}`, since torchrun kills the ranks 30 s after the
-# signal. For a longer grace, also raise torchrun's --shutdown-timeout and the seconds of --signal.
+# The policy needs `save: {on_signal: SIGTERM}`. torchrun kills the ranks 30 s after the signal, so for a longer
+# `grace`, also raise torchrun's --shutdown-timeout and the seconds of --signal.
 #SBATCH --job-name=train
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -16,12 +17,16 @@
 # it on by signalling srun, which answers SIGTERM by killing its tasks outright.
 #SBATCH --signal=TERM@120
 
-INTERRUPTED=75
+# srun exits with the highest status of its tasks.
+export INTERRUPTED=75 SAVED=76
 
-# torchrun's status is 1 both after a signal and after a failure, so each task tells the two apart itself.
+# torchrun's status is 1 after a signal, whether or not the ranks saved, and also after a failure. So each task
+# tells these apart itself: when rank 0 closes its Checkpointer, it writes the outcome and the step into a file.
 run_node() {
-    local interrupted=$1 signalled=
-    shift
+    local signalled= outcome= step=
+    TIERCTL_OUTCOME_FILE=$(mktemp) || return
+    export TIERCTL_OUTCOME_FILE
+    trap 'rm -f "$TIERCTL_OUTCOME_FILE"' EXIT
     torchrun "$@" &
     local agent=$!
     trap 'signalled=yes; kill -TERM "$agent"' TERM
@@ -29,7 +34,11 @@ run_node() {
     local status=$?
     [[ $signalled ]] || return "$status"
     trap '' TERM
-    wait "$agent" || return "$interrupted"
+    wait "$agent" && return
+    read -r outcome step <"$TIERCTL_OUTCOME_FILE"
+    [[ $outcome == preempted || $outcome == finished ]] || return "$INTERRUPTED"
+    echo "step $step is saved" >&2
+    return "$SAVED"
 }
 
 # If this shell gets SIGTERM too, Slurm is ending the job: it requeues a preempted one by itself, and a
@@ -40,13 +49,17 @@ trap 'exit 143' TERM
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun bash -c "$(declare -f run_node)"'; run_node "$@"' run_node "$INTERRUPTED" \
+srun bash -c "$(declare -f run_node)"'; run_node "$@"' run_node \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="${RANKS_PER_NODE:-gpu}" --max-restarts=3 \
     --rdzv-backend=c10d --rdzv-endpoint="$head_node:${RENDEZVOUS_PORT:-29400}" --rdzv-id="$SLURM_JOB_ID" "$@"
 status=$?
 
-if ((status == INTERRUPTED)); then
+if ((status == SAVED)); then
     scontrol requeue "$SLURM_JOB_ID"
+elif ((status == INTERRUPTED)); then
+    echo "no save was confirmed after the signal; the job will go on from the newest checkpoint that it finds" >&2
+    scontrol requeue "$SLURM_JOB_ID"
+    exit "$INTERRUPTED"
 else
     exit "$status"
 fi

@@ -33,6 +33,9 @@ os.write(1, f"step {sys.argv[-1]} begun\\n".encode())
 signal.sigwait([signal.SIGTERM])
 time.sleep(0.2)  # Saving takes a while.
 os.write(1, b"saved\\n")
+if os.environ["TIERCTL_NODE"] == "b" and sys.argv[-1] != "killed":  # Rank 0 may be on any node.
+    with open(os.environ["TIERCTL_OUTCOME_FILE"], "w") as file:
+        print("failed" if sys.argv[-1] == "failed" else "preempted", 7, file=file)
 sys.exit(1)
 """
 REQUEUED = "scontrol requeue 42"
@@ -77,6 +80,16 @@ def test_a_signalled_job_saves_and_is_requeued_unless_it_was_cancelled(site, can
     signal_tasks(job)
     lines = job.finish(128 + signal.SIGTERM if cancelled else 0)
     assert lines[2:] == ["saved", "saved", *([] if cancelled else [REQUEUED])]
+    assert job.errors == "step 7 is saved\n"
+
+
+@pytest.mark.parametrize("ending", ["failed", "killed"])
+def test_a_signalled_job_that_did_not_save_says_so(site, ending):
+    job = submit(site, ending, torchrun=TORCHRUN)
+    wait_for(lambda: len(job.lines) == 2, "both tasks to begin")
+    signal_tasks(job)
+    assert job.finish(75)[-1] == REQUEUED
+    assert job.errors.startswith("no save was confirmed")
 
 
 @pytest.mark.slow
@@ -96,6 +109,7 @@ def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site):
         lines = job.finish()
         start, step = step, step + sum(line.startswith("step ") for line in lines)
         assert lines == [*resumed, *control[start:step], f"stopped after step {step}", REQUEUED]
+        assert f"step {step} is saved" in job.errors
         stops.append(step)
         assert site.steps("shared") == stops
         site.wipe("host", "nvme")

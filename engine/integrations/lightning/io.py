@@ -20,7 +20,7 @@ from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to
 from tierctl.engine.integrations.lightning.loops import PLACES
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
 from tierctl.engine.job import SURVEY_PATIENCE
-from tierctl.engine.preemption import Preemption
+from tierctl.engine.preemption import Listener, Preemption
 from tierctl.engine.resume import load
 from tierctl.engine.run import Run
 from tierctl.errors import NotFound, Refused, UsageError
@@ -81,7 +81,7 @@ class TieredCheckpointIO(CheckpointIO):
         self._is_fitting, self._has_resumed = True, False
         self.ranks.from_first(self._open_checkpointer)
         if self.ranks.rank:
-            self._preemption = Preemption(self.policy.save, lambda: None)
+            self._preemption = Preemption(self.policy.save, Listener())
         numbers = (signal.Signals[name] for name in self.policy.save.on_signal)
         self._handlers = {number: signal.getsignal(number) for number in numbers}
 
