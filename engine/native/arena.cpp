@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
+#include <utility>
 
 #include "cuda_context.h"
 
@@ -91,10 +92,15 @@ Arena::Arena(int fd, size_t limit) : owner_(getpid()), fd_(fd), limit_(limit) {
   data_ = map(limit, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
 }
 
-Arena::~Arena() {
-  if (getpid() != owner_) return;  // In a forked child, these addresses may be something else's.
+Arena::~Arena() { release(); }
+
+void Arena::release() noexcept {
+  // In a forked child, these addresses may be something else's.
+  if (!data_ || getpid() != owner_) return;
   unpin_from(0);
-  munmap(data_, limit_);
+  context_.reset();
+  munmap(std::exchange(data_, nullptr), limit_);
+  size_ = 0;
 }
 
 void Arena::resize(size_t size) {
@@ -116,10 +122,17 @@ void Arena::resize(size_t size) {
 }
 
 void Arena::pin(const std::shared_ptr<const Context>& context) {
-  if (!context_) context_ = context;  // Registrations are portable, so one GPU's serves all.
-  for (size_t at = pinned_blocks_ * kPinBlock; at < size_; at += kPinBlock, ++pinned_blocks_) {
-    context_->pin(data_ + at, std::min(kPinBlock, page_ceil(size_) - at));
+  while (pin_block(context)) {
   }
+}
+
+bool Arena::pin_block(const std::shared_ptr<const Context>& context) {
+  const size_t at = pinned_blocks_ * kPinBlock;
+  if (at >= size_) return false;
+  if (!context_) context_ = context;  // Registrations are portable, so one GPU's serves all.
+  context_->pin(data_ + at, std::min(kPinBlock, page_ceil(size_) - at));
+  ++pinned_blocks_;
+  return true;
 }
 
 void Arena::unpin_from(size_t block) {

@@ -27,6 +27,10 @@ class Arena {
   void resize(size_t size);
   // Registers with CUDA whatever is not registered yet. A resize undoes this for the end only.
   void pin(const std::shared_ptr<const Context>& context);
+  // Registers one more block. Returns false if there was none left.
+  bool pin_block(const std::shared_ptr<const Context>& context);
+  // Does the destructor's work, which for a large arena takes seconds.
+  void release() noexcept;
 
   std::byte* data() const { return data_; }
   size_t size() const { return size_; }

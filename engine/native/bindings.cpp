@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <algorithm>
 #include <memory>
 #include <system_error>
 
@@ -61,31 +61,52 @@ class Bytes {
   Py_buffer view_;
 };
 
+// Unpinning and unmapping take seconds, during which Python's other threads must go on.
+struct BoundArena : Arena {
+  using Arena::Arena;
+  ~BoundArena() {
+    const GilReleased released(limit() >= kChunk);
+    release();
+  }
+};
+
+// The rows of a buffer, or none for None.
+template <typename Row>
+std::vector<Row> rows_of(nb::handle table, const char* complaint) {
+  if (table.is_none()) return {};
+  const Bytes bytes(table);
+  if (bytes.size() % sizeof(Row) != 0) throw nb::value_error(complaint);
+  std::vector<Row> rows(bytes.size() / sizeof(Row));
+  std::copy_n(bytes.data(), bytes.size(), reinterpret_cast<std::byte*>(rows.data()));
+  return rows;
+}
+
+nb::bytes bytes_of(const std::vector<uint64_t>& numbers) {
+  return nb::bytes(numbers.data(), numbers.size() * sizeof(uint64_t));
+}
+
 // Segments that keep the owner of their memory alive.
 struct BoundSegments : Segments {
-  BoundSegments(nb::handle table, Devices devices, nb::object owner)
-      : Segments(rows_of(table), std::move(devices)), owner(std::move(owner)) {}
-
-  static std::vector<Segment> rows_of(nb::handle table) {
-    const Bytes bytes(table);
-    if (bytes.size() % sizeof(Segment) != 0) throw nb::value_error("a row has four 64-bit numbers");
-    std::vector<Segment> rows(bytes.size() / sizeof(Segment));
-    if (!rows.empty()) std::memcpy(rows.data(), bytes.data(), bytes.size());
-    return rows;
-  }
+  BoundSegments(nb::handle table, Devices devices, nb::object owner, nb::handle checks)
+      : Segments(rows_of<Segment>(table, "a row has four 64-bit numbers"), std::move(devices),
+                 rows_of<Checks>(checks, "a row of checks has four 16-bit numbers")),
+        owner(std::move(owner)) {}
 
   nb::object owner;
 };
 
-// A gather together with the Python objects whose memory it uses, which so outlive its threads.
+// A job together with the Python objects whose memory it uses, which so outlive its threads.
 class BoundJob {
  public:
-  BoundJob(const BoundSegments& segments, nb::handle into, uint64_t offset, bool checksum,
-           unsigned threads)
-      : segments_(nb::find(segments)), into_(std::make_unique<Bytes>(into, PyBUF_WRITABLE)) {
-    const Window window{into_->data(), offset, into_->size()};
+  BoundJob(Direction direction, const BoundSegments& segments, nb::handle buffer, uint64_t offset,
+           bool checksum, unsigned threads, const BoundSegments* unstaged)
+      : segments_(nb::make_tuple(nb::find(segments), unstaged ? nb::find(*unstaged) : nb::none())),
+        buffer_(std::make_unique<Bytes>(
+            buffer, direction == Direction::kGather ? PyBUF_WRITABLE : PyBUF_SIMPLE)) {
+    const Window window{buffer_->data(), offset, buffer_->size()};
     const GilReleased released(threads == 0);
-    job_ = std::make_unique<Job>(JobSpec{Direction::kGather, &segments, window, checksum, threads});
+    job_ =
+        std::make_unique<Job>(JobSpec{direction, &segments, window, checksum, threads, unstaged});
   }
 
   // A stuck GPU must not hang whoever drops the job. It may yet write, so all its memory is leaked.
@@ -94,7 +115,7 @@ class BoundJob {
     const GilReleased released(!job_->has_ended());
     if (job_->cancel(kPatience)) return;
     (void)job_.release();
-    (void)into_.release();
+    (void)buffer_.release();
     (void)segments_.release();
   }
 
@@ -102,15 +123,9 @@ class BoundJob {
 
  private:
   nb::object segments_;
-  std::unique_ptr<Bytes> into_;
+  std::unique_ptr<Bytes> buffer_;
   std::unique_ptr<Job> job_;
 };
-
-void scatter(const BoundSegments& segments, nb::handle data, uint64_t offset) {
-  const Bytes bytes(data);
-  const GilReleased released;
-  Job({Direction::kScatter, &segments, {bytes.data(), offset, bytes.size()}, false, 0}).wait(0);
-}
 
 std::vector<uint32_t> chunk_checksums(nb::handle data) {
   const Bytes bytes(data);
@@ -181,12 +196,16 @@ NB_MODULE(_native, m) {
       .def(nb::init<const std::string&, int>(), WithoutGil())
       .def("follow", &Device::follow, WithoutGil());
 
-  nb::class_<Arena>(m, "Arena", nb::type_slots(buffer_slots<Arena, false>))
+  nb::class_<BoundArena>(m, "Arena", nb::type_slots(buffer_slots<BoundArena, false>))
       .def(nb::init<size_t>())
       .def(nb::init<int, size_t>())
       .def("resize", &Arena::resize, WithoutGil())
       .def(
-          "pin", [](Arena& self, const Device& device) { self.pin(device.context()); },
+          "pin", [](BoundArena& self, const Device& device) { self.pin(device.context()); },
+          WithoutGil())
+      .def(
+          "pin_block",
+          [](BoundArena& self, const Device& device) { return self.pin_block(device.context()); },
           WithoutGil())
       .def_prop_ro("size", &Arena::size)
       .def_prop_ro("limit", &Arena::limit);
@@ -204,15 +223,30 @@ NB_MODULE(_native, m) {
           "cancel", [](BoundJob& self, double seconds) { return self.job().cancel(seconds); },
           WithoutGil())
       .def_prop_ro("bytes_done", [](BoundJob& self) { return self.job().bytes_done(); })
-      .def_prop_ro("checksums", [](BoundJob& self) { return self.job().checksums(); });
+      .def_prop_ro("checksums", [](BoundJob& self) { return self.job().checksums(); })
+      .def_prop_ro("nonfinite",
+                   [](BoundJob& self) { return bytes_of(self.job().findings().nonfinite()); })
+      .def_prop_ro("digests",
+                   [](BoundJob& self) { return bytes_of(self.job().findings().digests()); })
+      .def_prop_ro("unstaged_digests", [](BoundJob& self) {
+        return bytes_of(self.job().unstaged_findings().digests());
+      });
 
   nb::class_<BoundSegments>(m, "Segments")
-      .def(nb::init<nb::handle, Segments::Devices, nb::object>(), "table"_a, "devices"_a,
-           "owner"_a.none())
+      .def(nb::init<nb::handle, Segments::Devices, nb::object, nb::handle>(), "table"_a,
+           "devices"_a, "owner"_a.none(), "checks"_a = nb::none())
       .def(
           "gather",
-          [](BoundSegments& self, nb::handle into, uint64_t offset, bool checksum,
-             unsigned threads) { return new BoundJob(self, into, offset, checksum, threads); },
-          "into"_a, "offset"_a, nb::kw_only(), "checksum"_a, "threads"_a)
-      .def("scatter", scatter, "data"_a, "offset"_a);
+          [](BoundSegments& self, nb::handle into, uint64_t offset, bool checksum, unsigned threads,
+             const BoundSegments* unstaged) {
+            return new BoundJob(Direction::kGather, self, into, offset, checksum, threads,
+                                unstaged);
+          },
+          "into"_a, "offset"_a, nb::kw_only(), "checksum"_a, "threads"_a, "unstaged"_a = nb::none())
+      .def(
+          "scatter",
+          [](BoundSegments& self, nb::handle data, uint64_t offset, unsigned threads) {
+            return new BoundJob(Direction::kScatter, self, data, offset, false, threads, nullptr);
+          },
+          "data"_a, "offset"_a, nb::kw_only(), "threads"_a = 0);
 }

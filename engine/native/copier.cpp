@@ -15,19 +15,21 @@
 namespace tierctl {
 namespace {
 
-constexpr uint64_t kSpan = 4 * kChunk;  // What a thread takes on at a time.
+constexpr uint64_t kSpan = 4 * kChunk;
 static_assert(Arena::kPinBlock % kSpan == 0, "a copy must not cross two registrations");
 
 // Enough to checksum at the speed of the bus. More would only queue more copies ahead of the
 // small ones that training makes itself.
 constexpr uint64_t kThreadsPerDevice = 4;
 
-uint64_t useful_threads(const JobSpec& spec) {
+uint64_t useful_threads(const JobSpec& spec, uint64_t unstaged_size) {
   const Segments& segments = *spec.segments;
+  const uint64_t host_bytes = segments.host_bytes() + unstaged_size;
   // Copying this little takes no longer than starting a thread.
-  if (!spec.checksum && segments.device_bytes() == 0 && segments.host_bytes() < kChunk) return 0;
-  const uint64_t threads = std::min<uint64_t>(spec.threads, (spec.window.size + kSpan - 1) / kSpan);
-  if (segments.device_bytes() <= segments.host_bytes()) return threads;
+  if (!spec.checksum && segments.device_bytes() == 0 && host_bytes < kChunk) return 0;
+  const uint64_t spans = (std::max(spec.window.size, unstaged_size) + kSpan - 1) / kSpan;
+  const uint64_t threads = std::min<uint64_t>(spec.threads, spans);
+  if (segments.device_bytes() <= host_bytes) return threads;
   return std::min(threads, kThreadsPerDevice * segments.devices().size());
 }
 
@@ -37,25 +39,31 @@ void yield_to_others(std::thread& thread) {
   pthread_setschedparam(thread.native_handle(), SCHED_BATCH, &no_priority);
 }
 
-std::list<Transfer> start_transfers(const JobSpec& spec, std::optional<Window> span) {
+std::list<Transfer> start_transfers(const JobSpec& spec, const Window& window) {
   std::list<Transfer> transfers;
   const Segments::Devices& devices = spec.segments->devices();
-  for (size_t i = 0; span && i < devices.size(); ++i) {
+  for (size_t i = 0; i < devices.size(); ++i) {
     std::vector<Segment> pieces;
-    spec.segments->within(span->offset, span->end(), i + 1,
+    spec.segments->within(window.offset, window.end(), i + 1,
                           [&](const Segment& piece) { pieces.push_back(piece); });
     if (pieces.empty()) continue;
-    transfers.emplace_back(*devices[i], *span).start(spec.direction, std::move(pieces));
+    transfers.emplace_back(*devices[i], window).start(spec.direction, std::move(pieces));
   }
   return transfers;
 }
 
 }  // namespace
 
-Job::Job(JobSpec spec) : owner_(getpid()), spec_(spec), crew_(std::make_unique<Crew>()) {
+Job::Job(JobSpec spec)
+    : owner_(getpid()),
+      spec_(spec),
+      unstaged_size_(spec.unstaged ? spec.unstaged->end() : 0),
+      findings_(spec.checksum && spec.segments->has_checks() ? spec.segments : nullptr),
+      unstaged_findings_(spec.unstaged),
+      crew_(std::make_unique<Crew>()) {
   if (spec_.window.offset % kChunk != 0) throw std::invalid_argument("a window starts at a chunk");
   if (spec_.checksum) checksums_.resize((spec_.window.size + kChunk - 1) / kChunk);
-  const uint64_t threads = useful_threads(spec_);
+  const uint64_t threads = useful_threads(spec_, unstaged_size_);
   crew_->threads.reserve(threads);
 
   std::unique_lock lock(crew_->mutex);
@@ -88,7 +96,7 @@ bool Job::wait(double seconds) {
   if (getpid() != owner_) throw std::runtime_error("the copy belongs to the parent process");
   if (!ends_within(seconds)) return false;
   if (crew_->failure) std::rethrow_exception(crew_->failure);
-  if (bytes_done_ != spec_.window.size) throw std::runtime_error("the copy was cancelled");
+  if (!is_complete()) throw std::runtime_error("the copy was cancelled");
   return true;
 }
 
@@ -98,8 +106,22 @@ bool Job::cancel(double seconds) {
 }
 
 const std::vector<uint32_t>& Job::checksums() const {
-  if (bytes_done_ != spec_.window.size) throw std::runtime_error("the copy is not complete");
+  require_complete();
   return checksums_;
+}
+
+const Findings& Job::findings() const {
+  require_complete();
+  return findings_;
+}
+
+const Findings& Job::unstaged_findings() const {
+  require_complete();
+  return unstaged_findings_;
+}
+
+void Job::require_complete() const {
+  if (!is_complete()) throw std::runtime_error("the copy is not complete");
 }
 
 bool Job::ends_within(double seconds) {
@@ -128,11 +150,14 @@ void Job::work() noexcept {
 
 // Each span is checksummed while the next is on the bus.
 void Job::work_with_devices() {
+  const auto start = [&](const std::optional<Span>& span) {
+    return span ? start_transfers(spec_, span->window) : std::list<Transfer>();
+  };
   auto span = claim();
-  auto transfers = start_transfers(spec_, span);
+  auto transfers = start(span);
   while (span) {
     const auto next_span = claim();
-    auto next_transfers = start_transfers(spec_, next_span);
+    auto next_transfers = start(next_span);
     for (Transfer& transfer : transfers) transfer.finish();
     if (stopped_) return;  // The wait may have been long, and the window given to another job.
     finish_on_host(*span);
@@ -141,41 +166,57 @@ void Job::work_with_devices() {
   }
 }
 
-std::optional<Window> Job::claim() {
+std::optional<Job::Span> Job::claim() {
   const Window& whole = spec_.window;
-  const uint64_t start = claimed_.fetch_add(kSpan);
-  if (stopped_ || start >= whole.size) return std::nullopt;
-  return Window{whole.data + start, whole.offset + start, std::min(kSpan, whole.size - start)};
+  const uint64_t start = claimed_.fetch_add(kSpan), end = start + kSpan;
+  if (stopped_ || start >= std::max(whole.size, unstaged_size_)) return std::nullopt;
+  const uint64_t first = std::min(start, whole.size), last = std::min(end, whole.size);
+  return Span{{whole.data + first, whole.offset + first, last - first},
+              std::min(start, unstaged_size_),
+              std::min(end, unstaged_size_)};
 }
 
-void Job::finish_on_host(Window span) {
+void Job::finish_on_host(const Span& span) {
+  const Window& window = span.window;
+  UnstagedReader unstaged(unstaged_findings_, span.unstaged_begin, span.unstaged_end);
   if (spec_.checksum) {
-    for (uint64_t begin = span.offset; begin < span.end(); begin += kChunk) {
+    for (uint64_t begin = window.offset; begin < window.end(); begin += kChunk) {
       const uint64_t chunk = (begin - spec_.window.offset) / kChunk;
-      checksums_[chunk] = gather_chunk(begin, std::min(begin + kChunk, span.end()));
+      checksums_[chunk] = gather_chunk(begin, std::min(begin + kChunk, window.end()), unstaged);
     }
   } else {
     const Kernel& kernel = kernels().front();
-    spec_.segments->within(span.offset, span.end(), kHost, [&](const Segment& piece) {
+    spec_.segments->within(window.offset, window.end(), kHost, [&](const Segment& piece) {
       if (spec_.direction == Direction::kGather) {
-        kernel.copy(0, span.at(piece.offset), piece.host(), piece.size);
+        kernel.copy(0, window.at(piece.offset), piece.host(), piece.size);
       } else {
-        kernel.copy(0, piece.host(), span.at(piece.offset), piece.size);
+        kernel.copy(0, piece.host(), window.at(piece.offset), piece.size);
       }
     });
   }
-  bytes_done_ += span.size;
+  unstaged.read_rest();
+  bytes_done_ += window.size + (span.unstaged_end - span.unstaged_begin);
 }
 
-uint32_t Job::gather_chunk(uint64_t begin, uint64_t end) const {
+uint32_t Job::gather_chunk(uint64_t begin, uint64_t end, UnstagedReader& unstaged) {
   const Kernel& kernel = kernels().front();
   const Window& window = spec_.window;
   uint32_t crc = 0;
   uint64_t summed = begin;
-  spec_.segments->within(begin, end, kHost, [&](const Segment& piece) {
+  spec_.segments->within(begin, end, [&](const Segment& piece, size_t row) {
+    const Checks checks = spec_.segments->checks(row);
+    const bool is_copied = piece.device == kHost;
     if (piece.offset < summed) return;  // It repeats the one before.
+    if (!is_copied && checks.format.width == 0 && !checks.digest) return;  // Summed like a gap.
     crc = kernel.sum(crc, window.at(summed), piece.offset - summed);
-    crc = kernel.copy(crc, window.at(piece.offset), piece.host(), piece.size);
+    std::byte* const place = window.at(piece.offset);
+    Pass pass{is_copied ? place : nullptr, is_copied ? piece.host() : place, piece.size, crc,
+              checks.format};
+    unstaged.read_during(pass);
+    if (pass.nonfinite > 0) findings_.add_nonfinite(row, pass.nonfinite);
+    // Combining is its own inverse: this takes the bytes before the piece out of the checksum.
+    if (checks.digest) findings_.add_crc(row, piece, crc32c_combine(crc, pass.crc, piece.size));
+    crc = pass.crc;
     summed = piece.end();
   });
   return kernel.sum(crc, window.at(summed), end - summed);

@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "findings.h"
 #include "segments.h"
 
 namespace tierctl {
@@ -25,6 +26,9 @@ struct JobSpec {
   // A gather can checksum the whole window. What no segment covers is summed as it lies there.
   bool checksum;
   unsigned threads;  // At most. With none, the constructor does the work.
+  // Host memory that a gather does not copy, and reads only for a digest of each segment. The
+  // offsets are those that the segments would have in a file of their own.
+  const Segments* unstaged = nullptr;
 };
 
 // Starts when constructed. All memory must stay valid until it has ended or is destroyed.
@@ -43,6 +47,10 @@ class Job {
   uint64_t bytes_done() const { return bytes_done_; }
   // One per chunk of the window. Throws unless the job is complete.
   const std::vector<uint32_t>& checksums() const;
+  // Of the segments' bytes within the window, if they have checks, and of the unstaged segments.
+  // Both throw unless the job is complete.
+  const Findings& findings() const;
+  const Findings& unstaged_findings() const;
 
  private:
   // A forked child has none of the threads, and must leave all of this untouched.
@@ -54,16 +62,26 @@ class Job {
     std::exception_ptr failure;
   };
 
+  // What a thread takes on at a time: a part of the window, and a range of the unstaged segments.
+  struct Span {
+    Window window;
+    uint64_t unstaged_begin, unstaged_end;
+  };
+
   bool ends_within(double seconds);
+  bool is_complete() const { return bytes_done_ == spec_.window.size + unstaged_size_; }
+  void require_complete() const;
   void work() noexcept;
   void work_with_devices();
-  std::optional<Window> claim();
-  void finish_on_host(Window span);
-  uint32_t gather_chunk(uint64_t begin, uint64_t end) const;
+  std::optional<Span> claim();
+  void finish_on_host(const Span& span);
+  uint32_t gather_chunk(uint64_t begin, uint64_t end, UnstagedReader& unstaged);
 
   const pid_t owner_;
   const JobSpec spec_;
+  const uint64_t unstaged_size_;
   std::vector<uint32_t> checksums_;
+  Findings findings_, unstaged_findings_;
   std::atomic<uint64_t> claimed_{0}, bytes_done_{0};
   std::atomic<bool> stopped_{false};
   std::unique_ptr<Crew> crew_;

@@ -1,18 +1,35 @@
-// CRC32C, alone or in the same pass as a copy.
+// CRC32C, alone or in the same pass as a copy and a count of NaNs and infinities.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
+#include "nonfinite.h"
+
 namespace tierctl {
 
-// One implementation. Both functions continue from `crc`, the checksum of the preceding bytes.
+// All that a save does with `size` bytes. The checksums and the count continue from their values.
+struct Pass {
+  std::byte* to;  // Null if the bytes are in their place already.
+  const std::byte* from;
+  size_t size;
+  uint32_t crc;
+  FloatFormat format{};
+  uint64_t nonfinite = 0;
+  // If not null, `size` other bytes that are only checksummed. Memory delivers the two ranges
+  // faster side by side than one after the other.
+  const std::byte* other = nullptr;
+  uint32_t other_crc = 0;
+};
+
+// One implementation. `sum` and `copy` continue from `crc`, the checksum of the preceding bytes.
 struct Kernel {
   const char* name;
   uint32_t (*sum)(uint32_t crc, const std::byte* data, size_t size);
   // Long copies bypass the cache where the processor can; all stores are visible on return.
   uint32_t (*copy)(uint32_t crc, std::byte* to, const std::byte* from, size_t size);
+  void (*run)(Pass& pass);
 };
 
 // The kernels that this processor can run, fastest first. The last is portable.

@@ -3,12 +3,15 @@
 import logging
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
 
 from tierctl._native import Arena, CudaError, Device, Segments
+from tierctl.engine.state.device_task import call_with_timeout
 
 log = logging.getLogger("tierctl")
 
@@ -21,6 +24,7 @@ class Accelerators:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._engines: dict[torch.device, Device | None] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._warned_of_pinning = False
 
     def devices_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.device | None]:
@@ -29,16 +33,38 @@ class Accelerators:
     def current_stream(self, device: torch.device) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
+    def stream_after_caller(self, device: torch.device) -> AbstractContextManager[None]:
+        """A context for another thread, in which torch's work runs after what this thread has queued.
+
+        On CUDA it runs on a stream of its own, beside what training queues later.
+        """
+        if device.type != "cuda":
+            return self._synchronized(device)
+        if device not in self._streams:  # Always the same, since torch caches memory for each stream.
+            self._streams[device] = torch.cuda.Stream(device)
+        self._streams[device].wait_stream(torch.cuda.current_stream(device))
+        return _on_stream(self._streams[device])
+
     def synchronize(self, device: torch.device) -> None:
+        """Blocks without a timeout; `wait_until_idle` has one."""
         if device.type == "mps":
             torch.mps.synchronize()
         elif synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
             synchronize(device)
 
-    def await_offloads(self, tensors: Sequence[torch.Tensor]) -> None:
+    def wait_until_idle(self, devices: Iterable[torch.device | None], timeout: float | None = None) -> None:
+        for device in filter(None, dict.fromkeys(devices)):
+            call_with_timeout(partial(self.synchronize, device), f"the work queued on {device}", timeout)
+
+    def await_offloads(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
         """A pinned host tensor may be the target of a copy that is still queued on the GPU."""
+        self.wait_until_idle([self.offloading_device(tensors)], timeout)
+
+    def offloading_device(self, tensors: Sequence[torch.Tensor]) -> torch.device | None:
+        """The GPU that may be copying into some of these tensors."""
         if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
-            torch.cuda.synchronize()
+            return torch.device("cuda", torch.cuda.current_device())
+        return None
 
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
@@ -51,12 +77,12 @@ class Accelerators:
             else torch.device("cpu")
         )
 
-    def engine(self, device: torch.device) -> Device | None:
+    def engine(self, device: torch.device, timeout: float | None = None) -> Device | None:
         """None where torch's own copies must do."""
         with self._lock:
             if device not in self._engines:
                 self._engines[device] = (
-                    self._start(device) if device.type == "cuda" and not torch.version.hip else None
+                    self._start(device, timeout) if device.type == "cuda" and not torch.version.hip else None
                 )
             return self._engines[device]
 
@@ -69,10 +95,15 @@ class Accelerators:
                 self._warned_of_pinning = True
                 log.warning("host memory cannot be pinned, so copies to and from the GPU are slow: %s", error)
 
-    def _start(self, device: torch.device) -> Device | None:
+    @contextmanager
+    def _synchronized(self, device: torch.device) -> Iterator[None]:
+        self.synchronize(device)
+        yield
+
+    def _start(self, device: torch.device, timeout: float | None) -> Device | None:
         try:
             engine = Device(self.library, device.index or 0)
-            self._self_test(engine, device)
+            call_with_timeout(partial(self._self_test, engine, device), f"a test copy on {device}", timeout)
         except (RuntimeError, OSError) as error:
             log.warning("the copy engine cannot use %s, so torch's slower copies stand in: %s", device, error)
             return None
@@ -95,12 +126,19 @@ class Accelerators:
         if not torch.equal(on_host, pattern):
             raise RuntimeError("its test pattern came back from the device changed")
         on_host.copy_(pattern.flip(0))
-        segments.scatter(arena, 0)
+        segments.scatter(arena, 0).wait(0)
         if not torch.equal(on_device.cpu(), pattern.flip(0)):
             raise RuntimeError("its test pattern reached the device changed")
 
 
 accelerators = Accelerators()
+
+
+@contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    # A new thread's device is the first. Leaving the stream's context would start CUDA on that one.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def memory_in_use() -> int:

@@ -1,9 +1,9 @@
 """Copies between tensors and windows of the file in which they have their places."""
 
 import os
-import time
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -14,19 +14,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tierctl._native import Arena, CudaError, Device, Job, Segments
-from tierctl.engine.state import gpu
-from tierctl.errors import Error, SaveFailed, Timeout
+from tierctl.engine.state import device_task, gpu
+from tierctl.engine.state.device_task import DeviceTask, Steps, cancelled_on_failure, finish
+from tierctl.engine.state.digests import digest_on_device, digest_on_host
+from tierctl.engine.state.nonfinite import ALWAYS_FINITE, FORMATS
+from tierctl.engine.state.slabs import SLAB, are_flat, views_with_places
+from tierctl.errors import Error, SaveFailed
 from tierctl.tiers.blocks import Buffers
 
 Numbers = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-_PATIENCE = 600.0
-_TIME_TO_STOP = 5.0
-_SLAB = 16 << 20
-"""torch copies at most this much at a time, which bounds its scratch memory on a GPU. Slabs end at
-multiples of this in the file, as do the pinned blocks of an arena, of which no copy may span two."""
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+UNSTAGED = -1
+"""In place of an offset: the tensor has no place in the file, and is read only for its digest."""
+_HOST, _NOT_COPIED = 0, -1
+"""Devices in a row of `Segments`."""
+_SNAPSHOT, _RESTORE = "the snapshot", "the restore"
 
 
 def copy_threads() -> int:
@@ -35,31 +38,32 @@ def copy_threads() -> int:
 
 
 def wait_for(job: Job) -> None:
-    """In steps short enough for Python to handle signals. An interruption leaves the job running."""
-    done, since = -1, time.monotonic()
     with _gpu_failure_as(SaveFailed):
-        while not job.wait(0.2):
-            if job.bytes_done != done:
-                done, since = job.bytes_done, time.monotonic()
-            elif time.monotonic() - since > _PATIENCE:
-                job.cancel(0)
-                raise Timeout(f"the snapshot made no progress for {_PATIENCE:g} s; is the GPU stuck?")
+        device_task.wait_for(job, _SNAPSHOT)
 
 
-def finish(job: Job) -> None:
-    """Wait for the job. If that is interrupted it is stopped, since its window will be used again."""
-    try:
-        wait_for(job)
-    except BaseException:
-        job.cancel(_TIME_TO_STOP)
-        raise
+def synchronize_devices(tensors: Sequence[Tensor]) -> None:
+    """Wait, with a timeout, for all work on the devices of these tensors."""
+    gpu.accelerators.wait_until_idle(gpu.accelerators.devices_of(tensors))
+
+
+def digests_of(tensors: Sequence[Tensor], timeout: float | None = None) -> NDArray[np.uint64]:
+    """The digests that a `Placement` would take while staging these tensors."""
+    addresses, sizes = np.array([(t.data_ptr(), t.nbytes) for t in tensors], np.int64).reshape(-1, 2).T
+    devices, offsets = gpu.accelerators.devices_of(tensors), np.full(len(tensors), UNSTAGED)
+    digested = np.ones(len(tensors), bool)
+    placement = Placement(tensors, addresses, devices, offsets, sizes, digested=digested, timeout=timeout)
+    placement.gather(memoryview(bytearray()), 0)
+    return placement.digests
 
 
 class Placement:
-    """The engine copies the flat tensors of the host and of CUDA devices; torch copies the rest.
+    """Copies tensors to and from a file, and counts and digests them on their way into it.
 
-    The arguments have one item per tensor, in the order of the file; `devices` may be empty if all
-    are on the host.
+    The engine copies the flat tensors of the host and of CUDA devices; torch copies the rest.
+
+    The arguments have one item per tensor, in the order of the file, and then those that are UNSTAGED.
+    `devices` may be empty if all are on the host. `timeout` is in seconds without progress.
     """
 
     def __init__(
@@ -69,16 +73,37 @@ class Placement:
         devices: Sequence[torch.device | None],
         offsets: Numbers,
         sizes: Numbers,
+        *,
+        counted: Mask | None = None,
+        digested: Mask | None = None,
+        timeout: float | None = None,
     ) -> None:
         self.tensors = tensors
+        self.nonfinite: Numbers = np.zeros(len(tensors), np.int64)
+        """How many NaNs and infinities each `counted` tensor has in the file, once that is gathered."""
+        self.digests: NDArray[np.uint64] = np.zeros(len(tensors), np.uint64)
+        """Of each `digested` tensor's values, once the file is gathered. Equal values have equal digests
+        on devices of the same type, whatever their strides and whether they are staged or not."""
+        self._timeout = timeout
+        self._devices = devices
         self._accelerators = [device for device in dict.fromkeys(devices) if device is not None]
-        self._engines = {d: engine for d in self._accelerators if (engine := gpu.accelerators.engine(d))}
+        self._engines = {
+            d: engine for d in self._accelerators if (engine := gpu.accelerators.engine(d, timeout))
+        }
         self._rows = np.stack([addresses, offsets, sizes, np.zeros_like(sizes)], axis=1)
         if self._accelerators:
-            numbers = {None: 0} | {device: number for number, device in enumerate(self._engines, 1)}
-            self._rows[:, 3] = [numbers.get(device, -1) for device in devices]
-        self.by_engine: Mask = _are_flat(tensors) & (self._rows[:, 3] >= 0)
-        self._by_torch = np.flatnonzero(~self.by_engine & (sizes > 0))
+            numbers = {None: _HOST} | {device: number for number, device in enumerate(self._engines, 1)}
+            self._rows[:, 3] = [numbers.get(device, _NOT_COPIED) for device in devices]
+        self._on_host: Mask = self._rows[:, 3] == _HOST
+        self.by_engine: Mask = are_flat(tensors) & (self._rows[:, 3] != _NOT_COPIED)
+        self._is_staged: Mask = offsets != UNSTAGED
+        self._by_torch = np.flatnonzero(~self.by_engine & self._is_staged & (sizes > 0))
+        self._counted = np.zeros(len(tensors), bool) if counted is None else counted
+        self._digested = np.zeros(len(tensors), bool) if digested is None else digested & (sizes > 0)
+        self._lock = threading.Lock()
+        self._deferred: Mask | None = None
+        """Those of the lazy job, until its results are collected."""
+        self._lazy_digests: DeviceTask | None = None
 
     @property
     def engine(self) -> Device | None:
@@ -105,64 +130,167 @@ class Placement:
                 engine.follow(gpu.accelerators.current_stream(device))
 
     def synchronize(self) -> None:
-        """For torch's copies on other threads, which know nothing of this thread's streams."""
-        for device in self._accelerators:
-            gpu.accelerators.synchronize(device)
+        """For copies on other threads, which know nothing of this thread's streams."""
+        gpu.accelerators.wait_until_idle(self._accelerators, self._timeout)
 
     def gather(self, window: memoryview, offset: int) -> list[int]:
-        """Fill the window, and checksum its chunks. Whatever else belongs in it must be there already."""
-        self._gather_by_torch(window, offset)
-        finish(job := self._all.gather(window, offset, checksum=True, threads=copy_threads()))
-        return job.checksums
+        """Fill the window, and checksum its chunks. Whatever else belongs in it must be there already.
+
+        The window at offset 0 comes first. It starts the counts and digests afresh, and takes those
+        digests that are not taken from staged bytes.
+        """
+        if offset == 0:
+            self.nonfinite[:] = self.digests[:] = 0
+        digested = self._digested & (offset == 0)
+        return self._gather_now(self._all, window, offset, digested, checksum=True).checksums
 
     def gather_lazily(self, window: memoryview, deferred: Mask, owner: object) -> Job:
-        """`gather` the whole file, leaving the `deferred` tensors and the checksums to the job.
+        """`gather` the whole file, leaving the `deferred` tensors and the checksums to the job. See `wait`.
 
         Only tensors in `by_engine` can be deferred. `owner` keeps their memory alive.
         """
-        self._gather_by_torch(window, 0)
-        threads = copy_threads()
+        self.nonfinite[:] = self.digests[:] = 0
         at_once = self._segments(self.by_engine & ~deferred, self.tensors)
-        finish(at_once.gather(window, 0, checksum=False, threads=threads))
-        spare = max(1, threads - 1)  # Training goes on, and must find a core free.
-        return self._segments(deferred, owner).gather(window, 0, checksum=True, threads=spare)
+        self._gather_now(at_once, window, 0, self._digested & ~deferred, checksum=False)
+        self._deferred = deferred
+        self._lazy_digests = self._start_device_digests(self._digested & deferred)
+        spare = max(1, copy_threads() - 1)  # Training goes on, and must find a core free.
+        with cancelled_on_failure(self._lazy_digests):
+            unstaged = self._unstaged_segments(deferred, owner)
+            segments = self._segments(deferred, owner)
+            return segments.gather(window, 0, checksum=True, threads=spare, unstaged=unstaged)
+
+    def wait(self, job: Job) -> list[int]:
+        """Wait for all that `gather_lazily` began, and return the checksums. Any thread may, repeatedly.
+
+        An interruption leaves the work running.
+        """
+        try:
+            with _gpu_failure_as(SaveFailed):
+                for work in filter(None, (job, self._lazy_digests)):
+                    device_task.wait_for(work, _SNAPSHOT, self._timeout)
+        except Exception:
+            if self._lazy_digests:
+                self._lazy_digests.cancel(0)
+            raise
+        with self._lock:
+            if self._deferred is not None:
+                self._collect(job, self._deferred)
+                self._deferred = None
+        return job.checksums
 
     def scatter(self, window: memoryview, offset: int) -> None:
+        threads = 1 if self._engines else 0  # A thread that waits for a GPU cannot give up.
         with _gpu_failure_as(Error):
-            self._all.scatter(window, offset)
-        for slab, place in self._slabs(window, offset):
-            slab.copy_(place)
+            finish(self._all.scatter(window, offset, threads=threads), _RESTORE, self._timeout)
+        self._copy_by_torch(window, offset, gather=False)
+
+    def _gather_now(
+        self, segments: Segments, window: memoryview, offset: int, digested: Mask, *, checksum: bool
+    ) -> Job:
+        on_devices = self._start_device_digests(digested)
+        with cancelled_on_failure(on_devices), _gpu_failure_as(SaveFailed):
+            self._copy_by_torch(window, offset, gather=True)
+            strided = digested & self._on_host & ~self._is_staged & ~self.by_engine
+            for index in np.flatnonzero(strided).tolist():
+                self.digests[index] = digest_on_host(self.tensors[index])
+            unstaged = self._unstaged_segments(digested, self.tensors)
+            job = segments.gather(
+                window, offset, checksum=checksum, threads=copy_threads(), unstaged=unstaged
+            )
+            finish(job, _SNAPSHOT, self._timeout)
+            if on_devices:
+                device_task.wait_for(on_devices, _SNAPSHOT, self._timeout)
+        self._collect(job, digested)
+        return job
+
+    def _collect(self, job: Job, chosen: Mask) -> None:
+        """Add the results of a job that is done, whose unstaged segments were the `chosen` ones."""
+        if counts := job.nonfinite:
+            self.nonfinite[self._is_staged] += np.frombuffer(counts, np.int64)
+            self.digests[self._is_staged] ^= np.frombuffer(job.digests, np.uint64)
+        if digests := job.unstaged_digests:
+            self.digests[chosen & self._read_by_engine] = np.frombuffer(digests, np.uint64)
 
     @cached_property
     def _all(self) -> Segments:
         return self._segments(self.by_engine, self.tensors)
 
-    def _segments(self, chosen: Mask, owner: object) -> Segments:
-        return Segments(self._rows[chosen], list(self._engines.values()), owner)
+    @cached_property
+    def _checks(self) -> NDArray[np.uint16] | None:
+        if not (self._counted.any() or self._digested.any()):
+            return None
+        checks = np.zeros((len(self.tensors), 4), np.uint16)
+        if counted := np.flatnonzero(self._counted).tolist():
+            checks[counted, :3] = [FORMATS.get(self.tensors[index].dtype, ALWAYS_FINITE) for index in counted]
+        checks[:, 3] = self._digested & self._on_host
+        return checks[self._is_staged]
 
-    def _gather_by_torch(self, window: memoryview, offset: int) -> None:
-        for slab, place in self._slabs(window, offset):
-            place.copy_(slab)
+    @cached_property
+    def _read_by_engine(self) -> Mask:
+        """The unstaged tensors whose digests the engine takes."""
+        return self._digested & self._on_host & self.by_engine & ~self._is_staged
 
-    def _slabs(self, window: memoryview, offset: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """What torch must copy within the window: views of a tensor, each with its place there."""
+    def _segments(self, copied: Mask, owner: object) -> Segments:
+        """All tensors of the file, of which the engine is to copy those in `copied`."""
+        rows = self._rows[self._is_staged]
+        rows[~copied[self._is_staged], 3] = _NOT_COPIED
+        return Segments(rows, list(self._engines.values()), owner, self._checks)
+
+    def _unstaged_segments(self, chosen: Mask, owner: object) -> Segments | None:
+        rows = self._rows[chosen & self._read_by_engine]
+        rows[:, 1] = np.cumsum(rows[:, 2]) - rows[:, 2]
+        return Segments(rows, [], owner) if len(rows) else None
+
+    def _start_device_digests(self, chosen: Mask) -> DeviceTask | None:
+        by_device: dict[torch.device | None, list[int]] = {}
+        for index in np.flatnonzero(chosen & ~self._on_host).tolist():
+            by_device.setdefault(self._devices[index], []).append(index)
+        tensors, digests = self.tensors, self.digests
+
+        def steps() -> Steps:
+            for indices in by_device.values():
+                digests[indices] = yield from digest_on_device([tensors[index] for index in indices])
+
+        return self._start_on_devices(steps()) if by_device else None
+
+    def _start_on_devices(self, steps: Steps) -> DeviceTask:
+        """Start torch's work, ordered after what this thread has queued on each device."""
+        return DeviceTask(
+            _within([gpu.accelerators.stream_after_caller(d) for d in self._accelerators], steps)
+        )
+
+    def _copy_by_torch(self, window: memoryview, offset: int, *, gather: bool) -> None:
         starts, sizes = self._rows[self._by_torch, 1], self._rows[self._by_torch, 2]
         touched = self._by_torch[(starts < offset + len(window)) & (starts + sizes > offset)]
         if not len(touched):
             return
-        memory = _as_tensor(window)
-        for index in touched.tolist():
-            tensor, (_, start, size, _) = self.tensors[index].detach(), self._rows[index].tolist()
-            width = tensor.element_size()
-            if not (tensor.is_conj() or tensor.is_neg()):  # Many dtypes have no copy of their own.
-                tensor = tensor.view(_INTEGERS.get(width, tensor.dtype))
-            first, end = max(start, offset), min(start + size, offset + len(window))
-            cuts = [first, *range(first - first % _SLAB + _SLAB, end, _SLAB), end]
-            cursor = first - offset
-            for left, right in pairwise(cuts):
-                for slab in _views(tensor, (left - start) // width, (right - start) // width):
-                    yield slab, memory[cursor : cursor + slab.nbytes].view(slab.dtype).view(slab.shape)
-                    cursor += slab.nbytes
+
+        def steps() -> Steps:
+            for view, place in self._slabs(touched.tolist(), _as_tensor(window), offset):
+                target, source = (place, view) if gather else (view, place)
+                yield target.copy_(source).nbytes
+
+        if self._on_host[touched].all():
+            sum(steps())
+        else:
+            finish(self._start_on_devices(steps()), _SNAPSHOT if gather else _RESTORE, self._timeout)
+
+    def _slabs(self, indices: list[int], memory: Tensor, offset: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of these tensors, each with its place in `memory`, which is the file from `offset` on."""
+        for index in indices:
+            _, start, size, _ = self._rows[index].tolist()
+            first, end = max(start, offset), min(start + size, offset + len(memory))
+            for left, right in pairwise([first, *range(first - first % SLAB + SLAB, end, SLAB), end]):
+                slab = memory[left - offset : right - offset]
+                yield from views_with_places(self.tensors[index], left - start, slab)
+
+
+def _within(contexts: list[AbstractContextManager[None]], steps: Steps) -> Steps:
+    with ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield from steps
 
 
 @contextmanager
@@ -173,37 +301,7 @@ def _gpu_failure_as(kind: type[Error]) -> Iterator[None]:
         raise kind(f"a copy between GPU and host failed: {error}") from None
 
 
-def _are_flat(tensors: Sequence[Tensor]) -> Mask:
-    """For each, whether its memory is its values, in order."""
-    contiguous, negated, conjugated = (
-        np.fromiter(map(test, tensors), bool, len(tensors))
-        for test in (Tensor.is_contiguous, Tensor.is_neg, Tensor.is_conj)
-    )
-    flat: Mask = contiguous & ~(negated | conjugated)
-    return flat
-
-
 def _as_tensor(window: memoryview) -> Tensor:
     """torch has no read-only tensors, so a read-only window is copied."""
     buffer: Any = bytearray(window) if window.readonly else window
     return torch.frombuffer(buffer, dtype=torch.uint8)
-
-
-def _views(tensor: Tensor, start: int, stop: int) -> Iterator[Tensor]:
-    """Views that together are the elements from `start` to `stop`, counted in row-major order."""
-    if start == stop:
-        return
-    if stop - start == tensor.numel():
-        yield tensor
-        return
-    row = tensor.numel() // len(tensor)
-    first_whole, end_whole = -(-start // row), stop // row
-    if first_whole > end_whole:
-        yield from _views(tensor[end_whole], start % row, stop % row)
-        return
-    if start % row:
-        yield from _views(tensor[first_whole - 1], start % row, row)
-    if first_whole < end_whole:
-        yield tensor[first_whole:end_whole]
-    if stop % row:
-        yield from _views(tensor[end_whole], 0, stop % row)

@@ -47,6 +47,9 @@ class Arena:
     def pin(self, device: Device, /) -> None:
         """Register with CUDA what is not registered yet."""
 
+    def pin_block(self, device: Device, /) -> bool:
+        """Register the next 256 MiB. Returns False if nothing was left."""
+
     @property
     def size(self) -> int: ...
     @property
@@ -59,7 +62,7 @@ class FileView:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Job:
-    """A gather under way. Dropping it cancels it."""
+    """A gather or scatter under way. Dropping it cancels it."""
 
     def wait(self, seconds: float, /) -> bool:
         """Whether the job is done; raises if it failed or was cancelled."""
@@ -73,18 +76,38 @@ class Job:
     def checksums(self) -> list[int]:
         """Of each chunk, once the job is done."""
 
+    @property
+    def nonfinite(self) -> bytes:
+        """For each row, a 64-bit count of its NaNs and infinities in the window. Empty without checks."""
+
+    @property
+    def digests(self) -> bytes:
+        """For each row, 64 bits whose XOR over all windows is the row's CRC32C. Empty without checks."""
+
+    @property
+    def unstaged_digests(self) -> bytes:
+        """The CRC32C of each unstaged row, in 64 bits."""
+
 class Segments:
     """Rows of 64-bit (address, file offset, size, device), in memory that `owner` keeps alive.
 
-    The rows are in file order. A device is 0 for the host, or else counts from 1 in `devices`.
+    The rows are in file order. A device is 0 for the host, or else counts from 1 in `devices`. It is -1
+    for bytes that the caller puts into the window itself.
+
+    `checks` has 16-bit (width, mask, pattern, digest) for each row. A gather with checksums counts the
+    row's numbers of that width whose 16 highest bits, under the mask, equal the pattern. A width of 0
+    counts nothing. If `digest` is not 0, the row also gets a CRC32C of its own.
     """
 
-    def __init__(self, table: Any, devices: Sequence[Device], owner: object) -> None: ...
-    def gather(self, into: Any, offset: int, *, checksum: bool, threads: int) -> Job:
+    def __init__(self, table: Any, devices: Sequence[Device], owner: object, checks: Any = None) -> None: ...
+    def gather(
+        self, into: Any, offset: int, *, checksum: bool, threads: int, unstaged: Segments | None = None
+    ) -> Job:
         """Start to fill `into`, which stands for the file from `offset`, the start of a chunk, on.
 
         What no row covers is left, and checksummed, as it is. With no threads, the caller does the work.
+        All of `unstaged`, which lies on the host, is read in the same pass for its digests.
         """
 
-    def scatter(self, data: Any, offset: int) -> None:
-        """Copy `data`, the file from `offset` on, out to the segments."""
+    def scatter(self, data: Any, offset: int, *, threads: int = 0) -> Job:
+        """Start to copy `data`, the file from `offset` on, out to the segments."""

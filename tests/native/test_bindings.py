@@ -72,7 +72,7 @@ def test_a_job_keeps_its_memory_alive_and_in_place_until_it_is_dropped():
     assert alive() is None
 
 
-@pytest.mark.parametrize("call", ["crc32c", "chunk_checksums", "gather", "wait", "scatter", "resize"])
+@pytest.mark.parametrize("call", ["crc32c", "chunk_checksums", "gather", "wait", "scatter", "resize", "free"])
 def test_other_threads_run_during_a_long_call(call, slot):
     source, window = np.ones(16 * CHUNK, np.uint8), Arena(16 * CHUNK)
     segments, arena = segments_of(source), Arena(slot, 16 * CHUNK)
@@ -82,6 +82,7 @@ def test_other_threads_run_during_a_long_call(call, slot):
         "gather": lambda: segments.gather(window, 0, checksum=True, threads=0),
         "wait": lambda: segments.gather(window, 0, checksum=True, threads=1).wait(60),
         "scatter": lambda: segments.scatter(window, 0),
+        "free": lambda: Arena(16 * CHUNK),
         "resize": lambda: arena.resize(16 * CHUNK - arena.size),
     }[call]
     gate, ran = threading.Lock(), []

@@ -95,9 +95,12 @@ class StandInGpu(gpu.Accelerators):
     def offload_late(self, tensor, byte):
         self.fill_late(tensor, byte)
 
-    def await_offloads(self, tensors):
-        if any(tensor is pinned for tensor in tensors for pinned in self._pinned):
-            driver("synchronize", 0)
+    def offloading_device(self, tensors):
+        is_offloaded = any(tensor is pinned for tensor in tensors for pinned in self._pinned)
+        return torch.device("cuda", 0) if is_offloaded else None
+
+    def stream_after_caller(self, device):
+        return self._synchronized(device)
 
     def current_stream(self, device):
         return driver("producer", device.index, self._stream)

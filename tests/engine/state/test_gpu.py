@@ -13,7 +13,7 @@ from support.gpus import driver
 from support.training import assert_same, bits, frozen
 from support.waiting import wait_for
 from tierctl._native import CHUNK, Arena, chunk_checksums
-from tierctl.engine.state import placement
+from tierctl.engine.state import device_task, placement
 from tierctl.engine.state.snapshot import Snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -207,8 +207,8 @@ def test_a_broken_gpu_fails_the_save_and_the_restore_and_spares_the_checkpoint_b
 
 
 def test_a_stuck_gpu_ends_in_a_timeout_and_hangs_nothing(stand_in, monkeypatch):
-    monkeypatch.setattr(placement, "_PATIENCE", 0.1)
-    monkeypatch.setattr(placement, "_TIME_TO_STOP", 0)
+    monkeypatch.setattr(device_task, "TIMEOUT", 0.1)
+    monkeypatch.setattr(device_task, "_TIME_TO_STOP", 0)
     state = {"weights": started(stand_in).put(torch.ones(1000))}
     snapshot = Snapshot(state)
     stand_in.hold([state["weights"]])

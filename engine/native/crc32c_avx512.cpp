@@ -1,0 +1,171 @@
+#include "crc32c_avx512.h"
+
+#if defined(__x86_64__)
+
+#include <immintrin.h>
+
+#include "crc32c_hardware.h"
+#include "crc32c_math.h"
+
+// Set for each function and not for the file, so that inline functions from headers stay portable.
+#define AVX512 __attribute__((target("avx512f,avx512bw,vpclmulqdq")))
+
+namespace tierctl {
+namespace {
+
+constexpr size_t kLine = 64, kLines = 4, kStep = kLines * kLine;
+constexpr size_t kShort = 2048;  // Less is not worth the start and the end of the vector loop.
+constexpr size_t kAhead = 2048;  // The processor's own prefetching stops at each page.
+
+// A checksum that is kept as kStep bytes, which have the same remainder as all bytes so far.
+class Remainder {
+ public:
+  AVX512 explicit Remainder(uint32_t crc) : seed_(_mm512_maskz_set1_epi32(1, ~crc)) {
+    for (__m512i& line : lines_) line = _mm512_setzero_si512();
+  }
+
+  // Moves what is kept past kStep bytes, and adds the line with this number among them.
+  AVX512 void add(size_t number, __m512i data) {
+    // A product of two reflected words lies 33 places higher than that of their polynomials.
+    constexpr int64_t kLow = power_of_x(8 * kStep + 64 - 33), kHigh = power_of_x(8 * kStep - 33);
+    const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+    if (number == 0) {
+      data ^= seed_;
+      seed_ = _mm512_setzero_si512();
+    }
+    __m512i& line = lines_[number];
+    line = _mm512_clmulepi64_epi128(line, factors, 0x00) ^
+           _mm512_clmulepi64_epi128(line, factors, 0x11) ^ data;
+  }
+
+  AVX512 uint32_t crc() const {
+    alignas(kLine) std::byte bytes[kStep];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kLines; ++i) _mm512_store_si512(bytes + i * kLine, lines_[i]);
+    return hardware_sum(~uint32_t{0}, bytes, kStep);
+  }
+
+ private:
+  __m512i seed_, lines_[kLines];
+};
+
+// Tests the highest byte of each number. That finds every NaN and infinity, and of the finite
+// numbers only the very largest, so a tensor nearly never needs the exact count.
+class Screen {
+ public:
+  // The first line starts `skew` bytes after the start of a number.
+  AVX512 Screen(FloatFormat format, size_t skew) : lowest_(_mm512_set1_epi8(1)) {
+    uint64_t mask = 0, pattern = 0;
+    const int shift = format.width > 1 ? 8 : 0;
+    for (size_t i = 0; i < 8; ++i) {
+      const bool is_top = format.width > 0 && ((skew + i + 1) & (format.width - 1)) == 0;
+      mask |= uint64_t(is_top ? format.mask >> shift : 0) << 8 * i;
+      pattern |= uint64_t(is_top ? format.pattern >> shift : 1) << 8 * i;
+    }
+    mask_ = _mm512_set1_epi64(mask);
+    pattern_ = _mm512_set1_epi64(pattern);
+  }
+
+  AVX512 void add(__m512i data) { lowest_ = _mm512_min_epu8(lowest_, (data & mask_) ^ pattern_); }
+  AVX512 bool has_match() const { return _mm512_testn_epi8_mask(lowest_, lowest_) != 0; }
+
+ private:
+  __m512i mask_, pattern_, lowest_;
+};
+
+// A prefetch never faults, so the address may lie beyond the data.
+inline void prefetch_ahead_of(const std::byte* data) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + kAhead), 0,
+                     2);
+}
+
+// Does the whole steps from `begin` to `end`. Returns whether the screen had a match.
+template <bool kCopy, bool kScreen, bool kOther>
+AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
+  std::byte* const to = pass.to;
+  const std::byte *const from = pass.from, *const other = pass.other;
+  Remainder remainder(pass.crc), other_remainder(pass.other_crc);
+  Screen screen(pass.format, begin);
+  for (size_t at = begin; at < end; at += kStep) {
+    // All loads come first: a load waits for an earlier store to the same offset in any page.
+    __m512i lines[kLines];
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kLines; ++i) {
+      prefetch_ahead_of(from + at + i * kLine);
+      lines[i] = _mm512_loadu_si512(from + at + i * kLine);
+      remainder.add(i, lines[i]);
+      if constexpr (kScreen) screen.add(lines[i]);
+      if constexpr (kOther) {
+        prefetch_ahead_of(other + at + i * kLine);
+        other_remainder.add(i, _mm512_loadu_si512(other + at + i * kLine));
+      }
+    }
+    if constexpr (kCopy) {
+#pragma GCC unroll 4
+      for (size_t i = 0; i < kLines; ++i) {
+        _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at) + i, lines[i]);
+      }
+    }
+  }
+  if constexpr (kCopy) _mm_sfence();
+  pass.crc = remainder.crc();
+  if constexpr (kOther) pass.other_crc = other_remainder.crc();
+  return screen.has_match();
+}
+
+template <bool kCopy>
+bool run_steps(Pass& pass, size_t begin, size_t end) {
+  if (pass.format.width > 0) {
+    return (pass.other ? run_steps<kCopy, true, true> : run_steps<kCopy, true, false>)(pass, begin,
+                                                                                       end);
+  }
+  return (pass.other ? run_steps<kCopy, false, true> : run_steps<kCopy, false, false>)(pass, begin,
+                                                                                       end);
+}
+
+void run_edge(Pass& pass, size_t begin, size_t end) {
+  const std::byte* const from = pass.from + begin;
+  pass.crc = pass.to ? hardware_copy(pass.crc, pass.to + begin, from, end - begin)
+                     : hardware_sum(pass.crc, from, end - begin);
+  if (pass.other) pass.other_crc = hardware_sum(pass.other_crc, pass.other + begin, end - begin);
+}
+
+}  // namespace
+
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("vpclmulqdq");
+}
+
+void avx512_run(Pass& pass) {
+  const std::byte* const staged = pass.to ? pass.to : pass.from;
+  const size_t size = pass.size;
+  bool must_count = true;
+  if (size < kShort) {
+    run_edge(pass, 0, size);
+  } else {
+    // Streaming stores must fill whole cache lines.
+    const size_t begin = -reinterpret_cast<uintptr_t>(staged) % kLine;
+    const size_t end = size - (size - begin) % kStep, last_numbers = end / 8 * 8;
+    run_edge(pass, 0, begin);
+    must_count = pass.to ? run_steps<true>(pass, begin, end) : run_steps<false>(pass, begin, end);
+    run_edge(pass, end, size);
+    must_count = must_count || count_nonfinite(pass.format, pass.from, kLine) > 0 ||
+                 count_nonfinite(pass.format, pass.from + last_numbers, size - last_numbers) > 0;
+  }
+  if (must_count) pass.nonfinite += count_nonfinite(pass.format, staged, size);
+}
+
+uint32_t avx512_sum(uint32_t crc, const std::byte* data, size_t size) {
+  return size < kShort ? hardware_sum(crc, data, size) : avx512_copy(crc, nullptr, data, size);
+}
+
+uint32_t avx512_copy(uint32_t crc, std::byte* to, const std::byte* from, size_t size) {
+  Pass pass{to, from, size, crc};
+  avx512_run(pass);
+  return pass.crc;
+}
+
+}  // namespace tierctl
+
+#endif
