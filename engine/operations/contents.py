@@ -1,17 +1,17 @@
 """What a checkpoint holds and where it came from, read without torch and without its tensors."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import Run
-from tierctl.errors import Corrupt
 from tierctl.policies.lineage import line_through
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.manifest import Manifest, Record
+from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Start
+from tierctl.tiers.record import StateRecord
 from tierctl.tiers.threads import pipeline
 
 Rows = list[dict[str, Any]]
@@ -79,32 +79,24 @@ def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
     def read(number: int) -> _Part:
         record, prefix = reader.record(number), f"{layout.FILES}/"
         files = [{"name": file.name.removeprefix(prefix), "bytes": file.size} for file in record.files]
-        try:
-            return _Part(files, list(_tensors(record, alone=len(reader.checkpoint.parts) == 1)))
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise Corrupt(
-                f"{reader.checkpoint.id}/{layout.record_name(number)} is not valid: {error}"
-            ) from None
+        if record.state is None and reader.checkpoint.kind != "state":
+            return _Part(files, [])
+        state = StateRecord.parse(record.state, f"{reader.checkpoint.id}/{layout.record_name(number)}")
+        return _Part(files, list(_tensors(state, alone=len(reader.checkpoint.parts) == 1)))
 
     return dict(zip(numbers, pipeline(read, numbers, reader.parallelism), strict=True))
 
 
-def _tensors(record: Record, *, alone: bool) -> Iterator[tuple[str | None, dict[str, Any]]]:
-    state = record.state or {"tensors": []}
-    for entry, spread in zip_longest(state["tensors"], state.get("spread", ())):
-        if not isinstance(entry, list):
+def _tensors(state: StateRecord, *, alone: bool) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    for index, entry in enumerate(state.tensors):
+        if isinstance(entry, int):
             continue
-        name, dtype, shape, *_ = entry
-        scope, how = None, "per rank"
-        if spread:
-            shape, scope, placements, *_ = state["shardings"][spread[0]]
-            how = "sharded" if set(placements) - {"R"} else "replicated"
-        if {type(name), type(dtype), type(scope or "")} != {str} or {*map(type, shape)} - {int}:
-            raise ValueError("a tensor's entry makes no sense")
-        yield (
-            scope or None,
-            {"name": name, "dtype": dtype, "shape": shape} | ({} if alone else {"spread": how}),
-        )
+        shape, scope, how = entry.shape, None, "per rank"
+        if shard := state.shards.get(index):
+            shape, scope = shard.region.shape, shard.region.scope
+            how = "sharded" if set(shard.region.placements) - {"R"} else "replicated"
+        row = {"name": entry.name, "dtype": entry.dtype, "shape": list(shape)}
+        yield scope, row if alone else row | {"spread": how}
 
 
 def history(inventory: Inventory, checkpoint: Manifest) -> Rows:

@@ -5,19 +5,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from tierctl.tiers.limits import MAX_DIMENSIONS, MAX_ELEMENTS
-
-
-def is_shape(extents: Sequence[object]) -> bool:
-    """Whether a checkpoint can have a tensor of that shape."""
-    if len(extents) > MAX_DIMENSIONS:
-        return False
-    elements = 1
-    for extent in extents:
-        if type(extent) is not int or extent < 0 or (elements := elements * (extent or 1)) > MAX_ELEMENTS:
-            return False
-    return True
-
 
 class Box(NamedTuple):
     start: tuple[int, ...]
@@ -26,13 +13,6 @@ class Box(NamedTuple):
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Box":
         return cls((0,) * len(shape), tuple(shape))
-
-    @classmethod
-    def read(cls, start: Sequence[int], size: Sequence[int]) -> "Box":
-        """From a record."""
-        if len(start) != len(size) or not (is_shape(start) and is_shape(size)):
-            raise ValueError(f"{start!s:.100} and {size!s:.100} are no region of a tensor")
-        return cls(tuple(start), tuple(size))
 
     @property
     def volume(self) -> int:

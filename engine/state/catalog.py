@@ -1,44 +1,32 @@
 """Finds the stored pieces of a tensor among a checkpoint's parts, reading only the records that it must."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 from tierctl.engine.reader import Reader
 from tierctl.engine.state.boxes import Box
-from tierctl.engine.state.part import Stored, read_table
-from tierctl.engine.state.tree import MAPPINGS, tag_of
+from tierctl.engine.state.part import Stored, stored_dtype
 from tierctl.errors import Corrupt, Error
+from tierctl.tiers import layout
 from tierctl.tiers.manifest import File
+from tierctl.tiers.record import StateRecord
 
 Holders = Mapping[str, Sequence[tuple[int, Box]]]
 """For each sharding, its regions, each with a part whose rank had it."""
 
 
-class Uncovered(Exception):
-    """The parts that are known do not have all of a region."""
-
-
 @contextmanager
-def making_sense(step: int) -> Iterator[None]:
-    """Around code that walks records. It spares them a walk of their own to check each node."""
+def explaining_out_of_memory(step: int) -> Iterator[None]:
+    """Raises `Error` for a failed allocation. `Corrupt` would lead to an older checkpoint for no reason."""
     try:
         yield
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-        Uncovered,
-    ) as error:
-        raise Corrupt(f"the record of step {step} makes no sense: {error!r:.300}") from error
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
             raise
-        # Not Corrupt, which would lead to an older checkpoint although this one may be sound.
         raise Error(
             f"step {step} needs more memory than this process can get; read fewer keys of it"
         ) from error
@@ -51,41 +39,58 @@ class Piece(NamedTuple):
 
 
 class Part:
-    """One record. Its faults show as the errors that `making_sense` knows."""
+    """One rank's record, with its tensors checked against its file."""
 
     def __init__(self, reader: Reader, number: int, data: bytes) -> None:
-        record = reader.parse_record(number, data)
-        (self.file,) = record.files
+        record, checkpoint = reader.parse_record(number, data), reader.checkpoint
+        self._what = f"{checkpoint.id}/{layout.record_name(number)}"
+        if len(record.files) != 1:
+            raise self._invalid(f"it has {len(record.files)} files")
         self.number = number
-        self.state: dict[str, Any] = record.state
-        if tag_of(self.state["tree"]) not in MAPPINGS:
-            raise ValueError("the state is no dict")
-        self.boxes: dict[str, Box] = {}
-        keys = []
-        for shape, scope, placements, start, size in self.state.get("shardings", ()):
-            keys.append((key := json.dumps([shape, scope, placements]), Box.read(shape, shape).size))
-            self.boxes[key] = Box.read(start, size)
-        self.table = read_table(
-            self.state["tensors"], self.file.size, number, alone=len(reader.checkpoint.parts) == 1
-        )
-        for index, spread in enumerate(self.state.get("spread", ())):
-            if spread:
-                (key, shape), owner = keys[spread[0]], spread[1]
-                self.table[index] = self._as_whole(
-                    self.table[index], key, shape, owner, reader.checkpoint.bytes
-                )
-        for index, entry in enumerate(self.state["tensors"] if keys else ()):
-            self.table[index] = self.table[entry] if type(entry) is int else self.table[index]
-        if any(stored.offset < 0 and not stored.sharding for stored in self.table):
-            raise ValueError("a tensor is stored nowhere")
+        self.file = record.files[0]
+        self.record = StateRecord.parse(record.state, self._what)
+        self._keys = {r: json.dumps(r[:3]) for r in {shard.region for shard in self.record.shards.values()}}
+        self.boxes = {key: Box(region.start, region.size) for region, key in self._keys.items()}
+        if len(self.boxes) != len(self._keys):
+            raise self._invalid("it has two regions of one sharding")
+        self.table = self._table(alone=len(checkpoint.parts) == 1, most=checkpoint.bytes)
 
-    def _as_whole(self, local: Stored, key: str, shape: tuple[int, ...], owner: int, most: int) -> Stored:
-        if type(owner) is not int or owner < 0:
-            raise ValueError(f"{local.name} is stored by no part")
-        size, box = Box.whole(shape).volume * local.dtype.itemsize, self.boxes[key]
-        if size > most or box.volume * local.dtype.itemsize != local.size or len(box.size) != len(shape):
-            raise ValueError(f"{local.name} does not fit its sharding")
-        return local._replace(shape=shape, size=size, part=owner, sharding=key, common=True)
+    def _table(self, *, alone: bool, most: int) -> list[Stored]:
+        """No entry can reach outside the file, or make a reader allocate more than the checkpoint holds."""
+        table: list[Stored] = []
+        record, part, file_size, total = self.record, self.number, self.file.size, 0
+        strides, usual = record.strides or {}, None if record.strides is None else ()
+        dtype_of = cache(stored_dtype)
+        for index, entry in enumerate(record.tensors):
+            if isinstance(entry, int):
+                table.append(table[entry])
+                continue
+            name, dtype_name, shape, offset, on_host = entry
+            dtype, shard = dtype_of(dtype_name), record.shards.get(index)
+            size, owner, key, common = math.prod(shape) * dtype.itemsize, part, None, alone
+            if offset is None:
+                if alone or not shard:
+                    raise self._invalid(f"{name} is stored nowhere")
+                offset = -1
+            elif offset + size > file_size or (total := total + size) > file_size:
+                raise self._invalid(f"it puts {name} outside its file")
+            if shard:
+                region, owner = shard
+                local, shape, size = size, region.shape, math.prod(region.shape) * dtype.itemsize
+                if size > most or math.prod(region.size) * dtype.itemsize != local:
+                    raise self._invalid(f"{name} does not fit its sharding")
+                key, common = self._keys[region], index not in record.unequal
+            steps = strides.get(index, usual)
+            table.append(Stored(name, dtype, shape, offset, size, on_host, owner, key, common, index, steps))
+        return table
+
+    @property
+    def unequal(self) -> list[str]:
+        """The names of the sharded tensors whose replicas differed."""
+        return [self.table[index].name for index in self.record.unequal]
+
+    def _invalid(self, why: str) -> Corrupt:
+        return Corrupt(f"{self._what} is not valid: {why}")
 
 
 class Catalog:
@@ -109,15 +114,30 @@ class Catalog:
             self.read(part)
         return self._files[part]
 
+    def prefer(self, part: Part) -> None:
+        """Has this part's regions read as its rank had them, and not from a replica, which may differ."""
+        others = {
+            key: [entry for entry in known if entry[1] != part.boxes.get(key)]
+            for key, known in self.holders.items()
+        }
+        self.holders = others | {k: [(part.number, box), *others.get(k, ())] for k, box in part.boxes.items()}
+
+    def covers(self, stored: Stored, box: Box) -> bool:
+        """Whether the known regions have all of `box`. Reads nothing."""
+        return self._regions_for(stored, box) is not None
+
     def cover(self, stored: Stored, box: Box) -> list[tuple[int, Box]]:
-        """The known regions that `box` needs. Reads nothing."""
+        """The known regions that `box` needs."""
+        if (needed := self._regions_for(stored, box)) is None:
+            raise Corrupt(f"the parts of step {self._reader.checkpoint.step} lack some of {stored.name}")
+        return needed
+
+    def _regions_for(self, stored: Stored, box: Box) -> list[tuple[int, Box]] | None:
         known = self.holders.get(stored.sharding or "", ())
         needed = [(part, region) for part, region in known if region == box][:1] or [
             (part, region) for part, region in known if region.overlap(box).volume
         ]
-        if sum(region.overlap(box).volume for _, region in needed) != box.volume:
-            raise Uncovered(stored.name)
-        return needed
+        return needed if sum(region.overlap(box).volume for _, region in needed) == box.volume else None
 
     def pieces(self, stored: Stored, regions: list[tuple[int, Box]]) -> Iterator[Piece]:
         for part, region in regions:

@@ -120,7 +120,7 @@ class Values:
 
     def part(self, rank: int) -> Any:
         part = self._catalog.read(rank)
-        return self._value(part.state["tree"], part)
+        return self._value(part.record.tree, part)
 
     def file(self, file: File) -> Elements:
         return Elements(torch.uint8, Box.whole([file.size]), partial(self._read, file, 0))

@@ -31,13 +31,14 @@ from tierctl.engine.state.tree import (
     TENSORS,
     Node,
     as_stateful,
+    is_plain,
     is_trainable,
     join,
     leaves,
     tag_of,
 )
 from tierctl.engine.state.values import match_array, match_converted, match_tensor
-from tierctl.errors import Mismatch
+from tierctl.errors import Corrupt, Mismatch
 
 
 class Matcher:
@@ -146,18 +147,30 @@ class Matcher:
         """The whole value, at once, of a node that holds no tensor."""
         if tag_of(node) is None:
             return node
+        if not is_plain(node):
+            raise Corrupt(f"the record has a tensor or an object in place of {path or 'plain data'}")
         matcher = self if self.selection.is_everything else Matcher([], self.targets, Selection())
         return matcher.match(node, ABSENT, path, LENIENT)()
 
     def entries(self, node: Node) -> dict[Any, Node]:
-        return dict(zip(map(self.plain, node[1]), node[2], strict=True))
+        """The children of a mapping's node, by key."""
+        keys = node[1]
+        if list in map(type, keys):
+            keys = list(map(self.plain, keys))
+            if not all(map(_is_hashable, keys)):
+                raise Corrupt("the record has a dict with a key that no dict can have")
+        return dict(zip(keys, node[2], strict=True))
 
     def metadata(self, node: Node) -> OrderedDict[str, Any] | None:
         """The `_metadata` of a module's state dict."""
-        versions = self.plain(node[3]) if node[0] == "ordered" else None
-        if versions is None:
+        if node[0] != "ordered" or node[3] is None:
             return None
-        return OrderedDict((part, {"version": v} if type(v) is int else v) for part, v in versions.items())
+        versions = self.entries(node[3])
+        if not all(type(version) is int or is_plain(version) for version in versions.values()):
+            return None
+        return OrderedDict(
+            (part, {"version": v} if type(v) is int else self.plain(v)) for part, v in versions.items()
+        )
 
     def may_reuse(self, live: Any, context: Context) -> bool:
         """The caller may hold on to a container of its own, but could have used one as two placeholders."""
@@ -188,9 +201,7 @@ class Matcher:
             return match_new_generator(self, node, path)
         if tag in SEQUENCES:
             return self._sequence(node, (), path, context)
-        if tag in MAPPINGS:
-            return self._mapping(node, {}, path, context)
-        raise ValueError(f"unknown node {tag!r}")
+        return self._mapping(node, {}, path, context)
 
     def _sequence(self, node: Node, live: list[Any] | tuple[Any, ...], path: str, context: Context) -> Build:
         tag, nodes = node
@@ -234,6 +245,14 @@ class Matcher:
 def _in_order(builds: dict[int, Build]) -> Build:
     """None stands in for items that were not selected, so that the others keep their positions."""
     return lambda: [builds[i]() if i in builds else None for i in range(max(builds, default=-1) + 1)]
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
 
 
 def _is_in_use(value: Any) -> bool:

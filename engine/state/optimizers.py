@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from tierctl.engine.state.context import LENIENT, Build, Context, blaming, built, how_to_skip
 from tierctl.engine.state.fence import innermost
 from tierctl.engine.state.stages import fitted
-from tierctl.engine.state.tree import Node, parameters_of, state_of, tag_of
+from tierctl.engine.state.tree import MAPPINGS, SEQUENCES, Node, parameters_of, state_of, tag_of
 from tierctl.errors import Mismatch
 
 if TYPE_CHECKING:
@@ -26,16 +26,14 @@ def match_optimizer(matcher: "Matcher", node: Node, optimizer: Optimizer, path: 
         live = optimizer.state_dict()
     node = fitted(node, optimizer, matcher.parameter_names, path)
     saved = matcher.entries(state_of(node))
-    if not {"state", "param_groups"} <= saved.keys():
+    groups = _groups_in(matcher, saved)
+    if groups is None:
         if "param_groups" in live:
             raise Mismatch(f"{path} is an optimizer here, but not in the checkpoint; {how_to_skip([path])}")
         return matcher.match(state_of(node), live, path, LENIENT)
 
-    groups = [matcher.entries(group) for group in saved["param_groups"][1]]
-    numbers = [matcher.plain(group["params"]) for group in groups]
-    names = [
-        name for group in groups if "param_names" in group for name in matcher.plain(group["param_names"])
-    ]
+    numbers = [group["params"][1] for group in groups]
+    names = [name for group in groups for name in _keys_in(group.get("param_names")) or ()]
     if why := _why_unfit(node, groups, numbers, optimizer) or _why_reordered(names, optimizer):
         raise Mismatch(f"{path} {why}; {how_to_skip([path])}")
     # Each number's parameter, and whether its steps are counted on that one's device.
@@ -53,11 +51,33 @@ def match_optimizer(matcher: "Matcher", node: Node, optimizer: Optimizer, path: 
     def match_part(key: Any, part: Node, before: Any, inner: str) -> Build:
         if key != "state":
             return matcher.match(part, before, inner, LENIENT)
-        states = matcher.children(matcher.entries(part), live.get(key, {}), inner, LENIENT, match_state)
+        states = matcher.children(
+            matcher.entries(_as_dict(part)), live.get(key, {}), inner, LENIENT, match_state
+        )
         return lambda: built(states)
 
     builds = matcher.children(saved, live, path, LENIENT, match_part)
     return lambda: built(builds)
+
+
+def _groups_in(matcher: "Matcher", saved: dict[Any, Node]) -> list[dict[Any, Node]] | None:
+    """The saved parameter groups; None unless the state dict has the form that torch gives it."""
+    listed: Node = saved.get("param_groups")
+    if tag_of(listed) not in SEQUENCES or any(tag_of(n) not in MAPPINGS for n in listed[1]):
+        return None
+    groups = list(map(matcher.entries, listed[1]))
+    is_complete = all(_keys_in(group.get("params")) is not None for group in groups)
+    return groups if is_complete and tag_of(_as_dict(saved.get("state"))) in MAPPINGS else None
+
+
+def _as_dict(node: Node) -> Node:
+    """Some optimizers hand out their `state` as the defaultdict that it is."""
+    return node[2] if tag_of(node) == "custom" and node[1] == "defaultdict" else node
+
+
+def _keys_in(node: Node) -> list[Any] | None:
+    """The items of a list of numbers or names."""
+    return node[1] if tag_of(node) in SEQUENCES and {*map(type, node[1])} <= {int, str} else None
 
 
 def _why_unfit(
@@ -85,7 +105,7 @@ def _why_unfit(
 def _why_reordered(names: list[str], optimizer: Optimizer) -> str | None:
     """State goes by position. Only an optimizer that was given named parameters can tell."""
     here = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
-    if names != here and sorted(names) == sorted(here):
+    if names != here and sorted(map(str, names)) == sorted(here):
         return "has its parameters in another order than in the checkpoint"
     return None
 

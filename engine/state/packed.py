@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tierctl.engine.state.boxes import is_shape
 from tierctl.engine.state.converters import Converter, by_name, torch_dtype
 from tierctl.engine.state.part import QUANTIZED
+from tierctl.tiers.record import is_shape
 
 _MOST_IN_A_BYTE = 4
 _COO = str(torch.sparse_coo)

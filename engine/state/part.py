@@ -1,4 +1,4 @@
-"""Lays tensors out as one safetensors file, and reads that layout back from a record."""
+"""Lays tensors out as one safetensors file."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tierctl.engine.state.boxes import is_shape
 from tierctl.engine.state.collector import collector_paused
-from tierctl.engine.state.converters import dtype_name, torch_dtype
+from tierctl.engine.state.converters import dtype_name
 from tierctl.errors import Corrupt, Mismatch, Unsupported
 from tierctl.tiers.blocks import PAGE
 from tierctl.tiers.limits import MAX_DIMENSIONS, MAX_ELEMENTS
+from tierctl.tiers.record import are_dense_strides, is_shape
 
 # Other dtypes are stored as bytes; the record has the real one.
 SAFETENSORS_DTYPES = {
@@ -40,6 +40,7 @@ class Outline(NamedTuple):
     """For a tensor that is the same as an earlier one, that one's index."""
     absent: frozenset[int] = frozenset()
     """Those that another rank stores."""
+    strides: Sequence[tuple[int, ...]] = ()
 
 
 class Layout:
@@ -48,7 +49,7 @@ class Layout:
     @collector_paused()
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        paths, dtypes, shapes, devices, ties, absent = outline
+        paths, dtypes, shapes, devices, ties, absent, strides = outline
         widths = [-dtype.itemsize for dtype in dtypes]
         stored = sorted((i for i in range(len(paths)) if i not in ties), key=widths.__getitem__)
         names = _unique_names([paths[index] for index in stored])
@@ -75,6 +76,21 @@ class Layout:
             self.table[index] = name, form.dtype, form.shape, offset, devices[index] is None
         for index, name in elsewhere.items():
             self.table[index] = name, dtype_name(dtypes[index]), shapes[index], None, devices[index] is None
+        is_unusual = cache(_are_worth_recording)
+        self.strides = {
+            str(index): steps
+            for index, steps in enumerate(strides)
+            if is_unusual(shapes[index], steps) and index not in ties
+        }
+        """For the record, by index: those of dense tensors that are not row-major, as all are in the file."""
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _are_worth_recording(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return strides != row_major_strides(shape) and are_dense_strides(shape, strides)
 
 
 class _Form(NamedTuple):
@@ -131,36 +147,17 @@ class Stored(NamedTuple):
     common: bool = True
     """Whether it is the same for every rank that wants it."""
     number: int = 0
+    strides: tuple[int, ...] | None = None
+    """Of the saved tensor, or of one of its shards. Empty for row-major; None if not recorded."""
 
 
-def read_table(table: list[Any], file_size: int, part: int = 0, *, alone: bool = True) -> list[Stored]:
-    """No entry can reach outside the file, or make a reader allocate more than the file holds."""
-    found: list[Stored] = []
-    measure, total = cache(_measure), 0
-    for entry in table:
-        if type(entry) is int:
-            found.append(found[entry])
-            continue
-        name, dtype, shape, offset, on_host = entry
-        dtype, shape, size = measure(dtype, *shape)
-        total += 0 if offset is None else size
-        if offset is None and not alone:
-            offset = -1
-        elif type(offset) is not int or not 0 <= offset <= file_size - size or total > file_size:
-            raise Corrupt(f"the record puts {name} outside its file")
-        if type(name) is not str:
-            raise Corrupt("the record has a tensor without a name")
-        found.append(Stored(name, dtype, shape, offset, size, on_host, part, None, alone, len(found)))
-    return found
-
-
-def _measure(name: str, *shape: int) -> tuple[torch.dtype, tuple[int, ...], int]:
-    if not is_shape(shape):
-        raise Corrupt(f"the record gives a tensor the shape {list(shape)!s:.100}")
-    try:
-        dtype = torch_dtype(name)
-    except LookupError as error:
-        raise Mismatch(f"the checkpoint cannot be read: {error}; upgrade torch") from None
+def stored_dtype(name: str) -> torch.dtype:
+    """The dtype that a record names."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise Mismatch(
+            f"the checkpoint cannot be read: this version of torch has no dtype {name}; upgrade torch"
+        )
     if dtype in QUANTIZED:
         raise Corrupt(f"the record gives a plain tensor the dtype {name}")
-    return dtype, shape, math.prod(shape) * dtype.itemsize
+    return dtype

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import log
 from tierctl.engine.state.broadcast import Broadcasts, agreed_teams
-from tierctl.engine.state.catalog import Catalog, Part, Uncovered, making_sense
+from tierctl.engine.state.catalog import Catalog, Part, explaining_out_of_memory
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.context import Build, how_to_skip, some
 from tierctl.engine.state.matching import Matcher
@@ -111,14 +111,16 @@ class Restoration:
         if self._own is None:
             return None
         data = self._reader.record_bytes(self._own)
-        with self._making_sense():
+        with self._planning():
             self._part = part = self._catalog.read(self._own, data)
-            self._catalog.holders = {key: [(part.number, box)] for key, box in part.boxes.items()}
+            self._catalog.prefer(part)
             try:
-                proposal = self._plan(part.state["tree"], part.table, self._selection)
-            except (Uncovered, Mismatch):
+                proposal = self._plan(part.record.tree, part.table, self._selection)
+            except Mismatch:
                 if self._count == 1:
                     raise
+                proposal = None
+            if self._count > 1 and not all(self._catalog.covers(w.stored, w.box) for w in self._sharded()):
                 proposal = None
             kinds = {(want.sharding, want.stored.sharding): want for want in self._wants}
             if any(_has_moved(want, part) for want in kinds.values()):
@@ -131,22 +133,41 @@ class Restoration:
             return None
         numbers = range(rank * self._count // workers, (rank + 1) * self._count // workers)
         records = pipeline(self._reader.record_bytes, numbers, self._reader.parallelism)
-        with self._making_sense():
+        with self._planning():
             parts = (self._catalog.read(number, data) for number, data in zip(numbers, records, strict=True))
             return vars(merged(map(Summary.of, parts)))
 
     def _plan_from(self, summary: Summary) -> dict[str, list[int]]:
-        with self._making_sense():
+        with self._planning():
             self._catalog.holders = summary.holders
             if self._part:
+                self._catalog.prefer(self._part)
                 own = Summary(overlaid(Summary.of(self._part).tree, summary.tree), {})
                 try:
-                    return self._plan(*own.as_table(common=False), self._selection)
+                    return self._covered(self._plan(*own.as_table(common=False), self._selection), summary)
                 except Mismatch:
                     if not summary.optional:  # Otherwise the stages of a pipeline may have been cut anew.
                         raise
             selection = self._without_differences(summary)
-            return self._plan(*summary.as_table(common=True), selection, summary.optional)
+            return self._covered(
+                self._plan(*summary.as_table(common=True), selection, summary.optional), summary
+            )
+
+    def _sharded(self) -> list[Want]:
+        return [want for want in self._wants if want.stored.sharding]
+
+    def _covered(self, proposal: dict[str, list[int]], summary: Summary) -> dict[str, list[int]]:
+        """Returns `proposal`, once the parts are known to have all that is wanted, in one version."""
+        own = self._part.boxes if self._part else {}
+        for want in self._sharded():
+            name = want.stored.name
+            if name in summary.unequal and want.box != own.get(want.stored.sharding or ""):
+                raise Mismatch(
+                    f"the replicas of {name} differed in step {self._reader.checkpoint.step}, so only the "
+                    f"layout that saved it can take it; {how_to_skip([name])}"
+                )
+            self._catalog.cover(want.stored, want.box)
+        return proposal
 
     def _without_differences(self, summary: Summary) -> Selection:
         def matters(path: str) -> bool:
@@ -179,19 +200,16 @@ class Restoration:
         with self._ranks.in_callers_code():
             self._build = matcher.alone(tree) if self._state is None else matcher.into(tree, self._state)
         self._wants = targets.place()
-        for want in self._wants if self._count > 1 else ():
-            if want.stored.sharding:
-                self._catalog.cover(want.stored, want.box)
         self._broadcasts = Broadcasts(self._wants, self._ranks)
         return self._broadcasts.proposal()
 
     def _read(self, teams: Collection[str], on_overwrite: OnOverwrite) -> None:
-        with self._making_sense(pause=False):
+        with explaining_out_of_memory(self._reader.checkpoint.step):
             read_wants(self._reader, self._catalog, self._broadcasts.accept(teams), on_overwrite)
 
     @contextmanager
-    def _making_sense(self, *, pause: bool = True) -> Iterator[None]:
-        with making_sense(self._reader.checkpoint.step), collector_paused() if pause else nullcontext():
+    def _planning(self) -> Iterator[None]:
+        with explaining_out_of_memory(self._reader.checkpoint.step), collector_paused():
             yield
 
 

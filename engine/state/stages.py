@@ -134,7 +134,9 @@ def _is_named(node: Node) -> bool:
     if not (_has_plain_keys(state) and tag_of(groups) == "list" and all(map(_has_plain_keys, groups[1]))):
         return False
     members: list[Node] = [_entries(group).get("params") for group in groups[1]]
-    keys = [key for member in members if tag_of(member) == "list" for key in member[1]]
+    if any(tag_of(member) != "list" for member in members):
+        return False
+    keys = [key for member in members for key in member[1]]
     return _are_plain(keys) and len({*keys}) == len(keys) == len(node[4]) and {*state[1]} <= {*keys}
 
 

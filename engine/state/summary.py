@@ -28,23 +28,28 @@ class Summary:
     """For each such path, whether it is a tierctl.RNG."""
     optional: dict[str, None] = field(default_factory=dict)
     """The paths that only some parts have, as with the stages of a pipeline."""
+    unequal: dict[str, None] = field(default_factory=dict)
+    """The names of the sharded tensors whose replicas differed."""
 
     @classmethod
     def of(cls, part: Part) -> "Summary":
-        digests, buffers = part.state.get("digests", {}), set(part.state.get("buffers", ()))
+        digests, buffers = part.record.digests, part.record.buffers
 
         def describe(index: int) -> dict[str, Any]:
             stored = part.table[index]
-            found = {"stored": [stored.name, dtype_name(stored.dtype), list(stored.shape), *stored[3:8]]}
-            digest = digests.get(str(stored.number))
+            found: dict[str, Any] = {
+                "stored": [stored.name, dtype_name(stored.dtype), list(stored.shape), *stored[3:8]]
+            }
+            found["stored"].append(None if stored.strides is None else list(stored.strides))
+            digest = digests.get(stored.number)
             if stored.sharding is None:
                 return found | {"digest": None if stored.number in buffers else digest}
             piece = repr((part.boxes[stored.sharding].start, digest)).encode()
             term = int(hashlib.sha256(piece).hexdigest()[:12], 16) if digest is not None else 0
-            return found | {"sums": {json.loads(stored.sharding)[1]: term}}
+            return found | {"sums": {json.loads(stored.sharding)[1]: term}, "unequal": not stored.common}
 
         boxes = {key: [[part.number, *map(list, box)]] for key, box in part.boxes.items() if box.volume}
-        return cls(_with_tensors(part.state["tree"], describe), boxes)
+        return cls(_with_tensors(part.record.tree, describe), boxes, unequal=dict.fromkeys(part.unequal))
 
     def absorb(self, later: "Summary") -> "Summary":
         self.tree = self._merge(self.tree, later.tree, "")
@@ -52,6 +57,7 @@ class Summary:
             self.boxes.setdefault(key, []).extend(boxes)
         self.differing |= later.differing
         self.optional |= later.optional
+        self.unequal |= later.unequal
         return self
 
     def condensed(self) -> "Summary":
@@ -62,7 +68,9 @@ class Summary:
 
     @property
     def holders(self) -> Holders:
-        return {key: [(part, Box.read(*box)) for part, *box in boxes] for key, boxes in self.boxes.items()}
+        return {
+            key: [(part, Box(*map(tuple, box))) for part, *box in boxes] for key, boxes in self.boxes.items()
+        }
 
     def unequal_copies(self) -> list[str]:
         """The sharded tensors that several scopes had, each with other values."""
@@ -81,9 +89,9 @@ class Summary:
         indices: dict[object, int] = {}
 
         def number(tensor: dict[str, Any]) -> int:
-            name, dtype, shape, offset, size, on_host, part, sharding = tensor["stored"]
+            name, dtype, shape, offset, size, on_host, part, sharding, strides = tensor["stored"]
             if (index := indices.setdefault((name, sharding or part), len(table))) == len(table):
-                is_common = common or sharding is not None
+                is_common = common if sharding is None else not tensor["unequal"]
                 table.append(
                     Stored(
                         name,
@@ -96,6 +104,7 @@ class Summary:
                         sharding,
                         is_common,
                         index,
+                        None if strides is None else tuple(strides),
                     )
                 )
             return index
@@ -130,6 +139,8 @@ class Summary:
 
     def _merge_objects(self, first: Node, second: Node, path: str) -> Node:
         is_rng = first[0] == "object" and first[2:] == ["rng"]
+        if first[2:] == ["zero"]:  # Each rank has a shard of its own.
+            return self._differs(first, path)
         if len(first) > 2:  # A part of a generator or an optimizer is of no use.
             return [first[0], self._as_one(first[1], second[1], path, is_rng=is_rng), *first[2:]]
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]
@@ -185,7 +196,8 @@ def overlaid(own: Node, summary: Node) -> Node:
     """
     if tag_of(own) in _WITH_INDEX and tag_of(summary) == tag_of(own):
         sharding = own[1]["stored"][7]
-        return summary if sharding and sharding == summary[1]["stored"][7] else own
+        is_shared = sharding and sharding == summary[1]["stored"][7]
+        return summary if is_shared and not (own[1]["unequal"] or summary[1]["unequal"]) else own
     if tag_of(own) in MAPPINGS and tag_of(summary) in MAPPINGS:
         others = dict(zip(map(repr, summary[1]), summary[2], strict=True))
         return [
@@ -201,6 +213,8 @@ def overlaid(own: Node, summary: Node) -> Node:
 def _merge_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
     if first["stored"][1:3] != second["stored"][1:3] or first.keys() != second.keys():
         return False
+    if first.get("unequal") or second.get("unequal"):
+        return False
     for scope, term in second.get("sums", {}).items():
         first["sums"][scope] = first["sums"].get(scope, 0) + term
     return bool(first.get("digest") == second.get("digest"))
@@ -209,8 +223,8 @@ def _merge_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
 def _merge_versions(first: Node, second: Node) -> Node:
     if first == second or tag_of(first) != "dict" or tag_of(second) != "dict":
         return first
-    versions = dict(zip(*second[1:], strict=True)) | dict(zip(*first[1:], strict=True))
-    return ["dict", list(versions), list(versions.values())]
+    pairs = {repr(key): (key, v) for node in (second, first) for key, v in zip(*node[1:], strict=True)}
+    return ["dict", [key for key, _ in pairs.values()], [version for _, version in pairs.values()]]
 
 
 def _with_tensors(node: Node, replace: Callable[[Any], Any]) -> Node:

@@ -1,18 +1,4 @@
-"""Takes a state apart into a tree of JSON and a list of tensors.
-
-A node is None, a bool, a number or a string, or else a list whose first item says what it is:
-
-    ["tensor", index]                 ["parameter", index, requires_grad]
-    ["trainable", index]              a tensor that collects gradients without being a Parameter
-    ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
-    ["list", nodes]                   ["tuple", nodes]
-    ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
-    ["object", node]                  what `state_dict` gave; "rng" or "zero" follows for an RNG or ZeRO-1
-    ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class;
-                                      with many ranks, the parameters' paths follow if they have any
-    ["generator", node, kind]         the state of a random number generator
-    ["custom", name, node, *traits]   what the converter of that name gave
-"""
+"""Takes a state apart into a tree of JSON and a list of tensors. `tiers/record.py` lists the nodes."""
 
 import math
 from collections import OrderedDict
@@ -35,8 +21,7 @@ from tierctl.engine.state.wrappers import wrapped_parts
 from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
 from tierctl.tiers.limits import MAX_DEPTH
-
-Node = Any
+from tierctl.tiers.record import Node as Node
 
 TENSORS = ("tensor", "parameter", "trainable")
 SEQUENCES = ("list", "tuple")
@@ -132,6 +117,8 @@ class Flattened:
         self.unsplit_optimizers: dict[torch.optim.Optimizer, Node] = {}
         """With their nodes, and without those that are a rank's shard of one."""
         self.modules: dict[str, torch.nn.Module] = {}
+        self.objects: list[Any] = []
+        """Those with a `state_dict` that are neither modules nor optimizers."""
         self.wrapped: dict[str, bool] = {}
         """For each submodule named `module`, whether that name is DDP's doing."""
         self.dtensors: dict[int, Any] = {}
@@ -247,6 +234,8 @@ class Flattened:
             self.wrapped |= {
                 join(path, name): is_so for name, is_so in wrapped_parts(stateful, state).items()
             }
+        elif not isinstance(stateful, torch.optim.Optimizer):
+            self.objects.append(stateful)
         if not isinstance(stateful, torch.optim.Optimizer):
             return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
         self.optimizers.append(stateful)

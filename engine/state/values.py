@@ -15,11 +15,10 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tierctl.engine.state import converters, packed
-from tierctl.engine.state.boxes import is_shape
 from tierctl.engine.state.context import ABSENT, Build, Context, blaming, constant
 from tierctl.engine.state.converters import Converter
 from tierctl.engine.state.tree import Node, array_bytes, is_plain, tag_of
-from tierctl.errors import Mismatch
+from tierctl.errors import Corrupt, Mismatch
 
 if TYPE_CHECKING:
     from tierctl.engine.state.matching import Matcher
@@ -39,25 +38,18 @@ def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     if node[0] == "tensor":
         return tensor
     kind, requires_grad = (Parameter, node[2]) if node[0] == "parameter" else (Tensor, True)
-    if type(requires_grad) is not bool or (
-        requires_grad and not (stored.dtype.is_floating_point or stored.dtype.is_complex)
-    ):
-        raise ValueError(f"{stored.name} cannot have gradients")
+    if requires_grad and not (stored.dtype.is_floating_point or stored.dtype.is_complex):
+        raise Corrupt(f"the record gives {stored.name} gradients, which a {stored.dtype} cannot have")
     return lambda: targets.as_trainable(tensor(), kind, requires_grad=requires_grad)
 
 
 def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> Build:
     """A live array of the same shape and dtype is filled; any other is a placeholder."""
     stored, shape = matcher.table[node[1]], tuple(node[3])
-    dtype = converters.numpy_dtype(matcher.plain(node[2]))
+    dtype, empty = _array_form(matcher.plain(node[2]), shape, stored.name)
     is_bytes = (stored.dtype, stored.shape) == (torch.uint8, (stored.size,))
-    if (
-        not (is_bytes and is_shape(shape))
-        or dtype.subdtype
-        or math.prod(shape) * dtype.itemsize != stored.size
-    ):
-        raise ValueError(f"the array {stored.name} is not as large as its bytes")
-    empty = None if stored.size else _without_bytes(shape, dtype)
+    if not is_bytes or dtype.subdtype or math.prod(shape) * dtype.itemsize != stored.size:
+        raise Corrupt(f"the record gives the array {stored.name} another size than its bytes")
     fits = isinstance(live, np.ndarray) and (live.dtype, live.shape) == (dtype, shape)
     fits = fits and live.flags.writeable and matcher.may_reuse(live, context)
     tie = id(stored), dtype, shape
@@ -77,9 +69,16 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
     return build
 
 
-def _without_bytes(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    """`np.empty` would give each string of no length a byte."""
-    return np.ndarray(shape, dtype)
+def _array_form(description: Any, shape: tuple[int, ...], name: str) -> tuple[np.dtype[Any], Any]:
+    """An array's dtype, and the array itself if it has no bytes. Only numpy knows which of these exist."""
+    try:
+        dtype = converters.numpy_dtype(description)
+        # np.empty would give each string of no length a byte.
+        return dtype, None if math.prod(shape) * dtype.itemsize else np.ndarray(shape, dtype)
+    except (TypeError, ValueError, LookupError, OverflowError, SyntaxError) as error:
+        raise Corrupt(
+            f"the record gives the array {name} a form that numpy refuses: {error!s:.200}"
+        ) from None
 
 
 def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
@@ -91,7 +90,9 @@ def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, contex
     # The built-in decoders iterate over what they get, and a range or an empty tensor can be of any length.
     forms = ("array", None) if name in ("bytes", "bytearray") else ("list", "dict", None)
     if not name.startswith("user:") and tag_of(inner) not in forms:
-        raise ValueError(f"{path} is not stored as a {name} is")
+        raise Corrupt(f"the record does not have {path} in the form of a {name}")
+    if converter is packed.PACKED and len(traits) != 3:
+        raise Corrupt(f"the record lacks the layout, dtype or shape of {path}")
 
     def decode(data: Any) -> Any:
         with blaming(f"{path} cannot be rebuilt"):
@@ -128,7 +129,7 @@ def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, contex
 
 
 def require_packed_to_fit(matcher: "Matcher", node: Node, live: Tensor, path: str) -> None:
-    for saved, here in zip(node[3:], packed.traits(live), strict=True):
+    for saved, here in zip(node[3:], packed.traits(live), strict=False):
         if saved != here:
             raise Mismatch(f"{path} is {saved} in the checkpoint and {here} here")
 

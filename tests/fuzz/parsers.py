@@ -16,6 +16,7 @@ from tierctl.tiers.blocks import Block, Buffers
 from tierctl.tiers.leases import Lease
 from tierctl.tiers.manifest import Manifest, Record
 from tierctl.tiers.marks import decode_mark
+from tierctl.tiers.record import StateRecord
 
 YAML = [
     b"&a ", b"*a", b"<<: ", b"!!binary ", b"!!python/object ", b"!!int ", b"!!timestamp ", b"? ", b"- ",
@@ -56,6 +57,7 @@ def record(choose):
         found = document.parse(Record, _changed("step-*/part-*.json", choose)[1], "it")
         for name in [*(file.name for file in found.files), *found.empty_folders]:
             assert (STORED / name).resolve().is_relative_to(STORED.resolve())
+        StateRecord.parse(found.state)
 
 
 def lease(choose):

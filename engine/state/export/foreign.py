@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 from tierctl._native import CHUNK
 from tierctl.engine.reader import Reader
-from tierctl.engine.state.boxes import Box
 from tierctl.engine.state.catalog import Catalog
 from tierctl.engine.state.context import some
 from tierctl.engine.state.converters import torch_dtype
@@ -18,6 +17,7 @@ from tierctl.errors import Error, UsageError
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import chunk_count
 from tierctl.tiers.manifest import File
+from tierctl.tiers.record import is_shape
 
 _SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
 _LARGEST_JSON = 100_000_000
@@ -93,7 +93,9 @@ def _read_header(reader: Reader, file: File, number: int) -> list[Stored]:
                 continue
             if entry["dtype"] not in _DTYPES:
                 raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
-            dtype, shape = torch_dtype(_DTYPES[entry["dtype"]]), Box.read(entry["shape"], entry["shape"]).size
+            dtype, shape = torch_dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+            if not is_shape(shape):
+                raise ValueError(f"{name} has an impossible shape")
             first, end = map(int, entry["data_offsets"])
             if not 0 <= first <= end <= file.size - start or end - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"{name} does not fit its place")

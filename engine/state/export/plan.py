@@ -8,7 +8,7 @@ from pathlib import Path
 from tierctl.engine.executor import Meter
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import log
-from tierctl.engine.state.catalog import making_sense
+from tierctl.engine.state.catalog import explaining_out_of_memory
 from tierctl.engine.state.context import some
 from tierctl.engine.state.converters import dtype_name, torch_dtype
 from tierctl.engine.state.export import as_dcp, as_safetensors
@@ -52,7 +52,7 @@ class Export:
         with (
             staged(folder) as staging,
             meter(f"step {step} -> {folder}", self.size) as bar,
-            making_sense(step),
+            explaining_out_of_memory(step),
         ):
             progress = bar or (lambda size: None)
             if self.request.format is Format.dcp:
@@ -66,7 +66,7 @@ def plan_export(reader: Reader, request: Request) -> Export:
     step, is_dcp = reader.checkpoint.step, request.format is Format.dcp
     # Each page of a mapped file that was read would count toward this process's memory.
     reader.read_into(partial(Buffers, block=reader.tiers[0].driver.read_size))
-    with making_sense(step):
+    with explaining_out_of_memory(step):
         is_state = reader.checkpoint.kind == "state"
         source = saved_state(reader, request.rank) if is_state else foreign_weights(reader, request.key)
         everything = leaves_of(source, as_dcp=is_dcp)

@@ -56,13 +56,14 @@ def saved_state(reader: Reader, rank: int | None) -> Source:
     def summaries() -> Iterator[Summary]:
         for number, data in enumerate(pipeline(reader.record_bytes, range(count), reader.parallelism)):
             part = catalog.read(number, data)
-            wrapped.update(part.state.get("wrapped", {}))
+            wrapped.update(part.record.wrapped)
             yield Summary.of(part)
 
     summary = merged(summaries())
     catalog.holders = summary.holders
     differing = dict.fromkeys(summary.unequal_copies(), False) | summary.differing
     if rank:
-        own = overlaid(Summary.of(catalog.read(rank)).tree, summary.tree)
+        catalog.prefer(part := catalog.read(rank))
+        own = overlaid(Summary.of(part).tree, summary.tree)
         summary = Summary(own, {}).absorb(summary)
     return Source(reader, catalog, *summary.as_table(common=True), differing, wrapped)

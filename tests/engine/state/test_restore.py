@@ -1,11 +1,9 @@
 import json
 
-import pytest
 import torch
 
 import tierctl
 from support.training import new_state, train
-from tierctl.engine.state.part import read_table
 
 JOB = """
     import gc, json, sys
@@ -59,32 +57,3 @@ def test_a_new_process_resumes_exactly_and_holds_no_second_copy(site):
     for name, needed in [("model", 0), ("fresh optimizer", 200), ("used optimizer", 0)]:
         peak, lasting = report[name]
         assert peak < needed + 90 and lasting < needed + 20, report
-
-
-@pytest.mark.parametrize(
-    "table",
-    [
-        [["a", "float32", [2], 96, True]],
-        [["a", "float32", [2], -4, True]],
-        [["a", "float32", [2], 0.5, True]],
-        [["a", "float32", [-2, -2], 0, True]],
-        [["a", "float32", [1 << 62, 0], 0, True]],
-        [["a", "uint8", [60], 0, True], ["b", "uint8", [60], 0, True]],
-    ],
-    ids=[
-        "past the end",
-        "before the start",
-        "fraction",
-        "negative shape",
-        "huge shape",
-        "more than it holds",
-    ],
-)
-def test_a_record_cannot_reach_outside_its_file(table):
-    with pytest.raises(tierctl.Corrupt):
-        read_table(table, file_size=100)
-
-
-def test_a_dtype_of_a_later_torch_is_not_taken_for_damage():
-    with pytest.raises(tierctl.Mismatch, match="no dtype float3"):
-        read_table([["a", "float3", [2], 0, True]], file_size=100)
