@@ -6,24 +6,28 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from tierctl.engine.copy_writer import CopyWriter
+from tierctl.engine.divergence import DivergenceCheck
 from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
 from tierctl.engine.journal import Event
 from tierctl.engine.node import Node
-from tierctl.engine.parts import Captured, Written
+from tierctl.engine.parts import Captured, Finding, Written
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
 from tierctl.engine.terms import Arrival, Terms, Umpire
 from tierctl.engine.transfer import Pace
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.policies.planner import no_room, room_on
-from tierctl.tiers import layout
-from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Digest, Manifest
 from tierctl.tiers.tier import Tier
 
 OUT_OF_MEMORY = "this process is out of memory"
+_DIVERGED = (
+    "step %d has diverged: %s holds a NaN or an infinity. The checkpoint is stored, but the keep rules and "
+    "restore go by the healthy ones. If such values are intended, set save.check_finite to false"
+)
 
 
 class Landed(NamedTuple):
@@ -43,6 +47,7 @@ class Lander:
         self._ranks = ranks
         self._node = node
         self._job = job
+        self.divergence = DivergenceCheck()
 
     def land(self, facts: Facts, capture: Callable[[], Captured]) -> Landed:
         """A failure is raised anew, since the frames of the first error hold the state's memory."""
@@ -60,21 +65,28 @@ class Lander:
         raise kind(message)
 
     def _land(self, facts: Facts, captured: Captured) -> Landed:
-        terms, failures = self._agree_on_terms(facts, captured), list[str]()
+        check = self.divergence if captured.is_checked else None
+        terms, failures = self._agree_on_terms(facts, captured, check), list[str]()
         # Before the mark, which an uninformed mover would take for a rival's.
         if terms.position.sequence == 1:
             self._node.generation = list(terms.position.generation)
             self._node.order(generation=self._node.generation, broken=terms.broken)
         for tier in (self._run.tiers[name] for name in terms.tiers):
             event = partial(Event, action="save", checkpoint=terms.id, tier=tier.name)
+            attempt = _Attempt(self._run, self._ranks, self._node, tier, facts, terms, self.divergence)
             try:
-                size, stall = _Attempt(self._run, self._ranks, self._node, tier, facts, terms).seal(captured)
+                manifest, stall = attempt.seal(captured)
             except TierError as error:
                 failures.append(str(error))
                 self._tell_mover(event(error=str(error)))
                 continue
             if failures:
                 log.warning('step %d went to tier "%s": %s', facts.step, tier.name, "; ".join(failures))
+            if check:
+                check.sealed(captured, manifest)
+            if manifest and manifest.diverged and self._ranks.is_first:
+                log.warning(_DIVERGED, facts.step, manifest.diverged)
+            size = manifest.bytes if manifest else 0
             is_whole = self._run.policy.tier(tier.name).replicas == 1
             self._tell_mover(
                 event(reason="the job saved it", bytes=size, seconds=facts.age, stall=stall),
@@ -86,7 +98,7 @@ class Lander:
             return Landed(terms.id, tier.name, stall)
         raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
 
-    def _agree_on_terms(self, facts: Facts, captured: Captured) -> Terms:
+    def _agree_on_terms(self, facts: Facts, captured: Captured, check: DivergenceCheck | None) -> Terms:
         unusable = [name for name, t in self._run.tiers.items() if not captured.can_land_on(t)]
         arrival = Arrival(
             size=captured.size,
@@ -95,12 +107,13 @@ class Lander:
             stuck=[name for name, tier in self._run.tiers.items() if tier.watchdog.is_stuck],
             scopes=dict(captured.scopes),
             shares=self._node.mover.report.shares if self._ranks.leads_node else None,
+            masks=check.restored_masks(captured) if check else [],
         )
 
         def decide(arrivals: list[Any]) -> Any:
             assert self._job
             terms = Umpire(self._run, self._ranks, self._job).terms(
-                facts, [Arrival(*each) for each in arrivals]
+                facts, [Arrival(*each) for each in arrivals], check
             )
             return terms.model_dump(mode="json")
 
@@ -113,19 +126,29 @@ class Lander:
 class _Attempt:
     """On one tier, in three rounds: it is made ready, all parts are written, and then it is sealed."""
 
-    def __init__(self, run: Run, ranks: Ranks, node: Node, tier: Tier, facts: Facts, terms: Terms) -> None:
+    def __init__(
+        self,
+        run: Run,
+        ranks: Ranks,
+        node: Node,
+        tier: Tier,
+        facts: Facts,
+        terms: Terms,
+        check: DivergenceCheck,
+    ) -> None:
         self._run = run
         self._ranks = ranks
         self._node = node
         self._facts = facts
         self._terms = terms
         self._tier = tier
-        self._files = CopyFiles.new(tier, terms.id)
+        self._check = check
         self._is_keeper = ranks.leads_node if tier.driver.per_node else ranks.is_first
+        self._writer = CopyWriter(tier, terms.id) if self._is_keeper else CopyWriter.join(tier, terms.id)
         self._is_split = tier.driver.per_node and len(ranks.nodes) > 1
 
-    def seal(self, captured: Captured) -> tuple[int, float]:
-        """Returns the checkpoint's size and its stall, on a rank that leads its node."""
+    def seal(self, captured: Captured) -> tuple[Manifest | None, float]:
+        """Returns the checkpoint's manifest and its stall, on a rank that leads its node."""
         agree = partial(self._ranks.agree, self._facts.call)
         with ExitStack() as lease:
             agree(partial(self._prepare, lease))
@@ -135,16 +158,16 @@ class _Attempt:
             except TierError:
                 if self._is_keeper and self._is_split:  # Another node has failed, and this one may not have.
                     with suppress(TierError):
-                        self._tier.delete(f"{self._terms.id}/{layout.MANIFEST}")
+                        self._writer.unseal()
                 raise
-        return (found["manifest"]["bytes"], found["stall"]) if found else (0, 0)
+        return (Manifest.model_validate(found["manifest"]), found["stall"]) if found else (None, 0)
 
     def _prepare(self, lease: ExitStack) -> None:
         """Marks lie beside the first copy before it is sealed, and the mover takes them on from there."""
         if not self._is_keeper:
             return
         tier = self._tier
-        lease.enter_context(tier.writing(self._terms.id))
+        lease.enter_context(self._writer)
         present = tier.mark_names()
         for mark in (self._terms.start, *self._terms.pins):
             if mark.name not in present:
@@ -167,15 +190,24 @@ class _Attempt:
 
     def _write(self, captured: Captured) -> Written:
         tier, part = self._tier, self._ranks.rank
-        record, stored = captured.write(self._files, part, Pace(self._run.policy.tier(tier.name).bandwidth))
-        tier.write(f"{self._terms.id}/{layout.record_name(part)}", data := record.encode())
+        record, stored = captured.write(
+            self._writer.files, part, Pace(self._run.policy.tier(tier.name).bandwidth)
+        )
+        self._writer.write_record(part, data := record.encode())
+        findings = self._check.findings(captured, self._terms.history) if self._terms.history else []
         return Written(
-            *Digest.of(data), captured.size + len(data), captured.size - stored, self._facts.stall.seconds
+            *Digest.of(data),
+            captured.size + len(data),
+            captured.size - stored,
+            self._facts.stall.seconds,
+            findings,
         )
 
     def _sum_up(self, captured: Captured, results: list[Any]) -> dict[str, Any]:
         """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
         facts, parts = self._facts, [Written(*each) for each in results]
+        findings, history = (Finding(*each) for part in parts for each in part.findings), self._terms.history
+        diverged, exempt = self._check.verdict(findings, history) if history else (None, None)
         manifest = Manifest(
             run=self._run.policy.run,
             id=self._terms.id,
@@ -184,6 +216,8 @@ class _Attempt:
             line=self._terms.start.line,
             metrics=facts.metrics,
             kind=captured.kind,
+            diverged=diverged,
+            exempt=exempt,
             bytes=sum(part.bytes for part in parts),
             parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
         )
@@ -199,7 +233,7 @@ class _Attempt:
         if self._is_split:
             share, saved = found["nodes"][self._ranks.node]
             manifest = manifest.limited_to(self._ranks.nodes[self._ranks.node], share)
-        self._tier.seal(self._files.manifest(manifest, saved))
+        self._writer.seal(self._writer.files.manifest(manifest, saved))
 
 
 def is_out_of_memory(error: Exception) -> bool:

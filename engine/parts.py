@@ -1,13 +1,24 @@
 """A rank's part between its capture and its first tier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 from tierctl.engine.transfer import Pace
 from tierctl.tiers.copies import CopyFiles
 from tierctl.tiers.manifest import Record
 from tierctl.tiers.tier import Tier
+
+
+class Finding(NamedTuple):
+    """A parameter in which a rank found a NaN or an infinity."""
+
+    order: int
+    """Its place among the rank's tensors."""
+    path: str
+    is_trainable: bool
+    is_new: bool
+    """Whether this is the first checkpoint that has it, as far as the rank knows."""
 
 
 class Written(NamedTuple):
@@ -19,12 +30,17 @@ class Written(NamedTuple):
     saved: int
     """By compression."""
     stall: float
+    findings: list[Finding]
 
 
 class Captured(ABC):
     kind: ClassVar[Literal["state", "files"]]
     size: int
     scopes: Mapping[str, list[int]] = {}
+    is_checked = False
+    """Whether NaN and infinity were counted in its parameters."""
+    tensor_paths: Sequence[str] = ()
+    parameter_paths: Sequence[str] = ()
 
     @abstractmethod
     def can_land_on(self, tier: Tier) -> bool: ...
@@ -35,3 +51,11 @@ class Captured(ABC):
 
         Called for each tier that is tried, so a failing tier costs nothing but time.
         """
+
+    def nonfinite_parameters(self) -> list[tuple[int, str, bool]]:
+        """After `write`: the index and path of each with NaN or infinity, and whether it is trainable."""
+        return []
+
+    def has_nan(self, index: int) -> bool:
+        """Whether one of those has a NaN, and not only infinities. It may read the part again."""
+        return False

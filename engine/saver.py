@@ -16,6 +16,7 @@ from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
 from tierctl.engine.slots import Slot, occupants_of
 from tierctl.engine.state.fence import Fence
+from tierctl.engine.state.parameters import Baseline
 from tierctl.engine.state.part import Layout
 from tierctl.engine.state.snapshot import Content, Snapshot
 from tierctl.engine.transfer import Pace
@@ -81,6 +82,10 @@ class Saver:
         self._landing: Future[Landed] | None = None
         self._rings: dict[Device | None, Buffers] = {}
         self._warned_of_streaming = not (self.pool or ranks.is_first)
+
+    def restored(self, baseline: Baseline | None) -> None:
+        """After a restore: later saves are checked for divergence against that checkpoint."""
+        self.lander.divergence.restored(baseline)
 
     def warm_up(self, state: Mapping[Any, Any]) -> None:
         """Have memory for a state of this size reserved before its first save."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from tierctl.engine.copy_writer import CopyWriter
+from tierctl.engine.divergence import DivergenceCheck, History
 from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
 from tierctl.engine.ranks.failures import name_ranks
@@ -32,6 +34,8 @@ class Arrival(NamedTuple):
     scopes: dict[str, list[int]]
     """For each set of ranks that share tensors: how many they are, and a digest of which tensors."""
     shares: Shares | None
+    masks: list[str]
+    """The parameters that were restored with infinities from a checkpoint that was never checked."""
 
 
 class Terms(Model):
@@ -44,6 +48,8 @@ class Terms(Model):
     """Of each node's parts."""
     whole: dict[str, str]
     broken: list[str]
+    history: History | None
+    """None if the values of this checkpoint are not checked."""
 
     @property
     def position(self) -> Position:
@@ -68,7 +74,7 @@ class Umpire:
         self._ranks = ranks
         self._job = job
 
-    def terms(self, facts: Facts, arrivals: Sequence[Arrival]) -> Terms:
+    def terms(self, facts: Facts, arrivals: Sequence[Arrival], check: DivergenceCheck | None) -> Terms:
         _require_same_tensors(arrivals)
         start, position = self._job.next_position(facts.step)
         id, (broken, unseen) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
@@ -85,13 +91,14 @@ class Umpire:
             sizes=[sum(arrivals[rank].size for rank in ranks) for ranks in self._ranks.nodes],
             whole=whole_on_all(arrival.shares for arrival in arrivals),
             broken=broken,
+            history=check and check.history(self._job.previous, (arrival.masks for arrival in arrivals)),
         )
 
     def _acquaint(self, checkpoint: Manifest) -> None:
         """A copy without parts, so that this node's mover sends on what only the other nodes have."""
         tier = next(tier for tier in self._run.tiers.values() if tier.driver.per_node)
-        with suppress(TierError), tier.writing(checkpoint.id):
-            tier.seal(checkpoint.limited_to((), 0))
+        with suppress(TierError), CopyWriter(tier, checkpoint.id) as writer:
+            writer.seal(checkpoint.limited_to((), 0))
 
     def _pin(self, id: str, step: int, label: str) -> Pin:
         """A label that is in use is no reason to lose a save."""

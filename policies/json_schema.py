@@ -34,6 +34,7 @@ _DESCRIPTIONS = {
         "max_interval": "The longest interval that every: auto may choose.",
         "snapshot": "eager captures all before save returns; lazy copies parameters and optimizer state "
         "during the next forward and backward pass.",
+        "check_finite": "Whether NaN or infinity in a trainable parameter marks a checkpoint as diverged.",
         "timeout": "How long to wait for a mover that makes no progress, or for a rank that does not come.",
         "on_signal": "The signal that means preemption, or a list of them.",
         "grace": "How long the job has after that signal.",

@@ -112,6 +112,8 @@ class Manifest(Model):
     """A digest of an imported folder's names and bytes."""
     diverged: str | None = None
     """The path of the first trainable parameter that has come to hold a NaN or an infinity."""
+    exempt: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
+    """The parameters that held one in the first checkpoint that has them. None if nothing was checked."""
     bytes: Size
     parts: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
     """The record of each part."""

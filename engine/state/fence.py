@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from tierctl.engine.state.placement import Mask, Numbers
 from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.tree import parameters_of
 from tierctl.errors import SaveFailed
+from tierctl.tiers.threads import spawn
 
 # A write shows in a version counter only when it ends. So the look at the counters waits for the
 # fence, or this long after the copy, by when a write that overlapped the copy is over.
@@ -103,6 +105,10 @@ class Fence:
                 self._failure = self._failure or self._stray_write()
                 self._watched, self.storages, self._finish = (), [], None
                 self._passed.set()
+
+    def is_copied_within(self, timeout: float) -> bool:
+        """Waits for the copy, for at most that many seconds. The fence stays up."""
+        return self._finish is None or bool(wait([spawn(self._wait_for_copy)], timeout).done)
 
     def verdict(self) -> None:
         """For the thread that seals: raises unless the copy is whole and of one moment."""

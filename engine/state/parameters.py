@@ -1,0 +1,154 @@
+"""Finds the parameters among a state's tensors, and describes those of a restored checkpoint."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.optim import Optimizer
+
+from tierctl.engine.state.selection import without_wrappers
+from tierctl.engine.state.sharding import is_dtensor, local_of
+from tierctl.engine.state.tree import Flattened, join, parameters_of
+from tierctl.tiers.manifest import Manifest
+
+_SLAB = 1 << 22
+"""How many elements are converted at a time, where torch cannot reduce their own type."""
+
+
+class AnnotatedState(dict[Any, Any]):
+    """A state of detached tensors, with what tells which of them are parameters.
+
+    `modules` has the live module of each state dict, by its path. `optimizers` have parameters that share
+    memory with tensors of the state. `paths` are those of further trainable tensors.
+    """
+
+    def __init__(
+        self,
+        state: Mapping[Any, Any],
+        *,
+        modules: Mapping[str, Module] | None = None,
+        optimizers: Iterable[Optimizer] = (),
+        paths: Iterable[str] = (),
+    ) -> None:
+        super().__init__(state)
+        self.modules = dict(modules or {})
+        self.optimizers = list(optimizers)
+        self.paths = frozenset(paths)
+
+
+def find_parameters(state: Mapping[Any, Any], flat: Flattened, addresses: Sequence[int]) -> dict[int, bool]:
+    """For the index of each tensor that is a parameter, whether it is trainable.
+
+    A state dict has detached tensors, so they are matched with the live parameters by their memory.
+    """
+    modules, optimizers, paths = flat.modules, flat.optimizers, frozenset[str]()
+    if isinstance(state, AnnotatedState):
+        modules, optimizers, paths = modules | state.modules, [*optimizers, *state.optimizers], state.paths
+    held = list(_attributes_of(state.values()))
+    live = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
+    live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
+    for optimizer in {*optimizers, *(each for each in held if isinstance(each, Optimizer))}:
+        live += parameters_of(optimizer)
+    live += _parameters_in([*modules.values(), *(each for each in held if isinstance(each, Module))])
+
+    by_extent: dict[tuple[int, int], bool] = {}
+    trainable: dict[int, tuple[int, int]] = {}
+    for key, parameter in dict(zip(map(id, live), live, strict=True)).items():
+        extent = _extent_of(parameter)
+        if parameter.requires_grad:
+            by_extent[extent], trainable[key] = True, extent
+        else:
+            by_extent.setdefault(extent, False)
+    starts, tensors = {address for address, _ in by_extent if address}, flat.tensors
+    extents = {i: (address, tensors[i].nbytes) for i, address in enumerate(addresses) if address in starts}
+    found = {index: by_extent[extent] for index, extent in extents.items() if extent in by_extent}
+
+    matched = set(extents.values())
+    if unmatched := {key for key, extent in trainable.items() if extent[1] and extent not in matched}:
+        found |= dict.fromkeys(_by_name(flat, modules, unmatched), True)
+    if paths:
+        found |= {index: True for index, path in enumerate(flat.paths) if path in paths}
+    return found
+
+
+def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
+    """What objects hold whose `state_dict` wraps that of a module or an optimizer."""
+    for each in objects:
+        if hasattr(each, "state_dict") and not isinstance(each, Module | Optimizer):
+            for value in getattr(each, "__dict__", {}).values():
+                is_list = isinstance(value, list | tuple) and value and hasattr(value[0], "state_dict")
+                yield from value if is_list else [value]
+
+
+def _parameters_in(modules: list[Module]) -> list[Tensor]:
+    """Like `Module.parameters`, which takes ten times as long since it builds their names."""
+    found: list[Any] = []
+    seen = set()
+    while modules:
+        module: Any = modules.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            found += module._parameters.values()
+            modules += module._modules.values()
+    return [parameter for parameter in found if parameter is not None]
+
+
+def _extent_of(parameter: Tensor) -> tuple[int, int]:
+    """The address and size of its memory on this rank."""
+    try:
+        local = (
+            local_of(parameter) if type(parameter) is not Parameter and is_dtensor(parameter) else parameter
+        )
+        return local.data_ptr(), local.nbytes
+    except (RuntimeError, ValueError):  # It is sparse or uninitialised, or a subclass that wraps others.
+        return 0, 1
+
+
+def _by_name(flat: Flattened, modules: Mapping[str, Module], keys: set[int]) -> list[int]:
+    """The tensors that stand for the parameters with those ids: a hook's copies, or a converter's pieces."""
+    names = {
+        without_wrappers(join(path, name))
+        for path, module in modules.items()
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+        if id(parameter) in keys
+    }
+    paths = map(without_wrappers, flat.paths if names else ())
+    return [index for index, path in enumerate(paths) if path in names or path.rpartition(".")[0] in names]
+
+
+class Baseline(NamedTuple):
+    """What a restored checkpoint tells this rank of which parameters may hold a NaN or an infinity."""
+
+    names: frozenset[str]
+    """Of the tensors that it is known to have."""
+    exempt: tuple[str, ...]
+    """As its manifest lists them."""
+    infinite: frozenset[str]
+    """If its values were not checked when it was saved: the tensors with an infinity and no NaN."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, names: Iterable[str], read: Iterable[tuple[str, Tensor]]) -> "Baseline":
+        """`names` are those of the checkpoint's tensors, and `read` has what this rank restored of them."""
+        if manifest.exempt is not None:
+            return cls(frozenset(map(without_wrappers, names)), manifest.exempt, frozenset())
+        tensors = [(without_wrappers(name), tensor) for name, tensor in read]
+        infinite = frozenset(name for name, tensor in tensors if math.isinf(largest_magnitude(tensor)))
+        return cls(frozenset(name for name, _ in tensors), (), infinite)
+
+
+def largest_magnitude(tensor: Tensor) -> float:
+    """NaN if the tensor has one. Of a complex tensor, that of the real and imaginary parts."""
+    if not (tensor.numel() and (tensor.is_floating_point() or tensor.is_complex())):
+        return 0.0
+    values = tensor.detach()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    slabs: Iterable[Tensor] = [values]
+    if values.itemsize == 1:
+        slabs = (slab.float() for slab in values.reshape(-1).split(_SLAB))
+    try:
+        return float(torch.stack([end for slab in slabs for end in slab.aminmax()]).abs().max())
+    except RuntimeError:  # torch cannot compute with the packed types, none of which has an infinity.
+        return 0.0
