@@ -21,6 +21,8 @@ class Copy:
     share: Manifest | None = None
     """This node's parts, if they are all that it has or is to take."""
     per_node: bool = False
+    makes_room_on: str | None = None
+    """The full tier that gives up its own copy once this one is made. Its copies wait until then."""
 
     @classmethod
     def to(cls, tier: TierPolicy, inventory: Inventory, id: str, reason: str, urgent: bool = False) -> "Copy":
@@ -70,7 +72,9 @@ class Delete:
     could_repair: tuple[str, ...] = ()
     """The higher tiers whose copy it would stay for, if that has been found damaged meanwhile."""
     read_back: tuple[tuple[str, str], ...] = ()
-    """Those of `relies_on` whose bytes are checked first, since each will be its checkpoint's only copy."""
+    """Those of `relies_on` whose bytes are checked first, since a checkpoint will depend on each."""
+    wanted_by: tuple[str, ...] = ()
+    """The tiers that still want the checkpoint from this copy. A mark records that they went without."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ class CopyMarks:
     marks: tuple[Mark, ...]
     tier: str
     subject: str = "marks"
+    urgent: bool = False
+    """They go ahead of an urgent copy."""
 
 
 Action = Copy | Replicate | Delete | Sweep | CopyMarks

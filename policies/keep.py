@@ -19,6 +19,8 @@ from tierctl.tiers.manifest import Manifest, Metrics
 from tierctl.tiers.marks import Marks
 
 KEEPS_EVERYTHING = "the tier keeps everything"
+NEWEST_DIVERGED = "newest diverged"
+UNSEEN = "not seen by the job that went on"
 
 Pick = tuple[Manifest, str]
 """A checkpoint, and the reason to keep it."""

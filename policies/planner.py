@@ -1,6 +1,5 @@
 """Decides which copies to make and which to delete. The mover and every command share it."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
@@ -10,14 +9,17 @@ from itertools import accumulate
 
 from tierctl.policies import retention
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate, Sweep
+from tierctl.policies.eviction import with_spills
 from tierctl.policies.read_back import with_read_backs
+from tierctl.policies.room import no_room as no_room
+from tierctl.policies.room import room_in
+from tierctl.policies.room import room_on as room_on
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.policies.situation import Request, Situation
-from tierctl.policies.units import format_size
-from tierctl.policies.wants import Wants, wants
-from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.policies.wants import ON_ITS_WAY, Wants, wants
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Position
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.urls import without_password
 
 _Places = tuple[tuple[str, str], ...]
 """Copies, each as (tier, checkpoint)."""
@@ -35,25 +37,8 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
         actions[:0] = planner.actions()
         kept.update({(tier.name, id): reasons for id, reasons in planner.kept.items()})
         dependable = {tier.name: planner.dependable, **dependable}
-    return Plan(with_read_backs(situation, wanted, actions), kept)
-
-
-def room_on(tier: TierPolicy, inventory: Inventory) -> float:
-    return _room(tier, inventory[tier.name])
-
-
-def _room(tier: TierPolicy, listing: Listing) -> float:
-    free = listing.space.free if listing.space else math.inf
-    return max(0, min(free, tier.capacity - listing.used) if tier.capacity else free)
-
-
-def no_room(tier: TierPolicy, step: int, size: int, room: float) -> str:
-    advice = 'run "tierctl clean"' if tier.per_node else "make room there"
-    within = f" within its capacity of {format_size(tier.capacity)}" if tier.capacity else ""
-    return (
-        f'tier "{tier.name}" is full: step {step} needs {format_size(size)} and {format_size(room)} is free'
-        f"{within} at {without_password(tier.path)}; keep fewer checkpoints on it or {advice}"
-    )
+    planned = with_spills(situation, wanted, Plan(actions, kept))
+    return Plan(with_read_backs(situation, wanted, planned.actions), planned.kept)
 
 
 class _TierPlanner:
@@ -68,9 +53,13 @@ class _TierPlanner:
         self.lower = lower
         self.frozen = retention.why_nothing_goes(situation, tier)
         self.held = {} if self.frozen else retention.held_for_outages(situation, tier)
-        self.held |= retention.held_for_later(situation, tier, wanted)
+        self.owed = retention.held_for_later(situation, tier, wanted)
+        self.held |= self.owed
         self.busy = retention.in_use(situation, tier) | self._leaving_memory()
         self.kept = {} if self.listing.error else retention.reasons_to_keep(situation, tier)
+        for id, reason in retention.held_while_there_is_room(situation, tier).items():
+            if id not in self.kept:
+                self.held.setdefault(id, reason)
         self.only_held = self.held.keys() - self.kept.keys() - self.busy.keys()
         for id, reason in [*self.held.items(), *self.busy.items()]:
             if id in self.listing.copies:
@@ -106,17 +95,32 @@ class _TierPlanner:
             yield CopyMarks(lacking, self.tier.name)
 
     def _copies(self) -> list[Copy]:
-        """Pins first, since they are irreplaceable; then the newest, since a restart needs it."""
+        """Healthy pins first, since they are irreplaceable; then the newest, since a restart needs it."""
         checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
         reasons, urgent = dict(self.wanted), {}
         if self._refuge() == self.tier.name and self.request.vacate:
             urgent[self.request.vacate] = "its memory is needed"
-        if self._haven() == self.tier.name and self.request.rescue:
-            urgent[self.request.rescue] = "it must outlive its nodes"
+        for id in self._to_flush():
+            if self._haven(id) == self.tier.name:
+                urgent[id] = "it must outlive its nodes"
         reasons = urgent | reasons
-        order = sorted(reasons, key=lambda id: (id in urgent, id in pinned, checkpoints[id].position))
-        copies = (Copy.to(self.tier, self.inventory, id, reasons[id], id in urgent) for id in reversed(order))
-        return [copy for copy in copies if self.request.crew or not copy.needs_all_nodes]
+
+        def rank(id: str) -> tuple[bool, bool, bool, Position]:
+            return id in urgent, not checkpoints[id].diverged, id in pinned, checkpoints[id].position
+
+        order = sorted(reasons, key=rank, reverse=True)
+        copies = (Copy.to(self.tier, self.inventory, id, reasons[id], id in urgent) for id in order)
+        possible = [copy for copy in copies if self.request.crew or not copy.needs_all_nodes]
+        return [copy for copy in possible if not self._would_be_evicted_again(copy, possible)]
+
+    def _would_be_evicted_again(self, copy: Copy, planned: list[Copy]) -> bool:
+        """One that this tier gave up on its way to a later tier comes back once a new save fits beside it."""
+        if copy.urgent or not copy.reason.startswith(ON_ITS_WAY) or self.tier.per_node:
+            return False
+        if not any(copy.subject in ids for ids in self.situation.evicted_for.values()):
+            return False
+        ahead = sum(other.size for other in planned[: planned.index(copy)])
+        return ahead + copy.size * (1 if self.request.final else 2) > room_in(self.tier, self.listing)
 
     def _replicas(self) -> Iterator[Replicate]:
         crew = self.request.crew
@@ -127,16 +131,24 @@ class _TierPlanner:
             if crew and copy.held and copy.spare is None and copy.position.generation == crew.generation:
                 yield Replicate(copy.id, self.tier.name, parts)
 
-    def _haven(self) -> str | None:
-        """The first working tier that all nodes see, if the checkpoint to rescue is on none."""
+    def _to_flush(self) -> list[str]:
+        """A restart needs the last healthy checkpoint more than a diverged one."""
+        id, healthy = self.request.rescue, self.situation.lineage.latest_healthy
+        return [id, *([healthy.id] if healthy and id in self.situation.diverged else [])] if id else []
+
+    def _haven(self, id: str) -> str | None:
+        """The first working tier that all nodes see, if the checkpoint is on none."""
         shared = [tier for tier in self.situation.policy.training_tiers if not tier.per_node]
-        holders = self.inventory.sources(self.request.rescue) if self.request.rescue else []
+        holders = self.inventory.sources(id)
         if not holders or any(tier.name in holders for tier in shared):
             return None
-        return next((tier.name for tier in self._working(shared) or shared), None)
+        shared = self._open_to(id, shared)
+        return next((tier.name for tier in self.situation.working(shared) or shared), None)
 
-    def _working(self, tiers: list[TierPolicy]) -> list[TierPolicy]:
-        return [t for t in tiers if not self.inventory[t.name].error and t.name not in self.request.failing]
+    def _open_to(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
+        """Only `auto` tiers take a diverged checkpoint out of turn, unless it is pinned."""
+        is_expendable = id in self.situation.diverged and id not in self.inventory.marks.labels
+        return [tier for tier in tiers if tier.promote == "auto" or not is_expendable]
 
     def _refuge(self) -> str | None:
         """The next working tier, if the checkpoint that must leave memory is nowhere else."""
@@ -145,13 +157,14 @@ class _TierPlanner:
             return None
         if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
             return None
+        lower = self._open_to(id, lower)
         sizes = {tier.name: Copy.to(tier, self.inventory, id, "").size for tier in lower}
-        roomy = [t for t in self._working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
+        roomy = [t for t in self.situation.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
         return next((tier.name for tier in roomy or lower), None)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
         """Planned deletions make no room yet: they may fail, or be someone else's to carry out."""
-        room = _room(self.tier, self.listing)
+        room = room_in(self.tier, self.listing)
         for copy in copies:
             size = self._need(copy)
             # An interrupted copy already takes up some of what it needs.
@@ -180,6 +193,8 @@ class _TierPlanner:
         for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
             reason = retention.why_it_goes(self.situation, copy)
             relies_on = (*self._anchor, *self._next_copy_down(copy.id))
+            if copy.diverged:
+                relies_on += self._newest_staying(self.dependable & self.situation.diverged)
             yield Delete(copy.id, self.tier.name, reason, relies_on, could_repair=self._repairable(copy.id))
 
     def _released(self) -> Iterator[Delete]:
@@ -196,6 +211,10 @@ class _TierPlanner:
             yield Delete(id, name, f'its memory is needed, and it is safe on "{lower[0][0]}"', lower, True)
         elif id in self.listing.unreadable or (id in self.situation.unusable and id in self.listing.copies):
             yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
+        elif id in self.listing.copies and id in self.situation.diverged:
+            lower_tiers = self._open_to(id, self.situation.policy.training_tiers[1:])
+            if not (self.situation.working(lower_tiers) or id in self.inventory.marks.labels):
+                yield Delete(id, name, "its memory is needed, and it diverged", forced=True, for_room=True)
 
     def _leaving_memory(self) -> dict[str, str]:
         id, first = self.request.vacate, self.situation.policy.tiers[0]
@@ -204,10 +223,17 @@ class _TierPlanner:
         return rescued | ({id: "leaving memory"} if id and is_leaving else {})
 
     def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:
-        """Gives up the oldest held copies, but only if that lets a newer or a pinned checkpoint in."""
+        """Gives up held copies, but only if that lets a newer, a healthier or a pinned checkpoint in.
+
+        Diverged ones go first, and those that a later tier waits for last; of each kind, the oldest.
+        """
         pinned = self.inventory.marks.labels
         needs: list[tuple[int, Manifest | None]] = [
-            (self._need(copy), None if copy.subject in pinned else copy.checkpoint) for copy in copies
+            (
+                self._need(copy),
+                None if copy.subject in pinned.keys() - self.situation.diverged else copy.checkpoint,
+            )
+            for copy in copies
         ]
         if self.request.incoming and self.request.incoming[0] == self.tier.name:
             needs.append((self.request.incoming[1], None))
@@ -216,18 +242,23 @@ class _TierPlanner:
         going = {id for id in going if id in self.listing.copies}
         room = self._room_to_expect(max(size for size, _ in needs), going)
         held = self._oldest_first(self.only_held - pinned.keys() - going)
-        room_without = list(accumulate((copy.footprint for copy in held), initial=room))
+        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.owed))
         for size, newcomer in needs:
-            count = bisect_left(room_without, size)
-            if count == 0:  # Once it is in, the rules may free more.
+            if size <= room:  # Once it is in, the rules may free more.
                 return []
-            if count <= len(held) and not (newcomer and newcomer.position < held[count - 1].position):
-                return [self._eviction(copy.id) for copy in held[:count]]
+            lesser = [copy for copy in held if not newcomer or _worth(copy) < _worth(newcomer)]
+            count = bisect_left(list(accumulate((copy.footprint for copy in lesser), initial=room)), size)
+            if count <= len(lesser):
+                return [self._eviction(copy) for copy in lesser[:count]]
         return []
 
-    def _eviction(self, id: str) -> Delete:
-        reason, higher = f"the tier is full, although it is {self.held[id]}", self._repairable(id)
-        return Delete(id, self.tier.name, reason, self._anchor, for_room=True, could_repair=higher)
+    def _eviction(self, copy: Manifest) -> Delete:
+        why = "it diverged" if copy.diverged else f"it is {self.held[copy.id]}"
+        reason, higher = (
+            f"the tier is full, {'and' if copy.diverged else 'although'} {why}",
+            self._repairable(copy.id),
+        )
+        return Delete(copy.id, self.tier.name, reason, self._anchor, for_room=True, could_repair=higher)
 
     def _room_to_expect(self, largest_need: int, going: set[str]) -> float:
         """Once what goes anyway has gone."""
@@ -236,17 +267,20 @@ class _TierPlanner:
         listing = (
             replace(self.listing, space=None) if self.listing.leftovers and not refused else self.listing
         )
-        room = _room(self.tier, listing)
+        room = room_in(self.tier, listing)
         if refused and room >= largest_need:  # A quota, which the listing does not show.
             room = 0
         return room + sum(listing.copies[id].footprint for id in going)
 
     @cached_property
     def _anchor(self) -> _Places:
-        """The newest copy that stays, and the newest live one, for which older ones are given up."""
-        staying = self._oldest_first(self.dependable - self.only_held - self.request.damaged)
-        live = [copy for copy in staying if copy.id in self.situation.lineage.live]
-        return tuple(dict.fromkeys((self.tier.name, copy.id) for copy in [*live[-1:], *staying[-1:]]))
+        """The newest healthy copy that stays, and the newest live one, for which older ones are given up."""
+        staying = self.dependable - self.only_held - self.request.damaged - self.situation.diverged
+        live = staying & self.situation.lineage.live.keys()
+        return tuple(dict.fromkeys(self._newest_staying(live) + self._newest_staying(staying)))
+
+    def _newest_staying(self, ids: set[str]) -> _Places:
+        return tuple((self.tier.name, copy.id) for copy in self._oldest_first(ids)[-1:])
 
     def _next_copy_down(self, id: str, skipping: Container[str] = ()) -> _Places:
         for name, dependable in self.lower.items():
@@ -255,12 +289,15 @@ class _TierPlanner:
         return ()
 
     def _repairable(self, id: str) -> tuple[str, ...]:
-        """No node's disk but home: one that hangs must not hold up the tiers that stand in for it."""
         if id in self.listing.damaged:
             return ()
-        home = self.situation.policy.home.name
-        higher = (t.name for t in self.situation.above(self.tier) if not t.per_node or t.name == home)
+        higher = (tier.name for tier in self.situation.above(self.tier) if not tier.is_memory)
         return tuple(name for name in higher if id in self.inventory[name].copies)
 
     def _oldest_first(self, ids: Iterable[str]) -> list[Manifest]:
         return sorted((self.listing.copies[id] for id in ids), key=lambda copy: copy.position)
+
+
+def _worth(checkpoint: Manifest) -> tuple[bool, Position]:
+    """Any healthy checkpoint is worth more than a diverged one, and otherwise the newer."""
+    return not checkpoint.diverged, checkpoint.position

@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime, timezone
 from itertools import chain, takewhile
 
-from tierctl.policies.keep import Pool, rules_of
+from tierctl.policies.keep import KEEPS_EVERYTHING, NEWEST_DIVERGED, UNSEEN, Pool, rules_of
 from tierctl.policies.schema import Policy, TierPolicy
-from tierctl.policies.situation import Situation
+from tierctl.policies.situation import Request, Situation
 from tierctl.policies.wants import Wants
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Manifest
 
 Reasons = Iterator[tuple[str, str]]
+
+_UNRELATED = "from an unrelated start of the run"
 
 
 def reasons_to_keep(situation: Situation, tier: TierPolicy) -> dict[str, list[str]]:
@@ -24,6 +27,7 @@ def reasons_to_keep(situation: Situation, tier: TierPolicy) -> dict[str, list[st
     for id, reason in chain(
         _rules(tier, pool),
         _order(situation, tier, pool),
+        _off_line(situation, tier),
         _pins(situation, tier),
         _damaged(situation, tier),
         _menders(situation, tier),
@@ -45,7 +49,23 @@ def held_for_later(situation: Situation, tier: TierPolicy, wanted: Wants) -> dic
         for later in situation.below(tier):
             for id in remaining & situation.inventory[later.name].damaged:
                 held.setdefault(id, f'held to repair the copy on "{later.name}"')
+    for higher in situation.above(tier):  # It was sent here because the tiers above had no room.
+        for id in remaining & situation.evicted_for[higher.name] & wanted[higher.name].keys():
+            if not any(id in situation.counted[other.name] for other in situation.above(tier)):
+                held.setdefault(id, f'held for "{higher.name}"')
     return held
+
+
+def held_while_there_is_room(situation: Situation, tier: TierPolicy) -> dict[str, str]:
+    """The copies that no rule keeps and no other tier wants, but that may yet be needed."""
+    return dict(
+        chain(
+            _unscored(situation, tier),
+            _unchecked(situation, tier),
+            _diverged(situation, tier),
+            _unseen_in_memory(situation, tier),
+        )
+    )
 
 
 def held_for_outages(situation: Situation, tier: TierPolicy) -> dict[str, str]:
@@ -83,6 +103,8 @@ def why_it_goes(situation: Situation, copy: Manifest) -> str:
         return "damaged"
     if copy.id in situation.unusable:
         return "a lost node had the rest of it"
+    if copy.diverged:
+        return "diverged, and no rule counts it"
     if copy.id in situation.lineage.live:
         return "no rule keeps it"
     return f"{'saved again' if situation.lineage.superseding(copy) else 'abandoned'}, and no rule keeps it"
@@ -90,14 +112,13 @@ def why_it_goes(situation: Situation, copy: Manifest) -> str:
 
 def missing_metrics(policy: Policy, inventory: Inventory) -> set[str]:
     """Those that a rule goes by, and that no checkpoint has."""
-    rules = [tier.keep for tier in policy.tiers if tier.keep]
-    missing = {name for keep in rules for name in (*keep.milestones, *(best.metric for best in keep.best))}
-    missing.discard("step")
-    for checkpoint in reversed(inventory.checkpoints.values()):
-        if not missing:
-            break
-        missing.difference_update(inventory.marks.metrics(checkpoint))
-    return missing
+    situation = Situation(policy, inventory, datetime.now(timezone.utc), Request())
+    return {metric for metrics in situation.missing_metrics.values() for metric in metrics}
+
+
+def awaiting(metric: str) -> str:
+    """The reason for which a copy stays while no checkpoint has that metric."""
+    return f"held until a checkpoint has {metric}"
 
 
 def _rules(tier: TierPolicy, pool: Pool) -> Reasons:
@@ -118,9 +139,67 @@ def _order(situation: Situation, tier: TierPolicy, pool: Pool) -> Reasons:
             if not newest_live or newest_live.position < later_form.position:
                 yield copy.id, "saved again, but the tier has nothing as new"
         elif lineage.is_unrelated(copy) and not tier.is_memory:
-            yield copy.id, "from an unrelated start of the run"
+            yield copy.id, _UNRELATED
         elif copy.position.generation == copies[-1].position.generation:
             yield copy.id, "abandoned, but the tier has nothing later"
+
+
+def _off_line(situation: Situation, tier: TierPolicy) -> Reasons:
+    """The checkpoints that are in no pool, and that only a user may give up."""
+    lineage, copies = situation.lineage, situation.inventory[tier.name].copies
+    for id in () if tier.is_memory else copies.keys() & {*lineage.unseen, *situation.diverged}:
+        if lineage.is_unrelated(copies[id]):
+            yield id, _UNRELATED
+        elif id in lineage.unseen:
+            yield id, UNSEEN
+
+
+def _unseen_in_memory(situation: Situation, tier: TierPolicy) -> Reasons:
+    for id in situation.lineage.unseen if tier.is_memory else ():
+        if id in situation.counted[tier.name] and not situation.is_lower_down(id, tier):
+            yield id, UNSEEN
+
+
+def _diverged(situation: Situation, tier: TierPolicy) -> Reasons:
+    if not situation.diverged:
+        return
+    unconfirmed = situation.unconfirmed(tier)
+    copies = [copy for copy in situation.diverged_pool(tier).checkpoints if copy.id not in unconfirmed]
+    if tier.rules is None:
+        yield from ((copy.id, KEEPS_EVERYTHING) for copy in copies)
+    elif copies and not situation.is_caught_up_with(copies[-1]):
+        yield copies[-1].id, NEWEST_DIVERGED
+
+
+def _unscored(situation: Situation, tier: TierPolicy) -> Reasons:
+    """A rule whose metric is misspelt or late, here or on a later tier, could yet pick any of these."""
+    if not situation.missing_metrics:
+        return
+    remaining = situation.counted[tier.name] - situation.diverged - situation.unusable
+    for other in (tier, *(() if tier.is_memory else situation.below(tier))):
+        if other is not tier:
+            remaining = remaining - situation.counted[other.name]
+        if other.name in situation.missing_metrics and (other is tier or other.promote != "manual"):
+            yield from ((id, awaiting(situation.missing_metrics[other.name][0])) for id in remaining)
+            return
+
+
+def _unchecked(situation: Situation, tier: TierPolicy) -> Reasons:
+    """No pin, best or milestone is left to a copy known only by its receipt. `archive` can read that."""
+    below = () if tier.per_node else situation.below(tier)
+    for hidden in (other for other in below if situation.inventory[other.name].error):
+        unchecked = situation.counted[tier.name] & situation.counted[hidden.name]
+        if unchecked := unchecked - situation.ids_on(below):
+            pool, rules = (
+                situation.pool(hidden),
+                (rule for rule in rules_of(hidden.rules) if rule.passes_every),
+            )
+            unique = {
+                *situation.inventory.marks.labels,
+                *(c.id for rule in rules for c, _ in rule.pick(pool)),
+            }
+            reason = f'held until the copy on "{hidden.name}" has been read back'
+            yield from ((id, reason) for id in unchecked & unique)
 
 
 def _pins(situation: Situation, tier: TierPolicy) -> Reasons:

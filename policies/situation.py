@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
-from tierctl.policies.keep import Pool
+from tierctl.policies.keep import Last, Pool, rules_of
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.leases import Lease
 from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Annotation
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,6 @@ class Situation:
     @cached_property
     def lineage(self) -> Lineage:
         return Lineage(self.inventory)
-
-    @cached_property
-    def latest_healthy(self) -> Manifest | None:
-        return next((c for c in reversed(self.lineage.live.values()) if not c.diverged), None)
 
     def above(self, tier: TierPolicy) -> tuple[TierPolicy, ...]:
         return self.policy.tiers[: self._index[tier.name]]
@@ -121,11 +118,69 @@ class Situation:
         horizon = max(complete, default=None)
         return {id for id, share in shares.items() if horizon is None or share.position > horizon}
 
+    def working(self, tiers: Iterable[TierPolicy]) -> list[TierPolicy]:
+        """Those that could be listed, and whose last write did not fail."""
+        return [t for t in tiers if not self.inventory[t.name].error and t.name not in self.request.failing]
+
     def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
-        own = self.counted[tier.name]
-        ids = own.union(offered) - self.unusable
+        """What the tier's keep rules choose from: healthy checkpoints, and none that a job could not see."""
+        ids = self.counted[tier.name].union(offered).difference(self.diverged, self.lineage.unseen)
+        return self._pool_of(tier, ids)
+
+    def diverged_pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
+        return self._pool_of(tier, self.counted[tier.name].union(offered) & self.diverged)
+
+    @cached_property
+    def diverged(self) -> set[str]:
+        return {id for id, checkpoint in self.inventory.checkpoints.items() if checkpoint.diverged}
+
+    def is_caught_up_with(self, diverged: Manifest) -> bool:
+        """Whether the live line has a healthy checkpoint at or past its step."""
+        return any(c.step >= diverged.step and not c.diverged for c in reversed(self.lineage.live.values()))
+
+    def long_term_picks(self, tier: TierPolicy, offered: Iterable[str]) -> set[str]:
+        """What the tier's rules other than `last` choose, from its own copies and those offered."""
+        key = tier.name, frozenset(offered)
+        if key not in self._long_term_picks:
+            rules = [rule for rule in rules_of(tier.rules) if not isinstance(rule, Last)]
+            pool = self.pool(tier, key[1]) if rules else None
+            self._long_term_picks[key] = {c.id for rule in rules if pool for c, _ in rule.pick(pool)}
+        return self._long_term_picks[key]
+
+    @cached_property
+    def evicted_for(self) -> dict[str, set[str]]:
+        """For each tier, the checkpoints that a higher one gave up while this one still wanted them."""
+        found: dict[str, set[str]] = {tier.name: set() for tier in self.policy.tiers}
+        for note in self.inventory.marks.of(Annotation):
+            for name in found.keys() & (note.eviction.wanted_by if note.eviction else ()):
+                found[name].add(note.checkpoint)
+        return found
+
+    @cached_property
+    def missing_metrics(self) -> dict[str, list[str]]:
+        """For each tier that has any, the metrics that its rules go by and that no checkpoint has."""
+        used = {
+            t.name: [*t.keep.milestones, *(b.metric for b in t.keep.best)]
+            for t in self.policy.tiers
+            if t.keep
+        }
+        missing = {metric for metrics in used.values() for metric in metrics} - {"step"}
+        for checkpoint in reversed(self.inventory.checkpoints.values()):
+            if not missing:
+                return {}
+            missing.difference_update(self.inventory.marks.metrics(checkpoint))
+        return {
+            tier: found for tier, metrics in used.items() if (found := sorted(missing.intersection(metrics)))
+        }
+
+    def _pool_of(self, tier: TierPolicy, ids: set[str]) -> Pool:
+        own, ids = self.counted[tier.name], ids - self.unusable
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
         return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now)
+
+    @cached_property
+    def _long_term_picks(self) -> dict[tuple[str, frozenset[str]], set[str]]:
+        return {}
 
     @cached_property
     def _index(self) -> dict[str, int]:

@@ -129,6 +129,10 @@ class Job:
     def _metrics(self, step: int) -> Metrics:
         """Scores improve ever more slowly, with noise."""
         found: Metrics = {name: step * growth for name, growth in self._timing.scenario.per_step.items()}
+        for metric in (
+            name for tier in self._timing.policy.tiers if tier.keep for name in tier.keep.milestones
+        ):
+            found.setdefault(metric, 0)  # Or else the tier would hold every copy until it appears.
         for best in (best for tier in self._timing.policy.tiers if tier.keep for best in tier.keep.best):
             loss = (1 + step) ** -0.1 * self._noise.gauss(1, _NOISE)
             found.setdefault(best.metric, loss if best.mode == "min" else 1 - loss)

@@ -22,9 +22,9 @@ def read_backs(world):
         ("{nvme: {keep: {last: 1}}, lustre: {keep: {last: 2}}}", []),
         (f"{{nvme: {{keep: {{last: 1}}}}, lustre: {{keep: {BEST}}}}}", [("nvme", 1, "lustre")]),
         (f"{{nvme: {{keep: {BEST}}}, lustre: {{keep: {{last: 1}}}}}}", [("lustre", 1, "nvme")]),
-        (f"{{nvme: {{keep: {{last: 1}}}}, lustre: {{keep: {BEST}}}, archive: {{keep: {BEST}}}}}", []),
+        (f"{{host: {{}}, nvme: {{keep: {BEST}}}, lustre: {{keep: {BEST}}}}}", []),
     ],
-    ids=["last alone", "best below", "best above", "two copies stay"],
+    ids=["last alone", "best below", "best above", "two copies stay below memory"],
 )
 def test_the_only_copy_is_read_back_if_a_rule_other_than_last_keeps_it(tiers, expected):
     world = World(tiers)
@@ -55,3 +55,28 @@ def test_two_deletions_of_one_plan_do_not_count_on_each_other():
     world.train([1])
     world.prune(release=frozenset(["host", "nvme"]))
     assert read_backs(world) == [("host", 1, "lustre"), ("nvme", 1, "lustre")]
+
+
+def test_a_disk_gives_up_the_best_only_for_a_copy_that_was_read_even_if_two_stay():
+    world = World(f"{{nvme: {{keep: {{last: 1}}}}, lustre: {{keep: {BEST}}}, archive: {{keep: {BEST}}}}}")
+    world.train([1, 2, 3, 4], loss=[1, 2, 3, 4])
+    assert read_backs(world) == [("nvme", 1, "lustre")]
+
+
+def test_the_only_checkpoint_of_a_run_is_read_back_before_the_one_before_it_goes():
+    world = World("nvme: {keep: {last: 1}}")
+    world.train([1, 2])
+    assert read_backs(world) == [("nvme", 2, "nvme")]
+
+
+def test_a_job_leaves_it_to_the_archive_job_to_delete_a_pin_that_it_cannot_read_back():
+    world = World("""
+        lustre: {keep: {last: 1}}
+        archive: {promote: nightly, training_access: false, keep: {last: 1}}
+    """)
+    world.save(1, pin="v1")
+    world.archive()
+    world.train([2])
+    assert world.steps("lustre") == [1, 2]
+    world.archive()
+    assert world.steps("lustre") == [2] and read_backs(world) == [("lustre", 1, "archive")]

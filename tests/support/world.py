@@ -14,6 +14,7 @@ import yaml
 
 from tierctl.errors import Full, NotFound, Refused, Replaced, SaveFailed, Unreachable
 from tierctl.policies.actions import Copy, CopyMarks, Delete, Sweep, after
+from tierctl.policies.eviction import eviction_mark
 from tierctl.policies.lineage import Lineage, line_through
 from tierctl.policies.planner import plan, room_on
 from tierctl.policies.schema import Policy
@@ -109,15 +110,16 @@ class World:
         limits = (limit[tier] for limit in (self.disks, self.quotas) if tier in limit)
         return all(self.used(tier, ignoring=checkpoint.id) + checkpoint.bytes <= limit for limit in limits)
 
-    def train(self, steps, every="1h", with_mover=True, **metrics):
+    def train(self, steps, every="1h", with_mover=True, diverged=False, **metrics):
         """Save each step, let the mover finish, and let `every` pass. A metric has a value for each."""
         for index, step in enumerate(steps):
-            self.save(step, **{name: v[index] for name, v in metrics.items() if v[index] is not None})
+            scores = {name: v[index] for name, v in metrics.items() if v[index] is not None}
+            self.save(step, diverged=diverged, **scores)
             if with_mover:
                 self.move()
             self.wait(every)
 
-    def save(self, step, pin=None, **metrics):
+    def save(self, step, pin=None, diverged=False, **metrics):
         job, first = self.job, self.policy.tiers[0]
         if self._is_replaced(self.view("mover")):
             raise Replaced("another job or a rollback has taken over")
@@ -128,7 +130,7 @@ class World:
         id = checkpoint_id(step, position)
         checkpoint = Manifest(
             run=self.policy.run, id=id, step=step, time=self.now, line=start.line, metrics=metrics,
-            bytes=self.size, parts=(Digest(0, 0),),
+            bytes=self.size, parts=(Digest(0, 0),), diverged="model.weight" if diverged else None,
         )  # fmt: skip
         for tier in self.policy.training_tiers:
             if tier.name not in self.down and self._takes(tier, checkpoint):
@@ -181,7 +183,7 @@ class World:
 
     def _vacate(self, memory):
         def occupants():
-            return sorted(self.tiers[memory.name].copies.values(), key=lambda copy: copy.position)
+            return sorted(self.tiers[memory.name].copies.values(), key=lambda c: (not c.diverged, c.position))
 
         before = occupants()
         self._follow("mover", Request(vacate=before[0].id), until=lambda: occupants() != before)
@@ -247,7 +249,7 @@ class World:
             if isinstance(action, Delete):
                 entitled = self.job.start or (request.vacate and tier.is_memory)
                 return tier.promote == "auto" and entitled and not self._is_replaced(seen)
-            if isinstance(action, CopyMarks) and (tier.name == home.name or request.vacate):
+            if isinstance(action, CopyMarks) and (tier.name == home.name or request.vacate or action.urgent):
                 return True
             return tier.promote == "auto" or (isinstance(action, Copy) and action.urgent)
         if isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room):
@@ -267,6 +269,8 @@ class World:
                 return
             for tier in self.tiers:
                 mine = [action for action in todo if action.tier == tier]
+                if any(isinstance(a, Copy) and a.makes_room_on == tier for a in todo):
+                    mine = [a for a in mine if not (isinstance(a, Copy) and a.obstacle)]
                 for action in [a for a in mine if not isinstance(a, Copy)] or mine[:1]:
                     try:
                         if self.take(action, seen) and isinstance(action, Delete):
@@ -299,6 +303,8 @@ class World:
         self.tiers[action.tier] = after(listing, [action])
         if isinstance(action, Delete):
             self._drop_receipts(action.tier, {action.subject})
+            if action.wanted_by:
+                self._write_marks([eviction_mark(action, seen)], {action.tier, *dict(action.relies_on)})
         self.done.append(action)
         return True
 
