@@ -79,11 +79,13 @@ def require_path(path: str) -> None:
     """A doubtful one would become a folder beside the policy. It is not quoted: it may hold a password."""
     if not path.strip():
         raise ValueError("an empty text cannot be a path")
-    if odd := next((character for character in path if not character.isprintable()), None):
+    if odd := next(
+        (character for character in path if not character.replace("\xa0", " ").isprintable()), None
+    ):
         raise ValueError(f"text with the character {odd!a} cannot be a path")
     if path[0] in "“”„‘’«`":
         raise ValueError(f'YAML does not take {path[0]} for a quote; use a plain "')
-    if path[0] == " " and path.lstrip()[0] in "/~":
+    if path[0] in " \xa0" and path.lstrip()[0] in "/~":
         raise ValueError("it starts with a space; remove that")
     if os.path.expanduser(path).startswith("~"):
         raise ValueError("no such home folder is known; write ~/ for your own, or ./~ for a folder so named")

@@ -1,6 +1,5 @@
 """Turns a YAML file or a dict into a Policy, or says where it is wrong and how to mend it."""
 
-import codecs
 import os
 from collections.abc import Mapping
 from concurrent.futures import wait
@@ -46,7 +45,7 @@ def parse_policy(raw: bytes, path: str) -> Policy:
     if len(raw) > MAX_SIZE:
         raise PolicyError(f"{path}: a policy is at most 1 MiB; is this the right file?")
     try:
-        data, lines = read_yaml(_decode(raw))
+        data, lines = read_yaml(raw)
     except YamlError as error:
         raise PolicyError(f"{path}:{error.line}: {error}") from None
     return _validate(data, os.path.dirname(os.path.abspath(path)), path, lines)
@@ -77,13 +76,6 @@ def _read_file(path: str) -> bytes:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise PolicyError(f'cannot read the policy {path}: {reason}; "tierctl init" writes one') from None
-
-
-def _decode(raw: bytes) -> str:
-    try:
-        return raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise YamlError(raw.count(b"\n", 0, error.start) + 1, "not UTF-8; save the file as UTF-8") from None
 
 
 def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> Policy:

@@ -15,6 +15,7 @@ MAX_DEPTH = 16
 TOO_MUCH = f"a policy has at most {MAX_NODES} keys and values in {MAX_DEPTH} levels, aliases included"
 
 _BLANKS = re.compile(r"[ \t]+")
+_INDENTS = re.compile(r"(?<![^\r\n])[ \xa0]+")
 _LONGEST_NUMBER = 100
 _VARIABLE_TAG = "!ENV"
 """Other programs need it before a ${VAR}, which expands here anyway."""
@@ -26,27 +27,27 @@ class YamlError(Exception):
         self.line = line
 
 
-def read_yaml(text: str) -> tuple[Any, dict[Place, int]]:
+def read_yaml(raw: bytes) -> tuple[Any, dict[Place, int]]:
     """Scalars stay text, since only the schema knows that `run: no` or `run: 010` is a name.
 
     Under a key `options`, whose content goes to another library, YAML's own types apply.
     """
     try:
-        # Web pages and chat programs hand out no-break spaces, which nobody can see in an editor.
-        root = yaml.compose(text.replace("\xa0", " "), _Loader)
+        root = yaml.compose(raw, _Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        line = mark.line if mark else 0
+        line, text = (mark.line, mark.buffer or "") if mark else (0, "")
         raise YamlError(line + 1, f"not valid YAML: {_explain(str(error.problem), text, line)}") from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position)
-        raise YamlError(line + 1, f"not valid YAML: remove the character {chr(error.character)!a}") from None
+        raise YamlError(
+            raw.count(b"\n", 0, error.position) + 1, "not UTF-8; save the file as UTF-8"
+        ) from None
     reader = _Reader()
     return (reader.read(root, ()) if root else None), reader.lines
 
 
 def _explain(problem: str, text: str, line: int) -> str:
-    content = "".join(text.splitlines()[line : line + 1])[:1000]
+    content = "".join(text.lstrip("\ufeff").splitlines()[line : line + 1])[:1000]
     if "undefined alias" in problem:  # Without its name, which may be a password that starts with a star.
         return "an alias with * has no anchor with & above it; if it is text, put it in quotes"
     if "another document" in problem:
@@ -63,9 +64,32 @@ def _explain(problem: str, text: str, line: int) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Stops at the limits, before the rest of the text has cost its time."""
+    """Stops at the limits, before the rest of the text has cost its time.
+
+    Web pages and chat programs hand out no-break spaces, which nobody can see in an editor. They count
+    as spaces, except within quotes and blocks of text. For those the scanner reads a second buffer.
+    """
 
     _nodes = _depth = 0
+    buffer: str
+
+    def __init__(self, raw: bytes) -> None:
+        super().__init__(raw)
+        self._literal = _INDENTS.sub(lambda indent: " " * len(indent[0]), self.buffer)
+        self._spaced = self.buffer = self.buffer.replace("\xa0", " ")
+
+    def check_printable(self, data: str) -> None:
+        if odd := self.NON_PRINTABLE.search(data):
+            line = data.count("\n", 0, odd.start()) + 1
+            raise YamlError(line, f"not valid YAML: remove the character {odd[0]!a}")
+
+    def scan_flow_scalar(self, style: str) -> Any:
+        self.buffer = self._literal
+        return super().scan_flow_scalar(style)
+
+    def scan_block_scalar_ignored_line(self, start_mark: Any) -> None:
+        super().scan_block_scalar_ignored_line(start_mark)
+        self.buffer = self._literal
 
     def compose_node(self, parent: Node | None, index: Any) -> Any:
         self._nodes += 1
@@ -77,6 +101,7 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def fetch_more_tokens(self) -> None:
+        self.buffer = self._spaced
         try:
             super().fetch_more_tokens()
         except (ValueError, OverflowError):  # From "\U99999999", or a version of thousands of digits.

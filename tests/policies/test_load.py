@@ -111,6 +111,25 @@ def test_the_way_a_file_was_saved_or_typed_makes_no_difference(load, text, encod
     assert load(text, encoding) == load(FULL)
 
 
+def test_no_break_spaces_are_kept_within_quotes_and_blocks_and_are_spaces_elsewhere(load):
+    text = """
+        run: demo
+        tiers:
+          - {name: disk, driver: local, path: "/a_b", every: "500_steps"}  # "
+          - name: vault
+            driver: fsspec
+            path: sftp://host/ckpt
+            options:
+              password: '_a_b_'
+              key: |- # text
+                a_b
+              user: it's me
+    """
+    disk, vault = load(textwrap.dedent(text).replace(" ", "\xa0").replace("_", "\xa0")).tiers
+    assert (disk.path, disk.every) == ("/a\xa0b", Interval(steps=500))
+    assert vault.driver_options.options == {"password": "\xa0a\xa0b\xa0", "key": "a\xa0b", "user": "it's me"}
+
+
 def test_anchors_and_merges_share_settings(load):
     policy = load("""
         run: demo
