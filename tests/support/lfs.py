@@ -95,7 +95,7 @@ class Lfs:
 
     def _hsm_state(self, options, path):
         if self._note(path, "lost").exists():
-            print(f"{path}: (0x0000004d) released exists archived lost, archive_id:1")
+            print(f"{path}: (0x0000004d) released exists archived lost_from_hsm, archive_id:1")
         elif self._note(path, "archived").exists():
             print(f"{path}: (0x0000000d) released exists archived, archive_id:1")
         else:

@@ -12,12 +12,14 @@ from tierctl.tiers import programs
 from tierctl.tiers.driver import Space
 
 DEADLINE = 10.0
+RELEASED, LOST = 0x04, 0x40
+"""Bits of a file's HSM state."""
 
 # Used, soft limit, hard limit and grace, for KiB and then for files. A star marks a use that is over
 # its limit, and brackets one that lacks some target's share.
 _USE = r"\[?(\d+)\]?\*?\]?\s+(\d+)\s+(\d+)\s+(\S+)"
 _QUOTA = re.compile(rf"\s{_USE}\s+{_USE}[ \t]*$", re.M)
-_HSM_FLAGS = re.compile(r": \(0x[0-9a-f]+\)([a-z_ ]*)(?:, archive_id:\d+)?\s*\Z")
+_HSM_FLAGS = re.compile(r": \((0x[0-9a-f]+)\)[a-z_ ]*(?:, archive_id:\d+)?\s*\Z")
 
 
 class LfsFailed(Exception):
@@ -42,12 +44,11 @@ def parse_quota(text: str) -> Space | None:
     return Space(max(0, limit - used), limit) if limit else None
 
 
-def hsm_flags(path: str) -> list[str]:
-    """Such as "released", "archived" and "lost"."""
+def hsm_flags(path: str) -> int:
     text = _run(["hsm_state"], path)
     if not (match := _HSM_FLAGS.search(text)):
         raise LfsFailed(f"lfs hsm_state gave an unknown answer: {text.strip()}")
-    return match[1].split()
+    return int(match[1], 16)
 
 
 def hsm_restore(path: str) -> None:

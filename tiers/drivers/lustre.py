@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import stat
+import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +32,10 @@ _MOST_STRIPES = 2000
 _SMALLEST_STRIPED = 32 << 20
 _BYTES_PER_TARGET = 1 << 30
 _MOST_BY_DEFAULT = 16
+_COMPOSITE, _PLAIN = 0x0BD60BD0, (0x0BD10BD0, 0x0BD30BD0, 0x0BD50BD0)
+"""The magic numbers with which a layout begins, from lustre_user.h."""
+_PLAIN_LAYOUT = struct.Struct("=I24xH")
+"""Of `lov_user_md`, the magic number and the stripe count, in which -1 reads as 65535."""
 _QUOTA_LIFETIME = 60
 _PAUSE = 600
 """For how many seconds `lfs` is left alone after it failed, or had nothing to tell."""
@@ -70,6 +75,20 @@ def stripes_for(size: int, options: LustreOptions) -> int | None:
     if count is None:
         count = min(-(-size // _BYTES_PER_TARGET), _MOST_BY_DEFAULT) if size > _BYTES_PER_TARGET else 0
     return count if size >= _SMALLEST_STRIPED and (count or options.stripe_size) else None
+
+
+def default_will_do(folder: str, count: int) -> bool:
+    """Whether a new file there inherits a composite layout, or at least so many stripes.
+
+    An explicit layout would replace a progressive one but keep its first pool, which is often a small
+    one on flash. For a folder without a default of its own, Lustre gives that of the file system.
+    """
+    try:
+        magic, inherited = _PLAIN_LAYOUT.unpack_from(os.getxattr(folder, "lustre.lov"))
+    except (OSError, struct.error) as error:
+        log.debug("%s has no default layout: %s", folder, error)
+        return False
+    return bool(magic == _COMPOSITE or (magic in _PLAIN and inherited >= count))
 
 
 class LustreDriver(SharedDriver):
@@ -138,7 +157,7 @@ class LustreDriver(SharedDriver):
         return warnings
 
     def _create(self, path: str, stream: Stream) -> DirectFile:
-        count = stripes_for(stream.size, self.options) if stream.bulk else None
+        count = self._stripes_in(os.path.dirname(path), stream.size) if stream.bulk else None
         if count is None or time.monotonic() < self._stripe_from:
             return super()._create(path, stream)
         folder = os.stat(os.path.dirname(path))  # The caller makes a missing folder; lfs would only fail.
@@ -153,6 +172,11 @@ class LustreDriver(SharedDriver):
                 log.warning("%s", self._unstriped(problem))
         return file
 
+    def _stripes_in(self, folder: str, size: int) -> int | None:
+        count = stripes_for(size, self.options)
+        is_asked_for = self.options.stripe_count is not None or self.options.stripe_size
+        return None if count and not is_asked_for and default_will_do(folder, count) else count
+
     def _stripe(self, path: str, count: int, alive: Callable[[], None] = lambda: None) -> str | None:
         """Gives the reason if it could not."""
         try:
@@ -162,9 +186,9 @@ class LustreDriver(SharedDriver):
         return None
 
     def _try_striping(self) -> str | None:
-        if (count := stripes_for(2 * _BYTES_PER_TARGET, self.options)) is None:
-            return None
         folder = nearest_folder(self.path)
+        if (count := self._stripes_in(folder, 2 * _BYTES_PER_TARGET)) is None:
+            return None
         if shutil.which("lfs") and not os.access(folder, os.W_OK):
             return None  # Only the run's folder may be ours, and a refusal here would say nothing of it.
         trial = os.path.join(folder, temporary_name())
@@ -196,9 +220,9 @@ class LustreDriver(SharedDriver):
         if about.st_blocks > 1 or about.st_size < smallest:
             return False
         flags = lfs.hsm_flags(path)
-        if "released" in flags and "lost" in flags:
+        if flags & lfs.RELEASED and flags & lfs.LOST:
             raise Missing(f"{path} was released, and HSM has lost its copy; use another tier's")
-        return "released" in flags
+        return bool(flags & lfs.RELEASED)
 
     def _thaw_by_reading(self, name: str) -> Thaw | None:
         try:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+import struct
 import subprocess
 import sys
 from collections import Counter
@@ -79,6 +80,26 @@ def test_a_file_is_striped_as_the_policy_or_its_size_says(lfs, root, options, si
     part = root / "run/step/files/part"
     assert (lfs.layout(part), part.read_bytes(), os.listdir(part.parent)) == (layout, DATA, ["part"])
     assert len(lfs.calls("setstripe")) == (layout is not None)
+
+
+@pytest.mark.parametrize(
+    ("magic", "inherited", "options", "layout"),
+    [
+        (0x0BD60BD0, 0, {}, None),
+        (0x0BD60BD0, 0, {"stripe_count": 8}, (8, 0)),
+        (0x0BD60BD0, 0, {"stripe_size": "4MiB"}, (4, 4 * MIB)),
+        (0x0BD10BD0, -1, {}, None),
+        (0x0BD30BD0, 1, {}, (4, 0)),
+    ],
+    ids=["progressive", "progressive and a count", "progressive and a size", "all targets", "one target"],
+)
+def test_a_sites_layout_stays_unless_the_policy_asks(
+    lfs, root, monkeypatch, magic, inherited, options, layout
+):
+    default = {"lustre.lov": struct.pack("=II16xIhH", magic, 1, MIB, inherited, 0)}
+    monkeypatch.setattr(os, "getxattr", lambda folder, name: default[name])
+    lustre(root, **options).write("run/part", promising(4 * GIB))
+    assert lfs.layout(root / "run/part") == layout
 
 
 def test_nodes_that_share_a_folder_each_get_their_layout_and_small_files_none(lfs, root):
