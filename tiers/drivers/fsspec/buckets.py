@@ -34,10 +34,33 @@ class Bucket(Backend):
         return True
 
 
-class S3(Bucket):
-    """Only in s3fs is `autocommit=False` known to hold back a file of any size."""
+class CommittingBucket(Bucket):
+    """A store in which an object appears only when its upload is completed: Azure, Google's, OCI and S3.
+
+    A temporary name would cost a copy, which Azure and OCI finish in the background and Google bills.
+    """
 
     writes_in_place = True
+
+    def upload(self, path: str, stream: Stream) -> None:
+        if stream.size <= _PART:
+            data = b"".join(block.data for block in stream)
+            stream.alive()
+            self.fs.pipe_file(path, data)
+        else:
+            self._upload_parts(path, stream, max(_PART, -(-stream.size // _MAX_PARTS)))
+
+    def _upload_parts(self, path: str, stream: Stream, part: int) -> None:
+        """Closing completes the upload. adlfs does so even with `autocommit=False`."""
+        with self._creating(path, block_size=part) as file:
+            for piece in pieces_of(stream):
+                file.write(piece)
+            stream.alive()
+            file.close()
+
+
+class S3(CommittingBucket):
+    """s3fs can send the last part first, and complete the upload in a step of its own."""
 
     def path(self, name: str) -> str:
         if "?versionId=" in name:
@@ -52,13 +75,7 @@ class S3(Bucket):
     def region(self, path: str) -> str | None:
         return region_in(self.fs.call_s3("get_bucket_location", Bucket=self.fs.split_path(path)[0]))
 
-    def upload(self, path: str, stream: Stream) -> None:
-        if stream.size <= _PART:
-            data = b"".join(block.data for block in stream)
-            stream.alive()
-            self.fs.pipe_file(path, data)
-            return
-        part = max(_PART, -(-stream.size // _MAX_PARTS))
+    def _upload_parts(self, path: str, stream: Stream, part: int) -> None:
         with self._creating(path, autocommit=False, block_size=part) as file:
             self.fs.transaction.files.clear()  # It would hold on to every file that was ever opened so.
             for piece in pieces_of(stream):

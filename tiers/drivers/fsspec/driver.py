@@ -15,7 +15,7 @@ from pydantic import Field
 
 from tierctl.errors import Error, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import Block
-from tierctl.tiers.driver import Driver, Entry, Options, Stream
+from tierctl.tiers.driver import Driver, Entry, Options, Stat, Stream
 from tierctl.tiers.drivers.fsspec.backend import Backend
 from tierctl.tiers.drivers.fsspec.failures import kind_of
 from tierctl.tiers.drivers.fsspec.protocols import adapt
@@ -110,6 +110,9 @@ class FsspecDriver(Driver):
 
     def modified(self, name: str) -> float | None:
         return self._call(name, lambda backend, path: backend.modified(path))
+
+    def stat(self, name: str) -> Stat:
+        return Stat(self._call(name, lambda backend, path: backend.size(path)))
 
     def sync(self, folder: str) -> None:
         self._call(folder, lambda backend, path: backend.sync(path))

@@ -20,7 +20,8 @@ def kind_of(error: Exception) -> type[TierError]:
         isinstance(error, PermissionError)
         or number == errno.EROFS
         or reply in ("530", "532", "550", "553")
-        or getattr(error, "status", None) in (401, 403)
+        or any(getattr(error, key, None) in (401, 403) for key in ("status", "code", "status_code"))
+        or str(error).startswith("Forbidden")  # From gcsfs.
         or re.search("Authentication|NoCredentials|BadHostKey", type(error).__name__)
     ):
         return Denied

@@ -3,17 +3,20 @@
 from typing import Any
 
 from tierctl.tiers.drivers.fsspec.backend import Backend
-from tierctl.tiers.drivers.fsspec.buckets import S3, Bucket
+from tierctl.tiers.drivers.fsspec.buckets import S3, Bucket, CommittingBucket
 from tierctl.tiers.drivers.fsspec.ftp import Ftp
 from tierctl.tiers.drivers.fsspec.local import Local
 from tierctl.tiers.drivers.fsspec.sftp import Sftp
+from tierctl.tiers.drivers.fsspec.webhdfs import WebHdfs
 
 _BACKENDS: dict[str, type[Backend]] = {
     "file": Local,
     "ftp": Ftp,
     "s3": S3,
     "sftp": Sftp,
-    **dict.fromkeys(("gs", "gcs", "abfs", "az", "oss", "oci"), Bucket),
+    "oss": Bucket,  # ossfs appends to a visible object, and copies within one request.
+    **dict.fromkeys(("gs", "gcs", "abfs", "az", "oci"), CommittingBucket),
+    **dict.fromkeys(("webhdfs", "webHDFS"), WebHdfs),
 }
 
 
