@@ -42,6 +42,8 @@ from tierctl.tiers.residency import objection
 from tierctl.tiers.urls import without_password
 
 MAX_TIERS = 64
+_SMALLEST_CAPACITY = 1000
+"""In bytes, about what the manifest and the record of an empty state take."""
 
 
 @cache
@@ -118,6 +120,13 @@ class TierPolicy(Section):
             except ValueError as error:
                 raise Invalid(str(error), "path") from None
         return data
+
+    @field_validator("capacity")
+    @classmethod
+    def _can_hold_a_checkpoint(cls, capacity: int | None) -> int | None:
+        if capacity is not None and capacity < _SMALLEST_CAPACITY:
+            raise ValueError(f"no checkpoint fits into {capacity} bytes; give the unit, as in {capacity}GB")
+        return capacity
 
     @model_validator(mode="after")
     def _consistent(self) -> "TierPolicy":

@@ -77,6 +77,14 @@ class Locations:
             except TierError as error:
                 log.debug("two tiers could not be compared: %s", error)
 
+    def check_all(self, names: Iterable[str]) -> None:
+        """Raises PolicyError. It tries each pair of these tiers, whatever they hold."""
+        for a, b in combinations((self._tiers[name] for name in names), 2):
+            try:
+                self._compare(a, b, None)
+            except TierError as error:
+                log.warning('tiers "%s" and "%s" could not be compared: %s', a.name, b.name, error)
+
     def check_deletion(self, tier: Tier, checkpoint: str, holders: Iterable[str]) -> None:
         """Raises PolicyError if the copy to be deleted is also the copy on one of the `holders`.
 

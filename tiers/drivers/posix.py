@@ -34,6 +34,13 @@ _ERRORS: dict[int | None, type[TierError]] = {
     errno.EPERM: Denied,
     errno.EROFS: Denied,
 }
+_ADVICE: dict[int | None, str] = {
+    errno.ESTALE: "; if this lasts, mount the file system again",
+    errno.ESPIPE: (
+        "; this mount takes only sequential writes, and copies are written in parallel. Reach its storage "
+        "with driver s3 or fsspec, or give rclone mount --vfs-cache-mode writes"
+    ),
+}
 
 
 class PosixDriver(Driver):
@@ -265,7 +272,7 @@ class PosixDriver(Driver):
             raise self._explain(path, error) from error
 
     def _explain(self, path: str, error: OSError) -> TierError:
-        advice = "; if this lasts, mount the file system again" if error.errno == errno.ESTALE else ""
+        advice = _ADVICE.get(error.errno, "")
         return _ERRORS.get(error.errno, Unreachable)(f"{path}: {error.strerror or error}{advice}")
 
 

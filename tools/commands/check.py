@@ -9,7 +9,7 @@ from tierctl.tools import changes, options, render
 
 
 def command(context: typer.Context, as_json: options.Json = False) -> None:
-    """Validate the policy, and write, read and delete a small file on each tier."""
+    """Validate the policy, and write, read and delete a test file on each tier."""
     run = options.run_of(context)
     policy, probes = run.policy, probe(run)
     tiers = [
