@@ -13,6 +13,7 @@ import tierctl
 from tierctl.errors import Error
 from tierctl.tiers.urls import censored, secrets_in
 from tierctl.tools import options, render
+from tierctl.tools.exiting import run_to_exit
 
 # In the order of the help. Each has a module in tools/commands with a function `command`.
 COMMANDS = (
@@ -59,6 +60,10 @@ def build(names: tuple[str, ...] = COMMANDS) -> Any:
 
 
 def main() -> None:
+    run_to_exit(_run_command)
+
+
+def _run_command() -> None:
     arguments = sys.argv[1:]
     render.show_warnings(logging.getLogger("tierctl"))
     try:

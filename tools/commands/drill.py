@@ -107,12 +107,18 @@ def _row(timed: Timed) -> list[object]:
     ]
 
 
+def _exit_once(number: int, _: object) -> None:
+    """The same signal again must not cut the cleaning up short."""
+    signal.signal(number, lambda *_: None)
+    sys.exit(128 + number)
+
+
 def _rehearse(run: Run, settings: "Settings", source: str | None, as_json: bool) -> None:
     from tierctl.engine.drill.rehearsal import rehearse
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that they too leave time to clean up.
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
+            signal.signal(number, _exit_once)
     outcome = rehearse(run, settings, source, render.note)
     if as_json:
         render.as_json({"run": run.policy.run, **asdict(outcome)})
