@@ -3,16 +3,18 @@
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 
+from tierctl.engine.deletion import erase, intent_to_delete, news_against, sweep
 from tierctl.engine.gathering import contribute, gather, parts_to_send, shares_on
 from tierctl.engine.journal import Event, Journal
-from tierctl.engine.news import new_mark_names
+from tierctl.engine.read_back import Meter as Meter
+from tierctl.engine.read_back import ReadBacks
 from tierctl.engine.reader import Reader
 from tierctl.engine.replication import Partner, replicate
 from tierctl.engine.run import Run, log
-from tierctl.engine.transfer import Pace, Progress, transfer
+from tierctl.engine.transfer import Pace, Progress, read_all, transfer
 from tierctl.errors import Error, Frozen, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
 from tierctl.policies.retention import missing_metrics
@@ -20,13 +22,10 @@ from tierctl.policies.units import format_duration
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation
-from tierctl.tiers.leases import Lease, Purpose
+from tierctl.tiers.leases import Purpose
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Receipt
 from tierctl.tiers.tier import Tier
-
-Meter = Callable[[str, int], AbstractContextManager[Progress | None]]
-"""Opens a display of progress, for a description and a total of bytes."""
 
 
 def no_meter(description: str, total: int) -> AbstractContextManager[None]:
@@ -42,6 +41,7 @@ class Executor:
         self.run = run
         self.journal = Journal(run)
         self.meter = meter
+        self.read_backs = ReadBacks(run, self.journal, meter)
         self.purpose: Purpose = "read"
         self.leads_nodes = False
         """Whether the movers of other nodes answer its calls for their parts."""
@@ -68,7 +68,7 @@ class Executor:
             elif isinstance(action, Replicate):
                 self._replicate(action)
             elif obstacle := (
-                _sweep(tier, action) if isinstance(action, Sweep) else self._delete(action, inventory)
+                sweep(tier, action) if isinstance(action, Sweep) else self._delete(action, inventory)
             ):
                 raise Postponed(f'tier "{tier.name}": {action.subject} stays for now: {obstacle}')
         return None
@@ -102,6 +102,27 @@ class Executor:
         for tier, fault in reader.faults.items():
             self.journal.record(Event(action="read", checkpoint=checkpoint.id, tier=tier, error=str(fault)))
         return copy
+
+    def read_back(self, action: Delete, inventory: Inventory) -> None:
+        """Check, and if need be repair, the copies that a deletion relies on. The result is remembered."""
+        try:
+            self.read_backs.check(action, inventory)
+        except TierError as error:  # It is another tier that is out, or has lost the copy.
+            raise Postponed(f'tier "{action.tier}": {action.subject} stays for now: {error}') from None
+
+    def read_again(self, id: str, inventory: Inventory) -> None:
+        """Read this node's parts of a checkpoint that could not be read before. Raises if it still cannot."""
+        names = sorted(inventory.sources(id), key=lambda name: self.run.tiers[name].driver.in_memory)
+        first, checkpoint = self.run.tiers[names[0]], inventory.checkpoints[id]
+        if share := inventory.shares.get(id) if inventory.is_split(id) else None:
+            checkpoint = checkpoint.limited_to(share.held, share.held_bytes)
+        with (
+            self.meter(f"step {checkpoint.step}: reading again", checkpoint.footprint) as progress,
+            Reader(checkpoint, [self.run.tiers[name] for name in names], purpose=self.purpose) as reader,
+        ):
+            read_all(reader, Pace(self.run.policy.tier(first.name).bandwidth, progress))
+        if not reader.faults and len(first.manifest(id).parts_here) == len(checkpoint.parts_here):
+            first.lift(id, "damage")
 
     def update_receipts(self, inventory: Inventory) -> None:
         """Tell training what now lies on the tiers that it cannot reach."""
@@ -173,13 +194,17 @@ class Executor:
     def _delete(self, action: Delete, inventory: Inventory) -> str | None:
         """Returns the obstacle, if there is one."""
         tier = self.run.tiers[action.tier]
-        with _intent_to_delete(tier, action.subject) as rivals:
+        self.read_back(action, inventory)
+        with intent_to_delete(tier, action.subject) as rivals:
             harmless = ("delete", "damage", *(("move", "hold") if action.forced else ()))
             if any(lease.purpose not in harmless for lease in rivals):
                 return "it is in use"
             try:
-                if news := self._news_against(action, inventory):
+                self.run.locations.check_deletion(tier, action.subject, inventory.sources(action.subject))
+                if news := news_against(self.run, action, inventory):
                     return news
+                if changed := self.read_backs.has_changed(action, inventory):
+                    return f'the copy of {changed[1]} on "{changed[0]}" has changed since it was read back'
             except TierError as error:  # It may be another tier that is out, as a new listing will show.
                 return str(error)
             for receipt in inventory.marks.of(Receipt):
@@ -188,24 +213,9 @@ class Executor:
             if not tier.driver.in_memory:
                 self.warn_of_missing_metrics(inventory)
             self.warn_if_early(action)
-            _erase(tier, action.subject, rivals)
+            erase(tier, action.subject, rivals)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
-        return None
-
-    def _news_against(self, action: Delete, inventory: Inventory) -> str | None:
-        tier = self.run.tiers[action.tier]
-        holders = {tier} if tier.driver.per_node else {tier, self.run.home}
-        if any(new_mark_names(holder, inventory) for holder in holders):
-            return "the run has new marks"
-        for name, id in action.relies_on:
-            if not self.run.tiers[name].has(id):
-                return f'the copy of {id} on "{name}" is gone'
-            if not action.forced and self.run.tiers[name].lasting(id, "damage"):
-                return f'the copy of {id} on "{name}" is damaged'
-        for name in action.could_repair:
-            if self.run.tiers[name].lasting(action.subject, "damage"):
-                return f'it can repair the copy on "{name}"'
         return None
 
     @contextmanager
@@ -232,37 +242,3 @@ class Executor:
         if not isinstance(action, CopyMarks):
             size = action.size if isinstance(action, Copy) else None
             self.journal.record(event(bytes=size, seconds=time.monotonic() - started))
-
-
-@contextmanager
-def _intent_to_delete(tier: Tier, checkpoint: str) -> Iterator[list[Lease]]:
-    """A tier too full even for an empty file must still be able to delete."""
-    with ExitStack() as stack:
-        try:
-            rivals = stack.enter_context(tier.leased(checkpoint, "delete"))
-        except Full:
-            rivals = [s for s in tier.leases() if s.checkpoint == checkpoint and s.is_live(time.time())]
-        yield rivals
-
-
-def _erase(tier: Tier, checkpoint: str, rivals: list[Lease]) -> None:
-    """The note of damage goes last, or a later copy could trust a bad file that a crash has left."""
-    tier.erase(checkpoint)
-    for lease in rivals:
-        if lease.purpose == "damage":
-            tier.remove_lease(lease)
-
-
-def _sweep(tier: Tier, action: Sweep) -> str | None:
-    """Taking the lease clears the dead ones. Only files that are seen go: a manifest may be out of sight."""
-    with _intent_to_delete(tier, action.subject) as rivals:
-        if any(lease.purpose not in ("delete", "damage") for lease in rivals):
-            return "it is in use"
-        files = tier.files(action.subject)
-        if layout.MANIFEST in files:
-            tier.delete_files(action.subject, list(filter(layout.is_temporary, files)))
-        else:
-            tier.delete_files(action.subject, files)
-            tier.tidy(action.subject)
-            tier.lift(action.subject, "damage")
-    return None

@@ -4,12 +4,17 @@ import math
 import queue
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from itertools import takewhile
 
 from tierctl.engine.executor import Executor, Postponed
+from tierctl.engine.mover_damage import DamagedCheckpoints
+from tierctl.engine.mover_setbacks import Key, Setback, as_error, hang_key, key_of, listing_key
+from tierctl.engine.mover_setbacks import describe_failure as describe_failure
+from tierctl.engine.read_back import Place, Unrepaired
+from tierctl.engine.run import log
 from tierctl.errors import Corrupt, Error, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate, after
 from tierctl.policies.planner import plan
@@ -18,36 +23,6 @@ from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.threads import spawn
 from tierctl.tiers.watchdog import Hung
-
-Key = tuple[str, str, str]
-"""An action's tier, kind and subject; for the tier as a whole, the kind is "list" or "hang"."""
-
-# The longest time between two tries, in seconds: as a rule, and while a save waits for memory.
-_LONGEST_PAUSE, _LONGEST_URGENT_PAUSE = 60.0, 4.0
-_MOST_POSTPONEMENTS = 6
-
-
-def key_of(action: Action) -> Key:
-    return action.tier, type(action).__name__, action.subject
-
-
-def listing_key(tier: str) -> Key:
-    return tier, "list", ""
-
-
-def _hang_key(tier: str) -> Key:
-    return tier, "hang", ""
-
-
-@dataclass(frozen=True)
-class Setback:
-    error: Error
-    count: int
-    retry_at: float
-
-    @property
-    def is_failure(self) -> bool:
-        return not isinstance(self.error, Postponed) or self.count >= _MOST_POSTPONEMENTS
 
 
 class Mover:
@@ -64,7 +39,9 @@ class Mover:
         self.is_planned = False
         """Whether `todo` is up to date."""
         self.setbacks: dict[Key, Setback] = {}
-        self.damaged: dict[str, Error] = {}
+        self.damaged = DamagedCheckpoints()
+        self.unrepaired: dict[Place, Error] = {}
+        """The copies that a deletion relied on, and that were found damaged."""
         self.busy: dict[str, list[Action]] = {}
         """What each working tier is at; nothing, if it is being listed."""
         self.stale: set[str] = set(self.run.tiers)
@@ -77,6 +54,8 @@ class Mover:
         self._retries = retries
         self._troubled: set[str] = set()
         """The tiers that did not take the last copy that they were sent."""
+        self._reading_back: set[str] = set()
+        """The tiers for whose deletions a copy is being read back, beside their worker."""
         self._told: set[Key] = set()
         """The failures that `on_failure` has heard of, and that have not ended since."""
         self._is_vacating = False
@@ -120,6 +99,8 @@ class Mover:
             self._plan()
         for tier in self.run.tiers.keys() - self.busy.keys():
             self._dispatch(tier)
+        for id in self.damaged.take_due(self.inventory, time.monotonic()):
+            spawn(partial(self._read_again, id, self.inventory))
 
     def working(self) -> set[str]:
         """The tiers with work left. Retries do not count: on one that hangs, they never cease."""
@@ -127,13 +108,14 @@ class Mover:
             return set(self.run.tiers)
         running = (action for batch in self.busy.values() for action in batch)
         active = {action.tier for action in (*self.todo, *running) if not self.failure_of(action)}
+        active |= {tier for id in self.damaged.awaited for tier in self.inventory.sources(id)}
         listing = {*self.stale, *(tier for tier, batch in self.busy.items() if not batch)}
         return active | {tier for tier in listing if listing_key(tier) not in self.setbacks}
 
     def failure_of(self, action: Action) -> Error | None:
         # A tier that is too full for a mark is the very one that deletions must go on in.
         marks = [key_of(CopyMarks((), action.tier))] if isinstance(action, Copy) else []
-        for key in (listing_key(action.tier), *marks, key_of(action), _hang_key(action.tier)):
+        for key in (listing_key(action.tier), *marks, key_of(action), hang_key(action.tier)):
             if (setback := self.setbacks.get(key)) and setback.is_failure:
                 return setback.error
         return None
@@ -151,16 +133,31 @@ class Mover:
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key[0] not in tiers}
         self.stale |= tiers
 
+    def unmade_copies(self) -> list[Copy]:
+        """The copies that would be in `todo`, were it not that their checkpoint could not be read."""
+        actions = self._actions(replace(self._request(), damaged=frozenset())) if self.damaged.errors else []
+        copies = (action for action in actions if isinstance(action, Copy) and self._in_scope(action))
+        return [copy for copy in copies if copy.subject in self.damaged.errors]
+
+    def prepare_to_vacate(self, id: str) -> None:
+        """Start the read-back for which a save would wait if it needed that checkpoint's memory."""
+        for action in self._actions(replace(self._request(), vacate=id)):
+            if isinstance(action, Delete) and action.forced and self._awaits_read_back(action):
+                self._start_read_back(action)
+
     def stop_retrying(self) -> None:
         self._retries = False
 
+    def _actions(self, request: Request) -> list[Action]:
+        actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request).actions
+        return [action for action in actions if action.tier in self.run.tiers]
+
     def _plan(self) -> None:
-        actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), self._request()).actions
         self.todo, self.beyond = [], []
-        for action in (action for action in actions if action.tier in self.run.tiers):
+        for action in self._actions(self._request()):
             (self.todo if self._in_scope(action) else self.beyond).append(action)
         current = {*map(key_of, self.todo), *map(listing_key, self.run.tiers)}
-        current |= {_hang_key(action.tier) for action in self.todo}
+        current |= {hang_key(action.tier) for action in self.todo}
         # A refuge that failed drops out of the plan, and must not be chosen again for that.
         current |= {key for key in self.setbacks if key[2] in (self.request.vacate, self.request.rescue)}
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
@@ -174,7 +171,7 @@ class Mover:
         ]
         request = replace(
             self.request,
-            damaged=frozenset(self.damaged),
+            damaged=frozenset(self.damaged.errors),
             failing=frozenset(tier for tier, _ in copying),
             full=frozenset(tier for tier, error in copying if isinstance(error, Full)),
         )
@@ -190,10 +187,17 @@ class Mover:
             self.busy[tier] = []
             spawn(partial(self._list, tier, time.monotonic()))
             return
-        if self.inventory[tier].error or not self.is_planned or not self._is_due(_hang_key(tier)):
+        if self.inventory[tier].error or not self.is_planned or not self._is_due(hang_key(tier)):
             return
         mine = [action for action in self.todo if action.tier == tier]
         due = [action for action in mine if self._is_due(key_of(action))]
+        deletions = [action for action in due if isinstance(action, Delete)]
+        unread = {deletion.subject: deletion for deletion in deletions if self._awaits_read_back(deletion)}
+        if unread:
+            self._start_read_back(next(iter(unread.values())))
+        if waiting := {d.subject for d in deletions} & {*unread, *self.damaged.awaited}:
+            # A copy that finds no room yet may get it from these deletions.
+            due = [a for a in due if not (a.obstacle if isinstance(a, Copy) else a.subject in waiting)]
         batch: list[Action] = [action for action in due if not isinstance(action, Copy | Replicate)]
         if not batch and not any(isinstance(action, CopyMarks) for action in mine):
             copies = [action for action in due if isinstance(action, Copy) and not self._awaits_drain(action)]
@@ -204,6 +208,14 @@ class Mover:
             self._is_vacating |= bool(self.request.vacate) and any(map(self._frees_memory, batch))
             self.busy[tier] = batch
             spawn(partial(self._act, tier, batch, self.inventory))
+
+    def _awaits_read_back(self, action: Delete) -> bool:
+        return self._executor.read_backs.is_due(action, self.inventory)
+
+    def _start_read_back(self, action: Delete) -> None:
+        if action.tier not in self._reading_back:
+            self._reading_back.add(action.tier)
+            spawn(partial(self._read_back, action, self.inventory))
 
     def _frees_memory(self, action: Action) -> bool:
         return isinstance(action, Delete) and action.for_room and self.run.tiers[action.tier].driver.in_memory
@@ -226,7 +238,7 @@ class Mover:
         try:
             listing = self.run.listing(tier)
         except Exception as error:
-            listing = Listing(error=_as_error(error))
+            listing = Listing(error=as_error(error))
         self.post(partial(self._listed, tier, began, listing))
 
     def _act(self, tier: str, batch: list[Action], inventory: Inventory) -> None:
@@ -236,11 +248,31 @@ class Mover:
                 sealed = self._executor.perform(action, inventory)
                 done.append(action)
             except Exception as error:
-                failed = action, _as_error(error)
+                failed = action, as_error(error)
                 break
         self.post(partial(self._acted, tier, done, sealed, failed))
 
+    def _read_back(self, action: Delete, inventory: Inventory) -> None:
+        try:
+            self._executor.read_back(action, inventory)
+        except Exception as error:
+            self.post(partial(self._failed, action, as_error(error)))
+        self.post(partial(self._reading_back.discard, action.tier))
+
+    def _read_again(self, id: str, inventory: Inventory) -> None:
+        began, is_whole = time.monotonic(), True
+        try:
+            self._executor.read_again(id, inventory)
+        except Exception as error:
+            log.debug("%s still cannot be read: %s", id, error)
+            is_whole = False
+        self.post(partial(self._was_read_again, id, began, is_whole))
+
     # Back on the mover's
+
+    def _was_read_again(self, id: str, began: float, is_whole: bool) -> None:
+        self.damaged.finished(id, began, time.monotonic(), is_whole=is_whole)
+        self.stale.update(self.inventory.sources(id))
 
     def _listed(self, tier: str, began: float, listing: Listing) -> None:
         self.busy.pop(tier, None)
@@ -270,9 +302,10 @@ class Mover:
     def _succeeded(self, action: Action) -> None:
         tier = action.tier
         self.setbacks.pop(key_of(action), None)
-        self.setbacks.pop(_hang_key(tier), None)
+        self.setbacks.pop(hang_key(tier), None)
         if isinstance(action, Copy):
             self._troubled.discard(tier)
+            self.unrepaired.pop((tier, action.subject), None)
         if isinstance(action, Delete):
             self.setbacks = {
                 k: s for k, s in self.setbacks.items() if k[0] != tier or not isinstance(s.error, Full)
@@ -286,42 +319,27 @@ class Mover:
         if isinstance(error, Missing):
             error = Postponed(str(error))
         if isinstance(error, Corrupt) and isinstance(action, Copy):
-            self.damaged[action.subject] = error
+            self.damaged.add(action.subject, error, time.monotonic())
+        if isinstance(error, Unrepaired):
+            (tier, id), self.unrepaired[error.place] = error.place, error
+            self.stale.add(tier)
+            if error.is_lost and (id == action.subject or id not in self.inventory.shares):
+                self.damaged.add(id, error, time.monotonic())
         self._set_back(key_of(action), error)
         if isinstance(action, Copy | CopyMarks) and isinstance(error, TierError):
             self._troubled.add(action.tier)
             if isinstance(error, Hung):  # Each of the tier's other actions would take as long to fail.
-                self._set_back(_hang_key(action.tier), error, quietly=True)
+                self._set_back(hang_key(action.tier), error, quietly=True)
         self.stale |= self.run.tiers.keys() - self._down() if isinstance(error, Postponed) else {action.tier}
 
     def _down(self) -> set[str]:
         return {name for name in self.run.tiers if self.inventory[name].error}
 
     def _set_back(self, key: Key, error: Error, *, quietly: bool = False) -> None:
-        before = self.setbacks.get(key)
-        count = before.count + 1 if before else 1
-        longest = _LONGEST_URGENT_PAUSE if self.request.vacate else _LONGEST_PAUSE
-        pause = min(longest, (0.02 if isinstance(error, Postponed) else 0.5) * 2 ** min(count, 16))
-        setback = Setback(error, count, time.monotonic() + pause)
-        self.setbacks[key] = (
-            setback if self._retries or not setback.is_failure else replace(setback, retry_at=math.inf)
+        before, is_urgent = self.setbacks.get(key), bool(self.request.vacate)
+        self.setbacks[key] = setback = Setback.after(
+            before, error, is_urgent=is_urgent, retries=self._retries
         )
         if setback.is_failure and not quietly and key not in self._told:
             self._told.add(key)
             self.on_failure(key, error)
-
-
-def describe_failure(action: Action, error: Error) -> str:
-    if isinstance(action, Copy):
-        return f'step {action.checkpoint.step} did not reach tier "{action.tier}": {error}'
-    if isinstance(action, Replicate):
-        return f'the replicas of {action.subject} did not reach tier "{action.tier}": {error}'
-    if isinstance(action, CopyMarks):
-        return f'the run\'s marks did not reach tier "{action.tier}": {error}'
-    return f'{action.subject} could not be deleted from tier "{action.tier}": {error}'
-
-
-def _as_error(error: Exception) -> Error:
-    """Without its traceback, whose frames hold buffers and mappings."""
-    kind = type(error) if isinstance(error, Error) else Error
-    return kind(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")

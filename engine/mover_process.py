@@ -18,16 +18,19 @@ from typing import BinaryIO
 from tierctl.engine.crewman import Crewman
 from tierctl.engine.executor import Executor, Postponed
 from tierctl.engine.journal import Event
-from tierctl.engine.mover import Key, Mover, describe_failure, key_of, listing_key
+from tierctl.engine.mover import Mover
 from tierctl.engine.mover_messages import Orders, Report, encode
+from tierctl.engine.mover_setbacks import Key, describe_failure, key_of, listing_key
 from tierctl.engine.run import Run, log
 from tierctl.engine.slots import remove_orphans
 from tierctl.engine.transfer import Progress
 from tierctl.errors import Error
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate
 from tierctl.policies.lineage import Lineage
+from tierctl.policies.planner import room_on
 from tierctl.policies.schema import Policy
 from tierctl.policies.situation import Request
+from tierctl.tiers import layout
 from tierctl.tiers.leases import LASTING
 from tierctl.tiers.threads import spawn
 
@@ -57,6 +60,9 @@ class Service(logging.Handler):
         self._last_report = Report()
         self._progress = 0
         self._furthest: dict[str, int] = {}
+        self._is_memory_tight = False
+        """Whether a save was waiting for the last checkpoint that left memory."""
+        self._prepared_for: str | None = None
         self._replaced = (self.mover.inventory, self.orders, False)
 
     def serve(self, trainer: int) -> None:
@@ -65,6 +71,7 @@ class Service(logging.Handler):
             if not self.orphaned and os.getppid() != trainer:
                 self.orphan()
             self._refresh_old_listings()
+            self._read_back_ahead()
             self.crew.look_ahead()
             self._report()
         self.executor.journal.flush()
@@ -79,6 +86,7 @@ class Service(logging.Handler):
         if orders.attempt != self.orders.attempt:
             self.mover.try_again(self.auto | ({orders.landed} if orders.landed else set()))
             self.mover.stale |= {name for name in self.run.tiers if not self.mover.inventory[name].error}
+            self.mover.damaged.ask_again(time.monotonic(), is_last_chance=orders.final != self.orders.final)
         self.orders = orders
         self._unheard.append((orders, time.monotonic()))
         self.mover.stale |= {self._landing(orders), *self._older_than(_SAVE_AGE)}
@@ -98,6 +106,7 @@ class Service(logging.Handler):
         if not self.orphaned:
             self.orphaned = True
             self.mover.try_again(self.auto)
+            self.mover.damaged.ask_again(time.monotonic(), is_last_chance=not self.orders.final)
             self.mover.stop_retrying()
             self.crew.orphan()
             while self._warnings:
@@ -187,6 +196,39 @@ class Service(logging.Handler):
 
     def _count(self, action: Action) -> None:
         self._progress += 1
+        if isinstance(action, Delete) and self.run.tiers[action.tier].driver.in_memory:
+            self._is_memory_tight = action.forced
+
+    def _read_back_ahead(self) -> None:
+        """Where each save needs an earlier one's memory, have the read-back done before it comes."""
+        memory, inventory = self.run.policy.tiers[0], self.mover.inventory
+        copies = inventory[memory.name].copies.values()
+        if not (memory.is_memory and copies) or self.orphaned or self.orders.final or self._working():
+            return
+        oldest = min(copies, key=lambda copy: copy.position)
+        is_tight = self._is_memory_tight or room_on(memory, inventory) < oldest.footprint
+        if is_tight and oldest.id != self._prepared_for and len(inventory.sources(oldest.id)) > 1:
+            self._prepared_for = oldest.id
+            self.mover.prepare_to_vacate(oldest.id)
+
+    def _losses(self) -> list[str]:
+        """For a job that closes: its own and the pinned checkpoints that damage has kept from their tiers."""
+        mover, final = self.mover, self.orders.final
+        if not (final and (mover.damaged.errors or mover.unrepaired)):
+            return []
+        errors, pinned = mover.damaged.errors, mover.inventory.marks.labels
+        generation = layout.parse_id(final)[1].generation
+        losses = [
+            f'{describe_failure(copy, errors[copy.subject])}; run "tierctl verify --repair {copy.subject}"'
+            for copy in mover.unmade_copies()
+            if copy.subject != final
+            and (copy.subject in pinned or copy.checkpoint.position.generation == generation)
+        ]
+        gone = (id for id in errors if id in pinned and not mover.inventory.holders(id))
+        losses += [f"{id} is pinned, and its only copy was damaged: {errors[id]}" for id in gone]
+        return losses + [
+            str(e) for (_, id), e in mover.unrepaired.items() if id == final and id not in errors
+        ]
 
     def _warn_of(self, key: Key, error: Error) -> None:
         action = next((action for action in self.mover.todo if key_of(action) == key), None)
@@ -217,9 +259,9 @@ class Service(logging.Handler):
             pending=[
                 (c.subject, c.tier, describe_failure(c, error) if error else None) for c, error in failed
             ],
-            failures=mover.failures(),
+            failures=[*mover.failures(), *self._losses()],
             blind=str(blind.error) if blind else None,
-            damaged={id: str(error) for id, error in mover.damaged.items()},
+            damaged={id: str(error) for id, error in mover.damaged.errors.items()},
             replaced=self.orders.generation if self._is_replaced() else None,
             sealed=sorted(present - self._reported),
             shares=self.crew.shares(),

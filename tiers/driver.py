@@ -33,6 +33,8 @@ class Stat(NamedTuple):
     modified: float | None = None
     crc32c: int | None = None
     """Of the whole file, if the store compared it with the bytes when they arrived."""
+    version: str | None = None
+    """Changes whenever the file is replaced, as an ETag does."""
 
 
 class Thaw(NamedTuple):

@@ -78,7 +78,7 @@ class Operator:
         self.inventory = mover.inventory
         failed = ((copy.checkpoint, mover.failure_of(copy)) for copy in mover.todo if isinstance(copy, Copy))
         self.frozen = [(checkpoint, error) for checkpoint, error in failed if isinstance(error, Frozen)]
-        self.fail(*mover.failures(), *mover.damaged.values())
+        self.fail(*mover.failures(), *mover.unrepaired.values(), *mover.damaged.errors.values())
 
     def perform(self, action: Action) -> None:
         if not self.dry_run:

@@ -84,7 +84,8 @@ class S3Driver(Driver):
             if not (isinstance(error, Denied) or is_unsupported(error)):
                 raise
             head = self._bucket.head(name)
-        return Stat(head["ContentLength"], head["LastModified"].timestamp(), whole_crc32c_in(head))
+        modified = head["LastModified"].timestamp()
+        return Stat(head["ContentLength"], modified, whole_crc32c_in(head), head.get("ETag"))
 
     def tidy(self, folder: str) -> None:
         abandoned.abort_in_folder(self._bucket, folder)

@@ -1,0 +1,67 @@
+"""What a mover remembers of the actions that failed, and when it tries them again."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+from tierctl.engine.executor import Postponed
+from tierctl.engine.read_back import Unrepaired
+from tierctl.errors import Error
+from tierctl.policies.actions import Action, Copy, CopyMarks, Replicate
+
+Key = tuple[str, str, str]
+"""An action's tier, kind and subject; for the tier as a whole, the kind is "list" or "hang"."""
+
+# The longest time between two tries, in seconds: as a rule, and while a save waits for memory.
+_LONGEST_PAUSE, _LONGEST_URGENT_PAUSE = 60.0, 4.0
+_MOST_POSTPONEMENTS = 6
+
+
+def key_of(action: Action) -> Key:
+    return action.tier, type(action).__name__, action.subject
+
+
+def listing_key(tier: str) -> Key:
+    return tier, "list", ""
+
+
+def hang_key(tier: str) -> Key:
+    return tier, "hang", ""
+
+
+@dataclass(frozen=True)
+class Setback:
+    error: Error
+    count: int
+    retry_at: float
+
+    @property
+    def is_failure(self) -> bool:
+        return not isinstance(self.error, Postponed) or self.count >= _MOST_POSTPONEMENTS
+
+    @classmethod
+    def after(cls, before: "Setback | None", error: Error, *, is_urgent: bool, retries: bool) -> "Setback":
+        """The pause doubles each time. Without `retries`, only a postponed action is tried again."""
+        count = before.count + 1 if before else 1
+        longest = _LONGEST_URGENT_PAUSE if is_urgent else _LONGEST_PAUSE
+        pause = min(longest, (0.02 if isinstance(error, Postponed) else 0.5) * 2 ** min(count, 16))
+        setback = cls(error, count, time.monotonic() + pause)
+        return setback if retries or not setback.is_failure else replace(setback, retry_at=math.inf)
+
+
+def describe_failure(action: Action, error: Error) -> str:
+    if isinstance(action, Copy):
+        return f'step {action.checkpoint.step} did not reach tier "{action.tier}": {error}'
+    if isinstance(action, Replicate):
+        return f'the replicas of {action.subject} did not reach tier "{action.tier}": {error}'
+    if isinstance(action, CopyMarks):
+        return f'the run\'s marks did not reach tier "{action.tier}": {error}'
+    return f'{action.subject} could not be deleted from tier "{action.tier}": {error}'
+
+
+def as_error(error: Exception) -> Error:
+    """Without its traceback, whose frames hold buffers and mappings."""
+    if isinstance(error, Unrepaired):
+        return error.with_traceback(None)
+    kind = type(error) if isinstance(error, Error) else Error
+    return kind(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
