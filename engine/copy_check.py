@@ -1,7 +1,7 @@
 """Checks the stored files of one copy against what was saved: their sizes, or their bytes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from tierctl._native import CHUNK
 from tierctl.engine.reader import Reader
@@ -58,7 +58,7 @@ class CopyCheck:
 
     def items(self, part: int) -> list[Item]:
         """The files that the copy's own record of this part lists, and that record."""
-        with self._reader() as reader:
+        with self._reading() as reader:
             return [*reader.record(part).files, part]
 
     def stat(self, item: Item) -> Stats:
@@ -76,7 +76,7 @@ class CopyCheck:
 
     def read(self, item: Item, flow: Flow = iter) -> None:
         """Check the item's bytes."""
-        with self._reader() as reader:
+        with self._reading() as reader:
             for _ in [reader.record_bytes(item)] if isinstance(item, int) else flow(reader.blocks(item)):
                 pass
 
@@ -89,9 +89,14 @@ class CopyCheck:
         sizes = (size for _, size in block_ranges(0, item.size, CHUNK))
         return stats[0].crc32c == combine(zip(item.checksums, sizes, strict=True))
 
-    def _reader(self) -> Reader:
-        """A new one each time, since a reader keeps a file open that may have been replaced."""
-        return Reader(self._copy, [self._tier], unsealed=True)
+    @contextmanager
+    def _reading(self) -> Iterator[Reader]:
+        """A new reader each time, since one keeps a file open that may have been replaced."""
+        with Reader(self._copy, [self._tier], unsealed=True) as reader:
+            try:
+                yield reader
+            except Corrupt as error:
+                raise reader.faults.get(self._tier.name, error) from None
 
     def _stat(self, name: str, size: int) -> Stat:
         """A read has the last word on a size that seems wrong, which may come from a cache."""

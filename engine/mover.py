@@ -8,6 +8,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
 from itertools import takewhile
+from typing import Any
 
 from tierctl.engine.executor import Executor, Postponed
 from tierctl.engine.mover_damage import DamagedCheckpoints
@@ -54,8 +55,8 @@ class Mover:
         self._retries = retries
         self._troubled: set[str] = set()
         """The tiers that did not take the last copy that they were sent."""
-        self._reading_back: set[str] = set()
-        """The tiers for whose deletions a copy is being read back, beside their worker."""
+        self._reading_back: dict[str, bool] = {}
+        """The tiers for whose deletions a copy is being read back, and whether that counts as work."""
         self._told: set[Key] = set()
         """The failures that `on_failure` has heard of, and that have not ended since."""
         self._is_vacating = False
@@ -109,6 +110,7 @@ class Mover:
         running = (action for batch in self.busy.values() for action in batch)
         active = {action.tier for action in (*self.todo, *running) if not self.failure_of(action)}
         active |= {tier for id in self.damaged.awaited for tier in self.inventory.sources(id)}
+        active |= {tier for tier, is_work in self._reading_back.items() if is_work}
         listing = {*self.stale, *(tier for tier, batch in self.busy.items() if not batch)}
         return active | {tier for tier in listing if listing_key(tier) not in self.setbacks}
 
@@ -133,28 +135,26 @@ class Mover:
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key[0] not in tiers}
         self.stale |= tiers
 
-    def unmade_copies(self) -> list[Copy]:
-        """The copies that would be in `todo`, were it not that their checkpoint could not be read."""
-        actions = self._actions(replace(self._request(), damaged=frozenset())) if self.damaged.errors else []
-        copies = (action for action in actions if isinstance(action, Copy) and self._in_scope(action))
-        return [copy for copy in copies if copy.subject in self.damaged.errors]
+    def preview(self, **changes: Any) -> list[Action]:
+        """The plan for the tiers in reach, if the request had these changes."""
+        request = replace(self._request(), **changes)
+        actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request).actions
+        return [action for action in actions if action.tier in self.run.tiers]
 
-    def prepare_to_vacate(self, id: str) -> None:
-        """Start the read-back for which a save would wait if it needed that checkpoint's memory."""
-        for action in self._actions(replace(self._request(), vacate=id)):
-            if isinstance(action, Delete) and action.forced and self._awaits_read_back(action):
-                self._start_read_back(action)
+    def read_back(self, action: Delete, *, is_work: bool = True) -> bool:
+        """Whether a deletion has to wait for a read-back. Starts that beside the tier's worker."""
+        is_due = self._executor.read_backs.is_due(action, self.inventory)
+        if is_due and action.tier not in self._reading_back:
+            self._reading_back[action.tier] = is_work
+            spawn(partial(self._read_back, action, self.inventory))
+        return is_due
 
     def stop_retrying(self) -> None:
         self._retries = False
 
-    def _actions(self, request: Request) -> list[Action]:
-        actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request).actions
-        return [action for action in actions if action.tier in self.run.tiers]
-
     def _plan(self) -> None:
         self.todo, self.beyond = [], []
-        for action in self._actions(self._request()):
+        for action in self.preview():
             (self.todo if self._in_scope(action) else self.beyond).append(action)
         current = {*map(key_of, self.todo), *map(listing_key, self.run.tiers)}
         current |= {hang_key(action.tier) for action in self.todo}
@@ -191,11 +191,8 @@ class Mover:
             return
         mine = [action for action in self.todo if action.tier == tier]
         due = [action for action in mine if self._is_due(key_of(action))]
-        deletions = [action for action in due if isinstance(action, Delete)]
-        unread = {deletion.subject: deletion for deletion in deletions if self._awaits_read_back(deletion)}
-        if unread:
-            self._start_read_back(next(iter(unread.values())))
-        if waiting := {d.subject for d in deletions} & {*unread, *self.damaged.awaited}:
+        awaited, deletions = self.damaged.awaited, (action for action in due if isinstance(action, Delete))
+        if waiting := {d.subject for d in deletions if d.subject in awaited or self.read_back(d)}:
             # A copy that finds no room yet may get it from these deletions.
             due = [a for a in due if not (a.obstacle if isinstance(a, Copy) else a.subject in waiting)]
         batch: list[Action] = [action for action in due if not isinstance(action, Copy | Replicate)]
@@ -208,14 +205,6 @@ class Mover:
             self._is_vacating |= bool(self.request.vacate) and any(map(self._frees_memory, batch))
             self.busy[tier] = batch
             spawn(partial(self._act, tier, batch, self.inventory))
-
-    def _awaits_read_back(self, action: Delete) -> bool:
-        return self._executor.read_backs.is_due(action, self.inventory)
-
-    def _start_read_back(self, action: Delete) -> None:
-        if action.tier not in self._reading_back:
-            self._reading_back.add(action.tier)
-            spawn(partial(self._read_back, action, self.inventory))
 
     def _frees_memory(self, action: Action) -> bool:
         return isinstance(action, Delete) and action.for_room and self.run.tiers[action.tier].driver.in_memory
@@ -257,7 +246,7 @@ class Mover:
             self._executor.read_back(action, inventory)
         except Exception as error:
             self.post(partial(self._failed, action, as_error(error)))
-        self.post(partial(self._reading_back.discard, action.tier))
+        self.post(partial(self._was_read_back, action.tier))
 
     def _read_again(self, id: str, inventory: Inventory) -> None:
         began, is_whole = time.monotonic(), True
@@ -269,6 +258,15 @@ class Mover:
         self.post(partial(self._was_read_again, id, began, is_whole))
 
     # Back on the mover's
+
+    def _was_read_back(self, tier: str) -> None:
+        del self._reading_back[tier]
+        self._forget_leases()
+
+    def _forget_leases(self) -> None:
+        """A lease that has just ended may be in a listing, or in one that is under way."""
+        listing = {name for name, batch in self.busy.items() if not batch} - self._down()
+        self.stale |= listing | {name for name in self.run.tiers if self.inventory[name].leases}
 
     def _was_read_again(self, id: str, began: float, is_whole: bool) -> None:
         self.damaged.finished(id, began, time.monotonic(), is_whole=is_whole)
@@ -291,9 +289,8 @@ class Mover:
         self.inventory = self.inventory.having(tier, after(self.inventory[tier], done, sealed))
         for action in done:
             self._succeeded(action)
-        if sealed or failed:  # A copy's lease may be in the listing of its source, or in one under way.
-            listing = {name for name, batch in self.busy.items() if not batch} - self._down()
-            self.stale |= listing | {name for name in self.run.tiers if self.inventory[name].leases}
+        if sealed or failed:
+            self._forget_leases()
         if any(isinstance(action, Replicate) for action in done):
             self.stale.add(tier)
         if failed:

@@ -209,7 +209,9 @@ class Service(logging.Handler):
         is_tight = self._is_memory_tight or room_on(memory, inventory) < oldest.footprint
         if is_tight and oldest.id != self._prepared_for and len(inventory.sources(oldest.id)) > 1:
             self._prepared_for = oldest.id
-            self.mover.prepare_to_vacate(oldest.id)
+            for action in self.mover.preview(vacate=oldest.id):
+                if isinstance(action, Delete) and action.forced:
+                    self.mover.read_back(action, is_work=False)
 
     def _losses(self) -> list[str]:
         """For a job that closes: its own and the pinned checkpoints that damage has kept from their tiers."""
@@ -218,10 +220,11 @@ class Service(logging.Handler):
             return []
         errors, pinned = mover.damaged.errors, mover.inventory.marks.labels
         generation = layout.parse_id(final)[1].generation
+        unmade = (a for a in mover.preview(damaged=frozenset()) if isinstance(a, Copy) and self._in_scope(a))
         losses = [
             f'{describe_failure(copy, errors[copy.subject])}; run "tierctl verify --repair {copy.subject}"'
-            for copy in mover.unmade_copies()
-            if copy.subject != final
+            for copy in unmade
+            if copy.subject in errors.keys() - {final}
             and (copy.subject in pinned or copy.checkpoint.position.generation == generation)
         ]
         gone = (id for id in errors if id in pinned and not mover.inventory.holders(id))

@@ -14,14 +14,16 @@ import typer
 
 from tierctl.engine.locate import open_run
 from tierctl.engine.run import Run
-from tierctl.errors import UsageError
+from tierctl.errors import NotFound, TierError, UsageError
 from tierctl.policies.units import parse_count, parse_duration, parse_number
+from tierctl.tiers import layout
 from tierctl.tiers.manifest import Metrics
 from tierctl.tiers.urls import without_password
 
 T = TypeVar("T")
 
 _POLICY = "tierctl.policy"
+_NEED_NO_RUN = ("bench", "check", "import")
 
 
 def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:
@@ -118,7 +120,14 @@ def policy_path(context: typer.Context) -> str:
 
 
 def run_of(context: typer.Context) -> Run:
-    return open_run(policy_path(context))
+    """The run that the command names. A URL must hold a run, as a folder must."""
+    run = open_run(path := policy_path(context))
+    if "://" in path and not path.endswith(layout.POLICY) and context.info_name not in _NEED_NO_RUN:
+        with suppress(TierError):  # The command itself reports an outage.
+            if not any(layout.is_id(name) or name == layout.MARKS for name, _ in run.home.list_folder()):
+                place = without_password(path)
+                raise NotFound(f"{place} holds no checkpoints; a run's URL is <tier path>/<run>")
+    return run
 
 
 def pair(option: str, text: str, parse: Callable[[str], T]) -> tuple[str, T]:

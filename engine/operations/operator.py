@@ -10,7 +10,7 @@ from tierctl.engine.mover import Mover
 from tierctl.engine.news import new_mark_names
 from tierctl.engine.run import Run
 from tierctl.engine.thawing import warn_if_frozen
-from tierctl.errors import Error, Frozen, TierError
+from tierctl.errors import Error, Frozen, NotFound, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, applied
 from tierctl.policies.lineage import Name
 from tierctl.policies.planner import plan
@@ -18,6 +18,7 @@ from tierctl.policies.situation import Request
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Mark
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.urls import without_password
 
 
 class Operator:
@@ -148,6 +149,19 @@ class Operator:
                 self.fail(error)
                 if not self.dry_run:
                     self.journal.record(Event(action="list", tier=name, error=str(error)))
+
+    def require_run(self) -> None:
+        """Raises NotFound if every tier could be listed, and none has anything of the run."""
+        run, listings = self.run, self.inventory.listings.values()
+        if not any(
+            s.error or s.copies or s.unreadable or s.marks or s.leftovers or s.unclaimed or s.leases
+            for s in listings
+        ):
+            places = ", ".join(without_password(tier.locate()) for tier in run.tiers.values())
+            raise NotFound(
+                f'nothing of the run "{run.policy.run}" is stored in {places}; check its name and the paths, '
+                "unless it has not saved yet"
+            )
 
     def require_home(self) -> None:
         if error := self.inventory[self.run.home.name].error:

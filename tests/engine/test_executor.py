@@ -73,7 +73,9 @@ def test_a_copy_stays_if_the_one_above_it_was_found_damaged_meanwhile(site):
     with tierctl.Checkpointer(site.policy(lustre={}, archive={})) as ckpt:
         for step in (1, 2):
             ckpt.save(step, filled(step)).wait()
-    delete = planned(open_run(site.policy(lustre={}, archive={"keep": {"last": 1}})), Delete)
+    delete = planned(
+        open_run(site.policy(lustre={"keep": {"last": 2}}, archive={"keep": {"last": 1}})), Delete
+    )
     site.flip("lustre", 1)
     site.cli("verify", status=1)
     with pytest.raises(Postponed, match='can repair the copy on "lustre"'):
