@@ -7,8 +7,10 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import partial
 
 from tierctl.engine.deletion import erase, intent_to_delete, news_against, sweep
+from tierctl.engine.evictions import recording_eviction
 from tierctl.engine.gathering import contribute, gather, parts_to_send, shares_on
 from tierctl.engine.journal import Event, Journal
+from tierctl.engine.notices import RetentionNotices
 from tierctl.engine.read_back import Meter as Meter
 from tierctl.engine.read_back import ReadBacks
 from tierctl.engine.reader import Reader
@@ -17,7 +19,6 @@ from tierctl.engine.run import Run, log
 from tierctl.engine.transfer import Pace, Progress, read_all, transfer
 from tierctl.errors import Error, Frozen, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
-from tierctl.policies.retention import missing_metrics
 from tierctl.policies.units import format_duration
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
@@ -41,6 +42,7 @@ class Executor:
         self.run = run
         self.journal = Journal(run)
         self.meter = meter
+        self.notices = RetentionNotices(run)
         self.read_backs = ReadBacks(run, self.journal, meter)
         self.purpose: Purpose = "read"
         self.leads_nodes = False
@@ -49,7 +51,6 @@ class Executor:
         self.partners: Sequence[Partner] = ()
         self.may_go_on: Callable[[Copy], bool] = lambda copy: True
         self._read_back = read_back
-        self._missing_metrics: set[str] = set()
         self._failing: dict[tuple[str, str, str], str] = {}
 
     def perform(self, action: Action, inventory: Inventory) -> Manifest | None:
@@ -141,14 +142,6 @@ class Executor:
                     self.run.home.remove_mark(receipt.name)
             self.run.add_marks(Receipt(tier=tier.name, manifest=copy) for copy in unreceipted.values())
 
-    def warn_of_missing_metrics(self, inventory: Inventory) -> None:
-        """A misspelt metric makes its rule keep nothing."""
-        for metric in missing_metrics(self.run.policy, inventory) - self._missing_metrics:
-            self._missing_metrics.add(metric)
-            log.warning(
-                'a keep rule goes by "%s", but no checkpoint has that metric; is it misspelt?', metric
-            )
-
     def warn_if_early(self, action: Delete) -> None:
         """Cold storage classes bill a minimum time."""
         tier = self.run.tiers[action.tier]
@@ -210,10 +203,9 @@ class Executor:
             for receipt in inventory.marks.of(Receipt):
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)
-            if not tier.driver.in_memory:
-                self.warn_of_missing_metrics(inventory)
             self.warn_if_early(action)
-            erase(tier, action.subject, rivals)
+            with recording_eviction(self.run, action, inventory):
+                erase(tier, action.subject, rivals)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
         return None

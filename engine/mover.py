@@ -153,6 +153,7 @@ class Mover:
         self._retries = False
 
     def _plan(self) -> None:
+        self._executor.notices.check(self.inventory)
         self.todo, self.beyond = [], []
         for action in self.preview():
             (self.todo if self._in_scope(action) else self.beyond).append(action)
@@ -192,8 +193,11 @@ class Mover:
         mine = [action for action in self.todo if action.tier == tier]
         due = [action for action in mine if self._is_due(key_of(action))]
         awaited, deletions = self.damaged.awaited, (action for action in due if isinstance(action, Delete))
-        if waiting := {d.subject for d in deletions if d.subject in awaited or self.read_back(d)}:
-            # A copy that finds no room yet may get it from these deletions.
+        waiting = {d.subject for d in deletions if d.subject in awaited or self.read_back(d)}
+        spills = (a for a in self.todo if isinstance(a, Copy) and a.makes_room_on == tier)
+        if waiting or not all(
+            map(self.failure_of, spills)
+        ):  # A copy that finds no room is about to get some.
             due = [a for a in due if not (a.obstacle if isinstance(a, Copy) else a.subject in waiting)]
         batch: list[Action] = [action for action in due if not isinstance(action, Copy | Replicate)]
         if not batch and not any(isinstance(action, CopyMarks) for action in mine):

@@ -127,9 +127,8 @@ class Service(logging.Handler):
         if isinstance(action, Replicate):
             return not self._is_hurried()
         if isinstance(action, CopyMarks):
-            return action.tier in (*self.auto, self.run.home.name) or bool(
-                self.orders.vacate or self.orders.rescue
-            )
+            is_urgent = action.urgent or bool(self.orders.vacate or self.orders.rescue)
+            return is_urgent or action.tier in (*self.auto, self.run.home.name)
         if isinstance(action, Delete):
             # Until it has a generation, a job deletes only to get the memory for its first save.
             needed = self.orders.vacate and self.run.tiers[action.tier].driver.in_memory

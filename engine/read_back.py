@@ -78,7 +78,9 @@ class ReadBacks:
         for place in dict.fromkeys((*action.relies_on, *action.read_back)):
             tier, parts = self._run.tiers[place[0]], _parts(action, place, inventory)
             is_noted = (place in known or action.forced) and bool(tier.lasting(place[1], "damage"))
-            if is_noted:
+            if is_noted and not action.forced:
+                raise Missing(f'the copy of {place[1]} on "{tier.name}" is damaged')
+            if is_noted:  # A save is waiting, and the parts that matter here may be good, or be repaired.
                 known[place] = {}
             if place in known or (place, parts) not in sized:
                 self._check_copy(place, parts, known.get(place), is_noted, inventory)

@@ -8,6 +8,7 @@ from tierctl.engine.executor import Executor, Meter, no_meter
 from tierctl.engine.journal import Event
 from tierctl.engine.mover import Mover
 from tierctl.engine.news import new_mark_names
+from tierctl.engine.notices import warn_of_changed_rules
 from tierctl.engine.run import Run
 from tierctl.engine.thawing import warn_if_frozen
 from tierctl.errors import Error, Frozen, NotFound, TierError
@@ -36,6 +37,7 @@ class Operator:
         self.dry_run = dry_run
         self.meter = meter
         self.inventory = run.survey()
+        warn_of_changed_rules(run, self.inventory)
         self.events: list[Event] = []
         self.failures: list[str] = []
         """What went wrong without ending the command."""
@@ -169,13 +171,12 @@ class Operator:
 
     def _rehearse(self, in_scope: Callable[[Action], bool], request: Request | None) -> None:
         while True:
+            self._executor.notices.check(self.inventory)
             todo = [action for action in self.plan(request).actions if in_scope(action)]
             possible = [action for action in todo if not self._obstacle(action)]
             if not possible:
                 self.fail(*filter(None, map(self._obstacle, todo)))
                 return
-            if any(isinstance(action, Delete) for action in possible):
-                self._executor.warn_of_missing_metrics(self.inventory)
             for action in possible:
                 if isinstance(action, Delete):
                     self._executor.warn_if_early(action)

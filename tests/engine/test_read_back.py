@@ -7,7 +7,9 @@ import pytest
 
 import tierctl
 from support.commands import import_step, listed, restored_step, save_steps
+from support.proxy import CRC32C, Proxy
 from support.ranks import node_policy, results_of, steps_on
+from support.s3 import MINIO, bucket_of
 from support.training import filled
 from support.waiting import wait_for
 from tierctl.engine.executor import Executor, Postponed
@@ -137,6 +139,31 @@ def test_memory_for_one_checkpoint_has_each_read_back_once_and_before_the_next_s
         wait_for(lambda: bytes_read(reads) >= size, "the read-back")
         ckpt.save(2, filled(2, 1_000_000)).wait()
     assert bytes_read(reads) == size
+
+
+@pytest.mark.parametrize("storage_class", [None, pytest.param("GLACIER", marks=pytest.mark.moto)])
+def test_a_stores_checksum_stands_in_for_the_read_and_nothing_is_thawed(site, s3, storage_class):
+    def check_and_keep(exchange):
+        exchange.compare(CRC32C)
+        if CRC32C in exchange.headers and (storage_class or not MINIO):  # moto keeps it only then.
+            exchange.headers["x-amz-sdk-checksum-algorithm"] = "CRC32C"
+
+    with Proxy(s3.endpoint) as proxy:
+        proxy.meddle = check_and_keep
+        bucket = s3.tier(endpoint_url=proxy.endpoint, promote="nightly", storage_class=storage_class)
+        site.policy(lustre=LAST, archive=bucket)
+        for step in (1, 2):
+            import_step(site, step)
+        site.cli("promote", 1, "--to", "archive")
+        site.cli("promote", 2, "--to", "archive")
+        [_, key] = sorted(key for key in s3.keys(bucket) if key.endswith("/weights"))
+        s3.client.put_object(Bucket=bucket_of(bucket), Key=key, Body=b"checkpoint-X")
+        import_step(site, 3)
+        proxy.seen.clear()
+        assert "it was repaired" in site.cli("prune").stderr
+        reads = {e.path.split("-g")[0][-1] for e in proxy.seen if e.method == "GET" and "/weights" in e.path}
+        assert reads == {"2"} and not any("?restore" in exchange.path for exchange in proxy.seen)
+        assert site.steps("lustre") == [3]
 
 
 @pytest.mark.slow
