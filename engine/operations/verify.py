@@ -39,7 +39,6 @@ class Finding:
 
 def verify(operator: Operator, only: str | None, tiers: list[str], *, repair: bool) -> Iterator[Finding]:
     """One finding for each copy of the checkpoint `only`, or of all; and one for each bad mark."""
-    operator.require_run()
     operator.require_tiers(tiers)
     for finding in _examine(operator, only, tiers):
         if repair and finding.state == "damaged":

@@ -24,6 +24,7 @@ def command(
     run, findings = options.run_of(context), []
     tiers = list(run.tiers) if source is None else [run.tier(source).name]
     with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
+        operator.require_run()
         chosen = None if checkpoint is None else operator.find(checkpoint)
         if chosen and source and chosen.id not in operator.inventory[source].unreadable:
             run.sources(operator.inventory, chosen, source)
