@@ -6,7 +6,6 @@ It ends when its DataLoader shuts down, on `Process.terminate`, and when the ran
 """
 
 import functools
-import gc
 import multiprocessing
 import operator
 import os
@@ -18,9 +17,12 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from itertools import chain
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
+
+from tierctl.engine.live_objects import instances_of
 
 _WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 _TERMINATE = signal.SIGRTMIN + 9
@@ -130,26 +132,15 @@ def _running_workers() -> Iterable[tuple[Any, Any]]:
     if not (unprotected and (module := sys.modules.get("torch.utils.data.dataloader"))):
         return []
 
-    def search() -> dict[Any, Any]:
-        iterators = (each for each in gc.get_objects() if issubclass(type(each), module._BaseDataLoaderIter))
-        return {
-            worker: index_queue
+    def queues_of(iterators: list[Any]) -> dict[Any, Any]:
+        pairs = (
+            zip(each.get("_workers", ()), each.get("_index_queues", ()), strict=False)
             for each in map(vars, iterators)
-            for worker, index_queue in zip(
-                each.get("_workers", ()), each.get("_index_queues", ()), strict=False
-            )
-            if worker in unprotected
-        }
+        )
+        return {worker: index_queue for worker, index_queue in chain(*pairs) if worker in unprotected}
 
-    found = search()
-    if len(found) < len(unprotected) and gc.get_freeze_count():  # Frozen objects are not listed.
-        gc.collect()  # So that no garbage is frozen with them.
-        gc.unfreeze()
-        try:
-            found = search()
-        finally:
-            gc.freeze()
-    return found.items()
+    iterators = instances_of(module._BaseDataLoaderIter, lambda found: queues_of(found).keys() == unprotected)
+    return queues_of(iterators).items()
 
 
 # In the worker

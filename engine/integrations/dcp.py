@@ -24,6 +24,7 @@ from torch.futures import Future
 
 from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.handle import Handle
+from tierctl.engine.integrations.dcp_parameters import annotated
 from tierctl.engine.resume import Restored
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.errors import Mismatch, NotFound, UsageError
@@ -69,7 +70,8 @@ class Writer(StorageWriter, AsyncStager):
         if self.handle:
             raise UsageError(f"this Writer has saved step {self.handle.step}; make one for each save")
         step, metrics, pin = self._facts
-        self.handle = self._ckpt.save(step, self._marked(_canonical(state_dict), ""), metrics, pin)
+        state = annotated(self._marked(_canonical(state_dict), ""), self._ckpt)
+        self.handle = self._ckpt.save(step, state, metrics, pin)
         return {}
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[Any]]:

@@ -1,7 +1,10 @@
 """Carries a framework's evaluation scores to the policy's `best` rules, and finds the best again."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from concurrent.futures import wait
+from contextlib import contextmanager
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -14,6 +17,10 @@ from tierctl.errors import Error
 from tierctl.policies.lineage import Lineage, Name
 from tierctl.policies.schema import Best, Policy, TierPolicy
 from tierctl.tiers.manifest import Metrics
+from tierctl.tiers.threads import spawn
+
+_LONGEST_STALL = 5.0
+"""For how many seconds training waits for a tier that does not answer."""
 
 
 def numbers_of(metrics: Mapping[Any, Any]) -> Metrics:
@@ -63,30 +70,47 @@ class Podium:
 
 
 def add_scores(policy: Policy, checkpoint: Handle | Restored, scores: Metrics) -> None:
-    """Those that it has stay, since the rules have gone by them. A failure does not end training."""
-    try:
-        id = checkpoint.id
-        with Operator(Run(policy, training=True)) as operator:
+    """Adds those that the checkpoint lacks; the others stay, since the rules have gone by them.
+
+    A failure does not end training, and a tier that is slow to answer leaves the rest to the background.
+    """
+
+    def add(id: str) -> None:
+        run = Run(policy, training=True)
+        needed = {policy.home.name, checkpoint.tier if isinstance(checkpoint, Restored) else None}
+        needed |= {tier.name for tier in policy.tiers if tier.promote == "auto"}
+        run.tiers = {name: tier for name, tier in run.tiers.items() if name in needed}
+        with _warning_of_failure(checkpoint.step), Operator(run) as operator:
             manifest = operator.find(id)
             known = operator.inventory.marks.metrics(manifest)
             if new := {name: value for name, value in scores.items() if name not in known}:
                 annotate(operator, manifest, new)
+
+    with _warning_of_failure(checkpoint.step):
+        adding = spawn(partial(add, checkpoint.id), daemon=False)
+        if wait([adding], _LONGEST_STALL).done:
+            adding.result()
+
+
+@contextmanager
+def _warning_of_failure(step: int) -> Iterator[None]:
+    try:
+        yield
     except Error as error:
-        log.warning(
-            'step %d did not get its scores: %s; "tierctl annotate" adds them', checkpoint.step, error
-        )
+        log.warning('step %d did not get its scores: %s; "tierctl annotate" adds them', step, error)
 
 
 def find_best(policy: Policy, step: int, rule: Best) -> Name | None:
     """The name of that step's checkpoint. If a rollback or a lost node took it, that of the best one left."""
     run = Run(policy, training=True)
-    inventory = run.survey()
+    inventory = run.survey(_LONGEST_STALL)
     for checkpoint in Lineage(inventory).live.values():
         if checkpoint.step == step:
             return checkpoint.id
     if run.outages(inventory):
         return step  # It may only be out of sight, which the restore says on every rank.
-    scored = [(_badness(rule, inventory.marks.metrics(c)), c) for c in inventory.checkpoints.values()]
+    healthy = (checkpoint for checkpoint in inventory.checkpoints.values() if not checkpoint.diverged)
+    scored = [(_badness(rule, inventory.marks.metrics(checkpoint)), checkpoint) for checkpoint in healthy]
     badness, best = min(scored, key=lambda pair: pair[0], default=(math.inf, None))
     if best is None or badness == math.inf:
         log.warning("step %d, the best, is on no tier; the model keeps its last weights", step)

@@ -208,7 +208,8 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
         self._podium.enter(step, metrics)
         self._saved_metrics = list(metrics)
         places = self._io.ranks.gather(vars(loop.place([doubt] if doubt else [])))
-        facts = {"metrics": metrics, "pin": pin, "resume": {"best": self.best_model_path, "ranks": places}}
+        resume = {"best": self.best_model_path, "ranks": places}
+        facts = {"metrics": metrics, "pin": pin, "resume": resume, "module": trainer.lightning_module}
         trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=facts)
         self._last_global_step_saved, self._owes_save = step, False
 

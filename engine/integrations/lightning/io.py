@@ -23,6 +23,7 @@ from tierctl.engine.job import SURVEY_PATIENCE
 from tierctl.engine.preemption import Listener, Preemption
 from tierctl.engine.resume import load
 from tierctl.engine.run import Run
+from tierctl.engine.state.parameters import AnnotatedState
 from tierctl.errors import NotFound, Refused, UsageError
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import PolicySource
@@ -123,6 +124,7 @@ class TieredCheckpointIO(CheckpointIO):
         if not (self._checkpointer and storage_options):
             raise UsageError(f"to save {path}, call TieredCheckpoint.save(trainer) during fit")
         state = to_state(checkpoint, storage_options["resume"])
+        state = AnnotatedState(state, modules={"model": storage_options["module"]})
         self._last = self._checkpointer.save(
             checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
         )

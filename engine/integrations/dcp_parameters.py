@@ -1,0 +1,55 @@
+"""Tells which tensors of a DCP state dict are trainable. DCP shows a writer only detached tensors."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from tierctl.engine.checkpointer import Checkpointer
+from tierctl.engine.live_objects import instances_of
+from tierctl.engine.state.parameters import AnnotatedState
+from tierctl.engine.state.tree import join
+
+_known: weakref.WeakKeyDictionary[Checkpointer, tuple[int, list[weakref.ref[Optimizer]]]]
+_known = weakref.WeakKeyDictionary()
+"""How many tensors the state had when the process's optimizers were last searched for, and those found."""
+
+
+def annotated(state: dict[str, Any], ckpt: Checkpointer) -> dict[str, Any]:
+    """Trainable is what shares its memory with a parameter of a live optimizer. So is a tensor under the key
+    "model" that an optimizer's state dict names, as that of `get_state_dict` does: it may be a copy."""
+    if not ckpt.policy.save.check_finite:
+        return state
+    dicts = list(_dicts_in(state, ""))
+    names = {name for _, each in dicts for name in _parameter_names(each)}
+    models = ((path, each) for path, each in dicts if path.rpartition(".")[2] == "model")
+    paths = [join(path, name) for path, model in models for name in names & model.keys()]
+    count = sum(isinstance(value, Tensor) for _, each in dicts for value in each.values())
+    return AnnotatedState(state, optimizers=_live_optimizers(ckpt, count), paths=paths)
+
+
+def _live_optimizers(ckpt: Checkpointer, tensor_count: int) -> list[Optimizer]:
+    """The search is slow, and is repeated only when the state or the optimizers have changed."""
+    count, references = _known.get(ckpt, (None, []))
+    found = [optimizer for reference in references if (optimizer := reference()) is not None]
+    if count != tensor_count or len(found) < len(references):
+        found = [each for each in instances_of(Optimizer, bool) if "param_groups" in vars(each)]
+        _known[ckpt] = tensor_count, [weakref.ref(optimizer) for optimizer in found]
+    return found
+
+
+def _dicts_in(value: Any, path: str) -> Iterator[tuple[str, dict[Any, Any]]]:
+    if isinstance(value, dict):
+        yield path, value
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, dict | list):
+                yield from _dicts_in(item, join(path, key))
+
+
+def _parameter_names(group: dict[Any, Any]) -> list[str]:
+    """If the dict is one of an optimizer's `param_groups`."""
+    names = group.get("param_names", group.get("params"))
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []

@@ -1,0 +1,26 @@
+"""Finds objects of the training script that nobody has handed to tierctl."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+
+def instances_of(kind: type, is_enough: Callable[[list[Any]], bool]) -> list[Any]:
+    """Walks all of Python's objects, which may take a second.
+
+    Those that `gc.freeze` hides are searched too, unless the others are enough.
+    """
+    found = _search(kind)
+    if gc.get_freeze_count() and not is_enough(found):
+        gc.collect()  # So that no garbage is frozen with them.
+        gc.unfreeze()
+        try:
+            found = _search(kind)
+        finally:
+            gc.freeze()
+    return found
+
+
+def _search(kind: type) -> list[Any]:
+    # `isinstance` would run the code of lazy proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
