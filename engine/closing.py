@@ -1,6 +1,7 @@
 """Ends a job: its last save is carried through, and then all that it holds is let go."""
 
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from functools import partial
 
 from tierctl.engine.deadline import Deadline
 from tierctl.engine.handle import LastSave
@@ -11,8 +12,11 @@ from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.saver import Saver
 from tierctl.engine.settling import Settler
 from tierctl.errors import RankFailed, Refused, Replaced, SaveFailed, Timeout
+from tierctl.tiers.threads import spawn
 
 _MOVER_EXIT_PATIENCE = 10.0
+_TIME_TO_LEAVE = 4.0
+"""For a close that has run out of time, whose store may be what does not answer."""
 
 
 class Closer:
@@ -58,12 +62,12 @@ class Closer:
         """If the last save was lost, the one before it is seen through, and then the loss is raised."""
         lost = None
         try:
-            self._saver.lower_fence()
             if not clean and self._ranks.size > 1:
                 self._pacemaker.preemption.outwait(self._last.await_landing)
             self._last.await_landing(deadline.left)
         except (SaveFailed, Refused, Replaced, RankFailed) as error:
             lost = error
+        self._saver.lower_fence()
         if landed := self._last.landed:
             has_failed = lost or not clean or self._pacemaker.is_signal_unanswered
             outcome = "failed" if has_failed else "preempted" if self._is_preempted else "finished"
@@ -89,7 +93,11 @@ class Closer:
         self._release(None, 0)
 
     def _release(self, failure: str | None, patience: float) -> None:
-        self._ranks.leave(failure or "has closed its Checkpointer")
+        leave = partial(self._ranks.leave, failure or "has closed its Checkpointer")
+        if patience:
+            leave()
+        else:
+            wait([spawn(leave)], _TIME_TO_LEAVE)
         self._node.mover.stop(patience)
         self._node.network.close()
         self._saver.close()

@@ -31,11 +31,17 @@ class Handle:
 
     def landed(self, timeout: float | None = None) -> Landed:
         """Landing ends by itself, since every wait for a tier or a rank has a deadline."""
-        if self._fence:
+        deadline = Deadline(timeout)
+        if self._fence and (timeout is None or self._fence.is_copied_within(timeout)):
             self._fence.wait()
-        if not wait([self.landing], timeout).done:
+        if not wait([self.landing], deadline.left).done:
             raise Timeout(f"step {self.step} was not sealed on any tier within {timeout:g} s")
         return self.landing.result()
+
+    def landed_for_next_save(self) -> Landed:
+        """Training waits for this, so it ends before the other ranks' next collective would give up."""
+        with self._node.awaiting_last_save():
+            return self.landed()
 
     def wait(self, tier: str | None = None, timeout: float | None = None) -> None:
         """Block until the copy is sealed on `tier`; by default, on every `auto` tier that takes it.
@@ -68,8 +74,8 @@ class LastSave:
 
     def account_for(self) -> None:
         """Raises if it was sealed nowhere; but only once, so that the job can go on saving."""
-        if not self._is_accounted_for:
+        if self.handle and not self._is_accounted_for:
             try:
-                self.await_landing(None)
+                self.landed = self.handle.landed_for_next_save()
             finally:
                 self._is_accounted_for = True

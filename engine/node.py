@@ -3,8 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
 
 from tierctl.engine.job import replaced
@@ -12,6 +13,7 @@ from tierctl.engine.journal import Event
 from tierctl.engine.mover_link import MoverLink
 from tierctl.engine.mover_messages import Report
 from tierctl.engine.ranks.failures import as_error, as_failure
+from tierctl.engine.ranks.group_timeout import SaveStall
 from tierctl.engine.ranks.many import ManyRanks
 from tierctl.engine.ranks.network import Network
 from tierctl.engine.ranks.peers import Lender
@@ -20,6 +22,10 @@ from tierctl.engine.run import Run
 from tierctl.engine.slots import occupants_of
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, Timeout, Unreachable, UsageError
 from tierctl.tiers import layout
+from tierctl.tiers.threads import spawn
+
+_TIME_TO_ANSWER = 0.5
+"""How long past a timeout a rank waits for another's answer, which names the cause."""
 
 
 class Node:
@@ -32,6 +38,8 @@ class Node:
         self._run = run
         self._ranks = ranks
         self._vacating = threading.Lock()
+        self._last_stall: tuple[int, float, SaveStall] | None = None
+        """The step, the end and the clock of the last wait for memory."""
         self._waits: dict[object, Future[None]] = {}
         self._methods: dict[str, Callable[..., Any]] = {
             "read": Lender(run).read,
@@ -55,6 +63,10 @@ class Node:
     def order(self, event: Event | None = None, **changes: Any) -> int:
         return self.mover.order(event, **changes) if self._ranks.leads_node else 0
 
+    def awaiting_last_save(self) -> AbstractContextManager[None]:
+        """At the start of a save. Training waits, so the wait must end before a collective gives up."""
+        return self._ranks.stalling()
+
     def raise_if_replaced(self) -> None:
         if self.generation and self.mover.report.replaced == self.generation:
             raise replaced(self._run)
@@ -75,7 +87,16 @@ class Node:
             if tier is None and self.is_settled:
                 return
             raise UsageError("after close, only rank 0 still knows where a checkpoint has arrived")
-        self._ask(self._ranks.node, "await", id, landed, tier, False, timeout)
+        ask = partial(self._ask, self._ranks.node, "await", id, landed, tier, False, timeout)
+        if timeout is None or self._ranks.is_first:
+            ask()
+        elif not wait([answer := spawn(ask)], timeout + _TIME_TO_ANSWER).done:
+            raise Timeout(
+                f"gave up waiting for step {layout.parse_id(id)[0]} after {round(timeout, 1):g} s: rank 0, "
+                "or the first rank of this node, does not answer"
+            )
+        else:
+            answer.result()
 
     def settle(self, id: str, timeout: float | None, until: Collection[str] = (), **orders: Any) -> None:
         """Until the mover has done all that it can, or `id` is on one of the tiers `until`."""
@@ -103,6 +124,7 @@ class Node:
     def _vacate(self, occupants: list[str], step: int) -> None:
         memory, *lower = self._run.tiers.values()
         serial, is_asked = 0, False
+        what = f'step {step} to get memory on tier "{memory.name}"'
 
         def is_over(report: Report) -> bool:
             self.raise_if_replaced()
@@ -116,21 +138,33 @@ class Node:
             return False
 
         def is_over_or_stuck(report: Report) -> bool:
-            return is_over(report) or (not is_asked and report.needs_rescue == occupants[0])
+            if is_over(report) or (not is_asked and report.needs_rescue == occupants[0]):
+                return True
+            went_on = stall.seconds > 0.1 and self._ranks.has_open_round()
+            if reason := stall.check(f"{what}{_cause_in(report)}", others_went_on=went_on):
+                raise Timeout(reason)
+            return False
 
         with self._vacating:
             if is_over(Report()):
                 return
+            stall = self._stall_of(step)
             serial = self.order(
                 vacate=occupants[0], generation=self.generation, landed=memory.name, incoming=None
             )
-            what = f'step {step} to get memory on tier "{memory.name}"'
             try:
                 while not is_over(self.mover.wait(is_over_or_stuck, what, None)):
                     is_asked = True
                     self._ask(0, "rescue", occupants[0])
             finally:
+                self._last_stall = step, time.monotonic(), stall
                 self.order(vacate=None)
+
+    def _stall_of(self, step: int) -> SaveStall:
+        """One save may take several waits in a row, for each rank and for each checkpoint that must leave."""
+        if (last := self._last_stall) and last[0] == step and time.monotonic() - last[1] < 1:
+            return last[2]
+        return SaveStall(self._ranks.group_timeout)
 
     def _await_together(
         self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None
@@ -198,3 +232,9 @@ class Node:
                 f'tier "{tier}" does not take step {step}, by its promote, every and keep; '
                 f'"tierctl promote {step} --to {tier}" copies it there'
             )
+
+
+def _cause_in(report: Report) -> str:
+    tiers = ", ".join(sorted({f'"{tier}"' for _, tier, _ in report.pending}))
+    cause = "; ".join(report.failures) or (tiers and f"still copying to {tiers}")
+    return cause and f": {cause}"

@@ -11,7 +11,7 @@ from tierctl.engine.cleanup import tidy_node_tier
 from tierctl.engine.deadline import Deadline
 from tierctl.engine.landing import Landed
 from tierctl.engine.node import Node
-from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.ranks.ranks import Ranks, Work
 from tierctl.engine.run import Run, log
 from tierctl.engine.terms import whole_on_all
 from tierctl.errors import Error, Timeout
@@ -36,9 +36,13 @@ class Settler:
 
     def settle(self, what: str, last: Landed, deadline: Deadline, **orders: Any) -> None:
         """Many nodes take two turns, since an old copy goes only once the next is known to be on all."""
-        whole = self._ranks.agree(what, partial(self._turn, last, deadline, orders), whole_on_all)
-        if len(self._ranks.nodes) > 1:
-            self._ranks.agree(what, partial(self._turn, last, deadline, {"whole": whole}))
+
+        def turns() -> None:
+            whole = self._ranks.agree(what, partial(self._turn, last, deadline, orders), whole_on_all)
+            if len(self._ranks.nodes) > 1:
+                self._ranks.agree(what, partial(self._turn, last, deadline, {"whole": whole}))
+
+        self._ranks.within(deadline.left, what, turns)
 
     def finish(self, last: Landed, deadline: Deadline, *, release: bool, rescue: bool) -> bool:
         """With `rescue`, the first tier that outlives the nodes comes first, and the rest need not get done.
@@ -49,7 +53,7 @@ class Settler:
         with suppress(*([Timeout] if is_safe else [])):
             self.settle("close", last, deadline, final=last.id, hurry=False)
             if release and self._run.policy.tiers[0].is_memory:
-                self._ranks.agree("close", partial(self._turn, last, deadline, {"release": True}))
+                self._agree_to_close(deadline, partial(self._turn, last, deadline, {"release": True}))
             return True
         return False
 
@@ -73,8 +77,11 @@ class Settler:
                 self._node.settle(last.id, deadline.left, until=self._shared)
 
         if self._rescue_orders(last):
-            self._ranks.agree("close", reach_safety)
+            self._agree_to_close(deadline, reach_safety)
         return bool(self._shared)
+
+    def _agree_to_close(self, deadline: Deadline, work: Work) -> None:
+        self._ranks.within(deadline.left, "close", partial(self._ranks.agree, "close", work))
 
     def _rescue_orders(self, last: Landed) -> dict[str, Any]:
         return {"rescue": last.id, "hurry": True} if self._shared and last.tier not in self._shared else {}

@@ -9,10 +9,12 @@ from typing import Any
 
 from tierctl.engine.ranks.board import Board
 from tierctl.engine.ranks.failures import name_ranks
+from tierctl.engine.ranks.group_timeout import SaveStall
 from tierctl.errors import RankFailed
 
 _LONGEST_SILENCE = 60.0
 _BEATS_PER_SILENCE = 6
+_LOOKS_PER_SILENCE = 30
 
 
 def silence_for(timeout: float) -> float:
@@ -61,16 +63,16 @@ class Vigil:
         self._beats: dict[int, tuple[Any, float]] = {}
         self._busy_at: dict[int, float] = {}
 
-    def verdict(self, absent: Callable[[], list[int]], what: str) -> str | None:
-        """Why there is no point in waiting any longer."""
-        if (now := time.monotonic()) - self._looked < self._silence / _BEATS_PER_SILENCE:
+    def verdict(self, absent: Callable[[], list[int]], what: str, stall: SaveStall | None) -> str | None:
+        """Why there is no point in waiting any longer. There is a `stall` if training waits too."""
+        if (now := time.monotonic()) - self._looked < self._silence / _LOOKS_PER_SILENCE:
             return None
         self._looked, ranks = now, absent()
         for rank, (beat, busy) in zip(ranks, self._board.get_many([f"beat/{r}" for r in ranks]), strict=True):
             if rank not in self._beats or self._beats[rank][0] != beat:
-                self._beats[rank] = beat, now
+                self._beats[rank] = beat, now if rank in self._beats else self._began
                 if busy:
-                    self._busy_at[rank] = now
+                    self._busy_at[rank] = self._beats[rank][1]
         if dead := [rank for rank in ranks if now - self._beats[rank][1] > self._silence]:
             return (
                 f"{name_ranks(dead)} died or froze before or during {what}: no sign for {self._silence:g} s"
@@ -82,4 +84,8 @@ class Vigil:
                 f"{name_ranks(late)} did not come for {what} within {self._timeout:g} s, or is stuck in the "
                 "state's own code"
             )
+        if stall and ranks:
+            lately = now - min(self._silence, stall.limit) / 2
+            idle = [rank for rank in ranks if self._busy_at.get(rank, self._began) < lately]
+            return stall.check(f"{name_ranks(idle or ranks)} in {what}", others_went_on=bool(idle))
         return None

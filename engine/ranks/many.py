@@ -1,35 +1,44 @@
 """Many ranks that agree in rounds on a board. Rounds are numbered, and each rank takes part in all."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from tierctl.engine.ranks.board import Board, pause
 from tierctl.engine.ranks.failures import as_error, as_failure, disagreement, merged
+from tierctl.engine.ranks.group_timeout import default_group_timeout
 from tierctl.engine.ranks.heartbeat import Heartbeat, Vigil, silence_for
 from tierctl.engine.ranks.meeting import meet
 from tierctl.engine.ranks.ranks import Decide, Ranks, Work, nothing
-from tierctl.errors import Error, RankFailed
+from tierctl.errors import Error, RankFailed, Timeout
 from tierctl.tiers.leases import node_name
+from tierctl.tiers.threads import spawn
 
 OPENING = "opening a Checkpointer"
 _TIME_TO_READ = 3.0
 """How long rank 0, which may hold the store, stays for the others to read its last word."""
+_TIME_TO_AGREE = 1.0
+"""How long past a timeout a rank waits for the others' result, which names the cause."""
 
 
 class ManyRanks(Ranks):
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         """Returns once every rank has called it."""
         super().__init__()
-        self.rank, self.size = rank, size
+        self.rank, self.size, self.group_timeout = rank, size, default_group_timeout()
         self.silence = silence_for(timeout)
         self._timeout = timeout
         self._round = self._tidied = 0
         self._broken: str | None = None
         self._broken_since = math.inf
-        self._has_left = False
+        self._has_left = self._is_in_round = False
+        self._overdue: Future[None] | None = None
+        """Rounds that go on in the background after their timeout. All later ones wait for them."""
+        self._thread = threading.local()
         self.board = meet(Board(store, "tierctl/", self.silence), rank, size, timeout)
         self._heartbeat = Heartbeat(self.board, rank, self.silence)
 
@@ -49,6 +58,7 @@ class ManyRanks(Ranks):
     def agree(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
+        self._await_overdue()
         if self._broken:
             raise RankFailed(self._broken)
         own: Exception | None = None
@@ -60,6 +70,7 @@ class ManyRanks(Ranks):
                 except Exception as error:
                     entry, own = {"failure": as_failure(error)}, error
                 self._enter(what, entry)
+                self._is_in_round = True
                 verdict = (
                     self._judge(number, what, decide, leaders) if self.is_first else self._hear(number, what)
                 )
@@ -70,12 +81,45 @@ class ManyRanks(Ranks):
                     str(error) if isinstance(error, Error) else self._interrupted(what, error), number
                 )
                 raise
+            finally:
+                self._is_in_round = False
         if "failure" in verdict:
             raise as_error(verdict["failure"]) from own
         return verdict.get("decision")
 
+    def within(self, timeout: float | None, what: str, rounds: Callable[[], None]) -> None:
+        if timeout is None:
+            return rounds()
+        earlier, gave_up = self._overdue, threading.Event()
+        timed_out = f"gave up waiting for the other ranks in {what} after {round(timeout, 1):g} s"
+
+        def require_caller() -> None:
+            if gave_up.is_set():
+                raise Timeout(timed_out)
+
+        def run() -> None:
+            self._thread.has_waited = True
+            try:
+                wait([earlier] if earlier else [])
+                rounds()
+                self.agree(what, require_caller)
+            finally:
+                self._thread.has_waited = False
+
+        self._overdue = future = spawn(run)
+        try:
+            if not wait([future], timeout + _TIME_TO_AGREE).done:
+                raise Timeout(timed_out)
+        finally:
+            gave_up.set()
+        return future.result()
+
+    def has_open_round(self) -> bool:
+        return self._is_in_round or self.board.count(f"{self._round}/count") > 0
+
     @contextmanager
     def working(self, what: str | None = None) -> Iterator[None]:
+        self._await_overdue()
         before = self._round
         try:
             with self._heartbeat.busy():
@@ -114,6 +158,10 @@ class ManyRanks(Ranks):
         """What rank 0 puts on the board under that key."""
         self._await(lambda: self.board.has(key), lambda: [0], what, self._round)
         return self.board.get(key)
+
+    def _await_overdue(self) -> None:
+        if self._overdue and not getattr(self._thread, "has_waited", False):
+            wait([self._overdue])
 
     def _enter(self, what: str, entry: dict[str, Any]) -> int:
         number, self._round = self._round, self._round + 1
@@ -165,7 +213,7 @@ class ManyRanks(Ranks):
             if (now := time.monotonic()) > next_look:
                 next_look = now + 4 * pause(now - began, self.size)
                 gone = (why for since, why in self.board.appended("gone") if since <= number)
-                if (why := next(gone, None) or vigil.verdict(absent, what)) and not is_ready():
+                if (why := next(gone, None) or vigil.verdict(absent, what, self._stall)) and not is_ready():
                     raise RankFailed(why)
             time.sleep(pause(now - began, self.size))
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from tierctl.engine.ranks.group_timeout import SaveStall
+
 Work = Callable[[], Any]
 Decide = Callable[[list[Any]], Any]
 
@@ -18,11 +20,14 @@ class Ranks:
     size = 1
     node = 0
     """The index of this rank's node in `nodes`."""
+    group_timeout = math.inf
+    """After so many seconds, a collective of the training gives up on a rank."""
 
     def __init__(self) -> None:
         self.nodes: list[list[int]] = [[0]]
         """The ranks of each node. The first leads it: it runs the mover, and seals the node's copies."""
         self.node_names: list[str] = []
+        self._stall: SaveStall | None = None
 
     @property
     def is_first(self) -> bool:
@@ -42,6 +47,26 @@ class Ranks:
         `leaders`, the others get None, which spares the store where the decision is large.
         """
         return decide([work()])
+
+    def within(self, timeout: float | None, what: str, rounds: Callable[[], None]) -> None:
+        """Every rank calls `rounds`, which agrees on things and keeps to the timeout in its own work.
+
+        This adds the timeout to the waits for other ranks. If one rank raises Timeout, all do.
+        """
+        rounds()
+
+    @contextmanager
+    def stalling(self) -> Iterator[None]:
+        """While `save` waits for rounds on another thread, which must then end before `group_timeout`."""
+        self._stall = SaveStall(self.group_timeout)
+        try:
+            yield
+        finally:
+            self._stall = None
+
+    def has_open_round(self) -> bool:
+        """Whether some rank has entered a round that is not yet decided."""
+        return False
 
     @contextmanager
     def working(self, what: str | None = None) -> Iterator[None]:
