@@ -4,13 +4,14 @@ import errno
 import fcntl
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import cast
 
-from tierctl._native import Device
+from tierctl._native import Arena, Device
 from tierctl.engine.cgroups import memory_limit
 from tierctl.engine.slots import Slot, adopt_orphans, occupants_of
 from tierctl.errors import Error, Full
@@ -19,6 +20,10 @@ from tierctl.policies.units import format_size
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.tier import Tier
+
+_PAUSE_FACTOR, _LONGEST_PAUSE = 3, 1.0
+"""Pinning holds driver locks that all of a node's processes share. So each block that is pinned in the
+background is followed by a pause this many times as long, up to this many seconds."""
 
 
 class Pool:
@@ -33,11 +38,13 @@ class Pool:
         self._lock = threading.Lock()
         self._slots: list[Slot] = []
         self._taken: Slot | None = None
-        self._closed = False
+        self._may_prepare = True
+        self._wanted = threading.Event()
+        """Set while a caller waits for the lock, which `prepare` then gives up after the next block."""
 
     def take(self, size: int) -> Slot | None:
         """A free slot of this size; or None, until the oldest occupant has gone."""
-        with self._lock:
+        with self._lock_soon():
             self._taken = None
             try:
                 self._taken = self._free_slot(size, may_add=True)
@@ -51,7 +58,7 @@ class Pool:
     def prepare(self, size: int, device: Device | None) -> None:
         """Get the next save's slot ready, which takes seconds at first. Failures can wait for that save."""
         with self._lock, suppress(Error, OSError, RuntimeError):
-            if self._closed:
+            if not self._may_prepare:
                 return
             ready = self._free_slot(size, may_add=len(self._slots) < self._steady_count)
             for spare in [slot for slot in self._free() if slot is not ready][1:]:
@@ -61,7 +68,12 @@ class Pool:
             for slot in [ready] if ready else inherited:
                 arena = slot.map(size)
                 if device:
-                    arena.pin(device)
+                    self._pin_with_pauses(arena, device)
+
+    def stop_preparing(self) -> None:
+        """For a job that is about to end. Slots are still made for the saves that need them."""
+        self._may_prepare = False
+        self._wanted.set()
 
     def link(self, slot: Slot, name: str) -> None:
         path = self.tier.locate(name)
@@ -69,12 +81,27 @@ class Pool:
         self.tier.watchdog.call(partial(self._driver.create_in, os.path.dirname(path), link))
 
     def close(self) -> None:
+        self.stop_preparing()
         with self._lock:
-            self._closed = True
             for slot in list(self._slots):
                 self._discard(slot)
             with suppress(OSError):
                 os.rmdir(self.tier.locate(layout.POOL))
+
+    @contextmanager
+    def _lock_soon(self) -> Iterator[None]:
+        self._wanted.set()
+        with self._lock:
+            self._wanted.clear()
+            yield
+
+    def _pin_with_pauses(self, arena: Arena, device: Device) -> None:
+        """The save that takes the slot pins whatever is left."""
+        while not self._wanted.is_set():
+            began = time.monotonic()
+            if not arena.pin_block(device):
+                return
+            self._wanted.wait(min(_PAUSE_FACTOR * (time.monotonic() - began), _LONGEST_PAUSE))
 
     @property
     def _driver(self) -> PosixDriver:
