@@ -7,6 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from tierctl._native import crc32c
 from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.state import gpu
 from tierctl.engine.state.boxes import spread
 from tierctl.engine.state.sharding import Team
 from tierctl.engine.state.targets import Want
@@ -56,12 +58,18 @@ class Broadcasts:
         return [want for want in self._wants if id(want) not in others]
 
     def run(self) -> None:
+        if self._lists:  # A rank that read nothing itself would wait for its GPU without a timeout.
+            gpu.accelerators.wait_until_idle(device for device in self._devices if device.type != "cpu")
         try:
             for team, turn, wants in self._shares():
                 for bucket in _buckets([want.tensor for want in wants]):
                     self._send(team, turn, bucket)
         except _GivenUp:
             pass
+
+    @cached_property
+    def _devices(self) -> list[torch.device]:
+        return list(dict.fromkeys(want.tensor.device for want in self._wants))
 
     def _shares(self) -> Iterator[tuple[Team, int, list[Want]]]:
         """In an order that all ranks keep, since one that waits in a group holds up its other groups."""
@@ -75,11 +83,8 @@ class Broadcasts:
 
     def _send(self, team: Team, turn: int, tensors: list[Tensor]) -> None:
         """Along one group after the other, each time among those that have a rank with the bytes."""
-        mine, after, device = (
-            team.ranks.index(self._ranks.rank),
-            len(team.ranks),
-            _device_for(team, tensors[0]),
-        )
+        mine, after = team.ranks.index(self._ranks.rank), len(team.ranks)
+        device = _device_for(team.groups[0], tensors[0], self._devices)
         in_place = len(tensors) == 1 and tensors[0].is_contiguous() and tensors[0].device == device
         with torch.inference_mode():
             if in_place or mine == turn:
@@ -140,11 +145,19 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
     yield bucket
 
 
-def _device_for(team: Team, tensor: Tensor) -> torch.device:
-    """The tensor's own if the backend can send from there. NCCL cannot from the host."""
-    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(team.groups[0]).split(",")]
+def _device_for(group: Any, tensor: Tensor, devices: Sequence[torch.device]) -> torch.device:
+    """The tensor's own if the backend can send from there. NCCL cannot from the host.
+
+    `devices` are those of the tensors being restored. The current device is the last resort: it is 0 on
+    every rank until `set_device` is called, and NCCL refuses two ranks on one GPU.
+    """
+    kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     if tensor.device.type in kinds:
         return tensor.device
     if kinds[0] == "cpu":
         return torch.device("cpu")
-    return torch.device(kinds[0], torch.get_device_module(kinds[0]).current_device())
+    candidates: list[torch.device | None] = [getattr(group, "bound_device_id", None), *devices]
+    if known := next((device for device in candidates if device and device.type == kinds[0]), None):
+        return known
+    module = torch.get_device_module(kinds[0])
+    return torch.device(kinds[0], (gpu.indices_in_use(module) or [module.current_device()])[0])

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -139,6 +140,20 @@ def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
     # A new thread's device is the first. Leaving the stream's context would start CUDA on that one.
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
+
+
+def indices_in_use(module: Any) -> list[int]:
+    """The devices of `torch.cuda`, or a module like it, that hold this process's tensors.
+
+    The current device does not tell: it is 0 in a script that only calls `.to(device)`. A device with a
+    small fraction of the fullest one's memory has only stray tensors, and does not count.
+    """
+    try:
+        stats = [module.memory_stats_as_nested_dict(index) for index in range(module.device_count())]
+    except (AttributeError, RuntimeError):  # Not every module and allocator keeps them.
+        return []
+    sizes = [each["allocated_bytes"]["all"]["current"] if each else 0 for each in stats]
+    return [index for index, size in enumerate(sizes) if size * 16 > max(sizes)]
 
 
 def memory_in_use() -> int:

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+
+from tierctl.engine.state.gpu import indices_in_use
 
 
 class RNG:
@@ -15,15 +18,16 @@ class RNG:
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
-        state = {
+        state: dict[str, Any] = {
             "python": [version, np.array(words, np.uint32), gauss],
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
         }
-        # Asking an accelerator that is not in use would start it.
-        return state | {
-            name: module.get_rng_state_all() for name, module in _accelerators() if module.is_initialized()
-        }
+        for name, module in _accelerators():
+            if module.is_initialized():  # Asking an accelerator that is not in use would start it.
+                state[name] = module.get_rng_state_all()
+                state[f"{name}_in_use"] = indices_in_use(module) or [module.current_device()]
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         version, words, gauss = state["python"]
@@ -32,7 +36,22 @@ class RNG:
         torch.set_rng_state(state["torch"])
         for name, module in _accelerators():
             if name in state and module.is_available():
-                module.set_rng_state_all(state[name][: module.device_count()])
+                _restore_devices(module, state[name], state.get(f"{name}_in_use"))
+
+
+def _restore_devices(module: Any, states: list[torch.Tensor], used: list[int] | None) -> None:
+    """Each device gets the state of its index, unless the process has moved to it from another device."""
+    count = module.device_count()
+    if used is None:  # Not stored, but a generator that was used has an offset, which follows its seed.
+        used = [index for index, state in enumerate(states) if state[-8:].any()]
+    sources = {index: index for index in range(min(count, len(states)))}
+    in_use = indices_in_use(module)
+    if not in_use and len(used) == 1 and dist.is_available() and dist.is_initialized():
+        sources = dict.fromkeys(range(count), used[0])  # This rank has yet to choose its device.
+    elif not set(in_use) <= set(used):
+        sources |= zip(in_use, used, strict=False)
+    for index, source in sources.items():
+        module.set_rng_state(states[source], index)
 
 
 def _accelerators() -> list[tuple[str, Any]]:
