@@ -15,7 +15,6 @@ namespace {
 
 constexpr size_t kLine = 64, kLines = 4, kStep = kLines * kLine;
 constexpr size_t kShort = 2048;  // Less is not worth the start and the end of the vector loop.
-constexpr size_t kAhead = 2048;  // The processor's own prefetching stops at each page.
 
 // A checksum that is kept as kStep bytes, which have the same remainder as all bytes so far.
 class Remainder {
@@ -73,12 +72,6 @@ class Screen {
   __m512i mask_, pattern_, lowest_;
 };
 
-// A prefetch never faults, so the address may lie beyond the data.
-inline void prefetch_ahead_of(const std::byte* data) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + kAhead), 0,
-                     2);
-}
-
 // Does the whole steps from `begin` to `end`. Returns whether the screen had a match.
 template <bool kCopy, bool kScreen, bool kOther>
 AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
@@ -91,14 +84,10 @@ AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
     __m512i lines[kLines];
 #pragma GCC unroll 4
     for (size_t i = 0; i < kLines; ++i) {
-      prefetch_ahead_of(from + at + i * kLine);
       lines[i] = _mm512_loadu_si512(from + at + i * kLine);
       remainder.add(i, lines[i]);
       if constexpr (kScreen) screen.add(lines[i]);
-      if constexpr (kOther) {
-        prefetch_ahead_of(other + at + i * kLine);
-        other_remainder.add(i, _mm512_loadu_si512(other + at + i * kLine));
-      }
+      if constexpr (kOther) other_remainder.add(i, _mm512_loadu_si512(other + at + i * kLine));
     }
     if constexpr (kCopy) {
 #pragma GCC unroll 4
@@ -115,12 +104,11 @@ AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
 
 template <bool kCopy>
 bool run_steps(Pass& pass, size_t begin, size_t end) {
-  if (pass.format.width > 0) {
-    return (pass.other ? run_steps<kCopy, true, true> : run_steps<kCopy, true, false>)(pass, begin,
-                                                                                       end);
-  }
-  return (pass.other ? run_steps<kCopy, false, true> : run_steps<kCopy, false, false>)(pass, begin,
-                                                                                       end);
+  const auto alone =
+      pass.format.width ? run_steps<kCopy, true, false> : run_steps<kCopy, false, false>;
+  const auto paired =
+      pass.format.width ? run_steps<kCopy, true, true> : run_steps<kCopy, false, true>;
+  return (pass.other ? paired : alone)(pass, begin, end);
 }
 
 void run_edge(Pass& pass, size_t begin, size_t end) {

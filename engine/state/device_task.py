@@ -1,7 +1,6 @@
 """Waits for work on a device with a timeout, which torch's own blocking calls lack."""
 
 import threading
-import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import wait
 from contextlib import closing, contextmanager
@@ -52,11 +51,12 @@ class DeviceTask:
 def wait_for(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
     """Waits in steps short enough for Python to handle signals. An interruption leaves the job running."""
     limit = TIMEOUT if timeout is None else timeout
-    done, since = job.bytes_done, time.monotonic()
-    while not job.wait(min(0.2, limit)):
-        if job.bytes_done != done:
-            done, since = job.bytes_done, time.monotonic()
-        elif time.monotonic() - since > limit:
+    step, done, idle = min(0.2, limit), job.bytes_done, 0.0
+    while not job.wait(step):
+        # Adding up steps leaves out the time for which the whole process was stopped.
+        before, done = done, job.bytes_done
+        idle = idle + step if done == before else 0.0
+        if idle >= limit:
             job.cancel(0)
             raise Timeout(f"{what} made no progress for {limit:g} s; is the GPU stuck?")
 

@@ -44,7 +44,8 @@ def digest_on_device(tensors: Sequence[Tensor]) -> Generator[int, None, list[int
         rows = len(words)
         torch.sum(torch.mul(words, of_columns, out=products[:rows]), 1, out=sums[done : done + rows])
         done += rows
-        yield batch.nbytes
+        del batch, words  # So that the next batch can reuse the memory.
+        yield rows * _ROW
     by_tensor = np.split(sums.cpu().numpy().view(np.uint64), np.cumsum(counts)[:-1])
     return [int(each @ factors[_COLUMNS : _COLUMNS + len(each)]) for each in by_tensor]
 

@@ -19,6 +19,7 @@ if(CUDA_H_FOLDER)
 endif()
 
 # One translation unit, since parsing the standard headers takes most of the time.
-add_executable(engine_tests main.cpp copier_test.cpp crc32c_test.cpp cuda_test.cpp)
+add_executable(engine_tests main.cpp copier_test.cpp crc32c_test.cpp cuda_test.cpp
+  findings_test.cpp)
 set_target_properties(engine_tests PROPERTIES UNITY_BUILD ON)
 target_link_libraries(engine_tests PRIVATE tierctl_engine stand_in)

@@ -1,6 +1,7 @@
 """A GPU for tests, with one interface: the real one, or CPU tensors behind the stand-in driver."""
 
 import ctypes
+import threading
 import weakref
 from contextlib import contextmanager, nullcontext
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64
@@ -84,6 +85,17 @@ class StandInGpu(gpu.Accelerators):
             if device:
                 driver("hold", tensor.data_ptr())
 
+    @contextmanager
+    def stuck(self, tensor):
+        """The current stream does not move during the block. It may overwrite the tensor."""
+        driver("hold", tensor.data_ptr())
+        self.fill_late(tensor, 0)
+        with _threads_joined():
+            try:
+                yield
+            finally:
+                driver("release")
+
     def devices_of(self, tensors):
         return [self._devices.get(tensor.untyped_storage().data_ptr()) for tensor in tensors]
 
@@ -127,6 +139,14 @@ class RealGpu(gpu.Accelerators):
         torch.cuda._sleep(1 << 30)
         tensor.view(torch.uint8).fill_(byte)
 
+    @contextmanager
+    def stuck(self, tensor):
+        """For about two seconds, which the block must not need."""
+        torch.cuda._sleep(1 << 32)
+        with _threads_joined():
+            yield
+        torch.cuda.synchronize()
+
     def pinned(self, tensor):
         return tensor.pin_memory()
 
@@ -145,6 +165,15 @@ def installed(kind):
     with _rules_kept() if kind == "stand-in" else nullcontext(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "accelerators", StandInGpu() if kind == "stand-in" else RealGpu())
         yield gpu.accelerators
+
+
+@contextmanager
+def _threads_joined():
+    """Calls that were left behind after a timeout must not run into the next test."""
+    before = set(threading.enumerate())
+    yield
+    for thread in set(threading.enumerate()) - before:
+        thread.join(60)
 
 
 @contextmanager

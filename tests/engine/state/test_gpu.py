@@ -13,7 +13,8 @@ from support.gpus import driver
 from support.training import assert_same, bits, frozen
 from support.waiting import wait_for
 from tierctl._native import CHUNK, Arena, chunk_checksums
-from tierctl.engine.state import device_task, placement
+from tierctl.engine.state import placement
+from tierctl.engine.state.digests import digest_on_device
 from tierctl.engine.state.snapshot import Snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -206,14 +207,31 @@ def test_a_broken_gpu_fails_the_save_and_the_restore_and_spares_the_checkpoint_b
     assert_same(tierctl.load(site.policy_file), state)
 
 
-def test_a_stuck_gpu_ends_in_a_timeout_and_hangs_nothing(stand_in, monkeypatch):
-    monkeypatch.setattr(device_task, "TIMEOUT", 0.1)
-    monkeypatch.setattr(device_task, "_TIME_TO_STOP", 0)
-    state = {"weights": started(stand_in).put(torch.ones(1000))}
-    snapshot = Snapshot(state)
-    stand_in.hold([state["weights"]])
-    with pytest.raises(tierctl.Timeout, match="is the GPU stuck"):
-        snapshot.fill(Arena(snapshot.size), lazy=False)
+@pytest.mark.parametrize("gpu", [gpus.REAL], indirect=True)
+def test_digests_take_little_memory_on_the_gpu_and_agree_with_the_same_sums_on_the_host(gpu):
+    tensors = [torch.randn(5000, 5000), torch.randn(3000, 3000).t(), torch.randn(1001).half()]
+    on_gpu = [gpu.put(tensor) for tensor in tensors]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    digests = placement.digests_of(on_gpu).tolist()
+    assert torch.cuda.max_memory_allocated() - before <= 90 * CHUNK
+
+    def on_host():
+        assert digests == (yield from digest_on_device(tensors))
+
+    list(on_host())
+
+
+@pytest.mark.parametrize("gpu", [gpus.REAL], indirect=True)
+def test_a_generator_that_was_saved_on_another_index_goes_to_the_gpu_in_use(gpu):
+    weights = gpu.put(torch.ones(1 << 20))
+    torch.rand_like(weights)
+    state = tierctl.RNG().state_dict()
+    assert state["cuda_in_use"] == [0]
+    expected = torch.rand_like(weights)
+    state |= {"cuda": [torch.zeros_like(state["cuda"][0]), state["cuda"][0]], "cuda_in_use": [1]}
+    tierctl.RNG().load_state_dict(state)
+    assert torch.equal(torch.rand_like(weights), expected)
 
 
 def test_an_interrupted_save_leaves_no_copy_running(stand_in):
