@@ -4,7 +4,7 @@ import atexit
 import threading
 from collections.abc import Iterator, Mapping, MutableMapping
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -16,25 +16,27 @@ from tierctl.engine.folders.restoring import FolderRestorer
 from tierctl.engine.folders.saving import FolderSaver
 from tierctl.engine.guard import Guard
 from tierctl.engine.handle import Handle, LastSave
-from tierctl.engine.job import SURVEY_PATIENCE, Job
+from tierctl.engine.job import Job
 from tierctl.engine.landing import Landed
+from tierctl.engine.loader import Restored, Target
 from tierctl.engine.node import Node
 from tierctl.engine.pacemaker import Pacemaker
 from tierctl.engine.ranks.cluster import Cluster
 from tierctl.engine.ranks.failures import as_failure
 from tierctl.engine.ranks.many import OPENING, ManyRanks
 from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.restorer import Restorer, RestoreRequest, has_checkpoint, state_request
-from tierctl.engine.resume import Restored
-from tierctl.engine.run import Run, log
+from tierctl.engine.run import SURVEY_PATIENCE, Run, log
 from tierctl.engine.saver import Saver
 from tierctl.engine.settling import Settler
+from tierctl.engine.starting_point import OpenTarget, StartingPoint, name_of_restore
 from tierctl.engine.state.launch import open_ranks
 from tierctl.engine.state.selection import Paths
 from tierctl.engine.state.tree import has_optimizer, require_mapping
+from tierctl.engine.state_targets import StateTargets
 from tierctl.errors import Error, SaveFailed, UsageError
-from tierctl.policies.lineage import LATEST, Name
+from tierctl.policies.lineage import LATEST, Name, is_latest
 from tierctl.policies.load import PolicySource, load_policy
+from tierctl.policies.succession import why_stranded
 from tierctl.tiers.threads import failed
 
 
@@ -56,7 +58,7 @@ class Checkpointer:
                 self._ranks.introduce()
                 self._node.connect(self._ranks)
             self._cluster = Cluster(self._run, self._ranks, self._node.network)
-            self._cluster.take_stock(OPENING, SURVEY_PATIENCE)
+            self._cluster.gather_listings(OPENING, SURVEY_PATIENCE)
             self._job = Job(self._cluster, self._ranks) if self._ranks.is_first else None
             self._pacemaker = Pacemaker(self.policy, self._ranks, self._node.mover)
             undo.pop_all()
@@ -70,6 +72,8 @@ class Checkpointer:
         self._to_warm_up: Mapping[Any, Any] | None = None
         self._last = LastSave()
         self._stranded: str | None = None
+        self._starting_point = StartingPoint(self._cluster, self._ranks)
+        self._targets = StateTargets(self._ranks)
         if self._ranks.size > 1:
             self._close_at_exit()
 
@@ -102,8 +106,13 @@ class Checkpointer:
         `skip` then describe that start, and do not apply once this run resumes from its own.
         """
         require_mapping(state)
+        # Each checkpoint that is tried goes through them anew.
+        only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
+        filling = partial(self._targets.filling, state, name_of_restore(checkpoint, source))
         with self._exclusively("restore"):
-            restored = self._restore(state_request(state, self._ranks, checkpoint, only, skip, source))
+            restored = self._restore(
+                checkpoint, source, lambda as_asked: filling(only, skip) if as_asked else filling()
+            )
             self._to_warm_up = state
             is_whole = only is None or (source is not None and restored and restored.run == self.policy.run)
             if restored and is_whole and has_optimizer(state):  # A job that only evaluates needs no pool.
@@ -119,10 +128,11 @@ class Checkpointer:
         It is for reading, and gone after the block. `restored` tells which checkpoint it is.
         """
         folder = FolderRestorer(self._run, self._ranks, self._saver.pool)
-        request = RestoreRequest(checkpoint, source, lambda reader, _, what: folder.fill(reader, what))
+        call = name_of_restore(checkpoint, source)
+        target = Target(lambda reader: folder.fill(reader, call), call)
         try:
             with self._exclusively("restore_dir"):
-                restored = self._restore(request)
+                restored = self._restore(checkpoint, source, lambda _: nullcontext(target))
             yield folder.scratch.path if restored else None
             if restored and not self._closed:
                 with self._exclusively("restore_dir"):
@@ -135,7 +145,7 @@ class Checkpointer:
         """False for a new run alone: whether `restore` would give a checkpoint or an error."""
         with self._exclusively("has_checkpoint"):
             self._outwait_landing()
-            return has_checkpoint(self._cluster, self._ranks)
+            return self._starting_point.has_checkpoint()
 
     def due(self, step: int) -> bool:
         """Whether the policy's `save.every` or a signal asks for a save now; alike on all ranks."""
@@ -199,18 +209,24 @@ class Checkpointer:
         grace = self._pacemaker.preemption.grace_left if self.stopping and timeout is None else timeout
         self._close(Deadline(grace), failure=None)
 
-    def _restore(self, request: RestoreRequest) -> Restored | None:
+    def _restore(self, name: Name, source: PolicySource | None, target: OpenTarget[Any]) -> Restored | None:
         self._outwait_landing()
-        restorer = Restorer(self._cluster, self._ranks, self._node.network, self._job, request)
-        self.restored, self._stranded = restorer.run(), restorer.stranded
-        if self.restored:
+        result, is_own = self._starting_point.load(name, source, target)
+        self.restored, self._stranded = result.restored if result else None, None
+        if result:
+            choice = result.choice if is_own else None
+            if self._job:
+                self._job.restored(choice, as_latest=is_latest(name) or source is not None)
+            if choice:
+                self._stranded = why_stranded(self.policy, choice.inventory, choice.checkpoint)
             self._node.generation = None
-            self._pacemaker.reset(None if restorer.used_source else self.restored.step)
+            self._pacemaker.reset(result.restored.step if is_own else None)
         return self.restored
 
     @contextmanager
     def _saving(self, method: str, facts: Facts) -> Iterator[None]:
         with self._exclusively(method):
+            self._targets.require_unmixed()
             self._to_warm_up = None
             self._saver.lower_fence()
             self._last.account_for()

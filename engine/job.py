@@ -6,9 +6,12 @@ from functools import partial
 from typing import Any
 
 from tierctl.engine.drill.notice import refuse_during_drill
+from tierctl.engine.loader import Choice
 from tierctl.engine.news import learn_new_starts
+from tierctl.engine.notices import warn_of_changed_rules
 from tierctl.engine.ranks.cluster import Cluster, Leftovers
 from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.run import SURVEY_PATIENCE as SURVEY_PATIENCE
 from tierctl.engine.run import Run, log
 from tierctl.errors import PolicyError, Refused, Replaced
 from tierctl.policies.lineage import Lineage, line_through
@@ -22,9 +25,8 @@ from tierctl.tiers.residency import Abroad
 from tierctl.tiers.threads import spawn
 from tierctl.tiers.tier import Tier
 
-# How long, in seconds, a job waits for the tiers to answer when it opens and when it first seals;
-# and how long a save waits for a tier to say whether the job has been replaced.
-SURVEY_PATIENCE, _GLANCE_PATIENCE = 5.0, 0.05
+_GLANCE_PATIENCE = 0.05
+"""How long, in seconds, a save waits for a tier to say whether the job has been replaced."""
 
 
 def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:
@@ -48,21 +50,26 @@ class Job:
         self._run = run
         self._restored: Manifest | None = None
         self._restored_as_latest = False
+        self._unlisted_at_restore: tuple[str, ...] = ()
         self._sequence = 0
         self._began = datetime.now(timezone.utc)
-        self._seen = self._seen_at_restore = run.survey(SURVEY_PATIENCE)
+        self._seen = self._seen_at_restore = self._survey()
         for listing in self._seen.listings.values():
             if isinstance(listing.error, Abroad):
                 raise PolicyError(str(listing.error))
         refuse_during_drill(run.policy.run, self._seen.listings)
         run.locations.check(self._seen.listings, also_empty=True)
+        warn_of_changed_rules(run, self._seen)
         self._first = next(iter(run.tiers.values()))
         self._glance: Future[None] | None = None
         self._was_quick = True
 
-    def restored(self, checkpoint: Manifest | None, inventory: Inventory, *, as_latest: bool) -> None:
-        self.start, self._restored, self._restored_as_latest = None, checkpoint, as_latest
-        self._seen = self._seen_at_restore = inventory
+    def restored(self, choice: Choice | None, *, as_latest: bool) -> None:
+        """Has the next save begin a generation from that checkpoint. `choice` is None for another run's."""
+        self.start, self._restored, self._restored_as_latest = None, None, as_latest
+        if choice:
+            self._restored, self._unlisted_at_restore = choice.checkpoint, choice.unlisted
+            self._seen = self._seen_at_restore = choice.inventory
         self._began = datetime.now(timezone.utc)
 
     def admit(self, step: int) -> None:
@@ -83,7 +90,7 @@ class Job:
     def next_position(self, step: int) -> tuple[Start, Position]:
         """On the thread that seals. The first call takes a generation, whose mark the caller must write."""
         if self.start is None:
-            before, self._seen = self._seen, self._run.survey(SURVEY_PATIENCE)
+            before, self._seen = self._seen, self._survey()
             home = self._run.home.name
             following = (
                 Generation.just_after if before[home].error and self._seen[home].error else Generation.after
@@ -106,9 +113,21 @@ class Job:
                 began=self._began,
                 previous_save=lineage.latest.time if lineage.latest else None,
                 **self._crew,
+                **self._knowledge(),
             )
         self._sequence += 1
         return self.start, Position(self.start.generation, self._sequence)
+
+    def _survey(self) -> Inventory:
+        return self._run.survey(SURVEY_PATIENCE, nightly_patience=SURVEY_PATIENCE)
+
+    def _knowledge(self) -> dict[str, Any]:
+        """The fields of the start mark that say what this job could see when it chose its line."""
+        if not self._restored:
+            return {"unlisted": self._run.unlisted(self._seen)}
+        named = not self._restored_as_latest
+        passed = Lineage(self._seen_at_restore).passed(self._restored, named=named)
+        return {"unlisted": self._unlisted_at_restore, "passed": passed or None, "named": named or None}
 
     def _refuse_to_overwrite(self, step: int) -> None:
         self._seen.require_known_marks()
@@ -132,7 +151,7 @@ class Job:
     def _refuse_to_abandon_the_unseen(self, restored: Manifest) -> None:
         """What was taken for the latest during an outage may prove not to have been."""
         then = self._seen_at_restore
-        latest = Lineage(self._seen).latest if self._restored_as_latest else None
+        latest = Lineage(self._seen).latest_healthy if self._restored_as_latest else None
         if not latest or latest.position <= restored.position or latest.id in then.checkpoints:
             return
         for tier in self._seen.sources(latest.id):

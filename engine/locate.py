@@ -4,10 +4,12 @@ import os
 
 from tierctl.engine.run import Run
 from tierctl.errors import NotFound
+from tierctl.policies.lineage import Name, is_latest
 from tierctl.policies.load import PolicySource, load_policy, parse_policy
 from tierctl.tiers import document, layout
 from tierctl.tiers.driver import Options, ReadAt
 from tierctl.tiers.drivers.posix import SharedDriver
+from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.urls import split_last, without_password
@@ -60,3 +62,30 @@ def open_checkpoint_folder(source: PolicySource) -> tuple[Tier, Manifest] | None
         return None
     tier = Tier("here", _OneFolder(folder, Options()), "run", None)
     return tier, document.decode(Manifest, tier.read(f"checkpoint/{layout.MANIFEST}"), path)
+
+
+class _FolderRun(Run):
+    """A run that consists of one checkpoint's folder."""
+
+    is_one_folder = True
+
+    def __init__(self, tier: Tier, checkpoint: Manifest) -> None:
+        settings = {"name": tier.name, "driver": "shared", "path": "/", "promote": "manual"}
+        super().__init__(load_policy({"run": tier.run, "tiers": [settings]}), improvised=True)
+        self.tiers[tier.name] = tier
+        self._checkpoint = checkpoint
+
+    def listing(self, tier: str) -> Listing:
+        return Listing(copies={self._checkpoint.id: self._checkpoint})
+
+    def resolve(self, inventory: Inventory, name: Name) -> Manifest:
+        found = self._checkpoint
+        if not is_latest(name) and str(name) not in (found.id, str(found.step)):
+            raise NotFound(f"{self.home.driver.path} holds step {found.step}, not {name}")
+        return found
+
+
+def open_source(source: PolicySource) -> Run:
+    """Opens a policy, a run's folder or URL, or one checkpoint's folder, for reading."""
+    single = open_checkpoint_folder(source)
+    return _FolderRun(*single) if single else open_run(source)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
+from time import monotonic
 
 from tierctl.engine.sight import is_outsider, out_of_sight
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
@@ -23,11 +24,20 @@ from tierctl.tiers.tier import Tier
 
 log = logging.getLogger("tierctl")
 
-_MEMORY_HEAD_START = 1.0
+SURVEY_PATIENCE = 5.0
+"""How long, in seconds, a job waits for a tier that it can do without."""
+_HEAD_START = 1.0
+
+
+class _Unanswered(Unreachable):
+    """The tier's listing had not come when the caller stopped waiting."""
 
 
 class Run:
     """Opening touches no storage. With `training`, the tiers that training cannot reach stay shut."""
+
+    is_one_folder = False
+    """Whether this is a single checkpoint's folder, in which no lease may be written."""
 
     def __init__(self, policy: Policy, *, training: bool = False, improvised: bool = False) -> None:
         """An `improvised` policy is not the run's own, and is never stored."""
@@ -49,6 +59,7 @@ class Run:
         """The node tiers that a command may not enter, on a machine where the run has had no job."""
         self._training = training
         self._known_copies = {name: KnownCopies() for name, t in self.tiers.items() if not t.driver.per_node}
+        self._overdue: dict[str, Future[Listing]] = {}
         self._policy_stored = set(self.tiers if improvised else ())
 
     @property
@@ -67,20 +78,31 @@ class Run:
             return Listing()
         return survey(self.tiers[tier], self.known_marks, self._known_copies.get(tier))
 
-    def start_survey(self, only: Iterable[str] | None = None) -> dict[str, Future[Listing]]:
-        """Memory first: a checkpoint that is just leaving it is then seen either there or below."""
-        started = {}
-        for name in self.tiers if only is None else only:
-            started[name] = spawn(partial(self.listing, name))
-            if self.tiers[name].driver.in_memory:
-                wait([started[name]], _MEMORY_HEAD_START)
-        return started
+    def gather_listings(self, call: str, patience: float | None = None) -> None:
+        """Collects what the other nodes of a job have. A run that is opened by itself knows of none."""
 
-    def survey(self, patience: float | None = None, only: Iterable[str] | None = None) -> Inventory:
-        """All tiers at once. One that takes longer than `patience` counts as unreachable."""
-        started = self.start_survey(only)
-        wait(started.values(), patience)
-        listings = {name: future.result() for name, future in started.items() if future.done()}
+    def survey(
+        self,
+        patience: float | None = None,
+        only: Iterable[str] | None = None,
+        *,
+        nightly_patience: float | None = None,
+    ) -> Inventory:
+        """Lists the tiers. One that takes longer than `patience` counts as unreachable.
+
+        With `nightly_patience`, the shared tiers that training does not fill, other than home, get only
+        that long, and no time at all while an earlier call to them is still unanswered.
+        """
+        ends: dict[str, float | None] = {}
+        for name in self.tiers if only is None else only:
+            settings, limit = self.policy.tier(name), patience
+            is_nightly = settings.promote != "auto" and not settings.per_node and name != self.home.name
+            if is_nightly and nightly_patience is not None:
+                if self._is_stuck(name):
+                    continue
+                limit = nightly_patience
+            ends[name] = None if limit is None else monotonic() + limit
+        listings = self._list_in_order(ends)
         self.locations.check(listings)
         closed = {name for name, listing in listings.items() if isinstance(listing.error, Denied)}
         if closed and not self._training and is_outsider(self.inventory(listings)):
@@ -89,8 +111,9 @@ class Run:
 
     def inventory(self, listings: Mapping[str, Listing]) -> Inventory:
         def unlisted(name: str) -> Listing:
-            why = "has not answered yet" if name in self.tiers else "has training_access: false"
-            return Listing(error=Unreachable(f'tier "{name}" {why}'))
+            if name in self.tiers:
+                return Listing(error=_Unanswered(f'tier "{name}" has not answered yet'))
+            return Listing(error=Unreachable(f'tier "{name}" has training_access: false'))
 
         return Inventory({t.name: listings.get(t.name) or unlisted(t.name) for t in self.policy.tiers})
 
@@ -101,6 +124,24 @@ class Run:
     def outages(self, inventory: Inventory) -> list[str]:
         """Why tiers that should be in reach could not be listed."""
         return [str(inventory[name].error) for name in self.tiers if inventory[name].error]
+
+    def unanswered(self, inventory: Inventory) -> list[str]:
+        """The tiers that a survey did not wait for."""
+        return [name for name in self.tiers if isinstance(inventory[name].error, _Unanswered)]
+
+    def unlisted(self, inventory: Inventory) -> tuple[str, ...]:
+        """For `Start.unlisted`. A shared tier with no trace of the run counts: it may not be mounted."""
+        return tuple(
+            name
+            for name, listing in inventory.listings.items()
+            if listing.error or not (self.policy.tier(name).per_node or listing.marks or listing.copies)
+        )
+
+    def is_new(self, inventory: Inventory) -> bool:
+        """Whether the run has no checkpoint, and nothing could be hiding one."""
+        unreadable = any(listing.unreadable for listing in inventory.listings.values())
+        hidden = unreadable or inventory.remains or inventory.newer_marks or self.outages(inventory)
+        return not (inventory.checkpoints or hidden)
 
     def unreadable(self, inventory: Inventory) -> Iterator[tuple[str, Error]]:
         """The checkpoints whose manifest is damaged, of a newer format, or lost."""
@@ -120,7 +161,14 @@ class Run:
         ]
 
     def find(self, inventory: Inventory, name: Name) -> Manifest:
-        """Says that there is no such checkpoint only where it cannot be hiding."""
+        """Like `resolve`, with a warning where the name meets a diverged checkpoint."""
+        found = self.resolve(inventory, name)
+        for warning in Lineage(inventory).divergence_warnings(name, found):
+            log.warning("%s", warning)
+        return found
+
+    def resolve(self, inventory: Inventory, name: Name) -> Manifest:
+        """The checkpoint of that name. Says that there is none only where it cannot be hiding."""
         inventory.require_known_marks()
         try:
             return Lineage(inventory).find(name)
@@ -175,3 +223,33 @@ class Run:
         if tier.name not in self._policy_stored and not tier.driver.per_node:
             tier.write(layout.POLICY, dump_policy(self.policy).encode())
             self._policy_stored.add(tier.name)
+
+    def _is_stuck(self, tier: str) -> bool:
+        overdue = self._overdue.get(tier)
+        return self.tiers[tier].watchdog.is_stuck or (overdue is not None and not overdue.done())
+
+    def _list_in_order(self, ends: Mapping[str, float | None]) -> dict[str, Listing]:
+        """Lists each tier after those above it, and waits for each until its monotonic time in `ends`.
+
+        A copy is sealed on a lower tier before it is deleted from a higher one, so this order misses
+        no checkpoint that is moving down. Behind a slow tier the others start anyway, and are listed
+        again if it does answer.
+        """
+
+        def left(name: str) -> float | None:
+            return None if (end := ends[name]) is None else max(0.0, end - monotonic())
+
+        started: dict[str, Future[Listing]] = {}
+        overtaken: dict[str, list[str]] = {}
+        head_start = monotonic() + _HEAD_START
+        for name in ends:
+            wait(started.values(), max(0.0, head_start - monotonic()))
+            overtaken[name] = [higher for higher, future in started.items() if not future.done()]
+            started[name] = spawn(partial(self.listing, name))
+        for name, future in started.items():
+            wait([future], left(name))
+        listings = {name: future.result() for name, future in started.items() if future.done()}
+        self._overdue |= {name: future for name, future in started.items() if name not in listings}
+        good = [name for name, listing in listings.items() if not listing.error]
+        early = [name for name in good if left(name) != 0 and any(t in good for t in overtaken[name])]
+        return listings | self._list_in_order({name: ends[name] for name in early}) if early else listings

@@ -41,6 +41,10 @@ def passed_by(line: Line, positions: Iterable[Position]) -> Line:
     return tuple(position for position in last.values() if not covers(line, position))
 
 
+def _why_diverged(checkpoint: Manifest) -> str:
+    return f"{checkpoint.diverged} holds a NaN or an infinity"
+
+
 class Lineage:
     """The highest generation decides: its own checkpoints are live, and those on its line."""
 
@@ -128,6 +132,31 @@ class Lineage:
                 f'{newest.id}"; to keep the present line and give that up, run "tierctl rollback latest"'
             )
         return found
+
+    def divergence_warnings(self, name: Name, found: Manifest) -> list[str]:
+        """For a caller that asked for `name` and got `found`."""
+        if found.diverged:
+            why = (
+                "no healthy checkpoint can take its place" if is_latest(name) else "it was asked for by name"
+            )
+            return [f"step {found.step} has diverged ({_why_diverged(found)}), but {why}"]
+        if is_latest(name) and (newest := self.latest) and newest.diverged:
+            return [
+                f"step {newest.step} has diverged ({_why_diverged(newest)}), so step {found.step} counts as "
+                f"the latest; to use step {newest.step} all the same, name it"
+            ]
+        return []
+
+    def passed(self, chosen: Manifest, *, named: bool) -> Line:
+        """For the `Start.passed` of a job that goes on from `chosen`: what it knowingly leaves behind.
+
+        That is the rest of the live line; and for a `named` checkpoint, any unrelated history.
+        """
+        listings, checkpoints = self._inventory.listings.values(), self._inventory.checkpoints.values()
+        known = [c.position for c in checkpoints]
+        known += [layout.parse_id(id)[1] for listing in listings for id in listing.unreadable]
+        unrelated = (c.position for c in checkpoints if named and self.is_unrelated(c))
+        return passed_by(line_through(chosen), [*self._line, *filter(self.on_line, known), *unrelated])
 
     @cached_property
     def _starts(self) -> list[Start]:

@@ -2,9 +2,12 @@
 
 from tierctl.errors import Refused
 from tierctl.policies.lineage import Lineage
+from tierctl.policies.schema import Policy, TierPolicy
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
+from tierctl.tiers.leases import is_running
+from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Finish, Imported, Start
 
 
@@ -22,6 +25,29 @@ def unfinished_job(inventory: Inventory) -> Start | None:
     """It is running, or it has crashed."""
     start = newest_start(inventory)
     return start if start and start.by == "job" and not finish_of(inventory, start) else None
+
+
+def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> str | None:
+    """A warning if the latest checkpoint has not reached the safest tier that training fills.
+
+    The job before may have failed to close, and one that saves nothing starts no mover.
+    """
+
+    def safety(tier: TierPolicy) -> int:
+        return (not tier.is_memory) + (not tier.per_node)
+
+    job = unfinished_job(inventory)
+    if restored != Lineage(inventory).latest_healthy or (job and is_running(job.process or "")):
+        return None
+    lowest = max(map(policy.tier, inventory.holders(restored.id)), key=safety)
+    where = "each of its nodes" if restored.id in inventory.shares else "this node"
+    safer = (t for t in policy.tiers if t.promote == "auto" and not inventory[t.name].error)
+    for tier in (tier for tier in safer if safety(tier) > safety(lowest)):
+        return (
+            f'step {restored.step} is no further down than tier "{lowest.name}", and this job saved nothing; '
+            f'run "tierctl promote {restored.step} --to {tier.name}" on {where}'
+        )
+    return None
 
 
 def place_import(inventory: Inventory, step: int, earlier_id: str | None) -> tuple[Start, Position]:

@@ -9,7 +9,7 @@ from tierctl.engine.operations.operator import Operator
 from tierctl.errors import Denied, Full, NotFound, Refused
 from tierctl.policies.actions import CopyMarks, applied
 from tierctl.policies.fields import suggest
-from tierctl.policies.lineage import Lineage, line_through
+from tierctl.policies.lineage import Lineage, line_through, passed_by
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Manifest, Metrics
@@ -63,10 +63,12 @@ def annotate(operator: Operator, checkpoint: Manifest, metrics: Metrics) -> None
 
 
 def abandoned_by_rollback(operator: Operator, checkpoint: Manifest) -> list[Manifest]:
-    """The live checkpoints that would leave the live line, oldest first."""
+    """The live and the unseen checkpoints that it would leave to the keep rules, oldest first."""
     mark = CopyMarks((_rollback_mark(operator, checkpoint),), operator.run.home.name)
     then = Lineage(applied(operator.inventory, [mark])).live
-    return [other for id, other in Lineage(operator.inventory).live.items() if id not in then]
+    now = Lineage(operator.inventory)
+    kept = now.live | {id: other for id, other in now.unseen.items() if not now.is_unrelated(other)}
+    return [other for id, other in operator.inventory.checkpoints.items() if id in kept and id not in then]
 
 
 def rollback(operator: Operator, checkpoint: Manifest) -> None:
@@ -85,8 +87,17 @@ def rollback(operator: Operator, checkpoint: Manifest) -> None:
 
 
 def _rollback_mark(operator: Operator, checkpoint: Manifest) -> Start:
-    generation = Generation.after(Lineage(operator.inventory).highest)
-    return Start(generation=generation, line=line_through(checkpoint), by="rollback", node=node_name())
+    """It gives up all other checkpoints, except those that a shared tier's outage hides from it."""
+    run, inventory, line = operator.run, operator.inventory, line_through(checkpoint)
+    return Start(
+        generation=Generation.after(Lineage(inventory).highest),
+        line=line,
+        by="rollback",
+        node=node_name(),
+        unlisted=tuple(tier for tier in run.unlisted(inventory) if not run.policy.tier(tier).per_node),
+        passed=passed_by(line, (other.position for other in inventory.checkpoints.values())) or None,
+        named=True,
+    )
 
 
 @contextmanager

@@ -10,10 +10,13 @@ from tierctl.engine.ranks.failures import as_error, as_failure
 from tierctl.engine.ranks.network import Network
 from tierctl.engine.ranks.peers import peer_tiers
 from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.run import Run
-from tierctl.errors import Error, Missing
+from tierctl.engine.run import Run, log
+from tierctl.engine.sight import require_nothing_left_behind
+from tierctl.errors import Error, Missing, Refused, TierError
+from tierctl.policies.lineage import Name
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.marks import Start
 from tierctl.tiers.tier import Tier
 
 Report = dict[str, dict[str, Any]]
@@ -52,10 +55,10 @@ class Cluster(Run):
         self._elsewhere: dict[str, Listing] = {}
         self._outages: list[str] = []
 
-    def take_stock(self, what: str, patience: float | None = None) -> None:
+    def gather_listings(self, call: str, patience: float | None = None) -> None:
         """Every rank calls it. Later surveys list rank 0's tiers anew, and go by this for the others'."""
         if self._ranks.size > 1:
-            self._ranks.agree(what, lambda: self._report(patience), self.take_in)
+            self._ranks.agree(call, lambda: self._report(patience), self.take_in)
 
     def take_in(self, reports: Iterable[Report | None]) -> None:
         self._reports = [report for report in reports if report is not None]
@@ -75,6 +78,27 @@ class Cluster(Run):
 
     def outages(self, inventory: Inventory) -> list[str]:
         return [*super().outages(inventory), *self._outages]
+
+    def unlisted(self, inventory: Inventory) -> tuple[str, ...]:
+        on_nodes = (name for report in self._reports for name, tier in report.items() if tier["error"])
+        return tuple(dict.fromkeys([*super().unlisted(inventory), *on_nodes]))
+
+    def is_new(self, inventory: Inventory) -> bool:
+        """Raises if the last job's checkpoints may be on nodes that this job does not have."""
+        if is_new := super().is_new(inventory):
+            require_nothing_left_behind(self.policy, inventory, self._ranks.node_names)
+        return is_new
+
+    def resolve(self, inventory: Inventory, name: Name) -> Manifest:
+        try:
+            return super().resolve(inventory, name)
+        except Refused:
+            self._publish_starts(inventory)
+            raise
+
+    def tiers_of(self, node: int) -> dict[str, Tier]:
+        """Another node's own tiers, read over the network."""
+        return peer_tiers(self.policy, self._network.clients[node])
 
     def holdings(self, checkpoint: str) -> list[list[int]]:
         """The parts that each node has."""
@@ -148,4 +172,12 @@ class Cluster(Run):
         return self._peer(node, lowest).manifest(id)
 
     def _peer(self, node: int, tier: str) -> Tier:
-        return peer_tiers(self.policy, self._network.clients[node])[tier]
+        return self.tiers_of(node)[tier]
+
+    def _publish_starts(self, inventory: Inventory) -> None:
+        """Copies both histories' start marks to home, so that a rollback from any machine outranks them."""
+        if not inventory[self.home.name].error:
+            try:
+                self.add_marks(m for m in inventory.marks_lacking_on(self.home.name) if isinstance(m, Start))
+            except TierError as error:
+                log.debug("%s", error)

@@ -28,7 +28,8 @@ from tierctl.errors import (
 if TYPE_CHECKING:
     from tierctl.engine.checkpointer import Checkpointer
     from tierctl.engine.handle import Handle
-    from tierctl.engine.resume import Restored, load
+    from tierctl.engine.loader import Restored
+    from tierctl.engine.standalone import load
     from tierctl.engine.state.converters import register
     from tierctl.engine.state.rng import RNG
     from tierctl.policies.load import load_policy
@@ -40,8 +41,8 @@ _LAZY = {
     "Handle": "engine.handle",
     "Policy": "policies.schema",
     "RNG": "engine.state.rng",
-    "Restored": "engine.resume",
-    "load": "engine.resume",
+    "Restored": "engine.loader",
+    "load": "engine.standalone",
     "load_policy": "policies.load",
     "register": "engine.state.converters",
 }

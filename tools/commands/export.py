@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from tierctl.engine.candidates import LoadOptions
+from tierctl.engine.loader import Target, load
+from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.reader import Reader
-from tierctl.engine.resume import Restored, resume
 from tierctl.engine.state.export.destination import require_no_export
 from tierctl.engine.state.export.request import SHARD_SIZE, Format, Request, parse_dtype
 from tierctl.engine.thawing import once_thawed, warn_if_frozen
@@ -73,24 +75,22 @@ def command(
     require_no_export(folder)
     with progress.meter() as meter:
 
-        def attempt() -> tuple[dict[str, Any], Restored]:
-            inventory = run.survey()
+        def use(reader: Reader) -> dict[str, Any]:
+            from tierctl.engine.state.export.plan import plan_export  # It imports torch.
 
-            def use(reader: Reader) -> dict[str, Any]:
-                from tierctl.engine.state.export.plan import plan_export  # It imports torch.
+            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.survey())
+            if needs_thaw and reader.checkpoint.kind == "files":  # To read its headers would thaw it.
+                return _UNKNOWN | {"needs_thaw": True}
+            export = plan_export(reader, request)
+            if not dry_run:
+                export.write(folder, meter)
+            facts = {"tensors": len(export.items), "bytes": export.size, "files": export.files}
+            return facts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
 
-                needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, inventory)
-                if needs_thaw and reader.checkpoint.kind == "files":  # To read its headers would thaw it.
-                    return _UNKNOWN | {"needs_thaw": True}
-                export = plan_export(reader, request)
-                if not dry_run:
-                    export.write(folder, meter)
-                facts = {"tensors": len(export.items), "bytes": export.size, "files": export.files}
-                return facts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
-
-            return resume(run, inventory, checkpoint, use, source, can_wait=True)[:2]
-
-        facts, found = once_thawed(attempt, wait=wait)
+        choices = LoadOptions(tier=source, prefers_thaw=True)
+        result = once_thawed(lambda: load(run, Ranks(), checkpoint, Target(use), choices), wait=wait)
+    result.log_warnings()
+    facts, found = result.value, result.restored
     if as_json:
         asked = {
             "key": request.key or None,

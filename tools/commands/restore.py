@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
+from tierctl.engine.candidates import LoadOptions
+from tierctl.engine.loader import Target, load
 from tierctl.engine.operations.extract import extract, require_empty
+from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.reader import Reader
-from tierctl.engine.resume import Restored, resume
 from tierctl.engine.thawing import once_thawed, warn_if_frozen
 from tierctl.policies.lineage import LATEST
 from tierctl.policies.units import format_size
-from tierctl.tiers.manifest import Manifest
 from tierctl.tools import options, progress, render
 
 
@@ -33,21 +34,19 @@ def command(
     require_empty(folder)
     with progress.meter() as meter:
 
-        def attempt() -> tuple[bool, Restored, Manifest]:
-            inventory = run.survey()
-
-            def use(reader: Reader) -> bool:
-                if dry_run:
-                    return warn_if_frozen(reader.checkpoint, reader.tiers, inventory)
+        def use(reader: Reader) -> tuple[bool, int]:
+            if not dry_run:
                 extract(reader, folder, meter)
-                return False
+            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.survey())
+            return needs_thaw, reader.checkpoint.bytes
 
-            return resume(run, inventory, checkpoint, use, source, can_wait=True)
-
-        needs_thaw, restored, manifest = once_thawed(attempt, wait=wait)
+        choices = LoadOptions(tier=source, prefers_thaw=True)
+        result = once_thawed(lambda: load(run, Ranks(), checkpoint, Target(use), choices), wait=wait)
+    result.log_warnings()
+    restored, (needs_thaw, size) = result.restored, result.value
     if as_json:
-        facts = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": manifest.bytes}
+        facts = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": size}
         render.as_json(facts | {"to": str(folder), "dry_run": dry_run, "needs_thaw": needs_thaw})
     else:
         verb = "would restore" if dry_run else "restored"
-        render.line(f"{verb} {restored.id} from {restored.tier} to {folder} ({format_size(manifest.bytes)})")
+        render.line(f"{verb} {restored.id} from {restored.tier} to {folder} ({format_size(size)})")

@@ -16,7 +16,8 @@ def command(
     """Make an earlier checkpoint the latest.
 
     Nothing is deleted now, but the later checkpoints are abandoned, and a running job is refused
-    its next save. Rolling back to an abandoned checkpoint undoes it.
+    its next save. Rolling back to an abandoned checkpoint undoes it. It also chooses between two
+    unrelated histories, and gives up the checkpoints that a job could not see.
     """
     with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
         chosen = operator.find(checkpoint)
@@ -24,7 +25,7 @@ def command(
         for outage in operator.run.outages(operator.inventory):
             render.warning(outage)
         unseen = changes.note_unseen(operator, None, "any later checkpoints there are abandoned too")
-        up_to = f", up to step {abandoned[-1].step}," if abandoned else ""
+        up_to = f", up to step {max(other.step for other in abandoned)}," if abandoned else ""
         changes.confirm(
             f"Roll back to {chosen.id}? That abandons {render.count(len(abandoned), 'checkpoint')}{up_to} "
             "and stops any running job from saving.",

@@ -9,7 +9,6 @@ from tierctl.engine.journal import Event
 from tierctl.engine.operations.chronicle import UNRECORDED, chronicle, last_drills, node_count
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight, job_state, tier_health
 from tierctl.engine.operations.pacing import Pacing, pacing
-from tierctl.engine.resume import is_new_run
 from tierctl.engine.run import Run
 from tierctl.engine.sight import Unseen, out_of_sight
 from tierctl.policies.history import History
@@ -42,7 +41,7 @@ def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: date
         nodes=nodes,
         summary=" · ".join(filter(None, summary)),
         figures=[
-            _latest(inventory, is_new_run(run, inventory) and not unseen, now),
+            _latest(inventory, run.is_new(inventory) and not unseen, now),
             _saves(history, journal),
             stall_figure(history),
             _stored(history),
@@ -74,7 +73,11 @@ def _ago(time: datetime, now: datetime) -> str:
 
 
 def _latest(inventory: Inventory, is_new: bool, now: datetime) -> Figure:
-    if latest := Lineage(inventory).latest:
+    if (latest := Lineage(inventory).latest) and latest.diverged:
+        healthy = Lineage(inventory).latest_healthy
+        note = f"step {latest.step:,} diverged" if healthy else "it diverged, and none is healthy"
+        return Figure("Latest step", f"{(healthy or latest).step:,}", note, "bad")
+    if latest:
         return Figure("Latest step", f"{latest.step:,}", f"saved {_ago(latest.time, now)}")
     if is_new:
         return Figure("Latest step", "–", "no checkpoints yet")
