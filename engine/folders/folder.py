@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tierctl._native import chunk_checksums
+from tierctl.engine.folders.truncation import sign_of_truncation
 from tierctl.errors import Error, Refused, UsageError
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
@@ -143,6 +144,8 @@ class Folder:
         quiet_for = time.time() - max(file.changed_ns for file in self.files) / 1e9
         time.sleep(min(settle, max(0, settle - quiet_for)))
         self.require_unchanged()
+        if settle and (sign := sign_of_truncation(self.path, [file.name for file in self.files])):
+            raise StillBeingWritten(self.path, f"{sign} (--settle 0 passes over this)")
 
     def require_unchanged(self) -> None:
         now = Folder.scan(self.path)
