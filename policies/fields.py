@@ -64,9 +64,11 @@ def parse_name(value: object) -> str:
     # Two spellings of one accent look alike, and must not be two runs.
     name = unicodedata.normalize("NFC", name)
     try:
-        fits = name.isprintable() and 0 < len(os.fsencode(name)) <= 200 and name == name.strip()
+        fits = 0 < len(os.fsencode(name)) <= 200 and name == name.strip()
     except UnicodeEncodeError:
         raise ValueError(f"{name!a} cannot be a file's name in this locale; set LC_ALL=C.UTF-8") from None
+    if odd := next((character for character in name if not character.isprintable()), None):
+        raise ValueError(f"{value!r} cannot be a name: remove the invisible character {odd!a}")
     if not fits or name[0] in ".-" or re.search(r"[/\\*?\[\]]", name):
         raise ValueError(
             f"{value!r} cannot be a name: use up to 200 bytes of printable text without / \\ * ? [ ], "

@@ -42,6 +42,14 @@ class CommittingBucket(Bucket):
 
     writes_in_place = True
 
+    def path(self, name: str) -> str:
+        path = super().path(name)
+        if "?" in name and "#" in name and not self.fs._strip_protocol(path).endswith(name):
+            raise OSError(
+                errno.EINVAL, 'this backend would store a name with "?" and "#" under another; rename it'
+            )
+        return path
+
     def upload(self, path: str, stream: Stream) -> None:
         if stream.size <= _PART:
             data = b"".join(block.data for block in stream)
