@@ -162,6 +162,8 @@ class PosixDriver(Driver):
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
         """Makes the folder if it is missing, and again if another process tidies it away meanwhile."""
 
+        self._mount.require()
+
         def create_in_own() -> T:
             if self._refuses_strangers:
                 os.lstat(folder)  # Once the folder is there, its owner is settled.
