@@ -13,7 +13,7 @@ from tierctl.engine.job import Job
 from tierctl.engine.journal import Event
 from tierctl.engine.node import Node
 from tierctl.engine.parts import Captured, Finding, Written
-from tierctl.engine.ranks.ranks import Ranks
+from tierctl.engine.ranks.ranks import Ranks, Work, nothing
 from tierctl.engine.run import Run, log
 from tierctl.engine.terms import Arrival, Terms, Umpire
 from tierctl.engine.transfer import Pace
@@ -49,16 +49,20 @@ class Lander:
         self._job = job
         self.divergence = DivergenceCheck()
 
-    def land(self, facts: Facts, capture: Callable[[], Captured]) -> Landed:
-        """A failure is raised anew, since the frames of the first error hold the state's memory."""
+    def land(self, facts: Facts, capture: Callable[[], Captured], compare: Work = nothing) -> Landed:
+        """`compare` comes first, in rounds of its own.
+
+        A failure is raised anew, since the frames of the first error hold the state's memory.
+        """
         try:
+            compare()
             with self._ranks.working(facts.call):
                 return self._land(facts, capture())
         except Exception as error:
             kind = type(error) if isinstance(error, Refused | Replaced | RankFailed) else SaveFailed
             cause = OUT_OF_MEMORY if is_out_of_memory(error) else str(error) or type(error).__name__
             message = f"step {facts.step} was sealed on no tier: {cause}"
-        del capture
+        del capture, compare
         log.warning("%s", message)
         if issubclass(kind, SaveFailed):  # The mover also sweeps up what the attempts left.
             self._tell_mover(Event(action="save", error=message))
@@ -105,7 +109,6 @@ class Lander:
             pin=facts.pin,
             unusable=unusable,
             stuck=[name for name, tier in self._run.tiers.items() if tier.watchdog.is_stuck],
-            scopes=dict(captured.scopes),
             shares=self._node.mover.report.shares if self._ranks.leads_node else None,
             masks=check.restored_masks(captured) if check else [],
         )

@@ -1,7 +1,7 @@
 """A rank's part between its capture and its first tier."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple
 
 from tierctl.engine.transfer import Pace
@@ -36,7 +36,6 @@ class Written(NamedTuple):
 class Captured(ABC):
     kind: ClassVar[Literal["state", "files"]]
     size: int
-    scopes: Mapping[str, list[int]] = {}
     is_checked = False
     """Whether NaN and infinity were counted in its parameters."""
     tensor_paths: Sequence[str] = ()

@@ -1,6 +1,5 @@
 """What rank 0 decides for each checkpoint, once every rank has captured its part."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -9,10 +8,9 @@ from tierctl.engine.copy_writer import CopyWriter
 from tierctl.engine.divergence import DivergenceCheck, History
 from tierctl.engine.facts import Facts
 from tierctl.engine.job import Job
-from tierctl.engine.ranks.failures import name_ranks
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.run import Run, log
-from tierctl.errors import RankFailed, TierError
+from tierctl.errors import TierError
 from tierctl.tiers import layout
 from tierctl.tiers.document import Model
 from tierctl.tiers.layout import Position
@@ -31,8 +29,6 @@ class Arrival(NamedTuple):
     pin: str | None
     unusable: list[str]
     stuck: list[str]
-    scopes: dict[str, list[int]]
-    """For each set of ranks that share tensors: how many they are, and a digest of which tensors."""
     shares: Shares | None
     masks: list[str]
     """The parameters that were restored with infinities from a checkpoint that was never checked."""
@@ -75,7 +71,6 @@ class Umpire:
         self._job = job
 
     def terms(self, facts: Facts, arrivals: Sequence[Arrival], check: DivergenceCheck | None) -> Terms:
-        _require_same_tensors(arrivals)
         start, position = self._job.next_position(facts.step)
         id, (broken, unseen) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
         for checkpoint in unseen:
@@ -111,18 +106,3 @@ class Umpire:
         pin = Pin(checkpoint=id, label=label)
         known[pin.name] = pin
         return pin
-
-
-def _require_same_tensors(arrivals: Sequence[Arrival]) -> None:
-    """Each rank leaves some of the shared tensors to the others, and so relies on their having them."""
-    views: dict[str, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, arrival in enumerate(arrivals):
-        for scope, view in arrival.scopes.items():
-            views[scope][tuple(view)].append(rank)
-    for by_view in views.values():
-        (members, _), ranks = min(by_view.items(), key=lambda item: len(item[1]))
-        if len(ranks) != members:
-            raise RankFailed(
-                f"the state of {name_ranks(ranks)} has other sharded or replicated tensors than the rest of "
-                f"the {members} ranks that share them; give save the same model and optimizer on all"
-            )

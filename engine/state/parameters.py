@@ -47,7 +47,7 @@ def find_parameters(state: Mapping[Any, Any], flat: Flattened, addresses: Sequen
     modules, optimizers, paths = flat.modules, flat.optimizers, frozenset[str]()
     if isinstance(state, AnnotatedState):
         modules, optimizers, paths = modules | state.modules, [*optimizers, *state.optimizers], state.paths
-    held = list(_attributes_of(state.values()))
+    held = list(_attributes_of(flat.objects))
     live = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
     live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
     for optimizer in {*optimizers, *(each for each in held if isinstance(each, Optimizer))}:
@@ -77,10 +77,9 @@ def find_parameters(state: Mapping[Any, Any], flat: Flattened, addresses: Sequen
 def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
     """What objects hold whose `state_dict` wraps that of a module or an optimizer."""
     for each in objects:
-        if hasattr(each, "state_dict") and not isinstance(each, Module | Optimizer):
-            for value in getattr(each, "__dict__", {}).values():
-                is_list = isinstance(value, list | tuple) and value and hasattr(value[0], "state_dict")
-                yield from value if is_list else [value]
+        for value in getattr(each, "__dict__", {}).values():
+            is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Module | Optimizer)
+            yield from value if is_list else [value]
 
 
 def _parameters_in(modules: list[Module]) -> list[Tensor]:

@@ -1,19 +1,22 @@
 """What one rank's part shares with the others: which tensors it leaves to a replica, and how they all fit."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tierctl._native import crc32c
 from tierctl.engine.state.boxes import spread
-from tierctl.engine.state.sharding import Sharding, Shardings, Team
-from tierctl.engine.state.stages import name_optimizers
+from tierctl.engine.state.sharding import Sharding, Shardings, Team, is_dtensor, local_of
 from tierctl.engine.state.tree import Flattened
 from tierctl.errors import Unsupported
 
 
-@dataclass
+@dataclass(frozen=True)
 class Sharing:
+    """How one rank stores its tensors. Until the replicas are compared, it takes them to be equal."""
+
+    rank: int = 0
     absent: frozenset[int] = frozenset()
     """The tensors that another rank stores."""
     compared: list[int] = field(default_factory=list)
@@ -21,6 +24,31 @@ class Sharing:
     description: dict[str, Any] = field(default_factory=dict)
     """For the record. Each of `spread` is None, or a tensor's sharding and the part that stores it."""
     scopes: dict[str, list[int]] = field(default_factory=dict)
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    """For each group of two or more replicas that this rank is in, the tensors that they all have."""
+    buffers: frozenset[int] = frozenset()
+    """The DTensors among those that are a module's buffers."""
+
+    def with_unequal(self, indices: Collection[int]) -> "Sharing":
+        """The same, but with this rank's own copy of these tensors, whose replicas differ."""
+        if not indices:
+            return self
+        places, own, sharded = list(self.description["spread"]), set[int](), list[int]()
+        for index in sorted(indices):
+            shape, _, placements, _, size = self.description["shardings"][number := places[index][0]]
+            if placements and not (index in self.buffers and shape == size):
+                places[index] = [number, self.rank]
+                sharded.append(index)
+            else:
+                places[index] = None
+                own.add(index)
+        buffers = sorted(own.intersection(self.buffers).union(self.description["buffers"]))
+        return replace(
+            self,
+            absent=self.absent.difference(indices),
+            compared=sorted(own.union(self.compared)),
+            description=self.description | {"spread": places, "buffers": buffers, "unequal": sharded},
+        )
 
 
 def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -> Sharing:
@@ -28,7 +56,6 @@ def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -
     if rank is None:
         _require_whole(flat)
         return Sharing()
-    name_optimizers(flat)
     known = Shardings()
     for module in flat.modules.values():
         known.learn(module)
@@ -53,7 +80,15 @@ def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -
     }
     unproven = (i for i, s in enumerate(shardings) if not s or len(s.scope.ranks) < rank[1])
     compared = [index for index in unproven if index not in absent and index not in ties]
-    return Sharing(absent, compared, description, _scopes(flat, shardings))
+    groups = {name: indices for name, (team, indices) in by_replicas.items() if len(team.ranks) > 1}
+    buffers = _dtensor_buffers(flat) if groups and flat.dtensors else frozenset()
+    return Sharing(rank[0], absent, compared, description, _scopes(flat, shardings), groups, buffers)
+
+
+def _dtensor_buffers(flat: Flattened) -> frozenset[int]:
+    buffers = (buffer for module in flat.modules.values() for buffer in module.buffers())
+    addresses = {local_of(buffer).data_ptr() for buffer in buffers if is_dtensor(buffer)} - {0}
+    return frozenset(index for index in flat.dtensors if flat.tensors[index].data_ptr() in addresses)
 
 
 def _sharding(known: Shardings, flat: Flattened, index: int) -> Sharding | None:

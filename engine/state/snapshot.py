@@ -1,89 +1,81 @@
 """One save's view of the state: its tree, and the copying of its tensors into a file's bytes."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from tierctl._native import Arena, Device, crc32c
+from tierctl._native import Arena, Device
+from tierctl.engine.replicas import Replicas
 from tierctl.engine.state import gpu
 from tierctl.engine.state.collector import collector_paused
-from tierctl.engine.state.fence import Fence, changes_only_in_step
+from tierctl.engine.state.content import Content
+from tierctl.engine.state.fence import Fence, Watch, guard_storages, written_by_steps
+from tierctl.engine.state.parameters import find_parameters
 from tierctl.engine.state.part import Layout, Outline
-from tierctl.engine.state.placement import Placement, wait_for
-from tierctl.engine.state.sharing import share
+from tierctl.engine.state.placement import UNSTAGED, Mask, Placement, digests_of
+from tierctl.engine.state.sharing import Sharing, share
+from tierctl.engine.state.stages import name_optimizers
 from tierctl.engine.state.tree import Flattened, has_memory
-from tierctl.errors import Unsupported
+from tierctl.errors import SaveFailed, Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 
+_WORTH_DEFERRING = 8 << 20
+"""Fewer bytes on the host are copied at once, which takes no longer than putting up a fence."""
 
-@dataclass
-class Content:
-    """What a part's record says. It holds none of the state's memory."""
 
-    size: int
-    description: dict[str, Any]
-    checksums: list[int] = field(default_factory=list)
-    """Of each chunk, once all are captured."""
-    digested: list[tuple[int, int, int]] = field(default_factory=list)
-    """The index, offset and size of each tensor that the record has a checksum of, in the file's order."""
-    scopes: dict[str, list[int]] = field(default_factory=dict)
+class Precedent(NamedTuple):
+    """What the next snapshot can reuse, since usually only values and addresses differ."""
 
-    def digesting(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """Takes those checksums as the file's blocks go by."""
-        digests, waiting, start = {str(index): 0 for index, _, _ in self.digested}, deque(self.digested), 0
-        for block in blocks:
-            end = start + len(block.data)
-            while waiting and waiting[0][1] < end:
-                index, offset, size = waiting[0]
-                piece = block.data[max(0, offset - start) : offset + size - start]
-                digests[str(index)] = crc32c(piece, digests[str(index)])
-                if offset + size > end:
-                    break
-                waiting.popleft()
-            start = end
-            yield block
-        if digests:
-            self.description["digests"] = digests
+    layout: Layout
+    sharing: Sharing
+    inputs: object
+    """What the sharing was worked out from; None if that is too costly to compare."""
+    unequal: frozenset[int]
+    """The tensors whose replicas differed, as they probably will again."""
 
 
 class Snapshot:
-    """Plain data is captured on construction; tensors by `fill` or `blocks`."""
+    """One save's tensors. Plain data is captured on construction; tensors by `fill` or `blocks`."""
 
     @collector_paused()
     def __init__(
-        self, state: Mapping[Any, Any], previous: Layout | None = None, rank: tuple[int, int] | None = None
+        self,
+        state: Mapping[Any, Any],
+        previous: Precedent | None = None,
+        rank: tuple[int, int] | None = None,
+        *,
+        check_finite: bool = False,
+        timeout: float | None = None,
     ) -> None:
         """`rank` is this one's number and the count of all, where there are many."""
         flat = Flattened(state)
-        tensors = flat.tensors
+        self._tensors = tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
         _require_memory(flat, addresses)
-        devices = gpu.accelerators.devices_of(tensors)
-        dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
-        ties = _ties(flat, addresses)
-        sharing = share(flat, ties, rank)
-        outline = Outline(flat.paths, dtypes, shapes, devices, ties, sharing.absent)
-        # From one save to the next, usually only values and addresses differ.
-        self.layout = previous if previous and previous.outline == outline else Layout(outline)
-        description = {"tree": flat.tree, "tensors": self.layout.table, **sharing.description}
-        description |= {"wrapped": flat.wrapped} if flat.wrapped else {}
-        extents = ((index, self.layout.table[index][3], tensors[index].nbytes) for index in sharing.compared)
-        digested = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
-        self.content = Content(self.layout.size, description, digested=digested, scopes=sharing.scopes)
+        self._addresses = np.array(addresses, np.int64)
+        self._devices = gpu.accelerators.devices_of(tensors)
+        dtypes, shapes, ties = [t.dtype for t in tensors], [t.shape for t in tensors], _ties(flat, addresses)
+        strides = list(map(Tensor.stride, tensors))
+        self._outline = Outline(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
+        self._parameters = find_parameters(state, flat, addresses) if check_finite else None
+        if rank:
+            name_optimizers(flat)
+        # Replicas are compared in any case, so a sharing that is out of date would lose nothing.
+        self._inputs = None if flat.dtensors or not rank else (flat.paths, dtypes, shapes, ties)
+        is_same = previous and self._inputs and previous.inputs == self._inputs
+        self._sharing = previous.sharing if previous and is_same else share(flat, ties, rank)
+        self._replicated = [index for indices in self._sharing.groups.values() for index in indices]
+        self._description = {"tree": flat.tree} | ({"wrapped": flat.wrapped} if flat.wrapped else {})
         self._optimizers = flat.optimizers
-        order = self.layout.order.tolist()
-        self._addresses = np.array(addresses, np.int64)[self.layout.order]
-        self._placement = Placement(
-            [tensors[index] for index in order],
-            self._addresses,
-            [devices[index] for index in order] if any(devices) else [],
-            self.layout.offsets,
-            self.layout.sizes,
-        )
+        self._timeout = timeout
+        self._deferred: list[int] = []
+        self._expected: dict[int, int] = {}
+        """The digests, as of the call, of the tensors that are first copied after `save` has returned."""
+        unequal = previous.unequal.intersection(self._replicated) if previous and previous.unequal else ()
+        self._arrange(previous and previous.layout, unequal, digested=self._replicated)
 
     @property
     def size(self) -> int:
@@ -93,16 +85,27 @@ class Snapshot:
     def engine(self) -> Device | None:
         return self._placement.engine
 
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self._replicated)
+
+    @property
+    def precedent(self) -> Precedent:
+        return Precedent(self.layout, self._sharing, self._inputs, self.unequal)
+
     def fill(self, arena: Arena, *, lazy: bool) -> Fence | None:
         """Copy into memory of the file's size. Returns a fence if some of the copy is still going on."""
         placement, window = self._placement, memoryview(arena)
         placement.pin(arena)
-        gpu.accelerators.await_offloads(placement.tensors)
-        placement.follow_producers()
+        gpu.accelerators.await_offloads(placement.tensors, self._timeout)
         self._write_header(window, 0)
-        if lazy and self._optimizers:
-            return self._fill_lazily(window)
-        self.content.checksums = placement.gather(window, 0)
+        if lazy and self._optimizers and (fence := self._fill_lazily(window)):
+            return fence
+        placement.follow_producers()
+        self.content.complete(placement.gather(window, 0), self._items, placement.nonfinite)
+        digests = self._digests() if self._expected else {}
+        for index in (index for index, digest in self._expected.items() if digests[index] != digest):
+            raise self._changed_too_soon(index)
         return None
 
     def new_ring(self) -> Buffers:
@@ -111,7 +114,7 @@ class Snapshot:
 
     def blocks(self, ring: Buffers) -> Iterator[Block]:
         """The file, through a few buffers. Any thread may iterate, but the state must hold still."""
-        gpu.accelerators.await_offloads(self._placement.tensors)
+        gpu.accelerators.await_offloads(self._placement.tensors, self._timeout)
         self._placement.synchronize()
         placement = self._placement
 
@@ -123,23 +126,113 @@ class Snapshot:
                 of_window = placement.gather(window, offset)
                 checksums += of_window
                 yield Block.from_chunks(window, of_window)
-            self.content.checksums = checksums
+            self.content.complete(checksums, self._items, placement.nonfinite)
 
         return capture()
 
-    def _fill_lazily(self, window: memoryview) -> Fence:
-        placement, layout, content = self._placement, self.layout, self.content
-        deferred = placement.by_engine & changes_only_in_step(self._optimizers, self._addresses, layout.sizes)
-        chosen = np.flatnonzero(deferred).tolist()
-        watched = [placement.tensors[index] for index in chosen]
-        fence = Fence(watched, lambda index: layout.outline.paths[layout.order[chosen[index]]])
-        job = placement.gather_lazily(window, deferred, owner=fence.storages)
+    def replicas(self) -> dict[str, Replicas]:
+        """This rank's copies, for the comparison, once `fill` and its fence have read them."""
+        return self._as_replicas(self._digests())
 
-        def finish() -> None:
-            wait_for(job)
-            content.checksums = job.checksums
+    def read_replicas(self) -> dict[str, Replicas]:
+        """The same without `fill`, by a read of their own."""
+        tensors = [self._tensors[index] for index in self._replicated]
+        gpu.accelerators.await_offloads(tensors, self._timeout)
+        digests = digests_of(tensors, self._timeout).tolist()
+        return self._as_replicas(dict(zip(self._replicated, digests, strict=True)))
 
-        fence.arm(finish)
+    def rearrange(self, unequal: Collection[int]) -> None:
+        """Lay the file out anew, with this rank's own copies of just these replicated tensors."""
+        self._arrange(self.layout, unequal, digested=[])
+
+    def rearrange_late(self, unequal: Collection[int], arena: Arena) -> None:
+        """`rearrange` while the fence of a lazy `fill` stands. What the fence does not cover may have
+        changed since, so it is taken from the arena, or else must still have the digest that it had."""
+        digests, deferred, window = self._digests(), set(self._deferred), memoryview(arena)
+        self._tensors, self._devices = list(self._tensors), list(self._devices)
+        self._expected = {index: digests[index] for index in unequal if self.layout.table[index][3] is None}
+        late = [index for index in self._expected if index not in deferred]
+        guard_storages([self._tensors[index].untyped_storage() for index in late])
+        for index in late:
+            if self._tensors[index].data_ptr() != self._addresses[index]:
+                raise self._changed_too_soon(index)
+        layout = self.layout
+        for index, offset, size in np.stack([layout.order, layout.offsets, layout.sizes], axis=1).tolist():
+            if size and index not in deferred:
+                copy = torch.frombuffer(window[offset : offset + size], dtype=torch.uint8).clone()
+                self._tensors[index] = copy.view(self._outline.dtypes[index])
+                self._addresses[index], self._devices[index] = copy.data_ptr(), None
+        self._arrange(layout, unequal, digested=list(self._expected))
+
+    def _arrange(self, previous: Layout | None, unequal: Collection[int], digested: list[int]) -> None:
+        """The placement has the tensors of the file, and then those that are only read for their digests."""
+        self.unequal = frozenset(unequal)
+        sharing, tensors = self._sharing.with_unequal(unequal), self._tensors
+        outline = self._outline._replace(absent=sharing.absent)
+        self.layout = layout = previous if previous and previous.outline == outline else Layout(outline)
+        description = self._description | {"tensors": layout.table, "strides": layout.strides}
+        extents = ((index, layout.table[index][3], tensors[index].nbytes) for index in sharing.compared)
+        in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
+        self.content = Content(
+            layout, description | sharing.description, self._parameters, in_record, sharing.scopes
+        )
+        unstaged = [index for index in digested if index in sharing.absent]
+        items = [*layout.order.tolist(), *unstaged]
+        self._items = np.array(items, np.int64)
+        self._sizes = np.append(layout.sizes, np.array([tensors[i].nbytes for i in unstaged], np.int64))
+        self._placement = Placement(
+            [tensors[index] for index in items],
+            self._addresses[self._items],
+            [self._devices[index] for index in items] if any(self._devices) else [],
+            np.append(layout.offsets, np.full(len(unstaged), UNSTAGED)),
+            self._sizes,
+            counted=self._mask_of(list(self._parameters or ())),
+            digested=self._mask_of(digested),
+            timeout=self._timeout,
+        )
+
+    def _mask_of(self, indices: list[int]) -> Mask:
+        """Over the placement's tensors."""
+        mask = np.zeros(len(self._tensors), bool)
+        mask[indices] = True
+        return mask[self._items]
+
+    def _digests(self) -> dict[int, int]:
+        return dict(zip(self._items.tolist(), self._placement.digests.tolist(), strict=True))
+
+    def _as_replicas(self, digests: Mapping[int, int]) -> dict[str, Replicas]:
+        paths, buffers = self._outline.paths, self._sharing.buffers
+        return {
+            group: Replicas(
+                each, [digests[i] for i in each], [None if i in buffers else paths[i] for i in each]
+            )
+            for group, each in self._sharing.groups.items()
+        }
+
+    def _changed_too_soon(self, index: int) -> SaveFailed:
+        return SaveFailed(
+            f"{self._outline.paths[index]} differs between the ranks, and was changed before this rank's own "
+            "copy was taken; call ckpt.fence() before changing it, or save eagerly"
+        )
+
+    def _fill_lazily(self, window: memoryview) -> Fence | None:
+        """None if too little could be deferred."""
+        placement, content, items = self._placement, self.content, self._items
+        addresses = self._addresses[items]
+        deferred, dtensors = written_by_steps(self._optimizers, addresses, self._sizes)
+        deferred &= placement.by_engine
+        chosen, sizes = items[deferred].tolist(), self._sizes[deferred]
+        on_host = np.array([self._devices[index] is None for index in chosen], bool)
+        if on_host.all() and sizes.sum() < _WORTH_DEFERRING:
+            return None
+        self._deferred, paths = chosen, self._outline.paths
+        watch = Watch(
+            [self._tensors[index] for index in chosen], addresses[deferred], sizes, on_host, dtensors
+        )
+        fence = Fence(watch, lambda number: paths[chosen[number]], placement.synchronize)
+        placement.follow_producers()  # Also the kernels that take the watch's samples.
+        job = placement.gather_lazily(window, deferred, owner=watch.storages)
+        fence.arm(lambda: content.complete(placement.wait(job), items, placement.nonfinite))
         return fence
 
     def _write_header(self, window: memoryview, offset: int) -> None:

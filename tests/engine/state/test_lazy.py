@@ -227,13 +227,56 @@ def test_a_scheduler_leaves_the_save_lazy(training):
     training.assert_saved_as_of_the_call()
 
 
-def test_memory_that_is_moved_from_under_the_copy_fails_the_checkpoint(site):
-    weights = nn.Parameter(torch.zeros(100))
-    ckpt = tierctl.Checkpointer(site.policy(save=LAZY, host={}))
-    ckpt.save(1, {"weights": weights, "optim": torch.optim.SGD([weights], lr=1)})
-    weights.untyped_storage().resize_(4000)
-    with pytest.raises(tierctl.SaveFailed, match="weights was moved"):
-        ckpt.close()
+@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+@pytest.mark.parametrize("method", ["resize_", "share_memory_"])
+def test_freeing_a_storage_waits_for_the_copy(training, method):
+    training.save(optim=adamw(training))
+    training.assert_still_copying()
+    weight = training.model[2].weight
+    if method == "resize_":
+        assert weight.untyped_storage().resize_(0).nbytes() == 0
+    else:
+        assert weight.share_memory_().is_shared()
+    training.assert_saved_as_of_the_call()
+
+
+def test_a_large_state_on_the_host_survives_being_freed(site):
+    weights = nn.Parameter(torch.ones(1 << 24))
+    with tierctl.Checkpointer(site.policy(save=LAZY, host={})) as ckpt:
+        ckpt.save(1, {"weights": weights, "optim": torch.optim.SGD([weights], lr=1)})
+        weights.untyped_storage().resize_(0)
+    assert tierctl.load(site.policy_file)["weights"].all()
+
+
+def test_a_small_state_on_the_host_is_captured_before_save_returns(site):
+    weights = nn.Parameter(torch.zeros(1000))
+    with tierctl.Checkpointer(site.policy(save=LAZY, host={})) as ckpt:
+        ckpt.save(1, {"weights": weights, "optim": torch.optim.SGD([weights], lr=1)})
+        weights.data.add_(1)
+    assert not tierctl.load(site.policy_file)["weights"].any()
+
+
+@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+def test_a_write_that_no_version_counter_shows_fails_one_checkpoint_and_no_later_one(training, site):
+    optim = adamw(training)
+    training.save(optim=optim)
+    training.model[2].weight.data.add_(1)
+    with pytest.raises(tierctl.SaveFailed, match=r"model\.2\.weight was written .* later saves are eager"):
+        training.ckpt.save(2, {})
+    state = {"model": training.model, "optim": optim}
+    expected, handle = frozen(state), training.ckpt.save(2, state)
+    training.model[2].weight.data.add_(1)
+    handle.wait()
+    assert site.steps("host") == [2]
+    assert_same(tierctl.load(training.policy), expected)
+
+
+@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+def test_a_nan_is_not_taken_for_a_write(training):
+    optim = adamw(training)
+    training.model[2].weight.data.fill_(float("nan"))
+    training.save(optim=optim)
+    training.assert_saved_as_of_the_call()
 
 
 @pytest.mark.filterwarnings("error:Dynamo", "ignore::DeprecationWarning")
