@@ -59,13 +59,15 @@ class Accelerators:
 
     def await_offloads(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
         """A pinned host tensor may be the target of a copy that is still queued on the GPU."""
-        self.wait_until_idle([self.offloading_device(tensors)], timeout)
+        self.wait_until_idle(self.offloading_devices(tensors), timeout)
 
-    def offloading_device(self, tensors: Sequence[torch.Tensor]) -> torch.device | None:
-        """The GPU that may be copying into some of these tensors."""
-        if torch.cuda.is_initialized() and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
-            return torch.device("cuda", torch.cuda.current_device())
-        return None
+    def offloading_devices(self, tensors: Sequence[torch.Tensor]) -> list[torch.device]:
+        """The GPUs that may be copying into some of these tensors."""
+        if not (torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in tensors)):
+            return []
+        reserved = _memory_by_index(torch.cuda, "reserved_bytes")
+        indices = [index for index, size in enumerate(reserved) if size] or [torch.cuda.current_device()]
+        return [torch.device("cuda", index) for index in indices]
 
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
@@ -148,12 +150,17 @@ def indices_in_use(module: Any) -> list[int]:
     The current device does not tell: it is 0 in a script that only calls `.to(device)`. A device with a
     small fraction of the fullest one's memory has only stray tensors, and does not count.
     """
+    sizes = _memory_by_index(module, "allocated_bytes")
+    return [index for index, size in enumerate(sizes) if size * 16 > max(sizes)]
+
+
+def _memory_by_index(module: Any, statistic: str) -> list[int]:
+    """Starts no device. Empty where the module or its allocator keeps no statistics."""
     try:
         stats = [module.memory_stats_as_nested_dict(index) for index in range(module.device_count())]
-    except (AttributeError, RuntimeError):  # Not every module and allocator keeps them.
+    except (AttributeError, RuntimeError):
         return []
-    sizes = [each["allocated_bytes"]["all"]["current"] if each else 0 for each in stats]
-    return [index for index, size in enumerate(sizes) if size * 16 > max(sizes)]
+    return [each[statistic]["all"]["current"] if each else 0 for each in stats]
 
 
 def memory_in_use() -> int:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tierctl._native import Arena, CudaError, Device, Job, Segments
-from tierctl.engine.state import device_task, gpu
-from tierctl.engine.state.device_task import DeviceTask, Steps, cancelled_on_failure, finish
+from tierctl.engine.state import gpu
+from tierctl.engine.state.device_task import DeviceTask, Steps, cancelled_on_failure, finish, wait_for
 from tierctl.engine.state.digests import digest_on_device, digest_on_host
 from tierctl.engine.state.nonfinite import ALWAYS_FINITE, FORMATS
 from tierctl.engine.state.slabs import SLAB, are_flat, views_with_places
@@ -35,11 +35,6 @@ _SNAPSHOT, _RESTORE = "the snapshot", "the restore"
 def copy_threads() -> int:
     """More than this many do not make memory any faster."""
     return min(len(os.sched_getaffinity(0)), 16)
-
-
-def wait_for(job: Job) -> None:
-    with _gpu_failure_as(SaveFailed):
-        device_task.wait_for(job, _SNAPSHOT)
 
 
 def synchronize_devices(tensors: Sequence[Tensor]) -> None:
@@ -167,8 +162,9 @@ class Placement:
         """
         try:
             with _gpu_failure_as(SaveFailed):
-                for work in filter(None, (job, self._lazy_digests)):
-                    device_task.wait_for(work, _SNAPSHOT, self._timeout)
+                wait_for(job, _SNAPSHOT, self._timeout)
+                if self._lazy_digests:
+                    wait_for(self._lazy_digests, _SNAPSHOT, self._timeout)
         except Exception:
             if self._lazy_digests:
                 self._lazy_digests.cancel(0)
@@ -200,7 +196,7 @@ class Placement:
             )
             finish(job, _SNAPSHOT, self._timeout)
             if on_devices:
-                device_task.wait_for(on_devices, _SNAPSHOT, self._timeout)
+                wait_for(on_devices, _SNAPSHOT, self._timeout)
         self._collect(job, digested)
         return job
 

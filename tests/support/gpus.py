@@ -107,9 +107,9 @@ class StandInGpu(gpu.Accelerators):
     def offload_late(self, tensor, byte):
         self.fill_late(tensor, byte)
 
-    def offloading_device(self, tensors):
+    def offloading_devices(self, tensors):
         is_offloaded = any(tensor is pinned for tensor in tensors for pinned in self._pinned)
-        return torch.device("cuda", 0) if is_offloaded else None
+        return [torch.device("cuda", 0)] if is_offloaded else []
 
     def stream_after_caller(self, device):
         return self._synchronized(device)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import tierctl
-from tierctl.engine.state import broadcast, rng
+from tierctl.engine.state import broadcast, gpu, rng
 
 GIB = 1 << 30
 
@@ -32,7 +32,8 @@ class Cuda:
         return 0
 
     def memory_stats_as_nested_dict(self, index):
-        return {"allocated_bytes": {"all": {"current": self._memory.get(index, 0)}}}
+        held = {"all": {"current": self._memory.get(index, 0)}}
+        return {"allocated_bytes": held, "reserved_bytes": held}
 
     def get_rng_state_all(self):
         return [torch.tensor([1234, offset]).view(torch.uint8) for offset in self.offsets]
@@ -109,3 +110,13 @@ def test_host_tensors_are_broadcast_through_the_ranks_own_gpu(
     group = SimpleNamespace(bound_device_id=bound and torch.device(bound))
     device = broadcast._device_for(group, torch.ones(1), list(map(torch.device, restored)))
     assert device == torch.device(expected)
+
+
+def test_a_save_waits_for_offloads_from_the_gpu_in_use_and_not_the_current_one(monkeypatch):
+    accelerators, synchronized = gpu.Accelerators(), []
+    monkeypatch.setattr(accelerators, "synchronize", synchronized.append)
+    monkeypatch.setattr(torch, "cuda", Cuda(4, {2: GIB}))
+    accelerators.await_offloads([SimpleNamespace(is_cpu=True, is_pinned=lambda: False)])
+    assert not synchronized
+    accelerators.await_offloads([SimpleNamespace(is_cpu=True, is_pinned=lambda: True)])
+    assert synchronized == [torch.device("cuda", 2)]
