@@ -168,6 +168,8 @@ class Checkpointer:
         """
         facts = Facts.of(step, metrics, pin)
         with self._saving("save", facts):
+            if self.stopping and self._saver.pool:  # The grace period goes to this checkpoint alone.
+                self._saver.pool.stop_preparing()
             return self._note_save(facts, self._saver.save(facts, state))
 
     @contextmanager
@@ -210,6 +212,7 @@ class Checkpointer:
         self._close(Deadline(grace), failure=None)
 
     def _restore(self, name: Name, source: PolicySource | None, target: OpenTarget[Any]) -> Restored | None:
+        """The target gives the checkpoint's baseline for the divergence check, or None."""
         self._outwait_landing()
         result, is_own = self._starting_point.load(name, source, target)
         self.restored, self._stranded = result.restored if result else None, None
@@ -219,6 +222,7 @@ class Checkpointer:
                 self._job.restored(choice, as_latest=is_latest(name) or source is not None)
             if choice:
                 self._stranded = why_stranded(self.policy, choice.inventory, choice.checkpoint)
+            self._saver.restored(result.value)
             self._node.generation = None
             self._pacemaker.reset(result.restored.step if is_own else None)
         return self.restored

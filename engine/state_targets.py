@@ -9,6 +9,7 @@ from tierctl.engine.loader import Target
 from tierctl.engine.ranks.ranks import Ranks
 from tierctl.engine.reader import Reader
 from tierctl.engine.run import log
+from tierctl.engine.state.parameters import Baseline
 from tierctl.engine.state.restore import restore_into
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.errors import Error, Refused
@@ -27,13 +28,13 @@ class StateTargets:
     @contextmanager
     def filling(
         self, state: MutableMapping[Any, Any], call: str, only: Paths = None, skip: Paths = None
-    ) -> Iterator[Target[None]]:
+    ) -> Iterator[Target[Baseline]]:
         """Surrounds one `load`. Its success makes up for earlier failures, in the keys that it read."""
         overwritten, wanted = threading.Event(), Selection(only)
         keys = {str(key) for key in state if wanted.would_touch(str(key))}
 
-        def fill(reader: Reader) -> None:
-            restore_into(reader, state, Selection(only, skip), self._ranks, call, overwritten.set)
+        def fill(reader: Reader) -> Baseline:
+            return restore_into(reader, state, Selection(only, skip), self._ranks, call, overwritten.set)
 
         try:
             yield Target(fill, call, overwritten)

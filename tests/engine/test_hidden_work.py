@@ -76,7 +76,7 @@ def test_what_an_outage_hid_stays_until_a_command_decides(site, behind, caplog):
 
     caplog.clear()
     assert restored_step(site) == 800 and "could not see steps 300 to 500" in caplog.text
-    assert "steps 300 to 500" in site.json("status", status=1)["problems"][0]
+    assert "steps 300 to 500" in site.cli("status", "--max-age", "1h", status=1).stderr
     assert len(site.json("rollback", "latest", "--yes")["abandoned"]) == 3
     site.cli("prune")
     assert site.steps("lustre") == [600, 700, 800]
@@ -133,7 +133,7 @@ def test_two_unrelated_histories_are_an_error_until_one_is_chosen(site, choice):
         site.wipe("nvme")
         shutil.move(node, site.root("nvme"))
         assert restored_step(site) == 500
-    site.cli("status")
+    assert "unrelated histories" not in site.cli("status").stderr
 
 
 def test_a_hung_nightly_tier_is_waited_for_only_when_it_is_needed(site, caplog, monkeypatch):
