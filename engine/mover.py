@@ -12,7 +12,7 @@ from typing import Any
 
 from tierctl.engine.executor import Executor, Postponed
 from tierctl.engine.mover_damage import DamagedCheckpoints
-from tierctl.engine.mover_setbacks import Key, Setback, as_error, hang_key, key_of, listing_key
+from tierctl.engine.mover_setbacks import Key, Setback, as_error, hang_key, key_of, listing_key, with_setbacks
 from tierctl.engine.mover_setbacks import describe_failure as describe_failure
 from tierctl.engine.read_back import Place, Unrepaired
 from tierctl.engine.run import log
@@ -137,7 +137,8 @@ class Mover:
 
     def preview(self, **changes: Any) -> list[Action]:
         """The plan for the tiers in reach, if the request had these changes."""
-        request = replace(self._request(), **changes)
+        request = with_setbacks(self.request, self.setbacks, list(self.run.tiers))
+        request = replace(request, **{"damaged": frozenset(self.damaged.errors), **changes})
         actions = plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request).actions
         return [action for action in actions if action.tier in self.run.tiers]
 
@@ -165,23 +166,6 @@ class Mover:
         self._told &= current
         self.is_planned = True
 
-    def _request(self) -> Request:
-        failed = [(key, setback.error) for key, setback in self.setbacks.items() if setback.is_failure]
-        copying = [
-            (tier, error) for (tier, kind, _), error in failed if kind in ("Copy", "CopyMarks", "hang")
-        ]
-        request = replace(
-            self.request,
-            damaged=frozenset(self.damaged.errors),
-            failing=frozenset(tier for tier, _ in copying),
-            full=frozenset(tier for tier, error in copying if isinstance(error, Full)),
-        )
-        memory, *lower = self.run.tiers
-        if request.vacate and all(t in request.failing or listing_key(t) in self.setbacks for t in lower):
-            # With no refuge, memory is a tier whose space has run out, and one held copy goes.
-            return replace(request, full=request.full | {memory}, incoming=(memory, 1))
-        return request
-
     def _dispatch(self, tier: str) -> None:
         if tier in self.stale or (listing_key(tier) in self.setbacks and self._is_due(listing_key(tier))):
             self.stale.discard(tier)
@@ -195,9 +179,8 @@ class Mover:
         awaited, deletions = self.damaged.awaited, (action for action in due if isinstance(action, Delete))
         waiting = {d.subject for d in deletions if d.subject in awaited or self.read_back(d)}
         spills = (a for a in self.todo if isinstance(a, Copy) and a.makes_room_on == tier)
-        if waiting or not all(
-            map(self.failure_of, spills)
-        ):  # A copy that finds no room is about to get some.
+        if waiting or not all(map(self.failure_of, spills)):
+            # A copy that finds no room is about to get some.
             due = [a for a in due if not (a.obstacle if isinstance(a, Copy) else a.subject in waiting)]
         batch: list[Action] = [action for action in due if not isinstance(action, Copy | Replicate)]
         if not batch and not any(isinstance(action, CopyMarks) for action in mine):

@@ -2,12 +2,14 @@
 
 import math
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tierctl.engine.executor import Postponed
 from tierctl.engine.read_back import Unrepaired
-from tierctl.errors import Error
+from tierctl.errors import Error, Full
 from tierctl.policies.actions import Action, Copy, CopyMarks, Replicate
+from tierctl.policies.situation import Request
 
 Key = tuple[str, str, str]
 """An action's tier, kind and subject; for the tier as a whole, the kind is "list" or "hang"."""
@@ -47,6 +49,22 @@ class Setback:
         pause = min(longest, (0.02 if isinstance(error, Postponed) else 0.5) * 2 ** min(count, 16))
         setback = cls(error, count, time.monotonic() + pause)
         return setback if retries or not setback.is_failure else replace(setback, retry_at=math.inf)
+
+
+def with_setbacks(request: Request, setbacks: Mapping[Key, Setback], tiers: Sequence[str]) -> Request:
+    """The request, with the tiers that are failing or full by the mover's own experience."""
+    failed = [(key, setback.error) for key, setback in setbacks.items() if setback.is_failure]
+    copying = [(tier, error) for (tier, kind, _), error in failed if kind in ("Copy", "CopyMarks", "hang")]
+    request = replace(
+        request,
+        failing=frozenset(tier for tier, _ in copying),
+        full=frozenset(tier for tier, error in copying if isinstance(error, Full)),
+    )
+    memory, *lower = tiers
+    if request.vacate and all(tier in request.failing or listing_key(tier) in setbacks for tier in lower):
+        # With no tier to spill to, memory is a tier whose space has run out, and one held copy goes.
+        return replace(request, full=request.full | {memory}, incoming=(memory, 1))
+    return request
 
 
 def describe_failure(action: Action, error: Error) -> str:

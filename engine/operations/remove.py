@@ -6,7 +6,7 @@ from contextlib import suppress
 from tierctl.engine.operations.operator import Operator
 from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, Refused
 from tierctl.policies.actions import Delete
-from tierctl.policies.lineage import Lineage
+from tierctl.policies.lineage import Lineage, is_latest
 from tierctl.tiers import layout
 from tierctl.tiers.leases import LASTING
 from tierctl.tiers.tier import Tier
@@ -62,8 +62,15 @@ def remove(operator: Operator, deletions: list[Delete]) -> None:
 
 def _identify(operator: Operator, name: str) -> str:
     """A copy whose manifest is damaged is never pruned, so this is the way to be rid of it."""
+    lineage = Lineage(operator.inventory)
+    newest, healthy = lineage.latest, lineage.latest_healthy
+    if is_latest(name) and newest and healthy and newest.diverged:
+        raise Refused(
+            f'step {newest.step} has diverged, so "latest" is the healthy step {healthy.step}; '
+            f'name the one to delete, as in "tierctl rm {newest.step}"'
+        )
     with suppress(NotFound):
-        return Lineage(operator.inventory).find(name).id
+        return lineage.find(name).id
     for tier, listing in operator.inventory.listings.items():
         for id in listing.unreadable:
             if name in (id, str(layout.parse_id(id)[0])) and _is_damaged(operator, tier, id):

@@ -1,6 +1,7 @@
 """A deletion first checks the copy that it relies on, although nobody has found that damaged yet."""
 
 import os
+from dataclasses import replace
 from datetime import datetime, timezone
 
 import pytest
@@ -116,6 +117,30 @@ def test_a_copy_stays_if_the_one_on_the_nodes_disk_was_found_damaged_meanwhile(s
     site.cli("verify", status=1)
     with pytest.raises(Postponed, match='can repair the copy on "nvme"'):
         Executor(run).perform(deletion, inventory)
+
+
+def test_a_nodes_disk_that_hangs_only_postpones_the_deletion(site):
+    site.policy(nvme={}, lustre={})
+    save_steps(site, [1, 2])
+    run = open_run(site.policy(nvme={"keep": {"last": 2}, "faulty": True}, lustre=LAST))
+    inventory = run.survey()
+    [deletion] = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
+    with site.fault("nvme", "hang"), pytest.raises(Postponed, match="does not answer"):
+        Executor(run).perform(deletion, inventory)
+    Executor(run).perform(deletion, inventory)
+    assert site.steps("lustre") == [2]
+
+
+def test_a_deletion_that_a_save_waits_for_repairs_a_copy_found_damaged_meanwhile(site):
+    site.policy(nvme={}, lustre={})
+    save_steps(site, [1])
+    run = open_run(site.policy_file)
+    deletion, inventory = planned_release(run)
+    site.flip("lustre", 1)
+    site.cli("verify", status=1)
+    Executor(run).perform(replace(deletion, forced=True, read_back=()), inventory)
+    assert listed(site) == {1: ["lustre"]} and site.cli("ls").stderr == ""
+    site.cli("verify")
 
 
 def test_a_slow_read_back_holds_up_no_save(site):
