@@ -11,12 +11,11 @@ from typing import Literal
 from tierctl.engine.executor import Meter
 from tierctl.engine.journal import ARRIVALS, Event, Journal, read_journal
 from tierctl.engine.reader import Reader
-from tierctl.engine.resume import is_latest
-from tierctl.engine.run import Run
+from tierctl.engine.run import Run, log
 from tierctl.engine.sight import describe_share, out_of_sight
 from tierctl.engine.transfer import Progress
 from tierctl.errors import Corrupt, Error, Frozen, Missing
-from tierctl.policies.lineage import Lineage, Name
+from tierctl.policies.lineage import Lineage, Name, is_latest
 from tierctl.policies.units import format_duration
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import PosixDriver
@@ -63,16 +62,20 @@ class Timed:
 
 
 def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Timed]:
-    """For "latest", each tier's newest copy on the live line. The journal gets those that were drilled."""
+    """For "latest", each tier's newest healthy copy on the live line. Results go into the journal."""
     tiers = list(run.tiers.values()) if only is None else [run.tier(only)]
     inventory, journal, results = run.survey(), Journal(run), []
     wanted = None if is_latest(name) else run.find(inventory, name)
+    lineage = Lineage(inventory)
+    if not wanted and (latest := lineage.latest_healthy or lineage.latest):
+        for warning in lineage.divergence_warnings(name, latest):
+            log.warning("%s", warning)
     if wanted and only is not None and not inventory[only].error:
         run.sources(inventory, wanted, only)
     try:
         for tier in tiers:
             results.append(timed := _drill(run, inventory, tier, wanted, meter))
-            is_newest = not wanted or wanted.id == _newest(inventory, Lineage(inventory), tier.name)
+            is_newest = not wanted or wanted.id == _newest(inventory, lineage, tier.name)
             if timed.error or (timed.was_drilled and is_newest):  # An older copy vouches for no newer one.
                 journal.record(_as_event(timed))
     finally:
@@ -103,15 +106,16 @@ def _newest(inventory: Inventory, lineage: Lineage, tier: str) -> str | None:
     listing = inventory[tier]
     ids = [id for id in listing.copies if id in lineage.live]
     ids += [id for id in listing.unreadable if lineage.on_line(layout.parse_id(id)[1])]
-    return max(ids, key=lambda id: layout.parse_id(id)[1], default=None)
+    diverged = {id for id, copy in listing.copies.items() if copy.diverged}
+    return max(ids, key=lambda id: (id not in diverged, layout.parse_id(id)[1]), default=None)
 
 
 def _about(timed: Timed, id: str, lineage: Lineage) -> Timed:
     timed = replace(timed, checkpoint=id, step=layout.parse_id(id)[0])
-    if not ((checkpoint := lineage.live.get(id)) and (latest := lineage.latest)):
+    if not ((checkpoint := lineage.live.get(id)) and (latest := lineage.latest_healthy or lineage.latest)):
         return timed
     age = (latest.time - checkpoint.time).total_seconds()
-    return replace(timed, steps_behind=latest.step - checkpoint.step, seconds_behind=max(0.0, age))
+    return replace(timed, steps_behind=max(0, latest.step - checkpoint.step), seconds_behind=max(0.0, age))
 
 
 def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest | None) -> Timed:

@@ -33,8 +33,8 @@ def scratch_policy(policy: Policy, run: str, every: int) -> Policy:
             entry |= {"keep": {"last": _ALL_THAT_FIT}} if tier.is_memory else {"promote": "auto"}
         if tier.driver_type(tier.path, tier.driver_options).minimum_storage:
             entry.pop("storage_class", None)  # It would be billed for months, and might need a thaw.
-    save: dict[str, Any] = {"every": f"{every} steps", "snapshot": policy.save.snapshot}
-    return Policy.model_validate(data | {"run": run, "save": save | {"timeout": policy.save.timeout}})
+    save: dict[str, Any] = {key: getattr(policy.save, key) for key in ("snapshot", "check_finite", "timeout")}
+    return Policy.model_validate(data | {"run": run, "save": save | {"every": f"{every} steps"}})
 
 
 def _keeper(policy: Policy) -> str:

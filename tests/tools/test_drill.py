@@ -103,6 +103,16 @@ def test_each_tier_gives_its_newest_copy_and_only_the_journal_changes(site):
     site.cli("drill", 1, "--from", "host", status=3)
 
 
+def test_the_newest_healthy_copy_is_drilled_and_a_diverged_one_reported(site):
+    model = torch.nn.Linear(2, 2)
+    with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:
+        ckpt.save(1, {"model": model}).wait()
+        model.weight.data.fill_(float("nan"))
+        ckpt.save(2, {"model": model})
+    done = site.cli("drill", "--json")
+    assert json.loads(done.stdout)["tiers"][0]["step"] == 1 and "step 2 has diverged" in done.stderr
+
+
 def test_a_damaged_slow_or_unreachable_tier_fails_though_another_has_the_bytes(site):
     site.policy(nvme={}, lustre={"faulty": True, "rto": "10ms"}, archive={"faulty": True})
     save_steps(site, [1])
