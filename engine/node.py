@@ -105,7 +105,13 @@ class Node:
         def has_arrived() -> bool:
             return not self.mover.arrivals(id).isdisjoint(until)
 
-        report = self.mover.wait(lambda now: has_arrived() or now.is_settled(serial), what, timeout)
+        def is_over(report: Report) -> bool:
+            if has_arrived() or report.is_settled(serial):
+                return True
+            self._ranks.raise_if_lost()
+            return False
+
+        report = self.mover.wait(is_over, what, timeout)
         self.raise_if_replaced()
         if has_arrived():
             return

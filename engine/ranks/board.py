@@ -29,9 +29,19 @@ class Board:
     """
 
     def __init__(self, store: Any, prefix: str, timeout: float) -> None:
-        self._call = _Connection(store, timeout).call
+        self._connection = _Connection(store, timeout)
+        self._call = self._connection.call
         self._prefix = prefix
         self._large: set[str] = set()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether a call has timed out, and still has no answer."""
+        return self._connection.is_silent
+
+    @property
+    def has_large_values(self) -> bool:
+        return bool(self._large)
 
     def within(self, name: str) -> "Board":
         inner = copy.copy(self)
@@ -104,9 +114,13 @@ class _Connection:
         self._answered = time.monotonic()
         self._is_given_up = False
 
+    @property
+    def is_silent(self) -> bool:
+        return self._is_given_up and bool(self._unanswered)
+
     def call(self, method: str, *arguments: Any) -> Any:
         cause = f"it has not answered for {self._timeout:g} s"
-        if not (self._is_given_up and self._unanswered):
+        if not self.is_silent:
             self._is_given_up = False
             self._unanswered[call := object()] = began = time.monotonic()
             future = spawn(partial(self._send, call, method, arguments))

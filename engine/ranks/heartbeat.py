@@ -3,7 +3,7 @@
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -22,8 +22,17 @@ def silence_for(timeout: float) -> float:
     return min(timeout, _LONGEST_SILENCE)
 
 
+def describe_dead(ranks: list[int], what: str, silence: float) -> str:
+    return f"{name_ranks(ranks)} died or froze before or during {what}: no sign for {silence:g} s"
+
+
 class Heartbeat:
-    def __init__(self, board: Board, rank: int, silence: float) -> None:
+    """Shows that this rank is alive. It also notes when others last did: rank 0 all, and the rest rank 0."""
+
+    def __init__(self, board: Board, rank: int, size: int, silence: float) -> None:
+        self.heard: dict[int, tuple[Any, float]] = {}
+        """Each rank's last beat, and when it was first seen."""
+        self._watched = range(1, size) if rank == 0 else range(1)
         self._tasks: dict[object, bool] = {}
         self._stopped = threading.Event()
         arguments = board, rank, silence / _BEATS_PER_SILENCE
@@ -50,17 +59,26 @@ class Heartbeat:
                 return
             with suppress(RankFailed):
                 board.put(f"beat/{rank}", [number, set(self._tasks.copy().values()) == {True}])
+                self._listen(board)
+
+    def _listen(self, board: Board) -> None:
+        """This also shows a store that is cut off, which a `put` does not: that waits for no answer."""
+        beats = board.get_many([f"beat/{rank}" for rank in self._watched])
+        for rank, (beat, _) in zip(self._watched, beats, strict=True):
+            if rank not in self.heard or self.heard[rank][0] != beat:
+                self.heard[rank] = beat, time.monotonic()
 
 
 class Vigil:
     """One wait for other ranks."""
 
-    def __init__(self, board: Board, timeout: float) -> None:
+    def __init__(self, board: Board, timeout: float, heard: Mapping[int, tuple[Any, float]]) -> None:
+        """`heard` has the beats that were seen before the wait, and since when each counts."""
         self._board = board
         self._timeout = timeout
         self._silence = silence_for(timeout)
         self._began = self._looked = time.monotonic()
-        self._beats: dict[int, tuple[Any, float]] = {}
+        self._beats = dict(heard)
         self._busy_at: dict[int, float] = {}
 
     def verdict(self, absent: Callable[[], list[int]], what: str, stall: SaveStall | None) -> str | None:
@@ -74,9 +92,7 @@ class Vigil:
                 if busy:
                     self._busy_at[rank] = self._beats[rank][1]
         if dead := [rank for rank in ranks if now - self._beats[rank][1] > self._silence]:
-            return (
-                f"{name_ranks(dead)} died or froze before or during {what}: no sign for {self._silence:g} s"
-            )
+            return describe_dead(dead, what, self._silence)
         # A rank that has just died must not pass for a late one.
         patience = self._timeout + self._silence / 2
         if late := [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > patience]:

@@ -11,7 +11,7 @@ from typing import Any
 from tierctl.engine.ranks.board import Board, pause
 from tierctl.engine.ranks.failures import as_error, as_failure, disagreement, merged
 from tierctl.engine.ranks.group_timeout import default_group_timeout
-from tierctl.engine.ranks.heartbeat import Heartbeat, Vigil, silence_for
+from tierctl.engine.ranks.heartbeat import Heartbeat, Vigil, describe_dead, silence_for
 from tierctl.engine.ranks.meeting import meet
 from tierctl.engine.ranks.ranks import Decide, Ranks, Work, nothing
 from tierctl.errors import Error, RankFailed, Timeout
@@ -21,6 +21,7 @@ from tierctl.tiers.threads import spawn
 OPENING = "opening a Checkpointer"
 _TIME_TO_READ = 3.0
 """How long rank 0, which may hold the store, stays for the others to read its last word."""
+_MOST_UNTIDIED = 8
 _TIME_TO_AGREE = 1.0
 """How long past a timeout a rank waits for the others' result, which names the cause."""
 
@@ -39,8 +40,10 @@ class ManyRanks(Ranks):
         self._overdue: Future[None] | None = None
         """Rounds that go on in the background after their timeout. All later ones wait for them."""
         self._thread = threading.local()
+        self._call: tuple[str, float] | None = None
+        """What the round that this rank is in is for, and when it began its work for that."""
         self.board = meet(Board(store, "tierctl/", self.silence), rank, size, timeout)
-        self._heartbeat = Heartbeat(self.board, rank, self.silence)
+        self._heartbeat = Heartbeat(self.board, rank, size, self.silence)
 
     def introduce(self) -> None:
         """Learn which ranks share a node."""
@@ -62,7 +65,7 @@ class ManyRanks(Ranks):
         if self._broken:
             raise RankFailed(self._broken)
         own: Exception | None = None
-        number = self._round
+        number, self._call = self._round, (what, time.monotonic())
         with self.working():
             try:
                 try:
@@ -82,7 +85,7 @@ class ManyRanks(Ranks):
                 )
                 raise
             finally:
-                self._is_in_round = False
+                self._is_in_round, self._call = False, None
         if "failure" in verdict:
             raise as_error(verdict["failure"]) from own
         return verdict.get("decision")
@@ -113,6 +116,13 @@ class ManyRanks(Ranks):
         finally:
             gave_up.set()
         return future.result()
+
+    def raise_if_lost(self) -> None:
+        if self.board.is_silent:
+            self.board.has("gone")  # It raises at once.
+        since = time.monotonic() - self.silence
+        if (call := self._call) and (dead := [rank for rank, (_, at) in self._heard().items() if at < since]):
+            raise RankFailed(describe_dead(dead, call[0], self.silence))
 
     def has_open_round(self) -> bool:
         return self._is_in_round or self.board.count(f"{self._round}/count") > 0
@@ -159,6 +169,11 @@ class ManyRanks(Ranks):
         self._await(lambda: self.board.has(key), lambda: [0], what, self._round)
         return self.board.get(key)
 
+    def _heard(self) -> dict[int, tuple[Any, float]]:
+        """A rank's silence counts from the start of this round, and so also during this rank's own work."""
+        began = call[1] if (call := self._call) else time.monotonic()
+        return {rank: (beat, max(at, began)) for rank, (beat, at) in self._heartbeat.heard.copy().items()}
+
     def _await_overdue(self) -> None:
         if self._overdue and not getattr(self._thread, "has_waited", False):
             wait([self._overdue])
@@ -191,11 +206,16 @@ class ManyRanks(Ranks):
             self.board.put(f"{number}/for leaders", verdict["decision"])
             verdict = {"for leaders": True}
         self.board.put(f"{number}/verdict", verdict)
+        # Training may be waiting for this round, but each save has one for leaders in the background.
+        if leaders or number - self._tidied > _MOST_UNTIDIED or self.board.has_large_values:
+            self._tidy(number)
+        return verdict
+
+    def _tidy(self, number: int) -> None:
         for done in range(self._tidied, number):  # Every rank has come on from those.
             for key in ("entries", "count", "failing", "verdict", "for leaders"):
                 self.board.delete(f"{done}/{key}")
         self._tidied = number
-        return verdict
 
     def _hear(self, number: int, what: str) -> dict[str, Any]:
         self._await(lambda: self.board.has(f"{number}/verdict"), lambda: [0], what, number)
@@ -205,7 +225,7 @@ class ManyRanks(Ranks):
     def _await(
         self, is_ready: Callable[[], bool], absent: Callable[[], list[int]], what: str, number: int
     ) -> None:
-        vigil, began = Vigil(self.board, self._timeout), time.monotonic()
+        vigil, began = Vigil(self.board, self._timeout, self._heard()), time.monotonic()
         next_look = began + 0.02
         while not is_ready():
             if self._has_left:

@@ -64,6 +64,9 @@ class Ranks:
         finally:
             self._stall = None
 
+    def raise_if_lost(self) -> None:
+        """For `work` that waits long: raises if a rank or the store has gone silent. It never blocks."""
+
     def has_open_round(self) -> bool:
         """Whether some rank has entered a round that is not yet decided."""
         return False

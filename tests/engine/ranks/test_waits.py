@@ -74,6 +74,24 @@ def test_a_store_that_is_silent_is_waited_for_only_once(site):
     results_of(site, "ab", STOP + program)
 
 
+def test_a_rank_that_dies_is_noticed_while_rank_0_waits_for_its_mover(site):
+    node_policy(site, {"timeout": "3s"}, host={}, lustre={"faulty": True, "timeout": "1h"})
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, filled(1)).wait("host")
+            dist.barrier()
+            if rank:
+                os.kill(os.getpid(), signal.SIGKILL)
+            try:
+                ckpt.wait(timeout=1000)
+            finally:
+                fault.clear()
+    """
+    fault = site.fault("lustre", "hang", "write", "*/part-*")
+    first, _ = outcomes_of(site, "ab", program, fault=fault)
+    assert "rank 1 died or froze" in str(first.error)
+
+
 def test_a_wait_for_memory_ends_before_the_others_collective_would(site):
     node_policy(site, host={"capacity": "1.5MB"}, nvme={"faulty": True})
     program = """
@@ -139,7 +157,7 @@ def test_values_above_the_stores_limit_get_through(site):
         assert ranks.agree("test", lambda: large(rank), lambda all: all[1]) == large(1)
         for _ in range(2):
             ranks.agree("test")
-        assert rank or not ranks.board._large
+        assert rank or not ranks.board.has_large_values
         ranks.leave("is done")
     """
     results_of(site, "ab", program)
