@@ -25,7 +25,7 @@ from torch.futures import Future
 from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.handle import Handle
 from tierctl.engine.integrations.dcp_parameters import annotated
-from tierctl.engine.resume import Restored
+from tierctl.engine.loader import Restored
 from tierctl.engine.state.selection import Paths, Selection
 from tierctl.errors import Mismatch, NotFound, UsageError
 from tierctl.policies.lineage import LATEST, Name

@@ -9,10 +9,10 @@ from numbers import Real
 from typing import Any
 
 from tierctl.engine.handle import Handle
+from tierctl.engine.loader import Restored
 from tierctl.engine.operations.marking import annotate
 from tierctl.engine.operations.operator import Operator
-from tierctl.engine.resume import Restored
-from tierctl.engine.run import Run, log
+from tierctl.engine.run import SURVEY_PATIENCE, Run, log
 from tierctl.errors import Error
 from tierctl.policies.lineage import Lineage, Name
 from tierctl.policies.schema import Best, Policy, TierPolicy
@@ -81,7 +81,7 @@ def add_scores(policy: Policy, checkpoint: Handle | Restored, scores: Metrics) -
         needed |= {tier.name for tier in policy.tiers if tier.promote == "auto"}
         run.tiers = {name: tier for name, tier in run.tiers.items() if name in needed}
         with _warning_of_failure(checkpoint.step), Operator(run) as operator:
-            manifest = operator.find(id)
+            manifest = run.resolve(operator.inventory, id)
             known = operator.inventory.marks.metrics(manifest)
             if new := {name: value for name, value in scores.items() if name not in known}:
                 annotate(operator, manifest, new)
@@ -103,9 +103,9 @@ def _warning_of_failure(step: int) -> Iterator[None]:
 def find_best(policy: Policy, step: int, rule: Best) -> Name | None:
     """The name of that step's checkpoint. If a rollback or a lost node took it, that of the best one left."""
     run = Run(policy, training=True)
-    inventory = run.survey(_LONGEST_STALL)
+    inventory = run.survey(nightly_patience=SURVEY_PATIENCE)
     for checkpoint in Lineage(inventory).live.values():
-        if checkpoint.step == step:
+        if checkpoint.step == step and not checkpoint.diverged:
             return checkpoint.id
     if run.outages(inventory):
         return step  # It may only be out of sight, which the restore says on every rank.
@@ -113,7 +113,11 @@ def find_best(policy: Policy, step: int, rule: Best) -> Name | None:
     scored = [(_badness(rule, inventory.marks.metrics(checkpoint)), checkpoint) for checkpoint in healthy]
     badness, best = min(scored, key=lambda pair: pair[0], default=(math.inf, None))
     if best is None or badness == math.inf:
-        log.warning("step %d, the best, is on no tier; the model keeps its last weights", step)
+        log.warning(
+            "step %d, the best, is on no tier or has diverged; the model keeps its last weights", step
+        )
         return None
-    log.warning("step %d, the best, is on no tier; loading %s, the best that is left", step, best.id)
+    log.warning(
+        "step %d, the best, is on no tier or has diverged; loading %s, the best that is left", step, best.id
+    )
     return best.id

@@ -22,7 +22,7 @@ from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.integrations.huggingface import checks
 from tierctl.engine.integrations.huggingface.training import Training
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
-from tierctl.engine.resume import Restored
+from tierctl.engine.loader import Restored
 from tierctl.engine.run import log
 from tierctl.engine.state.fence import innermost
 from tierctl.errors import Refused

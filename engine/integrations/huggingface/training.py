@@ -5,7 +5,7 @@ from typing import Any
 from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.handle import Handle
 from tierctl.engine.integrations.scores import Podium
-from tierctl.engine.resume import Restored
+from tierctl.engine.loader import Restored
 from tierctl.engine.state.rng import RNG
 from tierctl.policies.lineage import Name
 from tierctl.tiers.manifest import Metrics

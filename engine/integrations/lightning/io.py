@@ -19,10 +19,9 @@ from tierctl.engine.handle import Handle
 from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
 from tierctl.engine.integrations.lightning.loops import PLACES
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
-from tierctl.engine.job import SURVEY_PATIENCE
 from tierctl.engine.preemption import Listener, Preemption
-from tierctl.engine.resume import load
-from tierctl.engine.run import Run
+from tierctl.engine.run import SURVEY_PATIENCE, Run
+from tierctl.engine.standalone import load
 from tierctl.engine.state.parameters import AnnotatedState
 from tierctl.errors import NotFound, Refused, UsageError
 from tierctl.policies.lineage import LATEST, Lineage, Name
