@@ -1,7 +1,7 @@
 """What the matchers of containers, values and objects have in common."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,12 +30,17 @@ class Context:
     device: torch.device | None = None
     """Where new tensors go."""
     like: torch.Tensor | None = None
-    """New tensors of this shape get these strides."""
+    """The parameter whose optimizer state they are. New tensors of its shape are sharded as it is."""
+    is_fused: bool = False
+    """That optimizer is fused, and needs its state in the memory format of the parameter."""
+    in_object: bool = False
+    """They are part of an object's state, so that what was a DTensor must become one again."""
 
 
 OWNED = Context(owned=True, strict=True)
 STRICT = Context(owned=False, strict=True)
 LENIENT = Context(owned=False, strict=False)
+IN_OBJECT = Context(owned=False, strict=False, in_object=True)
 
 
 def constant(value: Any) -> Build:
@@ -44,6 +49,13 @@ def constant(value: Any) -> Build:
 
 def built(builds: dict[Any, Build]) -> dict[Any, Any]:
     return {key: build() for key, build in builds.items()}
+
+
+def template_of(stateful: Any) -> Any:
+    """An object's state dict, whose tensors and objects can be filled; or ABSENT."""
+    with suppress(Exception):  # An object that has not started may have no state to show.
+        return stateful.state_dict()
+    return ABSENT
 
 
 def some(paths: list[str]) -> str:
@@ -65,5 +77,7 @@ def blaming(what: str) -> Iterator[None]:
     """Around the caller's own code, whose failure must not pass for damage to the checkpoint."""
     try:
         yield
+    except Mismatch:
+        raise
     except Exception as error:
         raise Mismatch(f"{what}: {type(error).__name__}: {error}") from error

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, MutableMapping
-from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -20,8 +19,8 @@ from tierctl.engine.state.context import (
 )
 from tierctl.engine.state.objects import match_new_generator, match_object
 from tierctl.engine.state.part import Stored
+from tierctl.engine.state.reordering import LiveNames
 from tierctl.engine.state.selection import Selection
-from tierctl.engine.state.stages import Names, modules_in, parameter_names
 from tierctl.engine.state.targets import Targets
 from tierctl.engine.state.tree import (
     MAPPINGS,
@@ -45,23 +44,35 @@ class Matcher:
     """Matching checks, and tells `targets` where tensors are to go. Only the builds change anything."""
 
     def __init__(
-        self, table: list[Stored], targets: Targets, selection: Selection, optional: Collection[str] = ()
+        self,
+        table: list[Stored],
+        targets: Targets,
+        selection: Selection,
+        optional: Collection[str] = (),
+        *,
+        is_tentative: bool = False,
     ) -> None:
         """What lies at an `optional` path was another rank's, unless the live state has it too."""
         self.optional = optional
+        self.is_tentative = is_tentative
+        """The tree may be another pipeline stage's, so that every name must match exactly."""
         self.table = table
         self.targets = targets
         self.selection = selection
         self.has_accelerator_tensors = not all(stored.on_host for stored in table)
         self.arrays: dict[object, Build] = {}
         """Those matched so far, so that one that was saved twice comes back as one."""
-        self.parameter_names: Callable[[], Names] = dict
+        self.names = LiveNames({}, selection)
+        self.resized: set[int] = set()
+        """The ids of the parameters that their modules will give another shape."""
+        self.checks: list[Callable[[], None]] = []
+        """Made once the whole state is matched."""
         self._reused: set[int] = set()
         self._last: list[Build] = []
 
     def into(self, tree: Node, state: MutableMapping[Any, Any]) -> Build:
         """What the checkpoint has beyond the keys of `state` is left out, unless `only` names it."""
-        self.parameter_names = cache(lambda: parameter_names(modules_in(state)))
+        self.names = LiveNames(state, self.selection)
         saved = self.entries(tree)
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
         require_none_absent([str(key) for key in keys if key not in saved])
@@ -71,7 +82,10 @@ class Matcher:
                 builds[key] = self.match(saved[key], state.get(key, ABSENT), str(key), OWNED)
             else:
                 self.selection.pass_over(str(key))
+        for check in self.checks:
+            check()
         self.selection.require_all_used()
+        self.targets.holders += self.names.modules
 
         def build() -> None:
             for key, value in built(builds).items():

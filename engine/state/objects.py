@@ -1,6 +1,5 @@
 """Matches saved state with live objects, which load it themselves."""
 
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,19 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from tierctl.engine.state.context import ABSENT, LENIENT, Build, Context, Load, blaming, constant, how_to_skip
+from tierctl.engine.state import deepspeed
+from tierctl.engine.state.context import (
+    ABSENT,
+    IN_OBJECT,
+    LENIENT,
+    Build,
+    Context,
+    Load,
+    blaming,
+    constant,
+    how_to_skip,
+    template_of,
+)
 from tierctl.engine.state.modules import match_module
 from tierctl.engine.state.optimizers import load_optimizer, match_optimizer
 from tierctl.engine.state.rng import RNG, Generator, new_generator
@@ -33,6 +44,8 @@ if TYPE_CHECKING:
 
 def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
     stateful = as_stateful(live)
+    if refusal := deepspeed.refusal_of_object(live, path):
+        raise Mismatch(refusal)
     if not _can_load(stateful, node):
         kind = stateful.kind if isinstance(stateful, Generator) else type(live).__name__
         raise Mismatch(f"{path} is a {kind} here, but not in the checkpoint; {how_to_skip([path])}")
@@ -42,8 +55,9 @@ def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     elif isinstance(stateful, Optimizer):
         state, load = match_optimizer(matcher, node, live, path), partial(load_optimizer, live)
     else:
-        template = _template(stateful)
-        state = matcher.match(state_of(node), template, path, LENIENT)
+        template = template_of(stateful)
+        matcher.targets.holders.append((path, live))
+        state = matcher.match(state_of(node), template, path, IN_OBJECT)
         load = partial(_load, stateful, template)
 
     def build() -> Any:
@@ -85,7 +99,7 @@ def _load(stateful: Any, template: Any, state: Any) -> None:
     stateful.load_state_dict(state)
     if isinstance(stateful, DataLoader):
         # This starts its iterator now. The next iter() would, and draw a seed from the restored RNG.
-        _template(stateful)
+        template_of(stateful)
     if any(_sample(tensor) not in (sample, None) for tensor, sample in zip(lent, samples, strict=True)):
         raise ValueError("its load_state_dict overwrites what its state_dict hands out; hand out clones")
 
@@ -95,9 +109,3 @@ def _sample(tensor: Tensor) -> list[int] | None:
     if not (has_memory(tensor) and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)[:: tensor.nbytes // 256 | 1].tolist()
-
-
-def _template(stateful: Any) -> Any:
-    with suppress(Exception):  # An object that has not started may have no state to show.
-        return stateful.state_dict()
-    return ABSENT

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from tierctl.engine.state.context import LENIENT, Build, Context, blaming, built, how_to_skip
+from tierctl.engine.state.context import IN_OBJECT, LENIENT, Build, Context, blaming, built, how_to_skip
 from tierctl.engine.state.fence import innermost
-from tierctl.engine.state.stages import fitted
+from tierctl.engine.state.reordering import fitted
 from tierctl.engine.state.tree import MAPPINGS, SEQUENCES, Node, parameters_of, state_of, tag_of
 from tierctl.errors import Mismatch
 
@@ -24,21 +24,27 @@ def match_optimizer(matcher: "Matcher", node: Node, optimizer: Optimizer, path: 
     """A fresh optimizer has no state to fill, so that is built anew, beside each parameter."""
     with blaming(f"{path} cannot show its state"):
         live = optimizer.state_dict()
-    node = fitted(node, optimizer, matcher.parameter_names, path)
+    node = fitted(node, optimizer, matcher.names, path, allow_renamed=not matcher.is_tentative)
     saved = matcher.entries(state_of(node))
     groups = _groups_in(matcher, saved)
     if groups is None:
         if "param_groups" in live:
             raise Mismatch(f"{path} is an optimizer here, but not in the checkpoint; {how_to_skip([path])}")
-        return matcher.match(state_of(node), live, path, LENIENT)
+        matcher.targets.holders.append((path, optimizer))
+        return matcher.match(state_of(node), live, path, IN_OBJECT)
 
     numbers = [group["params"][1] for group in groups]
     names = [name for group in groups for name in _keys_in(group.get("param_names")) or ()]
-    if why := _why_unfit(node, groups, numbers, optimizer) or _why_reordered(names, optimizer):
-        raise Mismatch(f"{path} {why}; {how_to_skip([path])}")
-    # Each number's parameter, and whether its steps are counted on that one's device.
+
+    def refuse_if(why: str | None) -> None:
+        if why:
+            raise Mismatch(f"{path} {why}; {how_to_skip([path])}")
+
+    refuse_if(_why_unfit(node, groups, numbers, optimizer) or _why_reordered(names, optimizer))
+    if node[0] == "optimizer":
+        matcher.checks.append(lambda: refuse_if(_why_misshapen(node[2], optimizer, matcher.resized)))
     owners = {
-        number: (parameter, any(group.get(flag) is True for flag in ("fused", "capturable")))
+        number: (parameter, group.get("fused") is True, group.get("capturable") is True)
         for group, members, live_group in zip(groups, numbers, optimizer.param_groups, strict=True)
         for number, parameter in zip(members, live_group["params"], strict=True)
     }
@@ -89,12 +95,7 @@ def _why_unfit(
         return f"has groups of {counts} parameters in the checkpoint and {counts_here} here"
     if node[0] != "optimizer":
         return None
-    shapes, kind = node[2:4]
-    for index, (shape, parameter) in enumerate(zip(shapes, parameters_of(optimizer), strict=False)):
-        if shape is not None and not is_lazy(parameter) and shape != list(parameter.shape):
-            return (
-                f"has parameter {index} of shape {shape} in the checkpoint and {list(parameter.shape)} here"
-            )
+    kind = node[3]
     # A class may have been renamed, and a new release may have added settings, but hardly both.
     kind_here, settings = type(optimizer).__name__, getattr(optimizer, "defaults", {}).keys()
     if kind != kind_here and any(settings - group.keys() for group in groups):
@@ -102,8 +103,17 @@ def _why_unfit(
     return None
 
 
+def _why_misshapen(shapes: list[list[int] | None], optimizer: Optimizer, resized: set[int]) -> str | None:
+    for index, (shape, parameter) in enumerate(zip(shapes, parameters_of(optimizer), strict=False)):
+        if shape is None or is_lazy(parameter) or id(parameter) in resized:
+            continue
+        if shape != (here := list(parameter.shape)):
+            return f"has parameter {index} of shape {shape} in the checkpoint and {here} here"
+    return None
+
+
 def _why_reordered(names: list[str], optimizer: Optimizer) -> str | None:
-    """State goes by position. Only an optimizer that was given named parameters can tell."""
+    """Without their module in the state, only parameters that the optimizer was given names for can tell."""
     here = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
     if names != here and sorted(map(str, names)) == sorted(here):
         return "has its parameters in another order than in the checkpoint"
@@ -111,11 +121,17 @@ def _why_reordered(names: list[str], optimizer: Optimizer) -> str | None:
 
 
 def _match_state(
-    matcher: "Matcher", node: Node, live: Any, path: str, parameter: Tensor, counts_on_device: bool
+    matcher: "Matcher",
+    node: Node,
+    live: Any,
+    path: str,
+    parameter: Tensor,
+    is_fused: bool,
+    is_capturable: bool,
 ) -> Build:
     """The state of one parameter."""
-    beside = Context(owned=False, strict=False, device=parameter.device, like=parameter)
-    if tag_of(node) != "dict" or counts_on_device:
+    beside = Context(owned=False, strict=False, device=parameter.device, like=parameter, is_fused=is_fused)
+    if tag_of(node) != "dict" or is_fused or is_capturable:  # These count steps on the device.
         return matcher.match(node, live, path, beside)
 
     def match_entry(key: Any, entry: Node, before: Any, inner: str) -> Build:

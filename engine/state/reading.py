@@ -13,7 +13,7 @@ from tierctl.engine.reader import Reader
 from tierctl.engine.state import gpu
 from tierctl.engine.state.boxes import Box
 from tierctl.engine.state.catalog import Catalog, Piece
-from tierctl.engine.state.placement import Placement, copy_threads
+from tierctl.engine.state.placement import Placement, copy_threads, synchronize_devices
 from tierctl.engine.state.targets import Want
 from tierctl.tiers.manifest import File
 from tierctl.tiers.threads import for_each
@@ -105,6 +105,7 @@ def _read_batch(
     while rows:
         apart, rows = _without_overlaps(rows)
         _read_rows(reader, file, apart, on_overwrite)
+    synchronize_devices([detour.into for detour in detours])  # With a timeout, which torch's copies lack.
     if any(detour.is_live for detour in detours):
         on_overwrite()
     with torch.inference_mode():

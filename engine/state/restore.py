@@ -15,11 +15,12 @@ from tierctl.engine.state.catalog import Catalog, Part, explaining_out_of_memory
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.context import Build, how_to_skip, some
 from tierctl.engine.state.matching import Matcher
+from tierctl.engine.state.parameters import Baseline
 from tierctl.engine.state.part import Stored
 from tierctl.engine.state.reading import OnOverwrite, read_wants
 from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.summary import Summary, merged, overlaid
-from tierctl.engine.state.targets import Targets, Want
+from tierctl.engine.state.targets import HostState, Targets, Want
 from tierctl.engine.state.tree import Node
 from tierctl.errors import Mismatch, UsageError
 from tierctl.tiers.threads import pipeline
@@ -34,7 +35,7 @@ def restore_into(
     ranks: Ranks,
     what: str,
     on_overwrite: OnOverwrite = lambda: None,
-) -> None:
+) -> Baseline:
     """Every rank calls it. None changes its state before all know that theirs fits.
 
     If it raises, this rank's state is untouched unless `on_overwrite` was called.
@@ -42,7 +43,10 @@ def restore_into(
     if not isinstance(state, MutableMapping):
         raise UsageError(f"restore replaces values in the state, so that cannot be a {type(state).__name__}")
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
-    Restoration(reader, selection, state, ranks, what, own).run(on_overwrite)
+    restoration = Restoration(reader, selection, state, ranks, what, own)
+    restoration.run(on_overwrite)
+    assert restoration.baseline
+    return restoration.baseline
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
@@ -66,6 +70,8 @@ class Restoration:
         what: str,
         own: int | None,
     ) -> None:
+        self.baseline: Baseline | None = None
+        """Of a restore into a live state, once it has run."""
         self._reader = reader
         self._selection = selection
         self._state = state
@@ -76,6 +82,7 @@ class Restoration:
         self._catalog = Catalog(reader)
         self._part: Part | None = None
         self._build: Build = lambda: None
+        self._table: list[Stored] = []
         self._wants: list[Want] = []
         self._broadcasts = Broadcasts([], ranks)
 
@@ -99,6 +106,9 @@ class Restoration:
         results = []
 
         def build() -> None:
+            if self._state is not None:
+                read = ((want.stored.name, want.tensor) for want in self._wants)
+                self.baseline = Baseline.of(self._reader.checkpoint, (s.name for s in self._table), read)
             on_overwrite()
             with self._ranks.in_callers_code():
                 results.append(self._build())
@@ -115,7 +125,9 @@ class Restoration:
             self._part = part = self._catalog.read(self._own, data)
             self._catalog.prefer(part)
             try:
-                proposal = self._plan(part.record.tree, part.table, self._selection)
+                proposal = self._plan(
+                    part.record.tree, part.table, self._selection, is_tentative=self._count > 1
+                )
             except Mismatch:
                 if self._count == 1:
                     raise
@@ -144,7 +156,9 @@ class Restoration:
                 self._catalog.prefer(self._part)
                 own = Summary(overlaid(Summary.of(self._part).tree, summary.tree), {})
                 try:
-                    return self._covered(self._plan(*own.as_table(common=False), self._selection), summary)
+                    tree, table = own.as_table(common=False)
+                    proposal = self._plan(tree, table, self._selection, is_tentative=bool(summary.optional))
+                    return self._covered(proposal, summary)
                 except Mismatch:
                     if not summary.optional:  # Otherwise the stages of a pipeline may have been cut anew.
                         raise
@@ -193,13 +207,19 @@ class Restoration:
         return self._selection.leaving(generators if self._state is not None else ())
 
     def _plan(
-        self, tree: Node, table: list[Stored], selection: Selection, optional: Collection[str] = ()
+        self,
+        tree: Node,
+        table: list[Stored],
+        selection: Selection,
+        optional: Collection[str] = (),
+        *,
+        is_tentative: bool = False,
     ) -> dict[str, list[int]]:
-        targets = Targets(on_host=self._state is None)
-        matcher = Matcher(table, targets, selection, optional)
+        targets = Targets(on_host=self._state is None or isinstance(self._state, HostState))
+        matcher = Matcher(table, targets, selection, optional, is_tentative=is_tentative)
         with self._ranks.in_callers_code():
             self._build = matcher.alone(tree) if self._state is None else matcher.into(tree, self._state)
-        self._wants = targets.place()
+        self._table, self._wants = table, targets.place()
         self._broadcasts = Broadcasts(self._wants, self._ranks)
         return self._broadcasts.proposal()
 

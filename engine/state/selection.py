@@ -5,12 +5,11 @@ from itertools import accumulate
 from typing import Any
 
 from tierctl.engine.state.tree import join
+from tierctl.engine.state.wrappers import WRAPPERS
+from tierctl.engine.state.wrappers import without_wrappers as without_wrappers
 from tierctl.errors import UsageError
 
 Paths = str | Iterable[str] | None
-
-# What torch.compile, DDP and activation checkpointing add to a key.
-_WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
 
 
 class Selection:
@@ -55,7 +54,7 @@ class Selection:
     def paths_in_module(self, keys: Collection[Any], path: str) -> dict[Any, str]:
         """So that "model.head" names the same weights before and after the model is compiled."""
         names = [name[len(path) :] for name in (*(self._only or ()), *self._skip) if _within(name, path)]
-        if names and all(_WRAPPERS.isdisjoint(name.split(".")) for name in names):
+        if names and all(WRAPPERS.isdisjoint(name.split(".")) for name in names):
             bare = {key: join(path, without_wrappers(key)) for key in keys}
             if len(set(bare.values())) == len(bare):
                 return bare
@@ -72,11 +71,6 @@ class Selection:
         """A misspelt name would otherwise restore too much or nothing, in silence."""
         if unknown := sorted(self._unused):
             raise UsageError(f"neither the state nor the checkpoint has {', '.join(map(repr, unknown))}")
-
-
-def without_wrappers(key: object) -> str:
-    *modules, leaf = str(key).split(".")
-    return ".".join([*(name for name in modules if name not in _WRAPPERS), leaf])
 
 
 def _listed(paths: str | Iterable[str]) -> list[str]:

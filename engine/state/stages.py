@@ -1,60 +1,30 @@
-"""The optimizers of a pipeline's stages: joined into one by their parameters' names, and split anew.
+"""The optimizers of a pipeline's stages: joined into one by their parameters' names.
 
 A parameter's name is its path in the state. A joined optimizer has these where others have numbers.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from torch.nn import Module
-from torch.optim import Optimizer
-
-from tierctl.engine.state.context import how_to_skip, some
-from tierctl.engine.state.selection import without_wrappers
-from tierctl.engine.state.tree import MAPPINGS, Flattened, Node, join, parameters_of, tag_of
-from tierctl.errors import Mismatch
-
-Names = Mapping[int, str]
-"""By the id of each parameter."""
+from tierctl.engine.state.tree import MAPPINGS, SEQUENCES, Flattened, Node, tag_of
 
 _MEMBERS = ("params", "param_names")
 
 
-def parameter_names(modules: Iterable[tuple[str, Module]]) -> Names:
-    names: dict[int, str] = {}
-    for path, module in modules:
-        for name, parameter in module.named_parameters():
-            names.setdefault(id(parameter), join(path, without_wrappers(name)))
-    return names
-
-
-def modules_in(value: Any, path: str = "") -> Iterator[tuple[str, Module]]:
-    if isinstance(value, Module):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            if not isinstance(item, int | float | str):
-                yield from modules_in(item, join(path, key))
-
-
 def name_optimizers(flat: Flattened) -> None:
-    """Add the names to the node of each optimizer whose parameters are all in the state's modules."""
-    known = parameter_names(flat.modules.items()) if flat.unsplit_optimizers else {}
-    for optimizer, node in flat.unsplit_optimizers.items():
-        if (names := _names_of(optimizer, known)) is not None:
-            node.append(names)
+    """Flattened names them itself."""
 
 
 def are_of_stages(first: Node, second: Node) -> bool:
     """Whether these are optimizers of one kind that can be joined, and must be."""
-    if not (_is_named(first) and _is_named(second) and first[3] == second[3]):
+    if not (is_named(first) and is_named(second) and first[3] == second[3]):
         return False
-    return first[4] != second[4] or _is_joined(first) or _is_joined(second)
+    return first[4] != second[4] or is_joined(first) or is_joined(second)
 
 
 def joined(first: Node, second: Node, merge: Callable[[Node, Node], Node]) -> Node | None:
     """`merge` gets whatever both have. None if their groups do not correspond."""
-    ours, theirs = _Named(first), _Named(second)
+    ours, theirs = NamedOptimizer(first), NamedOptimizer(second)
     if len(ours.groups) != len(theirs.groups):
         return None
     ours.rest = _entries(merge(_mapping(ours.rest), _mapping(theirs.rest)))
@@ -71,32 +41,31 @@ def joined(first: Node, second: Node, merge: Callable[[Node, Node], Node]) -> No
     return ours.node([[n for n, (at, _) in ours.places.items() if at == g] for g in range(len(ours.groups))])
 
 
-def fitted(node: Node, optimizer: Optimizer, known: Callable[[], Names], path: str) -> Node:
-    """The node as this very optimizer would have saved it."""
-    if not _is_named(node):
-        return node
-    names, skip = _names_of(optimizer, known()), how_to_skip([path])
-    if not _is_joined(node):
-        if names is not None and names != node[4] and len(names) == len(node[4]):
-            raise Mismatch(f"{path} has other parameters than in the checkpoint, or in another order; {skip}")
-        return node
-    if names is None:
-        raise Mismatch(
-            f"{path} was split over the stages of a pipeline, and is matched by the names of its parameters, "
-            f"so their modules must be in the state; {skip}"
-        )
-    saved, rest = _Named(node), iter(names)
-    groups = [[next(rest) for _ in group["params"]] for group in optimizer.param_groups]
-    if absent := [name for name in names if name not in saved.places]:
-        raise Mismatch(f"the checkpoint's {path} is not for {some(absent)}; {skip}")
-    if len(groups) != len(saved.groups) or any(
-        saved.places[name][0] != index for index, group in enumerate(groups) for name in group
-    ):
-        raise Mismatch(f"{path} has its parameters in other groups than in the checkpoint; {skip}")
-    return saved.node(groups, numbered=True)
+def reordered(node: Node, order: list[int]) -> Node | None:
+    """The node with parameter `order[n]` in place `n`. None if that moves one to another group."""
+    _, state, shapes, kind, names = node
+    parts, start = _entries(state), 0
+    moved: dict[Any, Any] = {}
+    groups = []
+    for group in map(_entries, parts["param_groups"][1]):
+        keys = group["params"][1]
+        within = [index - start for index in order[start : start + len(keys)]]
+        if sorted(within) != list(range(len(keys))):
+            return None
+        are_numbered = str not in map(type, keys)
+        if are_numbered:  # The numbers stay in their places, and the state moves.
+            moved |= {keys[index]: key for key, index in zip(keys, within, strict=True)}
+        for member in ["param_names"] if are_numbered else _MEMBERS:
+            if tag_of(listed := group.get(member)) in SEQUENCES and len(listed[1]) == len(keys):
+                group[member] = [listed[0], [listed[1][index] for index in within]]
+        groups.append(_mapping(group))
+        start += len(keys)
+    parts["state"] = _mapping({moved.get(key, key): value for key, value in _entries(parts["state"]).items()})
+    parts["param_groups"] = ["list", groups]
+    return ["optimizer", _mapping(parts), [shapes[i] for i in order], kind, [names[i] for i in order]]
 
 
-class _Named:
+class NamedOptimizer:
     """An optimizer's node, taken apart."""
 
     def __init__(self, node: Node) -> None:
@@ -119,14 +88,13 @@ class _Named:
         return ["optimizer", state, [self.places[name][1] for name in names], self.kind, names]
 
 
-def _names_of(optimizer: Optimizer, known: Names) -> list[str] | None:
-    parameters = parameters_of(optimizer)
-    names = [known[id(parameter)] for parameter in parameters if id(parameter) in known]
-    return names if len({*names}) == len(parameters) else None
+def is_named(node: Node) -> bool:
+    """Whether it is an optimizer of torch's form whose parameters each have a name of their own."""
+    return has_torchs_form(node) and len({*node[4]} - {None}) == len(node[4])
 
 
-def _is_named(node: Node) -> bool:
-    """And shaped as torch's own are, with no state but that of its parameters."""
+def has_torchs_form(node: Node) -> bool:
+    """Whether it is an optimizer with names, shaped as torch's own are, with no state but its parameters'."""
     if tag_of(node) != "optimizer" or len(node) < 5 or not _has_plain_keys(node[1]):
         return False
     parts: Any = _entries(node[1])
@@ -140,7 +108,7 @@ def _is_named(node: Node) -> bool:
     return _are_plain(keys) and len({*keys}) == len(keys) == len(node[4]) and {*state[1]} <= {*keys}
 
 
-def _is_joined(node: Node) -> bool:
+def is_joined(node: Node) -> bool:
     groups = _entries(node[1])["param_groups"][1]
     return bool([key for group in groups for key in _entries(group)["params"][1]] == node[4] != [])
 

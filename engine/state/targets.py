@@ -1,6 +1,7 @@
 """Chooses the memory into which each saved tensor is read."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,11 +14,14 @@ from torch.nn.parameter import Parameter, is_lazy
 from tierctl._native import advise_huge_pages
 from tierctl.engine.state import gpu
 from tierctl.engine.state.boxes import Box
+from tierctl.engine.state.context import LENIENT, Context
+from tierctl.engine.state.layouts import Example, Examples, examples_in, strides_for, with_saved_strides
 from tierctl.engine.state.part import Stored
 from tierctl.engine.state.sharding import Sharding, Shardings, dtensor_like, is_dtensor, local_of
 from tierctl.engine.state.snapshot import view_key
 from tierctl.engine.state.tree import has_memory, is_dense, is_trainable
 from tierctl.errors import Mismatch, Unsupported
+from tierctl.tiers.record import are_dense_strides
 
 # An object may hand out tensors that it shares with others. Below this size, overwriting one is
 # not worth that risk, and the object gets a new tensor through `load_state_dict`.
@@ -25,12 +29,16 @@ _WORTH_REUSING = 1 << 20
 _HUGE_PAGE = 2 << 20
 
 
+class HostState(dict[Any, Any]):
+    """A state whose new tensors are made in host memory, wherever they were saved from."""
+
+
 @dataclass(slots=True)
 class _Wish:
     stored: Stored
     live: Tensor | None
     device: torch.device | None
-    like: Tensor | None
+    context: Context
     result: Tensor | None = None
 
 
@@ -83,12 +91,16 @@ class Targets:
     """Collects where tensors are wanted during matching; `place` then settles them all at once."""
 
     def __init__(self, *, on_host: bool) -> None:
+        self.holders: list[tuple[str, Any]] = []
+        """The state's modules and objects, with their paths. New tensors may be sharded as theirs are."""
         self._on_host = on_host
         self._claims: dict[object, tuple[Stored, str]] = {}
         self._chosen: list[tuple[Stored, Tensor, Tensor | None]] = []
         """Each with the tensor that it belongs to, as an optimizer's state does to its parameter."""
         self._shardings = Shardings()
         self._wishes: list[_Wish] = []
+        self._sharded: list[Example] = []
+        """The DTensors to fill, also those of which this rank has nothing."""
         self._trainables: dict[tuple[int, type], Tensor] = {}
 
     def learn(self, module: Module) -> None:
@@ -101,16 +113,18 @@ class Targets:
             raise Mismatch(f"{path} {why}")
         if (rival := self._claim(stored, live, path)) is not None:
             raise Mismatch(f"{path} and {rival} are one tensor here, but two in the checkpoint")
+        if type(live) is not Tensor and is_dtensor(live):
+            self._sharded.append(Example(stored.name, live, stored))
 
     def provide(
         self,
         stored: Stored,
         live: Tensor | None = None,
         device: torch.device | None = None,
-        like: Tensor | None = None,
+        context: Context = LENIENT,
     ) -> Callable[[], Tensor]:
-        """`live` if that is worthwhile, or else a new tensor, on `device` and with the strides of `like`."""
-        wish = _Wish(stored, live, device, like)
+        """`live` if that is worthwhile, or else a new tensor, on `device` and with the saved strides."""
+        wish = _Wish(stored, live, device, context)
         self._wishes.append(wish)
         return lambda: wish.result  # type: ignore[return-value]
 
@@ -153,26 +167,74 @@ class Targets:
         """Whatever was tied to a tensor that has its memory already shares that."""
         wanted = {id(wish.stored) for wish in wishes}
         known = {(id(s), tensor.device): tensor.detach() for s, tensor, _ in self._chosen if id(s) in wanted}
+        examples = self._examples() if any(w.context.in_object and w.live is None for w in wishes) else None
         for wish in wishes:
             stored, device = wish.stored, wish.device or self._device_for(wish.stored, wish.live)
             if (id(stored), device) not in known:
-                is_laid_out = (
-                    is_dtensor(wish.live) and wish.live is not None and wish.live.shape == stored.shape
-                )
-                tensor = _new_tensor(
-                    stored, device, wish.live if wish.like is None or is_laid_out else wish.like
-                )
-                known[id(stored), device] = tensor
-                self._chosen.append((stored, tensor, wish.like))
+                tensor = known[id(stored), device] = self._new_tensor(wish, device, examples)
+                self._chosen.append((stored, tensor, wish.context.like))
             wish.result = known[id(stored), device]
+
+    def _examples(self) -> Examples | None:
+        if "torch.distributed.tensor" not in sys.modules:
+            return None
+        found = self._sharded + [
+            Example(w.stored.name, w.live, w.stored) for w in self._wishes if is_dtensor(w.live)
+        ]
+        found += [example for path, holder in self.holders for example in examples_in(holder, path)]
+        return Examples(found, self._shardings) if found else None
+
+    def _new_tensor(self, wish: _Wish, device: torch.device, examples: Examples | None) -> Tensor:
+        stored, live, like = wish.stored, wish.live, wish.context.like
+        if like is None or (live is not None and is_dtensor(live) and live.shape == stored.shape):
+            like = live
+        dtensor = None
+        if like is None:
+            dtensor = examples.new_dtensor(stored) if examples and wish.context.in_object else None
+        elif is_dtensor(like) and (like.shape == stored.shape or stored.sharding):
+            placements = json.loads(stored.sharding)[2] if stored.sharding else ()
+            dtensor = dtensor_like(like, stored.shape, stored.dtype, placements)
+        follows = self._follows_example(wish)
+        if dtensor is not None:
+            return dtensor if follows else with_saved_strides(dtensor, stored.strides or ())
+        strides = _strides_like(like, stored.shape) if follows else stored.strides
+        if strides:
+            strides = strides_for(stored.shape, strides)
+            tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
+        else:
+            tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
+        if stored.size >= _HUGE_PAGE and tensor.is_cpu:
+            advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
+        return tensor
 
     def _reuse(self, wish: _Wish) -> bool:
         stored, live = wish.stored, wish.live
         if live is None or _why_unfit(stored, live):
             return False
         is_claimed = view_key(_memory_of(live)) in self._claims
-        worthwhile = stored.size >= _WORTH_REUSING or is_trainable(live) or is_claimed
-        return worthwhile and self._claim(stored, live, "", wish.like) is None
+        is_needed = is_claimed or is_trainable(live)
+        if not is_needed and (
+            stored.size < _WORTH_REUSING or self._has_other_strides(wish, _memory_of(live))
+        ):
+            return False
+        return self._claim(stored, live, "", wish.context.like) is None
+
+    def _has_other_strides(self, wish: _Wish, memory: Tensor) -> bool:
+        """One with gaps is part of a larger tensor, and is filled where it lies."""
+        if self._follows_example(wish) or not are_dense_strides(memory.shape, memory.stride()):
+            return False
+        return memory.stride() != strides_for(memory.shape, wish.stored.strides or ())
+
+    def _follows_example(self, wish: _Wish) -> bool:
+        """Whether the tensor takes the memory format of its parameter or live tensor, not the saved one."""
+        saved, parameter = wish.stored.strides, wish.context.like
+        if saved is None or parameter is None or not _is_ordinary(memory := _memory_of(parameter)):
+            return saved is None
+        if parameter.shape != wish.stored.shape or (not saved and memory.is_contiguous()):
+            return False
+        # State that was laid out as its parameter stays so, also if the model has changed its format since.
+        claim = self._claims.get(view_key(memory))
+        return wish.context.is_fused or (claim is not None and claim[0].strides == saved)
 
     def _claim(self, stored: Stored, live: Tensor, path: str, owner: Tensor | None = None) -> str | None:
         """Returns the path of whatever else is to be read into that memory."""
@@ -190,16 +252,10 @@ class Targets:
         return torch.device("cpu") if stored.on_host or self._on_host else gpu.accelerators.default_device()
 
 
-def _new_tensor(stored: Stored, device: torch.device, like: Tensor | None) -> Tensor:
-    if like is not None and is_dtensor(like) and (like.shape == stored.shape or stored.sharding):
-        placements = json.loads(stored.sharding)[2] if stored.sharding else ()
-        return dtensor_like(like, stored.shape, stored.dtype, placements)
-    if like is not None and _is_ordinary(like) and like.shape == stored.shape and not like.is_contiguous():
-        # Fused optimizers need their state in the memory format of the parameter.
-        strides = torch.empty_like(like.as_subclass(Tensor), device="meta").stride()
-        tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
-    else:
-        tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
-    if stored.size >= _HUGE_PAGE and tensor.is_cpu:
-        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
-    return tensor
+def _strides_like(like: Tensor | None, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Dense strides in the memory format of `like`. Empty for row-major."""
+    if like is None or not _is_ordinary(like) or like.shape != shape:
+        return ()
+    if like.ndim < 3 and like.is_contiguous():
+        return ()
+    return torch.empty_like(like.as_subclass(Tensor), device="meta").stride()

@@ -1,8 +1,8 @@
 """Takes a state apart into a tree of JSON and a list of tensors. `tiers/record.py` lists the nodes."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, strided
 from torch.nn.parameter import Parameter, is_lazy
 
+from tierctl.engine.state import deepspeed
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.converters import Converter, converter_for, describe_dtype, is_registered
+from tierctl.engine.state.names import Submodules, parameter_names, positions_among, submodules
 from tierctl.engine.state.packed import PACKED
 from tierctl.engine.state.rng import RNG, Generator, adapt_generator
 from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.swa import adapt_swa
-from tierctl.engine.state.wrappers import wrapped_parts
+from tierctl.engine.state.wrappers import without_wrappers, wrapped_parts
 from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
 from tierctl.tiers.limits import MAX_DEPTH
@@ -123,7 +125,38 @@ class Flattened:
         """For each submodule named `module`, whether that name is DDP's doing."""
         self.dtensors: dict[int, Any] = {}
         """By the index of their local tensors."""
+        self._submodules: Submodules = []
+        self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
+        _refuse(deepspeed.refusal_of_weights(self._undistributed()))
+        self._name_parameters()
+
+    def _undistributed(self) -> Iterator[tuple[str, Tensor]]:
+        return (
+            pair
+            for i, pair in enumerate(zip(self.paths, self.tensors, strict=True))
+            if i not in self.dtensors
+        )
+
+    def _name_parameters(self) -> None:
+        """Adds its parameters' paths to each optimizer's node. One that is not in the state has None."""
+        known = parameter_names(self._submodules) if self._optimizer_nodes else {}
+        for node, parameters in self._optimizer_nodes:
+            names = list(map(known.get, map(id, parameters)))
+            if None in names:
+                self._name_outside_modules(parameters, names)
+            if len(set(names)) < len(names):  # Different paths may be spelt alike.
+                counts = Counter(names)
+                names = [name if counts[name] == 1 else None for name in names]
+            if any(names):
+                node.append(names)
+
+    def _name_outside_modules(self, parameters: list[Tensor], names: list[str | None]) -> None:
+        """A parameter may be in the state by itself, or detached in a state dict."""
+        tensors = (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
+        for path, position in zip(self.paths, positions_among(parameters, tensors), strict=True):
+            if position is not None and names[position] is None:
+                names[position] = without_wrappers(path)
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
         if _is_json(value):
@@ -137,7 +170,10 @@ class Flattened:
             children = self._children(value.items(), path, depth)
             return "ordered", self._keys(value, path, depth), children, self._versions(value, path, depth)
         if kind is list or kind is tuple:
-            return kind.__name__, self._children(enumerate(value), path, depth)
+            nodes = (
+                list(value) if _are_whole_numbers(value) else self._children(enumerate(value), path, depth)
+            )
+            return kind.__name__, nodes
         if isinstance(value, Tensor) and not is_registered(kind):
             return self._tensor(value, path, depth)
         if kind is np.ndarray or kind is np.memmap:
@@ -152,7 +188,10 @@ class Flattened:
         )
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
-        return [key if type(key) is str or _is_json(key) else self._key(key, path, depth) for key in mapping]
+        keys = list(mapping)
+        if _AS_IS.issuperset(map(type, keys)) or _are_whole_numbers(keys):
+            return keys
+        return [key if _is_json(key) else self._key(key, path, depth) for key in keys]
 
     def _key(self, key: Any, path: str, depth: int) -> Node:
         where, count = f"a key of {path or 'the state'}", len(self.tensors)
@@ -164,13 +203,21 @@ class Flattened:
     def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
         """The stall of a state with many small tensors is spent in this loop."""
         prefix = f"{path}." if path else ""
-        tensors, paths, nodes = self.tensors, self.paths, list[Node]()
+        tensors, paths = self.tensors, self.paths
+        nodes: list[Node] = []
         for key, value in items:
             kind = type(value)
-            if (kind is Tensor or kind is Parameter) and is_dense(value):
-                nodes.append(_tensor_node(value, len(tensors)))
+            # `is_dense` and `_tensor_node`, written out for the usual tensor.
+            if kind is Tensor and not (
+                value.layout is not strided or value.is_quantized or value.is_nested or value.requires_grad
+            ):
+                nodes.append(("tensor", len(tensors)))
                 tensors.append(value)
                 paths.append(f"{prefix}{key}")
+            elif kind is dict and depth < MAX_DEPTH:
+                inner = f"{prefix}{key}"
+                keys = self._keys(value, inner, depth + 1)
+                nodes.append(("dict", keys, self._children(value.items(), inner, depth + 1)))
             elif _is_json(value):
                 nodes.append(value)
             else:
@@ -196,6 +243,8 @@ class Flattened:
         kind = type(tensor)
         if is_lazy(tensor):
             raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
+        if kind is Parameter:
+            _refuse(deepspeed.refusal_of_parameter(tensor, path))
         if is_dtensor(tensor):
             index = len(self.tensors)
             if self._tensor(local_of(tensor), path, depth)[0] not in TENSORS:
@@ -208,7 +257,8 @@ class Flattened:
             )
         if not is_dense(tensor):
             return self._converted(PACKED, tensor, path, depth)
-        return _tensor_node(tensor, self._add(tensor.detach().as_subclass(Tensor), path))
+        plain = tensor if kind is Tensor or kind is Parameter else tensor.detach().as_subclass(Tensor)
+        return _tensor_node(tensor, self._add(plain, path))
 
     def _array(self, array: np.ndarray[Any, Any], path: str, depth: int) -> Node:
         try:
@@ -219,6 +269,10 @@ class Flattened:
         return "array", index, self._node(dtype, path, depth + 1), array.shape
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
+        _refuse(deepspeed.refusal_of_object(stateful, path))
+        if isinstance(stateful, torch.nn.Module):
+            self._submodules += (parts := submodules(stateful, path))
+            _refuse(deepspeed.refusal_of_module(parts))
         try:
             state = stateful.state_dict()
         except Exception as error:
@@ -239,8 +293,10 @@ class Flattened:
         if not isinstance(stateful, torch.optim.Optimizer):
             return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
         self.optimizers.append(stateful)
-        shapes = [None if is_lazy(parameter) else parameter.shape for parameter in parameters_of(stateful)]
+        parameters = parameters_of(stateful)
+        shapes = [p.shape if type(p) is Parameter or not is_lazy(p) else None for p in parameters]
         self.unsplit_optimizers[stateful] = ["optimizer", node, shapes, type(stateful).__name__]
+        self._optimizer_nodes.append((self.unsplit_optimizers[stateful], parameters))
         return self.unsplit_optimizers[stateful]
 
     def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
@@ -251,11 +307,21 @@ class Flattened:
         return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
 
 
+def _refuse(refusal: str | None) -> None:
+    if refusal:
+        raise Unsupported(refusal)
+
+
 def _is_json(value: Any) -> bool:
     kind = type(value)
     if kind is int:
         return bool(abs(value) < _LARGEST_INT)
     return kind in _AS_IS or (kind is float and math.isfinite(value))
+
+
+def _are_whole_numbers(values: Sequence[Any]) -> bool:
+    """Whether all are whole numbers that JSON has, as those of an optimizer's parameters are."""
+    return {*map(type, values)} == {int} and min(values) > -_LARGEST_INT and max(values) < _LARGEST_INT
 
 
 def _tensor_node(tensor: Tensor, index: int) -> Node:

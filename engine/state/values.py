@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tierctl.engine.state import converters, packed
+from tierctl.engine.state import converters, deepspeed, packed
 from tierctl.engine.state.context import ABSENT, Build, Context, blaming, constant
 from tierctl.engine.state.converters import Converter
 from tierctl.engine.state.tree import Node, array_bytes, is_plain, tag_of
@@ -29,12 +29,14 @@ _REFILLABLE = (defaultdict, Counter, deque, set, bytearray, *_NAMESPACES)
 
 def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
     stored, targets = matcher.table[node[1]], matcher.targets
+    if type(live) is Parameter and (refusal := deepspeed.refusal_of_parameter(live, path)):
+        raise Mismatch(refusal)
     if context.strict and live is not ABSENT:
         targets.fill(stored, live, path)
         return constant(live)
     # What lay on the host while the rest lay on an accelerator was put there on purpose.
     device = None if stored.on_host and matcher.has_accelerator_tensors else context.device
-    tensor = targets.provide(stored, None if live is ABSENT else live, device, context.like)
+    tensor = targets.provide(stored, None if live is ABSENT else live, device, context)
     if node[0] == "tensor":
         return tensor
     kind, requires_grad = (Parameter, node[2]) if node[0] == "parameter" else (Tensor, True)

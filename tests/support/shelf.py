@@ -26,7 +26,13 @@ class Shelf:
         self.checkpointer.wait()
 
     def restore(self, state, **options):
-        assert self.checkpointer.restore(state, **options).step == self._handle.step
+        try:
+            assert self.checkpointer.restore(state, **options).step == self._handle.step
+        except tierctl.Error as error:
+            if "partly overwritten" in str(error):  # That Checkpointer saves no more.
+                self.checkpointer.close()
+                self.checkpointer = tierctl.Checkpointer(self.policy)
+            raise
         return state
 
     def load(self, keys=None):
@@ -50,8 +56,10 @@ def shelf_fixture():
         folder = Path(tempfile.mkdtemp(prefix="tierctl-test-", dir="/dev/shm"))
         try:
             shelf = Shelf(folder)
-            with shelf.checkpointer:
+            try:
                 yield shelf
+            finally:
+                shelf.checkpointer.close()
         finally:
             shutil.rmtree(folder)
 

@@ -251,7 +251,10 @@ def test_load_gives_a_state_dict_that_torch_accepts(shelf):
 
 MISMATCHES = {
     "count": (lambda ps: optim.AdamW(list(ps)[:1]), r"groups of \[2\] parameters .* and \[1\] here"),
-    "order": (lambda ps: optim.AdamW(list(ps)[::-1]), r"parameter 0 of shape \[6, 4\] .* and \[4, 4\] here"),
+    "shape": (
+        lambda ps: optim.AdamW([nn.Parameter(torch.ones(4, 4)) for _ in range(2)]),
+        "has other parameters than in the checkpoint",
+    ),
     "kind": (optim.SGD, "is AdamW in the checkpoint and SGD here"),
 }
 
