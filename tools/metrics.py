@@ -19,9 +19,12 @@ HELP = {
     "job_state": "1 for the state of the newest job.",
     "job_failures": "The jobs of the run that have failed.",
     "mtbf_seconds": "The mean time between those failures.",
-    "latest_step": "The step of the latest checkpoint in sight.",
+    "latest_step": "The step of the latest checkpoint in sight; a diverged one only if there is no other.",
     "latest_timestamp_seconds": "When that checkpoint was saved.",
     "latest_bytes": "Its size.",
+    "diverged": "Whether a parameter holds a NaN or an infinity in the newest checkpoint.",
+    "lost_checkpoints": "Those that a full tier gave up, and that another tier's rules would still keep.",
+    "unseen_checkpoints": "Those that a job could not see when it went on without them.",
     "last_save_timestamp_seconds": "When the last save was made, even if its copies are out of sight.",
     "last_save_stall_seconds": "For how long it held up the slowest rank.",
     "save_cost_seconds": "The typical stall of the recent saves.",
@@ -48,7 +51,7 @@ HELP = {
     "tier_capacity_bytes": "The capacity that the policy gives the tier.",
     "tier_free_bytes": "The free space of its file system or quota.",
     "tier_size_bytes": "The size of its file system or quota.",
-    "tier_newest_step": "The step of the newest live copy on the tier.",
+    "tier_newest_step": "The step of the newest healthy live copy on the tier.",
     "tier_newest_timestamp_seconds": "When that copy's checkpoint was saved.",
     "tier_newest_bytes": "What that copy takes up.",
     "tier_lag_seconds": "By how much it is older than the latest checkpoint in sight.",
@@ -111,11 +114,16 @@ def _add_run(samples: _Samples, view: Overview) -> None:
     samples.add(
         {},
         status_timestamp_seconds=view.time,
-        last_save_timestamp_seconds=max((each.time for each in (latest, save) if each), default=None),
+        last_save_timestamp_seconds=max(
+            (each.time for each in (latest, view.diverged, save) if each), default=None
+        ),
         last_save_stall_seconds=save.stall if save else None,
         save_cost_seconds=pace.cost,
         save_drain_seconds=pace.drain,
         save_interval_seconds=view.interval,
+        diverged=view.diverged is not None if latest else None,
+        lost_checkpoints=len(view.losses),
+        unseen_checkpoints=len(view.lineage.unseen),
     )
     if view.job:
         samples.add({"state": view.job}, job_state=1)

@@ -30,6 +30,58 @@ tests:
           - exp_labels: {severity: warning, run: r}
             exp_annotations: {summary: "The job of r has failed, and no other has saved for an hour."}
 
+  - name: a preempted job has not failed, but it should come back
+    interval: 5m
+    input_series:
+      - {series: 'tierctl_job_state{run="r", node="a", state="preempted"}', values: 1x150}
+    alert_rule_test:
+      - {eval_time: 11h, alertname: TierctlJobFailed, exp_alerts: []}
+      - {eval_time: 11h, alertname: TierctlJobNotResumed, exp_alerts: []}
+      - eval_time: 12h10m
+        alertname: TierctlJobNotResumed
+        exp_alerts:
+          - exp_labels: {severity: warning, run: r}
+            exp_annotations: {summary: "The job of r was preempted, and no other has saved for 12 hours."}
+
+  - name: a run diverges, which only its own node sees, and recovers
+    interval: 1m
+    input_series:
+      - {series: 'tierctl_diverged{run="r", node="a"}', values: 0x9 1x19 0x30}
+      - {series: 'tierctl_diverged{run="r", node="login"}', values: 0x60}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: TierctlDiverged, exp_alerts: []}
+      - eval_time: 15m
+        alertname: TierctlDiverged
+        exp_alerts:
+          - exp_labels: {severity: critical, run: r}
+            exp_annotations: {summary: "r is saving NaN or infinite parameters. A restart resumes from its last healthy checkpoint."}
+      - {eval_time: 40m, alertname: TierctlDiverged, exp_alerts: []}
+
+  - name: a loss is news for a day
+    interval: 5m
+    input_series:
+      - {series: 'tierctl_lost_checkpoints{run="r", node="a"}', values: 2x11 3x320}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: TierctlCheckpointLost, exp_alerts: []}
+      - eval_time: 2h
+        alertname: TierctlCheckpointLost
+        exp_alerts:
+          - exp_labels: {severity: critical, run: r}
+            exp_annotations: {summary: "A full tier gave up a checkpoint that the policy of r keeps. See tierctl status."}
+      - {eval_time: 26h, alertname: TierctlCheckpointLost, exp_alerts: []}
+
+  - name: unseen checkpoints wait for a decision, unless training soon passes them
+    interval: 1m
+    input_series:
+      - {series: 'tierctl_unseen_checkpoints{run="r", node="a"}', values: 3x70}
+      - {series: 'tierctl_unseen_checkpoints{run="passed", node="a"}', values: 1x30 0x40}
+    alert_rule_test:
+      - eval_time: 65m
+        alertname: TierctlCheckpointsUnseen
+        exp_alerts:
+          - exp_labels: {severity: warning, run: r}
+            exp_annotations: {summary: "A job of r went on without checkpoints that it could not see. tierctl status says how to choose."}
+
   - name: saves stop, which is as it should be once a job has finished
     interval: 1m
     input_series:

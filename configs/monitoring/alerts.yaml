@@ -16,6 +16,33 @@ groups:
         annotations:
           summary: "The job of {{ $labels.run }} has failed, and no other has saved for an hour."
 
+      - alert: TierctlJobNotResumed
+        expr: max by (run) (tierctl_job_state{state="preempted"})
+        for: 12h
+        labels: {severity: warning}
+        annotations:
+          summary: "The job of {{ $labels.run }} was preempted, and no other has saved for 12 hours."
+
+      - alert: TierctlDiverged
+        expr: max by (run) (tierctl_diverged) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.run }} is saving NaN or infinite parameters. A restart resumes from its last healthy checkpoint."
+
+      # It fires for a day after each loss.
+      - alert: TierctlCheckpointLost
+        expr: max by (run) (tierctl_lost_checkpoints - min_over_time(tierctl_lost_checkpoints[1d])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A full tier gave up a checkpoint that the policy of {{ $labels.run }} keeps. See tierctl status."
+
+      - alert: TierctlCheckpointsUnseen
+        expr: max by (run) (tierctl_unseen_checkpoints) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A job of {{ $labels.run }} went on without checkpoints that it could not see. tierctl status says how to choose."
+
       - alert: TierctlSavesStopped
         expr: |
           time() - max by (run) (tierctl_last_save_timestamp_seconds)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierctl.engine.journal import ARRIVALS, Event
-from tierctl.engine.sight import Unseen
+from tierctl.engine.operations.pacing import outcome_of
+from tierctl.engine.run import Run
+from tierctl.engine.sight import Unseen, out_of_sight
 from tierctl.policies.actions import Copy
+from tierctl.policies.eviction import Loss
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import plan
 from tierctl.policies.schema import Policy
@@ -30,10 +33,10 @@ class TierHealth:
     copies: int
     bytes: int
     newest: Manifest | None
-    """On the live line."""
+    """Of the healthy ones on the live line."""
     age: float | None
     lag: float | None
-    """Seconds between its newest copy and the run's latest checkpoint."""
+    """Seconds between its newest copy and the run's latest healthy checkpoint."""
     pending: int
     """The copies that the policy wants here and that are not made yet."""
     space: Space | None
@@ -54,10 +57,11 @@ def tier_health(
     if inventory.shares:
         gathered = plan(policy, inventory, now, Request(crew=Crew())).actions
         pending.update(a.tier for a in gathered if isinstance(a, Copy) and a.needs_all_nodes)
+    healthy, latest = [id for id, c in lineage.live.items() if not c.diverged], lineage.latest_healthy
     found = []
     for name, listing in inventory.listings.items():
         copies = inventory.copies[name]
-        newest = next((copies[id] for id in reversed(lineage.live) if id in copies), None)
+        newest = next((copies[id] for id in reversed(healthy) if id in copies), None)
         events = [e for e in journal if (e.tier == name and e.error) or landed_on(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
         found.append(
@@ -69,7 +73,7 @@ def tier_health(
                 bytes=sum(copy.footprint for copy in copies.values()),
                 newest=newest,
                 age=_seconds(newest.time, now) if newest else None,
-                lag=_seconds(newest.time, lineage.latest.time) if newest and lineage.latest else None,
+                lag=_seconds(newest.time, latest.time) if newest and latest else None,
                 pending=pending[name],
                 space=listing.space,
                 last_error=last_error,
@@ -97,8 +101,28 @@ def job_state(inventory: Inventory) -> str | None:
     if start.by != "job":
         return {"rollback": "rolled back", "import": "imported"}.get(start.by, start.by)
     if finish := finish_of(inventory, start):
-        return "finished" if finish.checkpoint else "failed"
+        return outcome_of(finish)
     return {True: "running", False: "crashed", None: "running or crashed"}[is_running(start.process or "")]
+
+
+def run_problems(inventory: Inventory) -> list[str]:
+    """What is wrong with the training itself, whatever the state of the tiers."""
+    lineage, start, found = Lineage(inventory), newest_start(inventory), []
+    if (newest := lineage.latest) and newest.diverged:
+        healthy = lineage.latest_healthy
+        way_back = f"a restart resumes from step {healthy.step}" if healthy else "no checkpoint is healthy"
+        found.append(f"step {newest.step} diverged: {newest.diverged} holds a NaN or an infinity; {way_back}")
+    finish = finish_of(inventory, start) if start else None
+    if finish and finish.outcome == "failed":  # A mark without an outcome may be that of a preemption.
+        found.append('the last job failed; its output or "tierctl log" says why')
+    return found
+
+
+def lost_work(run: Run, inventory: Inventory, losses: list[Loss]) -> list[str]:
+    """What the policy promises and the run no longer has. A loss drops out once `archive` has reported it."""
+    unseen = out_of_sight(run.policy, inventory)
+    elsewhere = f". It may have been moved, since {unseen}" if unseen else ""
+    return [*(f"{loss}{elsewhere}" for loss in losses if not loss.reported), *run.lost_pins(inventory)]
 
 
 def problems(
@@ -106,11 +130,13 @@ def problems(
     tiers: list[TierHealth],
     max_ages: Mapping[str | None, float],
     unseen: Unseen | None = None,
+    has_diverged: bool = False,
 ) -> list[str]:
     """A limit under None is for the newest copy that is safe from the loss of a node.
 
     An unreachable tier is a problem too, unless training cannot reach it either and it has no limit.
     """
+    kind = "healthy checkpoint" if has_diverged else "checkpoint"
     expected = {*max_ages, *(tier.name for tier in policy.training_tiers)}
     found = [tier.outage for tier in tiers if tier.outage and tier.name in expected]
     for name, limit in max_ages.items():
@@ -119,10 +145,10 @@ def problems(
         age = min((tier.age for tier in judged if tier.age is not None), default=None)
         hidden = f", but {unseen}" if unseen and judged[0].name in unseen.tiers else ""
         if age is None:
-            found.append(f"there is no checkpoint {'in sight ' * bool(hidden)}on {where}{hidden}")
+            found.append(f"there is no {kind} {'in sight ' * bool(hidden)}on {where}{hidden}")
         elif age > limit:
             found.append(
-                f"the newest checkpoint on {where} is {format_duration(age)} old, "
+                f"the newest {kind} on {where} is {format_duration(age)} old, "
                 f"which is more than {format_duration(limit)}{hidden}"
             )
     return found

@@ -15,15 +15,18 @@ from tierctl.engine.gathering import parts_to_send
 from tierctl.engine.journal import Event
 from tierctl.engine.mover import describe_failure
 from tierctl.engine.operations.chores import prune
+from tierctl.engine.operations.health import lost_work
 from tierctl.engine.operations.operator import Operator
 from tierctl.engine.operations.portion import Outcome, Portion
 from tierctl.engine.operations.tasks import Task
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, applied
+from tierctl.policies.eviction import Loss, losses
 from tierctl.policies.planner import plan
 from tierctl.policies.situation import Crew, Request
 from tierctl.tiers import layout
 from tierctl.tiers.leases import Lease
+from tierctl.tiers.marks import Annotation
 
 TIME_TO_FINISH = 36 * 3600
 """For how many seconds a begun copy is kept: until the next night's job has had its turn."""
@@ -41,13 +44,21 @@ class Unfinished(NamedTuple):
     bytes: int
 
 
-def archive(operator: Operator, task: Task) -> list[Unfinished]:
+class Result(NamedTuple):
+    unfinished: list[Unfinished]
+    losses: list[Loss]
+    """As they stood before this job reported them."""
+
+
+def archive(operator: Operator, task: Task) -> Result:
     """Fill the nightly tiers, and prune. A pin is sent on even where no job is left to do it."""
-    return _Night(operator, task).run()
+    night = _Night(operator, task)
+    return Result(night.run(), night.losses)
 
 
 class _Night:
     def __init__(self, operator: Operator, task: Task) -> None:
+        self.losses: list[Loss] = []
         self._operator = operator
         self._run = operator.run
         self._task = task
@@ -226,6 +237,20 @@ class _Night:
         try:
             operator.store_policy()
             operator.update_receipts()
+        except TierError as error:
+            operator.fail(error)
+        self._report_losses()
+
+    def _report_losses(self) -> None:
+        """A mark says that each was reported, so that the next night does not fail for it again."""
+        operator = self._operator
+        self.losses = losses(self._run.policy, operator.inventory, datetime.now(timezone.utc))
+        operator.fail(*lost_work(self._run, operator.inventory, self.losses))
+        new = [] if operator.dry_run else [loss.checkpoint.id for loss in self.losses if not loss.reported]
+        try:
+            self._run.add_marks(
+                Annotation(checkpoint=id, metrics={}, revision=0, loss_reported=True) for id in new
+            )
         except TierError as error:
             operator.fail(error)
 

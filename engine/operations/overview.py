@@ -10,6 +10,7 @@ from tierctl.engine.operations.ledger import Ledger, catch_up
 from tierctl.engine.operations.pacing import Pacing, pacing
 from tierctl.engine.run import Run
 from tierctl.engine.sight import Unseen, is_outsider, out_of_sight
+from tierctl.policies.eviction import Loss, losses
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.schema import Policy
 from tierctl.policies.wear import typical_gap
@@ -29,6 +30,11 @@ class Overview:
     inventory: Inventory
     ledger: Ledger
     latest: Manifest | None
+    """What a restore would take: a diverged checkpoint only if there is no other."""
+    diverged: Manifest | None
+    """The newest checkpoint, if it diverged."""
+    lineage: Lineage
+    losses: list[Loss]
     job: str | None
     unseen: Unseen | None
     tiers: list[TierHealth]
@@ -66,7 +72,7 @@ def overview(
     journal = list(ledger.recent)
     tiers, pace = tier_health(policy, inventory, journal, now), pacing(policy, inventory, journal)
     interval = pace.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)
-    unseen = out_of_sight(policy, inventory)
+    unseen, lineage = out_of_sight(policy, inventory), Lineage(inventory)
 
     # A node's tier may be down just because its drive is; a shared one is then likely a dead mount.
     rates = {
@@ -88,7 +94,10 @@ def overview(
         time=now,
         inventory=inventory,
         ledger=ledger,
-        latest=Lineage(inventory).latest,
+        latest=lineage.latest_healthy or lineage.latest,
+        diverged=lineage.latest if lineage.latest and lineage.latest.diverged else None,
+        lineage=lineage,
+        losses=losses(policy, inventory, now),
         job=job_state(inventory),
         unseen=unseen,
         tiers=tiers,

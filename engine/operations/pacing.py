@@ -78,15 +78,23 @@ class JobSpan(NamedTuple):
     has_failed: bool
 
 
+def outcome_of(finish: Finish) -> str:
+    """One of "finished", "preempted" and "failed". Marks of earlier releases do not tell the last two apart."""
+    if finish.outcome in ("finished", "preempted", "failed"):
+        return finish.outcome
+    return "finished" if finish.checkpoint else "failed"
+
+
 def job_spans(inventory: Inventory) -> Iterator[JobSpan]:
-    """A job that a rollback replaced has not failed, nor has a process that went on after a restore."""
+    """A job has not failed if it was preempted or rolled back, or if its process restored and went on."""
     starts = sorted(inventory.marks.of(Start), key=lambda start: start.generation)
-    ends = {finish.generation: finish for finish in inventory.marks.of(Finish)}
+    failed_last = sorted(inventory.marks.of(Finish), key=lambda finish: finish.outcome == "failed")
+    ends = {finish.generation: finish for finish in failed_last}
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         if start.by != "job":
             continue
         if finish := ends.get(start.generation):
-            yield JobSpan(start, finish, finish.time, finish.checkpoint is None)
+            yield JobSpan(start, finish, finish.time, outcome_of(finish) == "failed")
         elif following:
             is_restart = following.by == "job" and following.process != start.process
             yield JobSpan(start, None, max(following.previous_save or start.time, start.time), is_restart)

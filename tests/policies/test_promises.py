@@ -26,7 +26,9 @@ from support.world import GB, Crash, Job, World
 from tierctl.errors import Full, NotFound, Replaced, SaveFailed, Unreachable
 from tierctl.policies import keep, planner, retention
 from tierctl.policies.actions import Copy, Delete, Sweep
+from tierctl.policies.eviction import losses
 from tierctl.policies.lineage import Lineage
+from tierctl.policies.situation import Situation
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.marks import Start
 
@@ -73,23 +75,39 @@ class Run(RuleBasedStateMachine):
         self.saved, self.parent, self.loss = {}, {}, {}
         self.tips = {}
         """The checkpoint at which each generation stands."""
+        self.last_healthy = None
         self.pins = set()
-        self.ran_out_of_room = False
         self.may_be_freed = {"host"}
         """The tiers that may give up anything which is sealed lower down."""
         self.delayed = []
+        self.has_diverged = False
+        """Whether the job's weights hold a NaN, as they do until it restores a healthy checkpoint."""
         self.train(losses, hours=10)
 
     # The account
 
     def line(self, seen):
-        """Newest first: the ancestors of the highest generation's tip, with each step in its later form."""
+        """Newest first: the ancestors of the highest generation's tip, with each step in its later form.
+
+        A diverged form does not replace a healthy one.
+        """
         line, id = {}, self.tips.get(max((start.generation for start in seen.marks.of(Start)), default=None))
         while id:
             if id in seen.checkpoints:
-                line.setdefault(self.saved[id].step, id)
+                later = line.setdefault(step := self.saved[id].step, id)
+                if self.saved[later].diverged and not self.saved[id].diverged:
+                    line[step] = id
             id = self.parent[id]
-        return list(line.values())
+        return sorted(line.values(), key=lambda id: self.saved[id].position, reverse=True)
+
+    def healthy(self, ids):
+        return [id for id in ids if not self.saved[id].diverged]
+
+    def healthy_tip(self):
+        id = self.tips[max(self.tips)] if self.tips else None
+        while id and self.saved[id].diverged:
+            id = self.parent[id]
+        return id
 
     def holders(self, id):
         return [name for name, tier in self.world.tiers.items() if id in tier.copies]
@@ -120,7 +138,8 @@ class Run(RuleBasedStateMachine):
         world.wait(f"{60 * hours + 1}m")
         with suppress(Replaced, Full, SaveFailed):
             metrics = {} if loss is None else {"loss": loss}
-            world.save((before.step if before else 0) + stride, "kept" if pin == 11 else None, **metrics)
+            step, label = (before.step if before else 0) + stride, "kept" if pin == 11 else None
+            world.save(step, label, self.has_diverged, **metrics)
             id = job.last.id
             self.saved[id], self.parent[id], self.loss[id] = job.last, before and before.id, loss
             self.tips[job.start.generation] = id
@@ -136,6 +155,12 @@ class Run(RuleBasedStateMachine):
     def restore(self, index):
         with suppress(NotFound, Unreachable):
             self.world.restore(self.choose(index) if index and self.has_checkpoints() else "latest")
+            self.has_diverged = bool(self.world.job.restored and self.world.job.restored.diverged)
+
+    @rule(losses=st.lists(st.integers(0, 5), max_size=4), hours=st.integers(0, 30))
+    def diverge(self, losses, hours):
+        self.has_diverged = True
+        self.train(losses, hours)
 
     @rule()
     def close(self):
@@ -231,7 +256,9 @@ class Run(RuleBasedStateMachine):
         tier = self.world.tiers[action.tier]
         if isinstance(action, Copy):
             assert self.holders(action.subject), "a copy was made from nothing sealed"
-            self.ran_out_of_room |= action.urgent and action.tier == "tape"  # It has passed the archive by.
+            if action.checkpoint.diverged and action.reason != "promoted by hand":
+                is_auto = self.world.policy.tier(action.tier).promote == "auto"
+                assert is_auto or action.subject in self.pins, "the archive took a diverged checkpoint"
         if isinstance(action, Sweep):
             assert action.subject not in tier.copies, "a sealed copy was swept"
         if isinstance(action, Delete | Sweep) and not self.world.policy.tier(action.tier).per_node:
@@ -245,18 +272,27 @@ class Run(RuleBasedStateMachine):
 
     def check_what_no_race_may_break(self, action, seen):
         assert action.subject not in self.pins or self.has_lower_copy(action), "lowest pinned copy deleted"
-        if not self.has_lower_copy(action):
-            copies = self.world.tiers[action.tier].copies
-            newest = max(copies.values(), key=lambda copy: copy.position)
-            assert newest.id != action.subject, "a tier's newest copy was deleted"
+        if not (self.has_lower_copy(action) or self.saved[action.subject].diverged):
+            copies = self.healthy(self.world.tiers[action.tier].copies)
+            newest = max(copies, key=lambda id: self.saved[id].position)
+            assert newest != action.subject, "a tier's newest healthy copy was deleted"
 
     def check_deletion(self, action, seen):
         world, id = self.world, action.subject
         tier, rules = world.tiers[action.tier], world.policy.tier(action.tier).rules
         readers = (s for s in tier.leases if s.purpose == "read" and s.expires > world.now.timestamp())
         assert id not in {lease.checkpoint for lease in readers}, "deleted under a reader"
+        if self.saved[id].diverged:
+            if not (action.for_room or (action.tier in self.may_be_freed and self.has_lower_copy(action))):
+                is_newest = all(
+                    c.position <= self.saved[id].position for c in tier.copies.values() if c.diverged
+                )
+                steps = (self.saved[other].step for other in self.healthy(self.line(seen)))
+                assert not is_newest or max(steps, default=-1) >= self.saved[id].step, (
+                    "the newest diverged went"
+                )
+            return
         if action.for_room:
-            self.ran_out_of_room = True
             limits = [world.disks.get(action.tier), world.quotas.get(action.tier)]
             limit = min(filter(None, [*limits, world.policy.tier(action.tier).capacity]), default=None)
             assert limit and tier.used + GB > limit, "a held copy was deleted although there was room"
@@ -264,10 +300,10 @@ class Run(RuleBasedStateMachine):
         if action.tier in self.may_be_freed and self.has_lower_copy(action):
             return
 
-        live = [other for other in self.line(seen) if other in tier.copies]
+        live = [other for other in self.healthy(self.line(seen)) if other in tier.copies]
         assert id not in live[: rules.last or 1], "one of the last live copies was deleted"
         if rules.best and not world.down and self.loss[id] is not None:
-            rivals = (self.loss[other] for other in tier.copies if other != id)
+            rivals = (self.loss[other] for other in self.healthy(tier.copies) if other != id)
             assert any(loss is not None and loss <= self.loss[id] for loss in rivals), "the best was deleted"
 
     @invariant()
@@ -282,8 +318,13 @@ class Run(RuleBasedStateMachine):
             assert list(reversed(Lineage(seen).live)) == self.line(seen), "latest left the live line"
 
     @invariant()
-    def the_newest_checkpoint_and_the_pinned_ones_exist(self):
-        for id in [*self.pins, *([self.tips[max(self.tips)]] if self.tips else [])]:
+    def the_newest_healthy_checkpoint_and_the_pinned_ones_exist(self):
+        """After a rollback to a diverged checkpoint, the healthy one before it may have expired long ago."""
+        tip = self.healthy_tip()
+        if tip and tip != self.last_healthy and tip != self.tips[max(self.tips)] and not self.holders(tip):
+            tip = None
+        self.last_healthy = tip
+        for id in filter(None, [*self.pins, tip]):
             assert self.holders(id), f"{id} is lost"
 
     def teardown(self):
@@ -297,13 +338,16 @@ class Run(RuleBasedStateMachine):
             work()
         assert not any(tier.leftovers for tier in world.tiers.values())
         last = [tier for tier in world.policy.tiers if tier.promote != "manual"][-1]
-        for id in self.pins:
+        for id in self.healthy(self.pins):
             assert self.holders(id)[-1] in self.names[self.names.index(last.name) :], "a pin did not travel"
         # An interval of steps can be longer than a day.
         is_thinned = any(tier.every and tier.every.steps for tier in world.policy.tiers)
-        if last.rules.daily == 999 and not (self.ran_out_of_room or is_thinned):
-            days = {copy.time.date() for copy in world.tiers[last.name].copies.values()}
-            assert days == {checkpoint.time.date() for checkpoint in self.saved.values()}, "a day is missing"
+        if last.rules.daily == 999 and not is_thinned:
+            copies = self.healthy(world.tiers[last.name].copies)
+            days = {self.saved[id].time.date() for id in copies}
+            days |= {loss.checkpoint.time.date() for loss in losses(world.policy, world.view(), world.now)}
+            expected = {self.saved[id].time.date() for id in self.healthy(self.saved)}
+            assert days == expected, "a day is missing, and no loss is reported"
 
 
 def search(examples, **more):
@@ -335,6 +379,7 @@ FAULTS = {
     "the newest copy is not kept": (retention, "_order", nothing),
     "home being down is ignored": (retention, "why_nothing_goes", nothing),
     "best picks nothing": (keep.BestOf, "pick", nothing),
+    "divergence is ignored": (Situation, "diverged", set()),
     "a rollback changes nothing": (Lineage, "on_line", lambda *_: True),
     "every tier looks full": (planner._TierPlanner, "_room_to_expect", lambda *_: 0),
 }

@@ -43,6 +43,8 @@ class Job:
     last: Manifest | None = None
     highest: Generation | None = None
     """The highest generation in sight when it restored."""
+    unlisted: tuple[str, ...] | None = None
+    """The tiers that its start mark is to say it could not list."""
 
 
 class World:
@@ -167,7 +169,8 @@ class World:
         if not self.job.restored and lineage.latest and step <= lineage.latest.step:
             raise Refused(f"the run is already at step {lineage.latest.step}")
         line = line_through(self.job.restored) if self.job.restored else lineage.continuation()
-        return self._start(line, "job", lineage.highest, self.job.highest)
+        start = self._start(line, "job", lineage.highest, self.job.highest)
+        return start.model_copy(update={"unlisted": self.job.unlisted})
 
     def _start(self, line, by, *seen):
         number = Generation.after(max(filter(None, seen), default=None)).number

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from tierctl.engine.locate import open_run
-from tierctl.engine.operations.nightly import archive
+from tierctl.engine.operations.nightly import Result, archive
 from tierctl.engine.operations.tasks import Task
 from tierctl.errors import Error
 from tierctl.policies.units import format_size
 from tierctl.tiers.urls import censored, secrets_in, without_password
 from tierctl.tools import changes, options, render
+from tierctl.tools.views.checkpoints import loss_as_data
 
 
 def command(
@@ -41,10 +42,10 @@ def command(
 
 def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any]:
     report: dict[str, Any]
-    unfinished = []
+    unfinished, losses = Result([], [])
     try:
         with changes.operating(open_run(path), dry_run=dry_run, quiet=quiet) as operator:
-            unfinished = archive(operator, task)
+            unfinished, losses = archive(operator, task)
         report = changes.account(operator) | {"status": 1 if operator.failures else 0}
     except Exception as error:  # Whatever is wrong with one run, the others need their night.
         status = error.exit_status if isinstance(error, Error) else 1
@@ -67,6 +68,7 @@ def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any
         **report,
         "task": str(task),
         "unfinished": [copy._asdict() for copy in unfinished],
+        "lost": list(map(loss_as_data, losses)),
     }
 
 

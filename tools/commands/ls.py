@@ -10,7 +10,7 @@ from tierctl.engine.sight import describe_share, out_of_sight
 from tierctl.policies.units import format_size
 from tierctl.tiers.inventory import Inventory
 from tierctl.tools import options, render
-from tierctl.tools.views.checkpoints import describe_all, fate, warn_of_gaps
+from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, warn_of_gaps
 
 
 def command(context: typer.Context, as_json: options.Json = False) -> None:
@@ -36,7 +36,7 @@ def command(context: typer.Context, as_json: options.Json = False) -> None:
 def _row(run: Run, inventory: Inventory, entry: dict[str, Any]) -> list[object]:
     shares = {t: f" [{describe_share(inventory.copies[t][entry['id']])}]" for t in entry["shares"]}
     return [
-        entry["step"] if entry["live"] else f"{entry['step']} (abandoned)",
+        describe_step(entry),
         entry["id"],
         render.moment(entry["time"], run.policy),
         format_size(entry["bytes"]),

@@ -11,7 +11,7 @@ from tierctl.policies.lineage import LATEST
 from tierctl.policies.units import format_size
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
-from tierctl.tools.views.checkpoints import describe_all, fate, warn_of_gaps
+from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, warn_of_gaps
 
 
 def command(
@@ -61,7 +61,8 @@ def command(
 def _show(entry: dict[str, Any], time: str) -> None:
     facts = {
         "id": entry["id"],
-        "step": f"{entry['step']}{'' if entry['live'] else ' (abandoned)'}",
+        "step": describe_step(entry),
+        "NaN/inf": entry["diverged_parameter"],
         "time": time,
         "size": format_size(entry["bytes"]),
         "ranks": entry["ranks"] if entry["ranks"] > 1 else None,

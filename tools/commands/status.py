@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.health import problems
+from tierctl.engine.operations.health import lost_work, problems, run_problems
 from tierctl.engine.operations.ledger import Ledger
 from tierctl.engine.operations.overview import Overview, as_far_as_allowed, overview
 from tierctl.engine.run import Run
@@ -26,8 +26,8 @@ MaxAge = Annotated[
     list[str] | None,
     typer.Option(
         metavar="[TIER=]DURATION",
-        help="Exit 1 if a tier is unreachable or the newest copy is older. Without a tier, the newest "
-        "that is safe from the loss of a node counts. May be repeated.",
+        help="Exit 1 if the newest healthy copy is older, a tier is unreachable, or the job has diverged or "
+        "failed. Without a tier, the newest that is safe from the loss of a node counts. May be repeated.",
     ),
 ]
 Until = Annotated[
@@ -71,8 +71,9 @@ def command(
     else:
         inventory = run.survey(patience)
     view = overview(run, inventory, textfile.ledger(run) if textfile else Ledger.empty(run), end, patience)
-    found = problems(run.policy, view.tiers, limits, view.unseen)
-    found += map(str, inventory.of_later_releases)
+    lost = [*lost_work(run, inventory, view.losses), *view.lineage.conflicts()]
+    found = problems(run.policy, view.tiers, limits, view.unseen, has_diverged=view.diverged is not None)
+    found += [*run_problems(inventory), *lost, *map(str, inventory.of_later_releases)]
     if prometheus:
         _give_metrics(run, view, textfile)
     elif as_json:
@@ -81,7 +82,9 @@ def command(
         show(view)
     if limits:
         changes.exit_for(found)
-    warn_of_gaps(run, inventory)
+    failures = [] if prometheus else lost  # The metrics have these, and their timer must not fail.
+    warn_of_gaps(run, inventory, besides=failures)
+    changes.exit_for(failures)
 
 
 def _limit(run: Run, text: str) -> tuple[str | None, float]:

@@ -1,10 +1,12 @@
 """A run's checkpoints, and why each copy stays or goes."""
 
+from collections.abc import Container
 from datetime import datetime, timezone
 from typing import Any
 
 from tierctl.engine.run import Run
 from tierctl.policies.actions import Delete
+from tierctl.policies.eviction import Loss
 from tierctl.policies.lineage import Lineage
 from tierctl.policies.planner import plan
 from tierctl.tiers.inventory import Inventory
@@ -13,7 +15,7 @@ from tierctl.tools import render
 
 
 def describe_all(run: Run, inventory: Inventory) -> list[dict[str, Any]]:
-    planned, live = plan(run.policy, inventory, datetime.now(timezone.utc)), Lineage(inventory).live
+    planned, lineage = plan(run.policy, inventory, datetime.now(timezone.utc)), Lineage(inventory)
     going = {(a.tier, a.subject): a.reason for a in planned.actions if isinstance(a, Delete)}
     entries = []
     for id, checkpoint in reversed(inventory.checkpoints.items()):
@@ -28,7 +30,10 @@ def describe_all(run: Run, inventory: Inventory) -> list[dict[str, Any]]:
                 "metrics": inventory.marks.metrics(checkpoint),
                 "pins": inventory.marks.labels.get(id, []),
                 "tiers": tiers,
-                "live": id in live,
+                "live": id in lineage.live,
+                "diverged": checkpoint.diverged is not None,
+                "diverged_parameter": checkpoint.diverged,
+                "unseen": id in lineage.unseen,
                 "stays": {
                     t: planned.kept.get((t, id), ["out of sight"]) for t in tiers if (t, id) not in going
                 },
@@ -40,6 +45,23 @@ def describe_all(run: Run, inventory: Inventory) -> list[dict[str, Any]]:
     return entries
 
 
+def describe_step(entry: dict[str, Any]) -> str:
+    place = "unseen" if entry["unseen"] else None if entry["live"] else "abandoned"
+    notes = ", ".join(filter(None, [place, "diverged" if entry["diverged"] else None]))
+    return f"{entry['step']} ({notes})" if notes else str(entry["step"])
+
+
+def loss_as_data(loss: Loss) -> dict[str, Any]:
+    return {
+        "id": loss.checkpoint.id,
+        "step": loss.checkpoint.step,
+        "time": loss.checkpoint.time,
+        "evicted_from": loss.evicted_from,
+        "wanted_by": list(loss.wanted_by),
+        "reported": loss.reported,
+    }
+
+
 def share_as_data(share: Manifest) -> dict[str, Any]:
     return {"ranks": list(share.held or ()), "replicas": list(share.spare or ()), "bytes": share.footprint}
 
@@ -48,7 +70,8 @@ def fate(entry: dict[str, Any], tier: str) -> str:
     return f"goes: {entry['goes'][tier]}" if tier in entry["goes"] else "; ".join(entry["stays"][tier])
 
 
-def warn_of_gaps(run: Run, inventory: Inventory) -> None:
+def warn_of_gaps(run: Run, inventory: Inventory, besides: Container[str] = ()) -> None:
+    """`besides` are the messages that the caller gives as errors."""
     unreadable = [error for _, error in run.unreadable(inventory)]
     damaged = [
         f'{run.tiers[tier].describe(id)} is damaged; run "tierctl verify --repair {id}"'
@@ -56,5 +79,6 @@ def warn_of_gaps(run: Run, inventory: Inventory) -> None:
         for id in sorted(listing.damaged)
     ]
     marks = [*inventory.unreadable_marks.values(), *run.lost_pins(inventory)]
-    for gap in [*run.outages(inventory), *unreadable, *damaged, *marks]:
-        render.warning(gap)
+    for gap in [*run.outages(inventory), *unreadable, *damaged, *marks, *Lineage(inventory).conflicts()]:
+        if gap not in besides:
+            render.warning(gap)

@@ -13,18 +13,25 @@ from tierctl.policies.planner import room_on
 from tierctl.policies.units import format_duration, format_size
 from tierctl.tiers.manifest import Manifest
 from tierctl.tools import changes, render
-from tierctl.tools.views.checkpoints import share_as_data
+from tierctl.tools.views.checkpoints import loss_as_data, share_as_data
 
 
 def show(view: Overview) -> None:
     latest, unseen = view.latest, view.unseen
     at = f"latest {'in sight ' * bool(unseen)}is step {latest.step}" if latest else "no checkpoint in sight"
     render.line(f"{view.policy.run}: {at}" + (f"; {view.job}" if view.job else ""))
+    if view.diverged:
+        render.line(
+            f"step {view.diverged.step} diverged: {view.diverged.diverged} holds a NaN or an infinity"
+        )
     render.line(_describe_pacing(view.pacing))
     header = ["TIER", "COPIES", "USED", "FREE", "NEWEST", "AGE", "LAG", "PENDING", "LAST DRILL", "LAST ERROR"]
     render.table(header, (_row(view, tier) for tier in view.tiers))
     if unseen:
         render.line(unseen)
+    for loss in view.losses:
+        if loss.reported:  # The others are errors.
+            render.line(f"lost earlier: {loss}")
     if drill := view.last_drill(None):
         render.line(f"the last drill of the script: {_describe_drill(view, drill)}")
     if view.drives:
@@ -103,6 +110,9 @@ def as_data(view: Overview, problems: list[str]) -> dict[str, Any]:
     return {
         "run": view.policy.run,
         "latest": _brief(view.latest),
+        "diverged": _diverged_as_data(view.diverged),
+        "lost": list(map(loss_as_data, view.losses)),
+        "unseen": list(map(_brief, view.lineage.unseen.values())),
         "job": view.job,
         "healthy": not problems,
         "out_of_sight": changes.unseen_as_data(view.unseen),
@@ -121,6 +131,10 @@ def _pacing_as_data(pace: Pacing) -> dict[str, Any]:
 
 def _brief(checkpoint: Manifest | None) -> dict[str, Any] | None:
     return {"id": checkpoint.id, "step": checkpoint.step, "time": checkpoint.time} if checkpoint else None
+
+
+def _diverged_as_data(checkpoint: Manifest | None) -> dict[str, Any] | None:
+    return {**(_brief(checkpoint) or {}), "parameter": checkpoint.diverged} if checkpoint else None
 
 
 def _tier_as_data(view: Overview, tier: TierHealth) -> dict[str, Any]:
