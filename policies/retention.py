@@ -3,14 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, timezone
 from itertools import chain, takewhile
 
 from tierctl.policies.keep import KEEPS_EVERYTHING, NEWEST_DIVERGED, UNSEEN, Pool, rules_of
-from tierctl.policies.schema import Policy, TierPolicy
-from tierctl.policies.situation import Request, Situation
+from tierctl.policies.schema import TierPolicy
+from tierctl.policies.situation import Situation
 from tierctl.policies.wants import Wants
-from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Manifest
 
 Reasons = Iterator[tuple[str, str]]
@@ -108,12 +106,6 @@ def why_it_goes(situation: Situation, copy: Manifest) -> str:
     if copy.id in situation.lineage.live:
         return "no rule keeps it"
     return f"{'saved again' if situation.lineage.superseding(copy) else 'abandoned'}, and no rule keeps it"
-
-
-def missing_metrics(policy: Policy, inventory: Inventory) -> set[str]:
-    """Those that a rule goes by, and that no checkpoint has."""
-    situation = Situation(policy, inventory, datetime.now(timezone.utc), Request())
-    return {metric for metrics in situation.missing_metrics.values() for metric in metrics}
 
 
 def awaiting(metric: str) -> str:

@@ -91,7 +91,9 @@ class Run(RuleBasedStateMachine):
 
         A diverged form does not replace a healthy one.
         """
-        line, id = {}, self.tips.get(max((start.generation for start in seen.marks.of(Start)), default=None))
+        generations = [start.generation for start in seen.marks.of(Start)]
+        generations += [checkpoint.position.generation for checkpoint in seen.checkpoints.values()]
+        line, id = {}, self.tips.get(max(generations, default=None))
         while id:
             if id in seen.checkpoints:
                 later = line.setdefault(step := self.saved[id].step, id)
