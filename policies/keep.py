@@ -140,7 +140,10 @@ class Within:
 
 @dataclass(frozen=True)
 class BestOf:
-    """A tie goes to the live checkpoint, and then to the older."""
+    """The best of all, and the best of the live line, which a trainer loads at its end.
+
+    A tie goes to the live checkpoint, and then to the older.
+    """
 
     passes_every: ClassVar[bool] = True
     best: Best
@@ -155,7 +158,9 @@ class BestOf:
                 yield checkpoint, f"awaits {metric}"
             elif value is not None and -math.inf < value < math.inf:
                 scored.append((sign * value, checkpoint.id not in pool.live, index))
-        for *_, index in heapq.nsmallest(self.best.count, scored):
+        overall = heapq.nsmallest(self.best.count, scored)
+        live = heapq.nsmallest(self.best.count, (entry for entry in scored if not entry[1]))
+        for *_, index in dict.fromkeys([*overall, *live]):
             yield pool.checkpoints[index], f"best {metric}"
 
 

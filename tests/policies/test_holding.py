@@ -97,3 +97,11 @@ def test_checkpoints_that_a_job_could_not_see_outlast_its_rules_and_a_full_tier(
     world.rollback("latest")
     world.prune()
     assert world.steps("lustre") == [600, 700]
+
+
+def test_the_best_of_the_live_line_stays_beside_a_better_abandoned_one():
+    world = World("disk: {keep: {last: 3, best: {metric: loss, mode: min}}}")
+    world.train([1, 2, 3], loss=[5, 4, 1])
+    world.restore(1)
+    world.train([2, 3, 4, 5, 6], loss=[2, 6, 7, 8, 9])
+    assert world.steps("disk") == [3, 2, 4, 5, 6]

@@ -7,7 +7,6 @@ import torch
 
 import tierctl
 from support.commands import import_step, save_steps
-from support.training import new_state
 from tierctl.engine.locate import open_run
 from tierctl.tiers.marks import Finish, Start
 
@@ -28,13 +27,13 @@ def warnings(caplog, about):
 
 def test_a_diverged_run_keeps_its_healthy_checkpoints_and_is_not_healthy(site):
     site.policy(host={}, nvme={"keep": {"last": 2}}, lustre={"keep": {"last": 3}}, archive=NIGHTLY)
-    state = new_state()
+    state = {"model": torch.nn.Linear(4, 4)}
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         for step in range(1, 9):
             if step == 4:
                 assert site.json("status", "--max-age", "1h")["diverged"] is None
                 with torch.no_grad():
-                    state["model"][0].weight[0, 0] = float("nan")
+                    state["model"].weight[0, 0] = float("nan")
             ckpt.save(step, state).wait()
     site.cli("archive")
     tiers = [site.steps(tier) for tier in ("host", "nvme", "lustre", "archive")]
@@ -45,7 +44,7 @@ def test_a_diverged_run_keeps_its_healthy_checkpoints_and_is_not_healthy(site):
         2: False,
         1: False,
     }
-    assert "8 (diverged)" in site.cli("ls").stdout and "NaN/inf: model.0.weight" in site.cli("show", 8).stdout
+    assert "8 (diverged)" in site.cli("ls").stdout and "NaN/inf: model.weight" in site.cli("show", 8).stdout
     assert "step 8 diverged" in site.cli("status").stdout
     status = site.json("status", "--max-age", "1h", status=1)
     assert (status["latest"]["step"], status["tiers"][2]["newest"]["step"], status["healthy"]) == (

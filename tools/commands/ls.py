@@ -4,7 +4,6 @@ from typing import Any
 
 import typer
 
-from tierctl.engine.resume import is_new_run
 from tierctl.engine.run import Run
 from tierctl.engine.sight import describe_share, out_of_sight
 from tierctl.policies.units import format_size
@@ -18,7 +17,7 @@ def command(context: typer.Context, as_json: options.Json = False) -> None:
     run = options.run_of(context)
     inventory = run.survey()
     entries, unseen = describe_all(run, inventory), out_of_sight(run.policy, inventory)
-    is_new = is_new_run(run, inventory) and not unseen
+    is_new = run.is_new(inventory) and not unseen
     if as_json:
         render.as_json(entries)
     elif entries:
