@@ -102,7 +102,7 @@ def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
 def _stored_rules(tier: Tier) -> dict[str, Keep | None]:
     """Reads nothing but the rules, so that no variable is expanded and no driver is imported."""
     try:
-        data, _ = read_yaml(tier.read(layout.POLICY).decode().replace("$$", "$"))
+        data, _ = read_yaml(tier.read(layout.POLICY).replace(b"$$", b"$"))
         return {t["name"]: Keep.model_validate(t["keep"]) if "keep" in t else None for t in data["tiers"]}
     except (Error, YamlError, ValueError, TypeError, KeyError) as error:
         log.debug("the stored policy cannot be compared: %s", error)

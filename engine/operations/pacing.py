@@ -79,7 +79,7 @@ class JobSpan(NamedTuple):
 
 
 def outcome_of(finish: Finish) -> str:
-    """One of "finished", "preempted" and "failed". Marks of earlier releases do not tell the last two apart."""
+    """One of "finished", "preempted" and "failed". Earlier releases recorded a preemption as a failure."""
     if finish.outcome in ("finished", "preempted", "failed"):
         return finish.outcome
     return "finished" if finish.checkpoint else "failed"

@@ -56,7 +56,7 @@ def test_a_diverged_run_keeps_its_healthy_checkpoints_and_is_not_healthy(site):
 
 
 def fill_lustre(site, **more):
-    """Three milestones pass through a tier with room for two checkpoints, and the archive job does not run."""
+    """Three milestones pass through a tier with room for two checkpoints, while no archive job runs."""
     closed = NIGHTLY | {"training_access": False}
     site.policy(
         **more,
