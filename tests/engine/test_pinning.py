@@ -1,10 +1,13 @@
 """Slots are pinned in the background without holding up a save, and not at all for a job that is ending."""
 
+import signal
+import threading
 from contextlib import closing
 
 import pytest
 import torch
 
+import tierctl
 from support import gpus
 from support.gpus import driver
 from support.waiting import wait_for
@@ -53,3 +56,16 @@ def test_a_pool_that_has_stopped_preparing_still_serves_a_save(site):
         memory.prepare(CHUNK, None)
         assert not slots(site)
         assert memory.take(CHUNK).size == CHUNK
+
+
+@pytest.mark.parametrize(("is_signalled", "count"), [(True, 1), (False, 2)])
+def test_the_last_save_of_a_preempted_job_prepares_no_further_slot(site, monkeypatch, is_signalled, count):
+    prepare, prepared = pool.Pool.prepare, threading.Event()
+    monkeypatch.setattr(pool.Pool, "prepare", lambda *arguments: (prepare(*arguments), prepared.set()))
+    with tierctl.Checkpointer(site.policy(save={"on_signal": "SIGUSR1"}, host={}, nvme={})) as ckpt:
+        if is_signalled:
+            signal.raise_signal(signal.SIGUSR1)
+            assert ckpt.due(1) and ckpt.stopping
+        ckpt.save(1, {"weights": torch.ones(1000)})
+        assert prepared.wait(60)
+        assert len(slots(site)) == count

@@ -168,6 +168,18 @@ def test_training_resumes_exactly(gpu, site):
         assert_same(train(state), expected)
 
 
+@pytest.mark.parametrize("snapshot", ["eager", "lazy"])
+def test_a_nan_in_a_parameter_on_the_gpu_is_found(gpu, site, snapshot, caplog):
+    model = gpu.move(torch.nn.Linear(1000, 1000))
+    state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
+    with tierctl.Checkpointer(site.policy(save={"snapshot": snapshot}, **POOL)) as ckpt:
+        ckpt.save(1, state).wait()
+        assert "model.bias" not in caplog.text
+        model.bias.detach()[-1:].fill_(torch.nan)
+        ckpt.save(2, state).wait()
+    assert "diverged" in caplog.text and "model.bias" in caplog.text
+
+
 def test_the_pool_is_pinned_once_and_small_tensors_share_a_copy(stand_in, site):
     state = {"rows": [row[:10] for row in started(stand_in).put(torch.randn(1000, 128))]}
     state["large"] = stand_in.put(torch.randn(100_000))
