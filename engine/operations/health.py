@@ -33,7 +33,7 @@ class TierHealth:
     copies: int
     bytes: int
     newest: Manifest | None
-    """Of the healthy ones on the live line."""
+    """Of the healthy ones on the live line that are not known to be damaged."""
     age: float | None
     lag: float | None
     """Seconds between its newest copy and the run's latest healthy checkpoint."""
@@ -61,7 +61,9 @@ def tier_health(
     found = []
     for name, listing in inventory.listings.items():
         copies = inventory.copies[name]
-        newest = next((copies[id] for id in reversed(healthy) if id in copies), None)
+        newest = next(
+            (copies[id] for id in reversed(healthy) if id in copies and id not in listing.damaged), None
+        )
         events = [e for e in journal if (e.tier == name and e.error) or landed_on(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
         found.append(
@@ -106,12 +108,18 @@ def job_state(inventory: Inventory) -> str | None:
 
 
 def run_problems(inventory: Inventory) -> list[str]:
-    """What is wrong with the training itself, whatever the state of the tiers."""
+    """What is wrong with the training and its checkpoints, whatever their age."""
     lineage, start, found = Lineage(inventory), newest_start(inventory), []
     if (newest := lineage.latest) and newest.diverged:
         healthy = lineage.latest_healthy
         way_back = f"a restart resumes from step {healthy.step}" if healthy else "no checkpoint is healthy"
         found.append(f"step {newest.step} diverged: {newest.diverged} holds a NaN or an infinity; {way_back}")
+    for id in sorted({id for listing in inventory.listings.values() for id in listing.damaged}):
+        holders = inventory.holders(id)
+        if all(id in inventory[tier].damaged for tier in holders) and not inventory.is_split(id):
+            found.append(
+                f'every copy of {id} is damaged; run "tierctl verify --repair", or else "tierctl rm"'
+            )
     finish = finish_of(inventory, start) if start else None
     if finish and finish.outcome == "failed":  # A mark without an outcome may be that of a preemption.
         found.append('the last job failed; its output or "tierctl log" says why')

@@ -150,7 +150,7 @@ def test_the_files_of_a_pin_that_has_lost_its_manifest_stay_and_are_reported(sit
     save_steps(site, [2])
     copy, manifest = lose_manifest(site, "lustre", 1)
     site.cli("prune")
-    assert "has lost its manifest" in site.cli("status").stderr
+    assert "has lost its manifest" in site.cli("status", status=1).stderr
     assert "has lost its manifest" in site.cli("show", "v1", status=1).stderr
     assert 'pinned as "v1"' in site.cli("verify", status=1).stderr
     manifest.rename(copy / "manifest.json")

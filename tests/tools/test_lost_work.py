@@ -144,3 +144,11 @@ def test_status_fails_for_two_unrelated_histories_until_one_is_chosen(site):
     assert site.steps("lustre") == [4, 500] and metric(site, "unseen_checkpoints") == 1
     site.cli("rollback", 500)
     assert site.json("status")["healthy"]
+
+
+def test_a_copy_that_is_known_to_be_damaged_is_not_fresh(site):
+    site.policy(lustre={})
+    import_step(site, 1)
+    open_run(site.policy_file).home.note_damage(site.copies("lustre")[0].name)
+    problems = " ".join(site.json("status", "--max-age", "1h", status=1)["problems"])
+    assert "there is no checkpoint" in problems and "every copy of step-00000001" in problems

@@ -90,8 +90,10 @@ def test_a_late_evaluation_feeds_best(site):
     for step in (2, 3, 4):
         import_step(site, step)
     site.cli("prune")
-    assert site.steps("lustre") == [2, 3, 4]
+    assert site.steps("lustre") == [1, 2, 3, 4]
     site.cli("annotate", 2, "loss=0.1")
+    site.cli("prune")
+    assert site.steps("lustre") == [2, 3, 4]
     site.cli("annotate", 3, "loss=0.2")
     site.cli("annotate", 2, "loss=0.3", "epoch=2")
     assert site.json("show", 2)["metrics"] == {"loss": 0.3, "epoch": 2}
