@@ -23,6 +23,7 @@ from tierctl.engine.preemption import Listener, Preemption
 from tierctl.engine.run import SURVEY_PATIENCE, Run
 from tierctl.engine.standalone import load
 from tierctl.engine.state.parameters import AnnotatedState
+from tierctl.engine.state.targets import HostState
 from tierctl.errors import NotFound, Refused, UsageError
 from tierctl.policies.lineage import LATEST, Lineage, Name
 from tierctl.policies.load import PolicySource
@@ -178,7 +179,7 @@ class TieredCheckpointIO(CheckpointIO):
 
     def _restore(self, name: Name) -> dict[str, Any] | None:
         assert self._checkpointer
-        template: dict[str, Any] = dict.fromkeys(KEYS)
+        template = HostState(dict.fromkeys(KEYS))
         restored = self._checkpointer.restore(template, self._resolve(name))
         state = dict(template)
         template.clear()  # The Checkpointer holds on to it, and Lightning frees its own copy.
