@@ -62,6 +62,7 @@ def test_restore_waits_for_the_shared_tier_and_then_says_how_to_do_without(site,
         restored_step(site)
 
 
+@pytest.mark.slow
 def test_what_an_outage_hid_stays_until_a_command_decides(site, behind, caplog):
     outage = site.fault("lustre", "Unreachable")
     with tierctl.Checkpointer(site.policy_file) as ckpt:
@@ -82,6 +83,7 @@ def test_what_an_outage_hid_stays_until_a_command_decides(site, behind, caplog):
     assert site.steps("lustre") == [600, 700, 800]
 
 
+@pytest.mark.slow
 def test_a_shared_tier_that_looked_empty_counts_as_unseen(site, behind):
     with unmounted(site, "lustre"):
         save_steps(site, [600], resume=True)
@@ -136,6 +138,7 @@ def test_two_unrelated_histories_are_an_error_until_one_is_chosen(site, choice):
     assert "unrelated histories" not in site.cli("status").stderr
 
 
+@pytest.mark.slow
 def test_a_hung_nightly_tier_is_waited_for_only_when_it_is_needed(site, caplog, monkeypatch):
     for module in ("job", "candidates", "starting_point"):
         monkeypatch.setattr(f"tierctl.engine.{module}.SURVEY_PATIENCE", 1.0)
