@@ -32,7 +32,7 @@ class LoadOptions(NamedTuple):
     prefers_thaw: bool = False
     """Thaw a frozen copy that would repair a damaged one, and do not fall back to an older checkpoint."""
     waits_for_tiers: bool = False
-    """Wait for an unreachable shared tier, up to its `timeout`, before giving up."""
+    """For "latest", wait for an unreachable shared tier, up to its `timeout`, before giving up."""
 
 
 class Candidate(NamedTuple):
@@ -48,7 +48,7 @@ class Rejection(NamedTuple):
     is_only_frozen: bool = False
     """Whether every copy that failed did so because it is frozen."""
     unreachable: frozenset[str] = frozenset()
-    """The tiers that were listed, but then did not answer or refused."""
+    """The tiers that were listed but could not be read, and whose copy may therefore be good."""
 
 
 class Candidates:
@@ -204,7 +204,7 @@ class Candidates:
         down = {name: e for name, e in self._shared_outages().items() if isinstance(e, Unreachable)}
         timeout = max((self._run.policy.tier(name).timeout for name in down), default=0.0)
         left = self._began + timeout - time.monotonic()
-        if left <= 0 or not self._options.waits_for_tiers:
+        if left <= 0 or not (self._options.waits_for_tiers and is_latest(self._name)):
             return False
         if not self._pause:
             log.warning("%s; waiting up to %s for it", next(iter(down.values())), format_duration(timeout))

@@ -167,7 +167,8 @@ class _Loop(Generic[T]):
             return outcome | {"fatal": as_failure(fatal[0])}
         if errors:
             faults = [fault for report in (*reports, _report(leasing, None)) for fault in report["faults"]]
-            return outcome | {"must_list": self._candidates.reject(candidate, _rejection(errors[0], faults))}
+            rejection = _rejection(candidate, errors[0], faults)
+            return outcome | {"must_list": self._candidates.reject(candidate, rejection)}
         served = sum((Counter(report["served"]) for report in reports), Counter[str]())
         checkpoint, marks = candidate.checkpoint, self._candidates.inventory.marks
         tier = max((tier.name for tier in candidate.tiers), key=served.__getitem__)
@@ -194,8 +195,10 @@ def _name_in_policy(tier: Tier) -> str:
     return tier.driver.tier if isinstance(tier.driver, PeerDriver) else tier.name
 
 
-def _rejection(error: Error, faults: list[list[str]]) -> Rejection:
+def _rejection(candidate: Candidate, error: Error, faults: list[list[str]]) -> Rejection:
     """`faults` has a tier's name and an error's class for each copy that failed, on any rank."""
     is_only_frozen = all(kind == Frozen.__name__ for _, kind in faults)
-    unreachable = (tier for tier, kind in faults if kind in (Unreachable.__name__, Denied.__name__))
+    unreachable = {tier for tier, kind in faults if kind in (Unreachable.__name__, Denied.__name__)}
+    if not unreachable and not isinstance(error, Corrupt | Frozen):  # No copy has been shown to be bad.
+        unreachable = {tier.name for tier in candidate.tiers}
     return Rejection(error, is_only_frozen, frozenset(unreachable))

@@ -92,6 +92,21 @@ def test_a_shared_tier_that_looked_empty_counts_as_unseen(site, behind):
     assert site.steps("lustre") == [300, 400, 500, 600]
 
 
+def test_a_fallback_gives_up_a_damaged_checkpoint_but_not_one_that_it_could_not_read(site):
+    site.policy(lustre={"faulty": True})
+    save_steps(site, [1, 2, 3])
+    site.flip("lustre", 3)
+    site.policy(lustre={"faulty": True, **LAST})
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        assert ckpt.restore(filled(0)).step == 2
+        ckpt.save(4, filled(4), pin="kept").wait()
+        ckpt.save(5, filled(5)).wait()
+        with site.fault("lustre", "Unreachable", "read", "*/step-00000005-*/part-*"):
+            assert ckpt.restore(filled(0)).step == 4
+        ckpt.save(6, filled(6))
+    assert site.steps("lustre") == [4, 5, 6]
+
+
 def test_going_back_on_purpose_deletes_what_it_leaves_and_warns_of_nothing(site, caplog):
     site.policy(host={}, lustre=LAST)
     with tierctl.Checkpointer(site.policy_file) as ckpt:
