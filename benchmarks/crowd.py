@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -24,6 +25,7 @@ from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_pro
 from tierctl.engine.facts import Facts
 from tierctl.engine.gathering import gather
 from tierctl.engine.job import Job
+from tierctl.engine.loader import load
 from tierctl.engine.node import Node
 from tierctl.engine.ranks.cluster import Cluster, report_of
 from tierctl.engine.ranks.many import ManyRanks
@@ -32,9 +34,9 @@ from tierctl.engine.ranks.peers import Lender
 from tierctl.engine.ranks.ranks import Decide, Work, nothing
 from tierctl.engine.ranks.wire import Address, Client, Server, listen
 from tierctl.engine.reader import Reader
-from tierctl.engine.restorer import Restorer, state_request
 from tierctl.engine.run import Run
 from tierctl.engine.saver import Saver
+from tierctl.engine.state_targets import StateTargets
 from tierctl.engine.transfer import Pace
 from tierctl.policies.load import load_policy
 from tierctl.tiers import layout
@@ -96,11 +98,18 @@ def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Mani
     id = Saver(run, crowd, node, job).save(Facts.of(KEPT, None, None), state).result().id
     on_nodes = perf_counter() - began
     _link_parts(nvme.locate(id), nvme.locate(id), range(1, PER_NODE))
-    _link_parts(nvme.locate(id), lustre.locate(id), range(1, RANKS))
+
+    @cache
+    def upload_the_others() -> float:
+        """Only once the leader has asked: it would read back files that were there before."""
+        began = perf_counter()
+        _link_parts(nvme.locate(id), lustre.locate(id), range(PER_NODE, RANKS))
+        return perf_counter() - began
+
     began = perf_counter()
     with Reader(nvme.manifest(id).as_saved(), [nvme]) as reader:
-        sealed = gather(reader, lustre, range(PER_NODE), Pace(), lambda _: None)
-    return sealed, on_nodes, perf_counter() - began
+        sealed = gather(reader, lustre, range(PER_NODE), Pace(), lambda _: upload_the_others())
+    return sealed, on_nodes, perf_counter() - began - upload_the_others()
 
 
 def _list(run: Run, policy: Path, latest: Manifest) -> tuple[float, int]:
@@ -114,7 +123,7 @@ def _list(run: Run, policy: Path, latest: Manifest) -> tuple[float, int]:
     return seconds, _bytes_read() - before
 
 
-def _restore(cluster: Cluster, crowd: Crowd, network: Network, job: Job, state: dict[str, Any]) -> Figures:
+def _restore(cluster: Cluster, crowd: Crowd, state: dict[str, Any]) -> Figures:
     own = report_of(cluster.listing("nvme"))
 
     def report(rank: int) -> dict[str, Any] | None:
@@ -125,9 +134,8 @@ def _restore(cluster: Cluster, crowd: Crowd, network: Network, job: Job, state: 
     for tensor in state["model"].values():
         tensor.to_local().zero_()
     before, began = _bytes_read(), perf_counter()
-    restored = Restorer(
-        cluster, crowd, network, job, state_request(state, crowd, "latest", None, None, None)
-    ).run()
+    with StateTargets(crowd).filling(state, "a restore") as target:
+        restored = load(cluster, crowd, "latest", target).restored
     seconds, read = perf_counter() - began, _bytes_read() - before
     assert restored and all(tensor.to_local().all() for tensor in state["model"].values())
     return seconds, read + crowd.heard
@@ -144,7 +152,7 @@ def _trial(folder: Path) -> Figures:
     cluster = Cluster(run, crowd, network)
     job = Job(cluster, crowd)
     sealed, *sealing = _seal(run, crowd, job, state)
-    restoring, metadata = _restore(cluster, crowd, network, job, state)
+    restoring, metadata = _restore(cluster, crowd, state)
     listing, listed = _list(run, policy, sealed)
     crowd.leave("is done")
     return *sealing, listing, restoring, listed / 1e6, metadata / 1e6
