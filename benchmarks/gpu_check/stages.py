@@ -44,7 +44,9 @@ def run_stages(stages: Sequence[Stage], settings: Settings, seconds: float) -> I
     for index, stage in enumerate(stages):
         left = max(1, deadline - time.monotonic())
         share = left * stage.seconds / sum(later.seconds for later in stages[index:])
-        outcome = _run_stage(stage, settings, min(left, stage.seconds) if stage.is_setup else share)
+        # Most stages end early, so a slow one may have twice its share, or half of the others' time.
+        limit = min(left, stage.seconds) if stage.is_setup else min(2 * share, (share + left) / 2)
+        outcome = _run_stage(stage, settings, limit)
         for folder in (settings.memory, settings.disk):
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(exist_ok=True)

@@ -31,7 +31,8 @@ from benchmarks.gpu_check.stages import Stage, run_stages
 folder = Path(sys.argv[1])
 settings = Settings(False, 10, folder, None, folder / "memory", folder / "disk")
 settings.results_file.touch()
-stages = [Stage(name, f"stages:{name}", 1 if name == "hang" else 50) for name in ("fail", "hang", "measure")]
+shares = {"fail": 50, "hang": 0.5, "measure": 50}
+stages = [Stage(name, f"stages:{name}", seconds) for name, seconds in shares.items()]
 print(report.render(settings, list(run_stages(stages, settings, 100)), stages))
 """
 
