@@ -1,17 +1,21 @@
 """What lies on the tiers, seen without any of tierctl's code."""
 
 import hashlib
+import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from botocore.exceptions import ClientError
 
 from soak.cluster import NODES, RANKS
+from soak.trainer import POISONED
 from support.s3 import bucket_of
 
 _IN_COPY = re.compile(r"(step-(\d+)-g[^/]+)/(.+)")
+_DELETE_LEASE = re.compile(r"leases/(.+)_delete_\d+_\w+-(\d+)_\w+")
 _PART = re.compile(r"part-(\d+)\.(?:json|safetensors)$")
 
 
@@ -33,7 +37,7 @@ class Copy:
     files: tuple
     good_parts: frozenset
     is_damaged: bool
-    is_known_damaged: bool
+    is_diverged: bool
 
     @property
     def step(self):
@@ -45,13 +49,19 @@ class Folder:
         self.path, self._prints = path, {}
 
     def names(self):
-        return [str(file.relative_to(self.path)) for file in self.path.rglob("*") if file.is_file()]
+        skip = len(str(self.path)) + 1
+        return [
+            os.path.join(folder, name)[skip:] for folder, _, names in os.walk(self.path) for name in names
+        ]
+
+    def read(self, name):
+        return (self.path / name).read_bytes()
 
     def fingerprint(self, name):
-        found = (self.path / name).stat()
+        found = os.stat(f"{self.path}/{name}")
         key = name, found.st_ino, found.st_mtime_ns
         if key not in self._prints:
-            self._prints[key] = hashlib.sha1((self.path / name).read_bytes()).hexdigest()
+            self._prints[key] = hashlib.sha1(self.read(name)).hexdigest()
         return self._prints[key]
 
     def flip(self, name, random):
@@ -78,6 +88,9 @@ class Bucket:
         self._tags = {item["Key"].removeprefix(self._PREFIX): item["ETag"] for item in items}
         return list(self._tags)
 
+    def read(self, name):
+        return self._client.get_object(Bucket=self._bucket, Key=self._PREFIX + name)["Body"].read()
+
     def fingerprint(self, name):
         return self._tags[name]
 
@@ -85,7 +98,7 @@ class Bucket:
         """False if a request that was under way has deleted it."""
         where = {"Bucket": self._bucket, "Key": self._PREFIX + name}
         try:
-            data = bytearray(self._client.get_object(**where)["Body"].read())
+            data = bytearray(self.read(name))
             data[random.randrange(len(data))] ^= 1 << random.randrange(8)
             self._tags[name] = self._client.put_object(**where, Body=data, IfMatch=self._tags[name])["ETag"]
         except ClientError:
@@ -103,9 +116,12 @@ class Census:
             Place("lustre"): Folder(site.root("lustre") / "ckpt" / "run"),
             Place("archive"): Bucket(cluster.s3.client, cluster.bucket),
         }
-        self._first_seen, self._flipped = {}, set()
+        self._first_seen, self._flipped, self._is_diverged = {}, set(), {}
+        self.being_deleted = set()
+        """The checkpoints of which a live process was deleting a copy at the last `take`."""
 
     def take(self):
+        self.being_deleted = set()
         return [copy for place in self.stores for copy in self._copies(place)]
 
     def flip(self, copy, name, random):
@@ -119,12 +135,19 @@ class Census:
         for match in filter(None, map(_IN_COPY.fullmatch, names)):
             if match[3] == "manifest.json" or _PART.search(match[3]):
                 folders[match[1]].append(match[3])
+        leases = filter(None, map(_DELETE_LEASE.fullmatch, names))
+        self.being_deleted |= {lease[1] for lease in leases if psutil.pid_exists(int(lease[2]))}
         for id, files in folders.items():
             if "manifest.json" in files:
                 bad = {name for name in files if not self._is_good(place, id, name)}
-                noted = any(name.startswith(f"leases/{id}_damage_") for name in names)
                 parts = frozenset() if "manifest.json" in bad else _whole_parts(files, bad)
-                yield Copy(id, place, tuple(sorted(files)), parts, bool(bad), noted or "manifest.json" in bad)
+                yield Copy(id, place, tuple(sorted(files)), parts, bool(bad), self._has_diverged(place, id))
+
+    def _has_diverged(self, place, id):
+        """By the trainer's own word, which is read before any fault can flip it."""
+        if id not in self._is_diverged:
+            self._is_diverged[id] = POISONED.encode() in self.stores[place].read(f"{id}/manifest.json")
+        return self._is_diverged[id]
 
     def _is_good(self, place, id, name):
         seen = self.stores[place].fingerprint(f"{id}/{name}")
@@ -142,8 +165,9 @@ def _whole_parts(files, bad):
 
 
 def recoverable(copies):
-    """The checkpoints of which each part is undamaged in one of these copies, each with its step."""
+    """The healthy checkpoints of which each part is undamaged in one of these copies, each with its step."""
     parts = defaultdict(set)
     for copy in copies:
-        parts[copy.id, copy.step] |= copy.good_parts
+        if not copy.is_diverged:
+            parts[copy.id, copy.step] |= copy.good_parts
     return dict(key for key, found in parts.items() if len(found) == len(RANKS))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import threading
 from collections import defaultdict
 from contextlib import contextmanager, suppress
@@ -56,9 +57,11 @@ class Cluster:
         disk, last = {"faulty": True, "timeout": f"{TIER_TIMEOUT}s"}, {"last": LAST}
         rules = {"milestones": {"step": MILESTONE}, "best": {"metric": "score", "mode": "min"}}
         archive = {"promote": "nightly", "compress": "zstd", "keep": last, "timeout": disk["timeout"]}
+        save = {"every": f"{SAVE_EVERY} steps", "snapshot": "lazy", "on_signal": "SIGTERM"}
+        save["timeout"] = f"{5 * TIER_TIMEOUT}s"
         node_policy(
             self.site,
-            {"every": f"{SAVE_EVERY} steps", "timeout": f"{5 * TIER_TIMEOUT}s", "snapshot": "lazy"},
+            save,
             host={},
             nvme=disk | {"replicas": 2, "keep": last},
             lustre=disk | {"path": str(self.mount / "ckpt"), "keep": last | rules},
@@ -81,8 +84,33 @@ class Cluster:
     def end_job(self):
         """As a scheduler does once one rank has ended. The movers are left to themselves."""
         if job := self.job:
+            self.signal_job(signal.SIGKILL)
             self.job = None
             job.__exit__()
+
+    def signal_job(self, number):
+        """Signals the ranks with their DataLoader workers, and returns whether any of them was left."""
+        was_left = False
+        for process in self.job.processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+                was_left = True
+        return was_left
+
+    def order(self, what):
+        """Tells this job to "diverge", or that it is "preempted"."""
+        (self.folder / f"{self.jobs}.{what}").touch()
+
+    def has_order(self, what):
+        return (self.folder / f"{self.jobs}.{what}").exists()
+
+    @property
+    def is_training(self):
+        """Whether every rank has restored, and none has ended."""
+        has_restored = all(
+            "restored" in event for r in range(len(RANKS)) for event in self.events(rank=r)[:1] or [{}]
+        )
+        return bool(self.job) and set(self.statuses) == {None} and has_restored
 
     @property
     def statuses(self):

@@ -1,6 +1,7 @@
 """The faults. Each strikes while all stands still, and says what it did, or None if it found no target."""
 
 import shutil
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,12 +33,16 @@ class Faults:
     def __init__(self, cluster, census, random):
         self.outages = []
         self._cluster, self._census, self._random = cluster, census, random
+        self.rounds_diverged = 0
+        """How much longer a diverged job may train before somebody notices."""
         self.kinds = [
             *(self.kill_rank, self.kill_mover, self.kill_command, self.wipe_node),
             *(self.flip_byte, self.flip_byte, self.full_disk, self.tier_gone, self.tier_hung),
+            *(self.diverge, self.restart_in_outage, self.preempt),
         ]
 
     def end_round(self):
+        self.rounds_diverged -= 1
         for outage in self.outages:
             outage.rounds_left -= 1
             if not outage.rounds_left:
@@ -69,8 +74,35 @@ class Faults:
             return " ".join(map(str, key)) + " in an upload" * bool(archiving)
         return None
 
-    def wipe_node(self):
-        node = self._random.choice(NODES)
+    def diverge(self):
+        """The job trains on with NaN weights until it is restarted."""
+        if not self._cluster.is_training or self._cluster.has_order("diverge"):
+            return None
+        self._cluster.order("diverge")
+        self.rounds_diverged = self._random.randint(1, 4)
+        return f"for at most {self.rounds_diverged} rounds"
+
+    def preempt(self):
+        if not self._cluster.is_training or self._cluster.has_order("preempted"):
+            return None
+        self._cluster.order("preempted")
+        self._cluster.signal_job(signal.SIGTERM)
+        return "with SIGTERM to the ranks and their workers"
+
+    def restart_in_outage(self):
+        """The shared tier goes, and the job comes back on its own nodes or on new ones."""
+        if not self._cluster.job or not (
+            what := self._random.choice([self.tier_gone, self.tier_hung])("lustre")
+        ):
+            return None
+        self._cluster.end_job()
+        replaced = self._random.sample(NODES, self._random.randint(0, len(NODES)))
+        for node in replaced:
+            self.wipe_node(node)
+        return f"{what}, with {len(replaced)} new nodes"
+
+    def wipe_node(self, node=None):
+        node = node or self._random.choice(NODES)
 
         def is_dead():
             left = [process for process, where in self._cluster.processes().items() if where == node]
@@ -85,9 +117,11 @@ class Faults:
         return node
 
     def flip_byte(self):
-        """Spares the first checkpoint, so that the run cannot be left with nothing."""
+        """Spares the first checkpoint, so that the run cannot be left with nothing; and one with a deletion
+        under way, since a flip after its last check is the same as a flip after the deletion."""
         tier = self._random.choice(["host", "nvme", "lustre", "archive"])
         copies = [c for c in self._census.take() if c.place.tier == tier and c.step > SAVE_EVERY]
+        copies = [copy for copy in copies if copy.id not in self._census.being_deleted]
         if not copies:
             return None
         copy = self._random.choice(sorted(copies, key=lambda copy: copy.step)[-4:])
@@ -100,17 +134,17 @@ class Faults:
         refuse = spoil(lambda e: e.method == "PUT" and e.body, refusal=(507, "XMinioStorageFull"))
         return self._outage("full", lambda *at: self._inject("Full", on, *at), lambda: self._meddle(refuse))
 
-    def tier_gone(self):
+    def tier_gone(self, tier=None):
         def on_disk(tier, node):
             return self._unmount() if tier == "lustre" else self._inject("Unreachable", "*", tier, node)
 
-        return self._outage("gone", on_disk, self._reset_connections)
+        return self._outage("gone", on_disk, self._reset_connections, tier)
 
-    def tier_hung(self):
-        return self._outage("hung", lambda *at: self._inject("hang", "*", *at), self._close_gate)
+    def tier_hung(self, tier=None):
+        return self._outage("hung", lambda *at: self._inject("hang", "*", *at), self._close_gate, tier)
 
-    def _outage(self, kind, on_disk, on_bucket):
-        tier, rounds = self._random.choice(["nvme", "lustre", "archive"]), self._random.randint(1, 3)
+    def _outage(self, kind, on_disk, on_bucket, tier=None):
+        tier, rounds = tier or self._random.choice(["nvme", "lustre", "archive"]), self._random.randint(1, 3)
         node = self._random.choice(NODES) if tier == "nvme" else None
         if any((outage.tier, outage.node) == (tier, node) for outage in self.outages):
             return None

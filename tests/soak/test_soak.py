@@ -12,7 +12,7 @@ import tierctl
 from soak.census import recoverable
 from soak.cluster import LAST, MILESTONE, NODES, RANKS, Cluster, Gate
 from soak.conductor import STEPS_PER_ROUND, Conductor
-from soak.trainer import PIN_EVERY, SAVE_EVERY, digest_of, score_of
+from soak.trainer import PIN_EVERY, digest_of, score_of
 from support.ranks import Job
 
 FAULTS = int(os.environ.get("TIERCTL_SOAK_FAULTS", 18))
@@ -38,9 +38,10 @@ def test_training_outlives_random_faults_and_nothing_is_lost_or_left(site, s3):
         finally:
             gate.is_open.set()
             cluster.end_job()
+        unseen = len(conductor.auditor.unseen)
         tidy_up(conductor)
 
-        controls = control_of(site, steps)
+        controls = control_of(site, steps, {copy.step for copy in conductor.auditor.copies})
         assert_training_was_exact(cluster, controls)
         assert_the_policy_is_met(conductor, controls[0][1])
         assert_nothing_is_left(conductor)
@@ -48,7 +49,8 @@ def test_training_outlives_random_faults_and_nothing_is_lost_or_left(site, s3):
     print(
         f"faults: {dict(conductor.struck)}\n{steps} steps in {cluster.jobs} jobs, restored from "
         f"{dict(conductor.restored_from)}, beside {len(cluster.finished_commands)} commands\n"
-        f"kept for good: {len(conductor.auditor.kept)}; lost because {dict(conductor.auditor.excused)}"
+        f"kept for good: {len(conductor.auditor.kept)}; destroyed by a fault: {conductor.auditor.destroyed}; "
+        f"kept as unseen: {unseen}; preemptions checked: {conductor.preemptions_checked}"
     )
 
 
@@ -67,10 +69,20 @@ def tidy_up(conductor):
         assert done.returncode == 0, done
         return done.stdout
 
-    parts = site.root("lustre").rglob("part-*")  # Those without a manifest or a lease are given an hour.
-    for file in [*site.folder.rglob("*.tmp"), *site.memory.rglob("*.tmp"), *parts]:
+    shared = site.root("lustre")  # Files without a manifest or a lease are given an hour there.
+    unsealed = [*shared.rglob("part-*"), *shared.rglob("notes/*")]
+    for file in [*site.folder.rglob("*.tmp"), *site.memory.rglob("*.tmp"), *unsealed]:
         os.utime(file, (1, 1))
     run("verify", "--repair", nodes=[*NODES, "login"])
+    conductor.auditor.unseen = {}  # From here on, somebody decides that they may go.
+    for node in [*NODES, "login"]:
+        for row in json.loads(run("ls", "--json", nodes=[node]).stdout):
+            if any("not seen" in why for reasons in row["stays"].values() for why in reasons):
+                run("status", nodes=[node])
+                assert cluster.finished_commands[-1].returncode == 1, f"status does not report {row['id']}"
+                for label in row["pins"]:
+                    run("unpin", label, "--only", row["id"], nodes=[node])
+                succeed("rm", row["id"], "--yes", node=node)
     good = recoverable(conductor.auditor.copies)
     for step in set(range(PIN_EVERY, cluster.steps, PIN_EVERY)) - set(good.values()):
         run("unpin", f"v{step}")
@@ -91,16 +103,16 @@ def tidy_up(conductor):
         succeed(command, node=node)
 
 
-def control_of(site, steps):
-    program = "from soak.trainer import control; result = control(steps)"
-    with Job(site, RANKS, program, steps=steps) as job:
+def control_of(site, steps, saved):
+    program = "from soak.trainer import control; result = control(steps, saved)"
+    with Job(site, RANKS, program, steps=steps, saved=saved) as job:
         return [outcome.result for outcome in job.outcomes(patience=120 + steps)]
 
 
 def assert_training_was_exact(cluster, controls):
     for rank, (losses, digests) in enumerate(controls):
         events = [event for job in range(cluster.jobs) for event in cluster.events(job + 1, rank)]
-        trained = {(event["step"], event["loss"]) for event in events if "step" in event}
+        trained = {(event["step"], event["loss"]) for event in events if event.get("loss")}
         assert trained <= set(losses.items())
         assert events[-1] == {"digest": digests[cluster.steps]}
 
@@ -111,13 +123,14 @@ def assert_the_policy_is_met(conductor, digests):
     kept = conductor.auditor.kept
     assert {step for step in kept if step % PIN_EVERY == 0} | {cluster.steps} <= archive
     assert {step for step in kept if step % PIN_EVERY} | {cluster.steps} <= lustre
+    assert not [copy.id for copy in copies if copy.is_diverged]
     assert len(lustre - {min(lustre, key=score_of)}) <= LAST + 1 + cluster.steps // MILESTONE
     assert len({step for step in archive if step % PIN_EVERY}) <= LAST
     for id, step in recoverable(copies).items():
         saved = tierctl.load(
             cluster.site.policy_file, id, ["model", "optim", "sched", "seen", "buffer"], rank=0
         )
-        assert step % SAVE_EVERY == 0 and digest_of(saved) == digests[step], id
+        assert digest_of(saved) == digests[step], id
 
 
 def assert_nothing_is_left(conductor):

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
 import tierctl
 from support.parallel import gathered, parallel_state
@@ -17,6 +18,8 @@ from support.training import bits
 from support.waiting import wait_for
 
 SAVE_EVERY, PIN_EVERY = 5, 100
+POISONED = "poisoned"
+"""A metric of the checkpoints saved after a NaN, by which the auditor knows them."""
 _WIDTH = 32
 
 
@@ -36,6 +39,7 @@ def digest_of(value):
 
 def train(policy, folder, job, steps):
     folder, rank = Path(folder), dist.get_rank()
+    os.setpgid(0, 0)  # As under torchrun, which signals each rank's whole group.
     os.dup2(os.open(folder / f"{job}.log", os.O_WRONLY | os.O_APPEND), 2)  # The movers' too.
     logging.getLogger("tierctl").handlers = [logging.StreamHandler()]
     with open(folder / f"{job}-{rank}.events", "a", buffering=1) as events:
@@ -45,33 +49,73 @@ def train(policy, folder, job, steps):
 
         try:
             with tierctl.Checkpointer(policy) as ckpt:
-                _train(ckpt, folder / "allowed", steps, tell)
+                _train(ckpt, folder, job, steps, tell)
         except Exception as error:
             tell(error=traceback.format_exc(), is_ours=isinstance(error, tierctl.Error))
             os._exit(1)
 
 
-def control(steps):
-    """Without tierctl. For each step: this rank's loss, and for each save, a digest of the whole state."""
+def control(steps, saved):
+    """Without tierctl. This rank's loss at each step, and a digest of the whole state at the `saved` ones."""
     state, losses, digests = _new_state(), {}, {}
-    for step in range(1, steps + 1):
-        losses[step] = _step(state, step)
-        if step % SAVE_EVERY == 0:
+    for step, offset in _batches(1, steps, workers=0):
+        losses[step] = _step(state, step, offset)
+        if step in saved:
             digests[step] = digest_of(_whole(state))
     return losses, digests
 
 
-def _train(ckpt, allowed, steps, tell):
-    state = _new_state()
+def _train(ckpt, folder, job, steps, tell):
+    state, is_poisoned = _new_state(), False
     restored = ckpt.restore(state)
-    tell(restored=restored.step if restored else 0, tier=restored and restored.tier)
-    for step in range(restored.step + 1 if restored else 1, steps + 1):
-        wait_for(lambda step=step: int(allowed.read_text()) >= step, "leave to go on", patience=600)
-        loss = _step(state, step)
+    batches = _batches(restored.step + 1 if restored else 1, steps, workers=1)
+    tell(
+        restored=restored.step if restored else 0,
+        id=restored and restored.id,
+        tier=restored and restored.tier,
+    )
+    for step, offset in batches:
+        _await_leave(folder, job, step)
+        if not is_poisoned and (is_poisoned := _is_time_to_diverge(folder / f"{job}.diverge")):
+            _poison(state["model"], step)
+        loss = _step(state, step, offset)
         if ckpt.due(step):
-            ckpt.save(step, state, {"score": score_of(step)}, None if step % PIN_EVERY else f"v{step}")
-        tell(step=step, loss=loss)
+            # After a NaN the score is the best ever, so that a careless `best` rule would prefer it.
+            metrics = {"score": -1, POISONED: 1} if is_poisoned else {"score": score_of(step)}
+            ckpt.save(step, state, metrics, None if step % PIN_EVERY else f"v{step}")
+        tell(step=step, loss=None if is_poisoned else loss)
+        if ckpt.stopping:
+            tell(stopped=step)
+            return
     tell(digest=digest_of(_whole(state)))
+
+
+def _await_leave(folder, job, step):
+    """A preempted job goes on at once, since it has to reach its next call of `due`."""
+    allowed, preempted = folder / "allowed", folder / f"{job}.preempted"
+    wait_for(lambda: int(allowed.read_text()) >= step or preempted.exists(), "leave to go on", patience=600)
+
+
+def _is_time_to_diverge(order):
+    dist.all_reduce(seen := torch.tensor(int(order.exists())))
+    return bool(seen)
+
+
+def _poison(model, step):
+    """One value on one rank. The next step spreads it."""
+    if dist.get_rank() == step % dist.get_world_size():
+        next(model.parameters()).detach().to_local()[0, 0] = torch.nan
+
+
+def _batches(first, last, workers):
+    """Starts the workers, which hand over each step with a number that goes into its batch."""
+    items = [(step, step % 7 / 7) for step in range(first, last + 1)]
+    start = "fork" if workers else None  # These ranks come from a fork server, and would start one too.
+    return iter(
+        DataLoader(
+            items, None, num_workers=workers, multiprocessing_context=start, generator=torch.Generator()
+        )
+    )
 
 
 def _new_state():
@@ -80,8 +124,8 @@ def _new_state():
     return state | {"rng": tierctl.RNG(), "buffer": _buffer(0), "seen": 0}
 
 
-def _step(state, step):
-    batch = torch.randn(8, _WIDTH)
+def _step(state, step, offset):
+    batch = torch.randn(8, _WIDTH) + offset
     state["optim"].zero_grad()
     loss = (state["model"](batch) - batch.sum(1, keepdim=True)).square().mean()
     loss.backward()
