@@ -3,40 +3,39 @@
 pip install transformers
 tierctl init run.yaml
 python examples/finetune_distilgpt2.py run.yaml --text book.txt
+torchrun --standalone --nproc-per-node 2 examples/finetune_distilgpt2.py run.yaml --text book.txt
 """
 
 import argparse
 import hashlib
+import os
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
 import tierctl
 
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
-class Batches:
-    """Shuffled anew in each epoch. Any object with these two state methods can be saved."""
+
+class Batches(Dataset):
+    """This rank's batch for each step, shuffled anew in each epoch. The step is all the state there is."""
 
     def __init__(self, tokens: list[int], length: int, size: int) -> None:
-        if len(tokens) < length * size:
-            raise SystemExit(f"the text has {len(tokens)} tokens, and one batch takes {length * size}")
+        if len(tokens) < length * size * RANKS:
+            raise SystemExit(f"the text has {len(tokens)} tokens, and one step takes {length * size * RANKS}")
         self.rows = torch.tensor(tokens[: len(tokens) // length * length]).view(-1, length)
         self.size = size
-        self.taken = 0
 
-    def __next__(self) -> torch.Tensor:
-        epoch, place = divmod(self.taken, len(self.rows) // self.size)
+    def __getitem__(self, step: int) -> torch.Tensor:
+        epoch, place = divmod((step - 1) * RANKS + RANK, len(self.rows) // self.size)
         order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(epoch))
-        self.taken += 1
         return self.rows[order[place * self.size : (place + 1) * self.size]]
-
-    def state_dict(self) -> dict[str, int]:
-        return {"taken": self.taken}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.taken = state["taken"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -45,42 +44,78 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--batch-size", type=int, default=4, help="sequences for each rank")
     parser.add_argument("--length", type=int, default=128, help="tokens in a sequence")
+    parser.add_argument("--workers", type=int, default=2, help="DataLoader workers for each rank")
+    parser.add_argument("--save-at", type=int, nargs="+", default=[], help="steps to save besides those due")
     return parser.parse_args()
 
 
+def join_ranks() -> torch.device:
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if RANKS > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def digest_of(model: torch.nn.Module) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def say(text: str) -> None:
+    if RANK == 0:
+        print(text, flush=True)
+
+
 def main() -> None:
-    arguments = parse_arguments()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    arguments, device = parse_arguments(), join_ranks()
     text = arguments.text.read_text(encoding="utf-8") if arguments.text else "".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False)["input_ids"]
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
-    optim = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    sched = get_cosine_schedule_with_warmup(optim, arguments.steps // 10, arguments.steps)
     batches = Batches(tokens, arguments.length, arguments.batch_size)
-    state = {"model": model, "optim": optim, "sched": sched, "batches": batches, "rng": tierctl.RNG()}
+
+    torch.manual_seed(RANK)
+    model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
+    if RANKS > 1:
+        # Otherwise DDP sorts its buckets anew after a process's first step, which changes the order of sums.
+        model = DistributedDataParallel(model, find_unused_parameters=True)
+    optim = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    sched = get_cosine_schedule_with_warmup(optim, arguments.steps // 10, arguments.steps)
+    state = {"model": model, "optim": optim, "sched": sched, "rng": tierctl.RNG()}
 
     with tierctl.Checkpointer(arguments.policy) as ckpt:
         if restored := ckpt.restore(state):
-            print(f"resumed step {restored.step} from {restored.tier}", flush=True)
-        for step in range(restored.step + 1 if restored else 1, arguments.steps + 1):
-            batch = next(batches).to(device)
+            say(f"resumed step {restored.step} from {restored.tier}")
+        steps = range(restored.step + 1 if restored else 1, arguments.steps + 1)
+        # With a generator of its own, starting the loader draws nothing from the one that dropout uses.
+        loader = DataLoader(
+            batches,
+            batch_size=None,
+            sampler=steps,
+            num_workers=arguments.workers,
+            generator=torch.Generator(),
+        )
+        for step, batch in zip(steps, loader, strict=True):
+            batch = batch.to(device)
             loss = model(batch, labels=batch).loss
             loss.backward()
             optim.step()
             sched.step()
             optim.zero_grad()
-            print(f"step {step} loss {loss.item()}", flush=True)
-            if ckpt.due(step) or step == arguments.steps:
+            say(f"step {step} loss {loss.item()}")
+            if ckpt.due(step) or step in (*arguments.save_at, arguments.steps):
                 ckpt.save(step, state, metrics={"loss": loss})
+            if ckpt.stopping:
+                break
 
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
-    print(f"weights {digest.hexdigest()}")
+    say(f"stopped after step {step}" if ckpt.stopping else f"weights {digest_of(model)}")
+    if RANKS > 1:
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

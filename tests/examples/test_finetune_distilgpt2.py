@@ -1,17 +1,33 @@
+import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "finetune_distilgpt2.py"
+from support.torchrun import EXAMPLES, Launch
+from tierctl.policies.load import load_policy
+
+EXAMPLE = EXAMPLES / "finetune_distilgpt2.py"
 TIERS = ["host", "nvme", "lustre", "archive"]
+SMALL = ["--steps", "8", "--batch-size", "1", "--length", "16"]
+WITH_ONE_NAN = """
+import itertools, os, runpy, sys, torch
+
+def spoil(module, inputs, output, steps=itertools.count(1)):
+    if isinstance(module, torch.nn.Embedding) and module.num_embeddings > 50_000 and next(steps) == 3:
+        return output * torch.nan
+
+if os.environ["RANK"] == "1":
+    torch.nn.modules.module.register_module_forward_hook(spoil)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def finetune(site, kill_after_step=None):
     """What it printed."""
-    options = ["--steps", "8", "--batch-size", "1", "--length", "16"]
+    options = [*SMALL, "--workers", "0"]
     lines = []
     with subprocess.Popen(
         [sys.executable, EXAMPLE, site.policy_file, *options], stdout=subprocess.PIPE
@@ -47,3 +63,50 @@ def test_a_killed_run_resumes_bit_equal_from_each_tier(site, own_s3):
     assert lines[-1] == control[-1] and lines[-1].startswith("weights ")
     assert [(row["step"], row["tiers"]) for row in site.json("ls")] == [(8, TIERS[1:])]  # Memory is freed.
     site.wipe(*TIERS[:3])
+
+
+@pytest.fixture
+def starter_policy(site):
+    """Has `tierctl init` write the site's policy, and removes its tiers' folders afterwards."""
+    site.cli("init", site.policy_file, policy=False)
+    yield
+    site.wait_for_processes()
+    for tier in load_policy(site.policy_file).tiers:
+        shutil.rmtree(tier.path, ignore_errors=True)
+
+
+def torchrun(site, *arguments):
+    command = ["torchrun", "--standalone", "--nproc-per-node", "2", *arguments, *SMALL]
+    return Launch(site, ([str(word) for word in command], {}))
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_nan_and_a_preemption_cost_a_run_with_the_starter_policy_nothing(site, starter_policy):
+    control_policy = site.folder / "control.yaml"
+    site.cli("init", control_policy, "--run", "control", policy=False)
+    undisturbed = torchrun(site, EXAMPLE, control_policy)
+    control = undisturbed.finish()
+    assert len({line.split()[-1] for line in control}) == 9
+    assert "diverged" not in undisturbed.errors
+
+    (spoiler := site.folder / "with_one_nan.py").write_text(WITH_ONE_NAN)
+    diverging = torchrun(site, spoiler, EXAMPLE, site.policy_file, "--save-at", 2, 4, 5, 6, 7)
+    lines = diverging.finish()
+    assert lines[:3] == control[:3] and all(line.endswith("loss nan") for line in lines[3:8])
+    assert "transformer.wte.weight" in diverging.errors
+    assert {row["step"]: row["diverged"] for row in site.json("ls")} == {2: False, 8: True}
+    site.cli("status", "--max-age", "1h", status=1)
+
+    preempted = torchrun(site, EXAMPLE, site.policy_file)
+    preempted.await_step(3)
+    preempted.processes[0].terminate()
+    resumed, *lines, last = preempted.finish(status=1)  # torchrun's own status after a signal.
+    assert resumed.startswith("resumed step 2 ") and "diverged" in preempted.errors
+    assert lines == control[2:][: len(lines)] and last == f"stopped after step {2 + len(lines)}"
+
+    resumed, *rest = torchrun(site, EXAMPLE, site.policy_file).finish()
+    assert resumed.startswith(f"resumed step {2 + len(lines)} ")
+    assert [*lines, *rest] == control[2:]
+    assert not any(row["diverged"] for row in site.json("ls"))
+    site.cli("status", "--max-age", "1h")
