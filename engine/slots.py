@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from tierctl._native import Arena
 from tierctl.engine import forks
+from tierctl.errors import Error
 from tierctl.tiers import layout
 from tierctl.tiers.tier import Tier
 
@@ -90,13 +91,20 @@ class Slot:
 
 
 def occupants_of(tier: Tier) -> list[str]:
-    """The checkpoints that take up memory, sealed or not, oldest first."""
+    """The checkpoints that take up memory, sealed or not: the diverged ones first, and then the oldest."""
+
+    def order(id: str) -> tuple[bool, layout.Position]:
+        is_healthy = True
+        with suppress(Error):  # It is not sealed, or has just gone.
+            is_healthy = not tier.manifest(id).diverged
+        return is_healthy, layout.parse_id(id)[1]
+
     ids = [
         entry.name
         for entry in tier.list_folder()
         if layout.is_id(entry.name) and not layout.is_scratch(entry.name)
     ]
-    return sorted(filter(tier.files, ids), key=lambda id: layout.parse_id(id)[1])
+    return sorted(filter(tier.files, ids), key=order)
 
 
 def adopt_orphans(tier: Tier) -> Iterator[Slot]:

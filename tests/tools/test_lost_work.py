@@ -55,6 +55,17 @@ def test_a_diverged_run_keeps_its_healthy_checkpoints_and_is_not_healthy(site):
     assert (status["diverged"]["step"], metric(site, "diverged")) == (8, 1)
 
 
+def test_memory_for_two_keeps_the_last_healthy_checkpoint_while_diverged_ones_pass(site):
+    site.policy(host={"capacity": "2.5MB"}, nvme={"keep": {"last": 1}})
+    model = torch.nn.Linear(500, 500)
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        for step in (1, 2, 3, 4):
+            ckpt.save(step, {"model": model}).wait()
+            torch.nn.init.constant_(model.bias, float("nan"))
+        assert site.steps("host") == [1, 4]
+    assert site.steps("nvme") == [1, 4]
+
+
 def fill_lustre(site, **more):
     """Three milestones pass through a tier with room for two checkpoints, while no archive job runs."""
     closed = NIGHTLY | {"training_access": False}
