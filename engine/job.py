@@ -11,8 +11,7 @@ from tierctl.engine.news import learn_new_starts
 from tierctl.engine.notices import warn_of_changed_rules
 from tierctl.engine.ranks.cluster import Cluster, Leftovers
 from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.run import SURVEY_PATIENCE as SURVEY_PATIENCE
-from tierctl.engine.run import Run, log
+from tierctl.engine.run import SURVEY_PATIENCE, Run, log
 from tierctl.errors import PolicyError, Refused, Replaced
 from tierctl.policies.lineage import Lineage, line_through
 from tierctl.tiers import layout
