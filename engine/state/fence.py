@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
+from itertools import filterfalse, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -77,8 +79,10 @@ def written_by_steps(
         if type(local := local_of(dtensor)) in _PLAIN and local.layout is strided:
             plain.append(local)
             dtensors[local.data_ptr()] = dtensor
-    extents = {t.data_ptr(): t.nbytes for t in plain if t.layout is strided and not t.is_inference()}
-    return np.array([extents.get(address, -1) for address in addresses.tolist()], np.int64) >= sizes, dtensors
+    plain = [tensor for tensor in filterfalse(Tensor.is_inference, plain) if tensor.layout is strided]
+    extents = dict(zip(map(Tensor.data_ptr, plain), map(attrgetter("nbytes"), plain), strict=True))
+    found = np.fromiter(map(extents.get, addresses.tolist(), repeat(-1)), np.int64, len(addresses))
+    return found >= sizes, dtensors
 
 
 def guard_storages(storages: Iterable[UntypedStorage]) -> None:

@@ -15,7 +15,7 @@ from tierctl.engine.state.content import Content
 from tierctl.engine.state.fence import Fence, Watch, guard_storages, written_by_steps
 from tierctl.engine.state.parameters import find_parameters
 from tierctl.engine.state.part import Layout, Outline
-from tierctl.engine.state.placement import UNSTAGED, Mask, Placement, digests_of
+from tierctl.engine.state.placement import UNSTAGED, Mask, Numbers, Placement, digests_of
 from tierctl.engine.state.sharing import Sharing, share
 from tierctl.engine.state.stages import name_optimizers
 from tierctl.engine.state.tree import Flattened, has_memory
@@ -24,6 +24,8 @@ from tierctl.tiers.blocks import Block, Buffers, block_ranges
 
 _WORTH_DEFERRING = 8 << 20
 """Fewer bytes on the host are copied at once, which takes no longer than putting up a fence."""
+_WORTH_WATCHING = 4096
+"""Likewise for one tensor, and watching it for writes."""
 
 
 class Precedent(NamedTuple):
@@ -57,7 +59,11 @@ class Snapshot:
         _require_memory(flat, addresses)
         self._addresses = np.array(addresses, np.int64)
         self._devices = gpu.accelerators.devices_of(tensors)
-        dtypes, shapes, ties = [t.dtype for t in tensors], [t.shape for t in tensors], _ties(flat, addresses)
+        dtypes, shapes, ties = (
+            [t.dtype for t in tensors],
+            [t.shape for t in tensors],
+            _ties(flat, self._addresses),
+        )
         strides = list(map(Tensor.stride, tensors))
         self._outline = Outline(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
         self._parameters = find_parameters(state, flat, addresses) if check_finite else None
@@ -221,10 +227,14 @@ class Snapshot:
         addresses = self._addresses[items]
         deferred, dtensors = written_by_steps(self._optimizers, addresses, self._sizes)
         deferred &= placement.by_engine
-        chosen, sizes = items[deferred].tolist(), self._sizes[deferred]
-        on_host = np.array([self._devices[index] is None for index in chosen], bool)
-        if on_host.all() and sizes.sum() < _WORTH_DEFERRING:
-            return None
+        on_host = np.ones(len(items), bool)
+        if any(self._devices):
+            on_host = np.array([device is None for device in self._devices])[items]
+        if on_host[deferred].all():
+            deferred &= self._sizes > _WORTH_WATCHING
+            if self._sizes[deferred].sum() < _WORTH_DEFERRING:
+                return None
+        chosen, sizes, on_host = items[deferred].tolist(), self._sizes[deferred], on_host[deferred]
         self._deferred, paths = chosen, self._outline.paths
         watch = Watch(
             [self._tensors[index] for index in chosen], addresses[deferred], sizes, on_host, dtensors
@@ -242,17 +252,20 @@ class Snapshot:
 
 def _require_memory(flat: Flattened, addresses: list[int]) -> None:
     """The engine would read at the address, whatever that is."""
-    offsets = map(Tensor.storage_offset, flat.tensors)
+    offsets = list(map(Tensor.storage_offset, flat.tensors))
+    if all(addresses) and not any(offsets):
+        return
     for tensor, address, offset, path in zip(flat.tensors, addresses, offsets, flat.paths, strict=True):
         if (offset or not address) and not has_memory(tensor):
             why = "it is on the meta device" if tensor.is_meta else "its storage has been freed"
             raise Unsupported(f"{path} has no values to save: {why}")
 
 
-def _ties(flat: Flattened, addresses: list[int]) -> dict[int, int]:
+def _ties(flat: Flattened, addresses: Numbers) -> dict[int, int]:
     """Views of the same memory in the same way. Other views are stored as values of their own."""
-    if len(set(addresses)) == len(addresses):
-        return {}
+    order = np.argsort(addresses, kind="stable")
+    ordered = addresses[order]
+    repeats = np.flatnonzero((ordered[1:] == ordered[:-1]) & (ordered[1:] != 0))
 
     def key(index: int) -> object:
         """A shard and a plain tensor are not the same, even where they are the same memory."""
@@ -260,15 +273,10 @@ def _ties(flat: Flattened, addresses: list[int]) -> dict[int, int]:
         spec = None if dtensor is None else (dtensor.shape, dtensor.placements, dtensor.device_mesh)
         return view_key(flat.tensors[index]), spec
 
-    first_at: dict[int, int] = {}
     first_view: dict[object, int] = {}
-    ties = {}
-    for index, address in enumerate(addresses):
-        if address and (first := first_at.setdefault(address, index)) != index:
-            first_view.setdefault(key(first), first)
-            if (same := first_view.setdefault(key(index), index)) != index:
-                ties[index] = same
-    return ties
+    candidates = sorted({*order[repeats].tolist(), *order[repeats + 1].tolist()})
+    firsts = ((index, first_view.setdefault(key(index), index)) for index in candidates)
+    return {index: first for index, first in firsts if first != index}
 
 
 def view_key(tensor: Tensor) -> tuple[object, ...]:
