@@ -40,6 +40,7 @@ class DivergenceCheck:
         self._earlier = set(baseline.names) if baseline else None
         self._exempt = baseline.exempt if baseline else None
         self._infinite = baseline.infinite if baseline else frozenset()
+        self._unread = baseline.unread if baseline else frozenset()
         self._last_paths: Sequence[str] = ()
 
     def restored_masks(self, part: Captured) -> list[str]:
@@ -63,9 +64,9 @@ class DivergenceCheck:
         for index, path, is_trainable in part.nonfinite_parameters():
             if (name := without_wrappers(path)) in exempt:
                 continue
-            if self._earlier is not None:
+            if self._earlier is not None and (name in self._earlier or name not in self._unread):
                 is_new = name not in self._earlier
-            else:  # The job restored nothing, and so cannot tell. Only a mask is taken for new.
+            else:  # The job did not restore it, and so cannot tell. Only a mask is taken for new.
                 is_new = history.is_empty or not (history.ends_diverged or part.has_nan(index))
             if is_new:
                 new.append(Finding(index, path, is_trainable, is_new=True))

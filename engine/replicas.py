@@ -130,7 +130,7 @@ def _digest_of(replicas: Replicas) -> str:
 
 def _odd_ranks(classes: list[list[int]], digests: Sequence[int]) -> tuple[tuple[int, ...], int]:
     """For one tensor: the ranks that do not have its most common value, and the first rank that does."""
-    holders = defaultdict(list)
+    holders: dict[int, list[int]] = defaultdict(list)
     for ranks, digest in zip(classes, digests, strict=True):
         holders[digest] += ranks
     common, *others = sorted(holders.values(), key=lambda ranks: (-len(ranks), min(ranks)))

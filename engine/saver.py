@@ -229,7 +229,7 @@ class Saver:
         """On the thread that seals. The replicas of a lazy snapshot are compared here, behind its fence."""
 
         def capture() -> Captured:
-            arena = staging.slot and staging.slot.arena
+            arena = staging.slot.arena if staging.slot else None
             assert arena is not None
             if staging.snapshot and comparison.run() != staging.snapshot.unequal:
                 arena = self._stage_again(facts, staging, arena, comparison.run())
@@ -237,7 +237,7 @@ class Saver:
             if fence := staging.fence:
                 fence.verdict()
                 facts.stall.at_fence = fence.waited
-            link = staging.slot and partial(staging.pool.link, staging.slot)
+            link = partial(staging.pool.link, staging.slot) if staging.slot else None
             return StatePart(staging.content, partial(_blocks_of, arena, staging.content), link)
 
         try:

@@ -86,7 +86,7 @@ class Umpire:
             sizes=[sum(arrivals[rank].size for rank in ranks) for ranks in self._ranks.nodes],
             whole=whole_on_all(arrival.shares for arrival in arrivals),
             broken=broken,
-            history=check and check.history(self._job.previous, (arrival.masks for arrival in arrivals)),
+            history=check.history(self._job.previous, (each.masks for each in arrivals)) if check else None,
         )
 
     def _acquaint(self, checkpoint: Manifest) -> None:

@@ -48,7 +48,7 @@ def find_parameters(state: Mapping[Any, Any], flat: Flattened, addresses: Sequen
     if isinstance(state, AnnotatedState):
         modules, optimizers, paths = modules | state.modules, [*optimizers, *state.optimizers], state.paths
     held = list(_attributes_of(flat.objects))
-    live = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
+    live: list[Tensor] = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
     live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
     for optimizer in {*optimizers, *(each for each in held if isinstance(each, Optimizer))}:
         live += parameters_of(optimizer)
@@ -127,15 +127,18 @@ class Baseline(NamedTuple):
     """As its manifest lists them."""
     infinite: frozenset[str]
     """If its values were not checked when it was saved: the tensors with an infinity and no NaN."""
+    unread: frozenset[str]
+    """Likewise: the tensors that this rank did not restore, and so knows nothing of."""
 
     @classmethod
     def of(cls, manifest: Manifest, names: Iterable[str], read: Iterable[tuple[str, Tensor]]) -> "Baseline":
         """`names` are those of the checkpoint's tensors, and `read` has what this rank restored of them."""
         if manifest.exempt is not None:
-            return cls(frozenset(map(without_wrappers, names)), manifest.exempt, frozenset())
+            return cls(frozenset(map(without_wrappers, names)), manifest.exempt, frozenset(), frozenset())
         tensors = [(without_wrappers(name), tensor) for name, tensor in read]
         infinite = frozenset(name for name, tensor in tensors if math.isinf(largest_magnitude(tensor)))
-        return cls(frozenset(name for name, _ in tensors), (), infinite)
+        known = frozenset(name for name, _ in tensors)
+        return cls(known, (), infinite, frozenset(map(without_wrappers, names)) - known)
 
 
 def largest_magnitude(tensor: Tensor) -> float:

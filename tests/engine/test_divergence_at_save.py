@@ -163,6 +163,8 @@ def test_what_was_restored_counts_where_the_values_were_never_checked(site):
     assert verdicts(site)[4] == "model.weight"
     job(site, masked(), [5], checkpoint=1)
     assert verdicts(site)[5] is None
+    job(site, masked(), [6, ("bias", NAN)], checkpoint=1, only="model.weight")
+    assert verdicts(site)[6] == "model.bias" and manifests(site)[6].exempt == ("model.mask",)
 
 
 def test_a_job_that_goes_on_without_restoring_takes_only_a_mask_for_new(site):
