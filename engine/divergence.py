@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tierctl.engine.parts import Captured, Finding
 from tierctl.engine.state.parameters import Baseline
-from tierctl.engine.state.selection import without_wrappers
+from tierctl.engine.state.wrappers import without_wrappers
 from tierctl.tiers.document import Model
 from tierctl.tiers.manifest import Manifest
 

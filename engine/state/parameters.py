@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from tierctl.engine.state.selection import without_wrappers
 from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.tree import Flattened, join, parameters_of
+from tierctl.engine.state.wrappers import without_wrappers
 from tierctl.tiers.manifest import Manifest
 
 _SLAB = 1 << 22

@@ -17,7 +17,6 @@ from tierctl.engine.state.parameters import find_parameters
 from tierctl.engine.state.part import Layout, Outline
 from tierctl.engine.state.placement import UNSTAGED, Mask, Numbers, Placement, digests_of
 from tierctl.engine.state.sharing import Sharing, share
-from tierctl.engine.state.stages import name_optimizers
 from tierctl.engine.state.tree import Flattened, has_memory
 from tierctl.errors import SaveFailed, Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
@@ -67,8 +66,6 @@ class Snapshot:
         strides = list(map(Tensor.stride, tensors))
         self._outline = Outline(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
         self._parameters = find_parameters(state, flat, addresses) if check_finite else None
-        if rank:
-            name_optimizers(flat)
         # Replicas are compared in any case, so a sharing that is out of date would lose nothing.
         self._inputs = None if flat.dtensors or not rank else (flat.paths, dtypes, shapes, ties)
         is_same = previous and self._inputs and previous.inputs == self._inputs
