@@ -102,7 +102,8 @@ def test_hsdp_replicas_and_replicated_dtensors_that_differ_come_back_to_their_ra
     train_on(state, [1], rank)
     mesh = init_device_mesh("cpu", (4,))
     state["norm"] = nn.Module()
-    state["norm"].register_buffer("mean", DTensor.from_local(torch.full([3], 1.0 * rank), mesh, [Replicate()]))
+    mean = DTensor.from_local(torch.full([3], 1.0 * rank), mesh, [Replicate()])
+    state["norm"].register_buffer("mean", mean)
     state["copied"] = DTensor.from_local(torch.zeros(3), mesh, [Replicate()])
     with tierctl.Checkpointer(policy) as ckpt:
         round_trip(ckpt, 1, state)
