@@ -74,6 +74,8 @@ class Part:
                 offset = -1
             elif offset + size > file_size or (total := total + size) > file_size:
                 raise self._invalid(f"it puts {name} outside its file")
+            elif size and offset % dtype.itemsize:
+                raise self._invalid(f"{name} is not aligned")
             if shard:
                 region, owner = shard
                 local, shape, size = size, region.shape, math.prod(region.shape) * dtype.itemsize

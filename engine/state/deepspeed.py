@@ -6,13 +6,13 @@ overwrite a restored model.
 
 import sys
 from collections.abc import Iterable
-from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tierctl.engine.state.names import Submodules
+from tierctl.engine.state.names import Members
 
 _WAY_THAT_WORKS = (
     "leave it out of the state, and use DeepSpeed's own checkpoints on tierctl's tiers: "
@@ -25,16 +25,14 @@ _MARKS = frozenset({"ds_id", "_hp_mapping"})
 """The attributes that ZeRO-3 gives to a parameter, and that a parameter with a master copy gets."""
 
 
-def refusal_of_module(parts: Submodules) -> str | None:
-    """Says why a module with these parts cannot be saved or restored, if DeepSpeed manages any."""
-    if any(map(_is_engine, {type(part) for _, part in parts})):
-        prefix = next(prefix for prefix, part in parts if _is_engine(type(part)))
-        return _refusal(prefix.removesuffix("."), "a DeepSpeed engine")
-    for prefix, part in parts:
-        for name, parameter in part._parameters.items():
-            if parameter is not None and not _MARKS.isdisjoint(vars(parameter)):
-                return refusal_of_parameter(parameter, prefix + name)
-    return None
+def refusal_of_modules(members: Members) -> str | None:
+    """Says why these modules cannot be saved or restored, if DeepSpeed manages any of them."""
+    if engines := {kind for kind in set(map(type, members.modules)) if _is_of(_ENGINE, kind)}:
+        index = next(index for index, module in enumerate(members.modules) if type(module) in engines)
+        return _refusal(members.prefixes[index].removesuffix("."), "a DeepSpeed engine")
+    if _MARKS.isdisjoint(chain.from_iterable(map(vars, members.parameters))):
+        return None
+    return next(filter(None, map(refusal_of_parameter, members.parameters, members.names)))
 
 
 def refusal_of_parameter(parameter: Tensor, path: str) -> str | None:
@@ -45,7 +43,7 @@ def refusal_of_parameter(parameter: Tensor, path: str) -> str | None:
 def refusal_of_object(value: Any, path: str) -> str | None:
     """For DeepSpeed's optimizers, also inside the wrapper that Accelerate puts around them."""
     inner = getattr(value, "optimizer", None) if isinstance(value, Optimizer) else None
-    is_managed = _is_optimizer(type(value)) or _is_optimizer(type(inner))
+    is_managed = _is_of(_OPTIMIZER, type(value)) or _is_of(_OPTIMIZER, type(inner))
     return _refusal(path, "a DeepSpeed optimizer") if is_managed else None
 
 
@@ -62,15 +60,6 @@ def _refusal(path: str, what: str) -> str:
     return f"{path} is {what}, which tierctl cannot resume; {_WAY_THAT_WORKS}"
 
 
-def _deepspeed_classes(kind: type) -> set[str]:
-    return {base.__name__ for base in kind.__mro__ if str(base.__module__).startswith("deepspeed.")}
-
-
-@lru_cache(1024)
-def _is_engine(kind: type) -> bool:
-    return _ENGINE in _deepspeed_classes(kind)
-
-
-@lru_cache(1024)
-def _is_optimizer(kind: type) -> bool:
-    return _OPTIMIZER in _deepspeed_classes(kind)
+def _is_of(name: str, kind: type) -> bool:
+    """Whether `kind` derives from DeepSpeed's class of that name, which need not be importable."""
+    return any(base.__name__ == name and base.__module__.startswith("deepspeed.") for base in kind.__mro__)

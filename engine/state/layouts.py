@@ -114,7 +114,7 @@ class Examples:
 
 def _placements(stored: Stored) -> list[str]:
     """Empty unless it was saved from a DTensor."""
-    return json.loads(stored.sharding)[2] if stored.sharding else []  # type: ignore[no-any-return]
+    return json.loads(stored.sharding)[2] if stored.sharding else []
 
 
 def _as_saved(stored: Stored, mesh: Any, spelt: list[str]) -> Tensor:

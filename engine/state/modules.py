@@ -27,7 +27,7 @@ from tierctl.engine.state.context import (
 )
 from tierctl.engine.state.converters import is_registered
 from tierctl.engine.state.loading_code import LoadingCode, loads_by_copying
-from tierctl.engine.state.names import submodules
+from tierctl.engine.state.names import Members
 from tierctl.engine.state.sharding import is_dtensor
 from tierctl.engine.state.tree import TENSORS, Node, is_dense, join, tag_of
 from tierctl.engine.state.values import match_tensor, require_packed_to_fit
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
 
 def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> tuple[Build, Load]:
     """What does not fit is refused at once, unless the module has loading code of its own to decide that."""
-    parts = submodules(module, path)
-    if refusal := deepspeed.refusal_of_module(parts):
+    members = Members().add(module, path)
+    if refusal := deepspeed.refusal_of_modules(members):
         raise Mismatch(refusal)
     with blaming(f"{path} cannot show its state"):
         live = module.state_dict()
@@ -59,7 +59,7 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> t
     _require_none_unexpected([p for key, p in selected.items() if key not in live and is_refused(key)], path)
     require_none_absent([inner for key, inner in selected.items() if key not in saved and is_refused(key)])
 
-    loader = _Loader(module, [part for _, part in parts], live, path, selected)
+    loader = _Loader(module, members.modules, live, path, selected)
     quantization = bitsandbytes.quantization_keys(live)
     builds = {key: constant(value) for key, value in live.items()}
     for key, inner in selected.items():

@@ -1,36 +1,63 @@
 """Names parameters by their paths in the state, without what DDP and torch.compile add to these."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, strided
 from torch.nn import Module, Parameter
 
-from tierctl.engine.state.wrappers import WRAPPERS
-
-Submodules = list[tuple[str, Module]]
-"""Each with the prefix of its parameters' names, such as "model.head."."""
+from tierctl.engine.state.wrappers import WRAPPERS, without_wrappers
 
 
-def submodules(module: Module, path: str) -> Submodules:
-    """The module and all below it, each once. A save has no time for the generators of `named_modules`."""
-    found: Submodules = []
-    seen: set[int] = set()
+class Members:
+    """The submodules and parameters of some modules. A save has no time for `named_parameters`."""
 
-    def visit(part: Module, prefix: str) -> None:
-        seen.add(id(part))
-        found.append((prefix, part))
-        for name, child in part._modules.items():
-            if child is not None and id(child) not in seen:
-                visit(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
+    def __init__(self) -> None:
+        self.modules: list[Module] = []
+        self.prefixes: list[str] = []
+        """For each of `modules`, such as "model.head."."""
+        self.parameters: list[Tensor] = []
+        self.names: list[str] = []
+        """For each of `parameters`. One that is tied is there under each of its names."""
+        self._seen: set[int] = set()
 
-    visit(module, f"{path}." if path else "")
-    return found
+    def add(self, module: Module, path: str) -> "Members":
+        self._visit(module, f"{path}." if path else "")
+        return self
+
+    def names_by_id(self) -> dict[int, str]:
+        """The first name of each parameter."""
+        return dict(zip(map(id, reversed(self.parameters)), reversed(self.names), strict=True))
+
+    def _visit(self, module: Module, prefix: str) -> None:
+        self._seen.add(id(module))
+        self.modules.append(module)
+        self.prefixes.append(prefix)
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                self.parameters.append(parameter)
+                self.names.append(prefix + name)
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in self._seen:
+                self._visit(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
 
 
-def parameter_names(parts: Submodules) -> dict[int, str]:
-    """By the id of each parameter. One that is tied has the first of its names."""
-    named = [(id(p), prefix + name) for prefix, part in parts for name, p in part._parameters.items()]
-    return dict(reversed(named))
+def names_of(
+    parameters: Sequence[Tensor],
+    in_modules: Mapping[int, str],
+    tensors: Iterable[Tensor],
+    paths: Sequence[str],
+) -> list[str | None]:
+    """Each parameter's name in a module, or else its path among the state's `tensors`, or else None."""
+    names = list(map(in_modules.get, map(id, parameters)))
+    if None in names:
+        for path, position in zip(paths, positions_among(parameters, tensors), strict=True):
+            if position is not None and names[position] is None:
+                names[position] = without_wrappers(path)
+    if len(set(names)) == len(names):
+        return names
+    counts = Counter(names)  # Different paths may be spelt alike.
+    return [name if counts[name] == 1 else None for name in names]
 
 
 def positions_among(parameters: Sequence[Tensor], tensors: Iterable[Tensor]) -> list[int | None]:

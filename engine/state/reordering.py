@@ -11,7 +11,7 @@ from torch.optim import LBFGS, Optimizer
 from tierctl.engine.state.context import how_to_skip, some, template_of
 from tierctl.engine.state.converters import converter_for
 from tierctl.engine.state.fence import innermost
-from tierctl.engine.state.names import parameter_names, positions_among, submodules
+from tierctl.engine.state.names import Members, positions_among
 from tierctl.engine.state.selection import Selection
 from tierctl.engine.state.stages import NamedOptimizer, has_torchs_form, is_joined, is_named, reordered
 from tierctl.engine.state.tree import SCALARS, Node, as_stateful, join, parameters_of, tag_of
@@ -41,11 +41,14 @@ class LiveNames:
 
     @cached_property
     def _in_modules(self) -> dict[int, str]:
-        return parameter_names([part for path, module in self.modules for part in submodules(module, path)])
+        members = Members()
+        for path, module in self.modules:
+            members.add(module, path)
+        return members.names_by_id()
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for path, value in self._walk(self._state, "", deep=True):
             if isinstance(value, Module):
                 named = value.named_parameters(remove_duplicate=False)

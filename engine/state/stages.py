@@ -6,13 +6,9 @@ A parameter's name is its path in the state. A joined optimizer has these where 
 from collections.abc import Callable
 from typing import Any
 
-from tierctl.engine.state.tree import MAPPINGS, SEQUENCES, Flattened, Node, tag_of
+from tierctl.engine.state.tree import MAPPINGS, SEQUENCES, Node, tag_of
 
 _MEMBERS = ("params", "param_names")
-
-
-def name_optimizers(flat: Flattened) -> None:
-    """Flattened names them itself."""
 
 
 def are_of_stages(first: Node, second: Node) -> bool:
@@ -56,7 +52,8 @@ def reordered(node: Node, order: list[int]) -> Node | None:
         if are_numbered:  # The numbers stay in their places, and the state moves.
             moved |= {keys[index]: key for key, index in zip(keys, within, strict=True)}
         for member in ["param_names"] if are_numbered else _MEMBERS:
-            if tag_of(listed := group.get(member)) in SEQUENCES and len(listed[1]) == len(keys):
+            listed: Node = group.get(member)
+            if tag_of(listed) in SEQUENCES and len(listed[1]) == len(keys):
                 group[member] = [listed[0], [listed[1][index] for index in within]]
         groups.append(_mapping(group))
         start += len(keys)

@@ -1,7 +1,7 @@
 """Takes a state apart into a tree of JSON and a list of tensors. `tiers/record.py` lists the nodes."""
 
 import math
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -14,12 +14,12 @@ from torch.nn.parameter import Parameter, is_lazy
 from tierctl.engine.state import deepspeed
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.converters import Converter, converter_for, describe_dtype, is_registered
-from tierctl.engine.state.names import Submodules, parameter_names, positions_among, submodules
+from tierctl.engine.state.names import Members, names_of
 from tierctl.engine.state.packed import PACKED
 from tierctl.engine.state.rng import RNG, Generator, adapt_generator
 from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.swa import adapt_swa
-from tierctl.engine.state.wrappers import without_wrappers, wrapped_parts
+from tierctl.engine.state.wrappers import wrapped_parts
 from tierctl.engine.state.zero import ZeroShard, adapt_zero
 from tierctl.errors import Unsupported, UsageError
 from tierctl.tiers.limits import MAX_DEPTH
@@ -125,38 +125,20 @@ class Flattened:
         """For each submodule named `module`, whether that name is DDP's doing."""
         self.dtensors: dict[int, Any] = {}
         """By the index of their local tensors."""
-        self._submodules: Submodules = []
+        self.members = Members()
+        """Those of `modules`."""
         self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
-        _refuse(deepspeed.refusal_of_weights(self._undistributed()))
-        self._name_parameters()
-
-    def _undistributed(self) -> Iterator[tuple[str, Tensor]]:
-        return (
-            pair
-            for i, pair in enumerate(zip(self.paths, self.tensors, strict=True))
-            if i not in self.dtensors
-        )
-
-    def _name_parameters(self) -> None:
-        """Adds its parameters' paths to each optimizer's node. One that is not in the state has None."""
-        known = parameter_names(self._submodules) if self._optimizer_nodes else {}
+        _refuse(deepspeed.refusal_of_modules(self.members))
+        _refuse(deepspeed.refusal_of_weights(zip(self.paths, self._whole_tensors(), strict=True)))
+        known = self.members.names_by_id() if self._optimizer_nodes else {}
         for node, parameters in self._optimizer_nodes:
-            names = list(map(known.get, map(id, parameters)))
-            if None in names:
-                self._name_outside_modules(parameters, names)
-            if len(set(names)) < len(names):  # Different paths may be spelt alike.
-                counts = Counter(names)
-                names = [name if counts[name] == 1 else None for name in names]
-            if any(names):
+            if any(names := names_of(parameters, known, self._whole_tensors(), self.paths)):
                 node.append(names)
 
-    def _name_outside_modules(self, parameters: list[Tensor], names: list[str | None]) -> None:
-        """A parameter may be in the state by itself, or detached in a state dict."""
-        tensors = (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
-        for path, position in zip(self.paths, positions_among(parameters, tensors), strict=True):
-            if position is not None and names[position] is None:
-                names[position] = without_wrappers(path)
+    def _whole_tensors(self) -> Iterator[Tensor]:
+        """`tensors`, with each DTensor in place of its local tensor."""
+        return (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
         if _is_json(value):
@@ -270,9 +252,6 @@ class Flattened:
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
         _refuse(deepspeed.refusal_of_object(stateful, path))
-        if isinstance(stateful, torch.nn.Module):
-            self._submodules += (parts := submodules(stateful, path))
-            _refuse(deepspeed.refusal_of_module(parts))
         try:
             state = stateful.state_dict()
         except Exception as error:
@@ -285,6 +264,7 @@ class Flattened:
             return "object", node, "zero"
         if isinstance(stateful, torch.nn.Module):
             self.modules[path] = stateful
+            self.members.add(stateful, path)
             self.wrapped |= {
                 join(path, name): is_so for name, is_so in wrapped_parts(stateful, state).items()
             }

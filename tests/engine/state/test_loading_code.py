@@ -1,5 +1,7 @@
 """A module's own loading code and hooks decide what fits it."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -99,7 +101,8 @@ def test_a_value_that_is_saved_and_never_loaded_must_be_right_already(shelf):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
-def test_a_model_with_4_bit_weights_resumes_exactly(shelf, nested):
+def test_a_model_with_4_bit_weights_resumes_exactly(shelf, nested, monkeypatch):
+    monkeypatch.setitem(sys.modules, "kernels", None)  # With it, bitsandbytes would download a kernel.
     bnb = pytest.importorskip("bitsandbytes")
 
     def make(seed):

@@ -46,6 +46,7 @@ def nested(depth):
 FORGERIES = {
     "past the end": with_entry("float32", [2], 4100),
     "before the start": with_entry("float32", [2], -4),
+    "not aligned": with_entry("float32", [2], 4095),
     "fraction": with_entry("float32", [2], 0.5),
     "negative shape": with_entry("float32", [-2, -2], 0),
     "huge shape": with_entry("float32", [1 << 62, 0], 0),
