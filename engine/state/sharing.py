@@ -88,7 +88,11 @@ def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -
 def _dtensor_buffers(flat: Flattened) -> frozenset[int]:
     buffers = (buffer for module in flat.modules.values() for buffer in module.buffers())
     addresses = {local_of(buffer).data_ptr() for buffer in buffers if is_dtensor(buffer)} - {0}
-    return frozenset(index for index in flat.dtensors if flat.tensors[index].data_ptr() in addresses)
+    return frozenset(
+        index
+        for index, dtensor in flat.dtensors.items()
+        if flat.tensors[index].data_ptr() in addresses or getattr(dtensor, "_is_buffer", False)  # nn.Buffer
+    )
 
 
 def _sharding(known: Shardings, flat: Flattened, index: int) -> Sharding | None:
