@@ -64,13 +64,16 @@ class Writer(StorageWriter, AsyncStager):
         self._tier = tier
         self._replicated = Selection(only=replicated or ())
         self._meshes: dict[str, DeviceMesh] = {}
+        self._made: list[tuple[str, DTensor]] = []
+        """The DTensors that stand for `replicated` tensors, with their paths."""
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """The snapshot. What DCP goes on with in the background is empty."""
         if self.handle:
             raise UsageError(f"this Writer has saved step {self.handle.step}; make one for each save")
         step, metrics, pin = self._facts
-        state = annotated(self._marked(_canonical(state_dict), ""), self._ckpt)
+        state = annotated(self._marked(_canonical(state_dict), ""), self._ckpt, self._made)
+        self._made = []
         self.handle = self._ckpt.save(step, state, metrics, pin)
         return {}
 
@@ -120,7 +123,9 @@ class Writer(StorageWriter, AsyncStager):
         if (kind := value.device.type) not in self._meshes:
             assert dist.group.WORLD
             self._meshes[kind] = DeviceMesh.from_group(dist.group.WORLD, kind)
-        return DTensor.from_local(value.detach(), self._meshes[kind], [Replicate()], run_check=False)
+        dtensor = DTensor.from_local(value.detach(), self._meshes[kind], [Replicate()], run_check=False)
+        self._made.append((path, dtensor))
+        return dtensor
 
 
 class Reader(StorageReader):

@@ -5,29 +5,49 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.live_objects import instances_of
 from tierctl.engine.state.parameters import AnnotatedState
-from tierctl.engine.state.tree import join
+from tierctl.engine.state.tree import join, parameters_of
 
 _known: weakref.WeakKeyDictionary[Checkpointer, tuple[int, list[weakref.ref[Optimizer]]]]
 _known = weakref.WeakKeyDictionary()
 """How many tensors the state had when the process's optimizers were last searched for, and those found."""
 
 
-def annotated(state: dict[str, Any], ckpt: Checkpointer) -> dict[str, Any]:
+def annotated(
+    state: dict[str, Any], ckpt: Checkpointer, replicated: list[tuple[str, DTensor]]
+) -> AnnotatedState:
     """Trainable is what shares its memory with a parameter of a live optimizer. So is a tensor under the key
-    "model" that an optimizer's state dict names, as that of `get_state_dict` does: it may be a copy."""
-    if not ckpt.policy.save.check_finite:
-        return state
+    "model" that an optimizer's state dict names, as that of `get_state_dict` does: it may be a copy.
+
+    Those of `replicated` that are neither trainable nor an optimizer's are marked as buffers.
+    """
     dicts = list(_dicts_in(state, ""))
     names = {name for _, each in dicts for name in _parameter_names(each)}
     models = ((path, each) for path, each in dicts if path.rpartition(".")[2] == "model")
-    paths = [join(path, name) for path, model in models for name in names & model.keys()]
+    paths = {join(path, name) for path, model in models for name in names & model.keys()}
     count = sum(isinstance(value, Tensor) for _, each in dicts for value in each.values())
-    return AnnotatedState(state, optimizers=_live_optimizers(ckpt, count), paths=paths)
+    optimizers = _live_optimizers(ckpt, count) if ckpt.policy.save.check_finite or replicated else []
+    if replicated:
+        of_optimizers = tuple(join(path, "") for path, each in dicts if "param_groups" in each)
+        _mark_buffers(
+            [each for each in replicated if not each[0].startswith(of_optimizers)], optimizers, paths
+        )
+    return AnnotatedState(state, optimizers=optimizers, paths=paths)
+
+
+def _mark_buffers(tensors: list[tuple[str, DTensor]], optimizers: list[Optimizer], paths: set[str]) -> None:
+    """Like DDP's, they may then differ between the ranks, and at another world size rank 0's goes to all."""
+    parameters = (parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
+    addresses = {parameter.data_ptr() for parameter in parameters if type(parameter) is Parameter}
+    for path, dtensor in tensors:
+        if path not in paths and dtensor.to_local().data_ptr() not in addresses:
+            vars(dtensor)["_is_buffer"] = True  # As nn.Buffer does.
 
 
 def _live_optimizers(ckpt: Checkpointer, tensor_count: int) -> list[Optimizer]:

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import CheckpointException
 
 import tierctl
-from support.ranks import node_policy, results_of
+from support.ranks import node_policy, outcomes_of, results_of
 from support.training import assert_same, frozen, new_state, train
 from tierctl.integrations.dcp import Reader, Writer
 
@@ -116,3 +116,24 @@ def test_plain_tensors_stay_each_ranks_own_unless_they_are_called_replicated(sit
     """
     assert results_of(site, "ab", program) == [(0, True), (1, True)]
     assert site.json("ls")[0]["bytes"] < 2_100_000
+
+
+def test_replicated_buffers_may_differ_and_rank_0s_go_to_another_world_size(site):
+    node_policy(site, host={}, lustre={})
+    program = """
+        import torch.distributed.checkpoint as dcp
+        from tierctl.integrations.dcp import Reader, Writer
+
+        model = nn.BatchNorm1d(2)
+        optim = torch.optim.SGD(model.parameters())
+        with tierctl.Checkpointer(policy) as ckpt:
+            if size == 2:
+                model.running_mean.fill_(7 + rank)
+                dcp.save({"model": model}, storage_writer=Writer(ckpt, 1, replicated="model"))
+                model.running_mean.zero_()
+            dcp.load({"model": model}, storage_reader=Reader(ckpt))
+        result = int(model.running_mean[0])
+    """
+    outcomes = outcomes_of(site, "ab", program)
+    assert [(each.result, each.warnings) for each in outcomes] == [(7, []), (8, [])]
+    assert results_of(site, "a", program) == [7]

@@ -180,7 +180,9 @@ def test_the_best_that_is_left_stands_in_for_one_that_is_gone(site, out, caplog)
 
 def test_a_best_that_is_out_of_reach_is_an_error(site, out):
     policy = site.policy(
-        nvme={"keep": {"last": 1}}, lustre={}, archive={"faulty": True, "keep": {"best": BEST}}
+        nvme={"keep": {"last": 1}},
+        lustre={},
+        archive={"faulty": True, "timeout": "3s", "keep": {"best": BEST}},
     )
     trained(out, policy, **LOAD_BEST, scores={3: 9})
     site.wipe("lustre")
