@@ -18,6 +18,7 @@ of the tree is None, a bool, a number or a string, or else a list whose first it
 import re
 from collections.abc import Collection, Sequence
 from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from tierctl.errors import Corrupt
@@ -144,14 +145,14 @@ def _tensors(table: Any) -> list[TensorEntry | int]:
     _require(_is_list(table, list, int), "it has no table of tensors")
     entries = [entry for entry in table if type(entry) is list]
     _require({*map(len, entries)} <= {5}, "a tensor's entry is malformed")
-    names, dtypes, shapes, offsets, on_host = ([entry[column] for entry in entries] for column in range(5))
+    names, dtypes, shapes, offsets, on_host = (list(map(itemgetter(n), entries)) for n in range(5))
     _require(_is_list(names + dtypes, str) and _is_list(on_host, bool), "a tensor's entry is malformed")
     _require(_are_shapes(shapes), "the shape of a tensor is impossible")
     _require(
         _is_list(offsets, int, _NONE) and min(filter(None, offsets), default=0) >= 0,
         "a tensor has an impossible offset",
     )
-    made = map(TensorEntry, names, dtypes, map(tuple, shapes), offsets, on_host)
+    made = map(TensorEntry._make, zip(names, dtypes, map(tuple, shapes), offsets, on_host, strict=True))
     if len(entries) == len(table):
         return list(made)
     ties = ((index, entry) for index, entry in enumerate(table) if type(entry) is int)
@@ -224,18 +225,19 @@ def _check_nodes(nodes: Any, count: int, depth: int) -> None:
         return
     for node in nodes:
         if type(node) is list:
-            is_tensor = len(node) == 2 and node[0] == "tensor" and type(node[1]) is int
-            if not (is_tensor and 0 <= node[1] < count):
+            if len(node) != 2 or node[0] != "tensor" or type(node[1]) is not int or not 0 <= node[1] < count:
                 _check_node(node, count, depth)
         elif type(node) not in _SCALARS:
             raise _Invalid(f"a node is a {type(node).__name__}")
 
 
 def _check_node(node: list[Any], count: int, depth: int) -> None:
-    _require(depth <= _DEEPEST, "the state is nested too deeply")
+    if depth > _DEEPEST:
+        raise _Invalid("the state is nested too deeply")
     tag, length, depth = node[0] if node else None, len(node), depth + 1
-    if (tag, length) in (("dict", 3), ("ordered", 4)):
-        _check_nodes(node[1], 0, depth)
+    if (tag == "dict" and length == 3) or (tag == "ordered" and length == 4):
+        if type(node[1]) is not list or not _SCALARS.issuperset(map(type, node[1])):
+            _check_nodes(node[1], 0, depth)
         _check_nodes(node[2], count, depth)
         is_valid = len(node[1]) == len(node[2])
         if length == 4 and node[3] is not None:

@@ -83,7 +83,9 @@ class Part:
                     raise self._invalid(f"{name} does not fit its sharding")
                 key, common = self._keys[region], index not in record.unequal
             steps = strides.get(index, usual)
-            table.append(Stored(name, dtype, shape, offset, size, on_host, owner, key, common, index, steps))
+            table.append(
+                Stored._make((name, dtype, shape, offset, size, on_host, owner, key, common, index, steps))
+            )
         return table
 
     @property

@@ -104,9 +104,11 @@ class Matcher:
     def match(self, node: Node, live: Any, path: str, context: Context) -> Build:
         if type(node) in SCALARS and (live is ABSENT or type(live) in SCALARS):
             return constant(node)
-        tag = tag_of(node)
+        tag = node[0] if type(node) is list else None
         if tag in TENSORS and (live is ABSENT or isinstance(live, Tensor)):
             return match_tensor(self, node, live, path, context)
+        if live is ABSENT and tag in MAPPINGS:
+            return self._mapping(node, {}, path, context)
         if live is not ABSENT and as_stateful(live) is not None:
             if context.strict or tag in OBJECTS:
                 return match_object(self, node, live, path, context)
@@ -139,11 +141,13 @@ class Matcher:
         builds = {}
         surplus = []
         keys = {**saved, **live}
-        paths = self.selection.paths_in_module(keys, path) if of_module else {k: join(path, k) for k in keys}
+        prefix = f"{path}." if path else ""
+        paths = self.selection.paths_in_module(keys, path) if of_module else {k: f"{prefix}{k}" for k in keys}
+        is_everything = self.selection.is_everything
         for key, inner in paths.items():
             if key not in live and context.strict and join(path, key) in self.optional:
                 self.selection.pass_over(inner)
-            elif not self.selection.touches(inner):
+            elif not (is_everything or self.selection.touches(inner)):
                 if key in live:
                     builds[key] = constant(live[key])
             elif key in saved and match:

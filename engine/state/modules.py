@@ -28,6 +28,7 @@ from tierctl.engine.state.context import (
 from tierctl.engine.state.converters import is_registered
 from tierctl.engine.state.loading_code import LoadingCode, loads_by_copying
 from tierctl.engine.state.names import Members
+from tierctl.engine.state.part import Stored
 from tierctl.engine.state.sharding import is_dtensor
 from tierctl.engine.state.tree import TENSORS, Node, is_dense, join, tag_of
 from tierctl.engine.state.values import match_tensor, require_packed_to_fit
@@ -70,6 +71,10 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> t
             selected_as = code.live_key(key)
             loader.added[selected_as] = inner
             builds[selected_as] = matcher.match(saved[key], ABSENT, inner, LENIENT)
+        elif _fits_plainly(matcher, saved[key], live[key]) and not (
+            quantization or str(key).endswith("_extra_state")
+        ):
+            matcher.targets.fill(matcher.table[saved[key][1]], live[key], inner)
         elif key in quantization or str(key).endswith("_extra_state"):
             builds[key] = matcher.match(saved[key], live[key], inner, LENIENT)
         elif _is_left_to_module(matcher, saved[key], live[key], code, key):
@@ -152,6 +157,14 @@ def _are_equal(one: Any, other: Any) -> bool:
     if (one.dtype, one.shape) != (other.dtype, other.shape):
         return False
     return bool(one.isclose(other.to(one.device), rtol=0, atol=0, equal_nan=True).all())
+
+
+def _fits_plainly(matcher: "Matcher", node: Node, live: Any) -> bool:
+    """Whether it is the usual entry: an ordinary tensor of the saved shape and dtype."""
+    if type(live) is not Tensor or tag_of(node) != "tensor" or live.is_nested:
+        return False
+    stored: Stored = matcher.table[node[1]]
+    return stored.dtype == live.dtype and stored.shape == live.shape
 
 
 def _is_left_to_module(matcher: "Matcher", node: Node, live: Any, code: LoadingCode, key: Any) -> bool:

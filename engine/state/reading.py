@@ -138,9 +138,11 @@ def _read_rows(reader: Reader, file: File, rows: list[Row], on_overwrite: OnOver
     if placement.engine:
         reader.read_into(placement.new_buffers)
     placement.synchronize()
-    needed = np.zeros(len(file.checksums) + 2, np.int8)
-    for offset, size in placement.extents:
-        needed[1 + offset // CHUNK : 2 + (offset + size - 1) // CHUNK] = 1
+    # For each chunk, how many tensors begin in it, less those that have ended before it.
+    starts, stops = table[:, 1] // CHUNK, (table[:, 1] + table[:, 2] - 1) // CHUNK + 1
+    length = len(file.checksums) + 1
+    changes = np.bincount(starts, minlength=length) - np.bincount(stops, minlength=length)
+    needed = np.concatenate([[False], np.cumsum(changes) > 0])
     edges = np.flatnonzero(np.diff(needed)).reshape(-1, 2).tolist()
     spans = [
         span for first, end in edges for span in reader.spans(first * CHUNK, min(end * CHUNK, file.size))

@@ -134,7 +134,7 @@ class Restoration:
                 proposal = None
             if self._count > 1 and not all(self._catalog.covers(w.stored, w.box) for w in self._sharded()):
                 proposal = None
-            kinds = {(want.sharding, want.stored.sharding): want for want in self._wants}
+            kinds = {(want.sharding, want.stored.sharding): want for want in self._sharded()}
             if any(_has_moved(want, part) for want in kinds.values()):
                 self._part = proposal = None  # What this rank had for itself may be another's now.
         return proposal

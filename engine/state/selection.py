@@ -58,7 +58,8 @@ class Selection:
             bare = {key: join(path, without_wrappers(key)) for key in keys}
             if len(set(bare.values())) == len(bare):
                 return bare
-        return {key: join(path, key) for key in keys}
+        prefix = f"{path}." if path else ""
+        return {key: f"{prefix}{key}" for key in keys}
 
     def _wants(self, path: str) -> bool:
         is_within = not self._wanted.isdisjoint(_and_above(path))

@@ -27,6 +27,7 @@ from tierctl.tiers.record import are_dense_strides
 # not worth that risk, and the object gets a new tensor through `load_state_dict`.
 _WORTH_REUSING = 1 << 20
 _HUGE_PAGE = 2 << 20
+_HOST = torch.device("cpu")
 
 
 class HostState(dict[Any, Any]):
@@ -147,10 +148,10 @@ class Targets:
         if unmet := [wish for wish in self._wishes if wish.result is None]:
             self._allocate(unmet)
         wants = []
+        may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
         for index, (stored, tensor, owner) in enumerate(self._chosen):
-            if (memory := _memory_of(tensor)).numel():
-                sharding = self._sharding_of(stored, tensor, owner)
-                memory = memory if type(memory) is Tensor else memory.detach()
+            if (memory := tensor if type(tensor) is Tensor else _memory_of(tensor).detach()).numel():
+                sharding = self._sharding_of(stored, tensor, owner) if may_be_sharded else None
                 wants.append(Want(stored, memory, sharding, index < live_count))
         return wants
 
@@ -170,10 +171,10 @@ class Targets:
         examples = self._examples() if any(w.context.in_object and w.live is None for w in wishes) else None
         for wish in wishes:
             stored, device = wish.stored, wish.device or self._device_for(wish.stored, wish.live)
-            if (id(stored), device) not in known:
-                tensor = known[id(stored), device] = self._new_tensor(wish, device, examples)
+            if (tensor := known.get(key := (id(stored), device))) is None:
+                tensor = known[key] = self._new_tensor(wish, device, examples)
                 self._chosen.append((stored, tensor, wish.context.like))
-            wish.result = known[id(stored), device]
+            wish.result = tensor
 
     def _examples(self) -> Examples | None:
         if "torch.distributed.tensor" not in sys.modules:
@@ -186,6 +187,9 @@ class Targets:
 
     def _new_tensor(self, wish: _Wish, device: torch.device, examples: Examples | None) -> Tensor:
         stored, live, like = wish.stored, wish.live, wish.context.like
+        is_row_major = like is None or (type(like) is Parameter and is_dense(like) and like.is_contiguous())
+        if is_row_major and stored.strides == () and live is None and not examples:
+            return _empty(stored, device, ())  # The usual case, which needs none of the choices below.
         if like is None or (live is not None and is_dtensor(live) and live.shape == stored.shape):
             like = live
         dtensor = None
@@ -197,15 +201,7 @@ class Targets:
         follows = self._follows_example(wish)
         if dtensor is not None:
             return dtensor if follows else with_saved_strides(dtensor, stored.strides or ())
-        strides = _strides_like(like, stored.shape) if follows else stored.strides
-        if strides:
-            strides = strides_for(stored.shape, strides)
-            tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
-        else:
-            tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
-        if stored.size >= _HUGE_PAGE and tensor.is_cpu:
-            advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
-        return tensor
+        return _empty(stored, device, _strides_like(like, stored.shape) if follows else stored.strides or ())
 
     def _reuse(self, wish: _Wish) -> bool:
         stored, live = wish.stored, wish.live
@@ -249,7 +245,18 @@ class Targets:
     def _device_for(self, stored: Stored, live: Tensor | None) -> torch.device:
         if live is not None and not live.is_meta:
             return live.device
-        return torch.device("cpu") if stored.on_host or self._on_host else gpu.accelerators.default_device()
+        return _HOST if stored.on_host or self._on_host else gpu.accelerators.default_device()
+
+
+def _empty(stored: Stored, device: torch.device, strides: tuple[int, ...]) -> Tensor:
+    if strides:
+        strides = strides_for(stored.shape, strides)
+        tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
+    else:
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
+    if stored.size >= _HUGE_PAGE and tensor.is_cpu:
+        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
+    return tensor
 
 
 def _strides_like(like: Tensor | None, shape: tuple[int, ...]) -> tuple[int, ...]:
