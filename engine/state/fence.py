@@ -60,6 +60,11 @@ def _step_meets_fence(optimizer: Any) -> bool:
     return bool(getattr(kind.step, "hooked", False))
 
 
+def fenced(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
+    """Those whose step waits at a fence before it writes, without their wrappers."""
+    return [innermost(optimizer) for optimizer in optimizers if _step_meets_fence(optimizer)]
+
+
 def written_by_steps(
     optimizers: Sequence[Optimizer], addresses: Numbers, sizes: Numbers
 ) -> tuple[Mask, dict[int, Any]]:
@@ -69,7 +74,7 @@ def written_by_steps(
     A frozen parameter is not the optimizer's to change: it may be a teacher's, averaged by hand.
     """
     owned: list[Any] = []
-    for optimizer in map(innermost, filter(_step_meets_fence, optimizers)):
+    for optimizer in optimizers:
         owned += [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         for state in optimizer.state.values():
             owned += state.values() if isinstance(state, dict) else ()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from tierctl.engine.state.names import Members
 from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.tree import Flattened, join, parameters_of
 from tierctl.engine.state.wrappers import without_wrappers
@@ -39,24 +40,51 @@ class AnnotatedState(dict[Any, Any]):
         self.paths = frozenset(paths)
 
 
-def find_parameters(state: Mapping[Any, Any], flat: Flattened, addresses: Sequence[int]) -> dict[int, bool]:
-    """For the index of each tensor that is a parameter, whether it is trainable.
+class Parameters(NamedTuple):
+    """Which of a state's tensors are parameters."""
 
-    A state dict has detached tensors, so they are matched with the live parameters by their memory.
-    """
+    is_trainable: dict[int, bool]
+    """By the index of each."""
+    addresses: list[int]
+    inputs: object
+    """With the addresses, what this was worked out from. It holds none of the state's memory."""
+
+
+def find_parameters(
+    state: Mapping[Any, Any], flat: Flattened, addresses: Sequence[int], previous: Parameters | None
+) -> Parameters:
+    """Returns `previous` if nothing that it depends on has changed."""
     modules, optimizers, paths = flat.modules, flat.optimizers, frozenset[str]()
-    if isinstance(state, AnnotatedState):
-        modules, optimizers, paths = modules | state.modules, [*optimizers, *state.optimizers], state.paths
     held = list(_attributes_of(flat.objects))
+    if isinstance(state, AnnotatedState):
+        modules, paths = modules | state.modules, state.paths
+        held += [*state.modules.values(), *state.optimizers]
     live: list[Tensor] = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
     live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
-    for optimizer in {*optimizers, *(each for each in held if isinstance(each, Optimizer))}:
+    for optimizer in dict.fromkeys([*optimizers, *(each for each in held if isinstance(each, Optimizer))]):
         live += parameters_of(optimizer)
-    live += _parameters_in([*modules.values(), *(each for each in held if isinstance(each, Module))])
+    live += flat.members.parameters
+    for module in (each for each in held if isinstance(each, Module)):
+        live += Members().add(module, "").parameters
+    by_id = dict(zip(map(id, live), live, strict=True))
 
+    inputs = flat.paths, paths, list(by_id), [parameter.requires_grad for parameter in by_id.values()]
+    is_same = previous and previous.inputs == inputs
+    if previous and is_same and previous.addresses == [addresses[index] for index in previous.is_trainable]:
+        return previous
+    found = _match(flat, addresses, by_id, modules)
+    if paths:
+        found |= {index: True for index, path in enumerate(flat.paths) if path in paths}
+    return Parameters(found, [addresses[index] for index in found], inputs)
+
+
+def _match(
+    flat: Flattened, addresses: Sequence[int], live: Mapping[int, Tensor], modules: Mapping[str, Module]
+) -> dict[int, bool]:
+    """A state dict has detached tensors, so they are matched with the live parameters by their memory."""
     by_extent: dict[tuple[int, int], bool] = {}
     trainable: dict[int, tuple[int, int]] = {}
-    for key, parameter in dict(zip(map(id, live), live, strict=True)).items():
+    for key, parameter in live.items():
         extent = _extent_of(parameter)
         if parameter.requires_grad:
             by_extent[extent], trainable[key] = True, extent
@@ -69,8 +97,6 @@ def find_parameters(state: Mapping[Any, Any], flat: Flattened, addresses: Sequen
     matched = set(extents.values())
     if unmatched := {key for key, extent in trainable.items() if extent[1] and extent not in matched}:
         found |= dict.fromkeys(_by_name(flat, modules, unmatched), True)
-    if paths:
-        found |= {index: True for index, path in enumerate(flat.paths) if path in paths}
     return found
 
 
@@ -80,19 +106,6 @@ def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
         for value in getattr(each, "__dict__", {}).values():
             is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Module | Optimizer)
             yield from value if is_list else [value]
-
-
-def _parameters_in(modules: list[Module]) -> list[Tensor]:
-    """Like `Module.parameters`, which takes ten times as long since it builds their names."""
-    found: list[Any] = []
-    seen = set()
-    while modules:
-        module: Any = modules.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            found += module._parameters.values()
-            modules += module._modules.values()
-    return [parameter for parameter in found if parameter is not None]
 
 
 def _extent_of(parameter: Tensor) -> tuple[int, int]:

@@ -218,7 +218,9 @@ class Placement:
             return None
         checks = np.zeros((len(self.tensors), 4), np.uint16)
         if counted := np.flatnonzero(self._counted).tolist():
-            checks[counted, :3] = [FORMATS.get(self.tensors[index].dtype, ALWAYS_FINITE) for index in counted]
+            dtypes = [self.tensors[index].dtype for index in counted]
+            dtypes = dtypes[:1] if len(set(dtypes)) == 1 else dtypes  # One row is quicker to convert.
+            checks[counted, :3] = [FORMATS.get(dtype, ALWAYS_FINITE) for dtype in dtypes]
         checks[:, 3] = self._digested & self._on_host
         return checks[self._is_staged]
 

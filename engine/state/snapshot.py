@@ -1,6 +1,7 @@
 """One save's view of the state: its tree, and the copying of its tensors into a file's bytes."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from tierctl.engine.replicas import Replicas
 from tierctl.engine.state import gpu
 from tierctl.engine.state.collector import collector_paused
 from tierctl.engine.state.content import Content
-from tierctl.engine.state.fence import Fence, Watch, guard_storages, written_by_steps
-from tierctl.engine.state.parameters import find_parameters
+from tierctl.engine.state.fence import Fence, Watch, fenced, guard_storages, written_by_steps
+from tierctl.engine.state.parameters import Parameters, find_parameters
 from tierctl.engine.state.part import Layout, Outline
 from tierctl.engine.state.placement import UNSTAGED, Mask, Numbers, Placement, digests_of
 from tierctl.engine.state.sharing import Sharing, share
@@ -25,6 +26,17 @@ _WORTH_DEFERRING = 8 << 20
 """Fewer bytes on the host are copied at once, which takes no longer than putting up a fence."""
 _WORTH_WATCHING = 4096
 """Likewise for one tensor, and watching it for writes."""
+_FLAT = (), (1,)
+"""The strides of a scalar and of a vector, as they are restored in any case."""
+
+
+@dataclass
+class _StepWrites:
+    """The last answer of `written_by_steps`, which stands while its tensors stay where they are."""
+
+    inputs: object = None
+    mask: Mask = field(default_factory=lambda: np.zeros(0, bool))
+    addresses: Numbers = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
 class Precedent(NamedTuple):
@@ -34,6 +46,8 @@ class Precedent(NamedTuple):
     sharing: Sharing
     inputs: object
     """What the sharing was worked out from; None if that is too costly to compare."""
+    parameters: Parameters | None
+    step_writes: _StepWrites
     unequal: frozenset[int]
     """The tensors whose replicas differed, as they probably will again."""
 
@@ -58,14 +72,12 @@ class Snapshot:
         _require_memory(flat, addresses)
         self._addresses = np.array(addresses, np.int64)
         self._devices = gpu.accelerators.devices_of(tensors)
-        dtypes, shapes, ties = (
-            [t.dtype for t in tensors],
-            [t.shape for t in tensors],
-            _ties(flat, self._addresses),
-        )
-        strides = list(map(Tensor.stride, tensors))
+        dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
+        ties = _ties(flat, self._addresses)
+        strides = [t.stride() if n > 1 else _FLAT[n] for t, n in zip(tensors, map(len, shapes), strict=True)]
         self._outline = Outline(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
-        self._parameters = find_parameters(state, flat, addresses) if check_finite else None
+        known = previous.parameters if previous else None
+        self._parameters = find_parameters(state, flat, addresses, known) if check_finite else None
         # Replicas are compared in any case, so a sharing that is out of date would lose nothing.
         self._inputs = None if flat.dtensors or not rank else (flat.paths, dtypes, shapes, ties)
         is_same = previous and self._inputs and previous.inputs == self._inputs
@@ -73,6 +85,7 @@ class Snapshot:
         self._replicated = [index for indices in self._sharing.groups.values() for index in indices]
         self._description = {"tree": flat.tree} | ({"wrapped": flat.wrapped} if flat.wrapped else {})
         self._optimizers = flat.optimizers
+        self._step_writes = previous.step_writes if previous else _StepWrites()
         self._timeout = timeout
         self._deferred: list[int] = []
         self._expected: dict[int, int] = {}
@@ -94,7 +107,9 @@ class Snapshot:
 
     @property
     def precedent(self) -> Precedent:
-        return Precedent(self.layout, self._sharing, self._inputs, self.unequal)
+        return Precedent(
+            self.layout, self._sharing, self._inputs, self._parameters, self._step_writes, self.unequal
+        )
 
     def fill(self, arena: Arena, *, lazy: bool) -> Fence | None:
         """Copy into memory of the file's size. Returns a fence if some of the copy is still going on."""
@@ -176,8 +191,9 @@ class Snapshot:
         description = self._description | {"tensors": layout.table, "strides": layout.strides}
         extents = ((index, layout.table[index][3], tensors[index].nbytes) for index in sharing.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
+        parameters = self._parameters.is_trainable if self._parameters else None
         self.content = Content(
-            layout, description | sharing.description, self._parameters, in_record, sharing.scopes
+            layout, description | sharing.description, parameters, in_record, sharing.scopes
         )
         unstaged = [index for index in digested if index in sharing.absent]
         items = [*layout.order.tolist(), *unstaged]
@@ -189,7 +205,7 @@ class Snapshot:
             [self._devices[index] for index in items] if any(self._devices) else [],
             np.append(layout.offsets, np.full(len(unstaged), UNSTAGED)),
             self._sizes,
-            counted=self._mask_of(list(self._parameters or ())),
+            counted=self._mask_of(list(parameters or ())),
             digested=self._mask_of(digested),
             timeout=self._timeout,
         )
@@ -222,8 +238,8 @@ class Snapshot:
         """None if too little could be deferred."""
         placement, content, items = self._placement, self.content, self._items
         addresses = self._addresses[items]
-        deferred, dtensors = written_by_steps(self._optimizers, addresses, self._sizes)
-        deferred &= placement.by_engine
+        deferred, dtensors = self._written_by_steps(addresses)
+        deferred = deferred & placement.by_engine
         on_host = np.ones(len(items), bool)
         if any(self._devices):
             on_host = np.array([device is None for device in self._devices])[items]
@@ -241,6 +257,17 @@ class Snapshot:
         job = placement.gather_lazily(window, deferred, owner=watch.storages)
         fence.arm(lambda: content.complete(placement.wait(job), items, placement.nonfinite))
         return fence
+
+    def _written_by_steps(self, addresses: Numbers) -> tuple[Mask, dict[int, Any]]:
+        optimizers, last = fenced(self._optimizers), self._step_writes
+        inputs = self.layout, self._parameters, list(map(id, optimizers)), len(addresses)
+        if inputs == last.inputs and np.array_equal(addresses[last.mask], last.addresses):
+            return last.mask, {}
+        mask, dtensors = written_by_steps(optimizers, addresses, self._sizes)
+        # Only `_parameters` would show that one has been frozen since.
+        last.inputs = inputs if self._parameters and not dtensors else None
+        last.mask, last.addresses = mask, addresses[mask]
+        return mask, dtensors
 
     def _write_header(self, window: memoryview, offset: int) -> None:
         piece = memoryview(self.layout.header)[offset : offset + len(window)]

@@ -74,7 +74,11 @@ def test_nothing_but_a_trainable_parameter_makes_a_checkpoint_diverged(site, cap
         for tensor in (frozen, moment, state["norm"].running_var, state["plain"]):
             spoil(tensor)
         ckpt.save(2, state | {"loss": NAN}, metrics={"loss": NAN})
-    assert verdicts(site) == {1: None, 2: None} and "diverged" not in caplog.text
+        ckpt.wait()
+        assert "diverged" not in caplog.text
+        frozen.requires_grad_(True)
+        ckpt.save(3, state)
+    assert verdicts(site) == {1: None, 2: None, 3: "model.0.bias"}
 
 
 def test_the_check_can_be_turned_off(site, caplog):

@@ -61,11 +61,11 @@ def test_torch_copies_a_strided_tensor_in_slabs_that_span_no_two_pinned_blocks(s
 
 
 def test_a_layout_is_reused_only_while_it_fits():
-    first = Snapshot({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}).layout
+    first = Snapshot({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}).precedent
     one, other = torch.ones(2, 3), torch.ones(2, 3)
-    assert Snapshot({"a": one, "b": other}, first).layout is first
+    assert Snapshot({"a": one, "b": other}, first).layout is first.layout
     for changed in ({"c": other}, {"b": other.view(3, 2)}, {"b": other.int()}, {"b": one}, {}):
-        assert Snapshot({"a": one, **changed}, first).layout is not first
+        assert Snapshot({"a": one, **changed}, first).layout is not first.layout
 
 
 @pytest.mark.parametrize("start", [0, 100])
