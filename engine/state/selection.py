@@ -5,8 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from tierctl.engine.state.tree import join
-from tierctl.engine.state.wrappers import WRAPPERS
-from tierctl.engine.state.wrappers import without_wrappers as without_wrappers
+from tierctl.engine.state.wrappers import WRAPPERS, without_wrappers
 from tierctl.errors import UsageError
 
 Paths = str | Iterable[str] | None
