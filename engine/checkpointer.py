@@ -168,7 +168,7 @@ class Checkpointer:
         """
         facts = Facts.of(step, metrics, pin)
         with self._saving("save", facts):
-            if self.stopping and self._saver.pool:  # The grace period goes to this checkpoint alone.
+            if self._pacemaker.stop_step is not None and self._saver.pool:  # The grace is for this save.
                 self._saver.pool.stop_preparing()
             return self._note_save(facts, self._saver.save(facts, state))
 
