@@ -28,7 +28,7 @@ FOR_PLUG_INS = {
 }
 INTERNAL = {
     "Block": {"from_chunks"},
-    "Handle": {"__init__", "landed", "landing"},
+    "Handle": {"__init__", "landed", "landed_for_next_save", "landing"},
     "Restored": {"__init__"},
     "TieredCheckpoint": {"on_rest", "on_validation_due"},
 }
