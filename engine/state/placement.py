@@ -105,11 +105,6 @@ class Placement:
         """One of those in use, with which to pin host memory for all."""
         return next(iter(self._engines.values()), None)
 
-    @property
-    def extents(self) -> list[list[int]]:
-        """The offset and size of each tensor."""
-        return self._rows[:, 1:3].tolist()  # type: ignore[no-any-return]
-
     def pin(self, arena: Arena) -> None:
         if engine := self.engine:
             gpu.accelerators.pin(arena, engine)
