@@ -92,7 +92,7 @@ def test_a_replacement_cluster_restores_from_the_archive_or_fails_without_it(sit
 
 
 def test_an_unmounted_tier_is_not_a_new_run(site):
-    policy = site.policy(nvme={}, lustre={"path": str(site.folder / "mount" / "ckpt"), "timeout": 0.5})
+    policy = site.policy(nvme={}, lustre={"path": str(site.folder / "mount" / "ckpt"), "timeout": "0.5s"})
     with pytest.raises(tierctl.Unreachable, match="mount it"):
         restore(policy)
 
