@@ -5,8 +5,10 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <cstring>
 #include <list>
 #include <system_error>
+#include <utility>
 
 #include "arena.h"
 #include "crc32c.h"
@@ -17,6 +19,9 @@ namespace {
 
 constexpr uint64_t kSpan = 4 * kChunk;
 static_assert(Arena::kPinBlock % kSpan == 0, "a copy must not cross two registrations");
+
+// Streaming stores end with a fence, which costs more than copying a small tensor.
+constexpr uint64_t kWorthStreaming = 16 << 10;
 
 // Enough to checksum at the speed of the bus. More would only queue more copies ahead of the
 // small ones that training makes itself.
@@ -187,10 +192,12 @@ void Job::finish_on_host(const Span& span) {
   } else {
     const Kernel& kernel = kernels().front();
     spec_.segments->within(window.offset, window.end(), kHost, [&](const Segment& piece) {
-      if (spec_.direction == Direction::kGather) {
-        kernel.copy(0, window.at(piece.offset), piece.host(), piece.size);
+      std::byte *to = window.at(piece.offset), *from = piece.host();
+      if (spec_.direction == Direction::kScatter) std::swap(to, from);
+      if (piece.size < kWorthStreaming) {
+        std::memcpy(to, from, piece.size);
       } else {
-        kernel.copy(0, piece.host(), window.at(piece.offset), piece.size);
+        kernel.copy(0, to, from, piece.size);
       }
     });
   }

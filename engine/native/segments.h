@@ -72,6 +72,7 @@ class Segments {
     auto row = std::partition_point(rows_.begin(), rows_.end(),
                                     [&](const Segment& s) { return s.end() <= begin; });
     for (; row != rows_.end() && row->offset < end; ++row) {
+      if (rows_.end() - row > kPrefetched) __builtin_prefetch(row[kPrefetched].host());
       const uint64_t first = std::max(begin, row->offset), last = std::min(end, row->end());
       if (first == last) continue;
       visit(Segment{row->address + (first - row->offset), first, last - first, row->device},
@@ -88,6 +89,9 @@ class Segments {
   }
 
  private:
+  // Small segments lie far apart, so each costs a cache miss. This many misses overlap.
+  static constexpr int kPrefetched = 8;
+
   // So the end of a chunk never cuts a number in two.
   static void require_whole_numbers(const Segment& row, FloatFormat format) {
     if (format.width == 0) return;

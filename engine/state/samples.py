@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -23,13 +24,7 @@ class Samples:
 
     def __init__(self, tensors: Sequence[Tensor], addresses: Numbers, sizes: Numbers, on_host: Mask) -> None:
         self._on_host = np.flatnonzero(on_host & (sizes > 0))
-        widths = np.minimum(sizes[self._on_host], _WIDTH)[:, None]
-        spans = sizes[self._on_host, None] - widths
-        rows = np.zeros((len(widths), _PLACES, 4), np.int64)
-        rows[..., 0] = addresses[self._on_host, None] + spans * np.arange(_PLACES) // (_PLACES - 1)
-        rows[..., 1] = np.arange(rows[..., 1].size).reshape(-1, _PLACES) * _WIDTH
-        rows[..., 2] = widths
-        self._segments = Segments(rows, [], None)
+        self._segments = _places_in(addresses[self._on_host].tobytes(), sizes[self._on_host].tobytes())
 
         self._views: dict[object, dict[int, Tensor]] = defaultdict(dict)
         with torch.no_grad():
@@ -63,3 +58,15 @@ class Samples:
         """As bytes, since a NaN is not equal to itself. It only queues work on the current streams."""
         with torch.no_grad():
             return [torch.cat(list(views.values())).view(torch.uint8) for views in self._views.values()]
+
+
+@lru_cache(maxsize=1)
+def _places_in(addresses: bytes, sizes: bytes) -> Segments:
+    """The places to read in the tensors with these addresses and sizes, which rarely change between saves."""
+    starts, lengths = (np.frombuffer(numbers, np.int64)[:, None] for numbers in (addresses, sizes))
+    widths = np.minimum(lengths, _WIDTH)
+    rows = np.zeros((len(starts), _PLACES, 4), np.int64)
+    rows[..., 0] = starts + (lengths - widths) * np.arange(_PLACES) // (_PLACES - 1)
+    rows[..., 1] = np.arange(rows[..., 1].size).reshape(-1, _PLACES) * _WIDTH
+    rows[..., 2] = widths
+    return Segments(rows, [], None)

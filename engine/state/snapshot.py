@@ -188,6 +188,7 @@ class Snapshot:
         sharing, tensors = self._sharing.with_unequal(unequal), self._tensors
         outline = self._outline._replace(absent=sharing.absent)
         self.layout = layout = previous if previous and previous.outline == outline else Layout(outline)
+        self._outline = layout.outline  # Frees an equal one, which the garbage collector would have to walk.
         description = self._description | {"tensors": layout.table, "strides": layout.strides}
         extents = ((index, layout.table[index][3], tensors[index].nbytes) for index in sharing.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
