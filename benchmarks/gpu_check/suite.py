@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from benchmarks.gpu_check.settings import ROOT, Settings
 
-_USES_A_GPU = re.compile(r"\bgpus\b|mark\.gpu\b")
+_USES_A_GPU = re.compile(r"\bgpus\.REAL\b|mark\.gpu\b")
 
 
 def run_tests(settings: Settings) -> None:
