@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from itertools import chain, compress, repeat, starmap, tee
 from typing import Any
 
 
@@ -22,5 +23,7 @@ def instances_of(kind: type, is_enough: Callable[[list[Any]], bool]) -> list[Any
 
 
 def _search(kind: type) -> list[Any]:
-    # `isinstance` would run the code of lazy proxies.
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    """In one call into C, during which no other thread runs. A thread that is building a tuple raises
+    SystemError if the list of all objects still refers to that. `isinstance` would run lazy proxies' code."""
+    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
+    return list(compress(objects, map(issubclass, map(type, again), repeat(kind))))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from tierctl.engine.live_objects import instances_of
 from tierctl.engine.state.names import Members
 from tierctl.engine.state.sharding import is_dtensor, local_of
 from tierctl.engine.state.tree import Flattened, join, parameters_of
@@ -40,6 +41,15 @@ class AnnotatedState(dict[Any, Any]):
         self.paths = frozenset(paths)
 
 
+class Search(NamedTuple):
+    """What searching the process found out about tensors that the state's own objects do not explain."""
+
+    covered: frozenset[str]
+    """The paths that the state had at any search."""
+    is_trainable: dict[str, bool]
+    """By the path of each that is a parameter."""
+
+
 class Parameters(NamedTuple):
     """Which of a state's tensors are parameters."""
 
@@ -48,6 +58,7 @@ class Parameters(NamedTuple):
     addresses: list[int]
     inputs: object
     """With the addresses, what this was worked out from. It holds none of the state's memory."""
+    search: Search
 
 
 def find_parameters(
@@ -75,7 +86,47 @@ def find_parameters(
     found = _match(flat, addresses, by_id, modules)
     if paths:
         found |= {index: True for index, path in enumerate(flat.paths) if path in paths}
-    return Parameters(found, [addresses[index] for index in found], inputs)
+    search = _searched(flat, addresses, found, modules, previous.search if previous else None)
+    if by_path := search.is_trainable:
+        found = {index: by_path[path] for index, path in enumerate(flat.paths) if path in by_path} | found
+    return Parameters(found, [addresses[index] for index in found], inputs, search)
+
+
+def _searched(
+    flat: Flattened,
+    addresses: Sequence[int],
+    found: Mapping[int, bool],
+    modules: Mapping[str, Module],
+    last: Search | None,
+) -> Search:
+    """Searches Python's objects for parameters, since nothing leads to them from `model.state_dict()`.
+
+    That is slow, and is done only for new paths that could be weights: floating tensors of at least one
+    dimension, outside the live modules and the state of optimizers.
+    """
+    last = last or Search(frozenset(), {})
+    in_modules = tuple(join(path, "") for path in modules)
+    unknown = [
+        path
+        for index, (path, tensor) in enumerate(zip(flat.paths, flat.tensors, strict=True))
+        if not (index in found or path in last.covered or path.startswith(in_modules) or ".state." in path)
+        and tensor.ndim
+        and (tensor.is_floating_point() or tensor.is_complex())
+    ]
+    # An optimizer that has gained state may be training a parameter that was frozen.
+    if not all(last.is_trainable.values()):
+        unknown += [path for path in flat.paths if ".state." in path and path not in last.covered]
+    if not unknown:
+        return last
+    tensors = instances_of(Tensor, lambda tensors: any(map(_is_parameter, tensors)))
+    matched = _match(flat, addresses, {id(each): each for each in tensors if _is_parameter(each)}, {})
+    by_path = {flat.paths[index]: is_so for index, is_so in matched.items() if index not in found}
+    return Search(last.covered.union(flat.paths), last.is_trainable | by_path)
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Other subclasses, such as the fake tensors of torch.compile, have no memory of their own."""
+    return type(tensor) is Parameter or (is_dtensor(tensor) and isinstance(tensor, Parameter))
 
 
 def _match(
