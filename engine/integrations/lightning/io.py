@@ -18,6 +18,7 @@ from tierctl.engine.checkpointer import Checkpointer
 from tierctl.engine.handle import Handle
 from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
 from tierctl.engine.integrations.lightning.loops import PLACES
+from tierctl.engine.integrations.lightning.optimizers import NAMES, match_by_name, parameter_names
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
 from tierctl.engine.preemption import Listener, Preemption
 from tierctl.engine.run import SURVEY_PATIENCE, Run
@@ -123,8 +124,9 @@ class TieredCheckpointIO(CheckpointIO):
             return self._files.save_checkpoint(checkpoint, path, storage_options=storage_options)
         if not (self._checkpointer and storage_options):
             raise UsageError(f"to save {path}, call TieredCheckpoint.save(trainer) during fit")
-        state = to_state(checkpoint, storage_options["resume"])
-        state = AnnotatedState(state, modules={"model": storage_options["module"]})
+        module = storage_options["module"]
+        state = to_state(checkpoint | {NAMES: parameter_names(module)}, storage_options["resume"])
+        state = AnnotatedState(state, modules={"model": module})
         self._last = self._checkpointer.save(
             checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
         )
@@ -211,6 +213,11 @@ class _Connector(_CheckpointConnector):
             super().resume_start(file, weights_only)
         finally:
             self.tiers.last_files = set()
+
+    def restore_optimizers(self) -> None:
+        if NAMES in self._loaded_checkpoint:
+            match_by_name(self._loaded_checkpoint, self.trainer.lightning_module)
+        super().restore_optimizers()
 
 
 class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]

@@ -1,0 +1,53 @@
+"""Matches the optimizer states of a Lightning checkpoint with the live parameters by name."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from torch.optim import LBFGS
+
+from tierctl.engine.state.names import Members
+from tierctl.errors import Mismatch
+
+NAMES = "optimizer_parameter_names"
+"""The checkpoint's key for the result of `parameter_names`."""
+
+
+def parameter_names(module: LightningModule) -> list[list[list[str | None]]]:
+    """For each group of each optimizer. None stands for a parameter that is not the module's."""
+    names = Members().add(module, "").names_by_id()
+    return [
+        [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
+        for optimizer in module.trainer.optimizers
+    ]
+
+
+def match_by_name(checkpoint: dict[str, Any], module: LightningModule) -> None:
+    """Reorders the saved groups in place, since torch pairs their members with the live ones in order.
+
+    Parameters whose names the module no longer has keep their order among themselves.
+    """
+    members = Members().add(module, "")
+    ids = dict(zip(members.names, map(id, members.parameters), strict=True))
+    saved = zip(checkpoint[NAMES], checkpoint["optimizer_states"], module.trainer.optimizers, strict=False)
+    for names_by_group, state, optimizer in saved:
+        groups = zip(names_by_group, state.get("param_groups", ()), optimizer.param_groups, strict=False)
+        for names, group, live in groups:
+            if not len(names) == len(group["params"]) == len(live["params"]):
+                continue  # torch refuses that.
+            places = {id(parameter): place for place, parameter in enumerate(live["params"])}
+            if strays := [name for name in names if name in ids and ids[name] not in places]:
+                raise _mismatch(f"{strays[0]} is not in the same group of the same optimizer as")
+            found = {places[ids[name]]: index for index, name in enumerate(names) if name in ids}
+            rest = iter(sorted(set(range(len(names))).difference(found.values())))
+            order = [found[place] if place in found else next(rest) for place in range(len(names))]
+            if order != sorted(order) and isinstance(optimizer, LBFGS):
+                raise _mismatch("LBFGS does not have its parameters in the same order as")
+            for key in {"params", "param_names"} & group.keys():
+                group[key] = [group[key][index] for index in order]
+
+
+def _mismatch(what: str) -> Mismatch:
+    return Mismatch(
+        f"{what} in the checkpoint; to match the optimizer's state by position, "
+        f'call checkpoint.pop("{NAMES}") in on_load_checkpoint'
+    )
