@@ -125,7 +125,7 @@ class TieredCheckpointIO(CheckpointIO):
         if not (self._checkpointer and storage_options):
             raise UsageError(f"to save {path}, call TieredCheckpoint.save(trainer) during fit")
         module = storage_options["module"]
-        state = to_state(checkpoint | {NAMES: parameter_names(module)}, storage_options["resume"])
+        state = to_state(checkpoint, storage_options["resume"] | {NAMES: parameter_names(module)})
         state = AnnotatedState(state, modules={"model": module})
         self._last = self._checkpointer.save(
             checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
@@ -146,6 +146,7 @@ class TieredCheckpointIO(CheckpointIO):
             raise _NewRun(f'the run "{run}" has no checkpoint yet')
         checkpoint, self._has_resumed = to_checkpoint(state), True
         checkpoint["loops"]["fit_loop"][PLACES] = state["resume"]["ranks"]
+        checkpoint[NAMES] = state["resume"].get(NAMES, [])
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:

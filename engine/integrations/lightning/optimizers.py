@@ -9,7 +9,7 @@ from tierctl.engine.state.names import Members
 from tierctl.errors import Mismatch
 
 NAMES = "optimizer_parameter_names"
-"""The checkpoint's key for the result of `parameter_names`."""
+"""The key of what `parameter_names` gave: in the stored "resume", and in the checkpoint that a fit loads."""
 
 
 def parameter_names(module: LightningModule) -> list[list[list[str | None]]]:
