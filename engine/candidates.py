@@ -17,6 +17,7 @@ from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.marks import Finish
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.urls import without_password
 
 _MOST_RELISTINGS = 7
 _LONGEST_PAUSE = 5.0
@@ -109,7 +110,7 @@ class Candidates:
                 found.append(f"{error}; unless that is a rollback, step {used.step} is the latest")
             for outage in self._run.outages(self.inventory):
                 found.append(f"{outage}; step {used.step} is the latest on the other tiers")
-            found += lineage.conflicts()
+            found += [*self._empty_home(used), *lineage.conflicts()]
         return found
 
     def _choose(self) -> Candidate:
@@ -191,6 +192,18 @@ class Candidates:
                     f"name the older checkpoint on purpose: checkpoint={checkpoint.step} in Python, or "
                     f"{checkpoint.step} as a command's argument"
                 )
+
+    def _empty_home(self, used: Manifest) -> Iterator[str]:
+        """Warns of a home tier that the checkpoint must have passed, and that has nothing of the run."""
+        home, order = self._run.home, list(self.inventory.listings)
+        listing, fastest = self.inventory[home.name], self.inventory.sources(used.id)[0]
+        is_empty = not (listing.error or listing.marks or listing.copies or listing.unreadable)
+        if is_empty and self._options.tier is None and order.index(home.name) < order.index(fastest):
+            yield (
+                f'tier "{home.name}" has nothing of the run in {without_password(home.locate())}, so step '
+                f'{used.step} on tier "{fastest}" counts as the latest. If that path is mistyped or not '
+                "mounted, later checkpoints may be hidden: stop, and correct it"
+            )
 
     def _is_known_to_be_behind(self, checkpoint: Manifest) -> bool:
         start, latest = newest_start(self.inventory), Lineage(self.inventory).latest or checkpoint

@@ -48,6 +48,8 @@ class Mover:
         self.stale: set[str] = set(self.run.tiers)
         self.listed_at: dict[str, float] = {}
         """When the listing of each tier began."""
+        self.listing_since: dict[str, float] = {}
+        """When each listing that is under way began."""
         self.on_done: Callable[[Action], None] = lambda action: None
         self.on_failure: Callable[[Key, Error], None] = lambda key, error: None
         self._executor = executor
@@ -169,8 +171,8 @@ class Mover:
     def _dispatch(self, tier: str) -> None:
         if tier in self.stale or (listing_key(tier) in self.setbacks and self._is_due(listing_key(tier))):
             self.stale.discard(tier)
-            self.busy[tier] = []
-            spawn(partial(self._list, tier, time.monotonic()))
+            self.busy[tier], self.listing_since[tier] = [], time.monotonic()
+            spawn(partial(self._list, tier, self.listing_since[tier]))
             return
         if self.inventory[tier].error or not self.is_planned or not self._is_due(hang_key(tier)):
             return
@@ -261,6 +263,7 @@ class Mover:
 
     def _listed(self, tier: str, began: float, listing: Listing) -> None:
         self.busy.pop(tier, None)
+        self.listing_since.pop(tier, None)
         self.listed_at[tier] = began
         self.inventory = self.inventory.having(tier, listing)
         if listing.error:

@@ -21,7 +21,7 @@ from tierctl.engine.journal import Event
 from tierctl.engine.mover import Mover
 from tierctl.engine.mover_messages import Orders, Report, encode
 from tierctl.engine.mover_setbacks import Key, describe_failure, key_of, listing_key
-from tierctl.engine.run import Run, log
+from tierctl.engine.run import SURVEY_PATIENCE, Run, log
 from tierctl.engine.slots import remove_orphans
 from tierctl.engine.transfer import Progress
 from tierctl.errors import Error
@@ -153,9 +153,12 @@ class Service(logging.Handler):
         return replaced
 
     def _working(self) -> set[str]:
-        """A tier that only commands fill is not waited for once it is known to be down."""
-        down = {tier for tier in self.run.tiers if listing_key(tier) in self.mover.setbacks}
-        return self.mover.working() - (down - self.auto)
+        """A tier that only commands fill is not waited for once it is down, or slow to answer while idle."""
+        mover, now = self.mover, time.monotonic()
+        down = {tier for tier in self.run.tiers if listing_key(tier) in mover.setbacks}
+        slow = {tier for tier, since in mover.listing_since.items() if now - since > SURVEY_PATIENCE}
+        slow -= {self.run.home.name, *(action.tier for action in mover.todo)}
+        return mover.working() - ((down | slow) - self.auto)
 
     def _landing(self, orders: Orders) -> str:
         return orders.landed or next(iter(self.run.tiers))

@@ -74,7 +74,7 @@ def missing_metric_warnings(situation: Situation) -> dict[str, str]:
 def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
     """Says what the policy deletes that the stored one kept. Call it before the policy is stored again."""
     stores = (run.tiers[name] for name in run.listed(inventory) if inventory[name].copies)
-    if not (tier := next((tier for tier in stores if not tier.driver.per_node), None)):
+    if not (tier := next(filter(run.stores_policy, stores), None)):
         return
     reading = spawn(partial(_stored_rules, tier))
     if not wait([reading], _READ_TIMEOUT).done:

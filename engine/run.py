@@ -218,9 +218,13 @@ class Run:
                 for mark in marks:
                     self.tiers[name].add_mark(mark)
 
+    def stores_policy(self, tier: Tier) -> bool:
+        """Each shared tier does; and in a run without one, the home disk."""
+        return not tier.driver.per_node or (tier is self.home and not tier.driver.in_memory)
+
     def store_policy(self, tier: Tier) -> None:
-        """So that the tier can be read when the YAML file is gone."""
-        if tier.name not in self._policy_stored and not tier.driver.per_node:
+        """So that the tier can be read when the YAML file is gone, and a change of the rules shows."""
+        if tier.name not in self._policy_stored and self.stores_policy(tier):
             tier.write(layout.POLICY, dump_policy(self.policy).encode())
             self._policy_stored.add(tier.name)
 

@@ -10,7 +10,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.manifest import Line, Manifest
-from tierctl.tiers.marks import Start
+from tierctl.tiers.marks import Annotation, Start
 
 LATEST = "latest"
 Name = str | int
@@ -113,7 +113,8 @@ class Lineage:
             return {}
         checkpoints = self._inventory.checkpoints.items()
         off_line = ((id, c) for id, c in checkpoints if not (c.diverged or self.on_line(c.position)))
-        return {id: c for id, c in off_line if self._is_unseen(c)}
+        given_up = {note.checkpoint for note in self._inventory.marks.of(Annotation) if note.given_up}
+        return {id: c for id, c in off_line if id not in given_up and self._is_unseen(c)}
 
     @property
     def rival(self) -> Manifest | None:

@@ -97,6 +97,8 @@ class Annotation(Mark):
     eviction: Eviction | None = None
     loss_reported: bool | None = None
     """`archive` has failed once because no copy of the checkpoint is left."""
+    given_up: bool | None = None
+    """A job could not see the checkpoint, and a user has left it to the keep rules."""
 
 
 class Imported(Mark):

@@ -10,6 +10,7 @@ from tierctl.errors import Denied, Full, NotFound, Refused
 from tierctl.policies.actions import CopyMarks, applied
 from tierctl.policies.fields import suggest
 from tierctl.policies.lineage import Lineage, line_through, passed_by
+from tierctl.policies.succession import unfinished_job
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Manifest, Metrics
@@ -69,6 +70,22 @@ def abandoned_by_rollback(operator: Operator, checkpoint: Manifest) -> list[Mani
     now = Lineage(operator.inventory)
     kept = now.live | {id: other for id, other in now.unseen.items() if not now.is_unrelated(other)}
     return [other for id, other in operator.inventory.checkpoints.items() if id in kept and id not in then]
+
+
+def unseen_beside_job(operator: Operator) -> list[Manifest]:
+    """The unseen checkpoints, if the job that went on may still run and so must not be replaced."""
+    lineage = Lineage(operator.inventory)
+    is_training = unfinished_job(operator.inventory) and lineage.latest and not lineage.latest.diverged
+    return list(lineage.unseen.values()) if is_training else []
+
+
+def give_up(operator: Operator, unseen: list[Manifest]) -> None:
+    """Leaves them to the keep rules without beginning a generation."""
+    for checkpoint in unseen:
+        operator.add_marks(
+            [Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, given_up=True)],
+            Event(action="annotate", checkpoint=checkpoint.id, reason="left to the keep rules"),
+        )
 
 
 def rollback(operator: Operator, checkpoint: Manifest) -> None:
