@@ -219,6 +219,7 @@ def test_show_reads_few_of_many_records_and_needs_no_torch(site, stages, most_re
     for rank in range(ranks):
         stage, place = divmod(rank, per_stage)
         state = {
+            "tree": ["dict", [f"layer{stage}"], [["tensor", 0]]],
             "tensors": [[f"layer{stage}", "float32", [1, 8], 0, True]],
             "shardings": [[[per_stage, 8], f"{rank - place}+{per_stage}-0", ["S0"], [place, 0], [1, 8]]],
             "spread": [[0, rank]],
