@@ -100,7 +100,8 @@ def _await_parts(
             return copy
         for name in (n for n in found if n.startswith(f"{layout.NOTES}/{call}-") and n.endswith(_FAILED)):
             with suppress(Missing):
-                raise Unreachable(to.read(f"{checkpoint.id}/{name}").decode(errors="replace"))
+                why = to.read(f"{checkpoint.id}/{name}").decode(errors="replace")
+                raise Unreachable(f'{why}; if another node has a replica, "tierctl promote" there sends it')
         alive(len(news := found - seen))
         seen, changed_at = seen | news, time.monotonic() if news else changed_at
         if listed - changed_at > to.driver.timeout:

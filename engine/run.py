@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from tierctl.engine.sight import is_outsider, out_of_sight
+from tierctl.engine.sight import is_outsider, is_overdue_at_home, out_of_sight
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.fields import suggest
 from tierctl.policies.lineage import LATEST, Lineage, Name
@@ -152,12 +152,19 @@ class Run:
             yield id, Corrupt(f"{self.tiers[tier].describe(id)} has lost its manifest; {advice}")
 
     def lost_pins(self, inventory: Inventory) -> list[str]:
-        """Says nothing where a tier or a node out of reach may have the copy."""
-        if self.outages(inventory) or out_of_sight(self.policy, inventory):
+        """Describes the pins without a copy, except those that an outage may hide or a job may still send."""
+        if self.outages(inventory):
             return []
+        if not out_of_sight(self.policy, inventory):
+            return [
+                f'no copy is left of {pin.checkpoint}, pinned as "{pin.label}"; "tierctl unpin" gives it up'
+                for pin in inventory.lost_pins
+            ]
         return [
-            f'no copy is left of {pin.checkpoint}, pinned as "{pin.label}"; "tierctl unpin" gives it up'
+            f'no copy is in sight of {pin.checkpoint}, pinned as "{pin.label}". If the nodes that saved it '
+            'still have it, run "tierctl promote" on each; otherwise "tierctl unpin" gives it up'
             for pin in inventory.lost_pins
+            if is_overdue_at_home(self.policy, inventory, pin.checkpoint)
         ]
 
     def find(self, inventory: Inventory, name: Name) -> Manifest:

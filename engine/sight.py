@@ -9,7 +9,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.leases import node_name
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Start
+from tierctl.tiers.marks import Finish, Start
 
 _NODES_NAMED = 4
 
@@ -47,6 +47,19 @@ def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Col
             f'the run "{policy.run}" has saved before, but {unseen}. Restart there, or run "tierctl promote '
             f'--to {policy.home.name}" on each; if those nodes are gone, give the policy another "run"'
         )
+
+
+def is_overdue_at_home(policy: Policy, inventory: Inventory, checkpoint: str) -> bool:
+    """Whether the jobs should by now have sent that pinned checkpoint from their nodes to the home tier.
+
+    They send pins first, so that is once its job has finished, or a later job's checkpoint has arrived.
+    """
+    home, generation = policy.home, layout.parse_id(checkpoint)[1].generation
+    if home.per_node or home.promote != "auto":
+        return False
+    outcomes = {end.outcome for end in inventory.marks.of(Finish) if end.generation == generation}
+    arrived = (copy.position.generation for copy in inventory[home.name].copies.values())
+    return outcomes == {"finished"} or any(later > generation for later in arrived)
 
 
 def is_outsider(inventory: Inventory) -> bool:

@@ -1,6 +1,7 @@
 """The commands on checkpoints of many ranks: from a login node, and from one of the job's nodes."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -200,6 +201,24 @@ def test_a_rollback_from_a_login_node_abandons_what_only_the_nodes_have(site):
     site.cli("rm", 2)
     assert "abandoned too" in site.cli("rollback", 1).stderr
     assert results_of(site, "aabb", RESTORE) == [1] * 4
+
+
+def test_a_login_node_reports_a_pin_that_should_have_left_the_nodes(site):
+    node_policy(site, nvme={}, lustre={})
+    results_of(site, "ab", SAVE, kind="fsdp", steps=(1, 2))
+    site.cli("pin", 1, "v1")
+    site.cli("status")
+    shutil.rmtree(*site.copies("lustre", 1))
+    for command in ("status", "verify", "archive"):
+        assert 'pinned as "v1". If the nodes' in site.cli(command, status=1).stderr
+
+    [finish] = site.root("lustre").glob("run/marks/finish-*")
+    finish.rename(aside := site.folder / "finish")
+    site.cli("status")  # The job may be running, and about to send it.
+    aside.rename(finish)
+    site.cli("promote", status=1, **on("a"))
+    site.cli("promote", **on("b"))
+    site.cli("status")
 
 
 def test_hundreds_of_nodes_are_named_briefly():
