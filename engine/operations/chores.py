@@ -21,7 +21,7 @@ def catch_up(operator: Operator) -> None:
             return action.tier in (*auto, operator.run.home.name)
         return action.tier in auto
 
-    operator.require_run()
+    operator.warn_if_new()
     if operator.frozen:
         operator.failures.clear()
         operator.look_again()
@@ -52,7 +52,7 @@ def prune(operator: Operator) -> None:
     operator.follow_plan(_is_pruning)
     _sweep_strays(operator, operator.run.tiers)
     if not operator.events:
-        operator.require_run()
+        operator.warn_if_new()
     operator.require_tiers(operator.run.tiers)
 
 

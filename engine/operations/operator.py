@@ -9,7 +9,7 @@ from tierctl.engine.journal import Event
 from tierctl.engine.mover import Mover
 from tierctl.engine.news import new_mark_names
 from tierctl.engine.notices import warn_of_changed_rules
-from tierctl.engine.run import Run
+from tierctl.engine.run import Run, log
 from tierctl.engine.thawing import warn_if_frozen
 from tierctl.errors import Error, Frozen, NotFound, TierError
 from tierctl.policies.actions import Action, Copy, CopyMarks, Delete, Plan, applied
@@ -164,6 +164,13 @@ class Operator:
                 f'nothing of the run "{run.policy.run}" is stored in {places}; check its name and the paths, '
                 "unless it has not saved yet"
             )
+
+    def warn_if_new(self) -> None:
+        """For commands that are scheduled before a run's first save, and so must not fail without one."""
+        try:
+            self.require_run()
+        except NotFound as absent:
+            log.warning("%s", absent)
 
     def require_home(self) -> None:
         if error := self.inventory[self.run.home.name].error:

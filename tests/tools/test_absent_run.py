@@ -16,10 +16,10 @@ def test_a_mistyped_url_fails_as_a_mistyped_folder_does(site, s3):
         assert "rnu holds no checkpoints" in done.stderr
 
 
-def test_a_policy_whose_run_has_stored_nothing_has_nothing_to_pass(site):
+def test_a_run_that_has_stored_nothing_fails_verify_and_only_warns_the_scheduled_commands(site):
     site.policy(nvme={}, lustre={}, archive={"promote": "nightly"})
-    for command in ("verify", "prune", "promote", "archive"):
-        assert str(site.root("lustre") / "run") in site.cli(command, status=3).stderr
+    for command, status in {"verify": 3, "prune": 0, "promote": 0, "archive": 0}.items():
+        assert site.cli(command, status=status).stderr.count(str(site.root("lustre") / "run")) == 1
     for command in ("ls", "clean", "check"):
         site.cli(command)
     import_step(site, 1)
