@@ -27,12 +27,12 @@ class Samples:
         self._segments = _places_in(addresses[self._on_host].tobytes(), sizes[self._on_host].tobytes())
 
         self._views: dict[object, dict[int, Tensor]] = defaultdict(dict)
-        with torch.no_grad():
-            for index in np.flatnonzero(~on_host & (sizes > 0)).tolist():
-                tensor = tensors[index].view(torch.uint8) if tensors[index].itemsize == 1 else tensors[index]
-                count = min(tensor.numel(), _ON_DEVICE)
-                step = max(1, (tensor.numel() - 1) // max(1, count - 1))
-                self._views[tensor.device, tensor.dtype][index] = tensor.as_strided((count,), (step,))
+        for index in np.flatnonzero(~on_host & (sizes > 0)).tolist():
+            tensor = tensors[index].detach()
+            tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+            count = min(tensor.numel(), _ON_DEVICE)
+            step = max(1, (tensor.numel() - 1) // max(1, count - 1))
+            self._views[tensor.device, tensor.dtype][index] = tensor.as_strided((count,), (step,))
         self._then = self._read_host()
         self._then_on_devices = self._read_devices()
 
@@ -56,8 +56,7 @@ class Samples:
 
     def _read_devices(self) -> list[Tensor]:
         """As bytes, since a NaN is not equal to itself. It only queues work on the current streams."""
-        with torch.no_grad():
-            return [torch.cat(list(views.values())).view(torch.uint8) for views in self._views.values()]
+        return [torch.cat(list(views.values())).view(torch.uint8) for views in self._views.values()]
 
 
 @lru_cache(maxsize=1)

@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -193,7 +194,7 @@ class Flattened:
             if kind is Tensor and not (
                 value.layout is not strided or value.is_quantized or value.is_nested or value.requires_grad
             ):
-                nodes.append(("tensor", len(tensors)))
+                nodes.append(_plain_tensor_node(len(tensors)))
                 tensors.append(value)
                 paths.append(f"{prefix}{key}")
             elif kind is dict and depth < MAX_DEPTH:
@@ -275,6 +276,8 @@ class Flattened:
         self.optimizers.append(stateful)
         parameters = parameters_of(stateful)
         shapes = [p.shape if type(p) is Parameter or not is_lazy(p) else None for p in parameters]
+        distinct: dict[torch.Size | None, torch.Size | None] = {}
+        shapes = list(map(distinct.setdefault, shapes, shapes))  # Fewer objects for the garbage collector.
         self.unsplit_optimizers[stateful] = ["optimizer", node, shapes, type(stateful).__name__]
         self._optimizer_nodes.append((self.unsplit_optimizers[stateful], parameters))
         return self.unsplit_optimizers[stateful]
@@ -302,6 +305,12 @@ def _is_json(value: Any) -> bool:
 def _are_whole_numbers(values: Sequence[Any]) -> bool:
     """Whether all are whole numbers that JSON has, as those of an optimizer's parameters are."""
     return {*map(type, values)} == {int} and min(values) > -_LARGEST_INT and max(values) < _LARGEST_INT
+
+
+@cache
+def _plain_tensor_node(index: int) -> Node:
+    """Shared between saves: that many new tuples would set off the garbage collector in each stall."""
+    return "tensor", index
 
 
 def _tensor_node(tensor: Tensor, index: int) -> Node:
