@@ -42,6 +42,7 @@ def finetune(site, kill_after_step=None):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_a_killed_run_resumes_bit_equal_from_each_tier(site, own_s3):
     """The second step after a restore is the first whose loss depends on the optimizer's state."""

@@ -388,6 +388,7 @@ FAULTS = {
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_search_finds_a_fault_that_is_put_into_the_planner(fault, monkeypatch):
     monkeypatch.setattr(*FAULTS[fault])

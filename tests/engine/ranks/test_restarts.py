@@ -62,6 +62,7 @@ def test_torchrun_restarts_after_a_rank_is_killed(site, control):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_a_job_resumes_without_one_nodes_tiers_and_then_from_the_archive_alone(site, s3, control):
     tiers = {"host": {}, "nvme": LAST | {"replicas": 2}, "lustre": LAST, "archive": s3.tier(**LAST)}
