@@ -84,7 +84,7 @@ class Job:
 
     def take_leftovers(self) -> Leftovers:
         """After `next_position`. They matter only at a generation's start."""
-        return self._run.leftovers(self._seen) if self._sequence == 1 else Leftovers([], [])
+        return self._run.leftovers(self._seen) if self._sequence == 1 else Leftovers([], [], [])
 
     def next_position(self, step: int) -> tuple[Start, Position]:
         """On the thread that seals. The first call takes a generation, whose mark the caller must write."""

@@ -15,7 +15,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.document import Model
 from tierctl.tiers.layout import Position
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Marks, Pin, Start
+from tierctl.tiers.marks import Mark, Marks, Pin, Start
 from tierctl.tiers.tier import Tier
 
 Shares = Mapping[str, Sequence[str]]
@@ -72,7 +72,8 @@ class Umpire:
 
     def terms(self, facts: Facts, arrivals: Sequence[Arrival], check: DivergenceCheck | None) -> Terms:
         start, position = self._job.next_position(facts.step)
-        id, (broken, unseen) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
+        id, (broken, unseen, marks) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
+        self._adopt(marks)
         for checkpoint in unseen:
             self._acquaint(checkpoint)
         unusable = {name for arrival in arrivals for name in arrival.unusable}
@@ -88,6 +89,17 @@ class Umpire:
             broken=broken,
             history=check.history(self._job.previous, (each.masks for each in arrivals)) if check else None,
         )
+
+    def _adopt(self, marks: Sequence[Mark]) -> None:
+        """Store other nodes' marks on this one, whose mover alone takes marks to the shared tiers."""
+        for tier in (tier for tier in self._run.tiers.values() if marks and tier.driver.per_node):
+            try:
+                present = tier.mark_names()
+                for mark in (mark for mark in marks if mark.name not in present):
+                    tier.add_mark(mark)
+                return
+            except TierError as error:
+                log.debug("%s", error)
 
     def _acquaint(self, checkpoint: Manifest) -> None:
         """A copy without parts, so that this node's mover sends on what only the other nodes have."""

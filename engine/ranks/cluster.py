@@ -16,7 +16,7 @@ from tierctl.errors import Error, Missing, Refused, TierError
 from tierctl.policies.lineage import Name
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Start
+from tierctl.tiers.marks import Annotation, Mark, Pin, Start, Unpin
 from tierctl.tiers.tier import Tier
 
 Report = dict[str, dict[str, Any]]
@@ -24,12 +24,14 @@ Report = dict[str, dict[str, Any]]
 
 
 class Leftovers(NamedTuple):
-    """Checkpoints that earlier jobs left on the nodes alone."""
+    """Checkpoints and marks that earlier jobs left on the nodes alone."""
 
     broken: list[str]
     """Some part is on none of this job's nodes."""
     unseen: list[Manifest]
     """Whole, but rank 0's node has nothing of them."""
+    marks: list[Mark]
+    """The pins and scores that other nodes have, and no shared tier."""
 
 
 def report_of(listing: Listing) -> dict[str, Any]:
@@ -112,7 +114,10 @@ class Cluster(Run):
         return {*range(len(checkpoint.parts))}.difference(*self.holdings(checkpoint.id))
 
     def leftovers(self, inventory: Inventory) -> Leftovers:
-        found = Leftovers([], [])
+        shared = [inventory[name].marks for name, tier in self.tiers.items() if not tier.driver.per_node]
+        elsewhere = {name: mark for each in self._elsewhere.values() for name, mark in each.marks.items()}
+        unshared = (mark for name, mark in elsewhere.items() if not any(name in marks for marks in shared))
+        found = Leftovers([], [], [mark for mark in unshared if isinstance(mark, Pin | Unpin | Annotation)])
         is_all_seen = not any(tier["error"] for report in self._reports for tier in report.values())
         for id, checkpoint in inventory.checkpoints.items() if self._reports else ():
             if all(self.policy.tier(name).per_node for name in inventory.holders(id)):

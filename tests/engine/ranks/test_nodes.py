@@ -172,6 +172,29 @@ def test_a_share_that_leaves_memory_while_a_job_takes_stock_is_not_overlooked(si
     assert site.steps("lustre") == [2, 4, 5][2 - resumed :]
 
 
+def test_a_pin_outlives_the_first_node_like_its_checkpoint(site):
+    """The shared tier was out when it was saved, so only the nodes had the pin."""
+    node_policy(site, nvme=LAST | {"replicas": 2}, lustre={"faulty": True} | LAST)
+    program = """
+        ckpt = tierctl.Checkpointer(policy)
+        ckpt.save(1, parallel_state("fsdp", width=16), pin="v1").id
+        signal.pause()
+    """
+
+    def is_replicated():
+        copies = site.root("nvme").glob("b/run/step-*/manifest.json")
+        return any('"spare"' in manifest.read_text() for manifest in copies)
+
+    with site.fault("lustre", "Full", "write"):
+        with Job(site, "ab", program):
+            wait_for(is_replicated, "the replica")
+        for mover in site.processes():
+            mover.kill()
+        wipe_node(site, "a")
+    train(site, "cb", [2, 3])
+    assert [(row["step"], row["pins"]) for row in site.json("ls")] == [(3, []), (2, []), (1, ["v1"])]
+
+
 def test_a_damaged_replica_is_noticed(site):
     node_policy(site, nvme=LAST | {"replicas": 2}, lustre={})
     saved = train(site, "ab", [1])
