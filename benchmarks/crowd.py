@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -27,6 +28,7 @@ from tierctl.engine.gathering import gather
 from tierctl.engine.job import Job
 from tierctl.engine.loader import load
 from tierctl.engine.node import Node
+from tierctl.engine.ranks.board import _encode
 from tierctl.engine.ranks.cluster import Cluster, report_of
 from tierctl.engine.ranks.many import ManyRanks
 from tierctl.engine.ranks.network import Network
@@ -68,7 +70,9 @@ class Crowd(ManyRanks):
         number, (words, self.next_words) = super()._enter(what, entry), (self.next_words, None)
         said = ({"result": words(rank)} if words else entry for rank in range(1, RANKS))
         entries = ({"rank": rank, "what": what, **each} for rank, each in enumerate(said, 1))
-        self.board.append(f"{number}/entries", *entries)
+        # In one call, since the played ranks' calls are not rank 0's to wait for.
+        lines = b"".join(b".%s\n" % _encode(each) for each in entries)
+        self.board._call("append", f"{self.board._prefix}{number}/entries", lines)
         self.board.count(f"{number}/count", RANKS - 1)
         return number
 
@@ -88,7 +92,8 @@ def _link_parts(source: str, folder: str, parts: range) -> None:
     os.makedirs(folder, exist_ok=True)
     for part in parts:
         for name in (layout.tensors_name, layout.record_name):
-            os.link(f"{source}/{name(0)}", f"{folder}/{name(part)}")
+            with suppress(FileExistsError):  # Rank 0's node has sent the records of its own ranks.
+                os.link(f"{source}/{name(0)}", f"{folder}/{name(part)}")
 
 
 def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Manifest, float, float]:
@@ -103,7 +108,7 @@ def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Mani
     def upload_the_others() -> float:
         """Only once the leader has asked: it would read back files that were there before."""
         began = perf_counter()
-        _link_parts(nvme.locate(id), lustre.locate(id), range(PER_NODE, RANKS))
+        _link_parts(nvme.locate(id), lustre.locate(id), range(1, RANKS))
         return perf_counter() - began
 
     began = perf_counter()
