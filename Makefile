@@ -16,7 +16,7 @@ test: .venv/.built .venv/.with-test
 	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-slow: .venv/.built .venv/.with-test .venv/.with-examples
-	$(BIN)/pytest --numprocesses 4 --dist worksteal -m 'slow and not soak' $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'slow and not soak' $(ARGS)
 
 test-release: .venv/.built .venv/.with-test .venv/.with-release
 	$(BIN)/pytest -m release tests/release/test_installs.py $(ARGS)
