@@ -6,7 +6,6 @@ import pytest
 
 import tierctl
 from support.commands import import_step, tree
-from support.ftp import FtpServer
 from support.machine import run_with_mount, run_without_privileges
 from tierctl.engine.executor import Executor
 from tierctl.engine.locate import open_run
@@ -15,13 +14,6 @@ from tierctl.tiers.inventory import Inventory
 
 LAST = {"keep": {"last": 1}}
 BOTH = r'tiers "lustre" and "archive" are both at'
-
-
-@pytest.fixture
-def ftp(tmp_path_factory):
-    server = FtpServer(tmp_path_factory.mktemp("ftp"))
-    yield server
-    server.stop()
 
 
 def store_two_steps(site, **tier):

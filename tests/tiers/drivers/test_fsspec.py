@@ -10,7 +10,7 @@ import yaml
 
 import tierctl
 from support.commands import listed, restored_step, save_steps
-from support.ftp import PASSWORD, USER, FtpServer
+from support.ftp import PASSWORD, USER
 from support.s3 import bucket_of
 from tierctl.errors import Denied, Frozen, Full, PolicyError, Unreachable
 from tierctl.policies.load import dump_policy, load_policy
@@ -22,13 +22,6 @@ from tierctl.tiers.urls import split_last, without_password
 pytestmark = pytest.mark.slow
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def ftp(tmp_path_factory):
-    server = FtpServer(tmp_path_factory.mktemp("ftp"))
-    yield server
-    server.stop()
 
 
 def at(url, **options):
