@@ -1,5 +1,6 @@
 """A real FUSE mount that never answers, as sshfs does once its server has frozen."""
 
+import atexit
 import ctypes
 import os
 import struct
@@ -15,6 +16,7 @@ def mount_frozen(path):
     Requests are taken from the kernel and left unanswered, so that their callers cannot be killed.
     """
     device = os.open("/dev/fuse", os.O_RDWR)
+    atexit.register(os.close, device)  # Or a thread of this process that is stuck there would keep it open.
     options = f"fd={device},rootmode=40000,user_id=0,group_id=0".encode()
     if ctypes.CDLL(None, use_errno=True).mount(b"frozen", os.fsencode(path), b"fuse", 0, options):
         raise OSError(ctypes.get_errno(), "cannot mount")

@@ -38,3 +38,26 @@ def test_a_command_exits_with_its_status_though_a_thread_is_stuck(site):
     point.mkdir()
     site.policy(nvme={}, lustre={"path": str(point / "ckpt"), "timeout": "${WAIT:-200ms}"})
     run_with_mount(site, f"-t tmpfs none {point}", PROGRAM, point)
+
+
+OTHER_TIER = """
+    import sys
+    import pytest
+    from support.fuse import mount_frozen
+    from tierctl import Unreachable, load_policy
+    from tierctl.engine.run import Run
+
+    mount_frozen(sys.argv[2])
+    tiers = Run(load_policy(sys.argv[1])).tiers
+    with pytest.raises(Unreachable, match="no answer"):
+        tiers["lustre"].list_folder()
+    tiers["nvme"].write("file", b"data")
+    assert tiers["nvme"].read("file") == b"data"
+"""
+
+
+def test_a_first_call_that_is_stuck_does_not_hold_up_another_tier(site):
+    point = site.folder / "frozen"
+    point.mkdir()
+    site.policy(nvme={"timeout": "10s"}, lustre={"path": str(point / "ckpt"), "timeout": "500ms"})
+    run_with_mount(site, f"-t tmpfs none {point}", OTHER_TIER, point)

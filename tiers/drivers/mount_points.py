@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cached_property
 
 from tierctl.errors import Unreachable
 from tierctl.tiers.drivers.mounts import is_under, mount_above, unescape
@@ -27,10 +26,12 @@ class MountCheck:
     def __init__(self, path: str) -> None:
         self._path = path
         self._confirmed = -math.inf
+        # Not a cached_property: before Python 3.12 all instances share its lock, which a dead mount holds.
+        self._expected: tuple[str, str, str] | None = None
 
     def require(self, *, fresh: bool = False) -> None:
         """Raises Unreachable. Unless `fresh`, a mount that was seen within the last second counts."""
-        real, point, source = self._expected
+        real, point, source = self._expected = self._expected or self._find_expected()
         if not point or (not fresh and time.monotonic() < self._confirmed + _TRUSTED_FOR):
             return
         if not _is_mounted(real, point):
@@ -44,8 +45,7 @@ class MountCheck:
                 )
         self._confirmed = time.monotonic()
 
-    @cached_property
-    def _expected(self) -> tuple[str, str, str]:
+    def _find_expected(self) -> tuple[str, str, str]:
         """The real path, the deepest mount point above it or "", and what configures that."""
         real = os.path.realpath(self._path)
         points = list(configured_points())
