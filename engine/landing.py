@@ -171,10 +171,7 @@ class _Attempt:
             return
         tier = self._tier
         lease.enter_context(self._writer)
-        present = tier.mark_names()
-        for mark in (self._terms.start, *self._terms.pins):
-            if mark.name not in present:
-                tier.add_mark(mark)
+        tier.add_missing_marks([self._terms.start, *self._terms.pins])
         if not tier.driver.in_memory:
             self._require_room()
             self._run.store_policy(tier)

@@ -94,9 +94,7 @@ class Umpire:
         """Store other nodes' marks on this one, whose mover alone takes marks to the shared tiers."""
         for tier in (tier for tier in self._run.tiers.values() if marks and tier.driver.per_node):
             try:
-                present = tier.mark_names()
-                for mark in (mark for mark in marks if mark.name not in present):
-                    tier.add_mark(mark)
+                tier.add_missing_marks(marks)
                 return
             except TierError as error:
                 log.debug("%s", error)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -199,6 +199,12 @@ class Tier:
     def add_mark(self, mark: Mark) -> None:
         path = f"{layout.MARKS}/{mark.name}"
         self.write(path, document.encode_checked(mark, self.describe(path)))
+
+    def add_missing_marks(self, marks: Iterable[Mark]) -> None:
+        present = self.mark_names()
+        for mark in marks:
+            if mark.name not in present:
+                self.add_mark(mark)
 
     def remove_mark(self, name: str) -> None:
         self.delete(f"{layout.MARKS}/{name}")
