@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -288,9 +289,6 @@ def _require_memory(flat: Flattened, addresses: list[int]) -> None:
 
 def _ties(flat: Flattened, addresses: Numbers) -> dict[int, int]:
     """Views of the same memory in the same way. Other views are stored as values of their own."""
-    order = np.argsort(addresses, kind="stable")
-    ordered = addresses[order]
-    repeats = np.flatnonzero((ordered[1:] == ordered[:-1]) & (ordered[1:] != 0))
 
     def key(index: int) -> object:
         """A shard and a plain tensor are not the same, even where they are the same memory."""
@@ -299,9 +297,17 @@ def _ties(flat: Flattened, addresses: Numbers) -> dict[int, int]:
         return view_key(flat.tensors[index]), spec
 
     first_view: dict[object, int] = {}
-    candidates = sorted({*order[repeats].tolist(), *order[repeats + 1].tolist()})
+    candidates = _repeated(addresses.tobytes())
     firsts = ((index, first_view.setdefault(key(index), index)) for index in candidates)
     return {index: first for index, first in firsts if first != index}
+
+
+@lru_cache(maxsize=1)
+def _repeated(addresses: bytes) -> list[int]:
+    """The indices of the addresses that occur more than once. They rarely change between saves."""
+    numbers = np.frombuffer(addresses, np.int64)
+    _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return np.flatnonzero((counts[inverse] > 1) & (numbers != 0)).tolist()  # type: ignore[no-any-return]
 
 
 def view_key(tensor: Tensor) -> tuple[object, ...]:
