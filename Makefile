@@ -25,8 +25,8 @@ test-release: .venv/.built .venv/.with-test .venv/.with-release
 TRIAL = $(CURDIR)/.tools/$@
 TRIAL_TOOLS := hypothesis jsonschema 'moto[server]' omegaconf psutil pyftpdlib pytest pytest-timeout s3fs \
   safetensors 'setuptools>=70.1' torchdata
-TRIAL_TESTS := tests/engine/state tests/engine/test_checkpointer.py tests/engine/integrations/test_dcp.py \
-  tests/engine/ranks/test_resharding.py tests/engine/ranks/test_parallelisms.py tests/policies/test_load.py \
+TRIAL_TESTS := tests/engine/state tests/engine/api/test_checkpointer.py tests/engine/integrations/test_dcp.py \
+  tests/policies/config/test_load.py \
   tests/tiers tests/tools
 
 test-oldest: PINS = grep -oE '"[a-z0-9-]+>=[0-9.]+"' | tr -d '"' | sed 's/>=/==/'

@@ -17,11 +17,11 @@ import yaml
 from benchmarks import minio
 from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave, ms
 from benchmarks.minio import BUCKET
-from tierctl.engine.executor import no_meter
-from tierctl.engine.locate import open_run
+from tierctl.engine.mover.executor import no_meter
 from tierctl.engine.operations.extract import extract
-from tierctl.engine.reader import Reader
-from tierctl.engine.transfer import Pace, transfer
+from tierctl.engine.storage.locate import open_run
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.transfer import Pace, transfer
 
 _BOTO3, _OURS = "boto3 upload_file, download_file", "tierctl, verified"
 _PEAK = """

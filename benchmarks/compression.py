@@ -10,8 +10,8 @@ import zstandard
 from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave
 from benchmarks.states import state_dicts, tensors_of
 from benchmarks.workload import Training
-from tierctl.tiers import codec
 from tierctl.tiers.blocks import Block, block_ranges
+from tierctl.tiers.format import codec
 
 
 def _samples() -> dict[str, memoryview]:

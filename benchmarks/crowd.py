@@ -23,26 +23,26 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave
-from tierctl.engine.facts import Facts
-from tierctl.engine.gathering import gather
-from tierctl.engine.job import Job
-from tierctl.engine.loader import load
-from tierctl.engine.node import Node
-from tierctl.engine.ranks.board import _encode
-from tierctl.engine.ranks.cluster import Cluster, report_of
-from tierctl.engine.ranks.many import ManyRanks
-from tierctl.engine.ranks.network import Network
-from tierctl.engine.ranks.peers import Lender
-from tierctl.engine.ranks.ranks import Decide, Work, nothing
-from tierctl.engine.ranks.wire import Address, Client, Server, listen
-from tierctl.engine.reader import Reader
-from tierctl.engine.run import Run
-from tierctl.engine.saver import Saver
-from tierctl.engine.state_targets import StateTargets
-from tierctl.engine.transfer import Pace
-from tierctl.policies.load import load_policy
+from tierctl.engine.distributed.group import Decide, Work, nothing
+from tierctl.engine.distributed.inventory import Cluster, report_of
+from tierctl.engine.distributed.network import Network
+from tierctl.engine.distributed.peers import Lender
+from tierctl.engine.distributed.rpc import Address, Client, Server, listen
+from tierctl.engine.distributed.store import _encode
+from tierctl.engine.distributed.store_group import ManyRanks
+from tierctl.engine.load.live_state import StateTargets
+from tierctl.engine.load.loader import load
+from tierctl.engine.mover.gather import gather
+from tierctl.engine.mover.node import Node
+from tierctl.engine.save.generation import Job
+from tierctl.engine.save.request import Facts
+from tierctl.engine.save.saver import Saver
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.transfer import Pace
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers import layout
-from tierctl.tiers.manifest import Manifest
+from tierctl.tiers.format.manifest import Manifest
 from tierctl.tools.views.checkpoints import describe_all
 
 RANKS, PER_NODE, TENSORS, KEPT = 5120, 8, 1000, 76

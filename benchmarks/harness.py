@@ -96,7 +96,7 @@ def in_new_process(call: Callable[..., T], *arguments: object) -> T:
     """It has the libraries imported, and no memory or caches of an earlier trial."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["benchmarks.contestants", "benchmarks.workload", "tierctl.engine.checkpointer"]
+        ["benchmarks.contestants", "benchmarks.workload", "tierctl.engine.api.checkpointer"]
     )
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(call, *arguments).result()

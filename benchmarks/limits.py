@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.states import State
 from tierctl._native import Arena, chunk_checksums
-from tierctl.engine.state.snapshot import Snapshot
+from tierctl.engine.state.snapshot.snapshot import Snapshot
 from tierctl.tiers.blocks import BLOCK, PAGE
 
 THREADS = 8

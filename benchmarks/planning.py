@@ -6,12 +6,12 @@ from datetime import datetime, timedelta, timezone
 from functools import partial
 
 from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave, ms
-from tierctl.policies.planner import plan
-from tierctl.policies.schema import Policy
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.planning.planner import plan
+from tierctl.tiers.format.manifest import Digest, Line, Manifest
+from tierctl.tiers.format.marks import Annotation, Mark, Pin, Start
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.layout import Generation, Position, checkpoint_id
-from tierctl.tiers.manifest import Digest, Line, Manifest
-from tierctl.tiers.marks import Annotation, Mark, Pin, Start
 
 COUNTS = (1_000, 10_000, 100_000)
 BEGIN = datetime(2026, 1, 1, tzinfo=timezone.utc)

@@ -20,7 +20,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Thousands of processes would 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests in these folders start ranks, frameworks or compilers.
-SLOW = [Path(__file__).parent / folder for folder in ("engine/ranks", "engine/integrations", "native")]
+SLOW = [Path(__file__).parent / folder for folder in ("engine/distributed", "engine/integrations", "native")]
 
 
 def pytest_collection_modifyitems(items):

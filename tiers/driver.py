@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from tierctl.tiers.blocks import BLOCK, Block
-from tierctl.tiers.urls import require_clear
+from tierctl.tiers.util.urls import require_clear
 
 ReadAt = Callable[[int, memoryview], int]
 """`Driver.read` of one particular file."""

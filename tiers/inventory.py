@@ -6,9 +6,9 @@ from functools import cached_property
 
 from tierctl.errors import Error, NewerFormat
 from tierctl.tiers.driver import Space
-from tierctl.tiers.leases import Lease
-from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Finish, Mark, Marks, Pin, Receipt
+from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.marks import Finish, Mark, Marks, Pin, Receipt
 
 
 @dataclass(frozen=True)

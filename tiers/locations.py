@@ -18,10 +18,10 @@ from tierctl.errors import Denied, Full, Missing, PolicyError, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.folders import nearest_folder
 from tierctl.tiers.drivers.mounts import DISK_TYPES, MEMORY_TYPES, mount_of
+from tierctl.tiers.format.leases import this_process
 from tierctl.tiers.inventory import Listing
-from tierctl.tiers.leases import this_process
-from tierctl.tiers.threads import spawn
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.watchdog import Hung
 
 log = logging.getLogger("tierctl")

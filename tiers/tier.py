@@ -7,17 +7,18 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from tierctl.errors import Corrupt, Denied, Frozen, Missing
-from tierctl.tiers import document, layout
+from tierctl.tiers import layout
 from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.driver import Driver, Entry, Space, Stat, Stream, Thaw
-from tierctl.tiers.holding import holding
-from tierctl.tiers.leases import LIFETIME, NEVER, Lease, Purpose, new_token
-from tierctl.tiers.limits import MAX_DOCUMENT_SIZE
-from tierctl.tiers.manifest import Compression, Manifest
-from tierctl.tiers.marks import Mark, decode_mark, is_mark_name
+from tierctl.tiers.format import document
+from tierctl.tiers.format.leases import LIFETIME, NEVER, Lease, Purpose, new_token
+from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
+from tierctl.tiers.format.manifest import Compression, Manifest
+from tierctl.tiers.format.marks import Mark, decode_mark, is_mark_name
+from tierctl.tiers.lease_renewal import holding
 from tierctl.tiers.residency import require_residency
 from tierctl.tiers.source import open_source
-from tierctl.tiers.threads import for_each, pipeline
+from tierctl.tiers.util.threads import for_each, pipeline
 from tierctl.tiers.watchdog import Watchdog
 
 _FIRST_READ = 1 << 16

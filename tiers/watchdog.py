@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tierctl.errors import Error, TierError, Unreachable
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Stream
-from tierctl.tiers.threads import spawn
+from tierctl.tiers.util.threads import spawn
 
 R = TypeVar("R")
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from tierctl.engine.operations.gauge import Gauged
+from tierctl.engine.operations.bench import Gauged
 from tierctl.errors import UsageError
-from tierctl.policies.scenario import Speed
-from tierctl.policies.schema import Policy
+from tierctl.policies.capacity.scenario import Speed
+from tierctl.policies.config.schema import Policy
 
 
 def measured_speeds(paths: list[Path], policies: Sequence[Policy]) -> dict[str, Speed]:

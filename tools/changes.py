@@ -7,12 +7,12 @@ from typing import Any
 
 import typer
 
-from tierctl.engine.journal import Event
-from tierctl.engine.operations.operator import Operator
-from tierctl.engine.run import Run
-from tierctl.engine.sight import Unseen, out_of_sight
+from tierctl.engine.operations.context import Operator
+from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.visibility import Unseen, out_of_sight
 from tierctl.errors import Refused
-from tierctl.policies.units import format_size
+from tierctl.policies.config.units import format_size
 from tierctl.tiers import layout
 from tierctl.tools import progress, render
 

@@ -11,7 +11,7 @@ import typer
 
 import tierctl
 from tierctl.errors import Error
-from tierctl.tiers.urls import censored, secrets_in
+from tierctl.tiers.util.urls import censored, secrets_in
 from tierctl.tools import options, render
 from tierctl.tools.exiting import run_to_exit
 

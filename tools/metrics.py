@@ -9,9 +9,9 @@ from prometheus_client.registry import Collector
 
 from tierctl.engine.operations.drives import Drive
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight
-from tierctl.engine.operations.overview import Overview
-from tierctl.tiers.leases import node_name
-from tierctl.tiers.smart import WARNINGS
+from tierctl.engine.operations.status import Overview
+from tierctl.tiers.drivers.smart import WARNINGS
+from tierctl.tiers.format.leases import node_name
 from tierctl.tools import render
 
 HELP = {

@@ -12,13 +12,13 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from tierctl.engine.locate import open_run
-from tierctl.engine.run import Run
+from tierctl.engine.storage.locate import open_run
+from tierctl.engine.storage.run import Run
 from tierctl.errors import NotFound, TierError, UsageError
-from tierctl.policies.units import parse_count, parse_duration, parse_number
+from tierctl.policies.config.units import parse_count, parse_duration, parse_number
 from tierctl.tiers import layout
-from tierctl.tiers.manifest import Metrics
-from tierctl.tiers.urls import without_password
+from tierctl.tiers.format.manifest import Metrics
+from tierctl.tiers.util.urls import without_password
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from tierctl.engine.executor import Meter
-from tierctl.engine.transfer import Progress
-from tierctl.policies.units import format_size
+from tierctl.engine.mover.executor import Meter
+from tierctl.engine.storage.transfer import Progress
+from tierctl.policies.config.units import format_size
 from tierctl.tools.render import plain
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from tierctl.policies.schema import Policy
+from tierctl.policies.config.schema import Policy
 
 
 def plain(text: object) -> str:

@@ -11,16 +11,16 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from tierctl.engine.journal import read_journal
-from tierctl.engine.operations.pacing import pacing
-from tierctl.engine.run import Run
+from tierctl.engine.operations.save_stats import pacing
+from tierctl.engine.storage.journal import read_journal
+from tierctl.engine.storage.run import Run
 from tierctl.errors import NotFound, Unreachable, UsageError
-from tierctl.policies.fields import suggest
-from tierctl.policies.lineage import LATEST
-from tierctl.policies.scenario import BYTES_PER_PARAMETER, DAY, Scenario, Speed
-from tierctl.policies.schema import Policy
-from tierctl.policies.units import parse_count, parse_duration, parse_number, parse_rate, parse_size
-from tierctl.tiers.marks import Start
+from tierctl.policies.capacity.scenario import BYTES_PER_PARAMETER, DAY, Scenario, Speed
+from tierctl.policies.config.fields import suggest
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.units import parse_count, parse_duration, parse_number, parse_rate, parse_size
+from tierctl.policies.planning.lineage import LATEST
+from tierctl.tiers.format.marks import Start
 from tierctl.tools import options
 from tierctl.tools.bench_files import measured_speeds
 from tierctl.tools.options import if_given

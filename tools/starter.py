@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import yaml
 
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers.drivers.mounts import DISK_TYPES, MEMORY_TYPES, NETWORK_TYPES, Mount
-from tierctl.tiers.threads import spawn
+from tierctl.tiers.util.threads import spawn
 
 _SYSTEM = re.compile(r"/(boot|etc|usr|var|snap|run|proc|sys|dev|opt)(/|$)|/$")
 

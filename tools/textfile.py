@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from tierctl.engine.operations.ledger import Ledger
-from tierctl.engine.run import Run
+from tierctl.engine.operations.counters import Ledger
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Error
-from tierctl.tiers import document
+from tierctl.tiers.format import document
 from tierctl.tools import render
 from tierctl.tools.output import require_replaceable, write_whole
 

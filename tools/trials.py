@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from tierctl.errors import UsageError
-from tierctl.policies.scenario import DAY, Scenario, Timing
-from tierctl.policies.schema import Policy
-from tierctl.policies.simulate.play import Hazards, Outcome
-from tierctl.policies.sizing import omissions
-from tierctl.policies.units import parse_interval
+from tierctl.policies.capacity.scenario import DAY, Scenario, Timing
+from tierctl.policies.capacity.simulate.play import Hazards, Outcome
+from tierctl.policies.capacity.sizing import omissions
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.units import parse_interval
 from tierctl.tools import options
 
 _MOST_SAVES = 200_000

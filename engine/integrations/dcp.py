@@ -22,13 +22,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.futures import Future
 
-from tierctl.engine.checkpointer import Checkpointer
-from tierctl.engine.handle import Handle
+from tierctl.engine.api.checkpointer import Checkpointer
+from tierctl.engine.api.handle import Handle
 from tierctl.engine.integrations.dcp_parameters import annotated
-from tierctl.engine.loader import Restored
-from tierctl.engine.state.selection import Paths, Selection
+from tierctl.engine.load.loader import Restored
+from tierctl.engine.state.flatten.selection import Paths, Selection
 from tierctl.errors import Mismatch, NotFound, UsageError
-from tierctl.policies.lineage import LATEST, Name
+from tierctl.policies.planning.lineage import LATEST, Name
 
 __all__ = ["Reader", "Writer"]
 

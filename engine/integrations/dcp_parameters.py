@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
-from tierctl.engine.checkpointer import Checkpointer
-from tierctl.engine.live_objects import instances_of
-from tierctl.engine.state.parameters import AnnotatedState
-from tierctl.engine.state.tree import join, parameters_of
+from tierctl.engine.api.checkpointer import Checkpointer
+from tierctl.engine.state.flatten.live_objects import instances_of
+from tierctl.engine.state.flatten.parameters import AnnotatedState
+from tierctl.engine.state.flatten.tree import join, parameters_of
 
 _known: weakref.WeakKeyDictionary[Checkpointer, tuple[int, list[weakref.ref[Optimizer]]]]
 _known = weakref.WeakKeyDictionary()

@@ -8,16 +8,16 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from tierctl.engine.handle import Handle
-from tierctl.engine.loader import Restored
-from tierctl.engine.operations.marking import annotate
-from tierctl.engine.operations.operator import Operator
-from tierctl.engine.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.api.handle import Handle
+from tierctl.engine.load.loader import Restored
+from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.marks import annotate
+from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
 from tierctl.errors import Error
-from tierctl.policies.lineage import Lineage, Name
-from tierctl.policies.schema import Best, Policy, TierPolicy
-from tierctl.tiers.manifest import Metrics
-from tierctl.tiers.threads import spawn
+from tierctl.policies.config.schema import Best, Policy, TierPolicy
+from tierctl.policies.planning.lineage import Lineage, Name
+from tierctl.tiers.format.manifest import Metrics
+from tierctl.tiers.util.threads import spawn
 
 _LONGEST_STALL = 5.0
 """For how many seconds training waits for a tier that does not answer."""

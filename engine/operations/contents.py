@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from tierctl.engine.reader import Reader
-from tierctl.engine.run import Run
-from tierctl.policies.lineage import line_through
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.run import Run
+from tierctl.policies.planning.lineage import line_through
 from tierctl.tiers import layout
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.marks import Start
+from tierctl.tiers.format.record import StateRecord
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import Start
-from tierctl.tiers.record import StateRecord
-from tierctl.tiers.threads import pipeline
+from tierctl.tiers.util.threads import pipeline
 
 Rows = list[dict[str, Any]]
 

@@ -5,13 +5,13 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 
-from tierctl.engine.journal import Event
 from tierctl.engine.operations.health import TierHealth, landed_on
-from tierctl.policies.schema import TierPolicy
-from tierctl.policies.wear import life_left, projected_wear, typical_gap, wear_per_second
-from tierctl.tiers.disks import drives_under
-from tierctl.tiers.smart import NoSmart, Smart, Tool, read_smart
-from tierctl.tiers.threads import spawn
+from tierctl.engine.storage.journal import Event
+from tierctl.policies.capacity.wear import life_left, projected_wear, typical_gap, wear_per_second
+from tierctl.policies.config.schema import TierPolicy
+from tierctl.tiers.drivers.disks import drives_under
+from tierctl.tiers.drivers.smart import NoSmart, Smart, Tool, read_smart
+from tierctl.tiers.util.threads import spawn
 
 
 @dataclass(frozen=True)

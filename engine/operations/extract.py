@@ -3,16 +3,15 @@
 import os
 from pathlib import Path
 
-from tierctl.engine.executor import Meter
-from tierctl.engine.reader import Reader
-from tierctl.engine.staging import staging_in
-from tierctl.engine.transfer import Progress
+from tierctl.engine.mover.executor import Meter
+from tierctl.engine.storage.atomic_dir import staging_in
+from tierctl.engine.storage.directory import write_file
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.transfer import Progress
 from tierctl.errors import UsageError
-from tierctl.tiers import document, layout
-from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import sync_folder
-from tierctl.tiers.manifest import File
-from tierctl.tiers.threads import for_each
+from tierctl.tiers.format import document
 
 
 def require_empty(folder: Path) -> None:
@@ -51,24 +50,6 @@ def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None
             write_file(reader, file, staging / file.name, progress)
         _write_small(staging / layout.record_name(part), data)
     _write_small(staging / layout.MANIFEST, document.encode(checkpoint.as_saved()))
-
-
-def write_file(reader: Reader, file: File, path: Path, progress: Progress | None = None) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    mode = 0o777 if getattr(file, "executable", False) else 0o666
-    output = DirectFile(str(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-
-    def copy(span: tuple[int, int]) -> None:
-        output.write_at(span[0], reader.read(file, *span).data)
-        if progress:
-            progress(span[1])
-
-    try:
-        spans = reader.spans(0, file.size)
-        for_each(copy, spans, min(len(spans), reader.parallelism))
-        output.sync()
-    finally:
-        output.close()
 
 
 def _write_small(path: Path, data: bytes) -> None:

@@ -5,22 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
-from tierctl.engine.journal import ARRIVALS, Event
-from tierctl.engine.operations.pacing import outcome_of
-from tierctl.engine.run import Run
-from tierctl.engine.sight import Unseen, out_of_sight
-from tierctl.policies.actions import Copy
-from tierctl.policies.eviction import Loss
-from tierctl.policies.lineage import Lineage
-from tierctl.policies.planner import plan
-from tierctl.policies.schema import Policy
-from tierctl.policies.situation import Crew, Request
-from tierctl.policies.succession import finish_of, newest_start
-from tierctl.policies.units import format_duration
+from tierctl.engine.operations.save_stats import outcome_of
+from tierctl.engine.storage.journal import ARRIVALS, Event
+from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.visibility import Unseen, out_of_sight
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.units import format_duration
+from tierctl.policies.planning.actions import Copy
+from tierctl.policies.planning.context import Crew, Request
+from tierctl.policies.planning.eviction import Loss
+from tierctl.policies.planning.lineage import Lineage
+from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.succession import finish_of, newest_start
 from tierctl.tiers.driver import Space
+from tierctl.tiers.format.leases import is_running
+from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.leases import is_running
-from tierctl.tiers.manifest import Manifest
 from tierctl.tiers.residency import Abroad
 
 

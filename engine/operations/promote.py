@@ -3,13 +3,13 @@
 import time
 from contextlib import suppress
 
-from tierctl.engine.operations.operator import Operator
-from tierctl.engine.thawing import start_thaw
+from tierctl.engine.operations.context import Operator
+from tierctl.engine.storage.thaw import start_thaw
 from tierctl.errors import Frozen, Full, TierError, UsageError
-from tierctl.policies.actions import Copy, CopyMarks
-from tierctl.policies.planner import no_room, room_on
-from tierctl.tiers.leases import Lease
-from tierctl.tiers.manifest import Manifest
+from tierctl.policies.planning.actions import Copy, CopyMarks
+from tierctl.policies.planning.planner import no_room, room_on
+from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.manifest import Manifest
 
 HOLD = 86400
 """For this many seconds, no keep rule deletes a copy that was promoted by hand."""

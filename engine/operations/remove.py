@@ -3,12 +3,12 @@
 import time
 from contextlib import suppress
 
-from tierctl.engine.operations.operator import Operator
+from tierctl.engine.operations.context import Operator
 from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, Refused
-from tierctl.policies.actions import Delete
-from tierctl.policies.lineage import Lineage, is_latest
+from tierctl.policies.planning.actions import Delete
+from tierctl.policies.planning.lineage import Lineage, is_latest
 from tierctl.tiers import layout
-from tierctl.tiers.leases import LASTING
+from tierctl.tiers.format.leases import LASTING
 from tierctl.tiers.tier import Tier
 
 _READER_PATIENCE = 5.0

@@ -5,18 +5,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tierctl.engine.journal import Event
-from tierctl.engine.operations.operator import Operator
-from tierctl.engine.reader import Reader
-from tierctl.engine.sight import describe_share
-from tierctl.engine.thawing import Thawing, start_thaw
-from tierctl.engine.transfer import Pace, read_all
+from tierctl.engine.operations.context import Operator
+from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.thaw import Thawing, start_thaw
+from tierctl.engine.storage.transfer import Pace, read_all
+from tierctl.engine.storage.visibility import describe_share
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
-from tierctl.policies.actions import Copy
+from tierctl.policies.planning.actions import Copy
 from tierctl.tiers import layout
-from tierctl.tiers.copies import CopyFiles
-from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.marks import is_mark_name
+from tierctl.tiers.copy_files import CopyFiles
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.marks import is_mark_name
 from tierctl.tiers.tier import Tier
 
 

@@ -26,25 +26,25 @@ from tierctl.errors import (
 )
 
 if TYPE_CHECKING:
-    from tierctl.engine.checkpointer import Checkpointer
-    from tierctl.engine.handle import Handle
-    from tierctl.engine.loader import Restored
-    from tierctl.engine.standalone import load
-    from tierctl.engine.state.converters import register
-    from tierctl.engine.state.rng import RNG
-    from tierctl.policies.load import load_policy
-    from tierctl.policies.schema import Policy
+    from tierctl.engine.api.checkpointer import Checkpointer
+    from tierctl.engine.api.handle import Handle
+    from tierctl.engine.load.loader import Restored
+    from tierctl.engine.load.standalone import load
+    from tierctl.engine.state.flatten.converters import register
+    from tierctl.engine.state.flatten.rng import RNG
+    from tierctl.policies.config.load import load_policy
+    from tierctl.policies.config.schema import Policy
 
 # Imported on first use, so that the mover and the command start without torch.
 _LAZY = {
-    "Checkpointer": "engine.checkpointer",
-    "Handle": "engine.handle",
-    "Policy": "policies.schema",
-    "RNG": "engine.state.rng",
-    "Restored": "engine.loader",
-    "load": "engine.standalone",
-    "load_policy": "policies.load",
-    "register": "engine.state.converters",
+    "Checkpointer": "engine.api.checkpointer",
+    "Handle": "engine.api.handle",
+    "Policy": "policies.config.schema",
+    "RNG": "engine.state.flatten.rng",
+    "Restored": "engine.load.loader",
+    "load": "engine.load.standalone",
+    "load_policy": "policies.config.load",
+    "register": "engine.state.flatten.converters",
 }
 
 __all__ = [

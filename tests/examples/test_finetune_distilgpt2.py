@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from support.torchrun import EXAMPLES, Launch
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 
 EXAMPLE = EXAMPLES / "finetune_distilgpt2.py"
 TIERS = ["host", "nvme", "lustre", "archive"]

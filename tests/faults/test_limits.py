@@ -14,13 +14,13 @@ import tierctl
 from support.commands import write_folder
 from support.forking import CONTEXT, start_server
 from support.training import assert_same
-from tierctl.engine.state.part import Layout, Outline
-from tierctl.engine.state.tree import Flattened
-from tierctl.tiers import document, limits, manifest
-from tierctl.tiers.manifest import Manifest, Record
+from tierctl.engine.state.flatten.tree import Flattened
+from tierctl.engine.state.snapshot.file_layout import Layout, Outline
+from tierctl.tiers.format import document, limits, manifest
+from tierctl.tiers.format.manifest import Manifest, Record
 
 LOAD_UNDER_CAPS = """
-import resource, psutil, tierctl, tierctl.engine.state.restore
+import resource, psutil, tierctl, tierctl.engine.state.restore.restore
 room = psutil.Process().memory_info().vms + (1 << 30)
 resource.setrlimit(resource.RLIMIT_AS, (room, room))
 resource.setrlimit(resource.RLIMIT_CPU, (10, 10))

@@ -201,10 +201,10 @@ def test_a_save_does_not_go_into_a_slot_that_another_user_has_left(site):
 
 AS_USER = """
     import os, sys
-    from tierctl.engine.pool import Pool
-    from tierctl.engine.run import Run
+    from tierctl.engine.memory.pool import Pool
+    from tierctl.engine.storage.run import Run
     from tierctl.errors import Denied
-    from tierctl.policies.load import load_policy
+    from tierctl.policies.config.load import load_policy
 
     for uid, name, path in zip(sys.argv[2::3], sys.argv[3::3], sys.argv[4::3]):
         os.environ["USER"] = name

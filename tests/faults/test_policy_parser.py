@@ -11,8 +11,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tierctl.errors import PolicyError
-from tierctl.policies.load import dump_policy, load_policy, parse_policy
-from tierctl.policies.schema import Policy
+from tierctl.policies.config.load import dump_policy, load_policy, parse_policy
+from tierctl.policies.config.schema import Policy
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -156,7 +156,7 @@ HOSTILE = {
 }
 CAPPED = """
 import os, resource, sys, tierctl
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 
 os.environ["LONG"] = "x" * 100_000
 resource.setrlimit(resource.RLIMIT_AS, (400 << 20, 400 << 20))

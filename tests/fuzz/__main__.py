@@ -21,12 +21,12 @@ from support.site import Site
 TARGETS = ("parsers", "readers")
 FINDINGS = Path(__file__).parents[2] / "build" / "fuzz"
 MEMORY_MB = 2048
-INSTRUMENTED = ("tierctl.tiers", "tierctl.policies", "tierctl.engine.state", "tierctl.engine.reader")
+INSTRUMENTED = ("tierctl.tiers", "tierctl.policies", "tierctl.engine.state", "tierctl.engine.storage.reader")
 
 
 def instrument():
     """Function by function, since atheris's import hook does not see an editable install."""
-    for name in ("tierctl.engine.state.export.plan", "tierctl.engine.checkpointer"):
+    for name in ("tierctl.engine.operations.export.plan", "tierctl.engine.api.checkpointer"):
         import_module(name)
     for found in gc.get_objects():
         if type(found) is FunctionType and (found.__module__ or "").startswith(INSTRUMENTED):

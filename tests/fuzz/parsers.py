@@ -10,13 +10,14 @@ from release.stored_run import STORED
 
 import tierctl
 from tierctl._native import CHUNK
-from tierctl.policies.load import parse_policy
-from tierctl.tiers import codec, document, layout
+from tierctl.policies.config.load import parse_policy
+from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers
-from tierctl.tiers.leases import Lease
-from tierctl.tiers.manifest import Manifest, Record
-from tierctl.tiers.marks import decode_mark
-from tierctl.tiers.record import StateRecord
+from tierctl.tiers.format import codec, document
+from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.manifest import Manifest, Record
+from tierctl.tiers.format.marks import decode_mark
+from tierctl.tiers.format.record import StateRecord
 
 YAML = [
     b"&a ", b"*a", b"<<: ", b"!!binary ", b"!!python/object ", b"!!int ", b"!!timestamp ", b"? ", b"- ",

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from support.manual import PAGES, ROOT, anchor_of, examples, headings_in, prose_of
-from tierctl.policies.load import load_policy
-from tierctl.policies.schema import Policy
+from tierctl.policies.config.load import load_policy
+from tierctl.policies.config.schema import Policy
 from tierctl.tools.cli import build
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -11,8 +11,8 @@ from release.public_list import Entry
 from support.commands import import_step, write_folder
 from support.forking import run_command
 from support.ranks import node_policy, results_of
-from tierctl.engine.journal import Event, Journal
-from tierctl.engine.locate import open_run
+from tierctl.engine.storage.journal import Event, Journal
+from tierctl.engine.storage.locate import open_run
 
 USERS_WORDS = {"host", "nvme", "lustre", "archive", "loss"}
 """The names of tiers and metrics, which are keys too."""

@@ -26,7 +26,7 @@ import tierctl
 from support.commands import write_folder
 from support.ranks import results_of
 from support.site import Site
-from tierctl.tiers.document import FORMAT
+from tierctl.tiers.format.document import FORMAT
 
 STORED = Path(__file__).parent / "stored"
 TIERS = {"lustre": {}, "archive": {"compress": "zstd", "promote": "manual", "training_access": False}}

@@ -13,11 +13,11 @@ import tierctl
 from support.commands import tree, write_folder
 from support.forking import run_command
 from support.training import filled
-from tierctl.engine.run import Run
-from tierctl.policies.load import load_policy
-from tierctl.tiers.document import FORMAT
-from tierctl.tiers.leases import Lease
-from tierctl.tiers.limits import MAX_DOCUMENT_SIZE
+from tierctl.engine.storage.run import Run
+from tierctl.policies.config.load import load_policy
+from tierctl.tiers.format.document import FORMAT
+from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 
 NEWER = FORMAT + 1
 BY_NAME = f"has format {NEWER}, and this release reads {FORMAT}; upgrade tierctl"

@@ -12,8 +12,8 @@ import tierctl
 from support.commands import tree
 from support.ranks import results_of
 from support.training import assert_same
-from tierctl.tiers.document import FORMAT
-from tierctl.tiers.marks import Mark
+from tierctl.tiers.format.document import FORMAT
+from tierctl.tiers.format.marks import Mark
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 

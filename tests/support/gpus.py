@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from support.native import PLAIN
-from tierctl.engine.state import gpu
+from tierctl.engine.state.devices import gpu
 
 OUT_OF_MEMORY, ILLEGAL_ADDRESS = 2, 700
 

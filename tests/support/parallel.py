@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import tierctl  # noqa: F401
 from support.training import assert_same, filled  # noqa: F401
 from support.waiting import wait_for  # noqa: F401
-from tierctl.engine.state.wrappers import without_wrappers
+from tierctl.engine.state.flatten.wrappers import without_wrappers
 
 # FSDP2 calls these, and the CPU's stream in torch 2.6 lacks them. In later releases they do nothing.
 for _name in ("record_event", "wait_event"):

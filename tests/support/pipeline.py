@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from support.parallel import gathered
-from tierctl.engine.state.wrappers import without_wrappers
+from tierctl.engine.state.flatten.wrappers import without_wrappers
 
 
 def stage_state(cuts, seed=0, kind="plain", backwards=False, decays=None):

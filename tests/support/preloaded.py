@@ -6,10 +6,15 @@ from importlib import import_module
 
 import botocore.session
 
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 from tierctl.tools.cli import build
 
-for name in ("support.parallel", "support.ranks", "tierctl.engine.checkpointer", "tierctl.tiers.drivers.s3"):
+for name in (
+    "support.parallel",
+    "support.ranks",
+    "tierctl.engine.api.checkpointer",
+    "tierctl.tiers.drivers.s3",
+):
     import_module(name)
 build()
 load_policy({"run": "run", "tiers": [{"name": "disk", "driver": "local", "path": "/"}]})

@@ -13,19 +13,19 @@ from zoneinfo import ZoneInfo
 import yaml
 
 from tierctl.errors import Full, NotFound, Refused, Replaced, SaveFailed, Unreachable
-from tierctl.policies.actions import Copy, CopyMarks, Delete, Sweep, after
-from tierctl.policies.eviction import eviction_mark
-from tierctl.policies.lineage import Lineage, line_through
-from tierctl.policies.planner import plan, room_on
-from tierctl.policies.schema import Policy
-from tierctl.policies.situation import Request
-from tierctl.policies.units import parse_duration
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.units import parse_duration
+from tierctl.policies.planning.actions import Copy, CopyMarks, Delete, Sweep, after
+from tierctl.policies.planning.context import Request
+from tierctl.policies.planning.eviction import eviction_mark
+from tierctl.policies.planning.lineage import Lineage, line_through
+from tierctl.policies.planning.planner import plan, room_on
 from tierctl.tiers.driver import Space
+from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.manifest import Digest, Manifest
+from tierctl.tiers.format.marks import Annotation, Finish, Pin, Receipt, Start, Unpin
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.layout import Generation, Position, checkpoint_id
-from tierctl.tiers.leases import Lease
-from tierctl.tiers.manifest import Digest, Manifest
-from tierctl.tiers.marks import Annotation, Finish, Pin, Receipt, Start, Unpin
 
 GB = 10**9
 _DRIVERS = {"host": "memory", "nvme": "local"}

@@ -7,9 +7,9 @@ import pytest
 import tierctl
 from support.commands import import_step, tree
 from support.machine import run_with_mount, run_without_privileges
-from tierctl.engine.executor import Executor
-from tierctl.engine.locate import open_run
-from tierctl.policies.actions import Delete
+from tierctl.engine.mover.executor import Executor
+from tierctl.engine.storage.locate import open_run
+from tierctl.policies.planning.actions import Delete
 from tierctl.tiers.inventory import Inventory
 
 LAST = {"keep": {"last": 1}}
@@ -103,7 +103,7 @@ def test_a_reader_without_write_access_lists_both_tiers(site, ftp):
     ftp.fault("full")
     program = """
         import sys
-        from tierctl.engine.locate import open_run
+        from tierctl.engine.storage.locate import open_run
         print(*(len(listing.copies) for listing in open_run(sys.argv[1]).survey().listings.values()))
     """
     done = run_without_privileges(site, program)

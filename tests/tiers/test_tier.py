@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.waiting import wait_for
-from tierctl.engine.run import Run
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Full, Missing, Unreachable
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Stream
-from tierctl.tiers.leases import Lease
-from tierctl.tiers.manifest import Manifest
-from tierctl.tiers.survey import survey
+from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.listing import survey
 
 ID = "step-00000001-g1.1-0123abcd"
 ELSEWHERE = "abcdef-1"
@@ -96,7 +96,7 @@ def test_a_reader_and_a_deleter_see_each_other(tier):
 def test_a_lease_ends_with_its_process_on_this_machine(site, tier):
     program = f"""
         import sys, time
-        from tierctl.engine.locate import open_run
+        from tierctl.engine.storage.locate import open_run
         with open_run(sys.argv[1]).home.leased({ID!r}, "read"):
             print("held")
             time.sleep(100)
@@ -114,7 +114,7 @@ def test_a_lease_from_another_machine_ends_only_when_it_expires():
 
 
 def test_a_held_lease_is_renewed(tier, monkeypatch):
-    monkeypatch.setattr("tierctl.tiers.holding.LIFETIME", 0.5)
+    monkeypatch.setattr("tierctl.tiers.lease_renewal.LIFETIME", 0.5)
     with tier.leased(ID, "read"):
         first = tier.leases()[0]
         renewed = wait_for(lambda: (now := tier.leases()) and first not in now and now)

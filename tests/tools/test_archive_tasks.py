@@ -15,7 +15,7 @@ from support.commands import import_step, listed, stored, tree, write_folder
 from support.proxy import CRC32C, Proxy
 from support.ranks import node_policy, results_of
 from support.waiting import wait_for
-from tierctl.engine.operations.tasks import Task
+from tierctl.engine.operations.archive_tasks import Task
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import pytest
 
 import tierctl
 from support.commands import tree
-from tierctl.engine.locate import open_run
-from tierctl.engine.operations.probe import probe
+from tierctl.engine.operations.check import probe
+from tierctl.engine.storage.locate import open_run
 
 
 def test_a_mount_that_takes_only_sequential_writes_fails(site, monkeypatch):

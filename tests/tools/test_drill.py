@@ -15,12 +15,12 @@ from support.forking import run_command
 from support.ranks import node_policy, results_of
 from support.training import filled
 from support.waiting import wait_for
-from tierctl.engine.drill.contents import differences
-from tierctl.engine.journal import read_journal
-from tierctl.engine.locate import open_run
-from tierctl.engine.reader import Reader
-from tierctl.engine.state.compare import Leeway
-from tierctl.policies.diversion import DRILL_VARIABLE, Diversion
+from tierctl.engine.operations.drill.compare import Leeway
+from tierctl.engine.operations.drill.contents import differences
+from tierctl.engine.storage.journal import read_journal
+from tierctl.engine.storage.locate import open_run
+from tierctl.engine.storage.reader import Reader
+from tierctl.policies.config.drill_override import DRILL_VARIABLE, Diversion
 
 pytestmark = pytest.mark.slow
 

@@ -45,7 +45,7 @@ OTHER_TIER = """
     import pytest
     from support.fuse import mount_frozen
     from tierctl import Unreachable, load_policy
-    from tierctl.engine.run import Run
+    from tierctl.engine.storage.run import Run
 
     mount_frozen(sys.argv[2])
     tiers = Run(load_policy(sys.argv[1])).tiers

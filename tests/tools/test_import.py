@@ -7,7 +7,7 @@ import pytest
 import tierctl
 from support.commands import import_step, listed, save_steps, stored, tree, write_folder
 from support.training import filled
-from tierctl.engine.folders.folder import step_in
+from tierctl.engine.storage.directory import step_in
 
 pytestmark = pytest.mark.slow
 

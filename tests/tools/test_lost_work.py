@@ -7,8 +7,8 @@ import torch
 
 import tierctl
 from support.commands import import_step, save_steps
-from tierctl.engine.locate import open_run
-from tierctl.tiers.marks import Finish, Start
+from tierctl.engine.storage.locate import open_run
+from tierctl.tiers.format.marks import Finish, Start
 
 NIGHTLY = {"promote": "nightly", "keep": {"daily": 30}}
 

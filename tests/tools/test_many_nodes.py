@@ -10,10 +10,10 @@ import tierctl
 from support.commands import listed
 from support.ranks import node_policy, results_of, steps_on, wipe_node
 from support.training import assert_same
-from tierctl.engine.locate import open_run
-from tierctl.engine.sight import Unseen
+from tierctl.engine.storage.locate import open_run
+from tierctl.engine.storage.visibility import Unseen
 from tierctl.tiers import layout
-from tierctl.tiers.manifest import Digest, File, Manifest, Record
+from tierctl.tiers.format.manifest import Digest, File, Manifest, Record
 
 pytestmark = pytest.mark.slow
 
@@ -154,7 +154,7 @@ def test_a_share_and_its_replicas_stay_until_they_have_mended_the_shared_copy(si
 def test_saves_go_on_though_the_shared_copy_of_what_is_in_memory_is_damaged(site):
     node_policy(site, {"timeout": "20s"}, host={}, lustre={})
     program = """
-        from tierctl.engine.locate import open_run
+        from tierctl.engine.storage.locate import open_run
 
         run, state = open_run(policy), parallel_state("fsdp")
         with tierctl.Checkpointer(policy) as ckpt:

@@ -18,9 +18,9 @@ from support.drives import Drives
 from support.prometheus import scraping
 from support.ranks import node_policy, results_of
 from support.waiting import wait_for
-from tierctl.engine.journal import Event, Journal
-from tierctl.engine.locate import open_run
-from tierctl.engine.operations.ledger import Ledger, catch_up
+from tierctl.engine.operations.counters import Ledger, catch_up
+from tierctl.engine.storage.journal import Event, Journal
+from tierctl.engine.storage.locate import open_run
 from tierctl.tools.metrics import HELP
 
 pytestmark = pytest.mark.slow

@@ -13,9 +13,9 @@ import pytest
 
 from support.commands import import_step, save_steps, stored
 from support.ranks import node_policy, results_of
-from tierctl.engine.journal import Event, Journal
-from tierctl.engine.locate import open_run
-from tierctl.engine.operations.chronicle import chronicle
+from tierctl.engine.operations.history import chronicle
+from tierctl.engine.storage.journal import Event, Journal
+from tierctl.engine.storage.locate import open_run
 from tierctl.tiers.layout import Generation, Position, checkpoint_id
 from tierctl.tools.report import pages
 from tierctl.tools.report.axes import WIDTH, TimeAxis

@@ -5,7 +5,7 @@ from pytest import approx
 
 import tierctl
 from support.training import filled
-from tierctl.policies.cadence import observed_mtbf
+from tierctl.policies.planning.cadence import observed_mtbf
 
 TB, GB, HOUR = 1e12, 1e9, 3600
 REFERENCE = Path(__file__).resolve().parents[2] / "configs" / "reference.yaml"

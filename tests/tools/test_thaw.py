@@ -8,7 +8,7 @@ import tierctl
 from support.commands import import_step, listed, restored_step, save_steps, stored
 from support.proxy import Proxy, spoil
 from support.waiting import wait_for
-from tierctl.engine.locate import open_run
+from tierctl.engine.storage.locate import open_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.moto(reason="MinIO has no Glacier")]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from tierctl.tiers import programs
 from tierctl.tiers.driver import Space
+from tierctl.tiers.util import subprocesses
 
 DEADLINE = 10.0
 RELEASED, LOST = 0x04, 0x40
@@ -59,7 +59,7 @@ def hsm_restore(path: str) -> None:
 def _run(arguments: list[str], path: str, alive: Callable[[], None] = lambda: None) -> str:
     try:
         # An absolute path cannot pass for an option.
-        process = programs.start(["lfs", *arguments, os.path.abspath(path)])
+        process = subprocesses.start(["lfs", *arguments, os.path.abspath(path)])
     except FileNotFoundError:
         raise LfsFailed("lfs is not on PATH") from None
     except OSError as error:
@@ -77,4 +77,4 @@ def _run(arguments: list[str], path: str, alive: Callable[[], None] = lambda: No
         raise LfsFailed(f"lfs {arguments[0]} gave no answer for {DEADLINE:g} s")
     finally:
         if process.returncode is None:
-            programs.abandon(process)
+            subprocesses.abandon(process)

@@ -23,7 +23,7 @@ from tierctl.tiers.drivers.mounts import mount_of
 from tierctl.tiers.drivers.owners import conform
 from tierctl.tiers.drivers.posix import SharedDriver
 from tierctl.tiers.layout import temporary_name
-from tierctl.tiers.sizes import parse_size
+from tierctl.tiers.util.sizes import parse_size
 
 log = logging.getLogger("tierctl")
 

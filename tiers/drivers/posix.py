@@ -20,7 +20,7 @@ from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
 from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, insist, revalidate
 from tierctl.tiers.drivers.owners import conform, require_own
 from tierctl.tiers.layout import temporary_name
-from tierctl.tiers.threads import for_each
+from tierctl.tiers.util.threads import for_each
 
 T = TypeVar("T")
 

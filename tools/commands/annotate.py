@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.marking import annotate
+from tierctl.engine.operations.marks import annotate
 from tierctl.tools import changes, options
 
 

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.engine.locate import open_run
-from tierctl.engine.operations.nightly import Result, archive
-from tierctl.engine.operations.tasks import Task
+from tierctl.engine.operations.archive import Result, archive
+from tierctl.engine.operations.archive_tasks import Task
+from tierctl.engine.storage.locate import open_run
 from tierctl.errors import Error
-from tierctl.policies.units import format_size
-from tierctl.tiers.urls import censored, secrets_in, without_password
+from tierctl.policies.config.units import format_size
+from tierctl.tiers.util.urls import censored, secrets_in, without_password
 from tierctl.tools import changes, options, render
 from tierctl.tools.views.checkpoints import loss_as_data
 

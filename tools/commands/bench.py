@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.gauge import Gauged, gauge
-from tierctl.policies.units import format_duration, format_rate, format_size, parse_size
-from tierctl.tiers.leases import node_name
+from tierctl.engine.operations.bench import Gauged, gauge
+from tierctl.policies.config.units import format_duration, format_rate, format_size, parse_size
+from tierctl.tiers.format.leases import node_name
 from tierctl.tools import changes, options, output, progress, render
 
 

@@ -2,9 +2,9 @@
 
 import typer
 
-from tierctl.engine.operations.probe import advice, probe
-from tierctl.policies.units import format_size
-from tierctl.tiers.urls import without_password
+from tierctl.engine.operations.check import advice, probe
+from tierctl.policies.config.units import format_size
+from tierctl.tiers.util.urls import without_password
 from tierctl.tools import changes, options, render
 
 

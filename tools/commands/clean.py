@@ -2,7 +2,7 @@
 
 import typer
 
-from tierctl.engine.operations.chores import clean
+from tierctl.engine.operations.maintenance import clean
 from tierctl.tools import changes, options, render
 
 

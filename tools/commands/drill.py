@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tierctl.engine.drill.restores import FAILURES, Timed, drill_tiers
-from tierctl.engine.run import Run
+from tierctl.engine.operations.drill.restores import FAILURES, Timed, drill_tiers
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Frozen, NotFound, UsageError
-from tierctl.policies.lineage import LATEST
-from tierctl.policies.units import format_duration, format_rate, format_size
+from tierctl.policies.config.units import format_duration, format_rate, format_size
+from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import changes, options, progress, render
 
 if TYPE_CHECKING:
-    from tierctl.engine.drill.rehearsal import Settings
+    from tierctl.engine.operations.drill.resume_check import Settings
 
 _FOR_A_COMMAND = ("every", "compare", "rtol", "atol", "skip", "allow_run", "timeout")
 
@@ -56,8 +56,8 @@ def command(
         raise UsageError("--rtol and --atol take a number that is not negative, like 1e-5")
     run, seconds = options.run_of(context), options.duration("--timeout", timeout)
 
-    from tierctl.engine.drill.rehearsal import Settings
-    from tierctl.engine.state.compare import Leeway
+    from tierctl.engine.operations.drill.compare import Leeway
+    from tierctl.engine.operations.drill.resume_check import Settings
 
     leeway = Leeway(rtol, atol, tuple(skip or ()))
     allowed = tuple(options.parsed("--allow-run", name, options.name) for name in allow_run or ())
@@ -114,7 +114,7 @@ def _exit_once(number: int, _: object) -> None:
 
 
 def _rehearse(run: Run, settings: "Settings", source: str | None, as_json: bool) -> None:
-    from tierctl.engine.drill.rehearsal import rehearse
+    from tierctl.engine.operations.drill.resume_check import rehearse
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # So that they too leave time to clean up.
         if signal.getsignal(number) != signal.SIG_IGN:

@@ -5,16 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.engine.candidates import LoadOptions
-from tierctl.engine.loader import Target, load
-from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.reader import Reader
-from tierctl.engine.state.export.destination import require_no_export
-from tierctl.engine.state.export.request import SHARD_SIZE, Format, Request, parse_dtype
-from tierctl.engine.thawing import once_thawed, warn_if_frozen
+from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.load.candidates import LoadOptions
+from tierctl.engine.load.loader import Target, load
+from tierctl.engine.operations.export.destination import require_no_export
+from tierctl.engine.operations.export.request import SHARD_SIZE, Format, Request, parse_dtype
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.thaw import once_thawed, warn_if_frozen
 from tierctl.errors import UsageError
-from tierctl.policies.lineage import LATEST
-from tierctl.policies.units import format_size, parse_size
+from tierctl.policies.config.units import format_size, parse_size
+from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import options, progress, render
 
 _UNKNOWN = dict.fromkeys(("tensors", "bytes", "files", "left_out"))
@@ -76,7 +76,7 @@ def command(
     with progress.meter() as meter:
 
         def use(reader: Reader) -> dict[str, Any]:
-            from tierctl.engine.state.export.plan import plan_export  # It imports torch.
+            from tierctl.engine.operations.export.plan import plan_export  # It imports torch.
 
             needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.survey())
             if needs_thaw and reader.checkpoint.kind == "files":  # To read its headers would thaw it.

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.ingest import Settings, in_step_order, ingest
-from tierctl.policies.units import parse_pause
+from tierctl.engine.operations.import_ import Settings, in_step_order, ingest
+from tierctl.policies.config.units import parse_pause
 from tierctl.tools import changes, options, render
 
 

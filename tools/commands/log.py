@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.journal import Event, read_journal
-from tierctl.engine.run import Run
+from tierctl.engine.storage.journal import Event, read_journal
+from tierctl.engine.storage.run import Run
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
 

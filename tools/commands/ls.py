@@ -4,9 +4,9 @@ from typing import Any
 
 import typer
 
-from tierctl.engine.run import Run
-from tierctl.engine.sight import describe_share, out_of_sight
-from tierctl.policies.units import format_size
+from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.visibility import describe_share, out_of_sight
+from tierctl.policies.config.units import format_size
 from tierctl.tiers.inventory import Inventory
 from tierctl.tools import options, render
 from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, warn_of_gaps

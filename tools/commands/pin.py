@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.marking import pin
-from tierctl.policies.actions import Copy
+from tierctl.engine.operations.marks import pin
+from tierctl.policies.planning.actions import Copy
 from tierctl.tools import changes, options, render
 
 

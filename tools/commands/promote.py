@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.chores import catch_up
+from tierctl.engine.operations.maintenance import catch_up
 from tierctl.engine.operations.promote import next_tier_down, promote
-from tierctl.engine.thawing import once_thawed
+from tierctl.engine.storage.thaw import once_thawed
 from tierctl.errors import Frozen
-from tierctl.policies.lineage import LATEST
+from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import changes, options
 
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from tierctl.engine.operations.chores import prune
+from tierctl.engine.operations.maintenance import prune
 from tierctl.tools import changes, options, render
 
 

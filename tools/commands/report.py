@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.engine.journal import Event, read_journal
-from tierctl.engine.operations.chronicle import last_drills
+from tierctl.engine.operations.history import last_drills
+from tierctl.engine.storage.journal import Event, read_journal
 from tierctl.errors import UsageError
 from tierctl.tools import changes, options, output, render
 from tierctl.tools.report import pages

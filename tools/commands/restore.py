@@ -5,14 +5,14 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.candidates import LoadOptions
-from tierctl.engine.loader import Target, load
+from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.load.candidates import LoadOptions
+from tierctl.engine.load.loader import Target, load
 from tierctl.engine.operations.extract import extract, require_empty
-from tierctl.engine.ranks.ranks import Ranks
-from tierctl.engine.reader import Reader
-from tierctl.engine.thawing import once_thawed, warn_if_frozen
-from tierctl.policies.lineage import LATEST
-from tierctl.policies.units import format_size
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.thaw import once_thawed, warn_if_frozen
+from tierctl.policies.config.units import format_size
+from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import options, progress, render
 
 

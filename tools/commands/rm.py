@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.operator import Operator
+from tierctl.engine.operations.context import Operator
 from tierctl.engine.operations.remove import choose, remove
-from tierctl.engine.sight import out_of_sight
-from tierctl.policies.actions import Delete
+from tierctl.engine.storage.visibility import out_of_sight
+from tierctl.policies.planning.actions import Delete
 from tierctl.tools import changes, options
 
 

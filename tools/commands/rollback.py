@@ -2,8 +2,8 @@
 
 import typer
 
-from tierctl.engine.operations.marking import abandoned_by_rollback, give_up, rollback, unseen_beside_job
-from tierctl.policies.lineage import is_latest
+from tierctl.engine.operations.marks import abandoned_by_rollback, give_up, rollback, unseen_beside_job
+from tierctl.policies.planning.lineage import is_latest
 from tierctl.tools import changes, options, render
 
 

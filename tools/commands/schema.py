@@ -1,6 +1,6 @@
 """tierctl schema"""
 
-from tierctl.policies.json_schema import json_schema
+from tierctl.policies.config.json_schema import json_schema
 from tierctl.tiers.driver import Driver
 from tierctl.tiers.drivers import driver_names, driver_type
 from tierctl.tools import render

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import typer
 
 from tierctl.engine.operations.contents import contents, history
-from tierctl.engine.sight import describe_share, out_of_sight
+from tierctl.engine.storage.visibility import describe_share, out_of_sight
 from tierctl.errors import Error
-from tierctl.policies.lineage import LATEST
-from tierctl.policies.units import format_size
+from tierctl.policies.config.units import format_size
+from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
 from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, warn_of_gaps

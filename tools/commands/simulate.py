@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.locate import open_run
-from tierctl.policies.simulate.play import Hazards, simulate
-from tierctl.policies.units import parse_duration, parse_pause
-from tierctl.tiers.urls import without_password
+from tierctl.engine.storage.locate import open_run
+from tierctl.policies.capacity.simulate.play import Hazards, simulate
+from tierctl.policies.config.units import parse_duration, parse_pause
+from tierctl.tiers.util.urls import without_password
 from tierctl.tools import options, output, render, scenarios
 from tierctl.tools.report import pages
 from tierctl.tools.trials import Trial, doubts, require_playable, saving_every

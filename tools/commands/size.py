@@ -7,10 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.policies.cadence import daly
-from tierctl.policies.scenario import Timing
-from tierctl.policies.sizing import Margins, TierSize, misfits, omissions, size_tier
-from tierctl.policies.units import format_duration, format_rate, format_size, parse_duration, parse_size
+from tierctl.policies.capacity.scenario import Timing
+from tierctl.policies.capacity.sizing import Margins, TierSize, misfits, omissions, size_tier
+from tierctl.policies.config.units import (
+    format_duration,
+    format_rate,
+    format_size,
+    parse_duration,
+    parse_size,
+)
+from tierctl.policies.planning.cadence import daly
 from tierctl.tools import options, render, scenarios
 from tierctl.tools.bench_files import drive_sizes
 

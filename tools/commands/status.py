@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from tierctl.engine.operations.counters import Ledger
 from tierctl.engine.operations.health import lost_work, problems, run_problems
-from tierctl.engine.operations.ledger import Ledger
-from tierctl.engine.operations.overview import Overview, as_far_as_allowed, overview
-from tierctl.engine.run import Run
+from tierctl.engine.operations.status import Overview, as_far_as_allowed, overview
+from tierctl.engine.storage.run import Run
 from tierctl.errors import UsageError
-from tierctl.policies.schema import Policy
-from tierctl.policies.units import parse_duration
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.units import parse_duration
 from tierctl.tools import changes, options, render
 from tierctl.tools.textfile import Textfile
 from tierctl.tools.views.checkpoints import warn_of_gaps

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.marking import unpin
+from tierctl.engine.operations.marks import unpin
 from tierctl.tools import changes, options
 
 

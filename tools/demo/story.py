@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from tierctl.engine.locate import open_run
+from tierctl.engine.storage.locate import open_run
 from tierctl.errors import Error
 from tierctl.tools.render import line
 

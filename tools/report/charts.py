@@ -9,9 +9,9 @@ from itertools import groupby, pairwise
 from statistics import median
 from typing import NamedTuple
 
-from tierctl.policies.history import History, Incident, Stall, Stay
-from tierctl.policies.schema import Policy, TierPolicy
-from tierctl.policies.units import format_duration, format_size
+from tierctl.policies.capacity.history import History, Incident, Stall, Stay
+from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tools.render import count, moment
 from tierctl.tools.report.axes import WIDTH, Tick, TimeAxis, round_values
 from tierctl.tools.report.sheet import Sheet

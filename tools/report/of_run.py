@@ -5,19 +5,19 @@ from datetime import datetime
 from itertools import pairwise
 from statistics import median
 
-from tierctl.engine.journal import Event
-from tierctl.engine.operations.chronicle import UNRECORDED, chronicle, last_drills, node_count
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight, job_state, tier_health
-from tierctl.engine.operations.pacing import Pacing, pacing
-from tierctl.engine.run import Run
-from tierctl.engine.sight import Unseen, out_of_sight
-from tierctl.policies.history import History
-from tierctl.policies.lineage import Lineage
-from tierctl.policies.schema import Policy
-from tierctl.policies.units import format_duration, format_size
+from tierctl.engine.operations.history import UNRECORDED, chronicle, last_drills, node_count
+from tierctl.engine.operations.save_stats import Pacing, pacing
+from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.visibility import Unseen, out_of_sight
+from tierctl.policies.capacity.history import History
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.units import format_duration, format_size
+from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.urls import without_password
+from tierctl.tiers.util.urls import without_password
 from tierctl.tools import render
 from tierctl.tools.render import count
 from tierctl.tools.report.sheet import Checkpoint, Drill, Figure, Notice, Place, Sheet, stall_figure

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from tierctl.policies.scenario import DAY, Timing
-from tierctl.policies.schema import TierPolicy
-from tierctl.policies.simulate.play import Hazards, Outcome
-from tierctl.policies.units import format_duration, format_size
-from tierctl.tiers.urls import without_password
+from tierctl.policies.capacity.scenario import DAY, Timing
+from tierctl.policies.capacity.simulate.play import Hazards, Outcome
+from tierctl.policies.config.schema import TierPolicy
+from tierctl.policies.config.units import format_duration, format_size
+from tierctl.tiers.util.urls import without_password
 from tierctl.tools.render import count
 from tierctl.tools.report.sheet import Checkpoint, Figure, Notice, Place, Sheet, stall_figure
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from markupsafe import Markup
 
 import tierctl
-from tierctl.policies.units import format_duration, format_size
-from tierctl.tiers.urls import without_password
+from tierctl.policies.config.units import format_duration, format_size
+from tierctl.tiers.util.urls import without_password
 from tierctl.tools import output, render
 from tierctl.tools.render import count
 from tierctl.tools.report import axes, charts, tables

@@ -6,9 +6,9 @@ from datetime import datetime
 from statistics import median
 from typing import Literal, NamedTuple
 
-from tierctl.policies.history import History
-from tierctl.policies.schema import Policy, TierPolicy
-from tierctl.policies.units import format_duration
+from tierctl.policies.capacity.history import History
+from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.config.units import format_duration
 
 Tone = Literal["", "good", "doubtful", "bad"]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from tierctl.policies.history import History, Incident, Stay
-from tierctl.policies.schema import TierPolicy
+from tierctl.policies.capacity.history import History, Incident, Stay
+from tierctl.policies.config.schema import TierPolicy
 from tierctl.tiers.layout import parse_id
 from tierctl.tools.report.sheet import Checkpoint, Place, Sheet
 

@@ -4,13 +4,13 @@ from collections.abc import Container
 from datetime import datetime, timezone
 from typing import Any
 
-from tierctl.engine.run import Run
-from tierctl.policies.actions import Delete
-from tierctl.policies.eviction import Loss
-from tierctl.policies.lineage import Lineage
-from tierctl.policies.planner import plan
+from tierctl.engine.storage.run import Run
+from tierctl.policies.planning.actions import Delete
+from tierctl.policies.planning.eviction import Loss
+from tierctl.policies.planning.lineage import Lineage
+from tierctl.policies.planning.planner import plan
+from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.manifest import Manifest
 from tierctl.tools import render
 
 

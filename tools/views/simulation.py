@@ -4,9 +4,9 @@ import math
 from datetime import timedelta
 from typing import Any
 
-from tierctl.policies.history import History
-from tierctl.policies.simulate.play import Hazards
-from tierctl.policies.units import format_duration, format_size
+from tierctl.policies.capacity.history import History
+from tierctl.policies.capacity.simulate.play import Hazards
+from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tools import render
 from tierctl.tools.report import pages
 from tierctl.tools.report.of_simulation import sheet_of_simulation

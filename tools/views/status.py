@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-from tierctl.engine.journal import Event
 from tierctl.engine.operations.drives import Drive
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight
-from tierctl.engine.operations.overview import Overview
-from tierctl.engine.operations.pacing import Pacing
-from tierctl.engine.sight import describe_share
-from tierctl.policies.planner import room_on
-from tierctl.policies.units import format_duration, format_size
-from tierctl.tiers.manifest import Manifest
+from tierctl.engine.operations.save_stats import Pacing
+from tierctl.engine.operations.status import Overview
+from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.visibility import describe_share
+from tierctl.policies.config.units import format_duration, format_size
+from tierctl.policies.planning.planner import room_on
+from tierctl.tiers.format.manifest import Manifest
 from tierctl.tools import changes, render
 from tierctl.tools.views.checkpoints import loss_as_data, share_as_data
 

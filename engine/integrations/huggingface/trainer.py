@@ -18,17 +18,17 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
-from tierctl.engine.checkpointer import Checkpointer
+from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.huggingface import checks
 from tierctl.engine.integrations.huggingface.training import Training
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
-from tierctl.engine.loader import Restored
-from tierctl.engine.run import log
-from tierctl.engine.state.fence import innermost
+from tierctl.engine.load.loader import Restored
+from tierctl.engine.state.snapshot.fence import innermost
+from tierctl.engine.storage.run import log
 from tierctl.errors import Refused
-from tierctl.policies.lineage import LATEST, Name
-from tierctl.policies.load import PolicySource, load_policy
-from tierctl.tiers.manifest import Metrics
+from tierctl.policies.config.load import PolicySource, load_policy
+from tierctl.policies.planning.lineage import LATEST, Name
+from tierctl.tiers.format.manifest import Metrics
 
 
 class TieredTrainer(Trainer):  # type: ignore[misc]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tierctl.engine.checkpointer import Checkpointer
-from tierctl.engine.handle import Handle
+from tierctl.engine.api.checkpointer import Checkpointer
+from tierctl.engine.api.handle import Handle
 from tierctl.engine.integrations.scores import Podium
-from tierctl.engine.loader import Restored
-from tierctl.engine.state.rng import RNG
-from tierctl.policies.lineage import Name
-from tierctl.tiers.manifest import Metrics
+from tierctl.engine.load.loader import Restored
+from tierctl.engine.state.flatten.rng import RNG
+from tierctl.policies.planning.lineage import Name
+from tierctl.tiers.format.manifest import Metrics
 
 
 class _HeldRNG(RNG):

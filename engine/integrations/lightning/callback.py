@@ -10,15 +10,15 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from tierctl.engine.integrations.lightning import checks
+from tierctl.engine.integrations.lightning.exact_resume.loops import Watcher, fit_loop_of, install
 from tierctl.engine.integrations.lightning.format import check_hyperparameters
 from tierctl.engine.integrations.lightning.io import BEST, TieredCheckpointIO
-from tierctl.engine.integrations.lightning.loops import Watcher, fit_loop_of, install
 from tierctl.engine.integrations.scores import Podium
-from tierctl.engine.run import log
+from tierctl.engine.storage.run import log
 from tierctl.errors import UsageError
-from tierctl.policies.lineage import LATEST
-from tierctl.policies.load import PolicySource, load_policy
-from tierctl.tiers.manifest import Metrics
+from tierctl.policies.config.load import PolicySource, load_policy
+from tierctl.policies.planning.lineage import LATEST
+from tierctl.tiers.format.manifest import Metrics
 
 _IN_A_HOOK = "it was saved in the middle of a step or of its hooks"
 _ACCUMULATING = "the gradients that had been accumulated were not saved"

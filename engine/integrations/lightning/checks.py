@@ -8,7 +8,7 @@ from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 from tierctl.engine.integrations.scores import keeps_best
 from tierctl.errors import PolicyError, UsageError
-from tierctl.policies.schema import Policy
+from tierctl.policies.config.schema import Policy
 
 _NOT_TAKEN = {
     "dirpath": "the policy's tiers say where checkpoints lie",

@@ -6,8 +6,8 @@ from typing import Any
 
 from lightning.fabric.utilities.data import AttributeDict
 
-from tierctl.engine.state.converters import register
-from tierctl.engine.state.tree import Flattened, as_stateful, leaves
+from tierctl.engine.state.flatten.converters import register
+from tierctl.engine.state.flatten.tree import Flattened, as_stateful, leaves
 from tierctl.errors import Mismatch, Unsupported
 
 KEYS = ("model", "trainer", "resume")

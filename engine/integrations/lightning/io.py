@@ -14,21 +14,21 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities import rank_zero_info
 
-from tierctl.engine.checkpointer import Checkpointer
-from tierctl.engine.handle import Handle
+from tierctl.engine.api.checkpointer import Checkpointer
+from tierctl.engine.api.handle import Handle
+from tierctl.engine.api.preemption import Listener, Preemption
+from tierctl.engine.integrations.lightning.exact_resume.loops import PLACES
 from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
-from tierctl.engine.integrations.lightning.loops import PLACES
 from tierctl.engine.integrations.lightning.optimizers import NAMES, match_by_name, parameter_names
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
-from tierctl.engine.preemption import Listener, Preemption
-from tierctl.engine.run import SURVEY_PATIENCE, Run
-from tierctl.engine.standalone import load
-from tierctl.engine.state.parameters import AnnotatedState
-from tierctl.engine.state.targets import HostState
+from tierctl.engine.load.standalone import load
+from tierctl.engine.state.flatten.parameters import AnnotatedState
+from tierctl.engine.state.restore.targets import HostState
+from tierctl.engine.storage.run import SURVEY_PATIENCE, Run
 from tierctl.errors import NotFound, Refused, UsageError
-from tierctl.policies.lineage import LATEST, Lineage, Name
-from tierctl.policies.load import PolicySource
-from tierctl.policies.schema import Policy
+from tierctl.policies.config.load import PolicySource
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.planning.lineage import LATEST, Lineage, Name
 
 _SCHEME = "tierctl://"
 

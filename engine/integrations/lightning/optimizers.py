@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.optim import LBFGS
 
-from tierctl.engine.state.names import Members
+from tierctl.engine.state.flatten.names import Members
 from tierctl.errors import Mismatch
 
 NAMES = "optimizer_parameter_names"

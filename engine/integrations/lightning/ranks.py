@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tierctl.engine.ranks.failures import as_error, as_failure
-from tierctl.engine.state.tree import is_dense, leaves
+from tierctl.engine.distributed.errors import as_error, as_failure
+from tierctl.engine.state.flatten.tree import is_dense, leaves
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from itertools import count
 import yaml
 
 import tierctl
-from tierctl.engine.journal import page_names, read_page
-from tierctl.engine.operations.operator import Operator
+from tierctl.engine.operations.context import Operator
 from tierctl.engine.operations.verify import verify
-from tierctl.engine.run import Run
-from tierctl.policies.load import load_policy
+from tierctl.engine.storage.journal import page_names, read_page
+from tierctl.engine.storage.run import Run
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers import layout
-from tierctl.tiers.marks import Finish, Pin, Start
+from tierctl.tiers.format.marks import Finish, Pin, Start
 
 TIER_FOLDER = "checkpoints"
 """Each tier lies in this folder of its disk, which the product has to make."""

@@ -13,11 +13,11 @@ from support.commands import listed, restored_step, save_steps
 from support.ftp import PASSWORD, USER
 from support.s3 import bucket_of
 from tierctl.errors import Denied, Frozen, Full, PolicyError, Unreachable
-from tierctl.policies.load import dump_policy, load_policy
+from tierctl.policies.config.load import dump_policy, load_policy
 from tierctl.tiers.blocks import BLOCK, Block
 from tierctl.tiers.driver import Entry, Stream
 from tierctl.tiers.drivers.fsspec import FsspecDriver, FsspecOptions
-from tierctl.tiers.urls import split_last, without_password
+from tierctl.tiers.util.urls import split_last, without_password
 
 pytestmark = pytest.mark.slow
 
@@ -249,7 +249,7 @@ def test_a_missing_package_is_named_and_fsspec_waits_for_the_first_call(site):
     site.policy(archive={"driver": "fsspec", "path": "s3://bucket/ckpt"})
     program = """
         import sys
-        from tierctl.engine.locate import open_run
+        from tierctl.engine.storage.locate import open_run
         sys.modules["s3fs"] = None
         tier = open_run(sys.argv[1]).home
         assert "fsspec" not in sys.modules

@@ -16,7 +16,7 @@ import pytest
 from support.lfs import Lfs
 from support.waiting import wait_for
 from tierctl.errors import Denied, Frozen, Full, Missing, PolicyError, Unreachable
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Space, Stream
 from tierctl.tiers.drivers import lfs as lfs_command

@@ -96,7 +96,7 @@ def test_a_tier_follows_a_real_mount_as_it_comes_and_goes(site, point):
     (site.folder / "fstab").write_text(f"server:/export {point} nfs\n")
     program = """
         import os, subprocess, sys
-        from tierctl.engine.locate import open_run
+        from tierctl.engine.storage.locate import open_run
         run, point = open_run(sys.argv[1]), sys.argv[2]
         for command in (["true"], ["mount", "-t", "tmpfs", "none", point], ["umount", point]):
             subprocess.run(command, check=True)

@@ -10,7 +10,7 @@ import pytest
 
 from support.commands import listed, restored_step, save_steps
 from tierctl.errors import PolicyError
-from tierctl.policies.load import dump_policy, load_policy
+from tierctl.policies.config.load import dump_policy, load_policy
 
 pytestmark = pytest.mark.slow
 

@@ -20,7 +20,7 @@ from tierctl.tiers.drivers.fsspec.backend import Backend
 from tierctl.tiers.drivers.fsspec.failures import kind_of
 from tierctl.tiers.drivers.fsspec.protocols import adapt
 from tierctl.tiers.layout import temporary_name
-from tierctl.tiers.urls import censored, require_clear, secrets_in, without_password
+from tierctl.tiers.util.urls import censored, require_clear, secrets_in, without_password
 
 R = TypeVar("R")
 _Idle = list[Backend]

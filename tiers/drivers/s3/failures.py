@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from tierctl.errors import Denied, Frozen, Full, Missing, TierError, Unreachable
-from tierctl.tiers.urls import censored
+from tierctl.tiers.util.urls import censored
 from tierctl.tiers.watchdog import Hung
 
 MISMATCH = frozenset({"BadDigest", "XAmzContentChecksumMismatch"})

@@ -14,7 +14,7 @@ from tierctl.tiers.drivers.s3 import abandoned, checksums, parts
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, while_completing
 from tierctl.tiers.drivers.s3.checksums import CRC32C, MD5, Checks
 from tierctl.tiers.drivers.s3.parts import Body, Part
-from tierctl.tiers.threads import for_each
+from tierctl.tiers.util.threads import for_each
 
 _TOKEN = "tierctl-upload"
 """The metadata by which a writer knows its own object. An ETag is no MD5 under KMS."""

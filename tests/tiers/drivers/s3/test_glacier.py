@@ -6,7 +6,7 @@ from support.proxy import Proxy
 from support.s3 import read, stream_of
 from support.waiting import wait_for
 from tierctl.errors import Frozen, Missing, PolicyError
-from tierctl.policies.load import load_policy
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers.driver import Thaw
 from tierctl.tiers.drivers.s3 import S3Driver, S3Options
 

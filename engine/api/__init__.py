@@ -1,0 +1,1 @@
+"""The Checkpointer: its lifecycle, its save schedule, and preemption."""

@@ -1,0 +1,74 @@
+"""Another node's tiers, read through the rank that leads it."""
+
+from collections.abc import Sequence
+
+from tierctl.engine.distributed.rpc import Client
+from tierctl.engine.storage.run import Run
+from tierctl.errors import Denied
+from tierctl.policies.config.schema import Policy
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import BLOCK, Buffers
+from tierctl.tiers.driver import Driver, Entry, Options, Stream
+from tierctl.tiers.source import open_source
+from tierctl.tiers.tier import Tier
+
+
+class Lender:
+    """The serving side. It gives out the run's files on this node's tiers, and nothing else."""
+
+    def __init__(self, run: Run) -> None:
+        self._tiers = {name: tier for name, tier in run.tiers.items() if tier.driver.per_node}
+        self._buffers = Buffers()
+
+    def read(self, tier_name: str, name: str, offset: int, size: int) -> memoryview:
+        tier = self._tiers.get(tier_name)
+        if not (tier and layout.is_inside(name) and name.startswith(f"{tier.run}/") and 0 <= size <= BLOCK):
+            raise Denied(f"{name} is not lent to other nodes")
+        return open_source(tier.driver, tier.watchdog, name, self._buffers, mapped=False)(offset, size)
+
+
+class PeerDriver(Driver):
+    per_node = True
+    parallelism = 4
+
+    def __init__(self, client: Client, tier: str, path: str) -> None:
+        super().__init__(f"{client.address.node}:{path}", Options())
+        self.tier = tier
+        self._client = client
+
+    def read(self, name: str, offset: int, into: memoryview) -> int:
+        done = 0
+        while done < len(into):
+            piece = into[done : done + BLOCK]
+            done += (
+                count := self._client.call("read", self.tier, name, offset + done, len(piece), into=piece)
+            )
+            if count < len(piece):
+                break
+        return done
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        raise self._refusal()
+
+    def write(self, name: str, stream: Stream) -> None:
+        raise self._refusal()
+
+    def delete(self, name: str) -> None:
+        raise self._refusal()
+
+    def _refusal(self) -> Denied:
+        return Denied(f"{self.path} is another node's, and can only be read")
+
+
+def peer_tiers(policy: Policy, client: Client) -> dict[str, Tier]:
+    """By the names that they have in the policy. The other node keeps the deadlines of its own tiers."""
+    return {
+        tier.name: Tier(
+            f"{tier.name} of {client.address.node}",
+            PeerDriver(client, tier.name, tier.path),
+            policy.run,
+            None,
+        )
+        for tier in policy.training_tiers
+        if tier.per_node
+    }

@@ -1,0 +1,142 @@
+"""Calls between the nodes of a job, over TCP: a line of JSON each way, and then any bytes."""
+
+import hmac
+import json
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from tierctl.engine.distributed.errors import as_error, as_failure
+from tierctl.errors import Unreachable
+from tierctl.tiers.util.threads import spawn
+
+_LONGEST_LINE = 1 << 20
+_BETWEEN_SIGNS = 0.5
+
+
+class Address(NamedTuple):
+    node: str
+    host: str
+    port: int
+    secret: str
+    """Known to the job's ranks and movers alone."""
+
+
+def listen(host: str) -> socket.socket:
+    """On a free port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=1024)
+
+
+class Server(socketserver.ThreadingTCPServer):
+    """A method returns JSON, or a memoryview. It may take long, but must end by itself."""
+
+    daemon_threads = True
+    block_on_close = False
+
+    def __init__(
+        self, listener: socket.socket, secret: str, methods: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = listener
+        self.secret, self.methods, self.is_open = secret.encode(), methods, True
+        self.port: int = self.socket.getsockname()[1]
+        threading.Thread(target=self._accept, name="tierctl-server", daemon=True).start()
+
+    def close(self) -> None:
+        self.is_open = False
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)  # Also for forked children, which share the socket.
+        self.server_close()
+
+    def _accept(self) -> None:
+        while self.is_open:
+            try:
+                self.process_request(*self.get_request())
+            except (OSError, RuntimeError):  # Closed, or out of descriptors or threads for now.
+                time.sleep(0.05)
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    server: Server
+    timeout = 600
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        with suppress(OSError, ValueError):
+            if not hmac.compare_digest(self.rfile.readline(100).strip(), self.server.secret):
+                return
+            while (line := self.rfile.readline(_LONGEST_LINE)) and self.server.is_open:
+                self._answer(*json.loads(line))
+
+    def _answer(self, method: str, arguments: list[Any]) -> None:
+        call = spawn(partial(self.server.methods[method], *arguments))
+        while not wait([call], _BETWEEN_SIGNS).done:
+            self.wfile.write(b"\n")
+        error = call.exception()
+        result = None if error else call.result()
+        if isinstance(result, memoryview):
+            self.wfile.write(b'{"bytes":%d}\n' % len(result))
+            self.wfile.write(result)
+        else:
+            reply = {"failure": as_failure(error)} if error else {"result": result}
+            self.wfile.write(json.dumps(reply).encode() + b"\n")
+
+
+class Client:
+    """Safe for several threads. Raises Unreachable after `silence` seconds without a sign of the server."""
+
+    def __init__(self, address: Address, silence: float) -> None:
+        self.address = address
+        self._silence = silence
+        self._idle: list[socket.socket] = []
+
+    def call(self, method: str, *arguments: Any, into: memoryview | None = None) -> Any:
+        """Where the method gives bytes, they go `into` that buffer and their count is returned."""
+        request = json.dumps([method, arguments]).encode() + b"\n"
+        try:
+            try:
+                reply = self._exchange(self._idle.pop(), request, into)
+            except (IndexError, ConnectionError):  # The server hangs up on a connection that is long idle.
+                reply = self._exchange(self._connect(), request, into)
+        except OSError as error:
+            raise Unreachable(f"the node {self.address.node} does not answer: {error}") from None
+        if "failure" in reply:
+            raise as_error(reply["failure"])
+        return reply.get("bytes", reply.get("result"))
+
+    def close(self) -> None:
+        """Those connections that are idle. It can still be used."""
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _connect(self) -> socket.socket:
+        connection = socket.create_connection((self.address.host, self.address.port), self._silence)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(self.address.secret.encode() + b"\n")
+        return connection
+
+    def _exchange(self, connection: socket.socket, request: bytes, into: memoryview | None) -> dict[str, Any]:
+        try:
+            connection.sendall(request)
+            with connection.makefile("rb") as replies:
+                while (line := replies.readline(_LONGEST_LINE)) == b"\n":
+                    pass
+                if not line.endswith(b"\n"):
+                    raise ConnectionError("it has hung up")
+                reply: dict[str, Any] = json.loads(line)
+                if into is not None and (size := reply.get("bytes")) and replies.readinto(into[:size]) < size:
+                    raise ConnectionError("its reply broke off")
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+        return reply

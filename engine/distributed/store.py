@@ -1,0 +1,160 @@
+"""torch.distributed's key-value store, as a board on which ranks leave messages for each other."""
+
+import base64
+import copy
+import json
+import secrets
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from functools import partial
+from typing import Any
+
+from tierctl.errors import RankFailed
+from tierctl.tiers.util.threads import spawn
+
+_PIECE = 4 << 20
+"""A TCPStore drops the connection that sends it more than 8 MiB at once. Its replies may have any size."""
+_LARGE = "*"
+"""Stands in for a large value, which is then under the key with this at its end."""
+_LEAST_WAIT = 1.0
+
+
+class Board:
+    """Holds JSON values of any size under keys.
+
+    No call waits for a key: that would hold a lock which NCCL's own use of the store needs.
+    """
+
+    def __init__(self, store: Any, prefix: str, timeout: float) -> None:
+        self._connection = _Connection(store, timeout)
+        self._call = self._connection.call
+        self._prefix = prefix
+        self._large: set[str] = set()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether a call has timed out, and still has no answer."""
+        return self._connection.is_silent
+
+    @property
+    def has_large_values(self) -> bool:
+        return bool(self._large)
+
+    def within(self, name: str) -> "Board":
+        inner = copy.copy(self)
+        inner._prefix, inner._large = f"{self._prefix}{name}/", set()
+        return inner
+
+    def put(self, key: str, value: Any) -> None:
+        """A key with a large value is put only once, and deleted by the rank that put it."""
+        if len(data := _encode(value)) > _PIECE:
+            self._large.add(key)
+            for piece in _pieces(data):
+                self._call("append", self._prefix + key + _LARGE, piece)
+            data = _LARGE.encode()
+        self._call("set", self._prefix + key, data)
+
+    def append(self, key: str, value: Any) -> None:
+        """One line for each piece, since other ranks append meanwhile: `TAG:piece`, and `TAG.piece` last."""
+        *earlier, last = _pieces(_encode(value))
+        tag = secrets.token_hex(8).encode() if earlier else b""
+        for piece in earlier:
+            self._call("append", self._prefix + key, b"%s:%s\n" % (tag, piece))
+        self._call("append", self._prefix + key, b"%s.%s\n" % (tag, last))
+
+    def has(self, key: str) -> bool:
+        return bool(self._call("check", [self._prefix + key]))
+
+    def get(self, key: str) -> Any:
+        return self.get_many([key])[0]
+
+    def get_many(self, keys: Sequence[str]) -> list[Any]:
+        """They must all exist."""
+        found = self._call("multi_get", [self._prefix + key for key in keys])
+        return [
+            _decode(self._call("get", self._prefix + key + _LARGE) if data == _LARGE.encode() else data)
+            for key, data in zip(keys, found, strict=True)
+        ]
+
+    def appended(self, key: str) -> list[Any]:
+        """Without those of which a piece is still to come."""
+        values, begun = [], defaultdict[bytes, list[bytes]](list)
+        for line in self._call("get", self._prefix + key).split() if self.has(key) else ():
+            tag, is_last, piece = line.partition(b".")
+            if is_last:
+                values.append(_decode(b"".join([*begun.pop(tag, []), piece])))
+            else:
+                tag, _, piece = line.partition(b":")
+                begun[tag].append(piece)
+        return values
+
+    def count(self, key: str, more: int = 0) -> int:
+        return int(self._call("add", self._prefix + key, more))
+
+    def delete(self, key: str) -> None:
+        self._call("delete_key", self._prefix + key)
+        if key in self._large:
+            self._large.remove(key)
+            self._call("delete_key", self._prefix + key + _LARGE)
+
+
+class _Connection:
+    """Calls the store with a timeout, which counts from the oldest call that has had no answer.
+
+    So all threads of a rank, and all that a failing rank still tries to say, share one wait.
+    """
+
+    def __init__(self, store: Any, timeout: float) -> None:
+        self._timeout = timeout
+        self._store = store
+        self._unanswered: dict[object, float] = {}
+        self._answered = time.monotonic()
+        self._is_given_up = False
+
+    @property
+    def is_silent(self) -> bool:
+        return self._is_given_up and bool(self._unanswered)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        cause = f"it has not answered for {self._timeout:g} s"
+        if not self.is_silent:
+            self._is_given_up = False
+            self._unanswered[call := object()] = began = time.monotonic()
+            future = spawn(partial(self._send, call, method, arguments))
+            since = max(self._answered, min(self._unanswered.copy().values(), default=began))
+            # The least wait is for a process that has itself been suspended.
+            if not wait([future], max(since + self._timeout - began, min(self._timeout, _LEAST_WAIT))).done:
+                self._is_given_up = True
+            elif error := future.exception():
+                cause = str(error).partition("\n")[0]
+            else:
+                return future.result()
+        raise RankFailed(f"rank 0 or its launcher, which holds the job's store, is gone: {cause}")
+
+    def _send(self, call: object, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            result = getattr(self._store, method)(*arguments)
+            self._answered, self._is_given_up = time.monotonic(), False
+            return result
+        finally:
+            del self._unanswered[call]
+
+
+def pause(waited: float, ranks: int) -> float:
+    """Between two looks at the board: short at first, but such that all ranks together leave it room."""
+    return max(0.0002 + ranks / 100_000, min(waited / 10, max(0.05, ranks / 10_000)))
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+
+
+def _encode(value: Any) -> bytes:
+    return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1))
+
+
+def _decode(data: bytes) -> Any:
+    return json.loads(zlib.decompress(base64.b64decode(data)))

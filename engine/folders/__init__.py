@@ -1,1 +1,0 @@
-"""Checkpoints that are folders, which other code writes and reads."""

@@ -1,0 +1,1 @@
+"""Replaces Lightning's loops, so that a run resumes exactly in the middle of an epoch."""

@@ -1,0 +1,1 @@
+"""Selects the checkpoint to restore, and falls back to another if it cannot be read."""

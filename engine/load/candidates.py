@@ -1,0 +1,261 @@
+"""Chooses the checkpoints that a restore tries, and decides what follows when one cannot be read."""
+
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.storage.thaw import start_thaw
+from tierctl.engine.storage.visibility import out_of_sight
+from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, NotFound, TierError, Unreachable
+from tierctl.policies.config.units import format_duration
+from tierctl.policies.planning.lineage import Lineage, Name, is_latest
+from tierctl.policies.planning.succession import newest_start
+from tierctl.tiers import layout
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.marks import Finish
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.urls import without_password
+
+_MOST_RELISTINGS = 7
+_LONGEST_PAUSE = 5.0
+
+
+class NewRun(NotFound):
+    """The run has no checkpoint, and nothing could be hiding one."""
+
+
+class LoadOptions(NamedTuple):
+    tier: str | None = None
+    """Read from this tier alone."""
+    prefers_thaw: bool = False
+    """Thaw a frozen copy that would repair a damaged one, and do not fall back to an older checkpoint."""
+    waits_for_tiers: bool = False
+    """For "latest", wait for an unreachable shared tier, up to its `timeout`, before giving up."""
+
+
+class Candidate(NamedTuple):
+    checkpoint: Manifest
+    tiers: list[Tier]
+    """Where to read it from, fastest first."""
+
+
+class Rejection(NamedTuple):
+    """Why a candidate could not be read, on all ranks together."""
+
+    error: Error
+    is_only_frozen: bool = False
+    """Whether every copy that failed did so because it is frozen."""
+    unreachable: frozenset[str] = frozenset()
+    """The tiers that were listed but could not be read, and whose copy may therefore be good."""
+
+
+class Candidates:
+    """The checkpoints to try for a name: that one, or for "latest" the live ones, healthy and newest first.
+
+    Only rank 0 uses it.
+    """
+
+    def __init__(self, run: Run, name: Name, options: LoadOptions) -> None:
+        self.inventory = Inventory({})
+        self._run = run
+        self._name = name
+        self._options = options
+        self._rejected: dict[str, tuple[Candidate, Rejection]] = {}
+        self._must_list = True
+        self._relistings = 0
+        self._waits_for_nightly = options.tier is not None
+        self._began = time.monotonic()
+        self._pause = 0.0
+
+    def next(self) -> Candidate | None:
+        """Returns None if the tiers must be listed again first. Raises if nothing is left to try."""
+        if self._must_list:
+            nightly = None if self._waits_for_nightly else SURVEY_PATIENCE
+            self.inventory, self._must_list = self._run.survey(nightly_patience=nightly), False
+        elif self._rejected and self._list_nightly_tiers():
+            return None
+        try:
+            return self._choose()
+        except (NotFound, Corrupt, TierError) as error:
+            if self._list_nightly_tiers() or (isinstance(error, Unreachable) and self._wait_for_tiers()):
+                return None
+            raise
+
+    def reject(self, candidate: Candidate, rejection: Rejection) -> bool:
+        """Records a failure. Returns whether the tiers must be listed again before the next candidate."""
+        may_have_moved = isinstance(rejection.error, Missing) and self._relistings < _MOST_RELISTINGS
+        if may_have_moved and not _is_still_shared(candidate):
+            # A mover has deleted the listed copies, so there are now others, or a newer checkpoint.
+            self._relistings += 1
+            self._must_list = True
+        else:
+            self._rejected[candidate.checkpoint.id] = candidate, rejection
+        return self._must_list
+
+    def unlisted(self) -> tuple[str, ...]:
+        """The tiers that could be hiding a later checkpoint, or a good copy of a rejected one."""
+        failed = (tier for _, rejection in self._rejected.values() for tier in sorted(rejection.unreachable))
+        return tuple(dict.fromkeys([*self._run.unlisted(self.inventory), *failed]))
+
+    def warnings(self, used: Manifest) -> list[str]:
+        """What the caller should know about the checkpoint that it got."""
+        lineage = Lineage(self.inventory)
+        found = lineage.divergence_warnings(self._name, used)
+        if is_latest(self._name):
+            found += [f"{loss}; using step {used.step}" for loss in self._passed_over(used)]
+            for error in self.inventory.unreadable_marks.values():
+                found.append(f"{error}; unless that is a rollback, step {used.step} is the latest")
+            for outage in self._run.outages(self.inventory):
+                found.append(f"{outage}; step {used.step} is the latest on the other tiers")
+            found += [*self._empty_home(used), *lineage.conflicts()]
+        return found
+
+    def _choose(self) -> Candidate:
+        run, inventory, only = self._run, self.inventory, self._options.tier
+        for checkpoint in self._in_order():
+            if is_latest(self._name):
+                for error in self._unreadable_after(checkpoint):
+                    if isinstance(error, NewerFormat):
+                        raise error
+            if not inventory.sources(checkpoint.id) and run.outages(inventory):
+                try:
+                    run.sources(inventory, checkpoint, only)
+                except TierError as error:
+                    self._rejected[checkpoint.id] = Candidate(checkpoint, []), Rejection(error)
+                    continue
+            # With no outage this raises: falling back would abandon what one command can fetch.
+            candidate = Candidate(checkpoint, run.sources(inventory, checkpoint, only))
+            tried, rejection = self._rejected.get(checkpoint.id, (None, None))
+            if not (tried and rejection and {*candidate.tiers} <= {*tried.tiers}):
+                self._rejected.pop(checkpoint.id, None)
+                if is_latest(self._name) and only is None:
+                    self._require_no_later_one_hidden(checkpoint)
+                return candidate
+            if isinstance(rejection.error, Frozen) and (
+                rejection.is_only_frozen or self._options.prefers_thaw
+            ):
+                break  # Nothing is wrong with it, so an older one would only lose work.
+        raise self._final_error()
+
+    def _in_order(self) -> list[Manifest]:
+        try:
+            first = self._run.resolve(self.inventory, self._name)
+        except NotFound as error:
+            if self._run.is_new(self.inventory):
+                raise NewRun(str(error)) from None
+            raise
+        if not is_latest(self._name):
+            return [first]
+        live = list(Lineage(self.inventory).live.values())
+        live.sort(key=lambda checkpoint: (not checkpoint.diverged, checkpoint.position), reverse=True)
+        if self._options.tier is None:
+            return live
+        there = self.inventory[self._run.tier(self._options.tier).name].copies
+        return [checkpoint for checkpoint in live if checkpoint.id in there] or [first]
+
+    def _final_error(self) -> Error:
+        for candidate, rejection in self._rejected.values():
+            if isinstance(rejection.error, Frozen):
+                return start_thaw(candidate.checkpoint, candidate.tiers, rejection.error)
+        failures = [rejection.error for _, rejection in self._rejected.values()]
+        outages = self._run.outages(self.inventory)
+        if len(failures) == 1 and not outages:
+            return failures[0]
+        causes = "; ".join([*map(str, failures[:5]), *outages])
+        return (Unreachable if outages else type(failures[0]))(f"no checkpoint can be restored: {causes}")
+
+    # Outages
+
+    def _shared_outages(self) -> dict[str, Error]:
+        """The shared tiers, other than nightly ones, that could not be listed or read."""
+        failed = {tier: r.error for _, r in self._rejected.values() for tier in r.unreachable}
+        tiers = (t for t in self._run.policy.tiers if t.name in self._run.tiers)
+        shared = (t.name for t in tiers if not t.per_node and t.promote != "nightly")
+        return {name: error for name in shared if (error := self.inventory[name].error or failed.get(name))}
+
+    def _require_no_later_one_hidden(self, checkpoint: Manifest) -> None:
+        """Raises unless the checkpoint is likely to be as late as any on the tiers that are down.
+
+        Checkpoints move down, so it is if a faster tier has it, and nothing tells of a later one.
+        """
+        order, home = list(self.inventory.listings), self._run.home.name
+        fastest = order.index(self.inventory.sources(checkpoint.id)[0])
+        for tier, error in self._shared_outages().items():
+            is_home_down = tier == home and self.inventory[home].error
+            if order.index(tier) < fastest or (is_home_down and self._is_known_to_be_behind(checkpoint)):
+                raise Unreachable(
+                    f'{error}; step {checkpoint.step} on tier "{order[fastest]}" may be far behind what tier '
+                    f'"{tier}" has, so it is not taken for the latest. Try again once that tier is back, or '
+                    f"name the older checkpoint on purpose: checkpoint={checkpoint.step} in Python, or "
+                    f"{checkpoint.step} as a command's argument"
+                )
+
+    def _empty_home(self, used: Manifest) -> Iterator[str]:
+        """Warns of a home tier that the checkpoint must have passed, and that has nothing of the run."""
+        home, order = self._run.home, list(self.inventory.listings)
+        listing, fastest = self.inventory[home.name], self.inventory.sources(used.id)[0]
+        is_empty = not (listing.error or listing.marks or listing.copies or listing.unreadable)
+        if is_empty and self._options.tier is None and order.index(home.name) < order.index(fastest):
+            yield (
+                f'tier "{home.name}" has nothing of the run in {without_password(home.locate())}, so step '
+                f'{used.step} on tier "{fastest}" counts as the latest. If that path is mistyped or not '
+                "mounted, later checkpoints may be hidden: stop, and correct it"
+            )
+
+    def _is_known_to_be_behind(self, checkpoint: Manifest) -> bool:
+        start, latest = newest_start(self.inventory), Lineage(self.inventory).latest or checkpoint
+        is_later_job = start and start.by == "job" and start.generation > latest.position.generation
+        elsewhere = out_of_sight(self._run.policy, self.inventory) if is_later_job else None
+        ran_elsewhere = elsewhere is not None and not elsewhere.from_inside
+        return ran_elsewhere or bool(checkpoint.diverged) or any(self._passed_over(checkpoint))
+
+    def _wait_for_tiers(self) -> bool:
+        """Pauses and returns True while a shared tier is down and its `timeout` has not run out."""
+        down = {name: e for name, e in self._shared_outages().items() if isinstance(e, Unreachable)}
+        timeout = max((self._run.policy.tier(name).timeout for name in down), default=0.0)
+        left = self._began + timeout - time.monotonic()
+        if left <= 0 or not (self._options.waits_for_tiers and is_latest(self._name)):
+            return False
+        if not self._pause:
+            log.warning("%s; waiting up to %s for it", next(iter(down.values())), format_duration(timeout))
+        self._pause = min(max(2 * self._pause, 0.1), _LONGEST_PAUSE)
+        time.sleep(min(self._pause, left))
+        self._rejected = {id: entry for id, entry in self._rejected.items() if not entry[1].unreachable}
+        self._must_list = True
+        return True
+
+    def _list_nightly_tiers(self) -> bool:
+        """Returns True, once, if a nightly tier that had not answered in time is now worth waiting for."""
+        if self._waits_for_nightly or not self._run.unanswered(self.inventory):
+            return False
+        self._waits_for_nightly = self._must_list = True
+        return True
+
+    # What a fallback loses
+
+    def _passed_over(self, used: Manifest) -> Iterator[str]:
+        """Describes the later checkpoints that cannot be restored."""
+        inventory, lineage = self.inventory, Lineage(self.inventory)
+        failures = (rejection.error for _, rejection in self._rejected.values())
+        for error in [*self._unreadable_after(used), *failures]:
+            advice = '; "tierctl verify --thaw" starts the thaw that would repair it'
+            yield f"{error}{advice if isinstance(error, Frozen) else ''}"
+        for id in {end.checkpoint for end in inventory.marks.of(Finish)} - {None, *inventory.checkpoints}:
+            step, position = layout.parse_id(str(id))
+            if position > used.position and lineage.on_line(position):
+                yield f"a job ended with step {step}, of which no copy is in sight"
+
+    def _unreadable_after(self, checkpoint: Manifest) -> list[Error]:
+        lineage, listings = Lineage(self.inventory), self.inventory.listings.values()
+        found = ((layout.parse_id(id)[1], e) for listing in listings for id, e in listing.unreadable.items())
+        return [e for position, e in found if position >= checkpoint.position and lineage.on_line(position)]
+
+
+def _is_still_shared(candidate: Candidate) -> bool:
+    """Whether a shared tier still has it. Then another node cannot see it, and listing would not help."""
+    with suppress(Error):
+        return any(tier.has(candidate.checkpoint.id) for tier in candidate.tiers if not tier.driver.per_node)
+    return False

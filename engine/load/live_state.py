@@ -1,0 +1,57 @@
+"""The live state as a restore's target, and the record of what a failed restore has left mixed in it."""
+
+import threading
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any
+
+from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.load.loader import Target
+from tierctl.engine.state.flatten.parameters import Baseline
+from tierctl.engine.state.flatten.selection import Paths, Selection
+from tierctl.engine.state.restore.restore import restore_into
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.run import log
+from tierctl.errors import Error, Refused
+
+_REMEDY = "until a restore succeeds; to save it all the same, open a new Checkpointer"
+
+
+class StateTargets:
+    """Makes the targets for a Checkpointer's restores, and remembers which of them failed half-way."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._mixed: set[str] = set()
+        """The state's top-level keys that may be part old and part new."""
+
+    @contextmanager
+    def filling(
+        self, state: MutableMapping[Any, Any], call: str, only: Paths = None, skip: Paths = None
+    ) -> Iterator[Target[Baseline]]:
+        """Surrounds one `load`. Its success makes up for earlier failures, in the keys that it read."""
+        overwritten, wanted = threading.Event(), Selection(only)
+        keys = {str(key) for key in state if wanted.would_touch(str(key))}
+
+        def fill(reader: Reader) -> Baseline:
+            return restore_into(reader, state, Selection(only, skip), self._ranks, call, overwritten.set)
+
+        try:
+            yield Target(fill, call, overwritten)
+        except BaseException as error:
+            if overwritten.is_set():
+                self._mixed |= keys
+                note = f"the state was partly overwritten, and this Checkpointer refuses to save it {_REMEDY}"
+                if isinstance(error, Error):
+                    error.args = (f"{error}; {note}",)
+                else:
+                    log.warning("the restore failed: %s", note)
+            raise
+        self._mixed -= keys
+
+    def require_unmixed(self) -> None:
+        if self._mixed:
+            raise Refused(
+                f"a restore that failed has partly overwritten the state ({', '.join(sorted(self._mixed))}), "
+                f"so it is not saved {_REMEDY}"
+            )

@@ -1,0 +1,58 @@
+"""Tells every rank where the parts of a checkpoint are stored, and opens a reader on those places."""
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.inventory import Cluster
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.run import Run
+from tierctl.errors import Corrupt
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.layout import spell_numbers
+from tierctl.tiers.tier import Tier
+
+ReadPlan = dict[str, Any]
+"""As JSON: the manifest, the parts that each node has, and the compression of each shared copy."""
+
+
+def plan_reads(run: Run, reader: Reader) -> ReadPlan:
+    """On rank 0, whose `reader` leases the shared copies for all ranks, so that the others only read."""
+    checkpoint, holdings = reader.checkpoint, None
+    shared = reader.secure([tier for tier in reader.tiers if not tier.driver.per_node])
+    if isinstance(run, Cluster):
+        holdings = run.holdings(checkpoint.id)
+        if not shared and (lacking := run.lacking(checkpoint)):
+            raise Corrupt(
+                f"step {checkpoint.step} cannot be read: none of this job's nodes has what rank "
+                f"{spell_numbers(lacking)} wrote{''.join(f'; {fault}' for fault in reader.faults.values())}"
+            )
+    return {
+        "manifest": checkpoint.as_saved().model_dump(mode="json"),
+        "holdings": holdings,
+        "shared": {name: copy.compression for name, copy in shared.items()},
+    }
+
+
+def open_planned(run: Run, group: Ranks, plan: ReadPlan) -> Reader:
+    """Reads each part from this node's tiers, then from the nodes that have it, then from shared tiers."""
+    checkpoint, holdings, node = Manifest.model_validate(plan["manifest"]), plan["holdings"], group.node
+    own = [tier for tier in run.tiers.values() if tier.driver.per_node]
+    shared = [run.tiers[name] for name in plan["shared"]]
+    holders = defaultdict(list)
+    for other, parts in enumerate(holdings or ()):
+        for part in parts:
+            holders[part].append(other)
+
+    @cache
+    def of_node(other: int) -> list[Tier]:
+        return [*run.tiers_of(other).values()] if other != node and isinstance(run, Cluster) else own
+
+    def route(part: int) -> list[Tier]:
+        nodes = [node] if holdings is None else sorted(holders[part], key=lambda other: other != node)
+        return [*(tier for other in nodes for tier in of_node(other)), *shared]
+
+    copies = {name: checkpoint.model_copy(update={"compression": c}) for name, c in plan["shared"].items()}
+    first = route(min(group.rank, len(checkpoint.parts) - 1))
+    return Reader(checkpoint, first, mapped=True, route=route, secured=copies)

@@ -1,0 +1,1 @@
+"""The pool of host memory in which snapshots are staged."""

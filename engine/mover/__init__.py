@@ -1,0 +1,1 @@
+"""The background process that copies and deletes checkpoints, with its client and protocol."""

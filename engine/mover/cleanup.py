@@ -1,0 +1,37 @@
+"""Removes what belongs to no copy, and so to no plan."""
+
+import time
+from collections.abc import Container, Iterator
+from contextlib import suppress
+
+from tierctl.engine.memory.slots import remove_orphans
+from tierctl.engine.storage.run import Run
+from tierctl.errors import Missing, TierError
+from tierctl.tiers import layout
+from tierctl.tiers.listing import UNCLAIMED_FOR
+from tierctl.tiers.tier import Tier
+
+
+def strays_on(tier: Tier) -> Iterator[str]:
+    """The unfinished marks, leases, journal pages and policies of killed writers. Only their age tells."""
+    for folder in ("", f"{layout.MARKS}/", f"{layout.LEASES}/", f"{layout.JOURNAL}/"):
+        for name in filter(layout.is_temporary, (folder + entry.name for entry in tier.list_folder(folder))):
+            with suppress(Missing):
+                if (written := tier.modified(name)) and time.time() - written > UNCLAIMED_FOR:
+                    yield name
+
+
+def tidy_node_tier(run: Run, name: str, elsewhere: Container[str]) -> None:
+    """Once it holds no copies. `elsewhere` are the names of the marks that a lasting tier has too."""
+    tier = run.tiers[name]
+    with suppress(TierError):
+        if tier.driver.in_memory:
+            remove_orphans(tier)
+        listing = run.listing(name)
+        if listing.error or listing.copies or listing.unreadable or listing.leases:
+            return
+        for mark in listing.marks:
+            if mark in elsewhere:
+                tier.remove_mark(mark)
+        if not any(entry.name == layout.POOL for entry in tier.list_folder()):
+            tier.tidy()

@@ -1,0 +1,114 @@
+"""Warnings that the keep rules may not do what their user meant."""
+
+import difflib
+from collections import Counter
+from concurrent.futures import wait
+from datetime import datetime, timezone
+from functools import partial
+
+from tierctl.engine.storage.run import Run, log
+from tierctl.errors import Error
+from tierctl.policies.config.schema import Keep, Policy
+from tierctl.policies.config.yaml_text import YamlError, read_yaml
+from tierctl.policies.planning.actions import Delete
+from tierctl.policies.planning.context import Request, Situation
+from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.retention import awaiting
+from tierctl.tiers import layout
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.threads import spawn
+
+_SIMILARITY = 0.8
+"""High enough that "loss" and "train_loss" are not taken for a "val_loss" that has yet to come."""
+_HELD_BEFORE_WARNING = 10
+_READ_TIMEOUT = 2.0
+_STEPS_NAMED = 12
+
+
+class RetentionNotices:
+    """Logs each warning once."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._told: set[str] = set()
+
+    def check(self, inventory: Inventory) -> None:
+        """Reads no tier."""
+        situation = Situation(self._run.policy, inventory, datetime.now(timezone.utc), Request())
+        found = {} if self._run.outages(inventory) else missing_metric_warnings(situation)
+        if conflicts := situation.lineage.conflicts():
+            found[""] = "; ".join(conflicts)
+        for key in found.keys() - self._told:
+            self._told.add(key)
+            log.warning("%s", found[key])
+
+
+def missing_metric_warnings(situation: Situation) -> dict[str, str]:
+    """By metric. One that looks like no other may only be late, until many copies wait for it."""
+    missing = {metric for metrics in situation.missing_metrics.values() for metric in metrics}
+    if not missing:
+        return {}
+    policy, inventory = situation.policy, situation.inventory
+    rules = [tier.keep for tier in policy.tiers if tier.keep]
+    present = {name for c in inventory.checkpoints.values() for name in inventory.marks.metrics(c)}
+    unused = present - {name for keep in rules for name in (*keep.milestones, *(b.metric for b in keep.best))}
+    by_lower = {name.lower(): name for name in ("step", *sorted(unused))}
+    is_piling_up = False
+    if len(inventory.checkpoints) >= _HELD_BEFORE_WARNING:
+        kept, reasons = plan(policy, inventory, situation.now).kept, set(map(awaiting, missing))
+        held = Counter(tier for (tier, _), why in kept.items() if reasons.issuperset(why))
+        is_piling_up = max(held.values(), default=0) >= _HELD_BEFORE_WARNING
+    found = {}
+    for metric in sorted(missing):
+        similar = difflib.get_close_matches(metric.lower(), by_lower, 1, _SIMILARITY)
+        if similar or is_piling_up:
+            guess = f'did you mean "{by_lower[similar[0]]}"?' if similar else "is it misspelt?"
+            found[metric] = (
+                f'a keep rule goes by "{metric}", but no checkpoint has that metric; {guess} '
+                "Until one has it, copies are held for as long as their tier has room"
+            )
+    return found
+
+
+def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
+    """Says what the policy deletes that the stored one kept. Call it before the policy is stored again."""
+    stores = (run.tiers[name] for name in run.listed(inventory) if inventory[name].copies)
+    if not (tier := next(filter(run.stores_policy, stores), None)):
+        return
+    reading = spawn(partial(_stored_rules, tier))
+    if not wait([reading], _READ_TIMEOUT).done:
+        return
+    stored, policy = reading.result(), run.policy
+    changed = [t.name for t in policy.tiers if stored.get(t.name, t.keep) != t.keep]
+    if not changed:
+        return
+    tiers = tuple(t.model_copy(update={"keep": stored.get(t.name, t.keep)}) for t in policy.tiers)
+    newly = _deletions(policy, inventory) - _deletions(policy.model_copy(update={"tiers": tiers}), inventory)
+    losses = []
+    for name in (t.name for t in policy.tiers):
+        if steps := sorted(layout.parse_id(id)[0] for place, id in newly if place == name):
+            more = f" and {len(steps) - _STEPS_NAMED} more" if len(steps) > _STEPS_NAMED else ""
+            named = ", ".join(map(str, steps[:_STEPS_NAMED]))
+            losses.append(f'step{"s" * (len(steps) > 1)} {named}{more} from "{name}"')
+    if losses:
+        log.warning(
+            "the keep rules of %s have changed since they were stored at %s, and the change deletes %s; "
+            '"tierctl pin" keeps a checkpoint whatever the rules',
+            *(" and ".join(f'"{name}"' for name in changed), tier.locate(layout.POLICY), "; ".join(losses)),
+        )
+
+
+def _stored_rules(tier: Tier) -> dict[str, Keep | None]:
+    """Reads nothing but the rules, so that no variable is expanded and no driver is imported."""
+    try:
+        data, _ = read_yaml(tier.read(layout.POLICY).replace(b"$$", b"$"))
+        return {t["name"]: Keep.model_validate(t["keep"]) if "keep" in t else None for t in data["tiers"]}
+    except (Error, YamlError, ValueError, TypeError, KeyError) as error:
+        log.debug("the stored policy cannot be compared: %s", error)
+        return {}
+
+
+def _deletions(policy: Policy, inventory: Inventory) -> set[tuple[str, str]]:
+    actions = plan(policy, inventory, datetime.now(timezone.utc)).actions
+    return {(action.tier, action.subject) for action in actions if isinstance(action, Delete)}

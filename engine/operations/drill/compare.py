@@ -1,0 +1,251 @@
+"""Finds the values in which two checkpoints differ, holding only a few blocks of each in memory."""
+
+import json
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tierctl.engine.operations.export.foreign import foreign_weights
+from tierctl.engine.state.flatten import converters
+from tierctl.engine.state.flatten.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, join, tag_of
+from tierctl.engine.state.restore.shard_index import Catalog, Part
+from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.storage.reader import Reader
+from tierctl.tiers.blocks import BLOCK
+from tierctl.tiers.format.manifest import File
+
+_CACHED_BLOCKS = 4
+_SLAB = 1 << 20
+"""In elements."""
+_LARGEST_BYTES = 64 << 20
+
+# The Hugging Face Trainer logs times there, and losses that it averages anew after a resume.
+_ALWAYS_SKIPPED = ("trainer.state.log_history", "*trainer_state.json.log_history")
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """With no tolerance, equal means the same bits. A tolerance is for floating-point values only."""
+
+    rtol: float = 0
+    atol: float = 0
+    skip: tuple[str, ...] = ()
+
+    def covers(self, path: str) -> bool:
+        names = (*self.skip, *_ALWAYS_SKIPPED)
+        return not any(path == name or fnmatchcase(f"{path}.", f"{name}[./]*") for name in names)
+
+    def allows(self, control: Any, other: Any) -> Any:
+        """For numbers, or elementwise for arrays."""
+        with np.errstate(all="ignore"):
+            return np.isclose(other, control, self.rtol, self.atol, equal_nan=True) & bool(
+                self.rtol or self.atol
+            )
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    path: str
+    rank: int | None
+    index: tuple[int, ...] | None
+    """In the whole tensor, however it was sharded."""
+    control: str
+    resumed: str
+
+    def __str__(self) -> str:
+        index = f"[{', '.join(map(str, self.index))}]" if self.index else ""
+        rank = "" if self.rank is None else f" of rank {self.rank}"
+        values = f"is {self.resumed}, and {self.control} in the control"
+        return f"at step {self.step}, {self.path}{index}{rank} {values}"
+
+
+@dataclass(frozen=True)
+class Elements:
+    """A stored tensor, array or file, or one rank's region of a tensor. It is read only when compared."""
+
+    dtype: torch.dtype | np.dtype[Any]
+    box: Box
+    read: Callable[[int, int], bytes]
+    is_replica: bool = False
+    """Whether it lies in another rank's part, and is compared there."""
+
+    @property
+    def size(self) -> int:
+        return self.box.volume * self.dtype.itemsize
+
+    def slab(self, first: int) -> bytes:
+        width = self.dtype.itemsize
+        return self.read(first * width, min(_SLAB * width, self.size - first * width))
+
+    def numbers(self, data: bytes) -> np.ndarray[Any, Any]:
+        if isinstance(self.dtype, np.dtype):
+            return np.frombuffer(data, self.dtype)
+        tensor = torch.frombuffer(bytearray(data), dtype=self.dtype)
+        try:
+            wide = torch.complex128 if self.dtype.is_complex else torch.float64
+            return (
+                tensor.to(wide) if self.dtype.is_floating_point or self.dtype.is_complex else tensor
+            ).numpy()
+        except (TypeError, RuntimeError):  # Packed bits, of which torch knows no values.
+            return np.frombuffer(data, f"u{self.dtype.itemsize}")
+
+    def __repr__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.box.size)}"
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "absent"
+
+
+_ABSENT = _Absent()
+
+
+class Values:
+    """What a checkpoint holds, as dicts, lists, plain data and Elements. No class of the user's is needed."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._catalog = Catalog(reader)
+        self._files: dict[str, File] = {}
+        self._block = lru_cache(_CACHED_BLOCKS)(self._read_block)
+
+    def part(self, rank: int) -> Any:
+        part = self._catalog.read(rank)
+        return self._value(part.record.tree, part)
+
+    def file(self, file: File) -> Elements:
+        return Elements(torch.uint8, Box.whole([file.size]), partial(self._read, file, 0))
+
+    def safetensors(self, name: str) -> dict[str, Elements]:
+        source = foreign_weights(self._reader, name.removesuffix(".safetensors"))
+        return {s.name: self._whole(s, source.catalog.file(s.part)) for s in source.table}
+
+    def _value(self, node: Node, part: Part) -> Any:
+        if (tag := tag_of(node)) is None:
+            return node
+        if tag in TENSORS:
+            return self._tensor(part.table[node[1]], part)
+        if tag in OBJECTS:
+            return self._value(node[1], part)
+        if tag in SEQUENCES:
+            return [self._value(item, part) for item in node[1]]
+        if tag in MAPPINGS:
+            keys = (self._value(key, part) for key in node[1])
+            items = zip(keys, node[2], strict=True)
+            return {k if type(k) in (str, int) else repr(k): self._value(item, part) for k, item in items}
+        if tag == "array":
+            dtype = converters.numpy_dtype(node[2]) if isinstance(node[2], str) else None
+            raw = self._tensor(part.table[node[1]], part)
+            return raw if dtype is None else replace(raw, dtype=dtype, box=Box.whole(node[3]))
+        return _decoded(node[1], self._value(node[2], part))
+
+    def _tensor(self, stored: Stored, part: Part) -> Elements:
+        if stored.sharding is None:
+            return self._whole(stored, part.file)
+        box = part.boxes[stored.sharding]
+
+        def read(offset: int, size: int) -> bytes:
+            (piece,) = self._catalog.pieces(stored, [(part.number, box)])
+            return self._read(self._catalog.file(piece.part), piece.offset, offset, size)
+
+        return Elements(stored.dtype, box, read, is_replica=stored.part != part.number)
+
+    def _whole(self, stored: Stored, file: File) -> Elements:
+        return Elements(stored.dtype, Box.whole(stored.shape), partial(self._read, file, stored.offset))
+
+    def _read(self, file: File, base: int, offset: int, size: int) -> bytes:
+        self._files[file.name] = file
+        start, stop = base + offset, base + offset + size
+        blocks = range(start // BLOCK * BLOCK, stop, BLOCK) if size else ()
+        return b"".join(self._block(file.name, at)[max(0, start - at) : stop - at] for at in blocks)
+
+    def _read_block(self, name: str, at: int) -> memoryview:
+        file = self._files[name]
+        return self._reader.read(file, at, min(BLOCK, file.size - at)).data
+
+
+def _decoded(kind: str, inner: Any) -> Any:
+    """Any other kind is compared, and shown, in the form in which it is stored."""
+    if kind in ("set", "frozenset"):
+        return sorted(inner, key=repr)
+    if kind in ("bytes", "bytearray") and isinstance(inner, Elements):
+        return inner.read(0, inner.size) if inner.size <= _LARGEST_BYTES else inner
+    if kind == "numpy scalar" and isinstance(inner[0], str):
+        return converters.by_name[kind].decode(inner).item()
+    return converters.by_name[kind].decode(inner) if kind in ("float", "bytes", "bytearray") else inner
+
+
+class Comparison:
+    def __init__(self, step: int, leeway: Leeway) -> None:
+        self.count = 0
+        """Of the values that were compared."""
+        self._step = step
+        self._leeway = leeway
+
+    def between(self, control: Any, other: Any, path: str, rank: int | None) -> Iterator[Difference]:
+        """One for each value that differs: for a tensor, that of its first such element."""
+        if path and not self._leeway.covers(path):
+            return
+        if isinstance(control, bytes) and isinstance(other, bytes):
+            control, other = _opened(control), _opened(other)
+        if isinstance(control, list) and isinstance(other, list):
+            control, other = dict(enumerate(control)), dict(enumerate(other))
+        if isinstance(control, dict) and isinstance(other, dict):
+            for key in control | other:
+                pair = control.get(key, _ABSENT), other.get(key, _ABSENT)
+                yield from self.between(*pair, join(path, key), rank)
+            return
+        self.count += 1
+        if isinstance(control, Elements) and isinstance(other, Elements) and repr(control) == repr(other):
+            if found := self._first_unequal(control, other):
+                yield Difference(self._step, path, rank, *found)
+        elif not self._are_alike(control, other):
+            yield Difference(self._step, path, rank, None, _shown(control), _shown(other))
+
+    def _are_alike(self, control: Any, other: Any) -> bool:
+        if type(control) is not type(other):
+            return False
+        return repr(control) == repr(other) or (
+            isinstance(control, float) and self._leeway.allows(control, other)
+        )
+
+    def _first_unequal(self, control: Elements, other: Elements) -> tuple[tuple[int, ...], str, str] | None:
+        for first in range(0, 0 if control.is_replica else control.box.volume, _SLAB):
+            ours, theirs = control.slab(first), other.slab(first)
+            if ours == theirs:
+                continue
+            unequal = np.frombuffer(ours, np.uint8) != np.frombuffer(theirs, np.uint8)
+            unequal = unequal.reshape(-1, control.dtype.itemsize).any(axis=1)
+            expected, found = control.numbers(ours), other.numbers(theirs)
+            if expected.dtype.kind in "fc":
+                unequal &= ~self._leeway.allows(expected, found)
+            if unequal[at := int(unequal.argmax())]:
+                within = np.unravel_index(first + at, control.box.size)
+                index = tuple(start + int(n) for start, n in zip(control.box.start, within, strict=True))
+                return index, _shown(expected[at].item()), _shown(found[at].item())
+        return None
+
+
+def _opened(data: bytes) -> Any:
+    """JSON counts as what it holds, so that parts of it can be named and skipped."""
+    try:
+        if data.startswith(b"{"):
+            return json.loads(data)
+    except (ValueError, RecursionError):
+        pass
+    return Elements(torch.uint8, Box.whole([len(data)]), lambda offset, size: data[offset : offset + size])
+
+
+def _shown(value: Any) -> str:
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 80
+    return short.repr(value)

@@ -1,0 +1,55 @@
+"""Compares two checkpoints as a whole: rank by rank, or file by file."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from tierctl.engine.operations.drill.compare import Comparison, Difference, Leeway, Values
+from tierctl.engine.operations.export.foreign import files_of
+from tierctl.engine.storage.reader import Reader
+from tierctl.errors import Error, UsageError
+from tierctl.tiers.format.manifest import File
+
+_LARGEST_JSON = 64 << 20
+
+
+def differences(control: Reader, other: Reader, leeway: Leeway) -> list[Difference]:
+    """Each value that differs, in the order in which they were saved."""
+    comparison = Comparison(control.checkpoint.step, leeway)
+    found = list(_compare(comparison, control, other))
+    if not (found or comparison.count):
+        raise UsageError(f"step {control.checkpoint.step} has no value to compare that is not skipped")
+    return found
+
+
+def _compare(comparison: Comparison, control: Reader, other: Reader) -> Iterator[Difference]:
+    ours, theirs, count = Values(control), Values(other), len(control.checkpoint.parts)
+    if _form(control) != _form(other):
+        yield Difference(control.checkpoint.step, "the checkpoint", None, None, _form(control), _form(other))
+    elif control.checkpoint.kind == "state":
+        for rank in range(count):
+            yield from comparison.between(ours.part(rank), theirs.part(rank), "", rank if count > 1 else None)
+    else:
+        files, others = files_of(control), files_of(other)
+        for name in files | others:
+            yield from comparison.between(
+                _content(ours, files, name), _content(theirs, others, name), "", None
+            )
+
+
+def _form(reader: Reader) -> str:
+    return f"{reader.checkpoint.kind} in {len(reader.checkpoint.parts)} parts"
+
+
+def _content(values: Values, files: Mapping[str, File], name: str) -> dict[str, Any]:
+    """Under its name. What is of no known format, or not of the one that it claims, is bytes."""
+    if name not in files:
+        return {}
+    whole = values.file(files[name])
+    with suppress(Error, ValueError, RecursionError):
+        if name.endswith(".safetensors"):
+            return {name: values.safetensors(name)}
+        if name.endswith(".json") and whole.size <= _LARGEST_JSON:
+            return {name: json.loads(whole.read(0, whole.size))}
+    return {name: whole}

@@ -1,0 +1,217 @@
+"""Times a verified restore from each tier by itself, beside a running job if there is one."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+from tierctl.engine.mover.executor import Meter
+from tierctl.engine.storage.journal import ARRIVALS, Event, Journal, read_journal
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.transfer import Progress
+from tierctl.engine.storage.visibility import describe_share, out_of_sight
+from tierctl.errors import Corrupt, Error, Frozen, Missing
+from tierctl.policies.config.units import format_duration
+from tierctl.policies.planning.lineage import Lineage, Name, is_latest
+from tierctl.tiers import layout
+from tierctl.tiers.drivers.posix import PosixDriver
+from tierctl.tiers.format.leases import node_name
+from tierctl.tiers.format.manifest import File, Manifest
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.residency import Abroad
+from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.threads import for_each
+
+_MOST_ATTEMPTS = 3
+
+Result = Literal[
+    "ok", "slow", "damaged", "unreachable", "refused", "lost", "empty", "elsewhere", "frozen", "overtaken"
+]
+FAILURES = ("slow", "damaged", "unreachable", "refused", "lost")
+
+
+@dataclass(frozen=True)
+class Timed:
+    name: str
+    rto: float | None
+    result: Result = "ok"
+    checkpoint: str | None = None
+    step: int | None = None
+    steps_behind: int | None = None
+    seconds_behind: float | None = None
+    bytes: int | None = None
+    seconds: float | None = None
+    note: str | None = None
+    error: str | None = None
+
+    @property
+    def was_drilled(self) -> bool:
+        return self.result == "ok" or self.result in FAILURES
+
+    def failing(self, error: Error) -> "Timed":
+        result: Result = "unreachable"
+        if isinstance(error, Corrupt):
+            result = "damaged"
+        elif isinstance(error, Abroad):
+            result = "refused"
+        return replace(self, result=result, error=str(error))
+
+
+def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Timed]:
+    """For "latest", each tier's newest healthy copy on the live line. Results go into the journal."""
+    tiers = list(run.tiers.values()) if only is None else [run.tier(only)]
+    inventory, journal, results = run.survey(), Journal(run), []
+    wanted = None if is_latest(name) else run.find(inventory, name)
+    lineage = Lineage(inventory)
+    if not wanted and (latest := lineage.latest_healthy or lineage.latest):
+        for warning in lineage.divergence_warnings(name, latest):
+            log.warning("%s", warning)
+    if wanted and only is not None and not inventory[only].error:
+        run.sources(inventory, wanted, only)
+    try:
+        for tier in tiers:
+            results.append(timed := _drill(run, inventory, tier, wanted, meter))
+            is_newest = not wanted or wanted.id == _newest(inventory, lineage, tier.name)
+            if timed.error or (timed.was_drilled and is_newest):  # An older copy vouches for no newer one.
+                journal.record(_as_event(timed))
+    finally:
+        journal.flush()
+    return results
+
+
+def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, meter: Meter) -> Timed:
+    blank = Timed(tier.name, run.policy.rto_of(run.policy.tier(tier.name)))
+    for _ in range(_MOST_ATTEMPTS):
+        if not inventory[tier.name].error:  # The tiers before it may have taken hours.
+            inventory = inventory.having(tier.name, run.listing(tier.name))
+        listing, lineage = inventory[tier.name], Lineage(inventory)
+        if listing.error:
+            return blank.failing(listing.error)
+        id = wanted.id if wanted else _newest(inventory, lineage, tier.name)
+        if id and id in listing.unreadable:
+            return _about(blank, id, lineage).failing(listing.unreadable[id])
+        if not id or id not in listing.copies:
+            return _without_copy(run, inventory, blank, wanted)
+        with suppress(Missing):
+            return _restore(_about(blank, id, lineage), tier, listing.copies[id], meter)
+    return replace(blank, result="overtaken", note="the job replaced each copy before it was read to its end")
+
+
+def _newest(inventory: Inventory, lineage: Lineage, tier: str) -> str | None:
+    """One whose manifest cannot be read counts: a restore would have to pass it over."""
+    listing = inventory[tier]
+    ids = [id for id in listing.copies if id in lineage.live]
+    ids += [id for id in listing.unreadable if lineage.on_line(layout.parse_id(id)[1])]
+    diverged = {id for id, copy in listing.copies.items() if copy.diverged}
+    return max(ids, key=lambda id: (id not in diverged, layout.parse_id(id)[1]), default=None)
+
+
+def _about(timed: Timed, id: str, lineage: Lineage) -> Timed:
+    timed = replace(timed, checkpoint=id, step=layout.parse_id(id)[0])
+    if not ((checkpoint := lineage.live.get(id)) and (latest := lineage.latest_healthy or lineage.latest)):
+        return timed
+    age = (latest.time - checkpoint.time).total_seconds()
+    return replace(timed, steps_behind=max(0, latest.step - checkpoint.step), seconds_behind=max(0.0, age))
+
+
+def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest | None) -> Timed:
+    unseen = out_of_sight(run.policy, inventory)
+    if unseen and not unseen.from_inside and timed.name in unseen.tiers:
+        return replace(timed, result="elsewhere", note=f"{unseen}; drill there")
+    if not (wanted or inventory[timed.name].copies) and (gone := _vanished(run, inventory, timed.name)):
+        error = f'tier "{timed.name}" is empty, though it took {gone} and tierctl never deleted that'
+        return replace(timed, result="lost", error=error)
+    what = f"of step {wanted.step}" if wanted else "on the live line" if inventory[timed.name].copies else ""
+    return replace(timed, result="empty", note=f"it has no copy {what}".strip())
+
+
+def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
+    """The last copy that the journal puts on the tier. Memory is expected to lose its copies."""
+    driver = run.tiers[name].driver
+    journal = [] if driver.in_memory else read_journal(run, run.listed(inventory))
+    events = [event for event in journal if event.tier == name and not event.error]
+    last = next((event for event in reversed(events) if event.action in ARRIVALS), None)
+    if not last or (driver.per_node and last.node != node_name()):
+        return None
+    is_deleted = any(event.action == "delete" and event.checkpoint == last.checkpoint for event in events)
+    return None if is_deleted or run.listing(name).copies else last.checkpoint
+
+
+def _restore(timed: Timed, tier: Tier, copy: Manifest, meter: Meter) -> Timed:
+    """Raises Missing if the copy was deleted meanwhile."""
+    size = copy.held_bytes or copy.bytes
+    timed = replace(timed, note=f"this node's share: {describe_share(copy)}" if copy.is_share else None)
+    try:
+        if tier.is_frozen(copy.id):
+            raise Frozen
+        _evict(tier, copy)
+        with meter(f"step {copy.step}: restoring from {tier.name}", size) as progress:
+            began = time.perf_counter()
+            _read(tier, copy, progress)
+            seconds = time.perf_counter() - began
+    except Frozen:
+        advice = f'"tierctl verify {copy.step} --thaw" starts the thaw, after which it can be drilled'
+        return replace(timed, result="frozen", note=advice)
+    except Error as error:
+        if isinstance(error, Missing | Corrupt) and _is_gone(tier, copy):
+            raise Missing(str(error)) from None
+        return timed.failing(Corrupt(str(error)) if isinstance(error, Missing) else error)
+    timed = replace(timed, bytes=size, seconds=seconds)
+    if timed.rto is None or seconds <= timed.rto:
+        return timed
+    took, allowed = format_duration(seconds), format_duration(timed.rto)
+    late = f'tier "{tier.name}" took {took} to restore step {copy.step}, and its rto is {allowed}'
+    return replace(timed, result="slow", error=late)
+
+
+def _read(tier: Tier, copy: Manifest, progress: Progress | None) -> None:
+    """In memory without a lease or a mapping, either of which would keep the slot from the next save."""
+
+    def spans() -> Iterator[tuple[File, int, int]]:
+        for part in copy.held or copy.parts_here:
+            for file in reader.record(part).files:
+                yield from ((file, *span) for span in reader.spans(0, file.size))
+
+    def read(span: tuple[File, int, int]) -> None:
+        reader.read(*span)
+        if progress:
+            progress(span[2])
+
+    with Reader(copy, [tier], unsealed=tier.driver.in_memory) as reader:
+        for_each(read, spans(), reader.parallelism)
+
+
+def _evict(tier: Tier, copy: Manifest) -> None:
+    """The driver reads past the page cache, but not small files, and not on every file system."""
+
+    def evict(name: str) -> None:
+        with suppress(OSError), open(tier.locate(f"{copy.id}/{name}"), "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    if isinstance(tier.driver, PosixDriver) and not tier.driver.in_memory:
+        for name in tier.files(copy.id):
+            tier.watchdog.call(partial(evict, name))
+
+
+def _is_gone(tier: Tier, copy: Manifest) -> bool:
+    with suppress(Error):
+        return not tier.has(copy.id)
+    return False
+
+
+def _as_event(timed: Timed) -> Event:
+    rto = f"its rto is {format_duration(timed.rto)}" if timed.rto else "it has no rto"
+    behind = f"{timed.steps_behind} steps behind the latest" if timed.steps_behind else None
+    return Event(
+        action="drill",
+        tier=timed.name,
+        checkpoint=timed.checkpoint,
+        bytes=timed.bytes,
+        seconds=timed.seconds,
+        reason="; ".join(filter(None, [rto, behind, timed.note])),
+        error=timed.error,
+    )

@@ -1,0 +1,123 @@
+"""Finds the tensors in the safetensors files of another tool's folder. Its pickles stay unread."""
+
+import json
+import math
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tierctl._native import CHUNK
+from tierctl.engine.operations.export.source import Source
+from tierctl.engine.state.flatten.converters import torch_dtype
+from tierctl.engine.state.restore.context import some
+from tierctl.engine.state.restore.shard_index import Catalog
+from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, Stored
+from tierctl.engine.storage.reader import Reader
+from tierctl.errors import Error, UsageError
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import chunk_count
+from tierctl.tiers.format.manifest import File
+from tierctl.tiers.format.record import is_shape
+
+_SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
+_LARGEST_JSON = 100_000_000
+"""The limit that safetensors puts on a header."""
+_DTYPES = {code: name for name, code in SAFETENSORS_DTYPES.items()}
+
+
+class _Files(Catalog):
+    """Each file stands where a saved state has a part."""
+
+    def __init__(self, reader: Reader, files: Sequence[File]) -> None:
+        super().__init__(reader)
+        self._listed = files
+
+    def file(self, part: int) -> File:
+        return self._listed[part]
+
+
+def files_of(reader: Reader) -> dict[str, File]:
+    """By the names that they had in the folder."""
+    return {f.name.removeprefix(f"{layout.FILES}/"): f for record in reader.records() for f in record.files}
+
+
+def foreign_weights(reader: Reader, key: str) -> Source:
+    """The tensors of KEY.safetensors, or of the shards in its index, as the state {KEY: {name: tensor}}."""
+    found = files_of(reader)
+    shard_of: dict[str, str] = {}
+    if key + _SINGLE in found:
+        names = [key + _SINGLE]
+    elif key + _INDEX in found:
+        shard_of = _read_index(reader, found[key + _INDEX], posixpath.dirname(key))
+        names = sorted({*shard_of.values()})
+    else:
+        raise _no_weights(reader, key, sorted(found))
+    if absent := [name for name in names if name not in found]:
+        raise Error(f"step {reader.checkpoint.step} lacks {some(absent)}, which its {key}{_INDEX} names")
+    table = [
+        stored
+        for number, name in enumerate(names)
+        for stored in _read_header(reader, found[name], number)
+        if not shard_of or shard_of.get(stored.name) == name
+    ]
+    if lost := sorted(shard_of.keys() - {stored.name for stored in table}):
+        raise Error(f"step {reader.checkpoint.step} does not have {some(lost)} where its {key}{_INDEX} says")
+    weights = ["dict", [stored.name for stored in table], [["tensor", index] for index in range(len(table))]]
+    return Source(reader, _Files(reader, [found[name] for name in names]), ["dict", [key], [weights]], table)
+
+
+def _no_weights(reader: Reader, key: str, names: list[str]) -> UsageError:
+    indexed = [name.removesuffix(_INDEX) for name in names if name.endswith(_INDEX)]
+    shards = tuple(f"{name}-" for name in indexed)
+    single = [n.removesuffix(_SINGLE) for n in names if n.endswith(_SINGLE) and not n.startswith(shards)]
+    problem = f"with no {key}{_SINGLE}" if key else "of which only safetensors files can be exported"
+    keys = f"--key can be {some(indexed + single)}; " if indexed or single else ""
+    return UsageError(
+        f"step {reader.checkpoint.step} is another tool's folder, {problem}; {keys}"
+        '"tierctl restore --to DIR" gives its files as they are'
+    )
+
+
+def _read_index(reader: Reader, file: File, folder: str) -> dict[str, str]:
+    with _parsing(reader, file):
+        places = json.loads(_start_of(reader, file, file.size))["weight_map"]
+        return {name: posixpath.join(folder, shard) for name, shard in places.items()}
+
+
+def _read_header(reader: Reader, file: File, number: int) -> list[Stored]:
+    table = []
+    with _parsing(reader, file):
+        start = 8 + int.from_bytes(_start_of(reader, file, 8), "little")
+        for name, entry in json.loads(_start_of(reader, file, start)[8:]).items():
+            if name == "__metadata__":
+                continue
+            if entry["dtype"] not in _DTYPES:
+                raise ValueError(f"{name} has the unknown dtype {entry['dtype']}")
+            dtype, shape = torch_dtype(_DTYPES[entry["dtype"]]), tuple(entry["shape"])
+            if not is_shape(shape):
+                raise ValueError(f"{name} has an impossible shape")
+            first, end = map(int, entry["data_offsets"])
+            if not 0 <= first <= end <= file.size - start or end - first != math.prod(shape) * dtype.itemsize:
+                raise ValueError(f"{name} does not fit its place")
+            table.append(Stored(name, dtype, shape, start + first, end - first, True, number))
+    return sorted(table, key=lambda stored: stored.offset)
+
+
+def _start_of(reader: Reader, file: File, size: int) -> bytes:
+    if size > min(file.size, _LARGEST_JSON):
+        raise ValueError("it is cut short, or of another format")
+    spans = reader.spans(0, min(file.size, chunk_count(size) * CHUNK))
+    return b"".join(bytes(reader.read(file, *span).data) for span in spans)[:size]
+
+
+@contextmanager
+def _parsing(reader: Reader, file: File) -> Iterator[None]:
+    """The bytes match their checksums, so the file was like this when it was saved."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        name = file.name.removeprefix(f"{layout.FILES}/")
+        raise Error(
+            f"{name} of step {reader.checkpoint.step} cannot be understood: {error}; "
+            '"tierctl restore --to DIR" gives it as it is'
+        ) from error

@@ -1,0 +1,130 @@
+"""Flattens a saved tree into leaves with dotted paths, and picks those of one key."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from typing import NamedTuple
+
+from tierctl.engine.operations.export.source import Source
+from tierctl.engine.state.flatten.tree import MAPPINGS, SEQUENCES, TENSORS, Node, is_plain, join, tag_of
+from tierctl.errors import UsageError
+
+_ALWAYS_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_DICT_LIKE = ("counter", "defaultdict")
+_MOST_LISTED = 40
+
+Path = tuple[str | int, ...]
+"""The keys and positions that lead to a value. A module's key has dots of its own."""
+
+
+class Leaf(NamedTuple):
+    node: Node
+    saved: Path
+    added: tuple[int, ...]
+    """The positions, among the words of the dotted path, of those that wrappers added."""
+    differed: str | None
+    """The path, at or above it, at which the ranks differed."""
+
+    @property
+    def bare(self) -> Path:
+        """Without what wrappers added."""
+        positions = count()
+
+        def strip(key: str | int) -> str | int:
+            kept = [word for word in str(key).split(".") if next(positions) not in self.added]
+            return ".".join(kept) if isinstance(key, str) else key
+
+        return tuple(map(strip, self.saved)) if self.added else self.saved
+
+    def lies_in(self, key: str) -> bool:
+        return not key or any(f"{dotted(path)}.".startswith(f"{key}.") for path in (self.bare, self.saved))
+
+    def name_within(self, key: str, *, bare: bool) -> str:
+        """`key` may be spelt with or without the wrappers. A key's own leaf keeps its last word."""
+        words, last = dotted(self.saved).split("."), key.count(".")
+        kept = [position for position in range(len(words)) if position not in self.added]
+        if not f"{dotted(self.saved)}.".startswith(f"{key}."):
+            last = kept[last]
+        return ".".join(words[at] for at in (kept if bare else range(len(words))) if at > last) or words[-1]
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
+    """`as_dcp` stops where torch's DCP does: at tuples, and at lists without tensors or mappings."""
+    wrapped = {_plainly(path): is_so for path, is_so in source.wrapped.items()}
+
+    def walk(
+        node: Node, saved: Path, added: tuple[int, ...], where: str, differed: str | None
+    ) -> Iterator[Leaf]:
+        differed = differed or (where if where in source.differing else None)
+        node = _content(node)
+        if tag_of(node) in MAPPINGS:
+            keys = [source.value(key, where) if tag_of(key) else key for key in node[1]]
+            wrappers = _wrappers_in(list(map(str, keys)), saved, wrapped)
+            for raw, key, own, child in zip(node[1], keys, wrappers, node[2], strict=True):
+                yield from walk(child, (*saved, str(key)), (*added, *own), join(where, raw), differed)
+        elif _is_walked_by_dcp(node) if as_dcp else tag_of(node) in SEQUENCES and not is_plain(node):
+            for index, child in enumerate(node[1]):
+                yield from walk(child, (*saved, index), added, join(where, index), differed)
+        else:
+            inner = (path for path in source.differing if path.startswith(f"{where}."))
+            differed = differed or (None if tag_of(node) in TENSORS else next(inner, None))
+            yield Leaf(node, saved, added, differed)
+
+    return list(walk(source.tree, (), (), "", None))
+
+
+def within(leaves: Sequence[Leaf], key: str, step: int) -> list[Leaf]:
+    """Raises if there are none, with what the nearest known key has."""
+    if found := [leaf for leaf in leaves if leaf.lies_in(key)]:
+        return found
+    outer = key
+    while outer and not found:
+        outer = outer.rpartition(".")[0]
+        found = [leaf for leaf in leaves if leaf.lies_in(outer)]
+    names = (leaf.name_within(outer, bare=True) if outer else dotted(leaf.bare) for leaf in found)
+    known = list(dict.fromkeys(join(outer, name.partition(".")[0]) for name in names))
+    if outer and any(outer in (dotted(leaf.bare), dotted(leaf.saved)) for leaf in found):
+        known = [outer]
+    more = f" and {len(known) - _MOST_LISTED} more" if known[_MOST_LISTED:] else ""
+    what = f'no "{key}"' if key else "nothing to export"
+    raise UsageError(f"step {step} has {what}; it has {', '.join(known[:_MOST_LISTED]) or 'no values'}{more}")
+
+
+def _content(node: Node) -> Node:
+    """An object counts as its state dict, and a subclass of dict as a dict."""
+    while True:
+        if tag_of(node) in ("object", "optimizer"):
+            node = node[1]
+        elif tag_of(node) == "custom" and node[1] in _DICT_LIKE:
+            node = node[2]
+        else:
+            return node
+
+
+def _is_walked_by_dcp(node: Node) -> bool:
+    items = map(_content, node[1]) if tag_of(node) == "list" else ()
+    return any(tag_of(item) in (*TENSORS, *MAPPINGS) or _is_walked_by_dcp(item) for item in items)
+
+
+def _plainly(path: str) -> str:
+    """Activation checkpointing shows in the paths of modules, but not always in their keys."""
+    return ".".join(word for word in path.split(".") if word not in _ALWAYS_WRAPPERS)
+
+
+def _wrappers_in(keys: list[str], path: Path, wrapped: Mapping[str, bool]) -> Iterator[list[int]]:
+    """Where the save saw no module but a plain dict, a `module.` that begins all keys is taken for DDP's."""
+    begins_all = all(_plainly(key).startswith("module.") for key in keys)
+    outer, start = _plainly(dotted(path)), dotted(path).count(".") + bool(path)
+    for key in keys:
+        found, inner = [], ""
+        for position, word in enumerate(key.split(".")[:-1], start):
+            if word in _ALWAYS_WRAPPERS:
+                found.append(position)
+                continue
+            inner = join(inner, word)
+            if word == "module" and wrapped.get(join(outer, inner), begins_all and inner == word):
+                found.append(position)
+        yield found

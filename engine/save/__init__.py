@@ -1,0 +1,1 @@
+"""Stages each checkpoint, and commits it across the ranks."""

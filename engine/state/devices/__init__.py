@@ -1,0 +1,1 @@
+"""Streams, pinned memory and waits with a timeout on GPUs and other accelerators."""

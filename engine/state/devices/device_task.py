@@ -1,0 +1,88 @@
+"""Waits for work on a device with a timeout, which torch's own blocking calls lack."""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import wait
+from contextlib import closing, contextmanager
+from functools import partial
+
+import torch
+
+from tierctl._native import Job
+from tierctl.errors import Timeout
+from tierctl.tiers.util.threads import spawn
+
+TIMEOUT = 600.0
+"""Seconds without progress, where the caller names no other timeout."""
+_TIME_TO_STOP = 5.0
+
+Steps = Generator[int, None, None]
+"""Does some work for each item, which is the number of bytes done."""
+
+
+class DeviceTask:
+    """Runs torch's calls on a daemon thread. It is waited for and cancelled like a `Job` of the engine."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.bytes_done = 0
+        self._cancelled = threading.Event()
+        self._future = spawn(partial(self._run, steps))
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the task is done; raises if it failed or was cancelled."""
+        if not wait([self._future], seconds).done:
+            return False
+        self._future.result()
+        return True
+
+    def cancel(self, seconds: float) -> bool:
+        """Start no more steps. Returns whether the one under way has ended in time."""
+        self._cancelled.set()
+        return bool(wait([self._future], seconds).done)
+
+    def _run(self, steps: Steps) -> None:
+        with torch.inference_mode(), closing(steps):
+            for size in steps:
+                self.bytes_done += size
+                if self._cancelled.is_set():
+                    raise RuntimeError("the work on the device was cancelled")
+
+
+def wait_for(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
+    """Waits in steps short enough for Python to handle signals. An interruption leaves the job running."""
+    limit = TIMEOUT if timeout is None else timeout
+    step, done, idle = min(0.2, limit), job.bytes_done, 0.0
+    while not job.wait(step):
+        # Adding up steps leaves out the time for which the whole process was stopped.
+        before, done = done, job.bytes_done
+        idle = idle + step if done == before else 0.0
+        if idle >= limit:
+            job.cancel(0)
+            raise Timeout(f"{what} made no progress for {limit:g} s; is the GPU stuck?")
+
+
+@contextmanager
+def cancelled_on_failure(job: Job | DeviceTask | None) -> Iterator[None]:
+    """Stops the job if the block fails or is interrupted, since its memory will be used again."""
+    try:
+        yield
+    except BaseException:
+        if job:
+            job.cancel(_TIME_TO_STOP)
+        raise
+
+
+def finish(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
+    """Waits for the job, and stops it if the wait fails or is interrupted."""
+    with cancelled_on_failure(job):
+        wait_for(job, what, timeout)
+
+
+def call_with_timeout(call: Callable[[], object], what: str, timeout: float | None = None) -> None:
+    """Makes a call that may block on a device. After a timeout, the call is left behind on its thread."""
+
+    def steps() -> Steps:
+        call()
+        yield 0
+
+    wait_for(DeviceTask(steps()), what, timeout)

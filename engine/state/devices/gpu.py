@@ -1,0 +1,170 @@
+"""Decides, for each accelerator, whether the engine copies its tensors or torch does."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from tierctl._native import Arena, CudaError, Device, Segments
+from tierctl.engine.state.devices.device_task import call_with_timeout
+
+log = logging.getLogger("tierctl")
+
+
+class Accelerators:
+    """What tierctl asks of torch about devices, and the engine's handle on each."""
+
+    library = "libcuda.so.1"
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._engines: dict[torch.device, Device | None] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._warned_of_pinning = False
+
+    def devices_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.device | None]:
+        return [None if tensor.is_cpu else tensor.device for tensor in tensors]
+
+    def current_stream(self, device: torch.device) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def stream_after_caller(self, device: torch.device) -> AbstractContextManager[None]:
+        """A context for another thread, in which torch's work runs after what this thread has queued.
+
+        On CUDA it runs on a stream of its own, beside what training queues later.
+        """
+        if device.type != "cuda":
+            return self._synchronized(device)
+        if device not in self._streams:  # Always the same, since torch caches memory for each stream.
+            self._streams[device] = torch.cuda.Stream(device)
+        self._streams[device].wait_stream(torch.cuda.current_stream(device))
+        return _on_stream(self._streams[device])
+
+    def synchronize(self, device: torch.device) -> None:
+        """Blocks without a timeout; `wait_until_idle` has one."""
+        if device.type == "mps":
+            torch.mps.synchronize()
+        elif synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
+            synchronize(device)
+
+    def wait_until_idle(self, devices: Iterable[torch.device | None], timeout: float | None = None) -> None:
+        for device in filter(None, dict.fromkeys(devices)):
+            call_with_timeout(partial(self.synchronize, device), f"the work queued on {device}", timeout)
+
+    def await_offloads(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
+        """A pinned host tensor may be the target of a copy that is still queued on the GPU."""
+        self.wait_until_idle(self.offloading_devices(tensors), timeout)
+
+    def offloading_devices(self, tensors: Sequence[torch.Tensor]) -> list[torch.device]:
+        """The GPUs that may be copying into some of these tensors."""
+        if not (torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in tensors)):
+            return []
+        reserved = _memory_by_index(torch.cuda, "reserved_bytes")
+        indices = [index for index, size in enumerate(reserved) if size] or [torch.cuda.current_device()]
+        return [torch.device("cuda", index) for index in indices]
+
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return tensor.to(device)
+
+    def default_device(self) -> torch.device:
+        """Where a tensor goes that was saved from an accelerator and has no place waiting for it."""
+        return (
+            torch.device("cuda", torch.cuda.current_device())
+            if torch.cuda.is_available()
+            else torch.device("cpu")
+        )
+
+    def engine(self, device: torch.device, timeout: float | None = None) -> Device | None:
+        """None where torch's own copies must do."""
+        with self._lock:
+            if device not in self._engines:
+                self._engines[device] = (
+                    self._start(device, timeout) if device.type == "cuda" and not torch.version.hip else None
+                )
+            return self._engines[device]
+
+    def pin(self, arena: Arena, engine: Device) -> None:
+        """Copies work without this too, through the driver's own small buffers."""
+        try:
+            arena.pin(engine)
+        except CudaError as error:
+            if not self._warned_of_pinning:
+                self._warned_of_pinning = True
+                log.warning("host memory cannot be pinned, so copies to and from the GPU are slow: %s", error)
+
+    @contextmanager
+    def _synchronized(self, device: torch.device) -> Iterator[None]:
+        self.synchronize(device)
+        yield
+
+    def _start(self, device: torch.device, timeout: float | None) -> Device | None:
+        try:
+            engine = Device(self.library, device.index or 0)
+            call_with_timeout(partial(self._self_test, engine, device), f"a test copy on {device}", timeout)
+        except (RuntimeError, OSError) as error:
+            log.warning("the copy engine cannot use %s, so torch's slower copies stand in: %s", device, error)
+            return None
+        return engine
+
+    def _self_test(self, engine: Device, device: torch.device) -> None:
+        """A large piece, and small ones that are joined, go each way and are compared through torch."""
+        sizes = [200_000, 1000, 24, 1000]
+        pattern = (torch.arange(sum(sizes), device="cpu") * 7919 % 251).to(torch.uint8)
+        on_device = self.upload(pattern, device)
+        starts = np.cumsum([0, *sizes[:-1]])
+        rows = np.array(
+            [[on_device.data_ptr() + at, at, size, 1] for at, size in zip(starts, sizes, strict=True)]
+        )
+        segments, arena = Segments(rows.astype(np.int64), [engine], on_device), Arena(len(pattern))
+        arena.pin(engine)
+        engine.follow(self.current_stream(device))
+        segments.gather(arena, 0, checksum=False, threads=0).wait(0)
+        on_host = torch.frombuffer(arena, dtype=torch.uint8)
+        if not torch.equal(on_host, pattern):
+            raise RuntimeError("its test pattern came back from the device changed")
+        on_host.copy_(pattern.flip(0))
+        segments.scatter(arena, 0).wait(0)
+        if not torch.equal(on_device.cpu(), pattern.flip(0)):
+            raise RuntimeError("its test pattern reached the device changed")
+
+
+accelerators = Accelerators()
+
+
+@contextmanager
+def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
+    # A new thread's device is the first. Leaving the stream's context would start CUDA on that one.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
+
+
+def indices_in_use(module: Any) -> list[int]:
+    """The devices of `torch.cuda`, or a module like it, that hold this process's tensors.
+
+    The current device does not tell: it is 0 in a script that only calls `.to(device)`. A device with a
+    small fraction of the fullest one's memory has only stray tensors, and does not count.
+    """
+    sizes = _memory_by_index(module, "allocated_bytes")
+    return [index for index, size in enumerate(sizes) if size * 16 > max(sizes)]
+
+
+def _memory_by_index(module: Any, statistic: str) -> list[int]:
+    """Starts no device. Empty where the module or its allocator keeps no statistics."""
+    try:
+        stats = [module.memory_stats_as_nested_dict(index) for index in range(module.device_count())]
+    except (AttributeError, RuntimeError):
+        return []
+    return [each[statistic]["all"]["current"] if each else 0 for each in stats]
+
+
+def memory_in_use() -> int:
+    """By this process, on the host and on its accelerator."""
+    with open("/proc/self/statm") as pages:
+        on_host = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return on_host + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)

@@ -1,0 +1,74 @@
+"""Names parameters by their paths in the state, without what DDP and torch.compile add to these."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor, strided
+from torch.nn import Module, Parameter
+
+from tierctl.engine.state.flatten.wrappers import WRAPPERS, without_wrappers
+
+
+class Members:
+    """The submodules and parameters of some modules. A save has no time for `named_parameters`."""
+
+    def __init__(self) -> None:
+        self.modules: list[Module] = []
+        self.prefixes: list[str] = []
+        """For each of `modules`, such as "model.head."."""
+        self.parameters: list[Tensor] = []
+        self.names: list[str] = []
+        """For each of `parameters`. One that is tied is there under each of its names."""
+        self._seen: set[int] = set()
+
+    def add(self, module: Module, path: str) -> "Members":
+        self._visit(module, f"{path}." if path else "")
+        return self
+
+    def names_by_id(self) -> dict[int, str]:
+        """The first name of each parameter."""
+        return dict(zip(map(id, reversed(self.parameters)), reversed(self.names), strict=True))
+
+    def _visit(self, module: Module, prefix: str) -> None:
+        self._seen.add(id(module))
+        self.modules.append(module)
+        self.prefixes.append(prefix)
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                self.parameters.append(parameter)
+                self.names.append(prefix + name)
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in self._seen:
+                self._visit(child, prefix if name in WRAPPERS else f"{prefix}{name}.")
+
+
+def names_of(
+    parameters: Sequence[Tensor],
+    in_modules: Mapping[int, str],
+    tensors: Iterable[Tensor],
+    paths: Sequence[str],
+) -> list[str | None]:
+    """Each parameter's name in a module, or else its path among the state's `tensors`, or else None."""
+    names = list(map(in_modules.get, map(id, parameters)))
+    if None in names:
+        for path, position in zip(paths, positions_among(parameters, tensors), strict=True):
+            if position is not None and names[position] is None:
+                names[position] = without_wrappers(path)
+    if len(set(names)) == len(names):
+        return names
+    counts = Counter(names)  # Different paths may be spelt alike.
+    return [name if counts[name] == 1 else None for name in names]
+
+
+def positions_among(parameters: Sequence[Tensor], tensors: Iterable[Tensor]) -> list[int | None]:
+    """For each tensor, the index of the parameter that it is, or that a `state_dict` detached it from."""
+    by_id = {id(parameter): index for index, parameter in enumerate(parameters)}
+    by_memory = {key: index for index, parameter in enumerate(parameters) if (key := _memory_of(parameter))}
+    return [by_id[id(t)] if id(t) in by_id else by_memory.get(_memory_of(t)) for t in tensors]
+
+
+def _memory_of(tensor: Tensor) -> tuple[object, ...]:
+    """Empty for a tensor that has no ordinary memory."""
+    if type(tensor) not in (Tensor, Parameter) or tensor.layout is not strided or tensor.is_nested:
+        return ()
+    return (tensor.data_ptr(), tensor.shape) if tensor.data_ptr() else ()

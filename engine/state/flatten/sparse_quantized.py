@@ -1,0 +1,112 @@
+"""Sparse and quantized tensors, taken apart into ordinary ones and put together again."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tierctl.engine.state.flatten.converters import Converter, by_name, torch_dtype
+from tierctl.tiers.format.record import is_shape
+
+QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+"""Tensors of these are packed, and never lie in a part as they are."""
+
+_MOST_IN_A_BYTE = 4
+_COO = str(torch.sparse_coo)
+_COMPRESSED = {
+    str(layout): (layout, compressed, plain)
+    for layout, compressed, plain in [
+        (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
+        (torch.sparse_bsr, Tensor.crow_indices, Tensor.col_indices),
+        (torch.sparse_csc, Tensor.ccol_indices, Tensor.row_indices),
+        (torch.sparse_bsc, Tensor.ccol_indices, Tensor.row_indices),
+    ]
+}
+
+
+def traits(tensor: Tensor) -> list[Any]:
+    return [str(tensor.layout), str(tensor.dtype), list(tensor.shape)]
+
+
+def make_room(live: Tensor, value: Any) -> None:
+    """`copy_` wants a compressed tensor to have as many stored elements as its source already."""
+    if str(live.layout) in _COMPRESSED and value is not live:
+        with torch.no_grad():
+            live.resize_as_sparse_(value.to(live.device))
+
+
+def _raw_bytes(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _encode(tensor: Tensor) -> dict[str, Any]:
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return _encode_quantized(tensor.contiguous())
+    if tensor.is_sparse:
+        return {"indices": tensor._indices(), "values": tensor._values(), "coalesced": tensor.is_coalesced()}
+    if str(tensor.layout) not in _COMPRESSED:
+        raise TypeError("nested and mkldnn tensors are not supported; save ordinary ones")
+    _, compressed, plain = _COMPRESSED[str(tensor.layout)]
+    return {"compressed": compressed(tensor), "indices": plain(tensor), "values": tensor.values()}
+
+
+def _encode_quantized(tensor: Tensor) -> dict[str, Any]:
+    start = tensor.storage_offset() * tensor.element_size()
+    data = _raw_bytes(tensor)[start : start + tensor.numel() * tensor.element_size()]
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return {"bytes": data, "scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    return {
+        "bytes": data,
+        "scales": tensor.q_per_channel_scales(),
+        "zero_points": tensor.q_per_channel_zero_points(),
+        "axis": tensor.q_per_channel_axis(),
+    }
+
+
+def _decode(parts: dict[str, Any], layout: str, dtype: str, shape: list[int]) -> Tensor:
+    if layout == _COO:
+        return torch.sparse_coo_tensor(
+            parts["indices"], parts["values"], shape, is_coalesced=parts["coalesced"], check_invariants=True
+        )
+    if layout in _COMPRESSED:
+        return _decode_compressed(parts, _COMPRESSED[layout][0], shape)
+    return _decode_quantized(parts, torch_dtype(dtype.removeprefix("torch.")), shape)
+
+
+def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[int]) -> Tensor:
+    """Indices out of bounds would crash a later kernel, so torch checks them.
+
+    It also wants each row sorted, which scipy's matrices and its own products need not be, and so it
+    gets a sorted copy to check.
+    """
+    compressed, indices, values = parts["compressed"], parts["indices"], parts["values"]
+    in_order = indices
+    if indices.numel():
+        positions = torch.arange(indices.shape[-1], device=indices.device).expand_as(indices).contiguous()
+        rows = torch.searchsorted(compressed.long(), positions, right=True)
+        in_order = indices.gather(-1, (rows * max(shape) + indices).argsort(-1))
+    torch.sparse_compressed_tensor(compressed, in_order, values, shape, layout=layout, check_invariants=True)
+    return torch.sparse_compressed_tensor(
+        compressed, indices, values, shape, layout=layout, check_invariants=False
+    )
+
+
+def _decode_quantized(parts: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
+    data = parts["bytes"]
+    if dtype not in QUANTIZED or not is_shape(shape) or math.prod(shape) > _MOST_IN_A_BYTE * data.numel():
+        raise ValueError("its bytes are not those of a quantized tensor of its shape")
+    options: dict[str, Any] = {"dtype": dtype, "device": data.device}
+    if "axis" in parts:
+        options |= {name: parts[name] for name in ("scales", "zero_points", "axis")}
+        tensor = torch._empty_per_channel_affine_quantized(shape, **options)
+    else:
+        options |= {name: parts[name] for name in ("scale", "zero_point")}
+        tensor = torch._empty_affine_quantized(shape, **options)
+    _raw_bytes(tensor).zero_()
+    _raw_bytes(tensor)[: len(data)].copy_(data)
+    return tensor
+
+
+PACKED = by_name["packed tensor"] = Converter("packed tensor", _encode, _decode, traits)

@@ -1,0 +1,326 @@
+"""Takes a state apart into a tree of JSON and a list of tensors. `tiers/record.py` lists the nodes."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, strided
+from torch.nn.parameter import Parameter, is_lazy
+
+from tierctl.engine.state.flatten import deepspeed
+from tierctl.engine.state.flatten.converters import Converter, converter_for, describe_dtype, is_registered
+from tierctl.engine.state.flatten.gc_pause import collector_paused
+from tierctl.engine.state.flatten.names import Members, names_of
+from tierctl.engine.state.flatten.rng import RNG, Generator, adapt_generator
+from tierctl.engine.state.flatten.sparse_quantized import PACKED
+from tierctl.engine.state.flatten.swa import adapt_swa
+from tierctl.engine.state.flatten.wrappers import wrapped_parts
+from tierctl.engine.state.flatten.zero import ZeroShard, adapt_zero
+from tierctl.engine.state.shards.spec import is_dtensor, local_of
+from tierctl.errors import Unsupported, UsageError
+from tierctl.tiers.format.limits import MAX_DEPTH
+from tierctl.tiers.format.record import Node as Node
+
+TENSORS = ("tensor", "parameter", "trainable")
+SEQUENCES = ("list", "tuple")
+MAPPINGS = ("dict", "ordered")
+OBJECTS = ("object", "optimizer", "generator")
+
+_AS_IS = frozenset({str, bool, type(None)})
+SCALARS = _AS_IS | {int, float}
+_BUILT_IN = SCALARS | {list, tuple, dict}
+_LARGEST_INT = 1 << 256
+
+
+def join(path: str, key: object) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def tag_of(node: Node) -> str | None:
+    """Of a node that was read from a record."""
+    return node[0] if isinstance(node, list) else None
+
+
+def state_of(node: Node) -> Node:
+    return node[1] if tag_of(node) in OBJECTS else node
+
+
+def is_plain(node: Node) -> bool:
+    """Whether it holds neither tensors nor objects."""
+    tag = tag_of(node)
+    if tag == "custom":
+        return is_plain(node[2])
+    if tag in SEQUENCES or tag in MAPPINGS:
+        return all(map(is_plain, node[1] if tag in SEQUENCES else node[2]))
+    return tag is None
+
+
+def as_stateful(value: Any) -> Any:
+    """`value` as something with `state_dict` and `load_state_dict`, or None."""
+    if type(value) in _BUILT_IN or isinstance(value, type) or is_registered(type(value)):
+        return None
+    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+        return adapt_zero(value) or adapt_swa(value) or value
+    return adapt_generator(value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What the containers of a live value hold. Objects are not looked into."""
+    converter = converter_for(value)
+    if converter and converter.is_container:
+        value = converter.encode(value)
+    if isinstance(value, Mapping | list | tuple) and as_stateful(value) is None:
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is strided and not tensor.is_quantized and not tensor.is_nested
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    """Whether an optimizer may hold on to this very object."""
+    return isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Not on the meta device, nor after its storage was freed: its address is then its mere offset."""
+    return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
+
+
+def has_optimizer(state: Mapping[Any, Any]) -> bool:
+    return any(isinstance(value, torch.optim.Optimizer) for value in state.values())
+
+
+def require_mapping(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise UsageError(f'state is a dict, like {{"model": model}}, not a {type(state).__name__}')
+
+
+class Flattened:
+    """The tree shares nothing that could change with the state; the tensors are the state's own."""
+
+    @collector_paused()
+    def __init__(self, state: Mapping[Any, Any]) -> None:
+        require_mapping(state)
+        self.tensors: list[Tensor] = []
+        self.paths: list[str] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.unsplit_optimizers: dict[torch.optim.Optimizer, Node] = {}
+        """With their nodes, and without those that are a rank's shard of one."""
+        self.modules: dict[str, torch.nn.Module] = {}
+        self.objects: list[Any] = []
+        """Those with a `state_dict` that are neither modules nor optimizers."""
+        self.wrapped: dict[str, bool] = {}
+        """For each submodule named `module`, whether that name is DDP's doing."""
+        self.dtensors: dict[int, Any] = {}
+        """By the index of their local tensors."""
+        self.members = Members()
+        """Those of `modules`."""
+        self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
+        self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
+        _refuse(deepspeed.refusal_of_modules(self.members))
+        _refuse(deepspeed.refusal_of_weights(zip(self.paths, self._whole_tensors(), strict=True)))
+        known = self.members.names_by_id() if self._optimizer_nodes else {}
+        for node, parameters in self._optimizer_nodes:
+            if any(names := names_of(parameters, known, self._whole_tensors(), self.paths)):
+                node.append(names)
+
+    def _whole_tensors(self) -> Iterator[Tensor]:
+        """`tensors`, with each DTensor in place of its local tensor."""
+        return (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
+
+    def _node(self, value: Any, path: str, depth: int) -> Node:
+        if _is_json(value):
+            return value
+        kind = type(value)
+        if depth > MAX_DEPTH:
+            raise Unsupported(f"{path[:120]}... is nested over {MAX_DEPTH} deep; does it contain itself?")
+        if kind is dict:
+            return "dict", self._keys(value, path, depth), self._children(value.items(), path, depth)
+        if kind is OrderedDict:
+            children = self._children(value.items(), path, depth)
+            return "ordered", self._keys(value, path, depth), children, self._versions(value, path, depth)
+        if kind is list or kind is tuple:
+            nodes = (
+                list(value) if _are_whole_numbers(value) else self._children(enumerate(value), path, depth)
+            )
+            return kind.__name__, nodes
+        if isinstance(value, Tensor) and not is_registered(kind):
+            return self._tensor(value, path, depth)
+        if kind is np.ndarray or kind is np.memmap:
+            return self._array(value, path, depth)
+        if (stateful := as_stateful(value)) is not None:
+            return self._object(stateful, path, depth)
+        if converter := converter_for(value):
+            return self._converted(converter, value, path, depth)
+        raise Unsupported(
+            f"{path} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved; give it "
+            "state_dict and load_state_dict, make it plain data, or call tierctl.register"
+        )
+
+    def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
+        keys = list(mapping)
+        if _AS_IS.issuperset(map(type, keys)) or _are_whole_numbers(keys):
+            return keys
+        return [key if _is_json(key) else self._key(key, path, depth) for key in keys]
+
+    def _key(self, key: Any, path: str, depth: int) -> Node:
+        where, count = f"a key of {path or 'the state'}", len(self.tensors)
+        node = self._node(key, where, depth + 1)
+        if len(self.tensors) != count or as_stateful(key) is not None:
+            raise Unsupported(f"{where} is a {type(key).__name__}; only plain data can be a key")
+        return node
+
+    def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
+        """The stall of a state with many small tensors is spent in this loop."""
+        prefix = f"{path}." if path else ""
+        tensors, paths = self.tensors, self.paths
+        nodes: list[Node] = []
+        for key, value in items:
+            kind = type(value)
+            # `is_dense` and `_tensor_node`, written out for the usual tensor.
+            if kind is Tensor and not (
+                value.layout is not strided or value.is_quantized or value.is_nested or value.requires_grad
+            ):
+                nodes.append(_plain_tensor_node(len(tensors)))
+                tensors.append(value)
+                paths.append(f"{prefix}{key}")
+            elif kind is dict and depth < MAX_DEPTH:
+                inner = f"{prefix}{key}"
+                keys = self._keys(value, inner, depth + 1)
+                nodes.append(("dict", keys, self._children(value.items(), inner, depth + 1)))
+            elif _is_json(value):
+                nodes.append(value)
+            else:
+                nodes.append(self._node(value, f"{prefix}{key}", depth + 1))
+        return nodes
+
+    def _versions(self, mapping: OrderedDict[Any, Any], path: str, depth: int) -> Node:
+        """A module reads its state by these. Nearly always they are one number each."""
+        metadata = getattr(mapping, "_metadata", None)
+        if metadata is None:
+            return None
+        numbers = [entry.get("version") if len(entry) == 1 else None for entry in metadata.values()]
+        if set(map(type, numbers)) <= {int}:
+            return "dict", list(metadata), numbers
+        return self._node(dict(metadata), join(path, "_metadata"), depth + 1)
+
+    def _add(self, tensor: Tensor, path: str) -> int:
+        self.tensors.append(tensor)
+        self.paths.append(path)
+        return len(self.tensors) - 1
+
+    def _tensor(self, tensor: Tensor, path: str, depth: int) -> Node:
+        kind = type(tensor)
+        if is_lazy(tensor):
+            raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
+        if kind is Parameter:
+            _refuse(deepspeed.refusal_of_parameter(tensor, path))
+        if is_dtensor(tensor):
+            index = len(self.tensors)
+            if self._tensor(local_of(tensor), path, depth)[0] not in TENSORS:
+                raise Unsupported(f"{path} is a DTensor that is not dense, which cannot be saved")
+            self.dtensors[index] = tensor
+            return _tensor_node(tensor, index)
+        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise Unsupported(
+                f"{path} is a {kind.__name__}, a tensor subclass that cannot be saved; call tierctl.register"
+            )
+        if not is_dense(tensor):
+            return self._converted(PACKED, tensor, path, depth)
+        plain = tensor if kind is Tensor or kind is Parameter else tensor.detach().as_subclass(Tensor)
+        return _tensor_node(tensor, self._add(plain, path))
+
+    def _array(self, array: np.ndarray[Any, Any], path: str, depth: int) -> Node:
+        try:
+            dtype = describe_dtype(array.dtype)
+        except TypeError as error:
+            raise Unsupported(f"{path} cannot be saved: {error}") from None
+        index = self._add(array_bytes(np.require(array, requirements=["C", "W", "E"])), path)
+        return "array", index, self._node(dtype, path, depth + 1), array.shape
+
+    def _object(self, stateful: Any, path: str, depth: int) -> Node:
+        _refuse(deepspeed.refusal_of_object(stateful, path))
+        try:
+            state = stateful.state_dict()
+        except Exception as error:
+            raise Unsupported(f"{path} cannot show its state: {type(error).__name__}: {error}") from error
+        node = self._node(state, path, depth + 1)
+        if isinstance(stateful, Generator):
+            return "generator", node, stateful.kind
+        if isinstance(stateful, ZeroShard):
+            self.unsplit_optimizers.popitem()
+            return "object", node, "zero"
+        if isinstance(stateful, torch.nn.Module):
+            self.modules[path] = stateful
+            self.members.add(stateful, path)
+            self.wrapped |= {
+                join(path, name): is_so for name, is_so in wrapped_parts(stateful, state).items()
+            }
+        elif not isinstance(stateful, torch.optim.Optimizer):
+            self.objects.append(stateful)
+        if not isinstance(stateful, torch.optim.Optimizer):
+            return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
+        self.optimizers.append(stateful)
+        parameters = parameters_of(stateful)
+        shapes = [p.shape if type(p) is Parameter or not is_lazy(p) else None for p in parameters]
+        distinct: dict[torch.Size | None, torch.Size | None] = {}
+        shapes = list(map(distinct.setdefault, shapes, shapes))  # Fewer objects for the garbage collector.
+        self.unsplit_optimizers[stateful] = ["optimizer", node, shapes, type(stateful).__name__]
+        self._optimizer_nodes.append((self.unsplit_optimizers[stateful], parameters))
+        return self.unsplit_optimizers[stateful]
+
+    def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
+        try:
+            encoded, traits = converter.encode(value), converter.traits(value)
+        except Exception as error:
+            raise Unsupported(f"{path} cannot be saved: {error}") from error
+        return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
+
+
+def _refuse(refusal: str | None) -> None:
+    if refusal:
+        raise Unsupported(refusal)
+
+
+def _is_json(value: Any) -> bool:
+    kind = type(value)
+    if kind is int:
+        return bool(abs(value) < _LARGEST_INT)
+    return kind in _AS_IS or (kind is float and math.isfinite(value))
+
+
+def _are_whole_numbers(values: Sequence[Any]) -> bool:
+    """Whether all are whole numbers that JSON has, as those of an optimizer's parameters are."""
+    return {*map(type, values)} == {int} and min(values) > -_LARGEST_INT and max(values) < _LARGEST_INT
+
+
+@cache
+def _plain_tensor_node(index: int) -> Node:
+    """Shared between saves: that many new tuples would set off the garbage collector in each stall."""
+    return "tensor", index
+
+
+def _tensor_node(tensor: Tensor, index: int) -> Node:
+    if type(tensor) is not Tensor and isinstance(tensor, Parameter):
+        return "parameter", index, tensor.requires_grad
+    return "trainable" if tensor.requires_grad and tensor.is_leaf else "tensor", index
+
+
+def array_bytes(array: np.ndarray[Any, Any]) -> Tensor:
+    """The memory of a contiguous, writable array, as a tensor of bytes."""
+    if not array.nbytes:
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.from_numpy(array.reshape(-1).view(np.uint8))

@@ -1,0 +1,1 @@
+"""Matches a checkpoint with a live state, reshards it, and loads it."""

@@ -1,0 +1,1 @@
+"""Copies tensors into the bytes of a safetensors file."""

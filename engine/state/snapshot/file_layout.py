@@ -1,0 +1,162 @@
+"""Lays tensors out as one safetensors file."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from tierctl.engine.state.flatten.converters import dtype_name
+from tierctl.engine.state.flatten.gc_pause import collector_paused
+from tierctl.engine.state.flatten.sparse_quantized import QUANTIZED
+from tierctl.errors import Corrupt, Mismatch, Unsupported
+from tierctl.tiers.blocks import PAGE
+from tierctl.tiers.format.limits import MAX_DIMENSIONS, MAX_ELEMENTS
+from tierctl.tiers.format.record import are_dense_strides, is_shape
+
+# Other dtypes are stored as bytes; the record has the real one.
+SAFETENSORS_DTYPES = {
+    "bool": "BOOL", "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
+    "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
+    "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64", "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}  # fmt: skip
+
+
+class Outline(NamedTuple):
+    """All that a layout depends on, with one item per tensor in each list."""
+
+    paths: list[str]
+    dtypes: list[torch.dtype]
+    shapes: Sequence[tuple[int, ...]]
+    devices: list[torch.device | None]
+    """None for the host."""
+    ties: dict[int, int]
+    """For a tensor that is the same as an earlier one, that one's index."""
+    absent: frozenset[int] = frozenset()
+    """Those that another rank stores."""
+    strides: Sequence[tuple[int, ...]] = ()
+
+
+class Layout:
+    """Wider elements come first, so that each tensor is aligned although the format allows no gaps."""
+
+    @collector_paused()
+    def __init__(self, outline: Outline) -> None:
+        self.outline = outline
+        paths, dtypes, shapes, devices, ties, absent, strides = outline
+        widths = [-dtype.itemsize for dtype in dtypes]
+        stored = sorted((i for i in range(len(paths)) if i not in ties), key=widths.__getitem__)
+        names = _unique_names([paths[index] for index in stored])
+        elsewhere = {index: name for index, name in zip(stored, names, strict=True) if index in absent}
+        if absent:
+            names = [name for index, name in zip(stored, names, strict=True) if index not in absent]
+            stored = [index for index in stored if index not in absent]
+        form_of = cache(_form)  # However many tensors a model has, it has few shapes.
+        forms = [form_of(dtypes[index], shapes[index]) for index in stored]
+
+        self.order = np.array(stored, np.int64)
+        """The indices of the stored tensors, in the order of the file, as are `offsets` and `sizes`."""
+        self.sizes = np.array([form.size for form in forms], np.int64)
+        starts = np.cumsum(self.sizes) - self.sizes
+        self.header = _header(names, forms, starts.tolist())
+        self.offsets = starts + len(self.header)
+        self.size = len(self.header) + int(self.sizes.sum())
+        self.table: list[Any] = [ties.get(index) for index in range(len(paths))]
+        """For the record: each tensor's name, dtype, shape, offset and whether it lay on the host.
+
+        A tied one is the index of its tie instead, and one that another rank stores has no offset.
+        """
+        for index, name, form, offset in zip(stored, names, forms, self.offsets.tolist(), strict=True):
+            self.table[index] = name, form.dtype, form.shape, offset, devices[index] is None
+        for index, name in elsewhere.items():
+            self.table[index] = name, dtype_name(dtypes[index]), shapes[index], None, devices[index] is None
+        is_unusual = cache(_are_worth_recording)
+        self.strides = {
+            str(index): steps
+            for index, steps in enumerate(strides)
+            if is_unusual(shapes[index], steps) and index not in ties
+        }
+        """For the record, by index: those of dense tensors that are not row-major, as all are in the file."""
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _are_worth_recording(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    return strides != row_major_strides(shape) and are_dense_strides(shape, strides)
+
+
+class _Form(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    in_header: str
+
+
+def _form(dtype: torch.dtype, shape: tuple[int, ...]) -> _Form:
+    if not is_shape(shape):
+        raise Unsupported(
+            f"a tensor of the shape {list(shape)!s:.100} cannot be saved: the most is {MAX_DIMENSIONS} "
+            f"dimensions and {MAX_ELEMENTS} elements"
+        )
+    name, size = dtype_name(dtype), math.prod(shape) * dtype.itemsize
+    code, extents = (SAFETENSORS_DTYPES[name], shape) if name in SAFETENSORS_DTYPES else ("U8", (size,))
+    return _Form(name, tuple(shape), size, f'"dtype":"{code}","shape":[{",".join(map(str, extents))}]')
+
+
+def _unique_names(paths: list[str]) -> list[str]:
+    """Paths can coincide, as those of the keys 1 and "1" do, and need not be valid Unicode."""
+    taken = {"__metadata__": None}
+    for path in paths:
+        name = path if path.isascii() else path.encode(errors="replace").decode()
+        while name in taken:
+            name += f"#{len(taken)}"
+        taken[name] = None
+    return list(taken)[1:]
+
+
+def _header(names: list[str], forms: list[_Form], starts: list[int]) -> bytes:
+    entries = [
+        f',{quoted(name)}:{{{form.in_header},"data_offsets":[{start},{start + form.size}]}}'
+        for name, form, start in zip(names, forms, starts, strict=True)
+    ]
+    text = ('{"__metadata__":{"format":"pt"}' + "".join(entries) + "}").encode()
+    text += b" " * (-(8 + len(text)) % PAGE)
+    return len(text).to_bytes(8, "little") + text
+
+
+class Stored(NamedTuple):
+    """One tensor of a checkpoint, whole. Tied tensors are the same Stored."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+    size: int
+    on_host: bool
+    part: int = 0
+    sharding: str | None = None
+    """If it has one, a catalog knows its pieces, and `part` and `offset` tell of one at most."""
+    common: bool = True
+    """Whether it is the same for every rank that wants it."""
+    number: int = 0
+    strides: tuple[int, ...] | None = None
+    """Of the saved tensor, or of one of its shards. Empty for row-major; None if not recorded."""
+
+
+def stored_dtype(name: str) -> torch.dtype:
+    """The dtype that a record names."""
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise Mismatch(
+            f"the checkpoint cannot be read: this version of torch has no dtype {name}; upgrade torch"
+        )
+    if dtype in QUANTIZED:
+        raise Corrupt(f"the record gives a plain tensor the dtype {name}")
+    return dtype

@@ -1,0 +1,1 @@
+"""An open run, with its reader, its copy writer and its journal."""

@@ -1,0 +1,114 @@
+"""Checks the stored files of one copy against what was saved: their sizes, or their bytes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tierctl._native import CHUNK
+from tierctl.engine.storage.reader import Reader
+from tierctl.errors import Corrupt, Frozen, Missing
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import Block, Buffers, block_ranges, combine
+from tierctl.tiers.copy_files import CopyFiles
+from tierctl.tiers.driver import Stat
+from tierctl.tiers.format import codec
+from tierctl.tiers.format.manifest import File, Manifest
+from tierctl.tiers.source import open_source
+from tierctl.tiers.util.threads import for_each
+
+Item = File | int
+"""A data file, or the number of a part, which stands for that part's record."""
+Stats = tuple[Stat, ...]
+"""Of the stored files that make up one item. They change when the item is written to."""
+Flow = Callable[[Iterable[Block]], Iterator[Block]]
+"""Passes blocks on, and may slow them down or count them."""
+
+
+def name_of(item: Item) -> str:
+    """The item's name in a copy that is not compressed."""
+    return layout.record_name(item) if isinstance(item, int) else item.name
+
+
+def size_of(item: Item, checkpoint: Manifest) -> int:
+    return checkpoint.parts[item].size if isinstance(item, int) else item.size
+
+
+def stored_names(item: Item, files: CopyFiles) -> tuple[str, ...]:
+    return (name_of(item),) if isinstance(item, int) else files.names(item.name, item.size)
+
+
+def for_each_item(call: Callable[[Item], object], items: Sequence[Item], width: int) -> None:
+    """Call on small files side by side, then on large ones in turn, and last on the records."""
+    files = [item for item in items if isinstance(item, File)]
+    small = [file for file in files if len(file.checksums) < 2]
+    records = [item for item in items if isinstance(item, int)]
+    for_each(call, small, min(width, len(small)))
+    for_each(call, (file for file in files if len(file.checksums) >= 2), 1)
+    for_each(call, records, min(width, len(records)))
+
+
+class CopyCheck:
+    """Checks one copy, sealed or not, and raises Corrupt for what is bad.
+
+    It takes no lease, notes no damage and starts no thaw. Safe for several threads.
+    """
+
+    def __init__(self, files: CopyFiles, checkpoint: Manifest) -> None:
+        self._files = files
+        self._tier = files.tier
+        self._copy = files.manifest(checkpoint.as_saved(), 0)
+
+    def items(self, part: int) -> list[Item]:
+        """The files that the copy's own record of this part lists, and that record."""
+        with self._reading() as reader:
+            return [*reader.record(part).files, part]
+
+    def stat(self, item: Item) -> Stats:
+        """Check the item's size."""
+        data, *indexed = stored_names(item, self._files)
+        size = size_of(item, self._copy)
+        try:
+            if not indexed:
+                return (self._stat(data, size),)
+            index = self._stat(indexed[0], codec.index_size(size))
+            entries = self._tier.read(f"{self._copy.id}/{indexed[0]}", index.size)
+            return self._stat(data, codec.stored_size(entries)), index
+        except Missing as error:
+            raise Corrupt(str(error)) from None
+
+    def read(self, item: Item, flow: Flow = iter) -> None:
+        """Check the item's bytes."""
+        with self._reading() as reader:
+            for _ in [reader.record_bytes(item)] if isinstance(item, int) else flow(reader.blocks(item)):
+                pass
+
+    def matches_store(self, item: Item, stats: Stats) -> bool | None:
+        """Whether the store's own checksum is the saved one. None if there is none to compare."""
+        if len(stats) > 1 or stats[0].crc32c is None:
+            return None
+        if isinstance(item, int):
+            return stats[0].crc32c == self._copy.parts[item].crc32c
+        sizes = (size for _, size in block_ranges(0, item.size, CHUNK))
+        return stats[0].crc32c == combine(zip(item.checksums, sizes, strict=True))
+
+    @contextmanager
+    def _reading(self) -> Iterator[Reader]:
+        """A new reader each time, since one keeps a file open that may have been replaced."""
+        with Reader(self._copy, [self._tier], unsealed=True) as reader:
+            try:
+                yield reader
+            except Corrupt as error:
+                raise reader.faults.get(self._tier.name, error) from None
+
+    def _stat(self, name: str, size: int) -> Stat:
+        """A read has the last word on a size that seems wrong, which may come from a cache."""
+        tier, path = self._tier, f"{self._copy.id}/{name}"
+        stat = tier.stat(path)
+        if stat and stat.size == size:
+            return stat
+        is_right = stat is None
+        with suppress(Frozen):
+            source = open_source(tier.driver, tier.watchdog, f"{tier.run}/{path}", Buffers(), False)
+            is_right = len(source(max(size - 1, 0), 2)) == min(size, 1)
+        if not is_right:
+            raise Corrupt(f"{tier.describe(path)} does not have the {size} bytes that were saved")
+        return Stat(size, tier.modified(path))

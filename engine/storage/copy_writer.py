@@ -1,0 +1,296 @@
+"""Writes and seals a copy. Every copy on every tier is made through it."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import chain
+
+from tierctl.engine.storage.checked_files import Vouchers
+from tierctl.engine.storage.copy_check import (
+    CopyCheck,
+    Flow,
+    Item,
+    Stats,
+    for_each_item,
+    name_of,
+    size_of,
+    stored_names,
+)
+from tierctl.engine.storage.reader import Reader
+from tierctl.errors import Corrupt, Denied, Frozen, Missing, TierError, Unreachable
+from tierctl.tiers import layout
+from tierctl.tiers.copy_files import CopyFiles
+from tierctl.tiers.driver import Stream
+from tierctl.tiers.format.manifest import File, Manifest
+from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.threads import pipeline
+
+
+class CopyWriter:
+    """Makes one copy on one tier. As a context manager, it holds the copy's write lease.
+
+    A file that is there already is kept only if it has the right size and its bytes are known to be
+    good: the store checked them on arrival, their writer has vouched for them, or they read back right.
+    """
+
+    def __init__(
+        self,
+        tier: Tier,
+        checkpoint: str,
+        *,
+        exclusive: bool = True,
+        read_back: bool = False,
+        portion: str = "",
+    ) -> None:
+        """An `exclusive` writer waits for earlier ones, other than those of another `portion`.
+
+        With `read_back`, what it writes to a store that checks nothing is read and checked.
+        """
+        self.files = CopyFiles.new(tier, checkpoint)
+        """For a caller that streams new data files into the copy."""
+        self.is_suspect = False
+        """Whether the copy is known to be damaged, so that only reading shows a file to be good."""
+        self.met_existing = False
+        """Whether any file that it was to write was there already."""
+        self._tier = tier
+        self._id = checkpoint
+        self._writing = partial(tier.writing, checkpoint, alone=exclusive, portion=portion)
+        self._is_alone = exclusive and not portion
+        self._read_back = read_back
+        self._lease = ExitStack()
+        self._vouchers = Vouchers(tier, checkpoint)
+        self._sealed: Manifest | None = None
+        self._found: set[str] | None = None
+        self._items: list[Item] = []
+        self._good: set[str] = set()
+        self._bad: dict[str, Stats] = {}
+        self._saved: dict[str, int] = {}
+
+    @classmethod
+    def join(cls, tier: Tier, checkpoint: str) -> "CopyWriter":
+        """A writer of parts under another process's lease. It lists nothing and does not seal."""
+        return cls(tier, checkpoint, exclusive=False)
+
+    def __enter__(self) -> "CopyWriter":
+        self._lease.enter_context(self._writing())
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._lease.__exit__(*failure)  # type: ignore[arg-type]
+
+    @property
+    def saved(self) -> int:
+        """The bytes that compression has saved of the files so far."""
+        return sum(self._saved.values())
+
+    def resume(self, *, suspect: bool = False) -> Manifest | None:
+        """Take over what earlier writers left. Returns the manifest if the copy is sealed."""
+        tier, id = self._tier, self._id
+        with suppress(Missing, Corrupt):
+            self._sealed = tier.manifest(id)
+            self.files = CopyFiles.of(tier, self._sealed)
+            tier.finish_seal(id)
+        self._found = set(tier.files(id))
+        has_bad_manifest = layout.MANIFEST in self._found and not self._sealed
+        self.is_suspect = suspect or has_bad_manifest or bool(tier.lasting(id, "damage"))
+        if self._is_alone:  # They are a killed writer's.
+            tier.delete_files(id, list(filter(layout.is_temporary, self._found)))
+        self._vouchers.load(self._found)
+        return self._sealed
+
+    # Files
+
+    def write_part(self, part: int, reader: Reader, flow: Flow = iter) -> int:
+        """Write a part's files and then its record. Returns their size before compression."""
+        items: list[Item] = [*reader.record(part).files, part]
+        self.write(items, reader, flow)
+        return sum(size_of(item, reader.checkpoint) for item in items)
+
+    def write(self, items: Sequence[Item], reader: Reader, flow: Flow = iter) -> None:
+        """Write those of these files and records that are not there, or cannot be trusted."""
+        check, width = CopyCheck(self.files, reader.checkpoint), self._tier.driver.parallelism
+        lacking: list[Item] = []
+
+        def look(item: Item) -> None:
+            if not (self._is_there(item) and self._keep(item, check, flow)):
+                lacking.append(item)
+
+        for_each_item(look, items, width)
+        self._vouchers.withdraw(self._names(lacking))
+        for_each_item(partial(self._send, reader, flow), lacking, width)
+        if self._read_back and not self._tier.driver.checks_writes:
+            for_each_item(partial(self._check_sent, check, reader.checkpoint.step), lacking, width)
+        self._good |= self._names(lacking)
+
+    def write_record(self, part: int, record: bytes) -> None:
+        self._tier.write(f"{self._id}/{layout.record_name(part)}", record)
+
+    def vouch(self) -> str | None:
+        """Tell whoever seals the copy that this writer's files are good. Returns the note's path."""
+        return self._vouchers.add(self._good) if self._good else None
+
+    def delete_bad_files(self, checkpoint: Manifest, flow: Flow = iter) -> None:
+        """Read all that is left of a damaged copy, for the sake of writers that join without knowing."""
+        check = CopyCheck(self.files, checkpoint)
+        keep = partial(self._keep, check=check, flow=flow)
+        for part in range(len(checkpoint.parts)):
+            with suppress(Corrupt):  # Without its record, none of the part's files can be checked.
+                for_each_item(keep, check.items(part), self._tier.driver.parallelism)
+        kept = self._good | {layout.MANIFEST}
+        self._tier.delete_files(self._id, sorted((self._found or set()) - kept))
+        self._found, self.is_suspect = set(self._good), False
+        self._bad.clear()
+        self._tier.lift(self._id, "damage")
+
+    # The manifest
+
+    def seal(self, manifest: Manifest) -> None:
+        """Write the manifest, once all its parts are there. It may replace one that lists fewer."""
+        if self._found and not self._sealed:  # An interrupted copy may have had another form.
+            self._tier.delete_files(self._id, sorted(self._found - self._good - {layout.MANIFEST}))
+        self._tier.seal(manifest)
+
+    def seal_if_complete(self, checkpoint: Manifest, found: set[str], flow: Flow = iter) -> Manifest | None:
+        """Seal a copy of many writers if `found`, a new listing of it, has a good file for each name."""
+        if self.lacking(checkpoint, found, counting_bad=False):
+            return None
+        check, parts = CopyCheck(self.files, checkpoint), range(len(checkpoint.parts))
+        names = {name(part) for part in parts for name in (layout.record_name, layout.tensors_name)}
+        is_plain = checkpoint.kind == "state" and not self.files.compression
+        if not is_plain or any(map(self._needs_proof, names)):
+            try:
+                listed = pipeline(check.items, parts, self._tier.driver.parallelism)
+                self._items = self._items or list(chain.from_iterable(listed))
+            except Corrupt:  # The node that has the part writes its record again.
+                return None
+            names = self._names(self._items)
+            if not (found >= names and self._prove(self._items, check, found, flow)):
+                return None
+        elif not found >= names:
+            return None
+        notes = {name for name in found if name.startswith(f"{layout.NOTES}/")}
+        self._tier.delete_files(self._id, sorted(found - names - notes - {layout.MANIFEST}))
+        self._tier.seal(copy := self.files.manifest(checkpoint, self.saved))
+        self.delete_notes(notes)
+        return copy
+
+    def lacking(self, checkpoint: Manifest, found: set[str], *, counting_bad: bool = True) -> list[int]:
+        """The parts whose record is not among `found`, or whose tensors were found bad."""
+        bad = self._bad if counting_bad else {}
+        return [
+            part
+            for part in range(len(checkpoint.parts))
+            if layout.record_name(part) not in found or layout.tensors_name(part) in bad
+        ]
+
+    def delete_notes(self, found: Iterable[str]) -> None:
+        """Delete the writers' notes among these files of a copy that is sealed."""
+        if notes := [name for name in found if name.startswith(f"{layout.NOTES}/")]:
+            with suppress(TierError):  # A node may be writing one more, and then takes that back itself.
+                self._tier.delete_files(self._id, notes)
+                self._tier.tidy(f"{self._id}/{layout.NOTES}")
+
+    def unseal(self) -> None:
+        """Take the manifest back. The files stay."""
+        self._tier.delete(f"{self._id}/{layout.MANIFEST}")
+
+    def discard(self) -> None:
+        """Delete all of a copy that will not be finished, as far as the tier allows."""
+        with suppress(TierError):
+            self._tier.erase(self._id)
+
+    def _keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
+        """The one rule for trusting a file that is there already. One that is kept is made durable."""
+        names, driver = stored_names(item, self.files), self._tier.driver
+        if self._good.issuperset(names):
+            return True
+        stats: Stats = ()
+        try:
+            stats = check.stat(item)
+            is_checked = check.matches_store(item, stats)
+            if is_checked is None:
+                is_checked = driver.checks_writes and not driver.checks_late
+            if self.is_suspect or not (is_checked or self._vouchers.cover(names, stats)):
+                if not may_read or self._bad.get(name_of(item)) == stats:
+                    return False
+                check.read(item, flow)
+            self._count_saved(item)
+        except (Corrupt, Frozen):
+            self._bad[name_of(item)] = stats
+            return False
+        if not self._vouchers.cover(names, stats):  # Its writer may have died before it synced the folder.
+            for folder in {f"{self._id}/{name}".rpartition("/")[0] for name in names}:
+                self._tier.sync(folder)
+        self._bad.pop(name_of(item), None)
+        self._good.update(names)
+        return True
+
+    def _prove(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
+        """Whether all are good. It reads what nobody vouches for, unless another writer may yet do so."""
+        self._vouchers.load(found)
+        may_read = self._is_alone or len(self._tier.writers(self._id)) < 2
+        unproven: list[Item] = []
+
+        def prove(item: Item) -> None:
+            if not any(map(self._needs_proof, stored_names(item, self.files))):
+                self._count_saved(item)
+                return
+            self._vouchers.refresh()
+            if not self._keep(item, check, flow, may_read=may_read and not unproven):
+                unproven.append(item)
+
+        for_each_item(prove, items, self._tier.driver.parallelism)
+        return not unproven
+
+    def _needs_proof(self, name: str) -> bool:
+        """A file that appears under an exclusive lease needs none: a writer that joined has just sent it."""
+        is_new = self._is_alone and not self._read_back and name not in (self._found or ())
+        return name not in self._good and not is_new
+
+    def _is_there(self, item: Item) -> bool:
+        names = stored_names(item, self.files)
+        present = [name in self._found if self._found is not None else self._exists(name) for name in names]
+        self.met_existing |= any(present)
+        return all(present)
+
+    def _exists(self, name: str) -> bool:
+        """Asks for the file by name, since a listing would grow with the number of nodes."""
+        tier = self._tier
+        try:
+            tier.watchdog.call(lambda: tier.driver.open(self.files.path(name))(0, memoryview(bytearray(1))))
+        except Missing:
+            return False
+        except Frozen:
+            pass
+        return True
+
+    def _send(self, reader: Reader, flow: Flow, item: Item) -> None:
+        if isinstance(item, int):
+            self.write_record(item, reader.record_bytes(item))
+        else:
+            stored = self.files.write(item.name, Stream(flow(reader.blocks(item)), item.size))
+            self._saved[item.name] = item.size - stored
+
+    def _check_sent(self, check: CopyCheck, step: int, item: Item) -> None:
+        try:
+            check.read(item)
+        except (Corrupt, Frozen) as error:
+            if not self._sealed:
+                with suppress(TierError):
+                    self._tier.delete_files(self._id, list(stored_names(item, self.files)))
+            if isinstance(error, Frozen):
+                raise Denied(
+                    f'tier "{self._tier.name}" checks nothing that it is sent, and froze step {step} before '
+                    "it could be read back, so that copy was not sealed; store data in a class that can be "
+                    "read at once, and let a rule of the store freeze it later"
+                ) from None
+            raise Unreachable(
+                f'tier "{self._tier.name}" gave back other bytes than it was sent: {error}'
+            ) from None
+
+    def _count_saved(self, item: Item) -> None:
+        if isinstance(item, File) and item.name not in self._saved:
+            self._saved[item.name] = item.size - self.files.footprint(item)
+
+    def _names(self, items: Iterable[Item]) -> set[str]:
+        return {name for item in items for name in stored_names(item, self.files)}

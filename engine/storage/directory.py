@@ -1,0 +1,218 @@
+"""Another tool's checkpoint folder: its step, its files, and whether it is still being written."""
+
+import hashlib
+import os
+import re
+import stat
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from tierctl._native import chunk_checksums
+from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.transfer import Progress
+from tierctl.engine.storage.truncation import sign_of_truncation
+from tierctl.errors import Error, Refused, UsageError
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import Block, Buffers, block_ranges
+from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.format.manifest import File
+from tierctl.tiers.util.threads import for_each
+
+_NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9]|_[0-9]{3}\b)"
+_STEP_PATTERNS = [
+    re.compile(rf"(?:steps?|iter(?:ation)?)[-_=. ]?{_NUMBER}"),
+    re.compile(rf"(?:checkpoint|ckpt)[-_=. ]?{_NUMBER}(?![-_][0-9])"),
+    re.compile(rf"^[^0-9]*(?<![-_.]v)(?<!^v){_NUMBER}$"),
+]
+_DRAFT = re.compile(r"^\.?te?mp[-_.]|[-_.](te?mp|partial|unfinished|incomplete|orbax-checkpoint-tmp.*)$")
+
+
+def step_in(name: str) -> int | None:
+    """From names like checkpoint-500, global_step500, iter_0000500 and epoch=3-step=500."""
+    matches = (pattern.findall(name.lower()) for pattern in _STEP_PATTERNS)
+    return next((int(numbers[-1]) for numbers in matches if numbers), None)
+
+
+def is_draft(path: str) -> bool:
+    """Whether its name is one that tools give a checkpoint until it is complete."""
+    return _DRAFT.search(os.path.basename(path).lower()) is not None
+
+
+class StillBeingWritten(Refused):
+    def __init__(self, path: str, sign: str) -> None:
+        super().__init__(
+            f"{path} seems to be still being written: {sign}; it can be taken in only once it is complete"
+        )
+        self.sign = sign
+
+
+class Member(NamedTuple):
+    name: str
+    size: int
+    executable: bool
+    identity: tuple[int, int]
+    """Device and inode."""
+    modified_ns: int
+    changed_ns: int
+
+
+@dataclass(frozen=True)
+class Folder:
+    """As it was at one moment. Links are followed, since an archive must hold the bytes themselves."""
+
+    path: str
+    files: tuple[Member, ...]
+    empty_folders: tuple[str, ...]
+    _buffers: Buffers = field(default_factory=Buffers, compare=False)
+
+    @classmethod
+    def scan(cls, path: str, only: Iterable[str] = ("",)) -> "Folder":
+        try:
+            found = sorted(
+                (item for name in only for item in _walk(path, name, ())), key=lambda item: item[0]
+            )
+        except FileNotFoundError as error:
+            if os.path.islink(error.filename):
+                raise UsageError(f"{error.filename} is a link to nothing") from None
+            raise StillBeingWritten(path, f"{error.filename} has vanished") from None
+        except OSError as error:
+            raise Error(f"cannot read {error.filename or path}: {error.strerror}") from None
+        files = tuple(member for _, member in found if member)
+        return cls(path, files, tuple(name for name, member in found if not member))
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def modified(self) -> float:
+        return min(time.time(), max(file.modified_ns for file in self.files) / 1e9)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal only if no file has been touched. Device numbers differ between nodes, and stay out."""
+        files = [file._replace(identity=(0, file.identity[1])) for file in self.files]
+        return hashlib.sha256(repr((files, self.empty_folders)).encode()).hexdigest()
+
+    def blocks(self, member: Member, checksums: list[int] | None = None) -> Iterator[Block]:
+        """The checksum of each chunk is added to that list."""
+        path = os.path.join(self.path, member.name)
+        try:
+            file = DirectFile(path, os.O_RDONLY)
+            for offset, size in block_ranges(0, member.size):
+                data = self._buffers.take(size)
+                if file.read_at(offset, data) < size:
+                    raise StillBeingWritten(self.path, f"{member.name} has shrunk")
+                found = chunk_checksums(data)
+                if checksums is not None:
+                    checksums += found
+                yield Block.from_chunks(data, found)
+        except FileNotFoundError:
+            raise StillBeingWritten(self.path, f"{member.name} has vanished") from None
+        except OSError as error:
+            raise Error(f"cannot read {path}: {error.strerror}") from None
+
+    def checksummed(self, member: Member, sink: Callable[[Iterator[Block]], object] | None = None) -> File:
+        """Its entry for a record. `sink` must take all its blocks."""
+        checksums: list[int] = []
+        (sink or deque[Block](maxlen=0).extend)(self.blocks(member, checksums))
+        extra = {"executable": True} if member.executable else {}
+        return File(name=f"{layout.FILES}/{member.name}", size=member.size, checksums=checksums, **extra)
+
+    def has_alone(self, member: Member) -> bool:
+        """Whether the file has no name elsewhere, by which it could be changed."""
+        path = os.path.join(os.path.realpath(self.path), member.name)
+        with suppress(FileNotFoundError):
+            return os.path.realpath(path) == path and os.stat(path).st_nlink == 1
+        return False
+
+    def require_same_bytes(self) -> None:
+        """Of these files. Unlike `require_unchanged`, it allows for new links to them."""
+        now = Folder.scan(self.path, (file.name for file in self.files))
+        for before, after in zip(self.files, now.files, strict=False):
+            if before._replace(changed_ns=0) != after._replace(changed_ns=0):
+                raise StillBeingWritten(self.path, f"{before.name} has changed")
+
+    def await_quiet(self, settle: float) -> None:
+        """Returns once nothing has changed for `settle` seconds, and raises at any sign of a writer."""
+        if is_draft(self.path):
+            raise StillBeingWritten(self.path, "its name is that of an unfinished checkpoint")
+        if not self.files:
+            raise StillBeingWritten(self.path, "it holds no files")
+        self._require_no_writer()
+        quiet_for = time.time() - max(file.changed_ns for file in self.files) / 1e9
+        time.sleep(min(settle, max(0, settle - quiet_for)))
+        self.require_unchanged()
+        if settle and (sign := sign_of_truncation(self.path, [file.name for file in self.files])):
+            raise StillBeingWritten(self.path, f"{sign} (--settle 0 passes over this)")
+
+    def require_unchanged(self) -> None:
+        now = Folder.scan(self.path)
+        if now != self:
+            names = {file.name for file in {*now.files} ^ {*self.files}} or {"a folder"}
+            raise StillBeingWritten(self.path, f"{min(names)} has changed")
+
+    def _require_no_writer(self) -> None:
+        """Sees this machine's processes only, and of those the ones that this user may look at."""
+        names = {file.identity: file.name for file in self.files}
+        targets = {os.path.realpath(os.path.join(self.path, file.name)) for file in self.files}
+        for pid in filter(str.isdecimal, os.listdir("/proc")):
+            for descriptor in _descriptors_for_writing(pid, targets):
+                with suppress(OSError):
+                    opened = os.stat(descriptor)
+                    if name := names.get((opened.st_dev, opened.st_ino)):
+                        raise StillBeingWritten(self.path, f"process {pid} has {name} open for writing")
+
+
+def _descriptors_for_writing(pid: str, targets: set[str]) -> Iterator[str]:
+    """Goes by the links' text first, since following one into a dead mount would hang."""
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            link = f"/proc/{pid}/fd/{number}"
+            with suppress(OSError):
+                if os.readlink(link) in targets and os.lstat(link).st_mode & stat.S_IWUSR:
+                    yield link
+
+
+def _walk(root: str, inner: str, above: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, Member | None]]:
+    """Each file, and each empty folder with None."""
+    path = os.path.join(root, inner) if inner else root
+    found = os.stat(path)
+    identity = found.st_dev, found.st_ino
+    if any("\ud800" <= character <= "\udfff" for character in inner) or layout.is_temporary(inner):
+        raise UsageError(f"{path!a} cannot be stored under that name; rename it")
+    if stat.S_ISREG(found.st_mode):
+        executable = bool(found.st_mode & stat.S_IXUSR)
+        yield inner, Member(inner, found.st_size, executable, identity, found.st_mtime_ns, found.st_ctime_ns)
+    elif not stat.S_ISDIR(found.st_mode):
+        raise UsageError(f"{path} is neither a file nor a folder")
+    elif identity in above:
+        raise UsageError(f"{path} is a link to a folder that contains it")
+    elif names := os.listdir(path):
+        for name in names:
+            yield from _walk(root, os.path.join(inner, name), (*above, identity))
+    elif inner:
+        yield inner, None
+
+
+def write_file(reader: Reader, file: File, path: Path, progress: Progress | None = None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    mode = 0o777 if getattr(file, "executable", False) else 0o666
+    output = DirectFile(str(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+    def copy(span: tuple[int, int]) -> None:
+        output.write_at(span[0], reader.read(file, *span).data)
+        if progress:
+            progress(span[1])
+
+    try:
+        spans = reader.spans(0, file.size)
+        for_each(copy, spans, min(len(spans), reader.parallelism))
+        output.sync()
+    finally:
+        output.close()

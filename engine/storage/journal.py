@@ -1,0 +1,180 @@
+"""The record of what was done to a run, and why. Nothing depends on it but people."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from datetime import datetime, timezone
+from functools import partial
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, Field, FiniteFloat
+
+from tierctl.engine.storage.run import Run, log
+from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
+from tierctl.tiers import layout
+from tierctl.tiers.format import document
+from tierctl.tiers.format.leases import node_name
+from tierctl.tiers.format.manifest import Size, Time
+from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.threads import for_each, spawn
+
+ARRIVALS = ("save", "copy", "import")
+"""The actions that put a copy on a tier."""
+PAGE_LENGTH = 200
+_LONGEST_BACKLOG = 10_000
+_LONGEST_TEXT = 5000
+"""So that a full page stays within the size that readers take."""
+
+Text = Annotated[
+    str, AfterValidator(lambda text: text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode())
+]
+"""It may quote a file's name, which need not be Unicode."""
+
+
+class Event(document.Model):
+    time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
+    node: str = Field(default_factory=node_name)
+    action: str
+    checkpoint: str | None = None
+    tier: str | None = None
+    reason: Text = ""
+    error: Text | None = None
+    bytes: Size | None = None
+    seconds: FiniteFloat | None = None
+    stall: FiniteFloat | None = None
+    """For how many seconds a save held up the slowest rank."""
+
+
+class _Page(document.Model):
+    events: list[Event] = Field(fail_fast=True)
+
+
+class Journal:
+    """Drivers cannot append, so each process rewrites a short page of its own, in the background."""
+
+    def __init__(self, run: Run) -> None:
+        lasting = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
+        self._tiers = sorted(lasting, key=lambda tier: tier is not run.home)
+        self.failures_only = False
+        self._lock = threading.Lock()
+        self._events: list[Event] = []
+        """Those of the current page and after, of which `_written` are stored."""
+        self._written = 0
+        self._name = _page_name()
+        self._writer: Future[None] | None = None
+
+    def record(self, event: Event) -> None:
+        with self._lock:
+            if (
+                self._tiers
+                and (event.error or not self.failures_only)
+                and len(self._events) < _LONGEST_BACKLOG
+            ):
+                self._events.append(event)
+        self._start_writing()
+
+    def flush(self, patience: float = 10) -> None:
+        for _ in range(2):  # A write that was under way may have begun before a tier came back.
+            if wait([self._start_writing()], patience).not_done:
+                return
+
+    def _start_writing(self) -> Future[None]:
+        with self._lock:
+            if self._writer:
+                return self._writer
+            writer = self._writer = Future()
+        spawn(self._write_pending).add_done_callback(lambda _: writer.set_result(None))
+        return writer
+
+    def _write_pending(self) -> None:
+        """What no tier takes waits for the next event."""
+        is_working = True
+        while True:
+            with self._lock:
+                page = self._events[:PAGE_LENGTH]
+                if len(page) == self._written or not is_working:
+                    self._writer = None
+                    return
+            if is_working := self._store(document.encode(_Page(events=page))):
+                with self._lock:
+                    self._written = len(page) % PAGE_LENGTH
+                    if not self._written:
+                        del self._events[:PAGE_LENGTH]
+                        self._name = _page_name()
+
+    def _store(self, page: bytes) -> bool:
+        for tier in sorted(self._tiers, key=lambda tier: tier.watchdog.is_stuck):
+            with suppress(TierError):
+                tier.write(self._name, page)
+                return True
+        return False
+
+
+def _page_name() -> str:
+    return f"{layout.JOURNAL}/{datetime.now(timezone.utc):%Y%m%dT%H%M%S}-{secrets.token_hex(4)}.json"
+
+
+def read_journal(run: Run, tiers: list[str]) -> list[Event]:
+    """Oldest first."""
+    pages = read_pages(run, tiers).by_name
+    return sorted((event for name in sorted(pages) for event in pages[name]), key=lambda event: event.time)
+
+
+class Pages(NamedTuple):
+    by_name: dict[str, list[Event]]
+    finished: set[str]
+    """The tiers that were read to the end."""
+
+
+def read_pages(
+    run: Run,
+    tiers: list[str],
+    is_wanted: Callable[[str], bool] = lambda name: True,
+    patience: float | None = None,
+) -> Pages:
+    """Whatever those tiers give within `patience`, the newest pages first.
+
+    A page may lie on several tiers, since home may have been down. It only grows, so the longest counts.
+    """
+    found: dict[str, dict[str, list[Event]]] = {name: {} for name in tiers}
+    readers = {name: spawn(partial(_read_tier, run.tiers[name], is_wanted, found[name])) for name in tiers}
+    wait(readers.values(), patience)
+    pages = Pages({}, set())
+    for tier, reader in readers.items():
+        if not reader.done():
+            log.warning('tier "%s" has not given all of its journal yet', tier)
+        elif reader.result():
+            pages.finished.add(tier)
+        for name, events in found[tier].copy().items():  # A late reader is still adding to it.
+            pages.by_name[name] = max(events, pages.by_name.get(name, []), key=len)
+    return pages
+
+
+def _read_tier(tier: Tier, is_wanted: Callable[[str], bool], into: dict[str, list[Event]]) -> bool:
+    """Returns whether it came to the end."""
+
+    def read(name: str) -> None:
+        into[name] = read_page(tier, name)
+
+    try:
+        names = sorted(filter(is_wanted, page_names(tier)), reverse=True)
+        for_each(read, names, min(tier.driver.parallelism, len(names)))
+    except Error as error:
+        log.warning("%s", error)
+        return False
+    return True
+
+
+def page_names(tier: Tier) -> list[str]:
+    return [entry.name for entry in tier.list_folder(layout.JOURNAL) if entry.name.endswith(".json")]
+
+
+def read_page(tier: Tier, name: str) -> list[Event]:
+    path = f"{layout.JOURNAL}/{name}"
+    try:
+        return document.decode(_Page, tier.read(path), tier.describe(path)).events
+    except (Missing, Corrupt, NewerFormat) as error:
+        log.warning("%s", error)
+        return []

@@ -1,0 +1,92 @@
+"""Opens a run from whatever a user has: a policy, or just the place where its checkpoints lie."""
+
+import os
+
+from tierctl.engine.storage.run import Run
+from tierctl.errors import NotFound
+from tierctl.policies.config.load import PolicySource, load_policy, parse_policy
+from tierctl.policies.planning.lineage import Name, is_latest
+from tierctl.tiers import layout
+from tierctl.tiers.driver import Options, ReadAt
+from tierctl.tiers.drivers.posix import SharedDriver
+from tierctl.tiers.format import document
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.urls import split_last, without_password
+
+
+def open_run(source: PolicySource) -> Run:
+    """A run's folder or URL acts as a policy with that one tier, which keeps everything."""
+    if not isinstance(source, str | os.PathLike):
+        return Run(load_policy(source))
+    place = os.path.expanduser(source)
+    if "://" not in place:
+        if not os.path.isdir(place):
+            return Run(load_policy(place))
+        place = os.path.abspath(place)
+        if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(place)):
+            raise NotFound(f"{place} holds no checkpoints; a run's folder is <tier path>/<run>")
+    elif place.endswith(f"/{layout.POLICY}"):
+        return _open_stored_policy(place)
+    path, run = split_last(place.replace("$", "$$"))
+    driver = "s3" if place[:5].lower() == "s3://" else "fsspec" if "://" in place else "shared"
+    tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
+    return Run(load_policy({"run": run, "tiers": [tier]}), improvised=True)
+
+
+def _open_stored_policy(url: str) -> Run:
+    """A stored policy has no passwords, so the tier that it came from gets the one in `url`."""
+    there = open_run(url.removesuffix(layout.POLICY))
+    policy = parse_policy(there.home.read(layout.POLICY), without_password(url))
+    path = there.policy.home.path
+    tiers = tuple(
+        tier.model_copy(update={"path": path}) if tier.path == without_password(path) else tier
+        for tier in policy.tiers
+    )
+    return Run(policy.model_copy(update={"tiers": tiers}))
+
+
+class _OneFolder(SharedDriver):
+    """Shows one checkpoint's folder, whatever it is called, as if it lay in a run."""
+
+    def open(self, name: str) -> ReadAt:
+        return super().open(name.split("/", 2)[2])
+
+
+def open_checkpoint_folder(source: PolicySource) -> tuple[Tier, Manifest] | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    folder = os.path.abspath(os.path.expanduser(source))
+    path = os.path.join(folder, layout.MANIFEST)
+    if not os.path.isfile(path):
+        return None
+    tier = Tier("here", _OneFolder(folder, Options()), "run", None)
+    return tier, document.decode(Manifest, tier.read(f"checkpoint/{layout.MANIFEST}"), path)
+
+
+class _FolderRun(Run):
+    """A run that consists of one checkpoint's folder."""
+
+    is_one_folder = True
+
+    def __init__(self, tier: Tier, checkpoint: Manifest) -> None:
+        settings = {"name": tier.name, "driver": "shared", "path": "/", "promote": "manual"}
+        super().__init__(load_policy({"run": tier.run, "tiers": [settings]}), improvised=True)
+        self.tiers[tier.name] = tier
+        self._checkpoint = checkpoint
+
+    def listing(self, tier: str) -> Listing:
+        return Listing(copies={self._checkpoint.id: self._checkpoint})
+
+    def resolve(self, inventory: Inventory, name: Name) -> Manifest:
+        found = self._checkpoint
+        if not is_latest(name) and str(name) not in (found.id, str(found.step)):
+            raise NotFound(f"{self.home.driver.path} holds step {found.step}, not {name}")
+        return found
+
+
+def open_source(source: PolicySource) -> Run:
+    """Opens a policy, a run's folder or URL, or one checkpoint's folder, for reading."""
+    single = open_checkpoint_folder(source)
+    return _FolderRun(*single) if single else open_run(source)

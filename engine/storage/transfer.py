@@ -1,0 +1,67 @@
+"""Copies a checkpoint from a reader to a tier, at a limited rate."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+from tierctl.engine.storage.copy_writer import CopyWriter
+from tierctl.engine.storage.reader import Reader
+from tierctl.tiers.blocks import Block
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.tier import Tier
+
+Progress = Callable[[int], None]
+"""Told of each further count of bytes."""
+
+
+class Pace:
+    """Holds a flow of blocks to so many bytes a second, and reports it."""
+
+    def __init__(self, rate: float | None = None, progress: Progress | None = None) -> None:
+        self._rate = rate
+        self._progress = progress
+        self._lock = threading.Lock()
+        self._free_at = time.monotonic()
+
+    def __call__(self, blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            if self._rate:
+                with self._lock:
+                    # A little credit makes up for the time that reading the block took.
+                    self._free_at = max(self._free_at, time.monotonic() - 0.1) + len(block.data) / self._rate
+                    delay = self._free_at - time.monotonic()
+                time.sleep(max(0, delay))
+            if self._progress:
+                self._progress(len(block.data))
+            yield block
+
+
+def transfer(
+    reader: Reader, to: Tier, pace: Pace, *, read_back: bool = False, rewrite: bool = False
+) -> Manifest:
+    """Seal the reader's checkpoint on `to`. A copy that is sealed there is repaired if it is damaged.
+
+    If that manifest is one node's share, so is the copy. `rewrite` says that the copy there is damaged.
+    With `read_back`, what the store did not check itself is read and checked before it is sealed.
+    """
+    id = reader.checkpoint.id
+    with CopyWriter(to, id, read_back=read_back) as writer:
+        sealed = writer.resume(suspect=rewrite)
+        if sealed and not writer.is_suspect:
+            return sealed
+        for part in (sealed or reader.checkpoint).parts_here:
+            writer.write_part(part, reader, pace)
+        copy = (
+            sealed if sealed and sealed.is_share else writer.files.manifest(reader.checkpoint, writer.saved)
+        )
+        writer.seal(copy)
+        if writer.is_suspect:
+            to.lift(id, "damage")
+        return copy
+
+
+def read_all(reader: Reader, pace: Pace) -> None:
+    for record in reader.records():
+        for file in record.files:
+            for _ in pace(reader.blocks(file)):
+                pass

@@ -1,0 +1,82 @@
+"""Which copies cannot be seen from here: those on the tiers of a job's other nodes."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tierctl.errors import Unreachable
+from tierctl.policies.config.schema import Policy
+from tierctl.tiers import layout
+from tierctl.tiers.format.leases import node_name
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.marks import Finish, Start
+from tierctl.tiers.inventory import Inventory
+
+_NODES_NAMED = 4
+
+
+class Unseen(NamedTuple):
+    tiers: list[str]
+    nodes: list[str]
+    from_inside: bool
+    """Whether this node is one of that job's."""
+
+    def __str__(self) -> str:
+        tiers = f"tier{'s' * (len(self.tiers) > 1)} " + ", ".join(f'"{name}"' for name in self.tiers)
+        nodes = f"{'other ' * self.from_inside}node{'s' * (len(self.nodes) > 1)}"
+        named, more = ", ".join(self.nodes[:_NODES_NAMED]), len(self.nodes) - _NODES_NAMED
+        rest = f" and {more} more" if more > 0 else ""
+        return f"what lies on the {tiers} of the job's {nodes} ({named}{rest}) is out of sight from here"
+
+
+def out_of_sight(policy: Policy, inventory: Inventory, checkpoint: str | None = None) -> Unseen | None:
+    """For the job that saved that checkpoint, or else for the run's newest job."""
+    jobs = _jobs(inventory)
+    if checkpoint:
+        jobs = [job for job in jobs if job.generation == layout.parse_id(checkpoint)[1].generation]
+    nodes = _nodes_of(max(jobs, key=lambda job: job.generation)) if jobs else ()
+    here = node_name()
+    tiers, others = [t.name for t in policy.tiers if t.per_node], [node for node in nodes if node != here]
+    return Unseen(tiers, others, here in nodes) if tiers and others else None
+
+
+def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
+    """For a job on these nodes that finds no checkpoint: the last one's may lie on others."""
+    unseen = out_of_sight(policy, inventory)
+    if unseen and not unseen.from_inside and {*unseen.nodes}.isdisjoint(nodes):
+        raise Unreachable(
+            f'the run "{policy.run}" has saved before, but {unseen}. Restart there, or run "tierctl promote '
+            f'--to {policy.home.name}" on each; if those nodes are gone, give the policy another "run"'
+        )
+
+
+def is_overdue_at_home(policy: Policy, inventory: Inventory, checkpoint: str) -> bool:
+    """Whether the jobs should by now have sent that pinned checkpoint from their nodes to the home tier.
+
+    They send pins first, so that is once its job has finished, or a later job's checkpoint has arrived.
+    """
+    home, generation = policy.home, layout.parse_id(checkpoint)[1].generation
+    if home.per_node or home.promote != "auto":
+        return False
+    outcomes = {end.outcome for end in inventory.marks.of(Finish) if end.generation == generation}
+    arrived = (copy.position.generation for copy in inventory[home.name].copies.values())
+    return outcomes == {"finished"} or any(later > generation for later in arrived)
+
+
+def is_outsider(inventory: Inventory) -> bool:
+    """Whether the run has had jobs, and none of them on this node."""
+    jobs, here = _jobs(inventory), node_name()
+    return bool(jobs) and not any(here in _nodes_of(job) for job in jobs)
+
+
+def describe_share(share: Manifest) -> str:
+    held = f"rank{'s' * (len(share.held or ()) != 1)} {layout.spell_numbers(share.held or ())}"
+    spare = f"replicas of {layout.spell_numbers(share.spare)}" if share.spare else ""
+    return " and ".join(filter(None, [f"{held} of {len(share.parts)}" if share.held else "", spare]))
+
+
+def _jobs(inventory: Inventory) -> list[Start]:
+    return [start for start in inventory.marks.of(Start) if start.by == "job"]
+
+
+def _nodes_of(job: Start) -> tuple[str, ...]:
+    return job.nodes or ((job.node,) if job.node else ())

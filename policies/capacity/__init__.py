@@ -1,0 +1,1 @@
+"""Sizes the tiers that a policy needs, by arithmetic and by simulation."""

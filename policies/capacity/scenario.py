@@ -1,0 +1,142 @@
+"""What sizing and simulation must know beyond the policy: the job, and how fast the tiers are."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.config.units import Interval
+from tierctl.policies.planning.cadence import auto_interval, pacing_tiers
+
+DAY = 86_400.0
+
+BYTES_PER_PARAMETER = {
+    "weights-bf16": 2,
+    "weights-fp32": 4,
+    "adamw-bf16": 2 + 2 + 2,
+    "adamw-8bit": 2 + 4 + 1 + 1,
+    "sgd-momentum": 4 + 4,
+    "adamw-fp32": 4 + 4 + 4,
+    "adamw-mixed": 2 + 4 + 4 + 4,
+}
+"""Weights, master weights where those are apart, and the optimizer's moments."""
+
+
+class Speed(NamedTuple):
+    """In bytes a second: of one node on a node's tier, and otherwise of the whole tier."""
+
+    write: float
+    read: float
+    basis: Literal["given", "measured", "bandwidth", "assumed"]
+
+
+@dataclass(frozen=True)
+class Scenario:
+    bytes: int
+    """Of one checkpoint."""
+    nodes: int = 1
+    data_parallel: int = 1
+    """How many replicas of the model there are."""
+    broadcast: bool = True
+    """Whether they share one read of the checkpoint, as in `Checkpointer.restore`, or each reads it all."""
+    days: float | None = None
+    mtbf: float | None = None
+    stall: float | None = None
+    """Of one save. Without it, that is the time to write to the first tier."""
+    step_time: float = 1.0
+    per_step: Mapping[str, float] = field(default_factory=dict)
+    """How much each metric of a milestone grows in a step."""
+    speeds: Mapping[str, Speed] = field(default_factory=dict)
+
+    @property
+    def read_by_restore(self) -> int:
+        return self.bytes * (1 if self.broadcast else self.data_parallel)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How long things take under one policy, in seconds."""
+
+    policy: Policy
+    scenario: Scenario
+
+    @property
+    def mtbf(self) -> float | None:
+        return self.scenario.mtbf or self.policy.save.mtbf
+
+    @property
+    def landing(self) -> TierPolicy:
+        """Where saves go. They stream past a memory tier that cannot hold one."""
+        first, *lower = self.policy.training_tiers
+        return (
+            lower[0] if lower and first.is_memory and self.capacity(first) < self.footprint(first) else first
+        )
+
+    @property
+    def stall(self) -> float:
+        return self.scenario.stall or self.write(self.landing)
+
+    @property
+    def drain(self) -> float:
+        """From a save until all tiers that take every checkpoint have it."""
+        return max(map(self.arrival, pacing_tiers(self.policy)), default=0.0)
+
+    @property
+    def interval(self) -> float:
+        save = self.policy.save
+        if save.every == "auto":
+            return auto_interval(save, self.stall, self.drain)
+        return self.seconds(save.every)
+
+    def seconds(self, interval: Interval) -> float:
+        return max(interval.seconds or 0, (interval.steps or 1) * self.scenario.step_time)
+
+    def footprint(self, tier: TierPolicy) -> int:
+        """Of one copy, on all nodes together and with its replicas."""
+        return self.scenario.bytes * min(tier.replicas, self.scenario.nodes)
+
+    def units(self, tier: TierPolicy) -> int:
+        """How many there are of this tier."""
+        return self.scenario.nodes if tier.per_node else 1
+
+    def capacity(self, tier: TierPolicy) -> float:
+        return (tier.capacity or math.inf) * self.units(tier)
+
+    def source(self, tier: TierPolicy) -> TierPolicy | None:
+        """Where its copies come from: the first disk, or for a command the first that all nodes see."""
+        tiers, landing = self.policy.tiers, self.landing
+        above = tiers[tiers.index(landing) : tiers.index(tier)]
+        disks = [t for t in above if not t.is_memory and (t is landing or t.promote == "auto")]
+        shared = [t for t in disks if not t.per_node and tier.promote != "auto"]
+        return next(iter(shared or disks or above), None)
+
+    def speed(self, tier: TierPolicy) -> Speed:
+        """Of all nodes together. The policy's `bandwidth` caps each node's mover, and no restore."""
+        write, read, basis = self.scenario.speeds.get(tier.name) or _usual_speed(tier, self.scenario.nodes)
+        speed = Speed(write * self.units(tier), read * self.units(tier), basis)
+        source, movers = self.source(tier), self.scenario.nodes if tier.promote == "auto" else 1
+        own = None if tier.is_memory else tier.bandwidth
+        cap = min(own or math.inf, (source and source.bandwidth) or math.inf) * movers
+        if cap < speed.write or (own and basis == "assumed"):
+            return speed._replace(write=cap, basis="bandwidth")
+        return speed
+
+    def write(self, tier: TierPolicy) -> float:
+        return self.footprint(tier) / self.speed(tier).write
+
+    def arrival(self, tier: TierPolicy) -> float:
+        """From a save until its copy is sealed there, if nothing waits."""
+        source = self.source(tier)
+        return self.arrival(source) + self.write(tier) if source else self.stall
+
+    def restore(self, tier: TierPolicy) -> float:
+        return self.scenario.read_by_restore / self.speed(tier).read
+
+
+def _usual_speed(tier: TierPolicy, nodes: int) -> Speed:
+    if tier.per_node:
+        rate = 10e9 if tier.is_memory else 2e9
+    else:
+        rate = min(nodes * 1e9, 2e9 if "://" in tier.path else 50e9)
+    return Speed(rate, rate, "assumed")

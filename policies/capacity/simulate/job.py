@@ -1,0 +1,168 @@
+"""A simulated job: it trains, saves, and after each failure goes on from what the tiers have."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from random import Random
+
+import simpy
+
+from tierctl.policies.capacity.history import History, Stall
+from tierctl.policies.capacity.scenario import Timing
+from tierctl.policies.capacity.simulate.storage import Process, Storage
+from tierctl.policies.config.schema import TierPolicy
+from tierctl.policies.planning.actions import Copy
+from tierctl.policies.planning.context import Request
+from tierctl.policies.planning.lineage import Lineage
+from tierctl.tiers.format.manifest import Line, Manifest, Metrics
+from tierctl.tiers.layout import Generation, Position, checkpoint_id
+
+_NOISE = 0.01
+
+
+class Job:
+    def __init__(
+        self,
+        clock: simpy.Environment,
+        timing: Timing,
+        storage: Storage,
+        history: History,
+        restart: float,
+        noise: Random,
+    ) -> None:
+        self.progress = 0.0
+        """Seconds of training that the model in memory has behind it."""
+        self.spent = dict.fromkeys(("training", "restarting"), 0.0)
+        self.losses: list[float] = []
+        """The progress that each restart took back."""
+        self.restores: Counter[str] = Counter()
+        self.fresh_starts = 0
+        """How often a failure left no checkpoint of those that had been saved."""
+        self._clock = clock
+        self._timing = timing
+        self._storage = storage
+        self._history = history
+        self._restart = restart
+        self._noise = noise
+        self._position = Position(Generation(1, "0" * 8), 0)
+        self._line: Line = ()
+        self._progress_of: dict[str, float] = {}
+        self._last: Manifest | None = None
+        self._landing, self._stall = timing.landing, timing.stall
+
+    def run(self, seconds: float) -> Process:
+        """An interrupt is a failure."""
+        interval, is_up = self._timing.interval, True
+        while self._clock.now < seconds:
+            with suppress(simpy.Interrupt):
+                if not is_up:
+                    with self._spending("restarting", seconds):
+                        yield from self._recover()
+                while self._clock.now < seconds:
+                    with self._spending("training", seconds):
+                        yield self._clock.timeout(min(interval, seconds - self._clock.now))
+                    yield from self._save()
+            is_up = False
+        if self._last:
+            yield from self._storage.close(self._last)
+
+    @contextmanager
+    def _spending(self, activity: str, end: float) -> Iterator[None]:
+        began = min(self._clock.now, end)
+        try:
+            yield
+        finally:
+            seconds = min(self._clock.now, end) - began
+            self.spent[activity] += seconds
+            self.progress += seconds if activity == "training" else 0
+
+    def _save(self) -> Process:
+        storage, began, checkpoint = self._storage, self._clock.now, self._new_checkpoint()
+        try:
+            while not (tier := self._tier_with_room()):
+                yield storage.changed
+        finally:
+            storage.request = Request()
+        seconds = self._stall if tier is self._landing else self._timing.write(tier)
+        yield from storage.write(Copy(checkpoint, tier.name, "the job saved it"), seconds)
+        self._history.stalls.append(Stall(checkpoint.time, checkpoint.step, self._clock.now - began))
+        self._last = checkpoint
+        storage.turn()
+
+    def _tier_with_room(self) -> TierPolicy | None:
+        """A save waits for memory, but passes over a disk that is down or stays full."""
+        storage, tiers = self._storage, self._timing.policy.training_tiers
+        working = [tier for tier in tiers[tiers.index(self._landing) :] if tier.name not in storage.down]
+        for tier in working:
+            if not storage.has_room(tier):
+                has_refuge = tier.is_memory and any(map(storage.has_room, working[1:]))
+                oldest = next(iter(storage.listings[tier.name].copies), None) if tier.is_memory else None
+                incoming = None if has_refuge else (tier.name, self._timing.scenario.bytes)
+                if storage.request != (request := Request(vacate=oldest, incoming=incoming)):
+                    storage.request = request
+                    storage.turn()
+            if storage.has_room(tier):
+                return tier
+            if tier.is_memory:
+                break
+            storage.was_full.add(tier.name)
+        return None
+
+    def _new_checkpoint(self) -> Manifest:
+        scenario = self._timing.scenario
+        step = math.ceil(round(self.progress / scenario.step_time, 3))
+        self._position = self._position._replace(sequence=self._position.sequence + 1)
+        id = checkpoint_id(step, self._position)
+        self._progress_of[id] = self.progress
+        return Manifest.model_construct(
+            run=self._timing.policy.run,
+            id=id,
+            step=step,
+            time=self._storage.now,
+            line=self._line,
+            metrics=self._metrics(step),
+            bytes=scenario.bytes,
+            parts=(),
+        )
+
+    def _metrics(self, step: int) -> Metrics:
+        """Scores improve ever more slowly, with noise."""
+        found: Metrics = {name: step * growth for name, growth in self._timing.scenario.per_step.items()}
+        for metric in (
+            name for tier in self._timing.policy.tiers if tier.keep for name in tier.keep.milestones
+        ):
+            found.setdefault(metric, 0)  # Or else the tier would hold every copy until it appears.
+        for best in (best for tier in self._timing.policy.tiers if tier.keep for best in tier.keep.best):
+            loss = (1 + step) ** -0.1 * self._noise.gauss(1, _NOISE)
+            found.setdefault(best.metric, loss if best.mode == "min" else 1 - loss)
+        return found
+
+    def _recover(self) -> Process:
+        storage = self._storage
+        yield self._clock.timeout(self._restart)
+        while not self._can_restore(latest := Lineage(storage.inventory).latest):
+            yield storage.changed
+        progress = self._progress_of[latest.id] if latest else 0.0
+        self.losses.append(self.progress - progress)
+        self.fresh_starts += bool(self._last and not latest)
+        self.progress, self._last = progress, latest
+        self._position = Position(Generation(self._position.generation.number + 1, "0" * 8), 0)
+        self._line = self._line_through(latest) if latest else ()
+        if latest:
+            tier = self._timing.policy.tier(storage.inventory.sources(latest.id)[0])
+            yield self._clock.timeout(self._timing.restore(tier))
+            self.restores[tier.name] += 1
+
+    def _can_restore(self, latest: Manifest | None) -> bool:
+        """An outage never looks like a new run. Without one, an operator fetches what is out of reach."""
+        within_reach = {tier.name for tier in self._timing.policy.training_tiers}
+        holders = self._storage.inventory.sources(latest.id) if latest else []
+        return not within_reach.isdisjoint(holders) or within_reach.isdisjoint(self._storage.down)
+
+    def _line_through(self, checkpoint: Manifest) -> Line:
+        """Without the generations of which nothing is left, which would only slow the planner down."""
+        listings = self._storage.listings.values()
+        present = {copy.position.generation for listing in listings for copy in listing.copies.values()}
+        root, *later = (*checkpoint.line, checkpoint.position)
+        return (root, *(position for position in later if position.generation in present))

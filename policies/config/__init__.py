@@ -1,0 +1,1 @@
+"""Turns a YAML file or a dict into a Policy."""

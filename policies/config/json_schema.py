@@ -1,0 +1,240 @@
+"""Describes the policy file to editors, as a JSON Schema that is made from the policy's models.
+
+It takes every spelling that the loader does. What depends on several values is left to the loader.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from tierctl.policies.config import fields, units
+from tierctl.policies.config.schema import MAX_TIERS, Policy, TierPolicy
+from tierctl.policies.config.sections import interval_or_auto
+from tierctl.tiers.driver import Driver
+from tierctl.tiers.util.sizes import SIZE
+
+Schema = dict[str, Any]
+
+_DESCRIPTIONS = {
+    "Policy": {
+        "run": "The run's folder on every tier. A new name starts a new run.",
+        "timezone": "An IANA name such as Europe/Paris, for calendar rules and a tier's every.",
+        "save": "When and how the job saves.",
+        "tiers": "The places where copies lie, fastest first.",
+        "rto": "How long a restore may take, for drill and size.",
+        "residency": "Where the tiers may lie.",
+    },
+    "Save": {
+        "every": "When ckpt.due(step) is true: a duration, a number of steps, or auto beside mtbf.",
+        "mtbf": "The mean time between failures, for every: auto and for sizing.",
+        "min_interval": "The shortest interval that every: auto may choose.",
+        "max_interval": "The longest interval that every: auto may choose.",
+        "snapshot": "eager captures all before save returns; lazy copies parameters and optimizer state "
+        "during the next forward and backward pass.",
+        "check_finite": "Whether NaN or infinity in a trainable parameter marks a checkpoint as diverged.",
+        "timeout": "How long to wait for a mover that makes no progress, or for a rank that does not come.",
+        "on_signal": "The signal that means preemption, or a list of them.",
+        "grace": "How long the job has after that signal.",
+    },
+    "TierPolicy": {
+        "name": "Unique among the tiers.",
+        "driver": "memory and local belong to one node; all nodes see the others.",
+        "path": "A folder, relative to this file, or a URL. Checkpoints lie in <path>/<run>/.",
+        "capacity": "The most that this run's copies may take up; on memory and local, for each node.",
+        "bandwidth": "The most bytes a second for each copy to or from the tier, on each node.",
+        "timeout": "How long the tier may go without answering before it counts as unreachable.",
+        "every": "Offers the tier only the first checkpoint of each interval.",
+        "promote": "Who fills it. auto: the job. nightly: tierctl archive. manual: tierctl promote.",
+        "training_access": "false if training nodes cannot reach the tier.",
+        "compress": "How new copies are compressed. Not on memory.",
+        "replicas": "On memory and local: on how many nodes each part lies.",
+        "keep": "A copy stays if any rule keeps it. Without keep, all stay; on memory, the last.",
+        "rto": "How long a restore from this tier may take.",
+        "price": "Of storage for a month, in any currency, for size.",
+    },
+    "Keep": {
+        "last": "The newest so many on the live line.",
+        "hourly": "One checkpoint of each of the latest so many hours that have any.",
+        "daily": "One checkpoint of each of the latest so many days that have any.",
+        "weekly": "One checkpoint of each of the latest so many weeks that have any.",
+        "monthly": "One checkpoint of each of the latest so many months that have any.",
+        "within": "Everything up to that much older than the newest checkpoint.",
+        "best": "The best by a metric, or a list of such rules.",
+        "milestones": "The first checkpoint at or past each multiple: {step: 1000} or {tokens: 10B}.",
+    },
+    "Best": {
+        "metric": "A name from save(metrics=...) or tierctl annotate.",
+        "mode": "Whether the lowest or the highest value is best.",
+        "count": "How many to keep.",
+        "wait": "Also keep each checkpoint that has no value yet, until it is this old.",
+    },
+    "Residency": {"regions": "The regions that are allowed; * is a wildcard."},
+    "Options": {"region": "Where the tier lies, for residency. On s3, also where requests go."},
+    "LustreOptions": {
+        "stripe_count": "Over how many targets a large file is spread; -1 for all. By default, by its size.",
+        "stripe_size": "A multiple of 64KiB, like 4MiB.",
+        "read_quota": "Whether quotas count toward the free space.",
+    },
+    "S3Options": {
+        "endpoint_url": "Another store than AWS, such as https://host:9000.",
+        "profile": "A profile in the AWS files. Credentials never go into the policy.",
+        "storage_class": "Of the checkpoints' data, such as STANDARD_IA or GLACIER.",
+        "kms_key_id": "Encrypts new objects with this KMS key.",
+        "thaw_tier": "How fast, and how dearly, a frozen copy is thawed.",
+        "thaw_days": "For how many days a thawed copy stays readable.",
+    },
+    "FsspecOptions": {"options": "For fsspec's file system. Give secrets as ${VAR}."},
+}
+"""Here and not beside the fields, which every command loads. A plug-in uses Field(description=...)."""
+
+_SCALAR = ["string", "number", "boolean"]
+"""The loader reads any of them as text, while an editor takes `run: 2026` for a number."""
+_WITH_VARIABLE = r"\$\{"
+
+
+def json_schema(drivers: Mapping[str, type[Driver]]) -> Schema:
+    """Draft 7, which all editors know."""
+    kinds = dict.fromkeys(driver.options_type for driver in drivers.values())
+    models: list[type[BaseModel]] = [Policy, *kinds]
+    references, whole = models_json_schema(
+        [(model, "validation") for model in models],
+        ref_template="#/definitions/{model}",
+        schema_generator=_Generator,
+    )
+    definitions = whole["$defs"]
+
+    def of(model: type[BaseModel]) -> Schema:
+        found: Schema = definitions[references[model, "validation"]["$ref"].rpartition("/")[2]]
+        return found
+
+    tier, policy = definitions["TierPolicy"], definitions.pop("Policy")
+    tier["properties"]["driver"] = _choice(drivers) | {"description": _DESCRIPTIONS["TierPolicy"]["driver"]}
+    tier["additionalProperties"] = True
+    tier["allOf"] = [
+        {
+            "if": {"properties": {"driver": {"pattern": _any_case(re.escape(name))}}, "required": ["driver"]},
+            "then": references[driver.options_type, "validation"],
+        }
+        for name, driver in drivers.items()
+    ]
+    for options in map(of, kinds):
+        options["properties"] = dict.fromkeys(TierPolicy.model_fields, True) | options["properties"]
+    definitions["Keep"]["minProperties"] = 1
+    policy["properties"]["tiers"] |= {"minItems": 1, "maxItems": MAX_TIERS}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "tierctl policy",
+        **policy,
+        "patternProperties": {"^x-": {"description": "Passed over: a place for YAML anchors."}},
+        "definitions": definitions,
+    }
+
+
+def _any_case(pattern: str, also: str = "") -> str:
+    """For a whole value. A JSON Schema's patterns have no flags."""
+
+    def both(match: re.Match[str]) -> str:
+        piece = match[0]
+        if piece.isalpha():
+            return f"[{piece.lower()}{piece.upper()}]"
+        return piece if piece[0] == "\\" else piece[:-1] + "".join(filter(str.isalpha, piece)).upper() + "]"
+
+    caseless = re.sub(r"\\.|\[[^\]]*\]|[A-Za-z]", both, pattern)
+    return rf"^\s*(?:{caseless})\s*$" + (f"|{also}" if also else "")
+
+
+def _written(pattern: str, *examples: object, number: str | None = None) -> Schema:
+    """`number` is the kind of bare number that may stand for the text."""
+    return {
+        **({"type": ["string", number], "minimum": 1} if number else {"type": "string"}),
+        "pattern": _any_case(pattern, _WITH_VARIABLE),
+        "examples": list(examples),
+        # The language server for YAML shows this in place of the pattern.
+        "patternErrorMessage": f"Write it like {' or '.join(map(str, examples))}.",
+    }
+
+
+def _choice(words: Iterable[str]) -> Schema:
+    """Not an enum, which would mind the letter case. Editors offer the examples."""
+    words = list(words)
+    return _written("|".join(map(re.escape, words)), *words)
+
+
+_INTERVAL = f"{units.DURATION.pattern}|{units.STEPS.pattern}"
+_FORMS: dict[object, Schema] = {
+    fields.parse_name: {"type": _SCALAR, "pattern": rf"^[^-./\\*?\[\]][^/\\*?\[\]]*$|{_WITH_VARIABLE}"},
+    units.parse_count: _written(units.COUNT.pattern, 3, "10k", number="integer"),
+    units.parse_size: _written(SIZE.pattern, "80GB", "1.5TiB", number="number"),
+    units.parse_rate: _written(units.RATE.pattern, "2GB/s", number="number"),
+    units.parse_price: _written(units.PRICE.pattern, "23/TB", "0.023/GB"),
+    units.parse_duration: _written(units.DURATION.pattern, "90s", "1h30m", "2d"),
+    units.parse_interval: _written(_INTERVAL, "1h", "500 steps"),
+    interval_or_auto: _written(f"{_INTERVAL}|auto", "30m", "500 steps", "auto"),
+    units.parse_signal: _written(r"\w+", "SIGTERM", "SIGUSR1", number="integer"),
+}
+"""What each parser of the models takes."""
+
+
+class _Generator(GenerateJsonSchema):
+    """Describes what a file may say, where pydantic would describe what that becomes."""
+
+    def function_plain_schema(self, schema: Any) -> Schema:
+        return dict(_FORMS.get(schema["function"]["function"], {}))
+
+    def function_before_schema(self, schema: Any) -> Schema:
+        parser = schema["function"]["function"]
+        if parser in _FORMS:
+            return dict(_FORMS[parser])
+        inner = super().function_before_schema(schema)
+        if parser is fields.as_list:
+            return {"anyOf": [inner["items"], inner]}
+        return inner
+
+    def str_schema(self, schema: Any) -> Schema:
+        return super().str_schema(schema) | {"type": _SCALAR}
+
+    def int_schema(self, schema: Any) -> Schema:
+        """A driver's own parser may take any text."""
+        return super().int_schema(schema) | {"type": ["number", "string"]}
+
+    float_schema = int_schema
+
+    def bool_schema(self, schema: Any) -> Schema:
+        return {
+            "anyOf": [{"enum": [True, False, 0, 1]}, _written("true|false|yes|no|on|off|[tfyn01]", "false")]
+        }
+
+    def literal_schema(self, schema: Any) -> Schema:
+        words = schema["expected"]
+        return _choice(words) if all(isinstance(w, str) for w in words) else super().literal_schema(schema)
+
+    def nullable_schema(self, schema: Any) -> Schema:
+        """A section or a rule that is left blank is an error. Other keys are then simply unset."""
+        inner = self.generate_inner(schema["schema"])
+        return inner if "$ref" in inner else {"anyOf": [inner, {"type": "null"}]}
+
+    def default_schema(self, schema: Any) -> Schema:
+        return self.generate_inner(schema["schema"])
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> Schema:
+        model, found = schema["cls"], super().model_schema(schema)
+        found.pop("title", None)
+        found.pop("description", None)
+        defaults = model.model_construct().model_dump(mode="json", warnings=False)
+        for key, entry in found["properties"].items():
+            if "$ref" in entry:  # Draft 7 passes over whatever stands beside it.
+                entry["allOf"] = [{"$ref": entry.pop("$ref")}]
+            elif model.__name__ in ("Keep", "Best") and {"type": "null"} in entry.get("anyOf", ()):
+                entry |= entry.pop("anyOf")[0]
+            for owner in model.__mro__:
+                if description := _DESCRIPTIONS.get(owner.__name__, {}).get(key):
+                    entry.setdefault("description", description)
+            if isinstance(defaults.get(key), str | int):
+                entry["default"] = defaults[key]
+        return found | {"additionalProperties": False}

@@ -1,0 +1,261 @@
+"""What a policy can say. Every model dumps to plain data that validates to the same model."""
+
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timezone, tzinfo
+from functools import cache
+from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from tierctl.policies.config.fields import (
+    Count,
+    Duration,
+    Every,
+    Invalid,
+    Name,
+    Price,
+    Rate,
+    Section,
+    Size,
+    known_zone,
+    one_of,
+    require_path,
+    suggest,
+)
+from tierctl.policies.config.sections import Best as Best
+from tierctl.policies.config.sections import Keep as Keep
+from tierctl.policies.config.sections import Residency as Residency
+from tierctl.policies.config.sections import Save as Save
+from tierctl.tiers.driver import Driver, Options
+from tierctl.tiers.drivers import driver_names, driver_type
+from tierctl.tiers.residency import objection
+from tierctl.tiers.util.urls import without_password
+
+MAX_TIERS = 64
+_SMALLEST_CAPACITY = 1000
+"""In bytes, about what the manifest and the record of an empty state take."""
+
+
+@cache
+def _only_the_last() -> Keep:
+    return Keep(last=1)
+
+
+class TierPolicy(Section):
+    """Keys beyond these belong to the driver."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Name
+    driver: str
+    path: str
+    capacity: Size | None = None
+    bandwidth: Rate | None = None
+    timeout: Duration = 60.0
+    every: Every | None = None
+    promote: Annotated[Literal["auto", "nightly", "manual"], one_of("auto", "nightly", "manual")] = "auto"
+    training_access: bool = True
+    compress: Annotated[Literal["zstd", "none"], one_of("zstd", "none")] = "none"
+    replicas: Count = 1
+    keep: Keep | None = None
+    rto: Duration | None = None
+    price: Price | None = None
+
+    def __repr_args__(self) -> Any:
+        """For a script that logs its policy."""
+        shown = {key: getattr(self, key) for key in type(self).model_fields}
+        return (shown | {"path": without_password(self.path)}).items()
+
+    @property
+    def driver_type(self) -> type[Driver]:
+        return driver_type(self.driver)
+
+    @property
+    def driver_options(self) -> Options:
+        return self.driver_type.options_type.model_validate(self.model_extra)
+
+    @property
+    def is_memory(self) -> bool:
+        return self.driver_type.in_memory
+
+    @property
+    def per_node(self) -> bool:
+        return self.driver_type.per_node
+
+    @property
+    def rules(self) -> Keep | None:
+        return self.keep or (_only_the_last() if self.is_memory else None)
+
+    @classmethod
+    def known_keys(cls, data: Any) -> Iterable[str]:
+        if not isinstance(data, Mapping) or "driver" not in data:
+            return cls.model_fields
+        return [*cls.model_fields, *_find_driver(data["driver"])[1].options_type.model_fields]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalise(cls, data: Any, info: ValidationInfo) -> Any:
+        if not isinstance(data, Mapping) or "driver" not in data:
+            return data
+        name, driver = _find_driver(data["driver"])
+        data = {**data, "driver": name}
+        if "keep" in data and data["keep"] is None:
+            data["keep"] = {}
+        if isinstance(path := data.get("path"), str | os.PathLike):
+            try:
+                require_path(os.fspath(path))
+                data["path"] = driver.resolve(
+                    os.fspath(path), (info.context or {}).get("base") or os.getcwd()
+                )
+            except ValueError as error:
+                raise Invalid(str(error), "path") from None
+        return data
+
+    @field_validator("capacity")
+    @classmethod
+    def _can_hold_a_checkpoint(cls, capacity: int | None) -> int | None:
+        if capacity is not None and capacity < _SMALLEST_CAPACITY:
+            raise ValueError(f"no checkpoint fits into {capacity} bytes; give the unit, as in {capacity}GB")
+        return capacity
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "TierPolicy":
+        try:
+            _ = self.driver_options
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Invalid(first["msg"].removeprefix("Value error, "), *first["loc"]) from None
+        if self.is_memory:
+            if self.compress != "none":
+                raise Invalid("the memory tier holds the snapshot itself; compress a lower tier", "compress")
+            for key, plain in (("every", None), ("promote", "auto"), ("training_access", True)):
+                if getattr(self, key) != plain:
+                    raise Invalid(f"every save lands on the memory tier; remove {key} from it", key)
+        if self.replicas > 1 and not self.per_node:
+            raise Invalid("all nodes see this tier already; replicas is for memory and local", "replicas")
+        if not self.training_access and self.promote == "auto":
+            raise Invalid(
+                "training cannot fill a tier that it cannot reach; add promote: nightly", "training_access"
+            )
+        return self
+
+
+def _find_driver(name: object) -> tuple[str, type[Driver]]:
+    for spelling in (str(name), str(name).lower()):
+        try:
+            return spelling, driver_type(spelling)
+        except KeyError:
+            continue
+        except ValueError as error:
+            raise Invalid(str(error), "driver") from None
+    fault = "it has no value" if name is None else f'unknown driver "{name}"'
+    raise Invalid(f"{fault}; {suggest(name or '', driver_names())}", "driver")
+
+
+class Policy(Section):
+    """One run's policy. `tierctl.load_policy` makes one from a file or a dict, with clearer errors."""
+
+    run: Name
+    timezone: Annotated[str, AfterValidator(known_zone)] = "UTC"
+    save: Save = Field(default_factory=Save)
+    tiers: tuple[TierPolicy, ...]
+    rto: Duration | None = None
+    residency: Residency | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _residency_is_whole(cls, data: Any) -> Any:
+        """A half-written one must not allow everything."""
+        is_blank = isinstance(data, Mapping) and data.get("residency", {}) is None
+        return {**data, "residency": {}} if is_blank else data
+
+    @field_validator("tiers", mode="before")
+    @classmethod
+    def _not_too_many(cls, tiers: Any) -> Any:
+        if isinstance(tiers, list | tuple) and len(tiers) > MAX_TIERS:
+            raise ValueError(f"a policy has at most {MAX_TIERS} tiers, and this has {len(tiers)}")
+        return tiers
+
+    @model_validator(mode="after")
+    def _tiers_are_at_home(self) -> "Policy":
+        """As far as the file tells. A store that knows its region is asked before its first use."""
+        for index, tier in enumerate(self.tiers):
+            declared, regions = tier.driver_options.region, self.regions_for(tier)
+            can_tell = tier.driver_type.region is not Driver.region
+            if regions and (declared or not can_tell) and (reason := objection(regions, declared, None)):
+                raise Invalid(
+                    f'tier "{tier.name}": {reason}', "tiers", index, *(["region"] if declared else [])
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _tiers_fit_together(self) -> "Policy":
+        for index, tier in enumerate(self.tiers):
+            for above in self.tiers[:index]:
+                if above.name == tier.name:
+                    raise Invalid(f'two tiers are named "{tier.name}"; rename one', "tiers", index, "name")
+                if above.path == tier.path and _same_store(above, tier):
+                    raise Invalid(same_path_message(above, tier), "tiers", index, "path")
+            if index and tier.is_memory:
+                raise Invalid("tiers go fastest first, so only the first can be in memory", "tiers", index)
+        if not self.training_tiers:
+            raise Invalid("training needs at least one tier that it can reach", "tiers")
+        return self
+
+    def tier(self, name: str) -> TierPolicy:
+        return next(tier for tier in self.tiers if tier.name == name)
+
+    def rto_of(self, tier: TierPolicy) -> float | None:
+        return tier.rto or self.rto
+
+    def regions_for(self, tier: TierPolicy) -> tuple[str, ...] | None:
+        """A node's own tier lies where the bytes are made, and counts only if it has a `region`."""
+        is_exempt = tier.per_node and not tier.driver_options.region
+        return self.residency.regions if self.residency and not is_exempt else None
+
+    @property
+    def zone(self) -> tzinfo:
+        """UTC needs no time zone database."""
+        return timezone.utc if self.timezone == "UTC" else ZoneInfo(self.timezone)
+
+    @property
+    def training_tiers(self) -> list[TierPolicy]:
+        return [tier for tier in self.tiers if tier.training_access]
+
+    @property
+    def home(self) -> TierPolicy:
+        """Where the run's marks are always written."""
+        return next((tier for tier in self.training_tiers if not tier.per_node), self.training_tiers[-1])
+
+    def as_data(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+def _same_store(a: TierPolicy, b: TierPolicy) -> bool:
+    """Two servers can each have a bucket of one name. Other options do not make a store another."""
+
+    def address(settings: Mapping[str, Any]) -> set[tuple[str, str]]:
+        found = set()
+        for key, value in settings.items():
+            if isinstance(value, Mapping):
+                found |= address(value)
+            elif value and key in ("endpoint_url", "host", "port", "account_name"):
+                found.add((key, str(value).rstrip("/")))
+        return found
+
+    return address(a.model_extra or {}) == address(b.model_extra or {})
+
+
+def same_path_message(above: TierPolicy, tier: TierPolicy) -> str:
+    where = without_password(above.path)
+    return f'tiers "{above.name}" and "{tier.name}" are both at {where}; give each its own folder'

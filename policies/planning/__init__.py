@@ -1,0 +1,1 @@
+"""Decides which copies to make, keep and delete, and in what order."""

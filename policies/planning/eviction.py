@@ -1,0 +1,179 @@
+"""Keeps a wanted checkpoint from being lost when a full tier gives up its copy, and finds those that were."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan
+from tierctl.policies.planning.context import Request, Situation
+from tierctl.policies.planning.room import no_room, room_on
+from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, Wants, wants
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.marks import Annotation, Eviction
+from tierctl.tiers.inventory import Inventory
+
+
+def with_spills(situation: Situation, wanted: Wants, plan: Plan) -> Plan:
+    """Puts off each eviction of a wanted checkpoint until it is on another tier, if any has room.
+
+    Also sets `Delete.wanted_by`.
+    """
+    spills = _Spills(situation, wanted, plan)
+    for action in plan.actions:
+        if isinstance(action, Delete) and any(action.subject in ids for ids in wanted.values()):
+            spills.review(action)
+    return Plan(spills.actions, spills.kept)
+
+
+class _Spills:
+    def __init__(self, situation: Situation, wanted: Wants, plan: Plan) -> None:
+        self.actions = list(plan.actions)
+        self.kept = dict(plan.kept)
+        self._situation = situation
+        self._inventory = situation.inventory
+        self._wanted = wanted
+
+    def review(self, deletion: Delete) -> None:
+        id, situation = deletion.subject, self._situation
+        if deletion not in self.actions or self._inventory.checkpoints[id].diverged:
+            return
+        tier = situation.policy.tier(deletion.tier)
+        wanting = [t for t in situation.policy.tiers if id in self._wanted[t.name] and t is not tier]
+        revised = deletion
+        if not deletion.for_room:
+            wanting = [t for t in wanting if self._is_passed_by(id, t)]
+        elif wanting:
+            reason = f'held for "{wanting[-1].name}"'
+            if holder := self._other_holder(deletion):
+                self._retain(id, holder, reason)
+                revised = replace(deletion, relies_on=(*deletion.relies_on, (holder, id)))
+            elif self._spill(id, tier):
+                self._retain(id, tier.name, reason)
+                return
+        if names := tuple(t.name for t in wanting if id not in situation.evicted_for[t.name]):
+            revised = replace(revised, wanted_by=names)
+        self.actions[self.actions.index(deletion)] = revised
+
+    def _is_passed_by(self, id: str, tier: TierPolicy) -> bool:
+        """Whether a rule other than `last` wants it there, and only lower tiers will have it."""
+        if any((higher.name, id) in self.kept for higher in self._situation.above(tier)):
+            return False
+        return id in self._situation.long_term_picks(tier, self._wanted[tier.name])
+
+    def _other_holder(self, deletion: Delete) -> str | None:
+        id, situation = deletion.subject, self._situation
+        evicting = {a.tier for a in self._deletions(id) if a.for_room}
+        disks = (t.name for t in situation.policy.tiers if not t.is_memory and t.name not in evicting)
+        holders = [
+            name for name in disks if id in situation.counted[name] and not self._inventory[name].error
+        ]
+        return max(holders, key=lambda name: (name, id) in self.kept, default=None)
+
+    def _retain(self, id: str, tier: str, reason: str) -> None:
+        for deletion in self._deletions(id):
+            if deletion.tier == tier:
+                self.actions.remove(deletion)
+        self.kept.setdefault((tier, id), [reason])
+
+    def _deletions(self, id: str) -> list[Delete]:
+        return [action for action in self.actions if isinstance(action, Delete) and action.subject == id]
+
+    def _spill(self, id: str, full: TierPolicy) -> bool:
+        """Plans a copy to the best tier that has room, and returns whether there is one."""
+        situation = self._situation
+        tiers = [t for t in situation.working(situation.policy.training_tiers) if not t.is_memory]
+        tiers.sort(key=lambda t: (id not in self._wanted[t.name], t.promote == "manual", t.per_node))
+        for tier in tiers:
+            listing = self._inventory[tier.name]
+            if id in listing.copies or id in listing.unreadable:
+                continue
+            reason = self._wanted[tier.name].get(id, f'tier "{full.name}" is full')
+            copy = Copy.to(tier, self._inventory, id, reason, urgent=True)
+            if self._can_make(copy, full) and copy.size <= self._spare_room(tier, id):
+                room = room_on(tier, self._inventory)
+                obstacle = no_room(tier, copy.checkpoint.step, copy.size, room) if copy.size > room else None
+                self._put_first(replace(copy, makes_room_on=full.name, obstacle=obstacle))
+                return True
+        return False
+
+    def _can_make(self, copy: Copy, full: TierPolicy) -> bool:
+        request = self._situation.request
+        if not request.crew:
+            return not copy.needs_all_nodes
+        shares = self._inventory.shares.values()
+        if any(0 in (s.held or ()) and s.position.generation == request.crew.generation for s in shares):
+            return True  # This is rank 0's node, whose mover acts on the shared tiers.
+        if copy.per_node:
+            return full.per_node
+        # This node cannot tell whether that mover's writes fail, so no save waits for it.
+        is_awaited = request.vacate or request.incoming
+        is_automatic = self._situation.policy.tier(copy.tier).promote == "auto"
+        return is_automatic and copy.subject in self._wanted[copy.tier] and not is_awaited
+
+    def _spare_room(self, tier: TierPolicy, id: str) -> float:
+        """Once the mover has made its other copies and deletions there."""
+        room, copies = room_on(tier, self._inventory), self._inventory[tier.name].copies
+        for action in (a for a in self.actions if a.tier == tier.name and a.subject != id):
+            if isinstance(action, Copy) and (action.urgent or tier.promote == "auto"):
+                room -= action.size
+            elif isinstance(action, Delete) and tier.promote == "auto" and not action.for_room:
+                room += copies[action.subject].footprint if action.subject in copies else 0
+        return room
+
+    def _put_first(self, copy: Copy) -> None:
+        """Ahead of its tier's other copies, and after the run's marks."""
+        replaced = {(copy.tier, Copy, copy.subject), (copy.tier, CopyMarks, CopyMarks.subject)}
+        actions = [a for a in self.actions if (a.tier, type(a), a.subject) not in replaced]
+        copies = (i for i, a in enumerate(actions) if isinstance(a, Copy) and a.tier == copy.tier)
+        index, lacking = next(copies, len(actions)), self._inventory.marks_lacking_on(copy.tier)
+        marks: list[Action] = [CopyMarks(lacking, copy.tier, urgent=True)] if lacking else []
+        self.actions = [*actions[:index], *marks, copy, *actions[index:]]
+
+
+def eviction_mark(deletion: Delete, inventory: Inventory) -> Annotation:
+    """The record of a deletion that has `wanted_by`."""
+    checkpoint = inventory.checkpoints[deletion.subject].as_saved()
+    manifest = checkpoint.model_copy(update={"parts": checkpoint.parts[:1]})
+    eviction = Eviction(tier=deletion.tier, wanted_by=deletion.wanted_by, manifest=manifest)
+    return Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, eviction=eviction)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A checkpoint of which no copy is left, although a tier's rules would still keep it."""
+
+    checkpoint: Manifest
+    evicted_from: str
+    wanted_by: tuple[str, ...]
+    reported: bool
+    """Whether `archive` has failed for it already."""
+
+    def __str__(self) -> str:
+        tiers = " and ".join(f'"{name}"' for name in self.wanted_by)
+        return (
+            f"step {self.checkpoint.step} ({self.checkpoint.id}) did not reach {tiers}, and no copy is left: "
+            f'tier "{self.evicted_from}" was full and gave it up; give that tier more room'
+        )
+
+
+def losses(policy: Policy, inventory: Inventory, now: datetime) -> list[Loss]:
+    """Oldest first. Asks which tiers would want the evicted checkpoints if they were still there."""
+    notes = inventory.marks.of(Annotation)
+    evictions = (note.eviction for note in sorted(notes, key=lambda note: note.time) if note.eviction)
+    gone = {e.manifest.id: e for e in evictions if e.manifest.id not in inventory.checkpoints}
+    first = next((name for name, listing in inventory.listings.items() if not listing.error), None)
+    if not gone or first is None:
+        return []
+    copies = {**inventory[first].copies, **{id: eviction.manifest for id, eviction in gone.items()}}
+    imagined = inventory.having(first, replace(inventory[first], copies=copies))
+    situation = Situation(policy, imagined, now, Request())
+    wanted = wants(situation)
+    # A tier that cannot be listed may have the copy, unless its receipts say otherwise.
+    known = [t for t in policy.tiers if not (inventory[t.name].error and t.training_access)]
+    reported = {note.checkpoint for note in notes if note.loss_reported}
+    found = []
+    for id, eviction in sorted(gone.items(), key=lambda item: item[1].manifest.position):
+        lacking = (t for t in known if id in situation.evicted_for[t.name] and id in wanted[t.name])
+        if names := tuple(t.name for t in lacking if not wanted[t.name][id].startswith(ON_ITS_WAY)):
+            found.append(Loss(eviction.manifest, eviction.tier, names, id in reported))
+    return found

@@ -1,0 +1,244 @@
+"""Which checkpoints are on the live line, which were left off it unseen, and what a name refers to."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from functools import cached_property
+from itertools import dropwhile, takewhile
+
+from tierctl.errors import NotFound, Refused, UsageError
+from tierctl.tiers import layout
+from tierctl.tiers.format.manifest import Line, Manifest
+from tierctl.tiers.format.marks import Annotation, Start
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Generation, Position
+
+LATEST = "latest"
+Name = str | int
+
+
+def line_through(checkpoint: Manifest) -> Line:
+    """The line of a generation that goes on from `checkpoint`."""
+    return (*checkpoint.line, checkpoint.position)
+
+
+def root_of(generation: Generation, line: Line) -> Generation:
+    return line[0].generation if line else generation
+
+
+def is_latest(name: Name) -> bool:
+    return isinstance(name, str) and name.lower() == LATEST
+
+
+def covers(line: Line, position: Position) -> bool:
+    """Whether `line` reaches `position` within that position's generation."""
+    index = bisect_left(line, position)
+    return index < len(line) and line[index].generation == position.generation
+
+
+def passed_by(line: Line, positions: Iterable[Position]) -> Line:
+    """For `Start.passed`: the last of `positions` in each generation, where `line` does not reach it."""
+    last = {position.generation: position for position in sorted(positions)}
+    return tuple(position for position in last.values() if not covers(line, position))
+
+
+def _why_diverged(checkpoint: Manifest) -> str:
+    return f"{checkpoint.diverged} holds a NaN or an infinity"
+
+
+class Lineage:
+    """The highest generation decides: its own checkpoints are live, and those on its line."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+        heads = [(start.generation, start.line) for start in inventory.marks.of(Start)]
+        heads += [
+            (newest.position.generation, newest.line) for newest in [*inventory.checkpoints.values()][-1:]
+        ]
+        self.head: Generation | None
+        self._line: Line
+        self.head, self._line = max(heads, default=(None, ()))
+        self._last_on_line = dict(self._line)
+
+    @cached_property
+    def highest(self) -> Generation | None:
+        """Like `head`, but counting checkpoints whose manifests cannot be read."""
+        unreadable = (id for listing in self._inventory.listings.values() for id in listing.unreadable)
+        seen = [layout.parse_id(id)[1].generation for id in unreadable]
+        return max([*seen, self.head] if self.head else seen, default=None)
+
+    def on_line(self, position: Position) -> bool:
+        generation, sequence = position
+        return (
+            self.head is None or generation >= self.head or sequence <= self._last_on_line.get(generation, 0)
+        )
+
+    @cached_property
+    def live(self) -> dict[str, Manifest]:
+        """Oldest first. A step that was saved again counts only in its later form, unless that diverged."""
+        checkpoints = self._inventory.checkpoints.items()
+        return {id: c for id, c in checkpoints if self._final_forms.get(c.step) is c}
+
+    def superseding(self, checkpoint: Manifest) -> Manifest | None:
+        """The form of its step that counts, if only that keeps it from being live."""
+        if checkpoint.id in self.live or not self.on_line(checkpoint.position):
+            return None
+        return self._final_forms[checkpoint.step]
+
+    @cached_property
+    def _final_forms(self) -> dict[int, Manifest]:
+        on_line = [c for c in self._inventory.checkpoints.values() if self.on_line(c.position)]
+        return {c.step: c for c in on_line} | {c.step: c for c in on_line if not c.diverged}
+
+    @property
+    def latest(self) -> Manifest | None:
+        return next(reversed(self.live.values()), None)
+
+    @property
+    def latest_healthy(self) -> Manifest | None:
+        return next((c for c in reversed(self.live.values()) if not c.diverged), None)
+
+    def is_unrelated(self, checkpoint: Manifest) -> bool:
+        """Whether it shares no history with the live line, as when a job started blind to it."""
+        root = root_of(checkpoint.position.generation, checkpoint.line)
+        return self.head is not None and root != root_of(self.head, self._line)
+
+    @cached_property
+    def unseen(self) -> dict[str, Manifest]:
+        """The checkpoints that a job could not see when it went on without them, oldest first.
+
+        No rule deletes them. Those that no outage hid, such as the last ones on a failed node, count
+        only until the live line reaches their step.
+        """
+        if all(start.unlisted is None for start in self._starts):
+            return {}
+        checkpoints = self._inventory.checkpoints.items()
+        off_line = ((id, c) for id, c in checkpoints if not (c.diverged or self.on_line(c.position)))
+        given_up = {note.checkpoint for note in self._inventory.marks.of(Annotation) if note.given_up}
+        return {id: c for id, c in off_line if id not in given_up and self._is_unseen(c)}
+
+    @property
+    def rival(self) -> Manifest | None:
+        """The newest checkpoint of an unrelated history, until a user has chosen between the two."""
+        return next((c for c in reversed(self.unseen.values()) if self.is_unrelated(c)), None)
+
+    def conflicts(self) -> list[str]:
+        """Describes the unseen checkpoints, with the commands that decide what becomes of them."""
+        found = [self._describe_histories(self.rival)] if self.rival else []
+        if related := [c for c in self.unseen.values() if not self.is_unrelated(c)]:
+            steps, newest = sorted({c.step for c in related}), max(related, key=lambda c: c.step)
+            span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
+            found.append(
+                f"a job went on from an older checkpoint and could not see {span}, which the keep rules "
+                f'therefore leave alone. To go on from step {newest.step}, run "tierctl rollback '
+                f'{newest.id}"; to keep the present line and give that up, run "tierctl rollback latest"'
+            )
+        return found
+
+    def divergence_warnings(self, name: Name, found: Manifest) -> list[str]:
+        """For a caller that asked for `name` and got `found`."""
+        if found.diverged:
+            why = (
+                "no healthy checkpoint can take its place" if is_latest(name) else "it was asked for by name"
+            )
+            return [f"step {found.step} has diverged ({_why_diverged(found)}), but {why}"]
+        if is_latest(name) and (newest := self.latest) and newest.diverged:
+            return [
+                f"step {newest.step} has diverged ({_why_diverged(newest)}), so step {found.step} counts as "
+                f"the latest; to use step {newest.step} all the same, name it"
+            ]
+        return []
+
+    def passed(self, chosen: Manifest, *, named: bool) -> Line:
+        """For the `Start.passed` of a job that goes on from `chosen`: what it knowingly leaves behind.
+
+        That is the rest of the live line; and for a `named` checkpoint, any unrelated history.
+        """
+        listings, checkpoints = self._inventory.listings.values(), self._inventory.checkpoints.values()
+        known = [c.position for c in checkpoints]
+        known += [layout.parse_id(id)[1] for listing in listings for id in listing.unreadable]
+        unrelated = (c.position for c in checkpoints if named and self.is_unrelated(c))
+        return passed_by(line_through(chosen), [*self._line, *filter(self.on_line, known), *unrelated])
+
+    @cached_property
+    def _starts(self) -> list[Start]:
+        """Newest first."""
+        return sorted(self._inventory.marks.of(Start), key=lambda start: start.generation, reverse=True)
+
+    def _is_unseen(self, checkpoint: Manifest) -> bool:
+        position, is_unrelated = checkpoint.position, self.is_unrelated(checkpoint)
+        leaving = list(
+            takewhile(
+                lambda start: start.generation > position.generation and not covers(start.line, position),
+                self._starts,
+            )
+        )
+        if not leaving:
+            return False
+        first = leaving[-1]
+        if first.unlisted is None:  # Its writer recorded nothing, so it counts as having seen everything.
+            own = next((start for start in self._starts if start.generation == position.generation), None)
+            if not (is_unrelated and own and own.unlisted is not None):
+                return False
+        was_hidden = False
+        for start in leaving:
+            is_passed = covers(start.passed or (), position)
+            if self._was_hidden(checkpoint, start):
+                if is_passed and start.named:
+                    return False
+                was_hidden = True
+            elif is_passed or start.by == "rollback" or (start is first and start.named and not is_unrelated):
+                return False
+        latest = self.latest_healthy
+        return was_hidden or is_unrelated or not latest or checkpoint.step > latest.step
+
+    def _was_hidden(self, checkpoint: Manifest, start: Start) -> bool:
+        """Whether it has a copy on a tier that `start` could not list, or below one: copies move down."""
+        if not (unlisted := start.unlisted):
+            return False
+        tiers = dropwhile(lambda tier: tier not in unlisted, self._inventory.listings)
+        return any(checkpoint.id in self._inventory.copies[tier] for tier in tiers)
+
+    def _describe_histories(self, rival: Manifest) -> str:
+        def end(checkpoint: Manifest) -> str:
+            return f"step {checkpoint.step} ({checkpoint.id}, saved {checkpoint.time:%Y-%m-%d %H:%M} UTC)"
+
+        latest = self.latest_healthy or self.latest
+        other = f"ends at {end(latest)}" if latest else "has no checkpoint that is visible from this node"
+        return (
+            f'the run "{rival.run}" has two unrelated histories, because a job started from scratch while it '
+            f"could not see the run. One ends at {end(rival)}, and the other {other}. To choose, run "
+            '"tierctl rollback ID" with the id to go on from; the other history stays until "tierctl rm"'
+        )
+
+    def continuation(self) -> Line:
+        """The line of a generation that goes on from wherever the run is."""
+        return line_through(self.latest) if self.latest else self._line
+
+    def find(self, name: Name) -> Manifest:
+        """By "latest", a step, an id or a label. Of several, the live one wins, and then the newest.
+
+        "latest" is a diverged checkpoint only if the live line has no other.
+        """
+        if isinstance(name, bool) or not (isinstance(name, str) or hasattr(name, "__index__")):
+            raise UsageError(f'a checkpoint is named by "latest", a step, an id or a label, not {name!r}')
+        checkpoints = self._inventory.checkpoints
+        text = name if isinstance(name, str) else str(int(name))
+        if is_latest(text):
+            if self.rival:
+                raise Refused(self._describe_histories(self.rival))
+            matches, what = (
+                [self.latest_healthy] if self.latest_healthy else list(self.live.values()),
+                "checkpoint" + (" on its live line" if checkpoints else ""),
+            )
+        elif (digits := text.strip().replace("_", "")).isdecimal() and len(digits) < 20:
+            matches, what = (
+                [c for c in checkpoints.values() if c.step == int(digits)],
+                f"checkpoint at step {text}",
+            )
+        else:
+            ids = {text, *(pin.checkpoint for pin in self._inventory.marks.pins if pin.label == text)}
+            matches, what = [c for c in checkpoints.values() if c.id in ids], f"checkpoint or label {text!r}"
+            what += " (a step is written in digits, like 10000)" * text[:1].isdecimal()
+        if not matches:
+            raise NotFound(f'the run has no {what}; "tierctl ls" shows what there is')
+        return max(matches, key=lambda checkpoint: (checkpoint.id in self.live, checkpoint.position))

@@ -1,0 +1,303 @@
+"""Decides which copies to make and which to delete. The mover and every command share it."""
+
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from itertools import accumulate
+
+from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.planning import retention
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate, Sweep
+from tierctl.policies.planning.context import Request, Situation
+from tierctl.policies.planning.eviction import with_spills
+from tierctl.policies.planning.read_back import with_read_backs
+from tierctl.policies.planning.room import no_room as no_room
+from tierctl.policies.planning.room import room_in
+from tierctl.policies.planning.room import room_on as room_on
+from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, Wants, wants
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.layout import Position
+
+_Places = tuple[tuple[str, str], ...]
+"""Copies, each as (tier, checkpoint)."""
+
+
+def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request | None = None) -> Plan:
+    """No action counts on another's success, so carrying a plan out can lead to a further one."""
+    situation = Situation(policy, inventory, now, request or Request())
+    wanted = wants(situation)
+    actions: list[Action] = []
+    kept: dict[tuple[str, str], list[str]] = {}
+    dependable: dict[str, set[str]] = {}
+    for tier in reversed(policy.tiers):  # A deletion may rely only on lower copies that stay.
+        planner = _TierPlanner(situation, tier, wanted, dependable)
+        actions[:0] = planner.actions()
+        kept.update({(tier.name, id): reasons for id, reasons in planner.kept.items()})
+        dependable = {tier.name: planner.dependable, **dependable}
+    planned = with_spills(situation, wanted, Plan(actions, kept))
+    return Plan(with_read_backs(situation, wanted, planned.actions), planned.kept)
+
+
+class _TierPlanner:
+    def __init__(self, situation: Situation, tier: TierPolicy, wanted: Wants, lower: dict[str, set[str]]):
+        """`lower` has the dependable copies of each tier below, the nearest first."""
+        self.situation = situation
+        self.request = situation.request
+        self.inventory = situation.inventory
+        self.tier = tier
+        self.listing = self.inventory[tier.name]
+        self.wanted = wanted[tier.name]
+        self.lower = lower
+        self.frozen = retention.why_nothing_goes(situation, tier)
+        self.held = {} if self.frozen else retention.held_for_outages(situation, tier)
+        self.owed = retention.held_for_later(situation, tier, wanted)
+        self.held |= self.owed
+        self.busy = retention.in_use(situation, tier) | self._leaving_memory()
+        self.kept = {} if self.listing.error else retention.reasons_to_keep(situation, tier)
+        for id, reason in retention.held_while_there_is_room(situation, tier).items():
+            if id not in self.kept:
+                self.held.setdefault(id, reason)
+        self.only_held = self.held.keys() - self.kept.keys() - self.busy.keys()
+        for id, reason in [*self.held.items(), *self.busy.items()]:
+            if id in self.listing.copies:
+                self.kept.setdefault(id, []).append(reason)
+        if self.frozen:
+            self.kept |= {id: [self.frozen] for id in self.listing.copies if id not in self.kept}
+        self.dependable = self.kept.keys() & situation.counted[tier.name]
+
+    def actions(self) -> list[Action]:
+        """Takes out of `kept` what has to go in spite of its reasons."""
+        copies = self._copies()
+        if self.listing.error:
+            return [*copies]
+        deletions = {d.subject: d for d in [*self._unwanted(), *self._released(), *self._vacated()]}
+        deletions |= {d.subject: d for d in self._evictions(copies, deletions)}
+        for id in deletions:
+            self.kept.pop(id, None)
+        return [
+            *self._marks(needed=bool(copies)),
+            *self._sweeps(copies),
+            *deletions.values(),
+            *self._checked_for_room(copies),
+            *self._replicas(),
+        ]
+
+    # What comes
+
+    def _marks(self, needed: bool) -> Iterator[CopyMarks]:
+        """Marks go to home, and down with the checkpoints."""
+        is_home = self.tier.name == self.situation.policy.home.name
+        takes_marks = is_home or ((needed or self.listing.copies) and not self.tier.is_memory)
+        if takes_marks and (lacking := self.inventory.marks_lacking_on(self.tier.name)):
+            yield CopyMarks(lacking, self.tier.name)
+
+    def _copies(self) -> list[Copy]:
+        """Healthy pins first, since they are irreplaceable; then the newest, since a restart needs it."""
+        checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
+        reasons, urgent = dict(self.wanted), {}
+        if self._refuge() == self.tier.name and self.request.vacate:
+            urgent[self.request.vacate] = "its memory is needed"
+        for id in self._to_flush():
+            if self._haven(id) == self.tier.name:
+                urgent[id] = "it must outlive its nodes"
+        reasons = urgent | reasons
+
+        def rank(id: str) -> tuple[bool, bool, bool, Position]:
+            return id in urgent, not checkpoints[id].diverged, id in pinned, checkpoints[id].position
+
+        order = sorted(reasons, key=rank, reverse=True)
+        copies = (Copy.to(self.tier, self.inventory, id, reasons[id], id in urgent) for id in order)
+        possible = [copy for copy in copies if self.request.crew or not copy.needs_all_nodes]
+        return [copy for copy in possible if not self._would_be_evicted_again(copy, possible)]
+
+    def _would_be_evicted_again(self, copy: Copy, planned: list[Copy]) -> bool:
+        """One that this tier gave up on its way to a later tier comes back once a new save fits beside it."""
+        if copy.urgent or not copy.reason.startswith(ON_ITS_WAY) or self.tier.per_node:
+            return False
+        if not any(copy.subject in ids for ids in self.situation.evicted_for.values()):
+            return False
+        ahead = sum(other.size for other in planned[: planned.index(copy)])
+        return ahead + copy.size * (1 if self.request.final else 2) > room_in(self.tier, self.listing)
+
+    def _replicas(self) -> Iterator[Replicate]:
+        crew = self.request.crew
+        parts = (
+            tuple(p for partner in crew.partners[: self.tier.replicas - 1] for p in partner) if crew else ()
+        )
+        for copy in reversed(self._oldest_first(self.kept)) if crew and parts else ():
+            if crew and copy.held and copy.spare is None and copy.position.generation == crew.generation:
+                yield Replicate(copy.id, self.tier.name, parts)
+
+    def _to_flush(self) -> list[str]:
+        """A restart needs the last healthy checkpoint more than a diverged one."""
+        id, healthy = self.request.rescue, self.situation.lineage.latest_healthy
+        return [id, *([healthy.id] if healthy and id in self.situation.diverged else [])] if id else []
+
+    def _haven(self, id: str) -> str | None:
+        """The first working tier that all nodes see, if the checkpoint is on none."""
+        shared = [tier for tier in self.situation.policy.training_tiers if not tier.per_node]
+        holders = self.inventory.sources(id)
+        if not holders or any(tier.name in holders for tier in shared):
+            return None
+        shared = self._open_to(id, shared)
+        return next((tier.name for tier in self.situation.working(shared) or shared), None)
+
+    def _open_to(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
+        """Only `auto` tiers take a diverged checkpoint out of turn, unless it is pinned."""
+        is_expendable = id in self.situation.diverged and id not in self.inventory.marks.labels
+        return [tier for tier in tiers if tier.promote == "auto" or not is_expendable]
+
+    def _refuge(self) -> str | None:
+        """The next working tier, if the checkpoint that must leave memory is nowhere else."""
+        id, (first, *lower) = self.request.vacate, self.situation.policy.training_tiers
+        if id is None or id in self.situation.unusable:
+            return None
+        if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
+            return None
+        lower = self._open_to(id, lower)
+        sizes = {tier.name: Copy.to(tier, self.inventory, id, "").size for tier in lower}
+        roomy = [t for t in self.situation.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
+        return next((tier.name for tier in roomy or lower), None)
+
+    def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
+        """Planned deletions make no room yet: they may fail, or be someone else's to carry out."""
+        room = room_in(self.tier, self.listing)
+        for copy in copies:
+            size = self._need(copy)
+            # An interrupted copy already takes up some of what it needs.
+            if size <= room or (copy.subject in self.listing.leftovers and not self.tier.capacity):
+                room = max(0, room - size)
+                yield copy
+            else:
+                yield replace(copy, obstacle=no_room(self.tier, copy.checkpoint.step, size, room))
+
+    def _need(self, copy: Copy) -> int:
+        return copy.size * (self.tier.replicas if copy.outcome.is_share else 1)
+
+    # What goes
+
+    def _sweeps(self, copies: list[Copy]) -> list[Sweep]:
+        """Spares what a copy will go on from, and the last files of a pin that has lost its manifest."""
+        if self.frozen or not self.listing.leftovers:
+            return []
+        spared = {copy.subject for copy in copies}
+        if not self.tier.is_memory:
+            spared |= self.listing.unclaimed & {pin.checkpoint for pin in self.inventory.lost_pins}
+        leftovers = sorted(self.listing.leftovers - spared)
+        return [Sweep(id, self.tier.name, self.listing.why_left(id)) for id in leftovers]
+
+    def _unwanted(self) -> Iterator[Delete]:
+        for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
+            reason = retention.why_it_goes(self.situation, copy)
+            relies_on = (*self._anchor, *self._next_copy_down(copy.id))
+            if copy.diverged:
+                relies_on += self._newest_staying(self.dependable & self.situation.diverged)
+            yield Delete(copy.id, self.tier.name, reason, relies_on, could_repair=self._repairable(copy.id))
+
+    def _released(self) -> Iterator[Delete]:
+        if self.tier.name in self.request.release and not self.frozen:
+            for copy in self._oldest_first(self.listing.copies.keys() - self.busy.keys()):
+                if lower := self._next_copy_down(copy.id, skipping=self.request.release):
+                    yield Delete(copy.id, self.tier.name, f'safe on "{lower[0][0]}"', lower)
+
+    def _vacated(self) -> Iterator[Delete]:
+        id, name = self.request.vacate, self.tier.name
+        if not (id and self.tier.is_memory) or id in retention.in_use(self.situation, self.tier, forced=True):
+            return
+        if id in self.listing.copies and (lower := self._next_copy_down(id)):
+            yield Delete(id, name, f'its memory is needed, and it is safe on "{lower[0][0]}"', lower, True)
+        elif id in self.listing.unreadable or (id in self.situation.unusable and id in self.listing.copies):
+            yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
+        elif id in self.listing.copies and id in self.situation.diverged:
+            lower_tiers = self._open_to(id, self.situation.policy.training_tiers[1:])
+            if not (self.situation.working(lower_tiers) or id in self.inventory.marks.labels):
+                yield Delete(id, name, "its memory is needed, and it diverged", forced=True, for_room=True)
+
+    def _leaving_memory(self) -> dict[str, str]:
+        id, first = self.request.vacate, self.situation.policy.tiers[0]
+        is_leaving = id in self.inventory[first.name].copies and not self.tier.is_memory
+        rescued = {self.request.rescue: "rescued"} if self.request.rescue and not self.tier.per_node else {}
+        return rescued | ({id: "leaving memory"} if id and is_leaving else {})
+
+    def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:
+        """Gives up held copies, but only if that lets a newer, a healthier or a pinned checkpoint in.
+
+        Diverged ones go first, and those that a later tier waits for last; of each kind, the oldest.
+        """
+        pinned = self.inventory.marks.labels
+        needs: list[tuple[int, Manifest | None]] = [
+            (
+                self._need(copy),
+                None if copy.subject in pinned.keys() - self.situation.diverged else copy.checkpoint,
+            )
+            for copy in copies
+        ]
+        if self.request.incoming and self.request.incoming[0] == self.tier.name:
+            needs.append((self.request.incoming[1], None))
+        if self.frozen or not needs:
+            return []
+        going = {id for id in going if id in self.listing.copies}
+        room = self._room_to_expect(max(size for size, _ in needs), going)
+        held = self._oldest_first(self.only_held - pinned.keys() - going)
+        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.owed))
+        for size, newcomer in needs:
+            if size <= room:  # Once it is in, the rules may free more.
+                return []
+            lesser = [copy for copy in held if not newcomer or _worth(copy) < _worth(newcomer)]
+            count = bisect_left(list(accumulate((copy.footprint for copy in lesser), initial=room)), size)
+            if count <= len(lesser):
+                return [self._eviction(copy) for copy in lesser[:count]]
+        return []
+
+    def _eviction(self, copy: Manifest) -> Delete:
+        why = "it diverged" if copy.diverged else f"it is {self.held[copy.id]}"
+        reason, higher = (
+            f"the tier is full, {'and' if copy.diverged else 'although'} {why}",
+            self._repairable(copy.id),
+        )
+        return Delete(copy.id, self.tier.name, reason, self._anchor, for_room=True, could_repair=higher)
+
+    def _room_to_expect(self, largest_need: int, going: set[str]) -> float:
+        """Once what goes anyway has gone."""
+        refused = self.tier.name in self.request.full
+        # Leftovers are of unknown size, so the free space is not believed until a write has failed.
+        listing = (
+            replace(self.listing, space=None) if self.listing.leftovers and not refused else self.listing
+        )
+        room = room_in(self.tier, listing)
+        if refused and room >= largest_need:  # A quota, which the listing does not show.
+            room = 0
+        return room + sum(listing.copies[id].footprint for id in going)
+
+    @cached_property
+    def _anchor(self) -> _Places:
+        """The newest healthy copy that stays, and the newest live one, for which older ones are given up."""
+        staying = self.dependable - self.only_held - self.request.damaged - self.situation.diverged
+        live = staying & self.situation.lineage.live.keys()
+        return tuple(dict.fromkeys(self._newest_staying(live) + self._newest_staying(staying)))
+
+    def _newest_staying(self, ids: set[str]) -> _Places:
+        return tuple((self.tier.name, copy.id) for copy in self._oldest_first(ids)[-1:])
+
+    def _next_copy_down(self, id: str, skipping: Container[str] = ()) -> _Places:
+        for name, dependable in self.lower.items():
+            if id in dependable and name not in skipping:
+                return ((name, id),)
+        return ()
+
+    def _repairable(self, id: str) -> tuple[str, ...]:
+        if id in self.listing.damaged:
+            return ()
+        higher = (tier.name for tier in self.situation.above(self.tier) if not tier.is_memory)
+        return tuple(name for name in higher if id in self.inventory[name].copies)
+
+    def _oldest_first(self, ids: Iterable[str]) -> list[Manifest]:
+        return sorted((self.listing.copies[id] for id in ids), key=lambda copy: copy.position)
+
+
+def _worth(checkpoint: Manifest) -> tuple[bool, Position]:
+    """Any healthy checkpoint is worth more than a diverged one, and otherwise the newer."""
+    return not checkpoint.diverged, checkpoint.position

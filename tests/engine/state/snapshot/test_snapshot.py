@@ -1,0 +1,80 @@
+"""The bytes of a snapshot, and how much torch copies at a time to make them."""
+
+import pytest
+import safetensors.torch
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tierctl
+from support.training import bits
+from tierctl._native import CHUNK, Arena, chunk_checksums, crc32c
+from tierctl.engine.state.snapshot.snapshot import Snapshot
+
+
+class Copies(TorchDispatchMode):
+    """The address and size of what each of torch's copies writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if not function.is_view and isinstance(result, torch.Tensor):
+            self.seen.append((result.data_ptr(), result.nbytes))
+        return result
+
+
+def filled(snapshot):
+    arena = Arena(snapshot.size)
+    assert snapshot.fill(arena, lazy=False) is None
+    return arena
+
+
+def test_the_whole_file_and_its_blocks_are_the_same_checksummed_bytes():
+    state = {
+        "odd": torch.randint(9, (CHUNK + 1,), dtype=torch.uint8),
+        "flat": torch.randn(2 * CHUNK + 1),
+        "permuted": torch.randn(31, 301, 257).permute(2, 0, 1),
+        "expanded": torch.randn(5, 1).expand(5, 7),
+        "negated": torch._neg_view(torch.randn(3)),
+    }
+    whole, streamed = Snapshot(state), Snapshot(state)
+    data, blocks = bytes(filled(whole)), list(streamed.blocks(streamed.new_ring()))
+    assert len(blocks) > 2 and b"".join(block.data for block in blocks) == data
+    assert all(block.crc32c == crc32c(block.data) for block in blocks)
+    assert whole.content.checksums == streamed.content.checksums == chunk_checksums(data)
+    stored = safetensors.torch.load(data)
+    assert {name: bits(stored[name]) for name in state} == {name: bits(state[name]) for name in state}
+
+
+@pytest.mark.parametrize("shape", [(3001, 3001), (5 * CHUNK, 2), (2, 5 * CHUNK)])
+def test_torch_copies_a_strided_tensor_in_slabs_that_span_no_two_pinned_blocks(shape):
+    tensor = torch.randn(shape).t()
+    snapshot = Snapshot({"tensor": tensor})
+    with Copies() as copies:
+        arena = filled(snapshot)
+    base, slab = torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), 16 * CHUNK
+    assert sum(size for _, size in copies.seen) == tensor.nbytes
+    assert all((at - base) // slab == (at + size - 1 - base) // slab for at, size in copies.seen)
+    assert bytes(arena)[-tensor.nbytes :] == bits(tensor)
+
+
+def test_a_layout_is_reused_only_while_it_fits():
+    first = Snapshot({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}).precedent
+    one, other = torch.ones(2, 3), torch.ones(2, 3)
+    assert Snapshot({"a": one, "b": other}, first).layout is first.layout
+    for changed in ({"c": other}, {"b": other.view(3, 2)}, {"b": other.int()}, {"b": one}, {}):
+        assert Snapshot({"a": one, **changed}, first).layout is not first.layout
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_tensor_without_memory_is_refused_and_not_read(start):
+    freed = torch.ones(1000)[start:]
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(
+        tierctl.Unsupported, match=r"weights has no values to save: its storage has been freed"
+    ):
+        Snapshot({"weights": freed})
+    with pytest.raises(tierctl.Unsupported, match="meta device"):
+        Snapshot({"weights": torch.ones(1000, device="meta")[start:]})

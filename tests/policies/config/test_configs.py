@@ -1,0 +1,53 @@
+"""The example policies load, and say what their comments promise."""
+
+from pathlib import Path
+
+import pytest
+
+from tierctl.policies.config.load import load_policy
+from tierctl.policies.config.schema import Best, Keep
+from tierctl.policies.config.units import Interval
+
+CONFIGS = Path(__file__).resolve().parents[3] / "configs"
+LAST_ONE, LAST_TWO = Keep(last=1), Keep(last=2)
+TIERS = {
+    "laptop.yaml": [
+        ("memory", "auto", LAST_ONE),
+        ("local", "auto", Keep(last=3, daily=7, best=Best(metric="val_loss", mode="min"))),
+    ],
+    "node.yaml": [
+        ("memory", "auto", LAST_ONE),
+        ("local", "auto", LAST_TWO),
+        ("shared", "auto", Keep(last=3, best=Best(metric="val_loss", mode="min", count=2))),
+        ("s3", "auto", Keep(daily=7, weekly=8)),
+    ],
+    "reference.yaml": [
+        ("memory", "auto", LAST_ONE),
+        ("local", "auto", LAST_TWO),
+        ("lustre", "auto", Keep(last=3)),
+        ("s3", "nightly", Keep(daily=77)),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", sorted({*TIERS, *(path.name for path in CONFIGS.glob("*.yaml"))}))
+def test_each_policy_has_the_tiers_that_it_describes(name):
+    tiers = load_policy(CONFIGS / name).tiers
+    assert [(tier.driver, tier.promote, tier.rules) for tier in tiers] == TIERS[name]
+
+
+def test_the_laptop_keeps_its_checkpoints_beside_the_policy():
+    assert load_policy(CONFIGS / "laptop.yaml").home.path == str(CONFIGS / "checkpoints")
+
+
+def test_the_node_finds_its_shared_tier_through_a_variable_that_is_optional(monkeypatch):
+    monkeypatch.delenv("CKPT_SHARED", raising=False)
+    assert load_policy(CONFIGS / "node.yaml").home.path == "/mnt/shared/ckpt"
+    monkeypatch.setenv("CKPT_SHARED", "/nfs/team")
+    assert load_policy(CONFIGS / "node.yaml").home.path == "/nfs/team"
+
+
+def test_the_reference_saves_hourly_and_each_node_has_memory_for_two_shares():
+    policy = load_policy(CONFIGS / "reference.yaml")
+    assert policy.save.every == Interval(seconds=3600)
+    assert policy.tier("host").capacity // (7e12 / 640) == 2

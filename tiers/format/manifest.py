@@ -1,0 +1,219 @@
+"""The manifest, which seals a copy, and the records, which describe its parts.
+
+Checksums form a chain: the manifest has its own and each record's, and a record has one for each
+chunk of its files. A manifest so stays small however many files there are.
+"""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from functools import cached_property
+from itertools import pairwise
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from tierctl._native import crc32c
+from tierctl.errors import Unsupported
+from tierctl.tiers import layout
+from tierctl.tiers.blocks import chunk_count
+from tierctl.tiers.format import limits
+from tierctl.tiers.format.document import STORED, Model
+from tierctl.tiers.format.limits import MAX_RECORD_SIZE as MAX_RECORD_SIZE
+from tierctl.tiers.layout import Position
+
+_UNREADABLE = 10**limits.MAX_METRIC_DIGITS
+_LONGEST_PIECE = 255
+"""In bytes, of a name between two slashes, as file systems have it."""
+
+
+def _within_bounds(metrics: Any) -> Any:
+    if isinstance(metrics, dict) and len(metrics) > limits.MAX_METRICS:
+        raise Unsupported(f"a checkpoint has at most {limits.MAX_METRICS} metrics, not {len(metrics)}")
+    return metrics
+
+
+def _readable(value: int | float) -> int | float:
+    if isinstance(value, int) and abs(value) >= _UNREADABLE:
+        raise Unsupported(f"metrics have at most {limits.MAX_METRIC_DIGITS} digits")
+    return value
+
+
+Metrics = Annotated[
+    dict[str, Annotated[int | float, AfterValidator(_readable)]], BeforeValidator(_within_bounds)
+]
+Size = Annotated[int, Field(ge=0, le=limits.MAX_CHECKPOINT_SIZE)]
+Parts = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
+Compression = Literal["zstd"]
+Line = Annotated[tuple[Position, ...], Field(fail_fast=True)]
+"""The history behind a generation: for each earlier one on its line, the last checkpoint that counts."""
+
+
+def _in_utc(time: datetime) -> datetime:
+    if not 1 < time.year < 9999:  # A calendar rule must be able to move it into any time zone.
+        raise ValueError(f"{time} is out of range")
+    return time.astimezone(timezone.utc)
+
+
+def _id(name: str) -> str:
+    layout.parse_id(name)
+    return name
+
+
+def _inside(name: str) -> str:
+    reserved = name.partition("/")[0] in (layout.MANIFEST, layout.COMPRESSED, layout.INDEXES, layout.NOTES)
+    if reserved or not (layout.is_inside(name) and layout.is_own_file(name)):
+        raise ValueError(f"{name!r} is not the name of a checkpoint's file")
+    pieces = (path := name.encode()).split(b"/")
+    if (
+        len(path) > limits.MAX_NAME_SIZE
+        or len(pieces) > limits.MAX_DEPTH
+        or max(map(len, pieces)) > _LONGEST_PIECE
+    ):
+        raise Unsupported(
+            f"{name[:100]!r}... is too long a path: a checkpoint's have up to {limits.MAX_NAME_SIZE} bytes, "
+            f"{limits.MAX_DEPTH} levels, and {_LONGEST_PIECE} bytes in each level"
+        )
+    return name
+
+
+Time = Annotated[AwareDatetime, AfterValidator(_in_utc)]
+CheckpointId = Annotated[str, AfterValidator(_id)]
+InnerName = Annotated[str, AfterValidator(_inside)]
+
+
+class Digest(NamedTuple):
+    size: Annotated[int, Field(ge=0, le=MAX_RECORD_SIZE)]
+    crc32c: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Digest":
+        return cls(len(data), crc32c(data))
+
+
+class Manifest(Model):
+    run: str
+    id: CheckpointId
+    step: NonNegativeInt
+    time: Time
+    line: Line = ()
+    metrics: Metrics = Field(default_factory=dict)
+    kind: Literal["state", "files"] = "state"
+    """A saved state, or another tool's folder."""
+    origin: str | None = None
+    """A digest of an imported folder's names and bytes."""
+    diverged: str | None = None
+    """The path of the first trainable parameter that has come to hold a NaN or an infinity."""
+    exempt: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
+    """The parameters that held one in the first checkpoint that has them. None if nothing was checked."""
+    bytes: Size
+    parts: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
+    """The record of each part."""
+
+    # The rest describes this copy alone.
+    compression: Compression | None = None
+    stored_bytes: Size | None = None
+    held: Parts | None = None
+    """In one node's share of a checkpoint of many nodes, the parts that its own ranks wrote."""
+    held_bytes: Size | None = None
+    spare: Parts | None = None
+    """The parts that it keeps for other nodes."""
+
+    @field_validator("parts", mode="before")
+    @classmethod
+    def _not_too_many(cls, parts: Any) -> Any:
+        if isinstance(parts, list | tuple) and len(parts) > limits.MAX_PARTS:
+            raise Unsupported(f"a checkpoint has at most {limits.MAX_PARTS} parts, not {len(parts)}")
+        return parts
+
+    @model_validator(mode="after")
+    def _is_consistent(self, info: ValidationInfo) -> "Manifest":
+        if layout.parse_id(self.id)[0] != self.step:
+            raise ValueError(f"{self.id} is not step {self.step}")
+        if info.context == STORED and not self.parts:
+            raise ValueError("it lists no parts")
+        if self.is_share and max(self.parts_here, default=-1) >= len(self.parts):
+            raise ValueError("it holds a part that it does not list")
+        return self
+
+    @cached_property
+    def position(self) -> Position:
+        return layout.parse_id(self.id)[1]
+
+    @property
+    def is_share(self) -> bool:
+        return self.held is not None
+
+    @property
+    def parts_here(self) -> Sequence[int]:
+        return range(len(self.parts)) if self.held is None else (*self.held, *(self.spare or ()))
+
+    @property
+    def footprint(self) -> int:
+        return next(size for size in (self.stored_bytes, self.held_bytes, self.bytes) if size is not None)
+
+    def as_saved(self) -> "Manifest":
+        """Without what describes one copy."""
+        return self.limited_to(None, None)
+
+    def limited_to(self, parts: Sequence[int] | None, size: int | None) -> "Manifest":
+        """For a plain copy of only these parts, which have that many bytes."""
+        share = {"held": None if parts is None else tuple(parts), "held_bytes": size, "spare": None}
+        return self.model_copy(update={"compression": None, "stored_bytes": None, **share})
+
+
+class File(Model):
+    name: InnerName
+    size: NonNegativeInt
+    checksums: Annotated[list[int], Field(fail_fast=True)]
+
+    @model_validator(mode="after")
+    def _one_checksum_per_chunk(self) -> "File":
+        if len(self.checksums) != chunk_count(self.size):
+            raise ValueError(f"{self.name} needs one checksum per chunk")
+        return self
+
+
+class Record(Model):
+    files: Annotated[list[File], Field(fail_fast=True)]
+    empty_folders: Annotated[list[InnerName], Field(fail_fast=True)] = Field(default_factory=list)
+    state: Any = None
+    """The tree of a saved state and its tensors, which only `engine.state` interprets."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_too_many(cls, content: Any) -> Any:
+        lists = map(content.get, ("files", "empty_folders")) if isinstance(content, dict) else ()
+        if (count := sum(len(each) for each in lists if isinstance(each, list))) > limits.MAX_FILES:
+            raise Unsupported(f"a part has at most {limits.MAX_FILES} files, not {count}")
+        return content
+
+    @model_validator(mode="after")
+    def _is_a_tree(self) -> "Record":
+        """So that it can be written out. With a slash at its end, a folder sorts just before its content."""
+        names = [f"{file.name}/" for file in self.files]
+        files = set(names)
+        for name, following in pairwise(sorted([*names, *(f"{name}/" for name in self.empty_folders)])):
+            if name in files and following.startswith(name):
+                raise ValueError(f"{name[:-1]} is there twice, or is a folder too")
+        return self
+
+    def encode(self) -> bytes:
+        files = [file.model_dump() for file in self.files]
+        content = {"files": files, "empty_folders": self.empty_folders, "state": self.state}
+        data = json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
+        if len(data) > MAX_RECORD_SIZE:
+            raise Unsupported(
+                f"the record of this part would have {len(data)} bytes, and the most is {MAX_RECORD_SIZE}; "
+                "keep long lists and texts in tensors, arrays or bytes"
+            )
+        return data

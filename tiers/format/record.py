@@ -1,0 +1,278 @@
+"""Parses the `state` of a part's record: the tree of a saved state, and the table of its tensors.
+
+Whatever is malformed raises `Corrupt` here, so code that reads a `StateRecord` can rely on its types. A node
+of the tree is None, a bool, a number or a string, or else a list whose first item says what it is:
+
+    ["tensor", index]                 ["parameter", index, requires_grad]
+    ["trainable", index]              a tensor that collects gradients without being a Parameter
+    ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
+    ["list", nodes]                   ["tuple", nodes]
+    ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
+    ["object", node]                  what `state_dict` gave; "rng" or "zero" follows for an RNG or ZeRO-1
+    ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class;
+                                      the parameters' paths follow, if any of them is in the state
+    ["generator", node, kind]         the state of a random number generator
+    ["custom", name, node, *traits]   what the converter of that name gave
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from tierctl.errors import Corrupt
+from tierctl.tiers.format.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_ELEMENTS
+
+Node = Any
+Shape = tuple[int, ...]
+
+_NONE = type(None)
+_SCALARS = frozenset({_NONE, bool, int, float, str})
+_PLACEMENT = re.compile(r"R|S(-?[0-9]{1,2})(/[0-9]{1,9})?")
+_DEEPEST = MAX_DEPTH + 2
+"""A writer limits the depth of containers. A tensor, or a module's versions, may lie below the deepest."""
+
+
+class TensorEntry(NamedTuple):
+    """One tensor of a part. Of a sharded tensor, it describes this rank's region."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    offset: int | None
+    """In the part's file; None if another rank stores it."""
+    on_host: bool
+
+
+class Region(NamedTuple):
+    """One way in which tensors are sharded, and this rank's region of each."""
+
+    shape: Shape
+    """Of the whole tensor."""
+    scope: str
+    """The name of the ranks that have it together: "FIRST+COUNT-DIGEST"."""
+    placements: tuple[str, ...]
+    start: Shape
+    size: Shape
+
+
+class Shard(NamedTuple):
+    """A sharded or replicated tensor's region, and the part that stores it."""
+
+    region: Region
+    owner: int
+
+
+class StateRecord(NamedTuple):
+    """A part's saved state. Dicts and sets refer to tensors by their index in `tensors`."""
+
+    tree: Node
+    tensors: list[TensorEntry | int]
+    """A tensor that is tied to an earlier one is that one's index."""
+    shards: dict[int, Shard]
+    strides: dict[int, Shape] | None
+    """Of the dense tensors that were not row-major. None if the writer recorded no strides."""
+    digests: dict[int, int]
+    buffers: frozenset[int]
+    unequal: frozenset[int]
+    """The sharded tensors whose replicas differed, so that each rank stores its own region."""
+    wrapped: dict[str, bool]
+
+    @classmethod
+    def parse(cls, state: object, what: str = "the record") -> "StateRecord":
+        """`state` is decoded JSON, and `what` names the record in errors. Unknown keys are ignored."""
+        try:
+            if not isinstance(state, dict):
+                raise _Invalid("it has no state")
+            tensors = _tensors(state.get("tensors"))
+            tree, wrapped = state.get("tree"), state.get("wrapped", {})
+            _require(type(tree) is list and tree[:1] in (["dict"], ["ordered"]), "the state is no dict")
+            _check_nodes([tree], len(tensors), 0)
+            digests = _by_index(state.get("digests", {}), len(tensors))
+            _require(_is_list([*digests.values()], int), "a digest is no number")
+            _require(type(wrapped) is dict and _is_list([*wrapped.values()], bool), '"wrapped" is malformed')
+            buffers, unequal = (_indices(state.get(key, []), len(tensors)) for key in ("buffers", "unequal"))
+            shards = _shards(state.get("shardings", []), state.get("spread", []), tensors)
+            strides = _strides(state["strides"], tensors) if "strides" in state else None
+        except _Invalid as error:
+            raise Corrupt(f"{what} is not valid: {error}") from None
+        return cls(tree, tensors, shards, strides, digests, buffers, unequal, wrapped)
+
+
+def is_shape(extents: Sequence[object]) -> bool:
+    """Whether a checkpoint can have a tensor of that shape."""
+    if len(extents) > MAX_DIMENSIONS:
+        return False
+    elements = 1
+    for extent in extents:
+        if type(extent) is not int or extent < 0 or (elements := elements * (extent or 1)) > MAX_ELEMENTS:
+            return False
+    return True
+
+
+def are_dense_strides(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether a tensor with these strides has elements, and they fill its memory without gaps or overlaps."""
+    expected = 1
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if not (extent and 0 <= stride <= MAX_ELEMENTS) or (extent > 1 and stride != expected):
+            return False
+        expected *= extent
+    return True
+
+
+class _Invalid(Exception):
+    """Says what is wrong with a record."""
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise _Invalid(complaint)
+
+
+def _is_list(value: Any, *kinds: type) -> bool:
+    """Whether it is a list whose items have exactly these types."""
+    return type(value) is list and {*map(type, value)} <= {*kinds}
+
+
+def _are_shapes(shapes: Collection[Any]) -> bool:
+    """Checks each distinct shape once: however many tensors a model has, it has few shapes."""
+    are_lists = {*map(type, shapes)} <= {list} and {*map(type, chain.from_iterable(shapes))} <= {int}
+    return are_lists and all(map(is_shape, {*map(tuple, shapes)}))
+
+
+def _tensors(table: Any) -> list[TensorEntry | int]:
+    _require(_is_list(table, list, int), "it has no table of tensors")
+    entries = [entry for entry in table if type(entry) is list]
+    _require({*map(len, entries)} <= {5}, "a tensor's entry is malformed")
+    names, dtypes, shapes, offsets, on_host = (list(map(itemgetter(n), entries)) for n in range(5))
+    _require(_is_list(names + dtypes, str) and _is_list(on_host, bool), "a tensor's entry is malformed")
+    _require(_are_shapes(shapes), "the shape of a tensor is impossible")
+    _require(
+        _is_list(offsets, int, _NONE) and min(filter(None, offsets), default=0) >= 0,
+        "a tensor has an impossible offset",
+    )
+    made = map(TensorEntry._make, zip(names, dtypes, map(tuple, shapes), offsets, on_host, strict=True))
+    if len(entries) == len(table):
+        return list(made)
+    ties = ((index, entry) for index, entry in enumerate(table) if type(entry) is int)
+    _require(all(0 <= tie < index for index, tie in ties), "a tensor is tied to no earlier one")
+    return [entry if type(entry) is int else next(made) for entry in table]
+
+
+def _indices(indices: Any, count: int) -> frozenset[int]:
+    _require(
+        _is_list(indices, int) and all(0 <= index < count for index in indices), "an index is no tensor's"
+    )
+    return frozenset(indices)
+
+
+def _by_index(values: Any, count: int) -> dict[int, Any]:
+    """Converts the keys, which JSON has as text."""
+    are_numbers = type(values) is dict and all(key.isdecimal() and len(key) < 20 for key in values)
+    _require(are_numbers and max(map(int, values), default=-1) < count, "an index is no tensor's")
+    return {int(key): value for key, value in values.items()}
+
+
+def _strides(stored: Any, tensors: list[TensorEntry | int]) -> dict[int, Shape]:
+    found = _by_index(stored, len(tensors))
+    for index, strides in found.items():
+        entry = tensors[index]
+        if isinstance(entry, int) or not _is_list(strides, int) or len(strides) != len(entry.shape):
+            raise _Invalid(f"tensor {index} has malformed strides")
+        _require(are_dense_strides(entry.shape, strides), "a tensor's strides leave gaps or overlap")
+    return {index: tuple(strides) for index, strides in found.items()}
+
+
+def _region(entry: list[Any]) -> Region:
+    _require(len(entry) == 5, "a sharding is malformed")
+    shape, scope, placements, start, size = entry
+    _require(type(scope) is str and _is_list(placements, str), "a sharding is malformed")
+    _require(
+        _are_shapes([shape, start, size]) and len(shape) == len(start) == len(size), "a region is malformed"
+    )
+    _require(
+        0 in size
+        or all(first + extent <= whole for first, extent, whole in zip(start, size, shape, strict=True)),
+        "a region lies outside its tensor",
+    )
+    for placement in map(_PLACEMENT.fullmatch, placements):
+        if not placement or (placement[1] and not -len(shape) <= int(placement[1]) < len(shape)):
+            raise _Invalid("a sharding has an impossible placement")
+    return Region(tuple(shape), scope, tuple(placements), tuple(start), tuple(size))
+
+
+def _shards(shardings: Any, spread: Any, tensors: list[TensorEntry | int]) -> dict[int, Shard]:
+    _require(_is_list(shardings, list), "a sharding is malformed")
+    _require(_is_list(spread, list, _NONE) and len(spread) <= len(tensors), '"spread" is malformed')
+    regions = list(map(_region, shardings))
+    shards = {}
+    for index, pair in enumerate(spread):
+        if pair is not None:
+            if len(pair) != 2 or type(pair[0]) is not int or type(pair[1]) is not int:
+                raise _Invalid('"spread" is malformed')
+            if not 0 <= pair[0] < len(regions) or pair[1] < 0 or type(tensors[index]) is int:
+                raise _Invalid(f"tensor {index} has an impossible sharding or part")
+            shards[index] = Shard(regions[pair[0]], pair[1])
+    return shards
+
+
+def _check_nodes(nodes: Any, count: int, depth: int) -> None:
+    """`count` is the number of tensors that a node may refer to."""
+    if type(nodes) is not list:
+        raise _Invalid("a container's items are no list")
+    if len(nodes) > 16 and {*map(type, nodes)} <= _SCALARS:
+        return
+    for node in nodes:
+        if type(node) is list:
+            if len(node) != 2 or node[0] != "tensor" or type(node[1]) is not int or not 0 <= node[1] < count:
+                _check_node(node, count, depth)
+        elif type(node) not in _SCALARS:
+            raise _Invalid(f"a node is a {type(node).__name__}")
+
+
+def _check_node(node: list[Any], count: int, depth: int) -> None:
+    if depth > _DEEPEST:
+        raise _Invalid("the state is nested too deeply")
+    tag, length, depth = node[0] if node else None, len(node), depth + 1
+    if (tag == "dict" and length == 3) or (tag == "ordered" and length == 4):
+        if type(node[1]) is not list or not _SCALARS.issuperset(map(type, node[1])):
+            _check_nodes(node[1], 0, depth)
+        _check_nodes(node[2], count, depth)
+        is_valid = len(node[1]) == len(node[2])
+        if length == 4 and node[3] is not None:
+            _check_nodes(node[3:], count, depth)
+            is_valid = is_valid and type(node[3]) is list and node[3][0] == "dict"
+    elif tag in ("list", "tuple") and length == 2:
+        _check_nodes(node[1], count, depth)
+        is_valid = True
+    elif (tag, length) in (("trainable", 2), ("parameter", 3), ("array", 4)):
+        is_valid = type(node[1]) is int and 0 <= node[1] < count
+        if tag == "array":
+            _check_nodes(node[2:3], 0, depth)
+            is_valid = is_valid and _are_shapes(node[3:])
+        else:
+            is_valid = is_valid and _is_list(node[2:], bool)
+    elif (tag, length) in (
+        ("object", 2),
+        ("object", 3),
+        ("generator", 3),
+        ("optimizer", 4),
+        ("optimizer", 5),
+    ):
+        _check_nodes(node[1:2], count, depth)
+        is_valid = _describes_optimizer(*node[2:]) if tag == "optimizer" else _is_list(node[2:], str)
+    elif tag == "custom" and length >= 3:
+        _check_nodes(node[2:3], count, depth)
+        traits = (trait if type(trait) is list else [trait] for trait in node[3:])
+        is_valid = type(node[1]) is str and all(_is_list(trait, *_SCALARS) for trait in traits)
+    else:
+        is_valid = False
+    if not is_valid:
+        raise _Invalid(f"a {tag:.20} node is malformed" if type(tag) is str else "a node has no tag")
+
+
+def _describes_optimizer(shapes: Any, kind: Any, *names: Any) -> bool:
+    if not (type(kind) is str and _is_list(shapes, list, _NONE) and _are_shapes([*filter(None, shapes)])):
+        return False
+    return all(_is_list(paths, str, _NONE) and len(paths) == len(shapes) for paths in names)

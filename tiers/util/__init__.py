@@ -1,0 +1,1 @@
+"""Threads, deadlines, URLs and other helpers that know nothing of tiers."""
