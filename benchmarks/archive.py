@@ -21,7 +21,7 @@ from tierctl.engine.mover.executor import no_meter
 from tierctl.engine.operations.extract import extract
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.transfer import Pace, transfer
+from tierctl.engine.storage.transfer import RateLimiter, transfer
 
 _BOTO3, _OURS = "boto3 upload_file, download_file", "tierctl, verified"
 _PEAK = """
@@ -63,12 +63,12 @@ def _there_and_back(
 
 def _transfers(bench: Bench, endpoint: str, archive: dict[str, Any]) -> dict[str, Figures]:
     run = open_run(_imported(bench, "speed", 1 << 30, archive))
-    (checkpoint,), (disk, store) = run.survey().checkpoints.values(), run.tiers.values()
+    (checkpoint,), (disk, store) = run.list_tiers().checkpoints.values(), run.tiers.values()
     file = disk.locate(f"{checkpoint.id}/files/weights")
 
     def send() -> None:
         with Reader(checkpoint, [disk]) as reader:
-            transfer(reader, store, Pace(), read_back=True)
+            transfer(reader, store, RateLimiter(), read_back=True)
 
     def fetch(folder: Path) -> None:
         with Reader(checkpoint, [store]) as reader:

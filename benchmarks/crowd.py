@@ -26,20 +26,20 @@ from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_pro
 from tierctl.engine.distributed.group import Decide, Work, nothing
 from tierctl.engine.distributed.inventory import Cluster, report_of
 from tierctl.engine.distributed.network import Network
-from tierctl.engine.distributed.peers import Lender
+from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.rpc import Address, Client, Server, listen
 from tierctl.engine.distributed.store import _encode
-from tierctl.engine.distributed.store_group import ManyRanks
+from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.load.live_state import StateTargets
 from tierctl.engine.load.loader import load
 from tierctl.engine.mover.gather import gather
 from tierctl.engine.mover.node import Node
 from tierctl.engine.save.generation import Job
-from tierctl.engine.save.request import Facts
+from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.saver import Saver
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.policies.config.load import load_policy
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
@@ -48,7 +48,7 @@ from tierctl.tools.views.checkpoints import describe_all
 RANKS, PER_NODE, TENSORS, KEPT = 5120, 8, 1000, 76
 
 
-class Crowd(ManyRanks):
+class Crowd(StoreGroup):
     def __init__(self) -> None:
         super().__init__(dist.HashStore(), 0, 1, 600)
         self.size = RANKS
@@ -59,10 +59,10 @@ class Crowd(ManyRanks):
         self.heard = 0
         """The bytes of JSON that every rank gets from the store."""
 
-    def agree(
+    def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
-        decision = super().agree(what, work, decide, leaders=leaders)
+        decision = super().collective(what, work, decide, leaders=leaders)
         self.heard += len(json.dumps(decision))
         return decision
 
@@ -100,7 +100,7 @@ def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Mani
     node, (nvme, lustre) = Node(run, crowd), run.tiers.values()
     node.mover.stop(0)  # Its part follows here, where it can be timed.
     began = perf_counter()
-    id = Saver(run, crowd, node, job).save(Facts.of(KEPT, None, None), state).result().id
+    id = Saver(run, crowd, node, job).save(SaveRequest.of(KEPT, None, None), state).result().id
     on_nodes = perf_counter() - began
     _link_parts(nvme.locate(id), nvme.locate(id), range(1, PER_NODE))
 
@@ -113,7 +113,7 @@ def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Mani
 
     began = perf_counter()
     with Reader(nvme.manifest(id).as_saved(), [nvme]) as reader:
-        sealed = gather(reader, lustre, range(PER_NODE), Pace(), lambda _: upload_the_others())
+        sealed = gather(reader, lustre, range(PER_NODE), RateLimiter(), lambda _: upload_the_others())
     return sealed, on_nodes, perf_counter() - began - upload_the_others()
 
 
@@ -124,7 +124,7 @@ def _list(run: Run, policy: Path, latest: Manifest) -> tuple[float, int]:
     began = perf_counter()
     subprocess.run([sys.executable, "-m", "tierctl", "-c", policy, "ls"], check=True, capture_output=True)
     seconds, before, fresh = perf_counter() - began, _bytes_read(), Run(run.policy)
-    assert len(describe_all(fresh, fresh.survey())) == KEPT
+    assert len(describe_all(fresh, fresh.list_tiers())) == KEPT
     return seconds, _bytes_read() - before
 
 
@@ -150,7 +150,7 @@ def _trial(folder: Path) -> Figures:
     tiers = [{"name": n, "driver": d, "path": n} for n, d in (("nvme", "local"), ("lustre", "shared"))]
     (policy := folder / "run.yaml").write_text(yaml.safe_dump({"run": f"run-{os.getpid()}", "tiers": tiers}))
     run, state, crowd, network = Run(load_policy(policy)), _sharded_state(), Crowd(), Network()
-    server = Server(listen("127.0.0.1"), "secret", {"read": Lender(run).read})
+    server = Server(listen("127.0.0.1"), "secret", {"read": PeerServer(run).read})
     network.clients = [
         Client(Address(name, "127.0.0.1", server.port, "secret"), 60) for name in crowd.node_names
     ]

@@ -42,11 +42,11 @@ def _slowdown(saver: Saver, state: State) -> Figures:
     _set_cores(others, others)  # The threads and the mover that the save starts stay on these.
     saver.save(state)
     os.sched_setaffinity(0, own)
-    pace, longest = _pace_during(partial(_on, others, saver.wait_until_synced))
+    limiter, longest = _pace_during(partial(_on, others, saver.wait_until_synced))
     saver.wait_until_idle()
     undisturbed, _ = _pace_during(partial(sleep, 0.5))
     _set_cores(cores, cores)
-    return 100 * (1 - pace / undisturbed), longest
+    return 100 * (1 - limiter / undisturbed), longest
 
 
 def _on(cores: set[int], call: Callable[[], None]) -> None:

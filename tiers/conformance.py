@@ -17,7 +17,7 @@ from tierctl.tiers.driver import Driver, Entry, Stream
 from tierctl.tiers.layout import is_temporary
 
 MIB = 1 << 20
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 class _SourceFailed(BaseException):
@@ -132,8 +132,8 @@ class DriverSuite:
             writing = pool.submit(driver.write, "run/file", Stream(pausing(), self.large + 1))
             writing.add_done_callback(lambda _: halfway.set())
             try:
-                assert halfway.wait(_PATIENCE), "write() does not take its stream's blocks"
-                pool.submit(_write, driver, "run/lease", b"").result(_PATIENCE)
+                assert halfway.wait(_TIMEOUT), "write() does not take its stream's blocks"
+                pool.submit(_write, driver, "run/lease", b"").result(_TIMEOUT)
                 names = {entry.name for entry in driver.list("run") if not is_temporary(entry.name)}
                 assert names == {"lease"}, f'while "file" is being written, list() gives {names}'
             finally:

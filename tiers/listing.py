@@ -44,7 +44,9 @@ class KnownCopies:
         self._known = {id: (expiry, manifest) for id, manifest in copies.items()} | self._known
 
 
-def survey(tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopies | None = None) -> Listing:
+def list_tier(
+    tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopies | None = None
+) -> Listing:
     """Never raises: a failure is in the listing. Marks never change, so each is read only once."""
     try:
         folders, leases, copies, unreadable = _look(tier, known or KnownCopies())

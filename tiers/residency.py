@@ -8,7 +8,7 @@ from tierctl.errors import Denied
 from tierctl.tiers.driver import Driver
 
 
-class Abroad(Denied):
+class ResidencyViolation(Denied):
     """The tier lies outside the allowed regions, or nobody can tell where."""
 
 
@@ -27,9 +27,11 @@ def require_residency(driver: Driver, regions: Sequence[str]) -> None:
     try:
         real = driver.region()
     except Denied as error:
-        raise Abroad(f"its store does not say where it lies, which residency needs: {error}") from error
+        raise ResidencyViolation(
+            f"its store does not say where it lies, which residency needs: {error}"
+        ) from error
     if reason := objection(regions, driver.options.region, real):
-        raise Abroad(reason)
+        raise ResidencyViolation(reason)
 
 
 def region_in(location: Any) -> str | None:

@@ -263,10 +263,10 @@ class Tier:
         with self.leased(checkpoint, "write", mine) as rivals:
             ahead = {rival.token for rival in rivals if is_ahead(rival)}
             if ahead:
-                self.outwait(checkpoint, lambda lease: lease.token in ahead)
+                self.wait_for_leases(checkpoint, lambda lease: lease.token in ahead)
             yield
 
-    def outwait(
+    def wait_for_leases(
         self, checkpoint: str, blocks_us: Callable[[Lease], bool], deadline: float = math.inf
     ) -> None:
         """Until no such lease on the copy is live, or the monotonic `deadline`. Leases always end."""

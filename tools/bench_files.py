@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from tierctl.engine.operations.bench import Gauged
+from tierctl.engine.operations.bench import BenchResult
 from tierctl.errors import UsageError
 from tierctl.policies.capacity.scenario import Speed
 from tierctl.policies.config.schema import Policy
@@ -37,9 +37,9 @@ def drive_sizes(benches: list[Path] | None) -> dict[str, int]:
     return {tier.name: tier.total for path in benches or () for tier in _read(path) if tier.total}
 
 
-def _read(path: Path) -> list[Gauged]:
+def _read(path: Path) -> list[BenchResult]:
     try:
-        tiers = TypeAdapter(list[Gauged]).validate_python(json.loads(path.read_bytes())["tiers"])
+        tiers = TypeAdapter(list[BenchResult]).validate_python(json.loads(path.read_bytes())["tiers"])
         if not all(
             1 <= (rate or 1) < math.inf for t in tiers for rate in (t.write_rate, t.read_rate, t.total)
         ):

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import Unseen, out_of_sight
@@ -50,7 +50,7 @@ def event_as_data(event: Event) -> dict[str, Any]:
     return {**dict(event), "step": layout.parse_id(str(event.checkpoint))[0] if is_id else None}
 
 
-def account(operator: Operator) -> dict[str, Any]:
+def account(operator: CommandContext) -> dict[str, Any]:
     return {
         "run": operator.run.policy.run,
         "dry_run": operator.dry_run,
@@ -60,12 +60,15 @@ def account(operator: Operator) -> dict[str, Any]:
 
 
 @contextmanager
-def operating(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[Operator]:
+def operating(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[CommandContext]:
     def show(event: Event) -> None:
         if not quiet:
             render.line(sentence(event, dry_run))
 
-    with progress.meter() as meter, Operator(run, dry_run=dry_run, meter=meter, on_event=show) as operator:
+    with (
+        progress.meter() as meter,
+        CommandContext(run, dry_run=dry_run, meter=meter, on_event=show) as operator,
+    ):
         yield operator
 
 
@@ -73,7 +76,7 @@ def unseen_as_data(unseen: Unseen | None) -> dict[str, list[str]] | None:
     return {"tiers": unseen.tiers, "nodes": unseen.nodes} if unseen else None
 
 
-def note_unseen(operator: Operator, checkpoint: str | None, advice: str) -> dict[str, list[str]] | None:
+def note_unseen(operator: CommandContext, checkpoint: str | None, advice: str) -> dict[str, list[str]] | None:
     """Says what the command cannot reach from here, and returns the same for its JSON."""
     if unseen := out_of_sight(operator.run.policy, operator.inventory, checkpoint):
         render.note(f"{unseen}; {advice}")
@@ -89,7 +92,7 @@ def confirm(question: str, *, skip: bool) -> None:
         raise Refused("not confirmed, so nothing was changed")
 
 
-def conclude(operator: Operator, as_json: bool, idle: str = "", **more: object) -> None:
+def conclude(operator: CommandContext, as_json: bool, idle: str = "", **more: object) -> None:
     """`idle` is what to say if there was nothing to do; `more` goes into the JSON."""
     if as_json:
         render.as_json(account(operator) | more)

@@ -110,7 +110,7 @@ def metrics_text(view: Overview, tried: Iterable[str]) -> str:
 
 
 def _add_run(samples: _Samples, view: Overview) -> None:
-    latest, save, pace = view.latest, view.last_save, view.pacing
+    latest, save, limiter = view.latest, view.last_save, view.pacing
     samples.add(
         {},
         status_timestamp_seconds=view.time,
@@ -118,8 +118,8 @@ def _add_run(samples: _Samples, view: Overview) -> None:
             (each.time for each in (latest, view.diverged, save) if each), default=None
         ),
         last_save_stall_seconds=save.stall if save else None,
-        save_cost_seconds=pace.cost,
-        save_drain_seconds=pace.drain,
+        save_cost_seconds=limiter.cost,
+        save_drain_seconds=limiter.drain,
         save_interval_seconds=view.interval,
         diverged=view.diverged is not None if latest else None,
         lost_checkpoints=len(view.losses),
@@ -127,7 +127,7 @@ def _add_run(samples: _Samples, view: Overview) -> None:
     )
     if view.job:
         samples.add({"state": view.job}, job_state=1)
-        samples.add({}, job_failures=pace.failures, mtbf_seconds=pace.mtbf_seen)
+        samples.add({}, job_failures=limiter.failures, mtbf_seconds=limiter.mtbf_seen)
     if latest:
         samples.add(
             {}, latest_step=latest.step, latest_timestamp_seconds=latest.time, latest_bytes=latest.bytes

@@ -183,7 +183,7 @@ def _of_real_checkpoint(runs: Sequence[Run], name: str) -> Scenario:
     advice = "give its size with --params 500B --bytes-per-param 14, or --bytes 7TB"
     if not runs:
         raise UsageError(f'there is no checkpoint to go by; name a run with "-c run.yaml", or {advice}')
-    run, inventory = runs[0], runs[0].survey()
+    run, inventory = runs[0], runs[0].list_tiers()
     try:
         checkpoint = run.find(inventory, name)
     except (NotFound, Unreachable) as error:

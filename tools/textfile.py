@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tierctl.engine.operations.counters import Ledger
+from tierctl.engine.operations.counters import Counters
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Error
 from tierctl.tiers.format import document
@@ -21,19 +21,19 @@ class Textfile:
                 f"the textfile collector will not read {path}, since its name does not end in .prom"
             )
 
-    def ledger(self, run: Run) -> Ledger:
+    def ledger(self, run: Run) -> Counters:
         """The one of the last call, if that was for this run."""
-        empty = Ledger.empty(run)
+        empty = Counters.empty(run)
         if not (self._ledger and self._ledger.exists()):
             return empty
         try:
-            found = document.decode(Ledger, self._ledger.read_bytes(), str(self._ledger))
+            found = document.decode(Counters, self._ledger.read_bytes(), str(self._ledger))
         except (Error, OSError) as error:
             render.warning(f"{error}; the whole journal is read again")
             return empty
         return found if found.home == empty.home else empty
 
-    def replace(self, text: str, ledger: Ledger) -> None:
+    def replace(self, text: str, ledger: Counters) -> None:
         """The ledger first, so that it never counts less than what has been scraped."""
         try:
             if self._ledger:

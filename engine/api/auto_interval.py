@@ -3,14 +3,14 @@
 from concurrent.futures import Future
 
 from tierctl.engine.mover.client import MoverLink
-from tierctl.engine.save.commit import Landed
+from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.storage.run import log
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.cadence import RECENT_SAVES, auto_interval, pacing_tiers, typical
 
 
-class Tuner:
+class AutoInterval:
     """Only rank 0's is asked."""
 
     def __init__(self, policy: Policy, mover: MoverLink) -> None:
@@ -18,19 +18,19 @@ class Tuner:
         self._tiers = {tier.name for tier in pacing_tiers(policy)}
         self._mover = mover
         self._stalls: list[float] = []
-        self._landing: Future[Landed] | None = None
+        self._committing: Future[CommitResult] | None = None
         self._interval = auto_interval(policy.save, None)
         self._has_warned = False
 
-    def follow(self, landing: Future[Landed]) -> None:
+    def follow(self, committing: Future[CommitResult]) -> None:
         self._take_in()
-        self._landing = landing
+        self._committing = committing
 
     def is_due(self, elapsed: float) -> bool:
         self._take_in()
         if elapsed < self._interval:
             return False
-        if not (self._landing or self._mover.is_copying_to(self._tiers)):
+        if not (self._committing or self._mover.is_copying_to(self._tiers)):
             return True
         if elapsed < self._settings.max_interval:
             return False
@@ -43,8 +43,8 @@ class Tuner:
         return True
 
     def _take_in(self) -> None:
-        if self._landing and self._landing.done():
-            if not self._landing.exception():
-                self._stalls = [*self._stalls, self._landing.result().stall][-RECENT_SAVES:]
+        if self._committing and self._committing.done():
+            if not self._committing.exception():
+                self._stalls = [*self._stalls, self._committing.result().stall][-RECENT_SAVES:]
                 self._interval = auto_interval(self._settings, typical(self._stalls))
-            self._landing = None
+            self._committing = None

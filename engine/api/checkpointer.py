@@ -9,29 +9,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from tierctl.engine.api.drain import Settler
+from tierctl.engine.api.drain import Drainer
 from tierctl.engine.api.handle import Handle, LastSave
-from tierctl.engine.api.reentrancy import Guard
-from tierctl.engine.api.schedule import Pacemaker
-from tierctl.engine.api.shutdown import Closer
+from tierctl.engine.api.reentrancy import ReentrancyGuard
+from tierctl.engine.api.schedule import SaveSchedule
+from tierctl.engine.api.shutdown import Shutdown
 from tierctl.engine.distributed.errors import as_failure
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.inventory import Cluster
-from tierctl.engine.distributed.store_group import OPENING, ManyRanks
+from tierctl.engine.distributed.store_group import OPENING, StoreGroup
 from tierctl.engine.load.directory import FolderRestorer
 from tierctl.engine.load.live_state import StateTargets
 from tierctl.engine.load.loader import Restored, Target
 from tierctl.engine.load.starting_point import OpenTarget, StartingPoint, name_of_restore
 from tierctl.engine.mover.node import Node
-from tierctl.engine.save.commit import Landed
+from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.save.directory import FolderSaver
-from tierctl.engine.save.generation import Job
-from tierctl.engine.save.request import Facts, as_size
+from tierctl.engine.save.generation import GenerationGuard
+from tierctl.engine.save.request import SaveRequest, as_size
 from tierctl.engine.save.saver import Saver
 from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
 from tierctl.engine.state.shards.process_group import open_ranks
-from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
 from tierctl.errors import Error, SaveFailed, UsageError
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import LATEST, Name, is_latest
@@ -49,24 +49,26 @@ class Checkpointer:
         self.restored: Restored | None = None
         """What the last `restore` or `restore_dir` found."""
         self._run = Run(self.policy, training=True)
-        self._ranks = open_ranks(self.policy.save.timeout) if distributed else Ranks()
+        self._ranks = open_ranks(self.policy.save.timeout) if distributed else RankGroup()
         self._node = Node(self._run, self._ranks)
         with ExitStack() as undo:
             undo.callback(self._node.network.close)
             undo.callback(self._ranks.leave, "could not open its Checkpointer")
-            if isinstance(self._ranks, ManyRanks):
+            if isinstance(self._ranks, StoreGroup):
                 self._ranks.introduce()
                 self._node.connect(self._ranks)
             self._cluster = Cluster(self._run, self._ranks, self._node.network)
-            self._cluster.gather_listings(OPENING, SURVEY_PATIENCE)
-            self._job = Job(self._cluster, self._ranks) if self._ranks.is_first else None
-            self._pacemaker = Pacemaker(self.policy, self._ranks, self._node.mover)
+            self._cluster.gather_listings(OPENING, LISTING_TIMEOUT)
+            self._job = GenerationGuard(self._cluster, self._ranks) if self._ranks.is_first else None
+            self._schedule = SaveSchedule(self.policy, self._ranks, self._node.mover)
             undo.pop_all()
         self._saver = Saver(self._run, self._ranks, self._node, self._job)
-        self._folders = FolderSaver(self._run, self._ranks, self._node, self._saver.lander, self._saver.pool)
-        self._settler = Settler(self._run, self._ranks, self._node)
+        self._folders = FolderSaver(
+            self._run, self._ranks, self._node, self._saver.committer, self._saver.pool
+        )
+        self._drainer = Drainer(self._run, self._ranks, self._node)
         self._lock = threading.Lock()
-        self._guard = Guard()
+        self._guard = ReentrancyGuard()
         self._closed = False
         self._closes_at_exit = False
         self._to_warm_up: Mapping[Any, Any] | None = None
@@ -80,7 +82,7 @@ class Checkpointer:
     @property
     def stopping(self) -> bool:
         """Whether `due` has answered a signal of `save.on_signal`: the job is to save, and then to end."""
-        return self._pacemaker.stopping
+        return self._schedule.stopping
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -136,20 +138,20 @@ class Checkpointer:
             yield folder.scratch.path if restored else None
             if restored and not self._closed:
                 with self._exclusively("restore_dir"):
-                    self._outwait_landing()
-                    self._ranks.agree("the end of restore_dir")
+                    self._wait_for_commit()
+                    self._ranks.collective("the end of restore_dir")
         finally:
             folder.scratch.close()
 
     def has_checkpoint(self) -> bool:
         """False for a new run alone: whether `restore` would give a checkpoint or an error."""
         with self._exclusively("has_checkpoint"):
-            self._outwait_landing()
+            self._wait_for_commit()
             return self._starting_point.has_checkpoint()
 
     def due(self, step: int) -> bool:
         """Whether the policy's `save.every` or a signal asks for a save now; alike on all ranks."""
-        due = self._pacemaker.is_due(step)
+        due = self._schedule.is_due(step)
         if self._to_warm_up is not None and not due and not self._closed:
             self._warm_up()
         return due
@@ -166,9 +168,9 @@ class Checkpointer:
         `metrics` are numbers for the keep rules and for people; `pin` is a label that keeps the
         checkpoint for good. Raises if the checkpoint before this one was sealed nowhere.
         """
-        facts = Facts.of(step, metrics, pin)
+        facts = SaveRequest.of(step, metrics, pin)
         with self._saving("save", facts):
-            if self._pacemaker.stop_step is not None and self._saver.pool:  # The grace is for this save.
+            if self._schedule.stop_step is not None and self._saver.pool:  # The grace is for this save.
                 self._saver.pool.stop_preparing()
             return self._note_save(facts, self._saver.save(facts, state))
 
@@ -183,7 +185,7 @@ class Checkpointer:
     ) -> Iterator[Path]:
         """A folder on the fastest tier with room. What all ranks have written there when the block ends
         well becomes the checkpoint. `size` is about how much each node will write, if that is known."""
-        facts, expected = Facts.of(step, metrics, pin), as_size(size)
+        facts, expected = SaveRequest.of(step, metrics, pin), as_size(size)
         with (
             self._saving("save_dir", facts),
             self._folders.saving(facts, expected, partial(self._note_save, facts)) as path,
@@ -199,21 +201,21 @@ class Checkpointer:
         """Block until every save is on every `auto` tier that takes it, and the keep rules are applied."""
         with self._exclusively("wait"):
             deadline = Deadline(timeout)
-            self._last.await_landing(deadline.left)
-            if self._last.landed:
-                self._settler.settle("wait", self._last.landed, deadline)
+            self._last.await_commit(deadline.left)
+            if self._last.committed:
+                self._drainer.settle("wait", self._last.committed, deadline)
 
     def close(self, timeout: float | None = None) -> None:
         """Send the last checkpoint to every `auto` tier, apply the keep rules, and free the memory tier.
 
         Once `stopping`, the rest of `save.grace` goes to the first tier that outlives the node.
         """
-        grace = self._pacemaker.preemption.grace_left if self.stopping and timeout is None else timeout
+        grace = self._schedule.preemption.grace_left if self.stopping and timeout is None else timeout
         self._close(Deadline(grace), failure=None)
 
     def _restore(self, name: Name, source: PolicySource | None, target: OpenTarget[Any]) -> Restored | None:
         """The target gives the checkpoint's baseline for the divergence check, or None."""
-        self._outwait_landing()
+        self._wait_for_commit()
         result, is_own = self._starting_point.load(name, source, target)
         self.restored, self._stranded = result.restored if result else None, None
         if result:
@@ -224,11 +226,11 @@ class Checkpointer:
                 self._stranded = why_stranded(self.policy, choice.inventory, choice.checkpoint)
             self._saver.restored(result.value)
             self._node.generation = None
-            self._pacemaker.reset(result.restored.step if is_own else None)
+            self._schedule.reset(result.restored.step if is_own else None)
         return self.restored
 
     @contextmanager
-    def _saving(self, method: str, facts: Facts) -> Iterator[None]:
+    def _saving(self, method: str, facts: SaveRequest) -> Iterator[None]:
         with self._exclusively(method):
             self._targets.require_unmixed()
             self._to_warm_up = None
@@ -249,10 +251,10 @@ class Checkpointer:
                     )
                 raise
 
-    def _note_save(self, facts: Facts, landing: Future[Landed]) -> Handle:
-        handle = Handle(facts.step, landing, self._run, self._node, self._saver.fence, self._guard)
+    def _note_save(self, facts: SaveRequest, committing: Future[CommitResult]) -> Handle:
+        handle = Handle(facts.step, committing, self._run, self._node, self._saver.fence, self._guard)
         self._last.note(handle)
-        self._pacemaker.reset(facts.step, landing)
+        self._schedule.reset(facts.step, committing)
         facts.stall.end()
         return handle
 
@@ -276,13 +278,13 @@ class Checkpointer:
             atexit.unregister(self._close_after_failure)
             if self._stranded and not self._last.handle:
                 log.warning("%s", self._stranded)
-            closer = Closer(self._ranks, self._node, self._saver, self._settler, self._pacemaker, self._last)
+            closer = Shutdown(self._ranks, self._node, self._saver, self._drainer, self._schedule, self._last)
             closer.close(deadline, failure)
 
-    def _outwait_landing(self) -> None:
+    def _wait_for_commit(self) -> None:
         self._saver.lower_fence()
         with suppress(Error):  # It was logged, and the next save, wait or close raises it.
-            self._last.await_landing(None)
+            self._last.await_commit(None)
 
     def _warm_up(self) -> None:
         state, self._to_warm_up = self._to_warm_up, None

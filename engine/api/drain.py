@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks, Work
+from tierctl.engine.distributed.group import RankGroup, Work
 from tierctl.engine.mover.cleanup import tidy_node_tier
 from tierctl.engine.mover.node import Node
-from tierctl.engine.save.commit import Landed
+from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.save.coordinator import whole_on_all
 from tierctl.engine.storage.run import Run, log
 from tierctl.errors import Error, Timeout
@@ -24,27 +24,27 @@ _TIME_TO_RECORD = 1.0
 """A close that has run out of time still waits so many seconds for the mark that says so."""
 
 
-class Settler:
+class Drainer:
     """Every rank calls each method, except where it says otherwise."""
 
-    def __init__(self, run: Run, ranks: Ranks, node: Node) -> None:
+    def __init__(self, run: Run, ranks: RankGroup, node: Node) -> None:
         self._run = run
         self._ranks = ranks
         self._node = node
         self._shared = [tier.name for tier in run.policy.training_tiers if not tier.per_node]
-        self._end: tuple[Landed, Finish] | None = None
+        self._end: tuple[CommitResult, Finish] | None = None
 
-    def settle(self, what: str, last: Landed, deadline: Deadline, **orders: Any) -> None:
+    def settle(self, what: str, last: CommitResult, deadline: Deadline, **orders: Any) -> None:
         """Many nodes take two turns, since an old copy goes only once the next is known to be on all."""
 
         def turns() -> None:
-            whole = self._ranks.agree(what, partial(self._turn, last, deadline, orders), whole_on_all)
+            whole = self._ranks.collective(what, partial(self._turn, last, deadline, orders), whole_on_all)
             if len(self._ranks.nodes) > 1:
-                self._ranks.agree(what, partial(self._turn, last, deadline, {"whole": whole}))
+                self._ranks.collective(what, partial(self._turn, last, deadline, {"whole": whole}))
 
         self._ranks.within(deadline.left, what, turns)
 
-    def finish(self, last: Landed, deadline: Deadline, *, release: bool, rescue: bool) -> bool:
+    def finish(self, last: CommitResult, deadline: Deadline, *, release: bool, rescue: bool) -> bool:
         """With `rescue`, the first tier that outlives the nodes comes first, and the rest need not get done.
 
         Returns whether it did.
@@ -57,18 +57,18 @@ class Settler:
             return True
         return False
 
-    def abandon(self, last: Landed, deadline: Deadline) -> None:
+    def abandon(self, last: CommitResult, deadline: Deadline) -> None:
         """For one rank that is failing. The others may be stuck in a collective, and wait for its exit."""
         if self._ranks.size == 1:
             self._node.settle(last.id, deadline.left, final=last.id)
         else:
             self.hand_over(last, rescue=False)
 
-    def hand_over(self, last: Landed, *, rescue: bool) -> None:
+    def hand_over(self, last: CommitResult, *, rescue: bool) -> None:
         """For one rank: leave the rest to the mover."""
         self._node.order(final=last.id, **(self._rescue_orders(last) if rescue else {}))
 
-    def _rescue(self, last: Landed, deadline: Deadline) -> bool:
+    def _rescue(self, last: CommitResult, deadline: Deadline) -> bool:
         """Returns whether the checkpoint now outlives the nodes."""
 
         def reach_safety() -> None:
@@ -81,12 +81,12 @@ class Settler:
         return bool(self._shared)
 
     def _agree_to_close(self, deadline: Deadline, work: Work) -> None:
-        self._ranks.within(deadline.left, "close", partial(self._ranks.agree, "close", work))
+        self._ranks.within(deadline.left, "close", partial(self._ranks.collective, "close", work))
 
-    def _rescue_orders(self, last: Landed) -> dict[str, Any]:
+    def _rescue_orders(self, last: CommitResult) -> dict[str, Any]:
         return {"rescue": last.id, "hurry": True} if self._shared and last.tier not in self._shared else {}
 
-    def record_end(self, last: Landed, outcome: str, deadline: Deadline, *, is_last: bool) -> None:
+    def record_end(self, last: CommitResult, outcome: str, deadline: Deadline, *, is_last: bool) -> None:
         """Comes before the last copies are made, so that their loss shows if the job is killed meanwhile.
 
         With `is_last`, the mark names the checkpoint as the one with which training ended.
@@ -128,7 +128,9 @@ class Settler:
             with suppress(Error):
                 tidy_node_tier(self._run, first.name, keeper.mark_names())
 
-    def _turn(self, last: Landed, deadline: Deadline, orders: dict[str, Any]) -> dict[str, list[str]] | None:
+    def _turn(
+        self, last: CommitResult, deadline: Deadline, orders: dict[str, Any]
+    ) -> dict[str, list[str]] | None:
         if not self._ranks.leads_node:
             return None
         self._node.settle(last.id, deadline.left, **orders)

@@ -2,9 +2,9 @@
 
 from concurrent.futures import Future, wait
 
-from tierctl.engine.api.reentrancy import Guard
+from tierctl.engine.api.reentrancy import ReentrancyGuard
 from tierctl.engine.mover.node import Node
-from tierctl.engine.save.commit import Landed
+from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Timeout
@@ -15,10 +15,16 @@ class Handle:
     """One save, on its way down the tiers."""
 
     def __init__(
-        self, step: int, landing: Future[Landed], run: Run, node: Node, fence: Fence | None, guard: Guard
+        self,
+        step: int,
+        committing: Future[CommitResult],
+        run: Run,
+        node: Node,
+        fence: Fence | None,
+        guard: ReentrancyGuard,
     ) -> None:
         self.step = step
-        self.landing = landing
+        self.committing = committing
         self._run = run
         self._node = node
         self._fence = fence
@@ -27,21 +33,21 @@ class Handle:
     @property
     def id(self) -> str:
         """Waits until the checkpoint has its first copy."""
-        return self.landed().id
+        return self.committed().id
 
-    def landed(self, timeout: float | None = None) -> Landed:
+    def committed(self, timeout: float | None = None) -> CommitResult:
         """Landing ends by itself, since every wait for a tier or a rank has a deadline."""
         deadline = Deadline(timeout)
         if self._fence and (timeout is None or self._fence.is_copied_within(timeout)):
             self._fence.wait()
-        if not wait([self.landing], deadline.left).done:
+        if not wait([self.committing], deadline.left).done:
             raise Timeout(f"step {self.step} was not sealed on any tier within {timeout:g} s")
-        return self.landing.result()
+        return self.committing.result()
 
-    def landed_for_next_save(self) -> Landed:
+    def committed_for_next_save(self) -> CommitResult:
         """Training waits for this, so it ends before the other ranks' next collective would give up."""
         with self._node.awaiting_last_save():
-            return self.landed()
+            return self.committed()
 
     def wait(self, tier: str | None = None, timeout: float | None = None) -> None:
         """Block until the copy is sealed on `tier`; by default, on every `auto` tier that takes it.
@@ -52,9 +58,9 @@ class Handle:
             self._run.tier(tier)
         with self._guard.entering("wait"):
             deadline = Deadline(timeout)
-            landed = self.landed(deadline.left)
-            if tier != landed.tier:
-                self._node.await_copy(landed.id, landed.tier, tier, deadline.left)
+            committed = self.committed(deadline.left)
+            if tier != committed.tier:
+                self._node.await_copy(committed.id, committed.tier, tier, deadline.left)
 
 
 class LastSave:
@@ -62,20 +68,20 @@ class LastSave:
 
     def __init__(self) -> None:
         self.handle: Handle | None = None
-        self.landed: Landed | None = None
+        self.committed: CommitResult | None = None
         self._is_accounted_for = True
 
     def note(self, handle: Handle) -> None:
         self.handle, self._is_accounted_for = handle, False
 
-    def await_landing(self, timeout: float | None) -> None:
+    def await_commit(self, timeout: float | None) -> None:
         if self.handle:
-            self.landed = self.handle.landed(timeout)
+            self.committed = self.handle.committed(timeout)
 
     def account_for(self) -> None:
         """Raises if it was sealed nowhere; but only once, so that the job can go on saving."""
         if self.handle and not self._is_accounted_for:
             try:
-                self.landed = self.handle.landed_for_next_save()
+                self.committed = self.handle.committed_for_next_save()
             finally:
                 self._is_accounted_for = True

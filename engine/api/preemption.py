@@ -72,7 +72,7 @@ class Preemption:
     def note(self) -> None:
         self.since = time.monotonic() if self.since is None else self.since
 
-    def outwait(self, wait: Callable[[float], None]) -> None:
+    def wait_for(self, wait: Callable[[float], None]) -> None:
         """For a rank that has failed: once a signal comes, it waits for the others only briefly.
 
         A launcher sends one when another rank has died, and restarts nothing before this one has gone.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tierctl.errors import Refused, UsageError
 
 
-class Guard:
+class ReentrancyGuard:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._inside: dict[int, str] = {}

@@ -4,12 +4,12 @@ import time
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from tierctl.engine.api.auto_interval import Tuner
+from tierctl.engine.api.auto_interval import AutoInterval
 from tierctl.engine.api.preemption import Listener, Preemption
-from tierctl.engine.distributed.group import Ranks
-from tierctl.engine.distributed.store_group import ManyRanks
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.mover.client import MoverLink
-from tierctl.engine.save.commit import Landed
+from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.storage.run import log
 from tierctl.errors import RankFailed
 from tierctl.policies.config.schema import Policy
@@ -17,14 +17,14 @@ from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.cadence import Cadence
 
 
-class Pacemaker(Listener):
+class SaveSchedule(Listener):
     """Decides when to save and when to stop.
 
     Steps are the same everywhere, but clocks and signals are not. So at each call rank 0 says
     what the next call is to answer, and no rank waits unless it is a whole step ahead of rank 0.
     """
 
-    def __init__(self, policy: Policy, ranks: Ranks, mover: MoverLink) -> None:
+    def __init__(self, policy: Policy, ranks: RankGroup, mover: MoverLink) -> None:
         settings = policy.save
         self.stop_step: int | None = None
         """The step at which `due` answered a signal."""
@@ -33,14 +33,14 @@ class Pacemaker(Listener):
         self._is_asked = self._loop_knows = False
         self._mover = mover if ranks.is_first else None
         self._shared = {tier.name for tier in policy.training_tiers if not tier.per_node}
-        self._landing: Future[Landed] | None = None
+        self._committing: Future[CommitResult] | None = None
         self._saved_step: int | None = None
         every = Interval(seconds=settings.min_interval) if settings.every == "auto" else settings.every
         self._cadence = Cadence(every, time.monotonic())
-        self._tuner = Tuner(policy, mover) if settings.every == "auto" else None
+        self._tuner = AutoInterval(policy, mover) if settings.every == "auto" else None
         self._by_clock = every.seconds is not None
         needs_word = self._by_clock or bool(settings.on_signal)
-        self._ranks = ranks if needs_word and isinstance(ranks, ManyRanks) else None
+        self._ranks = ranks if needs_word and isinstance(ranks, StoreGroup) else None
         self._calls = self._resets = 0
         self._step: int | None = None
         self._word = [False, False, 0]
@@ -75,16 +75,16 @@ class Pacemaker(Listener):
             return self._is_time or self._owes_save
         return self._has_come(step) or self._owes_save
 
-    def reset(self, step: int | None, landing: Future[Landed] | None = None) -> None:
-        """After a restore, or with `landing` after a save."""
-        if landing and self._tuner:
-            self._tuner.follow(landing)
-        self._landing, self._saved_step = landing, step
-        if landing and self.preemption.since is not None:
-            landing.add_done_callback(self._flush)
+    def reset(self, step: int | None, committing: Future[CommitResult] | None = None) -> None:
+        """After a restore, or with `committing` after a save."""
+        if committing and self._tuner:
+            self._tuner.follow(committing)
+        self._committing, self._saved_step = committing, step
+        if committing and self.preemption.since is not None:
+            committing.add_done_callback(self._flush)
         self._cadence.reset(step, time.monotonic())
         self._resets, self._is_time = self._resets + 1, False
-        self._owes_save &= not landing
+        self._owes_save &= not committing
         # Every rank took part in the save before this one, and so is past the calls that came before it.
         self._heard_by_all, self._at_last_reset = self._at_last_reset, self._calls
 
@@ -99,24 +99,24 @@ class Pacemaker(Listener):
 
     def on_half_time(self) -> None:
         """If the loop has made no save for the signal, the last one before it must outlive the nodes."""
-        if self._landing and not self._owes_save:
-            self._landing.add_done_callback(self._flush)
+        if self._committing and not self._owes_save:
+            self._committing.add_done_callback(self._flush)
 
     def may_end(self, *, repeated: bool) -> bool:
         """A loop that calls `due` may only be in a long step, for which the scheduler may leave time."""
         if self._owes_save or (self._is_asked and not repeated):
             return False
-        if landing := self._landing:
-            wait([landing])
-            self._flush(landing)
+        if committing := self._committing:
+            wait([committing])
+            self._flush(committing)
         return True
 
-    def _flush(self, landing: Future[Landed]) -> None:
+    def _flush(self, committing: Future[CommitResult]) -> None:
         """Has the mover send the checkpoint to a shared tier, whether or not `close` is ever called."""
-        if not (self._mover and self._shared) or landing is not self._landing or landing.exception():
+        if not (self._mover and self._shared) or committing is not self._committing or committing.exception():
             return
-        if landing.result().tier not in self._shared:
-            self._mover.order(rescue=landing.result().id)
+        if committing.result().tier not in self._shared:
+            self._mover.order(rescue=committing.result().id)
 
     def _end_loop(self) -> None:
         """With the status that the signal itself would have given, so that the job does not pass for done."""
@@ -134,7 +134,7 @@ class Pacemaker(Listener):
         is_due = self._cadence.is_due(step, now)
         return self._tuner.is_due(now - self._cadence.since_time) if is_due and self._tuner else is_due
 
-    def _hear(self, ranks: ManyRanks, step: int) -> bool:
+    def _hear(self, ranks: StoreGroup, step: int) -> bool:
         """Returns whether to stop. A second call for the same step is the same call."""
         if step == self._step:
             return self.stop_step is not None
@@ -147,7 +147,7 @@ class Pacemaker(Listener):
             self._speak(ranks, step)
         return bool(must_stop)
 
-    def _speak(self, ranks: ManyRanks, step: int) -> None:
+    def _speak(self, ranks: StoreGroup, step: int) -> None:
         is_time = self._by_clock and self._has_come(step)
         self._word = [
             is_time,

@@ -15,7 +15,7 @@ def nothing(*_: object) -> None:
     return None
 
 
-class Ranks:
+class RankGroup:
     rank = 0
     size = 1
     node = 0
@@ -38,7 +38,7 @@ class Ranks:
     def leads_node(self) -> bool:
         return self.rank == self.nodes[self.node][0]
 
-    def agree(
+    def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
         """Every rank does its `work`, rank 0 calls `decide` on the results, and all get what that returns.
@@ -75,7 +75,7 @@ class Ranks:
     def working(self, what: str | None = None) -> Iterator[None]:
         """Others wait for this rank for as long as it is in here, since its own waits have deadlines.
 
-        A failure before the first `agree` within is this rank's result for that `what`.
+        A failure before the first `collective` within is this rank's result for that `what`.
         """
         yield
 
@@ -84,7 +84,7 @@ class Ranks:
         return nullcontext()
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         """For how long one rank waits for another that shows no sign of work."""
         return math.inf
 

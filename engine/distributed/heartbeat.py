@@ -9,7 +9,7 @@ from typing import Any
 
 from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.group_timeout import SaveStall
-from tierctl.engine.distributed.store import Board
+from tierctl.engine.distributed.store import Store
 from tierctl.errors import RankFailed
 
 _LONGEST_SILENCE = 60.0
@@ -29,7 +29,7 @@ def describe_dead(ranks: list[int], what: str, silence: float) -> str:
 class Heartbeat:
     """Shows that this rank is alive. It also notes when others last did: rank 0 all, and the rest rank 0."""
 
-    def __init__(self, board: Board, rank: int, size: int, silence: float) -> None:
+    def __init__(self, board: Store, rank: int, size: int, silence: float) -> None:
         self.heard: dict[int, tuple[Any, float]] = {}
         """Each rank's last beat, and when it was first seen."""
         self._watched = range(1, size) if rank == 0 else range(1)
@@ -53,7 +53,7 @@ class Heartbeat:
         self._stopped.set()
         self._thread.join()
 
-    def _beat(self, board: Board, rank: int, interval: float) -> None:
+    def _beat(self, board: Store, rank: int, interval: float) -> None:
         for number in itertools.count(1):
             if self._stopped.wait(interval):
                 return
@@ -61,7 +61,7 @@ class Heartbeat:
                 board.put(f"beat/{rank}", [number, set(self._tasks.copy().values()) == {True}])
                 self._listen(board)
 
-    def _listen(self, board: Board) -> None:
+    def _listen(self, board: Store) -> None:
         """This also shows a store that is cut off, which a `put` does not: that waits for no answer."""
         beats = board.get_many([f"beat/{rank}" for rank in self._watched])
         for rank, (beat, _) in zip(self._watched, beats, strict=True):
@@ -69,10 +69,10 @@ class Heartbeat:
                 self.heard[rank] = beat, time.monotonic()
 
 
-class Vigil:
+class FailureDetector:
     """One wait for other ranks."""
 
-    def __init__(self, board: Board, timeout: float, heard: Mapping[int, tuple[Any, float]]) -> None:
+    def __init__(self, board: Store, timeout: float, heard: Mapping[int, tuple[Any, float]]) -> None:
         """`heard` has the beats that were seen before the wait, and since when each counts."""
         self._board = board
         self._timeout = timeout
@@ -94,8 +94,8 @@ class Vigil:
         if dead := [rank for rank in ranks if now - self._beats[rank][1] > self._silence]:
             return describe_dead(dead, what, self._silence)
         # A rank that has just died must not pass for a late one.
-        patience = self._timeout + self._silence / 2
-        if late := [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > patience]:
+        timeout = self._timeout + self._silence / 2
+        if late := [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > timeout]:
             return (
                 f"{name_ranks(late)} did not come for {what} within {self._timeout:g} s, or is stuck in the "
                 "state's own code"

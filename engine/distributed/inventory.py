@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tierctl.engine.distributed.errors import as_error, as_failure
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import peer_tiers
 from tierctl.engine.storage.run import Run, log
@@ -19,7 +19,7 @@ from tierctl.tiers.format.marks import Annotation, Mark, Pin, Start, Unpin
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.tier import Tier
 
-Report = dict[str, dict[str, Any]]
+MoverStatus = dict[str, dict[str, Any]]
 """For each of a node's tiers: the parts that it has of each checkpoint, its marks, and its faults."""
 
 
@@ -46,23 +46,23 @@ def report_of(listing: Listing) -> dict[str, Any]:
 class Cluster(Run):
     """A node's tier counts as having each checkpoint of which it has a part on any node."""
 
-    def __init__(self, run: Run, ranks: Ranks, network: Network) -> None:
+    def __init__(self, run: Run, ranks: RankGroup, network: Network) -> None:
         super().__init__(run.policy, training=True)
         self.tiers, self.known_marks, self.locations = run.tiers, run.known_marks, run.locations
         self._own = run
         self._ranks = ranks
         self._network = network
-        self._reports: list[Report] = []
+        self._reports: list[MoverStatus] = []
         self._manifests: dict[str, Manifest] = {}
         self._elsewhere: dict[str, Listing] = {}
         self._outages: list[str] = []
 
-    def gather_listings(self, call: str, patience: float | None = None) -> None:
+    def gather_listings(self, call: str, timeout: float | None = None) -> None:
         """Every rank calls it. Later surveys list rank 0's tiers anew, and go by this for the others'."""
         if self._ranks.size > 1:
-            self._ranks.agree(call, lambda: self._report(patience), self.take_in)
+            self._ranks.collective(call, lambda: self._report(timeout), self.take_in)
 
-    def take_in(self, reports: Iterable[Report | None]) -> None:
+    def take_in(self, reports: Iterable[MoverStatus | None]) -> None:
         self._reports = [report for report in reports if report is not None]
         self._manifests, self._outages = {}, []
         self._elsewhere = {name: self._merged(name) for name in self._reports[0]}
@@ -128,11 +128,11 @@ class Cluster(Run):
                     found.unseen.append(checkpoint)
         return found
 
-    def _report(self, patience: float | None) -> Report | None:
+    def _report(self, timeout: float | None) -> MoverStatus | None:
         if not self._ranks.leads_node:
             return None
         names = [name for name, tier in self.tiers.items() if tier.driver.per_node]
-        inventory = self._own.survey(patience, only=names)
+        inventory = self._own.list_tiers(timeout, only=names)
         return {name: report_of(inventory[name]) for name in names}
 
     def _merged(self, name: str) -> Listing:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from tierctl.engine.distributed.rpc import Address, Client, Server, listen
-from tierctl.engine.distributed.store_group import OPENING, ManyRanks
+from tierctl.engine.distributed.store_group import OPENING, StoreGroup
 from tierctl.errors import UsageError
 
 _LOOPBACK = "127.0.0.1"
@@ -25,9 +25,9 @@ class Network:
         """Where this node's mover is to answer, which can so lend its shares after the ranks have gone."""
         self._server: Server | None = None
 
-    def open(self, ranks: ManyRanks, methods: Mapping[str, Callable[..., Any]]) -> None:
+    def open(self, ranks: StoreGroup, methods: Mapping[str, Callable[..., Any]]) -> None:
         """Every rank calls it."""
-        is_spread, secret = ranks.agree(
+        is_spread, secret = ranks.collective(
             OPENING, _machine, lambda ids: [len({*ids}) > 1, secrets.token_hex(16)]
         )
         host = _choose_host(ranks) if is_spread else _LOOPBACK
@@ -41,7 +41,7 @@ class Network:
                 raise UsageError(f"cannot listen on {host}: {error}; set {_SETTING} to this node's") from None
             return [host, self._server.port, self.for_mover.getsockname()[1]]
 
-        places = ranks.agree(OPENING, serve, lambda found: list(filter(None, found)))
+        places = ranks.collective(OPENING, serve, lambda found: list(filter(None, found)))
         for name, (at, port, movers_port) in zip(ranks.node_names, places, strict=True):
             self.clients.append(Client(Address(name, at, port, secret), ranks.silence))
             self.movers.append(Address(name, at, movers_port, secret))
@@ -62,10 +62,10 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def _choose_host(ranks: ManyRanks) -> str:
+def _choose_host(ranks: StoreGroup) -> str:
     """The one that leads to the job's master. On the master itself, that may be a loopback address."""
     own = os.environ.get(_SETTING) or _toward(os.environ.get("MASTER_ADDR") or socket.gethostname())
-    another = ranks.agree(OPENING, lambda: own, lambda hosts: next(filter(None, hosts), None))
+    another = ranks.collective(OPENING, lambda: own, lambda hosts: next(filter(None, hosts), None))
     if host := own or (another and _toward(another)):
         return str(host)
     raise UsageError(f"the address by which other nodes reach this one is not known; set {_SETTING} to it")

@@ -13,7 +13,7 @@ from tierctl.tiers.source import open_source
 from tierctl.tiers.tier import Tier
 
 
-class Lender:
+class PeerServer:
     """The serving side. It gives out the run's files on this node's tiers, and nothing else."""
 
     def __init__(self, run: Run) -> None:

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from tierctl.engine.distributed.errors import name_ranks
-from tierctl.engine.distributed.store import Board, pause
+from tierctl.engine.distributed.store import Store, pause
 from tierctl.errors import RankFailed
 
 
-def meet(lobby: Board, rank: int, size: int, timeout: float) -> Board:
+def rendezvous(lobby: Store, rank: int, size: int, timeout: float) -> Store:
     """A board that is this meeting's alone. Rank 0 names it in its answer to each rank's random greeting."""
     mine = secrets.token_hex(8)
     if rank == 0:
@@ -23,7 +23,7 @@ def meet(lobby: Board, rank: int, size: int, timeout: float) -> Board:
     return board
 
 
-def _host(lobby: Board, name: str, size: int, timeout: float) -> Board:
+def _host(lobby: Store, name: str, size: int, timeout: float) -> Store:
     board, answered = lobby.within(name), set[str]()
     _arrive(board, 0)
 
@@ -42,7 +42,7 @@ def _host(lobby: Board, name: str, size: int, timeout: float) -> Board:
     return board
 
 
-def _arrive(board: Board, rank: int) -> None:
+def _arrive(board: Store, rank: int) -> None:
     board.put(f"beat/{rank}", [0, True])
     board.append("arrived", rank)
     board.count("arrivals", 1)

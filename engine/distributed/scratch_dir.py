@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Full, TierError
 from tierctl.tiers import layout
@@ -20,7 +20,7 @@ from tierctl.tiers.tier import Tier
 class Scratch:
     """All ranks get the same path; on a node's tier, each node has a folder of its own there."""
 
-    def __init__(self, run: Run, ranks: Ranks) -> None:
+    def __init__(self, run: Run, ranks: RankGroup) -> None:
         self.tier: Tier | None = None
         """None for the system's temporary folder, where the policy has no tier with folders."""
         self.path = Path()
@@ -39,11 +39,11 @@ class Scratch:
     def open(self, what: str, tiers: Sequence[Tier], require_room: Callable[[Tier], None]) -> None:
         """Every rank calls it. Takes the first of these tiers that works and has room on all nodes."""
         failures = []
-        id = self._ranks.agree(what, decide=lambda _: layout.scratch_id(secrets.token_hex(4)))
+        id = self._ranks.collective(what, decide=lambda _: layout.scratch_id(secrets.token_hex(4)))
         places: list[Tier | None] = [tier for tier in tiers if isinstance(tier.driver, PosixDriver)]
         for self.tier in places or [None]:
             try:
-                self._ranks.agree(what, lambda: self._make(id, require_room))
+                self._ranks.collective(what, lambda: self._make(id, require_room))
                 return
             except BaseException as error:
                 self.close()

@@ -22,7 +22,7 @@ _LARGE = "*"
 _LEAST_WAIT = 1.0
 
 
-class Board:
+class Store:
     """Holds JSON values of any size under keys.
 
     No call waits for a key: that would hold a lock which NCCL's own use of the store needs.
@@ -43,7 +43,7 @@ class Board:
     def has_large_values(self) -> bool:
         return bool(self._large)
 
-    def within(self, name: str) -> "Board":
+    def within(self, name: str) -> "Store":
         inner = copy.copy(self)
         inner._prefix, inner._large = f"{self._prefix}{name}/", set()
         return inner

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from tierctl.engine.distributed.errors import as_error, as_failure, disagreement, merged
-from tierctl.engine.distributed.group import Decide, Ranks, Work, nothing
+from tierctl.engine.distributed.group import Decide, RankGroup, Work, nothing
 from tierctl.engine.distributed.group_timeout import default_group_timeout
-from tierctl.engine.distributed.heartbeat import Heartbeat, Vigil, describe_dead, silence_for
-from tierctl.engine.distributed.rendezvous import meet
-from tierctl.engine.distributed.store import Board, pause
+from tierctl.engine.distributed.heartbeat import FailureDetector, Heartbeat, describe_dead, silence_for
+from tierctl.engine.distributed.rendezvous import rendezvous
+from tierctl.engine.distributed.store import Store, pause
 from tierctl.errors import Error, RankFailed, Timeout
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.util.threads import spawn
@@ -26,7 +26,7 @@ _TIME_TO_AGREE = 1.0
 """How long past a timeout a rank waits for the others' result, which names the cause."""
 
 
-class ManyRanks(Ranks):
+class StoreGroup(RankGroup):
     def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
         """Returns once every rank has called it."""
         super().__init__()
@@ -42,7 +42,7 @@ class ManyRanks(Ranks):
         self._thread = threading.local()
         self._call: tuple[str, float] | None = None
         """What the round that this rank is in is for, and when it began its work for that."""
-        self.board = meet(Board(store, "tierctl/", self.silence), rank, size, timeout)
+        self.board = rendezvous(Store(store, "tierctl/", self.silence), rank, size, timeout)
         self._heartbeat = Heartbeat(self.board, rank, size, self.silence)
 
     def introduce(self) -> None:
@@ -54,11 +54,11 @@ class ManyRanks(Ranks):
                 found.setdefault(name, []).append(rank)
             return found
 
-        by_name = self.agree(OPENING, node_name, group)
+        by_name = self.collective(OPENING, node_name, group)
         self.node_names, self.nodes = list(by_name), list(by_name.values())
         self.node = self.node_names.index(node_name())
 
-    def agree(
+    def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
         self._await_overdue()
@@ -105,7 +105,7 @@ class ManyRanks(Ranks):
             try:
                 wait([earlier] if earlier else [])
                 rounds()
-                self.agree(what, require_caller)
+                self.collective(what, require_caller)
             finally:
                 self._thread.has_waited = False
 
@@ -146,7 +146,7 @@ class ManyRanks(Ranks):
         return self._heartbeat.busy(bounded=False)
 
     @property
-    def patience(self) -> float:
+    def timeout(self) -> float:
         return self._timeout
 
     def is_failing(self) -> bool:
@@ -225,7 +225,7 @@ class ManyRanks(Ranks):
     def _await(
         self, is_ready: Callable[[], bool], absent: Callable[[], list[int]], what: str, number: int
     ) -> None:
-        vigil, began = Vigil(self.board, self._timeout, self._heard()), time.monotonic()
+        vigil, began = FailureDetector(self.board, self._timeout, self._heard()), time.monotonic()
         next_look = began + 0.02
         while not is_ready():
             if self._has_left:

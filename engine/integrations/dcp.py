@@ -84,7 +84,7 @@ class Writer(StorageWriter, AsyncStager):
             flat, paths = planner.state_dict, planner.mappings
             self.stage(_renumbered(unflatten_state_dict(flat, paths)) if planner.flatten_state_dict else flat)
         assert self.handle
-        self.handle.wait(self._tier or self.handle.landed().tier)
+        self.handle.wait(self._tier or self.handle.committed().tier)
         return _done([])
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:

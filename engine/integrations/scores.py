@@ -10,9 +10,9 @@ from typing import Any
 
 from tierctl.engine.api.handle import Handle
 from tierctl.engine.load.loader import Restored
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.marks import annotate
-from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Best, Policy, TierPolicy
 from tierctl.policies.planning.lineage import Lineage, Name
@@ -46,7 +46,7 @@ def _badness(rule: Best, scores: Metrics) -> float:
     return math.inf if not math.isfinite(value) else value if rule.mode == "min" else -value
 
 
-class Podium:
+class BestScores:
     """The leading scores under each `best` rule, which tell whether an evaluation deserves a save."""
 
     def __init__(self, policy: Policy) -> None:
@@ -80,7 +80,7 @@ def add_scores(policy: Policy, checkpoint: Handle | Restored, scores: Metrics) -
         needed = {policy.home.name, checkpoint.tier if isinstance(checkpoint, Restored) else None}
         needed |= {tier.name for tier in policy.tiers if tier.promote == "auto"}
         run.tiers = {name: tier for name, tier in run.tiers.items() if name in needed}
-        with _warning_of_failure(checkpoint.step), Operator(run) as operator:
+        with _warning_of_failure(checkpoint.step), CommandContext(run) as operator:
             manifest = run.resolve(operator.inventory, id)
             known = operator.inventory.marks.metrics(manifest)
             if new := {name: value for name, value in scores.items() if name not in known}:
@@ -103,7 +103,7 @@ def _warning_of_failure(step: int) -> Iterator[None]:
 def find_best(policy: Policy, step: int, rule: Best) -> Name | None:
     """The name of that step's checkpoint. If a rollback or a lost node took it, that of the best one left."""
     run = Run(policy, training=True)
-    inventory = run.survey(nightly_patience=SURVEY_PATIENCE)
+    inventory = run.list_tiers(nightly_timeout=LISTING_TIMEOUT)
     for checkpoint in Lineage(inventory).live.values():
         if checkpoint.step == step and not checkpoint.diverged:
             return checkpoint.id

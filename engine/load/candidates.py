@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
 from tierctl.engine.storage.thaw import start_thaw
 from tierctl.engine.storage.visibility import out_of_sight
 from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, NotFound, TierError, Unreachable
@@ -73,8 +73,8 @@ class Candidates:
     def next(self) -> Candidate | None:
         """Returns None if the tiers must be listed again first. Raises if nothing is left to try."""
         if self._must_list:
-            nightly = None if self._waits_for_nightly else SURVEY_PATIENCE
-            self.inventory, self._must_list = self._run.survey(nightly_patience=nightly), False
+            nightly = None if self._waits_for_nightly else LISTING_TIMEOUT
+            self.inventory, self._must_list = self._run.list_tiers(nightly_timeout=nightly), False
         elif self._rejected and self._list_nightly_tiers():
             return None
         try:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.scratch_dir import Scratch
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.storage.directory import Folder, write_file
@@ -22,7 +22,7 @@ _SMALLEST_LINK = 16 << 20
 
 
 class FolderRestorer:
-    def __init__(self, run: Run, ranks: Ranks, pool: Pool | None) -> None:
+    def __init__(self, run: Run, ranks: RankGroup, pool: Pool | None) -> None:
         self.scratch = Scratch(run, ranks)
         self._run = run
         self._ranks = ranks
@@ -40,7 +40,7 @@ class FolderRestorer:
             self.scratch.open(what, tiers, partial(self._require_room, checkpoint))
         except TierError as error:  # Which an older checkpoint would not mend.
             raise Error(str(error)) from None
-        self._ranks.agree(what, partial(self._write_parts, reader))
+        self._ranks.collective(what, partial(self._write_parts, reader))
 
     def _require_room(self, checkpoint: Manifest, tier: Tier) -> None:
         if (listing := self._run.listing(tier.name)).error:

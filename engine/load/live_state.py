@@ -5,7 +5,7 @@ from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.loader import Target
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Paths, Selection
@@ -20,7 +20,7 @@ _REMEDY = "until a restore succeeds; to save it all the same, open a new Checkpo
 class StateTargets:
     """Makes the targets for a Checkpointer's restores, and remembers which of them failed half-way."""
 
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: RankGroup) -> None:
         self._ranks = ranks
         self._mixed: set[str] = set()
         """The state's top-level keys that may be part old and part new."""

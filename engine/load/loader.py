@@ -9,7 +9,7 @@ from datetime import datetime
 from typing import Any, Generic, TypeVar
 
 from tierctl.engine.distributed.errors import as_error, as_failure
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.inventory import Choice
 from tierctl.engine.distributed.peers import PeerDriver
 from tierctl.engine.load.candidates import Candidate, Candidates, LoadOptions, NewRun, Rejection
@@ -66,7 +66,7 @@ class LoadResult(Generic[T]):
 
 
 def load(
-    run: Run, group: Ranks, name: Name, target: Target[T], options: LoadOptions | None = None
+    run: Run, group: RankGroup, name: Name, target: Target[T], options: LoadOptions | None = None
 ) -> LoadResult[T]:
     """Reads the named checkpoint into `target`; for "latest", an older one if that cannot be read.
 
@@ -77,7 +77,7 @@ def load(
 
 
 class _Loop(Generic[T]):
-    def __init__(self, run: Run, group: Ranks, target: Target[T], candidates: Candidates) -> None:
+    def __init__(self, run: Run, group: RankGroup, target: Target[T], candidates: Candidates) -> None:
         self._run = run
         self._group = group
         self._target = target
@@ -87,12 +87,12 @@ class _Loop(Generic[T]):
         self._values: list[T] = []
 
     def run(self) -> LoadResult[T]:
-        agree, call, must_list = self._group.agree, self._target.call, True
+        collective, call, must_list = self._group.collective, self._target.call, True
         while True:
             if must_list:
                 self._run.gather_listings(call)
             with ExitStack() as leases:
-                order = agree(call, decide=lambda _: self._choose(leases))
+                order = collective(call, decide=lambda _: self._choose(leases))
                 if "new_run" in order:
                     raise NewRun(order["new_run"])
                 outcome = self._attempt(order["plan"]) if "plan" in order else order
@@ -117,7 +117,7 @@ class _Loop(Generic[T]):
                 raise
             failure = error
         report = _report(reader, failure) | {"overwritten": self._target.overwritten.is_set()}
-        outcome: _Message = group.agree(call, lambda: report, self._judge)
+        outcome: _Message = group.collective(call, lambda: report, self._judge)
         if outcome["overwritten"]:
             self._target.overwritten.set()
         if "fatal" in outcome:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.inventory import Cluster
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
@@ -35,7 +35,7 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
     }
 
 
-def open_planned(run: Run, group: Ranks, plan: ReadPlan) -> Reader:
+def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
     """Reads each part from this node's tiers, then from the nodes that have it, then from shared tiers."""
     checkpoint, holdings, node = Manifest.model_validate(plan["manifest"]), plan["holdings"], group.node
     own = [tier for tier in run.tiers.values() if tier.driver.per_node]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load import loader
 from tierctl.engine.load.candidates import NewRun
 from tierctl.engine.storage.locate import open_source
@@ -28,7 +28,7 @@ def load(
 
     target = loader.Target(lambda reader: load_tree(reader, Selection(only=keys), rank))
     try:
-        result = loader.load(open_source(policy), Ranks(), checkpoint, target)
+        result = loader.load(open_source(policy), RankGroup(), checkpoint, target)
     except NewRun as error:
         raise NotFound(str(error)) from None
     result.log_warnings()

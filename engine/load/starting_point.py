@@ -7,11 +7,11 @@ from difflib import get_close_matches
 from functools import partial
 from typing import TypeVar
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions, NewRun
 from tierctl.engine.load.loader import LoadResult, Target, load
 from tierctl.engine.storage.locate import open_source
-from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
 from tierctl.errors import NotFound, TierError
 from tierctl.policies.config.load import PolicySource
 from tierctl.policies.planning.lineage import LATEST, Name, is_latest
@@ -40,7 +40,7 @@ def name_of_restore(checkpoint: Name, source: PolicySource | None) -> str:
 class StartingPoint:
     """Every rank calls its methods alike. Rank 0 logs one warning if the run is new."""
 
-    def __init__(self, run: Run, group: Ranks) -> None:
+    def __init__(self, run: Run, group: RankGroup) -> None:
         self._run = run
         self._group = group
         self._has_warned = False
@@ -60,7 +60,7 @@ class StartingPoint:
             if source is None:
                 return None, False
             opened: list[Run] = []
-            self._group.agree(call, lambda: opened.append(open_source(source)))
+            self._group.collective(call, lambda: opened.append(open_source(source)))
             try:
                 return self._load(opened[0], name, target(True)), False
             except NewRun as error:
@@ -68,15 +68,15 @@ class StartingPoint:
 
     def has_checkpoint(self) -> bool:
         def is_new(_: object) -> bool:
-            inventory = self._run.survey(nightly_patience=SURVEY_PATIENCE)
+            inventory = self._run.list_tiers(nightly_timeout=LISTING_TIMEOUT)
             if not inventory.checkpoints and self._run.unanswered(inventory):
-                inventory = self._run.survey()
+                inventory = self._run.list_tiers()
             if found := self._run.is_new(inventory):
                 self._warn_of_new_run()
             return found
 
         self._run.gather_listings(call := "has_checkpoint")
-        return not self._group.agree(call, decide=is_new)
+        return not self._group.collective(call, decide=is_new)
 
     def _load(self, run: Run, name: Name, target: AbstractContextManager[Target[T]]) -> LoadResult[T]:
         with target as opened:

@@ -13,7 +13,7 @@ from typing import cast
 
 from tierctl._native import Arena, Device
 from tierctl.engine.memory.cgroups import memory_limit
-from tierctl.engine.memory.slots import Slot, adopt_orphans, occupants_of
+from tierctl.engine.memory.slots import Slot, adopt_orphans, residents_of
 from tierctl.errors import Error, Full
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_size
@@ -165,7 +165,7 @@ class Pool:
 
     def _require_occupant(self, size: int, why: str) -> None:
         """Without one that could leave, there will never be room."""
-        if not occupants_of(self.tier):
+        if not residents_of(self.tier):
             raise self._too_small(size, why)
 
     def _too_small(self, size: int, why: str) -> Full:

@@ -90,7 +90,7 @@ class Slot:
         self._file.close()
 
 
-def occupants_of(tier: Tier) -> list[str]:
+def residents_of(tier: Tier) -> list[str]:
     """The checkpoints that take up memory, sealed or not: the diverged ones first, and then the oldest."""
 
     def order(id: str) -> tuple[bool, layout.Position]:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from tierctl.engine.memory import forks
-from tierctl.engine.mover.protocol import Orders, Report, encode
+from tierctl.engine.mover.protocol import MoverRequest, MoverStatus, encode
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run, log
 from tierctl.errors import Replaced, SaveFailed, Timeout
@@ -27,12 +27,12 @@ _REMEMBERED_ARRIVALS = 10_000
 
 class MoverLink:
     def __init__(self, policy: Policy) -> None:
-        self.report = Report()
+        self.report = MoverStatus()
         self.is_stopped = False
         self.listener: socket.socket | None = None
         """For each mover to inherit."""
         self._policy = policy
-        self._orders = Orders()
+        self._orders = MoverRequest()
         self._changed = threading.Condition()
         self._process: subprocess.Popen[bytes] | None = None
         self._deaths = 0
@@ -71,10 +71,10 @@ class MoverLink:
             self._send(encode(replace(self._orders, event=news)))
             return serial
 
-    def wait(self, done: Callable[[Report], bool], what: str, timeout: float | None) -> Report:
+    def wait(self, done: Callable[[MoverStatus], bool], what: str, timeout: float | None) -> MoverStatus:
         """For at most `timeout`; without one, for as long as the mover keeps getting somewhere."""
-        patience = self._policy.save.timeout if timeout is None else timeout
-        deadline, progress = time.monotonic() + patience, self.report.progress
+        limit = self._policy.save.timeout if timeout is None else timeout
+        deadline, progress = time.monotonic() + limit, self.report.progress
         with self._changed:
             while not done(self.report):
                 if self._process is None:
@@ -85,25 +85,25 @@ class MoverLink:
                     )
                     raise SaveFailed(f"gave up waiting for {what}: {why}")
                 if timeout is None and self.report.progress != progress:
-                    deadline, progress = time.monotonic() + patience, self.report.progress
+                    deadline, progress = time.monotonic() + limit, self.report.progress
                 if (left := deadline - time.monotonic()) <= 0:
-                    raise Timeout(self._stuck(what, patience, timeout is None))
+                    raise Timeout(self._stuck(what, limit, timeout is None))
                 self._changed.wait(min(left, 1))
             return self.report
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         """A mover that has work left goes on with it, and then exits by itself."""
         with self._changed:
             self.is_stopped = True
             process = self._process
             if process and process.stdin:
                 process.stdin.close()
-            self._changed.wait_for(lambda: self._process is None, patience)
+            self._changed.wait_for(lambda: self._process is None, timeout)
 
-    def _stuck(self, what: str, patience: float, stalled: bool) -> str:
+    def _stuck(self, what: str, timeout: float, stalled: bool) -> str:
         tiers = sorted({f'"{tier}"' for _, tier, _ in self.report.pending})
         cause = "; ".join(self.report.failures) or (f"still copying to {', '.join(tiers)}" if tiers else "")
-        wait = f"gave up waiting for {what} after {format_duration(patience)}"
+        wait = f"gave up waiting for {what} after {format_duration(timeout)}"
         return wait + (" without progress" if stalled else "") + (f": {cause}" if cause else "")
 
     def _start(self) -> None:
@@ -119,7 +119,7 @@ class MoverLink:
         with suppress(BrokenPipeError):
             orders.write(json.dumps(self._policy.as_data()).encode() + b"\n")
         os.set_blocking(orders.fileno(), False)  # A stopped mover must not stop training.
-        self._process, self.report, self._unsent = process, Report(), bytearray()
+        self._process, self.report, self._unsent = process, MoverStatus(), bytearray()
         listener = threading.Thread(
             target=self._listen, args=(process, reports), name="tierctl-mover", daemon=True
         )
@@ -143,7 +143,7 @@ class MoverLink:
             for line in lines:
                 # Python's start-up can print too, as a site's customisation may.
                 if line.startswith(b'{"serial"') and line.endswith(b"\n"):
-                    self._receive(Report(**json.loads(line)))
+                    self._receive(MoverStatus(**json.loads(line)))
         status = process.wait()
         with self._changed:
             if process.stdin:
@@ -155,7 +155,7 @@ class MoverLink:
                 self._send(encode(self._orders))
             self._changed.notify_all()
 
-    def _receive(self, report: Report) -> None:
+    def _receive(self, report: MoverStatus) -> None:
         for warning in report.warnings:
             log.warning("%s", warning)
         with self._changed:

@@ -7,14 +7,14 @@ from tierctl.engine.distributed.heartbeat import silence_for
 from tierctl.engine.distributed.peers import peer_tiers
 from tierctl.engine.distributed.rpc import Address, Client
 from tierctl.engine.mover.executor import Executor
-from tierctl.engine.mover.part_uploader import Courier
-from tierctl.engine.mover.protocol import Orders
-from tierctl.engine.mover.replication import Lending, Partner
+from tierctl.engine.mover.part_uploader import PartUploader
+from tierctl.engine.mover.protocol import MoverRequest
+from tierctl.engine.mover.replication import ReplicaPeer, ReplicaServer
 from tierctl.engine.mover.workers import Mover
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress
 from tierctl.policies.planning.actions import Copy
-from tierctl.policies.planning.context import Crew
+from tierctl.policies.planning.context import ClusterState
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.layout import Generation
@@ -30,10 +30,10 @@ class Crewman:
         self._mover = mover
         self._executor = executor
         self._progress = progress
-        self._crew: Crew | None = None
+        self._crew: ClusterState | None = None
         self._leads: bool | None = None
-        self._couriers: dict[str, Courier] = {}
-        self._lending: Lending | None = None
+        self._couriers: dict[str, PartUploader] = {}
+        self._lending: ReplicaServer | None = None
 
     def may_act_on(self, tier: str) -> bool:
         """Before its first orders, a mover does not know whether it leads."""
@@ -54,7 +54,7 @@ class Crewman:
             for name, courier in self._couriers.items()
         )
 
-    def obey(self, orders: Orders) -> Crew | None:
+    def obey(self, orders: MoverRequest) -> ClusterState | None:
         self._leads = orders.node == 0
         if orders.nodes == 1:
             return None
@@ -70,7 +70,7 @@ class Crewman:
         for tier, id in orders.whole.items():
             position = layout.parse_id(id)[1]
             whole[tier] = max(position, whole.get(tier, position))
-        self._crew = Crew(
+        self._crew = ClusterState(
             generation, whole, frozenset(orders.broken), [parts for _, parts in orders.partners]
         )
         return self._crew
@@ -98,8 +98,8 @@ class Crewman:
         return found
 
     def needs_rescue(self) -> str | None:
-        vacate = self._mover.request.vacate
-        return next((c.subject for c in self._gatherings() if c.urgent and c.subject == vacate), None)
+        evict = self._mover.request.evict
+        return next((c.subject for c in self._gatherings() if c.urgent and c.subject == evict), None)
 
     def _own_shares(self, tier: str) -> list[Manifest]:
         """This job's, oldest first."""
@@ -111,20 +111,20 @@ class Crewman:
         planned = self._mover.beyond if self._couriers else ()
         return [action for action in planned if isinstance(action, Copy) and action.needs_all_nodes]
 
-    def _sign_on(self, orders: Orders) -> None:
+    def _sign_on(self, orders: MoverRequest) -> None:
         policy, executor = self._run.policy, self._executor
         executor.leads_nodes = bool(self._leads)
         executor.journal.failures_only = not self._leads
         for address, parts in orders.partners:
             client = Client(Address(*address), silence_for(policy.save.timeout))
             tiers = [*reversed(peer_tiers(policy, client).values())]
-            executor.partners = [*executor.partners, Partner(client, tiers, parts)]
+            executor.partners = [*executor.partners, ReplicaPeer(client, tiers, parts)]
         if orders.lending:
-            self._lending = Lending(self._run, orders.lending[0], orders.lending[1], orders.nodes)
+            self._lending = ReplicaServer(self._run, orders.lending[0], orders.lending[1], orders.nodes)
         for name, tier in self._run.tiers.items():
             if not self.may_act_on(name):
                 relist = partial(self._mover.post, partial(self._relist, name))
-                self._couriers[name] = Courier(self._run, tier, relist, self._progress)
+                self._couriers[name] = PartUploader(self._run, tier, relist, self._progress)
 
     def _relist(self, tier: str) -> None:
         self._mover.stale.add(tier)

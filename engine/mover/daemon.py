@@ -18,11 +18,11 @@ from typing import BinaryIO
 from tierctl.engine.memory.slots import remove_orphans
 from tierctl.engine.mover.crewman import Crewman
 from tierctl.engine.mover.executor import Executor, Postponed
-from tierctl.engine.mover.protocol import Orders, Report, encode
+from tierctl.engine.mover.protocol import MoverRequest, MoverStatus, encode
 from tierctl.engine.mover.retries import Key, describe_failure, key_of, listing_key
 from tierctl.engine.mover.workers import Mover
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.run import SURVEY_PATIENCE, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
 from tierctl.engine.storage.transfer import Progress
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
@@ -38,7 +38,7 @@ from tierctl.tiers.util.threads import spawn
 _IDLE_AGE, _SAVE_AGE, _LEASE_AGE = 120.0, 5.0, 2.0
 
 
-class Service(logging.Handler):
+class MoverDaemon(logging.Handler):
     def __init__(self, policy: Policy, reports: BinaryIO) -> None:
         super().__init__(logging.WARNING)
         self.run = Run(policy, training=True)
@@ -48,16 +48,16 @@ class Service(logging.Handler):
         self.mover.on_done = self._count
         self.mover.on_failure = self._warn_of
         self.auto = {tier.name for tier in policy.tiers if tier.promote == "auto"}
-        self.orders = Orders()
+        self.orders = MoverRequest()
         self.crew = Crewman(self.run, self.mover, self.executor, self._advance)
         self.executor.may_go_on = lambda copy: copy.urgent or not self._is_hurried()
         self.orphaned = False
         self._reports = reports
-        self._unheard: deque[tuple[Orders, float]] = deque()
+        self._unheard: deque[tuple[MoverRequest, float]] = deque()
         self._heard = -1
         self._warnings: deque[str] = deque()
         self._reported: set[tuple[str, str]] = set()
-        self._last_report = Report()
+        self._last_report = MoverStatus()
         self._progress = 0
         self._furthest: dict[str, int] = {}
         self._is_memory_tight = False
@@ -80,21 +80,21 @@ class Service(logging.Handler):
                 with suppress(Error):
                     remove_orphans(tier)
 
-    def obey(self, orders: Orders) -> None:
+    def obey(self, orders: MoverRequest) -> None:
         if orders.event:
             self.executor.journal.record(Event.model_validate(orders.event))
         if orders.attempt != self.orders.attempt:
-            self.mover.try_again(self.auto | ({orders.landed} if orders.landed else set()))
+            self.mover.try_again(self.auto | ({orders.committed} if orders.committed else set()))
             self.mover.stale |= {name for name in self.run.tiers if not self.mover.inventory[name].error}
             self.mover.damaged.ask_again(time.monotonic(), is_last_chance=orders.final != self.orders.final)
         self.orders = orders
         self._unheard.append((orders, time.monotonic()))
-        self.mover.stale |= {self._landing(orders), *self._older_than(_SAVE_AGE)}
+        self.mover.stale |= {self._committing(orders), *self._older_than(_SAVE_AGE)}
         memory = [tier.name for tier in self.run.policy.tiers if tier.is_memory]
         request = Request(
             final=orders.final,
-            vacate=orders.vacate,
-            incoming=(orders.landed, orders.incoming) if orders.landed and orders.incoming else None,
+            evict=orders.evict,
+            incoming=(orders.committed, orders.incoming) if orders.committed and orders.incoming else None,
             release=frozenset(memory if orders.release else ()),
             rescue=orders.rescue,
             crew=self.crew.obey(orders),
@@ -127,11 +127,11 @@ class Service(logging.Handler):
         if isinstance(action, Replicate):
             return not self._is_hurried()
         if isinstance(action, CopyMarks):
-            is_urgent = action.urgent or bool(self.orders.vacate or self.orders.rescue)
+            is_urgent = action.urgent or bool(self.orders.evict or self.orders.rescue)
             return is_urgent or action.tier in (*self.auto, self.run.home.name)
         if isinstance(action, Delete):
             # Until it has a generation, a job deletes only to get the memory for its first save.
-            needed = self.orders.vacate and self.run.tiers[action.tier].driver.in_memory
+            needed = self.orders.evict and self.run.tiers[action.tier].driver.in_memory
             if self._is_replaced() or not (self.orders.generation or needed):
                 return False
         return action.tier in self.auto
@@ -156,12 +156,12 @@ class Service(logging.Handler):
         """A tier that only commands fill is not waited for once it is down, or slow to answer while idle."""
         mover, now = self.mover, time.monotonic()
         down = {tier for tier in self.run.tiers if listing_key(tier) in mover.setbacks}
-        slow = {tier for tier, since in mover.listing_since.items() if now - since > SURVEY_PATIENCE}
+        slow = {tier for tier, since in mover.listing_since.items() if now - since > LISTING_TIMEOUT}
         slow -= {self.run.home.name, *(action.tier for action in mover.todo)}
         return mover.working() - ((down | slow) - self.auto)
 
-    def _landing(self, orders: Orders) -> str:
-        return orders.landed or next(iter(self.run.tiers))
+    def _committing(self, orders: MoverRequest) -> str:
+        return orders.committed or next(iter(self.run.tiers))
 
     def _older_than(self, age: float) -> set[str]:
         mover = self.mover
@@ -211,7 +211,7 @@ class Service(logging.Handler):
         is_tight = self._is_memory_tight or room_on(memory, inventory) < oldest.footprint
         if is_tight and oldest.id != self._prepared_for and len(inventory.sources(oldest.id)) > 1:
             self._prepared_for = oldest.id
-            for action in self.mover.preview(vacate=oldest.id):
+            for action in self.mover.preview(evict=oldest.id):
                 if isinstance(action, Delete) and action.forced:
                     self.mover.read_back(action, is_work=False)
 
@@ -249,15 +249,15 @@ class Service(logging.Handler):
         mover = self.mover
         while self._unheard and mover.is_planned:
             orders, since = self._unheard[0]
-            if mover.listed_at.get(self._landing(orders), 0) < since:
+            if mover.listed_at.get(self._committing(orders), 0) < since:
                 break
             self._heard = self._unheard.popleft()[0].serial
         running = [action for batch in mover.busy.values() for action in batch]
         copies = {key_of(a): a for a in [*running, *mover.todo] if isinstance(a, Copy | Replicate)}.values()
         failed = ((copy, mover.failure_of(copy)) for copy in copies)
-        blind = mover.setbacks.get(listing_key(self._landing(self.orders)))
+        blind = mover.setbacks.get(listing_key(self._committing(self.orders)))
         present = {(id, tier) for tier, listing in mover.inventory.listings.items() for id in listing.copies}
-        report = Report(
+        report = MoverStatus(
             serial=self._heard,
             working=sorted(self._working()),
             progress=self._progress,
@@ -283,10 +283,10 @@ class Service(logging.Handler):
                 self.orphan()
 
 
-def _listen(service: Service, lines: BinaryIO) -> None:
+def _listen(service: MoverDaemon, lines: BinaryIO) -> None:
     for line in lines:
         if line.endswith(b"\n"):
-            service.mover.post(partial(service.obey, Orders(**json.loads(line))))
+            service.mover.post(partial(service.obey, MoverRequest(**json.loads(line))))
     service.mover.post(service.orphan)
 
 
@@ -305,7 +305,7 @@ def main() -> None:
     reports = os.fdopen(os.dup(1), "wb")
     reports.write(b"\n")  # Ends whatever was printed before.
     os.dup2(2, 1)  # What a driver prints must not end up among the reports.
-    service = Service(Policy.model_validate_json(sys.stdin.buffer.readline()), reports)
+    service = MoverDaemon(Policy.model_validate_json(sys.stdin.buffer.readline()), reports)
     for name in service.run.policy.save.on_signal:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
     log.addHandler(service)

@@ -12,11 +12,11 @@ from tierctl.engine.mover.gather import contribute, gather, parts_to_send, share
 from tierctl.engine.mover.keep_warnings import RetentionNotices
 from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
-from tierctl.engine.mover.replication import Partner, replicate
+from tierctl.engine.mover.replication import ReplicaPeer, replicate
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run, log
-from tierctl.engine.storage.transfer import Pace, Progress, read_all, transfer
+from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, transfer
 from tierctl.errors import Error, Frozen, Full, Missing, TierError
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
@@ -48,7 +48,7 @@ class Executor:
         self.leads_nodes = False
         """Whether the movers of other nodes answer its calls for their parts."""
         self.generation: Generation | None = None
-        self.partners: Sequence[Partner] = ()
+        self.partners: Sequence[ReplicaPeer] = ()
         self.may_go_on: Callable[[Copy], bool] = lambda copy: True
         self._read_back = read_back
         self._failing: dict[tuple[str, str, str], str] = {}
@@ -91,14 +91,14 @@ class Executor:
                 Reader(action.outcome, sources, purpose=self.purpose, mapped=drain) as reader,
             ):
                 advance = partial(self._advance, action, progress)
-                pace = Pace(rate, advance)
+                limiter = RateLimiter(rate, advance)
                 if not action.needs_all_nodes:
-                    copy = transfer(reader, to, pace, read_back=self._read_back, rewrite=rewrite)
+                    copy = transfer(reader, to, limiter, read_back=self._read_back, rewrite=rewrite)
                     reader.faults.pop(to.name, None)  # Of a copy that has just been replaced.
                 elif self.leads_nodes:
-                    copy = gather(reader, to, self._own_parts(action, sources), pace, advance)
+                    copy = gather(reader, to, self._own_parts(action, sources), limiter, advance)
                 else:
-                    copy = contribute(reader, to, self._own_parts(action, sources), pace)
+                    copy = contribute(reader, to, self._own_parts(action, sources), limiter)
         reader.warn_of_faults()
         for tier, fault in reader.faults.items():
             self.journal.record(Event(action="read", checkpoint=checkpoint.id, tier=tier, error=str(fault)))
@@ -121,7 +121,7 @@ class Executor:
             self.meter(f"step {checkpoint.step}: reading again", checkpoint.footprint) as progress,
             Reader(checkpoint, [self.run.tiers[name] for name in names], purpose=self.purpose) as reader,
         ):
-            read_all(reader, Pace(self.run.policy.tier(first.name).bandwidth, progress))
+            read_all(reader, RateLimiter(self.run.policy.tier(first.name).bandwidth, progress))
         if not reader.faults and len(first.manifest(id).parts_here) == len(checkpoint.parts_here):
             first.lift(id, "damage")
 
@@ -172,7 +172,7 @@ class Executor:
                 action.subject,
                 tier,
                 self.partners[: settings.replicas - 1],
-                Pace(settings.bandwidth, progress),
+                RateLimiter(settings.bandwidth, progress),
             )
 
     def _sources(self, action: Copy, inventory: Inventory) -> list[Tier]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Error, Missing, Refused, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import new_token
@@ -22,11 +22,11 @@ _LONGEST_PAUSE = 2.0
 _FAILED = ".failed"
 
 
-def deliver(reader: Reader, to: Tier, parts: Iterable[int], pace: Pace) -> str | None:
+def deliver(reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimiter) -> str | None:
     """Write these parts for the leader. If some were there already, returns a note that vouches for them."""
     writer = CopyWriter.join(to, reader.checkpoint.id)
     for part in parts:
-        writer.write_part(part, reader, pace)
+        writer.write_part(part, reader, limiter)
     return writer.vouch() if writer.met_existing else None
 
 
@@ -51,7 +51,7 @@ def note_name(checkpoint: str, call: str, part: int, sign: int | None) -> str:
 
 
 def gather(
-    reader: Reader, to: Tier, parts: Iterable[int], pace: Pace, alive: Callable[[int], None]
+    reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimiter, alive: Callable[[int], None]
 ) -> Manifest:
     """The leader's side. `alive` hears at each look how many files have come or changed."""
     checkpoint, call = reader.checkpoint, new_token()
@@ -59,26 +59,26 @@ def gather(
         if sealed := writer.resume():
             return sealed
         if writer.is_suspect:
-            writer.delete_bad_files(checkpoint, pace)
+            writer.delete_bad_files(checkpoint, limiter)
         with to.leased(checkpoint.id, "call", call):
             for part in parts:
-                writer.write_part(part, reader, pace)
-            return _await_parts(writer, checkpoint, call, pace, alive)
+                writer.write_part(part, reader, limiter)
+            return _await_parts(writer, checkpoint, call, limiter, alive)
 
 
-def contribute(reader: Reader, to: Tier, parts: Collection[int], pace: Pace) -> Manifest:
+def contribute(reader: Reader, to: Tier, parts: Collection[int], limiter: RateLimiter) -> Manifest:
     """For a command on each node, with no leader: the last to finish seals, and the others raise."""
     checkpoint = reader.checkpoint
     with CopyWriter(to, checkpoint.id, exclusive=False, read_back=True) as writer:
         if sealed := writer.resume():
             return sealed
         if writer.is_suspect:
-            writer.delete_bad_files(checkpoint, pace)
+            writer.delete_bad_files(checkpoint, limiter)
         for part in parts:
-            writer.write_part(part, reader, pace)
+            writer.write_part(part, reader, limiter)
         writer.vouch()
         found = set(to.files(checkpoint.id))
-        if copy := writer.seal_if_complete(checkpoint, found, pace):
+        if copy := writer.seal_if_complete(checkpoint, found, limiter):
             return copy
         if to.has(checkpoint.id):  # Another node was faster.
             writer.delete_notes(found)
@@ -90,13 +90,13 @@ def contribute(reader: Reader, to: Tier, parts: Collection[int], pace: Pace) -> 
 
 
 def _await_parts(
-    writer: CopyWriter, checkpoint: Manifest, call: str, pace: Pace, alive: Callable[[int], None]
+    writer: CopyWriter, checkpoint: Manifest, call: str, limiter: RateLimiter, alive: Callable[[int], None]
 ) -> Manifest:
     to, seen, changed_at, pause = writer.files.tier, set[str](), time.monotonic(), 0.01
     while True:
         began, found = time.monotonic(), set(to.files(checkpoint.id))
         listed = time.monotonic()
-        if copy := writer.seal_if_complete(checkpoint, found, pace):
+        if copy := writer.seal_if_complete(checkpoint, found, limiter):
             return copy
         for name in (n for n in found if n.startswith(f"{layout.NOTES}/{call}-") and n.endswith(_FAILED)):
             with suppress(Missing):

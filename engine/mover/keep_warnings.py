@@ -11,7 +11,7 @@ from tierctl.errors import Error
 from tierctl.policies.config.schema import Keep, Policy
 from tierctl.policies.config.yaml_text import YamlError, read_yaml
 from tierctl.policies.planning.actions import Delete
-from tierctl.policies.planning.context import Request, Situation
+from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.planner import plan
 from tierctl.policies.planning.retention import awaiting
 from tierctl.tiers import layout
@@ -35,28 +35,28 @@ class RetentionNotices:
 
     def check(self, inventory: Inventory) -> None:
         """Reads no tier."""
-        situation = Situation(self._run.policy, inventory, datetime.now(timezone.utc), Request())
-        found = {} if self._run.outages(inventory) else missing_metric_warnings(situation)
-        if conflicts := situation.lineage.conflicts():
+        context = PlanContext(self._run.policy, inventory, datetime.now(timezone.utc), Request())
+        found = {} if self._run.outages(inventory) else missing_metric_warnings(context)
+        if conflicts := context.lineage.conflicts():
             found[""] = "; ".join(conflicts)
         for key in found.keys() - self._told:
             self._told.add(key)
             log.warning("%s", found[key])
 
 
-def missing_metric_warnings(situation: Situation) -> dict[str, str]:
+def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
     """By metric. One that looks like no other may only be late, until many copies wait for it."""
-    missing = {metric for metrics in situation.missing_metrics.values() for metric in metrics}
+    missing = {metric for metrics in context.missing_metrics.values() for metric in metrics}
     if not missing:
         return {}
-    policy, inventory = situation.policy, situation.inventory
+    policy, inventory = context.policy, context.inventory
     rules = [tier.keep for tier in policy.tiers if tier.keep]
     present = {name for c in inventory.checkpoints.values() for name in inventory.marks.metrics(c)}
     unused = present - {name for keep in rules for name in (*keep.milestones, *(b.metric for b in keep.best))}
     by_lower = {name.lower(): name for name in ("step", *sorted(unused))}
     is_piling_up = False
     if len(inventory.checkpoints) >= _HELD_BEFORE_WARNING:
-        kept, reasons = plan(policy, inventory, situation.now).kept, set(map(awaiting, missing))
+        kept, reasons = plan(policy, inventory, context.now).kept, set(map(awaiting, missing))
         held = Counter(tier for (tier, _), why in kept.items() if reasons.issuperset(why))
         is_piling_up = max(held.values(), default=0) >= _HELD_BEFORE_WARNING
     found = {}

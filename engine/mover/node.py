@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from tierctl.engine.distributed.errors import as_error, as_failure
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.group_timeout import SaveStall
 from tierctl.engine.distributed.network import Network
-from tierctl.engine.distributed.peers import Lender
-from tierctl.engine.distributed.store_group import ManyRanks
-from tierctl.engine.memory.slots import occupants_of
+from tierctl.engine.distributed.peers import PeerServer
+from tierctl.engine.distributed.store_group import StoreGroup
+from tierctl.engine.memory.slots import residents_of
 from tierctl.engine.mover.client import MoverLink, replaced
-from tierctl.engine.mover.protocol import Report
+from tierctl.engine.mover.protocol import MoverStatus
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, Timeout, Unreachable, UsageError
@@ -28,7 +28,7 @@ _TIME_TO_ANSWER = 0.5
 
 
 class Node:
-    def __init__(self, run: Run, ranks: Ranks) -> None:
+    def __init__(self, run: Run, ranks: RankGroup) -> None:
         self.generation: list[int | str] | None = None
         self.is_settled = False
         """Whether the job has closed, with all its saves where they belong."""
@@ -41,13 +41,13 @@ class Node:
         """The step, the end and the clock of the last wait for memory."""
         self._waits: dict[object, Future[None]] = {}
         self._methods: dict[str, Callable[..., Any]] = {
-            "read": Lender(run).read,
-            "vacate": self._vacate,
+            "read": PeerServer(run).read,
+            "evict": self._evict,
             "rescue": lambda id: self.order(rescue=id),
             "await": self._await_together,
         }
 
-    def connect(self, ranks: ManyRanks) -> None:
+    def connect(self, ranks: StoreGroup) -> None:
         """Every rank calls it."""
         self.network.open(ranks, self._methods)
         count = len(ranks.nodes)
@@ -70,23 +70,23 @@ class Node:
         if self.generation and self.mover.report.replaced == self.generation:
             raise replaced(self._run)
 
-    def vacate(self, occupants: list[str], step: int) -> None:
+    def evict(self, residents: list[str], step: int) -> None:
         """Wait until one of these checkpoints has left memory: the oldest, once it is safe below."""
-        self._ask(self._ranks.node, "vacate", occupants, step)
+        self._ask(self._ranks.node, "evict", residents, step)
 
     def make_room(self, tier: str, size: int) -> None:
         """The mover may only be late with its deletions."""
-        serial = self.order(landed=tier, incoming=size, afresh=True)
+        serial = self.order(committed=tier, incoming=size, afresh=True)
         with suppress(Timeout, SaveFailed):
             self.mover.wait(lambda now: now.serial >= serial and tier not in now.working, "room", None)
 
-    def await_copy(self, id: str, landed: str, tier: str | None, timeout: float | None) -> None:
+    def await_copy(self, id: str, committed: str, tier: str | None, timeout: float | None) -> None:
         """On `tier`, or else on all that take it. Only rank 0's mover knows how the shared tiers fare."""
         if self.mover.is_stopped and not self._ranks.is_first:
             if tier is None and self.is_settled:
                 return
             raise UsageError("after close, only rank 0 still knows where a checkpoint has arrived")
-        ask = partial(self._ask, self._ranks.node, "await", id, landed, tier, False, timeout)
+        ask = partial(self._ask, self._ranks.node, "await", id, committed, tier, False, timeout)
         if timeout is None or self._ranks.is_first:
             ask()
         elif not wait([answer := spawn(ask)], timeout + _TIME_TO_ANSWER).done:
@@ -104,7 +104,7 @@ class Node:
         def has_arrived() -> bool:
             return not self.mover.arrivals(id).isdisjoint(until)
 
-        def is_over(report: Report) -> bool:
+        def is_over(report: MoverStatus) -> bool:
             if has_arrived() or report.is_settled(serial):
                 return True
             self._ranks.raise_if_lost()
@@ -126,24 +126,24 @@ class Node:
         except Unreachable as error:
             raise RankFailed(f"rank {self._ranks.nodes[node][0]} has ended or failed: {error}") from None
 
-    def _vacate(self, occupants: list[str], step: int) -> None:
+    def _evict(self, residents: list[str], step: int) -> None:
         memory, *lower = self._run.tiers.values()
         serial, is_asked = 0, False
         what = f'step {step} to get memory on tier "{memory.name}"'
 
-        def is_over(report: Report) -> bool:
+        def is_over(report: MoverStatus) -> bool:
             self.raise_if_replaced()
-            if not set(occupants) <= set(occupants_of(memory)):
+            if not set(residents) <= set(residents_of(memory)):
                 return True
             if not lower and serial and report.is_settled(serial):
                 raise Full(
                     f'tier "{memory.name}" has no room for step {step}, and no other tier could take '
-                    f"{occupants[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
+                    f"{residents[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
                 )
             return False
 
-        def is_over_or_stuck(report: Report) -> bool:
-            if is_over(report) or (not is_asked and report.needs_rescue == occupants[0]):
+        def is_over_or_stuck(report: MoverStatus) -> bool:
+            if is_over(report) or (not is_asked and report.needs_rescue == residents[0]):
                 return True
             went_on = stall.seconds > 0.1 and self._ranks.has_open_round()
             if reason := stall.check(f"{what}{_cause_in(report)}", others_went_on=went_on):
@@ -151,19 +151,19 @@ class Node:
             return False
 
         with self._vacating:
-            if is_over(Report()):
+            if is_over(MoverStatus()):
                 return
             stall = self._stall_of(step)
             serial = self.order(
-                vacate=occupants[0], generation=self.generation, landed=memory.name, incoming=None
+                evict=residents[0], generation=self.generation, committed=memory.name, incoming=None
             )
             try:
                 while not is_over(self.mover.wait(is_over_or_stuck, what, None)):
                     is_asked = True
-                    self._ask(0, "rescue", occupants[0])
+                    self._ask(0, "rescue", residents[0])
             finally:
                 self._last_stall = step, time.monotonic(), stall
-                self.order(vacate=None)
+                self.order(evict=None)
 
     def _stall_of(self, step: int) -> SaveStall:
         """One save may take several waits in a row, for each rank and for each checkpoint that must leave."""
@@ -172,14 +172,14 @@ class Node:
         return SaveStall(self._ranks.group_timeout)
 
     def _await_together(
-        self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None
+        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
     ) -> None:
         """All who wait for the same at once share one wait, so that rank 0 hears once from each node."""
         key, mine = (id, tier, shared_only, timeout), Future[None]()
         if (theirs := self._waits.setdefault(key, mine)) is not mine:
             return theirs.result()
         try:
-            self._await_here_and_below(id, landed, tier, shared_only, timeout)
+            self._await_here_and_below(id, committed, tier, shared_only, timeout)
             mine.set_result(None)
         except BaseException as error:
             mine.set_exception(as_error(as_failure(error)))
@@ -188,25 +188,25 @@ class Node:
             del self._waits[key]
 
     def _await_here_and_below(
-        self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None
+        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
     ) -> None:
         began, is_shared = time.monotonic(), tier is not None and not self._run.policy.tier(tier).per_node
         if self._ranks.is_first or not is_shared:
-            self._await_copy(id, landed, tier, shared_only, timeout)
+            self._await_copy(id, committed, tier, shared_only, timeout)
         if not self._ranks.is_first and (is_shared or tier is None):
             left = None if timeout is None else max(0, round(timeout - (time.monotonic() - began), 1))
-            self._ask(0, "await", id, landed, tier, True, left)
+            self._ask(0, "await", id, committed, tier, True, left)
             self.network.clients[0].close()
 
     def _await_copy(
-        self, id: str, landed: str, tier: str | None, shared_only: bool, timeout: float | None
+        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
     ) -> None:
         mover, (step, position) = self.mover, layout.parse_id(id)
 
         def has_arrived() -> bool:
-            return tier == landed or tier in mover.arrivals(id)
+            return tier == committed or tier in mover.arrivals(id)
 
-        def pending(report: Report) -> list[str | None]:
+        def pending(report: MoverStatus) -> list[str | None]:
             """For each copy that is still to be made, its failure, or None while it is under way."""
             mine = (
                 (to, failure)
@@ -239,7 +239,7 @@ class Node:
             )
 
 
-def _cause_in(report: Report) -> str:
+def _cause_in(report: MoverStatus) -> str:
     tiers = ", ".join(sorted({f'"{tier}"' for _, tier, _ in report.pending}))
     cause = "; ".join(report.failures) or (tiers and f"still copying to {tiers}")
     return cause and f": {cause}"

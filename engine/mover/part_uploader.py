@@ -12,7 +12,7 @@ from tierctl.engine.mover.executor import Postponed
 from tierctl.engine.mover.gather import deliver, note_name, parts_to_send, shares_on
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.transfer import Pace, Progress
+from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Missing, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease, node_name
@@ -24,7 +24,7 @@ from tierctl.tiers.util.threads import spawn
 _LONGEST_PAUSE = 2.0
 
 
-class Courier:
+class PartUploader:
     """Uploads this node's parts when the leader asks. Its request count is independent of job size."""
 
     def __init__(self, run: Run, tier: Tier, on_change: Callable[[], None], progress: Progress) -> None:
@@ -129,7 +129,7 @@ class Courier:
         try:
             with Reader(next(iter(copies.values())).as_saved(), sources, purpose="move") as reader:
                 note = deliver(
-                    reader, self._tier, parts, Pace(min(filter(None, rates), default=None), advance)
+                    reader, self._tier, parts, RateLimiter(min(filter(None, rates), default=None), advance)
                 )
             reader.warn_of_faults()
             return note
@@ -141,7 +141,7 @@ class Courier:
     def _take_back_after(self, call: Lease, note: str, deadline: float = math.inf) -> None:
         """The leader may have sealed the copy without seeing the note."""
         with suppress(TierError):
-            self._tier.outwait(call.checkpoint, lambda lease: lease.token == call.token, deadline)
+            self._tier.wait_for_leases(call.checkpoint, lambda lease: lease.token == call.token, deadline)
             self._take_back(note)
 
     def _take_back(self, note: str) -> None:

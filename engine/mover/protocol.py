@@ -6,18 +6,18 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Orders:
+class MoverRequest:
     """All that the job wants just now, so that a restarted mover needs only the last."""
 
     serial: int = 0
     generation: list[int | str] | None = None
-    landed: str | None = None
+    committed: str | None = None
     """The tier on which the job last sealed a checkpoint."""
     attempt: int = 0
     """Raised by a waiting caller, for a fresh look and a new try at whatever failed."""
-    vacate: str | None = None
+    evict: str | None = None
     incoming: int | None = None
-    """The size of the saves that go straight to `landed`."""
+    """The size of the saves that go straight to `committed`."""
     final: str | None = None
     release: bool = False
     rescue: str | None = None
@@ -36,7 +36,7 @@ class Orders:
 
 
 @dataclass(frozen=True)
-class Report:
+class MoverStatus:
     serial: int = -1
     """The last orders that the plan takes into account."""
     working: list[str] = field(default_factory=list)
@@ -64,5 +64,5 @@ class Report:
         return self.serial >= serial and not self.working
 
 
-def encode(message: Orders | Report) -> bytes:
+def encode(message: MoverRequest | MoverStatus) -> bytes:
     return json.dumps(asdict(message)).encode() + b"\n"

@@ -11,7 +11,7 @@ from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run, log
-from tierctl.engine.storage.transfer import Pace, Progress
+from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.planning.actions import Delete
 from tierctl.tiers import layout
@@ -138,10 +138,10 @@ class ReadBacks:
         else:
             size = (copy.held_bytes or copy.bytes) * len(parts) // max(len(copy.held or copy.parts), 1)
             with self._meter(f"step {copy.step}: reading back {tier.name}", size) as progress:
-                pace = Pace(self._run.policy.tier(tier.name).bandwidth, progress)
+                limiter = RateLimiter(self._run.policy.tier(tier.name).bandwidth, progress)
                 for part in parts:
                     try:
-                        known[part] = _read_part(tier, check, part, known.get(part), pace, is_noted)
+                        known[part] = _read_part(tier, check, part, known.get(part), limiter, is_noted)
                     except Corrupt as error:
                         faults[part] = error
         if faults:
@@ -164,7 +164,7 @@ class ReadBacks:
             ):
                 for part in faults if writer.resume(suspect=True) else ():
                     try:
-                        writer.write_part(part, reader, Pace(None, progress))
+                        writer.write_part(part, reader, RateLimiter(None, progress))
                     except Corrupt as error:
                         failures.append(error)
         except TierError as error:
@@ -239,25 +239,32 @@ def _stats(tier: Tier, check: CopyCheck, items: list[Item]) -> dict[str, Stats]:
 
 
 def _read_part(
-    tier: Tier, check: CopyCheck, part: int, before: dict[str, Stats] | None, pace: Pace, is_noted: bool
+    tier: Tier,
+    check: CopyCheck,
+    part: int,
+    before: dict[str, Stats] | None,
+    limiter: RateLimiter,
+    is_noted: bool,
 ) -> dict[str, Stats]:
     """Read a part's files, unless they are as they were `before`. Returns how they are."""
     items = _items(check, part)
     stats = _stats(tier, check, items)
     if stats != before:
         files: list[Item] = [item for item in items if not isinstance(item, int) and item.name in stats]
-        for_each_item(partial(_read_file, tier, check, stats, pace, is_noted), files, tier.driver.parallelism)
+        for_each_item(
+            partial(_read_file, tier, check, stats, limiter, is_noted), files, tier.driver.parallelism
+        )
     return stats
 
 
 def _read_file(
-    tier: Tier, check: CopyCheck, stats: dict[str, Stats], pace: Pace, is_noted: bool, file: Item
+    tier: Tier, check: CopyCheck, stats: dict[str, Stats], limiter: RateLimiter, is_noted: bool, file: Item
 ) -> None:
     """The store's own checksum stands in for the read, and is all that a frozen file can offer."""
     matches = check.matches_store(file, stats[name_of(file)])
     try:
         if is_noted or not matches:
-            check.read(file, pace)
+            check.read(file, limiter)
     except Frozen:
         if matches is False:
             raise Corrupt(

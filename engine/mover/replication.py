@@ -7,28 +7,28 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierctl.engine.distributed.peers import Lender
+from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.rpc import Client, Server
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Corrupt, Unreachable
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
 
-_PARTNER_PATIENCE = 15.0
+_PARTNER_TIMEOUT = 15.0
 """For how long a mover whose ranks have gone waits for a partner's next request."""
 
 
-class Partner(NamedTuple):
+class ReplicaPeer(NamedTuple):
     client: Client
     tiers: Sequence[Tier]
     parts: Sequence[int]
 
 
-def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pace) -> Manifest:
+def replicate(checkpoint: str, tier: Tier, partners: Sequence[ReplicaPeer], limiter: RateLimiter) -> Manifest:
     """The copy is sealed throughout, and its manifest is replaced once the further parts are there."""
     with CopyWriter(tier, checkpoint) as writer:
         copy = writer.resume() or tier.manifest(checkpoint)
@@ -36,7 +36,7 @@ def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pa
         for _, tiers, parts in partners if copy.spare is None else ():
             with Reader(copy.as_saved(), tiers, purpose="move") as reader:
                 try:
-                    added += sum(writer.write_part(part, reader, pace) for part in parts)
+                    added += sum(writer.write_part(part, reader, limiter) for part in parts)
                 except Corrupt as error:  # Which must not count against this node's own parts.
                     raise Unreachable(str(error)) from None
             spare += parts
@@ -49,13 +49,13 @@ def replicate(checkpoint: str, tier: Tier, partners: Sequence[Partner], pace: Pa
     return copy
 
 
-class Lending:
+class ReplicaServer:
     """Serves this node's shares to the movers that keep replicas of them."""
 
     def __init__(self, run: Run, descriptor: int, secret: str, nodes: int) -> None:
         self._run = run
         self._nodes = nodes
-        self._lender = Lender(run)
+        self._lender = PeerServer(run)
         self._fetched = defaultdict[tuple[str, str], set[str]](set)
         self._asked_at = time.monotonic()
         Server(socket.socket(fileno=descriptor), secret, {"read": self._read, "fetched": self._note})
@@ -69,7 +69,7 @@ class Lending:
             len(self._fetched[tier, id]) < min(self._run.policy.tier(tier).replicas, self._nodes) - 1
             for tier, id in shares.items()
         )
-        return time.monotonic() - self._asked_at < _PARTNER_PATIENCE and any(owed)
+        return time.monotonic() - self._asked_at < _PARTNER_TIMEOUT and any(owed)
 
     def _read(self, tier: str, name: str, offset: int, size: int) -> memoryview:
         self.expect_requests()

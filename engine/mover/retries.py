@@ -32,7 +32,7 @@ def hang_key(tier: str) -> Key:
 
 
 @dataclass(frozen=True)
-class Setback:
+class RetryState:
     error: Error
     count: int
     retry_at: float
@@ -42,7 +42,9 @@ class Setback:
         return not isinstance(self.error, Postponed) or self.count >= _MOST_POSTPONEMENTS
 
     @classmethod
-    def after(cls, before: "Setback | None", error: Error, *, is_urgent: bool, retries: bool) -> "Setback":
+    def after(
+        cls, before: "RetryState | None", error: Error, *, is_urgent: bool, retries: bool
+    ) -> "RetryState":
         """The pause doubles each time. Without `retries`, only a postponed action is tried again."""
         count = before.count + 1 if before else 1
         longest = _LONGEST_URGENT_PAUSE if is_urgent else _LONGEST_PAUSE
@@ -51,7 +53,7 @@ class Setback:
         return setback if retries or not setback.is_failure else replace(setback, retry_at=math.inf)
 
 
-def with_setbacks(request: Request, setbacks: Mapping[Key, Setback], tiers: Sequence[str]) -> Request:
+def with_setbacks(request: Request, setbacks: Mapping[Key, RetryState], tiers: Sequence[str]) -> Request:
     """The request, with the tiers that are failing or full by the mover's own experience."""
     failed = [(key, setback.error) for key, setback in setbacks.items() if setback.is_failure]
     copying = [(tier, error) for (tier, kind, _), error in failed if kind in ("Copy", "CopyMarks", "hang")]
@@ -61,7 +63,7 @@ def with_setbacks(request: Request, setbacks: Mapping[Key, Setback], tiers: Sequ
         full=frozenset(tier for tier, error in copying if isinstance(error, Full)),
     )
     memory, *lower = tiers
-    if request.vacate and all(tier in request.failing or listing_key(tier) in setbacks for tier in lower):
+    if request.evict and all(tier in request.failing or listing_key(tier) in setbacks for tier in lower):
         # With no tier to spill to, memory is a tier whose space has run out, and one held copy goes.
         return replace(request, full=request.full | {memory}, incoming=(memory, 1))
     return request

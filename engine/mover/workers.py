@@ -13,7 +13,15 @@ from typing import Any
 from tierctl.engine.mover.damage import DamagedCheckpoints
 from tierctl.engine.mover.executor import Executor, Postponed
 from tierctl.engine.mover.read_back import Place, Unrepaired
-from tierctl.engine.mover.retries import Key, Setback, as_error, hang_key, key_of, listing_key, with_setbacks
+from tierctl.engine.mover.retries import (
+    Key,
+    RetryState,
+    as_error,
+    hang_key,
+    key_of,
+    listing_key,
+    with_setbacks,
+)
 from tierctl.engine.mover.retries import describe_failure as describe_failure
 from tierctl.engine.storage.run import log
 from tierctl.errors import Corrupt, Error, Full, Missing, TierError
@@ -39,7 +47,7 @@ class Mover:
         """The rest of it."""
         self.is_planned = False
         """Whether `todo` is up to date."""
-        self.setbacks: dict[Key, Setback] = {}
+        self.setbacks: dict[Key, RetryState] = {}
         self.damaged = DamagedCheckpoints()
         self.unrepaired: dict[Place, Error] = {}
         """The copies that a deletion relied on, and that were found damaged."""
@@ -68,7 +76,7 @@ class Mover:
 
     def ask(self, request: Request) -> None:
         self.request = request
-        self._is_vacating &= bool(request.vacate)
+        self._is_vacating &= bool(request.evict)
 
     def post(self, event: Callable[[], None]) -> None:
         """Have `event` called in the mover's next turn."""
@@ -85,11 +93,11 @@ class Mover:
         while self.working():
             self.turn(1)
 
-    def turn(self, patience: float) -> None:
+    def turn(self, timeout: float) -> None:
         """Take in what has happened, waiting that long for something to, and start what can start."""
         retry_times = [s.retry_at - time.monotonic() for s in self.setbacks.values()]
         try:
-            event = self._events.get(timeout=min([patience, *(left for left in retry_times if left > 0)]))
+            event = self._events.get(timeout=min([timeout, *(left for left in retry_times if left > 0)]))
             while True:
                 event()
                 self.is_planned = False
@@ -163,7 +171,7 @@ class Mover:
         current = {*map(key_of, self.todo), *map(listing_key, self.run.tiers)}
         current |= {hang_key(action.tier) for action in self.todo}
         # A refuge that failed drops out of the plan, and must not be chosen again for that.
-        current |= {key for key in self.setbacks if key[2] in (self.request.vacate, self.request.rescue)}
+        current |= {key for key in self.setbacks if key[2] in (self.request.evict, self.request.rescue)}
         self.setbacks = {key: setback for key, setback in self.setbacks.items() if key in current}
         self._told &= current
         self.is_planned = True
@@ -191,7 +199,7 @@ class Mover:
             batch += sorted(copies, key=lambda copy: not copy.urgent and key_of(copy) in self.setbacks)[:1]
             batch += [action for action in due if isinstance(action, Replicate) and not batch][:1]
         if batch:
-            self._is_vacating |= bool(self.request.vacate) and any(map(self._frees_memory, batch))
+            self._is_vacating |= bool(self.request.evict) and any(map(self._frees_memory, batch))
             self.busy[tier] = batch
             spawn(partial(self._act, tier, batch, self.inventory))
 
@@ -299,7 +307,7 @@ class Mover:
             }
         # The trainer may have seen the copy go, saved, and asked for more before this is heard.
         if self._is_vacating and self._frees_memory(action):
-            self.ask(replace(self.request, vacate=None))
+            self.ask(replace(self.request, evict=None))
         self.on_done(action)
 
     def _failed(self, action: Action, error: Error) -> None:
@@ -323,8 +331,8 @@ class Mover:
         return {name for name in self.run.tiers if self.inventory[name].error}
 
     def _set_back(self, key: Key, error: Error, *, quietly: bool = False) -> None:
-        before, is_urgent = self.setbacks.get(key), bool(self.request.vacate)
-        self.setbacks[key] = setback = Setback.after(
+        before, is_urgent = self.setbacks.get(key), bool(self.request.evict)
+        self.setbacks[key] = setback = RetryState.after(
             before, error, is_urgent=is_urgent, retries=self._retries
         )
         if setback.is_failure and not quietly and key not in self._told:

@@ -15,13 +15,13 @@ from tierctl.engine.mover.gather import parts_to_send
 from tierctl.engine.mover.workers import describe_failure
 from tierctl.engine.operations.archive_portion import Outcome, Portion
 from tierctl.engine.operations.archive_tasks import Task
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.health import lost_work
 from tierctl.engine.operations.maintenance import prune
 from tierctl.engine.storage.journal import Event
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, TierError
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, applied
-from tierctl.policies.planning.context import Crew, Request
+from tierctl.policies.planning.context import ClusterState, Request
 from tierctl.policies.planning.eviction import Loss, losses
 from tierctl.policies.planning.planner import plan
 from tierctl.tiers import layout
@@ -50,14 +50,14 @@ class Result(NamedTuple):
     """As they stood before this job reported them."""
 
 
-def archive(operator: Operator, task: Task) -> Result:
+def archive(operator: CommandContext, task: Task) -> Result:
     """Fill the nightly tiers, and prune. A pin is sent on even where no job is left to do it."""
     night = _Night(operator, task)
     return Result(night.run(), night.losses)
 
 
 class _Night:
-    def __init__(self, operator: Operator, task: Task) -> None:
+    def __init__(self, operator: CommandContext, task: Task) -> None:
         self.losses: list[Loss] = []
         self._operator = operator
         self._run = operator.run
@@ -125,7 +125,7 @@ class _Night:
     def _wanted(self) -> list[Copy]:
         """As if the begun copies were sealed, so that a newer checkpoint does not take a day from one."""
         policy, inventory = self._run.policy, applied(self._operator.inventory, [*self._begun()])
-        request = Request(crew=Crew() if inventory.shares else None)
+        request = Request(crew=ClusterState() if inventory.shares else None)
         actions = plan(policy, inventory, datetime.now(timezone.utc), request).actions
         first_shared = next((t.name for t in policy.tiers if not t.per_node and t.promote != "manual"), None)
 

@@ -14,7 +14,7 @@ from tierctl.engine.operations.archive_tasks import Task
 from tierctl.engine.storage.copy_check import Item, name_of, size_of
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Manifest
@@ -58,7 +58,7 @@ class Portion:
                 items = self._items(reader, parts)
                 what = f"step {self._checkpoint.step}: {sources[0].name} -> {to.name}"
                 with self._meter(what, self._size(items)) as progress:
-                    writer.write(items, reader, Pace(self._rate, progress))
+                    writer.write(items, reader, RateLimiter(self._rate, progress))
             reader.warn_of_faults()
             writer.vouch()
             found = set(to.files(id))

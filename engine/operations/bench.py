@@ -14,7 +14,7 @@ from tierctl._native import chunk_checksums
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Error, Full, TierError
 from tierctl.policies.config.units import format_size
 from tierctl.policies.planning.planner import room_on
@@ -31,7 +31,7 @@ _SMALL_FILES = 5
 
 
 @dataclass
-class Gauged:
+class BenchResult:
     """Rates are in bytes a second."""
 
     name: str
@@ -45,9 +45,9 @@ class Gauged:
     error: str | None = None
 
 
-def gauge(run: Run, tier: Tier, most: int, meter: Meter) -> Gauged:
+def gauge(run: Run, tier: Tier, most: int, meter: Meter) -> BenchResult:
     """With at most that many bytes, and a quarter of the tier's room."""
-    found = Gauged(tier.name)
+    found = BenchResult(tier.name)
     try:
         if (listing := run.listing(tier.name)).error:
             raise listing.error
@@ -58,9 +58,9 @@ def gauge(run: Run, tier: Tier, most: int, meter: Meter) -> Gauged:
         with _scratch(tier) as id, meter(f"measuring {tier.name}", 2 * size) as progress:
             file, blocks = _noise(size)
             # A cold storage class would bill its minimum time, and could not be read back.
-            stream = Stream(Pace(None, progress)(blocks), size, bulk=not tier.driver.minimum_storage)
+            stream = Stream(RateLimiter(None, progress)(blocks), size, bulk=not tier.driver.minimum_storage)
             found.write_rate = size / _timed(partial(tier.write, f"{id}/{file.name}", stream))
-            found.read_rate = size / _timed(partial(_read, tier, id, file, Pace(None, progress)))
+            found.read_rate = size / _timed(partial(_read, tier, id, file, RateLimiter(None, progress)))
             names = (f"{id}/{layout.record_name(number)}" for number in range(_SMALL_FILES))
             found.seal_seconds = statistics.median(_timed(partial(tier.write, n, b"{}")) for n in names)
     except Error as error:
@@ -98,11 +98,11 @@ def _noise(size: int) -> tuple[File, list[Block]]:
     return File(name=layout.tensors_name(0), size=size, checksums=checksums), blocks
 
 
-def _read(tier: Tier, id: str, file: File, pace: Pace) -> None:
+def _read(tier: Tier, id: str, file: File, limiter: RateLimiter) -> None:
     now = datetime.now(timezone.utc)
     copy = Manifest(run=tier.run, id=id, step=0, time=now, bytes=file.size, parts=(Digest(0, 0),))
     with Reader(copy, [tier], unsealed=True) as reader:
-        for _ in pace(reader.blocks(file)):
+        for _ in limiter(reader.blocks(file)):
             pass
 
 

@@ -22,7 +22,7 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.urls import without_password
 
 
-class Operator:
+class CommandContext:
     """Use it in a `with` block. `inventory` follows what is done, and in a dry run what would be."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Operator:
         self.run = run
         self.dry_run = dry_run
         self.meter = meter
-        self.inventory = run.survey()
+        self.inventory = run.list_tiers()
         warn_of_changed_rules(run, self.inventory)
         self.events: list[Event] = []
         self.failures: list[str] = []
@@ -47,7 +47,7 @@ class Operator:
         self.journal = self._executor.journal
         self._on_event = on_event
 
-    def __enter__(self) -> "Operator":
+    def __enter__(self) -> "CommandContext":
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from pydantic import BaseModel, ConfigDict
 
-from tierctl.engine.operations.health import landed_on
+from tierctl.engine.operations.health import committed_on
 from tierctl.engine.storage.journal import PAGE_LENGTH, Event, read_pages
 from tierctl.engine.storage.run import Run
 from tierctl.tiers.format import document
@@ -42,7 +42,7 @@ class _Bookmark(document.Model):
         return self.length < PAGE_LENGTH and not (is_quiet and abs(now - self.read) < _QUIET_READ_EVERY)
 
 
-class Ledger(document.Model):
+class Counters(document.Model):
     """A page only grows and each event is added once, so no total falls, whichever tiers are down."""
 
     home: str
@@ -56,7 +56,7 @@ class Ledger(document.Model):
     bookmarks: Mapping[str, _Bookmark] = {}
 
     @classmethod
-    def empty(cls, run: Run) -> "Ledger":
+    def empty(cls, run: Run) -> "Counters":
         return cls(home=f"{without_password(run.policy.home.path)}/{run.policy.run}")
 
     def of(self, tier: str) -> Totals:
@@ -65,7 +65,7 @@ class Ledger(document.Model):
     def is_due(self, page: str, now: datetime) -> bool:
         return page not in self.bookmarks or self.bookmarks[page].is_due(now)
 
-    def having(self, pages: Mapping[str, list[Event]], now: datetime) -> "Ledger":
+    def having(self, pages: Mapping[str, list[Event]], now: datetime) -> "Counters":
         bookmarks, new = dict(self.bookmarks), list[Event]()
         for name, events in pages.items():
             seen = bookmarks[name].length if name in bookmarks else 0
@@ -77,9 +77,9 @@ class Ledger(document.Model):
         return self.model_copy(update={"totals": totals, "recent": _recent(events), "bookmarks": bookmarks})
 
 
-def catch_up(ledger: Ledger, run: Run, tiers: list[str], now: datetime, patience: float | None) -> Ledger:
-    """With whatever those tiers give within `patience`."""
-    pages = read_pages(run, tiers, partial(ledger.is_due, now=now), patience)
+def catch_up(ledger: Counters, run: Run, tiers: list[str], now: datetime, timeout: float | None) -> Counters:
+    """With whatever those tiers give within `timeout`."""
+    pages = read_pages(run, tiers, partial(ledger.is_due, now=now), timeout)
     is_complete = ledger.is_complete or run.home.name in pages.finished
     return ledger.having(pages.by_name, now).model_copy(update={"is_complete": is_complete})
 
@@ -94,7 +94,7 @@ def _added(before: Mapping[str, Totals], events: list[Event], saves: list[Event]
             totals[""].stall += event.stall or 0
         elif event.action == "save" and not event.tier:
             totals[""].failed_saves += 1
-        if event.tier and landed_on(event, event.tier):
+        if event.tier and committed_on(event, event.tier):
             totals[event.tier].copies += 1
             totals[event.tier].bytes += sizes.get((event.checkpoint, event.node)) or event.bytes or 0
             totals[event.tier].seconds += event.seconds or 0

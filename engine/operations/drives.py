@@ -5,7 +5,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 
-from tierctl.engine.operations.health import TierHealth, landed_on
+from tierctl.engine.operations.health import TierHealth, committed_on
 from tierctl.engine.storage.journal import Event
 from tierctl.policies.capacity.wear import life_left, projected_wear, typical_gap, wear_per_second
 from tierctl.policies.config.schema import TierPolicy
@@ -47,7 +47,7 @@ def write_rate(
     tier: TierPolicy, health: TierHealth, journal: list[Event], interval: float | None
 ) -> float | None:
     """This node's newest copy on the tier, as often as the tier has lately taken one."""
-    arrivals = {event.checkpoint: event.time for event in reversed(journal) if landed_on(event, tier.name)}
+    arrivals = {event.checkpoint: event.time for event in reversed(journal) if committed_on(event, tier.name)}
     planned = interval and max(interval, (tier.every and tier.every.seconds) or 0)
     gap = typical_gap(arrivals.values()) or (planned if tier.promote == "auto" else None)
     return health.newest.footprint / gap if health.newest and gap else None
@@ -58,11 +58,11 @@ def examine_drives(
     rates: Mapping[str, float | None],
     tools: list[Tool],
     seconds_to_go: float | None,
-    patience: float,
+    timeout: float,
 ) -> list[Drive]:
-    """`patience` is for finding them, and again for asking them, all at once."""
+    """`timeout` is for finding them, and again for asking them, all at once."""
     searches = {tier.name: spawn(partial(drives_under, tier.path)) for tier in tiers if tools}
-    wait(searches.values(), patience)
+    wait(searches.values(), timeout)
     under = {tier: search.result() for tier, search in searches.items() if search.done()}
 
     def examine(name: str) -> Drive:
@@ -72,7 +72,7 @@ def examine_drives(
             Drive, name, tuple(shares), sum(known) if known else None, seconds_to_go=seconds_to_go
         )
         try:
-            return drive(read_smart(f"/dev/{name}", tools, patience), None)
+            return drive(read_smart(f"/dev/{name}", tools, timeout), None)
         except NoSmart as reason:
             return drive(None, str(reason))
 

@@ -12,7 +12,7 @@ from tierctl.engine.storage.visibility import Unseen, out_of_sight
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.actions import Copy
-from tierctl.policies.planning.context import Crew, Request
+from tierctl.policies.planning.context import ClusterState, Request
 from tierctl.policies.planning.eviction import Loss
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
@@ -21,14 +21,14 @@ from tierctl.tiers.driver import Space
 from tierctl.tiers.format.leases import is_running
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.residency import Abroad
+from tierctl.tiers.residency import ResidencyViolation
 
 
 @dataclass(frozen=True)
 class TierHealth:
     name: str
     outage: str | None
-    is_abroad: bool
+    violates_residency: bool
     """Whether that outage is a refusal by `residency`."""
     copies: int
     bytes: int
@@ -46,7 +46,7 @@ class TierHealth:
 
     @property
     def kind_of_outage(self) -> str:
-        return "refused for residency" if self.is_abroad else "unreachable"
+        return "refused for residency" if self.violates_residency else "unreachable"
 
 
 def tier_health(
@@ -55,7 +55,7 @@ def tier_health(
     lineage = Lineage(inventory)
     pending = Counter(a.tier for a in plan(policy, inventory, now).actions if isinstance(a, Copy))
     if inventory.shares:
-        gathered = plan(policy, inventory, now, Request(crew=Crew())).actions
+        gathered = plan(policy, inventory, now, Request(crew=ClusterState())).actions
         pending.update(a.tier for a in gathered if isinstance(a, Copy) and a.needs_all_nodes)
     healthy, latest = [id for id, c in lineage.live.items() if not c.diverged], lineage.latest_healthy
     found = []
@@ -64,13 +64,13 @@ def tier_health(
         newest = next(
             (copies[id] for id in reversed(healthy) if id in copies and id not in listing.damaged), None
         )
-        events = [e for e in journal if (e.tier == name and e.error) or landed_on(e, name)]
+        events = [e for e in journal if (e.tier == name and e.error) or committed_on(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
         found.append(
             TierHealth(
                 name=name,
                 outage=str(listing.error) if listing.error else None,
-                is_abroad=isinstance(listing.error, Abroad),
+                violates_residency=isinstance(listing.error, ResidencyViolation),
                 copies=len(copies),
                 bytes=sum(copy.footprint for copy in copies.values()),
                 newest=newest,
@@ -85,7 +85,7 @@ def tier_health(
     return found
 
 
-def landed_on(event: Event, tier: str) -> bool:
+def committed_on(event: Event, tier: str) -> bool:
     """Whether it tells of a new copy there."""
     return event.tier == tier and event.action in ARRIVALS and not event.error
 

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.marks import annotate
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.directory import Folder, Member, is_draft, step_in
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Error, Full, Refused, UsageError
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, applied
 from tierctl.policies.planning.lineage import Lineage
@@ -63,7 +63,7 @@ def in_step_order(paths: Sequence[str], step: int | None) -> list[tuple[int, str
     return sorted([*found.items(), *drafts])
 
 
-def ingest(operator: Operator, folders: list[tuple[int, str]], settings: Settings) -> list[Event]:
+def ingest(operator: CommandContext, folders: list[tuple[int, str]], settings: Settings) -> list[Event]:
     """Goes on past a folder that fails. Returns an account of those that needed nothing."""
     operator.require_home()
     operator.inventory.require_known_marks()
@@ -81,7 +81,7 @@ def ingest(operator: Operator, folders: list[tuple[int, str]], settings: Setting
 
 
 class _Import:
-    def __init__(self, operator: Operator, step: int, folder: Folder, settings: Settings) -> None:
+    def __init__(self, operator: CommandContext, step: int, folder: Folder, settings: Settings) -> None:
         self.operator = operator
         self.home = operator.run.home
         self.step = step
@@ -196,12 +196,12 @@ class _Import:
     def _read_all(self, doing: str, sink: Sink) -> bytes:
         """Gives each file to `sink`, and returns the record of what was read."""
         with self.operator.meter(f"{doing} {self.folder.path}", self.folder.size) as progress:
-            pace = Pace(self.operator.run.policy.home.bandwidth, progress)
+            limiter = RateLimiter(self.operator.run.policy.home.bandwidth, progress)
 
             def read(member: Member) -> File:
                 name = f"{layout.FILES}/{member.name}"
                 return self.folder.checksummed(
-                    member, lambda blocks: sink(name, Stream(pace(blocks), member.size))
+                    member, lambda blocks: sink(name, Stream(limiter(blocks), member.size))
                 )
 
             files = list(pipeline(read, self.folder.files, _FILES_AT_ONCE))
@@ -214,7 +214,7 @@ def _origin(record: bytes) -> str:
     return hashlib.sha256(record).hexdigest()
 
 
-def _refuse_overlap(operator: Operator, path: str) -> None:
+def _refuse_overlap(operator: CommandContext, path: str) -> None:
     """The import would change its own source, or a later prune could delete it."""
     source = os.path.realpath(path)
     for tier in operator.run.tiers.values():
@@ -225,7 +225,7 @@ def _refuse_overlap(operator: Operator, path: str) -> None:
                 raise UsageError(f'{path} and the run\'s folder on tier "{tier.name}" overlap')
 
 
-def _refuse_running_job(operator: Operator, force: bool) -> None:
+def _refuse_running_job(operator: CommandContext, force: bool) -> None:
     job = unfinished_job(operator.inventory)
     running = is_running(job.process or "") if job else False
     if job and (running or (running is None and not force)):
@@ -234,7 +234,7 @@ def _refuse_running_job(operator: Operator, force: bool) -> None:
 
 
 @contextmanager
-def _turn(operator: Operator) -> Iterator[None]:
+def _turn(operator: CommandContext) -> Iterator[None]:
     """Two imports at once would each start a generation, and one would abandon the other's."""
     if operator.dry_run:
         yield
@@ -248,4 +248,4 @@ def _turn(operator: Operator) -> Iterator[None]:
                 yield
                 return
         time.sleep(random.uniform(0.05, 0.5))
-        home.outwait(_TURN, lambda lease: True)
+        home.wait_for_leases(_TURN, lambda lease: True)

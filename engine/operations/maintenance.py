@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from tierctl.engine.mover.cleanup import strays_on, tidy_node_tier
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.thaw import Thawing, start_thaw
 from tierctl.errors import TierError
 from tierctl.policies.planning.actions import Action, CopyMarks, Delete, Sweep
-from tierctl.policies.planning.context import Crew, Request
+from tierctl.policies.planning.context import ClusterState, Request
 
 
-def catch_up(operator: Operator) -> None:
+def catch_up(operator: CommandContext) -> None:
     """Make the copies that a mover would. Raises Thawing last, and may be called again after the thaw."""
     auto = [tier.name for tier in operator.run.policy.tiers if tier.promote == "auto"]
 
@@ -28,14 +28,15 @@ def catch_up(operator: Operator) -> None:
     operator.follow_plan(in_scope)
     if operator.inventory.shares and not operator.frozen:  # Each node adds its own to the shared tiers.
         operator.follow_plan(
-            lambda a: in_scope(a) and not operator.run.policy.tier(a.tier).per_node, Request(crew=Crew())
+            lambda a: in_scope(a) and not operator.run.policy.tier(a.tier).per_node,
+            Request(crew=ClusterState()),
         )
     operator.require_tiers(auto)
     if thaws := _start_thaws(operator):
         raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way)
 
 
-def _start_thaws(operator: Operator) -> list[Thawing]:
+def _start_thaws(operator: CommandContext) -> list[Thawing]:
     """A copy whose thaw is under way no longer counts as a failure."""
     thaws = []
     for checkpoint, cause in operator.frozen:
@@ -48,7 +49,7 @@ def _start_thaws(operator: Operator) -> list[Thawing]:
     return thaws
 
 
-def prune(operator: Operator) -> None:
+def prune(operator: CommandContext) -> None:
     operator.follow_plan(_is_pruning)
     _sweep_strays(operator, operator.run.tiers)
     if not operator.events:
@@ -56,7 +57,7 @@ def prune(operator: Operator) -> None:
     operator.require_tiers(operator.run.tiers)
 
 
-def clean(operator: Operator) -> list[str]:
+def clean(operator: CommandContext) -> list[str]:
     """Free this node's tiers of what is sealed lower down, and name them. Home is never one to free."""
     run = operator.run
     freed = [tier.name for tier in run.policy.tiers if tier.per_node and tier.name != run.home.name]
@@ -77,7 +78,7 @@ def clean(operator: Operator) -> list[str]:
     return freed
 
 
-def _sweep_strays(operator: Operator, tiers: Iterable[str]) -> None:
+def _sweep_strays(operator: CommandContext, tiers: Iterable[str]) -> None:
     for tier in (operator.run.tiers[name] for name in tiers if not operator.inventory[name].error):
         with suppress(TierError):  # They are small, and the next prune looks again.
             for name in strays_on(tier):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.errors import Denied, Full, NotFound, Refused
 from tierctl.policies.config.fields import suggest
@@ -17,10 +17,10 @@ from tierctl.tiers.format.marks import Annotation, Pin, Start, Unpin, check_labe
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.tier import Tier
 
-_DELETER_PATIENCE = 60.0
+_DELETER_TIMEOUT = 60.0
 
 
-def pin(operator: Operator, checkpoint: Manifest, label: str) -> None:
+def pin(operator: CommandContext, checkpoint: Manifest, label: str) -> None:
     """A label is never moved, since that would let the checkpoint behind it expire."""
     check_label(label)
     labelled = {pin.checkpoint for pin in operator.inventory.marks.pins if pin.label == label}
@@ -33,7 +33,7 @@ def pin(operator: Operator, checkpoint: Manifest, label: str) -> None:
         operator.add_marks([Pin(checkpoint=checkpoint.id, label=label)], event)
 
 
-def unpin(operator: Operator, label: str, only: str | None = None) -> None:
+def unpin(operator: CommandContext, label: str, only: str | None = None) -> None:
     """`only` is an id, since a label can be on two forms of one step, and on one that has no copy left."""
     operator.require_home()
     pins = operator.inventory.marks.pins
@@ -52,7 +52,7 @@ def unpin(operator: Operator, label: str, only: str | None = None) -> None:
         )
 
 
-def annotate(operator: Operator, checkpoint: Manifest, metrics: Metrics) -> None:
+def annotate(operator: CommandContext, checkpoint: Manifest, metrics: Metrics) -> None:
     earlier = (note for note in operator.inventory.marks.of(Annotation) if note.checkpoint == checkpoint.id)
     revision = 1 + max((note.revision for note in earlier), default=0)
     reason = " ".join(f"{name}={value}" for name, value in metrics.items())
@@ -63,7 +63,7 @@ def annotate(operator: Operator, checkpoint: Manifest, metrics: Metrics) -> None
         )
 
 
-def abandoned_by_rollback(operator: Operator, checkpoint: Manifest) -> list[Manifest]:
+def abandoned_by_rollback(operator: CommandContext, checkpoint: Manifest) -> list[Manifest]:
     """The live and the unseen checkpoints that it would leave to the keep rules, oldest first."""
     mark = CopyMarks((_rollback_mark(operator, checkpoint),), operator.run.home.name)
     then = Lineage(applied(operator.inventory, [mark])).live
@@ -72,14 +72,14 @@ def abandoned_by_rollback(operator: Operator, checkpoint: Manifest) -> list[Mani
     return [other for id, other in operator.inventory.checkpoints.items() if id in kept and id not in then]
 
 
-def unseen_beside_job(operator: Operator) -> list[Manifest]:
+def unseen_beside_job(operator: CommandContext) -> list[Manifest]:
     """The unseen checkpoints, if the job that went on may still run and so must not be replaced."""
     lineage = Lineage(operator.inventory)
     is_training = unfinished_job(operator.inventory) and lineage.latest and not lineage.latest.diverged
     return list(lineage.unseen.values()) if is_training else []
 
 
-def give_up(operator: Operator, unseen: list[Manifest]) -> None:
+def give_up(operator: CommandContext, unseen: list[Manifest]) -> None:
     """Leaves them to the keep rules without beginning a generation."""
     for checkpoint in unseen:
         operator.add_marks(
@@ -88,7 +88,7 @@ def give_up(operator: Operator, unseen: list[Manifest]) -> None:
         )
 
 
-def rollback(operator: Operator, checkpoint: Manifest) -> None:
+def rollback(operator: CommandContext, checkpoint: Manifest) -> None:
     """Deletes nothing. Even to the latest in sight it is no idle act: a node may hold later ones."""
     operator.require_home()
     abandoned = len(abandoned_by_rollback(operator, checkpoint))
@@ -103,7 +103,7 @@ def rollback(operator: Operator, checkpoint: Manifest) -> None:
         raise Refused('another job or rollback came first, so this one does not count; see "tierctl ls"')
 
 
-def _rollback_mark(operator: Operator, checkpoint: Manifest) -> Start:
+def _rollback_mark(operator: CommandContext, checkpoint: Manifest) -> Start:
     """It gives up all other checkpoints, except those that a shared tier's outage hides from it."""
     run, inventory, line = operator.run, operator.inventory, line_through(checkpoint)
     return Start(
@@ -118,7 +118,7 @@ def _rollback_mark(operator: Operator, checkpoint: Manifest) -> Start:
 
 
 @contextmanager
-def _secured(operator: Operator, checkpoint: Manifest) -> Iterator[None]:
+def _secured(operator: CommandContext, checkpoint: Manifest) -> Iterator[None]:
     """Leases the lowest copy, so that a deleter has either finished or will see the new mark."""
     operator.require_home()
     for tier in reversed(operator.run.sources(operator.inventory, checkpoint)):
@@ -133,8 +133,8 @@ def _secured(operator: Operator, checkpoint: Manifest) -> Iterator[None]:
 
 
 def _outlasts_deleters(tier: Tier, id: str) -> bool:
-    deadline = time.monotonic() + _DELETER_PATIENCE
-    tier.outwait(id, lambda lease: lease.purpose == "delete", deadline)
+    deadline = time.monotonic() + _DELETER_TIMEOUT
+    tier.wait_for_leases(id, lambda lease: lease.purpose == "delete", deadline)
     if time.monotonic() >= deadline:
         raise Refused(f'another process is about to delete {id} from tier "{tier.name}"; try again')
     return tier.has(id)

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.thaw import start_thaw
 from tierctl.errors import Frozen, Full, TierError, UsageError
 from tierctl.policies.planning.actions import Copy, CopyMarks
@@ -15,7 +15,7 @@ HOLD = 86400
 """For this many seconds, no keep rule deletes a copy that was promoted by hand."""
 
 
-def next_tier_down(operator: Operator, checkpoint: Manifest, source: str | None) -> str:
+def next_tier_down(operator: CommandContext, checkpoint: Manifest, source: str | None) -> str:
     """Below `source`, or else below the lowest copy; the last tier if there is none below."""
     names = list(operator.run.tiers)
     lowest = operator.run.tier(source).name if source else operator.inventory.holders(checkpoint.id)[-1]
@@ -24,7 +24,7 @@ def next_tier_down(operator: Operator, checkpoint: Manifest, source: str | None)
     return names[min(names.index(lowest) + 1, len(names) - 1)]
 
 
-def promote(operator: Operator, checkpoint: Manifest, to: str, source: str | None) -> None:
+def promote(operator: CommandContext, checkpoint: Manifest, to: str, source: str | None) -> None:
     tier, listing = operator.run.tier(to), operator.inventory[to]
     if source == to:
         raise UsageError(f'--from and --to both name the tier "{to}"')

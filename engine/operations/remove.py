@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.errors import Corrupt, Error, NewerFormat, NotFound, Refused
 from tierctl.policies.planning.actions import Delete
 from tierctl.policies.planning.lineage import Lineage, is_latest
@@ -11,10 +11,10 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.leases import LASTING
 from tierctl.tiers.tier import Tier
 
-_READER_PATIENCE = 5.0
+_READER_TIMEOUT = 5.0
 
 
-def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
+def choose(operator: CommandContext, name: str, only: str | None) -> list[Delete]:
     """Fastest tier first, so that no mover makes a copy again from one that is about to go."""
     run, inventory = operator.run, operator.inventory
     tiers = list(run.tiers) if only is None else [run.tier(only).name]
@@ -49,7 +49,7 @@ def choose(operator: Operator, name: str, only: str | None) -> list[Delete]:
     return [Delete(id, tier, "removed by hand", relies_on) for tier in doomed]
 
 
-def remove(operator: Operator, deletions: list[Delete]) -> None:
+def remove(operator: CommandContext, deletions: list[Delete]) -> None:
     for deletion in deletions:
         try:
             if not operator.dry_run:
@@ -60,7 +60,7 @@ def remove(operator: Operator, deletions: list[Delete]) -> None:
             return
 
 
-def _identify(operator: Operator, name: str) -> str:
+def _identify(operator: CommandContext, name: str) -> str:
     """A copy whose manifest is damaged is never pruned, so this is the way to be rid of it."""
     lineage = Lineage(operator.inventory)
     newest, healthy = lineage.latest, lineage.latest_healthy
@@ -78,7 +78,7 @@ def _identify(operator: Operator, name: str) -> str:
     return operator.find(name).id
 
 
-def _is_damaged(operator: Operator, tier: str, id: str) -> bool:
+def _is_damaged(operator: CommandContext, tier: str, id: str) -> bool:
     """As against another run's, or a later release's."""
     if id not in operator.inventory[tier].unreadable:
         return False
@@ -92,4 +92,4 @@ def _is_damaged(operator: Operator, tier: str, id: str) -> bool:
 def _make_way(tier: Tier, id: str) -> None:
     tier.lift(id, "hold")
     tier.lift(id, "archive")
-    tier.outwait(id, lambda lease: lease.purpose not in LASTING, time.monotonic() + _READER_PATIENCE)
+    tier.wait_for_leases(id, lambda lease: lease.purpose not in LASTING, time.monotonic() + _READER_TIMEOUT)

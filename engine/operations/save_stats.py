@@ -22,7 +22,7 @@ from tierctl.tiers.inventory import Inventory
 
 
 @dataclass(frozen=True)
-class Pacing:
+class SaveStats:
     """In seconds; None where nothing is known yet."""
 
     every: str
@@ -39,7 +39,7 @@ class Pacing:
     mtbf_seen: float | None
 
 
-def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> Pacing:
+def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> SaveStats:
     save = policy.save
     saves = [event for event in journal if event.action == "save" and event.stall is not None]
     cost = typical([event.stall or 0 for event in saves[-RECENT_SAVES:]])
@@ -49,7 +49,7 @@ def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> Pacing
         (job.until or last_save or job.start.time) - (job.start.began or job.start.time) for job in jobs
     )
     failures = sum(job.has_failed for job in jobs)
-    return Pacing(
+    return SaveStats(
         every=str(save.every),
         interval=auto_interval(save, cost, drain or 0) if save.every == "auto" else save.every.seconds,
         cost=cost,

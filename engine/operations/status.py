@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from tierctl.engine.operations.counters import Ledger, catch_up
+from tierctl.engine.operations.counters import Counters, catch_up
 from tierctl.engine.operations.drives import Drive, examine_drives, write_rate
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight, job_state, tier_health
-from tierctl.engine.operations.save_stats import Pacing, pacing
+from tierctl.engine.operations.save_stats import SaveStats, pacing
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import Unseen, is_outsider, out_of_sight
@@ -20,7 +20,7 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
 
-_DRIVE_PATIENCE = 10.0
+_DRIVE_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Overview:
     policy: Policy
     time: datetime
     inventory: Inventory
-    ledger: Ledger
+    ledger: Counters
     latest: Manifest | None
     """What a restore would take: a diverged checkpoint only if there is no other."""
     diverged: Manifest | None
@@ -38,7 +38,7 @@ class Overview:
     job: str | None
     unseen: Unseen | None
     tiers: list[TierHealth]
-    pacing: Pacing
+    pacing: SaveStats
     interval: float | None
     """The pacing's, or where the policy counts in steps, the one that recent saves have kept."""
     drives: list[Drive]
@@ -52,26 +52,26 @@ class Overview:
         return next((e for e in reversed(self.ledger.recent) if e.action == "drill" and e.tier == tier), None)
 
 
-def as_far_as_allowed(run: Run, patience: float | None) -> tuple[Run, Inventory]:
+def as_far_as_allowed(run: Run, timeout: float | None) -> tuple[Run, Inventory]:
     """A survey that, on a node of the run's jobs, leaves shut the tiers that training cannot reach."""
-    inventory = run.survey(patience, [tier.name for tier in run.policy.training_tiers])
+    inventory = run.list_tiers(timeout, [tier.name for tier in run.policy.training_tiers])
     closed = [tier.name for tier in run.policy.tiers if not tier.training_access]
     has_trained = any(start.by == "job" for start in inventory.marks.of(Start))
     if closed and has_trained and not is_outsider(inventory):
         return Run(run.policy, training=True), inventory
-    rest = run.survey(patience, closed)
+    rest = run.list_tiers(timeout, closed)
     return run, Inventory({**inventory.listings, **{name: rest[name] for name in closed}})
 
 
 def overview(
-    run: Run, inventory: Inventory, ledger: Ledger, end: datetime | None, patience: float | None
+    run: Run, inventory: Inventory, ledger: Counters, end: datetime | None, timeout: float | None
 ) -> Overview:
-    """`end` is the run's. `patience` is for the journal, and again for the drives."""
+    """`end` is the run's. `timeout` is for the journal, and again for the drives."""
     policy, now = run.policy, datetime.now(timezone.utc)
-    ledger = catch_up(ledger, run, run.listed(inventory), now, patience)
+    ledger = catch_up(ledger, run, run.listed(inventory), now, timeout)
     journal = list(ledger.recent)
-    tiers, pace = tier_health(policy, inventory, journal, now), pacing(policy, inventory, journal)
-    interval = pace.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)
+    tiers, limiter = tier_health(policy, inventory, journal, now), pacing(policy, inventory, journal)
+    interval = limiter.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)
     unseen, lineage = out_of_sight(policy, inventory), Lineage(inventory)
 
     # A node's tier may be down just because its drive is; a shared one is then likely a dead mount.
@@ -87,7 +87,7 @@ def overview(
         rates,
         find_tools(),
         (end - now).total_seconds() if end else None,
-        min(patience or _DRIVE_PATIENCE, _DRIVE_PATIENCE),
+        min(timeout or _DRIVE_TIMEOUT, _DRIVE_TIMEOUT),
     )
     return Overview(
         policy=policy,
@@ -101,7 +101,7 @@ def overview(
         job=job_state(inventory),
         unseen=unseen,
         tiers=tiers,
-        pacing=pace,
+        pacing=limiter,
         interval=interval,
         drives=drives,
     )

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.thaw import Thawing, start_thaw
-from tierctl.engine.storage.transfer import Pace, read_all
+from tierctl.engine.storage.transfer import RateLimiter, read_all
 from tierctl.engine.storage.visibility import describe_share
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.planning.actions import Copy
@@ -37,7 +37,9 @@ class Finding:
         return cls(subject, tier, "damaged" if isinstance(error, Corrupt) else "unreadable", str(error))
 
 
-def verify(operator: Operator, only: str | None, tiers: list[str], *, repair: bool) -> Iterator[Finding]:
+def verify(
+    operator: CommandContext, only: str | None, tiers: list[str], *, repair: bool
+) -> Iterator[Finding]:
     """One finding for each copy of the checkpoint `only`, or of all; and one for each bad mark."""
     operator.require_tiers(tiers)
     for finding in _examine(operator, only, tiers):
@@ -47,7 +49,7 @@ def verify(operator: Operator, only: str | None, tiers: list[str], *, repair: bo
             yield finding
 
 
-def thawed(operator: Operator, frozen: Finding) -> Finding:
+def thawed(operator: CommandContext, frozen: Finding) -> Finding:
     """Starts the thaw of that copy, and says so."""
     if not (checkpoint := operator.inventory.checkpoints.get(frozen.subject)):
         return frozen
@@ -55,7 +57,7 @@ def thawed(operator: Operator, frozen: Finding) -> Finding:
     return replace(frozen, detail=str(started))
 
 
-def _examine(operator: Operator, only: str | None, tiers: list[str]) -> Iterator[Finding]:
+def _examine(operator: CommandContext, only: str | None, tiers: list[str]) -> Iterator[Finding]:
     listings = {name: operator.inventory[name] for name in tiers}
     ids = {id for listing in listings.values() for id in [*listing.copies, *listing.unreadable]}
     for id in sorted(ids & {only} if only else ids, key=lambda id: layout.parse_id(id)[1], reverse=True):
@@ -78,7 +80,7 @@ def _examine(operator: Operator, only: str | None, tiers: list[str]) -> Iterator
                 yield Finding.of(mark, name, error)
 
 
-def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Finding]:
+def _examine_copy(operator: CommandContext, copy: Manifest, tier: Tier) -> Iterator[Finding]:
     """Nothing, if it has been pruned since it was listed."""
     rate = operator.run.policy.tier(tier.name).bandwidth
     try:
@@ -88,7 +90,7 @@ def _examine_copy(operator: Operator, copy: Manifest, tier: Tier) -> Iterator[Fi
             ) as progress,
             Reader(copy, [tier], notes_damage=not operator.dry_run) as reader,
         ):
-            read_all(reader, Pace(rate, progress))
+            read_all(reader, RateLimiter(rate, progress))
             _refuse_trailing_bytes(reader, tier)
     except Missing:
         return
@@ -109,7 +111,7 @@ def _refuse_trailing_bytes(reader: Reader, tier: Tier) -> None:
             raise Corrupt(f"{files.describe(file)} is longer than what was saved")
 
 
-def _repair(operator: Operator, damage: Finding) -> Finding:
+def _repair(operator: CommandContext, damage: Finding) -> Finding:
     tier = operator.run.tiers[damage.tier]
     try:
         if is_mark_name(damage.subject):
@@ -123,7 +125,7 @@ def _repair(operator: Operator, damage: Finding) -> Finding:
     return damage if operator.dry_run else replace(damage, state="repaired")
 
 
-def _rewrite_mark(operator: Operator, name: str, tier: Tier) -> None:
+def _rewrite_mark(operator: CommandContext, name: str, tier: Tier) -> None:
     mark = operator.inventory.marks.by_name.get(name)
     if mark is None:
         raise Corrupt("no tier has a good copy of this mark; nothing is pruned until its files are removed")
@@ -132,7 +134,7 @@ def _rewrite_mark(operator: Operator, name: str, tier: Tier) -> None:
     operator.record(Event(action="repair", tier=tier.name, reason=f"the mark {name} was damaged"))
 
 
-def _rewrite_copy(operator: Operator, id: str, tier: Tier) -> None:
+def _rewrite_copy(operator: CommandContext, id: str, tier: Tier) -> None:
     """The damaged copy is a source too: its other chunks may be the only good ones."""
     checkpoint = operator.inventory.checkpoints.get(id)
     if checkpoint is None or not (holders := operator.holders(checkpoint)):

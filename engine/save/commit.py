@@ -6,17 +6,17 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from tierctl.engine.distributed.group import Ranks, Work, nothing
+from tierctl.engine.distributed.group import RankGroup, Work, nothing
 from tierctl.engine.mover.node import Node
-from tierctl.engine.save.coordinator import Arrival, Terms, Umpire
+from tierctl.engine.save.coordinator import CommitPlan, Coordinator, RankReady
 from tierctl.engine.save.divergence import DivergenceCheck
-from tierctl.engine.save.generation import Job
-from tierctl.engine.save.request import Facts
-from tierctl.engine.save.staged_part import Captured, Finding, Written
+from tierctl.engine.save.generation import GenerationGuard
+from tierctl.engine.save.request import SaveRequest
+from tierctl.engine.save.staged_part import Finding, StagedPart, Written
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run, log
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.policies.planning.planner import no_room, room_on
 from tierctl.tiers.format.manifest import Digest, Manifest
@@ -30,7 +30,7 @@ _DIVERGED = (
 )
 
 
-class Landed(NamedTuple):
+class CommitResult(NamedTuple):
     """A checkpoint's first copy."""
 
     id: str
@@ -39,17 +39,19 @@ class Landed(NamedTuple):
     """Of the slowest rank. Only a rank that leads its node knows it."""
 
 
-class Lander:
+class Committer:
     """Every rank lands each checkpoint, in the same rounds. `job` is rank 0's."""
 
-    def __init__(self, run: Run, ranks: Ranks, node: Node, job: Job | None) -> None:
+    def __init__(self, run: Run, ranks: RankGroup, node: Node, job: GenerationGuard | None) -> None:
         self._run = run
         self._ranks = ranks
         self._node = node
         self._job = job
         self.divergence = DivergenceCheck()
 
-    def land(self, facts: Facts, capture: Callable[[], Captured], compare: Work = nothing) -> Landed:
+    def commit(
+        self, facts: SaveRequest, capture: Callable[[], StagedPart], compare: Work = nothing
+    ) -> CommitResult:
         """`compare` comes first, in rounds of its own.
 
         A failure is raised anew, since the frames of the first error hold the state's memory.
@@ -57,7 +59,7 @@ class Lander:
         try:
             compare()
             with self._ranks.working(facts.call):
-                return self._land(facts, capture())
+                return self._commit(facts, capture())
         except Exception as error:
             kind = type(error) if isinstance(error, Refused | Replaced | RankFailed) else SaveFailed
             cause = OUT_OF_MEMORY if is_out_of_memory(error) else str(error) or type(error).__name__
@@ -68,7 +70,7 @@ class Lander:
             self._tell_mover(Event(action="save", error=message))
         raise kind(message)
 
-    def _land(self, facts: Facts, captured: Captured) -> Landed:
+    def _commit(self, facts: SaveRequest, captured: StagedPart) -> CommitResult:
         check = self.divergence if captured.is_checked else None
         terms, failures = self._agree_on_terms(facts, captured, check), list[str]()
         # Before the mark, which an uninformed mover would take for a rival's.
@@ -94,17 +96,19 @@ class Lander:
             is_whole = self._run.policy.tier(tier.name).replicas == 1
             self._tell_mover(
                 event(reason="the job saved it", bytes=size, seconds=facts.age, stall=stall),
-                landed=tier.name,
+                committed=tier.name,
                 incoming=None if tier.driver.in_memory else terms.size_on(tier, self._ranks.node),
                 whole=terms.whole | ({tier.name: terms.id} if is_whole else {}),
                 rescue=None,
             )
-            return Landed(terms.id, tier.name, stall)
+            return CommitResult(terms.id, tier.name, stall)
         raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
 
-    def _agree_on_terms(self, facts: Facts, captured: Captured, check: DivergenceCheck | None) -> Terms:
-        unusable = [name for name, t in self._run.tiers.items() if not captured.can_land_on(t)]
-        arrival = Arrival(
+    def _agree_on_terms(
+        self, facts: SaveRequest, captured: StagedPart, check: DivergenceCheck | None
+    ) -> CommitPlan:
+        unusable = [name for name, t in self._run.tiers.items() if not captured.can_commit_to(t)]
+        arrival = RankReady(
             size=captured.size,
             pin=facts.pin,
             unusable=unusable,
@@ -115,12 +119,12 @@ class Lander:
 
         def decide(arrivals: list[Any]) -> Any:
             assert self._job
-            terms = Umpire(self._run, self._ranks, self._job).terms(
-                facts, [Arrival(*each) for each in arrivals], check
+            terms = Coordinator(self._run, self._ranks, self._job).terms(
+                facts, [RankReady(*each) for each in arrivals], check
             )
             return terms.model_dump(mode="json")
 
-        return Terms.model_validate(self._ranks.agree(facts.call, lambda: arrival, decide))
+        return CommitPlan.model_validate(self._ranks.collective(facts.call, lambda: arrival, decide))
 
     def _tell_mover(self, event: Event, **orders: Any) -> None:
         self._node.order(event if self._ranks.is_first else None, **orders)
@@ -132,11 +136,11 @@ class _Attempt:
     def __init__(
         self,
         run: Run,
-        ranks: Ranks,
+        ranks: RankGroup,
         node: Node,
         tier: Tier,
-        facts: Facts,
-        terms: Terms,
+        facts: SaveRequest,
+        terms: CommitPlan,
         check: DivergenceCheck,
     ) -> None:
         self._run = run
@@ -150,14 +154,14 @@ class _Attempt:
         self._writer = CopyWriter(tier, terms.id) if self._is_keeper else CopyWriter.join(tier, terms.id)
         self._is_split = tier.driver.per_node and len(ranks.nodes) > 1
 
-    def seal(self, captured: Captured) -> tuple[Manifest | None, float]:
+    def seal(self, captured: StagedPart) -> tuple[Manifest | None, float]:
         """Returns the checkpoint's manifest and its stall, on a rank that leads its node."""
-        agree = partial(self._ranks.agree, self._facts.call)
+        collective = partial(self._ranks.collective, self._facts.call)
         with ExitStack() as lease:
-            agree(partial(self._prepare, lease))
-            found = agree(partial(self._write, captured), partial(self._sum_up, captured), leaders=True)
+            collective(partial(self._prepare, lease))
+            found = collective(partial(self._write, captured), partial(self._sum_up, captured), leaders=True)
             try:
-                agree(partial(self._seal, found))
+                collective(partial(self._seal, found))
             except TierError:
                 if self._is_keeper and self._is_split:  # Another node has failed, and this one may not have.
                     with suppress(TierError):
@@ -188,10 +192,10 @@ class _Attempt:
             if (left := room()) < size:
                 raise Full(no_room(settings, self._facts.step, size, left))
 
-    def _write(self, captured: Captured) -> Written:
+    def _write(self, captured: StagedPart) -> Written:
         tier, part = self._tier, self._ranks.rank
         record, stored = captured.write(
-            self._writer.files, part, Pace(self._run.policy.tier(tier.name).bandwidth)
+            self._writer.files, part, RateLimiter(self._run.policy.tier(tier.name).bandwidth)
         )
         self._writer.write_record(part, data := record.encode())
         findings = self._check.findings(captured, self._terms.history) if self._terms.history else []
@@ -203,7 +207,7 @@ class _Attempt:
             findings,
         )
 
-    def _sum_up(self, captured: Captured, results: list[Any]) -> dict[str, Any]:
+    def _sum_up(self, captured: StagedPart, results: list[Any]) -> dict[str, Any]:
         """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
         facts, parts = self._facts, [Written(*each) for each in results]
         findings, history = (Finding(*each) for part in parts for each in part.findings), self._terms.history

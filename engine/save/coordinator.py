@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.save.divergence import DivergenceCheck, History
-from tierctl.engine.save.generation import Job
-from tierctl.engine.save.request import Facts
+from tierctl.engine.save.generation import GenerationGuard
+from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.run import Run, log
 from tierctl.errors import TierError
@@ -22,7 +22,7 @@ Shares = Mapping[str, Sequence[str]]
 """For each of a node's tiers, the checkpoints of which it has all that it should, replicas included."""
 
 
-class Arrival(NamedTuple):
+class RankReady(NamedTuple):
     """A rank's word that it has captured its part."""
 
     size: int
@@ -34,7 +34,7 @@ class Arrival(NamedTuple):
     """The parameters that were restored with infinities from a checkpoint that was never checked."""
 
 
-class Terms(Model):
+class CommitPlan(Model):
     id: str
     start: Start
     pins: list[Pin]
@@ -64,13 +64,15 @@ def whole_on_all(nodes: Iterable[Shares | None]) -> dict[str, str]:
     return {tier: max(ids, key=lambda id: layout.parse_id(id)[1]) for tier, ids in common.items() if ids}
 
 
-class Umpire:
-    def __init__(self, run: Run, ranks: Ranks, job: Job) -> None:
+class Coordinator:
+    def __init__(self, run: Run, ranks: RankGroup, job: GenerationGuard) -> None:
         self._run = run
         self._ranks = ranks
         self._job = job
 
-    def terms(self, facts: Facts, arrivals: Sequence[Arrival], check: DivergenceCheck | None) -> Terms:
+    def terms(
+        self, facts: SaveRequest, arrivals: Sequence[RankReady], check: DivergenceCheck | None
+    ) -> CommitPlan:
         start, position = self._job.next_position(facts.step)
         id, (broken, unseen, marks) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
         self._adopt(marks)
@@ -79,7 +81,7 @@ class Umpire:
         unusable = {name for arrival in arrivals for name in arrival.unusable}
         stuck = {name for arrival in arrivals for name in arrival.stuck}
         labels = dict.fromkeys(arrival.pin for arrival in arrivals)
-        return Terms(
+        return CommitPlan(
             id=id,
             start=start,
             pins=[self._pin(id, facts.step, label) for label in labels if label],

@@ -9,19 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.scratch_dir import Scratch
 from tierctl.engine.memory.pool import Pool
-from tierctl.engine.memory.slots import occupants_of
+from tierctl.engine.memory.slots import residents_of
 from tierctl.engine.mover.node import Node
-from tierctl.engine.save.commit import Landed, Lander
-from tierctl.engine.save.request import Facts
-from tierctl.engine.save.staged_part import Captured
+from tierctl.engine.save.commit import CommitResult, Committer
+from tierctl.engine.save.request import SaveRequest
+from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.devices.gpu import memory_in_use
 from tierctl.engine.state.shards.boxes import spread
 from tierctl.engine.storage.directory import Folder, Member, StillBeingWritten
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, SaveFailed, TierError
 from tierctl.policies.planning.planner import no_room, room_on
 from tierctl.tiers import layout
@@ -46,7 +46,7 @@ def _expecting_no_writer() -> Iterator[None]:
         raise SaveFailed(f"{error.sign}; finish writing within the block of save_dir") from None
 
 
-class FolderPart(Captured):
+class FolderPart(StagedPart):
     """The files of the scratch folder that one rank answers for. On its tier they need only a link."""
 
     kind = "files"
@@ -60,10 +60,10 @@ class FolderPart(Captured):
         self._home = home
         self._tiers = tiers
 
-    def can_land_on(self, tier: Tier) -> bool:
+    def can_commit_to(self, tier: Tier) -> bool:
         return tier in self._tiers
 
-    def write(self, files: CopyFiles, part: int, pace: Pace) -> tuple[Record, int]:
+    def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
         def write_one(member: Member) -> int:
             name, driver = f"{layout.FILES}/{member.name}", files.tier.driver
             is_plain = files.tier is self._home and files.names(name, member.size) == (name,)
@@ -71,7 +71,7 @@ class FolderPart(Captured):
                 source, target = os.path.join(self._folder.path, member.name), files.path(name)
                 if files.tier.watchdog.call(partial(driver.adopt, source, target), member.size):
                     return member.size
-            return files.write(name, Stream(pace(self._folder.blocks(member)), member.size))
+            return files.write(name, Stream(limiter(self._folder.blocks(member)), member.size))
 
         with _expecting_no_writer():
             stored = sum(pipeline(write_one, self._folder.files, _FILES_AT_ONCE))
@@ -81,20 +81,22 @@ class FolderPart(Captured):
 
 
 class FolderSaver:
-    def __init__(self, run: Run, ranks: Ranks, node: Node, lander: Lander, pool: Pool | None) -> None:
+    def __init__(
+        self, run: Run, ranks: RankGroup, node: Node, committer: Committer, pool: Pool | None
+    ) -> None:
         self._run = run
         self._ranks = ranks
         self._node = node
-        self._lander = lander
+        self._committer = committer
         self._pool = pool
         self._last_size: int | None = None
 
     @contextmanager
     def saving(
-        self, facts: Facts, size: int | None, on_landing: Callable[[Future[Landed]], object]
+        self, facts: SaveRequest, size: int | None, on_commit: Callable[[Future[CommitResult]], object]
     ) -> Iterator[Path]:
         ranks, scratch = self._ranks, Scratch(self._run, self._ranks)
-        guess = ranks.agree(
+        guess = ranks.collective(
             facts.call, memory_in_use, lambda each: max(sum(each[r] for r in n) for n in ranks.nodes)
         )
         known = size if size is not None else self._last_size and int(_HEADROOM * self._last_size)
@@ -104,27 +106,27 @@ class FolderSaver:
         try:
             with ranks.working(facts.call), ranks.in_callers_code():
                 yield scratch.path
-            ranks.agree(facts.call)
+            ranks.collective(facts.call)
             folder = self._own_files(facts, scratch)
         except BaseException:
             self._last_size = self._last_size and 2 * self._last_size  # It may have run out of room.
             scratch.close()
             raise
 
-        def land() -> Landed:
+        def commit() -> CommitResult:
             try:
-                return self._lander.land(facts, partial(self._capture, facts, scratch, folder))
+                return self._committer.commit(facts, partial(self._capture, facts, scratch, folder))
             finally:
                 scratch.close()
 
-        on_landing(spawn(land, daemon=False))
+        on_commit(spawn(commit, daemon=False))
 
     def _require_room(self, step: int, known: int | None, guess: int, tier: Tier) -> None:
         """Until a size is known, memory is used only if it could take all that the node's ranks have."""
         if tier.driver.in_memory and self._pool:
             size = guess if known is None else known
-            while (occupants := occupants_of(tier)) and self._pool.room(size) < size:
-                self._node.vacate(occupants, step)
+            while (residents := residents_of(tier)) and self._pool.room(size) < size:
+                self._node.evict(residents, step)
             room = self._pool.room(size)
         else:
             size, settings = known or 0, self._run.policy.tier(tier.name)
@@ -135,7 +137,7 @@ class FolderSaver:
         if room < size:
             raise Full(no_room(self._run.policy.tier(tier.name), step, size, max(0, room)))
 
-    def _own_files(self, facts: Facts, scratch: Scratch) -> Folder:
+    def _own_files(self, facts: SaveRequest, scratch: Scratch) -> Folder:
         """What this node wrote; or in a folder that all see, a fair share of what all did."""
         ranks, path = self._ranks, str(scratch.path)
         found = [Folder(path, (), ())]
@@ -160,7 +162,7 @@ class FolderSaver:
                 "turns": [[f[0], t] for f, t in zip(lists[0], turns, strict=True)],
             }
 
-        if shares := ranks.agree(facts.call, scan, divide, leaders=True):
+        if shares := ranks.collective(facts.call, scan, divide, leaders=True):
             self._last_size = shares["size"]
         if not (shares and "turns" in shares):
             return found[0]
@@ -168,12 +170,12 @@ class FolderSaver:
             mine = Folder.scan(path, [name for name, turn in shares["turns"] if turn == ranks.node])
         return Folder(path, mine.files, found[0].empty_folders)
 
-    def _capture(self, facts: Facts, scratch: Scratch, folder: Folder) -> FolderPart:
+    def _capture(self, facts: SaveRequest, scratch: Scratch, folder: Folder) -> FolderPart:
         with _expecting_no_writer():
             files = list(pipeline(folder.checksummed, folder.files, _FILES_AT_ONCE))
         if scratch.is_per_node and len(self._ranks.nodes) > 1:
             digests = {file.name: [file.size, hash(tuple(file.checksums))] for file in files}
-            owners = self._ranks.agree(facts.call, lambda: digests, _first_writers, leaders=True) or {}
+            owners = self._ranks.collective(facts.call, lambda: digests, _first_writers, leaders=True) or {}
             mine = [owners.get(file.name, self._ranks.rank) == self._ranks.rank for file in files]
             files = [file for file, is_mine in zip(files, mine, strict=True) if is_mine]
             members = tuple(member for member, is_mine in zip(folder.files, mine, strict=True) if is_mine)

@@ -7,7 +7,7 @@ so the exemption outlives that checkpoint, and a restart never makes a later che
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tierctl.engine.save.staged_part import Captured, Finding
+from tierctl.engine.save.staged_part import Finding, StagedPart
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.tiers.format.document import Model
@@ -43,7 +43,7 @@ class DivergenceCheck:
         self._unread = baseline.unread if baseline else frozenset()
         self._last_paths: Sequence[str] = ()
 
-    def restored_masks(self, part: Captured) -> list[str]:
+    def restored_masks(self, part: StagedPart) -> list[str]:
         """The parameters that came with infinities from a checkpoint whose values were never checked."""
         if not self._infinite:
             return []
@@ -58,7 +58,7 @@ class DivergenceCheck:
             ends_diverged=bool(previous and previous.diverged),
         )
 
-    def findings(self, part: Captured, history: History) -> list[Finding]:
+    def findings(self, part: StagedPart, history: History) -> list[Finding]:
         """Once the part is written: the new parameters that are not finite, and the first diverged one."""
         exempt, new, diverged = set(history.exempt), [], []
         for index, path, is_trainable in part.nonfinite_parameters():
@@ -82,7 +82,7 @@ class DivergenceCheck:
         exempt = {*history.exempt, *(name for name, _ in named if name not in known)}
         return Verdict(diverged, tuple(sorted(exempt)))
 
-    def sealed(self, part: Captured, manifest: Manifest | None) -> None:
+    def sealed(self, part: StagedPart, manifest: Manifest | None) -> None:
         """Notes a checkpoint as an earlier one. Only rank 0 needs its manifest."""
         if part.tensor_paths is not self._last_paths:
             self._last_paths = part.tensor_paths

@@ -5,13 +5,13 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.inventory import Choice, Cluster, Leftovers
 from tierctl.engine.mover.client import replaced
 from tierctl.engine.mover.keep_warnings import warn_of_changed_rules
 from tierctl.engine.storage.drill_lease import refuse_during_drill
 from tierctl.engine.storage.new_marks import learn_new_starts
-from tierctl.engine.storage.run import SURVEY_PATIENCE, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, log
 from tierctl.errors import PolicyError, Refused
 from tierctl.policies.planning.lineage import Lineage, line_through
 from tierctl.tiers import layout
@@ -20,18 +20,18 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
-from tierctl.tiers.residency import Abroad
+from tierctl.tiers.residency import ResidencyViolation
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.threads import spawn
 
-_GLANCE_PATIENCE = 0.05
+_GLANCE_TIMEOUT = 0.05
 """How long, in seconds, a save waits for a tier to say whether the job has been replaced."""
 
 
-class Job:
+class GenerationGuard:
     """Only rank 0 has one."""
 
-    def __init__(self, run: Cluster, ranks: Ranks) -> None:
+    def __init__(self, run: Cluster, ranks: RankGroup) -> None:
         self._crew: dict[str, Any] = (
             {"ranks": ranks.size, "nodes": tuple(ranks.node_names)} if ranks.size > 1 else {}
         )
@@ -45,9 +45,9 @@ class Job:
         self._unlisted_at_restore: tuple[str, ...] = ()
         self._sequence = 0
         self._began = datetime.now(timezone.utc)
-        self._seen = self._seen_at_restore = self._survey()
+        self._seen = self._seen_at_restore = self._list_tiers()
         for listing in self._seen.listings.values():
-            if isinstance(listing.error, Abroad):
+            if isinstance(listing.error, ResidencyViolation):
                 raise PolicyError(str(listing.error))
         refuse_during_drill(run.policy.run, self._seen.listings)
         run.locations.check(self._seen.listings, also_empty=True)
@@ -82,7 +82,7 @@ class Job:
     def next_position(self, step: int) -> tuple[Start, Position]:
         """On the thread that seals. The first call takes a generation, whose mark the caller must write."""
         if self.start is None:
-            before, self._seen = self._seen, self._survey()
+            before, self._seen = self._seen, self._list_tiers()
             home = self._run.home.name
             following = (
                 Generation.just_after if before[home].error and self._seen[home].error else Generation.after
@@ -110,8 +110,8 @@ class Job:
         self._sequence += 1
         return self.start, Position(self.start.generation, self._sequence)
 
-    def _survey(self) -> Inventory:
-        return self._run.survey(SURVEY_PATIENCE, nightly_patience=SURVEY_PATIENCE)
+    def _list_tiers(self) -> Inventory:
+        return self._run.list_tiers(LISTING_TIMEOUT, nightly_timeout=LISTING_TIMEOUT)
 
     def _knowledge(self) -> dict[str, Any]:
         """The fields of the start mark that say what this job could see when it chose its line."""
@@ -176,4 +176,4 @@ class Job:
             glance()
         elif self._glance is None or self._glance.done():
             self._glance = spawn(glance)
-            self._was_quick = bool(wait([self._glance], _GLANCE_PATIENCE if self._was_quick else 0).done)
+            self._was_quick = bool(wait([self._glance], _GLANCE_TIMEOUT if self._was_quick else 0).done)

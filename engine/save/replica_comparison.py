@@ -8,8 +8,8 @@ from itertools import zip_longest
 from typing import Any
 
 from tierctl.engine.distributed.errors import name_ranks
-from tierctl.engine.distributed.group import Ranks
-from tierctl.engine.save.request import Facts
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.state.snapshot.shard_owners import Replicas
 from tierctl.engine.storage.run import log
 from tierctl.errors import RankFailed
@@ -29,7 +29,9 @@ class ReplicaComparison:
     in which one rank for each distinct digest sends those of the single tensors.
     """
 
-    def __init__(self, ranks: Ranks, facts: Facts, scopes: Scopes, reported: set[tuple[int, ...]]) -> None:
+    def __init__(
+        self, ranks: RankGroup, facts: SaveRequest, scopes: Scopes, reported: set[tuple[int, ...]]
+    ) -> None:
         """`reported` has the sets of odd ranks that the job has warned of, and is added to."""
         self._ranks = ranks
         self._facts = facts
@@ -67,7 +69,7 @@ class ReplicaComparison:
             self._own = own()
             return [self._scopes, {group: _digest_of(replicas) for group, replicas in self._own.items()}]
 
-        speakers = self._ranks.agree(self._facts.call, summarize, self._choose_speakers)
+        speakers = self._ranks.collective(self._facts.call, summarize, self._choose_speakers)
         if not speakers:
             return []
 
@@ -76,7 +78,7 @@ class ReplicaComparison:
             is_first = {group: speakers[group][0] == self._ranks.rank for group in mine}
             return {g: [self._own[g].digests, self._own[g].paths * first] for g, first in is_first.items()}
 
-        places = self._ranks.agree(self._facts.call, spell_out, self._locate_differences)
+        places = self._ranks.collective(self._facts.call, spell_out, self._locate_differences)
         return [own.indices[place] for group, own in self._own.items() for place in places.get(group, ())]
 
     def _choose_speakers(self, summaries: list[Any]) -> dict[str, list[int]]:

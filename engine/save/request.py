@@ -31,7 +31,7 @@ class Stall:
 
 
 @dataclass(frozen=True)
-class Facts:
+class SaveRequest:
     step: int
     time: datetime
     metrics: Metrics
@@ -39,7 +39,7 @@ class Facts:
     stall: Stall = field(default_factory=Stall)
 
     @classmethod
-    def of(cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None) -> "Facts":
+    def of(cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None) -> "SaveRequest":
         label = None if pin is None else check_label(pin)
         return cls(_as_step(step), datetime.now(timezone.utc), _as_metrics(metrics), label)
 

@@ -8,22 +8,22 @@ from functools import partial
 from typing import Any
 
 from tierctl._native import CHUNK, Arena, Device
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.memory.pool import Pool
-from tierctl.engine.memory.slots import Slot, occupants_of
+from tierctl.engine.memory.slots import Slot, residents_of
 from tierctl.engine.mover.node import Node
-from tierctl.engine.save.commit import OUT_OF_MEMORY, Landed, Lander, is_out_of_memory
-from tierctl.engine.save.generation import Job
+from tierctl.engine.save.commit import OUT_OF_MEMORY, CommitResult, Committer, is_out_of_memory
+from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.replica_comparison import ReplicaComparison
-from tierctl.engine.save.request import Facts
-from tierctl.engine.save.staged_part import Captured
+from tierctl.engine.save.request import SaveRequest
+from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.snapshot.content import Content
 from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.state.snapshot.shard_owners import Replicas
-from tierctl.engine.state.snapshot.snapshot import Precedent, Snapshot
+from tierctl.engine.state.snapshot.snapshot import Snapshot, SnapshotCache
 from tierctl.engine.storage.run import Run, log
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, SaveFailed, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
@@ -37,7 +37,7 @@ RING = 128 << 20
 """Without a slot, a state up to this size is captured whole; a larger one is written while `save` waits."""
 
 
-class StatePart(Captured):
+class StatePart(StagedPart):
     kind = "state"
 
     def __init__(
@@ -54,10 +54,10 @@ class StatePart(Captured):
         self._blocks = blocks
         self._link = link
 
-    def can_land_on(self, tier: Tier) -> bool:
+    def can_commit_to(self, tier: Tier) -> bool:
         return self._link is not None or not tier.driver.in_memory
 
-    def write(self, files: CopyFiles, part: int, pace: Pace) -> tuple[Record, int]:
+    def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
         content, name = self._content, layout.tensors_name(part)
         blocks, stored = content.digesting(self._blocks()), content.size
         if self._link and files.tier.driver.in_memory:
@@ -65,7 +65,7 @@ class StatePart(Captured):
             for _ in blocks if content.digested else ():
                 pass
         else:
-            stored = files.write(name, Stream(pace(blocks), content.size))
+            stored = files.write(name, Stream(limiter(blocks), content.size))
         file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
         return Record.model_construct(files=[file], state=content.description), stored
 
@@ -80,27 +80,27 @@ class StatePart(Captured):
 class Saver:
     """One save at a time: before the next, the caller lowers the fence and waits for the landing."""
 
-    def __init__(self, run: Run, ranks: Ranks, node: Node, job: Job | None) -> None:
+    def __init__(self, run: Run, ranks: RankGroup, node: Node, job: GenerationGuard | None) -> None:
         self.fence: Fence | None = None
         self._run = run
         self._node = node
         self._ranks = ranks
         self._rank = (ranks.rank, ranks.size) if ranks.size > 1 else None
-        self.lander = Lander(run, ranks, node, job)
+        self.committer = Committer(run, ranks, node, job)
         first = run.policy.training_tiers[0]
         replicas = min(first.replicas, len(ranks.nodes))
         self.pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
         self._lower = [tier for tier in run.tiers.values() if not tier.driver.in_memory]
-        self._precedent: Precedent | None = None
+        self._precedent: SnapshotCache | None = None
         self._is_lazy = run.policy.save.snapshot == "lazy"
         self._odd_ranks: set[tuple[int, ...]] = set()
-        self._landing: Future[Landed] | None = None
+        self._committing: Future[CommitResult] | None = None
         self._rings: dict[Device | None, Buffers] = {}
         self._warned_of_streaming = not (self.pool or ranks.is_first)
 
     def restored(self, baseline: Baseline | None) -> None:
         """After a restore: later saves are checked for divergence against that checkpoint."""
-        self.lander.divergence.restored(baseline)
+        self.committer.divergence.restored(baseline)
 
     def warm_up(self, state: Mapping[Any, Any]) -> None:
         """Have memory for a state of this size reserved before its first save."""
@@ -108,15 +108,15 @@ class Saver:
             snapshot = self._snapshot_of(state)
             spawn(partial(self.pool.prepare, snapshot.size, snapshot.engine))
 
-    def save(self, facts: Facts, state: Mapping[Any, Any]) -> Future[Landed]:
-        self._await_landing()
+    def save(self, facts: SaveRequest, state: Mapping[Any, Any]) -> Future[CommitResult]:
+        self._await_commit()
         try:
             with self._ranks.in_callers_code():
                 snapshot = self._snapshot_of(state)
             comparison = ReplicaComparison(self._ranks, facts, snapshot.content.scopes, self._odd_ranks)
-            while not (landing := self._stage(facts, snapshot, comparison)):
+            while not (committing := self._stage(facts, snapshot, comparison)):
                 pass
-            return landing
+            return committing
         except (MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -132,11 +132,11 @@ class Saver:
         if self.pool:
             self.pool.close()
 
-    def _await_landing(self) -> None:
+    def _await_commit(self) -> None:
         """The caller has waited already, unless it was interrupted before it got the last save's future."""
-        if self._landing:
-            wait([self._landing])
-            self._landing = None
+        if self._committing:
+            wait([self._committing])
+            self._committing = None
 
     def _snapshot_of(self, state: Mapping[Any, Any]) -> Snapshot:
         save = self._run.policy.save
@@ -147,15 +147,15 @@ class Saver:
         return snapshot
 
     def _stage(
-        self, facts: Facts, snapshot: Snapshot, comparison: ReplicaComparison
-    ) -> Future[Landed] | None:
+        self, facts: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
+    ) -> Future[CommitResult] | None:
         """Returns None if it has compared the replicas, and must be called again to act on the outcome."""
         with self._ranks.working(facts.call):
             if comparison.has_failed:
-                self._landing = spawn(
-                    partial(self.lander.land, facts, _no_part, comparison.run), daemon=False
+                self._committing = spawn(
+                    partial(self.committer.commit, facts, _no_part, comparison.run), daemon=False
                 )
-                return self._landing
+                return self._committing
             if comparison.is_done:
                 snapshot.rearrange(comparison.run())
                 self._precedent = snapshot.precedent
@@ -189,27 +189,27 @@ class Saver:
     def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
         while True:
             # First, so that one which leaves now does not drive out another.
-            occupants = occupants_of(pool.tier)
+            residents = residents_of(pool.tier)
             if slot := pool.take(size):
                 return slot
-            if occupants:
-                self._node.vacate(occupants, step)
+            if residents:
+                self._node.evict(residents, step)
 
     def _through_slot(
-        self, facts: Facts, snapshot: Snapshot, slot: Slot, comparison: ReplicaComparison
-    ) -> Future[Landed] | None:
+        self, facts: SaveRequest, snapshot: Snapshot, slot: Slot, comparison: ReplicaComparison
+    ) -> Future[CommitResult] | None:
         pool, arena = self.pool, slot.arena
         assert pool and arena is not None
         staging = _Staging(pool, slot, snapshot.content, snapshot.engine)
         filled: Future[None] = Future()
 
-        def land() -> Landed:
+        def commit() -> CommitResult:
             filled.result()
-            return self._land_staged(facts, staging, comparison)
+            return self._commit_staged(facts, staging, comparison)
 
         # Starting a thread blocks for a moment, which a running copy would stretch to milliseconds.
         try:
-            self._landing = try_to_spawn(land, daemon=False)
+            self._committing = try_to_spawn(commit, daemon=False)
             with self._ranks.in_callers_code():  # It waits for the device, and so for the caller's kernels.
                 self.fence = staging.fence = snapshot.fill(
                     arena, lazy=self._is_lazy and not comparison.is_done
@@ -224,12 +224,14 @@ class Saver:
                 self.fence.keep_until(staging.released)
         finally:
             filled.cancel()
-        return self._landing or spawn(land, daemon=False)
+        return self._committing or spawn(commit, daemon=False)
 
-    def _land_staged(self, facts: Facts, staging: "_Staging", comparison: ReplicaComparison) -> Landed:
+    def _commit_staged(
+        self, facts: SaveRequest, staging: "_Staging", comparison: ReplicaComparison
+    ) -> CommitResult:
         """On the thread that seals. The replicas of a lazy snapshot are compared here, behind its fence."""
 
-        def capture() -> Captured:
+        def capture() -> StagedPart:
             arena = staging.slot.arena if staging.slot else None
             assert arena is not None
             if staging.snapshot and comparison.run() != staging.snapshot.unequal:
@@ -242,7 +244,7 @@ class Saver:
             return StatePart(staging.content, partial(_blocks_of, arena, staging.content), link)
 
         try:
-            return self.lander.land(facts, capture, partial(comparison.run, staging.replicas))
+            return self.committer.commit(facts, capture, partial(comparison.run, staging.replicas))
         finally:
             staging.release()
             if staging.fence:
@@ -251,7 +253,9 @@ class Saver:
             staging.pool.give_back()
             spawn(partial(staging.pool.prepare, staging.content.size, staging.engine))
 
-    def _stage_again(self, facts: Facts, staging: "_Staging", arena: Arena, unequal: frozenset[int]) -> Arena:
+    def _stage_again(
+        self, facts: SaveRequest, staging: "_Staging", arena: Arena, unequal: frozenset[int]
+    ) -> Arena:
         """A lazy snapshot once more, now that it is known which replicas differ."""
         snapshot = staging.snapshot
         assert snapshot
@@ -264,18 +268,20 @@ class Saver:
         return larger
 
     def _through_ring(
-        self, facts: Facts, snapshot: Snapshot, comparison: ReplicaComparison
-    ) -> Future[Landed]:
+        self, facts: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
+    ) -> Future[CommitResult]:
         ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
         if snapshot.size <= RING:
             blocks = list(snapshot.blocks(ring))
             capture = partial(StatePart, snapshot.content, lambda: blocks)
-            self._landing = spawn(partial(self.lander.land, facts, capture, comparison.run), daemon=False)
-            return self._landing
-        landing: Future[Landed] = Future()
+            self._committing = spawn(
+                partial(self.committer.commit, facts, capture, comparison.run), daemon=False
+            )
+            return self._committing
+        committing: Future[CommitResult] = Future()
         capture = partial(StatePart, snapshot.content, partial(snapshot.blocks, ring))
-        landing.set_result(self.lander.land(facts, capture, comparison.run))
-        return landing
+        committing.set_result(self.committer.commit(facts, capture, comparison.run))
+        return committing
 
 
 @dataclass
@@ -303,7 +309,7 @@ class _Staging:
         self.released.set()
 
 
-def _no_part() -> Captured:
+def _no_part() -> StagedPart:
     raise SaveFailed("the replicas could not be compared")
 
 

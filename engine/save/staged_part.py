@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Literal, NamedTuple
 
-from tierctl.engine.storage.transfer import Pace
+from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.format.manifest import Record
 from tierctl.tiers.tier import Tier
@@ -33,7 +33,7 @@ class Written(NamedTuple):
     findings: list[Finding]
 
 
-class Captured(ABC):
+class StagedPart(ABC):
     kind: ClassVar[Literal["state", "files"]]
     size: int
     is_checked = False
@@ -42,10 +42,10 @@ class Captured(ABC):
     parameter_paths: Sequence[str] = ()
 
     @abstractmethod
-    def can_land_on(self, tier: Tier) -> bool: ...
+    def can_commit_to(self, tier: Tier) -> bool: ...
 
     @abstractmethod
-    def write(self, files: CopyFiles, part: int, pace: Pace) -> tuple[Record, int]:
+    def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
         """Returns the record, and the bytes that the files take up there.
 
         Called for each tier that is tried, so a failing tier costs nothing but time.

@@ -23,7 +23,7 @@ class _Note(document.Model):
     names: list[str]
 
 
-class Vouchers:
+class CheckedFiles:
     """Reads and writes those notes for one copy. Each is read once."""
 
     def __init__(self, tier: Tier, checkpoint: str) -> None:

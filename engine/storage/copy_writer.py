@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 
-from tierctl.engine.storage.checked_files import Vouchers
+from tierctl.engine.storage.checked_files import CheckedFiles
 from tierctl.engine.storage.copy_check import (
     CopyCheck,
     Flow,
@@ -58,7 +58,7 @@ class CopyWriter:
         self._is_alone = exclusive and not portion
         self._read_back = read_back
         self._lease = ExitStack()
-        self._vouchers = Vouchers(tier, checkpoint)
+        self._vouchers = CheckedFiles(tier, checkpoint)
         self._sealed: Manifest | None = None
         self._found: set[str] | None = None
         self._items: list[Item] = []

@@ -75,9 +75,9 @@ class Journal:
                 self._events.append(event)
         self._start_writing()
 
-    def flush(self, patience: float = 10) -> None:
+    def flush(self, timeout: float = 10) -> None:
         for _ in range(2):  # A write that was under way may have begun before a tier came back.
-            if wait([self._start_writing()], patience).not_done:
+            if wait([self._start_writing()], timeout).not_done:
                 return
 
     def _start_writing(self) -> Future[None]:
@@ -132,15 +132,15 @@ def read_pages(
     run: Run,
     tiers: list[str],
     is_wanted: Callable[[str], bool] = lambda name: True,
-    patience: float | None = None,
+    timeout: float | None = None,
 ) -> Pages:
-    """Whatever those tiers give within `patience`, the newest pages first.
+    """Whatever those tiers give within `timeout`, the newest pages first.
 
     A page may lie on several tiers, since home may have been down. It only grows, so the longest counts.
     """
     found: dict[str, dict[str, list[Event]]] = {name: {} for name in tiers}
     readers = {name: spawn(partial(_read_tier, run.tiers[name], is_wanted, found[name])) for name in tiers}
-    wait(readers.values(), patience)
+    wait(readers.values(), timeout)
     pages = Pages({}, set())
     for tier, reader in readers.items():
         if not reader.done():

@@ -22,8 +22,8 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.threads import pipeline
 
 _OPEN_FILES = 16
-_DELETER_PATIENCE = 10.0
-_LAG_PATIENCE = 5.0
+_DELETER_TIMEOUT = 10.0
+_LAG_TIMEOUT = 5.0
 
 T = TypeVar("T")
 
@@ -210,7 +210,7 @@ class Reader:
             except Missing:
                 if tier.name not in self._secured:
                     raise
-                self._patient_until = self._patient_until or time.monotonic() + _LAG_PATIENCE
+                self._patient_until = self._patient_until or time.monotonic() + _LAG_TIMEOUT
                 if time.monotonic() > self._patient_until:
                     raise
             time.sleep(0.1)
@@ -258,8 +258,8 @@ class Reader:
                 rival.purpose == "delete"
                 for rival in self._leases.enter_context(tier.leased(id, self._purpose))
             ):
-                tier.outwait(
-                    id, lambda lease: lease.purpose == "delete", time.monotonic() + _DELETER_PATIENCE
+                tier.wait_for_leases(
+                    id, lambda lease: lease.purpose == "delete", time.monotonic() + _DELETER_TIMEOUT
                 )
 
     def _note(self, tier: Tier, error: Error) -> Error:

@@ -17,14 +17,14 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Inventory, Listing
-from tierctl.tiers.listing import KnownCopies, survey
+from tierctl.tiers.listing import KnownCopies, list_tier
 from tierctl.tiers.locations import Locations
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.threads import spawn
 
 log = logging.getLogger("tierctl")
 
-SURVEY_PATIENCE = 5.0
+LISTING_TIMEOUT = 5.0
 """How long, in seconds, a job waits for a tier that it can do without."""
 _HEAD_START = 1.0
 
@@ -76,31 +76,31 @@ class Run:
     def listing(self, tier: str) -> Listing:
         if tier in self.foreign:
             return Listing()
-        return survey(self.tiers[tier], self.known_marks, self._known_copies.get(tier))
+        return list_tier(self.tiers[tier], self.known_marks, self._known_copies.get(tier))
 
-    def gather_listings(self, call: str, patience: float | None = None) -> None:
+    def gather_listings(self, call: str, timeout: float | None = None) -> None:
         """Collects what the other nodes of a job have. A run that is opened by itself knows of none."""
 
-    def survey(
+    def list_tiers(
         self,
-        patience: float | None = None,
+        timeout: float | None = None,
         only: Iterable[str] | None = None,
         *,
-        nightly_patience: float | None = None,
+        nightly_timeout: float | None = None,
     ) -> Inventory:
-        """Lists the tiers. One that takes longer than `patience` counts as unreachable.
+        """Lists the tiers. One that takes longer than `timeout` counts as unreachable.
 
-        With `nightly_patience`, the shared tiers that training does not fill, other than home, get only
+        With `nightly_timeout`, the shared tiers that training does not fill, other than home, get only
         that long, and no time at all while an earlier call to them is still unanswered.
         """
         ends: dict[str, float | None] = {}
         for name in self.tiers if only is None else only:
-            settings, limit = self.policy.tier(name), patience
+            settings, limit = self.policy.tier(name), timeout
             is_nightly = settings.promote != "auto" and not settings.per_node and name != self.home.name
-            if is_nightly and nightly_patience is not None:
+            if is_nightly and nightly_timeout is not None:
                 if self._is_stuck(name):
                     continue
-                limit = nightly_patience
+                limit = nightly_timeout
             ends[name] = None if limit is None else monotonic() + limit
         listings = self._list_in_order(ends)
         self.locations.check(listings)

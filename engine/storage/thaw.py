@@ -72,12 +72,12 @@ def once_thawed(attempt: Callable[[], T], *, wait: bool) -> T:
 
 
 def _outwait(tier: Tier, checkpoint: str, thaw: Thaw) -> None:
-    patience = 2 * thaw.longest + 3600
-    deadline, pause = time.monotonic() + patience, 0.25
+    timeout = 2 * thaw.longest + 3600
+    deadline, pause = time.monotonic() + timeout, 0.25
     while time.monotonic() < deadline:
         time.sleep(pause)
         pause = min(1.5 * pause, _LONGEST_PAUSE)
         with suppress(Unreachable):  # Hours are long enough for an outage to come and go.
             if tier.thaw(checkpoint) is None:
                 return
-    raise Frozen(f'tier "{tier.name}" has not thawed {checkpoint} within {format_duration(patience)}')
+    raise Frozen(f'tier "{tier.name}" has not thawed {checkpoint} within {format_duration(timeout)}')

@@ -14,7 +14,7 @@ Progress = Callable[[int], None]
 """Told of each further count of bytes."""
 
 
-class Pace:
+class RateLimiter:
     """Holds a flow of blocks to so many bytes a second, and reports it."""
 
     def __init__(self, rate: float | None = None, progress: Progress | None = None) -> None:
@@ -37,7 +37,7 @@ class Pace:
 
 
 def transfer(
-    reader: Reader, to: Tier, pace: Pace, *, read_back: bool = False, rewrite: bool = False
+    reader: Reader, to: Tier, limiter: RateLimiter, *, read_back: bool = False, rewrite: bool = False
 ) -> Manifest:
     """Seal the reader's checkpoint on `to`. A copy that is sealed there is repaired if it is damaged.
 
@@ -50,7 +50,7 @@ def transfer(
         if sealed and not writer.is_suspect:
             return sealed
         for part in (sealed or reader.checkpoint).parts_here:
-            writer.write_part(part, reader, pace)
+            writer.write_part(part, reader, limiter)
         copy = (
             sealed if sealed and sealed.is_share else writer.files.manifest(reader.checkpoint, writer.saved)
         )
@@ -60,8 +60,8 @@ def transfer(
         return copy
 
 
-def read_all(reader: Reader, pace: Pace) -> None:
+def read_all(reader: Reader, limiter: RateLimiter) -> None:
     for record in reader.records():
         for file in record.files:
-            for _ in pace(reader.blocks(file)):
+            for _ in limiter(reader.blocks(file)):
                 pass

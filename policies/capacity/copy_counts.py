@@ -10,15 +10,15 @@ _PERIODS = {"hourly": 3600.0, "daily": DAY, "weekly": 7 * DAY, "monthly": 30.44 
 
 
 @dataclass(frozen=True)
-class Census:
+class CopyCounts:
     timing: Timing
     tier: TierPolicy
 
     @property
     def is_filled(self) -> bool:
-        tiers, landing = self.timing.policy.tiers, self.timing.landing
-        return self.tier is landing or (
-            self.tier.promote != "manual" and tiers.index(self.tier) > tiers.index(landing)
+        tiers, committing = self.timing.policy.tiers, self.timing.committing
+        return self.tier is committing or (
+            self.tier.promote != "manual" and tiers.index(self.tier) > tiers.index(committing)
         )
 
     @property
@@ -30,7 +30,7 @@ class Census:
         keep, interval = self.tier.rules, self.timing.interval
         if not self.is_filled:
             return math.inf
-        if self.tier is self.timing.landing or self._is_refuge:
+        if self.tier is self.timing.committing or self._is_refuge:
             return interval
         if keep is None:
             return self._offered
@@ -47,7 +47,7 @@ class Census:
         timing, source, gap = self.timing, self.timing.source(self.tier), self._gap(with_best=False)
         between = gap + timing.interval if gap > timing.interval else gap
         if source and self.tier.promote == "nightly":
-            return max(gap, DAY) + Census(timing, source).staleness + timing.write(self.tier)
+            return max(gap, DAY) + CopyCounts(timing, source).staleness + timing.write(self.tier)
         is_behind = source and timing.write(self.tier) > gap
         return between + timing.arrival(self.tier) + (timing.write(self.tier) if is_behind else 0)
 
@@ -83,7 +83,7 @@ class Census:
             if t.promote == "nightly" and self.timing.source(t) is self.tier
         )
         return (
-            max((math.ceil(DAY / Census(self.timing, tier).gap) for tier in later), default=0)
+            max((math.ceil(DAY / CopyCounts(self.timing, tier).gap) for tier in later), default=0)
             if self.tier.rules
             else 0
         )
@@ -99,7 +99,7 @@ class Census:
     def _offered(self) -> float:
         timing, source = self.timing, self.timing.source(self.tier)
         relay = source.every if source and self.tier.promote == "nightly" else None
-        limits = () if self.tier is timing.landing else (self.tier.every, relay)
+        limits = () if self.tier is timing.committing else (self.tier.every, relay)
         return max([timing.interval, *(timing.seconds(every) for every in limits if every)])
 
     @property
@@ -129,7 +129,7 @@ class Census:
         """Beyond the recent ones: a day's worth for the nightly job, and one that is slow to be read."""
         most = 0.0
         for later in self.timing.policy.tiers:
-            gap = Census(self.timing, later).gap
+            gap = CopyCounts(self.timing, later).gap
             if self.timing.source(later) is not self.tier or gap == math.inf:
                 continue
             reach, is_nightly = self._recent * self._offered, later.promote == "nightly"

@@ -66,7 +66,7 @@ class Timing:
         return self.scenario.mtbf or self.policy.save.mtbf
 
     @property
-    def landing(self) -> TierPolicy:
+    def committing(self) -> TierPolicy:
         """Where saves go. They stream past a memory tier that cannot hold one."""
         first, *lower = self.policy.training_tiers
         return (
@@ -75,7 +75,7 @@ class Timing:
 
     @property
     def stall(self) -> float:
-        return self.scenario.stall or self.write(self.landing)
+        return self.scenario.stall or self.write(self.committing)
 
     @property
     def drain(self) -> float:
@@ -105,9 +105,9 @@ class Timing:
 
     def source(self, tier: TierPolicy) -> TierPolicy | None:
         """Where its copies come from: the first disk, or for a command the first that all nodes see."""
-        tiers, landing = self.policy.tiers, self.landing
-        above = tiers[tiers.index(landing) : tiers.index(tier)]
-        disks = [t for t in above if not t.is_memory and (t is landing or t.promote == "auto")]
+        tiers, committing = self.policy.tiers, self.committing
+        above = tiers[tiers.index(committing) : tiers.index(tier)]
+        disks = [t for t in above if not t.is_memory and (t is committing or t.promote == "auto")]
         shared = [t for t in disks if not t.per_node and tier.promote != "auto"]
         return next(iter(shared or disks or above), None)
 

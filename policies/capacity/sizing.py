@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tierctl.policies.capacity.copy_counts import Census
+from tierctl.policies.capacity.copy_counts import CopyCounts
 from tierctl.policies.capacity.scenario import DAY, Timing
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_duration, format_rate, format_size
@@ -55,7 +55,7 @@ class TierSize:
 
 
 def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
-    scenario, census, units = timing.scenario, Census(timing, tier), timing.units(tier)
+    scenario, census, units = timing.scenario, CopyCounts(timing, tier), timing.units(tier)
     length = scenario.days * DAY if scenario.days else math.inf
     each, speed, write, gap = (
         timing.footprint(tier) / units,
@@ -96,7 +96,7 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
     )
 
 
-def _mean_copies(census: Census, length: float) -> float:
+def _mean_copies(census: CopyCounts, length: float) -> float:
     return statistics.fmean(census.kept(length * (index + 0.5) / _SAMPLES) for index in range(_SAMPLES))
 
 
@@ -108,7 +108,7 @@ def misfits(timing: Timing, size: TierSize) -> Iterator[str]:
     if tier.capacity and one_copy > tier.capacity:
         outcome = (
             "saves would stream past it"
-            if tier.is_memory and tier is not timing.landing
+            if tier.is_memory and tier is not timing.committing
             else "it would take none"
         )
         yield (

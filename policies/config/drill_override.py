@@ -23,7 +23,7 @@ SUPERVISOR_NAME = "tierctl-drill"
 RLIMIT_LOCKS, LOCKS_UNDER_DRILL = 10, 2_147_480_311
 
 
-class Diversion(BaseModel):
+class DrillOverride(BaseModel):
     """The script gets `scratch` in place of the policy of `run`."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
@@ -56,7 +56,7 @@ def diverted(policy: Policy) -> Policy:
         return policy
     try:
         with open(path, "rb") as file:
-            diversion = Diversion.model_validate_json(file.read(MAX_SIZE))
+            diversion = DrillOverride.model_validate_json(file.read(MAX_SIZE))
     except (OSError, ValidationError):
         raise PolicyError(
             f"{DRILL_VARIABLE} names {path}, where no drill is to be found: it has ended, or is another "

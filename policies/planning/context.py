@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import cached_property
 
 from tierctl.policies.config.schema import Policy, TierPolicy
-from tierctl.policies.planning.keep_rules import Last, Pool, rules_of
+from tierctl.policies.planning.keep_rules import KeepCandidates, Last, rules_of
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
@@ -16,7 +16,7 @@ from tierctl.tiers.layout import Generation, Position
 
 
 @dataclass(frozen=True)
-class Crew:
+class ClusterState:
     """What the mover of a job on many nodes knows of the other nodes."""
 
     generation: Generation | None = None
@@ -34,7 +34,7 @@ class Request:
 
     final: str | None = None
     """A job is closing, and this is its last checkpoint."""
-    vacate: str | None = None
+    evict: str | None = None
     """A save is waiting for the memory that this checkpoint takes up."""
     incoming: tuple[str, int] | None = None
     """Saves go straight to this tier, which needs this many bytes free."""
@@ -48,11 +48,11 @@ class Request:
     """Tiers that refused a write for lack of room, whatever their listing says."""
     rescue: str | None = None
     """This checkpoint must reach the first working tier that outlives the nodes."""
-    crew: Crew | None = None
+    crew: ClusterState | None = None
 
 
 @dataclass(frozen=True)
-class Situation:
+class PlanContext:
     policy: Policy
     inventory: Inventory
     now: datetime
@@ -122,12 +122,12 @@ class Situation:
         """Those that could be listed, and whose last write did not fail."""
         return [t for t in tiers if not self.inventory[t.name].error and t.name not in self.request.failing]
 
-    def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
+    def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
         """What the tier's keep rules choose from: healthy checkpoints, and none that a job could not see."""
         ids = self.counted[tier.name].union(offered).difference(self.diverged, self.lineage.unseen)
         return self._pool_of(tier, ids)
 
-    def diverged_pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> Pool:
+    def diverged_pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
         return self._pool_of(tier, self.counted[tier.name].union(offered) & self.diverged)
 
     @cached_property
@@ -173,10 +173,12 @@ class Situation:
             tier: found for tier, metrics in used.items() if (found := sorted(missing.intersection(metrics)))
         }
 
-    def _pool_of(self, tier: TierPolicy, ids: set[str]) -> Pool:
+    def _pool_of(self, tier: TierPolicy, ids: set[str]) -> KeepCandidates:
         own, ids = self.counted[tier.name], ids - self.unusable
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
-        return Pool(checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now)
+        return KeepCandidates(
+            checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now
+        )
 
     @cached_property
     def _long_term_picks(self) -> dict[tuple[str, frozenset[str]], set[str]]:

@@ -5,20 +5,20 @@ from datetime import datetime
 
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan
-from tierctl.policies.planning.context import Request, Situation
+from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.room import no_room, room_on
-from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, Wants, wants
+from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wants
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Annotation, Eviction
 from tierctl.tiers.inventory import Inventory
 
 
-def with_spills(situation: Situation, wanted: Wants, plan: Plan) -> Plan:
+def with_spills(context: PlanContext, wanted: WantedCopies, plan: Plan) -> Plan:
     """Puts off each eviction of a wanted checkpoint until it is on another tier, if any has room.
 
     Also sets `Delete.wanted_by`.
     """
-    spills = _Spills(situation, wanted, plan)
+    spills = _Spills(context, wanted, plan)
     for action in plan.actions:
         if isinstance(action, Delete) and any(action.subject in ids for ids in wanted.values()):
             spills.review(action)
@@ -26,19 +26,19 @@ def with_spills(situation: Situation, wanted: Wants, plan: Plan) -> Plan:
 
 
 class _Spills:
-    def __init__(self, situation: Situation, wanted: Wants, plan: Plan) -> None:
+    def __init__(self, context: PlanContext, wanted: WantedCopies, plan: Plan) -> None:
         self.actions = list(plan.actions)
         self.kept = dict(plan.kept)
-        self._situation = situation
-        self._inventory = situation.inventory
+        self._context = context
+        self._inventory = context.inventory
         self._wanted = wanted
 
     def review(self, deletion: Delete) -> None:
-        id, situation = deletion.subject, self._situation
+        id, context = deletion.subject, self._context
         if deletion not in self.actions or self._inventory.checkpoints[id].diverged:
             return
-        tier = situation.policy.tier(deletion.tier)
-        wanting = [t for t in situation.policy.tiers if id in self._wanted[t.name] and t is not tier]
+        tier = context.policy.tier(deletion.tier)
+        wanting = [t for t in context.policy.tiers if id in self._wanted[t.name] and t is not tier]
         revised = deletion
         if not deletion.for_room:
             wanting = [t for t in wanting if self._is_passed_by(id, t)]
@@ -50,23 +50,21 @@ class _Spills:
             elif self._spill(id, tier):
                 self._retain(id, tier.name, reason)
                 return
-        if names := tuple(t.name for t in wanting if id not in situation.evicted_for[t.name]):
+        if names := tuple(t.name for t in wanting if id not in context.evicted_for[t.name]):
             revised = replace(revised, wanted_by=names)
         self.actions[self.actions.index(deletion)] = revised
 
     def _is_passed_by(self, id: str, tier: TierPolicy) -> bool:
         """Whether a rule other than `last` wants it there, and only lower tiers will have it."""
-        if any((higher.name, id) in self.kept for higher in self._situation.above(tier)):
+        if any((higher.name, id) in self.kept for higher in self._context.above(tier)):
             return False
-        return id in self._situation.long_term_picks(tier, self._wanted[tier.name])
+        return id in self._context.long_term_picks(tier, self._wanted[tier.name])
 
     def _other_holder(self, deletion: Delete) -> str | None:
-        id, situation = deletion.subject, self._situation
+        id, context = deletion.subject, self._context
         evicting = {a.tier for a in self._deletions(id) if a.for_room}
-        disks = (t.name for t in situation.policy.tiers if not t.is_memory and t.name not in evicting)
-        holders = [
-            name for name in disks if id in situation.counted[name] and not self._inventory[name].error
-        ]
+        disks = (t.name for t in context.policy.tiers if not t.is_memory and t.name not in evicting)
+        holders = [name for name in disks if id in context.counted[name] and not self._inventory[name].error]
         return max(holders, key=lambda name: (name, id) in self.kept, default=None)
 
     def _retain(self, id: str, tier: str, reason: str) -> None:
@@ -80,8 +78,8 @@ class _Spills:
 
     def _spill(self, id: str, full: TierPolicy) -> bool:
         """Plans a copy to the best tier that has room, and returns whether there is one."""
-        situation = self._situation
-        tiers = [t for t in situation.working(situation.policy.training_tiers) if not t.is_memory]
+        context = self._context
+        tiers = [t for t in context.working(context.policy.training_tiers) if not t.is_memory]
         tiers.sort(key=lambda t: (id not in self._wanted[t.name], t.promote == "manual", t.per_node))
         for tier in tiers:
             listing = self._inventory[tier.name]
@@ -97,7 +95,7 @@ class _Spills:
         return False
 
     def _can_make(self, copy: Copy, full: TierPolicy) -> bool:
-        request = self._situation.request
+        request = self._context.request
         if not request.crew:
             return not copy.needs_all_nodes
         shares = self._inventory.shares.values()
@@ -106,8 +104,8 @@ class _Spills:
         if copy.per_node:
             return full.per_node
         # This node cannot tell whether that mover's writes fail, so no save waits for it.
-        is_awaited = request.vacate or request.incoming
-        is_automatic = self._situation.policy.tier(copy.tier).promote == "auto"
+        is_awaited = request.evict or request.incoming
+        is_automatic = self._context.policy.tier(copy.tier).promote == "auto"
         return is_automatic and copy.subject in self._wanted[copy.tier] and not is_awaited
 
     def _spare_room(self, tier: TierPolicy, id: str) -> float:
@@ -166,14 +164,14 @@ def losses(policy: Policy, inventory: Inventory, now: datetime) -> list[Loss]:
         return []
     copies = {**inventory[first].copies, **{id: eviction.manifest for id, eviction in gone.items()}}
     imagined = inventory.having(first, replace(inventory[first], copies=copies))
-    situation = Situation(policy, imagined, now, Request())
-    wanted = wants(situation)
+    context = PlanContext(policy, imagined, now, Request())
+    wanted = wants(context)
     # A tier that cannot be listed may have the copy, unless its receipts say otherwise.
     known = [t for t in policy.tiers if not (inventory[t.name].error and t.training_access)]
     reported = {note.checkpoint for note in notes if note.loss_reported}
     found = []
     for id, eviction in sorted(gone.items(), key=lambda item: item[1].manifest.position):
-        lacking = (t for t in known if id in situation.evicted_for[t.name] and id in wanted[t.name])
+        lacking = (t for t in known if id in context.evicted_for[t.name] and id in wanted[t.name])
         if names := tuple(t.name for t in lacking if not wanted[t.name][id].startswith(ON_ITS_WAY)):
             found.append(Loss(eviction.manifest, eviction.tier, names, id in reported))
     return found

@@ -27,7 +27,7 @@ Pick = tuple[Manifest, str]
 
 
 @dataclass(frozen=True)
-class Pool:
+class KeepCandidates:
     checkpoints: Sequence[Manifest]
     """Oldest first."""
     own: Container[str]
@@ -39,7 +39,7 @@ class Pool:
     near: Container[str] = ()
     """Those that the tier can take without a copy to another tier first."""
 
-    def only(self, ids: Container[str]) -> "Pool":
+    def only(self, ids: Container[str]) -> "KeepCandidates":
         """These, and the tier's own."""
         return replace(self, checkpoints=[c for c in self.checkpoints if c.id in ids or c.id in self.own])
 
@@ -73,14 +73,14 @@ class Rule(Protocol):
     passes_every: ClassVar[bool]
     """Whether the rule picks from all checkpoints, whatever the tier's `every`."""
 
-    def pick(self, pool: Pool) -> Iterable[Pick]: ...
+    def pick(self, pool: KeepCandidates) -> Iterable[Pick]: ...
 
 
 @dataclass(frozen=True)
 class Everything:
     passes_every: ClassVar[bool] = False
 
-    def pick(self, pool: Pool) -> Iterator[Pick]:
+    def pick(self, pool: KeepCandidates) -> Iterator[Pick]:
         return ((checkpoint, KEEPS_EVERYTHING) for checkpoint in pool.checkpoints)
 
 
@@ -89,7 +89,7 @@ class Last:
     passes_every: ClassVar[bool] = False
     count: int
 
-    def pick(self, pool: Pool) -> Iterator[Pick]:
+    def pick(self, pool: KeepCandidates) -> Iterator[Pick]:
         live = [checkpoint for checkpoint in pool.checkpoints if checkpoint.id in pool.live]
         return ((checkpoint, f"last {self.count}") for checkpoint in live[-self.count :])
 
@@ -112,7 +112,7 @@ class Calendar:
     period: str
     count: int
 
-    def pick(self, pool: Pool) -> Iterator[Pick]:
+    def pick(self, pool: KeepCandidates) -> Iterator[Pick]:
         number, _ = _PERIODS[self.period]
         checkpoints, times = pool.by_preference, pool.local_times
         chosen = dict(zip(map(number, times), range(len(times)), strict=True))
@@ -133,7 +133,7 @@ class Within:
     passes_every: ClassVar[bool] = False
     seconds: float
 
-    def pick(self, pool: Pool) -> Iterator[Pick]:
+    def pick(self, pool: KeepCandidates) -> Iterator[Pick]:
         reason, span = f"within {spell_duration(self.seconds)}", timedelta(seconds=self.seconds)
         return ((c, reason) for c in pool.checkpoints if pool.checkpoints[-1].time - c.time <= span)
 
@@ -148,7 +148,7 @@ class BestOf:
     passes_every: ClassVar[bool] = True
     best: Best
 
-    def pick(self, pool: Pool) -> Iterator[Pick]:
+    def pick(self, pool: KeepCandidates) -> Iterator[Pick]:
         metric, wait = self.best.metric, timedelta(seconds=self.best.wait or 0)
         sign = 1 if self.best.mode == "min" else -1
         scored = []
@@ -172,7 +172,7 @@ class Milestones:
     metric: str
     spacing: int
 
-    def pick(self, pool: Pool) -> Iterator[Pick]:
+    def pick(self, pool: KeepCandidates) -> Iterator[Pick]:
         first: dict[int, Manifest] = {}
         for checkpoint, value in zip(pool.checkpoints, pool.values(self.metric), strict=True):
             if value is not None and self.spacing <= value < math.inf:
@@ -193,7 +193,7 @@ def rules_of(keep: Keep | None) -> list[Rule]:
     return rules
 
 
-def thin(pool: Pool, every: Interval | None) -> set[str]:
+def thin(pool: KeepCandidates, every: Interval | None) -> set[str]:
     """What a tier with this `every` is offered: one checkpoint of each interval, the first if it has none."""
     if every is None:
         return {checkpoint.id for checkpoint in pool.checkpoints}

@@ -10,13 +10,13 @@ from itertools import accumulate
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.planning import retention
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate, Sweep
-from tierctl.policies.planning.context import Request, Situation
+from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.eviction import with_spills
 from tierctl.policies.planning.read_back import with_read_backs
 from tierctl.policies.planning.room import no_room as no_room
 from tierctl.policies.planning.room import room_in
 from tierctl.policies.planning.room import room_on as room_on
-from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, Wants, wants
+from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wants
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Position
@@ -27,37 +27,39 @@ _Places = tuple[tuple[str, str], ...]
 
 def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request | None = None) -> Plan:
     """No action counts on another's success, so carrying a plan out can lead to a further one."""
-    situation = Situation(policy, inventory, now, request or Request())
-    wanted = wants(situation)
+    context = PlanContext(policy, inventory, now, request or Request())
+    wanted = wants(context)
     actions: list[Action] = []
     kept: dict[tuple[str, str], list[str]] = {}
     dependable: dict[str, set[str]] = {}
     for tier in reversed(policy.tiers):  # A deletion may rely only on lower copies that stay.
-        planner = _TierPlanner(situation, tier, wanted, dependable)
+        planner = _TierPlanner(context, tier, wanted, dependable)
         actions[:0] = planner.actions()
         kept.update({(tier.name, id): reasons for id, reasons in planner.kept.items()})
         dependable = {tier.name: planner.dependable, **dependable}
-    planned = with_spills(situation, wanted, Plan(actions, kept))
-    return Plan(with_read_backs(situation, wanted, planned.actions), planned.kept)
+    planned = with_spills(context, wanted, Plan(actions, kept))
+    return Plan(with_read_backs(context, wanted, planned.actions), planned.kept)
 
 
 class _TierPlanner:
-    def __init__(self, situation: Situation, tier: TierPolicy, wanted: Wants, lower: dict[str, set[str]]):
+    def __init__(
+        self, context: PlanContext, tier: TierPolicy, wanted: WantedCopies, lower: dict[str, set[str]]
+    ):
         """`lower` has the dependable copies of each tier below, the nearest first."""
-        self.situation = situation
-        self.request = situation.request
-        self.inventory = situation.inventory
+        self.context = context
+        self.request = context.request
+        self.inventory = context.inventory
         self.tier = tier
         self.listing = self.inventory[tier.name]
         self.wanted = wanted[tier.name]
         self.lower = lower
-        self.frozen = retention.why_nothing_goes(situation, tier)
-        self.held = {} if self.frozen else retention.held_for_outages(situation, tier)
-        self.owed = retention.held_for_later(situation, tier, wanted)
+        self.frozen = retention.why_nothing_goes(context, tier)
+        self.held = {} if self.frozen else retention.held_for_outages(context, tier)
+        self.owed = retention.held_for_later(context, tier, wanted)
         self.held |= self.owed
-        self.busy = retention.in_use(situation, tier) | self._leaving_memory()
-        self.kept = {} if self.listing.error else retention.reasons_to_keep(situation, tier)
-        for id, reason in retention.held_while_there_is_room(situation, tier).items():
+        self.busy = retention.in_use(context, tier) | self._leaving_memory()
+        self.kept = {} if self.listing.error else retention.reasons_to_keep(context, tier)
+        for id, reason in retention.held_while_there_is_room(context, tier).items():
             if id not in self.kept:
                 self.held.setdefault(id, reason)
         self.only_held = self.held.keys() - self.kept.keys() - self.busy.keys()
@@ -66,7 +68,7 @@ class _TierPlanner:
                 self.kept.setdefault(id, []).append(reason)
         if self.frozen:
             self.kept |= {id: [self.frozen] for id in self.listing.copies if id not in self.kept}
-        self.dependable = self.kept.keys() & situation.counted[tier.name]
+        self.dependable = self.kept.keys() & context.counted[tier.name]
 
     def actions(self) -> list[Action]:
         """Takes out of `kept` what has to go in spite of its reasons."""
@@ -89,7 +91,7 @@ class _TierPlanner:
 
     def _marks(self, needed: bool) -> Iterator[CopyMarks]:
         """Marks go to home, and down with the checkpoints."""
-        is_home = self.tier.name == self.situation.policy.home.name
+        is_home = self.tier.name == self.context.policy.home.name
         takes_marks = is_home or ((needed or self.listing.copies) and not self.tier.is_memory)
         if takes_marks and (lacking := self.inventory.marks_lacking_on(self.tier.name)):
             yield CopyMarks(lacking, self.tier.name)
@@ -98,8 +100,8 @@ class _TierPlanner:
         """Healthy pins first, since they are irreplaceable; then the newest, since a restart needs it."""
         checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
         reasons, urgent = dict(self.wanted), {}
-        if self._refuge() == self.tier.name and self.request.vacate:
-            urgent[self.request.vacate] = "its memory is needed"
+        if self._refuge() == self.tier.name and self.request.evict:
+            urgent[self.request.evict] = "its memory is needed"
         for id in self._to_flush():
             if self._haven(id) == self.tier.name:
                 urgent[id] = "it must outlive its nodes"
@@ -117,7 +119,7 @@ class _TierPlanner:
         """One that this tier gave up on its way to a later tier comes back once a new save fits beside it."""
         if copy.urgent or not copy.reason.startswith(ON_ITS_WAY) or self.tier.per_node:
             return False
-        if not any(copy.subject in ids for ids in self.situation.evicted_for.values()):
+        if not any(copy.subject in ids for ids in self.context.evicted_for.values()):
             return False
         ahead = sum(other.size for other in planned[: planned.index(copy)])
         return ahead + copy.size * (1 if self.request.final else 2) > room_in(self.tier, self.listing)
@@ -133,33 +135,33 @@ class _TierPlanner:
 
     def _to_flush(self) -> list[str]:
         """A restart needs the last healthy checkpoint more than a diverged one."""
-        id, healthy = self.request.rescue, self.situation.lineage.latest_healthy
-        return [id, *([healthy.id] if healthy and id in self.situation.diverged else [])] if id else []
+        id, healthy = self.request.rescue, self.context.lineage.latest_healthy
+        return [id, *([healthy.id] if healthy and id in self.context.diverged else [])] if id else []
 
     def _haven(self, id: str) -> str | None:
         """The first working tier that all nodes see, if the checkpoint is on none."""
-        shared = [tier for tier in self.situation.policy.training_tiers if not tier.per_node]
+        shared = [tier for tier in self.context.policy.training_tiers if not tier.per_node]
         holders = self.inventory.sources(id)
         if not holders or any(tier.name in holders for tier in shared):
             return None
         shared = self._open_to(id, shared)
-        return next((tier.name for tier in self.situation.working(shared) or shared), None)
+        return next((tier.name for tier in self.context.working(shared) or shared), None)
 
     def _open_to(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
         """Only `auto` tiers take a diverged checkpoint out of turn, unless it is pinned."""
-        is_expendable = id in self.situation.diverged and id not in self.inventory.marks.labels
+        is_expendable = id in self.context.diverged and id not in self.inventory.marks.labels
         return [tier for tier in tiers if tier.promote == "auto" or not is_expendable]
 
     def _refuge(self) -> str | None:
         """The next working tier, if the checkpoint that must leave memory is nowhere else."""
-        id, (first, *lower) = self.request.vacate, self.situation.policy.training_tiers
-        if id is None or id in self.situation.unusable:
+        id, (first, *lower) = self.request.evict, self.context.policy.training_tiers
+        if id is None or id in self.context.unusable:
             return None
         if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
             return None
         lower = self._open_to(id, lower)
         sizes = {tier.name: Copy.to(tier, self.inventory, id, "").size for tier in lower}
-        roomy = [t for t in self.situation.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
+        roomy = [t for t in self.context.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
         return next((tier.name for tier in roomy or lower), None)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
@@ -191,10 +193,10 @@ class _TierPlanner:
 
     def _unwanted(self) -> Iterator[Delete]:
         for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
-            reason = retention.why_it_goes(self.situation, copy)
+            reason = retention.why_it_goes(self.context, copy)
             relies_on = (*self._anchor, *self._next_copy_down(copy.id))
             if copy.diverged:
-                relies_on += self._newest_staying(self.dependable & self.situation.diverged)
+                relies_on += self._newest_staying(self.dependable & self.context.diverged)
             yield Delete(copy.id, self.tier.name, reason, relies_on, could_repair=self._repairable(copy.id))
 
     def _released(self) -> Iterator[Delete]:
@@ -204,20 +206,20 @@ class _TierPlanner:
                     yield Delete(copy.id, self.tier.name, f'safe on "{lower[0][0]}"', lower)
 
     def _vacated(self) -> Iterator[Delete]:
-        id, name = self.request.vacate, self.tier.name
-        if not (id and self.tier.is_memory) or id in retention.in_use(self.situation, self.tier, forced=True):
+        id, name = self.request.evict, self.tier.name
+        if not (id and self.tier.is_memory) or id in retention.in_use(self.context, self.tier, forced=True):
             return
         if id in self.listing.copies and (lower := self._next_copy_down(id)):
             yield Delete(id, name, f'its memory is needed, and it is safe on "{lower[0][0]}"', lower, True)
-        elif id in self.listing.unreadable or (id in self.situation.unusable and id in self.listing.copies):
+        elif id in self.listing.unreadable or (id in self.context.unusable and id in self.listing.copies):
             yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
-        elif id in self.listing.copies and id in self.situation.diverged:
-            lower_tiers = self._open_to(id, self.situation.policy.training_tiers[1:])
-            if not (self.situation.working(lower_tiers) or id in self.inventory.marks.labels):
+        elif id in self.listing.copies and id in self.context.diverged:
+            lower_tiers = self._open_to(id, self.context.policy.training_tiers[1:])
+            if not (self.context.working(lower_tiers) or id in self.inventory.marks.labels):
                 yield Delete(id, name, "its memory is needed, and it diverged", forced=True, for_room=True)
 
     def _leaving_memory(self) -> dict[str, str]:
-        id, first = self.request.vacate, self.situation.policy.tiers[0]
+        id, first = self.request.evict, self.context.policy.tiers[0]
         is_leaving = id in self.inventory[first.name].copies and not self.tier.is_memory
         rescued = {self.request.rescue: "rescued"} if self.request.rescue and not self.tier.per_node else {}
         return rescued | ({id: "leaving memory"} if id and is_leaving else {})
@@ -231,7 +233,7 @@ class _TierPlanner:
         needs: list[tuple[int, Manifest | None]] = [
             (
                 self._need(copy),
-                None if copy.subject in pinned.keys() - self.situation.diverged else copy.checkpoint,
+                None if copy.subject in pinned.keys() - self.context.diverged else copy.checkpoint,
             )
             for copy in copies
         ]
@@ -275,8 +277,8 @@ class _TierPlanner:
     @cached_property
     def _anchor(self) -> _Places:
         """The newest healthy copy that stays, and the newest live one, for which older ones are given up."""
-        staying = self.dependable - self.only_held - self.request.damaged - self.situation.diverged
-        live = staying & self.situation.lineage.live.keys()
+        staying = self.dependable - self.only_held - self.request.damaged - self.context.diverged
+        live = staying & self.context.lineage.live.keys()
         return tuple(dict.fromkeys(self._newest_staying(live) + self._newest_staying(staying)))
 
     def _newest_staying(self, ids: set[str]) -> _Places:
@@ -291,7 +293,7 @@ class _TierPlanner:
     def _repairable(self, id: str) -> tuple[str, ...]:
         if id in self.listing.damaged:
             return ()
-        higher = (tier.name for tier in self.situation.above(self.tier) if not tier.is_memory)
+        higher = (tier.name for tier in self.context.above(self.tier) if not tier.is_memory)
         return tuple(name for name in higher if id in self.inventory[name].copies)
 
     def _oldest_first(self, ids: Iterable[str]) -> list[Manifest]:

@@ -25,7 +25,7 @@ def test_it_resumes_exactly_from_the_archive(site, s3, name):
     site.policy(host={"faulty": True}, nvme={}, archive=s3.tier())
     with site.fault("host", "hang", "write", "*/step-00000030-*/manifest.json") as fault:
         job = start()
-        fault.wait_until_hit(patience=300)
+        fault.wait_until_hit(timeout=300)
         for process in site.processes():
             if any(str(word).endswith(".py") for word in process.cmdline()):
                 process.kill()

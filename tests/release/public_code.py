@@ -28,7 +28,7 @@ FOR_PLUG_INS = {
 }
 INTERNAL = {
     "Block": {"from_chunks"},
-    "Handle": {"__init__", "landed", "landed_for_next_save", "landing"},
+    "Handle": {"__init__", "committed", "committed_for_next_save", "committing"},
     "Restored": {"__init__"},
     "TieredCheckpoint": {"on_rest", "on_validation_due"},
 }

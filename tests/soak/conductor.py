@@ -12,7 +12,7 @@ from support.waiting import wait_for
 
 STEPS_PER_ROUND = 10
 _MOST_RESTARTS = 4
-_DRAIN_PATIENCE = 3
+_DRAIN_TIMEOUT = 3
 """Saves come faster here than a tier takes them. Without a pause, most would never leave the nodes."""
 
 
@@ -31,14 +31,14 @@ class Conductor:
     def warm_up(self):
         """Until a checkpoint has left the nodes, losing one would leave nothing to resume from."""
         self.train_to(STEPS_PER_ROUND)
-        wait_for(lambda: self._are_shared(SAVE_EVERY, STEPS_PER_ROUND), "the first saves", patience=180)
+        wait_for(lambda: self._are_shared(SAVE_EVERY, STEPS_PER_ROUND), "the first saves", timeout=180)
 
     def train_to(self, step):
         """With no tier out, the job must get there."""
         self.cluster.allow(step)
         for _ in range(_MOST_RESTARTS):
             self._keep_job_running()
-            wait_for(lambda: self._has_arrived() or self._has_failed(), f"step {step}", patience=180)
+            wait_for(lambda: self._has_arrived() or self._has_failed(), f"step {step}", timeout=180)
             if not self._has_failed():
                 return
         raise AssertionError(f"the job keeps failing, though no tier is out: {self.cluster.events()[-1:]}")
@@ -59,7 +59,7 @@ class Conductor:
                 self._await(self._has_arrived, quiet=1.5 * TIER_TIMEOUT)
             else:
                 self.train_to(cluster.allowed)
-                self._await(self._is_drained, quiet=_DRAIN_PATIENCE)
+                self._await(self._is_drained, quiet=_DRAIN_TIMEOUT)
                 self._has_recovered = True
         self._faults.end_round()
         if self._faults.rounds_diverged < 0:
@@ -70,7 +70,7 @@ class Conductor:
             self._faults.end_round()
         self._end_diverged_job()
         self.train_to(self.cluster.steps)
-        wait_for(self.cluster.collect_commands, "the commands to end", patience=180)
+        wait_for(self.cluster.collect_commands, "the commands to end", timeout=180)
         self.cluster.site.wait_for_processes()
         self.look()
 
@@ -107,7 +107,7 @@ class Conductor:
     def _check_preemption(self):
         """With no other fault in its way, the job saves its last step to the shared tier and ends well."""
         cluster = self.cluster
-        wait_for(lambda: None not in cluster.statuses, "the preempted job to end", patience=180)
+        wait_for(lambda: None not in cluster.statuses, "the preempted job to end", timeout=180)
         assert set(cluster.statuses) == {0} and "stopped" in cluster.events()[-1], cluster.events()[-1]
         wait_for(lambda: not cluster.signal_job(0), "the workers to end with the job")
         self.look()
@@ -153,7 +153,7 @@ class Conductor:
                 step, since = self.cluster.step, time.monotonic()
             return condition() or self._has_failed() or time.monotonic() - since > quiet
 
-        wait_for(is_over, "the job to get on", patience=600)
+        wait_for(is_over, "the job to get on", timeout=600)
 
     def _has_arrived(self):
         if self.cluster.job is None or self.cluster.has_order("preempted"):

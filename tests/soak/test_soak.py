@@ -106,7 +106,7 @@ def tidy_up(conductor):
 def control_of(site, steps, saved):
     program = "from soak.trainer import control; result = control(steps, saved)"
     with Job(site, RANKS, program, steps=steps, saved=saved) as job:
-        return [outcome.result for outcome in job.outcomes(patience=120 + steps)]
+        return [outcome.result for outcome in job.outcomes(timeout=120 + steps)]
 
 
 def assert_training_was_exact(cluster, controls):

@@ -93,7 +93,7 @@ def _train(ckpt, folder, job, steps, tell):
 def _await_leave(folder, job, step):
     """A preempted job goes on at once, since it has to reach its next call of `due`."""
     allowed, preempted = folder / "allowed", folder / f"{job}.preempted"
-    wait_for(lambda: int(allowed.read_text()) >= step or preempted.exists(), "leave to go on", patience=600)
+    wait_for(lambda: int(allowed.read_text()) >= step or preempted.exists(), "leave to go on", timeout=600)
 
 
 def _is_time_to_diverge(order):

@@ -60,8 +60,8 @@ class Fault:
         """About how many calls have met it, without reading them all."""
         return self._path.with_suffix(".hit").stat().st_size // 64 if self.was_hit else 0
 
-    def wait_until_hit(self, patience=60):
-        wait_for(lambda: self.was_hit, "a call to meet the fault", patience)
+    def wait_until_hit(self, timeout=60):
+        wait_for(lambda: self.was_hit, "a call to meet the fault", timeout)
 
     def clear(self):
         self._path.unlink(missing_ok=True)

@@ -74,16 +74,16 @@ class Job:
             process.kill()
             process.join()
 
-    def outcomes(self, patience=120):
+    def outcomes(self, timeout=120):
         found = []
         for process, pipe in zip(self.processes, self._pipes, strict=True):
-            assert wait([pipe, process.sentinel], patience), f"rank {len(found)} hangs; before it: {found}"
+            assert wait([pipe, process.sentinel], timeout), f"rank {len(found)} hangs; before it: {found}"
             try:
                 found.append(pickle.loads(pipe.recv_bytes()) if pipe.poll() else Outcome())
             except EOFError:
                 found.append(Outcome())
         for process, outcome in zip(self.processes, found, strict=True):
-            process.join(patience)
+            process.join(timeout)
             outcome.status = process.exitcode
         return found
 

@@ -90,11 +90,11 @@ class Launch:
             assert all(process.poll() is None for process in self.processes), self.errors
             return any(line.startswith(f"step {step} ") for line in self.lines)
 
-        wait_for(is_there, f"step {step}", patience=300)
+        wait_for(is_there, f"step {step}", timeout=300)
 
     def finish(self, status=0):
         """Returns the lines."""
-        wait_for(lambda: all(p.poll() is not None for p in self.processes), "the job to end", patience=300)
+        wait_for(lambda: all(p.poll() is not None for p in self.processes), "the job to end", timeout=300)
         assert {process.returncode for process in self.processes} == {status}, self.errors
         self._site.wait_for_processes()
         return self.lines

@@ -3,9 +3,9 @@
 import time
 
 
-def wait_for(condition, what="the condition", patience=60):
+def wait_for(condition, what="the condition", timeout=60):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.01)

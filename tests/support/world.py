@@ -126,7 +126,7 @@ class World:
         if self._is_replaced(self.view("mover")):
             raise Replaced("another job or a rollback has taken over")
         if first.is_memory and self.tiers[first.name].copies and room_on(first, self.view()) < self.size:
-            self._vacate(first)
+            self._evict(first)
         start = job.start or self._first_start(step)
         position = Position(start.generation, job.last.position.sequence + 1 if job.last else 1)
         id = checkpoint_id(step, position)
@@ -184,13 +184,13 @@ class World:
             self.move(incoming=(tier.name, self.size))
         return has_room()
 
-    def _vacate(self, memory):
-        def occupants():
+    def _evict(self, memory):
+        def residents():
             return sorted(self.tiers[memory.name].copies.values(), key=lambda c: (not c.diverged, c.position))
 
-        before = occupants()
-        self._follow("mover", Request(vacate=before[0].id), until=lambda: occupants() != before)
-        if occupants() == before:
+        before = residents()
+        self._follow("mover", Request(evict=before[0].id), until=lambda: residents() != before)
+        if residents() == before:
             raise Full(f'tier "{memory.name}" has no room')
 
     def _is_replaced(self, seen):
@@ -250,9 +250,9 @@ class World:
         tier, home = self.policy.tier(action.tier), self.policy.home
         if actor == "mover":
             if isinstance(action, Delete):
-                entitled = self.job.start or (request.vacate and tier.is_memory)
+                entitled = self.job.start or (request.evict and tier.is_memory)
                 return tier.promote == "auto" and entitled and not self._is_replaced(seen)
-            if isinstance(action, CopyMarks) and (tier.name == home.name or request.vacate or action.urgent):
+            if isinstance(action, CopyMarks) and (tier.name == home.name or request.evict or action.urgent):
                 return True
             return tier.promote == "auto" or (isinstance(action, Copy) and action.urgent)
         if isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room):
@@ -286,7 +286,7 @@ class World:
         full = frozenset(tier for tier, _ in refused)
         request = replace(request, failing=full, full=full)
         memory, *lower = (tier.name for tier in self.policy.training_tiers)
-        if request.vacate and all(tier in full or tier in self.down for tier in lower):
+        if request.evict and all(tier in full or tier in self.down for tier in lower):
             return replace(request, full=full | {memory}, incoming=(memory, 1))
         return request
 

@@ -15,7 +15,7 @@ from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.listing import survey
+from tierctl.tiers.listing import list_tier
 
 ID = "step-00000001-g1.1-0123abcd"
 ELSEWHERE = "abcdef-1"
@@ -82,7 +82,7 @@ def test_erasing_unlists_first_and_spares_the_files_of_others(site, tier):
     tier.write(f"{ID}/notes.txt", b"mine")
     with site.fault("lustre", "Unreachable", on="delete", name="*/part-*"), pytest.raises(Unreachable):
         tier.erase(ID)
-    assert not survey(tier, {}).copies
+    assert not list_tier(tier, {}).copies
     tier.erase(ID)
     assert [entry.name for entry in tier.list_folder(ID)] == ["notes.txt"]
 
@@ -103,9 +103,9 @@ def test_a_lease_ends_with_its_process_on_this_machine(site, tier):
     """
     with site.spawn(program) as holder:
         assert holder.stdout.readline() == "held\n"
-        assert len(survey(tier, {}).leases) == 1
+        assert len(list_tier(tier, {}).leases) == 1
         holder.kill()
-    assert survey(tier, {}).leases == ()
+    assert list_tier(tier, {}).leases == ()
 
 
 def test_a_lease_from_another_machine_ends_only_when_it_expires():
@@ -145,36 +145,36 @@ def test_a_writer_waits_for_a_deleter(tier):
 def test_an_unsealed_copy_is_left_over_only_once_its_writer_has_given_up(tier):
     with pytest.raises(Full), tier.writing(ID):
         tier.write(f"{ID}/part-00000.json", b"{}")
-        assert not survey(tier, {}).leftovers
+        assert not list_tier(tier, {}).leftovers
         raise Full
-    listing = survey(tier, {})
+    listing = list_tier(tier, {})
     assert (listing.copies, listing.leftovers) == ({}, {ID})
 
 
 def test_files_that_nobody_claims_on_a_shared_tier_get_an_hour_for_their_manifest_to_show(tier):
     tier.write(f"{ID}/part-00000.json", b"{}")
-    assert not survey(tier, {}).leftovers
+    assert not list_tier(tier, {}).leftovers
     os.utime(tier.locate(f"{ID}/part-00000.json"), (0, time.time() - 4000))
-    assert survey(tier, {}).leftovers == {ID}
+    assert list_tier(tier, {}).leftovers == {ID}
 
 
 def test_a_damaged_manifest_is_neither_a_copy_nor_a_leftover(site, tier):
     seal(tier)
     site.flip("lustre", 1, "manifest.json", 40)
-    listing = survey(tier, {})
+    listing = list_tier(tier, {})
     assert (listing.copies, listing.leftovers, set(listing.unreadable)) == ({}, set(), {ID})
 
 
 def test_a_copy_of_another_run_or_under_another_name_does_not_count(tier):
     seal(tier, run="other")
     shutil.copytree(tier.locate(ID), tier.locate(ID.replace("g1.1", "g1.2")))
-    listing = survey(tier, {})
+    listing = list_tier(tier, {})
     assert (listing.copies, len(listing.unreadable)) == ({}, 2)
 
 
 def test_a_tier_that_cannot_be_listed_is_not_an_empty_one(site, tier):
     with site.fault("lustre", "Unreachable"):
-        assert isinstance(survey(tier, {}).error, Unreachable)
+        assert isinstance(list_tier(tier, {}).error, Unreachable)
 
 
 def test_old_manifests_are_read_again_only_where_someone_has_been_at_work(site):

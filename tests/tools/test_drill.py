@@ -15,12 +15,12 @@ from support.forking import run_command
 from support.ranks import node_policy, results_of
 from support.training import filled
 from support.waiting import wait_for
-from tierctl.engine.operations.drill.compare import Leeway
+from tierctl.engine.operations.drill.compare import Tolerance
 from tierctl.engine.operations.drill.contents import differences
 from tierctl.engine.storage.journal import read_journal
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.reader import Reader
-from tierctl.policies.config.drill_override import DRILL_VARIABLE, Diversion
+from tierctl.policies.config.drill_override import DRILL_VARIABLE, DrillOverride
 
 pytestmark = pytest.mark.slow
 
@@ -208,9 +208,9 @@ def test_bad_usage(site, arguments):
 def compared(site, **leeway):
     """Step 1 as the control, with step 2."""
     run = open_run(site.policy_file)
-    first, second = run.survey().checkpoints.values()
+    first, second = run.list_tiers().checkpoints.values()
     with Reader(first, [run.home]) as control, Reader(second, [run.home]) as other:
-        return differences(control, other, Leeway(**leeway))
+        return differences(control, other, Tolerance(**leeway))
 
 
 def test_each_value_that_differs_is_named_with_its_place(site):
@@ -272,7 +272,7 @@ def test_a_script_under_drill_gets_the_scratch_policy_however_it_asks(site, monk
     scratch, base, other = (real.model_copy(update={"run": run}) for run in ("scratch", "base", "other"))
     orders = site.folder / "orders"
     orders.write_text(
-        Diversion(run="run", scratch=scratch, allowed=("base",)).model_dump_json(exclude_defaults=True)
+        DrillOverride(run="run", scratch=scratch, allowed=("base",)).model_dump_json(exclude_defaults=True)
     )
     monkeypatch.setenv(DRILL_VARIABLE, str(orders))
     assert {tierctl.load_policy(way).run for way in (site.policy_file, real, real.as_data(), scratch)} == {

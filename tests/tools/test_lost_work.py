@@ -106,7 +106,7 @@ def test_the_state_of_a_job_is_its_outcome(site, outcomes, state, failures, exit
     site.policy(lustre={})
     import_step(site, 1)
     run = open_run(site.policy_file)
-    [start] = run.survey().marks.of(Start)
+    [start] = run.list_tiers().marks.of(Start)
     run.home.add_mark(start.model_copy(update={"by": "job"}))
     for outcome in outcomes:
         run.home.add_mark(Finish(generation=start.generation, outcome=outcome))

@@ -18,7 +18,7 @@ from support.drives import Drives
 from support.prometheus import scraping
 from support.ranks import node_policy, results_of
 from support.waiting import wait_for
-from tierctl.engine.operations.counters import Ledger, catch_up
+from tierctl.engine.operations.counters import Counters, catch_up
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.locate import open_run
 from tierctl.tools.metrics import HELP
@@ -167,7 +167,7 @@ def test_only_the_pages_that_may_have_grown_are_read_again(site):
         )
 
     fail()
-    ledger, seen = look(Ledger.empty(run), now)
+    ledger, seen = look(Counters.empty(run), now)
     assert seen == (4, 410, 1) and len(ledger.recent) < 100
     fail()
     ledger, seen = look(ledger, now)

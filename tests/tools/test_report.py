@@ -149,8 +149,8 @@ def test_the_inventory_overrules_the_journal(site):
 def test_what_a_job_does_after_the_listing_is_no_gap(site):
     run = open_run(site.policy(lustre={}))
     late = [event("save", 1, "lustre", 5, bytes=10)]
-    assert not chronicle(run.policy, run.survey(), late, {}, NOON).stays
-    assert chronicle(run.policy, run.survey(), late, {}, NOON + timedelta(hours=1)).stays
+    assert not chronicle(run.policy, run.list_tiers(), late, {}, NOON).stays
+    assert chronicle(run.policy, run.list_tiers(), late, {}, NOON + timedelta(hours=1)).stays
 
 
 def test_a_login_node_shows_the_nodes_tiers_as_the_journal_has_them(site):
@@ -221,7 +221,7 @@ def test_50_000_saves_make_a_small_page_that_hides_no_peak(site):
         ]
         if step % 5 == 0:
             journal.append(event("copy", step, "lustre", step * 60 + 40, error=f"step {step} timed out"))
-    page = Page(pages.single(sheet_of_run(run, run.survey(), journal, NOON + timedelta(days=99))))
+    page = Page(pages.single(sheet_of_run(run, run.list_tiers(), journal, NOON + timedelta(days=99))))
     assert len(page.html) < 500_000 and "Left out: 49,500 more." in page.html
     assert "peak 9 GB" in page.all("small") and any(
         "step 31,416" in t and "77 s" in t for t in page.all("title")

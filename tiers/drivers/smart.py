@@ -58,9 +58,9 @@ def find_tools() -> list[Tool]:
     )
 
 
-def read_smart(device: str, tools: list[Tool], patience: float) -> Smart:
+def read_smart(device: str, tools: list[Tool], timeout: float) -> Smart:
     """From the first tool that tells it."""
-    end, reasons = time.monotonic() + patience, []
+    end, reasons = time.monotonic() + timeout, []
     for tool in tools:
         name = os.path.basename(tool[-1])
         try:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.bench import Gauged, gauge
+from tierctl.engine.operations.bench import BenchResult, gauge
 from tierctl.policies.config.units import format_duration, format_rate, format_size, parse_size
 from tierctl.tiers.format.leases import node_name
 from tierctl.tools import changes, options, output, progress, render
@@ -38,7 +38,7 @@ def command(
     changes.exit_for([result.error for result in results if result.error])
 
 
-def _row(result: Gauged) -> list[object]:
+def _row(result: BenchResult) -> list[object]:
     return [
         result.name,
         result.bytes and format_size(result.bytes),

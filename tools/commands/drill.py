@@ -56,10 +56,10 @@ def command(
         raise UsageError("--rtol and --atol take a number that is not negative, like 1e-5")
     run, seconds = options.run_of(context), options.duration("--timeout", timeout)
 
-    from tierctl.engine.operations.drill.compare import Leeway
+    from tierctl.engine.operations.drill.compare import Tolerance
     from tierctl.engine.operations.drill.resume_check import Settings
 
-    leeway = Leeway(rtol, atol, tuple(skip or ()))
+    leeway = Tolerance(rtol, atol, tuple(skip or ()))
     allowed = tuple(options.parsed("--allow-run", name, options.name) for name in allow_run or ())
     _rehearse(run, Settings(script, every, compare, seconds, leeway, allowed), source, as_json)
 

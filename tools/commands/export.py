@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions
 from tierctl.engine.load.loader import Target, load
 from tierctl.engine.operations.export.destination import require_no_export
@@ -78,7 +78,7 @@ def command(
         def use(reader: Reader) -> dict[str, Any]:
             from tierctl.engine.operations.export.plan import plan_export  # It imports torch.
 
-            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.survey())
+            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.list_tiers())
             if needs_thaw and reader.checkpoint.kind == "files":  # To read its headers would thaw it.
                 return _UNKNOWN | {"needs_thaw": True}
             export = plan_export(reader, request)
@@ -88,7 +88,7 @@ def command(
             return facts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
 
         choices = LoadOptions(tier=source, prefers_thaw=True)
-        result = once_thawed(lambda: load(run, Ranks(), checkpoint, Target(use), choices), wait=wait)
+        result = once_thawed(lambda: load(run, RankGroup(), checkpoint, Target(use), choices), wait=wait)
     result.log_warnings()
     facts, found = result.value, result.restored
     if as_json:

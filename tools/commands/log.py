@@ -43,5 +43,5 @@ def _about(run: Run, name: str, events: list[Event]) -> list[Event]:
     digits = name.strip().replace("_", "")
     step = int(digits) if digits.isdecimal() and len(digits) < 20 else None
     named = {id for id in ids if name == id or step == layout.parse_id(id)[0]}
-    named = named or {run.find(run.survey(), name).id}
+    named = named or {run.find(run.list_tiers(), name).id}
     return [event for event in events if event.checkpoint in named]

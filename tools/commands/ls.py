@@ -15,7 +15,7 @@ from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, w
 def command(context: typer.Context, as_json: options.Json = False) -> None:
     """List the checkpoints, newest first, and why each copy stays or goes."""
     run = options.run_of(context)
-    inventory = run.survey()
+    inventory = run.list_tiers()
     entries, unseen = describe_all(run, inventory), out_of_sight(run.policy, inventory)
     is_new = run.is_new(inventory) and not unseen
     if as_json:

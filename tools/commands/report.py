@@ -27,7 +27,7 @@ def command(
     elif not as_json:
         raise UsageError('name the page, like "tierctl report --to report.html", or ask for --json')
     run, now = options.run_of(context), datetime.now(timezone.utc)
-    inventory = run.survey()
+    inventory = run.list_tiers()
     journal = read_journal(run, run.listed(inventory))
     sheet = sheet_of_run(run, inventory, journal, now)
     warn_of_gaps(run, inventory)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions
 from tierctl.engine.load.loader import Target, load
 from tierctl.engine.operations.extract import extract, require_empty
@@ -37,11 +37,11 @@ def command(
         def use(reader: Reader) -> tuple[bool, int]:
             if not dry_run:
                 extract(reader, folder, meter)
-            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.survey())
+            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.list_tiers())
             return needs_thaw, reader.checkpoint.bytes
 
         choices = LoadOptions(tier=source, prefers_thaw=True)
-        result = once_thawed(lambda: load(run, Ranks(), checkpoint, Target(use), choices), wait=wait)
+        result = once_thawed(lambda: load(run, RankGroup(), checkpoint, Target(use), choices), wait=wait)
     result.log_warnings()
     restored, (needs_thaw, size) = result.restored, result.value
     if as_json:

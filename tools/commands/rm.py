@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.remove import choose, remove
 from tierctl.engine.storage.visibility import out_of_sight
 from tierctl.policies.planning.actions import Delete
@@ -34,7 +34,7 @@ def command(
     changes.conclude(operator, as_json, out_of_sight=unseen)
 
 
-def _what_stays(operator: Operator, deletion: Delete) -> str:
+def _what_stays(operator: CommandContext, deletion: Delete) -> str:
     for tier, id in deletion.relies_on:
         is_share = operator.inventory[tier].copies[id].is_share
         return f"Only a share stays on {tier}." if is_share else f"A copy stays on {tier}."

@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Show one checkpoint: its lineage, copies, files and tensors."""
     run = options.run_of(context)
-    inventory = run.survey()
+    inventory = run.list_tiers()
     chosen = run.find(inventory, checkpoint)
     entry = next(entry for entry in describe_all(run, inventory) if entry["id"] == chosen.id)
     shares = {tier: describe_share(inventory.copies[tier][chosen.id]) for tier in entry["shares"]}

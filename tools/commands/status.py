@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.counters import Ledger
+from tierctl.engine.operations.counters import Counters
 from tierctl.engine.operations.health import lost_work, problems, run_problems
 from tierctl.engine.operations.status import Overview, as_far_as_allowed, overview
 from tierctl.engine.storage.run import Run
@@ -20,7 +20,7 @@ from tierctl.tools.textfile import Textfile
 from tierctl.tools.views.checkpoints import warn_of_gaps
 from tierctl.tools.views.status import as_data, show
 
-_METRICS_PATIENCE = 30.0
+_METRICS_TIMEOUT = 30.0
 
 MaxAge = Annotated[
     list[str] | None,
@@ -62,15 +62,15 @@ def command(
     run = options.run_of(context)
     limits = dict(_limit(run, text) for text in max_age or [])
     end = None if until is None else _end(until, run.policy)
-    patience = options.if_given("--timeout", timeout, parse_duration)
+    seconds = options.if_given("--timeout", timeout, parse_duration)
     textfile = Textfile(to) if to else None
 
     if prometheus:
-        patience = patience or _METRICS_PATIENCE
-        run, inventory = as_far_as_allowed(run, patience)
+        seconds = seconds or _METRICS_TIMEOUT
+        run, inventory = as_far_as_allowed(run, seconds)
     else:
-        inventory = run.survey(patience)
-    view = overview(run, inventory, textfile.ledger(run) if textfile else Ledger.empty(run), end, patience)
+        inventory = run.list_tiers(seconds)
+    view = overview(run, inventory, textfile.ledger(run) if textfile else Counters.empty(run), end, seconds)
     lost = [*lost_work(run, inventory, view.losses), *view.lineage.conflicts()]
     found = problems(run.policy, view.tiers, limits, view.unseen, has_diverged=view.diverged is not None)
     found += [*run_problems(inventory), *lost, *map(str, inventory.of_later_releases)]

@@ -112,7 +112,7 @@ class Story:
         return "halted" in report
 
     def _show_new_copies(self, quietly: bool = False) -> None:
-        inventory = open_run(self.policy).survey()
+        inventory = open_run(self.policy).list_tiers()
         for id, checkpoint in inventory.checkpoints.items():
             for tier in inventory.holders(id):
                 if (id, tier) not in self._seen and not quietly:

@@ -7,7 +7,7 @@ from statistics import median
 
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight, job_state, tier_health
 from tierctl.engine.operations.history import UNRECORDED, chronicle, last_drills, node_count
-from tierctl.engine.operations.save_stats import Pacing, pacing
+from tierctl.engine.operations.save_stats import SaveStats, pacing
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import Unseen, out_of_sight
@@ -28,7 +28,7 @@ def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: date
     policy, entries = run.policy, describe_all(run, inventory)
     fates = {(tier, entry["id"]): fate(entry, tier) for entry in entries for tier in entry["tiers"]}
     history = chronicle(policy, inventory, journal, fates, now)
-    unseen, pace = out_of_sight(policy, inventory), pacing(policy, inventory, journal)
+    unseen, limiter = out_of_sight(policy, inventory), pacing(policy, inventory, journal)
     drills, nodes = _drills(policy, journal), node_count(inventory)
     summary = [
         job_state(inventory),
@@ -45,7 +45,7 @@ def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: date
             _saves(history, journal),
             stall_figure(history),
             _stored(history),
-            _failures(history, pace),
+            _failures(history, limiter),
             _last_drill(drills, now),
         ],
         notices=list(_notices(run, inventory, history, journal, unseen)),
@@ -98,11 +98,11 @@ def _stored(history: History) -> Figure:
     return Figure("Stored", format_size(sum(sizes)), f"in {count(len(sizes), 'copy', 'copies')}")
 
 
-def _failures(history: History, pace: Pacing) -> Figure:
+def _failures(history: History, limiter: SaveStats) -> Figure:
     total = len(history.incidents)
-    detail = f"{pace.failures:,} of the job" if total else "none recorded"
-    if pace.mtbf_seen is not None:
-        detail += f"; MTBF {format_duration(pace.mtbf_seen)}"
+    detail = f"{limiter.failures:,} of the job" if total else "none recorded"
+    if limiter.mtbf_seen is not None:
+        detail += f"; MTBF {format_duration(limiter.mtbf_seen)}"
     return Figure("Failures", f"{total:,}", detail, "doubtful" if total else "")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tierctl.engine.operations.drives import Drive
 from tierctl.engine.operations.health import TierHealth, is_out_of_sight
-from tierctl.engine.operations.save_stats import Pacing
+from tierctl.engine.operations.save_stats import SaveStats
 from tierctl.engine.operations.status import Overview
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.visibility import describe_share
@@ -40,17 +40,17 @@ def show(view: Overview) -> None:
         render.table(header, map(_drive_row, view.drives))
 
 
-def _describe_pacing(pace: Pacing) -> str:
-    every = f"{format_duration(pace.interval or 0)} (auto)" if pace.every == "auto" else pace.every
+def _describe_pacing(limiter: SaveStats) -> str:
+    every = f"{format_duration(limiter.interval or 0)} (auto)" if limiter.every == "auto" else limiter.every
     known = {
-        "a save costs": pace.cost,
-        "drains in": pace.drain,
-        "mtbf is": pace.mtbf,
-        "Daly gives": pace.daly,
+        "a save costs": limiter.cost,
+        "drains in": limiter.drain,
+        "mtbf is": limiter.mtbf,
+        "Daly gives": limiter.daly,
     }
     inputs = ", ".join(f"{words} {format_duration(value)}" for words, value in known.items() if value)
-    seen = f", an MTBF of {format_duration(pace.mtbf_seen)}" if pace.mtbf_seen is not None else ""
-    failures = f"{render.count(pace.failures, 'failure')} so far{seen}"
+    seen = f", an MTBF of {format_duration(limiter.mtbf_seen)}" if limiter.mtbf_seen is not None else ""
+    failures = f"{render.count(limiter.failures, 'failure')} so far{seen}"
     return "; ".join(filter(None, [f"saves every {every}", inputs, failures]))
 
 
@@ -124,9 +124,9 @@ def as_data(view: Overview, problems: list[str]) -> dict[str, Any]:
     }
 
 
-def _pacing_as_data(pace: Pacing) -> dict[str, Any]:
+def _pacing_as_data(limiter: SaveStats) -> dict[str, Any]:
     plain = ("every", "failures")
-    return {name if name in plain else f"{name}_seconds": value for name, value in vars(pace).items()}
+    return {name if name in plain else f"{name}_seconds": value for name, value in vars(limiter).items()}
 
 
 def _brief(checkpoint: Manifest | None) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.api.handle import Handle
-from tierctl.engine.integrations.scores import Podium
+from tierctl.engine.integrations.scores import BestScores
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.policies.planning.lineage import Name
@@ -29,7 +29,7 @@ class Training:
 
     def __init__(self, ckpt: Checkpointer) -> None:
         self.ckpt = ckpt
-        self.podium = Podium(ckpt.policy)
+        self.podium = BestScores(ckpt.policy)
         self.rng = _HeldRNG()
         self.start_from: Name | None = None
         self.loader: Any = None

@@ -13,7 +13,7 @@ from tierctl.engine.integrations.lightning import checks
 from tierctl.engine.integrations.lightning.exact_resume.loops import Watcher, fit_loop_of, install
 from tierctl.engine.integrations.lightning.format import check_hyperparameters
 from tierctl.engine.integrations.lightning.io import BEST, TieredCheckpointIO
-from tierctl.engine.integrations.scores import Podium
+from tierctl.engine.integrations.scores import BestScores
 from tierctl.engine.storage.run import log
 from tierctl.errors import UsageError
 from tierctl.policies.config.load import PolicySource, load_policy
@@ -40,7 +40,7 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
             checks.require_best_kept(self.policy, str(self.monitor), self.mode, self.save_top_k)
         self._io = TieredCheckpointIO(self.policy)
         self.best_model_path = self._io.path(BEST)
-        self._podium = Podium(self.policy)
+        self._podium = BestScores(self.policy)
         self._owes_save = self._has_validated = False
         self._step_before_batch = -1
         self._metrics_before_batch: dict[str, Tensor] = {}

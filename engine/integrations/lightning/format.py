@@ -7,7 +7,7 @@ from typing import Any
 from lightning.fabric.utilities.data import AttributeDict
 
 from tierctl.engine.state.flatten.converters import register
-from tierctl.engine.state.flatten.tree import Flattened, as_stateful, leaves
+from tierctl.engine.state.flatten.tree import FlatState, as_stateful, leaves
 from tierctl.errors import Mismatch, Unsupported
 
 KEYS = ("model", "trainer", "resume")
@@ -35,7 +35,7 @@ def check_hyperparameters(owner: Any) -> None:
     """At set-up, and not at the first save, which may be hours away."""
     for name, value in dict(owner.hparams).items() if owner is not None else ():
         try:
-            Flattened({name: value})
+            FlatState({name: value})
             if objects := [item for item in leaves(value) if as_stateful(item) is not None]:
                 raise Unsupported(f"of a {type(objects[0]).__name__}, only the state_dict would come back")
         except Unsupported as error:

@@ -24,7 +24,7 @@ from tierctl.engine.integrations.lightning.ranks import TrainerRanks
 from tierctl.engine.load.standalone import load
 from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.restore.targets import HostState
-from tierctl.engine.storage.run import SURVEY_PATIENCE, Run
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import NotFound, Refused, UsageError
 from tierctl.policies.config.load import PolicySource
 from tierctl.policies.config.schema import Policy
@@ -159,7 +159,7 @@ class TieredCheckpointIO(CheckpointIO):
 
     def read(self, name: Name) -> dict[str, Any]:
         if self._last:
-            self._last.landed()
+            self._last.committed()
         return load_checkpoint(self.policy, self._resolve(name))
 
     def newest_file(self) -> str | None:
@@ -191,7 +191,7 @@ class TieredCheckpointIO(CheckpointIO):
         return state if restored else None
 
     def _refuse_to_start_over(self, step: int) -> None:
-        latest = Lineage(Run(self.policy, training=True).survey(SURVEY_PATIENCE)).latest
+        latest = Lineage(Run(self.policy, training=True).list_tiers(LISTING_TIMEOUT)).latest
         if latest and latest.step > step:
             raise Refused(
                 f'the run "{self.policy.run}" is already at step {latest.step}, and this fit starts at step '

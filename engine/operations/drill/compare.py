@@ -14,7 +14,7 @@ import torch
 from tierctl.engine.operations.export.foreign import foreign_weights
 from tierctl.engine.state.flatten import converters
 from tierctl.engine.state.flatten.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, join, tag_of
-from tierctl.engine.state.restore.shard_index import Catalog, Part
+from tierctl.engine.state.restore.shard_index import Part, ShardIndex
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.engine.storage.reader import Reader
@@ -31,7 +31,7 @@ _ALWAYS_SKIPPED = ("trainer.state.log_history", "*trainer_state.json.log_history
 
 
 @dataclass(frozen=True)
-class Leeway:
+class Tolerance:
     """With no tolerance, equal means the same bits. A tolerance is for floating-point values only."""
 
     rtol: float = 0
@@ -114,7 +114,7 @@ class Values:
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._catalog = Catalog(reader)
+        self._catalog = ShardIndex(reader)
         self._files: dict[str, File] = {}
         self._block = lru_cache(_CACHED_BLOCKS)(self._read_block)
 
@@ -185,7 +185,7 @@ def _decoded(kind: str, inner: Any) -> Any:
 
 
 class Comparison:
-    def __init__(self, step: int, leeway: Leeway) -> None:
+    def __init__(self, step: int, leeway: Tolerance) -> None:
         self.count = 0
         """Of the values that were compared."""
         self._step = step

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tierctl.engine.operations.drill.compare import Comparison, Difference, Leeway, Values
+from tierctl.engine.operations.drill.compare import Comparison, Difference, Tolerance, Values
 from tierctl.engine.operations.export.foreign import files_of
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, UsageError
@@ -14,7 +14,7 @@ from tierctl.tiers.format.manifest import File
 _LARGEST_JSON = 64 << 20
 
 
-def differences(control: Reader, other: Reader, leeway: Leeway) -> list[Difference]:
+def differences(control: Reader, other: Reader, leeway: Tolerance) -> list[Difference]:
     """Each value that differs, in the order in which they were saved."""
     comparison = Comparison(control.checkpoint.step, leeway)
     found = list(_compare(comparison, control, other))

@@ -22,7 +22,7 @@ from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.inventory import Inventory
-from tierctl.tiers.residency import Abroad
+from tierctl.tiers.residency import ResidencyViolation
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.threads import for_each
 
@@ -56,7 +56,7 @@ class Timed:
         result: Result = "unreachable"
         if isinstance(error, Corrupt):
             result = "damaged"
-        elif isinstance(error, Abroad):
+        elif isinstance(error, ResidencyViolation):
             result = "refused"
         return replace(self, result=result, error=str(error))
 
@@ -64,7 +64,7 @@ class Timed:
 def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Timed]:
     """For "latest", each tier's newest healthy copy on the live line. Results go into the journal."""
     tiers = list(run.tiers.values()) if only is None else [run.tier(only)]
-    inventory, journal, results = run.survey(), Journal(run), []
+    inventory, journal, results = run.list_tiers(), Journal(run), []
     wanted = None if is_latest(name) else run.find(inventory, name)
     lineage = Lineage(inventory)
     if not wanted and (latest := lineage.latest_healthy or lineage.latest):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tierctl.engine.operations.drill.compare import Difference, Leeway
+from tierctl.engine.operations.drill.compare import Difference, Tolerance
 from tierctl.engine.operations.drill.contents import differences
 from tierctl.engine.operations.drill.notice import Notice
 from tierctl.engine.operations.drill.scratch import Scratch
@@ -13,7 +13,7 @@ from tierctl.engine.operations.drill.script import Ending, run_script
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Error, UsageError
-from tierctl.policies.config.drill_override import DRILL_VARIABLE, Diversion
+from tierctl.policies.config.drill_override import DRILL_VARIABLE, DrillOverride
 from tierctl.policies.config.units import format_duration
 from tierctl.tiers.format.manifest import Manifest
 
@@ -28,7 +28,7 @@ class Settings:
     compared: int
     """How many checkpoints after the one that is resumed."""
     timeout: float
-    leeway: Leeway
+    leeway: Tolerance
     allowed_runs: tuple[str, ...]
 
 
@@ -93,7 +93,9 @@ class _Rehearsal:
         self._scratch = scratch
         self._settings = settings
         self._tell = tell
-        self._diversion = Diversion(run=run.policy.run, scratch=scratch.policy, allowed=settings.allowed_runs)
+        self._diversion = DrillOverride(
+            run=run.policy.run, scratch=scratch.policy, allowed=settings.allowed_runs
+        )
         self._control: Saved = {}
         self._noise: set[str] | None = None
 

@@ -5,11 +5,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.promote import promote
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run, log
-from tierctl.engine.storage.transfer import Pace, transfer
+from tierctl.engine.storage.transfer import RateLimiter, transfer
 from tierctl.errors import Error, TierError, UsageError
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.planning.lineage import Lineage
@@ -54,7 +54,7 @@ class Scratch:
         self.outages: dict[str, Error] = {}
 
     def __enter__(self) -> "Scratch":
-        listings = self._run.survey().listings
+        listings = self._run.list_tiers().listings
         self.outages = {name: listing.error for name, listing in listings.items() if listing.error}
         for name in self._watched.tiers:
             if name in self.outages:
@@ -74,7 +74,7 @@ class Scratch:
 
     def saved(self, after: Manifest | None = None) -> dict[int, Manifest]:
         """The last form of each step that the script has saved, in order; `after` it found that one."""
-        inventory = self._watched.survey()
+        inventory = self._watched.list_tiers()
         if inventory.shares:
             raise UsageError(
                 "the script runs on several nodes, and a drill can stop and clean up only this one; end it "
@@ -85,7 +85,7 @@ class Scratch:
     def shelve(self, checkpoints: Iterable[Manifest]) -> None:
         for checkpoint in checkpoints:
             with self.reading(checkpoint) as reader:
-                transfer(reader, self._shelf, Pace())
+                transfer(reader, self._shelf, RateLimiter())
 
     def wipe(self) -> None:
         for tier in self._in_reach(self._run.tiers.values()):
@@ -97,14 +97,14 @@ class Scratch:
             raise self.outages[tier]
         self.wipe()
         with self.reading_shelved(shelved) as reader:
-            transfer(reader, self._run.tiers[tier], Pace())
+            transfer(reader, self._run.tiers[tier], RateLimiter())
         if not self.policy.tier(tier).training_access:
-            with Operator(self._run) as operator:
+            with CommandContext(self._run) as operator:
                 promote(operator, shelved, self.policy.home.name, tier)
 
     @contextmanager
     def reading(self, checkpoint: Manifest) -> Iterator[Reader]:
-        tiers = self._watched.sources(self._watched.survey(), checkpoint)
+        tiers = self._watched.sources(self._watched.list_tiers(), checkpoint)
         with Reader(checkpoint.as_saved(), tiers) as reader:
             yield reader
 

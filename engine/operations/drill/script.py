@@ -19,12 +19,12 @@ from tierctl.policies.config.drill_override import (
     LOST_VARIABLE,
     RLIMIT_LOCKS,
     SUPERVISOR_NAME,
-    Diversion,
+    DrillOverride,
 )
 
 _TAIL_BYTES, _TAIL_LINES = 1 << 16, 100
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
-_DEATH_PATIENCE = 60.0
+_DEATH_TIMEOUT = 60.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Ending:
 
 def run_script(
     command: Sequence[str],
-    diversion: Diversion,
+    diversion: DrillOverride,
     has_enough: Callable[[], bool],
     timeout: float,
     notice: Notice,
@@ -67,7 +67,7 @@ def run_script(
                 status = process.poll()
             finally:
                 with suppress(subprocess.TimeoutExpired):  # One that hangs in a dead mount cannot die.
-                    process.communicate(timeout=_DEATH_PATIENCE)
+                    process.communicate(timeout=_DEATH_TIMEOUT)
             # These words are in the Checkpointer's refusal, and in each adapter's.
             refusal = f'"{diversion.scratch.run}" is already at step'.encode()
             lost = _contains(output, LOST_VARIABLE.encode())

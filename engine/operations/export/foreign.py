@@ -10,7 +10,7 @@ from tierctl._native import CHUNK
 from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.flatten.converters import torch_dtype
 from tierctl.engine.state.restore.context import some
-from tierctl.engine.state.restore.shard_index import Catalog
+from tierctl.engine.state.restore.shard_index import ShardIndex
 from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, Stored
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, UsageError
@@ -25,7 +25,7 @@ _LARGEST_JSON = 100_000_000
 _DTYPES = {code: name for name, code in SAFETENSORS_DTYPES.items()}
 
 
-class _Files(Catalog):
+class _Files(ShardIndex):
     """Each file stands where a saved state has a part."""
 
     def __init__(self, reader: Reader, files: Sequence[File]) -> None:

@@ -13,8 +13,8 @@ from tierctl.engine.state.restore.context import ABSENT, LENIENT
 from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.merge_records import Summary, merged, overlaid
 from tierctl.engine.state.restore.reshard import read_wants
-from tierctl.engine.state.restore.shard_index import Catalog
-from tierctl.engine.state.restore.targets import Targets, Want
+from tierctl.engine.state.restore.shard_index import ShardIndex
+from tierctl.engine.state.restore.targets import ReadRequest, Targets
 from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import UsageError
@@ -24,7 +24,7 @@ from tierctl.tiers.util.threads import pipeline
 @dataclass
 class Source:
     reader: Reader
-    catalog: Catalog
+    catalog: ShardIndex
     tree: Node
     table: list[Stored]
     differing: dict[str, bool] = field(default_factory=dict)
@@ -35,7 +35,9 @@ class Source:
     def tensors(self, wanted: Sequence[Stored]) -> list[Tensor]:
         tensors = [torch.empty(stored.shape, dtype=stored.dtype, device="cpu") for stored in wanted]
         wants = [
-            Want(stored, tensor, None) for stored, tensor in zip(wanted, tensors, strict=True) if stored.size
+            ReadRequest(stored, tensor, None)
+            for stored, tensor in zip(wanted, tensors, strict=True)
+            if stored.size
         ]
         read_wants(self.reader, self.catalog, wants)
         return tensors
@@ -49,7 +51,7 @@ class Source:
 
 def saved_state(reader: Reader, rank: int | None) -> Source:
     """Where the ranks differed, the tree has the value of `rank`, or else of the first."""
-    catalog, count, wrapped = Catalog(reader), len(reader.checkpoint.parts), dict[str, bool]()
+    catalog, count, wrapped = ShardIndex(reader), len(reader.checkpoint.parts), dict[str, bool]()
     if rank is not None and rank not in range(count):
         raise UsageError(f"step {reader.checkpoint.step} has no rank {rank}; its last is {count - 1}")
 

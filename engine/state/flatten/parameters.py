@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.names import Members
-from tierctl.engine.state.flatten.tree import Flattened, join, parameters_of
+from tierctl.engine.state.flatten.tree import FlatState, join, parameters_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.shards.spec import is_dtensor, local_of
 from tierctl.tiers.format.manifest import Manifest
@@ -62,7 +62,7 @@ class Parameters(NamedTuple):
 
 
 def find_parameters(
-    state: Mapping[Any, Any], flat: Flattened, addresses: Sequence[int], previous: Parameters | None
+    state: Mapping[Any, Any], flat: FlatState, addresses: Sequence[int], previous: Parameters | None
 ) -> Parameters:
     """Returns `previous` if nothing that it depends on has changed."""
     modules, optimizers, paths = flat.modules, flat.optimizers, frozenset[str]()
@@ -93,7 +93,7 @@ def find_parameters(
 
 
 def _searched(
-    flat: Flattened,
+    flat: FlatState,
     addresses: Sequence[int],
     found: Mapping[int, bool],
     modules: Mapping[str, Module],
@@ -130,7 +130,7 @@ def _is_parameter(tensor: Tensor) -> bool:
 
 
 def _match(
-    flat: Flattened, addresses: Sequence[int], live: Mapping[int, Tensor], modules: Mapping[str, Module]
+    flat: FlatState, addresses: Sequence[int], live: Mapping[int, Tensor], modules: Mapping[str, Module]
 ) -> dict[int, bool]:
     """A state dict has detached tensors, so they are matched with the live parameters by their memory."""
     by_extent: dict[tuple[int, int], bool] = {}
@@ -170,7 +170,7 @@ def _extent_of(parameter: Tensor) -> tuple[int, int]:
         return 0, 1
 
 
-def _by_name(flat: Flattened, modules: Mapping[str, Module], keys: set[int]) -> list[int]:
+def _by_name(flat: FlatState, modules: Mapping[str, Module], keys: set[int]) -> list[int]:
     """The tensors that stand for the parameters with those ids: a hook's copies, or a converter's pieces."""
     names = {
         without_wrappers(join(path, name))

@@ -108,7 +108,7 @@ def require_mapping(state: object) -> None:
         raise UsageError(f'state is a dict, like {{"model": model}}, not a {type(state).__name__}')
 
 
-class Flattened:
+class FlatState:
     """The tree shares nothing that could change with the state; the tensors are the state's own."""
 
     @collector_paused()

@@ -15,11 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tierctl._native import crc32c
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.restore.targets import Want
+from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.shards.boxes import spread
-from tierctl.engine.state.shards.spec import Team
+from tierctl.engine.state.shards.spec import ReplicaGroup
 from tierctl.errors import RankFailed
 
 _BUCKET = 32 << 20
@@ -31,12 +31,14 @@ class _GivenUp(Exception):
 
 
 class Broadcasts:
-    def __init__(self, wants: Sequence[Want], ranks: Ranks) -> None:
+    def __init__(self, wants: Sequence[ReadRequest], ranks: RankGroup) -> None:
         self._ranks = ranks
         self._wants = wants
-        self._lists: dict[str, tuple[Team, list[Want]]] = {}
+        self._lists: dict[str, tuple[ReplicaGroup, list[ReadRequest]]] = {}
         everyone = (
-            Team(range(ranks.size), [dist.group.WORLD]) if ranks.size > 1 and dist.is_initialized() else None
+            ReplicaGroup(range(ranks.size), [dist.group.WORLD])
+            if ranks.size > 1 and dist.is_initialized()
+            else None
         )
         for want in sorted(wants, key=lambda want: want.stored.number) if everyone else ():
             team = want.sharding.replicas if want.sharding else everyone
@@ -50,7 +52,7 @@ class Broadcasts:
             for name, (team, wants) in self._lists.items()
         }
 
-    def accept(self, agreed: Collection[str]) -> list[Want]:
+    def accept(self, agreed: Collection[str]) -> list[ReadRequest]:
         """Returns what this rank is to read itself."""
         self._lists = {name: entry for name, entry in self._lists.items() if name in agreed}
         shares = ((team.ranks[turn], wants) for team, turn, wants in self._shares())
@@ -71,7 +73,7 @@ class Broadcasts:
     def _devices(self) -> list[torch.device]:
         return list(dict.fromkeys(want.tensor.device for want in self._wants))
 
-    def _shares(self) -> Iterator[tuple[Team, int, list[Want]]]:
+    def _shares(self) -> Iterator[tuple[ReplicaGroup, int, list[ReadRequest]]]:
         """In an order that all ranks keep, since one that waits in a group holds up its other groups."""
         for team, wants in sorted(self._lists.values(), key=lambda entry: entry[1][0].stored.name):
             by_turn = defaultdict(list)
@@ -81,7 +83,7 @@ class Broadcasts:
                 by_turn[turn].append(want)
             yield from ((team, turn, share) for turn, share in by_turn.items())
 
-    def _send(self, team: Team, turn: int, tensors: list[Tensor]) -> None:
+    def _send(self, team: ReplicaGroup, turn: int, tensors: list[Tensor]) -> None:
         """Along one group after the other, each time among those that have a rank with the bytes."""
         mine, after = team.ranks.index(self._ranks.rank), len(team.ranks)
         device = _device_for(team.groups[0], tensors[0], self._devices)
@@ -111,7 +113,7 @@ class Broadcasts:
                 looked = now
                 if self._ranks.is_failing():
                     raise _GivenUp
-                if now - began > self._ranks.patience:
+                if now - began > self._ranks.timeout:
                     raise RankFailed(
                         f"the tensors that rank {source} has read did not come in {now - began:.0f} s"
                     )
@@ -128,7 +130,7 @@ def agreed_teams(proposals: list[dict[str, list[int]]]) -> list[str]:
     return [name for (name, size, _), count in counts.items() if count == size]
 
 
-def _identity(want: Want) -> tuple[object, ...]:
+def _identity(want: ReadRequest) -> tuple[object, ...]:
     """A name alone is not enough: each stage of a pipeline has an "optim.state.0" of its own."""
     stored = want.stored
     return stored[:3], stored.sharding or stored.part, want.box, want.tensor.device.type

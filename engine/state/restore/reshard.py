@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tierctl._native import CHUNK
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.restore.shard_index import Catalog, Piece
-from tierctl.engine.state.restore.targets import Want
+from tierctl.engine.state.restore.shard_index import Piece, ShardIndex
+from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.snapshot.tensor_copy import Placement, copy_threads, synchronize_devices
+from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, copy_threads, synchronize_devices
 from tierctl.engine.storage.reader import Reader
 from tierctl.tiers.format.manifest import File
 from tierctl.tiers.util.threads import for_each
@@ -28,7 +28,7 @@ OnOverwrite = Callable[[], None]
 """Called before a write to the live state: perhaps many times, and on any thread."""
 
 
-class _Detour(NamedTuple):
+class _BufferedRead(NamedTuple):
     offset: int
     stretch: Box
     region: Box
@@ -37,9 +37,12 @@ class _Detour(NamedTuple):
 
 
 def read_wants(
-    reader: Reader, catalog: Catalog, wants: Sequence[Want], on_overwrite: OnOverwrite = lambda: None
+    reader: Reader,
+    catalog: ShardIndex,
+    wants: Sequence[ReadRequest],
+    on_overwrite: OnOverwrite = lambda: None,
 ) -> None:
-    rows, detours = defaultdict[int, list[Row]](list), defaultdict[int, list[_Detour]](list)
+    rows, detours = defaultdict[int, list[Row]](list), defaultdict[int, list[_BufferedRead]](list)
     for want in wants:
         stored = want.stored
         if want.sharding is None and stored.sharding is None:
@@ -59,7 +62,7 @@ def read_wants(
             _read_batch(reader, catalog.file(part), [], batch, on_overwrite)
 
 
-def _steps(want: Want, piece: Piece) -> Iterator[_Detour]:
+def _steps(want: ReadRequest, piece: Piece) -> Iterator[_BufferedRead]:
     width, regions = want.stored.dtype.itemsize, [want.box.overlap(piece.box)]
     while regions:
         region = regions.pop()
@@ -69,7 +72,7 @@ def _steps(want: Want, piece: Piece) -> Iterator[_Detour]:
         elif region.volume:
             into = want.tensor if region == want.box else want.tensor[region.within(want.box)]
             offset = piece.offset + stretch.offset_in(piece.box) * width
-            yield _Detour(offset, stretch, region, into, want.is_live)
+            yield _BufferedRead(offset, stretch, region, into, want.is_live)
 
 
 def _halves(box: Box) -> list[Box]:
@@ -85,8 +88,8 @@ def _halves(box: Box) -> list[Box]:
     ]
 
 
-def _batches(detours: list[_Detour]) -> list[list[_Detour]]:
-    batches, used = [list[_Detour]()], 0
+def _batches(detours: list[_BufferedRead]) -> list[list[_BufferedRead]]:
+    batches, used = [list[_BufferedRead]()], 0
     for detour in sorted(detours, key=lambda detour: detour.offset):
         size = detour.stretch.volume * detour.into.itemsize
         if used + size > _SCRATCH and batches[-1]:
@@ -97,7 +100,7 @@ def _batches(detours: list[_Detour]) -> list[list[_Detour]]:
 
 
 def _read_batch(
-    reader: Reader, file: File, rows: list[Row], detours: list[_Detour], on_overwrite: OnOverwrite
+    reader: Reader, file: File, rows: list[Row], detours: list[_BufferedRead], on_overwrite: OnOverwrite
 ) -> None:
     scratch = [torch.empty(d.stretch.size, dtype=d.into.dtype, device="cpu") for d in detours]
     buffered = [(detour.offset, tensor, False) for detour, tensor in zip(detours, scratch, strict=True)]
@@ -132,7 +135,7 @@ def _read_rows(reader: Reader, file: File, rows: list[Row], on_overwrite: OnOver
     table = np.array([(tensor.data_ptr(), offset, tensor.nbytes) for offset, tensor, _ in rows], np.int64)
     _, live_starts, live_sizes = table[[is_live for _, _, is_live in rows]].T
     live_ends = live_starts + live_sizes
-    placement = Placement(
+    placement = TensorCopier(
         tensors, table[:, 0], gpu.accelerators.devices_of(tensors), table[:, 1], table[:, 2]
     )
     if placement.engine:

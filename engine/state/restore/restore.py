@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
@@ -17,8 +17,8 @@ from tierctl.engine.state.restore.context import Build, how_to_skip, some
 from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.merge_records import Summary, merged, overlaid
 from tierctl.engine.state.restore.reshard import OnOverwrite, read_wants
-from tierctl.engine.state.restore.shard_index import Catalog, Part, explaining_out_of_memory
-from tierctl.engine.state.restore.targets import HostState, Targets, Want
+from tierctl.engine.state.restore.shard_index import Part, ShardIndex, explaining_out_of_memory
+from tierctl.engine.state.restore.targets import HostState, ReadRequest, Targets
 from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import log
@@ -32,7 +32,7 @@ def restore_into(
     reader: Reader,
     state: MutableMapping[Any, Any],
     selection: Selection,
-    ranks: Ranks,
+    ranks: RankGroup,
     what: str,
     on_overwrite: OnOverwrite = lambda: None,
 ) -> Baseline:
@@ -55,7 +55,7 @@ def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> 
         raise UsageError(
             f"step {reader.checkpoint.step} was saved by {count} ranks, and has no rank {rank!r}"
         )
-    return Restoration(reader, selection, None, Ranks(), "", rank).run()
+    return Restoration(reader, selection, None, RankGroup(), "", rank).run()
 
 
 class Restoration:
@@ -66,7 +66,7 @@ class Restoration:
         reader: Reader,
         selection: Selection,
         state: MutableMapping[Any, Any] | None,
-        ranks: Ranks,
+        ranks: RankGroup,
         what: str,
         own: int | None,
     ) -> None:
@@ -79,29 +79,29 @@ class Restoration:
         self._what = what
         self._count = len(reader.checkpoint.parts)
         self._own = 0 if self._count == 1 else own
-        self._catalog = Catalog(reader)
+        self._catalog = ShardIndex(reader)
         self._part: Part | None = None
         self._build: Build = lambda: None
         self._table: list[Stored] = []
-        self._wants: list[Want] = []
+        self._wants: list[ReadRequest] = []
         self._broadcasts = Broadcasts([], ranks)
 
     def run(self, on_overwrite: OnOverwrite = lambda: None) -> Any:
-        agree, what = self._ranks.agree, self._what
+        collective, what = self._ranks.collective, self._what
         if self._reader.checkpoint.kind != "state":
             step = self._reader.checkpoint.step
             raise UsageError(
                 f'step {step} is another tool\'s folder; use restore_dir, or "tierctl restore --to DIR"'
             )
-        teams = agree(what, self.plan_from_own_part, _agreed_if_all_fit)
+        teams = collective(what, self.plan_from_own_part, _agreed_if_all_fit)
         if teams is None:
-            summary = Summary(**agree(what, self._summarize, _merged))
-            teams = agree(what, lambda: self._plan_from(summary), agreed_teams)
-        agree(what, lambda: self._read(teams, on_overwrite))
+            summary = Summary(**collective(what, self._summarize, _merged))
+            teams = collective(what, lambda: self._plan_from(summary), agreed_teams)
+        collective(what, lambda: self._read(teams, on_overwrite))
         if teams:
             if any(want.is_live for want in self._wants):
                 on_overwrite()
-            agree(what, self._broadcasts.run)
+            collective(what, self._broadcasts.run)
         torch.autograd.graph.increment_version([w.tensor for w in self._wants if not w.tensor.is_inference()])
         results = []
 
@@ -113,7 +113,7 @@ class Restoration:
             with self._ranks.in_callers_code():
                 results.append(self._build())
 
-        agree(what, build)
+        collective(what, build)
         return results[0]
 
     def plan_from_own_part(self) -> dict[str, list[int]] | None:
@@ -167,7 +167,7 @@ class Restoration:
                 self._plan(*summary.as_table(common=True), selection, summary.optional), summary
             )
 
-    def _sharded(self) -> list[Want]:
+    def _sharded(self) -> list[ReadRequest]:
         return [want for want in self._wants if want.stored.sharding]
 
     def _covered(self, proposal: dict[str, list[int]], summary: Summary) -> dict[str, list[int]]:
@@ -233,7 +233,7 @@ class Restoration:
             yield
 
 
-def _has_moved(want: Want, part: Part) -> bool:
+def _has_moved(want: ReadRequest, part: Part) -> bool:
     """Whether the tensor is laid out otherwise than when this rank saved it."""
     now, then = want.sharding, want.stored.sharding
     if not (now and then):

@@ -97,7 +97,7 @@ class Part:
         return Corrupt(f"{self._what} is not valid: {why}")
 
 
-class Catalog:
+class ShardIndex:
     def __init__(self, reader: Reader) -> None:
         self.holders: Holders = {}
         self._reader = reader

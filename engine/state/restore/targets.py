@@ -49,7 +49,7 @@ class _Wish:
     result: Tensor | None = None
 
 
-class Want(NamedTuple):
+class ReadRequest(NamedTuple):
     """Memory to fill: with the region that `sharding` says, or else with the whole tensor."""
 
     stored: Stored
@@ -145,7 +145,7 @@ class Targets:
             self._trainables[key] = alias.requires_grad_(requires_grad)
         return self._trainables[key]
 
-    def place(self) -> list[Want]:
+    def place(self) -> list[ReadRequest]:
         """Allocates what is missing, now that the whole state is known to fit."""
         for wish in self._wishes:
             if wish.live is not None and self._reuse(wish):
@@ -158,7 +158,7 @@ class Targets:
         for index, (stored, tensor, owner) in enumerate(self._chosen):
             if (memory := tensor if type(tensor) is Tensor else _memory_of(tensor).detach()).numel():
                 sharding = self._sharding_of(stored, tensor, owner) if may_be_sharded else None
-                wants.append(Want(stored, memory, sharding, index < live_count))
+                wants.append(ReadRequest(stored, memory, sharding, index < live_count))
         return wants
 
     def _sharding_of(self, stored: Stored, tensor: Tensor, owner: Tensor | None) -> Sharding | None:

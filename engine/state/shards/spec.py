@@ -31,7 +31,7 @@ def local_of(dtensor: Any) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False)
-class Team:
+class ReplicaGroup:
     """Ranks that share tensors, in the order of a mesh or of a group."""
 
     ranks: Sequence[int]
@@ -39,7 +39,7 @@ class Team:
     """If they are replicas, this rank's process groups that together span them."""
 
     @classmethod
-    def of_group(cls, group: Any) -> "Team":
+    def of_group(cls, group: Any) -> "ReplicaGroup":
         return cls(dist.get_process_group_ranks(group), [group])
 
     @cached_property
@@ -52,9 +52,9 @@ class Team:
 class Sharding:
     shape: tuple[int, ...]
     box: Box
-    scope: Team
+    scope: ReplicaGroup
     """Those who together have the whole tensor."""
-    replicas: Team
+    replicas: ReplicaGroup
     """Those who have this very region."""
     placements: tuple[str, ...] = ()
 
@@ -65,17 +65,17 @@ class Shardings:
     def __init__(self) -> None:
         self.buffers: set[int] = set()
         """The addresses of DDP's buffers."""
-        self._by_address: dict[int, Team] = {}
+        self._by_address: dict[int, ReplicaGroup] = {}
         self._trained: set[int] = set()
         self._made: dict[object, Sharding] = {}
-        self._teams: dict[object, Team] = {}
+        self._teams: dict[object, ReplicaGroup] = {}
 
     def learn(self, module: Module) -> None:
         for ddp in (part for part in module.modules() if isinstance(part, DistributedDataParallel)):
             hooks = (getattr(hook, "__name__", "") for hook, _ in getattr(ddp, "_comm_hooks", ()))
             if "post_localSGD_hook" in hooks:  # Its replicas drift apart between averagings.
                 continue
-            team = self._teams.get(ddp.process_group) or Team.of_group(ddp.process_group)
+            team = self._teams.get(ddp.process_group) or ReplicaGroup.of_group(ddp.process_group)
             self._teams[ddp.process_group] = team
             for name, parameter in ddp.module.named_parameters():
                 # Frozen ones too: DDP has made them equal, and nothing trains them apart.
@@ -106,7 +106,7 @@ class Shardings:
         team = self._by_address.get(tensor.data_ptr()) if self._by_address else None
         return self.whole(tuple(tensor.shape), team) if team else None
 
-    def whole(self, shape: tuple[int, ...], team: Team) -> Sharding:
+    def whole(self, shape: tuple[int, ...], team: ReplicaGroup) -> Sharding:
         if (shape, team) not in self._made:
             self._made[shape, team] = Sharding(shape, Box.whole(shape), team, team)
         return self._made[shape, team]
@@ -136,13 +136,13 @@ class Shardings:
             self._made[key] = Sharding(shape, box, self._team(mesh, None), self._team(mesh, copied), spelt)
         return self._made[key]
 
-    def _team(self, mesh: Any, axes: tuple[int, ...] | None) -> Team:
+    def _team(self, mesh: Any, axes: tuple[int, ...] | None) -> ReplicaGroup:
         """All of the mesh, or those that differ from this rank along these axes alone."""
         if (id(mesh), axes) not in self._teams:
             here = enumerate(mesh.get_coordinate())
             index = tuple(slice(None) if axes is None or axis in axes else at for axis, at in here)
             groups = [mesh.get_group(axis) for axis in axes or ()]
-            self._teams[id(mesh), axes] = Team(mesh.mesh[index].flatten().tolist(), groups)
+            self._teams[id(mesh), axes] = ReplicaGroup(mesh.mesh[index].flatten().tolist(), groups)
         return self._teams[id(mesh), axes]
 
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tierctl._native import crc32c
-from tierctl.engine.state.flatten.tree import Flattened
+from tierctl.engine.state.flatten.tree import FlatState
 from tierctl.engine.state.shards.boxes import spread
-from tierctl.engine.state.shards.spec import Sharding, Shardings, Team, is_dtensor, local_of
+from tierctl.engine.state.shards.spec import ReplicaGroup, Sharding, Shardings, is_dtensor, local_of
 from tierctl.errors import Unsupported
 
 
 @dataclass(frozen=True)
-class Sharing:
+class ShardOwners:
     """How one rank stores its tensors. Until the replicas are compared, it takes them to be equal."""
 
     rank: int = 0
@@ -29,7 +29,7 @@ class Sharing:
     buffers: frozenset[int] = frozenset()
     """The DTensors among those that are a module's buffers."""
 
-    def with_unequal(self, indices: Collection[int]) -> "Sharing":
+    def with_unequal(self, indices: Collection[int]) -> "ShardOwners":
         """The same, but with this rank's own copy of these tensors, whose replicas differ."""
         if not indices:
             return self
@@ -51,18 +51,18 @@ class Sharing:
         )
 
 
-def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -> Sharing:
+def share(flat: FlatState, ties: dict[int, int], rank: tuple[int, int] | None) -> ShardOwners:
     """`rank` is this one's number and the count of all; None for a process that saves alone."""
     if rank is None:
         _require_whole(flat)
-        return Sharing()
+        return ShardOwners()
     known = Shardings()
     for module in flat.modules.values():
         known.learn(module)
     known.learn_optimizers(flat.unsplit_optimizers)
     shardings = [_sharding(known, flat, index) for index in range(len(flat.tensors))]
 
-    by_replicas: dict[str, tuple[Team, list[int]]] = {}
+    by_replicas: dict[str, tuple[ReplicaGroup, list[int]]] = {}
     for index, sharding in enumerate(shardings):
         if sharding and index not in ties:
             by_replicas.setdefault(sharding.replicas.name, (sharding.replicas, []))[1].append(index)
@@ -82,10 +82,10 @@ def share(flat: Flattened, ties: dict[int, int], rank: tuple[int, int] | None) -
     compared = [index for index in unproven if index not in absent and index not in ties]
     groups = {name: indices for name, (team, indices) in by_replicas.items() if len(team.ranks) > 1}
     buffers = _dtensor_buffers(flat) if groups and flat.dtensors else frozenset()
-    return Sharing(rank[0], absent, compared, description, _scopes(flat, shardings), groups, buffers)
+    return ShardOwners(rank[0], absent, compared, description, _scopes(flat, shardings), groups, buffers)
 
 
-def _dtensor_buffers(flat: Flattened) -> frozenset[int]:
+def _dtensor_buffers(flat: FlatState) -> frozenset[int]:
     buffers = (buffer for module in flat.modules.values() for buffer in module.buffers())
     addresses = {local_of(buffer).data_ptr() for buffer in buffers if is_dtensor(buffer)} - {0}
     return frozenset(
@@ -95,7 +95,7 @@ def _dtensor_buffers(flat: Flattened) -> frozenset[int]:
     )
 
 
-def _sharding(known: Shardings, flat: Flattened, index: int) -> Sharding | None:
+def _sharding(known: Shardings, flat: FlatState, index: int) -> Sharding | None:
     try:
         sharding = known.of(flat.dtensors.get(index, flat.tensors[index]))
     except Unsupported as error:
@@ -109,7 +109,7 @@ def _sharding(known: Shardings, flat: Flattened, index: int) -> Sharding | None:
     return sharding
 
 
-def _require_whole(flat: Flattened) -> None:
+def _require_whole(flat: FlatState) -> None:
     for index, dtensor in flat.dtensors.items():
         if dtensor.shape != flat.tensors[index].shape or any(p.is_partial() for p in dtensor.placements):
             raise Unsupported(
@@ -118,7 +118,7 @@ def _require_whole(flat: Flattened) -> None:
             )
 
 
-def _scopes(flat: Flattened, shardings: list[Sharding | None]) -> dict[str, list[int]]:
+def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list[int]]:
     members, tensors = {}, defaultdict(list)
     for path, tensor, sharding in zip(flat.paths, flat.tensors, shardings, strict=True):
         if sharding:

@@ -13,12 +13,12 @@ from tierctl._native import Arena, Device
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
-from tierctl.engine.state.flatten.tree import Flattened, has_memory
+from tierctl.engine.state.flatten.tree import FlatState, has_memory
 from tierctl.engine.state.snapshot.content import Content
 from tierctl.engine.state.snapshot.fence import Fence, Watch, fenced, guard_storages, written_by_steps
 from tierctl.engine.state.snapshot.file_layout import Layout, Outline
-from tierctl.engine.state.snapshot.shard_owners import Replicas, Sharing, share
-from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, Mask, Numbers, Placement, digests_of
+from tierctl.engine.state.snapshot.shard_owners import Replicas, ShardOwners, share
+from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, Mask, Numbers, TensorCopier, digests_of
 from tierctl.errors import SaveFailed, Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 
@@ -39,11 +39,11 @@ class _StepWrites:
     addresses: Numbers = field(default_factory=lambda: np.zeros(0, np.int64))
 
 
-class Precedent(NamedTuple):
+class SnapshotCache(NamedTuple):
     """What the next snapshot can reuse, since usually only values and addresses differ."""
 
     layout: Layout
-    sharing: Sharing
+    sharing: ShardOwners
     inputs: object
     """What the sharing was worked out from; None if that is too costly to compare."""
     parameters: Parameters | None
@@ -59,14 +59,14 @@ class Snapshot:
     def __init__(
         self,
         state: Mapping[Any, Any],
-        previous: Precedent | None = None,
+        previous: SnapshotCache | None = None,
         rank: tuple[int, int] | None = None,
         *,
         check_finite: bool = False,
         timeout: float | None = None,
     ) -> None:
         """`rank` is this one's number and the count of all, where there are many."""
-        flat = Flattened(state)
+        flat = FlatState(state)
         self._tensors = tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
         _require_memory(flat, addresses)
@@ -106,8 +106,8 @@ class Snapshot:
         return bool(self._replicated)
 
     @property
-    def precedent(self) -> Precedent:
-        return Precedent(
+    def precedent(self) -> SnapshotCache:
+        return SnapshotCache(
             self.layout, self._sharing, self._inputs, self._parameters, self._step_writes, self.unequal
         )
 
@@ -200,7 +200,7 @@ class Snapshot:
         items = [*layout.order.tolist(), *unstaged]
         self._items = np.array(items, np.int64)
         self._sizes = np.append(layout.sizes, np.array([tensors[i].nbytes for i in unstaged], np.int64))
-        self._placement = Placement(
+        self._placement = TensorCopier(
             [tensors[index] for index in items],
             self._addresses[self._items],
             [self._devices[index] for index in items] if any(self._devices) else [],
@@ -275,7 +275,7 @@ class Snapshot:
         window[: len(piece)] = piece
 
 
-def _require_memory(flat: Flattened, addresses: list[int]) -> None:
+def _require_memory(flat: FlatState, addresses: list[int]) -> None:
     """The engine would read at the address, whatever that is."""
     offsets = list(map(Tensor.storage_offset, flat.tensors))
     if all(addresses) and not any(offsets):
@@ -286,7 +286,7 @@ def _require_memory(flat: Flattened, addresses: list[int]) -> None:
             raise Unsupported(f"{path} has no values to save: {why}")
 
 
-def _ties(flat: Flattened, addresses: Numbers) -> dict[int, int]:
+def _ties(flat: FlatState, addresses: Numbers) -> dict[int, int]:
     """Views of the same memory in the same way. Other views are stored as values of their own."""
 
     def key(index: int) -> object:
@@ -306,7 +306,7 @@ def _repeated(addresses: bytes) -> list[int]:
     """The indices of the addresses that occur more than once. They rarely change between saves."""
     numbers = np.frombuffer(addresses, np.int64)
     _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    return np.flatnonzero((counts[inverse] > 1) & (numbers != 0)).tolist()  # type: ignore[no-any-return]
+    return np.flatnonzero((counts[inverse] > 1) & (numbers != 0)).tolist()
 
 
 def view_key(tensor: Tensor) -> tuple[object, ...]:

@@ -43,16 +43,16 @@ def synchronize_devices(tensors: Sequence[Tensor]) -> None:
 
 
 def digests_of(tensors: Sequence[Tensor], timeout: float | None = None) -> NDArray[np.uint64]:
-    """The digests that a `Placement` would take while staging these tensors."""
+    """The digests that a `TensorCopier` would take while staging these tensors."""
     addresses, sizes = np.array([(t.data_ptr(), t.nbytes) for t in tensors], np.int64).reshape(-1, 2).T
     devices, offsets = gpu.accelerators.devices_of(tensors), np.full(len(tensors), UNSTAGED)
     digested = np.ones(len(tensors), bool)
-    placement = Placement(tensors, addresses, devices, offsets, sizes, digested=digested, timeout=timeout)
+    placement = TensorCopier(tensors, addresses, devices, offsets, sizes, digested=digested, timeout=timeout)
     placement.gather(memoryview(bytearray()), 0)
     return placement.digests
 
 
-class Placement:
+class TensorCopier:
     """Copies tensors to and from a file, and counts and digests them on their way into it.
 
     The engine copies the flat tensors of the host and of CUDA devices; torch copies the rest.

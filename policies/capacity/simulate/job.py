@@ -49,7 +49,7 @@ class Job:
         self._line: Line = ()
         self._progress_of: dict[str, float] = {}
         self._last: Manifest | None = None
-        self._landing, self._stall = timing.landing, timing.stall
+        self._committing, self._stall = timing.committing, timing.stall
 
     def run(self, seconds: float) -> Process:
         """An interrupt is a failure."""
@@ -84,7 +84,7 @@ class Job:
                 yield storage.changed
         finally:
             storage.request = Request()
-        seconds = self._stall if tier is self._landing else self._timing.write(tier)
+        seconds = self._stall if tier is self._committing else self._timing.write(tier)
         yield from storage.write(Copy(checkpoint, tier.name, "the job saved it"), seconds)
         self._history.stalls.append(Stall(checkpoint.time, checkpoint.step, self._clock.now - began))
         self._last = checkpoint
@@ -93,13 +93,13 @@ class Job:
     def _tier_with_room(self) -> TierPolicy | None:
         """A save waits for memory, but passes over a disk that is down or stays full."""
         storage, tiers = self._storage, self._timing.policy.training_tiers
-        working = [tier for tier in tiers[tiers.index(self._landing) :] if tier.name not in storage.down]
+        working = [tier for tier in tiers[tiers.index(self._committing) :] if tier.name not in storage.down]
         for tier in working:
             if not storage.has_room(tier):
                 has_refuge = tier.is_memory and any(map(storage.has_room, working[1:]))
                 oldest = next(iter(storage.listings[tier.name].copies), None) if tier.is_memory else None
                 incoming = None if has_refuge else (tier.name, self._timing.scenario.bytes)
-                if storage.request != (request := Request(vacate=oldest, incoming=incoming)):
+                if storage.request != (request := Request(evict=oldest, incoming=incoming)):
                     storage.request = request
                     storage.turn()
             if storage.has_room(tier):

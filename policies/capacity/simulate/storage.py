@@ -218,8 +218,8 @@ class Storage:
         stay = self._stays.pop((action.tier, action.subject))
         stay.ended, stay.fate = self.now, action.reason
         self._apply(action)
-        if action.subject == self.request.vacate:
-            self.request = replace(self.request, vacate=None)
+        if action.subject == self.request.evict:
+            self.request = replace(self.request, evict=None)
 
     def _apply(self, action: Action) -> None:
         self.listings[action.tier] = after(self.listings[action.tier], [action])

@@ -107,7 +107,7 @@ def test_a_failed_rank_that_is_told_to_end_does_not_wait_for_a_dead_one(site):
             raise RuntimeError("the collective has failed")
     """
     with Job(site, "ab", program) as job:
-        survivor, _ = job.outcomes(patience=45)  # A silent rank is given 60 s.
+        survivor, _ = job.outcomes(timeout=45)  # A silent rank is given 60 s.
     assert re.search("step 1 was (not sealed on any tier within|sealed on no tier)", survivor.warnings[0])
     assert survivor.status == 0
 

@@ -72,7 +72,7 @@ def test_a_job_resumes_without_one_nodes_tiers_and_then_from_the_archive_alone(s
     crash_without_torchrun(site, "aabb", *script(site), at_step=12)
     wipe_node(site, "a")
     job = start(site)
-    wait_for(lambda: job.lines[1:], "the job to resume", patience=300)
+    wait_for(lambda: job.lines[1:], "the job to resume", timeout=300)
     job.await_step(int(job.lines[0].split()[2]) + 12)
     kill_a_rank(job, site, 1)
     first, tier = resumption(job.finish(status=1), control)

@@ -352,7 +352,7 @@ def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s
     last = {"keep": {"last": 1}}
     policy = site.policy({"every": "3 steps"}, host={}, nvme=last, archive=s3.tier(**last))
     with subprocess.Popen([*command, policy], stdout=subprocess.PIPE) as job:
-        wait_for(lambda: site.steps("host") or job.poll() is not None, "the first save", patience=300)
+        wait_for(lambda: site.steps("host") or job.poll() is not None, "the first save", timeout=300)
         job.kill()
     assert job.returncode == -signal.SIGKILL
     site.wipe("host", "nvme")

@@ -111,7 +111,7 @@ def test_a_slot_that_a_reader_has_mapped_is_not_written_again(site):
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(1, filled(1)).wait()
         run = open_run(policy)
-        with Reader(run.find(run.survey(), 1), [run.tiers["host"]], mapped=True) as reader:
+        with Reader(run.find(run.list_tiers(), 1), [run.tiers["host"]], mapped=True) as reader:
             (file,) = reader.record(0).files
             mapped = reader.read(file, 0, file.size).data
         before = bytes(mapped)

@@ -27,7 +27,7 @@ def run(site):
 
 def planned(run, kind):
     """A call that takes the plan's one action of that kind, as it is planned now."""
-    inventory = run.survey()
+    inventory = run.list_tiers()
     actions = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
     (action,) = (action for action in actions if isinstance(action, kind))
     return lambda: Executor(run).perform(action, inventory)
@@ -35,7 +35,7 @@ def planned(run, kind):
 
 def test_a_copy_stays_for_as_long_as_it_is_read(site, run):
     delete = planned(run, Delete)
-    with Reader(run.find(run.survey(), 1), [run.home]) as reader:
+    with Reader(run.find(run.list_tiers(), 1), [run.home]) as reader:
         reader.record(0)
         with pytest.raises(Postponed, match="in use"):
             delete()
@@ -124,5 +124,5 @@ def test_a_sweep_says_what_was_left(site, run, purpose, is_sealed, reason):
     run.home.add_lease(Lease(folder.name, purpose, expires=0))
     if not is_sealed:
         (folder / "manifest.json").unlink()
-    actions = plan(run.policy, run.survey(), datetime.now(timezone.utc)).actions
+    actions = plan(run.policy, run.list_tiers(), datetime.now(timezone.utc)).actions
     assert [action.reason for action in actions if isinstance(action, Sweep)] == [reason]

@@ -28,7 +28,7 @@ def bytes_read(fault):
 
 
 def planned_release(run):
-    inventory, request = run.survey(), Request(release=frozenset({"nvme"}))
+    inventory, request = run.list_tiers(), Request(release=frozenset({"nvme"}))
     actions = plan(run.policy, inventory, datetime.now(timezone.utc), request).actions
     [deletion] = (action for action in actions if isinstance(action, Delete))
     return deletion, inventory
@@ -111,7 +111,7 @@ def test_a_copy_stays_if_the_one_on_the_nodes_disk_was_found_damaged_meanwhile(s
     site.policy(nvme={}, lustre={})
     save_steps(site, [1, 2])
     run = open_run(site.policy(nvme={"keep": {"last": 2}}, lustre=LAST))
-    inventory = run.survey()
+    inventory = run.list_tiers()
     [deletion] = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
     site.flip("nvme", 1)
     site.cli("verify", status=1)
@@ -123,7 +123,7 @@ def test_a_nodes_disk_that_hangs_only_postpones_the_deletion(site):
     site.policy(nvme={}, lustre={})
     save_steps(site, [1, 2])
     run = open_run(site.policy(nvme={"keep": {"last": 2}, "faulty": True}, lustre=LAST))
-    inventory = run.survey()
+    inventory = run.list_tiers()
     [deletion] = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
     with site.fault("nvme", "hang"), pytest.raises(Postponed, match="does not answer"):
         Executor(run).perform(deletion, inventory)

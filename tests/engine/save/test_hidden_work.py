@@ -156,7 +156,7 @@ def test_two_unrelated_histories_are_an_error_until_one_is_chosen(site, choice):
 @pytest.mark.slow
 def test_a_hung_nightly_tier_is_waited_for_only_when_it_is_needed(site, caplog, monkeypatch):
     for module in ("save.generation", "load.candidates", "load.starting_point"):
-        monkeypatch.setattr(f"tierctl.engine.{module}.SURVEY_PATIENCE", 1.0)
+        monkeypatch.setattr(f"tierctl.engine.{module}.LISTING_TIMEOUT", 1.0)
     site.policy(lustre={}, archive={"promote": "nightly", "faulty": True, "timeout": "1h"})
     save_steps(site, [1, 2])
     site.cli("archive")

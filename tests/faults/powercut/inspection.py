@@ -8,7 +8,7 @@ from itertools import count
 import yaml
 
 import tierctl
-from tierctl.engine.operations.context import Operator
+from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.verify import verify
 from tierctl.engine.storage.journal import page_names, read_page
 from tierctl.engine.storage.run import Run
@@ -42,7 +42,7 @@ class Inspector:
     def _facts(self, name, image):
         """Such as "nvme has step 2". Raises Broken if anything that the tier shows is not whole."""
         run = Run(load_policy({"run": "run", "tiers": [self._materialise(name, image)]}))
-        tier, operator = run.tiers[name], Operator(run, dry_run=True)
+        tier, operator = run.tiers[name], CommandContext(run, dry_run=True)
         listing, marks = operator.inventory[name], operator.inventory.marks
         problems = [f.detail for f in verify(operator, None, [name], repair=False) if f.state != "ok"]
         problems += operator.failures

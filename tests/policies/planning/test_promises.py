@@ -26,7 +26,7 @@ from support.world import GB, Crash, Job, World
 from tierctl.errors import Full, NotFound, Replaced, SaveFailed, Unreachable
 from tierctl.policies.planning import keep_rules, planner, retention
 from tierctl.policies.planning.actions import Copy, Delete, Sweep
-from tierctl.policies.planning.context import Situation
+from tierctl.policies.planning.context import PlanContext
 from tierctl.policies.planning.eviction import losses
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.format.marks import Start
@@ -381,7 +381,7 @@ FAULTS = {
     "the newest copy is not kept": (retention, "_order", nothing),
     "home being down is ignored": (retention, "why_nothing_goes", nothing),
     "best picks nothing": (keep_rules.BestOf, "pick", nothing),
-    "divergence is ignored": (Situation, "diverged", set()),
+    "divergence is ignored": (PlanContext, "diverged", set()),
     "a rollback changes nothing": (Lineage, "on_line", lambda *_: True),
     "every tier looks full": (planner._TierPlanner, "_room_to_expect", lambda *_: 0),
 }

@@ -16,8 +16,8 @@ def drives(site, monkeypatch):
     return Drives(site.folder, monkeypatch)
 
 
-def read(patience=60):
-    return read_smart("/dev/nvme0n1", find_tools(), patience)
+def read(timeout=60):
+    return read_smart("/dev/nvme0n1", find_tools(), timeout)
 
 
 @pytest.mark.parametrize(

@@ -22,14 +22,14 @@ from torch.utils.data import (
 )
 
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.tree import Flattened
+from tierctl.engine.state.flatten.tree import FlatState
 from tierctl.errors import Unsupported
 
 # Their order is in no state_dict, not even StatefulDataLoader's.
 _STATELESS_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-class Feed:
+class LoaderState:
     """Loaders draw seeds when they are made, when they are started, and at their first batch, depending
     on their kind. So the random state of each such moment is kept, and a restart goes through them again."""
 
@@ -216,7 +216,7 @@ def _is_map_style(loader: Any) -> bool:
 
 def _can_be_saved(batches: Any) -> bool:
     try:
-        Flattened({"batches": batches})
+        FlatState({"batches": batches})
     except Unsupported:
         return False
     return True

@@ -19,7 +19,7 @@ from lightning.pytorch.loops.utilities import _is_max_limit_reached
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
-from tierctl.engine.integrations.lightning.exact_resume.data import Feed
+from tierctl.engine.integrations.lightning.exact_resume.data import LoaderState
 from tierctl.engine.storage.run import log
 from tierctl.errors import UsageError
 
@@ -28,7 +28,7 @@ PLACES = "places"
 
 
 @dataclass
-class Place:
+class LoopPosition:
     """Where one rank is."""
 
     epoch: int
@@ -110,8 +110,8 @@ class EpochLoop(_TrainingEpochLoop):
 
 class FitLoop(_FitLoop):
     epoch_loop: EpochLoop
-    feed: Feed
-    resumed: Place | None = None
+    feed: LoaderState
+    resumed: LoopPosition | None = None
     """Until training has started."""
     _is_in_epoch = False
     _is_cut_short = False
@@ -138,7 +138,7 @@ class FitLoop(_FitLoop):
         """A finished run still gets its `on_train_end`, which came after the save and may set the weights."""
         return (self.resumed is None or self._combined_loader is None) and super().skip
 
-    def place(self, doubts: list[str]) -> Place:
+    def place(self, doubts: list[str]) -> LoopPosition:
         if self.resumed:
             return self.resumed
         batches, metrics = self.epoch_loop.batch_progress, self.trainer.callback_metrics
@@ -151,7 +151,7 @@ class FitLoop(_FitLoop):
             doubts = doubts + [
                 f'"{name}" will cover only the rest of this epoch' for name in self._monitored_epoch_means()
             ]
-        return Place(
+        return LoopPosition(
             epoch=self.last_epoch,
             is_over=is_over,
             batches=trained,
@@ -167,7 +167,7 @@ class FitLoop(_FitLoop):
         super().load_state_dict(state_dict, prefix)
         self.epoch_loop.closed_batches = self.epoch_loop.batch_progress.total.ready
         if places := state_dict.get(PLACES):
-            self.resumed = _own_place([Place(**place) for place in places], self.trainer)
+            self.resumed = _own_place([LoopPosition(**place) for place in places], self.trainer)
             self._combined_loader_states_to_load = []
             self.epoch_loop.val_loop.restarting = True  # No sanity check: it would reset the metrics.
 
@@ -222,7 +222,7 @@ class FitLoop(_FitLoop):
         super()._load_combined_loader_states()
         self.feed.note_start(is_first=True)
 
-    def _set_counters(self, place: Place) -> None:
+    def _set_counters(self, place: LoopPosition) -> None:
         trainer, batches = self.trainer, self.epoch_loop.batch_progress
         for loop in (self, self.epoch_loop, self.epoch_loop.val_loop):
             loop.on_iteration_done()
@@ -258,7 +258,7 @@ def install(trainer: Trainer) -> None:
         )
     loop.__class__, loop.epoch_loop.__class__ = FitLoop, EpochLoop
     ours = fit_loop_of(trainer)
-    ours.feed, ours.resumed = Feed(loop), None
+    ours.feed, ours.resumed = LoaderState(loop), None
     ours._is_in_epoch = ours._is_cut_short = ours.epoch_loop.is_continuing = False
 
 
@@ -267,7 +267,7 @@ def fit_loop_of(trainer: Trainer) -> FitLoop:
     return trainer.fit_loop
 
 
-def _own_place(places: list[Place], trainer: Trainer) -> Place:
+def _own_place(places: list[LoopPosition], trainer: Trainer) -> LoopPosition:
     doubts = {doubt for place in places for doubt in place.doubts}
     if len(places) == trainer.world_size:
         place = places[trainer.global_rank]

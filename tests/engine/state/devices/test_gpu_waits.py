@@ -8,7 +8,7 @@ import tierctl
 from support import gpus
 from tierctl._native import CHUNK, Arena
 from tierctl.engine.state.devices import device_task
-from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, Placement, digests_of
+from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, TensorCopier, digests_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -28,7 +28,7 @@ def short_timeouts(monkeypatch):
 
 def placement_of(gpu, tensor, offset=0, **options):
     address, offsets, size = (np.array([number]) for number in (tensor.data_ptr(), offset, tensor.nbytes))
-    return Placement([tensor], address, gpu.devices_of([tensor]), offsets, size, **options)
+    return TensorCopier([tensor], address, gpu.devices_of([tensor]), offsets, size, **options)
 
 
 @pytest.mark.parametrize("work", ["gather", "scatter", "strided", "digest", "lazy digest", "synchronize"])

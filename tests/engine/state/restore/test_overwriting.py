@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tierctl
-from tierctl.engine.distributed.group import Ranks
+from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.restore.restore import restore_into
 from tierctl.engine.storage.locate import open_checkpoint_folder
@@ -30,7 +30,7 @@ def overwrites(folder, state, failure):
     tier, manifest = open_checkpoint_folder(folder)
     calls = []
     with pytest.raises(failure), Reader(manifest, [tier]) as reader:
-        restore_into(reader, state, Selection(), Ranks(), "a restore", lambda: calls.append(True))
+        restore_into(reader, state, Selection(), RankGroup(), "a restore", lambda: calls.append(True))
     return bool(calls)
 
 

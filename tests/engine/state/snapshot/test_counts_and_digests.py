@@ -9,7 +9,7 @@ from tierctl._native import CHUNK, Arena, chunk_checksums, crc32c
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.snapshot.nonfinite import FORMATS
 from tierctl.engine.state.snapshot.slabs import SLAB
-from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, Placement, digests_of
+from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, TensorCopier, digests_of
 
 FLOATING = sorted(
     {d for d in vars(torch).values() if isinstance(d, torch.dtype) and (d.is_floating_point or d.is_complex)},
@@ -36,7 +36,7 @@ def gathered(way, staged, unstaged=(), counted=None):
     offsets = HEADER + np.cumsum(sizes) - sizes
     offsets[len(staged) :] = UNSTAGED
     everything = np.ones(len(tensors), bool)
-    placement = Placement(
+    placement = TensorCopier(
         tensors,
         addresses,
         gpu.accelerators.devices_of(tensors),
@@ -165,6 +165,6 @@ def test_a_digest_sees_changes_that_would_cancel_in_a_plain_sum(place):
 def test_a_number_that_a_chunk_could_cut_is_refused():
     tensor = torch.ones(4)
     address, offset, size = (np.array([number]) for number in (tensor.data_ptr(), 2, 16))
-    placement = Placement([tensor], address, [], offset, size, counted=np.ones(1, bool))
+    placement = TensorCopier([tensor], address, [], offset, size, counted=np.ones(1, bool))
     with pytest.raises(ValueError, match="not aligned"):
         placement.gather(memoryview(bytearray(18)), 0)

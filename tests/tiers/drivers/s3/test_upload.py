@@ -162,7 +162,7 @@ def test_each_blank_of_a_long_completion_is_a_sign_of_life(driver, proxy):
         for _ in range(3):
             signs.clear()
             yield
-            wait_for(lambda: signs, "a sign of life", patience=10)
+            wait_for(lambda: signs, "a sign of life", timeout=10)
 
     proxy.meddle = spoil(is_completion, times=1, blanks=blanks())
     driver.write("run/file", stream)
