@@ -5,7 +5,6 @@ written through one tier is looked for through the other. Nothing about a locati
 leaves a tier free to be renamed, and a run's folder to be copied to another tier.
 """
 
-import logging
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
@@ -21,10 +20,9 @@ from tierctl.tiers.drivers.mounts import DISK_TYPES, MEMORY_TYPES, mount_of
 from tierctl.tiers.format.leases import this_process
 from tierctl.tiers.inventory import Listing
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.watchdog import Hung
-
-log = logging.getLogger("tierctl")
 
 _LOCAL_TYPES = DISK_TYPES | MEMORY_TYPES | {"overlay"}
 _TIMEOUT = 5.0

@@ -4,10 +4,10 @@ from concurrent.futures import Future
 
 from tierctl.engine.mover.client import MoverLink
 from tierctl.engine.save.commit import CommitResult
-from tierctl.engine.storage.run import log
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.cadence import RECENT_SAVES, auto_interval, pacing_tiers, typical
+from tierctl.tiers.util.log import log
 
 
 class AutoInterval:

@@ -31,12 +31,13 @@ from tierctl.engine.save.saver import Saver
 from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
 from tierctl.engine.state.shards.process_group import open_ranks
-from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import Error, SaveFailed, UsageError
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import LATEST, Name, is_latest
 from tierctl.policies.planning.succession import why_stranded
 from tierctl.tiers.util.deadline import Deadline
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import failed
 
 

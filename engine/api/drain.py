@@ -12,11 +12,12 @@ from tierctl.engine.mover.cleanup import tidy_node_tier
 from tierctl.engine.mover.node import Node
 from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.save.coordinator import whole_on_all
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Error, Timeout
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.util.deadline import Deadline
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
 _OUTCOME_FILE = "TIERCTL_OUTCOME_FILE"

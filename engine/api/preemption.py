@@ -13,9 +13,9 @@ from typing import Any
 
 from tierctl.engine.api import dataloader_workers
 from tierctl.engine.api.torchrun import grace_of
-from tierctl.engine.storage.run import log
 from tierctl.errors import Timeout, UsageError
 from tierctl.policies.config.schema import Save
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
 _LAST_WAIT = 5.0

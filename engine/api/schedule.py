@@ -10,11 +10,11 @@ from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.mover.client import MoverLink
 from tierctl.engine.save.commit import CommitResult
-from tierctl.engine.storage.run import log
 from tierctl.errors import RankFailed
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.cadence import Cadence
+from tierctl.tiers.util.log import log
 
 
 class SaveSchedule(Listener):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from tierctl.engine.storage.run import log
 from tierctl.policies.config.schema import Save
+from tierctl.tiers.util.log import log
 
 _DEFAULT_TIMEOUT = 30.0
 _MARGIN = 5.0

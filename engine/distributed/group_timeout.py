@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from importlib import import_module
 
-from tierctl.engine.storage.run import log
+from tierctl.tiers.util.log import log
 
 _NCCL_DEFAULT = 600.0
 _SHARE = 0.9

@@ -10,7 +10,7 @@ from tierctl.engine.distributed.errors import as_error, as_failure
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import peer_tiers
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import require_nothing_left_behind
 from tierctl.errors import Error, Missing, Refused, TierError
 from tierctl.policies.planning.lineage import Name
@@ -18,6 +18,7 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Annotation, Mark, Pin, Start, Unpin
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 MoverStatus = dict[str, dict[str, Any]]
 """For each of a node's tiers: the parts that it has of each checkpoint, its marks, and its faults."""

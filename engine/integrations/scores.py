@@ -12,11 +12,12 @@ from tierctl.engine.api.handle import Handle
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.marks import annotate
-from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Best, Policy, TierPolicy
 from tierctl.policies.planning.lineage import Lineage, Name
 from tierctl.tiers.format.manifest import Metrics
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
 _LONGEST_STALL = 5.0

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.thaw import start_thaw
 from tierctl.engine.storage.visibility import out_of_sight
 from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, NotFound, TierError, Unreachable
@@ -17,6 +17,7 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.urls import without_password
 
 _MOST_RELISTINGS = 7

@@ -11,8 +11,8 @@ from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Paths, Selection
 from tierctl.engine.state.restore.restore import restore_into
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import log
 from tierctl.errors import Error, Refused
+from tierctl.tiers.util.log import log
 
 _REMEDY = "until a restore succeeds; to save it all the same, open a new Checkpointer"
 

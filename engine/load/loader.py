@@ -15,11 +15,12 @@ from tierctl.engine.distributed.peers import PeerDriver
 from tierctl.engine.load.candidates import Candidate, Candidates, LoadOptions, NewRun, Rejection
 from tierctl.engine.load.read_plan import open_planned, plan_reads
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Denied, Error, Frozen, TierError, Unreachable
 from tierctl.policies.planning.lineage import Name
 from tierctl.tiers.format.manifest import Metrics
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 T = TypeVar("T")
 _Message = dict[str, Any]

@@ -11,13 +11,14 @@ from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions, NewRun
 from tierctl.engine.load.loader import LoadResult, Target, load
 from tierctl.engine.storage.locate import open_source
-from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import NotFound, TierError
 from tierctl.policies.config.load import PolicySource
 from tierctl.policies.planning.lineage import LATEST, Name, is_latest
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.util.urls import without_password
 

@@ -16,10 +16,11 @@ from typing import Any, cast
 from tierctl.engine.memory import forks
 from tierctl.engine.mover.protocol import MoverRequest, MoverStatus, encode
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Replaced, SaveFailed, Timeout
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
+from tierctl.tiers.util.log import log
 
 _MOST_RESTARTS = 3
 _REMEMBERED_ARRIVALS = 10_000

@@ -22,7 +22,7 @@ from tierctl.engine.mover.protocol import MoverRequest, MoverStatus, encode
 from tierctl.engine.mover.retries import Key, describe_failure, key_of, listing_key
 from tierctl.engine.mover.workers import Mover
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.run import LISTING_TIMEOUT, Run, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.transfer import Progress
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
@@ -32,6 +32,7 @@ from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import room_on
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import LASTING
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
 # How old a listing may get, in seconds: at all, when a save has come, and while it shows a lease.

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import TierError
 from tierctl.policies.planning.actions import Delete
 from tierctl.policies.planning.eviction import eviction_mark
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from tierctl.engine.mover.read_back import ReadBacks
 from tierctl.engine.mover.replication import ReplicaPeer, replicate
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, transfer
 from tierctl.errors import Error, Frozen, Full, Missing, TierError
 from tierctl.policies.config.units import format_duration
@@ -27,6 +27,7 @@ from tierctl.tiers.format.marks import Receipt
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 
 def no_meter(description: str, total: int) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from concurrent.futures import wait
 from datetime import datetime, timezone
 from functools import partial
 
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Keep, Policy
 from tierctl.policies.config.yaml_text import YamlError, read_yaml
@@ -17,6 +17,7 @@ from tierctl.policies.planning.retention import awaiting
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
 _SIMILARITY = 0.8

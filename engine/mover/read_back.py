@@ -10,7 +10,7 @@ from tierctl.engine.storage.copy_check import CopyCheck, Item, Stats, for_each_i
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.planning.actions import Delete
@@ -19,6 +19,7 @@ from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import for_each, pipeline
 
 Meter = Callable[[str, int], AbstractContextManager[Progress | None]]

@@ -23,13 +23,13 @@ from tierctl.engine.mover.retries import (
     with_setbacks,
 )
 from tierctl.engine.mover.retries import describe_failure as describe_failure
-from tierctl.engine.storage.run import log
 from tierctl.errors import Corrupt, Error, Full, Missing, TierError
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, after
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.planner import plan
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory, Listing
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.watchdog import Hung
 

@@ -9,7 +9,7 @@ from tierctl.engine.mover.keep_warnings import warn_of_changed_rules
 from tierctl.engine.mover.workers import Mover
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.new_marks import new_mark_names
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.thaw import warn_if_frozen
 from tierctl.errors import Error, Frozen, NotFound, TierError
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, applied
@@ -19,6 +19,7 @@ from tierctl.policies.planning.planner import plan
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.urls import without_password
 
 

@@ -15,13 +15,14 @@ from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import Finding, StagedPart, Written
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.policies.planning.planner import no_room, room_on
 from tierctl.tiers.format.manifest import Digest, Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 OUT_OF_MEMORY = "this process is out of memory"
 _DIVERGED = (

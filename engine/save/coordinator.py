@@ -9,7 +9,7 @@ from tierctl.engine.save.divergence import DivergenceCheck, History
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.storage.copy_writer import CopyWriter
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format.document import Model
@@ -17,6 +17,7 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark, Marks, Pin, Start
 from tierctl.tiers.layout import Position
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 Shares = Mapping[str, Sequence[str]]
 """For each of a node's tiers, the checkpoints of which it has all that it should, replicas included."""

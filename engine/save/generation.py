@@ -11,7 +11,7 @@ from tierctl.engine.mover.client import replaced
 from tierctl.engine.mover.keep_warnings import warn_of_changed_rules
 from tierctl.engine.storage.drill_lease import refuse_during_drill
 from tierctl.engine.storage.new_marks import learn_new_starts
-from tierctl.engine.storage.run import LISTING_TIMEOUT, log
+from tierctl.engine.storage.run import LISTING_TIMEOUT
 from tierctl.errors import PolicyError, Refused
 from tierctl.policies.planning.lineage import Lineage, line_through
 from tierctl.tiers import layout
@@ -22,6 +22,7 @@ from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.residency import ResidencyViolation
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
 _GLANCE_TIMEOUT = 0.05

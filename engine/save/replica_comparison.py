@@ -11,8 +11,8 @@ from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.state.snapshot.shard_owners import Replicas
-from tierctl.engine.storage.run import log
 from tierctl.errors import RankFailed
+from tierctl.tiers.util.log import log
 
 Scopes = Mapping[str, list[int]]
 """For each set of ranks that share tensors: how many they are, and a digest of which tensors."""

@@ -22,7 +22,7 @@ from tierctl.engine.state.snapshot.content import Content
 from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.state.snapshot.shard_owners import Replicas
 from tierctl.engine.state.snapshot.snapshot import Snapshot, SnapshotCache
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, SaveFailed, TierError
 from tierctl.tiers import layout
@@ -31,6 +31,7 @@ from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.manifest import File, Record
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn, try_to_spawn
 
 RING = 128 << 20

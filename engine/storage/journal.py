@@ -11,13 +11,14 @@ from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, Field, FiniteFloat
 
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Size, Time
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import for_each, spawn
 
 ARRIVALS = ("save", "copy", "import")

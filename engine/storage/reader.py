@@ -9,7 +9,6 @@ from functools import partial
 from typing import TypeVar
 
 from tierctl._native import CHUNK, chunk_checksums
-from tierctl.engine.storage.run import log
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
@@ -19,6 +18,7 @@ from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Digest, File, Manifest, Record
 from tierctl.tiers.source import Source
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import pipeline
 
 _OPEN_FILES = 16

@@ -1,6 +1,5 @@
 """A run's tiers, opened from its policy."""
 
-import logging
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -20,9 +19,8 @@ from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.listing import KnownCopies, list_tier
 from tierctl.tiers.locations import Locations
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
-
-log = logging.getLogger("tierctl")
 
 LISTING_TIMEOUT = 5.0
 """How long, in seconds, a job waits for a tier that it can do without."""

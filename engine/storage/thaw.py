@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
-from tierctl.engine.storage.run import log
 from tierctl.errors import Frozen, TierError, Unreachable
 from tierctl.policies.config.units import format_duration
 from tierctl.tiers.driver import Thaw
@@ -13,6 +12,7 @@ from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 
 T = TypeVar("T")
 

@@ -1,7 +1,6 @@
 """The driver for Lustre: a shared folder with striping, quotas and files that HSM has released."""
 
 import errno
-import logging
 import os
 import shutil
 import stat
@@ -23,9 +22,8 @@ from tierctl.tiers.drivers.mounts import mount_of
 from tierctl.tiers.drivers.owners import conform
 from tierctl.tiers.drivers.posix import SharedDriver
 from tierctl.tiers.layout import temporary_name
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.sizes import parse_size
-
-log = logging.getLogger("tierctl")
 
 _STRIPE_UNIT = 64 << 10
 _MOST_STRIPES = 2000

@@ -7,9 +7,9 @@ import transformers
 from transformers.utils import is_sagemaker_mp_enabled, is_torch_xla_available
 
 from tierctl.engine.integrations.scores import keeps_best
-from tierctl.engine.storage.run import log
 from tierctl.errors import PolicyError, UsageError
 from tierctl.policies.config.schema import Best, Policy
+from tierctl.tiers.util.log import log
 
 _USE_A_FOLDER = (
     "use the plain Trainer, and have it write each checkpoint into the folder of "

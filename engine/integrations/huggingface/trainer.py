@@ -24,11 +24,11 @@ from tierctl.engine.integrations.huggingface.training import Training
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.state.snapshot.fence import innermost
-from tierctl.engine.storage.run import log
 from tierctl.errors import Refused
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import LATEST, Name
 from tierctl.tiers.format.manifest import Metrics
+from tierctl.tiers.util.log import log
 
 
 class TieredTrainer(Trainer):  # type: ignore[misc]

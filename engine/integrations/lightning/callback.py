@@ -14,11 +14,11 @@ from tierctl.engine.integrations.lightning.exact_resume.loops import Watcher, fi
 from tierctl.engine.integrations.lightning.format import check_hyperparameters
 from tierctl.engine.integrations.lightning.io import BEST, TieredCheckpointIO
 from tierctl.engine.integrations.scores import BestScores
-from tierctl.engine.storage.run import log
 from tierctl.errors import UsageError
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers.format.manifest import Metrics
+from tierctl.tiers.util.log import log
 
 _IN_A_HOOK = "it was saved in the middle of a step or of its hooks"
 _ACCUMULATING = "the gradients that had been accumulated were not saved"

@@ -11,7 +11,7 @@ from typing import Literal
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.storage.journal import ARRIVALS, Event, Journal, read_journal
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress
 from tierctl.engine.storage.visibility import describe_share, out_of_sight
 from tierctl.errors import Corrupt, Error, Frozen, Missing
@@ -24,6 +24,7 @@ from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.residency import ResidencyViolation
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import for_each
 
 _MOST_ATTEMPTS = 3

@@ -8,7 +8,7 @@ from typing import Any
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.promote import promote
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import Run, log
+from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter, transfer
 from tierctl.errors import Error, TierError, UsageError
 from tierctl.policies.config.schema import Policy
@@ -16,6 +16,7 @@ from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.format.leases import is_running, this_process
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import for_each
 
 _PREFIX, _CONTROL = "tierctl-drill-", ".control"

@@ -20,9 +20,9 @@ from tierctl.engine.state.restore.context import some
 from tierctl.engine.state.restore.shard_index import explaining_out_of_memory
 from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import log
 from tierctl.errors import Mismatch, Unsupported, UsageError
 from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.util.log import log
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Decides, for each accelerator, whether the engine copies its tensors or torch does."""
 
-import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,8 +12,7 @@ import torch
 
 from tierctl._native import Arena, CudaError, Device, Segments
 from tierctl.engine.state.devices.device_task import call_with_timeout
-
-log = logging.getLogger("tierctl")
+from tierctl.tiers.util.log import log
 
 
 class Accelerators:

@@ -21,8 +21,8 @@ from tierctl.engine.state.restore.shard_index import Part, ShardIndex, explainin
 from tierctl.engine.state.restore.targets import HostState, ReadRequest, Targets
 from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.run import log
 from tierctl.errors import Mismatch, UsageError
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import pipeline
 
 _MOST_SUMMARIZERS = 128

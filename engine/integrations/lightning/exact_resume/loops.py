@@ -20,8 +20,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from tierctl.engine.integrations.lightning.exact_resume.data import LoaderState
-from tierctl.engine.storage.run import log
 from tierctl.errors import UsageError
+from tierctl.tiers.util.log import log
 
 PLACES = "places"
 """The key under which `FitLoop.load_state_dict` takes every rank's Place, as a dict."""
