@@ -12,8 +12,9 @@ from tierctl.policies.config.units import parse_duration, parse_pause
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools import options, output, render, scenarios
 from tierctl.tools.report import pages
+from tierctl.tools.report.of_simulation import as_page
 from tierctl.tools.trials import Trial, doubts, require_playable, saving_every
-from tierctl.tools.views.simulation import as_data, as_page, show
+from tierctl.tools.views.simulation import as_data, show
 
 
 @scenarios.takes_scenario

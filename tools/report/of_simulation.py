@@ -8,7 +8,21 @@ from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools.render import count
+from tierctl.tools.report import pages
 from tierctl.tools.report.sheet import Checkpoint, Figure, Notice, Place, Sheet, stall_figure
+from tierctl.tools.trials import Trial, doubts
+
+
+def as_page(trials: list[Trial], hazards: Hazards) -> str:
+    compared = [
+        pages.Case(
+            f"{path}, every {timing.policy.save.every}",
+            outcome.goodput,
+            sheet_of_simulation(timing, hazards, outcome, doubts(timing)),
+        )
+        for path, timing, outcome in trials
+    ]
+    return pages.comparison(compared) if compared[1:] else pages.single(compared[0].sheet)
 
 
 def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doubts: Iterable[str]) -> Sheet:

@@ -1,30 +1,15 @@
-"""Simulated runs side by side: as tables, as JSON and as a page."""
+"""Simulated runs side by side: as tables and as JSON."""
 
 import math
 from datetime import timedelta
 from typing import Any
 
 from tierctl.policies.capacity.history import History
-from tierctl.policies.capacity.simulate.play import Hazards
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tools import render
-from tierctl.tools.report import pages
-from tierctl.tools.report.of_simulation import sheet_of_simulation
-from tierctl.tools.trials import Trial, doubts
+from tierctl.tools.trials import Trial
 
 _SPARKS, _SPARKS_IN_A_LINE, _SAMPLES = " .:-=+*#", 40, 200
-
-
-def as_page(trials: list[Trial], hazards: Hazards) -> str:
-    compared = [
-        pages.Case(
-            f"{path}, every {timing.policy.save.every}",
-            outcome.goodput,
-            sheet_of_simulation(timing, hazards, outcome, doubts(timing)),
-        )
-        for path, timing, outcome in trials
-    ]
-    return pages.comparison(compared) if compared[1:] else pages.single(compared[0].sheet)
 
 
 def as_data(trial: Trial) -> dict[str, Any]:
