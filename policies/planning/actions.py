@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.tiers.format.manifest import Manifest
@@ -11,6 +12,7 @@ from tierctl.tiers.inventory import Inventory, Listing
 
 @dataclass(frozen=True)
 class Copy:
+    kind: ClassVar[str] = "copy"
     checkpoint: Manifest
     tier: str
     reason: str
@@ -52,6 +54,7 @@ class Copy:
 class Replicate:
     """Add the parts of partner nodes to this node's copy."""
 
+    kind: ClassVar[str] = "replicate"
     subject: str
     tier: str
     parts: tuple[int, ...]
@@ -60,6 +63,7 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Delete:
+    kind: ClassVar[str] = "delete"
     subject: str
     tier: str
     reason: str
@@ -81,6 +85,7 @@ class Delete:
 class Sweep:
     """Remove what a crash left of a copy that was being made, read or deleted."""
 
+    kind: ClassVar[str] = "sweep"
     subject: str
     tier: str
     reason: str
@@ -88,6 +93,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class CopyMarks:
+    kind: ClassVar[str] = "copymarks"
     marks: tuple[Mark, ...]
     tier: str
     subject: str = "marks"
@@ -96,6 +102,7 @@ class CopyMarks:
 
 
 Action = Copy | Replicate | Delete | Sweep | CopyMarks
+"""An action's `kind` is stored in the journal and printed as JSON, so its spelling must not change."""
 
 
 @dataclass(frozen=True)
