@@ -1,192 +1,306 @@
-"""A Checkpointer's end of its mover: starts it, keeps it running, and waits on its reports."""
+"""A rank's dealings with its node's mover. The rank that leads the node has it; the others ask that one."""
 
-import io
-import json
-import os
-import socket
-import subprocess
-import sys
 import threading
 import time
-from collections.abc import Callable, Container
-from contextlib import suppress
-from dataclasses import replace
-from typing import Any, cast
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any
 
-from tierctl.engine.memory import forks
-from tierctl.engine.mover.protocol import MoverRequest, MoverStatus, encode
+from tierctl.engine.distributed.errors import as_error, as_failure
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.group_timeout import SaveStall
+from tierctl.engine.distributed.network import Network
+from tierctl.engine.distributed.peers import PeerServer
+from tierctl.engine.distributed.store_group import StoreGroup
+from tierctl.engine.memory.slots import residents_of
+from tierctl.engine.mover.process import MoverLink as MoverLink
+from tierctl.engine.mover.process import replaced as replaced
+from tierctl.engine.mover.protocol import MoverStatus
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
-from tierctl.errors import Replaced, SaveFailed, Timeout
-from tierctl.policies.config.schema import Policy
-from tierctl.policies.config.units import format_duration
-from tierctl.tiers.util.log import log
+from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, Timeout, Unreachable, UsageError
+from tierctl.tiers import layout
+from tierctl.tiers.layout import Generation
+from tierctl.tiers.util.deadline import Deadline
+from tierctl.tiers.util.threads import spawn
 
-_MOST_RESTARTS = 3
-_REMEMBERED_ARRIVALS = 10_000
+_TIME_TO_ANSWER = 0.5
+"""How long past a timeout a rank waits for another's answer, which names the cause."""
 
 
-class MoverLink:
-    def __init__(self, policy: Policy) -> None:
-        self.report = MoverStatus()
-        self.is_stopped = False
-        self.listener: socket.socket | None = None
-        """For each mover to inherit."""
-        self._policy = policy
-        self._orders = MoverRequest()
-        self._changed = threading.Condition()
-        self._process: subprocess.Popen[bytes] | None = None
-        self._deaths = 0
-        self._unsent = bytearray()
-        self._arrivals: dict[str, set[str]] = {}
+class MoverClient:
+    def __init__(self, run: Run, ranks: RankGroup) -> None:
+        self.generation: list[int | str] | None = None
+        self.is_settled = False
+        """Whether the job has closed, with all its saves where they belong."""
+        self.is_drained = False
+        self.mover = MoverLink(run.policy)
+        self.network = Network()
+        self._run = run
+        self._ranks = ranks
+        self._vacating = threading.Lock()
+        self._last_stall: tuple[int, float, SaveStall] | None = None
+        """The step, the end and the clock of the last wait for memory."""
+        self._waits: dict[object, Future[None]] = {}
+        self._methods: dict[str, Callable[..., Any]] = {
+            "read": PeerServer(run).read,
+            "evict": self._evict,
+            "rescue": lambda id: self.order(rescue=id),
+            "await": self._await_together,
+        }
+
+    def connect(self, ranks: StoreGroup) -> None:
+        """Every rank calls it."""
+        self.network.open(ranks, self._methods)
+        count = len(ranks.nodes)
+        most = max(tier.replicas for tier in self._run.policy.tiers)
+        others = [(ranks.node - distance) % count for distance in range(1, min(most, count))]
+        partners = [[self.network.movers[other], ranks.nodes[other]] for other in others]
+        if partners and self.network.for_mover:
+            self.mover.listener = self.network.for_mover
+            self.mover.prepare(lending=[self.mover.listener.fileno(), self.network.movers[0].secret])
+        self.mover.prepare(node=ranks.node, nodes=count, partners=partners)
+
+    def order(self, event: Event | None = None, **changes: Any) -> int:
+        return self.mover.order(event, **changes) if self._ranks.leads_node else 0
+
+    def close(self, timeout: float) -> None:
+        self.mover.stop(timeout)
+        self.network.close()
 
     @property
-    def is_done(self) -> bool:
-        """Whether the mover has said that it can do no more about its last orders."""
-        return self.report.is_settled(self._orders.serial)
+    def shares(self) -> dict[str, list[str]] | None:
+        return self.mover.report.shares if self._ranks.leads_node else None
 
-    def is_copying_to(self, tiers: Container[str]) -> bool:
-        """A copy whose last try failed does not count."""
-        report = self.report
-        is_pending = any(tier in tiers and not failure for _, tier, failure in report.pending)
-        return self._process is not None and (report.serial < self._orders.serial or is_pending)
+    def is_copying_to(self, tiers: Collection[str]) -> bool:
+        return self.mover.is_copying_to(tiers)
 
-    def arrivals(self, checkpoint: str) -> set[str]:
-        """The tiers on which the mover has seen it sealed."""
-        with self._changed:
-            return set(self._arrivals.get(checkpoint, ()))
+    def start_generation(self, generation: Generation, broken: list[str]) -> None:
+        self.generation = list(generation)
+        self.order(generation=self.generation, broken=broken)
 
-    def prepare(self, **changes: Any) -> None:
-        """Change the orders before there is a mover, and without starting one."""
-        self._orders = replace(self._orders, **changes)
+    def forget_generation(self) -> None:
+        self.generation = None
 
-    def order(self, event: Event | None = None, *, afresh: bool = False, **changes: Any) -> int:
-        """Change the orders, starting the mover if none runs. Returns their serial number."""
-        news = event.model_dump(mode="json") if event else None
-        with self._changed:
-            serial, attempt = self._orders.serial + 1, self._orders.attempt + afresh
-            self._orders = replace(self._orders, serial=serial, attempt=attempt, **changes)
-            if self._process is None and not self.is_stopped:
-                self._deaths = 0
-                self._start()
-            self._send(encode(replace(self._orders, event=news)))
-            return serial
+    def committed(self, tier: str, event: Event, *, incoming: int | None, whole: dict[str, str]) -> None:
+        sent = event if self._ranks.is_first else None
+        self.order(sent, committed=tier, incoming=incoming, whole=whole, rescue=None)
 
-    def wait(self, done: Callable[[MoverStatus], bool], what: str, timeout: float | None) -> MoverStatus:
-        """For at most `timeout`; without one, for as long as the mover keeps getting somewhere."""
-        limit = self._policy.save.timeout if timeout is None else timeout
-        deadline, progress = time.monotonic() + limit, self.report.progress
-        with self._changed:
-            while not done(self.report):
-                if self._process is None:
-                    why = (
-                        "the Checkpointer was closed"
-                        if self.is_stopped
-                        else "the mover keeps dying; see stderr"
-                    )
-                    raise SaveFailed(f"gave up waiting for {what}: {why}")
-                if timeout is None and self.report.progress != progress:
-                    deadline, progress = time.monotonic() + limit, self.report.progress
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise Timeout(self._stuck(what, limit, timeout is None))
-                self._changed.wait(min(left, 1))
-            return self.report
+    def save_failed(self, event: Event) -> None:
+        self.order(event if self._ranks.is_first else None)
 
-    def stop(self, timeout: float) -> None:
-        """A mover that has work left goes on with it, and then exits by itself."""
-        with self._changed:
-            self.is_stopped = True
-            process = self._process
-            if process and process.stdin:
-                process.stdin.close()
-            self._changed.wait_for(lambda: self._process is None, timeout)
+    def flush(self, id: str) -> None:
+        self.order(rescue=id)
 
-    def _stuck(self, what: str, timeout: float, stalled: bool) -> str:
-        tiers = sorted({f'"{tier}"' for _, tier, _ in self.report.pending})
-        cause = "; ".join(self.report.failures) or (f"still copying to {', '.join(tiers)}" if tiers else "")
-        wait = f"gave up waiting for {what} after {format_duration(timeout)}"
-        return wait + (" without progress" if stalled else "") + (f": {cause}" if cause else "")
+    def hand_over(self, id: str, *, flush: bool) -> None:
+        if flush:
+            self.order(final=id, rescue=id, hurry=True)
+        else:
+            self.order(final=id)
 
-    def _start(self) -> None:
-        try:
-            with forks.postponed:  # Popen itself would wait for a DataLoader worker that got its pipes.
-                process = _launch([self.listener.fileno()] if self.listener else [])
-                orders, reports = (
-                    forks.not_inherited(cast(io.FileIO, pipe)) for pipe in (process.stdin, process.stdout)
-                )
-        except OSError as error:
-            log.warning("the mover could not be started: %s", error)
+    def retry(self) -> None:
+        self.order(afresh=True)
+
+    def wait_for(self, id: str, committed_tier: str, tier: str | None, deadline: Deadline) -> None:
+        self.await_copy(id, committed_tier, tier, deadline.left)
+
+    def drain(self, id: str, deadline: Deadline, *, whole: dict[str, str] | None = None) -> None:
+        if self._ranks.leads_node:
+            self.settle(id, deadline.left, (), **({} if whole is None else {"whole": whole}))
+
+    def finish(self, id: str, deadline: Deadline) -> None:
+        if self._ranks.leads_node:
+            self.settle(id, deadline.left, final=id, hurry=False)
+
+    def release_memory(self, id: str, deadline: Deadline) -> None:
+        if self._ranks.leads_node:
+            self.settle(id, deadline.left, release=True)
+
+    def wait_for_flush(self, id: str, deadline: Deadline) -> None:
+        if self._ranks.is_first:
+            shared = [tier.name for tier in self._run.policy.training_tiers if not tier.per_node]
+            self.settle(id, deadline.left, until=shared)
+
+    def awaiting_last_save(self) -> AbstractContextManager[None]:
+        """At the start of a save. Training waits, so the wait must end before a collective gives up."""
+        return self._ranks.stalling()
+
+    def raise_if_replaced(self) -> None:
+        if self.generation and self.mover.report.replaced == self.generation:
+            raise replaced(self._run)
+
+    def evict(self, residents: list[str], step: int) -> None:
+        """Wait until one of these checkpoints has left memory: the oldest, once it is safe below."""
+        self._ask(self._ranks.node, "evict", residents, step)
+
+    def make_room(self, tier: str, size: int) -> None:
+        """The mover may only be late with its deletions."""
+        serial = self.order(committed=tier, incoming=size, afresh=True)
+        with suppress(Timeout, SaveFailed):
+            self.mover.wait(lambda now: now.serial >= serial and tier not in now.working, "room", None)
+
+    def await_copy(self, id: str, committed: str, tier: str | None, timeout: float | None) -> None:
+        """On `tier`, or else on all that take it. Only rank 0's mover knows how the shared tiers fare."""
+        if self.mover.is_stopped and not self._ranks.is_first:
+            if tier is None and (self.is_settled or self.is_drained):
+                return
+            raise UsageError("after close, only rank 0 still knows where a checkpoint has arrived")
+        ask = partial(self._ask, self._ranks.node, "await", id, committed, tier, False, timeout)
+        if timeout is None or self._ranks.is_first:
+            ask()
+        elif not wait([answer := spawn(ask)], timeout + _TIME_TO_ANSWER).done:
+            raise Timeout(
+                f"gave up waiting for step {layout.parse_id(id)[0]} after {round(timeout, 1):g} s: rank 0, "
+                "or the first rank of this node, does not answer"
+            )
+        else:
+            answer.result()
+
+    def settle(self, id: str, timeout: float | None, until: Collection[str] = (), **orders: Any) -> None:
+        """Until the mover has done all that it can, or `id` is on one of the tiers `until`."""
+        serial, what = self.order(afresh=True, **orders), f"step {layout.parse_id(id)[0]} to be moved"
+
+        def has_arrived() -> bool:
+            return not self.mover.arrivals(id).isdisjoint(until)
+
+        def is_over(report: MoverStatus) -> bool:
+            if has_arrived() or report.is_settled(serial):
+                return True
+            self._ranks.raise_if_lost()
+            return False
+
+        report = self.mover.wait(is_over, what, timeout)
+        self.raise_if_replaced()
+        if has_arrived():
             return
-        with suppress(BrokenPipeError):
-            orders.write(json.dumps(self._policy.as_data()).encode() + b"\n")
-        os.set_blocking(orders.fileno(), False)  # A stopped mover must not stop training.
-        self._process, self.report, self._unsent = process, MoverStatus(), bytearray()
-        listener = threading.Thread(
-            target=self._listen, args=(process, reports), name="tierctl-mover", daemon=True
-        )
+        if failures := [*report.failures, *filter(None, [report.blind, report.damaged.get(id)])]:
+            raise SaveFailed("; ".join(failures))
+
+    def _ask(self, node: int, method: str, *arguments: Any) -> None:
+        if node == self._ranks.node and self._ranks.leads_node:
+            self._methods[method](*arguments)
+            return
         try:
-            listener.start()
-        except RuntimeError as error:  # Python is shutting down, or no address space is left for a stack.
-            log.warning("the mover could not be started: %s", error)
-            self._process = None
-            process.kill()
-            process.communicate()
+            self.network.clients[node].call(method, *arguments)
+        except Unreachable as error:
+            raise RankFailed(f"rank {self._ranks.nodes[node][0]} has ended or failed: {error}") from None
 
-    def _send(self, message: bytes = b"") -> None:
-        """What a full pipe does not take is sent when the mover next reports."""
-        if self._process and self._process.stdin and not self.is_stopped:
-            self._unsent += message
-            with suppress(BrokenPipeError):
-                del self._unsent[: self._process.stdin.write(self._unsent) or 0]
+    def _evict(self, residents: list[str], step: int) -> None:
+        memory, *lower = self._run.tiers.values()
+        serial, is_asked = 0, False
+        what = f'step {step} to get memory on tier "{memory.name}"'
 
-    def _listen(self, process: "subprocess.Popen[bytes]", reports: io.FileIO) -> None:
-        with io.BufferedReader(reports) as lines:
-            for line in lines:
-                # Python's start-up can print too, as a site's customisation may.
-                if line.startswith(b'{"serial"') and line.endswith(b"\n"):
-                    self._receive(MoverStatus(**json.loads(line)))
-        status = process.wait()
-        with self._changed:
-            if process.stdin:
-                process.stdin.close()
-            self._process, self._deaths = None, self._deaths + 1
-            if not self.is_stopped and self._deaths <= _MOST_RESTARTS:
-                log.warning("the mover ended with status %d, and is started again", status)
-                self._start()
-                self._send(encode(self._orders))
-            self._changed.notify_all()
+        def is_over(report: MoverStatus) -> bool:
+            self.raise_if_replaced()
+            if not set(residents) <= set(residents_of(memory)):
+                return True
+            if not lower and serial and report.is_settled(serial):
+                raise Full(
+                    f'tier "{memory.name}" has no room for step {step}, and no other tier could take '
+                    f"{residents[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
+                )
+            return False
 
-    def _receive(self, report: MoverStatus) -> None:
-        for warning in report.warnings:
-            log.warning("%s", warning)
-        with self._changed:
-            self.report = report
-            for checkpoint, tier in report.sealed:
-                self._arrivals.setdefault(checkpoint, set()).add(tier)
-            while len(self._arrivals) > _REMEMBERED_ARRIVALS:
-                del self._arrivals[next(iter(self._arrivals))]
-            if self._unsent:
-                self._send()
-            if report.is_settled(0):
-                self._deaths = 0
-            self._changed.notify_all()
+        def is_over_or_stuck(report: MoverStatus) -> bool:
+            if is_over(report) or (not is_asked and report.needs_rescue == residents[0]):
+                return True
+            went_on = stall.seconds > 0.1 and self._ranks.has_open_round()
+            if reason := stall.check(f"{what}{_cause_in(report)}", others_went_on=went_on):
+                raise Timeout(reason)
+            return False
+
+        with self._vacating:
+            if is_over(MoverStatus()):
+                return
+            stall = self._stall_of(step)
+            serial = self.order(
+                evict=residents[0], generation=self.generation, committed=memory.name, incoming=None
+            )
+            try:
+                while not is_over(self.mover.wait(is_over_or_stuck, what, None)):
+                    is_asked = True
+                    self._ask(0, "rescue", residents[0])
+            finally:
+                self._last_stall = step, time.monotonic(), stall
+                self.order(evict=None)
+
+    def _stall_of(self, step: int) -> SaveStall:
+        """One save may take several waits in a row, for each rank and for each checkpoint that must leave."""
+        if (last := self._last_stall) and last[0] == step and time.monotonic() - last[1] < 1:
+            return last[2]
+        return SaveStall(self._ranks.group_timeout)
+
+    def _await_together(
+        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
+    ) -> None:
+        """All who wait for the same at once share one wait, so that rank 0 hears once from each node."""
+        key, mine = (id, tier, shared_only, timeout), Future[None]()
+        if (theirs := self._waits.setdefault(key, mine)) is not mine:
+            return theirs.result()
+        try:
+            self._await_here_and_below(id, committed, tier, shared_only, timeout)
+            mine.set_result(None)
+        except BaseException as error:
+            mine.set_exception(as_error(as_failure(error)))
+            raise
+        finally:
+            del self._waits[key]
+
+    def _await_here_and_below(
+        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
+    ) -> None:
+        began, is_shared = time.monotonic(), tier is not None and not self._run.policy.tier(tier).per_node
+        if self._ranks.is_first or not is_shared:
+            self._await_copy(id, committed, tier, shared_only, timeout)
+        if not self._ranks.is_first and (is_shared or tier is None):
+            left = None if timeout is None else max(0, round(timeout - (time.monotonic() - began), 1))
+            self._ask(0, "await", id, committed, tier, True, left)
+            self.network.clients[0].close()
+
+    def _await_copy(
+        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
+    ) -> None:
+        mover, (step, position) = self.mover, layout.parse_id(id)
+
+        def has_arrived() -> bool:
+            return tier == committed or tier in mover.arrivals(id)
+
+        def pending(report: MoverStatus) -> list[str | None]:
+            """For each copy that is still to be made, its failure, or None while it is under way."""
+            mine = (
+                (to, failure)
+                for subject, to, failure in report.pending
+                if subject == id and tier in (None, to)
+            )
+            return [
+                failure for to, failure in mine if not (shared_only and self._run.policy.tier(to).per_node)
+            ]
+
+        if not (has_arrived() or mover.is_stopped):
+            serial = mover.order(afresh=True)
+            what = f"step {step} to reach " + (f'tier "{tier}"' if tier else "its tiers")
+            mover.wait(
+                lambda now: has_arrived() or (now.serial >= serial and all(pending(now))), what, timeout
+            )
+        if has_arrived():
+            return
+        report = mover.report
+        if failures := list(filter(None, [*pending(report), report.damaged.get(id), report.blind])):
+            raise SaveFailed("; ".join(failures))
+        if report.replaced == list(position.generation):
+            raise Replaced(f"step {step} no longer counts: another job or a rollback has taken over the run")
+        if mover.is_stopped and (pending(report) or not mover.is_done):
+            raise SaveFailed(f'close did not see step {step} through; "tierctl ls" shows how far it has come')
+        if tier is not None:
+            raise Refused(
+                f'tier "{tier}" does not take step {step}, by its promote, every and keep; '
+                f'"tierctl promote {step} --to {tier}" copies it there'
+            )
 
 
-def _launch(descriptors: list[int]) -> "subprocess.Popen[bytes]":
-    """The mover imports what the trainer would, and so nothing that merely lies in the working directory."""
-    program = "import sys; sys.path[:] = sys.argv[2:]; from tierctl.engine.mover.daemon import main; main()"
-    return subprocess.Popen(
-        [sys.executable, "-c", program, str(os.getpid()), *map(str, sys.path)],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        bufsize=0,
-        pass_fds=descriptors,
-        start_new_session=True,  # torchrun ends a worker's whole process group.
-    )
-
-
-def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:
-    return Replaced(
-        f'{by} has taken over the run "{run.policy.run}", so this job\'s checkpoints no longer '
-        "count; stop it, or call restore to go on from the run's latest checkpoint"
-    )
+def _cause_in(report: MoverStatus) -> str:
+    tiers = ", ".join(sorted({f'"{tier}"' for _, tier, _ in report.pending}))
+    cause = "; ".join(report.failures) or (tiers and f"still copying to {tiers}")
+    return cause and f": {cause}"
