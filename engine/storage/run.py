@@ -71,6 +71,10 @@ class Run:
             raise UsageError(f'tier "{name}" has training_access: false, so only commands can use it')
         raise UsageError(f'the policy has no tier "{name}"; {suggest(name, self.tiers)}')
 
+    def bandwidth(self, *tiers: Tier) -> float | None:
+        """The lowest `bandwidth` that the policy gives these tiers, in bytes a second. None if unlimited."""
+        return min(filter(None, (self.policy.tier(tier.name).bandwidth for tier in tiers)), default=None)
+
     def listing(self, tier: str) -> Listing:
         if tier in self.foreign:
             return Listing()

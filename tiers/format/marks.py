@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterable
 from datetime import datetime, timezone
 from functools import cached_property
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import AfterValidator, Field
 
@@ -29,18 +29,23 @@ def _fits_an_id(generation: Generation) -> Generation:
 
 
 class Mark(document.Model):
+    """The base class of marks."""
+
+    kind: ClassVar[str]
+    """Starts the file's name, so it must never change."""
     token: str = Field(default_factory=lambda: secrets.token_hex(8), pattern="^[0-9a-f]{16}$")
     time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
     """For people only: order never comes from a clock."""
 
     @property
     def name(self) -> str:
-        return f"{type(self).__name__.lower()}-{self.token}.json"
+        return f"{self.kind}-{self.token}.json"
 
 
 class Start(Mark):
     """A generation begins, and its line becomes the live line."""
 
+    kind = "start"
     generation: Annotated[Generation, AfterValidator(_fits_an_id)]
     line: Line
     by: str
@@ -65,6 +70,7 @@ class Start(Mark):
 class Finish(Mark):
     """The job of this generation has ended; cleanly if it names its last checkpoint."""
 
+    kind = "finish"
     generation: Generation
     checkpoint: CheckpointId | None = None
     outcome: str | None = None
@@ -72,11 +78,13 @@ class Finish(Mark):
 
 
 class Pin(Mark):
+    kind = "pin"
     checkpoint: CheckpointId
     label: str
 
 
 class Unpin(Mark):
+    kind = "unpin"
     pin: str
     """The token of the pin that it cancels."""
 
@@ -91,6 +99,7 @@ class Eviction(document.Model):
 
 
 class Annotation(Mark):
+    kind = "annotation"
     checkpoint: CheckpointId
     metrics: Metrics
     revision: int
@@ -105,6 +114,7 @@ class Annotation(Mark):
 class Imported(Mark):
     """Outlives its checkpoint, so that a folder which has been pruned does not come in again."""
 
+    kind = "imported"
     checkpoint: CheckpointId
     origin: str
     """As in the manifest."""
@@ -115,11 +125,12 @@ class Imported(Mark):
 class Receipt(Mark):
     """Tells training of a copy that it cannot see. It lies on home only, and goes with its copy."""
 
+    kind = "receipt"
     tier: str
     manifest: Manifest
 
 
-_KINDS = {kind.__name__.lower(): kind for kind in (Start, Finish, Pin, Unpin, Annotation, Imported, Receipt)}
+_KINDS = {cls.kind: cls for cls in (Start, Finish, Pin, Unpin, Annotation, Imported, Receipt)}
 M = TypeVar("M", bound=Mark)
 
 
