@@ -210,7 +210,7 @@ class Witness(Model):
             cycle = schedulers.OneCycleLR(optim, 0.1, self.trainer.estimated_stepping_batches)
             return [optim], [{"scheduler": cycle, "interval": "step"}]
         if self.schedule == "plateau":
-            plateau = schedulers.ReduceLROnPlateau(optim, "max", timeout=0, threshold=9)
+            plateau = schedulers.ReduceLROnPlateau(optim, "max", patience=0, threshold=9)
             return [optim], [{"scheduler": plateau, "monitor": "val_loss", "strict": False}]
         return [optim], decay
 
@@ -267,7 +267,7 @@ SETTINGS = {
         "val_check_interval": 3,
     },
     "early stopping": {
-        "more": lambda: [EarlyStopping("val_loss", timeout=1), WeightAveraging()],
+        "more": lambda: [EarlyStopping("val_loss", patience=1), WeightAveraging()],
         "epochs": 9,
     },
 }
@@ -347,7 +347,7 @@ class WithEpochMean(Model):
 
 def test_resuming_says_what_cannot_be_exact_and_loses_no_step(site, caplog):
     def job(*callbacks):
-        callbacks += (TieredCheckpoint(policy, save_on_exception=True), EarlyStopping("mean", timeout=9))
+        callbacks += (TieredCheckpoint(policy, save_on_exception=True), EarlyStopping("mean", patience=9))
         return fit(*callbacks, model=WithEpochMean(), loader=shuffled(**LASTING)(), ckpt_path="last")
 
     policy = site.policy(nvme={})
