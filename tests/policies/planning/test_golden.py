@@ -1,4 +1,4 @@
-"""The plans in golden/, which are doctests. Nothing rewrites them: a changed deletion needs a reader.
+"""Runs the doctests in golden/. No tool regenerates them, so that every changed deletion gets reviewed.
 
 A line of a plan gives a copy's fate, step, generation and sequence, local time and reason. A copy
 "waits" where it is wanted but has no room.
@@ -20,6 +20,8 @@ from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
 
 GOLDEN = sorted((Path(__file__).parent / "golden").glob("*.txt"))
+REQUEST_FIELDS = {"vacate": "evict"}
+"""The golden files are a fixed input format. This maps their words to the fields of Request."""
 
 
 class World(world.World):
@@ -27,8 +29,9 @@ class World(world.World):
         """Train without a mover, so that the next plan has everything to decide."""
         self.train(steps, with_mover=False, **options)
 
-    def show(self, actor="prune", **request):
+    def show(self, actor="prune", **words):
         """Print the whole plan as this actor makes it: each copy's fate, and then the copies to make."""
+        request = {REQUEST_FIELDS.get(word, word): value for word, value in words.items()}
         seen = self.view(actor)
         planned = plan(self.policy, seen, self.now, Request(**request))
         for tier, listing in seen.listings.items():
