@@ -8,46 +8,16 @@ from typing import Any
 import typer
 
 from tierctl.engine.operations.context import CommandContext
+from tierctl.engine.storage.events import sentence, step_of
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import Unseen, out_of_sight
 from tierctl.errors import Refused
-from tierctl.policies.config.units import format_size
-from tierctl.tiers import layout
 from tierctl.tools import progress, render
-
-# For each action of the journal: what to do, what was done, and what comes before the tier.
-_WORDS = {
-    "copy": ("copy", "copied", "to"),
-    "replicate": ("replicate", "replicated", "on"),
-    "delete": ("delete", "deleted", "from"),
-    "sweep": ("sweep up after", "swept up after", "on"),
-    "repair": ("repair", "repaired", "on"),
-    "save": ("save", "saved", "to"),
-    "import": ("import", "imported", "to"),
-    "skip": ("skip", "skipped", "on"),
-    "pin": ("pin", "pinned", "on"),
-    "unpin": ("unpin", "unpinned", "on"),
-    "annotate": ("annotate", "annotated", "on"),
-    "rollback": ("roll back to", "rolled back to", "on"),
-    "read": ("read", "read", "on"),
-    "drill": ("drill", "drilled", "on"),
-    "list": ("list the run", "listed the run", "on"),
-}
-
-
-def sentence(event: Event, dry_run: bool = False) -> str:
-    todo, done, where = _WORDS.get(event.action, (event.action, event.action, "on"))
-    subject = event.checkpoint or ("a crash" if event.action == "sweep" else None)
-    words = [f"failed to {todo}" if event.error else f"would {todo}" if dry_run else done, subject]
-    words += [where, event.tier] if event.tier else []
-    words += [f"({format_size(event.bytes)})"] if event.bytes else []
-    return ": ".join(filter(None, [" ".join(filter(None, words)), event.error or event.reason]))
 
 
 def event_as_data(event: Event) -> dict[str, Any]:
-    is_id = event.checkpoint is not None and layout.is_id(event.checkpoint)
-    return {**dict(event), "step": layout.parse_id(str(event.checkpoint))[0] if is_id else None}
+    return {**dict(event), "step": step_of(event)}
 
 
 def account(operator: CommandContext) -> dict[str, Any]:

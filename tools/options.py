@@ -1,5 +1,6 @@
 """The arguments that several commands take, and the run that they name."""
 
+import logging
 import os
 import re
 import unicodedata
@@ -18,11 +19,12 @@ from tierctl.errors import NotFound, TierError, UsageError
 from tierctl.policies.config.units import parse_count, parse_duration, parse_number
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Metrics
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.urls import without_password
 
 T = TypeVar("T")
 
-_POLICY = "tierctl.policy"
+DEFAULT_POLICY = "run.yaml"
 _NEED_NO_RUN = ("bench", "check", "import")
 
 
@@ -81,22 +83,29 @@ def file_path(text: str) -> Path:
     return found
 
 
-def _remember_policy(context: typer.Context, named: str | None) -> None:
-    if named is not None:
-        context.meta[_POLICY] = named
+def _remember_policy(ctx: typer.Context, source: str | None) -> None:
+    if source is not None:
+        ctx.meta["policy"] = source
 
 
+def _raise_verbosity(ctx: typer.Context, count: int) -> None:
+    """Sets the level of the `tierctl` logger. A -v before the command's name and one after it add up."""
+    if count and not ctx.resilient_parsing:
+        ctx.meta["verbosity"] = ctx.meta.get("verbosity", 0) + count
+        log.setLevel(logging.INFO if ctx.meta["verbosity"] == 1 else logging.DEBUG)
+
+
+# The options of every command. Their callbacks take the values, so no command has a parameter for them.
+_everywhere = partial(typer.Option, expose_value=False, show_default=False)
+_POLICY_HELP = "The run's policy, or its folder or URL on one tier. Default: $TIERCTL_POLICY, or ./run.yaml."
+_VERBOSE_HELP = "Log on stderr what is done. -vv adds retries and ignored errors."
 PolicyFile = Annotated[
-    str | None,
-    typer.Option(
-        "-c",
-        "--policy",
-        metavar="FILE",
-        callback=_remember_policy,
-        expose_value=False,
-        help="The run's policy, or its folder or URL on one tier. Default: $TIERCTL_POLICY.",
-    ),
+    str | None, _everywhere("-c", "--policy", metavar="FILE", callback=_remember_policy, help=_POLICY_HELP)
 ]
+Verbose = Annotated[
+    int, _everywhere("-v", "--verbose", count=True, metavar="", callback=_raise_verbosity, help=_VERBOSE_HELP)
+]
+
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help='"latest", a step, an id or a label.')]
@@ -109,19 +118,27 @@ From = Annotated[str | None, tier("--from", "Use only this tier's copy.")]
 
 
 def named_policy(context: typer.Context) -> str | None:
-    named: str | None = context.meta.get(_POLICY, os.environ.get("TIERCTL_POLICY"))
-    return named
+    """Returns the value of -c, or else that of TIERCTL_POLICY, or else ./run.yaml if it exists.
+
+    An empty value is returned as it is. It is probably an unset shell variable, and falling back to
+    ./run.yaml could change the wrong run.
+    """
+    source: str | None = context.meta.get("policy", os.environ.get("TIERCTL_POLICY"))
+    return DEFAULT_POLICY if source is None and os.path.lexists(DEFAULT_POLICY) else source
 
 
 def policy_path(context: typer.Context) -> str:
-    if named := named_policy(context):
-        return named
-    raise UsageError('name the policy with "-c run.yaml" or TIERCTL_POLICY; "tierctl init" writes one')
+    """Like `named_policy`, for a command that cannot do without one."""
+    if source := named_policy(context):
+        return source
+    cause = "there is no ./run.yaml" if source is None else "-c or TIERCTL_POLICY is empty"
+    raise UsageError(f'{cause}; name the policy with "-c FILE" or TIERCTL_POLICY, or run "tierctl init"')
 
 
 def run_of(context: typer.Context) -> Run:
     """The run that the command names. A URL must hold a run, as a folder must."""
     run = open_run(path := policy_path(context))
+    log.info('opened the run "%s" from %s', run.policy.run, without_password(path))
     if "://" in path and not path.endswith(layout.POLICY) and context.info_name not in _NEED_NO_RUN:
         with suppress(TierError):  # The command itself reports an outage.
             if not any(layout.is_id(name) or name == layout.MARKS for name, _ in run.home.list_folder()):

@@ -1,18 +1,20 @@
-"""Shows things. Reports go to stdout, and warnings and errors to stderr. Users' text stays text."""
+"""Prints results on stdout, and notes, warnings and errors on stderr, with control characters escaped."""
 
 import json
 import logging
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from tierctl.policies.config.schema import Policy
+from tierctl.tiers.util.log import log
+from tierctl.tiers.util.urls import censored
 
 
 def plain(text: object) -> str:
-    """Without the control characters by which a name could move the cursor or forge a line."""
+    """Escapes the control characters with which a name could move the cursor or forge a line."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -22,29 +24,35 @@ def line(text: object = "") -> None:
 
 
 def warning(text: object) -> None:
-    print(f"tierctl: warning: {plain(text)}", file=sys.stderr, flush=True)
+    _to_stderr("warning", text)
 
 
 def note(text: object) -> None:
-    print(f"tierctl: note: {plain(text)}", file=sys.stderr, flush=True)
+    _to_stderr("note", text)
 
 
 def error(text: object) -> None:
-    """The faults of a policy come one to a line; the indent shows where a message goes on."""
-    lines = "\n  ".join(map(plain, str(text).split("\n")))
-    print(f"tierctl: error: {lines}", file=sys.stderr, flush=True)
+    """Prints an error. It may have several lines, such as one per mistake in a policy, which are indented."""
+    _to_stderr("error", *str(text).split("\n"))
 
 
-def show_warnings(log: logging.Logger) -> None:
+def log_to_stderr(secrets: Collection[str]) -> None:
+    """Prints the records of the `tierctl` logger on stderr, one line each and without `secrets`."""
+
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            warning(record.getMessage())
+            _to_stderr(record.levelname.lower(), censored(record.getMessage(), secrets))
 
-    log.addHandler(Handler(logging.WARNING))
+    log.addHandler(Handler())
+    log.propagate = False  # A library may give the root logger a handler, which would repeat each line.
+
+
+def _to_stderr(kind: str, *lines: object) -> None:
+    print(f"tierctl: {kind}: " + "\n  ".join(map(plain, lines)), file=sys.stderr, flush=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
-    """One line a row, never wrapped or cut, for grep. A column with nothing in it is left out."""
+    """Prints one line per row, never wrapped or cut, so that grep works. Empty columns are left out."""
     cells = [["" if cell is None else plain(cell) for cell in row] for row in rows]
     columns = [column for column in zip(header, *cells, strict=True) if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]
@@ -57,7 +65,7 @@ def as_json(value: object) -> None:
 
 
 def json_text(value: object) -> str:
-    """Strict JSON, in which a number that is not finite is null."""
+    """Returns strict JSON, in which NaN and the infinities are null."""
 
     def strict(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -72,7 +80,7 @@ def json_text(value: object) -> str:
 
 
 def moment(time: datetime, policy: Policy) -> str:
-    """In the policy's time zone, so that it agrees with the calendar rules."""
+    """Formats a time in the policy's time zone, which is also that of the calendar keep rules."""
     return f"{time.astimezone(policy.zone):%Y-%m-%d %H:%M:%S}"
 
 

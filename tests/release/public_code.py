@@ -170,12 +170,21 @@ def _parameter_traits(parameter, spelling):
     if parameter.param_type_name == "option":
         traits += [f"also {other}" for other in parameter.opts if other != spelling]
         traits += [f"opposite {other}" for other in parameter.secondary_opts]
-        traits.append("flag" if parameter.is_flag else "takes a value")
+        traits.append("flag" if parameter.is_flag or _counts(parameter) else "takes a value")
     traits += ["required"] * parameter.required
-    traits += ["repeatable"] * (parameter.multiple or parameter.nargs < 0)
+    traits += ["repeatable"] * (parameter.multiple or parameter.nargs < 0 or _counts(parameter))
     if isinstance(default, Enum):
         return [*traits, f"default {default.value}", *(f"may be {each.value}" for each in type(default))]
-    return traits if default is None or default is False else [*traits, f"default {default}"]
+    return (
+        traits
+        if default is None or default is False or _counts(parameter)
+        else [*traits, f"default {default}"]
+    )
+
+
+def _counts(parameter):
+    """Whether it is a flag like -v, whose value is how often it was given."""
+    return getattr(parameter, "count", False)
 
 
 def commands_with_json():

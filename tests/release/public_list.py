@@ -43,8 +43,11 @@ def read(text, section):
 
 
 def written(text, section, entries):
+    """Returns the text with these entries in the section. A listed entry keeps its note."""
     before, _, after = _split(text, section)
-    return before + "".join(f"{entry.line(name)}\n" for name, entry in entries.items()) + after
+    listed = read(text, section)
+    lines = (Entry(entry.traits, listed.get(name, entry).note).line(name) for name, entry in entries.items())
+    return before + "".join(f"{line}\n" for line in lines) + after
 
 
 def breaks(listed, found):

@@ -64,8 +64,8 @@ def test_an_unknown_tier_is_bad_usage(site, arguments):
 
 
 def test_the_policy_comes_before_or_after_the_command_or_from_the_environment(site):
-    site.policy(lustre={})
     assert "TIERCTL_POLICY" in site.cli("ls", policy=False, status=2).stderr
+    site.policy(lustre={})
     assert site.json("ls", "-c", site.policy_file, policy=False) == []
     assert site.json("ls", policy=False, env=os.environ | {"TIERCTL_POLICY": str(site.policy_file)}) == []
 

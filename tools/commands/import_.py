@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.operations.import_ import Settings, in_step_order, ingest
+from tierctl.engine.storage.events import sentence
 from tierctl.policies.config.units import parse_pause
 from tierctl.tools import changes, options, render
 
@@ -49,5 +50,5 @@ def command(
     with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
         skipped = ingest(operator, ordered, settings)
     for event in [] if as_json else skipped:
-        render.line(changes.sentence(event, dry_run))
+        render.line(sentence(event, dry_run))
     changes.conclude(operator, as_json, skipped=list(map(changes.event_as_data, skipped)))

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tierctl.engine.storage.events import sentence
 from tierctl.engine.storage.journal import Event, read_journal
 from tierctl.engine.storage.run import Run
 from tierctl.tiers import layout
@@ -31,7 +32,7 @@ def command(
     if as_json:
         render.as_json(list(map(changes.event_as_data, events)))
     elif events:
-        rows = ([render.moment(e.time, run.policy), e.node, changes.sentence(e)] for e in events)
+        rows = ([render.moment(e.time, run.policy), e.node, sentence(e)] for e in events)
         render.table([f"TIME ({run.policy.timezone})", "NODE", "EVENT"], rows)
     else:
         render.line("the journal has no such entries")
