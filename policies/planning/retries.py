@@ -1,0 +1,133 @@
+"""Remembers what has failed, and when the scheduler tries it again."""
+
+import math
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tierctl.errors import Error, Full, TierError
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete
+from tierctl.policies.planning.context import Request
+from tierctl.policies.planning.tasks import Failure, Postponed
+from tierctl.tiers.util.backoff import Backoff
+from tierctl.tiers.watchdog import Hung
+
+# Delays before a retry, in seconds. The urgent limit applies while a save waits for memory.
+_FIRST_DELAY, _FIRST_DELAY_IF_POSTPONED = 1.0, 0.04
+_LONGEST_DELAY, _LONGEST_URGENT_DELAY = 60.0, 4.0
+_MOST_POSTPONEMENTS = 6
+
+Key = tuple[str, str, str]
+"""An action's tier, kind and subject. For a whole tier, the kind is "list" or "hang"."""
+
+
+def key_of(action: Action) -> Key:
+    return action.tier, action.kind, action.subject
+
+
+def listing_key(tier: str) -> Key:
+    return tier, "list", ""
+
+
+def hang_key(tier: str) -> Key:
+    return tier, "hang", ""
+
+
+class RetryState(NamedTuple):
+    """The last error of something that has failed `tries` times in a row."""
+
+    error: Error
+    tries: int
+    retry_at: float
+    is_failure: bool
+    """False for an action that has only been postponed, and not yet too often."""
+
+
+class Retries:
+    """A RetryState for everything whose last try failed. Unless `enabled`, only a postponement is retried."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self.enabled = enabled
+        self.states: dict[Key, RetryState] = {}
+        self.refusing: set[str] = set()
+        """The tiers that did not take the last copy that they were sent."""
+        self._reported: set[Key] = set()
+
+    def failed(self, failure: Failure, now: float, *, is_urgent: bool) -> Failure | None:
+        """Schedule the retry. Returns `failure` if it is one to report: each is reported once."""
+        tier, action, error = failure
+        if isinstance(action, Copy | CopyMarks) and isinstance(error, TierError):
+            self.refusing.add(tier)
+            if isinstance(error, Hung):  # Each of the tier's other actions would take as long to fail.
+                self._count_try(hang_key(tier), error, now, is_urgent)
+        key = key_of(action) if action else listing_key(tier)
+        self._count_try(key, error, now, is_urgent)
+        if not self.states[key].is_failure or key in self._reported:
+            return None
+        self._reported.add(key)
+        return failure
+
+    def _count_try(self, key: Key, error: Error, now: float, is_urgent: bool) -> None:
+        tries = self.states[key].tries + 1 if key in self.states else 1
+        is_postponed = isinstance(error, Postponed)
+        is_failure = not is_postponed or tries >= _MOST_POSTPONEMENTS
+        backoff = Backoff(
+            first=_FIRST_DELAY_IF_POSTPONED if is_postponed else _FIRST_DELAY,
+            longest=_LONGEST_URGENT_DELAY if is_urgent else _LONGEST_DELAY,
+        )
+        retry_at = now + backoff.delay(tries - 1) if self.enabled or not is_failure else math.inf
+        self.states[key] = RetryState(error, tries, retry_at, is_failure)
+
+    def listed(self, tier: str) -> None:
+        self.states.pop(listing_key(tier), None)
+        self._reported.discard(listing_key(tier))
+
+    def succeeded(self, action: Action) -> None:
+        self.states.pop(key_of(action), None)
+        self.states.pop(hang_key(action.tier), None)
+        if isinstance(action, Copy):
+            self.refusing.discard(action.tier)
+        if isinstance(action, Delete):  # What found no room may fit now.
+            self._forget(lambda key, error: key[0] == action.tier and isinstance(error, Full))
+
+    def forget_tiers(self, tiers: Container[str]) -> None:
+        self._forget(lambda key, _: key[0] in tiers)
+
+    def forget_unplanned(self, todo: Sequence[Action], request: Request) -> None:
+        """Forget the failures of the actions that a new plan no longer has."""
+        current = {*map(key_of, todo), *(hang_key(action.tier) for action in todo)}
+        current |= {listing_key(tier) for tier, _, _ in (*self.states, *self._reported)}
+        # An urgent copy that failed is planned for another tier, and must not come back to this one.
+        current |= {key for key in self.states if key[2] in (request.evict, request.rescue)}
+        self._forget(lambda key, _: key not in current)
+        self._reported &= current
+
+    def _forget(self, matches: Callable[[Key, Error], bool]) -> None:
+        self.states = {key: state for key, state in self.states.items() if not matches(key, state.error)}
+
+    def is_due(self, key: Key, now: float) -> bool:
+        return key not in self.states or self.states[key].retry_at <= now
+
+    def failure_of(self, action: Action) -> Error | None:
+        """The failure that holds an action up: its own, or one of its tier."""
+        # Marks that failed hold up only copies. A tier that is too full for a mark needs its deletions.
+        marks = [key_of(CopyMarks((), action.tier))] if isinstance(action, Copy) else []
+        for key in (listing_key(action.tier), *marks, key_of(action), hang_key(action.tier)):
+            if (state := self.states.get(key)) and state.is_failure:
+                return state.error
+        return None
+
+    def added_to(self, request: Request, tiers: Sequence[str]) -> Request:
+        """The request, with the tiers whose writes have failed marked as failing or full."""
+        writes = [
+            (tier, state.error)
+            for (tier, kind, _), state in self.states.items()
+            if state.is_failure and kind in (Copy.kind, CopyMarks.kind, "hang")
+        ]
+        failing = frozenset(tier for tier, _ in writes)
+        full = frozenset(tier for tier, error in writes if isinstance(error, Full))
+        memory, *lower = tiers
+        if request.evict and all(tier in failing or listing_key(tier) in self.states for tier in lower):
+            # With no tier to spill to, memory counts as full, and the planner deletes one held copy.
+            return replace(request, failing=failing, full=full | {memory}, incoming=(memory, 1))
+        return replace(request, failing=failing, full=full)
