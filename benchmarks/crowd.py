@@ -24,7 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave
 from tierctl.engine.distributed.group import Decide, Work, nothing
-from tierctl.engine.distributed.inventory import Cluster, report_of
+from tierctl.engine.distributed.inventory import Cluster, summarize
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.rpc import Address, Client, Server, listen
@@ -129,7 +129,7 @@ def _list(run: Run, policy: Path, latest: Manifest) -> tuple[float, int]:
 
 
 def _restore(cluster: Cluster, crowd: Crowd, state: dict[str, Any]) -> Figures:
-    own = report_of(cluster.listing("nvme"))
+    own = summarize(cluster.listing("nvme"))
 
     def report(rank: int) -> dict[str, Any] | None:
         copies = dict.fromkeys(own["copies"], crowd.nodes[rank // PER_NODE])

@@ -1,6 +1,5 @@
-"""Errors as plain data, so that one rank can raise another's."""
+"""Converts errors to JSON and back, so that one rank can raise the error of another."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from tierctl import errors
@@ -8,10 +7,13 @@ from tierctl.errors import Corrupt, Error, RankFailed, TierError
 from tierctl.tiers.layout import spell_numbers
 
 Failure = list[str]
-"""The name of a class in `tierctl.errors`, and the message."""
+"""An error as JSON: the name of a class in `tierctl.errors`, and the message."""
+
+_MOST_CAUSES_NAMED = 3
 
 
 def as_failure(error: BaseException) -> Failure:
+    """Converts an error to JSON. An error that is not one of tierctl's becomes RankFailed."""
     if not isinstance(error, Error):
         return [RankFailed.__name__, f"{type(error).__name__}: {error}".removesuffix(": ")]
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
@@ -24,25 +26,34 @@ def as_error(failure: Failure) -> Error:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Returns text such as "rank 3" or "ranks 0-7"."""
     numbers = sorted(ranks)
     return f"rank{'s' * (len(numbers) > 1)} {spell_numbers(numbers)}"
 
 
-def merged(failures: Mapping[int, Failure]) -> Failure:
-    """Of the kind that another tier or an older checkpoint would not mend, if there is one."""
-    ranks_by_text = defaultdict(list)
-    for rank, (_, text) in failures.items():
-        ranks_by_text[text].append(rank)
-    causes = [f"{name_ranks(ranks)}: {text}" for text, ranks in ranks_by_text.items()]
-    more = [f"and {len(causes) - 3} more causes"] if len(causes) > 3 else []
+def group_ranks(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
+    """Groups (rank, text) pairs by their text, in order of first appearance."""
+    groups: dict[str, list[int]] = {}
+    for rank, text in texts:
+        groups.setdefault(text, []).append(rank)
+    return groups
+
+
+def merge_failures(failures: Mapping[int, Failure]) -> Failure:
+    """Combines the failures of several ranks into one that names each cause with its ranks.
+
+    If any failure cannot be avoided by trying another tier or an older checkpoint, the result has its class.
+    """
+    groups = group_ranks((rank, text) for rank, (_, text) in failures.items())
+    causes = [f"{name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
+    if len(causes) > _MOST_CAUSES_NAMED:
+        causes[_MOST_CAUSES_NAMED:] = [f"and {len(causes) - _MOST_CAUSES_NAMED} more causes"]
     worst = min(failures.values(), key=lambda failure: isinstance(as_error(failure), TierError | Corrupt))
-    return [worst[0], "; ".join([*causes[:3], *more])]
+    return [worst[0], "; ".join(causes)]
 
 
-def disagreement(calls: Mapping[int, str]) -> Failure:
-    ranks_by_call = defaultdict(list)
-    for rank, call in calls.items():
-        ranks_by_call[call].append(rank)
-    sides = [f"{name_ranks(ranks)} came for {call}" for call, ranks in ranks_by_call.items()]
+def call_mismatch(calls: Iterable[str]) -> Failure:
+    """The failure for ranks that entered one collective from different calls, given each rank's call."""
+    sides = [f"{name_ranks(ranks)} reached {call}" for call, ranks in group_ranks(enumerate(calls)).items()]
     advice = "every rank must call save, restore, wait and close alike"
-    return [RankFailed.__name__, f"the ranks disagree: {', but '.join(sides[:3])}; {advice}"]
+    return [RankFailed.__name__, f"the ranks disagree: {', but '.join(sides[:_MOST_CAUSES_NAMED])}; {advice}"]

@@ -1,4 +1,4 @@
-"""The ranks of a job, as far as the engine needs them. This base class is a process that works alone."""
+"""`RankGroup`: the collectives that the engine runs across the ranks of a job."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,30 +8,36 @@ from typing import Any
 from tierctl.engine.distributed.group_timeout import SaveStall
 
 Work = Callable[[], Any]
+"""Computes one rank's contribution to a collective."""
 Decide = Callable[[list[Any]], Any]
+"""Computes the result of a collective on rank 0, from the contributions in rank order."""
 
 
 def nothing(*_: object) -> None:
-    return None
+    """The default `Work` and `Decide`. A collective with both defaults is a barrier."""
 
 
 class RankGroup:
+    """The ranks of a job. This base class is a single process; `StoreGroup` has many."""
+
     rank = 0
     size = 1
     node = 0
     """The index of this rank's node in `nodes`."""
+    timeout = math.inf
+    """How many seconds one rank waits for another that shows no sign of working."""
     group_timeout = math.inf
-    """After so many seconds, a collective of the training gives up on a rank."""
+    """The timeout of the training's own process group, in seconds."""
 
     def __init__(self) -> None:
         self.nodes: list[list[int]] = [[0]]
-        """The ranks of each node. The first leads it: it runs the mover, and seals the node's copies."""
+        """The ranks of each node. The first is its leader, which runs its mover and seals its copies."""
         self.node_names: list[str] = []
         self._stall: SaveStall | None = None
 
     @property
     def is_first(self) -> bool:
-        """Rank 0 decides, and alone leases, seals and deletes on the tiers that all nodes see."""
+        """Whether this is rank 0, the only rank that leases, seals and deletes on shared tiers."""
         return self.rank == 0
 
     @property
@@ -41,23 +47,24 @@ class RankGroup:
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
-        """Every rank does its `work`, rank 0 calls `decide` on the results, and all get what that returns.
+        """Runs `work` on every rank and `decide` on rank 0, and returns the decision on every rank.
 
-        Results are JSON. If any rank fails, dies or comes for another `what`, all raise. With
-        `leaders`, the others get None, which spares the store where the decision is large.
+        All values must be JSON. `what` names the call, as in "the save of step 5". Every rank raises if
+        any rank fails, dies or passes another `what`. With `leaders`, only the node leaders get the
+        decision and the other ranks get None, which saves traffic when the decision is large.
         """
         return decide([work()])
 
-    def within(self, timeout: float | None, what: str, rounds: Callable[[], None]) -> None:
-        """Every rank calls `rounds`, which agrees on things and keeps to the timeout in its own work.
+    def within(self, timeout: float | None, what: str, collectives: Callable[[], None]) -> None:
+        """Calls `collectives`, and limits its waits for other ranks to `timeout`. Every rank calls this.
 
-        This adds the timeout to the waits for other ranks. If one rank raises Timeout, all do.
+        The work inside the collectives must keep to the timeout itself. If one rank raises Timeout, all do.
         """
-        rounds()
+        collectives()
 
     @contextmanager
     def stalling(self) -> Iterator[None]:
-        """While `save` waits for rounds on another thread, which must then end before `group_timeout`."""
+        """Marks a wait in `save` for collectives on another thread. They then end before `group_timeout`."""
         self._stall = SaveStall(self.group_timeout)
         try:
             yield
@@ -65,32 +72,27 @@ class RankGroup:
             self._stall = None
 
     def raise_if_lost(self) -> None:
-        """For `work` that waits long: raises if a rank or the store has gone silent. It never blocks."""
+        """Raises if a rank or the store has gone silent. It never blocks, so a long `work` can poll it."""
 
     def has_open_round(self) -> bool:
-        """Whether some rank has entered a round that is not yet decided."""
+        """Whether any rank has entered a collective that has no result yet."""
         return False
 
     @contextmanager
     def working(self, what: str | None = None) -> Iterator[None]:
-        """Others wait for this rank for as long as it is in here, since its own waits have deadlines.
+        """Marks work that has its own deadlines. The other ranks wait for it without a timeout.
 
-        A failure before the first `collective` within is this rank's result for that `what`.
+        If the block fails before its first collective, the other ranks get that failure in `what`.
         """
         yield
 
     def in_callers_code(self) -> AbstractContextManager[None]:
-        """Within `working`, for what has no deadline, such as an object's `state_dict`."""
+        """Marks code inside `working` that has no deadline, such as an object's `state_dict`."""
         return nullcontext()
 
-    @property
-    def timeout(self) -> float:
-        """For how long one rank waits for another that shows no sign of work."""
-        return math.inf
-
     def is_failing(self) -> bool:
-        """For `work` that waits on other ranks: whether one of them has given up on this agreement."""
+        """Whether another rank has given up on the current collective. For a `work` that waits for others."""
         return False
 
     def leave(self, why: str) -> None:
-        """The others then fail at once, with that reason, wherever they would have waited."""
+        """Leaves the group. Wherever the other ranks would wait for this one, they fail at once, with `why`."""

@@ -1,4 +1,4 @@
-"""Keeps a rank's waits in `save` below the timeout of the training's process group."""
+"""Keeps a rank's waits in `save` shorter than the timeout of the training's process group."""
 
 import math
 import time
@@ -8,13 +8,14 @@ from importlib import import_module
 from tierctl.tiers.util.log import log
 
 _NCCL_DEFAULT = 600.0
-_SHARE = 0.9
-_LATEST_WARNING = 30.0
+_USABLE_FRACTION = 0.9
+_WARN_AFTER = 30.0
 
 
 def default_group_timeout() -> float:
-    """The shortest of its backends', in seconds. torch has no public way to read them."""
-    group, timeouts = import_module("torch.distributed").group.WORLD, []
+    """The shortest timeout among the default process group's backends. torch has no public API for this."""
+    group = import_module("torch.distributed").group.WORLD
+    timeouts = []
     for device in getattr(group, "_device_types", ()):
         with suppress(AttributeError, RuntimeError):
             timeouts.append(group._get_backend(device).options._timeout.total_seconds())
@@ -22,11 +23,14 @@ def default_group_timeout() -> float:
 
 
 class SaveStall:
-    """One wait in `save`. The other ranks meanwhile go on into their next collective, whose watchdog
-    would end the job with an error that names no cause."""
+    """Times one wait in `save`, and says when it must end.
 
-    def __init__(self, group_timeout: float = math.inf) -> None:
-        self.limit = _SHARE * group_timeout
+    While this rank waits, the others may enter the training's next collective. Its watchdog would then
+    end the job with an error that names no cause.
+    """
+
+    def __init__(self, group_timeout: float) -> None:
+        self.limit = _USABLE_FRACTION * group_timeout
         self._group_timeout = group_timeout
         self._began = self._alone_since = time.monotonic()
         self._has_warned = False
@@ -36,9 +40,9 @@ class SaveStall:
         return time.monotonic() - self._began
 
     def check(self, cause: str, *, others_went_on: bool) -> str | None:
-        """Logs the cause once the wait is long. Returns why it must end now, if it must."""
+        """Returns an error message if the wait must end now. Warns once, with `cause`, if the wait is long."""
         now = time.monotonic()
-        if not self._has_warned and self.seconds > min(_LATEST_WARNING, self.limit / 4):
+        if not self._has_warned and self.seconds > min(_WARN_AFTER, self.limit / 4):
             self._has_warned = True
             log.warning("training has waited %.0f s for %s", self.seconds, cause)
         if not others_went_on:
@@ -47,5 +51,5 @@ class SaveStall:
             return None
         return (
             f"gave up waiting for {cause}; the other ranks are about to reach the process group's timeout of "
-            f"{self._group_timeout:g} s, which init_process_group(timeout=...) raises"
+            f"{self._group_timeout:g} s; pass a longer timeout to init_process_group to wait longer"
         )

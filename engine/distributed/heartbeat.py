@@ -1,107 +1,123 @@
-"""Tells a rank that is slow from one that is dead, and from one that is not coming."""
+"""Heartbeats, which tell a slow rank from a dead one and from one that skips a collective."""
 
 import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.group_timeout import SaveStall
 from tierctl.engine.distributed.store import Store
 from tierctl.errors import RankFailed
+from tierctl.tiers.util.log import ignoring
 
 _LONGEST_SILENCE = 60.0
 _BEATS_PER_SILENCE = 6
-_LOOKS_PER_SILENCE = 30
+_CHECKS_PER_SILENCE = 30
+
+
+class Beat(NamedTuple):
+    """The last heartbeat that was read from a rank."""
+
+    number: float
+    seen_at: float
 
 
 def silence_for(timeout: float) -> float:
-    """After so many seconds without a beat, a rank counts as dead."""
+    """The seconds without a heartbeat after which a rank counts as dead, given the policy's `save.timeout`."""
     return min(timeout, _LONGEST_SILENCE)
 
 
 def describe_dead(ranks: list[int], what: str, silence: float) -> str:
-    return f"{name_ranks(ranks)} died or froze before or during {what}: no sign for {silence:g} s"
+    return f"{name_ranks(ranks)} died or froze before or during {what}: no heartbeat for {silence:g} s"
+
+
+def put_beat(store: Store, rank: int, number: float, *, is_busy: bool) -> None:
+    """Publishes a heartbeat. Its number must differ from the last one's."""
+    store.put(f"beat/{rank}", [number, is_busy])
 
 
 class Heartbeat:
-    """Shows that this rank is alive. It also notes when others last did: rank 0 all, and the rest rank 0."""
+    """A thread that publishes this rank's heartbeats. Rank 0 reads all others', and they read rank 0's."""
 
-    def __init__(self, board: Store, rank: int, size: int, silence: float) -> None:
-        self.heard: dict[int, tuple[Any, float]] = {}
-        """Each rank's last beat, and when it was first seen."""
+    def __init__(self, store: Store, rank: int, size: int, silence: float) -> None:
+        self.beats: dict[int, Beat] = {}
         self._watched = range(1, size) if rank == 0 else range(1)
-        self._tasks: dict[object, bool] = {}
+        self._has_deadline: dict[object, bool] = {}
+        """One entry for each `busy` block that is running."""
         self._stopped = threading.Event()
-        arguments = board, rank, silence / _BEATS_PER_SILENCE
-        self._thread = threading.Thread(target=self._beat, args=arguments, name="tierctl-beat", daemon=True)
+        arguments = store, rank, silence / _BEATS_PER_SILENCE
+        self._thread = threading.Thread(target=self._run, args=arguments, name="tierctl-beat", daemon=True)
         self._thread.start()
 
     @contextmanager
-    def busy(self, *, bounded: bool = True) -> Iterator[None]:
-        """The others wait for a rank only while all that it is at has deadlines of its own."""
-        self._tasks[task := object()] = bounded
+    def busy(self, *, has_deadline: bool = True) -> Iterator[None]:
+        """Marks a task. The heartbeat says "busy" while there are tasks and all of them have a deadline."""
+        self._has_deadline[task := object()] = has_deadline
         try:
             yield
         finally:
-            del self._tasks[task]
+            del self._has_deadline[task]
 
     def stop(self) -> None:
-        """Before Python exits, which would abort the process if it caught the thread inside torch."""
+        """Call this before Python exits: it aborts the process if the thread is inside torch at that time."""
         self._stopped.set()
         self._thread.join()
 
-    def _beat(self, board: Store, rank: int, interval: float) -> None:
-        for number in itertools.count(1):
-            if self._stopped.wait(interval):
-                return
-            with suppress(RankFailed):
-                board.put(f"beat/{rank}", [number, set(self._tasks.copy().values()) == {True}])
-                self._listen(board)
-
-    def _listen(self, board: Store) -> None:
-        """This also shows a store that is cut off, which a `put` does not: that waits for no answer."""
-        beats = board.get_many([f"beat/{rank}" for rank in self._watched])
-        for rank, (beat, _) in zip(self._watched, beats, strict=True):
-            if rank not in self.heard or self.heard[rank][0] != beat:
-                self.heard[rank] = beat, time.monotonic()
+    def _run(self, store: Store, rank: int, interval: float) -> None:
+        numbers = itertools.count(1)
+        while not self._stopped.wait(interval):
+            with ignoring(RankFailed, doing="exchanging heartbeats"):
+                put_beat(
+                    store, rank, next(numbers), is_busy=set(self._has_deadline.copy().values()) == {True}
+                )
+                # A `put` waits for no reply, so only this read notices a store that is cut off.
+                found = store.get_many([f"beat/{other}" for other in self._watched])
+                for other, (number, _) in zip(self._watched, found, strict=True):
+                    if other not in self.beats or self.beats[other].number != number:
+                        self.beats[other] = Beat(number, time.monotonic())
 
 
 class FailureDetector:
-    """One wait for other ranks."""
+    """Decides, during one wait for other ranks, whether one of them is dead or too late."""
 
-    def __init__(self, board: Store, timeout: float, heard: Mapping[int, tuple[Any, float]]) -> None:
-        """`heard` has the beats that were seen before the wait, and since when each counts."""
-        self._board = board
+    def __init__(self, store: Store, timeout: float, beats: Mapping[int, Beat]) -> None:
+        """`beats` has the heartbeats that were read before the wait."""
+        self._store = store
         self._timeout = timeout
         self._silence = silence_for(timeout)
-        self._began = self._looked = time.monotonic()
-        self._beats = dict(heard)
+        self._began = self._checked_at = time.monotonic()
+        self._beats = dict(beats)
         self._busy_at: dict[int, float] = {}
 
-    def verdict(self, absent: Callable[[], list[int]], what: str, stall: SaveStall | None) -> str | None:
-        """Why there is no point in waiting any longer. There is a `stall` if training waits too."""
-        if (now := time.monotonic()) - self._looked < self._silence / _LOOKS_PER_SILENCE:
+    def check(self, absent: Callable[[], list[int]], what: str, stall: SaveStall | None) -> str | None:
+        """Returns an error message if the wait must end. Pass `stall` if training is waiting too."""
+        if (now := time.monotonic()) - self._checked_at < self._silence / _CHECKS_PER_SILENCE:
             return None
-        self._looked, ranks = now, absent()
-        for rank, (beat, busy) in zip(ranks, self._board.get_many([f"beat/{r}" for r in ranks]), strict=True):
-            if rank not in self._beats or self._beats[rank][0] != beat:
-                self._beats[rank] = beat, now if rank in self._beats else self._began
+        self._checked_at = now
+        ranks = absent()
+        for rank, (number, busy) in zip(
+            ranks, self._store.get_many([f"beat/{r}" for r in ranks]), strict=True
+        ):
+            if rank not in self._beats or self._beats[rank].number != number:
+                self._beats[rank] = Beat(number, now if rank in self._beats else self._began)
                 if busy:
-                    self._busy_at[rank] = self._beats[rank][1]
-        if dead := [rank for rank in ranks if now - self._beats[rank][1] > self._silence]:
+                    self._busy_at[rank] = self._beats[rank].seen_at
+        if dead := [rank for rank in ranks if now - self._beats[rank].seen_at > self._silence]:
             return describe_dead(dead, what, self._silence)
-        # A rank that has just died must not pass for a late one.
-        timeout = self._timeout + self._silence / 2
-        if late := [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > timeout]:
+
+        def idle_for(seconds: float) -> list[int]:
+            return [rank for rank in ranks if now - self._busy_at.get(rank, self._began) > seconds]
+
+        # The extra time keeps a rank that has just died from being reported as late.
+        if late := idle_for(self._timeout + self._silence / 2):
             return (
-                f"{name_ranks(late)} did not come for {what} within {self._timeout:g} s, or is stuck in the "
+                f"{name_ranks(late)} did not reach {what} within {self._timeout:g} s, or is stuck in the "
                 "state's own code"
             )
         if stall and ranks:
-            lately = now - min(self._silence, stall.limit) / 2
-            idle = [rank for rank in ranks if self._busy_at.get(rank, self._began) < lately]
+            idle = idle_for(min(self._silence, stall.limit) / 2)
             return stall.check(f"{name_ranks(idle or ranks)} in {what}", others_went_on=bool(idle))
         return None

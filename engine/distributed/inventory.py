@@ -1,12 +1,12 @@
-"""Rank 0's view of a run: its own tiers, and what the other nodes have said lies on theirs."""
+"""Rank 0's view of a run: its own tiers, merged with the listings of the other nodes' tiers."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
-from tierctl.engine.distributed.errors import as_error, as_failure
+from tierctl.engine.distributed.errors import Failure, as_error, as_failure
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import peer_tiers
@@ -18,34 +18,44 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Annotation, Mark, Pin, Start, Unpin
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 
-MoverStatus = dict[str, dict[str, Any]]
-"""For each of a node's tiers: the parts that it has of each checkpoint, its marks, and its faults."""
+
+class TierSummary(TypedDict):
+    """The listing of one tier on one node, reduced to the JSON that is sent to rank 0."""
+
+    copies: dict[str, list[int]]
+    """The parts that the tier has of each checkpoint."""
+    unreadable: dict[str, Failure]
+    marks: list[str]
+    error: str | None
+
+
+NodeSummary = dict[str, TierSummary]
 
 
 class Leftovers(NamedTuple):
-    """Checkpoints and marks that earlier jobs left on the nodes alone."""
+    """Checkpoints and marks that earlier jobs left only on per-node tiers."""
 
     broken: list[str]
-    """Some part is on none of this job's nodes."""
+    """The checkpoints with a part that none of this job's nodes has."""
     unseen: list[Manifest]
-    """Whole, but rank 0's node has nothing of them."""
+    """The complete checkpoints of which rank 0's node has no part."""
     marks: list[Mark]
-    """The pins and scores that other nodes have, and no shared tier."""
+    """The pins and annotations that other nodes have, and no shared tier."""
 
 
-def report_of(listing: Listing) -> dict[str, Any]:
-    return {
-        "copies": {id: list(copy.parts_here) for id, copy in listing.copies.items()},
-        "unreadable": {id: as_failure(error) for id, error in listing.unreadable.items()},
-        "marks": list(listing.marks),
-        "error": listing.error and str(listing.error),
-    }
+def summarize(listing: Listing) -> TierSummary:
+    return TierSummary(
+        copies={id: list(copy.parts_here) for id, copy in listing.copies.items()},
+        unreadable={id: as_failure(error) for id, error in listing.unreadable.items()},
+        marks=list(listing.marks),
+        error=str(listing.error) if listing.error else None,
+    )
 
 
 class Cluster(Run):
-    """A node's tier counts as having each checkpoint of which it has a part on any node."""
+    """A `Run` whose per-node tiers list every checkpoint that has a part on any node of the job."""
 
     def __init__(self, run: Run, ranks: RankGroup, network: Network) -> None:
         super().__init__(run.policy, training=True)
@@ -53,20 +63,24 @@ class Cluster(Run):
         self._own = run
         self._ranks = ranks
         self._network = network
-        self._reports: list[MoverStatus] = []
+        self._nodes: list[NodeSummary] = []
         self._manifests: dict[str, Manifest] = {}
         self._elsewhere: dict[str, Listing] = {}
-        self._outages: list[str] = []
+        """For each per-node tier, the merged listing of all nodes but rank 0's."""
 
     def gather_listings(self, call: str, timeout: float | None = None) -> None:
-        """Every rank calls it. Later surveys list rank 0's tiers anew, and go by this for the others'."""
-        if self._ranks.size > 1:
-            self._ranks.collective(call, lambda: self._report(timeout), self.take_in)
+        """Sends each node's listings to rank 0. Every rank calls this.
 
-    def take_in(self, reports: Iterable[MoverStatus | None]) -> None:
-        self._reports = [report for report in reports if report is not None]
-        self._manifests, self._outages = {}, []
-        self._elsewhere = {name: self._merged(name) for name in self._reports[0]}
+        Later listings read rank 0's tiers again, and reuse these results for the other nodes.
+        """
+        if self._ranks.size > 1:
+            self._ranks.collective(call, lambda: self._list_own_node(timeout), self.merge_summaries)
+
+    def merge_summaries(self, summaries: Iterable[NodeSummary | None]) -> None:
+        """Stores what the ranks have sent. A rank that does not lead its node sends None."""
+        self._nodes = [summary for summary in summaries if summary is not None]
+        self._manifests = {}
+        self._elsewhere = {tier: self._merged_listing(tier) for tier in self._nodes[0]}
 
     def listing(self, tier: str) -> Listing:
         own = self._own.listing(tier)
@@ -80,14 +94,15 @@ class Cluster(Run):
         )
 
     def outages(self, inventory: Inventory) -> list[str]:
-        return [*super().outages(inventory), *self._outages]
+        names = self._ranks.node_names
+        on_nodes = (f"on the node {names[node]}, {error}" for node, _, error in self._errors() if node)
+        return [*super().outages(inventory), *on_nodes]
 
     def unlisted(self, inventory: Inventory) -> tuple[str, ...]:
-        on_nodes = (name for report in self._reports for name, tier in report.items() if tier["error"])
-        return tuple(dict.fromkeys([*super().unlisted(inventory), *on_nodes]))
+        return tuple(dict.fromkeys([*super().unlisted(inventory), *(tier for _, tier, _ in self._errors())]))
 
     def is_new(self, inventory: Inventory) -> bool:
-        """Raises if the last job's checkpoints may be on nodes that this job does not have."""
+        """Also raises if the last job's checkpoints may be on nodes that this job does not have."""
         if is_new := super().is_new(inventory):
             require_nothing_left_behind(self.policy, inventory, self._ranks.node_names)
         return is_new
@@ -96,22 +111,26 @@ class Cluster(Run):
         try:
             return super().resolve(inventory, name)
         except Refused:
-            self._publish_starts(inventory)
+            # Two histories conflict. With both start marks at home, a rollback from anywhere outranks both.
+            if not inventory[self.home.name].error:
+                lacking = inventory.marks_lacking_on(self.home.name)
+                with ignoring(TierError, doing="copying start marks to the home tier"):
+                    self.add_marks(mark for mark in lacking if isinstance(mark, Start))
             raise
 
     def tiers_of(self, node: int) -> dict[str, Tier]:
-        """Another node's own tiers, read over the network."""
+        """Returns another node's per-node tiers, which are read over the network."""
         return peer_tiers(self.policy, self._network.clients[node])
 
     def holdings(self, checkpoint: str) -> list[list[int]]:
-        """The parts that each node has."""
+        """Returns the parts of a checkpoint that each node has."""
         return [
-            sorted({part for tier in report.values() for part in tier["copies"].get(checkpoint, ())})
-            for report in self._reports
+            sorted({part for tier in node.values() for part in tier["copies"].get(checkpoint, ())})
+            for node in self._nodes
         ]
 
     def lacking(self, checkpoint: Manifest) -> set[int]:
-        """The parts that no node has."""
+        """Returns the parts of a checkpoint that no node has."""
         return {*range(len(checkpoint.parts))}.difference(*self.holdings(checkpoint.id))
 
     def leftovers(self, inventory: Inventory) -> Leftovers:
@@ -119,79 +138,67 @@ class Cluster(Run):
         elsewhere = {name: mark for each in self._elsewhere.values() for name, mark in each.marks.items()}
         unshared = (mark for name, mark in elsewhere.items() if not any(name in marks for marks in shared))
         found = Leftovers([], [], [mark for mark in unshared if isinstance(mark, Pin | Unpin | Annotation)])
-        is_all_seen = not any(tier["error"] for report in self._reports for tier in report.values())
-        for id, checkpoint in inventory.checkpoints.items() if self._reports else ():
+        has_errors = bool(self._errors())
+        for id, checkpoint in inventory.checkpoints.items():
             if all(self.policy.tier(name).per_node for name in inventory.holders(id)):
-                on_nodes = [any(id in tier["copies"] for tier in report.values()) for report in self._reports]
-                if any(on_nodes) and is_all_seen and self.lacking(checkpoint):
+                on_nodes = [any(id in tier["copies"] for tier in node.values()) for node in self._nodes]
+                if any(on_nodes) and not has_errors and self.lacking(checkpoint):
                     found.broken.append(id)
                 elif any(on_nodes) and not on_nodes[0]:
                     found.unseen.append(checkpoint)
         return found
 
-    def _report(self, timeout: float | None) -> MoverStatus | None:
+    def _errors(self) -> list[tuple[int, str, str]]:
+        """The node, the tier and the error of each listing that failed."""
+        tiers = ((node, *each) for node, summary in enumerate(self._nodes) for each in summary.items())
+        return [(node, name, tier["error"]) for node, name, tier in tiers if tier["error"]]
+
+    def _list_own_node(self, timeout: float | None) -> NodeSummary | None:
         if not self._ranks.leads_node:
             return None
         names = [name for name, tier in self.tiers.items() if tier.driver.per_node]
         inventory = self._own.list_tiers(timeout, only=names)
-        return {name: report_of(inventory[name]) for name in names}
+        return {name: summarize(inventory[name]) for name in names}
 
-    def _merged(self, name: str) -> Listing:
-        """Each manifest and mark is fetched once, from the first node that can give it."""
+    def _merged_listing(self, tier: str) -> Listing:
+        """Lists a tier across the other nodes. Each manifest and mark is fetched from the first that has it."""
         holders, mark_holders = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
         unreadable: dict[str, Error] = {}
-        for node, report in enumerate(self._reports[1:], 1):
-            for id in report[name]["copies"]:
+        for node, summary in enumerate(self._nodes[1:], 1):
+            for id in summary[tier]["copies"]:
                 holders[id].append(node)
-            for mark in report[name]["marks"]:
-                mark_holders[mark].append(node)
-            unreadable |= {id: as_error(failure) for id, failure in report[name]["unreadable"].items()}
-            if error := report[name]["error"]:
-                self._outages.append(f"on the node {self._ranks.node_names[node]}, {error}")
+            for name in summary[tier]["marks"]:
+                mark_holders[name].append(node)
+            unreadable |= {id: as_error(failure) for id, failure in summary[tier]["unreadable"].items()}
         for id, nodes in holders.items():
-            for node in nodes if id not in self._manifests else ():
+            while nodes and id not in self._manifests:
                 try:
-                    self._manifests[id] = self._manifest_from(node, name, id).as_saved()
-                    break
-                except Missing:
-                    continue
+                    self._fetch_manifest(nodes.pop(0), tier, id)
                 except Error as error:
+                    log.debug("the manifest of %s could not be read from another node: %s", id, error)
                     unreadable[id] = error
-        for mark, nodes in mark_holders.items():
-            for node in nodes:
-                with suppress(Error):
-                    self.known_marks[mark] = self.known_marks.get(mark) or self._peer(node, name).mark(mark)
-                    break
+        for name, nodes in mark_holders.items():
+            while nodes and name not in self.known_marks:
+                with ignoring(Error, doing=f"reading the mark {name} from another node"):
+                    self.known_marks[name] = self.tiers_of(nodes.pop(0))[tier].mark(name)
         return Listing(
             copies={id: self._manifests[id] for id in holders if id in self._manifests},
             unreadable={id: error for id, error in unreadable.items() if id not in self._manifests},
-            marks={mark: self.known_marks[mark] for mark in mark_holders if mark in self.known_marks},
+            marks={name: self.known_marks[name] for name in mark_holders if name in self.known_marks},
         )
 
-    def _manifest_from(self, node: int, tier: str, id: str) -> Manifest:
-        """The mover of an earlier job may have moved the share down since the node reported it."""
-        working = [name for name, found in self._reports[node].items() if not found["error"]]
-        *higher, lowest = working[working.index(tier) :]
-        for name in higher:
+    def _fetch_manifest(self, node: int, tier: str, id: str) -> None:
+        """Also tries the tiers below `tier`, since an earlier job's mover may have moved the share meanwhile."""
+        working = [name for name, summary in self._nodes[node].items() if not summary["error"]]
+        for name in working[working.index(tier) :]:
             with suppress(Missing):
-                return self._peer(node, name).manifest(id)
-        return self._peer(node, lowest).manifest(id)
-
-    def _peer(self, node: int, tier: str) -> Tier:
-        return self.tiers_of(node)[tier]
-
-    def _publish_starts(self, inventory: Inventory) -> None:
-        """Copies both histories' start marks to home, so that a rollback from any machine outranks them."""
-        if not inventory[self.home.name].error:
-            try:
-                self.add_marks(m for m in inventory.marks_lacking_on(self.home.name) if isinstance(m, Start))
-            except TierError as error:
-                log.debug("%s", error)
+                self._manifests[id] = self.tiers_of(node)[name].manifest(id).as_saved()
+                return
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The checkpoint that rank 0 chose, and what it knew of the run."""
+    """The checkpoint that rank 0 chose to restore, and what it knew of the run at that time."""
 
     checkpoint: Manifest
     inventory: Inventory

@@ -1,4 +1,4 @@
-"""Starts each node's server, on the address by which the others can reach it and on no other."""
+"""Starts an RPC server on each node. It listens only on the address by which the other nodes reach it."""
 
 import ipaddress
 import os
@@ -13,70 +13,77 @@ from tierctl.engine.distributed.store_group import OPENING, StoreGroup
 from tierctl.errors import UsageError
 
 _LOOPBACK = "127.0.0.1"
-_SETTING = "TIERCTL_ADDRESS"
+_VARIABLE = "TIERCTL_ADDRESS"
+_REMEDY = f"set {_VARIABLE} to this node's address"
 
 
 class Network:
+    """This node's RPC server, and a client for the server of every node."""
+
     def __init__(self) -> None:
         self.clients: list[Client] = []
-        """One for each node; none for a process that works alone."""
-        self.movers: list[Address] = []
-        self.for_mover: socket.socket | None = None
-        """Where this node's mover is to answer, which can so lend its shares after the ranks have gone."""
+        """One for each node. The list is empty in a single process."""
+        self.mover_addresses: list[Address] = []
+        self.mover_listener: socket.socket | None = None
+        """The socket that this node's mover inherits, so that it can serve shares after the ranks exit."""
         self._server: Server | None = None
 
     def open(self, ranks: StoreGroup, methods: Mapping[str, Callable[..., Any]]) -> None:
-        """Every rank calls it."""
-        is_spread, secret = ranks.collective(
-            OPENING, _machine, lambda ids: [len({*ids}) > 1, secrets.token_hex(16)]
+        """Serves `methods` on each node's leader, and exchanges the addresses. Every rank calls this."""
+        spans_machines, secret = ranks.collective(
+            OPENING, _machine_id, lambda ids: [len({*ids}) > 1, secrets.token_hex(16)]
         )
-        host = _choose_host(ranks) if is_spread else _LOOPBACK
+        host = _choose_host(ranks) if spans_machines else _LOOPBACK
 
         def serve() -> list[Any] | None:
             if not ranks.leads_node:
                 return None
             try:
-                self._server, self.for_mover = Server(listen(host), secret, methods), listen(host)
+                self._server = Server(listen(host), secret, methods)
+                self.mover_listener = listen(host)
             except OSError as error:
-                raise UsageError(f"cannot listen on {host}: {error}; set {_SETTING} to this node's") from None
-            return [host, self._server.port, self.for_mover.getsockname()[1]]
+                raise UsageError(f"cannot listen on {host}: {error}; {_REMEDY}") from None
+            return [host, self._server.port, self.mover_listener.getsockname()[1]]
 
-        places = ranks.collective(OPENING, serve, lambda found: list(filter(None, found)))
-        for name, (at, port, movers_port) in zip(ranks.node_names, places, strict=True):
-            self.clients.append(Client(Address(name, at, port, secret), ranks.silence))
-            self.movers.append(Address(name, at, movers_port, secret))
+        endpoints = ranks.collective(OPENING, serve, lambda found: list(filter(None, found)))
+        for name, (node_host, port, mover_port) in zip(ranks.node_names, endpoints, strict=True):
+            self.clients.append(Client(Address(name, node_host, port, secret), ranks.silence))
+            self.mover_addresses.append(Address(name, node_host, mover_port, secret))
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
-        if self.for_mover:
-            self.for_mover.close()
-        for client in self.clients:
-            client.close()
+        for endpoint in (self._server, self.mover_listener, *self.clients):
+            if endpoint:
+                endpoint.close()
 
 
-def _machine() -> str:
-    """Equal for processes that share a loopback interface."""
+def _machine_id() -> str:
+    """Returns text that is equal for processes that share a loopback interface."""
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return boot.read() + os.readlink("/proc/self/ns/net")
     return socket.gethostname()
 
 
 def _choose_host(ranks: StoreGroup) -> str:
-    """The one that leads to the job's master. On the master itself, that may be a loopback address."""
-    own = os.environ.get(_SETTING) or _toward(os.environ.get("MASTER_ADDR") or socket.gethostname())
+    """Returns the local address that routes to the job's master.
+
+    On the master that may be a loopback address. It then takes the one that routes to another node.
+    """
+    own = os.environ.get(_VARIABLE) or _route_to(os.environ.get("MASTER_ADDR") or socket.gethostname())
     another = ranks.collective(OPENING, lambda: own, lambda hosts: next(filter(None, hosts), None))
-    if host := own or (another and _toward(another)):
+    if host := own or (another and _route_to(another)):
         return str(host)
-    raise UsageError(f"the address by which other nodes reach this one is not known; set {_SETTING} to it")
+    raise UsageError(f"the address by which other nodes reach this one is not known; {_REMEDY}")
 
 
-def _toward(host: str) -> str | None:
-    """Connecting a datagram socket only asks the routing table; it sends nothing."""
+def _route_to(host: str) -> str | None:
+    """Returns the local address, other than loopback, from which `host` is reached.
+
+    Connecting a datagram socket only consults the routing table, and sends nothing.
+    """
     with suppress(OSError):
-        for family, kind, _, _, place in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(place)
+                probe.connect(address)
                 if not ipaddress.ip_address(own := probe.getsockname()[0]).is_loopback:
                     return str(own)
     return None

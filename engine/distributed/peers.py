@@ -1,4 +1,4 @@
-"""Another node's tiers, read through the rank that leads it."""
+"""Reads the per-node tiers of another node over RPC."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from tierctl.tiers.tier import Tier
 
 
 class PeerServer:
-    """The serving side. It gives out the run's files on this node's tiers, and nothing else."""
+    """Serves the run's files on this node's tiers to other nodes, and refuses every other path."""
 
     def __init__(self, run: Run) -> None:
         self._tiers = {name: tier for name, tier in run.tiers.items() if tier.driver.per_node}
@@ -23,11 +23,13 @@ class PeerServer:
     def read(self, tier_name: str, name: str, offset: int, size: int) -> memoryview:
         tier = self._tiers.get(tier_name)
         if not (tier and layout.is_inside(name) and name.startswith(f"{tier.run}/") and 0 <= size <= BLOCK):
-            raise Denied(f"{name} is not lent to other nodes")
+            raise Denied(f"{name} is not served to other nodes")
         return open_source(tier.driver, tier.watchdog, name, self._buffers, mapped=False)(offset, size)
 
 
 class PeerDriver(Driver):
+    """A read-only driver for one tier of a `PeerServer`."""
+
     per_node = True
     parallelism = 4
 
@@ -40,9 +42,8 @@ class PeerDriver(Driver):
         done = 0
         while done < len(into):
             piece = into[done : done + BLOCK]
-            done += (
-                count := self._client.call("read", self.tier, name, offset + done, len(piece), into=piece)
-            )
+            count = self._client.call("read", self.tier, name, offset + done, len(piece), into=piece)
+            done += count
             if count < len(piece):
                 break
         return done
@@ -57,18 +58,11 @@ class PeerDriver(Driver):
         raise self._refusal()
 
     def _refusal(self) -> Denied:
-        return Denied(f"{self.path} is another node's, and can only be read")
+        return Denied(f"{self.path} belongs to another node, and can only be read")
 
 
 def peer_tiers(policy: Policy, client: Client) -> dict[str, Tier]:
-    """By the names that they have in the policy. The other node keeps the deadlines of its own tiers."""
-    return {
-        tier.name: Tier(
-            f"{tier.name} of {client.address.node}",
-            PeerDriver(client, tier.name, tier.path),
-            policy.run,
-            None,
-        )
-        for tier in policy.training_tiers
-        if tier.per_node
-    }
+    """Returns another node's tiers by their names in the policy. That node applies their timeouts."""
+    drivers = (PeerDriver(client, tier.name, tier.path) for tier in policy.training_tiers if tier.per_node)
+    node = client.address.node
+    return {driver.tier: Tier(f"{driver.tier} of {node}", driver, policy.run, None) for driver in drivers}

@@ -1,51 +1,57 @@
-"""How ranks find each other on a store that outlives restarts and earlier Checkpointers."""
+"""Lets the ranks find each other on a store that still holds the keys of restarts and earlier Checkpointers."""
 
 import secrets
 import time
 from collections.abc import Callable
 
 from tierctl.engine.distributed.errors import name_ranks
-from tierctl.engine.distributed.store import Store, pause
+from tierctl.engine.distributed.heartbeat import put_beat
+from tierctl.engine.distributed.store import Store, poll_interval
 from tierctl.errors import RankFailed
 
 
-def rendezvous(lobby: Store, rank: int, size: int, timeout: float) -> Store:
-    """A board that is this meeting's alone. Rank 0 names it in its answer to each rank's random greeting."""
-    mine = secrets.token_hex(8)
+def rendezvous(root: Store, rank: int, size: int, timeout: float) -> Store:
+    """Returns a fresh namespace of `root`, the same on every rank.
+
+    Each rank posts a random token, and rank 0 replies to each token with the name of the namespace.
+    """
+    token = secrets.token_hex(8)
     if rank == 0:
-        return _host(lobby, mine, size, timeout)
-    lobby.append("greetings", mine)
-    if not _poll(lambda: lobby.has(f"answer/{mine}"), size, timeout):
+        return _host(root, token, size, timeout)
+    root.append("tokens", token)
+    if not _poll(lambda: root.has(f"reply/{token}"), size, timeout):
         raise _absence({0}, timeout)
-    board = lobby.within(lobby.get(f"answer/{mine}"))
-    lobby.delete(f"answer/{mine}")
-    _arrive(board, rank)
-    return board
+    store = root.namespace(root.get(f"reply/{token}"))
+    root.delete(f"reply/{token}")
+    _join(store, rank)
+    return store
 
 
-def _host(lobby: Store, name: str, size: int, timeout: float) -> Store:
-    board, answered = lobby.within(name), set[str]()
-    _arrive(board, 0)
+def _host(root: Store, name: str, size: int, timeout: float) -> Store:
+    """Rank 0's side: replies to the tokens until every rank has joined the namespace `name`."""
+    store = root.namespace(name)
+    answered: set[str] = set()
+    _join(store, 0)
 
-    def all_are_here() -> bool:
-        board.put("beat/0", [time.monotonic(), True])  # Those who have come are waiting already.
-        for greeting in {*lobby.appended("greetings")} - answered:
-            lobby.put(f"answer/{greeting}", name)
-            answered.add(greeting)
-        return board.count("arrivals") == size
+    def all_have_joined() -> bool:
+        put_beat(store, 0, time.monotonic(), is_busy=True)  # The ranks that have joined are waiting already.
+        for token in {*root.appended("tokens")} - answered:
+            root.put(f"reply/{token}", name)
+            answered.add(token)
+        return store.count("join count") == size
 
-    if not _poll(all_are_here, size, timeout):
-        error = _absence({*range(size)} - {*board.appended("arrived")}, timeout)
-        board.append("gone", [0, str(error)])
+    if not _poll(all_have_joined, size, timeout):
+        error = _absence({*range(size)} - {*store.appended("joined")}, timeout)
+        store.append("aborts", [0, str(error)])
         raise error
-    lobby.delete("greetings")
-    return board
+    root.delete("tokens")
+    return store
 
 
-def _arrive(board: Store, rank: int) -> None:
-    board.put(f"beat/{rank}", [0, True])
-    board.append("arrived", rank)
-    board.count("arrivals", 1)
+def _join(store: Store, rank: int) -> None:
+    put_beat(store, rank, 0, is_busy=True)
+    store.append("joined", rank)
+    store.count("join count", 1)
 
 
 def _poll(is_done: Callable[[], bool], size: int, timeout: float) -> bool:
@@ -53,7 +59,7 @@ def _poll(is_done: Callable[[], bool], size: int, timeout: float) -> bool:
     while not is_done():
         if (waited := time.monotonic() - began) > timeout:
             return False
-        time.sleep(pause(waited, size))
+        time.sleep(poll_interval(waited, size))
     return True
 
 

@@ -1,4 +1,8 @@
-"""Calls between the nodes of a job, over TCP: a line of JSON each way, and then any bytes."""
+"""RPC between the nodes of a job, over TCP.
+
+A connection starts with the job's secret. Each request and each reply is one line of JSON, and raw bytes
+may follow a reply. While a call runs, the server sends empty lines to show that it is alive.
+"""
 
 import hmac
 import json
@@ -14,28 +18,31 @@ from typing import Any, NamedTuple
 
 from tierctl.engine.distributed.errors import as_error, as_failure
 from tierctl.errors import Unreachable
+from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import spawn
 
 _LONGEST_LINE = 1 << 20
-_BETWEEN_SIGNS = 0.5
+_KEEPALIVE_INTERVAL = 0.5
 
 
 class Address(NamedTuple):
+    """Where a server listens, and how to authenticate to it."""
+
     node: str
     host: str
     port: int
     secret: str
-    """Known to the job's ranks and movers alone."""
+    """Only the job's ranks and movers know it. Never log it."""
 
 
 def listen(host: str) -> socket.socket:
-    """On a free port."""
+    """Opens a listening socket on a free port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=1024)
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """A method returns JSON, or a memoryview. It may take long, but must end by itself."""
+    """Serves methods that return JSON or a memoryview. A method may take long, but must end by itself."""
 
     daemon_threads = True
     block_on_close = False
@@ -46,14 +53,16 @@ class Server(socketserver.ThreadingTCPServer):
         super().__init__(listener.getsockname(), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listener
-        self.secret, self.methods, self.is_open = secret.encode(), methods, True
+        self.secret = secret.encode()
+        self.methods = methods
+        self.is_open = True
         self.port: int = self.socket.getsockname()[1]
         threading.Thread(target=self._accept, name="tierctl-server", daemon=True).start()
 
     def close(self) -> None:
         self.is_open = False
         with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)  # Also for forked children, which share the socket.
+            self.socket.shutdown(socket.SHUT_RDWR)  # This also closes it in forked children.
         self.server_close()
 
     def _accept(self) -> None:
@@ -65,12 +74,14 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 class _Handler(socketserver.StreamRequestHandler):
+    """Answers the requests of one connection."""
+
     server: Server
     timeout = 600
     disable_nagle_algorithm = True
 
     def handle(self) -> None:
-        with suppress(OSError, ValueError):
+        with ignoring(OSError, ValueError, doing="answering another node"):
             if not hmac.compare_digest(self.rfile.readline(100).strip(), self.server.secret):
                 return
             while (line := self.rfile.readline(_LONGEST_LINE)) and self.server.is_open:
@@ -78,7 +89,7 @@ class _Handler(socketserver.StreamRequestHandler):
 
     def _answer(self, method: str, arguments: list[Any]) -> None:
         call = spawn(partial(self.server.methods[method], *arguments))
-        while not wait([call], _BETWEEN_SIGNS).done:
+        while not wait([call], _KEEPALIVE_INTERVAL).done:
             self.wfile.write(b"\n")
         error = call.exception()
         result = None if error else call.result()
@@ -91,7 +102,7 @@ class _Handler(socketserver.StreamRequestHandler):
 
 
 class Client:
-    """Safe for several threads. Raises Unreachable after `silence` seconds without a sign of the server."""
+    """Calls one server, from any thread. Raises Unreachable if the server is silent for `silence` seconds."""
 
     def __init__(self, address: Address, silence: float) -> None:
         self.address = address
@@ -99,13 +110,10 @@ class Client:
         self._idle: list[socket.socket] = []
 
     def call(self, method: str, *arguments: Any, into: memoryview | None = None) -> Any:
-        """Where the method gives bytes, they go `into` that buffer and their count is returned."""
+        """Returns the method's result. If that is bytes, reads them `into` the buffer and returns the count."""
         request = json.dumps([method, arguments]).encode() + b"\n"
         try:
-            try:
-                reply = self._exchange(self._idle.pop(), request, into)
-            except (IndexError, ConnectionError):  # The server hangs up on a connection that is long idle.
-                reply = self._exchange(self._connect(), request, into)
+            reply = self._try_idle(request, into) or self._exchange(self._connect(), request, into)
         except OSError as error:
             raise Unreachable(f"the node {self.address.node} does not answer: {error}") from None
         if "failure" in reply:
@@ -113,10 +121,16 @@ class Client:
         return reply.get("bytes", reply.get("result"))
 
     def close(self) -> None:
-        """Those connections that are idle. It can still be used."""
+        """Closes the idle connections. The client can still be used."""
         with suppress(IndexError):
             while True:
                 self._idle.pop().close()
+
+    def _try_idle(self, request: bytes, into: memoryview | None) -> dict[str, Any] | None:
+        """Uses an idle connection, if there is one. The server closes those that have been idle for long."""
+        with suppress(IndexError), ignoring(ConnectionError, doing=f"calling the node {self.address.node}"):
+            return self._exchange(self._idle.pop(), request, into)
+        return None
 
     def _connect(self) -> socket.socket:
         connection = socket.create_connection((self.address.host, self.address.port), self._silence)
@@ -131,10 +145,10 @@ class Client:
                 while (line := replies.readline(_LONGEST_LINE)) == b"\n":
                     pass
                 if not line.endswith(b"\n"):
-                    raise ConnectionError("it has hung up")
+                    raise ConnectionError("it closed the connection")
                 reply: dict[str, Any] = json.loads(line)
                 if into is not None and (size := reply.get("bytes")) and replies.readinto(into[:size]) < size:
-                    raise ConnectionError("its reply broke off")
+                    raise ConnectionError("its reply was cut short")
         except BaseException:
             connection.close()
             raise

@@ -1,13 +1,12 @@
-"""A folder on a tier for other code to work in. If its job dies, it goes as any unsealed copy does."""
+"""A temporary folder on a tier, for code that saves or loads through files of its own."""
 
 import os
 import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.storage.run import Run
@@ -15,14 +14,18 @@ from tierctl.errors import Full, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring, log
 
 
 class Scratch:
-    """All ranks get the same path; on a node's tier, each node has a folder of its own there."""
+    """A temporary folder with the same path on all ranks. On a per-node tier, each node has its own.
+
+    If the job dies, the folder is swept up like any unsealed copy.
+    """
 
     def __init__(self, run: Run, ranks: RankGroup) -> None:
         self.tier: Tier | None = None
-        """None for the system's temporary folder, where the policy has no tier with folders."""
+        """None if no tier is a file system. The folder is then in the system's temporary directory."""
         self.path = Path()
         self._run = run
         self._ranks = ranks
@@ -34,14 +37,15 @@ class Scratch:
 
     @property
     def is_keeper(self) -> bool:
+        """Whether this rank creates and removes the folder."""
         return self._ranks.leads_node if self.is_per_node else self._ranks.is_first
 
     def open(self, what: str, tiers: Sequence[Tier], require_room: Callable[[Tier], None]) -> None:
-        """Every rank calls it. Takes the first of these tiers that works and has room on all nodes."""
+        """Creates the folder on the first tier that works and has room on all nodes. Every rank calls this."""
         failures = []
         id = self._ranks.collective(what, decide=lambda _: layout.scratch_id(secrets.token_hex(4)))
-        places: list[Tier | None] = [tier for tier in tiers if isinstance(tier.driver, PosixDriver)]
-        for self.tier in places or [None]:
+        candidates: list[Tier | None] = [tier for tier in tiers if isinstance(tier.driver, PosixDriver)]
+        for self.tier in candidates or [None]:
             try:
                 self._ranks.collective(what, lambda: self._make(id, require_room))
                 return
@@ -49,15 +53,15 @@ class Scratch:
                 self.close()
                 if not isinstance(error, TierError):
                     raise
+                log.debug("a tier has no folder for %s: %s", what, error)
                 failures.append(error)
-        raise (Full if all(isinstance(f, Full) for f in failures) else type(failures[-1]))(
-            f"no tier has a folder for {what}: {'; '.join(map(str, failures))}"
-        )
+        kind = Full if all(isinstance(failure, Full) for failure in failures) else type(failures[-1])
+        raise kind(f"no tier has a folder for {what}: {'; '.join(map(str, failures))}")
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _make(self, id: str, require_room: Callable[[Tier], None]) -> Any:
+    def _make(self, id: str, require_room: Callable[[Tier], None]) -> None:
         tier = self.tier
         folder = tier.locate(id) if tier else os.path.join(tempfile.gettempdir(), f"tierctl-{id}")
         self.path = Path(folder, layout.FILES)
@@ -79,5 +83,5 @@ class Scratch:
 
 
 def _remove(tier: Tier, id: str) -> None:
-    with suppress(TierError):
+    with ignoring(TierError, doing="removing a scratch folder"):
         tier.erase(id)

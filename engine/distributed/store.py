@@ -1,4 +1,4 @@
-"""torch.distributed's key-value store, as a board on which ranks leave messages for each other."""
+"""A wrapper around torch.distributed's key-value store that adds JSON values, large values and a timeout."""
 
 import base64
 import copy
@@ -16,16 +16,17 @@ from tierctl.errors import RankFailed
 from tierctl.tiers.util.threads import spawn
 
 _PIECE = 4 << 20
-"""A TCPStore drops the connection that sends it more than 8 MiB at once. Its replies may have any size."""
+"""A TCPStore drops a connection that sends it more than 8 MiB at once. Its replies may have any size."""
 _LARGE = "*"
-"""Stands in for a large value, which is then under the key with this at its end."""
-_LEAST_WAIT = 1.0
+"""The placeholder for a large value. The value itself is stored under its key with this suffix."""
+_SHORTEST_WAIT = 1.0
+"""Gives the store time to reply when it is this process that was suspended past the timeout."""
 
 
 class Store:
-    """Holds JSON values of any size under keys.
+    """JSON values of any size under text keys. Every method raises RankFailed if the store does not reply.
 
-    No call waits for a key: that would hold a lock which NCCL's own use of the store needs.
+    No method waits for a key, because that would hold a lock that NCCL needs for its own use of the store.
     """
 
     def __init__(self, store: Any, prefix: str, timeout: float) -> None:
@@ -36,20 +37,21 @@ class Store:
 
     @property
     def is_silent(self) -> bool:
-        """Whether a call has timed out, and still has no answer."""
+        """Whether a call has timed out, and still has no reply."""
         return self._connection.is_silent
 
     @property
     def has_large_values(self) -> bool:
         return bool(self._large)
 
-    def within(self, name: str) -> "Store":
+    def namespace(self, name: str) -> "Store":
+        """Returns a view of the keys under the prefix `name`, on the same connection."""
         inner = copy.copy(self)
         inner._prefix, inner._large = f"{self._prefix}{name}/", set()
         return inner
 
     def put(self, key: str, value: Any) -> None:
-        """A key with a large value is put only once, and deleted by the rank that put it."""
+        """Sets a key. A key with a large value may be set only once, and only this rank may delete it."""
         if len(data := _encode(value)) > _PIECE:
             self._large.add(key)
             for piece in _pieces(data):
@@ -58,7 +60,10 @@ class Store:
         self._call("set", self._prefix + key, data)
 
     def append(self, key: str, value: Any) -> None:
-        """One line for each piece, since other ranks append meanwhile: `TAG:piece`, and `TAG.piece` last."""
+        """Appends a value to the list under `key`.
+
+        Other ranks append at the same time, so each piece gets a line: `TAG:piece`, or `TAG.piece` if last.
+        """
         *earlier, last = _pieces(_encode(value))
         tag = secrets.token_hex(8).encode() if earlier else b""
         for piece in earlier:
@@ -72,7 +77,7 @@ class Store:
         return self.get_many([key])[0]
 
     def get_many(self, keys: Sequence[str]) -> list[Any]:
-        """They must all exist."""
+        """Reads several keys in one call. All of them must exist."""
         found = self._call("multi_get", [self._prefix + key for key in keys])
         return [
             _decode(self._call("get", self._prefix + key + _LARGE) if data == _LARGE.encode() else data)
@@ -80,8 +85,9 @@ class Store:
         ]
 
     def appended(self, key: str) -> list[Any]:
-        """Without those of which a piece is still to come."""
-        values, begun = [], defaultdict[bytes, list[bytes]](list)
+        """Returns the list under `key`, without the values that are still being appended."""
+        values = []
+        begun = defaultdict[bytes, list[bytes]](list)
         for line in self._call("get", self._prefix + key).split() if self.has(key) else ():
             tag, is_last, piece = line.partition(b".")
             if is_last:
@@ -92,6 +98,7 @@ class Store:
         return values
 
     def count(self, key: str, more: int = 0) -> int:
+        """Adds `more` to a counter, and returns its new value."""
         return int(self._call("add", self._prefix + key, more))
 
     def delete(self, key: str) -> None:
@@ -102,9 +109,9 @@ class Store:
 
 
 class _Connection:
-    """Calls the store with a timeout, which counts from the oldest call that has had no answer.
+    """Calls the store with a timeout, which counts from the oldest call that has had no reply.
 
-    So all threads of a rank, and all that a failing rank still tries to say, share one wait.
+    All threads of a rank therefore share one wait, as do the last messages of a rank that is failing.
     """
 
     def __init__(self, store: Any, timeout: float) -> None:
@@ -125,8 +132,8 @@ class _Connection:
             self._unanswered[call := object()] = began = time.monotonic()
             future = spawn(partial(self._send, call, method, arguments))
             since = max(self._answered, min(self._unanswered.copy().values(), default=began))
-            # The least wait is for a process that has itself been suspended.
-            if not wait([future], max(since + self._timeout - began, min(self._timeout, _LEAST_WAIT))).done:
+            left = since + self._timeout - began
+            if not wait([future], max(left, min(self._timeout, _SHORTEST_WAIT))).done:
                 self._is_given_up = True
             elif error := future.exception():
                 cause = str(error).partition("\n")[0]
@@ -143,8 +150,8 @@ class _Connection:
             del self._unanswered[call]
 
 
-def pause(waited: float, ranks: int) -> float:
-    """Between two looks at the board: short at first, but such that all ranks together leave it room."""
+def poll_interval(waited: float, ranks: int) -> float:
+    """The sleep between two polls. It grows with the wait, and with the ranks so as not to flood the store."""
     return max(0.0002 + ranks / 100_000, min(waited / 10, max(0.05, ranks / 10_000)))
 
 

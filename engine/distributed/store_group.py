@@ -1,248 +1,252 @@
-"""Many ranks that agree in rounds on a board. Rounds are numbered, and each rank takes part in all."""
+"""`StoreGroup`: collectives over torch.distributed's key-value store, apart from the training's own.
+
+Each collective is one numbered round. Every rank appends its entry to the round, and rank 0 publishes
+the outcome. A rank that can take no further part says so under the key "aborts".
+"""
 
 import math
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from tierctl.engine.distributed.errors import as_error, as_failure, disagreement, merged
+from tierctl.engine.distributed.errors import as_error, as_failure, call_mismatch, group_ranks, merge_failures
 from tierctl.engine.distributed.group import Decide, RankGroup, Work, nothing
 from tierctl.engine.distributed.group_timeout import default_group_timeout
-from tierctl.engine.distributed.heartbeat import FailureDetector, Heartbeat, describe_dead, silence_for
+from tierctl.engine.distributed.heartbeat import Beat, FailureDetector, Heartbeat, describe_dead, silence_for
 from tierctl.engine.distributed.rendezvous import rendezvous
-from tierctl.engine.distributed.store import Store, pause
+from tierctl.engine.distributed.store import Store, poll_interval
 from tierctl.errors import Error, RankFailed, Timeout
 from tierctl.tiers.format.leases import node_name
+from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import spawn
 
 OPENING = "opening a Checkpointer"
-_TIME_TO_READ = 3.0
-"""How long rank 0, which may hold the store, stays for the others to read its last word."""
-_MOST_UNTIDIED = 8
-_TIME_TO_AGREE = 1.0
-"""How long past a timeout a rank waits for the others' result, which names the cause."""
+_LINGER = 3.0
+"""How long rank 0, which may host the store, waits in `leave` for the others to read the last outcome."""
+_MOST_OLD_ROUNDS = 8
+_TIMEOUT_GRACE = 1.0
+"""How long past a timeout a rank waits for the outcome, which names the cause."""
 
 
 class StoreGroup(RankGroup):
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
-        """Returns once every rank has called it."""
+    """The ranks of a torch.distributed job. `RankGroup` documents the methods."""
+
+    def __init__(self, torch_store: Any, rank: int, size: int, timeout: float) -> None:
+        """Every rank calls this. It raises RankFailed if one does not within `timeout`."""
         super().__init__()
-        self.rank, self.size, self.group_timeout = rank, size, default_group_timeout()
+        self.rank, self.size = rank, size
+        self.timeout = timeout
+        self.group_timeout = default_group_timeout()
         self.silence = silence_for(timeout)
-        self._timeout = timeout
-        self._round = self._tidied = 0
-        self._broken: str | None = None
-        self._broken_since = math.inf
+        self._next_round = self._oldest_round = 0
+        self._abort_reason: str | None = None
+        self._aborted_from = math.inf
         self._has_left = self._is_in_round = False
-        self._overdue: Future[None] | None = None
-        """Rounds that go on in the background after their timeout. All later ones wait for them."""
+        self._background: Future[None] | None = None
+        """The collectives of the last `within`. They go on after a timeout, and later ones wait for them."""
         self._thread = threading.local()
-        self._call: tuple[str, float] | None = None
-        """What the round that this rank is in is for, and when it began its work for that."""
-        self.board = rendezvous(Store(store, "tierctl/", self.silence), rank, size, timeout)
+        self._current: tuple[str, float] | None = None
+        """The `what` of the running collective, and when this rank began its work for it."""
+        self.board = rendezvous(Store(torch_store, "tierctl/", self.silence), rank, size, timeout)
         self._heartbeat = Heartbeat(self.board, rank, size, self.silence)
 
     def introduce(self) -> None:
-        """Learn which ranks share a node."""
-
-        def group(names: list[str]) -> dict[str, list[int]]:
-            found: dict[str, list[int]] = {}
-            for rank, name in enumerate(names):
-                found.setdefault(name, []).append(rank)
-            return found
-
-        by_name = self.collective(OPENING, node_name, group)
+        """Finds out which ranks share a node. Every rank calls this."""
+        by_name = self.collective(OPENING, node_name, lambda names: group_ranks(enumerate(names)))
         self.node_names, self.nodes = list(by_name), list(by_name.values())
         self.node = self.node_names.index(node_name())
 
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
-        self._await_overdue()
-        if self._broken:
-            raise RankFailed(self._broken)
-        own: Exception | None = None
-        number, self._call = self._round, (what, time.monotonic())
+        self._wait_for_background()
+        if self._abort_reason:
+            raise RankFailed(self._abort_reason)
+        own_error: Exception | None = None
+        number = self._next_round
+        self._current = what, time.monotonic()
         with self.working():
             try:
                 try:
                     entry = {"result": work()}
                 except Exception as error:
-                    entry, own = {"failure": as_failure(error)}, error
+                    entry, own_error = {"failure": as_failure(error)}, error
                 self._enter(what, entry)
                 self._is_in_round = True
-                verdict = (
-                    self._judge(number, what, decide, leaders) if self.is_first else self._hear(number, what)
-                )
-                if "for leaders" in verdict and self.leads_node:
+                if self.is_first:
+                    outcome = self._publish_outcome(number, what, decide, leaders)
+                else:
+                    outcome = self._read_from_first(f"{number}/outcome", what, number)
+                if "for leaders" in outcome and self.leads_node:
                     return self.board.get(f"{number}/for leaders")
-            except BaseException as error:  # The rounds of the ranks would no longer line up.
-                self._break(
-                    str(error) if isinstance(error, Error) else self._interrupted(what, error), number
-                )
+            except BaseException as error:  # The ranks' round numbers would no longer match.
+                interrupted = f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"
+                self._abort(str(error) if isinstance(error, Error) else interrupted, number)
                 raise
             finally:
-                self._is_in_round, self._call = False, None
-        if "failure" in verdict:
-            raise as_error(verdict["failure"]) from own
-        return verdict.get("decision")
+                self._is_in_round, self._current = False, None
+        if "failure" in outcome:
+            raise as_error(outcome["failure"]) from own_error
+        return outcome.get("decision")
 
-    def within(self, timeout: float | None, what: str, rounds: Callable[[], None]) -> None:
+    def within(self, timeout: float | None, what: str, collectives: Callable[[], None]) -> None:
         if timeout is None:
-            return rounds()
-        earlier, gave_up = self._overdue, threading.Event()
-        timed_out = f"gave up waiting for the other ranks in {what} after {round(timeout, 1):g} s"
+            return collectives()
+        earlier = self._background
+        gave_up = threading.Event()
+        message = f"gave up waiting for the other ranks in {what} after {round(timeout, 1):g} s"
 
-        def require_caller() -> None:
+        def raise_if_given_up() -> None:
             if gave_up.is_set():
-                raise Timeout(timed_out)
+                raise Timeout(message)
 
         def run() -> None:
-            self._thread.has_waited = True
+            self._thread.is_background = True
             try:
                 wait([earlier] if earlier else [])
-                rounds()
-                self.collective(what, require_caller)
+                collectives()
+                self.collective(what, raise_if_given_up)
             finally:
-                self._thread.has_waited = False
+                self._thread.is_background = False
 
-        self._overdue = future = spawn(run)
+        self._background = future = spawn(run)
         try:
-            if not wait([future], timeout + _TIME_TO_AGREE).done:
-                raise Timeout(timed_out)
+            if not wait([future], timeout + _TIMEOUT_GRACE).done:
+                raise Timeout(message)
         finally:
             gave_up.set()
         return future.result()
 
     def raise_if_lost(self) -> None:
         if self.board.is_silent:
-            self.board.has("gone")  # It raises at once.
-        since = time.monotonic() - self.silence
-        if (call := self._call) and (dead := [rank for rank, (_, at) in self._heard().items() if at < since]):
-            raise RankFailed(describe_dead(dead, call[0], self.silence))
+            self.board.has("aborts")  # A silent store raises at once.
+        cutoff = time.monotonic() - self.silence
+        if current := self._current:
+            dead = [rank for rank, beat in self._beats().items() if beat.seen_at < cutoff]
+            if dead:
+                raise RankFailed(describe_dead(dead, current[0], self.silence))
 
     def has_open_round(self) -> bool:
-        return self._is_in_round or self.board.count(f"{self._round}/count") > 0
+        return self._is_in_round or self.board.count(f"{self._next_round}/count") > 0
 
     @contextmanager
     def working(self, what: str | None = None) -> Iterator[None]:
-        self._await_overdue()
-        before = self._round
+        self._wait_for_background()
+        first_round = self._next_round
         try:
             with self._heartbeat.busy():
                 yield
         except BaseException as error:
-            if what and self._round == before and not self._broken:
-                with suppress(RankFailed):
+            if what and self._next_round == first_round and not self._abort_reason:
+                with ignoring(RankFailed, doing="telling the other ranks of a failure"):
                     number = self._enter(what, {"failure": as_failure(error)})
                     if self.is_first:
-                        self.board.put(f"{number}/verdict", {"failure": merged({0: as_failure(error)})})
+                        self.board.put(
+                            f"{number}/outcome", {"failure": merge_failures({0: as_failure(error)})}
+                        )
             raise
 
     def in_callers_code(self) -> AbstractContextManager[None]:
-        return self._heartbeat.busy(bounded=False)
-
-    @property
-    def timeout(self) -> float:
-        return self._timeout
+        return self._heartbeat.busy(has_deadline=False)
 
     def is_failing(self) -> bool:
-        return self.board.has(f"{self._round}/failing") or self.board.has("gone")
+        return self.board.has(f"{self._next_round}/failing") or self.board.has("aborts")
 
     def leave(self, why: str) -> None:
         if self._has_left:
             return
-        self._break(f"rank {self.rank} {why}", self._round)
+        self._abort(f"rank {self.rank} {why}", self._next_round)
         self._has_left = True
         self._heartbeat.stop()
-        with suppress(RankFailed):
-            left, deadline = self.board.count("left", 1), time.monotonic() + _TIME_TO_READ
-            while self.is_first and left < self.size and time.monotonic() < deadline:
+        with ignoring(RankFailed, doing="leaving the group of ranks"):
+            self.board.count("left", 1)
+            deadline = time.monotonic() + _LINGER
+            while self.is_first and self.board.count("left") < self.size and time.monotonic() < deadline:
                 time.sleep(0.005)
-                left = self.board.count("left")
 
     def await_first(self, key: str, what: str) -> Any:
-        """What rank 0 puts on the board under that key."""
-        self._await(lambda: self.board.has(key), lambda: [0], what, self._round)
-        return self.board.get(key)
+        """Waits for rank 0 to put a value under `key` in the store, and returns the value."""
+        return self._read_from_first(key, what, self._next_round)
 
-    def _heard(self) -> dict[int, tuple[Any, float]]:
-        """A rank's silence counts from the start of this round, and so also during this rank's own work."""
-        began = call[1] if (call := self._call) else time.monotonic()
-        return {rank: (beat, max(at, began)) for rank, (beat, at) in self._heartbeat.heard.copy().items()}
+    def _beats(self) -> dict[int, Beat]:
+        """The last heartbeats. Silence counts from the start of the collective, this rank's work included."""
+        began = current[1] if (current := self._current) else time.monotonic()
+        return {rank: Beat(n, max(at, began)) for rank, (n, at) in self._heartbeat.beats.copy().items()}
 
-    def _await_overdue(self) -> None:
-        if self._overdue and not getattr(self._thread, "has_waited", False):
-            wait([self._overdue])
+    def _wait_for_background(self) -> None:
+        if self._background and not getattr(self._thread, "is_background", False):
+            wait([self._background])
 
     def _enter(self, what: str, entry: dict[str, Any]) -> int:
-        number, self._round = self._round, self._round + 1
+        """Adds this rank's entry to the next round, and returns the round's number."""
+        number = self._next_round
+        self._next_round += 1
         self.board.append(f"{number}/entries", {"rank": self.rank, "what": what, **entry})
         if "failure" in entry:
             self.board.put(f"{number}/failing", True)
         self.board.count(f"{number}/count", 1)
         return number
 
-    def _judge(self, number: int, what: str, decide: Decide, leaders: bool) -> dict[str, Any]:
+    def _publish_outcome(self, number: int, what: str, decide: Decide, leaders: bool) -> dict[str, Any]:
+        """Rank 0's side of a round: waits for all entries, decides, and publishes the decision or failure."""
+
         def absent() -> list[int]:
             return sorted({*range(self.size)} - {e["rank"] for e in self.board.appended(f"{number}/entries")})
 
-        self._await(lambda: self.board.count(f"{number}/count") == self.size, absent, what, number)
+        self._wait(lambda: self.board.count(f"{number}/count") == self.size, absent, what, number)
         entries = sorted(self.board.appended(f"{number}/entries"), key=lambda entry: entry["rank"])
-        verdict: dict[str, Any]
+        outcome: dict[str, Any]
         if any(entry["what"] != what for entry in entries):
-            verdict = {"failure": disagreement({entry["rank"]: entry["what"] for entry in entries})}
+            outcome = {"failure": call_mismatch(entry["what"] for entry in entries)}
         elif failures := {entry["rank"]: entry["failure"] for entry in entries if "failure" in entry}:
-            verdict = {"failure": merged(failures)}
+            outcome = {"failure": merge_failures(failures)}
         else:
             try:
-                verdict = {"decision": decide([entry["result"] for entry in entries])}
+                outcome = {"decision": decide([entry["result"] for entry in entries])}
             except Exception as error:
-                verdict = {"failure": as_failure(error)}
-        if leaders and "decision" in verdict:
-            self.board.put(f"{number}/for leaders", verdict["decision"])
-            verdict = {"for leaders": True}
-        self.board.put(f"{number}/verdict", verdict)
-        # Training may be waiting for this round, but each save has one for leaders in the background.
-        if leaders or number - self._tidied > _MOST_UNTIDIED or self.board.has_large_values:
-            self._tidy(number)
-        return verdict
+                outcome = {"failure": as_failure(error)}
+        if leaders and "decision" in outcome:
+            self.board.put(f"{number}/for leaders", outcome["decision"])
+            outcome = {"for leaders": True}
+        self.board.put(f"{number}/outcome", outcome)
+        # Training may be waiting for this round. Each save has a round for leaders, which it does not wait for.
+        if leaders or number - self._oldest_round > _MOST_OLD_ROUNDS or self.board.has_large_values:
+            for old in range(self._oldest_round, number):  # Every rank has finished these rounds.
+                for key in ("entries", "count", "failing", "outcome", "for leaders"):
+                    self.board.delete(f"{old}/{key}")
+            self._oldest_round = number
+        return outcome
 
-    def _tidy(self, number: int) -> None:
-        for done in range(self._tidied, number):  # Every rank has come on from those.
-            for key in ("entries", "count", "failing", "verdict", "for leaders"):
-                self.board.delete(f"{done}/{key}")
-        self._tidied = number
+    def _read_from_first(self, key: str, what: str, number: int) -> Any:
+        self._wait(lambda: self.board.has(key), lambda: [0], what, number)
+        return self.board.get(key)
 
-    def _hear(self, number: int, what: str) -> dict[str, Any]:
-        self._await(lambda: self.board.has(f"{number}/verdict"), lambda: [0], what, number)
-        verdict: dict[str, Any] = self.board.get(f"{number}/verdict")
-        return verdict
-
-    def _await(
+    def _wait(
         self, is_ready: Callable[[], bool], absent: Callable[[], list[int]], what: str, number: int
     ) -> None:
-        vigil, began = FailureDetector(self.board, self._timeout, self._heard()), time.monotonic()
-        next_look = began + 0.02
+        """Polls `is_ready` during round `number`. Raises if a rank aborts, or an absent one is dead or late."""
+        detector = FailureDetector(self.board, self.timeout, self._beats())
+        began = time.monotonic()
+        next_check = began + 0.02
         while not is_ready():
             if self._has_left:
-                raise RankFailed(self._broken)
-            if (now := time.monotonic()) > next_look:
-                next_look = now + 4 * pause(now - began, self.size)
-                gone = (why for since, why in self.board.appended("gone") if since <= number)
-                if (why := next(gone, None) or vigil.verdict(absent, what, self._stall)) and not is_ready():
+                raise RankFailed(self._abort_reason)
+            if (now := time.monotonic()) > next_check:
+                next_check = now + 4 * poll_interval(now - began, self.size)
+                aborts = (why for first_round, why in self.board.appended("aborts") if first_round <= number)
+                if (
+                    why := next(aborts, None) or detector.check(absent, what, self._stall)
+                ) and not is_ready():
                     raise RankFailed(why)
-            time.sleep(pause(now - began, self.size))
+            time.sleep(poll_interval(now - began, self.size))
 
-    def _break(self, why: str, since: int) -> None:
-        """Earlier rounds than `since` can still end well for the others."""
-        if since < self._broken_since:
-            self._broken, self._broken_since = self._broken or why, since
-            with suppress(RankFailed):
-                self.board.append("gone", [since, self._broken])
-
-    def _interrupted(self, what: str, error: BaseException) -> str:
-        return f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"
+    def _abort(self, why: str, first_round: int) -> None:
+        """Fails every round from `first_round` on. The other ranks can still complete earlier rounds."""
+        if first_round < self._aborted_from:
+            self._aborted_from = first_round
+            self._abort_reason = self._abort_reason or why
+            with ignoring(RankFailed, doing="telling the other ranks that this one has stopped"):
+                self.board.append("aborts", [first_round, self._abort_reason])

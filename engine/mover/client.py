@@ -57,10 +57,10 @@ class MoverClient:
         count = len(ranks.nodes)
         most = max(tier.replicas for tier in self._run.policy.tiers)
         others = [(ranks.node - distance) % count for distance in range(1, min(most, count))]
-        partners = [[self.network.movers[other], ranks.nodes[other]] for other in others]
-        if partners and self.network.for_mover:
-            self.mover.listener = self.network.for_mover
-            self.mover.prepare(lending=[self.mover.listener.fileno(), self.network.movers[0].secret])
+        partners = [[self.network.mover_addresses[other], ranks.nodes[other]] for other in others]
+        if partners and self.network.mover_listener:
+            self.mover.listener = self.network.mover_listener
+            self.mover.prepare(lending=[self.mover.listener.fileno(), self.network.mover_addresses[0].secret])
         self.mover.prepare(node=ranks.node, nodes=count, partners=partners)
 
     def order(self, event: Event | None = None, **changes: Any) -> int:

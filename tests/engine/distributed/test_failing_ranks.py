@@ -64,9 +64,9 @@ def test_a_rank_that_fails_or_dies_is_named_to_the_others(site, during, mishap, 
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [
-        ("ckpt.save(7 + rank, filled(7)).wait()", "rank 1 came for the save of step 8"),
-        ("ckpt.restore(filled(0), 1 if rank else 'latest')", "rank 1 came for a restore of 1"),
-        ("ckpt.restore(filled(0)) if rank else ckpt.save(2, filled(2)).wait()", "rank 1 came for a restore"),
+        ("ckpt.save(7 + rank, filled(7)).wait()", "rank 1 reached the save of step 8"),
+        ("ckpt.restore(filled(0), 1 if rank else 'latest')", "rank 1 reached a restore of 1"),
+        ("ckpt.restore(filled(0)) if rank else ckpt.save(2, filled(2)).wait()", "rank 1 reached a restore"),
     ],
 )
 def test_ranks_that_disagree_all_raise_and_seal_nothing(site, call, complaint):
@@ -94,7 +94,7 @@ def test_a_rank_that_never_comes_is_named(site):
         dist.barrier()
     """
     first, _, last = results_of(site, "aab", program)
-    assert "rank 1 did not come for the save of step 1" in first and "rank 1 did not come" in last
+    assert "rank 1 did not reach the save of step 1" in first and "rank 1 did not reach" in last
 
 
 def test_a_checkpointer_on_one_rank_alone_says_how_to_mean_that(site):
@@ -178,7 +178,7 @@ def test_a_rank_that_hangs_in_the_states_own_code_is_named(site, during):
         job.processes[0].join(60)
         assert job.processes[0].exitcode == 0
         told.touch()
-        assert "rank 1 did not come" in str(job.outcomes()[0].error)
+        assert "rank 1 did not reach" in str(job.outcomes()[0].error)
 
 
 def test_a_save_lands_while_a_rank_waits_on_the_store(site):

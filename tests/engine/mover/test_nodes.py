@@ -158,13 +158,13 @@ def test_a_share_that_leaves_memory_while_a_job_takes_stock_is_not_overlooked(si
         import shutil
         from tierctl.engine.distributed.inventory import Cluster
 
-        def take_in_late(cluster, reports, take_in=Cluster.take_in):
+        def merge_late(cluster, summaries, merge=Cluster.merge_summaries):
             shutil.move(in_memory, on_disk)
-            take_in(cluster, reports)
+            merge(cluster, summaries)
 
         state = parallel_state("fsdp", width=16)
         with tierctl.Checkpointer(policy) as ckpt:
-            Cluster.take_in = take_in_late
+            Cluster.merge_summaries = merge_late
             result = ckpt.restore(state).step
             for step in (4, 5):
                 ckpt.save(step, state).wait()
