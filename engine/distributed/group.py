@@ -95,4 +95,4 @@ class RankGroup:
         return False
 
     def leave(self, why: str) -> None:
-        """Leaves the group. Wherever the other ranks would wait for this one, they fail at once, with `why`."""
+        """Leaves the group. Where the other ranks would wait for this one, they fail at once with `why`."""

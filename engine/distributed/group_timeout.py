@@ -1,6 +1,5 @@
 """Keeps a rank's waits in `save` shorter than the timeout of the training's process group."""
 
-import math
 import time
 from contextlib import suppress
 from importlib import import_module
@@ -40,7 +39,7 @@ class SaveStall:
         return time.monotonic() - self._began
 
     def check(self, cause: str, *, others_went_on: bool) -> str | None:
-        """Returns an error message if the wait must end now. Warns once, with `cause`, if the wait is long."""
+        """Returns an error message if the wait must end now. Warns once if the wait is long."""
         now = time.monotonic()
         if not self._has_warned and self.seconds > min(_WARN_AFTER, self.limit / 4):
             self._has_warned = True

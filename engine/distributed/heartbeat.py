@@ -26,7 +26,7 @@ class Beat(NamedTuple):
 
 
 def silence_for(timeout: float) -> float:
-    """The seconds without a heartbeat after which a rank counts as dead, given the policy's `save.timeout`."""
+    """The seconds without a heartbeat after which a rank counts as dead, given `save.timeout`."""
     return min(timeout, _LONGEST_SILENCE)
 
 

@@ -161,7 +161,7 @@ class Cluster(Run):
         return {name: summarize(inventory[name]) for name in names}
 
     def _merged_listing(self, tier: str) -> Listing:
-        """Lists a tier across the other nodes. Each manifest and mark is fetched from the first that has it."""
+        """Lists a tier across the other nodes. Each manifest and mark is fetched only once."""
         holders, mark_holders = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
         unreadable: dict[str, Error] = {}
         for node, summary in enumerate(self._nodes[1:], 1):
@@ -188,7 +188,7 @@ class Cluster(Run):
         )
 
     def _fetch_manifest(self, node: int, tier: str, id: str) -> None:
-        """Also tries the tiers below `tier`, since an earlier job's mover may have moved the share meanwhile."""
+        """Also tries the tiers below `tier`, since an earlier job's mover may have moved the share."""
         working = [name for name, summary in self._nodes[node].items() if not summary["error"]]
         for name in working[working.index(tier) :]:
             with suppress(Missing):

@@ -1,4 +1,4 @@
-"""Lets the ranks find each other on a store that still holds the keys of restarts and earlier Checkpointers."""
+"""Lets the ranks find each other on a store that has old keys from restarts and earlier Checkpointers."""
 
 import secrets
 import time

@@ -110,7 +110,7 @@ class Client:
         self._idle: list[socket.socket] = []
 
     def call(self, method: str, *arguments: Any, into: memoryview | None = None) -> Any:
-        """Returns the method's result. If that is bytes, reads them `into` the buffer and returns the count."""
+        """Returns the method's result. Bytes are read `into` the buffer, and their count is returned."""
         request = json.dumps([method, arguments]).encode() + b"\n"
         try:
             reply = self._try_idle(request, into) or self._exchange(self._connect(), request, into)

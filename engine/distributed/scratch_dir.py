@@ -41,7 +41,7 @@ class Scratch:
         return self._ranks.leads_node if self.is_per_node else self._ranks.is_first
 
     def open(self, what: str, tiers: Sequence[Tier], require_room: Callable[[Tier], None]) -> None:
-        """Creates the folder on the first tier that works and has room on all nodes. Every rank calls this."""
+        """Creates the folder on the first tier that works and has room on all nodes. All ranks call this."""
         failures = []
         id = self._ranks.collective(what, decide=lambda _: layout.scratch_id(secrets.token_hex(4)))
         candidates: list[Tier | None] = [tier for tier in tiers if isinstance(tier.driver, PosixDriver)]

@@ -151,7 +151,7 @@ class _Connection:
 
 
 def poll_interval(waited: float, ranks: int) -> float:
-    """The sleep between two polls. It grows with the wait, and with the ranks so as not to flood the store."""
+    """The sleep between two polls. It grows with the wait, and with the ranks to spare the store."""
     return max(0.0002 + ranks / 100_000, min(waited / 10, max(0.05, ranks / 10_000)))
 
 

@@ -212,7 +212,7 @@ class StoreGroup(RankGroup):
             self.board.put(f"{number}/for leaders", outcome["decision"])
             outcome = {"for leaders": True}
         self.board.put(f"{number}/outcome", outcome)
-        # Training may be waiting for this round. Each save has a round for leaders, which it does not wait for.
+        # Training may be waiting for this round. It never waits for the round for leaders in each save.
         if leaders or number - self._oldest_round > _MOST_OLD_ROUNDS or self.board.has_large_values:
             for old in range(self._oldest_round, number):  # Every rank has finished these rounds.
                 for key in ("entries", "count", "failing", "outcome", "for leaders"):
@@ -227,7 +227,7 @@ class StoreGroup(RankGroup):
     def _wait(
         self, is_ready: Callable[[], bool], absent: Callable[[], list[int]], what: str, number: int
     ) -> None:
-        """Polls `is_ready` during round `number`. Raises if a rank aborts, or an absent one is dead or late."""
+        """Polls `is_ready` during round `number`. Raises if a rank aborts, is dead or is too late."""
         detector = FailureDetector(self.board, self.timeout, self._beats())
         began = time.monotonic()
         next_check = began + 0.02

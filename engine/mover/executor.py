@@ -17,9 +17,10 @@ from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, transfer
-from tierctl.errors import Error, Frozen, Full, Missing, TierError
+from tierctl.errors import Frozen, Full, Missing, TierError
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
+from tierctl.policies.planning.tasks import Postponed as Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Manifest
@@ -32,10 +33,6 @@ from tierctl.tiers.util.log import log
 
 def no_meter(description: str, total: int) -> AbstractContextManager[None]:
     return nullcontext()
-
-
-class Postponed(Error):
-    """Things have changed since the plan was made."""
 
 
 class Executor:

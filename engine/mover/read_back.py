@@ -14,6 +14,8 @@ from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.planning.actions import Delete
+from tierctl.policies.planning.tasks import Place as Place
+from tierctl.policies.planning.tasks import Unrepaired as Unrepaired
 from tierctl.tiers import layout
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.format.manifest import Manifest
@@ -24,19 +26,9 @@ from tierctl.tiers.util.threads import for_each, pipeline
 
 Meter = Callable[[str, int], AbstractContextManager[Progress | None]]
 """Opens a display of progress, for a description and a total of bytes."""
-Place = tuple[str, str]
-"""A tier and a checkpoint."""
 
 _VALID_FOR = 600.0
 """For this many seconds a read-back also serves further deletions, unless the files change."""
-
-
-class Unrepaired(Corrupt):
-    """A copy that a deletion relies on is damaged, and could not be repaired."""
-
-    place: Place = "", ""
-    is_lost = False
-    """Whether no other copy within this node's reach has the bytes either."""
 
 
 @dataclass
