@@ -1,12 +1,14 @@
 import gc
 import os
 import signal
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+from support import forking
 from support import s3 as s3_support
-from support.forking import MARKER
 from support.site import Site
 
 os.environ.update(s3_support.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(Path(__file__).parent))
@@ -23,21 +25,61 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 SLOW = [Path(__file__).parent / folder for folder in ("engine/distributed", "engine/integrations", "native")]
 
 
+FRAMEWORKS = (
+    "lightning",
+    "support.huggingface",
+    "tierctl.integrations.lightning",
+    "torchdata.stateful_dataloader",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-fork", action="store_true", help="start movers and commands as new interpreters")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Garbage collection would take a quarter of the time of the imports.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()  # Otherwise each full collection walks all of torch and the frameworks.
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.path.match("engine/mover/test_daemon.py"):
+            item.add_marker(pytest.mark.fresh_mover)
         if any(map(item.path.is_relative_to, SLOW)):
             item.add_marker(pytest.mark.slow)
         if {"s3", "own_s3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.s3)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or else each full collection walks all of torch and the frameworks.
+def pytest_collection_finish(session):
+    if any(item.path.parent.name == "integrations" for item in session.items):
+        os.environ[forking.FRAMEWORKS] = " ".join(name for name in FRAMEWORKS if name in sys.modules)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(pytestconfig):
+    s3_support.cache_service_descriptions()
+    forking.fork_movers()
+    os.environ.pop(forking.SERVERS, None)
+    with nullcontext() if pytestconfig.getoption("no_fork") else forking.serving_forks():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_mover(request):
+    if request.node.get_closest_marker("fresh_mover"):
+        request.getfixturevalue("monkeypatch").setenv(forking.FRESH_MOVER, "1")
 
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    monkeypatch.setenv(MARKER, str(tmp_path))
+    monkeypatch.setenv(forking.MARKER, str(tmp_path))
     site = Site(tmp_path)
     yield site
     site.close()

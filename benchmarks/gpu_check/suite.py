@@ -17,6 +17,7 @@ def run_tests(settings: Settings) -> None:
     summary = settings.output / "tests.xml"
     workers = min(4, len(os.sched_getaffinity(0)) // 4)
     pytest = [sys.executable, "-m", "pytest", "-m", "gpu", "--verbose", "--tb=short", "--timeout=60"]
+    pytest.append("--no-fork")  # The fork server needs system calls that a sandboxed kernel may lack.
     options = ["-p", "xdist", "-p", "timeout", f"--numprocesses={workers}", f"--junit-xml={summary}"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(

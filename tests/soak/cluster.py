@@ -139,7 +139,7 @@ class Cluster:
             self.commands[key] = self.command(*arguments, node=node)
 
     def collect_commands(self):
-        for key in [key for key, command in self.commands.items() if not command.process.is_alive()]:
+        for key in [key for key, command in self.commands.items() if command.process.poll() is not None]:
             self.finished_commands.append(self.commands.pop(key).result())
         return not self.commands
 
@@ -149,17 +149,23 @@ class Cluster:
         return sum(calls.count for calls in self._calls) + self.gate.requests
 
     def processes(self):
-        """Those that run, each with its node. A forked one does not show its environment."""
-        forked = [(command.process, key[0]) for key, command in self.commands.items()]
-        forked += zip(self.job.processes, RANKS, strict=True) if self.job else []
-        found = self.movers()
-        for process, node in forked:
+        """Maps each running rank, mover and command to its node."""
+        found = self._marked_processes()
+        # Ranks fork from a server that is not marked, and /proc shows that server's environment for them.
+        for process, node in zip(self.job.processes, RANKS, strict=True) if self.job else ():
             with suppress(psutil.Error):
                 if process.is_alive():
                     found[psutil.Process(process.pid)] = node
         return found
 
     def movers(self):
+        """Maps each running mover to its node."""
+        commands = {command.process.pid for command in self.commands.values()}
+        return {
+            process: node for process, node in self._marked_processes().items() if process.pid not in commands
+        }
+
+    def _marked_processes(self):
         found = {}
         for process in self.site.processes():
             with suppress(psutil.Error, KeyError):

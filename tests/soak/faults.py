@@ -66,7 +66,7 @@ class Faults:
         return None
 
     def kill_command(self):
-        running = [key for key, command in self._cluster.commands.items() if command.process.is_alive()]
+        running = [key for key, command in self._cluster.commands.items() if command.process.poll() is None]
         if running:
             archiving = [key for key in running if "archive" in key and self._cluster.gate.is_uploading]
             key = self._random.choice(archiving or running)

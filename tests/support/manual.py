@@ -2,15 +2,19 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from support.forking import run_command
+
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
+_NEEDS_NO_SHELL = re.compile(r"tierctl [\w ./=:,+-]*( #.*)?")
 
 
 class Example(NamedTuple):
@@ -45,13 +49,19 @@ def examples(language=None, page=None):
 
 
 def type_in(site, text, **environment):
-    """Runs each line in a shell. It must exit as its comment says, or else with 0."""
+    """Runs each line, which must exit with the status that its comment gives, or else with 0.
+
+    A plain call of tierctl forks from the server. Every other line goes to a shell.
+    """
     path = os.pathsep.join([str(site.folder / "bin"), os.path.dirname(sys.executable), os.defpath])
     environment = os.environ | environment | {"PATH": path}
     for line in text.splitlines():
-        done = subprocess.run(
-            ["bash", "-c", line], cwd=site.folder, env=environment, capture_output=True, text=True
-        )
+        if _NEEDS_NO_SHELL.fullmatch(line):
+            done = run_command(shlex.split(line, comments=True)[1:], site.folder, environment)
+        else:
+            done = subprocess.run(
+                ["bash", "-c", line], cwd=site.folder, env=environment, capture_output=True, text=True
+            )
         status = re.search(r"# exits (\d+)", line)
         assert done.returncode == (int(status[1]) if status else 0), done
         assert "Traceback" not in done.stderr, done

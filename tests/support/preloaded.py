@@ -1,26 +1,21 @@
-"""What the server of `support.forking` imports."""
+"""The imports of the server from which ranks and other programs with torch fork."""
 
 import gc
-from functools import cache
+import os
 from importlib import import_module
 
-import botocore.session
+from support.forking import FRAMEWORKS, fork_movers
 
-from tierctl.policies.config.load import load_policy
-from tierctl.tools.cli import build
-
+gc.disable()  # Collections would take a quarter of the time of these imports.
 for name in (
     "support.parallel",
     "support.ranks",
     "tierctl.engine.api.checkpointer",
-    "tierctl.tiers.drivers.s3",
+    "torch.distributed.checkpoint",
+    *os.environ.get(FRAMEWORKS, "").split(),
+    "support.preloaded_core",
 ):
     import_module(name)
-build()
-load_policy({"run": "run", "tiers": [{"name": "disk", "driver": "local", "path": "/"}]})
-# Otherwise each command would spend most of its time on parsing botocore's description of S3.
-botocore.session.create_loader = cache(botocore.session.create_loader)
-botocore.session.Session().create_client(
-    "s3", "us-east-1", endpoint_url="http://127.0.0.1:1", aws_access_key_id="-", aws_secret_access_key="-"
-)
 gc.freeze()
+gc.enable()
+fork_movers()

@@ -5,12 +5,14 @@ import secrets
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import boto3
+import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from support.site import MARKER
+from support import forking
 from support.waiting import wait_for
 from tierctl.tiers.blocks import Block, block_ranges
 from tierctl.tiers.driver import Stream
@@ -28,6 +30,18 @@ ENVIRONMENT = {
 }
 
 
+@cache
+def cache_service_descriptions():
+    """Makes all boto3 sessions of this process and its forks share one parsed description of S3.
+
+    Parsing it takes most of the time of a command or a mover that has an S3 tier.
+    """
+    botocore.session.create_loader = cache(botocore.session.create_loader)
+    botocore.session.Session().create_client(
+        "s3", "us-east-1", endpoint_url="http://127.0.0.1:1", aws_access_key_id="-", aws_secret_access_key="-"
+    )
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -43,10 +57,10 @@ class S3Server:
             command = [minio, "server", "--quiet", "--address", f"127.0.0.1:{port}", *consoles, str(folder)]
         else:
             command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        environment = os.environ | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, MARKER: ""}
+        environment = os.environ | {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, forking.MARKER: ""}
         environment |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen(command, env=environment, **quiet)
+        self._process = forking.Popen(command, env=environment, **quiet)
         config = Config(retries={"total_max_attempts": 1})
         self.client = boto3.client("s3", endpoint_url=self.endpoint, config=config)
         try:

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import yaml
 
+from support import forking
 from support.faulty import Fault
 from support.forking import MARKER, run_command
 from support.waiting import wait_for
@@ -22,11 +23,12 @@ DRIVERS = {"host": "memory", "nvme": "local", "lustre": "shared", "archive": "sh
 
 def processes_with(variable, value):
     """The other processes that have this in their environment."""
-    found = []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            if process.pid != os.getpid() and process.environ().get(variable) == str(value):
-                found.append(process)
+    entry, found = os.fsencode(f"\0{variable}={value}\0"), []
+    for pid in sorted(set(psutil.pids()) - {os.getpid()}):
+        # Tests poll this, and psutil takes several times as long to parse each environment.
+        with suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb", buffering=0) as environment:
+            if entry in b"\0" + environment.read():
+                found.append(psutil.Process(pid))
     return found
 
 
@@ -98,11 +100,18 @@ class Site:
         chosen = ["-c", self.policy_file] if policy else []
         return [sys.executable, "-m", "tierctl", *map(str, [*chosen, *arguments])]
 
+    def start(self, *arguments, **options):
+        """Starts the command in a fork, and returns its `Popen`."""
+        return forking.Popen(self.command(*arguments), **options)
+
     def json(self, *arguments, **options):
         return json.loads(self.cli(*arguments, "--json", **options).stdout)
 
-    def spawn(self, program, *arguments, **options):
-        """Start Python on that text, with the policy's path in `sys.argv[1]` and a pipe for stdout."""
+    def spawn(self, program, *arguments, forked=False, **options):
+        """Starts Python on that text, with the policy's path in `sys.argv[1]` and a pipe for stdout.
+
+        With `forked`, the program forks from the server that has imported torch and tierctl.
+        """
         command = [
             sys.executable,
             "-u",
@@ -111,7 +120,10 @@ class Site:
             self.policy_file,
             *map(str, arguments),
         ]
-        return subprocess.Popen(command, **{"stdout": subprocess.PIPE, "text": True, **options})
+        options = {"stdout": subprocess.PIPE, "text": True, **options}
+        return (
+            forking.Popen(command, torch=True, **options) if forked else subprocess.Popen(command, **options)
+        )
 
     def run(self, program, *arguments, status=0, **options):
         """`spawn` to the end; returns what it printed."""
