@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from support import forking
+
 USER, PASSWORD = "trainer", "hunter2-secret"
 
 
@@ -18,8 +20,8 @@ class FtpServer:
 
     def start(self):
         command = [sys.executable, "-m", "support.ftp", self.folder, str(self.port)]
-        environment = os.environ | {"TIERCTL_TEST_SITE": ""}
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE, env=environment)
+        environment = os.environ | {forking.MARKER: ""}
+        self._process = forking.Popen(command, stdout=subprocess.PIPE, env=environment)
         self.port = int(self._process.stdout.readline())
 
     def stop(self):
