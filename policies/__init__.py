@@ -1,1 +1,1 @@
-"""Decisions, as pure functions over plain values."""
+"""The policy, and the decisions that follow from it, as pure functions over plain values."""

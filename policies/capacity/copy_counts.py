@@ -1,21 +1,24 @@
-"""How many copies a tier's rules take and keep, by arithmetic. Pins and failures come on top."""
+"""Estimates by arithmetic how many copies a tier takes and keeps. Pins and failures are not counted."""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from tierctl.policies.capacity.scenario import DAY, Timing
+from tierctl.policies.config.keep_rules.rule import Estimate, SaveRates
 from tierctl.policies.config.schema import TierPolicy
-
-_PERIODS = {"hourly": 3600.0, "daily": DAY, "weekly": 7 * DAY, "monthly": 30.44 * DAY}
 
 
 @dataclass(frozen=True)
 class CopyCounts:
+    """The numbers of copies for one tier, from the estimates of its keep rules. Times are in seconds."""
+
     timing: Timing
     tier: TierPolicy
 
     @property
     def is_filled(self) -> bool:
+        """Whether the tier gets copies without a user's command."""
         tiers, committing = self.timing.policy.tiers, self.timing.committing
         return self.tier is committing or (
             self.tier.promote != "manual" and tiers.index(self.tier) > tiers.index(committing)
@@ -23,28 +26,29 @@ class CopyCounts:
 
     @property
     def gap(self) -> float:
-        """Between two copies that it takes. `best` counts as if every checkpoint were a new best."""
-        return self._gap(with_best=True)
+        """The time between two copies that the tier takes, if every save were a new best."""
+        return self._gap(with_scattered=True)
 
-    def _gap(self, *, with_best: bool) -> float:
-        keep, interval = self.tier.rules, self.timing.interval
+    def _gap(self, *, with_scattered: bool) -> float:
+        interval = self.timing.interval
         if not self.is_filled:
             return math.inf
-        if self.tier is self.timing.committing or self._is_refuge:
+        if self.tier is self.timing.committing or self._is_spill_tier:
             return interval
-        if keep is None:
-            return self._offered
-        # Each rule's spacing, and how many of its picks can be waiting when the nightly job comes.
-        rules: list[tuple[float, float]] = [*self._calendar, *((gap, math.inf) for gap in self._milestones)]
-        rules += [(self._offered, self._recent)] if keep.last or keep.within else []
-        rules += [(interval, best.count + (best.wait or 0) / interval) for best in keep.best if with_best]
-        is_nightly = self.tier.promote == "nightly"
-        return min((max(gap, DAY / count) if is_nightly else gap for gap, count in rules), default=math.inf)
+        spacings = {"newest": self._offered, "scattered": interval if with_scattered else math.inf}
+        shortest = math.inf
+        for estimate in self._estimates:
+            # The nightly job finds no more checkpoints to copy than the rule keeps.
+            nightly = DAY / estimate.copies if self.tier.promote == "nightly" else 0
+            shortest = min(shortest, max(spacings.get(estimate.pattern, estimate.seconds), nightly))
+        return shortest
 
     @property
     def staleness(self) -> float:
-        """The most that its newest copy is behind. A rule or a night can only pick from the saves so far."""
-        timing, source, gap = self.timing, self.timing.source(self.tier), self._gap(with_best=False)
+        """How far the tier's newest copy can be behind. Rules and nightly jobs pick only from past saves."""
+        timing = self.timing
+        source = timing.source(self.tier)
+        gap = self._gap(with_scattered=False)
         between = gap + timing.interval if gap > timing.interval else gap
         if source and self.tier.promote == "nightly":
             return max(gap, DAY) + CopyCounts(timing, source).staleness + timing.write(self.tier)
@@ -52,51 +56,49 @@ class CopyCounts:
         return between + timing.arrival(self.tier) + (timing.write(self.tier) if is_behind else 0)
 
     def kept(self, seconds: float) -> float:
-        """The most that the rules keep within so long a run; infinite if they never stop adding."""
-        keep, taken = self.tier.rules, self.taken(seconds)
-        if keep is None or not self.is_filled:
+        """The most copies that the rules keep in a run of that length. It is infinite if they keep adding."""
+        taken = self.taken(seconds)
+        if self.tier.rules is None or not self.is_filled:
             return taken
         count = self._recent
         span = (count - 1) * self._offered
-        for period, wanted in self._calendar:  # A period that a finer rule reaches into has its copy.
-            reached = span // period + 1
-            count += max(0, min(wanted, _times(seconds, period)) - reached)
-            span = max(span, (wanted - 2) * period)
-        count += sum(best.count + math.ceil((best.wait or 0) / self.timing.interval) for best in keep.best)
-        count += sum(_times(seconds, gap) - 1 for gap in self._milestones)
+        for pattern, copies, period in sorted(self._estimates, key=lambda estimate: estimate.seconds):
+            if pattern == "periodic":
+                covered = span // period + 1  # Periods that a finer rule reaches into have their copy.
+                count += max(0, min(copies, _times(seconds, period)) - covered)
+                span = max(span, (copies - 2) * period)
+            elif pattern == "scattered":
+                count += math.ceil(copies)
+            elif pattern == "permanent":
+                count += _times(seconds, period) - 1
         return min(count, taken)
 
     def taken(self, seconds: float) -> float:
-        """With the job's last checkpoint."""
+        """How many copies the tier takes in a run of that length, including the job's last checkpoint."""
         return _times(seconds, self.gap) + (self.gap > self.timing.interval) if self.is_filled else 0
 
     def peak(self, seconds: float) -> float:
-        """With what it holds for later tiers, and the copy that is being written."""
+        """`kept`, plus the copies held for later tiers and the one that is being written."""
         return min(self.kept(seconds) + self._held + 1, self.taken(seconds))
 
     @property
     def backlog(self) -> float:
-        """How many more it may hold for each day that awaits the nightly job, as the first day does."""
-        later = (
-            t
-            for t in self.timing.policy.tiers
-            if t.promote == "nightly" and self.timing.source(t) is self.tier
-        )
-        return (
-            max((math.ceil(DAY / CopyCounts(self.timing, tier).gap) for tier in later), default=0)
-            if self.tier.rules
-            else 0
-        )
+        """How many more copies the tier may hold for each further day without the nightly job."""
+        nightly = (tier for tier in self.timing.policy.tiers if tier.promote == "nightly")
+        gaps = (CopyCounts(self.timing, t).gap for t in nightly if self.timing.source(t) is self.tier)
+        return math.ceil(DAY / min(gaps, default=math.inf)) if self.tier.rules else 0
 
     @property
-    def _is_refuge(self) -> bool:
-        """Whether each save must first move the one before it here, since memory holds only one."""
-        timing, (first, *lower) = self.timing, self.timing.policy.training_tiers
+    def _is_spill_tier(self) -> bool:
+        """Whether each save must first move the previous one to this tier, since memory holds only one."""
+        timing = self.timing
+        first, *lower = timing.policy.training_tiers
         is_tight = first.is_memory and timing.capacity(first) < 2 * timing.footprint(first)
         return is_tight and self.tier in lower[:1]
 
     @property
     def _offered(self) -> float:
+        """The time between two checkpoints that the tier is offered."""
         timing, source = self.timing, self.timing.source(self.tier)
         relay = source.every if source and self.tier.promote == "nightly" else None
         limits = () if self.tier is timing.committing else (self.tier.every, relay)
@@ -104,35 +106,26 @@ class CopyCounts:
 
     @property
     def _recent(self) -> float:
-        """How many of the newest it keeps."""
-        keep = self.tier.rules
-        return max(keep.last or 1, (keep.within or 0) // self._offered + 1) if keep else math.inf
+        """How many of the newest checkpoints the tier keeps. It always keeps one."""
+        return max([1, *(estimate.copies for estimate in self._estimates if estimate.pattern == "newest")])
 
-    @property
-    def _calendar(self) -> list[tuple[float, int]]:
-        counts = ((period, getattr(self.tier.rules, name, None)) for name, period in _PERIODS.items())
-        return [(max(period, self._offered), count) for period, count in counts if count]
-
-    @property
-    def _milestones(self) -> list[float]:
-        scenario, milestones = self.timing.scenario, self.tier.rules.milestones if self.tier.rules else {}
-        growth = {**scenario.per_step, "step": 1}
-        gaps = (
-            spacing / growth[name] * scenario.step_time
-            for name, spacing in milestones.items()
-            if name in growth
-        )
-        return [max(gap, self.timing.interval) for gap in gaps]
+    @cached_property
+    def _estimates(self) -> list[Estimate]:
+        scenario = self.timing.scenario
+        per_step = {**scenario.per_step, "step": 1}
+        rates = SaveRates(self.timing.interval, self._offered, scenario.step_time, per_step)
+        return [estimate for rule in self.tier.keep_rules for estimate in rule.estimate(rates)]
 
     @property
     def _held(self) -> float:
-        """Beyond the recent ones: a day's worth for the nightly job, and one that is slow to be read."""
+        """The copies held beyond the recent ones: a day's for the nightly job, and one being read."""
         most = 0.0
         for later in self.timing.policy.tiers:
             gap = CopyCounts(self.timing, later).gap
             if self.timing.source(later) is not self.tier or gap == math.inf:
                 continue
-            reach, is_nightly = self._recent * self._offered, later.promote == "nightly"
+            reach = self._recent * self._offered
+            is_nightly = later.promote == "nightly"
             waiting = math.ceil(DAY / gap) - min(self._recent, 1 + reach // gap) if is_nightly else 0
             is_slow = self.timing.write(later) + is_nightly * self._offered > reach
             most = max(most, max(0, waiting) + is_slow)

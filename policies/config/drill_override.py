@@ -1,4 +1,4 @@
-"""Keeps a script under drill away from real runs, however it names its policy."""
+"""Replaces the policy of a script that `tierctl drill` has started, so that it cannot open the real run."""
 
 import os
 import resource
@@ -11,27 +11,27 @@ from tierctl.policies.config.env_vars import MAX_SIZE
 from tierctl.policies.config.schema import Policy
 
 DRILL_VARIABLE = "TIERCTL_DRILL"
-"""Names a file with a Diversion, for all that `tierctl drill -- COMMAND` starts."""
+"""Names a file with a DrillOverride. Every process of `tierctl drill -- COMMAND` inherits it."""
 NO_DRILL = "no"
-"""As the variable's value, says that a job is a real one."""
+"""The value of the variable that declares a job to be a real one."""
 LOST_VARIABLE = f"was started by a drill and has lost {DRILL_VARIABLE}"
-"""In each refusal of such a script, where the drill looks for it."""
+"""Part of the error for a script that lacks the variable. The drill searches the output for it."""
 
-# Two marks that a cleared environment does not remove. The supervisor stays an ancestor of all that the
-# command starts, also under sudo. The limit, unused since Linux 2.4, also reaches into a PID namespace.
+# Two signs of a drill that survive a cleared environment. The supervisor stays an ancestor of every process
+# of the command, also under sudo. The limit, unused since Linux 2.4, is inherited even into a PID namespace.
 SUPERVISOR_NAME = "tierctl-drill"
 RLIMIT_LOCKS, LOCKS_UNDER_DRILL = 10, 2_147_480_311
 
 
 class DrillOverride(BaseModel):
-    """The script gets `scratch` in place of the policy of `run`."""
+    """Gives a script the policy `scratch` in place of the policy of `run`."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     run: str
     scratch: Policy
     allowed: tuple[str, ...] = ()
-    """Other runs, which the script gets as they are."""
+    """Other runs, whose policies the script gets unchanged."""
 
     def applied_to(self, policy: Policy) -> Policy:
         if policy.run == self.run:
@@ -44,8 +44,8 @@ class DrillOverride(BaseModel):
         )
 
 
-def diverted(policy: Policy) -> Policy:
-    """The policy that this process is to use. Raises PolicyError where a drill allows it none."""
+def with_drill_override(policy: Policy) -> Policy:
+    """Returns the policy that this process must use. Raises PolicyError if a drill forbids the run."""
     if (path := os.environ.get(DRILL_VARIABLE, "")) in ("", NO_DRILL):
         if _is_under_drill():
             raise PolicyError(
@@ -56,13 +56,13 @@ def diverted(policy: Policy) -> Policy:
         return policy
     try:
         with open(path, "rb") as file:
-            diversion = DrillOverride.model_validate_json(file.read(MAX_SIZE))
+            override = DrillOverride.model_validate_json(file.read(MAX_SIZE))
     except (OSError, ValidationError):
         raise PolicyError(
             f"{DRILL_VARIABLE} names {path}, where no drill is to be found: it has ended, or is another "
             "machine's or user's. Outside a drill, unset the variable"
         ) from None
-    return diversion.applied_to(policy)
+    return override.applied_to(policy)
 
 
 def _is_under_drill() -> bool:

@@ -1,4 +1,4 @@
-"""Puts the environment's variables into a policy's plain data, and keeps that within its limits."""
+"""Expands environment variables in a policy's plain data, and enforces the limits on its size."""
 
 import os
 import re
@@ -11,32 +11,34 @@ from tierctl.policies.config.yaml_text import MAX_DEPTH, MAX_NODES, TOO_MUCH, Pl
 from tierctl.tiers.util.urls import secrets_in
 
 MAX_SIZE = 1 << 20
-"""Of a file in bytes, and of all its text with aliases and variables expanded."""
+"""The limit on a file's bytes, and on all its text with aliases and variables expanded."""
 MAX_TEXT = 4096
-"""Of one key or value. Those under `options`, such as a private key, may be longer."""
+"""The limit on one key or value. Values under `options`, such as a private key, may be longer."""
 MAX_LINKS = 8
-"""Of a chained URL."""
+"""The limit on the links of a chained URL."""
 
 _VARIABLE = re.compile(r"\$\$|\$\{([^}]*)(\}?)|\$([A-Za-z_]\w*)")
 
 
 class Expansion:
-    """Of one policy. A dict has not passed the YAML reader's limits, and may even contain itself."""
+    """Expands one policy. It checks the YAML reader's limits again, since a dict may even contain itself."""
 
     def __init__(self) -> None:
         self.secrets: set[str] = set()
-        """Those in the URLs that it has met, which a message must not quote."""
+        """The secrets in the URLs seen so far, which error messages must not quote."""
         self._nodes = self._size = 0
 
-    def of(self, value: Any, place: Place = ()) -> Any:
-        """Raises Invalid."""
+    def expand(self, value: Any, place: Place = ()) -> Any:
+        """Returns a copy of `value` with variables expanded. Raises Invalid."""
         self._nodes += 1
         if self._nodes > MAX_NODES or len(place) > MAX_DEPTH:
             raise Invalid(TOO_MUCH, *place[:1])
         if isinstance(value, Mapping):
-            return {self._key(key, item, place): self.of(item, (*place, key)) for key, item in value.items()}
+            return {
+                self._key(key, item, place): self.expand(item, (*place, key)) for key, item in value.items()
+            }
         if type(value) in (list, tuple):
-            return [self.of(item, (*place, index)) for index, item in enumerate(value)]
+            return [self.expand(item, (*place, index)) for index, item in enumerate(value)]
         if isinstance(value, str):
             return self._text(value, place)
         if isinstance(value, bytes | bytearray):  # pydantic would decode them after the checks on text.
@@ -52,9 +54,9 @@ class Expansion:
     def _key(self, key: Any, value: Any, place: Place) -> Any:
         if not isinstance(key, str):
             if "options" in place and isinstance(key, int):
-                return self.of(key, place)
+                return self.expand(key, place)
             raise Invalid(f"a key is text, not {type(key).__name__}", *place)
-        self._spend(len(key), place)
+        self._count_characters(len(key), place)
         _require_unicode(key, place)
         _require_short(key, place)
         if value is not None:
@@ -63,12 +65,12 @@ class Expansion:
             raise Invalid("put a plain space after the colon of each key", *place)
         if key[:1].isdecimal():
             raise Invalid(f'a comma ends a value, so "{key}" stands alone; write 1000 or 1.5', *place, key)
-        if "keep" in place:  # To pass over a half-written rule would delete copies.
+        if "keep" in place:  # Ignoring a half-written rule would delete copies.
             raise Invalid(f'"{key}" has no value; give it one, or remove it', *place, key)
         return key
 
     def _text(self, text: str, place: Place) -> str:
-        self._spend(len(text), place)
+        self._count_characters(len(text), place)
         text = _VARIABLE.sub(partial(self._variable, place), text)
         _require_unicode(text, place)
         if "options" not in place:
@@ -79,7 +81,7 @@ class Expansion:
     def _variable(self, place: Place, match: re.Match[str]) -> str:
         if match[0] == "$$":
             return "$"
-        if match[3]:  # Taken as it stands, it would quietly become a folder beside the policy.
+        if match[3]:  # Left as it is, $NAME would silently become a folder beside the policy.
             name = "NAME" if _may_be_secret(match.string, place) else match[3]
             raise Invalid(f"write ${{{name}}} for the variable, or $$ for a dollar sign", *place)
         name, has_default, default = match[1].partition(":-")
@@ -87,14 +89,14 @@ class Expansion:
             shown = "${..." if _may_be_secret(match.string, place) else match[0]
             raise Invalid(f'"{shown}" is not a variable; write ${{NAME}}, or $$ for a dollar sign', *place)
         if value := os.environ.get(name):
-            self._spend(len(value), place)
+            self._count_characters(len(value), place)
             return value
         if has_default:
             return default
-        # An empty one counts too: "${SCRATCH}/ckpt" would otherwise mean /ckpt.
+        # An empty variable counts as unset: "${SCRATCH}/ckpt" would otherwise mean /ckpt.
         raise Invalid(f"the variable {name} is not set; export it, or write ${{{name}:-default}}", *place)
 
-    def _spend(self, characters: int, place: Place) -> None:
+    def _count_characters(self, characters: int, place: Place) -> None:
         self._size += characters
         if self._size > MAX_SIZE:
             raise Invalid("a policy is at most 1 MiB, aliases and variables included", *place)

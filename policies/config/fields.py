@@ -1,4 +1,4 @@
-"""The kinds of value that a policy is made of, and how a wrong one is explained."""
+"""The types of a policy's values, the base class of its sections, and the errors for wrong values."""
 
 import difflib
 import os
@@ -8,14 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, available_timezones
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    PlainSerializer,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, model_validator
 
 from tierctl.policies.config import units
 from tierctl.policies.config.units import Interval
@@ -24,7 +17,7 @@ NOTHING = "nothing; ~ and null mean that too, unless they are in quotes"
 
 
 class Invalid(ValueError):
-    """A fault at a place below the model that finds it, so that the message gives the right line."""
+    """A validation error with the path of the wrong key below the model, so that its line can be found."""
 
     def __init__(self, message: str, *place: str | int) -> None:
         super().__init__(message)
@@ -32,6 +25,7 @@ class Invalid(ValueError):
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
+    """Advice for an unknown word: the closest of `choices`, or else all of them."""
     choices = list(choices)
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(unicodedata.normalize("NFKC", str(word)).lower(), by_lower, n=1)
@@ -40,15 +34,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     return f"use one of {', '.join(choices)}" if len(choices) <= 24 else "check its spelling"
 
 
-def _reject_unknown_keys(data: Any, known: Iterable[str]) -> None:
-    known = list(known)
-    for key in data if isinstance(data, Mapping) else ():
-        if key not in known:
-            fix = "put a plain space after the colon" if ":" in str(key) else suggest(key, known)
-            raise Invalid(f'unknown key "{key}"; {fix}', key)
-
-
 def one_of(*choices: str) -> BeforeValidator:
+    """A validator that accepts one of `choices` in any letter case."""
+
     def choose(value: object) -> str:
         if (word := str(value).strip().lower()) not in choices:
             raise ValueError(f'"{value}" is not known; {suggest(value, choices)}')
@@ -57,17 +45,22 @@ def one_of(*choices: str) -> BeforeValidator:
     return BeforeValidator(choose)
 
 
+def _first_unprintable(text: str) -> str | None:
+    return next((character for character in text if not character.isprintable()), None)
+
+
 def parse_name(value: object) -> str:
+    """Validates the name of a run, a tier or a label, which must be usable as a file name."""
     if value is None:
         raise ValueError(f"expected a name, but found {NOTHING}")
     name = str(value) if isinstance(value, str | int) and not isinstance(value, bool) else ""
-    # Two spellings of one accent look alike, and must not be two runs.
+    # Unicode has two encodings of an accented letter, which must not name two runs.
     name = unicodedata.normalize("NFC", name)
     try:
         fits = 0 < len(os.fsencode(name)) <= 200 and name == name.strip()
     except UnicodeEncodeError:
         raise ValueError(f"{name!a} cannot be a file's name in this locale; set LC_ALL=C.UTF-8") from None
-    if odd := next((character for character in name if not character.isprintable()), None):
+    if odd := _first_unprintable(name):
         raise ValueError(f"{value!r} cannot be a name: remove the invisible character {odd!a}")
     if not fits or name[0] in ".-" or re.search(r"[/\\*?\[\]]", name):
         raise ValueError(
@@ -78,12 +71,13 @@ def parse_name(value: object) -> str:
 
 
 def require_path(path: str) -> None:
-    """A doubtful one would become a folder beside the policy. It is not quoted: it may hold a password."""
+    """Refuses a path that is probably mistyped, and would become a folder beside the policy.
+
+    The messages do not quote the path, because it may hold a password.
+    """
     if not path.strip():
         raise ValueError("an empty text cannot be a path")
-    if odd := next(
-        (character for character in path if not character.replace("\xa0", " ").isprintable()), None
-    ):
+    if odd := _first_unprintable(path.replace("\xa0", " ")):
         raise ValueError(f"text with the character {odd!a} cannot be a path")
     if path[0] in "“”„‘’«`":
         raise ValueError(f'YAML does not take {path[0]} for a quote; use a plain "')
@@ -94,6 +88,7 @@ def require_path(path: str) -> None:
 
 
 def known_zone(name: str) -> str:
+    """Returns the IANA name of a time zone, or raises ValueError."""
     if name.upper() == "UTC":
         return "UTC"
     try:
@@ -115,12 +110,18 @@ Every = Annotated[Interval, PlainValidator(units.parse_interval), PlainSerialize
 
 
 class Section(BaseModel):
+    """The base of the policy's models. It is immutable, and refuses unknown keys with a suggestion."""
+
     model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
-        _reject_unknown_keys(data, cls.known_keys(data))
+        known = list(cls.known_keys(data))
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in known:
+                fix = "put a plain space after the colon" if ":" in str(key) else suggest(key, known)
+                raise Invalid(f'unknown key "{key}"; {fix}', key)
         return data
 
     @classmethod
@@ -129,4 +130,5 @@ class Section(BaseModel):
 
 
 def as_list(value: object) -> object:
+    """Treats a single value as a list of one."""
     return value if isinstance(value, list | tuple) else [value]

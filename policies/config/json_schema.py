@@ -1,6 +1,7 @@
-"""Describes the policy file to editors, as a JSON Schema that is made from the policy's models.
+"""Generates the JSON Schema of the policy file from the policy's models, for editors.
 
-It takes every spelling that the loader does. What depends on several values is left to the loader.
+The schema accepts every spelling that the loader accepts. Only the loader checks what depends on several
+values.
 """
 
 import re
@@ -10,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from tierctl.policies.config import fields, units
+from tierctl.policies.config import fields, keep_rules, units
 from tierctl.policies.config.schema import MAX_TIERS, Policy, TierPolicy
 from tierctl.policies.config.sections import interval_or_auto
 from tierctl.tiers.driver import Driver
@@ -55,22 +56,6 @@ _DESCRIPTIONS = {
         "rto": "How long a restore from this tier may take.",
         "price": "Of storage for a month, in any currency, for size.",
     },
-    "Keep": {
-        "last": "The newest so many on the live line.",
-        "hourly": "One checkpoint of each of the latest so many hours that have any.",
-        "daily": "One checkpoint of each of the latest so many days that have any.",
-        "weekly": "One checkpoint of each of the latest so many weeks that have any.",
-        "monthly": "One checkpoint of each of the latest so many months that have any.",
-        "within": "Everything up to that much older than the newest checkpoint.",
-        "best": "The best by a metric, or a list of such rules.",
-        "milestones": "The first checkpoint at or past each multiple: {step: 1000} or {tokens: 10B}.",
-    },
-    "Best": {
-        "metric": "A name from save(metrics=...) or tierctl annotate.",
-        "mode": "Whether the lowest or the highest value is best.",
-        "count": "How many to keep.",
-        "wait": "Also keep each checkpoint that has no value yet, until it is this old.",
-    },
     "Residency": {"regions": "The regions that are allowed; * is a wildcard."},
     "Options": {"region": "Where the tier lies, for residency. On s3, also where requests go."},
     "LustreOptions": {
@@ -88,17 +73,17 @@ _DESCRIPTIONS = {
     },
     "FsspecOptions": {"options": "For fsspec's file system. Give secrets as ${VAR}."},
 }
-"""Here and not beside the fields, which every command loads. A plug-in uses Field(description=...)."""
+"""The help for each key, by model. Keep rules and drivers bring their own."""
 
 _SCALAR = ["string", "number", "boolean"]
-"""The loader reads any of them as text, while an editor takes `run: 2026` for a number."""
+"""The loader reads all of these as text, while an editor takes `run: 2026` for a number."""
 _WITH_VARIABLE = r"\$\{"
 
 
 def json_schema(drivers: Mapping[str, type[Driver]]) -> Schema:
-    """Draft 7, which all editors know."""
-    kinds = dict.fromkeys(driver.options_type for driver in drivers.values())
-    models: list[type[BaseModel]] = [Policy, *kinds]
+    """Returns the schema for a policy with these drivers, in draft 7, which all editors support."""
+    option_types = dict.fromkeys(driver.options_type for driver in drivers.values())
+    models: list[type[BaseModel]] = [Policy, *option_types]
     references, whole = models_json_schema(
         [(model, "validation") for model in models],
         ref_template="#/definitions/{model}",
@@ -106,7 +91,7 @@ def json_schema(drivers: Mapping[str, type[Driver]]) -> Schema:
     )
     definitions = whole["$defs"]
 
-    def of(model: type[BaseModel]) -> Schema:
+    def definition_of(model: type[BaseModel]) -> Schema:
         found: Schema = definitions[references[model, "validation"]["$ref"].rpartition("/")[2]]
         return found
 
@@ -120,7 +105,7 @@ def json_schema(drivers: Mapping[str, type[Driver]]) -> Schema:
         }
         for name, driver in drivers.items()
     ]
-    for options in map(of, kinds):
+    for options in map(definition_of, option_types):
         options["properties"] = dict.fromkeys(TierPolicy.model_fields, True) | options["properties"]
     definitions["Keep"]["minProperties"] = 1
     policy["properties"]["tiers"] |= {"minItems": 1, "maxItems": MAX_TIERS}
@@ -134,20 +119,23 @@ def json_schema(drivers: Mapping[str, type[Driver]]) -> Schema:
 
 
 def _any_case(pattern: str, also: str = "") -> str:
-    """For a whole value. A JSON Schema's patterns have no flags."""
+    """Makes `pattern` match a whole value in any letter case. JSON Schema patterns have no flags."""
 
-    def both(match: re.Match[str]) -> str:
+    def either_case(match: re.Match[str]) -> str:
         piece = match[0]
         if piece.isalpha():
             return f"[{piece.lower()}{piece.upper()}]"
         return piece if piece[0] == "\\" else piece[:-1] + "".join(filter(str.isalpha, piece)).upper() + "]"
 
-    caseless = re.sub(r"\\.|\[[^\]]*\]|[A-Za-z]", both, pattern)
+    caseless = re.sub(r"\\.|\[[^\]]*\]|[A-Za-z]", either_case, pattern)
     return rf"^\s*(?:{caseless})\s*$" + (f"|{also}" if also else "")
 
 
-def _written(pattern: str, *examples: object, number: str | None = None) -> Schema:
-    """`number` is the kind of bare number that may stand for the text."""
+def _text_form(pattern: str, *examples: object, number: str | None = None) -> Schema:
+    """The schema of text that matches `pattern`.
+
+    `number` is the JSON type of a number that is allowed too.
+    """
     return {
         **({"type": ["string", number], "minimum": 1} if number else {"type": "string"}),
         "pattern": _any_case(pattern, _WITH_VARIABLE),
@@ -158,28 +146,28 @@ def _written(pattern: str, *examples: object, number: str | None = None) -> Sche
 
 
 def _choice(words: Iterable[str]) -> Schema:
-    """Not an enum, which would mind the letter case. Editors offer the examples."""
+    """The schema of one of `words`. An enum would be case-sensitive; editors offer the examples instead."""
     words = list(words)
-    return _written("|".join(map(re.escape, words)), *words)
+    return _text_form("|".join(map(re.escape, words)), *words)
 
 
 _INTERVAL = f"{units.DURATION.pattern}|{units.STEPS.pattern}"
 _FORMS: dict[object, Schema] = {
     fields.parse_name: {"type": _SCALAR, "pattern": rf"^[^-./\\*?\[\]][^/\\*?\[\]]*$|{_WITH_VARIABLE}"},
-    units.parse_count: _written(units.COUNT.pattern, 3, "10k", number="integer"),
-    units.parse_size: _written(SIZE.pattern, "80GB", "1.5TiB", number="number"),
-    units.parse_rate: _written(units.RATE.pattern, "2GB/s", number="number"),
-    units.parse_price: _written(units.PRICE.pattern, "23/TB", "0.023/GB"),
-    units.parse_duration: _written(units.DURATION.pattern, "90s", "1h30m", "2d"),
-    units.parse_interval: _written(_INTERVAL, "1h", "500 steps"),
-    interval_or_auto: _written(f"{_INTERVAL}|auto", "30m", "500 steps", "auto"),
-    units.parse_signal: _written(r"\w+", "SIGTERM", "SIGUSR1", number="integer"),
+    units.parse_count: _text_form(units.COUNT.pattern, 3, "10k", number="integer"),
+    units.parse_size: _text_form(SIZE.pattern, "80GB", "1.5TiB", number="number"),
+    units.parse_rate: _text_form(units.RATE.pattern, "2GB/s", number="number"),
+    units.parse_price: _text_form(units.PRICE.pattern, "23/TB", "0.023/GB"),
+    units.parse_duration: _text_form(units.DURATION.pattern, "90s", "1h30m", "2d"),
+    units.parse_interval: _text_form(_INTERVAL, "1h", "500 steps"),
+    interval_or_auto: _text_form(f"{_INTERVAL}|auto", "30m", "500 steps", "auto"),
+    units.parse_signal: _text_form(r"\w+", "SIGTERM", "SIGUSR1", number="integer"),
 }
-"""What each parser of the models takes."""
+"""The schema of the input of each parser that the models use."""
 
 
 class _Generator(GenerateJsonSchema):
-    """Describes what a file may say, where pydantic would describe what that becomes."""
+    """Describes the input that a file may have, where pydantic would describe the parsed value."""
 
     def function_plain_schema(self, schema: Any) -> Schema:
         return dict(_FORMS.get(schema["function"]["function"], {}))
@@ -197,14 +185,14 @@ class _Generator(GenerateJsonSchema):
         return super().str_schema(schema) | {"type": _SCALAR}
 
     def int_schema(self, schema: Any) -> Schema:
-        """A driver's own parser may take any text."""
+        """Allows text too, because a driver's own parser may accept any."""
         return super().int_schema(schema) | {"type": ["number", "string"]}
 
     float_schema = int_schema
 
     def bool_schema(self, schema: Any) -> Schema:
         return {
-            "anyOf": [{"enum": [True, False, 0, 1]}, _written("true|false|yes|no|on|off|[tfyn01]", "false")]
+            "anyOf": [{"enum": [True, False, 0, 1]}, _text_form("true|false|yes|no|on|off|[tfyn01]", "false")]
         }
 
     def literal_schema(self, schema: Any) -> Schema:
@@ -212,7 +200,7 @@ class _Generator(GenerateJsonSchema):
         return _choice(words) if all(isinstance(w, str) for w in words) else super().literal_schema(schema)
 
     def nullable_schema(self, schema: Any) -> Schema:
-        """A section or a rule that is left blank is an error. Other keys are then simply unset."""
+        """Allows null, which leaves a key unset, except for a section, which must not be blank."""
         inner = self.generate_inner(schema["schema"])
         return inner if "$ref" in inner else {"anyOf": [inner, {"type": "null"}]}
 
@@ -224,13 +212,16 @@ class _Generator(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> Schema:
         model, found = schema["cls"], super().model_schema(schema)
+        is_of_keep = model.__module__.startswith(keep_rules.__name__)
         found.pop("title", None)
         found.pop("description", None)
         defaults = model.model_construct().model_dump(mode="json", warnings=False)
         for key, entry in found["properties"].items():
-            if "$ref" in entry:  # Draft 7 passes over whatever stands beside it.
+            if "$ref" in entry:  # Draft 7 ignores the keys beside a $ref.
                 entry["allOf"] = [{"$ref": entry.pop("$ref")}]
-            elif model.__name__ in ("Keep", "Best") and {"type": "null"} in entry.get("anyOf", ()):
+            elif is_of_keep and {"type": "null"} in entry.get(
+                "anyOf", ()
+            ):  # The loader refuses a blank rule.
                 entry |= entry.pop("anyOf")[0]
             for owner in model.__mro__:
                 if description := _DESCRIPTIONS.get(owner.__name__, {}).get(key):

@@ -1,4 +1,4 @@
-"""Turns a YAML file or a dict into a Policy, or says where it is wrong and how to mend it."""
+"""Loads a Policy from a YAML file or a dict. Errors say where the policy is wrong and how to correct it."""
 
 import os
 from collections.abc import Mapping
@@ -11,25 +11,28 @@ from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
 from tierctl.errors import PolicyError
-from tierctl.policies.config.drill_override import diverted
+from tierctl.policies.config.drill_override import with_drill_override
 from tierctl.policies.config.env_vars import MAX_SIZE, Expansion
 from tierctl.policies.config.fields import NOTHING, Invalid
+from tierctl.policies.config.keep_rules import RULES
 from tierctl.policies.config.schema import Policy, same_path_message
 from tierctl.policies.config.yaml_text import Place, YamlError, read_yaml
 from tierctl.tiers.locations import FolderId, folder_id, folder_of
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.util.urls import censored, without_password
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
-_EXAMPLES: dict[str | int, str] = {"keep": "{last: 3}", "save": "{every: 30m}", "milestones": "{step: 1000}"}
-_MOST_FAULTS = 20
+_EXAMPLES: dict[str | int, str] = {"keep": "{last: 3}", "save": "{every: 30m}"}
+_EXAMPLES.update({rule.key: rule.example for rule in RULES if rule.example})
+_MAX_ERRORS = 20
 
 
 def load_policy(source: PolicySource) -> Policy:
-    """Raises PolicyError, with the file and line where there is one."""
+    """Loads a policy from a path or a dict. Raises PolicyError, with the file and line if known."""
     if isinstance(source, Policy):
-        return diverted(source)
+        return with_drill_override(source)
     if isinstance(source, Mapping):
         return _validate(source, os.getcwd(), "policy", {})
     if not isinstance(source, str | os.PathLike):
@@ -41,7 +44,7 @@ def load_policy(source: PolicySource) -> Policy:
 
 
 def parse_policy(raw: bytes, path: str) -> Policy:
-    """`path` is where the bytes came from."""
+    """Parses the bytes of a policy file. `path` is the base of relative paths, and appears in errors."""
     if len(raw) > MAX_SIZE:
         raise PolicyError(f"{path}: a policy is at most 1 MiB; is this the right file?")
     try:
@@ -52,13 +55,13 @@ def parse_policy(raw: bytes, path: str) -> Policy:
 
 
 def dump_policy(policy: Policy) -> str:
-    """YAML that loads as this policy anywhere. What might hold a secret is left out."""
+    """Returns YAML that loads as this policy on any machine, without the values that may be secret."""
 
-    def literal(value: Any) -> Any:
+    def escaped(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: literal(item) for key, item in value.items()}
+            return {key: escaped(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [literal(item) for item in value]
+            return [escaped(item) for item in value]
         return without_password(value).replace("$", "$$") if isinstance(value, str) else value
 
     data = policy.as_data()
@@ -66,7 +69,7 @@ def dump_policy(policy: Policy) -> str:
         for key, value in tier.driver_options:
             if key == "options" or isinstance(value, SecretStr):
                 entry.pop(key, None)
-    return yaml.safe_dump(literal(data), sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(escaped(data), sort_keys=False, allow_unicode=True)
 
 
 def _read_file(path: str) -> bytes:
@@ -79,9 +82,10 @@ def _read_file(path: str) -> bytes:
 
 
 def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> Policy:
+    """Expands variables and builds the Policy. `origin` and `lines` locate each error."""
     expansion = Expansion()
 
-    def report(place: Place, message: str) -> str:
+    def located(place: Place, message: str) -> str:
         place = _as_written(place, lines)
         line = next((lines[place[:end]] for end in range(len(place), -1, -1) if place[:end] in lines), None)
         keys = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in place).lstrip(".")
@@ -89,21 +93,21 @@ def _validate(data: Any, base: str, origin: str, lines: Mapping[Place, int]) -> 
         return ": ".join(filter(None, [where, keys, censored(message, expansion.secrets)]))
 
     if not isinstance(data, Mapping):
-        raise PolicyError(report((), 'a policy needs the keys "run" and "tiers"; "tierctl init" writes one'))
+        raise PolicyError(located((), 'a policy needs the keys "run" and "tiers"; "tierctl init" writes one'))
     settings = {key: item for key, item in data.items() if not (isinstance(key, str) and key[:2] == "x-")}
     try:
-        policy = Policy.model_validate(expansion.of(settings), context={"base": base})
+        policy = Policy.model_validate(expansion.expand(settings), context={"base": base})
         _refuse_aliased_paths(policy)
     except ValidationError as error:
-        faults = error.errors()[:_MOST_FAULTS]
-        raise PolicyError("\n".join(report(*_explain(fault)) for fault in faults)) from None
+        details = error.errors()[:_MAX_ERRORS]
+        raise PolicyError("\n".join(located(*_explain(detail)) for detail in details)) from None
     except Invalid as error:
-        raise PolicyError(report(error.place, str(error))) from None
-    return diverted(policy)
+        raise PolicyError(located(error.place, str(error))) from None
+    return with_drill_override(policy)
 
 
 def _as_written(place: Place, lines: Mapping[Place, int]) -> Place:
-    """Without the index that the schema gives to a single entry which stands for a list of one."""
+    """Drops from `place` the list index that validation adds where the file has a single entry."""
     written: Place = ()
     for key in place:
         if isinstance(key, str) or not lines or (*written, key) in lines:
@@ -111,11 +115,12 @@ def _as_written(place: Place, lines: Mapping[Place, int]) -> Place:
     return written
 
 
-def _explain(fault: ErrorDetails) -> tuple[Place, str]:
-    place, cause = fault["loc"], fault.get("ctx", {}).get("error")
+def _explain(detail: ErrorDetails) -> tuple[Place, str]:
+    """Turns a pydantic error into the path of the wrong key and a message."""
+    place, cause = detail["loc"], detail.get("ctx", {}).get("error")
     if cause is not None:
         return (*place, *getattr(cause, "place", ())), str(cause)
-    if fault["type"] == "missing":
+    if detail["type"] == "missing":
         return place[:-1], f'"{place[-1]}" is missing; add it'
     mapping = f"keys and values, like {_EXAMPLES.get(place[-1] if place else '', '{key: value}')}"
     expected = {
@@ -125,20 +130,20 @@ def _explain(fault: ErrorDetails) -> tuple[Place, str]:
         "string_type": "text",
         "bool_parsing": "true or false",
     }
-    if fault["type"] in expected:
-        return place, f"expected {expected[fault['type']]}, but found {_describe(fault['input'])}"
-    return place, fault["msg"]
+    if detail["type"] in expected:
+        return place, f"expected {expected[detail['type']]}, but found {_describe(detail['input'])}"
+    return place, detail["msg"]
 
 
 def _describe(value: object) -> str:
-    """Without what a list or a mapping holds, which may be a secret in the wrong place."""
+    """Describes a wrong value. It omits the content of a list or a mapping, which may be a secret."""
     if isinstance(value, Mapping | list):
         return f"{'a list' if isinstance(value, list) else 'keys'}; put quotes around text with [ or {{"
     return NOTHING if value is None else repr(value)
 
 
 def _refuse_aliased_paths(policy: Policy) -> None:
-    """Refuses two paths to one folder, with the line. For all other storage, see `tiers.locations`."""
+    """Refuses two paths to one local folder. `tiers.locations` checks all other storage."""
     folders = {
         index: spawn(partial(folder_id, path))
         for index, tier in enumerate(policy.tiers)
@@ -147,9 +152,7 @@ def _refuse_aliased_paths(policy: Policy) -> None:
     wait(folders.values(), timeout=1)  # A dead mount must not stop the policy from loading.
     seen: dict[FolderId, int] = {}
     for index, folder in folders.items():
-        if (
-            folder.done()
-            and not folder.exception()
-            and (first := seen.setdefault(folder.result(), index)) != index
-        ):
+        if not folder.done() or folder.exception():
+            log.debug("could not compare the folder of tier %s with the others", policy.tiers[index].name)
+        elif (first := seen.setdefault(folder.result(), index)) != index:
             raise Invalid(same_path_message(policy.tiers[first], policy.tiers[index]), "tiers", index, "path")

@@ -1,9 +1,12 @@
-"""What a policy can say. Every model dumps to plain data that validates to the same model."""
+"""The pydantic models of a policy and its tiers.
+
+Each dumps to plain data that validates to an equal model.
+"""
 
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timezone, tzinfo
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -32,9 +35,10 @@ from tierctl.policies.config.fields import (
     require_path,
     suggest,
 )
-from tierctl.policies.config.sections import Best as Best
-from tierctl.policies.config.sections import Keep as Keep
-from tierctl.policies.config.sections import Residency as Residency
+from tierctl.policies.config.keep_rules import Keep as Keep
+from tierctl.policies.config.keep_rules.best import Best as Best
+from tierctl.policies.config.keep_rules.rule import Everything, KeepRule, Metric
+from tierctl.policies.config.sections import Residency
 from tierctl.policies.config.sections import Save as Save
 from tierctl.tiers.driver import Driver, Options
 from tierctl.tiers.drivers import driver_names, driver_type
@@ -43,7 +47,7 @@ from tierctl.tiers.util.urls import without_password
 
 MAX_TIERS = 64
 _SMALLEST_CAPACITY = 1000
-"""In bytes, about what the manifest and the record of an empty state take."""
+"""In bytes: about the size of the manifest and the record of an empty state."""
 
 
 @cache
@@ -52,7 +56,7 @@ def _only_the_last() -> Keep:
 
 
 class TierPolicy(Section):
-    """Keys beyond these belong to the driver."""
+    """One entry of `tiers`. Keys that are not fields of this model are the driver's options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -72,7 +76,7 @@ class TierPolicy(Section):
     price: Price | None = None
 
     def __repr_args__(self) -> Any:
-        """For a script that logs its policy."""
+        """Hides the path's password and the driver's options, since scripts log their policies."""
         shown = {key: getattr(self, key) for key in type(self).model_fields}
         return (shown | {"path": without_password(self.path)}).items()
 
@@ -84,17 +88,28 @@ class TierPolicy(Section):
     def driver_options(self) -> Options:
         return self.driver_type.options_type.model_validate(self.model_extra)
 
-    @property
+    @cached_property
     def is_memory(self) -> bool:
         return self.driver_type.in_memory
 
-    @property
+    @cached_property
     def per_node(self) -> bool:
         return self.driver_type.per_node
 
     @property
     def rules(self) -> Keep | None:
+        """The `keep` section in effect, or None if the tier keeps everything. Memory has `last: 1`."""
         return self.keep or (_only_the_last() if self.is_memory else None)
+
+    @property
+    def keep_rules(self) -> list[KeepRule[Any]]:
+        """The rules that choose the tier's checkpoints."""
+        return keep.rules if (keep := self.rules) else [Everything(None)]
+
+    @property
+    def keep_metrics(self) -> list[Metric]:
+        """The metrics that the tier's rules read."""
+        return [metric for rule in self.keep_rules for metric in rule.metrics()]
 
     @classmethod
     def known_keys(cls, data: Any) -> Iterable[str]:
@@ -105,6 +120,7 @@ class TierPolicy(Section):
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, data: Any, info: ValidationInfo) -> Any:
+        """Normalises the driver's name, a blank `keep` and a relative path."""
         if not isinstance(data, Mapping) or "driver" not in data:
             return data
         name, driver = _find_driver(data["driver"])
@@ -123,13 +139,13 @@ class TierPolicy(Section):
 
     @field_validator("capacity")
     @classmethod
-    def _can_hold_a_checkpoint(cls, capacity: int | None) -> int | None:
+    def _check_capacity(cls, capacity: int | None) -> int | None:
         if capacity is not None and capacity < _SMALLEST_CAPACITY:
             raise ValueError(f"no checkpoint fits into {capacity} bytes; give the unit, as in {capacity}GB")
         return capacity
 
     @model_validator(mode="after")
-    def _consistent(self) -> "TierPolicy":
+    def _check_settings(self) -> "TierPolicy":
         try:
             _ = self.driver_options
         except ValidationError as error:
@@ -138,8 +154,8 @@ class TierPolicy(Section):
         if self.is_memory:
             if self.compress != "none":
                 raise Invalid("the memory tier holds the snapshot itself; compress a lower tier", "compress")
-            for key, plain in (("every", None), ("promote", "auto"), ("training_access", True)):
-                if getattr(self, key) != plain:
+            for key, default in (("every", None), ("promote", "auto"), ("training_access", True)):
+                if getattr(self, key) != default:
                     raise Invalid(f"every save lands on the memory tier; remove {key} from it", key)
         if self.replicas > 1 and not self.per_node:
             raise Invalid("all nodes see this tier already; replicas is for memory and local", "replicas")
@@ -151,6 +167,7 @@ class TierPolicy(Section):
 
 
 def _find_driver(name: object) -> tuple[str, type[Driver]]:
+    """Returns the registered name and the class of a driver, whose name may be in upper case."""
     for spelling in (str(name), str(name).lower()):
         try:
             return spelling, driver_type(spelling)
@@ -174,32 +191,35 @@ class Policy(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _residency_is_whole(cls, data: Any) -> Any:
-        """A half-written one must not allow everything."""
+    def _refuse_blank_residency(cls, data: Any) -> Any:
+        """Makes a blank `residency` an error. As None, it would allow every region."""
         is_blank = isinstance(data, Mapping) and data.get("residency", {}) is None
         return {**data, "residency": {}} if is_blank else data
 
     @field_validator("tiers", mode="before")
     @classmethod
-    def _not_too_many(cls, tiers: Any) -> Any:
+    def _limit_tier_count(cls, tiers: Any) -> Any:
         if isinstance(tiers, list | tuple) and len(tiers) > MAX_TIERS:
             raise ValueError(f"a policy has at most {MAX_TIERS} tiers, and this has {len(tiers)}")
         return tiers
 
     @model_validator(mode="after")
-    def _tiers_are_at_home(self) -> "Policy":
-        """As far as the file tells. A store that knows its region is asked before its first use."""
+    def _check_residency(self) -> "Policy":
+        """Checks `residency` as far as the file allows.
+
+        A driver that can look up its region is asked before its first use instead.
+        """
         for index, tier in enumerate(self.tiers):
             declared, regions = tier.driver_options.region, self.regions_for(tier)
-            can_tell = tier.driver_type.region is not Driver.region
-            if regions and (declared or not can_tell) and (reason := objection(regions, declared, None)):
+            can_look_up = tier.driver_type.region is not Driver.region
+            if regions and (declared or not can_look_up) and (reason := objection(regions, declared, None)):
                 raise Invalid(
                     f'tier "{tier.name}": {reason}', "tiers", index, *(["region"] if declared else [])
                 )
         return self
 
     @model_validator(mode="after")
-    def _tiers_fit_together(self) -> "Policy":
+    def _check_tiers(self) -> "Policy":
         for index, tier in enumerate(self.tiers):
             for above in self.tiers[:index]:
                 if above.name == tier.name:
@@ -216,16 +236,20 @@ class Policy(Section):
         return next(tier for tier in self.tiers if tier.name == name)
 
     def rto_of(self, tier: TierPolicy) -> float | None:
+        """The longest that a restore from the tier may take, in seconds."""
         return tier.rto or self.rto
 
     def regions_for(self, tier: TierPolicy) -> tuple[str, ...] | None:
-        """A node's own tier lies where the bytes are made, and counts only if it has a `region`."""
+        """The regions allowed for the tier, or None if `residency` does not apply to it.
+
+        A per-node tier is on the machine that produces the data, so it is checked only if it has a `region`.
+        """
         is_exempt = tier.per_node and not tier.driver_options.region
         return self.residency.regions if self.residency and not is_exempt else None
 
     @property
     def zone(self) -> tzinfo:
-        """UTC needs no time zone database."""
+        """The policy's time zone. UTC works without a time zone database."""
         return timezone.utc if self.timezone == "UTC" else ZoneInfo(self.timezone)
 
     @property
@@ -234,7 +258,7 @@ class Policy(Section):
 
     @property
     def home(self) -> TierPolicy:
-        """Where the run's marks are always written."""
+        """The tier to which the run's marks are always written."""
         return next((tier for tier in self.training_tiers if not tier.per_node), self.training_tiers[-1])
 
     def as_data(self) -> dict[str, Any]:
@@ -242,7 +266,7 @@ class Policy(Section):
 
 
 def _same_store(a: TierPolicy, b: TierPolicy) -> bool:
-    """Two servers can each have a bucket of one name. Other options do not make a store another."""
+    """Whether two tiers name the same server. Two servers can each have a bucket of the same name."""
 
     def address(settings: Mapping[str, Any]) -> set[tuple[str, str]]:
         found = set()

@@ -1,52 +1,12 @@
-"""The sections of a policy that know nothing of tiers: keep, save and residency."""
+"""The `save` and `residency` sections of a policy."""
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from tierctl.policies.config import units
-from tierctl.policies.config.fields import (
-    Count,
-    Duration,
-    Invalid,
-    Section,
-    as_list,
-    one_of,
-)
+from tierctl.policies.config.fields import Duration, Invalid, Section, as_list, one_of
 from tierctl.policies.config.units import Interval
-
-
-class Best(Section):
-    metric: str = Field(min_length=1)
-    mode: Annotated[Literal["min", "max"], one_of("min", "max")]
-    count: Count = 1
-    wait: Duration | None = None
-
-
-class Keep(Section):
-    last: Count | None = None
-    hourly: Count | None = None
-    daily: Count | None = None
-    weekly: Count | None = None
-    monthly: Count | None = None
-    within: Duration | None = None
-    best: Annotated[tuple[Best, ...], BeforeValidator(as_list)] = ()
-    milestones: dict[str, Count] = Field(default_factory=dict)
-
-    @model_validator(mode="after")
-    def _keeps_something(self) -> "Keep":
-        if not any(value for _, value in self):
-            raise ValueError("an empty keep would keep nothing; add a rule such as last: 3, or remove keep")
-        for name in self.milestones:
-            if name != "step" and name.lower() in ("step", "steps"):  # As a metric, it would keep nothing.
-                raise Invalid(f'unknown key "{name}"; did you mean "step"?', "milestones", name)
-        return self
 
 
 def interval_or_auto(value: object) -> Interval | Literal["auto"]:
@@ -54,6 +14,8 @@ def interval_or_auto(value: object) -> Interval | Literal["auto"]:
 
 
 class Save(Section):
+    """When and how the job saves."""
+
     every: Annotated[
         Interval | Literal["auto"], PlainValidator(interval_or_auto), PlainSerializer(str, return_type=str)
     ] = Interval(seconds=1800)
@@ -69,7 +31,7 @@ class Save(Section):
     grace: Duration = 30.0
 
     @model_validator(mode="after")
-    def _can_be_tuned(self) -> "Save":
+    def _check_auto_interval(self) -> "Save":
         bounds = [key for key in ("min_interval", "max_interval") if key in self.model_fields_set]
         if self.every != "auto" and bounds:
             raise Invalid("it is a bound of every: auto; set that, or remove this", bounds[0])
@@ -82,10 +44,12 @@ class Save(Section):
 
 
 class Residency(Section):
+    """The regions in which tiers may store data."""
+
     regions: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(as_list)]
 
     @model_validator(mode="after")
-    def _allows_something(self) -> "Residency":
+    def _require_a_region(self) -> "Residency":
         if not self.regions:
             raise Invalid("no tier could lie in none; name a region, or remove residency", "regions")
         return self

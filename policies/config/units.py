@@ -1,4 +1,4 @@
-"""Sizes, rates, durations and counts, as people write and read them."""
+"""Parses and formats sizes, rates, prices, counts, durations and intervals."""
 
 import math
 import re
@@ -24,7 +24,7 @@ _SECONDS = {
 }
 _SHORTEST, _LONGEST = 1e-6, 100 * 365 * 86400
 
-# For text in lower case. The JSON Schema has them too, so they keep to what JavaScript can read.
+# These patterns match lower-case text. The JSON Schema reuses them, so they must be valid in JavaScript.
 _DURATION_PIECE = re.compile(rf"({NUMBER})\s*({'|'.join(sorted(_SECONDS, key=len, reverse=True))})")
 DURATION = re.compile(rf"(?:{_DURATION_PIECE.pattern}\s*)+")
 STEPS = re.compile(rf"({NUMBER}\s*[kmb]?)\s*steps?")
@@ -34,7 +34,7 @@ PRICE = re.compile(rf"[$€£¥]?\s*({NUMBER})\s*(?:/|per)\s*([kmgtp]i?b)(?:\s*(
 
 
 def parse_rate(value: object) -> int:
-    """Bytes a second."""
+    """Parses a rate such as 2GB/s into bytes per second."""
     match = RATE.fullmatch(quantity(value))
     if not match or re.search(r"[KMGT]b\s*/|bps", str(value)):  # Those are bits.
         raise ValueError(f'"{value}" is not a rate in bytes; write it like 2GB/s')
@@ -42,7 +42,7 @@ def parse_rate(value: object) -> int:
 
 
 def parse_price(value: object) -> float:
-    """For a byte and a month, in whatever currency."""
+    """Parses a price such as 23/TB into the cost of one byte for one month, in any currency."""
     if match := PRICE.fullmatch(quantity(value)):
         amount = Decimal(match[1])
         if amount and not 1 / LARGEST <= amount <= LARGEST:
@@ -52,11 +52,12 @@ def parse_price(value: object) -> float:
 
 
 def spell_price(price: float) -> str:
+    """Formats a price so that `parse_price` reads the same value back."""
     return f"{Decimal(repr(price)).scaleb(12):f}/TB"
 
 
 def parse_count(value: object, least: int = 1) -> int:
-    """A whole number, such as 10_000, 1e9 or 5B."""
+    """Parses a whole number, such as 10_000, 1e9 or 5B."""
     match = COUNT.fullmatch(quantity(value))
     count = Decimal(match[1]) * 1000 ** (" kmbt".index(match[2] or " ")) if match else None
     if count is None or count < least or count != int(count):
@@ -68,7 +69,7 @@ def parse_count(value: object, least: int = 1) -> int:
 
 
 def parse_number(text: str) -> int | float:
-    """Any number, such as -3, 1.5e-4, nan or 10B. A small m is no unit, since it could mean thousandths."""
+    """Parses any number, such as -3, 1.5e-4, nan or 10B. A lower-case m is refused: it could mean milli."""
     try:
         if re.fullmatch(r"\s*[+-]?[0-9_]{1,24}\s*", text):
             return int(text)
@@ -78,7 +79,7 @@ def parse_number(text: str) -> int | float:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A number that is not text is taken as seconds; text needs its unit."""
+    """Parses a duration into seconds. Text needs a unit; an int or a float is taken as seconds."""
     if isinstance(value, timedelta):
         seconds: float = value.total_seconds()
     elif isinstance(value, int | float) and not isinstance(value, bool):
@@ -96,12 +97,12 @@ def parse_duration(value: object) -> float:
 
 
 def parse_pause(text: str) -> float:
-    """A duration that may be zero."""
+    """Like `parse_duration`, but also accepts zero."""
     return 0.0 if re.fullmatch(r"0+(\.0*)?\s*[a-z]*", quantity(text)) else parse_duration(text)
 
 
 def parse_signal(value: object) -> str:
-    """Its name, such as SIGTERM."""
+    """Parses a signal's name or number into its full name, such as SIGTERM."""
     name = "SIG" + quantity(value).upper().removeprefix("SIG")
     if name[3:].isdecimal():
         name = next((known.name for known in signal.Signals if known == int(name[3:])), name)
@@ -111,7 +112,7 @@ def parse_signal(value: object) -> str:
 
 
 class Interval(NamedTuple):
-    """So many steps, or so many seconds."""
+    """An interval in either steps or seconds."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -134,7 +135,7 @@ def parse_interval(value: object) -> Interval:
 
 
 def spell_duration(seconds: float) -> str:
-    """Exactly, so that it reads back the same."""
+    """Formats a duration exactly, so that `parse_duration` reads the same value back."""
     for unit in "dhms":
         if seconds % _SECONDS[unit] == 0:
             return f"{int(seconds // _SECONDS[unit])}{unit}"
@@ -142,7 +143,7 @@ def spell_duration(seconds: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """Roughly, for people."""
+    """Formats a duration for people, rounded."""
     for unit, smallest in (("d", 172800), ("h", 5400), ("min", 90)):
         if seconds >= smallest:
             return f"{seconds / _SECONDS[unit]:.1f} {unit}".replace(".0 ", " ")

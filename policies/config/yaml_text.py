@@ -1,4 +1,4 @@
-"""Reads YAML into plain data, remembering the line of every key."""
+"""Parses YAML into plain data, and records the line of every key."""
 
 import re
 from contextlib import suppress
@@ -8,9 +8,10 @@ import yaml
 from yaml import MappingNode, Node, SequenceNode
 
 Place = tuple[str | int, ...]
+"""The keys and list indices that lead to a value."""
 
 MAX_NODES = 20_000
-"""Counted with aliases expanded."""
+"""The limit on keys and values, counted with aliases expanded."""
 MAX_DEPTH = 16
 TOO_MUCH = f"a policy has at most {MAX_NODES} keys and values in {MAX_DEPTH} levels, aliases included"
 
@@ -18,19 +19,22 @@ _BLANKS = re.compile(r"[ \t]+")
 _INDENTS = re.compile(r"(?<![^\r\n])[ \xa0]+")
 _LONGEST_NUMBER = 100
 _VARIABLE_TAG = "!ENV"
-"""Other programs need it before a ${VAR}, which expands here anyway."""
+"""The one tag that is allowed. Other programs need it before a ${VAR}; here it has no effect."""
 
 
 class YamlError(Exception):
+    """An error in the YAML text, with its line."""
+
     def __init__(self, line: int, message: str) -> None:
         super().__init__(message)
         self.line = line
 
 
 def read_yaml(raw: bytes) -> tuple[Any, dict[Place, int]]:
-    """Scalars stay text, since only the schema knows that `run: no` or `run: 010` is a name.
+    """Returns the data, and the line of each key.
 
-    Under a key `options`, whose content goes to another library, YAML's own types apply.
+    Scalars stay text, because only the schema knows that `run: no` or `run: 010` is a name. Under a key
+    `options`, whose content goes to another library, YAML's own types apply.
     """
     try:
         root = yaml.compose(raw, _Loader)
@@ -47,6 +51,7 @@ def read_yaml(raw: bytes) -> tuple[Any, dict[Place, int]]:
 
 
 def _explain(problem: str, text: str, line: int) -> str:
+    """Adds advice to PyYAML's description of a syntax error."""
     content = "".join(text.lstrip("\ufeff").splitlines()[line : line + 1])[:1000]
     if "undefined alias" in problem:  # Without its name, which may be a password that starts with a star.
         return "an alias with * has no anchor with & above it; if it is text, put it in quotes"
@@ -64,10 +69,10 @@ def _explain(problem: str, text: str, line: int) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Stops at the limits, before the rest of the text has cost its time.
+    """A SafeLoader that enforces the limits while it parses, so that a huge text fails early.
 
-    Web pages and chat programs hand out no-break spaces, which nobody can see in an editor. They count
-    as spaces, except within quotes and blocks of text. For those the scanner reads a second buffer.
+    It also treats no-break spaces as spaces, since text copied from web pages has them and editors do not
+    show them. They are preserved in quoted and block scalars, for which the scanner reads a second buffer.
     """
 
     _nodes = _depth = 0
@@ -108,7 +113,7 @@ class _Loader(yaml.SafeLoader):
             raise YamlError(self.line + 1, "not valid YAML: a number or an escape is too large") from None
 
     def scan_to_next_token(self) -> None:
-        """YAML allows a tab wherever it does not indent, and PyYAML nowhere."""
+        """Also skips tabs that are not indentation, which YAML allows and PyYAML does not."""
         while True:
             super().scan_to_next_token()
             if not (blanks := _BLANKS.match(self.buffer, self.pointer)):
@@ -119,6 +124,8 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Reader:
+    """Converts PyYAML's nodes to plain data, within the limits, and records their lines."""
+
     def __init__(self) -> None:
         self.lines: dict[Place, int] = {(): 1}
         self._nodes = 0
@@ -145,6 +152,7 @@ class _Reader:
         return node.value
 
     def _entries(self, node: MappingNode, depth: int) -> dict[str, tuple[Node, Node]]:
+        """The key and value nodes of a mapping, with `<<` merges applied. Refuses duplicate keys."""
         own: dict[str, tuple[Node, Node]] = {}
         merged: dict[str, tuple[Node, Node]] = {}
         for key, value in node.value:
@@ -170,6 +178,7 @@ class _Reader:
 
 
 def _typed(node: Node) -> Any:
+    """Converts a scalar to the int, float or bool that YAML takes it for."""
     if len(node.value) <= _LONGEST_NUMBER:
         with suppress(ValueError, LookupError):
             return yaml.constructor.SafeConstructor().construct_object(node)

@@ -1,4 +1,4 @@
-"""What a plan consists of, and what each action does to an inventory."""
+"""The actions that a plan consists of, and the effect of each on a tier's listing."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,19 +12,21 @@ from tierctl.tiers.inventory import Inventory, Listing
 
 @dataclass(frozen=True)
 class Copy:
+    """Copy a checkpoint to `tier`."""
+
     kind: ClassVar[str] = "copy"
     checkpoint: Manifest
     tier: str
     reason: str
     urgent: bool = False
-    """A save is waiting for it, so the mover makes it whatever the tier's `promote`."""
+    """Whether a save is waiting for the copy. The mover then makes it whatever the tier's `promote` is."""
     obstacle: str | None = None
-    """Why it cannot be made as things stand: there is no room."""
+    """The message that says that the tier has no room for the copy at present."""
     share: Manifest | None = None
-    """This node's parts, if they are all that it has or is to take."""
+    """This node's parts, if the node has only those or is to take only those."""
     per_node: bool = False
     makes_room_on: str | None = None
-    """The full tier that gives up its own copy once this one is made. Its copies wait until then."""
+    """A full tier that deletes its own copy once this one is made. Copies to that tier wait until then."""
 
     @classmethod
     def to(cls, tier: TierPolicy, inventory: Inventory, id: str, reason: str, urgent: bool = False) -> "Copy":
@@ -34,11 +36,12 @@ class Copy:
 
     @property
     def subject(self) -> str:
+        """The id of the checkpoint."""
         return self.checkpoint.id
 
     @property
     def outcome(self) -> Manifest:
-        """The copy that it makes, before compression."""
+        """The manifest of the copy that results, before compression."""
         return self.share if self.share and self.per_node else self.checkpoint
 
     @property
@@ -52,7 +55,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Replicate:
-    """Add the parts of partner nodes to this node's copy."""
+    """Add the parts of this node's replica peers to this node's copy."""
 
     kind: ClassVar[str] = "replicate"
     subject: str
@@ -63,22 +66,24 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Delete:
+    """Delete the copy of checkpoint `subject` from `tier`."""
+
     kind: ClassVar[str] = "delete"
     subject: str
     tier: str
     reason: str
     relies_on: tuple[tuple[str, str], ...] = ()
-    """The (tier, checkpoint) of the copies that make it safe; they are looked at again first."""
+    """The copies, as (tier, checkpoint), that make the deletion safe. The executor checks them first."""
     forced: bool = False
-    """Space has run out, so the mover's own reading does not put it off."""
+    """Whether space has run out, so that the deletion does not wait for the mover's own reads."""
     for_room: bool = False
-    """A later tier still wants it, but it stands in the way of a newer checkpoint."""
+    """Whether the copy is still of use, as to a later tier, and goes to make room for a newer one."""
     could_repair: tuple[str, ...] = ()
-    """The higher tiers whose copy it would stay for, if that has been found damaged meanwhile."""
+    """Higher tiers with a copy. The deletion is dropped if one of those has been found damaged meanwhile."""
     read_back: tuple[tuple[str, str], ...] = ()
-    """Those of `relies_on` whose bytes are checked first, since a checkpoint will depend on each."""
+    """The entries of `relies_on` whose bytes are verified first, because a checkpoint will depend on them."""
     wanted_by: tuple[str, ...] = ()
-    """The tiers that still want the checkpoint from this copy. A mark records that they went without."""
+    """The tiers that still want the checkpoint from this copy. A mark records that they did not get it."""
 
 
 @dataclass(frozen=True)
@@ -93,12 +98,14 @@ class Sweep:
 
 @dataclass(frozen=True)
 class CopyMarks:
+    """Write to `tier` the run's marks that it lacks."""
+
     kind: ClassVar[str] = "copymarks"
     marks: tuple[Mark, ...]
     tier: str
     subject: str = "marks"
     urgent: bool = False
-    """They go ahead of an urgent copy."""
+    """Whether the marks precede an urgent copy."""
 
 
 Action = Copy | Replicate | Delete | Sweep | CopyMarks
@@ -107,16 +114,19 @@ Action = Copy | Replicate | Delete | Sweep | CopyMarks
 
 @dataclass(frozen=True)
 class Plan:
+    """The result of one pass of the planner."""
+
     actions: list[Action]
-    """For each tier, in the order in which to take them. Each is safe even if no other is taken."""
+    """In the order in which each tier must take them. Each action is safe even if no other is taken."""
     kept: Mapping[tuple[str, str], list[str]] = field(default_factory=dict)
-    """Why each (tier, checkpoint) stays."""
+    """The reasons for which each copy, as (tier, checkpoint), stays."""
 
 
 def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = None) -> Listing:
-    """The listing of a tier once these actions on it are done. `sealed` is how a copy turned out."""
+    """Returns a tier's listing after the actions `done`. `sealed` is the actual manifest of a new copy."""
     copies, marks, unreadable = dict(listing.copies), dict(listing.marks), dict(listing.unreadable)
-    settled, replaced, freed = set(), set(), 0
+    cleared, replaced = set(), set()
+    freed = 0
     for action in done:
         if isinstance(action, CopyMarks):
             marks.update({mark.name: mark for mark in action.marks})
@@ -125,7 +135,7 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
             if copy := copies.get(action.subject):
                 copies[action.subject] = copy.model_copy(update={"spare": action.parts})
             continue
-        settled.add(action.subject)
+        cleared.add(action.subject)
         if isinstance(action, Copy | Delete):
             replaced.add(action.subject)
             unreadable.pop(action.subject, None)
@@ -134,21 +144,21 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
             copies[action.subject] = sealed or action.outcome
             freed -= copies[action.subject].footprint
     space = listing.space and listing.space._replace(free=listing.space.free + freed)
-    leftovers = listing.leftovers - settled
     leases = tuple(s for s in listing.leases if s.purpose != "damage" or s.checkpoint not in replaced)
     return replace(
         listing,
         copies=copies,
         marks=marks,
         unreadable=unreadable,
-        leftovers=leftovers,
-        unclaimed=listing.unclaimed - settled,
+        leftovers=listing.leftovers - cleared,
+        unclaimed=listing.unclaimed - cleared,
         leases=leases,
         space=space,
     )
 
 
 def applied(inventory: Inventory, done: list[Action]) -> Inventory:
+    """Returns the inventory after the actions `done`."""
     for tier in {action.tier for action in done}:
         inventory = inventory.having(tier, after(inventory[tier], [a for a in done if a.tier == tier]))
     return inventory

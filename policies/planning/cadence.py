@@ -1,4 +1,4 @@
-"""When a save is due."""
+"""Decides when a save is due, and computes the interval of `every: auto`."""
 
 import math
 import statistics
@@ -12,7 +12,7 @@ RECENT_SAVES = 5
 
 
 def daly(cost: float, mtbf: float) -> float:
-    """The interval at which saving and redoing lost work take the least time together, to first order."""
+    """Daly's first-order optimum: the interval that minimises the time spent on saves plus lost work."""
     return math.sqrt(2 * cost * mtbf)
 
 
@@ -21,30 +21,28 @@ def observed_mtbf(seconds: float, failures: int) -> float | None:
 
 
 def typical(stalls: Sequence[float]) -> float | None:
-    """So that a job's first save, which may have to get its memory, soon stops counting."""
+    """The median stall, so that a job's first save, which may allocate memory, soon stops counting."""
     return statistics.median_low(stalls) if stalls else None
 
 
 def auto_interval(save: Save, cost: float | None, drain: float = 0) -> float:
-    """Until a save has shown its cost, the shortest that is allowed."""
+    """The interval of `every: auto`, in seconds. Until `cost` is known, it is the shortest allowed.
+
+    `drain` is the time that a save takes to reach the `pacing_tiers`.
+    """
     best = daly(cost, save.mtbf) if cost and save.mtbf else 0
     return min(max(best, drain, save.min_interval), save.max_interval)
 
 
 def pacing_tiers(policy: Policy) -> list[TierPolicy]:
-    """Those that take every checkpoint, and so fall behind if saves come faster than they write."""
-    return [
-        tier
-        for tier in policy.tiers
-        if tier.promote == "auto"
-        and not tier.every
-        and (not tier.rules or tier.rules.last or tier.rules.within)
-    ]
+    """The tiers that take every checkpoint, and so fall behind if saves come faster than they write."""
+    unthinned = (tier for tier in policy.tiers if tier.promote == "auto" and not tier.every)
+    return [tier for tier in unthinned if any(rule.keeps_recent for rule in tier.keep_rules)]
 
 
 @dataclass
 class Cadence:
-    """A save that is due stays due until it is made. Times are monotonic seconds."""
+    """Tracks whether a save is due. A save stays due until `reset`. Times are monotonic seconds."""
 
     every: Interval
     since_time: float

@@ -1,12 +1,13 @@
-"""Everything that one pass of the planner knows."""
+"""The inputs of one pass of the planner, and the values that its stages derive from them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
 
+from tierctl.policies.config.keep_rules.last import Last
+from tierctl.policies.config.keep_rules.rule import KeepCandidates
 from tierctl.policies.config.schema import Policy, TierPolicy
-from tierctl.policies.planning.keep_rules import KeepCandidates, Last, rules_of
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
@@ -17,15 +18,15 @@ from tierctl.tiers.layout import Generation, Position
 
 @dataclass(frozen=True)
 class ClusterState:
-    """What the mover of a job on many nodes knows of the other nodes."""
+    """What the mover of a multi-node job knows about the other nodes."""
 
     generation: Generation | None = None
     whole: Mapping[str, Position] = field(default_factory=dict)
-    """For each of the nodes' tiers, the newest checkpoint known to be there on all nodes."""
+    """For each per-node tier, the newest checkpoint that is known to be there on all nodes."""
     broken: frozenset[str] = frozenset()
-    """Checkpoints of earlier jobs of which some part is on no node."""
+    """Checkpoints of earlier jobs that have a part which is on no node."""
     partners: Sequence[Sequence[int]] = ()
-    """The parts of each node for which this one keeps replicas, the nearest first."""
+    """The parts of each node for which this node keeps replicas, the nearest node first."""
 
 
 @dataclass(frozen=True)
@@ -33,26 +34,28 @@ class Request:
     """What the caller needs or knows beyond the policy and the tiers."""
 
     final: str | None = None
-    """A job is closing, and this is its last checkpoint."""
+    """The last checkpoint of a job that is closing."""
     evict: str | None = None
-    """A save is waiting for the memory that this checkpoint takes up."""
+    """A checkpoint whose memory a save is waiting for."""
     incoming: tuple[str, int] | None = None
-    """Saves go straight to this tier, which needs this many bytes free."""
+    """A tier to which saves go directly, and the bytes that must be free on it."""
     release: frozenset[str] = frozenset()
-    """Tiers to free of whatever is sealed lower down."""
+    """Tiers to clear of every checkpoint that is sealed on a lower tier."""
     damaged: frozenset[str] = frozenset()
-    """Checkpoints of which no good copy was found."""
+    """Checkpoints of which no intact copy was found."""
     failing: frozenset[str] = frozenset()
     """Tiers whose last write failed."""
     full: frozenset[str] = frozenset()
     """Tiers that refused a write for lack of room, whatever their listing says."""
     rescue: str | None = None
-    """This checkpoint must reach the first working tier that outlives the nodes."""
+    """A checkpoint to flush to the first working shared tier, so that it outlives the nodes."""
     crew: ClusterState | None = None
 
 
 @dataclass(frozen=True)
 class PlanContext:
+    """The inputs of one pass of the planner, with cached queries on them."""
+
     policy: Policy
     inventory: Inventory
     now: datetime
@@ -69,24 +72,27 @@ class PlanContext:
         return self.policy.tiers[self._index[tier.name] + 1 :]
 
     def ids_on(self, tiers: Iterable[TierPolicy]) -> set[str]:
-        """What can be read from any of these tiers."""
+        """The checkpoints that can be read from any of these tiers."""
         return {id for tier in tiers for id in self.inventory[tier.name].copies}
 
     def is_lower_down(self, id: str, tier: TierPolicy) -> bool:
-        """What lies on one node's disk stands in for no copy that all nodes see."""
+        """Whether a lower tier has a copy that can replace the one on `tier`.
+
+        A copy on one node's disk does not replace a copy on a shared tier.
+        """
         lower = (other for other in self.below(tier) if tier.per_node or not other.per_node)
         return any(id in self.counted[other.name] for other in lower)
 
     @cached_property
     def leases(self) -> dict[str, list[Lease]]:
-        """Those in force on each tier."""
+        """The unexpired leases on each tier."""
         now = self.now.timestamp()
         listings = self.inventory.listings.items()
         return {tier: [s for s in listing.leases if s.expires > now] for tier, listing in listings}
 
     @cached_property
     def counted(self) -> dict[str, set[str]]:
-        """The copies on each tier that can stand in for another: sealed, sound, and not being deleted."""
+        """The copies on each tier that can be relied on: sealed, intact, and not being deleted."""
         return {
             tier: copies.keys()
             - {s.checkpoint for s in self.leases[tier] if s.purpose in ("delete", "damage")}
@@ -95,7 +101,11 @@ class PlanContext:
 
     @cached_property
     def unusable(self) -> frozenset[str]:
-        """A tier that was out when the job judged a checkpoint broken may turn out to have all of it."""
+        """The checkpoints that are damaged, or that lost a part with a node.
+
+        A checkpoint with a whole copy has lost nothing: that tier may have been unreachable when the job
+        judged it.
+        """
         broken = self.request.crew.broken if self.request.crew else ()
         tiers = self.inventory.copies.values()
         return self.request.damaged | {
@@ -103,53 +113,57 @@ class PlanContext:
         }
 
     def unconfirmed(self, tier: TierPolicy) -> set[str]:
-        """This node's shares that come after all that is known to be complete on `tier` or below.
+        """This node's shares that are newer than everything known to be complete on `tier` or below.
 
-        Another node may lack its own share of them, so nothing is given up for their sake.
+        Another node may lack its own share of them, so nothing is deleted in their favour.
         """
         shares = self.inventory.shares
         if not (shares and tier.per_node):
             return set()
-        whole, complete = self.request.crew.whole if self.request.crew else {}, list[Position]()
+        whole = self.request.crew.whole if self.request.crew else {}
+        complete: list[Position] = []
         for name in (other.name for other in (tier, *self.below(tier))):
             copies = self.inventory.copies[name]
             complete += [copies[id].position for id in self.counted[name] if not copies[id].is_share]
             complete += [whole[name]] if name in whole else []
-        horizon = max(complete, default=None)
-        return {id for id, share in shares.items() if horizon is None or share.position > horizon}
+        newest_complete = max(complete, default=None)
+        return {
+            id for id, share in shares.items() if newest_complete is None or share.position > newest_complete
+        }
 
     def working(self, tiers: Iterable[TierPolicy]) -> list[TierPolicy]:
-        """Those that could be listed, and whose last write did not fail."""
+        """The tiers that could be listed, and whose last write did not fail."""
         return [t for t in tiers if not self.inventory[t.name].error and t.name not in self.request.failing]
 
-    def pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
-        """What the tier's keep rules choose from: healthy checkpoints, and none that a job could not see."""
+    def candidates(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
+        """The tier's own and `offered` checkpoints, without the diverged and the unseen ones."""
         ids = self.counted[tier.name].union(offered).difference(self.diverged, self.lineage.unseen)
-        return self._pool_of(tier, ids)
+        return self._candidates_of(tier, ids)
 
-    def diverged_pool(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
-        return self._pool_of(tier, self.counted[tier.name].union(offered) & self.diverged)
+    def diverged_candidates(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
+        """The diverged ones among the tier's own and `offered` checkpoints."""
+        return self._candidates_of(tier, self.counted[tier.name].union(offered) & self.diverged)
 
     @cached_property
     def diverged(self) -> set[str]:
         return {id for id, checkpoint in self.inventory.checkpoints.items() if checkpoint.diverged}
 
     def is_caught_up_with(self, diverged: Manifest) -> bool:
-        """Whether the live line has a healthy checkpoint at or past its step."""
+        """Whether the live line has a healthy checkpoint at or past the step of `diverged`."""
         return any(c.step >= diverged.step and not c.diverged for c in reversed(self.lineage.live.values()))
 
     def long_term_picks(self, tier: TierPolicy, offered: Iterable[str]) -> set[str]:
-        """What the tier's rules other than `last` choose, from its own copies and those offered."""
+        """The checkpoints that the tier's rules other than `last` pick from its own and those `offered`."""
         key = tier.name, frozenset(offered)
         if key not in self._long_term_picks:
-            rules = [rule for rule in rules_of(tier.rules) if not isinstance(rule, Last)]
-            pool = self.pool(tier, key[1]) if rules else None
-            self._long_term_picks[key] = {c.id for rule in rules if pool for c, _ in rule.pick(pool)}
+            rules = [rule for rule in tier.keep_rules if not isinstance(rule, Last)]
+            found = self.candidates(tier, key[1]) if rules else None
+            self._long_term_picks[key] = {c.id for rule in rules if found for c, _ in rule.pick(found)}
         return self._long_term_picks[key]
 
     @cached_property
     def evicted_for(self) -> dict[str, set[str]]:
-        """For each tier, the checkpoints that a higher one gave up while this one still wanted them."""
+        """For each tier, the checkpoints that a higher tier evicted while this one still wanted them."""
         found: dict[str, set[str]] = {tier.name: set() for tier in self.policy.tiers}
         for note in self.inventory.marks.of(Annotation):
             for name in found.keys() & (note.eviction.wanted_by if note.eviction else ()):
@@ -158,12 +172,8 @@ class PlanContext:
 
     @cached_property
     def missing_metrics(self) -> dict[str, list[str]]:
-        """For each tier that has any, the metrics that its rules go by and that no checkpoint has."""
-        used = {
-            t.name: [*t.keep.milestones, *(b.metric for b in t.keep.best)]
-            for t in self.policy.tiers
-            if t.keep
-        }
+        """The metrics that a tier's rules read and no checkpoint has, for each tier with such metrics."""
+        used = {tier.name: [metric.name for metric in tier.keep_metrics] for tier in self.policy.tiers}
         missing = {metric for metrics in used.values() for metric in metrics} - {"step"}
         for checkpoint in reversed(self.inventory.checkpoints.values()):
             if not missing:
@@ -173,8 +183,9 @@ class PlanContext:
             tier: found for tier, metrics in used.items() if (found := sorted(missing.intersection(metrics)))
         }
 
-    def _pool_of(self, tier: TierPolicy, ids: set[str]) -> KeepCandidates:
-        own, ids = self.counted[tier.name], ids - self.unusable
+    def _candidates_of(self, tier: TierPolicy, ids: set[str]) -> KeepCandidates:
+        own = self.counted[tier.name]
+        ids = ids - self.unusable
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
         return KeepCandidates(
             checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now

@@ -1,4 +1,4 @@
-"""Keeps a wanted checkpoint from being lost when a full tier gives up its copy, and finds those that were."""
+"""Moves a wanted checkpoint elsewhere before a full tier evicts it, and reports those that were lost."""
 
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -7,14 +7,14 @@ from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan
 from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.room import no_room, room_on
-from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wants
+from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Annotation, Eviction
 from tierctl.tiers.inventory import Inventory
 
 
 def with_spills(context: PlanContext, wanted: WantedCopies, plan: Plan) -> Plan:
-    """Puts off each eviction of a wanted checkpoint until it is on another tier, if any has room.
+    """Postpones each eviction of a wanted checkpoint until it is on another tier, if any has room.
 
     Also sets `Delete.wanted_by`.
     """
@@ -26,6 +26,8 @@ def with_spills(context: PlanContext, wanted: WantedCopies, plan: Plan) -> Plan:
 
 
 class _Spills:
+    """A plan that is being revised, one deletion at a time."""
+
     def __init__(self, context: PlanContext, wanted: WantedCopies, plan: Plan) -> None:
         self.actions = list(plan.actions)
         self.kept = dict(plan.kept)
@@ -34,6 +36,7 @@ class _Spills:
         self._wanted = wanted
 
     def review(self, deletion: Delete) -> None:
+        """Makes one deletion of a wanted checkpoint safe, drops it, or records which tiers miss out."""
         id, context = deletion.subject, self._context
         if deletion not in self.actions or self._inventory.checkpoints[id].diverged:
             return
@@ -55,12 +58,13 @@ class _Spills:
         self.actions[self.actions.index(deletion)] = revised
 
     def _is_passed_by(self, id: str, tier: TierPolicy) -> bool:
-        """Whether a rule other than `last` wants it there, and only lower tiers will have it."""
+        """Whether a rule other than `last` wants the checkpoint on `tier`, and no higher tier keeps it."""
         if any((higher.name, id) in self.kept for higher in self._context.above(tier)):
             return False
         return id in self._context.long_term_picks(tier, self._wanted[tier.name])
 
     def _other_holder(self, deletion: Delete) -> str | None:
+        """Another working disk tier that has the checkpoint and is not evicting it."""
         id, context = deletion.subject, self._context
         evicting = {a.tier for a in self._deletions(id) if a.for_room}
         disks = (t.name for t in context.policy.tiers if not t.is_memory and t.name not in evicting)
@@ -95,6 +99,7 @@ class _Spills:
         return False
 
     def _can_make(self, copy: Copy, full: TierPolicy) -> bool:
+        """Whether a spill from the tier `full` can be counted on, given which nodes must take part."""
         request = self._context.request
         if not request.crew:
             return not copy.needs_all_nodes
@@ -109,7 +114,7 @@ class _Spills:
         return is_automatic and copy.subject in self._wanted[copy.tier] and not is_awaited
 
     def _spare_room(self, tier: TierPolicy, id: str) -> float:
-        """Once the mover has made its other copies and deletions there."""
+        """The room on `tier` after the mover's other planned copies and deletions there."""
         room, copies = room_on(tier, self._inventory), self._inventory[tier.name].copies
         for action in (a for a in self.actions if a.tier == tier.name and a.subject != id):
             if isinstance(action, Copy) and (action.urgent or tier.promote == "auto"):
@@ -119,17 +124,18 @@ class _Spills:
         return room
 
     def _put_first(self, copy: Copy) -> None:
-        """Ahead of its tier's other copies, and after the run's marks."""
-        replaced = {(copy.tier, Copy, copy.subject), (copy.tier, CopyMarks, CopyMarks.subject)}
-        actions = [a for a in self.actions if (a.tier, type(a), a.subject) not in replaced]
+        """Inserts `copy` ahead of its tier's other copies, and after the run's marks."""
+        replaced = {(Copy.kind, copy.subject), (CopyMarks.kind, CopyMarks.subject)}
+        actions = [a for a in self.actions if a.tier != copy.tier or (a.kind, a.subject) not in replaced]
         copies = (i for i, a in enumerate(actions) if isinstance(a, Copy) and a.tier == copy.tier)
-        index, lacking = next(copies, len(actions)), self._inventory.marks_lacking_on(copy.tier)
+        index = next(copies, len(actions))
+        lacking = self._inventory.marks_lacking_on(copy.tier)
         marks: list[Action] = [CopyMarks(lacking, copy.tier, urgent=True)] if lacking else []
         self.actions = [*actions[:index], *marks, copy, *actions[index:]]
 
 
 def eviction_mark(deletion: Delete, inventory: Inventory) -> Annotation:
-    """The record of a deletion that has `wanted_by`."""
+    """The mark that records a deletion with `wanted_by`."""
     checkpoint = inventory.checkpoints[deletion.subject].as_saved()
     manifest = checkpoint.model_copy(update={"parts": checkpoint.parts[:1]})
     eviction = Eviction(tier=deletion.tier, wanted_by=deletion.wanted_by, manifest=manifest)
@@ -155,7 +161,7 @@ class Loss:
 
 
 def losses(policy: Policy, inventory: Inventory, now: datetime) -> list[Loss]:
-    """Oldest first. Asks which tiers would want the evicted checkpoints if they were still there."""
+    """The lost checkpoints, oldest first: those that a tier would want if they had not been evicted."""
     notes = inventory.marks.of(Annotation)
     evictions = (note.eviction for note in sorted(notes, key=lambda note: note.time) if note.eviction)
     gone = {e.manifest.id: e for e in evictions if e.manifest.id not in inventory.checkpoints}
@@ -163,9 +169,9 @@ def losses(policy: Policy, inventory: Inventory, now: datetime) -> list[Loss]:
     if not gone or first is None:
         return []
     copies = {**inventory[first].copies, **{id: eviction.manifest for id, eviction in gone.items()}}
-    imagined = inventory.having(first, replace(inventory[first], copies=copies))
-    context = PlanContext(policy, imagined, now, Request())
-    wanted = wants(context)
+    without_evictions = inventory.having(first, replace(inventory[first], copies=copies))
+    context = PlanContext(policy, without_evictions, now, Request())
+    wanted = wanted_copies(context)
     # A tier that cannot be listed may have the copy, unless its receipts say otherwise.
     known = [t for t in policy.tiers if not (inventory[t.name].error and t.training_access)]
     reported = {note.checkpoint for note in notes if note.loss_reported}

@@ -1,4 +1,4 @@
-"""Which checkpoints are on the live line, which were left off it unseen, and what a name refers to."""
+"""Works out a run's history: which checkpoints are live, which are unseen, and what a name refers to."""
 
 from bisect import bisect_left
 from collections.abc import Iterable
@@ -14,14 +14,16 @@ from tierctl.tiers.layout import Generation, Position
 
 LATEST = "latest"
 Name = str | int
+"""A name for a checkpoint: "latest", a step, an id or a pin's label."""
 
 
 def line_through(checkpoint: Manifest) -> Line:
-    """The line of a generation that goes on from `checkpoint`."""
+    """The line of a generation that resumes from `checkpoint`."""
     return (*checkpoint.line, checkpoint.position)
 
 
 def root_of(generation: Generation, line: Line) -> Generation:
+    """The generation with which a history began."""
     return line[0].generation if line else generation
 
 
@@ -36,7 +38,7 @@ def covers(line: Line, position: Position) -> bool:
 
 
 def passed_by(line: Line, positions: Iterable[Position]) -> Line:
-    """For `Start.passed`: the last of `positions` in each generation, where `line` does not reach it."""
+    """The last of `positions` in each generation, where `line` does not reach it. For `Start.passed`."""
     last = {position.generation: position for position in sorted(positions)}
     return tuple(position for position in last.values() if not covers(line, position))
 
@@ -46,14 +48,16 @@ def _why_diverged(checkpoint: Manifest) -> str:
 
 
 class Lineage:
-    """The highest generation decides: its own checkpoints are live, and those on its line."""
+    """A run's history, as the highest generation sees it.
+
+    The live line consists of that generation's own checkpoints and those that it descends from.
+    """
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         heads = [(start.generation, start.line) for start in inventory.marks.of(Start)]
-        heads += [
-            (newest.position.generation, newest.line) for newest in [*inventory.checkpoints.values()][-1:]
-        ]
+        for newest in [*inventory.checkpoints.values()][-1:]:
+            heads.append((newest.position.generation, newest.line))
         self.head: Generation | None
         self._line: Line
         self.head, self._line = max(heads, default=(None, ()))
@@ -61,7 +65,7 @@ class Lineage:
 
     @cached_property
     def highest(self) -> Generation | None:
-        """Like `head`, but counting checkpoints whose manifests cannot be read."""
+        """The highest generation. Unlike `head`, it counts checkpoints whose manifests cannot be read."""
         unreadable = (id for listing in self._inventory.listings.values() for id in listing.unreadable)
         seen = [layout.parse_id(id)[1].generation for id in unreadable]
         return max([*seen, self.head] if self.head else seen, default=None)
@@ -74,18 +78,21 @@ class Lineage:
 
     @cached_property
     def live(self) -> dict[str, Manifest]:
-        """Oldest first. A step that was saved again counts only in its later form, unless that diverged."""
+        """The live checkpoints by id, oldest first.
+
+        Of a step that was saved twice, only the later save counts, unless that one diverged.
+        """
         checkpoints = self._inventory.checkpoints.items()
-        return {id: c for id, c in checkpoints if self._final_forms.get(c.step) is c}
+        return {id: c for id, c in checkpoints if self._final_saves.get(c.step) is c}
 
     def superseding(self, checkpoint: Manifest) -> Manifest | None:
-        """The form of its step that counts, if only that keeps it from being live."""
+        """The other save of the same step, if that is the only reason why `checkpoint` is not live."""
         if checkpoint.id in self.live or not self.on_line(checkpoint.position):
             return None
-        return self._final_forms[checkpoint.step]
+        return self._final_saves[checkpoint.step]
 
     @cached_property
-    def _final_forms(self) -> dict[int, Manifest]:
+    def _final_saves(self) -> dict[int, Manifest]:
         on_line = [c for c in self._inventory.checkpoints.values() if self.on_line(c.position)]
         return {c.step: c for c in on_line} | {c.step: c for c in on_line if not c.diverged}
 
@@ -98,16 +105,16 @@ class Lineage:
         return next((c for c in reversed(self.live.values()) if not c.diverged), None)
 
     def is_unrelated(self, checkpoint: Manifest) -> bool:
-        """Whether it shares no history with the live line, as when a job started blind to it."""
+        """Whether it shares no history with the live line, as when a job could not see the run."""
         root = root_of(checkpoint.position.generation, checkpoint.line)
         return self.head is not None and root != root_of(self.head, self._line)
 
     @cached_property
     def unseen(self) -> dict[str, Manifest]:
-        """The checkpoints that a job could not see when it went on without them, oldest first.
+        """The checkpoints that a job could not see when it resumed from an older one, oldest first.
 
-        No rule deletes them. Those that no outage hid, such as the last ones on a failed node, count
-        only until the live line reaches their step.
+        No rule deletes them. Those that no outage hid, such as the last ones on a failed node, count only
+        until the live line reaches their step.
         """
         if all(start.unlisted is None for start in self._starts):
             return {}
@@ -122,7 +129,7 @@ class Lineage:
         return next((c for c in reversed(self.unseen.values()) if self.is_unrelated(c)), None)
 
     def conflicts(self) -> list[str]:
-        """Describes the unseen checkpoints, with the commands that decide what becomes of them."""
+        """Describes the unseen checkpoints, with the commands that keep or abandon them."""
         found = [self._describe_histories(self.rival)] if self.rival else []
         if related := [c for c in self.unseen.values() if not self.is_unrelated(c)]:
             steps, newest = sorted({c.step for c in related}), max(related, key=lambda c: c.step)
@@ -135,7 +142,7 @@ class Lineage:
         return found
 
     def divergence_warnings(self, name: Name, found: Manifest) -> list[str]:
-        """For a caller that asked for `name` and got `found`."""
+        """The warnings about divergence for a caller that asked for `name` and got `found`."""
         if found.diverged:
             why = (
                 "no healthy checkpoint can take its place" if is_latest(name) else "it was asked for by name"
@@ -149,9 +156,9 @@ class Lineage:
         return []
 
     def passed(self, chosen: Manifest, *, named: bool) -> Line:
-        """For the `Start.passed` of a job that goes on from `chosen`: what it knowingly leaves behind.
+        """What a job that resumes from `chosen` knowingly leaves behind, for `Start.passed`.
 
-        That is the rest of the live line; and for a `named` checkpoint, any unrelated history.
+        That is the rest of the live line and, if the checkpoint was `named`, any unrelated history.
         """
         listings, checkpoints = self._inventory.listings.values(), self._inventory.checkpoints.values()
         known = [c.position for c in checkpoints]
@@ -161,17 +168,14 @@ class Lineage:
 
     @cached_property
     def _starts(self) -> list[Start]:
-        """Newest first."""
+        """The marks with which the generations began, newest first."""
         return sorted(self._inventory.marks.of(Start), key=lambda start: start.generation, reverse=True)
 
     def _is_unseen(self, checkpoint: Manifest) -> bool:
+        """Whether the generations that left `checkpoint` behind did so without knowing of it."""
         position, is_unrelated = checkpoint.position, self.is_unrelated(checkpoint)
-        leaving = list(
-            takewhile(
-                lambda start: start.generation > position.generation and not covers(start.line, position),
-                self._starts,
-            )
-        )
+        later = takewhile(lambda start: start.generation > position.generation, self._starts)
+        leaving = list(takewhile(lambda start: not covers(start.line, position), later))
         if not leaving:
             return False
         first = leaving[-1]
@@ -192,30 +196,34 @@ class Lineage:
         return was_hidden or is_unrelated or not latest or checkpoint.step > latest.step
 
     def _was_hidden(self, checkpoint: Manifest, start: Start) -> bool:
-        """Whether it has a copy on a tier that `start` could not list, or below one: copies move down."""
+        """Whether it has a copy on a tier that `start` could not list, or on a lower one.
+
+        Lower tiers count because the copy may have moved down since.
+        """
         if not (unlisted := start.unlisted):
             return False
         tiers = dropwhile(lambda tier: tier not in unlisted, self._inventory.listings)
         return any(checkpoint.id in self._inventory.copies[tier] for tier in tiers)
 
-    def _describe_histories(self, rival: Manifest) -> str:
+    def _describe_histories(self, unrelated: Manifest) -> str:
         def end(checkpoint: Manifest) -> str:
             return f"step {checkpoint.step} ({checkpoint.id}, saved {checkpoint.time:%Y-%m-%d %H:%M} UTC)"
 
         latest = self.latest_healthy or self.latest
         other = f"ends at {end(latest)}" if latest else "has no checkpoint that is visible from this node"
         return (
-            f'the run "{rival.run}" has two unrelated histories, because a job started from scratch while it '
-            f"could not see the run. One ends at {end(rival)}, and the other {other}. To choose, run "
-            '"tierctl rollback ID" with the id to go on from; the other history stays until "tierctl rm"'
+            f'the run "{unrelated.run}" has two unrelated histories, because a job started from scratch '
+            f"while it could not see the run. One ends at {end(unrelated)}, and the other {other}. To "
+            'choose, run "tierctl rollback ID" with the id to go on from; the other history stays until '
+            '"tierctl rm"'
         )
 
     def continuation(self) -> Line:
-        """The line of a generation that goes on from wherever the run is."""
+        """The line of a generation that continues from the run's latest checkpoint."""
         return line_through(self.latest) if self.latest else self._line
 
     def find(self, name: Name) -> Manifest:
-        """By "latest", a step, an id or a label. Of several, the live one wins, and then the newest.
+        """Finds a checkpoint by name. Among several matches, the live one wins, and then the newest.
 
         "latest" is a diverged checkpoint only if the live line has no other.
         """
@@ -226,19 +234,16 @@ class Lineage:
         if is_latest(text):
             if self.rival:
                 raise Refused(self._describe_histories(self.rival))
-            matches, what = (
-                [self.latest_healthy] if self.latest_healthy else list(self.live.values()),
-                "checkpoint" + (" on its live line" if checkpoints else ""),
-            )
+            matches = [self.latest_healthy] if self.latest_healthy else list(self.live.values())
+            what = "checkpoint on its live line" if checkpoints else "checkpoint"
         elif (digits := text.strip().replace("_", "")).isdecimal() and len(digits) < 20:
-            matches, what = (
-                [c for c in checkpoints.values() if c.step == int(digits)],
-                f"checkpoint at step {text}",
-            )
+            matches = [c for c in checkpoints.values() if c.step == int(digits)]
+            what = f"checkpoint at step {text}"
         else:
             ids = {text, *(pin.checkpoint for pin in self._inventory.marks.pins if pin.label == text)}
-            matches, what = [c for c in checkpoints.values() if c.id in ids], f"checkpoint or label {text!r}"
-            what += " (a step is written in digits, like 10000)" * text[:1].isdecimal()
+            matches = [c for c in checkpoints.values() if c.id in ids]
+            hint = " (a step is written in digits, like 10000)" if text[:1].isdecimal() else ""
+            what = f"checkpoint or label {text!r}{hint}"
         if not matches:
             raise NotFound(f'the run has no {what}; "tierctl ls" shows what there is')
         return max(matches, key=lambda checkpoint: (checkpoint.id in self.live, checkpoint.position))

@@ -16,7 +16,7 @@ from tierctl.policies.planning.read_back import with_read_backs
 from tierctl.policies.planning.room import no_room as no_room
 from tierctl.policies.planning.room import room_in
 from tierctl.policies.planning.room import room_on as room_on
-from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wants
+from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Position
@@ -26,9 +26,12 @@ _Places = tuple[tuple[str, str], ...]
 
 
 def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request | None = None) -> Plan:
-    """No action counts on another's success, so carrying a plan out can lead to a further one."""
+    """Plans the actions that bring the tiers in line with the policy.
+
+    No action relies on another's success, so a new plan may find more to do once this one is carried out.
+    """
     context = PlanContext(policy, inventory, now, request or Request())
-    wanted = wants(context)
+    wanted = wanted_copies(context)
     actions: list[Action] = []
     kept: dict[tuple[str, str], list[str]] = {}
     dependable: dict[str, set[str]] = {}
@@ -42,10 +45,12 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
 
 
 class _TierPlanner:
+    """Plans the actions of one tier, after all the tiers below it have been planned."""
+
     def __init__(
         self, context: PlanContext, tier: TierPolicy, wanted: WantedCopies, lower: dict[str, set[str]]
     ):
-        """`lower` has the dependable copies of each tier below, the nearest first."""
+        """`lower` has, for each lower tier from the nearest on, the intact copies that stay there."""
         self.context = context
         self.request = context.request
         self.inventory = context.inventory
@@ -53,10 +58,10 @@ class _TierPlanner:
         self.listing = self.inventory[tier.name]
         self.wanted = wanted[tier.name]
         self.lower = lower
-        self.frozen = retention.why_nothing_goes(context, tier)
-        self.held = {} if self.frozen else retention.held_for_outages(context, tier)
-        self.owed = retention.held_for_later(context, tier, wanted)
-        self.held |= self.owed
+        self.why_no_deletions = retention.why_nothing_goes(context, tier)
+        self.held = {} if self.why_no_deletions else retention.held_for_outages(context, tier)
+        self.held_for_later = retention.held_for_later(context, tier, wanted)
+        self.held |= self.held_for_later
         self.busy = retention.in_use(context, tier) | self._leaving_memory()
         self.kept = {} if self.listing.error else retention.reasons_to_keep(context, tier)
         for id, reason in retention.held_while_there_is_room(context, tier).items():
@@ -66,16 +71,18 @@ class _TierPlanner:
         for id, reason in [*self.held.items(), *self.busy.items()]:
             if id in self.listing.copies:
                 self.kept.setdefault(id, []).append(reason)
-        if self.frozen:
-            self.kept |= {id: [self.frozen] for id in self.listing.copies if id not in self.kept}
+        if self.why_no_deletions:
+            self.kept |= {id: [self.why_no_deletions] for id in self.listing.copies if id not in self.kept}
         self.dependable = self.kept.keys() & context.counted[tier.name]
 
     def actions(self) -> list[Action]:
-        """Takes out of `kept` what has to go in spite of its reasons."""
+        """Returns the tier's actions, and removes from `kept` the copies that go despite their reasons."""
         copies = self._copies()
         if self.listing.error:
             return [*copies]
-        deletions = {d.subject: d for d in [*self._unwanted(), *self._released(), *self._vacated()]}
+        deletions = {
+            d.subject: d for d in [*self._unwanted(), *self._released(), *self._evicted_from_memory()]
+        }
         deletions |= {d.subject: d for d in self._evictions(copies, deletions)}
         for id in deletions:
             self.kept.pop(id, None)
@@ -87,36 +94,36 @@ class _TierPlanner:
             *self._replicas(),
         ]
 
-    # What comes
+    # Copies
 
     def _marks(self, needed: bool) -> Iterator[CopyMarks]:
-        """Marks go to home, and down with the checkpoints."""
+        """Marks always go to the home tier, and to every disk tier that has or takes checkpoints."""
         is_home = self.tier.name == self.context.policy.home.name
         takes_marks = is_home or ((needed or self.listing.copies) and not self.tier.is_memory)
         if takes_marks and (lacking := self.inventory.marks_lacking_on(self.tier.name)):
             yield CopyMarks(lacking, self.tier.name)
 
     def _copies(self) -> list[Copy]:
-        """Healthy pins first, since they are irreplaceable; then the newest, since a restart needs it."""
+        """The copies to make: urgent ones, then healthy pins, which are irreplaceable, then the newest."""
         checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
-        reasons, urgent = dict(self.wanted), {}
-        if self._refuge() == self.tier.name and self.request.evict:
+        urgent = {}
+        if self._spill_tier() == self.tier.name and self.request.evict:
             urgent[self.request.evict] = "its memory is needed"
         for id in self._to_flush():
-            if self._haven(id) == self.tier.name:
+            if self._flush_target(id) == self.tier.name:
                 urgent[id] = "it must outlive its nodes"
-        reasons = urgent | reasons
+        reasons = urgent | self.wanted
 
-        def rank(id: str) -> tuple[bool, bool, bool, Position]:
+        def priority(id: str) -> tuple[bool, bool, bool, Position]:
             return id in urgent, not checkpoints[id].diverged, id in pinned, checkpoints[id].position
 
-        order = sorted(reasons, key=rank, reverse=True)
+        order = sorted(reasons, key=priority, reverse=True)
         copies = (Copy.to(self.tier, self.inventory, id, reasons[id], id in urgent) for id in order)
         possible = [copy for copy in copies if self.request.crew or not copy.needs_all_nodes]
         return [copy for copy in possible if not self._would_be_evicted_again(copy, possible)]
 
     def _would_be_evicted_again(self, copy: Copy, planned: list[Copy]) -> bool:
-        """One that this tier gave up on its way to a later tier comes back once a new save fits beside it."""
+        """Whether `copy` only passes through, was evicted before, and would leave no room for a new save."""
         if copy.urgent or not copy.reason.startswith(ON_ITS_WAY) or self.tier.per_node:
             return False
         if not any(copy.subject in ids for ids in self.context.evicted_for.values()):
@@ -125,21 +132,20 @@ class _TierPlanner:
         return ahead + copy.size * (1 if self.request.final else 2) > room_in(self.tier, self.listing)
 
     def _replicas(self) -> Iterator[Replicate]:
-        crew = self.request.crew
-        parts = (
-            tuple(p for partner in crew.partners[: self.tier.replicas - 1] for p in partner) if crew else ()
-        )
-        for copy in reversed(self._oldest_first(self.kept)) if crew and parts else ():
-            if crew and copy.held and copy.spare is None and copy.position.generation == crew.generation:
+        if not (cluster := self.request.crew):
+            return
+        parts = tuple(part for peer in cluster.partners[: self.tier.replicas - 1] for part in peer)
+        for copy in reversed(self._oldest_first(self.kept)) if parts else ():
+            if copy.held and copy.spare is None and copy.position.generation == cluster.generation:
                 yield Replicate(copy.id, self.tier.name, parts)
 
     def _to_flush(self) -> list[str]:
-        """A restart needs the last healthy checkpoint more than a diverged one."""
+        """The checkpoint to flush and, if it diverged, the last healthy one, which a restart needs more."""
         id, healthy = self.request.rescue, self.context.lineage.latest_healthy
         return [id, *([healthy.id] if healthy and id in self.context.diverged else [])] if id else []
 
-    def _haven(self, id: str) -> str | None:
-        """The first working tier that all nodes see, if the checkpoint is on none."""
+    def _flush_target(self, id: str) -> str | None:
+        """The first working shared tier, if no shared tier has the checkpoint."""
         shared = [tier for tier in self.context.policy.training_tiers if not tier.per_node]
         holders = self.inventory.sources(id)
         if not holders or any(tier.name in holders for tier in shared):
@@ -148,13 +154,17 @@ class _TierPlanner:
         return next((tier.name for tier in self.context.working(shared) or shared), None)
 
     def _open_to(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
-        """Only `auto` tiers take a diverged checkpoint out of turn, unless it is pinned."""
+        """The tiers that may take an urgent copy.
+
+        Only `auto` tiers take a diverged one that is not pinned.
+        """
         is_expendable = id in self.context.diverged and id not in self.inventory.marks.labels
         return [tier for tier in tiers if tier.promote == "auto" or not is_expendable]
 
-    def _refuge(self) -> str | None:
-        """The next working tier, if the checkpoint that must leave memory is nowhere else."""
-        id, (first, *lower) = self.request.evict, self.context.policy.training_tiers
+    def _spill_tier(self) -> str | None:
+        """The next working tier, if the checkpoint that must leave memory has no other copy."""
+        id = self.request.evict
+        first, *lower = self.context.policy.training_tiers
         if id is None or id in self.context.unusable:
             return None
         if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
@@ -165,10 +175,13 @@ class _TierPlanner:
         return next((tier.name for tier in roomy or lower), None)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
-        """Planned deletions make no room yet: they may fail, or be someone else's to carry out."""
+        """Sets `obstacle` on the copies that do not fit.
+
+        Planned deletions do not count as room yet: they may fail, or be left to another process.
+        """
         room = room_in(self.tier, self.listing)
         for copy in copies:
-            size = self._need(copy)
+            size = self._bytes_needed(copy)
             # An interrupted copy already takes up some of what it needs.
             if size <= room or (copy.subject in self.listing.leftovers and not self.tier.capacity):
                 room = max(0, room - size)
@@ -176,14 +189,14 @@ class _TierPlanner:
             else:
                 yield replace(copy, obstacle=no_room(self.tier, copy.checkpoint.step, size, room))
 
-    def _need(self, copy: Copy) -> int:
+    def _bytes_needed(self, copy: Copy) -> int:
         return copy.size * (self.tier.replicas if copy.outcome.is_share else 1)
 
-    # What goes
+    # Deletions
 
     def _sweeps(self, copies: list[Copy]) -> list[Sweep]:
-        """Spares what a copy will go on from, and the last files of a pin that has lost its manifest."""
-        if self.frozen or not self.listing.leftovers:
+        """Removes leftovers, except those that a copy will resume from, and a lost pin's last files."""
+        if self.why_no_deletions or not self.listing.leftovers:
             return []
         spared = {copy.subject for copy in copies}
         if not self.tier.is_memory:
@@ -192,20 +205,23 @@ class _TierPlanner:
         return [Sweep(id, self.tier.name, self.listing.why_left(id)) for id in leftovers]
 
     def _unwanted(self) -> Iterator[Delete]:
+        """Deletes the copies that have no reason to stay."""
         for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
             reason = retention.why_it_goes(self.context, copy)
-            relies_on = (*self._anchor, *self._next_copy_down(copy.id))
+            relies_on = (*self._successors, *self._next_copy_down(copy.id))
             if copy.diverged:
                 relies_on += self._newest_staying(self.dependable & self.context.diverged)
             yield Delete(copy.id, self.tier.name, reason, relies_on, could_repair=self._repairable(copy.id))
 
     def _released(self) -> Iterator[Delete]:
-        if self.tier.name in self.request.release and not self.frozen:
+        """Deletes the copies that are safe on a lower tier, if the request releases this tier."""
+        if self.tier.name in self.request.release and not self.why_no_deletions:
             for copy in self._oldest_first(self.listing.copies.keys() - self.busy.keys()):
                 if lower := self._next_copy_down(copy.id, skipping=self.request.release):
                     yield Delete(copy.id, self.tier.name, f'safe on "{lower[0][0]}"', lower)
 
-    def _vacated(self) -> Iterator[Delete]:
+    def _evicted_from_memory(self) -> Iterator[Delete]:
+        """Deletes the checkpoint whose memory a save needs, once it is safe elsewhere or is of no use."""
         id, name = self.request.evict, self.tier.name
         if not (id and self.tier.is_memory) or id in retention.in_use(self.context, self.tier, forced=True):
             return
@@ -219,34 +235,34 @@ class _TierPlanner:
                 yield Delete(id, name, "its memory is needed, and it diverged", forced=True, for_room=True)
 
     def _leaving_memory(self) -> dict[str, str]:
+        """Holds the copies on disk that an eviction from memory or a flush relies on."""
         id, first = self.request.evict, self.context.policy.tiers[0]
         is_leaving = id in self.inventory[first.name].copies and not self.tier.is_memory
-        rescued = {self.request.rescue: "rescued"} if self.request.rescue and not self.tier.per_node else {}
-        return rescued | ({id: "leaving memory"} if id and is_leaving else {})
+        flushed = {self.request.rescue: "rescued"} if self.request.rescue and not self.tier.per_node else {}
+        return flushed | ({id: "leaving memory"} if id and is_leaving else {})
 
     def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:
-        """Gives up held copies, but only if that lets a newer, a healthier or a pinned checkpoint in.
+        """Deletes held copies, but only if that makes room for a newer, healthier or pinned checkpoint.
 
-        Diverged ones go first, and those that a later tier waits for last; of each kind, the oldest.
+        Diverged copies go first, and those that a later tier waits for go last. Within each kind, the oldest
+        goes first.
         """
         pinned = self.inventory.marks.labels
-        needs: list[tuple[int, Manifest | None]] = [
-            (
-                self._need(copy),
-                None if copy.subject in pinned.keys() - self.context.diverged else copy.checkpoint,
-            )
-            for copy in copies
-        ]
+        # Sizes, each with the checkpoint to weigh against the held copies. None outweighs them all.
+        needs: list[tuple[int, Manifest | None]] = []
+        for copy in copies:
+            is_healthy_pin = copy.subject in pinned and copy.subject not in self.context.diverged
+            needs.append((self._bytes_needed(copy), None if is_healthy_pin else copy.checkpoint))
         if self.request.incoming and self.request.incoming[0] == self.tier.name:
             needs.append((self.request.incoming[1], None))
-        if self.frozen or not needs:
+        if self.why_no_deletions or not needs:
             return []
         going = {id for id in going if id in self.listing.copies}
         room = self._room_to_expect(max(size for size, _ in needs), going)
         held = self._oldest_first(self.only_held - pinned.keys() - going)
-        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.owed))
+        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later))
         for size, newcomer in needs:
-            if size <= room:  # Once it is in, the rules may free more.
+            if size <= room:  # Once that copy is made, the rules may free more.
                 return []
             lesser = [copy for copy in held if not newcomer or _worth(copy) < _worth(newcomer)]
             count = bisect_left(list(accumulate((copy.footprint for copy in lesser), initial=room)), size)
@@ -256,27 +272,24 @@ class _TierPlanner:
 
     def _eviction(self, copy: Manifest) -> Delete:
         why = "it diverged" if copy.diverged else f"it is {self.held[copy.id]}"
-        reason, higher = (
-            f"the tier is full, {'and' if copy.diverged else 'although'} {why}",
-            self._repairable(copy.id),
-        )
-        return Delete(copy.id, self.tier.name, reason, self._anchor, for_room=True, could_repair=higher)
+        reason = f"the tier is full, {'and' if copy.diverged else 'although'} {why}"
+        higher = self._repairable(copy.id)
+        return Delete(copy.id, self.tier.name, reason, self._successors, for_room=True, could_repair=higher)
 
     def _room_to_expect(self, largest_need: int, going: set[str]) -> float:
-        """Once what goes anyway has gone."""
+        """The room that the tier will have once the copies in `going` are deleted."""
         refused = self.tier.name in self.request.full
         # Leftovers are of unknown size, so the free space is not believed until a write has failed.
-        listing = (
-            replace(self.listing, space=None) if self.listing.leftovers and not refused else self.listing
-        )
+        is_uncertain = self.listing.leftovers and not refused
+        listing = replace(self.listing, space=None) if is_uncertain else self.listing
         room = room_in(self.tier, listing)
         if refused and room >= largest_need:  # A quota, which the listing does not show.
             room = 0
         return room + sum(listing.copies[id].footprint for id in going)
 
     @cached_property
-    def _anchor(self) -> _Places:
-        """The newest healthy copy that stays, and the newest live one, for which older ones are given up."""
+    def _successors(self) -> _Places:
+        """The copies in whose favour older ones are deleted: the newest healthy and live ones that stay."""
         staying = self.dependable - self.only_held - self.request.damaged - self.context.diverged
         live = staying & self.context.lineage.live.keys()
         return tuple(dict.fromkeys(self._newest_staying(live) + self._newest_staying(staying)))
@@ -285,12 +298,14 @@ class _TierPlanner:
         return tuple((self.tier.name, copy.id) for copy in self._oldest_first(ids)[-1:])
 
     def _next_copy_down(self, id: str, skipping: Container[str] = ()) -> _Places:
+        """The nearest lower copy that stays, if there is one."""
         for name, dependable in self.lower.items():
             if id in dependable and name not in skipping:
                 return ((name, id),)
         return ()
 
     def _repairable(self, id: str) -> tuple[str, ...]:
+        """The higher disk tiers whose copy this tier's copy could repair."""
         if id in self.listing.damaged:
             return ()
         higher = (tier.name for tier in self.context.above(self.tier) if not tier.is_memory)

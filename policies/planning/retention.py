@@ -1,47 +1,45 @@
-"""Why each copy on a tier stays. One without a reason goes."""
+"""Finds the reasons for which each copy stays on its tier. The planner deletes a copy that has none."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, takewhile
 
+from tierctl.policies.config.keep_rules.rule import KEEPS_EVERYTHING, KeepCandidates
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.context import PlanContext
-from tierctl.policies.planning.keep_rules import (
-    KEEPS_EVERYTHING,
-    NEWEST_DIVERGED,
-    UNSEEN,
-    KeepCandidates,
-    rules_of,
-)
-from tierctl.policies.planning.wanted_copies import WantedCopies
+from tierctl.policies.planning.wanted_copies import NEWEST_DIVERGED, UNSEEN, WantedCopies
 from tierctl.tiers.format.manifest import Manifest
 
 Reasons = Iterator[tuple[str, str]]
+"""Pairs of a checkpoint's id and a reason to keep it."""
 
 _UNRELATED = "from an unrelated start of the run"
 
 
 def reasons_to_keep(context: PlanContext, tier: TierPolicy) -> dict[str, list[str]]:
-    """What the policy itself keeps, as against what is only held for a later tier."""
-    pool, reasons = context.pool(tier), defaultdict[str, list[str]](list)
+    """The copies that the policy keeps, with reasons. Copies that are only held for a while are left out."""
+    candidates = context.candidates(tier)
+    reasons = defaultdict[str, list[str]](list)
     if unconfirmed := context.unconfirmed(tier) & context.inventory[tier.name].copies.keys():
-        pool = replace(pool, checkpoints=[c for c in pool.checkpoints if c.id not in unconfirmed])
+        candidates = replace(
+            candidates, checkpoints=[c for c in candidates.checkpoints if c.id not in unconfirmed]
+        )
         reasons.update({id: ["not known to be on all nodes"] for id in unconfirmed})
     for id, reason in chain(
-        _rules(tier, pool),
-        _order(context, tier, pool),
+        _rules(tier, candidates),
+        _order(context, tier, candidates),
         _off_line(context, tier),
         _pins(context, tier),
         _damaged(context, tier),
-        _menders(context, tier),
+        _repair_sources(context, tier),
     ):
         reasons[id].append(reason)
     return dict(reasons)
 
 
 def held_for_later(context: PlanContext, tier: TierPolicy, wanted: WantedCopies) -> dict[str, str]:
-    """The copies that a later tier wants or has damaged, and that no tier between could give it."""
+    """The copies that a later tier wants, or needs for a repair, and that no tier in between can give it."""
     held = {}
     remaining = set(context.inventory[tier.name].copies)
     for later in context.below(tier):
@@ -49,7 +47,7 @@ def held_for_later(context: PlanContext, tier: TierPolicy, wanted: WantedCopies)
         remaining -= held.keys()
         if not context.inventory[later.name].error:
             remaining -= context.counted[later.name]
-    if not tier.is_memory:  # Nothing but `verify --repair` mends from a share, or on a `manual` tier.
+    if not tier.is_memory:  # Only `verify --repair` repairs from a share, or on a `manual` tier.
         for later in context.below(tier):
             for id in remaining & context.inventory[later.name].damaged:
                 held.setdefault(id, f'held to repair the copy on "{later.name}"')
@@ -73,7 +71,7 @@ def held_while_there_is_room(context: PlanContext, tier: TierPolicy) -> dict[str
 
 
 def held_for_outages(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
-    """A higher shared tier that cannot be listed may have any of these copies damaged."""
+    """Holds every copy while a higher shared tier cannot be listed, since its copies may be damaged."""
     for higher in () if tier.per_node else context.above(tier):
         is_hidden = tier.training_access and not higher.training_access  # The mover never sees it.
         if context.inventory[higher.name].error and not (higher.per_node or is_hidden):
@@ -83,6 +81,7 @@ def held_for_outages(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
 
 
 def in_use(context: PlanContext, tier: TierPolicy, *, forced: bool = False) -> dict[str, str]:
+    """The copies that are under a lease. With `forced`, only the leases that even an eviction respects."""
     reasons = {"read": "being read", "write": "being written", "delete": "being deleted"}
     if not forced:
         reasons |= {"move": "being copied", "hold": "promoted by hand", "archive": "being archived"}
@@ -90,7 +89,7 @@ def in_use(context: PlanContext, tier: TierPolicy, *, forced: bool = False) -> d
 
 
 def why_nothing_goes(context: PlanContext, tier: TierPolicy) -> str | None:
-    """A pin could hide in what cannot be read."""
+    """Why nothing may be deleted from the tier, if so: a mark that cannot be read could be a pin."""
     if context.inventory.unreadable_marks and not tier.is_memory:
         return "a mark of the run cannot be read"
     home = context.policy.home
@@ -100,7 +99,7 @@ def why_nothing_goes(context: PlanContext, tier: TierPolicy) -> str | None:
 
 
 def why_it_goes(context: PlanContext, copy: Manifest) -> str:
-    """For a copy that has no reason to stay."""
+    """The reason to report for deleting a copy that has no reason to stay."""
     if copy.id in context.inventory.marks.labels:
         return f'pinned, but safe on "{context.inventory.holders(copy.id)[-1]}"'
     if copy.id in context.request.damaged:
@@ -119,14 +118,14 @@ def awaiting(metric: str) -> str:
     return f"held until a checkpoint has {metric}"
 
 
-def _rules(tier: TierPolicy, pool: KeepCandidates) -> Reasons:
-    for rule in rules_of(tier.rules):
-        yield from ((checkpoint.id, reason) for checkpoint, reason in rule.pick(pool))
+def _rules(tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
+    for rule in tier.keep_rules:
+        yield from ((checkpoint.id, reason) for checkpoint, reason in rule.pick(candidates))
 
 
-def _order(context: PlanContext, tier: TierPolicy, pool: KeepCandidates) -> Reasons:
-    """Whatever its rules, a tier gives up a copy only for one that comes after it."""
-    lineage, copies = context.lineage, pool.checkpoints
+def _order(context: PlanContext, tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
+    """Whatever its rules are, a tier deletes a copy only in favour of a later one."""
+    lineage, copies = context.lineage, candidates.checkpoints
     newest_live = next((copy for copy in reversed(copies) if copy.id in lineage.live), None)
     if newest_live and not (tier.rules is None or tier.rules.last):
         yield newest_live.id, "newest on the tier"
@@ -143,7 +142,7 @@ def _order(context: PlanContext, tier: TierPolicy, pool: KeepCandidates) -> Reas
 
 
 def _off_line(context: PlanContext, tier: TierPolicy) -> Reasons:
-    """The checkpoints that are in no pool, and that only a user may give up."""
+    """Keeps the checkpoints that are no candidates for the rules, and that only a user may delete."""
     lineage, copies = context.lineage, context.inventory[tier.name].copies
     for id in () if tier.is_memory else copies.keys() & {*lineage.unseen, *context.diverged}:
         if lineage.is_unrelated(copies[id]):
@@ -153,16 +152,18 @@ def _off_line(context: PlanContext, tier: TierPolicy) -> Reasons:
 
 
 def _unseen_in_memory(context: PlanContext, tier: TierPolicy) -> Reasons:
+    """Holds an unseen checkpoint in memory until a lower tier has it."""
     for id in context.lineage.unseen if tier.is_memory else ():
         if id in context.counted[tier.name] and not context.is_lower_down(id, tier):
             yield id, UNSEEN
 
 
 def _diverged(context: PlanContext, tier: TierPolicy) -> Reasons:
+    """Holds the newest diverged copy until a healthy one reaches its step. A tier without rules holds all."""
     if not context.diverged:
         return
     unconfirmed = context.unconfirmed(tier)
-    copies = [copy for copy in context.diverged_pool(tier).checkpoints if copy.id not in unconfirmed]
+    copies = [copy for copy in context.diverged_candidates(tier).checkpoints if copy.id not in unconfirmed]
     if tier.rules is None:
         yield from ((copy.id, KEEPS_EVERYTHING) for copy in copies)
     elif copies and not context.is_caught_up_with(copies[-1]):
@@ -170,7 +171,7 @@ def _diverged(context: PlanContext, tier: TierPolicy) -> Reasons:
 
 
 def _unscored(context: PlanContext, tier: TierPolicy) -> Reasons:
-    """A rule whose metric is misspelt or late, here or on a later tier, could yet pick any of these."""
+    """Holds the copies that a rule of this or a later tier may pick once its missing metric appears."""
     if not context.missing_metrics:
         return
     remaining = context.counted[tier.name] - context.diverged - context.unusable
@@ -183,41 +184,47 @@ def _unscored(context: PlanContext, tier: TierPolicy) -> Reasons:
 
 
 def _unchecked(context: PlanContext, tier: TierPolicy) -> Reasons:
-    """No pin, best or milestone is left to a copy known only by its receipt. `archive` can read that."""
+    """Holds a pin, best or milestone while its lower copy is known only from a receipt.
+
+    `tierctl archive` can read that copy back.
+    """
     below = () if tier.per_node else context.below(tier)
-    for hidden in (other for other in below if context.inventory[other.name].error):
-        unchecked = context.counted[tier.name] & context.counted[hidden.name]
+    for unlisted in (other for other in below if context.inventory[other.name].error):
+        unchecked = context.counted[tier.name] & context.counted[unlisted.name]
         if unchecked := unchecked - context.ids_on(below):
-            pool, rules = (
-                context.pool(hidden),
-                (rule for rule in rules_of(hidden.rules) if rule.passes_every),
-            )
-            unique = {
-                *context.inventory.marks.labels,
-                *(c.id for rule in rules for c, _ in rule.pick(pool)),
+            candidates = context.candidates(unlisted)
+            picked = {
+                c.id for rule in unlisted.keep_rules if rule.ignores_every for c, _ in rule.pick(candidates)
             }
-            reason = f'held until the copy on "{hidden.name}" has been read back'
-            yield from ((id, reason) for id in unchecked & unique)
+            irreplaceable = picked.union(context.inventory.marks.labels)
+            reason = f'held until the copy on "{unlisted.name}" has been read back'
+            yield from ((id, reason) for id in unchecked & irreplaceable)
 
 
 def _pins(context: PlanContext, tier: TierPolicy) -> Reasons:
+    """Keeps a pinned checkpoint until a lower tier has it."""
     for id, labels in context.inventory.marks.labels.items():
         if id in context.inventory[tier.name].copies and not context.is_lower_down(id, tier):
             yield id, f"pinned as {', '.join(labels)}"
 
 
 def _damaged(context: PlanContext, tier: TierPolicy) -> Reasons:
-    """Most of its bytes are good, and may yet mend another copy."""
+    """Keeps damaged copies, because most of their bytes are intact and may repair another copy."""
     listing = context.inventory[tier.name]
     kept = set() if tier.is_memory else context.request.damaged & listing.copies.keys()
-    if listing.damaged:  # For as long as it would stay if it were whole.
-        pool = context.pool(tier, listing.damaged)
-        kept |= listing.damaged & {id for id, _ in chain(_rules(tier, pool), _order(context, tier, pool))}
+    if listing.damaged:  # A damaged copy stays for as long as an intact one would.
+        candidates = context.candidates(tier, listing.damaged)
+        kept |= listing.damaged & {
+            id for id, _ in chain(_rules(tier, candidates), _order(context, tier, candidates))
+        }
     yield from ((id, "damaged") for id in kept)
 
 
-def _menders(context: PlanContext, tier: TierPolicy) -> Reasons:
-    """A damaged copy on a lower tier is wanted there again, and so needs no reason of its own here."""
+def _repair_sources(context: PlanContext, tier: TierPolicy) -> Reasons:
+    """Keeps the copies that can repair a damaged copy on a higher tier.
+
+    For a damaged copy on a lower tier, `held_for_later` does that.
+    """
     listing = context.inventory[tier.name]
     for higher in takewhile(lambda other: other.name != tier.name, context.policy.tiers):
         damaged = set() if higher.is_memory else context.inventory[higher.name].damaged

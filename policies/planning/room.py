@@ -1,4 +1,4 @@
-"""How much room a tier has, within its capacity."""
+"""Computes how many bytes a tier can still take, given its free space and its `capacity`."""
 
 import math
 
@@ -18,6 +18,7 @@ def room_in(tier: TierPolicy, listing: Listing) -> float:
 
 
 def no_room(tier: TierPolicy, step: int, size: int, room: float) -> str:
+    """The message for a tier that has only `room` bytes for a checkpoint of `size` bytes."""
     advice = 'run "tierctl clean"' if tier.per_node else "make room there"
     within = f" within its capacity of {format_size(tier.capacity)}" if tier.capacity else ""
     return (

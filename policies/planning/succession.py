@@ -1,4 +1,4 @@
-"""Who has the run now, and where in its order an imported folder belongs."""
+"""Queries on a run's generations: which is the newest, how its job ended, and which one an import joins."""
 
 from tierctl.errors import Refused
 from tierctl.policies.config.schema import Policy, TierPolicy
@@ -16,13 +16,13 @@ def newest_start(inventory: Inventory) -> Start | None:
 
 
 def finish_of(inventory: Inventory, start: Start) -> Finish | None:
-    """A job whose `close` fails writes a second mark, and that one counts."""
+    """The mark with which a generation ended. A job whose `close` fails writes a second, which counts."""
     ends = [end for end in inventory.marks.of(Finish) if end.generation == start.generation]
     return max(ends, key=lambda end: end.outcome == "failed", default=None)
 
 
 def unfinished_job(inventory: Inventory) -> Start | None:
-    """It is running, or it has crashed."""
+    """The start of the newest generation, if that is a job that is still running or has crashed."""
     start = newest_start(inventory)
     return start if start and start.by == "job" and not finish_of(inventory, start) else None
 
@@ -30,7 +30,7 @@ def unfinished_job(inventory: Inventory) -> Start | None:
 def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> str | None:
     """A warning if the latest checkpoint has not reached the safest tier that training fills.
 
-    The job before may have failed to close, and one that saves nothing starts no mover.
+    That happens when the previous job failed to close and this one saves nothing, so that no mover starts.
     """
 
     def safety(tier: TierPolicy) -> int:
@@ -41,8 +41,8 @@ def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> st
         return None
     lowest = max(map(policy.tier, inventory.holders(restored.id)), key=safety)
     where = "each of its nodes" if restored.id in inventory.shares else "this node"
-    safer = (t for t in policy.tiers if t.promote == "auto" and not inventory[t.name].error)
-    for tier in (tier for tier in safer if safety(tier) > safety(lowest)):
+    filled = (t for t in policy.tiers if t.promote == "auto" and not inventory[t.name].error)
+    if tier := next((tier for tier in filled if safety(tier) > safety(lowest)), None):
         return (
             f'step {restored.step} is no further down than tier "{lowest.name}", and this job saved nothing; '
             f'run "tierctl promote {restored.step} --to {tier.name}" on {where}'
@@ -51,10 +51,10 @@ def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> st
 
 
 def place_import(inventory: Inventory, step: int, earlier_id: str | None) -> tuple[Start, Position]:
-    """The generation's mark, which may be a new one, and the position in it.
+    """Chooses the generation, which may be a new one, and the position in it for an imported folder.
 
-    Within a generation of imports the sequence follows the step, so a folder that comes late still
-    takes its place among the others. An id is used again only for the same bytes, as `earlier_id`.
+    Within a generation of imports the sequence follows the step, so a folder that comes late still sorts
+    among the others. An id is reused only for the same bytes, as `earlier_id`.
     """
     lineage = Lineage(inventory)
     starts = {start.generation: start for start in inventory.marks.of(Start) if start.by == "import"}

@@ -1,23 +1,28 @@
-"""Which checkpoints each tier should take, and why."""
+"""Decides which checkpoints each tier should take, and why."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
 
 from tierctl.errors import NewerFormat
+from tierctl.policies.config.keep_rules.rule import KeepCandidates
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.context import PlanContext
-from tierctl.policies.planning.keep_rules import NEWEST_DIVERGED, UNSEEN, rules_of, thin
+from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
 
 WantedCopies = dict[str, dict[str, str]]
 """For each tier, the checkpoints that it lacks and wants, each with the reason."""
 
 ON_ITS_WAY = "on its way to"
-"""How the reason begins if the tier only passes the checkpoint on."""
+"""The start of the reason for a checkpoint that the tier only passes on."""
+NEWEST_DIVERGED = "newest diverged"
+UNSEEN = "not seen by the job that went on"
 
 
-def wants(context: PlanContext) -> WantedCopies:
+def wanted_copies(context: PlanContext) -> WantedCopies:
+    """Finds the checkpoints that each tier lacks and should take."""
     wanted: WantedCopies = {tier.name: {} for tier in context.policy.tiers}
     shares = context.inventory.shares
 
@@ -44,10 +49,10 @@ def wants(context: PlanContext) -> WantedCopies:
 
 
 def _relay(context: PlanContext, tier: TierPolicy) -> TierPolicy | None:
-    """The tier from which the nightly job reads.
+    """The tier from which the nightly job reads the checkpoints for `tier`, if that is a nightly tier.
 
-    That job may run where it sees no node's tiers. So a nightly tier prefers what has come this far,
-    and what it must have from higher up is sent this far first.
+    The nightly job may run where no per-node tier is visible. So a nightly tier prefers checkpoints that have
+    reached the relay, and any that it needs from a higher tier are copied to the relay first.
     """
     if tier.promote != "nightly":
         return None
@@ -58,15 +63,16 @@ def _relay(context: PlanContext, tier: TierPolicy) -> TierPolicy | None:
 def _picks(
     context: PlanContext, tier: TierPolicy, relay: TierPolicy | None, near: set[str]
 ) -> Iterator[tuple[str, str]]:
+    """The checkpoints that `tier` should have, with reasons. `near` are those that need no relay."""
     available = context.ids_on(context.above(tier))
     available |= near & context.evicted_for[tier.name]
     available -= context.unusable
     if tier.per_node and context.request.crew:
         available &= context.inventory.shares.keys()
         if tier.rules is None or tier.rules.last:  # If each node skipped another, none would be complete.
-            thinned = thin(context.pool(tier, available), tier.every)
+            thinned = _thin(context.candidates(tier, available), tier.every)
             if context.diverged and _takes_diverged(context, tier):
-                thinned |= thin(context.diverged_pool(tier, available), tier.every)
+                thinned |= _thin(context.diverged_candidates(tier, available), tier.every)
             yield from ((id, f"{ON_ITS_WAY} all nodes") for id in context.unconfirmed(tier) & thinned)
     pinned = {id: labels for id, labels in context.inventory.marks.labels.items() if id in available}
     for id, labels in pinned.items():
@@ -76,12 +82,33 @@ def _picks(
         unseen = (available & context.lineage.unseen.keys()) - context.ids_on(context.below(tier))
         yield from ((id, UNSEEN) for id in unseen)
 
-    everything = replace(context.pool(tier, available), near=near)
-    relayed = everything.only(near | thin(everything, relay.every)) if relay else everything
-    offered = everything.only(thin(relayed, tier.every) | pinned.keys())
-    for rule in rules_of(tier.rules):
-        yield from ((c.id, reason) for c, reason in rule.pick(everything if rule.passes_every else offered))
+    everything = replace(context.candidates(tier, available), near=near)
+    relayed = everything.only(near | _thin(everything, relay.every)) if relay else everything
+    offered = everything.only(_thin(relayed, tier.every) | pinned.keys())
+    for rule in tier.keep_rules:
+        yield from ((c.id, reason) for c, reason in rule.pick(everything if rule.ignores_every else offered))
+    yield from _latest_picks(context, tier, available)
 
+
+def _thin(candidates: KeepCandidates, every: Interval | None) -> set[str]:
+    """Applies a tier's `every`: one checkpoint of each interval, the first unless the tier has another."""
+    if every is None:
+        return {checkpoint.id for checkpoint in candidates.checkpoints}
+
+    def interval(checkpoint: Manifest) -> float:
+        if every.seconds is None:
+            return checkpoint.step // (every.steps or 1)
+        # Intervals of an hour or less ignore daylight saving, which would merge two of them.
+        offset = checkpoint.time.astimezone(candidates.zone).utcoffset() or timedelta()
+        shift = offset.total_seconds() if every.seconds > 3600 else offset.total_seconds() % 3600
+        return (checkpoint.time.timestamp() + shift) // every.seconds
+
+    preferred_first = sorted(candidates.checkpoints, key=candidates.preference, reverse=True)
+    return set({interval(checkpoint): checkpoint.id for checkpoint in reversed(preferred_first)}.values())
+
+
+def _latest_picks(context: PlanContext, tier: TierPolicy, available: set[str]) -> Iterator[tuple[str, str]]:
+    """What a tier takes whatever its rules are, when the job has ended or has diverged."""
     latest, healthy = context.lineage.latest, context.lineage.latest_healthy
     has_ended = latest is not None and _has_ended_with(context, tier, latest.id)
     if latest and latest.diverged:
@@ -94,7 +121,7 @@ def _picks(
 
 
 def _is_last_for_pin(context: PlanContext, tier: TierPolicy, id: str) -> bool:
-    """Whether no later tier takes that pin. A diverged one stops at the last `auto` tier."""
+    """Whether `tier` is the last that takes this pin. A diverged pin stops at the last `auto` tier."""
     skipped = ("manual", "nightly") if id in context.diverged and _first_disk(context) else ("manual",)
     return tier.promote not in skipped and all(lower.promote in skipped for lower in context.below(tier))
 
@@ -104,8 +131,11 @@ def _first_disk(context: PlanContext) -> TierPolicy | None:
 
 
 def _takes_diverged(context: PlanContext, tier: TierPolicy) -> bool:
-    """Not an archive, which is a tier that is filled nightly, or a later one that keeps no recent saves."""
-    keeps_recent = tier.rules is None or bool(tier.rules.last or tier.rules.within)
+    """Whether the tier takes diverged checkpoints. An archive does not.
+
+    An archive is a tier that is filled nightly, or a later tier that keeps no recent saves.
+    """
+    keeps_recent = any(rule.keeps_recent for rule in tier.keep_rules)
     is_needed = tier is _first_disk(context) or tier is context.policy.home
     return tier.promote == "auto" and (keeps_recent or is_needed)
 
@@ -113,13 +143,14 @@ def _takes_diverged(context: PlanContext, tier: TierPolicy) -> bool:
 def _newest_diverged(
     context: PlanContext, tier: TierPolicy, available: set[str], every: Interval | None
 ) -> Iterator[tuple[str, str]]:
-    pool = context.diverged_pool(tier, available & context.lineage.live.keys())
-    for newest in pool.only(thin(pool, every)).checkpoints[-1:]:
+    candidates = context.diverged_candidates(tier, available & context.lineage.live.keys())
+    for newest in candidates.only(_thin(candidates, every)).checkpoints[-1:]:
         if not context.is_caught_up_with(newest):
             yield newest.id, NEWEST_DIVERGED
 
 
 def _has_ended_with(context: PlanContext, tier: TierPolicy, id: str) -> bool:
+    """Whether `id` is the last checkpoint of a job that has finished or is closing."""
     if tier.promote == "auto" and id == context.request.final:
         return True
     return any(finish.checkpoint == id for finish in context.inventory.marks.of(Finish))
