@@ -43,10 +43,15 @@ def read(text, section):
 
 
 def written(text, section, entries):
-    """Returns the text with these entries in the section. A listed entry keeps its note."""
+    """Returns the text with these entries in the section. Listed ones keep their order and their notes."""
     before, _, after = _split(text, section)
     listed = read(text, section)
-    lines = (Entry(entry.traits, listed.get(name, entry).note).line(name) for name, entry in entries.items())
+    names, position = list(listed), 0
+    for name in entries:  # A new entry goes after the one that was found before it.
+        if name not in listed:
+            names.insert(position, name)
+        position = names.index(name) + 1
+    lines = (Entry(entries[name].traits, listed.get(name, entries[name]).note).line(name) for name in names)
     return before + "".join(f"{line}\n" for line in lines) + after
 
 
