@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 
 class Backoff(NamedTuple):
-    """Delays in seconds that start at `first` and double, up to `longest`."""
+    """Delays in seconds that start at `first` and grow by `factor`, up to `longest`."""
 
     first: float
     longest: float
+    factor: float = 2.0
 
     def delay(self, attempt: int) -> float:
         """The delay after that attempt, counted from 0."""
-        return min(self.first * 2.0 ** min(attempt, 64), self.longest)
+        return min(self.first * self.factor ** min(attempt, 64), self.longest)
 
     def delays(self) -> Iterator[float]:
         return map(self.delay, itertools.count())
