@@ -15,7 +15,7 @@ from benchmarks.states import State, synthetic
 from benchmarks.workload import Training
 
 
-def _pace_during(wait: Callable[[], None]) -> Figures:
+def _speed_during(wait: Callable[[], None]) -> Figures:
     """Rounds a second, and the longest that one took."""
     waiter = threading.Thread(target=wait)
     began = last = perf_counter()
@@ -42,11 +42,11 @@ def _slowdown(saver: Saver, state: State) -> Figures:
     _set_cores(others, others)  # The threads and the mover that the save starts stay on these.
     saver.save(state)
     os.sched_setaffinity(0, own)
-    limiter, longest = _pace_during(partial(_on, others, saver.wait_until_synced))
+    speed, longest = _speed_during(partial(_on, others, saver.wait_until_synced))
     saver.wait_until_idle()
-    undisturbed, _ = _pace_during(partial(sleep, 0.5))
+    undisturbed, _ = _speed_during(partial(sleep, 0.5))
     _set_cores(cores, cores)
-    return 100 * (1 - limiter / undisturbed), longest
+    return 100 * (1 - speed / undisturbed), longest
 
 
 def _on(cores: set[int], call: Callable[[], None]) -> None:

@@ -86,7 +86,7 @@ def _sums(state: State) -> dict[str, float]:
 
 
 def _forget_moments(optim: torch.optim.Optimizer) -> Callable[[], None]:
-    """Returns what allocates them anew."""
+    """Returns what allocates them again."""
     optim.state.clear()
 
     def allocate() -> None:

@@ -1,4 +1,4 @@
-"""Accelerate writes and reads its folders as ever, and tierctl looks after them.
+"""Accelerate writes and reads its own checkpoint folders, and tierctl stores them on the tiers.
 
 python examples/accelerate_save_dir.py configs/laptop.yaml      # or: accelerate launch ...
 """

@@ -10,7 +10,7 @@ import argparse
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from fsdp2_torchrun import digest_of, join_ranks, loss_of, say, sharded_model
+from fsdp2_torchrun import digest_of, init_distributed, loss_of, say, sharded_model
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import tierctl
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     arguments = parser.parse_args()
 
-    device = join_ranks()
+    device = init_distributed()
     group = dist.new_group(backend="gloo")  # DCP's background thread must not share the training's.
     model = sharded_model(device, width=16)
     optim = torch.optim.AdamW(model.parameters(), lr=3e-3)

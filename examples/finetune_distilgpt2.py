@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 on a text. Stop it at any point; the same command goes on exactly where it was.
+"""Fine-tune distilgpt2 on a text. Stop it at any point; the same command resumes exactly.
 
 pip install transformers
 tierctl init run.yaml
@@ -24,7 +24,7 @@ RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1
 
 
 class Batches(Dataset):
-    """This rank's batch for each step, shuffled anew in each epoch. The step is all the state there is."""
+    """This rank's batch for each step, reshuffled in each epoch. It has no state to save."""
 
     def __init__(self, tokens: list[int], length: int, size: int) -> None:
         if len(tokens) < length * size * RANKS:
@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def join_ranks() -> torch.device:
+def init_distributed() -> torch.device:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -74,7 +74,7 @@ def say(text: str) -> None:
 
 
 def main() -> None:
-    arguments, device = parse_arguments(), join_ranks()
+    arguments, device = parse_arguments(), init_distributed()
     text = arguments.text.read_text(encoding="utf-8") if arguments.text else "".join(topics.values())
     tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False)["input_ids"]
     batches = Batches(tokens, arguments.length, arguments.batch_size)
@@ -82,7 +82,7 @@ def main() -> None:
     torch.manual_seed(RANK)
     model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
     if RANKS > 1:
-        # Otherwise DDP sorts its buckets anew after a process's first step, which changes the order of sums.
+        # Otherwise DDP reorders its buckets after a process's first step, which changes the order of sums.
         model = DistributedDataParallel(model, find_unused_parameters=True)
     optim = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     sched = get_cosine_schedule_with_warmup(optim, arguments.steps // 10, arguments.steps)

@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node 2 examples/fsdp2_torchrun.py examples/fsdp2_torchrun.yaml
 
-Stop it at any point; the same command goes on exactly where it was. With another number of ranks it goes on
+Stop it at any point; the same command resumes exactly. With another number of ranks it resumes
 from the same weights and optimizer state. requeue.sbatch runs it on several nodes.
 
 With --max-restarts, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1. Otherwise torchrun keeps its store, in which
@@ -24,7 +24,7 @@ import tierctl
 VOCABULARY, LENGTH, BATCH = 64, 16, 8
 
 
-def join_ranks() -> torch.device:
+def init_distributed() -> torch.device:
     if not torch.cuda.is_available():
         dist.init_process_group("gloo")
         return torch.device("cpu")
@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=64, help="a multiple of 4")
     arguments = parser.parse_args()
 
-    device = join_ranks()
+    device = init_distributed()
     model = sharded_model(device, arguments.width)
     optim = torch.optim.AdamW(model.parameters(), lr=3e-3)
     sched = torch.optim.lr_scheduler.CosineAnnealingLR(optim, arguments.steps)

@@ -15,11 +15,11 @@ tiers:
   - name: nvme
     driver: local
     path: ${CKPT_LOCAL:-/tmp/tierctl-local}
-    replicas: 2                 # Each part lies on a partner node too, so one node may be lost.
+    replicas: 2                 # A second node stores each part too, so one node may be lost.
     keep: {last: 2}
 
   - name: shared
     driver: shared
     path: ${CKPT_SHARED:-/tmp/tierctl-shared}
-    every: 100 steps            # It also takes the last checkpoint, and the one that answers a signal.
+    every: 100 steps            # It also takes the last checkpoint, and the one saved at a preemption.
     keep: {last: 3}

@@ -1,4 +1,4 @@
-"""Fine-tune distilgpt2 with the Hugging Face Trainer. Stop it at any point; the same command goes on.
+"""Fine-tune distilgpt2 with the Hugging Face Trainer. Stop it at any point; the same command resumes.
 
 pip install "tierctl[huggingface]"
 tierctl init run.yaml
