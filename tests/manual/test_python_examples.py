@@ -19,8 +19,7 @@ pytestmark = pytest.mark.slow
 def loop(site, run):
     def job(steps, seed):
         state = new_state(seed)
-        loader = torch.optim.lr_scheduler.ConstantLR(torch.optim.SGD([torch.zeros(1)]))  # Any stateful thing.
-        run(**state, loader=loader, steps=steps, train_step=lambda: train(state)[0])
+        run(**state, steps=steps, train_step=lambda: train(state)[0])
         return frozen(state)
 
     control = new_state()
@@ -102,8 +101,7 @@ def driver_suite(site, run):
 
 SETTINGS = {
     "README#tierctl": loop,
-    "python#python": loop,
-    "python#restoring": source,
+    "tasks#fine-tune-from-another-run": source,
     "python#what-can-be-saved": register,
     "dcp#torchdistributedcheckpoint": through_dcp,
     "folders#code-that-writes-a-folder": through_a_folder,
@@ -113,7 +111,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("example", examples("python"), ids=str)
+@pytest.mark.parametrize("example", [e for e in examples("python") if e.page != "quickstart"], ids=str)
 def test_each_example_does_what_its_page_says(site, example, monkeypatch):
     def run(**names):
         exec(example.text, names := {"tierctl": tierctl} | names)

@@ -12,9 +12,8 @@ from support.manual import ROOT, examples, type_in
 
 pytestmark = pytest.mark.slow
 
-PAGES = sorted({example.page for example in examples("sh")} - {"runbook"})
+PAGES = sorted({example.page for example in examples("sh")} - {"quickstart", "runbook", "tasks"})
 SRUN = '#!/bin/sh\nshift\nfor task in 0 1; do SLURM_PROCID=$task SLURM_STEP_NUM_TASKS=2 "$@" || exit; done\n'
-ARRAY = {"SLURM_ARRAY_TASK_ID": "0", "SLURM_ARRAY_TASK_COUNT": "8"}
 TRAIN = """
 import torch, tierctl
 with tierctl.Checkpointer("run.yaml") as ckpt:
@@ -50,6 +49,7 @@ def prepare(site, s3, page):
         "s3://bucket/ckpt": archive["path"],
         "--until 2027-03-01": "--until 90d",
         "--days 76": "--days 2",
+        "tierctl init ": "tierctl init new.yaml ",  # run.yaml exists.
         "bench --to": "bench --size 1MB --to",
     }
 
@@ -66,4 +66,4 @@ def test_the_commands_of_a_page_work_in_their_order(site, s3, page):
         re.sub(r"^pip install .*\n", "", text, flags=re.M),
         flags=re.M,
     )
-    type_in(site, text, AWS_ENDPOINT_URL=s3.endpoint, **ARRAY)
+    type_in(site, text, AWS_ENDPOINT_URL=s3.endpoint)

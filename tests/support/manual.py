@@ -51,10 +51,11 @@ def examples(language=None, page=None):
 def type_in(site, text, **environment):
     """Runs each line, which must exit with the status that its comment gives, or else with 0.
 
-    A plain call of tierctl forks from the server. Every other line goes to a shell.
+    Returns each line's result. A plain call of tierctl forks from the server, and other lines go to a shell.
     """
     path = os.pathsep.join([str(site.folder / "bin"), os.path.dirname(sys.executable), os.defpath])
     environment = os.environ | environment | {"PATH": path}
+    results = []
     for line in text.splitlines():
         if _NEEDS_NO_SHELL.fullmatch(line):
             done = run_command(shlex.split(line, comments=True)[1:], site.folder, environment)
@@ -65,3 +66,5 @@ def type_in(site, text, **environment):
         status = re.search(r"# exits (\d+)", line)
         assert done.returncode == (int(status[1]) if status else 0), done
         assert "Traceback" not in done.stderr, done
+        results.append(done)
+    return results

@@ -1,9 +1,11 @@
-"""Each trouble of the runbook is brought about, its commands are typed, and the trouble must be over."""
+"""Sets up each situation of the runbook and the tasks, types its commands, and checks the result."""
 
 import shutil
 
 import pytest
+import torch
 import yaml
+from safetensors.torch import load_file
 
 import tierctl
 from support.commands import listed, restored_step, save_steps, stored
@@ -25,11 +27,32 @@ def a_node_goes(site):
     assert restored_step(site) == 5000
 
 
-def going_back(site):
+def go_back_to_an_earlier_step(site):
     yield
-    assert restored_step(site) == 4000 and restored_step(site, "diverged") == 5000
+    assert restored_step(site) == 4000 and restored_step(site, "suspect") == 5000
     site.cli("rollback", 5000, "--yes")
     assert restored_step(site) == 5000
+
+
+def resume_on_fewer_nodes(site):
+    shutil.rmtree(site.copies("lustre", 5000)[0])
+    yield
+    site.wipe("host", "nvme")
+    assert restored_step(site) == 5000
+
+
+def keep_the_best_checkpoint(site):
+    yield
+    assert site.json("show", 4000)["metrics"] == {"val_loss": 2.31}
+
+
+def use_the_weights_elsewhere(site):
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.restore({}, 4000)
+        ckpt.save(4000, {"model": {"weight": torch.ones(2)}})
+    yield
+    exported = load_file(site.folder / "release/model.safetensors")
+    assert exported["weight"].equal(tierctl.load(site.policy_file, keys="model")["model"]["weight"])
 
 
 def a_tier_is_full(site):
@@ -82,12 +105,12 @@ def only_the_archive_is_left(site):
     assert restored_step(site) == 5000
 
 
-@pytest.mark.parametrize("example", examples("sh", "runbook"), ids=str)
-def test_the_commands_end_the_trouble(site, example):
+@pytest.mark.parametrize("example", [*examples("sh", "runbook"), *examples("sh", "tasks")], ids=str)
+def test_the_commands_have_the_effect_that_the_page_promises(site, example):
     last, archive = {"keep": {"last": 2}}, {"promote": "nightly", "keep": {"milestones": {"step": 3000}}}
     site.policy(host={}, nvme=last, lustre=last | {"faulty": True}, archive=archive)
     save_steps(site, [3000, 4000, 5000])
-    trouble = globals()[example.heading.lower().replace(" ", "_")](site)
-    next(trouble)
+    situation = globals()[example.heading.lower().replace(" ", "_")](site)
+    next(situation)
     type_in(site, example.text, TIERCTL_POLICY=str(site.policy_file))
-    assert next(trouble, "over") == "over"
+    assert next(situation, "over") == "over"
