@@ -1,4 +1,7 @@
-"""Bytes in transit: blocks with their checksums, and the buffers that carry them."""
+"""Blocks of file data with their checksums, and the buffers that hold them. `Block` is public.
+
+A chunk is 1 MiB of a file and has its own checksum in the record. A block is one or more chunks.
+"""
 
 import ctypes
 import weakref
@@ -8,23 +11,28 @@ from typing import NamedTuple
 from tierctl._native import CHUNK, Arena, crc32c, crc32c_combine
 
 BLOCK = 8 * CHUNK
-"""Files move in blocks of this size."""
+"""The usual size of a block. Drivers must accept blocks of any size."""
 PAGE = 4096
-"""What direct I/O needs addresses, offsets and lengths to be multiples of."""
+"""Direct I/O needs addresses, offsets and lengths that are multiples of this."""
+
+Source = Callable[[int, int], memoryview]
+"""Returns a stored file's bytes for an offset and a size, unchecked. The result is short at the end."""
 
 
 class Block(NamedTuple):
-    """`data` stays valid for as long as it is referenced."""
+    """Consecutive bytes of a file, and their CRC32C. `data` stays valid for as long as it is referenced."""
 
     data: memoryview
     crc32c: int
 
     @classmethod
     def of(cls, data: bytes | bytearray | memoryview) -> "Block":
+        """Wrap `data` without copying it, and compute its checksum."""
         return cls(memoryview(data), crc32c(data))
 
     @classmethod
     def from_chunks(cls, data: memoryview, checksums: Sequence[int]) -> "Block":
+        """Wrap `data`, whose checksum is derived from the known checksums of its chunks."""
         sizes = (min(CHUNK, len(data) - start) for start in range(0, len(data), CHUNK))
         return cls(data, combine(zip(checksums, sizes, strict=True)))
 
@@ -47,18 +55,20 @@ def block_ranges(start: int, stop: int, block: int = BLOCK) -> list[tuple[int, i
 
 
 class Buffers:
-    """Page-aligned buffers, each reused once the last view of it is gone.
+    """A pool of page-aligned buffers. A buffer is reused once the last view of it is gone.
 
-    No caller has to say when it is done, so a read that was given up as hung can never land in a
-    buffer that holds something else by then.
+    Callers never release a buffer. A read that timed out and finishes later therefore cannot write into a
+    buffer that has been reused.
     """
 
     def __init__(self, prepare: Callable[[Arena], None] | None = None, block: int = BLOCK) -> None:
+        """`block` is the size of each buffer. `prepare` is called once on each new one, e.g. to pin it."""
         self.block = block
         self._prepare = prepare
         self._idle: list[Arena] = []
 
     def take(self, size: int) -> memoryview:
+        """Return a buffer of `size` bytes. Sizes that do not suit the pool get ordinary memory."""
         if size > self.block or (size < CHUNK and self._prepare is None):
             return memoryview(bytearray(size))
         try:
@@ -67,6 +77,6 @@ class Buffers:
             arena = Arena(self.block)
             if self._prepare:
                 self._prepare(arena)
-        loan = (ctypes.c_ubyte * self.block).from_buffer(arena)
-        weakref.finalize(loan, self._idle.append, arena).atexit = False
-        return memoryview(loan).cast("B")[:size]
+        array = (ctypes.c_ubyte * self.block).from_buffer(arena)
+        weakref.finalize(array, self._idle.append, arena).atexit = False
+        return memoryview(array).cast("B")[:size]

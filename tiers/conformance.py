@@ -1,4 +1,4 @@
-"""What every driver must do, as tests for pytest. A plug-in's own tests subclass `DriverSuite`."""
+"""A pytest suite that checks a driver against the contract in `tierctl.tiers.driver`. It is public."""
 
 import gc
 import random
@@ -21,30 +21,40 @@ _TIMEOUT = 60
 
 
 class _SourceFailed(BaseException):
-    """Like what tierctl's own streams raise, it is no Exception."""
+    """Raised by a failing stream. As in tierctl's own streams, it is not an `Exception`."""
 
 
 class DriverSuite:
-    """Subclass it as `Test...`, with a fixture `driver` that gives each test a driver on an empty place."""
+    """The tests that every driver must pass. Subclass it under a name that starts with `Test`.
+
+    Give the subclass a fixture `driver` that returns a driver for a new, empty location:
+
+        class TestMine(DriverSuite):
+            @pytest.fixture
+            def driver(self, tmp_path):
+                return MyDriver(str(tmp_path / "tier"), MyDriver.options_type())
+    """
 
     large = BLOCK + MIB + 13
-    """The size of the largest files. Raise it above any at which the driver changes its method."""
+    """The size of the largest test files. Raise it above any threshold, such as that for
+    multipart uploads.
+    """
 
     @pytest.mark.parametrize("size", [0, 1, 4096, MIB + 1, BLOCK, "large"])
     def test_a_file_comes_back_as_it_was_written(self, driver: Driver, size: int | str) -> None:
-        data = _noise(size if isinstance(size, int) else self.large)
+        data = _random_bytes(size if isinstance(size, int) else self.large)
         _write(driver, "run/a/file", data)
         _expect_content(driver, "run/a/file", data)
 
     def test_blocks_may_be_of_any_size(self, driver: Driver) -> None:
-        data = _noise(self.large)
+        data = _random_bytes(self.large)
         cuts = [0, *accumulate([1, 4095, MIB + 7, 4096, 3]), len(data) - 5, len(data)]
         blocks = [block for start, stop in pairwise(cuts) for block in _blocks(memoryview(data)[start:stop])]
         driver.write("run/file", Stream(iter(blocks), len(data)))
         _expect_content(driver, "run/file", data)
 
     def test_any_range_can_be_read_and_is_short_only_at_the_end(self, driver: Driver) -> None:
-        data = _noise(3 * MIB + 5)
+        data = _random_bytes(3 * MIB + 5)
         _write(driver, "run/file", data)
         read_at = driver.open("run/file")
         ranges = [(0, 0), (7, 9), (MIB, MIB), (1, 2 * MIB), (MIB, 4 * MIB), (len(data), 5), (9 * MIB, MIB)]
@@ -60,9 +70,9 @@ class DriverSuite:
 
     @pytest.mark.parametrize("content", [b"", b"short"])
     def test_a_stream_may_be_shorter_than_its_size(self, driver: Driver, content: bytes) -> None:
-        for promised in (100, self.large):
-            driver.write(f"run/{promised}", Stream(iter(_blocks(content)), promised))
-            _expect_content(driver, f"run/{promised}", content)
+        for declared in (100, self.large):
+            driver.write(f"run/{declared}", Stream(iter(_blocks(content)), declared))
+            _expect_content(driver, f"run/{declared}", content)
 
     def test_a_write_replaces_the_file(self, driver: Driver) -> None:
         for content in (b"the first and longer", b"second", b""):
@@ -110,7 +120,7 @@ class DriverSuite:
         size = self.large if late else 10
 
         def failing() -> Iterator[Block]:
-            yield from _blocks(_noise(size))
+            yield from _blocks(_random_bytes(size))
             raise _SourceFailed
 
         _write(driver, "run/file", b"old")
@@ -121,12 +131,12 @@ class DriverSuite:
         _expect_content(driver, "run/file", b"old")
 
     def test_a_file_does_not_appear_before_it_is_whole_nor_hold_up_others(self, driver: Driver) -> None:
-        halfway, go_on = threading.Event(), threading.Event()
+        halfway, resume = threading.Event(), threading.Event()
 
         def pausing() -> Iterator[Block]:
-            yield from _blocks(_noise(self.large))
+            yield from _blocks(_random_bytes(self.large))
             halfway.set()
-            go_on.wait()
+            resume.wait()
 
         with ThreadPoolExecutor() as pool:
             writing = pool.submit(driver.write, "run/file", Stream(pausing(), self.large + 1))
@@ -137,7 +147,7 @@ class DriverSuite:
                 names = {entry.name for entry in driver.list("run") if not is_temporary(entry.name)}
                 assert names == {"lease"}, f'while "file" is being written, list() gives {names}'
             finally:
-                go_on.set()
+                resume.set()
             writing.result()
         _expect_listing(driver, "run", Entry("file"), Entry("lease"))
 
@@ -185,9 +195,9 @@ class DriverSuite:
                 driver.modified("run/absent")
 
     def test_a_mapping_if_offered_has_the_bytes_of_the_file(self, driver: Driver) -> None:
-        _write(driver, "run/file", _noise(5000))
+        _write(driver, "run/file", _random_bytes(5000))
         if (mapped := driver.map("run/file")) is not None:
-            _expect_bytes(bytes(mapped), _noise(5000), "map()")
+            _expect_bytes(bytes(mapped), _random_bytes(5000), "map()")
 
     def test_space_if_known_is_known_before_the_first_write(self, driver: Driver) -> None:
         space = driver.space()
@@ -209,7 +219,7 @@ class DriverSuite:
 
 
 @cache
-def _noise(size: int) -> bytes:
+def _random_bytes(size: int) -> bytes:
     return random.Random(size).randbytes(size)
 
 

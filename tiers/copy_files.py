@@ -1,17 +1,18 @@
-"""The data files of one copy, in the form in which its tier stores them."""
+"""Reads and writes the data files of one copy, compressed or not."""
 
 from dataclasses import replace
 
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.blocks import Buffers, Source
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format import codec
 from tierctl.tiers.format.manifest import Compression, File, Manifest
-from tierctl.tiers.source import Source, open_source
 from tierctl.tiers.tier import Tier
 
 
 class CopyFiles:
+    """The data files of one copy. Callers see the original bytes, whatever the copy's compression."""
+
     def __init__(self, tier: Tier, checkpoint: str, compression: Compression | None) -> None:
         self.tier = tier
         self.compression = compression
@@ -19,27 +20,33 @@ class CopyFiles:
 
     @classmethod
     def of(cls, tier: Tier, copy: Manifest) -> "CopyFiles":
+        """The files of a sealed copy."""
         return cls(tier, copy.id, copy.compression)
 
     @classmethod
     def new(cls, tier: Tier, checkpoint: str) -> "CopyFiles":
+        """The files of a new copy, which gets the tier's compression."""
         return cls(tier, checkpoint, tier.compression)
 
     def names(self, name: str, size: int) -> tuple[str, ...]:
-        """What stands for that file in the copy's folder: itself, or its frames and their index."""
-        if self.compression and size >= codec.SMALLEST:
+        """The names under which a file is stored in the copy: its own, or those of its frames and index."""
+        if self.compression and size >= codec.MIN_FILE_SIZE:
             return f"{layout.COMPRESSED}/{name}", f"{layout.INDEXES}/{name}"
         return (name,)
 
+    def names_of(self, item: File | int) -> tuple[str, ...]:
+        """Like `names`, for a data file or for the record of the part with that number."""
+        return (layout.record_name(item),) if isinstance(item, int) else self.names(item.name, item.size)
+
     def path(self, name: str) -> str:
-        """For the driver, of a file that is stored as it is."""
+        """The driver's name for a file that is stored uncompressed."""
         return f"{self.tier.run}/{self.checkpoint}/{name}"
 
     def describe(self, file: File) -> str:
         return self.tier.describe(self._paths(file.name, file.size)[0])
 
     def write(self, name: str, stream: Stream) -> int:
-        """Returns how many bytes that takes up on the tier."""
+        """Write a file. Returns the bytes that it takes up on the tier."""
         data, *indexed = self._paths(name, stream.size)
         if not indexed:
             self.tier.write(data, stream)
@@ -52,24 +59,25 @@ class CopyFiles:
     def open(self, file: File, buffers: Buffers, *, mapped: bool) -> Source:
         data, *indexed = self._paths(file.name, file.size)
         if not indexed:
-            return self._source(data, buffers, mapped)
-        return codec.decompressing(
-            self._source(data, Buffers(block=buffers.block), False), self._index(file), file.size, buffers
-        )
+            return self.tier.open(data, buffers, mapped=mapped)
+        frames = self.tier.open(data, Buffers(block=buffers.block))
+        return codec.decompressing(frames, self._index(file), file.size, buffers)
 
     def footprint(self, file: File) -> int:
-        if len(self.names(file.name, file.size)) == 1:
+        """The bytes that a file takes up on the tier."""
+        if len(self.names_of(file)) == 1:
             return file.size
         index = self._index(file)
         return codec.stored_size(index) + len(index)
 
     def has_trailing_bytes(self, file: File) -> bool:
+        """Whether the stored file is longer than it should be."""
         data, *indexed = self._paths(file.name, file.size)
         end = codec.stored_size(self._index(file)) if indexed else file.size
-        return bool(self._source(data, Buffers(), False)(end, 1))
+        return bool(self.tier.open(data)(end, 1))
 
     def manifest(self, checkpoint: Manifest, saved: int) -> Manifest:
-        """For this copy, in which compression has `saved` so many bytes."""
+        """The manifest for this copy, in which compression has `saved` that many bytes."""
         plain = checkpoint.limited_to(checkpoint.held, checkpoint.held_bytes)
         stored = plain.footprint - saved if self.compression else None
         return plain.model_copy(update={"compression": self.compression, "stored_bytes": stored})
@@ -79,7 +87,3 @@ class CopyFiles:
 
     def _index(self, file: File) -> bytes:
         return self.tier.read(self._paths(file.name, file.size)[1], codec.index_size(file.size))
-
-    def _source(self, path: str, buffers: Buffers, mapped: bool) -> Source:
-        tier = self.tier
-        return open_source(tier.driver, tier.watchdog, f"{tier.run}/{path}", buffers, mapped)

@@ -1,4 +1,8 @@
-"""What a driver must do. It knows bytes, and nothing of checkpoints."""
+"""The interface that a storage driver implements. It is public.
+
+A driver stores named files and knows nothing about checkpoints. Subclass `Driver`, implement `list`,
+`read`, `write` and `delete`, and test the result with `tierctl.tiers.conformance.DriverSuite`.
+"""
 
 import os
 from abc import ABC, abstractmethod
@@ -10,35 +14,40 @@ from typing import Any, ClassVar, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from tierctl.tiers.blocks import BLOCK, Block
-from tierctl.tiers.util.urls import require_clear
+from tierctl.tiers.util.urls import require_unambiguous
 
 ReadAt = Callable[[int, memoryview], int]
-"""`Driver.read` of one particular file."""
+"""Reads one open file: it takes the `offset` and `into` of `Driver.read`, and returns the same count."""
 
 
 class Entry(NamedTuple):
+    """A file or a folder in a listing. `name` is the last component of its path."""
+
     name: str
     is_folder: bool = False
 
 
 class Space(NamedTuple):
+    """The free and the total bytes of a storage."""
+
     free: int
     total: int
 
 
 class Stat(NamedTuple):
-    """What the storage knows of a file without reading it."""
+    """What the storage can report about a file without reading it."""
 
     size: int
     modified: float | None = None
+    """When the file was last written, in seconds since 1970."""
     crc32c: int | None = None
-    """Of the whole file, if the store compared it with the bytes when they arrived."""
+    """The checksum of the whole file, if the storage verified it against the bytes that it received."""
     version: str | None = None
-    """Changes whenever the file is replaced, as an ETag does."""
+    """A value that changes whenever the file is replaced, such as an ETag."""
 
 
 class Thaw(NamedTuple):
-    """How many seconds it usually takes until a frozen file can be read, from the first request."""
+    """The usual range of seconds from the first request for a thaw until the file can be read."""
 
     shortest: float
     longest: float
@@ -46,17 +55,23 @@ class Thaw(NamedTuple):
 
 @dataclass
 class Stream:
-    """The blocks of one file, in order. They can be iterated once, and the iteration may raise."""
+    """The content of one file to be written, as blocks in order.
+
+    A stream can be iterated only once. Iterating may raise any `BaseException`; the driver must then
+    discard what it has written and let the exception propagate.
+    """
 
     blocks: Iterable[Block]
     size: int
-    """The file will have at most this many bytes."""
+    """An upper bound on the file's size. The blocks may add up to less, as they do with compression."""
     bulk: bool = True
-    """False for manifests, marks and the like, which must stay readable without a thaw."""
+    """True for checkpoint data. False for manifests and other files that must never need a thaw."""
     alive: Callable[[], None] = lambda: None
-    """Puts off the write's deadline, as taking a block does; raises Unreachable once that has passed.
+    """Reports progress, which restarts the write's timeout. Raises Unreachable once the write has timed
+    out.
 
-    A driver calls it while it is slow between blocks, and just before it makes the file appear.
+    Taking a block also reports progress. A driver calls this during slow work between blocks, and always
+    just before it makes the file visible, so that a write that has timed out never appears later.
     """
 
     def __iter__(self) -> Iterator[Block]:
@@ -64,82 +79,105 @@ class Stream:
 
     @classmethod
     def of(cls, data: bytes) -> "Stream":
+        """A stream for a small file that must never need a thaw."""
         return cls([Block.of(data)] if data else [], len(data), bulk=False)
 
 
 class Options(BaseModel):
-    """The keys that a driver adds to its tier in the policy."""
+    """The keys that a driver adds to its tier in the policy.
+
+    Subclass it with pydantic fields, and set `Driver.options_type` to the subclass. `tierctl schema` shows
+    each field's `description`. A `SecretStr` field is left out of the policy that is stored on tiers.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
-    region: str | None = Field(default=None, min_length=1)
-    """Where the user says that the tier lies."""
+    region: str | None = Field(
+        default=None, min_length=1, description="The tier's region, for residency. On s3, also for requests."
+    )
 
 
 class Driver(ABC):
-    """A place for files, whose names are relative and separated by "/".
+    """The base class of drivers. A driver stores files under one path or URL.
 
-    Methods are called from several threads at once. They raise Missing, Frozen, Full, Denied or
-    Unreachable from `tierctl.errors`. The caller sets deadlines, so a method may simply block.
-    The constructor must not touch the storage.
+    File and folder names are relative to `path` and separated by "/". Writing a file creates its folders.
+
+    Methods are called from several threads at once. They may block, since the caller enforces the timeout.
+    They report failures as Missing, Frozen, Full, Denied or Unreachable from `tierctl.errors`; other
+    exceptions become Unreachable. Messages are shown and logged, so they must not contain secrets.
     """
 
     options_type: ClassVar[type[Options]] = Options
+    """The model that validates this driver's keys in the policy."""
     per_node: ClassVar[bool] = False
-    """Whether each node has a place of its own under this path."""
+    """Whether the path refers to different storage on each node, as that of a local disk does."""
     in_memory: ClassVar[bool] = False
-    """Whether the path is a folder in which a trainer can keep its pool."""
+    """Whether the path is a folder in memory, in which a trainer can keep its staging pool."""
     checks_writes = False
-    """Whether the store itself compared what it received with the blocks' checksums."""
+    """Whether the storage verifies what it receives against the blocks' checksums, which saves
+    a read-back.
+    """
     checks_late = False
-    """Whether that comes only once the file has appeared, so that a killed writer can leave a bad one."""
+    """Whether that check happens after the file is visible, so that a killed writer can leave a bad file."""
     parallelism = 8
-    """How many reads at once get the most out of the storage."""
+    """The number of concurrent requests that gives the best throughput."""
     read_size = BLOCK
-    """How much a restore should read at a time: whole MiB, and more where a request costs much."""
+    """The bytes that a restore reads per request. Use whole MiB, and more if requests are expensive."""
     timeout = 60.0
-    """The tier's, set before the first call. Retries that outlast it without progress come too late."""
+    """The tier's timeout in seconds, set before the first call. Retries without progress must end by then."""
     minimum_storage = 0.0
-    """For how many seconds a bulk file is billed, however soon it is deleted."""
+    """For how many seconds a bulk file is billed, even if it is deleted earlier."""
 
     def __init__(self, path: str, options: Any) -> None:
+        """`path` comes from `resolve`, and `options` is an `options_type`. Must not access the storage."""
         self.path = path
         self.options = options
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:
-        """The one spelling of `path`, for a policy in the folder `base`. ValueError if it is none."""
+        """Return the canonical form of a tier's `path`, or raise ValueError if the driver cannot use it.
+
+        `base` is the folder of the policy file, to which a relative path refers.
+        """
         if "://" in path:
-            require_clear(path)
+            require_unambiguous(path)
             return path.rstrip("/")
         return os.path.normpath(os.path.join(base, os.path.expanduser(path)))
 
     @abstractmethod
     def list(self, folder: str) -> Sequence[Entry]:
-        """What lies directly in `folder`; nothing if there is no such folder."""
+        """Return the files and folders directly in `folder`. A folder that does not exist is empty."""
 
     @abstractmethod
     def read(self, name: str, offset: int, into: memoryview) -> int:
-        """Fill `into` from `offset` on. Returns the count, which is short only at the file's end."""
+        """Fill `into` with the file's bytes from `offset` on, and return how many were read.
+
+        The count may be less than `len(into)` only at the end of the file. Raises Missing if there is no
+        such file, and Frozen if it needs a thaw.
+        """
 
     @abstractmethod
     def write(self, name: str, stream: Stream) -> None:
-        """Store the file durably, replacing one of that name. It appears whole or not at all."""
+        """Store the file durably, replacing any file of that name. It must appear whole or not at all.
+
+        Until then the data may be kept in the same folder, under `tierctl.tiers.layout.temporary_name()`.
+        Call `stream.alive()` just before the file becomes visible.
+        """
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """Remove the file durably. One that does not exist counts as removed."""
+        """Delete the file durably. It is not an error if the file does not exist."""
 
     def open(self, name: str) -> ReadAt:
-        """For many reads of one file, where opening it costs something."""
+        """Return a thread-safe function for many reads of one file. Override it if opening is expensive."""
         return partial(self.read, name)
 
     def map(self, name: str) -> memoryview | None:
-        """The file's bytes without a copy, if they lie in memory."""
+        """Return the file's bytes without copying them, or None if they are not in memory."""
         return None
 
     def modified(self, name: str) -> float | None:
-        """When the file was last written, in seconds since 1970, if the storage knows."""
+        """Return when the file was last written, in seconds since 1970, or None if that is unknown."""
         return None
 
     def stat(self, name: str) -> Stat | None:
@@ -147,25 +185,25 @@ class Driver(ABC):
         return None
 
     def sync(self, folder: str) -> None:
-        """Make the folder's files durable, where one can be seen before its `write` has done so."""
+        """Make the folder's files durable. Override it if a file can be visible before it is durable."""
         return
 
     def tidy(self, folder: str) -> None:
-        """Remove what remains of a folder whose files were deleted, unless other files lie there."""
+        """Remove the folder and its subfolders after their files were deleted. It must delete no file."""
         return
 
     def space(self) -> Space | None:
-        """None where there is no limit, or it is unknown."""
+        """Return the free and total bytes, or None if there is no limit or it is unknown."""
         return None
 
     def thaw(self, name: str) -> Thaw | None:
-        """Start making a frozen file readable, unless that is under way. None if it is readable now."""
+        """Start to thaw a frozen file, unless that is under way. Returns None if it can be read now."""
         return None
 
     def region(self) -> str | None:
-        """Where the storage itself says that it lies. None if it has no such notion."""
+        """Return the region that the storage reports for itself, or None if it has no regions."""
         return None
 
     def inspect(self) -> Sequence[str]:
-        """Warnings about how the storage is set up, for `tierctl check`."""
+        """Return warnings about the storage's configuration, for `tierctl check`. It leaves no file."""
         return ()

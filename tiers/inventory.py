@@ -1,4 +1,4 @@
-"""What lies on the tiers, as plain values."""
+"""What is stored on a run's tiers, as immutable values. `tiers.listing` reads them from storage."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,23 +13,24 @@ from tierctl.tiers.format.marks import Finish, Mark, Marks, Pin, Receipt
 
 @dataclass(frozen=True)
 class Listing:
-    """One run on one tier."""
+    """What one tier holds of one run."""
 
     copies: Mapping[str, Manifest] = field(default_factory=dict)
+    """The manifests of the sealed copies, by checkpoint id."""
     unreadable: Mapping[str, Error] = field(default_factory=dict)
-    """Checkpoints whose manifest is there, but damaged or of a newer format."""
+    """Checkpoints whose manifest exists, but is damaged or has a newer format."""
     leftovers: frozenset[str] = frozenset()
-    """Checkpoints of which a crash or a failure left files or leases that nobody needs."""
+    """Checkpoints with files or leases that a crash or a failure left behind, and that nobody needs."""
     half_deleted: frozenset[str] = frozenset()
-    """Those of them that a deleter left."""
+    """The leftovers of an interrupted deletion."""
     unclaimed: frozenset[str] = frozenset()
-    """Folders with neither a manifest nor a lease. A crash leaves its lease, so the manifest may be lost."""
+    """Folders with neither a manifest nor a lease. A crash leaves a lease, so the manifest may be lost."""
     leases: tuple[Lease, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
     unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
     space: Space | None = None
     error: Error | None = None
-    """Why the tier could not be listed; nothing is then known of it."""
+    """Why the tier could not be listed. The other fields are then empty."""
 
     @cached_property
     def damaged(self) -> set[str]:
@@ -37,12 +38,14 @@ class Listing:
         return self.copies.keys() & {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}
 
     def why_left(self, leftover: str) -> str:
+        """Explain why a checkpoint is in `leftovers`."""
         if leftover in self.copies or leftover in self.unreadable:
             return "work on this sealed copy was interrupted"
         return "its deletion was interrupted" if leftover in self.half_deleted else "left unsealed"
 
     @property
     def used(self) -> int:
+        """The bytes that the sealed copies take up."""
         return sum(copy.footprint for copy in self.copies.values())
 
 
@@ -56,6 +59,7 @@ class Inventory:
         return self.listings[tier]
 
     def having(self, tier: str, listing: Listing) -> "Inventory":
+        """A new inventory in which that tier's listing is replaced."""
         return Inventory({**self.listings, tier: listing})
 
     @cached_property
@@ -64,28 +68,33 @@ class Inventory:
 
     @cached_property
     def unreadable_marks(self) -> dict[str, Error]:
-        """Those of which no tier has a good copy."""
+        """The marks of which no tier has a readable copy."""
         found = (item for listing in self.listings.values() for item in listing.unreadable_marks.items())
         return {name: error for name, error in found if name not in self.marks.by_name}
 
     @property
     def newer_marks(self) -> list[NewerFormat]:
+        """The errors for the marks that a later release wrote."""
         return [error for error in self.unreadable_marks.values() if isinstance(error, NewerFormat)]
 
     @property
     def of_later_releases(self) -> list[NewerFormat]:
-        """The manifests and marks that this release cannot read."""
+        """The errors for the manifests and marks that a later release wrote."""
         errors = (error for listing in self.listings.values() for error in listing.unreadable.values())
         return [*(error for error in errors if isinstance(error, NewerFormat)), *self.newer_marks]
 
     def require_known_marks(self) -> None:
-        """A later release's mark may be a rollback, so neither a name nor a new generation is sure."""
+        """Raise NewerFormat if a later release wrote a mark.
+
+        That mark may be a rollback, so neither a checkpoint's name nor the next generation can be
+        determined.
+        """
         if newer := self.newer_marks:
             raise newer[0]
 
     @cached_property
     def copies(self) -> dict[str, Mapping[str, Manifest]]:
-        """Each tier's copies; for a tier that could not be listed, what the receipts say."""
+        """Each tier's copies. For a tier that could not be listed, they are taken from the receipts."""
         receipts = self.marks.of(Receipt)
         return {
             tier: {r.manifest.id: r.manifest for r in receipts if r.tier == tier}
@@ -109,33 +118,39 @@ class Inventory:
 
     @cached_property
     def lost_pins(self) -> list[Pin]:
-        """Those whose label is on nothing in sight, not even on a copy that is being written."""
+        """The pins whose label is on no visible checkpoint, not even one that is being written."""
         listings = self.listings.values()
-        written = (s.checkpoint for listing in listings for s in listing.leases if s.purpose == "write")
+        leases = (lease for listing in listings for lease in listing.leases)
+        written = (lease.checkpoint for lease in leases if lease.purpose == "write")
         present = {*self.checkpoints, *written, *(id for listing in listings for id in listing.unreadable)}
-        served = {pin.label for pin in self.marks.pins if pin.checkpoint in present}
-        return [pin for pin in self.marks.pins if pin.label not in served]
+        labels_found = {pin.label for pin in self.marks.pins if pin.checkpoint in present}
+        return [pin for pin in self.marks.pins if pin.label not in labels_found]
 
     @cached_property
     def remains(self) -> list[tuple[str, str]]:
-        """Where files are all that is left of a pinned or a job's final checkpoint, as (tier, checkpoint)."""
+        """The (tier, checkpoint) of each pinned or final checkpoint of which only unsealed files are left."""
         named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.checkpoint for pin in self.lost_pins}
         found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))
         return [(tier, id) for tier, id in found if id in named and id not in self.checkpoints]
 
     def is_split(self, checkpoint: str) -> bool:
-        """Whether no tier in reach has all its parts."""
+        """Whether no reachable tier has all parts of the checkpoint."""
         copies = (self[tier].copies[checkpoint] for tier in self.sources(checkpoint))
         return checkpoint in self.shares and all(copy.is_share for copy in copies)
 
     def marks_lacking_on(self, tier: str) -> tuple[Mark, ...]:
-        """Receipts are not copied: they lie on home only. Nor is a later release's file replaced."""
-        listing, marks = self[tier], self.marks.by_name.items()
+        """The marks to copy to that tier.
+
+        Receipts are left out, since they are stored on home only. A later release's file is never replaced.
+        """
+        listing = self[tier]
         newer = (name for name, error in listing.unreadable_marks.items() if isinstance(error, NewerFormat))
         present = {*listing.marks, *newer}
-        return tuple(mark for name, mark in marks if name not in present and not isinstance(mark, Receipt))
+        lacking = (mark for name, mark in self.marks.by_name.items() if name not in present)
+        return tuple(mark for mark in lacking if not isinstance(mark, Receipt))
 
     def holders(self, checkpoint: str) -> list[str]:
+        """The tiers that have a copy, including those that are known only from a receipt."""
         return [tier for tier, copies in self.copies.items() if checkpoint in copies]
 
     def sources(self, checkpoint: str) -> list[str]:

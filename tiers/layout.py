@@ -1,4 +1,7 @@
-"""The names of things in a run's folder, and the order of its checkpoints."""
+"""The names of the files and folders of a run, and the order of its checkpoints.
+
+`temporary_name` is public, for drivers.
+"""
 
 import re
 import secrets
@@ -8,11 +11,11 @@ from typing import NamedTuple
 
 MANIFEST = "manifest.json"
 FILES = "files"
-"""The folder, within a checkpoint, for the files of other tools."""
+"""The folder in a checkpoint that holds the files of another tool."""
 COMPRESSED, INDEXES = "compressed", "indexes"
-"""The folders, within a compressed copy, in which each large file has its frames and their index."""
+"""The folders in a compressed copy that hold each large file's frames, and its index."""
 NOTES = "notes"
-"""The folder, within a copy that many nodes are making, in which they tell their leader how they fare."""
+"""The folder in an unsealed copy in which its writers report progress and the files they have checked."""
 FOLDERS = (FILES, COMPRESSED, INDEXES, NOTES)
 MARKS = "marks"
 LEASES = "leases"
@@ -27,20 +30,22 @@ _OWN_FILE = re.compile(
 
 
 class Generation(NamedTuple):
-    """One job's turn at the run. The token orders two jobs that took the same number."""
+    """Identifies one job of a run, and orders the jobs. The token orders two that took the same number."""
 
     number: int
     token: str
 
     @classmethod
     def after(cls, highest: "Generation | None") -> "Generation":
+        """A generation with the next number."""
         return cls(highest.number + 1 if highest else 1, f"{secrets.randbits(31):08x}")
 
     @classmethod
     def just_after(cls, highest: "Generation | None") -> "Generation":
-        """For a job that cannot see home: above what it sees, but below any turn taken there since.
+        """A generation for a job that cannot reach the home tier: the same number with a higher token.
 
-        However often a node restarts alone, it so never outranks the work that went on without it.
+        It is above the generations that the job sees, but below any that started on home since. A node that
+        keeps restarting in isolation therefore never outranks the work that continued without it.
         """
         number, token = highest or (0, "0")
         higher = int(token, 16) + 1 + secrets.randbits(20)
@@ -48,13 +53,14 @@ class Generation(NamedTuple):
 
 
 class Position(NamedTuple):
-    """Where a checkpoint stands in the run's order."""
+    """A checkpoint's place in the order of the run: its generation, and its number within that."""
 
     generation: Generation
     sequence: int
 
 
 def checkpoint_id(step: int, position: Position) -> str:
+    """The id of a checkpoint, which is also the name of its folder."""
     (number, token), sequence = position
     return f"step-{step:08d}-g{number}.{sequence}-{token}"
 
@@ -64,7 +70,7 @@ def is_id(name: str) -> bool:
 
 
 def parse_id(name: str) -> tuple[int, Position]:
-    """The step and the position, which are so known even where the manifest cannot be read."""
+    """Return the step and the position in an id. These are known even if the manifest is unreadable."""
     match = _ID.fullmatch(name)
     if not match:
         raise ValueError(f"{name!r} is not a checkpoint id")
@@ -72,7 +78,7 @@ def parse_id(name: str) -> tuple[int, Position]:
 
 
 def scratch_id(token: str) -> str:
-    """For what needs a copy's folder or lease without being one. No checkpoint has generation 0."""
+    """An id for a folder or a lease that belongs to no checkpoint. No checkpoint has generation 0."""
     return checkpoint_id(0, Position(Generation(0, token), 0))
 
 
@@ -89,8 +95,9 @@ def tensors_name(part: int) -> str:
 
 
 def spell_numbers(numbers: Iterable[int]) -> str:
-    """Of parts or ranks, like "0-7, 16"; cut short if that is long."""
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda at: at[1] - at[0])]
+    """Format part or rank numbers as ranges, like "0-7, 16". A long list is cut short."""
+    consecutive = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in consecutive]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     return ", ".join(words[:8]) + (f" and {sum(map(len, runs[8:]))} more" if runs[8:] else "")
 
@@ -106,8 +113,13 @@ def is_inside(name: str) -> bool:
 
 
 def temporary_name() -> str:
+    """Return a unique file name for an unfinished write. tierctl never reads a file with such a name.
+
+    If a crash leaves one in a checkpoint's folder, tierctl deletes it later.
+    """
     return f".tierctl-{secrets.token_hex(8)}.tmp"
 
 
 def is_temporary(name: str) -> bool:
+    """Whether the last component of `name` came from `temporary_name`."""
     return re.fullmatch(r"\.tierctl-[0-9a-f]{16}\.tmp", name.rpartition("/")[2]) is not None

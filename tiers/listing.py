@@ -1,4 +1,4 @@
-"""Lists one run on one tier."""
+"""Reads what one tier holds of one run, into a `Listing`."""
 
 import time
 from collections.abc import Callable, MutableMapping, Sequence
@@ -16,41 +16,50 @@ from tierctl.tiers.util.threads import for_each
 
 T = TypeVar("T")
 
-# A client of a shared file system can miss another's manifest for a minute or more.
 UNCLAIMED_FOR = 3600.0
-_MOST_LOOKS = 5
-_ALWAYS_READ = 8
-_REMEMBERED_FOR = 3600.0
+"""After this many seconds, unsealed files without a lease on a shared tier count as leftovers.
+
+It is long because a client of a shared file system can miss another's manifest for a minute or more.
+"""
+_MAX_PASSES = 5
+_NEWEST_NOT_CACHED = 8
+_CACHE_LIFETIME = 3600.0
 
 
-class KnownCopies:
-    """Spares a tier that all nodes share the rereading of every old manifest in every listing.
+class ManifestCache:
+    """Caches the older manifests of a shared tier, so that each listing need not read them all again.
 
-    No deletion rests on it: the copies that one relies on are looked at again first.
+    No deletion depends on the cache: the copies that justify a deletion are read again first.
     """
 
     def __init__(self) -> None:
-        self._known: dict[str, tuple[float, Manifest]] = {}
+        self._entries: dict[str, tuple[float, Manifest]] = {}
 
-    def recall(self, ids: list[str], leases: list[Lease]) -> dict[str, Manifest]:
-        """Whoever changes a copy has a lease on it, which stays if they die halfway."""
-        older = set(sorted(ids, key=lambda id: layout.parse_id(id)[1])[:-_ALWAYS_READ])
-        settled, now = older - {lease.checkpoint for lease in leases}, time.monotonic()
-        self._known = {id: known for id, known in self._known.items() if id in settled and now < known[0]}
-        return {id: manifest for id, (_, manifest) in self._known.items()}
+    def still_valid(self, ids: list[str], leases: list[Lease]) -> dict[str, Manifest]:
+        """Return the cached manifests of `ids` that can be trusted, and drop the others.
 
-    def learn(self, copies: dict[str, Manifest]) -> None:
-        expiry = time.monotonic() + _REMEMBERED_FOR
-        self._known = {id: (expiry, manifest) for id, manifest in copies.items()} | self._known
+        Whoever changes a copy holds a lease on it, and the lease stays if they are killed halfway.
+        """
+        older = set(sorted(ids, key=lambda id: layout.parse_id(id)[1])[:-_NEWEST_NOT_CACHED])
+        idle = older - {lease.checkpoint for lease in leases}
+        now = time.monotonic()
+        self._entries = {id: entry for id, entry in self._entries.items() if id in idle and now < entry[0]}
+        return {id: manifest for id, (_, manifest) in self._entries.items()}
+
+    def add(self, copies: dict[str, Manifest]) -> None:
+        expiry = time.monotonic() + _CACHE_LIFETIME
+        self._entries = {id: (expiry, manifest) for id, manifest in copies.items()} | self._entries
 
 
 def list_tier(
-    tier: Tier, known_marks: MutableMapping[str, Mark], known: KnownCopies | None = None
+    tier: Tier, known_marks: MutableMapping[str, Mark], cache: ManifestCache | None = None
 ) -> Listing:
-    """Never raises: a failure is in the listing. Marks never change, so each is read only once."""
+    """List a tier. A storage failure is returned in `Listing.error`, and not raised.
+
+    New marks are added to `known_marks`. Marks never change, so each is read only once.
+    """
     try:
-        folders, leases, copies, unreadable = _look(tier, known or KnownCopies())
-        ids = filter(layout.is_id, folders)
+        folders, leases, copies, unreadable = _read_manifests(tier, cache or ManifestCache())
 
         # Marks are written before the manifest that needs them, and so are listed after it.
         names = tier.mark_names() if folders else []
@@ -59,17 +68,15 @@ def list_tier(
 
         now = time.time()
         live = tuple(lease for lease in leases if lease.is_live(now))
-        unsealed = [id for id in ids if id not in copies and id not in unreadable]
+        unsealed = [id for id in filter(layout.is_id, folders) if id not in copies and id not in unreadable]
         newer = {id for id, error in unreadable.items() if isinstance(error, NewerFormat)}
         leftovers = _leftovers(tier, unsealed, leases, live, now) - newer
+        # A folder that was copied here from another run is not this run's to count or delete.
+        for id in [id for id, manifest in copies.items() if manifest.run != tier.run]:
+            unreadable[id] = Corrupt(f'{tier.describe(id)} belongs to the run "{copies.pop(id).run}"')
         return Listing(
-            # A folder that was copied here from another run is not this run's to count or delete.
-            copies={id: manifest for id, manifest in copies.items() if manifest.run == tier.run},
-            unreadable=unreadable | {
-                id: Corrupt(f'{tier.describe(id)} belongs to the run "{manifest.run}"')
-                for id, manifest in copies.items()
-                if manifest.run != tier.run
-            },
+            copies=copies,
+            unreadable=unreadable,
             leftovers=leftovers,
             half_deleted=leftovers & {lease.checkpoint for lease in leases if lease.purpose == "delete"},
             unclaimed=frozenset(unsealed) - {lease.checkpoint for lease in leases},
@@ -77,39 +84,44 @@ def list_tier(
             marks={name: known_marks[name] for name in names if name in known_marks},
             unreadable_marks=unreadable_marks,
             space=tier.space(),
-        )  # fmt: skip
+        )
     except TierError as error:
         return Listing(error=error)
 
 
-def _look(
-    tier: Tier, known: KnownCopies
+def _read_manifests(
+    tier: Tier, cache: ManifestCache
 ) -> tuple[list[str], list[Lease], dict[str, Manifest], dict[str, Error]]:
-    """A folder without a manifest may have just been deleted in favour of one that the look missed."""
+    """Return the run's folders, its leases, the manifests, and the errors of the unreadable manifests.
+
+    It lists again when it finds a new folder without a manifest. That copy may just have been deleted in
+    favour of a newer one that the listing missed.
+    """
     copies: dict[str, Manifest] = {}
     unreadable: dict[str, Error] = {}
     unsealed: set[str] = set()
-    for _ in range(_MOST_LOOKS):
+    for _ in range(_MAX_PASSES):
         folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
         leases = tier.leases() if layout.LEASES in folders else []
         present = list(filter(layout.is_id, folders))
-        copies |= known.recall(present, leases)
+        copies |= cache.still_valid(present, leases)
         ids = [id for id in present if id not in copies and id not in unreadable]
         good, bad = _read_all(tier, ids, tier.manifest)
         for id in good.keys() & {lease.checkpoint for lease in leases if lease.purpose == "write"}:
-            tier.finish_seal(id)
+            tier.sync(id)  # Its writer may not have synced the manifest yet.
         copies |= good
         unreadable |= bad
-        before, unsealed = unsealed, {*ids} - {*good, *bad}
-        if unsealed <= before:
+        previous, unsealed = unsealed, {*ids} - {*good, *bad}
+        if unsealed <= previous:
             break
-    known.learn(copies)
+    cache.add(copies)
     return folders, leases, copies, unreadable
 
 
 def _read_all(
     tier: Tier, names: Sequence[str], read: Callable[[str], T]
 ) -> tuple[dict[str, T], dict[str, Error]]:
+    """Read these documents in parallel. Returns the good ones, and the errors of those that exist."""
     good: dict[str, T] = {}
     bad: dict[str, Error] = {}
 
@@ -128,17 +140,18 @@ def _read_all(
 def _leftovers(
     tier: Tier, unsealed: list[str], leases: list[Lease], live: Sequence[Lease], now: float
 ) -> frozenset[str]:
+    """The checkpoints that have dead leases or abandoned files, and that nobody is working on."""
     found = {lease.checkpoint for lease in leases if lease not in live}
-    in_use = {s.checkpoint for s in live if s.purpose != "damage" or s.checkpoint not in unsealed}
+    in_use = {each.checkpoint for each in live if each.purpose != "damage" or each.checkpoint not in unsealed}
     for id in set(unsealed) - found - in_use:
         with suppress(Missing):
-            if _is_unclaimed(tier, id, now):
+            if _is_abandoned(tier, id, now):
                 found.add(id)
     return frozenset(found - in_use)
 
 
-def _is_unclaimed(tier: Tier, checkpoint: str, now: float) -> bool:
-    """For a folder with neither a manifest nor a lease."""
+def _is_abandoned(tier: Tier, checkpoint: str, now: float) -> bool:
+    """Whether a folder with neither a manifest nor a lease can be cleaned up."""
     files = tier.files(checkpoint)
     if not files:
         return not tier.list_folder(checkpoint)

@@ -1,14 +1,14 @@
-"""Refuses two tiers that are one storage location, where each would take the other's copy for a second.
+"""Refuses two tiers that are the same storage location, since each would count the other's copy as a
+second.
 
-Paths cannot show this: one bucket has many endpoints, and one export many mounts. So a file that is
-written through one tier is looked for through the other. Nothing about a location is stored, which
-leaves a tier free to be renamed, and a run's folder to be copied to another tier.
+Paths cannot show this: one bucket has many endpoints, and one export many mounts. So a file is written
+through one tier and looked for through the other. Nothing about a location is stored, so a tier can be
+renamed, and a run's folder can be copied to another tier.
 """
 
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
-from contextlib import suppress
 from functools import partial
 from itertools import combinations
 from typing import NamedTuple
@@ -20,17 +20,17 @@ from tierctl.tiers.drivers.mounts import DISK_TYPES, MEMORY_TYPES, mount_of
 from tierctl.tiers.format.leases import this_process
 from tierctl.tiers.inventory import Listing
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.watchdog import Hung
 
 _LOCAL_TYPES = DISK_TYPES | MEMORY_TYPES | {"overlay"}
 _TIMEOUT = 5.0
-"""For the check after a listing. The check before a deletion makes up for one that ran out of time."""
+"""Seconds to wait for the check after a listing. If it times out, the check before a deletion remains."""
 
 
 class FolderId(NamedTuple):
-    """Equal for all paths to one folder, through links and bind mounts, even before it exists."""
+    """Identifies a folder across links and bind mounts, even before it exists."""
 
     device: int
     inode: int
@@ -39,15 +39,15 @@ class FolderId(NamedTuple):
 
 
 def folder_of(path: str, run: str) -> str | None:
-    """The run's folder in this machine's file system; None for a URL of anything else."""
+    """The run's folder in this machine's file system, or None if the tier is at a remote URL."""
     path = path.removeprefix("file://")
     return os.path.join(path, run) if os.path.isabs(path) else None
 
 
 def folder_id(folder: str) -> FolderId:
     existing = nearest_folder(real := os.path.realpath(folder))
-    about = os.stat(existing)
-    return FolderId(about.st_dev, about.st_ino, os.path.relpath(real, existing))
+    status = os.stat(existing)
+    return FolderId(status.st_dev, status.st_ino, os.path.relpath(real, existing))
 
 
 class Locations:
@@ -58,9 +58,10 @@ class Locations:
         self._separate: set[frozenset[str]] = set()
 
     def check(self, listings: Mapping[str, Listing], *, also_empty: bool = False) -> None:
-        """Raises PolicyError. It writes only to tiers whose copies have the same modification time.
+        """Raise PolicyError if two of the listed tiers are one location.
 
-        With `also_empty`, for a caller that is about to write, it also tries shared tiers without copies.
+        It writes only to tiers whose copies have the same modification time. With `also_empty`, for a
+        caller that is about to write, it also tests shared tiers that have no copies.
         """
         listed = [tier for name, tier in self._tiers.items() if name in listings and not listings[name].error]
         checks = []
@@ -70,13 +71,11 @@ class Locations:
             if frozenset((a.name, b.name)) not in self._separate and (ours & theirs or is_new):
                 checks.append(spawn(partial(self._compare, a, b, max(ours & theirs, default=None))))
         for check in wait(checks, _TIMEOUT).done:
-            try:
+            with ignoring(TierError, doing="comparing the locations of two tiers"):
                 check.result()
-            except TierError as error:
-                log.debug("two tiers could not be compared: %s", error)
 
     def check_all(self, names: Iterable[str]) -> None:
-        """Raises PolicyError. It tries each pair of these tiers, whatever they hold."""
+        """Raise PolicyError if two of these tiers are one location. It tests every pair, even empty ones."""
         for a, b in combinations((self._tiers[name] for name in names), 2):
             try:
                 self._compare(a, b, None)
@@ -84,46 +83,50 @@ class Locations:
                 log.warning('tiers "%s" and "%s" could not be compared: %s', a.name, b.name, error)
 
     def check_deletion(self, tier: Tier, checkpoint: str, holders: Iterable[str]) -> None:
-        """Raises PolicyError if the copy to be deleted is also the copy on one of the `holders`.
+        """Raise PolicyError if the copy to be deleted is also the copy on one of the `holders`.
 
-        The caller has the delete lease, which serves as the file to look for. Raises TierError if a
+        The caller holds the delete lease, which serves as the file to look for. Raises TierError if a
         holder does not answer.
         """
         for other in (self._tiers[name] for name in holders if name != tier.name and name in self._tiers):
             if frozenset((tier.name, other.name)) in self._separate or self._differ_as_folders(tier, other):
                 continue
-            leases = [s for s in tier.lasting(checkpoint, "delete") if s.process == this_process()]
-            if not leases:  # The tier is too full for one.
+            leases = [each for each in tier.lasting(checkpoint, "delete") if each.process == this_process()]
+            if not leases:  # The tier is too full for a lease.
                 self._compare(tier, other, checkpoint)
             elif any(_exists(other, f"{layout.LEASES}/{lease.name}") for lease in leases):
-                raise _refusal(tier, other)
-            elif _have_one_time(tier, other, checkpoint):
+                raise _same_location_error(tier, other)
+            elif _have_same_time(tier, other, checkpoint):
                 self._probe(tier, other)  # A FUSE mount may be slow to show what others write.
             else:
                 self._separate.add(frozenset((tier.name, other.name)))
 
     def _compare(self, a: Tier, b: Tier, checkpoint: str | None) -> None:
-        if not self._differ_as_folders(a, b) and (checkpoint is None or _have_one_time(a, b, checkpoint)):
+        if not self._differ_as_folders(a, b) and (checkpoint is None or _have_same_time(a, b, checkpoint)):
             self._probe(a, b)
 
     def _differ_as_folders(self, a: Tier, b: Tier) -> bool:
-        """The kernel knows this of its own disks, but not of what lies behind a network mount."""
+        """Whether the kernel shows that the tiers differ. It cannot see behind a network mount."""
         if (a.driver.in_memory or b.driver.in_memory) and a.driver.per_node != b.driver.per_node:
             return True  # Freeing a slot must not wait for a shared tier.
-        (first, is_first_local), (second, is_second_local) = _identify(a), _identify(b)
+        first, is_first_local = _identify(a)
+        second, is_second_local = _identify(b)
         if first and first == second:
-            raise _refusal(a, b)
+            raise _same_location_error(a, b)
         if differ := is_first_local and is_second_local:
             self._separate.add(frozenset((a.name, b.name)))
         return differ
 
     def _probe(self, a: Tier, b: Tier) -> None:
-        """In both directions, since one tier may cache listings, be read-only or be full."""
+        """Write a file through each tier, and look for it through the other.
+
+        Both directions are needed, since one tier may cache listings, be read-only or be full.
+        """
         failures = []
         for source, other in ((a, b), (b, a)):
             try:
-                if _shows_through(source, other):
-                    raise _refusal(a, b)
+                if _is_write_visible(source, other):
+                    raise _same_location_error(a, b)
             except (Denied, Full) as error:
                 failures.append(error)
         if len(failures) < 2:
@@ -133,14 +136,14 @@ class Locations:
 
 
 def _identify(tier: Tier) -> tuple[FolderId | None, bool]:
-    """Also gives whether the folder is on one of this machine's own file systems."""
+    """The id of the tier's folder, if it has one, and whether that is on a local file system."""
     if not (folder := folder_of(tier.driver.path, tier.run)):
         return None, False
     return tier.watchdog.call(lambda: (folder_id(folder), mount_of(folder).type in _LOCAL_TYPES))
 
 
-def _have_one_time(a: Tier, b: Tier, checkpoint: str) -> bool:
-    """Whether the two manifests could be one file. Many stores give whole seconds."""
+def _have_same_time(a: Tier, b: Tier, checkpoint: str) -> bool:
+    """Whether the times of the two manifests allow that they are one file. Many stores round to seconds."""
     try:
         first, second = (tier.modified(f"{checkpoint}/{layout.MANIFEST}") for tier in (a, b))
     except Missing:
@@ -150,8 +153,10 @@ def _have_one_time(a: Tier, b: Tier, checkpoint: str) -> bool:
     return abs(first - second) < (1e-3 if first % 1 and second % 1 else 1)
 
 
-def _shows_through(source: Tier, other: Tier) -> bool:
-    name, is_hung = layout.temporary_name(), False
+def _is_write_visible(source: Tier, other: Tier) -> bool:
+    """Whether a file that is written through `source` can be seen through `other`."""
+    name = layout.temporary_name()
+    is_hung = False
     is_new = not source.list_folder()
     try:
         source.write(name, b"")
@@ -161,26 +166,29 @@ def _shows_through(source: Tier, other: Tier) -> bool:
         raise
     finally:
         if not is_hung:
-            with suppress(TierError):
+            with ignoring(TierError, doing="removing the file that compares two tiers"):
                 source.delete(name)
                 if is_new:
                     source.tidy()
 
 
 def _exists(tier: Tier, name: str) -> bool:
-    """Asks by name, which gets past a cached listing. S3 hides absent keys from a limited reader."""
+    """Whether a file exists. It asks by name, which bypasses a cached listing.
+
+    It falls back to a listing, since S3 answers "denied" for an absent key to a reader with limited rights.
+    """
     try:
         if tier.modified(name) is not None:
             return True
     except Missing:
         return False
     except Denied as error:
-        log.debug("%s", error)
+        log.debug("listing the folder, since asking by name failed: %s", error)
     folder, _, file = name.rpartition("/")
     return any(entry.name == file for entry in tier.list_folder(folder))
 
 
-def _refusal(a: Tier, b: Tier) -> PolicyError:
+def _same_location_error(a: Tier, b: Tier) -> PolicyError:
     return PolicyError(
         f'tiers "{a.name}" and "{b.name}" are both at {a.locate()}, which the second reaches as '
         f"{b.locate()}; give each its own path, or remove one from the policy"

@@ -1,4 +1,4 @@
-"""Keeps a run's bytes within the regions that its policy allows."""
+"""Checks that a tier is in one of the regions that the policy allows."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -9,33 +9,35 @@ from tierctl.tiers.driver import Driver
 
 
 class ResidencyViolation(Denied):
-    """The tier lies outside the allowed regions, or nobody can tell where."""
+    """The tier is outside the allowed regions, or its region cannot be determined."""
 
 
 def objection(regions: Sequence[str], declared: str | None, real: str | None) -> str | None:
-    """Why a tier may not be used, if it may not. `regions` may have wildcards."""
+    """The reason why a tier must not be used, or None. `regions` may have wildcards.
+
+    `declared` is the region in the policy, and `real` the one that the storage reports.
+    """
     allowed = ", ".join(regions)
     if declared is None and real is None:
-        return f"its region is unknown, and residency allows only {allowed}; say where it lies, with region"
-    for region, claim in ((declared, "its region is"), (real, "its store says that it lies in")):
+        return f"its region is unknown, and residency allows only {allowed}; set the tier's region"
+    for region, claim in ((declared, "its region is"), (real, "its store reports the region")):
         if region is not None and not any(fnmatchcase(region.lower(), each.lower()) for each in regions):
-            return f'{claim} "{region}", and residency allows only {allowed}; use a place there'
+            return f'{claim} "{region}", and residency allows only {allowed}; use storage there'
     return None
 
 
 def require_residency(driver: Driver, regions: Sequence[str]) -> None:
+    """Ask the storage for its region, and raise ResidencyViolation unless that is allowed."""
     try:
         real = driver.region()
     except Denied as error:
-        raise ResidencyViolation(
-            f"its store does not say where it lies, which residency needs: {error}"
-        ) from error
+        raise ResidencyViolation(f"residency needs its store to report a region: {error}") from error
     if reason := objection(regions, driver.options.region, real):
         raise ResidencyViolation(reason)
 
 
 def region_in(location: Any) -> str | None:
-    """From S3's reply to GetBucketLocation. A blank means us-east-1 at AWS, and elsewhere none at all."""
+    """The region in a reply to S3's GetBucketLocation. A blank is us-east-1 at AWS, and none elsewhere."""
     is_aws = location["ResponseMetadata"]["HTTPHeaders"].get("server") == "AmazonS3"
     name = location.get("LocationConstraint")
     return "eu-west-1" if name == "EU" else name or ("us-east-1" if is_aws else None)

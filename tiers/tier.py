@@ -1,31 +1,39 @@
-"""One run's folder on one tier: copies, marks and leases on top of a driver's bytes."""
+"""One run's folder on one tier: its files, copies, marks and leases, stored through a driver."""
 
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
+from typing import Any, TypeVar
 
 from tierctl.errors import Corrupt, Denied, Frozen, Missing
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.blocks import Buffers, Source
 from tierctl.tiers.driver import Driver, Entry, Space, Stat, Stream, Thaw
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import LIFETIME, NEVER, Lease, Purpose, new_token
 from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 from tierctl.tiers.format.manifest import Compression, Manifest
 from tierctl.tiers.format.marks import Mark, decode_mark, is_mark_name
-from tierctl.tiers.lease_renewal import holding
+from tierctl.tiers.lease_renewal import HeldLease
 from tierctl.tiers.residency import require_residency
-from tierctl.tiers.source import open_source
+from tierctl.tiers.util.backoff import Backoff
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each, pipeline
 from tierctl.tiers.watchdog import Watchdog
 
+R = TypeVar("R")
+
 _FIRST_READ = 1 << 16
+_LEASE_POLLING = Backoff(0.01, 2)
 
 
 class Tier:
-    """Every method has a deadline, and its errors name the tier. Names are relative to the run."""
+    """One run's folder on one tier. Names are relative to that folder.
+
+    Every call to the driver has a timeout, and its errors name the tier.
+    """
 
     def __init__(
         self,
@@ -36,9 +44,9 @@ class Tier:
         compression: Compression | None = None,
         regions: Sequence[str] | None = None,
     ) -> None:
-        """`compression` is for new copies; each copy's manifest says what it has.
+        """`compression` applies to new copies; an existing copy's manifest says how it is stored.
 
-        With `regions`, nothing is listed or written until the tier is known to lie in one of them.
+        With `regions`, nothing is listed or written until the tier is known to be in one of them.
         """
         self.compression = compression
         self.name = name
@@ -46,37 +54,53 @@ class Tier:
         driver.timeout = timeout or driver.timeout
         self.run = run
         self.watchdog = Watchdog(name, timeout)
-        self._unproven = regions
+        self._unchecked_regions = regions
 
     def require_residency(self) -> None:
-        if regions := self._unproven:
+        """Raise ResidencyViolation unless the tier is in an allowed region. Success is remembered."""
+        if regions := self._unchecked_regions:
             self.watchdog.call(partial(require_residency, self.driver, regions))
-            self._unproven = None
+            self._unchecked_regions = None
 
     def locate(self, name: str = "") -> str:
+        """The full path or URL of a name."""
         return f"{self.driver.path}/{self.run}/{name}".rstrip("/")
 
     def describe(self, name: str) -> str:
+        """The tier and the full path of a name, for a message."""
         return f'tier "{self.name}": {self.locate(name)}'
 
     # Files
 
     def list_folder(self, folder: str = "") -> list[Entry]:
         self.require_residency()
-        return list(self.watchdog.call(partial(self.driver.list, f"{self.run}/{folder}".rstrip("/"))))
+        return list(self._call(self.driver.list, folder))
+
+    def open(self, name: str, buffers: Buffers | None = None, *, mapped: bool = False) -> Source:
+        """Open a file for reads of ranges. With `mapped`, a file in memory is read without a copy."""
+        if mapped and (whole := self._call(self.driver.map, name)) is not None:
+            return lambda offset, size: whole[offset : offset + size]
+        read_at = self._call(self.driver.open, name)
+        take_buffer = (buffers or Buffers()).take
+
+        def read(offset: int, size: int) -> memoryview:
+            buffer = take_buffer(size)
+            return buffer[: self.watchdog.call(partial(read_at, offset, buffer))]
+
+        return read
 
     def read(self, name: str, limit: int = MAX_DOCUMENT_SIZE) -> bytes:
-        """A whole small file."""
+        """Read a whole small file. Raises Corrupt if it has more than `limit` bytes."""
         if len(data := self._read_start(name, limit + 1)) > limit:
             raise Corrupt(f"{self.describe(name)} is larger than {limit} bytes")
         return data
 
-    def _read_start(self, name: str, most: int) -> bytes:
-        """Memory grows with what is really there."""
+    def _read_start(self, name: str, most: int = MAX_DOCUMENT_SIZE + 1) -> bytes:
+        """Read up to `most` bytes. The buffer grows with the file, so a high limit costs no memory."""
         data = bytearray()
         while len(data) < most:
             buffer = memoryview(bytearray(min(max(_FIRST_READ, 3 * len(data)), most - len(data))))
-            count = self.watchdog.call(partial(self.driver.read, f"{self.run}/{name}", len(data), buffer))
+            count = self._call(self.driver.read, name, len(data), buffer)
             data += buffer[:count]
             if count < len(buffer):
                 break
@@ -88,37 +112,40 @@ class Tier:
         self.watchdog.write(partial(self.driver.write, f"{self.run}/{name}"), stream)
 
     def delete(self, name: str) -> None:
-        self.watchdog.call(partial(self.driver.delete, f"{self.run}/{name}"))
+        self._call(self.driver.delete, name)
 
     def modified(self, name: str) -> float | None:
-        return self.watchdog.call(partial(self.driver.modified, f"{self.run}/{name}"))
+        return self._call(self.driver.modified, name)
 
     def stat(self, name: str) -> Stat | None:
-        return self.watchdog.call(partial(self.driver.stat, f"{self.run}/{name}"))
+        return self._call(self.driver.stat, name)
 
     def sync(self, folder: str) -> None:
-        """Make durable what another writer has not synced yet, or was killed before it could."""
-        with suppress(Missing, Denied):
-            self.watchdog.call(partial(self.driver.sync, f"{self.run}/{folder}"))
+        """Make durable the files that another writer has not synced yet, or was killed before syncing."""
+        with ignoring(Missing, Denied, doing="syncing another writer's files"):
+            self._call(self.driver.sync, folder)
 
     def tidy(self, folder: str = "") -> None:
-        self.watchdog.call(partial(self.driver.tidy, f"{self.run}/{folder}".rstrip("/")))
+        self._call(self.driver.tidy, folder)
 
     def space(self) -> Space | None:
         return self.watchdog.call(self.driver.space)
+
+    def _call(self, method: Callable[..., R], name: str, *arguments: Any) -> R:
+        """Call a method of the driver on a name in the run's folder, with the timeout."""
+        return self.watchdog.call(partial(method, f"{self.run}/{name}".rstrip("/"), *arguments))
 
     # Copies
 
     def manifest(self, checkpoint: str) -> Manifest:
         name = f"{checkpoint}/{layout.MANIFEST}"
-        data = self._read_start(name, MAX_DOCUMENT_SIZE + 1)
-        manifest = document.decode(Manifest, data, self.describe(name), MAX_DOCUMENT_SIZE)
+        manifest = document.decode(Manifest, self._read_start(name), self.describe(name), MAX_DOCUMENT_SIZE)
         if manifest.id != checkpoint:
             raise Corrupt(f"{self.describe(name)} belongs to {manifest.id}")
         return manifest
 
     def has(self, checkpoint: str) -> bool:
-        """Whether a readable manifest seals that copy."""
+        """Whether the tier has that copy, sealed by a readable manifest."""
         try:
             self.manifest(checkpoint)
         except (Missing, Corrupt):
@@ -126,39 +153,26 @@ class Tier:
         return True
 
     def thaw(self, checkpoint: str) -> Thaw | None:
-        """Of all the copy's files. None if they are readable now."""
-
-        def thaw_file(name: str) -> Thaw | None:
-            return self.watchdog.call(partial(self.driver.thaw, f"{self.run}/{checkpoint}/{name}"))
-
-        names = [name for name in self.files(checkpoint) if not layout.is_temporary(name)]
-        return max(filter(None, pipeline(thaw_file, names, self.driver.parallelism)), default=None)
+        """Start to thaw all files of a copy. Returns the longest estimate, or None if all are readable."""
+        thaw_file = partial(self._call, self.driver.thaw)
+        thaws = pipeline(thaw_file, self._finished_files(checkpoint), self.driver.parallelism)
+        return max(filter(None, thaws), default=None)
 
     def is_frozen(self, checkpoint: str) -> bool:
-        """Asks for one byte of each file, and through `open`, since on Lustre `read` starts a thaw."""
-
-        def touch(name: str) -> None:
-            path = f"{self.run}/{checkpoint}/{name}"
-            self.watchdog.call(lambda: self.driver.open(path)(0, memoryview(bytearray(1))))
-
-        names = [name for name in self.files(checkpoint) if not layout.is_temporary(name)]
+        """Whether any file of a copy needs a thaw. It uses `open`, since on Lustre `read` starts one."""
         try:
-            for_each(touch, names, min(self.driver.parallelism, 1 + len(names) // 8))
+            self._for_each_file(lambda path: self.open(path)(0, 1), self._finished_files(checkpoint))
         except Frozen:
             return True
         return False
 
     def seal(self, manifest: Manifest) -> None:
-        """Write a copy's manifest. For `CopyWriter`, which knows when that is safe."""
+        """Write a copy's manifest. Only `CopyWriter` calls this, since it knows when that is safe."""
         name = f"{manifest.id}/{layout.MANIFEST}"
         self.write(name, document.encode_checked(manifest, self.describe(name)))
 
-    def finish_seal(self, checkpoint: str) -> None:
-        """For a manifest that another writer has not synced yet, or was killed before it could."""
-        self.sync(checkpoint)
-
     def files(self, checkpoint: str) -> list[str]:
-        """tierctl's files in that checkpoint's folder. Whatever else someone put there is not ours."""
+        """The names of tierctl's files in a copy's folder. Files that others put there are left out."""
 
         def walk(inner: str) -> Iterator[str]:
             for entry in self.list_folder(f"{checkpoint}/{inner}"):
@@ -170,23 +184,31 @@ class Tier:
         return [name for name in walk("") if layout.is_own_file(name)]
 
     def erase(self, checkpoint: str) -> None:
-        """The manifest goes first, so that a copy is unlisted before it is incomplete."""
+        """Delete a copy. The manifest goes first, so that an incomplete copy is never listed."""
         self._require_known_format(checkpoint)
         self.delete(f"{checkpoint}/{layout.MANIFEST}")
         self.delete_files(checkpoint, self.files(checkpoint))
         self.tidy(checkpoint)
 
     def _require_known_format(self, checkpoint: str) -> None:
-        """Whoever asks, and whatever they saw before. One record speaks for all, and is not thawed."""
-        with suppress(Missing, Corrupt, Frozen, Denied):
+        """Raise NewerFormat if a later release wrote the copy, whatever the caller saw earlier.
+
+        It reads the manifest and the start of one record, and starts no thaw.
+        """
+        with ignoring(Missing, Corrupt, Frozen, Denied, doing="reading the format of a copy to be deleted"):
             for part in self.manifest(checkpoint).parts_here[:1]:
                 name = f"{checkpoint}/{layout.record_name(part)}"
-                source = open_source(self.driver, self.watchdog, f"{self.run}/{name}", Buffers(), False)
-                document.require_known_format(bytes(source(0, document.START_SIZE)), self.describe(name))
+                start = self.open(name)(0, document.START_SIZE)
+                document.require_known_format(bytes(start), self.describe(name))
 
-    def delete_files(self, checkpoint: str, names: list[str]) -> None:
-        paths = [f"{checkpoint}/{name}" for name in names]
-        for_each(self.delete, paths, min(self.driver.parallelism, 1 + len(paths) // 8))
+    def delete_files(self, checkpoint: str, names: Iterable[str]) -> None:
+        self._for_each_file(self.delete, [f"{checkpoint}/{name}" for name in names])
+
+    def _finished_files(self, checkpoint: str) -> list[str]:
+        return [f"{checkpoint}/{name}" for name in self.files(checkpoint) if not layout.is_temporary(name)]
+
+    def _for_each_file(self, call: Callable[[str], object], paths: list[str]) -> None:
+        for_each(call, paths, min(self.driver.parallelism, 1 + len(paths) // 8))
 
     # Marks
 
@@ -195,7 +217,7 @@ class Tier:
 
     def mark(self, name: str) -> Mark:
         path = f"{layout.MARKS}/{name}"
-        return decode_mark(name, self._read_start(path, MAX_DOCUMENT_SIZE + 1), self.describe(path))
+        return decode_mark(name, self._read_start(path), self.describe(path))
 
     def add_mark(self, mark: Mark) -> None:
         path = f"{layout.MARKS}/{mark.name}"
@@ -222,68 +244,73 @@ class Tier:
         self.delete(f"{layout.LEASES}/{lease.name}")
 
     def lasting(self, checkpoint: str, purpose: Purpose) -> list[Lease]:
-        return [
-            lease for lease in self.leases() if (lease.checkpoint, lease.purpose) == (checkpoint, purpose)
-        ]
+        """The leases with that purpose on a copy, live or not."""
+        return [lease for lease in self._leases_on(checkpoint) if lease.purpose == purpose]
 
     def writers(self, checkpoint: str) -> set[str]:
         """The tokens of the live write leases on that copy."""
         return {lease.token for lease in self.lasting(checkpoint, "write") if lease.is_live(time.time())}
 
     def lift(self, checkpoint: str, purpose: Purpose) -> None:
+        """Remove all leases with that purpose from a copy."""
         for lease in self.lasting(checkpoint, purpose):
             self.remove_lease(lease)
 
     def note_damage(self, checkpoint: str) -> None:
-        """So that no later plan gives up a good copy for this one."""
+        """Record that a copy is damaged, so that no later plan deletes a good copy in favour of it."""
         if not self.lasting(checkpoint, "damage"):
             self.add_lease(Lease(checkpoint, "damage", NEVER))
 
     @contextmanager
     def leased(self, checkpoint: str, purpose: Purpose, token: str | None = None) -> Iterator[list[Lease]]:
-        """Hold and renew a lease. Gives the live leases that others have on the same copy."""
+        """Hold and renew a lease during the block. Yields the live leases of others on the same copy."""
         held = Lease(checkpoint, purpose, int(time.time() + LIFETIME), token=token or new_token())
-        with holding(held, self.add_lease, self.remove_lease):
-            yield self._rivals(held)
+        with HeldLease(held, self.add_lease, self.remove_lease):
+            yield self._other_leases(held)
 
     @contextmanager
     def writing(self, checkpoint: str, *, alone: bool = True, portion: str = "") -> Iterator[None]:
-        """Hold the lease for making a copy, once deleters and, if `alone`, earlier writers are done.
+        """Hold the write lease on a copy. It first waits for deleters and, if `alone`, for earlier writers.
 
-        A `portion` is six hex digits for a way to divide the copy, and six for one piece of it. Writers
-        of the other pieces are not waited for.
+        A `portion` has six hex digits that identify a way to divide the copy, and six that identify one
+        piece. Writers of the other pieces are not waited for.
         """
-        mine = new_token() + portion
+        token = new_token() + portion
 
-        def is_ahead(rival: Lease) -> bool:
-            is_sibling = rival.token[-12:-6] == portion[:6] and rival.token[-6:] != portion[6:]
-            is_earlier_writer = rival.purpose == "write" and rival.token < mine
-            return rival.purpose == "delete" or (alone and is_earlier_writer and not is_sibling)
+        def goes_first(other: Lease) -> bool:
+            is_other_piece = other.token[-12:-6] == portion[:6] and other.token[-6:] != portion[6:]
+            is_earlier_writer = other.purpose == "write" and other.token < token
+            return other.purpose == "delete" or (alone and is_earlier_writer and not is_other_piece)
 
-        with self.leased(checkpoint, "write", mine) as rivals:
-            ahead = {rival.token for rival in rivals if is_ahead(rival)}
-            if ahead:
+        with self.leased(checkpoint, "write", token) as others:
+            if ahead := {other.token for other in others if goes_first(other)}:
                 self.wait_for_leases(checkpoint, lambda lease: lease.token in ahead)
             yield
 
     def wait_for_leases(
         self, checkpoint: str, blocks_us: Callable[[Lease], bool], deadline: float = math.inf
     ) -> None:
-        """Until no such lease on the copy is live, or the monotonic `deadline`. Leases always end."""
-        pause = 0.01
-        while time.monotonic() < deadline and any(
-            lease.checkpoint == checkpoint and blocks_us(lease) and lease.is_live(time.time())
-            for lease in self.leases()
-        ):
-            time.sleep(pause)
-            pause = min(2 * pause, 2)
+        """Wait until no live lease on the copy satisfies `blocks_us`, or until the monotonic `deadline`.
 
-    def _rivals(self, held: Lease) -> list[Lease]:
-        """A writer or deleter takes over from those before it, and so clears their dead leases."""
+        The wait ends without a deadline too, since leases expire.
+        """
+        delays = _LEASE_POLLING.delays()
+        while time.monotonic() < deadline:
+            if not any(blocks_us(each) and each.is_live(time.time()) for each in self._leases_on(checkpoint)):
+                return
+            log.debug('tier "%s": waiting for a lease on %s to end', self.name, checkpoint)
+            time.sleep(next(delays))
+
+    def _leases_on(self, checkpoint: str) -> list[Lease]:
+        return [lease for lease in self.leases() if lease.checkpoint == checkpoint]
+
+    def _other_leases(self, held: Lease) -> list[Lease]:
+        """The live leases of others on the same copy.
+
+        A writer or deleter takes over the work of earlier ones, so it removes their dead leases.
+        """
         live = []
-        for lease in self.leases():
-            if lease.checkpoint != held.checkpoint or lease.token == held.token:
-                continue
+        for lease in (each for each in self._leases_on(held.checkpoint) if each.token != held.token):
             if lease.is_live(time.time()):
                 live.append(lease)
             elif held.purpose in ("write", "delete"):

@@ -1,4 +1,4 @@
-"""Gives every call to a driver a deadline, and puts the tier's name on its errors."""
+"""Enforces a tier's timeout on calls to its driver, and adds the tier's name to their errors."""
 
 import math
 import time
@@ -15,19 +15,22 @@ from tierctl.tiers.util.threads import spawn
 R = TypeVar("R")
 
 _SLOWEST_SYNC = 20e6
-"""In bytes a second."""
+"""The lowest rate, in bytes a second, at which a healthy storage is assumed to sync a file."""
 
 
 class Hung(Unreachable):
-    """A call reached its deadline, so the next one to that tier is likely to wait as long."""
+    """A call timed out. The next call to that tier is likely to time out too."""
 
 
 class _SourceFailed(BaseException):
-    """Carries the failure of a stream's source past the driver, which must not take it for its own."""
+    """Wraps an error from a stream's source, so that the driver does not handle it as its own."""
 
 
 class Watchdog:
-    """Runs each call on a thread that it can walk away from: a hard mount never returns an error."""
+    """Runs each call on a separate thread, and abandons the thread when the call times out.
+
+    A thread is needed because a call to a hard mount whose server is down never returns.
+    """
 
     def __init__(self, tier: str, timeout: float | None) -> None:
         self._tier = tier
@@ -36,16 +39,18 @@ class Watchdog:
 
     @property
     def is_stuck(self) -> bool:
-        """Whether a call that was given up has still not returned."""
+        """Whether a call that timed out has still not returned."""
         return bool(self._abandoned)
 
     def call(self, call: Callable[[], R], size: int = 0) -> R:
-        """One that syncs so many bytes shows no sign of life meanwhile, and gets more time."""
+        """Run `call` with the timeout. One that syncs `size` bytes reports no progress, so it gets longer."""
         started = time.monotonic() + size / _SLOWEST_SYNC
         return self._watch(call, lambda: started)
 
     def write(self, write: Callable[[Stream], None], stream: Stream) -> None:
-        """The deadline counts from the last sign of life, and not while the source is being read."""
+        """Run `write`, with a timeout that counts from its last progress and pauses while the
+        source reads.
+        """
         last_alive = time.monotonic()
         given_up = False
 

@@ -1,4 +1,4 @@
-"""A hidden folder within one of the user's, in which files wait until all of them are ready."""
+"""Provides a hidden staging folder inside a user's folder, where files are kept until all are complete."""
 
 import os
 import shutil
@@ -8,16 +8,18 @@ from pathlib import Path
 
 from tierctl.errors import Error
 from tierctl.tiers import layout
-from tierctl.tiers.drivers.posix import sync_folder
+from tierctl.tiers.drivers.folders import sync_folder
 
 
 @contextmanager
 def staging_in(folder: Path, *, must_clear: bool) -> Iterator[Path]:
-    """What the block moves out is synced. The rest is removed, and so is a new `folder` that stays empty.
+    """Yield a new staging folder in `folder`, and afterwards sync the names that the block moved out of it.
 
-    With `must_clear`, it is an error if what a killed process left there cannot be removed.
+    The staging folder is always removed, and so is a newly created `folder` that stayed empty. With
+    `must_clear`, it is an error if the staging folder of a killed process cannot be removed.
     """
-    staging, absolute = folder / layout.temporary_name(), folder.resolve()
+    staging = folder / layout.temporary_name()
+    absolute = folder.resolve()
     missing = [each for each in (absolute, *absolute.parents) if not each.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -29,7 +31,7 @@ def staging_in(folder: Path, *, must_clear: bool) -> Iterator[Path]:
         for made in missing:
             sync_folder(str(made.parent))
     except OSError as error:
-        # Not a TierError, which would be taken for a fault of the checkpoint and lead to an older one.
+        # Not a TierError, which a restore would blame on the checkpoint, and then try an older one.
         raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -1,18 +1,18 @@
-"""Notes in an unsealed copy, in which each of its writers lists the files that it knows to be good."""
+"""The notes in an unsealed copy in which each of its writers lists the files that it has checked."""
 
 import math
 import threading
 import time
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
 from tierctl.engine.storage.copy_check import Stats
 from tierctl.errors import Corrupt, Missing
 from tierctl.tiers import layout
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import new_token
-from tierctl.tiers.format.manifest import MAX_RECORD_SIZE
+from tierctl.tiers.format.limits import MAX_RECORD_SIZE
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import for_each
 
 _PREFIX = f"{layout.NOTES}/good-"
@@ -24,29 +24,29 @@ class _Note(document.Model):
 
 
 class CheckedFiles:
-    """Reads and writes those notes for one copy. Each is read once."""
+    """Reads and writes the notes of one copy. Each note is read once."""
 
     def __init__(self, tier: Tier, checkpoint: str) -> None:
         self._tier = tier
         self._checkpoint = checkpoint
         self._notes: dict[str, tuple[list[str], float]] = {}
-        self._vouched_at: dict[str, float] = {}
+        self._checked_at: dict[str, float] = {}
         self._loaded_at = -math.inf
         self._lock = threading.Lock()
 
     def add(self, names: Iterable[str]) -> str:
-        """Vouch for these files. Returns the path of the note."""
+        """Write a note that these files are good. Returns its path."""
         path = f"{self._checkpoint}/{_PREFIX}{new_token()}.json"
         self._tier.write(path, document.encode(_Note(names=sorted(names))))
         return path
 
     def load(self, found: Iterable[str]) -> None:
-        """Take in the notes among these files of the copy."""
+        """Read the notes among `found`, which is a listing of the copy's files."""
         notes = [name for name in found if name.startswith(_PREFIX)]
         new = [name for name in notes if name not in self._notes]
         for_each(self._read, new, min(self._tier.driver.parallelism, len(new)))
         oldest_first = sorted((self._notes[n] for n in notes if n in self._notes), key=lambda note: note[1])
-        self._vouched_at = {name: written for names, written in oldest_first for name in names}
+        self._checked_at = {name: written for names, written in oldest_first for name in names}
         self._loaded_at = time.monotonic()
 
     def refresh(self) -> None:
@@ -57,13 +57,13 @@ class CheckedFiles:
                 self.load(f"{layout.NOTES}/{entry.name}" for entry in entries)
 
     def cover(self, names: Iterable[str], stats: Stats | None = None) -> bool:
-        """Whether each file has a note, and with `stats`, has not been written to since."""
-        times = [self._vouched_at.get(name) for name in names]
+        """Whether each file is listed in a note and, if `stats` are given, has not been written since."""
+        times = [self._checked_at.get(name) for name in names]
         changed = [stat.modified or 0 for stat in stats] if stats else [0] * len(times)
         return all(at is not None and at >= since for at, since in zip(times, changed, strict=True))
 
     def withdraw(self, names: Collection[str]) -> None:
-        """Delete the notes on files that are about to be replaced."""
+        """Delete the notes that list any of these files, which are about to be replaced."""
         outdated = [note for note, (listed, _) in self._notes.items() if any(n in names for n in listed)]
         self._tier.delete_files(self._checkpoint, outdated)
         for note in outdated:
@@ -71,6 +71,6 @@ class CheckedFiles:
 
     def _read(self, name: str) -> None:
         path = f"{self._checkpoint}/{name}"
-        with suppress(Missing, Corrupt):  # Its files are then read back again.
+        with ignoring(Missing, Corrupt, doing="reading a note"):  # Its files are then read back again.
             note = document.decode(_Note, self._tier.read(path, MAX_RECORD_SIZE), path)
             self._notes[name] = note.names, self._tier.modified(path) or math.inf

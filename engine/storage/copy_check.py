@@ -7,20 +7,19 @@ from tierctl._native import CHUNK
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Corrupt, Frozen, Missing
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Block, Buffers, block_ranges, combine
+from tierctl.tiers.blocks import Block, block_ranges, combine
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.driver import Stat
 from tierctl.tiers.format import codec
 from tierctl.tiers.format.manifest import File, Manifest
-from tierctl.tiers.source import open_source
 from tierctl.tiers.util.threads import for_each
 
 Item = File | int
-"""A data file, or the number of a part, which stands for that part's record."""
+"""A data file, or a part's number, which means that part's record."""
 Stats = tuple[Stat, ...]
-"""Of the stored files that make up one item. They change when the item is written to."""
+"""The status of the stored files that make up one item. It changes when the item is written."""
 Flow = Callable[[Iterable[Block]], Iterator[Block]]
-"""Passes blocks on, and may slow them down or count them."""
+"""A filter that passes blocks through, and may limit their rate or count them."""
 
 
 def name_of(item: Item) -> str:
@@ -32,12 +31,8 @@ def size_of(item: Item, checkpoint: Manifest) -> int:
     return checkpoint.parts[item].size if isinstance(item, int) else item.size
 
 
-def stored_names(item: Item, files: CopyFiles) -> tuple[str, ...]:
-    return (name_of(item),) if isinstance(item, int) else files.names(item.name, item.size)
-
-
 def for_each_item(call: Callable[[Item], object], items: Sequence[Item], width: int) -> None:
-    """Call on small files side by side, then on large ones in turn, and last on the records."""
+    """Call `call` on the small files in parallel, then on the large ones one by one, and last on records."""
     files = [item for item in items if isinstance(item, File)]
     small = [file for file in files if len(file.checksums) < 2]
     records = [item for item in items if isinstance(item, int)]
@@ -47,9 +42,9 @@ def for_each_item(call: Callable[[Item], object], items: Sequence[Item], width: 
 
 
 class CopyCheck:
-    """Checks one copy, sealed or not, and raises Corrupt for what is bad.
+    """Checks one copy, sealed or not, and raises Corrupt for a bad item.
 
-    It takes no lease, notes no damage and starts no thaw. Safe for several threads.
+    It takes no lease, records no damage and starts no thaw. It is thread-safe.
     """
 
     def __init__(self, files: CopyFiles, checkpoint: Manifest) -> None:
@@ -63,8 +58,8 @@ class CopyCheck:
             return [*reader.record(part).files, part]
 
     def stat(self, item: Item) -> Stats:
-        """Check the item's size."""
-        data, *indexed = stored_names(item, self._files)
+        """Check the item's size, and return its status."""
+        data, *indexed = self._files.names_of(item)
         size = size_of(item, self._copy)
         try:
             if not indexed:
@@ -76,7 +71,7 @@ class CopyCheck:
             raise Corrupt(str(error)) from None
 
     def read(self, item: Item, flow: Flow = iter) -> None:
-        """Check the item's bytes."""
+        """Read the item and verify its checksums."""
         with self._reading() as reader:
             for _ in [reader.record_bytes(item)] if isinstance(item, int) else flow(reader.blocks(item)):
                 pass
@@ -92,7 +87,7 @@ class CopyCheck:
 
     @contextmanager
     def _reading(self) -> Iterator[Reader]:
-        """A new reader each time, since one keeps a file open that may have been replaced."""
+        """Yield a new reader. An old one may still have a file open that has since been replaced."""
         with Reader(self._copy, [self._tier], unsealed=True) as reader:
             try:
                 yield reader
@@ -100,15 +95,14 @@ class CopyCheck:
                 raise reader.faults.get(self._tier.name, error) from None
 
     def _stat(self, name: str, size: int) -> Stat:
-        """A read has the last word on a size that seems wrong, which may come from a cache."""
+        """Check the size of a stored file. A size that looks wrong may be cached, so a read decides."""
         tier, path = self._tier, f"{self._copy.id}/{name}"
         stat = tier.stat(path)
         if stat and stat.size == size:
             return stat
         is_right = stat is None
         with suppress(Frozen):
-            source = open_source(tier.driver, tier.watchdog, f"{tier.run}/{path}", Buffers(), False)
-            is_right = len(source(max(size - 1, 0), 2)) == min(size, 1)
+            is_right = len(tier.open(path)(max(size - 1, 0), 2)) == min(size, 1)
         if not is_right:
             raise Corrupt(f"{tier.describe(path)} does not have the {size} bytes that were saved")
         return Stat(size, tier.modified(path))

@@ -6,16 +6,7 @@ from functools import partial
 from itertools import chain
 
 from tierctl.engine.storage.checked_files import CheckedFiles
-from tierctl.engine.storage.copy_check import (
-    CopyCheck,
-    Flow,
-    Item,
-    Stats,
-    for_each_item,
-    name_of,
-    size_of,
-    stored_names,
-)
+from tierctl.engine.storage.copy_check import CopyCheck, Flow, Item, Stats, for_each_item, name_of, size_of
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Corrupt, Denied, Frozen, Missing, TierError, Unreachable
 from tierctl.tiers import layout
@@ -23,14 +14,15 @@ from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import pipeline
 
 
 class CopyWriter:
-    """Makes one copy on one tier. As a context manager, it holds the copy's write lease.
+    """Writes one copy on one tier. As a context manager, it holds the copy's write lease.
 
-    A file that is there already is kept only if it has the right size and its bytes are known to be
-    good: the store checked them on arrival, their writer has vouched for them, or they read back right.
+    An existing file is kept only if it has the right size and its bytes are known to be good: the store
+    checked them on arrival, their writer listed them in a note, or they read back correctly.
     """
 
     def __init__(
@@ -42,23 +34,23 @@ class CopyWriter:
         read_back: bool = False,
         portion: str = "",
     ) -> None:
-        """An `exclusive` writer waits for earlier ones, other than those of another `portion`.
+        """An `exclusive` writer waits for earlier writers, except those of another `portion`.
 
-        With `read_back`, what it writes to a store that checks nothing is read and checked.
+        With `read_back`, files written to a store that verifies no checksums are read back and checked.
         """
         self.files = CopyFiles.new(tier, checkpoint)
-        """For a caller that streams new data files into the copy."""
+        """The copy's data files. A caller that has no reader writes through this."""
         self.is_suspect = False
         """Whether the copy is known to be damaged, so that only reading shows a file to be good."""
         self.met_existing = False
-        """Whether any file that it was to write was there already."""
+        """Whether any file that this writer was asked to write already existed."""
         self._tier = tier
         self._id = checkpoint
         self._writing = partial(tier.writing, checkpoint, alone=exclusive, portion=portion)
         self._is_alone = exclusive and not portion
         self._read_back = read_back
         self._lease = ExitStack()
-        self._vouchers = CheckedFiles(tier, checkpoint)
+        self._checked = CheckedFiles(tier, checkpoint)
         self._sealed: Manifest | None = None
         self._found: set[str] | None = None
         self._items: list[Item] = []
@@ -80,22 +72,22 @@ class CopyWriter:
 
     @property
     def saved(self) -> int:
-        """The bytes that compression has saved of the files so far."""
+        """The bytes that compression has saved so far."""
         return sum(self._saved.values())
 
     def resume(self, *, suspect: bool = False) -> Manifest | None:
-        """Take over what earlier writers left. Returns the manifest if the copy is sealed."""
+        """Find the files that earlier writers left. Returns the manifest if the copy is already sealed."""
         tier, id = self._tier, self._id
         with suppress(Missing, Corrupt):
             self._sealed = tier.manifest(id)
             self.files = CopyFiles.of(tier, self._sealed)
-            tier.finish_seal(id)
+            tier.sync(id)  # The manifest's writer may have been killed before it synced.
         self._found = set(tier.files(id))
         has_bad_manifest = layout.MANIFEST in self._found and not self._sealed
         self.is_suspect = suspect or has_bad_manifest or bool(tier.lasting(id, "damage"))
-        if self._is_alone:  # They are a killed writer's.
-            tier.delete_files(id, list(filter(layout.is_temporary, self._found)))
-        self._vouchers.load(self._found)
+        if self._is_alone:  # No other writer is active, so temporary files are those of a killed one.
+            tier.delete_files(id, filter(layout.is_temporary, self._found))
+        self._checked.load(self._found)
         return self._sealed
 
     # Files
@@ -107,16 +99,17 @@ class CopyWriter:
         return sum(size_of(item, reader.checkpoint) for item in items)
 
     def write(self, items: Sequence[Item], reader: Reader, flow: Flow = iter) -> None:
-        """Write those of these files and records that are not there, or cannot be trusted."""
-        check, width = CopyCheck(self.files, reader.checkpoint), self._tier.driver.parallelism
+        """Write the files and records among `items` that are missing or cannot be trusted."""
+        check = CopyCheck(self.files, reader.checkpoint)
+        width = self._tier.driver.parallelism
         lacking: list[Item] = []
 
-        def look(item: Item) -> None:
-            if not (self._is_there(item) and self._keep(item, check, flow)):
+        def sort_out(item: Item) -> None:
+            if not (self._is_present(item) and self._keep(item, check, flow)):
                 lacking.append(item)
 
-        for_each_item(look, items, width)
-        self._vouchers.withdraw(self._names(lacking))
+        for_each_item(sort_out, items, width)
+        self._checked.withdraw(self._names(lacking))
         for_each_item(partial(self._send, reader, flow), lacking, width)
         if self._read_back and not self._tier.driver.checks_writes:
             for_each_item(partial(self._check_sent, check, reader.checkpoint.step), lacking, width)
@@ -126,15 +119,15 @@ class CopyWriter:
         self._tier.write(f"{self._id}/{layout.record_name(part)}", record)
 
     def vouch(self) -> str | None:
-        """Tell whoever seals the copy that this writer's files are good. Returns the note's path."""
-        return self._vouchers.add(self._good) if self._good else None
+        """Write a note for whoever seals the copy that this writer's files are good. Returns its path."""
+        return self._checked.add(self._good) if self._good else None
 
     def delete_bad_files(self, checkpoint: Manifest, flow: Flow = iter) -> None:
-        """Read all that is left of a damaged copy, for the sake of writers that join without knowing."""
+        """Read a damaged copy and delete its bad files, since joining writers do not know of the damage."""
         check = CopyCheck(self.files, checkpoint)
         keep = partial(self._keep, check=check, flow=flow)
         for part in range(len(checkpoint.parts)):
-            with suppress(Corrupt):  # Without its record, none of the part's files can be checked.
+            with ignoring(Corrupt, doing="checking a part"):  # Without a record, none of its files is kept.
                 for_each_item(keep, check.items(part), self._tier.driver.parallelism)
         kept = self._good | {layout.MANIFEST}
         self._tier.delete_files(self._id, sorted((self._found or set()) - kept))
@@ -146,7 +139,7 @@ class CopyWriter:
 
     def seal(self, manifest: Manifest) -> None:
         """Write the manifest, once all its parts are there. It may replace one that lists fewer."""
-        if self._found and not self._sealed:  # An interrupted copy may have had another form.
+        if self._found and not self._sealed:  # An interrupted copy may have had another compression.
             self._tier.delete_files(self._id, sorted(self._found - self._good - {layout.MANIFEST}))
         self._tier.seal(manifest)
 
@@ -157,14 +150,15 @@ class CopyWriter:
         check, parts = CopyCheck(self.files, checkpoint), range(len(checkpoint.parts))
         names = {name(part) for part in parts for name in (layout.record_name, layout.tensors_name)}
         is_plain = checkpoint.kind == "state" and not self.files.compression
-        if not is_plain or any(map(self._needs_proof, names)):
+        if not is_plain or any(map(self._needs_check, names)):
             try:
                 listed = pipeline(check.items, parts, self._tier.driver.parallelism)
                 self._items = self._items or list(chain.from_iterable(listed))
-            except Corrupt:  # The node that has the part writes its record again.
+            except Corrupt as error:
+                log.debug("waiting for a record to be written again: %s", error)
                 return None
             names = self._names(self._items)
-            if not (found >= names and self._prove(self._items, check, found, flow)):
+            if not (found >= names and self._verify_all(self._items, check, found, flow)):
                 return None
         elif not found >= names:
             return None
@@ -186,22 +180,24 @@ class CopyWriter:
     def delete_notes(self, found: Iterable[str]) -> None:
         """Delete the writers' notes among these files of a copy that is sealed."""
         if notes := [name for name in found if name.startswith(f"{layout.NOTES}/")]:
-            with suppress(TierError):  # A node may be writing one more, and then takes that back itself.
+            with ignoring(TierError, doing="deleting notes"):  # A node that writes one late deletes it.
                 self._tier.delete_files(self._id, notes)
                 self._tier.tidy(f"{self._id}/{layout.NOTES}")
 
     def unseal(self) -> None:
-        """Take the manifest back. The files stay."""
+        """Delete the manifest, and leave the files."""
         self._tier.delete(f"{self._id}/{layout.MANIFEST}")
 
     def discard(self) -> None:
         """Delete all of a copy that will not be finished, as far as the tier allows."""
-        with suppress(TierError):
+        with ignoring(TierError, doing="discarding an unfinished copy"):
             self._tier.erase(self._id)
 
     def _keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
-        """The one rule for trusting a file that is there already. One that is kept is made durable."""
-        names, driver = stored_names(item, self.files), self._tier.driver
+        """Decide whether an existing file can be trusted, and make it durable if so. This is
+        the only rule.
+        """
+        names, driver = self.files.names_of(item), self._tier.driver
         if self._good.issuperset(names):
             return True
         stats: Stats = ()
@@ -210,58 +206,60 @@ class CopyWriter:
             is_checked = check.matches_store(item, stats)
             if is_checked is None:
                 is_checked = driver.checks_writes and not driver.checks_late
-            if self.is_suspect or not (is_checked or self._vouchers.cover(names, stats)):
+            if self.is_suspect or not (is_checked or self._checked.cover(names, stats)):
                 if not may_read or self._bad.get(name_of(item)) == stats:
                     return False
                 check.read(item, flow)
             self._count_saved(item)
-        except (Corrupt, Frozen):
+        except (Corrupt, Frozen) as error:
+            log.debug("an existing file cannot be kept: %s", error)
             self._bad[name_of(item)] = stats
             return False
-        if not self._vouchers.cover(names, stats):  # Its writer may have died before it synced the folder.
+        if not self._checked.cover(names, stats):  # Its writer may have died before it synced the folder.
             for folder in {f"{self._id}/{name}".rpartition("/")[0] for name in names}:
                 self._tier.sync(folder)
         self._bad.pop(name_of(item), None)
         self._good.update(names)
         return True
 
-    def _prove(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
-        """Whether all are good. It reads what nobody vouches for, unless another writer may yet do so."""
-        self._vouchers.load(found)
+    def _verify_all(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
+        """Whether all items are good. It reads those without a note, unless another writer may still add
+        one.
+        """
+        self._checked.load(found)
         may_read = self._is_alone or len(self._tier.writers(self._id)) < 2
-        unproven: list[Item] = []
+        unverified: list[Item] = []
 
-        def prove(item: Item) -> None:
-            if not any(map(self._needs_proof, stored_names(item, self.files))):
+        def verify(item: Item) -> None:
+            if not any(map(self._needs_check, self.files.names_of(item))):
                 self._count_saved(item)
                 return
-            self._vouchers.refresh()
-            if not self._keep(item, check, flow, may_read=may_read and not unproven):
-                unproven.append(item)
+            self._checked.refresh()
+            if not self._keep(item, check, flow, may_read=may_read and not unverified):
+                unverified.append(item)
 
-        for_each_item(prove, items, self._tier.driver.parallelism)
-        return not unproven
+        for_each_item(verify, items, self._tier.driver.parallelism)
+        return not unverified
 
-    def _needs_proof(self, name: str) -> bool:
-        """A file that appears under an exclusive lease needs none: a writer that joined has just sent it."""
+    def _needs_check(self, name: str) -> bool:
+        """Whether a file is unverified. One that appears under an exclusive lease is a joined writer's new
+        one.
+        """
         is_new = self._is_alone and not self._read_back and name not in (self._found or ())
         return name not in self._good and not is_new
 
-    def _is_there(self, item: Item) -> bool:
-        names = stored_names(item, self.files)
+    def _is_present(self, item: Item) -> bool:
+        names = self.files.names_of(item)
         present = [name in self._found if self._found is not None else self._exists(name) for name in names]
         self.met_existing |= any(present)
         return all(present)
 
     def _exists(self, name: str) -> bool:
-        """Asks for the file by name, since a listing would grow with the number of nodes."""
-        tier = self._tier
+        """Whether a file exists. It asks by name, since a listing grows with the number of nodes."""
         try:
-            tier.watchdog.call(lambda: tier.driver.open(self.files.path(name))(0, memoryview(bytearray(1))))
-        except Missing:
-            return False
-        except Frozen:
-            pass
+            self._tier.open(f"{self._id}/{name}")(0, 1)
+        except (Missing, Frozen) as error:
+            return isinstance(error, Frozen)
         return True
 
     def _send(self, reader: Reader, flow: Flow, item: Item) -> None:
@@ -272,25 +270,25 @@ class CopyWriter:
             self._saved[item.name] = item.size - stored
 
     def _check_sent(self, check: CopyCheck, step: int, item: Item) -> None:
+        """Read back a file that was just written. If it is bad, delete it from an unsealed copy and raise."""
         try:
             check.read(item)
         except (Corrupt, Frozen) as error:
             if not self._sealed:
-                with suppress(TierError):
-                    self._tier.delete_files(self._id, list(stored_names(item, self.files)))
+                with ignoring(TierError, doing="deleting a file that failed its read-back"):
+                    self._tier.delete_files(self._id, self.files.names_of(item))
             if isinstance(error, Frozen):
                 raise Denied(
                     f'tier "{self._tier.name}" checks nothing that it is sent, and froze step {step} before '
                     "it could be read back, so that copy was not sealed; store data in a class that can be "
                     "read at once, and let a rule of the store freeze it later"
                 ) from None
-            raise Unreachable(
-                f'tier "{self._tier.name}" gave back other bytes than it was sent: {error}'
-            ) from None
+            message = f'tier "{self._tier.name}" gave back other bytes than it was sent: {error}'
+            raise Unreachable(message) from None
 
     def _count_saved(self, item: Item) -> None:
         if isinstance(item, File) and item.name not in self._saved:
             self._saved[item.name] = item.size - self.files.footprint(item)
 
     def _names(self, items: Iterable[Item]) -> set[str]:
-        return {name for item in items for name in stored_names(item, self.files)}
+        return {name for item in items for name in self.files.names_of(item)}

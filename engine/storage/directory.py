@@ -1,4 +1,4 @@
-"""Another tool's checkpoint folder: its step, its files, and whether it is still being written."""
+"""Reads another tool's checkpoint folder: its step, its files, and whether it is still being written."""
 
 import hashlib
 import os
@@ -33,25 +33,27 @@ _DRAFT = re.compile(r"^\.?te?mp[-_.]|[-_.](te?mp|partial|unfinished|incomplete|o
 
 
 def step_in(name: str) -> int | None:
-    """From names like checkpoint-500, global_step500, iter_0000500 and epoch=3-step=500."""
+    """The step in a name like checkpoint-500, global_step500, iter_0000500 or epoch=3-step=500, or None."""
     matches = (pattern.findall(name.lower()) for pattern in _STEP_PATTERNS)
     return next((int(numbers[-1]) for numbers in matches if numbers), None)
 
 
 def is_draft(path: str) -> bool:
-    """Whether its name is one that tools give a checkpoint until it is complete."""
+    """Whether the path has a name that tools give to a checkpoint until it is complete."""
     return _DRAFT.search(os.path.basename(path).lower()) is not None
 
 
 class StillBeingWritten(Refused):
+    """A folder shows a `sign` that its writer has not finished."""
+
     def __init__(self, path: str, sign: str) -> None:
-        super().__init__(
-            f"{path} seems to be still being written: {sign}; it can be taken in only once it is complete"
-        )
+        super().__init__(f"{path} seems to be still being written: {sign}; try again once it is complete")
         self.sign = sign
 
 
 class Member(NamedTuple):
+    """A file in a `Folder`. Its name is relative to the folder."""
+
     name: str
     size: int
     executable: bool
@@ -63,7 +65,7 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class Folder:
-    """As it was at one moment. Links are followed, since an archive must hold the bytes themselves."""
+    """The files of a folder at one moment. Links are followed, since an archive must hold the bytes."""
 
     path: str
     files: tuple[Member, ...]
@@ -72,16 +74,16 @@ class Folder:
 
     @classmethod
     def scan(cls, path: str, only: Iterable[str] = ("",)) -> "Folder":
+        """List the folder recursively, or `only` these names in it."""
         try:
-            found = sorted(
-                (item for name in only for item in _walk(path, name, ())), key=lambda item: item[0]
-            )
+            found = [item for name in only for item in _walk(path, name, ())]
         except FileNotFoundError as error:
             if os.path.islink(error.filename):
                 raise UsageError(f"{error.filename} is a link to nothing") from None
             raise StillBeingWritten(path, f"{error.filename} has vanished") from None
         except OSError as error:
             raise Error(f"cannot read {error.filename or path}: {error.strerror}") from None
+        found.sort(key=lambda item: item[0])
         files = tuple(member for _, member in found if member)
         return cls(path, files, tuple(name for name, member in found if not member))
 
@@ -91,16 +93,17 @@ class Folder:
 
     @property
     def modified(self) -> float:
+        """When its newest file was written, but not later than now."""
         return min(time.time(), max(file.modified_ns for file in self.files) / 1e9)
 
     @property
     def fingerprint(self) -> str:
-        """Equal only if no file has been touched. Device numbers differ between nodes, and stay out."""
+        """A digest that changes when any file is touched. It omits device numbers, which vary by node."""
         files = [file._replace(identity=(0, file.identity[1])) for file in self.files]
         return hashlib.sha256(repr((files, self.empty_folders)).encode()).hexdigest()
 
     def blocks(self, member: Member, checksums: list[int] | None = None) -> Iterator[Block]:
-        """The checksum of each chunk is added to that list."""
+        """Read a file as blocks, and append the checksum of each chunk to `checksums`."""
         path = os.path.join(self.path, member.name)
         try:
             file = DirectFile(path, os.O_RDONLY)
@@ -118,47 +121,51 @@ class Folder:
             raise Error(f"cannot read {path}: {error.strerror}") from None
 
     def checksummed(self, member: Member, sink: Callable[[Iterator[Block]], object] | None = None) -> File:
-        """Its entry for a record. `sink` must take all its blocks."""
+        """Read a file and return its entry for a record. `sink`, if given, must consume all its blocks."""
         checksums: list[int] = []
-        (sink or deque[Block](maxlen=0).extend)(self.blocks(member, checksums))
+        consume = sink or deque[Block](maxlen=0).extend
+        consume(self.blocks(member, checksums))
         extra = {"executable": True} if member.executable else {}
         return File(name=f"{layout.FILES}/{member.name}", size=member.size, checksums=checksums, **extra)
 
     def has_alone(self, member: Member) -> bool:
-        """Whether the file has no name elsewhere, by which it could be changed."""
+        """Whether this is the file's only name, so that it cannot be changed through another link."""
         path = os.path.join(os.path.realpath(self.path), member.name)
         with suppress(FileNotFoundError):
             return os.path.realpath(path) == path and os.stat(path).st_nlink == 1
         return False
 
     def require_same_bytes(self) -> None:
-        """Of these files. Unlike `require_unchanged`, it allows for new links to them."""
+        """Raise if a file has been written to. Unlike `require_unchanged`, it allows new links and files."""
         now = Folder.scan(self.path, (file.name for file in self.files))
         for before, after in zip(self.files, now.files, strict=False):
             if before._replace(changed_ns=0) != after._replace(changed_ns=0):
                 raise StillBeingWritten(self.path, f"{before.name} has changed")
 
-    def await_quiet(self, settle: float) -> None:
-        """Returns once nothing has changed for `settle` seconds, and raises at any sign of a writer."""
+    def await_quiet(self, seconds: float) -> None:
+        """Wait until nothing has changed for `seconds`. Raises StillBeingWritten at any sign of a writer."""
         if is_draft(self.path):
             raise StillBeingWritten(self.path, "its name is that of an unfinished checkpoint")
         if not self.files:
             raise StillBeingWritten(self.path, "it holds no files")
         self._require_no_writer()
         quiet_for = time.time() - max(file.changed_ns for file in self.files) / 1e9
-        time.sleep(min(settle, max(0, settle - quiet_for)))
+        time.sleep(min(seconds, max(0, seconds - quiet_for)))
         self.require_unchanged()
-        if settle and (sign := sign_of_truncation(self.path, [file.name for file in self.files])):
-            raise StillBeingWritten(self.path, f"{sign} (--settle 0 passes over this)")
+        if seconds and (sign := sign_of_truncation(self.path, [file.name for file in self.files])):
+            raise StillBeingWritten(self.path, f"{sign} (--settle 0 skips this check)")
 
     def require_unchanged(self) -> None:
+        """Raise StillBeingWritten if anything in the folder has changed since the scan."""
         now = Folder.scan(self.path)
         if now != self:
             names = {file.name for file in {*now.files} ^ {*self.files}} or {"a folder"}
             raise StillBeingWritten(self.path, f"{min(names)} has changed")
 
     def _require_no_writer(self) -> None:
-        """Sees this machine's processes only, and of those the ones that this user may look at."""
+        """Raise if a file is open for writing. It sees only the local processes that this user
+        may inspect.
+        """
         names = {file.identity: file.name for file in self.files}
         targets = {os.path.realpath(os.path.join(self.path, file.name)) for file in self.files}
         for pid in filter(str.isdecimal, os.listdir("/proc")):
@@ -170,7 +177,10 @@ class Folder:
 
 
 def _descriptors_for_writing(pid: str, targets: set[str]) -> Iterator[str]:
-    """Goes by the links' text first, since following one into a dead mount would hang."""
+    """Yield a process's /proc links to `targets` that are open for writing.
+
+    It compares the text of each link, since following one into a dead mount would hang.
+    """
     with suppress(OSError):
         for number in os.listdir(f"/proc/{pid}/fd"):
             link = f"/proc/{pid}/fd/{number}"
@@ -179,8 +189,10 @@ def _descriptors_for_writing(pid: str, targets: set[str]) -> Iterator[str]:
                     yield link
 
 
-def _walk(root: str, inner: str, above: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, Member | None]]:
-    """Each file, and each empty folder with None."""
+def _walk(
+    root: str, inner: str, ancestors: tuple[tuple[int, int], ...]
+) -> Iterator[tuple[str, Member | None]]:
+    """Yield (name, member) for each file, and (name, None) for each empty folder."""
     path = os.path.join(root, inner) if inner else root
     found = os.stat(path)
     identity = found.st_dev, found.st_ino
@@ -191,16 +203,17 @@ def _walk(root: str, inner: str, above: tuple[tuple[int, int], ...]) -> Iterator
         yield inner, Member(inner, found.st_size, executable, identity, found.st_mtime_ns, found.st_ctime_ns)
     elif not stat.S_ISDIR(found.st_mode):
         raise UsageError(f"{path} is neither a file nor a folder")
-    elif identity in above:
+    elif identity in ancestors:
         raise UsageError(f"{path} is a link to a folder that contains it")
     elif names := os.listdir(path):
         for name in names:
-            yield from _walk(root, os.path.join(inner, name), (*above, identity))
+            yield from _walk(root, os.path.join(inner, name), (*ancestors, identity))
     elif inner:
         yield inner, None
 
 
 def write_file(reader: Reader, file: File, path: Path, progress: Progress | None = None) -> None:
+    """Copy one file of a checkpoint to a new file at `path`, and sync it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     mode = 0o777 if getattr(file, "executable", False) else 0o666
     output = DirectFile(str(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)

@@ -1,4 +1,6 @@
-"""The lease by which a drill keeps jobs from opening the real run. See `operations/drill/notice.py`."""
+"""The lease with which a drill keeps its script from opening the real run. See
+`operations/drill/notice.py`.
+"""
 
 import os
 from collections.abc import Mapping
@@ -12,11 +14,9 @@ DRILL_LEASE = layout.scratch_id("d" * 8)
 
 
 def refuse_during_drill(run: str, listings: Mapping[str, Listing]) -> None:
-    """For a job that is opening `run`."""
-    is_announced = any(
-        lease.checkpoint == DRILL_LEASE for found in listings.values() for lease in found.leases
-    )
-    if is_announced and os.environ.get(DRILL_VARIABLE) != NO_DRILL:
+    """Raise Refused if a job opens `run` while a drill holds the lease, unless it says it is real."""
+    leased = {lease.checkpoint for listing in listings.values() for lease in listing.leases}
+    if DRILL_LEASE in leased and os.environ.get(DRILL_VARIABLE) != NO_DRILL:
         raise Refused(
             f'a drill of the run "{run}" has just started its script through ssh, a container or a '
             f"scheduler, and this may be that script, which {LOST_VARIABLE}. If this is a real job, start "

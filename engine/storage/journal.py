@@ -1,10 +1,9 @@
-"""The record of what was done to a run, and why. Nothing depends on it but people."""
+"""The journal, which records what was done to a run and why. It is for people: no decision depends on it."""
 
 import secrets
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -18,23 +17,25 @@ from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Size, Time
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each, spawn
 
 ARRIVALS = ("save", "copy", "import")
 """The actions that put a copy on a tier."""
 PAGE_LENGTH = 200
-_LONGEST_BACKLOG = 10_000
+_MAX_BACKLOG = 10_000
 _LONGEST_TEXT = 5000
-"""So that a full page stays within the size that readers take."""
+"""Longer texts are cut, so that a full page stays within the size that readers accept."""
 
 Text = Annotated[
     str, AfterValidator(lambda text: text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode())
 ]
-"""It may quote a file's name, which need not be Unicode."""
+"""Text of limited length, with invalid characters escaped. A file's name in it need not be valid Unicode."""
 
 
 class Event(document.Model):
+    """One entry of the journal."""
+
     time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
     node: str = Field(default_factory=node_name)
     action: str
@@ -53,30 +54,32 @@ class _Page(document.Model):
 
 
 class Journal:
-    """Drivers cannot append, so each process rewrites a short page of its own, in the background."""
+    """Writes this process's events in the background, to the first tier that accepts them, home first.
+
+    Drivers cannot append, so each process rewrites a short page of its own until that is full.
+    """
 
     def __init__(self, run: Run) -> None:
-        lasting = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
-        self._tiers = sorted(lasting, key=lambda tier: tier is not run.home)
+        durable = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
+        self._tiers = sorted(durable, key=lambda tier: tier is not run.home)
         self.failures_only = False
         self._lock = threading.Lock()
         self._events: list[Event] = []
-        """Those of the current page and after, of which `_written` are stored."""
+        """The events from the start of the current page on. The first `_written` of them are stored."""
         self._written = 0
         self._name = _page_name()
         self._writer: Future[None] | None = None
 
     def record(self, event: Event) -> None:
+        """Queue an event and return at once."""
+        is_wanted = self._tiers and (event.error or not self.failures_only)
         with self._lock:
-            if (
-                self._tiers
-                and (event.error or not self.failures_only)
-                and len(self._events) < _LONGEST_BACKLOG
-            ):
+            if is_wanted and len(self._events) < _MAX_BACKLOG:
                 self._events.append(event)
         self._start_writing()
 
     def flush(self, timeout: float = 10) -> None:
+        """Wait for the queued events to be written, for up to `timeout` seconds per attempt."""
         for _ in range(2):  # A write that was under way may have begun before a tier came back.
             if wait([self._start_writing()], timeout).not_done:
                 return
@@ -90,7 +93,7 @@ class Journal:
         return writer
 
     def _write_pending(self) -> None:
-        """What no tier takes waits for the next event."""
+        """Write pages until all events are stored. If no tier accepts one, it waits for the next event."""
         is_working = True
         while True:
             with self._lock:
@@ -107,7 +110,7 @@ class Journal:
 
     def _store(self, page: bytes) -> bool:
         for tier in sorted(self._tiers, key=lambda tier: tier.watchdog.is_stuck):
-            with suppress(TierError):
+            with ignoring(TierError, doing="writing the journal"):
                 tier.write(self._name, page)
                 return True
         return False
@@ -118,12 +121,14 @@ def _page_name() -> str:
 
 
 def read_journal(run: Run, tiers: list[str]) -> list[Event]:
-    """Oldest first."""
+    """Read all events from these tiers, oldest first."""
     pages = read_pages(run, tiers).by_name
     return sorted((event for name in sorted(pages) for event in pages[name]), key=lambda event: event.time)
 
 
 class Pages(NamedTuple):
+    """The pages of the journal that could be read."""
+
     by_name: dict[str, list[Event]]
     finished: set[str]
     """The tiers that were read to the end."""
@@ -135,9 +140,9 @@ def read_pages(
     is_wanted: Callable[[str], bool] = lambda name: True,
     timeout: float | None = None,
 ) -> Pages:
-    """Whatever those tiers give within `timeout`, the newest pages first.
+    """Read the pages that these tiers deliver within `timeout`, newest first.
 
-    A page may lie on several tiers, since home may have been down. It only grows, so the longest counts.
+    A page may be on several tiers, since home may have been down. Pages only grow, so the longest is used.
     """
     found: dict[str, dict[str, list[Event]]] = {name: {} for name in tiers}
     readers = {name: spawn(partial(_read_tier, run.tiers[name], is_wanted, found[name])) for name in tiers}
@@ -154,7 +159,7 @@ def read_pages(
 
 
 def _read_tier(tier: Tier, is_wanted: Callable[[str], bool], into: dict[str, list[Event]]) -> bool:
-    """Returns whether it came to the end."""
+    """Read a tier's pages into `into`. Returns whether all were read."""
 
     def read(name: str) -> None:
         into[name] = read_page(tier, name)
@@ -173,6 +178,7 @@ def page_names(tier: Tier) -> list[str]:
 
 
 def read_page(tier: Tier, name: str) -> list[Event]:
+    """The events of one page. An unreadable page gives a warning and no events."""
     path = f"{layout.JOURNAL}/{name}"
     try:
         return document.decode(_Page, tier.read(path), tier.describe(path)).events

@@ -1,4 +1,4 @@
-"""Opens a run from whatever a user has: a policy, or just the place where its checkpoints lie."""
+"""Opens a run from a policy, from the folder or URL of its checkpoints, or from one checkpoint's folder."""
 
 import os
 
@@ -17,29 +17,29 @@ from tierctl.tiers.util.urls import split_last, without_password
 
 
 def open_run(source: PolicySource) -> Run:
-    """A run's folder or URL acts as a policy with that one tier, which keeps everything."""
+    """Open a run. A run's folder or URL acts as a policy with that one tier, which keeps everything."""
     if not isinstance(source, str | os.PathLike):
         return Run(load_policy(source))
-    place = os.path.expanduser(source)
-    if "://" not in place:
-        if not os.path.isdir(place):
-            return Run(load_policy(place))
-        place = os.path.abspath(place)
-        if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(place)):
-            raise NotFound(f"{place} holds no checkpoints; a run's folder is <tier path>/<run>")
-    elif place.endswith(f"/{layout.POLICY}"):
-        return _open_stored_policy(place)
-    path, run = split_last(place.replace("$", "$$"))
-    driver = "s3" if place[:5].lower() == "s3://" else "fsspec" if "://" in place else "shared"
+    location = os.path.expanduser(source)
+    if "://" not in location:
+        if not os.path.isdir(location):
+            return Run(load_policy(location))
+        location = os.path.abspath(location)
+        if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(location)):
+            raise NotFound(f"{location} holds no checkpoints; a run's folder is <tier path>/<run>")
+    elif location.endswith(f"/{layout.POLICY}"):
+        return _open_stored_policy(location)
+    path, run = split_last(location.replace("$", "$$"))
+    driver = "s3" if location[:5].lower() == "s3://" else "fsspec" if "://" in location else "shared"
     tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
-    return Run(load_policy({"run": run, "tiers": [tier]}), improvised=True)
+    return Run(load_policy({"run": run, "tiers": [tier]}), ad_hoc=True)
 
 
 def _open_stored_policy(url: str) -> Run:
-    """A stored policy has no passwords, so the tier that it came from gets the one in `url`."""
-    there = open_run(url.removesuffix(layout.POLICY))
-    policy = parse_policy(there.home.read(layout.POLICY), without_password(url))
-    path = there.policy.home.path
+    """Open the run of a policy.yaml on a tier. It has no passwords, so that tier gets the one in `url`."""
+    stored_on = open_run(url.removesuffix(layout.POLICY))
+    policy = parse_policy(stored_on.home.read(layout.POLICY), without_password(url))
+    path = stored_on.policy.home.path
     tiers = tuple(
         tier.model_copy(update={"path": path}) if tier.path == without_password(path) else tier
         for tier in policy.tiers
@@ -48,13 +48,14 @@ def _open_stored_policy(url: str) -> Run:
 
 
 class _OneFolder(SharedDriver):
-    """Shows one checkpoint's folder, whatever it is called, as if it lay in a run."""
+    """A driver that presents one checkpoint's folder, whatever its name, as if it were inside a run."""
 
     def open(self, name: str) -> ReadAt:
         return super().open(name.split("/", 2)[2])
 
 
 def open_checkpoint_folder(source: PolicySource) -> tuple[Tier, Manifest] | None:
+    """If `source` is one checkpoint's folder, return a tier for reading it and its manifest."""
     if not isinstance(source, str | os.PathLike):
         return None
     folder = os.path.abspath(os.path.expanduser(source))
@@ -72,7 +73,7 @@ class _FolderRun(Run):
 
     def __init__(self, tier: Tier, checkpoint: Manifest) -> None:
         settings = {"name": tier.name, "driver": "shared", "path": "/", "promote": "manual"}
-        super().__init__(load_policy({"run": tier.run, "tiers": [settings]}), improvised=True)
+        super().__init__(load_policy({"run": tier.run, "tiers": [settings]}), ad_hoc=True)
         self.tiers[tier.name] = tier
         self._checkpoint = checkpoint
 
@@ -87,6 +88,6 @@ class _FolderRun(Run):
 
 
 def open_source(source: PolicySource) -> Run:
-    """Opens a policy, a run's folder or URL, or one checkpoint's folder, for reading."""
+    """Open a policy, a run's folder or URL, or one checkpoint's folder, for reading."""
     single = open_checkpoint_folder(source)
     return _FolderRun(*single) if single else open_run(source)

@@ -1,28 +1,25 @@
-"""Looks for the marks that others have put on a tier since it was listed."""
+"""Finds the marks that other processes have written to a tier since it was listed."""
 
-from collections.abc import Container, MutableMapping
-from contextlib import suppress
+from collections.abc import MutableMapping
 
 from tierctl.errors import Corrupt, Error, Missing, NewerFormat
-from tierctl.tiers.format.marks import Mark
+from tierctl.tiers.format.marks import Mark, Receipt, Start
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 
 
 def new_mark_names(tier: Tier, inventory: Inventory) -> list[str]:
-    """Other than receipts, which come and go with every copy."""
+    """The tier's marks that the inventory lacks, except receipts, which change with each copy."""
     known = {*inventory.marks.by_name, *inventory.unreadable_marks}
-    return [name for name in _names_beyond(tier, known) if not name.startswith("receipt-")]
+    return [n for n in tier.mark_names() if n not in known and not n.startswith(f"{Receipt.kind}-")]
 
 
 def learn_new_starts(tier: Tier, known: MutableMapping[str, Mark]) -> None:
-    """Those that can be read. A listing tells of the rest, and of a tier that is down."""
-    with suppress(Error):
-        for name in _names_beyond(tier, known):
-            if name.startswith("start-"):
-                with suppress(Corrupt, NewerFormat, Missing):  # It must not hide a rival's.
+    """Add the tier's new `Start` marks to `known`. Errors are left for the next listing to report."""
+    with ignoring(Error, doing="looking for new generations"):
+        for name in tier.mark_names():
+            if name not in known and name.startswith(f"{Start.kind}-"):
+                # One unreadable mark must not hide that of a competing writer.
+                with ignoring(Corrupt, NewerFormat, Missing, doing="reading a new mark"):
                     known[name] = tier.mark(name)
-
-
-def _names_beyond(tier: Tier, known: Container[str]) -> list[str]:
-    return [name for name in tier.mark_names() if name not in known]

@@ -1,24 +1,23 @@
-"""The one way to read a checkpoint: every byte checked, and what is bad taken from the next copy."""
+"""Reads a checkpoint, verifies every byte, and falls back to the next copy for bad ones. All reads use it."""
 
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
 from tierctl._native import CHUNK, chunk_checksums
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
+from tierctl.tiers.blocks import Block, Buffers, Source, block_ranges, chunk_count
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Digest, File, Manifest, Record
-from tierctl.tiers.source import Source
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import pipeline
 
 _OPEN_FILES = 16
@@ -28,15 +27,15 @@ _LAG_TIMEOUT = 5.0
 T = TypeVar("T")
 
 
-class _Elsewhere(Unreachable):
-    """No fault of the copy: it is one node's share."""
+class _OnAnotherNode(Unreachable):
+    """The copy is one node's share, and the part is on another node. That is not a fault of the copy."""
 
 
 class Reader:
-    """Reads from the first of `tiers` that has good bytes. Safe for several threads.
+    """Reads a checkpoint from the first of `tiers` that has good bytes. It is thread-safe.
 
-    Each copy is leased when it is first needed. Where no tier can give some bytes, the error is
-    Corrupt only if every copy could be read, since one that is out of reach may be good.
+    Each copy is leased when it is first needed. If no tier can supply some bytes, the error is Corrupt only
+    if every copy could be read, since an unreachable copy may be good.
     """
 
     def __init__(
@@ -51,21 +50,23 @@ class Reader:
         route: Callable[[int], Sequence[Tier]] | None = None,
         secured: Mapping[str, Manifest] | None = None,
     ) -> None:
-        """`unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest.
+        """With `mapped`, files in memory are read without a copy. With `notes_damage`, a damaged copy gets
+        a "damage" lease when the reader closes.
 
-        `route` gives the tiers for each part, where they differ. `secured` are the copies that another
-        rank has leased for this one.
+        `unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest. `route`
+        returns the tiers for a part, if they differ by part. `secured` has the copies that another rank has
+        leased for this one.
         """
         self.checkpoint = checkpoint
         self.served: Counter[str] = Counter()
-        """The bytes that each tier gave."""
+        """The bytes that were read from each tier."""
         self.faults: dict[str, Error] = {}
         """The first fault of each tier that had one."""
         self.tiers = list(tiers)
-        """With those that `route` has added so far."""
+        """The tiers, including those that `route` has added so far."""
         self._route = route
         self._secured = secured or {}
-        self._patient_until: float | None = None
+        self._lag_deadline: float | None = None
         self._purpose: Purpose = purpose
         self._mapped = mapped
         self._notes_damage = notes_damage and not unsealed
@@ -87,7 +88,7 @@ class Reader:
         for tier in self.tiers if self._notes_damage else ():
             is_damaged = isinstance(self.faults.get(tier.name), Corrupt) and tier.name in self._copies
             if is_damaged and not tier.driver.in_memory:
-                with suppress(TierError):
+                with ignoring(TierError, doing="recording that a copy is damaged"):
                     tier.note_damage(self.checkpoint.id)
         self._leases.close()
 
@@ -100,38 +101,42 @@ class Reader:
         return self.tiers[0].driver.in_memory
 
     def read_into(self, new_buffers: Callable[[], Buffers]) -> None:
-        """Have all further bytes arrive in such buffers. Only the first call counts."""
+        """Read all further bytes into the buffers from `new_buffers`. Only the first call has an effect."""
         if not self._has_callers_buffers:
-            self._buffers, self._mapped, self._has_callers_buffers = new_buffers(), False, True
+            self._buffers = new_buffers()
+            self._has_callers_buffers = True
+            self._mapped = False
             self._sources.clear()
 
     def secure(self, tiers: Sequence[Tier]) -> dict[str, Manifest]:
-        """Lease the copies on these tiers now. Raises only if the reader is left with no tier at all."""
+        """Lease the copies on these tiers now, and return their manifests. Raises only if no tier is left."""
         copies, failures = {}, []
         for tier in tiers:
             try:
                 copies[tier.name] = self._copy_on(tier)
             except Error as error:
-                failures.append(self._note(tier, error))
+                failures.append(self._record_fault(tier, error))
         if len(failures) == len(self.tiers):
-            raise self._verdict(failures)
+            raise self._combined_error(failures)
         return copies
 
     def record_bytes(self, part: int) -> bytes:
+        """Read a part's record and verify it against the manifest."""
         if part >= len(self.checkpoint.parts):
             raise Corrupt(f"the manifest of step {self.checkpoint.step} lists no part {part}")
-        name, digest = f"{self.checkpoint.id}/{layout.record_name(part)}", self.checkpoint.parts[part]
+        name = f"{self.checkpoint.id}/{layout.record_name(part)}"
+        digest = self.checkpoint.parts[part]
         failures = []
         for tier in self._tiers_for(part):
             try:
-                self._copy_with(tier, part)
-                data = self._patiently(tier, partial(tier.read, name, digest.size))
+                self._copy_with_part(tier, part)
+                data = self._retry_missing(tier, partial(tier.read, name, digest.size))
                 if Digest.of(data) == digest:
                     return data
                 raise Corrupt(f"{tier.describe(name)} does not match its checksum")
             except Error as error:
-                failures.append(self._note(tier, error))
-        raise self._verdict(failures)
+                failures.append(self._record_fault(tier, error))
+        raise self._combined_error(failures)
 
     def record(self, part: int) -> Record:
         return self.parse_record(part, self.record_bytes(part))
@@ -142,19 +147,20 @@ class Reader:
         return record
 
     def records(self) -> Iterator[Record]:
+        """The records of all parts that the manifest's copy has."""
         return pipeline(self.record, self.checkpoint.parts_here, self.parallelism)
 
     def read(self, file: File, offset: int, size: int) -> Block:
-        """Whole chunks: `offset` is the start of one, and the range ends with one."""
+        """Read a range of whole chunks. Each bad chunk is taken from the next tier that has it intact."""
         expected = file.checksums[offset // CHUNK : chunk_count(offset + size)]
         lacking = set(range(len(expected)))
         patched: memoryview | None = None
         failures = []
         for tier in self._tiers_for(self._part_of(file)):
             try:
-                data = self._patiently(tier, partial(self._read_from, tier, file, offset, size))
+                data = self._retry_missing(tier, partial(self._read_from, tier, file, offset, size))
             except Error as error:
-                failures.append(self._note(tier, error))
+                failures.append(self._record_fault(tier, error))
                 continue
             found = chunk_checksums(data)
             if found == expected and len(data) == size and patched is None:
@@ -171,24 +177,25 @@ class Reader:
                 return Block.from_chunks(patched, expected)
             where = CopyFiles.of(tier, self._copies[tier.name]).describe(file)
             bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
-            failures.append(self._note(tier, Corrupt(bad)))
-        raise self._verdict(failures)
+            failures.append(self._record_fault(tier, Corrupt(bad)))
+        raise self._combined_error(failures)
 
     def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The offset and size of each read, for a caller that takes them in any order."""
+        """The (offset, size) of each read for a range, for a caller that reads them in any order."""
         return block_ranges(start, stop, self._buffers.block)
 
     def blocks(self, file: File) -> Iterator[Block]:
+        """The blocks of a whole file in order, read ahead in parallel."""
         ranges = block_ranges(0, file.size)
         if len(ranges) < 2 or self._mapped:
             return (self.read(file, *span) for span in ranges)
         return pipeline(lambda span: self.read(file, *span), ranges, self.parallelism)
 
     def warn_of_faults(self) -> None:
-        """For a caller that has got all it needs."""
+        """Log a warning for each tier that had a fault. Call it after all reads have succeeded."""
         for fault in self.faults.values():
-            advice = ', and "tierctl verify --repair" mends this one' if isinstance(fault, Corrupt) else ""
-            log.warning("%s; another copy stood in%s", fault, advice)
+            advice = '; run "tierctl verify --repair" to repair this one'
+            log.warning("%s; read from another copy%s", fault, advice if isinstance(fault, Corrupt) else "")
 
     def _count(self, tier: Tier, size: int) -> None:
         with self._lock:
@@ -202,33 +209,38 @@ class Reader:
             self.tiers += [tier for tier in tiers if tier not in self.tiers]
         return tiers
 
-    def _patiently(self, tier: Tier, read: Callable[[], T]) -> T:
-        """A client of a shared file system can be slow to see a copy that another has seen."""
+    def _retry_missing(self, tier: Tier, read: Callable[[], T]) -> T:
+        """Retry a read for a while if another rank has seen the copy. A shared file system's client may
+        lag.
+        """
         while True:
             try:
                 return read()
-            except Missing:
+            except Missing as error:
                 if tier.name not in self._secured:
                     raise
-                self._patient_until = self._patient_until or time.monotonic() + _LAG_TIMEOUT
-                if time.monotonic() > self._patient_until:
+                self._lag_deadline = self._lag_deadline or time.monotonic() + _LAG_TIMEOUT
+                if time.monotonic() > self._lag_deadline:
                     raise
+                log.debug("retrying a read, since another rank has seen the copy: %s", error)
             time.sleep(0.1)
 
     def _read_from(self, tier: Tier, file: File, offset: int, size: int) -> memoryview:
         return self._source(tier, file)(offset, size)
 
-    def _copy_with(self, tier: Tier, part: int) -> Manifest:
+    def _copy_with_part(self, tier: Tier, part: int) -> Manifest:
         if part not in (copy := self._copy_on(tier)).parts_here:
-            raise _Elsewhere(f'tier "{tier.name}" has the part of rank {part} on another node')
+            raise _OnAnotherNode(f'tier "{tier.name}" has the part of rank {part} on another node')
         return copy
 
     def _part_of(self, file: File) -> int:
-        """Any will do for a copy that is being written, whose records may not be there yet."""
+        """The part that has the file. For an unsealed copy the records may be missing, and any part will
+        do.
+        """
         return self._parts.get(file.name, 0)
 
     def _source(self, tier: Tier, file: File) -> Source:
-        copy = self._copy_with(tier, self._part_of(file))
+        copy = self._copy_with_part(tier, self._part_of(file))
         key = tier.name, file.name
         with self._lock:
             if key not in self._sources:
@@ -238,6 +250,7 @@ class Reader:
             return self._sources[key]
 
     def _copy_on(self, tier: Tier) -> Manifest:
+        """The manifest of the copy on that tier. The first call also leases the copy."""
         with self._lock:
             if tier.name in self._down:
                 raise self._down[tier.name]
@@ -253,25 +266,23 @@ class Reader:
 
     def _lease(self, tier: Tier) -> None:
         id = self.checkpoint.id
-        with suppress(Denied, Full):  # Reading needs no write access; the checksums still hold.
-            if any(
-                rival.purpose == "delete"
-                for rival in self._leases.enter_context(tier.leased(id, self._purpose))
-            ):
-                tier.wait_for_leases(
-                    id, lambda lease: lease.purpose == "delete", time.monotonic() + _DELETER_TIMEOUT
-                )
+        with ignoring(Denied, Full, doing="taking a read lease"):  # The checksums protect a read without one.
+            others = self._leases.enter_context(tier.leased(id, self._purpose))
+            if any(lease.purpose == "delete" for lease in others):
+                deadline = time.monotonic() + _DELETER_TIMEOUT
+                tier.wait_for_leases(id, lambda lease: lease.purpose == "delete", deadline)
 
-    def _note(self, tier: Tier, error: Error) -> Error:
-        """Bytes that went wrong because their copy was deleted meanwhile are not damage."""
-        if isinstance(error, _Elsewhere):
+    def _record_fault(self, tier: Tier, error: Error) -> Error:
+        """Record a tier's failure, and return the error to report for it.
+
+        A file that is missing from a sealed copy counts as damage, unless the whole copy was deleted
+        meanwhile.
+        """
+        if isinstance(error, _OnAnotherNode):
             return error
-        if (
-            isinstance(error, Missing | Corrupt)
-            and tier.name in self._copies
-            and tier.name not in self.faults
-        ):
-            with suppress(TierError, NewerFormat):
+        is_first_fault = tier.name in self._copies and tier.name not in self.faults
+        if is_first_fault and isinstance(error, Missing | Corrupt):
+            with ignoring(TierError, NewerFormat, doing="checking whether a copy has been deleted"):
                 if self._copies[tier.name] is not self.checkpoint and not tier.has(self.checkpoint.id):
                     error = self._down[tier.name] = Missing(f'tier "{tier.name}": the copy has been deleted')
         if isinstance(error, Missing):
@@ -280,12 +291,16 @@ class Reader:
             error = Corrupt(str(error))
         if isinstance(error, Unreachable):
             self._down.setdefault(tier.name, error)
-        self.faults.setdefault(tier.name, error)
+        if self.faults.setdefault(tier.name, error) is error:
+            log.debug("a read of step %d failed: %s", self.checkpoint.step, error)
         return error
 
-    def _verdict(self, failures: list[Error]) -> Error:
+    def _combined_error(self, failures: list[Error]) -> Error:
+        """One error for the failures of all tiers. A kind that may pass takes precedence over Corrupt."""
         present = [error for error in failures if not isinstance(error, Missing)]
-        telling = [error for error in present if not isinstance(error, _Elsewhere)] or present or failures
+        relevant = (
+            [error for error in present if not isinstance(error, _OnAnotherNode)] or present or failures
+        )
         kinds = (Frozen, Unreachable, Denied, NewerFormat, Corrupt)
-        kind = next((kind for kind in kinds if any(isinstance(error, kind) for error in telling)), Missing)
-        return kind(f"step {self.checkpoint.step} cannot be read: {'; '.join(map(str, telling))}")
+        kind = next((kind for kind in kinds if any(isinstance(error, kind) for error in relevant)), Missing)
+        return kind(f"step {self.checkpoint.step} cannot be read: {'; '.join(map(str, relevant))}")

@@ -11,11 +11,11 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
 
 Progress = Callable[[int], None]
-"""Told of each further count of bytes."""
+"""Called with the size of each block that has been transferred."""
 
 
 class RateLimiter:
-    """Holds a flow of blocks to so many bytes a second, and reports it."""
+    """Limits a flow of blocks to `rate` bytes a second, across threads, and reports their sizes."""
 
     def __init__(self, rate: float | None = None, progress: Progress | None = None) -> None:
         self._rate = rate
@@ -27,7 +27,7 @@ class RateLimiter:
         for block in blocks:
             if self._rate:
                 with self._lock:
-                    # A little credit makes up for the time that reading the block took.
+                    # Up to 0.1 s of idle time is credited, for the time that reading the block took.
                     self._free_at = max(self._free_at, time.monotonic() - 0.1) + len(block.data) / self._rate
                     delay = self._free_at - time.monotonic()
                 time.sleep(max(0, delay))
@@ -39,10 +39,10 @@ class RateLimiter:
 def transfer(
     reader: Reader, to: Tier, limiter: RateLimiter, *, read_back: bool = False, rewrite: bool = False
 ) -> Manifest:
-    """Seal the reader's checkpoint on `to`. A copy that is sealed there is repaired if it is damaged.
+    """Copy the reader's checkpoint to a tier and seal it. An existing copy is repaired if it is damaged.
 
-    If that manifest is one node's share, so is the copy. `rewrite` says that the copy there is damaged.
-    With `read_back`, what the store did not check itself is read and checked before it is sealed.
+    If the reader's manifest is one node's share, so is the copy. `rewrite` says that the existing copy is
+    damaged. With `read_back`, files that the store did not verify are read and checked before sealing.
     """
     id = reader.checkpoint.id
     with CopyWriter(to, id, read_back=read_back) as writer:
@@ -51,9 +51,8 @@ def transfer(
             return sealed
         for part in (sealed or reader.checkpoint).parts_here:
             writer.write_part(part, reader, limiter)
-        copy = (
-            sealed if sealed and sealed.is_share else writer.files.manifest(reader.checkpoint, writer.saved)
-        )
+        share = sealed if sealed and sealed.is_share else None
+        copy = share or writer.files.manifest(reader.checkpoint, writer.saved)
         writer.seal(copy)
         if writer.is_suspect:
             to.lift(id, "damage")
@@ -61,6 +60,7 @@ def transfer(
 
 
 def read_all(reader: Reader, limiter: RateLimiter) -> None:
+    """Read every file of the reader's checkpoint, which verifies its checksums."""
     for record in reader.records():
         for file in record.files:
             for _ in limiter(reader.blocks(file)):

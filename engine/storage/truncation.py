@@ -1,27 +1,27 @@
-"""Finds files that say themselves that they are incomplete, whichever machine is writing them.
+"""Detects files whose own headers show that they are incomplete, whichever machine is writing them.
 
-It reads only headers and indexes. A file that it cannot make sense of counts as complete.
+It reads only headers and indexes. A file that it cannot parse counts as complete.
 """
 
 import json
 import os
 import zipfile
 from collections.abc import Collection
-from contextlib import suppress
 from typing import IO
 
+from tierctl.tiers.util.log import ignoring
+
 _LARGEST_JSON = 100_000_000
+_UNPARSABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 def sign_of_truncation(folder: str, names: Collection[str]) -> str | None:
-    """What is wrong with the first such file among `names`, which are all of the folder's."""
+    """Describe the first incomplete file, or return None. `names` are all the files of the folder."""
     for name in names:
         if name.endswith((".safetensors", ".index.json", *_TORCH_SUFFIXES)):
-            with (
-                suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError),
-                open(os.path.join(folder, name), "rb") as file,
-            ):
+            path = os.path.join(folder, name)
+            with ignoring(*_UNPARSABLE, doing=f"reading the header of {path}"), open(path, "rb") as file:
                 if name.endswith(".index.json"):
                     shards = json.loads(file.read(_LARGEST_JSON))["weight_map"].values()
                     wanted = {os.path.normpath(os.path.join(os.path.dirname(name), s)) for s in shards}
@@ -45,5 +45,5 @@ def _is_short_safetensors(file: IO[bytes]) -> bool:
 
 
 def _is_short_zip(file: IO[bytes]) -> bool:
-    """`torch.save` writes a zip archive, whose directory comes last."""
+    """Whether a zip archive, as `torch.save` writes, lacks the directory at its end."""
     return file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(file)

@@ -1,4 +1,4 @@
-"""Which copies cannot be seen from here: those on the tiers of a job's other nodes."""
+"""Describes the copies that are not visible from this node: those on the tiers of a job's other nodes."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _NODES_NAMED = 4
 
 
 class Unseen(NamedTuple):
+    """The per-node tiers of a job, and the job's nodes whose copies are not visible from this node."""
+
     tiers: list[str]
     nodes: list[str]
     from_inside: bool
@@ -23,24 +25,29 @@ class Unseen(NamedTuple):
     def __str__(self) -> str:
         tiers = f"tier{'s' * (len(self.tiers) > 1)} " + ", ".join(f'"{name}"' for name in self.tiers)
         nodes = f"{'other ' * self.from_inside}node{'s' * (len(self.nodes) > 1)}"
-        named, more = ", ".join(self.nodes[:_NODES_NAMED]), len(self.nodes) - _NODES_NAMED
-        rest = f" and {more} more" if more > 0 else ""
-        return f"what lies on the {tiers} of the job's {nodes} ({named}{rest}) is out of sight from here"
+        names = ", ".join(self.nodes[:_NODES_NAMED])
+        if (more := len(self.nodes) - _NODES_NAMED) > 0:
+            names += f" and {more} more"
+        return f"what is stored on the {tiers} of the job's {nodes} ({names}) is not visible from this node"
 
 
 def out_of_sight(policy: Policy, inventory: Inventory, checkpoint: str | None = None) -> Unseen | None:
-    """For the job that saved that checkpoint, or else for the run's newest job."""
+    """What is not visible of the job that saved `checkpoint`, or else of the newest job. None if all is."""
     jobs = _jobs(inventory)
     if checkpoint:
         jobs = [job for job in jobs if job.generation == layout.parse_id(checkpoint)[1].generation]
     nodes = _nodes_of(max(jobs, key=lambda job: job.generation)) if jobs else ()
     here = node_name()
-    tiers, others = [t.name for t in policy.tiers if t.per_node], [node for node in nodes if node != here]
+    tiers = [tier.name for tier in policy.tiers if tier.per_node]
+    others = [node for node in nodes if node != here]
     return Unseen(tiers, others, here in nodes) if tiers and others else None
 
 
 def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
-    """For a job on these nodes that finds no checkpoint: the last one's may lie on others."""
+    """Raise Unreachable if the previous job ran only on other nodes, which may hold its checkpoints.
+
+    A job on `nodes` calls this when it finds no checkpoint.
+    """
     unseen = out_of_sight(policy, inventory)
     if unseen and not unseen.from_inside and {*unseen.nodes}.isdisjoint(nodes):
         raise Unreachable(
@@ -50,9 +57,10 @@ def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Col
 
 
 def is_overdue_at_home(policy: Policy, inventory: Inventory, checkpoint: str) -> bool:
-    """Whether the jobs should by now have sent that pinned checkpoint from their nodes to the home tier.
+    """Whether a pinned checkpoint should by now have been sent from its nodes to the home tier.
 
-    They send pins first, so that is once its job has finished, or a later job's checkpoint has arrived.
+    Jobs send pins first, so it is overdue once its job has finished or a later job's checkpoint has
+    arrived.
     """
     home, generation = policy.home, layout.parse_id(checkpoint)[1].generation
     if home.per_node or home.promote != "auto":
@@ -69,6 +77,7 @@ def is_outsider(inventory: Inventory) -> bool:
 
 
 def describe_share(share: Manifest) -> str:
+    """Describe the parts in a share, like "ranks 0-3 of 8 and replicas of 4-7"."""
     held = f"rank{'s' * (len(share.held or ()) != 1)} {layout.spell_numbers(share.held or ())}"
     spare = f"replicas of {layout.spell_numbers(share.spare)}" if share.spare else ""
     return " and ".join(filter(None, [f"{held} of {len(share.parts)}" if share.held else "", spare]))

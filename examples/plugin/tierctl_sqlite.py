@@ -15,6 +15,8 @@ class SqliteOptions(Options):
 
 
 class SqliteDriver(Driver):
+    """Stores each file as rows of (name, start, data), plus a row with start -1 so that it can be empty."""
+
     options_type = SqliteOptions
     per_node = True  # SQLite's locks are not safe on a network file system.
 
@@ -40,8 +42,10 @@ class SqliteDriver(Driver):
         return done
 
     def write(self, name: str, stream: Stream) -> None:
-        # One transaction a block, so that others get their turn. tierctl collects what a crash leaves.
-        temporary, size = posixpath.join(posixpath.dirname(name), temporary_name()), 0
+        # Each block has its own transaction, so other calls can run in between. If the process is killed,
+        # tierctl later deletes the temporary file.
+        temporary = posixpath.join(posixpath.dirname(name), temporary_name())
+        size = 0
         try:
             for block in stream:
                 with self._transaction() as db:
@@ -50,7 +54,7 @@ class SqliteDriver(Driver):
             with self._transaction() as db:
                 db.execute("DELETE FROM blocks WHERE name = ?", (name,))
                 db.execute("UPDATE blocks SET name = ? WHERE name = ?", (name, temporary))
-                db.execute("INSERT INTO blocks VALUES (?, -1, x'')", (name,))  # Says that the file exists.
+                db.execute("INSERT INTO blocks VALUES (?, -1, x'')", (name,))  # Marks the file as existing.
                 stream.alive()
         except BaseException:
             self.delete(temporary)

@@ -104,7 +104,7 @@ def test_a_reader_without_write_access_lists_both_tiers(site, ftp):
     program = """
         import sys
         from tierctl.engine.storage.locate import open_run
-        print(*(len(listing.copies) for listing in open_run(sys.argv[1]).survey().listings.values()))
+        print(*(len(listing.copies) for listing in open_run(sys.argv[1]).list_tiers().listings.values()))
     """
     done = run_without_privileges(site, program)
     assert (done.stdout, done.stderr) == ("2 2\n", "")

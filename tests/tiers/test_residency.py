@@ -58,7 +58,7 @@ def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
     assert s3.keys(home)
 
     lying = driver(dict(abroad)) | {"region": "eu-west-1"}
-    with pytest.raises(tierctl.PolicyError, match=r'"archive".* lies in "us-west-2"'):
+    with pytest.raises(tierctl.PolicyError, match=r'"archive".* reports the region "us-west-2"'):
         tierctl.Checkpointer(policy(site, "[eu-*]", **tiers, archive=lying))
     policy(site, "[eu-*]", **tiers, archive=lying | {"promote": "nightly", "training_access": False})
     for command in (
@@ -68,7 +68,7 @@ def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
         ["promote", 1, "--to", "archive"],
         ["bench", "--size", "1MB"],
     ):
-        assert 'lies in "us-west-2"' in site.cli(*command, status=1).stderr
+        assert 'reports the region "us-west-2"' in site.cli(*command, status=1).stderr
     assert not s3.keys(abroad) and not s3.uploads(abroad["path"])
 
 
@@ -91,7 +91,7 @@ def test_a_store_that_will_not_tell_is_refused_whatever_is_declared(site, s3):
             lambda e: e.method == "HEAD" or "location" in e.path, refusal=(403, "AccessDenied")
         )
         policy(site, "[us-east-1]", archive=s3.tier(endpoint_url=proxy.endpoint, region="us-east-1"))
-        assert "does not say where it lies" in site.cli("check", status=1).stderr
+        assert "needs its store to report a region" in site.cli("check", status=1).stderr
 
 
 @pytest.mark.skipif(not MINIO, reason="moto gives every bucket a region")

@@ -1,4 +1,6 @@
-"""Reads and writes one file past the page cache, where the file system allows it."""
+"""Reads and writes one file with direct I/O, which bypasses the page cache, where the file system allows
+it.
+"""
 
 import ctypes
 import errno
@@ -12,13 +14,13 @@ from tierctl.tiers.blocks import PAGE
 
 _DIRTY_LIMIT = 128 << 20
 
-# Where a file system lacks it, os.posix_fallocate would write to every block instead.
+# Not os.posix_fallocate, which writes to every block on a file system that cannot reserve space.
 _fallocate = ctypes.CDLL(None, use_errno=True).fallocate
 _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]
 
 
 class _Descriptor:
-    """Closes when dropped, as a file object does, but costs no fstat: on Lustre that asks every target."""
+    """A file descriptor that closes when dropped. A file object calls fstat, which is costly on Lustre."""
 
     _fd = -1
 
@@ -39,10 +41,11 @@ class _Descriptor:
 
 
 class DirectFile:
-    """Moves whole pages directly and the rest through the cache, which it then empties again.
+    """A file that transfers whole pages with direct I/O, and the rest through the cache, which it then
+    drops.
 
-    Checkpoints are far larger than the cache and rarely read twice: caching them would only push
-    the training data out. The file closes when the object is dropped. Safe for several threads.
+    Checkpoints are far larger than the page cache and rarely read twice, so caching them would only evict
+    the training data. The file closes when the object is dropped. It is thread-safe.
     """
 
     def __init__(self, path: str, flags: int, mode: int = 0o666, *, direct: bool = True) -> None:
@@ -50,7 +53,7 @@ class DirectFile:
         self._cached = _Descriptor(path, flags, mode)
         self._direct: _Descriptor | None = None
         self._try_direct = direct
-        self._uncache = direct
+        self._drops_cache = direct
         self._lock = threading.Lock()
         self._dirty = 0
 
@@ -58,25 +61,21 @@ class DirectFile:
         return self._cached.fileno()
 
     def reserve(self, size: int) -> None:
-        """Where the file system can. Only a lack of room is an error."""
-        if _fallocate(self.fileno(), 0, 0, size) and (code := ctypes.get_errno()) in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-        ):
+        """Allocate space for the file, if the file system can. It raises only if there is no room."""
+        code = ctypes.get_errno() if _fallocate(self.fileno(), 0, 0, size) else 0
+        if code in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(code, os.strerror(code))
 
     def read_at(self, offset: int, into: memoryview) -> int:
-        direct = self._move_directly(lambda fd, view, at: os.preadv(fd, [view], at), into, offset)
-        done = direct
+        done = direct = self._transfer_directly(lambda fd, view, at: os.preadv(fd, [view], at), into, offset)
         while done < len(into) and (count := os.preadv(self.fileno(), [into[done:]], offset + done)):
             done += count
-        if self._uncache and done - direct >= CHUNK:
+        if self._drops_cache and done - direct >= CHUNK:
             os.posix_fadvise(self.fileno(), offset, done, os.POSIX_FADV_DONTNEED)
         return done
 
     def write_at(self, offset: int, data: memoryview) -> None:
-        direct = self._move_directly(os.pwrite, data, offset)
-        done = direct
+        done = direct = self._transfer_directly(os.pwrite, data, offset)
         while done < len(data):
             done += os.pwrite(self.fileno(), data[done:], offset + done)
         with self._lock:
@@ -85,25 +84,28 @@ class DirectFile:
                 self.sync()
 
     def sync(self) -> None:
-        """A failure is final: a second fsync can succeed although the data is lost."""
+        """Make the file durable. Never retry a failure: a second fsync can succeed although data is lost."""
         os.fsync(self.fileno())
-        if self._uncache and self._dirty >= CHUNK:
+        if self._drops_cache and self._dirty >= CHUNK:
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._dirty = 0
 
     def close(self) -> None:
-        """NFS and Lustre may report a failed write only here."""
+        """Close the file. NFS and Lustre may report a failed write only here."""
         try:
             if self._direct:
                 self._direct.close()
         finally:
             self._cached.close()
 
-    def _move_directly(self, move: Callable[[int, memoryview, int], int], view: memoryview, at: int) -> int:
+    def _transfer_directly(
+        self, transfer: Callable[[int, memoryview, int], int], view: memoryview, at: int
+    ) -> int:
+        """Read or write the whole pages of `view` with direct I/O. Returns the count, 0 if it cannot."""
         if len(view) < CHUNK or at % PAGE or not (direct := self._direct_file()):
             return 0
         try:
-            return move(direct.fileno(), view[: len(view) // PAGE * PAGE], at)
+            return transfer(direct.fileno(), view[: len(view) // PAGE * PAGE], at)
         except OSError as error:
             if error.errno not in (errno.EINVAL, errno.EFAULT, errno.EOPNOTSUPP):
                 raise
@@ -113,9 +115,9 @@ class DirectFile:
     def _direct_file(self) -> _Descriptor | None:
         with self._lock:
             if self._try_direct and self._direct is None:
-                # By descriptor, since the name may have been deleted or replaced meanwhile.
+                # Reopen by descriptor, since the name may have been deleted or replaced meanwhile.
                 try:
                     self._direct = _Descriptor(f"/proc/self/fd/{self.fileno()}", os.O_DIRECT | self._access)
-                except OSError:  # Whatever the reason, the file is open the ordinary way.
+                except OSError:  # The cached descriptor still works.
                     self._try_direct = False
             return self._direct if self._try_direct else None

@@ -1,4 +1,4 @@
-"""Lists, syncs and removes folders, each with as few system calls as it takes."""
+"""Lists, syncs and removes the folders of a file system, with as few system calls as possible."""
 
 import errno
 import os
@@ -8,10 +8,11 @@ from contextlib import suppress
 from functools import partial
 
 from tierctl.tiers.driver import Entry
-from tierctl.tiers.drivers.nfs import insist
+from tierctl.tiers.drivers.nfs import retry_stale
+from tierctl.tiers.util.log import ignoring
 
-_OPEN_ON_NFS = re.compile(r"\.nfs[0-9A-Fa-f]+")
-_MOST_REMEMBERED = 4096
+_DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9A-Fa-f]+")
+_MAX_REMEMBERED = 4096
 
 
 def entries_of(path: str) -> list[Entry]:
@@ -21,35 +22,36 @@ def entries_of(path: str) -> list[Entry]:
 
 def is_folder(path: str) -> bool:
     try:
-        return stat.S_ISDIR(insist(partial(os.stat, path), path).st_mode)
+        return stat.S_ISDIR(retry_stale(partial(os.stat, path), path).st_mode)
     except OSError:
         return False
 
 
 def nearest_folder(path: str) -> str:
+    """The path itself if it is a folder, or else its closest ancestor that exists."""
     while path != os.path.dirname(path) and not is_folder(path):
         path = os.path.dirname(path)
     return path
 
 
-def remove_if_empty(path: str, *, doubt_missing: bool) -> None:
-    """Folders that hold only folders count as empty."""
+def remove_if_empty(path: str, *, retry_missing: bool) -> None:
+    """Remove a folder and those below it, except the ones that contain files."""
     with suppress(FileNotFoundError):
-        if insist(partial(remove_folder, path), path, doubt_missing=doubt_missing):
+        if retry_stale(partial(_remove_folder, path), path, retry_missing=retry_missing):
             return
-        entries = insist(partial(entries_of, path), path)
+        entries = retry_stale(partial(entries_of, path), path)
         names = [entry.name for entry in entries if not entry.is_folder]
-        if names and all(map(_OPEN_ON_NFS.fullmatch, names)):
+        if names and all(map(_DELETED_BUT_OPEN.fullmatch, names)):
             raise OSError(errno.EBUSY, "a deleted file is still open on an NFS client")
         for entry in entries:
             if entry.is_folder:
-                remove_if_empty(os.path.join(path, entry.name), doubt_missing=doubt_missing)
+                remove_if_empty(os.path.join(path, entry.name), retry_missing=retry_missing)
         if not names:
-            insist(partial(remove_folder, path), path)
+            retry_stale(partial(_remove_folder, path), path)
 
 
-def remove_folder(path: str) -> bool:
-    """False if something lies in it."""
+def _remove_folder(path: str) -> bool:
+    """Remove an empty folder. Returns False if it is not empty."""
     try:
         os.rmdir(path)
     except OSError as error:
@@ -60,13 +62,15 @@ def remove_folder(path: str) -> bool:
 
 
 def sync_folder(path: str) -> None:
-    insist(partial(_sync, path), path)
+    """Make the names in a folder durable."""
+    retry_stale(partial(_sync, path), path)
 
 
 class SyncedNames:
-    """Syncs the names of the folders from `top` down, each once.
+    """Makes the folders from `top` down durable by syncing their parents, once for each folder.
 
-    That a folder exists is not enough: whoever made it may not have synced it yet, or been killed.
+    A folder that exists may not be durable: its creator may not have synced it yet, or may have been
+    killed.
     """
 
     def __init__(self, top: str) -> None:
@@ -80,9 +84,9 @@ class SyncedNames:
             folder = os.path.dirname(folder)
 
     def sync(self, folder: str) -> None:
-        with suppress(PermissionError):  # A folder that may be entered but not read cannot be synced.
+        with ignoring(PermissionError, doing="syncing a folder that can be entered but not read"):
             sync_folder(os.path.dirname(folder))
-        if len(self._synced) >= _MOST_REMEMBERED:
+        if len(self._synced) >= _MAX_REMEMBERED:
             self._synced.clear()
         self._synced.add(folder)
 

@@ -1,22 +1,19 @@
-"""Runs Lustre's `lfs` command with a deadline, and reads its answers."""
+"""Runs Lustre's `lfs` command with a timeout, and parses its output."""
 
 import os
 import re
-import subprocess
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal
 
 from tierctl.tiers.driver import Space
 from tierctl.tiers.util import subprocesses
 
-DEADLINE = 10.0
+TIMEOUT = 10.0
 RELEASED, LOST = 0x04, 0x40
 """Bits of a file's HSM state."""
 
-# Used, soft limit, hard limit and grace, for KiB and then for files. A star marks a use that is over
-# its limit, and brackets one that lacks some target's share.
+# The columns are used, soft limit, hard limit and grace, first for KiB and then for files. A star marks
+# usage above the limit, and brackets mark usage that some target did not report.
 _USE = r"\[?(\d+)\]?\*?\]?\s+(\d+)\s+(\d+)\s+(\S+)"
 _QUOTA = re.compile(rf"\s{_USE}\s+{_USE}[ \t]*$", re.M)
 _HSM_FLAGS = re.compile(r": \((0x[0-9a-f]+)\)[a-z_ ]*(?:, archive_id:\d+)?\s*\Z")
@@ -27,16 +24,17 @@ class LfsFailed(Exception):
 
 
 def set_stripe(path: str, count: int, size: int | None, alive: Callable[[], None]) -> None:
-    """Creates the file, empty, with that layout."""
+    """Create an empty file with that stripe count and size."""
     _run(["setstripe", "-c", str(count), *(["-S", f"{size >> 10}K"] if size else [])], path, alive)
 
 
 def quota(path: str, kind: Literal["-u", "-g"], id: int) -> Space | None:
+    """The space that the quota of a user (-u) or a group (-g) leaves."""
     return parse_quota(_run(["quota", "-q", kind, str(id)], path))
 
 
 def parse_quota(text: str) -> Space | None:
-    """None without a limit. A soft limit stops writes only once its grace has run out."""
+    """Parse the output of `lfs quota`. None if there is no limit. A soft limit counts once its grace ends."""
     if not (match := _QUOTA.search(text)):
         return None
     used, soft, hard = (int(number) << 10 for number in match.group(1, 2, 3))
@@ -52,29 +50,21 @@ def hsm_flags(path: str) -> int:
 
 
 def hsm_restore(path: str) -> None:
-    """Only asks. Lustre drops a request for a file that is being restored already."""
+    """Request a restore, without waiting. Lustre ignores the request if one is under way."""
     _run(["hsm_restore"], path)
 
 
 def _run(arguments: list[str], path: str, alive: Callable[[], None] = lambda: None) -> str:
     try:
-        # An absolute path cannot pass for an option.
-        process = subprocesses.start(["lfs", *arguments, os.path.abspath(path)])
+        # An absolute path cannot be mistaken for an option.
+        done = subprocesses.run(["lfs", *arguments, os.path.abspath(path)], TIMEOUT, alive)
     except FileNotFoundError:
         raise LfsFailed("lfs is not on PATH") from None
+    except TimeoutError:
+        raise LfsFailed(f"lfs {arguments[0]} gave no answer for {TIMEOUT:g} s") from None
     except OSError as error:
         raise LfsFailed(f"lfs cannot be started: {error.strerror}") from None
-    end = time.monotonic() + DEADLINE
-    try:
-        while time.monotonic() < end:
-            alive()
-            with suppress(subprocess.TimeoutExpired):
-                output, complaint = process.communicate(timeout=0.2)
-                if not process.returncode:
-                    return output
-                reason = " ".join(complaint.split()) or f"exit status {process.returncode}"
-                raise LfsFailed(f"lfs {arguments[0]} failed: {reason}")
-        raise LfsFailed(f"lfs {arguments[0]} gave no answer for {DEADLINE:g} s")
-    finally:
-        if process.returncode is None:
-            subprocesses.abandon(process)
+    if done.returncode:
+        reason = " ".join(done.stderr.split()) or f"exit status {done.returncode}"
+        raise LfsFailed(f"lfs {arguments[0]} failed: {reason}")
+    return done.stdout

@@ -1,4 +1,7 @@
-"""Finds the mount points that this machine is configured to have, and refuses a path under an absent one."""
+"""Refuses a path under a mount point that is configured on this machine but not mounted.
+
+Writing there would fill the local disk, and reading there would make the run look new.
+"""
 
 import glob
 import math
@@ -6,13 +9,13 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 
 from tierctl.errors import Unreachable
 from tierctl.tiers.drivers.mounts import is_under, mount_above, unescape
+from tierctl.tiers.util.log import ignoring
 
 IGNORE_VARIABLE = "TIERCTL_IGNORE_MOUNTS"
-"""Lists mount points, separated by colons, that are to count as plain folders."""
+"""Lists mount points, separated by colons, that are treated as plain folders."""
 
 _FSTAB = "/etc/fstab"
 _UNITS = ("/etc/systemd/system/*.*mount", "/etc/systemd/system/*.target.*/*.*mount")
@@ -21,22 +24,22 @@ _TRUSTED_FOR = 1.0
 
 
 class MountCheck:
-    """Checks that the file system of one folder is mounted. A plain folder is looked at only once."""
+    """Checks that the file system of one folder is mounted. A folder under no mount point is checked once."""
 
     def __init__(self, path: str) -> None:
         self._path = path
         self._confirmed = -math.inf
-        # Not a cached_property: before Python 3.12 all instances share its lock, which a dead mount holds.
+        # Not a cached_property: before Python 3.12 all instances share a lock, which a dead mount holds.
         self._expected: tuple[str, str, str] | None = None
 
     def require(self, *, fresh: bool = False) -> None:
-        """Raises Unreachable. Unless `fresh`, a mount that was seen within the last second counts."""
+        """Raise Unreachable if it is not mounted. Unless `fresh`, a success in the last second is reused."""
         real, point, source = self._expected = self._expected or self._find_expected()
         if not point or (not fresh and time.monotonic() < self._confirmed + _TRUSTED_FOR):
             return
         if not _is_mounted(real, point):
-            with suppress(OSError):
-                os.stat(os.path.join(real, "."))  # Makes an automounter mount it.
+            with ignoring(OSError, doing="triggering the automounter"):
+                os.stat(os.path.join(real, "."))
             if not _is_mounted(real, point):
                 self._confirmed = -math.inf
                 raise Unreachable(
@@ -46,9 +49,9 @@ class MountCheck:
         self._confirmed = time.monotonic()
 
     def _find_expected(self) -> tuple[str, str, str]:
-        """The real path, the deepest mount point above it or "", and what configures that."""
+        """The real path, the deepest mount point above it or "", and the file that configures that point."""
         real = os.path.realpath(self._path)
-        points = list(configured_points())
+        points = list(_configured_points())
         if (mount := mount_above(real)).type == "autofs":  # Its map may come from LDAP or NIS.
             points.append((mount.path, "autofs"))
         ignored = {os.path.normpath(p) for p in os.environ.get(IGNORE_VARIABLE, "").split(":") if p} | {"/"}
@@ -63,13 +66,13 @@ class MountCheck:
 
 
 def _is_mounted(real: str, point: str) -> bool:
-    """A mount further down counts too: a container may be given only a part of the file system."""
+    """Whether `point` is mounted. A mount below it counts too, since a container may get only a subtree."""
     mount = mount_above(real)
     return mount.type != "autofs" and is_under(mount.path, point)
 
 
-def configured_points() -> Iterator[tuple[str, str]]:
-    """Each with the file that names it."""
+def _configured_points() -> Iterator[tuple[str, str]]:
+    """Yield each configured mount point, with the file that names it."""
     for point, source in (*_from_fstab(), *_from_units(), *_from_autofs()):
         if point.startswith("/"):
             yield "/" + os.path.normpath(point).lstrip("/"), source
@@ -82,7 +85,7 @@ def _from_fstab() -> Iterator[tuple[str, str]]:
 
 
 def _from_units() -> Iterator[tuple[str, str]]:
-    """Not tmpfs: images have a tmp.mount, which nothing starts in a container."""
+    """The points in systemd units. tmpfs is skipped: container images have a tmp.mount that never starts."""
     for unit in _files(_UNITS):
         settings = dict(re.findall(r"(?m)^(Where|Type)\s*=\s*(.*)", "\n".join(_lines(unit))))
         if settings.get("Type") != "tmpfs":
@@ -90,7 +93,7 @@ def _from_units() -> Iterator[tuple[str, str]]:
 
 
 def _from_autofs() -> Iterator[tuple[str, str]]:
-    """The point "/-" stands for a direct map, whose keys are the mount points."""
+    """The points in autofs maps. The point "/-" refers to a direct map, whose keys are the mount points."""
     for master in _files(_AUTOFS_MASTERS):
         for point, table, *_ in (fields for fields in map(str.split, _lines(master)) if len(fields) > 1):
             if point == "/-":
@@ -105,13 +108,10 @@ def _files(patterns: tuple[str, ...]) -> list[str]:
 
 
 def _lines(path: str) -> list[str]:
-    """Without comments and blank lines; none of a file that cannot be read."""
+    """The lines of a file without comments and blanks. A file that cannot be read has none."""
     try:
         with open(path, errors="surrogateescape") as file:
-            return [
-                line
-                for line in map(str.strip, file.read().replace("\\\n", " ").split("\n"))
-                if line[:1] not in "#;"
-            ]
+            lines = file.read().replace("\\\n", " ").split("\n")
     except OSError:
         return []
+    return [line for line in map(str.strip, lines) if line[:1] not in "#;"]

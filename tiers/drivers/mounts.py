@@ -1,4 +1,4 @@
-"""What is mounted on this machine."""
+"""Reads the table of this machine's mounted file systems."""
 
 import os
 import re
@@ -10,18 +10,20 @@ NETWORK_TYPES = frozenset({"lustre", "nfs", "nfs4", "gpfs", "beegfs", "ceph", "w
 
 
 class Mount(NamedTuple):
+    """One line of /proc/mounts."""
+
     device: str
     path: str
     type: str
 
 
 def unescape(field: str) -> str:
-    """A path as /proc/mounts and fstab write it, with octal codes for blanks."""
+    """Decode a path from /proc/mounts or fstab, which have octal codes for spaces."""
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
 
 def parse_mounts(table: str) -> list[Mount]:
-    """From the text of /proc/mounts. A later mount on a path hides the earlier."""
+    """Parse the text of /proc/mounts. A later mount on a path hides an earlier one."""
     mounts = {}
     for line in table.splitlines():
         device, escaped, kind = line.split(" ")[:3]
@@ -36,15 +38,16 @@ def mounts() -> list[Mount]:
 
 
 def is_under(path: str, folder: str) -> bool:
-    """True for the folder itself too."""
+    """Whether `path` is `folder` or is inside it."""
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def mount_above(real: str) -> Mount:
-    """For a path without links. It does not touch the file system."""
+    """The mount that contains a path without links. It does not access the path."""
     above = [mount for mount in mounts() if is_under(real, mount.path)]
     return max(above, key=lambda mount: len(mount.path), default=Mount("", "/", "unknown"))
 
 
 def mount_of(path: str) -> Mount:
+    """The mount that contains `path`, after following its links."""
     return mount_above(os.path.realpath(path))

@@ -1,4 +1,4 @@
-"""Who owns a tier's files, and who may read them."""
+"""Checks who owns a tier's files, and sets who may read them."""
 
 import os
 import stat
@@ -9,48 +9,51 @@ from tierctl.errors import Denied
 _ADVICE = "give each user a path that shares no folder with another's, like /dev/shm/tierctl-${USER}"
 
 
-def conform(descriptor: int, folder: os.stat_result) -> None:
-    """Give a file that other code made the group and mode that a new one would get in that folder.
+def match_folder_permissions(descriptor: int, folder: os.stat_result) -> None:
+    """Give a file that other code created the group and mode that a new file would get in that folder.
 
-    The folder's mode shows the umask, which Python can read only by changing it.
+    The mode is derived from the folder's, which reflects the umask. Python can read that only by changing
+    it.
     """
-    found = os.fstat(descriptor)
-    if found.st_gid != folder.st_gid:
+    status = os.fstat(descriptor)
+    if status.st_gid != folder.st_gid:
         os.fchown(descriptor, -1, folder.st_gid)
-    mode = folder.st_mode & (0o777 if found.st_mode & stat.S_IXUSR else 0o666)
-    if stat.S_IMODE(found.st_mode) != mode:
+    mode = folder.st_mode & (0o777 if status.st_mode & stat.S_IXUSR else 0o666)
+    if stat.S_IMODE(status.st_mode) != mode:
         os.fchmod(descriptor, mode)
 
 
 def require_own(root: str, name: str) -> None:
-    """Each folder, link and file from `root` to `name`, as far as they exist, must be ours or root's.
+    """Raise Denied unless each existing folder, link and file from `root` to `name` is this user's or
+    root's.
 
-    Their owner decides what a restore reads. Above `root` this holds below a folder in which anyone can
-    create a name, as in /dev/shm. The rest is the system's, and in a container may seem to be anybody's.
+    Whoever owns one of them controls what a restore reads. Above `root`, the rule applies only below a
+    world-writable folder such as /dev/shm. The other ancestors belong to the system, and inside a container
+    they may appear to have any owner.
     """
     with suppress(FileNotFoundError):
-        _walk(os.path.join(root, name), root)
+        _check_path(os.path.join(root, name), root)
 
 
-def _walk(path: str, root: str | None) -> None:
-    place, is_exposed = os.sep, False
+def _check_path(path: str, root: str | None) -> None:
+    current, must_check = os.sep, False
     for piece in filter(None, path.split(os.sep)):
-        above, place = place, os.path.join(place, piece)
-        is_exposed |= place == root
+        parent, current = current, os.path.join(current, piece)
+        must_check |= current == root
         try:
-            found = os.lstat(place)
+            status = os.lstat(current)
         except PermissionError:
-            raise Denied(f"{above} is closed to this user; {_ADVICE}") from None
-        if is_exposed:
-            _require_owner(place, found)
-        if stat.S_ISLNK(found.st_mode):
-            found = os.stat(place)  # Raises for a loop, which the next line would follow for ever.
-            target = os.path.join(above, os.readlink(place))
-            _walk(target, target.rstrip(os.sep) if is_exposed else None)
-        is_exposed |= bool(found.st_mode & stat.S_IWOTH)
+            raise Denied(f"{parent} is closed to this user; {_ADVICE}") from None
+        if must_check:
+            _require_owner(current, status)
+        if stat.S_ISLNK(status.st_mode):
+            status = os.stat(current)  # Raises for a loop, which the next line would follow for ever.
+            target = os.path.join(parent, os.readlink(current))
+            _check_path(target, target.rstrip(os.sep) if must_check else None)
+        must_check |= bool(status.st_mode & stat.S_IWOTH)
 
 
-def _require_owner(place: str, found: os.stat_result) -> None:
-    if found.st_uid not in (os.geteuid(), 0):
-        what = "is a link that belongs" if stat.S_ISLNK(found.st_mode) else "belongs"
-        raise Denied(f"{place} {what} to another user (uid {found.st_uid}); {_ADVICE}")
+def _require_owner(current: str, status: os.stat_result) -> None:
+    if status.st_uid not in (os.geteuid(), 0):
+        what = "is a link that belongs" if stat.S_ISLNK(status.st_mode) else "belongs"
+        raise Denied(f"{current} {what} to another user (uid {status.st_uid}); {_ADVICE}")

@@ -17,9 +17,10 @@ from tierctl.tiers.drivers.folders import SyncedNames, entries_of, is_folder, ne
 from tierctl.tiers.drivers.folders import sync_folder as sync_folder
 from tierctl.tiers.drivers.mount_points import MountCheck
 from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
-from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, insist, revalidate
-from tierctl.tiers.drivers.owners import conform, require_own
+from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, retry_stale, revalidate
+from tierctl.tiers.drivers.owners import match_folder_permissions, require_own
 from tierctl.tiers.layout import temporary_name
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each
 
 T = TypeVar("T")
@@ -44,17 +45,21 @@ _ADVICE: dict[int | None, str] = {
 
 
 class PosixDriver(Driver):
-    """Publishes a file by writing it under a unique name, syncing, renaming and syncing the folder."""
+    """The base class of the drivers for file systems.
+
+    It writes a file under a temporary name, syncs it, renames it and then syncs its folder.
+    """
 
     direct: ClassVar[bool] = True
+    """Whether to use direct I/O."""
     caches_names: ClassVar[bool] = False
-    """Whether "not found" may be out of date, or the answer to a request that was sent twice."""
+    """Whether "not found" may be out of date, or the answer to a request that was sent twice, as on NFS."""
 
     def __init__(self, path: str, options: Any) -> None:
         super().__init__(path, options)
         self._names = SyncedNames(path)
         self._mount = MountCheck(path)
-        self._refuses_strangers = self.in_memory or (self.per_node and path.startswith("/dev/shm/"))
+        self._checks_owners = self.in_memory or (self.per_node and path.startswith("/dev/shm/"))
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:
@@ -64,7 +69,7 @@ class PosixDriver(Driver):
 
     def list(self, folder: str) -> Sequence[Entry]:
         with suppress(Missing), self._accessing(folder) as path:
-            return self._insist(partial(entries_of, path), path)
+            return self._retry(partial(entries_of, path), path)
         return []
 
     def read(self, name: str, offset: int, into: memoryview) -> int:
@@ -73,20 +78,20 @@ class PosixDriver(Driver):
     def open(self, name: str) -> ReadAt:
         with self._accessing(name) as path:
             opening = partial(DirectFile, path, os.O_RDONLY, direct=self.direct)
-            file = self._insist(opening, path)
-            self._require_own(name)  # It may have appeared since the first look.
+            file = self._retry(opening, path)
+            self._require_own(name)  # It may have appeared since the first check.
 
         def read_at(offset: int, into: memoryview) -> int:
             nonlocal file
-            with self._explaining(path):
+            with self._translating_errors(path):
                 for _ in range(STALE_ATTEMPTS):
                     try:
                         return file.read_at(offset, into)
                     except OSError as error:
                         if error.errno != errno.ESTALE:
                             raise
-                    # Another client replaced or deleted the file.
-                    file = self._insist(opening, path)
+                    log.debug("reopening %s, which another client has replaced or deleted", path)
+                    file = self._retry(opening, path)
                 return file.read_at(offset, into)
 
         return read_at
@@ -98,28 +103,28 @@ class PosixDriver(Driver):
             try:
                 file = self.create_in(folder, partial(self._create, temporary, stream))
                 try:
-                    self._fill(file, stream)
+                    self._write_blocks(file, stream)
                     written = os.fstat(file.fileno()) if self.caches_names else None
                 except BaseException:
-                    with suppress(OSError):  # The first error is the one that tells the cause.
+                    with ignoring(OSError, doing="closing a file after a failed write"):
                         file.close()
                     raise
                 self._close(file)
-                insist(partial(self._publish, temporary, path, written, stream), path)
+                retry_stale(partial(self._publish, temporary, path, written, stream), path)
             except BaseException:
-                with suppress(OSError):
-                    insist(partial(os.unlink, temporary), temporary)
+                with ignoring(OSError, doing="removing the file of a failed write"):
+                    retry_stale(partial(os.unlink, temporary), temporary)
                 raise
             self._sync(folder)
 
     def delete(self, name: str) -> None:
         with suppress(Missing), self._accessing(name) as path:
-            self._insist(partial(os.unlink, path), path)
+            self._retry(partial(os.unlink, path), path)
             sync_folder(os.path.dirname(path))
 
     def stat(self, name: str) -> Stat:
         with self._accessing(name) as path:
-            found = fresh_stat(path) if self.caches_names else insist(partial(os.stat, path), path)
+            found = fresh_stat(path) if self.caches_names else retry_stale(partial(os.stat, path), path)
         return Stat(found.st_size, found.st_mtime)
 
     def modified(self, name: str) -> float | None:
@@ -131,11 +136,11 @@ class PosixDriver(Driver):
 
     def tidy(self, folder: str) -> None:
         with self._accessing(folder) as path:
-            remove_if_empty(path, doubt_missing=self.caches_names)
+            remove_if_empty(path, retry_missing=self.caches_names)
 
     def space(self) -> Space | None:
         with self._accessing(""):
-            found = insist(lambda: os.statvfs(nearest_folder(self.path)), self.path)
+            found = retry_stale(lambda: os.statvfs(nearest_folder(self.path)), self.path)
         total = found.f_blocks * found.f_frsize
         return Space(found.f_bavail * found.f_frsize, total) if total else None
 
@@ -144,12 +149,12 @@ class PosixDriver(Driver):
             self.create_in(path, partial(os.stat, path))
 
     def adopt(self, source: str, name: str) -> bool:
-        """Give a file of this file system that name too, synced. False where it has to be copied."""
+        """Hard-link the file `source` as `name`, and sync it. Returns False if it must be copied instead."""
         with self._accessing(name) as path, open(source, "rb") as file:
             folder = os.path.dirname(path)
-            about = self.create_in(folder, partial(os.stat, folder))
+            folder_status = self.create_in(folder, partial(os.stat, folder))
             try:
-                conform(file.fileno(), about)
+                match_folder_permissions(file.fileno(), folder_status)
                 os.fsync(file.fileno())
                 self.create_in(folder, partial(os.link, source, path))
             except OSError as error:
@@ -160,13 +165,12 @@ class PosixDriver(Driver):
         return True
 
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
-        """Makes the folder if it is missing, and again if another process tidies it away meanwhile."""
-
+        """Call `create`, first making `folder` if it is missing or another process has just removed it."""
         self._mount.require()
 
-        def create_in_own() -> T:
-            if self._refuses_strangers:
-                os.lstat(folder)  # Once the folder is there, its owner is settled.
+        def check_and_create() -> T:
+            if self._checks_owners:
+                os.lstat(folder)  # Its owner can be checked only once it exists.
                 require_own(self.path, folder)
             return create()
 
@@ -174,14 +178,15 @@ class PosixDriver(Driver):
             try:
                 if attempt:
                     self.make_folder(folder)
-                return create_in_own()
+                return check_and_create()
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
                 if error.errno == errno.ESTALE or (attempt and self.caches_names):
+                    log.debug("retrying to create a file in %s: %s", folder, error)
                     revalidate(folder)
         self.make_folder(folder)
-        return create_in_own()
+        return check_and_create()
 
     def make_folder(self, folder: str) -> None:
         parent = os.path.dirname(folder)
@@ -189,7 +194,7 @@ class PosixDriver(Driver):
             self._require_mounted()
         self._require_own(folder)
         # Several users may share the folder of a local tier, each with runs of their own.
-        is_private = self._refuses_strangers or (self.per_node and folder.startswith(self.path + os.sep))
+        is_private = self._checks_owners or (self.per_node and folder.startswith(self.path + os.sep))
         mode = 0o700 if is_private else 0o777
         self._names.forget(folder)
         with suppress(FileExistsError):  # Another node was faster, or NFS sent the request twice.
@@ -205,29 +210,29 @@ class PosixDriver(Driver):
         sync_folder(folder)
         self._names.sync_down_to(folder)
 
-    def _insist(self, call: Callable[[], T], path: str) -> T:
-        return insist(call, path, doubt_missing=self.caches_names)
+    def _retry(self, call: Callable[[], T], path: str) -> T:
+        return retry_stale(call, path, retry_missing=self.caches_names)
 
     def _create(self, path: str, stream: Stream) -> DirectFile:
         # The name is random. On a shared file system it exists only if lfs or a repeated request made it.
         flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if self.per_node else os.O_NOFOLLOW)
         return DirectFile(path, flags, 0o600 if self.per_node else 0o666, direct=self.direct)
 
-    def _fill(self, file: DirectFile, stream: Stream) -> None:
+    def _write_blocks(self, file: DirectFile, stream: Stream) -> None:
         size = 0
 
-        def placed() -> Iterator[tuple[int, memoryview]]:
+        def with_offsets() -> Iterator[tuple[int, memoryview]]:
             nonlocal size
             for block in stream:
                 size += len(block.data)
                 yield size - len(block.data), block.data
 
-        # Reserved space lets direct writes to a disk run side by side.
+        # Direct writes to a disk run in parallel only if the space is reserved.
         reserve = self.per_node and stream.size > BLOCK
         if reserve:
             file.reserve(stream.size)
         width = min(self.parallelism, 1 + stream.size // BLOCK)
-        for_each(lambda piece: file.write_at(*piece), placed(), width)
+        for_each(lambda piece: file.write_at(*piece), with_offsets(), width)
         if reserve:
             os.ftruncate(file.fileno(), size)
         file.sync()
@@ -236,6 +241,7 @@ class PosixDriver(Driver):
         file.close()
 
     def _publish(self, temporary: str, path: str, written: os.stat_result | None, stream: Stream) -> None:
+        """Rename the finished file. `written` is its status, by which a repeated rename is recognised."""
         stream.alive()
         try:
             os.rename(temporary, path)
@@ -252,34 +258,34 @@ class PosixDriver(Driver):
             raise Unreachable(f"{parent} does not exist; mount it, or create it if the path is right")
 
     def _require_own(self, name: str) -> None:
-        if self._refuses_strangers:
+        if self._checks_owners:
             require_own(self.path, name)
 
     @contextmanager
     def _accessing(self, name: str) -> Iterator[str]:
-        """Gives the file's path."""
-        with self._explaining(path := os.path.join(self.path, name)):
+        """Check the mount and the owners, yield the file's full path, and translate the block's errors."""
+        with self._translating_errors(path := os.path.join(self.path, name)):
             self._mount.require()
             self._require_own(name)
             yield path
 
     @contextmanager
-    def _explaining(self, path: str) -> Iterator[None]:
-        """Turns the system's errors into a driver's."""
+    def _translating_errors(self, path: str) -> Iterator[None]:
+        """Turn an OSError into the matching TierError."""
         try:
             yield
         except OSError as error:
             if error.errno == errno.ENOENT:
                 self._require_mounted()
-            raise self._explain(path, error) from error
+            raise self._translate_error(path, error) from error
 
-    def _explain(self, path: str, error: OSError) -> TierError:
+    def _translate_error(self, path: str, error: OSError) -> TierError:
         advice = _ADVICE.get(error.errno, "")
         return _ERRORS.get(error.errno, Unreachable)(f"{path}: {error.strerror or error}{advice}")
 
 
 class SharedDriver(PosixDriver):
-    """Any POSIX file system that all nodes see."""
+    """The driver for a POSIX file system that all nodes see."""
 
     caches_names = True
 
@@ -290,7 +296,7 @@ class SharedDriver(PosixDriver):
 
 
 class LocalDriver(SharedDriver):
-    """A disk of one node."""
+    """The driver for a disk of one node."""
 
     per_node = True
     caches_names = False
@@ -302,16 +308,16 @@ class LocalDriver(SharedDriver):
 
 
 class MemoryDriver(PosixDriver):
-    """A node's tmpfs. Its large files are slots of a trainer's pool, which are reused once unlinked."""
+    """The driver for a node's tmpfs. Its large files are slots of a trainer's pool, reused once unlinked."""
 
     per_node = True
     in_memory = True
     direct = False
 
     def map(self, name: str) -> memoryview:
-        """The mapping holds a shared lock, by which the pool knows to leave the slot alone."""
+        """Map the file. The mapping holds a shared lock, which keeps the pool from reusing the slot."""
         with self._accessing(name) as path, open(path, "rb") as file:
-            self._require_own(name)  # It may have appeared since the first look.
+            self._require_own(name)  # It may have appeared since the first check.
             fcntl.flock(file, fcntl.LOCK_SH)
             opened = os.fstat(file.fileno())
             if not os.path.samestat(opened, os.stat(path)):

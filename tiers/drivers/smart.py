@@ -1,7 +1,6 @@
-"""Reads an NVMe drive's health log through `smartctl` or `nvme`, with a deadline."""
+"""Reads an NVMe drive's health log through `smartctl` or `nvme`, with a timeout."""
 
 import json
-import math
 import os
 import shlex
 import shutil
@@ -16,24 +15,26 @@ from tierctl.errors import UsageError
 from tierctl.tiers.util import subprocesses
 
 Tool = list[str]
-"""The words that start one of the two programs, which is the last of them."""
+"""A command line that ends in `smartctl` or `nvme`, such as ["sudo", "-n", "smartctl"]."""
 
 _ARGUMENTS = {"smartctl": ["--json", "-A"], "nvme": ["smart-log", "-o", "json"]}
 _DATA_UNIT = 512_000
 _ZERO_CELSIUS = 273
 _WARNINGS = ("spare", "temperature", "reliability", "read_only", "volatile_backup", "persistent_memory")
-"""By their bit in the log's critical warning."""
+"""The names of the bits in the log's critical warning, lowest first."""
 WARNINGS = (*_WARNINGS, "other")
 
 
 class NoSmart(Exception):
-    """Why the log could not be read."""
+    """The health log could not be read. The message says why."""
 
 
 @dataclass(frozen=True)
 class Smart:
+    """The health log of an NVMe drive."""
+
     wear: float
-    """1 is the rated life, which a drive may outlast. It comes in whole percent."""
+    """The fraction of the rated life that is used, in steps of 0.01. It can exceed 1."""
     spare: float
     spare_threshold: float
     celsius: float | None
@@ -43,7 +44,7 @@ class Smart:
 
 
 def find_tools() -> list[Tool]:
-    """What TIERCTL_SMART names, or else those on PATH."""
+    """The tool that TIERCTL_SMART names, or else those on PATH."""
     setting = os.environ.get("TIERCTL_SMART", "").strip()
     if not setting:
         return [[name] for name in _ARGUMENTS if shutil.which(name)]
@@ -59,38 +60,32 @@ def find_tools() -> list[Tool]:
 
 
 def read_smart(device: str, tools: list[Tool], timeout: float) -> Smart:
-    """From the first tool that tells it."""
-    end, reasons = time.monotonic() + timeout, []
+    """Read the drive's log with the first tool that can, or raise NoSmart."""
+    deadline = time.monotonic() + timeout
+    reasons = []
     for tool in tools:
         name = os.path.basename(tool[-1])
         try:
-            return _parse(name, _run([*tool, *_ARGUMENTS[name], device], end))
+            done = subprocesses.run([*tool, *_ARGUMENTS[name], device], deadline - time.monotonic())
+            return _parse(name, done)
+        except TimeoutError:
+            reasons.append(f"{name}: no answer in time")
+            break
+        except OSError as error:
+            reasons.append(f"{name}: cannot start {tool[0]}: {error.strerror}")
         except NoSmart as reason:
             reasons.append(f"{name}: {reason}")
-        if time.monotonic() >= end:
-            break
     raise NoSmart("; ".join(reasons))
 
 
-def _run(command: list[str], end: float) -> subprocess.CompletedProcess[str]:
-    try:
-        process = subprocesses.start(command)
-    except OSError as error:
-        raise NoSmart(f"cannot start {command[0]}: {error.strerror}") from None
-    try:
-        output, complaint = process.communicate(timeout=max(0, end - time.monotonic()))
-    except subprocess.TimeoutExpired:
-        subprocesses.abandon(process)
-        raise NoSmart("no answer in time") from None
-    return subprocess.CompletedProcess(command, process.returncode, output, complaint)
-
-
 def _parse(name: str, done: subprocess.CompletedProcess[str]) -> Smart:
-    """Whatever the exit status, in which smartctl also tells of the drive's health."""
+    """Parse a tool's output. The exit status is ignored, since smartctl also uses it for the drive's
+    health.
+    """
     malformed = (ValueError, LookupError, TypeError, RecursionError)
     with suppress(*malformed):
         return (_from_smartctl if name == "smartctl" else _from_nvme)(json.loads(done.stdout))
-    reason = done.stderr.strip().partition("\n")[0]  # nvme goes on with its usage.
+    reason = done.stderr.strip().partition("\n")[0]  # nvme prints its usage after the first line.
     with suppress(*malformed):
         reason = "; ".join(message["string"] for message in json.loads(done.stdout)["smartctl"]["messages"])
     raise NoSmart(" ".join(reason.split())[:300] or f"no health log, and exit status {done.returncode}")
@@ -125,7 +120,7 @@ def _smart(log: Mapping[str, Any], percentages: tuple[str, str, str], celsius: f
 
 
 def _number(value: Any) -> float:
-    """The releases of nvme-cli give a long count as an integer, as a float or as text."""
-    if not abs(number := float(str(value))) <= math.ldexp(1, 128):
+    """Parse a counter. Releases of nvme-cli print a large one as an integer, as a float or as text."""
+    if not abs(number := float(str(value))) <= 2**128:
         raise ValueError(value)
     return number

@@ -1,33 +1,30 @@
-"""Compression that leaves ranges readable: a zstd frame for each chunk, over its byte planes.
+"""Compresses files so that any range can still be read: each chunk becomes one zstd frame.
 
-A compressed file is its chunks' frames in a row. Its index has a little-endian 64-bit entry for
-each chunk: where the frame ends, times 256, plus the width of the elements whose planes it holds.
-Width 0 is a chunk that did not shrink, and is stored as it is.
+A chunk is first split into byte planes: the first bytes of all its elements, then the second, and so on.
+
+A compressed file is the concatenation of its frames. Its index has a little-endian 64-bit entry for each
+chunk: the offset at which the frame ends, times 256, plus the width of the elements in bytes. Width 0 means
+that the chunk did not shrink, and is stored uncompressed.
 """
 
 import os
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from tierctl._native import CHUNK, guess_width, join_planes, split_planes
-from tierctl.tiers.blocks import BLOCK, Block, Buffers, chunk_count
-from tierctl.tiers.source import Source
+from tierctl.tiers.blocks import BLOCK, Block, Buffers, Source, chunk_count
 from tierctl.tiers.util.threads import pipeline
 
-if TYPE_CHECKING:
-    from zstandard import ZstdCompressor
-
-SMALLEST = 64 << 10
-"""A smaller file is not worth an index, and is stored as it is."""
+MIN_FILE_SIZE = 64 << 10
+"""A smaller file is not worth an index, and is stored uncompressed."""
 
 _ENTRY = struct.Struct("<Q")
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _RAW = 0
 
 Frame = tuple[int, bytes | memoryview]
-"""A chunk's width, and its stored bytes."""
+"""A chunk's element width, and its stored bytes."""
 
 
 def index_size(file_size: int) -> int:
@@ -35,20 +32,25 @@ def index_size(file_size: int) -> int:
 
 
 def stored_size(index: bytes) -> int:
+    """The size of the compressed file that has this index."""
     return int.from_bytes(index[-_ENTRY.size :], "little") >> 8
 
 
 def compress(blocks: Iterable[Block], index: bytearray) -> Iterator[Block]:
-    """Never longer than `blocks`, which must be whole chunks. `index` is complete once they have ended."""
-    buffers, end = Buffers(), 0
-    width = min(len(os.sched_getaffinity(0)) + 1, _MOST_THREADS)
-    output, filled = buffers.take(BLOCK), 0
-    for frames in pipeline(_frames, blocks, width):
+    """Compress `blocks`, which must consist of whole chunks. The output is never longer than the input.
+
+    It appends to `index`, which is complete once the output has been consumed.
+    """
+    threads = min(len(os.sched_getaffinity(0)) + 1, _MAX_THREADS)
+    buffers = Buffers()
+    output = buffers.take(BLOCK)
+    end = filled = 0
+    for frames in pipeline(_compress_block, blocks, threads):
         for element_width, frame in frames:
             end += len(frame)
             index += _ENTRY.pack(end << 8 | element_width)
             rest = memoryview(frame)
-            while rest:  # Into whole, aligned blocks, which a disk takes without its cache.
+            while rest:  # Pack the frames into whole, aligned blocks, which allow direct I/O.
                 piece, rest = rest[: BLOCK - filled], rest[BLOCK - filled :]
                 output[filled : filled + len(piece)] = piece
                 filled += len(piece)
@@ -59,9 +61,14 @@ def compress(blocks: Iterable[Block], index: bytearray) -> Iterator[Block]:
         yield Block.of(output[:filled])
 
 
-def _frames(block: Block) -> list[Frame]:
-    for_planes, for_bytes = _compressors()
-    scratch, frames = memoryview(bytearray(CHUNK)), list[Frame]()
+def _compress_block(block: Block) -> list[Frame]:
+    from zstandard import ZstdCompressionParameters, ZstdCompressor
+
+    # Repeats among exponents are accidental and cost more than they save, so planes get a minimal search.
+    few_matches = ZstdCompressionParameters.from_level(1, source_size=CHUNK, hash_log=6, min_match=7)
+    for_planes, for_bytes = ZstdCompressor(compression_params=few_matches), ZstdCompressor(level=1)
+    scratch = memoryview(bytearray(CHUNK))
+    frames: list[Frame] = []
     for start in range(0, len(block.data), CHUNK):
         chunk = block.data[start : start + CHUNK]
         if (width := guess_width(chunk)) == 1:
@@ -73,16 +80,11 @@ def _frames(block: Block) -> list[Frame]:
     return frames
 
 
-def _compressors() -> tuple["ZstdCompressor", "ZstdCompressor"]:
-    """Repeats among exponents are chance, and cost more than they save; so that one hardly looks for any."""
-    from zstandard import ZstdCompressionParameters, ZstdCompressor
-
-    few_matches = ZstdCompressionParameters.from_level(1, source_size=CHUNK, hash_log=6, min_match=7)
-    return ZstdCompressor(compression_params=few_matches), ZstdCompressor(level=1)
-
-
 def decompressing(stored: Source, index: bytes, file_size: int, buffers: Buffers) -> Source:
-    """For ranges of whole chunks. One that makes no sense comes back as zeros, for its checksum to judge."""
+    """Wrap a compressed file in a source of the original bytes, for ranges of whole chunks.
+
+    A chunk that cannot be decompressed reads as zeros, and the caller's checksum then reports it.
+    """
     from zstandard import ZstdDecompressor, ZstdError
 
     entries = [0, *(entry for (entry,) in _ENTRY.iter_unpack(index[: len(index) // 8 * 8]))]
@@ -91,28 +93,28 @@ def decompressing(stored: Source, index: bytes, file_size: int, buffers: Buffers
     def read(offset: int, size: int) -> memoryview:
         output = buffers.take(max(0, min(size, file_size - offset)))
         chunks = range(offset // CHUNK, chunk_count(offset + len(output)))
-        sound = [n for n in chunks if n + 1 < len(ends) and 0 < ends[n + 1] - ends[n] <= CHUNK]
-        frames = _read_frames(stored, ends, sound)
+        plausible = [n for n in chunks if n + 1 < len(ends) and 0 < ends[n + 1] - ends[n] <= CHUNK]
+        frames = _read_frames(stored, ends, plausible)
         decompressor, scratch = ZstdDecompressor(max_window_size=CHUNK), memoryview(bytearray(CHUNK))
         for number in chunks:
-            place = output[number * CHUNK - offset :][:CHUNK]
+            target = output[number * CHUNK - offset :][:CHUNK]
             with suppress(KeyError, ValueError, ZstdError):
                 frame, width = frames[number], entries[number + 1] & 0xFF
                 if width == _RAW:
-                    place[:] = frame
+                    target[:] = frame
                     continue
-                planes = scratch[: len(place)]
-                if decompressor.stream_reader(frame).readinto(planes) == len(place):
-                    join_planes(planes, place, width)
+                planes = scratch[: len(target)]
+                if decompressor.stream_reader(frame).readinto(planes) == len(target):
+                    join_planes(planes, target, width)
                     continue
-            place[:] = bytes(len(place))
+            target[:] = bytes(len(target))
         return output
 
     return read
 
 
 def _read_frames(stored: Source, ends: list[int], numbers: list[int]) -> dict[int, memoryview]:
-    """In one request, unless the index is damaged."""
+    """Read the frames of these chunks. That takes one request, unless the index is damaged."""
     if not numbers or numbers[-1] - numbers[0] >= len(numbers):
         return {number: stored(ends[number], ends[number + 1] - ends[number]) for number in numbers}
     start = ends[numbers[0]]

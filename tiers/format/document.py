@@ -1,4 +1,8 @@
-"""The small JSON files, manifests and marks, each of which carries its own checksum and version."""
+"""Encodes and decodes the small JSON files, such as manifests and marks, which carry a checksum and a
+version.
+
+In these functions, `what` names the file in error messages.
+"""
 
 import json
 import re
@@ -14,8 +18,9 @@ from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 
 FORMAT = 1
 START_SIZE = 64
+"""The version of a document or a record is within this many bytes of its start."""
 STORED = "stored"
-"""The context of validators for what was read, as against a draft."""
+"""The validation context of a document that was read from storage, as opposed to a new one."""
 
 # Every format version starts like this, so that damage is never taken for a newer version.
 _START = re.compile(rb'\{"crc32c":"([0-9a-f]{8})",("format":[1-9][0-9]{0,5}[,}])')
@@ -23,7 +28,9 @@ _VERSION = re.compile(rb'\{(?:"crc32c":"[0-9a-f]{8}",)?"format": ?([0-9]{1,6})[,
 
 
 class Model(BaseModel):
-    """Unknown keys are carried along, so that a release can add some without a new format version."""
+    """The base class of stored documents. It keeps unknown keys, so a release can add some within a
+    version.
+    """
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, ser_json_inf_nan="strings")
 
@@ -37,7 +44,7 @@ def encode(document: BaseModel) -> bytes:
 
 
 def encode_checked(document: BaseModel, what: str) -> bytes:
-    """For what a run depends on: never bytes that a reader would refuse."""
+    """Encode a document that a run depends on. Raises Unsupported if a reader would refuse the result."""
     data = encode(document)
     try:
         decode(type(document), data, what, MAX_DOCUMENT_SIZE)
@@ -47,7 +54,10 @@ def encode_checked(document: BaseModel, what: str) -> bytes:
 
 
 def decode(kind: type[M], data: bytes, what: str, limit: int | None = None) -> M:
-    """Of a document beyond `limit`, the start is enough."""
+    """Verify and parse a document, or raise Corrupt or NewerFormat.
+
+    If the document is larger than `limit`, `data` need only be its first `limit + 1` bytes.
+    """
     if limit is not None and len(data) > limit:
         require_known_format(data, what)
         raise Corrupt(f"{what} is larger than {limit} bytes")
@@ -60,13 +70,13 @@ def decode(kind: type[M], data: bytes, what: str, limit: int | None = None) -> M
 
 
 def parse(kind: type[M], data: bytes, what: str) -> M:
-    """For a record, whose checksum is in its manifest, and whose strings need not be valid Unicode."""
+    """Parse a record. Its checksum is in the manifest, and its strings need not be valid Unicode."""
     require_known_format(data, what)
     return _validated(kind, json.loads, data, what)
 
 
 def require_known_format(start: bytes, what: str) -> None:
-    """Needs only the first `START_SIZE` bytes of a document or a record."""
+    """Raise NewerFormat if a later release wrote the document or record that begins with `start`."""
     if (found := _VERSION.match(start)) and (version := int(found[1])) > FORMAT:
         raise NewerFormat(f"{what} has format {version}, and this release reads {FORMAT}; upgrade tierctl")
 

@@ -1,8 +1,8 @@
-"""Leases: who is working on a copy just now. Each is an empty file whose name says it all.
+"""Leases, which show who is working on a copy. A lease is an empty file whose name holds all its fields.
 
-A lease lies on the tier of its copy, where exactly those see it who can see the copy. Being empty,
-it can be taken on a full disk. A reader and a deleter each write theirs and then look for the
-other's, so at least one of them notices.
+A lease is stored on the same tier as its copy, so everyone who can see the copy can see the lease. It is
+empty so that it can be taken on a full disk. A reader and a deleter each write their own lease and then
+look for the other's, so at least one of them notices the conflict.
 """
 
 import hashlib
@@ -18,14 +18,20 @@ from typing import Literal, cast, get_args
 from tierctl.tiers import layout
 
 Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call", "archive"]
-""""move" is the mover reading, which can turn to another tier. "call" asks all nodes for their parts."""
+"""What a lease is for. "read", "write" and "delete" mean what they say, and the others are:
+    move     the mover is reading the copy, and could switch to another tier
+    call     asks all nodes to upload their parts
+    hold     the copy is being thawed or has been, and no keep rule may delete it
+    damage   a reader found bad bytes; it stays until the copy is repaired
+    archive  several tasks are making this copy, or are reading it as their source
+"""
 LASTING = ("hold", "damage", "archive")
-"""These outlive their process. "damage" says that a reader found bad bytes, until they are mended.
-"archive" is on a copy that several tasks are making, and on its source."""
+"""The purposes of leases that outlive their process."""
 NEVER = 10**11
+"""An expiry time for a lease that must not expire."""
 
 LIFETIME = 600.0
-"""A lease is renewed long before this is over, so clocks may differ by minutes."""
+"""Seconds until a lease expires. It is renewed much earlier, so clocks may differ by minutes."""
 
 _NAME = re.compile(
     rf"(.+)_({'|'.join(get_args(Purpose))})_([0-9]{{1,12}})_([0-9a-f]+-[0-9]{{1,9}})_([0-9a-f]+)"
@@ -39,8 +45,8 @@ def node_name() -> str:
 
 
 @cache
-def _process_table() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+def _pid_namespace() -> str:
+    """An id that is equal for two processes only if they share a boot and a pid namespace."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as boot:
             identity = boot.read() + os.readlink("/proc/self/ns/pid")
@@ -50,13 +56,14 @@ def _process_table() -> str:
 
 
 def this_process() -> str:
-    return f"{_process_table()}-{os.getpid()}"
+    """An id for this process that is unique across machines."""
+    return f"{_pid_namespace()}-{os.getpid()}"
 
 
 def is_running(process: str) -> bool | None:
-    """None for a process of another machine."""
-    table, _, pid = process.partition("-")
-    if table != _process_table() or not pid.isdecimal() or len(pid) > 9:
+    """Whether the process with that id from `this_process` is running. None if it is on another machine."""
+    namespace, _, pid = process.partition("-")
+    if namespace != _pid_namespace() or not pid.isdecimal() or len(pid) > 9:
         return None
     try:
         os.kill(int(pid), 0)
@@ -69,12 +76,14 @@ def is_running(process: str) -> bool | None:
 
 
 def new_token() -> str:
-    """Unique, and lower for the earlier of two writers, which the later then waits for."""
+    """A unique token that sorts by time. Of two writers, the one with the higher token waits."""
     return f"{time.time_ns():016x}{secrets.token_hex(2)}"
 
 
 @dataclass(frozen=True)
 class Lease:
+    """One lease on one copy. `expires` is in seconds since 1970."""
+
     checkpoint: str
     purpose: Purpose
     expires: int
@@ -87,15 +96,17 @@ class Lease:
 
     @classmethod
     def parse(cls, name: str) -> "Lease | None":
+        """The lease with that file name, or None if it is not a lease's name."""
         match = _NAME.fullmatch(name)
         if not match or not layout.is_id(match[1]):
             return None
         return cls(match[1], cast(Purpose, match[2]), int(match[3]), match[4], match[5])
 
     def is_live(self, now: float) -> bool:
+        """Whether the lease has not expired, and its process is not known to have ended."""
         running = None if self.purpose in LASTING else is_running(self.process)
         return now < self.expires and running is not False and self.token not in _disowned
 
     def disown(self) -> None:
-        """For a lease whose file could not be removed: at least this process will not wait for it."""
+        """Make this process ignore the lease. This is for a lease whose file could not be removed."""
         _disowned.add(self.token)

@@ -1,7 +1,7 @@
 """The manifest, which seals a copy, and the records, which describe its parts.
 
-Checksums form a chain: the manifest has its own and each record's, and a record has one for each
-chunk of its files. A manifest so stays small however many files there are.
+Checksums form a chain: the manifest holds its own and that of each record, and a record holds one for each
+chunk of its files. A manifest therefore stays small however many files there are.
 """
 
 import json
@@ -11,16 +11,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, ValidationInfo, model_validator
 
 from tierctl._native import crc32c
 from tierctl.errors import Unsupported
@@ -28,34 +19,39 @@ from tierctl.tiers import layout
 from tierctl.tiers.blocks import chunk_count
 from tierctl.tiers.format import limits
 from tierctl.tiers.format.document import STORED, Model
-from tierctl.tiers.format.limits import MAX_RECORD_SIZE as MAX_RECORD_SIZE
+from tierctl.tiers.format.limits import MAX_RECORD_SIZE
 from tierctl.tiers.layout import Position
 
-_UNREADABLE = 10**limits.MAX_METRIC_DIGITS
-_LONGEST_PIECE = 255
-"""In bytes, of a name between two slashes, as file systems have it."""
+_METRIC_LIMIT = 10**limits.MAX_METRIC_DIGITS
+_MAX_COMPONENT = 255
+"""The bytes that file systems allow in one component of a path."""
 
 
-def _within_bounds(metrics: Any) -> Any:
-    if isinstance(metrics, dict) and len(metrics) > limits.MAX_METRICS:
-        raise Unsupported(f"a checkpoint has at most {limits.MAX_METRICS} metrics, not {len(metrics)}")
-    return metrics
+def _at_most(limit: int, what: str) -> BeforeValidator:
+    """A validator that refuses too long a list or dict, before any time is spent on its items."""
+
+    def check(items: Any) -> Any:
+        if isinstance(items, dict | list | tuple) and len(items) > limit:
+            raise Unsupported(f"a checkpoint has at most {limit} {what}, not {len(items)}")
+        return items
+
+    return BeforeValidator(check)
 
 
-def _readable(value: int | float) -> int | float:
-    if isinstance(value, int) and abs(value) >= _UNREADABLE:
+def _checked_metric(value: int | float) -> int | float:
+    if isinstance(value, int) and abs(value) >= _METRIC_LIMIT:
         raise Unsupported(f"metrics have at most {limits.MAX_METRIC_DIGITS} digits")
     return value
 
 
-Metrics = Annotated[
-    dict[str, Annotated[int | float, AfterValidator(_readable)]], BeforeValidator(_within_bounds)
-]
+NonNegativeInt = Annotated[int, Field(ge=0)]
+Metric = Annotated[int | float, AfterValidator(_checked_metric)]
+Metrics = Annotated[dict[str, Metric], _at_most(limits.MAX_METRICS, "metrics")]
 Size = Annotated[int, Field(ge=0, le=limits.MAX_CHECKPOINT_SIZE)]
 Parts = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 Compression = Literal["zstd"]
 Line = Annotated[tuple[Position, ...], Field(fail_fast=True)]
-"""The history behind a generation: for each earlier one on its line, the last checkpoint that counts."""
+"""The history of a generation: for each earlier generation on its line, the last checkpoint that counts."""
 
 
 def _in_utc(time: datetime) -> datetime:
@@ -64,34 +60,33 @@ def _in_utc(time: datetime) -> datetime:
     return time.astimezone(timezone.utc)
 
 
-def _id(name: str) -> str:
+def _checked_id(name: str) -> str:
     layout.parse_id(name)
     return name
 
 
-def _inside(name: str) -> str:
+def _checked_name(name: str) -> str:
     reserved = name.partition("/")[0] in (layout.MANIFEST, layout.COMPRESSED, layout.INDEXES, layout.NOTES)
     if reserved or not (layout.is_inside(name) and layout.is_own_file(name)):
         raise ValueError(f"{name!r} is not the name of a checkpoint's file")
-    pieces = (path := name.encode()).split(b"/")
-    if (
-        len(path) > limits.MAX_NAME_SIZE
-        or len(pieces) > limits.MAX_DEPTH
-        or max(map(len, pieces)) > _LONGEST_PIECE
-    ):
+    path = name.encode()
+    sizes = [len(component) for component in path.split(b"/")]
+    if len(path) > limits.MAX_NAME_SIZE or len(sizes) > limits.MAX_DEPTH or max(sizes) > _MAX_COMPONENT:
         raise Unsupported(
             f"{name[:100]!r}... is too long a path: a checkpoint's have up to {limits.MAX_NAME_SIZE} bytes, "
-            f"{limits.MAX_DEPTH} levels, and {_LONGEST_PIECE} bytes in each level"
+            f"{limits.MAX_DEPTH} levels, and {_MAX_COMPONENT} bytes in each level"
         )
     return name
 
 
 Time = Annotated[AwareDatetime, AfterValidator(_in_utc)]
-CheckpointId = Annotated[str, AfterValidator(_id)]
-InnerName = Annotated[str, AfterValidator(_inside)]
+CheckpointId = Annotated[str, AfterValidator(_checked_id)]
+InnerName = Annotated[str, AfterValidator(_checked_name)]
 
 
 class Digest(NamedTuple):
+    """The size and the checksum of a record."""
+
     size: Annotated[int, Field(ge=0, le=MAX_RECORD_SIZE)]
     crc32c: int
 
@@ -101,6 +96,8 @@ class Digest(NamedTuple):
 
 
 class Manifest(Model):
+    """Describes one copy of a checkpoint. It is written last, and its presence seals the copy."""
+
     run: str
     id: CheckpointId
     step: NonNegativeInt
@@ -108,32 +105,25 @@ class Manifest(Model):
     line: Line = ()
     metrics: Metrics = Field(default_factory=dict)
     kind: Literal["state", "files"] = "state"
-    """A saved state, or another tool's folder."""
+    """Whether the checkpoint is a saved state, or another tool's folder."""
     origin: str | None = None
     """A digest of an imported folder's names and bytes."""
     diverged: str | None = None
-    """The path of the first trainable parameter that has come to hold a NaN or an infinity."""
+    """The path of the first trainable parameter that newly holds a NaN or an infinity."""
     exempt: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
-    """The parameters that held one in the first checkpoint that has them. None if nothing was checked."""
+    """The parameters that already held one when they were first saved. None if nothing was checked."""
     bytes: Size
-    parts: Annotated[tuple[Digest, ...], Field(fail_fast=True)]
-    """The record of each part."""
+    parts: Annotated[tuple[Digest, ...], Field(fail_fast=True), _at_most(limits.MAX_PARTS, "parts")]
+    """The digest of each part's record."""
 
     # The rest describes this copy alone.
     compression: Compression | None = None
     stored_bytes: Size | None = None
     held: Parts | None = None
-    """In one node's share of a checkpoint of many nodes, the parts that its own ranks wrote."""
+    """If this copy is one node's share of a checkpoint, the parts that the node's own ranks wrote."""
     held_bytes: Size | None = None
     spare: Parts | None = None
-    """The parts that it keeps for other nodes."""
-
-    @field_validator("parts", mode="before")
-    @classmethod
-    def _not_too_many(cls, parts: Any) -> Any:
-        if isinstance(parts, list | tuple) and len(parts) > limits.MAX_PARTS:
-            raise Unsupported(f"a checkpoint has at most {limits.MAX_PARTS} parts, not {len(parts)}")
-        return parts
+    """The parts that a share holds as replicas for other nodes."""
 
     @model_validator(mode="after")
     def _is_consistent(self, info: ValidationInfo) -> "Manifest":
@@ -155,23 +145,27 @@ class Manifest(Model):
 
     @property
     def parts_here(self) -> Sequence[int]:
+        """The numbers of the parts that this copy has."""
         return range(len(self.parts)) if self.held is None else (*self.held, *(self.spare or ()))
 
     @property
     def footprint(self) -> int:
+        """The bytes that this copy takes up on its tier."""
         return next(size for size in (self.stored_bytes, self.held_bytes, self.bytes) if size is not None)
 
     def as_saved(self) -> "Manifest":
-        """Without what describes one copy."""
+        """The manifest without the fields that describe one copy."""
         return self.limited_to(None, None)
 
     def limited_to(self, parts: Sequence[int] | None, size: int | None) -> "Manifest":
-        """For a plain copy of only these parts, which have that many bytes."""
+        """The manifest for an uncompressed copy of only these parts, which have `size` bytes."""
         share = {"held": None if parts is None else tuple(parts), "held_bytes": size, "spare": None}
         return self.model_copy(update={"compression": None, "stored_bytes": None, **share})
 
 
 class File(Model):
+    """A data file of a part, with the CRC32C of each of its chunks."""
+
     name: InnerName
     size: NonNegativeInt
     checksums: Annotated[list[int], Field(fail_fast=True)]
@@ -184,10 +178,12 @@ class File(Model):
 
 
 class Record(Model):
+    """Describes one part of a checkpoint, which is what one rank wrote."""
+
     files: Annotated[list[File], Field(fail_fast=True)]
     empty_folders: Annotated[list[InnerName], Field(fail_fast=True)] = Field(default_factory=list)
     state: Any = None
-    """The tree of a saved state and its tensors, which only `engine.state` interprets."""
+    """The tree of a saved state and its tensors. `StateRecord.parse` validates it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -199,7 +195,10 @@ class Record(Model):
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> "Record":
-        """So that it can be written out. With a slash at its end, a folder sorts just before its content."""
+        """Refuse names that could not all exist in one folder.
+
+        With a slash appended, a folder sorts directly before its content, so only neighbours are compared.
+        """
         names = [f"{file.name}/" for file in self.files]
         files = set(names)
         for name, following in pairwise(sorted([*names, *(f"{name}/" for name in self.empty_folders)])):

@@ -1,6 +1,6 @@
-"""Marks: small facts about a run, one file each, that are never changed.
+"""Marks: small, immutable records of what happened to a run, one file each.
 
-What a run's marks say is the union over its tiers, in whatever order they arrived.
+A run's marks are the union of those on its tiers, and the order in which they arrived does not matter.
 """
 
 import re
@@ -23,7 +23,7 @@ _NAME = re.compile(r"([a-z]+)-[0-9a-f]{16}\.json")
 
 
 def _fits_an_id(generation: Generation) -> Generation:
-    """The next job's is made from it."""
+    """Refuse a generation that cannot appear in an id, since the next job derives its own from it."""
     layout.parse_id(layout.checkpoint_id(0, layout.Position(generation, 0)))
     return generation
 
@@ -35,7 +35,7 @@ class Mark(document.Model):
     """Starts the file's name, so it must never change."""
     token: str = Field(default_factory=lambda: secrets.token_hex(8), pattern="^[0-9a-f]{16}$")
     time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
-    """For people only: order never comes from a clock."""
+    """Shown to people only: order never comes from a clock."""
 
     @property
     def name(self) -> str:
@@ -49,22 +49,22 @@ class Start(Mark):
     generation: Annotated[Generation, AfterValidator(_fits_an_id)]
     line: Line
     by: str
-    """"job", "rollback" or "import"."""
+    """What started the generation: "job", "rollback" or "import"."""
     process: str | None = None
     node: str | None = None
     ranks: int | None = None
     nodes: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
-    """Of a job with more than one rank."""
+    """The nodes of a job with more than one rank."""
     began: Time | None = None
-    """When the job opened or restored."""
+    """When the job opened the run or restored."""
     previous_save: Time | None = None
-    """Of the newest checkpoint that it saw, which is the last sign of life of the job before."""
+    """The time of the newest checkpoint that the job saw, which is the previous job's last known activity."""
     unlisted: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
-    """The tiers on which its writer could not see the run. Imports and marks of earlier releases lack it."""
+    """The tiers on which the mark's writer could not see the run. Imports and earlier releases omit it."""
     passed: Line | None = None
-    """For each generation, the last checkpoint that its writer saw and left off its line."""
+    """For each generation, the last checkpoint that the mark's writer saw and left off its line."""
     named: bool | None = None
-    """Whether a user named the checkpoint that it goes on from."""
+    """Whether a user named the checkpoint from which the generation continues."""
 
 
 class Finish(Mark):
@@ -78,32 +78,38 @@ class Finish(Mark):
 
 
 class Pin(Mark):
+    """Gives a checkpoint a label, and keeps it from being deleted."""
+
     kind = "pin"
     checkpoint: CheckpointId
     label: str
 
 
 class Unpin(Mark):
+    """Cancels a pin."""
+
     kind = "unpin"
     pin: str
     """The token of the pin that it cancels."""
 
 
 class Eviction(document.Model):
-    """A copy was deleted for room before the tiers that want its checkpoint had it."""
+    """Records that a copy was deleted to make room, before the tiers that want its checkpoint had it."""
 
     tier: str
     wanted_by: Annotated[tuple[str, ...], Field(fail_fast=True)]
     manifest: Manifest
-    """For the keep rules, should no copy be left. It lists only the first part."""
+    """The keep rules use this if no copy is left. It lists only the first part."""
 
 
 class Annotation(Mark):
+    """Adds metrics or other information to a checkpoint after it was saved."""
+
     kind = "annotation"
     checkpoint: CheckpointId
     metrics: Metrics
     revision: int
-    """Above that of every annotation of this checkpoint that its writer saw."""
+    """Higher than that of every annotation of this checkpoint that the mark's writer saw."""
     eviction: Eviction | None = None
     loss_reported: bool | None = None
     """`archive` has failed once because no copy of the checkpoint is left."""
@@ -112,18 +118,20 @@ class Annotation(Mark):
 
 
 class Imported(Mark):
-    """Outlives its checkpoint, so that a folder which has been pruned does not come in again."""
+    """Records an imported folder. It outlives the checkpoint, so that a pruned one is not imported again."""
 
     kind = "imported"
     checkpoint: CheckpointId
     origin: str
-    """As in the manifest."""
+    """The same digest as `Manifest.origin`."""
     fingerprint: str
-    """A digest of the files' names, sizes and times, which spares reading them."""
+    """A digest of the files' names, sizes and times, which identifies the folder without reading it."""
 
 
 class Receipt(Mark):
-    """Tells training of a copy that it cannot see. It lies on home only, and goes with its copy."""
+    """Records a copy on a tier that training cannot reach. It is stored on home, and deleted
+    with the copy.
+    """
 
     kind = "receipt"
     tier: str
@@ -145,12 +153,14 @@ def decode_mark(name: str, data: bytes, what: str) -> Mark:
         raise NewerFormat(f"{what} is a kind of mark that this release does not know; upgrade tierctl")
     mark = document.decode(kind, data, what, MAX_DOCUMENT_SIZE)
     if mark.name != name:
-        raise Corrupt(f"{what} holds another mark than its name says")
+        raise Corrupt(f"{what} holds a different mark than its name says")
     return mark
 
 
 def check_label(label: object) -> str:
-    """A label names a checkpoint, so it must not look like another kind of name."""
+    """Return a valid label for a pin, or raise UsageError. It must not look like a step, an id
+    or "latest".
+    """
     if not isinstance(label, str) or not 0 < len(label.strip()) <= 200 or not label.isprintable():
         raise UsageError(f"a pin's label is 1 to 200 printable characters, not {label!r}")
     if label.lower() == "latest" or label.strip().replace("_", "").isdecimal() or layout.is_id(label):
@@ -159,7 +169,7 @@ def check_label(label: object) -> str:
 
 
 class Marks:
-    """What a set of marks amounts to."""
+    """A set of marks, and the pins and metrics that result from them."""
 
     def __init__(self, marks: Iterable[Mark]) -> None:
         self.by_name = {mark.name: mark for mark in marks}
@@ -169,6 +179,7 @@ class Marks:
 
     @cached_property
     def pins(self) -> list[Pin]:
+        """The pins that have not been cancelled."""
         cancelled = {unpin.pin for unpin in self.of(Unpin)}
         return [pin for pin in self.of(Pin) if pin.token not in cancelled]
 
@@ -188,6 +199,6 @@ class Marks:
         return found
 
     def metrics(self, checkpoint: Manifest) -> Metrics:
-        """Those given at the save, with later annotations on top."""
+        """The checkpoint's metrics from its save, updated by later annotations."""
         later = self._annotated.get(checkpoint.id)
         return {**checkpoint.metrics, **later} if later else checkpoint.metrics

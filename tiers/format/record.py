@@ -30,18 +30,21 @@ Shape = tuple[int, ...]
 _NONE = type(None)
 _SCALARS = frozenset({_NONE, bool, int, float, str})
 _PLACEMENT = re.compile(r"R|S(-?[0-9]{1,2})(/[0-9]{1,9})?")
+_TENSOR_NODES = (("trainable", 2), ("parameter", 3), ("array", 4))
+_STATEFUL_NODES = (("object", 2), ("object", 3), ("generator", 3), ("optimizer", 4), ("optimizer", 5))
+"""Each is a tag and a valid length of a node."""
 _DEEPEST = MAX_DEPTH + 2
-"""A writer limits the depth of containers. A tensor, or a module's versions, may lie below the deepest."""
+"""A writer limits the depth of containers. A tensor, or a module's versions, may be below the deepest."""
 
 
 class TensorEntry(NamedTuple):
-    """One tensor of a part. Of a sharded tensor, it describes this rank's region."""
+    """One tensor of a part. For a sharded tensor, it describes this rank's region."""
 
     name: str
     dtype: str
     shape: Shape
     offset: int | None
-    """In the part's file; None if another rank stores it."""
+    """Its offset in the part's file, or None if another rank stores it."""
     on_host: bool
 
 
@@ -49,9 +52,9 @@ class Region(NamedTuple):
     """One way in which tensors are sharded, and this rank's region of each."""
 
     shape: Shape
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
     scope: str
-    """The name of the ranks that have it together: "FIRST+COUNT-DIGEST"."""
+    """The name of the group of ranks that hold the tensor together: "FIRST+COUNT-DIGEST"."""
     placements: tuple[str, ...]
     start: Shape
     size: Shape
@@ -69,10 +72,10 @@ class StateRecord(NamedTuple):
 
     tree: Node
     tensors: list[TensorEntry | int]
-    """A tensor that is tied to an earlier one is that one's index."""
+    """For a tensor that is tied to an earlier one, the entry is that one's index."""
     shards: dict[int, Shard]
     strides: dict[int, Shape] | None
-    """Of the dense tensors that were not row-major. None if the writer recorded no strides."""
+    """The strides of the dense tensors that were not row-major. None if the writer recorded no strides."""
     digests: dict[int, int]
     buffers: frozenset[int]
     unequal: frozenset[int]
@@ -81,16 +84,18 @@ class StateRecord(NamedTuple):
 
     @classmethod
     def parse(cls, state: object, what: str = "the record") -> "StateRecord":
-        """`state` is decoded JSON, and `what` names the record in errors. Unknown keys are ignored."""
+        """Validate `state`, which is decoded JSON. `what` names the record in errors. It ignores unknown
+        keys.
+        """
         try:
             if not isinstance(state, dict):
                 raise _Invalid("it has no state")
             tensors = _tensors(state.get("tensors"))
             tree, wrapped = state.get("tree"), state.get("wrapped", {})
-            _require(type(tree) is list and tree[:1] in (["dict"], ["ordered"]), "the state is no dict")
+            _require(type(tree) is list and tree[:1] in (["dict"], ["ordered"]), "the state is not a dict")
             _check_nodes([tree], len(tensors), 0)
             digests = _by_index(state.get("digests", {}), len(tensors))
-            _require(_is_list([*digests.values()], int), "a digest is no number")
+            _require(_is_list([*digests.values()], int), "a digest is not a number")
             _require(type(wrapped) is dict and _is_list([*wrapped.values()], bool), '"wrapped" is malformed')
             buffers, unequal = (_indices(state.get(key, []), len(tensors)) for key in ("buffers", "unequal"))
             shards = _shards(state.get("shardings", []), state.get("spread", []), tensors)
@@ -125,9 +130,9 @@ class _Invalid(Exception):
     """Says what is wrong with a record."""
 
 
-def _require(condition: bool, complaint: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise _Invalid(complaint)
+        raise _Invalid(message)
 
 
 def _is_list(value: Any, *kinds: type) -> bool:
@@ -136,7 +141,7 @@ def _is_list(value: Any, *kinds: type) -> bool:
 
 
 def _are_shapes(shapes: Collection[Any]) -> bool:
-    """Checks each distinct shape once: however many tensors a model has, it has few shapes."""
+    """Whether all are valid shapes. Each distinct shape is checked once, since a model has few of them."""
     are_lists = {*map(type, shapes)} <= {list} and {*map(type, chain.from_iterable(shapes))} <= {int}
     return are_lists and all(map(is_shape, {*map(tuple, shapes)}))
 
@@ -148,29 +153,26 @@ def _tensors(table: Any) -> list[TensorEntry | int]:
     names, dtypes, shapes, offsets, on_host = (list(map(itemgetter(n), entries)) for n in range(5))
     _require(_is_list(names + dtypes, str) and _is_list(on_host, bool), "a tensor's entry is malformed")
     _require(_are_shapes(shapes), "the shape of a tensor is impossible")
-    _require(
-        _is_list(offsets, int, _NONE) and min(filter(None, offsets), default=0) >= 0,
-        "a tensor has an impossible offset",
-    )
-    made = map(TensorEntry._make, zip(names, dtypes, map(tuple, shapes), offsets, on_host, strict=True))
+    if not _is_list(offsets, int, _NONE) or min(filter(None, offsets), default=0) < 0:
+        raise _Invalid("a tensor has an impossible offset")
+    parsed = map(TensorEntry._make, zip(names, dtypes, map(tuple, shapes), offsets, on_host, strict=True))
     if len(entries) == len(table):
-        return list(made)
+        return list(parsed)
     ties = ((index, entry) for index, entry in enumerate(table) if type(entry) is int)
     _require(all(0 <= tie < index for index, tie in ties), "a tensor is tied to no earlier one")
-    return [entry if type(entry) is int else next(made) for entry in table]
+    return [entry if type(entry) is int else next(parsed) for entry in table]
 
 
 def _indices(indices: Any, count: int) -> frozenset[int]:
-    _require(
-        _is_list(indices, int) and all(0 <= index < count for index in indices), "an index is no tensor's"
-    )
+    if not (_is_list(indices, int) and all(0 <= index < count for index in indices)):
+        raise _Invalid("an index refers to no tensor")
     return frozenset(indices)
 
 
 def _by_index(values: Any, count: int) -> dict[int, Any]:
-    """Converts the keys, which JSON has as text."""
+    """Parse a dict whose keys are tensor indices, which JSON stores as text."""
     are_numbers = type(values) is dict and all(key.isdecimal() and len(key) < 20 for key in values)
-    _require(are_numbers and max(map(int, values), default=-1) < count, "an index is no tensor's")
+    _require(are_numbers and max(map(int, values), default=-1) < count, "an index refers to no tensor")
     return {int(key): value for key, value in values.items()}
 
 
@@ -188,14 +190,10 @@ def _region(entry: list[Any]) -> Region:
     _require(len(entry) == 5, "a sharding is malformed")
     shape, scope, placements, start, size = entry
     _require(type(scope) is str and _is_list(placements, str), "a sharding is malformed")
-    _require(
-        _are_shapes([shape, start, size]) and len(shape) == len(start) == len(size), "a region is malformed"
-    )
-    _require(
-        0 in size
-        or all(first + extent <= whole for first, extent, whole in zip(start, size, shape, strict=True)),
-        "a region lies outside its tensor",
-    )
+    if not (_are_shapes([shape, start, size]) and len(shape) == len(start) == len(size)):
+        raise _Invalid("a region is malformed")
+    is_inside = all(first + extent <= whole for first, extent, whole in zip(start, size, shape, strict=True))
+    _require(0 in size or is_inside, "a region is outside its tensor")
     for placement in map(_PLACEMENT.fullmatch, placements):
         if not placement or (placement[1] and not -len(shape) <= int(placement[1]) < len(shape)):
             raise _Invalid("a sharding has an impossible placement")
@@ -218,9 +216,9 @@ def _shards(shardings: Any, spread: Any, tensors: list[TensorEntry | int]) -> di
 
 
 def _check_nodes(nodes: Any, count: int, depth: int) -> None:
-    """`count` is the number of tensors that a node may refer to."""
+    """Validate a list of nodes, which may refer to `count` tensors."""
     if type(nodes) is not list:
-        raise _Invalid("a container's items are no list")
+        raise _Invalid("a container's items are not a list")
     if len(nodes) > 16 and {*map(type, nodes)} <= _SCALARS:
         return
     for node in nodes:
@@ -234,7 +232,8 @@ def _check_nodes(nodes: Any, count: int, depth: int) -> None:
 def _check_node(node: list[Any], count: int, depth: int) -> None:
     if depth > _DEEPEST:
         raise _Invalid("the state is nested too deeply")
-    tag, length, depth = node[0] if node else None, len(node), depth + 1
+    tag, length = node[0] if node else None, len(node)
+    depth += 1
     if (tag == "dict" and length == 3) or (tag == "ordered" and length == 4):
         if type(node[1]) is not list or not _SCALARS.issuperset(map(type, node[1])):
             _check_nodes(node[1], 0, depth)
@@ -246,20 +245,14 @@ def _check_node(node: list[Any], count: int, depth: int) -> None:
     elif tag in ("list", "tuple") and length == 2:
         _check_nodes(node[1], count, depth)
         is_valid = True
-    elif (tag, length) in (("trainable", 2), ("parameter", 3), ("array", 4)):
+    elif (tag, length) in _TENSOR_NODES:
         is_valid = type(node[1]) is int and 0 <= node[1] < count
         if tag == "array":
             _check_nodes(node[2:3], 0, depth)
             is_valid = is_valid and _are_shapes(node[3:])
         else:
             is_valid = is_valid and _is_list(node[2:], bool)
-    elif (tag, length) in (
-        ("object", 2),
-        ("object", 3),
-        ("generator", 3),
-        ("optimizer", 4),
-        ("optimizer", 5),
-    ):
+    elif (tag, length) in _STATEFUL_NODES:
         _check_nodes(node[1:2], count, depth)
         is_valid = _describes_optimizer(*node[2:]) if tag == "optimizer" else _is_list(node[2:], str)
     elif tag == "custom" and length >= 3:

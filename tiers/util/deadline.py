@@ -1,4 +1,4 @@
-"""One `timeout` over several waits."""
+"""A deadline that several waits share."""
 
 import math
 import time
@@ -9,7 +9,10 @@ _LONGEST_WAIT = 1e9
 
 
 class Deadline:
-    """Without a timeout, each wait has its own limit on a lack of progress."""
+    """The instant at which a user's `timeout` ends.
+
+    With None there is no deadline, and each wait applies its own limit on the time without progress.
+    """
 
     def __init__(self, timeout: float | None) -> None:
         if not (timeout is None or (isinstance(timeout, int | float) and not math.isnan(timeout))):
@@ -18,4 +21,5 @@ class Deadline:
 
     @property
     def left(self) -> float | None:
+        """The seconds that remain, or None if there is no deadline."""
         return None if self._end is None else max(0.0, self._end - time.monotonic())

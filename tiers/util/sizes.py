@@ -1,4 +1,4 @@
-"""Sizes as people write them, for a policy and for a driver's options alike."""
+"""Parses sizes such as "80GB", for the policy and for the options of drivers."""
 
 import re
 from decimal import Decimal
@@ -6,20 +6,20 @@ from decimal import Decimal
 NUMBER = r"(?:[0-9][0-9_]*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,2})?"
 SIZE = re.compile(rf"({NUMBER})\s*(?:([kmgtp])(i?))?(?:b|bytes?)?")
 LARGEST = 10**18
-"""Of sizes and counts. It fits into 64 bits."""
-_MOST_CHARACTERS = 100
+"""The largest size or count that is accepted. It fits into 64 bits."""
+_MAX_CHARACTERS = 100
 
 
 def quantity(value: object) -> str:
-    """In lower case, and short enough that no arithmetic on its digits takes long."""
+    """Return a value as lower-case text. Long text is refused, since arithmetic on it would be slow."""
     text = "" if isinstance(value, bool) else str(value).strip().lower()
-    if len(text) > _MOST_CHARACTERS:
-        raise ValueError(f"a quantity has at most {_MOST_CHARACTERS} characters, and this has {len(text)}")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"a quantity has at most {_MAX_CHARACTERS} characters, and this has {len(text)}")
     return text
 
 
 def parse_size(value: object) -> int:
-    """Bytes. GB is 10^9 and GiB is 2^30."""
+    """Return a size in bytes, or raise ValueError. GB is 10^9 and GiB is 2^30."""
     match = SIZE.fullmatch(quantity(value))
     if not match:
         raise ValueError(f'"{value}" is not a size; write it like 80GB or 1.5TiB')

@@ -1,26 +1,34 @@
-"""Starts the outside programs that look at storage, and gives up on those that hang on it."""
+"""Runs external programs that query storage, and abandons those that hang on it."""
 
 import os
-import subprocess
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from subprocess import DEVNULL, PIPE, CompletedProcess, Popen, TimeoutExpired
 
 from tierctl.tiers.util.threads import spawn
 
 
-def start(command: list[str]) -> subprocess.Popen[str]:
-    """Its answers come through pipes, untranslated. Raises OSError."""
-    return subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        errors="replace",
-        env=os.environ | {"LC_ALL": "C"},
-    )
+def run(
+    command: list[str], timeout: float, alive: Callable[[], None] = lambda: None
+) -> CompletedProcess[str]:
+    """Run a command in the C locale and capture its output, calling `alive` while it runs.
 
-
-def abandon(process: subprocess.Popen[str]) -> None:
-    """Does not wait: one that is stuck on a dead drive or server does not end even when killed."""
-    with suppress(PermissionError):  # It runs as root.
-        process.kill()
-    spawn(process.communicate)
+    Raises TimeoutError, or another OSError if it cannot start. Unlike `subprocess.run`, this does not wait
+    after a timeout, since a process that is stuck on a dead drive or server does not end when it is killed.
+    """
+    environment = os.environ | {"LC_ALL": "C"}
+    process = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, errors="replace", env=environment)
+    deadline = time.monotonic() + timeout
+    try:
+        while (left := deadline - time.monotonic()) > 0:
+            alive()
+            with suppress(TimeoutExpired):
+                stdout, stderr = process.communicate(timeout=min(left, 0.2))
+                return CompletedProcess(command, process.returncode, stdout, stderr)
+        raise TimeoutError
+    finally:
+        if process.returncode is None:
+            with suppress(PermissionError):  # It runs as root.
+                process.kill()
+            spawn(process.communicate)

@@ -1,4 +1,4 @@
-"""Background calls on daemon threads, so that one stuck in a dead file system never blocks exit."""
+"""Runs calls on daemon threads, so that a call that is stuck in a dead file system never blocks exit."""
 
 import threading
 from collections import deque
@@ -13,39 +13,44 @@ R = TypeVar("R")
 
 
 def spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R]:
-    """Where no thread can start, the caller does the work."""
+    """Run `call` on a new thread. If no thread can start, it runs on the caller's before this returns."""
     if started := try_to_spawn(call, daemon=daemon):
         return started
     future: Future[R] = Future()
-    _fulfil(future, [call])
+    _run_into(future, [call])
     return future
 
 
 def try_to_spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R] | None:
+    """Run `call` on a new thread. Returns None, without running it, if no thread can start."""
     future: Future[R] = Future()
     try:
-        threading.Thread(target=_fulfil, args=(future, [call]), name="tierctl", daemon=daemon).start()
+        threading.Thread(target=_run_into, args=(future, [call]), name="tierctl", daemon=daemon).start()
     except RuntimeError:  # Python is shutting down, or no address space is left for a stack.
         return None
     return future
 
 
 def failed(error: BaseException) -> Future[R]:
+    """A future that has already failed with `error`."""
     future: Future[R] = Future()
     future.set_exception(error)
     return future
 
 
-def _fulfil(future: Future[R], boxed: list[Callable[[], R]]) -> None:
-    """The call comes in a box, since a failure's traceback holds this frame and must not hold its buffers."""
+def _run_into(future: Future[R], holder: list[Callable[[], R]]) -> None:
+    """Pop the call from `holder`, run it, and put its outcome into `future`.
+
+    A failure's traceback keeps this frame alive. Popping keeps the frame from holding the call's buffers.
+    """
     try:
-        future.set_result(boxed.pop()())
+        future.set_result(holder.pop()())
     except BaseException as error:
         future.set_exception(error)
 
 
 def pipeline(call: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
-    """`map(call, items)` with up to `width` calls running. None is left running when it ends."""
+    """Like `map(call, items)`, with up to `width` calls running at once. It waits for them before it ends."""
     running: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -59,15 +64,15 @@ def pipeline(call: Callable[[T], R], items: Iterable[T], width: int) -> Iterator
 
 
 def for_each(call: Callable[[T], object], items: Iterable[T], width: int) -> None:
-    """Call on every item, in any order, from `width` threads. The first failure stops the rest."""
+    """Call `call` on every item, in any order, from `width` threads. The first failure stops the rest."""
     remaining = iter(items)
-    turn = threading.Lock()
+    lock = threading.Lock()
     stopped = threading.Event()
 
     def work() -> None:
         try:
             while not stopped.is_set():
-                with turn:
+                with lock:
                     taken = list(islice(remaining, 1))
                 if not taken:
                     return
@@ -76,10 +81,10 @@ def for_each(call: Callable[[T], object], items: Iterable[T], width: int) -> Non
             stopped.set()
             raise
 
-    helpers = [spawn(work) for _ in range(width - 1)]
+    workers = [spawn(work) for _ in range(width - 1)]
     try:
         work()
     finally:
-        wait(helpers)
-    for helper in helpers:
-        helper.result()
+        wait(workers)
+    for worker in workers:
+        worker.result()

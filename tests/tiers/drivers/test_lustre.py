@@ -122,7 +122,7 @@ def test_without_striping_saves_go_on_with_one_warning(lfs, root, monkeypatch, c
         lfs.behave(forbid=["setstripe"])
     else:
         lfs.behave(hang=["setstripe"])
-        monkeypatch.setattr(lfs_command, "DEADLINE", 1)
+        monkeypatch.setattr(lfs_command, "TIMEOUT", 1)
     driver = lustre(root)
     for name in "abc":
         driver.write(f"run/{name}", promising(4 * GIB))
@@ -134,7 +134,7 @@ def test_without_striping_saves_go_on_with_one_warning(lfs, root, monkeypatch, c
 
 def test_waiting_for_lfs_does_not_use_up_the_tiers_timeout(lfs, root, monkeypatch):
     lfs.behave(hang=["setstripe"])
-    monkeypatch.setattr(lfs_command, "DEADLINE", 3)
+    monkeypatch.setattr(lfs_command, "TIMEOUT", 3)
     Tier("lustre", lustre(root), "run", 2).write("part", promising(4 * GIB))
     assert (root / "run/part").read_bytes() == DATA
 

@@ -1,4 +1,4 @@
-"""Makes any fsspec file system keep a driver's promises. Paths are the backend's own."""
+"""Adapts an fsspec file system to the contract of a driver. Subclasses handle particular protocols."""
 
 import posixpath
 from collections.abc import Iterator
@@ -6,19 +6,20 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tierctl.tiers.driver import Entry, Stream
+from tierctl.tiers.util.log import log
 
 _PIECE = 1 << 20
 
 
 class Backend:
-    """One connection to a file system that has folders and can rename.
+    """One connection to a file system that has folders and can rename. Paths are the file system's own.
 
-    It calls nothing of fsspec's that takes a path for a pattern, as `rm`, `cat` and `copy` do, and does
-    not ask `exists`, which takes any failure for a no.
+    It avoids fsspec's `rm`, `cat` and `copy`, which treat a path as a pattern, and `exists`, which reports
+    any failure as "no". Its paths and errors may contain secrets, so only an error's type is logged here.
     """
 
     writes_in_place = False
-    """Whether `upload` by itself is whole or absent, and so needs no temporary name."""
+    """Whether `upload` is atomic by itself, and so needs no temporary name."""
 
     def __init__(self, fs: Any, root: str) -> None:
         self.fs = fs
@@ -30,19 +31,21 @@ class Backend:
 
     @property
     def moves_whole(self) -> bool:
+        """Whether `move` is atomic. fsspec's default copies the file and deletes the original."""
         from fsspec import AbstractFileSystem
 
         return type(self.fs).mv is not AbstractFileSystem.mv
 
     @property
     def anchor(self) -> str:
-        """What must exist before anything below the root can count as absent."""
+        """The folder or bucket that must exist. Without it the tier is unreachable, and not merely empty."""
         return posixpath.dirname(self.root)
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}" if self.root or self.fs.root_marker else name
 
     def require_anchor(self) -> None:
+        """Raise FileNotFoundError if the anchor does not exist."""
         if self.anchor.strip("/"):
             self.fs.info(self.anchor)
 
@@ -69,7 +72,7 @@ class Backend:
         except (FileNotFoundError, PermissionError):
             raise
         except Exception:
-            if offset >= self.size(path):  # To HTTP, a range past the end is an error.
+            if offset >= self.size(path):  # In HTTP, a range past the end is an error.
                 return 0
             raise
         if len(data) > len(into):
@@ -99,15 +102,16 @@ class Backend:
         return
 
     def tidy(self, folder: str) -> bool:
-        """Whether the folder is gone."""
+        """Remove a folder that contains no files. Returns whether it is gone."""
         with suppress(FileNotFoundError):
             gone = [entry.is_folder and self.tidy(f"{folder}/{entry.name}") for entry in self.entries(folder)]
             if not all(gone):
                 return False
             try:
                 self.fs.rmdir(folder)
-            except Exception:  # A writer came in between, or the server refuses: the folder stays.
+            except Exception as error:  # A writer has just added a file, or the server refuses.
                 self.entries(folder)  # It raises if the folder or the connection is gone.
+                log.debug("left a folder that could not be removed: %s", type(error).__name__)
                 return False
         return True
 
@@ -123,23 +127,26 @@ class Backend:
 
     @contextmanager
     def _creating(self, path: str, **settings: Any) -> Iterator[Any]:
+        """Open a file for writing, and discard it if the block fails."""
         from fsspec.spec import AbstractBufferedFile
 
         file = self.fs.open(path, "wb", **settings)
         try:
             yield file
         except BaseException:
-            with suppress(Exception):
+            try:
                 if isinstance(file, AbstractBufferedFile):
                     file.closed = True  # Closing would publish it, and so would the garbage collector.
                     file.discard()
                 else:
                     file.close()
+            except Exception as error:
+                log.debug("ignored an error while discarding an upload: %s", type(error).__name__)
             raise
 
 
 def pieces_of(stream: Stream) -> Iterator[memoryview]:
-    """Small enough that a slow link still shows signs of life."""
+    """Cut a stream into pieces that are small enough for a slow link to report progress in time."""
     for block in stream:
         for start in range(0, len(block.data), _PIECE):
             stream.alive()

@@ -12,7 +12,7 @@ _MAX_PARTS = 10_000
 
 
 class Bucket(Backend):
-    """An object store. It has no folders, and `makedirs` would create the bucket."""
+    """The backend for an object store. It has no folders, and `makedirs` would create the bucket."""
 
     moves_whole = True
 
@@ -35,9 +35,10 @@ class Bucket(Backend):
 
 
 class CommittingBucket(Bucket):
-    """A store in which an object appears only when its upload is completed: Azure, Google's, OCI and S3.
+    """The backend for stores where an object appears only once its upload completes: Azure, GCS, OCI, S3.
 
-    A temporary name would cost a copy, which Azure and OCI finish in the background and Google bills.
+    It uses no temporary name. That would need a copy, which Azure and OCI finish asynchronously and GCS
+    bills.
     """
 
     writes_in_place = True
@@ -45,9 +46,7 @@ class CommittingBucket(Bucket):
     def path(self, name: str) -> str:
         path = super().path(name)
         if "?" in name and "#" in name and not self.fs._strip_protocol(path).endswith(name):
-            raise OSError(
-                errno.EINVAL, 'this backend would store a name with "?" and "#" under another; rename it'
-            )
+            raise OSError(errno.EINVAL, 'this backend cannot store a name with "?" and "#"; rename it')
         return path
 
     def upload(self, path: str, stream: Stream) -> None:
@@ -59,7 +58,7 @@ class CommittingBucket(Bucket):
             self._upload_parts(path, stream, max(_PART, -(-stream.size // _MAX_PARTS)))
 
     def _upload_parts(self, path: str, stream: Stream, part: int) -> None:
-        """Closing completes the upload. adlfs does so even with `autocommit=False`."""
+        """Upload in parts. Closing the file completes the upload, in adlfs even with `autocommit=False`."""
         with self._creating(path, block_size=part) as file:
             for piece in pieces_of(stream):
                 file.write(piece)
@@ -68,7 +67,7 @@ class CommittingBucket(Bucket):
 
 
 class S3(CommittingBucket):
-    """s3fs can send the last part first, and complete the upload in a step of its own."""
+    """The backend for s3fs, which can send the last part and then complete the upload in a separate step."""
 
     def path(self, name: str) -> str:
         if "?versionId=" in name:
@@ -76,7 +75,7 @@ class S3(CommittingBucket):
         return super().path(name)
 
     def require_anchor(self) -> None:
-        """Older releases of s3fs have no `info` on a bucket that is empty."""
+        """Use HeadBucket, since `info` fails for an empty bucket in older releases of s3fs."""
         with suppress(PermissionError):
             self.fs.call_s3("head_bucket", Bucket=self.anchor)
 
@@ -85,7 +84,7 @@ class S3(CommittingBucket):
 
     def _upload_parts(self, path: str, stream: Stream, part: int) -> None:
         with self._creating(path, autocommit=False, block_size=part) as file:
-            self.fs.transaction.files.clear()  # It would hold on to every file that was ever opened so.
+            self.fs.transaction.files.clear()  # It would keep every file that was opened this way.
             for piece in pieces_of(stream):
                 file.write(piece)
             file.close()

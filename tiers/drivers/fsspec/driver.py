@@ -1,4 +1,4 @@
-"""The driver's methods, each on a borrowed connection."""
+"""The fsspec driver, with its pool of connections and the censoring of its errors."""
 
 import os
 import posixpath
@@ -20,10 +20,11 @@ from tierctl.tiers.drivers.fsspec.backend import Backend
 from tierctl.tiers.drivers.fsspec.failures import kind_of
 from tierctl.tiers.drivers.fsspec.protocols import adapt
 from tierctl.tiers.layout import temporary_name
-from tierctl.tiers.util.urls import censored, require_clear, secrets_in, without_password
+from tierctl.tiers.util.log import ignoring, log
+from tierctl.tiers.util.urls import censored, require_unambiguous, secrets_in, without_password
 
 R = TypeVar("R")
-_Idle = list[Backend]
+_Pool = list[Backend]
 
 _FOLDER_ATTEMPTS = 8
 _CACHES = ("simplecache", "filecache", "blockcache", "cached")
@@ -31,11 +32,15 @@ _CACHE_LINK = re.compile(rf"(?:^|(?<=::))(?:{'|'.join(_CACHES)})(?:://)?::")
 
 
 class FsspecOptions(Options):
-    options: dict[str, Any] = Field(default_factory=dict, repr=False)
+    """The keys that an fsspec tier has in the policy."""
+
+    options: dict[str, Any] = Field(
+        default_factory=dict, repr=False, description="For fsspec's file system. Give secrets as ${VAR}."
+    )
 
 
 class FsspecDriver(Driver):
-    """Lends each call a connection of its own, unless the backend's can be shared."""
+    """The driver for fsspec URLs. Each call gets its own connection, unless the backend is thread-safe."""
 
     options_type = FsspecOptions
     options: FsspecOptions
@@ -44,14 +49,14 @@ class FsspecDriver(Driver):
     def __init__(self, path: str, options: FsspecOptions) -> None:
         super().__init__(without_password(path), options)
         self._url = path
-        # By process: a forked child must neither use its parent's connections nor close them.
-        self._idle: defaultdict[int, _Idle] = defaultdict(list)
+        # One pool per process: a forked child must neither use its parent's connections nor close them.
+        self._idle: defaultdict[int, _Pool] = defaultdict(list)
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:
         if "://" not in path:
             raise ValueError("this driver takes a URL, like sftp://host/ckpt; a folder needs driver shared")
-        require_clear(path)
+        require_unambiguous(path)
         path = re.sub(r"(?:^|(?<=::))\w+(?=://)", lambda protocol: protocol[0].lower(), path)
         return re.sub(r"(?<=[^/:])/+$", "", path)
 
@@ -64,15 +69,15 @@ class FsspecDriver(Driver):
         return self._call(name, lambda backend, path: backend.read(path, offset, into)) if len(into) else 0
 
     def write(self, name: str, stream: Stream) -> None:
-        taken: int | None = None
-        unfinished = posixpath.join(posixpath.dirname(name), temporary_name())
+        sent: int | None = None
+        temporary_file = posixpath.join(posixpath.dirname(name), temporary_name())
         in_place = False
 
         def counted() -> Iterator[Block]:
-            nonlocal taken
-            taken = 0
+            nonlocal sent
+            sent = 0
             for block in stream:
-                taken += len(block.data)
+                sent += len(block.data)
                 yield block
 
         def publish(backend: Backend, path: str) -> None:
@@ -85,23 +90,24 @@ class FsspecDriver(Driver):
             for attempts_left in reversed(range(_FOLDER_ATTEMPTS)):
                 try:
                     backend.make_folder(posixpath.dirname(path))
-                    backend.upload(temporary := backend.path(unfinished), source)
+                    backend.upload(temporary := backend.path(temporary_file), source)
                     break
-                except (OSError, error_perm):
-                    # Another writer may have made the folder at the same moment, or tidied it away.
-                    if taken is not None or not attempts_left:
+                except (OSError, error_perm) as error:
+                    # Another writer may have created the folder at the same moment, or removed it.
+                    if sent is not None or not attempts_left:
                         raise
-            if (stored := backend.size(temporary)) != taken:
-                raise OSError(f"only {stored} of {taken} bytes arrived")
+                    log.debug("retrying the write of %s: %s", self._locate(name), self._censor(error))
+            if (stored := backend.size(temporary)) != sent:
+                raise OSError(f"only {stored} of {sent} bytes arrived")
             stream.alive()
             backend.move(temporary, path)
 
         try:
-            self._call(name, publish, may_repeat=lambda: taken is None)
+            self._call(name, publish, may_repeat=lambda: sent is None)
         except BaseException:
-            if taken is not None and not in_place:
-                with suppress(TierError):
-                    self.delete(unfinished)
+            if sent is not None and not in_place:
+                with ignoring(TierError, doing="removing the file of a failed write"):
+                    self.delete(temporary_file)
             raise
 
     def delete(self, name: str) -> None:
@@ -136,10 +142,14 @@ class FsspecDriver(Driver):
     def _call(
         self, name: str, call: Callable[[Backend, str], R], may_repeat: Callable[[], bool] = lambda: True
     ) -> R:
-        """Once more on a new connection if an old one fails: servers hang up on those that lie idle."""
+        """Run `call` with a connection and the backend's path for `name`, and translate its errors.
+
+        If an idle connection fails and `may_repeat()`, it retries on a new one, since servers close idle
+        ones.
+        """
         idle = self._idle[os.getpid()]
         try:
-            if backend := _borrow(idle):
+            if backend := _acquire(idle):
                 try:
                     return self._use(backend, idle, name, call)
                 except Error:
@@ -147,6 +157,7 @@ class FsspecDriver(Driver):
                 except Exception as error:
                     if kind_of(error) is not Unreachable or not may_repeat():
                         raise
+                    log.debug("retrying %s on a new connection: %s", self._locate(name), self._censor(error))
                     idle.clear()
             backend = self._connect()
             if backend.is_thread_safe and not idle:
@@ -155,11 +166,13 @@ class FsspecDriver(Driver):
         except (Error, MemoryError):
             raise
         except Exception as error:
-            # Without its cause, whose text may hold a secret.
+            # The cause is dropped, since its text may contain a secret.
             raise kind_of(error)(f"{self._locate(name)}: {self._censor(error)}") from None
 
-    def _use(self, backend: Backend, idle: _Idle, name: str, call: Callable[[Backend, str], R]) -> R:
-        """A connection that failed is not put back, since it may be in the middle of a reply."""
+    def _use(self, backend: Backend, idle: _Pool, name: str, call: Callable[[Backend, str], R]) -> R:
+        """Run `call`, and return the connection to the pool. One that failed may be mid-reply, and is
+        dropped.
+        """
         try:
             result = call(backend, backend.path(name))
         except FileNotFoundError:
@@ -168,9 +181,9 @@ class FsspecDriver(Driver):
             except FileNotFoundError:
                 advice = "create it if the URL is right"
                 raise Unreachable(f'{self.path}: "{backend.anchor}" does not exist; {advice}') from None
-            _give_back(backend, idle)
+            _release(backend, idle)
             raise Missing(f"{self._locate(name)}: no such file") from None
-        _give_back(backend, idle)
+        _release(backend, idle)
         return result
 
     def _connect(self) -> Backend:
@@ -194,27 +207,28 @@ class FsspecDriver(Driver):
         return f"{self.path}/{name}".rstrip("/")
 
     def _censor(self, error: Exception) -> str:
+        """An error's type and text, without any secret from the URL, the options or fsspec's settings."""
         from fsspec.config import conf  # Its files and its FSSPEC_* variables.
 
-        secrets = [*secrets_in(self._url), *_texts_in([self.options.options, conf])]
+        secrets = [*secrets_in(self._url), *_strings_in([self.options.options, conf])]
         text = censored(without_password(str(error)), secrets)
         return f"{type(error).__name__}: {text}".removesuffix(": ")
 
 
-def _borrow(idle: _Idle) -> Backend | None:
+def _acquire(idle: _Pool) -> Backend | None:
     with suppress(IndexError):
         return backend if (backend := idle[-1]).is_thread_safe else idle.pop()
     return None
 
 
-def _give_back(backend: Backend, idle: _Idle) -> None:
+def _release(backend: Backend, idle: _Pool) -> None:
     if not backend.is_thread_safe:
         idle.append(backend)
 
 
-def _texts_in(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _texts_in(item)
+            yield from _strings_in(item)
     elif value is not None and not isinstance(value, bool):
         yield str(value)

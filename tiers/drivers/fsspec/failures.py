@@ -1,4 +1,4 @@
-"""Tells which of a driver's errors a backend's exception amounts to."""
+"""Maps the exceptions of fsspec's backends to the error classes of a driver."""
 
 import errno
 import re

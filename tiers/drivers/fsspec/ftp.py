@@ -10,12 +10,15 @@ from typing import Any, TypeVar
 
 from tierctl.tiers.driver import Entry, Stream
 from tierctl.tiers.drivers.fsspec.backend import Backend, pieces_of
+from tierctl.tiers.util.log import log
 
 R = TypeVar("R")
 
 
 class Ftp(Backend):
-    """Uses fsspec's connection, but not its listings, which show a failure as an empty folder."""
+    """The backend for FTP. It uses fsspec's connection but not its listings, which show a
+    failure as empty.
+    """
 
     def require_anchor(self) -> None:
         if self.anchor.strip("/"):
@@ -40,7 +43,7 @@ class Ftp(Backend):
                 if not (count := data.recv_into(into[done:wanted])):
                     raise ConnectionError("the reply broke off")
                 done += count
-        with suppress(ftplib.error_temp):  # Hanging up is how a range ends, and the server says so.
+        with suppress(ftplib.error_temp):  # Closing ends a range early, which the server reports as an error.
             self.fs.ftp.voidresp()
         return done
 
@@ -56,13 +59,15 @@ class Ftp(Backend):
         self._access(path, lambda: self.fs.ftp.delete(path))
 
     def _binary(self) -> Any:
-        """Each listing leaves the connection in text mode."""
+        """The connection, switched to binary mode. Each listing leaves it in text mode."""
         self.fs.ftp.voidcmd("TYPE I")
         return self.fs.ftp
 
     def _entries(self, folder: str) -> list[Entry]:
         try:
-            kinds = {name: facts.get("type", "").lower() for name, facts in self.fs.ftp.mlsd(folder)}
+            kinds = {
+                name: attributes.get("type", "").lower() for name, attributes in self.fs.ftp.mlsd(folder)
+            }
         except ftplib.error_perm as error:
             if not str(error).startswith(("500", "502")):
                 raise
@@ -79,17 +84,20 @@ class Ftp(Backend):
         return [Entry(row[8], row[0][0] == "d") for row in rows if row[8] not in (".", "..")]
 
     def _access(self, path: str, command: Callable[[], R], attempts: int = 4) -> R:
-        """FTP has one code for "absent" and "forbidden"; the parent's listing tells them apart.
+        """Run a command on `path`, and raise FileNotFoundError if the path does not exist.
 
-        A name that it shows may have come back in between, so only a refusal that persists counts.
+        FTP has one code for "absent" and "forbidden", so the parent's listing is used to tell them apart. A
+        name in that listing may have just been recreated, so only a refusal that repeats counts as
+        forbidden.
         """
         try:
             return command()
         except ftplib.error_perm as error:
             parent, name = posixpath.split(path)
-            says_so = "no such file" in str(error).lower()
-            if name and (says_so or name not in {entry.name for entry in self.entries(parent)}):
+            is_absent = "no such file" in str(error).lower()
+            if name and (is_absent or name not in {entry.name for entry in self.entries(parent)}):
                 raise FileNotFoundError(path) from None
             if attempts == 1:
                 raise
+        log.debug("retrying a command that the FTP server refused for %s", path)
         return self._access(path, command, attempts - 1)

@@ -9,7 +9,7 @@ from tierctl.tiers.drivers.mount_points import MountCheck
 
 
 class Local(Backend):
-    """fsspec itself never syncs."""
+    """The backend for local files. It adds the mount check, and the syncs that fsspec never makes."""
 
     def __init__(self, fs: Any, root: str) -> None:
         super().__init__(fs, root)

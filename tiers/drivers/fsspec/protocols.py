@@ -1,4 +1,4 @@
-"""Finds the backend that suits an fsspec file system."""
+"""Chooses the backend for an fsspec file system by its protocol."""
 
 from typing import Any
 
@@ -21,11 +21,12 @@ _BACKENDS: dict[str, type[Backend]] = {
 
 
 def adapt(fs: Any, root: str) -> Backend:
+    """Wrap a file system in the backend for its protocol, and turn off its cache of listings."""
     from fsspec.implementations.dirfs import DirFileSystem
 
-    while isinstance(fs, DirFileSystem):  # It would hide what kind of storage lies below.
+    while isinstance(fs, DirFileSystem):  # It would hide the protocol of the file system that it wraps.
         fs, root = fs.fs, f"{fs.path}/{root}" if root != fs.path else root
-    # Not given as an option, since sftp and others pass on to their client what they do not know.
+    # This is not passed as an option, since sftp and others forward unknown options to their client.
     fs.dircache.use_listings_cache = False
     fs.dircache.clear()
     protocols = [fs.protocol] if isinstance(fs.protocol, str) else fs.protocol

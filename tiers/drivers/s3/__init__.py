@@ -1,4 +1,4 @@
-"""The driver for S3 and the stores that speak its protocol."""
+"""The driver for S3 and S3-compatible stores."""
 
 from tierctl.tiers.drivers.s3.driver import S3Driver
 from tierctl.tiers.drivers.s3.options import S3Options

@@ -1,9 +1,9 @@
-"""Sends requests to one bucket, and tries again with backoff where that may help."""
+"""Sends requests to one bucket, and retries those that may succeed later."""
 
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -11,18 +11,21 @@ from typing import Any, TypeVar
 from tierctl.errors import Error, TierError
 from tierctl.tiers.drivers.s3.failures import Failure, explain
 from tierctl.tiers.drivers.s3.options import S3Options
+from tierctl.tiers.util.backoff import Backoff
+from tierctl.tiers.util.log import log
 
 R = TypeVar("R")
 
-_SHARE = 0.4
-"""Of the tier's timeout, for one silence and again for the retries after it, so that both fit."""
+_BACKOFF = Backoff(0.05, 5)
+_TIMEOUT_FRACTION = 0.4
+"""The fraction of the tier's timeout for one unanswered request, and again for the retries after it."""
 
 while_completing: ContextVar[Callable[[], None]] = ContextVar("while_completing", default=lambda: None)
-"""Called for each byte of the reply to a completion, which a store keeps open with blanks."""
+"""Called for each byte of the reply to CompleteMultipartUpload, which a store keeps open with spaces."""
 
 
 class _Cause(Exception):
-    """Stands in for botocore's exception, whose words would show in a traceback, secrets and all."""
+    """Replaces botocore's exception as an error's cause, since its text could show secrets in a traceback."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.code or failure.kind.__name__)
@@ -37,16 +40,17 @@ def is_from_minio(reply: Any) -> bool:
 
 
 def code_of(error: TierError) -> str:
-    """The store's error code, if it was the store that answered."""
+    """The store's error code, or "" if the store did not answer."""
     return error.__cause__.code if isinstance(error.__cause__, _Cause) else ""
 
 
 def status_of(error: TierError) -> int:
+    """The HTTP status, or 0 if the store did not answer."""
     return error.__cause__.status if isinstance(error.__cause__, _Cause) else 0
 
 
 class Bucket:
-    """Names are relative to the tier's prefix."""
+    """A client for one bucket, which connects on first use. Names are relative to the tier's prefix."""
 
     def __init__(self, path: str, options: S3Options, timeout: Callable[[], float]) -> None:
         self._timeout = timeout
@@ -61,16 +65,23 @@ class Bucket:
         return self.prefix + name
 
     def send(self, operation: str, **fields: Any) -> Any:
-        """One attempt, for use within `retrying`."""
+        """Send a request once. It raises botocore's errors, so call it only inside `retrying`."""
         with self._lock:
-            client = self._client = self._client or _connect(self.options, _SHARE * self._timeout())
+            client = self._client = self._client or _connect(
+                self.options, _TIMEOUT_FRACTION * self._timeout()
+            )
         return getattr(client, operation)(Bucket=self.name, **fields)
 
-    def request(self, operation: str, name: str, **fields: Any) -> Any:
-        return self.retrying(operation, name, partial(self.send, operation, **fields))
+    def request(self, operation: str, name: str, *, final: Collection[str] = (), **fields: Any) -> Any:
+        """Send a request, with retries. `name` is the file or folder to name in an error."""
+        return self.retrying(operation, name, partial(self.send, operation, **fields), final=final)
 
-    def head(self, name: str) -> Any:
-        return self.request("head_object", name, Key=self.key(name))
+    def on_object(self, operation: str, name: str, **fields: Any) -> Any:
+        """Send a request about the object `name`, with retries."""
+        return self.request(operation, name, Key=self.key(name), **fields)
+
+    def head(self, name: str, **fields: Any) -> Any:
+        return self.on_object("head_object", name, **fields)
 
     def retrying(
         self,
@@ -79,11 +90,12 @@ class Bucket:
         attempt: Callable[[], R],
         *,
         progress: Callable[[], int] = lambda: 0,
-        final: frozenset[str] = frozenset(),
+        final: Collection[str] = (),
     ) -> R:
-        """botocore's own retries are off: they do not cover a body that breaks off.
+        """Call `attempt` until it succeeds, or raise a TierError without secrets.
 
-        Attempts are counted since `progress` last reached a new height. A `final` code gets no other.
+        The count of attempts restarts whenever `progress` reaches a new maximum. An error code in `final`
+        is not retried. botocore's own retries are off, since they do not cover a reply that breaks off.
         """
         failed, furthest, deadline = 0, 0, 0.0
         while True:
@@ -95,23 +107,25 @@ class Bucket:
                 failure = explain(error, operation, self.name)
             failed = 1 if progress() > furthest else failed + 1
             furthest = max(furthest, progress())
-            deadline = time.monotonic() + _SHARE * self._timeout() if failed == 1 else deadline
-            if failure.of_credentials:
+            deadline = time.monotonic() + _TIMEOUT_FRACTION * self._timeout() if failed == 1 else deadline
+            if failure.is_about_credentials:
                 self._client = None  # A client never rereads the credentials file, which may be renewed.
+            explained = failure.at(f"{self.path}/{name}".rstrip("/"))
             if failed >= failure.attempts or failure.code in final or time.monotonic() >= deadline:
-                raise failure.at(f"{self.path}/{name}".rstrip("/")) from _Cause(failure)
-            pause = random.SystemRandom().uniform(0.5, 1) * min(5, 0.05 * 2**failed)
+                raise explained from _Cause(failure)
+            log.debug("retrying %s after attempt %d: %s", operation, failed, explained)
+            pause = random.SystemRandom().uniform(0.5, 1) * _BACKOFF.delay(failed)
             time.sleep(max(0, min(pause, deadline - time.monotonic())))
 
 
-def _connect(options: S3Options, silence: float) -> Any:
+def _connect(options: S3Options, read_timeout: float) -> Any:
     import boto3
     from botocore.config import Config
 
     config = Config(
         retries={"mode": "standard", "total_max_attempts": 1},
-        connect_timeout=min(10, silence),
-        read_timeout=silence,
+        connect_timeout=min(10, read_timeout),
+        read_timeout=read_timeout,
         max_pool_connections=32,
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
@@ -125,7 +139,7 @@ def _connect(options: S3Options, silence: float) -> Any:
 
 
 def _send_watched(http: Any, request: Any, **event: object) -> Any:
-    """botocore would read the reply in one piece, and a store at work would look like a dead one."""
+    """Send a request and read its reply byte by byte. Read in one piece, a busy store would look dead."""
     request.stream_output = True
     response = http.send(request)
     response.raw = _WatchedReply(response.raw)
@@ -134,6 +148,8 @@ def _send_watched(http: Any, request: Any, **event: object) -> Any:
 
 
 class _WatchedReply:
+    """Wraps a raw HTTP reply, and calls `while_completing` for each byte that arrives."""
+
     def __init__(self, raw: Any) -> None:
         self._raw = raw
 
@@ -145,4 +161,4 @@ class _WatchedReply:
                 reply += byte
         finally:
             self._raw.close()
-        yield bytes(reply.lstrip())  # XML allows no blanks before its declaration.
+        yield bytes(reply.lstrip())  # XML allows no spaces before its declaration.

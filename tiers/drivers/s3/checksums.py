@@ -1,11 +1,10 @@
-"""Finds out which checksum a store compares with what it receives, and works it out for a part."""
+"""Finds out which checksum a store verifies on upload, and computes that checksum for a part."""
 
 import base64
 import hashlib
 import posixpath
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, status_of
 from tierctl.tiers.drivers.s3.failures import MISMATCH
 from tierctl.tiers.drivers.s3.options import FROZEN_CLASSES
 from tierctl.tiers.drivers.s3.parts import Part
+from tierctl.tiers.util.log import ignoring
 
 Checksum = Literal["ChecksumCRC32C", "ContentMD5"]
 CRC32C: Checksum = "ChecksumCRC32C"
@@ -26,11 +26,16 @@ def encode(crc32c: int) -> str:
     return base64.b64encode(crc32c.to_bytes(4, "big")).decode()
 
 
-def field(checksum: Checksum, part: Part) -> dict[str, str]:
-    """The CRC32C is known from the snapshot. An MD5 is tied to it, by taking both of the same bytes."""
+def request_field(checksum: Checksum, part: Part) -> dict[str, str]:
+    """The request field that carries a part's checksum.
+
+    The CRC32C is known from the snapshot. For an MD5, the CRC32C is computed again from the same bytes,
+    which proves that they have not changed in memory.
+    """
     if checksum == CRC32C:
         return {CRC32C: encode(part.crc32c)}
-    md5, seen = hashlib.md5(usedforsecurity=False), []
+    md5 = hashlib.md5(usedforsecurity=False)
+    seen = []
     for piece in part.pieces():
         md5.update(piece)
         seen.append((Block.of(piece).crc32c, len(piece)))
@@ -40,12 +45,12 @@ def field(checksum: Checksum, part: Part) -> dict[str, str]:
 
 
 def is_unsupported(error: TierError) -> bool:
-    """Whether this may be a store's answer to a header that it does not know."""
+    """Whether the error may mean that the store does not know a header."""
     return isinstance(error, Unreachable) and status_of(error) in (400, 501)
 
 
 def md5_in(reply: Any) -> str | None:
-    """The reply's ETag, spelt as a Content-MD5, if it has the form of one."""
+    """The reply's ETag in the encoding of Content-MD5, or None if the ETag does not look like an MD5."""
     etag = reply.get("ETag", "").strip('"')
     return base64.b64encode(bytes.fromhex(etag)).decode() if re.fullmatch("[0-9a-fA-F]{32}", etag) else None
 
@@ -63,32 +68,41 @@ class Check(Enum):
 
     REFUSES = auto()
     TELLS = auto()
-    """It keeps them, but answers with their MD5 as the ETag."""
+    """The store keeps them, but returns their MD5 as the ETag."""
     NOTHING = auto()
 
 
 class Checks:
-    """What is known of one store. Only its answer to a wrong checksum counts: some echo any."""
+    """What is known about one store's checksums.
+
+    It is learnt by sending a wrong checksum, since some stores echo any checksum without verifying it.
+    """
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
-        self.strays: set[str] = set()
-        """The keys of the trials, which stay where a store takes one and this user may not delete it."""
+        self.test_keys: set[str] = set()
+        """The keys of accepted test objects. Listings hide them, since the user may be unable to delete."""
         self._found: dict[Checksum, Check] = {}
 
     @property
     def made(self) -> Check | None:
-        """None before the first write. MD5 is the last resort, and is tried out only where it is needed."""
+        """The check that uploads get; None before the first write. MD5 is tested only if CRC32C cannot be
+        used.
+        """
         return self._found.get(MD5) or (Check.REFUSES if self._found.get(CRC32C) is Check.REFUSES else None)
 
     def choose(self, name: str, alive: Callable[[], None]) -> Checksum:
-        return CRC32C if self._find(CRC32C, name, alive) is Check.REFUSES else self.fall_back(name, alive)
+        """The checksum to send with the upload of `name`."""
+        return (
+            CRC32C if self._test_once(CRC32C, name, alive) is Check.REFUSES else self.fall_back(name, alive)
+        )
 
     def fall_back(self, name: str, alive: Callable[[], None]) -> Checksum:
-        self._find(MD5, name, alive)
+        self._test_once(MD5, name, alive)
         return MD5
 
     def shows_damage(self, reply: Any, md5: str) -> bool:
+        """Whether the ETag of an upload shows that the store received other bytes than were sent."""
         if self.made is not Check.TELLS:
             return False
         if (arrived := md5_in(reply)) is None:  # A store may give other ETags for parts, or in another class.
@@ -96,7 +110,9 @@ class Checks:
         return arrived not in (None, md5)
 
     def require_for_data(self) -> None:
-        """What freezes on arrival cannot be read back, so nothing but the store can check it."""
+        """Raise Denied if data would be frozen on arrival unchecked, since it could not be read back
+        either.
+        """
         storage_class = self._bucket.options.storage_class
         if storage_class in FROZEN_CLASSES and self.made is Check.NOTHING:
             raise Denied(
@@ -105,17 +121,17 @@ class Checks:
                 "move the objects over 16 MiB after a day"
             )
 
-    def _find(self, checksum: Checksum, name: str, alive: Callable[[], None]) -> Check:
-        """No lock, behind which one hung call would hold up the rest: the first answer stands."""
+    def _test_once(self, checksum: Checksum, name: str, alive: Callable[[], None]) -> Check:
+        """Test a checksum unless that is done. It takes no lock, so one hung call cannot block the others."""
         if checksum not in self._found:
-            self._found.setdefault(checksum, self._send_wrong(checksum, name, alive))
+            self._found.setdefault(checksum, self._send_wrong_checksum(checksum, name, alive))
         return self._found[checksum]
 
-    def _send_wrong(self, checksum: Checksum, name: str, alive: Callable[[], None]) -> Check:
-        """Beside `name`, where this user may write. A store that refuses keeps nothing of it."""
+    def _send_wrong_checksum(self, checksum: Checksum, name: str, alive: Callable[[], None]) -> Check:
+        """Upload a test object with a wrong checksum next to `name`, where this user may write."""
         bucket, body = self._bucket, b"these bytes"
         key = bucket.key(posixpath.join(posixpath.dirname(name), layout.temporary_name()))
-        fields = field(checksum, _part_of(b"other bytes")) | bucket.options.for_new_object(bulk=False)
+        fields = request_field(checksum, _part_of(b"other bytes")) | bucket.options.for_new_object(bulk=False)
 
         def attempt() -> Any:
             alive()
@@ -129,10 +145,10 @@ class Checks:
             if is_unsupported(error):
                 return Check.NOTHING
             raise
-        self.strays.add(key)
-        with suppress(TierError):
+        self.test_keys.add(key)
+        with ignoring(TierError, doing="removing the object that tested a checksum"):
             bucket.request("delete_object", name, Key=key)
-        return Check.TELLS if md5_in(reply) == field(MD5, _part_of(body))[MD5] else Check.NOTHING
+        return Check.TELLS if md5_in(reply) == request_field(MD5, _part_of(body))[MD5] else Check.NOTHING
 
 
 def _part_of(data: bytes) -> Part:

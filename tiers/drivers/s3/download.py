@@ -1,18 +1,20 @@
-"""Reads one range of a file into a buffer, going on from where a reply broke off."""
+"""Reads one range of an object into a buffer, and resumes where a reply broke off."""
 
 import re
 from typing import Any
 
 from tierctl.errors import Unreachable
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, status_of
+from tierctl.tiers.util.log import log
 
 _PIECE = 1 << 20
 _PIECE_AFTER_BREAK = 16 << 10
-"""A piece that is cut short is lost whole, so small ones get further over a bad line."""
+"""A piece that is cut short is lost entirely, so small pieces get further on a bad connection."""
 _RESTARTS = 3
 
 
 def read(bucket: Bucket, name: str, offset: int, into: memoryview) -> int:
+    """Implements `Driver.read`. It starts again if the object is replaced during the read."""
     for _ in range(_RESTARTS):
         download = _Download(bucket, name, offset, into)
         try:
@@ -22,11 +24,12 @@ def read(bucket: Bucket, name: str, offset: int, into: memoryview) -> int:
                 return download.done
             if status_of(error) != 412:
                 raise
-    raise Unreachable(f"{bucket.path}/{name} is replaced again and again while it is read; try later")
+            log.debug("restarting the read of %s/%s, which has been replaced", bucket.path, name)
+    raise Unreachable(f"{bucket.path}/{name} keeps being replaced while it is read; try later")
 
 
 class _Download:
-    """Of one version of the file: the store answers 412 once that has been replaced."""
+    """A read of one version of an object. The store answers 412 once that version has been replaced."""
 
     def __init__(self, bucket: Bucket, name: str, offset: int, into: memoryview) -> None:
         self.done = 0
@@ -43,33 +46,36 @@ class _Download:
         return self.done
 
     def _attempt(self) -> None:
-        start, piece = self._offset + self.done, _PIECE_AFTER_BREAK if self._version else _PIECE
+        start = self._offset + self.done
+        piece = _PIECE_AFTER_BREAK if self._version else _PIECE
         span = f"bytes={start}-{self._offset + self._wanted - 1}"
         reply = self._bucket.send("get_object", Key=self._bucket.key(self._name), Range=span, **self._version)
         self._version = {"IfMatch": reply["ETag"]} if "ETag" in reply else {}
         with reply["Body"] as body:
-            if given := re.match(r"bytes (\d+)-(\d+)/(\d+)?", reply.get("ContentRange", "")):
-                first, stop = int(given[1]), int(given[2]) + 1
+            if content_range := re.match(r"bytes (\d+)-(\d+)/(\d+)?", reply.get("ContentRange", "")):
+                first, stop = int(content_range[1]), int(content_range[2]) + 1
                 if not first <= start < stop:
-                    raise ConnectionError(f"the store answered {span} with {given[0]}")
-                size = int(given[3]) if given[3] else None
+                    raise ConnectionError(f"the store answered {span} with {content_range[0]}")
+                size = int(content_range[3]) if content_range[3] else None
             else:  # The store ignores Range, and sends the whole file.
                 first, stop, size = 0, self._offset + self._wanted, reply.get("ContentLength")
             if size is not None:
                 self._wanted = max(self.done, min(self._wanted, size - self._offset))
             end = min(self._wanted, stop - self._offset)
             if self.done < end and not (_skip(body, start - first) and self._fill(body, end, piece)):
-                if given or size is not None:
+                if content_range or size is not None:
                     raise ConnectionError("the reply broke off")
                 self._wanted = self.done  # A chunked reply, which would have raised had it broken off.
 
     def _fill(self, body: Any, end: int, piece: int) -> bool:
+        """Read the body into the buffer up to `end`. Returns whether it got that far."""
         while self.done < end and (got := body.readinto(self._into[self.done : min(end, self.done + piece)])):
             self.done += got
         return self.done == end
 
 
 def _skip(body: Any, count: int) -> bool:
+    """Discard `count` bytes of the body. Returns whether it had that many."""
     while count and (skipped := len(body.read(min(count, _PIECE)))):
         count -= skipped
     return not count

@@ -1,4 +1,4 @@
-"""The driver's methods, each in terms of S3's requests."""
+"""The S3 driver, which maps each method of `Driver` to S3 requests."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,11 +11,14 @@ from tierctl.tiers.drivers.s3.checksums import Check, Checks, is_unsupported, wh
 from tierctl.tiers.drivers.s3.failures import without_secrets
 from tierctl.tiers.drivers.s3.options import BILLED_DAYS, S3Options
 from tierctl.tiers.drivers.s3.upload import Upload
+from tierctl.tiers.util.log import log
 
 _DAY = 86_400.0
 
 
 class S3Driver(Driver):
+    """The driver for s3://bucket/prefix. Credentials come from the AWS variables or files."""
+
     options_type = S3Options
     options: S3Options
     parallelism = 6
@@ -29,7 +32,7 @@ class S3Driver(Driver):
 
     @property
     def checks_writes(self) -> bool:  # type: ignore[override]
-        """Known from the first write on."""
+        """False until the first write, which tests the store."""
         return self._checks.made in (Check.REFUSES, Check.TELLS)
 
     @property
@@ -48,14 +51,14 @@ class S3Driver(Driver):
 
     def list(self, folder: str) -> Sequence[Entry]:
         prefix = self._bucket.key(f"{folder}/")
-        entries, paging = [], dict[str, str]()
+        entries = []
+        paging: dict[str, str] = {}
         while True:
             page = self._bucket.request("list_objects_v2", folder, Prefix=prefix, Delimiter="/", **paging)
             keys = (item["Key"] for item in page.get("Contents", ()))
-            entries += [Entry(key[len(prefix) :]) for key in keys if key not in self._checks.strays]
-            entries += [
-                Entry(item["Prefix"][len(prefix) : -1], True) for item in page.get("CommonPrefixes", ())
-            ]
+            entries += [Entry(key[len(prefix) :]) for key in keys if key not in self._checks.test_keys]
+            folders = (item["Prefix"] for item in page.get("CommonPrefixes", ()))
+            entries += [Entry(key[len(prefix) : -1], is_folder=True) for key in folders]
             if not page.get("IsTruncated"):
                 return [entry for entry in dict.fromkeys(entries) if entry.name]
             if page.get("NextContinuationToken") in (None, "", paging.get("ContinuationToken")):
@@ -70,19 +73,18 @@ class S3Driver(Driver):
 
     def delete(self, name: str) -> None:
         with suppress(Missing):
-            self._bucket.request("delete_object", name, Key=self._bucket.key(name))
+            self._bucket.on_object("delete_object", name)
 
     def modified(self, name: str) -> float:
         return float(self._bucket.head(name)["LastModified"].timestamp())
 
     def stat(self, name: str) -> Stat:
         try:
-            head = self._bucket.request(
-                "head_object", name, Key=self._bucket.key(name), ChecksumMode="ENABLED"
-            )
-        except (Denied, Unreachable) as error:  # Under KMS, asking for the checksum takes kms:Decrypt.
+            head = self._bucket.head(name, ChecksumMode="ENABLED")
+        except (Denied, Unreachable) as error:  # Under KMS, asking for the checksum needs kms:Decrypt.
             if not (isinstance(error, Denied) or is_unsupported(error)):
                 raise
+            log.debug("retrying head_object without the checksum: %s", error)
             head = self._bucket.head(name)
         modified = head["LastModified"].timestamp()
         return Stat(head["ContentLength"], modified, whole_crc32c_in(head), head.get("ETag"))

@@ -1,4 +1,4 @@
-"""Says what a failed request amounts to: which error, in what words, and how many attempts it is worth."""
+"""Maps a failed request to an error class, a message without secrets, and a number of attempts."""
 
 import re
 from typing import NamedTuple
@@ -23,7 +23,7 @@ _KINDS: dict[str, type[TierError]] = {
     "QuotaExceeded": Full,
     "507": Full,
 }
-_PASSING = MISMATCH | {
+_TRANSIENT = MISMATCH | {
     "RequestTimeout",
     "IncompleteBody",
     "OperationAborted",
@@ -32,7 +32,7 @@ _PASSING = MISMATCH | {
     "KMS.ThrottlingException",
 }
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
-_UNKNOWN = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
+_REJECTED = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
 _ADVICE = {
     "NoSuchBucket": 'there is no bucket "{bucket}"; create it, or correct path and endpoint_url',
     "InvalidStorageClass": "the store has no such storage class; correct storage_class",
@@ -60,64 +60,74 @@ _SECRETS = re.compile(
 
 
 class Failure(NamedTuple):
+    """A failed request. `attempts` is how often it is worth trying in all. `text` is not yet censored."""
+
     kind: type[TierError]
     text: str
     attempts: int = 1
     code: str = ""
     status: int = 0
-    of_credentials: bool = False
+    is_about_credentials: bool = False
 
     def at(self, where: str) -> TierError:
-        said = without_secrets(self.text)
-        return self.kind(f"no answer from {where}; {said}" if self.kind is Hung else f"{where}: {said}")
+        """The error to raise or log for the location `where`, without secrets."""
+        text = without_secrets(self.text)
+        return self.kind(f"no answer from {where}; {text}" if self.kind is Hung else f"{where}: {text}")
 
 
 def explain(error: Exception, operation: str, bucket: str) -> Failure:
+    """Classify any exception that a request raised."""
     from botocore import exceptions
+    from urllib3.exceptions import TimeoutError as SocketTimeout
 
     if isinstance(error, exceptions.ClientError):
-        said = error.response.get("Error", {})
-        code = str(said.get("Code", ""))
+        details = error.response.get("Error", {})
+        code = str(details.get("Code", ""))
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        refusal = _refusal(code, status, said.get("Message") or "", operation, bucket)
+        refusal = _explain_reply(code, status, details.get("Message") or "", operation, bucket)
         return refusal._replace(text=f"{refusal.text} ({code or status})", code=code, status=status)
     if isinstance(error, exceptions.NoCredentialsError):
         advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the tier's profile"
-        return Failure(Denied, f"no AWS credentials were found; {advice}", of_credentials=True)
+        return Failure(Denied, f"no AWS credentials were found; {advice}", is_about_credentials=True)
     if isinstance(error, exceptions.ProfileNotFound | exceptions.PartialCredentialsError):
-        return Failure(Denied, str(error), of_credentials=True)
-    if isinstance(
-        error, exceptions.CredentialRetrievalError | exceptions.SSOError | exceptions.TokenRetrievalError
-    ):
-        # Its words may be the output of a credential_process.
+        return Failure(Denied, str(error), is_about_credentials=True)
+    not_fetched = exceptions.CredentialRetrievalError | exceptions.SSOError | exceptions.TokenRetrievalError
+    if isinstance(error, not_fetched):  # Its text may be the output of a credential_process.
         text = f"the AWS credentials cannot be fetched ({type(error).__name__}); log in again"
-        return Failure(Denied, text, 2, of_credentials=True)
+        return Failure(Denied, text, 2, is_about_credentials=True)
     if isinstance(error, RuntimeError) and "expired" in str(error):  # botocore has no class for it.
-        return Failure(Denied, "the AWS credentials have expired; renew them", 2, of_credentials=True)
+        return Failure(Denied, "the AWS credentials have expired; renew them", 2, is_about_credentials=True)
     if "Invalid header value" in str(error):  # It quotes the value.
         advice = "check that the AWS variables or files have no line ending within a value"
-        return Failure(Denied, f"the AWS credentials cannot be sent; {advice}", of_credentials=True)
-    if _is_silence(error):
+        return Failure(Denied, f"the AWS credentials cannot be sent; {advice}", is_about_credentials=True)
+    timeouts = exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | SocketTimeout
+    is_closed = isinstance(error, exceptions.ConnectionClosedError)  # As when the store stops taking a body.
+    if isinstance(error, timeouts) or (is_closed and "timed out" in str(error.__context__)):
         advice = "check the store and the network, or raise the tier's timeout"
         return Failure(Hung, advice, _ATTEMPTS_IF_SILENT)
-    return Failure(Unreachable, str(error) or type(error).__name__, _attempts(error))
+    text = str(error) or type(error).__name__
+    if isinstance(error, exceptions.EndpointConnectionError):
+        return Failure(Unreachable, text, _ATTEMPTS_IF_REFUSED)
+    permanent = exceptions.ParamValidationError | exceptions.ConfigParseError | ValueError
+    return Failure(Unreachable, text, 1 if isinstance(error, permanent) else _ATTEMPTS)
 
 
 def without_secrets(text: str) -> str:
+    """Replace credentials, signatures and secret environment variables in `text` with ***."""
     return _SECRETS.sub("***", censored(text, ()))
 
 
-def _refusal(code: str, status: int, message: str, operation: str, bucket: str) -> Failure:
-    """What a store says about credentials may quote them, so that is left out."""
+def _explain_reply(code: str, status: int, message: str, operation: str, bucket: str) -> Failure:
+    """Classify the store's error reply. Its message about credentials is dropped, since it may quote them."""
     if code in _EXPIRED:
-        return Failure(Denied, "the AWS credentials have expired; renew them", 2, of_credentials=True)
-    if code in _UNKNOWN:
+        return Failure(Denied, "the AWS credentials have expired; renew them", 2, is_about_credentials=True)
+    if code in _REJECTED:
         text = "the store does not accept the AWS credentials; correct them, or the tier's profile"
-        return Failure(Denied, text, 2, of_credentials=True)
+        return Failure(Denied, text, 2, is_about_credentials=True)
     if code in _ADVICE or code in _KINDS:
         text = _ADVICE[code].format(bucket=bucket) if code in _ADVICE else message or "the store refuses"
         return Failure(_KINDS.get(code, Unreachable), text)
-    if code not in _PASSING and (code.startswith("KMS.") or re.search(r"\bkms\b", message, re.IGNORECASE)):
+    if code not in _TRANSIENT and (code.startswith("KMS.") or re.search(r"\bkms\b", message, re.IGNORECASE)):
         advice = "check kms_key_id, and allow kms:GenerateDataKey and kms:Decrypt on that key"
         return Failure(Denied, f'the KMS key for bucket "{bucket}" cannot be used: {message}; {advice}')
     if status in (401, 403) or code == "AccessDenied":
@@ -126,23 +136,5 @@ def _refusal(code: str, status: int, message: str, operation: str, bucket: str) 
         if action == "s3:GetObject":
             text += ", and s3:ListBucket, without which an absent file is refused too"
         return Failure(Denied, text)
-    passing = code in _PASSING or status in (200, 408, 429) or (status >= 500 and status != 501)
-    return Failure(Unreachable, message or "the store refuses", _ATTEMPTS if passing else 1)
-
-
-def _is_silence(error: Exception) -> bool:
-    from botocore import exceptions
-    from urllib3.exceptions import TimeoutError as Silence
-
-    if isinstance(error, exceptions.ConnectionClosedError):
-        return "timed out" in str(error.__context__)  # The store stopped taking a body.
-    return isinstance(error, exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | Silence)
-
-
-def _attempts(error: Exception) -> int:
-    from botocore import exceptions
-
-    if isinstance(error, exceptions.EndpointConnectionError):
-        return _ATTEMPTS_IF_REFUSED
-    hopeless = exceptions.ParamValidationError | exceptions.ConfigParseError | ValueError
-    return 1 if isinstance(error, hopeless) else _ATTEMPTS
+    is_transient = code in _TRANSIENT or status in (200, 408, 429) or (status >= 500 and status != 501)
+    return Failure(Unreachable, message or "the store refuses", _ATTEMPTS if is_transient else 1)

@@ -7,6 +7,7 @@ from tierctl.tiers.driver import Thaw
 from tierctl.tiers.drivers.s3 import download
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of
 from tierctl.tiers.drivers.s3.options import BILLED_DAYS, FROZEN_CLASSES
+from tierctl.tiers.util.log import log
 
 _HOUR = 3600
 _FLEXIBLE = {
@@ -19,7 +20,10 @@ _NO_CAPACITY = "GlacierExpeditedRetrievalNotAvailable"
 
 
 def thaw(bucket: Bucket, name: str) -> Thaw | None:
-    """One HEAD, unless it starts the thaw: a second request for one is billed, and moves its expiry."""
+    """Implements `Driver.thaw`. It sends one HEAD, and requests a restore only if none is under way.
+
+    A second request for a restore would be billed, and would move its expiry.
+    """
     head = bucket.head(name)
     state = head.get("Restore", "")
     is_under_way = 'ongoing-request="true"' in state
@@ -31,12 +35,13 @@ def thaw(bucket: Bucket, name: str) -> Thaw | None:
     if is_under_way:
         return times[speed]
     try:
-        is_pending = _start(bucket, name, head, speed)
+        is_pending = _request_restore(bucket, name, head, speed)
     except TierError as error:
         if code_of(error) != _NO_CAPACITY:
             raise
+        log.debug("retrying the thaw at standard speed: %s", error)
         speed = "standard"
-        is_pending = _start(bucket, name, head, speed)
+        is_pending = _request_restore(bucket, name, head, speed)
     return times[speed] if is_pending else None
 
 
@@ -44,25 +49,20 @@ def _is_frozen(bucket: Bucket, name: str, head: Any) -> bool:
     storage_class = head.get("StorageClass", "STANDARD")
     if storage_class in BILLED_DAYS:
         return storage_class in FROZEN_CLASSES or "ArchiveStatus" in head
-    try:  # Of another store's class, only a read tells.
+    try:  # For a class that AWS does not have, only a read can show it.
         download.read(bucket, name, 0, memoryview(bytearray(1)))
     except Frozen:
         return True
     return False
 
 
-def _start(bucket: Bucket, name: str, head: Any, speed: str) -> bool:
-    """Whether there is anything to wait for."""
-    wish: dict[str, Any] = {"GlacierJobParameters": {"Tier": speed.capitalize()}}
+def _request_restore(bucket: Bucket, name: str, head: Any, speed: str) -> bool:
+    """Request a restore. Returns whether there is anything to wait for."""
+    request: dict[str, Any] = {"GlacierJobParameters": {"Tier": speed.capitalize()}}
     if "ArchiveStatus" not in head:  # Intelligent-Tiering moves the object back, for no set time.
-        wish["Days"] = bucket.options.thaw_days
+        request["Days"] = bucket.options.thaw_days
     try:
-        reply = bucket.retrying(
-            "restore_object",
-            name,
-            lambda: bucket.send("restore_object", Key=bucket.key(name), RestoreRequest=wish),
-            final=frozenset({_NO_CAPACITY}),
-        )
+        reply = bucket.on_object("restore_object", name, RestoreRequest=request, final={_NO_CAPACITY})
     except TierError as error:
         if code_of(error) in ("RestoreAlreadyInProgress", "ObjectAlreadyInActiveTierError"):
             return code_of(error) == "RestoreAlreadyInProgress"

@@ -1,7 +1,6 @@
-"""Looks at how a bucket is set up."""
+"""Checks a bucket's configuration for `tierctl check`, and finds its region."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from tierctl.errors import Denied, TierError
@@ -9,16 +8,20 @@ from tierctl.tiers import layout
 from tierctl.tiers.drivers.s3 import abandoned, lifecycle
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, is_from_minio
 from tierctl.tiers.residency import region_in
+from tierctl.tiers.util.log import ignoring, log
 
 
 def warnings(bucket: Bucket) -> Iterator[str]:
-    """A setting that this user may not read, or that the store lacks, gives none."""
+    """Yield warnings about the bucket. A setting that this user cannot read, or the store lacks, gives
+    none.
+    """
     yield from _try_an_upload(bucket)
-    title, rules = f'bucket "{bucket.name}"', _rules(bucket)
-    yield from lifecycle.harms(rules or (), bucket.prefix)
+    title = f'bucket "{bucket.name}"'
+    rules = _rules(bucket)
+    yield from lifecycle.warnings(rules or (), bucket.prefix)
 
     versioning = _setting(bucket, "get_bucket_versioning")
-    expires_old = lifecycle.provide(rules or (), bucket.prefix, "NoncurrentVersionExpiration")
+    expires_old = lifecycle.has_action(rules or (), bucket.prefix, "NoncurrentVersionExpiration")
     if versioning.get("Status") == "Enabled" and not expires_old:
         yield (
             f"{title} has versioning on, so what is deleted stays and is billed; "
@@ -32,8 +35,8 @@ def warnings(bucket: Bucket) -> Iterator[str]:
             "though no longer listed; use a bucket without it, unless that is meant"
         )
 
-    # MinIO expires them by itself, and takes no such rule.
-    aborts = lifecycle.provide(rules or (), bucket.prefix, "AbortIncompleteMultipartUpload")
+    # MinIO expires unfinished uploads by itself, and accepts no such rule.
+    aborts = lifecycle.has_action(rules or (), bucket.prefix, "AbortIncompleteMultipartUpload")
     if rules is not None and not aborts and not is_from_minio(versioning):
         yield (
             f"{title} keeps the parts of an upload whose writer was killed, and bills them; "
@@ -42,15 +45,15 @@ def warnings(bucket: Bucket) -> Iterator[str]:
 
 
 def region(bucket: Bucket) -> str | None:
-    """A user who is confined to a prefix may be allowed only the second request."""
-    with suppress(Denied):
+    """The bucket's region. A user who is confined to a prefix may be allowed only GetBucketLocation."""
+    with ignoring(Denied, doing="asking for the bucket's region"):
         if found := bucket.request("head_bucket", "").get("BucketRegion"):
             return str(found)
     return region_in(bucket.request("get_bucket_location", ""))
 
 
 def _try_an_upload(bucket: Bucket) -> Iterator[str]:
-    """Raises for a storage class that the store refuses, and stores nothing that has a minimum time."""
+    """Start and abort an upload, which stores nothing billable. It raises if the storage class is refused."""
     name = layout.temporary_name()
     key, settings = bucket.key(name), bucket.options.for_new_object(bulk=True)
     try:
@@ -66,14 +69,15 @@ def _try_an_upload(bucket: Bucket) -> Iterator[str]:
 
 
 def _rules(bucket: Bucket) -> list[lifecycle.Rule] | None:
-    """None where they cannot be read."""
+    """The bucket's lifecycle rules, or None if they cannot be read."""
     try:
         return list(bucket.request("get_bucket_lifecycle_configuration", "").get("Rules", ()))
     except TierError as error:
+        log.debug("read no lifecycle rules: %s", error)
         return [] if code_of(error) == "NoSuchLifecycleConfiguration" else None
 
 
 def _setting(bucket: Bucket, operation: str) -> Any:
-    with suppress(TierError):
+    with ignoring(TierError, doing="reading a setting of the bucket"):
         return bucket.request(operation, "")
     return {}

@@ -1,4 +1,4 @@
-"""Judges a bucket's lifecycle rules: which of them defeat the policy, and which it needs."""
+"""Checks a bucket's lifecycle rules: whether any defeats the policy, and whether a needed one exists."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,10 +8,11 @@ from tierctl.tiers.drivers.s3.options import FROZEN_CLASSES
 Rule = dict[str, Any]
 
 _ONLY_DATA_ABOVE = 16 << 20
-"""A record has a few bytes for each MiB of its part, and so stays below this up to a terabyte."""
+"""A record has a few bytes for each MiB of its part, so it stays below this for parts up to a terabyte."""
 
 
-def harms(rules: Sequence[Rule], prefix: str) -> Iterator[str]:
+def warnings(rules: Sequence[Rule], prefix: str) -> Iterator[str]:
+    """Yield a warning for each rule that deletes files under the prefix, or can freeze manifests there."""
     for rule in rules:
         scope = _scope(rule)
         if scope is None or not (prefix.startswith(scope["Prefix"]) or scope["Prefix"].startswith(prefix)):
@@ -31,23 +32,22 @@ def harms(rules: Sequence[Rule], prefix: str) -> Iterator[str]:
             )
 
 
-def provide(rules: Sequence[Rule], prefix: str, action: str) -> bool:
+def has_action(rules: Sequence[Rule], prefix: str, action: str) -> bool:
     """Whether a rule takes that action on everything under the prefix."""
     scopes = (_scope(rule) for rule in rules if action in rule)
-    return any(
-        scope and prefix.startswith(scope["Prefix"]) and not scope.get("ObjectSizeLessThan")
-        for scope in scopes
-    )
+    for_all_sizes = (scope for scope in scopes if scope and not scope.get("ObjectSizeLessThan"))
+    return any(prefix.startswith(scope["Prefix"]) for scope in for_all_sizes)
 
 
 def _scope(rule: Rule) -> dict[str, Any] | None:
-    """The rule's filter, flat. None if it is off or asks for tags, of which tierctl sets none."""
+    """The rule's filter as one dict. None if the rule is disabled or needs tags, which tierctl never sets."""
     outer = rule.get("Filter", {})
     scope = {"Prefix": rule.get("Prefix", ""), **outer, **outer.get("And", {})}
     return None if rule.get("Status") != "Enabled" or scope.get("Tag") or scope.get("Tags") else scope
 
 
 def _when(step: dict[str, Any]) -> str:
+    """Describe when an action of a rule applies, or return "" if it has no time."""
     if "Date" in step:
         return f"from {step['Date']:%Y-%m-%d} on"
     return f"after {step['Days']} days" if "Days" in step else ""

@@ -1,4 +1,4 @@
-"""The keys that an s3 tier has in the policy."""
+"""The options of the S3 driver, and AWS's storage classes."""
 
 import re
 from typing import Literal
@@ -21,17 +21,20 @@ BILLED_DAYS = {
 }
 """AWS's storage classes, each with its minimum storage time."""
 FROZEN_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
+ThawTier = Literal["standard", "bulk", "expedited"]
 
 
 class S3Options(Options):
+    """The keys that an s3 tier has in the policy."""
+
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    endpoint_url: str | None = None
-    profile: str | None = None
-    storage_class: str | None = Field(None, min_length=1)
-    kms_key_id: str | None = Field(None, min_length=1)
-    thaw_tier: Literal["standard", "bulk", "expedited"] = "standard"
-    thaw_days: int = 7
+    endpoint_url: str | None = Field(None, description="A store other than AWS, such as https://host:9000.")
+    profile: str | None = Field(None, description="A profile in the AWS files, which hold the credentials.")
+    storage_class: str | None = Field(None, min_length=1, description="For the data, such as GLACIER.")
+    kms_key_id: str | None = Field(None, min_length=1, description="Encrypts new objects with this KMS key.")
+    thaw_tier: ThawTier = Field("standard", description="The speed, and so the price, of a thaw.")
+    thaw_days: int = Field(7, description="For how many days a thawed copy stays readable.")
 
     @field_validator("endpoint_url")
     @classmethod
@@ -39,10 +42,7 @@ class S3Options(Options):
         if url is None:
             return None
         if "@" in url or "?" in url:
-            raise ValueError(
-                "it must hold no user, password or signature; "
-                "credentials come from the AWS variables or files"
-            )
+            raise ValueError("it must hold no user, password or signature; use the AWS variables or files")
         pieces = urlsplit(url := url.strip())
         if pieces.scheme not in ("http", "https") or not pieces.hostname:
             raise ValueError("it is not a URL; write it like https://host:9000")
@@ -51,7 +51,7 @@ class S3Options(Options):
     @field_validator("storage_class")
     @classmethod
     def _as_aws_spells_it(cls, name: str | None) -> str | None:
-        """Another store's class stays as it is written, since that store may mind the case."""
+        """Put an AWS class in upper case. Other names stay, since their store may be case-sensitive."""
         return name.upper() if name and name.upper() in BILLED_DAYS else name
 
     @field_validator("thaw_tier", mode="before")
@@ -74,7 +74,7 @@ class S3Options(Options):
         return self
 
     def for_new_object(self, *, bulk: bool) -> dict[str, str]:
-        """The fields of a request that makes an object."""
+        """The storage class and encryption fields of a request that creates an object."""
         fields = {"StorageClass": self.storage_class} if bulk and self.storage_class else {}
         if self.kms_key_id:
             fields |= {"ServerSideEncryption": "aws:kms", "SSEKMSKeyId": self.kms_key_id}

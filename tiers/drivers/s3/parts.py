@@ -13,19 +13,21 @@ from tierctl.tiers.blocks import BLOCK, Block, combine
 MAX_PARTS = 10_000
 LARGEST_PART = 5 << 30
 IN_FLIGHT = 192 << 20
-"""The most that the parts of one upload hold in memory."""
+"""The most bytes that the parts of one upload hold in memory."""
 
 _USUAL_PART = 32 << 20
 _PIECE = 1 << 20
 
 
 def part_size(size: int) -> int:
-    """A multiple of BLOCK, so that whole blocks are never cut."""
+    """The part size for a file of `size` bytes. It is a multiple of BLOCK, so whole blocks are
+    never split.
+    """
     return max(_USUAL_PART, -(-size // (MAX_PARTS * BLOCK)) * BLOCK)
 
 
 class Part:
-    """Refers to its blocks, so that their bytes go from the source to the socket."""
+    """One part of an upload. It refers to its blocks, so their bytes reach the socket without a copy."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -41,13 +43,13 @@ class Part:
         return (view[at : at + _PIECE] for view in self._views for at in range(0, len(view), _PIECE))
 
     def _keep(self, data: memoryview) -> None:
-        # A small view would keep its whole buffer from reuse, unseen by the limit on memory.
-        is_sliver = 2 * len(data) < min(BLOCK, memoryview(data.obj).nbytes)
-        self._views.append(memoryview(bytes(data)) if is_sliver else data)
+        # Copy a small view: it would keep its whole buffer alive, which the limit on memory does not count.
+        is_small = 2 * len(data) < min(BLOCK, memoryview(data.obj).nbytes)
+        self._views.append(memoryview(bytes(data)) if is_small else data)
 
 
 class SpooledPart(Part):
-    """One that is too large for memory waits in a nameless file, since it may have to be sent again."""
+    """A part that is too large for memory. It is kept in a temporary file, since it may be sent again."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,9 +71,12 @@ class SpooledPart(Part):
 
 
 def cut(blocks: Iterable[Block], size: int) -> Iterator[Part]:
-    """At least one part. All but the last have exactly that size, as some stores demand."""
+    """Cut blocks into at least one part. All but the last have exactly `size` bytes, as some stores
+    require.
+    """
     new = Part if size <= IN_FLIGHT else SpooledPart
-    filling, any_given = [new()], False  # In a box, so that this frame does not hold a part it gave away.
+    filling = [new()]  # The part is popped from this list, so that this frame does not keep it alive.
+    has_yielded = False
     for block in blocks:
         rest: Block | None = block
         while rest is not None:
@@ -79,12 +84,13 @@ def cut(blocks: Iterable[Block], size: int) -> Iterator[Part]:
             filling[0].add(head)
             if filling[0].size == size:
                 yield filling.pop()
-                filling, any_given = [new()], True
-    if filling[0].size or not any_given:
+                filling, has_yielded = [new()], True
+    if filling[0].size or not has_yielded:
         yield filling.pop()
 
 
 def _split(block: Block, at: int) -> tuple[Block, Block | None]:
+    """Split a block at an offset, and verify that the two checksums add up to the original one."""
     if len(block.data) <= at:
         return block, None
     head, tail = Block.of(block.data[:at]), Block.of(block.data[at:])
@@ -94,7 +100,7 @@ def _split(block: Block, at: int) -> tuple[Block, Block | None]:
 
 
 class Body(io.RawIOBase):
-    """A part as a file for botocore, which reads it from the start or not at all."""
+    """Presents a part as a file to botocore, which may only read it from the start."""
 
     def __init__(self, part: Part, alive: Callable[[], None]) -> None:
         self._part: Part | None = part
@@ -107,7 +113,7 @@ class Body(io.RawIOBase):
         return self._size
 
     def close(self) -> None:
-        """Lets go of the buffers: a failed request lingers in reference cycles, and its body with it."""
+        """Release the buffers. A failed request stays alive in reference cycles, and so does its body."""
         self._part, self._pieces = None, iter(())
         super().close()
 
@@ -128,7 +134,7 @@ class Body(io.RawIOBase):
         return self._at
 
     def read(self, size: int = -1) -> Any:
-        """May give more than `size`: the HTTP client asks for a few KiB, and sends whatever it gets."""
+        """Return the next piece, even if it exceeds `size`. The HTTP client sends whatever it gets."""
         self._alive()
         piece = next(self._pieces, b"")
         self._at += len(piece)

@@ -1,9 +1,8 @@
-"""Stores one file: in one request, or in parts side by side."""
+"""Uploads one file, in a single request or in parallel parts."""
 
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -14,20 +13,25 @@ from tierctl.tiers.drivers.s3 import abandoned, checksums, parts
 from tierctl.tiers.drivers.s3.bucket import Bucket, code_of, while_completing
 from tierctl.tiers.drivers.s3.checksums import CRC32C, MD5, Checks
 from tierctl.tiers.drivers.s3.parts import Body, Part
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each
 
 _TOKEN = "tierctl-upload"
-"""The metadata by which a writer knows its own object. An ETag is no MD5 under KMS."""
+"""The metadata key by which a writer recognises its own object. Under KMS the ETag is not an MD5."""
 _LONGEST_COMPLETION = 3600.0
 
 
 class _Sent(NamedTuple):
+    """A part that the store has accepted."""
+
     etag: str
     crc32c: int
     size: int
 
 
 class Upload:
+    """The upload of one file. `run` carries it out, and aborts it if it fails."""
+
     def __init__(self, bucket: Bucket, checks: Checks, name: str, stream: Stream) -> None:
         self._bucket = bucket
         self._checks = checks
@@ -42,22 +46,21 @@ class Upload:
     def run(self) -> None:
         size = parts.part_size(self._stream.size)
         if size > parts.LARGEST_PART:
-            raise Full(
-                f"{self._bucket.path}/{self._name}: an S3 object holds at most 48.8 TiB; split the file"
-            )
+            raise Full(f"{self._bucket.path}/{self._name}: S3 takes at most 48.8 TiB; split the file")
         self._checksum = self._checks.choose(self._name, self._stream.alive)
-        following = parts.cut(self._stream, size)
-        taken = [next(following)]
-        if taken[0].size < size or self._stream.size <= size:
-            taken += following  # To the stream's end, which may yet raise.
-            if len(taken) == 1:
-                self._send("put_object", taken[0], **self._settings)
+        remaining = parts.cut(self._stream, size)
+        first_parts = [next(remaining)]
+        if first_parts[0].size < size or self._stream.size <= size:
+            first_parts += remaining  # Read to the end of the stream, which may still raise.
+            if len(first_parts) == 1:
+                self._send("put_object", first_parts[0], **self._settings)
                 return
-        self._send_in_parts(_drain(taken, following), max(1, parts.IN_FLIGHT // size))
+        self._send_in_parts(_chain_releasing(first_parts, remaining), max(1, parts.IN_FLIGHT // size))
 
     def _send_in_parts(self, all_parts: Iterator[Part], width: int) -> None:
         created = self._create()
-        upload_id, numbers = created["UploadId"], count(1)
+        upload_id = created["UploadId"]
+        numbers = count(1)
 
         def send(numbered: tuple[int, Part]) -> None:
             number, part = numbered
@@ -66,7 +69,7 @@ class Upload:
 
         try:
             abandoned.abort_earlier(self._bucket, self._name, upload_id)
-            # Not zip or enumerate, which hold on to an old pair, and so to its buffers.
+            # zip and enumerate would keep the previous pair alive, and with it a part's buffers.
             for_each(send, map(lambda part: (next(numbers), part), all_parts), width)  # noqa: C417
             self._complete(upload_id, whole_checksum=created.get("ChecksumType") == "FULL_OBJECT")
         except BaseException:
@@ -74,23 +77,27 @@ class Upload:
             raise
 
     def _create(self) -> Any:
-        """A store may know CRC32C for a single request, and not for parts."""
+        """Start a multipart upload. It falls back to MD5 if the store supports CRC32C only for whole
+        objects.
+        """
         fields = {"Key": self._key, "Metadata": {_TOKEN: self._token}, **self._settings}
         if self._checksum == CRC32C:
-            wish = {"ChecksumAlgorithm": "CRC32C", "ChecksumType": "FULL_OBJECT"}
+            with_crc32c = {"ChecksumAlgorithm": "CRC32C", "ChecksumType": "FULL_OBJECT"}
             try:
-                created = self._bucket.request("create_multipart_upload", self._name, **fields, **wish)
+                created = self._bucket.request("create_multipart_upload", self._name, **fields, **with_crc32c)
                 if created.get("ChecksumAlgorithm") == "CRC32C":
                     return created
                 self._abort(created["UploadId"])
             except TierError as error:
                 if not checksums.is_unsupported(error):
                     raise
+                log.debug("retrying the upload with MD5 in place of CRC32C: %s", error)
             self._checksum = self._checks.fall_back(self._name, self._stream.alive)
         return self._bucket.request("create_multipart_upload", self._name, **fields)
 
     def _send(self, operation: str, part: Part, **fields: Any) -> Any:
-        fields |= checksums.field(self._checksum, part)
+        """Send one part or a whole object with its checksum, with retries."""
+        fields |= checksums.request_field(self._checksum, part)
 
         def attempt() -> Any:
             self._stream.alive()
@@ -98,11 +105,11 @@ class Upload:
                 reply = self._bucket.send(operation, Key=self._key, Body=body, **fields)
             if MD5 in fields and self._checks.shows_damage(reply, fields[MD5]):
                 if operation == "put_object":
-                    self._bucket.request("delete_object", self._name, Key=self._key)
+                    self._bucket.on_object("delete_object", self._name)
                 raise ConnectionError("the store's ETag shows that other bytes arrived than were sent")
             return reply
 
-        self._require_check()  # Before a byte is billed for months.
+        self._require_check()  # Before anything is stored that would be billed for months.
         reply = self._bucket.retrying(operation, self._name, attempt)
         self._require_check()  # The reply may have shown that the store checks less than it seemed to.
         return reply
@@ -125,17 +132,19 @@ class Upload:
             if "ETag" not in self._bucket.send("complete_multipart_upload", **fields):
                 raise ConnectionError("the reply to the upload's completion broke off")
 
-        before = while_completing.set(alive)
+        previous = while_completing.set(alive)
         try:
             self._bucket.retrying("complete_multipart_upload", self._name, attempt)
         except TierError as error:
             # An earlier attempt may have succeeded, and only its reply been lost.
             if not (code_of(error) and self._is_stored()):
                 raise
+            log.debug("ignored an error, since the upload is complete: %s", error)
         finally:
-            while_completing.reset(before)
+            while_completing.reset(previous)
 
     def _completion(self, whole_checksum: bool) -> dict[str, Any]:
+        """The fields of the request that completes the upload."""
         sent = [self._sent[number] for number in sorted(self._sent)]
         listed = [{"PartNumber": number, "ETag": part.etag} for number, part in enumerate(sent, 1)]
         fields: dict[str, Any] = {"MultipartUpload": {"Parts": listed}}
@@ -148,6 +157,7 @@ class Upload:
         return fields
 
     def _is_stored(self) -> bool:
+        """Whether the stored object is the result of this upload."""
         try:
             metadata = self._bucket.head(self._name).get("Metadata", {})
         except Missing:
@@ -155,12 +165,12 @@ class Upload:
         return any(name.lower() == _TOKEN and value == self._token for name, value in metadata.items())
 
     def _abort(self, upload_id: str) -> None:
-        with suppress(TierError):
+        with ignoring(TierError, doing="aborting a failed upload"):
             abandoned.abort(self._bucket, self._key, upload_id)
 
 
-def _drain(taken: list[Part], following: Iterator[Part]) -> Iterator[Part]:
-    """Like chain, which would hold the first parts to the end."""
-    while taken:
-        yield taken.pop(0)
-    yield from following
+def _chain_releasing(first_parts: list[Part], remaining: Iterator[Part]) -> Iterator[Part]:
+    """Like `itertools.chain`, but it does not keep the first parts alive until the end."""
+    while first_parts:
+        yield first_parts.pop(0)
+    yield from remaining

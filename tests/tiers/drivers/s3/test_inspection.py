@@ -38,7 +38,7 @@ def warns(driver, words):
     ],
 )
 def test_a_rule_is_harmful_only_where_it_can_reach_the_tier(rule, is_harmful):
-    assert bool(list(lifecycle.harms([{"Status": "Enabled", **rule}], "ckpt/"))) == is_harmful
+    assert bool(list(lifecycle.warnings([{"Status": "Enabled", **rule}], "ckpt/"))) == is_harmful
 
 
 def test_a_rule_that_deletes_checkpoints_is_named(s3, driver):
