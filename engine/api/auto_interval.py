@@ -1,8 +1,8 @@
-"""Times the saves of `every: auto`, by what this job's saves cost and how its tiers keep up."""
+"""Chooses the interval of `every: auto`, from what this job's saves cost and how its tiers keep up."""
 
 from concurrent.futures import Future
 
-from tierctl.engine.mover.client import MoverLink
+from tierctl.engine.mover.client import MoverClient
 from tierctl.engine.save.commit import CommitResult
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
@@ -11,9 +11,9 @@ from tierctl.tiers.util.log import log
 
 
 class AutoInterval:
-    """Only rank 0's is asked."""
+    """Adapts the interval between saves to their measured stall. Only rank 0's answer is used."""
 
-    def __init__(self, policy: Policy, mover: MoverLink) -> None:
+    def __init__(self, policy: Policy, mover: MoverClient) -> None:
         self._settings = policy.save
         self._tiers = {tier.name for tier in pacing_tiers(policy)}
         self._mover = mover
@@ -23,11 +23,13 @@ class AutoInterval:
         self._has_warned = False
 
     def follow(self, committing: Future[CommitResult]) -> None:
-        self._take_in()
+        """Takes note of a new save, whose stall will be known once it is committed."""
+        self._update_interval()
         self._committing = committing
 
     def is_due(self, elapsed: float) -> bool:
-        self._take_in()
+        """Whether the interval has passed, and the last save has drained or `max_interval` has passed too."""
+        self._update_interval()
         if elapsed < self._interval:
             return False
         if not (self._committing or self._mover.is_copying_to(self._tiers)):
@@ -42,7 +44,7 @@ class AutoInterval:
             )
         return True
 
-    def _take_in(self) -> None:
+    def _update_interval(self) -> None:
         if self._committing and self._committing.done():
             if not self._committing.exception():
                 self._stalls = [*self._stalls, self._committing.result().stall][-RECENT_SAVES:]

@@ -7,7 +7,6 @@ It ends when its DataLoader shuts down, on `Process.terminate`, and when the ran
 
 import functools
 import multiprocessing
-import operator
 import os
 import queue
 import signal
@@ -17,9 +16,9 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import import_module
-from itertools import chain
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.process import BaseProcess
+from operator import getitem
 from typing import Any, NoReturn
 
 from tierctl.engine.state.flatten.live_objects import instances_of
@@ -30,12 +29,12 @@ _TERMINATE = signal.SIGRTMIN + 9
 _EXIT_TIMEOUT = 1.0
 
 _signals: list[int] = []
-"""Those of all open Checkpointers."""
+"""The signals that the open Checkpointers handle."""
 
 
 @contextmanager
 def protected_from(signals: Collection[int]) -> Iterator[None]:
-    """Protects, for the rest of their lives, the running workers and those that start within the block."""
+    """Makes the running workers, and those that start within the block, ignore `signals` for good."""
     _hook_process_start()
     _signals.extend(signals)
     try:
@@ -54,7 +53,7 @@ def protected_from(signals: Collection[int]) -> Iterator[None]:
 
 
 class _Call:
-    """Calls a function in the process that unpickles it, and becomes its result there."""
+    """An object whose unpickling calls a function, and gives that function's result."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._call = function, arguments
@@ -65,7 +64,7 @@ class _Call:
 
 @functools.cache
 def _hook_process_start() -> None:
-    """One lasting hook, which leaves all other processes as they are."""
+    """Wraps `Process.start`, once and for good. Only DataLoader workers are affected."""
     start = BaseProcess.start
 
     @functools.wraps(start)
@@ -77,17 +76,18 @@ def _hook_process_start() -> None:
             start(process)
 
     BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
-    os.register_at_fork(after_in_child=_forget_rank)
+    os.register_at_fork(after_in_child=_forget_signals)
 
 
-def _forget_rank() -> None:
+def _forget_signals() -> None:
     global _signals
     _signals = []
 
 
 def _start_worker(worker: Any, start: Callable[[BaseProcess], None]) -> None:
-    """The signals stay blocked in the worker until it has its handlers, which takes seconds under spawn."""
-    blocked, name = (*_signals, _TERMINATE), worker._name
+    """Starts a worker with the signals blocked until it has its handlers, which takes seconds under spawn."""
+    blocked = (*_signals, _TERMINATE)
+    name = worker._name
     worker._target = functools.partial(_run_worker, worker._target, tuple(_signals))
     method = getattr(worker, "_start_method", None) or multiprocessing.get_start_method()
     if method != "fork":
@@ -95,9 +95,8 @@ def _start_worker(worker: Any, start: Callable[[BaseProcess], None]) -> None:
     if method == "forkserver":
         forkserver.ensure_running()  # Its other children must not inherit the mask.
         # The worker inherits nothing from this process, and its name is the first thing that it unpickles.
-        worker._name = _Call(
-            operator.getitem, (name, _Call(signal.pthread_sigmask, signal.SIG_BLOCK, blocked)), 0
-        )
+        block_signals = _Call(signal.pthread_sigmask, signal.SIG_BLOCK, blocked)
+        worker._name = _Call(getitem, (name, block_signals), 0)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
         start(worker)
@@ -108,7 +107,7 @@ def _start_worker(worker: Any, start: Callable[[BaseProcess], None]) -> None:
 
 
 def _adapt_handle(worker: Any) -> None:
-    """Keeps `terminate`, `join` and `is_alive` working."""
+    """Keeps `terminate`, `join` and `is_alive` working for a worker that ignores SIGTERM."""
     popen = worker._popen
     popen.terminate = functools.partial(_terminate, weakref.proxy(popen))
     if popen.method == "forkserver":
@@ -133,11 +132,10 @@ def _running_workers() -> Iterable[tuple[Any, Any]]:
         return []
 
     def queues_of(iterators: list[Any]) -> dict[Any, Any]:
-        pairs = (
-            zip(each.get("_workers", ()), each.get("_index_queues", ()), strict=False)
-            for each in map(vars, iterators)
-        )
-        return {worker: index_queue for worker, index_queue in chain(*pairs) if worker in unprotected}
+        queues: dict[Any, Any] = {}
+        for fields in map(vars, iterators):
+            queues.update(zip(fields.get("_workers", ()), fields.get("_index_queues", ()), strict=False))
+        return {worker: queues[worker] for worker in unprotected if worker in queues}
 
     iterators = instances_of(module._BaseDataLoaderIter, lambda found: queues_of(found).keys() == unprotected)
     return queues_of(iterators).items()
@@ -147,7 +145,7 @@ def _running_workers() -> Iterable[tuple[Any, Any]]:
 
 
 def _run_worker(loop: Callable[..., None], signals: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-    """The loop begins by installing torch's handlers, so ours come right after those."""
+    """Runs torch's worker loop. The loop first installs torch's handlers, so ours go in right after them."""
     handling: Any = import_module("torch.utils.data._utils.signal_handling")
     install = handling._set_worker_signal_handlers
 
@@ -177,6 +175,7 @@ def _protect_this_worker(signals: tuple[int, ...]) -> None:
 
 
 def _exit_with_rank() -> None:
+    """Waits until the rank is gone, and then ends this worker."""
     rank = multiprocessing.parent_process()
     assert rank and rank.pid
     with suppress(OSError):

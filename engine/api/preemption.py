@@ -1,4 +1,4 @@
-"""Notes the signal by which a scheduler says that the job is about to be killed."""
+"""Handles the signal with which a scheduler announces that it is about to kill the job."""
 
 import functools
 import os
@@ -18,42 +18,42 @@ from tierctl.policies.config.schema import Save
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
-_LAST_WAIT = 5.0
+_WAIT_AFTER_SIGNAL = 5.0
 
 _installed: list["Preemption"] = []
 _forking = threading.local()
 
 
 class Listener:
-    """What a Preemption tells and asks of its owner. It calls these on a thread of its own."""
+    """The callbacks of a `Preemption`, which calls them on a thread of its own."""
 
     def on_signal(self) -> None:
-        """The first signal has come."""
+        """Called at the first signal."""
 
     def on_half_time(self) -> None:
-        """Half of the grace has passed."""
+        """Called when half of the grace period has passed."""
 
     def may_end(self, *, repeated: bool) -> bool:
-        """Whether to end the process, now that the grace is over; `repeated` if a later signal has come."""
+        """Whether to end the process. Called when the grace period ends, and `repeated` at later signals."""
         return repeated
 
 
 class Preemption:
-    """Handles the signals of `save.on_signal` until it is closed."""
+    """Handles the signals of `save.on_signal`, and times the grace period, until it is closed."""
 
     def __init__(self, settings: Save, listener: Listener) -> None:
         self.since: float | None = None
-        """When the signal came, or word of it; in monotonic seconds."""
+        """When this rank got the signal or learnt of it from another, in monotonic seconds."""
         self._grace = grace_of(settings)
         self._listener = listener
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
         self._received: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        """True for each signal, and False once it is closed."""
+        """Gets True for each signal, and False from `close`."""
         self._is_ending = self._is_closed = False
         self._protection = ExitStack()
         numbers = [signal.Signals[name] for name in dict.fromkeys(settings.on_signal)]
         self.signal: int = numbers[0] if numbers else signal.SIGTERM
-        """The one that came; on a rank that only had word of one, the policy's first."""
+        """The signal that came. On a rank that only learnt of one, it is the policy's first."""
         if not numbers:
             return
         if threading.current_thread() is not threading.main_thread():
@@ -61,27 +61,34 @@ class Preemption:
         self._protection.enter_context(dataloader_workers.protected_from(numbers))
         _hook_forks()
         for number in numbers:
-            self._earlier[number] = signal.signal(number, self._handle)
+            self._previous_handlers[number] = signal.signal(number, self._handle)
         _installed.append(self)
         spawn(self._watch)
+
+    @property
+    def has_signal(self) -> bool:
+        return self.since is not None
 
     @property
     def grace_left(self) -> float:
         return self._grace if self.since is None else max(0.0, self.since + self._grace - time.monotonic())
 
-    def note(self) -> None:
+    def start_grace(self) -> None:
+        """Starts the grace period, unless it is running already."""
         self.since = time.monotonic() if self.since is None else self.since
 
-    def wait_for(self, wait: Callable[[float], None]) -> None:
-        """For a rank that has failed: once a signal comes, it waits for the others only briefly.
+    def wait_unless_signalled(self, wait: Callable[[float], None]) -> None:
+        """Calls `wait(timeout)` until it succeeds, but for only a few more seconds after a signal.
 
-        A launcher sends one when another rank has died, and restarts nothing before this one has gone.
+        This is for a rank that has failed. A launcher sends the signal when another rank has died, and
+        restarts nothing until this rank has exited.
         """
         began = time.monotonic()
         while self.since is None:
             with suppress(Timeout):
                 return wait(0.1)
-        return wait(max(0.0, min(self.grace_left, max(began, self.since) + _LAST_WAIT - time.monotonic())))
+        deadline = max(began, self.since) + _WAIT_AFTER_SIGNAL
+        return wait(max(0.0, min(self.grace_left, deadline - time.monotonic())))
 
     def close(self) -> None:
         self._is_closed = True
@@ -90,28 +97,29 @@ class Preemption:
         self._uninstall()
 
     def _uninstall(self) -> None:
-        with suppress(ValueError):  # Only the main thread can; the handler then passes signals on.
-            for number, earlier in self._earlier.items():
+        with suppress(ValueError):  # Not the main thread. `_handle` then stays, and passes signals on.
+            for number, previous in self._previous_handlers.items():
                 if signal.getsignal(number) == self._handle:
-                    signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
             _installed.remove(self)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        """It only takes notes, since it may have interrupted anything."""
-        earlier, is_ours = self._earlier[number], not (self._is_closed or self._is_ending)
-        if is_ours:
+        """The signal handler. It only records the signal, since it may have interrupted any code."""
+        previous = self._previous_handlers[number]
+        is_active = not (self._is_closed or self._is_ending)
+        if is_active:
             self.signal = number
-            self.note()
+            self.start_grace()
             self._received.put(True)
-        # Python's own for Ctrl-C would end the loop before it could save.
-        if callable(earlier) and not (is_ours and earlier is signal.default_int_handler):
-            earlier(number, frame)
-        elif not is_ours and earlier != signal.SIG_IGN:
+        # Python's default handler for Ctrl-C would end the loop before it could save.
+        if callable(previous) and not (is_active and previous is signal.default_int_handler):
+            previous(number, frame)
+        elif not is_active and previous != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
 
     def _watch(self) -> None:
-        """Signals within the grace count as one: a rank may get both Slurm's and torchrun's."""
+        """Calls the listener. Signals in the grace period count as one: Slurm and torchrun may both send."""
         if not self._received.get():
             return
         self._listener.on_signal()
@@ -132,8 +140,8 @@ class Preemption:
         return not self._is_closed
 
     def _end(self, *, repeated: bool) -> None:
-        """Lets the signal do what it would have done without a Checkpointer, if that is fatal."""
-        is_fatal = self._earlier[self.signal] in (None, signal.SIG_DFL, signal.default_int_handler)
+        """Ends the process, if the signal would have done so without a Checkpointer."""
+        is_fatal = self._previous_handlers[self.signal] in (None, signal.SIG_DFL, signal.default_int_handler)
         if is_fatal and self._listener.may_end(repeated=repeated) and not self._is_closed:
             log.warning(
                 "the job has not ended within save.grace of %s, which now ends it; for a save at the signal, "
@@ -146,20 +154,23 @@ class Preemption:
 
 @functools.cache
 def _hook_forks() -> None:
-    """A forked child gets the earlier handlers back. Until then the signals are blocked, since Python
-    forgets those that reach a child in its first moment, such as that of `Process.terminate`."""
+    """Gives each forked child the previous signal handlers back.
+
+    The signals are blocked until then, since Python drops a signal that reaches a child right after the
+    fork, as that of `Process.terminate` can.
+    """
 
     def block() -> None:
-        numbers = {number for preemption in _installed for number in preemption._earlier}
+        numbers = {number for each in _installed for number in each._previous_handlers}
         _forking.blocked = numbers - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _forking.blocked)
 
-    def leave_to_parent() -> None:
+    def uninstall_in_child() -> None:
         for preemption in _installed[::-1]:
             preemption._is_closed = True
             preemption._uninstall()
         unblock()
 
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=leave_to_parent)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=uninstall_in_child)

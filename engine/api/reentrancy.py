@@ -1,4 +1,4 @@
-"""Refuses the calls that could deadlock: from a forked child, or from a signal handler during another."""
+"""Serializes the calls of a Checkpointer, and refuses those that could deadlock."""
 
 import os
 import threading
@@ -9,10 +9,13 @@ from tierctl.errors import Refused, UsageError
 
 
 class ReentrancyGuard:
+    """Refuses a call from a forked child, or from within another call, as a signal handler would make it."""
+
     def __init__(self) -> None:
+        self.is_closed = False
         self._pid = os.getpid()
-        self._inside: dict[int, str] = {}
-        """The call that each thread is in."""
+        self._lock = threading.Lock()
+        self._method_of_thread: dict[int, str] = {}
 
     @property
     def is_forked(self) -> bool:
@@ -20,16 +23,25 @@ class ReentrancyGuard:
 
     @contextmanager
     def entering(self, method: str) -> Iterator[None]:
+        """Surrounds a call that may run beside those of other threads, and after `close`."""
         if self.is_forked:
             raise UsageError(f"{method} was called in a forked process; open a Checkpointer there")
         thread = threading.get_ident()
-        if outer := self._inside.get(thread):
+        if outer := self._method_of_thread.get(thread):
             advice = (
                 "leave its block first" if outer == "save_dir" else "a signal handler should only set a flag"
             )
             raise Refused(f"{method} was called during {outer}; {advice}")
         try:
-            self._inside[thread] = method
+            self._method_of_thread[thread] = method
             yield
         finally:
-            self._inside.pop(thread, None)
+            self._method_of_thread.pop(thread, None)
+
+    @contextmanager
+    def exclusive(self, method: str) -> Iterator[None]:
+        """Surrounds a call that needs an open Checkpointer to itself."""
+        with self.entering(method), self._lock:
+            if self.is_closed:
+                raise UsageError(f"{method} was called after close")
+            yield

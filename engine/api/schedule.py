@@ -1,160 +1,185 @@
-"""Answers `due`, alike on every rank."""
+"""Decides when a job saves, and when it stops for a preemption signal."""
 
 import time
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from typing import NamedTuple
 
 from tierctl.engine.api.auto_interval import AutoInterval
 from tierctl.engine.api.preemption import Listener, Preemption
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.store_group import StoreGroup
-from tierctl.engine.mover.client import MoverLink
+from tierctl.engine.mover.client import MoverClient
 from tierctl.engine.save.commit import CommitResult
 from tierctl.errors import RankFailed
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.cadence import Cadence
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
+
+
+class _Decision(NamedTuple):
+    """What rank 0 has decided for one call of `due`."""
+
+    is_time: bool = False
+    must_stop: bool = False
+    resets: int = 0
+    """How many saves and restores rank 0 had seen. A later one makes `is_time` out of date."""
 
 
 class SaveSchedule(Listener):
-    """Decides when to save and when to stop.
+    """Answers `Checkpointer.due`, with the same answer on every rank.
 
-    Steps are the same everywhere, but clocks and signals are not. So at each call rank 0 says
-    what the next call is to answer, and no rank waits unless it is a whole step ahead of rank 0.
+    Steps are the same on all ranks, but clocks and signals are not. Where those matter, each call on rank 0
+    publishes the decision for the next call, so no rank waits unless it is a whole step ahead of rank 0.
     """
 
-    def __init__(self, policy: Policy, ranks: RankGroup, mover: MoverLink) -> None:
+    def __init__(self, policy: Policy, group: RankGroup, mover: MoverClient) -> None:
         settings = policy.save
-        self.stop_step: int | None = None
-        """The step at which `due` answered a signal."""
-        self.has_ended_loop = False
-        """Whether `due` has raised SystemExit."""
-        self._is_asked = self._loop_knows = False
-        self._mover = mover if ranks.is_first else None
-        self._shared = {tier.name for tier in policy.training_tiers if not tier.per_node}
-        self._committing: Future[CommitResult] | None = None
-        self._saved_step: int | None = None
         every = Interval(seconds=settings.min_interval) if settings.every == "auto" else settings.every
         self._cadence = Cadence(every, time.monotonic())
-        self._tuner = AutoInterval(policy, mover) if settings.every == "auto" else None
-        self._by_clock = every.seconds is not None
-        needs_word = self._by_clock or bool(settings.on_signal)
-        self._ranks = ranks if needs_word and isinstance(ranks, StoreGroup) else None
+        self._auto_interval = AutoInterval(policy, mover) if settings.every == "auto" else None
+        self._uses_clock = every.seconds is not None
+        self._mover = mover
+        self._is_first = group.is_first
+        self.shared_tiers = {tier.name for tier in policy.training_tiers if not tier.per_node}
+        self._committing: Future[CommitResult] | None = None
+        self._saved_step: int | None = None
+
+        needs_decisions = self._uses_clock or bool(settings.on_signal)
+        self._group = group if needs_decisions and isinstance(group, StoreGroup) else None
+        """None if this rank can decide alone."""
+        self._decision = _Decision()
+        self._is_time = False
+        self._last_step: int | None = None
         self._calls = self._resets = 0
-        self._step: int | None = None
-        self._word = [False, False, 0]
-        """Rank 0's for this call: whether it is time, whether to stop, and how many resets it had seen."""
-        self._is_time = self._owes_save = False
-        self._tidied = self._heard_by_all = self._at_last_reset = 1
+        # The decisions in the store are numbered by call. Those before `_read_by_all` can be deleted.
+        self._oldest_stored = self._read_by_all = self._calls_at_last_reset = 1
+
+        self.has_ended_loop = False
+        """Whether `due` has raised SystemExit."""
+        self._stop_step: int | None = None
+        """The step at which `due` first reported a signal."""
+        self._needs_signal_save = self._loop_calls_due = self._loop_saw_stopping = False
         self.preemption = Preemption(settings, self)
 
     @property
+    def is_preempted(self) -> bool:
+        """Whether `due` has reported a signal."""
+        return self._stop_step is not None
+
+    @property
     def stopping(self) -> bool:
-        """For the training loop, which is trusted to end by itself once it has seen this true."""
-        self._loop_knows = self.stop_step is not None
-        return self._loop_knows
+        """`is_preempted`, for the training loop. A loop that has seen it true is trusted to end by itself."""
+        self._loop_saw_stopping = self.is_preempted
+        return self._loop_saw_stopping
 
     @property
     def is_signal_unanswered(self) -> bool:
         """Whether a signal has asked for a save of a step that is still not saved."""
-        return self._owes_save and self._saved_step != self.stop_step
+        return self._needs_signal_save and self._saved_step != self._stop_step
 
     def is_due(self, step: int) -> bool:
-        self._is_asked = True
-        if self.stop_step not in (None, step) and not (self._owes_save or self._loop_knows):
+        """Whether to save now. Raises SystemExit if the loop goes on after its save for a signal."""
+        self._loop_calls_due = True
+        if self._stop_step not in (None, step) and not (self._needs_signal_save or self._loop_saw_stopping):
             self._end_loop()
-        if self._ranks is None:
-            must_stop = self.preemption.since is not None
-        else:
-            must_stop = self._hear(self._ranks, step)
-        if must_stop and self.stop_step is None:
-            self.stop_step, self._owes_save = step, True
-            self.preemption.note()
-        if self._ranks and self._by_clock:
-            return self._is_time or self._owes_save
-        return self._has_come(step) or self._owes_save
+        must_stop = self._follow_first(self._group, step) if self._group else self.preemption.has_signal
+        if must_stop and not self.is_preempted:
+            self._stop_step = step
+            self._needs_signal_save = True
+            self.preemption.start_grace()
+        is_time = self._is_time if self._group and self._uses_clock else self._has_interval_passed(step)
+        return is_time or self._needs_signal_save
 
     def reset(self, step: int | None, committing: Future[CommitResult] | None = None) -> None:
-        """After a restore, or with `committing` after a save."""
-        if committing and self._tuner:
-            self._tuner.follow(committing)
-        self._committing, self._saved_step = committing, step
-        if committing and self.preemption.since is not None:
-            committing.add_done_callback(self._flush)
+        """Starts the next interval: after a restore, or with `committing` after a save."""
+        self._committing = committing
+        self._saved_step = step
+        if committing:
+            self._needs_signal_save = False
+            if self._auto_interval:
+                self._auto_interval.follow(committing)
+            if self.preemption.has_signal:
+                committing.add_done_callback(self._flush)
         self._cadence.reset(step, time.monotonic())
-        self._resets, self._is_time = self._resets + 1, False
-        self._owes_save &= not committing
-        # Every rank took part in the save before this one, and so is past the calls that came before it.
-        self._heard_by_all, self._at_last_reset = self._at_last_reset, self._calls
+        self._resets += 1
+        self._is_time = False
+        # Every rank took part in the save before this one, and so is past the calls that preceded that save.
+        self._read_by_all, self._calls_at_last_reset = self._calls_at_last_reset, self._calls
 
     def close(self) -> None:
         self.preemption.close()
-        self._ranks = None
+        self._group = None
+
+    def _has_interval_passed(self, step: int) -> bool:
+        now = time.monotonic()
+        if not self._cadence.is_due(step, now):
+            return False
+        return not self._auto_interval or self._auto_interval.is_due(now - self._cadence.since_time)
+
+    # Rank 0's decisions
+
+    def _follow_first(self, group: StoreGroup, step: int) -> bool:
+        """Applies rank 0's decision, and returns whether to stop. Calls for the same step count as one."""
+        if step == self._last_step:
+            return self.is_preempted
+        if self._calls and not group.is_first:
+            self._decision = _Decision(*group.await_first(f"due/{self._calls}", "its call of due"))
+        decision = self._decision
+        self._is_time |= decision.is_time and decision.resets == self._resets
+        self._last_step = step
+        self._calls += 1
+        if group.is_first:
+            self._publish_next_decision(group, step)
+        return decision.must_stop
+
+    def _publish_next_decision(self, group: StoreGroup, step: int) -> None:
+        is_time = self._uses_clock and self._has_interval_passed(step)
+        must_stop = self.preemption.has_signal or group.board.has("signalled")
+        self._decision = _Decision(is_time, must_stop, self._resets)
+        group.board.put(f"due/{self._calls}", self._decision)
+        for call in range(self._oldest_stored, min(self._oldest_stored + 2, self._read_by_all)):
+            group.board.delete(f"due/{call}")
+            self._oldest_stored = call + 1
+
+    # Preemption
 
     def on_signal(self) -> None:
-        with suppress(RankFailed):
-            if ranks := self._ranks:
-                ranks.board.put("signalled", True)
+        if group := self._group:
+            with ignoring(RankFailed, doing="telling rank 0 of a signal"):
+                group.board.put("signalled", True)
 
     def on_half_time(self) -> None:
-        """If the loop has made no save for the signal, the last one before it must outlive the nodes."""
-        if self._committing and not self._owes_save:
+        """Flushes the last checkpoint, unless the loop is about to save a newer one for the signal."""
+        if self._committing and not self._needs_signal_save:
             self._committing.add_done_callback(self._flush)
 
     def may_end(self, *, repeated: bool) -> bool:
-        """A loop that calls `due` may only be in a long step, for which the scheduler may leave time."""
-        if self._owes_save or (self._is_asked and not repeated):
+        """Only a second signal ends a loop that calls `due`: it may be in a long step, and get more time."""
+        if self._needs_signal_save or (self._loop_calls_due and not repeated):
             return False
         if committing := self._committing:
             wait([committing])
             self._flush(committing)
         return True
 
+    def needs_flush(self, commit: CommitResult) -> bool:
+        """Whether the checkpoint was committed to the nodes, and the policy has a tier that outlives them."""
+        return bool(self.shared_tiers) and commit.tier not in self.shared_tiers
+
     def _flush(self, committing: Future[CommitResult]) -> None:
-        """Has the mover send the checkpoint to a shared tier, whether or not `close` is ever called."""
-        if not (self._mover and self._shared) or committing is not self._committing or committing.exception():
-            return
-        if committing.result().tier not in self._shared:
-            self._mover.order(rescue=committing.result().id)
+        """Asks the mover to send the newest checkpoint to a shared tier, even if `close` is never called."""
+        is_newest = committing is self._committing and not committing.exception()
+        if self._is_first and is_newest and self.needs_flush(committing.result()):
+            self._mover.flush(committing.result().id)
 
     def _end_loop(self) -> None:
-        """With the status that the signal itself would have given, so that the job does not pass for done."""
+        """Exits with the status that the signal would have given, so that the job does not look finished."""
         self.has_ended_loop = True
-        if self._mover:
+        if self._is_first:
             log.warning(
                 'step %d is saved for a signal, and the job now exits; to leave the loop yourself, add "if '
                 'ckpt.stopping: break" after the save',
                 self._saved_step,
             )
         raise SystemExit(128 + self.preemption.signal)
-
-    def _has_come(self, step: int) -> bool:
-        now = time.monotonic()
-        is_due = self._cadence.is_due(step, now)
-        return self._tuner.is_due(now - self._cadence.since_time) if is_due and self._tuner else is_due
-
-    def _hear(self, ranks: StoreGroup, step: int) -> bool:
-        """Returns whether to stop. A second call for the same step is the same call."""
-        if step == self._step:
-            return self.stop_step is not None
-        if self._calls and not ranks.is_first:
-            self._word = ranks.await_first(f"due/{self._calls}", "its call of due")
-        is_time, must_stop, resets = self._word
-        self._is_time |= bool(is_time) and resets == self._resets
-        self._step, self._calls = step, self._calls + 1
-        if ranks.is_first:
-            self._speak(ranks, step)
-        return bool(must_stop)
-
-    def _speak(self, ranks: StoreGroup, step: int) -> None:
-        is_time = self._by_clock and self._has_come(step)
-        self._word = [
-            is_time,
-            self.preemption.since is not None or ranks.board.has("signalled"),
-            self._resets,
-        ]
-        ranks.board.put(f"due/{self._calls}", self._word)
-        for old in range(self._tidied, min(self._tidied + 2, self._heard_by_all)):
-            ranks.board.delete(f"due/{old}")
-            self._tidied = old + 1

@@ -1,89 +1,113 @@
-"""Ends a job: its last save is carried through, and then all that it holds is let go."""
+"""Closes a Checkpointer: completes the last save, records how the job ended, and releases what it holds."""
 
+import atexit
+import os
 from concurrent.futures import Future, wait
 from functools import partial
+from pathlib import Path
 
-from tierctl.engine.api.drain import Drainer
-from tierctl.engine.api.handle import LastSave
-from tierctl.engine.api.schedule import SaveSchedule
-from tierctl.engine.distributed.group import RankGroup
-from tierctl.engine.mover.node import Node
+from tierctl.engine.api.runtime import Runtime
+from tierctl.engine.distributed.group import Work
+from tierctl.engine.mover.cleanup import tidy_node_tier
 from tierctl.engine.save.commit import CommitResult
-from tierctl.engine.save.saver import Saver
-from tierctl.errors import RankFailed, Refused, Replaced, SaveFailed, Timeout
+from tierctl.errors import Error, RankFailed, Refused, Replaced, SaveFailed, Timeout
+from tierctl.tiers import layout
+from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.util.deadline import Deadline
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 
+_OUTCOME_FILE = "TIERCTL_OUTCOME_FILE"
 _MOVER_EXIT_TIMEOUT = 10.0
-_TIME_TO_LEAVE = 4.0
-"""For a close that has run out of time, whose store may be what does not answer."""
+_LEAVE_TIMEOUT = 4.0
+"""How long a close that has run out of time waits to leave the group, whose store may not answer."""
+_MARK_TIMEOUT = 1.0
+"""How long a close that has failed waits for the mark that records the failure."""
 
 
 class Shutdown:
-    def __init__(
-        self,
-        ranks: RankGroup,
-        node: Node,
-        saver: Saver,
-        drainer: Drainer,
-        schedule: SaveSchedule,
-        last: LastSave,
-    ) -> None:
-        self._ranks = ranks
-        self._node = node
-        self._saver = saver
-        self._drainer = drainer
-        self._schedule = schedule
-        self._last = last
+    """Closes one rank's `Runtime`, on request or when the process exits."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.stranded: str | None = None
+        """A warning that the restored checkpoint never reached a safer tier, for a job that never saves."""
+        self._runtime = runtime
+        self._is_registered = False
+        self._recorded: tuple[CommitResult, Finish] | None = None
+        """On rank 0: the job's last commit, and the last finish mark that was written for it."""
+
+    def register_at_exit(self) -> None:
+        if not self._is_registered:
+            self._is_registered = True
+            atexit.register(self.close_after_failure)
+
+    def close_after_failure(self, failure: str = "ended without closing its Checkpointer") -> None:
+        """Closes without raising. The saves are completed, but the memory copy stays for a quick restart."""
+        try:
+            self.close(Deadline(None), failure)
+        except Error as error:
+            log.warning("%s", error)
 
     def close(self, deadline: Deadline, failure: str | None) -> None:
-        """Once on each rank. `failure` tells the others why this one goes, if it has not ended well."""
-        handle, timeout = self._last.handle, _MOVER_EXIT_TIMEOUT
-        if self._schedule.has_ended_loop:
-            deadline, failure = Deadline(self._schedule.preemption.grace_left), None
+        """Closes, once. `failure` tells the other ranks why this one leaves; it is None for a clean close."""
+        runtime = self._runtime
+        if runtime.calls.is_closed or runtime.calls.is_forked:
+            return
+        with runtime.calls.exclusive("close"):
+            runtime.calls.is_closed = True
+            runtime.state_to_warm_up = None
+            atexit.unregister(self.close_after_failure)
+            if self.stranded and not runtime.last_save:
+                log.warning("%s", self.stranded)
+            if runtime.schedule.has_ended_loop:  # The SystemExit that `due` raised is no failure.
+                deadline, failure = Deadline(runtime.schedule.preemption.grace_left), None
+            self._close(deadline, failure)
+
+    def _close(self, deadline: Deadline, failure: str | None) -> None:
+        runtime = self._runtime
+        mover_timeout = _MOVER_EXIT_TIMEOUT
         try:
-            if handle:
-                self._finish(deadline, clean=failure is None)
+            if runtime.last_save:
+                self._complete_saves(deadline, is_clean=failure is None)
         except BaseException as error:
-            self._drainer.record_failure()
-            timeout = 0 if isinstance(error, Timeout) else timeout
+            self._record_failure()
+            if isinstance(error, Timeout):
+                mover_timeout = 0
             raise
         finally:
-            self._drainer.report_outcome()
-            self._schedule.close()
-            if self._is_preempted:
-                timeout = min(timeout, deadline.left or 0)
-            if handle and failure is None and not handle.committing.done():
-                handle.committing.add_done_callback(self._close_late)
+            self._write_outcome_file()
+            runtime.schedule.close()
+            if runtime.schedule.is_preempted:
+                mover_timeout = min(mover_timeout, deadline.left or 0)
+            if runtime.last_save and failure is None and not runtime.last_save.committing.done():
+                runtime.last_save.committing.add_done_callback(self._close_after_commit)
             else:
-                self._release(failure, timeout)
-        if self._node.is_settled:
-            self._drainer.tidy_memory()
+                self._release(failure, mover_timeout)
+        if runtime.mover.is_drained:
+            self._tidy_memory_tier()
 
-    @property
-    def _is_preempted(self) -> bool:
-        return self._schedule.stop_step is not None
-
-    def _finish(self, deadline: Deadline, *, clean: bool) -> None:
-        """If the last save was lost, the one before it is seen through, and then the loss is raised."""
+    def _complete_saves(self, deadline: Deadline, *, is_clean: bool) -> None:
+        """Drains the newest commit. If the last save failed, drains the one before it, and then raises."""
+        runtime, schedule = self._runtime, self._runtime.schedule
         lost = None
         try:
-            if not clean and self._ranks.size > 1:
-                self._schedule.preemption.wait_for(self._last.await_commit)
-            self._last.await_commit(deadline.left)
+            if not is_clean and runtime.group.size > 1:
+                schedule.preemption.wait_unless_signalled(runtime.wait_for_commit)
+            runtime.wait_for_commit(deadline.left)
         except (SaveFailed, Refused, Replaced, RankFailed) as error:
             lost = error
-        self._saver.lower_fence()
-        if committed := self._last.committed:
-            has_failed = lost or not clean or self._schedule.is_signal_unanswered
-            outcome = "failed" if has_failed else "preempted" if self._is_preempted else "finished"
-            self._drainer.record_end(committed, outcome, deadline, is_last=clean and not self._is_preempted)
+        runtime.saver.remove_fence()
+        if last := runtime.last_commit:
+            has_failed = lost or not is_clean or schedule.is_signal_unanswered
+            outcome = "failed" if has_failed else "preempted" if schedule.is_preempted else "finished"
+            self._record_outcome(last, outcome, deadline, is_final=is_clean and not schedule.is_preempted)
             try:
-                if not clean:
-                    self._drainer.abandon(committed, deadline)
-                elif self._drainer.finish(committed, deadline, release=not lost, rescue=self._is_preempted):
-                    self._ranks.collective("close", self._saver.close)
-                    self._node.is_settled = not lost
+                if is_clean:
+                    self._drain_together(last, deadline, release_memory=not lost)
+                elif runtime.group.size == 1:
+                    runtime.mover.finish(last.id, deadline)
+                else:  # The other ranks may be stuck in a collective until this one exits.
+                    runtime.mover.hand_over(last.id, flush=False)
             except (SaveFailed, RankFailed) as error:
                 if lost and str(error) not in str(lost):
                     raise type(error)(f"{lost}; {error}") from None
@@ -91,19 +115,90 @@ class Shutdown:
         if lost:
             raise lost
 
-    def _close_late(self, committing: Future[CommitResult]) -> None:
-        """`close` has timed out, but a save that has returned is still carried through."""
-        if not committing.exception():
-            self._drainer.record_end(committing.result(), "failed", Deadline(None), is_last=False)
-            self._drainer.hand_over(committing.result(), rescue=self._is_preempted)
-        self._release(None, 0)
+    def _drain_together(self, last: CommitResult, deadline: Deadline, *, release_memory: bool) -> None:
+        """The collectives of a clean close.
 
-    def _release(self, failure: str | None, timeout: float) -> None:
-        leave = partial(self._ranks.leave, failure or "has closed its Checkpointer")
-        if timeout:
+        A preempted job first flushes to a shared tier. Running out of time after that is no error.
+        """
+        runtime, schedule = self._runtime, self._runtime.schedule
+
+        def on_all_ranks(work: Work) -> None:
+            runtime.group.within(deadline.left, "close", partial(runtime.group.collective, "close", work))
+
+        def flush() -> None:
+            runtime.mover.hand_over(last.id, flush=True)
+            runtime.mover.wait_for_flush(last.id, deadline)
+
+        if schedule.is_preempted and schedule.needs_flush(last):
+            on_all_ranks(flush)
+        excused = [Timeout] if schedule.is_preempted and schedule.shared_tiers else []
+        with ignoring(*excused, doing="draining a checkpoint that a shared tier already has"):
+            runtime.drain("close", last, deadline, is_final=True)
+            if release_memory and runtime.run.policy.tiers[0].is_memory:
+                on_all_ranks(partial(runtime.mover.release_memory, last.id, deadline))
+            runtime.group.collective("close", runtime.saver.close)
+            runtime.mover.is_drained = release_memory
+
+    def _close_after_commit(self, committing: Future[CommitResult]) -> None:
+        """Ends a close that timed out during a commit, since a save that has returned must be completed."""
+        if not committing.exception():
+            last, schedule = committing.result(), self._runtime.schedule
+            self._record_outcome(last, "failed", Deadline(None), is_final=False)
+            self._runtime.mover.hand_over(last.id, flush=schedule.is_preempted and schedule.needs_flush(last))
+        self._release(None, mover_timeout=0)
+
+    def _release(self, failure: str | None, mover_timeout: float) -> None:
+        leave = partial(self._runtime.group.leave, failure or "has closed its Checkpointer")
+        if mover_timeout:
             leave()
         else:
-            wait([spawn(leave)], _TIME_TO_LEAVE)
-        self._node.mover.stop(timeout)
-        self._node.network.close()
-        self._saver.close()
+            wait([spawn(leave)], _LEAVE_TIMEOUT)
+        self._runtime.mover.close(mover_timeout)
+        self._runtime.saver.close()
+
+    def _tidy_memory_tier(self) -> None:
+        """Removes what is left of the run in memory. Every rank must have closed its pool."""
+        run = self._runtime.run
+        first, *lower = run.policy.training_tiers
+        below = next((run.tiers[tier.name] for tier in lower if tier.promote == "auto"), None)
+        if first.is_memory and below and self._runtime.group.leads_node:
+            with ignoring(Error, doing=f'tidying tier "{first.name}"'):
+                tidy_node_tier(run, first.name, below.mark_names())
+
+    # The job's outcome
+
+    def _record_outcome(
+        self, last: CommitResult, outcome: str, deadline: Deadline, *, is_final: bool
+    ) -> None:
+        """Writes the finish mark. With `is_final`, the mark names `last` as the end of training.
+
+        The mark precedes the last copies, so that their loss shows if the job is killed meanwhile.
+        """
+        generation = layout.parse_id(last.id)[1].generation
+        mark = Finish(generation=generation, checkpoint=last.id if is_final else None, outcome=outcome)
+
+        def write() -> None:
+            try:
+                self._runtime.run.tiers[last.tier].add_mark(mark)
+            except Error as error:
+                log.warning("the end of the job could not be recorded: %s", error)
+
+        if self._runtime.group.is_first:
+            self._recorded = last, mark
+            wait([spawn(write)], deadline.left)
+
+    def _record_failure(self) -> None:
+        """Records that `close` raises. Marks never change, so a second mark overrules the first."""
+        if self._recorded and self._recorded[1].outcome != "failed":
+            last, mark = self._recorded
+            self._record_outcome(last, "failed", Deadline(_MARK_TIMEOUT), is_final=bool(mark.checkpoint))
+            self._runtime.mover.retry()
+
+    def _write_outcome_file(self) -> None:
+        """Tells a job script the outcome, since torchrun's exit status does not show that the ranks saved."""
+        if self._recorded and (path := os.environ.get(_OUTCOME_FILE)):
+            last, mark = self._recorded
+            try:
+                Path(path).write_text(f"{mark.outcome} {layout.parse_id(last.id)[0]}\n")
+            except OSError as error:
+                log.warning("%s could not be written: %s", _OUTCOME_FILE, error)

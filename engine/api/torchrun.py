@@ -1,4 +1,4 @@
-"""How long torchrun lets its ranks live after it has passed a signal on to them."""
+"""Finds out how long torchrun lets its ranks live after it has passed a signal on to them."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _MARGIN = 5.0
 
 
 def grace_of(settings: Save) -> float:
-    """`save.grace`. Under torchrun, the default leaves a margin, and one that is too long warns."""
+    """Returns `save.grace`. Under torchrun, shortens the default to fit, and warns of too long a value."""
     if not (settings.on_signal and "TORCHELASTIC_RUN_ID" in os.environ):
         return settings.grace
     limit = _shutdown_timeout()
@@ -31,7 +31,7 @@ def grace_of(settings: Save) -> float:
 
 
 def _shutdown_timeout() -> float:
-    """torchrun does not tell its ranks, so this looks where torchrun itself does."""
+    """Reads torchrun's option and variables, since torchrun does not pass its timeout to the ranks."""
     if not hasattr(import_module("torch.distributed.launcher.api").LaunchConfig, "shutdown_timeout"):
         return _DEFAULT_TIMEOUT
     names = "PET_SHUTDOWN_TIMEOUT", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
@@ -40,7 +40,7 @@ def _shutdown_timeout() -> float:
 
 
 def _option_of_ancestors() -> str:
-    """With --no-python, a shell may stand between torchrun and the rank."""
+    """Searches the command lines of all ancestors, since with --no-python the parent may be a shell."""
     pid = os.getppid()
     with suppress(OSError):
         while pid:

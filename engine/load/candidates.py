@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
@@ -17,11 +16,12 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.backoff import Backoff
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.urls import without_password
 
 _MOST_RELISTINGS = 7
-_LONGEST_PAUSE = 5.0
+_OUTAGE_BACKOFF = Backoff(first=0.1, longest=5.0)
 
 
 class NewRun(NotFound):
@@ -29,6 +29,8 @@ class NewRun(NotFound):
 
 
 class LoadOptions(NamedTuple):
+    """How a restore treats the tiers."""
+
     tier: str | None = None
     """Read from this tier alone."""
     prefers_thaw: bool = False
@@ -38,14 +40,16 @@ class LoadOptions(NamedTuple):
 
 
 class Candidate(NamedTuple):
+    """A checkpoint to try, with the tiers to read it from, fastest first."""
+
     checkpoint: Manifest
     tiers: list[Tier]
-    """Where to read it from, fastest first."""
 
 
 class Rejection(NamedTuple):
     """Why a candidate could not be read, on all ranks together."""
 
+    candidate: Candidate
     error: Error
     is_only_frozen: bool = False
     """Whether every copy that failed did so because it is frozen."""
@@ -54,9 +58,10 @@ class Rejection(NamedTuple):
 
 
 class Candidates:
-    """The checkpoints to try for a name: that one, or for "latest" the live ones, healthy and newest first.
+    """Supplies the checkpoints to try for a name, one at a time. Only rank 0 uses it.
 
-    Only rank 0 uses it.
+    For "latest", those are all on the live line, the healthy ones and the newest first. Any other name has
+    a single candidate.
     """
 
     def __init__(self, run: Run, name: Name, options: LoadOptions) -> None:
@@ -64,45 +69,49 @@ class Candidates:
         self._run = run
         self._name = name
         self._options = options
-        self._rejected: dict[str, tuple[Candidate, Rejection]] = {}
+        self._rejected: dict[str, Rejection] = {}
         self._must_list = True
         self._relistings = 0
         self._waits_for_nightly = options.tier is not None
         self._began = time.monotonic()
-        self._pause = 0.0
+        self._outage_retries = 0
 
     def next(self) -> Candidate | None:
         """Returns None if the tiers must be listed again first. Raises if nothing is left to try."""
         if self._must_list:
             nightly = None if self._waits_for_nightly else LISTING_TIMEOUT
-            self.inventory, self._must_list = self._run.list_tiers(nightly_timeout=nightly), False
-        elif self._rejected and self._list_nightly_tiers():
+            self.inventory = self._run.list_tiers(nightly_timeout=nightly)
+            self._must_list = False
+        elif self._rejected and self._wait_for_nightly():
             return None
         try:
             return self._choose()
         except (NotFound, Corrupt, TierError) as error:
-            if self._list_nightly_tiers() or (isinstance(error, Unreachable) and self._wait_for_tiers()):
+            if self._wait_for_nightly() or (isinstance(error, Unreachable) and self._wait_for_tiers()):
+                log.debug("listing the tiers again for a restore: %s", error)
                 return None
             raise
 
-    def reject(self, candidate: Candidate, rejection: Rejection) -> bool:
+    def reject(self, rejection: Rejection) -> bool:
         """Records a failure. Returns whether the tiers must be listed again before the next candidate."""
+        candidate = rejection.candidate
+        log.debug("a restore could not read %s: %s", candidate.checkpoint.id, rejection.error)
         may_have_moved = isinstance(rejection.error, Missing) and self._relistings < _MOST_RELISTINGS
         if may_have_moved and not _is_still_shared(candidate):
             # A mover has deleted the listed copies, so there are now others, or a newer checkpoint.
             self._relistings += 1
             self._must_list = True
         else:
-            self._rejected[candidate.checkpoint.id] = candidate, rejection
+            self._rejected[candidate.checkpoint.id] = rejection
         return self._must_list
 
     def unlisted(self) -> tuple[str, ...]:
         """The tiers that could be hiding a later checkpoint, or a good copy of a rejected one."""
-        failed = (tier for _, rejection in self._rejected.values() for tier in sorted(rejection.unreachable))
+        failed = (tier for rejection in self._rejected.values() for tier in sorted(rejection.unreachable))
         return tuple(dict.fromkeys([*self._run.unlisted(self.inventory), *failed]))
 
     def warnings(self, used: Manifest) -> list[str]:
-        """What the caller should know about the checkpoint that it got."""
+        """The warnings for a restore of `used`: divergence, later work that is lost, and outages."""
         lineage = Lineage(self.inventory)
         found = lineage.divergence_warnings(self._name, used)
         if is_latest(self._name):
@@ -115,6 +124,7 @@ class Candidates:
         return found
 
     def _choose(self) -> Candidate:
+        """The first checkpoint that has not failed yet, or that has got a new copy since it failed."""
         run, inventory, only = self._run, self.inventory, self._options.tier
         for checkpoint in self._in_order():
             if is_latest(self._name):
@@ -125,20 +135,19 @@ class Candidates:
                 try:
                     run.sources(inventory, checkpoint, only)
                 except TierError as error:
-                    self._rejected[checkpoint.id] = Candidate(checkpoint, []), Rejection(error)
+                    self._rejected[checkpoint.id] = Rejection(Candidate(checkpoint, []), error)
                     continue
-            # With no outage this raises: falling back would abandon what one command can fetch.
+            # This raises if training can reach no copy. A fallback would drop what a command can fetch.
             candidate = Candidate(checkpoint, run.sources(inventory, checkpoint, only))
-            tried, rejection = self._rejected.get(checkpoint.id, (None, None))
-            if not (tried and rejection and {*candidate.tiers} <= {*tried.tiers}):
+            rejection = self._rejected.get(checkpoint.id)
+            if not (rejection and set(candidate.tiers) <= set(rejection.candidate.tiers)):
                 self._rejected.pop(checkpoint.id, None)
                 if is_latest(self._name) and only is None:
                     self._require_no_later_one_hidden(checkpoint)
                 return candidate
-            if isinstance(rejection.error, Frozen) and (
-                rejection.is_only_frozen or self._options.prefers_thaw
-            ):
-                break  # Nothing is wrong with it, so an older one would only lose work.
+            wants_thaw = rejection.is_only_frozen or self._options.prefers_thaw
+            if isinstance(rejection.error, Frozen) and wants_thaw:
+                break  # A thaw brings the checkpoint back, so an older one would only lose work.
         raise self._final_error()
 
     def _in_order(self) -> list[Manifest]:
@@ -158,10 +167,11 @@ class Candidates:
         return [checkpoint for checkpoint in live if checkpoint.id in there] or [first]
 
     def _final_error(self) -> Error:
-        for candidate, rejection in self._rejected.values():
-            if isinstance(rejection.error, Frozen):
-                return start_thaw(candidate.checkpoint, candidate.tiers, rejection.error)
-        failures = [rejection.error for _, rejection in self._rejected.values()]
+        """The error for a restore with nothing left to try. Starts the thaw of a frozen candidate."""
+        for candidate, error, *_ in self._rejected.values():
+            if isinstance(error, Frozen):
+                return start_thaw(candidate.checkpoint, candidate.tiers, error)
+        failures = [rejection.error for rejection in self._rejected.values()]
         outages = self._run.outages(self.inventory)
         if len(failures) == 1 and not outages:
             return failures[0]
@@ -172,7 +182,7 @@ class Candidates:
 
     def _shared_outages(self) -> dict[str, Error]:
         """The shared tiers, other than nightly ones, that could not be listed or read."""
-        failed = {tier: r.error for _, r in self._rejected.values() for tier in r.unreachable}
+        failed = {tier: r.error for r in self._rejected.values() for tier in r.unreachable}
         tiers = (t for t in self._run.policy.tiers if t.name in self._run.tiers)
         shared = (t.name for t in tiers if not t.per_node and t.promote != "nightly")
         return {name: error for name in shared if (error := self.inventory[name].error or failed.get(name))}
@@ -180,7 +190,8 @@ class Candidates:
     def _require_no_later_one_hidden(self, checkpoint: Manifest) -> None:
         """Raises unless the checkpoint is likely to be as late as any on the tiers that are down.
 
-        Checkpoints move down, so it is if a faster tier has it, and nothing tells of a later one.
+        Checkpoints move down the tiers, so that is likely if the checkpoint is on a faster tier, and there is
+        no sign of a later one.
         """
         order, home = list(self.inventory.listings), self._run.home.name
         fastest = order.index(self.inventory.sources(checkpoint.id)[0])
@@ -207,6 +218,7 @@ class Candidates:
             )
 
     def _is_known_to_be_behind(self, checkpoint: Manifest) -> bool:
+        """Whether the checkpoint is diverged, is a fallback, or is older than a job on other nodes."""
         start, latest = newest_start(self.inventory), Lineage(self.inventory).latest or checkpoint
         is_later_job = start and start.by == "job" and start.generation > latest.position.generation
         elsewhere = out_of_sight(self._run.policy, self.inventory) if is_later_job else None
@@ -220,16 +232,16 @@ class Candidates:
         left = self._began + timeout - time.monotonic()
         if left <= 0 or not (self._options.waits_for_tiers and is_latest(self._name)):
             return False
-        if not self._pause:
+        if not self._outage_retries:
             log.warning("%s; waiting up to %s for it", next(iter(down.values())), format_duration(timeout))
-        self._pause = min(max(2 * self._pause, 0.1), _LONGEST_PAUSE)
-        time.sleep(min(self._pause, left))
-        self._rejected = {id: entry for id, entry in self._rejected.items() if not entry[1].unreachable}
+        time.sleep(min(_OUTAGE_BACKOFF.delay(self._outage_retries), left))
+        self._outage_retries += 1
+        self._rejected = {id: each for id, each in self._rejected.items() if not each.unreachable}
         self._must_list = True
         return True
 
-    def _list_nightly_tiers(self) -> bool:
-        """Returns True, once, if a nightly tier that had not answered in time is now worth waiting for."""
+    def _wait_for_nightly(self) -> bool:
+        """Makes the next listing wait for a nightly tier that was too slow. Returns True the first time."""
         if self._waits_for_nightly or not self._run.unanswered(self.inventory):
             return False
         self._waits_for_nightly = self._must_list = True
@@ -240,23 +252,24 @@ class Candidates:
     def _passed_over(self, used: Manifest) -> Iterator[str]:
         """Describes the later checkpoints that cannot be restored."""
         inventory, lineage = self.inventory, Lineage(self.inventory)
-        failures = (rejection.error for _, rejection in self._rejected.values())
+        failures = (rejection.error for rejection in self._rejected.values())
         for error in [*self._unreadable_after(used), *failures]:
             advice = '; "tierctl verify --thaw" starts the thaw that would repair it'
             yield f"{error}{advice if isinstance(error, Frozen) else ''}"
         for id in {end.checkpoint for end in inventory.marks.of(Finish)} - {None, *inventory.checkpoints}:
             step, position = layout.parse_id(str(id))
             if position > used.position and lineage.on_line(position):
-                yield f"a job ended with step {step}, of which no copy is in sight"
+                yield f"a job ended with step {step}, of which no copy is visible from this node"
 
     def _unreadable_after(self, checkpoint: Manifest) -> list[Error]:
+        """The errors of the unreadable manifests on the live line, from this checkpoint on."""
         lineage, listings = Lineage(self.inventory), self.inventory.listings.values()
         found = ((layout.parse_id(id)[1], e) for listing in listings for id, e in listing.unreadable.items())
         return [e for position, e in found if position >= checkpoint.position and lineage.on_line(position)]
 
 
 def _is_still_shared(candidate: Candidate) -> bool:
-    """Whether a shared tier still has it. Then another node cannot see it, and listing would not help."""
-    with suppress(Error):
+    """Whether a shared tier still has the copy that a rank missed. A new listing would then not help."""
+    with ignoring(Error, doing="looking for a copy that a rank could not find"):
         return any(tier.has(candidate.checkpoint.id) for tier in candidate.tiers if not tier.driver.per_node)
     return False

@@ -1,7 +1,6 @@
-"""Puts a checkpoint's verified files into a scratch folder that every rank sees."""
+"""Implements `restore_dir`: puts a checkpoint's verified files into a scratch folder that all ranks see."""
 
 import os
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -10,57 +9,59 @@ from tierctl.engine.distributed.scratch_dir import Scratch
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.storage.directory import Folder, write_file
 from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run
-from tierctl.errors import Error, Full, TierError, UsageError
-from tierctl.policies.planning.planner import no_room, room_on
+from tierctl.errors import Error, TierError, UsageError
 from tierctl.tiers.format.manifest import File, Manifest
-from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 
 _SMALLEST_LINK = 16 << 20
-"""Smaller files are copied, since code may rewrite one in place, as it does a "latest" file."""
+"""Smaller files are copied, since a caller may rewrite one in place, such as a file named "latest"."""
 
 
 class FolderRestorer:
-    def __init__(self, run: Run, ranks: RankGroup, pool: Pool | None) -> None:
-        self.scratch = Scratch(run, ranks)
+    """Fills the folder of one `restore_dir`. The caller closes `scratch` afterwards."""
+
+    def __init__(self, run: Run, group: RankGroup, pool: Pool | None) -> None:
+        self.scratch = Scratch(run, group)
         self._run = run
-        self._ranks = ranks
+        self._group = group
         self._pool = pool
 
-    def fill(self, reader: Reader, what: str) -> None:
-        """Every rank calls it, for each checkpoint that is tried."""
-        checkpoint, tiers = reader.checkpoint, list(self._run.tiers.values())
+    def fill(self, call: str, reader: Reader) -> None:
+        """Writes the checkpoint's files. Every rank calls it, for each checkpoint that is tried."""
+        checkpoint = reader.checkpoint
+        tiers = list(self._run.tiers.values())
         if checkpoint.kind != "files":
-            raise UsageError(f"step {checkpoint.step} is a saved state, and no folder; call restore")
-        if len(self._ranks.nodes) > 1:  # There, the files are needed once and not on each node.
+            raise UsageError(f"step {checkpoint.step} is a saved state, not a folder; call restore")
+        if len(self._group.nodes) > 1:  # Shared tiers come first, where one folder serves all nodes.
             tiers.sort(key=lambda tier: tier.driver.per_node)
         self.scratch.close()
         try:
-            self.scratch.open(what, tiers, partial(self._require_room, checkpoint))
-        except TierError as error:  # Which an older checkpoint would not mend.
+            self.scratch.open(call, tiers, partial(self._require_room, checkpoint))
+        except TierError as error:  # A plain Error stops the loader from trying an older checkpoint.
             raise Error(str(error)) from None
-        self._ranks.collective(what, partial(self._write_parts, reader))
+        self._group.collective(call, partial(self._write_parts, reader))
 
     def _require_room(self, checkpoint: Manifest, tier: Tier) -> None:
         if (listing := self._run.listing(tier.name)).error:
             raise listing.error
-        copy, settings = listing.copies.get(checkpoint.id), self._run.policy.tier(tier.name)
-        if copy and not (copy.compression or copy.is_share):
+        copy = listing.copies.get(checkpoint.id)
+        if copy and not (copy.compression or copy.is_share):  # Its large files can be linked.
             return
         if tier.driver.in_memory and self._pool:
-            room = self._pool.room(checkpoint.bytes)
+            self._pool.require_room(checkpoint.step, checkpoint.bytes)
         else:
-            room = room_on(settings, Inventory({tier.name: listing}))
-        if room < checkpoint.bytes:
-            raise Full(no_room(settings, checkpoint.step, checkpoint.bytes, max(0, room)))
+            require_room(self._run.policy.tier(tier.name), listing, checkpoint.step, checkpoint.bytes)
 
     def _write_parts(self, reader: Reader) -> None:
-        ranks, count, root = self._ranks, len(reader.checkpoint.parts), self.scratch.path.parent
-        parts = range(count if ranks.leads_node else 0)
+        """Each node's leader writes all parts to a per-node folder, or its share of them to a shared one."""
+        group, root = self._group, self.scratch.path.parent
+        count = len(reader.checkpoint.parts)
         try:
-            for part in parts:
-                if self.scratch.is_per_node or part * len(ranks.nodes) // count == ranks.node:
+            for part in range(count if group.leads_node else 0):
+                if self.scratch.is_per_node or part * len(group.nodes) // count == group.node:
                     record = reader.record(part)
                     for name in record.empty_folders:
                         (root / name).mkdir(parents=True, exist_ok=True)
@@ -71,11 +72,11 @@ class FolderRestorer:
             raise Error(f"cannot write to {self.scratch.path}: {error.strerror or error}") from error
 
     def _link(self, reader: Reader, file: File, root: Path) -> bool:
-        """To the tier's own copy of the file, if it has a good one."""
+        """Hard-links the file from the scratch folder's tier. Returns False if that has no intact copy."""
         tier, path = self.scratch.tier, root / file.name
         if tier is None or file.size < _SMALLEST_LINK:
             return False
-        with suppress(OSError, Error):
+        with ignoring(OSError, Error, doing="linking a file, which is copied instead"):
             path.parent.mkdir(parents=True, exist_ok=True)
             os.link(tier.locate(f"{reader.checkpoint.id}/{file.name}"), path, follow_symlinks=False)
             folder = Folder.scan(str(root), [file.name])

@@ -1,4 +1,4 @@
-"""The live state as a restore's target, and the record of what a failed restore has left mixed in it."""
+"""Makes a live training state the target of a restore, and tracks what a failed restore has overwritten."""
 
 import threading
 from collections.abc import Iterator, MutableMapping
@@ -20,38 +20,39 @@ _REMEDY = "until a restore succeeds; to save it all the same, open a new Checkpo
 class StateTargets:
     """Makes the targets for a Checkpointer's restores, and remembers which of them failed half-way."""
 
-    def __init__(self, ranks: RankGroup) -> None:
-        self._ranks = ranks
-        self._mixed: set[str] = set()
+    def __init__(self, group: RankGroup) -> None:
+        self._group = group
+        self._partly_overwritten: set[str] = set()
         """The state's top-level keys that may be part old and part new."""
 
     @contextmanager
     def filling(
         self, state: MutableMapping[Any, Any], call: str, only: Paths = None, skip: Paths = None
     ) -> Iterator[Target[Baseline]]:
-        """Surrounds one `load`. Its success makes up for earlier failures, in the keys that it read."""
-        overwritten, wanted = threading.Event(), Selection(only)
+        """Yields the target for one `load`. If that succeeds, the keys that it read are intact again."""
+        overwritten = threading.Event()
+        wanted = Selection(only)
         keys = {str(key) for key in state if wanted.would_touch(str(key))}
 
         def fill(reader: Reader) -> Baseline:
-            return restore_into(reader, state, Selection(only, skip), self._ranks, call, overwritten.set)
+            return restore_into(reader, state, Selection(only, skip), self._group, call, overwritten.set)
 
         try:
             yield Target(fill, call, overwritten)
         except BaseException as error:
             if overwritten.is_set():
-                self._mixed |= keys
+                self._partly_overwritten |= keys
                 note = f"the state was partly overwritten, and this Checkpointer refuses to save it {_REMEDY}"
                 if isinstance(error, Error):
                     error.args = (f"{error}; {note}",)
                 else:
                     log.warning("the restore failed: %s", note)
             raise
-        self._mixed -= keys
+        self._partly_overwritten -= keys
 
-    def require_unmixed(self) -> None:
-        if self._mixed:
+    def require_intact(self) -> None:
+        if self._partly_overwritten:
+            keys = ", ".join(sorted(self._partly_overwritten))
             raise Refused(
-                f"a restore that failed has partly overwritten the state ({', '.join(sorted(self._mixed))}), "
-                f"so it is not saved {_REMEDY}"
+                f"a failed restore has partly overwritten the state ({keys}), so it is not saved {_REMEDY}"
             )

@@ -1,11 +1,13 @@
 """The restore loop: rank 0 chooses a checkpoint, all ranks read it, and a failure leads to the next."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from tierctl.engine.distributed.errors import as_error, as_failure
@@ -14,12 +16,13 @@ from tierctl.engine.distributed.inventory import Choice
 from tierctl.engine.distributed.peers import PeerDriver
 from tierctl.engine.load.candidates import Candidate, Candidates, LoadOptions, NewRun, Rejection
 from tierctl.engine.load.read_plan import open_planned, plan_reads
+from tierctl.engine.storage.events import log_event
+from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Denied, Error, Frozen, TierError, Unreachable
 from tierctl.policies.planning.lineage import Name
 from tierctl.tiers.format.manifest import Metrics
-from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import log
 
 T = TypeVar("T")
@@ -29,16 +32,23 @@ _Message = dict[str, Any]
 
 @dataclass(frozen=True)
 class Restored:
-    """The checkpoint that a restore returned."""
+    """The checkpoint that `Checkpointer.restore` or `restore_dir` has loaded.
+
+    Attributes:
+        step: The step at which it was saved. Training continues with the next one.
+        id: Its unique name, which `restore` and the commands accept.
+        tier: The tier from which most of its bytes were read.
+        metrics: The metrics that were given to `save`, and any that were added since.
+        time: When `save` was called, in UTC.
+        run: The run to which it belongs. That is another than the policy's if it came from `source`.
+    """
 
     step: int
     id: str
     tier: str
-    """Where most of the bytes came from."""
     metrics: Metrics
     time: datetime
     run: str
-    """Differs from the policy's run if the checkpoint came from `source`."""
 
 
 @dataclass(frozen=True)
@@ -55,15 +65,25 @@ class Target(Generic[T]):
 
 @dataclass(frozen=True)
 class LoadResult(Generic[T]):
+    """The outcome of `load`. `value` is what the target returned."""
+
     value: T
     restored: Restored
     warnings: list[str]
     choice: Choice | None
-    """Only rank 0 has it."""
+    """What rank 0 knew of the run when it chose the checkpoint. The other ranks have None."""
+    bytes_read: int
+    """The bytes of data that all ranks read from this checkpoint."""
+    seconds: float
 
     def log_warnings(self) -> None:
         for warning in self.warnings:
             log.warning("%s", warning)
+
+    def log_restore(self, reason: str = "") -> None:
+        """Logs the restore at INFO. One rank calls it."""
+        event = partial(Event, action="restore", checkpoint=self.restored.id, tier=self.restored.tier)
+        log_event(event(bytes=self.bytes_read, seconds=self.seconds, reason=reason))
 
 
 def load(
@@ -77,32 +97,33 @@ def load(
         return _Loop(run, group, target, Candidates(run, name, options or LoadOptions())).run()
 
 
+@dataclass
 class _Loop(Generic[T]):
-    def __init__(self, run: Run, group: RankGroup, target: Target[T], candidates: Candidates) -> None:
-        self._run = run
-        self._group = group
-        self._target = target
-        self._candidates = candidates
-        self._current: tuple[Candidate, Reader] | None = None
-        """On rank 0: the candidate that is being tried, and the reader that holds its leases."""
-        self._values: list[T] = []
+    """One call of `load`. Each pass has two collectives: rank 0 chooses, and then judges the ranks' reads."""
+
+    _run: Run
+    _group: RankGroup
+    _target: Target[T]
+    _candidates: Candidates
+    _current: tuple[Candidate, Reader] | None = None
+    """On rank 0: the candidate that is being tried, and the reader that holds its leases."""
 
     def run(self) -> LoadResult[T]:
-        collective, call, must_list = self._group.collective, self._target.call, True
-        while True:
-            if must_list:
-                self._run.gather_listings(call)
+        began = time.monotonic()
+        outcome: _Message = {"must_list": True}
+        while "restored" not in outcome:
+            if outcome["must_list"]:
+                self._run.gather_listings(self._target.call)
             with ExitStack() as leases:
-                order = collective(call, decide=lambda _: self._choose(leases))
-                if "new_run" in order:
-                    raise NewRun(order["new_run"])
-                outcome = self._attempt(order["plan"]) if "plan" in order else order
-            if "restored" in outcome:
-                return self._result(outcome)
-            must_list = outcome["must_list"]
+                outcome = self._group.collective(self._target.call, decide=lambda _: self._choose(leases))
+                if "new_run" in outcome:
+                    raise NewRun(outcome["new_run"])
+                if "plan" in outcome:
+                    outcome = self._attempt(outcome["plan"])
+        return self._result(outcome, seconds=time.monotonic() - began)
 
     def _attempt(self, plan: _Message | None) -> _Message:
-        """Reads the candidate on this rank, and returns what rank 0 makes of all ranks' reports."""
+        """Reads the candidate on this rank, and returns rank 0's judgement. One rank alone needs no plan."""
         group, call = self._group, self._target.call
         reader, failure = None, None
         try:
@@ -112,7 +133,7 @@ class _Loop(Generic[T]):
                     reader = self._current[1]
                 else:
                     reader = stack.enter_context(open_planned(self._run, group, plan))
-                self._values = [self._target.load(reader)]
+                self._value: T = self._target.load(reader)
         except Exception as error:
             if group.size == 1 and not isinstance(error, Corrupt | TierError):
                 raise
@@ -127,16 +148,19 @@ class _Loop(Generic[T]):
             reader.warn_of_faults()
         return outcome
 
-    def _result(self, outcome: _Message) -> LoadResult[T]:
-        facts, candidates, choice = outcome["restored"], self._candidates, None
+    def _result(self, outcome: _Message, seconds: float) -> LoadResult[T]:
+        fields, choice = outcome["restored"], None
         if self._current:
-            choice = Choice(self._current[0].checkpoint, candidates.inventory, candidates.unlisted())
-        restored = Restored(**facts | {"time": datetime.fromisoformat(facts["time"])})
-        return LoadResult(self._values[0], restored, outcome["warnings"], choice)
+            choice = Choice(
+                self._current[0].checkpoint, self._candidates.inventory, self._candidates.unlisted()
+            )
+        restored = Restored(**fields | {"time": datetime.fromisoformat(fields["time"])})
+        return LoadResult(self._value, restored, outcome["warnings"], choice, outcome["bytes"], seconds)
 
     # On rank 0
 
     def _choose(self, leases: ExitStack) -> _Message:
+        """Leases the next candidate and returns its read plan, or else says why there is none yet."""
         try:
             candidate = self._candidates.next()
         except NewRun as new:
@@ -151,46 +175,45 @@ class _Loop(Generic[T]):
             return self._judge([_report(reader, error)])
 
     def _judge(self, reports: list[_Message]) -> _Message:
+        """Turns the ranks' reports into one outcome: "fatal", "must_list" for a new try, or "restored"."""
         assert self._current
-        candidate, leasing = self._current
+        candidate, leader_reader = self._current
         outcome = {"overwritten": any(report.get("overwritten") for report in reports)}
         errors = [as_error(report["failure"]) for report in reports if report["failure"]]
         if fatal := [error for error in errors if not isinstance(error, Corrupt | TierError)]:
             return outcome | {"fatal": as_failure(fatal[0])}
         if errors:
-            faults = [fault for report in (*reports, _report(leasing, None)) for fault in report["faults"]]
-            rejection = _rejection(candidate, errors[0], faults)
-            return outcome | {"must_list": self._candidates.reject(candidate, rejection)}
+            rejection = _rejection(candidate, errors[0], [*reports, _report(leader_reader, None)])
+            return outcome | {"must_list": self._candidates.reject(rejection)}
         served = sum((Counter(report["served"]) for report in reports), Counter[str]())
-        checkpoint, marks = candidate.checkpoint, self._candidates.inventory.marks
+        checkpoint = candidate.checkpoint
         tier = max((tier.name for tier in candidate.tiers), key=served.__getitem__)
-        metrics = dict(marks.metrics(checkpoint))
+        metrics = dict(self._candidates.inventory.marks.metrics(checkpoint))
         restored = Restored(checkpoint.step, checkpoint.id, tier, metrics, checkpoint.time, checkpoint.run)
         return outcome | {
             "restored": asdict(restored) | {"time": restored.time.isoformat()},
             "warnings": self._candidates.warnings(checkpoint),
+            "bytes": served.total(),
         }
 
 
 def _report(reader: Reader | None, failure: Exception | None) -> _Message:
-    """One rank's account of an attempt. Another node's tier counts under the policy's name for it."""
+    """One rank's report of an attempt: its error, and the bytes served and the fault of each tier."""
     served, faults = Counter[str](), []
     for tier in reader.tiers if reader else ():
         assert reader
-        served[_name_in_policy(tier)] += reader.served[tier.name]
+        name = tier.driver.tier if isinstance(tier.driver, PeerDriver) else tier.name  # As in the policy.
+        served[name] += reader.served[tier.name]
         if fault := reader.faults.get(tier.name):
-            faults.append([_name_in_policy(tier), as_failure(fault)[0]])
+            faults.append([name, as_failure(fault)[0]])
     return {"failure": as_failure(failure) if failure else None, "served": served, "faults": faults}
 
 
-def _name_in_policy(tier: Tier) -> str:
-    return tier.driver.tier if isinstance(tier.driver, PeerDriver) else tier.name
-
-
-def _rejection(candidate: Candidate, error: Error, faults: list[list[str]]) -> Rejection:
-    """`faults` has a tier's name and an error's class for each copy that failed, on any rank."""
+def _rejection(candidate: Candidate, error: Error, reports: list[_Message]) -> Rejection:
+    """Sums up why the ranks could not read the candidate. A fault is a tier's name and an error's class."""
+    faults = [fault for report in reports for fault in report["faults"]]
     is_only_frozen = all(kind == Frozen.__name__ for _, kind in faults)
     unreachable = {tier for tier, kind in faults if kind in (Unreachable.__name__, Denied.__name__)}
     if not unreachable and not isinstance(error, Corrupt | Frozen):  # No copy has been shown to be bad.
         unreachable = {tier.name for tier in candidate.tiers}
-    return Rejection(error, is_only_frozen, frozenset(unreachable))
+    return Rejection(candidate, error, is_only_frozen, frozenset(unreachable))

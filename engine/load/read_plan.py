@@ -18,8 +18,9 @@ ReadPlan = dict[str, Any]
 
 
 def plan_reads(run: Run, reader: Reader) -> ReadPlan:
-    """On rank 0, whose `reader` leases the shared copies for all ranks, so that the others only read."""
-    checkpoint, holdings = reader.checkpoint, None
+    """Makes the plan, on rank 0. Its `reader` leases the shared copies, so the other ranks need no lease."""
+    checkpoint = reader.checkpoint
+    holdings = None
     shared = reader.secure([tier for tier in reader.tiers if not tier.driver.per_node])
     if isinstance(run, Cluster):
         holdings = run.holdings(checkpoint.id)
@@ -36,8 +37,9 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
 
 
 def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
-    """Reads each part from this node's tiers, then from the nodes that have it, then from shared tiers."""
-    checkpoint, holdings, node = Manifest.model_validate(plan["manifest"]), plan["holdings"], group.node
+    """Opens a reader that tries this node's tiers, then the nodes that have a part, then shared tiers."""
+    checkpoint = Manifest.model_validate(plan["manifest"])
+    holdings, node = plan["holdings"], group.node
     own = [tier for tier in run.tiers.values() if tier.driver.per_node]
     shared = [run.tiers[name] for name in plan["shared"]]
     holders = defaultdict(list)
@@ -46,12 +48,12 @@ def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
             holders[part].append(other)
 
     @cache
-    def of_node(other: int) -> list[Tier]:
+    def tiers_of(other: int) -> list[Tier]:
         return [*run.tiers_of(other).values()] if other != node and isinstance(run, Cluster) else own
 
     def route(part: int) -> list[Tier]:
         nodes = [node] if holdings is None else sorted(holders[part], key=lambda other: other != node)
-        return [*(tier for other in nodes for tier in of_node(other)), *shared]
+        return [*(tier for other in nodes for tier in tiers_of(other)), *shared]
 
     copies = {name: checkpoint.model_copy(update={"compression": c}) for name, c in plan["shared"].items()}
     first = route(min(group.rank, len(checkpoint.parts) - 1))

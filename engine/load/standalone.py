@@ -1,10 +1,12 @@
-"""`tierctl.load`: reads a checkpoint into a new tree, without a Checkpointer."""
+"""`tierctl.load`, which reads a checkpoint into a new tree, without a Checkpointer."""
 
 from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load import loader
 from tierctl.engine.load.candidates import NewRun
+from tierctl.engine.state.flatten.selection import Selection
+from tierctl.engine.state.restore.restore import load_tree
 from tierctl.engine.storage.locate import open_source
 from tierctl.errors import NotFound
 from tierctl.policies.config.load import PolicySource
@@ -17,19 +19,35 @@ def load(
     keys: str | list[str] | None = None,
     rank: int | None = None,
 ) -> Any:
-    """The saved tree, on the CPU. Objects come back as their state dicts.
+    """Reads a checkpoint, and returns the saved state on the CPU. It needs no model to fill.
 
-    `policy` may also be a run's folder or URL, or one checkpoint's folder. `keys` are the paths to
-    read, such as "model" or "model.head". Sharded tensors come back whole; of the values that differed
-    between ranks, those of `rank`.
+    Objects come back as their state dicts, and sharded tensors come back whole. Under torch.distributed,
+    each process that calls it reads on its own.
+
+    Args:
+        policy: A policy as for `Checkpointer`, a run's folder or URL, or one checkpoint's folder.
+        checkpoint: "latest", a step, an id or a pin's label. If "latest" cannot be read from any tier, an
+            older checkpoint is used, with a warning.
+        keys: The paths to read, such as "model" or ["model.head", "optim"]. The default is all.
+        rank: The rank whose values to take, where they differed between the ranks that saved.
+
+    Raises:
+        NotFound: The run has no such checkpoint.
+        Corrupt, TierError: The checkpoint cannot be read.
     """
-    from tierctl.engine.state.flatten.selection import Selection
-    from tierctl.engine.state.restore.restore import load_tree
+    result = read_tree(policy, checkpoint, keys, rank)
+    result.log_restore()
+    return result.value
 
+
+def read_tree(
+    policy: PolicySource, checkpoint: Name, keys: str | list[str] | None, rank: int | None = None
+) -> loader.LoadResult[Any]:
+    """Like `load`, but logs only warnings. It is for looking up a value, which is no restore."""
     target = loader.Target(lambda reader: load_tree(reader, Selection(only=keys), rank))
     try:
         result = loader.load(open_source(policy), RankGroup(), checkpoint, target)
     except NewRun as error:
         raise NotFound(str(error)) from None
     result.log_warnings()
-    return result.value
+    return result

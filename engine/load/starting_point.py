@@ -1,11 +1,10 @@
 """Finds where a job starts: at its own run's checkpoint, at another run's, or from scratch."""
 
-from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions, NewRun
@@ -18,14 +17,12 @@ from tierctl.policies.planning.lineage import LATEST, Name, is_latest
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.util.urls import without_password
 
-T = TypeVar("T")
-OpenTarget = Callable[[bool], AbstractContextManager[Target[T]]]
-"""Gives the target of one `load`. It is told whether the caller's `only` and `skip` apply, as they do not
-once a run with a `source` has checkpoints of its own."""
+TargetContext = AbstractContextManager[Target[Any]]
+"""Surrounds one call of the loader, and gives its target."""
 
 _SEARCH_TIMEOUT = 2.0
 _MOST_NAMED = 3
@@ -33,13 +30,13 @@ _LEAST_SIMILARITY = 0.75
 
 
 def name_of_restore(checkpoint: Name, source: PolicySource | None) -> str:
-    """For the collectives, so that ranks which ask for different things fail."""
+    """The name of a restore's collectives. Ranks that ask for different checkpoints so get an error."""
     name = LATEST if is_latest(checkpoint) else checkpoint
     return f"a restore of {name}" + ("" if source is None else " with a source")
 
 
 class StartingPoint:
-    """Every rank calls its methods alike. Rank 0 logs one warning if the run is new."""
+    """Loads a Checkpointer's checkpoints. All ranks make the same calls, and rank 0 logs the outcome."""
 
     def __init__(self, run: Run, group: RankGroup) -> None:
         self._run = run
@@ -47,13 +44,18 @@ class StartingPoint:
         self._has_warned = False
 
     def load(
-        self, name: Name, source: PolicySource | None, target: OpenTarget[T]
-    ) -> tuple[LoadResult[T] | None, bool]:
-        """Returns the result, or None for a start from scratch; and whether it is the run's own."""
+        self, name: Name, source: PolicySource | None, target: TargetContext, resume_target: TargetContext
+    ) -> tuple[LoadResult[Any] | None, bool]:
+        """Returns the result, or None for a start from scratch; and whether the checkpoint is this run's.
+
+        With a `source`, the run's own latest checkpoint has priority, and goes into `resume_target`.
+        """
         call = name_of_restore(name, source)
         with self._group.working(call):
             try:
-                return self._load(self._run, name if source is None else LATEST, target(source is None)), True
+                if source is None:
+                    return self._load(self._run, name, target), True
+                return self._load(self._run, LATEST, resume_target), True
             except NewRun as error:
                 if source is None and not is_latest(name):
                     raise NotFound(str(error)) from None
@@ -63,7 +65,7 @@ class StartingPoint:
             opened: list[Run] = []
             self._group.collective(call, lambda: opened.append(open_source(source)))
             try:
-                return self._load(opened[0], name, target(True)), False
+                return self._load(opened[0], name, target), False
             except NewRun as error:
                 raise NotFound(f'the source "{opened[0].policy.run}" is empty: {error}') from None
 
@@ -79,14 +81,16 @@ class StartingPoint:
         self._run.gather_listings(call := "has_checkpoint")
         return not self._group.collective(call, decide=is_new)
 
-    def _load(self, run: Run, name: Name, target: AbstractContextManager[Target[T]]) -> LoadResult[T]:
+    def _load(self, run: Run, name: Name, target: TargetContext) -> LoadResult[Any]:
         with target as opened:
             result = load(run, self._group, name, opened, LoadOptions(waits_for_tiers=True))
         result.log_warnings()
+        if self._group.is_first:
+            result.log_restore("" if run is self._run else f'from the run "{result.restored.run}"')
         return result
 
     def _warn_of_new_run(self) -> None:
-        """A typo in the run's name or a tier's path looks just like a new run."""
+        """Warns once, since a typo in the run's name or a tier's path looks just like a new run."""
         if self._group.is_first and not self._has_warned:
             self._has_warned = True
             log.warning("%s", _describe_new_run(self._run))
@@ -109,12 +113,10 @@ def _similar_runs(tier: Tier) -> list[str]:
     def entries(folder: str) -> list[str]:
         return [e.name for e in tier.watchdog.call(partial(tier.driver.list, folder)) if e.is_folder]
 
-    try:
+    # A user may have access to their own run's folder alone.
+    with ignoring(TierError, doing="looking for runs with similar names"):
         others = [name for name in entries("") if name != tier.run]
-        close = get_close_matches(
-            tier.run.lower(), {n.lower() for n in others}, _MOST_NAMED, _LEAST_SIMILARITY
-        )
+        lowered = {name.lower() for name in others}
+        close = get_close_matches(tier.run.lower(), lowered, _MOST_NAMED, _LEAST_SIMILARITY)
         return [name for name in others if name.lower() in close and any(map(layout.is_id, entries(name)))]
-    except TierError as error:  # A user may have access to their own run's folder alone.
-        log.debug("%s", error)
-        return []
+    return []

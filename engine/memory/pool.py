@@ -1,4 +1,4 @@
-"""The memory tier as a pool of slots: reserved once, within the capacity, and reused."""
+"""Manages the memory tier as a pool of slots, which are reserved once, within the capacity, and reused."""
 
 import errno
 import fcntl
@@ -17,9 +17,11 @@ from tierctl.engine.memory.slots import Slot, adopt_orphans, residents_of
 from tierctl.errors import Error, Full
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_size
+from tierctl.policies.planning.room import no_room
 from tierctl.tiers import layout
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring, log
 
 _PAUSE_FACTOR, _LONGEST_PAUSE = 3, 1.0
 """Pinning holds driver locks that all of a node's processes share. So each block that is pinned in the
@@ -27,55 +29,66 @@ background is followed by a pause this many times as long, up to this many secon
 
 
 class Pool:
-    """Raises Full, or another error of the tier, where it could not hold a state even if empty."""
+    """One rank's slots. The pools of a node's ranks share the tier's capacity.
+
+    The methods raise `Full`, or another error of the tier, if even an empty tier could not hold the state.
+    """
 
     def __init__(self, tier: Tier, settings: TierPolicy, replicas: int = 1) -> None:
-        """For each byte of its slots, the tier holds `replicas` bytes. Each rank of a node has a pool."""
-        self._replicas = replicas
+        """For each byte in a slot, the tier must have room for `replicas` bytes."""
         self.tier = tier
-        self._capacity = settings.capacity
-        self._steady_count = 1 + ((settings.keep and settings.keep.last) or 1)
+        self._driver = cast(PosixDriver, tier.driver)
+        self._folder = tier.locate(layout.POOL)
+        self._replicas = replicas
+        self._settings = settings
+        self._target_count = 1 + ((settings.keep and settings.keep.last) or 1)
+        """How many slots the pool keeps: one for each checkpoint that stays, and one for the next save."""
         self._lock = threading.Lock()
         self._slots: list[Slot] = []
         self._taken: Slot | None = None
         self._may_prepare = True
-        self._wanted = threading.Event()
-        """Set while a caller waits for the lock, which `prepare` then gives up after the next block."""
+        self._lock_wanted = threading.Event()
+        """Set while a caller waits for the lock. `prepare` then releases it after the current block."""
 
     def take(self, size: int) -> Slot | None:
-        """A free slot of this size; or None, until the oldest occupant has gone."""
-        with self._lock_soon():
+        """Returns a free slot of this size, or None if a checkpoint must be evicted first."""
+        self._lock_wanted.set()
+        with self._lock:
+            self._lock_wanted.clear()
             self._taken = None
             try:
-                self._taken = self._free_slot(size, may_add=True)
-            except Full:  # The last occupant may have left between the look for room and the look for it.
-                self._taken = self._free_slot(size, may_add=True)
+                self._taken = self._find_slot(size, may_add=True)
+            except Full as error:  # The last checkpoint may have left just after the room was measured.
+                log.debug("looking for a slot again: %s", error)
+                self._taken = self._find_slot(size, may_add=True)
             return self._taken
 
     def give_back(self) -> None:
+        """Ends the use of the slot from `take`. The slot is free once no checkpoint links to it."""
         self._taken = None
 
     def prepare(self, size: int, device: Device | None) -> None:
-        """Get the next save's slot ready, which takes seconds at first. Failures can wait for that save."""
-        with self._lock, suppress(Error, OSError, RuntimeError):
+        """Allocates and pins the next save's slot, which can take seconds. That save reports any failure."""
+        with self._lock, ignoring(Error, OSError, RuntimeError, doing="preparing a slot for the next save"):
             if not self._may_prepare:
                 return
-            ready = self._free_slot(size, may_add=len(self._slots) < self._steady_count)
+            ready = self._find_slot(size, may_add=len(self._slots) < self._target_count)
             for spare in [slot for slot in self._free() if slot is not ready][1:]:
-                if len(self._slots) > self._steady_count:
+                if len(self._slots) > self._target_count:
                     self._discard(spare)
-            inherited = (slot for slot in self._slots if slot.arena is None and slot.size == size)
-            for slot in [ready] if ready else inherited:
+            adopted = (slot for slot in self._slots if slot.arena is None and slot.size == size)
+            for slot in [ready] if ready else adopted:
                 arena = slot.map(size)
                 if device:
                     self._pin_with_pauses(arena, device)
 
     def stop_preparing(self) -> None:
-        """For a job that is about to end. Slots are still made for the saves that need them."""
+        """Turns `prepare` off, for a job that is about to end. `take` still makes the slots it needs."""
         self._may_prepare = False
-        self._wanted.set()
+        self._lock_wanted.set()
 
     def link(self, slot: Slot, name: str) -> None:
+        """Gives the slot's file a second name on the tier, inside a checkpoint."""
         path = self.tier.locate(name)
         link = partial(os.link, slot.path, path)
         self.tier.watchdog.call(partial(self._driver.create_in, os.path.dirname(path), link))
@@ -85,50 +98,39 @@ class Pool:
         with self._lock:
             for slot in list(self._slots):
                 self._discard(slot)
-            with suppress(OSError):
-                os.rmdir(self.tier.locate(layout.POOL))
-
-    @contextmanager
-    def _lock_soon(self) -> Iterator[None]:
-        self._wanted.set()
-        with self._lock:
-            self._wanted.clear()
-            yield
+            with suppress(OSError):  # It does not exist, or another rank still has slots in it.
+                os.rmdir(self._folder)
 
     def _pin_with_pauses(self, arena: Arena, device: Device) -> None:
-        """The save that takes the slot pins whatever is left."""
-        while not self._wanted.is_set():
+        """Pins blocks until someone needs the pool. The save that takes the slot pins the rest."""
+        while not self._lock_wanted.is_set():
             began = time.monotonic()
             if not arena.pin_block(device):
                 return
-            self._wanted.wait(min(_PAUSE_FACTOR * (time.monotonic() - began), _LONGEST_PAUSE))
-
-    @property
-    def _driver(self) -> PosixDriver:
-        return cast(PosixDriver, self.tier.driver)
+            self._lock_wanted.wait(min(_PAUSE_FACTOR * (time.monotonic() - began), _LONGEST_PAUSE))
 
     def _free(self) -> list[Slot]:
+        """The slots that can be written. Discards those that were deleted or that a reader still maps."""
         for slot in [slot for slot in self._slots if slot is not self._taken]:
-            if slot.is_lost or (not slot.is_occupied and slot.is_being_read):
+            if slot.is_lost or (not slot.is_linked and slot.is_being_read):
                 self._discard(slot)
-        return [slot for slot in self._slots if slot is not self._taken and not slot.is_occupied]
+        return [slot for slot in self._slots if slot is not self._taken and not slot.is_linked]
 
-    def _free_slot(self, size: int, *, may_add: bool) -> Slot | None:
+    def _find_slot(self, size: int, *, may_add: bool) -> Slot | None:
+        """Maps the free slot that fits best, or with `may_add` a new one. None if there is no room now."""
         if not self._slots:
-            self._slots += islice(adopt_orphans(self.tier), self._steady_count)
+            self._slots += islice(adopt_orphans(self.tier), self._target_count)
         free = sorted(self._free(), key=lambda slot: (slot.arena is None, abs(slot.size - size)))
         if not free and not may_add:
             return None
         slot = free[0] if free else None
         try:
             if slot is None or slot.size < size or slot.arena is None:
-                with self._turn():
-                    if not self._has_room(size, size - (slot.size if slot else 0), free[1:]):
+                with self._node_lock():
+                    if not self._make_room(size, growth=size - (slot.size if slot else 0), spares=free[1:]):
                         return None
                     if slot is None:
-                        slot = self._driver.create_in(
-                            self.tier.locate(layout.POOL), partial(Slot.create, self.tier)
-                        )
+                        slot = self._driver.create_in(self._folder, partial(Slot.create, self.tier))
                         self._slots.append(slot)
                     slot.claim(size)
             slot.map(size)
@@ -136,7 +138,7 @@ class Pool:
             if slot:
                 self._discard(slot)
             if error.errno == errno.ENOSPC:
-                self._require_occupant(size, "it ran out of space")
+                self._require_evictable(size, "it ran out of space")
                 return None
             raise Full(
                 f'tier "{self.tier.name}" cannot give {format_size(size)} of memory: {error}'
@@ -144,10 +146,9 @@ class Pool:
         return slot
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """The ranks of a node share the capacity, and so look for room one at a time."""
-        folder = self.tier.locate(layout.POOL)
-        descriptor = self._driver.create_in(folder, partial(os.open, folder, os.O_RDONLY))
+    def _node_lock(self) -> Iterator[None]:
+        """Locks the pool's folder, so that the ranks of a node claim room one at a time."""
+        descriptor = self._driver.create_in(self._folder, partial(os.open, self._folder, os.O_RDONLY))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
@@ -155,16 +156,17 @@ class Pool:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that was forked meanwhile has it open too.
             os.close(descriptor)
 
-    def _has_room(self, size: int, growth: int, spares: list[Slot]) -> bool:
+    def _make_room(self, size: int, growth: int, spares: list[Slot]) -> bool:
+        """Returns whether the pool can grow by `growth`. Discards spare and orphaned slots if need be."""
         if growth > self.room(size):
             for spare in [*spares, *adopt_orphans(self.tier)]:
                 self._discard(spare)
         if growth > (room := self.room(size)):
-            self._require_occupant(size, f"{format_size(max(0, room))} is free")
+            self._require_evictable(size, f"{format_size(max(0, room))} is free")
         return growth <= room
 
-    def _require_occupant(self, size: int, why: str) -> None:
-        """Without one that could leave, there will never be room."""
+    def _require_evictable(self, size: int, why: str) -> None:
+        """Raises if the tier has no checkpoint to evict, since there will then never be room."""
         if not residents_of(self.tier):
             raise self._too_small(size, why)
 
@@ -176,15 +178,18 @@ class Pool:
         """How much the pool may grow, leaving enough for the record and manifest of a state of this size."""
         space = self.tier.space()
         total = min(space.total if space else float("inf"), memory_limit())
-        capacity = min(self._capacity, total) if self._capacity else total / 2
+        capacity = min(self._settings.capacity, total) if self._settings.capacity else total / 2
         margin = (64 << 10) + size // 1000
         if (size + margin) * self._replicas > capacity:
-            default = "" if self._capacity else ", half of what there is, since the policy sets none"
+            default = "" if self._settings.capacity else ", half of what there is, since the policy sets none"
             raise self._too_small(size, f"the capacity is {format_size(capacity)}{default},")
-        used = max(
-            _bytes_under(self.tier.locate()), self._replicas * _bytes_under(self.tier.locate(layout.POOL))
-        )
+        used = max(_bytes_under(self.tier.locate()), self._replicas * _bytes_under(self._folder))
         return min(capacity - used, space.free if space else capacity) / self._replicas - margin
+
+    def require_room(self, step: int, size: int) -> None:
+        """Raises `Full` unless a folder of this size fits on the tier, beside the pool."""
+        if (room := self.room(size)) < size:
+            raise Full(no_room(self._settings, step, size, max(0, room)))
 
     def _discard(self, slot: Slot) -> None:
         self._slots = [other for other in self._slots if other is not slot]
@@ -192,6 +197,7 @@ class Pool:
 
 
 def _bytes_under(folder: str) -> int:
+    """The size of all files below the folder. Hard links to one file count once."""
     sizes = {}
     for inner, _, names in os.walk(folder):
         for name in names:

@@ -1,4 +1,4 @@
-"""The files of the memory pool. A hard link puts a filled one into its checkpoint."""
+"""The slots of the memory pool: tmpfs files, each of which holds one rank's snapshot."""
 
 import fcntl
 import io
@@ -10,15 +10,19 @@ from contextlib import suppress
 
 from tierctl._native import Arena
 from tierctl.engine.memory import forks
-from tierctl.errors import Error
+from tierctl.errors import Error, Missing
 from tierctl.tiers import layout
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 
 _WHOLE_FILE_FOR_WRITING = struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 class Slot:
-    """Belongs to the process that holds its lock. Raises OSError where another does."""
+    """One file of the pool. A hard link makes a filled slot part of a checkpoint, without a copy.
+
+    A slot belongs to the process that holds its lock. Opening another process's slot raises OSError.
+    """
 
     def __init__(self, path: str, *, create: bool = False) -> None:
         self.path = path
@@ -47,19 +51,20 @@ class Slot:
 
     @property
     def is_lost(self) -> bool:
-        """Someone has wiped the tier."""
+        """Whether the file has been deleted from the pool, as when someone wipes the tier."""
         try:
             return not os.path.samestat(os.stat(self.path), os.fstat(self._file.fileno()))
         except OSError:
             return True
 
     @property
-    def is_occupied(self) -> bool:
+    def is_linked(self) -> bool:
+        """Whether a checkpoint links to the file."""
         return os.fstat(self._file.fileno()).st_nlink > 1
 
     @property
     def is_being_read(self) -> bool:
-        """Whether a reader has it mapped, which can outlast its checkpoint."""
+        """Whether a reader has the file mapped. That can outlast the file's checkpoint."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -68,13 +73,14 @@ class Slot:
         return False
 
     def claim(self, size: int) -> None:
-        """Grow in name only, which takes no time and tells the node's other ranks that the room is taken."""
+        """Grows the file without allocating pages. That is instant, and other ranks see the room as taken."""
         if size > self.size:
-            self.arena = None if self.arena is not None and self.arena.size > self.size else self.arena
+            if self.arena is not None and self.arena.size > self.size:  # Someone has truncated the file.
+                self.arena = None
             os.ftruncate(self._file.fileno(), size)
 
     def map(self, size: int) -> Arena:
-        """The slot as memory of exactly this size. The spare addresses let a state grow a little."""
+        """Maps the slot at exactly this size, with spare address space so that a state can grow a little."""
         if self.arena is None or size > self.arena.limit:
             self.arena = None
             self.arena = Arena(self._file.fileno(), size + size // 16 + (1 << 20))
@@ -83,7 +89,7 @@ class Slot:
         return self.arena
 
     def discard(self) -> None:
-        """A checkpoint that links to the file keeps it."""
+        """Removes the slot from the pool. A checkpoint that links to the file keeps its data."""
         with suppress(FileNotFoundError):
             os.unlink(self.path)
         self.arena = None
@@ -91,28 +97,26 @@ class Slot:
 
 
 def residents_of(tier: Tier) -> list[str]:
-    """The checkpoints that take up memory, sealed or not: the diverged ones first, and then the oldest."""
+    """The checkpoints in memory, sealed or not, in the order of eviction: diverged first, then oldest."""
 
     def order(id: str) -> tuple[bool, layout.Position]:
         is_healthy = True
-        with suppress(Error):  # It is not sealed, or has just gone.
+        # Without a manifest, the checkpoint is not sealed or has just been deleted.
+        with ignoring(Error, doing="reading the manifest of a checkpoint in memory"), suppress(Missing):
             is_healthy = not tier.manifest(id).diverged
         return is_healthy, layout.parse_id(id)[1]
 
-    ids = [
-        entry.name
-        for entry in tier.list_folder()
-        if layout.is_id(entry.name) and not layout.is_scratch(entry.name)
-    ]
+    names = (entry.name for entry in tier.list_folder())
+    ids = [name for name in names if layout.is_id(name) and not layout.is_scratch(name)]
     return sorted(filter(tier.files, ids), key=order)
 
 
 def adopt_orphans(tier: Tier) -> Iterator[Slot]:
-    """The slots that dead processes left. Their pages exist already, which saves seconds."""
+    """Takes over the slots that dead processes left. Their pages exist already, which saves seconds."""
     for entry in tier.list_folder(layout.POOL):
         path = os.path.join(tier.locate(layout.POOL), entry.name)
-        with suppress(OSError):
-            if os.lstat(path).st_uid == os.geteuid():  # Its owner could read and change each save.
+        with ignoring(OSError, doing="taking over a slot"), suppress(BlockingIOError):  # It is in use.
+            if os.lstat(path).st_uid == os.geteuid():  # Another owner could read and change each save.
                 yield Slot(path)
 
 

@@ -1,28 +1,29 @@
-"""Seals a captured checkpoint on the first tier that takes the parts of all ranks."""
+"""Commits a staged checkpoint: the ranks write their parts to one tier, and that copy is sealed."""
 
 import errno
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 from tierctl.engine.distributed.group import RankGroup, Work, nothing
-from tierctl.engine.mover.node import Node
-from tierctl.engine.save.coordinator import CommitPlan, Coordinator, RankReady
-from tierctl.engine.save.divergence import DivergenceCheck
+from tierctl.engine.mover.client import MoverClient
+from tierctl.engine.save.coordinator import CommitPlan, RankReady, plan_commit
+from tierctl.engine.save.divergence import DivergenceCheck, Finding
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
-from tierctl.engine.save.staged_part import Finding, StagedPart, Written
+from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.storage.copy_writer import CopyWriter
+from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
-from tierctl.policies.planning.planner import no_room, room_on
 from tierctl.tiers.format.manifest import Digest, Manifest
-from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 
 OUT_OF_MEMORY = "this process is out of memory"
 _DIVERGED = (
@@ -32,212 +33,213 @@ _DIVERGED = (
 
 
 class CommitResult(NamedTuple):
-    """A checkpoint's first copy."""
+    """Where a checkpoint's first copy was sealed."""
 
     id: str
     tier: str
     stall: float
-    """Of the slowest rank. Only a rank that leads its node knows it."""
+    """For how many seconds the save held up the slowest rank. It is 0 on a rank that leads no node."""
 
 
+@dataclass
 class Committer:
-    """Every rank lands each checkpoint, in the same rounds. `job` is rank 0's."""
+    """Commits each checkpoint to the first tier that takes the parts of all ranks."""
 
-    def __init__(self, run: Run, ranks: RankGroup, node: Node, job: GenerationGuard | None) -> None:
-        self._run = run
-        self._ranks = ranks
-        self._node = node
-        self._job = job
-        self.divergence = DivergenceCheck()
+    run: Run
+    group: RankGroup
+    mover: MoverClient
+    generation: GenerationGuard | None
+    """Only rank 0 has one."""
+    divergence: DivergenceCheck = field(default_factory=DivergenceCheck)
 
     def commit(
-        self, facts: SaveRequest, capture: Callable[[], StagedPart], compare: Work = nothing
+        self, request: SaveRequest, get_part: Callable[[], StagedPart], compare_replicas: Work = nothing
     ) -> CommitResult:
-        """`compare` comes first, in rounds of its own.
+        """Every rank calls it, usually on a background thread. All ranks return, or all raise.
 
-        A failure is raised anew, since the frames of the first error hold the state's memory.
+        `compare_replicas` runs first, in collectives of its own. A failure is raised as a new error, since
+        the traceback of the original would keep the state's memory alive.
         """
         try:
-            compare()
-            with self._ranks.working(facts.call):
-                return self._commit(facts, capture())
+            compare_replicas()
+            with self.group.working(request.call):
+                return self._commit(request, get_part())
         except Exception as error:
             kind = type(error) if isinstance(error, Refused | Replaced | RankFailed) else SaveFailed
             cause = OUT_OF_MEMORY if is_out_of_memory(error) else str(error) or type(error).__name__
-            message = f"step {facts.step} was sealed on no tier: {cause}"
-        del capture, compare
+            message = f"step {request.step} was sealed on no tier: {cause}"
+        del get_part, compare_replicas
         log.warning("%s", message)
-        if issubclass(kind, SaveFailed):  # The mover also sweeps up what the attempts left.
-            self._tell_mover(Event(action="save", error=message))
+        if issubclass(kind, SaveFailed):  # The mover also deletes the files that the attempts left.
+            self.mover.save_failed(Event(action="save", error=message))
         raise kind(message)
 
-    def _commit(self, facts: SaveRequest, captured: StagedPart) -> CommitResult:
-        check = self.divergence if captured.is_checked else None
-        terms, failures = self._agree_on_terms(facts, captured, check), list[str]()
-        # Before the mark, which an uninformed mover would take for a rival's.
-        if terms.position.sequence == 1:
-            self._node.generation = list(terms.position.generation)
-            self._node.order(generation=self._node.generation, broken=terms.broken)
-        for tier in (self._run.tiers[name] for name in terms.tiers):
-            event = partial(Event, action="save", checkpoint=terms.id, tier=tier.name)
-            attempt = _Attempt(self._run, self._ranks, self._node, tier, facts, terms, self.divergence)
+    def _commit(self, request: SaveRequest, part: StagedPart) -> CommitResult:
+        plan = self._plan(request, part)
+        # The mover must know the generation before it sees its start mark, or it would stop as replaced.
+        if plan.position.sequence == 1:
+            self.mover.start_generation(plan.position.generation, plan.broken)
+        failures: list[str] = []
+        for tier in (self.run.tiers[name] for name in plan.tiers):
+            event = partial(Event, action="save", checkpoint=plan.id, tier=tier.name)
             try:
-                manifest, stall = attempt.seal(captured)
+                manifest, stall = _Attempt(self, request, plan, part, tier).write_and_seal()
             except TierError as error:
                 failures.append(str(error))
-                self._tell_mover(event(error=str(error)))
+                self.mover.save_failed(event(error=str(error)))
                 continue
             if failures:
-                log.warning('step %d went to tier "%s": %s', facts.step, tier.name, "; ".join(failures))
-            if check:
-                check.sealed(captured, manifest)
-            if manifest and manifest.diverged and self._ranks.is_first:
-                log.warning(_DIVERGED, facts.step, manifest.diverged)
+                log.warning('step %d went to tier "%s": %s', request.step, tier.name, "; ".join(failures))
+            if part.is_checked:
+                self.divergence.sealed(part, manifest)
             size = manifest.bytes if manifest else 0
-            is_whole = self._run.policy.tier(tier.name).replicas == 1
-            self._tell_mover(
-                event(reason="the job saved it", bytes=size, seconds=facts.age, stall=stall),
-                committed=tier.name,
-                incoming=None if tier.driver.in_memory else terms.size_on(tier, self._ranks.node),
-                whole=terms.whole | ({tier.name: terms.id} if is_whole else {}),
-                rescue=None,
+            if manifest and self.group.is_first:
+                log_event(event(action="commit", bytes=size, seconds=request.age))
+                if manifest.diverged:
+                    log.warning(_DIVERGED, request.step, manifest.diverged)
+            needs_no_replicas = self.run.policy.tier(tier.name).replicas == 1
+            self.mover.committed(
+                tier.name,
+                event(reason="the job saved it", bytes=size, seconds=request.age, stall=stall),
+                incoming=None if tier.driver.in_memory else plan.size_on(tier, self.group.node),
+                whole=plan.whole | ({tier.name: plan.id} if needs_no_replicas else {}),
             )
-            return CommitResult(terms.id, tier.name, stall)
+            return CommitResult(plan.id, tier.name, stall)
         raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
 
-    def _agree_on_terms(
-        self, facts: SaveRequest, captured: StagedPart, check: DivergenceCheck | None
-    ) -> CommitPlan:
-        unusable = [name for name, t in self._run.tiers.items() if not captured.can_commit_to(t)]
-        arrival = RankReady(
-            size=captured.size,
-            pin=facts.pin,
-            unusable=unusable,
-            stuck=[name for name, tier in self._run.tiers.items() if tier.watchdog.is_stuck],
-            shares=self._node.mover.report.shares if self._ranks.leads_node else None,
-            masks=check.restored_masks(captured) if check else [],
+    def _plan(self, request: SaveRequest, part: StagedPart) -> CommitPlan:
+        """Tells rank 0 about this rank's part, and returns the plan that rank 0 makes for all ranks."""
+        tiers = self.run.tiers.values()
+        check = self.divergence if part.is_checked else None
+        ready = RankReady(
+            size=part.size,
+            pin=request.pin,
+            unusable=[tier.name for tier in tiers if not part.can_commit_to(tier)],
+            stuck=[tier.name for tier in tiers if tier.watchdog.is_stuck],
+            shares=self.mover.shares,
+            masks=check.restored_masks(part) if check else [],
         )
 
-        def decide(arrivals: list[Any]) -> Any:
-            assert self._job
-            terms = Coordinator(self._run, self._ranks, self._job).terms(
-                facts, [RankReady(*each) for each in arrivals], check
-            )
-            return terms.model_dump(mode="json")
+        def decide(reports: list[Any]) -> Any:
+            assert self.generation
+            ranks = [RankReady(*report) for report in reports]
+            plan = plan_commit(self.run, self.group, self.generation, request.step, ranks, check)
+            return plan.model_dump(mode="json")
 
-        return CommitPlan.model_validate(self._ranks.collective(facts.call, lambda: arrival, decide))
-
-    def _tell_mover(self, event: Event, **orders: Any) -> None:
-        self._node.order(event if self._ranks.is_first else None, **orders)
+        return CommitPlan.model_validate(self.group.collective(request.call, lambda: ready, decide))
 
 
+class _PartWritten(NamedTuple):
+    """A rank's report that its part is on the tier."""
+
+    record_size: int
+    record_checksum: int
+    bytes: int
+    saved_by_compression: int
+    stall: float
+    findings: list[Finding]
+
+
+@dataclass
 class _Attempt:
-    """On one tier, in three rounds: it is made ready, all parts are written, and then it is sealed."""
+    """A commit to one tier, in three collectives: prepare the tier, write all parts, and seal the copy."""
 
-    def __init__(
-        self,
-        run: Run,
-        ranks: RankGroup,
-        node: Node,
-        tier: Tier,
-        facts: SaveRequest,
-        terms: CommitPlan,
-        check: DivergenceCheck,
-    ) -> None:
-        self._run = run
-        self._ranks = ranks
-        self._node = node
-        self._facts = facts
-        self._terms = terms
-        self._tier = tier
-        self._check = check
-        self._is_keeper = ranks.leads_node if tier.driver.per_node else ranks.is_first
-        self._writer = CopyWriter(tier, terms.id) if self._is_keeper else CopyWriter.join(tier, terms.id)
-        self._is_split = tier.driver.per_node and len(ranks.nodes) > 1
+    committer: Committer
+    request: SaveRequest
+    plan: CommitPlan
+    part: StagedPart
+    tier: Tier
 
-    def seal(self, captured: StagedPart) -> tuple[Manifest | None, float]:
-        """Returns the checkpoint's manifest and its stall, on a rank that leads its node."""
-        collective = partial(self._ranks.collective, self._facts.call)
+    def __post_init__(self) -> None:
+        self.run, self.group = self.committer.run, self.committer.group
+        self._is_sealer = self.group.leads_node if self.tier.driver.per_node else self.group.is_first
+        self._writer = (CopyWriter if self._is_sealer else CopyWriter.join)(self.tier, self.plan.id)
+        self._is_split = self.tier.driver.per_node and len(self.group.nodes) > 1
+        """Whether each node seals a share of its own."""
+
+    def write_and_seal(self) -> tuple[Manifest | None, float]:
+        """Returns the manifest and the slowest rank's stall. A rank that leads no node gets None and 0."""
+        collective = partial(self.group.collective, self.request.call)
         with ExitStack() as lease:
             collective(partial(self._prepare, lease))
-            found = collective(partial(self._write, captured), partial(self._sum_up, captured), leaders=True)
+            summary = collective(self._write, self._summarize, leaders=True)
             try:
-                collective(partial(self._seal, found))
+                collective(partial(self._seal, summary))
             except TierError:
-                if self._is_keeper and self._is_split:  # Another node has failed, and this one may not have.
-                    with suppress(TierError):
+                if self._is_sealer and self._is_split:  # This node may have sealed while another failed.
+                    with ignoring(TierError, doing="unsealing this node's share of a failed commit"):
                         self._writer.unseal()
                 raise
-        return (Manifest.model_validate(found["manifest"]), found["stall"]) if found else (None, 0)
+        return (Manifest.model_validate(summary["manifest"]), summary["stall"]) if summary else (None, 0)
 
     def _prepare(self, lease: ExitStack) -> None:
-        """Marks lie beside the first copy before it is sealed, and the mover takes them on from there."""
-        if not self._is_keeper:
+        """Takes the write lease, and stores the marks on the tier. The mover copies them on from there."""
+        if not self._is_sealer:
             return
-        tier = self._tier
         lease.enter_context(self._writer)
-        tier.add_missing_marks([self._terms.start, *self._terms.pins])
-        if not tier.driver.in_memory:
-            self._require_room()
-            self._run.store_policy(tier)
+        self.tier.add_missing_marks([self.plan.start, *self.plan.pins])
+        if not self.tier.driver.in_memory:
+            self._make_room()
+            self.run.store_policy(self.tier)
 
-    def _require_room(self) -> None:
-        name, size = self._tier.name, self._terms.size_on(self._tier, self._ranks.node)
-        settings = self._run.policy.tier(name)
+    def _make_room(self) -> None:
+        """Raises `Full` if the checkpoint exceeds the tier's capacity even after the mover's deletions."""
+        name = self.tier.name
+        settings = self.run.policy.tier(name)
+        size = self.plan.size_on(self.tier, self.group.node)
+        try:
+            if settings.capacity:
+                require_room(settings, self.run.listing(name), self.request.step, size)
+        except Full as error:
+            log.debug("waiting for the mover to make room: %s", error)
+            self.committer.mover.make_room(name, size)
+            require_room(settings, self.run.listing(name), self.request.step, size)
 
-        def room() -> float:
-            return room_on(settings, Inventory({name: self._run.listing(name)}))
-
-        if settings.capacity and room() < size:
-            self._node.make_room(name, size)
-            if (left := room()) < size:
-                raise Full(no_room(settings, self._facts.step, size, left))
-
-    def _write(self, captured: StagedPart) -> Written:
-        tier, part = self._tier, self._ranks.rank
-        record, stored = captured.write(
-            self._writer.files, part, RateLimiter(self._run.policy.tier(tier.name).bandwidth)
-        )
-        self._writer.write_record(part, data := record.encode())
-        findings = self._check.findings(captured, self._terms.history) if self._terms.history else []
-        return Written(
-            *Digest.of(data),
-            captured.size + len(data),
-            captured.size - stored,
-            self._facts.stall.seconds,
-            findings,
+    def _write(self) -> _PartWritten:
+        part, rank, history = self.part, self.group.rank, self.plan.history
+        record, stored = part.write(self._writer.files, rank, RateLimiter(self.run.bandwidth(self.tier)))
+        self._writer.write_record(rank, encoded := record.encode())
+        return _PartWritten(
+            *Digest.of(encoded),
+            bytes=part.size + len(encoded),
+            saved_by_compression=part.size - stored,
+            stall=self.request.stall,
+            findings=self.committer.divergence.findings(part, history) if history else [],
         )
 
-    def _sum_up(self, captured: StagedPart, results: list[Any]) -> dict[str, Any]:
-        """The manifest; and for each node, the bytes of its parts and what compression saved of them."""
-        facts, parts = self._facts, [Written(*each) for each in results]
-        findings, history = (Finding(*each) for part in parts for each in part.findings), self._terms.history
-        diverged, exempt = self._check.verdict(findings, history) if history else (None, None)
+    def _summarize(self, reports: list[Any]) -> dict[str, Any]:
+        """On rank 0: makes the manifest, and adds up the sizes of each node's parts."""
+        parts = [_PartWritten(*report) for report in reports]
+        findings = (Finding(*finding) for part in parts for finding in part.findings)
+        history = self.plan.history
+        diverged, exempt = self.committer.divergence.verdict(findings, history) if history else (None, None)
         manifest = Manifest(
-            run=self._run.policy.run,
-            id=self._terms.id,
-            step=facts.step,
-            time=facts.time,
-            line=self._terms.start.line,
-            metrics=facts.metrics,
-            kind=captured.kind,
+            run=self.run.policy.run,
+            id=self.plan.id,
+            step=self.request.step,
+            time=self.request.time,
+            line=self.plan.start.line,
+            metrics=self.request.metrics,
+            kind=self.part.kind,
             diverged=diverged,
             exempt=exempt,
             bytes=sum(part.bytes for part in parts),
             parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
         )
-        nodes = ([parts[rank] for rank in ranks] for ranks in self._ranks.nodes)
-        shares = [[sum(part.bytes for part in own), sum(part.saved for part in own)] for own in nodes]
-        stall = max(part.stall for part in parts)
-        return {"manifest": manifest.model_dump(mode="json"), "nodes": shares, "stall": stall}
+        return {
+            "manifest": manifest.model_dump(mode="json"),
+            "bytes": [sum(parts[rank].bytes for rank in node) for node in self.group.nodes],
+            "saved": [sum(parts[rank].saved_by_compression for rank in node) for node in self.group.nodes],
+            "stall": max(part.stall for part in parts),
+        }
 
-    def _seal(self, found: dict[str, Any]) -> None:
-        if not self._is_keeper:
+    def _seal(self, summary: dict[str, Any]) -> None:
+        if not self._is_sealer:
             return
-        manifest, saved = Manifest.model_validate(found["manifest"]), sum(node[1] for node in found["nodes"])
+        manifest, node = Manifest.model_validate(summary["manifest"]), self.group.node
         if self._is_split:
-            share, saved = found["nodes"][self._ranks.node]
-            manifest = manifest.limited_to(self._ranks.nodes[self._ranks.node], share)
+            manifest = manifest.limited_to(self.group.nodes[node], summary["bytes"][node])
+        saved = summary["saved"][node] if self._is_split else sum(summary["saved"])
         self._writer.seal(self._writer.files.manifest(manifest, saved))
 
 

@@ -1,13 +1,11 @@
-"""What rank 0 decides for each checkpoint, once every rank has captured its part."""
+"""Rank 0's part of a commit: it chooses the checkpoint's id and the tiers to try."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.save.divergence import DivergenceCheck, History
 from tierctl.engine.save.generation import GenerationGuard
-from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.run import Run
 from tierctl.errors import TierError
@@ -15,107 +13,116 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.document import Model
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark, Marks, Pin, Start
-from tierctl.tiers.layout import Position
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 
 Shares = Mapping[str, Sequence[str]]
-"""For each of a node's tiers, the checkpoints of which it has all that it should, replicas included."""
+"""For each of a node's tiers, the checkpoints of which the node's share is complete, replicas included."""
 
 
 class RankReady(NamedTuple):
-    """A rank's word that it has captured its part."""
+    """A rank's report that it has staged its part."""
 
     size: int
     pin: str | None
     unusable: list[str]
+    """The tiers to which this part cannot be written."""
     stuck: list[str]
+    """The tiers on which a call of this rank hangs."""
     shares: Shares | None
+    """Only a rank that leads its node has them."""
     masks: list[str]
     """The parameters that were restored with infinities from a checkpoint that was never checked."""
 
 
 class CommitPlan(Model):
+    """Rank 0's instructions to all ranks for one commit."""
+
     id: str
     start: Start
     pins: list[Pin]
     tiers: list[str]
-    """In the order in which to try them."""
+    """The tiers to try, in order."""
     sizes: list[int]
-    """Of each node's parts."""
+    """The size of each node's parts."""
     whole: dict[str, str]
+    """For each per-node tier, the newest checkpoint that is complete on every node."""
     broken: list[str]
+    """The checkpoints of earlier jobs of which some part is on none of this job's nodes."""
     history: History | None
-    """None if the values of this checkpoint are not checked."""
+    """None if this checkpoint is not checked for divergence."""
 
     @property
-    def position(self) -> Position:
+    def position(self) -> layout.Position:
         return layout.parse_id(self.id)[1]
 
     def size_on(self, tier: Tier, node: int) -> int:
         return self.sizes[node] if tier.driver.per_node else sum(self.sizes)
 
 
-def whole_on_all(nodes: Iterable[Shares | None]) -> dict[str, str]:
-    """For each of the nodes' tiers, the newest checkpoint that it has on every node."""
-    first, *others = (shares for shares in nodes if shares is not None)
-    common = {
-        tier: {*ids}.intersection(*(shares.get(tier, ()) for shares in others)) for tier, ids in first.items()
-    }
-    return {tier: max(ids, key=lambda id: layout.parse_id(id)[1]) for tier, ids in common.items() if ids}
+def plan_commit(
+    run: Run,
+    group: RankGroup,
+    generation: GenerationGuard,
+    step: int,
+    ranks: Sequence[RankReady],
+    check: DivergenceCheck | None,
+) -> CommitPlan:
+    """Plans a commit. The first of a generation also takes over what earlier jobs left on the nodes."""
+    start, position = generation.next_position(step)
+    id = layout.checkpoint_id(step, position)
+    broken, only_on_other_nodes, marks = generation.leftovers()
+    _store_on_this_node(run, marks)
+    for checkpoint in only_on_other_nodes:
+        _seal_empty_share(run, checkpoint)
+    unusable = {name for rank in ranks for name in rank.unusable}
+    stuck = {name for rank in ranks for name in rank.stuck}
+    labels = dict.fromkeys(rank.pin for rank in ranks)
+    return CommitPlan(
+        id=id,
+        start=start,
+        pins=[_new_pin(run, id, step, label) for label in labels if label],
+        tiers=sorted((name for name in run.tiers if name not in unusable), key=lambda name: name in stuck),
+        sizes=[sum(ranks[rank].size for rank in node) for node in group.nodes],
+        whole=newest_on_all_nodes(rank.shares for rank in ranks),
+        broken=broken,
+        history=check.history(generation.previous, (rank.masks for rank in ranks)) if check else None,
+    )
 
 
-class Coordinator:
-    def __init__(self, run: Run, ranks: RankGroup, job: GenerationGuard) -> None:
-        self._run = run
-        self._ranks = ranks
-        self._job = job
+def newest_on_all_nodes(ranks: Iterable[Shares | None]) -> dict[str, str]:
+    """For each per-node tier, the newest checkpoint that is complete on every node."""
+    first, *others = (shares for shares in ranks if shares is not None)
+    newest = {}
+    for tier, ids in first.items():
+        if common := set(ids).intersection(*(shares.get(tier, ()) for shares in others)):
+            newest[tier] = max(common, key=lambda id: layout.parse_id(id)[1])
+    return newest
 
-    def terms(
-        self, facts: SaveRequest, arrivals: Sequence[RankReady], check: DivergenceCheck | None
-    ) -> CommitPlan:
-        start, position = self._job.next_position(facts.step)
-        id, (broken, unseen, marks) = layout.checkpoint_id(facts.step, position), self._job.take_leftovers()
-        self._adopt(marks)
-        for checkpoint in unseen:
-            self._acquaint(checkpoint)
-        unusable = {name for arrival in arrivals for name in arrival.unusable}
-        stuck = {name for arrival in arrivals for name in arrival.stuck}
-        labels = dict.fromkeys(arrival.pin for arrival in arrivals)
-        return CommitPlan(
-            id=id,
-            start=start,
-            pins=[self._pin(id, facts.step, label) for label in labels if label],
-            tiers=sorted((name for name in self._run.tiers if name not in unusable), key=stuck.__contains__),
-            sizes=[sum(arrivals[rank].size for rank in ranks) for ranks in self._ranks.nodes],
-            whole=whole_on_all(arrival.shares for arrival in arrivals),
-            broken=broken,
-            history=check.history(self._job.previous, (each.masks for each in arrivals)) if check else None,
-        )
 
-    def _adopt(self, marks: Sequence[Mark]) -> None:
-        """Store other nodes' marks on this one, whose mover alone takes marks to the shared tiers."""
-        for tier in (tier for tier in self._run.tiers.values() if marks and tier.driver.per_node):
-            try:
+def _store_on_this_node(run: Run, marks: Sequence[Mark]) -> None:
+    """Stores other nodes' marks here, since only this node's mover copies marks to the shared tiers."""
+    for tier in run.tiers.values():
+        if marks and tier.driver.per_node:
+            with ignoring(TierError, doing="storing the marks of other nodes"):
                 tier.add_missing_marks(marks)
                 return
-            except TierError as error:
-                log.debug("%s", error)
 
-    def _acquaint(self, checkpoint: Manifest) -> None:
-        """A copy without parts, so that this node's mover sends on what only the other nodes have."""
-        tier = next(tier for tier in self._run.tiers.values() if tier.driver.per_node)
-        with suppress(TierError), CopyWriter(tier, checkpoint.id) as writer:
-            writer.seal(checkpoint.limited_to((), 0))
 
-    def _pin(self, id: str, step: int, label: str) -> Pin:
-        """A label that is in use is no reason to lose a save."""
-        known = self._run.known_marks
-        earlier = (pin.checkpoint for pin in Marks(list(known.values())).pins if pin.label == label)
-        if steps := {layout.parse_id(other)[0] for other in earlier} - {step}:
-            log.warning(
-                'the label "%s" now names step %d; step %d stays pinned under it too', label, step, max(steps)
-            )
-        pin = Pin(checkpoint=id, label=label)
-        known[pin.name] = pin
-        return pin
+def _seal_empty_share(run: Run, checkpoint: Manifest) -> None:
+    """Seals a copy without parts, so that this node's mover promotes what only the other nodes have."""
+    tier = next(tier for tier in run.tiers.values() if tier.driver.per_node)
+    with ignoring(TierError, doing="sealing an empty share"), CopyWriter(tier, checkpoint.id) as writer:
+        writer.seal(checkpoint.limited_to((), 0))
+
+
+def _new_pin(run: Run, id: str, step: int, label: str) -> Pin:
+    """Makes a pin. A label that is in use only gives a warning, since an error would lose the save."""
+    earlier = (pin.checkpoint for pin in Marks(list(run.known_marks.values())).pins if pin.label == label)
+    if steps := {layout.parse_id(other)[0] for other in earlier} - {step}:
+        log.warning(
+            'the label "%s" now names step %d; step %d stays pinned under it too', label, step, max(steps)
+        )
+    pin = Pin(checkpoint=id, label=label)
+    run.known_marks[pin.name] = pin
+    return pin

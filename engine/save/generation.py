@@ -1,4 +1,4 @@
-"""One job's place in its run: its generation, its line, and whether another has taken over."""
+"""Gives a job its generation, and stops its saves once another job or a rollback has taken over the run."""
 
 from concurrent.futures import Future, wait
 from datetime import datetime, timezone
@@ -25,112 +25,119 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
-_GLANCE_TIMEOUT = 0.05
-"""How long, in seconds, a save waits for a tier to say whether the job has been replaced."""
+_POLL_TIMEOUT = 0.05
+"""How long, in seconds, a save waits for the start marks of a tier that is not in memory."""
 
 
 class GenerationGuard:
-    """Only rank 0 has one."""
+    """Numbers a job's checkpoints, and refuses the saves that would displace other work. Only rank 0 has one.
 
-    def __init__(self, run: Cluster, ranks: RankGroup) -> None:
-        self._crew: dict[str, Any] = (
-            {"ranks": ranks.size, "nodes": tuple(ranks.node_names)} if ranks.size > 1 else {}
-        )
-        self.start: Start | None = None
-        """None until the first seal after opening or restoring."""
+    The generation is a fencing token. The first commit after opening or restoring takes one that is higher
+    than any in the run, and the job is replaced as soon as a higher one appears.
+    """
+
+    def __init__(self, run: Cluster, group: RankGroup) -> None:
         self.previous: Manifest | None = None
-        """The checkpoint that the generation goes on from. It is set together with `start`."""
+        """The checkpoint from which the generation continues. It is set when the generation starts."""
+        self._start: Start | None = None
+        """The generation's start mark. It is None until the first commit after opening or restoring."""
         self._run = run
-        self._restored: Manifest | None = None
+        self._group = group
+        self._restored: Choice | None = None
+        """The checkpoint of this run that the job has restored, and the listings at that time."""
         self._restored_as_latest = False
-        self._unlisted_at_restore: tuple[str, ...] = ()
         self._sequence = 0
         self._began = datetime.now(timezone.utc)
-        self._seen = self._seen_at_restore = self._list_tiers()
-        for listing in self._seen.listings.values():
+        self._inventory = self._list_tiers()
+        for listing in self._inventory.listings.values():
             if isinstance(listing.error, ResidencyViolation):
                 raise PolicyError(str(listing.error))
-        refuse_during_drill(run.policy.run, self._seen.listings)
-        run.locations.check(self._seen.listings, also_empty=True)
-        warn_of_changed_rules(run, self._seen)
-        self._first = next(iter(run.tiers.values()))
-        self._glance: Future[None] | None = None
-        self._was_quick = True
+        refuse_during_drill(run.policy.run, self._inventory.listings)
+        run.locations.check(self._inventory.listings, also_empty=True)
+        warn_of_changed_rules(run, self._inventory)
+        self._polling: Future[None] | None = None
+        self._last_poll_was_quick = True
 
     def restored(self, choice: Choice | None, *, as_latest: bool) -> None:
-        """Has the next save begin a generation from that checkpoint. `choice` is None for another run's."""
-        self.start, self._restored, self._restored_as_latest = None, None, as_latest
+        """Makes the next save start a generation from that checkpoint. `choice` is None for another run's."""
+        self._start = None
+        self._restored = choice
+        self._restored_as_latest = as_latest
         if choice:
-            self._restored, self._unlisted_at_restore = choice.checkpoint, choice.unlisted
-            self._seen = self._seen_at_restore = choice.inventory
+            self._inventory = choice.inventory
         self._began = datetime.now(timezone.utc)
 
-    def admit(self, step: int) -> None:
-        """Raises if this job must not save that step. Never waits for slow storage."""
-        if self.start is None:
+    def check_save(self, step: int) -> None:
+        """Raises if this job must not save that step. It never waits for slow storage."""
+        if self._start is None:
             self._refuse_to_overwrite(step)
             if self._restored:
-                self._glance_at(self._run.home)
+                self._poll(self._run.home)
         else:
-            # A rival on this node leaves its mark there. The mover tells of the others.
-            self._glance_at(self._first)
+            # A competing job on this node writes its mark to the first tier. The mover reports other jobs.
+            self._poll(next(iter(self._run.tiers.values())))
         self._raise_if_replaced()
 
-    def take_leftovers(self) -> Leftovers:
-        """After `next_position`. They matter only at a generation's start."""
-        return self._run.leftovers(self._seen) if self._sequence == 1 else Leftovers([], [], [])
+    def leftovers(self) -> Leftovers:
+        """What earlier jobs left on the nodes, if `next_position` has just started a generation."""
+        return self._run.leftovers(self._inventory) if self._sequence == 1 else Leftovers([], [], [])
 
     def next_position(self, step: int) -> tuple[Start, Position]:
-        """On the thread that seals. The first call takes a generation, whose mark the caller must write."""
-        if self.start is None:
-            before, self._seen = self._seen, self._list_tiers()
-            home = self._run.home.name
-            following = (
-                Generation.just_after if before[home].error and self._seen[home].error else Generation.after
-            )
-            for outage in self._run.outages(self._seen):
-                log.warning("%s; saving goes on without knowing what it holds", outage)
-            for tier, listing in self._seen.listings.items():
-                if listing.error:
-                    self._seen = self._seen.having(tier, before[tier])
-            self._refuse_to_overwrite(step)
-            self._raise_if_replaced()
-            lineage = Lineage(self._seen)
-            self._sequence, self.previous = 0, self._restored or lineage.latest
-            self.start = Start(
-                generation=following(lineage.highest),
-                line=line_through(self._restored) if self._restored else lineage.continuation(),
-                by="job",
-                process=this_process(),
-                node=node_name(),
-                began=self._began,
-                previous_save=lineage.latest.time if lineage.latest else None,
-                **self._crew,
-                **self._knowledge(),
-            )
+        """Numbers a checkpoint, on the commit thread. The caller must store the start mark with it."""
+        if self._start is None:
+            self._start = self._start_generation(step)
+            self._sequence = 0
         self._sequence += 1
-        return self.start, Position(self.start.generation, self._sequence)
+        return self._start, Position(self._start.generation, self._sequence)
+
+    def _start_generation(self, step: int) -> Start:
+        """Lists the tiers again, repeats the checks of `check_save`, and makes the start mark."""
+        before, self._inventory = self._inventory, self._list_tiers()
+        home = self._run.home.name
+        home_never_answered = before[home].error and self._inventory[home].error
+        for outage in self._run.outages(self._inventory):
+            log.warning("%s; saving goes on without knowing what it holds", outage)
+        for tier, listing in self._inventory.listings.items():
+            if listing.error:
+                self._inventory = self._inventory.having(tier, before[tier])
+        self._refuse_to_overwrite(step)
+        self._raise_if_replaced()
+        lineage = Lineage(self._inventory)
+        self.previous = self._restored.checkpoint if self._restored else lineage.latest
+        next_generation = Generation.just_after if home_never_answered else Generation.after
+        return Start(
+            generation=next_generation(lineage.highest),
+            line=line_through(self._restored.checkpoint) if self._restored else lineage.continuation(),
+            by="job",
+            process=this_process(),
+            node=node_name(),
+            began=self._began,
+            previous_save=lineage.latest.time if lineage.latest else None,
+            **self._optional_fields(),
+        )
+
+    def _optional_fields(self) -> dict[str, Any]:
+        """The start mark's fields on the job's ranks, and on what it could see when it chose its line."""
+        group = self._group
+        fields = {"ranks": group.size, "nodes": tuple(group.node_names)} if group.size > 1 else {}
+        if not self._restored:
+            return dict(fields, unlisted=self._run.unlisted(self._inventory))
+        named = not self._restored_as_latest
+        passed = Lineage(self._restored.inventory).passed(self._restored.checkpoint, named=named)
+        return dict(fields, unlisted=self._restored.unlisted, passed=passed or None, named=named or None)
 
     def _list_tiers(self) -> Inventory:
         return self._run.list_tiers(LISTING_TIMEOUT, nightly_timeout=LISTING_TIMEOUT)
 
-    def _knowledge(self) -> dict[str, Any]:
-        """The fields of the start mark that say what this job could see when it chose its line."""
-        if not self._restored:
-            return {"unlisted": self._run.unlisted(self._seen)}
-        named = not self._restored_as_latest
-        passed = Lineage(self._seen_at_restore).passed(self._restored, named=named)
-        return {"unlisted": self._unlisted_at_restore, "passed": passed or None, "named": named or None}
-
     def _refuse_to_overwrite(self, step: int) -> None:
-        self._seen.require_known_marks()
+        """Raises if a generation that starts with this step would displace checkpoints by accident."""
+        self._inventory.require_known_marks()
         if self._restored:
-            self._refuse_to_abandon_the_unseen(self._restored)
+            self._refuse_to_abandon_later_work(self._restored.checkpoint, self._restored.inventory)
             return
-        lineage = Lineage(self._seen)
-        unreadable = (
-            layout.parse_id(id) for listing in self._seen.listings.values() for id in listing.unreadable
-        )
+        lineage = Lineage(self._inventory)
+        listings = self._inventory.listings.values()
+        unreadable = (layout.parse_id(id) for listing in listings for id in listing.unreadable)
         steps = [number for number, position in unreadable if lineage.on_line(position)]
         steps += [lineage.latest.step] if lineage.latest else []
         if steps and step <= max(steps):
@@ -141,14 +148,13 @@ class GenerationGuard:
                 'afresh, give the policy another "run"'
             )
 
-    def _refuse_to_abandon_the_unseen(self, restored: Manifest) -> None:
-        """What was taken for the latest during an outage may prove not to have been."""
-        then = self._seen_at_restore
-        latest = Lineage(self._seen).latest_healthy if self._restored_as_latest else None
-        if not latest or latest.position <= restored.position or latest.id in then.checkpoints:
+    def _refuse_to_abandon_later_work(self, restored: Manifest, at_restore: Inventory) -> None:
+        """Raises if a tier that was down during the restore of "latest" has a later checkpoint."""
+        latest = Lineage(self._inventory).latest_healthy if self._restored_as_latest else None
+        if not latest or latest.position <= restored.position or latest.id in at_restore.checkpoints:
             return
-        for tier in self._seen.sources(latest.id):
-            if then[tier].error:
+        for tier in self._inventory.sources(latest.id):
+            if at_restore[tier].error:
                 raise Refused(
                     f'this job restored step {restored.step} while tier "{tier}" was unreachable, and that '
                     f"tier turns out to have step {latest.step}, which a save would abandon. To go on from "
@@ -157,24 +163,24 @@ class GenerationGuard:
 
     def _raise_if_replaced(self) -> None:
         starts = [mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start)]
-        if self.start:
-            rivals = [start for start in starts if start.generation > self.start.generation]
-        elif self._restored and (highest := Lineage(self._seen_at_restore).highest):
-            # Going on from what was restored would undo a rollback that has come since.
-            later = (start for start in starts if start.generation > highest)
-            rivals = [s for s in later if s.by == "rollback" and s.line != line_through(self._restored)]
+        if self._start:
+            newer = [start for start in starts if start.generation > self._start.generation]
+        elif self._restored and (highest := Lineage(self._restored.inventory).highest):
+            # A save would undo a rollback that has happened since the restore.
+            line = line_through(self._restored.checkpoint)
+            newer = [s for s in starts if s.by == "rollback" and s.generation > highest and s.line != line]
         else:
-            rivals = []
-        if rivals:
-            rival = rivals[0]
-            raise replaced(
-                self._run, "a rollback" if rival.by == "rollback" else f"another {rival.by} on {rival.node}"
-            )
+            return
+        if newer:
+            by, node = newer[0].by, newer[0].node
+            raise replaced(self._run, "a rollback" if by == "rollback" else f"another {by} on {node}")
 
-    def _glance_at(self, tier: Tier) -> None:
-        glance = partial(learn_new_starts, tier, self._run.known_marks)
+    def _poll(self, tier: Tier) -> None:
+        """Looks for new start marks. After one slow answer, later saves do not wait for the tier."""
+        poll = partial(learn_new_starts, tier, self._run.known_marks)
         if tier.driver.in_memory:
-            glance()
-        elif self._glance is None or self._glance.done():
-            self._glance = spawn(glance)
-            self._was_quick = bool(wait([self._glance], _GLANCE_TIMEOUT if self._was_quick else 0).done)
+            poll()
+        elif self._polling is None or self._polling.done():
+            self._polling = spawn(poll)
+            timeout = _POLL_TIMEOUT if self._last_poll_was_quick else 0
+            self._last_poll_was_quick = bool(wait([self._polling], timeout).done)

@@ -1,11 +1,11 @@
-"""What the caller of `save` says of a checkpoint, checked."""
+"""The validated arguments of one call of `save` or `save_dir`."""
 
 import operator
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from time import monotonic
 from typing import Any
 
 from tierctl.errors import UsageError
@@ -14,42 +14,42 @@ from tierctl.tiers.format.marks import check_label
 from tierctl.tiers.util.sizes import parse_size
 
 
-class Stall:
-    """For how long a save has held up training so far."""
-
-    def __init__(self) -> None:
-        self.at_fence = 0.0
-        self._began = time.monotonic()
-        self._ended: float | None = None
-
-    def end(self) -> None:
-        self._ended = time.monotonic()
-
-    @property
-    def seconds(self) -> float:
-        return (self._ended or time.monotonic()) - self._began + self.at_fence
-
-
-@dataclass(frozen=True)
+@dataclass
 class SaveRequest:
+    """What one save is to record. It also measures for how long the save holds up training."""
+
     step: int
     time: datetime
     metrics: Metrics
     pin: str | None
-    stall: Stall = field(default_factory=Stall)
+    stall_at_fence: float = 0.0
+    """For how many seconds an optimizer step has waited for a lazy snapshot."""
+    _called: float = field(default_factory=monotonic)
+    _returned: float | None = None
 
     @classmethod
     def of(cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None) -> "SaveRequest":
+        """Raises `UsageError` for an invalid argument."""
         label = None if pin is None else check_label(pin)
         return cls(_as_step(step), datetime.now(timezone.utc), _as_metrics(metrics), label)
 
     @property
     def call(self) -> str:
+        """The name of this save's collectives. Ranks that save different steps so get an error."""
         return f"the save of step {self.step}"
 
     @property
     def age(self) -> float:
-        return max(0.0, (datetime.now(timezone.utc) - self.time).total_seconds())
+        """The seconds since the call."""
+        return monotonic() - self._called
+
+    @property
+    def stall(self) -> float:
+        """For how many seconds the save has held up training so far."""
+        return (self._returned or monotonic()) - self._called + self.stall_at_fence
+
+    def end_stall(self) -> None:
+        self._returned = monotonic()
 
 
 def as_size(size: int | str | None) -> int | None:
@@ -71,7 +71,7 @@ def _as_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
         raise UsageError(f'metrics are a dict, like {{"loss": loss}}, not a {type(metrics).__name__}')
     numbers: Metrics = {}
     for name, value in (metrics or {}).items():
-        with suppress(AttributeError, RuntimeError, ValueError):
+        with suppress(AttributeError, RuntimeError, ValueError):  # It is no one-element tensor.
             value = value.item()
         if not (isinstance(name, str) and name.isprintable() and isinstance(value, int | float)):
             raise UsageError(f"a metric is a printable name with one number; {name!r} is {value!r:.60}")

@@ -1,4 +1,9 @@
-"""Captures each checkpoint: in a slot of the pool, or else on its way to the next tier."""
+"""Stages the snapshot of each `save`, and starts its commit.
+
+A snapshot normally goes into a slot of the memory pool. Without a slot, it passes through a ring of buffers
+to the next tier. With several ranks, the replicas are compared first, and a snapshot whose layout assumed
+the wrong result is staged a second time.
+"""
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -11,13 +16,12 @@ from tierctl._native import CHUNK, Arena, Device
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.memory.slots import Slot, residents_of
-from tierctl.engine.mover.node import Node
+from tierctl.engine.mover.client import MoverClient
 from tierctl.engine.save.commit import OUT_OF_MEMORY, CommitResult, Committer, is_out_of_memory
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.replica_comparison import ReplicaComparison
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
-from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.snapshot.content import Content
 from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.state.snapshot.shard_owners import Replicas
@@ -34,21 +38,256 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn, try_to_spawn
 
-RING = 128 << 20
-"""Without a slot, a state up to this size is captured whole; a larger one is written while `save` waits."""
+_Blocks = Callable[[], Iterable[Block]]
+
+RING_SIZE = 128 << 20
+"""Without a slot, a state up to this size is buffered whole. A larger one is written while `save` waits."""
 
 
-class StatePart(StagedPart):
-    kind = "state"
+class Saver:
+    """Runs one save at a time. Before the next, the caller removes the fence and waits for the commit."""
 
     def __init__(
-        self,
-        content: Content,
-        blocks: Callable[[], Iterable[Block]],
-        link: Callable[[str], None] | None = None,
+        self, run: Run, group: RankGroup, mover: MoverClient, generation: GenerationGuard | None
     ) -> None:
-        """`link` gives the bytes a name on the memory tier, if they lie in its pool."""
-        self.size, self.is_checked = content.size, content.parameters is not None
+        first = run.policy.training_tiers[0]
+        replicas = min(first.replicas, len(group.nodes))
+        self.pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
+        self.committer = Committer(run, group, mover, generation)
+        self.fence: Fence | None = None
+        """Holds up optimizer steps while the last snapshot, a lazy one, still reads the state."""
+        self._run = run
+        self._group = group
+        self._mover = mover
+        self._is_lazy = run.policy.save.snapshot == "lazy"
+        self._cache: SnapshotCache | None = None
+        self._rings: dict[Device | None, Buffers] = {}
+        self._committing: Future[CommitResult] | None = None
+        self._reported_outliers: set[tuple[int, ...]] = set()
+        self._should_warn_of_streaming = self.pool is not None or group.is_first
+
+    def save(self, request: SaveRequest, state: Mapping[Any, Any]) -> Future[CommitResult]:
+        """Takes the snapshot, and returns the commit that follows it."""
+        if self._committing:  # The caller has waited for it, unless an interrupt kept it from getting it.
+            wait([self._committing])
+            self._committing = None
+        try:
+            with self._group.in_callers_code():
+                snapshot = self._snapshot_of(state)
+            scopes = snapshot.content.scopes
+            comparison = ReplicaComparison(self._group, request, scopes, self._reported_outliers)
+            while not (committing := self._stage(request, snapshot, comparison)):
+                pass
+            return committing
+        except (MemoryError, OSError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise Full(f"step {request.step} was not saved: {OUT_OF_MEMORY}") from error
+
+    def warm_up(self, state: Mapping[Any, Any]) -> None:
+        """Starts to reserve a slot for a state of this size, in the background."""
+        if self.pool:
+            snapshot = self._snapshot_of(state)
+            spawn(partial(self.pool.prepare, snapshot.size, snapshot.engine))
+
+    def remove_fence(self) -> None:
+        """Waits until the last snapshot no longer reads the state."""
+        if self.fence:
+            self.fence.remove()
+            self.fence = None
+
+    def close(self) -> None:
+        self._rings.clear()
+        if self.pool:
+            self.pool.close()
+
+    def _snapshot_of(self, state: Mapping[Any, Any]) -> Snapshot:
+        save = self._run.policy.save
+        rank = (self._group.rank, self._group.size) if self._group.size > 1 else None
+        snapshot = Snapshot(state, self._cache, rank, check_finite=save.check_finite, timeout=save.timeout)
+        self._cache = snapshot.precedent
+        return snapshot
+
+    def _stage(
+        self, request: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
+    ) -> Future[CommitResult] | None:
+        """Copies the tensors and starts the commit. Returns None if it must be called a second time.
+
+        That is when it has only now compared the replicas, and the result changes what this rank stores.
+        """
+        with self._group.working(request.call):
+            if comparison.has_failed:
+                return self._start_commit(request, _no_part, comparison)
+            if comparison.is_done:
+                snapshot.rearrange(comparison.result())
+                self._cache = snapshot.precedent
+            if slot := self._take_slot(request.step, snapshot.size):
+                return self._stage_in_slot(request, snapshot, slot, comparison)
+            if snapshot.has_replicas and not comparison.is_done:
+                comparison.try_result(partial(self._read_replicas, snapshot))
+                return None
+            return self._stage_in_ring(request, snapshot, comparison)
+
+    def _read_replicas(self, snapshot: Snapshot) -> Mapping[str, Replicas]:
+        with self._group.in_callers_code():
+            return snapshot.read_replicas()
+
+    def _start_commit(
+        self, request: SaveRequest, get_part: Callable[[], StagedPart], comparison: ReplicaComparison
+    ) -> Future[CommitResult]:
+        commit = partial(self.committer.commit, request, get_part, comparison.result)
+        self._committing = spawn(commit, daemon=False)
+        return self._committing
+
+    # In a slot
+
+    def _take_slot(self, step: int, size: int) -> Slot | None:
+        """Returns a slot, evicting older checkpoints if needed; or None if the save must use the ring."""
+        lower = next((tier for tier in self._run.tiers.values() if not tier.driver.in_memory), None)
+        reason = "the policy has no memory tier"
+        if self.pool:
+            try:
+                return self.pool.take(size) or self._wait_for_slot(self.pool, step, size)
+            except TierError as error:
+                if not lower:
+                    raise
+                reason = str(error)
+                log.debug("step %d gets no slot: %s", step, reason)
+        if lower and self._should_warn_of_streaming:
+            self._should_warn_of_streaming = False
+            log.warning('%s; saves stream to tier "%s", and training may wait for that', reason, lower.name)
+        return None
+
+    def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
+        while True:
+            # The listing comes first, or a checkpoint that leaves just now would get a second one evicted.
+            residents = residents_of(pool.tier)
+            if slot := pool.take(size):
+                return slot
+            if residents:
+                self._mover.evict(residents, step)
+
+    def _stage_in_slot(
+        self, request: SaveRequest, snapshot: Snapshot, slot: Slot, comparison: ReplicaComparison
+    ) -> Future[CommitResult] | None:
+        assert self.pool and slot.arena is not None
+        staging = _Staging(self.pool, slot, snapshot.content, snapshot.engine)
+        filled: Future[None] = Future()
+
+        def commit() -> CommitResult:
+            filled.result()
+            return self._commit_from_slot(request, staging, comparison)
+
+        try:
+            # The thread starts first: that blocks for a moment, and for milliseconds beside a running copy.
+            self._committing = try_to_spawn(commit, daemon=False)
+            is_lazy = self._is_lazy and not comparison.is_done
+            with self._group.in_callers_code():  # It waits for the device, and so for the caller's kernels.
+                self.fence = staging.fence = snapshot.fill(slot.arena, lazy=is_lazy)
+            if snapshot.has_replicas and not comparison.is_done:
+                if self.fence:
+                    staging.snapshot = snapshot
+                elif comparison.try_result(snapshot.replicas) != snapshot.unequal:
+                    return None
+            filled.set_result(None)
+            if self.fence and snapshot.has_replicas:
+                self.fence.keep_until(staging.released)
+        finally:
+            filled.cancel()  # Unless the slot was filled, this ends the thread.
+        return self._committing or spawn(commit, daemon=False)
+
+    def _commit_from_slot(
+        self, request: SaveRequest, staging: "_Staging", comparison: ReplicaComparison
+    ) -> CommitResult:
+        """Runs on the commit thread. A lazy snapshot's replicas are compared here, behind its fence."""
+
+        def get_part() -> StagedPart:
+            arena = staging.slot.arena if staging.slot else None
+            assert arena is not None
+            if staging.snapshot and comparison.result() != staging.snapshot.unequal:
+                arena = self._stage_again(request, staging, arena, comparison.result())
+            staging.release()
+            if fence := staging.fence:
+                fence.verdict()
+                request.stall_at_fence = fence.waited
+            link = partial(staging.pool.link, staging.slot) if staging.slot else None
+            return _SnapshotPart(staging.content, partial(_blocks_of, arena, staging.content), link)
+
+        try:
+            return self.committer.commit(request, get_part, partial(comparison.result, staging.replicas))
+        finally:
+            staging.release()
+            if staging.fence:
+                staging.fence.remove()
+                self._is_lazy &= not staging.fence.is_torn
+            staging.pool.give_back()
+            spawn(partial(staging.pool.prepare, staging.content.size, staging.engine))
+
+    def _stage_again(
+        self, request: SaveRequest, staging: "_Staging", arena: Arena, unequal: frozenset[int]
+    ) -> Arena:
+        """Repeats a lazy snapshot, now that it is known which replicas differ. Returns its new memory."""
+        snapshot = staging.snapshot
+        assert snapshot
+        snapshot.rearrange_late(unequal, arena)
+        self._cache = snapshot.precedent
+        staging.content = snapshot.content
+        staging.slot = self._take_slot(request.step, snapshot.size)
+        resized = staging.slot.arena if staging.slot else Arena(snapshot.size)
+        assert resized is not None
+        snapshot.fill(resized, lazy=False)
+        return resized
+
+    # In the ring
+
+    def _stage_in_ring(
+        self, request: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
+    ) -> Future[CommitResult]:
+        ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
+        if snapshot.size <= RING_SIZE:
+            blocks = list(snapshot.blocks(ring))
+            get_part = partial(_SnapshotPart, snapshot.content, lambda: blocks)
+            return self._start_commit(request, get_part, comparison)
+        get_part = partial(_SnapshotPart, snapshot.content, partial(snapshot.blocks, ring))
+        committed: Future[CommitResult] = Future()
+        committed.set_result(self.committer.commit(request, get_part, comparison.result))
+        return committed
+
+
+@dataclass
+class _Staging:
+    """A snapshot in a slot, as `save` hands it to the commit thread."""
+
+    pool: Pool
+    slot: Slot | None
+    """None if the snapshot was repeated, and then no longer fitted into the pool."""
+    content: Content
+    engine: Device | None
+    fence: Fence | None = None
+    snapshot: Snapshot | None = None
+    """A lazy snapshot, until its replicas are compared. It keeps the state's memory alive."""
+    released: threading.Event = field(default_factory=threading.Event)
+
+    def replicas(self) -> Mapping[str, Replicas]:
+        if not (self.snapshot and self.fence):
+            return {}
+        self.fence.check()  # A tensor that was written too early must not be reported as a faulty GPU.
+        return self.snapshot.replicas()
+
+    def release(self) -> None:
+        """Lets training change the state again."""
+        self.snapshot = None
+        self.released.set()
+
+
+class _SnapshotPart(StagedPart):
+    """A rank's tensors, as one safetensors file. `link` hard-links the file's slot, if it has one."""
+
+    kind = "state"
+
+    def __init__(self, content: Content, blocks: _Blocks, link: Callable[[str], None] | None = None) -> None:
+        self.size = content.size
+        self.is_checked = content.parameters is not None
         self.tensor_paths = paths = content.layout.outline.paths
         self.parameter_paths = [paths[index] for index in content.parameters or ()]
         self._content = content
@@ -63,7 +302,7 @@ class StatePart(StagedPart):
         blocks, stored = content.digesting(self._blocks()), content.size
         if self._link and files.tier.driver.in_memory:
             self._link(f"{files.checkpoint}/{name}")
-            for _ in blocks if content.digested else ():
+            for _ in blocks if content.digested else ():  # The record's digests are taken on the way.
                 pass
         else:
             stored = files.write(name, Stream(limiter(blocks), content.size))
@@ -76,238 +315,6 @@ class StatePart(StagedPart):
 
     def has_nan(self, index: int) -> bool:
         return self._content.has_nan(index, self._blocks())
-
-
-class Saver:
-    """One save at a time: before the next, the caller lowers the fence and waits for the landing."""
-
-    def __init__(self, run: Run, ranks: RankGroup, node: Node, job: GenerationGuard | None) -> None:
-        self.fence: Fence | None = None
-        self._run = run
-        self._node = node
-        self._ranks = ranks
-        self._rank = (ranks.rank, ranks.size) if ranks.size > 1 else None
-        self.committer = Committer(run, ranks, node, job)
-        first = run.policy.training_tiers[0]
-        replicas = min(first.replicas, len(ranks.nodes))
-        self.pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
-        self._lower = [tier for tier in run.tiers.values() if not tier.driver.in_memory]
-        self._precedent: SnapshotCache | None = None
-        self._is_lazy = run.policy.save.snapshot == "lazy"
-        self._odd_ranks: set[tuple[int, ...]] = set()
-        self._committing: Future[CommitResult] | None = None
-        self._rings: dict[Device | None, Buffers] = {}
-        self._warned_of_streaming = not (self.pool or ranks.is_first)
-
-    def restored(self, baseline: Baseline | None) -> None:
-        """After a restore: later saves are checked for divergence against that checkpoint."""
-        self.committer.divergence.restored(baseline)
-
-    def warm_up(self, state: Mapping[Any, Any]) -> None:
-        """Have memory for a state of this size reserved before its first save."""
-        if self.pool:
-            snapshot = self._snapshot_of(state)
-            spawn(partial(self.pool.prepare, snapshot.size, snapshot.engine))
-
-    def save(self, facts: SaveRequest, state: Mapping[Any, Any]) -> Future[CommitResult]:
-        self._await_commit()
-        try:
-            with self._ranks.in_callers_code():
-                snapshot = self._snapshot_of(state)
-            comparison = ReplicaComparison(self._ranks, facts, snapshot.content.scopes, self._odd_ranks)
-            while not (committing := self._stage(facts, snapshot, comparison)):
-                pass
-            return committing
-        except (MemoryError, OSError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise Full(f"step {facts.step} was not saved: {OUT_OF_MEMORY}") from error
-
-    def lower_fence(self) -> None:
-        if self.fence:
-            self.fence.remove()
-            self.fence = None
-
-    def close(self) -> None:
-        self._rings.clear()
-        if self.pool:
-            self.pool.close()
-
-    def _await_commit(self) -> None:
-        """The caller has waited already, unless it was interrupted before it got the last save's future."""
-        if self._committing:
-            wait([self._committing])
-            self._committing = None
-
-    def _snapshot_of(self, state: Mapping[Any, Any]) -> Snapshot:
-        save = self._run.policy.save
-        snapshot = Snapshot(
-            state, self._precedent, self._rank, check_finite=save.check_finite, timeout=save.timeout
-        )
-        self._precedent = snapshot.precedent
-        return snapshot
-
-    def _stage(
-        self, facts: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
-    ) -> Future[CommitResult] | None:
-        """Returns None if it has compared the replicas, and must be called again to act on the outcome."""
-        with self._ranks.working(facts.call):
-            if comparison.has_failed:
-                self._committing = spawn(
-                    partial(self.committer.commit, facts, _no_part, comparison.run), daemon=False
-                )
-                return self._committing
-            if comparison.is_done:
-                snapshot.rearrange(comparison.run())
-                self._precedent = snapshot.precedent
-            if slot := self._take_slot(facts.step, snapshot.size):
-                return self._through_slot(facts, snapshot, slot, comparison)
-            if snapshot.has_replicas and not comparison.is_done:
-                comparison.attempt(partial(self._read_replicas, snapshot))
-                return None
-            return self._through_ring(facts, snapshot, comparison)
-
-    def _read_replicas(self, snapshot: Snapshot) -> Mapping[str, Replicas]:
-        with self._ranks.in_callers_code():
-            return snapshot.read_replicas()
-
-    def _take_slot(self, step: int, size: int) -> Slot | None:
-        reason = "the policy has no memory tier"
-        if self.pool:
-            try:
-                return self.pool.take(size) or self._wait_for_slot(self.pool, step, size)
-            except TierError as error:
-                if not self._lower:
-                    raise
-                reason = str(error)
-        if not self._warned_of_streaming:
-            self._warned_of_streaming = True
-            log.warning(
-                '%s; saves stream to tier "%s", and training may wait for that', reason, self._lower[0].name
-            )
-        return None
-
-    def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
-        while True:
-            # First, so that one which leaves now does not drive out another.
-            residents = residents_of(pool.tier)
-            if slot := pool.take(size):
-                return slot
-            if residents:
-                self._node.evict(residents, step)
-
-    def _through_slot(
-        self, facts: SaveRequest, snapshot: Snapshot, slot: Slot, comparison: ReplicaComparison
-    ) -> Future[CommitResult] | None:
-        pool, arena = self.pool, slot.arena
-        assert pool and arena is not None
-        staging = _Staging(pool, slot, snapshot.content, snapshot.engine)
-        filled: Future[None] = Future()
-
-        def commit() -> CommitResult:
-            filled.result()
-            return self._commit_staged(facts, staging, comparison)
-
-        # Starting a thread blocks for a moment, which a running copy would stretch to milliseconds.
-        try:
-            self._committing = try_to_spawn(commit, daemon=False)
-            with self._ranks.in_callers_code():  # It waits for the device, and so for the caller's kernels.
-                self.fence = staging.fence = snapshot.fill(
-                    arena, lazy=self._is_lazy and not comparison.is_done
-                )
-            if snapshot.has_replicas and not comparison.is_done:
-                if self.fence:
-                    staging.snapshot = snapshot
-                elif comparison.attempt(snapshot.replicas) != snapshot.unequal:
-                    return None
-            filled.set_result(None)
-            if self.fence and snapshot.has_replicas:
-                self.fence.keep_until(staging.released)
-        finally:
-            filled.cancel()
-        return self._committing or spawn(commit, daemon=False)
-
-    def _commit_staged(
-        self, facts: SaveRequest, staging: "_Staging", comparison: ReplicaComparison
-    ) -> CommitResult:
-        """On the thread that seals. The replicas of a lazy snapshot are compared here, behind its fence."""
-
-        def capture() -> StagedPart:
-            arena = staging.slot.arena if staging.slot else None
-            assert arena is not None
-            if staging.snapshot and comparison.run() != staging.snapshot.unequal:
-                arena = self._stage_again(facts, staging, arena, comparison.run())
-            staging.release()
-            if fence := staging.fence:
-                fence.verdict()
-                facts.stall.at_fence = fence.waited
-            link = partial(staging.pool.link, staging.slot) if staging.slot else None
-            return StatePart(staging.content, partial(_blocks_of, arena, staging.content), link)
-
-        try:
-            return self.committer.commit(facts, capture, partial(comparison.run, staging.replicas))
-        finally:
-            staging.release()
-            if staging.fence:
-                staging.fence.remove()
-                self._is_lazy &= not staging.fence.is_torn
-            staging.pool.give_back()
-            spawn(partial(staging.pool.prepare, staging.content.size, staging.engine))
-
-    def _stage_again(
-        self, facts: SaveRequest, staging: "_Staging", arena: Arena, unequal: frozenset[int]
-    ) -> Arena:
-        """A lazy snapshot once more, now that it is known which replicas differ."""
-        snapshot = staging.snapshot
-        assert snapshot
-        snapshot.rearrange_late(unequal, arena)
-        self._precedent, staging.content = snapshot.precedent, snapshot.content
-        staging.slot = self._take_slot(facts.step, snapshot.size)
-        larger = staging.slot.arena if staging.slot else Arena(snapshot.size)
-        assert larger is not None
-        snapshot.fill(larger, lazy=False)
-        return larger
-
-    def _through_ring(
-        self, facts: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
-    ) -> Future[CommitResult]:
-        ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
-        if snapshot.size <= RING:
-            blocks = list(snapshot.blocks(ring))
-            capture = partial(StatePart, snapshot.content, lambda: blocks)
-            self._committing = spawn(
-                partial(self.committer.commit, facts, capture, comparison.run), daemon=False
-            )
-            return self._committing
-        committing: Future[CommitResult] = Future()
-        capture = partial(StatePart, snapshot.content, partial(snapshot.blocks, ring))
-        committing.set_result(self.committer.commit(facts, capture, comparison.run))
-        return committing
-
-
-@dataclass
-class _Staging:
-    """A snapshot in a slot, as `save` hands it to the thread that seals."""
-
-    pool: Pool
-    slot: Slot | None
-    """None if the snapshot was taken again, and no longer fitted into the pool."""
-    content: Content
-    engine: Device | None
-    fence: Fence | None = None
-    snapshot: Snapshot | None = None
-    """A lazy one, until its replicas are compared. It holds the state's memory."""
-    released: threading.Event = field(default_factory=threading.Event)
-
-    def replicas(self) -> Mapping[str, Replicas]:
-        if not (self.snapshot and self.fence):
-            return {}
-        self.fence.check()  # A write that came too soon must not pass for a faulty GPU.
-        return self.snapshot.replicas()
-
-    def release(self) -> None:
-        self.snapshot = None
-        self.released.set()
 
 
 def _no_part() -> StagedPart:

@@ -1,4 +1,11 @@
-"""Multi-tier checkpoint storage for PyTorch training."""
+"""Multi-tier checkpoint storage for PyTorch training.
+
+A `Checkpointer` saves and restores a training state, on the tiers that a policy describes. `load` reads a
+checkpoint without one. Every error derives from `Error`.
+
+The logger "tierctl" has one line at INFO for each restore, commit, copy and deletion, and at DEBUG the
+retries and the storage errors that were ignored.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -35,7 +42,7 @@ if TYPE_CHECKING:
     from tierctl.policies.config.load import load_policy
     from tierctl.policies.config.schema import Policy
 
-# Imported on first use, so that the mover and the command start without torch.
+# These names are imported on first use, so that the mover and the command start without torch.
 _LAZY = {
     "Checkpointer": "engine.api.checkpointer",
     "Handle": "engine.api.handle",

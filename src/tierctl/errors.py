@@ -1,87 +1,87 @@
-"""Every error that tierctl raises, and the exit status that each gives the command."""
+"""The errors that tierctl raises. `exit_status` is the status with which the command exits for each."""
 
 
 class Error(Exception):
-    """The base of all errors. A message says what failed, where, and what to do."""
+    """The base class of tierctl's errors. The message says what failed, where, and what to do."""
 
     exit_status = 1
 
 
 class PolicyError(Error):
-    """The policy cannot be read or makes no sense."""
+    """The policy cannot be read, or one of its settings is invalid."""
 
     exit_status = 2
 
 
 class UsageError(Error):
-    """A call or a command was given arguments that cannot work."""
+    """A call or a command has an invalid argument, or is not allowed at this point, as after `close`."""
 
     exit_status = 2
 
 
 class NotFound(Error):
-    """No checkpoint has that name."""
+    """No checkpoint has the given step, id or label."""
 
     exit_status = 3
 
 
 class TierError(Error):
-    """A tier did not do what was asked. Drivers raise one of the five subclasses."""
+    """A storage operation failed. Drivers raise `Missing`, `Frozen`, `Full`, `Denied` or `Unreachable`."""
 
 
 class Missing(TierError):
-    """The file does not exist."""
+    """A file does not exist on the tier."""
 
 
 class Frozen(TierError):
-    """The file must be thawed before it can be read."""
+    """A file is in cold storage, such as S3 Glacier, and must be thawed before it can be read."""
 
     exit_status = 75
 
 
 class Full(TierError):
-    """The tier has no room, or a quota is used up."""
+    """The tier has no room: its free space, its `capacity` or a quota is used up."""
 
 
 class Denied(TierError):
-    """The tier refuses this user."""
+    """The tier denies access: a permission is lacking, or the credentials are wrong."""
 
 
 class Unreachable(TierError):
-    """The tier is not mounted, does not answer, or failed in a way that may pass."""
+    """The tier is not mounted, does not answer, or failed in a way that may be temporary."""
 
 
 class Corrupt(Error):
-    """Stored bytes do not match their checksum, or make no sense."""
+    """Stored bytes do not match their checksum, or cannot be parsed. `tierctl verify` finds such copies."""
 
 
 class NewerFormat(Error):
-    """A later release of tierctl wrote this."""
+    """A later release of tierctl wrote the data, in a format that this release cannot read."""
 
 
 class Unsupported(Error):
-    """The state holds a value that cannot be saved."""
+    """The state holds a value that cannot be saved. `tierctl.register` adds support for a type."""
 
 
 class Mismatch(Error):
-    """The checkpoint does not fit the state that should receive it."""
+    """The checkpoint does not fit the state: a key, a shape or a dtype differs."""
 
 
 class Refused(Error):
-    """Going ahead could lose a checkpoint or confuse the run's order."""
+    """The request was not carried out, as a rule because it could lose a checkpoint or the run's order."""
 
 
 class Replaced(Error):
-    """Another job or a rollback has taken over the run."""
+    """Another job or a rollback has taken over the run. This job cannot save until it restores."""
 
 
 class SaveFailed(Error):
-    """A checkpoint did not get where the policy sends it."""
+    """A checkpoint did not reach a tier to which the policy sends it."""
 
 
 class RankFailed(Error):
-    """Another rank has died, failed, or called something else. The message names it."""
+    """Another rank has died, has failed, or has made a different call. The message names the rank."""
 
 
 class Timeout(Error, TimeoutError):
-    """A wait reached its deadline."""
+    """A wait reached its `timeout`, or saw no progress for the policy's `save.timeout`."""

@@ -142,7 +142,7 @@ def test_a_save_gets_memory_while_the_deletion_for_the_one_before_is_still_endin
                 ckpt.save(5, filled(5, MB)).wait("host")
                 fault.wait_until_hit()
                 saving = trainer.submit(ckpt.save, 6, filled(6, MB))
-                wait_for(lambda: ckpt._node.mover._orders.evict, "the next request for memory")
+                wait_for(lambda: ckpt._runtime.mover._process.request.evict, "the next request for memory")
             saving.result().wait("host")
             assert site.steps("host") == [4, 5, 6]
 

@@ -13,7 +13,7 @@ import tierctl
 from support.machine import bytes_under, run_with_mount
 from support.training import assert_same, filled
 from support.waiting import wait_for
-from tierctl.engine.save.saver import RING
+from tierctl.engine.save.saver import RING_SIZE
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.reader import Reader
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 LAST = {"keep": {"last": 1}}
 MB = 250_000
-BEYOND_THE_RING = RING // 4 + 10 * MB
+BEYOND_THE_RING = RING_SIZE // 4 + 10 * MB
 
 
 def slots(site):

@@ -47,7 +47,7 @@ def job(site, model, *steps, restore=True, **options):
 
 @pytest.mark.parametrize("how", ["eager", "lazy", "streamed"])
 def test_the_first_trainable_parameter_that_is_not_finite_is_named(site, how, caplog, monkeypatch):
-    monkeypatch.setattr(saver, "RING", 1)
+    monkeypatch.setattr(saver, "RING_SIZE", 1)
     tiers = {"nvme": {}} if how == "streamed" else {"host": {}, "nvme": {}}
     state = new_state(width=1024)
     train(state)
