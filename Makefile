@@ -86,6 +86,7 @@ $(SERVERS)/minio:
 	$(PIP) --no-build-isolation --config-settings build-dir=build/py --editable .
 	@touch $@
 
+# The stem is one extra, or several with commas between them, which pip then resolves in one run.
 .venv/.with-%: .venv/.created | .venv/.built
 	$(PIP) --no-build-isolation --config-settings build-dir=build/py --editable '.[$*]'
-	@touch $@
+	@for extra in $$(echo $* | tr , ' '); do touch .venv/.with-$$extra; done; touch $@

@@ -1,3 +1,5 @@
+"""Isolates the tests from this machine's settings, and provides the shared fixtures."""
+
 import gc
 import os
 import signal
@@ -25,6 +27,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 SLOW = [Path(__file__).parent / folder for folder in ("engine/distributed", "engine/integrations", "native")]
 
 
+# Ranks fork with these imported if the tests of the integrations are to run.
 FRAMEWORKS = (
     "lightning",
     "support.huggingface",
@@ -49,12 +52,17 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.match("engine/mover/test_daemon.py"):
-            item.add_marker(pytest.mark.fresh_mover)
         if any(map(item.path.is_relative_to, SLOW)):
             item.add_marker(pytest.mark.slow)
         if {"s3", "own_s3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.s3)
+    # Tests that need more than the usual time limit start first, so that no run ends with one busy worker.
+    items.sort(key=_own_timeout, reverse=True)
+
+
+def _own_timeout(item):
+    marker = item.get_closest_marker("timeout")
+    return marker.args[0] if marker and marker.args and marker.args[0] >= 600 else 0
 
 
 def pytest_collection_finish(session):
@@ -79,6 +87,7 @@ def _fresh_mover(request):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
+    """The test's tiers and processes. Whatever still runs afterwards is killed."""
     monkeypatch.setenv(forking.MARKER, str(tmp_path))
     site = Site(tmp_path)
     yield site
@@ -103,6 +112,7 @@ def minio_server(tmp_path_factory):
 
 @pytest.fixture
 def s3(request):
+    """An S3 server that the tests share."""
     on_minio = s3_support.MINIO and not request.node.get_closest_marker("moto")
     return request.getfixturevalue("minio_server" if on_minio else "moto_server")
 

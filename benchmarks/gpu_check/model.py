@@ -23,7 +23,7 @@ def transformer(width: int, layers: int) -> nn.Sequential:
 
 
 class Training:
-    """Has at least `settings.gigabytes` of state, and has taken its first step."""
+    """A model and optimizer with at least `settings.gigabytes` of state, after their first step."""
 
     def __init__(self, settings: Settings) -> None:
         width, batch = (128, (1, 16)) if settings.rehearsal else (2048, (8, 512))
@@ -40,7 +40,7 @@ class Training:
             self.model(self._input).square().mean().backward()
 
     def step(self) -> float:
-        """Returns how long it took."""
+        """Trains one step, and returns its duration in seconds."""
         began = perf_counter()
         self.forward_and_backward()
         self.optim.step()

@@ -1,4 +1,4 @@
-"""What the stages of the check are told, and how they hand back their results."""
+"""The settings that each stage of the check receives, and the file in which it records results."""
 
 import json
 from dataclasses import dataclass
@@ -10,10 +10,12 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @dataclass(frozen=True)
 class Settings:
+    """The size of the check and the folders that it uses."""
+
     rehearsal: bool
     gigabytes: float
     output: Path
-    """For the report, the logs and the environment."""
+    """The folder for the report, the logs and the environment."""
     wheels: Path | None
     memory: Path
     disk: Path

@@ -1,6 +1,6 @@
 """Runs each stage of the check in a process of its own, under a time limit.
 
-As a program, it is that process: it reads the stage and the settings from its standard input.
+That process runs this module as a program, and reads the stage and the settings from its standard input.
 """
 
 import faulthandler
@@ -22,16 +22,20 @@ from benchmarks.overlay import python_in
 
 
 class Stage(NamedTuple):
+    """One step of the check."""
+
     title: str
     function: str
-    """As "module:name". It takes the settings, and raises if it fails."""
+    """The function, as "module:name". It takes the settings, and raises if it fails."""
     seconds: float
-    """Its part of the time. What it leaves unused goes to the later stages."""
+    """The stage's share of the time. Unused time goes to the later stages."""
     is_setup: bool = False
     """Whether it runs before tierctl is installed, so that no later stage can run if it fails."""
 
 
 class Outcome(NamedTuple):
+    """How a stage ended. `failure` is None if it passed."""
+
     stage: Stage
     failure: str | None
     seconds: float
@@ -75,18 +79,18 @@ def _run_stage(stage: Stage, settings: Settings, limit: float) -> Outcome:
 
 
 def _kill_with_descendants(pid: int) -> None:
-    """A mover has a session of its own, so a signal to the process group would miss it."""
-    for member in list(_family_of(pid)):
+    """Kills each process in turn. A signal to the process group would miss a mover, which has its own."""
+    for member in list(_process_tree(pid)):
         with suppress(ProcessLookupError):
             os.kill(member, signal.SIGKILL)
 
 
-def _family_of(pid: int) -> Iterator[int]:
+def _process_tree(pid: int) -> Iterator[int]:
     yield pid
     for children in Path(f"/proc/{pid}/task").glob("*/children"):
         with suppress(OSError):
             for child in children.read_text().split():
-                yield from _family_of(int(child))
+                yield from _process_tree(int(child))
 
 
 def _main() -> None:

@@ -1,4 +1,4 @@
-"""The stages of the benchmark. Each records its figures, in seconds, as "contestant/measure"."""
+"""The stages of the benchmark. Each records its figures, in seconds, as "method/measure"."""
 
 import shutil
 import statistics
@@ -74,7 +74,7 @@ def time_drain_and_restore(settings: Settings) -> None:
 
 
 def time_dcp(settings: Settings) -> None:
-    """The peers write to memory, so that the disk cannot slow them."""
+    """Times dcp.async_save. Like torch.save, it writes to memory, so that the disk cannot slow it."""
     training, stager, folder = Training(settings), savers.cached_stager(), settings.memory / "dcp"
     stalls = []
     for _ in range(3):

@@ -1,16 +1,30 @@
 """Each example is killed, loses all but the archive, and still ends as if it had never stopped."""
 
+import os
 import signal
 import sys
 
 import pytest
 
-from support.torchrun import EXAMPLES, Launch
+from support import forking
+from support.torchrun import EXAMPLES, Launch, without_torchrun
 
+DCP, ACCELERATE = EXAMPLES / "dcp_async_save.py", EXAMPLES / "accelerate_save_dir.py"
 COMMANDS = {
-    "dcp": ["torchrun", "--standalone", "--nproc-per-node=2", EXAMPLES / "dcp_async_save.py"],
-    "accelerate": [sys.executable, EXAMPLES / "accelerate_save_dir.py"],
+    "dcp": ["torchrun", "--standalone", "--nproc-per-node=2", DCP],
+    "accelerate": [sys.executable, ACCELERATE],
 }
+
+
+def run_control(site, name):
+    """Returns the lines of an uninterrupted run. It forks, because its start is not under test."""
+    arguments = site.policy(run="control", nvme={}), "--steps=50"
+    if name == "dcp":
+        return without_torchrun(site, "aa", DCP, *arguments)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = forking.run([sys.executable, ACCELERATE, *arguments], torch=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
 
 
 @pytest.mark.slow
@@ -20,8 +34,7 @@ def test_it_resumes_exactly_from_the_archive(site, s3, name):
     def start():
         return Launch(site, ([*COMMANDS[name], site.policy_file, "--steps=50"], {}))
 
-    site.policy(run="control", nvme={})
-    control = start().finish()
+    control = run_control(site, name)
     site.policy(host={"faulty": True}, nvme={}, archive=s3.tier())
     with site.fault("host", "hang", "write", "*/step-00000030-*/manifest.json") as fault:
         job = start()

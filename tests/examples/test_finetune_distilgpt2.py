@@ -1,11 +1,14 @@
+"""The distilgpt2 example, with the real model, under kills, a NaN and a preemption."""
+
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
 import pytest
 
-from support.torchrun import EXAMPLES, Launch
+from support.torchrun import EXAMPLES, Launch, outcome_without_torchrun
 from tierctl.policies.config.load import load_policy
 
 EXAMPLE = EXAMPLES / "finetune_distilgpt2.py"
@@ -14,19 +17,19 @@ SMALL = ["--steps", "8", "--batch-size", "1", "--length", "16"]
 WITH_ONE_NAN = """
 import itertools, os, runpy, sys, torch
 
-def spoil(module, inputs, output, steps=itertools.count(1)):
+def insert_nan(module, inputs, output, steps=itertools.count(1)):
     if isinstance(module, torch.nn.Embedding) and module.num_embeddings > 50_000 and next(steps) == 3:
         return output * torch.nan
 
 if os.environ["RANK"] == "1":
-    torch.nn.modules.module.register_module_forward_hook(spoil)
+    torch.nn.modules.module.register_module_forward_hook(insert_nan)
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
 def finetune(site, kill_after_step=None):
-    """What it printed."""
+    """Runs the example in one process, and returns the lines that it printed."""
     options = [*SMALL, "--workers", "0"]
     lines = []
     with subprocess.Popen(
@@ -81,21 +84,26 @@ def torchrun(site, *arguments):
     return Launch(site, ([str(word) for word in command], {}))
 
 
+def on_forked_ranks(site, *arguments):
+    """Runs two ranks of this node without torchrun, and returns the Outcome of rank 0."""
+    return outcome_without_torchrun(site, [socket.gethostname()] * 2, *arguments, *SMALL, "--workers", 0)
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_a_nan_and_a_preemption_cost_a_run_with_the_starter_policy_nothing(site, starter_policy):
     control_policy = site.folder / "control.yaml"
     site.cli("init", control_policy, "--run", "control", policy=False)
-    undisturbed = torchrun(site, EXAMPLE, control_policy)
-    control = undisturbed.finish()
+    undisturbed = on_forked_ranks(site, EXAMPLE, control_policy)
+    control = undisturbed.result
     assert len({line.split()[-1] for line in control}) == 9
-    assert "diverged" not in undisturbed.errors
+    assert "diverged" not in str(undisturbed.warnings)
 
-    (spoiler := site.folder / "with_one_nan.py").write_text(WITH_ONE_NAN)
-    diverging = torchrun(site, spoiler, EXAMPLE, site.policy_file, "--save-at", 2, 4, 5, 6, 7)
-    lines = diverging.finish()
+    (wrapper := site.folder / "with_one_nan.py").write_text(WITH_ONE_NAN)
+    diverging = on_forked_ranks(site, wrapper, EXAMPLE, site.policy_file, "--save-at", 2, 4, 5, 6, 7)
+    lines = diverging.result
     assert lines[:3] == control[:3] and all(line.endswith("loss nan") for line in lines[3:8])
-    assert "transformer.wte.weight" in diverging.errors
+    assert "transformer.wte.weight" in str(diverging.warnings)
     assert {row["step"]: row["diverged"] for row in site.json("ls")} == {2: False, 8: True}
     site.cli("status", "--max-age", "1h", status=1)
 

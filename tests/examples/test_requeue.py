@@ -94,7 +94,7 @@ def test_a_signalled_job_that_did_not_save_says_so(site, ending):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_example_goes_on_from_the_step_at_which_it_was_preempted(site):
+def test_the_example_resumes_from_the_step_at_which_it_was_preempted(site):
     """Slurm signals each task, or with SignalChildrenProcesses all that the task has started as well."""
     options = "--steps=99", "--width=16"
     control = without_torchrun(site, "ab", TRAINER, site.policy(run="control", lustre={}), *options)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from fuzz.forging import content_of, rewrite
 from fuzz.parsers import PARSERS
-from fuzz.trial import SUBJECTS, Trial
+from fuzz.readers import FILE_KINDS, FuzzedRun
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -22,34 +22,34 @@ def seeded(examples):
 
 
 @pytest.fixture
-def trial(site):
-    """With so little room to grow that a huge allocation fails."""
+def fuzzed(site):
+    """A FuzzedRun, in a process whose address space is limited so that a huge allocation fails."""
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (6 << 30), before[1]))
-    yield Trial(site)
+    yield FuzzedRun(site)
     resource.setrlimit(resource.RLIMIT_AS, before)
 
 
 @pytest.mark.parametrize("parser", PARSERS)
 @seeded(150)
 @given(st.randoms(use_true_random=True))
-def test_a_parser_takes_a_changed_document_or_refuses_it(parser, random):
+def test_a_parser_accepts_a_changed_document_or_refuses_it(parser, random):
     parser(random.choice)
 
 
 @pytest.mark.parametrize("examples", [3, pytest.param(12, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("subject", SUBJECTS)
-def test_every_reader_takes_a_changed_file_or_refuses_it(trial, subject, examples):
+@pytest.mark.parametrize("kind", FILE_KINDS)
+def test_every_reader_accepts_a_changed_file_or_refuses_it(fuzzed, kind, examples):
     @seeded(examples)
     @given(st.randoms(use_true_random=True))
     def try_one(random):
-        trial.run(subject, random.choice)
+        fuzzed.run(kind, random.choice)
 
     try_one()
 
 
-def test_bytes_that_a_record_names_many_times_are_in_memory_once(trial):
-    (path,) = trial.files("record of one rank")
+def test_bytes_that_a_record_names_many_times_are_in_memory_once(fuzzed):
+    (path,) = fuzzed.files("record of one rank")
     content = content_of(path)
     _, keys, nodes = content["state"]["tree"]
     table = enumerate(content["state"]["tensors"])
@@ -60,10 +60,10 @@ def test_bytes_that_a_record_names_many_times_are_in_memory_once(trial):
     assert len(blobs) == 1000 and len(blobs[0]) > 1 and len({*map(id, blobs)}) == 1
 
 
-def test_a_forged_record_gets_past_the_checksums(trial):
-    (path,) = trial.files("record of one rank")
+def test_a_forged_record_gets_past_the_checksums(fuzzed):
+    (path,) = fuzzed.files("record of one rank")
     rewrite(path, content_of(path) | {"novelty": 1})
-    assert trial.read(path) == 0
+    assert fuzzed.read(path) == 0
 
 
 @pytest.mark.parametrize(
@@ -82,13 +82,13 @@ def test_a_forged_record_gets_past_the_checksums(trial):
     ],
     ids=str,
 )  # fmt: skip
-def test_a_node_that_would_cost_dearly_or_fail_late_is_refused(trial, node):
-    (path,) = trial.files("record of one rank")
+def test_a_node_that_would_exhaust_memory_or_fail_late_is_refused(fuzzed, node):
+    (path,) = fuzzed.files("record of one rank")
     content = content_of(path)
     _, keys, nodes = content["state"]["tree"]
     nodes[keys.index("plain")] = node
     rewrite(path, content)
-    assert trial.refuses(lambda: trial.load(25))
+    assert fuzzed.refuses(lambda: fuzzed.load(25))
 
 
 @pytest.mark.parametrize(
@@ -96,11 +96,11 @@ def test_a_node_that_would_cost_dearly_or_fail_late_is_refused(trial, node):
     ["files/../../../escaped", "files/run.sh", "files/run.sh/x", "files/" + "a/" * 1500 + "b"],
     ids=range(4),
 )
-def test_a_folder_whose_names_are_no_tree_within_it_is_damaged(trial, tmp_path, name):
-    (path,) = trial.files("record of a folder")
+def test_a_folder_whose_names_do_not_form_a_tree_inside_it_is_damaged(fuzzed, tmp_path, name):
+    (path,) = fuzzed.files("record of a folder")
     content = content_of(path)
     content["files"][0]["name"] = name
     rewrite(path, content)
-    trial.read(path)
+    fuzzed.read(path)
     with pytest.raises(tierctl.Corrupt, match="is not valid"):
-        trial.cli("restore", 1, "--to", tmp_path / "out")
+        fuzzed.cli("restore", 1, "--to", tmp_path / "out")

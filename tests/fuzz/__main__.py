@@ -14,7 +14,7 @@ from types import FunctionType
 
 import atheris
 from fuzz.parsers import PARSERS
-from fuzz.trial import SUBJECTS, Trial
+from fuzz.readers import FILE_KINDS, FuzzedRun
 
 from support.site import Site
 
@@ -25,7 +25,7 @@ INSTRUMENTED = ("tierctl.tiers", "tierctl.policies", "tierctl.engine.state", "ti
 
 
 def instrument():
-    """Function by function, since atheris's import hook does not see an editable install."""
+    """Instruments each function, because atheris's import hook does not see an editable install."""
     for name in ("tierctl.engine.operations.export.plan", "tierctl.engine.api.checkpointer"):
         import_module(name)
     for found in gc.get_objects():
@@ -36,7 +36,7 @@ def instrument():
 def fuzz(target, options):
     site = Site(Path(tempfile.mkdtemp()))
     site.memory.rmdir()  # The fuzzer ends the process without any cleanup.
-    trial = Trial(site)
+    fuzzed = FuzzedRun(site)
     instrument()
 
     def try_one(data):
@@ -48,7 +48,7 @@ def fuzz(target, options):
         if target == "parsers":
             choose(PARSERS)(choose)
         else:
-            trial.run(choose(list(SUBJECTS)), choose)
+            fuzzed.run(choose(list(FILE_KINDS)), choose)
 
     limits = [f"-rss_limit_mb={MEMORY_MB}", "-timeout=30", "-max_len=32", "-len_control=0"]
     atheris.Setup([sys.argv[0], *limits, f"-artifact_prefix={FINDINGS}/{target}-", *options], try_one)

@@ -1,4 +1,4 @@
-"""Changes stored documents as a faulty writer would: with every checksum made right again."""
+"""Changes stored documents as a faulty writer would, with every checksum recomputed."""
 
 import copy
 import json
@@ -19,20 +19,21 @@ ODD_VALUES = [
 
 
 def signed(content, version=1):
-    """`content` is a dict, or the bytes of a JSON object."""
+    """Returns a document with a valid checksum. `content` is a dict, or the bytes of a JSON object."""
     text = content if isinstance(content, bytes) else json.dumps(content).encode()
     body = b'"format":%d,%s' % (version, text[1:])
     return b'{"crc32c":"%08x",%s' % (crc32c(body), body)
 
 
 def content_of(path):
+    """Returns a stored document without its checksum and format."""
     return {
         key: value for key, value in json.loads(path.read_bytes()).items() if key not in ("crc32c", "format")
     }
 
 
 def rewrite(path, content, version=1):
-    """A manifest, a mark, a page of the journal, or a record, which its manifest then vouches for."""
+    """Replaces a manifest, a mark, a journal page or a record. A record's manifest is updated too."""
     if not path.name.startswith("part-"):
         path.write_bytes(signed(content, version))
         return
@@ -44,14 +45,14 @@ def rewrite(path, content, version=1):
 
 
 def places(value):
-    """Each container within, with each of its keys."""
+    """Yields (container, key) for every value nested in `value`."""
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
         yield from places(value[key])
 
 
 def restructured(content, choose):
-    """One value replaced, dropped or repeated. `choose` picks an item from a sequence."""
+    """Returns a copy with one value replaced, dropped or repeated. `choose` picks from a sequence."""
     content = copy.deepcopy(content)
     everywhere = list(places(content))
     holder, key = choose(everywhere)
@@ -69,7 +70,7 @@ def restructured(content, choose):
 
 
 def garbled(data, choose):
-    """A few bytes replaced by another, dropped or repeated; or the rest cut off."""
+    """Returns the data with a few bytes replaced, dropped or repeated, or with its end cut off."""
     start = choose(range(len(data) + 1))
     end = start + choose([0, 1, 1, 2, 8, len(data)])
     patch = choose([bytes([choose(range(256))]), b"", data[start:end] * 2, b"9" * 12, b"[" * 2000])
@@ -77,7 +78,7 @@ def garbled(data, choose):
 
 
 def mutate(path, choose):
-    """In place. Only JSON has a structure to change, and checksums to make right."""
+    """Changes the file in place. A JSON file gets valid checksums, and usually keeps valid syntax."""
     if path.suffix != ".json":
         path.write_bytes(garbled(path.read_bytes(), choose))
     elif choose([True, True, True, False]):

@@ -1,4 +1,4 @@
-"""Each parser by itself, in memory: fast enough for a fuzzer that learns from coverage."""
+"""Fuzz targets that call one parser each, in memory, and so are fast enough for a guided fuzzer."""
 
 import json
 from contextlib import suppress
@@ -40,7 +40,7 @@ def _changed(pattern, choose):
 
 
 def manifest(choose):
-    """What is taken must also survive being copied to another tier."""
+    """A manifest that is accepted must also survive being copied to another tier."""
     with suppress(tierctl.Corrupt):
         found = document.decode(Manifest, signed(_changed("step-*/manifest.json", choose)[1]), "it")
         document.encode_checked(found.as_saved(), "its copy")
@@ -79,7 +79,7 @@ def _compressed():
 
 
 def frames(choose):
-    """Whatever they say, as many bytes come back as the record has checksums for."""
+    """Whatever the frames hold, decompression must return as many bytes as the record has checksums for."""
     size, *stored = _compressed()
     which = choose([0, 1])
     stored[which] = garbled(stored[which], choose)

@@ -1,6 +1,6 @@
-"""What the runs under stored/ hold, and how one is made: `python -m release.stored_run`, in tests/.
+"""Describes the runs under stored/, and creates one: `python -m release.stored_run`, in tests/.
 
-A stored run is never made again, and what this file says of it never changes. A new format adds a run.
+A stored run is never created again, and its description here never changes. A new format adds a run.
 """
 
 import argparse
@@ -36,12 +36,12 @@ Point = collections.namedtuple("Point", "x y")
 
 
 def counting(start, *shape, dtype=torch.float32):
-    """Values that no release of torch rounds otherwise."""
+    """Returns small integers, which every release of torch represents exactly."""
     return ((torch.arange(int(np.prod(shape))) + start) % 64).reshape(shape).to(dtype)
 
 
 def whole_tensors(step):
-    """Of the steps 10, 20 and 30. At 10, each rank's part is large enough to be compressed."""
+    """Returns the tensors of step 10, 20 or 30. At 10, each rank's part is large enough to compress."""
     rows = counting(step, 257 if step == 10 else 3, 128 if step == 10 else 4)
     return {"rows": rows, "columns": counting(step, 2, 5, dtype=torch.bfloat16), "copied": counting(step, 3)}
 
@@ -51,7 +51,7 @@ def own_values(step, rank):
 
 
 def rank_state(step, *, blank=False):
-    """On each of a job's ranks."""
+    """Returns this rank's state at that step. With `blank`, it is a state to restore into."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     model = {
         name: distribute_tensor(tensor * (not blank), mesh, [PLACEMENTS[name]])
@@ -61,7 +61,7 @@ def rank_state(step, *, blank=False):
 
 
 def plain_values():
-    """Of step 25: one of each kind that a record can hold."""
+    """Returns the plain values of step 25: one of each kind that a record can hold."""
     zone = datetime.timezone(datetime.timedelta(hours=2))
     return {
         "json": [None, True, 7, 0.25, "größe", (), {}],
@@ -84,8 +84,8 @@ def plain_values():
     }  # fmt: skip
 
 
-def lone_state(*, blank=False):
-    """Of step 25, with a weight that two layers share."""
+def single_rank_state(*, blank=False):
+    """Returns the state of step 25, in which two layers share a weight."""
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, bias=False))
     model[1].weight = model[0].weight
     optim = torch.optim.SGD(model.parameters(), lr=1.0 if blank else 0.5, momentum=0.5)
@@ -100,13 +100,13 @@ def lone_state(*, blank=False):
 
 
 def copy_to(site, stored=STORED / "format-1", **tiers):
-    """Give the site that run. A keyword for a tier adds to its settings."""
+    """Copies a stored run to the site. A keyword for a tier adds to that tier's settings."""
     for tier in TIERS:
         shutil.copytree(stored / tier, site.root(tier))
     site.policy(**{name: settings | tiers.get(name, {}) for name, settings in TIERS.items()})
 
 
-def _play(site):
+def _create_run(site):
     site.policy(**TIERS)
     folder = write_folder(site.folder / "checkpoint-1", **FILES)
     (folder / "run.sh").chmod(0o755)
@@ -125,8 +125,8 @@ def _play(site):
     site.cli("annotate", 20, "accuracy=0.75")
     site.cli("rollback", 20, "--yes")
     with tierctl.Checkpointer(site.policy_file) as ckpt:
-        ckpt.save(25, lone_state())
-    for step in (1, 10):  # These two lie only there, compressed.
+        ckpt.save(25, single_rank_state())
+    for step in (1, 10):  # These two are stored only in the archive, compressed.
         site.cli("promote", step, "--to", "archive")
         site.cli("rm", step, "--from", "lustre", "--yes")
     site.wait_for_processes()
@@ -141,7 +141,7 @@ def main():
         os.environ["TIERCTL_TEST_SITE"] = folder
         site = Site(Path(folder))
         try:
-            _play(site)
+            _create_run(site)
         finally:
             site.close()
         for tier in TIERS:  # Git keeps no empty folders, and leases would expire.

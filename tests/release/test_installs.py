@@ -26,14 +26,22 @@ pytestmark = [pytest.mark.release, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[2]
 LAYERS = ("engine", "policies", "tiers", "tools")
 SOURCES = ("wheel", "sdist", "git")
-LITTER = (
+UNTRACKED = (
     ".venv/bin/python", ".tools/minio/bin/minio", ".hypothesis/examples/1", ".mypy_cache/3.10/a.json",
     "build/py/libtierctl_engine.a", "dist/tierctl-0.tar.gz", "engine/__pycache__/run.cpython-310.pyc",
     "src/tierctl/__pycache__/errors.cpython-310.pyc",
 )  # fmt: skip
-"""What work leaves in a checkout."""
+"""Files that development leaves in a checkout."""
 OPTIONAL = {"accelerate", "lightning", "pytest", "transformers"}
 """Imported only by the integrations and by the conformance suite."""
+SAVE_AND_LOAD = """
+import tierctl, torch
+tiers = [{"name": name, "driver": "shared", "path": name} for name in ("first", "home")]
+policy, weights = {"run": "run", "tiers": tiers}, torch.rand(1 << 20)
+with tierctl.Checkpointer(policy) as ckpt:
+    ckpt.save(1, {"weights": weights}).wait("home")
+assert torch.equal(tierctl.load(policy)["weights"], weights)
+"""
 
 _PINS = (ROOT / "constraints.txt").as_uri()  # pip would split a path at its spaces.
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "GIT_"))}
@@ -58,22 +66,23 @@ def demos_in_memory():
 
 
 class Environment:
-    """It starts empty, even of pip."""
+    """A new virtual environment without any package, not even pip."""
 
     def __init__(self, folder):
         venv.create(folder, symlinks=True)
         self.folder = folder
         self.packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
 
-    def pip(self, *arguments):
-        return run(sys.executable, "-m", "pip", "--python", self.folder, *arguments, cwd=self.folder)
+    def pip(self, *arguments, **variables):
+        command = sys.executable, "-m", "pip", "--python", self.folder, *arguments
+        return run(*command, cwd=self.folder, **variables)
 
     def run(self, program, *arguments):
         path = f"{self.folder / 'bin'}{os.pathsep}{os.defpath}"
         return run(program, *arguments, cwd=self.folder, PATH=path, TMPDIR=str(self.folder))
 
     def leftovers(self):
-        """The processes and temporary files of what has run here."""
+        """Returns the processes and temporary files that programs run here have left."""
         return [*processes_with("TMPDIR", self.folder), *self.folder.glob("tierctl*")]
 
     def files(self):
@@ -84,7 +93,7 @@ class Environment:
 
 
 class Release:
-    """Everything is built side by side, and each attribute is a future."""
+    """Builds and installs the package in every way, side by side. Each result is a future."""
 
     def __init__(self, folder, pool):
         self.folder = folder
@@ -95,20 +104,20 @@ class Release:
         self.sdist = pool.submit(self._build, "sdist")
         self.dependencies = pool.submit(self._install_dependencies)
         self.installed = {source: pool.submit(self._install, source) for source in SOURCES}
-        self.demo = {source: pool.submit(self._demo, source) for source in SOURCES}
+        self.demo = pool.submit(self._run_demo)
 
     def _commit_working_tree(self):
-        """A copy, so that changes count before they are committed here."""
+        """Commits a copy of the working tree, so that uncommitted changes are tested too."""
         listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
         names = {name for name in listed.split("\0") if name and os.path.lexists(ROOT / name)}
-        for name in (*names, *LITTER):
+        for name in (*names, *UNTRACKED):
             (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
         for name in names:
             shutil.copy(ROOT / name, self.checkout / name, follow_symlinks=False)
         author = ("-c", "user.name=Test", "-c", "user.email=test@example.org")
         for arguments in (["init"], ["add", "."], [*author, "commit", "--message", "Release"]):
             run("git", *arguments, cwd=self.checkout, GIT_CONFIG_GLOBAL=os.devnull)
-        for name in LITTER:
+        for name in UNTRACKED:
             (self.checkout / name).touch()
         return names
 
@@ -127,15 +136,16 @@ class Release:
     def _install(self, source):
         wanted = f"git+{self.checkout.as_uri()}" if source == "git" else getattr(self, source).result()
         environment = Environment(self.folder / source)
-        environment.pip("install", "--no-deps", "--no-cache-dir", wanted)
+        # Only the wheel is optimised. The other two builds show that their sources are complete.
+        environment.pip("install", "--no-deps", "--no-cache-dir", wanted, SKBUILD_CMAKE_BUILD_TYPE="None")
         (environment.packages / "dependencies.pth").write_text(f"{self.dependencies.result().packages}\n")
         return environment
 
-    def _demo(self, source):
-        return self.installed[source].result().run("tierctl", "demo")
+    def _run_demo(self):
+        return self.installed["wheel"].result().run("tierctl", "demo")
 
     def package_files(self):
-        """What an install must consist of, by the checkout's own list."""
+        """Returns the files that an install must have, derived from the checkout's tracked files."""
         own = {name.removeprefix("src/") for name in self.tracked if name.startswith("src/tierctl/")}
         layers = {f"tierctl/{name}" for name in self.tracked if name.split("/")[0] in LAYERS}
         links = {f"tierctl/{layer}" for layer in LAYERS}
@@ -152,7 +162,7 @@ def release(tmp_path_factory):
 
 
 def imported_packages(source):
-    """In functions too, where no run of the demo would notice."""
+    """Yields each imported package, including those imported inside functions."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".")[0] for alias in node.names)
@@ -167,7 +177,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(release):
     assert {"tierctl/py.typed", "tierctl/_native.pyi", "tierctl/tools/report/templates/style.css"} <= names
 
 
-def test_the_sdist_holds_the_checkout_without_its_litter(release):
+def test_the_sdist_holds_the_checkout_without_untracked_files(release):
     with tarfile.open(release.sdist.result()) as sdist:
         names = {member.name.partition("/")[2] for member in sdist if not member.isdir()}
     links = tuple(f"src/tierctl/{layer}" for layer in LAYERS)  # The back end may store them as copies.
@@ -199,7 +209,7 @@ def test_whatever_the_package_imports_is_installed_with_it(release):
         "import importlib.util, sys; print(*(n for n in sys.argv[1:] if not importlib.util.find_spec(n)))"
     )
     assert environment.run("python", "-c", absent, *needed).split() == []
-    hidden = {*OPTIONAL, *LAYERS}  # Or else the checkout, or its environment, shows through.
+    hidden = {*OPTIONAL, *LAYERS}  # If one is found, the checkout or its environment is on the path.
     assert {*environment.run("python", "-c", absent, *hidden).split()} == hidden
 
 
@@ -218,17 +228,26 @@ def test_the_installed_command_has_every_command_and_its_templates(release):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_an_install_is_whole_and_runs_the_demo(release, source):
+def test_an_install_is_complete(release, source):
     environment = release.installed[source].result()
     assert environment.files() == release.package_files()
     environment.pip("check")
-    told = release.demo[source].result()
-    assert "restored step 20 from host" in told and "restored step 40 from archive" in told
-    assert told.count("losses and weights are bit-equal") == 2 and "is sealed on lustre" in told
-    assert not environment.leftovers()
 
 
-def test_the_demos_free_their_memory(release):
-    for demo in release.demo.values():
-        demo.result()
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_an_install_from_source_has_the_wheels_files_and_a_working_engine(release, source):
+    """The demo then needs to run only from the wheel."""
+    environment, wheel = release.installed[source].result(), release.installed["wheel"].result()
+    for name in environment.files():
+        if not name.endswith(".so"):
+            assert (environment.packages / name).read_bytes() == (wheel.packages / name).read_bytes(), name
+    environment.run("python", "-c", SAVE_AND_LOAD)
+    assert environment.run("tierctl", "--version") == wheel.run("tierctl", "--version")
+
+
+def test_the_demo_runs_from_the_wheel_and_leaves_nothing_behind(release):
+    output = release.demo.result()
+    assert "restored step 20 from host" in output and "restored step 40 from archive" in output
+    assert output.count("losses and weights are bit-equal") == 2 and "is sealed on lustre" in output
+    assert not release.installed["wheel"].result().leftovers()
     assert demos_in_memory() <= release.earlier_demos

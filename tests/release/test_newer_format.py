@@ -1,4 +1,4 @@
-"""What a later release wrote is refused by name, and left exactly as it is."""
+"""Files that a later release wrote are refused with a message that says so, and are never changed."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 
 NEWER = FORMAT + 1
-BY_NAME = f"has format {NEWER}, and this release reads {FORMAT}; upgrade tierctl"
+UPGRADE_MESSAGE = f"has format {NEWER}, and this release reads {FORMAT}; upgrade tierctl"
 DOCUMENTS = {
     "manifest": "step-00000025-*/manifest.json",
     "record": "step-00000025-*/part-00000.json",
@@ -28,43 +28,46 @@ DOCUMENTS = {
 }
 
 
-def from_the_future(site, document):
-    """Returns its folder."""
+def rewrite_in_newer_format(site, document):
+    """Gives every copy of that document a newer format, and returns the folder of the last one."""
     for path in sorted(site.folder.glob(f"*/run/{DOCUMENTS[document]}")):
         rewrite(path, content_of(path), NEWER)
     return path.parent
 
 
-def whatever_the_outcome(site, *arguments):
+def run_unchecked(site, *arguments):
     return run_command(list(map(str, ["-c", site.policy_file, *arguments])), site.folder)
 
 
 @pytest.mark.parametrize("document", DOCUMENTS)
-def test_no_reader_passes_over_it_or_calls_it_damage(site, document):
+def test_no_reader_skips_a_newer_document_or_reports_damage(site, document):
     stored_run.copy_to(site)
-    from_the_future(site, document)
-    with pytest.raises(tierctl.NewerFormat, match=BY_NAME):
+    rewrite_in_newer_format(site, document)
+    with pytest.raises(tierctl.NewerFormat, match=UPGRADE_MESSAGE):
         tierctl.load(site.policy_file)
-    with tierctl.Checkpointer(site.policy_file) as ckpt, pytest.raises(tierctl.NewerFormat, match=BY_NAME):
+    with (
+        tierctl.Checkpointer(site.policy_file) as ckpt,
+        pytest.raises(tierctl.NewerFormat, match=UPGRADE_MESSAGE),
+    ):
         ckpt.restore({})
     for command in (["show", 25], ["verify"], ["restore", "--to", "out"], ["export", "--to", "out"]):
         done = site.cli(*command, status=1)
-        assert BY_NAME in done.stdout + done.stderr
+        assert UPGRADE_MESSAGE in done.stdout + done.stderr
         assert not re.search("damaged|checksum", done.stdout + done.stderr)
     if document != "record":
-        assert BY_NAME in site.cli("ls").stderr
-        assert BY_NAME in site.json("status", "--max-age", "100000h", status=1)["problems"][0]
+        assert UPGRADE_MESSAGE in site.cli("ls").stderr
+        assert UPGRADE_MESSAGE in site.json("status", "--max-age", "100000h", status=1)["problems"][0]
 
 
 @pytest.mark.parametrize(
     "name", ["step-00000025-g4.1-0123abcd/manifest.json", "marks/start-0123456789abcdef.json"]
 )
-def test_a_run_that_has_nothing_else_is_no_new_run(site, name):
+def test_a_run_with_only_newer_files_does_not_look_like_a_new_run(site, name):
     site.policy(lustre={})
     write_folder(site.root("lustre") / "run", **{name: signed({"anything": 1}, NEWER)})
-    assert BY_NAME in site.cli("ls", status=1).stderr
+    assert UPGRADE_MESSAGE in site.cli("ls", status=1).stderr
     with tierctl.Checkpointer(site.policy_file) as ckpt:
-        with pytest.raises(tierctl.NewerFormat, match=BY_NAME):
+        with pytest.raises(tierctl.NewerFormat, match=UPGRADE_MESSAGE):
             ckpt.restore({})
         with pytest.raises((tierctl.NewerFormat, tierctl.Refused)):
             ckpt.save(1, {})
@@ -73,17 +76,17 @@ def test_a_run_that_has_nothing_else_is_no_new_run(site, name):
 
 def test_no_generation_begins_beside_a_newer_mark(site):
     stored_run.copy_to(site)
-    marks = from_the_future(site, "mark")
+    marks = rewrite_in_newer_format(site, "mark")
     before = tree(marks)
     folder = write_folder(site.folder / "step-50")
     for command in (["rollback", 20, "--yes"], ["import", folder, "--settle", 0]):
-        assert BY_NAME in site.cli(*command, status=1).stderr
+        assert UPGRADE_MESSAGE in site.cli(*command, status=1).stderr
     assert tree(marks) == before
 
 
 @pytest.mark.parametrize("document", ["manifest", "record"])
 def test_no_command_and_no_mover_touches_a_newer_copy(site, document):
-    """It lies on a node's tier, where no rule keeps it, with a copy below and a dead deleter's lease."""
+    """The copy is on a node's tier, no rule keeps it, and it has a lower copy and an expired delete lease."""
     stored_run.copy_to(site)
     site.policy(nvme={"keep": {"last": 1}}, lustre={})
     (below,) = site.copies("lustre", 25)
@@ -102,7 +105,7 @@ def test_no_command_and_no_mover_touches_a_newer_copy(site, document):
         ["verify", "--repair"], ["promote", 25, "--to", "nvme"], ["prune"], ["archive"], ["clean"],
         ["rm", 25, "--from", "nvme", "--yes"], ["rm", 25, "--yes"],
     ):  # fmt: skip
-        assert whatever_the_outcome(site, *command).returncode != 2
+        assert run_unchecked(site, *command).returncode != 2
         assert tree(copy) == before, command
 
 
@@ -113,7 +116,7 @@ def test_nothing_is_pruned_beside_a_newer_mark_nor_is_that_written_over(site):
     )
     before = tree(newer)
     for command in (["prune"], ["verify", "--repair"], ["archive"], ["rm", 30, "--yes"]):
-        whatever_the_outcome(site, *command)
+        run_unchecked(site, *command)
     assert site.steps("lustre") == [20, 25, 30] and tree(newer) == before
     (newer / "novel-0123456789abcdef.json").unlink()
     site.cli("prune")
@@ -124,6 +127,6 @@ def test_even_a_direct_deletion_spares_a_newer_manifest_that_outgrows_our_limit(
     stored_run.copy_to(site)
     (copy,) = site.copies("lustre", 25)
     rewrite(copy / "manifest.json", {"more": "x" * MAX_DOCUMENT_SIZE}, NEWER)
-    with pytest.raises(tierctl.NewerFormat, match=BY_NAME):
+    with pytest.raises(tierctl.NewerFormat, match=UPGRADE_MESSAGE):
         Run(load_policy(site.policy_file)).home.erase(copy.name)
     assert 25 in site.steps("lustre")

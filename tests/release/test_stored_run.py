@@ -1,11 +1,11 @@
-"""Every release opens all of the run that format 1 stored. Mend the product, never the run."""
+"""Every release must open the whole run stored in format 1. Fix the product, never the stored run."""
 
 import os
 
 import pytest
 import torch
 from release import stored_run
-from release.stored_run import FILES, STORED, lone_state, own_values, plain_values, whole_tensors
+from release.stored_run import FILES, STORED, own_values, plain_values, single_rank_state, whole_tensors
 from safetensors.torch import load_file
 
 import tierctl
@@ -102,7 +102,7 @@ def test_the_imported_folder_comes_back_as_it_was(old):
 
 def test_a_job_resumes_with_every_kind_of_value_and_goes_on_saving(site):
     stored_run.copy_to(site, lustre={"keep": {"last": 2}}, archive={"keep": {"last": 1}})
-    state, expected = lone_state(blank=True), lone_state()
+    state, expected = single_rank_state(blank=True), single_rank_state()
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         assert ckpt.restore(state).step == 25
         ckpt.save(26, state)

@@ -1,4 +1,4 @@
-"""Two nodes, a shared file system and a bucket, with a scheduler for the job and the commands."""
+"""Two nodes, a shared file system and a bucket, and the processes that run on them."""
 
 import json
 import os
@@ -21,29 +21,35 @@ MILESTONE = 40
 LAST = 2
 
 
-class Gate(Proxy):
-    """All requests to the bucket pass it. While `is_open` is clear they wait, and then arrive late."""
+class BucketProxy(Proxy):
+    """Counts the requests to the bucket. While `forwarding` is clear, it holds them back."""
 
     def __init__(self, target):
         super().__init__(target)
-        self.is_open, self.requests, self.is_uploading = threading.Event(), 0, False
-        self.is_open.set()
-        self.meddle = self._admit
+        self.requests = 0
+        self.is_uploading = False
+        self.forwarding = threading.Event()
+        self.forwarding.set()
+        self.meddle = self._count_and_hold
 
-    def _admit(self, exchange):
+    def _count_and_hold(self, exchange):
         self.requests += 1
         self.is_uploading = exchange.puts("uploadId=")
         self.seen.clear()
-        self.is_open.wait()
+        self.forwarding.wait()
 
 
 class Cluster:
-    def __init__(self, site, s3, gate, steps):
-        self.site, self.s3, self.gate, self.steps = site, s3, gate, steps
+    """Starts, signals and ends the training jobs and the commands, as a batch scheduler would."""
+
+    def __init__(self, site, s3, proxy, steps):
+        self.site, self.s3, self.proxy, self.steps = site, s3, proxy, steps
         self.folder = site.folder / "jobs"
         self.mount = site.folder / "mount"
         self.bucket = s3.tier()
-        self.job, self.jobs, self.allowed = None, 0, 0
+        self.job = None
+        self.jobs = 0
+        self.allowed_step = 0
         self.commands, self.finished_commands = {}, []
         self._events = defaultdict(list)
         self.folder.mkdir()
@@ -51,7 +57,7 @@ class Cluster:
         self.mount.symlink_to(site.root("lustre"))
         self._write_policy()
         self._calls = [site.fault(tier, "note") for tier in ("nvme", "lustre")]
-        self.allow(0)
+        self.allow_steps_until(0)
 
     def _write_policy(self):
         disk, last = {"faulty": True, "timeout": f"{TIER_TIMEOUT}s"}, {"last": LAST}
@@ -65,13 +71,14 @@ class Cluster:
             host={},
             nvme=disk | {"replicas": 2, "keep": last},
             lustre=disk | {"path": str(self.mount / "ckpt"), "keep": last | rules},
-            archive=self.bucket | archive | {"endpoint_url": self.gate.endpoint},
+            archive=self.bucket | archive | {"endpoint_url": self.proxy.endpoint},
         )
 
     # The job
 
-    def allow(self, step):
-        self.allowed = step
+    def allow_steps_until(self, step):
+        """Lets the ranks train up to that step."""
+        self.allowed_step = step
         (draft := self.folder / "draft").write_text(str(step))
         draft.rename(self.folder / "allowed")
 
@@ -82,14 +89,14 @@ class Cluster:
         self.job = Job(self.site, RANKS, program, folder=str(self.folder), job=self.jobs, steps=self.steps)
 
     def end_job(self):
-        """As a scheduler does once one rank has ended. The movers are left to themselves."""
+        """Kills all ranks, as a batch scheduler does when one has ended. The movers keep running."""
         if job := self.job:
             self.signal_job(signal.SIGKILL)
             self.job = None
             job.__exit__()
 
     def signal_job(self, number):
-        """Signals the ranks with their DataLoader workers, and returns whether any of them was left."""
+        """Signals the ranks and their DataLoader workers. Returns whether any of them was still running."""
         was_left = False
         for process in self.job.processes:
             with suppress(ProcessLookupError):
@@ -97,12 +104,12 @@ class Cluster:
                 was_left = True
         return was_left
 
-    def order(self, what):
-        """Tells this job to "diverge", or that it is "preempted"."""
-        (self.folder / f"{self.jobs}.{what}").touch()
+    def set_flag(self, flag):
+        """Creates the file that tells the current job to "diverge", or that it is "preempted"."""
+        (self.folder / f"{self.jobs}.{flag}").touch()
 
-    def has_order(self, what):
-        return (self.folder / f"{self.jobs}.{what}").exists()
+    def has_flag(self, flag):
+        return (self.folder / f"{self.jobs}.{flag}").exists()
 
     @property
     def is_training(self):
@@ -117,6 +124,7 @@ class Cluster:
         return [process.exitcode for process in self.job.processes]
 
     def events(self, job=None, rank=0):
+        """Returns what a rank has recorded so far, by default in the current job."""
         path, known = self.folder / f"{job or self.jobs}-{rank}.events", self._events[job or self.jobs, rank]
         with suppress(FileNotFoundError):
             known += map(json.loads, path.read_text().split("\n")[len(known) : -1])
@@ -126,27 +134,28 @@ class Cluster:
     def step(self):
         return max((event.get("step") or event.get("restored", 0) for event in self.events()), default=0)
 
-    # What runs beside it
+    # The commands and the other processes
 
     def command(self, *arguments, node="login"):
         arguments = ["-c", str(self.site.policy_file), *map(str, arguments)]
         return Command(arguments, self.site.folder, os.environ | {"TIERCTL_NODE": node})
 
-    def run_beside(self, *arguments, node="login"):
-        """Unless the same still runs."""
+    def start_in_background(self, *arguments, node="login"):
+        """Starts a command, unless the same command is still running on that node."""
         self.collect_commands()
         if (key := (node, *arguments)) not in self.commands:
             self.commands[key] = self.command(*arguments, node=node)
 
     def collect_commands(self):
+        """Collects the results of the commands that have ended. Returns whether all have."""
         for key in [key for key, command in self.commands.items() if command.process.poll() is not None]:
             self.finished_commands.append(self.commands.pop(key).result())
         return not self.commands
 
     @property
     def activity(self):
-        """Grows with each call to a tier below memory."""
-        return sum(calls.count for calls in self._calls) + self.gate.requests
+        """A number that grows with each call to a tier below memory."""
+        return sum(calls.count for calls in self._calls) + self.proxy.requests
 
     def processes(self):
         """Maps each running rank, mover and command to its node."""
@@ -174,21 +183,21 @@ class Cluster:
 
     @contextmanager
     def paused(self):
-        """Nothing moves inside the block, so that one look sees one moment."""
+        """Suspends every process during the block, so that a scan sees a single moment."""
         stopped = set()
 
-        def all_stand_still():
-            is_still = True
+        def all_are_stopped():
+            were_all_stopped = True
             for process in self.processes():
                 with suppress(psutil.Error):
                     if process.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
-                        is_still = False
+                        were_all_stopped = False
                         stopped.add(process)
                         process.suspend()
-            return is_still
+            return were_all_stopped
 
         try:
-            wait_for(all_stand_still, "the processes to stop")
+            wait_for(all_are_stopped, "the processes to stop")
             yield
         finally:
             for process in stopped:

@@ -1,4 +1,4 @@
-"""The faults. Each strikes while all stands still, and says what it did, or None if it found no target."""
+"""The faults that the soak injects."""
 
 import shutil
 import signal
@@ -16,25 +16,30 @@ from support.waiting import wait_for
 
 @dataclass
 class Outage:
-    """A fault that lasts."""
+    """A fault that lasts for several rounds."""
 
     kind: str
     tier: str
     node: str | None
-    lift: Callable
+    undo: Callable
     rounds_left: int
 
-    def hides(self, place):
-        """A restore that cannot list one node's tier may miss what that tier has on the other."""
-        return self.kind != "full" and place.tier == self.tier
+    def hides(self, location):
+        """Whether a restore may miss copies there. An outage on one node can hide the tier on both."""
+        return self.kind != "full" and location.tier == self.tier
 
 
 class Faults:
-    def __init__(self, cluster, census, random):
+    """Has one method for each kind of fault, to be called while all processes are suspended.
+
+    Each method returns a description of what it did, or None if it found no target.
+    """
+
+    def __init__(self, cluster, scanner, random):
         self.outages = []
-        self._cluster, self._census, self._random = cluster, census, random
+        self._cluster, self._scanner, self._random = cluster, scanner, random
         self.rounds_diverged = 0
-        """How much longer a diverged job may train before somebody notices."""
+        """How many more rounds a diverged job trains before the runner ends it."""
         self.kinds = [
             *(self.kill_rank, self.kill_mover, self.kill_command, self.wipe_node),
             *(self.flip_byte, self.flip_byte, self.full_disk, self.tier_gone, self.tier_hung),
@@ -42,11 +47,12 @@ class Faults:
         ]
 
     def end_round(self):
+        """Ends the outages whose time is over."""
         self.rounds_diverged -= 1
         for outage in self.outages:
             outage.rounds_left -= 1
             if not outage.rounds_left:
-                outage.lift()
+                outage.undo()
         self.outages = [outage for outage in self.outages if outage.rounds_left]
 
     def kill_rank(self):
@@ -68,40 +74,40 @@ class Faults:
     def kill_command(self):
         running = [key for key, command in self._cluster.commands.items() if command.process.poll() is None]
         if running:
-            archiving = [key for key in running if "archive" in key and self._cluster.gate.is_uploading]
+            archiving = [key for key in running if "archive" in key and self._cluster.proxy.is_uploading]
             key = self._random.choice(archiving or running)
             self._cluster.commands[key].process.kill()
             return " ".join(map(str, key)) + " in an upload" * bool(archiving)
         return None
 
     def diverge(self):
-        """The job trains on with NaN weights until it is restarted."""
-        if not self._cluster.is_training or self._cluster.has_order("diverge"):
+        """Makes the job train with NaN weights until it is restarted."""
+        if not self._cluster.is_training or self._cluster.has_flag("diverge"):
             return None
-        self._cluster.order("diverge")
+        self._cluster.set_flag("diverge")
         self.rounds_diverged = self._random.randint(1, 4)
         return f"for at most {self.rounds_diverged} rounds"
 
     def preempt(self):
-        if not self._cluster.is_training or self._cluster.has_order("preempted"):
+        if not self._cluster.is_training or self._cluster.has_flag("preempted"):
             return None
-        self._cluster.order("preempted")
+        self._cluster.set_flag("preempted")
         self._cluster.signal_job(signal.SIGTERM)
         return "with SIGTERM to the ranks and their workers"
 
     def restart_in_outage(self):
-        """The shared tier goes, and the job comes back on its own nodes or on new ones."""
-        if not self._cluster.job or not (
-            what := self._random.choice([self.tier_gone, self.tier_hung])("lustre")
-        ):
+        """Takes the shared tier down and ends the job, which restarts on the same nodes or on new ones."""
+        outage = self._cluster.job and self._random.choice([self.tier_gone, self.tier_hung])("lustre")
+        if not outage:
             return None
         self._cluster.end_job()
         replaced = self._random.sample(NODES, self._random.randint(0, len(NODES)))
         for node in replaced:
             self.wipe_node(node)
-        return f"{what}, with {len(replaced)} new nodes"
+        return f"{outage}, with {len(replaced)} new nodes"
 
     def wipe_node(self, node=None):
+        """Kills a node's processes and empties its tiers."""
         node = node or self._random.choice(NODES)
 
         def is_dead():
@@ -117,22 +123,29 @@ class Faults:
         return node
 
     def flip_byte(self):
-        """Spares the first checkpoint, so that the run cannot be left with nothing; and one with a deletion
-        under way, since a flip after its last check is the same as a flip after the deletion."""
+        """Damages one file of a recent copy.
+
+        The first checkpoint is spared, so that the run is never left with nothing. So is one that is being
+        deleted, because damage after the deletion's last check cannot be told from damage after the deletion.
+        """
         tier = self._random.choice(["host", "nvme", "lustre", "archive"])
-        copies = [c for c in self._census.take() if c.place.tier == tier and c.step > SAVE_EVERY]
-        copies = [copy for copy in copies if copy.id not in self._census.being_deleted]
+        copies = [c for c in self._scanner.scan() if c.location.tier == tier and c.step > SAVE_EVERY]
+        copies = [copy for copy in copies if copy.id not in self._scanner.being_deleted]
         if not copies:
             return None
         copy = self._random.choice(sorted(copies, key=lambda copy: copy.step)[-4:])
         name = self._random.choice(copy.files)
-        return f"{copy.id}/{name} on {copy.place}" if self._census.flip(copy, name, self._random) else None
+        return (
+            f"{copy.id}/{name} on {copy.location}" if self._scanner.flip(copy, name, self._random) else None
+        )
 
     def full_disk(self):
-        """Either nothing can be created, or only empty files, as on a disk without free blocks."""
+        """Makes a tier refuse new files, or accept only empty ones as a disk without free blocks does."""
         on = self._random.choice(["write", "block"])
         refuse = spoil(lambda e: e.method == "PUT" and e.body, refusal=(507, "XMinioStorageFull"))
-        return self._outage("full", lambda *at: self._inject("Full", on, *at), lambda: self._meddle(refuse))
+        return self._outage(
+            "full", lambda *at: self._inject("Full", on, *at), lambda: self._intercept(refuse)
+        )
 
     def tier_gone(self, tier=None):
         def on_disk(tier, node):
@@ -141,18 +154,19 @@ class Faults:
         return self._outage("gone", on_disk, self._reset_connections, tier)
 
     def tier_hung(self, tier=None):
-        return self._outage("hung", lambda *at: self._inject("hang", "*", *at), self._close_gate, tier)
+        return self._outage("hung", lambda *at: self._inject("hang", "*", *at), self._hold_requests, tier)
 
     def _outage(self, kind, on_disk, on_bucket, tier=None):
-        tier, rounds = tier or self._random.choice(["nvme", "lustre", "archive"]), self._random.randint(1, 3)
+        tier = tier or self._random.choice(["nvme", "lustre", "archive"])
+        rounds = self._random.randint(1, 3)
         node = self._random.choice(NODES) if tier == "nvme" else None
         if any((outage.tier, outage.node) == (tier, node) for outage in self.outages):
             return None
-        lift = on_bucket() if tier == "archive" else on_disk(tier, node)
-        self.outages.append(Outage(kind, tier, node, lift, rounds))
+        undo = on_bucket() if tier == "archive" else on_disk(tier, node)
+        self.outages.append(Outage(kind, tier, node, undo, rounds))
         return f"{tier}{f' of {node}' if node else ''}, for {rounds} rounds"
 
-    # Each of these returns what undoes it.
+    # Each of the following returns a function that undoes it.
 
     def _inject(self, effect, on, tier, node):
         return self._cluster.site.fault(tier, effect, on, node=node or "*").clear
@@ -163,16 +177,20 @@ class Faults:
         mount.unlink()
         return lambda: mount.symlink_to(target)
 
-    def _meddle(self, meddle):
-        gate = self._cluster.gate
-        before, gate.meddle = gate.meddle, meddle
-        return lambda: setattr(gate, "meddle", before)
+    def _intercept(self, handler):
+        proxy = self._cluster.proxy
+        before, proxy.meddle = proxy.meddle, handler
+
+        def undo():
+            proxy.meddle = before
+
+        return undo
 
     def _reset_connections(self):
-        gate = self._cluster.gate
-        before, gate.resets = gate.resets, lambda exchange: True
-        return lambda: setattr(gate, "resets", before)
+        proxy = self._cluster.proxy
+        before, proxy.resets = proxy.resets, lambda exchange: True
+        return lambda: setattr(proxy, "resets", before)
 
-    def _close_gate(self):
-        self._cluster.gate.is_open.clear()
-        return self._cluster.gate.is_open.set
+    def _hold_requests(self):
+        self._cluster.proxy.forwarding.clear()
+        return self._cluster.proxy.forwarding.set

@@ -1,4 +1,4 @@
-"""The soak. Its seed chooses the faults, but cannot fix what the processes are doing when they strike."""
+"""The soak test. Its seed chooses the faults, but not what the processes are doing when each one comes."""
 
 import json
 import os
@@ -9,59 +9,60 @@ from random import Random
 import pytest
 
 import tierctl
-from soak.census import recoverable
-from soak.cluster import LAST, MILESTONE, NODES, RANKS, Cluster, Gate
-from soak.conductor import STEPS_PER_ROUND, Conductor
+from soak.cluster import LAST, MILESTONE, NODES, RANKS, BucketProxy, Cluster
+from soak.runner import STEPS_PER_ROUND, SoakRunner
+from soak.scanner import recoverable
 from soak.trainer import PIN_EVERY, digest_of, score_of
 from support.ranks import Job
 
 FAULTS = int(os.environ.get("TIERCTL_SOAK_FAULTS", 18))
 SEED = int(os.environ.get("TIERCTL_SOAK_SEED", 1))
 
-_A_BUG = re.compile(r"Traceback|\b(Assertion|Attribute|Index|Key|Type|Value|Name|Recursion)Error\b")
-_BELONGS = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_hold_.+")
+_SIGN_OF_A_BUG = re.compile(r"Traceback|\b(Assertion|Attribute|Index|Key|Type|Value|Name|Recursion)Error\b")
+_EXPECTED_FILE = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_hold_.+")
 
 
 @pytest.mark.soak
+@pytest.mark.fresh_mover
 @pytest.mark.timeout(600 + 30 * FAULTS)
-def test_training_outlives_random_faults_and_nothing_is_lost_or_left(site, s3):
+def test_training_survives_random_faults_and_nothing_is_lost_or_left(site, s3):
     print(f"{FAULTS} faults from seed {SEED}")
     steps = STEPS_PER_ROUND * (FAULTS + 2)
-    with Gate(s3.endpoint) as gate:
-        cluster = Cluster(site, s3, gate, steps)
-        conductor = Conductor(cluster, Random(SEED))
+    with BucketProxy(s3.endpoint) as proxy:
+        cluster = Cluster(site, s3, proxy, steps)
+        runner = SoakRunner(cluster, Random(SEED))
         try:
-            conductor.warm_up()
+            runner.warm_up()
             for _ in range(FAULTS):
-                conductor.play_round()
-            conductor.finish()
+                runner.run_round()
+            runner.finish()
         finally:
-            gate.is_open.set()
+            proxy.forwarding.set()
             cluster.end_job()
-        unseen = len(conductor.auditor.unseen)
-        tidy_up(conductor)
+        unseen = len(runner.auditor.unseen)
+        clean_up(runner)
 
-        controls = control_of(site, steps, {copy.step for copy in conductor.auditor.copies})
+        controls = run_control(site, steps, {copy.step for copy in runner.auditor.copies})
         assert_training_was_exact(cluster, controls)
-        assert_the_policy_is_met(conductor, controls[0][1])
-        assert_nothing_is_left(conductor)
+        assert_the_policy_is_met(runner, controls[0][1])
+        assert_nothing_is_left(runner)
         assert_every_failure_was_explained(cluster)
     print(
-        f"faults: {dict(conductor.struck)}\n{steps} steps in {cluster.jobs} jobs, restored from "
-        f"{dict(conductor.restored_from)}, beside {len(cluster.finished_commands)} commands\n"
-        f"kept for good: {len(conductor.auditor.kept)}; destroyed by a fault: {conductor.auditor.destroyed}; "
-        f"kept as unseen: {unseen}; preemptions checked: {conductor.preemptions_checked}"
+        f"faults: {dict(runner.fault_counts)}\n{steps} steps in {cluster.jobs} jobs, restored from "
+        f"{dict(runner.restored_from)}, beside {len(cluster.finished_commands)} commands\n"
+        f"kept forever: {len(runner.auditor.kept)}; destroyed by a fault: {runner.auditor.destroyed}; "
+        f"kept as unseen: {unseen}; preemptions checked: {runner.preemptions_checked}"
     )
 
 
-def tidy_up(conductor):
-    """What the runbook says to do after a bad night."""
-    cluster, site = conductor.cluster, conductor.cluster.site
+def clean_up(runner):
+    """Runs the commands that the runbook gives for recovering from faults, and audits after each."""
+    cluster, site = runner.cluster, runner.cluster.site
 
     def run(*arguments, nodes=("login",)):
         for node in nodes:
             cluster.finished_commands.append(done := cluster.command(*arguments, node=node).result())
-            conductor.look()
+            runner.audit()
         return done
 
     def succeed(*arguments, node):
@@ -74,7 +75,7 @@ def tidy_up(conductor):
     for file in [*site.folder.rglob("*.tmp"), *site.memory.rglob("*.tmp"), *unsealed]:
         os.utime(file, (1, 1))
     run("verify", "--repair", nodes=[*NODES, "login"])
-    conductor.auditor.unseen = {}  # From here on, somebody decides that they may go.
+    runner.auditor.unseen = {}  # The commands below delete them on purpose.
     for node in [*NODES, "login"]:
         for row in json.loads(run("ls", "--json", nodes=[node]).stdout):
             if any("not seen" in why for reasons in row["stays"].values() for why in reasons):
@@ -83,11 +84,11 @@ def tidy_up(conductor):
                 for label in row["pins"]:
                     run("unpin", label, "--only", row["id"], nodes=[node])
                 succeed("rm", row["id"], "--yes", node=node)
-    good = recoverable(conductor.auditor.copies)
+    good = recoverable(runner.auditor.copies)
     for step in set(range(PIN_EVERY, cluster.steps, PIN_EVERY)) - set(good.values()):
         run("unpin", f"v{step}")
-    for copy in [copy for copy in conductor.auditor.copies if copy.id not in good]:
-        nodes = [copy.place.node or "login"]  # The pin may have got no further than that node.
+    for copy in [copy for copy in runner.auditor.copies if copy.id not in good]:
+        nodes = [copy.location.node or "login"]  # The pin may have got no further than that node.
         if is_pinned := copy.step % PIN_EVERY == 0:
             run("unpin", f"v{copy.step}", "--only", copy.id, nodes=nodes)
         if is_pinned or copy.is_damaged:
@@ -96,14 +97,15 @@ def tidy_up(conductor):
     for node in NODES:
         kept = json.loads(succeed("prune", "--json", node=node))["kept"]
         held = {copy["checkpoint"] for copy in kept if any("held for" in why for why in copy["reasons"])}
-        for id in held - good.keys() - conductor.auditor.broken:  # Shares that wait for parts that are gone.
-            print(f"{id} on {node} is held in vain")
+        for id in held - good.keys() - runner.auditor.broken:  # Shares that wait for parts that are gone.
+            print(f"{id} on {node} is held for parts that are lost")
             succeed("rm", id, "--yes", node=node)
     for command, node in product(("clean", "verify"), NODES):
         succeed(command, node=node)
 
 
-def control_of(site, steps, saved):
+def run_control(site, steps, saved):
+    """Trains without tierctl. Returns each rank's losses and digests."""
     program = "from soak.trainer import control; result = control(steps, saved)"
     with Job(site, RANKS, program, steps=steps, saved=saved) as job:
         return [outcome.result for outcome in job.outcomes(timeout=120 + steps)]
@@ -117,10 +119,10 @@ def assert_training_was_exact(cluster, controls):
         assert events[-1] == {"digest": digests[cluster.steps]}
 
 
-def assert_the_policy_is_met(conductor, digests):
-    cluster, copies = conductor.cluster, conductor.auditor.copies
-    lustre, archive = ({c.step for c in copies if c.place.tier == tier} for tier in ("lustre", "archive"))
-    kept = conductor.auditor.kept
+def assert_the_policy_is_met(runner, digests):
+    cluster, copies = runner.cluster, runner.auditor.copies
+    lustre, archive = ({c.step for c in copies if c.location.tier == tier} for tier in ("lustre", "archive"))
+    kept = runner.auditor.kept
     assert {step for step in kept if step % PIN_EVERY == 0} | {cluster.steps} <= archive
     assert {step for step in kept if step % PIN_EVERY} | {cluster.steps} <= lustre
     assert not [copy.id for copy in copies if copy.is_diverged]
@@ -133,23 +135,25 @@ def assert_the_policy_is_met(conductor, digests):
         assert digest_of(saved) == digests[step], id
 
 
-def assert_nothing_is_left(conductor):
-    cluster = conductor.cluster
+def assert_nothing_is_left(runner):
+    cluster = runner.cluster
     assert not cluster.site.processes()
     assert not cluster.s3.uploads(cluster.bucket["path"])
-    sealed = {(c.place, f"{c.id}/{name}") for c in conductor.auditor.copies for name in c.files}
-    found = {(place, name) for place, store in conductor.census.stores.items() for name in store.names()}
-    strays = [f"{name} on {place}" for place, name in found - sealed if not _BELONGS.fullmatch(name)]
+    sealed = {(c.location, f"{c.id}/{name}") for c in runner.auditor.copies for name in c.files}
+    found = {(location, name) for location, store in runner.scanner.stores.items() for name in store.names()}
+    strays = [
+        f"{name} on {location}" for location, name in found - sealed if not _EXPECTED_FILE.fullmatch(name)
+    ]
     assert not strays, "\n".join(strays)
-    on_nodes = [f"{copy.id} on {copy.place}" for copy in conductor.auditor.copies if copy.place.node]
+    on_nodes = [f"{copy.id} on {copy.location}" for copy in runner.auditor.copies if copy.location.node]
     assert not on_nodes, "\n".join(on_nodes)
 
 
 def assert_every_failure_was_explained(cluster):
-    """A rank may also fail in a collective, because another is gone."""
+    """Each failure must be a tierctl.Error, or gloo's error for a collective with a dead rank."""
     for job in range(1, cluster.jobs + 1):
         for event in (event for rank in range(len(RANKS)) for event in cluster.events(job, rank)):
-            assert event.get("is_ours", True) or "gloo" in event["error"], event["error"]
-        assert not _A_BUG.search(log := (cluster.folder / f"{job}.log").read_text()), log
+            assert event.get("is_tierctl_error", True) or "gloo" in event["error"], event["error"]
+        assert not _SIGN_OF_A_BUG.search(log := (cluster.folder / f"{job}.log").read_text()), log
     for done in cluster.finished_commands:
-        assert done.returncode in (0, 1, 3, -9) and not _A_BUG.search(done.stderr), done
+        assert done.returncode in (0, 1, 3, -9) and not _SIGN_OF_A_BUG.search(done.stderr), done

@@ -1,4 +1,4 @@
-"""What each rank runs: FSDP2 training that goes only as far as it is let, and writes down what it does."""
+"""The program of each rank: FSDP2 training that stops at the allowed step and records its events."""
 
 import hashlib
 import json
@@ -18,8 +18,8 @@ from support.training import bits
 from support.waiting import wait_for
 
 SAVE_EVERY, PIN_EVERY = 5, 100
-POISONED = "poisoned"
-"""A metric of the checkpoints saved after a NaN, by which the auditor knows them."""
+NAN_METRIC = "poisoned"
+"""A metric of the checkpoints saved after a NaN, by which the scanner recognises them."""
 _WIDTH = 32
 
 
@@ -28,7 +28,7 @@ def score_of(step):
 
 
 def digest_of(value):
-    """Of plain data and whole tensors."""
+    """Returns a digest of plain data and unsharded tensors."""
     if isinstance(value, dict):
         value = sorted((str(key), digest_of(item)) for key, item in value.items())
     elif isinstance(value, list | tuple):
@@ -38,77 +38,83 @@ def digest_of(value):
 
 
 def train(policy, folder, job, steps):
+    """Runs one rank of job number `job`, and appends its events to a file in `folder`."""
     folder, rank = Path(folder), dist.get_rank()
     os.setpgid(0, 0)  # As under torchrun, which signals each rank's whole group.
-    os.dup2(os.open(folder / f"{job}.log", os.O_WRONLY | os.O_APPEND), 2)  # The movers' too.
+    os.dup2(os.open(folder / f"{job}.log", os.O_WRONLY | os.O_APPEND), 2)  # The movers inherit it.
     logging.getLogger("tierctl").handlers = [logging.StreamHandler()]
     with open(folder / f"{job}-{rank}.events", "a", buffering=1) as events:
 
-        def tell(**event):
+        def record(**event):
             events.write(json.dumps(event) + "\n")
 
         try:
             with tierctl.Checkpointer(policy) as ckpt:
-                _train(ckpt, folder, job, steps, tell)
+                _train(ckpt, folder, job, steps, record)
         except Exception as error:
-            tell(error=traceback.format_exc(), is_ours=isinstance(error, tierctl.Error))
+            record(error=traceback.format_exc(), is_tierctl_error=isinstance(error, tierctl.Error))
             os._exit(1)
 
 
 def control(steps, saved):
-    """Without tierctl. This rank's loss at each step, and a digest of the whole state at the `saved` ones."""
+    """Trains without tierctl. Returns this rank's losses, and digests of the state at the `saved` steps."""
     state, losses, digests = _new_state(), {}, {}
     for step, offset in _batches(1, steps, workers=0):
         losses[step] = _step(state, step, offset)
         if step in saved:
-            digests[step] = digest_of(_whole(state))
+            digests[step] = digest_of(_gathered_state(state))
     return losses, digests
 
 
-def _train(ckpt, folder, job, steps, tell):
-    state, is_poisoned = _new_state(), False
+def _train(ckpt, folder, job, steps, record):
+    state, has_nan = _new_state(), False
     restored = ckpt.restore(state)
     batches = _batches(restored.step + 1 if restored else 1, steps, workers=1)
-    tell(
+    record(
         restored=restored.step if restored else 0,
         id=restored and restored.id,
         tier=restored and restored.tier,
     )
     for step, offset in batches:
-        _await_leave(folder, job, step)
-        if not is_poisoned and (is_poisoned := _is_time_to_diverge(folder / f"{job}.diverge")):
-            _poison(state["model"], step)
+        _wait_until_allowed(folder, job, step)
+        if not has_nan and (has_nan := _any_rank_sees(folder / f"{job}.diverge")):
+            _insert_nan(state["model"], step)
         loss = _step(state, step, offset)
         if ckpt.due(step):
             # After a NaN the score is the best ever, so that a careless `best` rule would prefer it.
-            metrics = {"score": -1, POISONED: 1} if is_poisoned else {"score": score_of(step)}
+            metrics = {"score": -1, NAN_METRIC: 1} if has_nan else {"score": score_of(step)}
             ckpt.save(step, state, metrics, None if step % PIN_EVERY else f"v{step}")
-        tell(step=step, loss=None if is_poisoned else loss)
+        record(step=step, loss=None if has_nan else loss)
         if ckpt.stopping:
-            tell(stopped=step)
+            record(stopped=step)
             return
-    tell(digest=digest_of(_whole(state)))
+    record(digest=digest_of(_gathered_state(state)))
 
 
-def _await_leave(folder, job, step):
-    """A preempted job goes on at once, since it has to reach its next call of `due`."""
-    allowed, preempted = folder / "allowed", folder / f"{job}.preempted"
-    wait_for(lambda: int(allowed.read_text()) >= step or preempted.exists(), "leave to go on", timeout=600)
+def _wait_until_allowed(folder, job, step):
+    """Waits until the runner allows this step. A preempted job continues, to reach its next `due`."""
+    limit, preempted = folder / "allowed", folder / f"{job}.preempted"
+    wait_for(
+        lambda: int(limit.read_text()) >= step or preempted.exists(),
+        "the next step to be allowed",
+        timeout=600,
+    )
 
 
-def _is_time_to_diverge(order):
-    dist.all_reduce(seen := torch.tensor(int(order.exists())))
+def _any_rank_sees(flag_file):
+    """Whether the file exists for any rank, so that all ranks act at the same step."""
+    dist.all_reduce(seen := torch.tensor(int(flag_file.exists())))
     return bool(seen)
 
 
-def _poison(model, step):
-    """One value on one rank. The next step spreads it."""
+def _insert_nan(model, step):
+    """Sets one value on one rank to NaN. The next step spreads it."""
     if dist.get_rank() == step % dist.get_world_size():
         next(model.parameters()).detach().to_local()[0, 0] = torch.nan
 
 
 def _batches(first, last, workers):
-    """Starts the workers, which hand over each step with a number that goes into its batch."""
+    """Starts a DataLoader that yields each step with an offset for its batch."""
     items = [(step, step % 7 / 7) for step in range(first, last + 1)]
     start = "fork" if workers else None  # These ranks come from a fork server, and would start one too.
     return iter(
@@ -139,10 +145,10 @@ def _step(state, step, offset):
 
 
 def _buffer(step):
-    """Rank 0's spans several chunks, and in a pinned checkpoint several parts of an upload."""
+    """Returns random bytes. Rank 0's span several chunks, and when pinned several parts of an upload."""
     size = 8 if dist.get_rank() else 34 << 20 if step and step % PIN_EVERY == 0 else 2 << 20
     return np.frombuffer(np.random.default_rng(step).bytes(size), np.uint8).copy()
 
 
-def _whole(state):
+def _gathered_state(state):
     return {key: gathered(state[key]) for key in ("model", "optim", "sched", "seen", "buffer")}

@@ -1,1 +1,1 @@
-"""What the tests share."""
+"""Fixtures, servers and helpers that the tests share."""

@@ -1,4 +1,4 @@
-"""Runs with checkpoints in them, and terminals, for the tests of the commands."""
+"""Helpers for the tests of commands: runs with checkpoints in them, and a terminal."""
 
 import os
 import pty
@@ -10,7 +10,7 @@ from support.training import filled
 
 
 def save_steps(site, steps, *, metrics=None, resume=False, size=1000):
-    """One job. `metrics` has one dict for each step."""
+    """Saves these steps in one job. `metrics` has one dict for each step."""
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         if resume:
             ckpt.restore(filled(0, size))
@@ -19,6 +19,7 @@ def save_steps(site, steps, *, metrics=None, resume=False, size=1000):
 
 
 def restored_step(site, checkpoint="latest"):
+    """Restores a checkpoint that `save_steps` saved, checks its weights, and returns its step."""
     state = filled(0)
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         restored = ckpt.restore(state, checkpoint)
@@ -27,12 +28,12 @@ def restored_step(site, checkpoint="latest"):
 
 
 def listed(site):
-    """The tiers of each step that `ls` shows."""
+    """Maps each step that `ls` shows to its tiers."""
     return {entry["step"]: entry["tiers"] for entry in site.json("ls")}
 
 
 def write_folder(path, **files):
-    """Another tool's checkpoint. A double underscore in a keyword stands for a slash."""
+    """Writes a checkpoint folder as another tool would. Two underscores in a keyword mean a slash."""
     path.mkdir(parents=True, exist_ok=True)
     for name, content in (files or {"weights": path.name.encode()}).items():
         file = path / name.replace("__", "/")
@@ -47,17 +48,17 @@ def import_step(site, step, *options):
 
 
 def tree(folder):
-    """Every name below it, with each file's bytes."""
+    """Maps each path below the folder to the file's bytes, or to None for a folder."""
     return {str(p.relative_to(folder)): p.read_bytes() if p.is_file() else None for p in folder.rglob("*")}
 
 
 def stored(site):
-    """All that lies on the tiers, to show that a command changed nothing."""
+    """Returns all that is stored on the tiers, to show that a command changed nothing."""
     return [tree(site.root(tier)) for tier in ("host", "nvme", "lustre", "archive")]
 
 
 def on_terminal(site, *arguments, typing=""):
-    """The exit status, and all that the terminal showed."""
+    """Runs a command on a pseudo-terminal. Returns its exit status and all that it showed."""
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": "160"}
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
@@ -65,7 +66,7 @@ def on_terminal(site, *arguments, typing=""):
         os.close(theirs)
         os.write(ours, typing.encode())
         shown = b""
-        with suppress(OSError):  # How a terminal says that its last user has gone.
+        with suppress(OSError):  # Reading fails once the command has closed the terminal.
             while chunk := os.read(ours, 4096):
                 shown += chunk
     os.close(ours)

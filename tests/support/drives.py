@@ -1,4 +1,4 @@
-"""NVMe drives that are not there: a sysfs, and stand-ins for smartctl and nvme that touch no device.
+"""Fake NVMe drives: a sysfs tree, and programs named smartctl and nvme that touch no device.
 
 Their output follows smartmontools' nvmeprint.cpp and nvme-cli's JSON printer.
 """
@@ -23,11 +23,11 @@ _PROGRAMS = {
     "nvme": ("smart-log -o json", 'printf "$device: Permission denied\\nUsage: nvme\\n" >&2; exit 1'),
 }
 TERABYTE = 1_953_125
-"""In data units."""
+"""One terabyte in NVMe data units."""
 
 
 class Drives:
-    """A drive that has been given no answer refuses, as it does to anyone but root."""
+    """A set of fake drives. Asking one that has no `answer` fails, as it does for any user but root."""
 
     def __init__(self, folder, monkeypatch):
         self.bin, self._sysfs = folder / "bin", folder / "sys"
@@ -41,6 +41,7 @@ class Drives:
         monkeypatch.delenv("TIERCTL_SMART", raising=False)
 
     def disk(self, name, partition=None):
+        """Adds a disk, or a partition of it, and returns its folder in sysfs."""
         path = self._sysfs / "devices" / name
         (path / "slaves").mkdir(parents=True, exist_ok=True)
         if partition:
@@ -50,7 +51,7 @@ class Drives:
         return path
 
     def stack(self, name, members, level=None):
-        """An md array of that level, or else a mapped device."""
+        """Adds an md array of that level, or without a level a device-mapper device."""
         path = self.disk(name)
         for member in members:
             (path / "slaves" / member.name).symlink_to(member)
@@ -60,7 +61,7 @@ class Drives:
         return path
 
     def mount(self, device):
-        """Under the test's folder, and so under every tier but the memory."""
+        """Makes it the device of the test's folder, and so of every tier but the memory tier."""
         number = self.bin.stat().st_dev
         (self._sysfs / f"dev/block/{os.major(number)}:{os.minor(number)}").symlink_to(device)
 
@@ -71,7 +72,7 @@ class Drives:
         (self.bin / f"{tool}.{drive}.hangs").touch()
 
     def log(self, tool, drive, **changes):
-        """Of a drive that has used 10% of its life on 100 TB."""
+        """Answers with the health log of a drive that has used 10% of its life to write 100 TB."""
         log = {"critical_warning": 0, "data_units_written": 100 * TERABYTE, "media_errors": 0}
         if tool == "nvme":
             log |= {"temperature": 314, "avail_spare": 97, "spare_thresh": 10, "percent_used": 10} | changes

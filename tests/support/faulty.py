@@ -1,4 +1,4 @@
-"""Real drivers with faults on demand. The faults lie in a folder, so they reach every process."""
+"""Real drivers that fail on demand. Each fault is a file in a folder, so every process sees it."""
 
 import fnmatch
 import json
@@ -17,6 +17,8 @@ from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver, SharedDriver
 
 
 class Call(NamedTuple):
+    """A driver call that matched a fault."""
+
     node: str
     operation: str
     name: str
@@ -25,13 +27,15 @@ class Call(NamedTuple):
 
 
 class Fault:
-    """In force from its creation until `clear`, or the end of a `with` block.
+    """A fault that is in force from its creation until `clear`, or the end of a `with` block.
 
-    `effect` is an error's name such as "Full", "hang" (until cleared), or a delay in seconds.
-    With "note" nothing happens, but `calls` lists what met it.
-    `on` is list, read, write, delete or *; or block, which is after each block of a write;
-    or got and listed, which are after a read and a listing.
-    `name` is a pattern for the file's name below the tier's path, and `node` one for TIERCTL_NODE.
+    `effect` is the name of an error such as "Full", "hang" (until cleared), or a delay in seconds. The effect
+    "note" does nothing but record the matching calls in `calls`.
+
+    `on` is "list", "read", "write", "delete" or "*". It can also be "block" (after each block of a write),
+    "got" (after a read) or "listed" (after a listing).
+
+    `name` is a pattern for the file's name below the tier's path, and `node` is one for TIERCTL_NODE.
     """
 
     def __init__(self, folder, effect, on="*", name="*", node="*"):
@@ -57,11 +61,11 @@ class Fault:
 
     @property
     def count(self):
-        """About how many calls have met it, without reading them all."""
+        """An estimate of the number of matching calls, which does not read them all."""
         return self._path.with_suffix(".hit").stat().st_size // 64 if self.was_hit else 0
 
     def wait_until_hit(self, timeout=60):
-        wait_for(lambda: self.was_hit, "a call to meet the fault", timeout)
+        wait_for(lambda: self.was_hit, "a call that matches the fault", timeout)
 
     def clear(self):
         self._path.unlink(missing_ok=True)
@@ -72,56 +76,60 @@ class FaultyOptions(Options):
 
 
 class _Faulty:
+    """A mixin for a driver that applies the matching faults to each call."""
+
     options_type = FaultyOptions
 
     def list(self, folder):
-        self._meet("list", folder)
+        self._apply_faults("list", folder)
         entries = super().list(folder)
-        self._meet("listed", folder, len(entries))
+        self._apply_faults("listed", folder, len(entries))
         return entries
 
     def open(self, name):
-        self._meet("read", name)
+        self._apply_faults("read", name)
         read_at = super().open(name)
 
         def read(offset, into):
-            self._meet("read", name)
+            self._apply_faults("read", name)
             count = read_at(offset, into)
-            self._meet("got", name, count)
+            self._apply_faults("got", name, count)
             return count
 
         return read
 
     def map(self, name):
-        self._meet("read", name)
+        self._apply_faults("read", name)
         return super().map(name)
 
     def write(self, name, stream):
         def blocks():
             for block in stream:
                 yield block
-                self._meet("block", name)
+                self._apply_faults("block", name)
 
-        self._meet("write", name)
+        self._apply_faults("write", name)
         super().write(name, replace(stream, blocks=blocks()))
 
     def delete(self, name):
-        self._meet("delete", name)
+        self._apply_faults("delete", name)
         super().delete(name)
 
-    def _meet(self, operation, name, size=0):
+    def _apply_faults(self, operation, name, size=0):
         here = os.environ.get("TIERCTL_NODE", "")
         for path in Path(self.options.faults).glob("*.fault"):
             with suppress(FileNotFoundError):
                 effect, on, pattern, node = json.loads(path.read_text())
-                is_meant = on == operation or (on == "*" and operation not in ("block", "got", "listed"))
-                if is_meant and fnmatch.fnmatch(name, pattern) and fnmatch.fnmatch(here, node):
+                matches_operation = on == operation or (
+                    on == "*" and operation not in ("block", "got", "listed")
+                )
+                if matches_operation and fnmatch.fnmatch(name, pattern) and fnmatch.fnmatch(here, node):
                     with open(path.with_suffix(".hit"), "a") as hits:
                         hits.write(json.dumps([here, operation, name, size]) + "\n")
-                    _suffer(effect, path, f"{self.path}/{name}")
+                    _apply(effect, path, f"{self.path}/{name}")
 
 
-def _suffer(effect, path, where):
+def _apply(effect, path, where):
     if effect == "hang":
         while os.path.exists(path):
             time.sleep(0.01)

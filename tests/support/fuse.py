@@ -11,7 +11,7 @@ _INIT, _PROTOCOL = 26, (7, 31)
 
 
 def mount_frozen(path):
-    """Call it as root of a mount namespace. The mount lasts until this process ends.
+    """Mounts the file system until this process ends. Call it as root of a mount namespace.
 
     Requests are taken from the kernel and left unanswered, so that their callers cannot be killed.
     """

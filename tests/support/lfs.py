@@ -1,4 +1,4 @@
-"""A stand-in for Lustre's `lfs`, after its manual pages. `Lfs` installs it; run as a program, it is it."""
+"""A fake of Lustre's `lfs`, written from its manual pages. This file is also the program itself."""
 
 import getopt
 import json
@@ -11,7 +11,10 @@ from pathlib import Path
 
 
 class Lfs:
-    """Its state lies in `folder`, which belongs on PATH. Files are known by inode, to follow a rename."""
+    """Installs and controls the fake. Its state is in `folder`, which must be on PATH.
+
+    Files are identified by inode, so that their state follows a rename.
+    """
 
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -25,7 +28,7 @@ class Lfs:
         self.behave()
 
     def behave(self, forbid=(), hang=(), quotas=None):
-        """`forbid` and `hang` name commands. `quotas` maps -u or -g to (used, soft, hard, grace), in KiB."""
+        """Sets the commands that fail or hang. `quotas` maps -u or -g to (used, soft, hard, grace) in KiB."""
         rules = {"forbid": forbid, "hang": hang, "quotas": quotas or {}}
         (self.folder / "rules").write_text(json.dumps(rules))
 
@@ -34,12 +37,12 @@ class Lfs:
         return [call for call in calls if call["arguments"][0] == command]
 
     def layout(self, path):
-        """(count, size), where 0 is the default; None for a file that setstripe did not make."""
+        """Returns (stripe count, stripe size), where 0 is the default. None without setstripe."""
         note = self._note(path, "layout")
         return tuple(json.loads(note.read_text())) if note.exists() else None
 
     def release(self, path, lost=False):
-        """The file keeps its size, and gives its blocks to the archive."""
+        """Releases the file as HSM does: it keeps its size, and its blocks move to the archive."""
         data = path.read_bytes()
         self._note(path, "archived").write_bytes(data)
         if lost:

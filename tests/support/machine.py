@@ -1,4 +1,4 @@
-"""Real limits of a machine for a test's process, and a look at what the kernel holds."""
+"""Runs programs under real limits of the machine, and measures what the kernel holds."""
 
 import ctypes
 import mmap
@@ -11,13 +11,13 @@ import pytest
 
 
 def run_with_mount(site, mount, program, *arguments):
-    """Like `site.run`, in a namespace of its own in which `mount` has been called with these arguments."""
+    """Like `site.run`, in a new mount namespace in which `mount` has run with these arguments."""
     wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", f'mount {mount} && exec "$@"', "sh"]
     return _run_within(wrapper, site, program, arguments)
 
 
 def run_without_privileges(site, program, *arguments):
-    """Like `site.run`, where file permissions hold even for root."""
+    """Like `site.run`, but file permissions apply even to root."""
     wrapper = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else ["env"]
     return _run_within(wrapper, site, program, arguments)
 
@@ -32,7 +32,7 @@ def _run_within(wrapper, site, program, arguments):
 
 
 def cached_bytes(path):
-    """How much of the file is in the page cache."""
+    """Returns how many bytes of the file are in the page cache."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapped:
         pages = (ctypes.c_ubyte * -(-len(mapped) // mmap.PAGESIZE))()
         address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(mapped)))
@@ -41,7 +41,7 @@ def cached_bytes(path):
 
 
 def bytes_under(folder):
-    """What the files take up, with hard links counted once."""
+    """Returns the space that the files take, with hard links counted once."""
     sizes = {}
     for inner, _, names in os.walk(folder):
         for name in names:

@@ -38,13 +38,16 @@ if torch.__version__ < "2.7":  # HSDP asks for an average, which that gloo lacks
 
 
 def parallel_state(kind, seed=0, width=16):
-    """`kind` is plain, ddp, zero, fsdp, hsdp, tp or fsdp+tp. The last three need four ranks."""
+    """Returns a training state. `kind` is plain, ddp, zero, fsdp, hsdp, tp or fsdp+tp.
+
+    The last three kinds need four ranks.
+    """
     torch.manual_seed(seed)
     model = nn.Sequential(
         nn.Linear(width, 2 * width), nn.ReLU(), nn.Linear(2 * width, width), nn.Linear(width, 1)
     )
     if kind in ("ddp", "zero"):
-        # Otherwise DDP sorts its buckets anew after a process's first step, which changes the order of sums.
+        # Otherwise DDP rebuilds its buckets after a process's first step, which changes the order of sums.
         model = DistributedDataParallel(model, find_unused_parameters=True)
     elif kind == "fsdp":
         fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
@@ -62,7 +65,7 @@ def parallel_state(kind, seed=0, width=16):
 
 
 def train_on(state, steps, seed=0):
-    """The batch depends on the step and `seed` alone."""
+    """Trains these steps. Each batch depends only on the step and `seed`."""
     width = next(state["model"].parameters()).shape[1]
     for step in steps:
         batch = torch.randn(8, width, generator=torch.Generator().manual_seed(1000 * step + seed))
@@ -73,7 +76,7 @@ def train_on(state, steps, seed=0):
 
 
 def gathered(value):
-    """Plain data with whole tensors, and without what wrappers add to keys. Every rank calls it."""
+    """Returns plain data with unsharded tensors, and keys without wrapper prefixes. All ranks call it."""
     if isinstance(value, ZeroRedundancyOptimizer):
         value = value.optim.state_dict()["state"]
     if hasattr(value, "state_dict"):

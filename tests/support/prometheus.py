@@ -22,7 +22,7 @@ def _free_addresses(count):
 
 @contextmanager
 def scraping(textfiles, folder):
-    """Gives a function that answers a query, as pairs of labels and value."""
+    """Runs both servers, and yields a function that answers a query with pairs of labels and value."""
     exporter, server = _free_addresses(2)
     config = {
         "global": {"scrape_interval": "200ms"},

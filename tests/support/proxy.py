@@ -1,4 +1,4 @@
-"""A proxy on loopback, in front of the test's S3 server, that lets a test see and spoil requests."""
+"""A proxy on loopback, in front of the test's S3 server, that lets a test see and alter requests."""
 
 import base64
 import hashlib
@@ -21,20 +21,22 @@ CRC32C, MD5 = "x-amz-checksum-crc32c", "content-md5"
 
 @dataclass
 class Exchange:
+    """One request, and what the proxy will do with it."""
+
     method: str
     path: str
     headers: dict
     body: bytes = field(repr=False)
     refusal: tuple | None = None
-    """The status, error code and perhaps message to answer with, in the server's place."""
+    """The status, error code and perhaps message to answer with instead of asking the server."""
     answer: tuple | None = None
-    """The status, headers and body to answer with, in the server's place."""
+    """The status, headers and body to answer with instead of asking the server."""
     cut_after: int | None = None
     """How many bytes of the reply get through."""
     hidden_header: str | None = None
     added_headers: dict = field(default_factory=dict)
     blanks: Iterable = ()
-    """One blank goes ahead of the reply for each item, as from a store that is still at work."""
+    """One space is sent ahead of the body for each item, as a store does while it is still working."""
     afterwards: Callable = lambda: None
     """Called once the server has answered, before the client learns of it."""
 
@@ -46,7 +48,7 @@ class Exchange:
         return self.method == "PUT" and text in self.path
 
     def compare(self, *checksums):
-        """Refuse a body that does not match, as a store does and moto does not."""
+        """Refuses a body that does not match these checksums, as a real store does and moto does not."""
         digests = {
             CRC32C: lambda: Block.of(self.body).crc32c.to_bytes(4, "big"),
             MD5: lambda: hashlib.md5(self.body, usedforsecurity=False).digest(),
@@ -57,7 +59,7 @@ class Exchange:
 
 
 def spoil(matches=lambda exchange: True, times=math.inf, **changes):
-    """A `meddle` that sets these fields of the first so many matching exchanges."""
+    """Returns a handler for `meddle` that sets these fields of the first `times` matching exchanges."""
     seen = itertools.count()
 
     def meddle(exchange):
@@ -68,10 +70,11 @@ def spoil(matches=lambda exchange: True, times=math.inf, **changes):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`meddle` is called with each Exchange, on that request's own thread, and may change it.
+    """Relays requests to the server at `target`.
 
-    `resets` is asked before a body has arrived, and a yes resets the connection halfway through it.
-    `seen` has the exchanges so far, with only the start of each body.
+    `meddle` is called with each Exchange, on that request's thread, and may change it. `resets` is called
+    before the body has arrived; if it returns true, the connection is reset halfway through the body. `seen`
+    has the exchanges so far, with only the start of each body.
     """
 
     request_queue_size = 64
@@ -92,7 +95,7 @@ class Proxy(ThreadingHTTPServer):
         self.server_close()
 
     def keep_silent(self, exchange):
-        """For `meddle`: the request is never answered, and never reaches the server."""
+        """A handler for `meddle`: the request is never answered, and never reaches the server."""
         self._closing.wait()
         exchange.refusal = (403, "AccessDenied")
 

@@ -1,4 +1,4 @@
-"""Real ranks on gloo, on "nodes" with folders of their own. They fork from a process that has torch."""
+"""Real ranks on gloo, on "nodes" with folders of their own. The ranks fork from a server with torch."""
 
 import logging
 import os
@@ -17,13 +17,15 @@ from support.forking import CONTEXT, become, start_server
 
 @dataclass
 class Outcome:
+    """How the program of one rank ended."""
+
     result: Any = None
     """What the program left in its variable `result`."""
     error: Exception | None = None
     traceback: str = ""
     warnings: list = field(default_factory=list)
     status: int = 0
-    """Negative if a signal killed the rank, which then has nothing else."""
+    """The exit status. It is negative if a signal killed the rank, and the other fields are then empty."""
 
 
 def node_policy(site, save=None, **tiers):
@@ -34,6 +36,7 @@ def node_policy(site, save=None, **tiers):
 
 
 def steps_on(site, tier, node):
+    """Returns the steps that are sealed on that node's part of the tier."""
     sealed = (site.root(tier) / node).glob("*/step-*/manifest.json")
     return sorted(int(path.parent.name.split("-")[1]) for path in sealed)
 
@@ -45,9 +48,9 @@ def wipe_node(site, node):
 
 
 class Job:
-    """`nodes` has each rank's node as a letter, like "aabb".
+    """Runs a program on several ranks. `nodes` has each rank's node as a letter, such as "aabb".
 
-    The program has `rank`, `size`, `policy`, the `variables`, and all the names of `support.parallel`.
+    The program can use `rank`, `size`, `policy`, the `variables`, and all the names of `support.parallel`.
     """
 
     def __init__(self, site, nodes, program, **variables):
@@ -75,6 +78,7 @@ class Job:
             process.join()
 
     def outcomes(self, timeout=120):
+        """Waits for all ranks to end, and returns an Outcome for each."""
         found = []
         for process, pipe in zip(self.processes, self._pipes, strict=True):
             assert wait([pipe, process.sentinel], timeout), f"rank {len(found)} hangs; before it: {found}"
@@ -89,12 +93,13 @@ class Job:
 
 
 def outcomes_of(site, nodes, program, **variables):
+    """Runs a Job to its end, and returns each rank's Outcome."""
     with Job(site, nodes, program, **variables) as job:
         return job.outcomes()
 
 
 def results_of(site, nodes, program, **variables):
-    """Each rank's `result`, where all must end well."""
+    """Runs a Job in which every rank must succeed, and returns each rank's `result`."""
     outcomes = outcomes_of(site, nodes, program, **variables)
     assert not any(o.error or o.status for o in outcomes), "\n".join(
         f"{o.status} {o.traceback}" for o in outcomes

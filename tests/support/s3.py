@@ -49,6 +49,8 @@ def free_port():
 
 
 class S3Server:
+    """A running server, with a boto3 `client` for it."""
+
     def __init__(self, folder, minio=MINIO):
         port = free_port()
         self.endpoint = f"http://127.0.0.1:{port}"
@@ -70,7 +72,7 @@ class S3Server:
             raise
 
     def tier(self, **settings):
-        """A new bucket, as the settings of a tier."""
+        """Creates a bucket, and returns the settings of a tier in it."""
         bucket = f"bucket-{secrets.token_hex(4)}"
         self.client.create_bucket(Bucket=bucket)
         return {"driver": "s3", "path": f"s3://{bucket}/ckpt", "endpoint_url": self.endpoint, **settings}
@@ -80,7 +82,7 @@ class S3Server:
         return [item["Key"] for page in pages for item in page.get("Contents", ())]
 
     def uploads(self, path):
-        """The keys of the unfinished uploads in that location's bucket."""
+        """Returns the keys of the unfinished uploads in that path's bucket."""
 
         def keys(**prefix):
             found = self.client.list_multipart_uploads(Bucket=bucket_of({"path": path}), **prefix)
@@ -90,7 +92,7 @@ class S3Server:
         return [key for key in sorted(set(keys())) for found in keys(Prefix=key) if found == key]
 
     def driver(self, proxy, **options):
-        """On a new bucket, through the proxy."""
+        """Returns a driver for a new bucket, which talks to it through the proxy."""
         return S3Driver(self.tier()["path"], S3Options(endpoint_url=proxy.endpoint, **options))
 
     def stop(self):

@@ -1,4 +1,4 @@
-"""A machine's worth of tiers for one test, with the means to look at them and to break them."""
+"""The tiers and the policy of one test, with helpers to inspect and damage them and to run programs."""
 
 import json
 import os
@@ -22,7 +22,7 @@ DRIVERS = {"host": "memory", "nvme": "local", "lustre": "shared", "archive": "sh
 
 
 def processes_with(variable, value):
-    """The other processes that have this in their environment."""
+    """Returns the other processes that have this variable and value in their environment."""
     entry, found = os.fsencode(f"\0{variable}={value}\0"), []
     for pid in sorted(set(psutil.pids()) - {os.getpid()}):
         # Tests poll this, and psutil takes several times as long to parse each environment.
@@ -33,15 +33,17 @@ def processes_with(variable, value):
 
 
 class Site:
+    """The folders, policy file and processes of one test. The fixture `site` provides it."""
+
     def __init__(self, folder):
         self.folder = folder
         self.memory = Path(tempfile.mkdtemp(prefix="tierctl-test-", dir="/dev/shm"))
         self.policy_file = folder / "run.yaml"
 
     def policy(self, save=None, run="run", timezone="UTC", **tiers):
-        """Write the policy: one keyword per tier, such as `nvme={"keep": {"last": 2}}`.
+        """Writes the policy, with one keyword per tier, such as `nvme={"keep": {"last": 2}}`.
 
-        host, nvme, lustre and archive get their driver and path; `faulty: True` prepares for `fault`.
+        The tiers host, nvme, lustre and archive get a driver and a path. `"faulty": True` enables `fault`.
         """
         entries = []
         for name, settings in (tiers or {name: {} for name in DRIVERS}).items():
@@ -58,7 +60,7 @@ class Site:
         return self.memory / "host" if tier == "host" else self.folder / tier
 
     def copies(self, tier, step=None):
-        """The folders of the sealed copies, as the file system shows them."""
+        """Returns the folders of the sealed copies, as the file system shows them."""
         pattern = "step-*" if step is None else f"step-{step:08d}-*"
         return sorted(path.parent for path in self.root(tier).glob(f"*/{pattern}/manifest.json"))
 
@@ -66,7 +68,7 @@ class Site:
         return [int(copy.name.split("-")[1]) for copy in self.copies(tier)]
 
     def flip(self, tier, step, name="part-00000.safetensors", at=-1):
-        """Damage one byte of every copy of that step on the tier."""
+        """Damages one byte of every copy of that step on the tier."""
         copies = self.copies(tier, step)
         assert copies
         for copy in copies:
@@ -75,6 +77,7 @@ class Site:
                 os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, place)[0] ^ 1]), place)
 
     def wipe(self, *tiers):
+        """Waits for the test's processes to end, and then deletes these tiers' folders."""
         self.wait_for_processes()
         for tier in tiers:
             shutil.rmtree(self.root(tier), ignore_errors=True)
@@ -83,9 +86,10 @@ class Site:
         return Fault(self._faults(tier), effect, on, name, node)
 
     def cli(self, *arguments, status=0, policy=True, fresh=False, **options):
-        """Run the real command, and check its exit status and that it shows no traceback.
+        """Runs the real command, and checks its exit status and that it shows no traceback.
 
-        With `fresh`, in a new interpreter.
+        The command forks from a server. With `fresh`, or with options other than `cwd` and `env`, it is a new
+        interpreter.
         """
         command, options = self.command(*arguments, policy=policy), {"cwd": self.folder, **options}
         if fresh or options.keys() - {"cwd", "env"}:
@@ -126,14 +130,14 @@ class Site:
         )
 
     def run(self, program, *arguments, status=0, **options):
-        """`spawn` to the end; returns what it printed."""
+        """Runs `spawn` to the end, checks the exit status, and returns what the program printed."""
         with self.spawn(program, *arguments, **options) as process:
             output = process.communicate(timeout=150)[0]
         assert process.returncode == status, output
         return output
 
     def processes(self):
-        """All that this test started, movers included, and that still run."""
+        """Returns this test's running movers, commands and programs, but not its forked ranks."""
         return processes_with(MARKER, self.folder)
 
     def wait_for_processes(self):

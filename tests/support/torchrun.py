@@ -1,4 +1,4 @@
-"""What it takes to run the real torchrun on loopback, and to follow what its ranks print."""
+"""Runs the real torchrun on loopback, and follows what its ranks print."""
 
 import os
 import signal
@@ -9,40 +9,53 @@ from pathlib import Path
 
 import psutil
 
-from support.ranks import outcomes_of, results_of
+from support.ranks import Job, outcomes_of
 from support.waiting import wait_for
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 TRAINER = EXAMPLES / "fsdp2_torchrun.py"
 _SCRIPT = """
-    import runpy, sys
+    import builtins, runpy, sys
 
-    def say(line, **_):
-        result.append(line)
+    def collect(*words, file=None, real_print=print, **options):
+        if file:
+            return real_print(*words, file=file, **options)
+        result.append(line := " ".join(map(str, words)))
         if line.startswith(f"step {killed_at} "):
             os.kill(os.getpid(), signal.SIGKILL)
 
     result, sys.argv = [], [*map(str, command)]
-    dist.init_process_group = lambda *_, **__: None  # These ranks have met already.
-    runpy.run_path(sys.argv[0], {"print": say}, "__main__")
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    dist.init_process_group = lambda *_, **__: None  # These ranks have a process group already.
+    builtins.print = collect
+    runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
 def without_torchrun(site, nodes, *command):
-    """The lines that a script prints on forked ranks, which start much sooner. For controls."""
-    lines = results_of(site, nodes, _SCRIPT, command=command, killed_at=None)[0]
+    """Runs a script on forked ranks, which start much sooner. Returns the lines that rank 0 printed."""
+    return outcome_without_torchrun(site, nodes, *command).result
+
+
+def outcome_without_torchrun(site, nodes, *command):
+    """Like `without_torchrun`, but returns rank 0's Outcome, which also has its warnings."""
+    with Job(site, nodes, _SCRIPT, command=command, killed_at=None) as job:
+        outcomes = job.outcomes(timeout=600)
+    assert not any(outcome.error or outcome.status for outcome in outcomes), outcomes
     site.wait_for_processes()
-    return lines
+    return outcomes[0]
 
 
 def crash_without_torchrun(site, nodes, *command, at_step):
-    """Rank 0 is killed as it prints that step."""
+    """Runs a script on forked ranks, and kills rank 0 as it prints that step."""
     outcomes = outcomes_of(site, nodes, _SCRIPT, command=command, killed_at=at_step)
     assert outcomes[0].status == -signal.SIGKILL, outcomes
     site.wait_for_processes()
 
 
 def torchrun_environment(site):
+    """Returns an environment in which every server listens on loopback only."""
     library = site.folder / "loopback.so"
     if not library.exists():
         source = Path(__file__).with_name("loopback.c")
@@ -65,7 +78,10 @@ def listening_addresses(site):
 
 
 class Launch:
-    """Commands that run side by side, each with more of the environment, and write to the same files."""
+    """Runs commands side by side, with shared files for stdout and stderr.
+
+    Each command is a pair of its arguments and its additions to the environment.
+    """
 
     def __init__(self, site, *commands):
         self._site, self._out, self._err = site, site.folder / "out.log", site.folder / "err.log"
@@ -93,7 +109,7 @@ class Launch:
         wait_for(is_there, f"step {step}", timeout=300)
 
     def finish(self, status=0):
-        """Returns the lines."""
+        """Waits for all processes, checks the commands' exit status, and returns the lines of stdout."""
         wait_for(lambda: all(p.poll() is not None for p in self.processes), "the job to end", timeout=300)
         assert {process.returncode for process in self.processes} == {status}, self.errors
         self._site.wait_for_processes()

@@ -18,7 +18,7 @@ def new_state(seed=0, width=32):
 
 
 def train(state, steps=1):
-    """Returns the losses."""
+    """Trains that many steps, and returns the losses."""
     losses = []
     for _ in range(steps):
         batch = torch.randn(8, state["model"][0].in_features)
@@ -32,12 +32,12 @@ def train(state, steps=1):
 
 
 def frozen(state):
-    """A deep copy, with each object as its state dict."""
+    """Returns a deep copy, with each object replaced by its state dict."""
     return copy.deepcopy({k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()})
 
 
 def assert_same(actual, expected, path="state"):
-    """The same types and the same bits."""
+    """Asserts that two states have the same types and the same bits."""
     assert type(actual) is type(expected), f"{path}: {type(actual)} is not {type(expected)}"
     if isinstance(expected, dict):
         assert list(actual) == list(expected), path
@@ -62,5 +62,5 @@ def bits(value):
 
 
 def filled(step, size=1000):
-    """A state that tells its step in every byte."""
+    """Returns a state whose every value is the step."""
     return {"weights": torch.full((size,), float(step)), "step": step}

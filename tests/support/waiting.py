@@ -4,7 +4,7 @@ import time
 
 
 def wait_for(condition, what="the condition", timeout=60):
-    """Returns the condition's first true value."""
+    """Polls the condition, and returns its first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

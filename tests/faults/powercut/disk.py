@@ -19,27 +19,34 @@ class Node(NamedTuple):
     is_folder: bool
 
 
-class Name(NamedTuple):
-    """Entries of a folder change at one stroke. None removes one."""
+class NameChange(NamedTuple):
+    """An atomic change to the entries of a folder. None removes an entry."""
 
     node: Node
     entries: dict[str, Node | None]
 
 
 class Write(NamedTuple):
+    """A change to the content of a file."""
+
     node: Node
     content: bytes
-    """Of the whole file, afterwards."""
+    """The content of the whole file after the change."""
 
 
 class Sync(NamedTuple):
+    """An fsync of a file or folder."""
+
     node: Node
     count: int
-    """Of the changes to the node that had ended before the call began. Only those are covered."""
+    """The number of changes to the node that ended before the call began. Only those are synced."""
 
 
 class Disk:
-    """An image of it is a frozenset of (path, content), with None for the content of a folder."""
+    """The changes made to one file system, and which of them are synced.
+
+    An image of a disk is a frozenset of (path, content), with None as the content of a folder.
+    """
 
     def __init__(self):
         self._changes = defaultdict(list)
@@ -58,7 +65,7 @@ class Disk:
         return self._synced[node] >= count
 
     def entries(self, folder, lost=()):
-        """`lost` holds (folder, index) of the changes to leave out."""
+        """Returns the folder's entries. `lost` holds (folder, index) of each change to leave out."""
         found = {}
         for index, change in enumerate(self._changes[folder]):
             if (folder, index) not in lost:
@@ -69,17 +76,23 @@ class Disk:
         return self._after(file, self.count(file))
 
     def image(self):
-        """With the power on."""
+        """Returns the image with every change applied."""
         return _image(self._walk(()), self.content)
 
     def images_after_a_cut(self):
-        """Any unsynced changes of names are lost, and unsynced bytes are kept, lost, or read as zeros."""
+        """Returns every image that a power cut can leave now.
+
+        Any subset of the unsynced name changes is lost. Unsynced bytes are kept, lost, or read as zeros.
+        """
         unsynced = list(self._unsynced_names(Node(ROOT, True)))
         trees = {tuple(self._walk(set(lost))) for lost in _subsets(unsynced)}
-        return {_image(tree, fate) for tree, fate in product(trees, (self.content, self._lost, self._zeroed))}
+        return {
+            _image(tree, content_of)
+            for tree, content_of in product(trees, (self.content, self._lost, self._zeroed))
+        }
 
     def _unsynced_names(self, folder):
-        """In every folder that could still be reached."""
+        """Yields (folder, index) of each unsynced change in every folder that a cut could leave reachable."""
         synced, changes = self._synced[folder], self._changes[folder]
         indexes = range(synced, len(changes))
         yield from ((folder, index) for index in indexes)
@@ -102,7 +115,7 @@ class Disk:
         return self._after(file, self._synced[file])
 
     def _zeroed(self, file):
-        """The new size reached the disk, and the bytes did not."""
+        """Returns the file's content if its new size reached the disk and its new bytes did not."""
         return self._lost(file).ljust(len(self.content(file)), b"\0")
 
 
@@ -111,7 +124,10 @@ def _image(tree, content_of):
 
 
 def _subsets(items):
-    """All of them. Of many items, those with or without at most two, which still has every pair reordered."""
+    """Yields all subsets of a few items.
+
+    Of many items, it yields the subsets that have or lack at most two, which still reorders every pair.
+    """
     count = len(items)
     sizes = range(count + 1) if count <= _MOST_FOR_ALL_SUBSETS else (0, 1, 2, count - 2, count - 1, count)
     return chain.from_iterable(combinations(items, size) for size in sizes)

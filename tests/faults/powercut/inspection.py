@@ -1,4 +1,4 @@
-"""Puts an image of a tier's disk into a folder, and asks the product what it finds there."""
+"""Writes an image of a tier's disk into a folder, and checks what tierctl finds there."""
 
 import os
 import shutil
@@ -17,35 +17,35 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Finish, Pin, Start
 
 TIER_FOLDER = "checkpoints"
-"""Each tier lies in this folder of its disk, which the product has to make."""
+"""The folder of each tier on its disk. tierctl has to create it."""
 
 
-class Broken(Exception):
+class PromiseBroken(Exception):
     """A promise does not hold after a power cut."""
 
 
 class Inspector:
-    """`folder` should lie in memory: thousands of images pass through it."""
+    """Opens disk images with tierctl. `folder` should be in memory, because there are thousands."""
 
     def __init__(self, folder):
         self._folder = folder
         self._numbers = count()
         self._stored = cache(self._store)
-        self.facts = cache(self._facts)
+        self.observations = cache(self._observe)
 
     def latest(self, images):
-        """What `tierctl.load` gives after a reboot, which has emptied the memory tier."""
+        """Returns what `tierctl.load` gives after a reboot, which has emptied the memory tier."""
         tiers = [{"name": "host", "driver": "memory", "path": str(self._folder / "empty")}]
-        tiers += [self._materialise(name, image) for name, image in images.items()]
+        tiers += [self._write_image(name, image) for name, image in images.items()]
         return tierctl.load({"run": "run", "tiers": tiers})
 
-    def _facts(self, name, image):
-        """Such as "nvme has step 2". Raises Broken if anything that the tier shows is not whole."""
-        run = Run(load_policy({"run": "run", "tiers": [self._materialise(name, image)]}))
-        tier, operator = run.tiers[name], CommandContext(run, dry_run=True)
-        listing, marks = operator.inventory[name], operator.inventory.marks
-        problems = [f.detail for f in verify(operator, None, [name], repair=False) if f.state != "ok"]
-        problems += operator.failures
+    def _observe(self, name, image):
+        """Returns statements such as "nvme has step 2". Raises PromiseBroken if the tier shows damage."""
+        run = Run(load_policy({"run": "run", "tiers": [self._write_image(name, image)]}))
+        tier, context = run.tiers[name], CommandContext(run, dry_run=True)
+        listing, marks = context.inventory[name], context.inventory.marks
+        problems = [f.detail for f in verify(context, None, [name], repair=False) if f.state != "ok"]
+        problems += context.failures
         problems += [
             f"the journal's {page} is torn" for page in page_names(tier) if not read_page(tier, page)
         ]
@@ -57,7 +57,7 @@ class Inspector:
             f"{id} lacks its job's mark" for id in listing.copies if layout.parse_id(id)[1][0] not in started
         ]
         if problems:
-            raise Broken("; ".join(problems))
+            raise PromiseBroken("; ".join(problems))
         found = [
             *(f"step {copy.step}" for copy in listing.copies.values()),
             *(f"pin {pin.label}" for pin in marks.of(Pin)),
@@ -67,8 +67,8 @@ class Inspector:
         ]
         return frozenset(f"{name} has {what}" for what in found)
 
-    def _materialise(self, name, image):
-        """Returns the tier's entry for a policy."""
+    def _write_image(self, name, image):
+        """Writes the image into a folder, and returns the tier's entry for a policy."""
         disk = self._folder / name
         shutil.rmtree(disk, ignore_errors=True)
         disk.mkdir()

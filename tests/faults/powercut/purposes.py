@@ -2,7 +2,7 @@
 
 import re
 
-from faults.powercut.disk import Name, Write
+from faults.powercut.disk import NameChange, Write
 from faults.powercut.replay import Step
 
 _KINDS = {
@@ -18,16 +18,18 @@ _KINDS = {
 }
 
 
-def purposes(steps, place):
-    """Of the changes that it is the first to make durable: "bytes", or such as "the name of a mark"."""
-    sync = steps[place]
+def purposes(steps, index):
+    """Names the changes that the fsync at `index` makes durable: "bytes", "the name of a mark"..."""
+    sync = steps[index]
     earlier = [
         step
-        for step in steps[:place]
+        for step in steps[:index]
         if isinstance(step, Step) and (step.disk, step.change.node) == (sync.disk, sync.change.node)
     ]
     durable = max((step.change.count for step in earlier if step.verb == "fsync"), default=0)
-    covered = [step for step in earlier if isinstance(step.change, Name | Write)][durable : sync.change.count]
+    covered = [step for step in earlier if isinstance(step.change, NameChange | Write)][
+        durable : sync.change.count
+    ]
     found = {_purpose(step) for step in covered if step.verb != "create"}
     return found or {"nothing new" if sync.change.node.is_folder else "an empty file"}
 

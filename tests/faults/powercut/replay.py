@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import count
 from typing import NamedTuple
 
-from faults.powercut.disk import ROOT, Disk, Name, Node, Sync, Write
+from faults.powercut.disk import ROOT, Disk, NameChange, Node, Sync, Write
 from faults.powercut.strace import hexadecimal, text_of
 
 ACKNOWLEDGED = "acknowledged: "
@@ -17,49 +17,51 @@ _HARMLESS = re.compile(
     r"f?chmod(at)?"  # The model has no modes.
 )
 _WITHOUT_PATHS = re.compile(r"sync|syncfs|msync|io_uring_\w+|io_submit")
-"""These could reach any file without naming it."""
+"""Calls that can change any file without naming it."""
 
 
 class Unmodelled(Exception):
     """The trace does something to a tier that the model does not know."""
 
 
-class _TooEarly(Exception):
-    """The call rests on another, which has had its effect although strace has not yet seen it end."""
+class _OutOfOrder(Exception):
+    """The call depends on another that has taken effect, although strace has not yet seen it end."""
 
 
 class Step(NamedTuple):
+    """One change to one disk."""
+
     disk: str
-    change: Name | Write | Sync
+    change: NameChange | Write | Sync
     verb: str
     path: str
-    """On its disk. For a rename or a link, the new one."""
+    """The path on that disk. For a rename or a link, it is the new path."""
 
     def __str__(self):
         return f"{self.verb} {self.disk}/{self.path}"
 
 
 class Replay:
-    """Each folder within `folder` stands for a file system of its own, which is empty at first."""
+    """Applies calls to model disks. Each folder in `folder` is one disk, which starts empty."""
 
     def __init__(self, folder, disks):
         self.disks = {name: Disk() for name in disks}
         self.steps = []
-        """With the label of each acknowledgement in its place between them."""
+        """The steps in order, with the label of each acknowledgement between them."""
         self._folder = f"{folder}/"
         self._numbers = count(ROOT + 1)
         self._positions = {}
         self._changed_at = defaultdict(list)
         self._last_seen = {}
 
-    def follow(self, calls):
-        """Those of one command."""
+    def apply_calls(self, calls):
+        """Applies the calls that one command made."""
         self._changed_at = defaultdict(list, {node: [-1] * len(at) for node, at in self._changed_at.items()})
-        waiting = list(filter(self._matters, calls))
+        waiting = list(filter(self._is_relevant, calls))
         while waiting:
-            self._take(waiting.pop(0), waiting)
+            self._apply(waiting.pop(0), waiting)
 
-    def _matters(self, call):
+    def _is_relevant(self, call):
         if _WITHOUT_PATHS.fullmatch(call.name):
             raise Unmodelled(call)
         if call.name.startswith(("access", "faccessat")):
@@ -69,19 +71,20 @@ class Replay:
         arguments = call.arguments[:1] if call.name in ("write", "pwrite64") else call.arguments
         return any(hexadecimal(self._folder) in text for text in (*arguments, call.result))
 
-    def _take(self, call, waiting):
+    def _apply(self, call, waiting):
+        """Applies a call, after any call in `waiting` that it depends on."""
         try:
             self._interpret(call)
-        except _TooEarly as early:
-            (path,) = early.args
+        except _OutOfOrder as error:
+            (path,) = error.args
             wanted = hexadecimal(self._folder + path) + '"'
             for other in (other for other in waiting if other.began < call.ended):
                 if other.name.startswith(("mkdir", "rename", "link", "unlink", "rmdir")) and any(
                     argument.endswith(wanted) for argument in other.arguments
                 ):
                     waiting.remove(other)
-                    self._take(other._replace(ended=call.ended), waiting)
-                    return self._take(call, waiting)
+                    self._apply(other._replace(ended=call.ended), waiting)
+                    return self._apply(call, waiting)
             if not _only_reads(call):  # What it opened may have gone before strace saw it end.
                 raise Unmodelled(f"{call} cannot have worked, given what is known of {path}") from None
 
@@ -136,7 +139,7 @@ class Replay:
     def _add(self, call, verb, argument, node):
         path = self._inner(argument)
         if self._entry(path):
-            raise _TooEarly(path)
+            raise _OutOfOrder(path)
         self._name(call, verb, path, {os.path.basename(path): node})
 
     def _rename(self, call, old, new):
@@ -147,11 +150,11 @@ class Replay:
     def _remove(self, call, path):
         node = self._find(path)
         if node.is_folder and (left := self._disk(path).entries(node)):
-            raise _TooEarly(f"{path}/{min(left)}")
+            raise _OutOfOrder(f"{path}/{min(left)}")
         self._name(call, "rmdir" if node.is_folder else "unlink", path, {os.path.basename(path): None})
 
     def _name(self, call, verb, path, entries):
-        self._change(call, verb, path, Name(self._find(os.path.dirname(path)), entries))
+        self._change(call, verb, path, NameChange(self._find(os.path.dirname(path)), entries))
 
     def _write(self, call, file, offset, data):
         self._edit(
@@ -163,7 +166,7 @@ class Replay:
         self._change(call, "write", path, Write(node, edit(self._disk(path).content(node))))
 
     def _sync(self, call, file):
-        """By now the folder may have been removed, and the call was still for that one."""
+        """Applies an fsync. If the folder has since been removed, the call still counts for that folder."""
         path = self._inner(file)
         if not file.endswith("(deleted)"):
             node = self._last_seen.get(path) or self._find(path)
@@ -172,7 +175,7 @@ class Replay:
 
     def _change(self, call, verb, path, change):
         self._changed_at[path.split("/")[0], change.node].append(call.ended)
-        if isinstance(change, Name) and (node := change.entries[os.path.basename(path)]):
+        if isinstance(change, NameChange) and (node := change.entries[os.path.basename(path)]):
             self._last_seen[path] = node
         self._step(verb, path, change)
 
@@ -196,7 +199,7 @@ class Replay:
 
     def _find(self, path):
         if not (node := self._entry(path)):
-            raise _TooEarly(path)
+            raise _OutOfOrder(path)
         return node
 
 

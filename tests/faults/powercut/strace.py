@@ -10,13 +10,15 @@ _TEXT = re.compile(r'["<]((?:\\x[0-9a-f]{2})*)[">]')
 
 
 class Call(NamedTuple):
+    """One system call."""
+
     name: str
     arguments: list[str]
     """As strace shows them: each text, and the path behind each descriptor, is in hexadecimal."""
     result: str
     began: int
     ended: int
-    """The trace's lines, which give the order among threads and processes."""
+    """`began` and `ended` are line numbers in the trace. They give the order among threads and processes."""
 
     @property
     def failed(self):
@@ -32,13 +34,14 @@ def hexadecimal(text):
 
 
 def text_of(argument):
-    """The bytes of a text, or the path of a descriptor."""
+    """Decodes an argument: the bytes of a string, or the path of a descriptor."""
     assert not argument.endswith('"...'), "strace has cut a text short"
     inner = argument[1:-1] if argument[0] == '"' else argument[argument.index("<") + 1 : argument.index(">")]
     return bytes.fromhex(inner.replace("\\x", ""))
 
 
 def record(command, log, status=0):
+    """Runs the command under strace, and returns its calls."""
     options = ["--follow-forks", "--seccomp-bpf", "--quiet=all", "--signal=none", "-xx", "-y"]
     strace = ["strace", *options, f"--string-limit={32 << 20}", f"--trace=!{_UNRECORDED}", f"--output={log}"]
     done = subprocess.run([*strace, *map(str, command)], cwd="/", capture_output=True, text=True, timeout=150)
@@ -51,7 +54,7 @@ def record(command, log, status=0):
 
 
 def parse(lines):
-    """In the order in which the calls ended. One that its process did not outlive has the result "?"."""
+    """Yields the calls in the order in which they ended. A call that never returned has the result "?"."""
     unfinished = {}
     for number, line in enumerate(lines):
         thread, _, text = line.rstrip("\n").partition(" ")

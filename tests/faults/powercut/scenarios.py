@@ -1,23 +1,23 @@
-"""What is recorded, and what each acknowledgement in it promises."""
+"""The scenarios that are recorded, and what each acknowledgement in them promises."""
 
 import signal
 
-from faults.powercut.story import Story
+from faults.powercut.scenario import Scenario
 
 LAST = {"keep": {"last": 1}}
 
 
 def four_tiers(folder, memory):
     """Two saves through memory; then a pin, a promote and a prune."""
-    story = Story(folder, memory, ["nvme", "shared", "archive"])
+    scenario = Scenario(folder, memory, ["nvme", "shared", "archive"])
     tiers = {
         "host": {"driver": "memory"},
         "nvme": {"driver": "local", **LAST},
         "shared": {"driver": "shared"},
         "archive": {"driver": "fsspec", "promote": "manual"},
     }
-    story.policy(**tiers)
-    story.run("""
+    scenario.policy(**tiers)
+    scenario.run("""
         import tierctl, torch
 
         with tierctl.Checkpointer(sys.argv[1]) as ckpt:
@@ -26,33 +26,33 @@ def four_tiers(folder, memory):
                 acknowledge(f"save {step}")
         acknowledge("close")
     """)
-    story.promise(
+    scenario.promise(
         "save 1", "nvme has step 1 or nvme has step 2", "shared has step 1", "shared has the policy"
     )
-    story.promise("save 2", "nvme has step 2", "shared has step 2")
-    story.promise("close", "shared has the job's end", gone=["nvme has step 1"])
+    scenario.promise("save 2", "nvme has step 2", "shared has step 2")
+    scenario.promise("close", "shared has the job's end", gone=["nvme has step 1"])
 
-    story.tierctl("pin", 2, "best")
-    story.promise("pin", "shared has pin best", "nvme has pin best")
+    scenario.tierctl("pin", 2, "best")
+    scenario.promise("pin", "shared has pin best", "nvme has pin best")
 
-    story.tierctl("promote", 1, "--to", "archive")
-    story.promise(
+    scenario.tierctl("promote", 1, "--to", "archive")
+    scenario.promise(
         "promote",
         *(f"archive has {what}" for what in ("step 1", "a hold", "pin best", "the policy")),
         released=["shared has step 1"],
     )
 
-    story.policy(**tiers | {"shared": {"driver": "shared", **LAST}})
-    story.tierctl("prune")
-    story.promise("prune", gone=["shared has step 1"])
-    return story
+    scenario.policy(**tiers | {"shared": {"driver": "shared", **LAST}})
+    scenario.tierctl("prune")
+    scenario.promise("prune", gone=["shared has step 1"])
+    return scenario
 
 
 def no_memory_tier(folder, memory):
-    """A folder, and then a state that takes reserved space and direct writes, in a tier that keeps one."""
-    story = Story(folder, memory, ["nvme", "lustre"])
-    story.policy(nvme={"driver": "local", **LAST}, lustre={"driver": "lustre", "compress": "zstd"})
-    story.run("""
+    """Saves a folder, and then a state large enough for preallocation and direct writes."""
+    scenario = Scenario(folder, memory, ["nvme", "lustre"])
+    scenario.policy(nvme={"driver": "local", **LAST}, lustre={"driver": "lustre", "compress": "zstd"})
+    scenario.run("""
         import tierctl, torch
 
         with tierctl.Checkpointer(sys.argv[1]) as ckpt:
@@ -67,11 +67,11 @@ def no_memory_tier(folder, memory):
             acknowledge("save 3")
         acknowledge("close")
     """)
-    story.promise("save 1", "nvme has step 1 or nvme has step 2 or nvme has step 3", "lustre has step 1")
-    story.promise("save 2", "nvme has step 2 or nvme has step 3", "nvme has step 2 or lustre has step 2")
-    story.promise("save 3", "nvme has step 3")
-    story.promise("close", "lustre has step 3", "lustre has the job's end", gone=["nvme has step 2"])
-    return story
+    scenario.promise("save 1", "nvme has step 1 or nvme has step 2 or nvme has step 3", "lustre has step 1")
+    scenario.promise("save 2", "nvme has step 2 or nvme has step 3", "nvme has step 2 or lustre has step 2")
+    scenario.promise("save 3", "nvme has step 3")
+    scenario.promise("close", "lustre has step 3", "lustre has the job's end", gone=["nvme has step 2"])
+    return scenario
 
 
 _PROMOTE_UNTIL = """
@@ -98,17 +98,17 @@ def killed_after_renaming_the_manifest(folder, memory):
 
 
 def _after_a_killed_promote(folder, memory, call, condition):
-    """The next command finds a name that nobody has synced."""
-    story = Story(folder, memory, ["shared", "archive"])
-    story.policy(shared={"driver": "shared", **LAST}, archive={"driver": "shared", "promote": "manual"})
+    """Kills a promote, so that the next command finds a name that no process has synced."""
+    scenario = Scenario(folder, memory, ["shared", "archive"])
+    scenario.policy(shared={"driver": "shared", **LAST}, archive={"driver": "shared", "promote": "manual"})
     for step in (1, 2):
         (folder / f"checkpoint-{step}").mkdir()
         (folder / f"checkpoint-{step}/weights").write_text(f"step {step}")
-    story.tierctl("import", folder / "checkpoint-1", folder / "checkpoint-2", "--settle", 0)
-    story.promise("import", "shared has step 1 or archive has step 1", "shared has step 2")
-    story.run(_PROMOTE_UNTIL.format(call=call, condition=condition), status=-signal.SIGKILL)
-    story.tierctl("promote", 1, "--to", "archive")
-    story.promise("promote", "archive has step 1", "archive has a hold")
-    story.tierctl("prune")
-    story.promise("prune", gone=["shared has step 1"])
-    return story
+    scenario.tierctl("import", folder / "checkpoint-1", folder / "checkpoint-2", "--settle", 0)
+    scenario.promise("import", "shared has step 1 or archive has step 1", "shared has step 2")
+    scenario.run(_PROMOTE_UNTIL.format(call=call, condition=condition), status=-signal.SIGKILL)
+    scenario.tierctl("promote", 1, "--to", "archive")
+    scenario.promise("promote", "archive has step 1", "archive has a hold")
+    scenario.tierctl("prune")
+    scenario.promise("prune", gone=["shared has step 1"])
+    return scenario

@@ -1,4 +1,4 @@
-"""A copy of the stored run in which one file at a time goes bad, and every way in which a user reads it."""
+"""The fuzz target that changes one file of a stored run, and then reads the run in every way."""
 
 import io
 import logging
@@ -13,7 +13,7 @@ from release import stored_run
 import tierctl
 from tierctl.tools.cli import build
 
-SUBJECTS = {
+FILE_KINDS = {
     "manifest": "*/run/step-*/manifest.json",
     "record of one rank": "*/run/step-00000025-*/part-*.json",
     "record of two ranks": "*/run/step-000000[12]0-*/part-*.json",
@@ -24,27 +24,29 @@ SUBJECTS = {
 }
 
 
-class Trial:
+class FuzzedRun:
+    """A copy of the stored run, with the commands and calls that read each kind of file."""
+
     def __init__(self, site):
         self._site = site
         self._command = build()
         stored_run.copy_to(site, archive={"training_access": True})
         for mark in (site.root("archive") / "run/marks").iterdir():
-            mark.unlink()  # Or it would stand in for the bad one.
+            mark.unlink()  # Otherwise readers would fall back to this intact copy.
         self._output = site.folder / "output" / "inner"
 
-    def files(self, subject):
-        return sorted(self._site.folder.glob(SUBJECTS[subject]))
+    def files(self, kind):
+        return sorted(self._site.folder.glob(FILE_KINDS[kind]))
 
-    def run(self, subject, choose):
-        """Raises whatever is no tierctl.Error. Returns how many of the readers refused."""
-        path = choose(self.files(subject))
-        with self.putting_back(path):
+    def run(self, kind, choose):
+        """Changes one file of that kind. Returns how many readers refused it with a tierctl.Error."""
+        path = choose(self.files(kind))
+        with self.restoring_afterwards(path):
             mutate(path, choose)
             return self.read(path)
 
     @contextmanager
-    def putting_back(self, path):
+    def restoring_afterwards(self, path):
         originals = {p: p.read_bytes() for p in (path, path.with_name("manifest.json")) if p.exists()}
         try:
             yield
@@ -55,6 +57,7 @@ class Trial:
                 shutil.rmtree(leases)
 
     def read(self, path):
+        """Runs every reader of that file, and returns how many refused it."""
         before = self._names()
         refusals = sum(map(self.refuses, self._readers(path)))
         assert self._names() == before, "something was written outside the folder that was named"
@@ -71,7 +74,7 @@ class Trial:
             shutil.rmtree(self._output, ignore_errors=True)
 
     def cli(self, *arguments):
-        """In this process, where no handler hides the kind of an exception."""
+        """Runs a command in this process, where no handler hides the type of an exception."""
         arguments = ["-c", self._site.policy_file, *arguments]
         try:
             return self._command.main(list(map(str, arguments)), standalone_mode=False)
@@ -103,7 +106,7 @@ class Trial:
         if step in (10, 20, 30):
             state = {"model": stored_run.whole_tensors(step)}
         else:
-            state = stored_run.lone_state(blank=True)
+            state = stored_run.single_rank_state(blank=True)
         with tierctl.Checkpointer(self._site.policy_file) as ckpt:
             assert ckpt.restore(state, step), "it looks like a new run"
 

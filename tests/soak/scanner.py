@@ -1,4 +1,4 @@
-"""What lies on the tiers, seen without any of tierctl's code."""
+"""Lists the copies on the tiers and finds damaged files, without using any of tierctl's code."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ import psutil
 from botocore.exceptions import ClientError
 
 from soak.cluster import NODES, RANKS
-from soak.trainer import POISONED
+from soak.trainer import NAN_METRIC
 from support.s3 import bucket_of
 
 _IN_COPY = re.compile(r"(step-(\d+)-g[^/]+)/(.+)")
@@ -20,7 +20,9 @@ _PART = re.compile(r"part-(\d+)\.(?:json|safetensors)$")
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
+    """A tier, with the node if each node has its own."""
+
     tier: str
     node: str | None = None
 
@@ -30,10 +32,10 @@ class Place:
 
 @dataclass(frozen=True)
 class Copy:
-    """A sealed one."""
+    """A sealed copy of a checkpoint, as one scan found it."""
 
     id: str
-    place: Place
+    location: Location
     files: tuple
     good_parts: frozenset
     is_damaged: bool
@@ -45,8 +47,10 @@ class Copy:
 
 
 class Folder:
+    """The run's files on a file system."""
+
     def __init__(self, path):
-        self.path, self._prints = path, {}
+        self.path, self._fingerprints = path, {}
 
     def names(self):
         skip = len(str(self.path)) + 1
@@ -60,11 +64,12 @@ class Folder:
     def fingerprint(self, name):
         found = os.stat(f"{self.path}/{name}")
         key = name, found.st_ino, found.st_mtime_ns
-        if key not in self._prints:
-            self._prints[key] = hashlib.sha1(self.read(name)).hexdigest()
-        return self._prints[key]
+        if key not in self._fingerprints:
+            self._fingerprints[key] = hashlib.sha1(self.read(name)).hexdigest()
+        return self._fingerprints[key]
 
     def flip(self, name, random):
+        """Flips one random bit of the file."""
         path = Path(self.path / name)
         with open(path, "r+b") as file:
             at = random.randrange(path.stat().st_size)
@@ -72,11 +77,13 @@ class Folder:
             byte = file.read(1)[0]
             file.seek(at)
             file.write(bytes([byte ^ 1 << random.randrange(8)]))
-        self._prints = {key: known for key, known in self._prints.items() if key[0] != name}
+        self._fingerprints = {key: known for key, known in self._fingerprints.items() if key[0] != name}
         return True
 
 
 class Bucket:
+    """The run's objects in the S3 bucket."""
+
     _PREFIX = "ckpt/run/"
 
     def __init__(self, client, tier):
@@ -95,7 +102,7 @@ class Bucket:
         return self._tags[name]
 
     def flip(self, name, random):
-        """False if a request that was under way has deleted it."""
+        """Flips one random bit of the object. Returns False if a request in flight has deleted it."""
         where = {"Bucket": self._bucket, "Key": self._PREFIX + name}
         try:
             data = bytearray(self.read(name))
@@ -106,32 +113,39 @@ class Bucket:
         return True
 
 
-class Census:
-    """A file is good if it is as it was when first seen, and a manifest unless it is as a flip left it."""
+class TierScanner:
+    """Scans all tiers.
+
+    A file is good if it has the bytes that it had in the first scan. A manifest is good unless it has the
+    bytes that `flip` gave it.
+    """
 
     def __init__(self, cluster):
         site = cluster.site
         self.stores = {
-            **{Place(t, n): Folder(site.root(t) / n / "run") for t in ("host", "nvme") for n in NODES},
-            Place("lustre"): Folder(site.root("lustre") / "ckpt" / "run"),
-            Place("archive"): Bucket(cluster.s3.client, cluster.bucket),
+            **{Location(t, n): Folder(site.root(t) / n / "run") for t in ("host", "nvme") for n in NODES},
+            Location("lustre"): Folder(site.root("lustre") / "ckpt" / "run"),
+            Location("archive"): Bucket(cluster.s3.client, cluster.bucket),
         }
-        self._first_seen, self._flipped, self._is_diverged = {}, set(), {}
+        self._first_seen = {}
+        self._flipped = set()
+        self._is_diverged = {}
         self.being_deleted = set()
-        """The checkpoints of which a live process was deleting a copy at the last `take`."""
+        """The checkpoints of which a live process was deleting a copy at the last `scan`."""
 
-    def take(self):
+    def scan(self):
+        """Returns every sealed copy."""
         self.being_deleted = set()
-        return [copy for place in self.stores for copy in self._copies(place)]
+        return [copy for location in self.stores for copy in self._copies(location)]
 
     def flip(self, copy, name, random):
-        store, path = self.stores[copy.place], f"{copy.id}/{name}"
+        store, path = self.stores[copy.location], f"{copy.id}/{name}"
         if done := store.flip(path, random):
             self._flipped.add(store.fingerprint(path))
         return done
 
-    def _copies(self, place):
-        names, folders = self.stores[place].names(), defaultdict(list)
+    def _copies(self, location):
+        names, folders = self.stores[location].names(), defaultdict(list)
         for match in filter(None, map(_IN_COPY.fullmatch, names)):
             if match[3] == "manifest.json" or _PART.search(match[3]):
                 folders[match[1]].append(match[3])
@@ -139,24 +153,28 @@ class Census:
         self.being_deleted |= {lease[1] for lease in leases if psutil.pid_exists(int(lease[2]))}
         for id, files in folders.items():
             if "manifest.json" in files:
-                bad = {name for name in files if not self._is_good(place, id, name)}
-                parts = frozenset() if "manifest.json" in bad else _whole_parts(files, bad)
-                yield Copy(id, place, tuple(sorted(files)), parts, bool(bad), self._has_diverged(place, id))
+                bad = {name for name in files if not self._is_good(location, id, name)}
+                parts = frozenset() if "manifest.json" in bad else _intact_parts(files, bad)
+                yield Copy(
+                    id, location, tuple(sorted(files)), parts, bool(bad), self._has_diverged(location, id)
+                )
 
-    def _has_diverged(self, place, id):
-        """By the trainer's own word, which is read before any fault can flip it."""
+    def _has_diverged(self, location, id):
+        """Whether the trainer saved it with `NAN_METRIC`. The answer is cached before a fault can flip it."""
         if id not in self._is_diverged:
-            self._is_diverged[id] = POISONED.encode() in self.stores[place].read(f"{id}/manifest.json")
+            self._is_diverged[id] = NAN_METRIC.encode() in self.stores[location].read(f"{id}/manifest.json")
         return self._is_diverged[id]
 
-    def _is_good(self, place, id, name):
-        seen = self.stores[place].fingerprint(f"{id}/{name}")
+    def _is_good(self, location, id, name):
+        seen = self.stores[location].fingerprint(f"{id}/{name}")
         if name == "manifest.json":  # It differs from tier to tier, and changes when replicas are added.
             return seen not in self._flipped
-        return seen == self._first_seen.setdefault((place.tier == "archive", id, name), seen)
+        return seen == self._first_seen.setdefault((location.tier == "archive", id, name), seen)
 
 
-def _whole_parts(files, bad):
+def _intact_parts(files, bad):
+    """Returns the numbers of the parts whose record and data both exist and are not in `bad`."""
+
     def parts(names):
         return {int(match[1]) for match in map(_PART.search, names) if match}
 
@@ -165,7 +183,7 @@ def _whole_parts(files, bad):
 
 
 def recoverable(copies):
-    """The healthy checkpoints of which each part is undamaged in one of these copies, each with its step."""
+    """Maps id to step for each checkpoint that has not diverged and has each part intact in some copy."""
     parts = defaultdict(set)
     for copy in copies:
         if not copy.is_diverged:
