@@ -85,6 +85,16 @@ def _fresh_mover(request):
         request.getfixturevalue("monkeypatch").setenv(forking.FRESH_MOVER, "1")
 
 
+@pytest.fixture(autouse=True)
+def _one_parameter():
+    """Keeps a Parameter alive, as any training process does.
+
+    The first save of a plain tensor searches the process for parameters. If it finds none, it also searches
+    the objects that `gc.freeze` hides, which takes longer than most tests.
+    """
+    return sys.modules["torch"].nn.Parameter() if "torch" in sys.modules else None
+
+
 @pytest.fixture
 def site(tmp_path, monkeypatch):
     """The test's tiers and processes. Whatever still runs afterwards is killed."""

@@ -22,7 +22,6 @@ from pathlib import Path
 from unittest import mock
 
 from support.fork_server import NUMBER, Request, serve
-from support.fork_server import adopt_environment as become  # noqa: F401
 
 MARKER = "TIERCTL_TEST_SITE"
 """The variable that marks every process that a test has started."""

@@ -19,3 +19,5 @@ for name in (
 gc.freeze()
 gc.enable()
 fork_movers()
+PARAMETER = import_module("torch").nn.Parameter()
+"""Created after the freeze, for the reason that the fixture `_one_parameter` in conftest.py gives."""

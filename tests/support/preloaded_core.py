@@ -7,7 +7,7 @@ from support.s3 import cache_service_descriptions
 from tierctl.policies.config.load import load_policy
 from tierctl.tools.cli import build
 
-for name in ("support.faulty", "tierctl.engine.mover.daemon"):
+for name in ("encodings.idna", "support.faulty", "tierctl.engine.mover.daemon"):
     import_module(name)
 build()
 load_policy({"run": "run", "tiers": [{"name": "disk", "driver": "local", "path": "/"}]})

@@ -12,7 +12,8 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from typing import Any
 
-from support.forking import CONTEXT, become, start_server
+from support.fork_server import adopt_environment
+from support.forking import CONTEXT, start_server
 
 
 @dataclass
@@ -124,7 +125,7 @@ def _rank(program, variables, environment, store, pipe):
 
     from support import parallel
 
-    become(environment)
+    adopt_environment(environment)
     outcome, names = Outcome(), vars(parallel) | variables
     logging.getLogger("tierctl").addHandler(_Warnings(outcome))
     try:

@@ -37,7 +37,7 @@ def cache_service_descriptions():
     Parsing it takes most of the time of a command or a mover that has an S3 tier.
     """
     botocore.session.create_loader = cache(botocore.session.create_loader)
-    botocore.session.Session().create_client(
+    boto3.Session().client(
         "s3", "us-east-1", endpoint_url="http://127.0.0.1:1", aws_access_key_id="-", aws_secret_access_key="-"
     )
 
