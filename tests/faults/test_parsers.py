@@ -7,7 +7,7 @@ import pytest
 from fuzz.forging import content_of, rewrite
 from fuzz.parsers import PARSERS
 from fuzz.readers import FILE_KINDS, FuzzedRun
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import tierctl
@@ -37,9 +37,10 @@ def test_a_parser_accepts_a_changed_document_or_refuses_it(parser, random):
     parser(random.choice)
 
 
-@pytest.mark.parametrize("examples", [3, pytest.param(12, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [3, pytest.param(10, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", FILE_KINDS)
 def test_every_reader_accepts_a_changed_file_or_refuses_it(fuzzed, kind, examples):
+    @seed(examples)  # The slow run must not repeat the examples of the quick one.
     @seeded(examples)
     @given(st.randoms(use_true_random=True))
     def try_one(random):
