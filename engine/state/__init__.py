@@ -1,1 +1,1 @@
-"""Everything that handles tensors, and so imports torch."""
+"""Converts between a training state and the parts of a checkpoint. Everything here imports torch."""

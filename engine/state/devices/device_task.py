@@ -1,4 +1,4 @@
-"""Waits for work on a device with a timeout, which torch's own blocking calls lack."""
+"""Runs and waits for work on a device with a timeout, which torch's own blocking calls lack."""
 
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -13,15 +13,15 @@ from tierctl.errors import Timeout
 from tierctl.tiers.util.threads import spawn
 
 TIMEOUT = 600.0
-"""Seconds without progress, where the caller names no other timeout."""
+"""The default timeout, in seconds without progress."""
 _TIME_TO_STOP = 5.0
 
 Steps = Generator[int, None, None]
-"""Does some work for each item, which is the number of bytes done."""
+"""A generator that does some work in each step, and yields the number of bytes that it has handled."""
 
 
 class DeviceTask:
-    """Runs torch's calls on a daemon thread. It is waited for and cancelled like a `Job` of the engine."""
+    """Runs torch's calls on a daemon thread. It has the interface of the copy engine's `Job`."""
 
     def __init__(self, steps: Steps) -> None:
         self.bytes_done = 0
@@ -29,14 +29,14 @@ class DeviceTask:
         self._future = spawn(partial(self._run, steps))
 
     def wait(self, seconds: float) -> bool:
-        """Whether the task is done; raises if it failed or was cancelled."""
+        """Returns whether the task ended within `seconds`. Raises if it failed or was cancelled."""
         if not wait([self._future], seconds).done:
             return False
         self._future.result()
         return True
 
     def cancel(self, seconds: float) -> bool:
-        """Start no more steps. Returns whether the one under way has ended in time."""
+        """Starts no more steps. Returns whether the current step ended within `seconds`."""
         self._cancelled.set()
         return bool(wait([self._future], seconds).done)
 
@@ -49,11 +49,15 @@ class DeviceTask:
 
 
 def wait_for(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
-    """Waits in steps short enough for Python to handle signals. An interruption leaves the job running."""
+    """Waits for a job, and raises `Timeout` once it has made no progress for `timeout` seconds.
+
+    Each single wait is short, so that Python can handle signals. An interruption leaves the job running.
+    """
     limit = TIMEOUT if timeout is None else timeout
-    step, done, idle = min(0.2, limit), job.bytes_done, 0.0
+    step = min(0.2, limit)
+    done, idle = job.bytes_done, 0.0
     while not job.wait(step):
-        # Adding up steps leaves out the time for which the whole process was stopped.
+        # Adding up the waits, unlike a clock, excludes time for which the process was suspended.
         before, done = done, job.bytes_done
         idle = idle + step if done == before else 0.0
         if idle >= limit:
@@ -63,7 +67,7 @@ def wait_for(job: Job | DeviceTask, what: str, timeout: float | None = None) -> 
 
 @contextmanager
 def cancelled_on_failure(job: Job | DeviceTask | None) -> Iterator[None]:
-    """Stops the job if the block fails or is interrupted, since its memory will be used again."""
+    """Cancels the job if the block fails or is interrupted, since its memory will be reused."""
     try:
         yield
     except BaseException:
@@ -73,13 +77,13 @@ def cancelled_on_failure(job: Job | DeviceTask | None) -> Iterator[None]:
 
 
 def finish(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
-    """Waits for the job, and stops it if the wait fails or is interrupted."""
+    """Waits for the job, and cancels it if the wait fails or is interrupted."""
     with cancelled_on_failure(job):
         wait_for(job, what, timeout)
 
 
 def call_with_timeout(call: Callable[[], object], what: str, timeout: float | None = None) -> None:
-    """Makes a call that may block on a device. After a timeout, the call is left behind on its thread."""
+    """Makes a call that may block on a device. After a timeout, its thread is abandoned."""
 
     def steps() -> Steps:
         call()

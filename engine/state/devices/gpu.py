@@ -1,4 +1,4 @@
-"""Decides, for each accelerator, whether the engine copies its tensors or torch does."""
+"""Queries torch about accelerators, and opens the copy engine on those that it supports."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ from tierctl.tiers.util.log import log
 
 
 class Accelerators:
-    """What tierctl asks of torch about devices, and the engine's handle on each."""
+    """The process's accelerators: their streams, and the copy engine's handle on each."""
 
     library = "libcuda.so.1"
 
@@ -27,25 +27,26 @@ class Accelerators:
         self._warned_of_pinning = False
 
     def devices_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.device | None]:
+        """Returns each tensor's device, or None for a tensor on the host."""
         return [None if tensor.is_cpu else tensor.device for tensor in tensors]
 
     def current_stream(self, device: torch.device) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
     def stream_after_caller(self, device: torch.device) -> AbstractContextManager[None]:
-        """A context for another thread, in which torch's work runs after what this thread has queued.
+        """Returns a context in which another thread's work runs after all that this thread has queued.
 
-        On CUDA it runs on a stream of its own, beside what training queues later.
+        On CUDA the work runs on a separate stream, concurrently with what training queues later.
         """
         if device.type != "cuda":
             return self._synchronized(device)
-        if device not in self._streams:  # Always the same, since torch caches memory for each stream.
+        if device not in self._streams:  # Reuse one stream, since torch caches memory for each.
             self._streams[device] = torch.cuda.Stream(device)
         self._streams[device].wait_stream(torch.cuda.current_stream(device))
         return _on_stream(self._streams[device])
 
     def synchronize(self, device: torch.device) -> None:
-        """Blocks without a timeout; `wait_until_idle` has one."""
+        """Waits for the device without a timeout. `wait_until_idle` has one."""
         if device.type == "mps":
             torch.mps.synchronize()
         elif synchronize := getattr(getattr(torch, device.type, None), "synchronize", None):
@@ -55,12 +56,12 @@ class Accelerators:
         for device in filter(None, dict.fromkeys(devices)):
             call_with_timeout(partial(self.synchronize, device), f"the work queued on {device}", timeout)
 
-    def await_offloads(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
-        """A pinned host tensor may be the target of a copy that is still queued on the GPU."""
+    def wait_for_offloads(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
+        """Waits for copies from a GPU into these tensors, which may still be queued if they are pinned."""
         self.wait_until_idle(self.offloading_devices(tensors), timeout)
 
     def offloading_devices(self, tensors: Sequence[torch.Tensor]) -> list[torch.device]:
-        """The GPUs that may be copying into some of these tensors."""
+        """Returns the GPUs that may be copying into some of these tensors."""
         if not (torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in tensors)):
             return []
         reserved = _memory_by_index(torch.cuda, "reserved_bytes")
@@ -71,24 +72,21 @@ class Accelerators:
         return tensor.to(device)
 
     def default_device(self) -> torch.device:
-        """Where a tensor goes that was saved from an accelerator and has no place waiting for it."""
-        return (
-            torch.device("cuda", torch.cuda.current_device())
-            if torch.cuda.is_available()
-            else torch.device("cpu")
-        )
+        """Returns the device for a tensor that was saved from an accelerator and has no live counterpart."""
+        if torch.cuda.is_available():
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu")
 
     def engine(self, device: torch.device, timeout: float | None = None) -> Device | None:
-        """None where torch's own copies must do."""
+        """Returns the copy engine's handle on `device`, or None if torch must copy its tensors."""
         with self._lock:
             if device not in self._engines:
-                self._engines[device] = (
-                    self._start(device, timeout) if device.type == "cuda" and not torch.version.hip else None
-                )
+                is_cuda = device.type == "cuda" and not torch.version.hip
+                self._engines[device] = self._start(device, timeout) if is_cuda else None
             return self._engines[device]
 
     def pin(self, arena: Arena, engine: Device) -> None:
-        """Copies work without this too, through the driver's own small buffers."""
+        """Page-locks the arena, or warns once. Copies from unpinned memory work too, but are slower."""
         try:
             arena.pin(engine)
         except CudaError as error:
@@ -106,20 +104,22 @@ class Accelerators:
             engine = Device(self.library, device.index or 0)
             call_with_timeout(partial(self._self_test, engine, device), f"a test copy on {device}", timeout)
         except (RuntimeError, OSError) as error:
-            log.warning("the copy engine cannot use %s, so torch's slower copies stand in: %s", device, error)
+            log.warning("the copy engine cannot use %s, so torch's slower copies are used: %s", device, error)
             return None
         return engine
 
     def _self_test(self, engine: Device, device: torch.device) -> None:
-        """A large piece, and small ones that are joined, go each way and are compared through torch."""
+        """Copies a pattern in both directions, and checks it through torch.
+
+        The pattern has one large piece, and small ones that the engine joins into one copy.
+        """
         sizes = [200_000, 1000, 24, 1000]
         pattern = (torch.arange(sum(sizes), device="cpu") * 7919 % 251).to(torch.uint8)
         on_device = self.upload(pattern, device)
         starts = np.cumsum([0, *sizes[:-1]])
-        rows = np.array(
-            [[on_device.data_ptr() + at, at, size, 1] for at, size in zip(starts, sizes, strict=True)]
-        )
-        segments, arena = Segments(rows.astype(np.int64), [engine], on_device), Arena(len(pattern))
+        rows = [[on_device.data_ptr() + at, at, size, 1] for at, size in zip(starts, sizes, strict=True)]
+        segments = Segments(np.array(rows, np.int64), [engine], on_device)
+        arena = Arena(len(pattern))
         arena.pin(engine)
         engine.follow(self.current_stream(device))
         segments.gather(arena, 0, checksum=False, threads=0).wait(0)
@@ -137,23 +137,27 @@ accelerators = Accelerators()
 
 @contextmanager
 def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    # A new thread's device is the first. Leaving the stream's context would start CUDA on that one.
+    # A new thread starts on device 0. Without `torch.cuda.device`, leaving the stream's context would
+    # initialise CUDA on that device.
     with torch.cuda.device(stream.device), torch.cuda.stream(stream):
         yield
 
 
 def indices_in_use(module: Any) -> list[int]:
-    """The devices of `torch.cuda`, or a module like it, that hold this process's tensors.
+    """Returns the devices of `torch.cuda`, or of a module like it, that hold this process's tensors.
 
-    The current device does not tell: it is 0 in a script that only calls `.to(device)`. A device with a
-    small fraction of the fullest one's memory has only stray tensors, and does not count.
+    The current device is no guide: it is 0 in a script that only calls `.to(device)`. A device with a small
+    fraction of the fullest one's memory has only stray tensors, and does not count.
     """
     sizes = _memory_by_index(module, "allocated_bytes")
     return [index for index, size in enumerate(sizes) if size * 16 > max(sizes)]
 
 
 def _memory_by_index(module: Any, statistic: str) -> list[int]:
-    """Starts no device. Empty where the module or its allocator keeps no statistics."""
+    """Returns a memory statistic of each device, without initialising any.
+
+    The list is empty if the module or its allocator keeps no statistics.
+    """
     try:
         stats = [module.memory_stats_as_nested_dict(index) for index in range(module.device_count())]
     except (AttributeError, RuntimeError):
@@ -162,7 +166,7 @@ def _memory_by_index(module: Any, statistic: str) -> list[int]:
 
 
 def memory_in_use() -> int:
-    """By this process, on the host and on its accelerator."""
+    """Returns the bytes that this process uses on the host and on its current GPU."""
     with open("/proc/self/statm") as pages:
         on_host = int(pages.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return on_host + (torch.cuda.memory_allocated() if torch.cuda.is_initialized() else 0)

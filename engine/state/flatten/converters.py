@@ -1,19 +1,20 @@
-"""How values that JSON lacks are stored: each type has a name, and functions to plainer data and back."""
+"""Converters between values that JSON cannot represent and plain data. Their names are stored in records."""
 
 import argparse
 import base64
-import collections
-import datetime
 import decimal
 import enum
-import fractions
 import pathlib
 import struct
 import sys
 import types
 import uuid
 import zoneinfo
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,20 +26,25 @@ T = TypeVar("T")
 
 
 class Converter(NamedTuple):
+    """Encodes values of one type as simpler data, and decodes them again."""
+
     name: str
     encode: Callable[[Any], Any]
     decode: Callable[..., Any]
-    """Takes what `encode` gave, and then the traits."""
+    """Takes the result of `encode`, followed by the traits."""
     traits: Callable[[Any], list[Any]] = lambda _: []
-    """JSON that describes a value apart from its content, and is known before any tensor is read."""
+    """Returns JSON that describes a value apart from its content.
+
+    A restore has it before it reads tensors.
+    """
     is_container: bool = False
-    """Whether it encodes to a dict or list of its own items, which are then restored as in any other."""
+    """Whether a value encodes to a dict or list of its own items, which are restored like any others."""
 
 
 by_name: dict[str, Converter] = {}
 _by_type: dict[type, Converter] = {}
 _FUNDAMENTAL = {
-    *(type(None), bool, int, float, str, list, tuple, dict, collections.OrderedDict),
+    *(type(None), bool, int, float, str, list, tuple, dict, OrderedDict),
     *(np.ndarray, np.memmap, torch.Tensor, torch.nn.Parameter),
 }
 
@@ -91,7 +97,10 @@ def _path_of(kind: type) -> list[str]:
 
 
 def _loaded_class(path: list[str], base: type) -> Any:
-    """Stored bytes never cause an import, and can only name a subclass of `base`."""
+    """Returns the subclass of `base` with that module and name, or None.
+
+    It looks only in modules that are imported already, since stored bytes must never cause an import.
+    """
     found: Any = sys.modules.get(path[0])
     for name in path[1].split("."):
         found = getattr(found, "__dict__", {}).get(name)
@@ -112,41 +121,47 @@ def _decode_enum(data: list[Any]) -> enum.Enum:
     return kind(data[1])  # type: ignore[no-any-return]
 
 
+def _encode_namedtuple(value: Any) -> dict[str, Any]:
+    return dict(zip(value._fields, value, strict=True))
+
+
 def _decode_namedtuple(items: dict[str, Any], *path: str) -> Any:
+    """Rebuilds a named tuple. If its class is not imported or has other fields, a new class is made."""
     kind = _loaded_class(list(path), tuple)
     if kind is None or list(getattr(kind, "_fields", ())) != list(items):
-        make: Any = collections.namedtuple
+        make: Any = namedtuple
         kind = make(path[1].rpartition(".")[2], items, rename=True)
     return tuple.__new__(kind, items.values())
 
 
-_FACTORIES = {
-    kind.__name__: kind
-    for kind in (list, dict, set, int, float, str, bool, tuple, collections.Counter, collections.deque)
-}
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, tuple, Counter, deque)}
 
 
-def _factory_name(value: collections.defaultdict[Any, Any]) -> list[Any]:
+def _factory_name(value: defaultdict[Any, Any]) -> list[Any]:
     factory = value.default_factory
     if factory is not None and factory not in _FACTORIES.values():
         raise TypeError("its default factory is not a built-in type; save dict(...) of it")
     return [factory and factory.__name__]
 
 
-def _encode_datetime(value: datetime.datetime) -> list[Any]:
+def _decode_defaultdict(items: dict[Any, Any], factory: str | None) -> defaultdict[Any, Any]:
+    return defaultdict(_FACTORIES[factory] if factory else None, items)
+
+
+def _encode_datetime(value: datetime) -> list[Any]:
     zone = value.tzinfo.key if isinstance(value.tzinfo, zoneinfo.ZoneInfo) else None
     return [value.isoformat(), zone, value.fold]
 
 
-def _decode_datetime(data: list[Any]) -> datetime.datetime:
-    value = datetime.datetime.fromisoformat(data[0]).replace(fold=data[2])
+def _decode_datetime(data: list[Any]) -> datetime:
+    value = datetime.fromisoformat(data[0]).replace(fold=data[2])
     return value.replace(tzinfo=zoneinfo.ZoneInfo(data[1])) if data[1] else value
 
 
 def _encode_bytes(value: bytes | bytearray) -> str | np.ndarray[Any, Any]:
-    return (
-        base64.b64encode(value).decode() if len(value) < 4096 else np.frombuffer(bytearray(value), np.uint8)
-    )
+    if len(value) < 4096:
+        return base64.b64encode(value).decode()
+    return np.frombuffer(bytearray(value), np.uint8)
 
 
 def _decode_bytes(data: str | np.ndarray[Any, Any]) -> bytes:
@@ -154,6 +169,7 @@ def _decode_bytes(data: str | np.ndarray[Any, Any]) -> bytes:
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """Returns a numpy dtype as plain data, which `numpy_dtype` turns back."""
     if dtype.hasobject:
         raise TypeError("an array of Python objects would need pickle; use a list")
     description = np.lib.format.dtype_to_descr(dtype)
@@ -185,13 +201,9 @@ def _decode_scalar(data: list[Any]) -> Any:
     return np.frombuffer(bytearray(memoryview(data[1])), dtype)[0] if dtype.itemsize else dtype.type()
 
 
-# Only floats that JSON lacks get here, and a NaN has a sign and a payload.
-_add(
-    "float",
-    float,
-    lambda x: struct.pack(">d", x).hex(),
-    lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
-)
+# Only NaNs and infinities get here. They are stored as bits, which keeps a NaN's sign and payload.
+_DOUBLE = struct.Struct(">d")
+_add("float", float, lambda x: _DOUBLE.pack(x).hex(), lambda text: _DOUBLE.unpack(bytes.fromhex(text))[0])
 _add("int", int, hex, lambda text: int(text, 16))
 _add("complex", complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts))
 _add("bytes", bytes, _encode_bytes, _decode_bytes)
@@ -200,49 +212,27 @@ _add("set", set, list, set)
 _add("frozenset", frozenset, list, frozenset)
 _add("range", range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
 _add("slice", slice, lambda s: [s.start, s.stop, s.step], lambda parts: slice(*parts))
-_add("deque", collections.deque, list, collections.deque, traits=lambda d: [d.maxlen], is_container=True)
-_add("counter", collections.Counter, dict, collections.Counter, is_container=True)
-_add(
-    "defaultdict",
-    collections.defaultdict,
-    dict,
-    lambda items, factory: collections.defaultdict(factory and _FACTORIES[factory], items),
-    traits=_factory_name,
-    is_container=True,
-)
-_add(
-    "namedtuple",
-    None,
-    lambda t: dict(zip(t._fields, t, strict=True)),
-    _decode_namedtuple,
-    traits=lambda t: _path_of(type(t)),
-    is_container=True,
-)
 _add("enum", None, _encode_enum, _decode_enum)
-_add("namespace", argparse.Namespace, vars, lambda d: argparse.Namespace(**d), is_container=True)
-_add("simple namespace", types.SimpleNamespace, vars, lambda d: types.SimpleNamespace(**d), is_container=True)
 _add("path", pathlib.PosixPath, str, pathlib.PosixPath)
 _add("pure path", pathlib.PurePosixPath, str, pathlib.PurePosixPath)
 _add("decimal", decimal.Decimal, str, decimal.Decimal)
-_add(
-    "fraction",
-    fractions.Fraction,
-    lambda f: [f.numerator, f.denominator],
-    lambda parts: fractions.Fraction(parts[0], int(parts[1])),
-)
+_add("fraction", Fraction, lambda f: [f.numerator, f.denominator], lambda f: Fraction(f[0], int(f[1])))
 _add("uuid", uuid.UUID, str, uuid.UUID)
-_add("datetime", datetime.datetime, _encode_datetime, _decode_datetime)
-_add("time", datetime.time, datetime.time.isoformat, datetime.time.fromisoformat)
-_add("date", datetime.date, datetime.date.isoformat, datetime.date.fromisoformat)
-_add(
-    "timedelta",
-    datetime.timedelta,
-    lambda t: [t.days, t.seconds, t.microseconds],
-    lambda parts: datetime.timedelta(*parts),
-)
+_add("datetime", datetime, _encode_datetime, _decode_datetime)
+_add("time", time, time.isoformat, time.fromisoformat)
+_add("date", date, date.isoformat, date.fromisoformat)
+_add("timedelta", timedelta, lambda t: [t.days, t.seconds, t.microseconds], lambda parts: timedelta(*parts))
 _add("numpy scalar", None, lambda s: [describe_dtype(s.dtype), s.tobytes()], _decode_scalar)
 _add("numpy dtype", None, describe_dtype, numpy_dtype)
 _add("dtype", torch.dtype, dtype_name, torch_dtype)
 _add("device", torch.device, str, torch.device)
 _add("size", torch.Size, list, torch.Size)
 _add("version", torch.torch_version.TorchVersion, str, torch.torch_version.TorchVersion)
+
+_add_container = partial(_add, is_container=True)
+_add_container("deque", deque, list, deque, traits=lambda d: [d.maxlen])
+_add_container("counter", Counter, dict, Counter)
+_add_container("defaultdict", defaultdict, dict, _decode_defaultdict, traits=_factory_name)
+_add_container("namedtuple", None, _encode_namedtuple, _decode_namedtuple, traits=lambda t: _path_of(type(t)))
+_add_container("namespace", argparse.Namespace, vars, lambda d: argparse.Namespace(**d))
+_add_container("simple namespace", types.SimpleNamespace, vars, lambda d: types.SimpleNamespace(**d))

@@ -1,7 +1,7 @@
-"""Recognizes what DeepSpeed manages, which a checkpoint of state dicts cannot resume.
+"""Rejects objects that DeepSpeed manages, which a checkpoint of state dicts cannot resume.
 
 ZeRO-3 leaves every parameter empty. The other stages keep master weights, from which the next step would
-overwrite a restored model.
+overwrite a restored model. Each check raises `error`, which differs between saves and restores.
 """
 
 import sys
@@ -13,53 +13,47 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tierctl.engine.state.flatten.names import Members
+from tierctl.errors import Error
 
-_WAY_THAT_WORKS = (
-    "leave it out of the state, and use DeepSpeed's own checkpoints on tierctl's tiers: "
-    '"with ckpt.save_dir(step) as folder: engine.save_checkpoint(folder)", and engine.load_checkpoint '
-    "within ckpt.restore_dir()"
+_REFUSAL = (
+    "{} is {}, which tierctl cannot resume; leave it out of the state, and use DeepSpeed's own checkpoints "
+    'on tierctl\'s tiers: "with ckpt.save_dir(step) as folder: engine.save_checkpoint(folder)", and '
+    "engine.load_checkpoint within ckpt.restore_dir()"
 )
-_ENGINE = "DeepSpeedEngine"
-_OPTIMIZER = "DeepSpeedOptimizer"
-_MARKS = frozenset({"ds_id", "_hp_mapping"})
-"""The attributes that ZeRO-3 gives to a parameter, and that a parameter with a master copy gets."""
+_ATTRIBUTES = frozenset({"ds_id", "_hp_mapping"})
+"""DeepSpeed sets the first on a parameter under ZeRO-3, and the second on one that has a master copy."""
 
 
-def refusal_of_modules(members: Members) -> str | None:
-    """Says why these modules cannot be saved or restored, if DeepSpeed manages any of them."""
-    if engines := {kind for kind in set(map(type, members.modules)) if _is_of(_ENGINE, kind)}:
+def reject_modules(members: Members, error: type[Error]) -> None:
+    """Raises if a module is a DeepSpeed engine, or has a parameter that DeepSpeed manages."""
+    if engines := {kind for kind in set(map(type, members.modules)) if _inherits(kind, "DeepSpeedEngine")}:
         index = next(index for index, module in enumerate(members.modules) if type(module) in engines)
-        return _refusal(members.prefixes[index].removesuffix("."), "a DeepSpeed engine")
-    if _MARKS.isdisjoint(chain.from_iterable(map(vars, members.parameters))):
-        return None
-    return next(filter(None, map(refusal_of_parameter, members.parameters, members.names)))
+        raise error(_REFUSAL.format(members.prefixes[index].removesuffix("."), "a DeepSpeed engine"))
+    if not _ATTRIBUTES.isdisjoint(chain.from_iterable(map(vars, members.parameters))):
+        for parameter, path in zip(members.parameters, members.names, strict=True):
+            reject_parameter(parameter, path, error)
 
 
-def refusal_of_parameter(parameter: Tensor, path: str) -> str | None:
-    is_managed = not _MARKS.isdisjoint(vars(parameter))
-    return _refusal(path, "a parameter that DeepSpeed manages") if is_managed else None
+def reject_parameter(parameter: Tensor, path: str, error: type[Error]) -> None:
+    if not _ATTRIBUTES.isdisjoint(vars(parameter)):
+        raise error(_REFUSAL.format(path, "a parameter that DeepSpeed manages"))
 
 
-def refusal_of_object(value: Any, path: str) -> str | None:
-    """For DeepSpeed's optimizers, also inside the wrapper that Accelerate puts around them."""
+def reject_optimizer(value: Any, path: str, error: type[Error]) -> None:
+    """Raises for a DeepSpeed optimizer, also inside the wrapper that Accelerate puts around it."""
     inner = getattr(value, "optimizer", None) if isinstance(value, Optimizer) else None
-    is_managed = _is_of(_OPTIMIZER, type(value)) or _is_of(_OPTIMIZER, type(inner))
-    return _refusal(path, "a DeepSpeed optimizer") if is_managed else None
+    if any(_inherits(type(each), "DeepSpeedOptimizer") for each in (value, inner)):
+        raise error(_REFUSAL.format(path, "a DeepSpeed optimizer"))
 
 
-def refusal_of_weights(named: Iterable[tuple[str, Tensor]]) -> str | None:
-    """A state dict's tensors have lost their attributes, so ZeRO-3's are known by their shape."""
+def reject_empty_weights(named: Iterable[tuple[str, Tensor]], error: type[Error]) -> None:
+    """Recognizes ZeRO-3's weights by their shape, since a state dict's tensors have lost the attributes."""
     if "deepspeed.runtime.zero.stage3" in sys.modules:
         for path, tensor in named:
             if path.endswith(".weight") and tensor.shape == (0,):
-                return _refusal(path, "empty, like a parameter that ZeRO-3 has partitioned")
-    return None
+                raise error(_REFUSAL.format(path, "empty, like a parameter that ZeRO-3 has partitioned"))
 
 
-def _refusal(path: str, what: str) -> str:
-    return f"{path} is {what}, which tierctl cannot resume; {_WAY_THAT_WORKS}"
-
-
-def _is_of(name: str, kind: type) -> bool:
+def _inherits(kind: type, name: str) -> bool:
     """Whether `kind` derives from DeepSpeed's class of that name, which need not be importable."""
     return any(base.__name__ == name and base.__module__.startswith("deepspeed.") for base in kind.__mro__)

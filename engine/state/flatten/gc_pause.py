@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of the loops that make a few small objects per tensor."""
+"""Pauses Python's garbage collector during loops that create a few small objects for each tensor."""
 
 import gc
 import os
@@ -10,7 +10,11 @@ _is_paused = False
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Those objects are no garbage, yet their number sets off full collections that outlast the loop."""
+    """Disables the garbage collector for the block.
+
+    The block's objects are not garbage, but their number would trigger full collections that take longer than
+    the block itself.
+    """
     global _is_paused
     if not gc.isenabled():
         yield
@@ -30,5 +34,5 @@ def _resume() -> None:
         gc.enable()
 
 
-# A data loader may start its workers when it is asked for its state.
+# A data loader may fork its workers inside `state_dict`, and they must not inherit the pause.
 os.register_at_fork(after_in_child=_resume)

@@ -1,4 +1,4 @@
-"""Finds objects of the training script that nobody has handed to tierctl."""
+"""Searches the process for objects that the training script has not passed to tierctl."""
 
 import gc
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from typing import Any
 
 
 def instances_of(kind: type, is_enough: Callable[[list[Any]], bool]) -> list[Any]:
-    """Walks all of Python's objects, which may take a second.
+    """Returns the instances of `kind` among all of Python's objects. This may take a second.
 
-    Those that `gc.freeze` hides are searched too, unless the others are enough.
+    Objects that `gc.freeze` hides are searched too, unless `is_enough` accepts those found without them.
     """
     found = _search(kind)
     if gc.get_freeze_count() and not is_enough(found):
-        gc.collect()  # So that no garbage is frozen with them.
+        gc.collect()  # Otherwise the `gc.freeze` below would freeze garbage.
         gc.unfreeze()
         try:
             found = _search(kind)
@@ -23,7 +23,10 @@ def instances_of(kind: type, is_enough: Callable[[list[Any]], bool]) -> list[Any
 
 
 def _search(kind: type) -> list[Any]:
-    """In one call into C, during which no other thread runs. A thread that is building a tuple raises
-    SystemError if the list of all objects still refers to that. `isinstance` would run lazy proxies' code."""
+    """Filters all objects in a single call into C, during which no other thread runs.
+
+    A thread that is building a tuple raises SystemError if the list of all objects still refers to the tuple.
+    The test is `issubclass`, because `isinstance` would run the code of lazy proxies.
+    """
     objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
     return list(compress(objects, map(issubclass, map(type, again), repeat(kind))))

@@ -1,4 +1,4 @@
-"""Names parameters by their paths in the state, without what DDP and torch.compile add to these."""
+"""Names parameters by their paths in the state, without the prefixes that DDP and torch.compile add."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,23 +10,24 @@ from tierctl.engine.state.flatten.wrappers import WRAPPERS, without_wrappers
 
 
 class Members:
-    """The submodules and parameters of some modules. A save has no time for `named_parameters`."""
+    """The submodules and parameters of some modules. `named_parameters` would be too slow for a save."""
 
     def __init__(self) -> None:
         self.modules: list[Module] = []
         self.prefixes: list[str] = []
-        """For each of `modules`, such as "model.head."."""
+        """The path of each of `modules` with a final dot, such as "model.head."."""
         self.parameters: list[Tensor] = []
         self.names: list[str] = []
-        """For each of `parameters`. One that is tied is there under each of its names."""
+        """The path of each of `parameters`. A tied parameter is listed under each of its paths."""
         self._seen: set[int] = set()
 
     def add(self, module: Module, path: str) -> "Members":
+        """Adds `module`, which is at `path` in the state, and everything inside it."""
         self._visit(module, f"{path}." if path else "")
         return self
 
     def names_by_id(self) -> dict[int, str]:
-        """The first name of each parameter."""
+        """Returns the first name of each parameter, by the parameter's id."""
         return dict(zip(map(id, reversed(self.parameters)), reversed(self.names), strict=True))
 
     def _visit(self, module: Module, prefix: str) -> None:
@@ -43,12 +44,12 @@ class Members:
 
 
 def names_of(
-    parameters: Sequence[Tensor],
-    in_modules: Mapping[int, str],
-    tensors: Iterable[Tensor],
-    paths: Sequence[str],
+    parameters: Sequence[Tensor], in_modules: Mapping[int, str], tensors: Iterable[Tensor], paths: list[str]
 ) -> list[str | None]:
-    """Each parameter's name in a module, or else its path among the state's `tensors`, or else None."""
+    """Returns each parameter's name in a module, or else its path among the state's `tensors`.
+
+    The name is None for a parameter that is in neither, or whose name is not unique.
+    """
     names = list(map(in_modules.get, map(id, parameters)))
     if None in names:
         for path, position in zip(paths, positions_among(parameters, tensors), strict=True):
@@ -56,19 +57,19 @@ def names_of(
                 names[position] = without_wrappers(path)
     if len(set(names)) == len(names):
         return names
-    counts = Counter(names)  # Different paths may be spelt alike.
+    counts = Counter(names)  # Different paths can have the same text, as the keys 1 and "1" do.
     return [name if counts[name] == 1 else None for name in names]
 
 
 def positions_among(parameters: Sequence[Tensor], tensors: Iterable[Tensor]) -> list[int | None]:
-    """For each tensor, the index of the parameter that it is, or that a `state_dict` detached it from."""
+    """Returns, for each tensor, the index of the parameter that it is or was detached from, or None."""
     by_id = {id(parameter): index for index, parameter in enumerate(parameters)}
     by_memory = {key: index for index, parameter in enumerate(parameters) if (key := _memory_of(parameter))}
     return [by_id[id(t)] if id(t) in by_id else by_memory.get(_memory_of(t)) for t in tensors]
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
-    """Empty for a tensor that has no ordinary memory."""
+    """Returns a tensor's address and shape, or an empty tuple if it has no ordinary memory."""
     if type(tensor) not in (Tensor, Parameter) or tensor.layout is not strided or tensor.is_nested:
         return ()
     return (tensor.data_ptr(), tensor.shape) if tensor.data_ptr() else ()

@@ -1,4 +1,4 @@
-"""Finds the parameters among a state's tensors, and describes those of a restored checkpoint."""
+"""Finds the parameters among a state's tensors, for the check of their values for NaNs and infinities."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,18 +13,18 @@ from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.names import Members
 from tierctl.engine.state.flatten.tree import FlatState, join, parameters_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
-from tierctl.engine.state.shards.spec import is_dtensor, local_of
+from tierctl.engine.state.shards.spec import is_dtensor, local_tensor
 from tierctl.tiers.format.manifest import Manifest
 
-_SLAB = 1 << 22
-"""How many elements are converted at a time, where torch cannot reduce their own type."""
+_BATCH = 1 << 22
+"""How many elements of an 8-bit type are converted at a time. torch cannot reduce those types directly."""
 
 
 class AnnotatedState(dict[Any, Any]):
-    """A state of detached tensors, with what tells which of them are parameters.
+    """A state of detached tensors, with hints that identify the parameters among them.
 
-    `modules` has the live module of each state dict, by its path. `optimizers` have parameters that share
-    memory with tensors of the state. `paths` are those of further trainable tensors.
+    `modules` has the live module of each state dict, by its path. The parameters of `optimizers` share memory
+    with tensors of the state. `paths` are those of further trainable tensors.
     """
 
     def __init__(
@@ -41,38 +41,36 @@ class AnnotatedState(dict[Any, Any]):
         self.paths = frozenset(paths)
 
 
-class Search(NamedTuple):
-    """What searching the process found out about tensors that the state's own objects do not explain."""
+class _ProcessSearch(NamedTuple):
+    """The result of searching the process for parameters that no object in the state accounts for."""
 
     covered: frozenset[str]
-    """The paths that the state had at any search."""
+    """The paths that the state had at any search so far."""
     is_trainable: dict[str, bool]
-    """By the path of each that is a parameter."""
+    """Whether each parameter that was found is trainable, by its path."""
 
 
 class Parameters(NamedTuple):
-    """Which of a state's tensors are parameters."""
+    """The parameters among a state's tensors."""
 
     is_trainable: dict[int, bool]
-    """By the index of each."""
+    """Whether each parameter is trainable, by its index among the tensors."""
     addresses: list[int]
     inputs: object
-    """With the addresses, what this was worked out from. It holds none of the state's memory."""
-    search: Search
+    """Together with `addresses`, everything that the result depends on. It references no tensor."""
+    search: _ProcessSearch
 
 
 def find_parameters(
     state: Mapping[Any, Any], flat: FlatState, addresses: Sequence[int], previous: Parameters | None
 ) -> Parameters:
-    """Returns `previous` if nothing that it depends on has changed."""
-    modules, optimizers, paths = flat.modules, flat.optimizers, frozenset[str]()
-    held = list(_attributes_of(flat.objects))
-    if isinstance(state, AnnotatedState):
-        modules, paths = modules | state.modules, state.paths
-        held += [*state.modules.values(), *state.optimizers]
+    """Finds the parameters among `flat.tensors`. Returns `previous` if its inputs are unchanged."""
+    hints = state if isinstance(state, AnnotatedState) else AnnotatedState({})
+    modules, paths = flat.modules | hints.modules, hints.paths
+    held = [*_attributes_of(flat.objects), *hints.modules.values(), *hints.optimizers]
     live: list[Tensor] = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
     live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
-    for optimizer in dict.fromkeys([*optimizers, *(each for each in held if isinstance(each, Optimizer))]):
+    for optimizer in dict.fromkeys([*flat.optimizers, *(o for o in held if isinstance(o, Optimizer))]):
         live += parameters_of(optimizer)
     live += flat.members.parameters
     for module in (each for each in held if isinstance(each, Module)):
@@ -86,25 +84,25 @@ def find_parameters(
     found = _match(flat, addresses, by_id, modules)
     if paths:
         found |= {index: True for index, path in enumerate(flat.paths) if path in paths}
-    search = _searched(flat, addresses, found, modules, previous.search if previous else None)
+    last_search = previous.search if previous else _ProcessSearch(frozenset(), {})
+    search = _search_process(flat, addresses, found, modules, last_search)
     if by_path := search.is_trainable:
         found = {index: by_path[path] for index, path in enumerate(flat.paths) if path in by_path} | found
     return Parameters(found, [addresses[index] for index in found], inputs, search)
 
 
-def _searched(
+def _search_process(
     flat: FlatState,
     addresses: Sequence[int],
     found: Mapping[int, bool],
     modules: Mapping[str, Module],
-    last: Search | None,
-) -> Search:
-    """Searches Python's objects for parameters, since nothing leads to them from `model.state_dict()`.
+    last: _ProcessSearch,
+) -> _ProcessSearch:
+    """Searches all of Python's objects for parameters, since a plain state dict has no reference to them.
 
-    That is slow, and is done only for new paths that could be weights: floating tensors of at least one
+    That is slow, so it is done only when a new path could be a weight: a floating tensor of at least one
     dimension, outside the live modules and the state of optimizers.
     """
-    last = last or Search(frozenset(), {})
     in_modules = tuple(join(path, "") for path in modules)
     unknown = [
         path
@@ -120,19 +118,22 @@ def _searched(
         return last
     tensors = instances_of(Tensor, lambda tensors: any(map(_is_parameter, tensors)))
     matched = _match(flat, addresses, {id(each): each for each in tensors if _is_parameter(each)}, {})
-    by_path = {flat.paths[index]: is_so for index, is_so in matched.items() if index not in found}
-    return Search(last.covered.union(flat.paths), last.is_trainable | by_path)
+    by_path = {flat.paths[index]: matched[index] for index in matched if index not in found}
+    return _ProcessSearch(last.covered.union(flat.paths), last.is_trainable | by_path)
 
 
 def _is_parameter(tensor: Tensor) -> bool:
-    """Other subclasses, such as the fake tensors of torch.compile, have no memory of their own."""
+    """Excludes other subclasses, such as the fake tensors of torch.compile, which have no memory."""
     return type(tensor) is Parameter or (is_dtensor(tensor) and isinstance(tensor, Parameter))
 
 
 def _match(
     flat: FlatState, addresses: Sequence[int], live: Mapping[int, Tensor], modules: Mapping[str, Module]
 ) -> dict[int, bool]:
-    """A state dict has detached tensors, so they are matched with the live parameters by their memory."""
+    """Returns whether each tensor that is one of the `live` parameters is trainable, by its index.
+
+    A state dict has detached tensors, so they are matched by their memory, and failing that by name.
+    """
     by_extent: dict[tuple[int, int], bool] = {}
     trainable: dict[int, tuple[int, int]] = {}
     for key, parameter in live.items():
@@ -152,7 +153,7 @@ def _match(
 
 
 def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
-    """What objects hold whose `state_dict` wraps that of a module or an optimizer."""
+    """Yields the attributes of objects, whose `state_dict` may wrap that of a module or an optimizer."""
     for each in objects:
         for value in getattr(each, "__dict__", {}).values():
             is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Module | Optimizer)
@@ -160,18 +161,19 @@ def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
 
 
 def _extent_of(parameter: Tensor) -> tuple[int, int]:
-    """The address and size of its memory on this rank."""
+    """Returns the address and size of a parameter's memory on this rank."""
     try:
-        local = (
-            local_of(parameter) if type(parameter) is not Parameter and is_dtensor(parameter) else parameter
-        )
+        local = local_tensor(parameter)
         return local.data_ptr(), local.nbytes
     except (RuntimeError, ValueError):  # It is sparse or uninitialised, or a subclass that wraps others.
         return 0, 1
 
 
 def _by_name(flat: FlatState, modules: Mapping[str, Module], keys: set[int]) -> list[int]:
-    """The tensors that stand for the parameters with those ids: a hook's copies, or a converter's pieces."""
+    """Returns the indices of the tensors at the paths of the parameters whose ids are in `keys`.
+
+    Those tensors are copies made by a hook, or the pieces made by a converter.
+    """
     names = {
         without_wrappers(join(path, name))
         for path, module in modules.items()
@@ -183,20 +185,20 @@ def _by_name(flat: FlatState, modules: Mapping[str, Module], keys: set[int]) -> 
 
 
 class Baseline(NamedTuple):
-    """What a restored checkpoint tells this rank of which parameters may hold a NaN or an infinity."""
+    """What a restored checkpoint shows about which parameters may hold a NaN or an infinity on this rank."""
 
     names: frozenset[str]
-    """Of the tensors that it is known to have."""
+    """The names of the tensors that the checkpoint is known to have."""
     exempt: tuple[str, ...]
-    """As its manifest lists them."""
+    """The exempt parameters in its manifest."""
     infinite: frozenset[str]
-    """If its values were not checked when it was saved: the tensors with an infinity and no NaN."""
+    """If its save did not check values: the tensors that have an infinity and no NaN."""
     unread: frozenset[str]
-    """Likewise: the tensors that this rank did not restore, and so knows nothing of."""
+    """If its save did not check values: the tensors that this rank did not restore, and so cannot judge."""
 
     @classmethod
     def of(cls, manifest: Manifest, names: Iterable[str], read: Iterable[tuple[str, Tensor]]) -> "Baseline":
-        """`names` are those of the checkpoint's tensors, and `read` has what this rank restored of them."""
+        """Takes the `names` of all the checkpoint's tensors, and those that this rank has `read`."""
         if manifest.exempt is not None:
             return cls(frozenset(map(without_wrappers, names)), manifest.exempt, frozenset(), frozenset())
         tensors = [(without_wrappers(name), tensor) for name, tensor in read]
@@ -206,15 +208,18 @@ class Baseline(NamedTuple):
 
 
 def largest_magnitude(tensor: Tensor) -> float:
-    """NaN if the tensor has one. Of a complex tensor, that of the real and imaginary parts."""
+    """Returns the largest absolute value, or NaN if there is one.
+
+    Complex numbers count as their two parts.
+    """
     if not (tensor.numel() and (tensor.is_floating_point() or tensor.is_complex())):
         return 0.0
     values = tensor.detach()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    slabs: Iterable[Tensor] = [values]
+    batches: Iterable[Tensor] = [values]
     if values.itemsize == 1:
-        slabs = (slab.float() for slab in values.reshape(-1).split(_SLAB))
+        batches = (batch.float() for batch in values.reshape(-1).split(_BATCH))
     try:
-        return float(torch.stack([end for slab in slabs for end in slab.aminmax()]).abs().max())
+        return float(torch.stack([end for batch in batches for end in batch.aminmax()]).abs().max())
     except RuntimeError:  # torch cannot compute with the packed types, none of which has an infinity.
         return 0.0

@@ -1,6 +1,7 @@
-"""The optimizers of a pipeline's stages: joined into one by their parameters' names.
+"""Joins the saved optimizers of a pipeline's stages into one, and reorders an optimizer's parameters.
 
-A parameter's name is its path in the state. A joined optimizer has these where others have numbers.
+These functions work on the nodes of a record's tree. A parameter's name is its path in the state. A joined
+optimizer keys its state by those names, where other optimizers use numbers.
 """
 
 from collections.abc import Callable
@@ -8,37 +9,41 @@ from typing import Any
 
 from tierctl.engine.state.flatten.tree import MAPPINGS, SEQUENCES, Node, tag_of
 
-_MEMBERS = ("params", "param_names")
+_PER_PARAMETER = ("params", "param_names")
+"""The keys of a parameter group that have one item for each parameter."""
 
 
-def are_of_stages(first: Node, second: Node) -> bool:
-    """Whether these are optimizers of one kind that can be joined, and must be."""
+def are_pipeline_stages(first: Node, second: Node) -> bool:
+    """Whether two nodes are optimizers of one class over different parameters, and so must be joined."""
     if not (is_named(first) and is_named(second) and first[3] == second[3]):
         return False
     return first[4] != second[4] or is_joined(first) or is_joined(second)
 
 
-def joined(first: Node, second: Node, merge: Callable[[Node, Node], Node]) -> Node | None:
-    """`merge` gets whatever both have. None if their groups do not correspond."""
+def join_optimizers(first: Node, second: Node, merge: Callable[[Node, Node], Node]) -> Node | None:
+    """Returns one optimizer with the parameters of both, or None if their groups do not correspond.
+
+    `merge` combines the values that both have.
+    """
     ours, theirs = NamedOptimizer(first), NamedOptimizer(second)
     if len(ours.groups) != len(theirs.groups):
         return None
     ours.rest = _entries(merge(_mapping(ours.rest), _mapping(theirs.rest)))
-    ours.groups = [
-        _entries(merge(*map(_mapping, pair))) for pair in zip(ours.groups, theirs.groups, strict=True)
-    ]
-    for name, (group, shape) in theirs.places.items():
-        if name not in ours.places:
-            ours.places[name], ours.states[name] = (group, shape), theirs.states[name]
-        elif ours.places[name] != (group, shape):
+    pairs = zip(ours.groups, theirs.groups, strict=True)
+    ours.groups = [_entries(merge(_mapping(one), _mapping(other))) for one, other in pairs]
+    for name, member in theirs.members.items():
+        if name not in ours.members:
+            ours.members[name], ours.states[name] = member, theirs.states[name]
+        elif ours.members[name] != member:
             return None
         else:
             ours.states[name] = merge(ours.states[name], theirs.states[name])
-    return ours.node([[n for n, (at, _) in ours.places.items() if at == g] for g in range(len(ours.groups))])
+    indices = range(len(ours.groups))
+    return ours.node([[name for name, (group, _) in ours.members.items() if group == i] for i in indices])
 
 
-def reordered(node: Node, order: list[int]) -> Node | None:
-    """The node with parameter `order[n]` in place `n`. None if that moves one to another group."""
+def reorder_parameters(node: Node, order: list[int]) -> Node | None:
+    """Returns the node with parameter `order[n]` at position `n`, or None if one would change its group."""
     _, state, shapes, kind, names = node
     parts, start = _entries(state), 0
     moved: dict[Any, Any] = {}
@@ -51,7 +56,7 @@ def reordered(node: Node, order: list[int]) -> Node | None:
         are_numbered = str not in map(type, keys)
         if are_numbered:  # The numbers stay in their places, and the state moves.
             moved |= {keys[index]: key for key, index in zip(keys, within, strict=True)}
-        for member in ["param_names"] if are_numbered else _MEMBERS:
+        for member in ["param_names"] if are_numbered else _PER_PARAMETER:
             listed: Node = group.get(member)
             if tag_of(listed) in SEQUENCES and len(listed[1]) == len(keys):
                 group[member] = [listed[0], [listed[1][index] for index in within]]
@@ -63,35 +68,41 @@ def reordered(node: Node, order: list[int]) -> Node | None:
 
 
 class NamedOptimizer:
-    """An optimizer's node, taken apart."""
+    """An optimizer's node, split into its groups' settings and each parameter's state by name."""
 
     def __init__(self, node: Node) -> None:
         _, state, shapes, self.kind, names = node
         self.rest = _entries(state)
-        by_key, groups = _entries(self.rest.pop("state")), [*map(_entries, self.rest.pop("param_groups")[1])]
-        members = [(index, key) for index, group in enumerate(groups) for key in group["params"][1]]
-        self.groups = [{k: v for k, v in group.items() if k not in _MEMBERS} for group in groups]
-        self.places = {n: (index, shape) for n, (index, _), shape in zip(names, members, shapes, strict=True)}
-        """Each parameter's group and shape."""
-        self.states = {name: by_key.get(key) for name, (_, key) in zip(names, members, strict=True)}
+        """The entries of the state dict other than "state" and "param_groups"."""
+        by_key = _entries(self.rest.pop("state"))
+        groups = list(map(_entries, self.rest.pop("param_groups")[1]))
+        keys = [(index, key) for index, group in enumerate(groups) for key in group["params"][1]]
+        self.groups = [{k: v for k, v in group.items() if k not in _PER_PARAMETER} for group in groups]
+        self.members = {n: (index, shape) for n, (index, _), shape in zip(names, keys, shapes, strict=True)}
+        """Each parameter's group index and shape."""
+        self.states = {name: by_key.get(key) for name, (_, key) in zip(names, keys, strict=True)}
 
     def node(self, groups: list[list[str]], *, numbered: bool = False) -> Node:
+        """Builds a node with these parameters in each group. Its state is keyed by name unless `numbered`."""
         names = [name for group in groups for name in group]
         keys = {name: number if numbered else name for number, name in enumerate(names)}
         states = {keys[name]: self.states[name] for name in names if self.states[name] is not None}
         members = (["list", [keys[name] for name in group]] for group in groups)
         listed = [_mapping(group | {"params": m}) for group, m in zip(self.groups, members, strict=True)]
         state = _mapping({"state": _mapping(states), "param_groups": ["list", listed], **self.rest})
-        return ["optimizer", state, [self.places[name][1] for name in names], self.kind, names]
+        return ["optimizer", state, [self.members[name][1] for name in names], self.kind, names]
 
 
 def is_named(node: Node) -> bool:
-    """Whether it is an optimizer of torch's form whose parameters each have a name of their own."""
-    return has_torchs_form(node) and len({*node[4]} - {None}) == len(node[4])
+    """Whether the node is an optimizer of the standard form in which each parameter has a unique name."""
+    return has_standard_form(node) and len({*node[4]} - {None}) == len(node[4])
 
 
-def has_torchs_form(node: Node) -> bool:
-    """Whether it is an optimizer with names, shaped as torch's own are, with no state but its parameters'."""
+def has_standard_form(node: Node) -> bool:
+    """Whether the node is an optimizer with a list of names, and with the state dict that torch's have.
+
+    It must have no state other than that of its parameters.
+    """
     if tag_of(node) != "optimizer" or len(node) < 5 or not _has_plain_keys(node[1]):
         return False
     parts: Any = _entries(node[1])
@@ -106,8 +117,10 @@ def has_torchs_form(node: Node) -> bool:
 
 
 def is_joined(node: Node) -> bool:
+    """Whether an optimizer of the standard form is keyed by name, as `join_optimizers` leaves it."""
     groups = _entries(node[1])["param_groups"][1]
-    return bool([key for group in groups for key in _entries(group)["params"][1]] == node[4] != [])
+    keys = [key for group in groups for key in _entries(group)["params"][1]]
+    return bool(keys and keys == node[4])
 
 
 def _has_plain_keys(node: Node) -> bool:

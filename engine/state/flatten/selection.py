@@ -1,4 +1,4 @@
-"""Which paths of a state a restore should touch."""
+"""Applies a restore's `only` and `skip` options to the paths of a state."""
 
 from collections.abc import Collection, Iterable
 from itertools import accumulate
@@ -12,46 +12,51 @@ Paths = str | Iterable[str] | None
 
 
 class Selection:
-    """A path such as "model" or "model.head" stands for itself and all below it."""
+    """The paths that a restore selects. A path such as "model.head" includes everything below it.
+
+    It tracks which of the given names have been seen, so that a misspelt one can be reported.
+    """
 
     def __init__(self, only: Paths = None, skip: Paths = None) -> None:
         self._only = None if only is None else _listed(only)
         self._skip = [] if skip is None else _listed(skip)
         self._unused = {*(self._only or ()), *self._skip}
         self._wanted, self._skipped = {*(self._only or ())}, {*self._skip}
-        self._leading_there = {outer for name in self._wanted for outer in _and_above(name)}
+        self._ancestors = {outer for name in self._wanted for outer in _with_ancestors(name)}
         self.has_only = only is not None
         self.is_everything = not self.has_only and not self._skip
 
     def touches(self, path: str) -> bool:
-        """Whether anything at or below `path` is selected."""
+        """Whether anything at or below `path` is selected. The names that match it count as seen."""
         if self.is_everything:
             return True
-        self._unused.difference_update(_and_above(path))
+        self._unused.difference_update(_with_ancestors(path))
         if self._wants(path) and not self._skips(path):
             return True
-        self.pass_over(path)
+        self.ignore_below(path)
         return False
 
     def would_touch(self, path: str) -> bool:
-        """For a path as it was saved, and without counting as a use of any name."""
+        """Like `touches`, but accepts a path that has wrappers' names, and counts nothing as seen."""
         forms = path, without_wrappers(path)
         return any(map(self._wants, forms)) and not any(map(self._skips, forms))
 
-    def leaving(self, paths: Collection[str]) -> "Selection":
-        """The same, but skipping these too. What `only` names within them is not missed."""
+    def skipping(self, paths: Collection[str]) -> "Selection":
+        """Returns a selection that also skips `paths`. Names at or below them count as seen."""
         selection = Selection(self._only, [*self._skip, *paths])
-        selection._unused -= {
-            name for name in selection._unused if any(_within(name, path) for path in paths)
-        }
+        selection._unused = {n for n in selection._unused if not any(_within(n, path) for path in paths)}
         return selection
 
-    def pass_over(self, path: str) -> None:
-        """Nothing below `path` will be visited, so what `skip` names there cannot be checked."""
+    def ignore_below(self, path: str) -> None:
+        """Counts the skipped names below `path` as seen, because nothing there will be visited."""
         self._unused -= {name for name in self._skip if _within(name, path)}
 
     def paths_in_module(self, keys: Collection[Any], path: str) -> dict[Any, str]:
-        """So that "model.head" names the same weights before and after the model is compiled."""
+        """Returns the path of each key of the module at `path`.
+
+        Wrappers' names are left out unless the selection uses them, so that "model.head" selects the same
+        weights before and after the model is compiled.
+        """
         names = [name[len(path) :] for name in (*(self._only or ()), *self._skip) if _within(name, path)]
         if names and all(WRAPPERS.isdisjoint(name.split(".")) for name in names):
             bare = {key: join(path, without_wrappers(key)) for key in keys}
@@ -61,14 +66,17 @@ class Selection:
         return {key: f"{prefix}{key}" for key in keys}
 
     def _wants(self, path: str) -> bool:
-        is_within = not self._wanted.isdisjoint(_and_above(path))
-        return self._only is None or is_within or path in self._leading_there
+        is_within = not self._wanted.isdisjoint(_with_ancestors(path))
+        return self._only is None or is_within or path in self._ancestors
 
     def _skips(self, path: str) -> bool:
-        return not self._skipped.isdisjoint(_and_above(path))
+        return not self._skipped.isdisjoint(_with_ancestors(path))
 
     def require_all_used(self) -> None:
-        """A misspelt name would otherwise restore too much or nothing, in silence."""
+        """Raises for a name that matched nothing.
+
+        A misspelt one would silently restore too much or too little.
+        """
         if unknown := sorted(self._unused):
             raise UsageError(f"neither the state nor the checkpoint has {', '.join(map(repr, unknown))}")
 
@@ -79,7 +87,7 @@ def _listed(paths: str | Iterable[str]) -> list[str]:
     return [paths] if isinstance(paths, str) else [str(path) for path in paths]
 
 
-def _and_above(path: str) -> list[str]:
+def _with_ancestors(path: str) -> list[str]:
     return list(accumulate(path.split("."), "{}.{}".format))
 
 

@@ -1,6 +1,7 @@
-"""Sparse and quantized tensors, taken apart into ordinary ones and put together again."""
+"""The converter for sparse and quantized tensors, which stores them as several ordinary tensors."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,27 +11,26 @@ from tierctl.engine.state.flatten.converters import Converter, by_name, torch_dt
 from tierctl.tiers.format.record import is_shape
 
 QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
-"""Tensors of these are packed, and never lie in a part as they are."""
+"""The quantized dtypes. A part holds such a tensor as bytes and scales, never under its own dtype."""
 
 _MOST_IN_A_BYTE = 4
 _COO = str(torch.sparse_coo)
 _COMPRESSED = {
-    str(layout): (layout, compressed, plain)
-    for layout, compressed, plain in [
-        (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
-        (torch.sparse_bsr, Tensor.crow_indices, Tensor.col_indices),
-        (torch.sparse_csc, Tensor.ccol_indices, Tensor.row_indices),
-        (torch.sparse_bsc, Tensor.ccol_indices, Tensor.row_indices),
-    ]
+    "torch.sparse_csr": (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
+    "torch.sparse_bsr": (torch.sparse_bsr, Tensor.crow_indices, Tensor.col_indices),
+    "torch.sparse_csc": (torch.sparse_csc, Tensor.ccol_indices, Tensor.row_indices),
+    "torch.sparse_bsc": (torch.sparse_bsc, Tensor.ccol_indices, Tensor.row_indices),
 }
+"""Each compressed layout by its stored name, with the methods that return its two kinds of indices."""
 
 
 def traits(tensor: Tensor) -> list[Any]:
+    """Returns the layout, dtype and shape, which a live tensor must share with the saved one."""
     return [str(tensor.layout), str(tensor.dtype), list(tensor.shape)]
 
 
 def make_room(live: Tensor, value: Any) -> None:
-    """`copy_` wants a compressed tensor to have as many stored elements as its source already."""
+    """Resizes a compressed tensor for `copy_`, which needs as many stored elements as `value` has."""
     if str(live.layout) in _COMPRESSED and value is not live:
         with torch.no_grad():
             live.resize_as_sparse_(value.to(live.device))
@@ -76,10 +76,10 @@ def _decode(parts: dict[str, Any], layout: str, dtype: str, shape: list[int]) ->
 
 
 def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[int]) -> Tensor:
-    """Indices out of bounds would crash a later kernel, so torch checks them.
+    """Rebuilds a compressed sparse tensor, after torch has checked its indices.
 
-    It also wants each row sorted, which scipy's matrices and its own products need not be, and so it
-    gets a sorted copy to check.
+    An index out of bounds would crash a later kernel. torch's check also requires sorted rows, which scipy's
+    matrices and torch's own products may lack, so it is given a sorted copy.
     """
     compressed, indices, values = parts["compressed"], parts["indices"], parts["values"]
     in_order = indices
@@ -87,10 +87,9 @@ def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[
         positions = torch.arange(indices.shape[-1], device=indices.device).expand_as(indices).contiguous()
         rows = torch.searchsorted(compressed.long(), positions, right=True)
         in_order = indices.gather(-1, (rows * max(shape) + indices).argsort(-1))
-    torch.sparse_compressed_tensor(compressed, in_order, values, shape, layout=layout, check_invariants=True)
-    return torch.sparse_compressed_tensor(
-        compressed, indices, values, shape, layout=layout, check_invariants=False
-    )
+    build = partial(torch.sparse_compressed_tensor, layout=layout)
+    build(compressed, in_order, values, shape, check_invariants=True)
+    return build(compressed, indices, values, shape, check_invariants=False)
 
 
 def _decode_quantized(parts: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:

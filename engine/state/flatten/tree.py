@@ -1,4 +1,4 @@
-"""Takes a state apart into a tree of JSON and a list of tensors. `tiers/record.py` lists the nodes."""
+"""Splits a state into a tree of JSON and a list of tensors. `tiers/format/record.py` lists the nodes."""
 
 import math
 from collections import OrderedDict
@@ -13,14 +13,13 @@ from torch import Tensor, strided
 from torch.nn.parameter import Parameter, is_lazy
 
 from tierctl.engine.state.flatten import deepspeed
+from tierctl.engine.state.flatten.adapters import Adapter, adapt
 from tierctl.engine.state.flatten.converters import Converter, converter_for, describe_dtype, is_registered
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.names import Members, names_of
-from tierctl.engine.state.flatten.rng import RNG, Generator, adapt_generator
+from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
-from tierctl.engine.state.flatten.swa import adapt_swa
 from tierctl.engine.state.flatten.wrappers import wrapped_parts
-from tierctl.engine.state.flatten.zero import ZeroShard, adapt_zero
 from tierctl.engine.state.shards.spec import is_dtensor, local_of
 from tierctl.errors import Unsupported, UsageError
 from tierctl.tiers.format.limits import MAX_DEPTH
@@ -38,20 +37,22 @@ _LARGEST_INT = 1 << 256
 
 
 def join(path: str, key: object) -> str:
+    """Returns the path of `key` inside the value at `path`."""
     return f"{path}.{key}" if path else str(key)
 
 
 def tag_of(node: Node) -> str | None:
-    """Of a node that was read from a record."""
+    """Returns the tag of a node that was read from a record, or None for a scalar."""
     return node[0] if isinstance(node, list) else None
 
 
 def state_of(node: Node) -> Node:
+    """Returns the node of an object's state dict, and any other node as it is."""
     return node[1] if tag_of(node) in OBJECTS else node
 
 
 def is_plain(node: Node) -> bool:
-    """Whether it holds neither tensors nor objects."""
+    """Whether the node holds neither tensors nor objects."""
     tag = tag_of(node)
     if tag == "custom":
         return is_plain(node[2])
@@ -61,16 +62,14 @@ def is_plain(node: Node) -> bool:
 
 
 def as_stateful(value: Any) -> Any:
-    """`value` as something with `state_dict` and `load_state_dict`, or None."""
+    """Returns `value` as something with `state_dict` and `load_state_dict`, or None."""
     if type(value) in _BUILT_IN or isinstance(value, type) or is_registered(type(value)):
         return None
-    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-        return adapt_zero(value) or adapt_swa(value) or value
-    return adapt_generator(value)
+    return adapt(value)
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """What the containers of a live value hold. Objects are not looked into."""
+    """Yields the values inside the containers of a live value. It does not look inside objects."""
     converter = converter_for(value)
     if converter and converter.is_container:
         value = converter.encode(value)
@@ -86,12 +85,12 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def is_trainable(tensor: Tensor) -> bool:
-    """Whether an optimizer may hold on to this very object."""
+    """Whether an optimizer may hold a reference to this tensor, so that it must not be replaced."""
     return isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Not on the meta device, nor after its storage was freed: its address is then its mere offset."""
+    """False for a tensor on the meta device or with a freed storage, whose address is only its offset."""
     return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
@@ -109,7 +108,10 @@ def require_mapping(state: object) -> None:
 
 
 class FlatState:
-    """The tree shares nothing that could change with the state; the tensors are the state's own."""
+    """A state, split into `tree`, `tensors` and their `paths`, with the objects that were found in it.
+
+    The tree shares no mutable value with the state. The tensors are the state's own, not copies.
+    """
 
     @collector_paused()
     def __init__(self, state: Mapping[Any, Any]) -> None:
@@ -118,30 +120,31 @@ class FlatState:
         self.paths: list[str] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.unsplit_optimizers: dict[torch.optim.Optimizer, Node] = {}
-        """With their nodes, and without those that are a rank's shard of one."""
+        """The node of each optimizer, except those that are one rank's shard of a ZeRO optimizer."""
         self.modules: dict[str, torch.nn.Module] = {}
         self.objects: list[Any] = []
-        """Those with a `state_dict` that are neither modules nor optimizers."""
+        """The objects with a `state_dict` that are neither modules nor optimizers."""
         self.wrapped: dict[str, bool] = {}
-        """For each submodule named `module`, whether that name is DDP's doing."""
+        """For each submodule named `module`, whether DDP added that name."""
         self.dtensors: dict[int, Any] = {}
-        """By the index of their local tensors."""
+        """The DTensors, by the index of their local tensors in `tensors`."""
         self.members = Members()
-        """Those of `modules`."""
+        """The submodules and parameters of `modules`."""
         self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
-        _refuse(deepspeed.refusal_of_modules(self.members))
-        _refuse(deepspeed.refusal_of_weights(zip(self.paths, self._whole_tensors(), strict=True)))
+        deepspeed.reject_modules(self.members, Unsupported)
+        deepspeed.reject_empty_weights(zip(self.paths, self._whole_tensors(), strict=True), Unsupported)
         known = self.members.names_by_id() if self._optimizer_nodes else {}
         for node, parameters in self._optimizer_nodes:
             if any(names := names_of(parameters, known, self._whole_tensors(), self.paths)):
                 node.append(names)
 
     def _whole_tensors(self) -> Iterator[Tensor]:
-        """`tensors`, with each DTensor in place of its local tensor."""
+        """Yields `tensors`, with each DTensor in place of its local tensor."""
         return (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
+        """Returns the node of `value`, and collects its tensors."""
         if _is_json(value):
             return value
         kind = type(value)
@@ -153,9 +156,7 @@ class FlatState:
             children = self._children(value.items(), path, depth)
             return "ordered", self._keys(value, path, depth), children, self._versions(value, path, depth)
         if kind is list or kind is tuple:
-            nodes = (
-                list(value) if _are_whole_numbers(value) else self._children(enumerate(value), path, depth)
-            )
+            nodes = list(value) if _are_json_ints(value) else self._children(enumerate(value), path, depth)
             return kind.__name__, nodes
         if isinstance(value, Tensor) and not is_registered(kind):
             return self._tensor(value, path, depth)
@@ -172,7 +173,7 @@ class FlatState:
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
         keys = list(mapping)
-        if _AS_IS.issuperset(map(type, keys)) or _are_whole_numbers(keys):
+        if _AS_IS.issuperset(map(type, keys)) or _are_json_ints(keys):
             return keys
         return [key if _is_json(key) else self._key(key, path, depth) for key in keys]
 
@@ -184,13 +185,16 @@ class FlatState:
         return node
 
     def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
-        """The stall of a state with many small tensors is spent in this loop."""
+        """Returns the nodes of a container's items.
+
+        A state of many small tensors spends its stall in this loop, so the usual cases are inlined.
+        """
         prefix = f"{path}." if path else ""
         tensors, paths = self.tensors, self.paths
         nodes: list[Node] = []
         for key, value in items:
             kind = type(value)
-            # `is_dense` and `_tensor_node`, written out for the usual tensor.
+            # This is `is_dense` and `_tensor_node`, inlined.
             if kind is Tensor and not (
                 value.layout is not strided or value.is_quantized or value.is_nested or value.requires_grad
             ):
@@ -208,7 +212,10 @@ class FlatState:
         return nodes
 
     def _versions(self, mapping: OrderedDict[Any, Any], path: str, depth: int) -> Node:
-        """A module reads its state by these. Nearly always they are one number each."""
+        """Returns the node of a state dict's `_metadata`, which a module needs to load the state.
+
+        Nearly every entry is a single version number, and is stored as that number.
+        """
         metadata = getattr(mapping, "_metadata", None)
         if metadata is None:
             return None
@@ -227,7 +234,7 @@ class FlatState:
         if is_lazy(tensor):
             raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
         if kind is Parameter:
-            _refuse(deepspeed.refusal_of_parameter(tensor, path))
+            deepspeed.reject_parameter(tensor, path, Unsupported)
         if is_dtensor(tensor):
             index = len(self.tensors)
             if self._tensor(local_of(tensor), path, depth)[0] not in TENSORS:
@@ -252,35 +259,37 @@ class FlatState:
         return "array", index, self._node(dtype, path, depth + 1), array.shape
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
-        _refuse(deepspeed.refusal_of_object(stateful, path))
+        deepspeed.reject_optimizer(stateful, path, Unsupported)
         try:
             state = stateful.state_dict()
         except Exception as error:
-            raise Unsupported(f"{path} cannot show its state: {type(error).__name__}: {error}") from error
+            raise Unsupported(f"{path} failed in state_dict(): {type(error).__name__}: {error}") from error
         node = self._node(state, path, depth + 1)
-        if isinstance(stateful, Generator):
-            return "generator", node, stateful.kind
-        if isinstance(stateful, ZeroShard):
-            self.unsplit_optimizers.popitem()
-            return "object", node, "zero"
+        if type(stateful) is Adapter:
+            if stateful.is_zero:
+                self.unsplit_optimizers.popitem()  # The inner optimizer, which was added just now.
+                return "object", node, "zero"
+            return ("generator", node, stateful.generator) if stateful.generator else ("object", node)
         if isinstance(stateful, torch.nn.Module):
             self.modules[path] = stateful
             self.members.add(stateful, path)
-            self.wrapped |= {
-                join(path, name): is_so for name, is_so in wrapped_parts(stateful, state).items()
-            }
+            self.wrapped |= {join(path, key): flag for key, flag in wrapped_parts(stateful, state).items()}
         elif not isinstance(stateful, torch.optim.Optimizer):
             self.objects.append(stateful)
-        if not isinstance(stateful, torch.optim.Optimizer):
-            return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
-        self.optimizers.append(stateful)
-        parameters = parameters_of(stateful)
+        if isinstance(stateful, torch.optim.Optimizer):
+            return self._optimizer(stateful, node)
+        return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, state: Node) -> Node:
+        """Returns an optimizer's node. The constructor appends the parameters' names once all are known."""
+        parameters = parameters_of(optimizer)
         shapes = [p.shape if type(p) is Parameter or not is_lazy(p) else None for p in parameters]
         distinct: dict[torch.Size | None, torch.Size | None] = {}
         shapes = list(map(distinct.setdefault, shapes, shapes))  # Fewer objects for the garbage collector.
-        self.unsplit_optimizers[stateful] = ["optimizer", node, shapes, type(stateful).__name__]
-        self._optimizer_nodes.append((self.unsplit_optimizers[stateful], parameters))
-        return self.unsplit_optimizers[stateful]
+        node = self.unsplit_optimizers[optimizer] = ["optimizer", state, shapes, type(optimizer).__name__]
+        self.optimizers.append(optimizer)
+        self._optimizer_nodes.append((node, parameters))
+        return node
 
     def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
         try:
@@ -290,11 +299,6 @@ class FlatState:
         return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
 
 
-def _refuse(refusal: str | None) -> None:
-    if refusal:
-        raise Unsupported(refusal)
-
-
 def _is_json(value: Any) -> bool:
     kind = type(value)
     if kind is int:
@@ -302,14 +306,14 @@ def _is_json(value: Any) -> bool:
     return kind in _AS_IS or (kind is float and math.isfinite(value))
 
 
-def _are_whole_numbers(values: Sequence[Any]) -> bool:
-    """Whether all are whole numbers that JSON has, as those of an optimizer's parameters are."""
+def _are_json_ints(values: Sequence[Any]) -> bool:
+    """Whether all values are integers that are stored as they are, like an optimizer's parameter numbers."""
     return {*map(type, values)} == {int} and min(values) > -_LARGEST_INT and max(values) < _LARGEST_INT
 
 
 @cache
 def _plain_tensor_node(index: int) -> Node:
-    """Shared between saves: that many new tuples would set off the garbage collector in each stall."""
+    """Is cached, because a new tuple for each tensor would trigger the garbage collector in every save."""
     return "tensor", index
 
 
@@ -320,7 +324,7 @@ def _tensor_node(tensor: Tensor, index: int) -> Node:
 
 
 def array_bytes(array: np.ndarray[Any, Any]) -> Tensor:
-    """The memory of a contiguous, writable array, as a tensor of bytes."""
+    """Returns the memory of a contiguous, writable array as a tensor of bytes."""
     if not array.nbytes:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.from_numpy(array.reshape(-1).view(np.uint8))

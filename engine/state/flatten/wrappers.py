@@ -1,4 +1,4 @@
-"""The names that wrappers such as DDP add to keys, and how to tell them from a submodule's real name."""
+"""Recognizes the names that wrappers such as DDP add to the keys of a state dict."""
 
 from typing import Any
 
@@ -6,20 +6,22 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
-"""What torch.compile, DDP and activation checkpointing add to a key."""
+"""The names that torch.compile, DDP and activation checkpointing add to a key."""
 
 
 def without_wrappers(key: object) -> str:
-    if "mod" not in (text := str(key)).removeprefix("model"):  # Every wrapper's name has it.
+    """Returns `key` without any wrapper's name, such as "model.head" for "model._orig_mod.head"."""
+    # A shortcut: every wrapper's name contains "mod".
+    if "mod" not in (text := str(key)).removeprefix("model"):
         return text
     *modules, leaf = text.split(".")
     return ".".join([*(name for name in modules if name not in WRAPPERS), leaf])
 
 
 def wrapped_parts(module: Module, state: Any) -> dict[str, bool]:
-    """For the path of each submodule named `module`, whether its parent is a mere wrapper.
+    """Maps the path of each submodule named `module` to whether its parent is a DDP or DataParallel wrapper.
 
-    `state` is its state dict, which lists the submodules and so spares most models the walk.
+    `state` is the module's state dict. Its metadata lists the submodules, so most models need no walk.
     """
     if "module\n" not in "\n".join([*map(str, getattr(state, "_metadata", None) or ()), ""]):
         return {}

@@ -6,17 +6,15 @@ from typing import Any
 from torch.nn import Module
 
 _SETTINGS = ".quant_state.bitsandbytes__"
-"""In the key of a weight's settings: JSON in a tensor, whose length depends on the weight's values."""
+"""Occurs in the key of a weight's settings. They are JSON in a tensor, whose length depends on the values."""
 
 
 def quantization_keys(keys: Collection[Any]) -> dict[str, str]:
-    """For each key that holds a part of a 4-bit weight's quantization state, the key of that weight."""
+    """Maps each key that holds a part of a 4-bit weight's quantization state to that weight's key."""
     weights = {key.partition(_SETTINGS)[0] for key in keys if type(key) is str and _SETTINGS in key}
     if not weights:
         return {}
-    owners = {
-        key: key.partition(_SETTINGS)[0] if _SETTINGS in key else key.rpartition(".")[0] for key in keys
-    }
+    owners = {k: k.partition(_SETTINGS)[0] if _SETTINGS in k else k.rpartition(".")[0] for k in keys}
     return {key: weight for key, weight in owners.items() if weight in weights}
 
 
@@ -29,7 +27,5 @@ def load_quantization(module: Module, state: Mapping[str, Any]) -> None:
         live = parameter.quant_state
         loaded = type(live).from_dict(saved, parameter.device)
         if loaded.shape != live.shape:
-            raise ValueError(
-                f"{name} has shape {list(loaded.shape)} in the checkpoint and {list(live.shape)} here"
-            )
+            raise ValueError(f"{name} has shape {[*loaded.shape]} in the checkpoint and {[*live.shape]} here")
         vars(live).update(vars(loaded))  # In place, since the layer holds the same object.

@@ -1,12 +1,12 @@
-"""Has each tensor that several ranks want read by one of them, and sent to the others.
+"""Lets one rank read each replicated tensor and broadcast it to the other ranks that need it.
 
-A restore is in the foreground, so this uses the training's own groups, and their fast links.
+Training waits during a restore, so this uses the training's own process groups and their fast links.
 """
 
-import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -23,135 +23,141 @@ from tierctl.engine.state.shards.spec import ReplicaGroup
 from tierctl.errors import RankFailed
 
 _BUCKET = 32 << 20
-_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
+
+Proposal = dict[str, list[int]]
+"""For each replica group of one rank: its size, and a digest of the tensors that the rank needs in it."""
 
 
-class _GivenUp(Exception):
-    """Another rank has failed, and it is for that one to say why."""
+class _OtherRankFailed(Exception):
+    """Ends this rank's broadcasts. The rank that failed reports the cause."""
 
 
 class Broadcasts:
-    def __init__(self, wants: Sequence[ReadRequest], ranks: RankGroup) -> None:
-        self._ranks = ranks
-        self._wants = wants
-        self._lists: dict[str, tuple[ReplicaGroup, list[ReadRequest]]] = {}
-        everyone = (
-            ReplicaGroup(range(ranks.size), [dist.group.WORLD])
-            if ranks.size > 1 and dist.is_initialized()
-            else None
-        )
-        for want in sorted(wants, key=lambda want: want.stored.number) if everyone else ():
-            team = want.sharding.replicas if want.sharding else everyone
-            if want.stored.common and team and len(team.ranks) > 1:
-                self._lists.setdefault(team.name, (team, []))[1].append(want)
+    """One rank's broadcasts. Ranks exchange their `proposal`, `accept` the matching groups, and `run`."""
 
-    def proposal(self) -> dict[str, list[int]]:
-        """For each team, its size and a digest of what this rank wants with it."""
+    def __init__(self, requests: list[ReadRequest], ranks: RankGroup) -> None:
+        self._ranks = ranks
+        self._requests = requests
+        self._by_group: dict[str, tuple[ReplicaGroup, list[ReadRequest]]] = {}
+        if ranks.size == 1 or not dist.is_initialized():
+            return
+        everyone = ReplicaGroup(range(ranks.size), [dist.group.WORLD])
+        for request in sorted(requests, key=lambda request: request.stored.number):
+            replicas = request.sharding.replicas if request.sharding else everyone
+            if request.stored.common and len(replicas.ranks) > 1:
+                self._by_group.setdefault(replicas.name, (replicas, []))[1].append(request)
+
+    def proposal(self) -> Proposal:
         return {
-            name: [len(team.ranks), crc32c(ascii([*map(_identity, wants)]).encode())]
-            for name, (team, wants) in self._lists.items()
+            name: [len(replicas.ranks), crc32c(ascii([*map(_identity, requests)]).encode())]
+            for name, (replicas, requests) in self._by_group.items()
         }
 
-    def accept(self, agreed: Collection[str]) -> list[ReadRequest]:
-        """Returns what this rank is to read itself."""
-        self._lists = {name: entry for name, entry in self._lists.items() if name in agreed}
-        shares = ((team.ranks[turn], wants) for team, turn, wants in self._shares())
-        others = {id(want) for rank, wants in shares if rank != self._ranks.rank for want in wants}
-        return [want for want in self._wants if id(want) not in others]
+    def accept(self, groups: Collection[str]) -> list[ReadRequest]:
+        """Limits the broadcasts to these groups. Returns the requests that this rank must read itself."""
+        self._by_group = {name: entry for name, entry in self._by_group.items() if name in groups}
+        shares = ((replicas.ranks[position], share) for replicas, position, share in self._shares())
+        others = {id(request) for rank, share in shares if rank != self._ranks.rank for request in share}
+        return [request for request in self._requests if id(request) not in others]
 
     def run(self) -> None:
-        if self._lists:  # A rank that read nothing itself would wait for its GPU without a timeout.
+        """Sends the tensors that this rank has read, and receives the others."""
+        if self._by_group:  # Otherwise a rank that read nothing would wait for its GPU without a timeout.
             gpu.accelerators.wait_until_idle(device for device in self._devices if device.type != "cpu")
-        try:
-            for team, turn, wants in self._shares():
-                for bucket in _buckets([want.tensor for want in wants]):
-                    self._send(team, turn, bucket)
-        except _GivenUp:
-            pass
+        with suppress(_OtherRankFailed):
+            for replicas, position, requests in self._shares():
+                for bucket in _buckets([request.tensor for request in requests]):
+                    self._send(replicas, position, bucket)
 
     @cached_property
     def _devices(self) -> list[torch.device]:
-        return list(dict.fromkeys(want.tensor.device for want in self._wants))
+        return list(dict.fromkeys(request.tensor.device for request in self._requests))
 
     def _shares(self) -> Iterator[tuple[ReplicaGroup, int, list[ReadRequest]]]:
-        """In an order that all ranks keep, since one that waits in a group holds up its other groups."""
-        for team, wants in sorted(self._lists.values(), key=lambda entry: entry[1][0].stored.name):
-            by_turn = defaultdict(list)
-            for want, turn in zip(
-                wants, spread([w.tensor.nbytes for w in wants], len(team.ranks)), strict=True
-            ):
-                by_turn[turn].append(want)
-            yield from ((team, turn, share) for turn, share in by_turn.items())
+        """Yields a group, a position among its ranks, and the requests that the rank there reads.
 
-    def _send(self, team: ReplicaGroup, turn: int, tensors: list[Tensor]) -> None:
-        """Along one group after the other, each time among those that have a rank with the bytes."""
-        mine, after = team.ranks.index(self._ranks.rank), len(team.ranks)
-        device = _device_for(team.groups[0], tensors[0], self._devices)
+        All ranks use the same order, since a rank that waits in one group blocks its other groups.
+        """
+        for replicas, requests in sorted(self._by_group.values(), key=lambda entry: entry[1][0].stored.name):
+            positions = spread([request.tensor.nbytes for request in requests], len(replicas.ranks))
+            shares = defaultdict(list)
+            for request, position in zip(requests, positions, strict=True):
+                shares[position].append(request)
+            yield from ((replicas, position, share) for position, share in shares.items())
+
+    def _send(self, replicas: ReplicaGroup, position: int, tensors: list[Tensor]) -> None:
+        """Broadcasts the tensors from the rank at `position`, along one axis of the mesh after another.
+
+        Along each axis, only those process groups take part in which some rank has the bytes already.
+        """
+        mine = replicas.ranks.index(self._ranks.rank)
+        sizes = [tensor.nbytes for tensor in tensors]
+        device = _device_for(replicas.groups[0], tensors[0], self._devices)
         in_place = len(tensors) == 1 and tensors[0].is_contiguous() and tensors[0].device == device
+        needs_buffer = not (in_place or mine == position)
         with torch.inference_mode():
-            if in_place or mine == turn:
+            if needs_buffer:
+                data = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+            else:
                 pieces = [tensor.contiguous().reshape(-1).view(torch.uint8).to(device) for tensor in tensors]
                 data = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-            else:
-                data = torch.empty(sum(tensor.nbytes for tensor in tensors), dtype=torch.uint8, device=device)
-            for group in team.groups:
-                before, after = after, after // group.size()
-                if mine % after == turn % after:
-                    source = team.ranks[mine - mine % before + turn % before]
-                    self._finish(dist.broadcast(data, source, group, async_op=True), source)
-            if not (in_place or mine == turn):
-                for tensor, piece in zip(
-                    tensors, data.split([tensor.nbytes for tensor in tensors]), strict=True
-                ):
+            stride = len(replicas.ranks)
+            for group in replicas.groups:
+                outer, stride = stride, stride // group.size()
+                if mine % stride == position % stride:
+                    source = replicas.ranks[mine - mine % outer + position % outer]
+                    self._wait(dist.broadcast(data, source, group, async_op=True), source)
+            if needs_buffer:
+                for tensor, piece in zip(tensors, data.split(sizes), strict=True):
                     aligned = piece.clone() if piece.storage_offset() % tensor.itemsize else piece
                     tensor.copy_(aligned.view(tensor.dtype).view(tensor.shape))
 
-    def _finish(self, work: Any, source: int) -> None:
-        began = looked = time.monotonic()
+    def _wait(self, work: Any, source: int) -> None:
+        """Waits for one broadcast, until it ends or times out, or another rank fails."""
+        began = polled = time.monotonic()
         while not work.is_completed():
-            if (now := time.monotonic()) - looked > _BETWEEN_LOOKS:
-                looked = now
+            if (now := time.monotonic()) - polled > _POLL_SECONDS:
+                polled = now
                 if self._ranks.is_failing():
-                    raise _GivenUp
+                    raise _OtherRankFailed
                 if now - began > self._ranks.timeout:
-                    raise RankFailed(
-                        f"the tensors that rank {source} has read did not come in {now - began:.0f} s"
-                    )
+                    raise RankFailed(f"rank {source} did not send its tensors in {now - began:.0f} s")
             time.sleep(min(0.002, (now - began) / 10))
         work.wait()
 
 
-def agreed_teams(proposals: list[dict[str, list[int]]]) -> list[str]:
-    """Those whose ranks all want the same. In the others, each reads for itself."""
-    counts: dict[tuple[str, int, int], int] = defaultdict(int)
-    for proposal in proposals:
-        for name, (size, digest) in proposal.items():
-            counts[name, size, digest] += 1
+def matching_groups(proposals: list[Proposal]) -> list[str]:
+    """Returns the groups whose ranks all need the same tensors. In the others, each rank reads its own."""
+    counts = Counter((name, size, digest) for each in proposals for name, (size, digest) in each.items())
     return [name for (name, size, _), count in counts.items() if count == size]
 
 
-def _identity(want: ReadRequest) -> tuple[object, ...]:
-    """A name alone is not enough: each stage of a pipeline has an "optim.state.0" of its own."""
-    stored = want.stored
-    return stored[:3], stored.sharding or stored.part, want.box, want.tensor.device.type
+def _identity(request: ReadRequest) -> tuple[object, ...]:
+    """Identifies what a request reads. A name is not enough: each pipeline stage has an "optim.state.0"."""
+    stored = request.stored
+    return stored[:3], stored.sharding or stored.part, request.box, request.tensor.device.type
 
 
 def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket, room = list[Tensor](), math.inf
+    """Groups small tensors into buckets that are sent together. A large tensor gets a bucket of its own."""
+    bucket, used = list[Tensor](), 0
     for tensor in tensors:
-        if bucket and (tensor.nbytes > room or tensor.nbytes > _BUCKET // 8):
+        size = tensor.nbytes if tensor.nbytes <= _BUCKET // 8 else _BUCKET + 1
+        if bucket and used + size > _BUCKET:
             yield bucket
-            bucket = []
-        room = (room if bucket else _BUCKET) - tensor.nbytes if tensor.nbytes <= _BUCKET // 8 else -1
+            bucket, used = [], 0
         bucket.append(tensor)
+        used += size
     yield bucket
 
 
 def _device_for(group: Any, tensor: Tensor, devices: Sequence[torch.device]) -> torch.device:
-    """The tensor's own if the backend can send from there. NCCL cannot from the host.
+    """Returns the device to broadcast from: the tensor's own if the backend supports it.
 
-    `devices` are those of the tensors being restored. The current device is the last resort: it is 0 on
-    every rank until `set_device` is called, and NCCL refuses two ranks on one GPU.
+    NCCL cannot send from the host. `devices` are those of the tensors being restored. The current device is
+    the last resort: it is 0 on every rank until `set_device` is called, and NCCL refuses two ranks on one
+    GPU.
     """
     kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     if tensor.device.type in kinds:

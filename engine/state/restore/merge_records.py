@@ -1,16 +1,18 @@
-"""Merges the trees of many parts into one, and notes where they differed.
+"""Merges the trees of many parts into one, and notes where the ranks differed.
 
-In a summary, a tensor's node has a dict in place of its index, so that summaries merge in any grouping.
+In a merged tree, a tensor's node has a dict in place of its index, so trees can be merged in any grouping.
+The dict has the fields of `Stored`, and either a digest or, for a sharded tensor, one sum of digests for each
+scope.
 """
 
 import hashlib
-import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
-from tierctl.engine.state.flatten.pipeline_optimizers import are_of_stages, joined
+from tierctl.engine.state.flatten.pipeline_optimizers import are_pipeline_stages, join_optimizers
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -30,11 +32,14 @@ _WITH_INDEX = (*TENSORS, "array")
 
 @dataclass
 class Summary:
+    """The records of one or more parts, merged. Its fields are JSON, so that ranks can exchange them."""
+
     tree: Node
-    """Where the parts differed, it has the first one's value."""
+    """Where the parts differed, it has the first part's value."""
     boxes: dict[str, list[list[Any]]]
+    """For each sharding: the number of a part, and the start and size of its region."""
     differing: dict[str, bool] = field(default_factory=dict)
-    """For each such path, whether it is a tierctl.RNG."""
+    """The paths at which the parts differed, each with whether it is a tierctl.RNG."""
     optional: dict[str, None] = field(default_factory=dict)
     """The paths that only some parts have, as with the stages of a pipeline."""
     unequal: dict[str, None] = field(default_factory=dict)
@@ -46,21 +51,21 @@ class Summary:
 
         def describe(index: int) -> dict[str, Any]:
             stored = part.table[index]
-            found: dict[str, Any] = {
-                "stored": [stored.name, dtype_name(stored.dtype), list(stored.shape), *stored[3:8]]
-            }
-            found["stored"].append(None if stored.strides is None else list(stored.strides))
+            strides = None if stored.strides is None else list(stored.strides)
+            fields = [stored.name, dtype_name(stored.dtype), list(stored.shape), *stored[3:8], strides]
             digest = digests.get(stored.number)
             if stored.sharding is None:
-                return found | {"digest": None if stored.number in buffers else digest}
+                return {"stored": fields, "digest": None if stored.number in buffers else digest}
             piece = repr((part.boxes[stored.sharding].start, digest)).encode()
             term = int(hashlib.sha256(piece).hexdigest()[:12], 16) if digest is not None else 0
-            return found | {"sums": {json.loads(stored.sharding)[1]: term}, "unequal": not stored.common}
+            return {"stored": fields, "sums": {stored.scope: term}, "unequal": not stored.common}
 
         boxes = {key: [[part.number, *map(list, box)]] for key, box in part.boxes.items() if box.volume}
-        return cls(_with_tensors(part.record.tree, describe), boxes, unequal=dict.fromkeys(part.unequal))
+        unequal = dict.fromkeys(part.table[index].name for index in part.record.unequal)
+        return cls(_with_tensors(part.record.tree, describe), boxes, unequal=unequal)
 
     def absorb(self, later: "Summary") -> "Summary":
+        """Merges the records of later parts into this one, and returns it."""
         self.tree = self._merge(self.tree, later.tree, "")
         for key, boxes in later.boxes.items():
             self.boxes.setdefault(key, []).extend(boxes)
@@ -69,20 +74,12 @@ class Summary:
         self.unequal |= later.unequal
         return self
 
-    def condensed(self) -> "Summary":
-        """With each region once, though many replicas had it."""
-        for key, boxes in self.boxes.items():
-            self.boxes[key] = list({repr(box[1:]): box for box in reversed(boxes)}.values())
-        return self
-
     @property
     def holders(self) -> Holders:
-        return {
-            key: [(part, Box(*map(tuple, box))) for part, *box in boxes] for key, boxes in self.boxes.items()
-        }
+        return {k: [(part, Box(*map(tuple, box))) for part, *box in boxes] for k, boxes in self.boxes.items()}
 
     def unequal_copies(self) -> list[str]:
-        """The sharded tensors that several scopes had, each with other values."""
+        """Returns the names of the sharded tensors that several scopes had, with different values."""
         found = []
 
         def check(tensor: dict[str, Any]) -> None:
@@ -93,7 +90,7 @@ class Summary:
         return found
 
     def as_table(self, *, common: bool) -> tuple[Node, list[Stored]]:
-        """For a matcher. `common` is whether every rank goes by this very tree."""
+        """Returns an ordinary tree and its table. `common` is whether every rank restores from this tree."""
         table: list[Stored] = []
         indices: dict[object, int] = {}
 
@@ -101,26 +98,15 @@ class Summary:
             name, dtype, shape, offset, size, on_host, part, sharding, strides = tensor["stored"]
             if (index := indices.setdefault((name, sharding or part), len(table))) == len(table):
                 is_common = common if sharding is None else not tensor["unequal"]
-                table.append(
-                    Stored(
-                        name,
-                        torch_dtype(dtype),
-                        tuple(shape),
-                        offset,
-                        size,
-                        on_host,
-                        part,
-                        sharding,
-                        is_common,
-                        index,
-                        None if strides is None else tuple(strides),
-                    )
-                )
+                strides = None if strides is None else tuple(strides)
+                form = name, torch_dtype(dtype), tuple(shape)
+                table.append(Stored(*form, offset, size, on_host, part, sharding, is_common, index, strides))
             return index
 
         return _with_tensors(self.tree, number), table
 
     def _merge(self, first: Node, second: Node, path: str) -> Node:
+        """Returns the merged node. Where the two differ, it notes the path and returns `first`."""
         tag = tag_of(first)
         if path in self.differing:
             return first
@@ -138,29 +124,29 @@ class Summary:
                 return first if repr(first) == repr(second) else self._differs(first, path)
             items = enumerate(zip(first[1], second[1], strict=True))
             return [tag, [self._merge(one, other, join(path, index)) for index, (one, other) in items]]
-        if are_of_stages(first, second):
+        if are_pipeline_stages(first, second):
             return self._join_stages(first, second, path)
         if tag in OBJECTS and first[2:] == second[2:]:
             return self._merge_objects(first, second, path)
         if tag == "custom" and [first[1], *first[3:]] == [second[1], *second[3:]]:
-            return [*first[:2], self._as_one(first[2], second[2], path, is_rng=False), *first[3:]]
+            return [*first[:2], self._merge_indivisible(first[2], second[2], path, is_rng=False), *first[3:]]
         return self._differs(first, path)
 
     def _merge_objects(self, first: Node, second: Node, path: str) -> Node:
         is_rng = first[0] == "object" and first[2:] == ["rng"]
         if first[2:] == ["zero"]:  # Each rank has a shard of its own.
             return self._differs(first, path)
-        if len(first) > 2:  # A part of a generator or an optimizer is of no use.
-            return [first[0], self._as_one(first[1], second[1], path, is_rng=is_rng), *first[2:]]
+        if len(first) > 2:  # A generator or an optimizer is restored whole or not at all.
+            return [first[0], self._merge_indivisible(first[1], second[1], path, is_rng=is_rng), *first[2:]]
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]
 
     def _join_stages(self, first: Node, second: Node, path: str) -> Node:
         inner = Summary(None, {})
-        whole = joined(first, second, lambda one, other: inner._merge(one, other, path))
+        whole = join_optimizers(first, second, lambda one, other: inner._merge(one, other, path))
         return self._differs(first, path) if whole is None or inner.differing or inner.optional else whole
 
-    def _as_one(self, first: Node, second: Node, path: str, *, is_rng: bool) -> Node:
-        """Any difference within is that of the whole."""
+    def _merge_indivisible(self, first: Node, second: Node, path: str, *, is_rng: bool) -> Node:
+        """Merges two nodes, and reports any difference inside them as a difference at `path`."""
         inner = Summary(None, {})
         merged = inner._merge(first, second, path)
         if inner.differing or inner.optional:
@@ -169,21 +155,19 @@ class Summary:
         return merged
 
     def _merge_mappings(self, first: Node, second: Node, path: str) -> Node:
-        ours, theirs = (
-            {repr(k): (k, v) for k, v in zip(*node[1:3], strict=True)} for node in (first, second)
-        )
-        merged = {}
-        for name, (key, value) in (
-            ours | {name: item for name, item in theirs.items() if name not in ours}
-        ).items():
+        """A key that only one has is optional, unless it is plain data below the top level."""
+        ours, theirs = _by_repr(first[1], first[2]), _by_repr(second[1], second[2])
+        keys, values = [], []
+        for name in ours | theirs:
+            key, value = ours.get(name) or theirs[name]
             if name in ours and name in theirs:
                 value = self._merge(value, theirs[name][1], join(path, key))
             elif path and is_plain(value):
                 return self._differs(first, path)
             else:
                 self.optional[join(path, key)] = None
-            merged[name] = key, value
-        keys, values = [key for key, _ in merged.values()], [value for _, value in merged.values()]
+            keys.append(key)
+            values.append(value)
         return [first[0], keys, values, *map(_merge_versions, first[3:], second[3:])]
 
     def _differs(self, first: Node, path: str) -> Node:
@@ -191,35 +175,35 @@ class Summary:
         return first
 
 
-def merged(summaries: Iterable[Summary]) -> Summary:
-    first = next(rest := iter(summaries))
-    for later in rest:
-        first.absorb(later)
-    return first.condensed()
+def merged(records: Iterable[Summary]) -> Summary:
+    """Merges records in order. The result lists each region once, however many replicas had it."""
+    result = reduce(Summary.absorb, records)
+    for key, boxes in result.boxes.items():
+        result.boxes[key] = list({repr(box[1:]): box for box in reversed(boxes)}.values())
+    return result
 
 
-def overlaid(own: Node, summary: Node) -> Node:
-    """A part's own tree, with the sharded tensors as the summary has them.
+def overlaid(own: Node, whole: Node) -> Node:
+    """Returns a part's own tree, with its sharded tensors replaced by those of the merged tree.
 
-    Only a rank whose shard is not empty can see that two of them are tied, and the first one's never is.
+    Only a rank whose shards are not empty can see that two tensors are tied. The first rank's never are, so
+    the merged tree has the ties.
     """
-    if tag_of(own) in _WITH_INDEX and tag_of(summary) == tag_of(own):
+    if tag_of(own) in _WITH_INDEX and tag_of(whole) == tag_of(own):
         sharding = own[1]["stored"][7]
-        is_shared = sharding and sharding == summary[1]["stored"][7]
-        return summary if is_shared and not (own[1]["unequal"] or summary[1]["unequal"]) else own
-    if tag_of(own) in MAPPINGS and tag_of(summary) in MAPPINGS:
-        others = dict(zip(map(repr, summary[1]), summary[2], strict=True))
-        return [
-            *own[:2],
-            [overlaid(v, others.get(repr(k))) for k, v in zip(*own[1:3], strict=True)],
-            *own[3:],
-        ]
-    if tag_of(own) in OBJECTS and tag_of(summary) in OBJECTS:
-        return [own[0], overlaid(own[1], summary[1]), *own[2:]]
+        is_shared = sharding and sharding == whole[1]["stored"][7]
+        return whole if is_shared and not (own[1]["unequal"] or whole[1]["unequal"]) else own
+    if tag_of(own) in MAPPINGS and tag_of(whole) in MAPPINGS:
+        others = dict(zip(map(repr, whole[1]), whole[2], strict=True))
+        values = [overlaid(value, others.get(repr(key))) for key, value in zip(*own[1:3], strict=True)]
+        return [*own[:2], values, *own[3:]]
+    if tag_of(own) in OBJECTS and tag_of(whole) in OBJECTS:
+        return [own[0], overlaid(own[1], whole[1]), *own[2:]]
     return own
 
 
 def _merge_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Adds the sums of `second` to `first`. Returns whether the two can be the same tensor."""
     if first["stored"][1:3] != second["stored"][1:3] or first.keys() != second.keys():
         return False
     if first.get("unequal") or second.get("unequal"):
@@ -230,13 +214,20 @@ def _merge_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 def _merge_versions(first: Node, second: Node) -> Node:
+    """Merges the `_metadata` of two state dicts."""
     if first == second or tag_of(first) != "dict" or tag_of(second) != "dict":
         return first
-    pairs = {repr(key): (key, v) for node in (second, first) for key, v in zip(*node[1:], strict=True)}
-    return ["dict", [key for key, _ in pairs.values()], [version for _, version in pairs.values()]]
+    pairs = (_by_repr(*second[1:]) | _by_repr(*first[1:])).values()
+    return ["dict", [key for key, _ in pairs], [version for _, version in pairs]]
+
+
+def _by_repr(keys: list[Node], values: list[Node]) -> dict[str, tuple[Node, Node]]:
+    """Indexes a mapping's items by the text of each key's node, which may itself be unhashable."""
+    return {repr(key): (key, value) for key, value in zip(keys, values, strict=True)}
 
 
 def _with_tensors(node: Node, replace: Callable[[Any], Any]) -> Node:
+    """Returns a copy of the tree with `replace` applied to the second item of each tensor's node."""
     tag = tag_of(node)
     if tag in _WITH_INDEX:
         return [tag, replace(node[1]), *node[2:]]

@@ -1,10 +1,10 @@
-"""Matches a saved state dict with a live module, whatever wraps either."""
+"""Matches a saved state dict with a live module, ignoring wrappers such as DDP on either side."""
 
 import inspect
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,46 +17,35 @@ from tierctl.engine.state.flatten.names import Members
 from tierctl.engine.state.flatten.tree import TENSORS, Node, is_dense, join, tag_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore import bitsandbytes
-from tierctl.engine.state.restore.context import (
-    ABSENT,
-    LENIENT,
-    STRICT,
-    Build,
-    Load,
-    blaming,
-    built,
-    constant,
-    how_to_skip,
-    require_none_absent,
-    some,
-)
-from tierctl.engine.state.restore.loading_code import LoadingCode, loads_by_copying
+from tierctl.engine.state.restore.base_matcher import BaseMatcher
+from tierctl.engine.state.restore.context import ABSENT, LENIENT, STRICT, Build, Load, build_all, constant
+from tierctl.engine.state.restore.load_hooks import LoadHooks, loads_by_copying
+from tierctl.engine.state.restore.mismatches import as_mismatch, first_few, require_none_absent, skippable
 from tierctl.engine.state.restore.values import match_tensor, require_packed_to_fit
 from tierctl.engine.state.shards.spec import is_dtensor
-from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.errors import Mismatch
 
-if TYPE_CHECKING:
-    from tierctl.engine.state.restore.matching import Matcher
 
+def match_module(matcher: BaseMatcher, node: Node, module: Module, path: str) -> tuple[Build, Load]:
+    """Returns the build of the module's state dict, and the function that loads it.
 
-def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> tuple[Build, Load]:
-    """What does not fit is refused at once, unless the module has loading code of its own to decide that."""
+    An entry that does not fit is refused at once, unless the module has custom loading code that may accept
+    it.
+    """
     members = Members().add(module, path)
-    if refusal := deepspeed.refusal_of_modules(members):
-        raise Mismatch(refusal)
-    with blaming(f"{path} cannot show its state"):
+    deepspeed.reject_modules(members, Mismatch)
+    with as_mismatch(f"{path} failed in state_dict()"):
         live = module.state_dict()
-    code, as_saved = LoadingCode(module), matcher.entries(node)
+    hooks, as_saved = LoadHooks(module), matcher.entries(node)
     saved = _under_live_keys(as_saved, live)
     if matcher.optional:
         saved = {k: entry for k, entry in saved.items() if k in live or join(path, k) not in matcher.optional}
-    matcher.targets.learn(module)
+    matcher.targets.add_module(module)
     paths = matcher.selection.paths_in_module({**saved, **live}, path)
     selected = {key: inner for key, inner in paths.items() if matcher.selection.touches(inner)}
 
     def is_refused(key: Any) -> bool:
-        return matcher.is_tentative or type(key) is not str or not code.may_excuse(key)
+        return matcher.is_tentative or type(key) is not str or not hooks.may_add_or_drop(key)
 
     _require_none_unexpected([p for key, p in selected.items() if key not in live and is_refused(key)], path)
     require_none_absent([inner for key, inner in selected.items() if key not in saved and is_refused(key)])
@@ -69,26 +58,24 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> t
             loader.absent.add(key)
             del builds[key]
         elif key not in live:
-            selected_as = code.live_key(key)
-            loader.added[selected_as] = inner
-            builds[selected_as] = matcher.match(saved[key], ABSENT, inner, LENIENT)
-        elif _fits_plainly(matcher, saved[key], live[key]) and not (
-            quantization or str(key).endswith("_extra_state")
-        ):
-            matcher.targets.fill(matcher.table[saved[key][1]], live[key], inner)
+            live_key = hooks.live_key(key)
+            loader.added[live_key] = inner
+            builds[live_key] = matcher.match(saved[key], ABSENT, inner, LENIENT)
         elif key in quantization or str(key).endswith("_extra_state"):
             builds[key] = matcher.match(saved[key], live[key], inner, LENIENT)
-        elif _is_left_to_module(matcher, saved[key], live[key], code, key):
-            loader.refitted[key] = matcher.table[saved[key][1]].dtype
-            matcher.resized.add(id(code.parameter(key)))
+        elif not quantization and _is_exact_fit(matcher, saved[key], live[key]):
+            matcher.targets.fill(matcher.table[saved[key][1]], live[key], inner)
+        elif _is_left_to_module(matcher, saved[key], live[key], hooks, key):
+            loader.converted[key] = matcher.table[saved[key][1]].dtype
+            matcher.resized.add(id(hooks.parameter(key)))
             builds[key] = matcher.match(saved[key], live[key], inner, LENIENT)
         else:
             builds[key] = _match_entry(matcher, saved[key], live[key], inner)
-    # The saved versions are filed under the saved keys.
+    # The saved metadata is keyed by the saved names, so it is of no use if the wrappers have changed.
     metadata = matcher.metadata(node) if saved.keys() == as_saved.keys() else None
 
     def build() -> Any:
-        state: Any = OrderedDict(built(builds))
+        state: Any = OrderedDict(build_all(builds))
         state._metadata = metadata or getattr(live, "_metadata", None)
         return state
 
@@ -97,12 +84,12 @@ def match_module(matcher: "Matcher", node: Node, module: Module, path: str) -> t
 
 @dataclass
 class _Loader:
-    """Hands a module its state, and checks what its own loading code made of that."""
+    """Loads a state dict into a module, and checks what the module's custom loading code did with it."""
 
     module: Module
-    parts: list[Module]
+    submodules: list[Module]
     live: Mapping[str, Any]
-    """Its state dict before the restore, which may leave out frozen weights on purpose."""
+    """The module's state dict before the restore. It may omit frozen weights on purpose."""
     path: str
     selected: Mapping[str, str]
     """The path of each key that is restored."""
@@ -110,46 +97,43 @@ class _Loader:
     """The keys that the checkpoint lacks."""
     added: dict[str, str] = field(default_factory=dict)
     """The keys that only the checkpoint has, with their paths."""
-    refitted: dict[str, torch.dtype] = field(default_factory=dict)
+    converted: dict[str, torch.dtype] = field(default_factory=dict)
     """The keys whose shape or dtype differs in the checkpoint, with the saved dtype."""
 
     def load(self, state: Mapping[str, Any]) -> None:
-        module, has_other_keys = self.module, bool(self.absent or self.added)
+        module = self.module
+        has_other_keys = bool(self.absent or self.added)
         is_in_place = not has_other_keys and all(state[key] is value for key, value in self.live.items())
-        if is_in_place and loads_by_copying(self.parts):
-            return  # `load_state_dict` takes time by the square of the number of layers.
+        if is_in_place and loads_by_copying(self.submodules):
+            return  # The tensors are filled, and `load_state_dict` takes time quadratic in the layers.
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             if name in state:
                 sparse_quantized.make_room(tensor, state[name])
         bitsandbytes.load_quantization(module, state)
-        takes_strict = "strict" in inspect.signature(module.load_state_dict).parameters
-        result = (
-            module.load_state_dict(state, strict=False) if takes_strict else module.load_state_dict(state)
-        )
+        load = module.load_state_dict
+        takes_strict = "strict" in inspect.signature(load).parameters
+        result = load(state, strict=False) if takes_strict else load(state)
         if takes_strict and has_other_keys and not hasattr(result, "unexpected_keys"):
-            module.load_state_dict(state)  # It does not say what it left out, except by raising.
-        require_none_absent(
-            [self.selected[k] for k in getattr(result, "missing_keys", ()) if k in self.absent]
-        )
-        unloaded = getattr(result, "unexpected_keys", ())
-        _require_none_unexpected(
-            [self.added.get(key, join(self.path, key)) for key in unloaded if key not in self.live], self.path
-        )
-        if unloaded or self.refitted:
+            load(state)  # This module reports the keys that it left out only by raising.
+        missing, unloaded = getattr(result, "missing_keys", ()), getattr(result, "unexpected_keys", ())
+        require_none_absent([self.selected[key] for key in missing if key in self.absent])
+        unexpected = [self.added.get(key, join(self.path, key)) for key in unloaded if key not in self.live]
+        _require_none_unexpected(unexpected, self.path)
+        if unloaded or self.converted:
             self._check(state, module.state_dict(), [key for key in unloaded if key in self.selected])
 
     def _check(self, given: Mapping[str, Any], after: Mapping[str, Any], unloaded: list[str]) -> None:
-        """A key that a module saves and does not load is restored only if it now has the saved value."""
+        """Raises if a dtype still differs, or if a key that is saved but never loaded has another value."""
         if lost := [self.selected[k] for k in unloaded if not _are_equal(after.get(k), given.get(k))]:
-            raise Mismatch(f"{self.path} saves {some(lost)}, but does not load that; {how_to_skip(lost)}")
-        for key, dtype in self.refitted.items():
+            raise skippable(f"{self.path} saves {first_few(lost)}, but does not load that", *lost)
+        for key, dtype in self.converted.items():
             if (here := getattr(after.get(key), "dtype", dtype)) != dtype:
                 raise Mismatch(f"{self.selected[key]} is {dtype} in the checkpoint and {here} here")
 
 
 def _require_none_unexpected(paths: list[str], module_path: str) -> None:
     if paths:
-        raise Mismatch(f"the checkpoint has {some(paths)}, which {module_path} lacks; {how_to_skip(paths)}")
+        raise skippable(f"the checkpoint has {first_few(paths)}, which {module_path} lacks", *paths)
 
 
 def _are_equal(one: Any, other: Any) -> bool:
@@ -160,29 +144,28 @@ def _are_equal(one: Any, other: Any) -> bool:
     return bool(one.isclose(other.to(one.device), rtol=0, atol=0, equal_nan=True).all())
 
 
-def _fits_plainly(matcher: "Matcher", node: Node, live: Any) -> bool:
-    """Whether it is the usual entry: an ordinary tensor of the saved shape and dtype."""
+def _is_exact_fit(matcher: BaseMatcher, node: Node, live: Any) -> bool:
+    """Whether the entry is the usual case: an ordinary tensor of the saved shape and dtype."""
     if type(live) is not Tensor or tag_of(node) != "tensor" or live.is_nested:
         return False
-    stored: Stored = matcher.table[node[1]]
-    return stored.dtype == live.dtype and stored.shape == live.shape
+    stored = matcher.table[node[1]]
+    return bool(stored.dtype == live.dtype and stored.shape == live.shape)
 
 
-def _is_left_to_module(matcher: "Matcher", node: Node, live: Any, code: LoadingCode, key: Any) -> bool:
-    """Whether it is a tensor of another shape or dtype, which the module's own code may take."""
+def _is_left_to_module(matcher: BaseMatcher, node: Node, live: Any, hooks: LoadHooks, key: Any) -> bool:
+    """Whether the entry is a tensor of another shape or dtype that the module's own code may accept."""
     if tag_of(node) not in TENSORS or not isinstance(live, Tensor) or is_lazy(live) or not is_dense(live):
         return False
-    stored = matcher.table[node[1]]
-    if (
-        (stored.shape == live.shape and stored.dtype == live.dtype)
-        or is_dtensor(live)
-        or type(key) is not str
-    ):
+    if is_dtensor(live) or type(key) is not str:
         return False
-    return code.may_retype(key) if stored.shape == live.shape else code.may_take(key)
+    stored = matcher.table[node[1]]
+    if stored.shape != live.shape:
+        return hooks.may_reshape(key)
+    return stored.dtype != live.dtype and hooks.may_convert(key)
 
 
-def _match_entry(matcher: "Matcher", node: Node, live: Any, path: str) -> Build:
+def _match_entry(matcher: BaseMatcher, node: Node, live: Any, path: str) -> Build:
+    """Matches any other entry of a module's state dict."""
     if not isinstance(live, Tensor) or is_registered(type(live)):
         return matcher.match(node, live, path, LENIENT)
     if tag_of(node) in TENSORS:
@@ -190,17 +173,16 @@ def _match_entry(matcher: "Matcher", node: Node, live: Any, path: str) -> Build:
             return match_tensor(matcher, node, live, path, STRICT)
         if (saved := matcher.table[node[1]].dtype) != live.dtype:
             raise Mismatch(f"{path} is {saved} in the checkpoint and {live.dtype} here")
-        return matcher.match(
-            node, ABSENT, path, LENIENT
-        )  # A lazy module takes its shapes from what it loads.
+        # A lazy module takes its shapes from what it loads.
+        return matcher.match(node, ABSENT, path, LENIENT)
     if tag_of(node) != "custom" or node[1] != sparse_quantized.PACKED.name:
         raise Mismatch(f"{path} is a tensor here, but not in the checkpoint")
-    require_packed_to_fit(matcher, node, live, path)
+    require_packed_to_fit(node, live, path)
     return matcher.match(node, live, path, LENIENT)
 
 
 def _under_live_keys(saved: dict[Any, Node], live: Mapping[Any, Any]) -> dict[Any, Node]:
-    """Unchanged where leaving out the wrappers would make two keys one."""
+    """Renames the saved keys to have the live module's wrappers, unless that would merge two keys."""
     if saved.keys() == live.keys():
         return saved
     here = {without_wrappers(key): key for key in live}

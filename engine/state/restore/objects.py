@@ -1,7 +1,7 @@
-"""Matches saved state with live objects, which load it themselves."""
+"""Matches saved state with live objects that have a `load_state_dict`."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from tierctl.engine.state.flatten import deepspeed
-from tierctl.engine.state.flatten.rng import RNG, Generator, new_generator
+from tierctl.engine.state.flatten.adapters import generator_kind, new_generator
+from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -22,60 +23,56 @@ from tierctl.engine.state.flatten.tree import (
     state_of,
     tag_of,
 )
+from tierctl.engine.state.restore.base_matcher import BaseMatcher
 from tierctl.engine.state.restore.context import (
     ABSENT,
     IN_OBJECT,
     LENIENT,
     Build,
     Context,
-    Load,
-    blaming,
     constant,
-    how_to_skip,
     template_of,
 )
+from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.engine.state.restore.modules import match_module
 from tierctl.engine.state.restore.optimizers import load_optimizer, match_optimizer
 from tierctl.errors import Mismatch
 
-if TYPE_CHECKING:
-    from tierctl.engine.state.restore.matching import Matcher
 
-
-def match_object(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
+def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
+    """Returns a build that loads the saved state into `live`, and returns `live`."""
+    deepspeed.reject_optimizer(live, path, Mismatch)
     stateful = as_stateful(live)
-    if refusal := deepspeed.refusal_of_object(live, path):
-        raise Mismatch(refusal)
+    generator = generator_kind(stateful)
     if not _can_load(stateful, node):
-        kind = stateful.kind if isinstance(stateful, Generator) else type(live).__name__
-        raise Mismatch(f"{path} is a {kind} here, but not in the checkpoint; {how_to_skip([path])}")
-    load: Load
+        kind = generator or type(live).__name__
+        raise skippable(f"{path} is a {kind} here, but not in the checkpoint", path)
     if isinstance(live, Module):
         state, load = match_module(matcher, state_of(node), live, path)
     elif isinstance(stateful, Optimizer):
         state, load = match_optimizer(matcher, node, live, path), partial(load_optimizer, live)
     else:
-        template = template_of(stateful)
+        template = template_of(stateful.state_dict)
         matcher.targets.holders.append((path, live))
         state = matcher.match(state_of(node), template, path, IN_OBJECT)
         load = partial(_load, stateful, template)
 
     def build() -> Any:
         saved = state()
-        with blaming(f"{path} refused its saved state"):
+        with as_mismatch(f"{path} refused its saved state"):
             load(saved)
         return live
 
-    # Loading a data loader may draw random numbers. But an object that hands out a generator of its
-    # own expects to get it back restored.
-    if isinstance(live, RNG) or (isinstance(stateful, Generator) and context.strict):
-        matcher.load_last(build)
+    # Generators are restored last, since loading a data loader may draw random numbers. The exception is a
+    # generator in another object's state dict, which that object expects to get back restored.
+    if isinstance(live, RNG) or (generator and context.strict):
+        matcher.final_builds.append(build)
         return constant(live)
     return build
 
 
-def match_new_generator(matcher: "Matcher", node: Node, path: str) -> Build:
-    """One that cannot be made on the host comes back as its state."""
+def match_new_generator(matcher: BaseMatcher, node: Node, path: str) -> Build:
+    """Creates a generator for a saved one. If it cannot be created on the host, its state is returned."""
     generator = new_generator(node[2])
     if generator is None:
         return matcher.match(state_of(node), ABSENT, path, LENIENT)
@@ -83,29 +80,39 @@ def match_new_generator(matcher: "Matcher", node: Node, path: str) -> Build:
 
 
 def _can_load(stateful: Any, node: Node) -> bool:
-    """A state dict that was saved as a plain dict is as good as its object."""
-    if isinstance(stateful, Generator) or tag_of(node) == "generator":
-        return tag_of(node) == "generator" and isinstance(stateful, Generator) and stateful.kind == node[2]
+    """Whether the node is of a kind that `stateful` can load. A plain dict can serve as its state dict."""
+    if generator_kind(stateful) or tag_of(node) == "generator":
+        return tag_of(node) == "generator" and generator_kind(stateful) == node[2]
     if tag_of(state_of(node)) in MAPPINGS:
         return True
     return tag_of(node) in OBJECTS and not isinstance(stateful, Module | Optimizer)
 
 
 def _load(stateful: Any, template: Any, state: Any) -> None:
-    """An object gets its own large tensors back, filled. Clearing them before it copies would lose all."""
+    """Calls `load_state_dict`, and raises if that has changed the tensors passed to it.
+
+    An object gets its own large tensors back, already filled. If it cleared itself before copying from them,
+    it would lose the restored values.
+    """
     own = {id(value) for value in leaves(template) if type(value) in (Tensor, Parameter) and is_dense(value)}
-    lent = [value.detach() for value in leaves(state) if id(value) in own] if own else []
-    samples = list(map(_sample, lent))
+    reused = [value.detach() for value in leaves(state) if id(value) in own] if own else []
+    samples = list(map(_sample, reused))
+    is_loader = isinstance(stateful, DataLoader)
     stateful.load_state_dict(state)
-    if isinstance(stateful, DataLoader):
-        # This starts its iterator now. The next iter() would, and draw a seed from the restored RNG.
-        template_of(stateful)
-    if any(_sample(tensor) not in (sample, None) for tensor, sample in zip(lent, samples, strict=True)):
-        raise ValueError("its load_state_dict overwrites what its state_dict hands out; hand out clones")
+    if is_loader:
+        # This starts its iterator. Otherwise the next iter() would, and would draw from the restored RNG.
+        template_of(stateful.state_dict)
+    if any(_sample(tensor) not in (sample, None) for tensor, sample in zip(reused, samples, strict=True)):
+        raise ValueError(
+            "its load_state_dict overwrites the tensors that its state_dict returns; return clones"
+        )
 
 
 def _sample(tensor: Tensor) -> list[int] | None:
-    """A few hundred of its bytes. The step is odd, so that they come from all places in an element."""
+    """Returns a few hundred of a tensor's bytes.
+
+    The step is odd, to cover every byte position in an element.
+    """
     if not (has_memory(tensor) and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)[:: tensor.nbytes // 256 | 1].tolist()

@@ -1,7 +1,10 @@
-"""Reads the pieces of tensors from their parts. Only checked bytes reach a tensor."""
+"""Reads tensors from the parts that hold their pieces, whatever sharding they were saved with.
+
+Only bytes whose checksums have been verified reach a tensor.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,150 +16,152 @@ from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.restore.shard_index import Piece, ShardIndex
 from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, copy_threads, synchronize_devices
+from tierctl.engine.state.snapshot.copy_plan import CopyPlan
+from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, copy_threads
 from tierctl.engine.storage.reader import Reader
 from tierctl.tiers.format.manifest import File
 from tierctl.tiers.util.threads import for_each
 
 _SCRATCH = 128 << 20
-"""For regions that do not lie in a row in the file, as when rows were saved and columns are wanted."""
+"""The buffer for regions that are not contiguous in the file, as when rows were saved and columns are read.
+"""
 
-Row = tuple[int, Tensor, bool]
-"""An offset in a file, the tensor whose elements lie there in a row, and whether it is the live state's."""
+_DirectRead = tuple[int, Tensor, bool]
+"""An offset in a file, the tensor whose elements follow each other there, and whether that is a live one."""
 
 OnOverwrite = Callable[[], None]
-"""Called before a write to the live state: perhaps many times, and on any thread."""
+"""Is called before each write to the live state, on any thread."""
 
 
 class _BufferedRead(NamedTuple):
+    """Reads `span`, which is contiguous in the file, and copies its `region` into `target`."""
+
     offset: int
-    stretch: Box
+    span: Box
     region: Box
-    into: Tensor
+    target: Tensor
     is_live: bool
 
 
 def read_wants(
-    reader: Reader,
-    catalog: ShardIndex,
-    wants: Sequence[ReadRequest],
-    on_overwrite: OnOverwrite = lambda: None,
+    reader: Reader, index: ShardIndex, requests: list[ReadRequest], on_overwrite: OnOverwrite = lambda: None
 ) -> None:
-    rows, detours = defaultdict[int, list[Row]](list), defaultdict[int, list[_BufferedRead]](list)
-    for want in wants:
-        stored = want.stored
-        if want.sharding is None and stored.sharding is None:
-            rows[stored.part].append((stored.offset, want.tensor, want.is_live))
+    """Fills the tensor of each request, one part after another."""
+    direct: dict[int, list[_DirectRead]] = defaultdict(list)
+    buffered: dict[int, list[_BufferedRead]] = defaultdict(list)
+    for request in requests:
+        stored = request.stored
+        if request.sharding is None and stored.sharding is None:
+            direct[stored.part].append((stored.offset, request.tensor, request.is_live))
             continue
         whole = [Piece(stored.part, stored.offset, Box.whole(stored.shape))]
-        for piece in catalog.pieces(stored, catalog.cover(stored, want.box)) if stored.sharding else whole:
-            for step in _steps(want, piece):
-                if step.stretch == step.region:
-                    rows[piece.part].append((step.offset, step.into, step.is_live))
+        for piece in index.pieces(stored, index.cover(stored, request.box)) if stored.sharding else whole:
+            for read in _reads_of(request, piece):
+                if read.span == read.region:
+                    direct[piece.part].append((read.offset, read.target, read.is_live))
                 else:
-                    detours[piece.part].append(step)
-    for part in sorted({*rows, *detours}):
-        first, *further = _batches(detours[part])
-        _read_batch(reader, catalog.file(part), rows[part], first, on_overwrite)
-        for batch in further:
-            _read_batch(reader, catalog.file(part), [], batch, on_overwrite)
+                    buffered[piece.part].append(read)
+    for part in sorted({*direct, *buffered}):
+        for batch in _batches(buffered[part]):
+            _read_batch(reader, index.file(part), direct.pop(part, []), batch, on_overwrite)
 
 
-def _steps(want: ReadRequest, piece: Piece) -> Iterator[_BufferedRead]:
-    width, regions = want.stored.dtype.itemsize, [want.box.overlap(piece.box)]
+def _reads_of(request: ReadRequest, piece: Piece) -> Iterator[_BufferedRead]:
+    """Yields the reads for the part of a request that `piece` has, each small enough for the buffer."""
+    width = request.stored.dtype.itemsize
+    regions = [request.box.overlap(piece.box)]
     while regions:
         region = regions.pop()
-        stretch = region.stretch_in(piece.box)
-        if stretch != region and stretch.volume * width > _SCRATCH:
+        span = region.contiguous_in(piece.box)
+        if span != region and span.volume * width > _SCRATCH:
             regions += _halves(region)
         elif region.volume:
-            into = want.tensor if region == want.box else want.tensor[region.within(want.box)]
-            offset = piece.offset + stretch.offset_in(piece.box) * width
-            yield _BufferedRead(offset, stretch, region, into, want.is_live)
+            target = request.tensor if region == request.box else request.tensor[region.within(request.box)]
+            offset = piece.offset + span.offset_in(piece.box) * width
+            yield _BufferedRead(offset, span, region, target, request.is_live)
 
 
 def _halves(box: Box) -> list[Box]:
+    """Splits a region along its first axis that is longer than 1."""
     axis = next(axis for axis, extent in enumerate(box.size) if extent > 1)
-    half, start, size = box.size[axis] // 2, box.start, box.size
-
-    def changed(numbers: tuple[int, ...], value: int) -> tuple[int, ...]:
-        return (*numbers[:axis], value, *numbers[axis + 1 :])
-
-    return [
-        Box(start, changed(size, half)),
-        Box(changed(start, start[axis] + half), changed(size, size[axis] - half)),
-    ]
+    half = box.size[axis] // 2
+    start, lower, upper = list(box.start), list(box.size), list(box.size)
+    start[axis] += half
+    lower[axis], upper[axis] = half, upper[axis] - half
+    return [Box(box.start, tuple(lower)), Box(tuple(start), tuple(upper))]
 
 
-def _batches(detours: list[_BufferedRead]) -> list[list[_BufferedRead]]:
-    batches, used = [list[_BufferedRead]()], 0
-    for detour in sorted(detours, key=lambda detour: detour.offset):
-        size = detour.stretch.volume * detour.into.itemsize
-        if used + size > _SCRATCH and batches[-1]:
-            batches, used = [*batches, []], 0
-        batches[-1].append(detour)
+def _batches(reads: list[_BufferedRead]) -> Iterator[list[_BufferedRead]]:
+    """Yields the reads in file order, in batches that fit the buffer. There is always at least one batch."""
+    batch, used = list[_BufferedRead](), 0
+    for read in sorted(reads, key=lambda read: read.offset):
+        size = read.span.volume * read.target.itemsize
+        if batch and used + size > _SCRATCH:
+            yield batch
+            batch, used = [], 0
+        batch.append(read)
         used += size
-    return batches
+    yield batch
 
 
 def _read_batch(
-    reader: Reader, file: File, rows: list[Row], detours: list[_BufferedRead], on_overwrite: OnOverwrite
+    reader: Reader, file: File, direct: list[_DirectRead], batch: list[_BufferedRead], notify: OnOverwrite
 ) -> None:
-    scratch = [torch.empty(d.stretch.size, dtype=d.into.dtype, device="cpu") for d in detours]
-    buffered = [(detour.offset, tensor, False) for detour, tensor in zip(detours, scratch, strict=True)]
-    rows = sorted([*rows, *buffered], key=lambda row: row[0])
-    while rows:
-        apart, rows = _without_overlaps(rows)
-        _read_rows(reader, file, apart, on_overwrite)
-    synchronize_devices([detour.into for detour in detours])  # With a timeout, which torch's copies lack.
-    if any(detour.is_live for detour in detours):
-        on_overwrite()
+    buffers = [torch.empty(read.span.size, dtype=read.target.dtype, device="cpu") for read in batch]
+    direct = direct + [(read.offset, buffer, False) for read, buffer in zip(batch, buffers, strict=True)]
+    direct.sort(key=lambda read: read[0])
+    while direct:
+        disjoint, direct = _split_overlaps(direct)
+        _read_direct(reader, file, disjoint, notify)
+    # This wait has a timeout, which torch's copies below lack.
+    gpu.accelerators.wait_until_idle(gpu.accelerators.devices_of([read.target for read in batch]))
+    if any(read.is_live for read in batch):
+        notify()
     with torch.inference_mode():
-        for detour, stretch in zip(detours, scratch, strict=True):
-            detour.into.copy_(stretch[detour.region.within(detour.stretch)])
+        for read, buffer in zip(batch, buffers, strict=True):
+            read.target.copy_(buffer[read.region.within(read.span)])
 
 
-def _without_overlaps(rows: list[Row]) -> tuple[list[Row], list[Row]]:
-    """They overlap only where one saved tensor goes to two that are sharded differently."""
-    apart, rest, start, end = [], [], 0, 0
-    for row in rows:
-        extent = row[0], row[0] + row[1].nbytes
-        if extent[0] >= end or extent == (start, end):
-            apart.append(row)
-            start, end = extent
+def _split_overlaps(reads: list[_DirectRead]) -> tuple[list[_DirectRead], list[_DirectRead]]:
+    """Returns the sorted reads that can be done together, and the rest, which partly overlap those.
+
+    Reads overlap only where one saved tensor goes to two that are sharded differently.
+    """
+    disjoint, rest, last = [], [], (0, 0)
+    for read in reads:
+        extent = read[0], read[0] + read[1].nbytes
+        if extent[0] >= last[1] or extent == last:
+            disjoint.append(read)
+            last = extent
         else:
-            rest.append(row)
-    return apart, rest
+            rest.append(read)
+    return disjoint, rest
 
 
-def _read_rows(reader: Reader, file: File, rows: list[Row], on_overwrite: OnOverwrite) -> None:
-    """Only the chunks that hold a tensor are read."""
-    tensors = [tensor for _, tensor, _ in rows]
-    table = np.array([(tensor.data_ptr(), offset, tensor.nbytes) for offset, tensor, _ in rows], np.int64)
-    _, live_starts, live_sizes = table[[is_live for _, _, is_live in rows]].T
-    live_ends = live_starts + live_sizes
-    placement = TensorCopier(
-        tensors, table[:, 0], gpu.accelerators.devices_of(tensors), table[:, 1], table[:, 2]
-    )
-    if placement.engine:
-        reader.read_into(placement.new_buffers)
-    placement.synchronize()
-    # For each chunk, how many tensors begin in it, less those that have ended before it.
-    starts, stops = table[:, 1] // CHUNK, (table[:, 1] + table[:, 2] - 1) // CHUNK + 1
+def _read_direct(reader: Reader, file: File, reads: list[_DirectRead], on_overwrite: OnOverwrite) -> None:
+    """Reads the chunks of `file` that the tensors need, on several threads, and scatters them."""
+    offsets, tensors, are_live = zip(*reads, strict=True)
+    plan = CopyPlan(tensors, gpu.accelerators.devices_of(tensors), np.array(offsets, np.int64))
+    copier = TensorCopier(tensors, plan)
+    starts, ends = plan.offsets, plan.offsets + plan.sizes
+    live_starts, live_ends = starts[list(are_live)], ends[list(are_live)]
+    if copier.engine:
+        reader.read_into(copier.new_buffers)
+    copier.synchronize()
+    # A chunk is needed if more tensors have begun in or before it than have ended before it.
     length = len(file.checksums) + 1
-    changes = np.bincount(starts, minlength=length) - np.bincount(stops, minlength=length)
-    needed = np.concatenate([[False], np.cumsum(changes) > 0])
-    edges = np.flatnonzero(np.diff(needed)).reshape(-1, 2).tolist()
-    spans = [
-        span for first, end in edges for span in reader.spans(first * CHUNK, min(end * CHUNK, file.size))
-    ]
+    begun = np.bincount(starts // CHUNK, minlength=length)
+    ended = np.bincount((ends - 1) // CHUNK + 1, minlength=length)
+    needed = np.concatenate([[False], np.cumsum(begun - ended) > 0])
+    ranges = (np.flatnonzero(np.diff(needed)).reshape(-1, 2) * CHUNK).tolist()
+    spans = [span for start, end in ranges for span in reader.spans(start, min(end, file.size))]
 
     def read(span: tuple[int, int]) -> None:
         data = reader.read(file, *span).data
         if ((live_starts < span[0] + len(data)) & (live_ends > span[0])).any():
             on_overwrite()
         with torch.inference_mode():
-            placement.scatter(data, span[0])
+            copier.scatter(data, span[0])
 
     for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
-    placement.synchronize()
+    copier.synchronize()

@@ -16,30 +16,31 @@ from tierctl.tiers.format.manifest import File
 from tierctl.tiers.format.record import StateRecord
 
 Holders = Mapping[str, Sequence[tuple[int, Box]]]
-"""For each sharding, its regions, each with a part whose rank had it."""
+"""For each sharding: its regions, each with the number of a part whose rank held it."""
 
 
 @contextmanager
 def explaining_out_of_memory(step: int) -> Iterator[None]:
-    """Raises `Error` for a failed allocation. `Corrupt` would lead to an older checkpoint for no reason."""
+    """Reports a failed allocation as `Error`. `Corrupt` would needlessly fall back to an older checkpoint."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):
             raise
-        raise Error(
-            f"step {step} needs more memory than this process can get; read fewer keys of it"
-        ) from error
+        message = f"step {step} needs more memory than this process can get; read fewer keys of it"
+        raise Error(message) from error
 
 
 class Piece(NamedTuple):
+    """A region of a tensor, and where it is stored: in which part's file, and at what offset."""
+
     part: int
     offset: int
     box: Box
 
 
 class Part:
-    """One rank's record, with its tensors checked against its file."""
+    """One rank's parsed record, with its tensors checked against the size of its file."""
 
     def __init__(self, reader: Reader, number: int, data: bytes) -> None:
         record, checkpoint = reader.parse_record(number, data), reader.checkpoint
@@ -51,15 +52,20 @@ class Part:
         self.record = StateRecord.parse(record.state, self._what)
         self._keys = {r: json.dumps(r[:3]) for r in {shard.region for shard in self.record.shards.values()}}
         self.boxes = {key: Box(region.start, region.size) for region, key in self._keys.items()}
+        """The region that this rank held, by `Stored.sharding`."""
         if len(self.boxes) != len(self._keys):
             raise self._invalid("it has two regions of one sharding")
-        self.table = self._table(alone=len(checkpoint.parts) == 1, most=checkpoint.bytes)
+        self.table = self._table(is_only_part=len(checkpoint.parts) == 1, max_bytes=checkpoint.bytes)
 
-    def _table(self, *, alone: bool, most: int) -> list[Stored]:
-        """No entry can reach outside the file, or make a reader allocate more than the checkpoint holds."""
+    def _table(self, *, is_only_part: bool, max_bytes: int) -> list[Stored]:
+        """Builds and checks the table of tensors.
+
+        No entry may reach outside the file, or make a reader allocate more than the checkpoint holds.
+        """
         table: list[Stored] = []
-        record, part, file_size, total = self.record, self.number, self.file.size, 0
-        strides, usual = record.strides or {}, None if record.strides is None else ()
+        record, file_size, total = self.record, self.file.size, 0
+        strides = record.strides or {}
+        default = None if record.strides is None else ()
         dtype_of = cache(stored_dtype)
         for index, entry in enumerate(record.tensors):
             if isinstance(entry, int):
@@ -67,9 +73,10 @@ class Part:
                 continue
             name, dtype_name, shape, offset, on_host = entry
             dtype, shard = dtype_of(dtype_name), record.shards.get(index)
-            size, owner, key, common = math.prod(shape) * dtype.itemsize, part, None, alone
+            size = math.prod(shape) * dtype.itemsize
+            owner, key, common = self.number, None, is_only_part
             if offset is None:
-                if alone or not shard:
+                if is_only_part or not shard:
                     raise self._invalid(f"{name} is stored nowhere")
                 offset = -1
             elif offset + size > file_size or (total := total + size) > file_size:
@@ -78,39 +85,35 @@ class Part:
                 raise self._invalid(f"{name} is not aligned")
             if shard:
                 region, owner = shard
-                local, shape, size = size, region.shape, math.prod(region.shape) * dtype.itemsize
-                if size > most or math.prod(region.size) * dtype.itemsize != local:
+                fills_region = math.prod(region.size) * dtype.itemsize == size
+                shape, size = region.shape, math.prod(region.shape) * dtype.itemsize
+                if size > max_bytes or not fills_region:
                     raise self._invalid(f"{name} does not fit its sharding")
                 key, common = self._keys[region], index not in record.unequal
-            steps = strides.get(index, usual)
-            table.append(
-                Stored._make((name, dtype, shape, offset, size, on_host, owner, key, common, index, steps))
-            )
+            row = name, dtype, shape, offset, size, on_host, owner, key, common, index
+            table.append(Stored._make((*row, strides.get(index, default))))
         return table
-
-    @property
-    def unequal(self) -> list[str]:
-        """The names of the sharded tensors whose replicas differed."""
-        return [self.table[index].name for index in self.record.unequal]
 
     def _invalid(self, why: str) -> Corrupt:
         return Corrupt(f"{self._what} is not valid: {why}")
 
 
 class ShardIndex:
+    """Finds where the regions of sharded tensors are stored. It reads a part's record when first needed."""
+
     def __init__(self, reader: Reader) -> None:
         self.holders: Holders = {}
         self._reader = reader
         self._files: dict[int, File] = {}
-        self._places: dict[int, dict[str, tuple[int, int]]] = {}
-        """Of each part that has been read, the part and offset of each sharded tensor."""
+        self._locations: dict[int, dict[str, tuple[int, int]]] = {}
+        """For each part that has been read: the part and offset of each of its sharded tensors, by name."""
 
     def read(self, number: int, data: bytes | None = None) -> Part:
+        """Parses a part's record. `data` is the record's bytes, if the caller has read them already."""
         part = Part(self._reader, number, self._reader.record_bytes(number) if data is None else data)
         self._files[number] = part.file
-        self._places[number] = (
-            {s.name: (s.part, s.offset) for s in part.table if s.sharding} if part.boxes else {}
-        )
+        table = part.table if part.boxes else ()
+        self._locations[number] = {s.name: (s.part, s.offset) for s in table if s.sharding}
         return part
 
     def file(self, part: int) -> File:
@@ -119,24 +122,20 @@ class ShardIndex:
         return self._files[part]
 
     def prefer(self, part: Part) -> None:
-        """Has this part's regions read as its rank had them, and not from a replica, which may differ."""
-        others = {
-            key: [entry for entry in known if entry[1] != part.boxes.get(key)]
-            for key, known in self.holders.items()
-        }
-        self.holders = others | {k: [(part.number, box), *others.get(k, ())] for k, box in part.boxes.items()}
-
-    def covers(self, stored: Stored, box: Box) -> bool:
-        """Whether the known regions have all of `box`. Reads nothing."""
-        return self._regions_for(stored, box) is not None
+        """Makes reads of this part's regions use its rank's values, and not a replica's, which may differ."""
+        holders = dict(self.holders)
+        for key, box in part.boxes.items():
+            holders[key] = [(part.number, box), *(e for e in holders.get(key, ()) if e[1] != box)]
+        self.holders = holders
 
     def cover(self, stored: Stored, box: Box) -> list[tuple[int, Box]]:
-        """The known regions that `box` needs."""
-        if (needed := self._regions_for(stored, box)) is None:
+        """Like `find_cover`, but raises `Corrupt` if the known regions lack some of `box`."""
+        if (needed := self.find_cover(stored, box)) is None:
             raise Corrupt(f"the parts of step {self._reader.checkpoint.step} lack some of {stored.name}")
         return needed
 
-    def _regions_for(self, stored: Stored, box: Box) -> list[tuple[int, Box]] | None:
+    def find_cover(self, stored: Stored, box: Box) -> list[tuple[int, Box]] | None:
+        """Returns the known regions that together contain `box`, or None. It reads nothing."""
         known = self.holders.get(stored.sharding or "", ())
         needed = [(part, region) for part, region in known if region == box][:1] or [
             (part, region) for part, region in known if region.overlap(box).volume
@@ -144,14 +143,15 @@ class ShardIndex:
         return needed if sum(region.overlap(box).volume for _, region in needed) == box.volume else None
 
     def pieces(self, stored: Stored, regions: list[tuple[int, Box]]) -> Iterator[Piece]:
+        """Yields where each region is stored. A part may leave the storing to a replica's part."""
         for part, region in regions:
-            owner, offset = self._place(part, stored)
+            owner, offset = self._location(part, stored)
             if owner != part:
-                owner, offset = self._place(owner, stored)
+                owner, offset = self._location(owner, stored)
             if not 0 <= offset <= self.file(owner).size - region.volume * stored.dtype.itemsize:
                 raise Corrupt(f"no part of step {self._reader.checkpoint.step} stores {stored.name}")
             yield Piece(owner, offset, region)
 
-    def _place(self, part: int, stored: Stored) -> tuple[int, int]:
+    def _location(self, part: int, stored: Stored) -> tuple[int, int]:
         self.file(part)
-        return self._places[part].get(stored.name, (part, -1))
+        return self._locations[part].get(stored.name, (part, -1))

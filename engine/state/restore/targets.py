@@ -1,6 +1,5 @@
 """Chooses the memory into which each saved tensor is read."""
 
-import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,37 +10,33 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import Parameter, is_lazy
 
-from tierctl._native import advise_huge_pages
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.tree import has_memory, is_dense, is_trainable
-from tierctl.engine.state.restore.context import LENIENT, Context
-from tierctl.engine.state.restore.layouts import (
-    Example,
-    Examples,
-    examples_in,
-    strides_for,
-    with_saved_strides,
-)
+from tierctl.engine.state.restore import new_tensors
+from tierctl.engine.state.restore.context import Context
+from tierctl.engine.state.restore.new_tensors import DTensorFactory, LiveDTensor
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.shards.spec import Sharding, Shardings, dtensor_like, is_dtensor, local_of
+from tierctl.engine.state.shards.process_group import is_distributed
+from tierctl.engine.state.shards.spec import Sharding, ShardingResolver, is_dtensor, local_tensor
 from tierctl.engine.state.snapshot.file_layout import Stored
-from tierctl.engine.state.snapshot.snapshot import view_key
+from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.errors import Mismatch, Unsupported
 from tierctl.tiers.format.record import are_dense_strides
 
-# An object may hand out tensors that it shares with others. Below this size, overwriting one is
+# An object's state dict may have tensors that it shares with others. Below this size, filling one in place is
 # not worth that risk, and the object gets a new tensor through `load_state_dict`.
-_WORTH_REUSING = 1 << 20
-_HUGE_PAGE = 2 << 20
+_MIN_REUSED_BYTES = 1 << 20
 _HOST = torch.device("cpu")
 
 
 class HostState(dict[Any, Any]):
-    """A state whose new tensors are made in host memory, wherever they were saved from."""
+    """A state whose new tensors are created in host memory, whatever device they were saved from."""
 
 
 @dataclass(slots=True)
-class _Wish:
+class _Pending:
+    """A saved tensor that may go into `live` or into a new tensor. `Targets.place` sets `result`."""
+
     stored: Stored
     live: Tensor | None
     device: torch.device | None
@@ -50,33 +45,30 @@ class _Wish:
 
 
 class ReadRequest(NamedTuple):
-    """Memory to fill: with the region that `sharding` says, or else with the whole tensor."""
+    """A tensor to fill with this rank's region of `stored`, or with all of it if `sharding` is None."""
 
     stored: Stored
     tensor: Tensor
     sharding: Sharding | None
     is_live: bool = False
-    """Whether the memory is the live state's, as against that of a new tensor."""
+    """Whether the memory belongs to the live state, and not to a new tensor."""
 
     @property
     def box(self) -> Box:
         return self.sharding.box if self.sharding else Box.whole(self.stored.shape)
 
 
-def _memory_of(tensor: Tensor) -> Tensor:
-    return local_of(tensor) if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
-
-
 def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is dense and initialised, and not a subclass that manages its own memory."""
     kind = type(tensor)
-    is_special = kind is not Tensor and (
-        is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-    )
-    return not is_special and is_dense(tensor)
+    if kind is not Tensor and (is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__):
+        return False
+    return is_dense(tensor)
 
 
 def _why_unfit(stored: Stored, whole: Tensor) -> str | None:
-    live = _memory_of(whole)
+    """Says why the live tensor `whole` cannot be filled with `stored`, or returns None if it can."""
+    live = local_tensor(whole)
     if not _is_ordinary(live):
         if is_lazy(live):
             return "is not initialised; run the model once first"
@@ -87,56 +79,59 @@ def _why_unfit(stored: Stored, whole: Tensor) -> str | None:
         return f"is {stored.dtype} in the checkpoint and {live.dtype} here"
     if not has_memory(live):
         return "has no memory to fill; call to_empty() on a model built on the meta device"
-    if not live.is_contiguous() and any(
-        extent > 1 and not step for extent, step in zip(live.shape, live.stride(), strict=True)
-    ):
+    if not live.is_contiguous() and any(live.stride(a) == 0 and n > 1 for a, n in enumerate(live.shape)):
         return "is expanded, so its elements cannot differ; clone() it"
     return None
 
 
 class Targets:
-    """Collects where tensors are wanted during matching; `place` then settles them all at once."""
+    """Collects the destination of each saved tensor during matching. `place` then allocates the new ones."""
 
     def __init__(self, *, on_host: bool) -> None:
         self.holders: list[tuple[str, Any]] = []
-        """The state's modules and objects, with their paths. New tensors may be sharded as theirs are."""
+        """The state's modules and objects by path. New tensors may be sharded like their DTensors."""
         self._on_host = on_host
         self._claims: dict[object, tuple[Stored, str]] = {}
+        """For the memory of each live tensor that will be filled, the saved tensor and its path."""
         self._chosen: list[tuple[Stored, Tensor, Tensor | None]] = []
-        """Each with the tensor that it belongs to, as an optimizer's state does to its parameter."""
-        self._shardings = Shardings()
-        self._wishes: list[_Wish] = []
-        self._sharded: list[Example] = []
-        """The DTensors to fill, also those of which this rank has nothing."""
+        """Each saved tensor, its destination, and the parameter whose optimizer state it is, if any."""
+        self._resolver = ShardingResolver()
+        self._pending: list[_Pending] = []
+        self._sharded: list[LiveDTensor] = []
+        """The DTensors to fill, including those of which this rank holds nothing."""
         self._trainables: dict[tuple[int, type], Tensor] = {}
 
-    def learn(self, module: Module) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            self._shardings.learn(module)
+    def add_module(self, module: Module) -> None:
+        """Registers the tensors that DDP replicates in `module`, so that only one rank reads each."""
+        if is_distributed():
+            self._resolver.add_module(module)
 
     def fill(self, stored: Stored, live: Tensor, path: str) -> None:
-        """`live` must receive it."""
+        """Registers that `live` must receive `stored`. Raises `Mismatch` if it cannot."""
         if why := _why_unfit(stored, live):
             raise Mismatch(f"{path} {why}")
-        if (rival := self._claim(stored, live, path)) is not None:
-            raise Mismatch(f"{path} and {rival} are one tensor here, but two in the checkpoint")
+        if (other := self._claim(stored, live, path)) is not None:
+            raise Mismatch(f"{path} and {other} are one tensor here, but two in the checkpoint")
         if type(live) is not Tensor and is_dtensor(live):
-            self._sharded.append(Example(stored.name, live, stored))
+            self._sharded.append(LiveDTensor(stored.name, live, stored))
 
     def provide(
-        self,
-        stored: Stored,
-        live: Tensor | None = None,
-        device: torch.device | None = None,
-        context: Context = LENIENT,
+        self, stored: Stored, live: Tensor | None, device: torch.device | None, context: Context
     ) -> Callable[[], Tensor]:
-        """`live` if that is worthwhile, or else a new tensor, on `device` and with the saved strides."""
-        wish = _Wish(stored, live, device, context)
-        self._wishes.append(wish)
-        return lambda: wish.result  # type: ignore[return-value]
+        """Registers a saved tensor, and returns a function that gives its destination after `place`.
+
+        The destination is `live` if that is worthwhile, or else a new tensor on `device` with the saved
+        strides.
+        """
+        pending = _Pending(stored, live, device, context)
+        self._pending.append(pending)
+        return lambda: pending.result  # type: ignore[return-value]
 
     def as_trainable(self, tensor: Tensor, kind: Any, *, requires_grad: bool) -> Tensor:
-        """`kind` is Parameter or Tensor. Tied ones are one object, or an optimizer would step them twice."""
+        """Returns `tensor` as a `kind`, which is Parameter or Tensor.
+
+        Tied tensors become one object, since an optimizer would otherwise step them twice.
+        """
         if is_trainable(tensor):
             return tensor
         key = id(tensor), kind
@@ -146,107 +141,112 @@ class Targets:
         return self._trainables[key]
 
     def place(self) -> list[ReadRequest]:
-        """Allocates what is missing, now that the whole state is known to fit."""
-        for wish in self._wishes:
-            if wish.live is not None and self._reuse(wish):
-                wish.result = wish.live
+        """Allocates the new tensors and returns all the reads.
+
+        Call it once the whole state is known to fit.
+        """
+        for pending in self._pending:
+            if pending.live is not None and self._reuse(pending):
+                pending.result = pending.live
         live_count = len(self._chosen)
-        if unmet := [wish for wish in self._wishes if wish.result is None]:
+        if unmet := [pending for pending in self._pending if pending.result is None]:
             self._allocate(unmet)
-        wants = []
-        may_be_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+        requests = []
+        may_be_sharded = is_distributed()
         for index, (stored, tensor, owner) in enumerate(self._chosen):
-            if (memory := tensor if type(tensor) is Tensor else _memory_of(tensor).detach()).numel():
+            if (memory := tensor if type(tensor) is Tensor else local_tensor(tensor).detach()).numel():
                 sharding = self._sharding_of(stored, tensor, owner) if may_be_sharded else None
-                wants.append(ReadRequest(stored, memory, sharding, index < live_count))
-        return wants
+                requests.append(ReadRequest(stored, memory, sharding, index < live_count))
+        return requests
 
     def _sharding_of(self, stored: Stored, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
+        """Returns how a destination is distributed. Optimizer state follows a parameter of its shape."""
         if owner is not None and _is_ordinary(owner) and not is_dtensor(tensor):
             tensor = owner if owner.shape == tensor.shape else tensor
         try:
-            return self._shardings.of(tensor)
+            return self._resolver.of(tensor)
         except Unsupported as error:
             raise Mismatch(f"{stored.name} cannot be restored: {error}") from None
 
-    @torch.inference_mode(False)  # Training could not write to tensors made in that mode.
-    def _allocate(self, wishes: list[_Wish]) -> None:
-        """Whatever was tied to a tensor that has its memory already shares that."""
-        wanted = {id(wish.stored) for wish in wishes}
+    @torch.inference_mode(False)  # Training could not write to tensors that were created in inference mode.
+    def _allocate(self, unmet: list[_Pending]) -> None:
+        """Creates new tensors. A saved tensor that has a destination on that device already shares it."""
+        wanted = {id(pending.stored) for pending in unmet}
         known = {(id(s), tensor.device): tensor.detach() for s, tensor, _ in self._chosen if id(s) in wanted}
-        examples = self._examples() if any(w.context.in_object and w.live is None for w in wishes) else None
-        for wish in wishes:
-            stored, device = wish.stored, wish.device or self._device_for(wish.stored, wish.live)
+        needs_factory = any(pending.context.in_object and pending.live is None for pending in unmet)
+        factory = self._dtensor_factory() if needs_factory else None
+        for pending in unmet:
+            stored = pending.stored
+            device = pending.device or self._device_for(stored, pending.live)
             if (tensor := known.get(key := (id(stored), device))) is None:
-                tensor = known[key] = self._new_tensor(wish, device, examples)
-                self._chosen.append((stored, tensor, wish.context.like))
-            wish.result = tensor
+                tensor = known[key] = self._new_tensor(pending, device, factory)
+                self._chosen.append((stored, tensor, pending.context.like))
+            pending.result = tensor
 
-    def _examples(self) -> Examples | None:
+    def _dtensor_factory(self) -> DTensorFactory | None:
         if "torch.distributed.tensor" not in sys.modules:
             return None
-        found = self._sharded + [
-            Example(w.stored.name, w.live, w.stored) for w in self._wishes if is_dtensor(w.live)
-        ]
-        found += [example for path, holder in self.holders for example in examples_in(holder, path)]
-        return Examples(found, self._shardings) if found else None
+        found = [LiveDTensor(p.stored.name, p.live, p.stored) for p in self._pending if is_dtensor(p.live)]
+        found += [each for path, holder in self.holders for each in new_tensors.dtensors_in(holder, path)]
+        return DTensorFactory(self._sharded + found, self._resolver) if self._sharded or found else None
 
-    def _new_tensor(self, wish: _Wish, device: torch.device, examples: Examples | None) -> Tensor:
-        stored, live, like = wish.stored, wish.live, wish.context.like
+    def _new_tensor(self, pending: _Pending, device: torch.device, factory: DTensorFactory | None) -> Tensor:
+        """Creates a tensor, sharded and strided like its parameter, its live value or the saved one."""
+        stored, live, like = pending.stored, pending.live, pending.context.like
         is_row_major = like is None or (type(like) is Parameter and is_dense(like) and like.is_contiguous())
-        if is_row_major and stored.strides == () and live is None and not examples:
-            return _empty(stored, device, ())  # The usual case, which needs none of the choices below.
+        if is_row_major and stored.strides == () and live is None and not factory:
+            return new_tensors.empty_tensor(stored, device, ())  # A shortcut for the usual case.
         if like is None or (live is not None and is_dtensor(live) and live.shape == stored.shape):
             like = live
         dtensor = None
         if like is None:
-            dtensor = examples.new_dtensor(stored) if examples and wish.context.in_object else None
+            dtensor = factory.new_dtensor(stored) if factory and pending.context.in_object else None
         elif is_dtensor(like) and (like.shape == stored.shape or stored.sharding):
-            placements = json.loads(stored.sharding)[2] if stored.sharding else ()
-            dtensor = dtensor_like(like, stored.shape, stored.dtype, placements)
-        follows = self._follows_example(wish)
+            dtensor = new_tensors.dtensor_like(like, stored)
+        saved = stored.strides or ()
+        is_like_live = self._takes_live_format(pending)
         if dtensor is not None:
-            return dtensor if follows else with_saved_strides(dtensor, stored.strides or ())
-        return _empty(stored, device, _strides_like(like, stored.shape) if follows else stored.strides or ())
+            return dtensor if is_like_live else new_tensors.with_saved_strides(dtensor, saved)
+        strides = _strides_like(like, stored.shape) if is_like_live else saved
+        return new_tensors.empty_tensor(stored, device, strides)
 
-    def _reuse(self, wish: _Wish) -> bool:
-        stored, live = wish.stored, wish.live
+    def _reuse(self, pending: _Pending) -> bool:
+        """Claims the live tensor as the destination, if it fits and is either needed or worth reusing."""
+        stored, live = pending.stored, pending.live
         if live is None or _why_unfit(stored, live):
             return False
-        is_claimed = view_key(_memory_of(live)) in self._claims
-        is_needed = is_claimed or is_trainable(live)
-        if not is_needed and (
-            stored.size < _WORTH_REUSING or self._has_other_strides(wish, _memory_of(live))
-        ):
+        memory = local_tensor(live)
+        is_needed = view_key(memory) in self._claims or is_trainable(live)
+        if not is_needed and (stored.size < _MIN_REUSED_BYTES or self._has_other_strides(pending, memory)):
             return False
-        return self._claim(stored, live, "", wish.context.like) is None
+        return self._claim(stored, live, "", pending.context.like) is None
 
-    def _has_other_strides(self, wish: _Wish, memory: Tensor) -> bool:
-        """One with gaps is part of a larger tensor, and is filled where it lies."""
-        if self._follows_example(wish) or not are_dense_strides(memory.shape, memory.stride()):
+    def _has_other_strides(self, pending: _Pending, memory: Tensor) -> bool:
+        """False for a tensor with gaps, which is part of a larger tensor and must be filled in place."""
+        if self._takes_live_format(pending) or not are_dense_strides(memory.shape, memory.stride()):
             return False
-        return memory.stride() != strides_for(memory.shape, wish.stored.strides or ())
+        return memory.stride() != new_tensors.strides_for(memory.shape, pending.stored.strides or ())
 
-    def _follows_example(self, wish: _Wish) -> bool:
-        """Whether the tensor takes the memory format of its parameter or live tensor, not the saved one."""
-        saved, parameter = wish.stored.strides, wish.context.like
-        if saved is None or parameter is None or not _is_ordinary(memory := _memory_of(parameter)):
+    def _takes_live_format(self, pending: _Pending) -> bool:
+        """Whether a tensor gets the memory format of its parameter or live value, not the saved one."""
+        saved, parameter = pending.stored.strides, pending.context.like
+        if saved is None or parameter is None or not _is_ordinary(memory := local_tensor(parameter)):
             return saved is None
-        if parameter.shape != wish.stored.shape or (not saved and memory.is_contiguous()):
+        if parameter.shape != pending.stored.shape or (not saved and memory.is_contiguous()):
             return False
-        # State that was laid out as its parameter stays so, also if the model has changed its format since.
+        # State that had its parameter's format keeps following it, even if the model's format has changed.
         claim = self._claims.get(view_key(memory))
-        return wish.context.is_fused or (claim is not None and claim[0].strides == saved)
+        return pending.context.is_fused or (claim is not None and claim[0].strides == saved)
 
     def _claim(self, stored: Stored, live: Tensor, path: str, owner: Tensor | None = None) -> str | None:
-        """Returns the path of whatever else is to be read into that memory."""
-        if not (memory := _memory_of(live)).numel():
+        """Reserves the memory of `live` for `stored`. If another saved tensor has it, returns its path."""
+        if not (memory := local_tensor(live)).numel():
             return None
         claim = stored, path
-        rival, rival_path = first = self._claims.setdefault(view_key(memory), claim)
+        other, other_path = first = self._claims.setdefault(view_key(memory), claim)
         if first is claim:
             self._chosen.append((stored, live, owner))
-        return None if rival is stored else rival_path
+        return None if other is stored else other_path
 
     def _device_for(self, stored: Stored, live: Tensor | None) -> torch.device:
         if live is not None and not live.is_meta:
@@ -254,19 +254,8 @@ class Targets:
         return _HOST if stored.on_host or self._on_host else gpu.accelerators.default_device()
 
 
-def _empty(stored: Stored, device: torch.device, strides: tuple[int, ...]) -> Tensor:
-    if strides:
-        strides = strides_for(stored.shape, strides)
-        tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
-    else:
-        tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
-    if stored.size >= _HUGE_PAGE and tensor.is_cpu:
-        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
-    return tensor
-
-
 def _strides_like(like: Tensor | None, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Dense strides in the memory format of `like`. Empty for row-major."""
+    """Returns dense strides in the memory format of `like`, or an empty tuple for row-major."""
     if like is None or not _is_ordinary(like) or like.shape != shape:
         return ()
     if like.ndim < 3 and like.is_contiguous():

@@ -3,11 +3,10 @@
 import math
 from argparse import Namespace
 from collections import Counter, defaultdict, deque
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,24 +16,25 @@ from torch.nn import Parameter
 from tierctl.engine.state.flatten import converters, deepspeed, sparse_quantized
 from tierctl.engine.state.flatten.converters import Converter
 from tierctl.engine.state.flatten.tree import Node, array_bytes, is_plain, tag_of
-from tierctl.engine.state.restore.context import ABSENT, Build, Context, blaming, constant
+from tierctl.engine.state.restore.base_matcher import BaseMatcher, require_replaceable
+from tierctl.engine.state.restore.context import ABSENT, LENIENT, Build, Context, constant, template_of
+from tierctl.engine.state.restore.mismatches import as_mismatch
 from tierctl.errors import Corrupt, Mismatch
 
-if TYPE_CHECKING:
-    from tierctl.engine.state.restore.matching import Matcher
-
+_BYTES = ("bytes", "bytearray")
 _NAMESPACES = (Namespace, SimpleNamespace)
 _REFILLABLE = (defaultdict, Counter, deque, set, bytearray, *_NAMESPACES)
 
 
-def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
+def match_tensor(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
+    """Fills `live` in a strict context. Otherwise `Targets` chooses between `live` and a new tensor."""
     stored, targets = matcher.table[node[1]], matcher.targets
-    if type(live) is Parameter and (refusal := deepspeed.refusal_of_parameter(live, path)):
-        raise Mismatch(refusal)
+    if type(live) is Parameter:
+        deepspeed.reject_parameter(live, path, Mismatch)
     if context.strict and live is not ABSENT:
         targets.fill(stored, live, path)
         return constant(live)
-    # What lay on the host while the rest lay on an accelerator was put there on purpose.
+    # A tensor that was on the host while others were on an accelerator was put there on purpose.
     device = None if stored.on_host and matcher.has_accelerator_tensors else context.device
     tensor = targets.provide(stored, None if live is ABSENT else live, device, context)
     if node[0] == "tensor":
@@ -45,8 +45,8 @@ def match_tensor(matcher: "Matcher", node: Node, live: Any, path: str, context: 
     return lambda: targets.as_trainable(tensor(), kind, requires_grad=requires_grad)
 
 
-def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> Build:
-    """A live array of the same shape and dtype is filled; any other is a placeholder."""
+def match_array(matcher: BaseMatcher, node: Node, live: Any, context: Context) -> Build:
+    """Fills a live array of the same shape and dtype. Any other live value is replaced."""
     stored, shape = matcher.table[node[1]], tuple(node[3])
     dtype, empty = _array_form(matcher.plain(node[2]), shape, stored.name)
     is_bytes = (stored.dtype, stored.shape) == (torch.uint8, (stored.size,))
@@ -58,7 +58,7 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
     if not fits and tie in matcher.arrays:
         return matcher.arrays[tie]
     in_place = array_bytes(live) if fits and live.flags.c_contiguous else None
-    data = matcher.targets.provide(stored, in_place, torch.device("cpu"))
+    data = matcher.targets.provide(stored, in_place, torch.device("cpu"), LENIENT)
 
     @cache
     def build() -> Any:
@@ -72,41 +72,31 @@ def match_array(matcher: "Matcher", node: Node, live: Any, context: Context) -> 
 
 
 def _array_form(description: Any, shape: tuple[int, ...], name: str) -> tuple[np.dtype[Any], Any]:
-    """An array's dtype, and the array itself if it has no bytes. Only numpy knows which of these exist."""
+    """Returns an array's dtype, and the array itself if it has no bytes. numpy decides what is valid."""
     try:
         dtype = converters.numpy_dtype(description)
         # np.empty would give each string of no length a byte.
         return dtype, None if math.prod(shape) * dtype.itemsize else np.ndarray(shape, dtype)
     except (TypeError, ValueError, LookupError, OverflowError, SyntaxError) as error:
-        raise Corrupt(
-            f"the record gives the array {name} a form that numpy refuses: {error!s:.200}"
-        ) from None
+        raise Corrupt(f"numpy refuses the form that the record gives {name}: {error!s:.200}") from None
 
 
-def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, context: Context) -> Build:
+def match_converted(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
+    """Matches a value that a converter encoded. A live container or tensor of that type is filled."""
     _, name, inner, *traits = node
-    converter = converters.by_name.get(name)
-    if converter is None:
-        kind = name.removeprefix("user:")
-        raise Mismatch(f"{path} is a {kind}; call tierctl.register for that type first, or skip it")
-    # The built-in decoders iterate over what they get, and a range or an empty tensor can be of any length.
-    forms = ("array", None) if name in ("bytes", "bytearray") else ("list", "dict", None)
-    if not name.startswith("user:") and tag_of(inner) not in forms:
-        raise Corrupt(f"the record does not have {path} in the form of a {name}")
-    if converter is sparse_quantized.PACKED and len(traits) != 3:
-        raise Corrupt(f"the record lacks the layout, dtype or shape of {path}")
+    converter = _converter_of(node, path)
 
     def decode(data: Any) -> Any:
-        with blaming(f"{path} cannot be rebuilt"):
+        with as_mismatch(f"{path} cannot be rebuilt"):
             return converter.decode(data, *traits)
 
     is_packed = converter is sparse_quantized.PACKED
     same_kind = isinstance(live, Tensor) if is_packed else converters.converter_for(live) is converter
     if not same_kind:
-        matcher.require_replaceable(live, path, context)
-    template = _template(converter, live) if same_kind and not is_packed else ABSENT
+        require_replaceable(live, path, context)
+    template = template_of(converter.encode, live) if same_kind and not is_packed else ABSENT
     if is_plain(inner) and not converter.is_container:
-        # Decoded now, a value that cannot be rebuilt fails before anything is changed.
+        # Decode now, so that a value that cannot be rebuilt fails before anything has changed.
         value = constant(decode(matcher.plain(inner, path)))
     else:
         within = replace(context, owned=False, strict=context.strict and converter.is_container)
@@ -115,10 +105,7 @@ def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, contex
         def value() -> Any:
             return decode(encoded())
 
-        if name in (
-            "bytes",
-            "bytearray",
-        ):  # What is stored once is in memory once, however often it is named.
+        if name in _BYTES:  # Bytes that are stored once are decoded once, however many nodes refer to them.
             value = matcher.arrays.setdefault((name, id(matcher.table[inner[1]])), cache(value))
 
     if same_kind and type(live) in _REFILLABLE and matcher.may_reuse(live, context):
@@ -126,25 +113,34 @@ def match_converted(matcher: "Matcher", node: Node, live: Any, path: str, contex
     if not (context.strict and same_kind and isinstance(live, Tensor)):
         return value
     if is_packed:
-        require_packed_to_fit(matcher, node, live, path)
+        require_packed_to_fit(node, live, path)
     return lambda: _overwrite(live, value(), path)
 
 
-def require_packed_to_fit(matcher: "Matcher", node: Node, live: Tensor, path: str) -> None:
+def require_packed_to_fit(node: Node, live: Tensor, path: str) -> None:
+    """Raises unless `live` has the layout, dtype and shape of a saved sparse or quantized tensor."""
     for saved, here in zip(node[3:], sparse_quantized.traits(live), strict=False):
         if saved != here:
             raise Mismatch(f"{path} is {saved} in the checkpoint and {here} here")
 
 
-def _template(converter: Converter, live: Any) -> Any:
-    """It holds the live value's own tensors and objects, so that these can be filled."""
-    with suppress(Exception):  # A placeholder need not be complete.
-        return converter.encode(live)
-    return ABSENT
+def _converter_of(node: Node, path: str) -> Converter:
+    """Returns the converter that a node names, after checking that the node has a form it can decode."""
+    _, name, inner, *traits = node
+    if (converter := converters.by_name.get(name)) is None:
+        kind = name.removeprefix("user:")
+        raise Mismatch(f"{path} is a {kind}; call tierctl.register for that type first, or skip it")
+    # The built-in decoders iterate over their input, and a range or an empty tensor can have any length.
+    forms = ("array", None) if name in _BYTES else ("list", "dict", None)
+    if not name.startswith("user:") and tag_of(inner) not in forms:
+        raise Corrupt(f"the record does not have {path} in the form of a {name}")
+    if converter is sparse_quantized.PACKED and len(traits) != 3:
+        raise Corrupt(f"the record lacks the layout, dtype or shape of {path}")
+    return converter
 
 
 def _refill(live: Any, value: Any) -> Any:
-    """The caller may hold on to it, as to a replay buffer, and what they add later must be saved."""
+    """Refills a container in place. The caller may keep adding to it, as to a replay buffer."""
     if type(live) is deque and live.maxlen != value.maxlen:
         return value
     if type(live) is defaultdict:
@@ -156,6 +152,6 @@ def _refill(live: Any, value: Any) -> Any:
 
 
 def _overwrite(live: Tensor, value: Tensor, path: str) -> Tensor:
-    with blaming(f"{path} refused its saved value"), torch.no_grad():
+    with as_mismatch(f"{path} refused its saved value"), torch.no_grad():
         sparse_quantized.make_room(live, value)
         return live.copy_(value)

@@ -1,1 +1,1 @@
-"""The regions of a tensor that each rank holds, and the groups of ranks that hold the same."""
+"""Describes which region of a tensor each rank holds, and which ranks hold the same region."""

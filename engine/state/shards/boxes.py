@@ -1,4 +1,4 @@
-"""Rectangular regions of a tensor, and how work on equal tensors is spread over their replicas."""
+"""Rectangular regions of a tensor, and an even division of work among replicas."""
 
 import math
 from collections.abc import Sequence
@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Box(NamedTuple):
+    """A rectangular region of a tensor: its first index and its extent along each axis."""
+
     start: tuple[int, ...]
     size: tuple[int, ...]
 
@@ -24,24 +26,28 @@ class Box(NamedTuple):
         return Box(start, tuple(max(0, end - first) for first, end in zip(start, ends, strict=True)))
 
     def within(self, outer: "Box") -> tuple[slice, ...]:
-        """The index of this region in a tensor that holds `outer`."""
+        """Returns the slices that select this region from a tensor that holds `outer`."""
         return tuple(slice(a - b, a - b + n) for a, n, b in zip(*self, outer.start, strict=True))
 
     def offset_in(self, outer: "Box") -> int:
-        """In elements, counted in row-major order."""
+        """Returns how many elements of `outer` precede this region, in row-major order."""
         offset = 0
         for first, origin, extent in zip(self.start, *outer, strict=True):
             offset = offset * extent + first - origin
         return offset
 
-    def stretch_in(self, outer: "Box") -> "Box":
-        """The smallest region around this one whose elements lie in a row in `outer`."""
+    def contiguous_in(self, outer: "Box") -> "Box":
+        """Returns the smallest region around this one whose elements are consecutive in `outer`."""
         lead = next((axis for axis, extent in enumerate(self.size) if extent != 1), len(self.size)) + 1
         return Box((*self.start[:lead], *outer.start[lead:]), (*self.size[:lead], *outer.size[lead:]))
 
 
 def spread(sizes: Sequence[int], count: int) -> list[int]:
-    """For each item, which of `count` replicas takes it: runs of about equal bytes, which read well."""
+    """Assigns each item to one of `count` replicas, and returns the replica's index for each.
+
+    Every replica gets about the same number of bytes. Its items are consecutive, which makes them fast to
+    read.
+    """
     total = sum(sizes) or 1
     ends = zip(accumulate(sizes), sizes, strict=True)
     return [min(count - 1, (end - size // 2) * count // (total + 1)) for end, size in ends]

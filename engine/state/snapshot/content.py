@@ -1,4 +1,4 @@
-"""What a snapshot leaves for the part's record, once the state is free to change."""
+"""The metadata of a part's file, which outlives the snapshot and goes into the part's record."""
 
 import math
 from collections import deque
@@ -10,38 +10,42 @@ import torch
 
 from tierctl._native import crc32c
 from tierctl.engine.state.flatten.parameters import largest_magnitude
+from tierctl.engine.state.snapshot.copy_plan import Numbers
 from tierctl.engine.state.snapshot.file_layout import Layout
-from tierctl.engine.state.snapshot.tensor_copy import Numbers
 from tierctl.tiers.blocks import Block
 
 
 @dataclass
 class Content:
-    """The description and checksums of a part's file. It holds none of the state's memory."""
+    """The layout, description and checksums of a part's file. It references none of the state's tensors."""
 
     layout: Layout
     description: dict[str, Any]
+    """The `state` of the part's record."""
     parameters: dict[int, bool] | None
-    """For the index of each parameter, whether it is trainable. None if their values are not checked."""
+    """Whether each parameter is trainable, by its index. None if values are not checked."""
     digested: list[tuple[int, int, int]]
-    """The index, offset and size of each tensor that the record has a checksum of, in the file's order."""
+    """The index, offset and size of each tensor that gets its own checksum in the record, in file order."""
     scopes: dict[str, list[int]]
+    """For each group of ranks that shares tensors: its size, and a digest of which tensors they are."""
     checksums: list[int] = field(default_factory=list)
-    """Of each chunk, once all are captured."""
+    """The checksum of each chunk. `complete` sets it."""
     nonfinite: list[int] = field(default_factory=list)
-    """The indices of the stored parameters with a NaN or an infinity, likewise."""
+    """The indices of the stored parameters that have a NaN or an infinity. `complete` sets it."""
 
     @property
     def size(self) -> int:
         return self.layout.size
 
     def complete(self, checksums: list[int], indices: Numbers, counts: Numbers) -> None:
-        """Takes the results of the copy. `counts` has the NaNs and infinities of the tensors in `indices`."""
-        self.checksums, self.nonfinite = checksums, sorted(indices[counts > 0].tolist())
+        """Stores the results of the copy. `counts` has the NaNs and infinities of each of `indices`."""
+        self.checksums = checksums
+        self.nonfinite = sorted(indices[counts > 0].tolist())
 
     def digesting(self, blocks: Iterable[Block]) -> Iterator[Block]:
-        """Takes the checksums of `digested` as the file's blocks go by."""
-        digests, waiting, start = {str(index): 0 for index, _, _ in self.digested}, deque(self.digested), 0
+        """Yields the file's blocks unchanged, then adds the checksums of `digested` to the description."""
+        digests = {str(index): 0 for index, _, _ in self.digested}
+        waiting, start = deque(self.digested), 0
         for block in blocks:
             end = start + len(block.data)
             while waiting and waiting[0][1] < end:
@@ -57,12 +61,13 @@ class Content:
             self.description["digests"] = digests
 
     def has_nan(self, index: int, blocks: Iterable[Block]) -> bool:
-        """Whether that tensor has a NaN in the file's blocks."""
+        """Whether the tensor with that index has a NaN, judging by the file's blocks."""
         dtype, shape = self.layout.outline.dtypes[index], self.layout.outline.shapes[index]
         first = self.layout.table[index][3]
         left = math.prod(shape) * dtype.itemsize
         for block in blocks:
-            piece, first = block.data[first : first + left], max(0, first - len(block.data))
+            piece = block.data[first : first + left]
+            first = max(0, first - len(block.data))
             if piece and math.isnan(largest_magnitude(torch.frombuffer(bytearray(piece), dtype=dtype))):
                 return True
             if not (left := left - len(piece)):

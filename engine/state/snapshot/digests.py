@@ -1,4 +1,4 @@
-"""Digests of the tensors that the engine cannot read, taken with torch. Ranks compare replicas by them.
+"""Uses torch to digest the tensors that the copy engine cannot read. Ranks compare replicas by digest.
 
 On the host, a tensor's digest is the CRC32C of its bytes in row-major order. torch cannot compute that on
 an accelerator, so there the bytes are cut into rows of 32-bit words, and the digest is the sum modulo 2**64
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tierctl._native import crc32c
-from tierctl.engine.state.snapshot.slabs import SLAB, byte_slabs
+from tierctl.engine.state.snapshot.strided_copy import SLICE_BYTES, byte_slices
 
 _COLUMNS = 2048
 _ROW = 4 * _COLUMNS
@@ -22,22 +22,22 @@ _ROW = 4 * _COLUMNS
 
 def digest_on_host(tensor: Tensor) -> int:
     crc = 0
-    for slab in byte_slabs(tensor):
-        crc = crc32c(slab.numpy(), crc)
+    for data in byte_slices(tensor):
+        crc = crc32c(data.numpy(), crc)
     return crc
 
 
 def digest_on_device(tensors: Sequence[Tensor]) -> Generator[int, None, list[int]]:
-    """Yields the bytes done, and returns the digests. The tensors lie on one device.
+    """Digests tensors of one device. Yields the bytes done in each step, and returns the digests.
 
-    Only one sum for each row comes to the host, which is a thousandth of the bytes.
+    Only one sum for each row is copied to the host, which is a thousandth of the bytes.
     """
     device = tensors[0].device
     counts = [-(-tensor.nbytes // _ROW) for tensor in tensors]
     factors = _odd_numbers(_COLUMNS + max(counts))
     of_columns = torch.from_numpy(factors[:_COLUMNS].astype(np.int32).astype(np.int64)).to(device)
     sums = torch.empty(sum(counts), dtype=torch.int64, device=device)
-    products = torch.empty(min(len(sums), SLAB // _ROW), _COLUMNS, dtype=torch.int64, device=device)
+    products = torch.empty(min(len(sums), SLICE_BYTES // _ROW), _COLUMNS, dtype=torch.int64, device=device)
     done = 0
     for batch in _batches(tensors):
         words = batch.view(torch.int32).view(-1, _COLUMNS)
@@ -51,28 +51,31 @@ def digest_on_device(tensors: Sequence[Tensor]) -> Generator[int, None, list[int
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
-    """The bytes of all tensors, each padded to whole rows. Small ones are joined, to launch few kernels."""
+    """Yields the bytes of all tensors, each padded to whole rows.
+
+    Joining small ones saves kernel launches.
+    """
     zeros = torch.zeros(_ROW, dtype=torch.uint8, device=tensors[0].device)
     pieces, size = list[Tensor](), 0
     for tensor in tensors:
-        for slab in byte_slabs(tensor):
-            padding = -slab.nbytes % _ROW
-            if size + slab.nbytes + padding > SLAB:
-                yield _joined(pieces)
+        for data in byte_slices(tensor):
+            padding = -data.nbytes % _ROW
+            if size + data.nbytes + padding > SLICE_BYTES:
+                yield _concatenate(pieces)
                 pieces, size = [], 0
-            pieces += [slab, zeros[:padding]] if padding else [slab]
-            size += slab.nbytes + padding
+            pieces += [data, zeros[:padding]] if padding else [data]
+            size += data.nbytes + padding
     if pieces:
-        yield _joined(pieces)
+        yield _concatenate(pieces)
 
 
-def _joined(pieces: list[Tensor]) -> Tensor:
+def _concatenate(pieces: list[Tensor]) -> Tensor:
     first = pieces[0]
     is_aligned = first.data_ptr() % 4 == 0 and first.storage_offset() % 4 == 0
     return first if len(pieces) == 1 and is_aligned else torch.cat(pieces)
 
 
 def _odd_numbers(count: int) -> NDArray[np.uint64]:
-    """Pseudo-random, and the same on every rank: numpy guarantees this generator's stream for a seed."""
+    """Returns pseudo-random numbers that are the same on every rank: numpy guarantees this stream."""
     numbers: NDArray[np.uint64] = np.random.PCG64(0).random_raw(count) | np.uint64(1)
     return numbers

@@ -1,5 +1,6 @@
-"""Lays tensors out as one safetensors file."""
+"""Computes the layout of a part's safetensors file, and describes the tensors stored in one."""
 
+import json
 import math
 from collections.abc import Sequence
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tierctl.engine.state.flatten.converters import dtype_name
+from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.sparse_quantized import QUANTIZED
 from tierctl.errors import Corrupt, Mismatch, Unsupported
@@ -17,7 +18,7 @@ from tierctl.tiers.blocks import PAGE
 from tierctl.tiers.format.limits import MAX_DIMENSIONS, MAX_ELEMENTS
 from tierctl.tiers.format.record import are_dense_strides, is_shape
 
-# Other dtypes are stored as bytes; the record has the real one.
+# Other dtypes are stored as bytes, and the record has the real dtype.
 SAFETENSORS_DTYPES = {
     "bool": "BOOL", "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
@@ -28,22 +29,25 @@ SAFETENSORS_DTYPES = {
 
 
 class Outline(NamedTuple):
-    """All that a layout depends on, with one item per tensor in each list."""
+    """Everything that a layout depends on. Each list has one item for each tensor."""
 
     paths: list[str]
     dtypes: list[torch.dtype]
     shapes: Sequence[tuple[int, ...]]
     devices: list[torch.device | None]
-    """None for the host."""
+    """None for a tensor on the host."""
     ties: dict[int, int]
-    """For a tensor that is the same as an earlier one, that one's index."""
+    """For each tensor that is the same as an earlier one, the earlier one's index."""
     absent: frozenset[int] = frozenset()
-    """Those that another rank stores."""
+    """The indices of the tensors that another rank stores."""
     strides: Sequence[tuple[int, ...]] = ()
 
 
 class Layout:
-    """Wider elements come first, so that each tensor is aligned although the format allows no gaps."""
+    """The header of a safetensors file, and the position of each tensor in it.
+
+    Tensors with wider elements come first. That aligns every tensor, although the format allows no gaps.
+    """
 
     @collector_paused()
     def __init__(self, outline: Outline) -> None:
@@ -56,32 +60,31 @@ class Layout:
         if absent:
             names = [name for index, name in zip(stored, names, strict=True) if index not in absent]
             stored = [index for index in stored if index not in absent]
-        form_of = cache(_form)  # However many tensors a model has, it has few shapes.
+        form_of = cache(_form_of)  # A model has few distinct shapes, however many tensors it has.
         forms = [form_of(dtypes[index], shapes[index]) for index in stored]
 
         self.order = np.array(stored, np.int64)
-        """The indices of the stored tensors, in the order of the file, as are `offsets` and `sizes`."""
+        """The indices of the stored tensors in file order. `offsets` and `sizes` are in that order too."""
         self.sizes = np.array([form.size for form in forms], np.int64)
         starts = np.cumsum(self.sizes) - self.sizes
         self.header = _header(names, forms, starts.tolist())
         self.offsets = starts + len(self.header)
         self.size = len(self.header) + int(self.sizes.sum())
         self.table: list[Any] = [ties.get(index) for index in range(len(paths))]
-        """For the record: each tensor's name, dtype, shape, offset and whether it lay on the host.
+        """For the record: each tensor's name, dtype, shape and offset, and whether it was on the host.
 
-        A tied one is the index of its tie instead, and one that another rank stores has no offset.
+        A tied tensor has the index of its tie instead. A tensor that another rank stores has no offset.
         """
         for index, name, form, offset in zip(stored, names, forms, self.offsets.tolist(), strict=True):
             self.table[index] = name, form.dtype, form.shape, offset, devices[index] is None
         for index, name in elsewhere.items():
             self.table[index] = name, dtype_name(dtypes[index]), shapes[index], None, devices[index] is None
-        is_unusual = cache(_are_worth_recording)
-        self.strides = {
-            str(index): steps
-            for index, steps in enumerate(strides)
-            if is_unusual(shapes[index], steps) and index not in ties
-        }
-        """For the record, by index: those of dense tensors that are not row-major, as all are in the file."""
+        is_odd = cache(_are_worth_recording)
+        self.strides = {str(i): s for i, s in enumerate(strides) if is_odd(shapes[i], s) and i not in ties}
+        """For the record: the strides of the dense tensors that are not row-major, by index.
+
+        In the file, every tensor is row-major.
+        """
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -89,17 +92,19 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _are_worth_recording(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    return strides != row_major_strides(shape) and are_dense_strides(shape, strides)
+    return len(shape) > 1 and strides != row_major_strides(shape) and are_dense_strides(shape, strides)
 
 
-class _Form(NamedTuple):
+class _TensorForm(NamedTuple):
+    """What all tensors of one dtype and shape have in common. `in_header` is their JSON in the header."""
+
     dtype: str
     shape: tuple[int, ...]
     size: int
     in_header: str
 
 
-def _form(dtype: torch.dtype, shape: tuple[int, ...]) -> _Form:
+def _form_of(dtype: torch.dtype, shape: tuple[int, ...]) -> _TensorForm:
     if not is_shape(shape):
         raise Unsupported(
             f"a tensor of the shape {list(shape)!s:.100} cannot be saved: the most is {MAX_DIMENSIONS} "
@@ -107,11 +112,11 @@ def _form(dtype: torch.dtype, shape: tuple[int, ...]) -> _Form:
         )
     name, size = dtype_name(dtype), math.prod(shape) * dtype.itemsize
     code, extents = (SAFETENSORS_DTYPES[name], shape) if name in SAFETENSORS_DTYPES else ("U8", (size,))
-    return _Form(name, tuple(shape), size, f'"dtype":"{code}","shape":[{",".join(map(str, extents))}]')
+    return _TensorForm(name, tuple(shape), size, f'"dtype":"{code}","shape":[{",".join(map(str, extents))}]')
 
 
 def _unique_names(paths: list[str]) -> list[str]:
-    """Paths can coincide, as those of the keys 1 and "1" do, and need not be valid Unicode."""
+    """Makes a name for each path. Paths can coincide, as for the keys 1 and "1", or be invalid Unicode."""
     taken = {"__metadata__": None}
     for path in paths:
         name = path if path.isascii() else path.encode(errors="replace").decode()
@@ -121,7 +126,7 @@ def _unique_names(paths: list[str]) -> list[str]:
     return list(taken)[1:]
 
 
-def _header(names: list[str], forms: list[_Form], starts: list[int]) -> bytes:
+def _header(names: list[str], forms: list[_TensorForm], starts: list[int]) -> bytes:
     entries = [
         f',{quoted(name)}:{{{form.in_header},"data_offsets":[{start},{start + form.size}]}}'
         for name, form, start in zip(names, forms, starts, strict=True)
@@ -132,7 +137,7 @@ def _header(names: list[str], forms: list[_Form], starts: list[int]) -> bytes:
 
 
 class Stored(NamedTuple):
-    """One tensor of a checkpoint, whole. Tied tensors are the same Stored."""
+    """Describes one whole tensor of a checkpoint. Tied tensors share one object."""
 
     name: str
     dtype: torch.dtype
@@ -142,21 +147,34 @@ class Stored(NamedTuple):
     on_host: bool
     part: int = 0
     sharding: str | None = None
-    """If it has one, a catalog knows its pieces, and `part` and `offset` tell of one at most."""
+    """JSON of its global shape, scope and placements, if it is distributed.
+
+    A `ShardIndex` then finds its pieces, and `part` and `offset` describe at most one of them.
+    """
     common: bool = True
-    """Whether it is the same for every rank that wants it."""
+    """Whether every rank that restores it gets the same values."""
     number: int = 0
+    """Its index in its table."""
     strides: tuple[int, ...] | None = None
-    """Of the saved tensor, or of one of its shards. Empty for row-major; None if not recorded."""
+    """The strides of the saved tensor or of one of its shards. Empty for row-major; None if not recorded."""
+
+    @property
+    def placements(self) -> list[str]:
+        """As in `Sharding`. Empty unless it was saved from a DTensor."""
+        return json.loads(self.sharding)[2] if self.sharding else []
+
+    @property
+    def scope(self) -> str | None:
+        """The name of the group of ranks that held it together."""
+        return json.loads(self.sharding)[1] if self.sharding else None
 
 
 def stored_dtype(name: str) -> torch.dtype:
-    """The dtype that a record names."""
-    dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise Mismatch(
-            f"the checkpoint cannot be read: this version of torch has no dtype {name}; upgrade torch"
-        )
+    """Returns the dtype that a record names."""
+    try:
+        dtype = torch_dtype(name)
+    except LookupError as error:
+        raise Mismatch(f"the checkpoint cannot be read: {error}; upgrade torch") from None
     if dtype in QUANTIZED:
         raise Corrupt(f"the record gives a plain tensor the dtype {name}")
     return dtype

@@ -1,4 +1,4 @@
-"""Which bit patterns of each floating dtype are NaNs and infinities."""
+"""The bit patterns of NaNs and infinities in each floating dtype, for the copy engine to count."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ import torch
 
 
 class FloatFormat(NamedTuple):
-    """A number is a NaN or an infinity if its 16 highest bits, or its only byte, have `pattern` under `mask`.
+    """Identifies the NaNs and infinities among numbers of `width` bytes.
 
-    The two parts of a complex number count as two numbers.
+    A number is one if its 16 highest bits, or its only byte, equal `pattern` under `mask`. The two parts of a
+    complex number count as two numbers.
     """
 
     width: int
@@ -21,12 +22,11 @@ ALWAYS_FINITE = FloatFormat(0, 0, 0)
 _FLOAT64 = FloatFormat(8, 0x7FF0, 0x7FF0)
 _FLOAT32 = FloatFormat(4, 0x7F80, 0x7F80)
 _FLOAT16 = FloatFormat(2, 0x7C00, 0x7C00)
-_BFLOAT16 = FloatFormat(2, 0x7F80, 0x7F80)
 _BY_NAME = {
     "float64": _FLOAT64,
     "float32": _FLOAT32,
     "float16": _FLOAT16,
-    "bfloat16": _BFLOAT16,
+    "bfloat16": FloatFormat(2, 0x7F80, 0x7F80),
     "complex128": _FLOAT64,
     "complex64": _FLOAT32,
     "complex32": _FLOAT16,
@@ -39,6 +39,4 @@ _BY_NAME = {
     "float4_e2m1fn_x2": ALWAYS_FINITE,
 }
 
-FORMATS: dict[torch.dtype, FloatFormat] = {
-    getattr(torch, name): format for name, format in _BY_NAME.items() if hasattr(torch, name)
-}
+FORMATS = {getattr(torch, name): format for name, format in _BY_NAME.items() if hasattr(torch, name)}

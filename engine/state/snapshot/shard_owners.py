@@ -1,4 +1,4 @@
-"""What one rank's part shares with the others: which tensors it leaves to a replica, and how they all fit."""
+"""Assigns each replicated tensor to the one rank that stores it, and describes the shards for the record."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -8,84 +8,89 @@ from typing import Any, NamedTuple
 from tierctl._native import crc32c
 from tierctl.engine.state.flatten.tree import FlatState
 from tierctl.engine.state.shards.boxes import spread
-from tierctl.engine.state.shards.spec import ReplicaGroup, Sharding, Shardings, is_dtensor, local_of
+from tierctl.engine.state.shards.spec import ReplicaGroup, Sharding, ShardingResolver, is_dtensor, local_of
 from tierctl.errors import Unsupported
 
 
 @dataclass(frozen=True)
 class ShardOwners:
-    """How one rank stores its tensors. Until the replicas are compared, it takes them to be equal."""
+    """Which tensors one rank stores. Replicas are assumed to be equal until they have been compared."""
 
     rank: int = 0
     absent: frozenset[int] = frozenset()
-    """The tensors that another rank stores."""
+    """The indices of the tensors that another rank stores."""
     compared: list[int] = field(default_factory=list)
-    """Those that ranks outside their scope may have too. A digest shows later whether they were equal."""
+    """The tensors that ranks outside their scope may have too. A restore compares their digests."""
     description: dict[str, Any] = field(default_factory=dict)
-    """For the record. Each of `spread` is None, or a tensor's sharding and the part that stores it."""
+    """Keys of the record. Each item of "spread" is None, or a tensor's sharding and the part storing it."""
     scopes: dict[str, list[int]] = field(default_factory=dict)
     groups: dict[str, list[int]] = field(default_factory=dict)
-    """For each group of two or more replicas that this rank is in, the tensors that they all have."""
+    """For each group of two or more replicas that includes this rank, the tensors that they all have."""
     buffers: frozenset[int] = frozenset()
-    """The DTensors among those that are a module's buffers."""
+    """The DTensors in `groups` that are buffers of a module."""
 
     def with_unequal(self, indices: Collection[int]) -> "ShardOwners":
-        """The same, but with this rank's own copy of these tensors, whose replicas differ."""
+        """Returns a copy in which this rank stores these tensors itself, because their replicas differ."""
         if not indices:
             return self
-        places, own, sharded = list(self.description["spread"]), set[int](), list[int]()
+        entries = list(self.description["spread"])
+        own, sharded = set[int](), list[int]()
         for index in sorted(indices):
-            shape, _, placements, _, size = self.description["shardings"][number := places[index][0]]
+            shape, _, placements, _, size = self.description["shardings"][number := entries[index][0]]
             if placements and not (index in self.buffers and shape == size):
-                places[index] = [number, self.rank]
+                entries[index] = [number, self.rank]
                 sharded.append(index)
             else:
-                places[index] = None
+                entries[index] = None
                 own.add(index)
         buffers = sorted(own.intersection(self.buffers).union(self.description["buffers"]))
         return replace(
             self,
             absent=self.absent.difference(indices),
             compared=sorted(own.union(self.compared)),
-            description=self.description | {"spread": places, "buffers": buffers, "unequal": sharded},
+            description=self.description | {"spread": entries, "buffers": buffers, "unequal": sharded},
         )
 
 
-def share(flat: FlatState, ties: dict[int, int], rank: tuple[int, int] | None) -> ShardOwners:
-    """`rank` is this one's number and the count of all; None for a process that saves alone."""
+def assign_owners(flat: FlatState, ties: dict[int, int], rank: tuple[int, int] | None) -> ShardOwners:
+    """Divides the replicated tensors evenly among their replicas. Every rank computes the same division.
+
+    `rank` is this rank and the number of ranks, or None for a process that saves alone.
+    """
     if rank is None:
         _require_whole(flat)
         return ShardOwners()
-    known = Shardings()
+    resolver = ShardingResolver()
     for module in flat.modules.values():
-        known.learn(module)
-    known.learn_optimizers(flat.unsplit_optimizers)
-    shardings = [_sharding(known, flat, index) for index in range(len(flat.tensors))]
+        resolver.add_module(module)
+    resolver.add_optimizers(flat.unsplit_optimizers)
+    shardings = [_sharding(resolver, flat, index) for index in range(len(flat.tensors))]
 
     by_replicas: dict[str, tuple[ReplicaGroup, list[int]]] = {}
     for index, sharding in enumerate(shardings):
         if sharding and index not in ties:
             by_replicas.setdefault(sharding.replicas.name, (sharding.replicas, []))[1].append(index)
     owners: dict[int, int] = {}
-    for team, indices in by_replicas.values():
-        turns = spread([flat.tensors[index].nbytes for index in indices], len(team.ranks))
-        owners |= {index: team.ranks[turn] for index, turn in zip(indices, turns, strict=True)}
+    for group, indices in by_replicas.values():
+        positions = spread([flat.tensors[index].nbytes for index in indices], len(group.ranks))
+        owners |= {index: group.ranks[position] for index, position in zip(indices, positions, strict=True)}
 
     absent = frozenset(index for index, owner in owners.items() if owner != rank[0])
     numbers = {sharding: n for n, sharding in enumerate(dict.fromkeys(filter(None, shardings)))}
     description = {
         "shardings": [[s.shape, s.scope.name, s.placements, *s.box] for s in numbers],
         "spread": [[numbers[s], owners[i]] if s and i in owners else None for i, s in enumerate(shardings)],
-        "buffers": [i for i, tensor in enumerate(flat.tensors) if tensor.data_ptr() in known.buffers],
+        "buffers": [i for i, tensor in enumerate(flat.tensors) if tensor.data_ptr() in resolver.buffers],
     }
     unproven = (i for i, s in enumerate(shardings) if not s or len(s.scope.ranks) < rank[1])
     compared = [index for index in unproven if index not in absent and index not in ties]
-    groups = {name: indices for name, (team, indices) in by_replicas.items() if len(team.ranks) > 1}
+    groups = {name: indices for name, (group, indices) in by_replicas.items() if len(group.ranks) > 1}
     buffers = _dtensor_buffers(flat) if groups and flat.dtensors else frozenset()
     return ShardOwners(rank[0], absent, compared, description, _scopes(flat, shardings), groups, buffers)
 
 
 def _dtensor_buffers(flat: FlatState) -> frozenset[int]:
+    """Returns the indices of the DTensors that are buffers of a module."""
     buffers = (buffer for module in flat.modules.values() for buffer in module.buffers())
     addresses = {local_of(buffer).data_ptr() for buffer in buffers if is_dtensor(buffer)} - {0}
     return frozenset(
@@ -95,9 +100,9 @@ def _dtensor_buffers(flat: FlatState) -> frozenset[int]:
     )
 
 
-def _sharding(known: Shardings, flat: FlatState, index: int) -> Sharding | None:
+def _sharding(resolver: ShardingResolver, flat: FlatState, index: int) -> Sharding | None:
     try:
-        sharding = known.of(flat.dtensors.get(index, flat.tensors[index]))
+        sharding = resolver.of(flat.dtensors.get(index, flat.tensors[index]))
     except Unsupported as error:
         raise Unsupported(f"{flat.paths[index]} cannot be saved: {error}") from None
     local = flat.tensors[index]
@@ -110,6 +115,7 @@ def _sharding(known: Shardings, flat: FlatState, index: int) -> Sharding | None:
 
 
 def _require_whole(flat: FlatState) -> None:
+    """Raises if a process that saves alone holds only a part of some DTensor."""
     for index, dtensor in flat.dtensors.items():
         if dtensor.shape != flat.tensors[index].shape or any(p.is_partial() for p in dtensor.placements):
             raise Unsupported(
@@ -119,6 +125,7 @@ def _require_whole(flat: FlatState) -> None:
 
 
 def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list[int]]:
+    """Returns each scope's size, and a digest of its tensors' descriptions that its ranks must share."""
     members, tensors = {}, defaultdict(list)
     for path, tensor, sharding in zip(flat.paths, flat.tensors, shardings, strict=True):
         if sharding:
@@ -128,9 +135,9 @@ def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list
 
 
 class Replicas(NamedTuple):
-    """One rank's copies of the tensors that all ranks of a replica group have, in the same order on all."""
+    """The digests of this rank's copies of a replica group's tensors. All its ranks use the same order."""
 
     indices: Sequence[int]
     digests: list[int]
     paths: list[str | None]
-    """None for a module's buffer, which may differ without any fault."""
+    """None for a module's buffer, whose replicas may legitimately differ."""

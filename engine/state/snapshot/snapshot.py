@@ -1,9 +1,8 @@
-"""One save's view of the state: its tree, and the copying of its tensors into a file's bytes."""
+"""Takes the snapshot of one save: flattens the state, and copies its tensors into the bytes of a file."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,45 +14,44 @@ from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
 from tierctl.engine.state.flatten.tree import FlatState, has_memory
 from tierctl.engine.state.snapshot.content import Content
-from tierctl.engine.state.snapshot.fence import Fence, Watch, fenced, guard_storages, written_by_steps
+from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan, Mask, Numbers
+from tierctl.engine.state.snapshot.fence import Fence, fenced, guard_storages, written_by_steps
 from tierctl.engine.state.snapshot.file_layout import Layout, Outline
-from tierctl.engine.state.snapshot.shard_owners import Replicas, ShardOwners, share
-from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, Mask, Numbers, TensorCopier, digests_of
+from tierctl.engine.state.snapshot.shard_owners import Replicas, ShardOwners, assign_owners
+from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
+from tierctl.engine.state.snapshot.ties import find_ties
+from tierctl.engine.state.snapshot.write_detection import WriteDetector
 from tierctl.errors import SaveFailed, Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 
-_WORTH_DEFERRING = 8 << 20
-"""Fewer bytes on the host are copied at once, which takes no longer than putting up a fence."""
-_WORTH_WATCHING = 4096
-"""Likewise for one tensor, and watching it for writes."""
-_FLAT = (), (1,)
-"""The strides of a scalar and of a vector, as they are restored in any case."""
+_MIN_DEFERRED_BYTES = 8 << 20
+"""Less than this on the host is copied at once, which takes no longer than setting up a fence."""
+_MAX_UNWATCHED_BYTES = 4096
+"""A host tensor up to this size is copied at once, which takes no longer than watching it for writes."""
+_COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 
 
 @dataclass
-class _StepWrites:
-    """The last answer of `written_by_steps`, which stands while its tensors stay where they are."""
+class SnapshotCache:
+    """Results that the next snapshot can reuse, since usually only values and addresses change.
 
-    inputs: object = None
-    mask: Mask = field(default_factory=lambda: np.zeros(0, bool))
-    addresses: Numbers = field(default_factory=lambda: np.zeros(0, np.int64))
+    A tuple starts with the inputs of its result, or with None if that must not be reused. Nothing here
+    references a tensor.
+    """
 
-
-class SnapshotCache(NamedTuple):
-    """What the next snapshot can reuse, since usually only values and addresses differ."""
-
-    layout: Layout
-    sharing: ShardOwners
-    inputs: object
-    """What the sharing was worked out from; None if that is too costly to compare."""
-    parameters: Parameters | None
-    step_writes: _StepWrites
-    unequal: frozenset[int]
+    layout: Layout | None = None
+    parameters: Parameters | None = None
+    owners: tuple[object, ShardOwners] | None = None
+    plan: tuple[object, Numbers, CopyPlan] | None = None
+    """The numbers are the indices of the plan's tensors."""
+    step_writes: tuple[object, Mask, Numbers] | None = None
+    """The result of `written_by_steps`, with the addresses that it selected."""
+    unequal: frozenset[int] = frozenset()
     """The tensors whose replicas differed, as they probably will again."""
 
 
 class Snapshot:
-    """One save's tensors. Plain data is captured on construction; tensors by `fill` or `blocks`."""
+    """The contents of one save. The constructor copies the plain data; `fill` or `blocks` the tensors."""
 
     @collector_paused()
     def __init__(
@@ -65,7 +63,8 @@ class Snapshot:
         check_finite: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """`rank` is this one's number and the count of all, where there are many."""
+        """`rank` is this rank and the number of ranks, or None for a process that saves alone."""
+        self.precedent = reused = SnapshotCache(**vars(previous)) if previous else SnapshotCache()
         flat = FlatState(state)
         self._tensors = tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -73,25 +72,26 @@ class Snapshot:
         self._addresses = np.array(addresses, np.int64)
         self._devices = gpu.accelerators.devices_of(tensors)
         dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
-        ties = _ties(flat, self._addresses)
-        strides = [t.stride() if n > 1 else _FLAT[n] for t, n in zip(tensors, map(len, shapes), strict=True)]
+        ties, strides = find_ties(flat, self._addresses.tobytes()), list(map(Tensor.stride, tensors))
         self._outline = Outline(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
-        known = previous.parameters if previous else None
-        self._parameters = find_parameters(state, flat, addresses, known) if check_finite else None
-        # Replicas are compared in any case, so a sharing that is out of date would lose nothing.
-        self._inputs = None if flat.dtensors or not rank else (flat.paths, dtypes, shapes, ties)
-        is_same = previous and self._inputs and previous.inputs == self._inputs
-        self._sharing = previous.sharing if previous and is_same else share(flat, ties, rank)
-        self._replicated = [index for indices in self._sharing.groups.values() for index in indices]
+        has_conj = not _COMPLEX.isdisjoint(dtypes) and any(map(Tensor.is_conj, tensors))
+        self._may_reuse_plan = not (has_conj or any(map(Tensor.is_neg, tensors)))
+        """Whether the layout says all that a `CopyPlan` needs to know about the tensors."""
+        known = reused.parameters
+        reused.parameters = find_parameters(state, flat, addresses, known) if check_finite else None
+        # Replicas are compared in any case, so an outdated assignment of owners would lose nothing.
+        inputs = None if flat.dtensors or not rank else (flat.paths, dtypes, shapes, ties)
+        if not (inputs and reused.owners and reused.owners[0] == inputs):
+            reused.owners = inputs, assign_owners(flat, ties, rank)
+        self._owners = reused.owners[1]
+        self._replicated = [index for indices in self._owners.groups.values() for index in indices]
         self._description = {"tree": flat.tree} | ({"wrapped": flat.wrapped} if flat.wrapped else {})
         self._optimizers = flat.optimizers
-        self._step_writes = previous.step_writes if previous else _StepWrites()
         self._timeout = timeout
         self._deferred: list[int] = []
         self._expected: dict[int, int] = {}
         """The digests, as of the call, of the tensors that are first copied after `save` has returned."""
-        unequal = previous.unequal.intersection(self._replicated) if previous and previous.unequal else ()
-        self._arrange(previous and previous.layout, unequal, digested=self._replicated)
+        self._arrange(reused.unequal and reused.unequal.intersection(self._replicated), self._replicated)
 
     @property
     def size(self) -> int:
@@ -99,134 +99,131 @@ class Snapshot:
 
     @property
     def engine(self) -> Device | None:
-        return self._placement.engine
+        return self._copier.engine
 
     @property
     def has_replicas(self) -> bool:
         return bool(self._replicated)
 
-    @property
-    def precedent(self) -> SnapshotCache:
-        return SnapshotCache(
-            self.layout, self._sharing, self._inputs, self._parameters, self._step_writes, self.unequal
-        )
-
     def fill(self, arena: Arena, *, lazy: bool) -> Fence | None:
-        """Copy into memory of the file's size. Returns a fence if some of the copy is still going on."""
-        placement, window = self._placement, memoryview(arena)
-        placement.pin(arena)
-        gpu.accelerators.await_offloads(placement.tensors, self._timeout)
+        """Copies the file into `arena`, which has its size. Returns a fence if the copy is still running."""
+        copier, window = self._copier, memoryview(arena)
+        copier.pin(arena)
+        gpu.accelerators.wait_for_offloads(copier.tensors, self._timeout)
         self._write_header(window, 0)
         if lazy and self._optimizers and (fence := self._fill_lazily(window)):
             return fence
-        placement.follow_producers()
-        self.content.complete(placement.gather(window, 0), self._items, placement.nonfinite)
+        copier.follow_producers()
+        self.content.complete(copier.gather(window, 0), self._indices, copier.nonfinite)
         digests = self._digests() if self._expected else {}
-        for index in (index for index, digest in self._expected.items() if digests[index] != digest):
-            raise self._changed_too_soon(index)
+        for index, expected in self._expected.items():
+            if digests[index] != expected:
+                raise self._changed_too_soon(index)
         return None
 
     def new_ring(self) -> Buffers:
-        """For `blocks`, also those of later snapshots with the same `engine`."""
-        return self._placement.new_buffers()
+        """Returns buffers for `blocks`. Later snapshots with the same `engine` can use them too."""
+        return self._copier.new_buffers()
 
     def blocks(self, ring: Buffers) -> Iterator[Block]:
-        """The file, through a few buffers. Any thread may iterate, but the state must hold still."""
-        gpu.accelerators.await_offloads(self._placement.tensors, self._timeout)
-        self._placement.synchronize()
-        placement = self._placement
+        """Streams the file through a few buffers. Any thread may iterate, but the state must not change."""
+        copier = self._copier
+        gpu.accelerators.wait_for_offloads(copier.tensors, self._timeout)
+        copier.synchronize()
 
-        def capture() -> Iterator[Block]:
+        def stream() -> Iterator[Block]:
             checksums = []
             for offset, size in block_ranges(0, self.size):
                 window = ring.take(size)
                 self._write_header(window, offset)
-                of_window = placement.gather(window, offset)
+                of_window = copier.gather(window, offset)
                 checksums += of_window
                 yield Block.from_chunks(window, of_window)
-            self.content.complete(checksums, self._items, placement.nonfinite)
+            self.content.complete(checksums, self._indices, copier.nonfinite)
 
-        return capture()
+        return stream()
 
     def replicas(self) -> dict[str, Replicas]:
-        """This rank's copies, for the comparison, once `fill` and its fence have read them."""
+        """Returns the digests of this rank's replicated tensors, once `fill` and its fence have finished."""
         return self._as_replicas(self._digests())
 
     def read_replicas(self) -> dict[str, Replicas]:
-        """The same without `fill`, by a read of their own."""
+        """Like `replicas`, but reads the tensors itself and needs no `fill`."""
         tensors = [self._tensors[index] for index in self._replicated]
-        gpu.accelerators.await_offloads(tensors, self._timeout)
+        gpu.accelerators.wait_for_offloads(tensors, self._timeout)
         digests = digests_of(tensors, self._timeout).tolist()
         return self._as_replicas(dict(zip(self._replicated, digests, strict=True)))
 
     def rearrange(self, unequal: Collection[int]) -> None:
-        """Lay the file out anew, with this rank's own copies of just these replicated tensors."""
-        self._arrange(self.layout, unequal, digested=[])
+        """Lays the file out again, so that this rank stores its own copies of the `unequal` replicas."""
+        self._arrange(unequal, digested=[])
 
     def rearrange_late(self, unequal: Collection[int], arena: Arena) -> None:
-        """`rearrange` while the fence of a lazy `fill` stands. What the fence does not cover may have
-        changed since, so it is taken from the arena, or else must still have the digest that it had."""
-        digests, deferred, window = self._digests(), set(self._deferred), memoryview(arena)
-        self._tensors, self._devices = list(self._tensors), list(self._devices)
-        self._expected = {index: digests[index] for index in unequal if self.layout.table[index][3] is None}
+        """Like `rearrange`, after a lazy `fill` of `arena` whose fence is still in place.
+
+        Tensors that the fence does not protect may have changed since. They are taken from the arena. Those
+        that are not in the arena must still have the digest that they had.
+        """
+        layout, digests, deferred = self.layout, self._digests(), set(self._deferred)
+        self._devices, self._may_reuse_plan = list(self._devices), False
+        self._expected = {index: digests[index] for index in unequal if layout.table[index][3] is None}
         late = [index for index in self._expected if index not in deferred]
         guard_storages([self._tensors[index].untyped_storage() for index in late])
         for index in late:
             if self._tensors[index].data_ptr() != self._addresses[index]:
                 raise self._changed_too_soon(index)
-        layout = self.layout
         for index, offset, size in np.stack([layout.order, layout.offsets, layout.sizes], axis=1).tolist():
             if size and index not in deferred:
-                copy = torch.frombuffer(window[offset : offset + size], dtype=torch.uint8).clone()
+                copy = torch.frombuffer(memoryview(arena)[offset : offset + size], dtype=torch.uint8).clone()
                 self._tensors[index] = copy.view(self._outline.dtypes[index])
                 self._addresses[index], self._devices[index] = copy.data_ptr(), None
-        self._arrange(layout, unequal, digested=list(self._expected))
+        self._arrange(unequal, digested=list(self._expected))
 
-    def _arrange(self, previous: Layout | None, unequal: Collection[int], digested: list[int]) -> None:
-        """The placement has the tensors of the file, and then those that are only read for their digests."""
-        self.unequal = frozenset(unequal)
-        sharing, tensors = self._sharing.with_unequal(unequal), self._tensors
-        outline = self._outline._replace(absent=sharing.absent)
-        self.layout = layout = previous if previous and previous.outline == outline else Layout(outline)
+    def _arrange(self, unequal: Collection[int], digested: list[int]) -> None:
+        """Lays out the file, and prepares its metadata and its copier."""
+        reused, owners = self.precedent, self._owners.with_unequal(unequal)
+        self.unequal = reused.unequal = frozenset(unequal)
+        outline = self._outline._replace(absent=owners.absent)
+        if not (reused.layout and reused.layout.outline == outline):
+            reused.layout = Layout(outline)
+        self.layout = layout = reused.layout
         self._outline = layout.outline  # Frees an equal one, which the garbage collector would have to walk.
         description = self._description | {"tensors": layout.table, "strides": layout.strides}
-        extents = ((index, layout.table[index][3], tensors[index].nbytes) for index in sharing.compared)
+        extents = ((index, layout.table[index][3], self._tensors[index].nbytes) for index in owners.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
-        parameters = self._parameters.is_trainable if self._parameters else None
-        self.content = Content(
-            layout, description | sharing.description, parameters, in_record, sharing.scopes
-        )
-        unstaged = [index for index in digested if index in sharing.absent]
-        items = [*layout.order.tolist(), *unstaged]
-        self._items = np.array(items, np.int64)
-        self._sizes = np.append(layout.sizes, np.array([tensors[i].nbytes for i in unstaged], np.int64))
-        self._placement = TensorCopier(
-            [tensors[index] for index in items],
-            self._addresses[self._items],
-            [self._devices[index] for index in items] if any(self._devices) else [],
-            np.append(layout.offsets, np.full(len(unstaged), UNSTAGED)),
-            self._sizes,
-            counted=self._mask_of(list(parameters or ())),
-            digested=self._mask_of(digested),
+        parameters = reused.parameters.is_trainable if reused.parameters else None
+        self.content = Content(layout, description | owners.description, parameters, in_record, owners.scopes)
+        inputs = (layout, parameters, digested) if self._may_reuse_plan else None
+        if not (inputs and reused.plan and reused.plan[0] == inputs):
+            reused.plan = inputs, *self._plan(list(parameters or ()), digested)
+        _, self._indices, plan = reused.plan
+        tensors = list(map(self._tensors.__getitem__, self._indices.tolist()))
+        self._copier = TensorCopier(tensors, plan, self._addresses[self._indices])
+
+    def _plan(self, counted: list[int], digested: list[int]) -> tuple[Numbers, CopyPlan]:
+        """Plans the copy of the file's tensors, followed by those that are only read for their digests."""
+        unstaged = [index for index in digested if index in self._outline.absent]
+        indices = [*self.layout.order.tolist(), *unstaged]
+        is_counted, is_digested = np.zeros((2, len(self._tensors)), bool)
+        is_counted[counted] = is_digested[digested] = True
+        order = np.array(indices, np.int64)
+        return order, CopyPlan(
+            [self._tensors[index] for index in indices],
+            [self._devices[index] for index in indices] if any(self._devices) else [],
+            np.append(self.layout.offsets, np.full(len(unstaged), UNSTAGED)),
+            counted=is_counted[order],
+            digested=is_digested[order],
             timeout=self._timeout,
         )
 
-    def _mask_of(self, indices: list[int]) -> Mask:
-        """Over the placement's tensors."""
-        mask = np.zeros(len(self._tensors), bool)
-        mask[indices] = True
-        return mask[self._items]
-
     def _digests(self) -> dict[int, int]:
-        return dict(zip(self._items.tolist(), self._placement.digests.tolist(), strict=True))
+        return dict(zip(self._indices.tolist(), self._copier.digests.tolist(), strict=True))
 
     def _as_replicas(self, digests: Mapping[int, int]) -> dict[str, Replicas]:
-        paths, buffers = self._outline.paths, self._sharing.buffers
+        paths, buffers = self._outline.paths, self._owners.buffers
         return {
-            group: Replicas(
-                each, [digests[i] for i in each], [None if i in buffers else paths[i] for i in each]
-            )
-            for group, each in self._sharing.groups.items()
+            name: Replicas(own, [digests[i] for i in own], [None if i in buffers else paths[i] for i in own])
+            for name, own in self._owners.groups.items()
         }
 
     def _changed_too_soon(self, index: int) -> SaveFailed:
@@ -236,38 +233,38 @@ class Snapshot:
         )
 
     def _fill_lazily(self, window: memoryview) -> Fence | None:
-        """None if too little could be deferred."""
-        placement, content, items = self._placement, self.content, self._items
-        addresses = self._addresses[items]
-        deferred, dtensors = self._written_by_steps(addresses)
-        deferred = deferred & placement.by_engine
-        on_host = np.ones(len(items), bool)
-        if any(self._devices):
-            on_host = np.array([device is None for device in self._devices])[items]
-        if on_host[deferred].all():
-            deferred &= self._sizes > _WORTH_WATCHING
-            if self._sizes[deferred].sum() < _WORTH_DEFERRING:
+        """Starts the copy and returns its fence. Returns None if too little could be deferred."""
+        copier, plan, content, indices = self._copier, self._copier.plan, self.content, self._indices
+        deferred, dtensors = self._written_by_steps()
+        deferred = deferred & plan.by_engine
+        if plan.on_host[deferred].all():
+            deferred &= plan.sizes > _MAX_UNWATCHED_BYTES
+            if plan.sizes[deferred].sum() < _MIN_DEFERRED_BYTES:
                 return None
-        chosen, sizes, on_host = items[deferred].tolist(), self._sizes[deferred], on_host[deferred]
-        self._deferred, paths = chosen, self._outline.paths
-        watch = Watch(
-            [self._tensors[index] for index in chosen], addresses[deferred], sizes, on_host, dtensors
-        )
-        fence = Fence(watch, lambda number: paths[chosen[number]], placement.synchronize)
-        placement.follow_producers()  # Also the kernels that take the watch's samples.
-        job = placement.gather_lazily(window, deferred, owner=watch.storages)
-        fence.arm(lambda: content.complete(placement.wait(job), items, placement.nonfinite))
-        return fence
+        self._deferred = chosen = indices[deferred].tolist()
+        tensors, paths = [self._tensors[index] for index in chosen], self._outline.paths
+        addresses, sizes, on_host = copier.addresses[deferred], plan.sizes[deferred], plan.on_host[deferred]
+        detector = WriteDetector(tensors, addresses, sizes, on_host, dtensors)
+        guard_storages(detector.storages)
 
-    def _written_by_steps(self, addresses: Numbers) -> tuple[Mask, dict[int, Any]]:
-        optimizers, last = fenced(self._optimizers), self._step_writes
-        inputs = self.layout, self._parameters, list(map(id, optimizers)), len(addresses)
-        if inputs == last.inputs and np.array_equal(addresses[last.mask], last.addresses):
-            return last.mask, {}
-        mask, dtensors = written_by_steps(optimizers, addresses, self._sizes)
-        # Only `_parameters` would show that one has been frozen since.
-        last.inputs = inputs if self._parameters and not dtensors else None
-        last.mask, last.addresses = mask, addresses[mask]
+        def find_change() -> str | None:
+            change = detector.first_change(copier.synchronize)
+            return f"{paths[chosen[change[0]]]} was {change[1]}" if change else None
+
+        copier.follow_producers()  # This includes the kernels that take the detector's samples.
+        job = copier.gather_lazily(window, deferred, owner=detector.storages)
+        return Fence(find_change, lambda: content.complete(copier.wait(job), indices, copier.nonfinite))
+
+    def _written_by_steps(self) -> tuple[Mask, dict[int, Any]]:
+        """`written_by_steps` for the copier's tensors. A result is reused until its tensors move."""
+        reused, addresses, optimizers = self.precedent, self._copier.addresses, fenced(self._optimizers)
+        inputs = self.layout, reused.parameters, list(map(id, optimizers)), len(addresses)
+        last = reused.step_writes
+        if last and last[0] == inputs and np.array_equal(addresses[last[1]], last[2]):
+            return last[1], {}
+        mask, dtensors = written_by_steps(optimizers, addresses, self._copier.plan.sizes)
+        # Without `parameters`, nothing would show that a parameter has been frozen since.
+        reused.step_writes = (inputs, mask, addresses[mask]) if reused.parameters and not dtensors else None
         return mask, dtensors
 
     def _write_header(self, window: memoryview, offset: int) -> None:
@@ -276,7 +273,7 @@ class Snapshot:
 
 
 def _require_memory(flat: FlatState, addresses: list[int]) -> None:
-    """The engine would read at the address, whatever that is."""
+    """Raises for a tensor without memory, since the copy engine would read from its invalid address."""
     offsets = list(map(Tensor.storage_offset, flat.tensors))
     if all(addresses) and not any(offsets):
         return
@@ -284,32 +281,3 @@ def _require_memory(flat: FlatState, addresses: list[int]) -> None:
         if (offset or not address) and not has_memory(tensor):
             why = "it is on the meta device" if tensor.is_meta else "its storage has been freed"
             raise Unsupported(f"{path} has no values to save: {why}")
-
-
-def _ties(flat: FlatState, addresses: Numbers) -> dict[int, int]:
-    """Views of the same memory in the same way. Other views are stored as values of their own."""
-
-    def key(index: int) -> object:
-        """A shard and a plain tensor are not the same, even where they are the same memory."""
-        dtensor = flat.dtensors.get(index)
-        spec = None if dtensor is None else (dtensor.shape, dtensor.placements, dtensor.device_mesh)
-        return view_key(flat.tensors[index]), spec
-
-    first_view: dict[object, int] = {}
-    candidates = _repeated(addresses.tobytes())
-    firsts = ((index, first_view.setdefault(key(index), index)) for index in candidates)
-    return {index: first for index, first in firsts if first != index}
-
-
-@lru_cache(maxsize=1)
-def _repeated(addresses: bytes) -> list[int]:
-    """The indices of the addresses that occur more than once. They rarely change between saves."""
-    numbers = np.frombuffer(addresses, np.int64)
-    _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    return np.flatnonzero((counts[inverse] > 1) & (numbers != 0)).tolist()
-
-
-def view_key(tensor: Tensor) -> tuple[object, ...]:
-    """Equal for tensors that are tied."""
-    flags = tensor.is_conj(), tensor.is_neg()
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags

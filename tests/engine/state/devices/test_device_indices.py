@@ -118,7 +118,7 @@ def test_a_save_waits_for_offloads_from_the_gpu_in_use_and_not_the_current_one(m
     accelerators, synchronized = gpu.Accelerators(), []
     monkeypatch.setattr(accelerators, "synchronize", synchronized.append)
     monkeypatch.setattr(torch, "cuda", Cuda(4, {2: GIB}))
-    accelerators.await_offloads([SimpleNamespace(is_cpu=True, is_pinned=lambda: False)])
+    accelerators.wait_for_offloads([SimpleNamespace(is_cpu=True, is_pinned=lambda: False)])
     assert not synchronized
-    accelerators.await_offloads([SimpleNamespace(is_cpu=True, is_pinned=lambda: True)])
+    accelerators.wait_for_offloads([SimpleNamespace(is_cpu=True, is_pinned=lambda: True)])
     assert synchronized == [torch.device("cuda", 2)]

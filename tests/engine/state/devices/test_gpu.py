@@ -107,14 +107,14 @@ def test_kernels_queued_before_a_restore_do_not_overwrite_it(gpu, site):
     assert bits(state["weights"]) == b"\1" * CHUNK
 
 
-def test_torch_stands_in_where_the_driver_is_missing(gpu, site, caplog):
+def test_torch_copies_where_the_driver_is_missing(gpu, site, caplog):
     gpu.library = "no-such-driver.so"
     assert_round_trip(gpu, site.policy(**POOL))
-    assert caplog.text.count("cannot use cuda:0, so torch's slower copies stand in") == 1
+    assert caplog.text.count("cannot use cuda:0, so torch's slower copies are used") == 1
 
 
 @pytest.mark.parametrize("call", ["cuMemcpyDtoHAsync", "cuMemcpyHtoDAsync"])
-def test_torch_stands_in_where_the_self_test_fails(stand_in, site, call, caplog):
+def test_torch_copies_where_the_self_test_fails(stand_in, site, call, caplog):
     driver("ignore", call)
     assert_round_trip(stand_in, site.policy(**POOL))
     assert "test pattern" in caplog.text

@@ -8,7 +8,8 @@ import tierctl
 from support import gpus
 from tierctl._native import CHUNK, Arena
 from tierctl.engine.state.devices import device_task
-from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, TensorCopier, digests_of
+from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan
+from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -26,17 +27,16 @@ def short_timeouts(monkeypatch):
     return lambda: monkeypatch.setattr(device_task, "TIMEOUT", 0.1)
 
 
-def placement_of(gpu, tensor, offset=0, **options):
-    address, offsets, size = (np.array([number]) for number in (tensor.data_ptr(), offset, tensor.nbytes))
-    return TensorCopier([tensor], address, gpu.devices_of([tensor]), offsets, size, **options)
+def copier_of(gpu, tensor, offset=0, **options):
+    return TensorCopier([tensor], CopyPlan([tensor], gpu.devices_of([tensor]), np.array([offset]), **options))
 
 
 @pytest.mark.parametrize("work", ["gather", "scatter", "strided", "digest", "lazy digest", "synchronize"])
 def test_all_work_on_a_stuck_gpu_ends_in_a_timeout(gpu, work, short_timeouts):
     weights, arena = gpu.put(torch.ones(64, 64, dtype=torch.uint8)), Arena(4096)
     window, yes = memoryview(arena), np.ones(1, bool)
-    flat, strided = placement_of(gpu, weights), placement_of(gpu, weights.t())
-    unstaged = placement_of(gpu, weights, UNSTAGED, digested=yes)
+    flat, strided = copier_of(gpu, weights), copier_of(gpu, weights.t())
+    unstaged = copier_of(gpu, weights, UNSTAGED, digested=yes)
     flat.pin(arena)
     call = {
         "gather": lambda: flat.gather(window, 0),

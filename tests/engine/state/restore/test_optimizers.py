@@ -99,7 +99,7 @@ SCHEDULERS = {
     "ChainedScheduler": lambda kind, o: kind(steps_and_decay(o)),
     "CosineAnnealingLR": lambda kind, o: kind(o, 5),
     "CosineAnnealingWarmRestarts": lambda kind, o: kind(o, 2, 2),
-    "ReduceLROnPlateau": lambda kind, o: kind(o, timeout=0),
+    "ReduceLROnPlateau": lambda kind, o: kind(o, patience=0),
     "CyclicLR": lambda kind, o: kind(o, 0.001, 0.1, 2, mode="triangular2"),
     "OneCycleLR": lambda kind, o: kind(o, 0.1, 10),
     "SWALR": lambda kind, o: kind(o, 0.05),

@@ -7,9 +7,10 @@ import torch
 from support import gpus
 from tierctl._native import CHUNK, Arena, chunk_checksums, crc32c
 from tierctl.engine.state.devices import gpu
+from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan
 from tierctl.engine.state.snapshot.nonfinite import FORMATS
-from tierctl.engine.state.snapshot.slabs import SLAB
-from tierctl.engine.state.snapshot.tensor_copy import UNSTAGED, TensorCopier, digests_of
+from tierctl.engine.state.snapshot.strided_copy import SLICE_BYTES
+from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
 
 FLOATING = sorted(
     {d for d in vars(torch).values() if isinstance(d, torch.dtype) and (d.is_floating_point or d.is_complex)},
@@ -30,37 +31,33 @@ def place(request):
 
 
 def gathered(way, staged, unstaged=(), counted=None):
-    """A Placement that has gathered `staged`, which must come widest first, and digested all tensors."""
+    """Returns a copier that has gathered `staged`, which must come widest first, and digested all tensors."""
     tensors = [*staged, *unstaged]
-    addresses, sizes = np.array([(tensor.data_ptr(), tensor.nbytes) for tensor in tensors], np.int64).T
+    sizes = np.array([tensor.nbytes for tensor in tensors])
     offsets = HEADER + np.cumsum(sizes) - sizes
     offsets[len(staged) :] = UNSTAGED
     everything = np.ones(len(tensors), bool)
-    placement = TensorCopier(
-        tensors,
-        addresses,
-        gpu.accelerators.devices_of(tensors),
-        offsets,
-        sizes,
-        counted=everything if counted is None else np.array(counted),
-        digested=everything,
+    counted = everything if counted is None else np.array(counted)
+    plan = CopyPlan(
+        tensors, gpu.accelerators.devices_of(tensors), offsets, counted=counted, digested=everything
     )
+    copier = TensorCopier(tensors, plan)
     arena = Arena(HEADER + int(sizes[: len(staged)].sum()))
-    placement.pin(arena)
-    placement.follow_producers()
+    copier.pin(arena)
+    copier.follow_producers()
     file = memoryview(arena)
     if way == "lazy":
-        job = placement.gather_lazily(file, placement.by_engine & (np.arange(len(tensors)) % 3 != 2), None)
-        placement.wait(job)
-        checksums = placement.wait(job)
+        job = copier.gather_lazily(file, plan.by_engine & (np.arange(len(tensors)) % 3 != 2), None)
+        copier.wait(job)
+        checksums = copier.wait(job)
     else:
         size = CHUNK if way == "windows" else len(file)
         for _ in range(2):  # As when a save starts again on the next tier.
-            windows = [placement.gather(file[at : at + size], at) for at in range(0, len(file), size)]
+            windows = [copier.gather(file[at : at + size], at) for at in range(0, len(file), size)]
         checksums = [checksum for window in windows for checksum in window]
     assert checksums == chunk_checksums(file)
     assert file[HEADER:] == b"".join(map(bytes_of, staged))
-    return placement
+    return copier
 
 
 def bytes_of(tensor):
@@ -115,8 +112,8 @@ def test_each_tensor_gets_its_own_count_across_chunks_and_threads(place, way):
     ]
     staged += [place(torch.full([999], -1, dtype=torch.int32)), place(half), place(largest)]
     counted = [index != 4 for index in range(len(staged) + 1)]
-    placement = gathered(way, staged, [place(mask)], counted)
-    assert placement.nonfinite.tolist() == [2, 4, 1, 5000, 0, 0, 0, 1, 0, 0]
+    copier = gathered(way, staged, [place(mask)], counted)
+    assert copier.nonfinite.tolist() == [2, 4, 1, 5000, 0, 0, 0, 1, 0, 0]
 
 
 @in_every_way
@@ -135,8 +132,8 @@ def test_a_digest_depends_only_on_the_values(place, way):
         assert expected == [crc32c(bytes_of(tensor)) for tensor in values]
 
 
-def test_a_tensor_of_several_slabs_has_one_digest_however_it_lies_in_memory(place):
-    rows = SLAB // 4000 + 7
+def test_a_tensor_of_several_slices_has_one_digest_whatever_its_strides(place):
+    rows = SLICE_BYTES // 4000 + 7
     flat = place(random_bytes(rows * 4000).view(torch.int32).view(rows, 1000))
     transposed, changed = place(flat.t().contiguous()).t(), place(flat.clone())
     changed[-1, -1] += 1
@@ -164,7 +161,6 @@ def test_a_digest_sees_changes_that_would_cancel_in_a_plain_sum(place):
 
 def test_a_number_that_a_chunk_could_cut_is_refused():
     tensor = torch.ones(4)
-    address, offset, size = (np.array([number]) for number in (tensor.data_ptr(), 2, 16))
-    placement = TensorCopier([tensor], address, [], offset, size, counted=np.ones(1, bool))
+    copier = TensorCopier([tensor], CopyPlan([tensor], [], np.array([2]), counted=np.ones(1, bool)))
     with pytest.raises(ValueError, match="not aligned"):
-        placement.gather(memoryview(bytearray(18)), 0)
+        copier.gather(memoryview(bytearray(18)), 0)

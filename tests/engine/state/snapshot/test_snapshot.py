@@ -49,14 +49,14 @@ def test_the_whole_file_and_its_blocks_are_the_same_checksummed_bytes():
 
 
 @pytest.mark.parametrize("shape", [(3001, 3001), (5 * CHUNK, 2), (2, 5 * CHUNK)])
-def test_torch_copies_a_strided_tensor_in_slabs_that_span_no_two_pinned_blocks(shape):
+def test_torch_copies_a_strided_tensor_in_slices_that_span_no_two_pinned_blocks(shape):
     tensor = torch.randn(shape).t()
     snapshot = Snapshot({"tensor": tensor})
     with Copies() as copies:
         arena = filled(snapshot)
-    base, slab = torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), 16 * CHUNK
+    base, block = torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), 16 * CHUNK
     assert sum(size for _, size in copies.seen) == tensor.nbytes
-    assert all((at - base) // slab == (at + size - 1 - base) // slab for at, size in copies.seen)
+    assert all((at - base) // block == (at + size - 1 - base) // block for at, size in copies.seen)
     assert bytes(arena)[-tensor.nbytes :] == bits(tensor)
 
 
@@ -66,6 +66,33 @@ def test_a_layout_is_reused_only_while_it_fits():
     assert Snapshot({"a": one, "b": other}, first).layout is first.layout
     for changed in ({"c": other}, {"b": other.view(3, 2)}, {"b": other.int()}, {"b": one}, {}):
         assert Snapshot({"a": one, **changed}, first).layout is not first.layout
+
+
+VIEWS = {
+    "another tensor": lambda values: values.clone(),
+    "strided": lambda values: values.repeat_interleave(2)[::2],
+    "expanded": lambda values: values[:1].expand(4),
+    "conjugate": lambda values: values.conj(),
+    "negated": torch._neg_view,
+}
+
+
+@pytest.mark.parametrize("name", VIEWS)
+def test_the_next_snapshot_notices_another_view_of_the_same_shape(name):
+    values, cache = torch.randn(4, dtype=torch.complex64), None
+    for tensor in (values, VIEWS[name](values), values, VIEWS[name](values), VIEWS[name](values)):
+        snapshot = Snapshot({"tensor": tensor}, cache)
+        assert bytes(filled(snapshot))[-32:] == bits(tensor.resolve_conj().resolve_neg())
+        cache = snapshot.precedent
+
+
+def test_the_next_snapshot_checks_the_tensors_that_are_parameters_by_then():
+    state, cache = {"a": torch.full([3], torch.nan), "b": torch.full([3], torch.nan)}, None
+    for key, expected in [("a", [0]), ("a", [0]), ("b", [0, 1])]:
+        state[key] = torch.nn.Parameter(state[key].detach().clone())
+        filled(snapshot := Snapshot(state, cache, check_finite=True))
+        assert snapshot.content.nonfinite == expected
+        cache = snapshot.precedent
 
 
 @pytest.mark.parametrize("start", [0, 100])

@@ -1,0 +1,34 @@
+"""Builds the errors for a live state that does not fit its checkpoint."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tierctl.errors import Mismatch
+
+
+def first_few(paths: list[str]) -> str:
+    """Lists up to five paths for a message, and says how many more there are."""
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")
+
+
+def skippable(problem: str, *paths: str) -> Mismatch:
+    """Returns a `Mismatch` that also tells the user how to skip `paths`."""
+    names = ", ".join(map(repr, paths[:5])) + (", ..." if len(paths) > 5 else "")
+    return Mismatch(f"{problem}; to go on without, pass skip=[{names}]")
+
+
+def require_none_absent(paths: list[str]) -> None:
+    """Raises if there are `paths`, which the live state has and the checkpoint lacks."""
+    if paths:
+        raise skippable(f"the checkpoint has no {first_few(paths)}", *paths)
+
+
+@contextmanager
+def as_mismatch(what: str) -> Iterator[None]:
+    """Reports a failure of the user's code as `Mismatch`, so that it is not taken for damaged data."""
+    try:
+        yield
+    except Mismatch:
+        raise
+    except Exception as error:
+        raise Mismatch(f"{what}: {type(error).__name__}: {error}") from error

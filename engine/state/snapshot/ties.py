@@ -1,0 +1,39 @@
+"""Finds tied tensors: those that view the same memory in the same way, and so are stored once."""
+
+from functools import lru_cache
+
+import numpy as np
+from torch import Tensor
+
+from tierctl.engine.state.flatten.tree import FlatState
+
+
+def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
+    """Maps the index of each tensor that is tied to an earlier one to the first of them.
+
+    `addresses` has each tensor's address in 64 bits. Other views of shared memory are stored separately.
+    """
+
+    def key(index: int) -> object:
+        """A shard and a plain tensor are not tied, even if they have the same memory."""
+        dtensor = flat.dtensors.get(index)
+        sharding = None if dtensor is None else (dtensor.shape, dtensor.placements, dtensor.device_mesh)
+        return view_key(flat.tensors[index]), sharding
+
+    first_view: dict[object, int] = {}
+    firsts = ((index, first_view.setdefault(key(index), index)) for index in _repeated(addresses))
+    return {index: first for index, first in firsts if first != index}
+
+
+def view_key(tensor: Tensor) -> tuple[object, ...]:
+    """Returns a key that is equal for tied tensors."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
+@lru_cache(maxsize=1)
+def _repeated(addresses: bytes) -> list[int]:
+    """Returns the indices of the addresses that occur more than once. They rarely change between saves."""
+    numbers = np.frombuffer(addresses, np.int64)
+    _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    return np.flatnonzero((counts[inverse] > 1) & (numbers != 0)).tolist()
