@@ -1,7 +1,7 @@
 """Rank 0's work for a checkpoint of 5,120 ranks on 640 nodes, with 1,000 sharded tensors a rank.
 
-Rank 0 runs the real code, on torch's in-process store and real folders. The other ranks are played:
-their words are copies of its own, and their files are links to its own, with one element a tensor.
+Rank 0 runs the real code, on torch's in-process store and real folders. The other ranks are simulated:
+their messages are copies of its own, and their files are links to its own, with one element a tensor.
 """
 
 import json
@@ -32,9 +32,9 @@ from tierctl.engine.distributed.store import _encode
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.load.live_state import StateTargets
 from tierctl.engine.load.loader import load
+from tierctl.engine.mover.client import MoverClient
 from tierctl.engine.mover.gather import gather
-from tierctl.engine.mover.node import Node
-from tierctl.engine.save.generation import Job
+from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.saver import Saver
 from tierctl.engine.storage.reader import Reader
@@ -49,28 +49,31 @@ RANKS, PER_NODE, TENSORS, KEPT = 5120, 8, 1000, 76
 
 
 class Crowd(StoreGroup):
+    """Rank 0 of a large job. It writes the other ranks' entries to the store itself."""
+
     def __init__(self) -> None:
         super().__init__(dist.HashStore(), 0, 1, 600)
         self.size = RANKS
         self.nodes = [list(range(first, first + PER_NODE)) for first in range(0, RANKS, PER_NODE)]
         self.node_names = [f"gpu-node-{number:04d}" for number in range(len(self.nodes))]
-        self.next_words: Callable[[int], Any] | None = None
-        """What each rank says in the next round, if not the same as rank 0."""
-        self.heard = 0
+        self.next_results: Callable[[int], Any] | None = None
+        """Gives each rank's result in the next collective, if that differs from rank 0's."""
+        self.received = 0
         """The bytes of JSON that every rank gets from the store."""
 
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
         decision = super().collective(what, work, decide, leaders=leaders)
-        self.heard += len(json.dumps(decision))
+        self.received += len(json.dumps(decision))
         return decision
 
     def _enter(self, what: str, entry: dict[str, Any]) -> int:
-        number, (words, self.next_words) = super()._enter(what, entry), (self.next_words, None)
-        said = ({"result": words(rank)} if words else entry for rank in range(1, RANKS))
-        entries = ({"rank": rank, "what": what, **each} for rank, each in enumerate(said, 1))
-        # In one call, since the played ranks' calls are not rank 0's to wait for.
+        number = super()._enter(what, entry)
+        results, self.next_results = self.next_results, None
+        others = ({"result": results(rank)} if results else entry for rank in range(1, RANKS))
+        entries = ({"rank": rank, "what": what, **each} for rank, each in enumerate(others, 1))
+        # One call for all, since in a real job rank 0 does not wait for the other ranks' calls.
         lines = b"".join(b".%s\n" % _encode(each) for each in entries)
         self.board._call("append", f"{self.board._prefix}{number}/entries", lines)
         self.board.count(f"{number}/count", RANKS - 1)
@@ -96,17 +99,20 @@ def _link_parts(source: str, folder: str, parts: range) -> None:
                 os.link(f"{source}/{name(0)}", f"{folder}/{name(part)}")
 
 
-def _seal(run: Run, crowd: Crowd, job: Job, state: dict[str, Any]) -> tuple[Manifest, float, float]:
-    node, (nvme, lustre) = Node(run, crowd), run.tiers.values()
-    node.mover.stop(0)  # Its part follows here, where it can be timed.
+def _seal(
+    run: Run, crowd: Crowd, guard: GenerationGuard, state: dict[str, Any]
+) -> tuple[Manifest, float, float]:
+    nvme, lustre = run.tiers.values()
+    mover = MoverClient(run, crowd)
+    mover._process.stop(0)  # The mover's work is done below, where it can be timed.
     began = perf_counter()
-    id = Saver(run, crowd, node, job).save(SaveRequest.of(KEPT, None, None), state).result().id
+    id = Saver(run, crowd, mover, guard).save(SaveRequest.of(KEPT, None, None), state).result().id
     on_nodes = perf_counter() - began
     _link_parts(nvme.locate(id), nvme.locate(id), range(1, PER_NODE))
 
     @cache
     def upload_the_others() -> float:
-        """Only once the leader has asked: it would read back files that were there before."""
+        """Runs only after the leader has asked, since it reads back files that were there before."""
         began = perf_counter()
         _link_parts(nvme.locate(id), lustre.locate(id), range(1, RANKS))
         return perf_counter() - began
@@ -131,11 +137,11 @@ def _list(run: Run, policy: Path, latest: Manifest) -> tuple[float, int]:
 def _restore(cluster: Cluster, crowd: Crowd, state: dict[str, Any]) -> Figures:
     own = summarize(cluster.listing("nvme"))
 
-    def report(rank: int) -> dict[str, Any] | None:
+    def summary(rank: int) -> dict[str, Any] | None:
         copies = dict.fromkeys(own["copies"], crowd.nodes[rank // PER_NODE])
         return None if rank % PER_NODE else {"nvme": own | {"copies": copies}}
 
-    crowd.next_words, crowd.heard = report, 0
+    crowd.next_results, crowd.received = summary, 0
     for tensor in state["model"].values():
         tensor.to_local().zero_()
     before, began = _bytes_read(), perf_counter()
@@ -143,7 +149,7 @@ def _restore(cluster: Cluster, crowd: Crowd, state: dict[str, Any]) -> Figures:
         restored = load(cluster, crowd, "latest", target).restored
     seconds, read = perf_counter() - began, _bytes_read() - before
     assert restored and all(tensor.to_local().all() for tensor in state["model"].values())
-    return seconds, read + crowd.heard
+    return seconds, read + crowd.received
 
 
 def _trial(folder: Path) -> Figures:
@@ -155,8 +161,8 @@ def _trial(folder: Path) -> Figures:
         Client(Address(name, "127.0.0.1", server.port, "secret"), 60) for name in crowd.node_names
     ]
     cluster = Cluster(run, crowd, network)
-    job = Job(cluster, crowd)
-    sealed, *sealing = _seal(run, crowd, job, state)
+    guard = GenerationGuard(cluster, crowd)
+    sealed, *sealing = _seal(run, crowd, guard, state)
     restoring, metadata = _restore(cluster, crowd, state)
     listing, listed = _list(run, policy, sealed)
     crowd.leave("is done")

@@ -45,8 +45,8 @@ class Heartbeat:
     def __init__(self, store: Store, rank: int, size: int, silence: float) -> None:
         self.beats: dict[int, Beat] = {}
         self._watched = range(1, size) if rank == 0 else range(1)
-        self._has_deadline: dict[object, bool] = {}
-        """One entry for each `busy` block that is running."""
+        self._tasks: dict[object, bool] = {}
+        """For each `busy` block that is running, whether it has a deadline."""
         self._stopped = threading.Event()
         arguments = store, rank, silence / _BEATS_PER_SILENCE
         self._thread = threading.Thread(target=self._run, args=arguments, name="tierctl-beat", daemon=True)
@@ -55,11 +55,11 @@ class Heartbeat:
     @contextmanager
     def busy(self, *, has_deadline: bool = True) -> Iterator[None]:
         """Marks a task. The heartbeat says "busy" while there are tasks and all of them have a deadline."""
-        self._has_deadline[task := object()] = has_deadline
+        self._tasks[task := object()] = has_deadline
         try:
             yield
         finally:
-            del self._has_deadline[task]
+            del self._tasks[task]
 
     def stop(self) -> None:
         """Call this before Python exits: it aborts the process if the thread is inside torch at that time."""
@@ -70,9 +70,7 @@ class Heartbeat:
         numbers = itertools.count(1)
         while not self._stopped.wait(interval):
             with ignoring(RankFailed, doing="exchanging heartbeats"):
-                put_beat(
-                    store, rank, next(numbers), is_busy=set(self._has_deadline.copy().values()) == {True}
-                )
+                put_beat(store, rank, next(numbers), is_busy=set(self._tasks.copy().values()) == {True})
                 # A `put` waits for no reply, so only this read notices a store that is cut off.
                 found = store.get_many([f"beat/{other}" for other in self._watched])
                 for other, (number, _) in zip(self._watched, found, strict=True):
@@ -98,9 +96,8 @@ class FailureDetector:
             return None
         self._checked_at = now
         ranks = absent()
-        for rank, (number, busy) in zip(
-            ranks, self._store.get_many([f"beat/{r}" for r in ranks]), strict=True
-        ):
+        found = self._store.get_many([f"beat/{rank}" for rank in ranks])
+        for rank, (number, busy) in zip(ranks, found, strict=True):
             if rank not in self._beats or self._beats[rank].number != number:
                 self._beats[rank] = Beat(number, now if rank in self._beats else self._began)
                 if busy:

@@ -1,6 +1,6 @@
 """Reads the per-node tiers of another node over RPC."""
 
-from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from tierctl.engine.distributed.rpc import Client
 from tierctl.engine.storage.run import Run
@@ -8,8 +8,7 @@ from tierctl.errors import Denied
 from tierctl.policies.config.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import BLOCK, Buffers
-from tierctl.tiers.driver import Driver, Entry, Options, Stream
-from tierctl.tiers.source import open_source
+from tierctl.tiers.driver import Driver, Options
 from tierctl.tiers.tier import Tier
 
 
@@ -24,7 +23,7 @@ class PeerServer:
         tier = self._tiers.get(tier_name)
         if not (tier and layout.is_inside(name) and name.startswith(f"{tier.run}/") and 0 <= size <= BLOCK):
             raise Denied(f"{name} is not served to other nodes")
-        return open_source(tier.driver, tier.watchdog, name, self._buffers, mapped=False)(offset, size)
+        return tier.open(name.removeprefix(f"{tier.run}/"), self._buffers)(offset, size)
 
 
 class PeerDriver(Driver):
@@ -48,17 +47,10 @@ class PeerDriver(Driver):
                 break
         return done
 
-    def list(self, folder: str) -> Sequence[Entry]:
-        raise self._refusal()
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise Denied(f"{self.path} belongs to another node, and can only be read")
 
-    def write(self, name: str, stream: Stream) -> None:
-        raise self._refusal()
-
-    def delete(self, name: str) -> None:
-        raise self._refusal()
-
-    def _refusal(self) -> Denied:
-        return Denied(f"{self.path} belongs to another node, and can only be read")
+    list = write = delete = _refuse
 
 
 def peer_tiers(policy: Policy, client: Client) -> dict[str, Tier]:

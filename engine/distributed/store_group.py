@@ -142,11 +142,10 @@ class StoreGroup(RankGroup):
         except BaseException as error:
             if what and self._next_round == first_round and not self._abort_reason:
                 with ignoring(RankFailed, doing="telling the other ranks of a failure"):
-                    number = self._enter(what, {"failure": as_failure(error)})
+                    failure = as_failure(error)
+                    number = self._enter(what, {"failure": failure})
                     if self.is_first:
-                        self.board.put(
-                            f"{number}/outcome", {"failure": merge_failures({0: as_failure(error)})}
-                        )
+                        self.board.put(f"{number}/outcome", {"failure": merge_failures({0: failure})})
             raise
 
     def in_callers_code(self) -> AbstractContextManager[None]:
@@ -237,9 +236,8 @@ class StoreGroup(RankGroup):
             if (now := time.monotonic()) > next_check:
                 next_check = now + 4 * poll_interval(now - began, self.size)
                 aborts = (why for first_round, why in self.board.appended("aborts") if first_round <= number)
-                if (
-                    why := next(aborts, None) or detector.check(absent, what, self._stall)
-                ) and not is_ready():
+                why = next(aborts, None) or detector.check(absent, what, self._stall)
+                if why and not is_ready():
                     raise RankFailed(why)
             time.sleep(poll_interval(now - began, self.size))
 

@@ -1,4 +1,4 @@
-"""Removes what belongs to no copy, and so to no plan."""
+"""Finds and removes the files that belong to no copy, and that the planner therefore does not see."""
 
 import time
 from collections.abc import Container, Iterator
@@ -10,10 +10,14 @@ from tierctl.errors import Missing, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.listing import UNCLAIMED_FOR
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 
 
 def strays_on(tier: Tier) -> Iterator[str]:
-    """The unfinished marks, leases, journal pages and policies of killed writers. Only their age tells."""
+    """Yields the temporary files of marks, leases, journal pages and policies that killed writers left.
+
+    They have no lease, so only their age shows that nobody is writing them.
+    """
     for folder in ("", f"{layout.MARKS}/", f"{layout.LEASES}/", f"{layout.JOURNAL}/"):
         for name in filter(layout.is_temporary, (folder + entry.name for entry in tier.list_folder(folder))):
             with suppress(Missing):
@@ -22,9 +26,12 @@ def strays_on(tier: Tier) -> Iterator[str]:
 
 
 def tidy_node_tier(run: Run, name: str, elsewhere: Container[str]) -> None:
-    """Once it holds no copies. `elsewhere` are the names of the marks that a lasting tier has too."""
+    """Removes the run from a per-node tier, if the tier holds no copy or lease of it any more.
+
+    Of the marks, it removes only those in `elsewhere`: the names of the marks that a persistent tier has too.
+    """
     tier = run.tiers[name]
-    with suppress(TierError):
+    with ignoring(TierError, doing=f'tidying tier "{name}"'):
         if tier.driver.in_memory:
             remove_orphans(tier)
         listing = run.listing(name)

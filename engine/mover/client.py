@@ -1,10 +1,9 @@
-"""A rank's dealings with its node's mover. The rank that leads the node has it; the others ask that one."""
+"""`MoverClient`: everything that a rank asks of its node's mover."""
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -15,284 +14,304 @@ from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.memory.slots import residents_of
-from tierctl.engine.mover.process import MoverLink as MoverLink
-from tierctl.engine.mover.process import replaced as replaced
-from tierctl.engine.mover.protocol import MoverStatus
+from tierctl.engine.mover.process import MoverProcess
+from tierctl.engine.mover.protocol import MoverSetup, MoverStatus
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, Timeout, Unreachable, UsageError
 from tierctl.tiers import layout
-from tierctl.tiers.layout import Generation
+from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.util.deadline import Deadline
+from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import spawn
 
-_TIME_TO_ANSWER = 0.5
-"""How long past a timeout a rank waits for another's answer, which names the cause."""
+_TIMEOUT_GRACE = 0.5
+"""How long past a timeout a rank waits for another rank's reply, which names the cause."""
 
 
 class MoverClient:
+    """Sends requests to the node's mover, and waits for their results.
+
+    Only the rank that leads a node has a mover, but any rank may call any method. On the other ranks,
+    `evict` and `wait_for` go to the leader over RPC, and the remaining requests do nothing.
+    """
+
     def __init__(self, run: Run, ranks: RankGroup) -> None:
-        self.generation: list[int | str] | None = None
-        self.is_settled = False
-        """Whether the job has closed, with all its saves where they belong."""
-        self.is_drained = False
-        self.mover = MoverLink(run.policy)
         self.network = Network()
+        self.is_drained = False
+        """Whether the job has closed with all its saves on their tiers. The caller sets it."""
         self._run = run
         self._ranks = ranks
-        self._vacating = threading.Lock()
+        self._process = MoverProcess(run.policy, MoverSetup())
+        self._generation: Generation | None = None
+        self._evicting = threading.Lock()
         self._last_stall: tuple[int, float, SaveStall] | None = None
-        """The step, the end and the clock of the last wait for memory."""
+        """The step, the end time and the timer of the last wait for memory."""
         self._waits: dict[object, Future[None]] = {}
-        self._methods: dict[str, Callable[..., Any]] = {
+        self._rpc_methods: dict[str, Callable[..., Any]] = {
             "read": PeerServer(run).read,
             "evict": self._evict,
-            "rescue": lambda id: self.order(rescue=id),
-            "await": self._await_together,
+            "flush": self.flush,
+            "wait": self._join_wait,
         }
 
     def connect(self, ranks: StoreGroup) -> None:
-        """Every rank calls it."""
-        self.network.open(ranks, self._methods)
-        count = len(ranks.nodes)
-        most = max(tier.replicas for tier in self._run.policy.tiers)
-        others = [(ranks.node - distance) % count for distance in range(1, min(most, count))]
-        partners = [[self.network.mover_addresses[other], ranks.nodes[other]] for other in others]
-        if partners and self.network.mover_listener:
-            self.mover.listener = self.network.mover_listener
-            self.mover.prepare(lending=[self.mover.listener.fileno(), self.network.mover_addresses[0].secret])
-        self.mover.prepare(node=ranks.node, nodes=count, partners=partners)
-
-    def order(self, event: Event | None = None, **changes: Any) -> int:
-        return self.mover.order(event, **changes) if self._ranks.leads_node else 0
+        """Connects the nodes of a job to each other. Every rank calls this, before any request."""
+        self.network.open(ranks, self._rpc_methods)
+        addresses, listener = self.network.mover_addresses, self.network.mover_listener
+        nodes = len(ranks.nodes)
+        replicas = min(max(tier.replicas for tier in self._run.policy.tiers), nodes)
+        others = [(ranks.node - distance) % nodes for distance in range(1, replicas)]
+        peers = [(addresses[other], ranks.nodes[other]) for other in others]
+        served = (listener.fileno(), addresses[0].secret) if peers and listener else None
+        setup = MoverSetup(node=ranks.node, nodes=nodes, peers=peers, listener=served)
+        self._process = MoverProcess(self._run.policy, setup)
 
     def close(self, timeout: float) -> None:
-        self.mover.stop(timeout)
+        """Waits up to `timeout` for the mover to exit. If it has work left, it goes on and exits later."""
+        self._process.stop(timeout)
         self.network.close()
+
+    # The mover's last status. None of these blocks.
 
     @property
     def shares(self) -> dict[str, list[str]] | None:
-        return self.mover.report.shares if self._ranks.leads_node else None
+        """`MoverStatus.shares`, or None on a rank that does not lead its node."""
+        return self._process.status.shares if self._ranks.leads_node else None
 
     def is_copying_to(self, tiers: Collection[str]) -> bool:
-        return self.mover.is_copying_to(tiers)
-
-    def start_generation(self, generation: Generation, broken: list[str]) -> None:
-        self.generation = list(generation)
-        self.order(generation=self.generation, broken=broken)
-
-    def forget_generation(self) -> None:
-        self.generation = None
-
-    def committed(self, tier: str, event: Event, *, incoming: int | None, whole: dict[str, str]) -> None:
-        sent = event if self._ranks.is_first else None
-        self.order(sent, committed=tier, incoming=incoming, whole=whole, rescue=None)
-
-    def save_failed(self, event: Event) -> None:
-        self.order(event if self._ranks.is_first else None)
-
-    def flush(self, id: str) -> None:
-        self.order(rescue=id)
-
-    def hand_over(self, id: str, *, flush: bool) -> None:
-        if flush:
-            self.order(final=id, rescue=id, hurry=True)
-        else:
-            self.order(final=id)
-
-    def retry(self) -> None:
-        self.order(afresh=True)
-
-    def wait_for(self, id: str, committed_tier: str, tier: str | None, deadline: Deadline) -> None:
-        self.await_copy(id, committed_tier, tier, deadline.left)
-
-    def drain(self, id: str, deadline: Deadline, *, whole: dict[str, str] | None = None) -> None:
-        if self._ranks.leads_node:
-            self.settle(id, deadline.left, (), **({} if whole is None else {"whole": whole}))
-
-    def finish(self, id: str, deadline: Deadline) -> None:
-        if self._ranks.leads_node:
-            self.settle(id, deadline.left, final=id, hurry=False)
-
-    def release_memory(self, id: str, deadline: Deadline) -> None:
-        if self._ranks.leads_node:
-            self.settle(id, deadline.left, release=True)
-
-    def wait_for_flush(self, id: str, deadline: Deadline) -> None:
-        if self._ranks.is_first:
-            shared = [tier.name for tier in self._run.policy.training_tiers if not tier.per_node]
-            self.settle(id, deadline.left, until=shared)
-
-    def awaiting_last_save(self) -> AbstractContextManager[None]:
-        """At the start of a save. Training waits, so the wait must end before a collective gives up."""
-        return self._ranks.stalling()
+        """Whether a copy to one of these tiers may be under way. One whose last attempt failed is not."""
+        process, status = self._process, self._process.status
+        is_pending = any(copy.tier in tiers and not copy.failure for copy in status.pending)
+        return process.popen is not None and (status.serial < process.request.serial or is_pending)
 
     def raise_if_replaced(self) -> None:
-        if self.generation and self.mover.report.replaced == self.generation:
+        if self._generation and self._process.status.replaced == self._generation:
             raise replaced(self._run)
 
-    def evict(self, residents: list[str], step: int) -> None:
-        """Wait until one of these checkpoints has left memory: the oldest, once it is safe below."""
-        self._ask(self._ranks.node, "evict", residents, step)
+    # Requests that do not block
+
+    def start_generation(self, generation: Generation, broken: list[str]) -> None:
+        """Call this before the start mark is written, or the mover would take it for a competing writer's."""
+        self._generation = generation
+        self._send(generation=generation, broken=broken)
+
+    def forget_generation(self) -> None:
+        """Call this after a restore, since the next save starts a new generation."""
+        self._generation = None
+
+    def committed(self, tier: str, event: Event, *, incoming: int | None, whole: Mapping[str, str]) -> None:
+        """Announces a checkpoint that was sealed on `tier`. `MoverRequest` explains the other arguments."""
+        self._send(event, commit_tier=tier, incoming=incoming, whole=self._newest_whole(whole), flush=None)
+
+    def save_failed(self, event: Event) -> None:
+        """Has the mover record the failure in the journal, and sweep up what the save left."""
+        self._send(event)
+
+    def flush(self, id: str) -> None:
+        """Has a checkpoint copied to the first shared tier that works, whatever the policy says."""
+        self._send(flush=id)
+
+    def hand_over(self, id: str, *, flush: bool) -> None:
+        """Names the job's last checkpoint. With `flush`, it goes to a shared tier before any other copy."""
+        if flush:
+            self._send(final=id, flush=id, flush_only=True)
+        else:
+            self._send(final=id)
+
+    def retry(self) -> None:
+        """Has the mover list the tiers again, and retry what has failed."""
+        self._send(retry=True)
+
+    # Requests that block
+
+    def drain(self, id: str, deadline: Deadline, *, whole: Mapping[str, str] | None = None) -> None:
+        """Waits until the mover has done all that it can, and raises SaveFailed if any of it failed.
+
+        `id` is the job's newest checkpoint.
+        """
+        self._drain(id, deadline, whole=self._newest_whole(whole or {}))
+
+    def finish(self, id: str, deadline: Deadline) -> None:
+        """Like `drain`, for a job that is closing and has `id` as its last checkpoint."""
+        self._drain(id, deadline, final=id, flush_only=False)
+
+    def release_memory(self, id: str, deadline: Deadline) -> None:
+        """Like `drain`, and also frees the memory tier of every checkpoint that a lower tier has."""
+        self._drain(id, deadline, release=True)
+
+    def wait_for_flush(self, id: str, deadline: Deadline) -> None:
+        """Like `drain`, but returns as soon as a shared tier has the checkpoint. Only rank 0 waits."""
+        if self._ranks.is_first:
+            self._drain(id, deadline, [t.name for t in self._run.policy.training_tiers if not t.per_node])
 
     def make_room(self, tier: str, size: int) -> None:
-        """The mover may only be late with its deletions."""
-        serial = self.order(committed=tier, incoming=size, afresh=True)
-        with suppress(Timeout, SaveFailed):
-            self.mover.wait(lambda now: now.serial >= serial and tier not in now.working, "room", None)
+        """Waits for the mover's deletions on a tier that is too full for a save. Failures are ignored."""
+        serial = self._send(commit_tier=tier, incoming=size, retry=True)
+        with ignoring(Timeout, SaveFailed, doing=f'making room on tier "{tier}"'):
+            self._process.wait(lambda now: now.serial >= serial and tier not in now.working, "room", None)
 
-    def await_copy(self, id: str, committed: str, tier: str | None, timeout: float | None) -> None:
-        """On `tier`, or else on all that take it. Only rank 0's mover knows how the shared tiers fare."""
-        if self.mover.is_stopped and not self._ranks.is_first:
-            if tier is None and (self.is_settled or self.is_drained):
+    def evict(self, residents: list[str], step: int) -> None:
+        """Waits until one of `residents` has left memory, to make room for the save of `step`.
+
+        The mover evicts the first of them, which is the oldest, once a lower tier has it.
+        """
+        self._call(self._ranks.node, "evict", residents, step)
+
+    def wait_for(self, id: str, committed_tier: str, tier: str | None, deadline: Deadline) -> None:
+        """Waits until a checkpoint is sealed on `tier`, or if that is None, on all tiers that take it."""
+        if self._process.is_stopped and not self._ranks.is_first:
+            if tier is None and self.is_drained:
                 return
-            raise UsageError("after close, only rank 0 still knows where a checkpoint has arrived")
-        ask = partial(self._ask, self._ranks.node, "await", id, committed, tier, False, timeout)
+            raise UsageError("after close, only rank 0 still knows which tiers a checkpoint has reached")
+        if tier == committed_tier:
+            return
+        timeout = deadline.left
+        call = partial(self._call, self._ranks.node, "wait", id, tier, False, timeout)
         if timeout is None or self._ranks.is_first:
-            ask()
-        elif not wait([answer := spawn(ask)], timeout + _TIME_TO_ANSWER).done:
+            call()
+        elif not wait([reply := spawn(call)], timeout + _TIMEOUT_GRACE).done:
             raise Timeout(
                 f"gave up waiting for step {layout.parse_id(id)[0]} after {round(timeout, 1):g} s: rank 0, "
                 "or the first rank of this node, does not answer"
             )
         else:
-            answer.result()
+            reply.result()
 
-    def settle(self, id: str, timeout: float | None, until: Collection[str] = (), **orders: Any) -> None:
-        """Until the mover has done all that it can, or `id` is on one of the tiers `until`."""
-        serial, what = self.order(afresh=True, **orders), f"step {layout.parse_id(id)[0]} to be moved"
+    def _send(self, event: Event | None = None, **changes: Any) -> int:
+        """Sends a request if this rank has a mover. All ranks have the same event, so only rank 0's goes."""
+        if not self._ranks.leads_node:
+            return 0
+        return self._process.send(event if self._ranks.is_first else None, **changes)
 
-        def has_arrived() -> bool:
-            return not self.mover.arrivals(id).isdisjoint(until)
+    def _newest_whole(self, whole: Mapping[str, str]) -> dict[str, Position]:
+        """Adds these checkpoint ids to the request's `whole`, keeping the newer for each tier."""
+        known = self._process.request.whole
+        found = {tier: layout.parse_id(id)[1] for tier, id in whole.items()}
+        return known | {tier: max(position, known.get(tier, position)) for tier, position in found.items()}
 
-        def is_over(report: MoverStatus) -> bool:
-            if has_arrived() or report.is_settled(serial):
-                return True
-            self._ranks.raise_if_lost()
-            return False
-
-        report = self.mover.wait(is_over, what, timeout)
-        self.raise_if_replaced()
-        if has_arrived():
-            return
-        if failures := [*report.failures, *filter(None, [report.blind, report.damaged.get(id)])]:
-            raise SaveFailed("; ".join(failures))
-
-    def _ask(self, node: int, method: str, *arguments: Any) -> None:
+    def _call(self, node: int, method: str, *arguments: Any) -> None:
+        """Runs one of `_rpc_methods` on the rank that leads `node`, which may be this rank."""
         if node == self._ranks.node and self._ranks.leads_node:
-            self._methods[method](*arguments)
+            self._rpc_methods[method](*arguments)
             return
         try:
             self.network.clients[node].call(method, *arguments)
         except Unreachable as error:
             raise RankFailed(f"rank {self._ranks.nodes[node][0]} has ended or failed: {error}") from None
 
+    def _drain(self, id: str, deadline: Deadline, until: Collection[str] = (), **changes: Any) -> None:
+        """Sends a request, and waits until the mover is idle or `id` is on one of the tiers in `until`."""
+        if not self._ranks.leads_node:
+            return
+        serial = self._send(retry=True, **changes)
+
+        def is_done(status: MoverStatus) -> bool:
+            if status.is_drained(serial) or self._process.tiers_with(id).intersection(until):
+                return True
+            self._ranks.raise_if_lost()
+            return False
+
+        status = self._process.wait(is_done, f"step {layout.parse_id(id)[0]} to be moved", deadline.left)
+        self.raise_if_replaced()
+        if self._process.tiers_with(id).isdisjoint(until):
+            _raise_failures(*status.failures, status.listing_error, status.damaged.get(id))
+
+    # These run on the rank that leads the node, for itself or for another rank.
+
     def _evict(self, residents: list[str], step: int) -> None:
         memory, *lower = self._run.tiers.values()
-        serial, is_asked = 0, False
         what = f'step {step} to get memory on tier "{memory.name}"'
+        has_asked_for_flush = False
 
-        def is_over(report: MoverStatus) -> bool:
+        def has_room() -> bool:
             self.raise_if_replaced()
-            if not set(residents) <= set(residents_of(memory)):
+            return not set(residents) <= set(residents_of(memory))
+
+        def is_done(status: MoverStatus) -> bool:
+            if has_room() or (status.needs_flush == residents[0] and not has_asked_for_flush):
                 return True
-            if not lower and serial and report.is_settled(serial):
+            if not lower and status.is_drained(serial):
                 raise Full(
                     f'tier "{memory.name}" has no room for step {step}, and no other tier could take '
                     f"{residents[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
                 )
-            return False
-
-        def is_over_or_stuck(report: MoverStatus) -> bool:
-            if is_over(report) or (not is_asked and report.needs_rescue == residents[0]):
-                return True
             went_on = stall.seconds > 0.1 and self._ranks.has_open_round()
-            if reason := stall.check(f"{what}{_cause_in(report)}", others_went_on=went_on):
-                raise Timeout(reason)
+            if message := stall.check(status.explain(what), others_went_on=went_on):
+                raise Timeout(message)
             return False
 
-        with self._vacating:
-            if is_over(MoverStatus()):
+        with self._evicting:
+            if has_room():
                 return
             stall = self._stall_of(step)
-            serial = self.order(
-                evict=residents[0], generation=self.generation, committed=memory.name, incoming=None
+            serial = self._send(
+                evict=residents[0], generation=self._generation, commit_tier=memory.name, incoming=None
             )
             try:
-                while not is_over(self.mover.wait(is_over_or_stuck, what, None)):
-                    is_asked = True
-                    self._ask(0, "rescue", residents[0])
+                self._process.wait(is_done, what, None)
+                while not has_room():
+                    has_asked_for_flush = True
+                    self._call(0, "flush", residents[0])
+                    self._process.wait(is_done, what, None)
             finally:
                 self._last_stall = step, time.monotonic(), stall
-                self.order(evict=None)
+                self._send(evict=None)
 
     def _stall_of(self, step: int) -> SaveStall:
-        """One save may take several waits in a row, for each rank and for each checkpoint that must leave."""
+        """One save may wait several times in a row, for each rank and each eviction. These share a timer."""
         if (last := self._last_stall) and last[0] == step and time.monotonic() - last[1] < 1:
             return last[2]
         return SaveStall(self._ranks.group_timeout)
 
-    def _await_together(
-        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
-    ) -> None:
-        """All who wait for the same at once share one wait, so that rank 0 hears once from each node."""
-        key, mine = (id, tier, shared_only, timeout), Future[None]()
-        if (theirs := self._waits.setdefault(key, mine)) is not mine:
-            return theirs.result()
+    def _join_wait(self, id: str, tier: str | None, shared_only: bool, timeout: float | None) -> None:
+        """Waits on this node's mover for per-node tiers, and on rank 0's for shared tiers.
+
+        Ranks that wait for the same thing at once share one wait, so that rank 0 gets one call per node.
+        """
+        key, own = (id, tier, shared_only, timeout), Future[None]()
+        if (running := self._waits.setdefault(key, own)) is not own:
+            return running.result()
+        deadline = Deadline(timeout)
+        is_shared = tier is not None and not self._run.policy.tier(tier).per_node
         try:
-            self._await_here_and_below(id, committed, tier, shared_only, timeout)
-            mine.set_result(None)
+            if self._ranks.is_first or not is_shared:
+                self._wait_on_own_mover(id, tier, shared_only, timeout)
+            if not self._ranks.is_first and (is_shared or tier is None):
+                left = deadline.left
+                self._call(0, "wait", id, tier, True, left and round(left, 1))
+                self.network.clients[0].close()  # An idle connection would hold a thread of rank 0.
+            own.set_result(None)
         except BaseException as error:
-            mine.set_exception(as_error(as_failure(error)))
+            own.set_exception(as_error(as_failure(error)))
             raise
         finally:
             del self._waits[key]
 
-    def _await_here_and_below(
-        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
-    ) -> None:
-        began, is_shared = time.monotonic(), tier is not None and not self._run.policy.tier(tier).per_node
-        if self._ranks.is_first or not is_shared:
-            self._await_copy(id, committed, tier, shared_only, timeout)
-        if not self._ranks.is_first and (is_shared or tier is None):
-            left = None if timeout is None else max(0, round(timeout - (time.monotonic() - began), 1))
-            self._ask(0, "await", id, committed, tier, True, left)
-            self.network.clients[0].close()
+    def _wait_on_own_mover(self, id: str, tier: str | None, shared_only: bool, timeout: float | None) -> None:
+        process, (step, position) = self._process, layout.parse_id(id)
+        tiers = {t.name for t in self._run.policy.tiers if tier in (None, t.name)}
+        tiers -= {t.name for t in self._run.policy.tiers if shared_only and t.per_node}
 
-    def _await_copy(
-        self, id: str, committed: str, tier: str | None, shared_only: bool, timeout: float | None
-    ) -> None:
-        mover, (step, position) = self.mover, layout.parse_id(id)
+        def pending(status: MoverStatus) -> list[str | None]:
+            """For each awaited copy that is not made yet, its failure, or None while it is under way."""
+            return [copy.failure for copy in status.pending if copy.checkpoint == id and copy.tier in tiers]
 
-        def has_arrived() -> bool:
-            return tier == committed or tier in mover.arrivals(id)
+        def is_done(status: MoverStatus) -> bool:
+            return tier in process.tiers_with(id) or (status.serial >= serial and all(pending(status)))
 
-        def pending(report: MoverStatus) -> list[str | None]:
-            """For each copy that is still to be made, its failure, or None while it is under way."""
-            mine = (
-                (to, failure)
-                for subject, to, failure in report.pending
-                if subject == id and tier in (None, to)
-            )
-            return [
-                failure for to, failure in mine if not (shared_only and self._run.policy.tier(to).per_node)
-            ]
-
-        if not (has_arrived() or mover.is_stopped):
-            serial = mover.order(afresh=True)
-            what = f"step {step} to reach " + (f'tier "{tier}"' if tier else "its tiers")
-            mover.wait(
-                lambda now: has_arrived() or (now.serial >= serial and all(pending(now))), what, timeout
-            )
-        if has_arrived():
+        if tier not in process.tiers_with(id) and not process.is_stopped:
+            serial = process.send(retry=True)
+            goal = f'tier "{tier}"' if tier else "its tiers"
+            process.wait(is_done, f"step {step} to reach {goal}", timeout)
+        status = process.status
+        if tier in process.tiers_with(id):
             return
-        report = mover.report
-        if failures := list(filter(None, [*pending(report), report.damaged.get(id), report.blind])):
-            raise SaveFailed("; ".join(failures))
-        if report.replaced == list(position.generation):
+        _raise_failures(*pending(status), status.damaged.get(id), status.listing_error)
+        if status.replaced == position.generation:
             raise Replaced(f"step {step} no longer counts: another job or a rollback has taken over the run")
-        if mover.is_stopped and (pending(report) or not mover.is_done):
-            raise SaveFailed(f'close did not see step {step} through; "tierctl ls" shows how far it has come')
+        if process.is_stopped and (pending(status) or not status.is_drained(process.request.serial)):
+            raise SaveFailed(f'close did not see step {step} through; "tierctl ls" shows which tiers have it')
         if tier is not None:
             raise Refused(
                 f'tier "{tier}" does not take step {step}, by its promote, every and keep; '
@@ -300,7 +319,14 @@ class MoverClient:
             )
 
 
-def _cause_in(report: MoverStatus) -> str:
-    tiers = ", ".join(sorted({f'"{tier}"' for _, tier, _ in report.pending}))
-    cause = "; ".join(report.failures) or (tiers and f"still copying to {tiers}")
-    return cause and f": {cause}"
+def _raise_failures(*failures: str | None) -> None:
+    if any(failures):
+        raise SaveFailed("; ".join(filter(None, failures)))
+
+
+def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:
+    """The error for a job whose run has been taken over by a higher generation."""
+    return Replaced(
+        f'{by} has taken over the run "{run.policy.run}", so this job\'s checkpoints no longer '
+        "count; stop it, or call restore to go on from the run's latest checkpoint"
+    )

@@ -1,315 +1,292 @@
-"""The mover as a job's background process: orders come on stdin, and reports leave on stdout.
+"""The mover's process, which copies and deletes a job's checkpoints on one node.
 
-It outlives a trainer that dies, finishes the plan, and exits.
+It reads requests from stdin and writes statuses to stdout. If the trainer dies or closes, it finishes
+its plan and exits.
 """
 
-import json
+import gc
 import logging
 import os
 import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from datetime import datetime, timezone
 from functools import partial
 from typing import BinaryIO
 
 from tierctl.engine.memory.slots import remove_orphans
-from tierctl.engine.mover.crewman import Crewman
-from tierctl.engine.mover.executor import Executor, Postponed
-from tierctl.engine.mover.protocol import MoverRequest, MoverStatus, encode
-from tierctl.engine.mover.retries import Key, describe_failure, key_of, listing_key
-from tierctl.engine.mover.workers import Mover
+from tierctl.engine.mover.executor import Executor, NodeRole
+from tierctl.engine.mover.part_uploader import PartUploader
+from tierctl.engine.mover.protocol import MoverRequest, MoverSetup, MoverStatus, PendingCopy, decode, encode
+from tierctl.engine.mover.replication import ReplicaPeer, ReplicaServer
+from tierctl.engine.mover.status import LogBuffer, ProgressCounter, describe_losses
+from tierctl.engine.mover.workers import Workers
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
-from tierctl.engine.storage.transfer import Progress
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
-from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate
-from tierctl.policies.planning.context import Request
-from tierctl.policies.planning.lineage import Lineage
-from tierctl.policies.planning.planner import room_on
-from tierctl.tiers import layout
+from tierctl.policies.planning.actions import Action, Copy, Delete, Replicate
+from tierctl.policies.planning.context import ClusterState, Request
+from tierctl.policies.planning.room import room_in
+from tierctl.policies.planning.scope import Scope
+from tierctl.policies.planning.tasks import Failure, Postponed, describe_failure
 from tierctl.tiers.format.leases import LASTING
-from tierctl.tiers.util.log import log
+from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 
-# How old a listing may get, in seconds: at all, when a save has come, and while it shows a lease.
-_IDLE_AGE, _SAVE_AGE, _LEASE_AGE = 120.0, 5.0, 2.0
+# The age in seconds at which a tier is listed again: when idle, on a request, and while it has a lease.
+_IDLE_AGE, _REQUEST_AGE, _LEASE_AGE = 120.0, 5.0, 2.0
+_SHARES_IN_STATUS = 16
 
 
-class MoverDaemon(logging.Handler):
-    def __init__(self, policy: Policy, reports: BinaryIO) -> None:
-        super().__init__(logging.WARNING)
-        self.run = Run(policy, training=True)
-        self.executor = Executor(self.run, self._meter)
-        self.executor.purpose = "move"
-        self.mover = Mover(self.executor, self._in_scope, retries=True)
-        self.mover.on_done = self._count
-        self.mover.on_failure = self._warn_of
-        self.auto = {tier.name for tier in policy.tiers if tier.promote == "auto"}
-        self.orders = MoverRequest()
-        self.crew = Crewman(self.run, self.mover, self.executor, self._advance)
-        self.executor.may_go_on = lambda copy: copy.urgent or not self._is_hurried()
-        self.orphaned = False
-        self._reports = reports
-        self._unheard: deque[tuple[MoverRequest, float]] = deque()
-        self._heard = -1
-        self._warnings: deque[str] = deque()
-        self._reported: set[tuple[str, str]] = set()
-        self._last_report = MoverStatus()
-        self._progress = 0
-        self._furthest: dict[str, int] = {}
+class MoverDaemon:
+    """Passes the trainer's requests to the scheduler, runs the workers, and reports back.
+
+    In a job on many nodes, node 0's mover is the leader, and only it acts on the shared tiers. The others
+    only list those, and upload their parts when the leader asks. All methods run on the thread of `serve`.
+    """
+
+    def __init__(self, policy: Policy, setup: MoverSetup, logs: LogBuffer) -> None:
+        self._run = run = Run(policy, training=True)
+        self._setup = setup
+        self._logs = logs
+        self._auto = {tier.name for tier in policy.tiers if tier.promote == "auto"}
+        self._request = MoverRequest()
+        self._is_orphaned = False
+        """Whether the trainer has closed or died, so that no further request comes."""
+        self._unplanned: deque[tuple[MoverRequest, float]] = deque()
+        """The requests that the plan does not yet take into account, and when each came."""
+        self._planned_serial = -1
+        self._last_status = MoverStatus()
+        self._reported_copies: set[tuple[str, str]] = set()
+        self._progress = ProgressCounter()
         self._is_memory_tight = False
         """Whether a save was waiting for the last checkpoint that left memory."""
-        self._prepared_for: str | None = None
-        self._replaced = (self.mover.inventory, self.orders, False)
-
-    def serve(self, trainer: int) -> None:
-        while not (self.orphaned and not self._working() and not self.crew.is_needed):
-            self.mover.turn(0.5)
-            if not self.orphaned and os.getppid() != trainer:
-                self.orphan()
-            self._refresh_old_listings()
-            self._read_back_ahead()
-            self.crew.look_ahead()
-            self._report()
-        self.executor.journal.flush()
-        for tier in self.run.tiers.values():
-            if tier.driver.in_memory:
-                with suppress(Error):
-                    remove_orphans(tier)
-
-    def obey(self, orders: MoverRequest) -> None:
-        if orders.event:
-            self.executor.journal.record(Event.model_validate(orders.event))
-        if orders.attempt != self.orders.attempt:
-            self.mover.try_again(self.auto | ({orders.committed} if orders.committed else set()))
-            self.mover.stale |= {name for name in self.run.tiers if not self.mover.inventory[name].error}
-            self.mover.damaged.ask_again(time.monotonic(), is_last_chance=orders.final != self.orders.final)
-        self.orders = orders
-        self._unheard.append((orders, time.monotonic()))
-        self.mover.stale |= {self._committing(orders), *self._older_than(_SAVE_AGE)}
-        memory = [tier.name for tier in self.run.policy.tiers if tier.is_memory]
-        request = Request(
-            final=orders.final,
-            evict=orders.evict,
-            incoming=(orders.committed, orders.incoming) if orders.committed and orders.incoming else None,
-            release=frozenset(memory if orders.release else ()),
-            rescue=orders.rescue,
-            crew=self.crew.obey(orders),
+        self._prepared_eviction: str | None = None
+        self._role = NodeRole(
+            purpose="move",
+            is_leader=setup.nodes > 1 and setup.node == 0,
+            is_follower=setup.node > 0,
+            peers=[ReplicaPeer.connect(policy, address, parts) for address, parts in setup.peers],
+            generation=lambda: self._request.generation,
+            may_continue=lambda copy: copy.urgent or not self._scheduler.is_flushing,
         )
-        self.mover.ask(request)
+        self._executor = Executor(run, self._progress.meter, role=self._role)
+        self._workers = Workers(self._executor, retries=True, on_done=self._done, on_failure=self._failed)
+        self._scheduler = self._workers.scheduler
+        self._replica_server = ReplicaServer(run, *setup.listener, setup.nodes) if setup.listener else None
+        self._uploaders: dict[str, PartUploader] = {}
+        """On a follower, one for each shared tier."""
 
-    def orphan(self) -> None:
-        """The trainer may have sealed one more checkpoint than it could tell of."""
-        if not self.orphaned:
-            self.orphaned = True
-            self.mover.try_again(self.auto)
-            self.mover.damaged.ask_again(time.monotonic(), is_last_chance=not self.orders.final)
-            self.mover.stop_retrying()
-            self.crew.orphan()
-            while self._warnings:
-                log.warning("%s", self._warnings.popleft())
+    def serve(self, requests: BinaryIO, statuses: BinaryIO, trainer: int) -> None:
+        """Works until the trainer, whose process id is `trainer`, has gone and nothing is left to do."""
+        spawn(partial(self._read_requests, requests))
+        while not self._is_orphaned or self._working() or self._is_needed_by_others():
+            self._workers.turn(0.5)
+            if os.getppid() != trainer:
+                self._orphan()
+            self._relist_old_listings()
+            self._prepare_eviction()
+            self._expect_calls()
+            self._send_status(statuses, trainer)
+        self._executor.journal.flush()
+        for tier in self._run.tiers.values():
+            if tier.driver.in_memory:
+                with ignoring(Error, doing="removing the slots of dead ranks"):
+                    remove_orphans(tier)
+        self._send_status(statuses, trainer)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        if self.orphaned:
-            with suppress(OSError):  # Whoever read the trainer's stderr may have gone with it.
-                print(f"tierctl mover: {record.getMessage()}", file=sys.stderr, flush=True)
-        else:
-            self._warnings.append(record.getMessage())
+    def _send_status(self, statuses: BinaryIO, trainer: int) -> None:
+        """A trainer that has closed still reads the log records. After its death, the pipe could fill up."""
+        status = self._status()
+        if (status.logs or status != self._last_status) and os.getppid() == trainer:
+            self._last_status = status
+            with suppress(OSError):  # The trainer is exiting.
+                statuses.write(encode(status))
+                statuses.flush()
 
-    def _in_scope(self, action: Action) -> bool:
-        if not self.crew.may_act_on(action.tier):
-            return False
-        if isinstance(action, Copy):
-            return action.urgent or (action.tier in self.auto and not self._is_hurried())
-        if isinstance(action, Replicate):
-            return not self._is_hurried()
-        if isinstance(action, CopyMarks):
-            is_urgent = action.urgent or bool(self.orders.evict or self.orders.rescue)
-            return is_urgent or action.tier in (*self.auto, self.run.home.name)
-        if isinstance(action, Delete):
-            # Until it has a generation, a job deletes only to get the memory for its first save.
-            needed = self.orders.evict and self.run.tiers[action.tier].driver.in_memory
-            if self._is_replaced() or not (self.orders.generation or needed):
-                return False
-        return action.tier in self.auto
+    def _read_requests(self, requests: BinaryIO) -> None:
+        """Runs on a thread of its own, and posts each request to the thread of `serve`."""
+        for line in requests:
+            if line.endswith(b"\n"):
+                self._workers.post(partial(self._apply, decode(MoverRequest, line)))
+        self._workers.post(self._orphan)
 
-    def _is_hurried(self) -> bool:
-        """Until the rescue is over; which, for a mover that is left alone, it also is once it has failed."""
-        sources = self.mover.inventory.sources(self.orders.rescue or "")
-        is_safe = any(not self.run.policy.tier(name).per_node for name in sources)
-        return self.orders.hurry and not is_safe and not (self.orphaned and self.mover.setbacks)
+    def _apply(self, new: MoverRequest) -> None:
+        policy, scheduler, now = self._run.policy, self._scheduler, time.monotonic()
+        old, self._request = self._request, new
+        if new.event:
+            self._executor.journal.record(new.event)
+        if new.attempt != old.attempt:
+            scheduler.try_again(self._auto | ({new.commit_tier} if new.commit_tier else set()))
+            scheduler.relist(name for name in self._run.tiers if not scheduler.inventory[name].error)
+            scheduler.read_damaged_again(now, is_last_chance=new.final != old.final)
+        self._unplanned.append((new, now))
+        scheduler.relist([self._commit_tier(new)])
+        scheduler.relist_older_than(_REQUEST_AGE, now)
+        peer_parts = [parts for _, parts in self._setup.peers]
+        cluster = ClusterState(new.generation, new.whole, frozenset(new.broken), peer_parts)
+        request = Request(
+            final=new.final,
+            evict=new.evict,
+            incoming=(new.commit_tier, new.incoming) if new.commit_tier and new.incoming else None,
+            release=frozenset(tier.name for tier in policy.tiers if tier.is_memory and new.release),
+            rescue=new.flush,
+            crew=cluster if self._setup.nodes > 1 else None,
+        )
+        leads = self._setup.node == 0
+        scope = Scope.job(policy, request, generation=new.generation, leads=leads, flush_only=new.flush_only)
+        scheduler.update(scope, request)
+        for name, tier in self._run.tiers.items():
+            if not (leads or tier.driver.per_node or name in self._uploaders):
+                relist = partial(self._workers.post, partial(scheduler.relist, [name]))
+                self._uploaders[name] = PartUploader(self._run, tier, self._role, relist, self._progress.add)
 
-    def _is_replaced(self) -> bool:
-        inventory, orders, replaced = self._replaced
-        if inventory is not self.mover.inventory or orders is not self.orders:
-            highest = Lineage(self.mover.inventory).highest
-            replaced = bool(
-                highest and self.orders.generation and tuple(highest) > tuple(self.orders.generation)
-            )
-            self._replaced = self.mover.inventory, self.orders, replaced
-        return replaced
+    def _orphan(self) -> None:
+        """Lists and tries everything once more, since the trainer may have died just after a seal."""
+        if self._is_orphaned:
+            return
+        self._is_orphaned = True
+        self._logs.print_warnings()
+        self._scheduler.try_again(self._auto)
+        self._scheduler.read_damaged_again(time.monotonic(), is_last_chance=not self._request.final)
+        self._scheduler.stop_retrying()
+        if self._replica_server:
+            self._replica_server.expect_requests()
+        for uploader in self._uploaders.values():
+            uploader.wake()
 
-    def _working(self) -> set[str]:
-        """A tier that only commands fill is not waited for once it is down, or slow to answer while idle."""
-        mover, now = self.mover, time.monotonic()
-        down = {tier for tier in self.run.tiers if listing_key(tier) in mover.setbacks}
-        slow = {tier for tier, since in mover.listing_since.items() if now - since > LISTING_TIMEOUT}
-        slow -= {self.run.home.name, *(action.tier for action in mover.todo)}
-        return mover.working() - ((down | slow) - self.auto)
-
-    def _committing(self, orders: MoverRequest) -> str:
-        return orders.committed or next(iter(self.run.tiers))
-
-    def _older_than(self, age: float) -> set[str]:
-        mover = self.mover
-        idle = (t for t in mover.listed_at if t not in mover.busy and not mover.inventory[t].error)
-        return {tier for tier in idle if time.monotonic() - mover.listed_at[tier] > age}
-
-    def _refresh_old_listings(self) -> None:
-        if not self.orphaned:
-            in_use = {
-                t
-                for t in self.run.tiers
-                if self.crew.may_act_on(t)
-                and any(s.purpose not in LASTING for s in self.mover.inventory[t].leases)
-            }
-            self.mover.stale |= self._older_than(_IDLE_AGE) | (self._older_than(_LEASE_AGE) & in_use)
-
-    @contextmanager
-    def _meter(self, description: str, total: int) -> Iterator[Progress]:
-        """Bytes that are sent again after a failure are no progress."""
-        sent = 0
-
-        def advance(size: int) -> None:
-            nonlocal sent
-            sent += size
-            if sent > self._furthest.get(description, 0):
-                self._furthest[description] = sent
-                self._progress += size
-
-        yield advance
-        self._furthest.pop(description, None)
-
-    def _advance(self, size: int) -> None:
-        self._progress += size
-
-    def _count(self, action: Action) -> None:
-        self._progress += 1
-        if isinstance(action, Delete) and self.run.tiers[action.tier].driver.in_memory:
+    def _done(self, action: Action) -> None:
+        self._progress.add(1)
+        if isinstance(action, Delete) and self._run.tiers[action.tier].driver.in_memory:
             self._is_memory_tight = action.forced
 
-    def _read_back_ahead(self) -> None:
-        """Where each save needs an earlier one's memory, have the read-back done before it comes."""
-        memory, inventory = self.run.policy.tiers[0], self.mover.inventory
+    def _failed(self, failure: Failure) -> None:
+        log.warning("%s", failure)
+        tier, action, error = failure
+        if action is None or isinstance(error, Postponed):  # The executor records the other failures.
+            kind, subject = (action.kind, action.subject) if action else ("list", None)
+            self._executor.journal.record(Event(action=kind, checkpoint=subject, tier=tier, error=str(error)))
+
+    def _working(self) -> set[str]:
+        """The tiers with work left. A tier that only commands fill does not count if it is down or slow."""
+        scheduler, now = self._scheduler, time.monotonic()
+        down = {tier for tier in self._run.tiers if scheduler.listing_error(tier)}
+        slow = {tier for tier, since in scheduler.listing_since.items() if now - since > LISTING_TIMEOUT}
+        slow -= {self._run.home.name, *(action.tier for action in scheduler.todo)}
+        return scheduler.working() - ((down | slow) - self._auto)
+
+    def _commit_tier(self, request: MoverRequest) -> str:
+        return request.commit_tier or next(iter(self._run.tiers))
+
+    def _relist_old_listings(self) -> None:
+        if not self._is_orphaned:
+            scheduler, own = self._scheduler, self._run.tiers.keys() - self._uploaders.keys()
+            leased = {t for t in own if any(s.purpose not in LASTING for s in scheduler.inventory[t].leases)}
+            scheduler.relist_older_than(_IDLE_AGE, time.monotonic())
+            scheduler.relist_older_than(_LEASE_AGE, time.monotonic(), among=leased)
+
+    def _prepare_eviction(self) -> None:
+        """If the next save will need the oldest checkpoint's memory, starts its read-back while idle."""
+        memory, inventory = self._run.policy.tiers[0], self._scheduler.inventory
         copies = inventory[memory.name].copies.values()
-        if not (memory.is_memory and copies) or self.orphaned or self.orders.final or self._working():
+        if not (memory.is_memory and copies) or self._is_orphaned or self._request.final or self._working():
             return
         oldest = min(copies, key=lambda copy: copy.position)
-        is_tight = self._is_memory_tight or room_on(memory, inventory) < oldest.footprint
-        if is_tight and oldest.id != self._prepared_for and len(inventory.sources(oldest.id)) > 1:
-            self._prepared_for = oldest.id
-            for action in self.mover.preview(evict=oldest.id):
-                if isinstance(action, Delete) and action.forced:
-                    self.mover.read_back(action, is_work=False)
+        is_tight = self._is_memory_tight or room_in(memory, inventory[memory.name]) < oldest.footprint
+        if is_tight and oldest.id != self._prepared_eviction and len(inventory.sources(oldest.id)) > 1:
+            self._prepared_eviction = oldest.id
+            self._scheduler.prepare_eviction(oldest.id, datetime.now(timezone.utc))
 
-    def _losses(self) -> list[str]:
-        """For a job that closes: its own and the pinned checkpoints that damage has kept from their tiers."""
-        mover, final = self.mover, self.orders.final
-        if not (final and (mover.damaged.errors or mover.unrepaired)):
-            return []
-        errors, pinned = mover.damaged.errors, mover.inventory.marks.labels
-        generation = layout.parse_id(final)[1].generation
-        unmade = (a for a in mover.preview(damaged=frozenset()) if isinstance(a, Copy) and self._in_scope(a))
-        losses = [
-            f'{describe_failure(copy, errors[copy.subject])}; run "tierctl verify --repair {copy.subject}"'
-            for copy in unmade
-            if copy.subject in errors.keys() - {final}
-            and (copy.subject in pinned or copy.checkpoint.position.generation == generation)
-        ]
-        gone = (id for id in errors if id in pinned and not mover.inventory.holders(id))
-        losses += [f"{id} is pinned, and its only copy was damaged: {errors[id]}" for id in gone]
-        return losses + [
-            str(e) for (_, id), e in mover.unrepaired.items() if id == final and id not in errors
-        ]
-
-    def _warn_of(self, key: Key, error: Error) -> None:
-        action = next((action for action in self.mover.todo if key_of(action) == key), None)
-        log.warning("%s", describe_failure(action, error) if action else error)
-        tier, kind, _ = key
-        if kind == "list" or isinstance(error, Postponed):  # The executor records the other failures.
-            subject = action.subject if action else None
-            self.executor.journal.record(
-                Event(action=kind.lower(), checkpoint=subject, tier=tier, error=str(error))
-            )
-
-    def _report(self) -> None:
-        mover = self.mover
-        while self._unheard and mover.is_planned:
-            orders, since = self._unheard[0]
-            if mover.listed_at.get(self._committing(orders), 0) < since:
+    def _status(self) -> MoverStatus:
+        scheduler, request = self._scheduler, self._request
+        # A request counts once its tier has been listed after it, so that the plan knows its checkpoint.
+        while self._unplanned and scheduler.is_planned:
+            oldest, arrived = self._unplanned[0]
+            if scheduler.listed_at.get(self._commit_tier(oldest), 0) < arrived:
                 break
-            self._heard = self._unheard.popleft()[0].serial
-        running = [action for batch in mover.busy.values() for action in batch]
-        copies = {key_of(a): a for a in [*running, *mover.todo] if isinstance(a, Copy | Replicate)}.values()
-        failed = ((copy, mover.failure_of(copy)) for copy in copies)
-        blind = mover.setbacks.get(listing_key(self._committing(self.orders)))
-        present = {(id, tier) for tier, listing in mover.inventory.listings.items() for id in listing.copies}
-        report = MoverStatus(
-            serial=self._heard,
+            self._planned_serial = self._unplanned.popleft()[0].serial
+        pending = {}
+        for copy in (*scheduler.running, *scheduler.todo):
+            if isinstance(copy, Copy | Replicate):
+                error = scheduler.failure_of(copy)
+                failure = describe_failure(copy, error) if error else None
+                pending[copy.kind, copy.subject, copy.tier] = PendingCopy(copy.subject, copy.tier, failure)
+        copies = {(id, tier) for tier, found in scheduler.inventory.listings.items() for id in found.copies}
+        sealed, self._reported_copies = copies - self._reported_copies, copies
+        listing_error = scheduler.listing_error(self._commit_tier(request))
+        urgent = {copy.subject for copy in self._leaders_copies() if copy.urgent}
+        return MoverStatus(
+            serial=self._planned_serial,
             working=sorted(self._working()),
-            progress=self._progress,
-            pending=[
-                (c.subject, c.tier, describe_failure(c, error) if error else None) for c, error in failed
-            ],
-            failures=[*mover.failures(), *self._losses()],
-            blind=str(blind.error) if blind else None,
-            damaged={id: str(error) for id, error in mover.damaged.errors.items()},
-            replaced=self.orders.generation if self._is_replaced() else None,
-            sealed=sorted(present - self._reported),
-            shares=self.crew.shares(),
-            needs_rescue=self.crew.needs_rescue(),
-            warnings=[self._warnings.popleft() for _ in range(len(self._warnings))],
+            progress=self._progress.value,
+            pending=list(pending.values()),
+            failures=[*scheduler.failures(), *describe_losses(scheduler)],
+            listing_error=str(listing_error) if listing_error else None,
+            damaged={id: str(error) for id, error in scheduler.damaged.items()},
+            replaced=request.generation if scheduler.is_replaced else None,
+            sealed=sorted(sealed),
+            shares=self._complete_shares() if self._setup.nodes > 1 else {},
+            needs_flush=scheduler.request.evict if scheduler.request.evict in urgent else None,
+            logs=self._logs.take(),
         )
-        self._reported = present
-        if report != self._last_report and not self.orphaned:
-            self._last_report = report
-            try:
-                self._reports.write(encode(report))
-                self._reports.flush()
-            except OSError:
-                self.orphan()
 
+    # For a job on many nodes
 
-def _listen(service: MoverDaemon, lines: BinaryIO) -> None:
-    for line in lines:
-        if line.endswith(b"\n"):
-            service.mover.post(partial(service.obey, MoverRequest(**json.loads(line))))
-    service.mover.post(service.orphan)
+    def _leaders_copies(self) -> list[Copy]:
+        """On a follower, the copies that the leader will ask it to join. Their plans are much alike."""
+        planned = self._scheduler.out_of_scope if self._uploaders else ()
+        return [action for action in planned if isinstance(action, Copy) and action.needs_all_nodes]
 
+    def _expect_calls(self) -> None:
+        for name, uploader in self._uploaders.items():
+            copies = (copy for copy in self._leaders_copies() if copy.tier == name)
+            uploader.expect({copy.subject for copy in copies if copy.urgent or name in self._auto})
 
-def _step_back() -> None:
-    """Training comes first. Linux shares the processors between sessions before it looks at nice."""
-    os.nice(10)
-    with suppress(OSError), open("/proc/self/autogroup", "w") as group:
-        group.write("10")
+    def _is_needed_by_others(self) -> bool:
+        """Whether the leader or a node that keeps replicas is being served, or may still ask."""
+        newest = {tier: shares[-1].id for tier in self._run.tiers if (shares := self._own_shares(tier))}
+        is_serving = bool(self._replica_server and self._replica_server.is_needed(newest))
+        return is_serving or any(uploader.is_needed for uploader in self._uploaders.values())
+
+    def _complete_shares(self) -> dict[str, list[str]]:
+        found = {}
+        for tier in self._run.policy.training_tiers:
+            damaged, shares = self._scheduler.inventory[tier.name].damaged, self._own_shares(tier.name)
+            if ids := [c.id for c in shares if (tier.replicas == 1 or c.spare) and c.id not in damaged]:
+                found[tier.name] = ids[-_SHARES_IN_STATUS:]
+        return found
+
+    def _own_shares(self, tier: str) -> list[Manifest]:
+        """This job's shares on a tier, oldest first."""
+        copies = self._scheduler.inventory[tier].copies.values()
+        own = (copy for copy in copies if copy.held and copy.position.generation == self._request.generation)
+        return sorted(own, key=lambda copy: copy.position)
 
 
 def main() -> None:
-    # A scheduler signals every process of a job, and the grace period is when the mover is needed most.
+    """The entry point of the process. Its first argument is the trainer's process id."""
+    # A cluster scheduler signals every process of a job, and the mover is needed most in the grace period.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    _step_back()
-    reports = os.fdopen(os.dup(1), "wb")
-    reports.write(b"\n")  # Ends whatever was printed before.
-    os.dup2(2, 1)  # What a driver prints must not end up among the reports.
-    service = MoverDaemon(Policy.model_validate_json(sys.stdin.buffer.readline()), reports)
-    for name in service.run.policy.save.on_signal:
+    # Training comes first. Linux divides the processors among sessions before it considers nice values.
+    os.nice(10)
+    with suppress(OSError), open("/proc/self/autogroup", "w") as group:
+        group.write("10")
+    statuses = os.fdopen(os.dup(1), "wb")
+    statuses.write(b"\n")  # Ends any line that Python's start-up has printed.
+    os.dup2(2, 1)  # What a driver prints must not mix with the statuses.
+    log.addHandler(logs := LogBuffer())
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    policy = Policy.model_validate_json(sys.stdin.buffer.readline())
+    for name in policy.save.on_signal:
         signal.signal(signal.Signals[name], signal.SIG_IGN)
-    log.addHandler(service)
-    spawn(partial(_listen, service, sys.stdin.buffer))
-    service.serve(trainer=int(sys.argv[1]))
+    daemon = MoverDaemon(policy, decode(MoverSetup, sys.stdin.buffer.readline()), logs)
+    gc.freeze()
+    gc.enable()
+    daemon.serve(sys.stdin.buffer, statuses, trainer=int(sys.argv[1]))
     os._exit(0)  # Threads may be stuck in a dead file system.

@@ -1,4 +1,4 @@
-"""Deletes a copy, or what a crash left of one, after a last look at whether that is still safe."""
+"""Deletes a copy or the remains of one, after checking that this is still safe."""
 
 import time
 from collections.abc import Iterator
@@ -8,71 +8,93 @@ from functools import partial
 
 from tierctl.engine.storage.new_marks import new_mark_names
 from tierctl.engine.storage.run import Run
-from tierctl.errors import Full
+from tierctl.errors import Error, Full, TierError
 from tierctl.policies.planning.actions import Delete, Sweep
+from tierctl.policies.planning.eviction import eviction_mark
+from tierctl.policies.planning.tasks import Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease
+from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 
 _NODE_DISK_TIMEOUT = 2.0
 
 
+def postponed(action: Delete | Sweep, obstacle: str | Error) -> Postponed:
+    return Postponed(f'tier "{action.tier}": {action.subject} stays for now: {obstacle}')
+
+
 @contextmanager
-def intent_to_delete(tier: Tier, checkpoint: str) -> Iterator[list[Lease]]:
-    """Hold a delete lease, and give the others' leases. A tier too full for one can still delete."""
+def delete_lease(tier: Tier, action: Delete | Sweep) -> Iterator[list[Lease]]:
+    """Holds a delete lease, and yields the other leases on the copy. Raises Postponed if it is in use."""
     with ExitStack() as stack:
         try:
-            rivals = stack.enter_context(tier.leased(checkpoint, "delete"))
-        except Full:
-            rivals = [s for s in tier.leases() if s.checkpoint == checkpoint and s.is_live(time.time())]
-        yield rivals
+            others = stack.enter_context(tier.leased(action.subject, "delete"))
+        except Full as error:  # A tier that is too full for a lease needs the deletion most.
+            log.debug("deleting %s without a lease: %s", action.subject, error)
+            others = _live_leases(tier, action.subject)
+        is_forced = isinstance(action, Delete) and action.forced
+        harmless = ("delete", "damage", *(("move", "hold") if is_forced else ()))
+        if any(lease.purpose not in harmless for lease in others):
+            raise postponed(action, "it is in use")
+        yield others
 
 
-def news_against(run: Run, action: Delete, inventory: Inventory) -> str | None:
-    """What has happened since the plan that makes the deletion unsafe. The caller holds its lease."""
+def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
+    """Returns what has made a deletion unsafe since it was planned. The caller holds the delete lease."""
     tier = run.tiers[action.tier]
-    holders = {tier} if tier.driver.per_node else {tier, run.home}
-    if any(new_mark_names(holder, inventory) for holder in holders):
+    mark_holders = {tier} if tier.driver.per_node else {tier, run.home}
+    if any(new_mark_names(holder, inventory) for holder in mark_holders):
         return "the run has new marks"
     for name, id in action.relies_on:
-        # Leases first: of two deleters that rely on each other's copy, one then sees the other.
-        purposes = {
-            s.purpose for s in run.tiers[name].leases() if s.checkpoint == id and s.is_live(time.time())
-        }
+        # Leases are read first, so that of two deleters that rely on each other's copy, one sees the other.
+        purposes = {lease.purpose for lease in _live_leases(run.tiers[name], id)}
         if not run.tiers[name].has(id):
             return f'the copy of {id} on "{name}" is gone'
         if "delete" in purposes:
             return f'the copy of {id} on "{name}" is being deleted'
-        if "damage" in purposes and not action.forced:  # A forced one has had its own parts read back.
+        if "damage" in purposes and not action.forced:  # A forced deletion has read back the parts it needs.
             return f'the copy of {id} on "{name}" is damaged'
     for higher in (run.tiers[name] for name in action.could_repair):
-        notes = spawn(partial(higher.lasting, action.subject, "damage"))
-        # A node's disk that hangs must not hold up the tiers that take its place.
-        if higher.driver.per_node and higher is not run.home and not wait([notes], _NODE_DISK_TIMEOUT).done:
+        damage = spawn(partial(higher.lasting, action.subject, "damage"))
+        # A node's disk that hangs must not block the tiers that take its place.
+        if higher.driver.per_node and higher is not run.home and not wait([damage], _NODE_DISK_TIMEOUT).done:
             return f'tier "{higher.name}", whose copy it may have to repair, does not answer'
-        if notes.result():
+        if damage.result():
             return f'it can repair the copy on "{higher.name}"'
     return None
 
 
-def erase(tier: Tier, checkpoint: str, rivals: list[Lease]) -> None:
-    """Delete the copy. The note of damage goes last, or a later copy could trust a file that a crash left."""
-    tier.erase(checkpoint)
-    for lease in rivals:
+def erase(run: Run, action: Delete, inventory: Inventory, leases: list[Lease]) -> None:
+    """Deletes a copy. If another tier still wanted the checkpoint, also records the eviction in a mark.
+
+    The mark is written first, and again afterwards where only the deletion makes room for it. A tier that
+    takes over the checkpoint gets the mark too, so that it keeps its copy.
+    """
+    tier = run.tiers[action.tier]
+    mark = eviction_mark(action, inventory) if action.wanted_by else None
+    names = sorted({action.tier, *(name for name, id in action.relies_on if id == action.subject)})
+    refusing = [name for name in names if mark and not _add_mark(run.tiers[name], mark)]
+    tier.erase(action.subject)
+    # The damage lease goes last, or after a crash a new copy could trust a file that was left.
+    for lease in leases:
         if lease.purpose == "damage":
             tier.remove_lease(lease)
+    if mark and [name for name in refusing if not _add_mark(run.tiers[name], mark)] == names:
+        others = (run.tiers[name] for name in run.listed(inventory) if name not in names)
+        if not any(_add_mark(other, mark) for other in others):
+            log.warning("no tier could record that %s was evicted", action.subject)
 
 
-def sweep(tier: Tier, action: Sweep) -> str | None:
-    """Delete what a crash left, or return the obstacle. Taking the lease clears the dead ones.
+def sweep(tier: Tier, action: Sweep) -> None:
+    """Deletes what a crash left in a checkpoint's folder. Taking the lease removes the expired ones.
 
-    Only files that are seen go, since a manifest may not be visible from here yet.
+    It deletes only the files that it has listed, since a manifest may not be visible from this node yet.
     """
-    with intent_to_delete(tier, action.subject) as rivals:
-        if any(lease.purpose not in ("delete", "damage") for lease in rivals):
-            return "it is in use"
+    with delete_lease(tier, action):
         files = tier.files(action.subject)
         if layout.MANIFEST in files:
             strays = [n for n in files if layout.is_temporary(n) or n.startswith(f"{layout.NOTES}/")]
@@ -81,4 +103,14 @@ def sweep(tier: Tier, action: Sweep) -> str | None:
             tier.delete_files(action.subject, files)
             tier.tidy(action.subject)
             tier.lift(action.subject, "damage")
-    return None
+
+
+def _live_leases(tier: Tier, checkpoint: str) -> list[Lease]:
+    return [lease for lease in tier.leases() if lease.checkpoint == checkpoint and lease.is_live(time.time())]
+
+
+def _add_mark(tier: Tier, mark: Mark) -> bool:
+    with ignoring(TierError, doing="recording an eviction"):
+        tier.add_mark(mark)
+        return True
+    return False

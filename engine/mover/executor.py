@@ -1,18 +1,20 @@
-"""Takes one action on the tiers, after a last look at whether it is still safe."""
+"""`Executor`: carries out one planned action on the tiers, and records it in the journal and the log."""
 
 import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from tierctl.engine.mover.deletion import erase, intent_to_delete, news_against, sweep
-from tierctl.engine.mover.evictions import recording_eviction
-from tierctl.engine.mover.gather import contribute, gather, parts_to_send, shares_on
+from tierctl.engine.mover.deletion import delete_lease, erase, find_obstacle, postponed, sweep
+from tierctl.engine.mover.gather import contribute, gather, parts_to_send, read_shares
 from tierctl.engine.mover.keep_warnings import RetentionNotices
 from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
 from tierctl.engine.mover.replication import ReplicaPeer, replicate
+from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
@@ -20,7 +22,7 @@ from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, tra
 from tierctl.errors import Frozen, Full, Missing, TierError
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
-from tierctl.policies.planning.tasks import Postponed as Postponed
+from tierctl.policies.planning.tasks import Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Manifest
@@ -28,123 +30,154 @@ from tierctl.tiers.format.marks import Receipt
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 
 
 def no_meter(description: str, total: int) -> AbstractContextManager[None]:
+    """A `Meter` that shows nothing."""
     return nullcontext()
 
 
+@dataclass(frozen=True)
+class NodeRole:
+    """The part that an executor's process plays in a job. The defaults describe a command."""
+
+    purpose: Purpose = "read"
+    """The purpose of its leases on the copies that it reads."""
+    is_leader: bool = False
+    """Whether the movers of other nodes upload their parts when it asks."""
+    is_follower: bool = False
+    """Whether another node's mover leads. That one then records the successes, so each appears once."""
+    peers: Sequence[ReplicaPeer] = ()
+    generation: Callable[[], Generation | None] = lambda: None
+    """Returns the job's present generation."""
+    may_continue: Callable[[Copy], bool] = lambda copy: True
+    """Is asked after each block of a copy. If it says no, the copy is postponed."""
+
+
+_COMMAND = NodeRole()
+
+
 class Executor:
-    def __init__(self, run: Run, meter: Meter = no_meter, *, read_back: bool = False) -> None:
+    """Carries out actions for the mover and for commands. Several threads may call it at once."""
+
+    def __init__(
+        self, run: Run, meter: Meter = no_meter, *, read_back: bool = False, role: NodeRole = _COMMAND
+    ) -> None:
+        """With `read_back`, what it writes to a store that checks nothing is read and verified."""
         self.run = run
+        self._role = role
         self.journal = Journal(run)
-        self.meter = meter
+        self.journal.failures_only = role.is_follower
         self.notices = RetentionNotices(run)
         self.read_backs = ReadBacks(run, self.journal, meter)
-        self.purpose: Purpose = "read"
-        self.leads_nodes = False
-        """Whether the movers of other nodes answer its calls for their parts."""
-        self.generation: Generation | None = None
-        self.partners: Sequence[ReplicaPeer] = ()
-        self.may_go_on: Callable[[Copy], bool] = lambda copy: True
+        self._meter = meter
         self._read_back = read_back
-        self._failing: dict[tuple[str, str, str], str] = {}
+        self._last_errors: dict[tuple[str, str, str], str] = {}
 
     def perform(self, action: Action, inventory: Inventory) -> Manifest | None:
-        """Returns the manifest of a new copy."""
+        """Carries out an action, and returns the manifest if it made a copy.
+
+        Raises Postponed if the tiers have changed since `inventory`, so that the action is no longer safe.
+        """
+        tier = self.run.tiers[action.tier]
         if isinstance(action, Copy):
             try:
-                return self.copy(action, self._sources(action, inventory))
-            except Frozen as error:  # A thaw is billed, so none starts unasked.
+                return self.copy(action, self._sources(action, tier, inventory))
+            except Frozen as error:  # A thaw is billed, so only the user starts one.
                 remedy = f"tierctl promote {action.subject} --to {shlex.quote(action.tier)}"
                 raise Frozen(f"{error}; to start the thaw and make this copy, run: {remedy}") from None
-        with self._journaled(action):
-            tier = self.run.tiers[action.tier]
+        began, size = time.monotonic(), None
+        with self._recording_failure(action):
             if isinstance(action, CopyMarks):
                 for mark in action.marks:
                     tier.add_mark(mark)
             elif isinstance(action, Replicate):
-                self._replicate(action)
-            elif obstacle := (
-                sweep(tier, action) if isinstance(action, Sweep) else self._delete(action, inventory)
-            ):
-                raise Postponed(f'tier "{tier.name}": {action.subject} stays for now: {obstacle}')
+                peers = self._role.peers[: self.run.policy.tier(tier.name).replicas - 1]
+                with self._meter(f"{action.subject}: replicas -> {tier.name}", 0) as progress:
+                    limiter = RateLimiter(self.run.bandwidth(tier), progress)
+                    size = replicate(action.subject, tier, peers, limiter)
+            elif isinstance(action, Sweep):
+                sweep(tier, action)
+            else:
+                self._delete(action, inventory)
+                copy = inventory[tier.name].copies.get(action.subject)
+                size = copy.footprint if copy else None
+        self._record_success(action, began, size)
         return None
 
     def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> Manifest:
-        policy, checkpoint, to = self.run.policy, action.checkpoint, self.run.tiers[action.tier]
-        # Only the drain reads the pool in place, because a mapped slot can be neither reused nor freed.
-        drain = sources[0].driver.in_memory and policy.tiers[1].name == to.name and not to.watchdog.is_stuck
-        rates = (policy.tier(tier.name).bandwidth for tier in (sources[0], to))
-        rate = min(filter(None, rates), default=None)
-        with self._journaled(action):
+        """Makes a copy, reading each chunk from the first of `sources` that has it intact."""
+        checkpoint, source, to = action.checkpoint, sources[0], self.run.tiers[action.tier]
+        # Only the copy to the second tier maps the pool, since a mapped slot can be neither reused nor freed.
+        is_drain = source.driver.in_memory and self.run.policy.tiers[1].name == to.name
+        mapped = is_drain and not to.watchdog.is_stuck
+        began = time.monotonic()
+        with self._recording_failure(action):
             if action.obstacle:
                 raise Full(action.obstacle)
             self.run.store_policy(to)
             with (
-                self.meter(
-                    f"step {checkpoint.step}: {sources[0].name} -> {to.name}", action.size
-                ) as progress,
-                Reader(action.outcome, sources, purpose=self.purpose, mapped=drain) as reader,
+                self._meter(f"step {checkpoint.step}: {source.name} -> {to.name}", action.size) as progress,
+                Reader(action.outcome, sources, purpose=self._role.purpose, mapped=mapped) as reader,
             ):
                 advance = partial(self._advance, action, progress)
-                limiter = RateLimiter(rate, advance)
-                if not action.needs_all_nodes:
-                    copy = transfer(reader, to, limiter, read_back=self._read_back, rewrite=rewrite)
-                    reader.faults.pop(to.name, None)  # Of a copy that has just been replaced.
-                elif self.leads_nodes:
-                    copy = gather(reader, to, self._own_parts(action, sources), limiter, advance)
+                limiter = RateLimiter(self.run.bandwidth(source, to), advance)
+                if action.needs_all_nodes:
+                    shares = read_shares(sources, action.subject)
+                    parts = parts_to_send(shares.values(), self._role.generation())
+                    send = partial(gather, progress=advance) if self._role.is_leader else contribute
+                    copy = send(reader, to, parts, limiter)
                 else:
-                    copy = contribute(reader, to, self._own_parts(action, sources), limiter)
+                    copy = transfer(reader, to, limiter, read_back=self._read_back, rewrite=rewrite)
+                    reader.faults.pop(to.name, None)  # The damaged copy has just been replaced.
+        self._record_success(action, began, action.size)
         reader.warn_of_faults()
         for tier, fault in reader.faults.items():
             self.journal.record(Event(action="read", checkpoint=checkpoint.id, tier=tier, error=str(fault)))
         return copy
 
     def read_back(self, action: Delete, inventory: Inventory) -> None:
-        """Check, and if need be repair, the copies that a deletion relies on. The result is remembered."""
+        """Checks, and if need be repairs, the copies that a deletion relies on. The result is cached."""
         try:
             self.read_backs.check(action, inventory)
-        except TierError as error:  # It is another tier that is out, or has lost the copy.
-            raise Postponed(f'tier "{action.tier}": {action.subject} stays for now: {error}') from None
+        except TierError as error:  # Another tier is down, or has lost its copy.
+            raise postponed(action, error) from None
 
     def read_again(self, id: str, inventory: Inventory) -> None:
-        """Read this node's parts of a checkpoint that could not be read before. Raises if it still cannot."""
-        names = sorted(inventory.sources(id), key=lambda name: self.run.tiers[name].driver.in_memory)
-        first, checkpoint = self.run.tiers[names[0]], inventory.checkpoints[id]
-        if share := inventory.shares.get(id) if inventory.is_split(id) else None:
+        """Reads this node's parts of a checkpoint that was unreadable before. Raises if it still is."""
+        holders = (self.run.tiers[name] for name in inventory.sources(id))
+        sources = sorted(holders, key=lambda tier: tier.driver.in_memory)
+        checkpoint = inventory.checkpoints[id]
+        if inventory.is_split(id) and (share := inventory.shares.get(id)):
             checkpoint = checkpoint.limited_to(share.held, share.held_bytes)
         with (
-            self.meter(f"step {checkpoint.step}: reading again", checkpoint.footprint) as progress,
-            Reader(checkpoint, [self.run.tiers[name] for name in names], purpose=self.purpose) as reader,
+            self._meter(f"step {checkpoint.step}: reading again", checkpoint.footprint) as progress,
+            Reader(checkpoint, sources, purpose=self._role.purpose) as reader,
         ):
-            read_all(reader, RateLimiter(self.run.policy.tier(first.name).bandwidth, progress))
-        if not reader.faults and len(first.manifest(id).parts_here) == len(checkpoint.parts_here):
-            first.lift(id, "damage")
+            read_all(reader, RateLimiter(self.run.bandwidth(sources[0]), progress))
+        if not reader.faults and len(sources[0].manifest(id).parts_here) == len(checkpoint.parts_here):
+            sources[0].lift(id, "damage")
 
     def update_receipts(self, inventory: Inventory) -> None:
-        """Tell training what now lies on the tiers that it cannot reach."""
+        """Updates the marks on the home tier that tell a job what the tiers it cannot access hold."""
         receipts = inventory.marks.of(Receipt)
         for tier in self.run.policy.tiers:
             listing = inventory[tier.name]
             if listing.error or inventory[self.run.home.name].error:
                 continue
-            unreceipted = (
-                {}
-                if tier.training_access
-                else {id: c for id, c in listing.copies.items() if id not in listing.damaged}
-            )
+            copies = {} if tier.training_access else listing.copies
+            lacking = {id: copy for id, copy in copies.items() if id not in listing.damaged}
             for receipt in receipts:
-                if receipt.tier == tier.name and not unreceipted.pop(receipt.manifest.id, None):
+                if receipt.tier == tier.name and not lacking.pop(receipt.manifest.id, None):
                     self.run.home.remove_mark(receipt.name)
-            self.run.add_marks(Receipt(tier=tier.name, manifest=copy) for copy in unreceipted.values())
+            self.run.add_marks(Receipt(tier=tier.name, manifest=copy) for copy in lacking.values())
 
     def warn_if_early(self, action: Delete) -> None:
-        """Cold storage classes bill a minimum time."""
+        """Warns if a deletion comes before the end of the minimum time that a cold storage class bills."""
         tier = self.run.tiers[action.tier]
         if minimum := tier.driver.minimum_storage:
-            with suppress(TierError):
+            with ignoring(TierError, doing=f"reading the age of {action.subject}"):
                 written = tier.modified(f"{action.subject}/{layout.MANIFEST}")
                 if written is not None and (left := written + minimum - time.time()) > 0:
                     log.warning(
@@ -154,81 +187,69 @@ class Executor:
                     )
 
     def _advance(self, action: Copy, progress: Progress | None, size: int) -> None:
-        if not self.may_go_on(action):
+        if not self._role.may_continue(action):
             raise Postponed("a more urgent copy goes first")
         if progress:
             progress(size)
 
-    def _own_parts(self, action: Copy, sources: list[Tier]) -> list[int]:
-        shares = shares_on((tier for tier in sources if tier.driver.per_node), action.subject)
-        return parts_to_send(shares.values(), self.generation)
+    def _sources(self, action: Copy, to: Tier, inventory: Inventory) -> list[Tier]:
+        """Orders the working tiers for reading: those with a copy first, then those where one may appear.
 
-    def _replicate(self, action: Replicate) -> None:
-        settings, tier = self.run.policy.tier(action.tier), self.run.tiers[action.tier]
-        with self.meter(f"{action.subject}: replicas -> {tier.name}", 0) as progress:
-            replicate(
-                action.subject,
-                tier,
-                self.partners[: settings.replicas - 1],
-                RateLimiter(settings.bandwidth, progress),
-            )
-
-    def _sources(self, action: Copy, inventory: Inventory) -> list[Tier]:
-        """Disks before memory, whose slots training wants back; last, where a copy may yet appear."""
-        holders = inventory.sources(action.subject)
-        others = [tier for tier in self.run.tiers.values() if tier.name != action.tier]
-        working = [tier for tier in others if not inventory[tier.name].error]
-        order = list(self.run.tiers)
-        above = order[: order.index(action.tier)]
+        Within each group, higher tiers come first, and disks before memory, whose slots training needs.
+        """
+        holders, names = inventory.sources(action.subject), list(self.run.tiers)
+        above = names[: names.index(to.name)]
+        working = [t for t in self.run.tiers.values() if not inventory[t.name].error and t is not to]
         return sorted(working, key=lambda t: (t.name not in holders, t.name not in above, t.driver.in_memory))
 
-    def _delete(self, action: Delete, inventory: Inventory) -> str | None:
-        """Returns the obstacle, if there is one."""
+    def _delete(self, action: Delete, inventory: Inventory) -> None:
         tier = self.run.tiers[action.tier]
         self.read_back(action, inventory)
-        with intent_to_delete(tier, action.subject) as rivals:
-            harmless = ("delete", "damage", *(("move", "hold") if action.forced else ()))
-            if any(lease.purpose not in harmless for lease in rivals):
-                return "it is in use"
+        with delete_lease(tier, action) as leases:
             try:
                 self.run.locations.check_deletion(tier, action.subject, inventory.sources(action.subject))
-                if news := news_against(self.run, action, inventory):
-                    return news
+                if obstacle := find_obstacle(self.run, action, inventory):
+                    raise postponed(action, obstacle)
                 if changed := self.read_backs.has_changed(action, inventory):
-                    return f'the copy of {changed[1]} on "{changed[0]}" has changed since it was read back'
-            except TierError as error:  # It may be another tier that is out, as a new listing will show.
-                return str(error)
+                    where = f'the copy of {changed[1]} on "{changed[0]}"'
+                    raise postponed(action, f"{where} has changed since it was read back")
+            except TierError as error:  # It may be another tier that is down, as a new listing will show.
+                raise postponed(action, error) from None
             for receipt in inventory.marks.of(Receipt):
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)
             self.warn_if_early(action)
-            with recording_eviction(self.run, action, inventory):
-                erase(tier, action.subject, rivals)
+            erase(self.run, action, inventory, leases)
         if action.for_room:
             log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
-        return None
 
     @contextmanager
-    def _journaled(self, action: Action) -> Iterator[None]:
-        """A failure is recorded once however often it recurs, and marks only when they fail."""
-        started, verb = time.monotonic(), type(action).__name__.lower()
-        key = action.tier, verb, action.subject
-        if isinstance(action, CopyMarks):
-            event = partial(Event, action="copy", tier=action.tier, reason="the run's marks")
-        else:
-            event = partial(
-                Event, action=verb, checkpoint=action.subject, tier=action.tier, reason=action.reason
-            )
+    def _recording_failure(self, action: Action) -> Iterator[None]:
+        """Records the block's error in the journal, unless the action's last attempt had the same one."""
+        key = action.tier, action.kind, action.subject
         try:
             yield
-        except (Postponed, Missing):  # The plan was out of date, and the next one makes up for it.
+        except (Postponed, Missing):  # The plan was out of date, and the next one corrects that.
             raise
         except Exception as error:
-            if self._failing.get(key) != str(error):
-                self._failing[key] = str(error)
-                self.journal.record(event(error=str(error) or type(error).__name__))
+            if self._last_errors.get(key) != str(error):
+                self._last_errors[key] = str(error)
+                self.journal.record(_event(action, error=str(error) or type(error).__name__))
             raise
-        self._failing.pop(key, None)
-        if not isinstance(action, CopyMarks):
-            size = action.size if isinstance(action, Copy) else None
-            self.journal.record(event(bytes=size, seconds=time.monotonic() - started))
+        self._last_errors.pop(key, None)
+
+    def _record_success(self, action: Action, began: float, size: int | None) -> None:
+        """Logs the action, and records it in the journal, which has a size only for copies."""
+        if not (isinstance(action, CopyMarks) or self._role.is_follower):
+            event = _event(action, seconds=time.monotonic() - began, bytes=size)
+            self.journal.record(
+                event.model_copy(update={"bytes": size if isinstance(action, Copy) else None})
+            )
+            log_event(event)
+
+
+def _event(action: Action, **outcome: Any) -> Event:
+    event = partial(Event, tier=action.tier, **outcome)
+    if isinstance(action, CopyMarks):
+        return event(action="copy", reason="the run's marks")
+    return event(action=action.kind, checkpoint=action.subject, reason=action.reason)

@@ -17,7 +17,7 @@ from tierctl.policies.planning.retention import awaiting
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 
 _SIMILARITY = 0.8
@@ -28,36 +28,40 @@ _STEPS_NAMED = 12
 
 
 class RetentionNotices:
-    """Logs each warning once."""
+    """Warns of missing metrics and of conflicting histories, once each."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._told: set[str] = set()
+        self._logged: set[str] = set()
 
     def check(self, inventory: Inventory) -> None:
-        """Reads no tier."""
+        """Logs the warnings for this inventory that are new. It reads no tier."""
         context = PlanContext(self._run.policy, inventory, datetime.now(timezone.utc), Request())
         found = {} if self._run.outages(inventory) else missing_metric_warnings(context)
         if conflicts := context.lineage.conflicts():
             found[""] = "; ".join(conflicts)
-        for key in found.keys() - self._told:
-            self._told.add(key)
+        for key in found.keys() - self._logged:
+            self._logged.add(key)
             log.warning("%s", found[key])
 
 
 def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
-    """By metric. One that looks like no other may only be late, until many copies wait for it."""
+    """Returns a warning for each metric that a keep rule uses and that no checkpoint has.
+
+    The metric may simply be reported later. So it gets a warning only if its name resembles that of another
+    metric, or if many copies are being held for it.
+    """
     missing = {metric for metrics in context.missing_metrics.values() for metric in metrics}
     if not missing:
         return {}
     policy, inventory = context.policy, context.inventory
-    rules = [tier.keep for tier in policy.tiers if tier.keep]
     present = {name for c in inventory.checkpoints.values() for name in inventory.marks.metrics(c)}
-    unused = present - {name for keep in rules for name in (*keep.milestones, *(b.metric for b in keep.best))}
+    unused = present - {metric.name for tier in policy.tiers for metric in tier.keep_metrics}
     by_lower = {name.lower(): name for name in ("step", *sorted(unused))}
     is_piling_up = False
     if len(inventory.checkpoints) >= _HELD_BEFORE_WARNING:
-        kept, reasons = plan(policy, inventory, context.now).kept, set(map(awaiting, missing))
+        kept = plan(policy, inventory, context.now).kept
+        reasons = set(map(awaiting, missing))
         held = Counter(tier for (tier, _), why in kept.items() if reasons.issuperset(why))
         is_piling_up = max(held.values(), default=0) >= _HELD_BEFORE_WARNING
     found = {}
@@ -66,14 +70,14 @@ def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
         if similar or is_piling_up:
             guess = f'did you mean "{by_lower[similar[0]]}"?' if similar else "is it misspelt?"
             found[metric] = (
-                f'a keep rule goes by "{metric}", but no checkpoint has that metric; {guess} '
+                f'a keep rule uses "{metric}", but no checkpoint has that metric; {guess} '
                 "Until one has it, copies are held for as long as their tier has room"
             )
     return found
 
 
 def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
-    """Says what the policy deletes that the stored one kept. Call it before the policy is stored again."""
+    """Warns if the policy deletes copies that the stored policy kept. Call this before storing the policy."""
     stores = (run.tiers[name] for name in run.listed(inventory) if inventory[name].copies)
     if not (tier := next(filter(run.stores_policy, stores), None)):
         return
@@ -85,10 +89,10 @@ def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
     if not changed:
         return
     tiers = tuple(t.model_copy(update={"keep": stored.get(t.name, t.keep)}) for t in policy.tiers)
-    newly = _deletions(policy, inventory) - _deletions(policy.model_copy(update={"tiers": tiers}), inventory)
+    extra = _deletions(policy, inventory) - _deletions(policy.model_copy(update={"tiers": tiers}), inventory)
     losses = []
     for name in (t.name for t in policy.tiers):
-        if steps := sorted(layout.parse_id(id)[0] for place, id in newly if place == name):
+        if steps := sorted(layout.parse_id(id)[0] for where, id in extra if where == name):
             more = f" and {len(steps) - _STEPS_NAMED} more" if len(steps) > _STEPS_NAMED else ""
             named = ", ".join(map(str, steps[:_STEPS_NAMED]))
             losses.append(f'step{"s" * (len(steps) > 1)} {named}{more} from "{name}"')
@@ -101,13 +105,11 @@ def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
 
 
 def _stored_rules(tier: Tier) -> dict[str, Keep | None]:
-    """Reads nothing but the rules, so that no variable is expanded and no driver is imported."""
-    try:
+    """Reads only the keep rules of the stored policy, so it expands no variable and imports no driver."""
+    with ignoring(Error, YamlError, ValueError, TypeError, KeyError, doing="reading the stored policy"):
         data, _ = read_yaml(tier.read(layout.POLICY).replace(b"$$", b"$"))
         return {t["name"]: Keep.model_validate(t["keep"]) if "keep" in t else None for t in data["tiers"]}
-    except (Error, YamlError, ValueError, TypeError, KeyError) as error:
-        log.debug("the stored policy cannot be compared: %s", error)
-        return {}
+    return {}
 
 
 def _deletions(policy: Policy, inventory: Inventory) -> set[tuple[str, str]]:

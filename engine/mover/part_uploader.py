@@ -1,149 +1,151 @@
-"""On a node that does not lead: answers the leader's calls for its parts on one shared tier."""
+"""The followers' side of `gather`: uploads a node's parts to a shared tier when the leader asks."""
 
 import math
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 
-from tierctl.engine.mover.executor import Postponed
-from tierctl.engine.mover.gather import deliver, note_name, parts_to_send, shares_on
+from tierctl.engine.mover.executor import NodeRole
+from tierctl.engine.mover.gather import FAILED, parts_to_send, poll_delays, read_shares
+from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Missing, TierError
+from tierctl.policies.planning.tasks import Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease, node_name
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.layout import Generation
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
-
-_LONGEST_PAUSE = 2.0
 
 
 class PartUploader:
-    """Uploads this node's parts when the leader asks. Its request count is independent of job size."""
+    """Polls one shared tier for the leader's "call" leases, and answers each by uploading this node's parts.
 
-    def __init__(self, run: Run, tier: Tier, on_change: Callable[[], None], progress: Progress) -> None:
-        """`on_change` hears that a copy may have been sealed or deleted."""
-        self.generation: Generation | None = None
-        self.heard_at = time.monotonic()
-        """When a call was last seen."""
+    It reports to the leader through notes, which are small files in the copy's folder. The number of its
+    requests to the tier does not depend on the size of the job.
+    """
+
+    def __init__(
+        self, run: Run, tier: Tier, role: NodeRole, on_change: Callable[[], None], progress: Progress
+    ) -> None:
+        """`on_change` is called when a copy on the tier may have been sealed or deleted."""
         self._run = run
         self._tier = tier
+        self._role = role
         self._on_change = on_change
         self._progress = progress
-        self._expected: frozenset[str] = frozenset()
+        self._active_at = time.monotonic()
+        """When it last saw a call, or was woken."""
+        self._expected: set[str] = set()
         self._woken = threading.Event()
         self._calls: dict[str, Lease] = {}
-        self._answers: dict[str, Future[None]] = {}
-        spawn(self._watch)
+        self._uploads: dict[str, Future[None]] = {}
+        spawn(self._poll)
 
     @property
-    def is_busy(self) -> bool:
-        return not all(answer.done() for answer in list(self._answers.values()))
+    def is_needed(self) -> bool:
+        """Whether it is uploading, or expects a call and has not yet waited for the tier's timeout."""
+        is_waiting = bool(self._expected) and time.monotonic() - self._active_at < self._tier.driver.timeout
+        return is_waiting or not all(upload.done() for upload in list(self._uploads.values()))
 
-    @property
-    def is_expecting(self) -> bool:
-        return bool(self._expected)
-
-    def expect(self, checkpoints: frozenset[str]) -> None:
-        """While a call is likely, it looks often."""
-        if checkpoints - self._expected:
-            self.wake()
+    def expect(self, checkpoints: set[str]) -> None:
+        """Names the checkpoints that the leader will probably ask for. It then polls often."""
+        is_new = bool(checkpoints - self._expected)
         self._expected = checkpoints
+        if is_new:
+            self.wake()
 
     def wake(self) -> None:
-        self.heard_at = time.monotonic()
+        self._active_at = time.monotonic()
         self._woken.set()
 
-    def _watch(self) -> None:
-        idle, pause, seen = self._tier.driver.timeout / 4, 0.01, set[str]()
-        is_used = self._run.policy.tier(self._tier.name).promote == "auto" or self._tier is self._run.home
+    def _poll(self) -> None:
+        tier, delays = self._tier, poll_delays(self._tier).delays()
+        is_used = self._run.policy.tier(tier.name).promote == "auto" or tier is self._run.home
+        writers: set[str] = set()
         while True:
             is_alert = bool(self._expected or self._calls)
             if is_alert or is_used:
-                with suppress(TierError):
-                    live = {lease.token: lease for lease in self._tier.leases() if lease.is_live(time.time())}
-                    self._take({token: lease for token, lease in live.items() if lease.purpose == "call"})
-                    if seen - live.keys():
+                with ignoring(TierError, doing="polling for the leader's calls"):
+                    live = {lease.token: lease for lease in tier.leases() if lease.is_live(time.time())}
+                    self._answer_new({token: call for token, call in live.items() if call.purpose == "call"})
+                    if writers - live.keys():
                         self._on_change()
-                    seen = {token for token, lease in live.items() if lease.purpose in ("write", "delete")}
-            pause = min(1.3 * pause, _LONGEST_PAUSE, idle) if is_alert else idle
-            if self._woken.wait(pause):
+                    writers = {token for token, lease in live.items() if lease.purpose in ("write", "delete")}
+            if self._woken.wait(next(delays) if is_alert else tier.driver.timeout / 4):
                 self._woken.clear()
-                pause = 0.01
+                delays = poll_delays(tier).delays()
 
-    def _take(self, calls: dict[str, Lease]) -> None:
+    def _answer_new(self, calls: dict[str, Lease]) -> None:
         self._calls = calls
-        self._answers = {t: answer for t, answer in self._answers.items() if t in calls or not answer.done()}
+        self._uploads = {t: upload for t, upload in self._uploads.items() if t in calls or not upload.done()}
         for token, call in calls.items():
-            self.heard_at = time.monotonic()
-            if token not in self._answers:
-                self._answers[token] = spawn(partial(self._answer, call))
-                self._answers[token].add_done_callback(lambda _: self.wake())  # The next may come soon.
+            self._active_at = time.monotonic()
+            if token not in self._uploads:
+                self._uploads[token] = spawn(partial(self._answer, call))
+                self._uploads[token].add_done_callback(lambda _: self.wake())  # Another call may follow soon.
 
     def _answer(self, call: Lease) -> None:
-        copies = shares_on((t for t in self._run.tiers.values() if t.driver.per_node), call.checkpoint)
-        parts = parts_to_send(copies.values(), self.generation)
+        shares = read_shares(self._run.tiers.values(), call.checkpoint)
+        generation = self._role.generation()
+        parts = parts_to_send(shares.values(), generation)
+        prefix = f"{call.checkpoint}/{layout.NOTES}/{call.token}-{min(parts, default=0)}"
         try:
             if parts:
-                if note := self._deliver(call, copies, parts):
-                    self._take_back_after(call, note)
-            elif layout.parse_id(call.checkpoint)[1].generation == self.generation:
+                self._upload(call, shares, parts, prefix)
+            elif layout.parse_id(call.checkpoint)[1].generation == generation:
                 raise Missing("it no longer has that checkpoint")
-        except Postponed:
-            pass
         except Exception as error:
             who = f"the node {node_name()}" + (f" (rank {layout.spell_numbers(parts)})" if parts else "")
-            with suppress(TierError):
-                name = note_name(call.checkpoint, call.token, min(parts, default=0), None)
-                self._tier.write(name, f"{who} could not send its parts: {error}".encode(errors="replace"))
-                deadline = time.monotonic() + self._tier.driver.timeout
-                self._take_back_after(call, name, deadline)
+            log.debug("%s", message := f"{who} could not send its parts: {error}")
+            if not isinstance(error, Postponed):
+                with ignoring(TierError, doing="reporting a failed upload to the leader"):
+                    self._tier.write(prefix + FAILED, message.encode(errors="replace"))
+                    self._delete_note(prefix + FAILED, call, time.monotonic() + self._tier.driver.timeout)
 
-    def _deliver(self, call: Lease, copies: dict[Tier, Manifest], parts: list[int]) -> str | None:
-        """Returns the note that vouches for the parts, if they needed one."""
-        signs, last_sign = list[str](), time.monotonic()
+    def _upload(self, call: Lease, shares: dict[Tier, Manifest], parts: list[int], prefix: str) -> None:
+        """Writes the parts. During a long upload, periodic notes show the leader that it is alive."""
+        notes: list[str] = []
+        noted_at = time.monotonic()
 
         def advance(size: int) -> None:
-            nonlocal last_sign
+            nonlocal noted_at
             if call.token not in self._calls:
                 raise Postponed("the call has ended")
             self._progress(size)
-            if time.monotonic() - last_sign > self._tier.driver.timeout / 4:
-                last_sign = time.monotonic()
-                signs.append(note_name(call.checkpoint, call.token, parts[0], len(signs)))
-                self._tier.write(signs[-1], b"")
-                for earlier in signs[-2:-1]:
-                    self._tier.delete(earlier)
+            if time.monotonic() - noted_at > self._tier.driver.timeout / 4:
+                noted_at = time.monotonic()
+                notes.append(f"{prefix}-{len(notes)}")
+                self._tier.write(notes[-1], b"")
+                if len(notes) > 1:
+                    self._tier.delete(notes[-2])
 
-        # Disks first, since training wants its memory back.
-        sources = sorted(
-            (t for t in self._run.tiers.values() if t.driver.per_node), key=lambda t: t.driver.in_memory
-        )
-        rates = (self._run.policy.tier(tier.name).bandwidth for tier in (self._tier, *copies))
+        per_node = (tier for tier in self._run.tiers.values() if tier.driver.per_node)
+        sources = sorted(per_node, key=lambda tier: tier.driver.in_memory)  # Training needs its memory back.
+        limiter = RateLimiter(self._run.bandwidth(self._tier, *shares), advance)
+        writer = CopyWriter.join(self._tier, call.checkpoint)
         try:
-            with Reader(next(iter(copies.values())).as_saved(), sources, purpose="move") as reader:
-                note = deliver(
-                    reader, self._tier, parts, RateLimiter(min(filter(None, rates), default=None), advance)
-                )
+            with Reader(next(iter(shares.values())).as_saved(), sources, purpose="move") as reader:
+                for part in parts:
+                    writer.write_part(part, reader, limiter)
+                # The leader trusts files that were there before its call only if a note says so.
+                checked = writer.vouch() if writer.met_existing else None
             reader.warn_of_faults()
-            return note
         finally:
-            with suppress(TierError):
-                for last in signs[-1:]:
-                    self._take_back(last)
+            if notes:
+                self._delete_note(notes[-1])
+        if checked:
+            self._delete_note(checked, call)
 
-    def _take_back_after(self, call: Lease, note: str, deadline: float = math.inf) -> None:
-        """The leader may have sealed the copy without seeing the note."""
-        with suppress(TierError):
-            self._tier.wait_for_leases(call.checkpoint, lambda lease: lease.token == call.token, deadline)
-            self._take_back(note)
-
-    def _take_back(self, note: str) -> None:
-        self._tier.delete(note)
-        self._tier.tidy(note.rpartition("/")[0])
+    def _delete_note(self, note: str, after: Lease | None = None, deadline: float = math.inf) -> None:
+        """Deletes a note, once the call `after` has ended. The leader may have sealed without seeing it."""
+        with ignoring(TierError, doing="deleting a note to the leader"):
+            if after:
+                self._tier.wait_for_leases(after.checkpoint, lambda held: held.token == after.token, deadline)
+            self._tier.delete(note)
+            self._tier.tidy(note.rpartition("/")[0])

@@ -1,68 +1,117 @@
-"""What a Checkpointer and its mover tell each other, as one line of JSON each."""
+"""The messages between a `MoverClient` and its `MoverDaemon`. Each is one line of JSON on a pipe.
+
+The client sends the policy, then a `MoverSetup`, then any number of `MoverRequest`. The daemon sends a
+`MoverStatus` whenever its state changes.
+"""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import NamedTuple, TypeVar
+
+from pydantic import BaseModel, ConfigDict
+
+from tierctl.engine.distributed.rpc import Address
+from tierctl.engine.storage.journal import Event
+from tierctl.tiers.layout import Generation, Position
 
 
-@dataclass(frozen=True)
-class MoverRequest:
-    """All that the job wants just now, so that a restarted mover needs only the last."""
+class Message(BaseModel):
+    """The base of all messages. Validation errors omit the input, since that may hold the job's secret."""
 
-    serial: int = 0
-    generation: list[int | str] | None = None
-    committed: str | None = None
-    """The tier on which the job last sealed a checkpoint."""
-    attempt: int = 0
-    """Raised by a waiting caller, for a fresh look and a new try at whatever failed."""
-    evict: str | None = None
-    incoming: int | None = None
-    """The size of the saves that go straight to `committed`."""
-    final: str | None = None
-    release: bool = False
-    rescue: str | None = None
-    hurry: bool = False
-    """Make no copy but the rescue: the job is about to be killed."""
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
+
+
+class MoverSetup(Message):
+    """The mover's place in the job, which never changes."""
+
     node: int = 0
     nodes: int = 1
-    partners: list[list[Any]] = field(default_factory=list)
-    """The address and the parts of each node for which this one keeps replicas."""
-    lending: list[Any] | None = None
-    """The descriptor of the socket on which partners fetch this node's parts, and their secret."""
-    whole: dict[str, str] = field(default_factory=dict)
-    broken: list[str] = field(default_factory=list)
-    event: dict[str, Any] | None = None
-    """For the journal. Unlike the rest, it is said only once."""
+    peers: list[tuple[Address, list[int]]] = []
+    """The mover's address and the parts of each node whose replicas this node keeps, the nearest first."""
+    listener: tuple[int, str] | None = None
+    """The descriptor of the socket on which other movers fetch this node's parts, and their secret."""
 
 
-@dataclass(frozen=True)
-class MoverStatus:
+class MoverRequest(Message):
+    """Everything that the job wants at present, so that a restarted mover needs only the last request."""
+
+    serial: int = 0
+    generation: Generation | None = None
+    commit_tier: str | None = None
+    """The tier on which the job last sealed a checkpoint, or is about to."""
+    incoming: int | None = None
+    """The bytes that `commit_tier` must have free for the next save."""
+    attempt: int = 0
+    """A higher number makes the mover list the tiers again and retry what has failed."""
+    evict: str | None = None
+    """The checkpoint whose memory a save is waiting for."""
+    final: str | None = None
+    """The last checkpoint of a job that is closing."""
+    release: bool = False
+    """Whether to free the memory tier of every checkpoint that a lower tier has."""
+    flush: str | None = None
+    """The checkpoint that must reach a shared tier, whatever the policy says."""
+    flush_only: bool = False
+    """Whether other copies must wait for the flush, because the job is about to be killed."""
+    whole: dict[str, Position] = {}
+    """For each per-node tier, the newest checkpoint that is known to be there on all nodes."""
+    broken: list[str] = []
+    """The checkpoints of earlier jobs with a part that no node has."""
+    event: Event | None = None
+    """An event for the journal. Unlike the other fields, it is sent only once."""
+
+
+class PendingCopy(NamedTuple):
+    """A copy that the mover still has to make. `failure` is set if its last attempt failed."""
+
+    checkpoint: str
+    tier: str
+    failure: str | None
+
+
+class MoverStatus(Message):
+    """The state of the mover's work. `sealed` and `logs` have only what is new since the last status."""
+
     serial: int = -1
-    """The last orders that the plan takes into account."""
-    working: list[str] = field(default_factory=list)
-    """The tiers on which something is left to do, other than what has failed."""
+    """The last request that the mover's plan takes into account."""
+    working: list[str] = []
+    """The tiers with work left, not counting work that has failed."""
     progress: int = 0
-    """Grows while work gets done."""
-    pending: list[tuple[str, str, str | None]] = field(default_factory=list)
-    """The copies to make: checkpoint, tier, and the failure if the last try failed."""
-    failures: list[str] = field(default_factory=list)
-    blind: str | None = None
-    """Why the tier on which the job last sealed cannot be listed."""
-    damaged: dict[str, str] = field(default_factory=dict)
-    replaced: list[int | str] | None = None
+    """A counter that grows while work gets done."""
+    pending: list[PendingCopy] = []
+    failures: list[str] = []
+    listing_error: str | None = None
+    """Why the request's `commit_tier` cannot be listed."""
+    damaged: dict[str, str] = {}
+    """The checkpoints of which no intact copy was found, each with its error."""
+    replaced: Generation | None = None
     """The job's generation, if a higher one exists."""
-    sealed: list[tuple[str, str]] = field(default_factory=list)
-    """The (checkpoint, tier) of each copy not reported before."""
-    shares: dict[str, list[str]] = field(default_factory=dict)
-    """For each of the node's tiers, the job's latest checkpoints of which it has all that it should."""
-    needs_rescue: str | None = None
-    """What must leave memory for a shared tier, to which only the leader's mover can send it."""
-    warnings: list[str] = field(default_factory=list)
+    sealed: list[tuple[str, str]] = []
+    """The checkpoint and the tier of each copy."""
+    shares: dict[str, list[str]] = {}
+    """For each per-node tier, the job's newest checkpoints whose share and replicas are all there."""
+    needs_flush: str | None = None
+    """A checkpoint that can leave memory only for a shared tier. Only node 0's mover can start that copy."""
+    logs: list[tuple[int, str]] = []
+    """The level and the text of each log record."""
 
-    def is_settled(self, serial: int) -> bool:
-        """Whether all that could be done about those orders is done."""
+    def is_drained(self, serial: int) -> bool:
+        """Whether the mover has done all that it can for the request with that serial number."""
         return self.serial >= serial and not self.working
 
+    def explain(self, message: str) -> str:
+        """Appends to `message` what the mover has failed at, or else what it is still doing."""
+        tiers = ", ".join(sorted({f'"{copy.tier}"' for copy in self.pending}))
+        cause = "; ".join(self.failures) or (tiers and f"still copying to {tiers}")
+        return f"{message}: {cause}" if cause else message
 
-def encode(message: MoverRequest | MoverStatus) -> bytes:
-    return json.dumps(asdict(message)).encode() + b"\n"
+
+M = TypeVar("M", bound=Message)
+
+
+def encode(message: Message) -> bytes:
+    # pydantic's own JSON refuses lone surrogates, which the name of a file in an error may have.
+    return json.dumps(message.model_dump(mode="json")).encode() + b"\n"
+
+
+def decode(kind: type[M], line: bytes) -> M:
+    return kind.model_validate(json.loads(line))

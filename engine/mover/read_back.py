@@ -3,8 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from typing import NamedTuple
 
 from tierctl.engine.storage.copy_check import CopyCheck, Item, Stats, for_each_item, name_of
 from tierctl.engine.storage.copy_writer import CopyWriter
@@ -14,35 +13,35 @@ from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Corrupt, Error, Frozen, Missing, TierError
 from tierctl.policies.planning.actions import Delete
-from tierctl.policies.planning.tasks import Place as Place
-from tierctl.policies.planning.tasks import Unrepaired as Unrepaired
+from tierctl.policies.planning.tasks import Place, Unrepaired
 from tierctl.tiers import layout
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each, pipeline
 
 Meter = Callable[[str, int], AbstractContextManager[Progress | None]]
-"""Opens a display of progress, for a description and a total of bytes."""
+"""Opens a progress display, given a description and the total number of bytes."""
+_PartStats = dict[int, dict[str, Stats]]
+"""For each part that has been read back, the stats of its files by name."""
 
 _VALID_FOR = 600.0
 """For this many seconds a read-back also serves further deletions, unless the files change."""
 
 
-@dataclass
-class _Result:
-    """What has been read back of one copy, and how its files were just before."""
+class _Result(NamedTuple):
+    """The cached read-back of one copy: its time, and each part's file stats from just before the read."""
 
     at: float
-    parts: dict[int, dict[str, Stats]] = field(default_factory=dict)
+    parts: _PartStats
 
 
 class ReadBacks:
-    """Checks the sizes of each copy that a deletion relies on, and the bytes of those in `read_back`.
+    """Checks the sizes of each copy that a deletion relies on, and the bytes of those in its `read_back`.
 
-    It takes no lease for reading, so that what many nodes ask of a shared tier stays small.
+    It takes no read leases, to keep down the number of requests that many nodes send to a shared tier.
     """
 
     def __init__(self, run: Run, journal: Journal, meter: Meter) -> None:
@@ -51,21 +50,25 @@ class ReadBacks:
         self._meter = meter
         self._results: dict[Place, _Result] = {}
         self._sized: dict[str, tuple[Inventory, set[tuple[Place, tuple[int, ...]]]]] = {}
+        """For each tier, the inventory of its last batch of deletions, and the parts sized for that batch."""
 
     def is_due(self, action: Delete, inventory: Inventory) -> bool:
-        """Whether `check` would have to read. Touches no storage."""
+        """Whether `check` would have to read a copy back. It does no I/O."""
         return any(
             not self._valid(place, action).keys() >= set(_parts(action, place, inventory))
             for place in action.read_back
         )
 
     def check(self, action: Delete, inventory: Inventory) -> None:
-        """Raises Unrepaired for a copy that stays bad, and TierError for one that is gone or unreachable."""
+        """Checks the copies, and repairs those that are damaged.
+
+        Raises Unrepaired for a copy that stays damaged, and TierError for one that is gone or unreachable.
+        """
         for name, id in list(self._results):
             if id not in inventory[name].copies:
                 self._results.pop((name, id), None)
         known = {place: self._valid(place, action) for place in action.read_back}
-        if self._sized.get(action.tier, (None,))[0] is not inventory:  # Once for a batch of deletions.
+        if self._sized.get(action.tier, (None,))[0] is not inventory:
             self._sized[action.tier] = inventory, set()
         sized = self._sized[action.tier][1]
         for place in dict.fromkeys((*action.relies_on, *action.read_back)):
@@ -73,7 +76,7 @@ class ReadBacks:
             is_noted = (place in known or action.forced) and bool(tier.lasting(place[1], "damage"))
             if is_noted and not action.forced:
                 raise Missing(f'the copy of {place[1]} on "{tier.name}" is damaged')
-            if is_noted:  # A save is waiting, and the parts that matter here may be good, or be repaired.
+            if is_noted:  # A save is waiting, and the parts that matter here may be intact or repairable.
                 known[place] = {}
             if place in known or (place, parts) not in sized:
                 self._check_copy(place, parts, known.get(place), is_noted, inventory)
@@ -81,7 +84,7 @@ class ReadBacks:
         self._results |= {place: _Result(time.monotonic(), parts) for place, parts in known.items()}
 
     def has_changed(self, action: Delete, inventory: Inventory) -> Place | None:
-        """The copy, if any, whose files have been written to since `check` read them."""
+        """Returns a copy whose files have been written to since `check` read them, if there is one."""
         for place in action.read_back:
             tier, known = self._run.tiers[place[0]], self._valid(place, action)
             copy = _manifest(tier, place[1])
@@ -94,31 +97,33 @@ class ReadBacks:
                 return place
         return None
 
-    def _valid(self, place: Place, action: Delete) -> dict[int, dict[str, Stats]]:
-        """A save that waits for memory makes do with an older result, which was taken for its sake."""
+    def _valid(self, place: Place, action: Delete) -> _PartStats:
+        """The cached result for a copy. A forced deletion accepts any age, since it was read ahead for it."""
         result = self._results.get(place)
-        return (
-            dict(result.parts)
-            if result and (action.forced or time.monotonic() - result.at < _VALID_FOR)
-            else {}
-        )
+        if result and (action.forced or time.monotonic() - result.at < _VALID_FOR):
+            return dict(result.parts)
+        return {}
 
     def _check_copy(
         self,
         place: Place,
         parts: Sequence[int],
-        known: dict[int, dict[str, Stats]] | None,
+        known: _PartStats | None,
         is_noted: bool,
         inventory: Inventory,
     ) -> None:
-        """Only the sizes, unless there is `known`: the parts read so far, to which this adds the others."""
+        """Checks and repairs these parts of one copy. `is_noted` says that the copy has a damage lease.
+
+        If `known` is None, only sizes are checked. Otherwise the parts are read, and added to `known`.
+        """
         tier = self._run.tiers[place[0]]
         copy = _manifest(tier, place[1])
         if not set(parts) <= set(copy.parts_here):
             raise Missing(f'the copy of {copy.id} on "{tier.name}" has been replaced')
         if known is None and _adds_up(tier, copy, parts):
             return
-        check, faults = CopyCheck(CopyFiles.of(tier, copy), copy), dict[int, Corrupt]()
+        check = CopyCheck(CopyFiles.of(tier, copy), copy)
+        faults: dict[int, Corrupt] = {}
 
         def check_sizes(part: int) -> None:
             try:
@@ -131,7 +136,7 @@ class ReadBacks:
         else:
             size = (copy.held_bytes or copy.bytes) * len(parts) // max(len(copy.held or copy.parts), 1)
             with self._meter(f"step {copy.step}: reading back {tier.name}", size) as progress:
-                limiter = RateLimiter(self._run.policy.tier(tier.name).bandwidth, progress)
+                limiter = RateLimiter(self._run.bandwidth(tier), progress)
                 for part in parts:
                     try:
                         known[part] = _read_part(tier, check, part, known.get(part), limiter, is_noted)
@@ -146,9 +151,10 @@ class ReadBacks:
             tier.lift(copy.id, "damage")
 
     def _repair(self, tier: Tier, copy: Manifest, faults: dict[int, Corrupt], inventory: Inventory) -> None:
-        """Rewrite the bad files of these parts. The copy itself is the last source, for its good chunks."""
+        """Rewrites the damaged files of the parts. The copy is the last source, for its intact chunks."""
         others = [self._run.tiers[name] for name in inventory.sources(copy.id) if name != tier.name]
-        fault, failures = next(iter(faults.values())), list[Error]()
+        fault = next(iter(faults.values()))
+        failures: list[Error] = []
         try:
             with (
                 CopyWriter(tier, copy.id, read_back=True) as writer,
@@ -162,21 +168,22 @@ class ReadBacks:
                         failures.append(error)
         except TierError as error:
             failures.append(error)
-        _manifest(tier, copy.id)  # Files go missing when a copy is deleted, and that is no damage.
+        _manifest(tier, copy.id)  # Raises if the copy was deleted meanwhile, which is not damage.
         if failures:
-            raise self._give_up(tier, copy, fault, failures[0])
+            raise self._record_unrepaired(tier, copy, fault, failures[0])
         log.warning("%s; it was repaired from another copy", fault)
         self._journal.record(Event(action="repair", checkpoint=copy.id, tier=tier.name, reason=str(fault)))
 
-    def _give_up(self, tier: Tier, copy: Manifest, fault: Corrupt, cause: Error) -> Unrepaired:
+    def _record_unrepaired(self, tier: Tier, copy: Manifest, fault: Corrupt, cause: Error) -> Unrepaired:
+        """Records on the tier and in the journal that the repair failed, and returns the error to raise."""
         if not tier.driver.in_memory:
-            with suppress(TierError):
+            with ignoring(TierError, doing="recording damage"):
                 tier.note_damage(copy.id)
         why = fault if isinstance(cause, Corrupt) else f"{fault}; {cause}"
         error = Unrepaired(
             f'the copy of step {copy.step} on tier "{tier.name}" is damaged and could not be repaired, so '
             f"nothing is deleted in its favour: {why}; "
-            f'run "tierctl verify --repair {copy.id}", or give it up with "tierctl rm {copy.id}"'
+            f'run "tierctl verify --repair {copy.id}", or delete it with "tierctl rm {copy.id}"'
         )
         error.place, error.is_lost = (tier.name, copy.id), isinstance(cause, Corrupt)
         self._journal.record(Event(action="repair", checkpoint=copy.id, tier=tier.name, error=str(error)))
@@ -184,8 +191,9 @@ class ReadBacks:
 
 
 def _parts(action: Delete, place: Place, inventory: Inventory) -> tuple[int, ...]:
-    """The parts for which the deletion relies on that copy: for a node's share, those that it holds."""
-    relied, going = inventory[place[0]].copies.get(place[1]), inventory[action.tier].copies.get(place[1])
+    """The parts of that copy that the deletion relies on. To delete a share, only its own parts count."""
+    relied = inventory[place[0]].copies.get(place[1])
+    going = inventory[action.tier].copies.get(place[1])
     if relied is None:
         return ()
     needed = going if going and place[1] == action.subject else relied
@@ -200,12 +208,11 @@ def _manifest(tier: Tier, checkpoint: str) -> Manifest:
 
 
 def _adds_up(tier: Tier, copy: Manifest, parts: Sequence[int]) -> bool:
-    """Whether a saved state's files add up to the manifest's size. That spares reading its records."""
+    """Whether a saved state's files add up to the manifest's size. If so, no record has to be read."""
     if copy.kind != "state" or copy.compression or len(parts) != len(copy.parts_here):
         return False
-    paths = [
-        f"{copy.id}/{name(part)}" for part in parts for name in (layout.record_name, layout.tensors_name)
-    ]
+    names = layout.record_name, layout.tensors_name
+    paths = [f"{copy.id}/{name(part)}" for part in parts for name in names]
     with suppress(Missing):
         stats = list(pipeline(tier.stat, paths, tier.driver.parallelism))
         return all(stats) and sum(stat.size for stat in stats if stat) == copy.footprint
@@ -213,7 +220,7 @@ def _adds_up(tier: Tier, copy: Manifest, parts: Sequence[int]) -> bool:
 
 
 def _items(check: CopyCheck, part: int) -> list[Item]:
-    """Of a part whose record is frozen, only that record is known."""
+    """The files and the record of a part. If the record is frozen, its files are unknown."""
     try:
         return check.items(part)
     except Frozen:
@@ -224,7 +231,7 @@ def _stats(tier: Tier, check: CopyCheck, items: list[Item]) -> dict[str, Stats]:
     stats: dict[str, Stats] = {}
 
     def stat(item: Item) -> None:
-        with suppress(Frozen):  # The index of a compressed file.
+        with suppress(Frozen):  # A compressed file's size is in its index, which may be frozen.
             stats[name_of(item)] = check.stat(item)
 
     for_each(stat, items, min(tier.driver.parallelism, 1 + len(items) // 8))
@@ -232,34 +239,24 @@ def _stats(tier: Tier, check: CopyCheck, items: list[Item]) -> dict[str, Stats]:
 
 
 def _read_part(
-    tier: Tier,
-    check: CopyCheck,
-    part: int,
-    before: dict[str, Stats] | None,
-    limiter: RateLimiter,
-    is_noted: bool,
+    tier: Tier, check: CopyCheck, part: int, before: object, limiter: RateLimiter, is_noted: bool
 ) -> dict[str, Stats]:
-    """Read a part's files, unless they are as they were `before`. Returns how they are."""
+    """Verifies a part's files, unless their stats are the same as `before`. Returns their stats."""
     items = _items(check, part)
     stats = _stats(tier, check, items)
+
+    def verify(file: Item) -> None:
+        """A matching checksum from the store replaces the read. For a frozen file it is the only check."""
+        matches = check.matches_store(file, stats[name_of(file)])
+        try:
+            if is_noted or not matches:
+                check.read(file, limiter)
+        except Frozen:
+            if matches is False:
+                message = f'tier "{tier.name}" has another checksum for {name_of(file)} than was saved'
+                raise Corrupt(message) from None
+
     if stats != before:
         files: list[Item] = [item for item in items if not isinstance(item, int) and item.name in stats]
-        for_each_item(
-            partial(_read_file, tier, check, stats, limiter, is_noted), files, tier.driver.parallelism
-        )
+        for_each_item(verify, files, tier.driver.parallelism)
     return stats
-
-
-def _read_file(
-    tier: Tier, check: CopyCheck, stats: dict[str, Stats], limiter: RateLimiter, is_noted: bool, file: Item
-) -> None:
-    """The store's own checksum stands in for the read, and is all that a frozen file can offer."""
-    matches = check.matches_store(file, stats[name_of(file)])
-    try:
-        if is_noted or not matches:
-            check.read(file, limiter)
-    except Frozen:
-        if matches is False:
-            raise Corrupt(
-                f'tier "{tier.name}" has another checksum for {name_of(file)} than was saved'
-            ) from None

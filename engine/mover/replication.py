@@ -1,79 +1,90 @@
-"""Keeps each node's parts on partner nodes too, so that they outlive it."""
+"""Copies each node's parts to other nodes, so that they survive the loss of that node."""
 
 import socket
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
-from tierctl.engine.distributed.peers import PeerServer
-from tierctl.engine.distributed.rpc import Client, Server
+from tierctl.engine.distributed.heartbeat import silence_for
+from tierctl.engine.distributed.peers import PeerServer, peer_tiers
+from tierctl.engine.distributed.rpc import Address, Client, Server
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Corrupt, Unreachable
+from tierctl.policies.config.schema import Policy
 from tierctl.tiers.format.leases import node_name
-from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 
-_PARTNER_TIMEOUT = 15.0
-"""For how long a mover whose ranks have gone waits for a partner's next request."""
+_PEER_TIMEOUT = 15.0
+"""How long a mover whose ranks have exited waits for a peer's next request."""
 
 
 class ReplicaPeer(NamedTuple):
+    """The mover of another node, whose `parts` this node keeps replicas of."""
+
     client: Client
     tiers: Sequence[Tier]
+    """That node's tiers in the order in which to read them: disks before memory."""
     parts: Sequence[int]
 
+    @classmethod
+    def connect(cls, policy: Policy, address: Address, parts: Sequence[int]) -> "ReplicaPeer":
+        client = Client(address, silence_for(policy.save.timeout))
+        return cls(client, [*reversed(peer_tiers(policy, client).values())], parts)
 
-def replicate(checkpoint: str, tier: Tier, partners: Sequence[ReplicaPeer], limiter: RateLimiter) -> Manifest:
-    """The copy is sealed throughout, and its manifest is replaced once the further parts are there."""
+
+def replicate(checkpoint: str, tier: Tier, peers: Sequence[ReplicaPeer], limiter: RateLimiter) -> int:
+    """Adds the peers' parts to this node's share, and returns their size.
+
+    The share stays sealed throughout. Its manifest is replaced once the new parts are there.
+    """
+    spare: list[int] = []
+    added = 0
     with CopyWriter(tier, checkpoint) as writer:
         copy = writer.resume() or tier.manifest(checkpoint)
-        spare, added = list[int](), 0
-        for _, tiers, parts in partners if copy.spare is None else ():
-            with Reader(copy.as_saved(), tiers, purpose="move") as reader:
+        for peer in peers if copy.spare is None else ():
+            with Reader(copy.as_saved(), peer.tiers, purpose="move") as reader:
                 try:
-                    added += sum(writer.write_part(part, reader, limiter) for part in parts)
-                except Corrupt as error:  # Which must not count against this node's own parts.
+                    added += sum(writer.write_part(part, reader, limiter) for part in peer.parts)
+                except Corrupt as error:  # Damage on the peer must not count as damage to this node's parts.
                     raise Unreachable(str(error)) from None
-            spare += parts
+            spare += peer.parts
         if spare:
             stored = copy.footprint + added - writer.saved
-            writer.seal(copy := copy.model_copy(update={"spare": tuple(spare), "stored_bytes": stored}))
-    for partner in partners:
-        with suppress(Unreachable):
-            partner.client.call("fetched", tier.name, checkpoint, node_name())
-    return copy
+            writer.seal(copy.model_copy(update={"spare": tuple(spare), "stored_bytes": stored}))
+    for peer in peers:
+        with ignoring(Unreachable, doing="telling a node that its parts are replicated"):
+            peer.client.call("fetched", tier.name, checkpoint, node_name())
+    return added
 
 
 class ReplicaServer:
     """Serves this node's shares to the movers that keep replicas of them."""
 
     def __init__(self, run: Run, descriptor: int, secret: str, nodes: int) -> None:
-        self._run = run
-        self._nodes = nodes
-        self._lender = PeerServer(run)
+        self._replicas = {tier.name: min(tier.replicas, nodes) - 1 for tier in run.policy.tiers}
+        self._files = PeerServer(run)
         self._fetched = defaultdict[tuple[str, str], set[str]](set)
+        """The nodes that have replicated each (tier, checkpoint)."""
         self._asked_at = time.monotonic()
-        Server(socket.socket(fileno=descriptor), secret, {"read": self._read, "fetched": self._note})
+        Server(socket.socket(fileno=descriptor), secret, {"read": self._read, "fetched": self._note_fetched})
 
     def expect_requests(self) -> None:
+        """Restarts the timeout of `is_needed`."""
         self._asked_at = time.monotonic()
 
-    def is_needed(self, shares: Mapping[str, str]) -> bool:
-        """Whether a partner may yet come for the newest share of some tier."""
-        owed = (
-            len(self._fetched[tier, id]) < min(self._run.policy.tier(tier).replicas, self._nodes) - 1
-            for tier, id in shares.items()
-        )
-        return time.monotonic() - self._asked_at < _PARTNER_TIMEOUT and any(owed)
+    def is_needed(self, newest: Mapping[str, str]) -> bool:
+        """Whether a peer may still fetch the newest share of some tier."""
+        lacking = (len(self._fetched[tier, id]) < self._replicas[tier] for tier, id in newest.items())
+        return time.monotonic() - self._asked_at < _PEER_TIMEOUT and any(lacking)
 
     def _read(self, tier: str, name: str, offset: int, size: int) -> memoryview:
         self.expect_requests()
-        return self._lender.read(tier, name, offset, size)
+        return self._files.read(tier, name, offset, size)
 
-    def _note(self, tier: str, checkpoint: str, node: str) -> None:
+    def _note_fetched(self, tier: str, checkpoint: str, node: str) -> None:
         self._fetched[tier, checkpoint].add(node)

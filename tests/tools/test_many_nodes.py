@@ -57,13 +57,13 @@ def test_a_login_node_sees_the_shared_copies_and_says_what_it_cannot(site):
     model = save(site)
     unseen = {"tiers": ["host", "nvme"], "nodes": ["a", "b"]}
     for command in ("ls", "show", "verify"):
-        assert 'tiers "host", "nvme" of the job\'s nodes (a, b) is out of sight' in site.cli(command).stderr
-    assert "(a, b) is out of sight" in site.cli("show", 7, status=3).stderr
+        assert 'tiers "host", "nvme" of the job\'s nodes (a, b) is not visible' in site.cli(command).stderr
+    assert "(a, b) is not visible" in site.cli("show", 7, status=3).stderr
     assert [(e["tiers"], e["ranks"], e["shares"]) for e in site.json("ls")] == [(["lustre"], 4, {})] * 2
     status = site.json("status", "--max-age", "1h")
     assert (status["job"], status["latest"]["step"], status["out_of_sight"]) == ("finished", 2, unseen)
     done = site.cli("status", "--max-age", "nvme=1h", status=1)
-    assert "out of sight" in done.stderr and "nvme    -       -" in done.stdout
+    assert "not visible" in done.stderr and "nvme    -       -" in done.stdout
 
     tensors = {tensor.pop("name"): tensor for tensor in site.json("show")["tensors"]}
     assert tensors["model.0.weight"] == {"dtype": "float32", "shape": [32, 16], "spread": "sharded"}
@@ -92,7 +92,7 @@ def test_a_share_is_shown_as_one(site):
     for command in ("ls", "status", "show", "verify"):
         done = site.cli(command, **on("b"))
         assert "ranks 2-3 of 4 and replicas of 0-1" in done.stdout
-        assert "other node (a) is out of sight" in done.stdout + done.stderr
+        assert "other node (a) is not visible" in done.stdout + done.stderr
     share = site.json("ls", **on("a"))[0]["shares"]["nvme"]
     assert (share["ranks"], share["replicas"]) == ([0, 1], [2, 3])
     assert "no checkpoint is in sight" in site.cli("ls", status=1).stderr
@@ -122,7 +122,7 @@ def test_what_the_policy_wants_is_gathered_by_a_command_on_each_node(site, comma
     site.cli("verify")
 
 
-def test_a_damaged_share_and_a_damaged_shared_copy_mend_each_other(site):
+def test_a_damaged_share_and_a_damaged_shared_copy_repair_each_other(site):
     node_policy(site, host={}, nvme=LAST, lustre=LAST)
     save(site, [1])
     flip(site, "b", 1, 3)
@@ -137,7 +137,7 @@ def test_a_damaged_share_and_a_damaged_shared_copy_mend_each_other(site):
     assert site.json("ls", **on("b"))[0]["shares"]["nvme"]["ranks"] == [2, 3]
 
 
-def test_a_share_and_its_replicas_stay_until_they_have_mended_the_shared_copy(site):
+def test_a_share_and_its_replicas_stay_until_they_have_repaired_the_shared_copy(site):
     node_policy(site, host={}, nvme={"replicas": 2}, lustre={})
     save(site)
     site.flip("lustre", 1, "part-00002.json")
@@ -161,7 +161,7 @@ def test_saves_go_on_though_the_shared_copy_of_what_is_in_memory_is_damaged(site
             for step in (1, 2, 3, 4):
                 ckpt.save(step, state).wait("lustre")
                 if rank == 0:
-                    run.home.note_damage(run.find(run.survey(), step).id)
+                    run.home.note_damage(run.find(run.list_tiers(), step).id)
                 dist.barrier()
     """
     results_of(site, "aabb", program)

@@ -7,7 +7,7 @@ import pytest
 import tierctl
 from support.ranks import Job, node_policy, outcomes_of, results_of
 
-IMPATIENT = {"timeout": "3s"}
+SHORT_TIMEOUT = {"timeout": "3s"}
 """For the wait that is meant to fail. A mover can take longer than this to start, so other waits say 60."""
 SAVE = """
     with tierctl.Checkpointer(policy) as ckpt:
@@ -21,8 +21,8 @@ RESTORE = """
         result = ckpt.restore(state).step
     assert state["weights"].eq(result).all() and state["own"].eq(rank).all()
 """
-MISHAPS = """
-    class Moody:
+FAULTY_RANK = """
+    class Faulty:
         def state_dict(self):
             return self.act("save")
 
@@ -31,12 +31,12 @@ MISHAPS = """
 
         def act(self, call):
             if armed and rank == culprit and call == during:
-                if mishap == "fails":
-                    raise ValueError("out of sorts")
+                if fault == "fails":
+                    raise ValueError("broken on purpose")
                 os.kill(os.getpid(), signal.SIGKILL)
             return {}
 
-    armed, state = False, filled(1) | {"moody": Moody()}
+    armed, state = False, filled(1) | {"faulty": Faulty()}
     dist.barrier()
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(1, state).wait(timeout=60)
@@ -48,28 +48,28 @@ MISHAPS = """
 
 
 @pytest.mark.parametrize("during", ["save", "restore"])
-@pytest.mark.parametrize(("mishap", "culprit"), [("fails", 0), ("fails", 2), ("dies", 0), ("dies", 2)])
-def test_a_rank_that_fails_or_dies_is_named_to_the_others(site, during, mishap, culprit):
-    node_policy(site, IMPATIENT if mishap == "dies" else {}, host={}, lustre={})
-    outcomes = outcomes_of(site, "abb", MISHAPS, during=during, mishap=mishap, culprit=culprit)
-    assert outcomes.pop(culprit).status == (-signal.SIGKILL if mishap == "dies" else 0)
+@pytest.mark.parametrize(("fault", "culprit"), [("fails", 0), ("fails", 2), ("dies", 0), ("dies", 2)])
+def test_a_rank_that_fails_or_dies_is_named_to_the_others(site, during, fault, culprit):
+    node_policy(site, SHORT_TIMEOUT if fault == "dies" else {}, host={}, lustre={})
+    outcomes = outcomes_of(site, "abb", FAULTY_RANK, during=during, fault=fault, culprit=culprit)
+    assert outcomes.pop(culprit).status == (-signal.SIGKILL if fault == "dies" else 0)
     for outcome in outcomes:
         assert isinstance(outcome.error, tierctl.Error), outcome
         assert f"rank {culprit}" in str(outcome.error)
-        assert mishap == "dies" or "out of sorts" in str(outcome.error)
+        assert fault == "dies" or "broken on purpose" in str(outcome.error)
     site.wait_for_processes()
     assert site.steps("lustre") == [1]
 
 
 @pytest.mark.parametrize(
-    ("call", "complaint"),
+    ("call", "message"),
     [
         ("ckpt.save(7 + rank, filled(7)).wait()", "rank 1 reached the save of step 8"),
         ("ckpt.restore(filled(0), 1 if rank else 'latest')", "rank 1 reached a restore of 1"),
         ("ckpt.restore(filled(0)) if rank else ckpt.save(2, filled(2)).wait()", "rank 1 reached a restore"),
     ],
 )
-def test_ranks_that_disagree_all_raise_and_seal_nothing(site, call, complaint):
+def test_ranks_that_disagree_all_raise_and_seal_nothing(site, call, message):
     node_policy(site, host={}, lustre={})
     program = f"""
         with tierctl.Checkpointer(policy) as ckpt:
@@ -77,13 +77,13 @@ def test_ranks_that_disagree_all_raise_and_seal_nothing(site, call, complaint):
             {call}
     """
     for outcome in outcomes_of(site, "ab", program):
-        assert isinstance(outcome.error, tierctl.RankFailed) and complaint in str(outcome.error)
+        assert isinstance(outcome.error, tierctl.RankFailed) and message in str(outcome.error)
     site.wait_for_processes()
     assert site.steps("lustre") == [1]
 
 
-def test_a_rank_that_never_comes_is_named(site):
-    node_policy(site, IMPATIENT, host={}, lustre={})
+def test_a_rank_that_skips_a_save_is_named(site):
+    node_policy(site, SHORT_TIMEOUT, host={}, lustre={})
     program = """
         dist.barrier()
         ckpt = tierctl.Checkpointer(policy)
@@ -97,18 +97,18 @@ def test_a_rank_that_never_comes_is_named(site):
     assert "rank 1 did not reach the save of step 1" in first and "rank 1 did not reach" in last
 
 
-def test_a_checkpointer_on_one_rank_alone_says_how_to_mean_that(site):
-    patient = node_policy(site, lustre={}).rename(site.folder / "patient.yaml")
+def test_a_checkpointer_on_one_rank_alone_points_to_distributed_false(site):
+    usual = node_policy(site, lustre={}).rename(site.folder / "usual.yaml")
     node_policy(site, {"timeout": "1s"}, lustre={})
     program = """
         if rank == 0:
             with pytest.raises(tierctl.RankFailed, match="rank 1 opened no .* distributed=False"):
                 tierctl.Checkpointer(policy)
-            with tierctl.Checkpointer(patient, distributed=False) as ckpt:
+            with tierctl.Checkpointer(usual, distributed=False) as ckpt:
                 ckpt.save(1, filled(1))
         dist.barrier()
     """
-    results_of(site, "ab", program, patient=patient)
+    results_of(site, "ab", program, usual=usual)
     assert site.steps("lustre") == [1]
 
 
@@ -171,17 +171,17 @@ def test_files_that_one_node_cannot_see_never_split_the_ranks(site, passes):
 
 @pytest.mark.parametrize("during", ["save", "restore"])
 def test_a_rank_that_hangs_in_the_states_own_code_is_named(site, during):
-    node_policy(site, IMPATIENT, host={}, lustre={})
-    program = MISHAPS.replace("os.kill(os.getpid(), signal.SIGKILL)", "wait_for(told.exists)")
+    node_policy(site, SHORT_TIMEOUT, host={}, lustre={})
+    program = FAULTY_RANK.replace("os.kill(os.getpid(), signal.SIGKILL)", "wait_for(told.exists)")
     told = site.folder / "told"
-    with Job(site, "ab", program, during=during, mishap="hangs", culprit=1, told=told) as job:
+    with Job(site, "ab", program, during=during, fault="hangs", culprit=1, told=told) as job:
         job.processes[0].join(60)
         assert job.processes[0].exitcode == 0
         told.touch()
         assert "rank 1 did not reach" in str(job.outcomes()[0].error)
 
 
-def test_a_save_lands_while_a_rank_waits_on_the_store(site):
+def test_a_save_is_committed_while_a_rank_waits_on_the_store(site):
     node_policy(site, host={}, lustre={})
     program = """
         store = dist.distributed_c10d._get_default_store()

@@ -52,19 +52,19 @@ def test_a_store_that_is_silent_is_waited_for_only_once(site):
     """As when the link to rank 0's host is cut."""
     node_policy(site, lustre={})
     program = """
-    from tierctl.engine.distributed.store import Board
+    from tierctl.engine.distributed.store import Store
 
-    board = Board(dist.distributed_c10d._get_default_store(), "test/", 1)
+    store = Store(dist.distributed_c10d._get_default_store(), "test/", 1)
     resume = stop_rank_0()
     if rank:
         for _ in range(1000):
             with pytest.raises(tierctl.RankFailed, match="has not answered for 1 s"):
-                board.within("inner").has("key")
+                store.namespace("inner").has("key")
         resume()
 
     def answers():
         try:
-            return not board.has("key")
+            return not store.has("key")
         except tierctl.RankFailed:
             return False
 
@@ -154,9 +154,9 @@ def test_values_above_the_stores_limit_get_through(site):
         large = lambda seed: random.Random(seed).randbytes(7 << 20).hex()
         ranks = open_ranks(60)
         ranks.introduce()
-        assert ranks.agree("test", lambda: large(rank), lambda all: all[1]) == large(1)
+        assert ranks.collective("test", lambda: large(rank), lambda all: all[1]) == large(1)
         for _ in range(2):
-            ranks.agree("test")
+            ranks.collective("test")
         assert rank or not ranks.board.has_large_values
         ranks.leave("is done")
     """

@@ -43,7 +43,7 @@ def test_the_mover_outlives_a_killed_trainer_finishes_and_exits(site):
 
 def test_a_write_that_is_killed_costs_no_earlier_checkpoint_and_blocks_no_later_one(site):
     policy = site.policy(lustre={"faulty": True, **LAST})
-    with halfway_through(site, "lustre", 20) as fault, site.spawn(TWO_SAVES) as trainer:
+    with halfway_through(site, "lustre", 20) as fault, site.spawn(TWO_SAVES, forked=True) as trainer:
         try:
             fault.wait_until_hit()
             site.cli("prune")
@@ -78,6 +78,7 @@ def test_a_killed_mover_is_started_again_and_redoes_its_copy(site, caplog):
     ]
 
 
+@pytest.mark.fresh_mover
 def test_a_mover_that_cannot_run_is_an_error_and_not_a_hang(site, monkeypatch):
     monkeypatch.setattr(sys, "executable", "/bin/false")
     policy = site.policy(host={}, nvme={})
@@ -112,7 +113,7 @@ def test_a_signal_to_the_whole_job_still_lets_it_save_and_close(site):
             ckpt.save(2, filled(2))
     """
     policy = site.policy(host={}, nvme={"faulty": True})
-    with site.spawn(program, start_new_session=True, stderr=subprocess.STDOUT) as trainer:
+    with site.spawn(program, forked=True, start_new_session=True, stderr=subprocess.STDOUT) as trainer:
         with halfway_through(site, "nvme", 1) as fault:
             fault.wait_until_hit()
             for process in site.processes():
@@ -122,13 +123,14 @@ def test_a_signal_to_the_whole_job_still_lets_it_save_and_close(site):
     assert_same(tierctl.load(policy), filled(2))
 
 
-def test_a_script_that_ends_without_closing_has_its_save_carried_through(site):
+def test_a_script_that_ends_without_closing_has_its_save_completed(site):
     site.policy(host={}, nvme={})
     site.run("import sys, tierctl; tierctl.Checkpointer(sys.argv[1]).save(1, {'step': 1})")
     assert (site.steps("nvme"), site.processes()) == ([1], [])
 
 
-def test_the_mover_steps_back_and_loads_neither_torch_nor_the_working_directory(site, monkeypatch):
+@pytest.mark.fresh_mover
+def test_the_mover_has_a_low_priority_and_loads_neither_torch_nor_the_working_directory(site, monkeypatch):
     (site.folder / "secrets.py").write_text("raise SystemExit('a file of the user')")
     monkeypatch.chdir(site.folder)
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])

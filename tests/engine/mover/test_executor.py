@@ -1,4 +1,4 @@
-"""The last look before a deletion, for a plan that has gone out of date."""
+"""The executor's checks before a deletion, when the plan has gone out of date."""
 
 import shutil
 from datetime import datetime, timezone
@@ -7,18 +7,19 @@ import pytest
 
 import tierctl
 from support.training import filled
-from tierctl.engine.mover.executor import Executor, Postponed
+from tierctl.engine.mover.executor import Executor
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.reader import Reader
 from tierctl.policies.planning.actions import Delete, Sweep
 from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.tasks import Postponed
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.marks import Pin
 
 
 @pytest.fixture
 def run(site):
-    """With steps 1 and 2, of which the policy keeps only the later."""
+    """A run with steps 1 and 2, of which the policy keeps only the later."""
     with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:
         for step in (1, 2):
             ckpt.save(step, filled(step))
@@ -26,7 +27,7 @@ def run(site):
 
 
 def planned(run, kind):
-    """A call that takes the plan's one action of that kind, as it is planned now."""
+    """Plans now, and returns a function that performs the plan's only action of that kind."""
     inventory = run.list_tiers()
     actions = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
     (action,) = (action for action in actions if isinstance(action, kind))

@@ -92,7 +92,7 @@ def test_without_replicas_a_lost_node_reads_only_its_own_parts_from_below(site):
     }
 
 
-def test_a_checkpoint_that_was_lost_with_its_node_gives_way_to_an_older_one(site):
+def test_a_checkpoint_that_was_lost_with_its_node_falls_back_to_an_older_one(site):
     node_policy(site, nvme=LAST, lustre={"promote": "manual"} | LAST)
     train(site, "ab", [1])
     for node, status in (("a", 1), ("b", 0)):
@@ -144,7 +144,7 @@ def resume_during(site, outage, nodes, saved_first=True):
 
 
 @pytest.mark.parametrize(("replicas", "resumed"), [(2, 2), (1, 1)], ids=["restored", "found broken"])
-def test_a_share_that_leaves_memory_while_a_job_takes_stock_is_not_overlooked(site, replicas, resumed):
+def test_a_share_that_leaves_memory_while_a_job_lists_the_tiers_is_not_overlooked(site, replicas, resumed):
     """The mover of the job before may still be at work. Node b reports it in memory, and then it moves."""
     node_policy(site, host={}, nvme=LAST, lustre={})
     train(site, "ab", [1])
@@ -255,7 +255,7 @@ def test_four_replicas_read_one_copy_from_the_shared_tier(site):
 
 
 def test_what_a_node_asks_of_the_shared_tier_does_not_grow_with_the_nodes(site):
-    """Looks at the leases are a matter of time; that they stay small shows that none is per node."""
+    """How often the leases are polled depends on timing. That they are few shows that none is per node."""
     program = """
         with tierctl.Checkpointer(policy) as ckpt:
             ckpt.save(1, filled(rank))
@@ -299,7 +299,7 @@ def test_a_job_on_other_nodes_does_not_take_the_run_for_new(site):
     assert train(site, "ba")[0][0] == (5, "nvme")
 
 
-def test_another_layout_at_the_same_size_does_not_hand_out_what_differed(site):
+def test_another_layout_at_the_same_size_refuses_values_that_differed_by_rank(site):
     node_policy(site, lustre={})
     program = """
         state = parallel_state(kind) | {"position": 1000 + rank}

@@ -13,11 +13,12 @@ from support.ranks import node_policy, results_of, steps_on
 from support.s3 import MINIO, bucket_of
 from support.training import filled
 from support.waiting import wait_for
-from tierctl.engine.mover.executor import Executor, Postponed
+from tierctl.engine.mover.executor import Executor
 from tierctl.engine.storage.locate import open_run
 from tierctl.policies.planning.actions import Delete
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.tasks import Postponed
 
 LAST = {"keep": {"last": 1}}
 TENSORS = "part-00000.safetensors"
@@ -167,7 +168,7 @@ def test_memory_for_one_checkpoint_has_each_read_back_once_and_before_the_next_s
 
 
 @pytest.mark.parametrize("storage_class", [None, pytest.param("GLACIER", marks=pytest.mark.moto)])
-def test_a_stores_checksum_stands_in_for_the_read_and_nothing_is_thawed(site, s3, storage_class):
+def test_a_stores_checksum_replaces_the_read_and_nothing_is_thawed(site, s3, storage_class):
     def check_and_keep(exchange):
         exchange.compare(CRC32C)
         if CRC32C in exchange.headers and (storage_class or not MINIO):  # moto keeps it only then.

@@ -1,5 +1,0 @@
-"""The former name of the mover's client."""
-
-from tierctl.engine.mover.client import MoverClient
-
-Node = MoverClient

@@ -1,0 +1,79 @@
+"""The mover's log records reach the trainer's logging."""
+
+import logging
+import re
+
+import tierctl
+from support.ranks import node_policy, results_of
+from support.training import filled
+from support.waiting import wait_for
+
+LAST = {"keep": {"last": 1}}
+TRANSFER = re.compile(r'(copied|deleted|replicated) step (\d+) \w+ tier "(\w+)": [\d.]+ \w?B in \d')
+"""Matches only a line that has the step, the tier, the size and the time."""
+
+
+def transfers(lines):
+    found = (TRANSFER.match(line) for line in lines)
+    return sorted((match[1], int(match[2]), match[3]) for match in found if match)
+
+
+def lines_at(caplog, level):
+    return [record.getMessage() for record in caplog.records if record.levelno == level]
+
+
+def test_each_copy_and_deletion_is_logged_once_at_info_up_to_the_close(site, caplog):
+    caplog.set_level(logging.INFO, "tierctl")
+    with tierctl.Checkpointer(site.policy(host={}, nvme=LAST)) as ckpt:
+        ckpt.save(1, filled(1)).wait()
+        ckpt.save(2, filled(2))
+    assert transfers(lines_at(caplog, logging.INFO)) == [
+        ("copied", 1, "nvme"),
+        ("copied", 2, "nvme"),
+        ("deleted", 1, "host"),
+        ("deleted", 1, "nvme"),
+        ("deleted", 2, "host"),
+    ]
+
+
+def test_debug_lines_follow_the_loggers_level_while_the_mover_runs(site, caplog):
+    def retries():
+        return [line for line in lines_at(caplog, logging.DEBUG) if "injected Denied" in line]
+
+    caplog.set_level(logging.INFO, "tierctl")
+    caplog.handler.setLevel(logging.DEBUG)
+    policy = site.policy(host={}, nvme={"faulty": True})
+    with tierctl.Checkpointer(policy) as ckpt, site.fault("nvme", "Denied", "write", "*/part-*"):
+        ckpt.save(1, filled(1))
+        wait_for(lambda: "injected Denied" in str(lines_at(caplog, logging.WARNING)), "the warning")
+        assert not lines_at(caplog, logging.DEBUG)
+        caplog.set_level(logging.DEBUG, "tierctl")
+        wait_for(lambda: len(retries()) >= 2, "two retries, which have the same text")
+
+
+def test_the_mover_prints_nothing_at_the_default_level(site, caplog, capfd):
+    with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
+        ckpt.save(1, filled(1))
+    assert site.steps("nvme") == [1] and not caplog.records and capfd.readouterr() == ("", "")
+
+
+def test_of_many_nodes_only_rank_0_logs_each_event(site):
+    node_policy(site, host={}, nvme={"replicas": 2}, lustre={})
+    program = """
+        import logging
+
+        result, handler = [], logging.Handler()
+        handler.emit = lambda record: result.append(record.getMessage())
+        logging.getLogger("tierctl").addHandler(handler)
+        logging.getLogger("tierctl").setLevel(logging.INFO)
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, filled(rank))
+    """
+    first, *others = results_of(site, "aab", program)
+    assert transfers(first) == [
+        ("copied", 1, "lustre"),
+        ("copied", 1, "nvme"),
+        ("deleted", 1, "host"),
+        ("replicated", 1, "nvme"),
+    ]
+    assert others == [[], []]
