@@ -1,13 +1,14 @@
-"""A storage writer and reader for torch.distributed.checkpoint.
+"""A storage writer and a storage reader for torch.distributed.checkpoint (DCP).
 
-They take the state dict as a whole, so its tensors are copied once, by the engine, and the result
-is a checkpoint like any other. DCP's plans go unused.
+Both handle the state dict as a whole and ignore DCP's plans. Its tensors are therefore copied only once, by
+the engine, and the result is an ordinary tierctl checkpoint.
 """
 
 import io
 import os
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,21 +28,29 @@ from tierctl.engine.api.handle import Handle
 from tierctl.engine.integrations.dcp_parameters import annotated
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.state.flatten.selection import Paths, Selection
+from tierctl.engine.state.flatten.tree import join
 from tierctl.errors import Mismatch, NotFound, UsageError
 from tierctl.policies.planning.lineage import LATEST, Name
 
 __all__ = ["Reader", "Writer"]
 
-_WITH_A_FOLDER = (
-    "give DCP's own FileSystemWriter the folder of ckpt.save_dir, and its reader that of restore_dir"
-)
+
+class _Unplanned:
+    """The methods that DCP requires of both a writer and a reader, and that tierctl has no use for."""
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
 
 
-class Writer(StorageWriter, AsyncStager):
-    """For one `dcp.save` or `dcp.async_save`, which is done once the checkpoint is sealed on `tier`.
+class Writer(_Unplanned, StorageWriter, AsyncStager):
+    """Saves one checkpoint for `dcp.save` or `dcp.async_save`, which finish once it is sealed on `tier`.
 
-    By default that is the first tier. `replicated` are paths whose plain tensors are equal on all
-    ranks, as under DDP, and need be stored only once.
+    `tier` defaults to the first tier. `replicated` names the paths whose plain tensors are equal on all
+    ranks, as under DDP, so that they are stored only once.
     """
 
     _synchronize_after_execute = False
@@ -60,21 +69,18 @@ class Writer(StorageWriter, AsyncStager):
             raise UsageError(f'the policy has no tier "{tier}" that training can reach')
         self.handle: Handle | None = None
         self._ckpt = ckpt
-        self._facts = step, metrics, pin
+        self._save = partial(ckpt.save, step, metrics=metrics, pin=pin)
         self._tier = tier
         self._replicated = Selection(only=replicated or ())
         self._meshes: dict[str, DeviceMesh] = {}
-        self._made: list[tuple[str, DTensor]] = []
-        """The DTensors that stand for `replicated` tensors, with their paths."""
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """The snapshot. What DCP goes on with in the background is empty."""
+        """Takes the snapshot, and returns an empty state dict for DCP to process in the background."""
         if self.handle:
             raise UsageError(f"this Writer has saved step {self.handle.step}; make one for each save")
-        step, metrics, pin = self._facts
-        state = annotated(self._marked(_canonical(state_dict), ""), self._ckpt, self._made)
-        self._made = []
-        self.handle = self._ckpt.save(step, state, metrics, pin)
+        replicas: list[tuple[str, DTensor]] = []
+        state = self._with_replicas(_canonical(state_dict), "", replicas)
+        self.handle = self._save(annotated(state, self._ckpt, replicas))
         return {}
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[Any]]:
@@ -90,21 +96,14 @@ class Writer(StorageWriter, AsyncStager):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return SavePlan([], planner_data={})
 
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
-
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        return
+        """Does nothing: the Checkpointer is already open."""
 
     def finish(self, metadata: Metadata, results: list[list[Any]]) -> None:
-        return
+        """Does nothing: `write_data` has already waited for the seal."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        """The step names the checkpoint."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
+        """Ignores `checkpoint_id`, because the step names the checkpoint."""
 
     def __reduce__(self) -> Any:
         raise UsageError(
@@ -112,24 +111,24 @@ class Writer(StorageWriter, AsyncStager):
             "Leave async_checkpointer_type as it is"
         )
 
-    def _marked(self, value: Any, path: str) -> Any:
-        """With the `replicated` tensors as DTensors that say so."""
+    def _with_replicas(self, value: Any, path: str, made: list[tuple[str, DTensor]]) -> Any:
+        """Wraps the `replicated` tensors in replicated DTensors, and adds those to `made`."""
         if path and not (dist.is_initialized() and self._replicated.touches(path)):
             return value
         if type(value) is dict:
-            return {key: self._marked(item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
+            return {key: self._with_replicas(item, join(path, key), made) for key, item in value.items()}
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             return value
         if (kind := value.device.type) not in self._meshes:
             assert dist.group.WORLD
             self._meshes[kind] = DeviceMesh.from_group(dist.group.WORLD, kind)
         dtensor = DTensor.from_local(value.detach(), self._meshes[kind], [Replicate()], run_check=False)
-        self._made.append((path, dtensor))
+        made.append((path, dtensor))
         return dtensor
 
 
-class Reader(StorageReader):
-    """For `dcp.load`. Afterwards `restored` tells what was loaded."""
+class Reader(_Unplanned, StorageReader):
+    """Restores a checkpoint for `dcp.load`. Afterwards, `restored` says which one it was."""
 
     def __init__(self, ckpt: Checkpointer, checkpoint: Name = LATEST, *, skip: Paths = None) -> None:
         self.restored: Restored | None = None
@@ -138,7 +137,7 @@ class Reader(StorageReader):
         self._skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else skip
 
     def read_metadata(self, *args: Any) -> Metadata:
-        """Which checkpoint it is to be is known only once it has been read, so this fits any state dict."""
+        """Returns metadata that fits any state dict, since the checkpoint is chosen only when it is read."""
         return Metadata(_AnyKey())
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
@@ -155,29 +154,22 @@ class Reader(StorageReader):
         self.restored = self._ckpt.restore(state, self._checkpoint, only=paths, skip=self._skip)
         if not self.restored:
             raise NotFound(f'the run "{self._ckpt.policy.run}" is new; ask ckpt.has_checkpoint() first')
-        _take_over(live, state, "")
+        _copy_back(live, state, "")
         return _done(None)
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return LoadPlan([])
 
-    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
-
-    def set_up_storage_reader(
-        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None:
-        return
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kw: Any) -> None:
+        """Does nothing: the Checkpointer is already open."""
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._checkpoint = self._checkpoint if checkpoint_id is None else str(checkpoint_id)
 
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
-
 
 class _AnyKey(dict[str, Any]):
+    """A dict of metadata that claims to have every key."""
+
     def __contains__(self, key: object) -> bool:
         return True
 
@@ -186,7 +178,10 @@ class _AnyKey(dict[str, Any]):
 
 
 def _canonical(value: Any) -> Any:
-    """With text for keys, as `dcp.save` shows them to a writer; but optimizers and tables keep numbers."""
+    """Turns keys into text, as `dcp.save` does before a writer sees them.
+
+    Optimizer states and tables keep their integer keys.
+    """
     if type(value) is list:
         return list(map(_canonical, value))
     if isinstance(value, io.BytesIO):
@@ -202,12 +197,12 @@ def _canonical(value: Any) -> Any:
 
 
 def _is_table(value: Mapping[Any, Any]) -> bool:
-    """Such as a scheduler's milestones."""
+    """Whether all values are scalars, as in a scheduler's milestones."""
     return all(isinstance(item, int | float | str | None) for item in value.values())
 
 
 def _renumbered(value: Any) -> Any:
-    """`dcp.save` has turned every key into text. Those of a table that all read as numbers were numbers."""
+    """Turns the keys of a table back into integers if all look like one. `dcp.save` made them text."""
     if type(value) is list:
         return list(map(_renumbered, value))
     if type(value) is not dict:
@@ -217,7 +212,7 @@ def _renumbered(value: Any) -> Any:
 
 
 def _leaves(value: Any, path: str) -> list[str]:
-    """DCP loads what the state dict has, and no more. But a fresh optimizer's empty state is to be filled."""
+    """The paths to restore: those in the state dict, as in DCP, plus a fresh optimizer's empty state."""
     if type(value) is not dict:
         return [path]
     prefix = f"{path}." if path else ""
@@ -225,8 +220,8 @@ def _leaves(value: Any, path: str) -> list[str]:
     return [*whole, *(leaf for key, item in value.items() for leaf in _leaves(item, f"{prefix}{key}"))]
 
 
-def _take_over(live: Any, restored: dict[Any, Any], path: str) -> None:
-    """Tensors have been filled in place; the rest goes back under the caller's own keys."""
+def _copy_back(live: Any, restored: dict[Any, Any], path: str) -> None:
+    """Writes the restored values into `live` under its own keys. Tensors were already filled in place."""
     by_text = {str(key): item for key, item in restored.items()}
     for key, value in list(live.items()):
         inner = f"{path}{key}"
@@ -235,15 +230,17 @@ def _take_over(live: Any, restored: dict[Any, Any], path: str) -> None:
         if str(key) not in by_text:
             raise Mismatch(f"the checkpoint has no {inner}; to go on without, pass skip=[{inner!r}]")
         if isinstance(value, Mapping) and value and isinstance(by_text[str(key)], dict):
-            _take_over(value, by_text[str(key)], f"{inner}.")
+            _copy_back(value, by_text[str(key)], f"{inner}.")
         else:
             live[key] = io.BytesIO(by_text[str(key)]) if isinstance(value, io.BytesIO) else by_text[str(key)]
 
 
 def _require_default(planner: object, default: type, *methods: str) -> None:
+    """Refuses a planner that overrides one of these `methods` of DCP's default planner."""
     if any(getattr(type(planner), name, None) is not getattr(default, name) for name in methods):
         raise UsageError(
-            f"{type(planner).__name__} changes the data, which tierctl cannot follow; {_WITH_A_FOLDER}"
+            f"{type(planner).__name__} changes the data, which tierctl cannot follow; give DCP's own "
+            "FileSystemWriter the folder of ckpt.save_dir, and its reader that of restore_dir"
         )
 
 

@@ -1,4 +1,4 @@
-"""Tells which tensors of a DCP state dict are trainable. DCP shows a writer only detached tensors."""
+"""Works out which tensors of a DCP state dict are trainable, since DCP gives a writer detached tensors."""
 
 import weakref
 from collections.abc import Iterator
@@ -14,18 +14,20 @@ from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.flatten.tree import join, parameters_of
 
-_known: weakref.WeakKeyDictionary[Checkpointer, tuple[int, list[weakref.ref[Optimizer]]]]
-_known = weakref.WeakKeyDictionary()
-"""How many tensors the state had when the process's optimizers were last searched for, and those found."""
+_last_search = weakref.WeakKeyDictionary[Checkpointer, tuple[int, list[weakref.ref[Optimizer]]]]()
+"""The result of the last search for optimizers, with the number of tensors that the state had then."""
 
 
 def annotated(
     state: dict[str, Any], ckpt: Checkpointer, replicated: list[tuple[str, DTensor]]
 ) -> AnnotatedState:
-    """Trainable is what shares its memory with a parameter of a live optimizer. So is a tensor under the key
-    "model" that an optimizer's state dict names, as that of `get_state_dict` does: it may be a copy.
+    """Wraps `state` with the information about which of its tensors are trainable.
 
-    Those of `replicated` that are neither trainable nor an optimizer's are marked as buffers.
+    A tensor is trainable if it shares its memory with a parameter of a live optimizer. A tensor under the key
+    "model" may be a copy, so it also counts if an optimizer's state dict names it, as that of
+    `get_state_dict` does.
+
+    The tensors in `replicated` that are neither trainable nor an optimizer's are marked as buffers.
     """
     dicts = list(_dicts_in(state, ""))
     names = {name for _, each in dicts for name in _parameter_names(each)}
@@ -35,14 +37,17 @@ def annotated(
     optimizers = _live_optimizers(ckpt, count) if ckpt.policy.save.check_finite or replicated else []
     if replicated:
         of_optimizers = tuple(join(path, "") for path, each in dicts if "param_groups" in each)
-        _mark_buffers(
-            [each for each in replicated if not each[0].startswith(of_optimizers)], optimizers, paths
-        )
+        others = [(path, dtensor) for path, dtensor in replicated if not path.startswith(of_optimizers)]
+        _mark_buffers(others, optimizers, paths)
     return AnnotatedState(state, optimizers=optimizers, paths=paths)
 
 
 def _mark_buffers(tensors: list[tuple[str, DTensor]], optimizers: list[Optimizer], paths: set[str]) -> None:
-    """Like DDP's, they may then differ between the ranks, and at another world size rank 0's goes to all."""
+    """Marks the tensors that are not trainable as buffers.
+
+    Like DDP's buffers, they may then differ between ranks, and at another world size every rank gets rank
+    0's.
+    """
     parameters = (parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
     addresses = {parameter.data_ptr() for parameter in parameters if type(parameter) is Parameter}
     for path, dtensor in tensors:
@@ -51,12 +56,12 @@ def _mark_buffers(tensors: list[tuple[str, DTensor]], optimizers: list[Optimizer
 
 
 def _live_optimizers(ckpt: Checkpointer, tensor_count: int) -> list[Optimizer]:
-    """The search is slow, and is repeated only when the state or the optimizers have changed."""
-    count, references = _known.get(ckpt, (None, []))
+    """Finds the process's optimizers. The slow search is repeated only when they or the state change."""
+    count, references = _last_search.get(ckpt, (None, []))
     found = [optimizer for reference in references if (optimizer := reference()) is not None]
     if count != tensor_count or len(found) < len(references):
         found = [each for each in instances_of(Optimizer, bool) if "param_groups" in vars(each)]
-        _known[ckpt] = tensor_count, [weakref.ref(optimizer) for optimizer in found]
+        _last_search[ckpt] = tensor_count, [weakref.ref(optimizer) for optimizer in found]
     return found
 
 
@@ -70,6 +75,6 @@ def _dicts_in(value: Any, path: str) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def _parameter_names(group: dict[Any, Any]) -> list[str]:
-    """If the dict is one of an optimizer's `param_groups`."""
+    """The names in `group`, if that dict is one of an optimizer's `param_groups`."""
     names = group.get("param_names", group.get("params"))
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []

@@ -21,6 +21,7 @@ LOST_VARIABLE = f"was started by a drill and has lost {DRILL_VARIABLE}"
 # of the command, also under sudo. The limit, unused since Linux 2.4, is inherited even into a PID namespace.
 SUPERVISOR_NAME = "tierctl-drill"
 RLIMIT_LOCKS, LOCKS_UNDER_DRILL = 10, 2_147_480_311
+SUPERVISOR_ARGUMENTS = SUPERVISOR_NAME, RLIMIT_LOCKS, LOCKS_UNDER_DRILL
 
 
 class DrillOverride(BaseModel):

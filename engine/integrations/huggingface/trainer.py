@@ -1,6 +1,7 @@
-"""A Hugging Face Trainer whose checkpoints go through the tiers.
+"""A Hugging Face Trainer that saves its checkpoints to the tiers.
 
-The Trainer has no storage plug-in, and a callback cannot replace its save, so this overrides its steps.
+The Trainer has no storage plug-in, and a callback cannot replace its save, so this overrides its private
+methods.
 """
 
 import json
@@ -20,7 +21,7 @@ from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
 from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.huggingface import checks
-from tierctl.engine.integrations.huggingface.training import Training
+from tierctl.engine.integrations.huggingface.session import TrainSession
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.state.snapshot.fence import innermost
@@ -37,44 +38,44 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
     def __init__(self, *args: Any, tierctl_policy: PolicySource, **kwargs: Any) -> None:
         self.tierctl_policy = load_policy(tierctl_policy)
         self.restored: Restored | None = None
-        """The checkpoint from which `train` went on; None if it took none from the tiers."""
+        """The checkpoint from which `train` resumed, or None if it took none from the tiers."""
         self.preempted = False
         """Whether `train` returned early because of a signal."""
-        checks.require_known_steps(Trainer)
+        checks.require_known_methods(Trainer)
         super().__init__(*args, **kwargs)
         self._take_over_just_in_time_save()
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Goes on from the run's latest checkpoint, if it has one, and returns once the last is sent down.
+        """Trains from the run's latest checkpoint, if any, and waits until the last is on the lower tiers.
 
-        `resume_from_checkpoint` may be a step, an id or a pin's label; or one of the Trainer's own
-        folders, which is used only while the run has no checkpoint.
+        `resume_from_checkpoint` may be a step, an id or a pin's label. It may also be one of the Trainer's
+        own folders, which is used only while the run has no checkpoint.
         """
         if trial is not None:
-            raise checks.no_search()
+            raise checks.search_error()
         self.restored, self.preempted = None, False
         with Checkpointer(self.tierctl_policy) as ckpt:
-            self._training = Training(ckpt)
-            folder, self._training.start_from = self._choose_start(resume_from_checkpoint)
+            self._session = TrainSession(ckpt)
+            folder, self._session.start_from = self._choose_start(resume_from_checkpoint)
             result = super().train(folder, None, *args, **kwargs)
-        self._training.writes = self._count_writes()
+        self._session.final_versions = self._parameter_versions()
         return result
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Scores on the Trainer's own `eval_dataset` go to the checkpoint that has these weights."""
-        training = getattr(self, "_training", None)
-        if training and training.writes not in (None, self._count_writes()):
-            training.checkpoint = None
+        """Evaluates, and adds the scores on the Trainer's own `eval_dataset` to these weights' checkpoint."""
+        session = getattr(self, "_training", None)
+        if session and session.final_versions not in (None, self._parameter_versions()):
+            session.checkpoint = None
         metrics = super().evaluate(eval_dataset, *args, **kwargs)
-        if eval_dataset is None and training:
-            self._note_scores(metrics)
+        if eval_dataset is None and session:
+            self._record_scores(metrics)
         return metrics
 
-    def _count_writes(self) -> list[tuple[int, int]]:
+    def _parameter_versions(self) -> list[tuple[int, int]]:
         return [(id(parameter), parameter._version) for parameter in self.model.parameters()]
 
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
-        raise checks.no_search()
+        raise checks.search_error()
 
     # Setting up
 
@@ -84,7 +85,10 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         checks.require_best_to_be_kept(self.args, self.tierctl_policy)
 
     def _take_over_just_in_time_save(self) -> None:
-        """The Trainer's own may come in the middle of a step, and at another step on each rank."""
+        """Replaces the Trainer's save on SIGTERM with the policy's `on_signal`.
+
+        The Trainer's own may come in the middle of a step, and at a different step on each rank.
+        """
         if callback := self.pop_callback(JITCheckpointCallback):
             if manager := callback.jit_manager:
                 signal.signal(signal.SIGTERM, manager._original_sigterm_handler or signal.SIG_DFL)
@@ -94,55 +98,60 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
 
     # Resuming
 
-    def _choose_start(self, wish: Any) -> tuple[str | None, Name | None]:
-        """A folder for the Trainer to load, or the name of a checkpoint on the tiers."""
-        if wish is True and os.path.isdir(self.args.output_dir):
-            wish = get_last_checkpoint(self.args.output_dir) or True
-        wish = os.fspath(wish) if isinstance(wish, os.PathLike) else wish
-        if wish is None or wish is True:
+    def _choose_start(self, requested: Any) -> tuple[str | None, Name | None]:
+        """Returns either a folder for the Trainer to load, or the name of a checkpoint on the tiers."""
+        if requested is True and os.path.isdir(self.args.output_dir):
+            requested = get_last_checkpoint(self.args.output_dir) or True
+        requested = os.fspath(requested) if isinstance(requested, os.PathLike) else requested
+        if requested is None or requested is True:
             return None, LATEST
-        if wish is not False and not (isinstance(wish, str) and os.path.isdir(wish)):
-            return None, wish
-        latest = self._training.ckpt.restore({})
+        if requested is not False and not (isinstance(requested, str) and os.path.isdir(requested)):
+            return None, requested
+        latest = self._session.ckpt.restore({})
         if latest is None:
-            return (wish, None) if wish else (None, LATEST)
-        if wish is False:
+            return (requested, None) if requested else (None, LATEST)
+        if requested is False:
             raise Refused(
                 f'the run "{latest.run}" is already at step {latest.step}, and resume_from_checkpoint is '
                 'False; leave that out to resume, or give the policy another "run" to start afresh'
             )
-        log.warning("%s is not used: the run has its own checkpoints, up to step %d", wish, latest.step)
+        log.warning("%s is not used: the run has its own checkpoints, up to step %d", requested, latest.step)
         return None, LATEST
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if hasattr(self, "_training"):
-            self._training.loader = dataloader
+            self._session.loader = dataloader
         return super().set_initial_training_values(args, dataloader)
 
     def _init_training_state(
         self, max_steps: int, steps_per_epoch: int, epochs: int, folder: str | None, trial: Any
     ) -> Any:
-        """The Trainer asks for its position before it makes the optimizer. Here that comes first, so
-        that one restore fills both, from one checkpoint even if it must fall back to an older one."""
-        training, begin = self._training, super()._init_training_state
+        """Restores the checkpoint, and returns the position from which training continues.
+
+        The Trainer asks for its position before it creates the optimizer. This method creates the optimizer
+        first, so that one restore fills both from the same checkpoint, even after a fallback to an older one.
+        """
+        session = self._session
+        begin = super()._init_training_state
         position = begin(max_steps, steps_per_epoch, epochs, folder, trial)
-        training.prepared = super()._prepare_for_training(max_steps, training.loader, folder)
-        if training.start_from is not None:
+        session.prepared = super()._prepare_for_training(max_steps, session.loader, folder)
+        if session.start_from is not None:
             state = self._state_to_save(None)
-            self.restored = training.checkpoint = training.ckpt.restore(state, training.start_from)
+            self.restored = session.checkpoint = session.ckpt.restore(state, session.start_from)
         if self.restored:
             progress = json.loads(state["trainer"])
-            training.podium.values |= progress["podium"]
+            session.best_scores.values |= progress["podium"]
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, TRAINER_STATE_NAME).write_text(json.dumps(progress["state"]))
                 position = begin(max_steps, steps_per_epoch, epochs, scratch, trial)
-        training.step = self.state.global_step
-        if self.restored and training.step >= max_steps:
+        session.step = self.state.global_step
+        if self.restored and session.step >= max_steps:
             log.warning('the run is already at its last step; to train on, allow more or name another "run"')
         return position
 
     def _prepare_for_training(self, *_: Any) -> Any:
-        prepared, self._training.prepared, self._training.loader = self._training.prepared, None, None
+        """Returns what `_init_training_state` has already prepared."""
+        prepared, self._session.prepared, self._session.loader = self._session.prepared, None, None
         return prepared
 
     def _run_epoch(self, **kwargs: Any) -> None:
@@ -150,82 +159,86 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         if self.state.global_step >= self.state.max_steps:  # The Trainer would take one step more.
             self.control.should_training_stop = True
             return
-        if self.restored:  # It skips data only if it is given something here.
+        if self.restored:  # The Trainer skips data only if this argument is set.
             kwargs["resume_from_checkpoint"] = self.restored.id
         super()._run_epoch(**kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self.restored:
-            self._training.rng.release()
+            self._session.rng.release()
         else:
             super()._load_rng_state(checkpoint)
 
     # Saving
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """The Trainer calls it after each step, and once more after each epoch."""
-        training, control = self._training.at(self.state.global_step), self.control
-        if training.cut_short:
+        """Decides whether to save. The Trainer calls this after each step, and again after each epoch."""
+        session, control = self._session.at(self.state.global_step), self.control
+        if session.cut_short:
             return
-        waits = False
-        if not training.has_asked:
-            training.has_asked = True
+        save_after_epoch = False
+        if not session.has_checked_due:
+            session.has_checked_due = True
             # A resumed job starts after the epoch's evaluation, so its checkpoint must come after it too.
-            waits = control.should_training_stop or control.should_epoch_stop or self.state.epoch % 1 == 0
-            training.owes_save = training.ckpt.due(self.state.global_step) or control.should_save
-            control.should_save &= not waits
-            if training.ckpt.stopping:
+            is_stopping = control.should_training_stop or control.should_epoch_stop
+            save_after_epoch = is_stopping or self.state.epoch % 1 == 0
+            session.save_is_pending = session.ckpt.due(self.state.global_step) or control.should_save
+            control.should_save &= not save_after_epoch
+            if session.ckpt.stopping:
                 self.preempted = control.should_training_stop = True
-                training.cut_short = not waits
-                if control.should_evaluate or (waits and self.args.eval_strategy == "epoch"):
+                session.cut_short = not save_after_epoch
+                if control.should_evaluate or (save_after_epoch and self.args.eval_strategy == "epoch"):
                     self._save_checkpoint()  # The evaluation may outlast the job.
-                    training.owes_save = True
+                    session.save_is_pending = True
         super()._maybe_log_save_evaluate(*args, **kwargs)
-        is_unsaved_best = not training.checkpoint and training.podium.admits(training.scores)
-        if (training.owes_save or is_unsaved_best) and not waits:
-            self._save_and_tell()
+        is_unsaved_best = not session.checkpoint and session.best_scores.would_be_kept(session.scores)
+        if (session.save_is_pending or is_unsaved_best) and not save_after_epoch:
+            self._save_and_notify()
 
     def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> bool:
-        self._note_scores(metrics)  # A subclass's `evaluate` may have added to them, or replaced ours.
+        self._record_scores(metrics)  # A subclass's `evaluate` may have added to them, or replaced ours.
         is_best = bool(super()._determine_best_metric(metrics=metrics, trial=trial))
         if is_best:
             self.state.best_global_step, self.state.best_model_checkpoint = self.state.global_step, None
-            self._training.owes_save |= self.args.load_best_model_at_end
+            self._session.save_is_pending |= self.args.load_best_model_at_end
         return is_best
 
-    def _note_scores(self, metrics: dict[str, Any]) -> None:
-        training = self._training.at(self.state.global_step)
+    def _record_scores(self, metrics: dict[str, Any]) -> None:
+        """Records new scores of the current weights, and adds them to their checkpoint if it is saved."""
+        session = self._session.at(self.state.global_step)
         scores = _of_first_rank(numbers_of(metrics))
-        new = {name: value for name, value in scores.items() if name not in training.scores}
-        training.scores |= new
-        if new and training.checkpoint and not training.owes_save:
-            training.podium.enter(training.checkpoint.step, new)
+        new = {name: value for name, value in scores.items() if name not in session.scores}
+        session.scores |= new
+        if new and session.checkpoint and not session.save_is_pending:
+            session.best_scores.record(session.checkpoint.step, new)
             if self.is_world_process_zero():
-                add_scores(self.tierctl_policy, training.checkpoint, new)
+                add_scores(self.tierctl_policy, session.checkpoint, new)
 
-    def _save_and_tell(self) -> None:
+    def _save_and_notify(self) -> None:
         self._save_checkpoint()
         self.control: Any = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _save_checkpoint(self, model: Any = None, trial: Any = None) -> None:
         step = self.state.global_step
-        training = self._training.at(step)
+        session = self._session.at(step)
         self.store_flos()
-        stateful = (
-            c for c in [*self.callback_handler.callbacks, self.control] if isinstance(c, ExportableState)
+        callbacks = [*self.callback_handler.callbacks, self.control]
+        stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
+        self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks = (
+            TrainerState(stateful_callbacks=list(stateful)).stateful_callbacks
         )
-        self.state.stateful_callbacks = TrainerState(stateful_callbacks=list(stateful)).stateful_callbacks
-        training.podium.enter(step, training.scores)
-        # Logged times differ between ranks, which would tie the checkpoint to their number.
-        progress = json.dumps({"state": vars(self.state), "podium": training.podium.values})
+        session.best_scores.record(step, session.scores)
+        # All ranks save rank 0's state. Their logged times differ, which would prevent resharding.
+        progress = json.dumps({"state": vars(self.state), "podium": session.best_scores.values})
         state = self._state_to_save(_of_first_rank(progress.encode()))
-        training.checkpoint = training.ckpt.save(step, state, self._logged() | training.scores)
-        training.owes_save = False
+        session.checkpoint = session.ckpt.save(step, state, self._logged() | session.scores)
+        session.save_is_pending = False
         # Schedule-free optimizers and LOMO write parameters outside their step.
         if any(hasattr(innermost(self.optimizer), name) for name in ("train", "fused_backward")):
-            training.ckpt.fence()
+            session.ckpt.fence()
 
     def _logged(self) -> Metrics:
+        """The epoch, the token count and this step's logged loss, as the checkpoint's metrics."""
         found = {"epoch": self.state.epoch, "tokens": self.state.num_input_tokens_seen or None}
         for entry in reversed(self.state.log_history):
             if entry.get("step") != self.state.global_step:
@@ -237,7 +250,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         state = self._weights() | {"optim": self.optimizer, "sched": self.lr_scheduler}
         if scaler := getattr(self.accelerator, "scaler", None):
             state["scaler"] = scaler
-        return state | {"rng": self._training.rng, "trainer": progress}
+        return state | {"rng": self._session.rng, "trainer": progress}
 
     def _weights(self) -> dict[str, Any]:
         if _is_peft_model(model := self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
@@ -247,8 +260,8 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
     # Ending
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._training.checkpoint:
-            self._save_and_tell()
+        if not self._session.checkpoint:
+            self._save_and_notify()
         best_folder = self.state.best_model_checkpoint
         wants_best = self.args.load_best_model_at_end and self.state.best_global_step is not None
         if wants_best and not (self.preempted or best_folder):
@@ -256,35 +269,34 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         return super()._finalize_training(*args, **kwargs)
 
     def _load_best_model(self) -> None:
-        """The Trainer calls it only for a best that still lies in a folder of its own."""
+        """The Trainer calls this only if the best checkpoint is still in one of its own folders."""
         if not self.preempted:
             super()._load_best_model()
-            self._training.checkpoint = None
+            self._session.checkpoint = None
 
     def _load_best_from_tiers(self) -> None:
-        """With a Checkpointer of its own: to the one that saves, a restore means going back."""
-        training, step = self._training, self.state.best_global_step
-        training.ckpt.close()
+        """Loads the best weights with a second Checkpointer. In the first, it would count as a rollback."""
+        session, step = self._session, self.state.best_global_step
+        session.ckpt.close()
         if step == self.state.global_step:
             return
         with Checkpointer(self.tierctl_policy) as ckpt:
-            first = self.is_world_process_zero()
-            name = _of_first_rank(
-                find_best(ckpt.policy, step, checks.best_rule(self.args)) if first else None
-            )
+            rule = checks.best_rule(self.args)
+            name = find_best(ckpt.policy, step, rule) if self.is_world_process_zero() else None
+            name = _of_first_rank(name)
             if name is not None:
-                training.checkpoint = best = ckpt.restore(self._weights(), name)
+                session.checkpoint = best = ckpt.restore(self._weights(), name)
                 assert best
-                training.scores = dict(best.metrics)
+                session.scores = dict(best.metrics)
                 self.state.best_global_step = best.step
-                self.state.best_metric = best.metrics.get(checks.best_rule(self.args).metric)
+                self.state.best_metric = best.metrics.get(rule.metric)
 
 
 def _adapter_of(model: Any) -> dict[str, Any]:
-    """What training can change: all that is trained, every adapter, and running statistics."""
-    marks = {*model.peft_config, "running_mean", "running_var", "num_batches_tracked"}
+    """The tensors of a PEFT model that training can change: trained ones, adapters and running statistics."""
+    words = {*model.peft_config, "running_mean", "running_var", "num_batches_tracked"}
     tensors = chain(model.named_parameters(), model.named_buffers())
-    return {name: each for name, each in tensors if each.requires_grad or marks & {*name.split(".")}}
+    return {name: each for name, each in tensors if each.requires_grad or words & {*name.split(".")}}
 
 
 def _of_first_rank(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A ModelCheckpoint for Lightning whose checkpoints go through the tiers."""
+"""A Lightning ModelCheckpoint that saves to the tiers."""
 
 import time
 from typing import Any
@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 
 from tierctl.engine.integrations.lightning import checks
-from tierctl.engine.integrations.lightning.exact_resume.loops import Watcher, fit_loop_of, install
+from tierctl.engine.integrations.lightning.exact_resume.loops import SafePointHooks, fit_loop_of, install
 from tierctl.engine.integrations.lightning.format import check_hyperparameters
 from tierctl.engine.integrations.lightning.io import BEST, TieredCheckpointIO
 from tierctl.engine.integrations.scores import BestScores
@@ -24,43 +24,43 @@ _IN_A_HOOK = "it was saved in the middle of a step or of its hooks"
 _ACCUMULATING = "the gradients that had been accumulated were not saved"
 
 
-class TieredCheckpoint(ModelCheckpoint, Watcher):
-    """Takes ModelCheckpoint's place among a trainer's callbacks. Resume with `ckpt_path="last"`.
+class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
+    """Replaces ModelCheckpoint among a trainer's callbacks. Resume with `ckpt_path="last"`.
 
-    ModelCheckpoint's hooks only find that a save is owed. It is made at the loops' next rest.
+    ModelCheckpoint's hooks only mark a save as pending. The save happens at the next safe point of the loops.
     """
 
     def __init__(self, policy: PolicySource, **options: Any) -> None:
-        """`options` are ModelCheckpoint's. They say when to save; the policy says what stays."""
+        """`options` are ModelCheckpoint's. They decide when to save, and the policy decides what is kept."""
         checks.require_fitting_options(options)
         options.update(save_last=bool(options.get("save_last")), enable_version_counter=False)
         super().__init__(**options)
         self.policy = load_policy(policy)
-        if self._ranks_steps:
+        if self._tracks_best:
             checks.require_best_kept(self.policy, str(self.monitor), self.mode, self.save_top_k)
         self._io = TieredCheckpointIO(self.policy)
         self.best_model_path = self._io.path(BEST)
-        self._podium = BestScores(self.policy)
-        self._owes_save = self._has_validated = False
+        self._best_scores = BestScores(self.policy)
+        self._save_is_pending = self._has_validated = False
         self._step_before_batch = -1
         self._metrics_before_batch: dict[str, Tensor] = {}
         self._metrics_after_batch: dict[str, Tensor] = {}
         self._saved_metrics: list[str] = []
 
     def save(self, trainer: Trainer, pin: str | None = None) -> None:
-        """Save now, as from another callback's hook. Every rank calls it.
+        """Saves now, for example from another callback's hook. Every rank must call it.
 
-        Only a save at rest resumes exactly, so one follows at the next.
+        Only a save at a safe point resumes exactly, so another save follows at the next one.
         """
         if not self._io.has_begun:
             raise UsageError(
                 "TieredCheckpoint.save is for the hooks after on_train_start of a fit that saves"
             )
         self._save(trainer, _IN_A_HOOK, pin=pin)
-        self._owes_save = True
+        self._save_is_pending = True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """ModelCheckpoint's would pick a new folder for each job, and forget the best scores with it."""
+        """Does not call ModelCheckpoint's, which would pick a new folder and forget the best scores."""
         checks.require_fitting_trainer(trainer, self.policy, TieredCheckpoint)
         self._io.attach(trainer)
         if stage == "fit":
@@ -72,16 +72,17 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
             self._io.open()
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"podium": self._podium.values, "metrics": self._saved_metrics}
+        return super().state_dict() | {"podium": self._best_scores.values, "metrics": self._saved_metrics}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        self._podium.values, self._saved_metrics = state_dict.get("podium", {}), state_dict.get("metrics", [])
+        self._best_scores.values = state_dict.get("podium", {})
+        self._saved_metrics = state_dict.get("metrics", [])
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_start(trainer, pl_module)
         resumed, metrics = fit_loop_of(trainer).resumed, trainer.callback_metrics
-        self._owes_save = resumed is not None and resumed.has_loose_ends
+        self._save_is_pending = resumed is not None and resumed.has_pending_hooks
         self._last_global_step_saved, self._step_before_batch = trainer.global_step, -1
         self._metrics_before_batch = {k: v for k, v in metrics.items() if k not in self._saved_metrics}
         self._metrics_after_batch = dict(metrics)
@@ -93,38 +94,40 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
         self._metrics_before_batch = dict(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """ModelCheckpoint's drops a save that comes before the first score."""
+        """Marks a due save as pending. ModelCheckpoint's would drop a save before the first score."""
         self._metrics_after_batch = dict(trainer.callback_metrics)
-        steps, interval, now = self._every_n_train_steps, self._train_time_interval, time.monotonic()
+        steps, interval = self._every_n_train_steps, self._train_time_interval
+        now = time.monotonic()
         is_due = steps > 0 and trainer.global_step // steps > self._step_before_batch // steps
         if interval is not None:
-            [is_due] = self._io.ranks.on_any(
-                now - (self._last_time_checked or now) >= interval.total_seconds()
-            )
+            elapsed = now - (self._last_time_checked or now)
+            [is_due] = self._io.ranks.on_any(elapsed >= interval.total_seconds())
         if is_due:
             self._last_time_checked = now
-            self._owes_save |= bool(self.save_top_k or self.save_last)
+            self._save_is_pending |= bool(self.save_top_k or self.save_last)
 
     def on_validation_due(self, trainer: Trainer) -> None:
+        """Saves before the validation if the job is being preempted."""
         self._has_validated = True
         if self._io.has_begun and not self._is_accumulating(trainer):
             _, must_stop = self._io.poll(trainer)
             if must_stop and self._is_unsaved(trainer):  # The validation may outlast the job.
                 self._save(trainer)
-                self._owes_save = True
+                self._save_is_pending = True
 
-    def on_rest(self, trainer: Trainer, is_epoch_end: bool) -> None:
+    def on_safe_point(self, trainer: Trainer, is_epoch_end: bool) -> None:
+        """Makes the pending or due save, and ends the job if it is being preempted."""
         if not self._io.has_begun:
             return
-        is_best = (is_epoch_end or self._has_validated) and self._has_earned_a_save(trainer)
+        is_best = (is_epoch_end or self._has_validated) and self._has_best_score(trainer)
         if self._is_accumulating(trainer) and not is_epoch_end:
             if is_best:
                 self._save(trainer, _ACCUMULATING)
-                self._owes_save = True
+                self._save_is_pending = True
             return
         is_due, must_stop = self._io.poll(trainer)
         is_last = must_stop or (is_epoch_end and fit_loop_of(trainer).is_finished)
-        if self._owes_save or is_best or ((is_due or is_last) and self._is_unsaved(trainer)):
+        if self._save_is_pending or is_best or ((is_due or is_last) and self._is_unsaved(trainer)):
             self._save(trainer)
         if must_stop:
             # Not `should_stop`, which would validate out of turn, and run the end hooks.
@@ -135,7 +138,7 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
             return
         if self._is_unsaved(trainer):  # A hook raised StopIteration.
             self._save(trainer, _IN_A_HOOK)
-        if self._ranks_steps and not self.best_model_path and trainer.is_global_zero:
+        if self._tracks_best and not self.best_model_path and trainer.is_global_zero:
             log.warning('no saved step logged "%s", so there is no best_model_path', self.monitor)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -146,7 +149,7 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
                 else:
                     self._save(trainer, _ACCUMULATING if self._is_accumulating(trainer) else None)
         finally:
-            # Left to Lightning, this would come after the close, and put the Checkpointer's handler back.
+            # Lightning would do this after the close, and so reinstall the Checkpointer's signal handler.
             trainer._signal_connector.teardown()
             self._io.close(exception)
 
@@ -162,22 +165,22 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
         return {self._io.path(LATEST)}
 
     def _save_topk_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
-        """A step that is not among the best is saved too, since a restart needs the latest."""
+        """Marks a save as pending, even if the step is not among the best: a restart needs the latest."""
         if self.monitor and self.monitor not in monitor_candidates:
             super()._save_topk_checkpoint(trainer, monitor_candidates)  # It warns or raises.
-        self._owes_save |= bool(self.save_top_k or self.save_last)
+        self._save_is_pending |= bool(self.save_top_k or self.save_last)
 
     def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: dict[str, Tensor]) -> None:
-        """Every save is the last one, so none needs a second."""
+        """Does nothing: every save is also the last checkpoint."""
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        """ModelCheckpoint only keeps the scores."""
+        """Does nothing: ModelCheckpoint only tracks the scores, and `_save` writes the checkpoint."""
 
     def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
         return False
 
     @property
-    def _ranks_steps(self) -> bool:
+    def _tracks_best(self) -> bool:
         return bool(self.monitor and self.save_top_k)
 
     def _is_accumulating(self, trainer: Trainer) -> bool:
@@ -186,43 +189,44 @@ class TieredCheckpoint(ModelCheckpoint, Watcher):
     def _is_unsaved(self, trainer: Trainer) -> bool:
         return trainer.global_step != self._last_global_step_saved
 
-    def _has_earned_a_save(self, trainer: Trainer) -> bool:
-        """By what validation and the epoch's end have logged."""
+    def _has_best_score(self, trainer: Trainer) -> bool:
+        """Whether the scores of the validation or of the epoch's end are among the best."""
         scores = self._logged_since(trainer, self._metrics_after_batch)
-        if self._podium.admits(scores):
+        if self._best_scores.would_be_kept(scores):
             return True
         score = self._new_score(trainer, scores)
         return score is not None and self.check_monitor_top_k(trainer, score)
 
-    def _save(self, trainer: Trainer, doubt: str | None = None, pin: str | None = None) -> None:
+    def _save(self, trainer: Trainer, caveat: str | None = None, pin: str | None = None) -> None:
+        """Saves the current step. `caveat` says why a resume from it may not be exact."""
         step, loop = trainer.global_step, fit_loop_of(trainer)
-        metrics = {"epoch": max(0, loop.last_epoch), "step": step} | self._logged_since(
-            trainer, self._metrics_before_batch
-        )
+        metrics: Metrics = {"epoch": max(0, loop.last_epoch), "step": step}
+        metrics |= self._logged_since(trainer, self._metrics_before_batch)
         self.last_model_path = self._io.path(step)
         if self.monitor is None:
             self.best_model_path = self.last_model_path
         elif (score := self._new_score(trainer, metrics)) is not None:
             candidates = self._monitor_candidates(trainer) | {self.monitor: score}
             self._save_monitor_checkpoint(trainer, candidates)
-        self._podium.enter(step, metrics)
+        self._best_scores.record(step, metrics)
         self._saved_metrics = list(metrics)
-        places = self._io.ranks.gather(vars(loop.place([doubt] if doubt else [])))
-        resume = {"best": self.best_model_path, "ranks": places}
-        facts = {"metrics": metrics, "pin": pin, "resume": resume, "module": trainer.lightning_module}
-        trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=facts)
-        self._last_global_step_saved, self._owes_save = step, False
+        positions = self._io.ranks.gather(vars(loop.position([caveat] if caveat else [])))
+        resume = {"best": self.best_model_path, "ranks": positions}
+        options = {"metrics": metrics, "pin": pin, "resume": resume, "module": trainer.lightning_module}
+        trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=options)
+        self._last_global_step_saved, self._save_is_pending = step, False
 
     def _new_score(self, trainer: Trainer, metrics: Metrics) -> Tensor | None:
+        """The monitored score in `metrics`, unless this step has already been ranked."""
         is_ranked = self._io.path(trainer.global_step) in self.best_k_models
-        if is_ranked or not self._ranks_steps or self.monitor not in metrics:
+        if is_ranked or not self._tracks_best or self.monitor not in metrics:
             return None
         return torch.tensor(float(metrics[self.monitor]))
 
     def _logged_since(self, trainer: Trainer, before: dict[str, Tensor]) -> Metrics:
-        """Lightning goes on showing the last validation's score, which later weights have not earned.
+        """The metrics that rank 0 has logged since `before`. The policy's `best` uses rank 0's.
 
-        They are rank 0's, since the policy's `best` goes by that.
+        Lightning keeps showing the last validation's score, which does not apply to later weights.
         """
         shown = trainer.callback_metrics.items()
         return self._io.ranks.from_first(

@@ -1,4 +1,4 @@
-"""Refuses, at set-up, the trainers and options with which TieredCheckpoint cannot work."""
+"""Refuses, before training starts, the trainers and options with which TieredCheckpoint cannot work."""
 
 from typing import Any
 
@@ -10,23 +10,23 @@ from tierctl.engine.integrations.scores import keeps_best
 from tierctl.errors import PolicyError, UsageError
 from tierctl.policies.config.schema import Policy
 
-_NOT_TAKEN = {
-    "dirpath": "the policy's tiers say where checkpoints lie",
+_REFUSED_OPTIONS = {
+    "dirpath": "the policy's tiers say where checkpoints are stored",
     "filename": "a checkpoint is named by its step",
     "save_weights_only": 'a run could not resume from that; "tierctl export --key model" gives the weights',
 }
 
 
 def require_fitting_options(options: dict[str, Any]) -> None:
-    for name, reason in _NOT_TAKEN.items():
+    for name, reason in _REFUSED_OPTIONS.items():
         if options.get(name):
             raise UsageError(f"TieredCheckpoint takes no {name}: {reason}")
 
 
 def require_best_kept(policy: Policy, metric: str, mode: str, count: int) -> None:
-    """A `count` of -1 stands for all."""
-    lasting = (t for t in policy.tiers if t.training_access and t.promote != "manual" and not t.is_memory)
-    if any(keeps_best(tier, metric, mode, count) for tier in lasting):
+    """Requires the policy to keep the `count` best checkpoints on disk. A `count` of -1 means all."""
+    on_disk = (t for t in policy.tiers if t.training_access and t.promote != "manual" and not t.is_memory)
+    if any(keeps_best(tier, metric, mode, count) for tier in on_disk):
         return
     if count < 0:
         raise PolicyError(

@@ -1,5 +1,6 @@
-"""Turns Lightning's checkpoint dict into a state that needs no pickle, and back."""
+"""Converts Lightning's checkpoint dict to a state that needs no pickle, and back."""
 
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -12,27 +13,30 @@ from tierctl.errors import Mismatch, Unsupported
 
 KEYS = ("model", "trainer", "resume")
 
-# Beside an OmegaConf, Lightning stores its class.
+# Lightning stores the class of OmegaConf hyperparameters under these keys. Loading derives it again.
 _CLASS_KEYS = {"hparams_type": "hyper_parameters", "datamodule_hparams_type": "datamodule_hyper_parameters"}
 
-_CONFIG_ERRORS = (import_module("omegaconf.errors").OmegaConfBaseException,) if find_spec("omegaconf") else ()
+_omegaconf = import_module("omegaconf") if find_spec("omegaconf") else None
+_CONFIG_ERRORS = (_omegaconf.errors.OmegaConfBaseException,) if _omegaconf else ()
 
 
 def to_state(checkpoint: dict[str, Any], resume: dict[str, Any]) -> dict[str, Any]:
-    rest = {key: None if key in _CLASS_KEYS else value for key, value in checkpoint.items()}
-    return {"model": rest.pop("state_dict"), "trainer": rest, "resume": resume}
+    """Splits a Lightning checkpoint into the top-level `KEYS` of a tierctl state."""
+    others = {key: None if key in _CLASS_KEYS else value for key, value in checkpoint.items()}
+    return {"model": others.pop("state_dict"), "trainer": others, "resume": resume}
 
 
 def to_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
-    rest = state.get("trainer")
-    if not (isinstance(rest, dict) and "pytorch-lightning_version" in rest):
+    """Reverses `to_state`."""
+    others = state.get("trainer")
+    if not (isinstance(others, dict) and "pytorch-lightning_version" in others):
         raise Mismatch("this checkpoint was not saved by Lightning; read it with tierctl.load")
-    classes = {key: type(rest[of]) for key, of in _CLASS_KEYS.items() if key in rest}
-    return rest | classes | {"state_dict": state["model"]}
+    classes = {key: type(others[of]) for key, of in _CLASS_KEYS.items() if key in others}
+    return others | classes | {"state_dict": state["model"]}
 
 
 def check_hyperparameters(owner: Any) -> None:
-    """At set-up, and not at the first save, which may be hours away."""
+    """Refuses hyperparameters that cannot be saved. The first save may be hours away."""
     for name, value in dict(owner.hparams).items() if owner is not None else ():
         try:
             FlatState({name: value})
@@ -50,18 +54,9 @@ def check_hyperparameters(owner: Any) -> None:
             ) from None
 
 
-def _register_types() -> None:
-    register(AttributeDict, dict, AttributeDict, name="lightning.AttributeDict")
-    if find_spec("omegaconf"):
-        omegaconf = import_module("omegaconf")
-        for kind in (omegaconf.DictConfig, omegaconf.ListConfig):
-            register(
-                kind,
-                # A reference may lead out of the part that is saved.
-                lambda config: omegaconf.OmegaConf.to_container(config, resolve=True),
-                omegaconf.OmegaConf.create,
-                name=f"omegaconf.{kind.__name__}",
-            )
-
-
-_register_types()
+register(AttributeDict, dict, AttributeDict, name="lightning.AttributeDict")
+if _omegaconf:
+    # Interpolations are resolved, because one may refer to a part of the config that is not saved.
+    _to_data = partial(_omegaconf.OmegaConf.to_container, resolve=True)
+    for _kind in (_omegaconf.DictConfig, _omegaconf.ListConfig):
+        register(_kind, _to_data, _omegaconf.OmegaConf.create, name=f"omegaconf.{_kind.__name__}")

@@ -1,4 +1,4 @@
-"""Gives Lightning the paths `tierctl://RUN/CHECKPOINT`, as a CheckpointIO and as a file system."""
+"""Lets Lightning use the paths `tierctl://RUN/CHECKPOINT`, through a CheckpointIO and a file system."""
 
 import io
 import signal
@@ -17,7 +17,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.api.handle import Handle
 from tierctl.engine.api.preemption import Listener, Preemption
-from tierctl.engine.integrations.lightning.exact_resume.loops import PLACES
+from tierctl.engine.integrations.lightning.exact_resume.loops import POSITIONS
 from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
 from tierctl.engine.integrations.lightning.optimizers import NAMES, match_by_name, parameter_names
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
@@ -33,29 +33,32 @@ from tierctl.policies.planning.lineage import LATEST, Lineage, Name
 _SCHEME = "tierctl://"
 
 BEST = "<best>"
-"""Stands for the latest checkpoint's `best_model_path`, in a process that has not trained."""
+"""A placeholder for the latest checkpoint's `best_model_path`, in a process that has not trained."""
 
-# Lightning opens a path with nothing but its text to go by.
+# By run name. Lightning passes a path without any context, so the policy must be found from its text.
 _runs: dict[str, "TieredCheckpointIO"] = {}
 
 
 class _NewRun(NotFound):
-    pass
+    """The run has no checkpoint to resume from."""
 
 
 def load_checkpoint(policy: PolicySource, checkpoint: Name = LATEST) -> dict[str, Any]:
-    """What a .ckpt file would hold; `torch.save` makes one of it."""
+    """Returns the dict that a .ckpt file would hold. Pass it to `torch.save` to make such a file."""
     return to_checkpoint(load(policy, checkpoint))
 
 
 class TieredCheckpointIO(CheckpointIO):
-    """TieredCheckpoint installs it. Other paths go on to the CheckpointIO that the trainer had."""
+    """Saves and loads `tierctl://` paths, and passes others to the trainer's previous CheckpointIO.
+
+    TieredCheckpoint installs it.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self.ranks = TrainerRanks()
         self.last_files: set[str] = set()
-        """What `ckpt_path="last"` has found besides the tiers. A new run goes on from the newest."""
+        """The files that `ckpt_path="last"` has found. A new run resumes from the newest."""
         self.has_begun = False
         self._files: CheckpointIO = TorchCheckpointIO()
         self._is_fitting = self._has_resumed = False
@@ -69,6 +72,7 @@ class TieredCheckpointIO(CheckpointIO):
         return f"{_SCHEME}{self.policy.run}/{checkpoint}"
 
     def attach(self, trainer: Trainer) -> None:
+        """Installs this object in the trainer."""
         _runs[self.policy.run] = self
         self.ranks = TrainerRanks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         earlier = trainer.strategy.checkpoint_io
@@ -79,7 +83,7 @@ class TieredCheckpointIO(CheckpointIO):
         trainer._checkpoint_connector = connector
 
     def open(self) -> None:
-        """For one fit. Only rank 0 has a Checkpointer, but a signal may come to any rank."""
+        """Prepares one fit. Only rank 0 has a Checkpointer, but every rank listens for the signal."""
         self._is_fitting, self._has_resumed = True, False
         self.ranks.from_first(self._open_checkpointer)
         if self.ranks.rank:
@@ -88,8 +92,8 @@ class TieredCheckpointIO(CheckpointIO):
         self._handlers = {number: signal.getsignal(number) for number in numbers}
 
     def begin(self, step: int) -> None:
-        """Training is about to go on from that step."""
-        # Lightning has put its own handler on top, which would end the job before it could save.
+        """Called when training is about to start at `step`. Refuses to start behind the run."""
+        # Lightning has installed its own handler, which would end the job before it could save.
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if not self._has_resumed:
@@ -97,15 +101,18 @@ class TieredCheckpointIO(CheckpointIO):
         self.has_begun = True
 
     def poll(self, trainer: Trainer) -> list[bool]:
-        """Whether the policy asks for a save, and whether to stop after it; alike on all ranks."""
-        is_timed, is_due = "every" in self.policy.save.model_fields_set, False
-        if checkpointer := self._checkpointer:
-            is_due = checkpointer.due(trainer.global_step) and is_timed
+        """Returns whether the policy asks for a save, and whether to stop after it.
+
+        All ranks get the same.
+        """
+        checkpointer = self._checkpointer
+        is_timed = "every" in self.policy.save.model_fields_set
+        is_due = checkpointer is not None and checkpointer.due(trainer.global_step) and is_timed
         if not (is_timed or self._handlers):
             return [False, False]
         is_signalled = self._preemption is not None and self._preemption.since is not None
         is_due, must_stop = self.ranks.on_any(is_due, checkpointer.stopping if checkpointer else is_signalled)
-        if must_stop and checkpointer and not checkpointer.stopping:  # `close` must mind the grace.
+        if must_stop and checkpointer and not checkpointer.stopping:  # `close` must apply `grace`.
             signal.raise_signal(next(iter(self._handlers)))
             checkpointer.due(trainer.global_step)
         return [is_due, must_stop]
@@ -145,7 +152,7 @@ class TieredCheckpointIO(CheckpointIO):
         if state is None:
             raise _NewRun(f'the run "{run}" has no checkpoint yet')
         checkpoint, self._has_resumed = to_checkpoint(state), True
-        checkpoint["loops"]["fit_loop"][PLACES] = state["resume"]["ranks"]
+        checkpoint["loops"]["fit_loop"][POSITIONS] = state["resume"]["ranks"]
         checkpoint[NAMES] = state["resume"].get(NAMES, [])
         return checkpoint
 
@@ -158,6 +165,7 @@ class TieredCheckpointIO(CheckpointIO):
         self._files.teardown()
 
     def read(self, name: Name) -> dict[str, Any]:
+        """Loads a checkpoint outside a resume, after the last save has been committed."""
         if self._last:
             self._last.committed()
         return load_checkpoint(self.policy, self._resolve(name))
@@ -201,16 +209,19 @@ class TieredCheckpointIO(CheckpointIO):
 
 
 class _Connector(_CheckpointConnector):
-    """Lightning settles on a path before its ranks have met, and then expects a checkpoint there."""
+    """Falls back to a file, or to a fresh start, when the run turns out to be new.
+
+    Lightning chooses a path before its ranks are connected, and then expects a checkpoint there.
+    """
 
     tiers: TieredCheckpointIO
 
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         try:
             super().resume_start(checkpoint_path, weights_only)
-        except _NewRun as news:
+        except _NewRun as new_run:
             file = self.tiers.newest_file()
-            rank_zero_info(f"tierctl: {news}, so it starts from {file or 'the beginning'}")
+            rank_zero_info(f"tierctl: {new_run}, so it starts from {file or 'the beginning'}")
             super().resume_start(file, weights_only)
         finally:
             self.tiers.last_files = set()
@@ -222,16 +233,16 @@ class _Connector(_CheckpointConnector):
 
 
 class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
-    """`ckpt_path="last"` and `load_from_checkpoint` go past the CheckpointIO."""
+    """Serves `ckpt_path="last"` and `load_from_checkpoint`, which bypass the CheckpointIO."""
 
     protocol = "tierctl"
 
     def exists(self, path: str, **_: Any) -> bool:
-        """Only rank 0 can tell, once it loads."""
+        """Always true. Only rank 0 can tell, when it loads the checkpoint."""
         return True
 
     def modified(self, path: str) -> datetime:
-        """So that no last.ckpt wins over the tiers."""
+        """The latest possible time, so that Lightning prefers the tiers to any last.ckpt."""
         return datetime.max.replace(tzinfo=timezone.utc)
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> io.BytesIO:

@@ -9,11 +9,11 @@ from tierctl.engine.state.flatten.names import Members
 from tierctl.errors import Mismatch
 
 NAMES = "optimizer_parameter_names"
-"""The key of what `parameter_names` gave: in the stored "resume", and in the checkpoint that a fit loads."""
+"""The key of the result of `parameter_names`, in the stored "resume" and in a loaded checkpoint."""
 
 
 def parameter_names(module: LightningModule) -> list[list[list[str | None]]]:
-    """For each group of each optimizer. None stands for a parameter that is not the module's."""
+    """The parameters' names in each group of each optimizer. None is a parameter outside the module."""
     names = Members().add(module, "").names_by_id()
     return [
         [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
@@ -34,12 +34,14 @@ def match_by_name(checkpoint: dict[str, Any], module: LightningModule) -> None:
         for names, group, live in groups:
             if not len(names) == len(group["params"]) == len(live["params"]):
                 continue  # torch refuses that.
-            places = {id(parameter): place for place, parameter in enumerate(live["params"])}
-            if strays := [name for name in names if name in ids and ids[name] not in places]:
-                raise _mismatch(f"{strays[0]} is not in the same group of the same optimizer as")
-            found = {places[ids[name]]: index for index, name in enumerate(names) if name in ids}
-            rest = iter(sorted(set(range(len(names))).difference(found.values())))
-            order = [found[place] if place in found else next(rest) for place in range(len(names))]
+            positions = {id(parameter): position for position, parameter in enumerate(live["params"])}
+            if moved := [name for name in names if name in ids and ids[name] not in positions]:
+                raise _mismatch(f"{moved[0]} is not in the same group of the same optimizer as")
+            found = {positions[ids[name]]: index for index, name in enumerate(names) if name in ids}
+            unmatched = iter(sorted(set(range(len(names))).difference(found.values())))
+            order = [
+                found[position] if position in found else next(unmatched) for position in range(len(names))
+            ]
             if order != sorted(order) and isinstance(optimizer, LBFGS):
                 raise _mismatch("LBFGS does not have its parameters in the same order as")
             for key in {"params", "param_names"} & group.keys():

@@ -1,1 +1,1 @@
-"""Rehearses recovery: a timed restore from each tier, and a training script that is stopped and resumed."""
+"""Tests recovery: a timed restore from each tier, or a training script that is stopped and resumed."""

@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
@@ -23,40 +24,45 @@ from tierctl.tiers.format.manifest import File
 
 _CACHED_BLOCKS = 4
 _SLAB = 1 << 20
-"""In elements."""
+"""How many elements are compared at a time."""
 _LARGEST_BYTES = 64 << 20
 
-# The Hugging Face Trainer logs times there, and losses that it averages anew after a resume.
+# The Hugging Face Trainer logs times there, and loss averages that start again after a resume.
 _ALWAYS_SKIPPED = ("trainer.state.log_history", "*trainer_state.json.log_history")
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """With no tolerance, equal means the same bits. A tolerance is for floating-point values only."""
+    """How much two checkpoints may differ. By default, values must have the same bits.
+
+    `rtol` and `atol` apply to floating-point values only. `skip` has patterns of paths that are not compared.
+    """
 
     rtol: float = 0
     atol: float = 0
     skip: tuple[str, ...] = ()
 
     def covers(self, path: str) -> bool:
+        """Whether the value at `path` is to be compared."""
         names = (*self.skip, *_ALWAYS_SKIPPED)
         return not any(path == name or fnmatchcase(f"{path}.", f"{name}[./]*") for name in names)
 
     def allows(self, control: Any, other: Any) -> Any:
-        """For numbers, or elementwise for arrays."""
+        """Whether two numbers are within the tolerance; for arrays, element by element."""
+        is_set = bool(self.rtol or self.atol)
         with np.errstate(all="ignore"):
-            return np.isclose(other, control, self.rtol, self.atol, equal_nan=True) & bool(
-                self.rtol or self.atol
-            )
+            return is_set & np.isclose(other, control, self.rtol, self.atol, equal_nan=True)
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One value that differs between the control and the resumed run."""
+
     step: int
     path: str
     rank: int | None
     index: tuple[int, ...] | None
-    """In the whole tensor, however it was sharded."""
+    """The first element that differs, as an index into the whole tensor, however that was sharded."""
     control: str
     resumed: str
 
@@ -75,26 +81,27 @@ class Elements:
     box: Box
     read: Callable[[int, int], bytes]
     is_replica: bool = False
-    """Whether it lies in another rank's part, and is compared there."""
+    """Whether it is stored in another rank's part, and is compared there."""
 
     @property
     def size(self) -> int:
         return self.box.volume * self.dtype.itemsize
 
     def slab(self, first: int) -> bytes:
+        """The bytes of up to `_SLAB` elements, from the element `first` on."""
         width = self.dtype.itemsize
         return self.read(first * width, min(_SLAB * width, self.size - first * width))
 
     def numbers(self, data: bytes) -> np.ndarray[Any, Any]:
+        """Decodes bytes from `slab` into values that numpy can compare."""
         if isinstance(self.dtype, np.dtype):
             return np.frombuffer(data, self.dtype)
         tensor = torch.frombuffer(bytearray(data), dtype=self.dtype)
         try:
-            wide = torch.complex128 if self.dtype.is_complex else torch.float64
-            return (
-                tensor.to(wide) if self.dtype.is_floating_point or self.dtype.is_complex else tensor
-            ).numpy()
-        except (TypeError, RuntimeError):  # Packed bits, of which torch knows no values.
+            if self.dtype.is_floating_point or self.dtype.is_complex:
+                tensor = tensor.to(torch.complex128 if self.dtype.is_complex else torch.float64)
+            return tensor.numpy()
+        except (TypeError, RuntimeError):  # A packed dtype, which torch cannot convert.
             return np.frombuffer(data, f"u{self.dtype.itemsize}")
 
     def __repr__(self) -> str:
@@ -102,6 +109,8 @@ class Elements:
 
 
 class _Absent:
+    """The value of a key that only the other checkpoint has."""
+
     def __repr__(self) -> str:
         return "absent"
 
@@ -110,16 +119,16 @@ _ABSENT = _Absent()
 
 
 class Values:
-    """What a checkpoint holds, as dicts, lists, plain data and Elements. No class of the user's is needed."""
+    """Presents a checkpoint as dicts, lists, plain data and Elements, without any of the user's classes."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._catalog = ShardIndex(reader)
+        self._index = ShardIndex(reader)
         self._files: dict[str, File] = {}
         self._block = lru_cache(_CACHED_BLOCKS)(self._read_block)
 
     def part(self, rank: int) -> Any:
-        part = self._catalog.read(rank)
+        part = self._index.read(rank)
         return self._value(part.record.tree, part)
 
     def file(self, file: File) -> Elements:
@@ -127,7 +136,7 @@ class Values:
 
     def safetensors(self, name: str) -> dict[str, Elements]:
         source = foreign_weights(self._reader, name.removesuffix(".safetensors"))
-        return {s.name: self._whole(s, source.catalog.file(s.part)) for s in source.table}
+        return {s.name: self._whole(s, source.index.file(s.part)) for s in source.table}
 
     def _value(self, node: Node, part: Part) -> Any:
         if (tag := tag_of(node)) is None:
@@ -154,8 +163,8 @@ class Values:
         box = part.boxes[stored.sharding]
 
         def read(offset: int, size: int) -> bytes:
-            (piece,) = self._catalog.pieces(stored, [(part.number, box)])
-            return self._read(self._catalog.file(piece.part), piece.offset, offset, size)
+            (piece,) = self._index.pieces(stored, [(part.number, box)])
+            return self._read(self._index.file(piece.part), piece.offset, offset, size)
 
         return Elements(stored.dtype, box, read, is_replica=stored.part != part.number)
 
@@ -174,7 +183,7 @@ class Values:
 
 
 def _decoded(kind: str, inner: Any) -> Any:
-    """Any other kind is compared, and shown, in the form in which it is stored."""
+    """Decodes sets, bytes and scalars. Any other kind is compared and shown in its stored form."""
     if kind in ("set", "frozenset"):
         return sorted(inner, key=repr)
     if kind in ("bytes", "bytearray") and isinstance(inner, Elements):
@@ -185,18 +194,20 @@ def _decoded(kind: str, inner: Any) -> Any:
 
 
 class Comparison:
-    def __init__(self, step: int, leeway: Tolerance) -> None:
+    """Compares the values of two checkpoints of one step."""
+
+    def __init__(self, step: int, tolerance: Tolerance) -> None:
         self.count = 0
-        """Of the values that were compared."""
+        """How many values were compared."""
         self._step = step
-        self._leeway = leeway
+        self._tolerance = tolerance
 
     def between(self, control: Any, other: Any, path: str, rank: int | None) -> Iterator[Difference]:
-        """One for each value that differs: for a tensor, that of its first such element."""
-        if path and not self._leeway.covers(path):
+        """Yields a Difference for each value that differs. For a tensor, it names the first such element."""
+        if path and not self._tolerance.covers(path):
             return
         if isinstance(control, bytes) and isinstance(other, bytes):
-            control, other = _opened(control), _opened(other)
+            control, other = _parsed_bytes(control), _parsed_bytes(other)
         if isinstance(control, list) and isinstance(other, list):
             control, other = dict(enumerate(control)), dict(enumerate(other))
         if isinstance(control, dict) and isinstance(other, dict):
@@ -214,11 +225,11 @@ class Comparison:
     def _are_alike(self, control: Any, other: Any) -> bool:
         if type(control) is not type(other):
             return False
-        return repr(control) == repr(other) or (
-            isinstance(control, float) and self._leeway.allows(control, other)
-        )
+        is_close = isinstance(control, float) and self._tolerance.allows(control, other)
+        return is_close or repr(control) == repr(other)
 
     def _first_unequal(self, control: Elements, other: Elements) -> tuple[tuple[int, ...], str, str] | None:
+        """The index and both values of the first element that is outside the tolerance."""
         for first in range(0, 0 if control.is_replica else control.box.volume, _SLAB):
             ours, theirs = control.slab(first), other.slab(first)
             if ours == theirs:
@@ -227,7 +238,7 @@ class Comparison:
             unequal = unequal.reshape(-1, control.dtype.itemsize).any(axis=1)
             expected, found = control.numbers(ours), other.numbers(theirs)
             if expected.dtype.kind in "fc":
-                unequal &= ~self._leeway.allows(expected, found)
+                unequal &= ~self._tolerance.allows(expected, found)
             if unequal[at := int(unequal.argmax())]:
                 within = np.unravel_index(first + at, control.box.size)
                 index = tuple(start + int(n) for start, n in zip(control.box.start, within, strict=True))
@@ -235,13 +246,11 @@ class Comparison:
         return None
 
 
-def _opened(data: bytes) -> Any:
-    """JSON counts as what it holds, so that parts of it can be named and skipped."""
-    try:
-        if data.startswith(b"{"):
+def _parsed_bytes(data: bytes) -> Any:
+    """Parses bytes that hold JSON, so that parts of it can be named and skipped. Others stay bytes."""
+    if data.startswith(b"{"):
+        with suppress(ValueError, RecursionError):
             return json.loads(data)
-    except (ValueError, RecursionError):
-        pass
     return Elements(torch.uint8, Box.whole([len(data)]), lambda offset, size: data[offset : offset + size])
 
 

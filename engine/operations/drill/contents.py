@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from tierctl.engine.operations.drill.compare import Comparison, Difference, Tolerance, Values
@@ -10,13 +9,14 @@ from tierctl.engine.operations.export.foreign import files_of
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, UsageError
 from tierctl.tiers.format.manifest import File
+from tierctl.tiers.util.log import ignoring
 
 _LARGEST_JSON = 64 << 20
 
 
-def differences(control: Reader, other: Reader, leeway: Tolerance) -> list[Difference]:
-    """Each value that differs, in the order in which they were saved."""
-    comparison = Comparison(control.checkpoint.step, leeway)
+def differences(control: Reader, other: Reader, tolerance: Tolerance) -> list[Difference]:
+    """The values that differ, in the order in which they were saved."""
+    comparison = Comparison(control.checkpoint.step, tolerance)
     found = list(_compare(comparison, control, other))
     if not (found or comparison.count):
         raise UsageError(f"step {control.checkpoint.step} has no value to compare that is not skipped")
@@ -24,7 +24,8 @@ def differences(control: Reader, other: Reader, leeway: Tolerance) -> list[Diffe
 
 
 def _compare(comparison: Comparison, control: Reader, other: Reader) -> Iterator[Difference]:
-    ours, theirs, count = Values(control), Values(other), len(control.checkpoint.parts)
+    ours, theirs = Values(control), Values(other)
+    count = len(control.checkpoint.parts)
     if _form(control) != _form(other):
         yield Difference(control.checkpoint.step, "the checkpoint", None, None, _form(control), _form(other))
     elif control.checkpoint.kind == "state":
@@ -33,9 +34,8 @@ def _compare(comparison: Comparison, control: Reader, other: Reader) -> Iterator
     else:
         files, others = files_of(control), files_of(other)
         for name in files | others:
-            yield from comparison.between(
-                _content(ours, files, name), _content(theirs, others, name), "", None
-            )
+            pair = _content(ours, files, name), _content(theirs, others, name)
+            yield from comparison.between(*pair, "", None)
 
 
 def _form(reader: Reader) -> str:
@@ -43,11 +43,11 @@ def _form(reader: Reader) -> str:
 
 
 def _content(values: Values, files: Mapping[str, File], name: str) -> dict[str, Any]:
-    """Under its name. What is of no known format, or not of the one that it claims, is bytes."""
+    """Returns `{name: content}`. A file of an unknown format, or a malformed one, is compared as bytes."""
     if name not in files:
         return {}
     whole = values.file(files[name])
-    with suppress(Error, ValueError, RecursionError):
+    with ignoring(Error, ValueError, RecursionError, doing=f"parsing {name} for a comparison"):
         if name.endswith(".safetensors"):
             return {name: values.safetensors(name)}
         if name.endswith(".json") and whole.size <= _LARGEST_JSON:

@@ -1,9 +1,8 @@
-"""Times a verified restore from each tier by itself, beside a running job if there is one."""
+"""Times a verified restore from each tier separately. A job may be running meanwhile."""
 
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -24,7 +23,7 @@ from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.residency import ResidencyViolation
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each
 
 _MOST_ATTEMPTS = 3
@@ -37,6 +36,8 @@ FAILURES = ("slow", "damaged", "unreachable", "refused", "lost")
 
 @dataclass(frozen=True)
 class Timed:
+    """The result of the timed restore from one tier. The field names are the keys of `drill --json`."""
+
     name: str
     rto: float | None
     result: Result = "ok"
@@ -54,6 +55,7 @@ class Timed:
         return self.result == "ok" or self.result in FAILURES
 
     def failing(self, error: Error) -> "Timed":
+        """This result, changed to the failure that `error` stands for."""
         result: Result = "unreachable"
         if isinstance(error, Corrupt):
             result = "damaged"
@@ -63,9 +65,14 @@ class Timed:
 
 
 def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Timed]:
-    """For "latest", each tier's newest healthy copy on the live line. Results go into the journal."""
+    """Restores `name` from each tier, or from `only` that one, and records the results in the journal.
+
+    For "latest", each tier gives its newest healthy copy on the live line.
+    """
     tiers = list(run.tiers.values()) if only is None else [run.tier(only)]
-    inventory, journal, results = run.list_tiers(), Journal(run), []
+    inventory = run.list_tiers()
+    journal = Journal(run)
+    results = []
     wanted = None if is_latest(name) else run.find(inventory, name)
     lineage = Lineage(inventory)
     if not wanted and (latest := lineage.latest_healthy or lineage.latest):
@@ -77,7 +84,7 @@ def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Ti
         for tier in tiers:
             results.append(timed := _drill(run, inventory, tier, wanted, meter))
             is_newest = not wanted or wanted.id == _newest(inventory, lineage, tier.name)
-            if timed.error or (timed.was_drilled and is_newest):  # An older copy vouches for no newer one.
+            if timed.error or (timed.was_drilled and is_newest):  # An older copy proves too little.
                 journal.record(_as_event(timed))
     finally:
         journal.flush()
@@ -85,6 +92,7 @@ def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Ti
 
 
 def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, meter: Meter) -> Timed:
+    """Drills one tier, and tries again if a running job deletes the copy during the read."""
     blank = Timed(tier.name, run.policy.rto_of(run.policy.tier(tier.name)))
     for _ in range(_MOST_ATTEMPTS):
         if not inventory[tier.name].error:  # The tiers before it may have taken hours.
@@ -94,16 +102,16 @@ def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, 
             return blank.failing(listing.error)
         id = wanted.id if wanted else _newest(inventory, lineage, tier.name)
         if id and id in listing.unreadable:
-            return _about(blank, id, lineage).failing(listing.unreadable[id])
+            return _with_checkpoint(blank, id, lineage).failing(listing.unreadable[id])
         if not id or id not in listing.copies:
             return _without_copy(run, inventory, blank, wanted)
-        with suppress(Missing):
-            return _restore(_about(blank, id, lineage), tier, listing.copies[id], meter)
+        with ignoring(Missing, doing=f'drilling {id} on tier "{tier.name}", which will be listed again'):
+            return _restore(_with_checkpoint(blank, id, lineage), tier, listing.copies[id], meter)
     return replace(blank, result="overtaken", note="the job replaced each copy before it was read to its end")
 
 
 def _newest(inventory: Inventory, lineage: Lineage, tier: str) -> str | None:
-    """One whose manifest cannot be read counts: a restore would have to pass it over."""
+    """The copy to drill. One with an unreadable manifest counts, since a restore would fail on it."""
     listing = inventory[tier]
     ids = [id for id in listing.copies if id in lineage.live]
     ids += [id for id in listing.unreadable if lineage.on_line(layout.parse_id(id)[1])]
@@ -111,7 +119,8 @@ def _newest(inventory: Inventory, lineage: Lineage, tier: str) -> str | None:
     return max(ids, key=lambda id: (id not in diverged, layout.parse_id(id)[1]), default=None)
 
 
-def _about(timed: Timed, id: str, lineage: Lineage) -> Timed:
+def _with_checkpoint(timed: Timed, id: str, lineage: Lineage) -> Timed:
+    """Adds the checkpoint to the result, and how far it is behind the latest."""
     timed = replace(timed, checkpoint=id, step=layout.parse_id(id)[0])
     if not ((checkpoint := lineage.live.get(id)) and (latest := lineage.latest_healthy or lineage.latest)):
         return timed
@@ -120,6 +129,7 @@ def _about(timed: Timed, id: str, lineage: Lineage) -> Timed:
 
 
 def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest | None) -> Timed:
+    """The result for a tier without a copy to drill: it is elsewhere, has lost its copies, or is empty."""
     unseen = out_of_sight(run.policy, inventory)
     if unseen and not unseen.from_inside and timed.name in unseen.tiers:
         return replace(timed, result="elsewhere", note=f"{unseen}; drill there")
@@ -131,7 +141,10 @@ def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest
 
 
 def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
-    """The last copy that the journal puts on the tier. Memory is expected to lose its copies."""
+    """The last copy that the journal shows arriving on the tier, if it is gone without a deletion.
+
+    A memory tier is expected to lose its copies.
+    """
     driver = run.tiers[name].driver
     journal = [] if driver.in_memory else read_journal(run, run.listed(inventory))
     events = [event for event in journal if event.tier == name and not event.error]
@@ -143,13 +156,13 @@ def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
 
 
 def _restore(timed: Timed, tier: Tier, copy: Manifest, meter: Meter) -> Timed:
-    """Raises Missing if the copy was deleted meanwhile."""
+    """Times the read of one copy. Raises Missing if the copy was deleted meanwhile."""
     size = copy.held_bytes or copy.bytes
     timed = replace(timed, note=f"this node's share: {describe_share(copy)}" if copy.is_share else None)
     try:
         if tier.is_frozen(copy.id):
             raise Frozen
-        _evict(tier, copy)
+        _drop_from_cache(tier, copy)
         with meter(f"step {copy.step}: restoring from {tier.name}", size) as progress:
             began = time.perf_counter()
             _read(tier, copy, progress)
@@ -170,7 +183,11 @@ def _restore(timed: Timed, tier: Tier, copy: Manifest, meter: Meter) -> Timed:
 
 
 def _read(tier: Tier, copy: Manifest, progress: Progress | None) -> None:
-    """In memory without a lease or a mapping, either of which would keep the slot from the next save."""
+    """Reads and verifies the whole copy.
+
+    In memory it takes no lease and maps nothing, because either would keep the next save from reusing the
+    slot.
+    """
 
     def spans() -> Iterator[tuple[File, int, int]]:
         for part in copy.held or copy.parts_here:
@@ -186,20 +203,23 @@ def _read(tier: Tier, copy: Manifest, progress: Progress | None) -> None:
         for_each(read, spans(), reader.parallelism)
 
 
-def _evict(tier: Tier, copy: Manifest) -> None:
-    """The driver reads past the page cache, but not small files, and not on every file system."""
+def _drop_from_cache(tier: Tier, copy: Manifest) -> None:
+    """Drops the copy from the page cache, which the driver bypasses only for large files, where it can."""
 
-    def evict(name: str) -> None:
-        with suppress(OSError), open(tier.locate(f"{copy.id}/{name}"), "rb") as file:
+    def drop(name: str) -> None:
+        with (
+            ignoring(OSError, doing=f"uncaching {name}"),
+            open(tier.locate(f"{copy.id}/{name}"), "rb") as file,
+        ):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     if isinstance(tier.driver, PosixDriver) and not tier.driver.in_memory:
         for name in tier.files(copy.id):
-            tier.watchdog.call(partial(evict, name))
+            tier.watchdog.call(partial(drop, name))
 
 
 def _is_gone(tier: Tier, copy: Manifest) -> bool:
-    with suppress(Error):
+    with ignoring(Error, doing=f"checking whether {copy.id} was deleted"):
         return not tier.has(copy.id)
     return False
 

@@ -1,4 +1,7 @@
-"""Shows whether a training script that resumes from each tier goes on as if it had never stopped."""
+"""Checks that a training script which resumes from each tier continues as if it had never stopped.
+
+The script first runs without interruption, as the control. Each resumed run is compared with that.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,9 +10,9 @@ from typing import Literal
 
 from tierctl.engine.operations.drill.compare import Difference, Tolerance
 from tierctl.engine.operations.drill.contents import differences
-from tierctl.engine.operations.drill.notice import Notice
+from tierctl.engine.operations.drill.launcher_guard import LauncherGuard
 from tierctl.engine.operations.drill.scratch import Scratch
-from tierctl.engine.operations.drill.script import Ending, run_script
+from tierctl.engine.operations.drill.script import ScriptResult, run_script
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Error, UsageError
@@ -18,22 +21,27 @@ from tierctl.policies.config.units import format_duration
 from tierctl.tiers.format.manifest import Manifest
 
 Saved = dict[int, Manifest]
+"""The checkpoints that one start of the script has saved, by step."""
 Result = Literal["ok", "differs", "nondeterministic", "not_restored", "failed"]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `tierctl drill -- COMMAND`."""
+
     command: Sequence[str]
     every: int
     compared: int
-    """How many checkpoints after the one that is resumed."""
+    """How many checkpoints after the resumed one are compared."""
     timeout: float
-    leeway: Tolerance
+    tolerance: Tolerance
     allowed_runs: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Resumed:
+    """The result of the resume from one tier. The field names are keys of `drill --json`."""
+
     name: str
     result: Result = "ok"
     difference: Difference | None = None
@@ -44,11 +52,13 @@ class Resumed:
 
 @dataclass
 class Outcome:
+    """The result of the whole check. The field names are keys of `drill --json`."""
+
     resumed_step: int | None = None
     compared_steps: list[int] = field(default_factory=list)
     tiers: list[Resumed] = field(default_factory=list)
     error: str | None = None
-    """Why there is no control."""
+    """Why the control failed, if it did."""
     output: str | None = None
 
     @property
@@ -57,21 +67,27 @@ class Outcome:
 
 
 class _ScriptFailed(Error):
-    def __init__(self, message: str, ending: Ending, result: Result = "failed") -> None:
+    """A start of the script did not save what the check needs."""
+
+    def __init__(self, message: str, ended: ScriptResult, result: Result = "failed") -> None:
         super().__init__(message)
         self.result = result
-        self.output = ending.output
+        self.output = ended.output
 
 
-def rehearse(run: Run, settings: Settings, only: str | None, tell: Callable[[str], None]) -> Outcome:
-    """Of the real run, only the journal changes. `tell` hears of each start of the script."""
+def rehearse(run: Run, settings: Settings, only: str | None, notify: Callable[[str], None]) -> Outcome:
+    """Runs the check in a scratch run. Of the real run, only the journal changes.
+
+    `notify` gets a message before each start of the script.
+    """
     tiers = list(run.tiers) if only is None else [run.tier(only).name]
-    outcome, began = Outcome(), time.monotonic()
+    outcome = Outcome()
+    began = time.monotonic()
     try:
         with Scratch(run.policy, settings.every) as scratch:
-            rehearsal = _Rehearsal(run, scratch, settings, tell)
-            outcome.resumed_step, *outcome.compared_steps = rehearsal.make_control()
-            outcome.tiers = [rehearsal.resume_from(tier) for tier in tiers]
+            check = _ResumeCheck(run, scratch, settings, notify)
+            outcome.resumed_step, *outcome.compared_steps = check.make_control()
+            outcome.tiers = [check.resume_from(tier) for tier in tiers]
     except UsageError:
         raise
     except Error as error:
@@ -85,34 +101,37 @@ def rehearse(run: Run, settings: Settings, only: str | None, tell: Callable[[str
     return outcome
 
 
-class _Rehearsal:
-    """Each resume starts from the control's own checkpoint, so a script need not seed its start."""
+class _ResumeCheck:
+    """Runs the control and the resumes.
 
-    def __init__(self, run: Run, scratch: Scratch, settings: Settings, tell: Callable[[str], None]) -> None:
+    Each resume starts from the control's own checkpoint, so the script need not seed its initial state.
+    """
+
+    def __init__(self, run: Run, scratch: Scratch, settings: Settings, notify: Callable[[str], None]) -> None:
         self._real_home = run.home
         self._scratch = scratch
         self._settings = settings
-        self._tell = tell
-        self._diversion = DrillOverride(
-            run=run.policy.run, scratch=scratch.policy, allowed=settings.allowed_runs
-        )
+        self._notify = notify
+        allowed = settings.allowed_runs
+        self._override = DrillOverride(run=run.policy.run, scratch=scratch.policy, allowed=allowed)
         self._control: Saved = {}
         self._noise: set[str] | None = None
 
     def make_control(self) -> list[int]:
-        """Returns its steps. The script runs on to one more, since it may save a step twice."""
-        self._tell("running the control")
+        """Runs the control, and returns its steps. It waits for one more, since a step may be saved twice."""
+        self._notify("running the control")
         count = 1 + self._settings.compared
-        saved, ending = self._start("the control", lambda saved: len(saved) > count)
+        saved, ended = self._start("the control", lambda saved: len(saved) > count)
         if len(saved) < 2:
-            raise _ScriptFailed(_why_too_few(saved), ending)
+            raise _ScriptFailed(_why_too_few(saved), ended)
         self._control = dict(list(saved.items())[:count])
-        self._scratch.shelve(self._control.values())
+        self._scratch.store_controls(self._control.values())
         return list(self._control)
 
     def resume_from(self, tier: str) -> Resumed:
+        """Resumes the control's first checkpoint from `tier`, and compares the later ones."""
         first, *later = self._control
-        self._tell(f"resuming step {first} from {tier}")
+        self._notify(f"resuming step {first} from {tier}")
         what = f'the resume of step {first} from tier "{tier}"'
         try:
             self._scratch.leave_only(self._control[first], tier)
@@ -127,7 +146,7 @@ class _Rehearsal:
             return Resumed(tier, "failed", error=f"{what} failed: {error}")
 
     def _diagnose(self, resumed: Resumed, what: str, found: list[Difference]) -> Resumed:
-        """A value that differs between two uninterrupted starts says nothing about the resume."""
+        """Tells a wrong resume from noise: a value that differs between two controls proves nothing."""
         try:
             noise = self._noisy_paths()
         except _ScriptFailed as error:
@@ -135,7 +154,7 @@ class _Rehearsal:
             return replace(resumed, result="differs", difference=found[0], error=message, output=error.output)
         if wrong := [difference for difference in found if difference.path not in noise]:
             message = (
-                f"{what} is wrong: {wrong[0]}{_others(wrong)}. Two uninterrupted starts agree on this, so "
+                f"{what} is wrong: {wrong[0]}{_others(wrong)}. Two uninterrupted starts match here, so "
                 "something that training depends on, such as the data position, is not saved or not restored"
             )
             return replace(resumed, result="differs", difference=wrong[0], error=message)
@@ -146,8 +165,9 @@ class _Rehearsal:
         return replace(resumed, result="nondeterministic", difference=found[0], error=message)
 
     def _noisy_paths(self) -> set[str]:
+        """The paths at which a second control differs from the first."""
         if self._noise is None:
-            self._tell("running a second control, to see whether the script is deterministic")
+            self._notify("running a second control, to see whether the script is deterministic")
             self._scratch.wipe()
             saved = self._start_as_far_as_control("the second control", None)
             self._noise = {d.path for step in list(self._control)[1:] for d in self._differences(saved[step])}
@@ -155,59 +175,58 @@ class _Rehearsal:
 
     def _differences(self, checkpoint: Manifest) -> list[Difference]:
         with (
-            self._scratch.reading_shelved(self._control[checkpoint.step]) as control,
-            self._scratch.reading(checkpoint) as other,
+            self._scratch.read_control(self._control[checkpoint.step]) as control,
+            self._scratch.read(checkpoint) as other,
         ):
-            return differences(control, other, self._settings.leeway)
+            return differences(control, other, self._settings.tolerance)
 
     def _start_as_far_as_control(self, what: str, resumed: Manifest | None) -> Saved:
         later = list(self._control)[1:]
-        saved, ending = self._start(what, lambda saved: max(saved, default=0) > later[-1], resumed)
+        saved, ended = self._start(what, lambda saved: max(saved, default=0) > later[-1], resumed)
         if not saved.keys() >= {*later}:
             raise _ScriptFailed(
                 f"{what} saved {_steps(list(saved))}, where the control saved {_steps(later)}; the script "
                 "must go on after the restored step, and save by ckpt.due(step) or by steps of its own",
-                ending,
+                ended,
             )
         return saved
 
     def _start(
         self, what: str, is_enough: Callable[[Saved], bool], resumed: Manifest | None = None
-    ) -> tuple[Saved, Ending]:
+    ) -> tuple[Saved, ScriptResult]:
+        """Runs the script until `is_enough` holds for what it has saved. Raises _ScriptFailed."""
         scratch, timeout = self._scratch, self._settings.timeout
 
         def has_enough() -> bool:
             if saved := scratch.saved(resumed):
-                notice.withdraw()
+                guard.release()
             return is_enough(saved)
 
-        with Notice(self._real_home) as notice:
+        with LauncherGuard(self._real_home) as guard:
             if self._control:  # The control has shown that this command reaches the scratch run.
-                notice.withdraw()
-            ending = run_script(self._settings.command, self._diversion, has_enough, timeout, notice)
+                guard.release()
+            ended = run_script(self._settings.command, self._override, has_enough, timeout, guard)
             saved = scratch.saved(resumed)
-            if not saved and (ending.lost_variable or notice.launcher):
-                if not ending.status and not ending.lost_variable:
-                    notice.outlast()
-                raise _ScriptFailed(f"{what} saved nothing: {_why_outside(notice.launcher)}", ending)
+            if not saved and (ended.lost_variable or guard.launcher):
+                if not ended.status and not ended.lost_variable:
+                    guard.extend()
+                raise _ScriptFailed(f"{what} saved nothing: {_why_outside(guard.launcher)}", ended)
         so_far = f"having saved {_steps(list(saved))}"
-        if resumed and ending.started_over:
+        if resumed and ended.started_over:
             advice = "the script started over; it must call restore before it trains"
-            raise _ScriptFailed(f"{what} never happened: {advice}", ending, "not_restored")
-        if ending.is_late:
-            advice = "raise --timeout, or have it save sooner"
-            raise _ScriptFailed(
-                f"{what} was stopped after {format_duration(timeout)}, {so_far}; {advice}", ending
-            )
-        if ending.status and not is_enough(saved):
-            advice = "; a drill needs room for about eight checkpoints, whatever keep says" * (
-                "is full" in ending.output
-            )
-            raise _ScriptFailed(f"{what} ended with status {ending.status}, {so_far}{advice}", ending)
-        return saved, ending
+            raise _ScriptFailed(f"{what} never happened: {advice}", ended, "not_restored")
+        if ended.is_late:
+            stopped = f"{what} was stopped after {format_duration(timeout)}, {so_far}"
+            raise _ScriptFailed(f"{stopped}; raise --timeout, or have it save sooner", ended)
+        if ended.status and not is_enough(saved):
+            if "is full" in ended.output:
+                so_far += "; a drill needs room for about eight checkpoints, whatever keep says"
+            raise _ScriptFailed(f"{what} ended with status {ended.status}, {so_far}", ended)
+        return saved, ended
 
 
 def _why_outside(launcher: str | None) -> str:
+    """Explains a script that ran outside the drill, because of a launcher or a cleared environment."""
     if launcher:
         return (
             f"the command runs {launcher}, and what that starts is outside the drill, so no job was let into "
@@ -234,7 +253,7 @@ def _steps(steps: list[int]) -> str:
 
 
 def _others(found: list[Difference]) -> str:
-    """By their top keys, where a data loader or a generator stands out beside the weights that it moved."""
+    """Summarises the further differences by top-level key, where a data loader or a generator stands out."""
     paths = [*dict.fromkeys(difference.path for difference in found)][1:]
     keys = ", ".join([*dict.fromkeys(path.partition(".")[0] for path in paths)][:8])
     return f" (and {len(paths)} more, in {keys})" if paths else ""

@@ -1,7 +1,6 @@
-"""The scratch run: a policy's tiers under another run's name, and all that a drill does to them."""
+"""The scratch run of a drill: the policy's tiers under a temporary run name."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,21 +15,22 @@ from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.format.leases import is_running, this_process
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each
 
-_PREFIX, _CONTROL = "tierctl-drill-", ".control"
+_PREFIX = "tierctl-drill-"
+_CONTROL = ".control"
 _ALL_THAT_FIT = 1000
 
 
 def scratch_policy(policy: Policy, run: str, every: int) -> Policy:
-    """It saves by steps and loses no checkpoint, so that two starts of a script can be compared."""
+    """The policy for the script. It saves by steps and deletes nothing, so that starts can be compared."""
     data = policy.as_data()
-    keeper = _keeper(policy)
+    complete = _complete_tier(policy)
     for tier, entry in zip(policy.tiers, data["tiers"], strict=True):
         entry.pop("every", None)
         entry.pop("keep", None)
-        if tier.name == keeper:
+        if tier.name == complete:
             entry |= {"keep": {"last": _ALL_THAT_FIT}} if tier.is_memory else {"promote": "auto"}
         if tier.driver_type(tier.path, tier.driver_options).minimum_storage:
             entry.pop("storage_class", None)  # It would be billed for months, and might need a thaw.
@@ -38,91 +38,94 @@ def scratch_policy(policy: Policy, run: str, every: int) -> Policy:
     return Policy.model_validate(data | {"run": run, "save": save | {"every": f"{every} steps"}})
 
 
-def _keeper(policy: Policy) -> str:
-    """The tier that takes every checkpoint."""
+def _complete_tier(policy: Policy) -> str:
+    """The tier that takes every checkpoint: the first on disk, or else the memory tier."""
     return min(policy.training_tiers, key=lambda tier: tier.is_memory).name
 
 
 class Scratch:
-    """Use it in a `with` block, after which nothing of it is left."""
+    """Manages the scratch run. Use it in a `with` block, at whose end all its data is deleted."""
 
     def __init__(self, real: Policy, every: int) -> None:
         self.policy = scratch_policy(real, _PREFIX + this_process(), every)
         self._run = Run(self.policy)
-        self._watched = Run(self.policy, training=True)
-        self._shelf = self._tiers_of(self.policy.run + _CONTROL)[_keeper(real)]
-        """Holds the control's checkpoints, where the script does not look."""
+        self._training_run = Run(self.policy, training=True)
+        self._controls = self._tiers_of(self.policy.run + _CONTROL)[_complete_tier(real)]
+        """Holds the control's checkpoints, under a run name that the script does not see."""
         self.outages: dict[str, Error] = {}
 
     def __enter__(self) -> "Scratch":
         listings = self._run.list_tiers().listings
         self.outages = {name: listing.error for name, listing in listings.items() if listing.error}
-        for name in self._watched.tiers:
+        for name in self._training_run.tiers:
             if name in self.outages:
                 raise self.outages[name]
-        for run in self._abandoned() | {self._shelf.run}:
-            for tier in self._in_reach(self._tiers_of(run).values()):
-                with suppress(TierError):  # It may be another user's.
+        for run in self._abandoned() | {self._controls.run}:
+            for tier in self._reachable(self._tiers_of(run).values()):
+                with ignoring(TierError, doing=f"deleting the old drill {run}"):  # It may be another user's.
                     _erase(tier)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for tier in [*self._in_reach(self._run.tiers.values()), self._shelf]:
+        for tier in [*self._reachable(self._run.tiers.values()), self._controls]:
             try:
                 _erase(tier)
             except TierError as error:
                 log.warning("%s; the drill's data is left in %s", error, tier.describe(""))
 
-    def saved(self, after: Manifest | None = None) -> dict[int, Manifest]:
-        """The last form of each step that the script has saved, in order; `after` it found that one."""
-        inventory = self._watched.list_tiers()
+    def saved(self, resumed: Manifest | None = None) -> dict[int, Manifest]:
+        """The last save of each step by the script, in order, without the checkpoint that it `resumed`."""
+        inventory = self._training_run.list_tiers()
         if inventory.shares:
             raise UsageError(
                 "the script runs on several nodes, and a drill can stop and clean up only this one; end it "
                 f'there, remove the run "{self.policy.run}" from their tiers, and drill on one node'
             )
-        return {c.step: c for c in Lineage(inventory).live.values() if not after or c.id != after.id}
+        return {c.step: c for c in Lineage(inventory).live.values() if not resumed or c.id != resumed.id}
 
-    def shelve(self, checkpoints: Iterable[Manifest]) -> None:
+    def store_controls(self, checkpoints: Iterable[Manifest]) -> None:
+        """Copies the control's checkpoints to where the script cannot see or delete them."""
         for checkpoint in checkpoints:
-            with self.reading(checkpoint) as reader:
-                transfer(reader, self._shelf, RateLimiter())
+            with self.read(checkpoint) as reader:
+                transfer(reader, self._controls, RateLimiter())
 
     def wipe(self) -> None:
-        for tier in self._in_reach(self._run.tiers.values()):
+        for tier in self._reachable(self._run.tiers.values()):
             _erase(tier)
 
-    def leave_only(self, shelved: Manifest, tier: str) -> None:
-        """As if all other tiers were lost. From one that training cannot reach, an operator fetches it."""
+    def leave_only(self, control: Manifest, tier: str) -> None:
+        """Leaves one checkpoint of the control on `tier`, as if all other tiers were lost.
+
+        If training cannot reach that tier, the checkpoint is promoted to the home tier, as a user would do.
+        """
         if tier in self.outages:
             raise self.outages[tier]
         self.wipe()
-        with self.reading_shelved(shelved) as reader:
+        with self.read_control(control) as reader:
             transfer(reader, self._run.tiers[tier], RateLimiter())
         if not self.policy.tier(tier).training_access:
-            with CommandContext(self._run) as operator:
-                promote(operator, shelved, self.policy.home.name, tier)
+            with CommandContext(self._run) as context:
+                promote(context, control, self.policy.home.name, tier)
 
-    @contextmanager
-    def reading(self, checkpoint: Manifest) -> Iterator[Reader]:
-        tiers = self._watched.sources(self._watched.list_tiers(), checkpoint)
-        with Reader(checkpoint.as_saved(), tiers) as reader:
-            yield reader
+    def read(self, checkpoint: Manifest) -> Reader:
+        return Reader(
+            checkpoint.as_saved(), self._training_run.sources(self._training_run.list_tiers(), checkpoint)
+        )
 
-    def reading_shelved(self, checkpoint: Manifest) -> Reader:
-        return Reader(checkpoint.as_saved(), [self._shelf])
+    def read_control(self, checkpoint: Manifest) -> Reader:
+        return Reader(checkpoint.as_saved(), [self._controls])
 
     def _tiers_of(self, run: str) -> dict[str, Tier]:
         return Run(self.policy.model_copy(update={"run": run})).tiers
 
-    def _in_reach(self, tiers: Iterable[Tier]) -> list[Tier]:
+    def _reachable(self, tiers: Iterable[Tier]) -> list[Tier]:
         return [tier for tier in tiers if tier.name not in self.outages]
 
     def _abandoned(self) -> set[str]:
         """The runs of drills that were killed on this machine, one of which may have had this process id."""
         names = {self.policy.run}
-        for tier in self._in_reach(self._run.tiers.values()):
-            with suppress(TierError):
+        for tier in self._reachable(self._run.tiers.values()):
+            with ignoring(TierError, doing=f'looking for old drills on tier "{tier.name}"'):
                 found = (entry.name for entry in tier.watchdog.call(partial(tier.driver.list, "")))
                 names |= set(filter(_is_abandoned, found))
         return names
@@ -133,7 +136,7 @@ def _is_abandoned(run: str) -> bool:
 
 
 def _erase(tier: Tier) -> None:
-    """The run's whole folder. Links are removed, not followed."""
+    """Deletes the run's whole folder on the tier. Links are removed, not followed."""
 
     def files(folder: str) -> Iterator[str]:
         for entry in tier.list_folder(folder):

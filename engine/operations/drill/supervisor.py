@@ -1,7 +1,8 @@
-"""A program that runs a command, and kills all that it started once it ends or stdin closes.
+"""A program that runs a command, and kills all of its processes once it ends or stdin closes.
 
-torchrun's workers and the mover have sessions of their own, so no process group holds them. As their
-subreaper, this process inherits each when its parent dies. Its stdin closes however the drill ends.
+torchrun's workers and the mover have sessions of their own, so no process group holds them all. This process
+is their subreaper, and inherits each one when its parent dies. Its stdin closes however the drill ends.
+
 It is run as a file, and uses only the standard library.
 """
 
@@ -19,15 +20,12 @@ _CANNOT_START = 127
 
 
 def _parents() -> dict[int, int]:
+    """The parent of every process, by process id."""
     found = {}
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
             found[int(pid)] = int(stat.read().rpartition(b")")[2].split()[1])
     return found
-
-
-def _children() -> list[int]:
-    return [pid for pid, parent in _parents().items() if parent == os.getpid()]
 
 
 def descendants(ancestor: int) -> set[int]:
@@ -38,8 +36,8 @@ def descendants(ancestor: int) -> set[int]:
 
 
 def _kill_descendants() -> None:
-    """With SIGKILL, as a crash would: a script's answer to SIGTERM may be to requeue its job."""
-    while children := _children():
+    """Kills with SIGKILL, as a crash would, because a script may answer SIGTERM by requeueing its job."""
+    while children := [pid for pid, parent in _parents().items() if parent == os.getpid()]:
         for pid in children:
             with suppress(PermissionError):
                 os.kill(pid, signal.SIGKILL)
@@ -47,7 +45,7 @@ def _kill_descendants() -> None:
 
 
 def main(name: str, limit: str, value: str, *command: str) -> int:
-    """Takes the process name and sets the resource limit by which its descendants know of the drill."""
+    """Runs the command, with the process name and resource limit by which descendants detect the drill."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), *map(ctypes.c_ulong, (0, 0, 0)))
     with suppress(OSError, ValueError):
         resource.setrlimit(int(limit), (int(value), resource.getrlimit(int(limit))[1]))

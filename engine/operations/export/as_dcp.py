@@ -1,12 +1,11 @@
-"""Writes a folder for torch.distributed.checkpoint, through torch's own planner and writer.
+"""Writes a folder for torch.distributed.checkpoint (DCP), through torch's own planner and writer.
 
-That writer holds all of a file's tensors until the file is complete. So each batch is handed to it as
-if it were one rank's state, and becomes one file.
+That writer holds all of a file's tensors in memory until the file is complete. So each batch is passed to it
+as if it were one rank's state, and becomes one file.
 """
 
 import gc
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from tierctl.engine.operations.export.source import Source
 from tierctl.engine.storage.transfer import Progress
 
 _SAVE_LEAVES_CYCLES = torch.__version__ < "2.13"
-"""Garbage from `torch.save` holds on to the tensors in 2.6, and does not in 2.13."""
+"""Whether `torch.save` leaves reference cycles that hold the tensors. It does in 2.6, but not in 2.13."""
 
 
 def file_names(items: Sequence[Item]) -> list[str]:
@@ -34,7 +33,8 @@ def write(
     *,
     bare: bool,
 ) -> None:
-    # It takes seconds to import, which an export of safetensors is spared.
+    """Writes the tensors `items` and the other `values`. With `bare`, names lose their wrapper prefixes."""
+    # DCP takes seconds to import, and an export of safetensors does not need it.
     from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.planner import SavePlan
@@ -51,37 +51,29 @@ def write(
         named = {item.name: tensor for item, tensor in zip(groups[number], tensors, strict=True)}
         return named if number else named | others
 
-    def outline(number: int) -> SavePlan:
-        stand_ins = [
-            torch.empty(item.stored.shape, dtype=item.dtype, device="meta") for item in groups[number]
-        ]
-        return planner_of(state_of(number, stand_ins)).create_local_plan()
+    def plan_of(number: int) -> SavePlan:
+        placeholders = [torch.empty(i.stored.shape, dtype=i.dtype, device="meta") for i in groups[number]]
+        return planner_of(state_of(number, placeholders)).create_local_plan()
 
     def write_file(number: int, plan: SavePlan) -> Any:
         if _SAVE_LEAVES_CYCLES:
             gc.collect()
         planner = planner_of(state_of(number, fetch(source, groups[number])))
-        written = _with_os_errors(partial(writer.write_data, plan, planner)).wait()
+        try:
+            written = writer.write_data(plan, planner).wait()
+        except RuntimeError as error:  # `torch.save` hides a full disk behind an error of its own.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
         progress(sum(item.size for item in groups[number]))
         return written
 
     groups = batches(items) or [[]]
     others = {dotted(path_of(leaf)): source.value(leaf.node, dotted(leaf.saved)) for leaf in values}
-    plans, metadata = planner_of({}).create_global_plan(list(map(outline, range(len(groups)))))
+    plans, metadata = planner_of({}).create_global_plan(list(map(plan_of, range(len(groups)))))
     leaves = [*(item.leaf for item in items), *values]
     metadata.planner_data = {dotted(path): path for path in map(path_of, leaves)}
     writer = FileSystemWriter(folder, sync_files=True, per_thread_copy_ahead=0)
     writer.set_up_storage_writer(is_coordinator=True)
-    writer.finish(
-        metadata, [write_file(*numbered) for numbered in enumerate(writer.prepare_global_plan(plans))]
-    )
-
-
-def _with_os_errors(call: Callable[[], Any]) -> Any:
-    """`torch.save` hides a full disk behind an error of its own."""
-    try:
-        return call()
-    except RuntimeError as error:
-        if isinstance(error.__context__, OSError):
-            raise error.__context__ from None
-        raise
+    plans = writer.prepare_global_plan(plans)
+    writer.finish(metadata, [write_file(number, plan) for number, plan in enumerate(plans)])

@@ -1,6 +1,6 @@
 """Writes tensors as safetensors files, under the names that Hugging Face's loaders look for.
 
-The safetensors library wants all of a file's tensors in memory at once, so this streams them itself.
+The safetensors library needs all of a file's tensors in memory at once, so this module streams them itself.
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import BinaryIO
 import torch
 
 from tierctl.engine.operations.export.destination import INDEX
-from tierctl.engine.operations.export.items import Item, batches, fetch, runs
+from tierctl.engine.operations.export.items import Item, batches, fetch, split_by_size
 from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.snapshot.file_layout import Layout, Outline
 from tierctl.engine.storage.transfer import Progress
@@ -25,33 +25,34 @@ def file_names(items: Sequence[Item], shard_size: int) -> list[str]:
 
 
 def write(source: Source, items: Sequence[Item], shard_size: int, folder: Path, progress: Progress) -> None:
+    """Writes the files, of at most `shard_size` bytes each, and an index if there are several."""
     shards = _shards(items, shard_size)
     for name, shard in shards.items():
         names, dtypes = [item.name for item in shard], [item.dtype for item in shard]
-        layout = Layout(
-            Outline(names, dtypes, [item.stored.shape for item in shard], [None] * len(shard), {})
-        )
+        shapes = [item.stored.shape for item in shard]
+        layout = Layout(Outline(names, dtypes, shapes, [None] * len(shard), {}))
         with _synced(folder / name) as file:
             file.write(layout.header)
             for batch in batches([shard[index] for index in layout.order]):
                 _append(source, batch, file)
                 progress(sum(item.size for item in batch))
     if len(shards) > 1:
-        places = {item.name: name for name, shard in shards.items() for item in shard}
-        index = {"metadata": {"total_size": sum(item.size for item in items)}, "weight_map": places}
+        weight_map = {item.name: name for name, shard in shards.items() for item in shard}
+        index = {"metadata": {"total_size": sum(item.size for item in items)}, "weight_map": weight_map}
         with _synced(folder / INDEX) as file:
             file.write(json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
 
 
 def _shards(items: Sequence[Item], shard_size: int) -> dict[str, Sequence[Item]]:
-    shards = [items[run] for run in runs([item.size for item in items], shard_size)]
+    """The items of each file, by file name."""
+    shards = [items[span] for span in split_by_size([item.size for item in items], shard_size)]
     if len(shards) == 1:
         return {"model.safetensors": items}
     return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
 def _append(source: Source, batch: Sequence[Item], file: BinaryIO) -> None:
-    """A function of its own, so that one batch is freed before the next is read."""
+    """Writes one batch. As a separate function, it frees the batch before the next is read."""
     for tensor in fetch(source, batch):
         if tensor.numel():
             file.write(tensor.view(-1).view(torch.uint8).numpy().data)
@@ -59,6 +60,7 @@ def _append(source: Source, batch: Sequence[Item], file: BinaryIO) -> None:
 
 @contextmanager
 def _synced(path: Path) -> Iterator[BinaryIO]:
+    """Creates a file, and syncs it to disk at the end of the block."""
     with open(path, "xb") as file:
         yield file
         file.flush()

@@ -1,4 +1,4 @@
-"""The folder that an export goes to, which may hold a config and a tokenizer already."""
+"""Checks and fills the folder that an export goes to, which may already hold a config and a tokenizer."""
 
 import os
 import re
@@ -12,10 +12,12 @@ from tierctl.tiers.drivers.posix import sync_folder
 
 INDEX = "model.safetensors.index.json"
 _READ_FIRST = (INDEX, ".metadata")
+"""The files that a loader opens first. They are moved into place last."""
 _EXPORTED = re.compile(r"model(-[0-9]+-of-[0-9]+)?\.safetensors(\.index\.json)?|\.metadata|.*\.distcp")
 
 
 def require_no_export(folder: Path) -> None:
+    """Refuses a folder that already holds the files of an export."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder")
     if folder.is_dir() and (found := sorted(filter(_EXPORTED.fullmatch, os.listdir(folder)))):
@@ -27,7 +29,7 @@ def require_no_export(folder: Path) -> None:
 
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder for synced files. They show in `folder` if the block ends well."""
+    """Yields a hidden folder for synced files, which are moved into `folder` if the block succeeds."""
     with staging_in(folder, must_clear=False) as staging:
         yield staging
         require_no_export(folder)

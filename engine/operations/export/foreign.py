@@ -1,4 +1,7 @@
-"""Finds the tensors in the safetensors files of another tool's folder. Its pickles stay unread."""
+"""Finds the tensors in the safetensors files of a checkpoint that is another tool's folder.
+
+Pickle files in the folder are never read.
+"""
 
 import json
 import math
@@ -26,7 +29,7 @@ _DTYPES = {code: name for name, code in SAFETENSORS_DTYPES.items()}
 
 
 class _Files(ShardIndex):
-    """Each file stands where a saved state has a part."""
+    """A ShardIndex in which each safetensors file takes the place of a rank's part."""
 
     def __init__(self, reader: Reader, files: Sequence[File]) -> None:
         super().__init__(reader)
@@ -37,7 +40,7 @@ class _Files(ShardIndex):
 
 
 def files_of(reader: Reader) -> dict[str, File]:
-    """By the names that they had in the folder."""
+    """The checkpoint's files, by the names that they had in the folder."""
     return {f.name.removeprefix(f"{layout.FILES}/"): f for record in reader.records() for f in record.files}
 
 
@@ -67,6 +70,7 @@ def foreign_weights(reader: Reader, key: str) -> Source:
 
 
 def _no_weights(reader: Reader, key: str, names: list[str]) -> UsageError:
+    """The error for a `key` that names no safetensors file, with the keys that would work."""
     indexed = [name.removesuffix(_INDEX) for name in names if name.endswith(_INDEX)]
     shards = tuple(f"{name}-" for name in indexed)
     single = [n.removesuffix(_SINGLE) for n in names if n.endswith(_SINGLE) and not n.startswith(shards)]
@@ -79,12 +83,14 @@ def _no_weights(reader: Reader, key: str, names: list[str]) -> UsageError:
 
 
 def _read_index(reader: Reader, file: File, folder: str) -> dict[str, str]:
+    """Returns the file of each tensor, from a safetensors index."""
     with _parsing(reader, file):
-        places = json.loads(_start_of(reader, file, file.size))["weight_map"]
-        return {name: posixpath.join(folder, shard) for name, shard in places.items()}
+        weight_map = json.loads(_start_of(reader, file, file.size))["weight_map"]
+        return {name: posixpath.join(folder, shard) for name, shard in weight_map.items()}
 
 
 def _read_header(reader: Reader, file: File, number: int) -> list[Stored]:
+    """Returns the tensors in a safetensors file, which is part `number`, in the order of their offsets."""
     table = []
     with _parsing(reader, file):
         start = 8 + int.from_bytes(_start_of(reader, file, 8), "little")
@@ -104,6 +110,7 @@ def _read_header(reader: Reader, file: File, number: int) -> list[Stored]:
 
 
 def _start_of(reader: Reader, file: File, size: int) -> bytes:
+    """Reads the first `size` bytes of a file."""
     if size > min(file.size, _LARGEST_JSON):
         raise ValueError("it is cut short, or of another format")
     spans = reader.spans(0, min(file.size, chunk_count(size) * CHUNK))
@@ -112,7 +119,7 @@ def _start_of(reader: Reader, file: File, size: int) -> bytes:
 
 @contextmanager
 def _parsing(reader: Reader, file: File) -> Iterator[None]:
-    """The bytes match their checksums, so the file was like this when it was saved."""
+    """Reports a malformed file. It matches its checksums, so it was malformed when it was saved."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""What an export writes, and how its tensors are read and cast a few at a time."""
+"""The tensors of an export, and how they are read and cast in batches."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,13 +14,13 @@ from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.errors import Refused
 
 _SMALLEST_BATCH = 32 << 20
-"""Each batch reads whole chunks from each part, so much smaller ones would read a lot twice."""
+"""In bytes. A batch reads whole chunks from each part, so smaller batches would read much twice."""
 _SLAB = 1 << 20
-"""In elements."""
+"""How many elements are checked for their range at a time."""
 
 
 class Item(NamedTuple):
-    """One tensor under one name."""
+    """One tensor to export, with the name and the dtype that it gets."""
 
     name: str
     leaf: Leaf
@@ -32,8 +32,8 @@ class Item(NamedTuple):
         return math.prod(self.stored.shape) * self.dtype.itemsize
 
 
-def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
-    """Cuts a list into runs of at most `limit` bytes. A larger item is a run of its own."""
+def split_by_size(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Splits a list into slices of at most `limit` bytes. A larger item gets a slice of its own."""
     start = total = 0
     for index, size in enumerate(sizes):
         if total + size > limit and index > start:
@@ -45,12 +45,13 @@ def runs(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def batches(items: Sequence[Item]) -> list[Sequence[Item]]:
-    """Each needs no more memory than the largest tensor does."""
+    """Splits the items into batches that each need no more memory than the largest tensor."""
     sizes = [max(item.size, item.stored.size) for item in items]
-    return [items[run] for run in runs(sizes, max([_SMALLEST_BATCH, *sizes]))]
+    return [items[span] for span in split_by_size(sizes, max([_SMALLEST_BATCH, *sizes]))]
 
 
 def fetch(source: Source, batch: Sequence[Item]) -> list[Tensor]:
+    """Reads the tensors of a batch, and casts them."""
     tensors = source.tensors([item.stored for item in batch])
     for index, item in enumerate(batch):
         if item.dtype != item.stored.dtype:
@@ -60,16 +61,16 @@ def fetch(source: Source, batch: Sequence[Item]) -> list[Tensor]:
 
 
 def _require_range(tensor: Tensor, item: Item) -> None:
-    """Infinities and NaNs that were saved pass, where the dtype has them."""
-    most = torch.finfo(item.dtype).max
-    if torch.finfo(tensor.dtype).max <= most or not tensor.numel():
+    """Refuses a cast that would overflow. Saved NaNs pass, and infinities if the dtype has them."""
+    limit = torch.finfo(item.dtype).max
+    if torch.finfo(tensor.dtype).max <= limit or not tensor.numel():
         return
     has_infinity = torch.tensor(math.inf).to(item.dtype).item() == math.inf
     for slab in tensor.view(-1).split(_SLAB):
         magnitudes = (slab.float() if slab.itemsize == 1 else slab).abs()
         largest = magnitudes.nan_to_num_(nan=0, posinf=0 if has_infinity else math.inf).max().item()
-        if largest > most:
+        if largest > limit:
             raise Refused(
                 f"{item.name} has a value of magnitude {largest:.6g}, and {dtype_name(item.dtype)} ends at "
-                f"{most:.6g}; choose a --dtype with more range, or none"
+                f"{limit:.6g}; choose a --dtype with more range, or none"
             )

@@ -1,4 +1,4 @@
-"""Flattens a saved tree into leaves with dotted paths, and picks those of one key."""
+"""Flattens a saved tree into leaves with dotted paths, and selects the leaves under one key."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
@@ -13,20 +13,22 @@ _DICT_LIKE = ("counter", "defaultdict")
 _MOST_LISTED = 40
 
 Path = tuple[str | int, ...]
-"""The keys and positions that lead to a value. A module's key has dots of its own."""
+"""The keys and list positions that lead to a value. A module's key may itself contain dots."""
 
 
 class Leaf(NamedTuple):
+    """One value of the saved tree, with its path."""
+
     node: Node
     saved: Path
     added: tuple[int, ...]
-    """The positions, among the words of the dotted path, of those that wrappers added."""
+    """The positions of the words that wrappers such as DDP added to the dotted path."""
     differed: str | None
-    """The path, at or above it, at which the ranks differed."""
+    """The path, at or above this leaf, at which the ranks had different values."""
 
     @property
     def bare(self) -> Path:
-        """Without what wrappers added."""
+        """The path without the words that wrappers added."""
         positions = count()
 
         def strip(key: str | int) -> str | int:
@@ -35,11 +37,12 @@ class Leaf(NamedTuple):
 
         return tuple(map(strip, self.saved)) if self.added else self.saved
 
-    def lies_in(self, key: str) -> bool:
+    def is_under(self, key: str) -> bool:
+        """Whether the leaf is at or under `key`, which may be spelt with or without the wrappers."""
         return not key or any(f"{dotted(path)}.".startswith(f"{key}.") for path in (self.bare, self.saved))
 
     def name_within(self, key: str, *, bare: bool) -> str:
-        """`key` may be spelt with or without the wrappers. A key's own leaf keeps its last word."""
+        """The leaf's name relative to `key`. The leaf that is `key` itself keeps its last word."""
         words, last = dotted(self.saved).split("."), key.count(".")
         kept = [position for position in range(len(words)) if position not in self.added]
         if not f"{dotted(self.saved)}.".startswith(f"{key}."):
@@ -52,24 +55,27 @@ def dotted(path: Path) -> str:
 
 
 def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
-    """`as_dcp` stops where torch's DCP does: at tuples, and at lists without tensors or mappings."""
-    wrapped = {_plainly(path): is_so for path, is_so in source.wrapped.items()}
+    """The tree's leaves.
+
+    With `as_dcp`, tuples and lists without tensors or mappings are leaves, as in DCP.
+    """
+    wrapped = {_without_wrappers(path): is_wrapper for path, is_wrapper in source.wrapped.items()}
 
     def walk(
-        node: Node, saved: Path, added: tuple[int, ...], where: str, differed: str | None
+        node: Node, saved: Path, added: tuple[int, ...], at: str, differed: str | None
     ) -> Iterator[Leaf]:
-        differed = differed or (where if where in source.differing else None)
+        differed = differed or (at if at in source.differing else None)
         node = _content(node)
         if tag_of(node) in MAPPINGS:
-            keys = [source.value(key, where) if tag_of(key) else key for key in node[1]]
+            keys = [source.value(key, at) if tag_of(key) else key for key in node[1]]
             wrappers = _wrappers_in(list(map(str, keys)), saved, wrapped)
             for raw, key, own, child in zip(node[1], keys, wrappers, node[2], strict=True):
-                yield from walk(child, (*saved, str(key)), (*added, *own), join(where, raw), differed)
+                yield from walk(child, (*saved, str(key)), (*added, *own), join(at, raw), differed)
         elif _is_walked_by_dcp(node) if as_dcp else tag_of(node) in SEQUENCES and not is_plain(node):
             for index, child in enumerate(node[1]):
-                yield from walk(child, (*saved, index), added, join(where, index), differed)
+                yield from walk(child, (*saved, index), added, join(at, index), differed)
         else:
-            inner = (path for path in source.differing if path.startswith(f"{where}."))
+            inner = (path for path in source.differing if path.startswith(f"{at}."))
             differed = differed or (None if tag_of(node) in TENSORS else next(inner, None))
             yield Leaf(node, saved, added, differed)
 
@@ -77,13 +83,13 @@ def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
 
 
 def within(leaves: Sequence[Leaf], key: str, step: int) -> list[Leaf]:
-    """Raises if there are none, with what the nearest known key has."""
-    if found := [leaf for leaf in leaves if leaf.lies_in(key)]:
+    """The leaves under `key`. If there are none, the error lists what the nearest existing key has."""
+    if found := [leaf for leaf in leaves if leaf.is_under(key)]:
         return found
     outer = key
     while outer and not found:
         outer = outer.rpartition(".")[0]
-        found = [leaf for leaf in leaves if leaf.lies_in(outer)]
+        found = [leaf for leaf in leaves if leaf.is_under(outer)]
     names = (leaf.name_within(outer, bare=True) if outer else dotted(leaf.bare) for leaf in found)
     known = list(dict.fromkeys(join(outer, name.partition(".")[0]) for name in names))
     if outer and any(outer in (dotted(leaf.bare), dotted(leaf.saved)) for leaf in found):
@@ -94,7 +100,7 @@ def within(leaves: Sequence[Leaf], key: str, step: int) -> list[Leaf]:
 
 
 def _content(node: Node) -> Node:
-    """An object counts as its state dict, and a subclass of dict as a dict."""
+    """Unwraps a node: an object counts as its state dict, and a subclass of dict as a dict."""
     while True:
         if tag_of(node) in ("object", "optimizer"):
             node = node[1]
@@ -109,15 +115,18 @@ def _is_walked_by_dcp(node: Node) -> bool:
     return any(tag_of(item) in (*TENSORS, *MAPPINGS) or _is_walked_by_dcp(item) for item in items)
 
 
-def _plainly(path: str) -> str:
-    """Activation checkpointing shows in the paths of modules, but not always in their keys."""
+def _without_wrappers(path: str) -> str:
+    """Drops the wrapper names, since activation checkpointing shows in modules' paths but not all keys."""
     return ".".join(word for word in path.split(".") if word not in _ALWAYS_WRAPPERS)
 
 
 def _wrappers_in(keys: list[str], path: Path, wrapped: Mapping[str, bool]) -> Iterator[list[int]]:
-    """Where the save saw no module but a plain dict, a `module.` that begins all keys is taken for DDP's."""
-    begins_all = all(_plainly(key).startswith("module.") for key in keys)
-    outer, start = _plainly(dotted(path)), dotted(path).count(".") + bool(path)
+    """For each key, the positions of the words that wrappers added.
+
+    Where the save saw a plain dict and no module, a `module.` at the start of all keys is taken for DDP's.
+    """
+    begins_all = all(_without_wrappers(key).startswith("module.") for key in keys)
+    outer, start = _without_wrappers(dotted(path)), dotted(path).count(".") + bool(path)
     for key in keys:
         found, inner = [], ""
         for position, word in enumerate(key.split(".")[:-1], start):

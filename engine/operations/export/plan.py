@@ -1,4 +1,4 @@
-"""Settles what an export will hold, and refuses what cannot be exported, before anything is written."""
+"""Decides what an export will hold, and refuses what cannot be exported, before anything is written."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -27,11 +27,13 @@ from tierctl.tiers.util.log import log
 
 @dataclass
 class Export:
+    """A checked export that is ready to be written."""
+
     source: Source
     request: Request
     items: list[Item]
     values: list[Leaf]
-    """Those that are no tensors."""
+    """The leaves that are not tensors."""
 
     @property
     def size(self) -> int:
@@ -63,21 +65,22 @@ class Export:
 
 
 def plan_export(reader: Reader, request: Request) -> Export:
-    step, is_dcp = reader.checkpoint.step, request.format is Format.dcp
+    """Selects the leaves that `request` asks for, and checks that its format can hold them."""
+    step = reader.checkpoint.step
+    is_dcp = request.format is Format.dcp
     # Each page of a mapped file that was read would count toward this process's memory.
     reader.read_into(partial(Buffers, block=reader.tiers[0].driver.read_size))
     with explaining_out_of_memory(step):
         is_state = reader.checkpoint.kind == "state"
         source = saved_state(reader, request.rank) if is_state else foreign_weights(reader, request.key)
         everything = leaves_of(source, as_dcp=is_dcp)
-        for path in request.skip:
+        for path in request.skip:  # Raises if it is misspelt.
             within(everything, path, step)
-        leaves = [
-            leaf for leaf in within(everything, request.key, step) if not any(map(leaf.lies_in, request.skip))
-        ]
+        selected = within(everything, request.key, step)
+        leaves = [leaf for leaf in selected if not any(map(leaf.is_under, request.skip))]
         items = [_item(source, leaf, request) for leaf in leaves if tag_of(leaf.node) in TENSORS]
         values = [leaf for leaf in leaves if tag_of(leaf.node) not in TENSORS]
-        _require_agreement(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
+        _require_equal_ranks(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
         _require_plain(values, is_dcp=is_dcp)
     if not (items or (is_dcp and values)):
         plain = some([dotted(leaf.bare) for leaf in values])
@@ -102,12 +105,12 @@ def _item(source: Source, leaf: Leaf, request: Request) -> Item:
     if request.format is Format.safetensors and name not in SAFETENSORS_DTYPES:
         raise _cannot_hold(leaf, f"is {name}, which safetensors lacks")
     is_cast = request.dtype is not None and name in FLOATS
-    return Item(
-        _name(leaf, request), leaf, stored, torch_dtype(str(request.dtype)) if is_cast else stored.dtype
-    )
+    dtype = torch_dtype(str(request.dtype)) if is_cast else stored.dtype
+    return Item(_name(leaf, request), leaf, stored, dtype)
 
 
-def _require_agreement(source: Source, leaves: list[Leaf], rank: int | None) -> None:
+def _require_equal_ranks(source: Source, leaves: list[Leaf], rank: int | None) -> None:
+    """Refuses values that differed between ranks, unless `rank` picks one. An RNG only warns."""
     paths = list(dict.fromkeys(leaf.differed for leaf in leaves if leaf.differed))
     checkpoint = source.reader.checkpoint
     saved = f"step {checkpoint.step} was saved by {len(checkpoint.parts)} ranks, which differed in"
@@ -118,15 +121,14 @@ def _require_agreement(source: Source, leaves: list[Leaf], rank: int | None) -> 
 
 
 def _require_plain(values: list[Leaf], *, is_dcp: bool) -> None:
-    """Weights must never go missing with a mere warning."""
+    """Refuses values that the format cannot hold, since weights must not go missing with only a warning."""
     for leaf in (leaf for leaf in values if tag_of(leaf.node) == "custom"):
         kind = leaf.node[1]
         if kind == PACKED.name:
             raise _cannot_hold(leaf, "is a sparse or quantized tensor")
         if kind.startswith("user:") and (is_dcp or not is_plain(leaf.node)):
-            raise _cannot_hold(
-                leaf, f"is a {kind.removeprefix('user:')}, which only your own code can rebuild"
-            )
+            name = kind.removeprefix("user:")
+            raise _cannot_hold(leaf, f"is a {name}, which only your own code can rebuild")
         if not is_dcp and not is_plain(leaf.node):
             raise _cannot_hold(leaf, f"is a {kind} with tensors in it, which have no names")
 

@@ -1,4 +1,4 @@
-"""What an export is asked for. It needs no torch, so that bad usage fails at once."""
+"""The options of an export. This module does not import torch, so that bad usage fails at once."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -14,19 +14,23 @@ FLOATS = {
     "float8_e4m3fn": (),
     "float8_e5m2": (),
 }
-"""The dtypes that are cast to one another, with their other spellings."""
+"""The dtypes that can be cast to one another, with their other spellings."""
 
 
 class Format(str, Enum):
+    """The formats that an export can have."""
+
     safetensors = "safetensors"
     dcp = "dcp"
 
 
 @dataclass(frozen=True)
 class Request:
+    """The options of one export."""
+
     format: Format
     key: str
-    """Empty for the whole state."""
+    """The path to export, or empty for the whole state."""
     dtype: str | None
     shard_size: int
     skip: tuple[str, ...]

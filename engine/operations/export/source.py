@@ -1,4 +1,4 @@
-"""A checkpoint as one tree of whole tensors, whatever ranks saved it."""
+"""Presents a checkpoint as one tree of whole tensors, however it was sharded."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,49 +23,51 @@ from tierctl.tiers.util.threads import pipeline
 
 @dataclass
 class Source:
+    """A checkpoint's tree and its table of tensors, which are read on demand."""
+
     reader: Reader
-    catalog: ShardIndex
+    index: ShardIndex
     tree: Node
     table: list[Stored]
     differing: dict[str, bool] = field(default_factory=dict)
     """The paths at which the ranks differed, each with whether it is a tierctl.RNG."""
     wrapped: dict[str, bool] = field(default_factory=dict)
-    """For each submodule named `module` that the save saw, whether that name is DDP's doing."""
+    """For each submodule named `module` that the save saw, whether DDP added that name."""
 
     def tensors(self, wanted: Sequence[Stored]) -> list[Tensor]:
+        """Reads whole tensors into host memory."""
         tensors = [torch.empty(stored.shape, dtype=stored.dtype, device="cpu") for stored in wanted]
-        wants = [
-            ReadRequest(stored, tensor, None)
-            for stored, tensor in zip(wanted, tensors, strict=True)
-            if stored.size
-        ]
-        read_wants(self.reader, self.catalog, wants)
+        requests = [ReadRequest(s, tensor, None) for s, tensor in zip(wanted, tensors, strict=True) if s.size]
+        read_wants(self.reader, self.index, requests)
         return tensors
 
     def value(self, node: Node, path: str) -> Any:
+        """Rebuilds the value of a node, reading the tensors in it."""
         targets = Targets(on_host=True)
         build = Matcher(self.table, targets, Selection()).match(node, ABSENT, path, LENIENT)
-        read_wants(self.reader, self.catalog, targets.place())
+        read_wants(self.reader, self.index, targets.place())
         return build()
 
 
 def saved_state(reader: Reader, rank: int | None) -> Source:
-    """Where the ranks differed, the tree has the value of `rank`, or else of the first."""
-    catalog, count, wrapped = ShardIndex(reader), len(reader.checkpoint.parts), dict[str, bool]()
+    """Merges the ranks' records. Where they differ, the tree has the value of `rank`, or else of rank 0."""
+    index = ShardIndex(reader)
+    count = len(reader.checkpoint.parts)
+    wrapped: dict[str, bool] = {}
     if rank is not None and rank not in range(count):
         raise UsageError(f"step {reader.checkpoint.step} has no rank {rank}; its last is {count - 1}")
 
     def summaries() -> Iterator[Summary]:
         for number, data in enumerate(pipeline(reader.record_bytes, range(count), reader.parallelism)):
-            part = catalog.read(number, data)
+            part = index.read(number, data)
             wrapped.update(part.record.wrapped)
             yield Summary.of(part)
 
     summary = merged(summaries())
-    catalog.holders = summary.holders
+    index.holders = summary.holders
     differing = dict.fromkeys(summary.unequal_copies(), False) | summary.differing
     if rank:
-        catalog.prefer(part := catalog.read(rank))
+        index.prefer(part := index.read(rank))
         own = overlaid(Summary.of(part).tree, summary.tree)
         summary = Summary(own, {}).absorb(summary)
-    return Source(reader, catalog, *summary.as_table(common=True), differing, wrapped)
+    return Source(reader, index, *summary.as_table(common=True), differing, wrapped)

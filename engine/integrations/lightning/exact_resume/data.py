@@ -1,4 +1,4 @@
-"""Brings a rank's data loaders and random generators back to where a checkpoint left them."""
+"""Saves and restores the position of a rank's data loaders, and of the random generators that they use."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -25,13 +25,16 @@ from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.tree import FlatState
 from tierctl.errors import Unsupported
 
-# Their order is in no state_dict, not even StatefulDataLoader's.
+# No state_dict holds the order of these samplers, not even StatefulDataLoader's.
 _STATELESS_SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class LoaderState:
-    """Loaders draw seeds when they are made, when they are started, and at their first batch, depending
-    on their kind. So the random state of each such moment is kept, and a restart goes through them again."""
+    """Tracks the training loaders of a fit loop, so that a restart can reproduce their batches.
+
+    Depending on its kind, a loader draws seeds when it is created, when it is started, or at its first batch.
+    This class records the random state at each of these moments, and a restart replays them.
+    """
 
     def __init__(self, loop: _FitLoop) -> None:
         self._loop = loop
@@ -47,21 +50,22 @@ class LoaderState:
         assert self._loop._data_fetcher
         return self._loop._data_fetcher
 
-    def note_making(self) -> None:
+    def record_creation(self) -> None:
         self._moments = {"making": self._random_state()}
 
-    def note_start(self, is_first: bool) -> None:
-        """Only the first start of a loader seeds its persistent workers."""
+    def record_start(self, is_first: bool) -> None:
+        """Records the random state before a loader starts. Only a first start seeds persistent workers."""
         self._moments.pop("first batch", None)
         self._moments["start"], self._is_first_start = self._random_state(), is_first
 
-    def note_fetch(self) -> None:
+    def record_fetch(self) -> None:
         if not self._fetcher.fetched:
             self._moments["first batch"] = self._random_state()
 
     def state_dict(self) -> dict[str, Any]:
+        """The keys of the result are stored in checkpoints, and must not change."""
         validation = self._loop.epoch_loop.val_loop
-        ahead = self._ahead()
+        ahead = self._prefetched()
         return {
             "moments": self._moments | {"save": self._random_state()},
             "is_first_start": self._is_first_start,
@@ -70,52 +74,52 @@ class LoaderState:
             "ahead": [item if self._is_stateful() and _can_be_saved(item) else None for item in ahead],
             "loaders": [loader.state_dict() for loader in self._loaders if isinstance(loader, _Stateful)],
             "validation_made_in_epoch": validation._last_val_dl_reload_epoch,
-            "validation_workers": [_has_lasting_workers(loader) for loader in _loaders_of(validation)],
+            "validation_workers": [_has_persistent_workers(loader) for loader in _loaders_of(validation)],
         }
 
-    def doubts(self, is_mid_epoch: bool) -> list[str]:
-        """What would keep a restart from here from being exact."""
-        is_stateful, loaders = self._is_stateful(), self._loaders
+    def caveats(self, is_mid_epoch: bool) -> list[str]:
+        """The reasons why a restart from the current position may not be exact."""
+        is_stateful = self._is_stateful()
+        loaders = self._loaders
         has_workers = any(getattr(loader, "num_workers", 0) for loader in loaders)
         is_cycled = len({len(loader) for loader in loaders if _is_map_style(loader)}) > 1
-        doubts = {
+        caveats = {
             "the loader's workers do not get back their random state, which matters if they use it": (
-                any(map(_has_lasting_workers, loaders)) or (is_mid_epoch and is_stateful and has_workers)
+                any(map(_has_persistent_workers, loaders)) or (is_mid_epoch and is_stateful and has_workers)
             ),
             "a loader that starts over within an epoch needs a state_dict to keep its order": (
                 is_mid_epoch and is_cycled and not is_stateful
             ),
             "the batch that Lightning had read ahead is not plain data, and is left out": (
-                is_stateful and not _can_be_saved(self._ahead())
+                is_stateful and not _can_be_saved(self._prefetched())
             ),
         }
-        return [doubt for doubt, applies in doubts.items() if applies]
+        return [caveat for caveat, applies in caveats.items() if applies]
 
-    def make(self, saved: dict[str, Any]) -> None:
-        """Asks for the loaders as in the epoch that last did."""
+    def recreate(self, saved: dict[str, Any]) -> None:
+        """Creates the loaders again, with the epoch number and random state of their last creation."""
         loop, trainer = self._loop, self._loop.trainer
-        progress, epoch = loop.epoch_progress.current, trainer.current_epoch
-        self._return_to(saved, "making")
+        progress = loop.epoch_progress.current
+        epoch = trainer.current_epoch
+        self._restore_random_state(saved, "making")
         progress.completed = saved["made_in_epoch"]
         loop.setup_data()
         progress.completed = epoch
 
-        if saved["validation_workers"]:
+        if workers := saved["validation_workers"]:
             validation = loop.epoch_loop.val_loop
             trainer.validating = True
             validation.setup_data()
             trainer.training = True
             validation._last_val_dl_reload_epoch = saved["validation_made_in_epoch"]
-            for loader, had_workers in zip(
-                _loaders_of(validation), saved["validation_workers"], strict=False
-            ):
+            for loader, had_workers in zip(_loaders_of(validation), workers, strict=False):
                 if had_workers:
                     iter(loader)
 
-    def wind(self, saved: dict[str, Any], epoch: int, is_over: bool) -> None:
-        """Starts that epoch again, and moves to the saved place in it."""
+    def seek(self, saved: dict[str, Any], epoch: int, is_over: bool) -> None:
+        """Starts `epoch` again, and advances the loaders to the saved position in it."""
         fetcher = self._fetcher
-        # Another number of ranks has no moments here, and a place in its epoch may lie past the end of ours.
+        # After a change of world size there are no moments, and the saved position may be past the epoch.
         fits = bool(saved["moments"]) or not any(map(_is_map_style, self._loaders))
         is_replayed = not (is_over or (fits and self._is_stateful()))
         for loader in self._loaders:
@@ -123,12 +127,12 @@ class LoaderState:
         if saved["is_first_start"]:
             fetcher.combined_loader.reset()
         if fits and not is_replayed and saved["loaders"]:
-            with self._wrapped_orders_held(saved):
+            with self._frozen_sampler_order(saved):
                 fetcher.combined_loader._load_state_dicts(saved["loaders"])
                 self._start(saved)
         else:
             self._start(saved)
-        self._return_to(saved, "first batch")
+        self._restore_random_state(saved, "first batch")
 
         ahead = [item for item in saved["ahead"] if item]
         if is_replayed:
@@ -139,35 +143,41 @@ class LoaderState:
             batches = islice(iter(lambda: _DataFetcher.__next__(fetcher), None), saved["fetched"])
             ahead = list(deque(batches, maxlen=len(saved["ahead"])))
         elif is_over:
-            self._spend_loaded_states()
+            self._apply_loaded_states()
         fetcher.fetched = saved["fetched"]
         fetcher.done |= fetcher.length is not None and fetcher.fetched >= fetcher.length
         if ahead:
             fetcher.batches = ahead  # type: ignore[attr-defined]
 
-        self._return_to(saved, "save")
+        self._restore_random_state(saved, "save")
         self._moments, self._is_first_start = dict(saved["moments"]), saved["is_first_start"]
 
     def _start(self, saved: dict[str, Any]) -> None:
-        self._return_to(saved, "start")
-        _DataFetcher.__iter__(self._fetcher)  # Its subclass would read ahead.
+        self._restore_random_state(saved, "start")
+        _DataFetcher.__iter__(self._fetcher)  # The subclass's method would read a batch ahead.
 
     @contextmanager
-    def _wrapped_orders_held(self, saved: dict[str, Any]) -> Iterator[None]:
-        """Lightning's wrapper for DDP draws an order at each `iter`, which loading a state repeats."""
-        orders = {s.dataset for s in self._samplers() if isinstance(s, DistributedSamplerWrapper)}
-        if orders:
+    def _frozen_sampler_order(self, saved: dict[str, Any]) -> Iterator[None]:
+        """Keeps Lightning's sampler wrapper for DDP from drawing a new order while a state is loaded.
+
+        The wrapper draws one at each `iter`, and loading a state calls `iter` again.
+        """
+        wrapped = {s.dataset for s in self._samplers() if isinstance(s, DistributedSamplerWrapper)}
+        if wrapped:
             self._start(saved)
-        for order in orders:
-            vars(order)["reset"] = lambda: None
+        for dataset in wrapped:
+            vars(dataset)["reset"] = lambda: None
         try:
             yield
         finally:
-            for order in orders:
-                del vars(order)["reset"]
+            for dataset in wrapped:
+                del vars(dataset)["reset"]
 
-    def _spend_loaded_states(self) -> None:
-        """A sampler may apply its state only at the next batch, which would be the next epoch's."""
+    def _apply_loaded_states(self) -> None:
+        """Fetches one batch, because a sampler may apply its loaded state only then.
+
+        Otherwise the state would apply to the first batch of the next epoch.
+        """
         started = self._fetcher.combined_loader._iterator
         assert started is not None
         for loader, iterator in zip(self._loaders, started.iterators, strict=True):
@@ -178,8 +188,8 @@ class LoaderState:
         has_states = all(isinstance(loader, _Stateful) for loader in self._loaders)
         return has_states and not any(type(sampler) in _STATELESS_SHUFFLERS for sampler in self._samplers())
 
-    def _ahead(self) -> list[Any]:
-        """Of a loader without a length, Lightning holds the next batch already."""
+    def _prefetched(self) -> list[Any]:
+        """The batches that Lightning has read ahead, which it does for a loader without a length."""
         return getattr(self._fetcher, "batches", [])
 
     def _samplers(self) -> list[Any]:
@@ -195,18 +205,19 @@ class LoaderState:
     def _random_state(self) -> dict[str, Any]:
         return {"global": RNG().state_dict(), "loaders": [each.get_state() for each in self._generators()]}
 
-    def _return_to(self, saved: dict[str, Any], moment: str) -> None:
+    def _restore_random_state(self, saved: dict[str, Any], moment: str) -> None:
+        """Sets the generators to the state that they had at that moment."""
         if state := saved["moments"].get(moment):
             RNG().load_state_dict(state["global"])
-            for generator, words in zip(self._generators(), state["loaders"], strict=False):
-                generator.set_state(words)
+            for generator, generator_state in zip(self._generators(), state["loaders"], strict=False):
+                generator.set_state(generator_state)
 
 
 def _loaders_of(loop: Any) -> list[Any]:
     return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
 
 
-def _has_lasting_workers(loader: Any) -> bool:
+def _has_persistent_workers(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.persistent_workers and loader._iterator is not None
 
 
