@@ -11,6 +11,8 @@ import tierctl
 
 
 class Shelf:
+    """Saves states under increasing steps, and restores the last one."""
+
     def __init__(self, folder):
         self.folder = folder
         tier = {"name": "nvme", "driver": "local", "path": str(folder / "nvme"), "keep": {"last": 1}}
@@ -49,7 +51,7 @@ class Shelf:
 
 
 def shelf_fixture():
-    """Its tier lies on tmpfs, where syncing is free."""
+    """Makes a module-wide Shelf fixture. Its tier is on tmpfs, where a sync costs nothing."""
 
     @pytest.fixture(scope="module")
     def shelf():

@@ -1,3 +1,5 @@
+"""`tierctl drill`: timed restores, the comparison of checkpoints, and the resume check of a script."""
+
 import json
 import os
 import signal
@@ -10,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 import tierctl
+from support import forking
 from support.commands import import_step, save_steps, stored
 from support.forking import run_command
 from support.ranks import node_policy, results_of
@@ -24,25 +27,24 @@ from tierctl.policies.config.drill_override import DRILL_VARIABLE, DrillOverride
 
 pytestmark = pytest.mark.slow
 
-# It would train for ever, and names its policy itself.
+# It would train for ever, and names its policy itself. Each argument has the flaws of one start.
 SCRIPT = """
-import itertools, sys, time
+import itertools, os, sys, time
 import torch
 import tierctl
 
-flaws = sys.argv[1:]
+start = len(open("starts").readlines()) if os.path.exists("starts") else 0
+flaws = "".join(sys.argv[1:][start : start + 1])
 data, weights = torch.arange(7.0), torch.zeros(2, 3)
 state = {"weights": weights, "position": 0, "now": 0}
 with tierctl.Checkpointer("run.yaml") as ckpt:
     restored = None if "never restores" in flaws else ckpt.restore(state)
     with open("starts", "a") as starts:
         print(restored and restored.tier, file=starts)
-    position = state["position"]
+    position = 0 if "forgets" in flaws else state["position"]
     for step in itertools.count(restored.step + 1 if restored else 1):
         weights[1, 2] = weights[1, 2] / 2 + data[position % 7]
-        position += 1
-        if "forgets" not in flaws:
-            state["position"] = position
+        state["position"] = position = position + 1
         if "clock" in flaws:
             state["now"] = time.time()
         if ckpt.due(step):
@@ -70,7 +72,7 @@ def scratch_left(site):
 
 
 def drill_script(site, *flaws, status=0):
-    """Not through `site.cli`, which would take the script's traceback for the command's."""
+    """Does not use `site.cli`, which would take the script's traceback for the command's."""
     arguments = ["-c", "run.yaml", "drill", "--json", "--", sys.executable, "-c", SCRIPT, *flaws]
     done = run_command(arguments, site.folder)
     assert done.returncode == status, done.stderr
@@ -138,8 +140,8 @@ def test_a_save_takes_the_memory_that_a_drill_is_reading(site):
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         ckpt.save(1, filled(1, 1 << 20)).wait()
         with site.fault("host", "hang", "read", "*.safetensors", node="drill") as fault:
-            command, here = site.command("drill", "--from", "host", "--json"), {"TIERCTL_NODE": "drill"}
-            drill = subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | here)
+            environment = os.environ | {"TIERCTL_NODE": "drill"}
+            drill = site.start("drill", "--from", "host", "--json", stdout=subprocess.PIPE, env=environment)
             fault.wait_until_hit()
             ckpt.save(2, filled(2, 1 << 20)).wait()
             assert site.steps("host") == [2]
@@ -205,12 +207,12 @@ def test_bad_usage(site, arguments):
 # Comparing
 
 
-def compared(site, **leeway):
-    """Step 1 as the control, with step 2."""
+def compared(site, **tolerance):
+    """The differences between step 1, as the control, and step 2."""
     run = open_run(site.policy_file)
     first, second = run.list_tiers().checkpoints.values()
     with Reader(first, [run.home]) as control, Reader(second, [run.home]) as other:
-        return differences(control, other, Tolerance(**leeway))
+        return differences(control, other, Tolerance(**tolerance))
 
 
 def test_each_value_that_differs_is_named_with_its_place(site):
@@ -242,8 +244,8 @@ def test_each_value_that_differs_is_named_with_its_place(site):
         "grown": (None, "float32[1]", "float32[2]"),
         "lost": (None, "1", "absent"),
     }
-    for leeway in ({"rtol": 0.04}, {"atol": 0.04}):
-        assert [d.path for d in compared(site, **leeway)] == ["array", "grown", "lost"]
+    for tolerance in ({"rtol": 0.04}, {"atol": 0.04}):
+        assert [d.path for d in compared(site, **tolerance)] == ["array", "grown", "lost"]
     assert len(compared(site, rtol=0.03)) == 8
     assert [d.path for d in compared(site, skip=("*a*", "grow"))] == ["grown", "lost"]
     with pytest.raises(tierctl.UsageError, match="no value to compare"):
@@ -270,18 +272,18 @@ def test_folders_are_compared_by_what_their_files_hold(site):
 def test_a_script_under_drill_gets_the_scratch_policy_however_it_asks(site, monkeypatch):
     real = tierctl.load_policy(site.policy(nvme={}))
     scratch, base, other = (real.model_copy(update={"run": run}) for run in ("scratch", "base", "other"))
-    orders = site.folder / "orders"
-    orders.write_text(
+    override = site.folder / "override"
+    override.write_text(
         DrillOverride(run="run", scratch=scratch, allowed=("base",)).model_dump_json(exclude_defaults=True)
     )
-    monkeypatch.setenv(DRILL_VARIABLE, str(orders))
+    monkeypatch.setenv(DRILL_VARIABLE, str(override))
     assert {tierctl.load_policy(way).run for way in (site.policy_file, real, real.as_data(), scratch)} == {
         "scratch"
     }
     assert tierctl.load_policy(base) == base
     with pytest.raises(tierctl.PolicyError, match="--allow-run"):
         tierctl.Checkpointer(other)
-    orders.unlink()
+    override.unlink()
     with pytest.raises(tierctl.PolicyError, match="has ended"):
         tierctl.Checkpointer(real)
 
@@ -299,22 +301,16 @@ def test_a_correct_script_passes_from_each_tier_and_leaves_the_real_run_alone(si
     assert [(event.tier, event.error) for event in drills(site)] == [(None, None)]
 
 
-def test_a_script_that_forgets_its_data_position_is_caught_even_beside_a_clock(site):
-    site.policy(nvme={})
-    (tier,) = drill_script(site, "forgets", "clock", status=1)["tiers"]
-    assert tier["result"] == "differs" and drills(site)[0].error == tier["error"]
-    assert tier["difference"] == {
+def test_a_lost_data_position_a_clock_and_a_missing_restore_are_told_apart(site):
+    site.policy(nvme={}, lustre={}, archive={})
+    # The control, the resume from nvme, the second control, and the resumes from lustre and archive.
+    report = drill_script(site, "clock", "clock, forgets", "clock", "clock", "never restores", status=1)
+    assert results(report) == {"nvme": "differs", "lustre": "nondeterministic", "archive": "not_restored"}
+    assert drills(site)[0].error == "; ".join(tier["error"] for tier in report["tiers"])
+    assert report["tiers"][0]["difference"] == {
         "step": 10, "path": "weights", "rank": None, "index": [1, 2],
         "control": "3.75390625", "resumed": "6.31640625",
     }  # fmt: skip
-
-
-@pytest.mark.parametrize(
-    ("flaw", "result"), [("clock", "nondeterministic"), ("never restores", "not_restored")]
-)
-def test_other_flaws_are_told_apart(site, flaw, result):
-    site.policy(nvme={})
-    assert results(drill_script(site, flaw, status=1)) == {"nvme": result}
 
 
 @pytest.mark.parametrize(
@@ -343,7 +339,8 @@ def test_an_interrupted_drill_leaves_no_process_and_at_last_no_data(site, number
     script = 'mkdir out; echo 1 >out/weights; "$@"; setsid sleep 999 & touch ready; sleep 999'
     importing = site.command("import", "out", "--step", 1, "--settle", 0)
     command = site.command("drill", "--", "sh", "-c", script, "sh", *importing)
-    with subprocess.Popen(command, cwd=site.folder, env=os.environ | {"TMPDIR": str(site.folder)}) as drill:
+    environment = os.environ | {"TMPDIR": str(site.folder)}
+    with forking.Popen(command, torch=True, cwd=site.folder, env=environment) as drill:
         wait_for((site.folder / "ready").exists, "the script to save")
         assert [copy.parent for copy in site.copies("nvme")] == scratch_left(site) != []
         drill.send_signal(number)

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import tierctl
+from support import forking
 from support.commands import save_steps, stored
 from support.forking import run_command
 from support.training import filled
@@ -29,7 +30,7 @@ def without_journal(site):
 
 def start_drill(site, *command):
     arguments = site.command("drill", "--", *command)
-    return subprocess.Popen(arguments, cwd=site.folder, stderr=subprocess.PIPE, text=True)
+    return forking.Popen(arguments, torch=True, cwd=site.folder, stderr=subprocess.PIPE, text=True)
 
 
 def test_a_script_that_has_lost_its_environment_is_refused_the_real_run(site):

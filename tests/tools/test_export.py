@@ -1,4 +1,4 @@
-"""The command runs in this process, which has torch already, except where the process is what is tested."""
+"""`tierctl export`. It runs in this process, which has imported torch, unless the process is the subject."""
 
 import contextlib
 import io
@@ -249,7 +249,7 @@ result = gathered(wanted)
 """
 
 
-def test_every_sharding_gives_whole_tensors_and_dcp_shards_them_anew(site):
+def test_every_sharding_gives_whole_tensors_that_dcp_can_reshard(site):
     site.policy(lustre={})
     first, second, *_ = results_of(site, "aaaa", SAVE_ALL_LAYOUTS)
     for kind in ("ddp", "fsdp", "hsdp", "fsdp+tp", "stages"):
@@ -281,10 +281,10 @@ print(peak() - before)
 """
 
 
-def test_memory_goes_by_the_largest_tensor_and_not_by_the_model(site):
+def test_memory_depends_on_the_largest_tensor_and_not_on_the_model(site):
     count, size = 32, 16 << 20
     saved(site, {"model": [torch.full((size // 4,), float(n)) for n in range(count)]}, host={})
-    growth = int(site.run(MEASURED, site.folder).split()[-1])
+    growth = int(site.run(MEASURED, site.folder, forked=True).split()[-1])
     assert (site.folder / "safetensors" / "model.safetensors").stat().st_size > count * size
     assert growth < count * size / 2
     for path in [*site.folder.glob("safetensors/*"), *site.folder.glob("dcp/*")]:

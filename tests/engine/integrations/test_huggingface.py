@@ -1,3 +1,5 @@
+"""The Hugging Face TieredTrainer: what it saves, and that a resumed run is bit-equal."""
+
 import pickle
 import shutil
 import signal
@@ -16,6 +18,7 @@ from transformers import (
 )
 
 import tierctl
+from support import forking
 from support.huggingface import Crash, crash_at, new_model, new_trainer, outcome, signal_at, trained
 from support.ranks import results_of
 from support.torchrun import EXAMPLES
@@ -93,7 +96,7 @@ def test_trainer_and_policy_both_ask_for_saves_and_one_can_be_gone_back_to(site,
     assert_same(outcome(again), outcome(first))
 
 
-def test_a_damaged_latest_gives_way_to_the_one_before_with_its_position(site, out):
+def test_a_damaged_latest_falls_back_to_the_one_before_with_its_position(site, out):
     policy = site.policy(lustre={})
     crash(out, policy, 7, save_steps=3)
     site.flip("lustre", 6, at=5000)
@@ -169,7 +172,7 @@ def test_the_best_is_loaded_after_a_restart_from_the_last_tier(site, out):
     assert_has_weights_of(trained(out, eval_steps=1), policy, "latest")
 
 
-def test_the_best_that_is_left_stands_in_for_one_that_is_gone(site, out, caplog):
+def test_the_best_that_is_left_is_loaded_if_the_best_is_gone(site, out, caplog):
     policy, settings = site.policy(lustre={}), LOAD_BEST | {"scores": {3: 9, 8: 2}}
     crash(out, policy, 7, **settings)
     site.cli("rm", "3")
@@ -178,7 +181,7 @@ def test_the_best_that_is_left_stands_in_for_one_that_is_gone(site, out, caplog)
     assert_has_weights_of(trainer, policy, 8)
 
 
-def test_a_best_that_is_out_of_reach_is_an_error(site, out):
+def test_a_best_on_an_unreachable_tier_is_an_error(site, out):
     policy = site.policy(
         nvme={"keep": {"last": 1}},
         lustre={},
@@ -269,7 +272,7 @@ def test_other_weights_give_the_checkpoint_no_score(site, out):
     assert "eval_loss" not in metrics_of(site)[10]
 
 
-def test_it_goes_ahead_of_another_subclass(site, out, monkeypatch):
+def test_it_can_be_mixed_into_another_subclass(site, out, monkeypatch):
     class Mine(TieredTrainer, Seq2SeqTrainer):
         pass
 
@@ -325,7 +328,6 @@ TWO_RANKS = """
 """
 
 
-@pytest.mark.slow
 def test_two_ranks_stop_together_resume_bit_equal_and_load_the_best(site, out):
     policy = site.policy({"on_signal": "SIGUSR1"}, host={}, lustre={"keep": {"best": BEST}})
     first, second = results_of(site, "aa", TWO_RANKS, out=out, settings=LOAD_BEST)
@@ -341,13 +343,17 @@ def logits_of(name):
     return model(torch.arange(100, 132)[None]).logits
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s3, out):
     options = ["--steps=6", "--eval-steps=2", "--batch-size=1", "--length=32", f"--output={out}"]
     command = [sys.executable, "-u", EXAMPLES / "hf_trainer.py", *options]
-    run = partial(subprocess.run, stdout=subprocess.PIPE, text=True, check=True)
-    control = run(command).stdout.splitlines()
+
+    def lines_of(*arguments):
+        done = forking.run([*command, *arguments], torch=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.splitlines()
+
+    control = lines_of()
 
     last = {"keep": {"last": 1}}
     policy = site.policy({"every": "3 steps"}, host={}, nvme=last, archive=s3.tier(**last))
@@ -357,7 +363,7 @@ def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s
     assert job.returncode == -signal.SIGKILL
     site.wipe("host", "nvme")
 
-    *_, resumed, weights = run([*command, policy]).stdout.splitlines()
+    *_, resumed, weights = lines_of(policy)
     assert resumed == "resumed step 3 from archive"
     assert weights == control[-1] and weights.startswith("weights ")
     site.wipe("nvme")

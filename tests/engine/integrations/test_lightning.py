@@ -1,5 +1,8 @@
+"""Lightning with a TieredCheckpoint: what it saves, and that a resumed run is exact."""
+
 import enum
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -29,8 +32,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import RandomSampler, StatefulDistributedSampler
 
 import tierctl
+from support import forking
 from support.s3 import free_port
-from support.torchrun import EXAMPLES, Launch, torchrun_environment
+from support.torchrun import EXAMPLES, Launch
 from tierctl.integrations.lightning import TieredCheckpoint, load_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torchdata")
@@ -128,7 +132,7 @@ def test_the_best_stays_loadable_across_a_restart(site):
     assert weights(model) == best
 
 
-def test_a_step_gets_only_the_scores_that_it_earned(site):
+def test_a_step_gets_only_the_scores_of_its_own_weights(site):
     policy = site.policy(save={"every": "5 steps"}, nvme={})
     callback = TieredCheckpoint(policy, monitor="val_loss", every_n_train_steps=2, save_top_k=2)
     fit(callback)
@@ -172,14 +176,14 @@ class Endless(IterableDataset):
 
 
 class Witness(Model):
-    """Notes all that happens to it. Its validation and its hooks draw random numbers too."""
+    """Records every batch and hook. Its validation and its hooks draw random numbers too."""
 
     def __init__(self, loader, schedule=None, val_workers=0):
         super().__init__()
         self.hparams.clear()
         self.loader, self.schedule, self.val_workers, self.events = loader, schedule, val_workers, []
 
-    def note(self, *what):
+    def record(self, *what):
         rate = self.trainer.optimizers[0].param_groups[0]["lr"]
         self.events.append((self.global_step, *what, self.current_epoch, rate, torch.rand(()).item()))
 
@@ -190,18 +194,18 @@ class Witness(Model):
         return DataLoader(DATA, 16, num_workers=self.val_workers, persistent_workers=bool(self.val_workers))
 
     def training_step(self, batch, index):
-        self.note("batch", index, batch.sum().item())
+        self.record("batch", index, batch.sum().item())
         return super().training_step(batch)
 
     def validation_step(self, batch):
-        self.note("validation")
+        self.record("validation")
         super().validation_step(batch)
 
     def on_train_epoch_start(self):
-        self.note("start")
+        self.record("start")
 
     def on_train_epoch_end(self):
-        self.note("end")
+        self.record("end")
 
     def configure_optimizers(self):
         [optim], decay = super().configure_optimizers()
@@ -224,22 +228,22 @@ def sampled(sampler):
 
 
 def witness(*callbacks, ckpt_path=None, loader=None, schedule=None, val_workers=0, more=list, **options):
-    """A job that resumes is seeded otherwise, so it can only be right by the checkpoint."""
+    """Trains a Witness. A resumed job gets another seed, so only the checkpoint can make it match."""
     torch.manual_seed(bool(ckpt_path))
     model = Witness(loader or shuffled(), schedule, val_workers)
     make_trainer(*callbacks, *more(), **options).fit(model, ckpt_path=ckpt_path)
     return model
 
 
-def assert_goes_on_alike(resumed, control, step):
-    """What belongs to that step has happened before the save, and only what is later comes after it."""
+def assert_continues_like(resumed, control, step):
+    """The resumed job repeats nothing that belongs to `step`, and does everything after it."""
     events = control.events
     later = (i for i, (at, what, *_) in enumerate(events) if at >= step and what in ("start", "batch"))
     assert resumed.events == events[next(later, len(events)) :], f"from step {step}"
     assert weights(resumed) == weights(control)
 
 
-LASTING = {"num_workers": 1, "persistent_workers": True}
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 SETTINGS = {
     "plain": {"loader": shuffled(data=Noisy()), "schedule": "plateau"},
     "max_steps": {"max_steps": 10, "epochs": -1},
@@ -249,7 +253,7 @@ SETTINGS = {
     "accumulation": {"more": lambda: [GradientAccumulationScheduler({1: 2})], "epochs": 4},
     "own generator": {"loader": lambda: shuffled(generator=torch.Generator().manual_seed(1))()},
     "workers": {"loader": shuffled(data=Noisy(), num_workers=1)},
-    "persistent workers": {"loader": shuffled(**LASTING), "val_workers": 1},
+    "persistent workers": {"loader": shuffled(**PERSISTENT), "val_workers": 1},
     "reloading": {
         "loader": lambda: shuffled(data=DATA + torch.rand(()))(),
         "reload_dataloaders_every_n_epochs": 2,
@@ -275,14 +279,17 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 def test_resuming_in_an_epoch_after_it_and_after_the_end_is_exact(site, monkeypatch, setting):
-    policy, control = site.policy(nvme={}), witness(**setting)
+    policy = site.policy(nvme={"path": str(site.memory / "nvme")})  # A sync costs nothing on tmpfs.
+    control = witness(**setting)
     saving = witness(TieredCheckpoint(policy, every_n_train_steps=1), **setting)
     assert saving.events == control.events
 
-    monkeypatch.setattr(lightning.Trainer, "save_checkpoint", lambda *_, **__: None)  # Spares each a mover.
+    monkeypatch.setattr(
+        lightning.Trainer, "save_checkpoint", lambda *_, **__: None
+    )  # Keeps the run as it is.
     for step in (2, 6, 8, saving.global_step):
         callback = TieredCheckpoint(policy, every_n_train_steps=1, save_top_k=0)
-        assert_goes_on_alike(witness(callback, ckpt_path=f"tierctl://run/{step}", **setting), control, step)
+        assert_continues_like(witness(callback, ckpt_path=f"tierctl://run/{step}", **setting), control, step)
 
 
 def preempt_at(step):
@@ -304,7 +311,7 @@ def test_a_signal_in_the_last_batch_saves_before_validation_and_after_the_epoch(
     assert jobs[0].events[0][:2] == (8, "validation")
     assert jobs[0].events == control.events[-len(jobs[0].events) :]
     assert [e["metrics"]["val_loss"] for e in site.json("ls") if "val_loss" in e["metrics"]] == [3, 1, 5]
-    assert_goes_on_alike(witness(TieredCheckpoint(policy), ckpt_path="last", **setting), control, 12)
+    assert_continues_like(witness(TieredCheckpoint(policy), ckpt_path="last", **setting), control, 12)
 
 
 def test_a_second_restart_in_the_first_epoch_is_exact_too(site):
@@ -312,7 +319,7 @@ def test_a_second_restart_in_the_first_epoch_is_exact_too(site):
     for step, ckpt_path in ((0, None), (1, "last")):
         with pytest.raises(SystemExit):
             witness(TieredCheckpoint(policy), preempt_at(step), ckpt_path=ckpt_path)
-    assert_goes_on_alike(witness(TieredCheckpoint(policy), ckpt_path="last"), witness(), 2)
+    assert_continues_like(witness(TieredCheckpoint(policy), ckpt_path="last"), witness(), 2)
 
 
 def test_lightnings_own_sigterm_does_not_lose_the_save_that_is_due(site):
@@ -333,7 +340,7 @@ def test_a_save_from_a_hook_is_followed_by_an_exact_one(site, caplog):
     pin = LambdaCallback(on_train_epoch_end=lambda t, _: t.global_step == 4 and callback.save(t, pin="v1"))
     with pytest.raises(ZeroDivisionError):
         witness(callback, pin, at_step(10, crash))
-    assert_goes_on_alike(witness(TieredCheckpoint(policy), ckpt_path="last"), witness(), 4)
+    assert_continues_like(witness(TieredCheckpoint(policy), ckpt_path="last"), witness(), 4)
     assert "exact" not in caplog.text
     assert witness(TieredCheckpoint(policy), ckpt_path="tierctl://run/v1").global_step == 12
     assert "step 4 may not be exact: it was saved in the middle" in caplog.text
@@ -348,13 +355,13 @@ class WithEpochMean(Model):
 def test_resuming_says_what_cannot_be_exact_and_loses_no_step(site, caplog):
     def job(*callbacks):
         callbacks += (TieredCheckpoint(policy, save_on_exception=True), EarlyStopping("mean", patience=9))
-        return fit(*callbacks, model=WithEpochMean(), loader=shuffled(**LASTING)(), ckpt_path="last")
+        return fit(*callbacks, model=WithEpochMean(), loader=shuffled(**PERSISTENT)(), ckpt_path="last")
 
     policy = site.policy(nvme={})
     with pytest.raises(ZeroDivisionError):
         job(at_step(7, crash))
     assert job().global_step == 12
-    assert all(doubt in caplog.text for doubt in ("middle of a step", "workers", '"mean" will cover only'))
+    assert all(caveat in caplog.text for caveat in ("middle of a step", "workers", '"mean" will cover only'))
 
 
 @pytest.mark.parametrize(
@@ -366,7 +373,7 @@ def test_resuming_says_what_cannot_be_exact_and_loses_no_step(site, caplog):
     ],
     ids=["steps", "time", "rule alone"],
 )
-def test_a_new_best_is_saved_out_of_turn(site, options):
+def test_a_new_best_is_saved_between_scheduled_saves(site, options):
     policy = site.policy(nvme={"keep": {"last": 1, "best": BEST}} if "every_n_train_steps" in options else {})
     callback = TieredCheckpoint(policy, **options)
     fit(callback, epochs=4)
@@ -494,9 +501,9 @@ def test_what_cannot_work_is_refused_with_the_way_that_does(site):
             TieredCheckpoint(policy).setup(make_trainer(strategy=strategy), Model(), "fit")
 
 
-def run_rank(policy):
-    """One of two, each on a node with a disk of its own. Only rank 1 gets the signal."""
-    rank = int(os.environ["LOCAL_RANK"])
+def run_rank(policy, rank):
+    """One of two ranks, each on a node with a disk of its own. Only rank 1 gets the signal."""
+    os.environ["LOCAL_RANK"] = str(rank)
 
     def train(*callbacks, **options):
         loader = StatefulDataLoader(DATA, 2, shuffle=True, generator=torch.Generator().manual_seed(0))
@@ -516,37 +523,37 @@ def run_rank(policy):
     assert parameters(resumed) == parameters(train(epochs=2))
 
 
-def run_forked(policy):
-    """Forking takes the same launcher as spawning, and spares each rank the imports."""
-    callback = pickle.loads(pickle.dumps(TieredCheckpoint(policy)))
+def run_ranks(policy, policy_for_forks):
+    """The program of a new interpreter, whose sockets a preloaded library keeps on loopback."""
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=run_rank, args=(policy, rank)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert [process.exitcode for process in ranks] == [0, 0]
+
+    # Lightning forks with the same launcher as it spawns with, and the ranks need not import anything.
+    del os.environ["MASTER_PORT"]
+    callback = pickle.loads(pickle.dumps(TieredCheckpoint(policy_for_forks)))
     trainer = fit(callback, strategy="ddp_fork", devices=2, ckpt_path="last")
     path = trainer.checkpoint_callback.best_model_path
     assert weights(Model.load_from_checkpoint(path)) == weights(trainer.lightning_module)
 
 
-def command(function, policy):
-    return [sys.executable, __file__, function.__name__, policy]
-
-
-@pytest.mark.slow
-def test_ranks_that_share_no_tier_stop_together_and_resume_exactly(site):
+def test_ranks_without_a_shared_tier_stop_together_and_resume_exactly_and_forked_ranks_save_too(site):
+    policy_for_forks = site.policy(lustre={}).rename(site.folder / "forks.yaml")
     policy = site.policy(save={"on_signal": "SIGTERM"}, nvme={"path": f"{site.root('nvme')}${{LOCAL_RANK}}"})
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    ranks = [(command(run_rank, policy), job | {"LOCAL_RANK": str(rank)}) for rank in range(2)]
-    Launch(site, *ranks).finish()
+    Launch(site, ([sys.executable, __file__, policy, policy_for_forks], job)).finish()
     assert site.steps("nvme0") == [4, 6, 8, 12] and not site.root("nvme1").exists()
-
-
-@pytest.mark.slow
-def test_ranks_that_lightning_forks_save_too(site):
-    Launch(site, (command(run_forked, site.policy(nvme={})), {})).finish()
-    assert site.steps("nvme") == [2, 4, 6]
+    assert site.steps("lustre") == [2, 4, 6]
 
 
 def run_example(site, *arguments, kill_after_step=None):
     lines, program = [], [sys.executable, EXAMPLE, "--epochs", "12", *arguments]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(program, env=torchrun_environment(site), **options) as job:
+    with forking.Popen(program, torch=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, **options) as job:
         for line in job.stdout:
             lines.append(line.strip())
             if line.startswith(f"step {kill_after_step} "):
@@ -556,7 +563,6 @@ def run_example(site, *arguments, kill_after_step=None):
     return [line for line in lines if line.startswith(("step ", "weights ", "tierctl: resuming"))]
 
 
-@pytest.mark.slow
 def test_a_killed_example_resumes_from_s3_bit_equal_to_plain_lightning(site, s3):
     control = run_example(site)
     assert len({line.split()[-1] for line in control}) == 13
@@ -573,4 +579,4 @@ def test_a_killed_example_resumes_from_s3_bit_equal_to_plain_lightning(site, s3)
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2])
+    run_ranks(*sys.argv[1:])

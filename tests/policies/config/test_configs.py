@@ -43,8 +43,8 @@ def test_the_laptop_keeps_its_checkpoints_beside_the_policy():
 def test_the_node_finds_its_shared_tier_through_a_variable_that_is_optional(monkeypatch):
     monkeypatch.delenv("CKPT_SHARED", raising=False)
     assert load_policy(CONFIGS / "node.yaml").home.path == "/mnt/shared/ckpt"
-    monkeypatch.setenv("CKPT_SHARED", "/nfs/team")
-    assert load_policy(CONFIGS / "node.yaml").home.path == "/nfs/team"
+    monkeypatch.setenv("CKPT_SHARED", "/nfs/lab")
+    assert load_policy(CONFIGS / "node.yaml").home.path == "/nfs/lab"
 
 
 def test_the_reference_saves_hourly_and_each_node_has_memory_for_two_shares():

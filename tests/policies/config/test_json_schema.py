@@ -1,7 +1,6 @@
-"""An editor with the schema agrees with the loader about what is a policy."""
+"""An editor that uses the schema accepts the same policies as the loader."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,9 @@ import yaml
 from jsonschema import Draft7Validator
 
 from tierctl.errors import PolicyError
+from tierctl.policies.config.json_schema import json_schema
 from tierctl.policies.config.load import parse_policy
+from tierctl.tiers.drivers import driver_names, driver_type
 
 ROOT = Path(__file__).resolve().parents[3]
 KEPT = ROOT / "configs" / "policy.schema.json"
@@ -26,15 +27,16 @@ def complaints(text, schema=SCHEMA):
     return [error.message for error in Draft7Validator(schema).iter_errors(data)]
 
 
-def test_the_kept_schema_is_what_the_command_prints(site):
-    without_plugins = os.environ | {"PYTHONPATH": ""}
-    printed = site.cli("schema", policy=False, fresh=True, env=without_plugins).stdout
-    assert printed == KEPT.read_text(), "run: tierctl schema > configs/policy.schema.json"
+def test_the_kept_schema_is_up_to_date_for_the_drivers_that_it_names():
+    names = SCHEMA["definitions"]["TierPolicy"]["properties"]["driver"]["examples"]
+    current = json_schema({name: driver_type(name) for name in names})
+    assert json.dumps(current) == json.dumps(SCHEMA), "run: tierctl schema > configs/policy.schema.json"
     Draft7Validator.check_schema(SCHEMA)
 
 
-def test_the_command_knows_the_installed_plugins_and_their_keys(site):
+def test_the_command_prints_it_with_the_installed_plugins_and_their_keys(site):
     schema = json.loads(site.cli("schema", policy=False).stdout)
+    assert schema == json_schema({name: driver_type(name) for name in driver_names()})
     assert not complaints(policy(driver="faulty-local", tier="faults: /f"), schema)
     assert complaints(policy(driver="faulty-local", tier="faults: /f\n    fualts: /f"), schema)
 

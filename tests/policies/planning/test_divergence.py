@@ -43,7 +43,7 @@ def test_the_diverged_one_goes_once_a_healthy_one_reaches_its_step():
     assert on_tiers(world) == [[8], [7, 8], [6, 7, 8], []]
 
 
-def test_a_diverged_checkpoint_is_never_the_best_and_settles_no_day():
+def test_a_diverged_checkpoint_is_never_the_best_and_counts_for_no_day():
     world = World("disk: {keep: {daily: 1, within: 2h, best: {metric: loss, mode: min}}}")
     world.train([1, 2], every="1d", loss=[1, 2])
     world.train([3, 4, 5], every="1d", diverged=True, loss=[0, 0, 0])
@@ -51,7 +51,7 @@ def test_a_diverged_checkpoint_is_never_the_best_and_settles_no_day():
 
 
 @pytest.mark.parametrize("settings", ["{every: 1d, keep: {last: 1}}", "{keep: {weekly: 1}}"])
-def test_the_last_healthy_checkpoint_reaches_a_tier_that_would_have_passed_it_over(settings):
+def test_the_last_healthy_checkpoint_reaches_a_tier_that_would_have_skipped_it(settings):
     world = diverging(f"{{host: {{}}, nvme: {{keep: {{last: 1}}}}, lustre: {settings}}}")
     assert 3 in world.steps("lustre")
 
@@ -89,7 +89,7 @@ def test_a_preemption_sends_the_last_healthy_checkpoint_to_shared_storage_first(
     assert [action.checkpoint.step for action in todo if isinstance(action, Copy) and action.urgent] == [3, 8]
 
 
-def test_the_archive_takes_none_for_a_pin_or_for_want_of_memory():
+def test_the_archive_takes_none_for_a_pin_or_to_free_memory():
     world = World("{host: {capacity: 1GB}, nvme: {keep: {last: 1}}, archive: {promote: nightly}}")
     world.save(1, pin="v1", diverged=True)
     world.train([2], diverged=True)

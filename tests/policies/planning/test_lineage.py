@@ -24,8 +24,8 @@ class History:
         self.starts.append(start)
         for sequence, step in enumerate(steps, 1):
             id = layout.checkpoint_id(step, layout.Position(generation, sequence))
-            facts = {"time": datetime.now(timezone.utc), "line": line, "diverged": diverged}
-            self.saved[step] = Manifest(run="run", id=id, step=step, bytes=1, parts=(), **facts)
+            fields = {"time": datetime.now(timezone.utc), "line": line, "diverged": diverged}
+            self.saved[step] = Manifest(run="run", id=id, step=step, bytes=1, parts=(), **fields)
         return self
 
     @property
