@@ -63,7 +63,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Evaluates, and adds the scores on the Trainer's own `eval_dataset` to these weights' checkpoint."""
-        session = getattr(self, "_training", None)
+        session = getattr(self, "_session", None)
         if session and session.final_versions not in (None, self._parameter_versions()):
             session.checkpoint = None
         metrics = super().evaluate(eval_dataset, *args, **kwargs)
@@ -119,7 +119,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         return None, LATEST
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        if hasattr(self, "_training"):
+        if hasattr(self, "_session"):
             self._session.loader = dataloader
         return super().set_initial_training_values(args, dataloader)
 
