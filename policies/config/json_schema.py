@@ -57,21 +57,6 @@ _DESCRIPTIONS = {
         "price": "Of storage for a month, in any currency, for size.",
     },
     "Residency": {"regions": "The regions that are allowed; * is a wildcard."},
-    "Options": {"region": "Where the tier lies, for residency. On s3, also where requests go."},
-    "LustreOptions": {
-        "stripe_count": "Over how many targets a large file is spread; -1 for all. By default, by its size.",
-        "stripe_size": "A multiple of 64KiB, like 4MiB.",
-        "read_quota": "Whether quotas count toward the free space.",
-    },
-    "S3Options": {
-        "endpoint_url": "Another store than AWS, such as https://host:9000.",
-        "profile": "A profile in the AWS files. Credentials never go into the policy.",
-        "storage_class": "Of the checkpoints' data, such as STANDARD_IA or GLACIER.",
-        "kms_key_id": "Encrypts new objects with this KMS key.",
-        "thaw_tier": "How fast, and how dearly, a frozen copy is thawed.",
-        "thaw_days": "For how many days a thawed copy stays readable.",
-    },
-    "FsspecOptions": {"options": "For fsspec's file system. Give secrets as ${VAR}."},
 }
 """The help for each key, by model. Keep rules and drivers bring their own."""
 
@@ -223,9 +208,8 @@ class _Generator(GenerateJsonSchema):
                 "anyOf", ()
             ):  # The loader refuses a blank rule.
                 entry |= entry.pop("anyOf")[0]
-            for owner in model.__mro__:
-                if description := _DESCRIPTIONS.get(owner.__name__, {}).get(key):
-                    entry.setdefault("description", description)
+            if description := _DESCRIPTIONS.get(model.__name__, {}).get(key):
+                entry.setdefault("description", description)
             if isinstance(defaults.get(key), str | int):
                 entry["default"] = defaults[key]
         return found | {"additionalProperties": False}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tierctl.engine.storage.atomic_dir import staging_in
 from tierctl.errors import UsageError
-from tierctl.tiers.drivers.posix import sync_folder
+from tierctl.tiers.drivers.folders import sync_folder
 
 INDEX = "model.safetensors.index.json"
 _READ_FIRST = (INDEX, ".metadata")
