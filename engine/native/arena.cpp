@@ -18,10 +18,10 @@ namespace {
 
 // MADV_POPULATE_WRITE and MADV_COLLAPSE, which older headers lack.
 constexpr int kPopulateWrite = 23, kCollapse = 25;
-// Reserving goes a huge page at a time, since it holds a lock that other threads need to map
-// memory.
+// Memory is reserved one huge page at a time, since reserving holds a lock that other threads need
+// to map memory.
 constexpr size_t kHugePage = size_t{2} << 20;
-// Each refusal of a huge page may have cost a search of all memory.
+// After this many, huge pages are given up: each refusal may have cost a search of all memory.
 constexpr int kRefusalsInARow = 8;
 
 size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
@@ -41,11 +41,12 @@ size_t size_of_file(int fd) {
 void populate(std::byte* data, size_t size) {
   if (madvise(data, size, kPopulateWrite) == 0) return;
   if (errno != EINVAL) fail("madvise");
-  // Linux before 5.14. Reading changes no byte, and tmpfs maps a page that is read as writable.
+  // Linux before 5.14 lacks that advice. Read each page instead, which changes no byte: tmpfs maps
+  // a page that is read as writable.
   for (size_t i = 0; i < size; i += page_size()) (void)*reinterpret_cast<volatile char*>(data + i);
 }
 
-// Only fallocate reserves: touching a page that a full tmpfs cannot supply raises SIGBUS.
+// Reserves pages with fallocate. Merely touching a page that a full tmpfs lacks raises SIGBUS.
 void reserve(int fd, std::byte* file, size_t at, size_t length) {
   while (fallocate(fd, 0, static_cast<off_t>(at), static_cast<off_t>(length)) != 0) {
     if (errno != EINTR) fail("fallocate");
@@ -60,8 +61,8 @@ bool make_huge_page(int fd, std::byte* file, size_t at) {
   return madvise(file + at, kHugePage, kCollapse) == 0;
 }
 
-// At a multiple of the huge page size, which is cut out of a wider range, and for this process
-// only.
+// Maps memory that forked children do not inherit. To align it to a huge page, it is cut out of a
+// wider range.
 std::byte* map(size_t size, int protection, int flags, int fd) {
   const size_t length = page_ceil(size);
   void* wide = mmap(nullptr, length + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -95,7 +96,7 @@ Arena::Arena(int fd, size_t limit) : owner_(getpid()), fd_(fd), limit_(limit) {
 Arena::~Arena() { release(); }
 
 void Arena::release() noexcept {
-  // In a forked child, these addresses may be something else's.
+  // A forked child may have mapped something else at these addresses.
   if (!data_ || getpid() != owner_) return;
   unpin_from(0);
   context_.reset();

@@ -1,4 +1,4 @@
-// Page-aligned host memory whose pages all exist, so that filling it neither faults nor fails.
+// Host memory that is allocated in advance, and read-only mappings of files.
 #pragma once
 
 #include <sys/types.h>
@@ -10,13 +10,14 @@ namespace tierctl {
 
 class Context;
 
-// Forked children do not inherit the mapping, and must not use the object.
-// Failures of the system throw std::system_error.
+// Page-aligned host memory whose pages all exist, so that filling it neither faults nor fails.
+// Forked children do not inherit the mapping, and must not use the object. Failures of the system
+// throw std::system_error.
 class Arena {
  public:
-  // Private memory.
+  // Allocates private memory.
   explicit Arena(size_t size);
-  // A shared mapping of a tmpfs file, with addresses to grow to `limit`. Call `resize` before use.
+  // Maps a tmpfs file, and reserves addresses for it to grow to `limit`. Call `resize` before use.
   // The caller keeps `fd` open for as long as it calls `resize`.
   Arena(int fd, size_t limit);
   ~Arena();
@@ -25,7 +26,7 @@ class Arena {
 
   // Makes the file exactly `size` bytes long, and reserves and maps its pages.
   void resize(size_t size);
-  // Registers with CUDA whatever is not registered yet. A resize undoes this for the end only.
+  // Registers all unregistered blocks with CUDA. A resize unregisters only the blocks at the end.
   void pin(const std::shared_ptr<const Context>& context);
   // Registers one more block. Returns false if there was none left.
   bool pin_block(const std::shared_ptr<const Context>& context);

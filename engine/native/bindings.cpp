@@ -1,4 +1,4 @@
-// The Python face of the copy engine; src/tierctl/_native.pyi documents it.
+// The Python bindings of the copy engine. src/tierctl/_native.pyi documents them.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -21,7 +21,7 @@ using namespace tierctl;
 
 namespace {
 
-// Lets other Python threads run, if `worthwhile`: getting the GIL back can take milliseconds.
+// Releases the GIL for its lifetime, but only if `worthwhile`: retaking it can take milliseconds.
 class GilReleased {
  public:
   explicit GilReleased(bool worthwhile = true)
@@ -44,7 +44,7 @@ class GilReleased {
 
 using WithoutGil = nb::call_guard<GilReleased>;
 
-// Holds an object's bytes in place, through the buffer protocol.
+// Gives access to an object's bytes through the buffer protocol, and keeps them from moving.
 class Bytes {
  public:
   explicit Bytes(nb::handle object, int flags = PyBUF_SIMPLE) {
@@ -61,7 +61,7 @@ class Bytes {
   Py_buffer view_;
 };
 
-// Unpinning and unmapping take seconds, during which Python's other threads must go on.
+// An Arena that releases the GIL while it is destroyed, since unpinning and unmapping take seconds.
 struct BoundArena : Arena {
   using Arena::Arena;
   ~BoundArena() {
@@ -70,12 +70,12 @@ struct BoundArena : Arena {
   }
 };
 
-// The rows of a buffer, or none for None.
+// Copies the rows out of a buffer. None gives no rows.
 template <typename Row>
-std::vector<Row> rows_of(nb::handle table, const char* complaint) {
+std::vector<Row> rows_of(nb::handle table, const char* message) {
   if (table.is_none()) return {};
   const Bytes bytes(table);
-  if (bytes.size() % sizeof(Row) != 0) throw nb::value_error(complaint);
+  if (bytes.size() % sizeof(Row) != 0) throw nb::value_error(message);
   std::vector<Row> rows(bytes.size() / sizeof(Row));
   std::copy_n(bytes.data(), bytes.size(), reinterpret_cast<std::byte*>(rows.data()));
   return rows;
@@ -95,7 +95,7 @@ struct BoundSegments : Segments {
   nb::object owner;
 };
 
-// A job together with the Python objects whose memory it uses, which so outlive its threads.
+// A job, with references that keep its Python objects' memory alive until its threads end.
 class BoundJob {
  public:
   BoundJob(Direction direction, const BoundSegments& segments, nb::handle buffer, uint64_t offset,
@@ -109,11 +109,12 @@ class BoundJob {
         std::make_unique<Job>(JobSpec{direction, &segments, window, checksum, threads, unstaged});
   }
 
-  // A stuck GPU must not hang whoever drops the job. It may yet write, so all its memory is leaked.
+  // Cancels the job. A stuck GPU must not block the caller, but may still write later, so after a
+  // timeout all of the job's memory is leaked.
   ~BoundJob() {
-    constexpr double kPatience = 5.0;
+    constexpr double kCancelTimeout = 5.0;
     const GilReleased released(!job_->has_ended());
-    if (job_->cancel(kPatience)) return;
+    if (job_->cancel(kCancelTimeout)) return;
     (void)job_.release();
     (void)buffer_.release();
     (void)segments_.release();
@@ -225,11 +226,11 @@ NB_MODULE(_native, m) {
       .def_prop_ro("bytes_done", [](BoundJob& self) { return self.job().bytes_done(); })
       .def_prop_ro("checksums", [](BoundJob& self) { return self.job().checksums(); })
       .def_prop_ro("nonfinite",
-                   [](BoundJob& self) { return bytes_of(self.job().findings().nonfinite()); })
+                   [](BoundJob& self) { return bytes_of(self.job().results().nonfinite()); })
       .def_prop_ro("digests",
-                   [](BoundJob& self) { return bytes_of(self.job().findings().digests()); })
+                   [](BoundJob& self) { return bytes_of(self.job().results().digests()); })
       .def_prop_ro("unstaged_digests", [](BoundJob& self) {
-        return bytes_of(self.job().unstaged_findings().digests());
+        return bytes_of(self.job().unstaged_results().digests());
       });
 
   nb::class_<BoundSegments>(m, "Segments")

@@ -20,11 +20,11 @@ namespace {
 constexpr uint64_t kSpan = 4 * kChunk;
 static_assert(Arena::kPinBlock % kSpan == 0, "a copy must not cross two registrations");
 
-// Streaming stores end with a fence, which costs more than copying a small tensor.
+// Streaming stores end with a memory barrier, which costs more than copying a small tensor.
 constexpr uint64_t kWorthStreaming = 16 << 10;
 
-// Enough to checksum at the speed of the bus. More would only queue more copies ahead of the
-// small ones that training makes itself.
+// This many threads checksum at the speed of the bus. More would only queue more copies ahead of
+// the small ones that training makes itself.
 constexpr uint64_t kThreadsPerDevice = 4;
 
 uint64_t useful_threads(const JobSpec& spec, uint64_t unstaged_size) {
@@ -38,7 +38,7 @@ uint64_t useful_threads(const JobSpec& spec, uint64_t unstaged_size) {
   return std::min(threads, kThreadsPerDevice * segments.devices().size());
 }
 
-// Without this, a new worker takes the processor from the thread that wants to go on training.
+// Lowers a worker's priority, so that it does not preempt the training thread.
 void yield_to_others(std::thread& thread) {
   const sched_param no_priority{};
   pthread_setschedparam(thread.native_handle(), SCHED_BATCH, &no_priority);
@@ -63,44 +63,44 @@ Job::Job(JobSpec spec)
     : owner_(getpid()),
       spec_(spec),
       unstaged_size_(spec.unstaged ? spec.unstaged->end() : 0),
-      findings_(spec.checksum && spec.segments->has_checks() ? spec.segments : nullptr),
-      unstaged_findings_(spec.unstaged),
-      crew_(std::make_unique<Crew>()) {
+      results_(spec.checksum && spec.segments->has_checks() ? spec.segments : nullptr),
+      unstaged_results_(spec.unstaged),
+      workers_(std::make_unique<Workers>()) {
   if (spec_.window.offset % kChunk != 0) throw std::invalid_argument("a window starts at a chunk");
   if (spec_.checksum) checksums_.resize((spec_.window.size + kChunk - 1) / kChunk);
   const uint64_t threads = useful_threads(spec_, unstaged_size_);
-  crew_->threads.reserve(threads);
+  workers_->threads.reserve(threads);
 
-  std::unique_lock lock(crew_->mutex);
+  std::unique_lock lock(workers_->mutex);
   try {
-    for (; crew_->working < threads; ++crew_->working) {
-      yield_to_others(crew_->threads.emplace_back([this] {
-        // A new thread may run at once in its creator's place. This holds it until it has yielded.
-        std::unique_lock(crew_->mutex).unlock();
+    for (; workers_->working < threads; ++workers_->working) {
+      yield_to_others(workers_->threads.emplace_back([this] {
+        // A new thread may preempt its creator. This blocks it until its priority is lowered.
+        std::unique_lock(workers_->mutex).unlock();
         work();
       }));
     }
   } catch (const std::exception&) {  // The threads that did start can do all the work.
   }
-  if (crew_->working > 0) return;
-  crew_->working = 1;
+  if (workers_->working > 0) return;
+  workers_->working = 1;
   lock.unlock();
   work();
 }
 
 Job::~Job() {
   if (getpid() != owner_) {
-    (void)crew_.release();
+    (void)workers_.release();
     return;
   }
   stopped_ = true;
-  for (std::thread& thread : crew_->threads) thread.join();
+  for (std::thread& thread : workers_->threads) thread.join();
 }
 
 bool Job::wait(double seconds) {
   if (getpid() != owner_) throw std::runtime_error("the copy belongs to the parent process");
   if (!ends_within(seconds)) return false;
-  if (crew_->failure) std::rethrow_exception(crew_->failure);
+  if (workers_->failure) std::rethrow_exception(workers_->failure);
   if (!is_complete()) throw std::runtime_error("the copy was cancelled");
   return true;
 }
@@ -115,14 +115,14 @@ const std::vector<uint32_t>& Job::checksums() const {
   return checksums_;
 }
 
-const Findings& Job::findings() const {
+const CheckResults& Job::results() const {
   require_complete();
-  return findings_;
+  return results_;
 }
 
-const Findings& Job::unstaged_findings() const {
+const CheckResults& Job::unstaged_results() const {
   require_complete();
-  return unstaged_findings_;
+  return unstaged_results_;
 }
 
 void Job::require_complete() const {
@@ -132,8 +132,8 @@ void Job::require_complete() const {
 bool Job::ends_within(double seconds) {
   constexpr double kYear = 365 * 86400.0;  // Far more would overflow the clock.
   const std::chrono::duration<double> timeout(std::min(seconds, kYear));
-  std::unique_lock lock(crew_->mutex);
-  return crew_->ended.wait_for(lock, timeout, [&] { return has_ended(); });
+  std::unique_lock lock(workers_->mutex);
+  return workers_->ended.wait_for(lock, timeout, [&] { return has_ended(); });
 }
 
 void Job::work() noexcept {
@@ -148,12 +148,12 @@ void Job::work() noexcept {
     failure = std::current_exception();
     stopped_ = true;
   }
-  const std::lock_guard lock(crew_->mutex);
-  if (!crew_->failure) crew_->failure = std::move(failure);
-  if (--crew_->working == 0) crew_->ended.notify_all();
+  const std::lock_guard lock(workers_->mutex);
+  if (!workers_->failure) workers_->failure = std::move(failure);
+  if (--workers_->working == 0) workers_->ended.notify_all();
 }
 
-// Each span is checksummed while the next is on the bus.
+// Checksums each span while the next one is being transferred.
 void Job::work_with_devices() {
   const auto start = [&](const std::optional<Span>& span) {
     return span ? start_transfers(spec_, span->window) : std::list<Transfer>();
@@ -164,7 +164,7 @@ void Job::work_with_devices() {
     const auto next_span = claim();
     auto next_transfers = start(next_span);
     for (Transfer& transfer : transfers) transfer.finish();
-    if (stopped_) return;  // The wait may have been long, and the window given to another job.
+    if (stopped_) return;  // After a long wait, the window may belong to another job.
     finish_on_host(*span);
     span = next_span;
     transfers = std::move(next_transfers);
@@ -183,7 +183,7 @@ std::optional<Job::Span> Job::claim() {
 
 void Job::finish_on_host(const Span& span) {
   const Window& window = span.window;
-  UnstagedReader unstaged(unstaged_findings_, span.unstaged_begin, span.unstaged_end);
+  UnstagedReader unstaged(unstaged_results_, span.unstaged_begin, span.unstaged_end);
   if (spec_.checksum) {
     for (uint64_t begin = window.offset; begin < window.end(); begin += kChunk) {
       const uint64_t chunk = (begin - spec_.window.offset) / kChunk;
@@ -213,16 +213,16 @@ uint32_t Job::gather_chunk(uint64_t begin, uint64_t end, UnstagedReader& unstage
   spec_.segments->within(begin, end, [&](const Segment& piece, size_t row) {
     const Checks checks = spec_.segments->checks(row);
     const bool is_copied = piece.device == kHost;
-    if (piece.offset < summed) return;  // It repeats the one before.
+    if (piece.offset < summed) return;  // This segment repeats the previous one.
     if (!is_copied && checks.format.width == 0 && !checks.digest) return;  // Summed like a gap.
     crc = kernel.sum(crc, window.at(summed), piece.offset - summed);
     std::byte* const place = window.at(piece.offset);
     Pass pass{is_copied ? place : nullptr, is_copied ? piece.host() : place, piece.size, crc,
               checks.format};
     unstaged.read_during(pass);
-    if (pass.nonfinite > 0) findings_.add_nonfinite(row, pass.nonfinite);
+    if (pass.nonfinite > 0) results_.add_nonfinite(row, pass.nonfinite);
     // Combining is its own inverse: this takes the bytes before the piece out of the checksum.
-    if (checks.digest) findings_.add_crc(row, piece, crc32c_combine(crc, pass.crc, piece.size));
+    if (checks.digest) results_.add_crc(row, piece, crc32c_combine(crc, pass.crc, piece.size));
     crc = pass.crc;
     summed = piece.end();
   });

@@ -1,4 +1,4 @@
-// A copy between scattered tensors and one window of a file, on threads of its own.
+// Copies between scattered tensors and one window of a file, on worker threads.
 #pragma once
 
 #include <sys/types.h>
@@ -12,7 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "findings.h"
+#include "check_results.h"
 #include "segments.h"
 
 namespace tierctl {
@@ -23,15 +23,16 @@ struct JobSpec {
   Direction direction;
   const Segments* segments;
   Window window;  // Starts at a chunk. If its memory is pinned, it is the start of an Arena.
-  // A gather can checksum the whole window. What no segment covers is summed as it lies there.
+  // Whether a gather checksums the whole window, including the bytes that no segment covers.
   bool checksum;
-  unsigned threads;  // At most. With none, the constructor does the work.
+  unsigned threads;  // An upper limit. With 0, the constructor does the work.
   // Host memory that a gather does not copy, and reads only for a digest of each segment. The
   // offsets are those that the segments would have in a file of their own.
   const Segments* unstaged = nullptr;
 };
 
-// Starts when constructed. All memory must stay valid until it has ended or is destroyed.
+// One gather or scatter, which starts when it is constructed. All of its memory must stay valid
+// until it has ended or is destroyed.
 class Job {
  public:
   explicit Job(JobSpec spec);
@@ -43,18 +44,19 @@ class Job {
   bool wait(double seconds);
   // Starts no more copies. Returns whether those under way ended within `seconds`.
   bool cancel(double seconds);
-  bool has_ended() const { return crew_->working == 0; }
+  bool has_ended() const { return workers_->working == 0; }
   uint64_t bytes_done() const { return bytes_done_; }
-  // One per chunk of the window. Throws unless the job is complete.
+  // The checksum of each chunk of the window. Throws unless the job is complete.
   const std::vector<uint32_t>& checksums() const;
-  // Of the segments' bytes within the window, if they have checks, and of the unstaged segments.
-  // Both throw unless the job is complete.
-  const Findings& findings() const;
-  const Findings& unstaged_findings() const;
+  // The results for the segments' bytes within the window, if they have checks, and for the
+  // unstaged segments. Both throw unless the job is complete.
+  const CheckResults& results() const;
+  const CheckResults& unstaged_results() const;
 
  private:
-  // A forked child has none of the threads, and must leave all of this untouched.
-  struct Crew {
+  // The threads and their shared state. A forked child has none of the threads, and must leave all
+  // of this untouched.
+  struct Workers {
     std::mutex mutex;
     std::condition_variable ended;
     std::vector<std::thread> threads;
@@ -62,7 +64,7 @@ class Job {
     std::exception_ptr failure;
   };
 
-  // What a thread takes on at a time: a part of the window, and a range of the unstaged segments.
+  // One unit of work: a part of the window, and a range of the unstaged segments.
   struct Span {
     Window window;
     uint64_t unstaged_begin, unstaged_end;
@@ -81,10 +83,10 @@ class Job {
   const JobSpec spec_;
   const uint64_t unstaged_size_;
   std::vector<uint32_t> checksums_;
-  Findings findings_, unstaged_findings_;
+  CheckResults results_, unstaged_results_;
   std::atomic<uint64_t> claimed_{0}, bytes_done_{0};
   std::atomic<bool> stopped_{false};
-  std::unique_ptr<Crew> crew_;
+  std::unique_ptr<Workers> workers_;
 };
 
 }  // namespace tierctl

@@ -34,7 +34,7 @@ uint32_t portable_copy(uint32_t crc, std::byte* to, const std::byte* from, size_
   return portable_sum(crc, to, size);
 }
 
-// A pass made of separate loops, over blocks that stay in the cache from one loop to the next.
+// Runs a pass as separate loops, over blocks that stay in the cache from one loop to the next.
 template <auto kSum, auto kCopy>
 void run_in_blocks(Pass& pass) {
   constexpr size_t kBlock = size_t{256} << 10;

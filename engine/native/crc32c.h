@@ -9,7 +9,8 @@
 
 namespace tierctl {
 
-// All that a save does with `size` bytes. The checksums and the count continue from their values.
+// One pass over `size` bytes that copies, checksums and counts. The checksums and the count
+// continue from their initial values.
 struct Pass {
   std::byte* to;  // Null if the bytes are in their place already.
   const std::byte* from;

@@ -50,10 +50,10 @@ class Remainder {
 
 // Tests the highest byte of each number. That finds every NaN and infinity, and of the finite
 // numbers only the very largest, so a tensor nearly never needs the exact count.
-class Screen {
+class NonfiniteFilter {
  public:
   // The first line starts `skew` bytes after the start of a number.
-  AVX512 Screen(FloatFormat format, size_t skew) : lowest_(_mm512_set1_epi8(1)) {
+  AVX512 NonfiniteFilter(FloatFormat format, size_t skew) : lowest_(_mm512_set1_epi8(1)) {
     uint64_t mask = 0, pattern = 0;
     const int shift = format.width > 1 ? 8 : 0;
     for (size_t i = 0; i < 8; ++i) {
@@ -72,13 +72,13 @@ class Screen {
   __m512i mask_, pattern_, lowest_;
 };
 
-// Does the whole steps from `begin` to `end`. Returns whether the screen had a match.
-template <bool kCopy, bool kScreen, bool kOther>
+// Does the whole steps from `begin` to `end`. Returns whether the filter had a match.
+template <bool kCopy, bool kFilter, bool kOther>
 AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
   std::byte* const to = pass.to;
   const std::byte *const from = pass.from, *const other = pass.other;
   Remainder remainder(pass.crc), other_remainder(pass.other_crc);
-  Screen screen(pass.format, begin);
+  NonfiniteFilter filter(pass.format, begin);
   for (size_t at = begin; at < end; at += kStep) {
     // All loads come first: a load waits for an earlier store to the same offset in any page.
     __m512i lines[kLines];
@@ -86,7 +86,7 @@ AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
     for (size_t i = 0; i < kLines; ++i) {
       lines[i] = _mm512_loadu_si512(from + at + i * kLine);
       remainder.add(i, lines[i]);
-      if constexpr (kScreen) screen.add(lines[i]);
+      if constexpr (kFilter) filter.add(lines[i]);
       if constexpr (kOther) other_remainder.add(i, _mm512_loadu_si512(other + at + i * kLine));
     }
     if constexpr (kCopy) {
@@ -99,7 +99,7 @@ AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
   if constexpr (kCopy) _mm_sfence();
   pass.crc = remainder.crc();
   if constexpr (kOther) pass.other_crc = other_remainder.crc();
-  return screen.has_match();
+  return filter.has_match();
 }
 
 template <bool kCopy>

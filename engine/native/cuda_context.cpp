@@ -11,7 +11,7 @@ constexpr int kRelaxedCapture = 2;
 }  // namespace
 
 // Makes the context current on this thread. The capture mode is relaxed, because a graph that torch
-// captures on another thread would otherwise bar our calls.
+// captures on another thread would otherwise forbid our calls.
 class Context::Scope {
  public:
   explicit Scope(const Context& context) : driver(context.driver_) {

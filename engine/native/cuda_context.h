@@ -23,7 +23,8 @@ class Context {
   // Page-locks host memory, for all GPUs.
   void pin(void* data, size_t size) const;
   void unpin(void* data) const noexcept;
-  // One copy must stay within one allocation. Gives `address` itself where the driver cannot tell.
+  // Returns the end of the allocation at `address`, which one copy must not cross. Returns
+  // `address` itself if the driver cannot tell.
   uint64_t allocation_end(uint64_t address) const;
 
  private:
@@ -31,7 +32,7 @@ class Context {
   friend class Stream;
   class Scope;
 
-  // Makes a call whose failure leaves nothing more to do, as when the driver is shutting down.
+  // Makes a call and ignores its failure, which is expected when the driver is shutting down.
   void try_to(CudaDriver::Result (*function)(Handle), Handle handle) const noexcept;
 
   const pid_t owner_;
@@ -40,7 +41,7 @@ class Context {
   Handle handle_ = nullptr;
 };
 
-// The point that a stream's queue had reached when this was constructed.
+// Marks the point that a stream's queue had reached when this was constructed.
 class Event {
  public:
   Event(const Context& context, Context::Handle stream);
@@ -58,7 +59,7 @@ class Event {
   Context::Handle handle_ = nullptr;
 };
 
-// A queue of copies that runs beside torch's streams.
+// A queue of copies that runs concurrently with torch's streams.
 class Stream {
  public:
   explicit Stream(const Context& context);

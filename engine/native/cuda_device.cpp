@@ -56,8 +56,8 @@ void Transfer::finish() {
   unpack_bounce();
 }
 
-// torch's allocator packs small tensors side by side. Each such stretch comes over in one copy,
-// gaps included, and is taken apart on the host.
+// torch's allocator packs small tensors side by side. Each such run is copied at once, gaps
+// included, and is split on the host.
 void Transfer::gather(std::vector<Segment> pieces) {
   std::sort(pieces.begin(), pieces.end(), [](auto& a, auto& b) { return a.address < b.address; });
   const Segment* const all_end = pieces.data() + pieces.size();
@@ -92,11 +92,11 @@ void Transfer::gather_together(const Segment* first, const Segment* last, uint64
     Event(*device_.context_, stream.handle()).wait();
     unpack_bounce();
   }
-  std::byte* const landing = bounce_ + bounce_used_;
-  stream.copy_to_host(landing, first->address, size);
+  std::byte* const destination = bounce_ + bounce_used_;
+  stream.copy_to_host(destination, first->address, size);
   bounce_used_ += size;
   for (auto* s = first; s != last; ++s) {
-    const auto address = reinterpret_cast<uint64_t>(landing + (s->address - first->address));
+    const auto address = reinterpret_cast<uint64_t>(destination + (s->address - first->address));
     bounced_.push_back({address, s->offset, s->size, kHost});
   }
 }
@@ -107,7 +107,7 @@ void Transfer::unpack_bounce() {
   bounce_used_ = 0;
 }
 
-// The gaps belong to other tensors, so on the way back only pieces that touch are joined.
+// The gaps belong to other tensors, so a scatter joins only adjacent pieces.
 void Transfer::scatter(const std::vector<Segment>& pieces) {
   for (auto next = pieces.begin(); next != pieces.end();) {
     Segment run = *next++;

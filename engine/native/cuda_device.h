@@ -13,7 +13,8 @@
 
 namespace tierctl {
 
-// Takes no memory on the GPU. Safe to use from any thread; failures throw CudaError.
+// The engine's handle on one GPU. It allocates no memory there, and is safe to use from any thread.
+// Failures throw CudaError.
 class Device {
  public:
   Device(const std::string& library, int ordinal);
@@ -25,7 +26,7 @@ class Device {
  private:
   friend class Transfer;
 
-  // Pinned buffers through which small tensors come over together. Null if all are in use.
+  // Returns a pinned buffer for copying small tensors together, or null if all are in use.
   std::byte* borrow_bounce();
   void return_bounce(std::byte* bounce);
 
@@ -44,7 +45,7 @@ class Transfer {
   Transfer(const Transfer&) = delete;
   Transfer& operator=(const Transfer&) = delete;
 
-  // `pieces` lie on the device and within the window, in file order.
+  // `pieces` are on the device and within the window, in file order.
   void start(Direction direction, std::vector<Segment> pieces);
   void finish();
 

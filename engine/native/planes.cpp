@@ -12,7 +12,8 @@ namespace {
 constexpr size_t kWidest = 8;
 constexpr size_t kWindows = 32;
 constexpr size_t kWindowSize = 1024;
-// More planes look a little better on any sample, and would cut up text and runs for nothing.
+// A wider element must save this much. More planes look slightly better on any sample, but would
+// split text and runs for no gain.
 constexpr double kWorthwhile = 0.97;
 
 using Counts = std::array<std::array<uint32_t, 256>, kWidest>;

@@ -1,5 +1,5 @@
-// Byte planes: the first bytes of all elements, then all second bytes, and so on. Apart, the
-// exponents of floats compress well, whatever their mantissas do.
+// Byte planes: the first bytes of all elements, then all second bytes, and so on. Separated
+// like this, the exponents of floats compress well even if their mantissas do not.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// Where the bytes of a file lie in memory.
+// Maps ranges of a file to the memory of tensors.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace tierctl {
 class Device;
 
 constexpr uint64_t kHost = 0;
-// In place of a device: the caller puts these bytes into the window, and a job only checks them.
+// A device number meaning that the caller fills these bytes in, and a job only checks them.
 constexpr uint64_t kStaged = ~uint64_t{0};
 
 // `size` bytes at `address` that belong at `offset` in the file.
@@ -27,7 +27,7 @@ struct Segment {
   std::byte* host() const { return reinterpret_cast<std::byte*>(address); }
 };
 
-// What a gather with checksums finds out about one segment, from the bytes that it stages.
+// The checks that a gather with checksums makes on the staged bytes of one segment.
 struct Checks {
   FloatFormat format;   // Its NaNs and infinities are counted.
   uint16_t digest = 0;  // If not 0, it gets a CRC32C of its own.
@@ -80,7 +80,7 @@ class Segments {
     }
   }
 
-  // Calls `visit` with those of the pieces that lie on `device`.
+  // Calls `visit` with only the pieces that are on `device`.
   template <typename Visit>
   void within(uint64_t begin, uint64_t end, uint64_t device, Visit visit) const {
     within(begin, end, [&](const Segment& piece, size_t) {
@@ -89,10 +89,10 @@ class Segments {
   }
 
  private:
-  // Small segments lie far apart, so each costs a cache miss. This many misses overlap.
+  // Small segments are far apart, so each costs a cache miss. This many are prefetched.
   static constexpr int kPrefetched = 8;
 
-  // So the end of a chunk never cuts a number in two.
+  // Ensures that the end of a chunk never cuts a number in two.
   static void require_whole_numbers(const Segment& row, FloatFormat format) {
     if (format.width == 0) return;
     if (8 % format.width != 0 || row.offset % format.width != 0 || row.size % format.width != 0) {
@@ -106,7 +106,7 @@ class Segments {
   uint64_t host_bytes_ = 0, device_bytes_ = 0;
 };
 
-// Host memory that stands for [offset, offset + size) of the file.
+// A host buffer for the bytes [offset, offset + size) of the file.
 struct Window {
   std::byte* data;
   uint64_t offset, size;

@@ -11,7 +11,7 @@ KERNEL: str
 class CudaError(RuntimeError): ...
 
 def crc32c(data: Any, crc: int = 0) -> int:
-    """The checksum of a buffer, continuing from that of the bytes before it."""
+    """Return the checksum of a buffer, continuing from `crc`, the checksum of the bytes before it."""
 
 def crc32c_combine(a: int, b: int, size_of_b: int, /) -> int:
     """The checksum of A followed by B."""
@@ -31,7 +31,7 @@ class Device:
 
     def __init__(self, library: str, ordinal: int, /) -> None: ...
     def follow(self, stream: int, /) -> None:
-        """Order later copies after all that is queued on `stream` by now."""
+        """Make later copies wait for all the work that is queued on `stream` now."""
 
 class Arena:
     """Page-aligned memory that forked children do not inherit: private, or a mapped tmpfs file."""
@@ -74,7 +74,7 @@ class Job:
     def bytes_done(self) -> int: ...
     @property
     def checksums(self) -> list[int]:
-        """Of each chunk, once the job is done."""
+        """The checksum of each chunk, once the job is done."""
 
     @property
     def nonfinite(self) -> bytes:
@@ -89,10 +89,10 @@ class Job:
         """The CRC32C of each unstaged row, in 64 bits."""
 
 class Segments:
-    """Rows of 64-bit (address, file offset, size, device), in memory that `owner` keeps alive.
+    """Maps ranges of a file to memory, which `owner` keeps alive.
 
-    The rows are in file order. A device is 0 for the host, or else counts from 1 in `devices`. It is -1
-    for bytes that the caller puts into the window itself.
+    `table` has rows of 64-bit (address, file offset, size, device), in file order. A device is 0 for the
+    host, or else counts from 1 in `devices`. It is -1 for bytes that the caller puts into the window itself.
 
     `checks` has 16-bit (width, mask, pattern, digest) for each row. A gather with checksums counts the
     row's numbers of that width whose 16 highest bits, under the mask, equal the pattern. A width of 0
@@ -103,10 +103,10 @@ class Segments:
     def gather(
         self, into: Any, offset: int, *, checksum: bool, threads: int, unstaged: Segments | None = None
     ) -> Job:
-        """Start to fill `into`, which stands for the file from `offset`, the start of a chunk, on.
+        """Start to fill `into`, a buffer for the file from `offset` on. That must start a chunk.
 
-        What no row covers is left, and checksummed, as it is. With no threads, the caller does the work.
-        All of `unstaged`, which lies on the host, is read in the same pass for its digests.
+        Bytes that no row covers are checksummed as they are. With no threads, the caller does the work.
+        All of `unstaged`, which must be on the host, is read in the same pass for its digests.
         """
 
     def scatter(self, data: Any, offset: int, *, threads: int = 0) -> Job:

@@ -1,4 +1,4 @@
-// The little that the C++ tests need of a test framework, and the data that they share.
+// A minimal test framework, and the data that the C++ tests share.
 #pragma once
 
 #include <cstddef>
@@ -35,11 +35,11 @@ bool throws(const char* words, Body body) {
 using Bytes = std::vector<std::byte>;
 using tierctl::kChunk;
 
-constexpr double kPatience = 60;
+constexpr double kCancelTimeout = 60;
 
-// Different at each call.
+// Returns other bytes at each call.
 Bytes random_bytes(size_t size);
-// Of each chunk, taken the plain way.
+// Returns the checksum of each chunk, computed without a job.
 std::vector<uint32_t> checksums_of(const std::byte* data, size_t size);
 
 inline uint64_t address_of(const std::byte* data) { return reinterpret_cast<uint64_t>(data); }

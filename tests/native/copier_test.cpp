@@ -32,7 +32,7 @@ TEST(gather_fills_the_window_and_checksums_its_gaps_too) {
   for (const unsigned threads : {0, 1, 16}) {
     Bytes file = sample.blank;
     Job job({Direction::kGather, &segments, {file.data(), 0, file.size()}, true, threads});
-    CHECK(job.wait(threads == 0 ? 0 : kPatience));
+    CHECK(job.wait(threads == 0 ? 0 : kCancelTimeout));
     CHECK(same(file.data(), sample.file.data(), file.size()));
     CHECK(job.checksums() == checksums_of(file.data(), file.size()));
     CHECK(job.bytes_done() == file.size());
@@ -46,7 +46,7 @@ TEST(gather_writes_only_within_its_window) {
     Bytes file = sample.blank, expected = sample.blank;
     const Window window{&file[2 * kChunk], 2 * kChunk, kChunk + 5};
     std::copy_n(&sample.file[window.offset], window.size, &expected[window.offset]);
-    CHECK(Job({Direction::kGather, &segments, window, checksum, 2}).wait(kPatience));
+    CHECK(Job({Direction::kGather, &segments, window, checksum, 2}).wait(kCancelTimeout));
     CHECK(same(file.data(), expected.data(), file.size()));
   }
 }
@@ -58,7 +58,7 @@ TEST(scatter_undoes_a_gather_window_by_window) {
   const Segments segments(sample.rows);
   for (uint64_t at = 0; at < sample.file.size(); at += 5 * kChunk) {
     const Window window{&sample.file[at], at, std::min(5 * kChunk, sample.file.size() - at)};
-    CHECK(Job({Direction::kScatter, &segments, window, false, 2}).wait(kPatience));
+    CHECK(Job({Direction::kScatter, &segments, window, false, 2}).wait(kCancelTimeout));
   }
   for (size_t i = 0; i < expected.size(); ++i) {
     CHECK(same(sample.tensors[i].data(), expected[i].data(), expected[i].size()));

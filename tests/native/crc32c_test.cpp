@@ -49,17 +49,17 @@ TEST(crc32c_gives_the_published_values) {
   }
 }
 
-TEST(crc32c_kernels_agree_at_every_short_length) {
+TEST(crc32c_kernels_match_at_every_short_length) {
   for (size_t size = 0; size < 3000; ++size) check_kernels(size, size % 13, size % 61, size * 77);
 }
 
-TEST(crc32c_kernels_agree_at_every_alignment) {
+TEST(crc32c_kernels_match_at_every_alignment) {
   for (size_t from = 0; from < 16; ++from) {
     for (size_t to = 0; to < 64; ++to) check_kernels(1500, from, to, 0);
   }
 }
 
-TEST(crc32c_kernels_agree_around_the_length_of_each_round_of_lanes) {
+TEST(crc32c_kernels_match_around_the_length_of_each_round_of_lanes) {
   for (const size_t round : {3 * 448, 3 * 9536, 3 * 87360, 3 * (448 + 9536 + 87360), 1 << 20}) {
     for (const size_t size : {round - 1, round, round + 1, round + 63, 2 * round + 64}) {
       check_kernels(size, 0, 0, 0);

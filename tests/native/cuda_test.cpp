@@ -2,8 +2,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "fake_cuda/cuda_api.h"
 #include "gpu_sample.h"
-#include "stand_in/cuda_api.h"
 
 extern "C" CUresult cuCtxGetCurrent(CUcontext*);
 
@@ -12,11 +12,11 @@ using namespace tierctl;
 namespace {
 
 constexpr uint64_t kGpu = 1, kOtherGpu = 2;
-constexpr auto count = stand_in_count;
+constexpr auto count = fake_cuda_count;
 
 // A sample, with pinned memory for its file.
-struct Rig {
-  explicit Rig(GpuSample& sample, Segments::Devices devices = {open_gpu()})
+struct PinnedSample {
+  explicit PinnedSample(GpuSample& sample, Segments::Devices devices = {open_gpu()})
       : sample(sample), segments(sample.rows, devices), arena(sample.size) {
     arena.pin(devices.front()->context());
   }
@@ -28,7 +28,7 @@ struct Rig {
 
   void check_gather(unsigned threads) {
     Job job = start(Direction::kGather, threads);
-    CHECK(job.wait(kPatience));
+    CHECK(job.wait(kCancelTimeout));
     CHECK(sample.matches(arena.data()));
     CHECK(job.checksums() == checksums_of(arena.data(), arena.size()));
     CHECK(count("pageable copies") == 0);
@@ -68,11 +68,11 @@ TEST(gpu_and_host_tensors_go_both_ways_together) {
   sample.add(kOtherGpu, 3 * kChunk);
   sample.add(kHost, kChunk + 9);
   sample.add(kOtherGpu, 4);
-  Rig rig(sample, {open_gpu(0), open_gpu(1)});
+  PinnedSample pinned(sample, {open_gpu(0), open_gpu(1)});
   for (const unsigned threads : {0, 4}) {
-    rig.check_scatter();
-    std::memset(rig.arena.data(), 0, sample.size);
-    rig.check_gather(threads);
+    pinned.check_scatter();
+    std::memset(pinned.arena.data(), 0, sample.size);
+    pinned.check_gather(threads);
   }
 }
 
@@ -80,16 +80,16 @@ TEST(gpu_copies_follow_the_producer_and_no_other_stream) {
   for (const int producer : {0, 1}) {
     GpuSample sample;
     const uint64_t produced = sample.add(kGpu, 1000), unrelated = sample.allocate(kGpu, 1000);
-    Rig rig(sample);
-    stand_in_fill(0, producer, produced, 7, 1000);
-    stand_in_fill(0, 1 - producer, unrelated, 8, 1000);
-    rig.segments.devices()[0]->follow(stand_in_producer(0, producer));
-    stand_in_fill(0, producer, unrelated, 9, 1000);
-    stand_in_hold(unrelated);
-    rig.check_gather(1);
-    CHECK(same(rig.arena.data(), Bytes(1000, std::byte{7}).data(), 1000));
-    stand_in_release();
-    stand_in_synchronize(0);
+    PinnedSample pinned(sample);
+    fake_cuda_fill(0, producer, produced, 7, 1000);
+    fake_cuda_fill(0, 1 - producer, unrelated, 8, 1000);
+    pinned.segments.devices()[0]->follow(fake_cuda_producer(0, producer));
+    fake_cuda_fill(0, producer, unrelated, 9, 1000);
+    fake_cuda_hold(unrelated);
+    pinned.check_gather(1);
+    CHECK(same(pinned.arena.data(), Bytes(1000, std::byte{7}).data(), 1000));
+    fake_cuda_release();
+    fake_cuda_synchronize(0);
   }
 }
 
@@ -99,7 +99,7 @@ TEST(gpu_chunks_are_checksummed_while_the_next_are_in_flight) {
     add_small_tensors(sample, 4, 256, 512);
     sample.add(kGpu, 4 * kChunk - 1024);
   }
-  Rig(sample).check_gather(1);
+  PinnedSample(sample).check_gather(1);
   CHECK(count("cuEventSynchronize") == 3 && count("waits with work behind them") == 2);
   CHECK(count("most bytes queued") < int64_t{9 * kChunk});
 }
@@ -107,14 +107,14 @@ TEST(gpu_chunks_are_checksummed_while_the_next_are_in_flight) {
 TEST(gpu_tensors_that_are_small_come_over_together) {
   GpuSample sample;
   add_small_tensors(sample, 2000, 40, 512);
-  Rig(sample).check_gather(2);
+  PinnedSample(sample).check_gather(2);
   CHECK(count("cuMemcpyDtoHAsync") == 1);
 }
 
 TEST(gpu_tensors_that_are_small_may_outgrow_the_bounce_buffer) {
   GpuSample sample;
   add_small_tensors(sample, 200, 12, 32 << 10);
-  Rig(sample).check_gather(2);
+  PinnedSample(sample).check_gather(2);
   CHECK(count("cuMemcpyDtoHAsync") == 4);
 }
 
@@ -136,9 +136,9 @@ TEST(gpu_tensors_come_one_by_one_when_no_bounce_buffer_is_free) {
 TEST(gpu_copies_stay_within_one_allocation) {
   GpuSample sample;
   for (int i = 0; i < 5; ++i) sample.add(kGpu, 512);
-  Rig rig(sample);
-  rig.check_gather(0);
-  rig.check_scatter();
+  PinnedSample pinned(sample);
+  pinned.check_gather(0);
+  pinned.check_scatter();
   CHECK(count("cuMemcpyDtoHAsync") == 5 && count("cuMemcpyHtoDAsync") == 5);
 }
 
@@ -147,7 +147,7 @@ TEST(gpu_tensors_that_overlap_are_each_gathered_whole) {
   const uint64_t base = sample.add(kGpu, 5000);
   sample.append(base + 100, 10);
   sample.append(base, 1);
-  Rig(sample).check_gather(0);
+  PinnedSample(sample).check_gather(0);
 }
 
 TEST(gpu_scatter_joins_tensors_that_touch_and_spares_the_gaps) {
@@ -155,7 +155,7 @@ TEST(gpu_scatter_joins_tensors_that_touch_and_spares_the_gaps) {
   const uint64_t base = sample.allocate(kGpu, 4096);
   for (const uint64_t at : {0, 512, 1024, 2048}) sample.append(base + at, 512);
   const Bytes gap(sample.bytes_at(base + 1536), sample.bytes_at(base + 2048));
-  Rig(sample).check_scatter();
+  PinnedSample(sample).check_scatter();
   CHECK(count("cuMemcpyHtoDAsync") == 2);
   CHECK(same(sample.bytes_at(base + 1536), gap.data(), gap.size()));
 }
@@ -163,7 +163,7 @@ TEST(gpu_scatter_joins_tensors_that_touch_and_spares_the_gaps) {
 TEST(gpu_work_leaves_the_context_of_the_caller_as_it_was) {
   GpuSample sample;
   sample.add(kGpu, 10);
-  Rig(sample).check_gather(0);
+  PinnedSample(sample).check_gather(0);
   CUcontext context = nullptr;
   CHECK(cuCtxGetCurrent(&context) == CUDA_SUCCESS && context == nullptr);
 }
@@ -171,7 +171,7 @@ TEST(gpu_work_leaves_the_context_of_the_caller_as_it_was) {
 TEST(gpu_is_not_waited_for_by_a_job_that_has_nothing_there) {
   GpuSample sample;
   sample.add(kHost, 2 * kChunk);
-  Rig(sample).check_gather(1);
+  PinnedSample(sample).check_gather(1);
   CHECK(count("cuEventSynchronize") == 0);
 }
 
@@ -199,21 +199,21 @@ TEST(gpu_failures_are_reported_and_leave_no_copy_behind) {
   GpuSample sample;
   sample.add(kGpu, 5 * kChunk);
   add_small_tensors(sample, 3, 8, 512);
-  Rig rig(sample);
+  PinnedSample pinned(sample);
   for (const char* call :
        {"cuMemcpyDtoHAsync", "cuEventCreate", "cuEventRecord", "cuEventSynchronize"}) {
     for (const int calls_before : {0, 1}) {
-      stand_in_fail(call, calls_before, CUDA_ERROR_OUT_OF_MEMORY);
-      Job job = rig.start(Direction::kGather, 1 + calls_before);
+      fake_cuda_fail(call, calls_before, CUDA_ERROR_OUT_OF_MEMORY);
+      Job job = pinned.start(Direction::kGather, 1 + calls_before);
       const std::string message = std::string(call) + " failed: CUDA_ERROR_OUT_OF_MEMORY";
-      CHECK(throws<CudaError>(message.c_str(), [&] { job.wait(kPatience); }));
+      CHECK(throws<CudaError>(message.c_str(), [&] { job.wait(kCancelTimeout); }));
       CHECK(throws<std::runtime_error>("not complete", [&] { job.checksums(); }));
       // Unregistering memory with a copy still queued would break a rule.
-      rig.segments.devices()[0]->context()->unpin(rig.arena.data());
-      rig.segments.devices()[0]->context()->pin(rig.arena.data(), rig.arena.size());
+      pinned.segments.devices()[0]->context()->unpin(pinned.arena.data());
+      pinned.segments.devices()[0]->context()->pin(pinned.arena.data(), pinned.arena.size());
     }
   }
-  rig.check_gather(2);
+  pinned.check_gather(2);
 }
 
 TEST(gpu_that_cannot_be_opened_leaks_nothing) {
@@ -222,7 +222,7 @@ TEST(gpu_that_cannot_be_opened_leaks_nothing) {
   CHECK(throws<CudaError>("cuDeviceGet failed: 101", [] { open_gpu(5); }));
   for (const char* call :
        {"cuInit", "cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuMemHostRegister"}) {
-    stand_in_fail(call, 0, CUDA_ERROR_OUT_OF_MEMORY);
+    fake_cuda_fail(call, 0, CUDA_ERROR_OUT_OF_MEMORY);
     CHECK(throws<CudaError>(call, [] { open_gpu(); }));
   }
 }
@@ -230,13 +230,13 @@ TEST(gpu_that_cannot_be_opened_leaks_nothing) {
 TEST(gpu_job_that_is_cancelled_stops_and_never_passes_for_complete) {
   GpuSample sample;
   const uint64_t tensor = sample.add(kGpu, 13 * kChunk);
-  Rig rig(sample);
-  stand_in_hold(tensor);
-  Job job = rig.start(Direction::kGather, 1);
+  PinnedSample pinned(sample);
+  fake_cuda_hold(tensor);
+  Job job = pinned.start(Direction::kGather, 1);
   wait_until_a_thread_waits();
   CHECK(!job.wait(0) && !job.cancel(0));
-  stand_in_release();
-  CHECK(job.cancel(kPatience));
+  fake_cuda_release();
+  CHECK(job.cancel(kCancelTimeout));
   CHECK(count("cuMemcpyDtoHAsync") == 2 && job.bytes_done() == 0);
   CHECK(throws<std::runtime_error>("cancelled", [&] { job.wait(0); }));
 }

@@ -1,11 +1,11 @@
-// Tensors on the stand-in's GPUs and on the host, together with the file that they make up.
+// Tensors on the fake driver's GPUs and on the host, together with the file that they make up.
 #pragma once
 
 #include <list>
 
 #include "check.h"
 #include "cuda_device.h"
-#include "stand_in/stand_in.h"
+#include "fake_cuda/fake_cuda.h"
 
 inline std::shared_ptr<tierctl::Device> open_gpu(int ordinal = 0) {
   return std::make_shared<tierctl::Device>("libcuda.so.1", ordinal);
@@ -15,7 +15,7 @@ class GpuSample {
  public:
   ~GpuSample() {
     for (const Memory& memory : memories_) {
-      if (memory.device != tierctl::kHost) stand_in_free(memory.address);
+      if (memory.device != tierctl::kHost) fake_cuda_free(memory.address);
     }
   }
 
@@ -23,7 +23,7 @@ class GpuSample {
   uint64_t allocate(uint64_t device, size_t size) {
     Memory& memory = memories_.emplace_back(Memory{device, next_address_, random_bytes(size)});
     if (device == tierctl::kHost) return memory.address = address_of(memory.bytes.data());
-    stand_in_allocate(device - 1, memory.address, memory.bytes.data(), size);
+    fake_cuda_allocate(device - 1, memory.address, memory.bytes.data(), size);
     next_address_ += size;
     return memory.address;
   }

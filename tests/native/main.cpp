@@ -1,10 +1,10 @@
-// engine_tests [PART OF A NAME [DRIVER FUNCTION FOR THE STAND-IN TO IGNORE]]
+// engine_tests [PART OF A NAME [DRIVER FUNCTION FOR THE FAKE DRIVER TO IGNORE]]
 #include <cstdio>
 #include <cstdlib>
 
 #include "check.h"
 #include "crc32c.h"
-#include "stand_in/stand_in.h"
+#include "fake_cuda/fake_cuda.h"
 
 namespace {
 
@@ -18,9 +18,9 @@ std::vector<Test>& tests() {
   return all;
 }
 
-// Ends the process at once: the state of the stand-in may not allow an orderly way out.
+// Ends the process at once: the state of the fake driver may not allow an orderly way out.
 [[noreturn]] void fail(const std::string& why) {
-  std::printf("FAILED: %s\n%s", why.c_str(), stand_in_violations());
+  std::printf("FAILED: %s\n%s", why.c_str(), fake_cuda_violations());
   std::fflush(stdout);
   std::_Exit(1);
 }
@@ -62,15 +62,15 @@ int main(int argc, char** argv) {
     if (argc > 1 && !std::strstr(test.name, argv[1])) continue;
     std::printf("%s\n", test.name);
     std::fflush(stdout);
-    stand_in_reset();
-    if (argc > 2) stand_in_ignore(argv[2]);
+    fake_cuda_reset();
+    if (argc > 2) fake_cuda_ignore(argv[2]);
     try {
       test.body();
     } catch (const std::exception& error) {
       fail(error.what());
     }
-    CHECK(*stand_in_violations() == '\0');
-    CHECK(stand_in_count("live handles") == 0 && stand_in_count("live registrations") == 0);
+    CHECK(*fake_cuda_violations() == '\0');
+    CHECK(fake_cuda_count("live handles") == 0 && fake_cuda_count("live registrations") == 0);
     ++passed;
   }
   CHECK(passed > 0);

@@ -1,4 +1,4 @@
-"""Runs the C++ tests, and shows that the CUDA stand-in would notice a call left out of the engine."""
+"""Runs the C++ tests, and shows that the fake CUDA driver would notice a call left out of the engine."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def test_the_engine_passes_them_on_arm_with_the_crc_instructions():
 
 
 @pytest.mark.parametrize(
-    ("call", "test", "complaint"),
+    ("call", "test", "message"),
     [
         ("cuInit", "go_both_ways", "before cuInit"),
         ("cuCtxSetCurrent", "go_both_ways", "without a context"),
@@ -33,6 +33,6 @@ def test_the_engine_passes_them_on_arm_with_the_crc_instructions():
         ("cuStreamSynchronize", "leave_no_copy_behind", "unregistered during a copy"),
     ],
 )
-def test_the_stand_in_notices_a_missing_call(call, test, complaint):
+def test_the_fake_driver_notices_a_missing_call(call, test, message):
     done = PLAIN.run(test, call)
-    assert done.returncode == 1 and complaint in done.stdout, done.stdout
+    assert done.returncode == 1 and message in done.stdout, done.stdout

@@ -1,4 +1,4 @@
-"""A GPU for tests, with one interface: the real one, or CPU tensors behind the stand-in driver."""
+"""One interface to a GPU for tests: a real one, or CPU tensors behind the fake CUDA driver."""
 
 import ctypes
 import threading
@@ -37,18 +37,18 @@ _SIGNATURES = {
 
 @cache
 def _library():
-    return ctypes.CDLL(str(PLAIN.build("stand_in") / "libcuda.so.1"))
+    return ctypes.CDLL(str(PLAIN.build("fake_cuda") / "libcuda.so.1"))
 
 
 def driver(name, *arguments):
-    """Call `stand_in_<name>`, which tests/native/stand_in/stand_in.h documents."""
-    function = getattr(_library(), f"stand_in_{name}")
+    """Call `fake_cuda_<name>`, which tests/native/fake_cuda/fake_cuda.h documents."""
+    function = getattr(_library(), f"fake_cuda_{name}")
     function.restype, *function.argtypes = _SIGNATURES[name]
     return function(*[a.encode() if isinstance(a, str) else a for a in arguments])
 
 
-class StandInGpu(gpu.Accelerators):
-    """Answers for torch, which knows of no GPU: the tensors given to `put` are said to lie on one."""
+class FakeGpu(gpu.Accelerators):
+    """Takes the place of torch, which sees no GPU: the tensors given to `put` are reported to be on one."""
 
     def __init__(self):
         super().__init__()
@@ -80,14 +80,14 @@ class StandInGpu(gpu.Accelerators):
         self._stream = 0
 
     def hold(self, tensors):
-        """No copy of those among them that lie on the GPU is made before `driver("release")`."""
+        """Blocks the copies of those tensors that are on the GPU until `driver("release")`."""
         for tensor, device in zip(tensors, self.devices_of(tensors), strict=True):
             if device:
                 driver("hold", tensor.data_ptr())
 
     @contextmanager
     def stuck(self, tensor):
-        """The current stream does not move during the block. It may overwrite the tensor."""
+        """Stalls the current stream during the block. The tensor may be overwritten."""
         driver("hold", tensor.data_ptr())
         self.fill_late(tensor, 0)
         with _threads_joined():
@@ -129,6 +129,8 @@ class StandInGpu(gpu.Accelerators):
 
 
 class RealGpu(gpu.Accelerators):
+    """The interface of `FakeGpu` on hardware."""
+
     def put(self, tensor, index=0):
         return tensor.to(f"cuda:{index % torch.cuda.device_count()}")
 
@@ -141,7 +143,7 @@ class RealGpu(gpu.Accelerators):
 
     @contextmanager
     def stuck(self, tensor):
-        """For about two seconds, which the block must not need."""
+        """Stalls the current stream for about two seconds, within which the block must end."""
         torch.cuda._sleep(1 << 32)
         with _threads_joined():
             yield
@@ -161,15 +163,15 @@ class RealGpu(gpu.Accelerators):
 
 @contextmanager
 def installed(kind):
-    """A GPU of that kind, as the only one that tierctl knows."""
-    with _rules_kept() if kind == "stand-in" else nullcontext(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpu, "accelerators", StandInGpu() if kind == "stand-in" else RealGpu())
+    """Installs a "real" or a "fake" GPU as the only one that tierctl knows."""
+    with nullcontext() if kind == "real" else _checking_driver_rules(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu, "accelerators", RealGpu() if kind == "real" else FakeGpu())
         yield gpu.accelerators
 
 
 @contextmanager
 def _threads_joined():
-    """Calls that were left behind after a timeout must not run into the next test."""
+    """Joins the threads that a timeout has abandoned, so that they do not run into the next test."""
     before = set(threading.enumerate())
     yield
     for thread in set(threading.enumerate()) - before:
@@ -177,7 +179,7 @@ def _threads_joined():
 
 
 @contextmanager
-def _rules_kept():
+def _checking_driver_rules():
     driver("reset")
     try:
         yield

@@ -13,6 +13,8 @@ from support.training import bits
 
 
 class Spec(NamedTuple):
+    """How a tensor is distributed: the shape of a mesh, and its placements."""
+
     mesh: tuple
     cuts: tuple
     """For each axis of the mesh, the dimension that it shards, or None."""
@@ -21,6 +23,8 @@ class Spec(NamedTuple):
 
 
 class Case(NamedTuple):
+    """A random tensor, with its distribution at the save and at the restore. None is a plain tensor."""
+
     shape: tuple
     dtype: str
     seed: int
@@ -45,7 +49,7 @@ def laid_out(whole, spec):
 
 
 def piece_of(tensor):
-    """This rank's elements: where each lies in the whole tensor, and their bytes."""
+    """Returns the positions of this rank's elements in the whole tensor, and their bytes."""
     places = torch.arange(tensor.numel()).view(tensor.shape)
     if isinstance(tensor, DTensor):
         places, tensor = _shard(places, tensor.device_mesh, tensor.placements), tensor.to_local()

@@ -1,4 +1,4 @@
-"""Builds the C++ tests and the CUDA stand-in. The builds are kept, and shared by test processes."""
+"""Builds the C++ tests and the fake CUDA driver. The builds are kept, and shared by test processes."""
 
 import fcntl
 import os
@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,14 +18,20 @@ PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 @dataclass(frozen=True)
 class Flavour:
+    """One way to compile and run the C++ tests.
+
+    `launcher` is the emulator, and `needs` the programs it takes.
+    """
+
     name: str
     flags: str
     settings: tuple[str, ...] = ()
     launcher: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
 
+    @cache  # noqa: B019  The flavours are constants.
     def build(self, target):
-        """Returns the folder that holds it."""
+        """Builds a CMake target, once in each process, and returns the folder that holds it."""
         if absent := [tool for tool in ("cmake", "ninja", *self.needs) if not shutil.which(tool, path=PATH)]:
             pytest.skip(f"needs {' and '.join(absent)}")
         folder = BUILDS / self.name

@@ -14,7 +14,10 @@ from tierctl.engine.state.flatten.wrappers import without_wrappers
 
 
 def stage_state(cuts, seed=0, kind="plain", backwards=False, decays=None):
-    """A stage begins at each layer in `cuts`. Ranks take the stages in turn, and then again as replicas."""
+    """Returns this rank's state. A stage begins at each layer in `cuts`.
+
+    Ranks take the stages in turn, and any further ranks are their replicas.
+    """
     torch.manual_seed(seed)
     layers = [(str(number), nn.Linear(5, 5)) for number in range(4)]
     count = len(cuts) + 1

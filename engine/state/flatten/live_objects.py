@@ -12,7 +12,7 @@ def instances_of(kind: type, is_enough: Callable[[list[Any]], bool]) -> list[Any
     Objects that `gc.freeze` hides are searched too, unless `is_enough` accepts those found without them.
     """
     found = _search(kind)
-    if gc.get_freeze_count() and not is_enough(found):
+    if not is_enough(found) and gc.get_freeze_count():  # The count walks all frozen objects.
         gc.collect()  # Otherwise the `gc.freeze` below would freeze garbage.
         gc.unfreeze()
         try:

@@ -24,15 +24,15 @@ RING = {"nvme": {}}
 through_pool_and_ring = pytest.mark.parametrize("tiers", [POOL, RING], ids=["pool", "ring"])
 
 
-@pytest.fixture(params=["stand-in", gpus.REAL])
+@pytest.fixture(params=["fake", gpus.REAL])
 def gpu(request):
     with gpus.installed(request.param) as gpu:
         yield gpu
 
 
 @pytest.fixture
-def stand_in():
-    with gpus.installed("stand-in") as gpu:
+def fake_gpu():
+    with gpus.installed("fake") as gpu:
         yield gpu
 
 
@@ -114,9 +114,9 @@ def test_torch_copies_where_the_driver_is_missing(gpu, site, caplog):
 
 
 @pytest.mark.parametrize("call", ["cuMemcpyDtoHAsync", "cuMemcpyHtoDAsync"])
-def test_torch_copies_where_the_self_test_fails(stand_in, site, call, caplog):
+def test_torch_copies_where_the_self_test_fails(fake_gpu, site, call, caplog):
     driver("ignore", call)
-    assert_round_trip(stand_in, site.policy(**POOL))
+    assert_round_trip(fake_gpu, site.policy(**POOL))
     assert "test pattern" in caplog.text
 
 
@@ -180,9 +180,9 @@ def test_a_nan_in_a_parameter_on_the_gpu_is_found(gpu, site, snapshot, caplog):
     assert "diverged" in caplog.text and "model.bias" in caplog.text
 
 
-def test_the_pool_is_pinned_once_and_small_tensors_share_a_copy(stand_in, site):
-    state = {"rows": [row[:10] for row in started(stand_in).put(torch.randn(1000, 128))]}
-    state["large"] = stand_in.put(torch.randn(100_000))
+def test_the_pool_is_pinned_once_and_small_tensors_share_a_copy(fake_gpu, site):
+    state = {"rows": [row[:10] for row in started(fake_gpu).put(torch.randn(1000, 128))]}
+    state["large"] = fake_gpu.put(torch.randn(100_000))
     with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
         for step in range(6):
             ckpt.save(step, state)
@@ -195,8 +195,8 @@ def test_the_pool_is_pinned_once_and_small_tensors_share_a_copy(stand_in, site):
 
 
 @through_pool_and_ring
-def test_memory_that_cannot_be_pinned_costs_only_a_warning(stand_in, site, tiers, caplog):
-    state = {"weights": started(stand_in).put(torch.randn(1000))}
+def test_memory_that_cannot_be_pinned_costs_only_a_warning(fake_gpu, site, tiers, caplog):
+    state = {"weights": started(fake_gpu).put(torch.randn(1000))}
     driver("fail", "cuMemHostRegister", 0, gpus.OUT_OF_MEMORY)
     with tierctl.Checkpointer(site.policy(**tiers)) as ckpt:
         ckpt.save(1, state)
@@ -205,8 +205,8 @@ def test_memory_that_cannot_be_pinned_costs_only_a_warning(stand_in, site, tiers
 
 
 @through_pool_and_ring
-def test_a_broken_gpu_fails_the_save_and_the_restore_and_spares_the_checkpoint_before(stand_in, site, tiers):
-    state = {"weights": started(stand_in).put(torch.randn(1000))}
+def test_a_broken_gpu_fails_the_save_and_the_restore_and_spares_the_checkpoint_before(fake_gpu, site, tiers):
+    state = {"weights": started(fake_gpu).put(torch.randn(1000))}
     with tierctl.Checkpointer(site.policy(**tiers)) as ckpt:
         ckpt.save(1, state).wait()
         driver("fail", "cuEventSynchronize", 0, gpus.ILLEGAL_ADDRESS)
@@ -220,7 +220,7 @@ def test_a_broken_gpu_fails_the_save_and_the_restore_and_spares_the_checkpoint_b
 
 
 @pytest.mark.parametrize("gpu", [gpus.REAL], indirect=True)
-def test_digests_take_little_memory_on_the_gpu_and_agree_with_the_same_sums_on_the_host(gpu):
+def test_digests_take_little_memory_on_the_gpu_and_equal_the_same_sums_on_the_host(gpu):
     tensors = [torch.randn(5000, 5000), torch.randn(3000, 3000).t(), torch.randn(1001).half()]
     on_gpu = [gpu.put(tensor) for tensor in tensors]
     torch.cuda.reset_peak_memory_stats()
@@ -246,11 +246,11 @@ def test_a_generator_that_was_saved_on_another_index_goes_to_the_gpu_in_use(gpu)
     assert torch.equal(torch.rand_like(weights), expected)
 
 
-def test_an_interrupted_save_leaves_no_copy_running(stand_in):
-    state = {"weights": started(stand_in).put(torch.ones(64 * CHUNK, dtype=torch.uint8))}
+def test_an_interrupted_save_leaves_no_copy_running(fake_gpu):
+    state = {"weights": started(fake_gpu).put(torch.ones(64 * CHUNK, dtype=torch.uint8))}
     snapshot = Snapshot(state)
     arena = Arena(snapshot.size)
-    stand_in.hold([state["weights"]])
+    fake_gpu.hold([state["weights"]])
 
     def interrupt():
         wait_for(lambda: driver("count", "cuEventSynchronize"))

@@ -14,7 +14,7 @@ from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
-@pytest.fixture(params=["stand-in", gpus.REAL])
+@pytest.fixture(params=["fake", gpus.REAL])
 def gpu(request):
     with gpus.installed(request.param) as gpu:
         yield gpu

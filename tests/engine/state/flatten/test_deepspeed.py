@@ -1,4 +1,4 @@
-"""What DeepSpeed manages is refused. The stand-ins have its class names and its attributes."""
+"""What DeepSpeed manages is refused. The fakes have its class names and its attributes."""
 
 import sys
 from types import ModuleType

@@ -1,4 +1,4 @@
-"""What a training loop holds on to must go on from the restored state."""
+"""Objects that a training loop keeps references to continue from the restored state."""
 
 from argparse import Namespace
 from collections import Counter, defaultdict, deque

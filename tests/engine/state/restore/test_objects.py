@@ -117,13 +117,13 @@ class Replay(Holder):
         self.buffer += state["buffer"]
 
 
-def test_a_large_tensor_of_an_object_is_filled_where_it_lies(shelf):
+def test_a_large_tensor_of_an_object_is_filled_in_place(shelf):
     buffer = torch.zeros(300_000)
     assert shelf.round_trip(Holder(buffer=torch.ones(300_000)), Holder(buffer=buffer)).buffer is buffer
     assert buffer.all()
 
 
-def test_an_object_that_clears_itself_before_loading_never_loses_values_in_silence(shelf):
+def test_an_object_that_clears_itself_before_loading_never_silently_loses_values(shelf):
     assert shelf.round_trip(Replay(buffer=torch.ones(9)), Replay(buffer=torch.zeros(9))).buffer.all()
     with pytest.raises(tierctl.Mismatch, match=r"value refused .* return clones"):
         shelf.round_trip(Replay(buffer=torch.ones(300_000)), Replay(buffer=torch.zeros(300_000)))

@@ -39,7 +39,7 @@ OPTIMIZERS = kinds(optim, optim.Optimizer) | {
 }
 
 
-def job(make, seed, *, sparse=False, dtype=torch.float32):
+def state_with(make, seed, *, sparse=False, dtype=torch.float32):
     torch.manual_seed(seed)
     layers = [nn.Embedding(6, 4, sparse=sparse), *([] if sparse else [nn.Linear(4, 4, bias=False)])]
     model = nn.Sequential(*layers).to(dtype)
@@ -71,12 +71,12 @@ def assert_resumes(shelf, make, before=3, after=3):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_an_optimizer_resumes_exactly(shelf, name):
-    assert_resumes(shelf, partial(job, OPTIMIZERS[name], sparse=name == "SparseAdam"))
+    assert_resumes(shelf, partial(state_with, OPTIMIZERS[name], sparse=name == "SparseAdam"))
 
 
 def test_sparse_momentum_resumes_exactly(shelf):
     def make(seed):
-        return job(OPTIMIZERS["momentum"], seed, sparse=True)
+        return state_with(OPTIMIZERS["momentum"], seed, sparse=True)
 
     state = make(0)
     advance(state, 3)
@@ -110,7 +110,7 @@ SCHEDULER_KINDS = kinds(lr_scheduler, lr_scheduler.LRScheduler) | {"SWALR": swa_
 @pytest.mark.parametrize("name", SCHEDULER_KINDS)
 def test_a_scheduler_resumes_exactly(shelf, name):
     def make(seed):
-        state = job(in_groups, seed)
+        state = state_with(in_groups, seed)
         create = SCHEDULERS.get(name, lambda kind, optimizer: kind(optimizer))
         return {"sched": create(SCHEDULER_KINDS[name], state["optim"]), **state}
 
@@ -119,7 +119,7 @@ def test_a_scheduler_resumes_exactly(shelf, name):
 
 def test_a_scheduler_still_drives_a_tensor_learning_rate(shelf):
     def make(seed):
-        state = job(OPTIMIZERS["tensor lr"], seed)
+        state = state_with(OPTIMIZERS["tensor lr"], seed)
         return {**state, "sched": lr_scheduler.CosineAnnealingLR(state["optim"], 9)}
 
     assert_resumes(shelf, make)
@@ -151,7 +151,7 @@ def test_a_save_before_the_first_step_neither_changes_nor_loses_anything(shelf):
 
 
 def test_a_frozen_layer_gets_its_moments_back(shelf):
-    def thaw_and_train(state):
+    def unfreeze_and_train(state):
         state["model"][0].requires_grad_(True)
         return train(state, 3), frozen(state)
 
@@ -161,8 +161,8 @@ def test_a_frozen_layer_gets_its_moments_back(shelf):
         each["model"][0].requires_grad_(False)
     train(state, 2)
     shelf.save(state)
-    expected = thaw_and_train(state)
-    assert_same(thaw_and_train(shelf.restore(resumed)), expected)
+    expected = unfreeze_and_train(state)
+    assert_same(unfreeze_and_train(shelf.restore(resumed)), expected)
 
 
 def test_training_goes_on_after_a_restore_in_inference_mode(shelf):
@@ -202,7 +202,7 @@ class WideMomentum(optim.Optimizer):
 
 
 def test_state_is_not_cast_to_the_dtype_of_its_parameter(shelf):
-    assert_resumes(shelf, partial(job, WideMomentum, dtype=torch.bfloat16))
+    assert_resumes(shelf, partial(state_with, WideMomentum, dtype=torch.bfloat16))
 
 
 def test_a_wrapped_optimizer_is_not_cast_either(shelf):
@@ -214,7 +214,7 @@ def test_a_wrapped_optimizer_is_not_cast_either(shelf):
 
         param_groups = property(lambda self: self.optimizer.param_groups)
 
-    assert_resumes(shelf, partial(job, Wrapper, dtype=torch.bfloat16))
+    assert_resumes(shelf, partial(state_with, Wrapper, dtype=torch.bfloat16))
 
 
 def test_new_moments_take_the_memory_format_of_their_parameter(shelf):
@@ -243,7 +243,7 @@ def test_an_optimizer_of_a_lazy_model_resumes(shelf):
 
 
 def test_load_gives_a_state_dict_that_torch_accepts(shelf):
-    state = job(in_groups, 0)
+    state = state_with(in_groups, 0)
     expected = advance(state, 2)["optim"]
     shelf.save(state)
     assert_same(shelf.load()["optim"], expected)
@@ -262,9 +262,9 @@ MISMATCHES = {
 @pytest.mark.parametrize("name", MISMATCHES)
 def test_another_optimizer_is_refused_before_the_model_is_changed(shelf, name):
     make, message = MISMATCHES[name]
-    advance(saved := job(optim.AdamW, 0), 1)
+    advance(saved := state_with(optim.AdamW, 0), 1)
     shelf.save(saved)
-    state = job(make, 1)
+    state = state_with(make, 1)
     before = frozen(state)
     with pytest.raises(tierctl.Mismatch, match=message):
         shelf.restore(state)

@@ -26,14 +26,14 @@ JOB = """
     with tierctl.Checkpointer(sys.argv[1]) as ckpt:
         small = new_state(seed=1)
         ckpt.restore(small, only=list(small))
-        report = {"losses": train(small, 3)}
+        measured = {"losses": train(small, 3)}
         large = torch.nn.Linear(5000, 5000, bias=False)
         moments = torch.optim.AdamW(large.parameters())
-        report["model"] = growth({"large": large})
-        report["fresh optimizer"] = growth({"moments": moments})
-        report["used optimizer"] = growth({"large": large, "moments": moments})
-        report["sums"] = [t.mean().item() for t in (large.weight, moments.state[large.weight]["exp_avg"])]
-    print(json.dumps(report))
+        measured["model"] = growth({"large": large})
+        measured["fresh optimizer"] = growth({"moments": moments})
+        measured["used optimizer"] = growth({"large": large, "moments": moments})
+        measured["sums"] = [t.mean().item() for t in (large.weight, moments.state[large.weight]["exp_avg"])]
+    print(json.dumps(measured))
 """
 
 
@@ -51,9 +51,9 @@ def test_a_new_process_resumes_exactly_and_holds_no_second_copy(site):
         ckpt.save(2, {**state, "large": large, "moments": moments})
     losses = train(state, 3)
 
-    report = json.loads(site.run(JOB))
-    assert report["losses"] == losses
-    assert report["sums"] == [1, 2]
+    measured = json.loads(site.run(JOB))
+    assert measured["losses"] == losses
+    assert measured["sums"] == [1, 2]
     for name, needed in [("model", 0), ("fresh optimizer", 200), ("used optimizer", 0)]:
-        peak, lasting = report[name]
-        assert peak < needed + 90 and lasting < needed + 20, report
+        peak, lasting = measured[name]
+        assert peak < needed + 90 and lasting < needed + 20, measured

@@ -20,7 +20,7 @@ HEADER = 4096
 in_every_way = pytest.mark.parametrize("way", ["eager", "lazy", "windows"])
 
 
-@pytest.fixture(params=["host", pytest.param("stand-in", marks=pytest.mark.slow), gpus.REAL])
+@pytest.fixture(params=["host", pytest.param("fake", marks=pytest.mark.slow), gpus.REAL])
 def place(request):
     """Puts a tensor on the device under test."""
     if request.param == "host":

@@ -1,6 +1,6 @@
 """A lazy snapshot holds every value as of the call, whatever training does next.
 
-The copy is held back in the CUDA stand-in until the training thread waits at the fence, so a write
+The copy is held back in the fake CUDA driver until the training thread waits at the fence, so a write
 that slipped past the fence would reach the checkpoint every time. On hardware, ballast slows it.
 """
 
@@ -28,7 +28,7 @@ LAZY = {"snapshot": "lazy"}
 
 
 class Training:
-    """On the "host", only one parameter is on the stand-in; the copy of all others waits behind it."""
+    """On the "host", only one parameter is on the fake GPU; the copy of all others waits behind it."""
 
     def __init__(self, where, gpu, policy):
         self.where, self.gpu, self.policy = where, gpu, policy
@@ -84,7 +84,7 @@ class Training:
         tensors = [
             p for o in optimizers for group in o.param_groups for p in group["params"] if p.requires_grad
         ]
-        if self.where == "stand-in":
+        if self.where == "fake":
             tensors += [self.gpu.put(v) for o in optimizers for s in o.state.values() for v in s.values()]
         self.gpu.hold(tensors)
         self.is_held = True
@@ -124,10 +124,10 @@ class AcceleratedOptimizer(torch.optim.Optimizer):
         self.optimizer.step()
 
 
-@pytest.fixture(params=["host", "stand-in", gpus.REAL])
+@pytest.fixture(params=["host", "fake", gpus.REAL])
 def training(request, site):
     policy = site.policy(save=LAZY, host={})
-    with gpus.installed("real" if request.param == "real" else "stand-in") as gpu:
+    with gpus.installed("real" if request.param == "real" else "fake") as gpu:
         training = Training(request.param, gpu, policy)
         yield training
         training.close()
@@ -163,7 +163,7 @@ def test_the_fence_outlasts_a_step_that_the_scaler_skips(training, fused):
     training.assert_saved_as_of_the_call()
 
 
-def test_averaged_weights_are_captured_before_save_returns(training):
+def test_averaged_weights_are_copied_before_save_returns(training):
     optim, ema = adamw(training), AveragedModel(training.model)
     training.save(optim=optim, ema=ema)
     ema.update_parameters(training.model)
@@ -172,7 +172,7 @@ def test_averaged_weights_are_captured_before_save_returns(training):
     training.assert_saved_as_of_the_call()
 
 
-def test_a_frozen_parameter_of_the_optimizer_is_captured_before_save_returns(training):
+def test_a_frozen_parameter_of_the_optimizer_is_copied_before_save_returns(training):
     teacher = training.model[2].weight.requires_grad_(False)
     training.save(optim=adamw(training))
     teacher.data.add_(1)
@@ -227,7 +227,7 @@ def test_a_scheduler_leaves_the_save_lazy(training):
     training.assert_saved_as_of_the_call()
 
 
-@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+@pytest.mark.parametrize("training", ["host", "fake"], indirect=True)
 @pytest.mark.parametrize("method", ["resize_", "share_memory_"])
 def test_freeing_a_storage_waits_for_the_copy(training, method):
     training.save(optim=adamw(training))
@@ -248,7 +248,7 @@ def test_a_large_state_on_the_host_survives_being_freed(site):
     assert tierctl.load(site.policy_file)["weights"].all()
 
 
-def test_a_small_state_on_the_host_is_captured_before_save_returns(site):
+def test_a_small_state_on_the_host_is_copied_before_save_returns(site):
     weights = nn.Parameter(torch.zeros(1000))
     with tierctl.Checkpointer(site.policy(save=LAZY, host={})) as ckpt:
         ckpt.save(1, {"weights": weights, "optim": torch.optim.SGD([weights], lr=1)})
@@ -256,7 +256,7 @@ def test_a_small_state_on_the_host_is_captured_before_save_returns(site):
     assert not tierctl.load(site.policy_file)["weights"].any()
 
 
-@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+@pytest.mark.parametrize("training", ["host", "fake"], indirect=True)
 def test_a_write_that_no_version_counter_shows_fails_one_checkpoint_and_no_later_one(training, site):
     optim = adamw(training)
     training.save(optim=optim)
@@ -271,7 +271,7 @@ def test_a_write_that_no_version_counter_shows_fails_one_checkpoint_and_no_later
     assert_same(tierctl.load(training.policy), expected)
 
 
-@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+@pytest.mark.parametrize("training", ["host", "fake"], indirect=True)
 def test_a_nan_is_not_taken_for_a_write(training):
     optim = adamw(training)
     training.model[2].weight.data.fill_(float("nan"))
@@ -319,7 +319,7 @@ def test_memory_that_training_lets_go_of_lives_until_it_is_copied_and_no_longer(
     wait_for(lambda: memory() is None, "the old memory to be freed")
 
 
-@pytest.mark.parametrize("training", ["host", "stand-in"], indirect=True)
+@pytest.mark.parametrize("training", ["host", "fake"], indirect=True)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_write_before_the_fence_fails_the_checkpoint_loudly(training, site, mode, caplog):
     optim = adamw(training)
@@ -335,7 +335,7 @@ def test_a_write_before_the_fence_fails_the_checkpoint_loudly(training, site, mo
     assert site.steps("host") == [2]
 
 
-@pytest.mark.parametrize("training", ["stand-in"], indirect=True)
+@pytest.mark.parametrize("training", ["fake"], indirect=True)
 def test_a_copy_that_fails_is_the_checkpoints_failure_and_not_the_steps(training, site):
     optim = adamw(training)
     training.model[1] = nn.Identity()  # Without buffers, no copy is waited for within save.

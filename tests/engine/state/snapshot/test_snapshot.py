@@ -1,4 +1,4 @@
-"""The bytes of a snapshot, and how much torch copies at a time to make them."""
+"""The bytes of a snapshot, what the next one reuses, and how much torch copies at a time."""
 
 import pytest
 import safetensors.torch
@@ -93,6 +93,24 @@ def test_the_next_snapshot_checks_the_tensors_that_are_parameters_by_then():
         filled(snapshot := Snapshot(state, cache, check_finite=True))
         assert snapshot.content.nonfinite == expected
         cache = snapshot.precedent
+
+
+def test_the_parameters_of_a_state_dict_are_found_among_frozen_objects(site):
+    program = """
+        import gc, sys, torch, tierctl
+
+        model = torch.nn.Linear(4, 4)
+        gc.freeze()
+        with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+            ckpt.save(1, {"model": model.state_dict()}).wait()
+            model.weight.data[0, 0] = torch.nan
+            ckpt.save(2, {"model": model.state_dict()})
+        assert gc.get_freeze_count()
+    """
+    site.policy(nvme={})
+    site.run(program, forked=True)
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        assert ckpt.restore({"model": None}).step == 1  # The latest that has not diverged.
 
 
 @pytest.mark.parametrize("start", [0, 100])

@@ -1,4 +1,4 @@
-// The counts and digests that a job takes of each segment.
+// The NaN counts and digests that a job takes of each segment.
 #pragma once
 
 #include <atomic>
@@ -10,16 +10,16 @@
 namespace tierctl {
 
 // Adds up results for pieces of segments, which may come from any thread and in any order.
-class Findings {
+class CheckResults {
  public:
-  // Null gives findings without rows.
-  explicit Findings(const Segments* segments)
+  // With null, the results have no rows.
+  explicit CheckResults(const Segments* segments)
       : segments_(segments),
         nonfinite_(segments ? segments->rows().size() : 0),
         digests_(nonfinite_.size()) {}
 
   void add_nonfinite(size_t row, uint64_t count) { nonfinite_[row] += count; }
-  // `crc` is that of the piece alone.
+  // `crc` is the checksum of the piece alone.
   void add_crc(size_t row, const Segment& piece, uint32_t crc);
 
   const Segments* segments() const { return segments_; }
@@ -32,12 +32,12 @@ class Findings {
   std::vector<std::atomic<uint64_t>> nonfinite_, digests_;
 };
 
-// Takes the digests of a range of unstaged segments, as far as possible while others are copied.
+// Digests a range of unstaged segments, where possible in the same pass that copies others.
 class UnstagedReader {
  public:
-  UnstagedReader(Findings& findings, uint64_t begin, uint64_t end);
+  UnstagedReader(CheckResults& results, uint64_t begin, uint64_t end);
 
-  // Runs the pass, and reads up to as many unstaged bytes beside it.
+  // Runs the pass, and reads up to as many unstaged bytes along with it.
   void read_during(Pass& pass);
   void read_rest();
 
@@ -51,7 +51,7 @@ class UnstagedReader {
   const std::byte* position() const { return pieces_[current_].segment.host() + done_; }
   void finish_piece();
 
-  Findings& findings_;
+  CheckResults& results_;
   std::vector<Piece> pieces_;
   size_t current_ = 0;
   uint64_t done_ = 0;  // Bytes of the current piece, whose checksum is `crc_`.

@@ -1,20 +1,21 @@
-#include "findings.h"
+#include "check_results.h"
 
 namespace tierctl {
 namespace {
 
-constexpr uint64_t kWorthPairing = 16 << 10;  // Less gains nothing from being read side by side.
+// Shorter ranges gain nothing from being read together.
+constexpr uint64_t kWorthPairing = 16 << 10;
 
 }  // namespace
 
-void Findings::add_crc(size_t row, const Segment& piece, uint32_t crc) {
+void CheckResults::add_crc(size_t row, const Segment& piece, uint32_t crc) {
   digests_[row] ^= crc32c_combine(crc, 0, segments_->rows()[row].end() - piece.end());
 }
 
-UnstagedReader::UnstagedReader(Findings& findings, uint64_t begin, uint64_t end)
-    : findings_(findings) {
+UnstagedReader::UnstagedReader(CheckResults& results, uint64_t begin, uint64_t end)
+    : results_(results) {
   if (begin == end) return;
-  findings.segments()->within(begin, end, [&](const Segment& piece, size_t row) {
+  results.segments()->within(begin, end, [&](const Segment& piece, size_t row) {
     if (piece.device != kHost)
       throw std::invalid_argument("an unstaged segment is not on the host");
     pieces_.push_back({piece, row});
@@ -50,8 +51,8 @@ void UnstagedReader::read_rest() {
 
 void UnstagedReader::finish_piece() {
   const Piece& piece = pieces_[current_];
-  findings_.add_crc(piece.row, piece.segment,
-                    kernels().front().sum(crc_, position(), left_of_piece()));
+  results_.add_crc(piece.row, piece.segment,
+                   kernels().front().sum(crc_, position(), left_of_piece()));
   ++current_;
   done_ = crc_ = 0;
 }

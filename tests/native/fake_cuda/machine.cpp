@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
-#include "stand_in.h"
+#include "fake_cuda.h"
 
-namespace stand_in {
+namespace fake_cuda {
 
 // Never destroyed, since the threads of the producers' streams outlive main.
 Machine& machine() {
@@ -82,78 +82,78 @@ CUresult Machine::violation(const std::string& what, CUresult result) {
   return result;
 }
 
-}  // namespace stand_in
+}  // namespace fake_cuda
 
 namespace {
 
-// Gives the machine to one statement or one block.
+// Locks the machine for one statement or one block.
 struct Locked {
-  stand_in::Machine* operator->() const { return &stand_in::machine(); }
-  stand_in::Lock lock{stand_in::machine().mutex};
+  fake_cuda::Machine* operator->() const { return &fake_cuda::machine(); }
+  fake_cuda::Lock lock{fake_cuda::machine().mutex};
 };
 
 }  // namespace
 
-void stand_in_allocate(int gpu, uint64_t address, void* backing, size_t size) {
+void fake_cuda_allocate(int gpu, uint64_t address, void* backing, size_t size) {
   Locked()->allocations[address] = {gpu, {address, size}, static_cast<char*>(backing)};
 }
 
-void stand_in_free(uint64_t address) {
+void fake_cuda_free(uint64_t address) {
   const Locked m;
-  if (m->is_in_use(m->allocations.at(address).range, &stand_in::Work::device)) {
+  if (m->is_in_use(m->allocations.at(address).range, &fake_cuda::Work::device)) {
     m->violation("device memory was freed before the work on it had finished");
   }
   m->allocations.erase(address);
   m->changed.notify_all();
 }
 
-uintptr_t stand_in_producer(int gpu, int number) {
+uintptr_t fake_cuda_producer(int gpu, int number) {
   return number == 0 ? 0 : reinterpret_cast<uintptr_t>(Locked()->producer(gpu, number).get());
 }
 
-void stand_in_fill(int gpu, int number, uint64_t address, int byte, size_t size) {
+void fake_cuda_fill(int gpu, int number, uint64_t address, int byte, size_t size) {
   const Locked m;
-  const stand_in::Allocation& allocation = *m->allocation_at(address);
+  const fake_cuda::Allocation& allocation = *m->allocation_at(address);
   char* const data = allocation.backing + (address - allocation.range.begin);
   m->producer(gpu, number)
       ->pending.push_back({[=] { std::memset(data, byte, size); }, {address, size}});
 }
 
-void stand_in_synchronize(int gpu) {
+void fake_cuda_synchronize(int gpu) {
   Locked m;
   for (const auto& [handle, queue] : decltype(m->queues)(m->queues)) {
     if (queue->gpu == gpu) m->wait_for(m.lock, {queue, queue->queued()});
   }
 }
 
-void stand_in_hold(uint64_t address) { Locked()->allocation_at(address)->held = true; }
+void fake_cuda_hold(uint64_t address) { Locked()->allocation_at(address)->held = true; }
 
-void stand_in_release() {
+void fake_cuda_release() {
   const Locked m;
   for (auto& [address, allocation] : m->allocations) allocation.held = false;
   m->changed.notify_all();
 }
 
-void stand_in_fail(const char* function, int calls_before, int result) {
+void fake_cuda_fail(const char* function, int calls_before, int result) {
   const Locked m;
   m->failing = function;
   m->calls_before_failure = calls_before;
   m->failure = static_cast<CUresult>(result);
 }
 
-void stand_in_ignore(const char* function) { Locked()->ignored = function; }
+void fake_cuda_ignore(const char* function) { Locked()->ignored = function; }
 
-int64_t stand_in_count(const char* name) {
+int64_t fake_cuda_count(const char* name) {
   const Locked m;
   return std::string(name) == "live registrations" ? m->registrations.size() : m->counts[name];
 }
 
-const char* stand_in_violations() {
+const char* fake_cuda_violations() {
   thread_local std::string copy;
   return (copy = Locked()->violations).c_str();
 }
 
-void stand_in_reset() {
+void fake_cuda_reset() {
   const Locked m;
   m->counts = {{"live handles", m->counts["live handles"]}};
   m->violations = m->ignored = m->failing = "";

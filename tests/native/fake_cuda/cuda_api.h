@@ -1,5 +1,5 @@
-// NVIDIA's header where it is installed, so that the compiler checks the stand-in's symbol names,
-// signatures and constants against it. Elsewhere, the part of it that the stand-in needs.
+// NVIDIA's header where it is installed, so that the compiler checks the fake driver's symbol
+// names, signatures and constants against it. Elsewhere, the part of it that the fake driver needs.
 #pragma once
 
 #if __has_include(<cuda.h>) && !defined(WITHOUT_CUDA_H)

@@ -90,10 +90,10 @@ TEST(a_gather_counts_and_digests_each_segment_with_any_number_of_threads) {
     std::memcpy(&file[at_placed], placed.data(), placed.size());
     Job job(
         {Direction::kGather, &segments, {file.data(), 0, file.size()}, true, threads, &unstaged});
-    CHECK(job.wait(kPatience));
+    CHECK(job.wait(kCancelTimeout));
     CHECK(job.checksums() == checksums_of(file.data(), file.size()));
-    CHECK(job.findings().nonfinite() == counts && job.findings().digests() == digests);
-    CHECK(job.unstaged_findings().digests() == unstaged_digests);
+    CHECK(job.results().nonfinite() == counts && job.results().digests() == digests);
+    CHECK(job.unstaged_results().digests() == unstaged_digests);
   }
 }
 

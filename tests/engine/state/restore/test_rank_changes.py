@@ -1,4 +1,4 @@
-"""What becomes of each rank's own values, of replicas and of a pipeline's stages in another layout."""
+"""What happens to each rank's own values, to replicas and to a pipeline's stages when the ranks change."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ RESTORE = """
     result = gathered(state)
     with tierctl.Checkpointer(policy) as ckpt:
         try:
-            ckpt.restore(state, skip=skip)
+            ckpt.restore(state)
         except tierctl.Error:
             assert_same(gathered(state), result)
             raise
@@ -68,25 +68,32 @@ def of_all_stages(results):
     return dict(sorted({name: value for stage in results for name, value in stage.items()}.items()))
 
 
-@pytest.mark.parametrize(
-    "value", ["100 + rank", "torch.tensor([rank])", "torch.zeros(rank + 1)", "[0] * rank", "rank or None"]
-)
-def test_a_value_that_differed_is_named_and_can_be_skipped(site, value):
-    saved, _ = results_of(site, "ab", SAVE, kind="fsdp", more=f"{{'data': {{'at': {value}, 'epoch': 3}}}}")
-    state = parallel_state("plain", seed=1) | {"data": {"at": -1, "epoch": 0}}
+def test_a_value_that_differed_is_named_and_can_be_skipped(site):
+    values = {
+        "number": "100 + rank",
+        "tensor": "torch.tensor([rank])",
+        "shape": "torch.zeros(rank + 1)",
+        "length": "[0] * rank",
+        "kind": "rank or None",
+    }
+    more = "{'data': dict(epoch=3, " + ", ".join(f"{key}={value}" for key, value in values.items()) + ")}"
+    saved, _ = results_of(site, "ab", SAVE, kind="fsdp", more=more)
+    placeholders, paths = dict.fromkeys(values, -1), {f"data.{key}" for key in values}
+    state = parallel_state("plain", seed=1) | {"data": {"epoch": 0, **placeholders}}
     before = gathered(state)
-    with pytest.raises(Mismatch, match=r"2 ranks, which differed in data\.at,.* skip=\['data\.at'\]"):
-        restore_here(site, state)
-    assert_same(gathered(state), before)
-    restore_here(site, state, skip="data.at")
-    assert_same(gathered(state), saved | {"data": {"at": -1, "epoch": 3}})
+    for path in paths:
+        with pytest.raises(Mismatch, match=rf"2 ranks, which differed in {path},.* skip=\['{path}'\]"):
+            restore_here(site, state, skip=paths - {path})
+        assert_same(gathered(state), before)
+    restore_here(site, state, skip=paths)
+    assert_same(gathered(state), saved | {"data": {"epoch": 3, **placeholders}})
 
 
 def test_each_rank_gets_its_own_values_back_only_at_the_same_layout(site):
     own, blank = "{'at': torch.tensor(rank), 'seen': [rank]}", "{'at': torch.tensor(-1), 'seen': None}"
     saved = results_of(site, "ab", SAVE, kind="ddp", more=own)
-    assert_same(results_of(site, "ab", RESTORE, kind="ddp", more=blank, skip=None), saved)
-    for outcome in outcomes_of(site, "abb", RESTORE, kind="fsdp", more=blank, skip=None):
+    assert_same(results_of(site, "ab", RESTORE, kind="ddp", more=blank), saved)
+    for outcome in outcomes_of(site, "abb", RESTORE, kind="fsdp", more=blank):
         assert isinstance(outcome.error, Mismatch) and "skip=['at', 'seen']" in str(outcome.error)
     assert tierctl.load(site.policy_file, rank=1)["seen"] == [1]
 
@@ -125,31 +132,39 @@ def test_ddps_buffers_are_each_ranks_own_or_else_rank_0s(site):
     assert_same(gathered(restore_here(site, {"model": torch.nn.BatchNorm1d(3)})), saved[0])
 
 
-@pytest.mark.parametrize("differed", [True, False])
-def test_generators_that_differed_are_left_as_they_are_with_a_warning(site, differed):
+def test_generators_are_restored_on_more_ranks_unless_they_differed_which_gives_a_warning(site):
     program = """
         import random, numpy
 
-        for seed in (random.seed, numpy.random.seed, torch.manual_seed):
-            seed(seeds[rank])
+        result = []
         with tierctl.Checkpointer(policy) as ckpt:
-            state = {"weights": torch.full([3], size), "rng": tierctl.RNG()}
-            ckpt.restore(state) or ckpt.save(1, state)
-        result = state["weights"].tolist(), torch.initial_seed()
+            for step, seeds_of_ranks in seeds.items():
+                for seed in (random.seed, numpy.random.seed, torch.manual_seed):
+                    seed(seeds_of_ranks[rank])
+                state = {"weights": torch.full([3], size), "rng": tierctl.RNG()}
+                ckpt.save(step, state) if size == 2 else ckpt.restore(state, step)
+                result.append((state["weights"].tolist(), torch.initial_seed()))
     """
-    results_of(site, "ab", program, seeds=[1, 2 if differed else 1])
-    for seed, outcome in enumerate(outcomes_of(site, "abb", program, seeds=[7, 8, 9]), 7):
-        assert outcome.result == ([2, 2, 2], seed if differed else 1), outcome.traceback
-        assert any("each with its own rng" in warning for warning in outcome.warnings) == differed
+    results_of(site, "ab", program, seeds={1: [1, 1], 2: [1, 2]})
+    for seed, outcome in enumerate(outcomes_of(site, "abb", program, seeds={1: [7, 8, 9], 2: [7, 8, 9]}), 7):
+        assert outcome.result == [([2, 2, 2], 1), ([2, 2, 2], seed)], outcome.traceback
+        (warning,) = (warning for warning in outcome.warnings if "each with its own rng" in warning)
+        assert "step 2 " in warning
 
 
 def test_zero_is_refused_on_another_world_size(site):
     saved, _ = results_of(site, "ab", SAVE, kind="zero", more="{}")
-    for outcome in outcomes_of(site, "abb", RESTORE, kind="zero", more="{}", skip=None):
-        assert isinstance(outcome.error, Mismatch), outcome.traceback
-        assert "2 ranks, which differed in optim," in str(outcome.error)
-        assert "skip=['optim']" in str(outcome.error)
-    for found in results_of(site, "abb", RESTORE, kind="zero", more="{}", skip="optim"):
+    program = r"""
+        state = parallel_state("zero", seed=1)
+        before = gathered(state)
+        with tierctl.Checkpointer(policy) as ckpt:
+            with pytest.raises(tierctl.Mismatch, match=r"2 ranks, .* differed in optim,.* skip=\['optim'\]"):
+                ckpt.restore(state)
+            assert_same(gathered(state), before)
+            ckpt.restore(state, skip="optim")
+        result = gathered(state)
+    """
+    for found in results_of(site, "abb", program):
         assert_same(found, saved | {"optim": {}})
     with pytest.raises(Mismatch, match=r"skip=\['optim'\]"):
         restore_here(site, parallel_state("plain"))
@@ -157,47 +172,53 @@ def test_zero_is_refused_on_another_world_size(site):
     assert_same(gathered(state["model"]), saved["model"])
 
 
-@pytest.mark.parametrize("kind", ["ddp", "hsdp"])
-def test_what_is_replicated_is_stored_once_and_all_replicas_share_the_work(site, kind):
+def test_what_is_replicated_is_stored_once_and_all_replicas_share_the_work(site):
     program = """
-        model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
-        if kind == "ddp":
-            model = DistributedDataParallel(model)
-        else:
-            fully_shard(model, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards")))
-        optim = torch.optim.AdamW(model.parameters())
-        model(torch.ones(1, 256)).sum().backward()
-        optim.step()
+        ddp, hsdp = (nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))) for _ in range(2))
+        fully_shard(hsdp, mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards")))
         with tierctl.Checkpointer(policy) as ckpt:
-            ckpt.save(1, {"model": model, "optim": optim})
+            for step, model in enumerate([DistributedDataParallel(ddp), hsdp]):
+                optim = torch.optim.AdamW(model.parameters())
+                model(torch.ones(1, 256)).sum().backward()
+                optim.step()
+                ckpt.save(step, {"model": model, "optim": optim})
     """
-    results_of(site, "aabb", program, kind=kind)
+    results_of(site, "aabb", program)
     one_copy = 3 * 8 * 257 * 256 * 4
-    sizes = [part.stat().st_size for part in site.copies("lustre")[0].glob("*.safetensors")]
-    assert len(sizes) == 4 and one_copy < sum(sizes) < 1.01 * one_copy and max(sizes) < 1.2 * min(sizes)
+    assert site.steps("lustre") == [0, 1]
+    for copy in site.copies("lustre"):
+        sizes = [part.stat().st_size for part in copy.glob("*.safetensors")]
+        assert len(sizes) == 4 and one_copy < sum(sizes) < 1.01 * one_copy and max(sizes) < 1.2 * min(sizes)
 
 
 @pytest.mark.parametrize(
-    ("nodes", "kind", "anew", "kind_anew"),
+    ("nodes", "kind", "new_cuts", "new_kind"),
     [("ab", "plain", [1, 3], "plain"), ("aabb", "fsdp", [1], "ddp"), ("aabb", "ddp", [1, 2, 3], "plain")],
 )
-def test_stages_resume_exactly_and_can_be_joined_or_cut_anew(site, nodes, kind, anew, kind_anew):
+def test_stages_resume_exactly_and_can_be_joined_or_split_differently(site, nodes, kind, new_cuts, new_kind):
     control = results_of(site, nodes, SAVE_STAGES, cuts=[2], options={"kind": kind})
     assert_same(results_of(site, nodes, RESTORE_STAGES, cuts=[2], options={"kind": kind}, only=None), control)
     saved = of_all_stages(saved for saved, _ in control)
     assert_same(of_all_stages([by_name(restore_here(site, stage_state([], seed=2)))]), saved)
 
     nodes = "aabb" if len(nodes) == 4 else "abb"
-    results = results_of(site, nodes, RESTORE_STAGES, cuts=anew, options={"kind": kind_anew}, only=None)
+    results = results_of(site, nodes, RESTORE_STAGES, cuts=new_cuts, options={"kind": new_kind}, only=None)
     assert_same(of_all_stages(found for found, _ in results), saved)
 
 
-def test_an_optimizer_never_gets_the_state_of_another_stage_of_the_same_shapes(site):
+def test_the_optimizers_of_stages_are_matched_by_name_and_so_need_their_modules_and_groups(site):
     control = results_of(site, "ab", SAVE_STAGES, cuts=[2], options={})
     swapped = results_of(site, "ab", RESTORE_STAGES, cuts=[2], options={"backwards": True}, only="optim")
     for (saved, _), (found, _) in zip(control, reversed(swapped), strict=True):
         for name in (name for name in saved if name.startswith("optim.")):
-            assert_same(found[name], saved[name], name)
+            assert_same(found[name], saved[name], name)  # Not the other stage's, which has the same shapes.
+
+    state = stage_state([])
+    with pytest.raises(Mismatch, match=r"their modules must be in the state.* skip=\['optim'\]"):
+        restore_here(site, {"optim": state["optim"]})
+    with pytest.raises(Mismatch, match="in other groups"):
+        restore_here(site, state | {"optim": torch.optim.AdamW(state["model"].parameters())})
+    assert "model.3.bias" in tierctl.load(site.policy_file)["optim"]["state"]
 
 
 def test_stages_whose_optimizers_were_set_differently_are_named(site):
@@ -208,13 +229,3 @@ def test_stages_whose_optimizers_were_set_differently_are_named(site):
     for name, value in of_all_stages(saved for saved, _ in control).items():
         if name.startswith("model."):
             assert_same(found[name], value, name)
-
-
-def test_a_joined_optimizer_needs_its_modules_and_its_groups(site):
-    results_of(site, "ab", SAVE_STAGES, cuts=[2], options={})
-    state = stage_state([])
-    with pytest.raises(Mismatch, match=r"their modules must be in the state.* skip=\['optim'\]"):
-        restore_here(site, {"optim": state["optim"]})
-    with pytest.raises(Mismatch, match="in other groups"):
-        restore_here(site, state | {"optim": torch.optim.AdamW(state["model"].parameters())})
-    assert "model.3.bias" in tierctl.load(site.policy_file)["optim"]["state"]

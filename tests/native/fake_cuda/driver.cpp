@@ -4,7 +4,7 @@
 
 #include "machine.h"
 
-using namespace stand_in;
+using namespace fake_cuda;
 
 struct CUctx_st {
   int gpu, references;

@@ -1,4 +1,5 @@
-// The stand-in's GPUs: their memory, and streams that put off all work until someone waits for it.
+// The fake driver's GPUs: their memory, and streams that put off all work until someone waits for
+// it.
 #pragma once
 
 #include <unistd.h>
@@ -14,7 +15,7 @@
 
 #include "cuda_api.h"
 
-namespace stand_in {
+namespace fake_cuda {
 
 constexpr int kGpus = 2;
 using Lock = std::unique_lock<std::mutex>;
@@ -90,4 +91,4 @@ struct Machine {
 
 Machine& machine();
 
-}  // namespace stand_in
+}  // namespace fake_cuda
