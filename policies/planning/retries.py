@@ -93,14 +93,29 @@ class Retries:
     def forget_tiers(self, tiers: Container[str]) -> None:
         self._forget(lambda key, _: key[0] in tiers)
 
-    def forget_unplanned(self, todo: Sequence[Action], request: Request) -> None:
-        """Forget the failures of the actions that a new plan no longer has."""
+    def forget_unplanned(self, todo: Sequence[Action], others: Sequence[Action], request: Request) -> None:
+        """Forget the failures of the actions that a new plan no longer has in `todo`.
+
+        A failed urgent copy leaves the plan, in favour of another tier or of a deletion for room. That
+        failure is kept, or else the next plan would make the same copy again without a delay.
+        """
+        if not (self.states or self._reported):
+            return
         current = {*map(key_of, todo), *(hang_key(action.tier) for action in todo)}
-        current |= {listing_key(tier) for tier, _, _ in (*self.states, *self._reported)}
-        # An urgent copy that failed is planned for another tier, and must not come back to this one.
-        current |= {key for key in self.states if key[2] in (request.evict, request.rescue)}
+        urgent = {request.evict, request.rescue, *(a.subject for a in (*todo, *others) if _makes_room(a))}
+        current |= {key for key in (*self.states, *self._reported) if key[1] == "list" or key[2] in urgent}
         self._forget(lambda key, _: key not in current)
         self._reported &= current
+
+    def forget_old_spills(self, todo: Sequence[Action], request: Request, now: float) -> None:
+        """Let a failed spill be planned again once its delay is over, so that no old failure costs a copy."""
+        for key in self.states.keys() - map(key_of, todo) if self.states else ():
+            if (
+                key[1] == Copy.kind
+                and key[2] not in (request.evict, request.rescue)
+                and self.is_due(key, now)
+            ):
+                del self.states[key]
 
     def _forget(self, matches: Callable[[Key, Error], bool]) -> None:
         self.states = {key: state for key, state in self.states.items() if not matches(key, state.error)}
@@ -131,3 +146,11 @@ class Retries:
             # With no tier to spill to, memory counts as full, and the planner deletes one held copy.
             return replace(request, failing=failing, full=full | {memory}, incoming=(memory, 1))
         return replace(request, failing=failing, full=full)
+
+
+def _makes_room(action: Action) -> bool:
+    return (
+        action.for_room
+        if isinstance(action, Delete)
+        else isinstance(action, Copy) and bool(action.makes_room_on)
+    )

@@ -13,7 +13,7 @@ from itertools import takewhile
 
 from tierctl.errors import Corrupt, Error, Missing
 from tierctl.policies.config.schema import Policy
-from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, after
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep, after
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.damage import DamagedCheckpoints
 from tierctl.policies.planning.lineage import Lineage
@@ -119,6 +119,7 @@ class Scheduler:
 
     def stop_retrying(self) -> None:
         self._retries.enabled = False
+        self.is_planned = False
 
     def read_damaged_again(self, now: float, *, is_last_chance: bool) -> None:
         self._damage.ask_again(now, is_last_chance=is_last_chance)
@@ -199,7 +200,7 @@ class Scheduler:
         if self._plan_by is None:
             self._plan_by = now + _FIRST_LISTINGS_TIMEOUT if self._retries.enabled else math.inf
         if not self.is_planned and (len(self.listed_at) == len(self._tiers) or now > self._plan_by):
-            self._replan(date)
+            self._replan(now, date)
         for tier in filter(self._is_idle, self._tiers):
             self._start_on(tier, now)
         self._new_tasks += [
@@ -210,6 +211,8 @@ class Scheduler:
 
     def _full_request(self) -> Request:
         """The caller's request, with what the scheduler has learnt from failures."""
+        if not (self._retries.states or self.damaged or self.request.evict):
+            return self.request
         return replace(self._retries.added_to(self.request, self._tiers), damaged=frozenset(self.damaged))
 
     def _plan(self, date: datetime, request: Request) -> list[Action]:
@@ -219,12 +222,13 @@ class Scheduler:
         scope = self._scope.without_deletions() if self.is_replaced else self._scope
         return scope.without_routine_copies() if self.is_flushing else scope
 
-    def _replan(self, date: datetime) -> None:
+    def _replan(self, now: float, date: datetime) -> None:
+        self._retries.forget_old_spills(self.todo, self.request, now)
         scope = self._scope_now()
         self.todo, self.out_of_scope = [], []
         for action in self._plan(date, self._full_request()):
             (self.todo if scope.allows(action) else self.out_of_scope).append(action)
-        self._retries.forget_unplanned(self.todo, self.request)
+        self._retries.forget_unplanned(self.todo, self.out_of_scope, self.request)
         self.is_planned = True
 
     def _is_idle(self, tier: str) -> bool:
@@ -236,7 +240,7 @@ class Scheduler:
             self._stale.discard(tier)
             self.listing_since[tier] = now
             self._new_tasks.append(ListTier(tier))
-        elif batch := self._choose_batch(tier, now):
+        elif self.is_planned and (batch := self._choose_batch(tier, now)):
             self._is_evicting |= bool(self.request.evict) and any(map(self._frees_memory, batch))
             self._batches[tier] = batch
             self._new_tasks.append(Batch(tier, batch, self.inventory))
@@ -244,8 +248,7 @@ class Scheduler:
     def _choose_batch(self, tier: str, now: float) -> Sequence[Action]:
         """All marks, sweeps and deletions that can start; or else one copy; or else one replication."""
         planned = [action for action in self.todo if action.tier == tier]
-        is_usable = not self.inventory[tier].error and self._retries.is_due(hang_key(tier), now)
-        if not (self.is_planned and planned and is_usable):
+        if not planned or self.inventory[tier].error or not self._retries.is_due(hang_key(tier), now):
             return ()
         due = [action for action in planned if self._retries.is_due(key_of(action), now)]
         awaited, deletions = self._damage.awaited, (action for action in due if isinstance(action, Delete))
@@ -329,7 +332,7 @@ class Scheduler:
         self._retries.succeeded(action)
         if isinstance(action, Copy):
             self.unrepaired.pop((action.tier, action.subject), None)
-        if isinstance(action, Replicate):
+        if isinstance(action, Replicate | Sweep):  # Only a listing shows how much room these take or free.
             self.relist([action.tier])
         # The trainer may already have seen the room, saved, and asked for another eviction, which stays.
         if self._is_evicting and self._frees_memory(action):

@@ -1,7 +1,8 @@
-"""A run on paper: a fake clock, and tiers that hold only manifests and marks, driven by the real planner.
+"""A run without storage: a fake clock, and tiers that hold only manifests and marks.
 
-It stands in for the Checkpointer, the mover and the commands, each with its own view of the tiers and
-its own part of the plan. A month of training takes a second or two.
+The real scheduler and planner make every decision of the mover and the commands, each with its own view of
+the tiers and its own scope. World replaces only the Checkpointer and the executor, so that a month of
+training takes a second or two.
 """
 
 import itertools
@@ -15,11 +16,14 @@ import yaml
 from tierctl.errors import Full, NotFound, Refused, Replaced, SaveFailed, Unreachable
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import parse_duration
-from tierctl.policies.planning.actions import Copy, CopyMarks, Delete, Sweep, after
+from tierctl.policies.planning.actions import Copy, Delete, after
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.eviction import eviction_mark
 from tierctl.policies.planning.lineage import Lineage, line_through
-from tierctl.policies.planning.planner import plan, room_on
+from tierctl.policies.planning.room import room_in
+from tierctl.policies.planning.scheduler import Scheduler
+from tierctl.policies.planning.scope import Scope
+from tierctl.policies.planning.tasks import ListTier, Postponed, Result
 from tierctl.tiers.driver import Space
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Digest, Manifest
@@ -38,17 +42,21 @@ class Crash(Exception):
 
 @dataclass
 class Job:
+    """What the running job knows of its own history."""
+
     restored: Manifest | None = None
     start: Start | None = None
     last: Manifest | None = None
     highest: Generation | None = None
-    """The highest generation in sight when it restored."""
+    """The highest generation that it could see when it restored."""
     unlisted: tuple[str, ...] | None = None
-    """The tiers that its start mark is to say it could not list."""
+    """The tiers that its start mark records as not listed."""
 
 
 class World:
-    """`tiers` is a Policy, or YAML that maps names to settings: "host" is in memory, "nvme" is local,
+    """One run, and the processes that act on it.
+
+    `tiers` is a Policy, or YAML that maps names to settings: "host" is in memory, "nvme" is local,
     and any other is shared. The clock starts on a Monday, and a checkpoint is `size` bytes.
 
     The actors are "mover", which cannot reach a tier with training_access: false; "prune", which sees
@@ -70,7 +78,7 @@ class World:
         self.watch = lambda action, seen: None
         """Called just before an action takes effect, with the inventory that it was planned from."""
         self.fuse = None
-        """So many more actions succeed, and then Crash is raised. A copy under way leaves its files."""
+        """If set, Crash is raised after this many more actions. A copy under way leaves its files."""
         self._tokens = itertools.count(1)
         self.set_clock(start)
 
@@ -108,6 +116,9 @@ class World:
     def used(self, tier, ignoring=None):
         return self.tiers[tier].used + self.size * len(self.tiers[tier].leftovers - {ignoring})
 
+    def _room(self, tier):
+        return room_in(tier, self._listing(tier, "prune"))
+
     def _fits(self, tier, checkpoint):
         limits = (limit[tier] for limit in (self.disks, self.quotas) if tier in limit)
         return all(self.used(tier, ignoring=checkpoint.id) + checkpoint.bytes <= limit for limit in limits)
@@ -125,7 +136,7 @@ class World:
         job, first = self.job, self.policy.tiers[0]
         if self._is_replaced(self.view("mover")):
             raise Replaced("another job or a rollback has taken over")
-        if first.is_memory and self.tiers[first.name].copies and room_on(first, self.view()) < self.size:
+        if first.is_memory and self.tiers[first.name].copies and self._room(first) < self.size:
             self._evict(first)
         start = job.start or self._first_start(step)
         position = Position(start.generation, job.last.position.sequence + 1 if job.last else 1)
@@ -143,7 +154,7 @@ class World:
         raise SaveFailed(f"step {step} was sealed on no tier")
 
     def restore(self, name="latest"):
-        """As a new job. Returns the step, or None for a new run."""
+        """Start a new job from that checkpoint. Returns the step, or None for a new run."""
         seen = self.view("mover")
         try:
             found = Lineage(seen).find(name)
@@ -178,7 +189,7 @@ class World:
 
     def _takes(self, tier, checkpoint):
         def has_room():
-            return room_on(tier, self.view()) >= self.size and self._fits(tier.name, checkpoint)
+            return self._room(tier) >= self.size and self._fits(tier.name, checkpoint)
 
         if not has_room() and not tier.is_memory:
             self.move(incoming=(tier.name, self.size))
@@ -224,7 +235,7 @@ class World:
         self._write_marks(marks)
 
     def _write_marks(self, marks, tiers=None):
-        """By default on home, and wherever the run has copies."""
+        """Write marks, by default to home and wherever the run has copies."""
         usual = {self.policy.home.name, *(name for name, tier in self.tiers.items() if tier.copies)}
         for name in tiers or usual - self.down:
             self.change(name, marks={**self.tiers[name].marks, **{mark.name: mark for mark in marks}})
@@ -238,60 +249,54 @@ class World:
 
     def archive(self):
         self._follow("archive", Request())
+        self._follow("archive", Request(), Scope.prune(self.policy))
         self._update_receipts()
 
-    def todo(self, actor, request=None):
+    def todo(self, actor, request=None, scope=None):
         """The actor's part of the plan, and the inventory that it was planned from."""
-        seen, request = self.view(actor), request or Request()
-        actions = plan(self.policy, seen, self.now, request).actions
-        return [action for action in actions if self._in_scope(actor, action, seen, request)], seen
+        scheduler = self._scheduler(actor, request or Request(), scope)
+        scheduler.next(0, self.now)
+        return scheduler.todo, scheduler.inventory
 
-    def _in_scope(self, actor, action, seen, request):
-        tier, home = self.policy.tier(action.tier), self.policy.home
+    def _scheduler(self, actor, request, scope=None):
+        tiers = self.policy.training_tiers if actor == "mover" else self.policy.tiers
+        seen = self.view(actor)
+        scheduler = Scheduler(self.policy, seen, (tier.name for tier in tiers), retries=False)
+        scheduler.start_from(seen, 0)
+        scheduler.update(scope or self._scope(actor, request, seen), request)
+        return scheduler
+
+    def _scope(self, actor, request, seen):
         if actor == "mover":
-            if isinstance(action, Delete):
-                entitled = self.job.start or (request.evict and tier.is_memory)
-                return tier.promote == "auto" and entitled and not self._is_replaced(seen)
-            if isinstance(action, CopyMarks) and (tier.name == home.name or request.evict or action.urgent):
-                return True
-            return tier.promote == "auto" or (isinstance(action, Copy) and action.urgent)
-        if isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room):
-            return True
-        if actor == "prune" or (tier.per_node and tier.name != home.name):
-            return False
-        is_pinned = isinstance(action, Copy) and action.subject in seen.marks.labels
-        return tier.promote == "nightly" or isinstance(action, CopyMarks) or is_pinned
+            generation = self.job.start and self.job.start.generation
+            return Scope.job(self.policy, request, generation=generation, leads=True, flush_only=False)
+        return Scope.prune(self.policy) if actor == "prune" else Scope.archive(self.policy, seen.marks.labels)
 
-    def _follow(self, actor, request, until=lambda: False):
-        """Like the mover, takes on each tier everything but copies, or else one copy, and plans anew."""
-        refused = set()
-        for _ in range(_MOST_TURNS):
-            todo, seen = self.todo(actor, self._informed(request, refused))
-            todo = [a for a in todo if a.tier not in self.down and (a.tier, a.subject) not in refused]
-            if not todo or until():
+    def _follow(self, actor, request, scope=None, until=lambda: False):
+        """Execute the scheduler's tasks until it has no work left. Each turn takes a minute of its time."""
+        scheduler = self._scheduler(actor, request, scope)
+        for now in range(0, 60 * _MOST_TURNS, 60):
+            tasks = scheduler.next(now, self.now)
+            if not (tasks or scheduler.working()) or until():
                 return
-            for tier in self.tiers:
-                mine = [action for action in todo if action.tier == tier]
-                if any(isinstance(a, Copy) and a.makes_room_on == tier for a in todo):
-                    mine = [a for a in mine if not (isinstance(a, Copy) and a.obstacle)]
-                for action in [a for a in mine if not isinstance(a, Copy)] or mine[:1]:
-                    try:
-                        if self.take(action, seen) and isinstance(action, Delete):
-                            refused = {key for key in refused if key[0] != tier}
-                    except Full:
-                        refused.add((tier, action.subject))
+            for task in tasks:
+                scheduler.finished(task, self.execute(actor, task), now)
         raise AssertionError(f"the plans never end; the last actions were {self.done[-4:]}")
 
-    def _informed(self, request, refused):
-        full = frozenset(tier for tier, _ in refused)
-        request = replace(request, failing=full, full=full)
-        memory, *lower = (tier.name for tier in self.policy.training_tiers)
-        if request.evict and all(tier in full or tier in self.down for tier in lower):
-            return replace(request, full=full | {memory}, incoming=(memory, 1))
-        return request
+    def execute(self, actor, task):
+        """The result of a ListTier or a Batch."""
+        if isinstance(task, ListTier):
+            return Result(listing=self._listing(self.policy.tier(task.tier), actor))
+        for index, action in enumerate(task.actions):
+            try:
+                if not self.take(action, task.inventory):
+                    return Result(Postponed("the plan is out of date"), task.actions[:index])
+            except Full as error:
+                return Result(error, task.actions[:index])
+        return Result(done=task.actions, sealed=action.outcome if isinstance(action, Copy) else None)
 
     def take(self, action, seen):
-        """One action, after the executor's last look. Returns whether it was taken."""
+        """Take one action, unless the executor's last check would postpone it. Returns whether it did."""
         listing = self.tiers[action.tier]
         if action.tier in self.down or self._is_outdated(action, seen):
             return False

@@ -1,4 +1,4 @@
-"""Whatever happens to a run, in whatever order: copies are whole, deletion is last, and latest is live.
+"""Searches for an order of events in which the scheduler loses a checkpoint or resumes the wrong one.
 
 The checks keep their own account of the run, as a family tree and a set of pins, and never ask the
 planner what it meant. TIERCTL_TEST_EXAMPLES makes the search longer, and random.
@@ -24,11 +24,13 @@ from hypothesis.stateful import (
 
 from support.world import GB, Crash, Job, World
 from tierctl.errors import Full, NotFound, Replaced, SaveFailed, Unreachable
-from tierctl.policies.planning import keep_rules, planner, retention
+from tierctl.policies.config.keep_rules.best import BestOf
+from tierctl.policies.planning import planner, retention
 from tierctl.policies.planning.actions import Copy, Delete, Sweep
 from tierctl.policies.planning.context import PlanContext
 from tierctl.policies.planning.eviction import losses
 from tierctl.policies.planning.lineage import Lineage
+from tierctl.policies.planning.scope import Scope
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
 
@@ -84,7 +86,7 @@ class Run(RuleBasedStateMachine):
         """Whether the job's weights hold a NaN, as they do until it restores a healthy checkpoint."""
         self.train(losses, hours=10)
 
-    # The account
+    # The test's own record of the run
 
     def line(self, seen):
         """Newest first: the ancestors of the highest generation's tip, with each step in its later form.
@@ -122,7 +124,7 @@ class Run(RuleBasedStateMachine):
         disks = [name for name in self.names if name != "host"]
         return disks[index % len(disks)]
 
-    def is_all_in_sight(self):
+    def is_every_tier_up(self):
         return not self.world.down
 
     def has_checkpoints(self):
@@ -187,7 +189,7 @@ class Run(RuleBasedStateMachine):
             self.world.pin(id := self.choose(index), "kept")
             self.pins.add(id)
 
-    @precondition(lambda self: self.pins and self.is_all_in_sight())
+    @precondition(lambda self: self.pins and self.is_every_tier_up())
     @rule()
     def unpin(self):
         self.world.unpin("kept")
@@ -205,9 +207,9 @@ class Run(RuleBasedStateMachine):
     def read(self, index, tier):
         holders = self.holders(id := self.choose(index))
         self.world.lease(id, holders[tier % len(holders)], duration="2d")
-        self.delayed.clear()  # The executor's look at the leases is its own affair.
+        self.delayed.clear()  # World does not model the executor's last check of the leases.
 
-    @precondition(lambda self: self.is_all_in_sight() and self.has_checkpoints())
+    @precondition(lambda self: self.is_every_tier_up() and self.has_checkpoints())
     @rule(index=INDEX)
     def promote_to_the_last_tier(self, index):
         with suppress(Full):
@@ -223,7 +225,9 @@ class Run(RuleBasedStateMachine):
 
     @rule(actor=ACTOR)
     def plan_and_stall(self, actor):
-        actions, seen = self.world.todo(actor)
+        actions, seen = self.world.todo(
+            actor, scope=Scope.prune(self.world.policy) if actor == "archive" else None
+        )
         self.delayed = [(a, seen) for a in actions if isinstance(a, Delete) and not a.for_room]
 
     @precondition(lambda self: self.delayed)
@@ -305,8 +309,8 @@ class Run(RuleBasedStateMachine):
         live = [other for other in self.healthy(self.line(seen)) if other in tier.copies]
         assert id not in live[: rules.last or 1], "one of the last live copies was deleted"
         if rules.best and not world.down and self.loss[id] is not None:
-            rivals = (self.loss[other] for other in self.healthy(tier.copies) if other != id)
-            assert any(loss is not None and loss <= self.loss[id] for loss in rivals), "the best was deleted"
+            others = (self.loss[other] for other in self.healthy(tier.copies) if other != id)
+            assert any(loss is not None and loss <= self.loss[id] for loss in others), "the best was deleted"
 
     @invariant()
     def marks_reach_a_tier_before_the_copies_that_need_them(self):
@@ -380,7 +384,7 @@ FAULTS = {
     "nothing is held for a later tier": (retention, "held_for_later", nothing),
     "the newest copy is not kept": (retention, "_order", nothing),
     "home being down is ignored": (retention, "why_nothing_goes", nothing),
-    "best picks nothing": (keep_rules.BestOf, "pick", nothing),
+    "best picks nothing": (BestOf, "pick", nothing),
     "divergence is ignored": (PlanContext, "diverged", set()),
     "a rollback changes nothing": (Lineage, "on_line", lambda *_: True),
     "every tier looks full": (planner._TierPlanner, "_room_to_expect", lambda *_: 0),
