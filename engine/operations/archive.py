@@ -1,42 +1,42 @@
-"""The nightly job, alone or as one of several tasks that divide the files of each copy.
+"""The nightly job. It runs alone, or as one of several tasks that divide the files of each copy.
 
-A copy that has been begun has an "archive" lease on its tier and on its source. That tells later tasks
-which checkpoint the first one chose, and keeps the files on both tiers until they come.
+A task claims a copy before it begins: it puts an "archive" lease on the target tier and on the source. The
+claim tells later tasks which checkpoint the first one chose, and keeps the files on both tiers for them.
 """
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from tierctl._native import crc32c
 from tierctl.engine.mover.gather import parts_to_send
-from tierctl.engine.mover.workers import describe_failure
 from tierctl.engine.operations.archive_portion import Outcome, Portion
 from tierctl.engine.operations.archive_tasks import Task
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.health import lost_work
 from tierctl.engine.operations.maintenance import prune
+from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, TierError
-from tierctl.policies.planning.actions import Action, Copy, CopyMarks, applied
+from tierctl.policies.planning.actions import Copy, applied
 from tierctl.policies.planning.context import ClusterState, Request
 from tierctl.policies.planning.eviction import Loss, losses
 from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.scope import Scope
+from tierctl.policies.planning.tasks import Place, describe_failure
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.marks import Annotation
+from tierctl.tiers.util.log import ignoring, log
 
-TIME_TO_FINISH = 36 * 3600
-"""For how many seconds a begun copy is kept: until the next night's job has had its turn."""
-
-Place = tuple[str, str]
-"""A tier and a checkpoint."""
+_CLAIM_SECONDS = 36 * 3600
+"""How long an unfinished copy is kept: until the next night's job has run."""
 
 
 class Unfinished(NamedTuple):
-    """A copy of which this task has done its portion, and that waits for the others."""
+    """A copy of which this task has written its portion, and that waits for the other tasks."""
 
     checkpoint: str
     tier: str
@@ -45,120 +45,109 @@ class Unfinished(NamedTuple):
 
 
 class Result(NamedTuple):
+    """What an archive task has to tell beyond its events and failures."""
+
     unfinished: list[Unfinished]
     losses: list[Loss]
-    """As they stood before this job reported them."""
+    """The run's losses as they were before this job marked them as reported."""
 
 
-def archive(operator: CommandContext, task: Task) -> Result:
-    """Fill the nightly tiers, and prune. A pin is sent on even where no job is left to do it."""
-    night = _Night(operator, task)
-    return Result(night.run(), night.losses)
+def archive(context: CommandContext, task: Task) -> Result:
+    """Fill the nightly tiers, and prune. Pinned checkpoints are also copied where no job is left to do it."""
+    return _Archiver(context, task).run()
 
 
-class _Night:
-    def __init__(self, operator: CommandContext, task: Task) -> None:
-        self.losses: list[Loss] = []
-        self._operator = operator
-        self._run = operator.run
+class _Archiver:
+    """One task's work on one run. It writes its portions itself, and leaves other copies to the scheduler."""
+
+    def __init__(self, context: CommandContext, task: Task) -> None:
+        self._context = context
+        self._run = context.run
         self._task = task
-        self._nightly = [tier.name for tier in operator.run.policy.tiers if tier.promote == "nightly"]
-        self._pinned = operator.inventory.marks.labels
-        self._done: dict[Place, Outcome] = {}
+        self._scope = Scope.archive(context.run.policy, context.inventory.marks.labels)
+        self._written: dict[Place, Outcome] = {}
         self._failed: set[Place] = set()
-        self._given_up: set[Place] = set()
-        """Those of them whose source is at fault. A lone job leaves these to the planner, for a fallback."""
+        self._bad_source: set[Place] = set()
+        """The failed copies whose source is at fault. The scheduler tries them, so that it can fall back."""
 
-    def run(self) -> list[Unfinished]:
-        operator, is_alone = self._operator, self._task.of == 1
-        copies = self._begun() + self._wanted()
+    def run(self) -> Result:
+        context, is_alone = self._context, self._task.of == 1
+        copies = self._claimed() + self._wanted()
         if any(map(self._goes_by_portions, copies)):  # Marks come before a copy, and so may room for it.
-            operator.follow_plan(lambda action: not isinstance(action, Copy) and self._in_scope(action))
-            copies = self._begun() + self._wanted()
-        whole = {_place(copy) for copy in copies if not self._goes_by_portions(copy)}
-        self._write_portions([copy for copy in copies if _place(copy) not in whole])
+            context.follow_plan(replace(self._scope, only_copies=frozenset()))
+            copies = self._claimed() + self._wanted()
+        undivided = frozenset(_place(copy) for copy in copies if not self._goes_by_portions(copy))
+        self._write_portions([copy for copy in copies if _place(copy) not in undivided])
 
-        def is_left(action: Action) -> bool:
-            place = _place(action)
-            is_settled = place in self._done or place in self._failed - self._given_up
-            return not isinstance(action, Copy) or (not is_settled and (is_alone or place in whole))
-
-        # Copying comes first, since it may show that a checkpoint is too damaged to displace another.
-        operator.follow_plan(lambda action: self._in_scope(action) and is_left(action))
-        operator.look_again()
+        # Copying comes before pruning, since it may show that a checkpoint is too damaged to replace another.
+        handled = frozenset(self._written) | (self._failed - self._bad_source)
+        context.follow_plan(
+            replace(self._scope, skipped_copies=handled, only_copies=None if is_alone else undivided)
+        )
+        context.relist()
         unfinished = [
             Unfinished(id, tier, outcome.files, outcome.bytes)
-            for (tier, id), outcome in self._done.items()
-            if id not in operator.inventory[tier].copies
+            for (tier, id), outcome in self._written.items()
+            if id not in context.inventory[tier].copies
         ]
-        for copy in unfinished if is_alone and not operator.dry_run else ():
-            operator.fail(
+        for copy in unfinished if is_alone and not context.dry_run else ():
+            context.fail(
                 f'{copy.checkpoint} is not whole on tier "{copy.tier}", and this node has no more of it; '
                 "run the same command on the job's other nodes"
             )
-        has_sealed = any(event.action == "copy" for event in operator.events)
+        has_sealed = any(event.action == Copy.kind for event in context.events)
         if is_alone or has_sealed or (self._task.number == 0 and not (unfinished or self._failed)):
-            self._finish()
-        else:
-            operator.require_tiers(self._run.tiers)
-        return unfinished
+            return Result(unfinished, self._finish())
+        context.require_tiers(self._run.tiers)
+        return Result(unfinished, [])
 
-    def _in_scope(self, action: Action) -> bool:
-        policy = self._run.policy
-        if action.tier in self._nightly:
-            return True
-        if policy.tier(action.tier).per_node and action.tier != policy.home.name:
-            return False
-        return isinstance(action, CopyMarks) or (isinstance(action, Copy) and action.subject in self._pinned)
-
-    def _begun(self) -> list[Copy]:
-        """Those that can still be finished."""
-        inventory, found = self._operator.inventory, []
+    def _claimed(self) -> list[Copy]:
+        """The copies that tasks have begun, and that still have an intact source."""
+        inventory, found = self._context.inventory, []
         for tier in self._run.policy.tiers:
             listing = inventory[tier.name]
-            ids = {s.checkpoint for s in listing.leases if _is_claim(s, tier.name)} - listing.copies.keys()
-            for id in sorted(ids - listing.unreadable.keys(), reverse=True):
+            ids = {lease.checkpoint for lease in listing.leases if _is_claim(lease, tier.name)}
+            for id in sorted(ids.difference(listing.copies, listing.unreadable), reverse=True):
                 if any(id not in inventory[source].damaged for source in inventory.sources(id)):
                     found.append(Copy.to(tier, inventory, id, "begun by an earlier task"))
         return found
 
     def _wanted(self) -> list[Copy]:
-        """As if the begun copies were sealed, so that a newer checkpoint does not take a day from one."""
-        policy, inventory = self._run.policy, applied(self._operator.inventory, [*self._begun()])
+        """The further copies to make. Claimed ones count as sealed, so that no newer one takes their day."""
+        policy, inventory = self._run.policy, applied(self._context.inventory, [*self._claimed()])
         request = Request(crew=ClusterState() if inventory.shares else None)
         actions = plan(policy, inventory, datetime.now(timezone.utc), request).actions
-        first_shared = next((t.name for t in policy.tiers if not t.per_node and t.promote != "manual"), None)
-
-        def is_ours(copy: Copy) -> bool:
-            """Shares go to the first shared tier through their job's movers, unless that tier is nightly."""
-            is_first = copy.tier == first_shared and copy.tier in self._nightly
-            return self._in_scope(copy) and (is_first or not copy.needs_all_nodes)
-
-        return [action for action in actions if isinstance(action, Copy) and is_ours(action)]
+        copies = (action for action in actions if isinstance(action, Copy) and self._scope.allows(action))
+        # The job's movers gather the nodes' shares on the first shared tier, unless that tier is nightly.
+        shared = [tier for tier in policy.tiers if not tier.per_node and tier.promote != "manual"]
+        gathers_on = [tier.name for tier in shared[:1] if tier.promote == "nightly"]
+        return [copy for copy in copies if copy.tier in gathers_on or not copy.needs_all_nodes]
 
     def _goes_by_portions(self, copy: Copy) -> bool:
-        """Not a repair, which rewrites a sealed copy; nor one that the other tasks may be unable to see."""
-        listing, id = self._operator.inventory[copy.tier], copy.subject
+        """Whether tasks or nodes divide a copy: not if it is a repair, or only one can see its source."""
+        listing, id = self._context.inventory[copy.tier], copy.subject
         leases = [lease for lease in listing.leases if lease.checkpoint == id]
-        if copy.per_node or listing.error or id in listing.unreadable:
+        is_repair = id in listing.unreadable or any(lease.purpose == "damage" for lease in leases)
+        if copy.per_node or listing.error or is_repair:
             return False
-        if any(lease.purpose == "damage" for lease in leases):
-            return False
-        is_begun = any(_is_claim(lease, copy.tier) for lease in leases)
-        is_resumed = is_begun or (id in listing.leftovers and self._has_notes(copy))
+        is_claimed = any(_is_claim(lease, copy.tier) for lease in leases)
+        is_resumed = is_claimed or (id in listing.leftovers and self._has_notes(copy))
         return copy.needs_all_nodes or is_resumed or (self._task.of > 1 and bool(self._shared_sources(copy)))
 
     def _has_notes(self, copy: Copy) -> bool:
-        with suppress(TierError):
+        with ignoring(TierError, doing=f"listing the notes of {copy.subject}"):
             return bool(self._run.tiers[copy.tier].list_folder(f"{copy.subject}/{layout.NOTES}"))
         return False
 
     def _shared_sources(self, copy: Copy) -> list[str]:
-        sources = self._operator.inventory.sources(copy.subject)
+        sources = self._context.inventory.sources(copy.subject)
         return [name for name in sources if not self._run.policy.tier(name).per_node]
 
     def _write_portions(self, copies: list[Copy]) -> None:
-        """Then those that other tasks have begun meanwhile. No new one: they may have left by now."""
+        """Write this task's portion of these copies, and then of those that other tasks claimed meanwhile.
+
+        It claims no further copy then, since the other tasks may have ended.
+        """
         while copies:
             for step in (self._claim, self._write):
                 for copy in [copy for copy in copies if _place(copy) not in self._failed]:
@@ -166,97 +155,103 @@ class _Night:
                         step(copy)
                     except Error as error:
                         self._fail(copy, error)
-            self._operator.look_again()
-            begun = filter(self._goes_by_portions, self._begun())
-            copies = [copy for copy in begun if _place(copy) not in {*self._done, *self._failed}]
+            self._context.relist()
+            claimed = filter(self._goes_by_portions, self._claimed())
+            copies = [copy for copy in claimed if _place(copy) not in {*self._written, *self._failed}]
 
     def _claim(self, copy: Copy) -> None:
         if copy.obstacle:
             raise Full(copy.obstacle)
-        if self._operator.dry_run:
+        if self._context.dry_run:
             return
-        claim = Lease(copy.subject, "archive", int(time.time() + TIME_TO_FINISH), token=_token(copy.tier))
+        claim = Lease(copy.subject, "archive", int(time.time() + _CLAIM_SECONDS), token=_token(copy.tier))
         for name in (copy.tier, *self._shared_sources(copy)[:1]):
             if not any(lease.is_live(time.time()) for lease in self._claims(copy, name)):
-                # Reading needs no write access.
-                with suppress(*() if name == copy.tier else (Denied, Full)):
+                harmless = () if name == copy.tier else (Denied, Full)  # Reading needs no write access.
+                with ignoring(*harmless, doing=f'claiming {copy.subject} on its source, tier "{name}"'):
                     self._run.tiers[name].add_lease(claim)
 
     def _write(self, copy: Copy) -> None:
-        operator, to, started = self._operator, self._run.tiers[copy.tier], time.monotonic()
-        sources = sorted(operator.holders(copy.checkpoint), key=lambda tier: tier.driver.in_memory)
-        rates = (self._run.policy.tier(tier.name).bandwidth for tier in (sources[0], to))
+        context, to = self._context, self._run.tiers[copy.tier]
+        started = time.monotonic()
+        sources = sorted(context.holders(copy.checkpoint), key=lambda tier: tier.driver.in_memory)
         parts: Sequence[int] = range(len(copy.checkpoint.parts))
         if copy.needs_all_nodes:
-            parts = parts_to_send((operator.inventory[t.name].copies[copy.subject] for t in sources), None)
+            parts = parts_to_send((context.inventory[t.name].copies[copy.subject] for t in sources), None)
         # Which tasks share a node is not known, so none can count on another for that node's files.
         task = self._task if self._shared_sources(copy) else None
-        rate = min(filter(None, rates), default=None)
-        portion = Portion(copy.checkpoint, to, task, operator.meter, rate)
-        if operator.dry_run:
-            self._done[_place(copy)] = portion.rehearse(sources, parts)
+        portion = Portion(copy.checkpoint, to, task, sources, parts)
+        if context.dry_run:
+            self._written[_place(copy)] = portion.measure()
             if (task is None or task.of == 1) and not copy.needs_all_nodes:
-                operator.copy(copy, sources)
+                context.copy(copy, sources)
             return
         self._run.store_policy(to)
-        outcome = self._done[_place(copy)] = portion.write(sources, parts)
+        outcome = self._written[_place(copy)] = portion.write(
+            context.meter, self._run.bandwidth(sources[0], to)
+        )
         if outcome.sealed:
-            operator.record(_event(copy, bytes=copy.size, seconds=time.monotonic() - started))
+            event = _event(copy, bytes=copy.size, seconds=time.monotonic() - started)
+            log_event(event)
+            context.record(event)
         if outcome.sealed or to.has(copy.subject):
             self._release(copy)
 
     def _fail(self, copy: Copy, error: Error) -> None:
         self._failed.add(_place(copy))
-        if self._operator.dry_run:
-            self._operator.fail(describe_failure(copy, error))
-            return
-        if isinstance(error, Corrupt | Frozen | Missing):
-            self._given_up.add(_place(copy))
+        if isinstance(error, Corrupt | Frozen | Missing) and not self._context.dry_run:
+            log.debug("giving up the claim on %s: %s", copy.subject, error)
+            self._bad_source.add(_place(copy))
             self._release(copy)
-            with suppress(Error):  # Another task may have sealed it, and then pruned the source.
+            with ignoring(Error, doing=f"checking whether another task has sealed {copy.subject}"):
+                # A lone task tries again through the scheduler. Another may have sealed and pruned.
                 if self._task.of == 1 or self._run.tiers[copy.tier].has(copy.subject):
                     return
-        self._operator.fail(describe_failure(copy, error))
-        self._operator.journal.record(_event(copy, error=str(error)))
+        self._context.fail(describe_failure(copy, error))
+        if not self._context.dry_run:
+            self._context.journal.record(_event(copy, error=str(error)))
 
     def _claims(self, copy: Copy, on: str) -> Iterator[Lease]:
         leases = self._run.tiers[on].lasting(copy.subject, "archive")
         return (lease for lease in leases if _is_claim(lease, copy.tier))
 
     def _release(self, copy: Copy) -> None:
+        """Remove a copy's claims. One that cannot be removed expires."""
         for name in {copy.tier, *self._shared_sources(copy)}:
-            with suppress(TierError):  # It expires.
+            with ignoring(TierError, doing=f'removing the claim on {copy.subject} from tier "{name}"'):
                 for lease in self._claims(copy, name):
                     self._run.tiers[name].remove_lease(lease)
 
-    def _finish(self) -> None:
-        operator = self._operator
-        if not operator.dry_run:
-            self._release_the_sealed()
-        prune(operator)
+    def _finish(self) -> list[Loss]:
+        """Do what only one of the tasks has to: prune, store the policy and receipts, and report losses."""
+        context = self._context
+        if not context.dry_run:
+            self._release_sealed_copies()
+        prune(context)
         try:
-            operator.store_policy()
-            operator.update_receipts()
+            context.store_policy()
+            context.update_receipts()
         except TierError as error:
-            operator.fail(error)
-        self._report_losses()
+            context.fail(error)
+        return self._report_losses()
 
-    def _report_losses(self) -> None:
-        """A mark says that each was reported, so that the next night does not fail for it again."""
-        operator = self._operator
-        self.losses = losses(self._run.policy, operator.inventory, datetime.now(timezone.utc))
-        operator.fail(*lost_work(self._run, operator.inventory, self.losses))
-        new = [] if operator.dry_run else [loss.checkpoint.id for loss in self.losses if not loss.reported]
+    def _report_losses(self) -> list[Loss]:
+        """Fail for each new loss, and mark it as reported, so that the next night does not fail for it."""
+        context = self._context
+        found = losses(self._run.policy, context.inventory, datetime.now(timezone.utc))
+        context.fail(*lost_work(self._run, context.inventory, found))
+        new = [] if context.dry_run else [loss.checkpoint.id for loss in found if not loss.reported]
         try:
             self._run.add_marks(
                 Annotation(checkpoint=id, metrics={}, revision=0, loss_reported=True) for id in new
             )
         except TierError as error:
-            operator.fail(error)
+            context.fail(error)
+        return found
 
-    def _release_the_sealed(self) -> None:
-        """Another command may have made the copy, or its last task may have died just after sealing."""
-        inventory = self._operator.inventory
+    def _release_sealed_copies(self) -> None:
+        """Remove the claims that remain if another command made the copy, or a task died after sealing."""
+        inventory = self._context.inventory
         leases = {lease for listing in inventory.listings.values() for lease in listing.leases}
         sealed = [
             Copy.to(tier, inventory, lease.checkpoint, "")
@@ -267,19 +262,19 @@ class _Night:
         for copy in sealed:
             self._release(copy)
         if sealed:
-            self._operator.look_again()
+            self._context.relist()
 
 
-def _event(copy: Copy, **facts: Any) -> Event:
-    return Event(action="copy", checkpoint=copy.subject, tier=copy.tier, reason=copy.reason, **facts)
+def _event(copy: Copy, **fields: Any) -> Event:
+    return Event(action=copy.kind, checkpoint=copy.subject, tier=copy.tier, reason=copy.reason, **fields)
 
 
-def _place(action: Action) -> Place:
-    return action.tier, action.subject
+def _place(copy: Copy) -> Place:
+    return copy.tier, copy.subject
 
 
 def _token(tier: str) -> str:
-    """A source's lease so says for which tier it is held."""
+    """The token of a claim. On the source, it tells for which target tier the claim is held."""
     return f"{crc32c(tier.encode()):08x}"
 
 

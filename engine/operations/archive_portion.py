@@ -1,11 +1,12 @@
-"""Writes one task's portion of a copy, with no leader. Whoever finds all of it vouched for seals it.
+"""Writes one task's portion of a copy. There is no leader: the task that finds all files verified seals it.
 
-Being there is not enough for a file, since its writer may have died before reading it back. So each
-task ends by leaving a note of the files that it knows to be good, and only then looks for the others'.
+A file that exists may still be bad, since its writer may have died before reading it back. So each task
+ends by writing a note of the files that it has verified, and only then looks for the other tasks' notes.
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tierctl._native import crc32c
@@ -23,58 +24,59 @@ from tierctl.tiers.util.threads import pipeline
 
 
 class Outcome(NamedTuple):
+    """The size of a portion, and whether its task sealed the copy."""
+
     sealed: bool
-    """By this task."""
     files: int
     bytes: int
 
 
+@dataclass(frozen=True)
 class Portion:
-    def __init__(
-        self, checkpoint: Manifest, to: Tier, task: Task | None, meter: Meter, rate: float | None
-    ) -> None:
-        """With no `task`, the portion is all that this node has."""
-        self._checkpoint = checkpoint
-        self._id = checkpoint.id
-        self._to = to
-        self._task = task
-        self._meter = meter
-        self._rate = rate
+    """The files of one copy that one task writes to the tier `to`."""
 
-    def rehearse(self, sources: list[Tier], parts: Iterable[int]) -> Outcome:
-        with Reader(self._checkpoint, sources, notes_damage=False) as reader:
-            items = self._items(reader, parts)
+    checkpoint: Manifest
+    to: Tier
+    task: Task | None
+    """If this is None, the portion is all that this node has."""
+    sources: list[Tier]
+    parts: Sequence[int]
+    """The parts whose files the tasks divide."""
+
+    def measure(self) -> Outcome:
+        """What `write` would send, for a dry run."""
+        with Reader(self.checkpoint, self.sources, notes_damage=False) as reader:
+            items = self._items(reader)
         return Outcome(False, len(items), self._size(items))
 
-    def write(self, sources: list[Tier], parts: Iterable[int]) -> Outcome:
-        """`parts` are those that the tasks divide among them."""
-        to, id = self._to, self._id
-        number, count = self._task or (crc32c(os.fsencode(node_name())) >> 8, 0)
+    def write(self, meter: Meter, rate: float | None) -> Outcome:
+        to, id = self.to, self.checkpoint.id
+        number, count = self.task or (crc32c(os.fsencode(node_name())) >> 8, 0)
         with CopyWriter(to, id, read_back=True, portion=f"{count:06x}{number:06x}") as writer:
             if writer.resume():
                 return Outcome(False, 0, 0)
-            # The source's lease ends before the note is written, so that whoever seals can also prune.
-            with Reader(self._checkpoint, sources) as reader:
-                items = self._items(reader, parts)
-                what = f"step {self._checkpoint.step}: {sources[0].name} -> {to.name}"
-                with self._meter(what, self._size(items)) as progress:
-                    writer.write(items, reader, RateLimiter(self._rate, progress))
+            # The source's lease ends before the note is written, so that the task that seals can also prune.
+            with Reader(self.checkpoint, self.sources) as reader:
+                items = self._items(reader)
+                description = f"step {self.checkpoint.step}: {self.sources[0].name} -> {to.name}"
+                with meter(description, self._size(items)) as progress:
+                    writer.write(items, reader, RateLimiter(rate, progress))
             reader.warn_of_faults()
             writer.vouch()
             found = set(to.files(id))
-            sealed = layout.MANIFEST not in found and bool(writer.seal_if_complete(self._checkpoint, found))
+            sealed = layout.MANIFEST not in found and bool(writer.seal_if_complete(self.checkpoint, found))
             if not sealed and to.has(id):
                 writer.delete_notes(found)
             return Outcome(sealed, len(items), self._size(items))
 
-    def _items(self, reader: Reader, parts: Iterable[int]) -> list[Item]:
-        parts = list(parts)
-        items: dict[str, Item] = {name_of(part): part for part in parts}
-        for record in pipeline(reader.record, parts, reader.parallelism):
+    def _items(self, reader: Reader) -> list[Item]:
+        """The records and files in this portion."""
+        items: dict[str, Item] = {name_of(part): part for part in self.parts}
+        for record in pipeline(reader.record, self.parts, reader.parallelism):
             items |= {file.name: file for file in record.files}
-        sizes = {name: size_of(item, self._checkpoint) for name, item in items.items()}
-        own = (self._task or Task()).portion(self._id, sizes)
+        sizes = {name: size_of(item, self.checkpoint) for name, item in items.items()}
+        own = (self.task or Task()).portion(self.checkpoint.id, sizes)
         return [item for name, item in items.items() if name in own]
 
     def _size(self, items: list[Item]) -> int:
-        return sum(size_of(item, self._checkpoint) for item in items)
+        return sum(size_of(item, self.checkpoint) for item in items)

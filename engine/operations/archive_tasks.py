@@ -1,4 +1,4 @@
-"""Which of several tasks this process is, and which files fall to it."""
+"""Finds out which of several archive tasks this process is, and which files it writes."""
 
 import heapq
 import re
@@ -8,14 +8,16 @@ from typing import NamedTuple
 from tierctl._native import crc32c
 from tierctl.errors import UsageError
 
-_MOST = 10**6
+_MOST_TASKS = 10**6
 _COST_OF_A_FILE = 1 << 18
-"""In bytes that could be sent in the time of one request, so that small files are spread too."""
-_SPECIAL_STEPS = 0xFFFFFFF0
-"""From here on, Slurm's step ids stand for a batch script or an interactive shell."""
+"""The bytes that could be sent in the time of one request. Counting them spreads small files too."""
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+"""Slurm's step ids from here on mean a batch script or an interactive shell."""
 
 
 class Task(NamedTuple):
+    """One of the processes that share an archive job. `number` counts from 0."""
+
     number: int = 0
     of: int = 1
 
@@ -25,28 +27,33 @@ class Task(NamedTuple):
     @classmethod
     def parse(cls, text: str, origin: str = "--task") -> "Task":
         match = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", text.strip())
-        if not match or not int(match[1]) < int(match[2]) <= _MOST:
+        if not match or not int(match[1]) < int(match[2]) <= _MOST_TASKS:
             raise UsageError(f"{origin}: {text!r} is not a task; of four, they are 0/4, 1/4, 2/4 and 3/4")
         return cls(int(match[1]), int(match[2]))
 
     @classmethod
     def under_slurm(cls, environment: Mapping[str, str]) -> "Task":
-        """A batch script has SLURM_PROCID=0 and its allocation's SLURM_NTASKS too, but runs alone."""
+        """The task that srun has made this process, or else a lone task.
+
+        A batch script also has SLURM_PROCID=0 and its allocation's SLURM_NTASKS, but runs alone.
+        """
         number, step = environment.get("SLURM_PROCID"), environment.get("SLURM_STEP_ID", "")
         count = environment.get("SLURM_STEP_NUM_TASKS")
-        if not count and (number != "0" or (step.isdecimal() and int(step) < _SPECIAL_STEPS)):
+        if not count and (number != "0" or (step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP)):
             count = environment.get("SLURM_NTASKS")
         if not (number and count) or "SLURM_PTY_PORT" in environment:  # With --pty, one task has a shell.
             return cls()
         return cls.parse(f"{number}/{count}", "SLURM_PROCID and the count of Slurm's tasks")
 
     def portion(self, checkpoint: str, sizes: Mapping[str, int]) -> set[str]:
-        """Largest file first, each to the task with the least so far. Every task works out the same.
+        """The names of the files that this task writes. Every task computes the same division.
 
-        The first turn depends on the checkpoint, so that those with one large file do not all fall to one.
+        Files are dealt out largest first, each to the task with the least so far. Which task is dealt to
+        first depends on the checkpoint, so that one task does not get the largest file of every checkpoint.
         """
         own_turn = (self.number + crc32c(checkpoint.encode())) % self.of
-        loads, names = [(0, turn) for turn in range(min(self.of, len(sizes)))], set()
+        loads = [(0, turn) for turn in range(min(self.of, len(sizes)))]
+        names = set()
         for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
             load, turn = loads[0]
             heapq.heapreplace(loads, (load + sizes[name] + _COST_OF_A_FILE, turn))

@@ -1,30 +1,36 @@
-"""One command's turn at a run: it acts, or only says what it would do, and keeps account."""
+"""The state of one command on one run. It takes the command's actions, or in a dry run only reports them."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from datetime import datetime, timezone
 
 from tierctl.engine.mover.executor import Executor, Meter, no_meter
 from tierctl.engine.mover.keep_warnings import warn_of_changed_rules
-from tierctl.engine.mover.workers import Mover
+from tierctl.engine.mover.workers import Workers
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.new_marks import new_mark_names
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.thaw import warn_if_frozen
-from tierctl.errors import Error, Frozen, NotFound, TierError
+from tierctl.errors import Error, Frozen, Full, NotFound, TierError
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, applied
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.lineage import Name
 from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.scheduler import Scheduler
+from tierctl.policies.planning.scope import Scope
+from tierctl.policies.planning.tasks import Batch, ListTier, Result, Task
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.urls import without_password
 
 
 class CommandContext:
-    """Use it in a `with` block. `inventory` follows what is done, and in a dry run what would be."""
+    """Acts on a run for one command, and collects its events and failures. Use it in a `with` block.
+
+    `inventory` follows what is done, or in a dry run what would be done.
+    """
 
     def __init__(
         self,
@@ -52,8 +58,10 @@ class CommandContext:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.events and not self.dry_run:
-            with suppress(TierError):  # The next archive makes up for it, or fails for it.
+        if self.events:
+            with ignoring(
+                TierError, doing="updating receipts"
+            ):  # The next archive does it, or reports why not.
                 self.update_receipts()
         self.journal.flush()
 
@@ -61,7 +69,7 @@ class CommandContext:
         return self.run.find(self.inventory, name)
 
     def holders(self, checkpoint: Manifest) -> list[Tier]:
-        """Those in reach. A damaged copy comes last: its other chunks may be the only good ones."""
+        """The reachable tiers with a copy. A damaged copy comes last, but may have the only good chunk."""
         names = self.inventory.sources(checkpoint.id)
         names.sort(key=lambda name: checkpoint.id in self.inventory[name].damaged)
         return [self.run.tiers[name] for name in names]
@@ -69,22 +77,24 @@ class CommandContext:
     def plan(self, request: Request | None = None) -> Plan:
         return plan(self.run.policy, self.inventory, datetime.now(timezone.utc), request)
 
-    def follow_plan(self, in_scope: Callable[[Action], bool], request: Request | None = None) -> None:
-        """Until the planner has nothing more in that scope."""
+    def follow_plan(self, scope: Scope, request: Request | None = None) -> None:
+        """Take the planner's actions in `scope`, until only those that failed are left."""
+        workers = Workers(self._executor, retries=False, on_done=self._report_action)
+        dry = Scheduler(self.run.policy, self.inventory, self.run.tiers, retries=False)  # Reads nothing back.
+        scheduler = dry if self.dry_run else workers.scheduler
+        scheduler.start_from(self.inventory, time.monotonic())
+        scheduler.update(scope, request or Request())
         if self.dry_run:
-            self._rehearse(in_scope, request)
-            return
-        mover = Mover(self._executor, in_scope, retries=False)
-        mover.request = request or Request()
-        mover.on_done = self._tell_of
-        mover.start_from(self.inventory)
-        mover.settle()
-        self.inventory = mover.inventory
-        failed = ((copy.checkpoint, mover.failure_of(copy)) for copy in mover.todo if isinstance(copy, Copy))
-        self.frozen = [(checkpoint, error) for checkpoint, error in failed if isinstance(error, Frozen)]
-        self.fail(*mover.failures(), *mover.unrepaired.values(), *mover.damaged.errors.values())
+            self._drain_dry(scheduler)
+        else:
+            workers.drain()
+            self.fail(*scheduler.failures(), *scheduler.unrepaired.values(), *scheduler.damaged.values())
+        self.inventory = scheduler.inventory
+        errors = ((c.checkpoint, scheduler.failure_of(c)) for c in scheduler.todo if isinstance(c, Copy))
+        self.frozen = [(checkpoint, error) for checkpoint, error in errors if isinstance(error, Frozen)]
 
     def perform(self, action: Action) -> None:
+        """Take one action that the planner did not ask for."""
         if not self.dry_run:
             self._executor.perform(action, self.inventory)
         elif isinstance(action, Delete):
@@ -99,7 +109,7 @@ class CommandContext:
         self._done(action)
 
     def add_marks(self, marks: Sequence[Mark], event: Event) -> None:
-        """On home, and wherever the run has copies, since a restore may have to do without home."""
+        """Write marks to home, and to every tier with copies, since a restore may have to do without home."""
         self.require_home()
         if not self.dry_run:
             self.run.add_marks(marks, (name for name in self.run.tiers if self.inventory[name].copies))
@@ -107,46 +117,48 @@ class CommandContext:
         self.record(event)
 
     def refresh_marks(self) -> None:
-        """Take in those that others have put on home since it was listed."""
+        """Read the marks that other processes have written to home since it was listed."""
         home = self.run.home
         marks = tuple(map(home.mark, new_mark_names(home, self.inventory)))
         self.inventory = applied(self.inventory, [CopyMarks(marks, home.name)])
 
     def record(self, event: Event) -> None:
-        """For what is done past the executor, which keeps the journal of its own actions."""
+        """Journal and report something that was done without the executor, which journals its own actions."""
         if not self.dry_run:
             self.journal.record(event)
-        self._tell(event)
+        self._report(event)
 
-    def look_again(self) -> None:
-        """At the tiers that could be listed before."""
-        for name in [] if self.dry_run else self.run.tiers:
-            if not self.inventory[name].error:
+    def relist(self) -> None:
+        """List the tiers again, except those that could not be listed before."""
+        for name in self.run.tiers:
+            if not (self.dry_run or self.inventory[name].error):
                 self.inventory = self.inventory.having(name, self.run.listing(name))
 
     def store_policy(self) -> None:
-        """Wherever the run has copies, in case it has been edited since the last was made."""
+        """Store the policy on every tier with copies, in case it was edited after the last copy."""
         for name, tier in self.run.tiers.items():
             if self.inventory[name].copies and not self.dry_run:
                 self.run.store_policy(tier)
 
     def update_receipts(self) -> None:
+        """Record on home what is stored on the tiers that training cannot reach."""
         if not self.dry_run:
             inventory = self.inventory
-            closed = (t.name for t in self.run.policy.tiers if not t.training_access)
-            in_reach = [name for name in closed if not inventory[name].error]
+            closed = (tier.name for tier in self.run.policy.tiers if not tier.training_access)
+            reachable = [name for name in closed if not inventory[name].error]
             # Home first: a receipt that another command has just written is then seen with its copy.
-            for name in (self.run.home.name, *in_reach):
+            for name in (self.run.home.name, *reachable):
                 inventory = inventory.having(name, self.run.listing(name))
             self._executor.update_receipts(inventory)
 
     def fail(self, *causes: Error | str) -> None:
+        """Note failures and go on. A cause that an earlier failure already quotes is left out."""
         for cause in map(str, causes):
             if not any(cause in failure for failure in self.failures):
                 self.failures.append(cause)
 
     def require_tiers(self, names: Iterable[str]) -> None:
-        """The command was not whole if one of these could not be listed."""
+        """Note a failure for each of these tiers that could not be listed."""
         for name in names:
             if error := self.inventory[name].error:
                 self.fail(error)
@@ -167,7 +179,7 @@ class CommandContext:
             )
 
     def warn_if_new(self) -> None:
-        """For commands that are scheduled before a run's first save, and so must not fail without one."""
+        """Like `require_run`, but only warns: a scheduled command may come before the run's first save."""
         try:
             self.require_run()
         except NotFound as absent:
@@ -177,39 +189,47 @@ class CommandContext:
         if error := self.inventory[self.run.home.name].error:
             raise error
 
-    def _rehearse(self, in_scope: Callable[[Action], bool], request: Request | None) -> None:
-        while True:
-            self._executor.notices.check(self.inventory)
-            todo = [action for action in self.plan(request).actions if in_scope(action)]
-            possible = [action for action in todo if not self._obstacle(action)]
-            if not possible:
-                self.fail(*filter(None, map(self._obstacle, todo)))
-                return
-            for action in possible:
-                if isinstance(action, Delete):
-                    self._executor.warn_if_early(action)
-                elif isinstance(action, Copy):
-                    warn_if_frozen(action.checkpoint, self.holders(action.checkpoint), self.inventory)
-                self._tell_of(action)
-            self.inventory = applied(self.inventory, possible)
+    def _drain_dry(self, scheduler: Scheduler) -> None:
+        self._executor.notices.check(self.inventory)
+        while tasks := scheduler.next(0, datetime.now(timezone.utc)):
+            for task in tasks:
+                scheduler.finished(task, self._execute_dry(task), 0)
+        self._executor.notices.check(self.inventory)
+        self.fail(*filter(None, map(scheduler.failure_of, scheduler.todo)))
 
-    def _obstacle(self, action: Action) -> Error | str | None:
-        return self.inventory[action.tier].error or (action.obstacle if isinstance(action, Copy) else None)
+    def _execute_dry(self, task: Task) -> Result:
+        """Report what a task would do. Only a copy without room fails, and a copy is alone in its batch."""
+        if isinstance(task, ListTier):
+            return Result(listing=self.inventory[task.tier])
+        assert isinstance(task, Batch)
+        for action in task.actions:
+            if isinstance(action, Copy) and action.obstacle:
+                return Result(Full(action.obstacle))
+            if isinstance(action, Copy):
+                warn_if_frozen(action.checkpoint, self.holders(action.checkpoint), self.inventory)
+            elif isinstance(action, Delete):
+                self._executor.warn_if_early(action)
+            self._report_action(action)
+        self.inventory = applied(self.inventory, list(task.actions))
+        return Result(done=task.actions)
 
     def _done(self, action: Action) -> None:
         self.inventory = applied(self.inventory, [action])
-        self._tell_of(action)
+        self._report_action(action)
 
-    def _tell_of(self, action: Action) -> None:
+    def _report_action(self, action: Action) -> None:
         if not isinstance(action, CopyMarks):
             size = action.checkpoint.bytes if isinstance(action, Copy) else None
-            verb = type(action).__name__.lower()
-            self._tell(
+            self._report(
                 Event(
-                    action=verb, checkpoint=action.subject, tier=action.tier, reason=action.reason, bytes=size
+                    action=action.kind,
+                    checkpoint=action.subject,
+                    tier=action.tier,
+                    reason=action.reason,
+                    bytes=size,
                 )
             )
 
-    def _tell(self, event: Event) -> None:
+    def _report(self, event: Event) -> None:
         self.events.append(event)
         self._on_event(event)

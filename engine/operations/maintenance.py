@@ -1,92 +1,77 @@
-"""The commands that carry out a part of the plan. Each says only which part is its own."""
+"""The commands that carry out a part of the plan: `promote` without a checkpoint, `prune` and `clean`."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 from tierctl.engine.mover.cleanup import strays_on, tidy_node_tier
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.thaw import Thawing, start_thaw
 from tierctl.errors import TierError
-from tierctl.policies.planning.actions import Action, CopyMarks, Delete, Sweep
 from tierctl.policies.planning.context import ClusterState, Request
+from tierctl.policies.planning.scope import Scope
+from tierctl.tiers.util.log import ignoring
 
 
-def catch_up(operator: CommandContext) -> None:
-    """Make the copies that a mover would. Raises Thawing last, and may be called again after the thaw."""
-    auto = [tier.name for tier in operator.run.policy.tiers if tier.promote == "auto"]
+def catch_up(context: CommandContext) -> None:
+    """Make the copies that a mover would make.
 
-    def in_scope(action: Action) -> bool:
-        if isinstance(action, CopyMarks):
-            return action.tier in (*auto, operator.run.home.name)
-        return action.tier in auto
-
-    operator.warn_if_new()
-    if operator.frozen:
-        operator.failures.clear()
-        operator.look_again()
-    operator.follow_plan(in_scope)
-    if operator.inventory.shares and not operator.frozen:  # Each node adds its own to the shared tiers.
-        operator.follow_plan(
-            lambda a: in_scope(a) and not operator.run.policy.tier(a.tier).per_node,
-            Request(crew=ClusterState()),
-        )
-    operator.require_tiers(auto)
-    if thaws := _start_thaws(operator):
+    If some need a thaw, this makes the others first and then raises Thawing. Call it again after the thaw.
+    """
+    policy = context.run.policy
+    context.warn_if_new()
+    if context.frozen:
+        context.failures.clear()
+        context.relist()
+    context.follow_plan(Scope.promote(policy))
+    if context.inventory.shares and not context.frozen:  # Each node adds its own share to the shared tiers.
+        context.follow_plan(Scope.promote(policy, shared_only=True), Request(crew=ClusterState()))
+    context.require_tiers(tier.name for tier in policy.tiers if tier.promote == "auto")
+    if thaws := _start_thaws(context):
         raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way)
 
 
-def _start_thaws(operator: CommandContext) -> list[Thawing]:
-    """A copy whose thaw is under way no longer counts as a failure."""
+def _start_thaws(context: CommandContext) -> list[Thawing]:
+    """Start thawing the frozen checkpoints. A copy whose thaw is under way no longer counts as a failure."""
     thaws = []
-    for checkpoint, cause in operator.frozen:
+    for checkpoint, cause in context.frozen:
         try:
-            if isinstance(started := start_thaw(checkpoint, operator.holders(checkpoint), cause), Thawing):
+            if isinstance(started := start_thaw(checkpoint, context.holders(checkpoint), cause), Thawing):
                 thaws.append(started)
-                operator.failures = [failure for failure in operator.failures if str(cause) not in failure]
+                context.failures = [failure for failure in context.failures if str(cause) not in failure]
         except TierError as error:
-            operator.fail(error)
+            context.fail(error)
     return thaws
 
 
-def prune(operator: CommandContext) -> None:
-    operator.follow_plan(_is_pruning)
-    _sweep_strays(operator, operator.run.tiers)
-    if not operator.events:
-        operator.warn_if_new()
-    operator.require_tiers(operator.run.tiers)
+def prune(context: CommandContext) -> None:
+    """Delete the copies that no rule keeps, and what crashes have left behind."""
+    context.follow_plan(Scope.prune(context.run.policy))
+    _sweep_temporary_files(context, context.run.tiers)
+    if not context.events:
+        context.warn_if_new()
+    context.require_tiers(context.run.tiers)
 
 
-def clean(operator: CommandContext) -> list[str]:
-    """Free this node's tiers of what is sealed lower down, and name them. Home is never one to free."""
-    run = operator.run
+def clean(context: CommandContext) -> list[str]:
+    """Free this node's tiers, other than home, of what is sealed lower down. Returns their names."""
+    run = context.run
     freed = [tier.name for tier in run.policy.tiers if tier.per_node and tier.name != run.home.name]
-
-    def in_scope(action: Action) -> bool:
-        if isinstance(action, CopyMarks):
-            return action.tier == run.home.name
-        return action.tier in freed and _is_pruning(action)
-
-    # One more tier at a time, since a copy is also safe on a node's tier that has to keep it.
+    # Release one more tier each time, since a copy is also safe on a node's tier that has to keep it.
     for count in range(1, len(freed) + 1):
-        operator.follow_plan(in_scope, Request(release=frozenset(freed[:count])))
-    _sweep_strays(operator, freed)
-    operator.require_tiers(freed)
-    if not operator.dry_run:
+        context.follow_plan(Scope.clean(run.policy, freed), Request(release=frozenset(freed[:count])))
+    _sweep_temporary_files(context, freed)
+    context.require_tiers(freed)
+    if not context.dry_run:
         for name in freed:
-            tidy_node_tier(run, name, operator.inventory[run.home.name].marks)
+            tidy_node_tier(run, name, context.inventory[run.home.name].marks)
     return freed
 
 
-def _sweep_strays(operator: CommandContext, tiers: Iterable[str]) -> None:
-    for tier in (operator.run.tiers[name] for name in tiers if not operator.inventory[name].error):
-        with suppress(TierError):  # They are small, and the next prune looks again.
+def _sweep_temporary_files(context: CommandContext, tiers: Iterable[str]) -> None:
+    """Delete unfinished files outside any copy. They are small, so a failure is left to the next prune."""
+    for tier in (context.run.tiers[name] for name in tiers if not context.inventory[name].error):
+        with ignoring(TierError, doing=f'sweeping temporary files from tier "{tier.name}"'):
             for name in strays_on(tier):
-                if not operator.dry_run:
+                if not context.dry_run:
                     tier.delete(name)
-                operator.record(Event(action="sweep", tier=tier.name, reason=f"{name} was never finished"))
-
-
-def _is_pruning(action: Action) -> bool:
-    """Giving up a wanted copy for room is left to whoever then makes the copy that needs it."""
-    return isinstance(action, Sweep) or (isinstance(action, Delete) and not action.for_room)
+                context.record(Event(action="sweep", tier=tier.name, reason=f"{name} was never finished"))

@@ -1,55 +1,56 @@
-"""Copies one checkpoint to one tier, down or up, whatever the tier's rules."""
+"""Copies one checkpoint to one tier, down or up, whatever the tier's rules say."""
 
 import time
-from contextlib import suppress
 
 from tierctl.engine.operations.context import CommandContext
+from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.thaw import start_thaw
-from tierctl.errors import Frozen, Full, TierError, UsageError
+from tierctl.errors import Frozen, TierError, UsageError
 from tierctl.policies.planning.actions import Copy, CopyMarks
-from tierctl.policies.planning.planner import no_room, room_on
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.util.log import ignoring
 
 HOLD = 86400
 """For this many seconds, no keep rule deletes a copy that was promoted by hand."""
 
 
-def next_tier_down(operator: CommandContext, checkpoint: Manifest, source: str | None) -> str:
-    """Below `source`, or else below the lowest copy; the last tier if there is none below."""
-    names = list(operator.run.tiers)
-    lowest = operator.run.tier(source).name if source else operator.inventory.holders(checkpoint.id)[-1]
+def next_tier_down(context: CommandContext, checkpoint: Manifest, source: str | None) -> str:
+    """The tier below `source`, or else below the lowest copy. If there is none below, the last tier."""
+    names = list(context.run.tiers)
+    lowest = context.run.tier(source).name if source else context.inventory.holders(checkpoint.id)[-1]
     if source == names[-1]:
         raise UsageError(f'tier "{source}" is the last; to copy up from it, name a tier with --to')
     return names[min(names.index(lowest) + 1, len(names) - 1)]
 
 
-def promote(operator: CommandContext, checkpoint: Manifest, to: str, source: str | None) -> None:
-    tier, listing = operator.run.tier(to), operator.inventory[to]
+def promote(context: CommandContext, checkpoint: Manifest, to: str, source: str | None) -> None:
+    """Put a copy on the tier `to` and hold it there. An intact copy is only held, a damaged one rewritten."""
+    tier = context.run.tier(to)
+    settings, listing = context.run.policy.tier(to), context.inventory[to]
     if source == to:
         raise UsageError(f'--from and --to both name the tier "{to}"')
     if listing.error:
         raise listing.error
-    sources = operator.run.sources(operator.inventory, checkpoint, source)
-    sources = [holder for holder in operator.holders(checkpoint) if holder in sources]
+    allowed = context.run.sources(context.inventory, checkpoint, source)
+    sources = [holder for holder in context.holders(checkpoint) if holder in allowed]
     is_there, is_damaged = checkpoint.id in listing.copies, checkpoint.id in listing.damaged
-    settings = operator.run.policy.tier(to)
     reason = "repairs a damaged copy" if is_damaged else "promoted by hand"
-    copy = Copy.to(settings, operator.inventory, checkpoint.id, reason)
-    if not is_there and copy.size > (room := room_on(settings, operator.inventory)):
-        raise Full(no_room(settings, checkpoint.step, copy.size, room))
+    copy = Copy.to(settings, context.inventory, checkpoint.id, reason)
+    if not is_there:
+        require_room(settings, listing, checkpoint.step, copy.size)
 
     # The hold comes first, or a running mover could delete the copy as soon as it is sealed.
     hold = Lease(checkpoint.id, "hold", int(time.time() + HOLD))
-    if not operator.dry_run:
+    if not context.dry_run:
         tier.add_lease(hold)
     try:
         if is_damaged or not is_there:
-            if not tier.driver.in_memory and (marks := operator.inventory.marks_lacking_on(to)):
-                operator.perform(CopyMarks(marks, to))
-            operator.copy(copy, sources, rewrite=is_damaged)
+            if not tier.driver.in_memory and (marks := context.inventory.marks_lacking_on(to)):
+                context.perform(CopyMarks(marks, to))
+            context.copy(copy, sources, rewrite=is_damaged)
     except BaseException as error:
-        with suppress(TierError):
+        with ignoring(TierError, doing="removing the hold of a copy that failed"):
             tier.remove_lease(hold)
         if isinstance(error, Frozen):
             raise start_thaw(checkpoint, sources, error) from None
