@@ -39,7 +39,7 @@ POLICY = {
 
 
 def unpruned_run(count: int) -> dict[str, Listing]:
-    """The shared tier has every checkpoint and the archive every other; 100 jobs each went back two."""
+    """The listings of 100 jobs, each of which lost two saves. The archive has every other checkpoint."""
     checkpoints: list[Manifest] = []
     marks: list[Mark] = []
     line: Line = ()

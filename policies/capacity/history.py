@@ -8,28 +8,32 @@ from typing import NamedTuple
 
 @dataclass
 class Stay:
-    """The life of one copy."""
+    """One copy's time on a tier, from when it was begun until it was deleted."""
 
     tier: str
     checkpoint: str
     step: int
     bytes: int
-    """On a node's tier, of all nodes together."""
+    """On a node's tier, this is the sum over all nodes."""
     why_taken: str
     began: datetime
     sealed: datetime | None = None
     ended: datetime | None = None
     fate: str = ""
-    """Why it went, or else why it stays."""
+    """Why it was deleted, or else why it is kept."""
 
 
 class Stall(NamedTuple):
+    """How long one save held up training."""
+
     time: datetime
     step: int
     seconds: float
 
 
 class Incident(NamedTuple):
+    """A failure of the job, or of one tier."""
+
     time: datetime
     what: str
     tier: str | None = None
@@ -37,6 +41,8 @@ class Incident(NamedTuple):
 
 @dataclass
 class History:
+    """A run's copies, saves and failures between `start` and `end`."""
+
     tiers: list[str]
     start: datetime
     end: datetime
@@ -45,17 +51,18 @@ class History:
     incidents: list[Incident] = field(default_factory=list)
 
     def occupancy(self, tier: str) -> list[tuple[datetime, int]]:
-        """The bytes on the tier from each change on. A copy counts in full from when it was begun."""
+        """The bytes on the tier after each change. A copy counts in full from when it was begun."""
         own = [stay for stay in self.stays if stay.tier == tier]
-        arrivals = [(stay.began, stay.bytes) for stay in own]
-        changes = sorted([(self.start, 0), *arrivals, *((s.ended, -s.bytes) for s in own if s.ended)])
-        times, sizes = zip(*changes, strict=True)
+        added = [(stay.began, stay.bytes) for stay in own]
+        removed = [(stay.ended, -stay.bytes) for stay in own if stay.ended]
+        times, sizes = zip(*sorted([(self.start, 0), *added, *removed]), strict=True)
         return list(dict(zip(times, accumulate(sizes), strict=True)).items())
 
     def peak(self, tier: str) -> int:
         return max(size for _, size in self.occupancy(tier))
 
     def mean(self, tier: str) -> float:
+        """The bytes on the tier, averaged over time."""
         own = (stay for stay in self.stays if stay.tier == tier)
         held = sum(stay.bytes * ((stay.ended or self.end) - stay.began).total_seconds() for stay in own)
         return held / ((self.end - self.start).total_seconds() or 1)

@@ -20,11 +20,11 @@ BYTES_PER_PARAMETER = {
     "adamw-fp32": 4 + 4 + 4,
     "adamw-mixed": 2 + 4 + 4 + 4,
 }
-"""Weights, master weights where those are apart, and the optimizer's moments."""
+"""Each sum is the weights, the master weights if they are separate, and the optimizer's moments."""
 
 
 class Speed(NamedTuple):
-    """In bytes a second: of one node on a node's tier, and otherwise of the whole tier."""
+    """A tier's rates in bytes a second: for one node on a node's tier, and otherwise for the whole tier."""
 
     write: float
     read: float
@@ -33,17 +33,19 @@ class Speed(NamedTuple):
 
 @dataclass(frozen=True)
 class Scenario:
+    """The job that is sized or simulated. Times other than `days` are in seconds."""
+
     bytes: int
-    """Of one checkpoint."""
+    """The size of one checkpoint."""
     nodes: int = 1
     data_parallel: int = 1
     """How many replicas of the model there are."""
     broadcast: bool = True
-    """Whether they share one read of the checkpoint, as in `Checkpointer.restore`, or each reads it all."""
+    """Whether the replicas share one read, as in `Checkpointer.restore`. Otherwise each reads it all."""
     days: float | None = None
     mtbf: float | None = None
     stall: float | None = None
-    """Of one save. Without it, that is the time to write to the first tier."""
+    """How long one save holds up training. The default is the time to write to the first tier."""
     step_time: float = 1.0
     per_step: Mapping[str, float] = field(default_factory=dict)
     """How much each metric of a milestone grows in a step."""
@@ -67,11 +69,10 @@ class Timing:
 
     @property
     def committing(self) -> TierPolicy:
-        """Where saves go. They stream past a memory tier that cannot hold one."""
+        """The tier that saves go to. They skip a memory tier that is too small for one checkpoint."""
         first, *lower = self.policy.training_tiers
-        return (
-            lower[0] if lower and first.is_memory and self.capacity(first) < self.footprint(first) else first
-        )
+        is_too_small = first.is_memory and self.capacity(first) < self.footprint(first)
+        return lower[0] if lower and is_too_small else first
 
     @property
     def stall(self) -> float:
@@ -79,7 +80,7 @@ class Timing:
 
     @property
     def drain(self) -> float:
-        """From a save until all tiers that take every checkpoint have it."""
+        """The time from a save until all tiers that take every checkpoint have it."""
         return max(map(self.arrival, pacing_tiers(self.policy)), default=0.0)
 
     @property
@@ -93,18 +94,18 @@ class Timing:
         return max(interval.seconds or 0, (interval.steps or 1) * self.scenario.step_time)
 
     def footprint(self, tier: TierPolicy) -> int:
-        """Of one copy, on all nodes together and with its replicas."""
+        """The bytes of one copy on all nodes together, including its replicas."""
         return self.scenario.bytes * min(tier.replicas, self.scenario.nodes)
 
     def units(self, tier: TierPolicy) -> int:
-        """How many there are of this tier."""
+        """How many instances the tier has: one on each node, or one in all."""
         return self.scenario.nodes if tier.per_node else 1
 
     def capacity(self, tier: TierPolicy) -> float:
         return (tier.capacity or math.inf) * self.units(tier)
 
     def source(self, tier: TierPolicy) -> TierPolicy | None:
-        """Where its copies come from: the first disk, or for a command the first that all nodes see."""
+        """The tier that this one copies from: the first disk, or for a command the first shared one."""
         tiers, committing = self.policy.tiers, self.committing
         above = tiers[tiers.index(committing) : tiers.index(tier)]
         disks = [t for t in above if not t.is_memory and (t is committing or t.promote == "auto")]
@@ -112,10 +113,11 @@ class Timing:
         return next(iter(shared or disks or above), None)
 
     def speed(self, tier: TierPolicy) -> Speed:
-        """Of all nodes together. The policy's `bandwidth` caps each node's mover, and no restore."""
-        write, read, basis = self.scenario.speeds.get(tier.name) or _usual_speed(tier, self.scenario.nodes)
+        """The rates of all nodes together. The policy's `bandwidth` limits each mover, but no restore."""
+        write, read, basis = self.scenario.speeds.get(tier.name) or _assumed_speed(tier, self.scenario.nodes)
         speed = Speed(write * self.units(tier), read * self.units(tier), basis)
-        source, movers = self.source(tier), self.scenario.nodes if tier.promote == "auto" else 1
+        source = self.source(tier)
+        movers = self.scenario.nodes if tier.promote == "auto" else 1
         own = None if tier.is_memory else tier.bandwidth
         cap = min(own or math.inf, (source and source.bandwidth) or math.inf) * movers
         if cap < speed.write or (own and basis == "assumed"):
@@ -126,7 +128,7 @@ class Timing:
         return self.footprint(tier) / self.speed(tier).write
 
     def arrival(self, tier: TierPolicy) -> float:
-        """From a save until its copy is sealed there, if nothing waits."""
+        """The time from a save until its copy is sealed on the tier, if nothing has to wait."""
         source = self.source(tier)
         return self.arrival(source) + self.write(tier) if source else self.stall
 
@@ -134,7 +136,7 @@ class Timing:
         return self.scenario.read_by_restore / self.speed(tier).read
 
 
-def _usual_speed(tier: TierPolicy, nodes: int) -> Speed:
+def _assumed_speed(tier: TierPolicy, nodes: int) -> Speed:
     if tier.per_node:
         rate = 10e9 if tier.is_memory else 2e9
     else:

@@ -1,4 +1,4 @@
-"""What a policy asks of each tier, and where that is more than the tier has."""
+"""Computes the space and speed that a policy needs of each tier, and finds the tiers that lack them."""
 
 import math
 import statistics
@@ -16,16 +16,18 @@ _SAMPLES = 100
 
 @dataclass(frozen=True)
 class Margins:
+    """The allowances that sizing makes."""
+
     headroom: float = 0.2
     window: float | None = None
-    """How long one copy may take. Without it, until the next comes."""
+    """How many seconds one copy may take. The default is the time until the next one."""
     flash: Mapping[str, int] = field(default_factory=dict)
-    """The size of each tier's drives; on a node's tier, of one node's."""
+    """The size of each tier's drives. On a node's tier, this is for one node."""
 
 
 @dataclass(frozen=True)
 class TierSize:
-    """In bytes and seconds. Sizes and rates of a node's tier are for one node."""
+    """What one tier needs, in bytes and seconds. The sizes and rates of a node's tier are for one node."""
 
     name: str
     per_node: bool
@@ -46,41 +48,39 @@ class TierSize:
     rate_basis: str
     write_seconds: float
     time_share: float
-    """Of the run, during which the tier is being written."""
+    """The fraction of the run during which the tier is being written."""
     restore_seconds: float
     work_at_risk_seconds: float
-    """The most that is lost when this tier is the fastest one left."""
+    """The most work that is lost when this tier is the fastest one left."""
     cost_per_month: float | None
     cost: float | None
 
 
 def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
-    scenario, census, units = timing.scenario, CopyCounts(timing, tier), timing.units(tier)
+    scenario, units = timing.scenario, timing.units(tier)
+    counts = CopyCounts(timing, tier)
     length = scenario.days * DAY if scenario.days else math.inf
-    each, speed, write, gap = (
-        timing.footprint(tier) / units,
-        timing.speed(tier),
-        timing.write(tier),
-        census.gap,
-    )
-    kept, peak = census.kept(length), census.peak(length)
+    copy_bytes = timing.footprint(tier) / units
+    speed, write = timing.speed(tier), timing.write(tier)
+    gap = counts.gap
+    kept, peak = counts.kept(length), counts.peak(length)
     window = min(margins.window or math.inf, gap, DAY if tier.promote == "nightly" else math.inf)
     # Without a deadline, a restore may take as long as the copy did.
     read_window = timing.policy.rto_of(tier) or (window if speed.basis == "assumed" else write)
     flash = None if tier.is_memory else margins.flash.get(tier.name) or tier.capacity
-    monthly = tier.price and tier.price * each * units
+    monthly_price = tier.price and tier.price * copy_bytes * units
     return TierSize(
         name=tier.name,
         per_node=tier.per_node,
         copies_kept=kept,
         copies_at_peak=peak,
-        bytes_kept=kept * each,
-        peak_bytes=peak * each,
-        capacity_needed=peak * each * (1 + margins.headroom),
-        bytes_per_unarchived_day=census.backlog * each or None,
-        bytes_per_day=each * DAY / gap,
-        dwpd=each * DAY / gap / flash if flash else None,
-        write_needed=each / window if census.is_filled else 0,
+        bytes_kept=kept * copy_bytes,
+        peak_bytes=peak * copy_bytes,
+        capacity_needed=peak * copy_bytes * (1 + margins.headroom),
+        bytes_per_unarchived_day=counts.backlog * copy_bytes or None,
+        bytes_per_day=copy_bytes * DAY / gap,
+        dwpd=copy_bytes * DAY / gap / flash if flash else None,
+        write_needed=copy_bytes / window if counts.is_filled else 0,
         read_needed=scenario.read_by_restore / units / read_window,
         read_needed_with_broadcast=scenario.bytes / units / read_window,
         read_needed_without_broadcast=scenario.bytes * scenario.data_parallel / units / read_window,
@@ -90,27 +90,27 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
         write_seconds=write,
         time_share=write / gap,
         restore_seconds=timing.restore(tier),
-        work_at_risk_seconds=census.staleness,
-        cost_per_month=monthly and monthly * kept,
-        cost=monthly * _mean_copies(census, length) * length / _MONTH if monthly and scenario.days else None,
+        work_at_risk_seconds=counts.staleness,
+        cost_per_month=monthly_price and monthly_price * kept,
+        cost=monthly_price * _mean_copies(counts, length) * length / _MONTH
+        if monthly_price and scenario.days
+        else None,
     )
 
 
-def _mean_copies(census: CopyCounts, length: float) -> float:
-    return statistics.fmean(census.kept(length * (index + 0.5) / _SAMPLES) for index in range(_SAMPLES))
+def _mean_copies(counts: CopyCounts, length: float) -> float:
+    return statistics.fmean(counts.kept(length * (index + 0.5) / _SAMPLES) for index in range(_SAMPLES))
 
 
 def misfits(timing: Timing, size: TierSize) -> Iterator[str]:
-    """A speed that is merely assumed proves nothing."""
+    """Says where the tier is too small or too slow. A speed that is only assumed is not judged."""
     tier = timing.policy.tier(size.name)
-    name, each = f'tier "{tier.name}"', " on each node" * (timing.units(tier) > 1)
+    name = f'tier "{tier.name}"'
+    each = " on each node" if timing.units(tier) > 1 else ""
     one_copy = timing.footprint(tier) / timing.units(tier)
     if tier.capacity and one_copy > tier.capacity:
-        outcome = (
-            "saves would stream past it"
-            if tier.is_memory and tier is not timing.committing
-            else "it would take none"
-        )
+        is_skipped = tier.is_memory and tier is not timing.committing
+        outcome = "saves would stream past it" if is_skipped else "it would take none"
         yield (
             f"{name}: one checkpoint is {format_size(one_copy)}{each}, and its capacity is "
             f"{format_size(tier.capacity)}, so {outcome}; raise that"
@@ -138,8 +138,8 @@ def misfits(timing: Timing, size: TierSize) -> Iterator[str]:
 
 
 def omissions(timing: Timing) -> Iterator[str]:
-    """What the scenario says too little about."""
+    """Says which keep rules are left out because the scenario lacks a figure for them."""
     for tier in timing.policy.tiers:
-        for metric in tier.keep.milestones if tier.keep else ():
-            if metric != "step" and metric not in timing.scenario.per_step:
+        for metric, kind in tier.keep_metrics:
+            if kind == "counter" and metric != "step" and metric not in timing.scenario.per_step:
                 yield f'milestones of "{metric}" are left out; give --per-step {metric}=N'

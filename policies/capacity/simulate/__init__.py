@@ -1,1 +1,1 @@
-"""Plays a policy through the real planner on a simulated clock."""
+"""Simulates a run under a policy, with the real scheduler and a simulated clock."""

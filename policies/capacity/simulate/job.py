@@ -1,4 +1,4 @@
-"""A simulated job: it trains, saves, and after each failure goes on from what the tiers have."""
+"""A simulated training job."""
 
 import math
 from collections import Counter
@@ -22,6 +22,8 @@ _NOISE = 0.01
 
 
 class Job:
+    """Trains, saves, and after each failure resumes from the latest checkpoint. Times are in seconds."""
+
     def __init__(
         self,
         clock: simpy.Environment,
@@ -32,13 +34,13 @@ class Job:
         noise: Random,
     ) -> None:
         self.progress = 0.0
-        """Seconds of training that the model in memory has behind it."""
+        """How long the model in memory has been trained."""
         self.spent = dict.fromkeys(("training", "restarting"), 0.0)
         self.losses: list[float] = []
-        """The progress that each restart took back."""
+        """The progress that each restart lost."""
         self.restores: Counter[str] = Counter()
         self.fresh_starts = 0
-        """How often a failure left no checkpoint of those that had been saved."""
+        """How often a failure left none of the saved checkpoints."""
         self._clock = clock
         self._timing = timing
         self._storage = storage
@@ -49,11 +51,13 @@ class Job:
         self._line: Line = ()
         self._progress_of: dict[str, float] = {}
         self._last: Manifest | None = None
-        self._committing, self._stall = timing.committing, timing.stall
+        self._committing = timing.committing
+        self._stall = timing.stall
 
     def run(self, seconds: float) -> Process:
-        """An interrupt is a failure."""
-        interval, is_up = self._timing.interval, True
+        """Run for that long, and then close. A SimPy interrupt is a failure."""
+        interval = self._timing.interval
+        is_up = True
         while self._clock.now < seconds:
             with suppress(simpy.Interrupt):
                 if not is_up:
@@ -69,6 +73,7 @@ class Job:
 
     @contextmanager
     def _spending(self, activity: str, end: float) -> Iterator[None]:
+        """Count the block's time towards an activity, up to the run's `end`."""
         began = min(self._clock.now, end)
         try:
             yield
@@ -78,7 +83,8 @@ class Job:
             self.progress += seconds if activity == "training" else 0
 
     def _save(self) -> Process:
-        storage, began, checkpoint = self._storage, self._clock.now, self._new_checkpoint()
+        storage, began = self._storage, self._clock.now
+        checkpoint = self._new_checkpoint()
         try:
             while not (tier := self._tier_with_room()):
                 yield storage.changed
@@ -91,14 +97,14 @@ class Job:
         storage.turn()
 
     def _tier_with_room(self) -> TierPolicy | None:
-        """A save waits for memory, but passes over a disk that is down or stays full."""
+        """The tier to save to, or None to wait. A save waits for memory, but skips a full or dead disk."""
         storage, tiers = self._storage, self._timing.policy.training_tiers
         working = [tier for tier in tiers[tiers.index(self._committing) :] if tier.name not in storage.down]
         for tier in working:
             if not storage.has_room(tier):
-                has_refuge = tier.is_memory and any(map(storage.has_room, working[1:]))
+                can_spill = tier.is_memory and any(map(storage.has_room, working[1:]))
                 oldest = next(iter(storage.listings[tier.name].copies), None) if tier.is_memory else None
-                incoming = None if has_refuge else (tier.name, self._timing.scenario.bytes)
+                incoming = None if can_spill else (tier.name, self._timing.scenario.bytes)
                 if storage.request != (request := Request(evict=oldest, incoming=incoming)):
                     storage.request = request
                     storage.turn()
@@ -127,15 +133,15 @@ class Job:
         )
 
     def _metrics(self, step: int) -> Metrics:
-        """Scores improve ever more slowly, with noise."""
+        """The metrics that the keep rules go by. Scores improve ever more slowly, with noise."""
         found: Metrics = {name: step * growth for name, growth in self._timing.scenario.per_step.items()}
-        for metric in (
-            name for tier in self._timing.policy.tiers if tier.keep for name in tier.keep.milestones
-        ):
-            found.setdefault(metric, 0)  # Or else the tier would hold every copy until it appears.
-        for best in (best for tier in self._timing.policy.tiers if tier.keep for best in tier.keep.best):
-            loss = (1 + step) ** -0.1 * self._noise.gauss(1, _NOISE)
-            found.setdefault(best.metric, loss if best.mode == "min" else 1 - loss)
+        metrics = [metric for tier in self._timing.policy.tiers for metric in tier.keep_metrics]
+        for name in (name for name, kind in metrics if kind == "counter"):
+            found.setdefault(name, 0)  # Or else the tier would hold every copy until it appears.
+        for name, kind in metrics:
+            if kind != "counter":
+                loss = (1 + step) ** -0.1 * self._noise.gauss(1, _NOISE)
+                found.setdefault(name, loss if kind == "min" else 1 - loss)
         return found
 
     def _recover(self) -> Process:
@@ -146,7 +152,8 @@ class Job:
         progress = self._progress_of[latest.id] if latest else 0.0
         self.losses.append(self.progress - progress)
         self.fresh_starts += bool(self._last and not latest)
-        self.progress, self._last = progress, latest
+        self.progress = progress
+        self._last = latest
         self._position = Position(Generation(self._position.generation.number + 1, "0" * 8), 0)
         self._line = self._line_through(latest) if latest else ()
         if latest:
@@ -155,13 +162,16 @@ class Job:
             self.restores[tier.name] += 1
 
     def _can_restore(self, latest: Manifest | None) -> bool:
-        """An outage never looks like a new run. Without one, an operator fetches what is out of reach."""
-        within_reach = {tier.name for tier in self._timing.policy.training_tiers}
+        """Whether the job can start. It waits out an outage that may hide a checkpoint.
+
+        Without an outage, someone is assumed to fetch a checkpoint that training cannot reach.
+        """
+        reachable = {tier.name for tier in self._timing.policy.training_tiers}
         holders = self._storage.inventory.sources(latest.id) if latest else []
-        return not within_reach.isdisjoint(holders) or within_reach.isdisjoint(self._storage.down)
+        return not reachable.isdisjoint(holders) or reachable.isdisjoint(self._storage.down)
 
     def _line_through(self, checkpoint: Manifest) -> Line:
-        """Without the generations of which nothing is left, which would only slow the planner down."""
+        """The next generation's line. It omits generations with no copy left, which slow the planner."""
         listings = self._storage.listings.values()
         present = {copy.position.generation for listing in listings for copy in listing.copies.values()}
         root, *later = (*checkpoint.line, checkpoint.position)

@@ -1,4 +1,4 @@
-"""Sets a job, its failures and the nightly archive going, and sums up how the run went."""
+"""Simulates a whole run, with its failures and its nightly archive, and sums up the outcome."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,26 +15,26 @@ from tierctl.policies.config.units import format_duration
 
 _MONDAY_MORNING = datetime(2026, 1, 5, 9)
 _FIRST_NIGHT = 17.5 * 3600
-"""From then until 02:30."""
+"""The seconds from Monday morning until 02:30, when the nightly job runs."""
 
 
 @dataclass(frozen=True)
 class Hazards:
-    """Failures depend on these and the MTBF alone, so that every policy meets the same ones."""
+    """How things fail. Only this and the MTBF determine the failures, so every policy gets the same."""
 
     seed: int = 0
     node_share: float = 0.3
-    """Of the job's failures, those that also lose a node's memory and disk."""
+    """The fraction of the job's failures that also lose a node's memory and disk."""
     restart: float = 300.0
-    """From a failure until the restore begins."""
+    """The seconds from a failure until the restore begins."""
     tier_mtbf: float | None = None
-    """Between outages of each shared tier."""
+    """The mean seconds between outages of each shared tier."""
     outage: float = 3600.0
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """In seconds. Useful, lost, saving and restarting add up to the run's length."""
+    """How a simulated run went. The first four fields are seconds, and add up to the run's length."""
 
     useful: float
     lost: float
@@ -43,7 +43,7 @@ class Outcome:
     worst_loss: float
     failures: Counter[str]
     restores: Counter[str]
-    """How many came from each tier."""
+    """How many restores each tier served."""
     fresh_starts: int
     given_up: dict[str, int]
     was_full: set[str]
@@ -55,11 +55,13 @@ class Outcome:
 
 
 def simulate(timing: Timing, hazards: Hazards) -> Outcome:
-    """The scenario must have `days`."""
-    return _Play(timing, hazards).run()
+    """Simulate a run. Its scenario must have `days`."""
+    return _Simulation(timing, hazards).run()
 
 
-class _Play:
+class _Simulation:
+    """Starts the SimPy processes of one run: the job, its failures, tier outages and the archive."""
+
     def __init__(self, timing: Timing, hazards: Hazards) -> None:
         assert timing.scenario.days
         start = _MONDAY_MORNING.replace(tzinfo=timing.policy.zone).astimezone(timezone.utc)
@@ -73,10 +75,10 @@ class _Play:
 
     def run(self) -> Outcome:
         clock, storage, policy = self._clock, self._storage, self._timing.policy
-        job = Job(clock, self._timing, storage, self._history, self._hazards.restart, self._dice("metrics"))
+        job = Job(clock, self._timing, storage, self._history, self._hazards.restart, self._random("metrics"))
         running = clock.process(job.run(self._length))
         if mtbf := self._timing.mtbf:
-            clock.process(self._fail(running, mtbf))
+            clock.process(self._fail_job(running, mtbf))
         for tier in policy.tiers:
             if self._hazards.tier_mtbf and not tier.per_node:
                 clock.process(self._take_down(tier.name, self._hazards.tier_mtbf))
@@ -89,7 +91,7 @@ class _Play:
         return Outcome(
             useful=job.progress,
             lost=sum(job.losses),
-            saving=self._length - job.spent["training"] - restarting,  # With a wait that never ended.
+            saving=self._length - job.spent["training"] - restarting,  # Includes an unfinished save.
             restarting=restarting,
             worst_loss=max(job.losses, default=0.0),
             failures=self._failures,
@@ -100,23 +102,25 @@ class _Play:
             history=self._history,
         )
 
-    def _dice(self, purpose: str) -> Random:
+    def _random(self, purpose: str) -> Random:
+        """A generator for each purpose, so that one kind of event does not shift the others."""
         return Random(f"{self._hazards.seed} {purpose}")
 
-    def _fail(self, job: simpy.Process, mtbf: float) -> Process:
-        dice = self._dice("job")
-        while self._clock.now + (pause := dice.expovariate(1 / mtbf)) < self._length:
+    def _fail_job(self, job: simpy.Process, mtbf: float) -> Process:
+        random = self._random("job")
+        while self._clock.now + (pause := random.expovariate(1 / mtbf)) < self._length:
             yield self._clock.timeout(pause)
             job.interrupt()
-            if dice.random() < self._hazards.node_share:
+            if random.random() < self._hazards.node_share:
                 self._note("node", "a node was lost")
                 self._storage.lose_node()
             else:
                 self._note("process", "a process failed")
 
     def _take_down(self, tier: str, mtbf: float) -> Process:
-        dice, outage = self._dice(f"tier {tier}"), self._hazards.outage
-        while self._clock.now + (pause := dice.expovariate(1 / mtbf)) < self._length:
+        random = self._random(f"tier {tier}")
+        outage = self._hazards.outage
+        while self._clock.now + (pause := random.expovariate(1 / mtbf)) < self._length:
             yield self._clock.timeout(pause)
             self._note("tier", f"down for {format_duration(outage)}", tier)
             yield from self._storage.go_down(tier, outage)

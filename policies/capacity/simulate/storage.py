@@ -1,23 +1,24 @@
-"""Simulated tiers, and a mover that carries out the real planner's plans on them."""
+"""Simulated tiers, on which the real scheduler's tasks take simulated time."""
 
-from collections import Counter
 from collections.abc import Generator
-from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 import simpy
 
-from tierctl.errors import Unreachable
+from tierctl.errors import Full, Unreachable
 from tierctl.policies.capacity.history import History, Stay
 from tierctl.policies.capacity.scenario import Timing
-from tierctl.policies.capacity.simulate.settled import settled_copies
+from tierctl.policies.capacity.simulate.retire import retirable
+from tierctl.policies.config.keep_rules.rule import KEEPS_EVERYTHING
 from tierctl.policies.config.schema import Policy, TierPolicy
-from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, after
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, after
 from tierctl.policies.planning.context import Request
-from tierctl.policies.planning.keep_rules import KEEPS_EVERYTHING
 from tierctl.policies.planning.planner import plan
+from tierctl.policies.planning.scheduler import Scheduler
+from tierctl.policies.planning.scope import Scope
+from tierctl.policies.planning.tasks import Batch, Postponed, Result
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Inventory, Listing
@@ -28,33 +29,56 @@ _RETIRE_EVERY = 32
 _DOWN = Listing(error=Unreachable("it is down"))
 
 
+@dataclass(frozen=True)
+class _Listing(Listing):
+    """A listing that leaves out the retired copies, but counts their bytes."""
+
+    retired_bytes: int = 0
+
+    @property
+    def used(self) -> int:
+        return super().used + self.retired_bytes
+
+
 class _Transfer(NamedTuple):
+    """A copy that is being made."""
+
     checkpoint: str
     source: str
     process: simpy.Process
 
 
 class Storage:
-    """The tiers of all nodes count as one, with the capacity of all. Deleting takes no time."""
+    """The tiers of a simulated run. One scheduler does the work of the movers and of the nightly job.
+
+    A tier that each node has counts as one tier with the capacity of all. Only copying takes time.
+    """
 
     def __init__(self, clock: simpy.Environment, timing: Timing, history: History) -> None:
         self.request = Request()
         self.changed = clock.event()
         self.down: set[str] = set()
-        self.listings = {tier.name: Listing() for tier in timing.policy.tiers}
+        self.listings: dict[str, Listing] = {tier.name: _Listing() for tier in timing.policy.tiers}
         self.given_up = dict.fromkeys(self.listings, 0)
-        """How many copies each tier deleted for room, which were on no other."""
+        """How many copies each tier deleted for room although no other tier had them."""
         self.was_full: set[str] = set()
         self._clock = clock
         self._timing = timing
         self._history = history
-        self._retired: Counter[str] = Counter()
         self._turns = 0
-        self._policy = _as_one_node(timing, self._retired)
+        self._policy = _as_one_node(timing)
+        self._scheduler = Scheduler(self._policy, self.inventory, self.listings, retries=False)
         self._tiers = {tier.name: tier for tier in timing.policy.tiers}
         self._seconds = {tier.name: timing.write(tier) for tier in timing.policy.tiers}
-        self._sources = {tier.name: timing.source(tier) for tier in timing.policy.tiers}
-        self._filled = {tier.name for tier in timing.policy.tiers if tier.promote == "auto"}
+        self._nightly = frozenset(tier.name for tier in timing.policy.tiers if tier.promote == "nightly")
+        self._from_shared = {
+            name
+            for name in self._nightly
+            if (source := timing.source(self._tiers[name])) and not source.per_node
+        }
+        """The nightly tiers whose job runs on a machine that cannot read the nodes' tiers."""
+        self._is_night = False
+        self._day_scope = replace(Scope.promote(self._policy), urgent=frozenset(self.listings))
         self._transfers: dict[str, _Transfer] = {}
         self._stays: dict[tuple[str, str], Stay] = {}
 
@@ -67,13 +91,12 @@ class Storage:
         return Inventory(self.listings | dict.fromkeys(self.down, _DOWN))
 
     def has_room(self, tier: TierPolicy) -> bool:
-        copies = (
-            len(self.listings[tier.name].copies) + self._retired[tier.name] + (tier.name in self._transfers)
-        )
+        """Whether one more copy fits."""
+        copies = self.listings[tier.name].used // self._timing.scenario.bytes + (tier.name in self._transfers)
         return (copies + 1) * self._timing.footprint(tier) <= self._timing.capacity(tier)
 
     def write(self, copy: Copy, seconds: float) -> Process:
-        """An interrupted write leaves nothing, and so does one to a tier that has gone down."""
+        """Make a copy. An interrupted write leaves nothing, and so does one to a tier that has gone down."""
         tier, checkpoint = copy.tier, copy.checkpoint
         size = self._timing.footprint(self._tiers[tier])
         stay = Stay(tier, checkpoint.id, checkpoint.step, size, copy.reason, self.now)
@@ -81,52 +104,48 @@ class Storage:
         try:
             yield self._clock.timeout(seconds)
             if tier not in self.down:
-                stay.sealed, self._stays[tier, checkpoint.id] = self.now, stay
+                stay.sealed = self.now
+                self._stays[tier, checkpoint.id] = stay
                 self._apply(copy)
         finally:
             if not stay.sealed:
                 stay.ended, stay.fate = self.now, "a failure interrupted it"
 
     def turn(self) -> None:
-        """Plan, delete, and start what can start."""
-        while True:
-            planned = self._plan().actions
-            actions = [action for action in planned if self._is_in_scope(action)]
-            deleted = [self._delete(action) for action in actions if isinstance(action, Delete)]
-            copies = [action for action in actions if isinstance(action, Copy)]
-            if not (any(deleted) and any(copy.obstacle for copy in copies)):
-                break
-        self.was_full |= {copy.tier for copy in copies if copy.obstacle}
-        possible = [copy for copy in copies if not copy.obstacle]
-        for index, copy in enumerate(possible):
-            if copy.tier not in self._transfers and (source := self._source(copy, possible[:index])):
-                process = self._clock.process(self._transfer(copy))
-                self._transfers[copy.tier] = _Transfer(copy.subject, source, process)
+        """Execute the scheduler's tasks until only copies are running, and then trigger `changed`."""
+        scheduler, must_plan = self._scheduler, True
+        while must_plan:
+            scheduler.start_from(self.inventory, self._clock.now)
+            scheduler.update(self._night_scope() if self._is_night else self._day_scope, self.request)
+            must_plan = False
+            for batch in scheduler.next(self._clock.now, self.now):
+                assert isinstance(batch, Batch)  # Listings are always fresh, and nothing is damaged.
+                if result := self._execute(batch):
+                    scheduler.finished(batch, result, self._clock.now)
+                    self.listings[batch.tier] = scheduler.inventory[batch.tier]
+                    # Plans take most of the time, so a tier that has done all its actions causes none.
+                    must_plan |= len(result.done) < sum(a.tier == batch.tier for a in scheduler.todo)
+        self.was_full |= {a.tier for a in scheduler.todo if isinstance(a, Copy) and a.obstacle}
         self._turns += 1
         if self._turns % _RETIRE_EVERY == 0 and not self.down:
-            self._retire(planned)
+            self._retire([*scheduler.todo, *scheduler.out_of_scope])
         changed, self.changed = self.changed, self._clock.event()
         changed.succeed()
 
     def archive(self) -> Process:
-        """The nightly job."""
-        nightly = {name for name, tier in self._tiers.items() if tier.promote == "nightly"}
-        self._filled |= nightly
+        """Run the nightly job."""
+        self._is_night = True
         self.turn()
-        while nightly & self._transfers.keys():
+        while self._nightly & self._transfers.keys():
             yield self.changed
-        self._filled -= nightly
+        self._is_night = False
 
     def close(self, last: Manifest) -> Process:
-        """A job's clean end, and the archive after it."""
-        self._apply(
-            CopyMarks(
-                (Finish(generation=last.position.generation, checkpoint=last.id),), self._policy.home.name
-            )
-        )
-        self.request = Request(
-            final=last.id, release=frozenset(n for n, t in self._tiers.items() if t.is_memory)
-        )
+        """End the job cleanly, and run the nightly job once more."""
+        finish = Finish(generation=last.position.generation, checkpoint=last.id)
+        self._apply(CopyMarks((finish,), self._policy.home.name))
+        memory = frozenset(tier.name for tier in self._policy.tiers if tier.is_memory)
+        self.request = Request(final=last.id, release=memory)
         self.turn()
         while self._transfers or self.down:
             yield self.changed
@@ -134,102 +153,114 @@ class Storage:
         self.turn()
 
     def explain_what_stays(self) -> None:
-        kept = self._plan().kept
+        """Set the `fate` of each remaining copy to the reasons for which it is kept."""
+        kept = plan(self._policy, self.inventory, self.now, self.request).kept
         for place, stay in self._stays.items():
-            stay.fate = "; ".join(
-                kept.get(place, ["no rule keeps it" if self._tiers[stay.tier].rules else KEEPS_EVERYTHING])
-            )
+            otherwise = "no rule keeps it" if self._tiers[stay.tier].rules else KEEPS_EVERYTHING
+            stay.fate = "; ".join(kept.get(place, [otherwise]))
 
     def lose_node(self) -> None:
-        """Without replicas, each copy on the nodes now lacks a part."""
+        """Empty the nodes' tiers that have no replicas, since each of their copies now lacks a part."""
         for name, tier in self._tiers.items():
             if tier.per_node:
-                self._cut_off(name)
+                self._interrupt_transfers(name)
                 if min(tier.replicas, self._timing.scenario.nodes) == 1:
                     for id in [id for holder, id in self._stays if holder == name]:
-                        self._remove(Delete(id, name, "a node was lost"))
-                    del self._retired[name]
-        self._policy = _as_one_node(self._timing, self._retired)
+                        self._record_deletion(Delete(id, name, "a node was lost"))
+                    self.listings[name] = _Listing()
+                    self._scheduler.try_again([name])
         self.turn()
 
     def go_down(self, tier: str, seconds: float) -> Process:
         self.down.add(tier)
-        self._cut_off(tier)
+        self._interrupt_transfers(tier)
         self.turn()
         yield self._clock.timeout(seconds)
         self.down.remove(tier)
         self.turn()
 
-    def _plan(self) -> Plan:
-        return plan(self._policy, self.inventory, self.now, self.request)
-
-    def _retire(self, planned: list[Action]) -> None:
-        """Otherwise each plan would take longer than the one before."""
-        settled = settled_copies(self._timing.policy, self.listings, planned)
-        for name, listing in self.listings.items():
-            self._retired[name] += len(settled & listing.copies.keys())
-            self.listings[name] = replace(
-                listing, copies={id: c for id, c in listing.copies.items() if id not in settled}
-            )
-        self._policy = _as_one_node(self._timing, self._retired)
-
-    def _is_in_scope(self, action: Action) -> bool:
-        is_urgent = isinstance(action, Copy) and action.urgent
-        return (action.tier in self._filled or is_urgent) and action.tier not in self.down
-
-    def _source(self, copy: Copy, earlier: list[Copy]) -> str | None:
-        """A disk. Memory only for the first tier that takes the copy, and never for the nightly job."""
-        tiers = (
-            self._tiers[name] for name, listing in self.listings.items() if copy.subject in listing.copies
+    def _night_scope(self) -> Scope:
+        """The day's scope and the nightly tiers, which get only the checkpoints that their job can read."""
+        readable = [name for name, tier in self._tiers.items() if not tier.per_node and name not in self.down]
+        hidden = {
+            id
+            for name, tier in self._tiers.items()
+            for id in (self.listings[name].copies if tier.per_node else ())
+            if id != self.request.evict and not any(id in self.listings[other].copies for other in readable)
+        }
+        return replace(
+            Scope.everything_on(self._day_scope.copies | self._nightly),
+            urgent=self._day_scope.urgent,
+            skipped_copies=frozenset((tier, id) for tier in self._from_shared for id in hidden),
         )
-        holders = sorted(
-            (tier for tier in tiers if tier.name not in self.down), key=lambda tier: tier.is_memory
-        )
-        usual = self._sources[copy.tier]
-        if self._tiers[copy.tier].promote == "nightly" and usual and not usual.per_node and not copy.urgent:
-            holders = [tier for tier in holders if not tier.per_node]
-        if not holders or (holders[0].is_memory and any(other.subject == copy.subject for other in earlier)):
-            return None
-        return holders[0].name
 
-    def _transfer(self, copy: Copy) -> Process:
-        with suppress(simpy.Interrupt):
+    def _execute(self, batch: Batch) -> Result | None:
+        """Returns None for a copy that has started: that passes its result to the scheduler when it ends."""
+        for index, action in enumerate(batch.actions):
+            if isinstance(action, Copy):
+                return self._start_transfer(batch, action)
+            if isinstance(action, Delete):
+                being_read = [(transfer.source, transfer.checkpoint) for transfer in self._transfers.values()]
+                if (action.tier, action.subject) in being_read and not action.forced:
+                    return Result(Postponed("it is being copied"), batch.actions[:index])
+                self._record_deletion(action)
+        return Result(done=batch.actions)
+
+    def _start_transfer(self, batch: Batch, copy: Copy) -> Result | None:
+        """The source is a disk if one has the checkpoint, and for the nightly job a shared one."""
+        holders = [self._tiers[name] for name in self.inventory.sources(copy.subject)]
+        if copy.obstacle or not holders:
+            return Result(Full(copy.obstacle) if copy.obstacle else Postponed("its source was deleted"))
+        avoids_nodes = copy.tier in self._from_shared and not copy.urgent
+        source = min(holders, key=lambda tier: (avoids_nodes and tier.per_node, tier.is_memory))
+        process = self._clock.process(self._transfer(batch, copy))
+        self._transfers[copy.tier] = _Transfer(copy.subject, source.name, process)
+        return None
+
+    def _transfer(self, batch: Batch, copy: Copy) -> Process:
+        try:
             yield from self.write(copy, self._seconds[copy.tier])
-        del self._transfers[copy.tier]
+            self._scheduler.finished(batch, Result(done=batch.actions), self._clock.now)
+        except simpy.Interrupt:
+            self._scheduler.finished(batch, Result(Postponed("it was interrupted")), self._clock.now)
+            self._scheduler.try_again([copy.tier])
+        # Nothing here waits for a retry's delay, so a deletion that this copy held up is tried again now.
+        self._scheduler.try_again([self._transfers.pop(copy.tier).source])
         self.turn()
 
-    def _cut_off(self, tier: str) -> None:
+    def _interrupt_transfers(self, tier: str) -> None:
         for to, transfer in self._transfers.items():
             if tier in (to, transfer.source):
                 transfer.process.interrupt()
 
-    def _delete(self, action: Delete) -> bool:
-        place = action.subject, action.tier
-        if not action.forced and any(place == transfer[:2] for transfer in self._transfers.values()):
-            return False
-        self._remove(action)
-        if action.for_room:  # Of a tier that is down, the planner cannot know that it has the copy.
-            self.given_up[action.tier] += all(
-                action.subject not in there.copies for there in self.listings.values()
-            )
-        return True
-
-    def _remove(self, action: Delete) -> None:
+    def _record_deletion(self, action: Delete) -> None:
         stay = self._stays.pop((action.tier, action.subject))
         stay.ended, stay.fate = self.now, action.reason
-        self._apply(action)
         if action.subject == self.request.evict:
             self.request = replace(self.request, evict=None)
+        # The planner cannot know whether a tier that is down has the copy, so look at all tiers.
+        if action.for_room and not any((tier, action.subject) in self._stays for tier in self._tiers):
+            self.given_up[action.tier] += 1
 
     def _apply(self, action: Action) -> None:
         self.listings[action.tier] = after(self.listings[action.tier], [action])
 
+    def _retire(self, planned: list[Action]) -> None:
+        """Hide old copies from the planner. Otherwise each plan would take longer than the one before."""
+        retired = retirable(self._policy, self.listings, planned)
+        for name, listing in self.listings.items():
+            copies = {id: copy for id, copy in listing.copies.items() if id not in retired}
+            retired_bytes = listing.used - Listing(copies).used
+            self.listings[name] = _Listing(copies, marks=listing.marks, retired_bytes=retired_bytes)
 
-def _as_one_node(timing: Timing, retired: Counter[str]) -> Policy:
+
+def _as_one_node(timing: Timing) -> Policy:
+    """The policy for a single node that holds whole checkpoints, with room for as many as all nodes have."""
+
     def pooled(tier: TierPolicy) -> TierPolicy:
         if not tier.capacity:
             return tier
-        copies = timing.capacity(tier) / timing.footprint(tier) - retired[tier.name]
+        copies = timing.capacity(tier) / timing.footprint(tier)
         return tier.model_copy(update={"capacity": max(1, round(copies * timing.scenario.bytes))})
 
     return timing.policy.model_copy(update={"tiers": tuple(map(pooled, timing.policy.tiers))})

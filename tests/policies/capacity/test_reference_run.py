@@ -35,11 +35,11 @@ def test_the_reference_run_ends_with_three_shared_copies_and_every_day_archived(
     start, missed_nights, most_on_lustre
 ):
     world = reference_world(start)
-    days, crowds = set(), []
+    days, counts = set(), []
 
     def count_lustre(*_):
-        crowds.append(len(world.tiers["lustre"].copies))
-        assert crowds[-1] <= 4 + len(days - days_on(world, "archive"))
+        counts.append(len(world.tiers["lustre"].copies))
+        assert counts[-1] <= 4 + len(days - days_on(world, "archive"))
 
     world.watch = count_lustre
     for step in range(1, HOURS + 1):
@@ -58,5 +58,5 @@ def test_the_reference_run_ends_with_three_shared_copies_and_every_day_archived(
     assert world.steps("archive")[-1] == HOURS
     assert len(world.copied_to("archive")) == len(days) + 1
     assert world.copied_to("lustre") == list(range(1, HOURS + 1))
-    assert max(crowds) == most_on_lustre
+    assert max(counts) == most_on_lustre
     assert not any(isinstance(action, Delete) and action.for_room for action in world.done)

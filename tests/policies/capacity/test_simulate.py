@@ -45,9 +45,9 @@ def test_the_reference_run_takes_up_what_size_says():
     history = simulate(case, Hazards()).history
     for tier in case.policy.tiers:
         size = size_tier(case, tier, Margins())
-        settled = max(used for time, used in history.occupancy(tier.name) if (time - history.start).days)
-        assert settled == size.peak_bytes * case.units(tier)
-        assert history.peak(tier.name) == settled + (size.bytes_per_unarchived_day or 0)  # The first night.
+        steady = max(used for time, used in history.occupancy(tier.name) if (time - history.start).days)
+        assert steady == size.peak_bytes * case.units(tier)
+        assert history.peak(tier.name) == steady + (size.bytes_per_unarchived_day or 0)  # The first night.
     assert (history.peak("lustre"), history.peak("archive")) == (35 * TB, 78 * 7 * TB)
 
 
@@ -77,7 +77,7 @@ def test_size_gives_a_close_upper_bound_for_any_rules(lustre, archive):
 
 
 def worst_lag(history, tier):
-    """In seconds of training, just before each newer copy is sealed."""
+    """The most seconds of training that the tier was behind, just before a newer copy was sealed."""
     saved, newest, worst = {stall.step: stall.time for stall in history.stalls}, 0, 0
     for stay in sorted((s for s in history.stays if s.tier == tier and s.sealed), key=lambda s: s.sealed):
         if stay.step > newest:
@@ -99,7 +99,7 @@ def worst_lag(history, tier):
         {"host": {}, "lustre": {}, "archive": {"promote": "nightly", "every": "2h"}},
     ],
 )
-def test_hiding_the_settled_copies_from_the_planner_changes_nothing(monkeypatch, tiers):
+def test_hiding_the_retired_copies_from_the_planner_changes_nothing(monkeypatch, tiers):
     case = timing(replace(JOB, days=8, mtbf=9 * HOUR), "40m", **tiers)
     hazards = Hazards(node_share=0.1, tier_mtbf=3 * DAY)
     quick = simulate(case, hazards)
@@ -128,11 +128,11 @@ def test_a_real_run_keeps_the_copies_that_its_simulation_does(site):
 
 
 def test_a_lost_node_costs_what_had_not_left_the_nodes_unless_they_have_replicas():
-    def play(node_share, **host):
+    def outcome_of(node_share, **host):
         case = timing(replace(JOB, mtbf=12 * HOUR), "30m", host=host, lustre={"every": "6h", **LAST})
         return simulate(case, Hazards(node_share=node_share))
 
-    process, node, replicated = play(0), play(1), play(1, replicas=2)
+    process, node, replicated = outcome_of(0), outcome_of(1), outcome_of(1, replicas=2)
     assert process.failures["process"] == node.failures["node"] > 10
     assert (list(process.restores), list(node.restores)) == (["host"], ["lustre"])
     assert process.worst_loss <= HOUR / 2 < node.worst_loss <= 7 * HOUR
@@ -141,7 +141,7 @@ def test_a_lost_node_costs_what_had_not_left_the_nodes_unless_they_have_replicas
         assert outcome.useful + outcome.lost + outcome.saving + outcome.restarting == approx(10 * DAY)
 
 
-def test_a_job_starts_over_only_if_nothing_is_left_and_outwaits_an_outage():
+def test_a_job_starts_over_only_if_nothing_is_left_and_waits_out_an_outage():
     scenario, hazards = replace(JOB, mtbf=6 * HOUR), Hazards(node_share=1, tier_mtbf=DAY, outage=6 * HOUR)
     assert simulate(timing(scenario, nvme=LAST), hazards).fresh_starts > 10
     archive = {"promote": "nightly", "training_access": False, "keep": {"daily": 9}}
@@ -150,11 +150,11 @@ def test_a_job_starts_over_only_if_nothing_is_left_and_outwaits_an_outage():
 
 
 def test_copies_pile_up_while_a_tier_is_down_and_give_way_when_room_runs_out():
-    def play(**nvme):
+    def outcome_of(**nvme):
         case = timing(JOB, host={"capacity": "20GB"}, nvme=LAST | nvme, lustre={})
         return simulate(case, Hazards(tier_mtbf=3 * DAY, outage=12 * HOUR))
 
-    roomy, tight = play(), play(capacity="50GB")
+    roomy, tight = outcome_of(), outcome_of(capacity="50GB")
     assert roomy.failures["tier"] and roomy.history.peak("nvme") >= 12 * TB and not roomy.given_up["nvme"]
     assert tight.history.peak("nvme") == 5 * TB and tight.given_up["nvme"]
     assert roomy.history.peak("lustre") - tight.history.peak("lustre") == tight.given_up["nvme"] * TB

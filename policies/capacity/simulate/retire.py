@@ -1,0 +1,29 @@
+"""Finds the checkpoints that the simulation can hide from the planner, so that long runs stay fast."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping
+
+from tierctl.policies.config.schema import Policy
+from tierctl.policies.planning.actions import Action, Copy
+from tierctl.tiers.inventory import Listing
+
+_NEWEST = 4
+
+
+def retirable(policy: Policy, listings: Mapping[str, Listing], planned: Iterable[Action]) -> set[str]:
+    """The old checkpoints that are only on tiers without keep rules, and so cannot change a plan.
+
+    A tier's `every` goes by the copy that the tier has of each interval. So for each checkpoint that may
+    still be offered to such a tier, the tier's last copy before it stays visible too.
+    """
+    without_rules = [listings[tier.name].copies for tier in policy.tiers if tier.rules is None]
+    with_rules = [listings[tier.name].copies for tier in policy.tiers if tier.rules]
+    needed = {id: copy.position for copies in with_rules for id, copy in copies.items()}
+    needed |= {action.subject: action.checkpoint.position for action in planned if isinstance(action, Copy)}
+    by_age = [sorted(copies.values(), key=lambda copy: copy.position) for copies in without_rules]
+    needed |= {copy.id: copy.position for copies in by_age for copy in copies[-_NEWEST:]}
+    for oldest_first in by_age:
+        positions = [copy.position for copy in oldest_first]
+        before = {bisect_right(positions, position) - 1 for position in needed.values()} - {-1}
+        needed |= {oldest_first[index].id: positions[index] for index in before}
+    return {id for copies in without_rules for id in copies} - needed.keys()
