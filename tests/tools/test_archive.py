@@ -1,5 +1,4 @@
 import os
-import subprocess
 
 import tierctl
 from support.commands import import_step, listed, save_steps
@@ -42,9 +41,9 @@ def test_two_at_once_upload_once(site):
     site.policy(lustre={"keep": {"last": 1}}, archive=NIGHTLY | {"faulty": True})
     import_days(site, [1, 2])
     with site.fault("archive", "hang", on="block", name="*/weights") as fault:
-        first = subprocess.Popen(site.command("archive"))
+        first = site.start("archive")
         fault.wait_until_hit()
-        second = subprocess.Popen(site.command("archive"))
+        second = site.start("archive")
         wait_for(lambda: len(list(site.root("archive").glob("run/leases/*_write_*"))) == 2, "both to arrive")
     assert (first.wait(), second.wait()) == (0, 0)
     assert listed(site) == {220: ["lustre", "archive"], 120: ["archive"]}
@@ -57,7 +56,7 @@ def test_it_is_safe_beside_a_running_trainer(site):
     step = 0
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         for _ in range(3):
-            job = subprocess.Popen(site.command("archive"))
+            job = site.start("archive")
             while job.poll() is None:
                 step += 1
                 ckpt.save(step, filled(step)).wait()
@@ -72,7 +71,7 @@ def test_a_killed_job_leaves_no_copy_and_the_next_night_makes_it(site):
     site.policy(lustre={}, archive=NIGHTLY | {"faulty": True})
     import_step(site, 1)
     with site.fault("archive", "hang", on="block", name="*/weights") as fault:
-        job = subprocess.Popen(site.command("archive"))
+        job = site.start("archive")
         fault.wait_until_hit()
         job.kill()
         job.wait()

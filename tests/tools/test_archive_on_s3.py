@@ -1,5 +1,4 @@
 import random
-import subprocess
 import threading
 from collections import Counter
 from urllib.parse import urlsplit
@@ -111,7 +110,7 @@ def test_a_killed_archive_goes_on_from_the_files_already_there(site, s3, proxy, 
     site.policy(lustre={}, archive=cold)
     folder, reached = import_files(site, one=b"1", two=b"2", weights=LARGE), threading.Event()
     proxy.meddle = hold_second_part
-    with subprocess.Popen(site.command("archive")) as job:
+    with site.start("archive") as job:
         wait_for(reached.is_set, "the large file's turn")
         job.kill()
     assert listed(site) == {1: ["lustre"]} and s3.uploads(cold["path"])

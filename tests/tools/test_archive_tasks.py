@@ -35,7 +35,7 @@ def start(site, task):
     """As srun would, and on a node named after the task."""
     number, count = task.split("/")
     slurm = {"SLURM_PROCID": number, "SLURM_STEP_NUM_TASKS": count, "TIERCTL_NODE": f"n{number}"}
-    return subprocess.Popen(site.command("archive", "--json"), env=os.environ | slurm, stdout=subprocess.PIPE)
+    return site.start("archive", "--json", env=os.environ | slurm, stdout=subprocess.PIPE)
 
 
 def reports_of(tasks):
@@ -182,7 +182,7 @@ def test_a_damaged_source_is_never_sealed_and_gives_way_to_an_older_one(site):
     import_files(site)
     import_files(site, 2)
     site.flip("lustre", 2, "files/shard7")
-    tasks = [subprocess.run(site.command("archive", "--task", f"{n}/2")).returncode for n in range(2)]
+    tasks = [site.start("archive", "--task", f"{n}/2").wait() for n in range(2)]
     assert sorted(tasks) == [0, 1] and not site.steps("archive")
     assert "shard7" in site.cli("archive", status=1).stderr
     assert site.steps("archive") == [1]

@@ -39,7 +39,8 @@ def test_the_ranking_spans_restarts(site):
             ckpt.restore({"step": 0})
             for step, loss in enumerate([0.4, 0.15, 0.6], start=4):
                 ckpt.save(step, {"step": step}, metrics={"loss": loss})
-        """
+        """,
+        forked=True,
     )
     assert [entry["metrics"]["loss"] for entry in site.json("ls")] == [0.6, 0.15, 0.1]
 
@@ -84,7 +85,7 @@ def test_ls_and_a_dry_run_say_why_each_copy_stays_or_goes(site):
             assert reason in line
 
 
-def test_a_late_evaluation_feeds_best(site):
+def test_a_late_evaluation_counts_for_best(site):
     site.policy(lustre={"keep": {"last": 1, "best": BEST | {"wait": "6h"}}})
     import_step(site, 1, "--time", (datetime.now().astimezone() - timedelta(hours=7)).isoformat())
     for step in (2, 3, 4):
@@ -106,7 +107,7 @@ def test_a_copy_is_not_taken_from_under_a_reader(site):
     for step in (1, 2):
         import_step(site, step)
     with site.fault("lustre", "hang", on="read", name="*/weights") as fault:
-        reader = subprocess.Popen(site.command("restore", 1, "--to", site.folder / "dir"))
+        reader = site.start("restore", 1, "--to", site.folder / "dir")
         fault.wait_until_hit()
         site.cli("prune")
         assert site.json("ls")[1]["stays"] == {"lustre": ["being read"]}
@@ -159,7 +160,7 @@ def test_clean_frees_the_node_of_what_is_safe_below(site):
             ckpt.save(step, {"weights": torch.ones(1000)}).wait()
         os._exit(0)
         """
-    site.run(program)
+    site.run(program, forked=True)
     site.wait_for_processes()
     assert listed(site) == {2: ["host", "nvme", "lustre"], 1: ["nvme"]}
     assert "1 copy stays" in site.cli("clean").stdout
@@ -177,7 +178,7 @@ def test_a_rule_by_a_metric_that_no_checkpoint_has_is_warned_of(site):
     assert 'did you mean "step"' in site.cli("check", status=2).stderr
 
 
-def test_a_nodes_disk_does_not_stand_in_for_a_pins_shared_copy(site):
+def test_a_nodes_disk_does_not_replace_a_pins_shared_copy(site):
     site.policy(lustre={"keep": {"last": 1}}, nvme={})
     for step in (1, 2):
         import_step(site, step)

@@ -110,14 +110,13 @@ def test_it_says_what_does_not_fit_and_takes_no_assumption_for_proof(site):
         '"lustre" takes 3.3 min to restore from, and its rto is 60 s',
     ]
     assert not report["fits"] and report["lustre"]["peak_bytes"] is None
-    assert [words in problem for words, problem in zip(expected, report["problems"], strict=True)] == [
-        True
-    ] * 5
+    for words, problem in zip(expected, report["problems"], strict=True):
+        assert words in problem
     shown = site.cli("size", "--bytes", "2TB", "--nodes", 100).stdout
     assert "no limit" in shown and 'does not fit: tier "nvme"' in shown
 
 
-def test_a_real_checkpoint_and_a_bench_feed_it(site):
+def test_a_real_checkpoint_and_a_bench_supply_its_figures(site):
     with tierctl.Checkpointer(site.policy(host={}, lustre={"keep": {"last": 2}})) as ckpt:
         ckpt.save(1, filled(1, 100_000))
     site.cli("bench", "--size", "3MB", "--to", "site.json")

@@ -1,7 +1,5 @@
 """moto freezes objects as Glacier does, and thaws them at once; the proxy makes that take its time."""
 
-import subprocess
-
 import pytest
 
 import tierctl
@@ -14,6 +12,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.moto(reason="MinIO has no Glacier")]
 
 
 class Glacier:
+    """Records the requests to thaw, and while `is_slow` answers that they are still under way."""
+
     def __init__(self):
         self.thaws = []
         self.is_slow = True
@@ -26,14 +26,14 @@ class Glacier:
 
 @pytest.fixture
 def glacier(site, s3):
-    """Steps 1 and 2 are in it, and on the disk."""
+    """A frozen archive tier. Steps 1 and 2 are on it, and on nvme."""
     with Proxy(s3.endpoint) as proxy:
         proxy.meddle = Glacier()
         tier = s3.tier(storage_class="GLACIER", promote="nightly", endpoint_url=proxy.endpoint)
         proxy.meddle.tier = tier
         site.policy(nvme={}, archive=tier)
         save_steps(site, [1, 2])
-        assert site.cli("archive").stderr == ""  # moto's ETags vouch for what cannot be read back.
+        assert site.cli("archive").stderr == ""  # moto's ETags verify what cannot be read back.
         yield proxy.meddle
 
 
@@ -46,8 +46,8 @@ def test_a_command_starts_the_thaw_says_how_long_it_takes_and_succeeds_later(sit
     assert not (site.folder / "out").exists() and listed(site)[2] == ["archive"]
 
     glacier.thaws.clear()
-    with subprocess.Popen(site.command(*command, "--wait"), cwd=site.folder) as waiting:
-        wait_for(lambda: len(glacier.thaws) >= 2, "a second look at the thaw")
+    with site.start(*command, "--wait", cwd=site.folder) as waiting:
+        wait_for(lambda: len(glacier.thaws) >= 2, "a second poll of the thaw")
         glacier.is_slow = False
     assert waiting.returncode == 0
     assert tierctl.load(site.folder / "out" if "out" in command else site.copies("nvme", 2)[0])["step"] == 2
