@@ -2,7 +2,6 @@
 
 import os
 import pty
-import subprocess
 from contextlib import suppress
 
 import tierctl
@@ -62,7 +61,7 @@ def on_terminal(site, *arguments, typing=""):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm-256color", "COLUMNS": "160"}
     streams = {"stdin": theirs, "stdout": theirs, "stderr": theirs}
-    with subprocess.Popen(site.command(*arguments), env=environment, **streams) as process:
+    with site.start(*arguments, env=environment, **streams) as process:
         os.close(theirs)
         os.write(ours, typing.encode())
         shown = b""
