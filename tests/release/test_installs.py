@@ -73,9 +73,8 @@ class Environment:
         self.folder = folder
         self.packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
 
-    def pip(self, *arguments, **variables):
-        command = sys.executable, "-m", "pip", "--python", self.folder, *arguments
-        return run(*command, cwd=self.folder, **variables)
+    def pip(self, *arguments):
+        return run(sys.executable, "-m", "pip", "--python", self.folder, *arguments, cwd=self.folder)
 
     def run(self, program, *arguments):
         path = f"{self.folder / 'bin'}{os.pathsep}{os.defpath}"
@@ -136,8 +135,7 @@ class Release:
     def _install(self, source):
         wanted = f"git+{self.checkout.as_uri()}" if source == "git" else getattr(self, source).result()
         environment = Environment(self.folder / source)
-        # Only the wheel is optimised. The other two builds show that their sources are complete.
-        environment.pip("install", "--no-deps", "--no-cache-dir", wanted, SKBUILD_CMAKE_BUILD_TYPE="None")
+        environment.pip("install", "--no-deps", "--no-cache-dir", wanted)
         (environment.packages / "dependencies.pth").write_text(f"{self.dependencies.result().packages}\n")
         return environment
 
