@@ -1,4 +1,4 @@
-"""What all commands that change data have in common: a line for each change, and a true exit status."""
+"""What the commands that change a run share: a line for each change, confirmation, and the exit status."""
 
 import sys
 from collections.abc import Iterator
@@ -16,62 +16,67 @@ from tierctl.errors import Refused
 from tierctl.tools import progress, render
 
 
-def event_as_data(event: Event) -> dict[str, Any]:
-    return {**dict(event), "step": step_of(event)}
-
-
-def account(operator: CommandContext) -> dict[str, Any]:
-    return {
-        "run": operator.run.policy.run,
-        "dry_run": operator.dry_run,
-        "actions": list(map(event_as_data, operator.events)),
-        "failures": operator.failures,
-    }
-
-
 @contextmanager
-def operating(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[CommandContext]:
+def tracking(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[CommandContext]:
+    """Opens a `CommandContext` that shows progress, and prints each change unless `quiet`."""
+
     def show(event: Event) -> None:
         if not quiet:
             render.line(sentence(event, dry_run))
 
     with (
         progress.meter() as meter,
-        CommandContext(run, dry_run=dry_run, meter=meter, on_event=show) as operator,
+        CommandContext(run, dry_run=dry_run, meter=meter, on_event=show) as context,
     ):
-        yield operator
+        yield context
 
 
-def unseen_as_data(unseen: Unseen | None) -> dict[str, list[str]] | None:
-    return {"tiers": unseen.tiers, "nodes": unseen.nodes} if unseen else None
+def event_as_data(event: Event) -> dict[str, Any]:
+    return {**dict(event), "step": step_of(event)}
 
 
-def note_unseen(operator: CommandContext, checkpoint: str | None, advice: str) -> dict[str, list[str]] | None:
-    """Says what the command cannot reach from here, and returns the same for its JSON."""
-    if unseen := out_of_sight(operator.run.policy, operator.inventory, checkpoint):
-        render.note(f"{unseen}; {advice}")
-    return unseen_as_data(unseen)
+def as_data(context: CommandContext) -> dict[str, Any]:
+    """Returns the JSON keys that every such command has."""
+    actions = list(map(event_as_data, context.events))
+    return {
+        "run": context.run.policy.run,
+        "dry_run": context.dry_run,
+        "actions": actions,
+        "failures": context.failures,
+    }
+
+
+def hidden_as_data(hidden: Unseen | None) -> dict[str, Any]:
+    """Returns the JSON entry for the tiers and nodes that are not visible from this node."""
+    return {"out_of_sight": hidden and {"tiers": hidden.tiers, "nodes": hidden.nodes}}
+
+
+def note_hidden(context: CommandContext, checkpoint: str | None, advice: str) -> Unseen | None:
+    """Prints a note about the tiers and nodes that are not visible from this node, and returns them."""
+    if hidden := out_of_sight(context.run.policy, context.inventory, checkpoint):
+        render.note(f"{hidden}; {advice}")
+    return hidden
 
 
 def confirm(question: str, *, skip: bool) -> None:
-    """Asks only where someone can answer."""
-    if skip or not (sys.stdin and sys.stdin.isatty()):
-        return
-    print(f"{render.plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise Refused("not confirmed, so nothing was changed")
+    """Asks a yes-or-no question if stdin is a terminal, and raises Refused unless the answer is yes."""
+    if not skip and sys.stdin and sys.stdin.isatty():
+        print(f"{render.plain(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise Refused("not confirmed, so nothing was changed")
 
 
-def conclude(operator: CommandContext, as_json: bool, idle: str = "", **more: object) -> None:
-    """`idle` is what to say if there was nothing to do; `more` goes into the JSON."""
+def finish(context: CommandContext, as_json: bool, idle: str = "", **more: Any) -> None:
+    """Ends a command. It prints the JSON with the keys in `more`, or `idle` if there was nothing to do."""
     if as_json:
-        render.as_json(account(operator) | more)
-    elif idle and not operator.events and not operator.failures:
+        render.as_json(as_data(context) | more)
+    elif idle and not context.events and not context.failures:
         render.line(idle)
-    exit_for(operator.failures)
+    exit_if_failed(context.failures)
 
 
-def exit_for(failures: list[str]) -> None:
+def exit_if_failed(failures: list[str]) -> None:
+    """Prints each failure as an error, and exits with status 1 if there is one."""
     for failure in failures:
         render.error(render.plain(failure))
     if failures:

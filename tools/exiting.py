@@ -1,8 +1,8 @@
 """Lets a command exit although one of its threads is stuck in a frozen mount.
 
-A thread that waits for a FUSE daemon, and for some network file systems, cannot be killed, and a process
-does not end before its last thread. So where such a mount exists, a child process runs the command. The
-parent never touches storage, and exits with the child's status as soon as that is known.
+A thread that waits for a FUSE daemon, or for some network file systems, cannot be killed, and a process
+does not end before its last thread does. On a machine with such a mount, a child process therefore runs the
+command. The parent never touches storage, and exits with the child's status as soon as that is known.
 """
 
 import ctypes
@@ -21,16 +21,18 @@ from tierctl.tiers.drivers.mounts import NETWORK_TYPES, mounts
 
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_POLL = 0.1
-_SAME_INTERRUPT = 0.5
-"""A signal to the process group arrives twice within this time: directly, and from the parent."""
+_CAN_FREEZE = {"fuse", "fuseblk", "virtiofs", *NETWORK_TYPES}
+_POLL_SECONDS = 0.1
+_SAME_INTERRUPT_SECONDS = 0.5
+"""A signal to the process group reaches the child twice within this time: directly, and from the parent."""
 
 
 def run_to_exit(command: Callable[[], None]) -> None:
-    """Call it before any thread has started."""
+    """Runs `command`, in a child process if a mount could freeze. Call it before any thread has started."""
     if not _has_mount_that_can_freeze():
         return command()
-    parent, result = os.getpid(), mmap.mmap(-1, 2)  # Whether the command has ended, and its status.
+    parent = os.getpid()
+    result = mmap.mmap(-1, 2)  # Shared with the child: whether the command has ended, and its status.
     sys.stdout.flush()
     sys.stderr.flush()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -41,7 +43,7 @@ def run_to_exit(command: Callable[[], None]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return command()
     if not child:
-        _follow(parent)
+        _tie_to_parent(parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _run_as_child(command, result)
     status = _wait_for(child, result)
@@ -57,18 +59,13 @@ def _has_mount_that_can_freeze() -> bool:
     with suppress(OSError):
         for mount in mounts():
             is_automatic = mount.type == "autofs" and not mount.path.startswith(("/proc/", "/boot", "/efi"))
-            if is_automatic or mount.type.partition(".")[0] in {
-                "fuse",
-                "fuseblk",
-                "virtiofs",
-                *NETWORK_TYPES,
-            }:
+            if is_automatic or mount.type.partition(".")[0] in _CAN_FREEZE:
                 return True
     return False
 
 
-def _follow(parent: int) -> None:
-    """Makes the child die with its parent, and take one SIGINT for one."""
+def _tie_to_parent(parent: int) -> None:
+    """Makes the child die with its parent, and treats a SIGINT that arrives twice as one."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (signal.SIGKILL, 0, 0, 0)))
     if os.getppid() != parent:
         os._exit(1)
@@ -76,7 +73,7 @@ def _follow(parent: int) -> None:
 
     def interrupt(*_: object) -> None:
         nonlocal last
-        if time.monotonic() > last + _SAME_INTERRUPT:
+        if time.monotonic() > last + _SAME_INTERRUPT_SECONDS:
             last = time.monotonic()
             raise KeyboardInterrupt
 
@@ -85,7 +82,9 @@ def _follow(parent: int) -> None:
 
 
 def _run_as_child(command: Callable[[], None], result: mmap.mmap) -> NoReturn:
-    status, inherited = 1, [fd for fd in map(int, os.listdir("/proc/self/fd")) if _is_inherited(fd)]
+    """Runs the command and publishes its exit status, without waiting for any thread."""
+    status = 1
+    inherited = [fd for fd in map(int, os.listdir("/proc/self/fd")) if _is_inherited(fd)]
     try:
         command()
         status = 0
@@ -101,7 +100,7 @@ def _run_as_child(command: Callable[[], None], result: mmap.mmap) -> NoReturn:
                 status = status or 1
         result[1] = status & 0xFF
         result[0] = 1
-        for fd in inherited:  # Or whoever reads the output through a pipe would wait for its end.
+        for fd in inherited:  # Otherwise a reader of the output would wait for the pipe to close.
             with suppress(OSError):
                 os.close(fd)
         os._exit(status)
@@ -114,19 +113,19 @@ def _is_inherited(fd: int) -> bool:
 
 
 def _wait_for(child: int, result: mmap.mmap) -> int:
-    """The child's exit status, or minus the signal that ended it."""
-    ending = 0
+    """Forwards signals to the child, and returns its exit status, or minus the signal that ended it."""
+    last_signal = 0
     while True:
-        received = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, _POLL)
+        received = signal.sigtimedwait({*_FORWARDED, signal.SIGCHLD}, _POLL_SECONDS)
         if received and received.si_signo in _FORWARDED:
-            os.kill(child, ending := received.si_signo)
+            os.kill(child, last_signal := received.si_signo)
         ended, status = os.waitpid(child, os.WNOHANG)
         if ended:
             return os.waitstatus_to_exitcode(status)
         if result[0]:
             return result[1]
-        if ending and not received and _is_zombie(child):
-            return -ending
+        if last_signal and not received and _is_zombie(child):
+            return -last_signal
 
 
 def _is_zombie(pid: int) -> bool:

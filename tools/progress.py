@@ -1,25 +1,23 @@
-"""Shows how far a transfer is: as a bar on a terminal, and as a line now and then elsewhere."""
+"""Shows the progress of transfers on stderr: as bars on a terminal, and otherwise as a line now and then."""
 
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.storage.transfer import Progress
 from tierctl.policies.config.units import format_size
 from tierctl.tools.render import plain
 
-if TYPE_CHECKING:
-    import rich.progress
-
-_BETWEEN_LINES = 30.0
+_SECONDS_BETWEEN_LINES = 30.0
 
 
 @contextmanager
 def meter() -> Iterator[Meter]:
+    """Yields the function with which an operation reports each of its transfers."""
     with ExitStack() as stack:
         yield _Bars(stack).meter if sys.stderr.isatty() else _lines
 
@@ -31,7 +29,7 @@ def _lines(description: str, total: int) -> Iterator[Progress]:
     def advance(size: int) -> None:
         nonlocal done, shown_at
         done += size
-        if time.monotonic() - shown_at > _BETWEEN_LINES:
+        if time.monotonic() - shown_at > _SECONDS_BETWEEN_LINES:
             shown_at = time.monotonic()
             print(f"{plain(description)}: {format_size(done)} of {format_size(total)}", file=sys.stderr)
 
@@ -39,26 +37,26 @@ def _lines(description: str, total: int) -> Iterator[Progress]:
 
 
 class _Bars:
-    """Takes over the terminal only at the first transfer, by when any question has been asked."""
+    """One progress bar per transfer. It takes over the terminal at the first one, after any question."""
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
         self._lock = threading.Lock()
-        self._display: rich.progress.Progress | None = None
+        self._display: Any = None
 
     @contextmanager
     def meter(self, description: str, total: int) -> Iterator[Progress]:
         with self._lock:
-            display = self._display = self._display or self._stack.enter_context(_display())
-        task = display.add_task(plain(description), total=total)
+            self._display = self._display or self._stack.enter_context(_new_display())
+        task = self._display.add_task(plain(description), total=total)
         try:
-            yield lambda size: display.advance(task, size)
+            yield lambda size: self._display.advance(task, size)
         finally:
-            display.remove_task(task)
+            self._display.remove_task(task)
 
 
-def _display() -> "rich.progress.Progress":
-    from rich import console, progress
+def _new_display() -> Any:
+    from rich import console, progress  # Slow to import, and needed only on a terminal.
 
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -36,12 +36,17 @@ def error(text: object) -> None:
     _to_stderr("error", *str(text).split("\n"))
 
 
-def log_to_stderr(secrets: Collection[str]) -> None:
-    """Prints the records of the `tierctl` logger on stderr, one line each and without `secrets`."""
+def log_to_stderr(secrets: Collection[str], *, with_events: bool) -> None:
+    """Prints the records of the `tierctl` logger on stderr, one line each and without `secrets`.
+
+    The lines of `log_event` are printed only `with_events`. A command that does not print JSON prints each
+    of its changes on stdout, and the log would repeat them.
+    """
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            _to_stderr(record.levelname.lower(), censored(record.getMessage(), secrets))
+            if with_events or not hasattr(record, "event"):
+                _to_stderr(record.levelname.lower(), censored(record.getMessage(), secrets))
 
     log.addHandler(Handler())
     log.propagate = False  # A library may give the root logger a handler, which would repeat each line.
@@ -66,17 +71,15 @@ def as_json(value: object) -> None:
 
 def json_text(value: object) -> str:
     """Returns strict JSON, in which NaN and the infinities are null."""
+    return json.dumps(_finite(value), indent=2, default=datetime.isoformat)
 
-    def strict(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: strict(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(strict, value))
-        if isinstance(value, datetime):
-            return value.isoformat()
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(strict(value), indent=2)
+def _finite(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def moment(time: datetime, policy: Policy) -> str:
@@ -89,4 +92,5 @@ def metrics(values: Mapping[str, float]) -> str:
 
 
 def count(number: int, one: str, many: str | None = None) -> str:
+    """Returns the number with its noun, as in "1 copy" or "1,200 copies"."""
     return f"{number:,} {one if number == 1 else many or one + 's'}"

@@ -1,1 +1,1 @@
-"""What the commands do to a run."""
+"""The operations behind the commands. They act on a run and return data; `tierctl.tools` prints it."""

@@ -1,4 +1,4 @@
-"""What a checkpoint holds and where it came from, read without torch and without its tensors."""
+"""Lists a checkpoint's files, tensors and ancestry. It reads only the records, and needs no torch."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -16,91 +16,102 @@ from tierctl.tiers.util.threads import pipeline
 
 Rows = list[dict[str, Any]]
 
-_FEW_PARTS, _FIRST_PARTS = 64, 16
+_READ_ALL_UP_TO = 64
+_FIRST_PARTS = 16
+"""A sample always has this many of the first parts."""
 
 
 class Contents(NamedTuple):
+    """The files and tensors of a checkpoint, as rows for JSON."""
+
     files: Rows
-    """Those of parts whose records were not read have no size."""
+    """A file has no size if the record of its part was not read."""
     tensors: Rows
     parts_read: list[int]
 
 
 class _Part(NamedTuple):
+    """What the record of one part lists."""
+
     files: Rows
     tensors: list[tuple[str | None, dict[str, Any]]]
-    """Each with its scope: the name of the ranks that have it together, "FIRST+COUNT-DIGEST"."""
+    """Each tensor with its replica group, which is named "FIRST+COUNT-DIGEST" after its ranks."""
 
     @property
-    def outline(self) -> set[str]:
-        """Equal for the ranks of one stage of a pipeline."""
+    def tensor_names(self) -> set[str]:
+        """The ranks of one pipeline stage have the same names."""
         return {tensor["name"] for _, tensor in self.tensors}
 
 
-def contents(run: Run, inventory: Inventory, checkpoint: Manifest, *, every_part: bool = False) -> Contents:
-    """Tensors are listed whole. One that is tied to another is stored, and listed, once."""
+def read_contents(run: Run, inventory: Inventory, checkpoint: Manifest, *, every_part: bool) -> Contents:
+    """Lists the files, and the tensors with their global shapes. Tied tensors are stored and listed once."""
     sources = run.sources(inventory, checkpoint)
-    in_sight = sorted({p for tier in sources for p in inventory[tier.name].copies[checkpoint.id].parts_here})
+    visible = sorted({p for tier in sources for p in inventory[tier.name].copies[checkpoint.id].parts_here})
     with Reader(checkpoint, sources) as reader:
-        parts = _read(reader, in_sight) if every_part else _sample(reader, in_sight)
+        parts = _read(reader, visible) if every_part else _sample(reader, visible)
     files: Rows = []
     for number in range(len(checkpoint.parts)):
-        files += (
-            parts[number].files if number in parts else [{"name": layout.tensors_name(number), "bytes": None}]
-        )
+        unread = [{"name": layout.tensors_name(number), "bytes": None}]
+        files += parts[number].files if number in parts else unread
 
-    # The first rank of a scope speaks for all: a later one's shards may be empty, which hides ties.
-    speakers: dict[str, int] = {}
+    # Use only the first rank of each replica group. A later rank's shards may be empty, which hides ties.
+    first_ranks: dict[str, int] = {}
     tensors: dict[str, dict[str, Any]] = {}
     for number, part in sorted(parts.items()):
-        for scope, tensor in part.tensors:
-            if scope is None or speakers.setdefault(scope, number) == number:
+        for group, tensor in part.tensors:
+            if group is None or first_ranks.setdefault(group, number) == number:
                 tensors.setdefault(repr(tensor), tensor)
     return Contents(files, list(tensors.values()), sorted(parts))
 
 
 def _sample(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
-    """One record does for a model that all ranks share. A pipeline's stages are found by bisection."""
-    if len(numbers) <= _FEW_PARTS:
+    """Reads a sample of many records.
+
+    One is enough if the model spans all ranks. The stages of a pipeline are found by bisection.
+    """
+    if len(numbers) <= _READ_ALL_UP_TO:
         return _read(reader, numbers)
     parts = _read(reader, numbers[:1])
-    if any(f"+{len(reader.checkpoint.parts)}-" in (scope or "") for scope, _ in parts[numbers[0]].tensors):
+    if any(f"+{len(reader.checkpoint.parts)}-" in (group or "") for group, _ in parts[numbers[0]].tensors):
         return parts
-    places, new = [0], [*range(1, _FIRST_PARTS), len(numbers) - 1]
+    indexes = [0]
+    new = [*range(1, _FIRST_PARTS), len(numbers) - 1]
     while new:
-        parts |= _read(reader, [numbers[place] for place in new])
-        places = sorted([*places, *new])
-        gaps = ((low, high) for low, high in pairwise(places) if high - low > 1)
-        new = [(a + b) // 2 for a, b in gaps if parts[numbers[a]].outline != parts[numbers[b]].outline]
+        parts |= _read(reader, [numbers[index] for index in new])
+        indexes = sorted([*indexes, *new])
+        gaps = ((low, high) for low, high in pairwise(indexes) if high - low > 1)
+        new = [
+            (a + b) // 2 for a, b in gaps if parts[numbers[a]].tensor_names != parts[numbers[b]].tensor_names
+        ]
     return parts
 
 
 def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
     def read(number: int) -> _Part:
-        record, prefix = reader.record(number), f"{layout.FILES}/"
-        files = [{"name": file.name.removeprefix(prefix), "bytes": file.size} for file in record.files]
+        record = reader.record(number)
+        files = [{"name": f.name.removeprefix(f"{layout.FILES}/"), "bytes": f.size} for f in record.files]
         if record.state is None and reader.checkpoint.kind != "state":
             return _Part(files, [])
         state = StateRecord.parse(record.state, f"{reader.checkpoint.id}/{layout.record_name(number)}")
-        return _Part(files, list(_tensors(state, alone=len(reader.checkpoint.parts) == 1)))
+        return _Part(files, list(_tensors(state, single_rank=len(reader.checkpoint.parts) == 1)))
 
     return dict(zip(numbers, pipeline(read, numbers, reader.parallelism), strict=True))
 
 
-def _tensors(state: StateRecord, *, alone: bool) -> Iterator[tuple[str | None, dict[str, Any]]]:
+def _tensors(state: StateRecord, *, single_rank: bool) -> Iterator[tuple[str | None, dict[str, Any]]]:
     for index, entry in enumerate(state.tensors):
-        if isinstance(entry, int):
+        if isinstance(entry, int):  # It is tied to another tensor.
             continue
-        shape, scope, how = entry.shape, None, "per rank"
+        shape, group, spread = entry.shape, None, "per rank"
         if shard := state.shards.get(index):
-            shape, scope = shard.region.shape, shard.region.scope
-            how = "sharded" if set(shard.region.placements) - {"R"} else "replicated"
+            shape, group = shard.region.shape, shard.region.scope
+            spread = "sharded" if set(shard.region.placements) - {"R"} else "replicated"
         row = {"name": entry.name, "dtype": entry.dtype, "shape": list(shape)}
-        yield scope, row if alone else row | {"spread": how}
+        yield group, row if single_rank else row | {"spread": spread}
 
 
-def history(inventory: Inventory, checkpoint: Manifest) -> Rows:
-    """The generations on its line, oldest first, each with its last step there if that is still known."""
+def generations_of(inventory: Inventory, checkpoint: Manifest) -> Rows:
+    """Lists the generations that led to the checkpoint, oldest first, each with its last step if known."""
     starts = {start.generation: start for start in inventory.marks.of(Start)}
     steps = {other.position: other.step for other in inventory.checkpoints.values()}
     return [

@@ -1,21 +1,44 @@
-"""Writes a checkpoint's verified files to a folder of the user's."""
+"""Reads a checkpoint outside a training job, and writes its verified files to a folder."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.load.candidates import LoadOptions
+from tierctl.engine.load.loader import Restored, Target, load
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.storage.atomic_dir import staging_in
 from tierctl.engine.storage.directory import write_file
 from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.thaw import once_thawed
 from tierctl.engine.storage.transfer import Progress
 from tierctl.errors import UsageError
 from tierctl.tiers import layout
-from tierctl.tiers.drivers.posix import sync_folder
+from tierctl.tiers.drivers.folders import sync_folder
 from tierctl.tiers.format import document
+
+T = TypeVar("T")
+
+
+def read_checkpoint(
+    run: Run, name: str, tier: str | None, use: Callable[[Reader], T], *, wait: bool
+) -> tuple[Restored, T]:
+    """Calls `use` with a reader of the named checkpoint, and returns the checkpoint and what `use` returned.
+
+    It falls back like any restore, but starts a thaw rather than use an older checkpoint. With `wait`, it
+    waits for that thaw.
+    """
+    options = LoadOptions(tier=tier, prefers_thaw=True)
+    result = once_thawed(lambda: load(run, RankGroup(), name, Target(use), options), wait=wait)
+    result.log_warnings()
+    return result.restored, result.value
 
 
 def require_empty(folder: Path) -> None:
-    """What a killed extraction left there does not count."""
+    """Raises UsageError unless `folder` is absent or empty, apart from what a killed extraction left."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is not a folder")
     if folder.is_dir() and not all(map(layout.is_temporary, os.listdir(folder))):
@@ -23,9 +46,9 @@ def require_empty(folder: Path) -> None:
 
 
 def extract(reader: Reader, folder: Path, meter: Meter) -> None:
-    """Another tool's files come back as their tree; a saved state as a folder for `tierctl.load`.
+    """Writes the checkpoint into `folder`. Nothing appears there until every file is verified and synced.
 
-    Nothing shows in `folder` until all is checked and synced.
+    An imported checkpoint comes back as its original tree, and a saved state as a folder for `tierctl.load`.
     """
     require_empty(folder)
     checkpoint = reader.checkpoint
@@ -39,7 +62,7 @@ def extract(reader: Reader, folder: Path, meter: Meter) -> None:
             os.rename(tree / name, folder / name)
 
 
-def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None:
+def _write_all(reader: Reader, staging: Path, progress: Progress) -> None:
     checkpoint = reader.checkpoint
     for part in range(len(checkpoint.parts)):
         data = reader.record_bytes(part)

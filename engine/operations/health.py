@@ -1,4 +1,4 @@
-"""How each tier of a run is doing, and whether that is good enough."""
+"""Computes the state of each tier of a run, and finds the problems that a health check reports."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -26,19 +26,24 @@ from tierctl.tiers.residency import ResidencyViolation
 
 @dataclass(frozen=True)
 class TierHealth:
+    """The state of one tier."""
+
     name: str
     outage: str | None
+    """Why the tier could not be listed."""
     violates_residency: bool
-    """Whether that outage is a refusal by `residency`."""
+    """Whether the outage is a refusal by the policy's `residency`."""
+    is_hidden: bool
+    """Whether the tier is on the job's nodes only, and so not visible from this node."""
     copies: int
     bytes: int
     newest: Manifest | None
-    """Of the healthy ones on the live line that are not known to be damaged."""
+    """Its newest copy that is on the live line, has not diverged, and is not known to be damaged."""
     age: float | None
     lag: float | None
     """Seconds between its newest copy and the run's latest healthy checkpoint."""
     pending: int
-    """The copies that the policy wants here and that are not made yet."""
+    """The number of copies that the policy wants here and that have not been made yet."""
     space: Space | None
     last_error: Event | None
     recovered: bool
@@ -52,51 +57,48 @@ class TierHealth:
 def tier_health(
     policy: Policy, inventory: Inventory, journal: list[Event], now: datetime
 ) -> list[TierHealth]:
+    """Returns the state of each tier, in the policy's order."""
     lineage = Lineage(inventory)
+    hidden = out_of_sight(policy, inventory)
+    hidden_tiers = hidden.tiers if hidden and not hidden.from_inside else []
     pending = Counter(a.tier for a in plan(policy, inventory, now).actions if isinstance(a, Copy))
-    if inventory.shares:
+    if inventory.shares:  # A copy that needs every node's share is planned only for a whole cluster.
         gathered = plan(policy, inventory, now, Request(crew=ClusterState())).actions
         pending.update(a.tier for a in gathered if isinstance(a, Copy) and a.needs_all_nodes)
-    healthy, latest = [id for id, c in lineage.live.items() if not c.diverged], lineage.latest_healthy
+    healthy = [id for id, checkpoint in reversed(lineage.live.items()) if not checkpoint.diverged]
+    latest = lineage.latest_healthy
     found = []
     for name, listing in inventory.listings.items():
         copies = inventory.copies[name]
-        newest = next(
-            (copies[id] for id in reversed(healthy) if id in copies and id not in listing.damaged), None
-        )
-        events = [e for e in journal if (e.tier == name and e.error) or committed_on(e, name)]
+        newest = next((copies[id] for id in healthy if id in copies and id not in listing.damaged), None)
+        events = [e for e in journal if (e.tier == name and e.error) or is_new_copy(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
-        found.append(
-            TierHealth(
-                name=name,
-                outage=str(listing.error) if listing.error else None,
-                violates_residency=isinstance(listing.error, ResidencyViolation),
-                copies=len(copies),
-                bytes=sum(copy.footprint for copy in copies.values()),
-                newest=newest,
-                age=_seconds(newest.time, now) if newest else None,
-                lag=_seconds(newest.time, latest.time) if newest and latest else None,
-                pending=pending[name],
-                space=listing.space,
-                last_error=last_error,
-                recovered=last_error is not None and last_error is not events[-1],
-            )
+        health = TierHealth(
+            name=name,
+            outage=str(listing.error) if listing.error else None,
+            violates_residency=isinstance(listing.error, ResidencyViolation),
+            is_hidden=name in hidden_tiers and not copies,
+            copies=len(copies),
+            bytes=sum(copy.footprint for copy in copies.values()),
+            newest=newest,
+            age=_seconds(newest.time, now) if newest else None,
+            lag=_seconds(newest.time, latest.time) if newest and latest else None,
+            pending=pending[name],
+            space=listing.space,
+            last_error=last_error,
+            recovered=last_error is not None and last_error is not events[-1],
         )
+        found.append(health)
     return found
 
 
-def committed_on(event: Event, tier: str) -> bool:
-    """Whether it tells of a new copy there."""
+def is_new_copy(event: Event, tier: str) -> bool:
+    """Whether the event records that a copy was put on that tier."""
     return event.tier == tier and event.action in ARRIVALS and not event.error
 
 
-def is_out_of_sight(tier: TierHealth, unseen: Unseen | None) -> bool:
-    """Whether it is a tier of the job's nodes, of which this machine has no share."""
-    return unseen is not None and tier.name in unseen.tiers and not (unseen.from_inside or tier.copies)
-
-
 def job_state(inventory: Inventory) -> str | None:
-    """Of whatever took the run's highest generation."""
+    """Returns the state of the job, rollback or import that began the run's highest generation."""
     start = newest_start(inventory)
     if start is None:
         return None
@@ -108,40 +110,39 @@ def job_state(inventory: Inventory) -> str | None:
 
 
 def run_problems(inventory: Inventory) -> list[str]:
-    """What is wrong with the training and its checkpoints, whatever their age."""
-    lineage, start, found = Lineage(inventory), newest_start(inventory), []
+    """Returns the problems that do not depend on age: divergence, damage, and a failed job."""
+    lineage, found = Lineage(inventory), []
     if (newest := lineage.latest) and newest.diverged:
         healthy = lineage.latest_healthy
-        way_back = f"a restart resumes from step {healthy.step}" if healthy else "no checkpoint is healthy"
-        found.append(f"step {newest.step} diverged: {newest.diverged} holds a NaN or an infinity; {way_back}")
+        remedy = f"a restart resumes from step {healthy.step}" if healthy else "no checkpoint is healthy"
+        found.append(f"step {newest.step} diverged: {newest.diverged} holds a NaN or an infinity; {remedy}")
     for id in sorted({id for listing in inventory.listings.values() for id in listing.damaged}):
         holders = inventory.holders(id)
         if all(id in inventory[tier].damaged for tier in holders) and not inventory.is_split(id):
-            found.append(
-                f'every copy of {id} is damaged; run "tierctl verify --repair", or else "tierctl rm"'
-            )
-    finish = finish_of(inventory, start) if start else None
+            found.append(f'every copy of {id} is damaged; run "tierctl verify --repair" or "tierctl rm"')
+    finish = finish_of(inventory, start) if (start := newest_start(inventory)) else None
     if finish and finish.outcome == "failed":  # A mark without an outcome may be that of a preemption.
         found.append('the last job failed; its output or "tierctl log" says why')
     return found
 
 
 def lost_work(run: Run, inventory: Inventory, losses: list[Loss]) -> list[str]:
-    """What the policy promises and the run no longer has. A loss drops out once `archive` has reported it."""
-    unseen = out_of_sight(run.policy, inventory)
-    elsewhere = f". It may have been moved, since {unseen}" if unseen else ""
+    """Describes what the policy promises but the run has lost, except what `archive` has reported."""
+    hidden = out_of_sight(run.policy, inventory)
+    elsewhere = f". It may have been moved, since {hidden}" if hidden else ""
     return [*(f"{loss}{elsewhere}" for loss in losses if not loss.reported), *run.lost_pins(inventory)]
 
 
-def problems(
+def tier_problems(
     policy: Policy,
     tiers: list[TierHealth],
     max_ages: Mapping[str | None, float],
-    unseen: Unseen | None = None,
-    has_diverged: bool = False,
+    hidden: Unseen | None,
+    has_diverged: bool,
 ) -> list[str]:
-    """A limit under None is for the newest copy that is safe from the loss of a node.
+    """Checks the age of each tier's newest copy against `max_ages`, and returns the problems.
 
+    The limit under the key None applies to the newest copy that would survive the loss of a node.
     An unreachable tier is a problem too, unless training cannot reach it either and it has no limit.
     """
     kind = "healthy checkpoint" if has_diverged else "checkpoint"
@@ -151,19 +152,17 @@ def problems(
         judged = [tier for tier in tiers if tier.name == name] or tiers[_first_safe_tier(policy) :]
         where = f'tier "{judged[0].name}"' + (" or below" if len(judged) > 1 else "")
         age = min((tier.age for tier in judged if tier.age is not None), default=None)
-        hidden = f", but {unseen}" if unseen and judged[0].name in unseen.tiers else ""
+        but = f", but {hidden}" if hidden and judged[0].name in hidden.tiers else ""
         if age is None:
-            found.append(f"there is no {kind} {'in sight ' * bool(hidden)}on {where}{hidden}")
+            found.append(f"there is no {'visible ' if but else ''}{kind} on {where}{but}")
         elif age > limit:
-            found.append(
-                f"the newest {kind} on {where} is {format_duration(age)} old, "
-                f"which is more than {format_duration(limit)}{hidden}"
-            )
+            too_old = f"{format_duration(age)} old, which is more than {format_duration(limit)}"
+            found.append(f"the newest {kind} on {where} is {too_old}{but}")
     return found
 
 
 def _first_safe_tier(policy: Policy) -> int:
-    """Of those that training fills; the lowest of them, if each belongs to a node."""
+    """Returns the index of the first shared auto tier, or if there is none, of the lowest auto tier."""
     auto = [index for index, tier in enumerate(policy.tiers) if tier.promote == "auto"]
     return next((index for index in auto if not policy.tiers[index].per_node), max(auto, default=0))
 

@@ -1,8 +1,8 @@
-"""Adds the marks that people set: pins, annotations and rollbacks."""
+"""Adds the marks that users set: pins, annotations and rollbacks."""
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
@@ -16,27 +16,31 @@ from tierctl.tiers.format.manifest import Manifest, Metrics
 from tierctl.tiers.format.marks import Annotation, Pin, Start, Unpin, check_label
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.log import ignoring
 
 _DELETER_TIMEOUT = 60.0
 
 
-def pin(operator: CommandContext, checkpoint: Manifest, label: str) -> None:
-    """A label is never moved, since that would let the checkpoint behind it expire."""
+def pin(context: CommandContext, checkpoint: Manifest, label: str) -> None:
+    """Pins the checkpoint. A label in use is refused, since moving it would let its checkpoint expire."""
     check_label(label)
-    labelled = {pin.checkpoint for pin in operator.inventory.marks.pins if pin.label == label}
+    labelled = {pin.checkpoint for pin in context.inventory.marks.pins if pin.label == label}
     if checkpoint.id in labelled:
         return
     if labelled:
         raise Refused(f'the label "{label}" is on {max(labelled)} already; choose another, or unpin it first')
-    with _secured(operator, checkpoint):
+    with _protected(context, checkpoint):
         event = Event(action="pin", checkpoint=checkpoint.id, reason=label)
-        operator.add_marks([Pin(checkpoint=checkpoint.id, label=label)], event)
+        context.add_marks([Pin(checkpoint=checkpoint.id, label=label)], event)
 
 
-def unpin(operator: CommandContext, label: str, only: str | None = None) -> None:
-    """`only` is an id, since a label can be on two forms of one step, and on one that has no copy left."""
-    operator.require_home()
-    pins = operator.inventory.marks.pins
+def unpin(context: CommandContext, label: str, only: str | None = None) -> None:
+    """Removes the label from every checkpoint that has it, or from the one with the id `only`.
+
+    `only` is an id because a label can be on two checkpoints of one step, or on one with no copy left.
+    """
+    context.require_home()
+    pins = context.inventory.marks.pins
     matching = [pin for pin in pins if pin.label == label]
     if not matching:
         advice = suggest(label, {pin.label for pin in pins}) if pins else "it has no pins at all"
@@ -47,65 +51,68 @@ def unpin(operator: CommandContext, label: str, only: str | None = None) -> None
             raise NotFound(f'the label "{label}" is not on the id "{only}", but on {", ".join(ids)}')
         matching = [pin for pin in matching if pin.checkpoint == only]
     for pin in matching:
-        operator.add_marks(
-            [Unpin(pin=pin.token)], Event(action="unpin", checkpoint=pin.checkpoint, reason=label)
-        )
+        event = Event(action="unpin", checkpoint=pin.checkpoint, reason=label)
+        context.add_marks([Unpin(pin=pin.token)], event)
 
 
-def annotate(operator: CommandContext, checkpoint: Manifest, metrics: Metrics) -> None:
-    earlier = (note for note in operator.inventory.marks.of(Annotation) if note.checkpoint == checkpoint.id)
+def annotate(context: CommandContext, checkpoint: Manifest, metrics: Metrics) -> None:
+    """Adds metrics to the checkpoint, or replaces those of the same names."""
+    earlier = (note for note in context.inventory.marks.of(Annotation) if note.checkpoint == checkpoint.id)
     revision = 1 + max((note.revision for note in earlier), default=0)
     reason = " ".join(f"{name}={value}" for name, value in metrics.items())
-    with _secured(operator, checkpoint):  # The new value may make it the best.
-        operator.add_marks(
-            [Annotation(checkpoint=checkpoint.id, metrics=metrics, revision=revision)],
-            Event(action="annotate", checkpoint=checkpoint.id, reason=reason),
-        )
+    mark = Annotation(checkpoint=checkpoint.id, metrics=metrics, revision=revision)
+    with _protected(context, checkpoint):  # The new value may make it the best, which must not be deleted.
+        context.add_marks([mark], Event(action="annotate", checkpoint=checkpoint.id, reason=reason))
 
 
-def abandoned_by_rollback(operator: CommandContext, checkpoint: Manifest) -> list[Manifest]:
-    """The live and the unseen checkpoints that it would leave to the keep rules, oldest first."""
-    mark = CopyMarks((_rollback_mark(operator, checkpoint),), operator.run.home.name)
-    then = Lineage(applied(operator.inventory, [mark])).live
-    now = Lineage(operator.inventory)
+def abandoned_by_rollback(context: CommandContext, checkpoint: Manifest) -> list[Manifest]:
+    """Returns the live and the unseen checkpoints that a rollback would abandon, oldest first."""
+    mark = CopyMarks((_rollback_mark(context, checkpoint),), context.run.home.name)
+    live_after = Lineage(applied(context.inventory, [mark])).live
+    now = Lineage(context.inventory)
     kept = now.live | {id: other for id, other in now.unseen.items() if not now.is_unrelated(other)}
-    return [other for id, other in operator.inventory.checkpoints.items() if id in kept and id not in then]
+    return [
+        other for id, other in context.inventory.checkpoints.items() if id in kept and id not in live_after
+    ]
 
 
-def unseen_beside_job(operator: CommandContext) -> list[Manifest]:
-    """The unseen checkpoints, if the job that went on may still run and so must not be replaced."""
-    lineage = Lineage(operator.inventory)
-    is_training = unfinished_job(operator.inventory) and lineage.latest and not lineage.latest.diverged
+def unseen_while_training(context: CommandContext) -> list[Manifest]:
+    """Returns the checkpoints that a job could not see, if that job may still be running."""
+    lineage = Lineage(context.inventory)
+    is_training = unfinished_job(context.inventory) and lineage.latest and not lineage.latest.diverged
     return list(lineage.unseen.values()) if is_training else []
 
 
-def give_up(operator: CommandContext, unseen: list[Manifest]) -> None:
-    """Leaves them to the keep rules without beginning a generation."""
+def give_up(context: CommandContext, unseen: list[Manifest]) -> None:
+    """Leaves these checkpoints to the keep rules, without beginning a generation."""
     for checkpoint in unseen:
-        operator.add_marks(
-            [Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, given_up=True)],
-            Event(action="annotate", checkpoint=checkpoint.id, reason="left to the keep rules"),
-        )
+        mark = Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, given_up=True)
+        event = Event(action="annotate", checkpoint=checkpoint.id, reason="left to the keep rules")
+        context.add_marks([mark], event)
 
 
-def rollback(operator: CommandContext, checkpoint: Manifest) -> None:
-    """Deletes nothing. Even to the latest in sight it is no idle act: a node may hold later ones."""
-    operator.require_home()
-    abandoned = len(abandoned_by_rollback(operator, checkpoint))
+def rollback(context: CommandContext, checkpoint: Manifest) -> None:
+    """Makes the checkpoint the latest, and deletes nothing.
+
+    It writes its mark even for the latest visible checkpoint, because another node may hold later ones.
+    """
+    context.require_home()
+    abandoned = len(abandoned_by_rollback(context, checkpoint))
     event = Event(action="rollback", checkpoint=checkpoint.id, reason=f"{abandoned} abandoned")
-    with _secured(operator, checkpoint):
-        operator.add_marks([_rollback_mark(operator, checkpoint)], event)
-    if operator.dry_run:
+    with _protected(context, checkpoint):
+        context.add_marks([_rollback_mark(context, checkpoint)], event)
+    if context.dry_run:
         return
-    operator.refresh_marks()
-    latest = Lineage(operator.inventory).latest
+    context.refresh_marks()
+    latest = Lineage(context.inventory).latest
     if latest is None or latest.id != checkpoint.id:
         raise Refused('another job or rollback came first, so this one does not count; see "tierctl ls"')
 
 
-def _rollback_mark(operator: CommandContext, checkpoint: Manifest) -> Start:
-    """It gives up all other checkpoints, except those that a shared tier's outage hides from it."""
-    run, inventory, line = operator.run, operator.inventory, line_through(checkpoint)
+def _rollback_mark(context: CommandContext, checkpoint: Manifest) -> Start:
+    """Returns a mark that gives up all other checkpoints, except those on unreachable shared tiers."""
+    run, inventory = context.run, context.inventory
+    line = line_through(checkpoint)
     return Start(
         generation=Generation.after(Lineage(inventory).highest),
         line=line,
@@ -118,21 +125,22 @@ def _rollback_mark(operator: CommandContext, checkpoint: Manifest) -> Start:
 
 
 @contextmanager
-def _secured(operator: CommandContext, checkpoint: Manifest) -> Iterator[None]:
-    """Leases the lowest copy, so that a deleter has either finished or will see the new mark."""
-    operator.require_home()
-    for tier in reversed(operator.run.sources(operator.inventory, checkpoint)):
+def _protected(context: CommandContext, checkpoint: Manifest) -> Iterator[None]:
+    """Holds a lease on the lowest copy, so that any deleter has either finished or will see the new mark."""
+    context.require_home()
+    for tier in reversed(context.run.sources(context.inventory, checkpoint)):
         with ExitStack() as lease:
-            if not operator.dry_run:
-                with suppress(Denied, Full):
+            if not context.dry_run:
+                with ignoring(Denied, Full, doing=f"taking a lease on {checkpoint.id}"):
                     lease.enter_context(tier.leased(checkpoint.id, "read"))
-            if _outlasts_deleters(tier, checkpoint.id):
+            if _survives_deleters(tier, checkpoint.id):
                 yield
                 return
     raise NotFound(f"{checkpoint.id} has just been deleted")
 
 
-def _outlasts_deleters(tier: Tier, id: str) -> bool:
+def _survives_deleters(tier: Tier, id: str) -> bool:
+    """Waits until no process is deleting the copy, and returns whether it is still there."""
     deadline = time.monotonic() + _DELETER_TIMEOUT
     tier.wait_for_leases(id, lambda lease: lease.purpose == "delete", deadline)
     if time.monotonic() >= deadline:

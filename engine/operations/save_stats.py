@@ -1,4 +1,4 @@
-"""How often a run saves and how often it fails, as its journal and its marks tell."""
+"""Computes how often a run saves and how often it fails, from its journal and its marks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ from tierctl.tiers.inventory import Inventory
 
 @dataclass(frozen=True)
 class SaveStats:
-    """In seconds; None where nothing is known yet."""
+    """Statistics of a run's saves and failures. Times are in seconds, and None if not yet known."""
 
     every: str
     interval: float | None
@@ -31,23 +31,23 @@ class SaveStats:
     cost: float | None
     """The typical stall of the recent saves."""
     drain: float | None
-    """From the end of a save's stall until the tiers that take every checkpoint had it."""
+    """The typical time from a save's return until it is on all tiers that take every checkpoint."""
     mtbf: float | None
-    """The policy's."""
+    """The mean time between failures that the policy gives."""
     daly: float | None
+    """The best interval by Daly's formula."""
     failures: int
     mtbf_seen: float | None
 
 
-def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> SaveStats:
+def save_stats(policy: Policy, inventory: Inventory, journal: list[Event]) -> SaveStats:
     save = policy.save
     saves = [event for event in journal if event.action == "save" and event.stall is not None]
     cost = typical([event.stall or 0 for event in saves[-RECENT_SAVES:]])
-    drain = typical(list(islice(_drains(policy, saves, journal), RECENT_SAVES)))
-    jobs, last_save = list(job_spans(inventory)), saves[-1].time if saves else None
-    lengths = (
-        (job.until or last_save or job.start.time) - (job.start.began or job.start.time) for job in jobs
-    )
+    drain = typical(list(islice(_drain_times(policy, saves, journal), RECENT_SAVES)))
+    jobs = list(job_spans(inventory))
+    last_save = saves[-1].time if saves else None
+    lengths = ((j.until or last_save or j.start.time) - (j.start.began or j.start.time) for j in jobs)
     failures = sum(job.has_failed for job in jobs)
     return SaveStats(
         every=str(save.every),
@@ -61,8 +61,8 @@ def pacing(policy: Policy, inventory: Inventory, journal: list[Event]) -> SaveSt
     )
 
 
-def _drains(policy: Policy, saves: list[Event], journal: list[Event]) -> Iterator[float]:
-    """Of the saves that reached them all, the newest first."""
+def _drain_times(policy: Policy, saves: list[Event], journal: list[Event]) -> Iterator[float]:
+    """Yields the drain time of each save that has reached all those tiers, newest first."""
     tiers = [tier.name for tier in pacing_tiers(policy)]
     sealed = {
         (event.checkpoint, event.tier): event.time
@@ -78,22 +78,27 @@ def _drains(policy: Policy, saves: list[Event], journal: list[Event]) -> Iterato
 
 
 class JobSpan(NamedTuple):
+    """When one job ran, and whether it failed."""
+
     start: Start
     finish: Finish | None
     until: datetime | None
-    """Its recorded end, or else its last save, if a later job saw that."""
+    """Its recorded end, or else its last save if a later job recorded that."""
     has_failed: bool
 
 
 def outcome_of(finish: Finish) -> str:
-    """One of "finished", "preempted" and "failed". Earlier releases recorded a preemption as a failure."""
+    """Returns "finished", "preempted" or "failed". Earlier releases recorded a preemption as a failure."""
     if finish.outcome in ("finished", "preempted", "failed"):
         return finish.outcome
     return "finished" if finish.checkpoint else "failed"
 
 
 def job_spans(inventory: Inventory) -> Iterator[JobSpan]:
-    """A job has not failed if it was preempted or rolled back, or if its process restored and went on."""
+    """Yields the run's jobs, oldest first.
+
+    A job has not failed if it was preempted or rolled back, or if its process restored and continued.
+    """
     starts = sorted(inventory.marks.of(Start), key=lambda start: start.generation)
     failed_last = sorted(inventory.marks.of(Finish), key=lambda finish: finish.outcome == "failed")
     ends = {finish.generation: finish for finish in failed_last}

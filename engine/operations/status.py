@@ -1,12 +1,12 @@
-"""All that `status` tells of a run, as this node sees it."""
+"""Gathers everything that `tierctl status` reports about a run, as this node sees it."""
 
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
-from tierctl.engine.operations.counters import Counters, catch_up
+from tierctl.engine.operations.counters import Counters
 from tierctl.engine.operations.drives import Drive, examine_drives, write_rate
-from tierctl.engine.operations.health import TierHealth, is_out_of_sight, job_state, tier_health
-from tierctl.engine.operations.save_stats import SaveStats, pacing
+from tierctl.engine.operations.health import TierHealth, job_state, tier_health
+from tierctl.engine.operations.save_stats import SaveStats, save_stats
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import Unseen, is_outsider, out_of_sight
@@ -15,7 +15,6 @@ from tierctl.policies.config.schema import Policy
 from tierctl.policies.planning.eviction import Loss, losses
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.drivers.posix import PosixDriver
-from tierctl.tiers.drivers.smart import find_tools
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
@@ -24,84 +23,92 @@ _DRIVE_TIMEOUT = 10.0
 
 
 @dataclass(frozen=True)
-class Overview:
+class RunStatus:
+    """The state of a run at one time."""
+
     policy: Policy
     time: datetime
     inventory: Inventory
-    ledger: Counters
+    counters: Counters
     latest: Manifest | None
-    """What a restore would take: a diverged checkpoint only if there is no other."""
+    """The checkpoint that a restore would take. It is a diverged one only if there is no other."""
     diverged: Manifest | None
     """The newest checkpoint, if it diverged."""
     lineage: Lineage
     losses: list[Loss]
     job: str | None
-    unseen: Unseen | None
+    """The state of the newest job."""
+    hidden: Unseen | None
+    """The tiers and nodes that are not visible from this node."""
     tiers: list[TierHealth]
-    pacing: SaveStats
+    saves: SaveStats
     interval: float | None
-    """The pacing's, or where the policy counts in steps, the one that recent saves have kept."""
+    """The seconds between saves. It is measured if the policy counts in steps."""
     drives: list[Drive]
 
     @property
     def last_save(self) -> Event | None:
-        return next((e for e in reversed(self.ledger.recent) if e.action == "save" and not e.error), None)
+        return next((e for e in reversed(self.counters.recent) if e.action == "save" and not e.error), None)
 
     def last_drill(self, tier: str | None) -> Event | None:
-        """Under None is the drill of the user's script."""
-        return next((e for e in reversed(self.ledger.recent) if e.action == "drill" and e.tier == tier), None)
+        """Returns the last drill of that tier, or for None the last drill of the user's script."""
+        return next(
+            (e for e in reversed(self.counters.recent) if (e.action, e.tier) == ("drill", tier)), None
+        )
 
 
-def as_far_as_allowed(run: Run, timeout: float | None) -> tuple[Run, Inventory]:
-    """A survey that, on a node of the run's jobs, leaves shut the tiers that training cannot reach."""
+def list_for_metrics(run: Run, timeout: float | None) -> tuple[Run, Inventory]:
+    """Lists the tiers. On a node of the run's jobs, it does not contact those without `training_access`.
+
+    Returns the run to go on with, which on such a node has only the training tiers, and the inventory.
+    """
     inventory = run.list_tiers(timeout, [tier.name for tier in run.policy.training_tiers])
-    closed = [tier.name for tier in run.policy.tiers if not tier.training_access]
+    restricted = [tier.name for tier in run.policy.tiers if not tier.training_access]
     has_trained = any(start.by == "job" for start in inventory.marks.of(Start))
-    if closed and has_trained and not is_outsider(inventory):
+    if restricted and has_trained and not is_outsider(inventory):
         return Run(run.policy, training=True), inventory
-    rest = run.list_tiers(timeout, closed)
-    return run, Inventory({**inventory.listings, **{name: rest[name] for name in closed}})
+    rest = run.list_tiers(timeout, restricted)
+    return run, Inventory({**inventory.listings, **{name: rest[name] for name in restricted}})
 
 
-def overview(
-    run: Run, inventory: Inventory, ledger: Counters, end: datetime | None, timeout: float | None
-) -> Overview:
-    """`end` is the run's. `timeout` is for the journal, and again for the drives."""
+def run_status(
+    run: Run, inventory: Inventory, counters: Counters, end: datetime | None, timeout: float | None
+) -> RunStatus:
+    """Gathers the status.
+
+    `end` is when the run will end. `timeout` is for reading the journal, and again for the drives.
+    """
     policy, now = run.policy, datetime.now(timezone.utc)
-    ledger = catch_up(ledger, run, run.listed(inventory), now, timeout)
-    journal = list(ledger.recent)
-    tiers, limiter = tier_health(policy, inventory, journal, now), pacing(policy, inventory, journal)
-    interval = limiter.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)
-    unseen, lineage = out_of_sight(policy, inventory), Lineage(inventory)
+    counters = counters.updated(run, run.listed(inventory), now, timeout)
+    journal = list(counters.recent)
+    tiers = tier_health(policy, inventory, journal, now)
+    saves = save_stats(policy, inventory, journal)
+    interval = saves.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)
+    lineage = Lineage(inventory)
 
-    # A node's tier may be down just because its drive is; a shared one is then likely a dead mount.
+    # A node's tier may be down because its drive is, so that drive is still examined. A shared tier that is
+    # down is probably a dead mount, which must not be touched.
     rates = {
         tier.name: write_rate(tier, health, journal, interval)
         for tier, health in zip(policy.tiers, tiers, strict=True)
         if issubclass(tier.driver_type, PosixDriver)
-        and not (tier.is_memory or is_out_of_sight(health, unseen))
+        and not (tier.is_memory or health.is_hidden)
         and (tier.per_node or not health.outage)
     }
-    drives = examine_drives(
-        map(policy.tier, rates),
-        rates,
-        find_tools(),
-        (end - now).total_seconds() if end else None,
-        min(timeout or _DRIVE_TIMEOUT, _DRIVE_TIMEOUT),
-    )
-    return Overview(
+    seconds_to_go = (end - now).total_seconds() if end else None
+    return RunStatus(
         policy=policy,
         time=now,
         inventory=inventory,
-        ledger=ledger,
+        counters=counters,
         latest=lineage.latest_healthy or lineage.latest,
         diverged=lineage.latest if lineage.latest and lineage.latest.diverged else None,
         lineage=lineage,
         losses=losses(policy, inventory, now),
         job=job_state(inventory),
-        unseen=unseen,
+        hidden=out_of_sight(policy, inventory),
         tiers=tiers,
-        pacing=limiter,
+        saves=saves,
         interval=interval,
-        drives=drives,
+        drives=examine_drives(policy, rates, seconds_to_go, min(timeout or _DRIVE_TIMEOUT, _DRIVE_TIMEOUT)),
     )

@@ -9,14 +9,20 @@ from tierctl.tools import changes, options
 
 
 def command(
-    context: typer.Context,
+    ctx: typer.Context,
     checkpoint: options.Checkpoint,
     pairs: Annotated[list[str], typer.Argument(metavar="NAME=NUMBER...", help="Such as val_loss=1.83.")],
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Add or replace a checkpoint's metrics, for the rules best and milestones."""
-    metrics = options.metrics(pairs)
-    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
-        annotate(operator, operator.find(checkpoint), metrics)
-    changes.conclude(operator, as_json)
+    """Add or replace a checkpoint's metrics.
+
+    The keep rules "best" and "milestones" use them like the metrics that were saved with it.
+
+    Examples:
+      tierctl annotate 1000 val_loss=1.83 mmlu=0.61
+    """
+    metrics = options.parse_metrics(pairs)
+    with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
+        annotate(context, context.find(checkpoint), metrics)
+    changes.finish(context, as_json)

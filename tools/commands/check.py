@@ -2,44 +2,41 @@
 
 import typer
 
-from tierctl.engine.operations.check import advice, probe
+from tierctl.engine.operations.check import check_tiers, policy_warnings
 from tierctl.policies.config.units import format_size
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools import changes, options, render
 
 
-def command(context: typer.Context, as_json: options.Json = False) -> None:
-    """Validate the policy, and write, read and delete a test file on each tier."""
-    run = options.run_of(context)
-    policy, probes = run.policy, probe(run)
-    tiers = [
-        {
+def command(ctx: typer.Context, as_json: options.Json = False) -> None:
+    """Validate the policy, and test each tier.
+
+    It writes, reads and deletes a file on each tier, in the way that a job would.
+
+    Examples:
+      tierctl check
+      tierctl -c policies/llama.yaml check
+    """
+    run = options.run_of(ctx)
+    policy, results = run.policy, check_tiers(run)
+    entries, rows = [], []
+    for tier, result in zip(policy.tiers, results, strict=True):
+        path, free = without_password(tier.path), result.space.free if result.space else None
+        settings = {
             "name": tier.name,
             "driver": tier.driver,
-            "path": without_password(tier.path),
+            "path": path,
             "home": tier.name == policy.home.name,
-            "free": found.space.free if found.space else None,
-            "ok": found.error is None,
-            "error": found.error,
-            "warnings": found.warnings,
         }
-        for tier, found in zip(policy.tiers, probes, strict=True)
-    ]
+        outcome = {"free": free, "ok": not result.error, "error": result.error, "warnings": result.warnings}
+        entries.append(settings | outcome)
+        room = None if free is None else format_size(free)
+        rows.append([tier.name, tier.driver, path, tier.promote, room, "FAILED" if result.error else "ok"])
     if as_json:
-        render.as_json({"run": policy.run, "tiers": tiers, "warnings": advice(policy)})
+        render.as_json({"run": policy.run, "tiers": entries, "warnings": policy_warnings(policy)})
     else:
-        rows = (
-            [
-                t.name,
-                t.driver,
-                without_password(t.path),
-                t.promote,
-                p.space and format_size(p.space.free),
-                "FAILED" if p.error else "ok",
-            ]
-            for t, p in zip(policy.tiers, probes, strict=True)
-        )
         render.table(["TIER", "DRIVER", "PATH", "PROMOTE", "FREE", "PROBE"], rows)
-        for warning in [*(f'tier "{p.tier}": {w}' for p in probes for w in p.warnings), *advice(policy)]:
+        about_tiers = [f'tier "{result.tier}": {text}' for result in results for text in result.warnings]
+        for warning in about_tiers + policy_warnings(policy):
             render.warning(warning)
-    changes.exit_for([found.error for found in probes if found.error])
+    changes.exit_if_failed([result.error for result in results if result.error])

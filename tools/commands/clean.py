@@ -6,16 +6,20 @@ from tierctl.engine.operations.maintenance import clean
 from tierctl.tools import changes, options, render
 
 
-def command(context: typer.Context, dry_run: options.DryRun = False, as_json: options.Json = False) -> None:
-    """Free this node's memory and disk of the copies that are sealed lower down."""
-    run = options.run_of(context)
-    with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
-        freed = clean(operator)
-    left = [{"checkpoint": id, "tier": tier} for tier in freed for id in operator.inventory[tier].copies]
+def command(ctx: typer.Context, dry_run: options.DryRun = False, as_json: options.Json = False) -> None:
+    """Delete this node's copies that a lower tier also has.
+
+    It frees the memory and the disk of the node that it runs on, as in a job's epilogue.
+
+    Examples:
+      tierctl clean --dry-run
+      tierctl clean
+    """
+    with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
+        tiers = clean(context)
+    left = [{"checkpoint": id, "tier": tier} for tier in tiers for id in context.inventory[tier].copies]
     if left and not as_json:
-        render.line(
-            f"{render.count(len(left), 'copy stays', 'copies stay')}, being in use, promoted by hand, "
-            'or nowhere lower down; see "tierctl ls"'
-        )
-    unseen = changes.note_unseen(operator, None, "this command frees only the node that it runs on")
-    changes.conclude(operator, as_json, "nothing to clean", left=left, out_of_sight=unseen)
+        copies = render.count(len(left), "copy stays", "copies stay")
+        render.line(f'{copies}: in use, promoted by hand, or not on a lower tier; see "tierctl ls"')
+    hidden = changes.note_hidden(context, None, "this command frees only the node that it runs on")
+    changes.finish(context, as_json, "nothing to clean", left=left, **changes.hidden_as_data(hidden))

@@ -2,7 +2,13 @@
 
 
 def command() -> None:
-    """Train a small transformer, kill it twice, and resume it exactly. Needs no GPU, server or policy."""
-    from tierctl.tools.demo.story import tell
+    """Train a small model, kill it twice, and resume it exactly.
 
-    tell()
+    It works in temporary folders, and needs no GPU, server or policy.
+
+    Examples:
+      tierctl demo
+    """
+    from tierctl.tools.demo.walkthrough import run_demo
+
+    run_demo()

@@ -5,115 +5,97 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.engine.distributed.group import RankGroup
-from tierctl.engine.load.candidates import LoadOptions
-from tierctl.engine.load.loader import Target, load
 from tierctl.engine.operations.export.destination import require_no_export
 from tierctl.engine.operations.export.request import SHARD_SIZE, Format, Request, parse_dtype
+from tierctl.engine.operations.extract import read_checkpoint
 from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.thaw import once_thawed, warn_if_frozen
+from tierctl.engine.storage.thaw import warn_if_frozen
 from tierctl.errors import UsageError
 from tierctl.policies.config.units import format_size, parse_size
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import options, progress, render
 
-_UNKNOWN = dict.fromkeys(("tensors", "bytes", "files", "left_out"))
+_KEY = 'The part of the state, such as app.model. Default: "model"; for dcp, the whole state.'
+_FORMAT = "dcp is the format of torch.distributed.checkpoint."
+_SHARDS = "Split safetensors files at this size. Default: 5GB."
+_PREFIXES = "The prefixes of DDP, torch.compile and activation checkpointing. Default: strip; for dcp, keep."
 
 
 def command(
-    context: typer.Context,
-    folder: Annotated[Path, options.folder("--to", "A folder without an earlier export.")],
+    ctx: typer.Context,
+    folder: Annotated[Path, options.folder("--to", "A folder that holds no earlier export.")],
     checkpoint: options.Checkpoint = LATEST,
-    key: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help='Such as app.model. Default: "model"; for dcp, the whole state.'),
-    ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(metavar="D", help="Cast floating tensors to bf16, fp16, fp32, ...")
-    ] = None,
-    format: Annotated[
-        Format, typer.Option(case_sensitive=False, help="dcp is torch.distributed.checkpoint's.")
-    ] = Format.safetensors,
-    max_shard_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Split safetensors above this. Default: 5GB.")
-    ] = None,
+    key: Annotated[str | None, typer.Option(metavar="PATH", help=_KEY)] = None,
+    dtype: Annotated[str | None, typer.Option(metavar="D", help="Cast floats to bf16, fp16, ...")] = None,
+    format: Annotated[Format, typer.Option(case_sensitive=False, help=_FORMAT)] = Format.safetensors,
+    shard_size: Annotated[int | None, options.typed("SIZE", parse_size, "--max-shard-size", _SHARDS)] = None,
     skip: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Leave it out. Repeatable.")] = None,
-    rank: Annotated[
-        int | None, options.whole("--rank", least=0, help="Where the ranks differed, take this one's values.")
-    ] = None,
+    rank: Annotated[int | None, options.non_negative("--rank", "Where ranks differ, use this one.")] = None,
     strip: Annotated[
-        bool | None,
-        typer.Option(
-            "--strip-prefixes/--keep-prefixes",
-            help="Those of DDP, torch.compile and activation checkpointing. Default: strip; for dcp, keep.",
-            show_default=False,
-        ),
+        bool | None, typer.Option("--strip-prefixes/--keep-prefixes", help=_PREFIXES, show_default=False)
     ] = None,
     source: options.From = None,
     wait: options.Wait = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write one key of a checkpoint as whole tensors, for other tools.
+    """Write a checkpoint as whole tensors, for other tools.
 
-    With a config beside the safetensors files, from_pretrained loads them. If "latest" cannot be
-    read at all, an older checkpoint is used, with a warning.
+    With a config beside the safetensors files, from_pretrained loads them. If "latest" cannot be read at
+    all, an older checkpoint is used, with a warning.
+
+    Examples:
+      tierctl export --dtype bf16 --to model
+      tierctl export 500 --format dcp --to step-500
     """
     is_dcp = format is Format.dcp
+    if is_dcp and shard_size is not None:
+        raise UsageError("--max-shard-size is for safetensors; leave it out with --format dcp")
     request = Request(
         format=format,
         key=key or ("" if is_dcp else "model"),
         dtype=None if dtype is None else parse_dtype(dtype),
-        shard_size=_shard_size(max_shard_size, format),
+        shard_size=shard_size or SHARD_SIZE,
         skip=tuple(skip or ()),
         rank=rank,
         strips_prefixes=not is_dcp if strip is None else strip,
     )
     if key == "" or "" in request.skip:
         raise UsageError("--key and --skip take a path, such as model or app.model")
-    run = options.run_of(context)
+    run = options.run_of(ctx)
     require_no_export(folder)
+
+    def write(reader: Reader) -> dict[str, Any]:
+        from tierctl.engine.operations.export.plan import plan_export  # It imports torch.
+
+        needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.list_tiers())
+        if needs_thaw and reader.checkpoint.kind == "files":  # Reading its headers would start a thaw.
+            return {"tensors": None, "bytes": None, "files": None, "left_out": None, "needs_thaw": True}
+        export = plan_export(reader, request)
+        if not dry_run:
+            export.write(folder, meter)
+        amounts = {"tensors": len(export.items), "bytes": export.size, "files": export.files}
+        return amounts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
+
     with progress.meter() as meter:
-
-        def use(reader: Reader) -> dict[str, Any]:
-            from tierctl.engine.operations.export.plan import plan_export  # It imports torch.
-
-            needs_thaw = dry_run and warn_if_frozen(reader.checkpoint, reader.tiers, run.list_tiers())
-            if needs_thaw and reader.checkpoint.kind == "files":  # To read its headers would thaw it.
-                return _UNKNOWN | {"needs_thaw": True}
-            export = plan_export(reader, request)
-            if not dry_run:
-                export.write(folder, meter)
-            facts = {"tensors": len(export.items), "bytes": export.size, "files": export.files}
-            return facts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
-
-        choices = LoadOptions(tier=source, prefers_thaw=True)
-        result = once_thawed(lambda: load(run, RankGroup(), checkpoint, Target(use), choices), wait=wait)
-    result.log_warnings()
-    facts, found = result.value, result.restored
+        restored, result = read_checkpoint(run, checkpoint, source, write, wait=wait)
     if as_json:
-        asked = {
+        origin = {"id": restored.id, "step": restored.step, "tier": restored.tier}
+        target = {
             "key": request.key or None,
             "format": format.value,
             "dtype": request.dtype,
             "to": str(folder),
         }
-        render.as_json(
-            {"id": found.id, "step": found.step, "tier": found.tier, **asked, "dry_run": dry_run, **facts}
-        )
-        return
-    verb, what = "would export" if dry_run else "exported", f"{request.key} of " if request.key else ""
-    render.line(f"{verb} {what}{found.id} from {found.tier} to {folder}{_amounts(facts)}")
+        render.as_json({**origin, **target, "dry_run": dry_run, **result})
+    else:
+        verb = "would export" if dry_run else "exported"
+        subject = f"{request.key} of {restored.id}" if request.key else restored.id
+        render.line(f"{verb} {subject} from {restored.tier} to {folder}{_amounts(result)}")
 
 
-def _shard_size(text: str | None, format: Format) -> int:
-    if text is not None and format is Format.dcp:
-        raise UsageError("--max-shard-size is for safetensors; leave it out with --format dcp")
-    return SHARD_SIZE if text is None else options.parsed("--max-shard-size", text, parse_size)
-
-
-def _amounts(facts: dict[str, Any]) -> str:
-    if facts["files"] is None:
+def _amounts(result: dict[str, Any]) -> str:
+    if result["files"] is None:
         return ""
-    tensors, files = render.count(facts["tensors"], "tensor"), render.count(len(facts["files"]), "file")
-    return f" ({tensors}, {format_size(facts['bytes'])}, {files})"
+    tensors, files = render.count(result["tensors"], "tensor"), render.count(len(result["files"]), "file")
+    return f" ({tensors}, {format_size(result['bytes'])}, {files})"

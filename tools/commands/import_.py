@@ -6,49 +6,50 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.import_ import Settings, in_step_order, ingest
+from tierctl.engine.operations.import_ import ImportSettings, import_folders, in_step_order
 from tierctl.engine.storage.events import sentence
 from tierctl.policies.config.units import parse_pause
 from tierctl.tools import changes, options, render
 
+_TIME = "The checkpoint's time. Default: when its newest file was written."
+_METRIC = "A metric of the checkpoint. Repeatable."
+_QUIET = "Import a folder only once it has not changed for this long."
+_FORCE = "Import a folder that was pruned or abandoned, or although a job on another node may be running."
+
 
 def command(
-    context: typer.Context,
-    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="One checkpoint each.")],
-    step: Annotated[
-        int | None, options.whole("--step", least=0, help="Default: from the folder's name.")
-    ] = None,
-    time: Annotated[
-        str | None, typer.Option(metavar="ISO", help="Default: when its newest file was written.")
-    ] = None,
-    metric: Annotated[list[str] | None, typer.Option(metavar="NAME=NUMBER", help="May be repeated.")] = None,
-    settle: Annotated[
-        str, typer.Option(metavar="DURATION", help="How long a folder must have been left alone.")
-    ] = "2s",
-    force: Annotated[
-        bool,
-        typer.Option("--force", help="Although it was pruned or abandoned, or a job may have died unseen."),
-    ] = False,
+    ctx: typer.Context,
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Each is one checkpoint.")],
+    step: Annotated[int | None, options.non_negative("--step", "Default: from the folder's name.")] = None,
+    time: Annotated[str | None, typer.Option(metavar="ISO", help=_TIME)] = None,
+    metric: Annotated[list[str] | None, typer.Option(metavar="NAME=NUMBER", help=_METRIC)] = None,
+    quiet_time: Annotated[str, typer.Option("--settle", metavar="DURATION", help=_QUIET)] = "2s",
+    force: Annotated[bool, typer.Option("--force", help=_FORCE)] = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Take in any tool's checkpoint folders, in step order, as opaque files.
+    """Add other tools' checkpoint folders to the run.
 
-    They go to the home tier, and are left as they are. Nothing is deleted, and a second import of
-    the same folder does nothing.
+    It copies the folders to the home tier in step order, as opaque files, and does not change them. It
+    deletes nothing, and a second import of the same folder does nothing.
+
+    Examples:
+      tierctl import out/checkpoint-*
+      tierctl import out/final --step 2000 --metric val_loss=1.79
     """
-    run = options.run_of(context)
-    settings = Settings(
-        time=options.if_given("--time", time, partial(options.moment, zone=run.policy.zone)),
-        metrics=options.metrics(metric or []),
-        settle=options.parsed("--settle", settle, parse_pause),
+    run = options.run_of(ctx)
+    parse_time = partial(options.parse_time, zone=run.policy.zone)
+    settings = ImportSettings(
+        time=None if time is None else options.parsed("--time", time, parse_time),
+        metrics=options.parse_metrics(metric or []),
+        quiet_time=options.parsed("--settle", quiet_time, parse_pause),
         force=force,
     )
     if settings.time and settings.time > datetime.now(timezone.utc):
-        render.warning(f"--time {time} lies in the future, and the keep rules will count back from it")
-    ordered = in_step_order([str(options.parsed("DIR", text, options.path)) for text in folders], step)
-    with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
-        skipped = ingest(operator, ordered, settings)
+        render.warning(f"--time {time} is in the future, and the keep rules will count back from it")
+    ordered = in_step_order([options.parsed("DIR", text, options.parse_path) for text in folders], step)
+    with changes.tracking(run, dry_run=dry_run, quiet=as_json) as context:
+        skipped = import_folders(context, ordered, settings)
     for event in [] if as_json else skipped:
         render.line(sentence(event, dry_run))
-    changes.conclude(operator, as_json, skipped=list(map(changes.event_as_data, skipped)))
+    changes.finish(context, as_json, skipped=list(map(changes.event_as_data, skipped)))

@@ -9,21 +9,32 @@ import typer
 from tierctl.errors import UsageError
 from tierctl.tiers.drivers.mounts import mounts
 from tierctl.tools import options, render
-from tierctl.tools.starter import choose_places, starter_policy
+from tierctl.tools.starter_policy import choose_paths, starter_policy
 
 
 def command(
-    context: typer.Context,
+    ctx: typer.Context,
     file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="Default: -c, or run.yaml.")] = None,
     run: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the folder's name.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     dry_run: options.DryRun = False,
 ) -> None:
-    """Look at this machine's mounts, and write a commented policy that works on it."""
-    path = str(options.parsed("FILE", file or options.named_policy(context) or "run.yaml", options.file_path))
+    """Write a commented policy that works on this machine.
+
+    It chooses the tiers from this machine's mounts. Other commands find ./run.yaml without -c.
+
+    Examples:
+      tierctl init
+      tierctl init llama.yaml --run llama-7b
+    """
+    path = options.parsed(
+        "FILE", file or options.named_policy(ctx) or options.DEFAULT_POLICY, options.parse_file
+    )
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder; name a file")
     folder = os.path.dirname(os.path.abspath(path))
-    places = choose_places(mounts(), folder)
-    text = starter_policy(run, folder, places)
+    tier_paths = choose_paths(mounts(), folder)
+    text = starter_policy(run, folder, tier_paths)
     if dry_run:
         print(text, end="")
         return
@@ -33,6 +44,6 @@ def command(
             output.write(text)
     except FileExistsError:
         raise UsageError(f"{path} exists already; name another file, or replace it with --force") from None
-    if places.shared:
-        os.makedirs(os.path.dirname(places.shared), exist_ok=True)
-    render.line(f'wrote {path}; read it through, then run "tierctl -c {shlex.quote(path)} check"')
+    if tier_paths.shared:
+        os.makedirs(os.path.dirname(tier_paths.shared), exist_ok=True)
+    render.line(f'wrote {path}; read it through, then run "tierctl -c {shlex.quote(str(path))} check"')

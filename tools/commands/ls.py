@@ -9,15 +9,23 @@ from tierctl.engine.storage.visibility import describe_share, out_of_sight
 from tierctl.policies.config.units import format_size
 from tierctl.tiers.inventory import Inventory
 from tierctl.tools import options, render
-from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, warn_of_gaps
+from tierctl.tools.views.checkpoints import describe_all, describe_step, reason_on, warn_of_problems
 
 
-def command(context: typer.Context, as_json: options.Json = False) -> None:
-    """List the checkpoints, newest first, and why each copy stays or goes."""
-    run = options.run_of(context)
+def command(ctx: typer.Context, as_json: options.Json = False) -> None:
+    """List the checkpoints, and why each copy is kept or deleted.
+
+    The newest comes first. It exits with status 1 if it lists nothing although the run is not new.
+
+    Examples:
+      tierctl ls
+      tierctl ls --json -c /lustre/ckpt/llama-7b
+    """
+    run = options.run_of(ctx)
     inventory = run.list_tiers()
-    entries, unseen = describe_all(run, inventory), out_of_sight(run.policy, inventory)
-    is_new = run.is_new(inventory) and not unseen
+    entries = describe_all(run, inventory)
+    hidden = out_of_sight(run.policy, inventory)
+    is_new = run.is_new(inventory) and not hidden
     if as_json:
         render.as_json(entries)
     elif entries:
@@ -25,10 +33,10 @@ def command(context: typer.Context, as_json: options.Json = False) -> None:
         render.table(header, (_row(run, inventory, entry) for entry in entries))
     elif is_new:
         render.line(f'the run "{run.policy.run}" has no checkpoints yet')
-    warn_of_gaps(run, inventory)
-    if unseen:
-        render.note(unseen if entries else f"no checkpoint is in sight, but {unseen}")
-    if not entries and not is_new:  # To a script, this must not look like a new run.
+    warn_of_problems(run, inventory)
+    if hidden:
+        render.note(hidden if entries else f"no checkpoint is visible, but {hidden}")
+    if not entries and not is_new:  # A script must not take this for a new run.
         raise typer.Exit(1)
 
 
@@ -41,5 +49,5 @@ def _row(run: Run, inventory: Inventory, entry: dict[str, Any]) -> list[object]:
         format_size(entry["bytes"]),
         render.metrics(entry["metrics"]),
         ", ".join(entry["pins"]),
-        ", ".join(f"{tier}{shares.get(tier, '')} ({fate(entry, tier)})" for tier in entry["tiers"]),
+        ", ".join(f"{tier}{shares.get(tier, '')} ({reason_on(entry, tier)})" for tier in entry["tiers"]),
     ]

@@ -11,23 +11,30 @@ from tierctl.tools import changes, options, render
 
 
 def command(
-    context: typer.Context,
+    ctx: typer.Context,
     checkpoint: options.Checkpoint,
-    label: Annotated[str, typer.Argument(metavar="LABEL", help="Its name from now on, such as v1.0.")],
+    label: Annotated[str, typer.Argument(metavar="LABEL", help="A name for the checkpoint, such as v1.0.")],
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Keep a checkpoint for good, under a label. It is sent on to the last tier."""
-    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
-        chosen = operator.find(checkpoint)
-        pin(operator, chosen, label)
-    changes.conclude(operator, as_json, f"{chosen.id} has that label already")
-    if operator.inventory.is_split(chosen.id) and not as_json:
-        command = f"tierctl promote {chosen.id} --to {shlex.quote(operator.run.home.name)}"
-        render.line(f'it lies only in shares on its nodes; a running job gathers it, or "{command}" on each')
+    """Keep a checkpoint permanently, under a label.
+
+    A running job, "promote" or "archive" then copies it to the last tier.
+
+    Examples:
+      tierctl pin latest release
+      tierctl pin 1000 before-decay
+    """
+    with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
+        chosen = context.find(checkpoint)
+        pin(context, chosen, label)
+    changes.finish(context, as_json, f"{chosen.id} has that label already")
+    if as_json:
         return
-    copies = [a for a in operator.plan().actions if isinstance(a, Copy) and a.subject == chosen.id]
-    if copies and not as_json:
-        nightly = operator.run.policy.tier(copies[-1].tier).promote == "nightly"
-        who = 'the next "tierctl archive"' if nightly else 'a running job, or "tierctl promote",'
-        render.line(f"{who} sends it to {copies[-1].tier}")
+    if context.inventory.is_split(chosen.id):
+        promote = f"tierctl promote {chosen.id} --to {shlex.quote(context.run.home.name)}"
+        render.line(f'its nodes have only shares of it; a running job gathers them, or "{promote}" on each')
+    elif copies := [a for a in context.plan().actions if isinstance(a, Copy) and a.subject == chosen.id]:
+        is_nightly = context.run.policy.tier(copies[-1].tier).promote == "nightly"
+        sender = 'the next "tierctl archive"' if is_nightly else 'a running job, or "tierctl promote",'
+        render.line(f"{sender} sends it to {copies[-1].tier}")

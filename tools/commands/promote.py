@@ -14,36 +14,41 @@ from tierctl.tools import changes, options
 
 
 def command(
-    context: typer.Context,
-    checkpoint: options.AnyCheckpoint = None,
+    ctx: typer.Context,
+    checkpoint: options.OptionalCheckpoint = None,
     source: options.From = None,
-    to: Annotated[str | None, options.tier("--to", "Default: the next tier down.")] = None,
+    to: Annotated[str | None, options.tier("--to", "Default: the tier below its lowest copy.")] = None,
     wait: options.Wait = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Copy a checkpoint down, or up to warm a restart.
+    """Copy a checkpoint to another tier, or make the pending copies.
 
-    No keep rule deletes that copy for a day. With no checkpoint and no tier, finish what the
-    policy wants on the auto tiers, as a job's mover would.
+    Copy a checkpoint down to keep it safe, or up to speed up a restart. No keep rule deletes that copy for
+    a day. With no checkpoint and no tier, it makes the copies that the policy wants on the auto tiers, as a
+    job's mover would.
+
+    Examples:
+      tierctl promote
+      tierctl promote 1000 --to archive
     """
-    pending: Frozen | None = None
-    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
+    frozen: Frozen | None = None
+    with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
         if checkpoint is None and source is None and to is None:
             idle = "every auto tier has what the policy wants"
             try:
-                once_thawed(partial(catch_up, operator), wait=wait)
+                once_thawed(partial(catch_up, context), wait=wait)
             except Frozen as error:
-                pending, idle = error, ""
-                if operator.failures:  # Trying later would not mend those, so the status is theirs.
-                    operator.fail(error)
+                frozen, idle = error, ""
+                if context.failures:  # Trying later would not fix those, so the status is 1 and not 75.
+                    context.fail(error)
         else:
             for name in filter(None, (source, to)):
-                operator.run.tier(name)
-            chosen = operator.find(LATEST if checkpoint is None else checkpoint)
-            to = next_tier_down(operator, chosen, source) if to is None else to
-            once_thawed(partial(promote, operator, chosen, to, source), wait=wait)
+                context.run.tier(name)  # Raises for an unknown tier.
+            chosen = context.find(LATEST if checkpoint is None else checkpoint)
+            to = next_tier_down(context, chosen, source) if to is None else to
+            once_thawed(partial(promote, context, chosen, to, source), wait=wait)
             idle = f"{chosen.id} is on {to} already"
-    changes.conclude(operator, as_json, idle)
-    if pending:
-        raise pending
+    changes.finish(context, as_json, idle)
+    if frozen:
+        raise frozen

@@ -9,56 +9,63 @@ import typer
 from tierctl.engine.operations.history import last_drills
 from tierctl.engine.storage.journal import Event, read_journal
 from tierctl.errors import UsageError
-from tierctl.tools import changes, options, output, render
+from tierctl.tools import changes, options, output_file, render
 from tierctl.tools.report import pages
-from tierctl.tools.report.of_run import sheet_of_run
-from tierctl.tools.report.sheet import Sheet
-from tierctl.tools.views.checkpoints import warn_of_gaps
+from tierctl.tools.report.content import Content
+from tierctl.tools.report.from_run import content_of_run
+from tierctl.tools.views.checkpoints import warn_of_problems
 
 
 def command(
-    context: typer.Context,
+    ctx: typer.Context,
     to: Annotated[Path | None, options.file("--to", "Where to write the page.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write one HTML page about the run: its copies over time, stalls, failures and last drill."""
+    """Write an HTML page with the run's history.
+
+    The page shows the copies over time, the stalls, the failures and the last drill.
+
+    Examples:
+      tierctl report --to report.html
+    """
     if to:
         pages.require_replaceable(to)
     elif not as_json:
-        raise UsageError('name the page, like "tierctl report --to report.html", or ask for --json')
-    run, now = options.run_of(context), datetime.now(timezone.utc)
+        raise UsageError('name the page, like "tierctl report --to report.html", or add --json')
+    run = options.run_of(ctx)
+    now = datetime.now(timezone.utc)
     inventory = run.list_tiers()
     journal = read_journal(run, run.listed(inventory))
-    sheet = sheet_of_run(run, inventory, journal, now)
-    warn_of_gaps(run, inventory)
+    content = content_of_run(run, inventory, journal, now)
+    warn_of_problems(run, inventory)
     if to:
-        output.write_whole(to, pages.single(sheet))
+        output_file.write(to, pages.single(content))
         render.note(f"wrote {to}")
     if as_json:
-        render.as_json(_as_data(sheet, journal))
-    if run.outages(inventory) and not sheet.history.stays:  # To a script, this must not look like a new run.
+        render.as_json(_as_data(content, journal))
+    if run.outages(inventory) and not content.history.stays:  # A script must not take this for a new run.
         raise typer.Exit(1)
 
 
-def _as_data(sheet: Sheet, journal: list[Event]) -> dict[str, Any]:
-    history = sheet.history
+def _as_data(content: Content, journal: list[Event]) -> dict[str, Any]:
+    history = content.history
     copies = [
         {
-            "tier": stay.tier,
-            "checkpoint": stay.checkpoint,
-            "step": stay.step,
-            "bytes": stay.bytes,
-            "path": f"{sheet.places[stay.tier].folder}/{stay.checkpoint}",
-            "began": stay.began,
-            "sealed": stay.sealed,
-            "ended": stay.ended,
-            "reason": stay.why_taken,
-            "fate": stay.fate,
+            "tier": copy.tier,
+            "checkpoint": copy.checkpoint,
+            "step": copy.step,
+            "bytes": copy.bytes,
+            "path": f"{content.tiers[copy.tier].folder}/{copy.checkpoint}",
+            "began": copy.began,
+            "sealed": copy.sealed,
+            "ended": copy.ended,
+            "reason": copy.why_taken,
+            "fate": copy.fate,
         }
-        for stay in history.stays
+        for copy in history.stays
     ]
     return {
-        "run": sheet.policy.run,
+        "run": content.policy.run,
         "start": history.start,
         "end": history.end,
         "copies": copies,

@@ -5,38 +5,45 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.operations.context import CommandContext
-from tierctl.engine.operations.remove import choose, remove
+from tierctl.engine.operations.remove import plan_removal, remove
 from tierctl.engine.storage.visibility import out_of_sight
 from tierctl.policies.planning.actions import Delete
 from tierctl.tools import changes, options
 
 
 def command(
-    context: typer.Context,
+    ctx: typer.Context,
     checkpoint: options.Checkpoint,
-    source: Annotated[str | None, options.tier("--from", "Only this copy.")] = None,
+    source: Annotated[str | None, options.tier("--from", "Delete only the copy on this tier.")] = None,
     yes: options.Yes = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Delete a checkpoint, whatever the keep rules say. One that is pinned or being read stays."""
-    unseen = None
-    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
-        if deletions := choose(operator, checkpoint, source):
+    """Delete a checkpoint, whatever the keep rules say.
+
+    It refuses to delete the lowest copy of a pinned checkpoint, or a copy that is being read.
+
+    Examples:
+      tierctl rm 1000
+      tierctl rm 1000 --from nvme --yes
+    """
+    hidden = None
+    with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
+        if deletions := plan_removal(context, checkpoint, source):
             id, tiers = deletions[0].subject, ", ".join(deletion.tier for deletion in deletions)
-            if source is None or operator.run.policy.tier(source).per_node:
+            if source is None or context.run.policy.tier(source).per_node:
                 advice = "a job can restore from copies that are left there, so run this there too"
-                unseen = changes.note_unseen(operator, id, advice)
-            changes.confirm(
-                f"Delete {id} from {tiers}? {_what_stays(operator, deletions[0])}", skip=yes or dry_run
-            )
-            remove(operator, deletions)
-    changes.conclude(operator, as_json, out_of_sight=unseen)
+                hidden = changes.note_hidden(context, id, advice)
+            remainder = _describe_remainder(context, deletions[0])
+            changes.confirm(f"Delete {id} from {tiers}? {remainder}", skip=yes or dry_run)
+            remove(context, deletions)
+    changes.finish(context, as_json, **changes.hidden_as_data(hidden))
 
 
-def _what_stays(operator: CommandContext, deletion: Delete) -> str:
+def _describe_remainder(context: CommandContext, deletion: Delete) -> str:
+    """Says what will be left of the checkpoint after the deletion."""
     for tier, id in deletion.relies_on:
-        is_share = operator.inventory[tier].copies[id].is_share
+        is_share = context.inventory[tier].copies[id].is_share
         return f"Only a share stays on {tier}." if is_share else f"A copy stays on {tier}."
-    is_blind = out_of_sight(operator.run.policy, operator.inventory, deletion.subject)
-    return "No copy in sight will be left." if is_blind else "No copy will be left."
+    hidden = out_of_sight(context.run.policy, context.inventory, deletion.subject)
+    return "No copy that is visible from this node will be left." if hidden else "No copy will be left."

@@ -7,7 +7,13 @@ from tierctl.tools import render
 
 
 def command() -> None:
-    """Print the policy's JSON Schema, for editors. It knows the drivers that are installed."""
+    """Print the JSON Schema of a policy, for editors.
+
+    It includes the options of every installed driver.
+
+    Examples:
+      tierctl schema > policy.schema.json
+    """
     drivers: dict[str, type[Driver]] = {}
     for name in driver_names():
         try:

@@ -4,62 +4,67 @@ from typing import Annotated, Any
 
 import typer
 
-from tierctl.engine.operations.contents import contents, history
+from tierctl.engine.operations.contents import generations_of, read_contents
 from tierctl.engine.storage.visibility import describe_share, out_of_sight
 from tierctl.errors import Error
 from tierctl.policies.config.units import format_size
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
-from tierctl.tools.views.checkpoints import describe_all, describe_step, fate, warn_of_gaps
+from tierctl.tools.views.checkpoints import describe_all, describe_step, reason_on, warn_of_problems
 
 
 def command(
-    context: typer.Context,
+    ctx: typer.Context,
     checkpoint: options.Checkpoint = LATEST,
-    every_part: Annotated[
-        bool, typer.Option("--all", help="Read every rank's record, however many.")
-    ] = False,
+    every_part: Annotated[bool, typer.Option("--all", help="Read the record of every rank.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Show one checkpoint: its lineage, copies, files and tensors."""
-    run = options.run_of(context)
+    """Show one checkpoint's lineage, copies, files and tensors.
+
+    With more than 64 ranks, it reads only a sample of their records unless --all is given.
+
+    Examples:
+      tierctl show
+      tierctl show v1.0 --json
+    """
+    run = options.run_of(ctx)
     inventory = run.list_tiers()
     chosen = run.find(inventory, checkpoint)
     entry = next(entry for entry in describe_all(run, inventory) if entry["id"] == chosen.id)
-    shares = {tier: describe_share(inventory.copies[tier][chosen.id]) for tier in entry["shares"]}
-    copies = [
-        {
-            "tier": tier,
-            "share": shares.get(tier),
-            "path": run.tiers[tier].locate(chosen.id),
-            "fate": fate(entry, tier),
-        }
-        for tier in entry["tiers"]
-    ]
-    entry |= {"run": chosen.run, "kind": chosen.kind, "lineage": history(inventory, chosen), "copies": copies}
-    unseen, failures = out_of_sight(run.policy, inventory, chosen.id), []
-    entry["out_of_sight"] = changes.unseen_as_data(unseen)
+    entry |= {
+        "run": chosen.run,
+        "kind": chosen.kind,
+        "lineage": generations_of(inventory, chosen),
+        "copies": [],
+    }
+    for tier in entry["tiers"]:
+        share = describe_share(inventory.copies[tier][chosen.id]) if tier in entry["shares"] else None
+        path = run.tiers[tier].locate(chosen.id)
+        entry["copies"].append({"tier": tier, "share": share, "path": path, "fate": reason_on(entry, tier)})
+    hidden = out_of_sight(run.policy, inventory, chosen.id)
+    entry |= changes.hidden_as_data(hidden)
+    failures = []
     try:
-        entry |= contents(run, inventory, chosen, every_part=every_part)._asdict()
-    except Error as error:  # Where the copies lie matters most just when none can be read.
+        entry |= read_contents(run, inventory, chosen, every_part=every_part)._asdict()
+    except Error as error:  # The paths of the copies matter most when none can be read.
         entry["files"] = entry["tensors"] = entry["parts_read"] = None
         failures.append(str(error))
     if as_json:
         render.as_json(entry)
     else:
         _show(entry, f"{render.moment(chosen.time, run.policy)} {run.policy.timezone}")
-    warn_of_gaps(run, inventory)
+    warn_of_problems(run, inventory)
     if (read := entry["parts_read"]) and len(read) < len(chosen.parts) and not as_json:
         why = "this node has no others" if inventory.is_split(chosen.id) else "--all reads every one"
         render.note(f"the files and tensors are from the record of rank {layout.spell_numbers(read)}; {why}")
-    if unseen:
-        render.note(unseen)
-    changes.exit_for(failures)
+    if hidden:
+        render.note(hidden)
+    changes.exit_if_failed(failures)
 
 
 def _show(entry: dict[str, Any], time: str) -> None:
-    facts = {
+    fields = {
         "id": entry["id"],
         "step": describe_step(entry),
         "NaN/inf": entry["diverged_parameter"],
@@ -69,19 +74,18 @@ def _show(entry: dict[str, Any], time: str) -> None:
         "metrics": render.metrics(entry["metrics"]),
         "pins": ", ".join(entry["pins"]),
     }
-    for name, value in facts.items():
+    for name, value in fields.items():
         if value:
             render.line(f"{name + ':':9}{value}")
     files = [file for file in entry["files"] or [] if file["bytes"] is not None]
-    sections = {
-        ("GENERATION", "BY", "NODE", "UP TO STEP"): [link.values() for link in entry["lineage"]],
+    tensors = [(t["name"], t["dtype"], t["shape"], t.get("spread")) for t in entry["tensors"] or []]
+    tables = {
+        ("GENERATION", "BY", "NODE", "UP TO STEP"): [generation.values() for generation in entry["lineage"]],
         ("COPY", "SHARE", "PATH", "WHY"): [copy.values() for copy in entry["copies"]],
         ("FILE", "SIZE"): [(file["name"], format_size(file["bytes"])) for file in files],
-        ("TENSOR", "DTYPE", "SHAPE", "SPREAD"): [
-            (t["name"], t["dtype"], t["shape"], t.get("spread")) for t in entry["tensors"] or []
-        ],
+        ("TENSOR", "DTYPE", "SHAPE", "SPREAD"): tensors,
     }
-    for header, rows in sections.items():
+    for header, rows in tables.items():
         if rows:
             render.line()
             render.table(header, rows)

@@ -10,64 +10,68 @@ from tierctl.engine.storage.locate import open_run
 from tierctl.policies.capacity.simulate.play import Hazards, simulate
 from tierctl.policies.config.units import parse_duration, parse_pause
 from tierctl.tiers.util.urls import without_password
-from tierctl.tools import options, output, render, scenarios
+from tierctl.tools import options, output_file, render
 from tierctl.tools.report import pages
-from tierctl.tools.report.of_simulation import as_page
-from tierctl.tools.trials import Trial, doubts, require_playable, saving_every
+from tierctl.tools.report.from_simulation import as_page
+from tierctl.tools.scenario_options import ScenarioOptions, parse_share, takes_scenario
+from tierctl.tools.simulations import Simulation, caveats, require_feasible, with_interval
 from tierctl.tools.views.simulation import as_data, show
 
+_EVERY = "Simulate each of these intervals in place of save.every."
+_RESTART = "The time from a failure until the restore begins."
+_NODE_FAILURES = "The share of the failures that also lose a node's tiers."
+_TIER_MTBF = "The mean time between outages of each shared tier. Default: no outages."
 
-@scenarios.takes_scenario
+
+@takes_scenario
 def command(
-    context: typer.Context,
-    asked: scenarios.Asked,
-    policies: Annotated[
-        list[str] | None, typer.Argument(metavar="[POLICY...]", help="To compare. Default: that of -c.")
-    ] = None,
-    every: Annotated[
-        list[str] | None, typer.Option(metavar="INTERVAL,...", help="Try each in place of save.every.")
-    ] = None,
-    restart: Annotated[str, typer.Option(metavar="DURATION", help="From a failure to the restore.")] = "5m",
-    node_failures: Annotated[
-        str, typer.Option(metavar="SHARE", help="Of the failures, those that lose a node's tiers.")
-    ] = "30%",
-    tier_mtbf: Annotated[
-        str | None,
-        typer.Option(metavar="DURATION", help="Between outages of each shared tier. Default: none."),
-    ] = None,
-    outage: Annotated[str, typer.Option(metavar="DURATION", help="How long each lasts.")] = "1h",
-    seed: Annotated[int, options.whole("--seed", least=0, help="The same seed gives the same failures.")] = 0,
+    ctx: typer.Context,
+    given: ScenarioOptions,
+    policies: Annotated[list[str] | None, typer.Argument(metavar="[POLICY...]", help="Default: -c.")] = None,
+    every: Annotated[list[str] | None, typer.Option(metavar="INTERVAL,...", help=_EVERY)] = None,
+    restart: Annotated[str, typer.Option(metavar="DURATION", help=_RESTART)] = "5m",
+    node_failures: Annotated[str, typer.Option(metavar="SHARE", help=_NODE_FAILURES)] = "30%",
+    tier_mtbf: Annotated[float | None, options.duration("--tier-mtbf", _TIER_MTBF)] = None,
+    outage: Annotated[str, typer.Option(metavar="DURATION", help="How long each outage lasts.")] = "1h",
+    seed: Annotated[int, options.non_negative("--seed", "The same seed gives the same failures.")] = 0,
     page: Annotated[Path | None, options.file("--report", "Also write an HTML page with charts.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Play policies through the real planner for a whole run, with failures. No tier is touched."""
+    """Simulate a whole run with failures, to compare policies.
+
+    It uses the real planner, and changes nothing on the tiers.
+
+    Examples:
+      tierctl simulate --bytes 100GB --days 2 --mtbf 12h --every 30m,2h
+      tierctl simulate policies/*.yaml --bytes 1TB --days 1 --report sim.html
+    """
     if page:
         pages.require_replaceable(page)
-    paths = policies or [options.policy_path(context)]
+    paths = policies or [options.policy_path(ctx)]
     runs = [open_run(path) for path in paths]
-    scenario = replace(asked, days="30" if asked.days is None else asked.days).scenario(runs)
+    scenario = replace(given, days=given.days or 30.0).scenario(runs)
     hazards = Hazards(
         seed=seed,
-        node_share=options.parsed("--node-failures", node_failures, scenarios.parse_share),
+        node_share=options.parsed("--node-failures", node_failures, parse_share),
         restart=options.parsed("--restart", restart, parse_pause),
-        tier_mtbf=options.if_given("--tier-mtbf", tier_mtbf, parse_duration),
-        outage=options.duration("--outage", outage),
+        tier_mtbf=tier_mtbf,
+        outage=options.parsed("--outage", outage, parse_duration),
     )
     intervals: list[str | None] = [text for texts in every or () for text in texts.split(",")]
     cases = [
-        (without_password(path), saving_every(each, run.policy, scenario, knows_steps=bool(asked.step_time)))
+        (without_password(path), with_interval(each, run.policy, scenario, knows_steps=bool(given.step_time)))
         for path, run in zip(paths, runs, strict=True)
         for each in intervals or [None]
     ]
     for _, timing in cases:
-        require_playable(timing, hazards)
-    for warning in dict.fromkeys(text for _, timing in cases for text in doubts(timing)):
+        require_feasible(timing, hazards)
+    for warning in dict.fromkeys(text for _, timing in cases for text in caveats(timing)):
         render.warning(warning)
-    trials = [Trial(path, timing, simulate(timing, hazards)) for path, timing in cases]
+    simulations = [Simulation(path, timing, simulate(timing, hazards)) for path, timing in cases]
     if as_json:
-        render.as_json(list(map(as_data, trials)))
+        render.as_json(list(map(as_data, simulations)))
     else:
-        show(trials)
+        show(simulations)
     if page:
-        output.write_whole(page, as_page(trials, hazards))
+        output_file.write(page, as_page(simulations, hazards))
         render.note(f"wrote {page}")

@@ -9,17 +9,16 @@ import typer
 
 from tierctl.policies.capacity.scenario import Timing
 from tierctl.policies.capacity.sizing import Margins, TierSize, misfits, omissions, size_tier
-from tierctl.policies.config.units import (
-    format_duration,
-    format_rate,
-    format_size,
-    parse_duration,
-    parse_size,
-)
+from tierctl.policies.config.units import format_duration, format_rate, format_size, parse_size
 from tierctl.policies.planning.cadence import daly
-from tierctl.tools import options, render, scenarios
-from tierctl.tools.bench_files import drive_sizes
+from tierctl.tools import options, render
+from tierctl.tools.scenario_options import ScenarioOptions, by_tier, parse_share, takes_scenario
 
+_WINDOW = "How long a copy may take. Default: until the next one."
+_HEADROOM = "How much to add to the peak."
+_FLASH = "The size of a tier's drives, for drive writes per day (DWPD). Repeatable."
+
+# The rows of the table: each title, with the field of `TierSize` and its format.
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "copies kept": ("copies_kept", "{:.0f}".format),
     "bytes kept": ("bytes_kept", format_size),
@@ -44,34 +43,35 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-@scenarios.takes_scenario
+@takes_scenario
 def command(
-    context: typer.Context,
-    asked: scenarios.Asked,
-    window: Annotated[
-        str | None,
-        typer.Option(metavar="DURATION", help="How long a copy may take. Default: until the next."),
-    ] = None,
-    headroom: Annotated[str, typer.Option(metavar="SHARE", help="To add to the peak.")] = "20%",
-    flash: Annotated[
-        list[str] | None, typer.Option(metavar="TIER=SIZE", help="Its drives' size, for DWPD. Repeatable.")
-    ] = None,
+    ctx: typer.Context,
+    given: ScenarioOptions,
+    window: Annotated[float | None, options.duration("--window", _WINDOW)] = None,
+    headroom: Annotated[str, typer.Option(metavar="SHARE", help=_HEADROOM)] = "20%",
+    flash: Annotated[list[str] | None, typer.Option(metavar="TIER=SIZE", help=_FLASH)] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compute what the policy needs of each tier, and how often to save."""
-    runs = [options.run_of(context)] if options.named_policy(context) else []
+    """Compute what each tier needs, and how often to save.
+
+    It gives the space and the bandwidth that the policy needs on each tier. Without a policy, it gives only
+    the checkpoint's size and the best interval, by Daly's formula.
+
+    Examples:
+      tierctl size
+      tierctl size --params 70B --optimizer adamw-mixed --nodes 16 --mtbf 12h
+    """
+    runs = [options.run_of(ctx)] if options.named_policy(ctx) else []
     policies = [run.policy for run in runs]
-    scenario = asked.scenario(runs)
-    margins = Margins(
-        options.parsed("--headroom", headroom, scenarios.parse_share),
-        options.if_given("--window", window, parse_duration),
-        drive_sizes(asked.bench) | scenarios.by_tier("--flash", flash, parse_size, policies),
-    )
+    scenario = given.scenario(runs)
+    drive_sizes = {tier.name: tier.total for tier in given.bench_results if tier.total}
+    drive_sizes |= by_tier("--flash", flash, parse_size, policies)
+    margins = Margins(options.parsed("--headroom", headroom, parse_share), window, drive_sizes)
     timing = Timing(policies[0], scenario) if policies else None
     cost, mtbf = (timing.stall, timing.mtbf) if timing else (scenario.stall, scenario.mtbf)
     tiers = [size_tier(timing, tier, margins) for tier in timing.policy.tiers] if timing else []
-    problems = [text for each in tiers if timing for text in misfits(timing, each)]
-    report = {
+    problems = [text for tier in tiers if timing for text in misfits(timing, tier)]
+    result = {
         "run": timing and timing.policy.run,
         "bytes": scenario.bytes,
         "nodes": scenario.nodes,
@@ -86,44 +86,37 @@ def command(
         "tiers": list(map(asdict, tiers)),
     }
     if as_json:
-        render.as_json(report)
+        render.as_json(result)
     else:
-        _show(report, tiers)
+        _show(result, tiers)
     for omission in omissions(timing) if timing else ():
         render.warning(omission)
 
 
-def _show(report: dict[str, Any], tiers: list[TierSize]) -> None:
-    nodes, interval, cost, mtbf = (
-        report[key] for key in ("nodes", "interval_seconds", "stall_seconds", "mtbf_seconds")
-    )
-    facts = [f"a checkpoint is {format_size(report['bytes'])}"]
-    facts += [f"{format_size(report['bytes'] / nodes)} on each of {nodes} nodes"] if nodes > 1 else []
-    facts += [f"saved every {format_duration(interval)}"] if interval else []
-    render.line(", ".join(facts))
+def _show(result: dict[str, Any], tiers: list[TierSize]) -> None:
+    nodes, cost, mtbf = result["nodes"], result["stall_seconds"], result["mtbf_seconds"]
+    per_node = f", {format_size(result['bytes'] / nodes)} on each of {nodes} nodes" if nodes > 1 else ""
+    interval = f", saved every {format_duration(seconds)}" if (seconds := result["interval_seconds"]) else ""
+    render.line(f"a checkpoint is {format_size(result['bytes'])}{per_node}{interval}")
     if tiers:
         header = ["", *(tier.name + " (a node)" * (tier.per_node and nodes > 1) for tier in tiers)]
         cells = {title: [_cell(getattr(t, key), show) for t in tiers] for title, (key, show) in _ROWS.items()}
-        rows = (
-            [title, *row]
-            for title, row in cells.items()
-            if any(row) and not (title.endswith("broadcast") and row == cells["reads needed"])
-        )
+        repeated = [
+            title for title in cells if "broadcast" in title and cells[title] == cells["reads needed"]
+        ]
+        rows = ([title, *row] for title, row in cells.items() if any(row) and title not in repeated)
         render.line()
         render.table(header, rows)
         render.line()
-    if best := report["daly_seconds"]:
-        drain = report["drain_seconds"] or 0
-        limit = f", but the tiers take {format_duration(drain)} to drain" * (drain > best)
-        render.line(
-            f"with saves that cost {format_duration(cost)} and an MTBF of {format_duration(mtbf)}, "
-            f"Daly's interval is {format_duration(best)}{limit}"
-        )
+    if best := result["daly_seconds"]:
+        drain = result["drain_seconds"] or 0
+        limit = f", but the tiers take {format_duration(drain)} to drain" if drain > best else ""
+        inputs = f"saves that cost {format_duration(cost)} and an MTBF of {format_duration(mtbf)}"
+        render.line(f"with {inputs}, Daly's interval is {format_duration(best)}{limit}")
     else:
-        render.line(
-            f"for Daly's interval, give {'--mtbf' if cost else '--stall' if mtbf else '--stall and --mtbf'}"
-        )
-    for problem in report["problems"]:
+        missing = "--mtbf" if cost else "--stall" if mtbf else "--stall and --mtbf"
+        render.line(f"for Daly's interval, give {missing}")
+    for problem in result["problems"]:
         render.line(f"does not fit: {problem}")
     if any(tier.rate_basis == "assumed" for tier in tiers):
         render.note('some speeds are assumed; give --rate, or --bench with a file of "tierctl bench --to"')

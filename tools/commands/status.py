@@ -9,105 +9,101 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.operations.counters import Counters
-from tierctl.engine.operations.health import lost_work, problems, run_problems
-from tierctl.engine.operations.status import Overview, as_far_as_allowed, overview
+from tierctl.engine.operations.health import lost_work, run_problems, tier_problems
+from tierctl.engine.operations.status import RunStatus, list_for_metrics, run_status
 from tierctl.engine.storage.run import Run
 from tierctl.errors import UsageError
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import parse_duration
 from tierctl.tools import changes, options, render
-from tierctl.tools.textfile import Textfile
-from tierctl.tools.views.checkpoints import warn_of_gaps
+from tierctl.tools.metrics_file import MetricsFile
+from tierctl.tools.views.checkpoints import warn_of_problems
 from tierctl.tools.views.status import as_data, show
 
 _METRICS_TIMEOUT = 30.0
 
-MaxAge = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="[TIER=]DURATION",
-        help="Exit 1 if the newest healthy copy is older, a tier is unreachable, or the job has diverged or "
-        "failed. Without a tier, the newest that is safe from the loss of a node counts. May be repeated.",
-    ),
-]
-Until = Annotated[
-    str | None,
-    typer.Option(metavar="WHEN", help="The end of the run, such as 2027-03-01 or 90d, for the drives' wear."),
-]
-Timeout = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DURATION",
-        help="Count a tier that takes longer to list as unreachable. Default with --prometheus: 30s.",
-    ),
-]
-Prometheus = Annotated[bool, typer.Option("--prometheus", help="Print metrics in Prometheus's text format.")]
-To = Annotated[Path | None, options.file("--to", "Replace this .prom file with the metrics.")]
+_MAX_AGE = "Run a health check with this limit for the age of the newest copy. Repeatable."
+_UNTIL = "When the run will end, such as 2027-03-01 or 90d, to project the drives' wear."
+_TIMEOUT = "Count a tier that takes longer to list as unreachable. Default with --prometheus: 30s."
 
 
 def command(
-    context: typer.Context,
-    max_age: MaxAge = None,
-    until: Until = None,
-    timeout: Timeout = None,
-    prometheus: Prometheus = False,
-    to: To = None,
+    ctx: typer.Context,
+    max_age: Annotated[list[str] | None, typer.Option(metavar="[TIER=]DURATION", help=_MAX_AGE)] = None,
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help=_UNTIL)] = None,
+    timeout: Annotated[float | None, options.duration("--timeout", _TIMEOUT)] = None,
+    prometheus: Annotated[bool, typer.Option("--prometheus", help="Print metrics for Prometheus.")] = False,
+    to: Annotated[Path | None, options.file("--to", "Write the metrics to this .prom file.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show each tier's newest copy, its age and lag, the space, the last error, and the drives' health."""
+    """Show the state of each tier, or run a health check.
+
+    It shows each tier's newest copy, that copy's age and lag, the free space and the last error, and the
+    health of the drives.
+
+    With --max-age it exits with status 1 if the newest healthy copy is older than that, a tier is
+    unreachable, or the job has diverged or failed. A limit without a tier applies to the newest copy that
+    would survive the loss of a node.
+
+    Examples:
+      tierctl status
+      tierctl status --max-age 2h --max-age archive=36h
+      tierctl status --prometheus --to run.prom
+    """
     if prometheus and as_json:
         raise UsageError("--prometheus and --json are two formats; choose one")
     if to and not prometheus:
         raise UsageError("--to is for the metrics; add --prometheus")
-    run = options.run_of(context)
-    limits = dict(_limit(run, text) for text in max_age or [])
-    end = None if until is None else _end(until, run.policy)
-    seconds = options.if_given("--timeout", timeout, parse_duration)
-    textfile = Textfile(to) if to else None
+    run = options.run_of(ctx)
+    limits = dict(_parse_limit(run, text) for text in max_age or [])
+    end = None if until is None else _parse_end(until, run.policy)
+    file = MetricsFile(to) if to else None
 
     if prometheus:
-        seconds = seconds or _METRICS_TIMEOUT
-        run, inventory = as_far_as_allowed(run, seconds)
+        timeout = timeout or _METRICS_TIMEOUT
+        run, inventory = list_for_metrics(run, timeout)
     else:
-        inventory = run.list_tiers(seconds)
-    view = overview(run, inventory, textfile.ledger(run) if textfile else Counters.empty(run), end, seconds)
-    lost = [*lost_work(run, inventory, view.losses), *view.lineage.conflicts()]
-    found = problems(run.policy, view.tiers, limits, view.unseen, has_diverged=view.diverged is not None)
-    found += [*run_problems(inventory), *lost, *map(str, inventory.of_later_releases)]
+        inventory = run.list_tiers(timeout)
+    status = run_status(
+        run, inventory, file.read_counters(run) if file else Counters.empty(run), end, timeout
+    )
+    lost = [*lost_work(run, inventory, status.losses), *status.lineage.conflicts()]
+    problems = tier_problems(run.policy, status.tiers, limits, status.hidden, status.diverged is not None)
+    problems += [*run_problems(inventory), *lost, *map(str, inventory.of_later_releases)]
     if prometheus:
-        _give_metrics(run, view, textfile)
+        _write_metrics(run, status, file)
     elif as_json:
-        render.as_json(as_data(view, found))
+        render.as_json(as_data(status, problems))
     else:
-        show(view)
+        show(status)
     if limits:
-        changes.exit_for(found)
-    failures = [] if prometheus else lost  # The metrics have these, and their timer must not fail.
-    warn_of_gaps(run, inventory, besides=failures)
-    changes.exit_for(failures)
+        changes.exit_if_failed(problems)
+    failures = [] if prometheus else lost  # The metrics report these, and the timer's service must not fail.
+    warn_of_problems(run, inventory, skip=failures)
+    changes.exit_if_failed(failures)
 
 
-def _limit(run: Run, text: str) -> tuple[str | None, float]:
+def _parse_limit(run: Run, text: str) -> tuple[str | None, float]:
     if "=" not in text:
-        return None, options.duration("--max-age", text)
-    tier, seconds = options.pair("--max-age", text, parse_duration)
-    return run.tier(options.name(tier)).name, seconds
+        return None, options.parsed("--max-age", text, parse_duration)
+    tier, seconds = options.parse_pair("--max-age", text, parse_duration)
+    return run.tier(options.parse_name(tier)).name, seconds
 
 
-def _end(text: str, policy: Policy) -> datetime:
+def _parse_end(text: str, policy: Policy) -> datetime:
     with suppress(ValueError, OverflowError):
         return datetime.now(timezone.utc) + timedelta(seconds=parse_duration(text))
     with suppress(ValueError):
-        return options.moment(text, policy.zone)
+        return options.parse_time(text, policy.zone)
     raise UsageError(f"--until: {text!r} is neither a date like 2027-03-01 nor a duration like 90d")
 
 
-def _give_metrics(run: Run, view: Overview, textfile: Textfile | None) -> None:
+def _write_metrics(run: Run, status: RunStatus, file: MetricsFile | None) -> None:
     from tierctl.tools.metrics import metrics_text  # Its library is slow to import.
 
-    text = metrics_text(view, run.tiers)
-    if textfile:
-        textfile.replace(text, view.ledger)
+    text = metrics_text(status, run.tiers)
+    if file:
+        file.write(text, status.counters)
     else:
         sys.stdout.buffer.write(text.encode())  # The format is UTF-8 in any locale.
         sys.stdout.flush()

@@ -9,15 +9,19 @@ from tierctl.tools import changes, options
 
 
 def command(
-    context: typer.Context,
-    label: Annotated[str, typer.Argument(metavar="LABEL")],
-    only: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only from this checkpoint, if several have the label.")
-    ] = None,
+    ctx: typer.Context,
+    label: Annotated[str, typer.Argument(metavar="LABEL", help="The pin's label.")],
+    only: Annotated[str | None, typer.Option(metavar="ID", help="Unpin only this checkpoint.")] = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Take a label away, and leave its checkpoint to the keep rules again."""
-    with changes.operating(options.run_of(context), dry_run=dry_run, quiet=as_json) as operator:
-        unpin(operator, label, only)
-    changes.conclude(operator, as_json)
+    """Remove a pin, so that the keep rules apply again.
+
+    If several checkpoints have the label, it unpins them all unless --only names one.
+
+    Examples:
+      tierctl unpin v1.0
+    """
+    with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
+        unpin(context, label, only)
+    changes.finish(context, as_json)

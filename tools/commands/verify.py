@@ -6,31 +6,41 @@ from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.verify import thawed, verify
+from tierctl.engine.operations.verify import request_thaw, verify
 from tierctl.errors import Frozen
 from tierctl.tools import changes, options, render
 
 
 def command(
-    context: typer.Context,
-    checkpoint: options.AnyCheckpoint = None,
+    ctx: typer.Context,
+    checkpoint: options.OptionalCheckpoint = None,
     source: options.From = None,
     repair: Annotated[bool, typer.Option("--repair", help="Rewrite damaged copies from the others.")] = False,
     thaw: Annotated[bool, typer.Option("--thaw", help="Start to thaw the frozen copies.")] = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Read every byte of every copy back, of one checkpoint or of all."""
-    run, findings = options.run_of(context), []
+    """Read back every copy, and check it against its checksums.
+
+    Without CKPT it verifies all checkpoints, and the marks too. A damaged copy stops counting toward the
+    keep rules.
+
+    Examples:
+      tierctl verify latest --from archive
+      tierctl verify --repair
+    """
+    run = options.run_of(ctx)
     tiers = list(run.tiers) if source is None else [run.tier(source).name]
-    with changes.operating(run, dry_run=dry_run, quiet=as_json) as operator:
-        operator.require_run()
-        chosen = None if checkpoint is None else operator.find(checkpoint)
-        if chosen and source and chosen.id not in operator.inventory[source].unreadable:
-            run.sources(operator.inventory, chosen, source)
-        for finding in verify(operator, chosen.id if chosen else None, tiers, repair=repair):
+    findings = []
+    with changes.tracking(run, dry_run=dry_run, quiet=as_json) as context:
+        context.require_run()
+        chosen = None if checkpoint is None else context.find(checkpoint)
+        if chosen and source and chosen.id not in context.inventory[source].unreadable:
+            run.sources(context.inventory, chosen, source)  # Raises if that tier has no copy.
+        id = chosen.id if chosen else None
+        for finding in verify(context, id, tiers, repair=repair):
             if finding.state == "frozen" and thaw and not dry_run:
-                finding = thawed(operator, finding)
+                finding = request_thaw(context, finding)
             findings.append(finding)
             if not as_json:
                 detail = f": {finding.detail}" if finding.detail else ""
@@ -38,22 +48,25 @@ def command(
 
     states = Counter("waiting" if finding.awaits_thaw else finding.state for finding in findings)
     if states["damaged"]:
-        advice = "" if repair else '; "tierctl verify --repair" mends what another tier has whole'
-        operator.fail(f"{render.count(states['damaged'], 'copy is', 'copies are')} damaged{advice}")
+        advice = "" if repair else '; run "tierctl verify --repair" to repair from the other copies'
+        context.fail(f"{_copies_are(states['damaged'])} damaged{advice}")
     if states["unreadable"]:
-        operator.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
-    for loss in run.lost_pins(operator.inventory) if checkpoint is source is None else ():
-        operator.fail(loss)
-    idle = f"{render.count(states['ok'], 'copy is', 'copies are')} whole" if findings else "nothing to verify"
-    unseen = None
-    if any(run.policy.tier(name).per_node for name in tiers):
-        unseen = changes.note_unseen(operator, chosen.id if chosen else None, "verify it on those nodes")
-    changes.conclude(operator, as_json, idle, findings=list(map(asdict, findings)), out_of_sight=unseen)
+        context.fail(f"{render.count(states['unreadable'], 'copy', 'copies')} could not be read")
+    if checkpoint is None and source is None:
+        context.fail(*run.lost_pins(context.inventory))
+    is_per_node = any(run.policy.tier(name).per_node for name in tiers)
+    hidden = changes.note_hidden(context, id, "verify it on those nodes") if is_per_node else None
+    idle = f"{_copies_are(states['ok'])} whole" if findings else "nothing to verify"
+    changes.finish(
+        context, as_json, idle, findings=list(map(asdict, findings)), **changes.hidden_as_data(hidden)
+    )
     if states["waiting"]:
         waiting = render.count(states["waiting"], "damaged copy", "damaged copies")
-        raise Frozen(f"only a frozen copy can mend {waiting}; repair again after its thaw")
+        raise Frozen(f"only a frozen copy can repair {waiting}; repair again after its thaw")
     if states["frozen"]:
-        advice = (
-            "verify again after the thaw" if thaw else "--thaw starts a thaw, which the store may charge for"
-        )
-        raise Frozen(f"{render.count(states['frozen'], 'copy is', 'copies are')} frozen and unread; {advice}")
+        advice = "verify again after the thaw" if thaw else "--thaw starts a thaw, which may cost money"
+        raise Frozen(f"{_copies_are(states['frozen'])} frozen and unread; {advice}")
+
+
+def _copies_are(number: int) -> str:
+    return render.count(number, "copy is", "copies are")

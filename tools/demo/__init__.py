@@ -1,1 +1,1 @@
-"""What `tierctl demo` runs."""
+"""The demo that `tierctl demo` runs."""

@@ -2,7 +2,7 @@
 
     python -m tierctl.tools.demo.trainer STEPS [POLICY HALT]
 
-It reports in lines of JSON. At step HALT it stands still, to be killed.
+It prints its progress as lines of JSON. At step HALT it waits to be killed.
 """
 
 import hashlib
@@ -21,20 +21,24 @@ WIDTH, CONTEXT, BATCH = 128, 48, 8
 
 
 class Transformer(nn.Module):
+    """Predicts the next byte of a text."""
+
     def __init__(self) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, WIDTH)
-        self.places = nn.Parameter(torch.zeros(CONTEXT, WIDTH))
+        self.positions = nn.Parameter(torch.zeros(CONTEXT, WIDTH))
         layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
         self.layers = nn.TransformerEncoder(layer, 2)
         self.head = nn.Linear(WIDTH, 256)
 
     def forward(self, text: Tensor) -> Any:
         mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
-        return self.head(self.layers(self.tokens(text) + self.places, mask, is_causal=True))
+        return self.head(self.layers(self.tokens(text) + self.positions, mask, is_causal=True))
 
 
 class Training:
+    """The model, its optimizer and its data. `state` is what a checkpoint holds."""
+
     def __init__(self, steps: int) -> None:
         torch.manual_seed(0)
         torch.set_num_threads(1)
@@ -57,8 +61,8 @@ class Training:
         return loss.item()
 
 
-def report(**facts: object) -> None:
-    print(json.dumps(facts), flush=True)
+def report(**fields: object) -> None:
+    print(json.dumps(fields), flush=True)
 
 
 def train_without_saving(steps: int) -> None:

@@ -1,4 +1,4 @@
-"""Where times and values lie in a chart, and the round ones that get a label."""
+"""Maps times to positions in a chart, and chooses round times and values for the labels."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, tzinfo
 from typing import NamedTuple
 
 WIDTH = 840
-"""Of every plot, in the units of its SVG, which are about pixels."""
+"""The width of every plot, in SVG units, which are about pixels."""
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
 _TIME_STEPS = (
@@ -14,42 +14,47 @@ _TIME_STEPS = (
     *(n * _HOUR for n in (1, 2, 3, 6, 12)),
     *(n * _DAY for n in (1, 2, 7, 14, 28, 91)),
 )
-_MOST_TIMES = 9
-_SHORTEST = 2.0
+_MAX_TICKS = 9
+_MIN_SECONDS = 2.0
 _MARGIN = 0.02
-"""After the end, so that the newest copy has a length."""
+"""The share of the axis that is added after the end, so that the newest copy has a length."""
 
 
 class Tick(NamedTuple):
+    """A label at a position on an axis."""
+
     at: float
     label: str
 
 
 class TimeAxis:
+    """The horizontal axis that all charts of a run share."""
+
     def __init__(self, start: datetime, end: datetime, zone: tzinfo) -> None:
         self._start = start.timestamp()
-        self._seconds = max(_SHORTEST, end.timestamp() - self._start) * (1 + _MARGIN)
+        self._seconds = max(_MIN_SECONDS, end.timestamp() - self._start) * (1 + _MARGIN)
         self._zone = zone
         self.ticks = list(self._ticks())
 
     def x(self, time: datetime | None) -> float:
-        """None is the right edge."""
+        """Returns the position of a time, or the right edge for None."""
         return WIDTH if time is None else min(WIDTH, max(0, self._x(time.timestamp())))
 
     def seconds(self, width: float) -> float:
+        """Returns the time that this width covers."""
         return self._seconds * width / WIDTH
 
     def _x(self, timestamp: float) -> float:
         return (timestamp - self._start) / self._seconds * WIDTH
 
     def _ticks(self) -> Iterator[Tick]:
-        """Days go by the wall clock, and shorter steps by the time that passed."""
-        least = self._seconds / _MOST_TIMES
+        """Yields the ticks. Steps of days follow the wall clock, and shorter steps the elapsed time."""
+        least = self._seconds / _MAX_TICKS
         step = next((s for s in _TIME_STEPS if s >= least), math.ceil(least / 365 / _DAY) * 365 * _DAY)
         first = datetime.fromtimestamp(self._start, self._zone)
         midnight = first.replace(hour=0, minute=0, second=0, microsecond=0)
         passed = int((self._start - midnight.timestamp()) // step)
-        for index in range(passed, passed + _MOST_TIMES + 2):
+        for index in range(passed, passed + _MAX_TICKS + 2):
             if step >= _DAY:
                 time = midnight + timedelta(seconds=index * step)
             else:
@@ -67,7 +72,7 @@ def _time_label(time: datetime, step: int) -> str:
 
 
 def round_values(low: float, high: float, least_step: float = 0) -> list[float]:
-    """At most four, between those."""
+    """Returns at most four round values from `low` to `high`."""
     rough = max((high - low) / 3.5, least_step) or 1
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(n * power for n in (1, 2, 5, 10) if n * power >= rough)

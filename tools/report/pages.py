@@ -1,4 +1,4 @@
-"""Fills the templates. Every value passes `_as_text`, and is then escaped."""
+"""Fills the templates. Every value goes through `_as_text`, and is then HTML-escaped."""
 
 import hashlib
 from base64 import b64encode
@@ -12,16 +12,15 @@ from markupsafe import Markup
 import tierctl
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tiers.util.urls import without_password
-from tierctl.tools import output, render
-from tierctl.tools.render import count
+from tierctl.tools import output_file, render
 from tierctl.tools.report import axes, charts, tables
-from tierctl.tools.report.sheet import Sheet
+from tierctl.tools.report.content import Content
 
-_DOCTYPE = b"<!doctype html"
-_LONGEST_TEXT = 1200
-_MOST_ROWS = 500
-"""Of one table, shared among the runs on a page."""
-_MOST_IN_DETAIL = 8
+_MAX_TEXT = 1200
+_MAX_ROWS = 500
+"""The limit for one table. The runs on a page share it."""
+_MAX_DETAILED = 8
+"""A comparison shows only this many of its simulations in detail."""
 
 
 class Case(NamedTuple):
@@ -29,24 +28,26 @@ class Case(NamedTuple):
 
     name: str
     goodput: float
-    sheet: Sheet
+    content: Content
 
 
 def require_replaceable(path: Path) -> None:
-    output.require_replaceable(path, _DOCTYPE, "HTML page")
+    output_file.require_replaceable(path, b"<!doctype html", "an HTML page")
 
 
-def single(sheet: Sheet) -> str:
-    return _fill("run.html", sheet=sheet, most_rows=_MOST_ROWS)
+def single(content: Content) -> str:
+    """Returns the page about one run."""
+    return _fill("run.html", content=content, max_rows=_MAX_ROWS)
 
 
 def comparison(cases: Sequence[Case]) -> str:
-    ranked = sorted(range(len(cases)), key=lambda index: -cases[index].goodput)[:_MOST_IN_DETAIL]
-    return _fill("comparison.html", cases=cases, ranked=ranked, most_rows=_MOST_ROWS // len(ranked))
+    """Returns the page that compares several simulations."""
+    ranked = sorted(range(len(cases)), key=lambda index: -cases[index].goodput)[:_MAX_DETAILED]
+    return _fill("comparison.html", cases=cases, ranked=ranked, max_rows=_MAX_ROWS // len(ranked))
 
 
 def _fill(template: str, **values: object) -> str:
-    from jinja2 import Environment, FunctionLoader, StrictUndefined  # Here, or it would slow down the help.
+    from jinja2 import Environment, FunctionLoader, StrictUndefined  # It would slow down --help.
 
     environment = Environment(
         loader=FunctionLoader(_source),
@@ -56,13 +57,8 @@ def _fill(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        size=format_size,
-        duration=format_duration,
-        moment=render.moment,
-        number="{:,}".format,
-        counted=count,
-    )
+    environment.filters.update(size=format_size, duration=format_duration, moment=render.moment)
+    environment.filters.update(number="{:,}".format, counted=render.count)
     environment.globals.update(axes=axes, charts=charts, tables=tables, version=tierctl.__version__)
     style = _source("style.css")
     digest = b64encode(hashlib.sha256(style.encode()).digest()).decode()
@@ -74,8 +70,8 @@ def _source(name: str) -> str:
 
 
 def _as_text(value: object) -> object:
-    """Anything in the journal could quote a URL with its password, or be as long as a traceback."""
+    """Removes passwords and control characters, and shortens long text. The journal may hold any of these."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
     text = render.plain(without_password(value) if "://" in value else value)
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"
+    return text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]}…"

@@ -1,4 +1,4 @@
-"""Sorts a history into the rows of the page's tables, the most telling first."""
+"""Turns a history into the rows of the page's tables, with the most useful rows first."""
 
 import re
 from collections import defaultdict
@@ -9,28 +9,32 @@ from typing import NamedTuple
 from tierctl.policies.capacity.history import History, Incident, Stay
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.tiers.layout import parse_id
-from tierctl.tools.report.sheet import Checkpoint, Place, Sheet
+from tierctl.tools.report.content import Checkpoint, Content, TierState
 
-_PARTICULARS = re.compile(r"step-\S+|tierctl-\w+|\d+")
-"""What differs between two messages of one trouble."""
+_VARIABLE_PARTS = re.compile(r"step-\S+|tierctl-\w+|\d+")
+"""The parts in which two messages about the same kind of failure differ."""
 
 
 class TierRow(NamedTuple):
+    """One row of the table of tiers."""
+
     tier: TierPolicy
-    place: Place
+    status: TierState
     copies: int
     bytes: float
-    """Of one node on a node's tier."""
+    """For a node's tier, the bytes on one node."""
     newest: int | None
 
 
 class Kept(NamedTuple):
+    """A checkpoint with the copies that it still has."""
+
     checkpoint: Checkpoint
     copies: list[Stay]
 
 
-class Gone(NamedTuple):
-    """All copies that left one tier for one reason."""
+class Deleted(NamedTuple):
+    """All copies that were deleted from one tier for one reason."""
 
     tier: str
     reason: str
@@ -39,57 +43,58 @@ class Gone(NamedTuple):
     last: datetime
 
 
-class Trouble(NamedTuple):
-    """Failures that are alike."""
+class FailureGroup(NamedTuple):
+    """Failures of the same kind on the same tier."""
 
     times: int
     first: datetime
     last: Incident
 
 
-def tiers(sheet: Sheet) -> Iterator[TierRow]:
-    for tier in sheet.policy.tiers:
-        own = [stay for stay in sheet.history.stays if stay.tier == tier.name and not stay.ended]
-        live = (stay for stay in own if sheet.checkpoints[stay.checkpoint].is_live)
+def tiers(content: Content) -> Iterator[TierRow]:
+    for tier in content.policy.tiers:
+        own = [stay for stay in content.history.stays if stay.tier == tier.name and not stay.ended]
+        live = (stay for stay in own if content.checkpoints[stay.checkpoint].is_live)
         newest = max(live, key=lambda stay: parse_id(stay.checkpoint)[1], default=None)
-        size = sum(stay.bytes for stay in own) / sheet.units(tier)
-        yield TierRow(tier, sheet.places[tier.name], len(own), size, newest.step if newest else None)
+        size = sum(stay.bytes for stay in own) / content.instances(tier)
+        yield TierRow(tier, content.tiers[tier.name], len(own), size, newest.step if newest else None)
 
 
-def kept(sheet: Sheet) -> list[Kept]:
-    """The newest, then those with a pin, then the others from new to old."""
+def kept(content: Content) -> list[Kept]:
+    """Returns the newest checkpoint, then the pinned ones, then the others from new to old."""
     copies: dict[str, list[Stay]] = defaultdict(list)
-    for stay in sheet.history.stays:
+    for stay in content.history.stays:
         if not stay.ended:
             copies[stay.checkpoint].append(stay)
     rows = [
-        Kept(sheet.checkpoints[id], sorted(own, key=lambda stay: sheet.history.tiers.index(stay.tier)))
+        Kept(content.checkpoints[id], sorted(own, key=lambda stay: content.history.tiers.index(stay.tier)))
         for id, own in sorted(copies.items(), key=lambda item: parse_id(item[0])[1], reverse=True)
     ]
     return rows[:1] + sorted(rows[1:], key=lambda row: not row.checkpoint.pins)
 
 
 def deleted(history: History) -> list[Stay]:
-    """The last to go first."""
+    """Returns the deleted copies, the most recently deleted first."""
     gone = (stay for stay in history.stays if stay.ended)
     return sorted(gone, key=lambda stay: stay.ended or history.end, reverse=True)
 
 
-def reasons(history: History) -> list[Gone]:
+def reasons(history: History) -> list[Deleted]:
+    """Groups the deleted copies by tier and reason."""
     groups: dict[tuple[str, str], list[Stay]] = defaultdict(list)
     for stay in deleted(history):
         groups[stay.tier, stay.fate].append(stay)
     rows = (
-        Gone(*key, len(own), sum(stay.bytes for stay in own), own[0].ended or history.end)
+        Deleted(*key, len(own), sum(stay.bytes for stay in own), own[0].ended or history.end)
         for key, own in groups.items()
     )
     return sorted(rows, key=lambda row: (history.tiers.index(row.tier), -row.copies))
 
 
-def troubles(history: History) -> list[Trouble]:
-    """The most recent first."""
+def failures(history: History) -> list[FailureGroup]:
+    """Groups the failures, with the most recent group first."""
     groups: dict[tuple[str | None, str], list[Incident]] = defaultdict(list)
     for incident in history.incidents:
-        groups[incident.tier, _PARTICULARS.sub("", incident.what)].append(incident)
-    rows = (Trouble(len(own), own[0].time, own[-1]) for own in groups.values())
+        groups[incident.tier, _VARIABLE_PARTS.sub("", incident.what)].append(incident)
+    rows = (FailureGroup(len(own), own[0].time, own[-1]) for own in groups.values())
     return sorted(rows, key=lambda row: row.last.time, reverse=True)

@@ -1,1 +1,1 @@
-"""What the larger reports show, as tables and as JSON."""
+"""Formats the results of the larger commands as tables and as JSON."""

@@ -1,4 +1,4 @@
-"""Simulated runs side by side: as tables and as JSON."""
+"""Formats the results of `tierctl simulate` as tables and as JSON."""
 
 import math
 from datetime import timedelta
@@ -7,13 +7,15 @@ from typing import Any
 from tierctl.policies.capacity.history import History
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tools import render
-from tierctl.tools.trials import Trial
+from tierctl.tools.simulations import Simulation
 
-_SPARKS, _SPARKS_IN_A_LINE, _SAMPLES = " .:-=+*#", 40, 200
+_SAMPLES = 200
+_SPARKLINE_LEVELS = " .:-=+*#"
+_SPARKLINE_WIDTH = 40
 
 
-def as_data(trial: Trial) -> dict[str, Any]:
-    path, timing, outcome = trial
+def as_data(simulation: Simulation) -> dict[str, Any]:
+    path, timing, outcome = simulation
     history = outcome.history
     tiers = [
         {
@@ -50,44 +52,45 @@ def as_data(trial: Trial) -> dict[str, Any]:
 
 
 def _peaks(history: History, tier: str) -> list[int]:
-    """Within each of so many equal slices of the run."""
-    width, peaks, level = (history.end - history.start) / _SAMPLES or timedelta(seconds=1), [0], 0
+    """Returns the tier's peak occupancy in each of `_SAMPLES` equal slices of the run."""
+    width = (history.end - history.start) / _SAMPLES or timedelta(seconds=1)
+    peaks, level = [0], 0
     for time, size in history.occupancy(tier):
         peaks += [level] * (min(_SAMPLES, (time - history.start) // width + 1) - len(peaks))
-        peaks[-1], level = max(peaks[-1], size), size
+        peaks[-1] = max(peaks[-1], size)
+        level = size
     return peaks + [level] * (_SAMPLES - len(peaks))
 
 
-def show(trials: list[Trial]) -> None:
-    reports = list(map(as_data, trials))
+def show(simulations: list[Simulation]) -> None:
+    results = list(map(as_data, simulations))
 
-    def which(report: dict[str, Any]) -> list[str]:
-        every = format_duration(report["interval_seconds"]) + " (auto)" * (report["every"] == "auto")
-        return [report["policy"], every]
+    def label(result: dict[str, Any]) -> list[str]:
+        every = format_duration(result["interval_seconds"]) + " (auto)" * (result["every"] == "auto")
+        return [result["policy"], every]
 
-    def summary(report: dict[str, Any]) -> list[object]:
-        times = (report[f"{name}_seconds"] for name in ("lost", "worst_loss", "saving", "restarting"))
-        failures = ", ".join(f"{count} {kind}" for kind, count in report["failures"].items() if count)
-        failures += f"; {report['fresh_starts']} left no checkpoint" * bool(report["fresh_starts"])
-        return [*which(report), f"{report['goodput']:.2%}", *map(format_duration, times), failures or "none"]
+    def summary_row(result: dict[str, Any]) -> list[object]:
+        times = (result[f"{name}_seconds"] for name in ("lost", "worst_loss", "saving", "restarting"))
+        failures = ", ".join(f"{count} {kind}" for kind, count in result["failures"].items() if count)
+        failures += f"; {result['fresh_starts']} left no checkpoint" * bool(result["fresh_starts"])
+        return [*label(result), f"{result['goodput']:.2%}", *map(format_duration, times), failures or "none"]
 
-    def use(report: dict[str, Any], tier: dict[str, Any]) -> list[object]:
-        name = tier["name"] + " (a node)" * (tier["per_node"] and report["nodes"] > 1)
-        trouble = (
-            f"gave up {tier['given_up']} for room" if tier["given_up"] else "was full" * tier["was_full"]
-        )
+    def tier_row(result: dict[str, Any], tier: dict[str, Any]) -> list[object]:
+        name = tier["name"] + " (a node)" * (tier["per_node"] and result["nodes"] > 1)
+        trouble = f"gave up {n} for room" if (n := tier["given_up"]) else "was full" * tier["was_full"]
         sizes = (format_size(tier[key]) for key in ("peak_bytes", "mean_bytes"))
         counts = (tier[key] for key in ("copies_made", "copies_left", "restores"))
-        return [*which(report), name, *sizes, *counts, _sparkline(tier["occupancy"]), trouble]
+        return [*label(result), name, *sizes, *counts, _sparkline(tier["occupancy"]), trouble]
 
     header = ["POLICY", "EVERY", "GOODPUT", "WORK LOST", "AT WORST", "SAVING", "RESTARTING", "FAILURES"]
-    render.table(header, map(summary, reports))
+    render.table(header, map(summary_row, results))
     render.line()
     header = ["POLICY", "EVERY", "TIER", "PEAK", "MEAN", "COPIES", "LEFT", "RESTORES", "OCCUPANCY", "TROUBLE"]
-    render.table(header, (use(report, tier) for report in reports for tier in report["tiers"]))
+    render.table(header, (tier_row(result, tier) for result in results for tier in result["tiers"]))
 
 
 def _sparkline(sizes: list[float]) -> str:
-    step, top = len(sizes) // _SPARKS_IN_A_LINE, max(sizes) or 1
+    step, top = len(sizes) // _SPARKLINE_WIDTH, max(sizes) or 1
     peaks = (max(sizes[start : start + step]) for start in range(0, len(sizes), step))
-    return f"[{''.join(_SPARKS[math.ceil(peak / top * (len(_SPARKS) - 1))] for peak in peaks)}]"
+    levels = (math.ceil(peak / top * (len(_SPARKLINE_LEVELS) - 1)) for peak in peaks)
+    return f"[{''.join(_SPARKLINE_LEVELS[level] for level in levels)}]"

@@ -1,80 +1,78 @@
-"""A run's overview as tables, and as JSON."""
+"""Formats a `RunStatus` as tables and as JSON."""
 
 import math
 from typing import Any
 
 from tierctl.engine.operations.drives import Drive
-from tierctl.engine.operations.health import TierHealth, is_out_of_sight
+from tierctl.engine.operations.health import TierHealth
 from tierctl.engine.operations.save_stats import SaveStats
-from tierctl.engine.operations.status import Overview
+from tierctl.engine.operations.status import RunStatus
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.visibility import describe_share
 from tierctl.policies.config.units import format_duration, format_size
-from tierctl.policies.planning.planner import room_on
-from tierctl.tiers.format.manifest import Manifest
+from tierctl.policies.planning.room import room_on
 from tierctl.tools import changes, render
-from tierctl.tools.views.checkpoints import loss_as_data, share_as_data
+from tierctl.tools.views.checkpoints import brief, loss_as_data, share_as_data
 
 
-def show(view: Overview) -> None:
-    latest, unseen = view.latest, view.unseen
-    at = f"latest {'in sight ' * bool(unseen)}is step {latest.step}" if latest else "no checkpoint in sight"
-    render.line(f"{view.policy.run}: {at}" + (f"; {view.job}" if view.job else ""))
-    if view.diverged:
-        render.line(
-            f"step {view.diverged.step} diverged: {view.diverged.diverged} holds a NaN or an infinity"
-        )
-    render.line(_describe_pacing(view.pacing))
+def show(status: RunStatus) -> None:
+    latest = "latest visible" if status.hidden else "latest"
+    position = f"{latest} is step {status.latest.step}" if status.latest else "no checkpoint is visible"
+    render.line(f"{status.policy.run}: {position}" + (f"; {status.job}" if status.job else ""))
+    if diverged := status.diverged:
+        render.line(f"step {diverged.step} diverged: {diverged.diverged} holds a NaN or an infinity")
+    render.line(_describe_saves(status.saves))
     header = ["TIER", "COPIES", "USED", "FREE", "NEWEST", "AGE", "LAG", "PENDING", "LAST DRILL", "LAST ERROR"]
-    render.table(header, (_row(view, tier) for tier in view.tiers))
-    if unseen:
-        render.line(unseen)
-    for loss in view.losses:
-        if loss.reported:  # The others are errors.
+    render.table(header, (_row(status, tier) for tier in status.tiers))
+    if status.hidden:
+        render.line(status.hidden)
+    for loss in status.losses:
+        if loss.reported:  # The command prints the others as errors.
             render.line(f"lost earlier: {loss}")
-    if drill := view.last_drill(None):
-        render.line(f"the last drill of the script: {_describe_drill(view, drill)}")
-    if view.drives:
+    if drill := status.last_drill(None):
+        render.line(f"the last drill of the script: {_describe_drill(status, drill)}")
+    if status.drives:
         render.line()
         header = ["DRIVE", "TIERS", "WEAR", "AT THE END", "LIFE LEFT", "SPARE", "TEMPERATURE", "NOTES"]
-        render.table(header, map(_drive_row, view.drives))
+        render.table(header, map(_drive_row, status.drives))
 
 
-def _describe_pacing(limiter: SaveStats) -> str:
-    every = f"{format_duration(limiter.interval or 0)} (auto)" if limiter.every == "auto" else limiter.every
+def _describe_saves(saves: SaveStats) -> str:
+    every = f"{format_duration(saves.interval or 0)} (auto)" if saves.every == "auto" else saves.every
     known = {
-        "a save costs": limiter.cost,
-        "drains in": limiter.drain,
-        "mtbf is": limiter.mtbf,
-        "Daly gives": limiter.daly,
+        "a save costs": saves.cost,
+        "drains in": saves.drain,
+        "mtbf is": saves.mtbf,
+        "Daly gives": saves.daly,
     }
     inputs = ", ".join(f"{words} {format_duration(value)}" for words, value in known.items() if value)
-    seen = f", an MTBF of {format_duration(limiter.mtbf_seen)}" if limiter.mtbf_seen is not None else ""
-    failures = f"{render.count(limiter.failures, 'failure')} so far{seen}"
+    seen = f", an MTBF of {format_duration(saves.mtbf_seen)}" if saves.mtbf_seen is not None else ""
+    failures = f"{render.count(saves.failures, 'failure')} so far{seen}"
     return "; ".join(filter(None, [f"saves every {every}", inputs, failures]))
 
 
-def _describe_drill(view: Overview, drill: Event) -> str:
-    rto = view.policy.rto_of(view.policy.tier(drill.tier)) if drill.tier else None
+def _describe_drill(status: RunStatus, drill: Event) -> str:
+    rto = status.policy.rto_of(status.policy.tier(drill.tier)) if drill.tier else None
     took = format_duration(drill.seconds or 0) + (f" (rto {format_duration(rto)})" if rto else "")
-    return f"{render.moment(drill.time, view.policy)}: {'failed' if drill.error else took}"
+    return f"{render.moment(drill.time, status.policy)}: {'failed' if drill.error else took}"
 
 
-def _row(view: Overview, tier: TierHealth) -> list[object]:
+def _row(status: RunStatus, tier: TierHealth) -> list[object]:
     error = f"{tier.kind_of_outage} now" if tier.outage else None
     if tier.last_error and not error:
-        when = render.moment(tier.last_error.time, view.policy)
+        when = render.moment(tier.last_error.time, status.policy)
         error = f"{when}{' (recovered)' if tier.recovered else ''}: {tier.last_error.error}"
-    drill = view.last_drill(tier.name)
-    history = [drill and _describe_drill(view, drill), error]
-    if is_out_of_sight(tier, view.unseen):
-        return [tier.name, None, None, None, "out of sight", None, None, None, *history]
+    drill = status.last_drill(tier.name)
+    history = [drill and _describe_drill(status, drill), error]
+    if tier.is_hidden:
+        return [tier.name, None, None, None, "not visible", None, None, None, *history]
+    room = room_on(status.policy.tier(tier.name), status.inventory)
     share = f" [{describe_share(tier.newest)}]" if tier.newest and tier.newest.is_share else ""
     return [
         tier.name,
         tier.copies,
         format_size(tier.bytes),
-        _room(view, tier),
+        None if tier.outage or room == math.inf else format_size(room),
         tier.newest and f"step {tier.newest.step}{share}",
         None if tier.age is None else format_duration(tier.age),
         None if tier.lag is None else format_duration(tier.lag),
@@ -83,15 +81,9 @@ def _row(view: Overview, tier: TierHealth) -> list[object]:
     ]
 
 
-def _room(view: Overview, tier: TierHealth) -> str | None:
-    """Within its capacity."""
-    room = room_on(view.policy.tier(tier.name), view.inventory)
-    return None if tier.outage or room == math.inf else format_size(room)
-
-
 def _drive_row(drive: Drive) -> list[object]:
-    named, smart = [drive.name, ", ".join(drive.tiers)], drive.smart
-    if not smart:
+    named = [drive.name, ", ".join(drive.tiers)]
+    if not (smart := drive.smart):
         return [*named, None, None, None, None, None, drive.error]
     notes = [f"warning: {warning}" for warning in smart.warnings]
     notes += [render.count(smart.media_errors, "media error")] if smart.media_errors else []
@@ -106,38 +98,31 @@ def _drive_row(drive: Drive) -> list[object]:
     ]
 
 
-def as_data(view: Overview, problems: list[str]) -> dict[str, Any]:
+def as_data(status: RunStatus, problems: list[str]) -> dict[str, Any]:
+    diverged = status.diverged
     return {
-        "run": view.policy.run,
-        "latest": _brief(view.latest),
-        "diverged": _diverged_as_data(view.diverged),
-        "lost": list(map(loss_as_data, view.losses)),
-        "unseen": list(map(_brief, view.lineage.unseen.values())),
-        "job": view.job,
+        "run": status.policy.run,
+        "latest": status.latest and brief(status.latest),
+        "diverged": diverged and {**brief(diverged), "parameter": diverged.diverged},
+        "lost": list(map(loss_as_data, status.losses)),
+        "unseen": list(map(brief, status.lineage.unseen.values())),
+        "job": status.job,
         "healthy": not problems,
-        "out_of_sight": changes.unseen_as_data(view.unseen),
-        "pacing": _pacing_as_data(view.pacing),
+        **changes.hidden_as_data(status.hidden),
+        "pacing": _saves_as_data(status.saves),
         "problems": problems,
-        "tiers": [_tier_as_data(view, tier) for tier in view.tiers],
-        "last_drill": _drill_as_data(view.last_drill(None)),
-        "drives": list(map(_drive_as_data, view.drives)),
+        "tiers": [_tier_as_data(status, tier) for tier in status.tiers],
+        "last_drill": _drill_as_data(status.last_drill(None)),
+        "drives": list(map(_drive_as_data, status.drives)),
     }
 
 
-def _pacing_as_data(limiter: SaveStats) -> dict[str, Any]:
-    plain = ("every", "failures")
-    return {name if name in plain else f"{name}_seconds": value for name, value in vars(limiter).items()}
+def _saves_as_data(saves: SaveStats) -> dict[str, Any]:
+    not_times = ("every", "failures")
+    return {name if name in not_times else f"{name}_seconds": value for name, value in vars(saves).items()}
 
 
-def _brief(checkpoint: Manifest | None) -> dict[str, Any] | None:
-    return {"id": checkpoint.id, "step": checkpoint.step, "time": checkpoint.time} if checkpoint else None
-
-
-def _diverged_as_data(checkpoint: Manifest | None) -> dict[str, Any] | None:
-    return {**(_brief(checkpoint) or {}), "parameter": checkpoint.diverged} if checkpoint else None
-
-
-def _tier_as_data(view: Overview, tier: TierHealth) -> dict[str, Any]:
+def _tier_as_data(status: RunStatus, tier: TierHealth) -> dict[str, Any]:
     error = tier.last_error
     return {
         "name": tier.name,
@@ -147,14 +132,14 @@ def _tier_as_data(view: Overview, tier: TierHealth) -> dict[str, Any]:
         "bytes": tier.bytes,
         "free": tier.space.free if tier.space else None,
         "total": tier.space.total if tier.space else None,
-        "newest": _brief(tier.newest),
+        "newest": tier.newest and brief(tier.newest),
         "share": share_as_data(tier.newest) if tier.newest and tier.newest.is_share else None,
         "age_seconds": tier.age,
         "lag_seconds": tier.lag,
         "pending": tier.pending,
         "last_error": error and {"time": error.time, "message": error.error, "recovered": tier.recovered},
-        "last_drill": _drill_as_data(view.last_drill(tier.name)),
-        "rto_seconds": view.policy.rto_of(view.policy.tier(tier.name)),
+        "last_drill": _drill_as_data(status.last_drill(tier.name)),
+        "rto_seconds": status.policy.rto_of(status.policy.tier(tier.name)),
     }
 
 

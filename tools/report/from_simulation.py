@@ -1,6 +1,4 @@
-"""The sheet of a simulated run."""
-
-from collections.abc import Iterable
+"""Gathers a page's content from simulations."""
 
 from tierctl.policies.capacity.scenario import DAY, Timing
 from tierctl.policies.capacity.simulate.play import Hazards, Outcome
@@ -9,23 +7,22 @@ from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools.render import count
 from tierctl.tools.report import pages
-from tierctl.tools.report.sheet import Checkpoint, Figure, Notice, Place, Sheet, stall_figure
-from tierctl.tools.trials import Trial, doubts
+from tierctl.tools.report.content import Checkpoint, Content, Figure, Notice, TierState, stall_figure
+from tierctl.tools.simulations import Simulation, caveats
 
 
-def as_page(trials: list[Trial], hazards: Hazards) -> str:
-    compared = [
+def as_page(simulations: list[Simulation], hazards: Hazards) -> str:
+    """Returns the page about one simulation, or the comparison of several."""
+    cases = [
         pages.Case(
-            f"{path}, every {timing.policy.save.every}",
-            outcome.goodput,
-            sheet_of_simulation(timing, hazards, outcome, doubts(timing)),
+            f"{path}, every {timing.policy.save.every}", outcome.goodput, _content(timing, hazards, outcome)
         )
-        for path, timing, outcome in trials
+        for path, timing, outcome in simulations
     ]
-    return pages.comparison(compared) if compared[1:] else pages.single(compared[0].sheet)
+    return pages.comparison(cases) if len(cases) > 1 else pages.single(cases[0].content)
 
 
-def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doubts: Iterable[str]) -> Sheet:
+def _content(timing: Timing, hazards: Hazards, outcome: Outcome) -> Content:
     policy, scenario, history = timing.policy, timing.scenario, outcome.history
     summary = [
         f"a simulation of {format_duration((scenario.days or 0) * DAY)}",
@@ -37,7 +34,8 @@ def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doub
     every = format_duration(timing.interval) + " (auto)" * (policy.save.every == "auto")
     failures = ", ".join(f"{times:,} {kind}" for kind, times in outcome.failures.most_common())
     worst = f"{format_duration(outcome.worst_loss)} at worst"
-    return Sheet(
+    restores = count(outcome.restores.total(), "restore")
+    return Content(
         policy=policy,
         history=history,
         nodes=scenario.nodes,
@@ -45,27 +43,23 @@ def sheet_of_simulation(timing: Timing, hazards: Hazards, outcome: Outcome, doub
         figures=[
             Figure("Goodput", f"{outcome.goodput:.2%}", f"{format_duration(outcome.useful)} of useful work"),
             Figure("Work lost", format_duration(outcome.lost), worst),
-            Figure(
-                "Restarting",
-                format_duration(outcome.restarting),
-                count(outcome.restores.total(), "restore"),
-            ),
+            Figure("Restarting", format_duration(outcome.restarting), restores),
             Figure("Saves", f"{len(history.stalls):,}", f"every {every}"),
             stall_figure(history),
             Figure("Failures", f"{outcome.failures.total():,}", failures or "none"),
         ],
-        notices=[Notice(f"Note: {doubt}.", "") for doubt in doubts],
-        places={tier.name: _place(tier, policy.run, outcome) for tier in policy.tiers},
-        # A checkpoint's first copy is its save.
+        notices=[Notice(f"Note: {caveat}.") for caveat in caveats(timing)],
+        tiers={tier.name: _tier_state(tier, policy.run, outcome) for tier in policy.tiers},
+        # A checkpoint's time is when its first copy was begun.
         checkpoints={stay.checkpoint: Checkpoint(stay.began) for stay in reversed(history.stays)},
     )
 
 
-def _place(tier: TierPolicy, run: str, outcome: Outcome) -> Place:
+def _tier_state(tier: TierPolicy, run: str, outcome: Outcome) -> TierState:
     folder = f"{without_password(tier.path)}/{run}"
     if given_up := outcome.given_up[tier.name]:
-        return Place(folder, f"gave up {given_up:,} for room", "bad")
+        return TierState(folder, f"gave up {given_up:,} for room", "bad")
     if tier.name in outcome.was_full:
-        return Place(folder, "was full", "doubtful")
+        return TierState(folder, "was full", "doubtful")
     restores = outcome.restores[tier.name]
-    return Place(folder, f"served {count(restores, 'restore')}" if restores else "served no restore")
+    return TierState(folder, f"served {count(restores, 'restore')}" if restores else "served no restore")

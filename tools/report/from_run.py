@@ -1,13 +1,14 @@
-"""The sheet of a real run."""
+"""Gathers a page's content from a real run."""
 
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import pairwise
 from statistics import median
 
-from tierctl.engine.operations.health import TierHealth, is_out_of_sight, job_state, tier_health
-from tierctl.engine.operations.history import UNRECORDED, chronicle, last_drills, node_count
-from tierctl.engine.operations.save_stats import SaveStats, pacing
+from tierctl.engine.operations.health import TierHealth, job_state, tier_health
+from tierctl.engine.operations.history import UNRECORDED, build_history, last_drills, node_count
+from tierctl.engine.operations.save_stats import SaveStats, save_stats
+from tierctl.engine.storage.events import step_of
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import Unseen, out_of_sight
@@ -20,36 +21,39 @@ from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools import render
 from tierctl.tools.render import count
-from tierctl.tools.report.sheet import Checkpoint, Drill, Figure, Notice, Place, Sheet, stall_figure
-from tierctl.tools.views.checkpoints import describe_all, fate
+from tierctl.tools.report.content import Checkpoint, Content, Drill, Figure, Notice, TierState, stall_figure
+from tierctl.tools.views.checkpoints import describe_all, reason_on
 
 
-def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: datetime) -> Sheet:
-    policy, entries = run.policy, describe_all(run, inventory)
-    fates = {(tier, entry["id"]): fate(entry, tier) for entry in entries for tier in entry["tiers"]}
-    history = chronicle(policy, inventory, journal, fates, now)
-    unseen, limiter = out_of_sight(policy, inventory), pacing(policy, inventory, journal)
-    drills, nodes = _drills(policy, journal), node_count(inventory)
+def content_of_run(run: Run, inventory: Inventory, journal: list[Event], now: datetime) -> Content:
+    policy = run.policy
+    reasons = {
+        (tier, e["id"]): reason_on(e, tier) for e in describe_all(run, inventory) for tier in e["tiers"]
+    }
+    history = build_history(policy, inventory, journal, reasons, now)
+    hidden = out_of_sight(policy, inventory)
+    drills = _drills(policy, journal)
+    nodes = node_count(inventory)
     summary = [
         job_state(inventory),
-        count(nodes, "node") * (nodes > 1),
+        f"{nodes:,} nodes" if nodes > 1 else "",
         f"as of {render.moment(now, policy)}",
     ]
-    return Sheet(
+    return Content(
         policy=policy,
         history=history,
         nodes=nodes,
         summary=" · ".join(filter(None, summary)),
         figures=[
-            _latest(inventory, run.is_new(inventory) and not unseen, now),
+            _latest(inventory, run.is_new(inventory) and not hidden, now),
             _saves(history, journal),
             stall_figure(history),
             _stored(history),
-            _failures(history, limiter),
+            _failures(history, save_stats(policy, inventory, journal)),
             _last_drill(drills, now),
         ],
-        notices=list(_notices(run, inventory, history, journal, unseen)),
-        places={t.name: _place(run, t, unseen) for t in tier_health(policy, inventory, journal, now)},
+        notices=list(_notices(run, inventory, history, journal, hidden)),
+        tiers={t.name: _tier_state(run, t) for t in tier_health(policy, inventory, journal, now)},
         checkpoints=_checkpoints(inventory, history),
         rollbacks=[event.time for event in journal if event.action == "rollback" and not event.error],
         drills=drills,
@@ -57,8 +61,9 @@ def sheet_of_run(run: Run, inventory: Inventory, journal: list[Event], now: date
 
 
 def _checkpoints(inventory: Inventory, history: History) -> dict[str, Checkpoint]:
-    """Of one that is out of sight, only the journal and the marks tell."""
-    lineage, marks, found = Lineage(inventory), inventory.marks, dict[str, Checkpoint]()
+    """Describes each checkpoint. For one that is not listed, only the journal and the marks are known."""
+    lineage, marks = Lineage(inventory), inventory.marks
+    found: dict[str, Checkpoint] = {}
     for stay in history.stays:
         id, pins = stay.checkpoint, marks.labels.get(stay.checkpoint, ())
         if saved := inventory.checkpoints.get(id):
@@ -81,7 +86,7 @@ def _latest(inventory: Inventory, is_new: bool, now: datetime) -> Figure:
         return Figure("Latest step", f"{latest.step:,}", f"saved {_ago(latest.time, now)}")
     if is_new:
         return Figure("Latest step", "–", "no checkpoints yet")
-    return Figure("Latest step", "unknown", "no checkpoint is in sight", "bad")
+    return Figure("Latest step", "unknown", "no checkpoint is visible", "bad")
 
 
 def _saves(history: History, journal: list[Event]) -> Figure:
@@ -98,17 +103,17 @@ def _stored(history: History) -> Figure:
     return Figure("Stored", format_size(sum(sizes)), f"in {count(len(sizes), 'copy', 'copies')}")
 
 
-def _failures(history: History, limiter: SaveStats) -> Figure:
+def _failures(history: History, stats: SaveStats) -> Figure:
     total = len(history.incidents)
-    detail = f"{limiter.failures:,} of the job" if total else "none recorded"
-    if limiter.mtbf_seen is not None:
-        detail += f"; MTBF {format_duration(limiter.mtbf_seen)}"
+    detail = f"{stats.failures:,} of the job" if total else "none recorded"
+    if stats.mtbf_seen is not None:
+        detail += f"; MTBF {format_duration(stats.mtbf_seen)}"
     return Figure("Failures", f"{total:,}", detail, "doubtful" if total else "")
 
 
 def _last_drill(drills: list[Drill], now: datetime) -> Figure:
-    """By the worst of the latest drills, since a tier's failure stands until that tier passes."""
-    done = [(drill.time, drill) for drill in drills if drill.time]
+    """Shows the worst of the tiers' last drills, since a failure counts until that tier passes again."""
+    done = [(drill.event.time, drill) for drill in drills if drill.event]
     if not done:
         return Figure("Last drill", "never", "run tierctl drill", "doubtful")
     time, drill = max(done, key=lambda each: (each[1].tone == "bad", each[0]))
@@ -117,41 +122,33 @@ def _last_drill(drills: list[Drill], now: datetime) -> Figure:
 
 def _drills(policy: Policy, journal: list[Event]) -> list[Drill]:
     last = last_drills(journal)
-    limits: dict[str | None, float | None] = {tier.name: policy.rto_of(tier) for tier in policy.tiers}
-    return [_drill(tier, last.get(tier), limits.get(tier)) for tier in {**limits, **last}] if last else []
+    rtos: dict[str | None, float | None] = {tier.name: policy.rto_of(tier) for tier in policy.tiers}
+    return [_drill(tier, last.get(tier), rtos.get(tier)) for tier in {**rtos, **last}] if last else []
 
 
-def _drill(tier: str | None, event: Event | None, limit: float | None) -> Drill:
+def _drill(tier: str | None, event: Event | None, rto: float | None) -> Drill:
     if event is None:
-        return Drill(tier, "not drilled", "", limit)
-    id, is_slow = event.checkpoint or "", limit and (event.seconds or 0) > limit
-    return Drill(
-        tier=tier,
-        verdict="failed" if event.error else "too slow" if is_slow else "passed",
-        tone="bad" if event.error or is_slow else "good",
-        limit=limit,
-        time=event.time,
-        step=layout.parse_id(id)[0] if layout.is_id(id) else None,
-        bytes=event.bytes,
-        seconds=event.seconds,
-        detail=event.error or event.reason,
-    )
+        return Drill(tier, "not drilled", "", rto)
+    is_slow = rto and (event.seconds or 0) > rto
+    verdict = "failed" if event.error else "too slow" if is_slow else "passed"
+    return Drill(tier, verdict, "good" if verdict == "passed" else "bad", rto, event, step_of(event))
 
 
-def _place(run: Run, tier: TierHealth, unseen: Unseen | None) -> Place:
-    folder, free = without_password(run.tiers[tier.name].locate()), tier.space.free if tier.space else None
+def _tier_state(run: Run, tier: TierHealth) -> TierState:
+    folder = without_password(run.tiers[tier.name].locate())
+    free = tier.space.free if tier.space else None
     if tier.outage:
         is_needed = run.policy.tier(tier.name).training_access
-        return Place(folder, tier.kind_of_outage, "bad" if is_needed else "doubtful")
-    if is_out_of_sight(tier, unseen):
-        return Place(folder, "out of sight")
+        return TierState(folder, tier.kind_of_outage, "bad" if is_needed else "doubtful")
+    if tier.is_hidden:
+        return TierState(folder, "not visible")
     if tier.last_error and not tier.recovered:
-        return Place(folder, "no copy since an error", "doubtful", free)
-    return Place(folder, f"{tier.pending:,} pending" if tier.pending else "ok", "good", free)
+        return TierState(folder, "no copy since an error", "doubtful", free)
+    return TierState(folder, f"{tier.pending:,} pending" if tier.pending else "ok", "good", free)
 
 
 def _notices(
-    run: Run, inventory: Inventory, history: History, journal: list[Event], unseen: Unseen | None
+    run: Run, inventory: Inventory, history: History, journal: list[Event], hidden: Unseen | None
 ) -> Iterator[Notice]:
     for outage in run.outages(inventory):
         yield Notice(f"{outage}. Its copies are shown as last recorded.", "bad")
@@ -160,12 +157,10 @@ def _notices(
             yield Notice(f'{id} is damaged on "{tier}"; run "tierctl verify --repair {id}".', "bad")
         yield from (Notice(str(error), "bad") for error in listing.unreadable.values())
     yield from (Notice(str(error), "bad") for error in inventory.unreadable_marks.values())
-    if unseen:
-        yield Notice(f"Note: {unseen}; it is shown as the journal has it.", "")
+    if hidden:
+        yield Notice(f"Note: {hidden}; it is shown as the journal recorded it.")
     if gaps := sum(UNRECORDED in (stay.why_taken, stay.fate) for stay in history.stays):
         copies = count(gaps, "copy", "copies")
-        yield Notice(
-            f"The journal lacks the beginning or the end of {copies}, whose times are estimates.", ""
-        )
+        yield Notice(f"The journal lacks the beginning or the end of {copies}, whose times are estimates.")
     if others := sorted({event.tier for event in journal if event.tier and event.tier not in run.tiers}):
-        yield Notice(f"Copies on tiers that this policy does not name are left out: {', '.join(others)}.", "")
+        yield Notice(f"Copies on tiers that this policy does not name are left out: {', '.join(others)}.")

@@ -1,4 +1,4 @@
-"""All that the page tells of one run, real or simulated, as plain values."""
+"""What a page says about one run, real or simulated, as plain values."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,14 +6,18 @@ from datetime import datetime
 from statistics import median
 from typing import Literal, NamedTuple
 
+from tierctl.engine.storage.journal import Event
 from tierctl.policies.capacity.history import History
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.config.units import format_duration
 
 Tone = Literal["", "good", "doubtful", "bad"]
+"""The CSS class that gives a value its color."""
 
 
 class Figure(NamedTuple):
+    """One of the headline numbers at the top of the page."""
+
     name: str
     value: str
     detail: str = ""
@@ -21,12 +25,14 @@ class Figure(NamedTuple):
 
 
 class Notice(NamedTuple):
+    """A warning or a note below the headline numbers."""
+
     text: str
-    tone: Tone
+    tone: Tone = ""
 
 
-class Place(NamedTuple):
-    """How a tier is doing, and the run's folder on it."""
+class TierState(NamedTuple):
+    """The run's folder on a tier, and the state of that tier."""
 
     folder: str
     state: str
@@ -35,6 +41,8 @@ class Place(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
+    """What the table of kept checkpoints shows beside the copies of one."""
+
     time: datetime
     metrics: str = ""
     pins: Sequence[str] = ()
@@ -42,34 +50,35 @@ class Checkpoint(NamedTuple):
 
 
 class Drill(NamedTuple):
+    """The last drill of a tier, or of the user's script if `tier` is None."""
+
     tier: str | None
-    """None for the user's script."""
     verdict: str
     tone: Tone
-    limit: float | None = None
-    time: datetime | None = None
+    rto: float | None
+    event: Event | None = None
     step: int | None = None
-    bytes: int | None = None
-    seconds: float | None = None
-    detail: str = ""
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Content:
+    """Everything that the templates need for one run."""
+
     policy: Policy
     history: History
     nodes: int
     summary: str
     figures: Sequence[Figure]
     notices: Sequence[Notice]
-    places: Mapping[str, Place]
+    tiers: Mapping[str, TierState]
     checkpoints: Mapping[str, Checkpoint]
-    """Of every one in the history."""
+    """Every checkpoint in the history, by its id."""
     rollbacks: Sequence[datetime] = ()
     drills: Sequence[Drill] | None = None
     """None in a simulation."""
 
-    def units(self, tier: TierPolicy) -> int:
+    def instances(self, tier: TierPolicy) -> int:
+        """Returns how many instances of the tier there are: one on each node, or one that all share."""
         return self.nodes if tier.per_node else 1
 
 
@@ -77,8 +86,5 @@ def stall_figure(history: History) -> Figure:
     seconds = [stall.seconds for stall in history.stalls]
     if not seconds:
         return Figure("Stall of a save", "–", "no save is recorded")
-    return Figure(
-        "Stall of a save",
-        format_duration(median(seconds)),
-        f"median; {format_duration(max(seconds))} at worst",
-    )
+    detail = f"median; {format_duration(max(seconds))} at worst"
+    return Figure("Stall of a save", format_duration(median(seconds)), detail)

@@ -1,4 +1,4 @@
-"""Makes a first policy from what is mounted on this machine."""
+"""Makes the policy that `tierctl init` writes, from the mounts of this machine."""
 
 import getpass
 import hashlib
@@ -13,16 +13,17 @@ import yaml
 
 from tierctl.policies.config.load import load_policy
 from tierctl.tiers.drivers.mounts import DISK_TYPES, MEMORY_TYPES, NETWORK_TYPES, Mount
+from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import spawn
 
-_SYSTEM = re.compile(r"/(boot|etc|usr|var|snap|run|proc|sys|dev|opt)(/|$)|/$")
+_SYSTEM_MOUNT = re.compile(r"/(boot|etc|usr|var|snap|run|proc|sys|dev|opt)(/|$)|/$")
 
 _TEMPLATE = """\
-# Where this run's checkpoints go, and which of them stay. "tierctl check" tries it out.
+# Where this run's checkpoints are stored, and which are kept. Test it with "tierctl check".
 run: {run}
 save:
-  every: 30m          # when ckpt.due(step) says yes; or "500 steps"
-  on_signal: SIGTERM  # a preemption: ckpt.due says yes, and the loop ends with "if ckpt.stopping: break"
+  every: 30m          # how often ckpt.due(step) is true; or "500 steps"
+  on_signal: SIGTERM  # on a preemption ckpt.due is true; leave the loop with "if ckpt.stopping: break"
 tiers:                # fastest first
 {memory}{disk}{shared}
   # An archive, which "tierctl archive" fills each night. Credentials come from the environment.
@@ -33,8 +34,8 @@ tiers:                # fastest first
   #   keep: {{daily: 30}}
 """
 _MEMORY = """\
-  # Each save lands here, and survives a crash of the trainer. Give it room for two checkpoints:
-  # by default it takes up to half of this file system, or say "capacity: 80GB".
+  # Each save goes here first, and survives a crash of the trainer. It needs room for two checkpoints.
+  # By default it uses up to half of this file system; to change that, add "capacity: 80GB".
   - name: host
     driver: memory
     path: {path}
@@ -57,54 +58,53 @@ _SHARED = """\
 """
 
 
-class Places(NamedTuple):
+class TierPaths(NamedTuple):
+    """The path for each kind of tier, or None if this machine has no mount for it."""
+
     memory: str | None
     disk: str | None
     shared: str | None
     shared_driver: str = "shared"
 
 
-def choose_places(mounts: list[Mount], folder: str) -> Places:
-    """`folder` is where the policy will lie, and where checkpoints go if there is nowhere better."""
+def choose_paths(mounts: list[Mount], folder: str) -> TierPaths:
+    """Chooses the best mount of each kind. `folder` will hold the policy, and is the last resort."""
     user = _user()
-    # Two projects may give their runs one name, and must not then find each other's checkpoints.
+    # Two projects may give their runs the same name, and must not find each other's checkpoints.
     project = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:8]
-    probes = {
-        mount: spawn(partial(_writable_folder, mount, folder, user)) for mount in mounts if _is_storage(mount)
-    }
-    wait(probes.values(), timeout=3)  # A dead mount is no place to choose.
+    candidates = filter(_is_storage, mounts)
+    probes = {mount: spawn(partial(_writable_folder, mount, folder, user)) for mount in candidates}
+    wait(probes.values(), timeout=3)  # A mount that does not answer is left out.
     usable = {mount: found for mount, probe in probes.items() if probe.done() and (found := probe.result())}
 
     def best(kinds: frozenset[str]) -> Mount | None:
-        def rank(mount: Mount) -> tuple[bool, int]:
+        def merit(mount: Mount) -> tuple[bool, int]:
             return "nvme" in mount.device or mount.type == "lustre", usable[mount][1]
 
-        return max((mount for mount in usable if mount.type in kinds), key=rank, default=None)
+        return max((mount for mount in usable if mount.type in kinds), key=merit, default=None)
 
     def folder_on(chosen: Mount | None) -> str | None:
         if chosen is None:
             return None
-        # A level of its own below the mount point, whose absence tells that the tier is not mounted.
+        # On a disk, add a level below the mount point: its absence shows that the tier is not mounted.
         separator = "-" if chosen.type in MEMORY_TYPES else "/"
         return os.path.join(usable[chosen][0], f"tierctl-{user}{separator}{project}")
 
     network = best(NETWORK_TYPES)
     disk, shared = folder_on(best(DISK_TYPES)), folder_on(network)
     driver = "lustre" if network and network.type == "lustre" else "shared"
-    return Places(folder_on(best(MEMORY_TYPES)), disk if disk or shared else "checkpoints", shared, driver)
+    return TierPaths(folder_on(best(MEMORY_TYPES)), disk if disk or shared else "checkpoints", shared, driver)
 
 
-def starter_policy(run: str | None, folder: str, places: Places) -> str:
-    """Raises PolicyError for a name that cannot be a run's."""
-    name = (
-        re.sub(r"[^\w.-]+", "-", os.path.basename(folder)).strip(".-")[:50] or "run" if run is None else run
-    )
-    shared = _SHARED.format(driver=places.shared_driver, path=_quoted(places.shared or "/shared/checkpoints"))
+def starter_policy(run: str | None, folder: str, paths: TierPaths) -> str:
+    """Returns the text of the policy. Raises PolicyError if `run` is not a valid name."""
+    default_name = re.sub(r"[^\w.-]+", "-", os.path.basename(folder)).strip(".-")[:50] or "run"
+    shared = _SHARED.format(driver=paths.shared_driver, path=_quoted(paths.shared or "/shared/checkpoints"))
     text = _TEMPLATE.format(
-        run=_quoted(name),
-        memory=_MEMORY.format(path=_quoted(places.memory)) if places.memory else "",
-        disk=_DISK.format(path=_quoted(places.disk), last=2 if places.shared else 3) if places.disk else "",
-        shared=shared if places.shared else re.sub(r"(?m)^  (?!#)", "  # ", shared),
+        run=_quoted(default_name if run is None else run),
+        memory=_MEMORY.format(path=_quoted(paths.memory)) if paths.memory else "",
+        disk=_DISK.format(path=_quoted(paths.disk), last=2 if paths.shared else 3) if paths.disk else "",
+        shared=shared if paths.shared else re.sub(r"(?m)^  (?!#)", "  # ", shared),
     )
     load_policy(yaml.safe_load(text))
     return text
@@ -113,18 +113,17 @@ def starter_policy(run: str | None, folder: str, places: Places) -> str:
 def _is_storage(mount: Mount) -> bool:
     if mount.type in MEMORY_TYPES:
         return mount.path == "/dev/shm"
-    return mount.type in DISK_TYPES | NETWORK_TYPES and not _SYSTEM.match(mount.path)
+    return mount.type in DISK_TYPES | NETWORK_TYPES and not _SYSTEM_MOUNT.match(mount.path)
 
 
 def _writable_folder(mount: Mount, folder: str, user: str) -> tuple[str, int] | None:
-    """A folder on that mount in which this user may write, and the bytes that are free there."""
+    """Returns a folder on that mount in which this user may write, and its free bytes."""
     known = [path for path in (folder, os.path.expanduser("~")) if f"{path}/".startswith(f"{mount.path}/")]
     for path in [os.path.join(mount.path, user), *known, mount.path]:
         if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK):
-            try:
+            with ignoring(OSError, doing=f"asking for the free space of {path}"):
                 return path, shutil.disk_usage(path).free
-            except OSError:
-                return None
+            break
     return None
 
 
@@ -136,5 +135,6 @@ def _user() -> str:
 
 
 def _quoted(text: str) -> str:
+    """Returns `text` as a YAML scalar in which a policy expands no variable."""
     dumped = yaml.safe_dump(text.replace("$", "$$"), allow_unicode=True, width=10_000)
     return dumped.removesuffix("...\n").strip()

@@ -1,4 +1,4 @@
-"""A trial of `simulate` is one policy with one interval. This sets it up, and says what it is worth."""
+"""Sets up and checks the simulations of `tierctl simulate`, each of one policy with one save interval."""
 
 from typing import Any, NamedTuple
 
@@ -10,18 +10,20 @@ from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import parse_interval
 from tierctl.tools import options
 
-_MOST_SAVES = 200_000
+_MAX_SAVES = 200_000
 
 
-class Trial(NamedTuple):
+class Simulation(NamedTuple):
+    """A finished simulation."""
+
     path: str
-    """Of its policy, fit to be shown."""
+    """The path of its policy, without any password."""
     timing: Timing
     outcome: Outcome
 
 
-def saving_every(every: str | None, policy: Policy, scenario: Scenario, *, knows_steps: bool) -> Timing:
-    """With no `every`, the policy keeps its own."""
+def with_interval(every: str | None, policy: Policy, scenario: Scenario, *, knows_steps: bool) -> Timing:
+    """Returns the timing of the policy with `every` as its save interval, or with its own for None."""
     changes: dict[str, Any] = {"mtbf": scenario.mtbf or policy.save.mtbf}
     if every is not None and every.strip().lower() == "auto":
         if not changes["mtbf"]:
@@ -35,23 +37,24 @@ def saving_every(every: str | None, policy: Policy, scenario: Scenario, *, knows
     return Timing(policy.model_copy(update={"save": save}), scenario)
 
 
-def require_playable(timing: Timing, hazards: Hazards) -> None:
-    shortest = min(
-        timing.interval + timing.stall, timing.mtbf or DAY, (hazards.tier_mtbf or DAY) + hazards.outage
-    )
-    if (timing.scenario.days or 0) * DAY / shortest > _MOST_SAVES:
-        raise UsageError(f"that is more than {_MOST_SAVES:,} saves or failures; simulate fewer --days")
+def require_feasible(timing: Timing, hazards: Hazards) -> None:
+    """Raises UsageError for a simulation that would take too long, or whose inputs are absurd."""
+    between_outages = (hazards.tier_mtbf or DAY) + hazards.outage
+    shortest = min(timing.interval + timing.stall, timing.mtbf or DAY, between_outages)
+    if (timing.scenario.days or 0) * DAY / shortest > _MAX_SAVES:
+        raise UsageError(f"that is more than {_MAX_SAVES:,} saves or failures; simulate fewer --days")
     if max(max(timing.write(tier), timing.restore(tier)) for tier in timing.policy.tiers) > 365 * DAY:
         raise UsageError("one copy would take more than a year; check the checkpoint's size and the rates")
 
 
-def doubts(timing: Timing) -> list[str]:
-    """Where the outcome may mislead."""
+def caveats(timing: Timing) -> list[str]:
+    """Returns the reasons why the outcome may mislead."""
     found = list(omissions(timing))
     if not timing.mtbf:
         found.append("the job never fails, since neither --mtbf nor save.mtbf is given")
-    if assumed := [f'"{tier.name}"' for tier in timing.policy.tiers if timing.speed(tier).basis == "assumed"]:
-        found.append(
-            f'the speed of {", ".join(assumed)} is assumed, as "tierctl size" shows; give --rate or --bench'
-        )
+    assumed = ", ".join(
+        f'"{tier.name}"' for tier in timing.policy.tiers if timing.speed(tier).basis == "assumed"
+    )
+    if assumed:
+        found.append(f'the speed of {assumed} is assumed, as "tierctl size" shows; give --rate or --bench')
     return found

@@ -1,4 +1,4 @@
-"""The demo: real processes and real commands on four tiers, of which two are stand-in folders."""
+"""The steps of the demo. It runs real trainers and real commands on four tiers in temporary folders."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 from typing import Any
 
 import yaml
@@ -21,21 +22,25 @@ STEPS = 60
 
 @dataclass
 class Outcome:
+    """What one run of the trainer reported."""
+
     steps: dict[int, tuple[float, str]] = field(default_factory=dict)
     """The loss of each step, and a hash of the weights after it."""
     resumed_from: str | None = None
 
 
-def tell() -> None:
+def run_demo() -> None:
     memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with (
         tempfile.TemporaryDirectory(prefix="tierctl-demo-") as folder,
         tempfile.TemporaryDirectory(prefix="tierctl-demo-", dir=memory) as host,
     ):
-        Story(Path(folder), Path(host) / "host").tell()
+        _Demo(Path(folder), Path(host) / "host").run()
 
 
-class Story:
+class _Demo:
+    """Writes the policy, starts and kills the trainer, and prints what happens."""
+
     def __init__(self, folder: Path, host: Path) -> None:
         self.paths = {"host": host} | {name: folder / name for name in ("nvme", "lustre", "archive")}
         self.policy = folder / "run.yaml"
@@ -49,8 +54,8 @@ class Story:
         self.policy.write_text(yaml.safe_dump({"run": "demo", "save": {"every": "10 steps"}, "tiers": tiers}))
         self._seen: set[tuple[str, str]] = set()
 
-    def tell(self) -> None:
-        line("Four tiers: host (memory), nvme, lustre and archive. Folders stand in for the last three.")
+    def run(self) -> None:
+        line("Four tiers: host (memory), nvme, lustre and archive. The last three are just folders here.")
         _heading(f"1. For comparison, train {STEPS} steps without stopping or saving")
         control = self._train()
         line(f"   the loss goes from {control.steps[1][0]:.4f} to {control.steps[STEPS][0]:.4f}")
@@ -74,17 +79,17 @@ class Story:
         _heading("Both resumed runs are bit-equal to the one that never stopped.")
 
     def _train(self, halt: int | None = None) -> Outcome:
-        """Without `halt` nothing is saved; with 0, the job runs to its end."""
+        """Runs the trainer and kills it at step `halt`, or never for 0. With None it saves nothing."""
         saving = [] if halt is None else [str(self.policy), str(halt)]
         command = [sys.executable, "-m", "tierctl.tools.demo.trainer", str(STEPS), *saving]
-        outcome, other_output, pipe = Outcome(), [], subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, text=True) as job:
+        outcome, other_output = Outcome(), []
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=STDOUT, text=True) as job:
             assert job.stdout
             try:
-                for text in job.stdout:  # The mover shares the pipe, which so ends only when both have.
+                for text in job.stdout:  # The mover shares the pipe, so it closes only when both have exited.
                     if not text.startswith("{"):
                         other_output.append(text)
-                    elif self._hear(json.loads(text), outcome):
+                    elif self._handle(json.loads(text), outcome):
                         job.kill()
                     self._show_new_copies()
             finally:
@@ -97,19 +102,19 @@ class Story:
             line(f"   {text.rstrip()}")
         return outcome
 
-    def _hear(self, report: dict[str, Any], outcome: Outcome) -> bool:
-        """Whether the trainer is ready to be killed."""
-        if "trained" in report:
-            outcome.steps[report["trained"]] = report["loss"], report["weights"]
-        elif "restored" in report:
-            outcome.resumed_from = report["tier"]
-            line(f"   restored step {report['restored']} from {report['tier']}")
-        elif "saved" in report:
-            stall = f"training stood still for {report['stall'] * 1000:.1f} ms"
-            line(f"   step {report['saved']}: loss {report['loss']:.4f}, saved; {stall}")
+    def _handle(self, message: dict[str, Any], outcome: Outcome) -> bool:
+        """Records or prints one message of the trainer. Returns whether the trainer is ready to be killed."""
+        if "trained" in message:
+            outcome.steps[message["trained"]] = message["loss"], message["weights"]
+        elif "restored" in message:
+            outcome.resumed_from = message["tier"]
+            line(f"   restored step {message['restored']} from {message['tier']}")
+        elif "saved" in message:
+            stall = f"training paused for {message['stall'] * 1000:.1f} ms"
+            line(f"   step {message['saved']}: loss {message['loss']:.4f}, saved; {stall}")
         else:
-            line(f"   step {report['halted']}: SIGKILL; the mover lives on, and finishes its work")
-        return "halted" in report
+            line(f"   step {message['halted']}: SIGKILL; the mover keeps running, and finishes its copies")
+        return "halted" in message
 
     def _show_new_copies(self, quietly: bool = False) -> None:
         inventory = open_run(self.policy).list_tiers()
@@ -137,9 +142,7 @@ def _heading(text: str) -> None:
 
 def _compare(resumed: Outcome, control: Outcome, tier: str) -> None:
     if resumed.resumed_from != tier:
-        raise Error(f"the demo should have resumed from {tier}, but did from {resumed.resumed_from}")
+        raise Error(f"the demo should have resumed from {tier}, but resumed from {resumed.resumed_from}")
     if differing := [step for step, result in resumed.steps.items() if result != control.steps[step]]:
-        raise Error(
-            f"after resuming from {tier}, step {differing[0]} differs from the run that never stopped"
-        )
+        raise Error(f"after resuming from {tier}, step {differing[0]} differs from the uninterrupted run")
     line(f"   steps {min(resumed.steps)} to {max(resumed.steps)}: losses and weights are bit-equal to run 1")
