@@ -1,13 +1,13 @@
-# One machine and one disk. Copy this file next to your training script, then run
+# A policy for one machine with one disk. Copy this file next to your training script, then run
 #   tierctl -c laptop.yaml check
 run: my-run                     # Names the folder on every tier. A new name starts a new run.
 
 save:
-  every: 10m                    # When ckpt.due(step) says yes; or "500 steps".
+  every: 10m                    # How often ckpt.due(step) is true; or "500 steps".
 
 tiers:                          # Fastest first.
-  # A save returns once the state is in memory, where it outlives a crash of the trainer.
-  # Without a /dev/shm that holds a checkpoint, remove this tier: saves then go straight to disk.
+  # A save returns once the state is in memory, where it survives a crash of the trainer.
+  # If /dev/shm is too small for a checkpoint, remove this tier. Saves then go straight to disk.
   - name: host
     driver: memory
     path: /dev/shm/tierctl
@@ -16,9 +16,9 @@ tiers:                          # Fastest first.
   - name: disk
     driver: local
     path: checkpoints           # Relative to this file. ~ and ${VAR} work too.
-    keep:                       # A copy stays if any one rule keeps it.
+    keep:                       # A copy is kept if any rule keeps it.
       last: 3
       daily: 7                  # One for each of the last 7 days that have a checkpoint.
-      best:                     # Fed by ckpt.save(step, state, metrics={"val_loss": ...}).
+      best:                     # Uses the metrics of ckpt.save(step, state, metrics={"val_loss": ...}).
         metric: val_loss
         mode: min

@@ -3,11 +3,11 @@
 # Set the run's name, the paths and the bucket, then run
 #   tierctl -c reference.yaml check
 run: reference-500b
-timezone: UTC                   # Where a day begins for the daily rule.
+timezone: UTC                   # The time zone of the daily rule.
 rto: 10m                        # "tierctl drill" fails a tier that takes longer to restore from.
 
 save:
-  every: 1h                     # Or auto, beside an mtbf; "tierctl simulate --every" compares them.
+  every: 1h                     # Or auto, together with mtbf; "tierctl simulate --every" compares them.
 
 tiers:                          # Fastest first.
   - name: host
@@ -23,7 +23,7 @@ tiers:                          # Fastest first.
   # Plan for 28 TB, which is three copies and the one being written, and 7 TB more for each day
   # that awaits archiving: that day's checkpoint is held here until the archive has it.
   - name: lustre
-    driver: lustre              # Stripes each part by its size, or say stripe_count and stripe_size.
+    driver: lustre              # Stripes each part by its size, unless you set stripe_count and stripe_size.
     path: /lustre/proj/ckpt
     keep: {last: 3}
 

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The nightly job on Slurm. Submit it once, and it queues itself for each next night:
+# The nightly job on Slurm. Submit it once, and it queues itself again for every night:
 #   sbatch tierctl-archive.sbatch /shared/policies/*.yaml
 # To end the series: scancel --name tierctl-archive
 #SBATCH --job-name=tierctl-archive
@@ -16,5 +16,5 @@ sbatch --begin="$(date --date=tomorrow +%F)T02:30" "$0" "$@"
 queued=$?
 # The tasks divide the files of each copy. One that fails must not stop the others.
 srun --kill-on-bad-exit=0 tierctl archive "$@"
-# This finishes what a failed task has left, so its status is the night's.
+# This finishes whatever a failed task has left, so its exit status is that of the whole job.
 tierctl archive --task 0/1 "$@" && exit "$queued"

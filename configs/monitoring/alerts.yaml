@@ -1,5 +1,5 @@
 # Alerts for "tierctl status --prometheus". Name this file under rule_files in prometheus.yml.
-# Many nodes report each run, so a rule about a run or a shared tier folds them into one alert.
+# Many nodes report each run, so a rule about a run or a shared tier combines them into one alert.
 groups:
   - name: tierctl-run
     rules:
@@ -164,7 +164,7 @@ groups:
         annotations:
           summary: "{{ $labels.drive }} of {{ $labels.node }} has met errors that it could not correct."
 
-      # Today's wear, plus what each run on the drive will add; or today's alone, where nothing is projected.
+      # The present wear plus what each run will add, or the present wear alone if nothing is projected.
       - alert: TierctlDriveWearsOut
         expr: |
           (

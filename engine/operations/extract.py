@@ -62,7 +62,7 @@ def extract(reader: Reader, folder: Path, meter: Meter) -> None:
             os.rename(tree / name, folder / name)
 
 
-def _write_all(reader: Reader, staging: Path, progress: Progress) -> None:
+def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None:
     checkpoint = reader.checkpoint
     for part in range(len(checkpoint.parts)):
         data = reader.record_bytes(part)

@@ -1,3 +1,5 @@
+"""`tierctl bench`, and the files that commands write."""
+
 import pytest
 
 import tierctl

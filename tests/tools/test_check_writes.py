@@ -7,7 +7,7 @@ import pytest
 
 import tierctl
 from support.commands import tree
-from tierctl.engine.operations.check import probe
+from tierctl.engine.operations.check import check_tiers
 from tierctl.engine.storage.locate import open_run
 
 
@@ -23,7 +23,7 @@ def test_a_mount_that_takes_only_sequential_writes_fails(site, monkeypatch):
         return pwrite(fd, data, offset)
 
     monkeypatch.setattr(os, "pwrite", sequential)
-    disk, mount = probe(open_run(site.policy(nvme={}, lustre={})))
+    disk, mount = check_tiers(open_run(site.policy(nvme={}, lustre={})))
     assert disk.error is None and "Illegal seek" in mount.error and "--vfs-cache-mode writes" in mount.error
     assert tree(site.root("lustre")) == {}
 
@@ -31,11 +31,13 @@ def test_a_mount_that_takes_only_sequential_writes_fails(site, monkeypatch):
 def test_a_capacity_without_its_unit_is_an_error_or_a_warning(site):
     with pytest.raises(tierctl.PolicyError, match=r"capacity: no checkpoint fits into 80 bytes.* 80GB"):
         tierctl.load_policy(site.policy(nvme={"capacity": 80}))
-    doubtful, sound = probe(open_run(site.policy(nvme={"capacity": 2000}, lustre={"capacity": "2MB"})))
-    assert "2000GB" in doubtful.warnings[-1] and not any("capacity" in text for text in sound.warnings)
+    suspicious, plausible = check_tiers(
+        open_run(site.policy(nvme={"capacity": 2000}, lustre={"capacity": "2MB"}))
+    )
+    assert "2000GB" in suspicious.warnings[-1] and not any("capacity" in text for text in plausible.warnings)
 
 
 @pytest.mark.moto(reason="MinIO has no Glacier")
 def test_the_test_file_is_not_frozen(site, s3):
-    (found,) = probe(open_run(site.policy(archive=s3.tier(storage_class="DEEP_ARCHIVE"))))
+    (found,) = check_tiers(open_run(site.policy(archive=s3.tier(storage_class="DEEP_ARCHIVE"))))
     assert found.error is None

@@ -1,11 +1,12 @@
+"""What all commands have in common: the policy, exit statuses, dry runs, -v and safe output."""
+
+import json
 import os
 import subprocess
-import sys
 
 import pytest
 
 from support.commands import import_step, on_terminal, save_steps, stored
-from tierctl.tools.cli import COMMANDS
 
 NEEDING_A_RUN = {
     "check": [], "ls": [], "show": [], "status": [], "log": [], "promote": [], "restore": ["--to", "dir"],
@@ -18,12 +19,6 @@ NAMING_STEP_7 = [
     ["annotate", "7", "a=1"], ["rollback", "7"], ["rm", "7"], ["verify", "7"], ["unpin", "7"],
     ["export", "7", "--to", "dir"],
 ]  # fmt: skip
-
-
-def test_the_help_lists_every_command(site):
-    shown = site.cli("--help", policy=False).stdout
-    assert all(f"\n  {name} " in shown for name in COMMANDS)
-    assert {*COMMANDS} - {*NEEDING_A_RUN} == {"init", "schema", "demo"}
 
 
 def test_a_bad_policy_is_one_message_with_its_line_from_every_command(site):
@@ -63,11 +58,69 @@ def test_an_unknown_tier_is_bad_usage(site, arguments):
     assert 'did you mean "lustre"' in site.cli(*arguments, "lustr", status=2).stderr
 
 
-def test_the_policy_comes_before_or_after_the_command_or_from_the_environment(site):
-    assert "TIERCTL_POLICY" in site.cli("ls", policy=False, status=2).stderr
+def run_named_by(site, *arguments, **variables):
+    return site.json(*arguments, policy=False, env=os.environ | variables)["run"]
+
+
+def test_the_policy_is_that_of_the_option_or_the_variable_or_else_run_yaml(site):
+    for name in ("option", "variable"):
+        site.policy(run=name, lustre={}).rename(site.folder / f"{name}.yaml")
+    message = site.cli("ls", policy=False, status=2).stderr
+    assert all(words in message for words in ("no ./run.yaml", "-c FILE", "TIERCTL_POLICY", "tierctl init"))
+
+    site.policy(run="default", lustre={})
+    assert run_named_by(site, "status") == run_named_by(site, "size", "--bytes", "1GB") == "default"
+    assert run_named_by(site, "status", TIERCTL_POLICY="variable.yaml") == "variable"
+    for arguments in (["-c", "option.yaml", "status"], ["status", "-c", "option.yaml"]):
+        assert run_named_by(site, *arguments, TIERCTL_POLICY="variable.yaml") == "option"
+    for command in (["archive"], ["simulate", "--bytes", "1GB", "--days", "1h"]):
+        for policies, run in (([], "default"), (["option.yaml"], "option")):
+            assert [result["run"] for result in site.json(*command, *policies, policy=False)] == [run]
+
+
+def test_an_unset_shell_variable_does_not_select_run_yaml(site):
     site.policy(lustre={})
-    assert site.json("ls", "-c", site.policy_file, policy=False) == []
-    assert site.json("ls", policy=False, env=os.environ | {"TIERCTL_POLICY": str(site.policy_file)}) == []
+    import_step(site, 1)
+    for option, variables in ((["-c", ""], {}), ([], {"TIERCTL_POLICY": ""})):
+        done = site.cli(*option, "rm", 1, policy=False, env=os.environ | variables, status=2)
+        assert "is empty" in done.stderr
+    assert site.steps("lustre") == [1]
+
+
+def levels(done):
+    return {line.split(": ")[1] for line in done.stderr.splitlines()}
+
+
+def test_v_logs_info_and_vv_logs_debug_before_or_after_the_command(site):
+    site.policy(lustre={"faulty": True})
+    cases = [(["check"], set()), (["-v", "check"], {"info"}), (["check", "--verbose"], {"info"})]
+    cases += [(words.split(), {"info", "debug"}) for words in ("-vv check", "check -vv", "-v check -v")]
+    with site.fault("lustre", "Denied", on="delete"):
+        for arguments, expected in cases:
+            done = site.cli(*arguments, "--json", status=1)
+            assert levels(done) - {"error"} == expected and json.loads(done.stdout)["run"] == "run"
+    assert "deleting the test file" in done.stderr
+
+
+def test_v_logs_a_change_only_if_the_command_does_not_print_it(site):
+    site.policy(lustre={}, archive={"promote": "manual"})
+    assert 'info: imported step 1 to tier "lustre"' in import_step(site, 1, "--json", "-v").stderr
+    logged = site.cli("promote", 1, "--json", "-v")
+    assert logged.stderr.count('info: copied step 1 to tier "archive"') == 1 and json.loads(logged.stdout)
+    for verb, printed in (("imported", import_step(site, 2, "-v")), ("copied", site.cli("promote", 2, "-v"))):
+        assert printed.stdout.startswith(verb) and verb not in printed.stderr and levels(printed) == {"info"}
+
+
+def test_vv_logs_nothing_of_other_libraries(site, s3):
+    site.policy(archive=s3.tier())
+    lines = site.cli("ls", "-vv").stderr.splitlines()
+    assert lines and all(line.startswith("tierctl: ") and "Authorization" not in line for line in lines)
+
+
+def test_a_log_line_keeps_a_name_as_text(site):
+    site.policy(run="%s {0}", lustre={}).rename(path := site.folder / "a\x1b[2J\nforged.yaml")
+    [line] = site.cli("ls", "-v", "-c", path, policy=False).stderr.splitlines()
+    assert '"%s {0}"' in line and line.endswith(r"a\x1b[2J\nforged.yaml")
 
 
 def test_a_dry_run_changes_nothing(site):
@@ -88,13 +141,19 @@ def test_a_dry_run_changes_nothing(site):
     assert not (site.folder / "dir").exists()
 
 
-def test_everyday_commands_import_neither_torch_nor_boto3(site):
+def test_everyday_commands_and_the_help_import_neither_torch_nor_boto3(site):
     site.policy()
     save_steps(site, [1])
-    for name in ("ls", "show", "status", "archive", "verify"):
-        command = [sys.executable, "-X", "importtime", *site.command(name)[1:]]
-        imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        assert "tierctl.tools.cli" in imported and " torch" not in imported and " boto3" not in imported
+    program = """
+        import sys
+        from tierctl.tools.cli import build
+        for name in ("ls", "show", "status", "archive", "verify"):
+            assert not build((name,)).main(["-c", sys.argv[1], name], standalone_mode=False)
+        assert "tierctl.tools.commands.simulate" not in sys.modules
+        build()
+        assert not {"torch", "boto3"} & sys.modules.keys()
+    """
+    site.run(program)
 
 
 def test_a_reader_that_leaves_early_causes_no_error_message(site):

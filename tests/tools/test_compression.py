@@ -1,3 +1,5 @@
+"""The commands on a tier that compresses its copies."""
+
 import os
 
 import pytest
@@ -61,7 +63,7 @@ def test_imported_files_compress_and_come_back(site, state):
 
 
 @pytest.mark.parametrize("name", [PART, "indexes/part-00000.safetensors"])
-def test_damage_is_found_and_mended_in_the_form_that_the_copy_has(site, state, name):
+def test_damage_is_found_and_repaired_in_the_form_that_the_copy_has(site, state, name):
     site.policy(nvme={}, lustre=ZSTD)
     save(site, state)
     good = tree(site.copies("lustre")[0])

@@ -15,7 +15,7 @@ def damage(site, tier, step):
     site.flip(tier, step, "files/weights")
 
 
-def test_a_damaged_copy_displaces_none_and_ages_out(site):
+def test_a_damaged_copy_displaces_no_good_one_and_expires(site):
     site.policy(lustre=LAST)
     for step in (1, 2):
         import_step(site, step)
@@ -104,7 +104,7 @@ def test_a_good_copy_stays_while_a_higher_tier_has_it_damaged(site):
     assert listed(site)[1] == ["lustre"]
 
 
-def test_a_good_copy_stays_while_a_higher_tier_that_may_need_it_is_out(site):
+def test_a_good_copy_stays_while_a_higher_tier_that_may_need_it_is_down(site):
     vault = {"driver": "shared", "faulty": True}
     site.policy(lustre=LAST, vault=vault, archive={})
     for step in (1, 2):
@@ -169,7 +169,7 @@ def test_a_pin_with_no_copy_left_is_reported_until_it_is_given_up(site):
     site.cli("pin", 1, "v1")
     shutil.rmtree(site.copies("lustre", 1)[0])
     assert 'pinned as "v1"' in site.cli("ls").stderr
-    assert "no copy is in sight" in site.cli("show", "v1", status=3).stderr
+    assert "no copy is visible" in site.cli("show", "v1", status=3).stderr
     site.cli("verify", status=1)
     site.cli("unpin", "v1")
     site.cli("verify")

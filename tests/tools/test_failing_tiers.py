@@ -1,4 +1,4 @@
-"""A tier that is full, hangs or is refused fails by name, lists nothing half, and holds up no other."""
+"""A tier that is full, hangs or is refused is named in the error, lists no partial copy, and delays no other."""
 
 import pytest
 import torch
@@ -28,6 +28,7 @@ def test_a_file_system_that_fills_up_in_mid_copy(site, driver, compress):
     program = """
         import glob, os, subprocess, sys
         from support.faulty import Fault
+        from tierctl.tools.cli import build
         policy, small, faults = sys.argv[1:]
         command = [sys.executable, "-m", "tierctl", "-c", policy, "archive"]
         with Fault(faults, "hang", "read", "*.safetensors") as fault:
@@ -41,8 +42,8 @@ def test_a_file_system_that_fills_up_in_mid_copy(site, driver, compress):
         assert not glob.glob(f"{small}/**/manifest.json", recursive=True)
         assert glob.glob(f"{os.path.dirname(small)}/archive/**/manifest.json", recursive=True)
         os.unlink(f"{small}/other")
-        subprocess.run(command, check=True)
-        subprocess.run([*command[:-1], "verify", "--from", "small", "1"], check=True)
+        for words in (["archive"], ["verify", "--from", "small", "1"]):
+            assert not build((words[0],)).main(["-c", policy, *words], standalone_mode=False)
     """
     run_with_mount(site, f"-t tmpfs -o size=16m none {small}", program, small, site.folder / "faults/nvme")
 

@@ -1,8 +1,13 @@
+"""`tierctl import`."""
+
+import json
 import os
 import random
 import subprocess
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import tierctl
 from support.commands import import_step, listed, save_steps, stored, tree, write_folder
@@ -66,7 +71,7 @@ def test_the_same_tree_comes_back_from_every_tier(site, s3):
 def test_folders_go_in_step_order_and_nothing_is_deleted(site):
     site.policy(lustre={"keep": {"last": 1}})
     names = ["checkpoint-1000", "global_step200", "iter_0000030"]
-    report = site.json("import", *(write_folder(site.folder / name) for name in names))
+    report = site.json("import", *(write_folder(site.folder / name) for name in names), *NOW)
     assert [action["step"] for action in report["actions"]] == [30, 200, 1000]
     import_step(site, 500)
     assert [(e["step"], e["live"]) for e in site.json("ls")] == [(s, True) for s in (1000, 500, 200, 30)]
@@ -86,7 +91,7 @@ def test_a_second_import_does_nothing_even_after_a_prune(site):
     assert list(listed(site)) == [2, 1]
 
 
-def test_what_the_rules_keep_comes_in_again_once_it_is_gone(site):
+def test_a_deleted_checkpoint_that_the_rules_would_keep_is_imported_again(site):
     site.policy(lustre={})
     import_step(site, 1)
     site.cli("rm", 1)
@@ -117,7 +122,7 @@ def test_going_back_takes_a_rollback_which_old_folders_do_not_undo(site):
     assert (site.folder / "dir/weights").read_bytes() == b"another try"
 
 
-def test_a_folder_with_a_writer_is_left_and_the_others_come_in(site):
+def test_a_folder_that_is_being_written_is_refused_and_the_others_are_imported(site):
     site.policy(lustre={})
     names = ("checkpoint-1", "checkpoint-2", "tmp-checkpoint-2")
     folders = [write_folder(site.folder / name) for name in names]
@@ -133,7 +138,7 @@ def test_a_folder_that_changes_while_it_is_read_is_not_sealed(site, name):
     site.policy(lustre={"faulty": True})
     folder = write_folder(site.folder / "checkpoint-1")
     with site.fault("lustre", "hang", on="block", name="*/weights") as fault:
-        importing = subprocess.Popen(site.command("import", folder, *NOW), stderr=subprocess.PIPE, text=True)
+        importing = site.start("import", folder, *NOW, stderr=subprocess.PIPE, text=True)
         fault.wait_until_hit()
         (folder / name).write_text("checkpoint-X")
     assert f"{name} has changed" in importing.communicate()[1] and importing.returncode == 1
@@ -144,7 +149,7 @@ def test_a_killed_import_lists_nothing_and_can_be_repeated(site):
     site.policy(lustre={"faulty": True})
     folder = write_folder(site.folder / "checkpoint-1")
     with site.fault("lustre", "hang", on="write", name="*/manifest.json") as fault:
-        importing = subprocess.Popen(site.command("import", folder, *NOW))
+        importing = site.start("import", folder, *NOW)
         fault.wait_until_hit()
         importing.kill()
         importing.wait()
@@ -153,10 +158,10 @@ def test_a_killed_import_lists_nothing_and_can_be_repeated(site):
     site.cli("verify", 1)
 
 
-def test_imports_side_by_side_end_on_one_line(site):
+def test_concurrent_imports_are_all_live(site):
     site.policy(lustre={})
     folders = [write_folder(site.folder / f"checkpoint-{step}") for step in (3, 1, 2, 2)]
-    processes = [subprocess.Popen(site.command("import", folder, *NOW)) for folder in folders]
+    processes = [site.start("import", folder, *NOW) for folder in folders]
     assert [process.wait() for process in processes] == [0] * 4
     assert [(entry["step"], entry["live"]) for entry in site.json("ls")] == [(3, True), (2, True), (1, True)]
 
@@ -210,7 +215,7 @@ def test_bad_arguments_import_nothing(site):
     ],
     ids=["pipe", "dangling link", "loop", "name that is not UTF-8"],
 )
-def test_what_could_not_come_back_is_refused(site, make):
+def test_a_file_that_could_not_be_restored_is_refused(site, make):
     site.policy(lustre={})
     folder = write_folder(site.folder / "checkpoint-1")
     make(folder / "odd")
@@ -218,7 +223,7 @@ def test_what_could_not_come_back_is_refused(site, make):
     assert listed(site) == {}
 
 
-def test_the_same_bytes_written_anew_come_back_onto_the_live_line(site):
+def test_the_same_bytes_written_again_come_back_onto_the_live_line(site):
     site.policy(lustre={})
     for step in (1, 2):
         import_step(site, step)
@@ -235,3 +240,27 @@ def test_the_same_bytes_written_anew_come_back_onto_the_live_line(site):
 def test_a_time_in_the_future_is_warned_of(site):
     site.policy(lustre={})
     assert "future" in import_step(site, 1, "--time", "2999-01-01").stderr
+
+
+@pytest.mark.parametrize("name", ["model-1.safetensors", "optimizer.pt", None])
+def test_a_folder_is_imported_only_once_its_files_are_complete(site, name):
+    """Its writer may have paused on another machine, where no open file gives it away."""
+    site.policy(lustre={})
+    (folder := site.folder / "checkpoint-1").mkdir()
+    save_file({"w": torch.ones(100)}, folder / "model-1.safetensors", metadata={"format": "pt"})
+    torch.save({"moment": torch.ones(100)}, folder / "optimizer.pt")
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {"w": "model-1.safetensors"}})
+    )
+    (folder / "other.safetensors").write_text("of a tool that only borrows the suffix")
+    file = folder / (name or "model-1.safetensors")
+    whole = file.read_bytes()
+    if name:
+        os.truncate(file, len(whole) - 30)
+    else:
+        file.unlink()
+    refusal = site.cli("import", folder, "--settle", "1ms", status=1).stderr
+    assert file.name in refusal and "--settle 0" in refusal and site.steps("lustre") == []
+    file.write_bytes(whole)
+    site.cli("import", folder, "--settle", "1ms")
+    assert site.steps("lustre") == [1]

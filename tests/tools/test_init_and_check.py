@@ -1,3 +1,5 @@
+"""`tierctl init` and `tierctl check`."""
+
 import os
 import shutil
 import signal
@@ -8,11 +10,11 @@ import pytest
 import tierctl
 from support.commands import save_steps, tree
 from tierctl.tiers.drivers.mounts import Mount
-from tierctl.tools.starter import Places, choose_places, starter_policy
+from tierctl.tools.starter_policy import TierPaths, choose_paths, starter_policy
 
 
 def test_init_writes_a_policy_that_works_here(site):
-    environment = os.environ | {"LOGNAME": site.memory.name}  # Which keeps its folders apart from any user's.
+    environment = os.environ | {"LOGNAME": site.memory.name}  # Keeps its folders apart from a real user's.
     site.cli("init", policy=False, env=environment)
     policy = tierctl.load_policy(site.policy_file)
     try:
@@ -26,7 +28,7 @@ def test_init_writes_a_policy_that_works_here(site):
 
 
 def test_the_policy_of_init_saves_on_a_preemption(site):
-    site.policy_file.write_text(starter_policy("run", str(site.folder), Places(None, "disk", None)))
+    site.policy_file.write_text(starter_policy("run", str(site.folder), TierPaths(None, "disk", None)))
     earlier = signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         with tierctl.Checkpointer(site.policy_file) as ckpt:
@@ -40,7 +42,7 @@ def test_the_policy_of_init_saves_on_a_preemption(site):
     assert tierctl.load(site.policy_file)["step"] == 2
 
 
-def test_init_replaces_no_file_unless_forced(site):
+def test_init_repaths_no_file_unless_forced(site):
     site.policy_file.write_text("mine")
     assert "--force" in site.cli("init", status=2).stderr
     assert site.policy_file.read_text() == "mine"
@@ -53,26 +55,26 @@ def test_init_prefers_nvme_and_lustre(tmp_path):
     for name in kinds.keys() - {"absent"}:
         (tmp_path / name).mkdir()
     mounts = [Mount(f"/dev/{name}", str(tmp_path / name), kind) for name, kind in kinds.items()]
-    places = choose_places(mounts, "/nowhere")
-    assert [Path(path).parents[1] for path in places[1:3]] == [tmp_path / "nvme0n1", tmp_path / "scratch"]
+    paths = choose_paths(mounts, "/nowhere")
+    assert [Path(path).parents[1] for path in paths[1:3]] == [tmp_path / "nvme0n1", tmp_path / "scratch"]
 
 
 @pytest.mark.parametrize(("kind", "driver"), [("lustre", "lustre"), ("nfs4", "shared")])
 def test_init_chooses_the_driver_that_fits_the_mount(tmp_path, kind, driver):
-    places = choose_places([Mount("server:/", str(tmp_path), kind)], "/nowhere")
-    (tmp_path / "run.yaml").write_text(starter_policy("run", "/nowhere", places))
+    paths = choose_paths([Mount("server:/", str(tmp_path), kind)], "/nowhere")
+    (tmp_path / "run.yaml").write_text(starter_policy("run", "/nowhere", paths))
     assert tierctl.load_policy(tmp_path / "run.yaml").home.driver == driver
 
 
 def test_two_projects_with_one_name_share_no_folder(tmp_path):
     mounts = [Mount("shm", "/dev/shm", "tmpfs"), Mount("server:/", str(tmp_path), "nfs4")]
-    a, b = ({*choose_places(mounts, f"/{project}/train")[:3]} - {None} for project in "ab")
+    a, b = ({*choose_paths(mounts, f"/{project}/train")[:3]} - {None} for project in "ab")
     assert len(a) == 2 and not a & b
 
 
 @pytest.mark.parametrize("path", ["/a b/#c: d", "/${HOME}/x", "/é/[1]", "/{x}"])
 def test_a_mounts_name_stays_text_in_the_policy(tmp_path, path):
-    (tmp_path / "run.yaml").write_text(starter_policy("no", str(tmp_path), Places(None, path, None)))
+    (tmp_path / "run.yaml").write_text(starter_policy("no", str(tmp_path), TierPaths(None, path, None)))
     policy = tierctl.load_policy(tmp_path / "run.yaml")
     assert (policy.run, policy.tiers[0].path) == ("no", path)
 

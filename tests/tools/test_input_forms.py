@@ -20,8 +20,8 @@ def ftp(tmp_path_factory):
     server.stop()
 
 
-def carry_through(site, tier, names):
-    """`names` lists what the storage holds, without asking tierctl."""
+def exercise(site, tier, names):
+    """Saves, copies, exports and imports through the tier. `names` lists its files without tierctl."""
     spare = {"driver": "shared", "promote": "manual", "training_access": False}
     site.policy(run="été 2026", **{"très vite": tier, "spare": spare})
     site.policy_file = site.policy_file.rename(site.folder / f"{ODD}.yaml")
@@ -44,24 +44,22 @@ def carry_through(site, tier, names):
 
 
 @pytest.mark.parametrize("driver", ["memory", "local", "shared", "lustre", "fsspec"])
-def test_an_odd_folder_carries_everything(site, driver):
+def test_an_odd_folder_works_with_every_command(site, driver):
     root = site.memory if driver == "memory" else site.folder
     path = f"{'FILE://' * (driver == 'fsspec')}{root}/{ODD}//"
-    carry_through(
-        site, {"driver": driver, "path": path}, lambda: map(str, (root / ODD).rglob("manifest.json"))
-    )
+    exercise(site, {"driver": driver, "path": path}, lambda: map(str, (root / ODD).rglob("manifest.json")))
 
 
 @pytest.mark.parametrize("driver", ["s3", "fsspec"])
-def test_an_odd_prefix_in_a_bucket_carries_everything(site, s3, driver):
+def test_an_odd_prefix_in_a_bucket_works_with_every_command(site, s3, driver):
     bucket = s3.tier()
     tier = bucket if driver == "s3" else {"driver": driver, "options": {"endpoint_url": s3.endpoint}}
-    carry_through(site, tier | {"path": f"{bucket['path']}/{ODD}//"}, lambda: s3.keys(bucket))
+    exercise(site, tier | {"path": f"{bucket['path']}/{ODD}//"}, lambda: s3.keys(bucket))
 
 
-def test_an_odd_folder_over_ftp_carries_everything(site, ftp):
+def test_an_odd_folder_over_ftp_works_with_every_command(site, ftp):
     tier = {"driver": "fsspec", "path": ftp.url(f"{ODD}//")}
-    carry_through(site, tier, lambda: map(str, ftp.root.rglob("manifest.json")))
+    exercise(site, tier, lambda: map(str, ftp.root.rglob("manifest.json")))
 
 
 def test_size_and_simulate_take_what_a_policy_does(site):
@@ -106,7 +104,7 @@ def test_steps_times_and_metrics_arrive_as_meant(site):
     assert [event["action"] for event in site.json("log", "10_000", "-n", "1e0")] == ["delete"]
 
 
-DOUBTFUL = [
+AMBIGUOUS = [
     (["annotate", 1, "loss=1,83"], "not a number"),
     (["annotate", 1, "a=1,b=2"], "several pairs"),
     (["annotate", 1, "a==1"], 'one "="'),
@@ -119,19 +117,20 @@ DOUBTFUL = [
     (["export", "--to", ""], "path is empty"),
     (["export", "--to", "dir", "--format", "DCP", "--max-shard-size", "5 GB"], "is for safetensors"),
     (["report", "--to", "pages/"], "is a folder"),
+    (["report", "--to", "out"], "is a folder"),
     (["init", "out"], "is a folder"),
     (["promote", 1, "--to", "Lustre"], 'did you mean "lustre"'),
     (["rm", 1, "--from", ""], "name is empty"),
     (["status", "--max-age", "6M"], "minutes or months"),
-    (["size", "--bytes", "1TB", "--rate", "lustre=1,5GB/s"], "parts two rates"),
+    (["size", "--bytes", "1TB", "--rate", "lustre=1,5GB/s"], "separates two rates"),
     (["size", "--params", "1e30", "--optimizer", "AdamW-Mixed"], "at most 1e18"),
 ]
 
 
-def test_a_doubtful_form_is_bad_usage_with_its_cause_and_changes_nothing(site):
+def test_an_ambiguous_form_is_bad_usage_with_its_cause_and_changes_nothing(site):
     site.policy(lustre={})
     import_step(site, 1)
     before = tree(site.folder)
-    for arguments, cause in DOUBTFUL:
+    for arguments, cause in AMBIGUOUS:
         assert cause in site.cli(*arguments, status=2).stderr, arguments
     assert tree(site.folder) == before

@@ -68,11 +68,11 @@ def test_memory_for_two_keeps_the_last_healthy_checkpoint_while_diverged_ones_pa
 
 def fill_lustre(site, **more):
     """Three milestones pass through a tier with room for two checkpoints, while no archive job runs."""
-    closed = NIGHTLY | {"training_access": False}
+    restricted = NIGHTLY | {"training_access": False}
     site.policy(
         **more,
         lustre={"capacity": "1MB", "keep": {"last": 1}},
-        archive=closed | {"keep": {"milestones": {"step": 1}}},
+        archive=restricted | {"keep": {"milestones": {"step": 1}}},
     )
     save_steps(site, [1, 2, 3], size=100_000)
 
@@ -114,15 +114,19 @@ def test_the_state_of_a_job_is_its_outcome(site, outcomes, state, failures, exit
     assert (status["job"], status["pacing"]["failures"]) == (state, failures)
 
 
-@pytest.mark.parametrize(("name", "told"), [("val_los", 1), ("val_loss", 0)], ids=["misspelt", "late"])
+@pytest.mark.parametrize(
+    ("name", "expected_warnings"), [("val_los", 1), ("val_loss", 0)], ids=["misspelt", "late"]
+)
 def test_a_metric_that_no_checkpoint_has_holds_the_best_and_only_a_misspelt_one_warns(
-    site, caplog, name, told
+    site, caplog, name, expected_warnings
 ):
     site.policy(lustre={"keep": {"last": 1, "best": {"metric": name, "mode": "min"}}})
-    scores = [{"val_loss" if told else "loss": value} for value in (1, 2, 3)]
+    scores = [{"val_loss" if expected_warnings else "loss": value} for value in (1, 2, 3)]
     save_steps(site, [1, 2, 3], metrics=scores)
     assert site.steps("lustre") == [1, 2, 3]
-    assert ['did you mean "val_loss"?' in text for text in warnings(caplog, "keep rule")] == [True] * told
+    assert ['did you mean "val_loss"?' in text for text in warnings(caplog, "keep rule")] == [
+        True
+    ] * expected_warnings
     site.cli("annotate", 1, f"{name}=1")
     site.cli("prune")
     assert site.steps("lustre") == [1, 3]

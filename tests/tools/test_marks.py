@@ -1,4 +1,5 @@
-import subprocess
+"""`tierctl pin`, `unpin`, `annotate` and `rollback`."""
+
 
 import pytest
 import torch
@@ -44,15 +45,15 @@ def test_a_pin_that_races_a_prune_either_holds_or_fails(site):
     for step in (1, 2):
         import_step(site, step)
     with site.fault("lustre", "hang", on="delete", name="*/manifest.json") as fault:
-        pruning = subprocess.Popen(site.command("prune"))
+        pruning = site.start("prune")
         fault.wait_until_hit()
-        pinning = subprocess.Popen(site.command("pin", 1, "late"))
+        pinning = site.start("pin", 1, "late")
         wait_for(lambda: list(site.root("lustre").glob("run/leases/*_read_*")), "the pin's lease")
     assert (pruning.wait(), pinning.wait()) == (0, 3)
 
     import_step(site, 3)
     with site.fault("lustre", "hang", on="write", name="*_delete_*") as fault:
-        pruning = subprocess.Popen(site.command("prune"))
+        pruning = site.start("prune")
         fault.wait_until_hit()
         site.cli("pin", 2, "early")
     assert pruning.wait() == 0 and site.steps("lustre") == [2, 3]

@@ -1,3 +1,5 @@
+"""`tierctl status --prometheus`, and the alerts and the dashboard that use its metrics."""
+
 import configparser
 import json
 import os
@@ -18,7 +20,7 @@ from support.drives import Drives
 from support.prometheus import scraping
 from support.ranks import node_policy, results_of
 from support.waiting import wait_for
-from tierctl.engine.operations.counters import Counters, catch_up
+from tierctl.engine.operations.counters import Counters
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.locate import open_run
 from tierctl.tools.metrics import HELP
@@ -43,7 +45,7 @@ class Metrics:
         ]
 
     def __call__(self, name, **labels):
-        """The one value, or None."""
+        """Returns the value of the one sample with this name and these labels, or None."""
         found = [
             s.value
             for s in self.samples
@@ -78,7 +80,7 @@ def promtool(*arguments, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_the_metrics_agree_with_status(site):
+def test_the_metrics_match_status(site):
     site.policy({"every": "10 steps"}, host={}, lustre={"keep": {"last": 1}, "rto": "1m"})
     save_steps(site, [1, 2])
     record(site, Event(action="drill", tier="lustre", seconds=3), Event(action="drill", error="it differs"))
@@ -126,7 +128,7 @@ def test_counters_do_not_fall_while_home_is_down_or_hung(site, effect, name, up)
     import_step(site, 1)
     assert written(site)("copies_total", tier="lustre") == 1
     with site.fault("lustre", effect, name=name):
-        metrics = written(site, "--timeout", "3s")
+        metrics = written(site, "--timeout", "2s" if up else "0.5s")
         assert (metrics("tier_up", tier="lustre"), metrics("tier_copies", tier="lustre")) == (up, up or None)
         assert metrics("copies_total", tier="lustre") == 1
         assert printed(site, "--timeout", "0.2s")("copies_total", tier="lustre") is None
@@ -157,25 +159,25 @@ def test_only_the_pages_that_may_have_grown_are_read_again(site):
         quiet.record(Event(action="copy", tier="lustre", error="full", time=now - 2 * DAY))
         quiet.flush(60)
 
-    def look(ledger, time):
+    def look(counters, time):
         with site.fault("lustre", "note", on="read") as reads:
-            ledger = catch_up(ledger, run, ["lustre"], time, None)
-        return ledger, (
+            counters = counters.updated(run, ["lustre"], time, None)
+        return counters, (
             len({call.name for call in reads.calls}),
-            ledger.of("").saves,
-            ledger.of("lustre").errors,
+            counters.of("").saves,
+            counters.of("lustre").errors,
         )
 
     fail()
-    ledger, seen = look(Counters.empty(run), now)
-    assert seen == (4, 410, 1) and len(ledger.recent) < 100
+    counters, seen = look(Counters.empty(run), now)
+    assert seen == (4, 410, 1) and len(counters.recent) < 100
     fail()
-    ledger, seen = look(ledger, now)
+    counters, seen = look(counters, now)
     assert seen == (1, 410, 1)
-    assert look(ledger, now + HOUR)[1] == (2, 410, 2)
+    assert look(counters, now + HOUR)[1] == (2, 410, 2)
 
 
-def test_a_ledger_is_kept_unless_it_is_damaged_or_another_runs(site):
+def test_stored_counters_are_used_unless_they_are_damaged_or_another_runs(site):
     site.policy(lustre={})
     import_step(site, 1)
     written(site)
@@ -187,7 +189,7 @@ def test_a_ledger_is_kept_unless_it_is_damaged_or_another_runs(site):
     assert written(site)("copies_total") == 0
 
 
-def test_a_training_node_leaves_a_tier_shut_that_training_cannot_reach(site):
+def test_a_training_node_does_not_contact_a_tier_that_training_cannot_reach(site):
     site.policy(lustre={}, archive={"promote": "nightly", "training_access": False, "faulty": True})
     save_steps(site, [1])
     site.cli("archive")

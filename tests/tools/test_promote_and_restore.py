@@ -1,3 +1,5 @@
+"""`tierctl promote` and `tierctl restore`."""
+
 import pytest
 import safetensors.torch
 
@@ -60,12 +62,12 @@ def test_restore_writes_a_folder_that_opens_without_the_run(site):
     assert safetensors.torch.load_file(site.folder / "a/b/part-00000.safetensors")["weights"].eq(1).all()
 
 
-def test_restore_heals_from_the_next_tier_and_else_falls_back(site):
+def test_restore_reads_bad_bytes_from_the_next_tier_or_else_falls_back(site):
     site.policy(nvme={}, lustre={})
     save_steps(site, [1, 2])
     site.flip("nvme", 2)
-    assert "another copy stood in" in site.cli("restore", "--to", "healed").stderr
-    assert tierctl.load(site.folder / "healed")["weights"].eq(2).all()
+    assert "read from another copy" in site.cli("restore", "--to", "repaired").stderr
+    assert tierctl.load(site.folder / "repaired")["weights"].eq(2).all()
 
     site.flip("lustre", 2)
     assert "using step 1" in site.cli("restore", "--to", "older").stderr

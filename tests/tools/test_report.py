@@ -13,13 +13,13 @@ import pytest
 
 from support.commands import import_step, save_steps, stored
 from support.ranks import node_policy, results_of
-from tierctl.engine.operations.history import chronicle
+from tierctl.engine.operations.history import build_history
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.locate import open_run
 from tierctl.tiers.layout import Generation, Position, checkpoint_id
 from tierctl.tools.report import pages
 from tierctl.tools.report.axes import WIDTH, TimeAxis
-from tierctl.tools.report.of_run import sheet_of_run
+from tierctl.tools.report.from_run import content_of_run
 
 pytestmark = pytest.mark.slow
 
@@ -78,15 +78,15 @@ def fates(site, tier, **options):
     return {c["step"]: c["fate"] for c in site.json("report", **options)["copies"] if c["tier"] == tier}
 
 
-def event(action, step, tier, seconds_in, **facts):
+def event(action, step, tier, seconds_in, **fields):
     id, time = (
         checkpoint_id(step, Position(Generation(1, "0" * 8), step)),
         NOON + timedelta(seconds=seconds_in),
     )
-    return Event(action=action, checkpoint=id, tier=tier, time=time, **facts)
+    return Event(action=action, checkpoint=id, tier=tier, time=time, **fields)
 
 
-def test_a_run_shows_what_stays_where_and_what_went_why(site):
+def test_a_run_shows_where_each_copy_is_and_why_it_was_kept_or_deleted(site):
     site.policy(timezone="Asia/Tokyo", nvme={"keep": {"last": 1}, "capacity": "20kB"}, lustre={})
     save_steps(site, [1, 2, 3], metrics=[{"loss": 3}, {"loss": 2}, {"loss": 1}])
     site.cli("pin", 1, "first")
@@ -149,8 +149,8 @@ def test_the_inventory_overrules_the_journal(site):
 def test_what_a_job_does_after_the_listing_is_no_gap(site):
     run = open_run(site.policy(lustre={}))
     late = [event("save", 1, "lustre", 5, bytes=10)]
-    assert not chronicle(run.policy, run.list_tiers(), late, {}, NOON).stays
-    assert chronicle(run.policy, run.list_tiers(), late, {}, NOON + timedelta(hours=1)).stays
+    assert not build_history(run.policy, run.list_tiers(), late, {}, NOON).stays
+    assert build_history(run.policy, run.list_tiers(), late, {}, NOON + timedelta(hours=1)).stays
 
 
 def test_a_login_node_shows_the_nodes_tiers_as_the_journal_has_them(site):
@@ -163,7 +163,7 @@ def test_a_login_node_shows_the_nodes_tiers_as_the_journal_has_them(site):
     """
     results_of(site, "ab", program)
     assert fates(site, "nvme") == {1: "no rule keeps it", 2: "out of sight"}
-    assert report(site).row("^nvme out of sight 1 2 ")
+    assert report(site).row("^nvme not visible 1 2 ")
     inside = {"env": os.environ | {"TIERCTL_NODE": "b"}}
     assert fates(site, "nvme", **inside)[2] == "last 1"
     assert {c["bytes"] for c in site.json("report", **inside)["copies"]} == {site.json("ls")[0]["bytes"]}
@@ -176,7 +176,7 @@ def test_a_crash_is_marked_as_status_counts_it(site):
         tierctl.Checkpointer(sys.argv[1]).save(1, {"x": 1}).wait()
         os._exit(9)
     """
-    site.run(program, status=9)
+    site.run(program, status=9, forked=True)
     site.wait_for_processes()
     assert report(site).row("1 the job the job crashed")
     save_steps(site, [2])
@@ -221,7 +221,7 @@ def test_50_000_saves_make_a_small_page_that_hides_no_peak(site):
         ]
         if step % 5 == 0:
             journal.append(event("copy", step, "lustre", step * 60 + 40, error=f"step {step} timed out"))
-    page = Page(pages.single(sheet_of_run(run, run.list_tiers(), journal, NOON + timedelta(days=99))))
+    page = Page(pages.single(content_of_run(run, run.list_tiers(), journal, NOON + timedelta(days=99))))
     assert len(page.html) < 500_000 and "Left out: 49,500 more." in page.html
     assert "peak 9 GB" in page.all("small") and any(
         "step 31,416" in t and "77 s" in t for t in page.all("title")
@@ -236,6 +236,15 @@ def test_the_time_axis_has_a_few_labels_in_order(seconds, zone):
     axis = TimeAxis(start, start + timedelta(seconds=seconds), ZoneInfo(zone))
     assert 2 <= len(axis.ticks) <= 10 and all(0 <= tick.at <= WIDTH for tick in axis.ticks)
     assert all(b.at - a.at > 70 and a.label != b.label for a, b in pairwise(axis.ticks))
+
+
+def test_the_height_of_a_bar_shows_its_number_of_failures(site):
+    run = open_run(site.policy(lustre={}))
+    journal = [event("copy", 1, "lustre", 0, error=f"cause {cause}") for cause in "abcd"]
+    journal += [event("copy", 2, "lustre", 600, error="cause a")] * 2
+    page = Page(pages.single(content_of_run(run, run.list_tiers(), journal, NOON + timedelta(days=1))))
+    four, two = (re.match(r"M\d+ (\d+)V(-?\d+)", path).groups() for path in page.shapes("failure")[:2])
+    assert (four, two) == (("24", "0"), ("24", "12"))
 
 
 def test_a_day_begins_at_the_policys_midnight():
@@ -265,7 +274,7 @@ def test_a_bad_destination_is_refused_and_nothing_is_lost(site):
     assert "--to report.html" in site.cli("report", status=2).stderr
     for command in (("report", "--to"), (*SIMULATE, "--report")):
         for target, message in (
-            ("run.yaml", "is no HTML page"),
+            ("run.yaml", "is not an HTML page"),
             (".", "is a folder"),
             ("a/b", "no folder a"),
         ):

@@ -1,3 +1,5 @@
+"""`tierctl verify`."""
+
 import pytest
 
 from support.commands import save_steps, tree
@@ -37,7 +39,7 @@ def test_damage_is_found_and_repaired(site, name, damage):
     assert tree(copy) == whole
 
 
-def test_two_copies_that_are_damaged_in_different_places_mend_each_other(site):
+def test_two_copies_that_are_damaged_in_different_places_repair_each_other(site):
     site.policy(nvme={}, lustre={})
     save_steps(site, [1], size=1 << 20)
     site.flip("nvme", 1, at=5000)

@@ -48,7 +48,7 @@ def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any
     try:
         with changes.tracking(open_run(path), dry_run=dry_run, quiet=quiet) as context:
             unfinished, losses = archive(context, task)
-        result = changes.as_data(context) | {"status": 1 if context.failures else 0}
+        result: dict[str, Any] = changes.as_data(context) | {"status": 1 if context.failures else 0}
     except Exception as error:  # Whatever is wrong with one run, the others must still be archived.
         failures = [censored(str(error), secrets_in(path))]
         status = error.exit_status if isinstance(error, Error) else 1

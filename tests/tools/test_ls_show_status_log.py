@@ -1,3 +1,5 @@
+"""The commands that only inspect a run."""
+
 from datetime import datetime, timedelta, timezone
 
 import tierctl
@@ -38,7 +40,7 @@ def test_show_gives_files_tensors_lineage_and_copies(site):
     assert "model.2.weight" in site.cli("show").stdout
 
 
-def test_show_says_where_the_copies_lie_although_none_can_be_read(site):
+def test_show_says_where_the_copies_are_although_none_can_be_read(site):
     site.policy(lustre={})
     import_step(site, 1)
     site.flip("lustre", 1, "part-00000.json")
