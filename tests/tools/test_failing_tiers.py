@@ -1,4 +1,4 @@
-"""A tier that is full, hangs or is refused is named in the error, lists no partial copy, and delays no other."""
+"""A tier that is full, hangs or is refused is named in the error, and affects no other tier."""
 
 import pytest
 import torch
