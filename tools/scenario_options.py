@@ -93,9 +93,7 @@ class ScenarioOptions:
     nodes: Annotated[int | None, positive("--nodes", "The number of nodes. Default: 1.")] = None
     data_parallel: Annotated[int | None, positive("--data-parallel", _REPLICAS, "--dp")] = None
     broadcast: Annotated[bool, typer.Option(help=_BROADCAST)] = True
-    mtbf: Annotated[float | None, duration("--mtbf", _MTBF)] = (
-        None
-    )
+    mtbf: Annotated[float | None, duration("--mtbf", _MTBF)] = None
     stall: Annotated[float | None, duration("--stall", _STALL)] = None
     step_time: Annotated[float | None, duration("--step-time", "How long one training step takes.")] = None
     per_step: Annotated[list[str] | None, typer.Option(metavar="METRIC=N", help=_PER_STEP)] = None

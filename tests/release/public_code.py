@@ -30,7 +30,7 @@ INTERNAL = {
     "Block": {"from_chunks"},
     "Handle": {"__init__", "committed", "committed_for_next_save", "committing"},
     "Restored": {"__init__"},
-    "TieredCheckpoint": {"on_safe_point", "on_rest", "on_validation_due"},
+    "TieredCheckpoint": {"on_safe_point", "on_validation_due"},
 }
 """Members that have no underscore because other modules of tierctl use them."""
 _PROTOCOLS = {"__init__", "__enter__", "__exit__", "__iter__"}

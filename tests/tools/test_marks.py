@@ -1,6 +1,5 @@
 """`tierctl pin`, `unpin`, `annotate` and `rollback`."""
 
-
 import pytest
 import torch
 

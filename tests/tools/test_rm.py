@@ -1,6 +1,5 @@
 """`tierctl rm`."""
 
-
 import torch
 
 import tierctl
