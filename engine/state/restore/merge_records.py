@@ -148,11 +148,11 @@ class Summary:
     def _merge_indivisible(self, first: Node, second: Node, path: str, *, is_rng: bool) -> Node:
         """Merges two nodes, and reports any difference inside them as a difference at `path`."""
         inner = Summary(None, {})
-        merged = inner._merge(first, second, path)
+        node = inner._merge(first, second, path)
         if inner.differing or inner.optional:
             self.differing[path] = is_rng
             return first
-        return merged
+        return node
 
     def _merge_mappings(self, first: Node, second: Node, path: str) -> Node:
         """A key that only one has is optional, unless it is plain data below the top level."""

@@ -192,7 +192,8 @@ class Snapshot:
         extents = ((index, layout.table[index][3], self._tensors[index].nbytes) for index in owners.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
         parameters = reused.parameters.is_trainable if reused.parameters else None
-        self.content = Content(layout, description | owners.description, parameters, in_record, owners.scopes)
+        description |= owners.description
+        self.content = Content(layout, description, parameters, in_record, owners.scopes)
         inputs = (layout, parameters, digested) if self._may_reuse_plan else None
         if not (inputs and reused.plan and reused.plan[0] == inputs):
             reused.plan = inputs, *self._plan(list(parameters or ()), digested)
@@ -234,7 +235,7 @@ class Snapshot:
 
     def _fill_lazily(self, window: memoryview) -> Fence | None:
         """Starts the copy and returns its fence. Returns None if too little could be deferred."""
-        copier, plan, content, indices = self._copier, self._copier.plan, self.content, self._indices
+        copier, plan, indices = self._copier, self._copier.plan, self._indices
         deferred, dtensors = self._written_by_steps()
         deferred = deferred & plan.by_engine
         if plan.on_host[deferred].all():
@@ -253,6 +254,7 @@ class Snapshot:
 
         copier.follow_producers()  # This includes the kernels that take the detector's samples.
         job = copier.gather_lazily(window, deferred, owner=detector.storages)
+        content = self.content  # The callbacks must not reference the whole snapshot.
         return Fence(find_change, lambda: content.complete(copier.wait(job), indices, copier.nonfinite))
 
     def _written_by_steps(self) -> tuple[Mask, dict[int, Any]]:
