@@ -13,20 +13,22 @@ shelf = shelf_fixture()
 
 @pytest.mark.parametrize("bug", [TypeError, KeyError, ValueError, AttributeError])
 @pytest.mark.parametrize(
-    "place", [(matching, "match_tensor"), (restore, "read_wants")], ids=["match", "read"]
+    ("module", "real"),
+    [(matching, matching.match_tensor), (restore, restore.read_wants)],
+    ids=["match", "read"],
 )
-def test_a_bug_in_a_restore_is_not_taken_for_damage(site, monkeypatch, place, bug):
+def test_a_bug_in_a_restore_is_not_taken_for_damage(site, monkeypatch, module, real, bug):
     with tierctl.Checkpointer(site.policy(host={})) as ckpt:
         ckpt.save(1, {"value": 1})
         ckpt.save(2, {"value": torch.ones(2)})
-        real, failures = getattr(*place), [bug("a bug")]
+        failures = [bug("a bug")]
 
         def fails_once(*arguments):
             if failures:
                 raise failures.pop()
             return real(*arguments)
 
-        monkeypatch.setattr(*place, fails_once)
+        monkeypatch.setattr(module, real.__name__, fails_once)
         with pytest.raises(bug, match="a bug"):
             ckpt.restore({"value": None})
 
