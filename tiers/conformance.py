@@ -36,8 +36,9 @@ class DriverSuite:
     """
 
     large = BLOCK + MIB + 13
-    """The size of the largest test files. Raise it above any threshold, such as that for
-    multipart uploads.
+    """The size of the largest test files.
+
+    Raise it above any threshold, such as that for multipart uploads.
     """
 
     @pytest.mark.parametrize("size", [0, 1, 4096, MIB + 1, BLOCK, "large"])

@@ -194,8 +194,9 @@ class CopyWriter:
             self._tier.erase(self._id)
 
     def _keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
-        """Decide whether an existing file can be trusted, and make it durable if so. This is
-        the only rule.
+        """Decide whether an existing file can be trusted, and make it durable if so.
+
+        This is the only rule.
         """
         names, driver = self.files.names_of(item), self._tier.driver
         if self._good.issuperset(names):
@@ -223,8 +224,9 @@ class CopyWriter:
         return True
 
     def _verify_all(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
-        """Whether all items are good. It reads those without a note, unless another writer may still add
-        one.
+        """Whether all items are good.
+
+        It reads those without a note, unless another writer may still add one.
         """
         self._checked.load(found)
         may_read = self._is_alone or len(self._tier.writers(self._id)) < 2
@@ -242,8 +244,9 @@ class CopyWriter:
         return not unverified
 
     def _needs_check(self, name: str) -> bool:
-        """Whether a file is unverified. One that appears under an exclusive lease is a joined writer's new
-        one.
+        """Whether a file is unverified.
+
+        One that appears under an exclusive lease is a joined writer's new one.
         """
         is_new = self._is_alone and not self._read_back and name not in (self._found or ())
         return name not in self._good and not is_new

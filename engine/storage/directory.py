@@ -163,8 +163,9 @@ class Folder:
             raise StillBeingWritten(self.path, f"{min(names)} has changed")
 
     def _require_no_writer(self) -> None:
-        """Raise if a file is open for writing. It sees only the local processes that this user
-        may inspect.
+        """Raise if a file is open for writing.
+
+        It sees only the local processes that this user may inspect.
         """
         names = {file.identity: file.name for file in self.files}
         targets = {os.path.realpath(os.path.join(self.path, file.name)) for file in self.files}

@@ -1,5 +1,6 @@
-"""The lease with which a drill keeps its script from opening the real run. See
-`operations/drill/notice.py`.
+"""The lease with which a drill keeps its script from opening the real run.
+
+See `operations/drill/notice.py`.
 """
 
 import os

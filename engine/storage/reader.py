@@ -210,8 +210,9 @@ class Reader:
         return tiers
 
     def _retry_missing(self, tier: Tier, read: Callable[[], T]) -> T:
-        """Retry a read for a while if another rank has seen the copy. A shared file system's client may
-        lag.
+        """Retry a read for a while if another rank has seen the copy.
+
+        A shared file system's client may lag.
         """
         while True:
             try:
@@ -234,8 +235,9 @@ class Reader:
         return copy
 
     def _part_of(self, file: File) -> int:
-        """The part that has the file. For an unsealed copy the records may be missing, and any part will
-        do.
+        """The part that has the file.
+
+        For an unsealed copy the records may be missing, and any part will do.
         """
         return self._parts.get(file.name, 0)
 

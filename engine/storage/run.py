@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
-from time import monotonic
 
 from tierctl.engine.storage.visibility import is_outsider, is_overdue_at_home, out_of_sight
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
@@ -18,6 +17,7 @@ from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.listing import ManifestCache, list_tier
 from tierctl.tiers.locations import Locations
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.deadline import Deadline
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 
@@ -103,7 +103,7 @@ class Run:
         `nightly_timeout` replaces `timeout` for the shared tiers that training does not fill, other than
         home. They are then skipped altogether while an earlier call to them has not returned.
         """
-        deadlines: dict[str, float | None] = {}
+        deadlines = {}
         for name in self.tiers if only is None else only:
             settings = self.policy.tier(name)
             limit = timeout
@@ -112,7 +112,7 @@ class Run:
                 if self._is_stuck(name):
                     continue
                 limit = nightly_timeout
-            deadlines[name] = None if limit is None else monotonic() + limit
+            deadlines[name] = Deadline(limit)
         listings = self._list_in_order(deadlines)
         self.locations.check(listings)
         denied = {name for name, listing in listings.items() if isinstance(listing.error, Denied)}
@@ -188,8 +188,9 @@ class Run:
         return found
 
     def resolve(self, inventory: Inventory, name: Name) -> Manifest:
-        """The checkpoint with that name. It raises NotFound only if no outage or damage could
-        be hiding it.
+        """The checkpoint with that name.
+
+        It raises NotFound only if no outage or damage could be hiding it.
         """
         inventory.require_known_marks()
         try:
@@ -257,30 +258,25 @@ class Run:
         overdue = self._overdue.get(tier)
         return self.tiers[tier].watchdog.is_stuck or (overdue is not None and not overdue.done())
 
-    def _list_in_order(self, deadlines: Mapping[str, float | None]) -> dict[str, Listing]:
-        """List each tier after those above it, and wait for each until its monotonic deadline.
+    def _list_in_order(self, deadlines: Mapping[str, Deadline]) -> dict[str, Listing]:
+        """List each tier after those above it, and wait for each until its deadline.
 
         A copy is sealed on a lower tier before it is deleted from a higher one, so this order misses no
         checkpoint that is moving down. The tiers below a slow one start anyway, and are listed again if it
         does answer.
         """
-
-        def left(name: str) -> float | None:
-            return None if (deadline := deadlines[name]) is None else max(0.0, deadline - monotonic())
-
         started: dict[str, Future[Listing]] = {}
         still_running: dict[str, list[str]] = {}
-        head_start = monotonic() + _HEAD_START
+        head_start = Deadline(_HEAD_START)
         for name in deadlines:
-            wait(started.values(), max(0.0, head_start - monotonic()))
+            wait(started.values(), head_start.left)
             still_running[name] = [higher for higher, future in started.items() if not future.done()]
             started[name] = spawn(partial(self.listing, name))
         for name, future in started.items():
-            wait([future], left(name))
+            wait([future], deadlines[name].left)
         listings = {name: future.result() for name, future in started.items() if future.done()}
         self._overdue |= {name: future for name, future in started.items() if name not in listings}
-        good = [name for name, listing in listings.items() if not listing.error]
-        early = [name for name in good if left(name) != 0 and any(t in good for t in still_running[name])]
-        return (
-            listings | self._list_in_order({name: deadlines[name] for name in early}) if early else listings
-        )
+        good = {name for name, listing in listings.items() if not listing.error}
+        too_early = [name for name in listings if name in good and good.intersection(still_running[name])]
+        again = {name: deadlines[name] for name in too_early if deadlines[name].left != 0}
+        return listings | self._list_in_order(again) if again else listings

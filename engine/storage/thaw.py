@@ -22,8 +22,9 @@ _POLLING = Backoff(0.25, 300, factor=1.5)
 
 
 class Thawing(Frozen):
-    """A copy is frozen, and its thaw has started. `under_way` has the tier, the checkpoint and the
-    estimate.
+    """A copy is frozen, and its thaw has started.
+
+    `under_way` has the tier, the checkpoint and the estimate.
     """
 
     def __init__(self, message: str, under_way: tuple[Tier, str, Thaw] | None = None) -> None:

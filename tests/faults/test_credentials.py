@@ -15,12 +15,13 @@ from support.ftp import PASSWORD, FtpServer
 from support.proxy import Proxy, spoil
 from support.s3 import MINIO, bucket_of
 from support.training import filled
+from tierctl.engine.storage.locate import open_run
 
 pytestmark = pytest.mark.slow
 
 MARK = "Zq9mark"
-"""In every secret that a test can choose, so that a piece of one shows too."""
-LOOKS = [
+"""Part of every secret that a test can choose, so that a fragment of a secret is noticed too."""
+READ_ONLY_COMMANDS = [
     ["check"], ["check", "--json"], ["ls"], ["show"], ["show", "--json"], ["status"], ["status", "--json"],
     ["status", "--prometheus", "--to", "run.prom"], ["log", "--json"],
     ["report", "--to", "run.html", "--json"],
@@ -28,7 +29,9 @@ LOOKS = [
 
 
 class Watch:
-    """Gathers all that a user, or another user of the machine, could see."""
+    """Collects all that a user, or another user of the machine, could see, with logging at its most
+    verbose.
+    """
 
     def __init__(self, site, caplog, capfd):
         self.site, self.seen, self._caplog, self._capfd = site, {}, caplog, capfd
@@ -36,9 +39,10 @@ class Watch:
         caplog.set_level(logging.DEBUG, "tierctl")
 
     def cli(self, *arguments, **options):
-        done = self.site.cli(*arguments, **options)
+        """Run a command with -vv. Returns what it would print without that option."""
+        self.last = done = self.site.cli("-vv", *arguments, **options)
         self.seen[len(self.seen), arguments] = done.stdout + done.stderr
-        return done.stdout + done.stderr
+        return done.stdout + re.sub(r"(?m)^tierctl: (debug|info): .*\n", "", done.stderr)
 
     def raised(self, call):
         with pytest.raises(tierctl.Error) as caught:
@@ -61,6 +65,7 @@ class Watch:
             self.seen[tier["path"], key] = f"{key} {reply['Metadata']} {reply['Body'].read()}"
 
     def leaks(self):
+        """The places where a secret appears, each with the text that leads up to it."""
         self.site.wait_for_processes()
         self.folder(self.site.folder)
         self.folder(self.site.memory)
@@ -120,7 +125,7 @@ def test_a_run_that_works(site, watch, ftp, s3):
         ["restore", "--from", "in_url", "--to", "back"],
         ["bench", "--size", "1kB", "--tier", "in_url", "--to", "bench.json"],
         ["drill", "--from", "in_url", "--json"],
-        *LOOKS,
+        *READ_ONLY_COMMANDS,
     ):
         watch.cli(*arguments)
     for url in (ftp.url("a/run"), ftp.url("a/run/policy.yaml")):
@@ -129,12 +134,60 @@ def test_a_run_that_works(site, watch, ftp, s3):
     watch.folder(ftp.root)
     watch.bucket(s3, bucket)
 
-    assert any("mover_process" in text for text in watch.seen.values())
-    assert (
-        ftp.root / "a/run/policy.yaml" in watch.seen
-        and (bucket["path"], "ckpt/run/policy.yaml") in watch.seen
-    )
+    assert any("tierctl.engine.mover" in text for text in watch.seen.values())
+    assert ftp.root / "a/run/policy.yaml" in watch.seen
+    assert (bucket["path"], "ckpt/run/policy.yaml") in watch.seen
     assert watch.leaks() == {}
+
+
+def test_retries_are_logged_without_the_secrets_that_their_errors_quote(site, watch, ftp, s3, caplog):
+    """Each failure passes, so its text can appear nowhere but in a DEBUG line."""
+
+    def fail_once(caller, ftp_command, ftp_code, is_s3_request):
+        signed = f"http://me:{MARK}@127.0.0.1/a?X-Amz-Signature={MARK}"
+        refusal = 503, "SlowDown", f"busy for {caller}: {signed} {os.environ['AWS_SECRET_ACCESS_KEY']}"
+        proxy.meddle = spoil(is_s3_request, times=1, refusal=refusal)
+        ftp.fault(ftp_command, f"{ftp_code} busy for {caller}: {PASSWORD}")
+
+    def retried(caller, log):
+        return set(re.findall(rf"retrying .*?(s3|ftp)://.*busy for {caller}: ", log))
+
+    with Proxy(s3.endpoint) as proxy:
+        site.policy(lustre={}, in_url=over_ftp(ftp)["in_url"], archive=s3.tier(endpoint_url=proxy.endpoint))
+        with tierctl.Checkpointer(site.policy_file) as ckpt:
+            ckpt.save(1, filled(1)).wait(timeout=60)
+            fail_once("the mover", "STOR", 550, lambda sent: sent.puts("safetensors"))
+            ckpt.save(2, filled(2)).wait(timeout=60)
+
+        run = open_run(site.policy_file)
+        run.list_tiers()
+        fail_once("the library", "MLSD", 421, lambda sent: sent.method == "GET")
+        assert not run.outages(run.list_tiers())
+
+        fail_once("a command", "STOR", 550, lambda sent: sent.puts("leases"))
+        watch.cli("verify")
+
+    assert watch.leaks() == {}
+    assert retried("the mover", caplog.text) == retried("the library", caplog.text) == {"s3", "ftp"}
+    assert retried("a command", watch.last.stderr) == {"s3", "ftp"}
+    assert all(line.startswith("tierctl: ") for line in watch.last.stderr.splitlines())
+
+
+def test_vv_turns_on_the_debug_output_of_no_other_library(site):
+    site.policy(lustre={})
+    program = """
+        import atexit, logging, sys
+        from tierctl.tools.cli import main
+
+        def report():
+            names = ["tierctl", "botocore", "urllib3", "fsspec", "s3fs", "paramiko"]
+            print("verbose:", *(name for name in names if logging.getLogger(name).isEnabledFor(logging.INFO)))
+
+        sys.argv[1:] = ["-vv", "-c", sys.argv[1], "ls"]
+        atexit.register(report)
+        main()
+    """
+    assert site.run(program).splitlines()[-1] == "verbose: tierctl"
 
 
 @pytest.mark.parametrize("fault", ["wrong password", "full", "gone"])
@@ -153,7 +206,7 @@ def test_a_server_that_fails(site, watch, ftp, monkeypatch, fault):
     shown = watch.cli("check", "--json", status=1, env=debugging)
     assert 'tier "in_url"' in shown and 'tier "in_options"' in shown
     watch.cli("promote", 3, "--to", "in_url", "--json", status=1)
-    for arguments in LOOKS[2:]:
+    for arguments in READ_ONLY_COMMANDS[2:]:
         watch.cli(*arguments)
     if fault != "full":
         url = ftp.url("a/run", os.environ["VAULT"])
@@ -190,6 +243,7 @@ def test_a_credential_with_a_line_ending(site, watch, s3, monkeypatch, variable,
         other=over_s3fs(s3.tier(), s3.endpoint) | {"options": {"endpoint_url": s3.endpoint}},
     )
     monkeypatch.setenv(variable, f"{MARK}{MARK}{ending}")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # s3fs would repeat each failing request for seconds.
     assert "line ending" in watch.cli("archive", status=1)
     watch.raised(lambda: tierctl.load(site.policy_file))
     watch.cli("log")

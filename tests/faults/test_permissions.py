@@ -18,7 +18,7 @@ from tierctl.tiers.driver import Options, Stream
 from tierctl.tiers.drivers.lustre import LustreDriver, LustreOptions
 from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver
 
-ALICE, BOB, TEAM = 60001, 60002, 60010
+ALICE, BOB, PROJECT_GROUP = 60001, 60002, 60010
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act for other users")
 
 
@@ -32,8 +32,12 @@ def umask(mask):
 
 
 def project_folder(path):
-    """With setgid, and a group that new files would not get otherwise, where this user has one."""
-    group = TEAM if os.geteuid() == 0 else max(os.getgroups(), key=lambda g: g != os.getegid(), default=-1)
+    """Makes a setgid folder with a group other than the user's primary one, if the user has one."""
+    group = (
+        PROJECT_GROUP
+        if os.geteuid() == 0
+        else max(os.getgroups(), key=lambda g: g != os.getegid(), default=-1)
+    )
     path.mkdir()
     os.chown(path, -1, group)
     path.chmod(0o2777)
@@ -185,7 +189,7 @@ def test_a_job_does_not_restore_from_another_users_folder_nor_take_it_for_a_new_
     os.chown(site.root("host") / "run", ALICE, ALICE)
     with pytest.raises(tierctl.Error, match="another user"), tierctl.Checkpointer(site.policy_file) as ckpt:
         ckpt.restore(filled(0))
-    assert "another user" in site.cli("check", status=1, fresh=True).stderr
+    assert "another user" in site.cli("check", status=1).stderr
 
 
 @needs_root
@@ -227,17 +231,17 @@ AS_USER = """
 
 
 @needs_root
-def test_two_users_of_a_node_each_have_a_way_and_are_told_of_it(site):
+def test_two_users_of_a_node_can_use_separate_paths_and_are_told_so_otherwise(site):
     site.memory.chmod(0o1777)  # As /dev/shm is.
     (site.memory / "by-root").mkdir()
     (site.memory / "by-root").chmod(0o1777)
     (site.memory / "closed").mkdir(0o700)
     paths = ["own-${USER}", "by-root", "same", "nested/${USER}", "closed"]
     users = [(ALICE, "alice"), (BOB, "bob")]
-    turns = (word for path in paths for user in users for word in (*user, f"{site.memory}/{path}"))
-    said = site.run(AS_USER, *turns).splitlines()
+    arguments = (word for path in paths for user in users for word in (*user, f"{site.memory}/{path}"))
+    lines = site.run(AS_USER, *arguments, forked=True).splitlines()
     advice = "give each user a path that shares no folder with another's, like /dev/shm/tierctl-${USER}"
-    assert [line.removeprefix(f'tier "host": {site.memory}/') for line in said] == [
+    assert [line.removeprefix(f'tier "host": {site.memory}/') for line in lines] == [
         *["4096"] * 5,
         f"same belongs to another user (uid {ALICE}); {advice}",
         "4096",

@@ -31,9 +31,10 @@ class FtpServer:
     def url(self, path, password=PASSWORD):
         return f"ftp://{USER}{f':{password}' if password else ''}@127.0.0.1:{self.port}/{path}"
 
-    def fault(self, name):
-        """One of full, no-mlsd, no-listing and no-data; or a command, which then fails once."""
-        (self.folder / name).touch()
+    def fault(self, name, reply="550 Failed."):
+        """Turns on full, no-mlsd, no-listing or no-data; or makes the FTP command `name` get `reply` once."""
+        (draft := self.folder / "draft").write_text(reply)
+        draft.rename(self.folder / name)
 
 
 def serve(folder, port):
@@ -64,8 +65,9 @@ def serve(folder, port):
 
         def pre_process_command(self, line, cmd, arg):
             if (folder / cmd).exists():
+                reply = (folder / cmd).read_text()
                 (folder / cmd).unlink()
-                return self.respond("550 Failed.")
+                return self.respond(reply)
             if cmd == "MLSD" and (folder / "no-mlsd").exists():
                 return self.respond("500 Unknown command.")
             if cmd == "PASV" and (folder / "no-data").exists():

@@ -1,3 +1,5 @@
+"""A tier outside the regions that `residency` allows is refused before anything is written to it."""
+
 import pytest
 
 import tierctl
@@ -50,17 +52,17 @@ def test_a_blank_residency_does_not_allow_everything(site):
 
 @pytest.mark.moto(reason="a MinIO server has one region")
 @pytest.mark.parametrize("driver", [dict, through_fsspec])
-def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
-    home, abroad = bucket_in(s3, "eu-west-1"), bucket_in(s3, "us-west-2")
+def test_a_bucket_is_judged_by_its_real_region(site, s3, driver):
+    inside, outside = bucket_in(s3, "eu-west-1"), bucket_in(s3, "us-west-2")
     tiers = {"host": {}, "lustre": {"region": "EU-Paris"}}
-    with tierctl.Checkpointer(policy(site, "[eu-*]", **tiers, archive=driver(dict(home)))) as ckpt:
+    with tierctl.Checkpointer(policy(site, "[eu-*]", **tiers, archive=driver(dict(inside)))) as ckpt:
         ckpt.save(1, filled(1))
-    assert s3.keys(home)
+    assert s3.keys(inside)
 
-    lying = driver(dict(abroad)) | {"region": "eu-west-1"}
+    misdeclared = driver(dict(outside)) | {"region": "eu-west-1"}
     with pytest.raises(tierctl.PolicyError, match=r'"archive".* reports the region "us-west-2"'):
-        tierctl.Checkpointer(policy(site, "[eu-*]", **tiers, archive=lying))
-    policy(site, "[eu-*]", **tiers, archive=lying | {"promote": "nightly", "training_access": False})
+        tierctl.Checkpointer(policy(site, "[eu-*]", **tiers, archive=misdeclared))
+    policy(site, "[eu-*]", **tiers, archive=misdeclared | {"promote": "nightly", "training_access": False})
     for command in (
         ["check"],
         ["archive"],
@@ -69,23 +71,23 @@ def test_a_bucket_is_judged_by_where_it_really_lies(site, s3, driver):
         ["bench", "--size", "1MB"],
     ):
         assert 'reports the region "us-west-2"' in site.cli(*command, status=1).stderr
-    assert not s3.keys(abroad) and not s3.uploads(abroad["path"])
+    assert not s3.keys(outside) and not s3.uploads(outside["path"])
 
 
 @pytest.mark.moto(reason="a MinIO server has one region")
 def test_a_store_that_was_down_at_the_start_is_asked_before_its_first_byte(site, s3):
     with Proxy(s3.endpoint) as proxy:
-        abroad = bucket_in(s3, "us-west-2", endpoint_url=proxy.endpoint, timeout="3s")
+        outside = bucket_in(s3, "us-west-2", endpoint_url=proxy.endpoint, timeout="3s")
         proxy.meddle = spoil(refusal=(503, "SlowDown"))
-        ckpt = tierctl.Checkpointer(policy(site, "[eu-*]", nvme={}, archive=abroad))
+        ckpt = tierctl.Checkpointer(policy(site, "[eu-*]", nvme={}, archive=outside))
         proxy.meddle = lambda exchange: None
         ckpt.save(1, filled(1))
         with pytest.raises(tierctl.SaveFailed, match="us-west-2"):
             ckpt.close()
-    assert site.steps("nvme") == [1] and not s3.keys(abroad)
+    assert site.steps("nvme") == [1] and not s3.keys(outside)
 
 
-def test_a_store_that_will_not_tell_is_refused_whatever_is_declared(site, s3):
+def test_a_store_that_does_not_report_its_region_is_refused_whatever_is_declared(site, s3):
     with Proxy(s3.endpoint) as proxy:
         proxy.meddle = spoil(
             lambda e: e.method == "HEAD" or "location" in e.path, refusal=(403, "AccessDenied")

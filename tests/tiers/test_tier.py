@@ -1,4 +1,4 @@
-"""A tier's deadlines, its leases, and what a survey makes of its files."""
+"""A tier's timeouts and leases, and how its files appear in a listing."""
 
 import os
 import shutil
@@ -101,7 +101,7 @@ def test_a_lease_ends_with_its_process_on_this_machine(site, tier):
             print("held")
             time.sleep(100)
     """
-    with site.spawn(program) as holder:
+    with site.spawn(program, forked=True) as holder:
         assert holder.stdout.readline() == "held\n"
         assert len(list_tier(tier, {}).leases) == 1
         holder.kill()
@@ -122,11 +122,14 @@ def test_a_held_lease_is_renewed(tier, monkeypatch):
     assert tier.leases() == []
 
 
-def test_a_lease_that_could_not_be_removed_goes_once_the_tier_is_back(site, tier):
+def test_a_lease_that_could_not_be_removed_goes_once_the_tier_is_back(site, tier, caplog):
+    caplog.set_level("DEBUG", "tierctl")
     with site.fault("lustre", "Unreachable", on="delete"):
         with tier.leased(ID, "read"):
             pass
         assert len(tier.leases()) == 1
+        wait_for(lambda: "retrying the removal of the lease" in caplog.text)
+        assert "injected Unreachable" in caplog.text
     wait_for(lambda: not tier.leases())
 
 
@@ -177,7 +180,7 @@ def test_a_tier_that_cannot_be_listed_is_not_an_empty_one(site, tier):
         assert isinstance(list_tier(tier, {}).error, Unreachable)
 
 
-def test_old_manifests_are_read_again_only_where_someone_has_been_at_work(site):
+def test_old_manifests_are_read_again_only_where_a_lease_shows_a_change(site):
     run = Run(load_policy(site.policy(lustre={"faulty": True})))
     tier, ids = run.tiers["lustre"], [f"step-{n:08d}-g1.{n}-0123abcd" for n in range(1, 13)]
     for step, id in enumerate(ids, 1):

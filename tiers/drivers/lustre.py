@@ -118,8 +118,9 @@ class LustreDriver(SharedDriver):
         return super().open(name)(offset, into)
 
     def open(self, name: str) -> ReadAt:
-        """Raise Frozen for a released file. Reading it would start a restore, and by default
-        wait for that.
+        """Raise Frozen for a released file.
+
+        Reading it would start a restore, and by default wait for that.
         """
         with self._accessing(name) as path, ignoring(lfs.LfsFailed, doing="reading an HSM state"):
             if self._is_released(path, smallest=_STRIPE_UNIT):

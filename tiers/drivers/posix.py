@@ -28,12 +28,8 @@ T = TypeVar("T")
 _FOLDER_ATTEMPTS = 8
 _ERRORS: dict[int | None, type[TierError]] = {
     errno.ENOENT: Missing,
-    errno.ENOSPC: Full,
-    errno.EDQUOT: Full,
-    errno.EFBIG: Full,
-    errno.EACCES: Denied,
-    errno.EPERM: Denied,
-    errno.EROFS: Denied,
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), Full),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), Denied),
 }
 _ADVICE: dict[int | None, str] = {
     errno.ESTALE: "; if this lasts, mount the file system again",
@@ -167,29 +163,24 @@ class PosixDriver(Driver):
     def create_in(self, folder: str, create: Callable[[], T]) -> T:
         """Call `create`, first making `folder` if it is missing or another process has just removed it."""
         self._mount.require()
-
-        def check_and_create() -> T:
-            if self._checks_owners:
-                os.lstat(folder)  # Its owner can be checked only once it exists.
-                require_own(self.path, folder)
-            return create()
-
-        for attempt in range(_FOLDER_ATTEMPTS):
+        attempt = 0
+        while True:
             try:
                 if attempt:
-                    self.make_folder(folder)
-                return check_and_create()
+                    self._make_folder(folder)
+                if self._checks_owners:
+                    os.lstat(folder)  # Its owner can be checked only once it exists.
+                    require_own(self.path, folder)
+                return create()
             except OSError as error:
-                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                if error.errno not in (errno.ENOENT, errno.ESTALE) or attempt == _FOLDER_ATTEMPTS:
                     raise
                 if error.errno == errno.ESTALE or (attempt and self.caches_names):
                     log.debug("retrying to create a file in %s: %s", folder, error)
                     revalidate(folder)
-        self.make_folder(folder)
-        return check_and_create()
+            attempt += 1
 
-    def make_folder(self, folder: str) -> None:
-        parent = os.path.dirname(folder)
+    def _make_folder(self, folder: str) -> None:
         if folder == self.path:
             self._require_mounted()
         self._require_own(folder)
@@ -201,7 +192,7 @@ class PosixDriver(Driver):
             try:
                 os.mkdir(folder, mode)
             except FileNotFoundError:
-                self.make_folder(parent)
+                self._make_folder(os.path.dirname(folder))
                 self._require_own(folder)
                 os.mkdir(folder, mode)
         self._names.sync(folder)

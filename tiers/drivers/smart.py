@@ -79,8 +79,9 @@ def read_smart(device: str, tools: list[Tool], timeout: float) -> Smart:
 
 
 def _parse(name: str, done: subprocess.CompletedProcess[str]) -> Smart:
-    """Parse a tool's output. The exit status is ignored, since smartctl also uses it for the drive's
-    health.
+    """Parse a tool's output.
+
+    The exit status is ignored, since smartctl also uses it for the drive's health.
     """
     malformed = (ValueError, LookupError, TypeError, RecursionError)
     with suppress(*malformed):

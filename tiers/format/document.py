@@ -28,8 +28,9 @@ _VERSION = re.compile(rb'\{(?:"crc32c":"[0-9a-f]{8}",)?"format": ?([0-9]{1,6})[,
 
 
 class Model(BaseModel):
-    """The base class of stored documents. It keeps unknown keys, so a release can add some within a
-    version.
+    """The base class of stored documents.
+
+    It keeps unknown keys, so a release can add some within a version.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, ser_json_inf_nan="strings")

@@ -129,8 +129,9 @@ class Imported(Mark):
 
 
 class Receipt(Mark):
-    """Records a copy on a tier that training cannot reach. It is stored on home, and deleted
-    with the copy.
+    """Records a copy on a tier that training cannot reach.
+
+    It is stored on home, and deleted with the copy.
     """
 
     kind = "receipt"
@@ -158,8 +159,9 @@ def decode_mark(name: str, data: bytes, what: str) -> Mark:
 
 
 def check_label(label: object) -> str:
-    """Return a valid label for a pin, or raise UsageError. It must not look like a step, an id
-    or "latest".
+    """Return a valid label for a pin, or raise UsageError.
+
+    It must not look like a step, an id or "latest".
     """
     if not isinstance(label, str) or not 0 < len(label.strip()) <= 200 or not label.isprintable():
         raise UsageError(f"a pin's label is 1 to 200 printable characters, not {label!r}")

@@ -84,8 +84,9 @@ class StateRecord(NamedTuple):
 
     @classmethod
     def parse(cls, state: object, what: str = "the record") -> "StateRecord":
-        """Validate `state`, which is decoded JSON. `what` names the record in errors. It ignores unknown
-        keys.
+        """Validate `state`, which is decoded JSON.
+
+        `what` names the record in errors. It ignores unknown keys.
         """
         try:
             if not isinstance(state, dict):

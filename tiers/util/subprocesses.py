@@ -1,11 +1,11 @@
 """Runs external programs that query storage, and abandons those that hang on it."""
 
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from subprocess import DEVNULL, PIPE, CompletedProcess, Popen, TimeoutExpired
 
+from tierctl.tiers.util.deadline import Deadline
 from tierctl.tiers.util.threads import spawn
 
 
@@ -19,9 +19,9 @@ def run(
     """
     environment = os.environ | {"LC_ALL": "C"}
     process = Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, errors="replace", env=environment)
-    deadline = time.monotonic() + timeout
+    deadline = Deadline(timeout)
     try:
-        while (left := deadline - time.monotonic()) > 0:
+        while left := deadline.left:
             alive()
             with suppress(TimeoutExpired):
                 stdout, stderr = process.communicate(timeout=min(left, 0.2))

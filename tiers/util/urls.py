@@ -69,8 +69,9 @@ def _without_credentials(match: re.Match[str]) -> str:
 
 
 def split_last(url: str) -> tuple[str, str]:
-    """Split a URL into its parent and its last name. In an fsspec chain, the first link with a path is
-    split.
+    """Split a URL into its parent and its last name.
+
+    In an fsspec chain, the first link with a path is split.
     """
     links = url.split("::") if re.match(r"\w+(://[^\[]*?)?::", url) else [url]
     index = next((index for index, link in enumerate(links) if link.partition("://")[2]), 0)

@@ -1,3 +1,5 @@
+"""What the journal records, and that it loses no event during an outage."""
+
 import pytest
 
 import tierctl

@@ -11,8 +11,8 @@ from support.ftp import FtpServer
 from tierctl.errors import Missing
 from tierctl.tiers.conformance import MIB, DriverSuite
 from tierctl.tiers.driver import Options
-from tierctl.tiers.drivers import driver_type
-from tierctl.tiers.drivers.posix import SharedDriver
+from tierctl.tiers.drivers import driver_names, driver_type
+from tierctl.tiers.drivers.posix import PosixDriver, SharedDriver
 
 
 def make(name, path, **options):
@@ -20,10 +20,15 @@ def make(name, path, **options):
     return kind(str(path), kind.options_type(**options))
 
 
+def is_built_in_file_system(name):
+    kind = driver_type(name)
+    return issubclass(kind, PosixDriver) and kind.__module__.startswith("tierctl.")
+
+
 class TestFileSystems(DriverSuite):
-    @pytest.fixture(params=["memory", "local", "shared", "lustre"])
+    @pytest.fixture(params=list(filter(is_built_in_file_system, driver_names())))
     def driver(self, request, site):
-        return make(request.param, site.root("host" if request.param == "memory" else "nvme"))
+        return make(request.param, site.root("host" if driver_type(request.param).in_memory else "nvme"))
 
 
 class TestS3(DriverSuite):

@@ -1,4 +1,4 @@
-"""The fsspec driver on stand-ins for object stores, and fsspec's own WebHDFS client on one for HDFS."""
+"""The fsspec driver on fake object stores, and fsspec's own WebHDFS client on a fake HDFS."""
 
 import gc
 import json

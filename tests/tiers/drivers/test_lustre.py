@@ -1,4 +1,4 @@
-"""The Lustre driver on a local file system, with a stand-in for `lfs`."""
+"""The Lustre driver on a local file system, with a fake `lfs`."""
 
 import errno
 import os
@@ -30,10 +30,10 @@ DATA = b"weights " * 20_000
 
 @pytest.fixture
 def lfs(tmp_path, monkeypatch):
-    stand_in = Lfs(tmp_path / "bin")
-    stand_in.install()
-    monkeypatch.setenv("PATH", str(stand_in.folder))
-    return stand_in
+    fake = Lfs(tmp_path / "bin")
+    fake.install()
+    monkeypatch.setenv("PATH", str(fake.folder))
+    return fake
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def lustre(root, **options):
     return LustreDriver(str(root), LustreOptions(**options))
 
 
-def promising(size, bulk=True):
+def stream_of_size(size, bulk=True):
     return Stream([Block.of(DATA)], size, bulk)
 
 
@@ -76,7 +76,7 @@ def failing(monkeypatch, name, code):
     ],
 )
 def test_a_file_is_striped_as_the_policy_or_its_size_says(lfs, root, options, size, layout):
-    lustre(root, **options).write("run/step/files/part", promising(size))
+    lustre(root, **options).write("run/step/files/part", stream_of_size(size))
     part = root / "run/step/files/part"
     assert (lfs.layout(part), part.read_bytes(), os.listdir(part.parent)) == (layout, DATA, ["part"])
     assert len(lfs.calls("setstripe")) == (layout is not None)
@@ -93,20 +93,20 @@ def test_a_file_is_striped_as_the_policy_or_its_size_says(lfs, root, options, si
     ],
     ids=["progressive", "progressive and a count", "progressive and a size", "all targets", "one target"],
 )
-def test_a_sites_layout_stays_unless_the_policy_asks(
+def test_a_default_layout_stays_unless_the_policy_asks(
     lfs, root, monkeypatch, magic, inherited, options, layout
 ):
     default = {"lustre.lov": struct.pack("=II16xIhH", magic, 1, MIB, inherited, 0)}
     monkeypatch.setattr(os, "getxattr", lambda folder, name: default[name])
-    lustre(root, **options).write("run/part", promising(4 * GIB))
+    lustre(root, **options).write("run/part", stream_of_size(4 * GIB))
     assert lfs.layout(root / "run/part") == layout
 
 
 def test_nodes_that_share_a_folder_each_get_their_layout_and_small_files_none(lfs, root):
     def node(number):
         driver = lustre(root)
-        driver.write(f"run/step/part-{number}", promising(number * GIB))
-        driver.write(f"run/step/record-{number}", promising(number * GIB, bulk=False))
+        driver.write(f"run/step/part-{number}", stream_of_size(number * GIB))
+        driver.write(f"run/step/record-{number}", stream_of_size(number * GIB, bulk=False))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(node, range(2, 6)))
@@ -125,7 +125,7 @@ def test_without_striping_saves_go_on_with_one_warning(lfs, root, monkeypatch, c
         monkeypatch.setattr(lfs_command, "TIMEOUT", 1)
     driver = lustre(root)
     for name in "abc":
-        driver.write(f"run/{name}", promising(4 * GIB))
+        driver.write(f"run/{name}", stream_of_size(4 * GIB))
     assert {path.name: path.read_bytes() for path in root.glob("run/*")} == dict.fromkeys("abc", DATA)
     assert caplog.text.count(trouble) == 1 and len(lfs.calls("setstripe")) <= 1
     assert trouble in driver.inspect()[-1]
@@ -135,7 +135,7 @@ def test_without_striping_saves_go_on_with_one_warning(lfs, root, monkeypatch, c
 def test_waiting_for_lfs_does_not_use_up_the_tiers_timeout(lfs, root, monkeypatch):
     lfs.behave(hang=["setstripe"])
     monkeypatch.setattr(lfs_command, "TIMEOUT", 3)
-    Tier("lustre", lustre(root), "run", 2).write("part", promising(4 * GIB))
+    Tier("lustre", lustre(root), "run", 2).write("part", stream_of_size(4 * GIB))
     assert (root / "run/part").read_bytes() == DATA
 
 
@@ -184,7 +184,7 @@ def test_on_lustre_with_a_working_lfs_there_is_no_warning(lfs, root, monkeypatch
 def test_a_write_that_fails_however_late_leaves_nothing(root, monkeypatch, call, code, kind, advice):
     failing(monkeypatch, call, code)
     with pytest.raises(kind, match=advice):
-        lustre(root).write("run/part", promising(MIB))
+        lustre(root).write("run/part", stream_of_size(MIB))
     assert os.listdir(root / "run") == []
 
 
@@ -228,7 +228,7 @@ def test_the_quota_is_asked_for_again_only_once_a_copy_is_gone(lfs, root):
 @pytest.fixture
 def stored(lfs, root):
     driver = lustre(root)
-    driver.write("part", promising(MIB))
+    driver.write("part", stream_of_size(MIB))
     return driver
 
 
@@ -320,7 +320,7 @@ def test_a_failing_close_does_not_hide_why_the_write_failed(root, monkeypatch):
     failing(monkeypatch, "pwrite", errno.EROFS)
     failing(monkeypatch, "close", errno.EIO)
     with pytest.raises(Denied):
-        lustre(root).write("run/part", promising(MIB))
+        lustre(root).write("run/part", stream_of_size(MIB))
 
 
 def test_an_import_is_striped_and_comes_back_whole(lfs, site):
@@ -328,7 +328,7 @@ def test_an_import_is_striped_and_comes_back_whole(lfs, site):
     (source := site.folder / "model").mkdir()
     (source / "weights").write_bytes(DATA * 210)
     (source / "config").write_bytes(DATA)
-    site.cli("import", source, "--step", 1)
+    site.cli("import", source, "--step", 1, "--settle", 0)
     (copy,) = site.copies("lustre")
     striped = {path.name: layout for path in copy.rglob("*") if (layout := lfs.layout(path))}
     assert striped == {"weights": (4, 0)}

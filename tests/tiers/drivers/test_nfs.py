@@ -20,7 +20,7 @@ def failure(code):
 
 
 def intercept(monkeypatch, names, handle):
-    """`handle(name, first argument, the real call)` stands in for each of those functions."""
+    """Replaces each of those functions of `os` with `handle(name, first argument, the real call)`."""
 
     def wrap(name, real):
         return lambda first, *rest, **named: handle(name, first, lambda: real(first, *rest, **named))
@@ -91,6 +91,19 @@ def test_a_stale_handle_at_any_call_changes_nothing(root, operation):
         assert outcome(root, operation, [*BY_NAME, "preadv"], stale_at(unlucky)) == expected, unlucky
 
 
+def test_a_retry_after_a_stale_handle_is_logged(root, caplog):
+    failures = [failure(errno.ESTALE)]
+
+    def stale_once(name, first, real):
+        if failures and first == f"{root}/run/step":
+            raise failures.pop()
+        return real()
+
+    with caplog.at_level("DEBUG", "tierctl"):
+        outcome(root, "list", ["scandir"], stale_once)
+    assert caplog.messages == [f"retrying after a stale file handle: {root}/run/step"]
+
+
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_mount_that_stays_stale_is_unreachable_and_never_empty(root, operation):
     def stale(name, first, real):
@@ -158,7 +171,7 @@ def test_requests_that_reach_the_server_twice_count_as_done(root, operation):
     assert outcome(root, operation, changes, twice) == outcome(root, operation)
 
 
-def test_an_older_file_does_not_pass_for_a_rename_that_worked(root):
+def test_an_older_file_is_not_mistaken_for_a_rename_that_worked(root):
     def after_another_client_deleted_it(name, temporary, real):
         os.unlink(temporary)
         return real()

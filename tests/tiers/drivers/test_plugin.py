@@ -78,8 +78,8 @@ def register(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "source", "complaint"),
     [
-        ("needy", "import its_client", "cannot be loaded: No module named 'its_client'"),
-        ("stranger", "class It: pass", "not a subclass of Driver"),
+        ("dependent", "import its_client", "cannot be loaded: No module named 'its_client'"),
+        ("unrelated", "class It: pass", "not a subclass of Driver"),
         ("partial", "from tierctl.tiers.driver import Driver as It", "lacks the methods delete, list, read"),
     ],
 )

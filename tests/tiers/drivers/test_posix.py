@@ -80,7 +80,7 @@ def test_a_file_is_synced_before_it_appears_and_its_folder_afterwards(tmp_path, 
 
 
 @pytest.mark.parametrize("kind", ["local", "shared"])
-def test_a_full_disk_is_told_as_such_and_keeps_no_scraps(site, kind):
+def test_a_full_disk_raises_full_and_keeps_no_temporary_file(site, kind):
     done = run_with_mount(site, f"-t tmpfs -o size=4m none {site.memory}", WRITE_20_MB, kind, site.memory)
     assert done.stdout == "Full []\n"
 

@@ -45,7 +45,7 @@ def test_each_tool_says_why_it_refused(drives):
 
 
 @pytest.mark.parametrize("text", ["", "[]", "null", '{"temperature": NaN}', '{"temperature": 300}', "{"])
-def test_nonsense_is_no_log(drives, text):
+def test_malformed_output_is_not_taken_for_a_log(drives, text):
     for tool in ("smartctl", "nvme"):
         drives.answer(tool, "nvme0n1", text)
     with pytest.raises(NoSmart, match="no health log"):

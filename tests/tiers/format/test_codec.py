@@ -1,3 +1,5 @@
+"""Compression by chunks and byte planes."""
+
 import random
 
 import pytest

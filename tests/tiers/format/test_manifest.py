@@ -1,3 +1,5 @@
+"""Manifests and records: their encoding, their checksums and their validation."""
+
 import json
 import math
 

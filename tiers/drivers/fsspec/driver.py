@@ -170,8 +170,9 @@ class FsspecDriver(Driver):
             raise kind_of(error)(f"{self._locate(name)}: {self._censor(error)}") from None
 
     def _use(self, backend: Backend, idle: _Pool, name: str, call: Callable[[Backend, str], R]) -> R:
-        """Run `call`, and return the connection to the pool. One that failed may be mid-reply, and is
-        dropped.
+        """Run `call`, and return the connection to the pool.
+
+        One that failed may be mid-reply, and is dropped.
         """
         try:
             result = call(backend, backend.path(name))
@@ -216,6 +217,7 @@ class FsspecDriver(Driver):
 
 
 def _acquire(idle: _Pool) -> Backend | None:
+    """Take an idle connection from the pool, if it has one. A thread-safe one stays in the pool."""
     with suppress(IndexError):
         return backend if (backend := idle[-1]).is_thread_safe else idle.pop()
     return None

@@ -16,8 +16,9 @@ R = TypeVar("R")
 
 
 class Ftp(Backend):
-    """The backend for FTP. It uses fsspec's connection but not its listings, which show a
-    failure as empty.
+    """The backend for FTP.
+
+    It uses fsspec's connection but not its listings, which show a failure as empty.
     """
 
     def require_anchor(self) -> None:

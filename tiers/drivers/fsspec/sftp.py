@@ -8,8 +8,9 @@ from tierctl.tiers.drivers.fsspec.backend import Backend
 
 
 class Sftp(Backend):
-    """The backend for SFTP. It pipelines requests; by default paramiko waits for a reply after every 32
-    KiB.
+    """The backend for SFTP.
+
+    It pipelines requests; by default paramiko waits for a reply after every 32 KiB.
     """
 
     def read(self, path: str, offset: int, into: memoryview) -> int:

@@ -19,8 +19,9 @@ class WebHdfs(Backend):
             raise OSError("the server refused to rename the file")
 
     def _rename(self, source: str, target: str) -> bool:
-        """Rename with OVERWRITE. A name node that supports the option replies with an empty body or an
-        error.
+        """Rename with OVERWRITE.
+
+        A name node that supports the option replies with an empty body or an error.
         """
         reply = self.fs._call("RENAME", "put", source, destination=target, renameoptions="OVERWRITE")
         return not reply.content or reply.json().get("boolean") is True

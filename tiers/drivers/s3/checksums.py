@@ -86,8 +86,9 @@ class Checks:
 
     @property
     def made(self) -> Check | None:
-        """The check that uploads get; None before the first write. MD5 is tested only if CRC32C cannot be
-        used.
+        """The check that uploads get; None before the first write.
+
+        MD5 is tested only if CRC32C cannot be used.
         """
         return self._found.get(MD5) or (Check.REFUSES if self._found.get(CRC32C) is Check.REFUSES else None)
 

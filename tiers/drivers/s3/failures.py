@@ -15,13 +15,9 @@ _ATTEMPTS_IF_REFUSED = 3
 _ATTEMPTS_IF_SILENT = 2
 
 _KINDS: dict[str, type[TierError]] = {
-    "NoSuchKey": Missing,
-    "404": Missing,
     "InvalidObjectState": Frozen,
-    "XMinioStorageFull": Full,
-    "XMinioAdminBucketQuotaExceeded": Full,
-    "QuotaExceeded": Full,
-    "507": Full,
+    **dict.fromkeys(("NoSuchKey", "404"), Missing),
+    **dict.fromkeys(("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded", "507"), Full),
 }
 _TRANSIENT = MISMATCH | {
     "RequestTimeout",
@@ -31,6 +27,7 @@ _TRANSIENT = MISMATCH | {
     "ThrottlingException",
     "KMS.ThrottlingException",
 }
+"""The codes of failures that are worth a retry."""
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _REJECTED = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "InvalidTokenId"}
 _ADVICE = {
@@ -43,17 +40,15 @@ _ADVICE = {
 }
 _ACTIONS = {
     "list_objects_v2": "s3:ListBucket",
-    "get_object": "s3:GetObject",
-    "head_object": "s3:GetObject",
-    "put_object": "s3:PutObject",
-    "create_multipart_upload": "s3:PutObject",
-    "upload_part": "s3:PutObject",
-    "complete_multipart_upload": "s3:PutObject",
+    **dict.fromkeys(("get_object", "head_object"), "s3:GetObject"),
+    **dict.fromkeys(("put_object", "upload_part"), "s3:PutObject"),
+    **dict.fromkeys(("create_multipart_upload", "complete_multipart_upload"), "s3:PutObject"),
     "delete_object": "s3:DeleteObject",
     "abort_multipart_upload": "s3:AbortMultipartUpload",
     "list_multipart_uploads": "s3:ListBucketMultipartUploads",
     "restore_object": "s3:RestoreObject",
 }
+"""The IAM permission that each request needs, for the message about a denied one."""
 _SECRETS = re.compile(
     r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s\"']*=[^\s\"']*|\b(?:AKIA|ASIA)[0-9A-Z]{16}\b|(?<=Credential=).*"
 )

@@ -12,8 +12,9 @@ from tierctl.tiers.util.log import ignoring, log
 
 
 def warnings(bucket: Bucket) -> Iterator[str]:
-    """Yield warnings about the bucket. A setting that this user cannot read, or the store lacks, gives
-    none.
+    """Yield warnings about the bucket.
+
+    A setting that this user cannot read, or the store lacks, gives none.
     """
     yield from _try_an_upload(bucket)
     title = f'bucket "{bucket.name}"'

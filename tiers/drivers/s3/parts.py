@@ -20,8 +20,9 @@ _PIECE = 1 << 20
 
 
 def part_size(size: int) -> int:
-    """The part size for a file of `size` bytes. It is a multiple of BLOCK, so whole blocks are
-    never split.
+    """The part size for a file of `size` bytes.
+
+    It is a multiple of BLOCK, so whole blocks are never split.
     """
     return max(_USUAL_PART, -(-size // (MAX_PARTS * BLOCK)) * BLOCK)
 
@@ -71,8 +72,9 @@ class SpooledPart(Part):
 
 
 def cut(blocks: Iterable[Block], size: int) -> Iterator[Part]:
-    """Cut blocks into at least one part. All but the last have exactly `size` bytes, as some stores
-    require.
+    """Cut blocks into at least one part.
+
+    All but the last have exactly `size` bytes, as some stores require.
     """
     new = Part if size <= IN_FLIGHT else SpooledPart
     filling = [new()]  # The part is popped from this list, so that this frame does not keep it alive.

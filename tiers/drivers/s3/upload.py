@@ -77,8 +77,9 @@ class Upload:
             raise
 
     def _create(self) -> Any:
-        """Start a multipart upload. It falls back to MD5 if the store supports CRC32C only for whole
-        objects.
+        """Start a multipart upload.
+
+        It falls back to MD5 if the store supports CRC32C only for whole objects.
         """
         fields = {"Key": self._key, "Metadata": {_TOKEN: self._token}, **self._settings}
         if self._checksum == CRC32C:

@@ -1,3 +1,5 @@
+"""The S3 driver's reads, listings, errors and options."""
+
 import random
 import re
 import traceback
@@ -19,7 +21,7 @@ def starts(proxy):
 
 
 @pytest.mark.parametrize("status", [503, 200])
-def test_a_passing_failure_is_met_with_another_try_even_inside_a_200(driver, proxy, status):
+def test_a_transient_failure_is_retried_even_inside_a_200(driver, proxy, status):
     proxy.meddle = spoil(lambda e: e.puts("run/file"), times=2, refusal=(status, "SlowDown"))
     driver.write("run/file", stream_of(b"data"))
     assert read(driver, "run/file") == b"data"
@@ -85,7 +87,7 @@ def test_a_listing_that_cannot_be_continued_is_not_taken_for_the_whole(driver, p
         ((403, "QuotaExceeded"), Full, "QuotaExceeded"),
     ],
 )
-def test_a_refusal_is_told_by_its_kind(driver, proxy, refusal, error, words):
+def test_a_refusal_raises_the_matching_error(driver, proxy, refusal, error, words):
     proxy.meddle = spoil(refusal=refusal)
     with pytest.raises(error, match=f"run/file: .*{words}"):
         read(driver, "run/file")

@@ -1,8 +1,9 @@
+"""Frozen S3 objects: their thaw, and their minimum storage time."""
+
 import re
 
 import pytest
 
-from support.proxy import Proxy
 from support.s3 import read, stream_of
 from support.waiting import wait_for
 from tierctl.errors import Frozen, Missing, PolicyError
@@ -10,22 +11,15 @@ from tierctl.policies.config.load import load_policy
 from tierctl.tiers.driver import Thaw
 from tierctl.tiers.drivers.s3 import S3Driver, S3Options
 
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
-
-
 HOUR = 3600
 CLASS, ARCHIVED = "x-amz-storage-class", "x-amz-archive-status"
 
 
-class Vault:
+class FrozenObject:
     """Answers for one frozen object as S3's manual says; moto thaws at once, and MinIO never freezes."""
 
     def __init__(self, proxy, headers, refusals=()):
-        self.headers, self.refusals, self.wishes = dict(headers), list(refusals), []
+        self.headers, self.refusals, self.requests = dict(headers), list(refusals), []
         proxy.meddle = self.answer
 
     def answer(self, exchange):
@@ -36,13 +30,13 @@ class Vault:
         elif self.refusals:
             exchange.refusal = self.refusals.pop()
         else:
-            self.wishes.append(dict(re.findall(r"<(Tier|Days)>(\w+)", exchange.body.decode())))
+            self.requests.append(dict(re.findall(r"<(Tier|Days)>(\w+)", exchange.body.decode())))
             self.headers["x-amz-restore"] = 'ongoing-request="true"'
             exchange.answer = (202, {}, b"")
 
 
 @pytest.mark.parametrize(
-    ("headers", "tier", "wish", "longest"),
+    ("headers", "tier", "restore_request", "longest"),
     [
         ({CLASS: "GLACIER"}, "expedited", {"Tier": "Expedited", "Days": "2"}, 300),
         ({CLASS: "DEEP_ARCHIVE"}, "bulk", {"Tier": "Bulk", "Days": "2"}, 48 * HOUR),
@@ -51,31 +45,34 @@ class Vault:
         ({CLASS: "Tape"}, "standard", {"Tier": "Standard", "Days": "2"}, 5 * HOUR),
     ],
 )
-def test_a_thaw_is_started_once_and_then_polled(s3, proxy, headers, tier, wish, longest):
-    driver, vault = s3.driver(proxy, thaw_tier=tier, thaw_days=2), Vault(proxy, headers)
+def test_a_thaw_is_started_once_and_then_polled(s3, proxy, headers, tier, restore_request, longest):
+    driver, frozen = s3.driver(proxy, thaw_tier=tier, thaw_days=2), FrozenObject(proxy, headers)
     assert driver.thaw("run/file").longest == longest
     proxy.seen.clear()
     assert driver.thaw("run/file").longest == longest
-    vault.headers["x-amz-restore"] = 'ongoing-request="false", expiry-date="Fri, 21 Dec 2040 00:00:00 GMT"'
+    frozen.headers["x-amz-restore"] = 'ongoing-request="false", expiry-date="Fri, 21 Dec 2040 00:00:00 GMT"'
     assert driver.thaw("run/file") is None
-    assert (vault.wishes, [exchange.method for exchange in proxy.seen]) == ([wish], ["HEAD", "HEAD"])
+    assert (frozen.requests, [exchange.method for exchange in proxy.seen]) == (
+        [restore_request],
+        ["HEAD", "HEAD"],
+    )
 
 
 @pytest.mark.parametrize("name", ["STANDARD", "GLACIER_IR", "INTELLIGENT_TIERING"])
 def test_a_readable_file_is_left_alone(s3, proxy, name):
-    vault = Vault(proxy, {CLASS: name})
-    assert (s3.driver(proxy).thaw("run/file"), vault.wishes) == (None, [])
+    frozen = FrozenObject(proxy, {CLASS: name})
+    assert (s3.driver(proxy).thaw("run/file"), frozen.requests) == (None, [])
 
 
 def test_a_thaw_that_another_has_just_started_is_waited_for(s3, proxy):
-    Vault(proxy, {CLASS: "GLACIER"}, [(409, "RestoreAlreadyInProgress")])
+    FrozenObject(proxy, {CLASS: "GLACIER"}, [(409, "RestoreAlreadyInProgress")])
     assert s3.driver(proxy).thaw("run/file") == Thaw(3 * HOUR, 5 * HOUR)
 
 
 def test_with_no_capacity_to_expedite_the_thaw_is_a_standard_one(s3, proxy):
-    vault = Vault(proxy, {CLASS: "GLACIER"}, [(503, "GlacierExpeditedRetrievalNotAvailable")])
+    frozen = FrozenObject(proxy, {CLASS: "GLACIER"}, [(503, "GlacierExpeditedRetrievalNotAvailable")])
     assert s3.driver(proxy, thaw_tier="expedited").thaw("run/file") == Thaw(3 * HOUR, 5 * HOUR)
-    assert vault.wishes == [{"Tier": "Standard", "Days": "7"}]
+    assert frozen.requests == [{"Tier": "Standard", "Days": "7"}]
 
 
 @pytest.mark.moto(reason="MinIO has no class that freezes")

@@ -1,3 +1,5 @@
+"""The warnings that the S3 driver gives about a bucket's configuration."""
+
 import re
 
 import pytest

@@ -1,3 +1,5 @@
+"""The S3 driver's uploads: their checksums, retries, parts and cleanup."""
+
 import array
 import base64
 import itertools
@@ -115,7 +117,7 @@ def test_a_store_that_stops_giving_the_md5_is_no_longer_trusted(driver, proxy):
     assert not driver.checks_writes
 
 
-def test_silence_is_told_in_plain_words_and_as_a_hang(driver, proxy):
+def test_a_store_that_does_not_answer_is_reported_as_hung(driver, proxy):
     proxy.meddle, driver.timeout = proxy.keep_silent, 0.5
     with pytest.raises(Hung, match=r"^no answer from s3://.*/run/file; .*raise the tier's timeout$"):
         driver.write("run/file", stream_of(b"data"))
@@ -154,7 +156,7 @@ def test_an_older_file_of_that_name_is_not_taken_for_a_completion(driver, proxy)
         driver.write("run/file", stream_of(TWO_PARTS))
 
 
-def test_each_blank_of_a_long_completion_is_a_sign_of_life(driver, proxy):
+def test_each_space_in_the_reply_to_a_long_completion_counts_as_progress(driver, proxy):
     stream, signs = stream_of(TWO_PARTS), []
     stream.alive = lambda: signs.append(True)
 
@@ -162,7 +164,7 @@ def test_each_blank_of_a_long_completion_is_a_sign_of_life(driver, proxy):
         for _ in range(3):
             signs.clear()
             yield
-            wait_for(lambda: signs, "a sign of life", timeout=10)
+            wait_for(lambda: signs, "a report of progress", timeout=10)
 
     proxy.meddle = spoil(is_completion, times=1, blanks=blanks())
     driver.write("run/file", stream)
