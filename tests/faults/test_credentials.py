@@ -1,10 +1,13 @@
 """No credential is in anything that tierctl prints, logs, stores or puts on a command line."""
 
+import itertools
 import logging
 import os
 import re
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import psutil
 import pytest
@@ -34,20 +37,23 @@ class Watch:
     """
 
     def __init__(self, site, caplog, capfd):
-        self.site, self.seen, self._caplog, self._capfd = site, {}, caplog, capfd
+        self.site = site
+        self.seen = {}
+        self._caplog, self._capfd = caplog, capfd
+        self._numbers = itertools.count()
         self.secrets = [MARK, PASSWORD, os.environ["AWS_SECRET_ACCESS_KEY"]]
         caplog.set_level(logging.DEBUG, "tierctl")
 
     def cli(self, *arguments, **options):
         """Run a command with -vv. Returns what it would print without that option."""
         self.last = done = self.site.cli("-vv", *arguments, **options)
-        self.seen[len(self.seen), arguments] = done.stdout + done.stderr
+        self.seen[next(self._numbers), arguments] = done.stdout + done.stderr
         return done.stdout + re.sub(r"(?m)^tierctl: (debug|info): .*\n", "", done.stderr)
 
     def raised(self, call):
         with pytest.raises(tierctl.Error) as caught:
             call()
-        self.seen[len(self.seen), "traceback"] = "".join(traceback.format_exception(caught.value))
+        self.seen[next(self._numbers), "traceback"] = "".join(traceback.format_exception(caught.value))
         return str(caught.value)
 
     def command_lines(self):
@@ -176,18 +182,17 @@ def test_retries_are_logged_without_the_secrets_that_their_errors_quote(site, wa
 def test_vv_turns_on_the_debug_output_of_no_other_library(site):
     site.policy(lustre={})
     program = """
-        import atexit, logging, sys
+        import logging, sys
         from tierctl.tools.cli import main
 
-        def report():
+        sys.argv[1:] = ["-vv", "-c", sys.argv[1], "ls"]
+        try:
+            main()
+        finally:
             names = ["tierctl", "botocore", "urllib3", "fsspec", "s3fs", "paramiko"]
             print("verbose:", *(name for name in names if logging.getLogger(name).isEnabledFor(logging.INFO)))
-
-        sys.argv[1:] = ["-vv", "-c", sys.argv[1], "ls"]
-        atexit.register(report)
-        main()
     """
-    assert site.run(program).splitlines()[-1] == "verbose: tierctl"
+    assert site.run(program, forked=True).splitlines()[-1] == "verbose: tierctl"
 
 
 @pytest.mark.parametrize("fault", ["wrong password", "full", "gone"])
@@ -234,18 +239,21 @@ def test_a_store_that_quotes_the_credentials_in_its_refusal(site, watch, s3):
     assert watch.leaks() == {}
 
 
-@pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"])
-@pytest.mark.parametrize("ending", ["\r", "\n"])
-def test_a_credential_with_a_line_ending(site, watch, s3, monkeypatch, variable, ending):
+def test_a_credential_with_a_line_ending(site, watch, s3, monkeypatch):
     site.policy(
         lustre={},
         own=s3.tier(),
         other=over_s3fs(s3.tier(), s3.endpoint) | {"options": {"endpoint_url": s3.endpoint}},
     )
-    monkeypatch.setenv(variable, f"{MARK}{MARK}{ending}")
-    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # s3fs would repeat each failing request for seconds.
-    assert "line ending" in watch.cli("archive", status=1)
-    watch.raised(lambda: tierctl.load(site.policy_file))
+    variables = ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"]
+    cases = [{variable: f"{MARK}{MARK}{ending}"} for variable in variables for ending in "\r\n"]
+    with ThreadPoolExecutor(len(cases)) as pool:  # Each command spends seconds in the retries of s3fs.
+        outputs = pool.map(lambda case: watch.cli("archive", status=1, env=os.environ | case), cases)
+        assert all("line ending" in output for output in outputs)
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    for case in cases:
+        with mock.patch.dict(os.environ, case):
+            watch.raised(lambda: tierctl.load(site.policy_file))
     watch.cli("log")
     assert watch.leaks() == {}
 
