@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from tierctl._native import CHUNK
 from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.flatten.converters import torch_dtype
-from tierctl.engine.state.restore.context import some
+from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.restore.shard_index import ShardIndex
 from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, Stored
 from tierctl.engine.storage.reader import Reader
@@ -56,7 +56,7 @@ def foreign_weights(reader: Reader, key: str) -> Source:
     else:
         raise _no_weights(reader, key, sorted(found))
     if absent := [name for name in names if name not in found]:
-        raise Error(f"step {reader.checkpoint.step} lacks {some(absent)}, which its {key}{_INDEX} names")
+        raise Error(f"step {reader.checkpoint.step} lacks {first_few(absent)}, which its {key}{_INDEX} names")
     table = [
         stored
         for number, name in enumerate(names)
@@ -64,7 +64,9 @@ def foreign_weights(reader: Reader, key: str) -> Source:
         if not shard_of or shard_of.get(stored.name) == name
     ]
     if lost := sorted(shard_of.keys() - {stored.name for stored in table}):
-        raise Error(f"step {reader.checkpoint.step} does not have {some(lost)} where its {key}{_INDEX} says")
+        raise Error(
+            f"step {reader.checkpoint.step} does not have {first_few(lost)} where its {key}{_INDEX} says"
+        )
     weights = ["dict", [stored.name for stored in table], [["tensor", index] for index in range(len(table))]]
     return Source(reader, _Files(reader, [found[name] for name in names]), ["dict", [key], [weights]], table)
 
@@ -75,7 +77,7 @@ def _no_weights(reader: Reader, key: str, names: list[str]) -> UsageError:
     shards = tuple(f"{name}-" for name in indexed)
     single = [n.removesuffix(_SINGLE) for n in names if n.endswith(_SINGLE) and not n.startswith(shards)]
     problem = f"with no {key}{_SINGLE}" if key else "of which only safetensors files can be exported"
-    keys = f"--key can be {some(indexed + single)}; " if indexed or single else ""
+    keys = f"--key can be {first_few(indexed + single)}; " if indexed or single else ""
     return UsageError(
         f"step {reader.checkpoint.step} is another tool's folder, {problem}; {keys}"
         '"tierctl restore --to DIR" gives its files as they are'

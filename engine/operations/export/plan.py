@@ -16,7 +16,7 @@ from tierctl.engine.operations.export.source import Source, saved_state
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
 from tierctl.engine.state.flatten.tree import TENSORS, is_plain, tag_of
-from tierctl.engine.state.restore.context import some
+from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.restore.shard_index import explaining_out_of_memory
 from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES
 from tierctl.engine.storage.reader import Reader
@@ -83,13 +83,13 @@ def plan_export(reader: Reader, request: Request) -> Export:
         _require_equal_ranks(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
         _require_plain(values, is_dcp=is_dcp)
     if not (items or (is_dcp and values)):
-        plain = some([dotted(leaf.bare) for leaf in values])
+        plain = first_few([dotted(leaf.bare) for leaf in values])
         found = f'; it has only plain values, in {plain}, and "--format dcp" holds those' * bool(values)
         raise UsageError(f'step {step} has no tensors to export in "{request.key or "its state"}"{found}')
     _require_distinct([item.name for item in items] + [_name(leaf, request) for leaf in values if is_dcp])
     export = Export(source, request, items, values)
     if export.left_out:
-        log.warning("safetensors holds only tensors, so this is left out: %s", some(export.left_out))
+        log.warning("safetensors holds only tensors, so this is left out: %s", first_few(export.left_out))
     return export
 
 
@@ -115,9 +115,11 @@ def _require_equal_ranks(source: Source, leaves: list[Leaf], rank: int | None) -
     checkpoint = source.reader.checkpoint
     saved = f"step {checkpoint.step} was saved by {len(checkpoint.parts)} ranks, which differed in"
     if rank is None and (values := [path for path in paths if not source.differing[path]]):
-        raise Mismatch(f"{saved} {some(values)}; take one rank's with --rank N, or leave it out with --skip")
+        raise Mismatch(
+            f"{saved} {first_few(values)}; take one rank's with --rank N, or leave it out with --skip"
+        )
     if paths:
-        log.warning("%s %s; this is rank %d's", saved, some(paths), rank or 0)
+        log.warning("%s %s; this is rank %d's", saved, first_few(paths), rank or 0)
 
 
 def _require_plain(values: list[Leaf], *, is_dcp: bool) -> None:
@@ -139,4 +141,4 @@ def _cannot_hold(leaf: Leaf, why: str) -> Unsupported:
 
 def _require_distinct(names: list[str]) -> None:
     if clashing := [name for name, count in Counter(names).items() if count > 1]:
-        raise Mismatch(f"several values would be named {some(clashing)}; try --keep-prefixes, or --skip")
+        raise Mismatch(f"several values would be named {first_few(clashing)}; try --keep-prefixes, or --skip")

@@ -356,17 +356,20 @@ def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s
     control = lines_of()
 
     last = {"keep": {"last": 1}}
-    policy = site.policy({"every": "3 steps"}, host={}, nvme=last, archive=s3.tier(**last))
+    archive = s3.tier(**last)
+    policy = site.policy({"every": "3 steps"}, host={}, nvme=last, archive=archive)
     with subprocess.Popen([*command, policy], stdout=subprocess.PIPE) as job:
         wait_for(lambda: site.steps("host") or job.poll() is not None, "the first save", timeout=300)
         job.kill()
     assert job.returncode == -signal.SIGKILL
     site.wipe("host", "nvme")
 
+    # A second upload of a gigabyte would prove nothing more.
+    site.policy({"every": "3 steps"}, host={}, nvme=last, archive=archive | {"promote": "manual"})
     *_, resumed, weights = lines_of(policy)
     assert resumed == "resumed step 3 from archive"
     assert weights == control[-1] and weights.startswith("weights ")
-    site.wipe("nvme")
+    site.wait_for_processes()
 
     release = site.folder / "release"
     site.cli("export", "--max-shard-size", "200MB", "--to", release)
