@@ -60,6 +60,7 @@ class PlanContext:
     inventory: Inventory
     now: datetime
     request: Request
+    _long_term_picks: dict[tuple[str, frozenset[str]], set[str]] = field(default_factory=dict, init=False)
 
     @cached_property
     def lineage(self) -> Lineage:
@@ -190,10 +191,6 @@ class PlanContext:
         return KeepCandidates(
             checkpoints, own, self.lineage.live, self.inventory.marks, self.policy.zone, self.now
         )
-
-    @cached_property
-    def _long_term_picks(self) -> dict[tuple[str, frozenset[str]], set[str]]:
-        return {}
 
     @cached_property
     def _index(self) -> dict[str, int]:

@@ -18,8 +18,7 @@ from support.forking import run_command
 from support.ranks import node_policy, results_of
 from support.training import filled
 from support.waiting import wait_for
-from tierctl.engine.operations.drill.compare import Tolerance
-from tierctl.engine.operations.drill.contents import differences
+from tierctl.engine.operations.drill.compare import Tolerance, differences
 from tierctl.engine.storage.journal import read_journal
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.reader import Reader

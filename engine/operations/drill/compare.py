@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -12,20 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from tierctl.engine.operations.export.foreign import foreign_weights
+from tierctl.engine.operations.export.foreign import files_of, foreign_weights
 from tierctl.engine.state.flatten import converters
 from tierctl.engine.state.flatten.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, join, tag_of
 from tierctl.engine.state.restore.shard_index import Part, ShardIndex
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.file_layout import Stored
 from tierctl.engine.storage.reader import Reader
+from tierctl.errors import Error, UsageError
 from tierctl.tiers.blocks import BLOCK
 from tierctl.tiers.format.manifest import File
+from tierctl.tiers.util.log import ignoring
 
 _CACHED_BLOCKS = 4
 _SLAB = 1 << 20
 """How many elements are compared at a time."""
 _LARGEST_BYTES = 64 << 20
+"""The largest bytes value or JSON file that is read whole."""
 
 # The Hugging Face Trainer logs times there, and loss averages that start again after a resume.
 _ALWAYS_SKIPPED = ("trainer.state.log_history", "*trainer_state.json.log_history")
@@ -258,3 +261,44 @@ def _shown(value: Any) -> str:
     short = reprlib.Repr()
     short.maxstring = short.maxother = 80
     return short.repr(value)
+
+
+def differences(control: Reader, other: Reader, tolerance: Tolerance) -> list[Difference]:
+    """The values that differ, in the order in which they were saved."""
+    comparison = Comparison(control.checkpoint.step, tolerance)
+    found = list(_compare(comparison, control, other))
+    if not (found or comparison.count):
+        raise UsageError(f"step {control.checkpoint.step} has no value to compare that is not skipped")
+    return found
+
+
+def _compare(comparison: Comparison, control: Reader, other: Reader) -> Iterator[Difference]:
+    ours, theirs = Values(control), Values(other)
+    count = len(control.checkpoint.parts)
+    if _form(control) != _form(other):
+        yield Difference(control.checkpoint.step, "the checkpoint", None, None, _form(control), _form(other))
+    elif control.checkpoint.kind == "state":
+        for rank in range(count):
+            yield from comparison.between(ours.part(rank), theirs.part(rank), "", rank if count > 1 else None)
+    else:
+        files, others = files_of(control), files_of(other)
+        for name in files | others:
+            pair = _content(ours, files, name), _content(theirs, others, name)
+            yield from comparison.between(*pair, "", None)
+
+
+def _form(reader: Reader) -> str:
+    return f"{reader.checkpoint.kind} in {len(reader.checkpoint.parts)} parts"
+
+
+def _content(values: Values, files: Mapping[str, File], name: str) -> dict[str, Any]:
+    """Returns `{name: content}`. A file of an unknown format, or a malformed one, is compared as bytes."""
+    if name not in files:
+        return {}
+    whole = values.file(files[name])
+    with ignoring(Error, ValueError, RecursionError, doing=f"parsing {name} for a comparison"):
+        if name.endswith(".safetensors"):
+            return {name: values.safetensors(name)}
+        if name.endswith(".json") and whole.size <= _LARGEST_BYTES:
+            return {name: json.loads(whole.read(0, whole.size))}
+    return {name: whole}

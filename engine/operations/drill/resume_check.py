@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tierctl.engine.operations.drill.compare import Difference, Tolerance
-from tierctl.engine.operations.drill.contents import differences
+from tierctl.engine.operations.drill.compare import Difference, Tolerance, differences
 from tierctl.engine.operations.drill.launcher_guard import LauncherGuard
 from tierctl.engine.operations.drill.scratch import Scratch
 from tierctl.engine.operations.drill.script import ScriptResult, run_script

@@ -90,7 +90,7 @@ def test_lightning_resumes_from_before_the_nan(site):
 
 def test_lightning_resumes_into_host_memory(site, monkeypatch):
     site.policy(lustre={})
-    with gpus.installed("stand-in") as gpu:
+    with gpus.installed("fake") as gpu:
         fit(site, model := gpu.move(Model()), steps=1)
         monkeypatch.setattr(gpu, "default_device", lambda: pytest.fail("a tensor was made on the GPU"))
         fit(site, resumed := Model(), steps=1)
