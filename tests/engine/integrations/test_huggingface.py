@@ -362,6 +362,7 @@ def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s
         wait_for(lambda: site.steps("host") or job.poll() is not None, "the first save", timeout=300)
         job.kill()
     assert job.returncode == -signal.SIGKILL
+    wait_for(lambda: not site.processes(), "the mover to upload a gigabyte", timeout=300)
     site.wipe("host", "nvme")
 
     # A second upload of a gigabyte would prove nothing more.
