@@ -1,11 +1,11 @@
 """Writes a command's result to a file atomically, so that a reader never sees half of it."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from tierctl.errors import Error, UsageError
 from tierctl.tiers.layout import temporary_name
+from tierctl.tiers.util.log import ignoring
 
 
 def require_replaceable(path: Path, start: bytes, kind: str) -> None:
@@ -34,6 +34,6 @@ def write(path: Path, text: str) -> None:
             os.replace(target, path.resolve())
     except OSError as error:
         if not is_special:
-            with suppress(OSError):
+            with ignoring(OSError, doing="removing a temporary file"):
                 target.unlink()
         raise Error(f"cannot write {path}: {error.strerror}") from None

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 def read_checkpoint(
-    run: Run, name: str, tier: str | None, use: Callable[[Reader], T], *, wait: bool
+    run: Run, name: str, tier: str | None, use: Callable[[Reader], T], *, wait: bool, dry_run: bool
 ) -> tuple[Restored, T]:
     """Calls `use` with a reader of the named checkpoint, and returns the checkpoint and what `use` returned.
 
@@ -34,6 +34,8 @@ def read_checkpoint(
     options = LoadOptions(tier=tier, prefers_thaw=True)
     result = once_thawed(lambda: load(run, RankGroup(), name, Target(use), options), wait=wait)
     result.log_warnings()
+    if not dry_run:
+        result.log_restore()
     return result.restored, result.value
 
 

@@ -18,7 +18,7 @@ CopyKey = tuple[str, str]
 """Identifies a copy by its tier and its checkpoint's id."""
 
 # The reasons for which a copy is kept or has gone, where neither the planner nor the journal gives one.
-HIDDEN = "out of sight"
+_HIDDEN = "out of sight"
 UNRECORDED = "the journal does not say"
 _LEFT_BEHIND = "an earlier job left it on nodes that are not visible from this one"
 
@@ -124,7 +124,7 @@ class _Lifetimes:
             is_hidden = tier in self._hidden_tiers
             generation = layout.parse_id(stay.checkpoint)[1].generation
             if self._inventory[tier].error or (is_hidden and generation >= self._jobs[-1].generation):
-                stay.fate = HIDDEN
+                stay.fate = _HIDDEN
             else:
                 sealed = stay.sealed or stay.began
                 following = bisect_right(beginnings, sealed)

@@ -16,7 +16,7 @@ class Entry:
     note: str = ""
     """For the reader only."""
     owner: str | None = None
-    """The entry whose users must meet this one's demands."""
+    """The entry whose users must satisfy this one's demands."""
 
     def line(self, name):
         text = f"{name}: {'; '.join(self.traits)}" if self.traits else name

@@ -107,6 +107,9 @@ def test_v_logs_a_change_only_if_the_command_does_not_print_it(site):
     assert 'info: imported step 1 to tier "lustre"' in import_step(site, 1, "--json", "-v").stderr
     logged = site.cli("promote", 1, "--json", "-v")
     assert logged.stderr.count('info: copied step 1 to tier "archive"') == 1 and json.loads(logged.stdout)
+    restore = ["restore", "--to", "dir", "--json", "-v"]
+    assert "restored" not in site.cli(*restore, "--dry-run").stderr
+    assert 'info: restored step 1 from tier "lustre"' in site.cli(*restore).stderr
     for verb, printed in (("imported", import_step(site, 2, "-v")), ("copied", site.cli("promote", 2, "-v"))):
         assert printed.stdout.startswith(verb) and verb not in printed.stderr and levels(printed) == {"info"}
 

@@ -19,12 +19,13 @@ if TYPE_CHECKING:  # It imports torch.
     from tierctl.engine.operations.drill.resume_check import Settings
 
 _SCRIPT_OPTIONS = ("every", "compare", "rtol", "atol", "skip", "allow_run", "timeout")
+_WORDS = "A checkpoint (default: latest), or a training script's command line."
 _Repeatable = list[str] | None
 
 
 def command(
     ctx: typer.Context,
-    words: Annotated[list[str] | None, typer.Argument(metavar="CKPT | -- COMMAND")] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="CKPT | -- COMMAND", help=_WORDS)] = None,
     source: Annotated[str | None, options.tier("--from", "Test only this tier.")] = None,
     every: Annotated[int, options.positive("--every", "Make COMMAND save every N steps.")] = 5,
     compare: Annotated[int, options.positive("--compare", "Compare N checkpoints after the resume.")] = 2,

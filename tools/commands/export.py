@@ -78,7 +78,7 @@ def command(
         return amounts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
 
     with progress.meter() as meter:
-        restored, result = read_checkpoint(run, checkpoint, source, write, wait=wait)
+        restored, result = read_checkpoint(run, checkpoint, source, write, wait=wait, dry_run=dry_run)
     if as_json:
         origin = {"id": restored.id, "step": restored.step, "tier": restored.tier}
         target = {

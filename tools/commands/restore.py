@@ -41,7 +41,8 @@ def command(
         return reader.checkpoint.bytes, needs_thaw
 
     with progress.meter() as meter:
-        restored, (size, needs_thaw) = read_checkpoint(run, checkpoint, source, write, wait=wait)
+        restored, result = read_checkpoint(run, checkpoint, source, write, wait=wait, dry_run=dry_run)
+    size, needs_thaw = result
     if as_json:
         origin = {"id": restored.id, "step": restored.step, "tier": restored.tier, "bytes": size}
         render.as_json(origin | {"to": str(folder), "dry_run": dry_run, "needs_thaw": needs_thaw})

@@ -4,7 +4,6 @@ from collections.abc import Container
 from datetime import datetime, timezone
 from typing import Any
 
-from tierctl.engine.operations.history import HIDDEN
 from tierctl.engine.storage.run import Run
 from tierctl.policies.planning.actions import Delete
 from tierctl.policies.planning.eviction import Loss
@@ -13,6 +12,9 @@ from tierctl.policies.planning.planner import plan
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tools import render
+
+_HIDDEN = "out of sight"
+"""The keep reason of a copy on a tier that could not be listed."""
 
 
 def describe_all(run: Run, inventory: Inventory) -> list[dict[str, Any]]:
@@ -35,7 +37,7 @@ def describe_all(run: Run, inventory: Inventory) -> list[dict[str, Any]]:
             "diverged": checkpoint.diverged is not None,
             "diverged_parameter": checkpoint.diverged,
             "unseen": id in lineage.unseen,
-            "stays": {t: planned.kept.get((t, id), [HIDDEN]) for t in copies if (t, id) not in deleted},
+            "stays": {t: planned.kept.get((t, id), [_HIDDEN]) for t in copies if (t, id) not in deleted},
             "goes": {tier: deleted[tier, id] for tier in copies if (tier, id) in deleted},
             "ranks": len(checkpoint.parts),
             "shares": {tier: share_as_data(copy) for tier, copy in copies.items() if copy.is_share},
