@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from tierctl.engine.state.restore.mismatches import first_few
-
 Build = Callable[[], Any]
 """Finishes restoring a value and returns it. It is called once the tensors have been read."""
 
@@ -41,8 +39,6 @@ OWNED = Context(owned=True, strict=True)
 STRICT = Context(owned=False, strict=True)
 LENIENT = Context(owned=False, strict=False)
 IN_OBJECT = Context(owned=False, strict=False, in_object=True)
-
-some = first_few
 
 
 def constant(value: Any) -> Build:

@@ -1,8 +1,8 @@
 """Merges the trees of many parts into one, and notes where the ranks differed.
 
 In a merged tree, a tensor's node has a dict in place of its index, so trees can be merged in any grouping.
-The dict has the fields of `Stored`, and either a digest or, for a sharded tensor, one sum of digests for each
-scope.
+The dict has the tensor's entry in its table, and either a digest or, for a sharded tensor, one sum of digests
+for each scope.
 """
 
 import hashlib
