@@ -10,7 +10,7 @@
 
 extern "C" {
 
-// Declares an allocation on a GPU, whose bytes lie at `backing`. The two addresses may differ.
+// Declares an allocation on a GPU, whose bytes are at `backing`. The two addresses may differ.
 void fake_cuda_allocate(int gpu, uint64_t address, void* backing, size_t size);
 void fake_cuda_free(uint64_t address);
 
