@@ -13,9 +13,7 @@ from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, P
 from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.eviction import with_spills
 from tierctl.policies.planning.read_back import with_read_backs
-from tierctl.policies.planning.room import no_room as no_room
-from tierctl.policies.planning.room import room_in
-from tierctl.policies.planning.room import room_on as room_on
+from tierctl.policies.planning.room import no_room, room_in
 from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
