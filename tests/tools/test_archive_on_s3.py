@@ -155,13 +155,16 @@ def test_check_names_the_bucket_and_the_permission_that_is_lacking(site, proxy, 
 
 
 @pytest.mark.parametrize(
-    "mistake",
-    [{"endpoint_url": "http://me:hunter2@127.0.0.1:1"}, {"path": "s3://me:hunter2@bucket/ckpt"}],
+    ("mistake", "words"),
+    [
+        ({"endpoint_url": "http://me:hunter2@127.0.0.1:1"}, "must hold no user, password"),
+        ({"path": "s3://me:hunter2@bucket/ckpt"}, "credentials"),
+    ],
 )
-def test_a_password_in_the_policy_is_refused_and_not_shown(site, cold, mistake):
+def test_a_password_in_the_policy_is_refused_and_not_shown(site, cold, mistake, words):
     site.policy(lustre={}, archive=cold | mistake)
     done = site.cli("check", status=2)
-    assert "credentials" in done.stderr and "hunter2" not in done.stdout + done.stderr
+    assert words in done.stderr and "hunter2" not in done.stdout + done.stderr
 
 
 @pytest.mark.moto(reason="MinIO refuses bad bytes, and so never keeps any")

@@ -93,7 +93,7 @@ def test_a_repair_from_a_frozen_copy_starts_its_thaw(site, glacier):
     assert "a thaw would be needed" in site.cli("verify", "2", "--repair", "--dry-run", status=1).stderr
     assert not glacier.thaws
     done = site.cli("verify", "2", "--repair", status=75)
-    assert "3 h to 5 h" in done.stdout and "only a frozen copy can mend" in done.stderr and glacier.thaws
+    assert "3 h to 5 h" in done.stdout and "only a frozen copy can repair" in done.stderr and glacier.thaws
     glacier.is_slow = False
     site.cli("promote", "2", "--to", "nvme", "--wait")
     site.cli("verify", "2")

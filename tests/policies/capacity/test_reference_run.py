@@ -35,11 +35,12 @@ def test_the_reference_run_ends_with_three_shared_copies_and_every_day_archived(
     start, missed_nights, most_on_lustre
 ):
     world = reference_world(start)
-    days, counts = set(), []
+    days, archived, counts = set(), set(), []
 
     def count_lustre(*_):
+        """The nightly job prunes after all its copies, so a day is archived only when that job ends."""
         counts.append(len(world.tiers["lustre"].copies))
-        assert counts[-1] <= 4 + len(days - days_on(world, "archive"))
+        assert counts[-1] <= 4 + len(days - archived)
 
     world.watch = count_lustre
     for step in range(1, HOURS + 1):
@@ -48,7 +49,8 @@ def test_the_reference_run_ends_with_three_shared_copies_and_every_day_archived(
         world.train([step], every="1h")
         if is_night and len(days) not in missed_nights:
             world.archive()
-            assert days_on(world, "archive") == days
+            archived |= days_on(world, "archive")
+            assert archived == days and len(world.tiers["lustre"].copies) <= 4
     world.close()
     world.archive()
 
