@@ -12,9 +12,8 @@ from tierctl._native import FileView
 from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
 from tierctl.tiers.blocks import BLOCK
 from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stat, Stream
+from tierctl.tiers.drivers import folders
 from tierctl.tiers.drivers.direct_io import DirectFile
-from tierctl.tiers.drivers.folders import SyncedNames, entries_of, is_folder, nearest_folder, remove_if_empty
-from tierctl.tiers.drivers.folders import sync_folder as sync_folder
 from tierctl.tiers.drivers.mount_points import MountCheck
 from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
 from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, retry_stale, revalidate
@@ -53,7 +52,7 @@ class PosixDriver(Driver):
 
     def __init__(self, path: str, options: Any) -> None:
         super().__init__(path, options)
-        self._names = SyncedNames(path)
+        self._names = folders.SyncedNames(path)
         self._mount = MountCheck(path)
         self._checks_owners = self.in_memory or (self.per_node and path.startswith("/dev/shm/"))
 
@@ -65,7 +64,7 @@ class PosixDriver(Driver):
 
     def list(self, folder: str) -> Sequence[Entry]:
         with suppress(Missing), self._accessing(folder) as path:
-            return self._retry(partial(entries_of, path), path)
+            return self._retry(partial(folders.entries_of, path), path)
         return []
 
     def read(self, name: str, offset: int, into: memoryview) -> int:
@@ -116,7 +115,7 @@ class PosixDriver(Driver):
     def delete(self, name: str) -> None:
         with suppress(Missing), self._accessing(name) as path:
             self._retry(partial(os.unlink, path), path)
-            sync_folder(os.path.dirname(path))
+            folders.sync_folder(os.path.dirname(path))
 
     def stat(self, name: str) -> Stat:
         with self._accessing(name) as path:
@@ -132,11 +131,11 @@ class PosixDriver(Driver):
 
     def tidy(self, folder: str) -> None:
         with self._accessing(folder) as path:
-            remove_if_empty(path, retry_missing=self.caches_names)
+            folders.remove_if_empty(path, retry_missing=self.caches_names)
 
     def space(self) -> Space | None:
         with self._accessing(""):
-            found = retry_stale(lambda: os.statvfs(nearest_folder(self.path)), self.path)
+            found = retry_stale(lambda: os.statvfs(folders.nearest_folder(self.path)), self.path)
         total = found.f_blocks * found.f_frsize
         return Space(found.f_bavail * found.f_frsize, total) if total else None
 
@@ -198,7 +197,7 @@ class PosixDriver(Driver):
         self._names.sync(folder)
 
     def _sync(self, folder: str) -> None:
-        sync_folder(folder)
+        folders.sync_folder(folder)
         self._names.sync_down_to(folder)
 
     def _retry(self, call: Callable[[], T], path: str) -> T:
@@ -245,7 +244,7 @@ class PosixDriver(Driver):
     def _require_mounted(self) -> None:
         self._mount.require(fresh=True)
         parent = os.path.dirname(self.path)
-        if not self.per_node and not is_folder(parent):
+        if not self.per_node and not folders.is_folder(parent):
             raise Unreachable(f"{parent} does not exist; mount it, or create it if the path is right")
 
     def _require_own(self, name: str) -> None:
