@@ -50,7 +50,7 @@ class Runtime:
         self.calls = ReentrancyGuard()
         self.last_save: Handle | None = None
         self.last_commit: CommitResult | None = None
-        """Of the newest save that is known to be sealed."""
+        """The newest commit that is known to have succeeded."""
         self._is_last_save_checked = True
         self.state_to_warm_up: Mapping[Any, Any] | None = None
         """The state that `restore` was given, until memory is reserved for it or it is saved."""

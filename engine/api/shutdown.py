@@ -71,8 +71,7 @@ class Shutdown:
                 self._complete_saves(deadline, is_clean=failure is None)
         except BaseException as error:
             self._record_failure()
-            if isinstance(error, Timeout):
-                mover_timeout = 0
+            mover_timeout = 0 if isinstance(error, Timeout) else mover_timeout
             raise
         finally:
             self._write_outcome_file()

@@ -54,7 +54,7 @@ class Rejection(NamedTuple):
     is_only_frozen: bool = False
     """Whether every copy that failed did so because it is frozen."""
     unreachable: frozenset[str] = frozenset()
-    """The tiers that were listed but could not be read, and whose copy may therefore be good."""
+    """The tiers that were listed but could not be read, and whose copy may therefore be intact."""
 
 
 class Candidates:
@@ -106,7 +106,7 @@ class Candidates:
         return self._must_list
 
     def unlisted(self) -> tuple[str, ...]:
-        """The tiers that could be hiding a later checkpoint, or a good copy of a rejected one."""
+        """The tiers that could be hiding a later checkpoint, or an intact copy of a rejected one."""
         failed = (tier for rejection in self._rejected.values() for tier in sorted(rejection.unreachable))
         return tuple(dict.fromkeys([*self._run.unlisted(self.inventory), *failed]))
 
@@ -127,18 +127,16 @@ class Candidates:
         """The first checkpoint that has not failed yet, or that has got a new copy since it failed."""
         run, inventory, only = self._run, self.inventory, self._options.tier
         for checkpoint in self._in_order():
-            if is_latest(self._name):
-                for error in self._unreadable_after(checkpoint):
-                    if isinstance(error, NewerFormat):
-                        raise error
-            if not inventory.sources(checkpoint.id) and run.outages(inventory):
-                try:
-                    run.sources(inventory, checkpoint, only)
-                except TierError as error:
-                    self._rejected[checkpoint.id] = Rejection(Candidate(checkpoint, []), error)
-                    continue
-            # This raises if training can reach no copy. A fallback would drop what a command can fetch.
-            candidate = Candidate(checkpoint, run.sources(inventory, checkpoint, only))
+            for unreadable in self._unreadable_after(checkpoint) if is_latest(self._name) else ():
+                if isinstance(unreadable, NewerFormat):
+                    raise unreadable
+            try:
+                candidate = Candidate(checkpoint, run.sources(inventory, checkpoint, only))
+            except TierError as error:
+                if inventory.sources(checkpoint.id) or not run.outages(inventory):
+                    raise  # No outage is to blame, so a fallback would drop what a command can fetch.
+                self._rejected[checkpoint.id] = Rejection(Candidate(checkpoint, []), error)
+                continue
             rejection = self._rejected.get(checkpoint.id)
             if not (rejection and set(candidate.tiers) <= set(rejection.candidate.tiers)):
                 self._rejected.pop(checkpoint.id, None)
@@ -151,6 +149,7 @@ class Candidates:
         raise self._final_error()
 
     def _in_order(self) -> list[Manifest]:
+        """All checkpoints that the name could give, the best first."""
         try:
             first = self._run.resolve(self.inventory, self._name)
         except NotFound as error:

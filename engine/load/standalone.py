@@ -7,6 +7,7 @@ from tierctl.engine.load import loader
 from tierctl.engine.load.candidates import NewRun
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.restore.restore import load_tree
+from tierctl.engine.state.shards.process_group import is_first_process
 from tierctl.engine.storage.locate import open_source
 from tierctl.errors import NotFound
 from tierctl.policies.config.load import PolicySource
@@ -36,7 +37,8 @@ def load(
         Corrupt, TierError: The checkpoint cannot be read.
     """
     result = read_tree(policy, checkpoint, keys, rank)
-    result.log_restore()
+    if is_first_process():
+        result.log_restore()
     return result.value
 
 

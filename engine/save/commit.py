@@ -77,8 +77,8 @@ class Committer:
     def _commit(self, request: SaveRequest, part: StagedPart) -> CommitResult:
         plan = self._plan(request, part)
         # The mover must know the generation before it sees its start mark, or it would stop as replaced.
-        if plan.position.sequence == 1:
-            self.mover.start_generation(plan.position.generation, plan.broken)
+        if plan.starts_generation:
+            self.mover.start_generation(plan.start.generation, plan.broken)
         failures: list[str] = []
         for tier in (self.run.tiers[name] for name in plan.tiers):
             event = partial(Event, action="save", checkpoint=plan.id, tier=tier.name)

@@ -40,6 +40,7 @@ class CommitPlan(Model):
 
     id: str
     start: Start
+    starts_generation: bool
     pins: list[Pin]
     tiers: list[str]
     """The tiers to try, in order."""
@@ -51,10 +52,6 @@ class CommitPlan(Model):
     """The checkpoints of earlier jobs of which some part is on none of this job's nodes."""
     history: History | None
     """None if this checkpoint is not checked for divergence."""
-
-    @property
-    def position(self) -> layout.Position:
-        return layout.parse_id(self.id)[1]
 
     def size_on(self, tier: Tier, node: int) -> int:
         return self.sizes[node] if tier.driver.per_node else sum(self.sizes)
@@ -81,6 +78,7 @@ def plan_commit(
     return CommitPlan(
         id=id,
         start=start,
+        starts_generation=position.sequence == 1,
         pins=[_new_pin(run, id, step, label) for label in labels if label],
         tiers=sorted((name for name in run.tiers if name not in unusable), key=lambda name: name in stuck),
         sizes=[sum(ranks[rank].size for rank in node) for node in group.nodes],

@@ -34,7 +34,7 @@ TERABYTE = 1 << 40
 
 
 def outcome(source, step=25, keys=None):
-    """Of a load in a process that has 1 GiB and 10 seconds."""
+    """What a load gives in a process that has 1 GiB and 10 seconds."""
     start_server()
     ours, theirs = CONTEXT.Pipe(duplex=False)
     variables = {"source": source, "step": step, "keys": keys, "pipe": theirs}
@@ -51,7 +51,7 @@ def copy(site):
     return site.copies("lustre", 25)[0]
 
 
-def test_the_caps_leave_room_for_a_sound_checkpoint(site, copy):
+def test_the_caps_leave_room_for_an_intact_checkpoint(site, copy):
     assert outcome(site.policy_file) == "it loads"
 
 
@@ -109,7 +109,7 @@ def test_a_record_beyond_a_limit_is_refused(site, copy, change, complaint):
     assert re.match(f"Corrupt: .*({complaint})", outcome(site.policy_file))
 
 
-def test_a_tensor_that_all_documents_agree_on_but_no_memory_holds_is_an_error(site, copy):
+def test_a_tensor_that_is_described_consistently_but_exceeds_memory_is_an_error(site, copy):
     size = 1 << 36
     file = {"name": "part-00000.safetensors", "size": size, "checksums": [0] * (size >> 20)}
     rewrite(copy / "part-00000.json", {"files": [file], **one_tensor([size])})

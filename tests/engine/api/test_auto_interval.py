@@ -1,3 +1,5 @@
+"""`every: auto` adapts the interval between saves to what they cost."""
+
 import time
 
 import pytest
@@ -58,7 +60,7 @@ def test_no_save_is_due_while_the_last_drains_but_a_dead_or_thinned_tier_holds_u
             wait_for(lambda: ckpt.due(3), "the copy to fail")
 
 
-def test_max_interval_wins_over_a_drain_that_crawls(site, caplog):
+def test_max_interval_wins_over_a_slow_drain(site, caplog):
     policy = site.policy(AUTO | {"max_interval": "0.3s"}, host={}, lustre={"faulty": True})
     with tierctl.Checkpointer(policy) as ckpt, site.fault("lustre", "hang", "write", "*.safetensors"):
         ckpt.save(1, filled(1))
@@ -85,7 +87,7 @@ def test_all_ranks_save_at_the_same_steps_and_the_slowest_sets_the_cost(site):
     assert site.json("status")["pacing"]["cost_seconds"] >= 0.2
 
 
-def test_status_tells_the_mtbf_seen_so_far(site):
+def test_status_shows_the_mtbf_seen_so_far(site):
     policy = site.policy(lustre={})
     for step in (1, 2):
         with pytest.raises(ZeroDivisionError), tierctl.Checkpointer(policy) as ckpt:
@@ -96,7 +98,7 @@ def test_status_tells_the_mtbf_seen_so_far(site):
         tierctl.Checkpointer(sys.argv[1]).save(3, {}).wait()
         os._exit(0)
     """
-    site.run(program)
+    site.run(program, forked=True)
     before = site.json("status")["pacing"]
     assert before["failures"] == 3
     waited = time.monotonic()
@@ -121,6 +123,6 @@ def test_status_tells_the_mtbf_seen_so_far(site):
         ({"every": "auto", "mtbf": "1d", "max_interval": "30s"}, "min_interval is 1m"),
     ],
 )
-def test_settings_that_make_no_sense_are_refused(site, save, words):
+def test_settings_that_contradict_each_other_are_refused(site, save, words):
     with pytest.raises(tierctl.PolicyError, match=words):
         tierctl.load_policy(site.policy(save, lustre={}))

@@ -117,7 +117,7 @@ def test_a_tier_in_the_middle_that_fails_holds_up_neither_training_nor_the_tier_
 
 
 @pytest.mark.parametrize("effect", ["Unreachable", "hang"])
-def test_with_every_lower_tier_gone_the_oldest_copy_in_memory_gives_way(site, caplog, effect):
+def test_with_every_lower_tier_gone_the_oldest_copy_in_memory_is_evicted(site, caplog, effect):
     policy = site.policy(host={"capacity": "3.5MB"}, nvme={"faulty": True, "timeout": "2s"})
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(1, filled(1, MB)).wait()
@@ -147,7 +147,7 @@ def test_a_save_gets_memory_while_the_deletion_for_the_one_before_is_still_endin
             assert site.steps("host") == [4, 5, 6]
 
 
-def test_a_full_tier_gives_up_the_oldest_copy_that_it_only_holds(site, caplog):
+def test_a_full_tier_gives_up_the_oldest_copy_that_it_only_keeps_for_a_lower_tier(site, caplog):
     policy = site.policy(nvme={"capacity": "3.5MB", **LAST}, lustre={"faulty": True})
     with tierctl.Checkpointer(policy) as ckpt, site.fault("lustre", "Unreachable"):
         for step in range(1, 7):
@@ -157,14 +157,14 @@ def test_a_full_tier_gives_up_the_oldest_copy_that_it_only_holds(site, caplog):
     assert "the tier is full" in caplog.text
 
 
-def test_a_damaged_copy_is_healed_on_its_way_down(site, caplog):
+def test_a_damaged_copy_is_repaired_on_its_way_down(site, caplog):
     with tierctl.Checkpointer(site.policy(host={}, nvme={}, lustre={"faulty": True})) as ckpt:
         with site.fault("lustre", "hang", on="write"):
             ckpt.save(1, filled(1)).wait("nvme")
             site.flip("nvme", 1)
         ckpt.wait()
     assert_same(tierctl.load(site.root("lustre") / "run"), filled(1))
-    assert "another copy stood in" in caplog.text
+    assert "read from another copy" in caplog.text
 
 
 def test_bytes_that_go_bad_in_memory_are_never_sealed_below(site):

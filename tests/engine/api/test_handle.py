@@ -8,7 +8,7 @@ from support import gpus
 from support.training import assert_same
 
 
-def test_a_wait_does_not_sit_out_a_lazy_copy(site):
+def test_a_wait_times_out_during_a_lazy_copy(site):
     policy = site.policy({"snapshot": "lazy"}, host={}, lustre={})
     with gpus.installed("stand-in") as gpu, tierctl.Checkpointer(policy) as ckpt:
         model = gpu.move(torch.nn.Linear(512, 512, bias=False))

@@ -1,4 +1,4 @@
-"""`due` is alike on all ranks, and a signal to one of them stops all at one step."""
+"""`due` gives the same answer on all ranks, and a signal to one of them stops all at one step."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def test_a_grace_that_runs_out_is_an_error(site):
     assert site.steps("lustre") == [1]
 
 
-def test_due_by_the_clock_is_alike_on_ranks_that_drift_apart(site):
+def test_due_by_the_clock_is_the_same_on_ranks_that_drift_apart(site):
     node_policy(site, {"every": "0.05s"}, host={}, lustre={"keep": {"last": 1}})
     program = """
         import itertools, random

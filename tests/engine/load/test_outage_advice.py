@@ -43,7 +43,8 @@ def test_giving_up_unseen_checkpoints_does_not_stop_the_running_job(site):
 
 
 @pytest.mark.slow
-def test_wait_and_close_do_not_sit_out_a_hung_nightly_tier(site):
+def test_wait_and_close_do_not_wait_for_a_hung_nightly_tier(site, monkeypatch):
+    monkeypatch.setattr("tierctl.engine.save.generation.LISTING_TIMEOUT", 1.0)
     archive = {"promote": "nightly", "faulty": True, "timeout": "1h"}
     site.policy({"timeout": "30s"}, nvme=LAST, lustre=LAST, archive=archive)
     with site.fault("archive", "hang"):

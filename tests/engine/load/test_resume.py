@@ -1,8 +1,9 @@
-"""Finding the checkpoint to restore, and getting good bytes of it."""
+"""A restore finds its checkpoint, and reads intact bytes of it."""
 
 import os
 import shutil
 import subprocess
+from itertools import product
 
 import pytest
 
@@ -41,18 +42,22 @@ def test_a_named_checkpoint_of_a_new_run_is_not_found(site):
         restore(site.policy(nvme={}), 5)
 
 
-@pytest.mark.parametrize("name", ["part-00000.safetensors", "part-00000.json", "manifest.json"])
-@pytest.mark.parametrize("harm", ["flip", "truncate", "remove"])
-def test_what_is_bad_on_one_tier_comes_from_the_next(site, caplog, name, harm):
+def test_what_is_bad_on_one_tier_comes_from_the_next(site, caplog):
     policy = saved(site, 1, 2)
-    path = site.copies("nvme", 2)[0] / name
-    {
-        "flip": lambda: site.flip("nvme", 2, name, -3),
-        "truncate": lambda: os.truncate(path, path.stat().st_size // 2),
-        "remove": path.unlink,
-    }[harm]()
-    assert restore(policy).step == 2
-    assert str(path) in caplog.text or (name, harm) == ("manifest.json", "remove")
+    (copy,) = site.copies("nvme", 2)
+    harms = {
+        "flip": lambda path: site.flip("nvme", 2, path.name, -3),
+        "truncate": lambda path: os.truncate(path, path.stat().st_size // 2),
+        "remove": os.unlink,
+    }
+    for name, harm in product(["part-00000.safetensors", "part-00000.json", "manifest.json"], harms):
+        intact = (path := copy / name).read_bytes()
+        harms[harm](path)
+        caplog.clear()
+        assert restore(policy).step == 2, (name, harm)
+        assert str(path) in caplog.text or (name, harm) == ("manifest.json", "remove"), (name, harm)
+        path.write_bytes(intact)
+        assert restore(policy).tier == "nvme"
 
 
 def test_copies_that_are_damaged_in_different_places_make_a_whole_one(site):
@@ -62,7 +67,7 @@ def test_copies_that_are_damaged_in_different_places_make_a_whole_one(site):
     assert restore(policy, size=THREE_MIB).step == 1
 
 
-def test_an_older_checkpoint_stands_in_for_latest_but_never_for_a_named_one(site, caplog):
+def test_an_older_checkpoint_is_the_fallback_for_latest_but_never_for_a_named_one(site, caplog):
     policy = saved(site, 1, 2, nvme={})
     site.flip("nvme", 2)
     assert restore(policy).step == 1

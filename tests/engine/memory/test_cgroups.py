@@ -1,3 +1,5 @@
+"""The memory limit of a process is the lowest of its cgroups."""
+
 import math
 
 import pytest

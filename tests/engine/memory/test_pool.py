@@ -13,7 +13,7 @@ import tierctl
 from support.machine import bytes_under, run_with_mount
 from support.training import assert_same, filled
 from support.waiting import wait_for
-from tierctl.engine.save.saver import RING_SIZE
+from tierctl.engine.save import saver
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.reader import Reader
 
@@ -21,7 +21,13 @@ pytestmark = pytest.mark.slow
 
 LAST = {"keep": {"last": 1}}
 MB = 250_000
-BEYOND_THE_RING = RING_SIZE // 4 + 10 * MB
+SEVERAL_BLOCKS = 20 * MB
+
+
+@pytest.fixture
+def small_ring(monkeypatch):
+    """A state of `SEVERAL_BLOCKS` is too large to be buffered whole."""
+    monkeypatch.setattr(saver, "RING_SIZE", 10_000_000)
 
 
 def slots(site):
@@ -49,7 +55,7 @@ def test_the_slot_is_reserved_before_the_first_save(site):
         assert {(site.copies("host")[0] / "part-00000.safetensors").stat().st_ino} == reserved
 
 
-def test_with_one_slot_its_occupant_is_sealed_below_first_whatever_that_tiers_rules(site):
+def test_with_one_slot_the_resident_checkpoint_is_sealed_below_first_whatever_that_tiers_rules(site):
     policy = site.policy(host={"capacity": "1.5MB"}, nvme={"faulty": True, "every": "100 steps", **LAST})
     with tierctl.Checkpointer(policy) as ckpt, ThreadPoolExecutor() as threads:
         for step in (1, 2):
@@ -125,12 +131,14 @@ def test_a_slot_that_a_reader_has_mapped_is_not_written_again(site):
     ("host", "size"),
     [
         ({"capacity": "1MB"}, 2 * MB),
-        ({"capacity": "50MB"}, BEYOND_THE_RING),
+        ({"capacity": "5MB"}, SEVERAL_BLOCKS),
         (None, MB),
-        (None, BEYOND_THE_RING),
+        (None, SEVERAL_BLOCKS),
     ],
 )
-def test_a_state_without_a_slot_streams_to_the_next_tier_with_one_warning(site, caplog, host, size):
+def test_a_state_without_a_slot_streams_to_the_next_tier_with_one_warning(
+    site, caplog, small_ring, host, size
+):
     policy = site.policy(**{"host": host} if host else {}, nvme=LAST)
     with tierctl.Checkpointer(policy) as ckpt:
         for step in (1, 2):
@@ -142,10 +150,10 @@ def test_a_state_without_a_slot_streams_to_the_next_tier_with_one_warning(site, 
     assert_same(tierctl.load(policy), {"weights": torch.arange(size, dtype=torch.int32) + 2})
 
 
-def test_a_stream_that_breaks_off_starts_over_on_the_next_tier(site, s3):
+def test_a_stream_that_breaks_off_starts_over_on_the_next_tier(site, s3, small_ring):
     policy = site.policy(nvme={"faulty": True}, archive=s3.tier())
     with site.fault("nvme", "Full", on="block", name="*.safetensors"), tierctl.Checkpointer(policy) as ckpt:
-        ckpt.save(1, state := {"weights": torch.arange(BEYOND_THE_RING, dtype=torch.int32)})
+        ckpt.save(1, state := {"weights": torch.arange(SEVERAL_BLOCKS, dtype=torch.int32)})
     assert_same(tierctl.load(policy), state)
     assert not any(site.root("nvme").glob("run/step-*"))
 
@@ -156,7 +164,7 @@ def test_the_ring_needs_no_second_copy_of_the_state(site):
         import resource, sys, tierctl, torch
         peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
         with tierctl.Checkpointer(sys.argv[1]) as ckpt:
-            state = {"weights": torch.ones(150_000_000)}
+            state = {"weights": torch.ones(75_000_000)}
             before = peak()
             ckpt.save(1, state)
             ckpt.restore(state)
@@ -165,21 +173,26 @@ def test_the_ring_needs_no_second_copy_of_the_state(site):
     assert int(site.run(program)) < 200
 
 
-@pytest.mark.parametrize(("megabytes", "taken", "warnings"), [(40, 0, 0), (100, 0, 1), (20, 60, 1)])
-def test_a_64_mb_dev_shm_is_never_a_bus_error(site, megabytes, taken, warnings):
-    site.policy(host={"path": "/dev/shm/tierctl", "capacity": "80GB"}, nvme=LAST)
+def test_a_64_mb_dev_shm_is_never_a_bus_error(site):
+    site.policy(run="${CASE}", host={"path": "/dev/shm/tierctl", "capacity": "80GB"}, nvme=LAST)
     program = """
-        import sys, tierctl
+        import os, sys, tierctl
         from pathlib import Path
         from support.training import filled
-        Path("/dev/shm/neighbour").write_bytes(bytes(int(sys.argv[3]) << 20))
-        with tierctl.Checkpointer(sys.argv[1]) as ckpt:
-            for step in (1, 2, 3):
-                ckpt.save(step, filled(step, int(sys.argv[2])))
+        for case in sys.argv[2:]:
+            megabytes, taken = map(int, case.split("-"))
+            Path("/dev/shm/neighbour").write_bytes(bytes(taken << 20))
+            os.environ["CASE"] = case
+            with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+                for step in (1, 2, 3):
+                    ckpt.save(step, filled(step, megabytes * 250_000))
+            print("end of case", file=sys.stderr)
     """
-    done = run_with_mount(site, "-t tmpfs -o size=64m none /dev/shm", program, megabytes * MB, taken)
-    assert len(done.stderr.splitlines()) == done.stderr.count("saves stream") == warnings, done.stderr
-    assert_same(tierctl.load(site.root("nvme") / "run"), filled(3, megabytes * MB))
+    cases = {"40-0": 0, "70-0": 1, "20-60": 1}  # The MB of the state and of a neighbour, and the warnings.
+    done = run_with_mount(site, "-t tmpfs -o size=64m none /dev/shm", program, *cases)
+    for (case, warnings), errors in zip(cases.items(), done.stderr.split("end of case\n")[:-1], strict=True):
+        assert len(errors.splitlines()) == errors.count("saves stream") == warnings, done.stderr
+        assert_same(tierctl.load(site.root("nvme") / case), filled(3, int(case[:2]) * MB))
 
 
 def test_a_save_within_a_tight_address_space_completes_or_says_why_not(site):
@@ -201,7 +214,7 @@ def test_a_save_within_a_tight_address_space_completes_or_says_why_not(site):
                     print(error)
                 resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
     """
-    outcomes = site.run(program).splitlines()
+    outcomes = site.run(program, forked=True).splitlines()
     assert len(outcomes) == 3
     assert all(outcome == "saved" or "out of memory" in outcome for outcome in outcomes), outcomes
     assert len(site.steps("nvme")) == 1 + outcomes.count("saved")
@@ -216,7 +229,7 @@ def test_memory_levels_off_without_the_garbage_collector(site, first):
             for process in (psutil.Process(), *site.processes())
         )
 
-    state, sizes = filled(1, 50 * MB), []
+    state, sizes = filled(1, 10 * MB), []  # Two blocks.
     gc.disable()
     try:
         with tierctl.Checkpointer(site.policy(**first, nvme=LAST, lustre=LAST)) as ckpt:
@@ -269,8 +282,8 @@ def test_a_forked_child_can_neither_save_nor_close_its_parents_job(site):
 
 @pytest.mark.parametrize("first", [{"host": {}}, {}], ids=["drain", "ring"])
 def test_bandwidth_caps_a_tier(site, first):
-    with tierctl.Checkpointer(site.policy(**first, nvme={"bandwidth": "2MB/s"})) as ckpt:
+    with tierctl.Checkpointer(site.policy(**first, nvme={"bandwidth": "4MB/s"})) as ckpt:
         ckpt.save(1, filled(1)).wait()
         began = time.monotonic()
         ckpt.save(2, filled(2, 3 * MB)).wait()
-        assert time.monotonic() - began >= 1.4
+        assert time.monotonic() - began >= 0.65

@@ -34,7 +34,7 @@ def masked(**parameters):
     return model
 
 
-def job(site, model, *steps, restore=True, **options):
+def run_job(site, model, *steps, restore=True, **options):
     """Each step is its number, and then the names and values of the parameters to spoil before it."""
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         if restore:
@@ -83,7 +83,7 @@ def test_nothing_but_a_trainable_parameter_makes_a_checkpoint_diverged(site, cap
 
 def test_the_check_can_be_turned_off(site, caplog):
     site.policy({"check_finite": False}, nvme={})
-    job(site, masked(), [1], [2, ("weight", NAN)])
+    run_job(site, masked(), [1], [2, ("weight", NAN)])
     assert verdicts(site) == {1: None, 2: None} and "diverged" not in caplog.text
 
 
@@ -138,12 +138,12 @@ def test_a_parameter_is_found_however_the_state_holds_it(site, caplog):
 
 def test_a_mask_stays_exempt_after_its_first_checkpoint_is_gone_and_a_nan_never_becomes_so(site):
     site.policy(nvme={"keep": {"last": 1}})
-    job(site, masked(), [1], [2])
-    job(site, masked(), [3], [4, ("bias", NAN)])
+    run_job(site, masked(), [1], [2])
+    run_job(site, masked(), [3], [4, ("bias", NAN)])
     assert verdicts(site)[4] == "model.bias" and verdicts(site)[3] is None and 1 not in verdicts(site)
-    job(site, masked(), [5], checkpoint=4)
+    run_job(site, masked(), [5], checkpoint=4)
     assert verdicts(site)[5] == "model.bias"
-    job(site, masked(), [6, ("weight", INF)], checkpoint=3)
+    run_job(site, masked(), [6, ("weight", INF)], checkpoint=3)
     assert verdicts(site)[6] == "model.weight"
     assert manifests(site)[6].exempt == ("model.mask",)
 
@@ -152,30 +152,30 @@ def test_a_mask_that_joins_later_or_is_unfrozen_later_is_exempt(site):
     site.policy(nvme={})
     model = masked()
     model.mask.requires_grad_(False)
-    job(site, model, [1])
-    job(site, masked(other=-INF), [2], [3], skip="model.other")
+    run_job(site, model, [1])
+    run_job(site, masked(other=-INF), [2], [3], skip="model.other")
     assert verdicts(site) == {1: None, 2: None, 3: None}
 
 
 def test_what_was_restored_counts_where_the_values_were_never_checked(site):
     site.policy({"check_finite": False}, nvme={})
-    job(site, masked(), [1], [2, ("bias", NAN)])
+    run_job(site, masked(), [1], [2, ("bias", NAN)])
     site.policy(nvme={})
-    job(site, masked(), [3], checkpoint=2)
+    run_job(site, masked(), [3], checkpoint=2)
     assert verdicts(site)[3] == "model.bias"
-    job(site, masked(), [4, ("weight", INF)], checkpoint=1)
+    run_job(site, masked(), [4, ("weight", INF)], checkpoint=1)
     assert verdicts(site)[4] == "model.weight"
-    job(site, masked(), [5], checkpoint=1)
+    run_job(site, masked(), [5], checkpoint=1)
     assert verdicts(site)[5] is None
-    job(site, masked(), [6, ("bias", NAN)], checkpoint=1, only="model.weight")
+    run_job(site, masked(), [6, ("bias", NAN)], checkpoint=1, only="model.weight")
     assert verdicts(site)[6] == "model.bias" and manifests(site)[6].exempt == ("model.mask",)
 
 
-def test_a_job_that_goes_on_without_restoring_takes_only_a_mask_for_new(site):
+def test_a_job_that_goes_on_without_restoring_counts_only_a_mask_as_new(site):
     site.policy({"check_finite": False}, nvme={})
-    job(site, masked(), [1])
+    run_job(site, masked(), [1])
     site.policy(nvme={})
-    job(site, masked(), [2], restore=False)
+    run_job(site, masked(), [2], restore=False)
     assert verdicts(site)[2] is None
-    job(site, masked(), [3, ("bias", NAN)], restore=False)
+    run_job(site, masked(), [3, ("bias", NAN)], restore=False)
     assert verdicts(site)[3] == "model.bias"

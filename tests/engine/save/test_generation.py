@@ -7,7 +7,7 @@ from support.training import assert_same, filled
 from support.waiting import wait_for
 
 
-def job(policy, *steps, start=None, offset=0):
+def run_job(policy, *steps, start=None, offset=0):
     with tierctl.Checkpointer(policy) as ckpt:
         if start is not None:
             ckpt.restore(filled(0), start)
@@ -17,7 +17,7 @@ def job(policy, *steps, start=None, offset=0):
 
 def test_a_job_that_did_not_restore_may_only_save_above_the_latest_step(site):
     policy = site.policy(host={}, nvme={})
-    job(policy, 10)
+    run_job(policy, 10)
     with tierctl.Checkpointer(policy) as ckpt:
         for step in (1, 10):
             with pytest.raises(tierctl.Refused, match=r"already at step 10.*restore.*rollback.*another"):
@@ -29,7 +29,7 @@ def test_a_job_that_did_not_restore_may_only_save_above_the_latest_step(site):
 def test_a_job_is_refused_even_if_the_run_began_after_it_opened(site):
     policy = site.policy(host={}, nvme={})
     late = tierctl.Checkpointer(policy)
-    job(policy, 10)
+    run_job(policy, 10)
     late.save(1, filled(1))
     with pytest.raises(tierctl.Refused, match="already at step 10"):
         late.close()
@@ -38,8 +38,8 @@ def test_a_job_is_refused_even_if_the_run_began_after_it_opened(site):
 
 def test_latest_and_its_fallback_follow_the_line_of_the_job_that_went_back(site):
     policy = site.policy(nvme={})
-    job(policy, 500, 700)
-    job(policy, 550, start=500)
+    run_job(policy, 500, 700)
+    run_job(policy, 550, start=500)
     assert tierctl.load(policy)["step"] == 550
     site.flip("nvme", 550)
     assert tierctl.load(policy)["step"] == 500
@@ -84,7 +84,7 @@ def test_a_job_that_is_replaced_from_another_node_deletes_nothing_more(site):
     elsewhere = tierctl.load_policy(site.policy(lustre={}))
     old = tierctl.Checkpointer(site.policy(host={}, lustre={"keep": {"last": 1}}))
     old.save(1, filled(1)).wait()
-    job(elsewhere, 2, 3, start="latest")
+    run_job(elsewhere, 2, 3, start="latest")
     with pytest.raises(tierctl.Replaced):
         old.save(4, filled(4)).wait()
     for call in (lambda: old.save(5, filled(5)), old.wait, old.close):
@@ -97,7 +97,7 @@ def test_a_job_that_is_replaced_from_another_node_deletes_nothing_more(site):
 def test_while_home_is_down_saves_go_on_nothing_shared_is_deleted_and_marks_follow(site, caplog):
     last = {"keep": {"last": 1}}
     policy = site.policy(nvme=last, lustre={"faulty": True, **last}, archive=last)
-    job(policy, 1)
+    run_job(policy, 1)
     with tierctl.Checkpointer(policy) as ckpt:
         with site.fault("lustre", "Unreachable"):
             assert ckpt.restore(filled(0)).step == 1

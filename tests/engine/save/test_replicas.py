@@ -38,7 +38,7 @@ HELPERS = """
 """
 
 
-def run(site, nodes, program, **variables):
+def run_ranks(site, nodes, program, **variables):
     outcomes = outcomes_of(site, nodes, HELPERS + program, **variables)
     assert not any(o.error or o.status for o in outcomes), "\n".join(o.traceback for o in outcomes)
     return outcomes
@@ -48,15 +48,17 @@ def warned(outcomes, words):
     return [warning for outcome in outcomes for warning in outcome.warnings if words in warning]
 
 
-def manifest(site, step):
-    (copy,) = site.copies("lustre", step)
+def manifest(site, step, run="run"):
+    (copy,) = (copy for copy in site.copies("lustre", step) if copy.parent.name == run)
     return json.loads((copy / "manifest.json").read_text())
 
 
-@pytest.mark.parametrize("how", ["eager", "lazy", "streamed"])
-def test_ddp_replicas_are_stored_once_while_they_are_equal_and_for_each_rank_while_not(site, how):
-    tiers = {"lustre": {}} if how == "streamed" else {"host": {}, "lustre": {}}
-    node_policy(site, {"snapshot": "lazy" if how == "lazy" else "eager"}, **tiers)
+def test_ddp_replicas_are_stored_once_while_they_are_equal_and_for_each_rank_while_not(site):
+    policies = {}
+    for how in ("eager", "lazy", "streamed"):
+        tiers = {"lustre": {}} if how == "streamed" else {"host": {}, "lustre": {}}
+        policy = node_policy(site, {"snapshot": "lazy" if how == "lazy" else "eager"}, run=how, **tiers)
+        policies[how] = policy.rename(site.folder / f"{how}.yaml")
     program = """
     torch.manual_seed(0)
     layers = nn.Linear(768, 1024), nn.BatchNorm1d(1024), nn.Linear(1024, 1)
@@ -70,29 +72,30 @@ def test_ddp_replicas_are_stored_once_while_they_are_equal_and_for_each_rank_whi
         optim.step()
 
     step()
-    with tierctl.Checkpointer(policy) as ckpt:
-        round_trip(ckpt, 1, state, is_eager)
-        before = [tensor.clone() for tensor in tensors(state)]
-        if rank == 1:  # One bit, as a faulty GPU may flip it.
-            layers[0].weight.data.view(torch.int32)[500, 300] ^= 1
-        round_trip(ckpt, 2, state, is_eager)
-        with model.no_sync():
-            step()
-        layers[2].bias.data += rank
-        round_trip(ckpt, 3, state, is_eager)
-        for tensor, value in zip(tensors(state), before):
-            tensor.copy_(value)
-        round_trip(ckpt, 4, state, is_eager)
+    before = [tensor.clone() for tensor in tensors(state)]
+    for how, policy in policies.items():
+        with tierctl.Checkpointer(policy) as ckpt:
+            round_trip(ckpt, 1, state, how != "lazy")
+            if rank == 1:  # One bit, as a faulty GPU may flip it.
+                layers[0].weight.data.view(torch.int32)[500, 300] ^= 1
+            round_trip(ckpt, 2, state, how != "lazy")
+            with model.no_sync():
+                step()
+            layers[2].bias.data += rank
+            round_trip(ckpt, 3, state, how != "lazy")
+            for tensor, value in zip(tensors(state), before):
+                tensor.copy_(value)
+            round_trip(ckpt, 4, state, how != "lazy")
     """
-    outcomes = run(site, "aaa", program, is_eager=how != "lazy")
-    first, second = warned(outcomes, "differs from its replica")
-    assert first.startswith("step 2: model.module.0.weight on rank 1 differs from its replica on rank 0")
-    assert second.startswith("step 3: ")
+    warnings = warned(run_ranks(site, "aaa", program, policies=policies), "differs from its replica")
     weight = 768 * 1024 * 4
-    assert [round(manifest(site, step)["bytes"] / weight) for step in (1, 2, 3, 4)] == [3, 5, 9, 3]
-    assert tierctl.load(site.policy_file, 4, keys="model")
-    with pytest.raises(tierctl.Mismatch, match=r"differed in model\.module\.0\.weight"):
-        tierctl.load(site.policy_file, 2, keys="model")
+    for (how, policy), first, second in zip(policies.items(), warnings[::2], warnings[1::2], strict=True):
+        assert first.startswith("step 2: model.module.0.weight on rank 1 differs from its replica on rank 0")
+        assert second.startswith("step 3: ")
+        assert [round(manifest(site, step, how)["bytes"] / weight) for step in (1, 2, 3, 4)] == [3, 5, 9, 3]
+        assert tierctl.load(policy, 4, keys="model")
+        with pytest.raises(tierctl.Mismatch, match=r"differed in model\.module\.0\.weight"):
+            tierctl.load(policy, 2, keys="model")
 
 
 def test_hsdp_replicas_and_replicated_dtensors_that_differ_come_back_to_their_ranks(site):
@@ -114,7 +117,7 @@ def test_hsdp_replicas_and_replicated_dtensors_that_differ_come_back_to_their_ra
         state["copied"].to_local().add_(rank == 2)
         round_trip(ckpt, 3, state)
     """
-    first, *_ = warnings = warned(run(site, "aabb", program), "differs from its replica")
+    first, *_ = warnings = warned(run_ranks(site, "aabb", program), "differs from its replica")
     assert first.startswith("step 2: model.0.weight on rank 3 differs from its replica on rank 1")
     assert not any("norm" in warning for warning in warnings)
     assert tierctl.load(site.policy_file, 1)["norm"]["mean"].tolist() == [0, 0, 0]
@@ -140,7 +143,7 @@ def test_a_lazy_sharded_snapshot_is_never_sealed_torn(site):
         with pytest.raises(tierctl.SaveFailed, match="model.0.weight was written to"):
             ckpt.close()
     """
-    run(site, "aa", program)
+    run_ranks(site, "aa", program)
     assert site.steps("lustre") == []
 
 
@@ -164,7 +167,7 @@ def test_any_ranks_shard_or_replica_makes_a_checkpoint_diverged_and_a_mask_survi
         spoil(state, 4, float("nan"), on=[0, 1])
         ckpt.save(4, state)
     """
-    first, second = warned(run(site, "ab", program), "has diverged")
+    first, second = warned(run_ranks(site, "ab", program), "has diverged")
     assert first.startswith("step 2 has diverged: model.2.weight")
     assert second.startswith("step 4 has diverged: model.module.3.weight")
     assert manifest(site, 4)["exempt"] == ["model.0.bias"] and "diverged" not in manifest(site, 3)

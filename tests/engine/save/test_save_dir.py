@@ -108,7 +108,7 @@ LATE_CHANGES = {
 
 @pytest.mark.parametrize("change", LATE_CHANGES)
 @pytest.mark.parametrize("before", ["checksummed", "has_alone", "require_same_bytes"])
-def test_a_file_that_changes_after_the_block_fails_the_checkpoint_alike_at_each_step(
+def test_a_file_that_changes_after_the_block_fails_the_checkpoint_the_same_way_at_each_stage(
     site, monkeypatch, before, change
 ):
     step = getattr(Folder, before)
@@ -128,7 +128,7 @@ def test_a_file_that_changes_after_the_block_fails_the_checkpoint_alike_at_each_
     assert site.steps("nvme") == []
 
 
-def test_damage_is_mended_from_below_or_else_an_older_folder_is_used(site, caplog):
+def test_damage_is_read_from_a_lower_tier_or_else_an_older_folder_is_used(site, caplog):
     site.policy(nvme={}, lustre={})
     save(site, 1, weights=b"old")
     save(site, 2, weights=BIG, newer=b"")
@@ -160,7 +160,7 @@ def test_the_two_kinds_of_checkpoint_name_each_others_call(site):
             pass
 
 
-def test_what_a_killed_job_had_half_written_goes(site):
+def test_what_a_killed_job_had_half_written_is_deleted(site):
     site.policy(host={}, nvme={})
     program = """
         import os, sys, tierctl
@@ -168,7 +168,7 @@ def test_what_a_killed_job_had_half_written_goes(site):
             (path / "half").write_text("half")
             os.kill(os.getpid(), 9)
     """
-    site.run(program, status=-signal.SIGKILL)
+    site.run(program, forked=True, status=-signal.SIGKILL)
     assert restored(site) == (None, None) and list(site.root("host").rglob("half"))
     save(site)
     assert not list(site.root("host").rglob("half"))
@@ -191,7 +191,7 @@ READ = """
 @pytest.mark.parametrize(
     "tiers",
     [{"host": {}, "lustre": {}}, {"nvme": {"replicas": 2}}, {"lustre": {}}],
-    ids=["gathered", "from a partner", "written together"],
+    ids=["gathered", "from a replica", "written together"],
 )
 def test_every_rank_gets_what_all_nodes_wrote(site, tiers):
     node_policy(site, **tiers)
