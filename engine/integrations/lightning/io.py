@@ -21,7 +21,7 @@ from tierctl.engine.integrations.lightning.exact_resume.loops import POSITIONS
 from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
 from tierctl.engine.integrations.lightning.optimizers import NAMES, match_by_name, parameter_names
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
-from tierctl.engine.load.standalone import load
+from tierctl.engine.load.standalone import load, read_tree
 from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.restore.targets import HostState
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
@@ -178,7 +178,7 @@ class TieredCheckpointIO(CheckpointIO):
     def _resolve(self, name: Name) -> Name:
         if name != BEST:
             return name
-        if path := load(self.policy, LATEST, "resume.best")["resume"]["best"]:
+        if path := read_tree(self.policy, LATEST, "resume.best").value["resume"]["best"]:
             return _parse(path)[1]
         raise NotFound(
             f'the run "{self.policy.run}" has no best checkpoint, since no step had the monitored score; '
