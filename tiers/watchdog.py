@@ -84,6 +84,7 @@ class Watchdog:
             given_up = True
 
     def _watch(self, call: Callable[[], R], last_alive: Callable[[], float]) -> R:
+        future: Future[R] | None
         try:
             if self._timeout is None:
                 return call()
@@ -100,3 +101,6 @@ class Watchdog:
             raise
         except Exception as error:
             raise Unreachable(f'tier "{self._tier}": {type(error).__name__}: {error}') from error
+        finally:
+            # A failure's traceback holds this frame. The cycle would keep the callers' buffers alive.
+            future = None

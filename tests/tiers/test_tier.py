@@ -1,8 +1,10 @@
 """A tier's timeouts and leases, and how its files appear in a listing."""
 
+import gc
 import os
 import shutil
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -38,6 +40,20 @@ def seal(tier, run="run"):
 def test_an_error_keeps_its_kind_and_names_the_tier(site, tier):
     with site.fault("lustre", "Full"), pytest.raises(Full, match=r'tier "lustre".*run/file'):
         tier.write("file", b"x")
+
+
+def test_a_failed_call_does_not_keep_the_callers_buffers_until_a_garbage_collection(tier):
+    def read_while_holding(buffer):
+        with pytest.raises(Missing):
+            tier.read("absent")
+        return weakref.ref(buffer)
+
+    gc.disable()
+    try:
+        reference = read_while_holding(memoryview(bytearray(1)))
+        wait_for(lambda: reference() is None, "the buffer to be freed", timeout=10)
+    finally:
+        gc.enable()
 
 
 def test_a_hung_write_is_given_up_and_does_not_appear_later(site):

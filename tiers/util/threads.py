@@ -47,6 +47,7 @@ def _run_into(future: Future[R], holder: list[Callable[[], R]]) -> None:
         future.set_result(holder.pop()())
     except BaseException as error:
         future.set_exception(error)
+        del future  # The traceback holds this frame, which would close a reference cycle.
 
 
 def pipeline(call: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
