@@ -41,9 +41,27 @@ def on(node):
     return {"env": os.environ | {"TIERCTL_NODE": node}}
 
 
-def only_on_nodes(site, **lustre):
-    node_policy(site, host={}, nvme={}, lustre={"promote": "manual"} | lustre)
-    return save(site)
+@pytest.fixture(scope="module")
+def prepare(tmp_path_factory):
+    """Gives a site steps 1 and 2, and returns their model. The job runs once for each `promote` of lustre."""
+    prepared = {}
+
+    def copy_tiers(source, target):
+        for tier in ("host", "nvme", "lustre"):
+            if source(tier).exists():
+                shutil.copytree(source(tier), target(tier))
+
+    def prepare(site, promote):
+        node_policy(site, host={}, nvme={}, lustre={"promote": promote})
+        if promote in prepared:
+            copy_tiers(prepared[promote][0].joinpath, site.root)
+        else:
+            prepared[promote] = tmp_path_factory.mktemp(promote), save(site)
+            site.wait_for_processes()
+            copy_tiers(site.root, prepared[promote][0].joinpath)
+        return prepared[promote][1]
+
+    return prepare
 
 
 def flip(site, node, step, part):
@@ -95,11 +113,11 @@ def test_a_share_is_shown_as_one(site):
         assert "other node (a) is not visible" in done.stdout + done.stderr
     share = site.json("ls", **on("a"))[0]["shares"]["nvme"]
     assert (share["ranks"], share["replicas"]) == ([0, 1], [2, 3])
-    assert "no checkpoint is in sight" in site.cli("ls", status=1).stderr
+    assert "no checkpoint is visible" in site.cli("ls", status=1).stderr
 
 
-def test_promote_on_each_node_gathers_a_copy_and_the_last_seals_it(site):
-    model = only_on_nodes(site)
+def test_promote_on_each_node_gathers_a_copy_and_the_last_seals_it(site, prepare):
+    model = prepare(site, "manual")
     shown = site.json("show", **on("b"))
     assert shown["parts_read"] == [2, 3] and [32, 16] in [tensor["shape"] for tensor in shown["tensors"]]
     assert "another node" in site.cli("restore", 2, "--to", "back", status=1, **on("a")).stderr
@@ -112,8 +130,8 @@ def test_promote_on_each_node_gathers_a_copy_and_the_last_seals_it(site):
 
 
 @pytest.mark.parametrize(("command", "promote"), [("promote", "auto"), ("archive", "nightly")])
-def test_what_the_policy_wants_is_gathered_by_a_command_on_each_node(site, command, promote):
-    only_on_nodes(site)
+def test_what_the_policy_wants_is_gathered_by_a_command_on_each_node(site, prepare, command, promote):
+    prepare(site, "manual")
     node_policy(site, host={}, nvme={}, lustre=LAST | {"promote": promote})
     assert site.json("status", **on("a"))["tiers"][2]["pending"] == 1
     assert "other nodes" in site.cli(command, status=1, **on("a")).stderr
@@ -168,8 +186,8 @@ def test_saves_go_on_though_the_shared_copy_of_what_is_in_memory_is_damaged(site
     assert site.steps("lustre") == [1, 2, 3, 4]
 
 
-def test_clean_and_prune_keep_the_shares_that_are_safe_nowhere_else(site):
-    only_on_nodes(site)
+def test_clean_and_prune_keep_the_shares_that_are_safe_nowhere_else(site, prepare):
+    prepare(site, "manual")
     node_policy(site, host={}, nvme=LAST, lustre={"promote": "manual"})
     for command in ("prune", "clean"):
         site.cli(command, **on("a"))
@@ -181,9 +199,8 @@ def test_clean_and_prune_keep_the_shares_that_are_safe_nowhere_else(site):
     assert (steps_on(site, "nvme", "a"), steps_on(site, "nvme", "b")) == ([2], [])
 
 
-def test_rm_says_where_copies_may_be_left_and_a_share_secures_no_pin(site):
-    node_policy(site, host={}, nvme={}, lustre={})
-    save(site)
+def test_rm_says_where_copies_may_be_left_and_a_share_secures_no_pin(site, prepare):
+    prepare(site, "auto")
     site.cli("pin", 1, "v1")
     assert "pinned" in site.cli("rm", 1, "--from", "lustre", status=1, **on("a")).stderr
     assert "run this there too" in site.cli("rm", 2).stderr
@@ -195,9 +212,8 @@ def test_rm_says_where_copies_may_be_left_and_a_share_secures_no_pin(site):
     )
 
 
-def test_a_rollback_from_a_login_node_abandons_what_only_the_nodes_have(site):
-    node_policy(site, host={}, nvme={}, lustre={})
-    save(site)
+def test_a_rollback_from_a_login_node_abandons_what_only_the_nodes_have(site, prepare):
+    prepare(site, "auto")
     site.cli("rm", 2)
     assert "abandoned too" in site.cli("rollback", 1).stderr
     assert results_of(site, "aabb", RESTORE) == [1] * 4

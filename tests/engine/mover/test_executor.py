@@ -86,18 +86,18 @@ def test_a_copy_stays_if_the_one_above_it_was_found_damaged_meanwhile(site):
     assert site.steps("archive") == [2]
 
 
-@pytest.mark.parametrize("effect", ["Unreachable", "hang"])
-@pytest.mark.parametrize(("pruned", "out"), [("archive", "vault"), ("vault", "archive"), ("vault", "lustre")])
-def test_a_deletion_does_not_fail_for_another_tier_that_has_gone_out(site, pruned, out, effect):
+def test_a_deletion_is_only_postponed_by_another_tier_that_has_gone_down(site):
     tiers = {name: {"driver": "shared", "faulty": True} for name in ("lustre", "vault", "archive")}
     with tierctl.Checkpointer(site.policy(**tiers)) as ckpt:
         for step in (1, 2):
             ckpt.save(step, filled(step)).wait()
-    tiers[pruned]["keep"], tiers[out]["timeout"] = {"last": 1}, "1s"
-    delete = planned(open_run(site.policy(**tiers)), Delete)
-    with site.fault(out, effect), pytest.raises(Postponed, match=f'tier "{out}"'):
-        delete()
-    assert site.steps(pruned) == [1, 2]
+    for pruned, down in [("archive", "vault"), ("vault", "archive"), ("vault", "lustre")]:
+        changes = {pruned: tiers[pruned] | {"keep": {"last": 1}}, down: tiers[down] | {"timeout": "1s"}}
+        for effect in ("Unreachable", "hang"):
+            delete = planned(open_run(site.policy(**tiers | changes)), Delete)
+            with site.fault(down, effect), pytest.raises(Postponed, match=f'tier "{down}"'):
+                delete()
+            assert site.steps(pruned) == [1, 2]
 
 
 @pytest.mark.parametrize("sealed_meanwhile", [False, True])

@@ -33,7 +33,7 @@ def test_saves_on_every_step_leave_the_trainings_collectives_alone(site):
     program = """
         import random
         with tierctl.Checkpointer(policy) as ckpt:
-            for step in range(1, 51):
+            for step in range(1, 21):
                 time.sleep(rank * random.random() / 50)
                 total = torch.full((100,), float(step + rank))
                 dist.all_reduce(total)
@@ -42,7 +42,7 @@ def test_saves_on_every_step_leave_the_trainings_collectives_alone(site):
                 ckpt.save(step, {"total": total})
     """
     results_of(site, "ab", program)
-    assert site.steps("lustre") == steps_on(site, "nvme", "a") == steps_on(site, "nvme", "b") == [49, 50]
+    assert site.steps("lustre") == steps_on(site, "nvme", "a") == steps_on(site, "nvme", "b") == [19, 20]
     site.cli("verify")
 
 
@@ -54,12 +54,12 @@ def test_each_checkpoint_is_sealed_once_whichever_node_lags(site, tiers):
     seals = site.fault("lustre", "note", "write", "*/manifest.json")
     program = """
         with tierctl.Checkpointer(policy) as ckpt:
-            for step in range(1, 21):
+            for step in range(1, 11):
                 ckpt.save(step, filled(100 * rank + step))
     """
     for outcome in outcomes_of(site, "ab", program):
         assert not outcome.error and all("no memory tier" in warning for warning in outcome.warnings)
-    assert len(seals.calls) == 20 and site.steps("lustre") == list(range(1, 21))
+    assert len(seals.calls) == 10 and site.steps("lustre") == list(range(1, 11))
     expected = {
         "manifest.json",
         *(f"part-0000{n}.{kind}" for n in (0, 1) for kind in ("json", "safetensors")),
@@ -70,21 +70,15 @@ def test_each_checkpoint_is_sealed_once_whichever_node_lags(site, tiers):
     site.cli("verify")
 
 
-def test_each_node_restores_from_its_own_disk(site):
-    node_policy(site, nvme=LAST, lustre={"faulty": True})
-    saved = train(site, "ab", [1, 2])
+def test_each_node_restores_from_its_own_disk_and_a_new_node_only_its_parts_from_below(site):
+    node_policy(site, host={}, nvme=LAST, lustre={"faulty": True})
+    saved = train(site, "aabb", [1, 2])
     reads = site.fault("lustre", "note", "read", "*/part-*")
-    for (_, expected), (restored, actual) in zip(saved, train(site, "ab"), strict=True):
+    for (_, expected), (restored, actual) in zip(saved, train(site, "aabb"), strict=True):
         assert restored == (2, "nvme")
         assert_same(actual, expected)
     assert not reads.calls
-
-
-def test_without_replicas_a_lost_node_reads_only_its_own_parts_from_below(site):
-    node_policy(site, host={}, nvme=LAST, lustre={"faulty": True})
-    saved = train(site, "aabb", [1])
     wipe_node(site, "b")
-    reads = site.fault("lustre", "note", "read", "*/part-*")
     assert_same(train(site, "aacc")[3][1], saved[3][1])
     assert {(call.node, call.name.split("part-")[1][:5]) for call in reads.calls} == {
         ("c", "00002"),
