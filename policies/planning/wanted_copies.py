@@ -37,8 +37,11 @@ def wanted_copies(context: PlanContext) -> WantedCopies:
         near = context.ids_on(above[above.index(relay) :] if relay else above)
         if evicted := context.evicted_for[tier.name]:
             near |= evicted & context.ids_on(context.below(tier))
+        listing = context.inventory[tier.name]
+        if not listing.damaged and (near | context.ids_on(above)) <= listing.copies.keys():
+            continue  # The tier has all that it could take, so the rules need not be asked.
         for id, reason in _picks(context, tier, relay, near):
-            if id in context.inventory[tier.name].damaged:
+            if id in listing.damaged:
                 if any(id in context.counted[higher.name] for higher in above) and id not in shares:
                     add(tier, id, "repairs a damaged copy")
             elif id not in context.inventory.copies[tier.name]:
