@@ -210,10 +210,12 @@ class Run(RuleBasedStateMachine):
         self.delayed.clear()  # World does not model the executor's last check of the leases.
 
     @precondition(lambda self: self.is_every_tier_up() and self.has_checkpoints())
-    @rule(index=INDEX)
-    def promote_to_the_last_tier(self, index):
-        with suppress(Full):
+    @rule(index=INDEX, crashes=st.booleans())
+    def promote_to_the_last_tier(self, index, crashes):
+        self.world.fuse = 0 if crashes else None
+        with suppress(Full, Crash):
             self.world.promote(self.choose(index), self.names[-1])
+        self.world.fuse = None
         self.delayed.clear()
 
     @rule(actor=ACTOR, fuse=st.none() | st.integers(0, 4))
@@ -317,6 +319,14 @@ class Run(RuleBasedStateMachine):
         for name, tier in self.world.tiers.items():
             known = {mark.generation for mark in tier.marks.values() if isinstance(mark, Start)}
             assert {copy.position.generation for copy in tier.copies.values()} <= known, name
+
+    @invariant()
+    def nothing_shared_is_planned_to_go_while_home_is_down(self):
+        """This looks at the plan, since the executor's last check hides such a deletion from `check`."""
+        policy = self.world.policy
+        if policy.home.name in self.world.down:
+            actions, _ = self.world.todo("prune")
+            assert all(policy.tier(action.tier).per_node for action in actions), "home is down"
 
     @invariant()
     def latest_and_its_fallbacks_are_the_live_line(self):
