@@ -11,7 +11,9 @@ from tierctl.policies.config.load import load_policy
 from tierctl.policies.config.schema import Policy
 from tierctl.tools.cli import build
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+each_page = pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name
+)
 COMMANDS = build().commands
 
 
@@ -27,9 +29,8 @@ def test_each_link_and_each_named_file_leads_somewhere(page):
         assert linked.exists(), target
         assert not anchor or anchor in map(anchor_of, headings_in(linked.read_text())), f"{target}#{anchor}"
     folders = "benchmarks|configs|engine|examples|policies|tests|tiers|tools"
-    assert [
-        path for path in re.findall(rf"`((?:{folders})/[\w./-]*)`", prose) if not (ROOT / path).exists()
-    ] == []
+    paths = re.findall(rf"(?<!This is )`((?:{folders})/[\w./-]*)`", prose)  # Those are examples of new files.
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 @each_page

@@ -22,7 +22,7 @@ def test_the_quickstart_ends_with_an_exactly_resumed_run(site):
     type_in(site, check)
 
     first, second, _ = type_in(site, train)
-    assert "new run" in first.stderr and "committed step 300" in first.stderr
+    assert "is new" in first.stderr and "committed step 300" in first.stderr
     assert "restored step 300" in second.stderr and "committed step 100" not in second.stderr
     before = listed(site)
     assert list(before) == [500, 400, 300]
