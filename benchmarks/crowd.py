@@ -75,8 +75,8 @@ class Crowd(StoreGroup):
         entries = ({"rank": rank, "what": what, **each} for rank, each in enumerate(others, 1))
         # One call for all, since in a real job rank 0 does not wait for the other ranks' calls.
         lines = b"".join(b".%s\n" % _encode(each) for each in entries)
-        self.board._call("append", f"{self.board._prefix}{number}/entries", lines)
-        self.board.count(f"{number}/count", RANKS - 1)
+        self.store._call("append", f"{self.store._prefix}{number}/entries", lines)
+        self.store.count(f"{number}/count", RANKS - 1)
         return number
 
 
@@ -175,7 +175,7 @@ def run(bench: Bench) -> Report:
         "5,120 ranks: save and seal on the nodes": (10, " s"),
         "5,120 ranks: seal on the shared tier": (10, " s"),
         f"5,120 ranks: tierctl ls of {KEPT} checkpoints": (10, " s"),
-        "5,120 ranks: agree on, plan and make a restore": (10, " s"),
+        "5,120 ranks: choose, plan and make a restore": (10, " s"),
         "5,120 ranks: read by that ls": (10, " MB"),
         "5,120 ranks: metadata for a rank that restores": (2, " MB"),
     }

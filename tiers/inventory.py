@@ -37,7 +37,7 @@ class Listing:
         """The sealed copies in which a reader has found bad bytes."""
         return self.copies.keys() & {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}
 
-    def why_left(self, leftover: str) -> str:
+    def leftover_reason(self, leftover: str) -> str:
         """Explain why a checkpoint is in `leftovers`."""
         if leftover in self.copies or leftover in self.unreadable:
             return "work on this sealed copy was interrupted"
@@ -78,7 +78,7 @@ class Inventory:
         return [error for error in self.unreadable_marks.values() if isinstance(error, NewerFormat)]
 
     @property
-    def of_later_releases(self) -> list[NewerFormat]:
+    def newer_format_errors(self) -> list[NewerFormat]:
         """The errors for the manifests and marks that a later release wrote."""
         errors = (error for listing in self.listings.values() for error in listing.unreadable.values())
         return [*(error for error in errors if isinstance(error, NewerFormat)), *self.newer_marks]

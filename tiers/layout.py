@@ -94,7 +94,7 @@ def tensors_name(part: int) -> str:
     return f"part-{part:05d}.safetensors"
 
 
-def spell_numbers(numbers: Iterable[int]) -> str:
+def format_ranges(numbers: Iterable[int]) -> str:
     """Format part or rank numbers as ranges, like "0-7, 16". A long list is cut short."""
     consecutive = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in run] for _, run in consecutive]

@@ -91,7 +91,9 @@ class Locations:
         for other in (self._tiers[name] for name in holders if name != tier.name and name in self._tiers):
             if frozenset((tier.name, other.name)) in self._separate or self._differ_as_folders(tier, other):
                 continue
-            leases = [each for each in tier.lasting(checkpoint, "delete") if each.process == this_process()]
+            leases = [
+                each for each in tier.leases_for(checkpoint, "delete") if each.process == this_process()
+            ]
             if not leases:  # The tier is too full for a lease.
                 self._compare(tier, other, checkpoint)
             elif any(_exists(other, f"{layout.LEASES}/{lease.name}") for lease in leases):

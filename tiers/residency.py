@@ -12,7 +12,7 @@ class ResidencyViolation(Denied):
     """The tier is outside the allowed regions, or its region cannot be determined."""
 
 
-def objection(regions: Sequence[str], declared: str | None, real: str | None) -> str | None:
+def residency_problem(regions: Sequence[str], declared: str | None, real: str | None) -> str | None:
     """The reason why a tier must not be used, or None. `regions` may have wildcards.
 
     `declared` is the region in the policy, and `real` the one that the storage reports.
@@ -32,7 +32,7 @@ def require_residency(driver: Driver, regions: Sequence[str]) -> None:
         real = driver.region()
     except Denied as error:
         raise ResidencyViolation(f"residency needs its store to report a region: {error}") from error
-    if reason := objection(regions, driver.options.region, real):
+    if reason := residency_problem(regions, driver.options.region, real):
         raise ResidencyViolation(reason)
 
 

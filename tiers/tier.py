@@ -243,22 +243,22 @@ class Tier:
     def remove_lease(self, lease: Lease) -> None:
         self.delete(f"{layout.LEASES}/{lease.name}")
 
-    def lasting(self, checkpoint: str, purpose: Purpose) -> list[Lease]:
+    def leases_for(self, checkpoint: str, purpose: Purpose) -> list[Lease]:
         """The leases with that purpose on a copy, live or not."""
         return [lease for lease in self._leases_on(checkpoint) if lease.purpose == purpose]
 
     def writers(self, checkpoint: str) -> set[str]:
         """The tokens of the live write leases on that copy."""
-        return {lease.token for lease in self.lasting(checkpoint, "write") if lease.is_live(time.time())}
+        return {lease.token for lease in self.leases_for(checkpoint, "write") if lease.is_live(time.time())}
 
-    def lift(self, checkpoint: str, purpose: Purpose) -> None:
+    def remove_leases(self, checkpoint: str, purpose: Purpose) -> None:
         """Remove all leases with that purpose from a copy."""
-        for lease in self.lasting(checkpoint, purpose):
+        for lease in self.leases_for(checkpoint, purpose):
             self.remove_lease(lease)
 
     def note_damage(self, checkpoint: str) -> None:
         """Record that a copy is damaged, so that no later plan deletes a good copy in favour of it."""
-        if not self.lasting(checkpoint, "damage"):
+        if not self.leases_for(checkpoint, "damage"):
             self.add_lease(Lease(checkpoint, "damage", NEVER))
 
     @contextmanager

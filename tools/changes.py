@@ -11,7 +11,7 @@ from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.events import sentence, step_of
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import Unseen, out_of_sight
+from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.errors import Refused
 from tierctl.tools import progress, render
 
@@ -46,14 +46,14 @@ def as_data(context: CommandContext) -> dict[str, Any]:
     }
 
 
-def hidden_as_data(hidden: Unseen | None) -> dict[str, Any]:
+def hidden_as_data(hidden: HiddenTiers | None) -> dict[str, Any]:
     """Returns the JSON entry for the tiers and nodes that are not visible from this node."""
     return {"out_of_sight": hidden and {"tiers": hidden.tiers, "nodes": hidden.nodes}}
 
 
-def note_hidden(context: CommandContext, checkpoint: str | None, advice: str) -> Unseen | None:
+def note_hidden(context: CommandContext, checkpoint: str | None, advice: str) -> HiddenTiers | None:
     """Prints a note about the tiers and nodes that are not visible from this node, and returns them."""
-    if hidden := out_of_sight(context.run.policy, context.inventory, checkpoint):
+    if hidden := hidden_tiers(context.run.policy, context.inventory, checkpoint):
         render.note(f"{hidden}; {advice}")
     return hidden
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from tierctl.errors import UsageError
 from tierctl.policies.capacity.scenario import DAY, Scenario, Timing
-from tierctl.policies.capacity.simulate.play import Hazards, Outcome
+from tierctl.policies.capacity.simulate.simulation import FailureModel, Outcome
 from tierctl.policies.capacity.sizing import omissions
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import parse_interval
@@ -37,9 +37,9 @@ def with_interval(every: str | None, policy: Policy, scenario: Scenario, *, know
     return Timing(policy.model_copy(update={"save": save}), scenario)
 
 
-def require_feasible(timing: Timing, hazards: Hazards) -> None:
+def require_feasible(timing: Timing, failure_model: FailureModel) -> None:
     """Raises UsageError for a simulation that would take too long, or whose inputs are absurd."""
-    between_outages = (hazards.tier_mtbf or DAY) + hazards.outage
+    between_outages = (failure_model.tier_mtbf or DAY) + failure_model.outage
     shortest = min(timing.interval + timing.stall, timing.mtbf or DAY, between_outages)
     if (timing.scenario.days or 0) * DAY / shortest > _MAX_SAVES:
         raise UsageError(f"that is more than {_MAX_SAVES:,} saves or failures; simulate fewer --days")

@@ -19,8 +19,8 @@ from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
 from tierctl.errors import Error, SaveFailed
 from tierctl.policies.config.load import PolicySource, load_policy
+from tierctl.policies.planning.generations import durability_warning
 from tierctl.policies.planning.lineage import LATEST, Name, is_latest
-from tierctl.policies.planning.succession import why_stranded
 from tierctl.tiers.util.deadline import Deadline
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import failed
@@ -243,7 +243,7 @@ class Checkpointer:
             if runtime.generation:
                 runtime.generation.restored(choice, as_latest=is_latest(name) or source is not None)
             if choice:
-                self._shutdown.stranded = why_stranded(self.policy, choice.inventory, choice.checkpoint)
+                self._shutdown.stranded = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline=result.value)
             runtime.mover.forget_generation()
             runtime.schedule.reset(result.restored.step if is_own else None)

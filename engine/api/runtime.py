@@ -38,7 +38,7 @@ class Runtime:
             on_failure.callback(mover.close, 0)
             on_failure.callback(group.leave, "could not open its Checkpointer")
             if isinstance(group, StoreGroup):
-                group.introduce()
+                group.discover_nodes()
                 mover.connect(group)
             self.cluster = Cluster(run, group, mover.network)
             self.cluster.gather_listings(OPENING, LISTING_TIMEOUT)

@@ -124,7 +124,7 @@ class SaveSchedule(Listener):
         if step == self._last_step:
             return self.is_preempted
         if self._calls and not group.is_first:
-            self._decision = _Decision(*group.await_first(f"due/{self._calls}", "its call of due"))
+            self._decision = _Decision(*group.wait_for_rank_0(f"due/{self._calls}", "its call of due"))
         decision = self._decision
         self._is_time |= decision.is_time and decision.resets == self._resets
         self._last_step = step
@@ -135,11 +135,11 @@ class SaveSchedule(Listener):
 
     def _publish_next_decision(self, group: StoreGroup, step: int) -> None:
         is_time = self._uses_clock and self._has_interval_passed(step)
-        must_stop = self.preemption.has_signal or group.board.has("signalled")
+        must_stop = self.preemption.has_signal or group.store.has("signalled")
         self._decision = _Decision(is_time, must_stop, self._resets)
-        group.board.put(f"due/{self._calls}", self._decision)
+        group.store.put(f"due/{self._calls}", self._decision)
         for call in range(self._oldest_stored, min(self._oldest_stored + 2, self._read_by_all)):
-            group.board.delete(f"due/{call}")
+            group.store.delete(f"due/{call}")
             self._oldest_stored = call + 1
 
     # Preemption
@@ -147,7 +147,7 @@ class SaveSchedule(Listener):
     def on_signal(self) -> None:
         if group := self._group:
             with ignoring(RankFailed, doing="telling rank 0 of a signal"):
-                group.board.put("signalled", True)
+                group.store.put("signalled", True)
 
     def on_half_time(self) -> None:
         """Flushes the last checkpoint, unless the loop is about to save a newer one for the signal."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from tierctl import errors
 from tierctl.errors import Corrupt, Error, RankFailed, TierError
-from tierctl.tiers.layout import spell_numbers
+from tierctl.tiers.layout import format_ranges
 
 Failure = list[str]
 """An error as JSON: the name of a class in `tierctl.errors`, and the message."""
@@ -28,7 +28,7 @@ def as_error(failure: Failure) -> Error:
 def name_ranks(ranks: Iterable[int]) -> str:
     """Returns text such as "rank 3" or "ranks 0-7"."""
     numbers = sorted(ranks)
-    return f"rank{'s' * (len(numbers) > 1)} {spell_numbers(numbers)}"
+    return f"rank{'s' * (len(numbers) > 1)} {format_ranges(numbers)}"
 
 
 def group_ranks(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:

@@ -17,7 +17,7 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 
 
-class Scratch:
+class ScratchDir:
     """A temporary folder with the same path on all ranks. On a per-node tier, each node has its own.
 
     If the job dies, the folder is swept up like any unsealed copy.
@@ -36,7 +36,7 @@ class Scratch:
         return self.tier is None or self.tier.driver.per_node
 
     @property
-    def is_keeper(self) -> bool:
+    def is_owner(self) -> bool:
         """Whether this rank creates and removes the folder."""
         return self._ranks.leads_node if self.is_per_node else self._ranks.is_first
 
@@ -65,7 +65,7 @@ class Scratch:
         tier = self.tier
         folder = tier.locate(id) if tier else os.path.join(tempfile.gettempdir(), f"tierctl-{id}")
         self.path = Path(folder, layout.FILES)
-        if not self.is_keeper:
+        if not self.is_owner:
             return
         if tier is None:
             os.mkdir(folder, 0o700)

@@ -50,10 +50,10 @@ class StoreGroup(RankGroup):
         self._thread = threading.local()
         self._current: tuple[str, float] | None = None
         """The `what` of the running collective, and when this rank began its work for it."""
-        self.board = rendezvous(Store(torch_store, "tierctl/", self.silence), rank, size, timeout)
-        self._heartbeat = Heartbeat(self.board, rank, size, self.silence)
+        self.store = rendezvous(Store(torch_store, "tierctl/", self.silence), rank, size, timeout)
+        self._heartbeat = Heartbeat(self.store, rank, size, self.silence)
 
-    def introduce(self) -> None:
+    def discover_nodes(self) -> None:
         """Finds out which ranks share a node. Every rank calls this."""
         by_name = self.collective(OPENING, node_name, lambda names: group_ranks(enumerate(names)))
         self.node_names, self.nodes = list(by_name), list(by_name.values())
@@ -81,7 +81,7 @@ class StoreGroup(RankGroup):
                 else:
                     outcome = self._read_from_first(f"{number}/outcome", what, number)
                 if "for leaders" in outcome and self.leads_node:
-                    return self.board.get(f"{number}/for leaders")
+                    return self.store.get(f"{number}/for leaders")
             except BaseException as error:  # The ranks' round numbers would no longer match.
                 interrupted = f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"
                 self._abort(str(error) if isinstance(error, Error) else interrupted, number)
@@ -121,8 +121,8 @@ class StoreGroup(RankGroup):
         return future.result()
 
     def raise_if_lost(self) -> None:
-        if self.board.is_silent:
-            self.board.has("aborts")  # A silent store raises at once.
+        if self.store.is_silent:
+            self.store.has("aborts")  # A silent store raises at once.
         cutoff = time.monotonic() - self.silence
         if current := self._current:
             dead = [rank for rank, beat in self._beats().items() if beat.seen_at < cutoff]
@@ -130,7 +130,7 @@ class StoreGroup(RankGroup):
                 raise RankFailed(describe_dead(dead, current[0], self.silence))
 
     def has_open_round(self) -> bool:
-        return self._is_in_round or self.board.count(f"{self._next_round}/count") > 0
+        return self._is_in_round or self.store.count(f"{self._next_round}/count") > 0
 
     @contextmanager
     def working(self, what: str | None = None) -> Iterator[None]:
@@ -145,14 +145,14 @@ class StoreGroup(RankGroup):
                     failure = as_failure(error)
                     number = self._enter(what, {"failure": failure})
                     if self.is_first:
-                        self.board.put(f"{number}/outcome", {"failure": merge_failures({0: failure})})
+                        self.store.put(f"{number}/outcome", {"failure": merge_failures({0: failure})})
             raise
 
     def in_callers_code(self) -> AbstractContextManager[None]:
         return self._heartbeat.busy(has_deadline=False)
 
     def is_failing(self) -> bool:
-        return self.board.has(f"{self._next_round}/failing") or self.board.has("aborts")
+        return self.store.has(f"{self._next_round}/failing") or self.store.has("aborts")
 
     def leave(self, why: str) -> None:
         if self._has_left:
@@ -161,12 +161,12 @@ class StoreGroup(RankGroup):
         self._has_left = True
         self._heartbeat.stop()
         with ignoring(RankFailed, doing="leaving the group of ranks"):
-            self.board.count("left", 1)
+            self.store.count("left", 1)
             deadline = time.monotonic() + _LINGER
-            while self.is_first and self.board.count("left") < self.size and time.monotonic() < deadline:
+            while self.is_first and self.store.count("left") < self.size and time.monotonic() < deadline:
                 time.sleep(0.005)
 
-    def await_first(self, key: str, what: str) -> Any:
+    def wait_for_rank_0(self, key: str, what: str) -> Any:
         """Waits for rank 0 to put a value under `key` in the store, and returns the value."""
         return self._read_from_first(key, what, self._next_round)
 
@@ -183,20 +183,20 @@ class StoreGroup(RankGroup):
         """Adds this rank's entry to the next round, and returns the round's number."""
         number = self._next_round
         self._next_round += 1
-        self.board.append(f"{number}/entries", {"rank": self.rank, "what": what, **entry})
+        self.store.append(f"{number}/entries", {"rank": self.rank, "what": what, **entry})
         if "failure" in entry:
-            self.board.put(f"{number}/failing", True)
-        self.board.count(f"{number}/count", 1)
+            self.store.put(f"{number}/failing", True)
+        self.store.count(f"{number}/count", 1)
         return number
 
     def _publish_outcome(self, number: int, what: str, decide: Decide, leaders: bool) -> dict[str, Any]:
         """Rank 0's side of a round: waits for all entries, decides, and publishes the decision or failure."""
 
         def absent() -> list[int]:
-            return sorted({*range(self.size)} - {e["rank"] for e in self.board.appended(f"{number}/entries")})
+            return sorted({*range(self.size)} - {e["rank"] for e in self.store.appended(f"{number}/entries")})
 
-        self._wait(lambda: self.board.count(f"{number}/count") == self.size, absent, what, number)
-        entries = sorted(self.board.appended(f"{number}/entries"), key=lambda entry: entry["rank"])
+        self._wait(lambda: self.store.count(f"{number}/count") == self.size, absent, what, number)
+        entries = sorted(self.store.appended(f"{number}/entries"), key=lambda entry: entry["rank"])
         outcome: dict[str, Any]
         if any(entry["what"] != what for entry in entries):
             outcome = {"failure": call_mismatch(entry["what"] for entry in entries)}
@@ -208,26 +208,26 @@ class StoreGroup(RankGroup):
             except Exception as error:
                 outcome = {"failure": as_failure(error)}
         if leaders and "decision" in outcome:
-            self.board.put(f"{number}/for leaders", outcome["decision"])
+            self.store.put(f"{number}/for leaders", outcome["decision"])
             outcome = {"for leaders": True}
-        self.board.put(f"{number}/outcome", outcome)
+        self.store.put(f"{number}/outcome", outcome)
         # Training may be waiting for this round. It never waits for the round for leaders in each save.
-        if leaders or number - self._oldest_round > _MOST_OLD_ROUNDS or self.board.has_large_values:
+        if leaders or number - self._oldest_round > _MOST_OLD_ROUNDS or self.store.has_large_values:
             for old in range(self._oldest_round, number):  # Every rank has finished these rounds.
                 for key in ("entries", "count", "failing", "outcome", "for leaders"):
-                    self.board.delete(f"{old}/{key}")
+                    self.store.delete(f"{old}/{key}")
             self._oldest_round = number
         return outcome
 
     def _read_from_first(self, key: str, what: str, number: int) -> Any:
-        self._wait(lambda: self.board.has(key), lambda: [0], what, number)
-        return self.board.get(key)
+        self._wait(lambda: self.store.has(key), lambda: [0], what, number)
+        return self.store.get(key)
 
     def _wait(
         self, is_ready: Callable[[], bool], absent: Callable[[], list[int]], what: str, number: int
     ) -> None:
         """Polls `is_ready` during round `number`. Raises if a rank aborts, is dead or is too late."""
-        detector = FailureDetector(self.board, self.timeout, self._beats())
+        detector = FailureDetector(self.store, self.timeout, self._beats())
         began = time.monotonic()
         next_check = began + 0.02
         while not is_ready():
@@ -235,7 +235,7 @@ class StoreGroup(RankGroup):
                 raise RankFailed(self._abort_reason)
             if (now := time.monotonic()) > next_check:
                 next_check = now + 4 * poll_interval(now - began, self.size)
-                aborts = (why for first_round, why in self.board.appended("aborts") if first_round <= number)
+                aborts = (why for first_round, why in self.store.appended("aborts") if first_round <= number)
                 why = next(aborts, None) or detector.check(absent, what, self._stall)
                 if why and not is_ready():
                     raise RankFailed(why)
@@ -247,4 +247,4 @@ class StoreGroup(RankGroup):
             self._aborted_from = first_round
             self._abort_reason = self._abort_reason or why
             with ignoring(RankFailed, doing="telling the other ranks that this one has stopped"):
-                self.board.append("aborts", [first_round, self._abort_reason])
+                self.store.append("aborts", [first_round, self._abort_reason])

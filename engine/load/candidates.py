@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.thaw import start_thaw
-from tierctl.engine.storage.visibility import out_of_sight
+from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, NotFound, TierError, Unreachable
 from tierctl.policies.config.units import format_duration
+from tierctl.policies.planning.generations import newest_start
 from tierctl.policies.planning.lineage import Lineage, Name, is_latest
-from tierctl.policies.planning.succession import newest_start
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
@@ -220,7 +220,7 @@ class Candidates:
         """Whether the checkpoint is diverged, is a fallback, or is older than a job on other nodes."""
         start, latest = newest_start(self.inventory), Lineage(self.inventory).latest or checkpoint
         is_later_job = start and start.by == "job" and start.generation > latest.position.generation
-        elsewhere = out_of_sight(self._run.policy, self.inventory) if is_later_job else None
+        elsewhere = hidden_tiers(self._run.policy, self.inventory) if is_later_job else None
         ran_elsewhere = elsewhere is not None and not elsewhere.from_inside
         return ran_elsewhere or bool(checkpoint.diverged) or any(self._passed_over(checkpoint))
 

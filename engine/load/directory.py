@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from tierctl.engine.distributed.group import RankGroup
-from tierctl.engine.distributed.scratch_dir import Scratch
+from tierctl.engine.distributed.scratch_dir import ScratchDir
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.storage.directory import Folder, write_file
 from tierctl.engine.storage.reader import Reader
@@ -24,7 +24,7 @@ class FolderRestorer:
     """Fills the folder of one `restore_dir`. The caller closes `scratch` afterwards."""
 
     def __init__(self, run: Run, group: RankGroup, pool: Pool | None) -> None:
-        self.scratch = Scratch(run, group)
+        self.scratch = ScratchDir(run, group)
         self._run = run
         self._group = group
         self._pool = pool

@@ -10,7 +10,7 @@ from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.layout import spell_numbers
+from tierctl.tiers.layout import format_ranges
 from tierctl.tiers.tier import Tier
 
 ReadPlan = dict[str, Any]
@@ -27,7 +27,7 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
         if not shared and (lacking := run.lacking(checkpoint)):
             raise Corrupt(
                 f"step {checkpoint.step} cannot be read: none of this job's nodes has what rank "
-                f"{spell_numbers(lacking)} wrote{''.join(f'; {fault}' for fault in reader.faults.values())}"
+                f"{format_ranges(lacking)} wrote{''.join(f'; {fault}' for fault in reader.faults.values())}"
             )
     return {
         "manifest": checkpoint.as_saved().model_dump(mode="json"),

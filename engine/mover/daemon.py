@@ -134,8 +134,8 @@ class MoverDaemon:
             evict=new.evict,
             incoming=(new.commit_tier, new.incoming) if new.commit_tier and new.incoming else None,
             release=frozenset(tier.name for tier in policy.tiers if tier.is_memory and new.release),
-            rescue=new.flush,
-            crew=cluster if self._setup.nodes > 1 else None,
+            flush=new.flush,
+            cluster=cluster if self._setup.nodes > 1 else None,
         )
         leads = self._setup.node == 0
         scope = Scope.job(policy, request, generation=new.generation, leads=leads, flush_only=new.flush_only)

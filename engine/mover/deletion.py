@@ -59,7 +59,7 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
         if "damage" in purposes and not action.forced:  # A forced deletion has read back the parts it needs.
             return f'the copy of {id} on "{name}" is damaged'
     for higher in (run.tiers[name] for name in action.could_repair):
-        damage = spawn(partial(higher.lasting, action.subject, "damage"))
+        damage = spawn(partial(higher.leases_for, action.subject, "damage"))
         # A node's disk that hangs must not block the tiers that take its place.
         if higher.driver.per_node and higher is not run.home and not wait([damage], _NODE_DISK_TIMEOUT).done:
             return f'tier "{higher.name}", whose copy it may have to repair, does not answer'
@@ -102,7 +102,7 @@ def sweep(tier: Tier, action: Sweep) -> None:
         else:
             tier.delete_files(action.subject, files)
             tier.tidy(action.subject)
-            tier.lift(action.subject, "damage")
+            tier.remove_leases(action.subject, "damage")
 
 
 def _live_leases(tier: Tier, checkpoint: str) -> list[Lease]:

@@ -157,7 +157,7 @@ class Executor:
         ):
             read_all(reader, RateLimiter(self.run.bandwidth(sources[0]), progress))
         if not reader.faults and len(sources[0].manifest(id).parts_here) == len(checkpoint.parts_here):
-            sources[0].lift(id, "damage")
+            sources[0].remove_leases(id, "damage")
 
     def update_receipts(self, inventory: Inventory) -> None:
         """Updates the marks on the home tier that tell a job what the tiers it cannot access hold."""

@@ -80,7 +80,7 @@ def contribute(reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimi
             writer.delete_bad_files(checkpoint, limiter)
         for part in parts:
             writer.write_part(part, reader, limiter)
-        writer.vouch()
+        writer.note_good_files()
         found = set(to.files(checkpoint.id))
         if copy := writer.seal_if_complete(checkpoint, found, limiter):
             return copy
@@ -123,5 +123,5 @@ def _seal_when_complete(
 
 def _describe_lacking(writer: CopyWriter, checkpoint: Manifest, found: set[str]) -> str:
     if lacking := writer.lacking(checkpoint, found):
-        return f"the parts of rank {layout.spell_numbers(lacking)} are lacking"
+        return f"the parts of rank {layout.format_ranges(lacking)} are lacking"
     return "files are lacking or damaged"

@@ -101,7 +101,7 @@ class PartUploader:
             elif layout.parse_id(call.checkpoint)[1].generation == generation:
                 raise Missing("it no longer has that checkpoint")
         except Exception as error:
-            who = f"the node {node_name()}" + (f" (rank {layout.spell_numbers(parts)})" if parts else "")
+            who = f"the node {node_name()}" + (f" (rank {layout.format_ranges(parts)})" if parts else "")
             log.debug("%s", message := f"{who} could not send its parts: {error}")
             if not isinstance(error, Postponed):
                 with ignoring(TierError, doing="reporting a failed upload to the leader"):
@@ -134,7 +134,7 @@ class PartUploader:
                 for part in parts:
                     writer.write_part(part, reader, limiter)
                 # The leader trusts files that were there before its call only if a note says so.
-                checked = writer.vouch() if writer.met_existing else None
+                checked = writer.note_good_files() if writer.found_existing else None
             reader.warn_of_faults()
         finally:
             if notes:

@@ -73,7 +73,7 @@ class ReadBacks:
         sized = self._sized[action.tier][1]
         for place in dict.fromkeys((*action.relies_on, *action.read_back)):
             tier, parts = self._run.tiers[place[0]], _parts(action, place, inventory)
-            is_noted = (place in known or action.forced) and bool(tier.lasting(place[1], "damage"))
+            is_noted = (place in known or action.forced) and bool(tier.leases_for(place[1], "damage"))
             if is_noted and not action.forced:
                 raise Missing(f'the copy of {place[1]} on "{tier.name}" is damaged')
             if is_noted:  # A save is waiting, and the parts that matter here may be intact or repairable.
@@ -148,7 +148,7 @@ class ReadBacks:
             if known is not None:
                 known |= {part: _stats(tier, check, _items(check, part)) for part in faults}
         if is_noted and not tier.driver.in_memory and len(parts) == len(copy.parts_here):
-            tier.lift(copy.id, "damage")
+            tier.remove_leases(copy.id, "damage")
 
     def _repair(self, tier: Tier, copy: Manifest, faults: dict[int, Corrupt], inventory: Inventory) -> None:
         """Rewrites the damaged files of the parts. The copy is the last source, for its intact chunks."""

@@ -115,7 +115,7 @@ class _Archiver:
     def _wanted(self) -> list[Copy]:
         """The further copies to make. Claimed ones count as sealed, so that no newer one takes their day."""
         policy, inventory = self._run.policy, applied(self._context.inventory, [*self._claimed()])
-        request = Request(crew=ClusterState() if inventory.shares else None)
+        request = Request(cluster=ClusterState() if inventory.shares else None)
         actions = plan(policy, inventory, datetime.now(timezone.utc), request).actions
         copies = (action for action in actions if isinstance(action, Copy) and self._scope.allows(action))
         # The job's movers gather the nodes' shares on the first shared tier, unless that tier is nightly.
@@ -212,7 +212,7 @@ class _Archiver:
             self._context.journal.record(_event(copy, error=str(error)))
 
     def _claims(self, copy: Copy, on: str) -> Iterator[Lease]:
-        leases = self._run.tiers[on].lasting(copy.subject, "archive")
+        leases = self._run.tiers[on].leases_for(copy.subject, "archive")
         return (lease for lease in leases if _is_claim(lease, copy.tier))
 
     def _release(self, copy: Copy) -> None:

@@ -62,7 +62,7 @@ class Portion:
                 with meter(description, self._size(items)) as progress:
                     writer.write(items, reader, RateLimiter(rate, progress))
             reader.warn_of_faults()
-            writer.vouch()
+            writer.note_good_files()
             found = set(to.files(id))
             sealed = layout.MANIFEST not in found and bool(writer.seal_if_complete(self.checkpoint, found))
             if not sealed and to.has(id):

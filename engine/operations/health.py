@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from tierctl.engine.operations.save_stats import outcome_of
-from tierctl.engine.storage.journal import ARRIVALS, Event
+from tierctl.engine.storage.journal import ADDING_ACTIONS, Event
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import Unseen, out_of_sight
+from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.actions import Copy
 from tierctl.policies.planning.context import ClusterState, Request
 from tierctl.policies.planning.eviction import Loss
+from tierctl.policies.planning.generations import finish_of, newest_start
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
-from tierctl.policies.planning.succession import finish_of, newest_start
 from tierctl.tiers.driver import Space
 from tierctl.tiers.format.leases import is_running
 from tierctl.tiers.format.manifest import Manifest
@@ -59,11 +59,11 @@ def tier_health(
 ) -> list[TierHealth]:
     """Returns the state of each tier, in the policy's order."""
     lineage = Lineage(inventory)
-    hidden = out_of_sight(policy, inventory)
-    hidden_tiers = hidden.tiers if hidden and not hidden.from_inside else []
+    hidden = hidden_tiers(policy, inventory)
+    not_visible = hidden.tiers if hidden and not hidden.from_inside else []
     pending = Counter(a.tier for a in plan(policy, inventory, now).actions if isinstance(a, Copy))
     if inventory.shares:  # A copy that needs every node's share is planned only for a whole cluster.
-        gathered = plan(policy, inventory, now, Request(crew=ClusterState())).actions
+        gathered = plan(policy, inventory, now, Request(cluster=ClusterState())).actions
         pending.update(a.tier for a in gathered if isinstance(a, Copy) and a.needs_all_nodes)
     healthy = [id for id, checkpoint in reversed(lineage.live.items()) if not checkpoint.diverged]
     latest = lineage.latest_healthy
@@ -77,7 +77,7 @@ def tier_health(
             name=name,
             outage=str(listing.error) if listing.error else None,
             violates_residency=isinstance(listing.error, ResidencyViolation),
-            is_hidden=name in hidden_tiers and not copies,
+            is_hidden=name in not_visible and not copies,
             copies=len(copies),
             bytes=sum(copy.footprint for copy in copies.values()),
             newest=newest,
@@ -94,7 +94,7 @@ def tier_health(
 
 def is_new_copy(event: Event, tier: str) -> bool:
     """Whether the event records that a copy was put on that tier."""
-    return event.tier == tier and event.action in ARRIVALS and not event.error
+    return event.tier == tier and event.action in ADDING_ACTIONS and not event.error
 
 
 def job_state(inventory: Inventory) -> str | None:
@@ -128,7 +128,7 @@ def run_problems(inventory: Inventory) -> list[str]:
 
 def lost_work(run: Run, inventory: Inventory, losses: list[Loss]) -> list[str]:
     """Describes what the policy promises but the run has lost, except what `archive` has reported."""
-    hidden = out_of_sight(run.policy, inventory)
+    hidden = hidden_tiers(run.policy, inventory)
     elsewhere = f". It may have been moved, since {hidden}" if hidden else ""
     return [*(f"{loss}{elsewhere}" for loss in losses if not loss.reported), *run.lost_pins(inventory)]
 
@@ -137,7 +137,7 @@ def tier_problems(
     policy: Policy,
     tiers: list[TierHealth],
     max_ages: Mapping[str | None, float],
-    hidden: Unseen | None,
+    hidden: HiddenTiers | None,
     has_diverged: bool,
 ) -> list[str]:
     """Checks the age of each tier's newest copy against `max_ages`, and returns the problems.

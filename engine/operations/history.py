@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 
 from tierctl.engine.operations.health import job_state
 from tierctl.engine.operations.save_stats import job_spans
-from tierctl.engine.storage.journal import ARRIVALS, Event
-from tierctl.engine.storage.visibility import out_of_sight
+from tierctl.engine.storage.journal import ADDING_ACTIONS, Event
+from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.policies.capacity.history import History, Incident, Stall, Stay
 from tierctl.policies.config.schema import Policy
 from tierctl.tiers import layout
@@ -65,7 +65,7 @@ class _Lifetimes:
         self._tiers = {tier.name: tier for tier in policy.tiers}
         self._jobs = _jobs(inventory)
         self._nodes = {job.generation: _nodes_of(job) for job in self._jobs}
-        hidden = out_of_sight(policy, inventory)
+        hidden = hidden_tiers(policy, inventory)
         self._hidden_tiers = hidden.tiers if hidden and not hidden.from_inside else []
         self._all: list[Stay] = []
         self._newest: dict[CopyKey, Stay] = {}
@@ -95,7 +95,7 @@ class _Lifetimes:
     def _replay(self, event: Event, key: CopyKey) -> None:
         """Applies one event. Several commands may each record their part in making or deleting one copy."""
         stay = self._newest.get(key)
-        if event.action in ARRIVALS and (not stay or stay.ended):
+        if event.action in ADDING_ACTIONS and (not stay or stay.ended):
             reason = f"imported from {event.reason}" if event.action == "import" else event.reason
             self._begin(key, reason, _began(event), event.time)
         elif event.action == "delete" and not (stay and stay.ended):
@@ -137,7 +137,7 @@ def _as_of_listing(inventory: Inventory, events: list[Event], now: datetime) -> 
 
     def is_known(event: Event) -> bool:
         is_listed = event.checkpoint in inventory.copies.get(event.tier or "", ())
-        return event.time <= now or is_listed == (event.action in ARRIVALS)
+        return event.time <= now or is_listed == (event.action in ADDING_ACTIONS)
 
     return list(filter(is_known, events))
 

@@ -20,9 +20,9 @@ from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Error, Refused, UsageError
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, applied
+from tierctl.policies.planning.generations import place_import, unfinished_job
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
-from tierctl.policies.planning.succession import place_import, unfinished_job
 from tierctl.tiers import layout
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.leases import is_running

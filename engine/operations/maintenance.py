@@ -24,7 +24,7 @@ def catch_up(context: CommandContext) -> None:
         context.relist()
     context.follow_plan(Scope.promote(policy))
     if context.inventory.shares and not context.frozen:  # Each node adds its own share to the shared tiers.
-        context.follow_plan(Scope.promote(policy, shared_only=True), Request(crew=ClusterState()))
+        context.follow_plan(Scope.promote(policy, shared_only=True), Request(cluster=ClusterState()))
     context.require_tiers(tier.name for tier in policy.tiers if tier.promote == "auto")
     if thaws := _start_thaws(context):
         raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way)

@@ -9,8 +9,8 @@ from tierctl.engine.storage.journal import Event
 from tierctl.errors import Denied, Full, NotFound, Refused
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.planning.actions import CopyMarks, applied
+from tierctl.policies.planning.generations import unfinished_job
 from tierctl.policies.planning.lineage import Lineage, line_through, passed_by
-from tierctl.policies.planning.succession import unfinished_job
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Manifest, Metrics
 from tierctl.tiers.format.marks import Annotation, Pin, Start, Unpin, check_label

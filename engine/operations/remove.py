@@ -97,6 +97,6 @@ def _has_bad_manifest(context: CommandContext, tier: str, id: str) -> bool:
 
 def _clear_leases(tier: Tier, id: str) -> None:
     """Lifts the leases that hold the copy for later, and briefly waits for its readers."""
-    tier.lift(id, "hold")
-    tier.lift(id, "archive")
+    tier.remove_leases(id, "hold")
+    tier.remove_leases(id, "archive")
     tier.wait_for_leases(id, lambda lease: lease.purpose not in LASTING, time.monotonic() + _READER_TIMEOUT)

@@ -9,7 +9,7 @@ from tierctl.engine.operations.health import TierHealth, job_state, tier_health
 from tierctl.engine.operations.save_stats import SaveStats, save_stats
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import Unseen, is_outsider, out_of_sight
+from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers, is_outsider
 from tierctl.policies.capacity.wear import typical_gap
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.planning.eviction import Loss, losses
@@ -38,7 +38,7 @@ class RunStatus:
     losses: list[Loss]
     job: str | None
     """The state of the newest job."""
-    hidden: Unseen | None
+    hidden: HiddenTiers | None
     """The tiers and nodes that are not visible from this node."""
     tiers: list[TierHealth]
     saves: SaveStats
@@ -106,7 +106,7 @@ def run_status(
         lineage=lineage,
         losses=losses(policy, inventory, now),
         job=job_state(inventory),
-        hidden=out_of_sight(policy, inventory),
+        hidden=hidden_tiers(policy, inventory),
         tiers=tiers,
         saves=saves,
         interval=interval,

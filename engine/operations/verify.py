@@ -89,7 +89,7 @@ def _examine_copy(context: CommandContext, copy: Manifest, tier_name: str) -> Fi
         return Finding.of(copy.id, tier.name, reader.faults.get(tier.name, error))
     if copy.id in context.inventory[tier.name].damaged and not context.dry_run:
         with ignoring(TierError, doing=f"removing the record of damage from {copy.id}"):
-            tier.lift(copy.id, "damage")
+            tier.remove_leases(copy.id, "damage")
     return Finding(copy.id, tier.name, "ok", f"a share: {describe_share(copy)}" if copy.is_share else None)
 
 

@@ -9,14 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tierctl.engine.distributed.scratch_dir import Scratch
+from tierctl.engine.distributed.scratch_dir import ScratchDir
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.memory.slots import residents_of
 from tierctl.engine.save.commit import CommitResult, Committer
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.devices.gpu import memory_in_use
-from tierctl.engine.state.shards.boxes import spread
+from tierctl.engine.state.shards.boxes import split_evenly
 from tierctl.engine.storage.directory import Folder, Member, StillBeingWritten
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.transfer import RateLimiter
@@ -58,7 +58,7 @@ class FolderSaver:
         memory_used = group.collective(request.call, memory_in_use, largest_node)
         if size is None and self._last_size is not None:
             size = int(_HEADROOM * self._last_size)
-        scratch = Scratch(self._run, group)
+        scratch = ScratchDir(self._run, group)
         check_room = partial(self._require_room, request.step, size, memory_used)
         scratch.open(request.call, list(self._run.tiers.values()), check_room)
         try:
@@ -92,14 +92,14 @@ class FolderSaver:
         writers = 1 if tier.driver.per_node else len(self._group.nodes)
         require_room(self._run.policy.tier(tier.name), listing, step, (size or 0) * writers)
 
-    def _own_files(self, request: SaveRequest, scratch: Scratch) -> Folder:
+    def _own_files(self, request: SaveRequest, scratch: ScratchDir) -> Folder:
         """The files that this rank commits: what its node wrote, or an even share of a shared folder."""
         group, path = self._group, str(scratch.path)
         folder = Folder(path, (), ())
 
         def scan() -> list[tuple[str, int]]:
             nonlocal folder
-            if not scratch.is_keeper:
+            if not scratch.is_owner:
                 return []
             with _refusing_late_writes():
                 folder = Folder.scan(path)
@@ -111,7 +111,7 @@ class FolderSaver:
             if scratch.is_per_node:
                 return {"size": max(sum(size for _, size in files) for files in scans)}
             sizes = dict(scans[0])
-            nodes = list(zip(sizes, spread(list(sizes.values()), len(group.nodes)), strict=True))
+            nodes = list(zip(sizes, split_evenly(list(sizes.values()), len(group.nodes)), strict=True))
             return {"size": sum(sizes.values()) // len(group.nodes), "nodes": nodes}
 
         if division := group.collective(request.call, scan, divide, leaders=True):
@@ -122,7 +122,7 @@ class FolderSaver:
             own = Folder.scan(path, [name for name, node in division["nodes"] if node == group.node])
         return Folder(path, own.files, folder.empty_folders)
 
-    def _stage(self, request: SaveRequest, scratch: Scratch, folder: Folder) -> StagedPart:
+    def _stage(self, request: SaveRequest, scratch: ScratchDir, folder: Folder) -> StagedPart:
         """Takes the checksums of this rank's files, and leaves out those that another node commits."""
         with _refusing_late_writes():
             files = list(pipeline(folder.checksummed, folder.files, _FILES_AT_ONCE))
@@ -137,7 +137,7 @@ class FolderSaver:
         tiers = tiers[tiers.index(scratch.tier) :] if scratch.tier else tiers
         return _FolderPart(folder, files, scratch.tier, [t for t in tiers if self._can_hold(t, scratch)])
 
-    def _can_hold(self, tier: Tier, scratch: Scratch) -> bool:
+    def _can_hold(self, tier: Tier, scratch: ScratchDir) -> bool:
         """The memory tier holds only a folder that was written there, and has not outgrown its capacity."""
         if not tier.driver.in_memory:
             return True

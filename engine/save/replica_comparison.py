@@ -11,13 +11,13 @@ from typing import Any
 from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.save.request import SaveRequest
-from tierctl.engine.state.snapshot.shard_owners import Replicas
+from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
 from tierctl.errors import RankFailed
 from tierctl.tiers.util.log import log
 
 Scopes = Mapping[str, list[int]]
 """For each set of ranks that share tensors: how many they are, and a digest of which tensors."""
-GetReplicas = Callable[[], Mapping[str, Replicas]]
+GetReplicas = Callable[[], Mapping[str, ReplicaDigests]]
 """Returns this rank's replicas, by the name of their replica group."""
 
 
@@ -35,7 +35,7 @@ class ReplicaComparison:
     _reported: set[tuple[int, ...]]
     """The sets of outlier ranks that the job has warned of. New ones are added to it."""
     _outcome: Future[frozenset[int]] = field(default_factory=Future)
-    _replicas: Mapping[str, Replicas] = field(default_factory=dict)
+    _replicas: Mapping[str, ReplicaDigests] = field(default_factory=dict)
     _classes: dict[str, list[list[int]]] = field(default_factory=dict)
     """On rank 0, for each group that differs: its ranks, split by digest, the largest class first."""
 
@@ -128,7 +128,7 @@ class ReplicaComparison:
             )  # fmt: skip
 
 
-def _digest_of(replicas: Replicas) -> str:
+def _digest_of(replicas: ReplicaDigests) -> str:
     return hashlib.blake2b(repr(replicas.digests).encode(), digest_size=8).hexdigest()
 
 

@@ -22,9 +22,9 @@ from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.replica_comparison import ReplicaComparison
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
-from tierctl.engine.state.snapshot.content import Content
 from tierctl.engine.state.snapshot.fence import Fence
-from tierctl.engine.state.snapshot.shard_owners import Replicas
+from tierctl.engine.state.snapshot.part_metadata import PartMetadata
+from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
 from tierctl.engine.state.snapshot.snapshot import Snapshot, SnapshotCache
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
@@ -74,7 +74,7 @@ class Saver:
         try:
             with self._group.in_callers_code():
                 snapshot = self._snapshot_of(state)
-            scopes = snapshot.content.scopes
+            scopes = snapshot.metadata.scopes
             comparison = ReplicaComparison(self._group, request, scopes, self._reported_outliers)
             while not (committing := self._stage(request, snapshot, comparison)):
                 pass
@@ -105,7 +105,7 @@ class Saver:
         save = self._run.policy.save
         rank = (self._group.rank, self._group.size) if self._group.size > 1 else None
         snapshot = Snapshot(state, self._cache, rank, check_finite=save.check_finite, timeout=save.timeout)
-        self._cache = snapshot.precedent
+        self._cache = snapshot.cache
         return snapshot
 
     def _stage(
@@ -120,7 +120,7 @@ class Saver:
                 return self._start_commit(request, _no_part, comparison)
             if comparison.is_done:
                 snapshot.rearrange(comparison.result())
-                self._cache = snapshot.precedent
+                self._cache = snapshot.cache
             if slot := self._take_slot(request.step, snapshot.size):
                 return self._stage_in_slot(request, snapshot, slot, comparison)
             if snapshot.has_replicas and not comparison.is_done:
@@ -128,7 +128,7 @@ class Saver:
                 return None
             return self._stage_in_ring(request, snapshot, comparison)
 
-    def _read_replicas(self, snapshot: Snapshot) -> Mapping[str, Replicas]:
+    def _read_replicas(self, snapshot: Snapshot) -> Mapping[str, ReplicaDigests]:
         with self._group.in_callers_code():
             return snapshot.read_replicas()
 
@@ -171,7 +171,7 @@ class Saver:
         self, request: SaveRequest, snapshot: Snapshot, slot: Slot, comparison: ReplicaComparison
     ) -> Future[CommitResult] | None:
         assert self.pool and slot.arena is not None
-        staging = _Staging(self.pool, slot, snapshot.content, snapshot.engine)
+        staging = _Staging(self.pool, slot, snapshot.metadata, snapshot.engine)
         filled: Future[None] = Future()
 
         def commit() -> CommitResult:
@@ -208,10 +208,10 @@ class Saver:
                 arena = self._stage_again(request, staging, arena, comparison.result())
             staging.release()
             if fence := staging.fence:
-                fence.verdict()
+                fence.validate()
                 request.stall_at_fence = fence.waited
             link = partial(staging.pool.link, staging.slot) if staging.slot else None
-            return _SnapshotPart(staging.content, partial(_blocks_of, arena, staging.content), link)
+            return _SnapshotPart(staging.metadata, partial(_blocks_of, arena, staging.metadata), link)
 
         try:
             return self.committer.commit(request, get_part, partial(comparison.result, staging.replicas))
@@ -221,7 +221,7 @@ class Saver:
                 staging.fence.remove()
                 self._is_lazy &= not staging.fence.is_torn
             staging.pool.give_back()
-            spawn(partial(staging.pool.prepare, staging.content.size, staging.engine))
+            spawn(partial(staging.pool.prepare, staging.metadata.size, staging.engine))
 
     def _stage_again(
         self, request: SaveRequest, staging: "_Staging", arena: Arena, unequal: frozenset[int]
@@ -230,8 +230,8 @@ class Saver:
         snapshot = staging.snapshot
         assert snapshot
         snapshot.rearrange_late(unequal, arena)
-        self._cache = snapshot.precedent
-        staging.content = snapshot.content
+        self._cache = snapshot.cache
+        staging.metadata = snapshot.metadata
         staging.slot = self._take_slot(request.step, snapshot.size)
         resized = staging.slot.arena if staging.slot else Arena(snapshot.size)
         assert resized is not None
@@ -246,9 +246,9 @@ class Saver:
         ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
         if snapshot.size <= RING_SIZE:
             blocks = list(snapshot.blocks(ring))
-            get_part = partial(_SnapshotPart, snapshot.content, lambda: blocks)
+            get_part = partial(_SnapshotPart, snapshot.metadata, lambda: blocks)
             return self._start_commit(request, get_part, comparison)
-        get_part = partial(_SnapshotPart, snapshot.content, partial(snapshot.blocks, ring))
+        get_part = partial(_SnapshotPart, snapshot.metadata, partial(snapshot.blocks, ring))
         committed: Future[CommitResult] = Future()
         committed.set_result(self.committer.commit(request, get_part, comparison.result))
         return committed
@@ -261,14 +261,14 @@ class _Staging:
     pool: Pool
     slot: Slot | None
     """None if the snapshot was repeated, and then no longer fitted into the pool."""
-    content: Content
+    metadata: PartMetadata
     engine: Device | None
     fence: Fence | None = None
     snapshot: Snapshot | None = None
     """A lazy snapshot, until its replicas are compared. It keeps the state's memory alive."""
     released: threading.Event = field(default_factory=threading.Event)
 
-    def replicas(self) -> Mapping[str, Replicas]:
+    def replicas(self) -> Mapping[str, ReplicaDigests]:
         if not (self.snapshot and self.fence):
             return {}
         self.fence.check()  # A tensor that was written too early must not be reported as a faulty GPU.
@@ -285,12 +285,14 @@ class _SnapshotPart(StagedPart):
 
     kind = "state"
 
-    def __init__(self, content: Content, blocks: _Blocks, link: Callable[[str], None] | None = None) -> None:
-        self.size = content.size
-        self.is_checked = content.parameters is not None
-        self.tensor_paths = paths = content.layout.outline.paths
-        self.parameter_paths = [paths[index] for index in content.parameters or ()]
-        self._content = content
+    def __init__(
+        self, metadata: PartMetadata, blocks: _Blocks, link: Callable[[str], None] | None = None
+    ) -> None:
+        self.size = metadata.size
+        self.is_checked = metadata.parameters is not None
+        self.tensor_paths = paths = metadata.layout.spec.paths
+        self.parameter_paths = [paths[index] for index in metadata.parameters or ()]
+        self._metadata = metadata
         self._blocks = blocks
         self._link = link
 
@@ -298,30 +300,30 @@ class _SnapshotPart(StagedPart):
         return self._link is not None or not tier.driver.in_memory
 
     def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
-        content, name = self._content, layout.tensors_name(part)
-        blocks, stored = content.digesting(self._blocks()), content.size
+        metadata, name = self._metadata, layout.tensors_name(part)
+        blocks, stored = metadata.digesting(self._blocks()), metadata.size
         if self._link and files.tier.driver.in_memory:
             self._link(f"{files.checkpoint}/{name}")
-            for _ in blocks if content.digested else ():  # The record's digests are taken on the way.
+            for _ in blocks if metadata.digested else ():  # The record's digests are taken on the way.
                 pass
         else:
-            stored = files.write(name, Stream(limiter(blocks), content.size))
-        file = File.model_construct(name=name, size=content.size, checksums=content.checksums)
-        return Record.model_construct(files=[file], state=content.description), stored
+            stored = files.write(name, Stream(limiter(blocks), metadata.size))
+        file = File.model_construct(name=name, size=metadata.size, checksums=metadata.checksums)
+        return Record.model_construct(files=[file], state=metadata.description), stored
 
     def nonfinite_parameters(self) -> list[tuple[int, str, bool]]:
-        parameters = self._content.parameters or {}
-        return [(index, self.tensor_paths[index], parameters[index]) for index in self._content.nonfinite]
+        parameters = self._metadata.parameters or {}
+        return [(index, self.tensor_paths[index], parameters[index]) for index in self._metadata.nonfinite]
 
     def has_nan(self, index: int) -> bool:
-        return self._content.has_nan(index, self._blocks())
+        return self._metadata.has_nan(index, self._blocks())
 
 
 def _no_part() -> StagedPart:
     raise SaveFailed("the replicas could not be compared")
 
 
-def _blocks_of(arena: Arena, content: Content) -> Iterable[Block]:
-    for offset, size in block_ranges(0, content.size):
-        checksums = content.checksums[offset // CHUNK : chunk_count(offset + size)]
+def _blocks_of(arena: Arena, metadata: PartMetadata) -> Iterable[Block]:
+    for offset, size in block_ranges(0, metadata.size):
+        checksums = metadata.checksums[offset // CHUNK : chunk_count(offset + size)]
         yield Block.from_chunks(memoryview(arena)[offset : offset + size], checksums)

@@ -42,7 +42,7 @@ class CopyWriter:
         """The copy's data files. A caller that has no reader writes through this."""
         self.is_suspect = False
         """Whether the copy is known to be damaged, so that only reading shows a file to be good."""
-        self.met_existing = False
+        self.found_existing = False
         """Whether any file that this writer was asked to write already existed."""
         self._tier = tier
         self._id = checkpoint
@@ -84,7 +84,7 @@ class CopyWriter:
             tier.sync(id)  # The manifest's writer may have been killed before it synced.
         self._found = set(tier.files(id))
         has_bad_manifest = layout.MANIFEST in self._found and not self._sealed
-        self.is_suspect = suspect or has_bad_manifest or bool(tier.lasting(id, "damage"))
+        self.is_suspect = suspect or has_bad_manifest or bool(tier.leases_for(id, "damage"))
         if self._is_alone:  # No other writer is active, so temporary files are those of a killed one.
             tier.delete_files(id, filter(layout.is_temporary, self._found))
         self._checked.load(self._found)
@@ -118,7 +118,7 @@ class CopyWriter:
     def write_record(self, part: int, record: bytes) -> None:
         self._tier.write(f"{self._id}/{layout.record_name(part)}", record)
 
-    def vouch(self) -> str | None:
+    def note_good_files(self) -> str | None:
         """Write a note for whoever seals the copy that this writer's files are good. Returns its path."""
         return self._checked.add(self._good) if self._good else None
 
@@ -133,7 +133,7 @@ class CopyWriter:
         self._tier.delete_files(self._id, sorted((self._found or set()) - kept))
         self._found, self.is_suspect = set(self._good), False
         self._bad.clear()
-        self._tier.lift(self._id, "damage")
+        self._tier.remove_leases(self._id, "damage")
 
     # The manifest
 
@@ -254,7 +254,7 @@ class CopyWriter:
     def _is_present(self, item: Item) -> bool:
         names = self.files.names_of(item)
         present = [name in self._found if self._found is not None else self._exists(name) for name in names]
-        self.met_existing |= any(present)
+        self.found_existing |= any(present)
         return all(present)
 
     def _exists(self, name: str) -> bool:

@@ -20,7 +20,7 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each, spawn
 
-ARRIVALS = ("save", "copy", "import")
+ADDING_ACTIONS = ("save", "copy", "import")
 """The actions that put a copy on a tier."""
 PAGE_LENGTH = 200
 _MAX_BACKLOG = 10_000

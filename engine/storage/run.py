@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 
-from tierctl.engine.storage.visibility import is_outsider, is_overdue_at_home, out_of_sight
+from tierctl.engine.storage.visibility import hidden_tiers, is_outsider, is_overdue_at_home
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.config.load import dump_policy
@@ -168,7 +168,7 @@ class Run:
         """Describe the pins without a copy, except those that an outage may hide or a job may still send."""
         if self.outages(inventory):
             return []
-        if not out_of_sight(self.policy, inventory):
+        if not hidden_tiers(self.policy, inventory):
             return [
                 f'no copy is left of {pin.checkpoint}, pinned as "{pin.label}"; "tierctl unpin" gives it up'
                 for pin in inventory.lost_pins
@@ -207,7 +207,7 @@ class Run:
             why = str(absent)
             if labelled:
                 why = f'the label "{name}" is on {max(labelled)}, of which no copy is visible'
-            if not self._training and (unseen := out_of_sight(self.policy, inventory)):
+            if not self._training and (unseen := hidden_tiers(self.policy, inventory)):
                 why += f", but {unseen}"
             raise NotFound(why) from None
 

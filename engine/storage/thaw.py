@@ -58,7 +58,7 @@ def warn_if_frozen(checkpoint: Manifest, sources: Iterable[Tier], inventory: Inv
 def _hold(tier: Tier, checkpoint: str, thawed_at: float) -> None:
     """Put a "hold" lease on the copy, unless one already lasts until `thawed_at`."""
     with ignoring(TierError, doing="protecting a thawed copy from deletion"):
-        if all(hold.expires < thawed_at for hold in tier.lasting(checkpoint, "hold")):
+        if all(hold.expires < thawed_at for hold in tier.leases_for(checkpoint, "hold")):
             tier.add_lease(Lease(checkpoint, "hold", int(thawed_at + _HOLD_AFTER_THAW)))
 
 

@@ -55,7 +55,7 @@ def transfer(
         copy = share or writer.files.manifest(reader.checkpoint, writer.saved)
         writer.seal(copy)
         if writer.is_suspect:
-            to.lift(id, "damage")
+            to.remove_leases(id, "damage")
         return copy
 
 

@@ -14,7 +14,7 @@ from tierctl.tiers.inventory import Inventory
 _NODES_NAMED = 4
 
 
-class Unseen(NamedTuple):
+class HiddenTiers(NamedTuple):
     """The per-node tiers of a job, and the job's nodes whose copies are not visible from this node."""
 
     tiers: list[str]
@@ -31,7 +31,7 @@ class Unseen(NamedTuple):
         return f"what is stored on the {tiers} of the job's {nodes} ({names}) is not visible from this node"
 
 
-def out_of_sight(policy: Policy, inventory: Inventory, checkpoint: str | None = None) -> Unseen | None:
+def hidden_tiers(policy: Policy, inventory: Inventory, checkpoint: str | None = None) -> HiddenTiers | None:
     """What is not visible of the job that saved `checkpoint`, or else of the newest job. None if all is."""
     jobs = _jobs(inventory)
     if checkpoint:
@@ -40,7 +40,7 @@ def out_of_sight(policy: Policy, inventory: Inventory, checkpoint: str | None = 
     here = node_name()
     tiers = [tier.name for tier in policy.tiers if tier.per_node]
     others = [node for node in nodes if node != here]
-    return Unseen(tiers, others, here in nodes) if tiers and others else None
+    return HiddenTiers(tiers, others, here in nodes) if tiers and others else None
 
 
 def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
@@ -48,7 +48,7 @@ def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Col
 
     A job on `nodes` calls this when it finds no checkpoint.
     """
-    unseen = out_of_sight(policy, inventory)
+    unseen = hidden_tiers(policy, inventory)
     if unseen and not unseen.from_inside and {*unseen.nodes}.isdisjoint(nodes):
         raise Unreachable(
             f'the run "{policy.run}" has saved before, but {unseen}. Restart there, or run "tierctl promote '
@@ -78,8 +78,8 @@ def is_outsider(inventory: Inventory) -> bool:
 
 def describe_share(share: Manifest) -> str:
     """Describe the parts in a share, like "ranks 0-3 of 8 and replicas of 4-7"."""
-    held = f"rank{'s' * (len(share.held or ()) != 1)} {layout.spell_numbers(share.held or ())}"
-    spare = f"replicas of {layout.spell_numbers(share.spare)}" if share.spare else ""
+    held = f"rank{'s' * (len(share.held or ()) != 1)} {layout.format_ranges(share.held or ())}"
+    spare = f"replicas of {layout.format_ranges(share.spare)}" if share.spare else ""
     return " and ".join(filter(None, [f"{held} of {len(share.parts)}" if share.held else "", spare]))
 
 

@@ -102,7 +102,7 @@ def _mean_copies(counts: CopyCounts, length: float) -> float:
     return statistics.fmean(counts.kept(length * (index + 0.5) / _SAMPLES) for index in range(_SAMPLES))
 
 
-def misfits(timing: Timing, size: TierSize) -> Iterator[str]:
+def capacity_problems(timing: Timing, size: TierSize) -> Iterator[str]:
     """Says where the tier is too small or too slow. A speed that is only assumed is not judged."""
     tier = timing.policy.tier(size.name)
     name = f'tier "{tier.name}"'

@@ -42,7 +42,7 @@ from tierctl.policies.config.sections import Residency
 from tierctl.policies.config.sections import Save as Save
 from tierctl.tiers.driver import Driver, Options
 from tierctl.tiers.drivers import driver_names, driver_type
-from tierctl.tiers.residency import objection
+from tierctl.tiers.residency import residency_problem
 from tierctl.tiers.util.urls import without_password
 
 MAX_TIERS = 64
@@ -156,7 +156,7 @@ class TierPolicy(Section):
                 raise Invalid("the memory tier holds the snapshot itself; compress a lower tier", "compress")
             for key, default in (("every", None), ("promote", "auto"), ("training_access", True)):
                 if getattr(self, key) != default:
-                    raise Invalid(f"every save lands on the memory tier; remove {key} from it", key)
+                    raise Invalid(f"every save goes to the memory tier; remove {key} from it", key)
         if self.replicas > 1 and not self.per_node:
             raise Invalid("all nodes see this tier already; replicas is for memory and local", "replicas")
         if not self.training_access and self.promote == "auto":
@@ -212,7 +212,11 @@ class Policy(Section):
         for index, tier in enumerate(self.tiers):
             declared, regions = tier.driver_options.region, self.regions_for(tier)
             can_look_up = tier.driver_type.region is not Driver.region
-            if regions and (declared or not can_look_up) and (reason := objection(regions, declared, None)):
+            if (
+                regions
+                and (declared or not can_look_up)
+                and (reason := residency_problem(regions, declared, None))
+            ):
                 raise Invalid(
                     f'tier "{tier.name}": {reason}', "tiers", index, *(["region"] if declared else [])
                 )

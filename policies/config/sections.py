@@ -51,5 +51,7 @@ class Residency(Section):
     @model_validator(mode="after")
     def _require_a_region(self) -> "Residency":
         if not self.regions:
-            raise Invalid("no tier could lie in none; name a region, or remove residency", "regions")
+            raise Invalid(
+                "an empty list would refuse every tier; name a region, or remove residency", "regions"
+            )
         return self

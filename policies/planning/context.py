@@ -25,7 +25,7 @@ class ClusterState:
     """For each per-node tier, the newest checkpoint that is known to be there on all nodes."""
     broken: frozenset[str] = frozenset()
     """Checkpoints of earlier jobs that have a part which is on no node."""
-    partners: Sequence[Sequence[int]] = ()
+    peer_parts: Sequence[Sequence[int]] = ()
     """The parts of each node for which this node keeps replicas, the nearest node first."""
 
 
@@ -47,9 +47,9 @@ class Request:
     """Tiers whose last write failed."""
     full: frozenset[str] = frozenset()
     """Tiers that refused a write for lack of room, whatever their listing says."""
-    rescue: str | None = None
+    flush: str | None = None
     """A checkpoint to flush to the first working shared tier, so that it outlives the nodes."""
-    crew: ClusterState | None = None
+    cluster: ClusterState | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class PlanContext:
         A checkpoint with a whole copy has lost nothing: that tier may have been unreachable when the job
         judged it.
         """
-        broken = self.request.crew.broken if self.request.crew else ()
+        broken = self.request.cluster.broken if self.request.cluster else ()
         tiers = self.inventory.copies.values()
         return self.request.damaged | {
             id for id in broken if all(id not in copies or copies[id].is_share for copies in tiers)
@@ -121,7 +121,7 @@ class PlanContext:
         shares = self.inventory.shares
         if not (shares and tier.per_node):
             return set()
-        whole = self.request.crew.whole if self.request.crew else {}
+        whole = self.request.cluster.whole if self.request.cluster else {}
         complete: list[Position] = []
         for name in (other.name for other in (tier, *self.below(tier))):
             copies = self.inventory.copies[name]

@@ -101,10 +101,10 @@ class _Spills:
     def _can_make(self, copy: Copy, full: TierPolicy) -> bool:
         """Whether a spill from the tier `full` can be counted on, given which nodes must take part."""
         request = self._context.request
-        if not request.crew:
+        if not request.cluster:
             return not copy.needs_all_nodes
         shares = self._inventory.shares.values()
-        if any(0 in (s.held or ()) and s.position.generation == request.crew.generation for s in shares):
+        if any(0 in (s.held or ()) and s.position.generation == request.cluster.generation for s in shares):
             return True  # This is rank 0's node, whose mover acts on the shared tiers.
         if copy.per_node:
             return full.per_node

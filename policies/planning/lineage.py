@@ -124,13 +124,13 @@ class Lineage:
         return {id: c for id, c in off_line if id not in given_up and self._is_unseen(c)}
 
     @property
-    def rival(self) -> Manifest | None:
+    def unrelated_head(self) -> Manifest | None:
         """The newest checkpoint of an unrelated history, until a user has chosen between the two."""
         return next((c for c in reversed(self.unseen.values()) if self.is_unrelated(c)), None)
 
     def conflicts(self) -> list[str]:
         """Describes the unseen checkpoints, with the commands that keep or abandon them."""
-        found = [self._describe_histories(self.rival)] if self.rival else []
+        found = [self._describe_histories(self.unrelated_head)] if self.unrelated_head else []
         if related := [c for c in self.unseen.values() if not self.is_unrelated(c)]:
             steps, newest = sorted({c.step for c in related}), max(related, key=lambda c: c.step)
             span = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
@@ -232,8 +232,8 @@ class Lineage:
         checkpoints = self._inventory.checkpoints
         text = name if isinstance(name, str) else str(int(name))
         if is_latest(text):
-            if self.rival:
-                raise Refused(self._describe_histories(self.rival))
+            if self.unrelated_head:
+                raise Refused(self._describe_histories(self.unrelated_head))
             matches = [self.latest_healthy] if self.latest_healthy else list(self.live.values())
             what = "checkpoint on its live line" if checkpoints else "checkpoint"
         elif (digits := text.strip().replace("_", "")).isdecimal() and len(digits) < 20:

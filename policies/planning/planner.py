@@ -117,7 +117,7 @@ class _TierPlanner:
 
         order = sorted(reasons, key=priority, reverse=True)
         copies = (Copy.to(self.tier, self.inventory, id, reasons[id], id in urgent) for id in order)
-        possible = [copy for copy in copies if self.request.crew or not copy.needs_all_nodes]
+        possible = [copy for copy in copies if self.request.cluster or not copy.needs_all_nodes]
         return [copy for copy in possible if not self._would_be_evicted_again(copy, possible)]
 
     def _would_be_evicted_again(self, copy: Copy, planned: list[Copy]) -> bool:
@@ -130,16 +130,16 @@ class _TierPlanner:
         return ahead + copy.size * (1 if self.request.final else 2) > room_in(self.tier, self.listing)
 
     def _replicas(self) -> Iterator[Replicate]:
-        if not (cluster := self.request.crew):
+        if not (cluster := self.request.cluster):
             return
-        parts = tuple(part for peer in cluster.partners[: self.tier.replicas - 1] for part in peer)
+        parts = tuple(part for peer in cluster.peer_parts[: self.tier.replicas - 1] for part in peer)
         for copy in reversed(self._oldest_first(self.kept)) if parts else ():
             if copy.held and copy.spare is None and copy.position.generation == cluster.generation:
                 yield Replicate(copy.id, self.tier.name, parts)
 
     def _to_flush(self) -> list[str]:
         """The checkpoint to flush and, if it diverged, the last healthy one, which a restart needs more."""
-        id, healthy = self.request.rescue, self.context.lineage.latest_healthy
+        id, healthy = self.request.flush, self.context.lineage.latest_healthy
         return [id, *([healthy.id] if healthy and id in self.context.diverged else [])] if id else []
 
     def _flush_target(self, id: str) -> str | None:
@@ -200,7 +200,7 @@ class _TierPlanner:
         if not self.tier.is_memory:
             spared |= self.listing.unclaimed & {pin.checkpoint for pin in self.inventory.lost_pins}
         leftovers = sorted(self.listing.leftovers - spared)
-        return [Sweep(id, self.tier.name, self.listing.why_left(id)) for id in leftovers]
+        return [Sweep(id, self.tier.name, self.listing.leftover_reason(id)) for id in leftovers]
 
     def _unwanted(self) -> Iterator[Delete]:
         """Deletes the copies that have no reason to stay."""
@@ -236,7 +236,7 @@ class _TierPlanner:
         """Holds the copies on disk that an eviction from memory or a flush relies on."""
         id, first = self.request.evict, self.context.policy.tiers[0]
         is_leaving = id in self.inventory[first.name].copies and not self.tier.is_memory
-        flushed = {self.request.rescue: "rescued"} if self.request.rescue and not self.tier.per_node else {}
+        flushed = {self.request.flush: "rescued"} if self.request.flush and not self.tier.per_node else {}
         return flushed | ({id: "leaving memory"} if id and is_leaving else {})
 
     def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:

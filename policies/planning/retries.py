@@ -102,7 +102,7 @@ class Retries:
         if not (self.states or self._reported):
             return
         current = {*map(key_of, todo), *(hang_key(action.tier) for action in todo)}
-        urgent = {request.evict, request.rescue, *(a.subject for a in (*todo, *others) if _makes_room(a))}
+        urgent = {request.evict, request.flush, *(a.subject for a in (*todo, *others) if _makes_room(a))}
         current |= {key for key in (*self.states, *self._reported) if key[1] == "list" or key[2] in urgent}
         self._forget(lambda key, _: key not in current)
         self._reported &= current
@@ -110,11 +110,7 @@ class Retries:
     def forget_old_spills(self, todo: Sequence[Action], request: Request, now: float) -> None:
         """Let a failed spill be planned again once its delay is over, so that no old failure costs a copy."""
         for key in self.states.keys() - map(key_of, todo) if self.states else ():
-            if (
-                key[1] == Copy.kind
-                and key[2] not in (request.evict, request.rescue)
-                and self.is_due(key, now)
-            ):
+            if key[1] == Copy.kind and key[2] not in (request.evict, request.flush) and self.is_due(key, now):
                 del self.states[key]
 
     def _forget(self, matches: Callable[[Key, Error], bool]) -> None:

@@ -153,7 +153,7 @@ class Scheduler:
         if not self._scope.flush_only or (self._retries.states and not self._retries.enabled):
             return False
         return all(
-            self._policy.tier(name).per_node for name in self.inventory.sources(self.request.rescue or "")
+            self._policy.tier(name).per_node for name in self.inventory.sources(self.request.flush or "")
         )
 
     def working(self) -> set[str]:

@@ -78,7 +78,7 @@ class Scope:
         return cls(
             copies=auto,
             replicas=reachable,
-            marks=reachable if request.evict or request.rescue else auto | (reachable & {policy.home.name}),
+            marks=reachable if request.evict or request.flush else auto | (reachable & {policy.home.name}),
             sweeps=auto,
             deletions=deletions,
             deletions_for_room=deletions,

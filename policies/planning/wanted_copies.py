@@ -70,7 +70,7 @@ def _picks(
     available = context.ids_on(context.above(tier))
     available |= near & context.evicted_for[tier.name]
     available -= context.unusable
-    if tier.per_node and context.request.crew:
+    if tier.per_node and context.request.cluster:
         available &= context.inventory.shares.keys()
         if tier.rules is None or tier.rules.last:  # If each node skipped another, none would be complete.
             thinned = _thin(context.candidates(tier, available), tier.every)

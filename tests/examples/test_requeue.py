@@ -1,4 +1,4 @@
-"""No Slurm runs here: srun and scontrol are stand-ins, and the tests send the signals that Slurm would."""
+"""No Slurm runs here: srun and scontrol are mocks, and the tests send the signals that Slurm would."""
 
 import signal
 

@@ -15,7 +15,7 @@ import pytest
 import tierctl
 from support.commands import write_folder
 from support.ftp import PASSWORD, FtpServer
-from support.proxy import Proxy, spoil
+from support.proxy import Proxy, override_exchanges
 from support.s3 import MINIO, bucket_of
 from support.training import filled
 from tierctl.engine.storage.locate import open_run
@@ -152,7 +152,7 @@ def test_retries_are_logged_without_the_secrets_that_their_errors_quote(site, wa
     def fail_once(caller, ftp_command, ftp_code, is_s3_request):
         signed = f"http://me:{MARK}@127.0.0.1/a?X-Amz-Signature={MARK}"
         refusal = 503, "SlowDown", f"busy for {caller}: {signed} {os.environ['AWS_SECRET_ACCESS_KEY']}"
-        proxy.meddle = spoil(is_s3_request, times=1, refusal=refusal)
+        proxy.on_request = override_exchanges(is_s3_request, times=1, refusal=refusal)
         ftp.fault(ftp_command, f"{ftp_code} busy for {caller}: {PASSWORD}")
 
     def retried(caller, log):
@@ -231,7 +231,7 @@ def test_a_store_that_quotes_the_credentials_in_its_refusal(site, watch, s3):
             keys_around=over_s3fs(s3.tier(), proxy.endpoint) | {"options": {"endpoint_url": proxy.endpoint}},
         )
         watch.cli("import", write_folder(site.folder / "checkpoint-1"), "--settle", 0)
-        proxy.meddle = spoil(
+        proxy.on_request = override_exchanges(
             lambda sent: sent.method == "PUT", refusal=(400, "InvalidArgument", f"not {quoted}")
         )
         assert watch.cli("promote", "--json", status=1).count("not ***") >= 3

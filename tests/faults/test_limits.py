@@ -15,7 +15,7 @@ from support.commands import write_folder
 from support.forking import CONTEXT, start_server
 from support.training import assert_same
 from tierctl.engine.state.flatten.tree import FlatState
-from tierctl.engine.state.snapshot.file_layout import Layout, Outline
+from tierctl.engine.state.snapshot.file_layout import FileLayout, LayoutSpec
 from tierctl.tiers.format import document, limits, manifest
 from tierctl.tiers.format.manifest import Manifest, Record
 
@@ -147,7 +147,9 @@ def test_the_largest_real_documents_take_up_a_small_part_of_the_limits(copy):
         f"layers.{n}.self_attn.q_proj.weight": torch.empty(4096, 4096, device="meta") for n in range(100)
     }
     flat = FlatState({"model": sample})
-    table = Layout(Outline(flat.paths, [torch.bfloat16] * 100, [(4096, 4096)] * 100, [None] * 100, {})).table
+    table = FileLayout(
+        LayoutSpec(flat.paths, [torch.bfloat16] * 100, [(4096, 4096)] * 100, [None] * 100, {})
+    ).table
     size = len(Record(files=[], state={"tree": flat.tree, "tensors": table}).encode())
     assert size / len(sample) * tensors < limits.MAX_RECORD_SIZE / 5
 

@@ -27,7 +27,7 @@ with tierctl.Checkpointer("run.yaml") as ckpt:
 
 
 def prepare(site, s3, page):
-    """A run and the files that the examples name. Returns what stands in for the paths of a real site."""
+    """A run and the files that the examples name. Returns replacements for the paths of a real site."""
     archive = s3.tier(promote="nightly", keep={"daily": 7})
     if page == "drill":  # It starts the script once for each tier.
         site.policy(lustre={})

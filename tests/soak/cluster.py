@@ -30,7 +30,7 @@ class BucketProxy(Proxy):
         self.is_uploading = False
         self.forwarding = threading.Event()
         self.forwarding.set()
-        self.meddle = self._count_and_hold
+        self.on_request = self._count_and_hold
 
     def _count_and_hold(self, exchange):
         self.requests += 1

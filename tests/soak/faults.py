@@ -10,7 +10,7 @@ import psutil
 
 from soak.cluster import NODES
 from soak.trainer import SAVE_EVERY
-from support.proxy import spoil
+from support.proxy import override_exchanges
 from support.waiting import wait_for
 
 
@@ -142,7 +142,9 @@ class Faults:
     def full_disk(self):
         """Makes a tier refuse new files, or accept only empty ones as a disk without free blocks does."""
         on = self._random.choice(["write", "block"])
-        refuse = spoil(lambda e: e.method == "PUT" and e.body, refusal=(507, "XMinioStorageFull"))
+        refuse = override_exchanges(
+            lambda e: e.method == "PUT" and e.body, refusal=(507, "XMinioStorageFull")
+        )
         return self._outage(
             "full", lambda *at: self._inject("Full", on, *at), lambda: self._intercept(refuse)
         )
@@ -179,10 +181,10 @@ class Faults:
 
     def _intercept(self, handler):
         proxy = self._cluster.proxy
-        before, proxy.meddle = proxy.meddle, handler
+        before, proxy.on_request = proxy.on_request, handler
 
         def undo():
-            proxy.meddle = before
+            proxy.on_request = before
 
         return undo
 

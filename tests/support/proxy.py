@@ -35,7 +35,7 @@ class Exchange:
     """How many bytes of the reply get through."""
     hidden_header: str | None = None
     added_headers: dict = field(default_factory=dict)
-    blanks: Iterable = ()
+    leading_spaces: Iterable = ()
     """One space is sent ahead of the body for each item, as a store does while it is still working."""
     afterwards: Callable = lambda: None
     """Called once the server has answered, before the client learns of it."""
@@ -58,21 +58,21 @@ class Exchange:
                 self.refusal = (400, "BadDigest")
 
 
-def spoil(matches=lambda exchange: True, times=math.inf, **changes):
-    """Returns a handler for `meddle` that sets these fields of the first `times` matching exchanges."""
+def override_exchanges(matches=lambda exchange: True, times=math.inf, **changes):
+    """Returns a handler for `on_request` that sets these fields of the first `times` matching exchanges."""
     seen = itertools.count()
 
-    def meddle(exchange):
+    def on_request(exchange):
         if matches(exchange) and next(seen) < times:
             vars(exchange).update(changes)
 
-    return meddle
+    return on_request
 
 
 class Proxy(ThreadingHTTPServer):
     """Relays requests to the server at `target`.
 
-    `meddle` is called with each Exchange, on that request's thread, and may change it. `resets` is called
+    `on_request` is called with each Exchange, on that request's thread, and may change it. `resets` is called
     before the body has arrived; if it returns true, the connection is reset halfway through the body. `seen`
     has the exchanges so far, with only the start of each body.
     """
@@ -83,7 +83,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.target = target.removeprefix("http://")
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
-        self.meddle = lambda exchange: None
+        self.on_request = lambda exchange: None
         self.resets = lambda exchange: False
         self.seen = []
         self._closing = threading.Event()
@@ -94,8 +94,8 @@ class Proxy(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
-    def keep_silent(self, exchange):
-        """A handler for `meddle`: the request is never answered, and never reaches the server."""
+    def never_answer(self, exchange):
+        """A handler for `on_request`: the request is never answered, and never reaches the server."""
         self._closing.wait()
         exchange.refusal = (403, "AccessDenied")
 
@@ -118,7 +118,7 @@ class _Handler(BaseHTTPRequestHandler):
             return
         exchange.body = self.rfile.read(int(length))
         if len(exchange.body) == int(length):
-            self.server.meddle(exchange)
+            self.server.on_request(exchange)
             self.server.seen.append(replace(exchange, body=exchange.body[:4096]))
             self._reply(exchange, *self._answer(exchange))
 
@@ -141,13 +141,17 @@ class _Handler(BaseHTTPRequestHandler):
         headers = {name.lower(): value for name, value in headers.items()} | exchange.added_headers
         if self.command != "HEAD":
             headers["content-length"] = len(body)
-        hidden = {"transfer-encoding", exchange.hidden_header, "content-length" if exchange.blanks else None}
+        hidden = {
+            "transfer-encoding",
+            exchange.hidden_header,
+            "content-length" if exchange.leading_spaces else None,
+        }
         self.send_response_only(status)
         for name, value in (headers | {"connection": "close"}).items():
             if name not in hidden:
                 self.send_header(name, value)
         self.end_headers()
-        for _ in exchange.blanks:
+        for _ in exchange.leading_spaces:
             self.wfile.write(b" ")
         if self.command != "HEAD":
             self.wfile.write(body[: exchange.cut_after])

@@ -3,7 +3,7 @@
 import pytest
 
 import tierctl
-from support.proxy import Proxy, spoil
+from support.proxy import Proxy, override_exchanges
 from support.s3 import MINIO
 from support.training import filled
 
@@ -78,9 +78,9 @@ def test_a_bucket_is_judged_by_its_real_region(site, s3, driver):
 def test_a_store_that_was_down_at_the_start_is_asked_before_its_first_byte(site, s3):
     with Proxy(s3.endpoint) as proxy:
         outside = bucket_in(s3, "us-west-2", endpoint_url=proxy.endpoint, timeout="3s")
-        proxy.meddle = spoil(refusal=(503, "SlowDown"))
+        proxy.on_request = override_exchanges(refusal=(503, "SlowDown"))
         ckpt = tierctl.Checkpointer(policy(site, "[eu-*]", nvme={}, archive=outside))
-        proxy.meddle = lambda exchange: None
+        proxy.on_request = lambda exchange: None
         ckpt.save(1, filled(1))
         with pytest.raises(tierctl.SaveFailed, match="us-west-2"):
             ckpt.close()
@@ -89,7 +89,7 @@ def test_a_store_that_was_down_at_the_start_is_asked_before_its_first_byte(site,
 
 def test_a_store_that_does_not_report_its_region_is_refused_whatever_is_declared(site, s3):
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle = spoil(
+        proxy.on_request = override_exchanges(
             lambda e: e.method == "HEAD" or "location" in e.path, refusal=(403, "AccessDenied")
         )
         policy(site, "[us-east-1]", archive=s3.tier(endpoint_url=proxy.endpoint, region="us-east-1"))

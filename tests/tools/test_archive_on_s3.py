@@ -9,7 +9,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from support.commands import import_step, listed, tree, write_folder
-from support.proxy import CRC32C, Proxy, spoil
+from support.proxy import CRC32C, Proxy, override_exchanges
 from support.s3 import KEY, SECRET
 from support.waiting import wait_for
 
@@ -44,12 +44,12 @@ def test_a_silent_store_fails_the_archive_by_name_while_another_tier_is_served(s
     spare = {"driver": "shared", "promote": "nightly"}
     site.policy(lustre={"keep": {"last": 1}}, archive=cold | {"timeout": "3s"}, spare=spare)
     import_step(site, 1)
-    proxy.meddle = lambda exchange: exchange.puts("/weights") and proxy.keep_silent(exchange)
+    proxy.on_request = lambda exchange: exchange.puts("/weights") and proxy.never_answer(exchange)
     said = site.cli("archive", status=1).stderr
     assert 'tier "archive": no answer' in said and "Read timeout" not in said
     site.policy(lustre={"keep": {"last": 1}}, archive=cold, spare=spare)
     assert listed(site) == {1: ["lustre", "spare"]}
-    proxy.meddle = lambda exchange: None
+    proxy.on_request = lambda exchange: None
     site.cli("archive")
     assert listed(site) == {1: ["lustre", "archive", "spare"]}
 
@@ -63,7 +63,7 @@ def test_a_checkpoint_gets_there_and_back_through_503s_and_resets(site, proxy, c
         turns[key] += 1
         return turns[key] if "/weights" in exchange.path or "manifest" in exchange.path else 0
 
-    def meddle(exchange):
+    def on_request(exchange):
         if (count := turn(exchange, "reply")) == 1:
             exchange.refusal = (503, "SlowDown")
         elif count == 2 and "range" in exchange.headers:
@@ -71,7 +71,7 @@ def test_a_checkpoint_gets_there_and_back_through_503s_and_resets(site, proxy, c
 
     site.policy(lustre={}, archive=cold)
     folder = import_files(site, weights=LARGE)
-    proxy.meddle, proxy.resets = meddle, lambda e: e.method == "PUT" and turn(e, "body") == 1
+    proxy.on_request, proxy.resets = on_request, lambda e: e.method == "PUT" and turn(e, "body") == 1
     site.cli("archive")
     turns.clear()
     assert restores(site, folder, "--from", "archive")
@@ -83,7 +83,7 @@ def test_a_fault_that_lasts_fails_the_archive_and_lists_nothing(site, s3, proxy,
     site.policy(lustre={}, archive=cold)
     import_files(site, weights=LARGE)
     if fault == "503":
-        proxy.meddle = spoil(lambda e: e.puts("partNumber=2"), refusal=(503, "SlowDown"))
+        proxy.on_request = override_exchanges(lambda e: e.puts("partNumber=2"), refusal=(503, "SlowDown"))
     else:
         proxy.resets = lambda exchange: exchange.puts("partNumber=2")
     assert 'tier "archive"' in site.cli("archive", status=1).stderr
@@ -95,7 +95,7 @@ def test_a_restore_from_a_store_that_falls_silent_fails_by_name(site, proxy, col
     import_step(site, 1)
     site.cli("archive")
     site.policy(lustre={}, archive=cold | {"timeout": "3s"})
-    proxy.meddle = lambda exchange: "/weights" in exchange.path and proxy.keep_silent(exchange)
+    proxy.on_request = lambda exchange: "/weights" in exchange.path and proxy.never_answer(exchange)
     done = site.cli("restore", "--from", "archive", "--to", site.folder / "back", status=1)
     assert 'tier "archive": no answer' in done.stderr and not (site.folder / "back" / "weights").exists()
 
@@ -105,11 +105,11 @@ def test_a_killed_archive_goes_on_from_the_files_already_there(site, s3, proxy, 
         exchange.compare(CRC32C)
         if exchange.puts("partNumber=2") and not reached.is_set():
             reached.set()
-            proxy.keep_silent(exchange)
+            proxy.never_answer(exchange)
 
     site.policy(lustre={}, archive=cold)
     folder, reached = import_files(site, one=b"1", two=b"2", weights=LARGE), threading.Event()
-    proxy.meddle = hold_second_part
+    proxy.on_request = hold_second_part
     with site.start("archive") as job:
         wait_for(reached.is_set, "the large file's turn")
         job.kill()
@@ -133,7 +133,7 @@ def test_every_command_sees_past_the_first_page_of_a_listing(site, s3, proxy, co
     site.cli("archive")
     site.wipe("lustre")
     site.policy(archive=cold | {"promote": "auto", "keep": {"last": 1}})
-    proxy.meddle = shrink_pages
+    proxy.on_request = shrink_pages
     proxy.seen.clear()
     assert listed(site) == {step: ["archive"] for step in (1, 2, 3)}
     site.cli("verify")
@@ -149,7 +149,9 @@ def test_every_command_sees_past_the_first_page_of_a_listing(site, s3, proxy, co
 )
 def test_check_names_the_bucket_and_the_permission_that_is_lacking(site, proxy, cold, method, action):
     site.policy(lustre={}, archive=cold)
-    proxy.meddle = spoil(lambda exchange: exchange.method == method, refusal=(403, "AccessDenied"))
+    proxy.on_request = override_exchanges(
+        lambda exchange: exchange.method == method, refusal=(403, "AccessDenied")
+    )
     error = site.json("check", status=1)["tiers"][1]["error"]
     assert 'tier "archive"' in error and f'{action} on bucket "{cold["path"].split("/")[2]}"' in error
 
@@ -177,9 +179,9 @@ def test_a_file_left_on_a_store_that_only_tells_of_damage_is_sent_again(site, s3
 
     site.policy(lustre={}, archive=cold)
     folder = import_files(site, weights=b"12")
-    proxy.meddle = garble_for_good
+    proxy.on_request = garble_for_good
     site.cli("archive", status=1)
     assert any(key.endswith("/weights") for key in s3.keys(cold))
-    proxy.meddle = lambda exchange: None
+    proxy.on_request = lambda exchange: None
     site.cli("archive")
     assert restores(site, folder, "--from", "archive")

@@ -83,14 +83,14 @@ def test_tasks_at_once_write_and_read_back_each_file_once(site, compress):
 
 @pytest.mark.parametrize("store_checks", [True, False])
 def test_tasks_at_once_put_each_object_once(site, s3, store_checks):
-    def meddle(exchange):
+    def on_request(exchange):
         if store_checks:
             exchange.compare(CRC32C)
         elif exchange.method == "PUT":  # moto checks nothing, but its ETag would show what has arrived.
             exchange.hidden_header = "etag"
 
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle, cold = meddle, s3.tier(endpoint_url=proxy.endpoint, **NIGHTLY)
+        proxy.on_request, cold = on_request, s3.tier(endpoint_url=proxy.endpoint, **NIGHTLY)
         site.policy(lustre={}, archive=cold)
         folder = import_files(site)
         reports_of([start(site, f"{number}/3") for number in range(3)])

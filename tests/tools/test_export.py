@@ -169,7 +169,7 @@ def test_a_frozen_checkpoint_is_thawed_first(site, s3):
         thaws.extend([exchange.path] * ("?restore" in exchange.path))
 
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle = note_thaws
+        proxy.on_request = note_thaws
         archive = s3.tier(storage_class="GLACIER", promote="nightly", endpoint_url=proxy.endpoint)
         saved(site, {"model": weights}, lustre={}, archive=archive)
         site.cli("archive")

@@ -6,7 +6,7 @@ import torch
 import tierctl
 from support.commands import listed, save_steps
 from support.machine import run_with_mount
-from support.proxy import Proxy, spoil
+from support.proxy import Proxy, override_exchanges
 from support.training import filled
 
 pytestmark = pytest.mark.slow
@@ -70,7 +70,7 @@ def test_a_call_that_never_returns(site, call, name):
 
 def test_a_tier_that_residency_refuses_is_not_called_unreachable(site, s3):
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle = spoil(
+        proxy.on_request = override_exchanges(
             lambda e: e.method == "HEAD" or "location" in e.path, refusal=(403, "AccessDenied")
         )
         path = site.policy(nvme={}, archive=s3.tier(endpoint_url=proxy.endpoint, region="paris"))

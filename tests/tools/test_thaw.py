@@ -4,7 +4,7 @@ import pytest
 
 import tierctl
 from support.commands import import_step, listed, restored_step, save_steps, stored
-from support.proxy import Proxy, spoil
+from support.proxy import Proxy, override_exchanges
 from support.waiting import wait_for
 from tierctl.engine.storage.locate import open_run
 
@@ -28,13 +28,13 @@ class Glacier:
 def glacier(site, s3):
     """A frozen archive tier. Steps 1 and 2 are on it, and on nvme."""
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle = Glacier()
+        proxy.on_request = Glacier()
         tier = s3.tier(storage_class="GLACIER", promote="nightly", endpoint_url=proxy.endpoint)
-        proxy.meddle.tier = tier
+        proxy.on_request.tier = tier
         site.policy(nvme={}, archive=tier)
         save_steps(site, [1, 2])
         assert site.cli("archive").stderr == ""  # moto's ETags verify what cannot be read back.
-        yield proxy.meddle
+        yield proxy.on_request
 
 
 @pytest.mark.parametrize("command", [["restore", "--to", "out"], ["promote", "2", "--to", "nvme"]])
@@ -146,7 +146,9 @@ def test_a_dry_run_says_that_a_thaw_would_be_needed(site, glacier, command):
 def careless(s3):
     """A store that compares no checksum, and whose ETags say nothing."""
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle = spoil(lambda exchange: exchange.method == "PUT", added_headers={"etag": "opaque"})
+        proxy.on_request = override_exchanges(
+            lambda exchange: exchange.method == "PUT", added_headers={"etag": "opaque"}
+        )
         yield proxy
 
 
@@ -170,7 +172,7 @@ def test_a_job_seals_nothing_that_freezes_unchecked(site, s3, careless):
 
 
 def test_an_unchecked_copy_that_freezes_unforeseen_is_not_sealed(site, s3, careless):
-    def freeze(exchange, be_careless=careless.meddle):
+    def freeze(exchange, be_careless=careless.on_request):
         be_careless(exchange)
         if exchange.method == "GET" and "/weights" in exchange.path:
             exchange.refusal = (403, "InvalidObjectState")
@@ -178,6 +180,6 @@ def test_an_unchecked_copy_that_freezes_unforeseen_is_not_sealed(site, s3, carel
     tier = s3.tier(promote="nightly", endpoint_url=careless.endpoint)
     site.policy(lustre={}, archive=tier)
     import_step(site, 1)
-    careless.meddle = freeze
+    careless.on_request = freeze
     assert "a class that can be read at once" in site.cli("archive", status=1).stderr
     assert listed(site) == {1: ["lustre"]} and not any("/weights" in key for key in s3.keys(tier))

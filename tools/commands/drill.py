@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tierctl.engine.operations.drill.restores import FAILURES, Timed, drill_tiers
+from tierctl.engine.operations.drill.restores import FAILURES, TimedRestore, drill_tiers
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Frozen, NotFound, UsageError
 from tierctl.policies.config.units import format_duration, format_rate, format_size, parse_duration
@@ -93,7 +93,7 @@ def _time_restores(run: Run, name: str, source: str | None, as_json: bool) -> No
         raise (Frozen if can_wait else NotFound)(f"nothing was drilled: {reasons}")
 
 
-def _row(timed: Timed) -> list[object]:
+def _row(timed: TimedRestore) -> list[object]:
     behind = f"{render.count(timed.steps_behind or 0, 'step')}, {format_duration(timed.seconds_behind or 0)}"
     result = timed.result.upper() if timed.result in FAILURES else timed.result
     return [
@@ -115,12 +115,12 @@ def _exit_once(number: int, _: object) -> None:
 
 
 def _test_script(run: Run, settings: "Settings", source: str | None, as_json: bool) -> None:
-    from tierctl.engine.operations.drill.resume_check import rehearse
+    from tierctl.engine.operations.drill.resume_check import check_resume
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # By default they would end the process without cleanup.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _exit_once)
-    outcome = rehearse(run, settings, source, render.note)
+    outcome = check_resume(run, settings, source, render.note)
     if as_json:
         render.as_json({"run": run.policy.run, **asdict(outcome)})
     else:

@@ -5,7 +5,7 @@ from typing import Any
 import typer
 
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import describe_share, out_of_sight
+from tierctl.engine.storage.visibility import describe_share, hidden_tiers
 from tierctl.policies.config.units import format_size
 from tierctl.tiers.inventory import Inventory
 from tierctl.tools import options, render
@@ -24,7 +24,7 @@ def command(ctx: typer.Context, as_json: options.Json = False) -> None:
     run = options.run_of(ctx)
     inventory = run.list_tiers()
     entries = describe_all(run, inventory)
-    hidden = out_of_sight(run.policy, inventory)
+    hidden = hidden_tiers(run.policy, inventory)
     is_new = run.is_new(inventory) and not hidden
     if as_json:
         render.as_json(entries)

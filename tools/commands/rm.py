@@ -6,7 +6,7 @@ import typer
 
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.remove import plan_removal, remove
-from tierctl.engine.storage.visibility import out_of_sight
+from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.policies.planning.actions import Delete
 from tierctl.tools import changes, options
 
@@ -45,5 +45,5 @@ def _describe_remainder(context: CommandContext, deletion: Delete) -> str:
     for tier, id in deletion.relies_on:
         is_share = context.inventory[tier].copies[id].is_share
         return f"Only a share stays on {tier}." if is_share else f"A copy stays on {tier}."
-    hidden = out_of_sight(context.run.policy, context.inventory, deletion.subject)
+    hidden = hidden_tiers(context.run.policy, context.inventory, deletion.subject)
     return "No copy that is visible from this node will be left." if hidden else "No copy will be left."

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tierctl.engine.operations.contents import generations_of, read_contents
-from tierctl.engine.storage.visibility import describe_share, out_of_sight
+from tierctl.engine.storage.visibility import describe_share, hidden_tiers
 from tierctl.errors import Error
 from tierctl.policies.config.units import format_size
 from tierctl.policies.planning.lineage import LATEST
@@ -42,7 +42,7 @@ def command(
         share = describe_share(inventory.copies[tier][chosen.id]) if tier in entry["shares"] else None
         path = run.tiers[tier].locate(chosen.id)
         entry["copies"].append({"tier": tier, "share": share, "path": path, "fate": reason_on(entry, tier)})
-    hidden = out_of_sight(run.policy, inventory, chosen.id)
+    hidden = hidden_tiers(run.policy, inventory, chosen.id)
     entry |= changes.hidden_as_data(hidden)
     failures = []
     try:
@@ -57,7 +57,7 @@ def command(
     warn_of_problems(run, inventory)
     if (read := entry["parts_read"]) and len(read) < len(chosen.parts) and not as_json:
         why = "this node has no others" if inventory.is_split(chosen.id) else "--all reads every one"
-        render.note(f"the files and tensors are from the record of rank {layout.spell_numbers(read)}; {why}")
+        render.note(f"the files and tensors are from the record of rank {layout.format_ranges(read)}; {why}")
     if hidden:
         render.note(hidden)
     changes.exit_if_failed(failures)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.storage.locate import open_run
-from tierctl.policies.capacity.simulate.play import Hazards, simulate
+from tierctl.policies.capacity.simulate.simulation import FailureModel, simulate
 from tierctl.policies.config.units import parse_duration, parse_pause
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools import options, output_file, render
@@ -50,7 +50,7 @@ def command(
     paths = policies or [options.policy_path(ctx)]
     runs = [open_run(path) for path in paths]
     scenario = replace(given, days=given.days or 30.0).scenario(runs)
-    hazards = Hazards(
+    failure_model = FailureModel(
         seed=seed,
         node_share=options.parsed("--node-failures", node_failures, parse_share),
         restart=options.parsed("--restart", restart, parse_pause),
@@ -64,14 +64,14 @@ def command(
         for each in intervals or [None]
     ]
     for _, timing in cases:
-        require_feasible(timing, hazards)
+        require_feasible(timing, failure_model)
     for warning in dict.fromkeys(text for _, timing in cases for text in caveats(timing)):
         render.warning(warning)
-    simulations = [Simulation(path, timing, simulate(timing, hazards)) for path, timing in cases]
+    simulations = [Simulation(path, timing, simulate(timing, failure_model)) for path, timing in cases]
     if as_json:
         render.as_json(list(map(as_data, simulations)))
     else:
         show(simulations)
     if page:
-        output_file.write(page, as_page(simulations, hazards))
+        output_file.write(page, as_page(simulations, failure_model))
         render.note(f"wrote {page}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tierctl.policies.capacity.scenario import Timing
-from tierctl.policies.capacity.sizing import Margins, TierSize, misfits, omissions, size_tier
+from tierctl.policies.capacity.sizing import Margins, TierSize, capacity_problems, omissions, size_tier
 from tierctl.policies.config.units import format_duration, format_rate, format_size, parse_size
 from tierctl.policies.planning.cadence import daly
 from tierctl.tools import options, render
@@ -70,7 +70,7 @@ def command(
     timing = Timing(policies[0], scenario) if policies else None
     cost, mtbf = (timing.stall, timing.mtbf) if timing else (scenario.stall, scenario.mtbf)
     tiers = [size_tier(timing, tier, margins) for tier in timing.policy.tiers] if timing else []
-    problems = [text for tier in tiers if timing for text in misfits(timing, tier)]
+    problems = [text for tier in tiers if timing for text in capacity_problems(timing, tier)]
     result = {
         "run": timing and timing.policy.run,
         "bytes": scenario.bytes,

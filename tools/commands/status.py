@@ -69,7 +69,7 @@ def command(
     )
     lost = [*lost_work(run, inventory, status.losses), *status.lineage.conflicts()]
     problems = tier_problems(run.policy, status.tiers, limits, status.hidden, status.diverged is not None)
-    problems += [*run_problems(inventory), *lost, *map(str, inventory.of_later_releases)]
+    problems += [*run_problems(inventory), *lost, *map(str, inventory.newer_format_errors)]
     if prometheus:
         _write_metrics(run, status, file)
     elif as_json:

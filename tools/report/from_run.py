@@ -11,7 +11,7 @@ from tierctl.engine.operations.save_stats import SaveStats, save_stats
 from tierctl.engine.storage.events import step_of
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import Unseen, out_of_sight
+from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.policies.capacity.history import History
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration, format_size
@@ -31,7 +31,7 @@ def content_of_run(run: Run, inventory: Inventory, journal: list[Event], now: da
         (tier, e["id"]): reason_on(e, tier) for e in describe_all(run, inventory) for tier in e["tiers"]
     }
     history = build_history(policy, inventory, journal, reasons, now)
-    hidden = out_of_sight(policy, inventory)
+    hidden = hidden_tiers(policy, inventory)
     drills = _drills(policy, journal)
     nodes = node_count(inventory)
     summary = [
@@ -148,7 +148,7 @@ def _tier_state(run: Run, tier: TierHealth) -> TierState:
 
 
 def _notices(
-    run: Run, inventory: Inventory, history: History, journal: list[Event], hidden: Unseen | None
+    run: Run, inventory: Inventory, history: History, journal: list[Event], hidden: HiddenTiers | None
 ) -> Iterator[Notice]:
     for outage in run.outages(inventory):
         yield Notice(f"{outage}. Its copies are shown as last recorded.", "bad")

@@ -1,7 +1,7 @@
 """Gathers a page's content from simulations."""
 
 from tierctl.policies.capacity.scenario import DAY, Timing
-from tierctl.policies.capacity.simulate.play import Hazards, Outcome
+from tierctl.policies.capacity.simulate.simulation import FailureModel, Outcome
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tiers.util.urls import without_password
@@ -11,25 +11,27 @@ from tierctl.tools.report.content import Checkpoint, Content, Figure, Notice, Ti
 from tierctl.tools.simulations import Simulation, caveats
 
 
-def as_page(simulations: list[Simulation], hazards: Hazards) -> str:
+def as_page(simulations: list[Simulation], failure_model: FailureModel) -> str:
     """Returns the page about one simulation, or the comparison of several."""
     cases = [
         pages.Case(
-            f"{path}, every {timing.policy.save.every}", outcome.goodput, _content(timing, hazards, outcome)
+            f"{path}, every {timing.policy.save.every}",
+            outcome.goodput,
+            _content(timing, failure_model, outcome),
         )
         for path, timing, outcome in simulations
     ]
     return pages.comparison(cases) if len(cases) > 1 else pages.single(cases[0].content)
 
 
-def _content(timing: Timing, hazards: Hazards, outcome: Outcome) -> Content:
+def _content(timing: Timing, failure_model: FailureModel, outcome: Outcome) -> Content:
     policy, scenario, history = timing.policy, timing.scenario, outcome.history
     summary = [
         f"a simulation of {format_duration((scenario.days or 0) * DAY)}",
         f"{format_size(scenario.bytes)} a checkpoint",
         count(scenario.nodes, "node"),
         f"MTBF {format_duration(timing.mtbf)}" if timing.mtbf else None,
-        f"seed {hazards.seed}",
+        f"seed {failure_model.seed}",
     ]
     every = format_duration(timing.interval) + " (auto)" * (policy.save.every == "auto")
     failures = ", ".join(f"{times:,} {kind}" for kind, times in outcome.failures.most_common())

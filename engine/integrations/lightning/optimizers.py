@@ -5,7 +5,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch.optim import LBFGS
 
-from tierctl.engine.state.flatten.names import Members
+from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.errors import Mismatch
 
 NAMES = "optimizer_parameter_names"
@@ -14,7 +14,7 @@ NAMES = "optimizer_parameter_names"
 
 def parameter_names(module: LightningModule) -> list[list[list[str | None]]]:
     """The parameters' names in each group of each optimizer. None is a parameter outside the module."""
-    names = Members().add(module, "").names_by_id()
+    names = ModuleMembers().add(module, "").names_by_id()
     return [
         [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
         for optimizer in module.trainer.optimizers
@@ -26,7 +26,7 @@ def match_by_name(checkpoint: dict[str, Any], module: LightningModule) -> None:
 
     Parameters whose names the module no longer has keep their order among themselves.
     """
-    members = Members().add(module, "")
+    members = ModuleMembers().add(module, "")
     ids = dict(zip(members.names, map(id, members.parameters), strict=True))
     saved = zip(checkpoint[NAMES], checkpoint["optimizer_states"], module.trainer.optimizers, strict=False)
     for names_by_group, state, optimizer in saved:

@@ -15,9 +15,9 @@ import torch
 from tierctl.engine.operations.export.foreign import files_of, foreign_weights
 from tierctl.engine.state.flatten import converters
 from tierctl.engine.state.flatten.tree import MAPPINGS, OBJECTS, SEQUENCES, TENSORS, Node, join, tag_of
-from tierctl.engine.state.restore.shard_index import Part, ShardIndex
+from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, UsageError
 from tierctl.tiers.blocks import BLOCK
@@ -141,7 +141,7 @@ class Values:
         source = foreign_weights(self._reader, name.removesuffix(".safetensors"))
         return {s.name: self._whole(s, source.index.file(s.part)) for s in source.table}
 
-    def _value(self, node: Node, part: Part) -> Any:
+    def _value(self, node: Node, part: PartRecord) -> Any:
         if (tag := tag_of(node)) is None:
             return node
         if tag in TENSORS:
@@ -160,7 +160,7 @@ class Values:
             return raw if dtype is None else replace(raw, dtype=dtype, box=Box.whole(node[3]))
         return _decoded(node[1], self._value(node[2], part))
 
-    def _tensor(self, stored: Stored, part: Part) -> Elements:
+    def _tensor(self, stored: StoredTensor, part: PartRecord) -> Elements:
         if stored.sharding is None:
             return self._whole(stored, part.file)
         box = part.boxes[stored.sharding]
@@ -171,7 +171,7 @@ class Values:
 
         return Elements(stored.dtype, box, read, is_replica=stored.part != part.number)
 
-    def _whole(self, stored: Stored, file: File) -> Elements:
+    def _whole(self, stored: StoredTensor, file: File) -> Elements:
         return Elements(stored.dtype, Box.whole(stored.shape), partial(self._read, file, stored.offset))
 
     def _read(self, file: File, base: int, offset: int, size: int) -> bytes:

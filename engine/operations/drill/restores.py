@@ -8,11 +8,11 @@ from functools import partial
 from typing import Literal
 
 from tierctl.engine.mover.executor import Meter
-from tierctl.engine.storage.journal import ARRIVALS, Event, Journal, read_journal
+from tierctl.engine.storage.journal import ADDING_ACTIONS, Event, Journal, read_journal
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress
-from tierctl.engine.storage.visibility import describe_share, out_of_sight
+from tierctl.engine.storage.visibility import describe_share, hidden_tiers
 from tierctl.errors import Corrupt, Error, Frozen, Missing
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.lineage import Lineage, Name, is_latest
@@ -35,7 +35,7 @@ FAILURES = ("slow", "damaged", "unreachable", "refused", "lost")
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedRestore:
     """The result of the timed restore from one tier. The field names are the keys of `drill --json`."""
 
     name: str
@@ -54,7 +54,7 @@ class Timed:
     def was_drilled(self) -> bool:
         return self.result == "ok" or self.result in FAILURES
 
-    def failing(self, error: Error) -> "Timed":
+    def failing(self, error: Error) -> "TimedRestore":
         """This result, changed to the failure that `error` stands for."""
         result: Result = "unreachable"
         if isinstance(error, Corrupt):
@@ -64,7 +64,7 @@ class Timed:
         return replace(self, result=result, error=str(error))
 
 
-def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Timed]:
+def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[TimedRestore]:
     """Restores `name` from each tier, or from `only` that one, and records the results in the journal.
 
     For "latest", each tier gives its newest healthy copy on the live line.
@@ -91,9 +91,9 @@ def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Ti
     return results
 
 
-def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, meter: Meter) -> Timed:
+def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, meter: Meter) -> TimedRestore:
     """Drills one tier, and tries again if a running job deletes the copy during the read."""
-    blank = Timed(tier.name, run.policy.rto_of(run.policy.tier(tier.name)))
+    blank = TimedRestore(tier.name, run.policy.rto_of(run.policy.tier(tier.name)))
     for _ in range(_MOST_ATTEMPTS):
         if not inventory[tier.name].error:  # The tiers before it may have taken hours.
             inventory = inventory.having(tier.name, run.listing(tier.name))
@@ -119,7 +119,7 @@ def _newest(inventory: Inventory, lineage: Lineage, tier: str) -> str | None:
     return max(ids, key=lambda id: (id not in diverged, layout.parse_id(id)[1]), default=None)
 
 
-def _with_checkpoint(timed: Timed, id: str, lineage: Lineage) -> Timed:
+def _with_checkpoint(timed: TimedRestore, id: str, lineage: Lineage) -> TimedRestore:
     """Adds the checkpoint to the result, and how far it is behind the latest."""
     timed = replace(timed, checkpoint=id, step=layout.parse_id(id)[0])
     if not ((checkpoint := lineage.live.get(id)) and (latest := lineage.latest_healthy or lineage.latest)):
@@ -128,9 +128,11 @@ def _with_checkpoint(timed: Timed, id: str, lineage: Lineage) -> Timed:
     return replace(timed, steps_behind=max(0, latest.step - checkpoint.step), seconds_behind=max(0.0, age))
 
 
-def _without_copy(run: Run, inventory: Inventory, timed: Timed, wanted: Manifest | None) -> Timed:
+def _without_copy(
+    run: Run, inventory: Inventory, timed: TimedRestore, wanted: Manifest | None
+) -> TimedRestore:
     """The result for a tier without a copy to drill: it is elsewhere, has lost its copies, or is empty."""
-    unseen = out_of_sight(run.policy, inventory)
+    unseen = hidden_tiers(run.policy, inventory)
     if unseen and not unseen.from_inside and timed.name in unseen.tiers:
         return replace(timed, result="elsewhere", note=f"{unseen}; drill there")
     if not (wanted or inventory[timed.name].copies) and (gone := _vanished(run, inventory, timed.name)):
@@ -148,14 +150,14 @@ def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
     driver = run.tiers[name].driver
     journal = [] if driver.in_memory else read_journal(run, run.listed(inventory))
     events = [event for event in journal if event.tier == name and not event.error]
-    last = next((event for event in reversed(events) if event.action in ARRIVALS), None)
+    last = next((event for event in reversed(events) if event.action in ADDING_ACTIONS), None)
     if not last or (driver.per_node and last.node != node_name()):
         return None
     is_deleted = any(event.action == "delete" and event.checkpoint == last.checkpoint for event in events)
     return None if is_deleted or run.listing(name).copies else last.checkpoint
 
 
-def _restore(timed: Timed, tier: Tier, copy: Manifest, meter: Meter) -> Timed:
+def _restore(timed: TimedRestore, tier: Tier, copy: Manifest, meter: Meter) -> TimedRestore:
     """Times the read of one copy. Raises Missing if the copy was deleted meanwhile."""
     size = copy.held_bytes or copy.bytes
     timed = replace(timed, note=f"this node's share: {describe_share(copy)}" if copy.is_share else None)
@@ -224,7 +226,7 @@ def _is_gone(tier: Tier, copy: Manifest) -> bool:
     return False
 
 
-def _as_event(timed: Timed) -> Event:
+def _as_event(timed: TimedRestore) -> Event:
     rto = f"its rto is {format_duration(timed.rto)}" if timed.rto else "it has no rto"
     behind = f"{timed.steps_behind} steps behind the latest" if timed.steps_behind else None
     return Event(

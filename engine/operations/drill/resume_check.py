@@ -74,7 +74,7 @@ class _ScriptFailed(Error):
         self.output = ended.output
 
 
-def rehearse(run: Run, settings: Settings, only: str | None, notify: Callable[[str], None]) -> Outcome:
+def check_resume(run: Run, settings: Settings, only: str | None, notify: Callable[[str], None]) -> Outcome:
     """Runs the check in a scratch run. Of the real run, only the journal changes.
 
     `notify` gets a message before each start of the script.

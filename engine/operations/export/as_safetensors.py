@@ -15,7 +15,7 @@ import torch
 from tierctl.engine.operations.export.destination import INDEX
 from tierctl.engine.operations.export.items import Item, batches, fetch, split_by_size
 from tierctl.engine.operations.export.source import Source
-from tierctl.engine.state.snapshot.file_layout import Layout, Outline
+from tierctl.engine.state.snapshot.file_layout import FileLayout, LayoutSpec
 from tierctl.engine.storage.transfer import Progress
 
 
@@ -30,7 +30,7 @@ def write(source: Source, items: Sequence[Item], shard_size: int, folder: Path, 
     for name, shard in shards.items():
         names, dtypes = [item.name for item in shard], [item.dtype for item in shard]
         shapes = [item.stored.shape for item in shard]
-        layout = Layout(Outline(names, dtypes, shapes, [None] * len(shard), {}))
+        layout = FileLayout(LayoutSpec(names, dtypes, shapes, [None] * len(shard), {}))
         with _synced(folder / name) as file:
             file.write(layout.header)
             for batch in batches([shard[index] for index in layout.order]):

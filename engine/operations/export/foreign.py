@@ -14,7 +14,7 @@ from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.flatten.converters import torch_dtype
 from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.restore.shard_index import ShardIndex
-from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, Stored
+from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, UsageError
 from tierctl.tiers import layout
@@ -91,7 +91,7 @@ def _read_index(reader: Reader, file: File, folder: str) -> dict[str, str]:
         return {name: posixpath.join(folder, shard) for name, shard in weight_map.items()}
 
 
-def _read_header(reader: Reader, file: File, number: int) -> list[Stored]:
+def _read_header(reader: Reader, file: File, number: int) -> list[StoredTensor]:
     """Returns the tensors in a safetensors file, which is part `number`, in the order of their offsets."""
     table = []
     with _parsing(reader, file):
@@ -107,7 +107,7 @@ def _read_header(reader: Reader, file: File, number: int) -> list[Stored]:
             first, end = map(int, entry["data_offsets"])
             if not 0 <= first <= end <= file.size - start or end - first != math.prod(shape) * dtype.itemsize:
                 raise ValueError(f"{name} does not fit its place")
-            table.append(Stored(name, dtype, shape, start + first, end - first, True, number))
+            table.append(StoredTensor(name, dtype, shape, start + first, end - first, True, number))
     return sorted(table, key=lambda stored: stored.offset)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from tierctl.engine.operations.export.leaves import Leaf
 from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.flatten.converters import dtype_name
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Refused
 
 _SMALLEST_BATCH = 32 << 20
@@ -24,7 +24,7 @@ class Item(NamedTuple):
 
     name: str
     leaf: Leaf
-    stored: Stored
+    stored: StoredTensor
     dtype: torch.dtype
 
     @property

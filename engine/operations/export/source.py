@@ -11,11 +11,11 @@ from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.context import ABSENT, LENIENT
 from tierctl.engine.state.restore.matching import Matcher
-from tierctl.engine.state.restore.merge_records import Summary, merged, overlaid
-from tierctl.engine.state.restore.reshard import read_wants
+from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
+from tierctl.engine.state.restore.reshard import read_tensors
 from tierctl.engine.state.restore.shard_index import ShardIndex
 from tierctl.engine.state.restore.targets import ReadRequest, Targets
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import UsageError
 from tierctl.tiers.util.threads import pipeline
@@ -28,24 +28,24 @@ class Source:
     reader: Reader
     index: ShardIndex
     tree: Node
-    table: list[Stored]
+    table: list[StoredTensor]
     differing: dict[str, bool] = field(default_factory=dict)
     """The paths at which the ranks differed, each with whether it is a tierctl.RNG."""
     wrapped: dict[str, bool] = field(default_factory=dict)
     """For each submodule named `module` that the save saw, whether DDP added that name."""
 
-    def tensors(self, wanted: Sequence[Stored]) -> list[Tensor]:
+    def tensors(self, wanted: Sequence[StoredTensor]) -> list[Tensor]:
         """Reads whole tensors into host memory."""
         tensors = [torch.empty(stored.shape, dtype=stored.dtype, device="cpu") for stored in wanted]
         requests = [ReadRequest(s, tensor, None) for s, tensor in zip(wanted, tensors, strict=True) if s.size]
-        read_wants(self.reader, self.index, requests)
+        read_tensors(self.reader, self.index, requests)
         return tensors
 
     def value(self, node: Node, path: str) -> Any:
         """Rebuilds the value of a node, reading the tensors in it."""
         targets = Targets(on_host=True)
         build = Matcher(self.table, targets, Selection()).match(node, ABSENT, path, LENIENT)
-        read_wants(self.reader, self.index, targets.place())
+        read_tensors(self.reader, self.index, targets.place())
         return build()
 
 
@@ -57,17 +57,17 @@ def saved_state(reader: Reader, rank: int | None) -> Source:
     if rank is not None and rank not in range(count):
         raise UsageError(f"step {reader.checkpoint.step} has no rank {rank}; its last is {count - 1}")
 
-    def summaries() -> Iterator[Summary]:
+    def summaries() -> Iterator[MergedRecord]:
         for number, data in enumerate(pipeline(reader.record_bytes, range(count), reader.parallelism)):
             part = index.read(number, data)
             wrapped.update(part.record.wrapped)
-            yield Summary.of(part)
+            yield MergedRecord.of(part)
 
-    summary = merged(summaries())
+    summary = merge_records(summaries())
     index.holders = summary.holders
     differing = dict.fromkeys(summary.unequal_copies(), False) | summary.differing
     if rank:
         index.prefer(part := index.read(rank))
-        own = overlaid(Summary.of(part).tree, summary.tree)
-        summary = Summary(own, {}).absorb(summary)
+        own = with_merged_shards(MergedRecord.of(part).tree, summary.tree)
+        summary = MergedRecord(own, {}).absorb(summary)
     return Source(reader, index, *summary.as_table(common=True), differing, wrapped)

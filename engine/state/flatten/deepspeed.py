@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tierctl.engine.state.flatten.names import Members
+from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.errors import Error
 
 _REFUSAL = (
@@ -24,7 +24,7 @@ _ATTRIBUTES = frozenset({"ds_id", "_hp_mapping"})
 """DeepSpeed sets the first on a parameter under ZeRO-3, and the second on one that has a master copy."""
 
 
-def reject_modules(members: Members, error: type[Error]) -> None:
+def reject_modules(members: ModuleMembers, error: type[Error]) -> None:
     """Raises if a module is a DeepSpeed engine, or has a parameter that DeepSpeed manages."""
     if engines := {kind for kind in set(map(type, members.modules)) if _inherits(kind, "DeepSpeedEngine")}:
         index = next(index for index, module in enumerate(members.modules) if type(module) in engines)

@@ -9,7 +9,7 @@ from torch.nn import Module, Parameter
 from tierctl.engine.state.flatten.wrappers import WRAPPERS, without_wrappers
 
 
-class Members:
+class ModuleMembers:
     """The submodules and parameters of some modules. `named_parameters` would be too slow for a save."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class Members:
         """The path of each of `parameters`. A tied parameter is listed under each of its paths."""
         self._seen: set[int] = set()
 
-    def add(self, module: Module, path: str) -> "Members":
+    def add(self, module: Module, path: str) -> "ModuleMembers":
         """Adds `module`, which is at `path` in the state, and everything inside it."""
         self._visit(module, f"{path}." if path else "")
         return self

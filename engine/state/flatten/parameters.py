@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from tierctl.engine.state.flatten.live_objects import instances_of
-from tierctl.engine.state.flatten.names import Members
+from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.engine.state.flatten.tree import FlatState, join, parameters_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.shards.spec import is_dtensor, local_tensor
@@ -74,7 +74,7 @@ def find_parameters(
         live += parameters_of(optimizer)
     live += flat.members.parameters
     for module in (each for each in held if isinstance(each, Module)):
-        live += Members().add(module, "").parameters
+        live += ModuleMembers().add(module, "").parameters
     by_id = dict(zip(map(id, live), live, strict=True))
 
     inputs = flat.paths, paths, list(by_id), [parameter.requires_grad for parameter in by_id.values()]

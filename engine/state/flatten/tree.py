@@ -16,7 +16,7 @@ from tierctl.engine.state.flatten import deepspeed
 from tierctl.engine.state.flatten.adapters import Adapter, adapt
 from tierctl.engine.state.flatten.converters import Converter, converter_for, describe_dtype, is_registered
 from tierctl.engine.state.flatten.gc_pause import collector_paused
-from tierctl.engine.state.flatten.names import Members, names_of
+from tierctl.engine.state.flatten.names import ModuleMembers, names_of
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
 from tierctl.engine.state.flatten.wrappers import wrapped_parts
@@ -128,7 +128,7 @@ class FlatState:
         """For each submodule named `module`, whether DDP added that name."""
         self.dtensors: dict[int, Any] = {}
         """The DTensors, by the index of their local tensors in `tensors`."""
-        self.members = Members()
+        self.members = ModuleMembers()
         """The submodules and parameters of `modules`."""
         self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
         self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)

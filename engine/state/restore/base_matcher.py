@@ -14,7 +14,7 @@ from tierctl.engine.state.restore.context import ABSENT, LENIENT, Build, Context
 from tierctl.engine.state.restore.mismatches import require_none_absent, skippable
 from tierctl.engine.state.restore.parameter_order import LiveNames
 from tierctl.engine.state.restore.targets import Targets
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Corrupt
 
 
@@ -25,7 +25,7 @@ class BaseMatcher(ABC):
     Matching only checks, and tells `targets` where tensors go. Nothing changes until a `Build` is called.
     """
 
-    table: list[Stored]
+    table: list[StoredTensor]
     targets: Targets
     selection: Selection
     optional: Collection[str] = ()

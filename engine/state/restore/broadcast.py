@@ -18,7 +18,7 @@ from tierctl._native import crc32c
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.restore.targets import ReadRequest
-from tierctl.engine.state.shards.boxes import spread
+from tierctl.engine.state.shards.boxes import split_evenly
 from tierctl.engine.state.shards.spec import ReplicaGroup
 from tierctl.errors import RankFailed
 
@@ -80,7 +80,7 @@ class Broadcasts:
         All ranks use the same order, since a rank that waits in one group blocks its other groups.
         """
         for replicas, requests in sorted(self._by_group.values(), key=lambda entry: entry[1][0].stored.name):
-            positions = spread([request.tensor.nbytes for request in requests], len(replicas.ranks))
+            positions = split_evenly([request.tensor.nbytes for request in requests], len(replicas.ranks))
             shares = defaultdict(list)
             for request, position in zip(requests, positions, strict=True):
                 shares[position].append(request)

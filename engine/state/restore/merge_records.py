@@ -23,15 +23,15 @@ from tierctl.engine.state.flatten.tree import (
     join,
     tag_of,
 )
-from tierctl.engine.state.restore.shard_index import Holders, Part
+from tierctl.engine.state.restore.shard_index import Holders, PartRecord
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 
 _WITH_INDEX = (*TENSORS, "array")
 
 
 @dataclass
-class Summary:
+class MergedRecord:
     """The records of one or more parts, merged. Its fields are JSON, so that ranks can exchange them."""
 
     tree: Node
@@ -46,7 +46,7 @@ class Summary:
     """The names of the sharded tensors whose replicas differed."""
 
     @classmethod
-    def of(cls, part: Part) -> "Summary":
+    def of(cls, part: PartRecord) -> "MergedRecord":
         digests, buffers = part.record.digests, part.record.buffers
 
         def describe(index: int) -> dict[str, Any]:
@@ -64,7 +64,7 @@ class Summary:
         unequal = dict.fromkeys(part.table[index].name for index in part.record.unequal)
         return cls(_with_tensors(part.record.tree, describe), boxes, unequal=unequal)
 
-    def absorb(self, later: "Summary") -> "Summary":
+    def absorb(self, later: "MergedRecord") -> "MergedRecord":
         """Merges the records of later parts into this one, and returns it."""
         self.tree = self._merge(self.tree, later.tree, "")
         for key, boxes in later.boxes.items():
@@ -89,9 +89,9 @@ class Summary:
         _with_tensors(self.tree, check)
         return found
 
-    def as_table(self, *, common: bool) -> tuple[Node, list[Stored]]:
+    def as_table(self, *, common: bool) -> tuple[Node, list[StoredTensor]]:
         """Returns an ordinary tree and its table. `common` is whether every rank restores from this tree."""
-        table: list[Stored] = []
+        table: list[StoredTensor] = []
         indices: dict[object, int] = {}
 
         def number(tensor: dict[str, Any]) -> int:
@@ -100,7 +100,9 @@ class Summary:
                 is_common = common if sharding is None else not tensor["unequal"]
                 strides = None if strides is None else tuple(strides)
                 form = name, torch_dtype(dtype), tuple(shape)
-                table.append(Stored(*form, offset, size, on_host, part, sharding, is_common, index, strides))
+                table.append(
+                    StoredTensor(*form, offset, size, on_host, part, sharding, is_common, index, strides)
+                )
             return index
 
         return _with_tensors(self.tree, number), table
@@ -141,13 +143,13 @@ class Summary:
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]
 
     def _join_stages(self, first: Node, second: Node, path: str) -> Node:
-        inner = Summary(None, {})
+        inner = MergedRecord(None, {})
         whole = join_optimizers(first, second, lambda one, other: inner._merge(one, other, path))
         return self._differs(first, path) if whole is None or inner.differing or inner.optional else whole
 
     def _merge_indivisible(self, first: Node, second: Node, path: str, *, is_rng: bool) -> Node:
         """Merges two nodes, and reports any difference inside them as a difference at `path`."""
-        inner = Summary(None, {})
+        inner = MergedRecord(None, {})
         node = inner._merge(first, second, path)
         if inner.differing or inner.optional:
             self.differing[path] = is_rng
@@ -175,15 +177,15 @@ class Summary:
         return first
 
 
-def merged(records: Iterable[Summary]) -> Summary:
+def merge_records(records: Iterable[MergedRecord]) -> MergedRecord:
     """Merges records in order. The result lists each region once, however many replicas had it."""
-    result = reduce(Summary.absorb, records)
+    result = reduce(MergedRecord.absorb, records)
     for key, boxes in result.boxes.items():
         result.boxes[key] = list({repr(box[1:]): box for box in reversed(boxes)}.values())
     return result
 
 
-def overlaid(own: Node, whole: Node) -> Node:
+def with_merged_shards(own: Node, whole: Node) -> Node:
     """Returns a part's own tree, with its sharded tensors replaced by those of the merged tree.
 
     Only a rank whose shards are not empty can see that two tensors are tied. The first rank's never are, so
@@ -195,10 +197,12 @@ def overlaid(own: Node, whole: Node) -> Node:
         return whole if is_shared and not (own[1]["unequal"] or whole[1]["unequal"]) else own
     if tag_of(own) in MAPPINGS and tag_of(whole) in MAPPINGS:
         others = dict(zip(map(repr, whole[1]), whole[2], strict=True))
-        values = [overlaid(value, others.get(repr(key))) for key, value in zip(*own[1:3], strict=True)]
+        values = [
+            with_merged_shards(value, others.get(repr(key))) for key, value in zip(*own[1:3], strict=True)
+        ]
         return [*own[:2], values, *own[3:]]
     if tag_of(own) in OBJECTS and tag_of(whole) in OBJECTS:
-        return [own[0], overlaid(own[1], whole[1]), *own[2:]]
+        return [own[0], with_merged_shards(own[1], whole[1]), *own[2:]]
     return own
 
 

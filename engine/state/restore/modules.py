@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from tierctl.engine.state.flatten import deepspeed, sparse_quantized
 from tierctl.engine.state.flatten.converters import is_registered
-from tierctl.engine.state.flatten.names import Members
+from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.engine.state.flatten.tree import TENSORS, Node, is_dense, join, tag_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore import bitsandbytes
@@ -32,7 +32,7 @@ def match_module(matcher: BaseMatcher, node: Node, module: Module, path: str) ->
     An entry that does not fit is refused at once, unless the module has custom loading code that may accept
     it.
     """
-    members = Members().add(module, path)
+    members = ModuleMembers().add(module, path)
     deepspeed.reject_modules(members, Mismatch)
     with as_mismatch(f"{path} failed in state_dict()"):
         live = module.state_dict()

@@ -13,14 +13,14 @@ from tierctl._native import advise_huge_pages
 from tierctl.engine.state.flatten.tree import join, parameters_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.shards.spec import ShardingResolver, is_dtensor, local_of
-from tierctl.engine.state.snapshot.file_layout import Stored, row_major_strides
+from tierctl.engine.state.snapshot.file_layout import StoredTensor, row_major_strides
 from tierctl.errors import Unsupported
 from tierctl.tiers.format.record import are_dense_strides
 
 _HUGE_PAGE = 2 << 20
 
 
-def empty_tensor(stored: Stored, device: torch.device, strides: tuple[int, ...]) -> Tensor:
+def empty_tensor(stored: StoredTensor, device: torch.device, strides: tuple[int, ...]) -> Tensor:
     """Allocates an ordinary tensor for `stored`. Empty `strides` mean row-major."""
     if strides:
         strides = strides_for(stored.shape, strides)
@@ -55,7 +55,7 @@ def with_saved_strides(dtensor: Any, saved: Sequence[int]) -> Any:
     return type(dtensor).from_local(local, dtensor.device_mesh, dtensor.placements, **whole)
 
 
-def dtensor_like(like: Any, stored: Stored) -> Tensor:
+def dtensor_like(like: Any, stored: StoredTensor) -> Tensor:
     """Allocates a DTensor for `stored` that is sharded as `like` is.
 
     If their shapes differ, it gets the mesh of `like`, and the saved placements if those suit that mesh.
@@ -67,7 +67,7 @@ def dtensor_like(like: Any, stored: Stored) -> Tensor:
     return _empty_dtensor(stored, like.device_mesh, codes if fits else [])
 
 
-def _empty_dtensor(stored: Stored, mesh: Any, codes: list[str]) -> Tensor:
+def _empty_dtensor(stored: StoredTensor, mesh: Any, codes: list[str]) -> Tensor:
     """Strided shards cannot be created directly, and become plain shards. No `codes` mean replicated."""
     from torch.distributed.tensor import Replicate, Shard, empty
 
@@ -80,7 +80,7 @@ class LiveDTensor(NamedTuple):
 
     name: str
     live: Any
-    stored: Stored | None = None
+    stored: StoredTensor | None = None
 
 
 def dtensors_in(holder: Any, path: str) -> Iterator[LiveDTensor]:
@@ -121,7 +121,7 @@ class DTensorFactory:
             for scope in (sharding.scope.name, None):
                 self._meshes.setdefault((scope, live.device_mesh.ndim), live.device_mesh)
 
-    def new_dtensor(self, stored: Stored) -> Tensor | None:
+    def new_dtensor(self, stored: StoredTensor) -> Tensor | None:
         """Returns None if `stored` should be restored as an ordinary tensor."""
         codes = stored.placements
         like = self._parameter_of(stored) if stored.shape else None
@@ -134,7 +134,7 @@ class DTensorFactory:
                 return _empty_dtensor(stored, mesh, codes)
         return None
 
-    def _parameter_of(self, stored: Stored) -> Any:
+    def _parameter_of(self, stored: StoredTensor) -> Any:
         """Returns the live parameter NAME for a tensor named like "state.NAME.exp_avg", or None.
 
         A tensor that was saved whole, although its parameter was saved sharded, has none.

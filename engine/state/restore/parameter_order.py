@@ -9,7 +9,7 @@ from torch.nn import Module
 from torch.optim import LBFGS, Optimizer
 
 from tierctl.engine.state.flatten.converters import converter_for
-from tierctl.engine.state.flatten.names import Members, positions_among
+from tierctl.engine.state.flatten.names import ModuleMembers, positions_among
 from tierctl.engine.state.flatten.pipeline_optimizers import (
     NamedOptimizer,
     has_standard_form,
@@ -50,7 +50,7 @@ class LiveNames:
 
     @cached_property
     def _names_by_id(self) -> dict[int, str]:
-        members = Members()
+        members = ModuleMembers()
         for path, module in self.modules:
             members.add(module, path)
         return members.names_by_id()

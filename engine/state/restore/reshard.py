@@ -43,7 +43,7 @@ class _BufferedRead(NamedTuple):
     is_live: bool
 
 
-def read_wants(
+def read_tensors(
     reader: Reader, index: ShardIndex, requests: list[ReadRequest], on_overwrite: OnOverwrite = lambda: None
 ) -> None:
     """Fills the tensor of each request, one part after another."""

@@ -14,12 +14,12 @@ from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.broadcast import Broadcasts, Proposal, matching_groups
 from tierctl.engine.state.restore.matching import Matcher
-from tierctl.engine.state.restore.merge_records import Summary, merged, overlaid
+from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
 from tierctl.engine.state.restore.mismatches import first_few, skippable
-from tierctl.engine.state.restore.reshard import OnOverwrite, read_wants
-from tierctl.engine.state.restore.shard_index import Part, ShardIndex, explaining_out_of_memory
+from tierctl.engine.state.restore.reshard import OnOverwrite, read_tensors
+from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
 from tierctl.engine.state.restore.targets import HostState, ReadRequest, Targets
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Mismatch, UsageError
 from tierctl.tiers.util.log import log
@@ -76,7 +76,7 @@ class _Restore:
         self._step = self.reader.checkpoint.step
         self._count = len(self.reader.checkpoint.parts)
         self._index = ShardIndex(self.reader)
-        self._part: Part | None = None
+        self._part: PartRecord | None = None
 
     def run(self, on_overwrite: OnOverwrite) -> Any:
         """Returns the `Baseline` of a live state, or the new tree."""
@@ -86,7 +86,7 @@ class _Restore:
             raise UsageError(f"step {self._step} is another tool's folder; {remedy}")
         groups = collective(what, self._plan_from_own_part, _groups_if_all_planned)
         if groups is None:
-            record = Summary(**collective(what, self._merge_own_range, _merge_ranges))
+            record = MergedRecord(**collective(what, self._merge_own_range, _merge_ranges))
             groups = collective(what, lambda: self._plan_from_merged(record), matching_groups)
         collective(what, lambda: self._read(groups, on_overwrite))
         if groups:
@@ -130,15 +130,15 @@ class _Restore:
         numbers = range(rank * self._count // workers, (rank + 1) * self._count // workers)
         records = pipeline(self.reader.record_bytes, numbers, self.reader.parallelism)
         with self._planning():
-            return vars(merged(map(Summary.of, map(self._index.read, numbers, records))))
+            return vars(merge_records(map(MergedRecord.of, map(self._index.read, numbers, records))))
 
-    def _plan_from_merged(self, record: Summary) -> Proposal:
+    def _plan_from_merged(self, record: MergedRecord) -> Proposal:
         """Plans from this rank's own tree if that still fits, and otherwise from the merged tree."""
         with self._planning():
             self._index.holders = record.holders
             if self._part:
                 self._index.prefer(self._part)
-                own = Summary(overlaid(Summary.of(self._part).tree, record.tree), {})
+                own = MergedRecord(with_merged_shards(MergedRecord.of(self._part).tree, record.tree), {})
                 try:
                     tree, table = own.as_table(common=False)
                     self._plan(tree, table, self.selection, is_tentative=bool(record.optional))
@@ -153,7 +153,7 @@ class _Restore:
     def _sharded(self) -> list[ReadRequest]:
         return [request for request in self._requests if request.stored.sharding]
 
-    def _checked_proposal(self, record: Summary) -> Proposal:
+    def _checked_proposal(self, record: MergedRecord) -> Proposal:
         """Raises unless the parts have every requested region, and its replicas were equal."""
         own = self._part.boxes if self._part else {}
         for request in self._sharded():
@@ -164,7 +164,7 @@ class _Restore:
             self._index.cover(request.stored, request.box)
         return self._broadcasts.proposal()
 
-    def _without_differences(self, record: Summary) -> Selection:
+    def _without_differences(self, record: MergedRecord) -> Selection:
         """Raises if a selected value differed between the ranks. Generators that differed are skipped."""
         is_rng = dict.fromkeys(record.unequal_copies(), False) | record.differing
         paths = list(filter(self.selection.would_touch, is_rng))
@@ -185,7 +185,7 @@ class _Restore:
     def _plan(
         self,
         tree: Node,
-        table: list[Stored],
+        table: list[StoredTensor],
         selection: Selection,
         optional: Collection[str] = (),
         is_tentative: bool = False,
@@ -201,7 +201,7 @@ class _Restore:
 
     def _read(self, groups: Collection[str], on_overwrite: OnOverwrite) -> None:
         with explaining_out_of_memory(self._step):
-            read_wants(self.reader, self._index, self._broadcasts.accept(groups), on_overwrite)
+            read_tensors(self.reader, self._index, self._broadcasts.accept(groups), on_overwrite)
 
     def _load(self, on_overwrite: OnOverwrite) -> Any:
         """Passes the tensors that were read to the objects of the state."""
@@ -220,7 +220,7 @@ class _Restore:
             yield
 
 
-def _has_moved(request: ReadRequest, part: Part) -> bool:
+def _has_moved(request: ReadRequest, part: PartRecord) -> bool:
     """Whether the tensor is sharded differently from when this rank saved it."""
     live, stored = request.sharding, request.stored
     if not (live and stored.sharding):
@@ -234,4 +234,4 @@ def _groups_if_all_planned(proposals: list[Proposal | None]) -> list[str] | None
 
 
 def _merge_ranges(records: list[dict[str, Any] | None]) -> dict[str, Any]:
-    return vars(merged(Summary(**record) for record in records if record))
+    return vars(merge_records(MergedRecord(**record) for record in records if record))

@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.snapshot.file_layout import Stored, stored_dtype
+from tierctl.engine.state.snapshot.file_layout import StoredTensor, stored_dtype
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Corrupt, Error
 from tierctl.tiers import layout
@@ -39,7 +39,7 @@ class Piece(NamedTuple):
     box: Box
 
 
-class Part:
+class PartRecord:
     """One rank's parsed record, with its tensors checked against the size of its file."""
 
     def __init__(self, reader: Reader, number: int, data: bytes) -> None:
@@ -52,17 +52,17 @@ class Part:
         self.record = StateRecord.parse(record.state, self._what)
         self._keys = {r: json.dumps(r[:3]) for r in {shard.region for shard in self.record.shards.values()}}
         self.boxes = {key: Box(region.start, region.size) for region, key in self._keys.items()}
-        """The region that this rank held, by `Stored.sharding`."""
+        """The region that this rank held, by `StoredTensor.sharding`."""
         if len(self.boxes) != len(self._keys):
             raise self._invalid("it has two regions of one sharding")
         self.table = self._table(is_only_part=len(checkpoint.parts) == 1, max_bytes=checkpoint.bytes)
 
-    def _table(self, *, is_only_part: bool, max_bytes: int) -> list[Stored]:
+    def _table(self, *, is_only_part: bool, max_bytes: int) -> list[StoredTensor]:
         """Builds and checks the table of tensors.
 
         No entry may reach outside the file, or make a reader allocate more than the checkpoint holds.
         """
-        table: list[Stored] = []
+        table: list[StoredTensor] = []
         record, file_size, total = self.record, self.file.size, 0
         strides = record.strides or {}
         default = None if record.strides is None else ()
@@ -91,7 +91,7 @@ class Part:
                     raise self._invalid(f"{name} does not fit its sharding")
                 key, common = self._keys[region], index not in record.unequal
             row = name, dtype, shape, offset, size, on_host, owner, key, common, index
-            table.append(Stored._make((*row, strides.get(index, default))))
+            table.append(StoredTensor._make((*row, strides.get(index, default))))
         return table
 
     def _invalid(self, why: str) -> Corrupt:
@@ -108,9 +108,9 @@ class ShardIndex:
         self._locations: dict[int, dict[str, tuple[int, int]]] = {}
         """For each part that has been read: the part and offset of each of its sharded tensors, by name."""
 
-    def read(self, number: int, data: bytes | None = None) -> Part:
+    def read(self, number: int, data: bytes | None = None) -> PartRecord:
         """Parses a part's record. `data` is the record's bytes, if the caller has read them already."""
-        part = Part(self._reader, number, self._reader.record_bytes(number) if data is None else data)
+        part = PartRecord(self._reader, number, self._reader.record_bytes(number) if data is None else data)
         self._files[number] = part.file
         table = part.table if part.boxes else ()
         self._locations[number] = {s.name: (s.part, s.offset) for s in table if s.sharding}
@@ -121,20 +121,20 @@ class ShardIndex:
             self.read(part)
         return self._files[part]
 
-    def prefer(self, part: Part) -> None:
+    def prefer(self, part: PartRecord) -> None:
         """Makes reads of this part's regions use its rank's values, and not a replica's, which may differ."""
         holders = dict(self.holders)
         for key, box in part.boxes.items():
             holders[key] = [(part.number, box), *(e for e in holders.get(key, ()) if e[1] != box)]
         self.holders = holders
 
-    def cover(self, stored: Stored, box: Box) -> list[tuple[int, Box]]:
+    def cover(self, stored: StoredTensor, box: Box) -> list[tuple[int, Box]]:
         """Like `find_cover`, but raises `Corrupt` if the known regions lack some of `box`."""
         if (needed := self.find_cover(stored, box)) is None:
             raise Corrupt(f"the parts of step {self._reader.checkpoint.step} lack some of {stored.name}")
         return needed
 
-    def find_cover(self, stored: Stored, box: Box) -> list[tuple[int, Box]] | None:
+    def find_cover(self, stored: StoredTensor, box: Box) -> list[tuple[int, Box]] | None:
         """Returns the known regions that together contain `box`, or None. It reads nothing."""
         known = self.holders.get(stored.sharding or "", ())
         needed = [(part, region) for part, region in known if region == box][:1] or [
@@ -142,7 +142,7 @@ class ShardIndex:
         ]
         return needed if sum(region.overlap(box).volume for _, region in needed) == box.volume else None
 
-    def pieces(self, stored: Stored, regions: list[tuple[int, Box]]) -> Iterator[Piece]:
+    def pieces(self, stored: StoredTensor, regions: list[tuple[int, Box]]) -> Iterator[Piece]:
         """Yields where each region is stored. A part may leave the storing to a replica's part."""
         for part, region in regions:
             owner, offset = self._location(part, stored)
@@ -152,6 +152,6 @@ class ShardIndex:
                 raise Corrupt(f"no part of step {self._reader.checkpoint.step} stores {stored.name}")
             yield Piece(owner, offset, region)
 
-    def _location(self, part: int, stored: Stored) -> tuple[int, int]:
+    def _location(self, part: int, stored: StoredTensor) -> tuple[int, int]:
         self.file(part)
         return self._locations[part].get(stored.name, (part, -1))

@@ -18,7 +18,7 @@ from tierctl.engine.state.restore.new_tensors import DTensorFactory, LiveDTensor
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.shards.process_group import is_distributed
 from tierctl.engine.state.shards.spec import Sharding, ShardingResolver, is_dtensor, local_tensor
-from tierctl.engine.state.snapshot.file_layout import Stored
+from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.errors import Mismatch, Unsupported
 from tierctl.tiers.format.record import are_dense_strides
@@ -37,7 +37,7 @@ class HostState(dict[Any, Any]):
 class _Pending:
     """A saved tensor that may go into `live` or into a new tensor. `Targets.place` sets `result`."""
 
-    stored: Stored
+    stored: StoredTensor
     live: Tensor | None
     device: torch.device | None
     context: Context
@@ -47,7 +47,7 @@ class _Pending:
 class ReadRequest(NamedTuple):
     """A tensor to fill with this rank's region of `stored`, or with all of it if `sharding` is None."""
 
-    stored: Stored
+    stored: StoredTensor
     tensor: Tensor
     sharding: Sharding | None
     is_live: bool = False
@@ -66,7 +66,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return is_dense(tensor)
 
 
-def _why_unfit(stored: Stored, whole: Tensor) -> str | None:
+def _why_unfit(stored: StoredTensor, whole: Tensor) -> str | None:
     """Says why the live tensor `whole` cannot be filled with `stored`, or returns None if it can."""
     live = local_tensor(whole)
     if not _is_ordinary(live):
@@ -91,9 +91,9 @@ class Targets:
         self.holders: list[tuple[str, Any]] = []
         """The state's modules and objects by path. New tensors may be sharded like their DTensors."""
         self._on_host = on_host
-        self._claims: dict[object, tuple[Stored, str]] = {}
+        self._claims: dict[object, tuple[StoredTensor, str]] = {}
         """For the memory of each live tensor that will be filled, the saved tensor and its path."""
-        self._chosen: list[tuple[Stored, Tensor, Tensor | None]] = []
+        self._chosen: list[tuple[StoredTensor, Tensor, Tensor | None]] = []
         """Each saved tensor, its destination, and the parameter whose optimizer state it is, if any."""
         self._resolver = ShardingResolver()
         self._pending: list[_Pending] = []
@@ -106,7 +106,7 @@ class Targets:
         if is_distributed():
             self._resolver.add_module(module)
 
-    def fill(self, stored: Stored, live: Tensor, path: str) -> None:
+    def fill(self, stored: StoredTensor, live: Tensor, path: str) -> None:
         """Registers that `live` must receive `stored`. Raises `Mismatch` if it cannot."""
         if why := _why_unfit(stored, live):
             raise Mismatch(f"{path} {why}")
@@ -116,7 +116,7 @@ class Targets:
             self._sharded.append(LiveDTensor(stored.name, live, stored))
 
     def provide(
-        self, stored: Stored, live: Tensor | None, device: torch.device | None, context: Context
+        self, stored: StoredTensor, live: Tensor | None, device: torch.device | None, context: Context
     ) -> Callable[[], Tensor]:
         """Registers a saved tensor, and returns a function that gives its destination after `place`.
 
@@ -159,7 +159,7 @@ class Targets:
                 requests.append(ReadRequest(stored, memory, sharding, index < live_count))
         return requests
 
-    def _sharding_of(self, stored: Stored, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
+    def _sharding_of(self, stored: StoredTensor, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
         """Returns how a destination is distributed. Optimizer state follows a parameter of its shape."""
         if owner is not None and _is_ordinary(owner) and not is_dtensor(tensor):
             tensor = owner if owner.shape == tensor.shape else tensor
@@ -238,7 +238,9 @@ class Targets:
         claim = self._claims.get(view_key(memory))
         return pending.context.is_fused or (claim is not None and claim[0].strides == saved)
 
-    def _claim(self, stored: Stored, live: Tensor, path: str, owner: Tensor | None = None) -> str | None:
+    def _claim(
+        self, stored: StoredTensor, live: Tensor, path: str, owner: Tensor | None = None
+    ) -> str | None:
         """Reserves the memory of `live` for `stored`. If another saved tensor has it, returns its path."""
         if not (memory := local_tensor(live)).numel():
             return None
@@ -248,7 +250,7 @@ class Targets:
             self._chosen.append((stored, live, owner))
         return None if other is stored else other_path
 
-    def _device_for(self, stored: Stored, live: Tensor | None) -> torch.device:
+    def _device_for(self, stored: StoredTensor, live: Tensor | None) -> torch.device:
         if live is not None and not live.is_meta:
             return live.device
         return _HOST if stored.on_host or self._on_host else gpu.accelerators.default_device()

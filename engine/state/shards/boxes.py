@@ -42,7 +42,7 @@ class Box(NamedTuple):
         return Box((*self.start[:lead], *outer.start[lead:]), (*self.size[:lead], *outer.size[lead:]))
 
 
-def spread(sizes: Sequence[int], count: int) -> list[int]:
+def split_evenly(sizes: Sequence[int], count: int) -> list[int]:
     """Assigns each item to one of `count` replicas, and returns the replica's index for each.
 
     Every replica gets about the same number of bytes. Its items are consecutive, which makes them fast to

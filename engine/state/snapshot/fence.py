@@ -131,7 +131,7 @@ class Fence:
     def wait(self) -> None:
         """Blocks until the state may change.
 
-        A failure is the checkpoint's, and only `verdict` raises it.
+        A failure is the checkpoint's, and only `validate` raises it.
         """
         began = time.monotonic()
         self._wait_for_readers()
@@ -153,7 +153,7 @@ class Fence:
         if self._failure:
             raise self._failure
 
-    def verdict(self) -> None:
+    def validate(self) -> None:
         """Removes the fence, and raises unless the copy is complete and consistent.
 
         The commit thread calls it.

@@ -28,7 +28,7 @@ SAFETENSORS_DTYPES = {
 }  # fmt: skip
 
 
-class Outline(NamedTuple):
+class LayoutSpec(NamedTuple):
     """Everything that a layout depends on. Each list has one item for each tensor."""
 
     paths: list[str]
@@ -43,16 +43,16 @@ class Outline(NamedTuple):
     strides: Sequence[tuple[int, ...]] = ()
 
 
-class Layout:
+class FileLayout:
     """The header of a safetensors file, and the position of each tensor in it.
 
     Tensors with wider elements come first. That aligns every tensor, although the format allows no gaps.
     """
 
     @collector_paused()
-    def __init__(self, outline: Outline) -> None:
-        self.outline = outline
-        paths, dtypes, shapes, devices, ties, absent, strides = outline
+    def __init__(self, spec: LayoutSpec) -> None:
+        self.spec = spec
+        paths, dtypes, shapes, devices, ties, absent, strides = spec
         widths = [-dtype.itemsize for dtype in dtypes]
         stored = sorted((i for i in range(len(paths)) if i not in ties), key=widths.__getitem__)
         names = _unique_names([paths[index] for index in stored])
@@ -136,7 +136,7 @@ def _header(names: list[str], forms: list[_TensorForm], starts: list[int]) -> by
     return len(text).to_bytes(8, "little") + text
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """Describes one whole tensor of a checkpoint. Tied tensors share one object."""
 
     name: str

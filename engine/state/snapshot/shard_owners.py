@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tierctl._native import crc32c
 from tierctl.engine.state.flatten.tree import FlatState
-from tierctl.engine.state.shards.boxes import spread
+from tierctl.engine.state.shards.boxes import split_evenly
 from tierctl.engine.state.shards.spec import ReplicaGroup, Sharding, ShardingResolver, is_dtensor, local_of
 from tierctl.errors import Unsupported
 
@@ -72,7 +72,7 @@ def assign_owners(flat: FlatState, ties: dict[int, int], rank: tuple[int, int] |
             by_replicas.setdefault(sharding.replicas.name, (sharding.replicas, []))[1].append(index)
     owners: dict[int, int] = {}
     for group, indices in by_replicas.values():
-        positions = spread([flat.tensors[index].nbytes for index in indices], len(group.ranks))
+        positions = split_evenly([flat.tensors[index].nbytes for index in indices], len(group.ranks))
         owners |= {index: group.ranks[position] for index, position in zip(indices, positions, strict=True)}
 
     absent = frozenset(index for index, owner in owners.items() if owner != rank[0])
@@ -134,7 +134,7 @@ def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list
     return {name: [count, crc32c(ascii(tensors[name]).encode())] for name, count in members.items()}
 
 
-class Replicas(NamedTuple):
+class ReplicaDigests(NamedTuple):
     """The digests of this rank's copies of a replica group's tensors. All its ranks use the same order."""
 
     indices: Sequence[int]

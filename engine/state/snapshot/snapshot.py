@@ -13,11 +13,11 @@ from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
 from tierctl.engine.state.flatten.tree import FlatState, has_memory
-from tierctl.engine.state.snapshot.content import Content
 from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan, Mask, Numbers
 from tierctl.engine.state.snapshot.fence import Fence, fenced, guard_storages, written_by_steps
-from tierctl.engine.state.snapshot.file_layout import Layout, Outline
-from tierctl.engine.state.snapshot.shard_owners import Replicas, ShardOwners, assign_owners
+from tierctl.engine.state.snapshot.file_layout import FileLayout, LayoutSpec
+from tierctl.engine.state.snapshot.part_metadata import PartMetadata
+from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests, ShardOwners, assign_owners
 from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
 from tierctl.engine.state.snapshot.ties import find_ties
 from tierctl.engine.state.snapshot.write_detection import WriteDetector
@@ -39,7 +39,7 @@ class SnapshotCache:
     references a tensor.
     """
 
-    layout: Layout | None = None
+    layout: FileLayout | None = None
     parameters: Parameters | None = None
     owners: tuple[object, ShardOwners] | None = None
     plan: tuple[object, Numbers, CopyPlan] | None = None
@@ -64,7 +64,7 @@ class Snapshot:
         timeout: float | None = None,
     ) -> None:
         """`rank` is this rank and the number of ranks, or None for a process that saves alone."""
-        self.precedent = reused = SnapshotCache(**vars(previous)) if previous else SnapshotCache()
+        self.cache = reused = SnapshotCache(**vars(previous)) if previous else SnapshotCache()
         flat = FlatState(state)
         self._tensors = tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
@@ -73,7 +73,7 @@ class Snapshot:
         self._devices = gpu.accelerators.devices_of(tensors)
         dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
         ties, strides = find_ties(flat, self._addresses.tobytes()), list(map(Tensor.stride, tensors))
-        self._outline = Outline(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
+        self._spec = LayoutSpec(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
         has_conj = not _COMPLEX.isdisjoint(dtypes) and any(map(Tensor.is_conj, tensors))
         self._may_reuse_plan = not (has_conj or any(map(Tensor.is_neg, tensors)))
         """Whether the layout says all that a `CopyPlan` needs to know about the tensors."""
@@ -114,7 +114,7 @@ class Snapshot:
         if lazy and self._optimizers and (fence := self._fill_lazily(window)):
             return fence
         copier.follow_producers()
-        self.content.complete(copier.gather(window, 0), self._indices, copier.nonfinite)
+        self.metadata.complete(copier.gather(window, 0), self._indices, copier.nonfinite)
         digests = self._digests() if self._expected else {}
         for index, expected in self._expected.items():
             if digests[index] != expected:
@@ -139,15 +139,15 @@ class Snapshot:
                 of_window = copier.gather(window, offset)
                 checksums += of_window
                 yield Block.from_chunks(window, of_window)
-            self.content.complete(checksums, self._indices, copier.nonfinite)
+            self.metadata.complete(checksums, self._indices, copier.nonfinite)
 
         return stream()
 
-    def replicas(self) -> dict[str, Replicas]:
+    def replicas(self) -> dict[str, ReplicaDigests]:
         """Returns the digests of this rank's replicated tensors, once `fill` and its fence have finished."""
         return self._as_replicas(self._digests())
 
-    def read_replicas(self) -> dict[str, Replicas]:
+    def read_replicas(self) -> dict[str, ReplicaDigests]:
         """Like `replicas`, but reads the tensors itself and needs no `fill`."""
         tensors = [self._tensors[index] for index in self._replicated]
         gpu.accelerators.wait_for_offloads(tensors, self._timeout)
@@ -175,25 +175,25 @@ class Snapshot:
         for index, offset, size in np.stack([layout.order, layout.offsets, layout.sizes], axis=1).tolist():
             if size and index not in deferred:
                 copy = torch.frombuffer(memoryview(arena)[offset : offset + size], dtype=torch.uint8).clone()
-                self._tensors[index] = copy.view(self._outline.dtypes[index])
+                self._tensors[index] = copy.view(self._spec.dtypes[index])
                 self._addresses[index], self._devices[index] = copy.data_ptr(), None
         self._arrange(unequal, digested=list(self._expected))
 
     def _arrange(self, unequal: Collection[int], digested: list[int]) -> None:
         """Lays out the file, and prepares its metadata and its copier."""
-        reused, owners = self.precedent, self._owners.with_unequal(unequal)
+        reused, owners = self.cache, self._owners.with_unequal(unequal)
         self.unequal = reused.unequal = frozenset(unequal)
-        outline = self._outline._replace(absent=owners.absent)
-        if not (reused.layout and reused.layout.outline == outline):
-            reused.layout = Layout(outline)
+        spec = self._spec._replace(absent=owners.absent)
+        if not (reused.layout and reused.layout.spec == spec):
+            reused.layout = FileLayout(spec)
         self.layout = layout = reused.layout
-        self._outline = layout.outline  # Frees an equal one, which the garbage collector would have to walk.
+        self._spec = layout.spec  # Frees an equal one, which the garbage collector would have to walk.
         description = self._description | {"tensors": layout.table, "strides": layout.strides}
         extents = ((index, layout.table[index][3], self._tensors[index].nbytes) for index in owners.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
         parameters = reused.parameters.is_trainable if reused.parameters else None
         description |= owners.description
-        self.content = Content(layout, description, parameters, in_record, owners.scopes)
+        self.metadata = PartMetadata(layout, description, parameters, in_record, owners.scopes)
         inputs = (layout, parameters, digested) if self._may_reuse_plan else None
         if not (inputs and reused.plan and reused.plan[0] == inputs):
             reused.plan = inputs, *self._plan(list(parameters or ()), digested)
@@ -203,7 +203,7 @@ class Snapshot:
 
     def _plan(self, counted: list[int], digested: list[int]) -> tuple[Numbers, CopyPlan]:
         """Plans the copy of the file's tensors, followed by those that are only read for their digests."""
-        unstaged = [index for index in digested if index in self._outline.absent]
+        unstaged = [index for index in digested if index in self._spec.absent]
         indices = [*self.layout.order.tolist(), *unstaged]
         is_counted, is_digested = np.zeros((2, len(self._tensors)), bool)
         is_counted[counted] = is_digested[digested] = True
@@ -220,16 +220,18 @@ class Snapshot:
     def _digests(self) -> dict[int, int]:
         return dict(zip(self._indices.tolist(), self._copier.digests.tolist(), strict=True))
 
-    def _as_replicas(self, digests: Mapping[int, int]) -> dict[str, Replicas]:
-        paths, buffers = self._outline.paths, self._owners.buffers
+    def _as_replicas(self, digests: Mapping[int, int]) -> dict[str, ReplicaDigests]:
+        paths, buffers = self._spec.paths, self._owners.buffers
         return {
-            name: Replicas(own, [digests[i] for i in own], [None if i in buffers else paths[i] for i in own])
+            name: ReplicaDigests(
+                own, [digests[i] for i in own], [None if i in buffers else paths[i] for i in own]
+            )
             for name, own in self._owners.groups.items()
         }
 
     def _changed_too_soon(self, index: int) -> SaveFailed:
         return SaveFailed(
-            f"{self._outline.paths[index]} differs between the ranks, and was changed before this rank's own "
+            f"{self._spec.paths[index]} differs between the ranks, and was changed before this rank's own "
             "copy was taken; call ckpt.fence() before changing it, or save eagerly"
         )
 
@@ -243,7 +245,7 @@ class Snapshot:
             if plan.sizes[deferred].sum() < _MIN_DEFERRED_BYTES:
                 return None
         self._deferred = chosen = indices[deferred].tolist()
-        tensors, paths = [self._tensors[index] for index in chosen], self._outline.paths
+        tensors, paths = [self._tensors[index] for index in chosen], self._spec.paths
         addresses, sizes, on_host = copier.addresses[deferred], plan.sizes[deferred], plan.on_host[deferred]
         detector = WriteDetector(tensors, addresses, sizes, on_host, dtensors)
         guard_storages(detector.storages)
@@ -254,12 +256,12 @@ class Snapshot:
 
         copier.follow_producers()  # This includes the kernels that take the detector's samples.
         job = copier.gather_lazily(window, deferred, owner=detector.storages)
-        content = self.content  # The callbacks must not reference the whole snapshot.
-        return Fence(find_change, lambda: content.complete(copier.wait(job), indices, copier.nonfinite))
+        metadata = self.metadata  # The callbacks must not reference the whole snapshot.
+        return Fence(find_change, lambda: metadata.complete(copier.wait(job), indices, copier.nonfinite))
 
     def _written_by_steps(self) -> tuple[Mask, dict[int, Any]]:
         """`written_by_steps` for the copier's tensors. A result is reused until its tensors move."""
-        reused, addresses, optimizers = self.precedent, self._copier.addresses, fenced(self._optimizers)
+        reused, addresses, optimizers = self.cache, self._copier.addresses, fenced(self._optimizers)
         inputs = self.layout, reused.parameters, list(map(id, optimizers)), len(addresses)
         last = reused.step_writes
         if last and last[0] == inputs and np.array_equal(addresses[last[1]], last[2]):

@@ -10,7 +10,7 @@ from support.training import assert_same
 
 def test_a_wait_times_out_during_a_lazy_copy(site):
     policy = site.policy({"snapshot": "lazy"}, host={}, lustre={})
-    with gpus.installed("stand-in") as gpu, tierctl.Checkpointer(policy) as ckpt:
+    with gpus.installed("fake") as gpu, tierctl.Checkpointer(policy) as ckpt:
         model = gpu.move(torch.nn.Linear(512, 512, bias=False))
         state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
         ckpt.save(1, state).wait()

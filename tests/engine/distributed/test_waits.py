@@ -153,11 +153,11 @@ def test_values_above_the_stores_limit_get_through(site):
 
         large = lambda seed: random.Random(seed).randbytes(7 << 20).hex()
         ranks = open_ranks(60)
-        ranks.introduce()
+        ranks.discover_nodes()
         assert ranks.collective("test", lambda: large(rank), lambda all: all[1]) == large(1)
         for _ in range(2):
             ranks.collective("test")
-        assert rank or not ranks.board.has_large_values
+        assert rank or not ranks.store.has_large_values
         ranks.leave("is done")
     """
     results_of(site, "ab", program)

@@ -28,7 +28,7 @@ def diverged(site):
     return [each["step"] for each in manifests if not each.get("diverged")], manifests[-1].get("diverged")
 
 
-def spoil(tensor):
+def set_nonfinite(tensor):
     tensor.data.view(-1)[0] = math.nan
 
 
@@ -63,7 +63,10 @@ def test_the_trainer_resumes_from_before_the_nan(site):
 
     out, policy = site.folder / "output", site.policy({"every": "1 steps"}, lustre={})
     model = with_buffer()
-    mishaps = At(2, lambda: spoil(model.statistic)), At(3, lambda: spoil(model.lm_head.weight))
+    mishaps = (
+        At(2, lambda: set_nonfinite(model.statistic)),
+        At(3, lambda: set_nonfinite(model.lm_head.weight)),
+    )
     trained(out, policy, *mishaps, model=model, max_steps=4)
     assert diverged(site) == ([1, 2], "model.transformer.wte.weight")
     resumed, control = trained(out, policy, model=with_buffer(), max_steps=4), trained(out, max_steps=4)
@@ -75,10 +78,10 @@ def test_the_trainer_resumes_from_before_the_nan(site):
 def test_lightning_resumes_from_before_the_nan(site):
     def mishap(trainer, model, *_):
         if trainer.global_step == 2:
-            spoil(model.statistic)
+            set_nonfinite(model.statistic)
             trainer.optimizers[0].state[model.layer.bias]["exp_avg_sq"].fill_(math.inf)
         if trainer.global_step == 3:
-            spoil(model.layer.weight)
+            set_nonfinite(model.layer.weight)
 
     site.policy(lustre={})
     fit(site, Model(), LambdaCallback(on_train_batch_end=mishap))
@@ -112,7 +115,7 @@ def test_dcp_loads_what_came_before_the_nan(site, given):
     with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:
         for step, tensors in enumerate([(), harmless, [model.layer.weight]], 1):
             for tensor in tensors:
-                spoil(tensor)
+                set_nonfinite(tensor)
             dcp.async_save(state(), storage_writer=Writer(ckpt, step)).result()
         ckpt.wait()
         assert diverged(site) == ([1, 2], f"{next(iter(state()))}.layer.weight")

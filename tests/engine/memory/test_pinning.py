@@ -35,7 +35,7 @@ def test_pinning_pauses_after_a_block_until_the_pool_is_needed(site, monkeypatch
     if ending != "nothing":
         monkeypatch.setattr(pool, "_PAUSE_FACTOR", 1e12)
         monkeypatch.setattr(pool, "_LONGEST_PAUSE", 600)
-    with gpus.installed("stand-in") as gpu, closing(new_pool(site)) as memory:
+    with gpus.installed("fake") as gpu, closing(new_pool(site)) as memory:
         engine = gpu.engine(torch.device("cuda", 0))
         driver("reset")
         prepared = spawn(lambda: memory.prepare(TWO_BLOCKS, engine))

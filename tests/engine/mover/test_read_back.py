@@ -175,7 +175,7 @@ def test_a_stores_checksum_replaces_the_read_and_nothing_is_thawed(site, s3, sto
             exchange.headers["x-amz-sdk-checksum-algorithm"] = "CRC32C"
 
     with Proxy(s3.endpoint) as proxy:
-        proxy.meddle = check_and_keep
+        proxy.on_request = check_and_keep
         bucket = s3.tier(endpoint_url=proxy.endpoint, promote="nightly", storage_class=storage_class)
         site.policy(lustre=LAST, archive=bucket)
         for step in (1, 2):

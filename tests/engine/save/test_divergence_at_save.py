@@ -23,7 +23,7 @@ def verdicts(site):
     return {step: manifest.diverged for step, manifest in manifests(site).items()}
 
 
-def spoil(tensor, value=NAN):
+def set_nonfinite(tensor, value=NAN):
     tensor.data.view(-1)[-1] = value
 
 
@@ -35,13 +35,13 @@ def masked(**parameters):
 
 
 def run_job(site, model, *steps, restore=True, **options):
-    """Each step is its number, and then the names and values of the parameters to spoil before it."""
+    """Each step is its number, and then the names and values of the parameters to set before it."""
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         if restore:
             ckpt.restore({"model": model}, **options)
         for step, *changes in steps:
             for name, value in changes:
-                spoil(getattr(model, name), value)
+                set_nonfinite(getattr(model, name), value)
             ckpt.save(step, {"model": model})
 
 
@@ -56,9 +56,9 @@ def test_the_first_trainable_parameter_that_is_not_finite_is_named(site, how, ca
     ) as ckpt:
         ckpt.save(1, state).wait()
         assert "diverged" not in caplog.text
-        spoil(state["model"][2].weight, INF)
+        set_nonfinite(state["model"][2].weight, INF)
         ckpt.save(2, state).wait()
-        spoil(state["model"][0].weight)
+        set_nonfinite(state["model"][0].weight)
         ckpt.save(3, state).wait()
     assert verdicts(site)[3] == "model.0.weight" and verdicts(site)[1] is None
     assert "step 2 has diverged: model.2.weight" in caplog.text and "save.check_finite" in caplog.text
@@ -72,7 +72,7 @@ def test_nothing_but_a_trainable_parameter_makes_a_checkpoint_diverged(site, cap
         ckpt.save(1, state)
         moment = state["optim"].state[state["model"][0].weight]["exp_avg"]
         for tensor in (frozen, moment, state["norm"].running_var, state["plain"]):
-            spoil(tensor)
+            set_nonfinite(tensor)
         ckpt.save(2, state | {"loss": NAN}, metrics={"loss": NAN})
         ckpt.wait()
         assert "diverged" not in caplog.text
@@ -130,7 +130,7 @@ def test_a_parameter_is_found_however_the_state_holds_it(site, caplog):
         for step, (path, as_state) in enumerate(WAYS.items()):
             state = as_state(model := nn.Linear(4, 4))
             ckpt.save(2 * step, state)
-            spoil(model.weight)
+            set_nonfinite(model.weight)
             ckpt.save(2 * step + 1, state).wait()
             assert f"step {2 * step + 1} has diverged: {path} holds" in caplog.text
             assert f"step {2 * step} has diverged" not in caplog.text

@@ -150,21 +150,21 @@ def test_a_lazy_sharded_snapshot_is_never_sealed_torn(site):
 def test_any_ranks_shard_or_replica_makes_a_checkpoint_diverged_and_a_mask_survives_resharding(site):
     node_policy(site, host={}, lustre={})
     program = """
-    def spoil(state, index, value, on):
+    def set_nonfinite(state, index, value, on):
         if rank in on:
             tensors(state)[index].view(-1)[0] = value
 
     state = parallel_state("fsdp")
-    spoil(state, 1, -float("inf"), on=[1])
+    set_nonfinite(state, 1, -float("inf"), on=[1])
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(1, state)
-        spoil(state, 2, float("nan"), on=[1])
+        set_nonfinite(state, 2, float("nan"), on=[1])
         ckpt.save(2, state)
     state = parallel_state("ddp")
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.restore(state, checkpoint=1)
         ckpt.save(3, state).wait()
-        spoil(state, 4, float("nan"), on=[0, 1])
+        set_nonfinite(state, 4, float("nan"), on=[0, 1])
         ckpt.save(4, state)
     """
     first, second = warned(run_ranks(site, "ab", program), "has diverged")

@@ -36,10 +36,10 @@ def unsealed(site, name):
 def test_one_writer_sends_again_only_what_is_bad(site):
     site.policy(lustre={}, archive={"promote": "nightly", "faulty": True})
     import_step(site, 1)
-    for spoil, sent in ((flip, 1), (lambda path: None, 0)):
+    for damage, sent in ((flip, 1), (lambda path: None, 0)):
         with site.fault("archive", "Unreachable", "write", "*/manifest.json"):
             site.cli("archive", status=1)
-        spoil(next(site.root("archive").glob("run/step-*/files/weights")))
+        damage(next(site.root("archive").glob("run/step-*/files/weights")))
         with site.fault("archive", "note", "write", "*/weights") as writes:
             site.cli("archive")
         assert len(writes.calls) == sent
@@ -51,13 +51,13 @@ def test_one_writer_sends_again_only_what_is_bad(site):
 def test_promote_on_many_nodes_reads_back_and_seals_no_bad_file(site):
     node_policy(site, nvme={}, lustre={"promote": "manual", "faulty": True})
     results_of(site, "ab", SAVE, step=1)
-    for spoil in (cut, flip):
+    for damage in (cut, flip):
         with site.fault("lustre", "note", "got", "*.safetensors") as reads:
             site.cli("promote", 1, "--to", "lustre", status=1, **on("b"))
         assert (
             sum(call.size for call in reads.calls) >= unsealed(site, "part-00001.safetensors").stat().st_size
         )
-        spoil(unsealed(site, "part-00001.safetensors"))
+        damage(unsealed(site, "part-00001.safetensors"))
         assert "rank 1 are lacking" in site.cli("promote", 1, "--to", "lustre", status=1, **on("a")).stderr
         with site.fault("lustre", "note", "got", "*/part-00000.safetensors") as reads:
             site.cli("promote", 1, "--to", "lustre", **on("b"))

@@ -8,7 +8,7 @@ from pytest import approx
 import tierctl
 from support.training import filled
 from tierctl.policies.capacity.scenario import DAY, Scenario, Speed, Timing
-from tierctl.policies.capacity.simulate.play import Hazards, simulate
+from tierctl.policies.capacity.simulate.simulation import FailureModel, simulate
 from tierctl.policies.capacity.sizing import Margins, size_tier
 from tierctl.policies.config.load import load_policy
 from tierctl.policies.planning.cadence import daly
@@ -33,7 +33,7 @@ def test_the_best_goodput_lies_near_dalys_interval():
     scenario = replace(JOB, days=30, stall=120, mtbf=4 * HOUR)
     best = daly(scenario.stall, scenario.mtbf)
     goodputs = {
-        factor: simulate(timing(scenario, f"{factor * best}s", lustre=LAST), Hazards(restart=0)).goodput
+        factor: simulate(timing(scenario, f"{factor * best}s", lustre=LAST), FailureModel(restart=0)).goodput
         for factor in (1 / 4, 1 / 2, 1, 2, 4)
     }
     assert max(goodputs, key=goodputs.get) == 1
@@ -42,7 +42,7 @@ def test_the_best_goodput_lies_near_dalys_interval():
 
 def test_the_reference_run_takes_up_what_size_says():
     case = Timing(load_policy(REFERENCE), Scenario(7 * TB, nodes=640, days=76))
-    history = simulate(case, Hazards()).history
+    history = simulate(case, FailureModel()).history
     for tier in case.policy.tiers:
         size = size_tier(case, tier, Margins())
         steady = max(used for time, used in history.occupancy(tier.name) if (time - history.start).days)
@@ -67,7 +67,7 @@ def test_the_reference_run_takes_up_what_size_says():
 )
 def test_size_gives_a_close_upper_bound_for_any_rules(lustre, archive):
     case = timing(replace(JOB, days=8), "40m", host={}, lustre=lustre, archive=archive)
-    history = simulate(case, Hazards()).history
+    history = simulate(case, FailureModel()).history
     for tier in case.policy.tiers:
         copies, bound = history.peak(tier.name) / TB, size_tier(case, tier, Margins()).copies_at_peak
         assert copies <= bound <= 1.5 * copies + 2, tier.name
@@ -101,10 +101,10 @@ def worst_lag(history, tier):
 )
 def test_hiding_the_retired_copies_from_the_planner_changes_nothing(monkeypatch, tiers):
     case = timing(replace(JOB, days=8, mtbf=9 * HOUR), "40m", **tiers)
-    hazards = Hazards(node_share=0.1, tier_mtbf=3 * DAY)
-    quick = simulate(case, hazards)
+    failure_model = FailureModel(node_share=0.1, tier_mtbf=3 * DAY)
+    quick = simulate(case, failure_model)
     monkeypatch.setattr("tierctl.policies.capacity.simulate.storage._RETIRE_EVERY", 10**9)
-    assert quick == simulate(case, hazards)
+    assert quick == simulate(case, failure_model)
 
 
 def test_a_real_run_keeps_the_copies_that_its_simulation_does(site):
@@ -117,7 +117,7 @@ def test_a_real_run_keeps_the_copies_that_its_simulation_does(site):
             ckpt.save(step, filled(step))
             ckpt.wait()
     case = Timing(load_policy(policy), Scenario(1000, days=130 * 60 / DAY, step_time=60, stall=1e-4))
-    history, journal = simulate(case, Hazards()).history, site.json("log")
+    history, journal = simulate(case, FailureModel()).history, site.json("log")
     for tier in ("host", "nvme", "lustre"):
         events = [e for e in journal if e["tier"] == tier]
         stays = [stay for stay in history.stays if stay.tier == tier]
@@ -130,7 +130,7 @@ def test_a_real_run_keeps_the_copies_that_its_simulation_does(site):
 def test_a_lost_node_costs_what_had_not_left_the_nodes_unless_they_have_replicas():
     def outcome_of(node_share, **host):
         case = timing(replace(JOB, mtbf=12 * HOUR), "30m", host=host, lustre={"every": "6h", **LAST})
-        return simulate(case, Hazards(node_share=node_share))
+        return simulate(case, FailureModel(node_share=node_share))
 
     process, node, replicated = outcome_of(0), outcome_of(1), outcome_of(1, replicas=2)
     assert process.failures["process"] == node.failures["node"] > 10
@@ -142,17 +142,20 @@ def test_a_lost_node_costs_what_had_not_left_the_nodes_unless_they_have_replicas
 
 
 def test_a_job_starts_over_only_if_nothing_is_left_and_waits_out_an_outage():
-    scenario, hazards = replace(JOB, mtbf=6 * HOUR), Hazards(node_share=1, tier_mtbf=DAY, outage=6 * HOUR)
-    assert simulate(timing(scenario, nvme=LAST), hazards).fresh_starts > 10
+    scenario, failure_model = (
+        replace(JOB, mtbf=6 * HOUR),
+        FailureModel(node_share=1, tier_mtbf=DAY, outage=6 * HOUR),
+    )
+    assert simulate(timing(scenario, nvme=LAST), failure_model).fresh_starts > 10
     archive = {"promote": "nightly", "training_access": False, "keep": {"daily": 9}}
-    outcome = simulate(timing(scenario, nvme=LAST, lustre=LAST, archive=archive), hazards)
+    outcome = simulate(timing(scenario, nvme=LAST, lustre=LAST, archive=archive), failure_model)
     assert not outcome.fresh_starts and "archive" not in outcome.restores and outcome.restarting > 6 * HOUR
 
 
 def test_copies_pile_up_while_a_tier_is_down_and_give_way_when_room_runs_out():
     def outcome_of(**nvme):
         case = timing(JOB, host={"capacity": "20GB"}, nvme=LAST | nvme, lustre={})
-        return simulate(case, Hazards(tier_mtbf=3 * DAY, outage=12 * HOUR))
+        return simulate(case, FailureModel(tier_mtbf=3 * DAY, outage=12 * HOUR))
 
     roomy, tight = outcome_of(), outcome_of(capacity="50GB")
     assert roomy.failures["tier"] and roomy.history.peak("nvme") >= 12 * TB and not roomy.given_up["nvme"]
@@ -163,7 +166,7 @@ def test_copies_pile_up_while_a_tier_is_down_and_give_way_when_room_runs_out():
 
 def test_saves_wait_for_memory_when_they_outrun_the_drain():
     slow = replace(JOB, days=1, speeds={"lustre": Speed(TB / 1200, TB, "given")})
-    outcome = simulate(timing(slow, "5m", host={"capacity": "20GB"}, lustre=LAST), Hazards())
+    outcome = simulate(timing(slow, "5m", host={"capacity": "20GB"}, lustre=LAST), FailureModel())
     assert outcome.history.peak("host") == 2 * TB and outcome.goodput < 0.55
 
 

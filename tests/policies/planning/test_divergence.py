@@ -85,7 +85,7 @@ def test_a_full_tier_gives_up_diverged_copies_first_and_no_healthy_one_for_them(
 
 def test_a_preemption_sends_the_last_healthy_checkpoint_to_shared_storage_first():
     world = diverging("{nvme: {keep: {last: 1}}, lustre: {}}", with_mover=False)
-    todo, _ = world.todo("mover", Request(rescue=world.find(8).id))
+    todo, _ = world.todo("mover", Request(flush=world.find(8).id))
     assert [action.checkpoint.step for action in todo if isinstance(action, Copy) and action.urgent] == [3, 8]
 
 

@@ -320,7 +320,7 @@ def test_a_job_that_has_been_replaced_still_copies_but_deletes_nothing():
 def test_a_flush_goes_alone_until_it_is_done():
     world = saved(FROM_MEMORY, [1])
     mover = Mover(world)
-    mover.ask(flush_only=True, rescue=world.find(1).id)
+    mover.ask(flush_only=True, flush=world.find(1).id)
     assert mover.step() == ["copy 1 lustre"] and mover.scheduler.is_flushing
     mover.finish("copy 1 lustre")
     assert mover.step() == ["copy 1 nvme"] and not mover.scheduler.is_flushing
@@ -329,7 +329,7 @@ def test_a_flush_goes_alone_until_it_is_done():
 def test_a_flush_that_failed_holds_up_other_copies_only_while_it_is_retried():
     world = saved(FROM_MEMORY, [1])
     mover = Mover(world)
-    mover.ask(flush_only=True, rescue=world.find(1).id)
+    mover.ask(flush_only=True, flush=world.find(1).id)
     mover.finish(*mover.step(), Full("no room"))
     assert mover.step() == []
     mover.scheduler.stop_retrying()

@@ -45,7 +45,7 @@ MARKS = {"marks": SHARED, "urgent_marks": SHARED}
 CASES = {
     "the leading mover": (job(), AUTO, LEADER),
     "another node's mover": (job(leads=False), NODE, {}),
-    "a mover that flushes": (job(Request(rescue=ID)), AUTO, LEADER | {"marks": ALL}),
+    "a mover that flushes": (job(Request(flush=ID)), AUTO, LEADER | {"marks": ALL}),
     "before the first save": (job(generation=None), AUTO, LEADER | NO_DELETIONS),
     "when the first save needs memory": (
         job(Request(evict=ID), generation=None),

@@ -83,10 +83,10 @@ def test_damage_spoils_no_more_than_two_chunks_and_never_asks_for_much(data):
     victim = data.draw(st.sampled_from(files))
     victim[data.draw(st.integers(0, len(victim) - 1))] ^= data.draw(st.integers(1, 255))
     found = source(*map(bytes, files), len(original), requests)(0, len(original))
-    spoilt = [
+    damaged = [
         at for at in range(0, len(original), CHUNK) if found[at:][:CHUNK].tobytes() != original[at:][:CHUNK]
     ]
-    assert len(spoilt) <= 2 and max(requests) <= BLOCK
+    assert len(damaged) <= 2 and max(requests) <= BLOCK
 
 
 @pytest.mark.parametrize("cut", ["frames", "index"])

@@ -127,7 +127,7 @@ def test_copies_cross_from_one_pinned_block_to_the_next(gpu):
     arena = Arena(snapshot.size)
     snapshot.fill(arena, lazy=False)
     assert bytes(memoryview(arena)[-2 * CHUNK :]) == bits(tensors[1])
-    assert snapshot.content.checksums == chunk_checksums(arena)
+    assert snapshot.metadata.checksums == chunk_checksums(arena)
 
 
 @pytest.mark.parametrize("gpu", [gpus.REAL], indirect=True)

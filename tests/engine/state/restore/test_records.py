@@ -14,7 +14,7 @@ shelf = shelf_fixture()
 @pytest.mark.parametrize("bug", [TypeError, KeyError, ValueError, AttributeError])
 @pytest.mark.parametrize(
     ("module", "real"),
-    [(matching, matching.match_tensor), (restore, restore.read_wants)],
+    [(matching, matching.match_tensor), (restore, restore.read_tensors)],
     ids=["match", "read"],
 )
 def test_a_bug_in_a_restore_is_not_taken_for_damage(site, monkeypatch, module, real, bug):

@@ -43,7 +43,7 @@ def test_the_whole_file_and_its_blocks_are_the_same_checksummed_bytes():
     data, blocks = bytes(filled(whole)), list(streamed.blocks(streamed.new_ring()))
     assert len(blocks) > 2 and b"".join(block.data for block in blocks) == data
     assert all(block.crc32c == crc32c(block.data) for block in blocks)
-    assert whole.content.checksums == streamed.content.checksums == chunk_checksums(data)
+    assert whole.metadata.checksums == streamed.metadata.checksums == chunk_checksums(data)
     stored = safetensors.torch.load(data)
     assert {name: bits(stored[name]) for name in state} == {name: bits(state[name]) for name in state}
 
@@ -61,7 +61,7 @@ def test_torch_copies_a_strided_tensor_in_slices_that_span_no_two_pinned_blocks(
 
 
 def test_a_layout_is_reused_only_while_it_fits():
-    first = Snapshot({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}).precedent
+    first = Snapshot({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}).cache
     one, other = torch.ones(2, 3), torch.ones(2, 3)
     assert Snapshot({"a": one, "b": other}, first).layout is first.layout
     for changed in ({"c": other}, {"b": other.view(3, 2)}, {"b": other.int()}, {"b": one}, {}):
@@ -83,7 +83,7 @@ def test_the_next_snapshot_notices_another_view_of_the_same_shape(name):
     for tensor in (values, VIEWS[name](values), values, VIEWS[name](values), VIEWS[name](values)):
         snapshot = Snapshot({"tensor": tensor}, cache)
         assert bytes(filled(snapshot))[-32:] == bits(tensor.resolve_conj().resolve_neg())
-        cache = snapshot.precedent
+        cache = snapshot.cache
 
 
 def test_the_next_snapshot_checks_the_tensors_that_are_parameters_by_then():
@@ -91,8 +91,8 @@ def test_the_next_snapshot_checks_the_tensors_that_are_parameters_by_then():
     for key, expected in [("a", [0]), ("a", [0]), ("b", [0, 1])]:
         state[key] = torch.nn.Parameter(state[key].detach().clone())
         filled(snapshot := Snapshot(state, cache, check_finite=True))
-        assert snapshot.content.nonfinite == expected
-        cache = snapshot.precedent
+        assert snapshot.metadata.nonfinite == expected
+        cache = snapshot.cache
 
 
 def test_the_parameters_of_a_state_dict_are_found_among_frozen_objects(site):

@@ -7,7 +7,7 @@ import traceback
 import pytest
 from pydantic import ValidationError
 
-from support.proxy import spoil
+from support.proxy import override_exchanges
 from support.s3 import KEY, SECRET, bucket_of, free_port, read, stream_of
 from tierctl.errors import Denied, Frozen, Full, Unreachable
 from tierctl.tiers.driver import Stream
@@ -22,21 +22,21 @@ def starts(proxy):
 
 @pytest.mark.parametrize("status", [503, 200])
 def test_a_transient_failure_is_retried_even_inside_a_200(driver, proxy, status):
-    proxy.meddle = spoil(lambda e: e.puts("run/file"), times=2, refusal=(status, "SlowDown"))
+    proxy.on_request = override_exchanges(lambda e: e.puts("run/file"), times=2, refusal=(status, "SlowDown"))
     driver.write("run/file", stream_of(b"data"))
     assert read(driver, "run/file") == b"data"
 
 
 def test_a_reply_that_breaks_off_is_resumed(driver, proxy):
     driver.write("run/file", stream_of(DATA))
-    proxy.meddle = spoil(cut_after=2 << 20)
+    proxy.on_request = override_exchanges(cut_after=2 << 20)
     assert read(driver, "run/file", len(DATA)) == DATA
     assert starts(proxy) == [0, 2 << 20]
 
 
 def test_a_read_that_gets_further_each_time_does_not_run_out_of_attempts(driver, proxy):
     driver.write("run/file", stream_of(DATA[:400_000]))
-    proxy.meddle = spoil(cut_after=40_000)
+    proxy.on_request = override_exchanges(cut_after=40_000)
     assert read(driver, "run/file", 400_000) == DATA[:400_000]
     assert len(starts(proxy)) >= 10
 
@@ -47,14 +47,14 @@ def test_a_file_that_is_replaced_during_a_read_is_not_mixed_with_the_old_one(s3,
     def replace():
         s3.client.put_object(Bucket=bucket_of(vars(driver)), Key="ckpt/run/file", Body=DATA[::-1])
 
-    proxy.meddle = spoil(times=1, cut_after=2 << 20, afterwards=replace)
+    proxy.on_request = override_exchanges(times=1, cut_after=2 << 20, afterwards=replace)
     assert read(driver, "run/file", len(DATA)) == DATA[::-1]
 
 
 @pytest.mark.parametrize(("offset", "size"), [(0, 4), (3, 4), (8, 4), (10, 4), (20, 4)])
 def test_a_store_that_ignores_ranges_still_gives_the_right_bytes(s3, driver, proxy, offset, size):
     driver.write("run/file", stream_of(b"0123456789"))
-    proxy.meddle = spoil(answer=(200, {}, b"0123456789"))
+    proxy.on_request = override_exchanges(answer=(200, {}, b"0123456789"))
     assert read(driver, "run/file", size, offset) == b"0123456789"[offset : offset + size]
 
 
@@ -70,7 +70,7 @@ def test_a_listing_follows_every_page(driver, proxy):
 
 def test_a_listing_that_cannot_be_continued_is_not_taken_for_the_whole(driver, proxy):
     page = b"<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"
-    proxy.meddle = spoil(answer=(200, {}, page))
+    proxy.on_request = override_exchanges(answer=(200, {}, page))
     with pytest.raises(Unreachable, match="first page"):
         driver.list("run")
 
@@ -88,7 +88,7 @@ def test_a_listing_that_cannot_be_continued_is_not_taken_for_the_whole(driver, p
     ],
 )
 def test_a_refusal_raises_the_matching_error(driver, proxy, refusal, error, words):
-    proxy.meddle = spoil(refusal=refusal)
+    proxy.on_request = override_exchanges(refusal=refusal)
     with pytest.raises(error, match=f"run/file: .*{words}"):
         read(driver, "run/file")
 
@@ -119,7 +119,7 @@ def test_credentials_that_were_missing_or_expired_are_read_again(s3, proxy, monk
     with pytest.raises(Denied, match="no AWS credentials"):
         driver.list("run")
     issue("stale", "stale")
-    proxy.meddle = expire
+    proxy.on_request = expire
     assert driver.list("run") == []
 
 
@@ -131,7 +131,7 @@ def test_an_unknown_profile_is_named(s3, proxy):
 def test_no_traceback_shows_a_credential(driver, proxy):
     hidden = ["hunter2", "f00dcafe", SECRET]
     message = "http://me:{}@127.0.0.1/x?X-Amz-Signature={} for {}".format(*hidden)
-    proxy.meddle = spoil(refusal=(400, "InvalidRequest", message))
+    proxy.on_request = override_exchanges(refusal=(400, "InvalidRequest", message))
     with pytest.raises(Unreachable, match=r"127\.0\.0\.1/x") as caught:
         driver.list("run")
     shown = "".join(traceback.format_exception(caught.value))

@@ -20,7 +20,7 @@ class FrozenObject:
 
     def __init__(self, proxy, headers, refusals=()):
         self.headers, self.refusals, self.requests = dict(headers), list(refusals), []
-        proxy.meddle = self.answer
+        proxy.on_request = self.answer
 
     def answer(self, exchange):
         if exchange.method == "HEAD":

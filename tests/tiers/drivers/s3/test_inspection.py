@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.proxy import spoil
+from support.proxy import override_exchanges
 from support.s3 import MINIO, bucket_of
 from tierctl.errors import Unreachable
 from tierctl.tiers.drivers.s3 import S3Driver, S3Options, lifecycle
@@ -72,18 +72,22 @@ def test_a_rule_to_abort_uploads_is_asked_for_where_the_store_needs_one(s3, driv
 
 @pytest.mark.parametrize("refusal", [(403, "AccessDenied"), (501, "NotImplemented")])
 def test_settings_that_cannot_be_read_give_no_warning(driver, proxy, refusal):
-    proxy.meddle = spoil(lambda e: re.search("lifecycle|versioning|object-lock", e.path), refusal=refusal)
+    proxy.on_request = override_exchanges(
+        lambda e: re.search("lifecycle|versioning|object-lock", e.path), refusal=refusal
+    )
     assert driver.inspect() == []
 
 
 def test_a_lacking_permission_to_abort_is_named(driver, proxy):
-    proxy.meddle = spoil(lambda exchange: exchange.method == "DELETE", refusal=(403, "AccessDenied"))
+    proxy.on_request = override_exchanges(
+        lambda exchange: exchange.method == "DELETE", refusal=(403, "AccessDenied")
+    )
     assert warns(driver, "s3:AbortMultipartUpload")
 
 
 def test_a_storage_class_that_the_store_lacks_fails_the_check(s3, proxy):
     if not MINIO:  # moto takes any class for an upload in parts.
-        proxy.meddle = spoil(
+        proxy.on_request = override_exchanges(
             lambda e: e.headers.get("x-amz-storage-class") == "glaicer", refusal=(400, "InvalidStorageClass")
         )
     with pytest.raises(Unreachable, match="correct storage_class"):

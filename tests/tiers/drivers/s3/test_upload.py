@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 
-from support.proxy import CRC32C, MD5, spoil
+from support.proxy import CRC32C, MD5, override_exchanges
 from support.s3 import MINIO, bucket_of, read, stream_of
 from support.waiting import wait_for
 from tierctl.errors import Corrupt, Denied, Full, Unreachable
@@ -35,7 +35,9 @@ def write_and_compare(driver, data=TWO_PARTS):
 
 def test_parts_are_sent_side_by_side_with_their_known_checksums(driver, proxy):
     both = threading.Barrier(2, timeout=20)
-    proxy.meddle = lambda exchange: both.wait() if "partNumber" in exchange.path else exchange.compare(CRC32C)
+    proxy.on_request = lambda exchange: (
+        both.wait() if "partNumber" in exchange.path else exchange.compare(CRC32C)
+    )
     write_and_compare(driver)
     sent = [e.headers for e in proxy.seen if e.puts("partNumber")]
     assert not both.broken and driver.checks_writes
@@ -43,7 +45,7 @@ def test_parts_are_sent_side_by_side_with_their_known_checksums(driver, proxy):
 
 
 def test_the_store_is_told_the_checksum_of_the_blocks(driver, proxy):
-    proxy.meddle = lambda exchange: exchange.compare(CRC32C)
+    proxy.on_request = lambda exchange: exchange.compare(CRC32C)
     driver.write("run/file", Stream([Block.of(b"1234"), Block.of(b"56789")], 1 << 30))
     assert (proxy.seen[-1].path.endswith("run/file"), proxy.seen[-1].headers[CRC32C]) == (True, "4waSgw==")
 
@@ -55,7 +57,7 @@ def test_a_store_is_trusted_only_if_it_refuses_or_shows_a_wrong_checksum(s3, dri
             echo = base64.b64decode(exchange.headers[MD5]).hex()
             exchange.added_headers = {"etag": echo if etag == "echoed" else "0" * 32}
 
-    proxy.meddle = store
+    proxy.on_request = store
     assert not driver.checks_writes
     for name, data in (("lease", b""), ("file", b"data"), ("lease", b"")):
         driver.write(f"run/{name}", Stream.of(data))
@@ -81,7 +83,7 @@ def test_bytes_damaged_on_the_way_are_sent_again_whichever_checksum_the_store_ha
         elif not MINIO:
             exchange.compare(CRC32C, MD5)
 
-    proxy.meddle = store
+    proxy.on_request = store
     write_and_compare(driver)
     assert damaged and driver.checks_writes
     assert {MD5 in e.headers for e in proxy.seen if e.puts("partNumber")} == {lack != "none"}
@@ -97,14 +99,17 @@ def test_bytes_that_the_etag_shows_as_damaged_are_sent_again(driver, proxy, data
             damaged.append(True)
             exchange.body = exchange.body[::-1]
 
-    proxy.meddle = damage_once
+    proxy.on_request = damage_once
     write_and_compare(driver, data)
     assert damaged and driver.checks_writes
 
 
 @pytest.mark.moto(reason="MinIO refuses bad bytes")
 def test_a_file_that_always_arrives_damaged_fails_and_is_absent(driver, proxy):
-    proxy.meddle, driver.timeout = spoil(lambda exchange: exchange.puts("run/file"), body=b"atad"), 3
+    proxy.on_request, driver.timeout = (
+        override_exchanges(lambda exchange: exchange.puts("run/file"), body=b"atad"),
+        3,
+    )
     with pytest.raises(Unreachable, match="other bytes arrived"):
         driver.write("run/file", stream_of(b"data"))
     assert driver.list("run") == []
@@ -112,13 +117,15 @@ def test_a_file_that_always_arrives_damaged_fails_and_is_absent(driver, proxy):
 
 @pytest.mark.moto(reason="MinIO refuses bad bytes")
 def test_a_store_that_stops_giving_the_md5_is_no_longer_trusted(driver, proxy):
-    proxy.meddle = spoil(lambda exchange: exchange.puts("run/file"), added_headers={"etag": "opaque"})
+    proxy.on_request = override_exchanges(
+        lambda exchange: exchange.puts("run/file"), added_headers={"etag": "opaque"}
+    )
     write_and_compare(driver, b"data")
     assert not driver.checks_writes
 
 
 def test_a_store_that_does_not_answer_is_reported_as_hung(driver, proxy):
-    proxy.meddle, driver.timeout = proxy.keep_silent, 0.5
+    proxy.on_request, driver.timeout = proxy.never_answer, 0.5
     with pytest.raises(Hung, match=r"^no answer from s3://.*/run/file; .*raise the tier's timeout$"):
         driver.write("run/file", stream_of(b"data"))
 
@@ -134,7 +141,7 @@ def test_a_part_whose_connection_is_reset_is_sent_again(driver, proxy):
     "fault", [{"refusal": (200, "InternalError")}, {"answer": (200, {}, b"")}, {"cut_after": 20}]
 )
 def test_a_completion_that_fails_inside_a_200_or_loses_its_reply_is_retried(s3, driver, proxy, fault):
-    first = spoil(is_completion, times=1, **fault)
+    first = override_exchanges(is_completion, times=1, **fault)
     done = []
 
     def store(exchange):
@@ -144,14 +151,14 @@ def test_a_completion_that_fails_inside_a_200_or_loses_its_reply_is_retried(s3, 
             exchange.afterwards = lambda: done.append(True)
         first(exchange)
 
-    proxy.meddle = store
+    proxy.on_request = store
     write_and_compare(driver)
     assert sum(map(is_completion, proxy.seen)) == 2
 
 
 def test_an_older_file_of_that_name_is_not_taken_for_a_completion(driver, proxy):
     driver.write("run/file", stream_of(TWO_PARTS))
-    proxy.meddle = spoil(is_completion, refusal=(404, "NoSuchUpload"))
+    proxy.on_request = override_exchanges(is_completion, refusal=(404, "NoSuchUpload"))
     with pytest.raises(Unreachable, match="NoSuchUpload"):
         driver.write("run/file", stream_of(TWO_PARTS))
 
@@ -160,20 +167,20 @@ def test_each_space_in_the_reply_to_a_long_completion_counts_as_progress(driver,
     stream, signs = stream_of(TWO_PARTS), []
     stream.alive = lambda: signs.append(True)
 
-    def blanks():
+    def leading_spaces():
         for _ in range(3):
             signs.clear()
             yield
             wait_for(lambda: signs, "a report of progress", timeout=10)
 
-    proxy.meddle = spoil(is_completion, times=1, blanks=blanks())
+    proxy.on_request = override_exchanges(is_completion, times=1, leading_spaces=leading_spaces())
     driver.write("run/file", stream)
     assert sum(map(is_completion, proxy.seen)) == 1
 
 
 def test_a_write_that_was_given_up_ends_and_leaves_nothing(s3, driver, proxy):
     given_up = threading.Event()
-    proxy.meddle = lambda exchange: exchange.puts("partNumber=2") and given_up.wait(60)
+    proxy.on_request = lambda exchange: exchange.puts("partNumber=2") and given_up.wait(60)
     driver.write("run/lease", Stream.of(b""))
     tier = Tier("cold", driver, "run", 1)
     with pytest.raises(Unreachable, match='"cold": no answer'):
@@ -184,7 +191,7 @@ def test_a_write_that_was_given_up_ends_and_leaves_nothing(s3, driver, proxy):
 
 
 def test_a_failed_upload_leaves_no_parts_to_pay_for(s3, driver, proxy):
-    proxy.meddle = spoil(lambda e: e.puts("partNumber=2"), refusal=(403, "AccessDenied"))
+    proxy.on_request = override_exchanges(lambda e: e.puts("partNumber=2"), refusal=(403, "AccessDenied"))
     with pytest.raises(Denied, match="s3:PutObject"):
         driver.write("run/file", stream_of(TWO_PARTS))
     assert (s3.uploads(driver.path), driver.list("run")) == ([], [])
@@ -201,7 +208,7 @@ def test_tidying_aborts_the_uploads_in_that_folder_from_every_page(s3, driver, p
     for folder in ("dead", "dead-not"):
         s3.client.create_multipart_upload(Bucket=bucket_of(vars(driver)), Key=f"ckpt/run/{folder}/file")
     first_page = b"<R><IsTruncated>true</IsTruncated><NextKeyMarker>ckpt/run/dead/a</NextKeyMarker></R>"
-    proxy.meddle = spoil(times=1, answer=(200, {}, first_page))
+    proxy.on_request = override_exchanges(times=1, answer=(200, {}, first_page))
     driver.tidy("run/dead")
     assert "key-marker=ckpt" in proxy.seen[1].path
     assert s3.uploads(driver.path) == ["ckpt/run/dead-not/file"]
@@ -270,6 +277,6 @@ def test_an_upload_holds_only_so_many_blocks_however_long_the_file_is(driver, pr
         else:
             exchange.compare(CRC32C)
 
-    proxy.meddle = swallow
+    proxy.on_request = swallow
     driver.write("run/file", Stream(blocks(), 64 * BLOCK))
     assert max(counts) * BLOCK <= parts.IN_FLIGHT + BLOCK

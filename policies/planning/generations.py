@@ -27,7 +27,7 @@ def unfinished_job(inventory: Inventory) -> Start | None:
     return start if start and start.by == "job" and not finish_of(inventory, start) else None
 
 
-def why_stranded(policy: Policy, inventory: Inventory, restored: Manifest) -> str | None:
+def durability_warning(policy: Policy, inventory: Inventory, restored: Manifest) -> str | None:
     """A warning if the latest checkpoint has not reached the safest tier that training fills.
 
     That happens when the previous job failed to close and this one saves nothing, so that no mover starts.

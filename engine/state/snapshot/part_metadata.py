@@ -11,15 +11,15 @@ import torch
 from tierctl._native import crc32c
 from tierctl.engine.state.flatten.parameters import largest_magnitude
 from tierctl.engine.state.snapshot.copy_plan import Numbers
-from tierctl.engine.state.snapshot.file_layout import Layout
+from tierctl.engine.state.snapshot.file_layout import FileLayout
 from tierctl.tiers.blocks import Block
 
 
 @dataclass
-class Content:
+class PartMetadata:
     """The layout, description and checksums of a part's file. It references none of the state's tensors."""
 
-    layout: Layout
+    layout: FileLayout
     description: dict[str, Any]
     """The `state` of the part's record."""
     parameters: dict[int, bool] | None
@@ -62,7 +62,7 @@ class Content:
 
     def has_nan(self, index: int, blocks: Iterable[Block]) -> bool:
         """Whether the tensor with that index has a NaN, judging by the file's blocks."""
-        dtype, shape = self.layout.outline.dtypes[index], self.layout.outline.shapes[index]
+        dtype, shape = self.layout.spec.dtypes[index], self.layout.spec.shapes[index]
         first = self.layout.table[index][3]
         left = math.prod(shape) * dtype.itemsize
         for block in blocks:

@@ -19,7 +19,7 @@ _FIRST_NIGHT = 17.5 * 3600
 
 
 @dataclass(frozen=True)
-class Hazards:
+class FailureModel:
     """How things fail. Only this and the MTBF determine the failures, so every policy gets the same."""
 
     seed: int = 0
@@ -54,19 +54,19 @@ class Outcome:
         return self.useful / (self.useful + self.lost + self.saving + self.restarting)
 
 
-def simulate(timing: Timing, hazards: Hazards) -> Outcome:
+def simulate(timing: Timing, failure_model: FailureModel) -> Outcome:
     """Simulate a run. Its scenario must have `days`."""
-    return _Simulation(timing, hazards).run()
+    return _Simulation(timing, failure_model).run()
 
 
 class _Simulation:
     """Starts the SimPy processes of one run: the job, its failures, tier outages and the archive."""
 
-    def __init__(self, timing: Timing, hazards: Hazards) -> None:
+    def __init__(self, timing: Timing, failure_model: FailureModel) -> None:
         assert timing.scenario.days
         start = _MONDAY_MORNING.replace(tzinfo=timing.policy.zone).astimezone(timezone.utc)
         self._timing = timing
-        self._hazards = hazards
+        self._failure_model = failure_model
         self._length = timing.scenario.days * DAY
         self._clock = simpy.Environment()
         self._history = History([tier.name for tier in timing.policy.tiers], start, start)
@@ -75,13 +75,15 @@ class _Simulation:
 
     def run(self) -> Outcome:
         clock, storage, policy = self._clock, self._storage, self._timing.policy
-        job = Job(clock, self._timing, storage, self._history, self._hazards.restart, self._random("metrics"))
+        job = Job(
+            clock, self._timing, storage, self._history, self._failure_model.restart, self._random("metrics")
+        )
         running = clock.process(job.run(self._length))
         if mtbf := self._timing.mtbf:
             clock.process(self._fail_job(running, mtbf))
         for tier in policy.tiers:
-            if self._hazards.tier_mtbf and not tier.per_node:
-                clock.process(self._take_down(tier.name, self._hazards.tier_mtbf))
+            if self._failure_model.tier_mtbf and not tier.per_node:
+                clock.process(self._take_down(tier.name, self._failure_model.tier_mtbf))
         if any(tier.promote == "nightly" for tier in policy.tiers):
             clock.process(self._archive())
         clock.run()
@@ -104,14 +106,14 @@ class _Simulation:
 
     def _random(self, purpose: str) -> Random:
         """A generator for each purpose, so that one kind of event does not shift the others."""
-        return Random(f"{self._hazards.seed} {purpose}")
+        return Random(f"{self._failure_model.seed} {purpose}")
 
     def _fail_job(self, job: simpy.Process, mtbf: float) -> Process:
         random = self._random("job")
         while self._clock.now + (pause := random.expovariate(1 / mtbf)) < self._length:
             yield self._clock.timeout(pause)
             job.interrupt()
-            if random.random() < self._hazards.node_share:
+            if random.random() < self._failure_model.node_share:
                 self._note("node", "a node was lost")
                 self._storage.lose_node()
             else:
@@ -119,7 +121,7 @@ class _Simulation:
 
     def _take_down(self, tier: str, mtbf: float) -> Process:
         random = self._random(f"tier {tier}")
-        outage = self._hazards.outage
+        outage = self._failure_model.outage
         while self._clock.now + (pause := random.expovariate(1 / mtbf)) < self._length:
             yield self._clock.timeout(pause)
             self._note("tier", f"down for {format_duration(outage)}", tier)
