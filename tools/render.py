@@ -44,6 +44,8 @@ def log_to_stderr(secrets: Collection[str], *, with_events: bool) -> None:
     """
 
     class Handler(logging.Handler):
+        """Prints each record on stderr."""
+
         def emit(self, record: logging.LogRecord) -> None:
             if with_events or not hasattr(record, "event"):
                 _to_stderr(record.levelname.lower(), censored(record.getMessage(), secrets))

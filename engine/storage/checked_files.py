@@ -20,6 +20,8 @@ _FRESH_FOR = 2.0
 
 
 class _Note(document.Model):
+    """The content of one note: the names of the files that its writer has checked."""
+
     names: list[str]
 
 

@@ -9,6 +9,8 @@ from tierctl.tiers.util.log import log
 
 
 class _Verb(NamedTuple):
+    """The words for one kind of event."""
+
     present: str
     past: str
     preposition: str = "on"

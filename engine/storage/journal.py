@@ -50,6 +50,8 @@ class Event(document.Model):
 
 
 class _Page(document.Model):
+    """The content of one file of the journal."""
+
     events: list[Event] = Field(fail_fast=True)
 
 
