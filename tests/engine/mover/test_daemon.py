@@ -11,7 +11,14 @@ import tierctl
 from support.machine import cached_bytes
 from support.training import assert_same, filled
 from support.waiting import wait_for
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.mover.client import MoverClient
+from tierctl.engine.mover.protocol import MoverRequest, decode
+from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.run import Run
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers.drivers.mounts import DISK_TYPES, mount_of
+from tierctl.tiers.layout import Generation, Position, checkpoint_id
 
 pytestmark = pytest.mark.slow
 
@@ -152,3 +159,34 @@ def test_the_drain_does_not_fill_the_page_cache(site):
         assert ckpt.restore(state).tier == "nvme"
     for tier in ("nvme", "lustre"):
         assert cached_bytes(site.copies(tier)[0] / "part-00000.safetensors") < 4 << 20
+
+
+@pytest.mark.fresh_mover
+def test_a_restarted_mover_is_told_the_newest_checkpoint_on_all_nodes_for_each_tier(site, monkeypatch):
+    recorder = site.folder / "recorder"
+    recorder.write_text(f'#!/bin/sh\nexec cat > "{site.folder}/$$.received"\n')
+    recorder.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(recorder))
+
+    def requests_of_movers():
+        """The first two lines are the policy and the setup."""
+        return [path.read_bytes().split(b"\n")[2:-1] for path in site.folder.glob("*.received")]
+
+    older, newer = (Position(Generation(1, "0123abcd"), sequence) for sequence in (1, 2))
+    run = Run(load_policy(site.policy(host={}, nvme={})), training=True)
+    client, event = MoverClient(run, RankGroup()), Event(action="save")
+    try:
+        client.committed("host", event, incoming=None, whole={"nvme": checkpoint_id(20, newer)})
+        client.committed(
+            "host", event, incoming=None, whole=dict.fromkeys(run.tiers, checkpoint_id(10, older))
+        )
+        client.committed("host", event, incoming=None, whole={})
+        wait_for(lambda: list(map(len, requests_of_movers())) == [3], "the first mover's requests")
+        (first,) = site.processes()
+        first.kill()
+        wait_for(lambda: sorted(map(len, requests_of_movers())) == [1, 3], "the second mover's request")
+    finally:
+        client.close(10)
+    (line,) = min(requests_of_movers(), key=len)
+    request = decode(MoverRequest, line)
+    assert (request.whole, request.event) == ({"host": older, "nvme": newer}, None)
