@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, cast
 
 from tierctl.engine.memory import forks
@@ -17,7 +18,7 @@ from tierctl.engine.storage.journal import Event
 from tierctl.errors import SaveFailed, Timeout
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import LogRelay, log
 
 _MOST_RESTARTS = 3
 _KEEPS_DYING = "the mover keeps dying; see stderr"
@@ -46,6 +47,7 @@ class MoverProcess:
         self._policy = policy
         self._setup = setup
         self._changed = threading.Condition()
+        self._log_relay = LogRelay()
         self._deaths = 0
         self._unsent = bytearray()
         self._sealed: dict[str, frozenset[str]] = {}
@@ -147,8 +149,8 @@ class MoverProcess:
 
     def _receive(self, status: MoverStatus) -> None:
         # The mover sends every level, so the logger's level at this moment decides what is shown.
-        for level, text in status.logs:
-            log.log(level, "%s", text)
+        shown = [(level, text) for level, text in status.logs if log.isEnabledFor(level)]
+        self._log_relay.submit(*(partial(log.log, level, "%s", text) for level, text in shown))
         with self._changed:
             if self.is_stopped:
                 return

@@ -23,7 +23,7 @@ from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.tiers.format.manifest import Digest, Manifest
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import ignoring, log
+from tierctl.tiers.util.log import LogRelay, ignoring, log
 
 OUT_OF_MEMORY = "this process is out of memory"
 _DIVERGED = (
@@ -51,6 +51,7 @@ class Committer:
     generation: GenerationGuard | None
     """Only rank 0 has one."""
     divergence: DivergenceCheck = field(default_factory=DivergenceCheck)
+    _log_relay: LogRelay = field(default_factory=LogRelay, init=False)
 
     def commit(
         self, request: SaveRequest, get_part: Callable[[], StagedPart], compare_replicas: Work = nothing
@@ -94,7 +95,8 @@ class Committer:
                 self.divergence.sealed(part, manifest)
             size = manifest.bytes if manifest else 0
             if manifest and self.group.is_first:
-                log_event(event(action="commit", bytes=size, seconds=request.age))
+                logged = event(action="commit", bytes=size, seconds=request.age)
+                self._log_relay.submit(partial(log_event, logged))
                 if manifest.diverged:
                     log.warning(_DIVERGED, request.step, manifest.diverged)
             needs_no_replicas = self.run.policy.tier(tier.name).replicas == 1

@@ -1,10 +1,19 @@
-"""The `tierctl` logger, and a way to ignore an error that leaves a line in the log."""
+"""The `tierctl` logger, and helpers that log an ignored error or keep a handler from stalling a save."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+
+from tierctl.tiers.util.threads import spawn
 
 log = logging.getLogger("tierctl")
+
+MOST_WAITING_RECORDS = 10_000
+"""Where log records wait for a slow reader, the oldest are dropped beyond this number."""
+_HANDLER_TIMEOUT = 1.0
 
 
 @contextmanager
@@ -14,3 +23,23 @@ def ignoring(*kinds: type[Exception], doing: str) -> Iterator[None]:
         yield
     except kinds as error:
         log.debug("ignored an error while %s: %s", doing, error)
+
+
+class LogRelay:
+    """Logs on another thread, so that a user's handler that blocks or raises cannot stop the caller."""
+
+    def __init__(self) -> None:
+        self._calls: deque[Callable[[], None]] = deque(maxlen=MOST_WAITING_RECORDS)
+        self._running = threading.Lock()
+
+    def submit(self, *calls: Callable[[], None]) -> None:
+        """Runs the logging calls in order. Waits briefly for them, unless earlier ones are still running."""
+        if calls:
+            self._calls.extend(calls)
+            wait([spawn(self._run)], _HANDLER_TIMEOUT)
+
+    def _run(self) -> None:
+        while self._calls and self._running.acquire(blocking=False):
+            with suppress(Exception):  # The log is no place to report that logging has failed.
+                self._calls.popleft()()
+            self._running.release()

@@ -2,6 +2,9 @@
 
 import logging
 import re
+import threading
+
+import pytest
 
 import tierctl
 from support.ranks import node_policy, results_of
@@ -49,6 +52,38 @@ def test_debug_lines_follow_the_loggers_level_while_the_mover_runs(site, caplog)
         assert not lines_at(caplog, logging.DEBUG)
         caplog.set_level(logging.DEBUG, "tierctl")
         wait_for(lambda: len(retries()) >= 2, "two retries, which have the same text")
+
+
+@pytest.fixture
+def handler(caplog):
+    """A handler on the `tierctl` logger at INFO. The test supplies its `emit`."""
+    caplog.set_level(logging.INFO, "tierctl")
+    logging.getLogger("tierctl").addHandler(added := logging.Handler())
+    yield added
+    logging.getLogger("tierctl").removeHandler(added)
+
+
+def test_a_handler_that_blocks_holds_up_no_save_and_gets_its_lines_later(site, handler):
+    lines, unblocked = [], threading.Event()
+    handler.emit = lambda record: unblocked.wait() and lines.append(record.getMessage())
+    with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
+        try:
+            for step in (1, 2):
+                ckpt.save(step, filled(step)).wait(timeout=30)
+            assert site.steps("nvme") == [1, 2] and not lines
+        finally:
+            unblocked.set()
+        expected = {("copied", 1, "nvme"), ("copied", 2, "nvme")}
+        wait_for(lambda: expected <= set(transfers(lines)), "the mover's lines")
+        wait_for(lambda: sum(line.startswith("committed") for line in lines) == 2, "the commits' lines")
+
+
+def test_a_handler_that_raises_fails_no_save(site, handler):
+    handler.emit = lambda record: 1 / 0
+    with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
+        for step in (1, 2):
+            ckpt.save(step, filled(step)).wait(timeout=30)
+    assert site.steps("nvme") == [1, 2]
 
 
 def test_the_mover_prints_nothing_at_the_default_level(site, caplog, capfd):
