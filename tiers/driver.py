@@ -146,7 +146,10 @@ class Driver(ABC):
 
     @abstractmethod
     def list(self, folder: str) -> Sequence[Entry]:
-        """Return the files and folders directly in `folder`. A folder that does not exist is empty."""
+        """Return the files and folders directly in `folder`. A folder that does not exist is empty.
+
+        The tier's root is "". Include temporary files, so that tierctl can delete those that a crash left.
+        """
 
     @abstractmethod
     def read(self, name: str, offset: int, into: memoryview) -> int:

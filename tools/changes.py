@@ -8,8 +8,8 @@ from typing import Any
 import typer
 
 from tierctl.engine.operations.context import CommandContext
-from tierctl.engine.storage.events import sentence, step_of
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.log_lines import sentence, step_of
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.errors import Refused

@@ -82,7 +82,7 @@ def main() -> None:
 def _run_command() -> None:
     arguments = sys.argv[1:]
     secrets = {secret for word in arguments for secret in secrets_in(word)}
-    render.log_to_stderr(secrets, with_events="--json" in arguments)
+    render.log_to_stderr(secrets)
     try:
         # Importing only the named command halves the startup time. The top-level help needs them all.
         words = set(takewhile(lambda word: word not in _HELP, arguments))

@@ -134,7 +134,7 @@ Verbose = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print what would be done, and change nothing.")]
 Checkpoint = Annotated[str, typer.Argument(metavar="CKPT", help='"latest", a step, an id or a label.')]
-OptionalCheckpoint = Annotated[str | None, typer.Argument(metavar="[CKPT]", help="A step, an id or a label.")]
+OptionalCheckpoint = Annotated[str | None, typer.Argument(metavar="CKPT", help="A step, an id or a label.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation on a terminal.")]
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for a frozen copy to thaw, instead of exiting 75.")]
 From = Annotated[str | None, tier("--from", "Use only the copy on this tier.")]

@@ -36,19 +36,14 @@ def error(text: object) -> None:
     _to_stderr("error", *str(text).split("\n"))
 
 
-def log_to_stderr(secrets: Collection[str], *, with_events: bool) -> None:
-    """Prints the records of the `tierctl` logger on stderr, one line each and without `secrets`.
-
-    The lines of `log_event` are printed only `with_events`. A command that does not print JSON prints each
-    of its changes on stdout, and the log would repeat them.
-    """
+def log_to_stderr(secrets: Collection[str]) -> None:
+    """Prints the records of the `tierctl` logger on stderr, one line each and without `secrets`."""
 
     class Handler(logging.Handler):
         """Prints each record on stderr."""
 
         def emit(self, record: logging.LogRecord) -> None:
-            if with_events or not hasattr(record, "event"):
-                _to_stderr(record.levelname.lower(), censored(record.getMessage(), secrets))
+            _to_stderr(record.levelname.lower(), censored(record.getMessage(), secrets))
 
     log.addHandler(Handler())
     log.propagate = False  # A library may give the root logger a handler, which would repeat each line.

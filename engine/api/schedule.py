@@ -88,6 +88,8 @@ class SaveSchedule(Listener):
             self._stop_step = step
             self._needs_signal_save = True
             self.preemption.start_grace()
+            if self._is_first:
+                log.info("preempted at step %d, with %.0f s of grace left", step, self.preemption.grace_left)
         is_time = self._is_time if self._group and self._uses_clock else self._has_interval_passed(step)
         return is_time or self._needs_signal_save
 

@@ -16,8 +16,8 @@ from tierctl.engine.distributed.inventory import Choice
 from tierctl.engine.distributed.peers import PeerDriver
 from tierctl.engine.load.candidates import Candidate, Candidates, LoadOptions, NewRun, Rejection
 from tierctl.engine.load.read_plan import open_planned, plan_reads
-from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Denied, Error, Frozen, TierError, Unreachable

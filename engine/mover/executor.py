@@ -14,8 +14,8 @@ from tierctl.engine.mover.keep_warnings import RetentionNotices
 from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
 from tierctl.engine.mover.replication import ReplicaPeer, replicate
-from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event, Journal
+from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, transfer

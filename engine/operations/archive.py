@@ -17,8 +17,8 @@ from tierctl.engine.operations.archive_tasks import Task
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.health import lost_work
 from tierctl.engine.operations.maintenance import prune
-from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.log_lines import log_event
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, TierError
 from tierctl.policies.planning.actions import Copy, applied
 from tierctl.policies.planning.context import ClusterState, Request

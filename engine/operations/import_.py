@@ -14,8 +14,8 @@ from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.marks import annotate
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.directory import Folder, Member, is_draft, step_in
-from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Error, Refused, UsageError

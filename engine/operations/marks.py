@@ -98,7 +98,7 @@ def rollback(context: CommandContext, checkpoint: Manifest) -> None:
     """
     context.require_home()
     abandoned = len(abandoned_by_rollback(context, checkpoint))
-    event = Event(action="rollback", checkpoint=checkpoint.id, reason=f"{abandoned} abandoned")
+    event = Event(action="rollback", checkpoint=checkpoint.id, reason=f"checkpoints abandoned: {abandoned}")
     with _protected(context, checkpoint):
         context.add_marks([_rollback_mark(context, checkpoint)], event)
     if context.dry_run:

@@ -15,8 +15,8 @@ from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.storage.copy_writer import CopyWriter
-from tierctl.engine.storage.events import log_event
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter

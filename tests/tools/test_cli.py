@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -102,16 +103,16 @@ def test_v_logs_info_and_vv_logs_debug_before_or_after_the_command(site):
     assert "deleting the test file" in done.stderr
 
 
-def test_v_logs_a_change_only_if_the_command_does_not_print_it(site):
+def test_v_logs_each_change_once_with_its_size_and_time(site):
     site.policy(lustre={}, archive={"promote": "manual"})
-    assert 'info: imported step 1 to tier "lustre"' in import_step(site, 1, "--json", "-v").stderr
+    assert 'info: imported step 1 to tier "lustre"' in import_step(site, 1, "-v").stderr
     logged = site.cli("promote", 1, "--json", "-v")
     assert logged.stderr.count('info: copied step 1 to tier "archive"') == 1 and json.loads(logged.stdout)
-    restore = ["restore", "--to", "dir", "--json", "-v"]
+    restore = ["restore", "--to", "dir", "-v"]
     assert "restored" not in site.cli(*restore, "--dry-run").stderr
-    assert 'info: restored step 1 from tier "lustre"' in site.cli(*restore).stderr
-    for verb, printed in (("imported", import_step(site, 2, "-v")), ("copied", site.cli("promote", 2, "-v"))):
-        assert printed.stdout.startswith(verb) and verb not in printed.stderr and levels(printed) == {"info"}
+    assert 'info: restored step 1 from tier "lustre": read ' in site.cli(*restore).stderr
+    removed = site.cli("rm", 1, "--from", "archive", "--yes", "-v").stderr
+    assert re.search(r'info: deleted step 1 from tier "archive": [\d.]+ k?B in [\d.]+ s', removed)
 
 
 def test_vv_logs_nothing_of_other_libraries(site, s3):

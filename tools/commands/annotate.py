@@ -1,4 +1,4 @@
-"""tierctl annotate"""
+"""The command `tierctl annotate`."""
 
 from typing import Annotated
 

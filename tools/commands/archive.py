@@ -1,4 +1,4 @@
-"""tierctl archive"""
+"""The command `tierctl archive`."""
 
 import os
 from typing import Annotated, Any
@@ -17,7 +17,7 @@ from tierctl.tools.views.checkpoints import loss_as_data
 
 def command(
     ctx: typer.Context,
-    policies: Annotated[list[str] | None, typer.Argument(metavar="[POLICY]...", help="Default: -c.")] = None,
+    policies: Annotated[list[str] | None, typer.Argument(metavar="POLICY", help="Default: -c.")] = None,
     task: Annotated[str | None, typer.Option(metavar="I/N", help="Run as task I of N, from 0.")] = None,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,

@@ -1,4 +1,4 @@
-"""tierctl bench"""
+"""The command `tierctl bench`."""
 
 from datetime import datetime, timezone
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""tierctl check"""
+"""The command `tierctl check`."""
 
 import typer
 

@@ -1,4 +1,4 @@
-"""tierctl clean"""
+"""The command `tierctl clean`."""
 
 import typer
 

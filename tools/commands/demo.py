@@ -1,4 +1,4 @@
-"""tierctl demo"""
+"""The command `tierctl demo`."""
 
 
 def command() -> None:

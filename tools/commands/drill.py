@@ -1,4 +1,4 @@
-"""tierctl drill"""
+"""The command `tierctl drill`."""
 
 import math
 import signal

@@ -1,4 +1,4 @@
-"""tierctl export"""
+"""The command `tierctl export`."""
 
 from pathlib import Path
 from typing import Annotated, Any

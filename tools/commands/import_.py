@@ -1,4 +1,4 @@
-"""tierctl import"""
+"""The command `tierctl import`."""
 
 from datetime import datetime, timezone
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.operations.import_ import ImportSettings, import_folders, in_step_order
-from tierctl.engine.storage.events import sentence
+from tierctl.engine.storage.log_lines import sentence
 from tierctl.policies.config.units import parse_pause
 from tierctl.tools import changes, options, render
 

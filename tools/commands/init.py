@@ -1,4 +1,4 @@
-"""tierctl init"""
+"""The command `tierctl init`."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ from tierctl.tools.starter_policy import choose_paths, starter_policy
 
 def command(
     ctx: typer.Context,
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="Default: -c, or run.yaml.")] = None,
+    file: Annotated[str | None, typer.Argument(metavar="FILE", help="Default: -c, or run.yaml.")] = None,
     run: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the folder's name.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     dry_run: options.DryRun = False,
@@ -46,4 +46,5 @@ def command(
         raise UsageError(f"{path} exists already; name another file, or replace it with --force") from None
     if tier_paths.shared:
         os.makedirs(os.path.dirname(tier_paths.shared), exist_ok=True)
-    render.line(f'wrote {path}; read it through, then run "tierctl -c {shlex.quote(str(path))} check"')
+    option = "" if str(path) == "run.yaml" else f"-c {shlex.quote(str(path))} "
+    render.line(f'wrote {path}; read it through, then run "tierctl {option}check"')

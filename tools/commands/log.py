@@ -1,11 +1,11 @@
-"""tierctl log"""
+"""The command `tierctl log`."""
 
 from typing import Annotated
 
 import typer
 
-from tierctl.engine.storage.events import sentence, step_of
 from tierctl.engine.storage.journal import Event, read_journal
+from tierctl.engine.storage.log_lines import sentence, step_of
 from tierctl.engine.storage.run import Run
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render

@@ -1,4 +1,4 @@
-"""tierctl ls"""
+"""The command `tierctl ls`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""tierctl pin"""
+"""The command `tierctl pin`."""
 
 import shlex
 from typing import Annotated

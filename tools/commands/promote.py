@@ -1,4 +1,4 @@
-"""tierctl promote"""
+"""The command `tierctl promote`."""
 
 from functools import partial
 from typing import Annotated

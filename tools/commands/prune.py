@@ -1,4 +1,4 @@
-"""tierctl prune"""
+"""The command `tierctl prune`."""
 
 import typer
 

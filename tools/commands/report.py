@@ -1,4 +1,4 @@
-"""tierctl report"""
+"""The command `tierctl report`."""
 
 from datetime import datetime, timezone
 from pathlib import Path

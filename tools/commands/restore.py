@@ -1,4 +1,4 @@
-"""tierctl restore"""
+"""The command `tierctl restore`."""
 
 from pathlib import Path
 from typing import Annotated

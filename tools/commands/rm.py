@@ -1,4 +1,4 @@
-"""tierctl rm"""
+"""The command `tierctl rm`."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""tierctl rollback"""
+"""The command `tierctl rollback`."""
 
 import typer
 

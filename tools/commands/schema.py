@@ -1,4 +1,4 @@
-"""tierctl schema"""
+"""The command `tierctl schema`."""
 
 from tierctl.policies.config.json_schema import json_schema
 from tierctl.tiers.driver import Driver

@@ -1,4 +1,4 @@
-"""tierctl show"""
+"""The command `tierctl show`."""
 
 from typing import Annotated, Any
 

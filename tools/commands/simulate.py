@@ -1,4 +1,4 @@
-"""tierctl simulate"""
+"""The command `tierctl simulate`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ _TIER_MTBF = "The mean time between outages of each shared tier. Default: no out
 def command(
     ctx: typer.Context,
     given: ScenarioOptions,
-    policies: Annotated[list[str] | None, typer.Argument(metavar="[POLICY...]", help="Default: -c.")] = None,
+    policies: Annotated[list[str] | None, typer.Argument(metavar="POLICY", help="Default: -c.")] = None,
     every: Annotated[list[str] | None, typer.Option(metavar="INTERVAL,...", help=_EVERY)] = None,
     restart: Annotated[str, typer.Option(metavar="DURATION", help=_RESTART)] = "5m",
     node_failures: Annotated[str, typer.Option(metavar="SHARE", help=_NODE_FAILURES)] = "30%",

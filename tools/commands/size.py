@@ -1,4 +1,4 @@
-"""tierctl size"""
+"""The command `tierctl size`."""
 
 import math
 from collections.abc import Callable

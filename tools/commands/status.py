@@ -1,4 +1,4 @@
-"""tierctl status"""
+"""The command `tierctl status`."""
 
 import sys
 from contextlib import suppress

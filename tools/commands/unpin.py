@@ -1,4 +1,4 @@
-"""tierctl unpin"""
+"""The command `tierctl unpin`."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""tierctl verify"""
+"""The command `tierctl verify`."""
 
 from collections import Counter
 from dataclasses import asdict

@@ -8,8 +8,8 @@ from statistics import median
 from tierctl.engine.operations.health import TierHealth, job_state, tier_health
 from tierctl.engine.operations.history import UNRECORDED, build_history, last_drills, node_count
 from tierctl.engine.operations.save_stats import SaveStats, save_stats
-from tierctl.engine.storage.events import step_of
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.log_lines import step_of
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.policies.capacity.history import History

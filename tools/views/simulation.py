@@ -82,7 +82,7 @@ def show(simulations: list[Simulation]) -> None:
         counts = (tier[key] for key in ("copies_made", "copies_left", "restores"))
         return [*label(result), name, *sizes, *counts, _sparkline(tier["occupancy"]), trouble]
 
-    header = ["POLICY", "EVERY", "GOODPUT", "WORK LOST", "AT WORST", "SAVING", "RESTARTING", "FAILURES"]
+    header = ["POLICY", "EVERY", "GOODPUT", "TOTAL LOST", "WORST LOSS", "SAVING", "RESTARTING", "FAILURES"]
     render.table(header, map(summary_row, results))
     render.line()
     header = ["POLICY", "EVERY", "TIER", "PEAK", "MEAN", "COPIES", "LEFT", "RESTORES", "OCCUPANCY", "TROUBLE"]

@@ -54,7 +54,7 @@ def _describe_saves(saves: SaveStats) -> str:
 def _describe_drill(status: RunStatus, drill: Event) -> str:
     rto = status.policy.rto_of(status.policy.tier(drill.tier)) if drill.tier else None
     took = format_duration(drill.seconds or 0) + (f" (rto {format_duration(rto)})" if rto else "")
-    return f"{render.moment(drill.time, status.policy)}: {'failed' if drill.error else took}"
+    return f"{render.moment(drill.time, status.policy)}: {'failed' if drill.error else f'ok in {took}'}"
 
 
 def _row(status: RunStatus, tier: TierHealth) -> list[object]:

@@ -118,7 +118,7 @@ class _ResumeCheck:
 
     def make_control(self) -> list[int]:
         """Runs the control, and returns its steps. It waits for one more, since a step may be saved twice."""
-        self._notify("running the control")
+        self._notify("running without interruption, as the control")
         count = 1 + self._settings.compared
         saved, ended = self._start("the control", lambda saved: len(saved) > count)
         if len(saved) < 2:

@@ -9,7 +9,7 @@ from tierctl.policies.config.fields import Count
 from tierctl.policies.config.keep_rules.rule import Estimate, KeepCandidates, KeepRule, Pick, SaveRates
 
 _DAY = 86_400.0
-_DESCRIPTION = "One checkpoint of each of the latest so many {} that have any."
+_DESCRIPTION = "Keeps one checkpoint for each of the last N {} that have any."
 
 
 class _Calendar(KeepRule[int]):

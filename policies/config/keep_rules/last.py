@@ -11,7 +11,7 @@ class Last(KeepRule[int]):
 
     key = "last"
     setting = Count | None
-    description = "The newest so many on the live line."
+    description = "Keeps the newest N checkpoints of the live line."
     keeps_recent = True
 
     def pick(self, candidates: KeepCandidates) -> Iterator[Pick]:

@@ -40,7 +40,7 @@ class KeepCandidates:
         return replace(self, checkpoints=[c for c in self.checkpoints if c.id in ids or c.id in self.own])
 
     def values(self, metric: str) -> Sequence[float | None]:
-        """Each checkpoint's value of `metric`, in the order of `checkpoints`."""
+        """Each checkpoint's value of `metric`, in the order of `checkpoints`. It may be None or NaN."""
         if metric == "step":
             return [checkpoint.step for checkpoint in self.checkpoints]
         return [metrics.get(metric) for metrics in self._metrics]
@@ -66,7 +66,10 @@ class KeepCandidates:
 
 
 class Metric(NamedTuple):
-    """A metric that a rule reads: a score to minimise or maximise, or a counter such as tokens."""
+    """A metric that a rule reads: a score to minimise or maximise, or a counter such as tokens.
+
+    Sizing and the simulator use `kind` to make up values for it.
+    """
 
     name: str
     kind: Literal["min", "max", "counter"]

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import signal
 import subprocess
 import threading
 
@@ -41,10 +42,10 @@ def test_each_commit_and_restore_has_one_line_with_step_tier_size_and_time(site,
     tierctl.load(policy, 5, keys="weights")
     assert logged() == [
         'committed step 5 to tier "host": 3 MB in T',
-        'restored step 5 from tier "host": 3 MB in T',
+        'restored step 5 from tier "host": read 3 MB in T',
         'committed step 6 to tier "host": 4 MB in T',
-        'restored step 6 from tier "nvme": 4 MB in T',
-        'restored step 5 from tier "nvme": 1 MB in T',
+        'restored step 6 from tier "nvme": read 4 MB in T',
+        'restored step 5 from tier "nvme": read 1 MB in T',
     ]
 
 
@@ -53,7 +54,7 @@ def test_a_start_from_another_run_names_that_run(site, logged):
     save_steps(site, [900], size=MB)
     with tierctl.Checkpointer(site.policy(run="tuned", lustre={})) as ckpt:
         ckpt.restore(filled(0, MB), source=source)
-    assert logged()[1:] == ['restored step 900 from tier "lustre": 1 MB in T (from the run "base")']
+    assert logged()[1:] == ['restored step 900 from tier "lustre": read 1 MB in T (from the run "base")']
 
 
 def test_only_what_has_succeeded_gets_a_line_and_a_fallback_leaves_a_trace_at_debug(site, logged, caplog):
@@ -69,7 +70,7 @@ def test_only_what_has_succeeded_gets_a_line_and_a_fallback_leaves_a_trace_at_de
     assert logged() == [
         'committed step 1 to tier "lustre": 1 MB in T',
         'committed step 2 to tier "lustre": 1 MB in T',
-        'restored step 1 from tier "lustre": 1 MB in T',
+        'restored step 1 from tier "lustre": read 1 MB in T',
     ]
     assert "a restore could not read step-00000002-" in caplog.text
 
@@ -133,8 +134,17 @@ def test_only_rank_0_logs_and_its_sizes_count_all_ranks(site):
     assert others == [[], []]
     assert first == [
         'committed step 1 to tier "nvme": 3 MB in T',
-        'restored step 1 from tier "nvme": 3 MB in T',
+        'restored step 1 from tier "nvme": read 3 MB in T',
         'committed step 2 to tier "nvme": 3 MB in T',
-        'restored step 2 from tier "nvme": 3 MB in T',
-        'restored step 7 from tier "disk": 1 MB in T',
+        'restored step 2 from tier "nvme": read 3 MB in T',
+        'restored step 7 from tier "disk": read 1 MB in T',
     ]
+
+
+def test_a_preemption_is_logged_once(site, caplog):
+    caplog.set_level(logging.INFO, "tierctl")
+    with tierctl.Checkpointer(site.policy(save={"on_signal": "SIGUSR1"}, lustre={})) as ckpt:
+        signal.raise_signal(signal.SIGUSR1)
+        assert ckpt.due(7) and ckpt.due(7)
+        ckpt.save(7, filled(7))
+    assert caplog.text.count("preempted at step 7, with ") == 1

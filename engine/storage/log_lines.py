@@ -51,17 +51,18 @@ def step_of(event: Event) -> int | None:
 def log_event(event: Event) -> None:
     """Logs a completed action at INFO, as in `copied step 500 to tier "nvme": 1.5 GB in 2.1 s (reason)`.
 
-    The size, the time and the reason appear if the event has them. The log record's attribute `event` holds
-    the event itself.
+    The size, the time and the reason appear if the event has them.
     """
     verb, step = _verb(event), step_of(event)
     subject = event.checkpoint if step is None else f"step {step}"
     place = f'{verb.preposition} tier "{event.tier}"' if event.tier else None
     size = None if event.bytes is None else format_size(event.bytes)
+    if event.action == "restore":  # It may read only some of the checkpoint.
+        size = f"read {size}"
     duration = None if event.seconds is None else f"in {format_duration(event.seconds)}"
     reason = f"({event.reason})" if event.reason else None
     line = _join(_join(verb.past, subject, place), _join(size, duration, reason), separator=": ")
-    log.info("%s", line, extra={"event": event})
+    log.info("%s", line)
 
 
 def sentence(event: Event, dry_run: bool = False) -> str:
