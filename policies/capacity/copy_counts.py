@@ -64,18 +64,18 @@ class CopyCounts:
         span = (count - 1) * self._offered
         for pattern, copies, period in sorted(self._estimates, key=lambda estimate: estimate.seconds):
             if pattern == "periodic":
-                covered = span // period + 1  # Periods that a finer rule reaches into have their copy.
-                count += max(0, min(copies, _times(seconds, period)) - covered)
+                covered = span // period + 1  # A finer rule already keeps a copy in these periods.
+                count += max(0, min(copies, _periods_in(seconds, period)) - covered)
                 span = max(span, (copies - 2) * period)
             elif pattern == "scattered":
                 count += math.ceil(copies)
             elif pattern == "permanent":
-                count += _times(seconds, period) - 1
+                count += _periods_in(seconds, period) - 1
         return min(count, taken)
 
     def taken(self, seconds: float) -> float:
         """How many copies the tier takes in a run of that length, including the job's last checkpoint."""
-        return _times(seconds, self.gap) + (self.gap > self.timing.interval) if self.is_filled else 0
+        return _periods_in(seconds, self.gap) + (self.gap > self.timing.interval) if self.is_filled else 0
 
     def peak(self, seconds: float) -> float:
         """`kept`, plus the copies held for later tiers and the one that is being written."""
@@ -132,8 +132,8 @@ class CopyCounts:
         return most
 
 
-def _times(seconds: float, period: float) -> float:
-    """How many periods a run can touch."""
+def _periods_in(seconds: float, period: float) -> float:
+    """The most periods that a run of `seconds` can overlap."""
     if period == math.inf:
         return 1
     return math.inf if seconds == math.inf else math.ceil(seconds / period) + 1

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 @dataclass
 class Stay:
-    """One copy's time on a tier, from when it was begun until it was deleted."""
+    """One copy's time on a tier, from the start of its write until its deletion."""
 
     tier: str
     checkpoint: str
     step: int
     bytes: int
-    """On a node's tier, this is the sum over all nodes."""
+    """On a per-node tier, this is the sum over all nodes."""
     why_taken: str
     began: datetime
     sealed: datetime | None = None
@@ -51,7 +51,7 @@ class History:
     incidents: list[Incident] = field(default_factory=list)
 
     def occupancy(self, tier: str) -> list[tuple[datetime, int]]:
-        """The bytes on the tier after each change. A copy counts in full from when it was begun."""
+        """The bytes on the tier after each change. A copy counts in full from the start of its write."""
         own = [stay for stay in self.stays if stay.tier == tier]
         added = [(stay.began, stay.bytes) for stay in own]
         removed = [(stay.ended, -stay.bytes) for stay in own if stay.ended]

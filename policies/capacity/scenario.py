@@ -24,7 +24,7 @@ BYTES_PER_PARAMETER = {
 
 
 class Speed(NamedTuple):
-    """A tier's rates in bytes a second: for one node on a node's tier, and otherwise for the whole tier."""
+    """A tier's rates in bytes a second: for one node on a per-node tier, and otherwise for the whole tier."""
 
     write: float
     read: float

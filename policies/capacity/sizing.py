@@ -22,12 +22,12 @@ class Margins:
     window: float | None = None
     """How many seconds one copy may take. The default is the time until the next one."""
     flash: Mapping[str, int] = field(default_factory=dict)
-    """The size of each tier's drives. On a node's tier, this is for one node."""
+    """The size of each tier's drives. On a per-node tier, this is for one node."""
 
 
 @dataclass(frozen=True)
 class TierSize:
-    """What one tier needs, in bytes and seconds. The sizes and rates of a node's tier are for one node."""
+    """What one tier needs, in bytes and seconds. The sizes and rates of a per-node tier are per node."""
 
     name: str
     per_node: bool
@@ -103,7 +103,7 @@ def _mean_copies(counts: CopyCounts, length: float) -> float:
 
 
 def capacity_problems(timing: Timing, size: TierSize) -> Iterator[str]:
-    """Says where the tier is too small or too slow. A speed that is only assumed is not judged."""
+    """Says where the tier is too small or too slow. A speed that is only assumed is not checked."""
     tier = timing.policy.tier(size.name)
     name = f'tier "{tier.name}"'
     each = " on each node" if timing.units(tier) > 1 else ""

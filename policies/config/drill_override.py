@@ -60,7 +60,7 @@ def with_drill_override(policy: Policy) -> Policy:
             override = DrillOverride.model_validate_json(file.read(MAX_SIZE))
     except (OSError, ValidationError):
         raise PolicyError(
-            f"{DRILL_VARIABLE} names {path}, where no drill is to be found: it has ended, or is another "
+            f"{DRILL_VARIABLE} names {path}, where no drill was found: it has ended, or is another "
             "machine's or user's. Outside a drill, unset the variable"
         ) from None
     return override.applied_to(policy)

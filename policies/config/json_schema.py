@@ -58,7 +58,7 @@ _DESCRIPTIONS = {
     },
     "Residency": {"regions": "The regions that are allowed; * is a wildcard."},
 }
-"""The help for each key, by model. Keep rules and drivers bring their own."""
+"""The help for each key, by model. Keep rules and drivers define their own."""
 
 _SCALAR = ["string", "number", "boolean"]
 """The loader reads all of these as text, while an editor takes `run: 2026` for a number."""
@@ -197,16 +197,14 @@ class _Generator(GenerateJsonSchema):
 
     def model_schema(self, schema: Any) -> Schema:
         model, found = schema["cls"], super().model_schema(schema)
-        is_of_keep = model.__module__.startswith(keep_rules.__name__)
+        in_keep = model.__module__.startswith(keep_rules.__name__)
         found.pop("title", None)
         found.pop("description", None)
         defaults = model.model_construct().model_dump(mode="json", warnings=False)
         for key, entry in found["properties"].items():
             if "$ref" in entry:  # Draft 7 ignores the keys beside a $ref.
                 entry["allOf"] = [{"$ref": entry.pop("$ref")}]
-            elif is_of_keep and {"type": "null"} in entry.get(
-                "anyOf", ()
-            ):  # The loader refuses a blank rule.
+            elif in_keep and {"type": "null"} in entry.get("anyOf", ()):  # The loader refuses a blank rule.
                 entry |= entry.pop("anyOf")[0]
             if description := _DESCRIPTIONS.get(model.__name__, {}).get(key):
                 entry.setdefault("description", description)

@@ -207,7 +207,7 @@ class Policy(Section):
     def _check_residency(self) -> "Policy":
         """Checks `residency` as far as the file allows.
 
-        A driver that can look up its region is asked before its first use instead.
+        A driver that can look up its region is also checked later, before its first use.
         """
         for index, tier in enumerate(self.tiers):
             declared, regions = tier.driver_options.region, self.regions_for(tier)

@@ -21,7 +21,7 @@ class Copy:
     urgent: bool = False
     """Whether a save is waiting for the copy. The mover then makes it whatever the tier's `promote` is."""
     obstacle: str | None = None
-    """The message that says that the tier has no room for the copy at present."""
+    """The error message, if the tier currently has no room for the copy."""
     share: Manifest | None = None
     """This node's parts, if the node has only those or is to take only those."""
     per_node: bool = False
@@ -77,7 +77,7 @@ class Delete:
     forced: bool = False
     """Whether space has run out, so that the deletion does not wait for the mover's own reads."""
     for_room: bool = False
-    """Whether the copy is still of use, as to a later tier, and goes to make room for a newer one."""
+    """Whether the copy is evicted to make room for a newer one, although it may still be needed."""
     could_repair: tuple[str, ...] = ()
     """Higher tiers with a copy. The deletion is dropped if one of those has been found damaged meanwhile."""
     read_back: tuple[tuple[str, str], ...] = ()

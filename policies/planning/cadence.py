@@ -21,7 +21,7 @@ def observed_mtbf(seconds: float, failures: int) -> float | None:
 
 
 def typical(stalls: Sequence[float]) -> float | None:
-    """The median stall, so that a job's first save, which may allocate memory, soon stops counting."""
+    """The median stall, so that a job's first save, which may allocate memory, does not skew the result."""
     return statistics.median_low(stalls) if stalls else None
 
 

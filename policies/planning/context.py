@@ -22,7 +22,7 @@ class ClusterState:
 
     generation: Generation | None = None
     whole: Mapping[str, Position] = field(default_factory=dict)
-    """For each per-node tier, the newest checkpoint that is known to be there on all nodes."""
+    """For each per-node tier, the newest checkpoint that all nodes are known to have on it."""
     broken: frozenset[str] = frozenset()
     """Checkpoints of earlier jobs that have a part which is on no node."""
     peer_parts: Sequence[Sequence[int]] = ()
@@ -82,7 +82,7 @@ class PlanContext:
         A copy on one node's disk does not replace a copy on a shared tier.
         """
         lower = (other for other in self.below(tier) if tier.per_node or not other.per_node)
-        return any(id in self.counted[other.name] for other in lower)
+        return any(id in self.intact[other.name] for other in lower)
 
     @cached_property
     def leases(self) -> dict[str, list[Lease]]:
@@ -92,8 +92,11 @@ class PlanContext:
         return {tier: [s for s in listing.leases if s.expires > now] for tier, listing in listings}
 
     @cached_property
-    def counted(self) -> dict[str, set[str]]:
-        """The copies on each tier that can be relied on: sealed, intact, and not being deleted."""
+    def intact(self) -> dict[str, set[str]]:
+        """For each tier, the ids of its sealed copies that are neither known to be damaged nor being deleted.
+
+        For a tier that could not be listed, the ids come from its receipts.
+        """
         return {
             tier: copies.keys()
             - {s.checkpoint for s in self.leases[tier] if s.purpose in ("delete", "damage")}
@@ -104,8 +107,8 @@ class PlanContext:
     def unusable(self) -> frozenset[str]:
         """The checkpoints that are damaged, or that lost a part with a node.
 
-        A checkpoint with a whole copy has lost nothing: that tier may have been unreachable when the job
-        judged it.
+        A checkpoint in `ClusterState.broken` is still usable if a tier has a whole copy of it. That tier may
+        have been unreachable when the job looked for the parts.
         """
         broken = self.request.cluster.broken if self.request.cluster else ()
         tiers = self.inventory.copies.values()
@@ -116,7 +119,7 @@ class PlanContext:
     def unconfirmed(self, tier: TierPolicy) -> set[str]:
         """This node's shares that are newer than everything known to be complete on `tier` or below.
 
-        Another node may lack its own share of them, so nothing is deleted in their favour.
+        Another node may lack its own share of them, so they do not yet replace any older copy.
         """
         shares = self.inventory.shares
         if not (shares and tier.per_node):
@@ -125,7 +128,7 @@ class PlanContext:
         complete: list[Position] = []
         for name in (other.name for other in (tier, *self.below(tier))):
             copies = self.inventory.copies[name]
-            complete += [copies[id].position for id in self.counted[name] if not copies[id].is_share]
+            complete += [copies[id].position for id in self.intact[name] if not copies[id].is_share]
             complete += [whole[name]] if name in whole else []
         newest_complete = max(complete, default=None)
         return {
@@ -138,12 +141,12 @@ class PlanContext:
 
     def candidates(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
         """The tier's own and `offered` checkpoints, without the diverged and the unseen ones."""
-        ids = self.counted[tier.name].union(offered).difference(self.diverged, self.lineage.unseen)
+        ids = self.intact[tier.name].union(offered).difference(self.diverged, self.lineage.unseen)
         return self._candidates_of(tier, ids)
 
     def diverged_candidates(self, tier: TierPolicy, offered: Iterable[str] = ()) -> KeepCandidates:
         """The diverged ones among the tier's own and `offered` checkpoints."""
-        return self._candidates_of(tier, self.counted[tier.name].union(offered) & self.diverged)
+        return self._candidates_of(tier, self.intact[tier.name].union(offered) & self.diverged)
 
     @cached_property
     def diverged(self) -> set[str]:
@@ -185,7 +188,7 @@ class PlanContext:
         }
 
     def _candidates_of(self, tier: TierPolicy, ids: set[str]) -> KeepCandidates:
-        own = self.counted[tier.name]
+        own = self.intact[tier.name]
         ids = ids - self.unusable
         checkpoints = [checkpoint for id, checkpoint in self.inventory.checkpoints.items() if id in ids]
         return KeepCandidates(

@@ -9,7 +9,7 @@ from tierctl.tiers.inventory import Inventory
 _DELAYS = (0.0, 10.0, 300.0)
 """The seconds before each automatic try. After the last, a checkpoint is read again only on request."""
 _COOLDOWN_FACTOR = 20
-"""A request for another try is ignored for this many times as long as the last try took."""
+"""After a try, requests for another are ignored for the try's duration multiplied by this factor."""
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Schedule:
 
 
 class DamagedCheckpoints:
-    """The checkpoints of which no intact copy was found. Each is read again, since a fault may pass."""
+    """The checkpoints of which no intact copy was found. Each is read again, as faults can be transient."""
 
     def __init__(self) -> None:
         self.errors: dict[str, Error] = {}
@@ -37,7 +37,7 @@ class DamagedCheckpoints:
 
     @property
     def awaited(self) -> set[str]:
-        """The checkpoints whose next try is waited for: it is their first, or a caller asked for it."""
+        """The checkpoints whose next try the scheduler waits for: a first try, or a requested one."""
         return {id for id in self.errors if self._schedules[id].is_awaited}
 
     def add(self, id: str, error: Error, now: float) -> None:

@@ -36,7 +36,7 @@ class _Spills:
         self._wanted = wanted
 
     def review(self, deletion: Delete) -> None:
-        """Makes one deletion of a wanted checkpoint safe, drops it, or records which tiers miss out."""
+        """Makes one deletion of a wanted checkpoint safe, drops it, or records which tiers will lack it."""
         id, context = deletion.subject, self._context
         if deletion not in self.actions or self._inventory.checkpoints[id].diverged:
             return
@@ -44,7 +44,7 @@ class _Spills:
         wanting = [t for t in context.policy.tiers if id in self._wanted[t.name] and t is not tier]
         revised = deletion
         if not deletion.for_room:
-            wanting = [t for t in wanting if self._is_passed_by(id, t)]
+            wanting = [t for t in wanting if self._would_miss(id, t)]
         elif wanting:
             reason = f'held for "{wanting[-1].name}"'
             if holder := self._other_holder(deletion):
@@ -57,7 +57,7 @@ class _Spills:
             revised = replace(revised, wanted_by=names)
         self.actions[self.actions.index(deletion)] = revised
 
-    def _is_passed_by(self, id: str, tier: TierPolicy) -> bool:
+    def _would_miss(self, id: str, tier: TierPolicy) -> bool:
         """Whether a rule other than `last` wants the checkpoint on `tier`, and no higher tier keeps it."""
         if any((higher.name, id) in self.kept for higher in self._context.above(tier)):
             return False
@@ -68,7 +68,7 @@ class _Spills:
         id, context = deletion.subject, self._context
         evicting = {a.tier for a in self._deletions(id) if a.for_room}
         disks = (t.name for t in context.policy.tiers if not t.is_memory and t.name not in evicting)
-        holders = [name for name in disks if id in context.counted[name] and not self._inventory[name].error]
+        holders = [name for name in disks if id in context.intact[name] and not self._inventory[name].error]
         return max(holders, key=lambda name: (name, id) in self.kept, default=None)
 
     def _retain(self, id: str, tier: str, reason: str) -> None:
@@ -99,7 +99,7 @@ class _Spills:
         return False
 
     def _can_make(self, copy: Copy, full: TierPolicy) -> bool:
-        """Whether a spill from the tier `full` can be counted on, given which nodes must take part."""
+        """Whether a spill from the tier `full` can be relied on, given which nodes must take part."""
         request = self._context.request
         if not request.cluster:
             return not copy.needs_all_nodes
@@ -156,7 +156,7 @@ class Loss:
         tiers = " and ".join(f'"{name}"' for name in self.wanted_by)
         return (
             f"step {self.checkpoint.step} ({self.checkpoint.id}) did not reach {tiers}, and no copy is left: "
-            f'tier "{self.evicted_from}" was full and gave it up; give that tier more room'
+            f'tier "{self.evicted_from}" was full and evicted it; give that tier more room'
         )
 
 

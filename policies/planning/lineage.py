@@ -38,7 +38,7 @@ def covers(line: Line, position: Position) -> bool:
 
 
 def passed_by(line: Line, positions: Iterable[Position]) -> Line:
-    """The last of `positions` in each generation, where `line` does not reach it. For `Start.passed`."""
+    """Each generation's last entry of `positions`, unless `line` reaches it. Used for `Start.passed`."""
     last = {position.generation: position for position in sorted(positions)}
     return tuple(position for position in last.values() if not covers(line, position))
 
@@ -105,7 +105,7 @@ class Lineage:
         return next((c for c in reversed(self.live.values()) if not c.diverged), None)
 
     def is_unrelated(self, checkpoint: Manifest) -> bool:
-        """Whether it shares no history with the live line, as when a job could not see the run."""
+        """Whether `checkpoint` shares no history with the live line, as when a job could not see the run."""
         root = root_of(checkpoint.position.generation, checkpoint.line)
         return self.head is not None and root != root_of(self.head, self._line)
 
@@ -113,8 +113,8 @@ class Lineage:
     def unseen(self) -> dict[str, Manifest]:
         """The checkpoints that a job could not see when it resumed from an older one, oldest first.
 
-        No rule deletes them. Those that no outage hid, such as the last ones on a failed node, count only
-        until the live line reaches their step.
+        No rule deletes them. Those that no outage hid, such as the last ones on a failed node, are unseen
+        only until the live line reaches their step.
         """
         if all(start.unlisted is None for start in self._starts):
             return {}
@@ -196,7 +196,7 @@ class Lineage:
         return was_hidden or is_unrelated or not latest or checkpoint.step > latest.step
 
     def _was_hidden(self, checkpoint: Manifest, start: Start) -> bool:
-        """Whether it has a copy on a tier that `start` could not list, or on a lower one.
+        """Whether `checkpoint` has a copy on a tier that `start` could not list, or on a lower one.
 
         Lower tiers count because the copy may have moved down since.
         """

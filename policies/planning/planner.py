@@ -56,7 +56,7 @@ class _TierPlanner:
         self.listing = self.inventory[tier.name]
         self.wanted = wanted[tier.name]
         self.lower = lower
-        self.why_no_deletions = retention.why_nothing_goes(context, tier)
+        self.why_no_deletions = retention.why_no_deletions(context, tier)
         self.held = {} if self.why_no_deletions else retention.held_for_outages(context, tier)
         self.held_for_later = retention.held_for_later(context, tier, wanted)
         self.held |= self.held_for_later
@@ -71,10 +71,10 @@ class _TierPlanner:
                 self.kept.setdefault(id, []).append(reason)
         if self.why_no_deletions:
             self.kept |= {id: [self.why_no_deletions] for id in self.listing.copies if id not in self.kept}
-        self.dependable = self.kept.keys() & context.counted[tier.name]
+        self.dependable = self.kept.keys() & context.intact[tier.name]
 
     def actions(self) -> list[Action]:
-        """Returns the tier's actions, and removes from `kept` the copies that go despite their reasons."""
+        """Returns the tier's actions, and removes from `kept` the copies that they delete."""
         copies = self._copies()
         if self.listing.error:
             return [*copies]
@@ -121,7 +121,7 @@ class _TierPlanner:
         return [copy for copy in possible if not self._would_be_evicted_again(copy, possible)]
 
     def _would_be_evicted_again(self, copy: Copy, planned: list[Copy]) -> bool:
-        """Whether `copy` only passes through, was evicted before, and would leave no room for a new save."""
+        """Whether `copy` is only for a later tier, was evicted before, and would leave no room for a save."""
         if copy.urgent or not copy.reason.startswith(ON_ITS_WAY) or self.tier.per_node:
             return False
         if not any(copy.subject in ids for ids in self.context.evicted_for.values()):
@@ -148,10 +148,10 @@ class _TierPlanner:
         holders = self.inventory.sources(id)
         if not holders or any(tier.name in holders for tier in shared):
             return None
-        shared = self._open_to(id, shared)
+        shared = self._urgent_targets(id, shared)
         return next((tier.name for tier in self.context.working(shared) or shared), None)
 
-    def _open_to(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
+    def _urgent_targets(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
         """The tiers that may take an urgent copy.
 
         Only `auto` tiers take a diverged one that is not pinned.
@@ -167,10 +167,10 @@ class _TierPlanner:
             return None
         if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
             return None
-        lower = self._open_to(id, lower)
+        lower = self._urgent_targets(id, lower)
         sizes = {tier.name: Copy.to(tier, self.inventory, id, "").size for tier in lower}
-        roomy = [t for t in self.context.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
-        return next((tier.name for tier in roomy or lower), None)
+        fitting = [t for t in self.context.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
+        return next((tier.name for tier in fitting or lower), None)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
         """Sets `obstacle` on the copies that do not fit.
@@ -205,7 +205,7 @@ class _TierPlanner:
     def _unwanted(self) -> Iterator[Delete]:
         """Deletes the copies that have no reason to stay."""
         for copy in self._oldest_first(self.listing.copies.keys() - self.kept.keys()):
-            reason = retention.why_it_goes(self.context, copy)
+            reason = retention.deletion_reason(self.context, copy)
             relies_on = (*self._successors, *self._next_copy_down(copy.id))
             if copy.diverged:
                 relies_on += self._newest_staying(self.dependable & self.context.diverged)
@@ -228,7 +228,7 @@ class _TierPlanner:
         elif id in self.listing.unreadable or (id in self.context.unusable and id in self.listing.copies):
             yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
         elif id in self.listing.copies and id in self.context.diverged:
-            lower_tiers = self._open_to(id, self.context.policy.training_tiers[1:])
+            lower_tiers = self._urgent_targets(id, self.context.policy.training_tiers[1:])
             if not (self.context.working(lower_tiers) or id in self.inventory.marks.labels):
                 yield Delete(id, name, "its memory is needed, and it diverged", forced=True, for_room=True)
 
@@ -239,14 +239,14 @@ class _TierPlanner:
         flushed = {self.request.flush: "rescued"} if self.request.flush and not self.tier.per_node else {}
         return flushed | ({id: "leaving memory"} if id and is_leaving else {})
 
-    def _evictions(self, copies: list[Copy], going: Iterable[str]) -> list[Delete]:
+    def _evictions(self, copies: list[Copy], deleting: Iterable[str]) -> list[Delete]:
         """Deletes held copies, but only if that makes room for a newer, healthier or pinned checkpoint.
 
-        Diverged copies go first, and those that a later tier waits for go last. Within each kind, the oldest
-        goes first.
+        Diverged copies are evicted first, and those that a later tier waits for last. Within each group, the
+        oldest is evicted first.
         """
         pinned = self.inventory.marks.labels
-        # Sizes, each with the checkpoint to weigh against the held copies. None outweighs them all.
+        # The bytes needed, each with the checkpoint that needs them. With None, any held copy may be evicted.
         needs: list[tuple[int, Manifest | None]] = []
         for copy in copies:
             is_healthy_pin = copy.subject in pinned and copy.subject not in self.context.diverged
@@ -255,17 +255,17 @@ class _TierPlanner:
             needs.append((self.request.incoming[1], None))
         if self.why_no_deletions or not needs:
             return []
-        going = {id for id in going if id in self.listing.copies}
-        room = self._room_to_expect(max(size for size, _ in needs), going)
-        held = self._oldest_first(self.only_held - pinned.keys() - going)
+        deleting = {id for id in deleting if id in self.listing.copies}
+        room = self._room_to_expect(max(size for size, _ in needs), deleting)
+        held = self._oldest_first(self.only_held - pinned.keys() - deleting)
         held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later))
-        for size, newcomer in needs:
+        for size, arriving in needs:
             if size <= room:  # Once that copy is made, the rules may free more.
                 return []
-            lesser = [copy for copy in held if not newcomer or _worth(copy) < _worth(newcomer)]
-            count = bisect_left(list(accumulate((copy.footprint for copy in lesser), initial=room)), size)
-            if count <= len(lesser):
-                return [self._eviction(copy) for copy in lesser[:count]]
+            evictable = [copy for copy in held if not arriving or _worth(copy) < _worth(arriving)]
+            count = bisect_left(list(accumulate((copy.footprint for copy in evictable), initial=room)), size)
+            if count <= len(evictable):
+                return [self._eviction(copy) for copy in evictable[:count]]
         return []
 
     def _eviction(self, copy: Manifest) -> Delete:
@@ -274,20 +274,20 @@ class _TierPlanner:
         higher = self._repairable(copy.id)
         return Delete(copy.id, self.tier.name, reason, self._successors, for_room=True, could_repair=higher)
 
-    def _room_to_expect(self, largest_need: int, going: set[str]) -> float:
-        """The room that the tier will have once the copies in `going` are deleted."""
+    def _room_to_expect(self, largest_need: int, deleting: set[str]) -> float:
+        """The room that the tier will have once the copies in `deleting` are deleted."""
         refused = self.tier.name in self.request.full
-        # Leftovers are of unknown size, so the free space is not believed until a write has failed.
+        # Leftovers are of unknown size, so the reported free space is ignored until a write has failed.
         is_uncertain = self.listing.leftovers and not refused
         listing = replace(self.listing, space=None) if is_uncertain else self.listing
         room = room_in(self.tier, listing)
         if refused and room >= largest_need:  # A quota, which the listing does not show.
             room = 0
-        return room + sum(listing.copies[id].footprint for id in going)
+        return room + sum(listing.copies[id].footprint for id in deleting)
 
     @cached_property
     def _successors(self) -> _Places:
-        """The copies in whose favour older ones are deleted: the newest healthy and live ones that stay."""
+        """The copies that replace the deleted ones: the newest kept healthy copy, and the newest live one."""
         staying = self.dependable - self.only_held - self.request.damaged - self.context.diverged
         live = staying & self.context.lineage.live.keys()
         return tuple(dict.fromkeys(self._newest_staying(live) + self._newest_staying(staying)))
@@ -314,5 +314,5 @@ class _TierPlanner:
 
 
 def _worth(checkpoint: Manifest) -> tuple[bool, Position]:
-    """Any healthy checkpoint is worth more than a diverged one, and otherwise the newer."""
+    """A sort key that ranks healthy checkpoints above diverged ones, and then newer above older."""
     return not checkpoint.diverged, checkpoint.position

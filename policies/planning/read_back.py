@@ -10,17 +10,17 @@ from tierctl.policies.planning.wanted_copies import WantedCopies
 
 def with_read_backs(context: PlanContext, wanted: WantedCopies, actions: list[Action]) -> list[Action]:
     """Sets `Delete.read_back`. A copy that the same plan deletes does not count as one that stays."""
-    going = {(action.tier, action.subject) for action in actions if isinstance(action, Delete)}
-    if not going:
+    deleted = {(action.tier, action.subject) for action in actions if isinstance(action, Delete)}
+    if not deleted:
         return actions
     inventory = context.inventory
     latest = context.lineage.latest_healthy
-    copies_left = sum(map(len, context.counted.values())) - sum(id in context.counted[t] for t, id in going)
+    copies_left = sum(map(len, context.intact.values())) - sum(id in context.intact[t] for t, id in deleted)
 
     def to_read(deletion: Delete) -> tuple[tuple[str, str], ...]:
         id, tier = deletion.subject, context.policy.tier(deletion.tier)
         holders = (*context.below(tier), *reversed(context.above(tier)))
-        staying = [t for t in holders if id in context.counted[t.name] and (t.name, id) not in going]
+        staying = [t for t in holders if id in context.intact[t.name] and (t.name, id) not in deleted]
         if not staying:  # The deletion may rely on the only copy that the run will have.
             return deletion.relies_on if copies_left == 1 else ()
         staying = [t for t in staying if _is_as_durable(context, id, t, tier)] or staying

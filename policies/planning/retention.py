@@ -28,8 +28,8 @@ def reasons_to_keep(context: PlanContext, tier: TierPolicy) -> dict[str, list[st
         reasons.update({id: ["not known to be on all nodes"] for id in unconfirmed})
     for id, reason in chain(
         _rules(tier, candidates),
-        _order(context, tier, candidates),
-        _off_line(context, tier),
+        _not_yet_replaced(context, tier, candidates),
+        _unseen_or_unrelated(context, tier),
         _pins(context, tier),
         _damaged(context, tier),
         _repair_sources(context, tier),
@@ -39,31 +39,31 @@ def reasons_to_keep(context: PlanContext, tier: TierPolicy) -> dict[str, list[st
 
 
 def held_for_later(context: PlanContext, tier: TierPolicy, wanted: WantedCopies) -> dict[str, str]:
-    """The copies that a later tier wants, or needs for a repair, and that no tier in between can give it."""
+    """The copies that a later tier wants, or needs for a repair, and cannot get from a tier in between."""
     held = {}
     remaining = set(context.inventory[tier.name].copies)
     for later in context.below(tier):
         held.update(dict.fromkeys(remaining & wanted[later.name].keys(), f'held for "{later.name}"'))
         remaining -= held.keys()
         if not context.inventory[later.name].error:
-            remaining -= context.counted[later.name]
+            remaining -= context.intact[later.name]
     if not tier.is_memory:  # Only `verify --repair` repairs from a share, or on a `manual` tier.
         for later in context.below(tier):
             for id in remaining & context.inventory[later.name].damaged:
                 held.setdefault(id, f'held to repair the copy on "{later.name}"')
-    for higher in context.above(tier):  # It was sent here because the tiers above had no room.
+    for higher in context.above(tier):  # A copy may have spilled here because the tiers above were full.
         for id in remaining & context.evicted_for[higher.name] & wanted[higher.name].keys():
-            if not any(id in context.counted[other.name] for other in context.above(tier)):
+            if not any(id in context.intact[other.name] for other in context.above(tier)):
                 held.setdefault(id, f'held for "{higher.name}"')
     return held
 
 
 def held_while_there_is_room(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
-    """The copies that no rule keeps and no other tier wants, but that may yet be needed."""
+    """The copies that no rule keeps and no other tier wants, but that may be needed later."""
     return dict(
         chain(
-            _unscored(context, tier),
-            _unchecked(context, tier),
+            _awaiting_metric(context, tier),
+            _awaiting_read_back(context, tier),
             _diverged(context, tier),
             _unseen_in_memory(context, tier),
         )
@@ -88,8 +88,11 @@ def in_use(context: PlanContext, tier: TierPolicy, *, forced: bool = False) -> d
     return {s.checkpoint: reasons[s.purpose] for s in context.leases[tier.name] if s.purpose in reasons}
 
 
-def why_nothing_goes(context: PlanContext, tier: TierPolicy) -> str | None:
-    """Why nothing may be deleted from the tier, if so: a mark that cannot be read could be a pin."""
+def why_no_deletions(context: PlanContext, tier: TierPolicy) -> str | None:
+    """The reason why nothing may be deleted from the tier, or None if deletions are allowed.
+
+    A mark that is unreadable, or is on an unreachable home tier, could be a pin.
+    """
     if context.inventory.unreadable_marks and not tier.is_memory:
         return "a mark of the run cannot be read"
     home = context.policy.home
@@ -98,7 +101,7 @@ def why_nothing_goes(context: PlanContext, tier: TierPolicy) -> str | None:
     return None
 
 
-def why_it_goes(context: PlanContext, copy: Manifest) -> str:
+def deletion_reason(context: PlanContext, copy: Manifest) -> str:
     """The reason to report for deleting a copy that has no reason to stay."""
     if copy.id in context.inventory.marks.labels:
         return f'pinned, but safe on "{context.inventory.holders(copy.id)[-1]}"'
@@ -114,7 +117,7 @@ def why_it_goes(context: PlanContext, copy: Manifest) -> str:
 
 
 def awaiting(metric: str) -> str:
-    """The reason for which a copy stays while no checkpoint has that metric."""
+    """The keep reason of a copy that is held because no checkpoint has `metric` yet."""
     return f"held until a checkpoint has {metric}"
 
 
@@ -123,8 +126,13 @@ def _rules(tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
         yield from ((checkpoint.id, reason) for checkpoint, reason in rule.pick(candidates))
 
 
-def _order(context: PlanContext, tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
-    """Whatever its rules are, a tier deletes a copy only in favour of a later one."""
+def _not_yet_replaced(context: PlanContext, tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
+    """Keeps the copies that no later copy on this tier replaces, whatever the tier's rules are.
+
+    These are the newest live copy; a copy whose step was saved again, until the tier has a live copy at
+    least as new as that save; the abandoned copies of the tier's newest generation; and, except in memory,
+    the copies from an unrelated start of the run.
+    """
     lineage, copies = context.lineage, candidates.checkpoints
     newest_live = next((copy for copy in reversed(copies) if copy.id in lineage.live), None)
     if newest_live and not (tier.rules is None or tier.rules.last):
@@ -132,8 +140,8 @@ def _order(context: PlanContext, tier: TierPolicy, candidates: KeepCandidates) -
     for copy in copies:
         if copy.id in lineage.live:
             continue
-        if later_form := lineage.superseding(copy):
-            if not newest_live or newest_live.position < later_form.position:
+        if later_save := lineage.superseding(copy):
+            if not newest_live or newest_live.position < later_save.position:
                 yield copy.id, "saved again, but the tier has nothing as new"
         elif lineage.is_unrelated(copy) and not tier.is_memory:
             yield copy.id, _UNRELATED
@@ -141,8 +149,12 @@ def _order(context: PlanContext, tier: TierPolicy, candidates: KeepCandidates) -
             yield copy.id, "abandoned, but the tier has nothing later"
 
 
-def _off_line(context: PlanContext, tier: TierPolicy) -> Reasons:
-    """Keeps the checkpoints that are no candidates for the rules, and that only a user may delete."""
+def _unseen_or_unrelated(context: PlanContext, tier: TierPolicy) -> Reasons:
+    """Keeps the unseen checkpoints, and the diverged ones from an unrelated start, except in memory.
+
+    The keep rules never consider these checkpoints, which would otherwise be deleted without a user's
+    decision.
+    """
     lineage, copies = context.lineage, context.inventory[tier.name].copies
     for id in () if tier.is_memory else copies.keys() & {*lineage.unseen, *context.diverged}:
         if lineage.is_unrelated(copies[id]):
@@ -154,7 +166,7 @@ def _off_line(context: PlanContext, tier: TierPolicy) -> Reasons:
 def _unseen_in_memory(context: PlanContext, tier: TierPolicy) -> Reasons:
     """Holds an unseen checkpoint in memory until a lower tier has it."""
     for id in context.lineage.unseen if tier.is_memory else ():
-        if id in context.counted[tier.name] and not context.is_lower_down(id, tier):
+        if id in context.intact[tier.name] and not context.is_lower_down(id, tier):
             yield id, UNSEEN
 
 
@@ -170,27 +182,27 @@ def _diverged(context: PlanContext, tier: TierPolicy) -> Reasons:
         yield copies[-1].id, NEWEST_DIVERGED
 
 
-def _unscored(context: PlanContext, tier: TierPolicy) -> Reasons:
+def _awaiting_metric(context: PlanContext, tier: TierPolicy) -> Reasons:
     """Holds the copies that a rule of this or a later tier may pick once its missing metric appears."""
     if not context.missing_metrics:
         return
-    remaining = context.counted[tier.name] - context.diverged - context.unusable
+    remaining = context.intact[tier.name] - context.diverged - context.unusable
     for other in (tier, *(() if tier.is_memory else context.below(tier))):
         if other is not tier:
-            remaining = remaining - context.counted[other.name]
+            remaining = remaining - context.intact[other.name]
         if other.name in context.missing_metrics and (other is tier or other.promote != "manual"):
             yield from ((id, awaiting(context.missing_metrics[other.name][0])) for id in remaining)
             return
 
 
-def _unchecked(context: PlanContext, tier: TierPolicy) -> Reasons:
+def _awaiting_read_back(context: PlanContext, tier: TierPolicy) -> Reasons:
     """Holds a pin, best or milestone while its lower copy is known only from a receipt.
 
     `tierctl archive` can read that copy back.
     """
     below = () if tier.per_node else context.below(tier)
     for unlisted in (other for other in below if context.inventory[other.name].error):
-        unchecked = context.counted[tier.name] & context.counted[unlisted.name]
+        unchecked = context.intact[tier.name] & context.intact[unlisted.name]
         if unchecked := unchecked - context.ids_on(below):
             candidates = context.candidates(unlisted)
             picked = {
@@ -215,7 +227,7 @@ def _damaged(context: PlanContext, tier: TierPolicy) -> Reasons:
     if listing.damaged:  # A damaged copy stays for as long as an intact one would.
         candidates = context.candidates(tier, listing.damaged)
         kept |= listing.damaged & {
-            id for id, _ in chain(_rules(tier, candidates), _order(context, tier, candidates))
+            id for id, _ in chain(_rules(tier, candidates), _not_yet_replaced(context, tier, candidates))
         }
     yield from ((id, "damaged") for id in kept)
 

@@ -15,7 +15,10 @@ from tierctl.tiers.watchdog import Hung
 # Delays before a retry, in seconds. The urgent limit applies while a save waits for memory.
 _FIRST_DELAY, _FIRST_DELAY_IF_POSTPONED = 1.0, 0.04
 _LONGEST_DELAY, _LONGEST_URGENT_DELAY = 60.0, 4.0
-_MOST_POSTPONEMENTS = 6
+_MAX_POSTPONEMENTS = 6
+
+FIRST_LISTINGS_TIMEOUT = 2.0
+"""The seconds that a scheduler with retries waits for every tier's first listing before it plans."""
 
 Key = tuple[str, str, str]
 """An action's tier, kind and subject. For a whole tier, the kind is "list" or "hang"."""
@@ -40,7 +43,7 @@ class RetryState(NamedTuple):
     tries: int
     retry_at: float
     is_failure: bool
-    """False for an action that has only been postponed, and not yet too often."""
+    """False for an action that has only been postponed, and has had fewer than `_MAX_POSTPONEMENTS` tries."""
 
 
 class Retries:
@@ -50,11 +53,11 @@ class Retries:
         self.enabled = enabled
         self.states: dict[Key, RetryState] = {}
         self.refusing: set[str] = set()
-        """The tiers that did not take the last copy that they were sent."""
+        """The tiers on which a write of a copy or of marks has failed since their last successful copy."""
         self._reported: set[Key] = set()
 
     def failed(self, failure: Failure, now: float, *, is_urgent: bool) -> Failure | None:
-        """Schedule the retry. Returns `failure` if it is one to report: each is reported once."""
+        """Schedule the retry. Returns `failure` if the caller should report it, which happens only once."""
         tier, action, error = failure
         if isinstance(action, Copy | CopyMarks) and isinstance(error, TierError):
             self.refusing.add(tier)
@@ -70,7 +73,7 @@ class Retries:
     def _count_try(self, key: Key, error: Error, now: float, is_urgent: bool) -> None:
         tries = self.states[key].tries + 1 if key in self.states else 1
         is_postponed = isinstance(error, Postponed)
-        is_failure = not is_postponed or tries >= _MOST_POSTPONEMENTS
+        is_failure = not is_postponed or tries >= _MAX_POSTPONEMENTS
         backoff = Backoff(
             first=_FIRST_DELAY_IF_POSTPONED if is_postponed else _FIRST_DELAY,
             longest=_LONGEST_URGENT_DELAY if is_urgent else _LONGEST_DELAY,
@@ -87,7 +90,7 @@ class Retries:
         self.states.pop(hang_key(action.tier), None)
         if isinstance(action, Copy):
             self.refusing.discard(action.tier)
-        if isinstance(action, Delete):  # What found no room may fit now.
+        if isinstance(action, Delete):  # A write that failed for lack of room may fit now.
             self._forget(lambda key, error: key[0] == action.tier and isinstance(error, Full))
 
     def forget_tiers(self, tiers: Container[str]) -> None:
@@ -108,7 +111,10 @@ class Retries:
         self._reported &= current
 
     def forget_old_spills(self, todo: Sequence[Action], request: Request, now: float) -> None:
-        """Let a failed spill be planned again once its delay is over, so that no old failure costs a copy."""
+        """Forget a failed spill once its retry delay is over, so that the planner can choose its tier again.
+
+        Otherwise an old failure could make a full tier evict a checkpoint that it could have spilled.
+        """
         for key in self.states.keys() - map(key_of, todo) if self.states else ():
             if key[1] == Copy.kind and key[2] not in (request.evict, request.flush) and self.is_due(key, now):
                 del self.states[key]
@@ -120,16 +126,20 @@ class Retries:
         return key not in self.states or self.states[key].retry_at <= now
 
     def failure_of(self, action: Action) -> Error | None:
-        """The failure that holds an action up: its own, or one of its tier."""
-        # Marks that failed hold up only copies. A tier that is too full for a mark needs its deletions.
+        """The error that blocks an action: its own, or one that affects its whole tier."""
+        # A failed write of marks blocks only copies: a tier too full for a mark must still delete.
         marks = [key_of(CopyMarks((), action.tier))] if isinstance(action, Copy) else []
         for key in (listing_key(action.tier), *marks, key_of(action), hang_key(action.tier)):
             if (state := self.states.get(key)) and state.is_failure:
                 return state.error
         return None
 
-    def added_to(self, request: Request, tiers: Sequence[str]) -> Request:
-        """The request, with the tiers whose writes have failed marked as failing or full."""
+    def amend(self, request: Request, tiers: Sequence[str]) -> Request:
+        """Returns a copy of `request` whose `failing` and `full` name the tiers on which a write has failed.
+
+        `tiers` are the reachable tiers, fastest first. If a save waits for memory and every lower tier is
+        failing or cannot be listed, the result also asks the planner to make room in memory.
+        """
         writes = [
             (tier, state.error)
             for (tier, kind, _), state in self.states.items()

@@ -2,7 +2,7 @@
 
 The scheduler has no threads, does no I/O and reads no clock. The mover's workers, a command's dry run
 and the simulation all execute its tasks. `now` is in seconds on any monotonic clock, and `date` is the
-time by which the keep rules go.
+wall-clock time that the keep rules use.
 """
 
 import math
@@ -18,7 +18,7 @@ from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.damage import DamagedCheckpoints
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
-from tierctl.policies.planning.retries import Retries, hang_key, key_of, listing_key
+from tierctl.policies.planning.retries import FIRST_LISTINGS_TIMEOUT, Retries, hang_key, key_of, listing_key
 from tierctl.policies.planning.scope import Scope
 from tierctl.policies.planning.tasks import (
     Batch,
@@ -33,9 +33,6 @@ from tierctl.policies.planning.tasks import (
     describe_failure,
 )
 from tierctl.tiers.inventory import Inventory, Listing
-
-_FIRST_LISTINGS_TIMEOUT = 2.0
-"""For this many seconds, a scheduler that retries waits for all tiers before it plans without some."""
 
 
 class Scheduler:
@@ -105,7 +102,7 @@ class Scheduler:
         self._stale.update(tiers)
 
     def relist_older_than(self, age: float, now: float, among: Container[str] | None = None) -> None:
-        """List the idle tiers again whose listing is that old. Those that are down have their own retries."""
+        """Relist the idle tiers whose listing is older than `age`. Failed listings have their own retries."""
         for tier, began in self.listed_at.items():
             is_old = now - began > age and (among is None or tier in among)
             if is_old and self._is_idle(tier) and not self.inventory[tier].error:
@@ -130,7 +127,7 @@ class Scheduler:
             if isinstance(action, Delete) and action.forced:
                 self._awaits_read_back(action, is_work=False)
 
-    # How things stand
+    # Status
 
     @property
     def running(self) -> list[Action]:
@@ -152,9 +149,8 @@ class Scheduler:
         """Whether routine copies must wait for a flush. Without retries, any error ends that wait too."""
         if not self._scope.flush_only or (self._retries.states and not self._retries.enabled):
             return False
-        return all(
-            self._policy.tier(name).per_node for name in self.inventory.sources(self.request.flush or "")
-        )
+        sources = self.inventory.sources(self.request.flush or "")
+        return all(self._policy.tier(name).per_node for name in sources)
 
     def working(self) -> set[str]:
         """The tiers with work left. Retries do not count, since on a tier that hangs they never end."""
@@ -173,7 +169,7 @@ class Scheduler:
         return self._retries.failure_of(action)
 
     def failures(self) -> list[str]:
-        """Why the plan is not done. Each cause is given once, for a copy if it holds one up."""
+        """Why the plan is not done. Each error appears once, described for a copy if it blocks one."""
         causes: dict[str, str] = {}
         for action in sorted(self.todo, key=lambda action: not isinstance(action, Copy)):
             if error := self.failure_of(action):
@@ -182,10 +178,8 @@ class Scheduler:
 
     def copies_despite_damage(self, date: datetime) -> list[Copy]:
         """The copies in scope that would be planned if no checkpoint were damaged."""
-        actions, scope = (
-            self._plan(date, replace(self._full_request(), damaged=frozenset())),
-            self._scope_now(),
-        )
+        actions = self._plan(date, replace(self._full_request(), damaged=frozenset()))
+        scope = self._scope_now()
         return [action for action in actions if isinstance(action, Copy) and scope.allows(action)]
 
     def time_to_wait(self, now: float) -> float:
@@ -198,14 +192,13 @@ class Scheduler:
     def next(self, now: float, date: datetime) -> list[Task]:
         """The tasks to start now. The caller passes each to `finished` when it has ended."""
         if self._plan_by is None:
-            self._plan_by = now + _FIRST_LISTINGS_TIMEOUT if self._retries.enabled else math.inf
+            self._plan_by = now + FIRST_LISTINGS_TIMEOUT if self._retries.enabled else math.inf
         if not self.is_planned and (len(self.listed_at) == len(self._tiers) or now > self._plan_by):
             self._replan(now, date)
         for tier in filter(self._is_idle, self._tiers):
             self._start_on(tier, now)
-        self._new_tasks += [
-            ReadAgain(id, self.inventory) for id in self._damage.take_due(self.inventory, now)
-        ]
+        to_read_again = self._damage.take_due(self.inventory, now)
+        self._new_tasks += [ReadAgain(id, self.inventory) for id in to_read_again]
         tasks, self._new_tasks = self._new_tasks, []
         return tasks
 
@@ -213,7 +206,7 @@ class Scheduler:
         """The caller's request, with what the scheduler has learnt from failures."""
         if not (self._retries.states or self.damaged or self.request.evict):
             return self.request
-        return replace(self._retries.added_to(self.request, self._tiers), damaged=frozenset(self.damaged))
+        return replace(self._retries.amend(self.request, self._tiers), damaged=frozenset(self.damaged))
 
     def _plan(self, date: datetime, request: Request) -> list[Action]:
         return [a for a in plan(self._policy, self.inventory, date, request).actions if a.tier in self._tiers]
@@ -255,10 +248,10 @@ class Scheduler:
         waiting = {d.subject for d in deletions if d.subject in awaited or self._awaits_read_back(d)}
         spills = (copy for copy in self.todo if isinstance(copy, Copy) and copy.makes_room_on == tier)
         if waiting or not all(map(self.failure_of, spills)):
-            # Room is about to be made, so a copy that has none waits, and does not fail.
+            # Room is about to be made, so a copy that does not fit waits instead of failing.
             due = [a for a in due if not (a.obstacle if isinstance(a, Copy) else a.subject in waiting)]
         quick = [action for action in due if not isinstance(action, Copy | Replicate)]
-        if quick or any(isinstance(action, CopyMarks) for action in planned):  # No copy passes its marks.
+        if quick or any(isinstance(action, CopyMarks) for action in planned):  # Marks precede copies.
             return quick
         copies = [action for action in due if isinstance(action, Copy) and not self._awaits_drain(action)]
         # A copy that keeps failing must not delay the first try of the others.
@@ -266,7 +259,7 @@ class Scheduler:
         return copies[:1] or [action for action in due if isinstance(action, Replicate)][:1]
 
     def _awaits_read_back(self, deletion: Delete, *, is_work: bool = True) -> bool:
-        """Whether a deletion has to wait for a read-back. Starts that, unless its tier has one running."""
+        """Whether a deletion has to wait for a read-back. Starts one, unless its tier has one running."""
         is_needed = self._needs_read_back(deletion, self.inventory)
         if is_needed and deletion.tier not in self._reading_back:
             self._reading_back[deletion.tier] = is_work
@@ -294,7 +287,7 @@ class Scheduler:
     # Taking results
 
     def finished(self, task: Task, result: Result, now: float) -> Failure | None:
-        """Take a task's result. Returns its failure, unless that has been returned before and still lasts."""
+        """Take a task's result. Returns its failure, unless the same ongoing failure was returned before."""
         self.is_planned = False
         if isinstance(task, ListTier):
             self.inventory = self.inventory.having(task.tier, result.listing or Listing(error=result.error))
@@ -334,7 +327,7 @@ class Scheduler:
             self.unrepaired.pop((action.tier, action.subject), None)
         if isinstance(action, Replicate | Sweep):  # Only a listing shows how much room these take or free.
             self.relist([action.tier])
-        # The trainer may already have seen the room, saved, and asked for another eviction, which stays.
+        # The trainer may already have seen the room, saved, and asked for another eviction: keep that.
         if self._is_evicting and self._frees_memory(action):
             self.update(self._scope, replace(self.request, evict=None))
 
@@ -353,6 +346,5 @@ class Scheduler:
             self.relist(tier for tier in self._tiers if not self.inventory[tier].error)
         else:
             self.relist([action.tier])
-        return self._retries.failed(
-            Failure(action.tier, action, error), now, is_urgent=bool(self.request.evict)
-        )
+        failure = Failure(action.tier, action, error)
+        return self._retries.failed(failure, now, is_urgent=bool(self.request.evict))

@@ -23,7 +23,7 @@ class Scope:
     deletions: frozenset[str] = _NONE
     deletions_for_room: frozenset[str] = _NONE
     urgent: frozenset[str] = _NONE
-    """Further tiers that may get urgent copies, and the marks that go ahead of those."""
+    """Further tiers that may get urgent copies, and the marks that precede those copies."""
 
     pinned_copies: frozenset[Place] = frozenset()
     """Further copies that may be made."""

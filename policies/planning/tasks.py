@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
 
 class ReadBack(NamedTuple):
-    """Verify the copies that a deletion relies on. The tier's other tasks go on meanwhile."""
+    """Verify the copies that a deletion relies on. The tier's other tasks continue meanwhile."""
 
     deletion: Delete
     inventory: Inventory
@@ -66,7 +66,7 @@ class Unrepaired(Corrupt):
 
     place: Place = "", ""
     is_lost = False
-    """Whether the other copies that this node can read lack the bytes too."""
+    """Whether no other copy that this node can read has the damaged bytes intact."""
 
 
 class Failure(NamedTuple):

@@ -16,7 +16,7 @@ WantedCopies = dict[str, dict[str, str]]
 """For each tier, the checkpoints that it lacks and wants, each with the reason."""
 
 ON_ITS_WAY = "on its way to"
-"""The start of the reason for a checkpoint that the tier only passes on."""
+"""The start of the reason for a checkpoint that the tier takes only to pass it on."""
 NEWEST_DIVERGED = "newest diverged"
 UNSEEN = "not seen by the job that went on"
 
@@ -39,10 +39,10 @@ def wanted_copies(context: PlanContext) -> WantedCopies:
             near |= evicted & context.ids_on(context.below(tier))
         listing = context.inventory[tier.name]
         if not listing.damaged and (near | context.ids_on(above)) <= listing.copies.keys():
-            continue  # The tier has all that it could take, so the rules need not be asked.
+            continue  # The tier already has every checkpoint that it could take, so skip the rules.
         for id, reason in _picks(context, tier, relay, near):
             if id in listing.damaged:
-                if any(id in context.counted[higher.name] for higher in above) and id not in shares:
+                if any(id in context.intact[higher.name] for higher in above) and id not in shares:
                     add(tier, id, "repairs a damaged copy")
             elif id not in context.inventory.copies[tier.name]:
                 add(tier, id, reason)
@@ -72,7 +72,7 @@ def _picks(
     available -= context.unusable
     if tier.per_node and context.request.cluster:
         available &= context.inventory.shares.keys()
-        if tier.rules is None or tier.rules.last:  # If each node skipped another, none would be complete.
+        if tier.rules is None or tier.rules.last:  # Nodes that skip different saves would complete none.
             thinned = _thin(context.candidates(tier, available), tier.every)
             if context.diverged and _takes_diverged(context, tier):
                 thinned |= _thin(context.diverged_candidates(tier, available), tier.every)

@@ -55,7 +55,7 @@ class Job:
         self._stall = timing.stall
 
     def run(self, seconds: float) -> Process:
-        """Run for that long, and then close. A SimPy interrupt is a failure."""
+        """Train for `seconds`, and then close. A SimPy interrupt is a failure."""
         interval = self._timing.interval
         is_up = True
         while self._clock.now < seconds:
@@ -94,7 +94,7 @@ class Job:
         yield from storage.write(Copy(checkpoint, tier.name, "the job saved it"), seconds)
         self._history.stalls.append(Stall(checkpoint.time, checkpoint.step, self._clock.now - began))
         self._last = checkpoint
-        storage.turn()
+        storage.run_scheduler()
 
     def _tier_with_room(self) -> TierPolicy | None:
         """The tier to save to, or None to wait. A save waits for memory, but skips a full or dead disk."""
@@ -107,7 +107,7 @@ class Job:
                 incoming = None if can_spill else (tier.name, self._timing.scenario.bytes)
                 if storage.request != (request := Request(evict=oldest, incoming=incoming)):
                     storage.request = request
-                    storage.turn()
+                    storage.run_scheduler()
             if storage.has_room(tier):
                 return tier
             if tier.is_memory:
@@ -133,11 +133,11 @@ class Job:
         )
 
     def _metrics(self, step: int) -> Metrics:
-        """The metrics that the keep rules go by. Scores improve ever more slowly, with noise."""
+        """Makes up the metrics that the keep rules read. Scores improve at a falling rate, with noise."""
         found: Metrics = {name: step * growth for name, growth in self._timing.scenario.per_step.items()}
         metrics = [metric for tier in self._timing.policy.tiers for metric in tier.keep_metrics]
         for name in (name for name, kind in metrics if kind == "counter"):
-            found.setdefault(name, 0)  # Or else the tier would hold every copy until it appears.
+            found.setdefault(name, 0)  # Otherwise the tier would hold every copy until it appears.
         for name, kind in metrics:
             if kind != "counter":
                 loss = (1 + step) ** -0.1 * self._noise.gauss(1, _NOISE)

@@ -13,7 +13,7 @@ _NEWEST = 4
 def retirable(policy: Policy, listings: Mapping[str, Listing], planned: Iterable[Action]) -> set[str]:
     """The old checkpoints that are only on tiers without keep rules, and so cannot change a plan.
 
-    A tier's `every` goes by the copy that the tier has of each interval. So for each checkpoint that may
+    A tier's `every` depends on which copy the tier has in each interval. So for each checkpoint that may
     still be offered to such a tier, the tier's last copy before it stays visible too.
     """
     without_rules = [listings[tier.name].copies for tier in policy.tiers if tier.rules is None]

@@ -51,7 +51,7 @@ class _Transfer(NamedTuple):
 class Storage:
     """The tiers of a simulated run. One scheduler does the work of the movers and of the nightly job.
 
-    A tier that each node has counts as one tier with the capacity of all. Only copying takes time.
+    A per-node tier is modelled as one tier with the capacity of all nodes. Only copying takes time.
     """
 
     def __init__(self, clock: simpy.Environment, timing: Timing, history: History) -> None:
@@ -65,7 +65,7 @@ class Storage:
         self._clock = clock
         self._timing = timing
         self._history = history
-        self._turns = 0
+        self._scheduler_runs = 0
         self._policy = _as_one_node(timing)
         self._scheduler = Scheduler(self._policy, self.inventory, self.listings, retries=False)
         self._tiers = {tier.name: tier for tier in timing.policy.tiers}
@@ -111,7 +111,7 @@ class Storage:
             if not stay.sealed:
                 stay.ended, stay.fate = self.now, "a failure interrupted it"
 
-    def turn(self) -> None:
+    def run_scheduler(self) -> None:
         """Execute the scheduler's tasks until only copies are running, and then trigger `changed`."""
         scheduler, must_plan = self._scheduler, True
         while must_plan:
@@ -123,11 +123,11 @@ class Storage:
                 if result := self._execute(batch):
                     scheduler.finished(batch, result, self._clock.now)
                     self.listings[batch.tier] = scheduler.inventory[batch.tier]
-                    # Plans take most of the time, so a tier that has done all its actions causes none.
+                    # Planning is slow, so plan again only if the tier has actions left.
                     must_plan |= len(result.done) < sum(a.tier == batch.tier for a in scheduler.todo)
         self.was_full |= {a.tier for a in scheduler.todo if isinstance(a, Copy) and a.obstacle}
-        self._turns += 1
-        if self._turns % _RETIRE_EVERY == 0 and not self.down:
+        self._scheduler_runs += 1
+        if self._scheduler_runs % _RETIRE_EVERY == 0 and not self.down:
             self._retire([*scheduler.todo, *scheduler.out_of_scope])
         changed, self.changed = self.changed, self._clock.event()
         changed.succeed()
@@ -135,7 +135,7 @@ class Storage:
     def archive(self) -> Process:
         """Run the nightly job."""
         self._is_night = True
-        self.turn()
+        self.run_scheduler()
         while self._nightly & self._transfers.keys():
             yield self.changed
         self._is_night = False
@@ -146,11 +146,11 @@ class Storage:
         self._apply(CopyMarks((finish,), self._policy.home.name))
         memory = frozenset(tier.name for tier in self._policy.tiers if tier.is_memory)
         self.request = Request(final=last.id, release=memory)
-        self.turn()
+        self.run_scheduler()
         while self._transfers or self.down:
             yield self.changed
         yield from self.archive()
-        self.turn()
+        self.run_scheduler()
 
     def explain_what_stays(self) -> None:
         """Set the `fate` of each remaining copy to the reasons for which it is kept."""
@@ -160,7 +160,7 @@ class Storage:
             stay.fate = "; ".join(kept.get(place, [otherwise]))
 
     def lose_node(self) -> None:
-        """Empty the nodes' tiers that have no replicas, since each of their copies now lacks a part."""
+        """Empty the per-node tiers that have no replicas, since each of their copies now lacks a part."""
         for name, tier in self._tiers.items():
             if tier.per_node:
                 self._interrupt_transfers(name)
@@ -169,15 +169,15 @@ class Storage:
                         self._record_deletion(Delete(id, name, "a node was lost"))
                     self.listings[name] = _Listing()
                     self._scheduler.try_again([name])
-        self.turn()
+        self.run_scheduler()
 
     def go_down(self, tier: str, seconds: float) -> Process:
         self.down.add(tier)
         self._interrupt_transfers(tier)
-        self.turn()
+        self.run_scheduler()
         yield self._clock.timeout(seconds)
         self.down.remove(tier)
-        self.turn()
+        self.run_scheduler()
 
     def _night_scope(self) -> Scope:
         """The day's scope and the nightly tiers, which get only the checkpoints that their job can read."""
@@ -195,7 +195,7 @@ class Storage:
         )
 
     def _execute(self, batch: Batch) -> Result | None:
-        """Returns None for a copy that has started: that passes its result to the scheduler when it ends."""
+        """Execute a batch. Returns None if it started a copy, which reports its own result when it ends."""
         for index, action in enumerate(batch.actions):
             if isinstance(action, Copy):
                 return self._start_transfer(batch, action)
@@ -207,7 +207,7 @@ class Storage:
         return Result(done=batch.actions)
 
     def _start_transfer(self, batch: Batch, copy: Copy) -> Result | None:
-        """The source is a disk if one has the checkpoint, and for the nightly job a shared one."""
+        """Start a copy, preferably from a disk, and for the nightly job from a shared tier."""
         holders = [self._tiers[name] for name in self.inventory.sources(copy.subject)]
         if copy.obstacle or not holders:
             return Result(Full(copy.obstacle) if copy.obstacle else Postponed("its source was deleted"))
@@ -226,7 +226,7 @@ class Storage:
             self._scheduler.try_again([copy.tier])
         # Nothing here waits for a retry's delay, so a deletion that this copy held up is tried again now.
         self._scheduler.try_again([self._transfers.pop(copy.tier).source])
-        self.turn()
+        self.run_scheduler()
 
     def _interrupt_transfers(self, tier: str) -> None:
         for to, transfer in self._transfers.items():

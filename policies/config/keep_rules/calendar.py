@@ -15,7 +15,7 @@ _DESCRIPTION = "Keeps one checkpoint for each of the last N {} that have any."
 class _Calendar(KeepRule[int]):
     """Keeps one checkpoint of each of the latest periods that have any.
 
-    A period of which the tier has a live copy takes no other.
+    If the tier already has a live copy from a period, it takes no other checkpoint from that period.
     """
 
     setting = Count | None

@@ -19,7 +19,7 @@ from tierctl.tiers.format.manifest import Manifest
 
 
 def _refuse_misspelt_step(spacings: dict[str, int]) -> dict[str, int]:
-    """Such a name would be taken for a metric, and the rule would keep nothing."""
+    """Refuses a misspelling of "step", which would be read as a metric, so that the rule kept nothing."""
     for name in spacings:
         if name != "step" and name.lower() in ("step", "steps"):
             raise Invalid(f'unknown key "{name}"; did you mean "step"?', name)

@@ -80,7 +80,7 @@ class SaveRates(NamedTuple):
 
     between_saves: float
     between_offers: float
-    """Between two checkpoints that the tier is offered. The tier's `every` makes it longer."""
+    """The time between two checkpoints that the tier is offered. The tier's `every` makes it longer."""
     step_time: float
     per_step: Mapping[str, float]
     """How much each counter grows in one step. It includes "step"."""

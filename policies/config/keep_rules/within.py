@@ -9,7 +9,7 @@ from tierctl.policies.config.units import spell_duration
 
 
 class Within(KeepRule[float]):
-    """Keeps every checkpoint that is at most so many seconds older than the newest one.
+    """Keeps every checkpoint that is at most `value` seconds older than the newest one.
 
     Age is not counted from now, because a stopped run would then lose all its checkpoints.
     """
