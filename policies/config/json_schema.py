@@ -98,7 +98,7 @@ def json_schema(drivers: Mapping[str, type[Driver]]) -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "tierctl policy",
         **policy,
-        "patternProperties": {"^x-": {"description": "Passed over: a place for YAML anchors."}},
+        "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
         "definitions": definitions,
     }
 

@@ -131,14 +131,16 @@ def _explain(detail: ErrorDetails) -> tuple[Place, str]:
         "bool_parsing": "true or false",
     }
     if detail["type"] in expected:
-        return place, f"expected {expected[detail['type']]}, but found {_describe(detail['input'])}"
+        is_unquoted = detail["type"] == "string_type" and isinstance(detail["input"], Mapping | list)
+        advice = "; put quotes around text with [ or {" if is_unquoted else ""
+        return place, f"expected {expected[detail['type']]}, but found {_describe(detail['input'])}{advice}"
     return place, detail["msg"]
 
 
 def _describe(value: object) -> str:
     """Describes a wrong value. It omits the content of a list or a mapping, which may be a secret."""
     if isinstance(value, Mapping | list):
-        return f"{'a list' if isinstance(value, list) else 'keys'}; put quotes around text with [ or {{"
+        return "a list" if isinstance(value, list) else "keys"
     return NOTHING if value is None else repr(value)
 
 

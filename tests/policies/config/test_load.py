@@ -259,6 +259,10 @@ def test_a_mistake_is_reported_with_its_line_and_the_fix(refusal, addition, line
     assert message.startswith(f"{line}: ") and fix in message and "\n" not in message
 
 
+def test_quotes_are_advised_only_where_text_is_expected(refusal):
+    assert refusal(f"{ONE_TIER}    keep: {{milestones: [1000]}}\n").endswith("but found a list")
+
+
 def test_mistakes_in_several_tiers_are_reported_together(refusal):
     message = refusal(FULL.replace("80 GB", "80 GBs").replace("daily: 76", "daily: all"))
     assert message.startswith("5: tiers[0].capacity") and "run.yaml:23: tiers[3].keep.daily" in message
