@@ -1,4 +1,4 @@
-"""Runs and waits for work on a device with a timeout, which torch's own blocking calls lack."""
+"""Runs work on a device, and waits for it with a timeout, which torch's own blocking calls lack."""
 
 import threading
 from collections.abc import Callable, Generator, Iterator
@@ -36,7 +36,7 @@ class DeviceTask:
         return True
 
     def cancel(self, seconds: float) -> bool:
-        """Starts no more steps. Returns whether the current step ended within `seconds`."""
+        """Stops the task after its current step. Returns whether the current step ended within `seconds`."""
         self._cancelled.set()
         return bool(wait([self._future], seconds).done)
 
@@ -83,7 +83,7 @@ def finish(job: Job | DeviceTask, what: str, timeout: float | None = None) -> No
 
 
 def call_with_timeout(call: Callable[[], object], what: str, timeout: float | None = None) -> None:
-    """Makes a call that may block on a device. After a timeout, its thread is abandoned."""
+    """Runs `call`, which may block on a device, on a new thread. A timeout abandons that thread."""
 
     def steps() -> Steps:
         call()

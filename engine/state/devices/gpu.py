@@ -57,7 +57,7 @@ class Accelerators:
             call_with_timeout(partial(self.synchronize, device), f"the work queued on {device}", timeout)
 
     def wait_for_offloads(self, tensors: Sequence[torch.Tensor], timeout: float | None = None) -> None:
-        """Waits for copies from a GPU into these tensors, which may still be queued if they are pinned."""
+        """Waits for copies from a GPU into these tensors. A copy into pinned memory may still be queued."""
         self.wait_until_idle(self.offloading_devices(tensors), timeout)
 
     def offloading_devices(self, tensors: Sequence[torch.Tensor]) -> list[torch.device]:
@@ -125,11 +125,11 @@ class Accelerators:
         segments.gather(arena, 0, checksum=False, threads=0).wait(0)
         on_host = torch.frombuffer(arena, dtype=torch.uint8)
         if not torch.equal(on_host, pattern):
-            raise RuntimeError("its test pattern came back from the device changed")
+            raise RuntimeError("its test pattern was corrupted in a copy from the device")
         on_host.copy_(pattern.flip(0))
         segments.scatter(arena, 0).wait(0)
         if not torch.equal(on_device.cpu(), pattern.flip(0)):
-            raise RuntimeError("its test pattern reached the device changed")
+            raise RuntimeError("its test pattern was corrupted in a copy to the device")
 
 
 accelerators = Accelerators()
@@ -146,8 +146,8 @@ def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
 def indices_in_use(module: Any) -> list[int]:
     """Returns the devices of `torch.cuda`, or of a module like it, that hold this process's tensors.
 
-    The current device is no guide: it is 0 in a script that only calls `.to(device)`. A device with a small
-    fraction of the fullest one's memory has only stray tensors, and does not count.
+    The current device is unreliable: it is 0 in a script that only calls `.to(device)`. A device with at most
+    a sixteenth of the largest allocated size on any device has only stray tensors, and does not count.
     """
     sizes = _memory_by_index(module, "allocated_bytes")
     return [index for index, size in enumerate(sizes) if size * 16 > max(sizes)]

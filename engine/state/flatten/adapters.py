@@ -1,4 +1,4 @@
-"""Gives a usable `state_dict` and `load_state_dict` to objects that lack them, or whose own do not serve."""
+"""Provides `state_dict` and `load_state_dict` for objects that lack them, or whose own are unsuitable."""
 
 import random
 import sys
@@ -23,7 +23,7 @@ class Adapter(NamedTuple):
 
 
 def adapt(value: Any) -> Any:
-    """Returns `value` or an `Adapter` for it, whichever can be saved and restored; or else None."""
+    """Returns an `Adapter` if `value` needs one, `value` if its own methods work, and otherwise None."""
     can_save = callable(getattr(value, "state_dict", None))
     if not (can_save and callable(getattr(value, "load_state_dict", None))):
         return _adapt_generator(value)
@@ -34,7 +34,7 @@ def adapt(value: Any) -> Any:
 
 
 def generator_kind(stateful: Any) -> str | None:
-    """Returns the kind of generator that a result of `adapt` is, if it is one."""
+    """Returns the generator kind of a result of `adapt`, or None if it is not a random number generator."""
     return stateful.generator if type(stateful) is Adapter else None
 
 
@@ -83,5 +83,8 @@ def _load_zero_state(optimizer: Any, state: dict[str, Any]) -> None:
 
 
 def _swa_state(scheduler: SWALR) -> dict[str, Any]:
-    """Omits the function that older releases of torch put into the state. The constructor sets it."""
+    """Returns the state dict without `anneal_func`, a function that older releases of torch include.
+
+    The scheduler's constructor sets that function, so it need not be restored.
+    """
     return {key: value for key, value in scheduler.state_dict().items() if key != "anneal_func"}

@@ -35,7 +35,7 @@ class Converter(NamedTuple):
     traits: Callable[[Any], list[Any]] = lambda _: []
     """Returns JSON that describes a value apart from its content.
 
-    A restore has it before it reads tensors.
+    A restore can check the traits before it reads any tensor.
     """
     is_container: bool = False
     """Whether a value encodes to a dict or list of its own items, which are restored like any others."""
@@ -169,12 +169,12 @@ def _decode_bytes(data: str | np.ndarray[Any, Any]) -> bytes:
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
-    """Returns a numpy dtype as plain data, which `numpy_dtype` turns back."""
+    """Returns a numpy dtype as plain data, which `numpy_dtype` decodes."""
     if dtype.hasobject:
         raise TypeError("an array of Python objects would need pickle; use a list")
     description = np.lib.format.dtype_to_descr(dtype)
     if np.lib.format.descr_to_dtype(description) != dtype:
-        raise TypeError(f"numpy could not make the dtype {dtype} again; view it as a built-in one")
+        raise TypeError(f"numpy could not recreate the dtype {dtype} on restore; view it as a built-in one")
     return description
 
 

@@ -47,7 +47,10 @@ def reject_optimizer(value: Any, path: str, error: type[Error]) -> None:
 
 
 def reject_empty_weights(named: Iterable[tuple[str, Tensor]], error: type[Error]) -> None:
-    """Recognizes ZeRO-3's weights by their shape, since a state dict's tensors have lost the attributes."""
+    """Raises for a weight that ZeRO-3 has emptied.
+
+    The check uses the shape, since the tensors of a state dict lack DeepSpeed's attributes.
+    """
     if "deepspeed.runtime.zero.stage3" in sys.modules:
         for path, tensor in named:
             if path.endswith(".weight") and tensor.shape == (0,):

@@ -25,7 +25,9 @@ def instances_of(kind: type, is_enough: Callable[[list[Any]], bool]) -> list[Any
 def _search(kind: type) -> list[Any]:
     """Filters all objects in a single call into C, during which no other thread runs.
 
-    A thread that is building a tuple raises SystemError if the list of all objects still refers to the tuple.
+    Otherwise, a thread that is building a tuple could raise SystemError, because the list of all objects
+    holds a second reference to the tuple.
+
     The test is `issubclass`, because `isinstance` would run the code of lazy proxies.
     """
     objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))

@@ -15,7 +15,7 @@ class ModuleMembers:
     def __init__(self) -> None:
         self.modules: list[Module] = []
         self.prefixes: list[str] = []
-        """The path of each of `modules` with a final dot, such as "model.head."."""
+        """The path of each of `modules` with a trailing dot, such as "model.head."."""
         self.parameters: list[Tensor] = []
         self.names: list[str] = []
         """The path of each of `parameters`. A tied parameter is listed under each of its paths."""

@@ -1,4 +1,4 @@
-"""Finds the parameters among a state's tensors, for the check of their values for NaNs and infinities."""
+"""Finds the parameters among a state's tensors, so that a save can check them for NaNs and infinities."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -23,8 +23,8 @@ _BATCH = 1 << 22
 class AnnotatedState(dict[Any, Any]):
     """A state of detached tensors, with hints that identify the parameters among them.
 
-    `modules` has the live module of each state dict, by its path. The parameters of `optimizers` share memory
-    with tensors of the state. `paths` are those of further trainable tensors.
+    `modules` maps the path of each state dict to its live module. The parameters of `optimizers` share memory
+    with tensors of the state. `paths` lists the paths of any other trainable tensors.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class _ProcessSearch(NamedTuple):
     """The result of searching the process for parameters that no object in the state accounts for."""
 
     covered: frozenset[str]
-    """The paths that the state had at any search so far."""
+    """The paths that earlier searches have covered. They do not trigger another search."""
     is_trainable: dict[str, bool]
     """Whether each parameter that was found is trainable, by its path."""
 
@@ -153,7 +153,7 @@ def _match(
 
 
 def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
-    """Yields the attributes of objects, whose `state_dict` may wrap that of a module or an optimizer."""
+    """Yields each object's attributes, since its `state_dict` may wrap that of a module or an optimizer."""
     for each in objects:
         for value in getattr(each, "__dict__", {}).values():
             is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Module | Optimizer)
@@ -172,7 +172,7 @@ def _extent_of(parameter: Tensor) -> tuple[int, int]:
 def _by_name(flat: FlatState, modules: Mapping[str, Module], keys: set[int]) -> list[int]:
     """Returns the indices of the tensors at the paths of the parameters whose ids are in `keys`.
 
-    Those tensors are copies made by a hook, or the pieces made by a converter.
+    This finds tensors that do not share a parameter's memory: a hook's copies, or a converter's pieces.
     """
     names = {
         without_wrappers(join(path, name))
@@ -185,7 +185,7 @@ def _by_name(flat: FlatState, modules: Mapping[str, Module], keys: set[int]) -> 
 
 
 class Baseline(NamedTuple):
-    """What a restored checkpoint shows about which parameters may hold a NaN or an infinity on this rank."""
+    """Records which parameters may hold a NaN or an infinity on this rank, based on a restored checkpoint."""
 
     names: frozenset[str]
     """The names of the tensors that the checkpoint is known to have."""
@@ -198,7 +198,7 @@ class Baseline(NamedTuple):
 
     @classmethod
     def of(cls, manifest: Manifest, names: Iterable[str], read: Iterable[tuple[str, Tensor]]) -> "Baseline":
-        """Takes the `names` of all the checkpoint's tensors, and those that this rank has `read`."""
+        """Builds a baseline from the `names` of all saved tensors, and the tensors that this rank `read`."""
         if manifest.exempt is not None:
             return cls(frozenset(map(without_wrappers, names)), manifest.exempt, frozenset(), frozenset())
         tensors = [(without_wrappers(name), tensor) for name, tensor in read]
@@ -208,9 +208,9 @@ class Baseline(NamedTuple):
 
 
 def largest_magnitude(tensor: Tensor) -> float:
-    """Returns the largest absolute value, or NaN if there is one.
+    """Returns the largest absolute value, or NaN if the tensor contains a NaN.
 
-    Complex numbers count as their two parts.
+    The real and imaginary parts of a complex number count as separate values.
     """
     if not (tensor.numel() and (tensor.is_floating_point() or tensor.is_complex())):
         return 0.0

@@ -54,7 +54,7 @@ def reorder_parameters(node: Node, order: list[int]) -> Node | None:
         if sorted(within) != list(range(len(keys))):
             return None
         are_numbered = str not in map(type, keys)
-        if are_numbered:  # The numbers stay in their places, and the state moves.
+        if are_numbered:  # The numbers keep their order, so each state gets a new number.
             moved |= {keys[index]: key for key, index in zip(keys, within, strict=True)}
         for member in ["param_names"] if are_numbered else _PER_PARAMETER:
             listed: Node = group.get(member)
@@ -99,9 +99,9 @@ def is_named(node: Node) -> bool:
 
 
 def has_standard_form(node: Node) -> bool:
-    """Whether the node is an optimizer with a list of names, and with the state dict that torch's have.
+    """Whether the node is an optimizer with parameter names and a state dict in torch's standard form.
 
-    It must have no state other than that of its parameters.
+    Every key of its "state" must be one of its parameters.
     """
     if tag_of(node) != "optimizer" or len(node) < 5 or not _has_plain_keys(node[1]):
         return False

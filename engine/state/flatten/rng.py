@@ -41,12 +41,13 @@ def _accelerators() -> list[tuple[str, Any]]:
 
 
 def _restore_devices(module: Any, states: list[torch.Tensor], used: list[int] | None) -> None:
-    """Gives each device the state that was saved at its index, unless the process has changed devices.
+    """Restores each device's generator from the state that was saved at the same index.
 
-    `used` has the indices of the devices that were in use at the save.
+    `used` has the indices of the devices that were in use at the save. If the process now uses other devices,
+    those get the states of the `used` ones instead.
     """
     count = module.device_count()
-    # Older checkpoints lack it. A generator that was used has a nonzero offset after its seed.
+    # Older checkpoints lack `used`. A generator that was used has a nonzero offset after its seed.
     if used is None:
         used = [index for index, state in enumerate(states) if state[-8:].any()]
     sources = {index: index for index in range(min(count, len(states)))}

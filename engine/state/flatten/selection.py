@@ -37,7 +37,7 @@ class Selection:
         return False
 
     def would_touch(self, path: str) -> bool:
-        """Like `touches`, but accepts a path that has wrappers' names, and counts nothing as seen."""
+        """Like `touches`, but `path` may contain wrapper names, and nothing counts as seen."""
         forms = path, without_wrappers(path)
         return any(map(self._wants, forms)) and not any(map(self._skips, forms))
 
@@ -54,7 +54,7 @@ class Selection:
     def paths_in_module(self, keys: Collection[Any], path: str) -> dict[Any, str]:
         """Returns the path of each key of the module at `path`.
 
-        Wrappers' names are left out unless the selection uses them, so that "model.head" selects the same
+        Wrapper names are left out unless the selection uses them, so that "model.head" selects the same
         weights before and after the model is compiled.
         """
         names = [name[len(path) :] for name in (*(self._only or ()), *self._skip) if _within(name, path)]

@@ -13,7 +13,7 @@ from tierctl.tiers.format.record import is_shape
 QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
 """The quantized dtypes. A part holds such a tensor as bytes and scales, never under its own dtype."""
 
-_MOST_IN_A_BYTE = 4
+_MAX_PER_BYTE = 4
 _COO = str(torch.sparse_coo)
 _COMPRESSED = {
     "torch.sparse_csr": (torch.sparse_csr, Tensor.crow_indices, Tensor.col_indices),
@@ -29,8 +29,8 @@ def traits(tensor: Tensor) -> list[Any]:
     return [str(tensor.layout), str(tensor.dtype), list(tensor.shape)]
 
 
-def make_room(live: Tensor, value: Any) -> None:
-    """Resizes a compressed tensor for `copy_`, which needs as many stored elements as `value` has."""
+def resize_for_copy(live: Tensor, value: Any) -> None:
+    """Resizes a compressed sparse tensor to store as many elements as `value`, which `copy_` requires."""
     if str(live.layout) in _COMPRESSED and value is not live:
         with torch.no_grad():
             live.resize_as_sparse_(value.to(live.device))
@@ -79,7 +79,7 @@ def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[
     """Rebuilds a compressed sparse tensor, after torch has checked its indices.
 
     An index out of bounds would crash a later kernel. torch's check also requires sorted rows, which scipy's
-    matrices and torch's own products may lack, so it is given a sorted copy.
+    matrices and torch's own products may lack, so the check runs on a sorted copy.
     """
     compressed, indices, values = parts["compressed"], parts["indices"], parts["values"]
     in_order = indices
@@ -94,8 +94,8 @@ def _decode_compressed(parts: dict[str, Any], layout: torch.layout, shape: list[
 
 def _decode_quantized(parts: dict[str, Any], dtype: torch.dtype, shape: list[int]) -> Tensor:
     data = parts["bytes"]
-    if dtype not in QUANTIZED or not is_shape(shape) or math.prod(shape) > _MOST_IN_A_BYTE * data.numel():
-        raise ValueError("its bytes are not those of a quantized tensor of its shape")
+    if dtype not in QUANTIZED or not is_shape(shape) or math.prod(shape) > _MAX_PER_BYTE * data.numel():
+        raise ValueError("its dtype, shape and bytes do not form a valid quantized tensor")
     options: dict[str, Any] = {"dtype": dtype, "device": data.device}
     if "axis" in parts:
         options |= {name: parts[name] for name in ("scales", "zero_points", "axis")}

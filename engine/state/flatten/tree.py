@@ -47,7 +47,7 @@ def tag_of(node: Node) -> str | None:
 
 
 def state_of(node: Node) -> Node:
-    """Returns the node of an object's state dict, and any other node as it is."""
+    """Returns the node of an object's state dict. Any other node is returned unchanged."""
     return node[1] if tag_of(node) in OBJECTS else node
 
 
@@ -90,7 +90,10 @@ def is_trainable(tensor: Tensor) -> bool:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """False for a tensor on the meta device or with a freed storage, whose address is only its offset."""
+    """Whether the tensor's elements are backed by memory.
+
+    On the meta device, or after its storage is freed, a tensor's address is just its storage offset.
+    """
     return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
@@ -187,7 +190,7 @@ class FlatState:
     def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
         """Returns the nodes of a container's items.
 
-        A state of many small tensors spends its stall in this loop, so the usual cases are inlined.
+        With many small tensors, this loop dominates the stall of a save, so the usual cases are inlined.
         """
         prefix = f"{path}." if path else ""
         tensors, paths = self.tensors, self.paths
@@ -313,7 +316,7 @@ def _are_json_ints(values: Sequence[Any]) -> bool:
 
 @cache
 def _plain_tensor_node(index: int) -> Node:
-    """Is cached, because a new tuple for each tensor would trigger the garbage collector in every save."""
+    """Returns a cached node, since a new tuple per tensor would trigger garbage collection in every save."""
     return "tensor", index
 
 

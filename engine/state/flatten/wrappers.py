@@ -21,7 +21,7 @@ def without_wrappers(key: object) -> str:
 def wrapped_parts(module: Module, state: Any) -> dict[str, bool]:
     """Maps the path of each submodule named `module` to whether its parent is a DDP or DataParallel wrapper.
 
-    `state` is the module's state dict. Its metadata lists the submodules, so most models need no walk.
+    `state` is the module's state dict. Its metadata lists the submodules, so most models skip the walk.
     """
     if "module\n" not in "\n".join([*map(str, getattr(state, "_metadata", None) or ()), ""]):
         return {}

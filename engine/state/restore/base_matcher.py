@@ -22,7 +22,8 @@ from tierctl.errors import Corrupt
 class BaseMatcher(ABC):
     """Matches saved nodes with live values. `Matcher` adds the choice of a matcher for each kind of node.
 
-    Matching only checks, and tells `targets` where tensors go. Nothing changes until a `Build` is called.
+    Matching only runs checks, and registers each tensor's destination with `targets`. It does not change the
+    live state: the reads and the `Build` functions do that later.
     """
 
     table: list[StoredTensor]
@@ -39,7 +40,7 @@ class BaseMatcher(ABC):
         """The arrays matched so far, so that one that was saved twice is restored as one object."""
         self.names = LiveNames({}, self.selection)
         self.resized: set[int] = set()
-        """The ids of the parameters that their modules will give another shape."""
+        """The ids of the parameters that their modules may reshape while loading."""
         self.checks: list[Callable[[], None]] = []
         """Checks to run once the whole state has been matched."""
         self.final_builds: list[Build] = []
@@ -85,7 +86,7 @@ class BaseMatcher(ABC):
         return builds
 
     def plain(self, node: Node, path: str = "") -> Any:
-        """Returns the whole value of a node that holds no tensor, whatever is selected."""
+        """Returns the whole value of a node that holds no tensor, ignoring the selection."""
         if tag_of(node) is None:
             return node
         if not is_plain(node):
@@ -101,7 +102,7 @@ class BaseMatcher(ABC):
         try:
             return dict(zip(keys, node[2], strict=True))
         except TypeError:
-            raise Corrupt("the record has a dict with a key that no dict can have") from None
+            raise Corrupt("the record has a dict with an unhashable key") from None
 
     def metadata(self, node: Node) -> OrderedDict[str, Any] | None:
         """Returns the `_metadata` of a module's state dict, if the node has any that is plain data."""
@@ -125,13 +126,16 @@ class BaseMatcher(ABC):
 
 
 def require_replaceable(live: Any, path: str, context: Context) -> None:
-    """Raises if `live` is about to be replaced by a value of another kind although training uses it."""
+    """Raises if training uses `live`, and so it must not be replaced by a value of another kind."""
     if context.strict and is_in_use(live):
         raise skippable(f"{path} is a {type(live).__name__} here, but something else in the checkpoint", path)
 
 
 def is_in_use(value: Any) -> bool:
-    """Whether training would keep using some of `value`, unrestored, if the state just dropped it."""
+    """Whether `value` contains a trainable tensor or an object with a state dict.
+
+    If a restore replaced or dropped such a value, training would keep using the old, unrestored one.
+    """
     return any(is_trainable(v) if isinstance(v, Tensor) else _has_state(v) for v in leaves(value))
 
 

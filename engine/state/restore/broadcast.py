@@ -89,7 +89,7 @@ class Broadcasts:
     def _send(self, replicas: ReplicaGroup, position: int, tensors: list[Tensor]) -> None:
         """Broadcasts the tensors from the rank at `position`, along one axis of the mesh after another.
 
-        Along each axis, only those process groups take part in which some rank has the bytes already.
+        Along each axis, a process group takes part only if one of its ranks already has the bytes.
         """
         mine = replicas.ranks.index(self._ranks.rank)
         sizes = [tensor.nbytes for tensor in tensors]
@@ -128,7 +128,7 @@ class Broadcasts:
 
 
 def matching_groups(proposals: list[Proposal]) -> list[str]:
-    """Returns the groups whose ranks all need the same tensors. In the others, each rank reads its own."""
+    """Returns the groups whose ranks all need the same tensors. Other groups do not broadcast."""
     counts = Counter((name, size, digest) for each in proposals for name, (size, digest) in each.items())
     return [name for (name, size, _), count in counts.items() if count == size]
 
@@ -155,9 +155,9 @@ def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
 def _device_for(group: Any, tensor: Tensor, devices: Sequence[torch.device]) -> torch.device:
     """Returns the device to broadcast from: the tensor's own if the backend supports it.
 
-    NCCL cannot send from the host. `devices` are those of the tensors being restored. The current device is
-    the last resort: it is 0 on every rank until `set_device` is called, and NCCL refuses two ranks on one
-    GPU.
+    NCCL cannot send from the host. `devices` lists the devices of the tensors being restored. The current
+    device is the last resort: it is 0 on every rank until `set_device` is called, and NCCL rejects two ranks
+    on one GPU.
     """
     kinds = [entry.partition(":")[0] for entry in dist.get_backend_config(group).split(",")]
     if tensor.device.type in kinds:

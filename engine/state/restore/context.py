@@ -11,7 +11,7 @@ Build = Callable[[], Any]
 """Finishes restoring a value and returns it. It is called once the tensors have been read."""
 
 Load = Callable[[Any], object]
-"""Passes an object its restored state."""
+"""Loads a restored state dict into an object."""
 
 ABSENT: Any = object()
 """Marks a path at which the live state has no value."""
@@ -22,17 +22,17 @@ class Context:
     """How to treat the live values below some path."""
 
     owned: bool
-    """Whether they are the caller's own, and not values that some object's `state_dict` returned."""
+    """Whether the values are the caller's own, and not values that some object's `state_dict` returned."""
     strict: bool
     """Whether live tensors must be filled in place, and each live tensor and object must have been saved."""
     device: torch.device | None = None
     """The device for new tensors."""
     like: torch.Tensor | None = None
-    """The parameter whose optimizer state they are. New tensors of its shape are sharded like it."""
+    """For optimizer state, the parameter that it belongs to. New tensors of its shape are sharded like it."""
     is_fused: bool = False
     """Whether that optimizer is fused, and so needs its state in the parameter's memory format."""
     in_object: bool = False
-    """Whether they are part of an object's state, so that a saved DTensor must become a DTensor again."""
+    """Whether the values are in an object's state, so that a saved DTensor must become a DTensor again."""
 
 
 OWNED = Context(owned=True, strict=True)
@@ -50,7 +50,7 @@ def build_all(builds: dict[Any, Build]) -> dict[Any, Any]:
 
 
 def template_of(get_state: Callable[..., Any], *arguments: Any) -> Any:
-    """Returns what `get_state` returns, whose tensors and objects can be filled; or ABSENT if it fails."""
+    """Calls `get_state` to get live tensors and objects to restore into. Returns ABSENT if it raises."""
     with suppress(Exception):  # A placeholder, or an object that has not started, may have no state yet.
         return get_state(*arguments)
     return ABSENT

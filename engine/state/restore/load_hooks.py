@@ -1,4 +1,4 @@
-"""Finds the submodules that customize `load_state_dict` with hooks or overrides, and so decide what fits."""
+"""Detects hooks and overrides of `load_state_dict`, which may accept other keys, shapes or dtypes."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -14,7 +14,7 @@ _METHODS = (*_SAVE_METHODS, "load_state_dict", "_load_from_state_dict", "set_ext
 _SAVE_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
 _HOOKS = (*_SAVE_HOOKS, "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _TORCH_PACKAGES = ("torch.nn.modules.", "torch.distributed.", "torch._dynamo.", "torch.jit.")
-"""The packages whose loading code accepts only what the module has, so a mismatch can be refused at once."""
+"""Packages whose loading code accepts only what the module has, so a mismatch can be rejected early."""
 _HIDDEN_IN_KEYS = "_checkpoint_wrapped_module."
 
 
@@ -28,16 +28,16 @@ def loads_by_copying(submodules: list[Module]) -> bool:
 
 
 class LoadHooks:
-    """Tells what a module's custom loading code may accept for each key.
+    """Reports what a module's custom loading code may accept for each key.
 
-    It walks the module only if asked.
+    The submodules are walked lazily, on the first query.
     """
 
     def __init__(self, module: Module) -> None:
         self._module = module
 
     def may_reshape(self, key: str) -> bool:
-        """Whether code in or around the key's submodule may accept a tensor of another shape."""
+        """Whether custom code in the key's submodule, or in an ancestor, may accept another shape."""
         is_overridden = _is_custom(self._module.load_state_dict)
         return is_overridden or any(_has_custom_loading(module) for _, module in self._enclosing(key))
 
@@ -51,7 +51,7 @@ class LoadHooks:
         return _has_custom_loading(self._enclosing(key)[-1][1])
 
     def live_key(self, key: str) -> str:
-        """Rewrites a saved key that the live module lacks, to have the module's present wrappers."""
+        """Returns a saved key that the live module lacks, rewritten with the live module's wrapper names."""
         prefix = self._enclosing(key)[-1][0]
         rest = without_wrappers(key).removeprefix(without_wrappers(prefix))
         return prefix.replace(_HIDDEN_IN_KEYS, "") + rest

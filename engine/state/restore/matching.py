@@ -87,7 +87,7 @@ class Matcher(BaseMatcher):
         return self._new_value(node, live, path, context)
 
     def _new_value(self, node: Node, live: Any, path: str, context: Context) -> Build:
-        """Matches a node that replaces the live value. Only an array may still fill it."""
+        """Matches a node whose value replaces the live one. Only a numpy array may be filled in place."""
         tag = tag_of(node)
         if tag is None:
             return constant(node)
@@ -106,7 +106,7 @@ class Matcher(BaseMatcher):
         if self.selection.is_everything and {*map(type, nodes), *map(type, live)} <= SCALARS:
             items = constant(nodes)  # A long list of numbers needs no walk.
         else:
-            # A list may have grown since the save, as a history does. It then shrinks again.
+            # A list may have grown since the save, as a history does. The restore truncates it.
             kept = {
                 index: item
                 for index, item in enumerate(live)

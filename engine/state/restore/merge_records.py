@@ -2,7 +2,7 @@
 
 In a merged tree, a tensor's node has a dict in place of its index, so trees can be merged in any grouping.
 The dict has the tensor's entry in its table, and either a digest or, for a sharded tensor, one sum of digests
-for each scope.
+for each scope. A scope is a group of ranks that together hold the whole tensor.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ class MergedRecord:
     """The records of one or more parts, merged. Its fields are JSON, so that ranks can exchange them."""
 
     tree: Node
-    """Where the parts differed, it has the first part's value."""
+    """The merged tree. Where the parts differed, it has the first part's value."""
     boxes: dict[str, list[list[Any]]]
     """For each sharding: the number of a part, and the start and size of its region."""
     differing: dict[str, bool] = field(default_factory=dict)
@@ -79,7 +79,7 @@ class MergedRecord:
         return {k: [(part, Box(*map(tuple, box))) for part, *box in boxes] for k, boxes in self.boxes.items()}
 
     def unequal_copies(self) -> list[str]:
-        """Returns the names of the sharded tensors that several scopes had, with different values."""
+        """Returns the names of the sharded tensors whose values differed between scopes."""
         found = []
 
         def check(tensor: dict[str, Any]) -> None:
@@ -157,7 +157,11 @@ class MergedRecord:
         return node
 
     def _merge_mappings(self, first: Node, second: Node, path: str) -> Node:
-        """A key that only one has is optional, unless it is plain data below the top level."""
+        """Merges two mappings key by key.
+
+        A key that only one mapping has becomes optional. If its value is plain data below the top level, the
+        mappings count as differing instead.
+        """
         ours, theirs = _by_repr(first[1], first[2]), _by_repr(second[1], second[2])
         keys, values = [], []
         for name in ours | theirs:
@@ -188,8 +192,8 @@ def merge_records(records: Iterable[MergedRecord]) -> MergedRecord:
 def with_merged_shards(own: Node, whole: Node) -> Node:
     """Returns a part's own tree, with its sharded tensors replaced by those of the merged tree.
 
-    Only a rank whose shards are not empty can see that two tensors are tied. The first rank's never are, so
-    the merged tree has the ties.
+    Only a rank whose shards are not empty can see that two tensors are tied. The first rank's shards are
+    never empty, so the merged tree has the ties.
     """
     if tag_of(own) in _WITH_INDEX and tag_of(whole) == tag_of(own):
         sharding = own[1]["stored"][7]

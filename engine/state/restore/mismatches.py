@@ -18,14 +18,14 @@ def skippable(problem: str, *paths: str) -> Mismatch:
 
 
 def require_none_absent(paths: list[str]) -> None:
-    """Raises if there are `paths`, which the live state has and the checkpoint lacks."""
+    """Raises unless `paths` is empty. It lists what the live state has and the checkpoint lacks."""
     if paths:
         raise skippable(f"the checkpoint has no {first_few(paths)}", *paths)
 
 
 @contextmanager
 def as_mismatch(what: str) -> Iterator[None]:
-    """Reports a failure of the user's code as `Mismatch`, so that it is not taken for damaged data."""
+    """Reports a failure of the user's code as `Mismatch`, so that it is not mistaken for corrupt data."""
     try:
         yield
     except Mismatch:

@@ -29,8 +29,7 @@ from tierctl.errors import Mismatch
 def match_module(matcher: BaseMatcher, node: Node, module: Module, path: str) -> tuple[Build, Load]:
     """Returns the build of the module's state dict, and the function that loads it.
 
-    An entry that does not fit is refused at once, unless the module has custom loading code that may accept
-    it.
+    An entry that does not fit raises at once, unless the module has custom loading code that may accept it.
     """
     members = ModuleMembers().add(module, path)
     deepspeed.reject_modules(members, Mismatch)
@@ -105,10 +104,10 @@ class _Loader:
         has_other_keys = bool(self.absent or self.added)
         is_in_place = not has_other_keys and all(state[key] is value for key, value in self.live.items())
         if is_in_place and loads_by_copying(self.submodules):
-            return  # The tensors are filled, and `load_state_dict` takes time quadratic in the layers.
+            return  # The tensors are filled, and `load_state_dict` is quadratic in the number of layers.
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             if name in state:
-                sparse_quantized.make_room(tensor, state[name])
+                sparse_quantized.resize_for_copy(tensor, state[name])
         bitsandbytes.load_quantization(module, state)
         load = module.load_state_dict
         takes_strict = "strict" in inspect.signature(load).parameters
@@ -123,7 +122,7 @@ class _Loader:
             self._check(state, module.state_dict(), [key for key in unloaded if key in self.selected])
 
     def _check(self, given: Mapping[str, Any], after: Mapping[str, Any], unloaded: list[str]) -> None:
-        """Raises if a dtype still differs, or if a key that is saved but never loaded has another value."""
+        """Raises if, after loading, a dtype differs from the saved one, or an `unloaded` key's value does."""
         if lost := [self.selected[k] for k in unloaded if not _are_equal(after.get(k), given.get(k))]:
             raise skippable(f"{self.path} saves {first_few(lost)}, but does not load that", *lost)
         for key, dtype in self.converted.items():
@@ -165,7 +164,7 @@ def _is_left_to_module(matcher: BaseMatcher, node: Node, live: Any, hooks: LoadH
 
 
 def _match_entry(matcher: BaseMatcher, node: Node, live: Any, path: str) -> Build:
-    """Matches any other entry of a module's state dict."""
+    """Matches an entry of a module's state dict that none of the cases in `match_module` handles."""
     if not isinstance(live, Tensor) or is_registered(type(live)):
         return matcher.match(node, live, path, LENIENT)
     if tag_of(node) in TENSORS:
@@ -182,7 +181,7 @@ def _match_entry(matcher: BaseMatcher, node: Node, live: Any, path: str) -> Buil
 
 
 def _under_live_keys(saved: dict[Any, Node], live: Mapping[Any, Any]) -> dict[Any, Node]:
-    """Renames the saved keys to have the live module's wrappers, unless that would merge two keys."""
+    """Rewrites the saved keys with the live module's wrapper names, unless that would merge two keys."""
     if saved.keys() == live.keys():
         return saved
     here = {without_wrappers(key): key for key in live}

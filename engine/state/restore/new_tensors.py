@@ -33,7 +33,10 @@ def empty_tensor(stored: StoredTensor, device: torch.device, strides: tuple[int,
 
 
 def strides_for(shape: Sequence[int], saved: Sequence[int]) -> tuple[int, ...]:
-    """Returns the saved strides, or dense ones in the same order if they were a shard's of another shape."""
+    """Returns dense strides for `shape` with the same axis order as the `saved` strides.
+
+    The saved strides may belong to a shard of another shape. If none were saved, the result is row-major.
+    """
     if not saved or len(saved) != len(shape):
         return row_major_strides(shape)
     if are_dense_strides(shape, saved):
@@ -45,7 +48,7 @@ def strides_for(shape: Sequence[int], saved: Sequence[int]) -> tuple[int, ...]:
 
 
 def with_saved_strides(dtensor: Any, saved: Sequence[int]) -> Any:
-    """Returns a DTensor like this unfilled one, and in its memory, whose shard has the saved strides."""
+    """Returns a DTensor that reuses the memory of the unfilled `dtensor`, but has the saved strides."""
     local = local_of(dtensor)
     strides = strides_for(local.shape, saved)
     if not local.numel() or strides == local.stride():
@@ -68,7 +71,10 @@ def dtensor_like(like: Any, stored: StoredTensor) -> Tensor:
 
 
 def _empty_dtensor(stored: StoredTensor, mesh: Any, codes: list[str]) -> Tensor:
-    """Strided shards cannot be created directly, and become plain shards. No `codes` mean replicated."""
+    """Allocates a DTensor with the placements in `codes`, or a replicated one if `codes` is empty.
+
+    Strided shards cannot be created directly, and become plain shards.
+    """
     from torch.distributed.tensor import Replicate, Shard, empty
 
     placements = [Replicate() if c == "R" else Shard(int(c[1:].partition("/")[0])) for c in codes] or None
@@ -102,10 +108,10 @@ class DTensorFactory:
 
     def __init__(self, dtensors: Iterable[LiveDTensor], resolver: ShardingResolver) -> None:
         self._by_name: dict[tuple[str, tuple[int, ...]], LiveDTensor] = {}
-        """By each suffix of the name, with the shape."""
+        """The live DTensors, keyed by each suffix of their name together with their shape."""
         self._by_sharding: dict[str | None, Any] = {}
         self._meshes: dict[tuple[str | None, int], Any] = {}
-        """By scope, or None for any, and by the number of dimensions."""
+        """The live meshes, keyed by scope name (None matches any scope) and number of dimensions."""
         for dtensor in sorted(dtensors, key=lambda dtensor: (not dtensor.stored, len(dtensor.name))):
             name, live, stored = dtensor
             try:
@@ -122,7 +128,7 @@ class DTensorFactory:
                 self._meshes.setdefault((scope, live.device_mesh.ndim), live.device_mesh)
 
     def new_dtensor(self, stored: StoredTensor) -> Tensor | None:
-        """Returns None if `stored` should be restored as an ordinary tensor."""
+        """Allocates a DTensor for `stored`. Returns None if it should be restored as an ordinary tensor."""
         codes = stored.placements
         like = self._parameter_of(stored) if stored.shape else None
         if like is None and codes:
@@ -137,7 +143,7 @@ class DTensorFactory:
     def _parameter_of(self, stored: StoredTensor) -> Any:
         """Returns the live parameter NAME for a tensor named like "state.NAME.exp_avg", or None.
 
-        A tensor that was saved whole, although its parameter was saved sharded, has none.
+        The result is also None for a tensor that was saved whole although its parameter was saved sharded.
         """
         words = stored.name.split(".")
         for start in (index + 1 for index, word in enumerate(words) if word == "state"):

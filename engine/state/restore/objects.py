@@ -91,8 +91,8 @@ def _can_load(stateful: Any, node: Node) -> bool:
 def _load(stateful: Any, template: Any, state: Any) -> None:
     """Calls `load_state_dict`, and raises if that has changed the tensors passed to it.
 
-    An object gets its own large tensors back, already filled. If it cleared itself before copying from them,
-    it would lose the restored values.
+    `state` contains the object's own large tensors, which the restore has filled in place. An object that
+    cleared its tensors before copying from `state` would lose the restored values.
     """
     own = {id(value) for value in leaves(template) if type(value) in (Tensor, Parameter) and is_dense(value)}
     reused = [value.detach() for value in leaves(state) if id(value) in own] if own else []
@@ -100,7 +100,7 @@ def _load(stateful: Any, template: Any, state: Any) -> None:
     is_loader = isinstance(stateful, DataLoader)
     stateful.load_state_dict(state)
     if is_loader:
-        # This starts its iterator. Otherwise the next iter() would, and would draw from the restored RNG.
+        # Start the loader's iterator now. Starting it at the next iter() would draw from the restored RNG.
         template_of(stateful.state_dict)
     if any(_sample(tensor) not in (sample, None) for tensor, sample in zip(reused, samples, strict=True)):
         raise ValueError(
@@ -109,7 +109,7 @@ def _load(stateful: Any, template: Any, state: Any) -> None:
 
 
 def _sample(tensor: Tensor) -> list[int] | None:
-    """Returns a few hundred of a tensor's bytes.
+    """Returns a few hundred of a tensor's bytes, or None if its memory cannot be viewed as plain bytes.
 
     The step is odd, to cover every byte position in an element.
     """

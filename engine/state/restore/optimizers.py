@@ -66,7 +66,7 @@ def match_optimizer(matcher: BaseMatcher, node: Node, optimizer: Optimizer, path
 
 
 def _groups_in(matcher: BaseMatcher, saved: dict[Any, Node]) -> list[dict[Any, Node]] | None:
-    """Returns the saved parameter groups, or None unless the state dict has the form that torch gives it."""
+    """Returns the saved parameter groups, or None unless the state dict has torch's standard form."""
     listed: Node = saved.get("param_groups")
     if tag_of(listed) not in SEQUENCES or any(tag_of(n) not in MAPPINGS for n in listed[1]):
         return None
@@ -91,7 +91,7 @@ def _why_incompatible(node: Node, groups: list[dict[str, Node]], optimizer: Opti
     counts_here = [len(group["params"]) for group in optimizer.param_groups]
     if counts != counts_here:
         return f"has groups of {counts} parameters in the checkpoint and {counts_here} here"
-    # A class may have been renamed, and a new release may have added settings, but hardly both.
+    # A class may have been renamed, or a new release may have added settings, but rarely both at once.
     kind, settings = type(optimizer).__name__, getattr(optimizer, "defaults", {}).keys()
     if node[0] == "optimizer" and node[3] != kind and any(settings - group.keys() for group in groups):
         return f"is {node[3]} in the checkpoint and {kind} here"
@@ -108,7 +108,10 @@ def _why_shapes_differ(shapes: list[list[int] | None], optimizer: Optimizer, res
 
 
 def _why_reordered(names: list[str], optimizer: Optimizer) -> str | None:
-    """Compares the names that the optimizer was given, the only clue if the state lacks the module."""
+    """Describes a difference in the order of the optimizer's `param_names`, if there is one.
+
+    If the state lacks the module, those names are the only way to detect a reordering.
+    """
     here = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
     if names != here and sorted(map(str, names)) == sorted(here):
         return "has its parameters in another order than in the checkpoint"

@@ -85,8 +85,8 @@ class LiveNames:
 def in_live_order(node: Node, optimizer: Optimizer, names: LiveNames, path: str, allow_renamed: bool) -> Node:
     """Returns an optimizer's node with exactly the parameters of `optimizer`, in its order.
 
-    Parameters without a name are matched by position. With `allow_renamed`, so are those whose saved name
-    does not occur in the live state.
+    Parameters without a name are matched by position. With `allow_renamed`, parameters whose saved name does
+    not occur in the live state are matched by position too.
     """
     if tag_of(node) != "optimizer" or len(node) < 5:
         return node
@@ -109,7 +109,7 @@ def in_live_order(node: Node, optimizer: Optimizer, names: LiveNames, path: str,
 
 
 def _order(saved: list[str | None], positions: _Positions, allow_renamed: bool) -> list[int] | None:
-    """Returns the index of each live parameter's saved one, or None if they are not the same parameters."""
+    """Returns each live parameter's index in `saved`, or None if the two sets of parameters differ."""
     found: dict[int, int] = {}
     unmatched = []
     for index, name in enumerate(saved):
@@ -126,8 +126,8 @@ def _order(saved: list[str | None], positions: _Positions, allow_renamed: bool) 
 
 
 def _select_stage(saved: NamedOptimizer, optimizer: Optimizer, positions: _Positions, path: str) -> Node:
-    """Returns the part for `optimizer` of one that was joined from the stages of a pipeline."""
-    # Of a tied parameter's names, one that the checkpoint has comes last, and so is chosen.
+    """Extracts the node for `optimizer` from a saved optimizer that was joined from a pipeline's stages."""
+    # A tied parameter has several names. Those in the checkpoint sort last, so one of them is chosen.
     name_at = {positions[name]: name for name in sorted(positions, key=lambda name: name in saved.members)}
     indices = range(len(parameters_of(optimizer)))
     if any(index not in name_at for index in indices):
@@ -135,7 +135,7 @@ def _select_stage(saved: NamedOptimizer, optimizer: Optimizer, positions: _Posit
         raise skippable(f"{path} {problem}, so their modules must be in the state", path)
     names = [name_at[index] for index in indices]
     if absent := [name for name in names if name not in saved.members]:
-        raise skippable(f"the checkpoint's {path} is not for {first_few(absent)}", path)
+        raise skippable(f"the checkpoint's {path} does not include {first_few(absent)}", path)
     remaining = iter(names)
     groups = [[next(remaining) for _ in group["params"]] for group in optimizer.param_groups]
     has_moved = any(saved.members[name][0] != index for index, group in enumerate(groups) for name in group)

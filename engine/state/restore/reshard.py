@@ -23,14 +23,14 @@ from tierctl.tiers.format.manifest import File
 from tierctl.tiers.util.threads import for_each
 
 _SCRATCH = 128 << 20
-"""The buffer for regions that are not contiguous in the file, as when rows were saved and columns are read.
+"""The buffer size for regions that are not contiguous in the file, such as columns of a tensor saved by rows.
 """
 
 _DirectRead = tuple[int, Tensor, bool]
-"""An offset in a file, the tensor whose elements follow each other there, and whether that is a live one."""
+"""A file offset, the tensor to fill from the contiguous bytes there, and whether that tensor is live."""
 
 OnOverwrite = Callable[[], None]
-"""Is called before each write to the live state, on any thread."""
+"""A callback that runs before each write to the live state, on any thread."""
 
 
 class _BufferedRead(NamedTuple):
@@ -67,7 +67,7 @@ def read_tensors(
 
 
 def _reads_of(request: ReadRequest, piece: Piece) -> Iterator[_BufferedRead]:
-    """Yields the reads for the part of a request that `piece` has, each small enough for the buffer."""
+    """Yields the reads for the overlap of a request with `piece`. Those that need the buffer fit in it."""
     width = request.stored.dtype.itemsize
     regions = [request.box.overlap(piece.box)]
     while regions:
@@ -125,7 +125,7 @@ def _read_batch(
 def _split_overlaps(reads: list[_DirectRead]) -> tuple[list[_DirectRead], list[_DirectRead]]:
     """Returns the sorted reads that can be done together, and the rest, which partly overlap those.
 
-    Reads overlap only where one saved tensor goes to two that are sharded differently.
+    Reads overlap only where one saved tensor is restored into two tensors that are sharded differently.
     """
     disjoint, rest, last = [], [], (0, 0)
     for read in reads:

@@ -37,19 +37,20 @@ def restore_into(
     what: str,
     on_overwrite: OnOverwrite = lambda: None,
 ) -> Baseline:
-    """Restores a live state. Every rank calls it, and none changes its state until all know that theirs fit.
+    """Restores a live state from a checkpoint.
 
+    Every rank calls it, and no rank changes its state until every rank's state is known to fit.
     `what` names the call in errors. After an error, the state is untouched unless `on_overwrite` was called.
     """
     if not isinstance(state, MutableMapping):
-        raise UsageError(f"restore replaces values in the state, so that cannot be a {type(state).__name__}")
+        raise UsageError(f"restore replaces values in the state, so it cannot be a {type(state).__name__}")
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
     baseline: Baseline = _Restore(reader, selection, state, ranks, what, own).run(on_overwrite)
     return baseline
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
-    """Returns the saved state as new values on the host. Where ranks differed, it has those of `rank`."""
+    """Returns the saved state as new values on the host. Where ranks differed, `rank`'s values are used."""
     step, count = reader.checkpoint.step, len(reader.checkpoint.parts)
     if rank is not None and rank not in range(count):
         raise UsageError(f"step {step} was saved by {count} ranks, and has no rank {rank!r}")
@@ -100,7 +101,10 @@ class _Restore:
         return results[0]
 
     def _plan_from_own_part(self) -> Proposal | None:
-        """Returns None if this rank needs the other parts' records."""
+        """Plans from this rank's own part.
+
+        Returns the rank's broadcast proposal, or None if the rank needs the other parts' records.
+        """
         own = 0 if self._count == 1 else self.own
         if own is None:
             return None
@@ -117,7 +121,7 @@ class _Restore:
             sharded = self._sharded()
             one_of_each = {(request.sharding, request.stored.sharding): request for request in sharded}
             if any(_has_moved(request, part) for request in one_of_each.values()):
-                self._part = None  # The values that this rank saved for itself may be another rank's now.
+                self._part = None  # This rank's saved per-rank values may now belong to another rank.
                 return None
             if self._count > 1 and any(self._index.find_cover(r.stored, r.box) is None for r in sharded):
                 return None
@@ -154,18 +158,25 @@ class _Restore:
         return [request for request in self._requests if request.stored.sharding]
 
     def _checked_proposal(self, record: MergedRecord) -> Proposal:
-        """Raises unless the parts have every requested region, and its replicas were equal."""
+        """Returns this rank's broadcast proposal, after checking the requested regions.
+
+        The parts must contain every region. A tensor whose replicas differed can be restored only into the
+        region that this rank saved.
+        """
         own = self._part.boxes if self._part else {}
         for request in self._sharded():
             name = request.stored.name
             if name in record.unequal and request.box != own.get(request.stored.sharding or ""):
                 problem = f"the replicas of {name} differed in step {self._step}"
-                raise skippable(f"{problem}, so only the layout that saved it can take it", name)
+                raise skippable(f"{problem}, so it can be restored only with the saved layout", name)
             self._index.cover(request.stored, request.box)
         return self._broadcasts.proposal()
 
     def _without_differences(self, record: MergedRecord) -> Selection:
-        """Raises if a selected value differed between the ranks. Generators that differed are skipped."""
+        """Returns the selection to use with the merged tree. Raises if a selected value differed by rank.
+
+        A tierctl.RNG that differed only logs a warning. A live one is skipped, and a new tree gets rank 0's.
+        """
         is_rng = dict.fromkeys(record.unequal_copies(), False) | record.differing
         paths = list(filter(self.selection.would_touch, is_rng))
         if self.state is not None and not self.selection.has_only:

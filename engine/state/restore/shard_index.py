@@ -1,4 +1,4 @@
-"""Finds the stored pieces of a tensor among a checkpoint's parts, reading only the records that it must."""
+"""Finds the stored pieces of a tensor among a checkpoint's parts, reading only the records that it needs."""
 
 import json
 import math
@@ -122,7 +122,7 @@ class ShardIndex:
         return self._files[part]
 
     def prefer(self, part: PartRecord) -> None:
-        """Makes reads of this part's regions use its rank's values, and not a replica's, which may differ."""
+        """Makes this part the source of its own regions, since a replica's values may differ."""
         holders = dict(self.holders)
         for key, box in part.boxes.items():
             holders[key] = [(part.number, box), *(e for e in holders.get(key, ()) if e[1] != box)]
@@ -143,7 +143,7 @@ class ShardIndex:
         return needed if sum(region.overlap(box).volume for _, region in needed) == box.volume else None
 
     def pieces(self, stored: StoredTensor, regions: list[tuple[int, Box]]) -> Iterator[Piece]:
-        """Yields where each region is stored. A part may leave the storing to a replica's part."""
+        """Yields where each region is stored. A part's record may point to a replica's part for the bytes."""
         for part, region in regions:
             owner, offset = self._location(part, stored)
             if owner != part:

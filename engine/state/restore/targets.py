@@ -35,7 +35,7 @@ class HostState(dict[Any, Any]):
 
 @dataclass(slots=True)
 class _Pending:
-    """A saved tensor that may go into `live` or into a new tensor. `Targets.place` sets `result`."""
+    """A saved tensor that will be read into `live` or into a new tensor. `Targets.place` sets `result`."""
 
     stored: StoredTensor
     live: Tensor | None
@@ -149,8 +149,8 @@ class Targets:
             if pending.live is not None and self._reuse(pending):
                 pending.result = pending.live
         live_count = len(self._chosen)
-        if unmet := [pending for pending in self._pending if pending.result is None]:
-            self._allocate(unmet)
+        if unplaced := [pending for pending in self._pending if pending.result is None]:
+            self._allocate(unplaced)
         requests = []
         may_be_sharded = is_distributed()
         for index, (stored, tensor, owner) in enumerate(self._chosen):
@@ -169,13 +169,13 @@ class Targets:
             raise Mismatch(f"{stored.name} cannot be restored: {error}") from None
 
     @torch.inference_mode(False)  # Training could not write to tensors that were created in inference mode.
-    def _allocate(self, unmet: list[_Pending]) -> None:
-        """Creates new tensors. A saved tensor that has a destination on that device already shares it."""
-        wanted = {id(pending.stored) for pending in unmet}
+    def _allocate(self, unplaced: list[_Pending]) -> None:
+        """Creates new tensors. If a saved tensor already has a destination on the device, that is reused."""
+        wanted = {id(pending.stored) for pending in unplaced}
         known = {(id(s), tensor.device): tensor.detach() for s, tensor, _ in self._chosen if id(s) in wanted}
-        needs_factory = any(pending.context.in_object and pending.live is None for pending in unmet)
+        needs_factory = any(pending.context.in_object and pending.live is None for pending in unplaced)
         factory = self._dtensor_factory() if needs_factory else None
-        for pending in unmet:
+        for pending in unplaced:
             stored = pending.stored
             device = pending.device or self._device_for(stored, pending.live)
             if (tensor := known.get(key := (id(stored), device))) is None:
@@ -222,7 +222,10 @@ class Targets:
         return self._claim(stored, live, "", pending.context.like) is None
 
     def _has_other_strides(self, pending: _Pending, memory: Tensor) -> bool:
-        """False for a tensor with gaps, which is part of a larger tensor and must be filled in place."""
+        """Whether the live tensor lacks the strides that the restored one should have.
+
+        It is false for a tensor with gaps, which is a view of a larger tensor and must be filled in place.
+        """
         if self._takes_live_format(pending) or not are_dense_strides(memory.shape, memory.stride()):
             return False
         return memory.stride() != new_tensors.strides_for(memory.shape, pending.stored.strides or ())
@@ -241,7 +244,10 @@ class Targets:
     def _claim(
         self, stored: StoredTensor, live: Tensor, path: str, owner: Tensor | None = None
     ) -> str | None:
-        """Reserves the memory of `live` for `stored`. If another saved tensor has it, returns its path."""
+        """Reserves the memory of `live` for `stored`.
+
+        If another saved tensor has reserved that memory already, returns that tensor's path.
+        """
         if not (memory := local_tensor(live)).numel():
             return None
         claim = stored, path

@@ -51,7 +51,7 @@ def match_array(matcher: BaseMatcher, node: Node, live: Any, context: Context) -
     dtype, empty = _array_form(matcher.plain(node[2]), shape, stored.name)
     is_bytes = (stored.dtype, stored.shape) == (torch.uint8, (stored.size,))
     if not is_bytes or dtype.subdtype or math.prod(shape) * dtype.itemsize != stored.size:
-        raise Corrupt(f"the record gives the array {stored.name} another size than its bytes")
+        raise Corrupt(f"the record's shape and dtype for the array {stored.name} do not match its bytes")
     fits = isinstance(live, np.ndarray) and (live.dtype, live.shape) == (dtype, shape)
     fits = fits and live.flags.writeable and matcher.may_reuse(live, context)
     tie = id(stored), dtype, shape
@@ -75,10 +75,10 @@ def _array_form(description: Any, shape: tuple[int, ...], name: str) -> tuple[np
     """Returns an array's dtype, and the array itself if it has no bytes. numpy decides what is valid."""
     try:
         dtype = converters.numpy_dtype(description)
-        # np.empty would give each string of no length a byte.
+        # np.empty would widen a zero-length string dtype to one character.
         return dtype, None if math.prod(shape) * dtype.itemsize else np.ndarray(shape, dtype)
     except (TypeError, ValueError, LookupError, OverflowError, SyntaxError) as error:
-        raise Corrupt(f"numpy refuses the form that the record gives {name}: {error!s:.200}") from None
+        raise Corrupt(f"numpy rejects the record's dtype or shape for {name}: {error!s:.200}") from None
 
 
 def match_converted(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
@@ -153,5 +153,5 @@ def _refill(live: Any, value: Any) -> Any:
 
 def _overwrite(live: Tensor, value: Tensor, path: str) -> Tensor:
     with as_mismatch(f"{path} refused its saved value"), torch.no_grad():
-        sparse_quantized.make_room(live, value)
+        sparse_quantized.resize_for_copy(live, value)
         return live.copy_(value)

@@ -20,7 +20,7 @@ from tierctl.errors import Unsupported
 
 
 def is_dtensor(value: object) -> bool:
-    """Checks the type without importing DTensor, which takes a second."""
+    """Whether `value` is a DTensor. It avoids importing DTensor, which takes a second."""
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and isinstance(value, kind)
 
@@ -32,7 +32,7 @@ def local_of(dtensor: Any) -> Tensor:
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    """Returns the local tensor of a DTensor, and any other tensor as it is."""
+    """Returns the local tensor of a DTensor. Any other tensor is returned unchanged."""
     return local_of(tensor) if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
 
 
@@ -112,7 +112,7 @@ class ShardingResolver:
                     self._add_state(parameter, optimizer.state.get(parameter))
 
     def of(self, tensor: Tensor) -> Sharding | None:
-        """Returns None for a tensor that is not known to be distributed."""
+        """Returns the tensor's sharding, or None if it is not known to be distributed."""
         if is_dtensor(tensor):
             return self._of_dtensor(tensor)
         if not (self._by_address and (replicas := self._by_address.get(tensor.data_ptr()))):
@@ -168,7 +168,8 @@ def _code_of(placement: Any) -> str:
 def _require_box(mesh: Any, placements: tuple[Any, ...], codes: tuple[str, ...]) -> None:
     """Raises unless this rank holds a single rectangular region.
 
-    A strided shard is one only where later axes of the mesh have split the same dimension.
+    A strided shard is rectangular only if later axes of the mesh split the same dimension by its
+    `split_factor`.
     """
     if mesh.get_coordinate() is None:
         raise Unsupported("this rank is not in its mesh; leave it out of this rank's state")

@@ -20,10 +20,12 @@ HOST, NOT_COPIED = 0, -1
 
 
 class CopyPlan:
-    """How some tensors are copied to or from a file. It keeps neither the tensors nor their addresses.
+    """Describes how a list of tensors is copied to or from a file.
 
-    So it also serves later tensors with the same dtypes, shapes, strides, devices and neg and conj bits.
     The copy engine copies contiguous tensors on the host and on CUDA devices. torch copies the rest.
+
+    A plan keeps neither the tensors nor their addresses, so it can be reused for other tensors with the same
+    dtypes, shapes, strides, devices and neg and conj bits.
     """
 
     def __init__(

@@ -42,7 +42,7 @@ _active: set["Fence"] = set()
 
 
 def innermost(optimizer: Any) -> Optimizer:
-    """Returns the optimizer inside wrappers such as Accelerate's, which is the one that runs the hooks."""
+    """Unwraps an optimizer from wrappers such as Accelerate's. Only the inner optimizer runs the hooks."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
         optimizer = inner
     return optimizer  # type: ignore[no-any-return]
@@ -90,9 +90,9 @@ def written_by_steps(
 
 
 def guard_storages(storages: Iterable[UntypedStorage]) -> None:
-    """Makes the methods that free these storages' memory wait at the fences first, from now on.
+    """Patches each storage so that the methods that free its memory first wait at the active fences.
 
-    torch keeps one Python object for the whole life of a storage, so the attributes set here last.
+    The patch is permanent, since torch keeps one Python object for the whole life of a storage.
     """
     for storage in storages:
         if "resize_" not in (attributes := storage.__dict__):
@@ -107,14 +107,17 @@ def _after_fences(reference: Callable[[], Any], method: str, *arguments: Any, **
 
 
 class Fence:
-    """Blocks every optimizer's step while a lazy snapshot is copied, and fails it after any other write."""
+    """Blocks every optimizer's step while a lazy snapshot is being copied, and checks for other writes.
+
+    A detected write fails the save, since the snapshot may be inconsistent.
+    """
 
     def __init__(self, find_change: Callable[[], str | None], wait_for_copy: Callable[[], None]) -> None:
         """Installs the fence. `find_change` describes a tensor that has changed, like "w was moved"."""
         self.waited = 0.0
         """How many seconds training was blocked."""
         self.is_torn = False
-        """Whether a tensor was changed too soon."""
+        """Whether a tensor changed while the snapshot was open, which makes the copy inconsistent."""
         self._find_change: Callable[[], str | None] | None = find_change
         self._finish: Callable[[], None] | None = wait_for_copy
         self._lock = threading.RLock()
@@ -131,7 +134,7 @@ class Fence:
     def wait(self) -> None:
         """Blocks until the state may change.
 
-        A failure is the checkpoint's, and only `validate` raises it.
+        A failed copy fails only the checkpoint, so this method does not raise. `check` and `validate` do.
         """
         began = time.monotonic()
         self._wait_for_readers()
@@ -165,14 +168,14 @@ class Fence:
             raise self._failure
 
     def remove(self) -> None:
-        """Waits, then stops optimizers from consulting this fence."""
+        """Waits until the state may change, and then deactivates this fence."""
         self.wait()
         _active.discard(self)
 
     def _wait_for_readers(self) -> None:
         self._wait_for_copy()
         if self._released:
-            self._released.wait()  # Each wait of the thread that sets it has a timeout.
+            self._released.wait()  # This ends, since the thread that sets it waits only with timeouts.
 
     def _wait_for_copy(self) -> None:
         with self._recording_failure():
@@ -193,7 +196,7 @@ class Fence:
         try:
             yield
         except Exception as error:
-            # Keep a new exception, since this one's traceback would keep the state's memory alive.
+            # Store a new exception, since this one's traceback would keep the state's memory alive.
             self._failure = self._failure or SaveFailed(str(error))
 
 

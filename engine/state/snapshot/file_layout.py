@@ -73,14 +73,15 @@ class FileLayout:
         self.table: list[Any] = [ties.get(index) for index in range(len(paths))]
         """For the record: each tensor's name, dtype, shape and offset, and whether it was on the host.
 
-        A tied tensor has the index of its tie instead. A tensor that another rank stores has no offset.
+        A tied tensor's entry is the index of the earlier tensor that it is tied to. A tensor that another
+        rank stores has no offset.
         """
         for index, name, form, offset in zip(stored, names, forms, self.offsets.tolist(), strict=True):
             self.table[index] = name, form.dtype, form.shape, offset, devices[index] is None
         for index, name in elsewhere.items():
             self.table[index] = name, dtype_name(dtypes[index]), shapes[index], None, devices[index] is None
-        is_odd = cache(_are_worth_recording)
-        self.strides = {str(i): s for i, s in enumerate(strides) if is_odd(shapes[i], s) and i not in ties}
+        is_needed = cache(_are_worth_recording)
+        self.strides = {str(i): s for i, s in enumerate(strides) if is_needed(shapes[i], s) and i not in ties}
         """For the record: the strides of the dense tensors that are not row-major, by index.
 
         In the file, every tensor is row-major.
@@ -116,7 +117,10 @@ def _form_of(dtype: torch.dtype, shape: tuple[int, ...]) -> _TensorForm:
 
 
 def _unique_names(paths: list[str]) -> list[str]:
-    """Makes a name for each path. Paths can coincide, as for the keys 1 and "1", or be invalid Unicode."""
+    """Returns a unique, valid name for each path.
+
+    Paths can coincide, as for the keys 1 and "1", or be invalid Unicode.
+    """
     taken = {"__metadata__": None}
     for path in paths:
         name = path if path.isascii() else path.encode(errors="replace").decode()
@@ -147,9 +151,9 @@ class StoredTensor(NamedTuple):
     on_host: bool
     part: int = 0
     sharding: str | None = None
-    """JSON of its global shape, scope and placements, if it is distributed.
+    """JSON of its global shape, scope and placements, or None if it is not distributed.
 
-    A `ShardIndex` then finds its pieces, and `part` and `offset` describe at most one of them.
+    For a distributed tensor, a `ShardIndex` finds the pieces. `part` and `offset` describe at most one.
     """
     common: bool = True
     """Whether every rank that restores it gets the same values."""
@@ -165,7 +169,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def scope(self) -> str | None:
-        """The name of the group of ranks that held it together."""
+        """The name of the group of ranks that together held the whole tensor."""
         return json.loads(self.sharding)[1] if self.sharding else None
 
 

@@ -8,8 +8,8 @@ import torch
 class FloatFormat(NamedTuple):
     """Identifies the NaNs and infinities among numbers of `width` bytes.
 
-    A number is one if its 16 highest bits, or its only byte, equal `pattern` under `mask`. The two parts of a
-    complex number count as two numbers.
+    A number is non-finite if `bits & mask == pattern`, where `bits` is its 16 highest bits or its only byte.
+    The two parts of a complex number count as two numbers.
     """
 
     width: int

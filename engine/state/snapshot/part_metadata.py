@@ -1,4 +1,4 @@
-"""The metadata of a part's file, which outlives the snapshot and goes into the part's record."""
+"""The metadata of a part's file. It outlives the snapshot, and is written to the part's record."""
 
 import math
 from collections import deque
@@ -38,7 +38,7 @@ class PartMetadata:
         return self.layout.size
 
     def complete(self, checksums: list[int], indices: Numbers, counts: Numbers) -> None:
-        """Stores the results of the copy. `counts` has the NaNs and infinities of each of `indices`."""
+        """Stores the results of the copy. `counts` is the non-finite count for each of `indices`."""
         self.checksums = checksums
         self.nonfinite = sorted(indices[counts > 0].tolist())
 

@@ -22,8 +22,12 @@ class ShardOwners:
     compared: list[int] = field(default_factory=list)
     """The tensors that ranks outside their scope may have too. A restore compares their digests."""
     description: dict[str, Any] = field(default_factory=dict)
-    """Keys of the record. Each item of "spread" is None, or a tensor's sharding and the part storing it."""
+    """The entries that this adds to the record's `state`.
+
+    "spread" has one item per tensor: None, or its index in "shardings" and the part that stores it.
+    """
     scopes: dict[str, list[int]] = field(default_factory=dict)
+    """For each `Sharding.scope`, by name: its number of ranks, and a digest of which tensors it has."""
     groups: dict[str, list[int]] = field(default_factory=dict)
     """For each group of two or more replicas that includes this rank, the tensors that they all have."""
     buffers: frozenset[int] = frozenset()
@@ -125,7 +129,7 @@ def _require_whole(flat: FlatState) -> None:
 
 
 def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list[int]]:
-    """Returns each scope's size, and a digest of its tensors' descriptions that its ranks must share."""
+    """Returns each scope's size, and a digest of its tensors' metadata. Its ranks must agree on both."""
     members, tensors = {}, defaultdict(list)
     for path, tensor, sharding in zip(flat.paths, flat.tensors, shardings, strict=True):
         if sharding:
@@ -140,4 +144,4 @@ class ReplicaDigests(NamedTuple):
     indices: Sequence[int]
     digests: list[int]
     paths: list[str | None]
-    """None for a module's buffer, whose replicas may legitimately differ."""
+    """Each tensor's path, or None for a module's buffer, whose replicas may legitimately differ."""

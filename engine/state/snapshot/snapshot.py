@@ -25,9 +25,12 @@ from tierctl.errors import SaveFailed, Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 
 _MIN_DEFERRED_BYTES = 8 << 20
-"""Less than this on the host is copied at once, which takes no longer than setting up a fence."""
+"""If only host tensors could be deferred, and they total less than this, the whole copy is eager.
+
+Copying them takes no longer than setting up a fence.
+"""
 _MAX_UNWATCHED_BYTES = 4096
-"""A host tensor up to this size is copied at once, which takes no longer than watching it for writes."""
+"""A host tensor up to this size is copied eagerly, which takes no longer than watching it for writes."""
 _COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 
 
@@ -35,23 +38,26 @@ _COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 class SnapshotCache:
     """Results that the next snapshot can reuse, since usually only values and addresses change.
 
-    A tuple starts with the inputs of its result, or with None if that must not be reused. Nothing here
-    references a tensor.
+    The first item of each tuple is its cache key: the inputs of the result, or None if the result must not be
+    reused. Nothing here references a tensor.
     """
 
     layout: FileLayout | None = None
     parameters: Parameters | None = None
     owners: tuple[object, ShardOwners] | None = None
     plan: tuple[object, Numbers, CopyPlan] | None = None
-    """The numbers are the indices of the plan's tensors."""
+    """The cache key, the indices of the plan's tensors, and the plan."""
     step_writes: tuple[object, Mask, Numbers] | None = None
-    """The result of `written_by_steps`, with the addresses that it selected."""
+    """The cache key, the mask from `written_by_steps`, and the addresses that the mask selected."""
     unequal: frozenset[int] = frozenset()
-    """The tensors whose replicas differed, as they probably will again."""
+    """The tensors whose replicas differed in the last save. They will probably differ again."""
 
 
 class Snapshot:
-    """The contents of one save. The constructor copies the plain data; `fill` or `blocks` the tensors."""
+    """The contents of one save.
+
+    The constructor copies the plain data. The tensors are copied later, by `fill` or `blocks`.
+    """
 
     @collector_paused()
     def __init__(
@@ -76,7 +82,7 @@ class Snapshot:
         self._spec = LayoutSpec(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
         has_conj = not _COMPLEX.isdisjoint(dtypes) and any(map(Tensor.is_conj, tensors))
         self._may_reuse_plan = not (has_conj or any(map(Tensor.is_neg, tensors)))
-        """Whether the layout says all that a `CopyPlan` needs to know about the tensors."""
+        """Whether the layout fully determines the `CopyPlan`. A layout omits the conj and neg bits."""
         known = reused.parameters
         reused.parameters = find_parameters(state, flat, addresses, known) if check_finite else None
         # Replicas are compared in any case, so an outdated assignment of owners would lose nothing.
@@ -90,7 +96,7 @@ class Snapshot:
         self._timeout = timeout
         self._deferred: list[int] = []
         self._expected: dict[int, int] = {}
-        """The digests, as of the call, of the tensors that are first copied after `save` has returned."""
+        """For each tensor that is first copied after `save` has returned, its digest as of the call."""
         self._arrange(reused.unequal and reused.unequal.intersection(self._replicated), self._replicated)
 
     @property
@@ -106,7 +112,10 @@ class Snapshot:
         return bool(self._replicated)
 
     def fill(self, arena: Arena, *, lazy: bool) -> Fence | None:
-        """Copies the file into `arena`, which has its size. Returns a fence if the copy is still running."""
+        """Copies the file into `arena`, which must have `size` bytes.
+
+        Returns a fence if the copy is still running.
+        """
         copier, window = self._copier, memoryview(arena)
         copier.pin(arena)
         gpu.accelerators.wait_for_offloads(copier.tensors, self._timeout)
@@ -161,8 +170,8 @@ class Snapshot:
     def rearrange_late(self, unequal: Collection[int], arena: Arena) -> None:
         """Like `rearrange`, after a lazy `fill` of `arena` whose fence is still in place.
 
-        Tensors that the fence does not protect may have changed since. They are taken from the arena. Those
-        that are not in the arena must still have the digest that they had.
+        Tensors that the fence does not protect may have changed since the `fill`, so their bytes are taken
+        from the arena. A tensor that is not in the arena must still have its digest from that `fill`.
         """
         layout, digests, deferred = self.layout, self._digests(), set(self._deferred)
         self._devices, self._may_reuse_plan = list(self._devices), False
@@ -187,7 +196,7 @@ class Snapshot:
         if not (reused.layout and reused.layout.spec == spec):
             reused.layout = FileLayout(spec)
         self.layout = layout = reused.layout
-        self._spec = layout.spec  # Frees an equal one, which the garbage collector would have to walk.
+        self._spec = layout.spec  # Frees the duplicate spec, which the garbage collector would have to walk.
         description = self._description | {"tensors": layout.table, "strides": layout.strides}
         extents = ((index, layout.table[index][3], self._tensors[index].nbytes) for index in owners.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
@@ -260,7 +269,7 @@ class Snapshot:
         return Fence(find_change, lambda: metadata.complete(copier.wait(job), indices, copier.nonfinite))
 
     def _written_by_steps(self) -> tuple[Mask, dict[int, Any]]:
-        """`written_by_steps` for the copier's tensors. A result is reused until its tensors move."""
+        """Calls `written_by_steps` for the copier's tensors, and caches the result until they move."""
         reused, addresses, optimizers = self.cache, self._copier.addresses, fenced(self._optimizers)
         inputs = self.layout, reused.parameters, list(map(id, optimizers)), len(addresses)
         last = reused.step_writes

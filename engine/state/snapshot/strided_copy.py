@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 SLICE_BYTES = 16 << 20
-"""The most that torch copies at a time, which bounds its scratch memory on a GPU.
+"""The maximum number of bytes that torch copies at a time, which bounds its scratch memory on a GPU.
 
-Slices end at multiples of this size in the file. So do an arena's pinned blocks, and no copy may span two of
-those.
+Slices end at multiples of this size in the file. An arena's pinned blocks also end at such multiples, and no
+copy may span two blocks.
 """
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,7 +31,7 @@ def pair_views(tensor: Tensor, start: int, memory: Tensor) -> Iterator[tuple[Ten
 def byte_slices(tensor: Tensor) -> Iterator[Tensor]:
     """Yields the tensor's bytes in row-major order, on its device.
 
-    All slices but the last have SLICE_BYTES.
+    Every slice but the last is SLICE_BYTES long.
     """
     if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
         if tensor.numel():

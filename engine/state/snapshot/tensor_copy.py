@@ -25,7 +25,7 @@ _SNAPSHOT, _RESTORE = "the snapshot", "the restore"
 
 
 def copy_threads() -> int:
-    """Returns how many threads should copy. Memory gets no faster beyond 16."""
+    """Returns how many threads should copy. More than 16 add no memory bandwidth."""
     return min(len(os.sched_getaffinity(0)), 16)
 
 
@@ -39,7 +39,7 @@ def digests_of(tensors: Sequence[Tensor], timeout: float | None = None) -> NDArr
 
 
 class TensorCopier:
-    """Carries out a `CopyPlan`: gathers tensors into a file, or scatters a file into tensors."""
+    """Executes a `CopyPlan`: gathers tensors into a file, or scatters a file into tensors."""
 
     def __init__(self, tensors: Sequence[Tensor], plan: CopyPlan, known: Numbers | None = None) -> None:
         """`known` has the addresses of the tensors, if the caller has them already."""
@@ -74,14 +74,17 @@ class TensorCopier:
                 engine.follow(gpu.accelerators.current_stream(device))
 
     def synchronize(self) -> None:
-        """Waits for the devices. Copies on other threads need it: they cannot follow this one's streams."""
+        """Waits until the devices are idle.
+
+        Call it before copying on other threads, which cannot order their work after this thread's streams.
+        """
         gpu.accelerators.wait_until_idle(self.plan.accelerators, self.plan.timeout)
 
     def gather(self, window: memoryview, offset: int) -> list[int]:
         """Copies the tensors into the window, and returns the checksums of its chunks.
 
-        Any other bytes that belong in the window must be there already. The window at offset 0 comes first:
-        it resets the counts and digests, and takes the digests that do not come from staged bytes.
+        Any other bytes that belong in the window must be there already. Gather the window at offset 0 first:
+        that resets the counts and digests, and computes the digests that do not come from the file's bytes.
         """
         if offset == 0:
             self.nonfinite[:] = self.digests[:] = 0
@@ -167,10 +170,10 @@ class TensorCopier:
         return Segments(rows, list(plan.engines.values()), owner, plan.checks)
 
     def _start_digests(self, chosen: Mask, owner: object) -> tuple[Segments | None, DeviceTask | None]:
-        """Starts the digests of the `chosen` tensors that the engine does not take from staged bytes.
+        """Starts digesting the `chosen` tensors that the engine does not digest from the file's bytes.
 
-        Strided tensors on the host are digested here. Returns the segments of the contiguous ones, for the
-        engine's next job, and the task that digests the tensors on accelerators.
+        Strided host tensors are digested before this returns. The result has the segments of the contiguous
+        host tensors, for the engine's next job, and the task that digests the tensors on accelerators.
         """
         plan, tensors, digests = self.plan, self.tensors, self.digests
         if not plan.has_digests:

@@ -9,13 +9,14 @@ from tierctl.engine.state.flatten.tree import FlatState
 
 
 def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
-    """Maps the index of each tensor that is tied to an earlier one to the first of them.
+    """Maps the index of each tensor that is tied to earlier ones to the index of the earliest.
 
-    `addresses` has each tensor's address in 64 bits. Other views of shared memory are stored separately.
+    `addresses` has each tensor's address as an int64. Tensors that share memory but view it differently are
+    not tied, and are stored separately.
     """
 
     def key(index: int) -> object:
-        """A shard and a plain tensor are not tied, even if they have the same memory."""
+        """Returns the view and the sharding, so that a shard is never tied to a plain tensor."""
         dtensor = flat.dtensors.get(index)
         sharding = None if dtensor is None else (dtensor.shape, dtensor.placements, dtensor.device_mesh)
         return view_key(flat.tensors[index]), sharding
@@ -33,7 +34,10 @@ def view_key(tensor: Tensor) -> tuple[object, ...]:
 
 @lru_cache(maxsize=1)
 def _repeated(addresses: bytes) -> list[int]:
-    """Returns the indices of the addresses that occur more than once. They rarely change between saves."""
+    """Returns the indices of the addresses that occur more than once.
+
+    The result is cached, since addresses rarely change between saves.
+    """
     numbers = np.frombuffer(addresses, np.int64)
     _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     return np.flatnonzero((counts[inverse] > 1) & (numbers != 0)).tolist()

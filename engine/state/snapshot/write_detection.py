@@ -17,8 +17,8 @@ _SAMPLES = 5
 """The number of samples of a tensor on the host: at its start, at its end, and evenly between."""
 _WIDTH = 16
 """The bytes in each of those samples."""
-_ON_DEVICE = 16
-"""About how many elements are sampled from a tensor on an accelerator, where more cost no extra time."""
+_DEVICE_SAMPLES = 16
+"""About how many elements are sampled from a tensor on an accelerator, where extra samples cost no time."""
 
 
 class WriteDetector:
@@ -32,7 +32,7 @@ class WriteDetector:
         A DTensor and its local tensor each have a version counter, and a state dict's tensor shares neither.
         """
         self.storages = list(map(Tensor.untyped_storage, tensors))
-        """These keep the memory alive. A tensor would not if it got other `.data`, as in offloading."""
+        """These keep the memory alive even if a tensor's `.data` is reassigned, as offloading does."""
         self._addresses = list(map(UntypedStorage.data_ptr, self.storages))
         self._versioned = list(tensors)
         self._numbers = list(range(len(tensors)))
@@ -70,7 +70,7 @@ class _Samples:
         for index in np.flatnonzero(~on_host & (sizes > 0)).tolist():
             tensor = tensors[index].detach()
             tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-            count = min(tensor.numel(), _ON_DEVICE)
+            count = min(tensor.numel(), _DEVICE_SAMPLES)
             step = max(1, (tensor.numel() - 1) // max(1, count - 1))
             self._views[tensor.device, tensor.dtype][index] = tensor.as_strided((count,), (step,))
         self._host_values = self._read_host()
@@ -104,7 +104,10 @@ class _Samples:
 
 @lru_cache(maxsize=1)
 def _sample_segments(addresses: bytes, sizes: bytes) -> Segments:
-    """Returns the ranges to sample in tensors with these addresses and sizes, which rarely change."""
+    """Returns the ranges to sample in tensors with these addresses and sizes.
+
+    The result is cached, since they rarely change between saves.
+    """
     starts, lengths = (np.frombuffer(numbers, np.int64)[:, None] for numbers in (addresses, sizes))
     widths = np.minimum(lengths, _WIDTH)
     rows = np.zeros((len(starts), _SAMPLES, 4), np.int64)
