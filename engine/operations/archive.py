@@ -2,6 +2,7 @@
 
 A task claims a copy before it begins: it puts an "archive" lease on the target tier and on the source. The
 claim tells later tasks which checkpoint the first one chose, and keeps the files on both tiers for them.
+The files that one task writes are its portion of the copy.
 """
 
 import time
@@ -45,7 +46,7 @@ class Unfinished(NamedTuple):
 
 
 class Result(NamedTuple):
-    """What an archive task has to tell beyond its events and failures."""
+    """The result of an archive task, apart from its events and failures."""
 
     unfinished: list[Unfinished]
     losses: list[Loss]
@@ -53,7 +54,7 @@ class Result(NamedTuple):
 
 
 def archive(context: CommandContext, task: Task) -> Result:
-    """Fill the nightly tiers, and prune. Pinned checkpoints are also copied where no job is left to do it."""
+    """Fill the nightly tiers, and prune. It also copies pinned checkpoints that no job is left to copy."""
     return _Archiver(context, task).run()
 
 
@@ -73,10 +74,10 @@ class _Archiver:
     def run(self) -> Result:
         context, is_alone = self._context, self._task.of == 1
         copies = self._claimed() + self._wanted()
-        if any(map(self._goes_by_portions, copies)):  # Marks come before a copy, and so may room for it.
+        if any(map(self._is_divided, copies)):  # First copy the marks, and make room if needed.
             context.follow_plan(replace(self._scope, only_copies=frozenset()))
             copies = self._claimed() + self._wanted()
-        undivided = frozenset(_place(copy) for copy in copies if not self._goes_by_portions(copy))
+        undivided = frozenset(_place(copy) for copy in copies if not self._is_divided(copy))
         self._write_portions([copy for copy in copies if _place(copy) not in undivided])
 
         # Copying comes before pruning, since it may show that a checkpoint is too damaged to replace another.
@@ -113,7 +114,10 @@ class _Archiver:
         return found
 
     def _wanted(self) -> list[Copy]:
-        """The further copies to make. Claimed ones count as sealed, so that no newer one takes their day."""
+        """The copies to make besides the claimed ones.
+
+        The plan counts claimed copies as sealed, so that it picks no newer checkpoint for the same day.
+        """
         policy, inventory = self._run.policy, applied(self._context.inventory, [*self._claimed()])
         request = Request(cluster=ClusterState() if inventory.shares else None)
         actions = plan(policy, inventory, datetime.now(timezone.utc), request).actions
@@ -123,8 +127,11 @@ class _Archiver:
         gathers_on = [tier.name for tier in shared[:1] if tier.promote == "nightly"]
         return [copy for copy in copies if copy.tier in gathers_on or not copy.needs_all_nodes]
 
-    def _goes_by_portions(self, copy: Copy) -> bool:
-        """Whether tasks or nodes divide a copy: not if it is a repair, or only one can see its source."""
+    def _is_divided(self, copy: Copy) -> bool:
+        """Whether a copy is written in portions, by several tasks or nodes.
+
+        A repair never is. Nor is a new copy from a per-node source, unless it needs every node's share.
+        """
         listing, id = self._context.inventory[copy.tier], copy.subject
         leases = [lease for lease in listing.leases if lease.checkpoint == id]
         is_repair = id in listing.unreadable or any(lease.purpose == "damage" for lease in leases)
@@ -156,7 +163,7 @@ class _Archiver:
                     except Error as error:
                         self._fail(copy, error)
             self._context.relist()
-            claimed = filter(self._goes_by_portions, self._claimed())
+            claimed = filter(self._is_divided, self._claimed())
             copies = [copy for copy in claimed if _place(copy) not in {*self._written, *self._failed}]
 
     def _claim(self, copy: Copy) -> None:
@@ -178,7 +185,7 @@ class _Archiver:
         parts: Sequence[int] = range(len(copy.checkpoint.parts))
         if copy.needs_all_nodes:
             parts = parts_to_send((context.inventory[t.name].copies[copy.subject] for t in sources), None)
-        # Which tasks share a node is not known, so none can count on another for that node's files.
+        # Which tasks share a node is not known, so each task writes all of its node's files.
         task = self._task if self._shared_sources(copy) else None
         portion = Portion(copy.checkpoint, to, task, sources, parts)
         if context.dry_run:
@@ -204,7 +211,7 @@ class _Archiver:
             self._bad_source.add(_place(copy))
             self._release(copy)
             with ignoring(Error, doing=f"checking whether another task has sealed {copy.subject}"):
-                # A lone task tries again through the scheduler. Another may have sealed and pruned.
+                # A single task retries through the scheduler. Another task may have sealed and pruned.
                 if self._task.of == 1 or self._run.tiers[copy.tier].has(copy.subject):
                     return
         self._context.fail(describe_failure(copy, error))
@@ -223,7 +230,7 @@ class _Archiver:
                     self._run.tiers[name].remove_lease(lease)
 
     def _finish(self) -> list[Loss]:
-        """Do what only one of the tasks has to: prune, store the policy and receipts, and report losses."""
+        """Prune, store the policy and receipts, and report losses. Only one of the tasks needs to do this."""
         context = self._context
         if not context.dry_run:
             self._release_sealed_copies()
@@ -274,7 +281,7 @@ def _place(copy: Copy) -> Place:
 
 
 def _token(tier: str) -> str:
-    """The token of a claim. On the source, it tells for which target tier the claim is held."""
+    """The token of a claim. On the source tier, it identifies the claim's target tier."""
     return f"{crc32c(tier.encode()):08x}"
 
 

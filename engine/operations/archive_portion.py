@@ -38,7 +38,7 @@ class Portion:
     checkpoint: Manifest
     to: Tier
     task: Task | None
-    """If this is None, the portion is all that this node has."""
+    """If this is None, the portion is every file of `parts`."""
     sources: list[Tier]
     parts: Sequence[int]
     """The parts whose files the tasks divide."""

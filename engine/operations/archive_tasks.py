@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tierctl._native import crc32c
 from tierctl.errors import UsageError
 
-_MOST_TASKS = 10**6
-_COST_OF_A_FILE = 1 << 18
+_MAX_TASKS = 10**6
+_PER_FILE_COST = 1 << 18
 """The bytes that could be sent in the time of one request. Counting them spreads small files too."""
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 """Slurm's step ids from here on mean a batch script or an interactive shell."""
@@ -27,13 +27,13 @@ class Task(NamedTuple):
     @classmethod
     def parse(cls, text: str, origin: str = "--task") -> "Task":
         match = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", text.strip())
-        if not match or not int(match[1]) < int(match[2]) <= _MOST_TASKS:
+        if not match or not int(match[1]) < int(match[2]) <= _MAX_TASKS:
             raise UsageError(f"{origin}: {text!r} is not a task; of four, they are 0/4, 1/4, 2/4 and 3/4")
         return cls(int(match[1]), int(match[2]))
 
     @classmethod
     def under_slurm(cls, environment: Mapping[str, str]) -> "Task":
-        """The task that srun has made this process, or else a lone task.
+        """This process's task if srun started it, or else the single task 0/1.
 
         A batch script also has SLURM_PROCID=0 and its allocation's SLURM_NTASKS, but runs alone.
         """
@@ -48,15 +48,15 @@ class Task(NamedTuple):
     def portion(self, checkpoint: str, sizes: Mapping[str, int]) -> set[str]:
         """The names of the files that this task writes. Every task computes the same division.
 
-        Files are dealt out largest first, each to the task with the least so far. Which task is dealt to
-        first depends on the checkpoint, so that one task does not get the largest file of every checkpoint.
+        Files are assigned largest first, each to the task with the fewest bytes so far. The order of the
+        tasks depends on the checkpoint, so that one task does not get the largest file of every checkpoint.
         """
-        own_turn = (self.number + crc32c(checkpoint.encode())) % self.of
-        loads = [(0, turn) for turn in range(min(self.of, len(sizes)))]
+        own_slot = (self.number + crc32c(checkpoint.encode())) % self.of
+        loads = [(0, slot) for slot in range(min(self.of, len(sizes)))]
         names = set()
         for name in sorted(sizes, key=lambda name: (-sizes[name], name)):
-            load, turn = loads[0]
-            heapq.heapreplace(loads, (load + sizes[name] + _COST_OF_A_FILE, turn))
-            if turn == own_turn:
+            load, slot = loads[0]
+            heapq.heapreplace(loads, (load + sizes[name] + _PER_FILE_COST, slot))
+            if slot == own_slot:
                 names.add(name)
         return names

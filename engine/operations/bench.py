@@ -25,7 +25,7 @@ from tierctl.tiers.format.manifest import Digest, File, Manifest
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring
 
-_SHARE_OF_ROOM = 0.25
+_MAX_FRACTION_OF_ROOM = 0.25
 _DISTINCT_BLOCKS = 8
 _SMALL_FILES = 5
 
@@ -52,13 +52,13 @@ def measure(run: Run, tier: Tier, max_bytes: int, meter: Meter) -> BenchResult:
         if (listing := run.listing(tier.name)).error:
             raise listing.error
         room = room_in(run.policy.tier(tier.name), listing)
-        if not (size := int(min(max_bytes, _SHARE_OF_ROOM * room))):
+        if not (size := int(min(max_bytes, _MAX_FRACTION_OF_ROOM * room))):
             raise Full(f'tier "{tier.name}" has only {format_size(room)} free')
         result.bytes = size
         result.total = listing.space.total if listing.space else None
         with _scratch(tier) as id, meter(f"measuring {tier.name}", 2 * size) as progress:
             file, blocks = _random_file(size)
-            # Stay out of a cold storage class, which bills a minimum time and cannot be read back.
+            # Avoid a cold storage class, which bills for a minimum time and cannot be read back.
             stream = Stream(RateLimiter(None, progress)(blocks), size, bulk=not tier.driver.minimum_storage)
             result.write_rate = size / _timed(partial(tier.write, f"{id}/{file.name}", stream))
             result.read_rate = size / _timed(partial(_read, tier, id, file, RateLimiter(None, progress)))
@@ -71,7 +71,7 @@ def measure(run: Run, tier: Tier, max_bytes: int, meter: Meter) -> BenchResult:
 
 @contextmanager
 def _scratch(tier: Tier) -> Iterator[str]:
-    """Yields the id of a temporary copy. If this process is killed, it is swept like any unsealed copy."""
+    """Yields the id of a temporary copy. After a kill, the copy is deleted like any unsealed copy."""
     id = layout.scratch_id(secrets.token_hex(4))
     was_empty = not tier.list_folder()
     try:
@@ -88,7 +88,7 @@ def _scratch(tier: Tier) -> Iterator[str]:
 
 
 def _random_file(size: int) -> tuple[File, list[Block]]:
-    """Makes the data beforehand, so that only the tier is timed. No file system can compress it."""
+    """Generates a file's incompressible data in advance, so that only the tier is timed."""
     buffers = Buffers()
     patterns, blocks, checksums = [], [], []
     for _ in range(min(_DISTINCT_BLOCKS, -(-size // BLOCK))):

@@ -75,10 +75,10 @@ def _round_trip(tier: Tier, timeout: float, space: Space | None) -> None:
     folder = f"{tier.run}/{scratch}" if tier.list_folder() else scratch
     scratch_tier = Tier(tier.name, tier.driver, folder, timeout)
     # Keep the file small where a running job may need all the room that is left.
-    is_tight = tier.driver.in_memory or (space is not None and space.free < 4 * _LARGE_FILE)
+    is_short_of_room = tier.driver.in_memory or (space is not None and space.free < 4 * _LARGE_FILE)
     small = secrets.token_bytes(_SMALL_FILE)
-    large = secrets.token_bytes(_SMALL_FILE if is_tight else _LARGE_FILE)
-    # Stay out of a storage class with a minimum time, which bills for months and may freeze the file.
+    large = secrets.token_bytes(_SMALL_FILE if is_short_of_room else _LARGE_FILE)
+    # Avoid a storage class with a minimum time, which bills for months and may freeze the file.
     part = Stream(_blocks_of(large), len(large), bulk=not tier.driver.minimum_storage)
     try:
         for data, content in ((small, Stream.of(small)), (large, part)):

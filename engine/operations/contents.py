@@ -16,7 +16,7 @@ from tierctl.tiers.util.threads import pipeline
 
 Rows = list[dict[str, Any]]
 
-_READ_ALL_UP_TO = 64
+_MAX_PARTS_WITHOUT_SAMPLING = 64
 _FIRST_PARTS = 16
 """A sample always has this many of the first parts."""
 
@@ -39,7 +39,7 @@ class _Part(NamedTuple):
 
     @property
     def tensor_names(self) -> set[str]:
-        """The ranks of one pipeline stage have the same names."""
+        """The names of the part's tensors. They are the same for all ranks of one pipeline stage."""
         return {tensor["name"] for _, tensor in self.tensors}
 
 
@@ -65,11 +65,11 @@ def read_contents(run: Run, inventory: Inventory, checkpoint: Manifest, *, every
 
 
 def _sample(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
-    """Reads a sample of many records.
+    """Reads enough records to find the tensors of every pipeline stage, or all records if there are few.
 
-    One is enough if the model spans all ranks. The stages of a pipeline are found by bisection.
+    One record is enough if a replica group spans all ranks. Otherwise the stages are found by bisection.
     """
-    if len(numbers) <= _READ_ALL_UP_TO:
+    if len(numbers) <= _MAX_PARTS_WITHOUT_SAMPLING:
         return _read(reader, numbers)
     parts = _read(reader, numbers[:1])
     if any(f"+{len(reader.checkpoint.parts)}-" in (group or "") for group, _ in parts[numbers[0]].tensors):

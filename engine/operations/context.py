@@ -29,7 +29,7 @@ from tierctl.tiers.util.urls import without_password
 class CommandContext:
     """Acts on a run for one command, and collects its events and failures. Use it in a `with` block.
 
-    `inventory` follows what is done, or in a dry run what would be done.
+    `inventory` is updated after each action, in a dry run as if the action had been taken.
     """
 
     def __init__(
@@ -59,9 +59,8 @@ class CommandContext:
 
     def __exit__(self, *_: object) -> None:
         if self.events:
-            with ignoring(
-                TierError, doing="updating receipts"
-            ):  # The next archive does it, or reports why not.
+            # After a failure, the next archive updates the receipts or reports why it cannot.
+            with ignoring(TierError, doing="updating receipts"):
                 self.update_receipts()
         self.journal.flush()
 
@@ -146,19 +145,19 @@ class CommandContext:
             inventory = self.inventory
             closed = (tier.name for tier in self.run.policy.tiers if not tier.training_access)
             reachable = [name for name in closed if not inventory[name].error]
-            # Home first: a receipt that another command has just written is then seen with its copy.
+            # List home first, so that the copy of a receipt that was just written is listed too.
             for name in (self.run.home.name, *reachable):
                 inventory = inventory.having(name, self.run.listing(name))
             self._executor.update_receipts(inventory)
 
     def fail(self, *causes: Error | str) -> None:
-        """Note failures and go on. A cause that an earlier failure already quotes is left out."""
+        """Record failures without raising. A cause that an earlier failure already quotes is left out."""
         for cause in map(str, causes):
             if not any(cause in failure for failure in self.failures):
                 self.failures.append(cause)
 
     def require_tiers(self, names: Iterable[str]) -> None:
-        """Note a failure for each of these tiers that could not be listed."""
+        """Record a failure for each of these tiers that could not be listed."""
         for name in names:
             if error := self.inventory[name].error:
                 self.fail(error)

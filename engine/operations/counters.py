@@ -14,8 +14,8 @@ from tierctl.tiers.format.manifest import Time
 from tierctl.tiers.util.urls import without_password
 
 _RECENT_EVENTS = 64
-_QUIET_AFTER = timedelta(days=1)
-_QUIET_READ_EVERY = timedelta(hours=1)
+_IDLE_AFTER = timedelta(days=1)
+_IDLE_READ_INTERVAL = timedelta(hours=1)
 
 
 class Totals(BaseModel):
@@ -42,11 +42,11 @@ class _Bookmark(document.Model):
     def is_due(self, now: datetime) -> bool:
         """Whether to read the page again.
 
-        A full page never changes. A shorter one may, since nothing tells whether its process has ended, but
-        one that has been quiet for long is read less often.
+        A full page never changes. A shorter one may still grow, since its process may still be running. If
+        it has had no event for a day, it is read only once an hour.
         """
-        is_quiet = now - self.last_event > _QUIET_AFTER
-        return self.length < PAGE_LENGTH and not (is_quiet and abs(now - self.read) < _QUIET_READ_EVERY)
+        is_idle = now - self.last_event > _IDLE_AFTER
+        return self.length < PAGE_LENGTH and not (is_idle and abs(now - self.read) < _IDLE_READ_INTERVAL)
 
 
 class Counters(document.Model):
@@ -73,7 +73,7 @@ class Counters(document.Model):
         return self.totals.get(tier) or Totals()
 
     def updated(self, run: Run, tiers: list[str], now: datetime, timeout: float | None) -> "Counters":
-        """Returns these counters plus the new events that those tiers deliver within `timeout`."""
+        """Returns these counters plus the new events that can be read from `tiers` within `timeout`."""
         bookmarks, new = dict(self.bookmarks), list[Event]()
         known = self.bookmarks
         pages = read_pages(run, tiers, lambda page: page not in known or known[page].is_due(now), timeout)

@@ -26,7 +26,7 @@ class Drive:
     error: str | None = None
     """Why `smart` could not be read."""
     projected_wear: float | None = None
-    """The share of its rated life that will be used at the end of the run."""
+    """The fraction of its rated life that will be used at the end of the run."""
     life_left: float | None = None
     """The seconds until this run would use up its rated life."""
 
@@ -34,7 +34,10 @@ class Drive:
 def write_rate(
     tier: TierPolicy, health: TierHealth, journal: list[Event], interval: float | None
 ) -> float | None:
-    """Estimates the bytes a second that this node writes to the tier: its newest copy, at the recent rate."""
+    """Estimates the bytes a second that this node writes to the tier.
+
+    That is the size of the newest copy, divided by the typical, or else the planned, time between copies.
+    """
     copy_times = {
         event.checkpoint: event.time for event in reversed(journal) if is_new_copy(event, tier.name)
     }
@@ -44,7 +47,7 @@ def write_rate(
 
 
 def examine_drives(
-    policy: Policy, rates: Mapping[str, float | None], seconds_to_go: float | None, timeout: float
+    policy: Policy, rates: Mapping[str, float | None], seconds_left: float | None, timeout: float
 ) -> list[Drive]:
     """Examines, in parallel, the drives under the tiers that `rates` names.
 
@@ -66,8 +69,8 @@ def examine_drives(
             return drive
         wear = None if drive.rate is None else wear_per_second(smart.wear, smart.written_bytes, drive.rate)
         drive.life_left = life_left(smart.wear, wear or 0)
-        if wear is not None and seconds_to_go is not None:
-            drive.projected_wear = projected_wear(smart.wear, wear, seconds_to_go)
+        if wear is not None and seconds_left is not None:
+            drive.projected_wear = projected_wear(smart.wear, wear, seconds_left)
         return drive
 
     names = sorted({name for drives in drives_by_tier.values() for name in drives})

@@ -50,7 +50,7 @@ def require_empty(folder: Path) -> None:
 def extract(reader: Reader, folder: Path, meter: Meter) -> None:
     """Writes the checkpoint into `folder`. Nothing appears there until every file is verified and synced.
 
-    An imported checkpoint comes back as its original tree, and a saved state as a folder for `tierctl.load`.
+    An imported checkpoint is written as its original tree, and a saved state as a folder for `tierctl.load`.
     """
     require_empty(folder)
     checkpoint = reader.checkpoint

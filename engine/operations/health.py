@@ -47,7 +47,7 @@ class TierHealth:
     space: Space | None
     last_error: Event | None
     recovered: bool
-    """Whether the tier has taken a copy since that error."""
+    """Whether the tier has received a copy since that error."""
 
     @property
     def kind_of_outage(self) -> str:
@@ -143,16 +143,16 @@ def tier_problems(
     """Checks the age of each tier's newest copy against `max_ages`, and returns the problems.
 
     The limit under the key None applies to the newest copy that would survive the loss of a node.
-    An unreachable tier is a problem too, unless training cannot reach it either and it has no limit.
+    An unreachable tier is a problem too, unless it has `training_access: false` and no age limit.
     """
     kind = "healthy checkpoint" if has_diverged else "checkpoint"
     expected = {*max_ages, *(tier.name for tier in policy.training_tiers)}
     found = [tier.outage for tier in tiers if tier.outage and tier.name in expected]
     for name, limit in max_ages.items():
-        judged = [tier for tier in tiers if tier.name == name] or tiers[_first_safe_tier(policy) :]
-        where = f'tier "{judged[0].name}"' + (" or below" if len(judged) > 1 else "")
-        age = min((tier.age for tier in judged if tier.age is not None), default=None)
-        but = f", but {hidden}" if hidden and judged[0].name in hidden.tiers else ""
+        checked = [tier for tier in tiers if tier.name == name] or tiers[_first_safe_tier(policy) :]
+        where = f'tier "{checked[0].name}"' + (" or below" if len(checked) > 1 else "")
+        age = min((tier.age for tier in checked if tier.age is not None), default=None)
+        but = f", but {hidden}" if hidden and checked[0].name in hidden.tiers else ""
         if age is None:
             found.append(f"there is no {'visible ' if but else ''}{kind} on {where}{but}")
         elif age > limit:

@@ -17,7 +17,7 @@ from tierctl.tiers.inventory import Inventory
 CopyKey = tuple[str, str]
 """Identifies a copy by its tier and its checkpoint's id."""
 
-# The reasons for which a copy is kept or has gone, where neither the planner nor the journal gives one.
+# Why a copy is kept or no longer exists, for when neither the planner nor the journal gives a reason.
 _HIDDEN = "out of sight"
 UNRECORDED = "the journal does not say"
 _LEFT_BEHIND = "an earlier job left it on nodes that are not visible from this one"
@@ -49,7 +49,7 @@ def build_history(
 def node_count(inventory: Inventory) -> int:
     """Returns the number of nodes of the newest job."""
     jobs = _jobs(inventory)
-    return _nodes_of(jobs[-1]) if jobs else 1
+    return _node_count_of(jobs[-1]) if jobs else 1
 
 
 def last_drills(journal: list[Event]) -> dict[str | None, Event]:
@@ -64,7 +64,7 @@ class _Lifetimes:
         self._inventory = inventory
         self._tiers = {tier.name: tier for tier in policy.tiers}
         self._jobs = _jobs(inventory)
-        self._nodes = {job.generation: _nodes_of(job) for job in self._jobs}
+        self._nodes = {job.generation: _node_count_of(job) for job in self._jobs}
         hidden = hidden_tiers(policy, inventory)
         self._hidden_tiers = hidden.tiers if hidden and not hidden.from_inside else []
         self._all: list[Stay] = []
@@ -112,9 +112,9 @@ class _Lifetimes:
         return stay
 
     def _end_missing(self, tier: str) -> None:
-        """Ends the copies that the tier no longer has but whose deletion the journal lacks.
+        """Ends the lifetimes of the copies that the tier no longer has, but whose deletion the journal lacks.
 
-        Each counts until the tier received its next copy, so that such gaps do not inflate the occupancy.
+        Each ends when the tier received its next copy, so that such gaps do not inflate the occupancy.
         """
         own = [stay for stay in self._all if stay.tier == tier]
         beginnings = sorted(stay.began for stay in own)
@@ -158,7 +158,7 @@ def _jobs(inventory: Inventory) -> list[Start]:
     return sorted((s for s in inventory.marks.of(Start) if s.by == "job"), key=lambda s: s.generation)
 
 
-def _nodes_of(job: Start) -> int:
+def _node_count_of(job: Start) -> int:
     return len(job.nodes) if job.nodes else 1
 
 

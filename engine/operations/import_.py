@@ -255,7 +255,7 @@ def _refuse_running_job(context: CommandContext, force: bool) -> None:
 def _import_lock(context: CommandContext) -> Iterator[None]:
     """Waits until no other import is running, and then lists the home tier again.
 
-    Two imports at once would each begin a generation, and one would abandon the other's.
+    Two imports at once would each begin a generation, and the higher one would abandon the other's work.
     """
     if context.dry_run:
         yield

@@ -53,10 +53,13 @@ def prune(context: CommandContext) -> None:
 
 
 def clean(context: CommandContext) -> list[str]:
-    """Free this node's tiers, other than home, of what is sealed lower down. Returns their names."""
+    """Delete the copies on this node's tiers, except home, that are sealed lower down.
+
+    Returns the names of those tiers.
+    """
     run = context.run
     freed = [tier.name for tier in run.policy.tiers if tier.per_node and tier.name != run.home.name]
-    # Release one more tier each time, since a copy is also safe on a node's tier that has to keep it.
+    # Release one more tier each time, since a lower per-node tier that keeps a copy also makes it safe.
     for count in range(1, len(freed) + 1):
         context.follow_plan(Scope.clean(run.policy, freed), Request(release=frozenset(freed[:count])))
     _sweep_temporary_files(context, freed)

@@ -22,7 +22,7 @@ _DELETER_TIMEOUT = 60.0
 
 
 def pin(context: CommandContext, checkpoint: Manifest, label: str) -> None:
-    """Pins the checkpoint. A label in use is refused, since moving it would let its checkpoint expire."""
+    """Pins the checkpoint. A label in use is refused, since moving it would unpin another checkpoint."""
     check_label(label)
     labelled = {pin.checkpoint for pin in context.inventory.marks.pins if pin.label == label}
     if checkpoint.id in labelled:
@@ -77,14 +77,14 @@ def abandoned_by_rollback(context: CommandContext, checkpoint: Manifest) -> list
 
 
 def unseen_while_training(context: CommandContext) -> list[Manifest]:
-    """Returns the checkpoints that a job could not see, if that job may still be running."""
+    """Returns the unseen checkpoints, if a job may still be running and its latest has not diverged."""
     lineage = Lineage(context.inventory)
     is_training = unfinished_job(context.inventory) and lineage.latest and not lineage.latest.diverged
     return list(lineage.unseen.values()) if is_training else []
 
 
 def give_up(context: CommandContext, unseen: list[Manifest]) -> None:
-    """Leaves these checkpoints to the keep rules, without beginning a generation."""
+    """Lets the keep rules delete these unseen checkpoints. Unlike a rollback, it begins no generation."""
     for checkpoint in unseen:
         mark = Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, given_up=True)
         event = Event(action="annotate", checkpoint=checkpoint.id, reason="left to the keep rules")
@@ -110,7 +110,10 @@ def rollback(context: CommandContext, checkpoint: Manifest) -> None:
 
 
 def _rollback_mark(context: CommandContext, checkpoint: Manifest) -> Start:
-    """Returns a mark that gives up all other checkpoints, except those on unreachable shared tiers."""
+    """Returns the `Start` mark of a rollback to the checkpoint.
+
+    It abandons all but the checkpoint and its ancestors, except what is on unreachable shared tiers.
+    """
     run, inventory = context.run, context.inventory
     line = line_through(checkpoint)
     return Start(

@@ -25,7 +25,10 @@ def next_tier_down(context: CommandContext, checkpoint: Manifest, source: str | 
 
 
 def promote(context: CommandContext, checkpoint: Manifest, to: str, source: str | None) -> None:
-    """Put a copy on the tier `to` and hold it there. An intact copy is only held, a damaged one rewritten."""
+    """Copy the checkpoint to the tier `to`, and protect it there with a "hold" lease for `HOLD` seconds.
+
+    If the tier already has a copy, an intact one only gets the lease, and a damaged one is also rewritten.
+    """
     tier = context.run.tier(to)
     settings, listing = context.run.policy.tier(to), context.inventory[to]
     if source == to:

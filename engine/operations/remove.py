@@ -96,7 +96,7 @@ def _has_bad_manifest(context: CommandContext, tier: str, id: str) -> bool:
 
 
 def _clear_leases(tier: Tier, id: str) -> None:
-    """Lifts the leases that hold the copy for later, and briefly waits for its readers."""
+    """Removes the copy's "hold" and "archive" leases, and briefly waits for its readers."""
     tier.remove_leases(id, "hold")
     tier.remove_leases(id, "archive")
     tier.wait_for_leases(id, lambda lease: lease.purpose not in LASTING, time.monotonic() + _READER_TIMEOUT)

@@ -62,7 +62,7 @@ def save_stats(policy: Policy, inventory: Inventory, journal: list[Event]) -> Sa
 
 
 def _drain_times(policy: Policy, saves: list[Event], journal: list[Event]) -> Iterator[float]:
-    """Yields the drain time of each save that has reached all those tiers, newest first."""
+    """Yields the drain time of each save that has reached all of `pacing_tiers`, newest first."""
     tiers = [tier.name for tier in pacing_tiers(policy)]
     sealed = {
         (event.checkpoint, event.tier): event.time

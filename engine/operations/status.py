@@ -9,7 +9,7 @@ from tierctl.engine.operations.health import TierHealth, job_state, tier_health
 from tierctl.engine.operations.save_stats import SaveStats, save_stats
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers, is_outsider
+from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers, jobs_ran_only_elsewhere
 from tierctl.policies.capacity.wear import typical_gap
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.planning.eviction import Loss, losses
@@ -60,12 +60,12 @@ class RunStatus:
 def list_for_metrics(run: Run, timeout: float | None) -> tuple[Run, Inventory]:
     """Lists the tiers. On a node of the run's jobs, it does not contact those without `training_access`.
 
-    Returns the run to go on with, which on such a node has only the training tiers, and the inventory.
+    Returns the run to use from then on, and the inventory. On such a node, the run has only training tiers.
     """
     inventory = run.list_tiers(timeout, [tier.name for tier in run.policy.training_tiers])
     restricted = [tier.name for tier in run.policy.tiers if not tier.training_access]
     has_trained = any(start.by == "job" for start in inventory.marks.of(Start))
-    if restricted and has_trained and not is_outsider(inventory):
+    if restricted and has_trained and not jobs_ran_only_elsewhere(inventory):
         return Run(run.policy, training=True), inventory
     rest = run.list_tiers(timeout, restricted)
     return run, Inventory({**inventory.listings, **{name: rest[name] for name in restricted}})
@@ -86,8 +86,8 @@ def run_status(
     interval = saves.interval or typical_gap(e.time for e in journal if e.action == "save" and not e.error)
     lineage = Lineage(inventory)
 
-    # A node's tier may be down because its drive is, so that drive is still examined. A shared tier that is
-    # down is probably a dead mount, which must not be touched.
+    # A node's tier may be down because its drive failed, so that drive is still examined. A shared tier that
+    # is down is probably a dead mount, which must not be touched.
     rates = {
         tier.name: write_rate(tier, health, journal, interval)
         for tier, health in zip(policy.tiers, tiers, strict=True)
@@ -95,7 +95,7 @@ def run_status(
         and not (tier.is_memory or health.is_hidden)
         and (tier.per_node or not health.outage)
     }
-    seconds_to_go = (end - now).total_seconds() if end else None
+    seconds_left = (end - now).total_seconds() if end else None
     return RunStatus(
         policy=policy,
         time=now,
@@ -110,5 +110,5 @@ def run_status(
         tiers=tiers,
         saves=saves,
         interval=interval,
-        drives=examine_drives(policy, rates, seconds_to_go, min(timeout or _DRIVE_TIMEOUT, _DRIVE_TIMEOUT)),
+        drives=examine_drives(policy, rates, seconds_left, min(timeout or _DRIVE_TIMEOUT, _DRIVE_TIMEOUT)),
     )

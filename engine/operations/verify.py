@@ -40,7 +40,7 @@ class Finding:
 
 
 def verify(context: CommandContext, only: str | None, tiers: list[str], *, repair: bool) -> Iterator[Finding]:
-    """Yields a finding for each copy of the checkpoint `only`; or for None, for each copy and bad mark."""
+    """Yields a finding for each copy and bad mark on `tiers`, or for each copy of the checkpoint `only`."""
     context.require_tiers(tiers)
     for finding in _examine(context, only, tiers):
         yield _repair(context, finding) if repair and finding.state == "damaged" else finding
@@ -141,8 +141,6 @@ def _rewrite_copy(context: CommandContext, id: str, tier: Tier) -> None:
     except Frozen as error:
         raise start_thaw(checkpoint, sources, error) from None
     finding = None if context.dry_run else _examine_copy(context, tier.manifest(id), tier.name)
-    if finding and finding.state not in (
-        "ok",
-        "frozen",
-    ):  # The store checks a copy that freezes at once.
+    # A copy that freezes at once cannot be read back, but the store has checked it.
+    if finding and finding.state not in ("ok", "frozen"):
         raise Corrupt(f"it is bad again after rewriting: {finding.detail}")

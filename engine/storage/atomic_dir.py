@@ -16,7 +16,7 @@ def staging_in(folder: Path, *, must_clear: bool) -> Iterator[Path]:
     """Yield a new staging folder in `folder`, and afterwards sync the names that the block moved out of it.
 
     The staging folder is always removed, and so is a newly created `folder` that stayed empty. With
-    `must_clear`, it is an error if the staging folder of a killed process cannot be removed.
+    `must_clear`, it is an error if a staging folder that a killed process left cannot be removed.
     """
     staging = folder / layout.temporary_name()
     absolute = folder.resolve()
@@ -31,7 +31,7 @@ def staging_in(folder: Path, *, must_clear: bool) -> Iterator[Path]:
         for made in missing:
             sync_folder(str(made.parent))
     except OSError as error:
-        # Not a TierError, which a restore would blame on the checkpoint, and then try an older one.
+        # Not a TierError: a restore would take that for a fault of the checkpoint, and try an older one.
         raise Error(f"cannot write to {folder}: {error.strerror or error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)

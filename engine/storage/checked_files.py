@@ -1,4 +1,7 @@
-"""The notes in an unsealed copy in which each of its writers lists the files that it has checked."""
+"""Records which files of an unsealed copy have been checked.
+
+Each writer lists the files that it has checked in a note, which is a small JSON file inside the copy.
+"""
 
 import math
 import threading
@@ -16,7 +19,7 @@ from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import for_each
 
 _PREFIX = f"{layout.NOTES}/good-"
-_FRESH_FOR = 2.0
+_REFRESH_INTERVAL = 2.0
 
 
 class _Note(document.Model):
@@ -37,7 +40,7 @@ class CheckedFiles:
         self._lock = threading.Lock()
 
     def add(self, names: Iterable[str]) -> str:
-        """Write a note that these files are good. Returns its path."""
+        """Write a note that lists these files as checked. Returns the note's path."""
         path = f"{self._checkpoint}/{_PREFIX}{new_token()}.json"
         self._tier.write(path, document.encode(_Note(names=sorted(names))))
         return path
@@ -52,19 +55,19 @@ class CheckedFiles:
         self._loaded_at = time.monotonic()
 
     def refresh(self) -> None:
-        """List the notes again, unless that has just been done."""
+        """Load any new notes, unless the last load was within `_REFRESH_INTERVAL` seconds."""
         with self._lock:
-            if time.monotonic() - self._loaded_at > _FRESH_FOR:
+            if time.monotonic() - self._loaded_at > _REFRESH_INTERVAL:
                 entries = self._tier.list_folder(f"{self._checkpoint}/{layout.NOTES}")
                 self.load(f"{layout.NOTES}/{entry.name}" for entry in entries)
 
-    def cover(self, names: Iterable[str], stats: Stats | None = None) -> bool:
+    def are_checked(self, names: Iterable[str], stats: Stats | None = None) -> bool:
         """Whether each file is listed in a note and, if `stats` are given, has not been written since."""
         times = [self._checked_at.get(name) for name in names]
         changed = [stat.modified or 0 for stat in stats] if stats else [0] * len(times)
         return all(at is not None and at >= since for at, since in zip(times, changed, strict=True))
 
-    def withdraw(self, names: Collection[str]) -> None:
+    def invalidate(self, names: Collection[str]) -> None:
         """Delete the notes that list any of these files, which are about to be replaced."""
         outdated = [note for note, (listed, _) in self._notes.items() if any(n in names for n in listed)]
         self._tier.delete_files(self._checkpoint, outdated)

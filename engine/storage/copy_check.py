@@ -53,7 +53,7 @@ class CopyCheck:
         self._copy = files.manifest(checkpoint.as_saved(), 0)
 
     def items(self, part: int) -> list[Item]:
-        """The files that the copy's own record of this part lists, and that record."""
+        """The items of one part: the files that its record in this copy lists, and then the record."""
         with self._reading() as reader:
             return [*reader.record(part).files, part]
 
@@ -95,7 +95,7 @@ class CopyCheck:
                 raise reader.faults.get(self._tier.name, error) from None
 
     def _stat(self, name: str, size: int) -> Stat:
-        """Check the size of a stored file. A size that looks wrong may be cached, so a read decides."""
+        """Check the size of a stored file. `stat` may be stale, so a mismatch is confirmed by a read."""
         tier, path = self._tier, f"{self._copy.id}/{name}"
         stat = tier.stat(path)
         if stat and stat.size == size:

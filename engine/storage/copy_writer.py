@@ -1,4 +1,4 @@
-"""Writes and seals a copy. Every copy on every tier is made through it."""
+"""Writes and seals a copy. Every copy on every tier is made through `CopyWriter`."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -22,7 +22,8 @@ class CopyWriter:
     """Writes one copy on one tier. As a context manager, it holds the copy's write lease.
 
     An existing file is kept only if it has the right size and its bytes are known to be good: the store
-    checked them on arrival, their writer listed them in a note, or they read back correctly.
+    checked them on arrival, their writer listed them in a note (see `CheckedFiles`), or they read back
+    correctly.
     """
 
     def __init__(
@@ -41,13 +42,13 @@ class CopyWriter:
         self.files = CopyFiles.new(tier, checkpoint)
         """The copy's data files. A caller that has no reader writes through this."""
         self.is_suspect = False
-        """Whether the copy is known to be damaged, so that only reading shows a file to be good."""
+        """Whether the copy is known to be damaged, so that each existing file must be read to be trusted."""
         self.found_existing = False
         """Whether any file that this writer was asked to write already existed."""
         self._tier = tier
         self._id = checkpoint
         self._writing = partial(tier.writing, checkpoint, alone=exclusive, portion=portion)
-        self._is_alone = exclusive and not portion
+        self._is_sole_writer = exclusive and not portion
         self._read_back = read_back
         self._lease = ExitStack()
         self._checked = CheckedFiles(tier, checkpoint)
@@ -60,7 +61,7 @@ class CopyWriter:
 
     @classmethod
     def join(cls, tier: Tier, checkpoint: str) -> "CopyWriter":
-        """A writer of parts under another process's lease. It lists nothing and does not seal."""
+        """A writer that adds parts under another process's lease. It neither lists nor seals the copy."""
         return cls(tier, checkpoint, exclusive=False)
 
     def __enter__(self) -> "CopyWriter":
@@ -85,7 +86,7 @@ class CopyWriter:
         self._found = set(tier.files(id))
         has_bad_manifest = layout.MANIFEST in self._found and not self._sealed
         self.is_suspect = suspect or has_bad_manifest or bool(tier.leases_for(id, "damage"))
-        if self._is_alone:  # No other writer is active, so temporary files are those of a killed one.
+        if self._is_sole_writer:  # No other writer is active, so temporary files are those of a killed one.
             tier.delete_files(id, filter(layout.is_temporary, self._found))
         self._checked.load(self._found)
         return self._sealed
@@ -104,12 +105,12 @@ class CopyWriter:
         width = self._tier.driver.parallelism
         lacking: list[Item] = []
 
-        def sort_out(item: Item) -> None:
-            if not (self._is_present(item) and self._keep(item, check, flow)):
+        def classify(item: Item) -> None:
+            if not (self._is_present(item) and self._can_keep(item, check, flow)):
                 lacking.append(item)
 
-        for_each_item(sort_out, items, width)
-        self._checked.withdraw(self._names(lacking))
+        for_each_item(classify, items, width)
+        self._checked.invalidate(self._names(lacking))
         for_each_item(partial(self._send, reader, flow), lacking, width)
         if self._read_back and not self._tier.driver.checks_writes:
             for_each_item(partial(self._check_sent, check, reader.checkpoint.step), lacking, width)
@@ -119,13 +120,13 @@ class CopyWriter:
         self._tier.write(f"{self._id}/{layout.record_name(part)}", record)
 
     def note_good_files(self) -> str | None:
-        """Write a note for whoever seals the copy that this writer's files are good. Returns its path."""
+        """List this writer's good files in a note, for the writer that seals. Returns the note's path."""
         return self._checked.add(self._good) if self._good else None
 
     def delete_bad_files(self, checkpoint: Manifest, flow: Flow = iter) -> None:
-        """Read a damaged copy and delete its bad files, since joining writers do not know of the damage."""
+        """Read a damaged copy and delete its bad files, since writers from `join` would keep them."""
         check = CopyCheck(self.files, checkpoint)
-        keep = partial(self._keep, check=check, flow=flow)
+        keep = partial(self._can_keep, check=check, flow=flow)
         for part in range(len(checkpoint.parts)):
             with ignoring(Corrupt, doing="checking a part"):  # Without a record, none of its files is kept.
                 for_each_item(keep, check.items(part), self._tier.driver.parallelism)
@@ -138,14 +139,17 @@ class CopyWriter:
     # The manifest
 
     def seal(self, manifest: Manifest) -> None:
-        """Write the manifest, once all its parts are there. It may replace one that lists fewer."""
+        """Write the manifest, once all its parts are stored. It may replace a manifest with fewer parts."""
         if self._found and not self._sealed:  # An interrupted copy may have had another compression.
             self._tier.delete_files(self._id, sorted(self._found - self._good - {layout.MANIFEST}))
         self._tier.seal(manifest)
 
     def seal_if_complete(self, checkpoint: Manifest, found: set[str], flow: Flow = iter) -> Manifest | None:
-        """Seal a copy of many writers if `found`, a new listing of it, has a good file for each name."""
-        if self.lacking(checkpoint, found, counting_bad=False):
+        """Seal a copy that several writers share, if all its files are present and good.
+
+        `found` is a fresh listing of the copy. Returns the manifest, or None if the copy is not complete.
+        """
+        if self.lacking(checkpoint, found, include_bad=False):
             return None
         check, parts = CopyCheck(self.files, checkpoint), range(len(checkpoint.parts))
         names = {name(part) for part in parts for name in (layout.record_name, layout.tensors_name)}
@@ -168,9 +172,9 @@ class CopyWriter:
         self.delete_notes(notes)
         return copy
 
-    def lacking(self, checkpoint: Manifest, found: set[str], *, counting_bad: bool = True) -> list[int]:
+    def lacking(self, checkpoint: Manifest, found: set[str], *, include_bad: bool = True) -> list[int]:
         """The parts whose record is not among `found`, or whose tensors were found bad."""
-        bad = self._bad if counting_bad else {}
+        bad = self._bad if include_bad else {}
         return [
             part
             for part in range(len(checkpoint.parts))
@@ -178,9 +182,9 @@ class CopyWriter:
         ]
 
     def delete_notes(self, found: Iterable[str]) -> None:
-        """Delete the writers' notes among these files of a copy that is sealed."""
+        """Delete the notes among `found`, which is a listing of a sealed copy."""
         if notes := [name for name in found if name.startswith(f"{layout.NOTES}/")]:
-            with ignoring(TierError, doing="deleting notes"):  # A node that writes one late deletes it.
+            with ignoring(TierError, doing="deleting notes"):  # A late writer deletes its own note.
                 self._tier.delete_files(self._id, notes)
                 self._tier.tidy(f"{self._id}/{layout.NOTES}")
 
@@ -189,14 +193,14 @@ class CopyWriter:
         self._tier.delete(f"{self._id}/{layout.MANIFEST}")
 
     def discard(self) -> None:
-        """Delete all of a copy that will not be finished, as far as the tier allows."""
+        """Delete a copy that will not be finished. Errors of the tier are ignored."""
         with ignoring(TierError, doing="discarding an unfinished copy"):
             self._tier.erase(self._id)
 
-    def _keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
+    def _can_keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
         """Decide whether an existing file can be trusted, and make it durable if so.
 
-        This is the only rule.
+        This is the only place that applies the rule in the class's docstring.
         """
         names, driver = self.files.names_of(item), self._tier.driver
         if self._good.issuperset(names):
@@ -207,7 +211,7 @@ class CopyWriter:
             is_checked = check.matches_store(item, stats)
             if is_checked is None:
                 is_checked = driver.checks_writes and not driver.checks_late
-            if self.is_suspect or not (is_checked or self._checked.cover(names, stats)):
+            if self.is_suspect or not (is_checked or self._checked.are_checked(names, stats)):
                 if not may_read or self._bad.get(name_of(item)) == stats:
                     return False
                 check.read(item, flow)
@@ -216,7 +220,7 @@ class CopyWriter:
             log.debug("an existing file cannot be kept: %s", error)
             self._bad[name_of(item)] = stats
             return False
-        if not self._checked.cover(names, stats):  # Its writer may have died before it synced the folder.
+        if not self._checked.are_checked(names, stats):  # Its writer may have died before the folder sync.
             for folder in {f"{self._id}/{name}".rpartition("/")[0] for name in names}:
                 self._tier.sync(folder)
         self._bad.pop(name_of(item), None)
@@ -226,10 +230,10 @@ class CopyWriter:
     def _verify_all(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
         """Whether all items are good.
 
-        It reads those without a note, unless another writer may still add one.
+        An item that no note lists is read back, unless another writer is active and may still list it.
         """
         self._checked.load(found)
-        may_read = self._is_alone or len(self._tier.writers(self._id)) < 2
+        may_read = self._is_sole_writer or len(self._tier.writers(self._id)) < 2
         unverified: list[Item] = []
 
         def verify(item: Item) -> None:
@@ -237,18 +241,19 @@ class CopyWriter:
                 self._count_saved(item)
                 return
             self._checked.refresh()
-            if not self._keep(item, check, flow, may_read=may_read and not unverified):
+            if not self._can_keep(item, check, flow, may_read=may_read and not unverified):
                 unverified.append(item)
 
         for_each_item(verify, items, self._tier.driver.parallelism)
         return not unverified
 
     def _needs_check(self, name: str) -> bool:
-        """Whether a file is unverified.
+        """Whether a file must still be checked before the copy is sealed.
 
-        One that appears under an exclusive lease is a joined writer's new one.
+        A file that appeared while this was the sole lease holder was just written by a writer from `join`.
+        It needs no check, except with `read_back`.
         """
-        is_new = self._is_alone and not self._read_back and name not in (self._found or ())
+        is_new = self._is_sole_writer and not self._read_back and name not in (self._found or ())
         return name not in self._good and not is_new
 
     def _is_present(self, item: Item) -> bool:

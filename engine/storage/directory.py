@@ -44,7 +44,7 @@ def is_draft(path: str) -> bool:
 
 
 class StillBeingWritten(Refused):
-    """A folder shows a `sign` that its writer has not finished."""
+    """A folder's writer seems not to have finished. `sign` describes the evidence."""
 
     def __init__(self, path: str, sign: str) -> None:
         super().__init__(f"{path} seems to be still being written: {sign}; try again once it is complete")
@@ -165,7 +165,7 @@ class Folder:
     def _require_no_writer(self) -> None:
         """Raise if a file is open for writing.
 
-        It sees only the local processes that this user may inspect.
+        The check covers only the local processes that this user may inspect.
         """
         names = {file.identity: file.name for file in self.files}
         targets = {os.path.realpath(os.path.join(self.path, file.name)) for file in self.files}

@@ -1,6 +1,6 @@
 """The lease with which a drill keeps its script from opening the real run.
 
-See `operations/drill/notice.py`.
+See `engine/operations/drill/launcher_guard.py`.
 """
 
 import os
@@ -15,7 +15,7 @@ DRILL_LEASE = layout.scratch_id("d" * 8)
 
 
 def refuse_during_drill(run: str, listings: Mapping[str, Listing]) -> None:
-    """Raise Refused if a job opens `run` while a drill holds the lease, unless it says it is real."""
+    """Raise Refused if a drill holds the lease on `run`, unless `DRILL_VARIABLE` marks this job as real."""
     leased = {lease.checkpoint for listing in listings.values() for lease in listing.leases}
     if DRILL_LEASE in leased and os.environ.get(DRILL_VARIABLE) != NO_DRILL:
         raise Refused(

@@ -24,11 +24,11 @@ ADDING_ACTIONS = ("save", "copy", "import")
 """The actions that put a copy on a tier."""
 PAGE_LENGTH = 200
 _MAX_BACKLOG = 10_000
-_LONGEST_TEXT = 5000
-"""Longer texts are cut, so that a full page stays within the size that readers accept."""
+_MAX_TEXT_LENGTH = 5000
+"""Longer texts are truncated, so that a full page stays within the size that readers accept."""
 
 Text = Annotated[
-    str, AfterValidator(lambda text: text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode())
+    str, AfterValidator(lambda text: text[:_MAX_TEXT_LENGTH].encode(errors="backslashreplace").decode())
 ]
 """Text of limited length, with invalid characters escaped. A file's name in it need not be valid Unicode."""
 
@@ -46,7 +46,7 @@ class Event(document.Model):
     bytes: Size | None = None
     seconds: FiniteFloat | None = None
     stall: FiniteFloat | None = None
-    """For how many seconds a save held up the slowest rank."""
+    """For how many seconds a save stalled the slowest rank."""
 
 
 class _Page(document.Model):
@@ -58,7 +58,8 @@ class _Page(document.Model):
 class Journal:
     """Writes this process's events in the background, to the first tier that accepts them, home first.
 
-    Drivers cannot append, so each process rewrites a short page of its own until that is full.
+    Drivers cannot append, so each process rewrites its own file, called a page, until the page has
+    `PAGE_LENGTH` events. It then starts a new page.
     """
 
     def __init__(self, run: Run) -> None:
@@ -95,7 +96,7 @@ class Journal:
         return writer
 
     def _write_pending(self) -> None:
-        """Write pages until all events are stored. If no tier accepts one, it waits for the next event."""
+        """Write pages until all events are stored. A failed write is retried at the next event or flush."""
         is_working = True
         while True:
             with self._lock:
@@ -142,7 +143,7 @@ def read_pages(
     is_wanted: Callable[[str], bool] = lambda name: True,
     timeout: float | None = None,
 ) -> Pages:
-    """Read the pages that these tiers deliver within `timeout`, newest first.
+    """Read the journal's pages from these tiers, newest first, for up to `timeout` seconds.
 
     A page may be on several tiers, since home may have been down. Pages only grow, so the longest is used.
     """
@@ -152,7 +153,7 @@ def read_pages(
     pages = Pages({}, set())
     for tier, reader in readers.items():
         if not reader.done():
-            log.warning('tier "%s" has not given all of its journal yet', tier)
+            log.warning('tier "%s" timed out before all of its journal was read', tier)
         elif reader.result():
             pages.finished.add(tier)
         for name, events in found[tier].copy().items():  # A late reader is still adding to it.

@@ -36,7 +36,10 @@ def open_run(source: PolicySource) -> Run:
 
 
 def _open_stored_policy(url: str) -> Run:
-    """Open the run of a policy.yaml on a tier. It has no passwords, so that tier gets the one in `url`."""
+    """Open the run of a policy.yaml on a tier.
+
+    A stored policy has no passwords, so that tier gets the password in `url`.
+    """
     stored_on = open_run(url.removesuffix(layout.POLICY))
     policy = parse_policy(stored_on.home.read(layout.POLICY), without_password(url))
     path = stored_on.policy.home.path

@@ -1,4 +1,4 @@
-"""Puts an event into words: a line for the `tierctl` logger, or a sentence for a command's output."""
+"""Formats a journal event as a line for the `tierctl` logger, or as a sentence for a command's output."""
 
 from typing import NamedTuple
 

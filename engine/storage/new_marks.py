@@ -20,6 +20,6 @@ def learn_new_starts(tier: Tier, known: MutableMapping[str, Mark]) -> None:
     with ignoring(Error, doing="looking for new generations"):
         for name in tier.mark_names():
             if name not in known and name.startswith(f"{Start.kind}-"):
-                # One unreadable mark must not hide that of a competing writer.
+                # One unreadable mark must not hide a competing writer's `Start` mark.
                 with ignoring(Corrupt, NewerFormat, Missing, doing="reading a new mark"):
                     known[name] = tier.mark(name)

@@ -1,4 +1,4 @@
-"""Reads a checkpoint, verifies every byte, and falls back to the next copy for bad ones. All reads use it."""
+"""Reads a checkpoint, verifies every byte, and takes bad chunks from the next copy. All reads use it."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import pipeline
 
-_OPEN_FILES = 16
+_MAX_OPEN_FILES = 16
 _DELETER_TIMEOUT = 10.0
 _LAG_TIMEOUT = 5.0
 
@@ -50,8 +50,8 @@ class Reader:
         route: Callable[[int], Sequence[Tier]] | None = None,
         secured: Mapping[str, Manifest] | None = None,
     ) -> None:
-        """With `mapped`, files in memory are read without a copy. With `notes_damage`, a damaged copy gets
-        a "damage" lease when the reader closes.
+        """With `mapped`, files in memory are mapped instead of copied. With `notes_damage`, a damaged copy
+        gets a "damage" lease when the reader closes.
 
         `unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest. `route`
         returns the tiers for a part, if they differ by part. `secured` has the copies that another rank has
@@ -109,7 +109,10 @@ class Reader:
             self._sources.clear()
 
     def secure(self, tiers: Sequence[Tier]) -> dict[str, Manifest]:
-        """Lease the copies on these tiers now, and return their manifests. Raises only if no tier is left."""
+        """Lease the copies on these tiers now, and return their manifests.
+
+        It raises only if every tier of this reader has failed.
+        """
         copies, failures = {}, []
         for tier in tiers:
             try:
@@ -147,7 +150,7 @@ class Reader:
         return record
 
     def records(self) -> Iterator[Record]:
-        """The records of all parts that the manifest's copy has."""
+        """The records of all parts or, if the manifest is that of a share, of the share's parts."""
         return pipeline(self.record, self.checkpoint.parts_here, self.parallelism)
 
     def read(self, file: File, offset: int, size: int) -> Block:
@@ -210,9 +213,9 @@ class Reader:
         return tiers
 
     def _retry_missing(self, tier: Tier, read: Callable[[], T]) -> T:
-        """Retry a read for a while if another rank has seen the copy.
+        """Call `read`, and retry a missing file for a few seconds if another rank has seen the copy.
 
-        A shared file system's client may lag.
+        On a shared file system, a file may become visible later on this node than on another.
         """
         while True:
             try:
@@ -246,7 +249,7 @@ class Reader:
         key = tier.name, file.name
         with self._lock:
             if key not in self._sources:
-                if len(self._sources) >= _OPEN_FILES:
+                if len(self._sources) >= _MAX_OPEN_FILES:
                     del self._sources[next(iter(self._sources))]
                 self._sources[key] = CopyFiles.of(tier, copy).open(file, self._buffers, mapped=self._mapped)
             return self._sources[key]
@@ -298,7 +301,10 @@ class Reader:
         return error
 
     def _combined_error(self, failures: list[Error]) -> Error:
-        """One error for the failures of all tiers. A kind that may pass takes precedence over Corrupt."""
+        """Combine the failures of all tiers into one error.
+
+        An error that may be temporary takes precedence over Corrupt.
+        """
         present = [error for error in failures if not isinstance(error, Missing)]
         relevant = (
             [error for error in present if not isinstance(error, _OnAnotherNode)] or present or failures

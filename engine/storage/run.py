@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 
-from tierctl.engine.storage.visibility import hidden_tiers, is_outsider, is_overdue_at_home
+from tierctl.engine.storage.visibility import hidden_tiers, jobs_ran_only_elsewhere, should_have_reached_home
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.config.load import dump_policy
@@ -40,7 +40,7 @@ class Run:
     def __init__(self, policy: Policy, *, training: bool = False, ad_hoc: bool = False) -> None:
         """With `training`, the tiers that have `training_access: false` are left out.
 
-        An `ad_hoc` policy was made up for a folder or URL. It is not the run's own, and is never stored.
+        An `ad_hoc` policy was generated for a folder or URL. It is not the run's own, and is never stored.
         """
         self.policy = policy
         self.tiers = {
@@ -56,13 +56,13 @@ class Run:
         }
         self.locations = Locations(self.tiers)
         self.known_marks: dict[str, Mark] = {}
-        self.foreign: set[str] = set()
-        """The per-node tiers that deny this command access, on a machine where the run has had no job."""
+        self._ignored: set[str] = set()
+        """The per-node tiers that count as empty, since they deny access and no job ran on this node."""
         self._training = training
         self._caches = {
             name: ManifestCache() for name, tier in self.tiers.items() if not tier.driver.per_node
         }
-        self._overdue: dict[str, Future[Listing]] = {}
+        self._late_listings: dict[str, Future[Listing]] = {}
         self._policy_stored = set(self.tiers if ad_hoc else ())
 
     @property
@@ -84,7 +84,7 @@ class Run:
 
     def listing(self, tier: str) -> Listing:
         """List one tier."""
-        if tier in self.foreign:
+        if tier in self._ignored:
             return Listing()
         return list_tier(self.tiers[tier], self.known_marks, self._caches.get(tier))
 
@@ -101,7 +101,7 @@ class Run:
         """List the tiers, or `only` some. A tier that takes longer than `timeout` counts as unreachable.
 
         `nightly_timeout` replaces `timeout` for the shared tiers that training does not fill, other than
-        home. They are then skipped altogether while an earlier call to them has not returned.
+        home. With it, such a tier is skipped while an earlier call to it has not returned.
         """
         deadlines = {}
         for name in self.tiers if only is None else only:
@@ -116,9 +116,9 @@ class Run:
         listings = self._list_in_order(deadlines)
         self.locations.check(listings)
         denied = {name for name, listing in listings.items() if isinstance(listing.error, Denied)}
-        if denied and not self._training and is_outsider(self.inventory(listings)):
-            self.foreign |= {name for name in denied if self.tiers[name].driver.per_node} - {self.home.name}
-        return self.inventory(listings | dict.fromkeys(self.foreign, Listing()))
+        if denied and not self._training and jobs_ran_only_elsewhere(self.inventory(listings)):
+            self._ignored |= {name for name in denied if self.tiers[name].driver.per_node} - {self.home.name}
+        return self.inventory(listings | dict.fromkeys(self._ignored, Listing()))
 
     def inventory(self, listings: Mapping[str, Listing]) -> Inventory:
         """An inventory of all the policy's tiers. Those without a listing count as unreachable."""
@@ -132,7 +132,7 @@ class Run:
 
     def listed(self, inventory: Inventory) -> list[str]:
         """The tiers that could be read from here."""
-        return [name for name in self.tiers if not inventory[name].error and name not in self.foreign]
+        return [name for name in self.tiers if not inventory[name].error and name not in self._ignored]
 
     def outages(self, inventory: Inventory) -> list[str]:
         """The errors of the tiers that should be reachable, but could not be listed."""
@@ -143,7 +143,10 @@ class Run:
         return [name for name in self.tiers if isinstance(inventory[name].error, _Unanswered)]
 
     def unlisted(self, inventory: Inventory) -> tuple[str, ...]:
-        """The value for `Start.unlisted`. It includes an empty shared tier, which may not be mounted."""
+        """The tiers on which the run could not be seen, for `Start.unlisted`.
+
+        An empty shared tier is included, since it may not be mounted.
+        """
         return tuple(
             name
             for name, listing in inventory.listings.items()
@@ -177,7 +180,7 @@ class Run:
             f'no copy is visible of {pin.checkpoint}, pinned as "{pin.label}". If the nodes that saved it '
             'still have it, run "tierctl promote" on each; otherwise "tierctl unpin" gives it up'
             for pin in inventory.lost_pins
-            if is_overdue_at_home(self.policy, inventory, pin.checkpoint)
+            if should_have_reached_home(self.policy, inventory, pin.checkpoint)
         ]
 
     def find(self, inventory: Inventory, name: Name) -> Manifest:
@@ -207,8 +210,8 @@ class Run:
             why = str(absent)
             if labelled:
                 why = f'the label "{name}" is on {max(labelled)}, of which no copy is visible'
-            if not self._training and (unseen := hidden_tiers(self.policy, inventory)):
-                why += f", but {unseen}"
+            if not self._training and (elsewhere := hidden_tiers(self.policy, inventory)):
+                why += f", but {elsewhere}"
             raise NotFound(why) from None
 
     def sources(self, inventory: Inventory, checkpoint: Manifest, only: str | None = None) -> list[Tier]:
@@ -229,7 +232,10 @@ class Run:
         return [self.tiers[name] for name in names]
 
     def add_marks(self, marks: Iterable[Mark], also_on: Iterable[str] = ()) -> None:
-        """Write marks to home, or raise. `also_on` get them too if possible, in case home is down later."""
+        """Write marks to the home tier, or raise.
+
+        They are also written to the tiers in `also_on`, in case home is down later. Errors there are ignored.
+        """
         marks = list(marks)
         for mark in marks:
             try:
@@ -243,27 +249,28 @@ class Run:
                     self.tiers[name].add_mark(mark)
 
     def stores_policy(self, tier: Tier) -> bool:
-        """Whether the policy is stored on that tier: on each shared tier, and otherwise on the home disk."""
+        """Whether the tier stores the policy. Shared tiers do, and so does a per-node home tier on disk."""
         return not tier.driver.per_node or (tier is self.home and not tier.driver.in_memory)
 
     def store_policy(self, tier: Tier) -> None:
-        """Store the policy on a tier, so that it can be read without the YAML file and changes
-        are noticed.
+        """Store the policy on a tier, once.
+
+        The run can then be opened without its YAML file, and later changes to the policy can be detected.
         """
         if tier.name not in self._policy_stored and self.stores_policy(tier):
             tier.write(layout.POLICY, dump_policy(self.policy).encode())
             self._policy_stored.add(tier.name)
 
     def _is_stuck(self, tier: str) -> bool:
-        overdue = self._overdue.get(tier)
-        return self.tiers[tier].watchdog.is_stuck or (overdue is not None and not overdue.done())
+        late = self._late_listings.get(tier)
+        return self.tiers[tier].watchdog.is_stuck or (late is not None and not late.done())
 
     def _list_in_order(self, deadlines: Mapping[str, Deadline]) -> dict[str, Listing]:
         """List each tier after those above it, and wait for each until its deadline.
 
         A copy is sealed on a lower tier before it is deleted from a higher one, so this order misses no
-        checkpoint that is moving down. The tiers below a slow one start anyway, and are listed again if it
-        does answer.
+        checkpoint that is moving down. If a tier is slow, the tiers below it are listed without waiting, and
+        again if it answers in time.
         """
         started: dict[str, Future[Listing]] = {}
         still_running: dict[str, list[str]] = {}
@@ -275,7 +282,7 @@ class Run:
         for name, future in started.items():
             wait([future], deadlines[name].left)
         listings = {name: future.result() for name, future in started.items() if future.done()}
-        self._overdue |= {name: future for name, future in started.items() if name not in listings}
+        self._late_listings |= {name: future for name, future in started.items() if name not in listings}
         good = {name for name, listing in listings.items() if not listing.error}
         too_early = [name for name in listings if name in good and good.intersection(still_running[name])]
         again = {name: deadlines[name] for name in too_early if deadlines[name].left != 0}

@@ -24,7 +24,7 @@ _POLLING = Backoff(0.25, 300, factor=1.5)
 class Thawing(Frozen):
     """A copy is frozen, and its thaw has started.
 
-    `under_way` has the tier, the checkpoint and the estimate.
+    `under_way` has the tier, the checkpoint's id and the estimated duration of the thaw.
     """
 
     def __init__(self, message: str, under_way: tuple[Tier, str, Thaw] | None = None) -> None:
@@ -36,7 +36,7 @@ def start_thaw(checkpoint: Manifest, tiers: Iterable[Tier], cause: Frozen) -> Fr
     """Start to thaw the fastest frozen copy. Returns the error for the caller to raise."""
     for tier in tiers:
         if thaw := tier.thaw(checkpoint.id):
-            _hold(tier, checkpoint.id, time.time() + thaw.longest)
+            _add_hold_lease(tier, checkpoint.id, time.time() + thaw.longest)
             span = " to ".join(dict.fromkeys(map(format_duration, thaw)))
             message = f'step {checkpoint.step} is frozen on tier "{tier.name}", and its thaw is under way'
             under_way = tier, checkpoint.id, thaw
@@ -55,7 +55,7 @@ def warn_if_frozen(checkpoint: Manifest, sources: Iterable[Tier], inventory: Inv
     return False
 
 
-def _hold(tier: Tier, checkpoint: str, thawed_at: float) -> None:
+def _add_hold_lease(tier: Tier, checkpoint: str, thawed_at: float) -> None:
     """Put a "hold" lease on the copy, unless one already lasts until `thawed_at`."""
     with ignoring(TierError, doing="protecting a thawed copy from deletion"):
         if all(hold.expires < thawed_at for hold in tier.leases_for(checkpoint, "hold")):

@@ -11,7 +11,7 @@ from typing import IO
 
 from tierctl.tiers.util.log import ignoring
 
-_LARGEST_JSON = 100_000_000
+_MAX_JSON_SIZE = 100_000_000
 _UNPARSABLE = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
@@ -23,7 +23,7 @@ def sign_of_truncation(folder: str, names: Collection[str]) -> str | None:
             path = os.path.join(folder, name)
             with ignoring(*_UNPARSABLE, doing=f"reading the header of {path}"), open(path, "rb") as file:
                 if name.endswith(".index.json"):
-                    shards = json.loads(file.read(_LARGEST_JSON))["weight_map"].values()
+                    shards = json.loads(file.read(_MAX_JSON_SIZE))["weight_map"].values()
                     wanted = {os.path.normpath(os.path.join(os.path.dirname(name), s)) for s in shards}
                     if absent := wanted.difference(names):
                         return f"{name} lists {min(absent)}, which is not there"
@@ -35,7 +35,7 @@ def sign_of_truncation(folder: str, names: Collection[str]) -> str | None:
 def _is_short_safetensors(file: IO[bytes]) -> bool:
     size, start = os.fstat(file.fileno()).st_size, file.read(9)
     length = int.from_bytes(start[:8], "little")
-    if start[8:] != b"{" or length > _LARGEST_JSON:
+    if start[8:] != b"{" or length > _MAX_JSON_SIZE:
         return not size
     if size < 8 + length:
         return True

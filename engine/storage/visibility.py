@@ -11,7 +11,7 @@ from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish, Start
 from tierctl.tiers.inventory import Inventory
 
-_NODES_NAMED = 4
+_MAX_NODES_SHOWN = 4
 
 
 class HiddenTiers(NamedTuple):
@@ -20,20 +20,23 @@ class HiddenTiers(NamedTuple):
     tiers: list[str]
     nodes: list[str]
     from_inside: bool
-    """Whether this node is one of that job's."""
+    """Whether this node is one of the job's nodes. If it is not, it sees none of the copies on `tiers`."""
 
     def __str__(self) -> str:
         tiers = f"tier{'s' * (len(self.tiers) > 1)} " + ", ".join(f'"{name}"' for name in self.tiers)
         nodes = f"{'other ' * self.from_inside}node{'s' * (len(self.nodes) > 1)}"
-        names = ", ".join(self.nodes[:_NODES_NAMED])
-        if (more := len(self.nodes) - _NODES_NAMED) > 0:
+        names = ", ".join(self.nodes[:_MAX_NODES_SHOWN])
+        if (more := len(self.nodes) - _MAX_NODES_SHOWN) > 0:
             names += f" and {more} more"
         return f"what is stored on the {tiers} of the job's {nodes} ({names}) is not visible from this node"
 
 
 def hidden_tiers(policy: Policy, inventory: Inventory, checkpoint: str | None = None) -> HiddenTiers | None:
-    """What is not visible of the job that saved `checkpoint`, or else of the newest job. None if all is."""
-    jobs = _jobs(inventory)
+    """The per-node tiers and the other nodes of the job that saved `checkpoint`, by default the newest job.
+
+    Returns None if the policy has no per-node tier, or if the job is not known to have had another node.
+    """
+    jobs = _job_starts(inventory)
     if checkpoint:
         jobs = [job for job in jobs if job.generation == layout.parse_id(checkpoint)[1].generation]
     nodes = _nodes_of(max(jobs, key=lambda job: job.generation)) if jobs else ()
@@ -44,46 +47,46 @@ def hidden_tiers(policy: Policy, inventory: Inventory, checkpoint: str | None = 
 
 
 def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
-    """Raise Unreachable if the previous job ran only on other nodes, which may hold its checkpoints.
+    """Raise Unreachable if the previous job's checkpoints may be on nodes that this job does not have.
 
-    A job on `nodes` calls this when it finds no checkpoint.
+    A job on `nodes` calls this when it finds no checkpoint. It raises only if the two jobs share no node.
     """
-    unseen = hidden_tiers(policy, inventory)
-    if unseen and not unseen.from_inside and {*unseen.nodes}.isdisjoint(nodes):
+    hidden = hidden_tiers(policy, inventory)
+    if hidden and not hidden.from_inside and {*hidden.nodes}.isdisjoint(nodes):
         raise Unreachable(
-            f'the run "{policy.run}" has saved before, but {unseen}. Restart there, or run "tierctl promote '
+            f'the run "{policy.run}" has saved before, but {hidden}. Restart there, or run "tierctl promote '
             f'--to {policy.home.name}" on each; if those nodes are gone, give the policy another "run"'
         )
 
 
-def is_overdue_at_home(policy: Policy, inventory: Inventory, checkpoint: str) -> bool:
+def should_have_reached_home(policy: Policy, inventory: Inventory, checkpoint: str) -> bool:
     """Whether a pinned checkpoint should by now have been sent from its nodes to the home tier.
 
-    Jobs send pins first, so it is overdue once its job has finished or a later job's checkpoint has
-    arrived.
+    Jobs copy pinned checkpoints first, so it should be there once its job has finished, or once home has a
+    checkpoint of a later generation. That applies only to a shared home tier with `promote: auto`.
     """
     home, generation = policy.home, layout.parse_id(checkpoint)[1].generation
     if home.per_node or home.promote != "auto":
         return False
     outcomes = {end.outcome for end in inventory.marks.of(Finish) if end.generation == generation}
-    arrived = (copy.position.generation for copy in inventory[home.name].copies.values())
-    return outcomes == {"finished"} or any(later > generation for later in arrived)
+    at_home = (copy.position.generation for copy in inventory[home.name].copies.values())
+    return outcomes == {"finished"} or any(other > generation for other in at_home)
 
 
-def is_outsider(inventory: Inventory) -> bool:
-    """Whether the run has had jobs, and none of them on this node."""
-    jobs, here = _jobs(inventory), node_name()
+def jobs_ran_only_elsewhere(inventory: Inventory) -> bool:
+    """Whether the run has had jobs, and none of them ran on this node."""
+    jobs, here = _job_starts(inventory), node_name()
     return bool(jobs) and not any(here in _nodes_of(job) for job in jobs)
 
 
 def describe_share(share: Manifest) -> str:
     """Describe the parts in a share, like "ranks 0-3 of 8 and replicas of 4-7"."""
     held = f"rank{'s' * (len(share.held or ()) != 1)} {layout.format_ranges(share.held or ())}"
-    spare = f"replicas of {layout.format_ranges(share.spare)}" if share.spare else ""
-    return " and ".join(filter(None, [f"{held} of {len(share.parts)}" if share.held else "", spare]))
+    replicas = f"replicas of {layout.format_ranges(share.spare)}" if share.spare else ""
+    return " and ".join(filter(None, [f"{held} of {len(share.parts)}" if share.held else "", replicas]))
 
 
-def _jobs(inventory: Inventory) -> list[Start]:
+def _job_starts(inventory: Inventory) -> list[Start]:
     return [start for start in inventory.marks.of(Start) if start.by == "job"]
 
 

@@ -1,4 +1,7 @@
-"""Finds the values in which two checkpoints differ, holding only a few blocks of each in memory."""
+"""Finds the values in which two checkpoints differ, holding only a few blocks of each in memory.
+
+The `control` checkpoint is the one that the script saved when it ran without interruption.
+"""
 
 import json
 import reprlib
@@ -27,10 +30,10 @@ from tierctl.tiers.util.log import ignoring
 _CACHED_BLOCKS = 4
 _SLAB = 1 << 20
 """How many elements are compared at a time."""
-_LARGEST_BYTES = 64 << 20
+_MAX_WHOLE_READ = 64 << 20
 """The largest bytes value or JSON file that is read whole."""
 
-# The Hugging Face Trainer logs times there, and loss averages that start again after a resume.
+# The Hugging Face Trainer logs times at these paths, and loss averages that restart after a resume.
 _ALWAYS_SKIPPED = ("trainer.state.log_history", "*trainer_state.json.log_history")
 
 
@@ -190,7 +193,7 @@ def _decoded(kind: str, inner: Any) -> Any:
     if kind in ("set", "frozenset"):
         return sorted(inner, key=repr)
     if kind in ("bytes", "bytearray") and isinstance(inner, Elements):
-        return inner.read(0, inner.size) if inner.size <= _LARGEST_BYTES else inner
+        return inner.read(0, inner.size) if inner.size <= _MAX_WHOLE_READ else inner
     if kind == "numpy scalar" and isinstance(inner[0], str):
         return converters.by_name[kind].decode(inner).item()
     return converters.by_name[kind].decode(inner) if kind in ("float", "bytes", "bytearray") else inner
@@ -222,10 +225,10 @@ class Comparison:
         if isinstance(control, Elements) and isinstance(other, Elements) and repr(control) == repr(other):
             if found := self._first_unequal(control, other):
                 yield Difference(self._step, path, rank, *found)
-        elif not self._are_alike(control, other):
+        elif not self._are_equal(control, other):
             yield Difference(self._step, path, rank, None, _shown(control), _shown(other))
 
-    def _are_alike(self, control: Any, other: Any) -> bool:
+    def _are_equal(self, control: Any, other: Any) -> bool:
         if type(control) is not type(other):
             return False
         is_close = isinstance(control, float) and self._tolerance.allows(control, other)
@@ -299,6 +302,6 @@ def _content(values: Values, files: Mapping[str, File], name: str) -> dict[str, 
     with ignoring(Error, ValueError, RecursionError, doing=f"parsing {name} for a comparison"):
         if name.endswith(".safetensors"):
             return {name: values.safetensors(name)}
-        if name.endswith(".json") and whole.size <= _LARGEST_BYTES:
+        if name.endswith(".json") and whole.size <= _MAX_WHOLE_READ:
             return {name: json.loads(whole.read(0, whole.size))}
     return {name: whole}

@@ -23,8 +23,8 @@ _LAUNCHERS = frozenset(
 )
 _SLURM = frozenset({"srun", "sbatch"})
 """These launchers pass the environment on, unless they are given --export."""
-_AFTER_DETACHING = 120
-"""How many seconds the lease lasts after a command that has returned at once."""
+_LINGER_SECONDS = 120
+"""How many seconds the lease lasts after the command returns, if the script may still be starting."""
 
 
 class LauncherGuard:
@@ -73,4 +73,4 @@ class LauncherGuard:
         """
         if self.launcher:
             with ignoring(TierError, doing="leaving the drill's lease behind"):
-                self._home.add_lease(Lease(DRILL_LEASE, "read", int(time.time()) + _AFTER_DETACHING, "0-0"))
+                self._home.add_lease(Lease(DRILL_LEASE, "read", int(time.time()) + _LINGER_SECONDS, "0-0"))

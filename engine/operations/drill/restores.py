@@ -26,7 +26,7 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each
 
-_MOST_ATTEMPTS = 3
+_MAX_ATTEMPTS = 3
 
 Result = Literal[
     "ok", "slow", "damaged", "unreachable", "refused", "lost", "empty", "elsewhere", "frozen", "overtaken"
@@ -67,7 +67,7 @@ class TimedRestore:
 def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[TimedRestore]:
     """Restores `name` from each tier, or from `only` that one, and records the results in the journal.
 
-    For "latest", each tier gives its newest healthy copy on the live line.
+    For "latest", it restores each tier's newest healthy copy on the live line.
     """
     tiers = list(run.tiers.values()) if only is None else [run.tier(only)]
     inventory = run.list_tiers()
@@ -84,7 +84,7 @@ def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Ti
         for tier in tiers:
             results.append(timed := _drill(run, inventory, tier, wanted, meter))
             is_newest = not wanted or wanted.id == _newest(inventory, lineage, tier.name)
-            if timed.error or (timed.was_drilled and is_newest):  # An older copy proves too little.
+            if timed.error or (timed.was_drilled and is_newest):  # Only the newest proves recovery.
                 journal.record(_as_event(timed))
     finally:
         journal.flush()
@@ -94,8 +94,8 @@ def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[Ti
 def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, meter: Meter) -> TimedRestore:
     """Drills one tier, and tries again if a running job deletes the copy during the read."""
     blank = TimedRestore(tier.name, run.policy.rto_of(run.policy.tier(tier.name)))
-    for _ in range(_MOST_ATTEMPTS):
-        if not inventory[tier.name].error:  # The tiers before it may have taken hours.
+    for _ in range(_MAX_ATTEMPTS):
+        if not inventory[tier.name].error:  # List it again: earlier tiers may have taken hours.
             inventory = inventory.having(tier.name, run.listing(tier.name))
         listing, lineage = inventory[tier.name], Lineage(inventory)
         if listing.error:
@@ -132,11 +132,11 @@ def _without_copy(
     run: Run, inventory: Inventory, timed: TimedRestore, wanted: Manifest | None
 ) -> TimedRestore:
     """The result for a tier without a copy to drill: it is elsewhere, has lost its copies, or is empty."""
-    unseen = hidden_tiers(run.policy, inventory)
-    if unseen and not unseen.from_inside and timed.name in unseen.tiers:
-        return replace(timed, result="elsewhere", note=f"{unseen}; drill there")
+    hidden = hidden_tiers(run.policy, inventory)
+    if hidden and not hidden.from_inside and timed.name in hidden.tiers:
+        return replace(timed, result="elsewhere", note=f"{hidden}; drill there")
     if not (wanted or inventory[timed.name].copies) and (gone := _vanished(run, inventory, timed.name)):
-        error = f'tier "{timed.name}" is empty, though it took {gone} and tierctl never deleted that'
+        error = f'tier "{timed.name}" is empty, though it received {gone} and tierctl never deleted it'
         return replace(timed, result="lost", error=error)
     what = f"of step {wanted.step}" if wanted else "on the live line" if inventory[timed.name].copies else ""
     return replace(timed, result="empty", note=f"it has no copy {what}".strip())
@@ -187,8 +187,8 @@ def _restore(timed: TimedRestore, tier: Tier, copy: Manifest, meter: Meter) -> T
 def _read(tier: Tier, copy: Manifest, progress: Progress | None) -> None:
     """Reads and verifies the whole copy.
 
-    In memory it takes no lease and maps nothing, because either would keep the next save from reusing the
-    slot.
+    On a memory tier it takes no lease and maps nothing, because either would keep the next save from reusing
+    the slot.
     """
 
     def spans() -> Iterator[tuple[File, int, int]]:
@@ -206,7 +206,7 @@ def _read(tier: Tier, copy: Manifest, progress: Progress | None) -> None:
 
 
 def _drop_from_cache(tier: Tier, copy: Manifest) -> None:
-    """Drops the copy from the page cache, which the driver bypasses only for large files, where it can."""
+    """Drops the copy from the page cache, since the driver bypasses that at most for large files."""
 
     def drop(name: str) -> None:
         with (

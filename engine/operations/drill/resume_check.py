@@ -91,7 +91,7 @@ def check_resume(run: Run, settings: Settings, only: str | None, notify: Callabl
         raise
     except Error as error:
         outcome.error, outcome.output = str(error), getattr(error, "output", None)
-    # Without the command, whose arguments may hold a secret.
+    # The journal omits the command, whose arguments may contain a secret.
     reason = f"a script, resumed from {', '.join(tiers)}"
     failure = "; ".join(outcome.failures) or None
     journal = Journal(run)
@@ -117,7 +117,10 @@ class _ResumeCheck:
         self._noise: set[str] | None = None
 
     def make_control(self) -> list[int]:
-        """Runs the control, and returns its steps. It waits for one more, since a step may be saved twice."""
+        """Runs the control, and returns the steps of its checkpoints.
+
+        It waits for one more checkpoint than it needs, since a step may be saved twice.
+        """
         self._notify("running without interruption, as the control")
         count = 1 + self._settings.compared
         saved, ended = self._start("the control", lambda saved: len(saved) > count)
@@ -134,7 +137,7 @@ class _ResumeCheck:
         what = f'the resume of step {first} from tier "{tier}"'
         try:
             self._scratch.leave_only(self._control[first], tier)
-            saved = self._start_as_far_as_control(what, self._control[first])
+            saved = self._run_through_control_steps(what, self._control[first])
             found = next(filter(None, (self._differences(saved[step]) for step in later)), None)
             return self._diagnose(Resumed(tier), what, found) if found else Resumed(tier)
         except _ScriptFailed as error:
@@ -145,7 +148,10 @@ class _ResumeCheck:
             return Resumed(tier, "failed", error=f"{what} failed: {error}")
 
     def _diagnose(self, resumed: Resumed, what: str, found: list[Difference]) -> Resumed:
-        """Tells a wrong resume from noise: a value that differs between two controls proves nothing."""
+        """Decides whether the resume is wrong or the script is nondeterministic.
+
+        A value that also differs between two controls is no evidence of a wrong resume.
+        """
         try:
             noise = self._noisy_paths()
         except _ScriptFailed as error:
@@ -168,7 +174,7 @@ class _ResumeCheck:
         if self._noise is None:
             self._notify("running a second control, to see whether the script is deterministic")
             self._scratch.wipe()
-            saved = self._start_as_far_as_control("the second control", None)
+            saved = self._run_through_control_steps("the second control", None)
             self._noise = {d.path for step in list(self._control)[1:] for d in self._differences(saved[step])}
         return self._noise
 
@@ -179,13 +185,13 @@ class _ResumeCheck:
         ):
             return differences(control, other, self._settings.tolerance)
 
-    def _start_as_far_as_control(self, what: str, resumed: Manifest | None) -> Saved:
+    def _run_through_control_steps(self, what: str, resumed: Manifest | None) -> Saved:
         later = list(self._control)[1:]
         saved, ended = self._start(what, lambda saved: max(saved, default=0) > later[-1], resumed)
         if not saved.keys() >= {*later}:
             raise _ScriptFailed(
                 f"{what} saved {_steps(list(saved))}, where the control saved {_steps(later)}; the script "
-                "must go on after the restored step, and save by ckpt.due(step) or by steps of its own",
+                "must continue after the restored step, and save by ckpt.due(step) or by steps of its own",
                 ended,
             )
         return saved
@@ -214,7 +220,7 @@ class _ResumeCheck:
         if resumed and ended.started_over:
             advice = "the script started over; it must call restore before it trains"
             raise _ScriptFailed(f"{what} never happened: {advice}", ended, "not_restored")
-        if ended.is_late:
+        if ended.timed_out:
             stopped = f"{what} was stopped after {format_duration(timeout)}, {so_far}"
             raise _ScriptFailed(f"{stopped}; raise --timeout, or have it save sooner", ended)
         if ended.status and not is_enough(saved):

@@ -20,18 +20,18 @@ from tierctl.tiers.util.threads import for_each
 
 _PREFIX = "tierctl-drill-"
 _CONTROL = ".control"
-_ALL_THAT_FIT = 1000
+_KEEP_ALL = 1000
 
 
 def scratch_policy(policy: Policy, run: str, every: int) -> Policy:
-    """The policy for the script. It saves by steps and deletes nothing, so that starts can be compared."""
+    """The scratch run's policy. It saves by steps and deletes nothing, so that saves can be compared."""
     data = policy.as_data()
     complete = _complete_tier(policy)
     for tier, entry in zip(policy.tiers, data["tiers"], strict=True):
         entry.pop("every", None)
         entry.pop("keep", None)
         if tier.name == complete:
-            entry |= {"keep": {"last": _ALL_THAT_FIT}} if tier.is_memory else {"promote": "auto"}
+            entry |= {"keep": {"last": _KEEP_ALL}} if tier.is_memory else {"promote": "auto"}
         if tier.driver_type(tier.path, tier.driver_options).minimum_storage:
             entry.pop("storage_class", None)  # It would be billed for months, and might need a thaw.
     save: dict[str, Any] = {key: getattr(policy.save, key) for key in ("snapshot", "check_finite", "timeout")}
@@ -60,7 +60,7 @@ class Scratch:
         for name in self._training_run.tiers:
             if name in self.outages:
                 raise self.outages[name]
-        for run in self._abandoned() | {self._controls.run}:
+        for run in self._stale_runs() | {self._controls.run}:
             for tier in self._reachable(self._tiers_of(run).values()):
                 with ignoring(TierError, doing=f"deleting the old drill {run}"):  # It may be another user's.
                     _erase(tier)
@@ -74,7 +74,7 @@ class Scratch:
                 log.warning("%s; the drill's data is left in %s", error, tier.describe(""))
 
     def saved(self, resumed: Manifest | None = None) -> dict[int, Manifest]:
-        """The last save of each step by the script, in order, without the checkpoint that it `resumed`."""
+        """The script's last checkpoint of each step, in order, except the one that it `resumed` from."""
         inventory = self._training_run.list_tiers()
         if inventory.shares:
             raise UsageError(
@@ -121,17 +121,20 @@ class Scratch:
     def _reachable(self, tiers: Iterable[Tier]) -> list[Tier]:
         return [tier for tier in tiers if tier.name not in self.outages]
 
-    def _abandoned(self) -> set[str]:
-        """The runs of drills that were killed on this machine, one of which may have had this process id."""
+    def _stale_runs(self) -> set[str]:
+        """The scratch runs that killed drills have left on this machine.
+
+        This drill's own name is included, since a killed drill may have had the same process id.
+        """
         names = {self.policy.run}
         for tier in self._reachable(self._run.tiers.values()):
             with ignoring(TierError, doing=f'looking for old drills on tier "{tier.name}"'):
                 found = (entry.name for entry in tier.watchdog.call(partial(tier.driver.list, "")))
-                names |= set(filter(_is_abandoned, found))
+                names |= set(filter(_is_stale, found))
         return names
 
 
-def _is_abandoned(run: str) -> bool:
+def _is_stale(run: str) -> bool:
     return run.startswith(_PREFIX) and is_running(run.removeprefix(_PREFIX).removesuffix(_CONTROL)) is False
 
 

@@ -27,7 +27,7 @@ class ScriptResult:
 
     status: int | None
     """The exit status, or None if the drill stopped the script."""
-    is_late: bool
+    timed_out: bool
     started_over: bool
     """Whether a save was refused because the script had not restored. It may have ignored that error."""
     lost_variable: bool
@@ -43,16 +43,16 @@ def run_script(
     timeout: float,
     guard: LauncherGuard,
 ) -> ScriptResult:
-    """Runs `command` under the supervisor. No process of it is left, whether this returns or raises."""
+    """Runs `command` under the supervisor. All its processes are killed before this returns or raises."""
     guard.check_command(command)
-    signs = map(str, drill_override.SUPERVISOR_ARGUMENTS)
+    markers = map(str, drill_override.SUPERVISOR_ARGUMENTS)
     with (
         tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="tierctl-drill-") as override_file,
         tempfile.TemporaryFile() as output,
     ):
         print(override.model_dump_json(exclude_defaults=True), file=override_file, flush=True)
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", supervisor.__file__, *signs, *command],
+            [sys.executable, "-I", "-S", supervisor.__file__, *markers, *command],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -60,14 +60,14 @@ def run_script(
             start_new_session=True,
         )
         try:
-            is_late = not _watch(process, has_enough, timeout, guard)
+            timed_out = not _watch(process, has_enough, timeout, guard)
             status = process.poll()
         finally:
             with suppress(subprocess.TimeoutExpired):  # A process that hangs in a dead mount cannot die.
                 process.communicate(timeout=_KILL_TIMEOUT)
         # These words are in the Checkpointer's refusal, and in each adapter's.
         started_over = _contains(output, f'"{override.scratch.run}" is already at step')
-        return ScriptResult(status, is_late, started_over, _contains(output, LOST_VARIABLE), _tail(output))
+        return ScriptResult(status, timed_out, started_over, _contains(output, LOST_VARIABLE), _tail(output))
 
 
 def _contains(output: IO[bytes], words: str) -> bool:

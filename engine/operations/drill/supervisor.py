@@ -1,7 +1,7 @@
 """A program that runs a command, and kills all of its processes once it ends or stdin closes.
 
 torchrun's workers and the mover have sessions of their own, so no process group holds them all. This process
-is their subreaper, and inherits each one when its parent dies. Its stdin closes however the drill ends.
+is their subreaper, and inherits each one when its parent dies. Its stdin closes even if the drill is killed.
 
 It is run as a file, and uses only the standard library.
 """

@@ -52,7 +52,7 @@ def _shards(items: Sequence[Item], shard_size: int) -> dict[str, Sequence[Item]]
 
 
 def _append(source: Source, batch: Sequence[Item], file: BinaryIO) -> None:
-    """Writes one batch. As a separate function, it frees the batch before the next is read."""
+    """Writes one batch. It is a separate function so that the batch is freed before the next is read."""
     for tensor in fetch(source, batch):
         if tensor.numel():
             file.write(tensor.view(-1).view(torch.uint8).numpy().data)

@@ -23,7 +23,7 @@ from tierctl.tiers.format.manifest import File
 from tierctl.tiers.format.record import is_shape
 
 _SINGLE, _INDEX = ".safetensors", ".safetensors.index.json"
-_LARGEST_JSON = 100_000_000
+_MAX_JSON_SIZE = 100_000_000
 """The limit that safetensors puts on a header."""
 _DTYPES = {code: name for name, code in SAFETENSORS_DTYPES.items()}
 
@@ -106,14 +106,14 @@ def _read_header(reader: Reader, file: File, number: int) -> list[StoredTensor]:
                 raise ValueError(f"{name} has an impossible shape")
             first, end = map(int, entry["data_offsets"])
             if not 0 <= first <= end <= file.size - start or end - first != math.prod(shape) * dtype.itemsize:
-                raise ValueError(f"{name} does not fit its place")
+                raise ValueError(f"the offsets of {name} do not match its shape or the file")
             table.append(StoredTensor(name, dtype, shape, start + first, end - first, True, number))
     return sorted(table, key=lambda stored: stored.offset)
 
 
 def _start_of(reader: Reader, file: File, size: int) -> bytes:
     """Reads the first `size` bytes of a file."""
-    if size > min(file.size, _LARGEST_JSON):
+    if size > min(file.size, _MAX_JSON_SIZE):
         raise ValueError("it is cut short, or of another format")
     spans = reader.spans(0, min(file.size, chunk_count(size) * CHUNK))
     return b"".join(bytes(reader.read(file, *span).data) for span in spans)[:size]

@@ -13,8 +13,8 @@ from tierctl.engine.state.flatten.converters import dtype_name
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Refused
 
-_SMALLEST_BATCH = 32 << 20
-"""In bytes. A batch reads whole chunks from each part, so smaller batches would read much twice."""
+_MIN_BATCH_SIZE = 32 << 20
+"""In bytes. A batch reads whole chunks from each part, so smaller batches would reread many chunks."""
 _SLAB = 1 << 20
 """How many elements are checked for their range at a time."""
 
@@ -45,9 +45,9 @@ def split_by_size(sizes: Sequence[int], limit: int) -> Iterator[slice]:
 
 
 def batches(items: Sequence[Item]) -> list[Sequence[Item]]:
-    """Splits the items into batches that each need no more memory than the largest tensor."""
+    """Splits the items into batches no larger than the largest tensor or `_MIN_BATCH_SIZE`."""
     sizes = [max(item.size, item.stored.size) for item in items]
-    return [items[span] for span in split_by_size(sizes, max([_SMALLEST_BATCH, *sizes]))]
+    return [items[span] for span in split_by_size(sizes, max([_MIN_BATCH_SIZE, *sizes]))]
 
 
 def fetch(source: Source, batch: Sequence[Item]) -> list[Tensor]:
@@ -61,7 +61,7 @@ def fetch(source: Source, batch: Sequence[Item]) -> list[Tensor]:
 
 
 def _require_range(tensor: Tensor, item: Item) -> None:
-    """Refuses a cast that would overflow. Saved NaNs pass, and infinities if the dtype has them."""
+    """Refuses a cast that would overflow. NaNs are allowed, and so are infinities if the dtype has them."""
     limit = torch.finfo(item.dtype).max
     if torch.finfo(tensor.dtype).max <= limit or not tensor.numel():
         return

@@ -10,7 +10,7 @@ from tierctl.errors import UsageError
 
 _ALWAYS_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _DICT_LIKE = ("counter", "defaultdict")
-_MOST_LISTED = 40
+_MAX_LISTED = 40
 
 Path = tuple[str | int, ...]
 """The keys and list positions that lead to a value. A module's key may itself contain dots."""
@@ -94,9 +94,9 @@ def within(leaves: Sequence[Leaf], key: str, step: int) -> list[Leaf]:
     known = list(dict.fromkeys(join(outer, name.partition(".")[0]) for name in names))
     if outer and any(outer in (dotted(leaf.bare), dotted(leaf.saved)) for leaf in found):
         known = [outer]
-    more = f" and {len(known) - _MOST_LISTED} more" if known[_MOST_LISTED:] else ""
+    more = f" and {len(known) - _MAX_LISTED} more" if known[_MAX_LISTED:] else ""
     what = f'no "{key}"' if key else "nothing to export"
-    raise UsageError(f"step {step} has {what}; it has {', '.join(known[:_MOST_LISTED]) or 'no values'}{more}")
+    raise UsageError(f"step {step} has {what}; it has {', '.join(known[:_MAX_LISTED]) or 'no values'}{more}")
 
 
 def _content(node: Node) -> Node:
@@ -123,7 +123,7 @@ def _without_wrappers(path: str) -> str:
 def _wrappers_in(keys: list[str], path: Path, wrapped: Mapping[str, bool]) -> Iterator[list[int]]:
     """For each key, the positions of the words that wrappers added.
 
-    Where the save saw a plain dict and no module, a `module.` at the start of all keys is taken for DDP's.
+    If a plain dict was saved instead of a module, a `module.` prefix on all keys is assumed to be DDP's.
     """
     begins_all = all(_without_wrappers(key).startswith("module.") for key in keys)
     outer, start = _without_wrappers(dotted(path)), dotted(path).count(".") + bool(path)

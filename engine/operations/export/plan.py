@@ -110,7 +110,7 @@ def _item(source: Source, leaf: Leaf, request: Request) -> Item:
 
 
 def _require_equal_ranks(source: Source, leaves: list[Leaf], rank: int | None) -> None:
-    """Refuses values that differed between ranks, unless `rank` picks one. An RNG only warns."""
+    """Refuses values that differed between ranks, unless `rank` picks one. An RNG gives only a warning."""
     paths = list(dict.fromkeys(leaf.differed for leaf in leaves if leaf.differed))
     checkpoint = source.reader.checkpoint
     saved = f"step {checkpoint.step} was saved by {len(checkpoint.parts)} ranks, which differed in"

@@ -32,7 +32,7 @@ class Source:
     differing: dict[str, bool] = field(default_factory=dict)
     """The paths at which the ranks differed, each with whether it is a tierctl.RNG."""
     wrapped: dict[str, bool] = field(default_factory=dict)
-    """For each submodule named `module` that the save saw, whether DDP added that name."""
+    """For each saved submodule named `module`, whether DDP added that name."""
 
     def tensors(self, wanted: Sequence[StoredTensor]) -> list[Tensor]:
         """Reads whole tensors into host memory."""
