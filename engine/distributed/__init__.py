@@ -1,1 +1,1 @@
-"""Collectives, heartbeats and RPC between a job's ranks. They use neither torch nor the training's group."""
+"""Collectives, heartbeats and RPC between a job's ranks. None runs on the training's process group."""

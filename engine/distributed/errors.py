@@ -9,7 +9,7 @@ from tierctl.tiers.layout import format_ranges
 Failure = list[str]
 """An error as JSON: the name of a class in `tierctl.errors`, and the message."""
 
-_MOST_CAUSES_NAMED = 3
+_MAX_CAUSES_NAMED = 3
 
 
 def as_failure(error: BaseException) -> Failure:
@@ -42,12 +42,13 @@ def group_ranks(texts: Iterable[tuple[int, str]]) -> dict[str, list[int]]:
 def merge_failures(failures: Mapping[int, Failure]) -> Failure:
     """Combines the failures of several ranks into one that names each cause with its ranks.
 
-    If any failure cannot be avoided by trying another tier or an older checkpoint, the result has its class.
+    The result takes the error class of one failure. It prefers a class other than TierError and Corrupt,
+    because callers answer those two by trying another tier or an older checkpoint.
     """
     groups = group_ranks((rank, text) for rank, (_, text) in failures.items())
     causes = [f"{name_ranks(ranks)}: {text}" for text, ranks in groups.items()]
-    if len(causes) > _MOST_CAUSES_NAMED:
-        causes[_MOST_CAUSES_NAMED:] = [f"and {len(causes) - _MOST_CAUSES_NAMED} more causes"]
+    if len(causes) > _MAX_CAUSES_NAMED:
+        causes[_MAX_CAUSES_NAMED:] = [f"and {len(causes) - _MAX_CAUSES_NAMED} more causes"]
     worst = min(failures.values(), key=lambda failure: isinstance(as_error(failure), TierError | Corrupt))
     return [worst[0], "; ".join(causes)]
 
@@ -55,5 +56,5 @@ def merge_failures(failures: Mapping[int, Failure]) -> Failure:
 def call_mismatch(calls: Iterable[str]) -> Failure:
     """The failure for ranks that entered one collective from different calls, given each rank's call."""
     sides = [f"{name_ranks(ranks)} reached {call}" for call, ranks in group_ranks(enumerate(calls)).items()]
-    advice = "every rank must call save, restore, wait and close alike"
-    return [RankFailed.__name__, f"the ranks disagree: {', but '.join(sides[:_MOST_CAUSES_NAMED])}; {advice}"]
+    advice = "every rank must call save, restore, wait and close in the same order, for the same steps"
+    return [RankFailed.__name__, f"the ranks disagree: {', but '.join(sides[:_MAX_CAUSES_NAMED])}; {advice}"]

@@ -18,7 +18,7 @@ def nothing(*_: object) -> None:
 
 
 class RankGroup:
-    """The ranks of a job. This base class is a single process; `StoreGroup` has many."""
+    """The ranks of a job. This base class stands for a single process; `StoreGroup` spans several."""
 
     rank = 0
     size = 1
@@ -31,7 +31,7 @@ class RankGroup:
 
     def __init__(self) -> None:
         self.nodes: list[list[int]] = [[0]]
-        """The ranks of each node. The first is its leader, which runs its mover and seals its copies."""
+        """The ranks of each node. The first is the leader: it runs the node's mover and seals its copies."""
         self.node_names: list[str] = []
         self._stall: SaveStall | None = None
 
@@ -58,13 +58,16 @@ class RankGroup:
     def within(self, timeout: float | None, what: str, collectives: Callable[[], None]) -> None:
         """Calls `collectives`, and limits its waits for other ranks to `timeout`. Every rank calls this.
 
-        The work inside the collectives must keep to the timeout itself. If one rank raises Timeout, all do.
+        The work inside the collectives must apply the timeout itself. If one rank raises Timeout, all do.
         """
         collectives()
 
     @contextmanager
     def stalling(self) -> Iterator[None]:
-        """Marks a wait in `save` for collectives on another thread. They then end before `group_timeout`."""
+        """Marks a block in which `save` waits for collectives that run on another thread.
+
+        Those collectives then fail before the other ranks can reach the process group's timeout.
+        """
         self._stall = SaveStall(self.group_timeout)
         try:
             yield
@@ -72,7 +75,7 @@ class RankGroup:
             self._stall = None
 
     def raise_if_lost(self) -> None:
-        """Raises if a rank or the store has gone silent. It never blocks, so a long `work` can poll it."""
+        """Raises if a rank or the store is unresponsive. It never blocks, so a long `work` can poll it."""
 
     def has_open_round(self) -> bool:
         """Whether any rank has entered a collective that has no result yet."""
@@ -82,7 +85,8 @@ class RankGroup:
     def working(self, what: str | None = None) -> Iterator[None]:
         """Marks work that has its own deadlines. The other ranks wait for it without a timeout.
 
-        If the block fails before its first collective, the other ranks get that failure in `what`.
+        If the block fails before its first collective, the other ranks raise that failure from their
+        collective named `what`.
         """
         yield
 
@@ -91,8 +95,11 @@ class RankGroup:
         return nullcontext()
 
     def is_failing(self) -> bool:
-        """Whether another rank has given up on the current collective. For a `work` that waits for others."""
+        """Whether another rank has failed in the current collective, or has left the group.
+
+        A `work` that waits for other ranks polls this, so that it can stop early.
+        """
         return False
 
     def leave(self, why: str) -> None:
-        """Leaves the group. Where the other ranks would wait for this one, they fail at once with `why`."""
+        """Leaves the group. A rank that then waits for this one fails at once, with `why` in its message."""

@@ -22,10 +22,10 @@ def default_group_timeout() -> float:
 
 
 class SaveStall:
-    """Times one wait in `save`, and says when it must end.
+    """Times one wait in `save`, and decides when the wait must end.
 
-    While this rank waits, the others may enter the training's next collective. Its watchdog would then
-    end the job with an error that names no cause.
+    While this rank waits, the others may enter the training's next collective. If that timed out, torch's
+    watchdog would end the job with an error that names no cause.
     """
 
     def __init__(self, group_timeout: float) -> None:
@@ -39,7 +39,11 @@ class SaveStall:
         return time.monotonic() - self._began
 
     def check(self, cause: str, *, others_went_on: bool) -> str | None:
-        """Returns an error message if the wait must end now. Warns once if the wait is long."""
+        """Returns an error message if the wait must end now. Warns once if the wait is long.
+
+        `others_went_on` says that other ranks may be training again. The limit counts from the last check
+        at which it was false.
+        """
         now = time.monotonic()
         if not self._has_warned and self.seconds > min(_WARN_AFTER, self.limit / 4):
             self._has_warned = True

@@ -13,7 +13,7 @@ from tierctl.engine.distributed.store import Store
 from tierctl.errors import RankFailed
 from tierctl.tiers.util.log import ignoring
 
-_LONGEST_SILENCE = 60.0
+_MAX_SILENCE = 60.0
 _BEATS_PER_SILENCE = 6
 _CHECKS_PER_SILENCE = 30
 
@@ -27,7 +27,7 @@ class Beat(NamedTuple):
 
 def silence_for(timeout: float) -> float:
     """The seconds without a heartbeat after which a rank counts as dead, given `save.timeout`."""
-    return min(timeout, _LONGEST_SILENCE)
+    return min(timeout, _MAX_SILENCE)
 
 
 def describe_dead(ranks: list[int], what: str, silence: float) -> str:
@@ -40,7 +40,10 @@ def put_beat(store: Store, rank: int, number: float, *, is_busy: bool) -> None:
 
 
 class Heartbeat:
-    """A thread that publishes this rank's heartbeats. Rank 0 reads all others', and they read rank 0's."""
+    """A thread that publishes this rank's heartbeats, and reads those of other ranks.
+
+    Rank 0 reads the heartbeats of all other ranks, which read only rank 0's.
+    """
 
     def __init__(self, store: Store, rank: int, size: int, silence: float) -> None:
         self.beats: dict[int, Beat] = {}
@@ -62,7 +65,7 @@ class Heartbeat:
             del self._tasks[task]
 
     def stop(self) -> None:
-        """Call this before Python exits: it aborts the process if the thread is inside torch at that time."""
+        """Stops the thread. The process aborts if Python exits while the thread is inside torch."""
         self._stopped.set()
         self._thread.join()
 
@@ -71,7 +74,7 @@ class Heartbeat:
         while not self._stopped.wait(interval):
             with ignoring(RankFailed, doing="exchanging heartbeats"):
                 put_beat(store, rank, next(numbers), is_busy=set(self._tasks.copy().values()) == {True})
-                # A `put` waits for no reply, so only this read notices a store that is cut off.
+                # A `put` waits for no reply, so only this read notices an unreachable store.
                 found = store.get_many([f"beat/{other}" for other in self._watched])
                 for other, (number, _) in zip(self._watched, found, strict=True):
                     if other not in self.beats or self.beats[other].number != number:
@@ -91,7 +94,10 @@ class FailureDetector:
         self._busy_at: dict[int, float] = {}
 
     def check(self, absent: Callable[[], list[int]], what: str, stall: SaveStall | None) -> str | None:
-        """Returns an error message if the wait must end. Pass `stall` if training is waiting too."""
+        """Returns an error message if the wait must end.
+
+        `absent` returns the ranks that have not arrived yet. Pass `stall` if training is waiting too.
+        """
         if (now := time.monotonic()) - self._checked_at < self._silence / _CHECKS_PER_SILENCE:
             return None
         self._checked_at = now

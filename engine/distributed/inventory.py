@@ -42,7 +42,7 @@ class Leftovers(NamedTuple):
     unseen: list[Manifest]
     """The complete checkpoints of which rank 0's node has no part."""
     marks: list[Mark]
-    """The pins and annotations that other nodes have, and no shared tier."""
+    """The pins and annotations that are on other nodes but on no shared tier."""
 
 
 def summarize(listing: Listing) -> TierSummary:
@@ -65,13 +65,13 @@ class Cluster(Run):
         self._network = network
         self._nodes: list[NodeSummary] = []
         self._manifests: dict[str, Manifest] = {}
-        self._elsewhere: dict[str, Listing] = {}
+        self._other_nodes: dict[str, Listing] = {}
         """For each per-node tier, the merged listing of all nodes but rank 0's."""
 
     def gather_listings(self, call: str, timeout: float | None = None) -> None:
         """Sends each node's listings to rank 0. Every rank calls this.
 
-        Later listings read rank 0's tiers again, and reuse these results for the other nodes.
+        Later calls of `listing` read rank 0's tiers again, and reuse these results for the other nodes.
         """
         if self._ranks.size > 1:
             self._ranks.collective(call, lambda: self._list_own_node(timeout), self.merge_summaries)
@@ -80,11 +80,11 @@ class Cluster(Run):
         """Stores what the ranks have sent. A rank that does not lead its node sends None."""
         self._nodes = [summary for summary in summaries if summary is not None]
         self._manifests = {}
-        self._elsewhere = {tier: self._merged_listing(tier) for tier in self._nodes[0]}
+        self._other_nodes = {tier: self._merged_listing(tier) for tier in self._nodes[0]}
 
     def listing(self, tier: str) -> Listing:
         own = self._own.listing(tier)
-        if own.error or not (others := self._elsewhere.get(tier)):
+        if own.error or not (others := self._other_nodes.get(tier)):
             return own
         return replace(
             own,
@@ -102,7 +102,7 @@ class Cluster(Run):
         return tuple(dict.fromkeys([*super().unlisted(inventory), *(tier for _, tier, _ in self._errors())]))
 
     def is_new(self, inventory: Inventory) -> bool:
-        """Also raises if the last job's checkpoints may be on nodes that this job does not have."""
+        """Whether the run is new. Raises if the last job's checkpoints may be on nodes outside this job."""
         if is_new := super().is_new(inventory):
             require_nothing_left_behind(self.policy, inventory, self._ranks.node_names)
         return is_new
@@ -111,7 +111,7 @@ class Cluster(Run):
         try:
             return super().resolve(inventory, name)
         except Refused:
-            # Two histories conflict. With both start marks at home, a rollback from anywhere outranks both.
+            # Two histories conflict. Once the home tier has both start marks, any rollback outranks both.
             if not inventory[self.home.name].error:
                 lacking = inventory.marks_lacking_on(self.home.name)
                 with ignoring(TierError, doing="copying start marks to the home tier"):
@@ -134,8 +134,9 @@ class Cluster(Run):
         return {*range(len(checkpoint.parts))}.difference(*self.holdings(checkpoint.id))
 
     def leftovers(self, inventory: Inventory) -> Leftovers:
+        """Finds the checkpoints and marks that earlier jobs left only on per-node tiers."""
         shared = [inventory[name].marks for name, tier in self.tiers.items() if not tier.driver.per_node]
-        elsewhere = {name: mark for each in self._elsewhere.values() for name, mark in each.marks.items()}
+        elsewhere = {name: mark for each in self._other_nodes.values() for name, mark in each.marks.items()}
         unshared = (mark for name, mark in elsewhere.items() if not any(name in marks for marks in shared))
         found = Leftovers([], [], [mark for mark in unshared if isinstance(mark, Pin | Unpin | Annotation)])
         has_errors = bool(self._errors())
@@ -188,7 +189,10 @@ class Cluster(Run):
         )
 
     def _fetch_manifest(self, node: int, tier: str, id: str) -> None:
-        """Also tries the tiers below `tier`, since an earlier job's mover may have moved the share."""
+        """Reads a manifest from another node into the cache.
+
+        It also tries the tiers below `tier`, since an earlier job's mover may have moved the share down.
+        """
         working = [name for name, summary in self._nodes[node].items() if not summary["error"]]
         for name in working[working.index(tier) :]:
             with suppress(Missing):
@@ -198,7 +202,7 @@ class Cluster(Run):
 
 @dataclass(frozen=True)
 class Choice:
-    """The checkpoint that rank 0 chose to restore, and what it knew of the run at that time."""
+    """The checkpoint that rank 0 chose to restore, and what rank 0 knew of the run at that time."""
 
     checkpoint: Manifest
     inventory: Inventory

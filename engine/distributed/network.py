@@ -1,4 +1,4 @@
-"""Starts an RPC server on each node. It listens only on the address by which the other nodes reach it."""
+"""Starts an RPC server on each node. A server listens only on the address that the other nodes use."""
 
 import ipaddress
 import os
@@ -66,7 +66,7 @@ def _machine_id() -> str:
 def _choose_host(ranks: StoreGroup) -> str:
     """Returns the local address that routes to the job's master.
 
-    On the master that may be a loopback address. It then takes the one that routes to another node.
+    On the master itself that may be a loopback address, so the master then uses its route to another node.
     """
     own = os.environ.get(_VARIABLE) or _route_to(os.environ.get("MASTER_ADDR") or socket.gethostname())
     another = ranks.collective(OPENING, lambda: own, lambda hosts: next(filter(None, hosts), None))

@@ -54,7 +54,7 @@ class PeerDriver(Driver):
 
 
 def peer_tiers(policy: Policy, client: Client) -> dict[str, Tier]:
-    """Returns another node's tiers by their names in the policy. That node applies their timeouts."""
+    """Returns another node's tiers, keyed by their names in the policy. That node applies the timeouts."""
     drivers = (PeerDriver(client, tier.name, tier.path) for tier in policy.training_tiers if tier.per_node)
     node = client.address.node
     return {driver.tier: Tier(f"{driver.tier} of {node}", driver, policy.run, None) for driver in drivers}

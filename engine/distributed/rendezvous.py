@@ -1,4 +1,4 @@
-"""Lets the ranks find each other on a store that has old keys from restarts and earlier Checkpointers."""
+"""Lets the ranks find each other on a store that may hold keys from restarts and earlier Checkpointers."""
 
 import secrets
 import time
@@ -20,7 +20,7 @@ def rendezvous(root: Store, rank: int, size: int, timeout: float) -> Store:
         return _host(root, token, size, timeout)
     root.append("tokens", token)
     if not _poll(lambda: root.has(f"reply/{token}"), size, timeout):
-        raise _absence({0}, timeout)
+        raise _missing_ranks_error({0}, timeout)
     store = root.namespace(root.get(f"reply/{token}"))
     root.delete(f"reply/{token}")
     _join(store, rank)
@@ -34,14 +34,14 @@ def _host(root: Store, name: str, size: int, timeout: float) -> Store:
     _join(store, 0)
 
     def all_have_joined() -> bool:
-        put_beat(store, 0, time.monotonic(), is_busy=True)  # The ranks that have joined are waiting already.
+        put_beat(store, 0, time.monotonic(), is_busy=True)  # Joined ranks watch this heartbeat.
         for token in {*root.appended("tokens")} - answered:
             root.put(f"reply/{token}", name)
             answered.add(token)
         return store.count("join count") == size
 
     if not _poll(all_have_joined, size, timeout):
-        error = _absence({*range(size)} - {*store.appended("joined")}, timeout)
+        error = _missing_ranks_error({*range(size)} - {*store.appended("joined")}, timeout)
         store.append("aborts", [0, str(error)])
         raise error
     root.delete("tokens")
@@ -63,8 +63,8 @@ def _poll(is_done: Callable[[], bool], size: int, timeout: float) -> bool:
     return True
 
 
-def _absence(ranks: set[int], timeout: float) -> RankFailed:
+def _missing_ranks_error(ranks: set[int], timeout: float) -> RankFailed:
     return RankFailed(
         f"{name_ranks(ranks)} opened no Checkpointer within {timeout:g} s; open it on every rank, "
-        "or pass distributed=False where one rank is to work alone"
+        "or pass distributed=False to use it on one rank only"
     )

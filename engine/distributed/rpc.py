@@ -21,7 +21,7 @@ from tierctl.errors import Unreachable
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import spawn
 
-_LONGEST_LINE = 1 << 20
+_MAX_LINE_BYTES = 1 << 20
 _KEEPALIVE_INTERVAL = 0.5
 
 
@@ -42,7 +42,7 @@ def listen(host: str) -> socket.socket:
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Serves methods that return JSON or a memoryview. A method may take long, but must end by itself."""
+    """Serves methods that return JSON or a memoryview. A method may be slow, but needs its own timeout."""
 
     daemon_threads = True
     block_on_close = False
@@ -84,7 +84,7 @@ class _Handler(socketserver.StreamRequestHandler):
         with ignoring(OSError, ValueError, doing="answering another node"):
             if not hmac.compare_digest(self.rfile.readline(100).strip(), self.server.secret):
                 return
-            while (line := self.rfile.readline(_LONGEST_LINE)) and self.server.is_open:
+            while (line := self.rfile.readline(_MAX_LINE_BYTES)) and self.server.is_open:
                 self._answer(*json.loads(line))
 
     def _answer(self, method: str, arguments: list[Any]) -> None:
@@ -127,7 +127,7 @@ class Client:
                 self._idle.pop().close()
 
     def _try_idle(self, request: bytes, into: memoryview | None) -> dict[str, Any] | None:
-        """Uses an idle connection, if there is one. The server closes those that have been idle for long."""
+        """Sends the request on an idle connection. Returns None if there is none, or the server closed it."""
         with suppress(IndexError), ignoring(ConnectionError, doing=f"calling the node {self.address.node}"):
             return self._exchange(self._idle.pop(), request, into)
         return None
@@ -142,13 +142,13 @@ class Client:
         try:
             connection.sendall(request)
             with connection.makefile("rb") as replies:
-                while (line := replies.readline(_LONGEST_LINE)) == b"\n":
+                while (line := replies.readline(_MAX_LINE_BYTES)) == b"\n":
                     pass
                 if not line.endswith(b"\n"):
                     raise ConnectionError("it closed the connection")
                 reply: dict[str, Any] = json.loads(line)
                 if into is not None and (size := reply.get("bytes")) and replies.readinto(into[:size]) < size:
-                    raise ConnectionError("its reply was cut short")
+                    raise ConnectionError("its reply was truncated")
         except BaseException:
             connection.close()
             raise

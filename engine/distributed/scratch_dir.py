@@ -20,7 +20,7 @@ from tierctl.tiers.util.log import ignoring, log
 class ScratchDir:
     """A temporary folder with the same path on all ranks. On a per-node tier, each node has its own.
 
-    If the job dies, the folder is swept up like any unsealed copy.
+    If the job dies, the folder is deleted later, like any unsealed copy.
     """
 
     def __init__(self, run: Run, ranks: RankGroup) -> None:
@@ -53,10 +53,10 @@ class ScratchDir:
                 self.close()
                 if not isinstance(error, TierError):
                     raise
-                log.debug("a tier has no folder for %s: %s", what, error)
+                log.debug("a tier could not create a folder for %s: %s", what, error)
                 failures.append(error)
         kind = Full if all(isinstance(failure, Full) for failure in failures) else type(failures[-1])
-        raise kind(f"no tier has a folder for {what}: {'; '.join(map(str, failures))}")
+        raise kind(f"no tier could create a folder for {what}: {'; '.join(map(str, failures))}")
 
     def close(self) -> None:
         self._cleanup.close()

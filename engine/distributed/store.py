@@ -19,8 +19,8 @@ _PIECE = 4 << 20
 """A TCPStore drops a connection that sends it more than 8 MiB at once. Its replies may have any size."""
 _LARGE = "*"
 """The placeholder for a large value. The value itself is stored under its key with this suffix."""
-_SHORTEST_WAIT = 1.0
-"""Gives the store time to reply when it is this process that was suspended past the timeout."""
+_MIN_WAIT = 1.0
+"""The minimum wait for a reply, in case this process itself was suspended for longer than the timeout."""
 
 
 class Store:
@@ -62,7 +62,8 @@ class Store:
     def append(self, key: str, value: Any) -> None:
         """Appends a value to the list under `key`.
 
-        Other ranks append at the same time, so each piece gets a line: `TAG:piece`, or `TAG.piece` if last.
+        Other ranks append at the same time, so each piece of a value is a line of its own: `TAG:piece`, or
+        `TAG.piece` for the last one. The tag tells the pieces of different values apart.
         """
         *earlier, last = _pieces(_encode(value))
         tag = secrets.token_hex(8).encode() if earlier else b""
@@ -111,7 +112,8 @@ class Store:
 class _Connection:
     """Calls the store with a timeout, which counts from the oldest call that has had no reply.
 
-    All threads of a rank therefore share one wait, as do the last messages of a rank that is failing.
+    A dead store therefore costs a rank one timeout in total, not one for each thread or for each of the
+    messages that a failing rank still sends.
     """
 
     def __init__(self, store: Any, timeout: float) -> None:
@@ -119,22 +121,22 @@ class _Connection:
         self._store = store
         self._unanswered: dict[object, float] = {}
         self._answered = time.monotonic()
-        self._is_given_up = False
+        self._has_timed_out = False
 
     @property
     def is_silent(self) -> bool:
-        return self._is_given_up and bool(self._unanswered)
+        return self._has_timed_out and bool(self._unanswered)
 
     def call(self, method: str, *arguments: Any) -> Any:
         cause = f"it has not answered for {self._timeout:g} s"
         if not self.is_silent:
-            self._is_given_up = False
+            self._has_timed_out = False
             self._unanswered[call := object()] = began = time.monotonic()
             future = spawn(partial(self._send, call, method, arguments))
             since = max(self._answered, min(self._unanswered.copy().values(), default=began))
             left = since + self._timeout - began
-            if not wait([future], max(left, min(self._timeout, _SHORTEST_WAIT))).done:
-                self._is_given_up = True
+            if not wait([future], max(left, min(self._timeout, _MIN_WAIT))).done:
+                self._has_timed_out = True
             elif error := future.exception():
                 cause = str(error).partition("\n")[0]
             else:
@@ -144,14 +146,14 @@ class _Connection:
     def _send(self, call: object, method: str, arguments: tuple[Any, ...]) -> Any:
         try:
             result = getattr(self._store, method)(*arguments)
-            self._answered, self._is_given_up = time.monotonic(), False
+            self._answered, self._has_timed_out = time.monotonic(), False
             return result
         finally:
             del self._unanswered[call]
 
 
 def poll_interval(waited: float, ranks: int) -> float:
-    """The sleep between two polls. It grows with the wait, and with the ranks to spare the store."""
+    """The seconds between two polls. It grows with the wait and the rank count, to limit the store's load."""
     return max(0.0002 + ranks / 100_000, min(waited / 10, max(0.05, ranks / 10_000)))
 
 

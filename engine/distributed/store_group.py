@@ -1,7 +1,7 @@
-"""`StoreGroup`: collectives over torch.distributed's key-value store, apart from the training's own.
+"""`StoreGroup`: collectives over torch.distributed's key-value store, not over its process groups.
 
 Each collective is one numbered round. Every rank appends its entry to the round, and rank 0 publishes
-the outcome. A rank that can take no further part says so under the key "aborts".
+the outcome. A rank that cannot continue appends its reason to the key "aborts".
 """
 
 import math
@@ -26,7 +26,7 @@ from tierctl.tiers.util.threads import spawn
 OPENING = "opening a Checkpointer"
 _LINGER = 3.0
 """How long rank 0, which may host the store, waits in `leave` for the others to read the last outcome."""
-_MOST_OLD_ROUNDS = 8
+_MAX_OLD_ROUNDS = 8
 _TIMEOUT_GRACE = 1.0
 """How long past a timeout a rank waits for the outcome, which names the cause."""
 
@@ -46,7 +46,7 @@ class StoreGroup(RankGroup):
         self._aborted_from = math.inf
         self._has_left = self._is_in_round = False
         self._background: Future[None] | None = None
-        """The collectives of the last `within`. They go on after a timeout, and later ones wait for them."""
+        """The collectives of the last `within`. They continue after a timeout; later ones wait for them."""
         self._thread = threading.local()
         self._current: tuple[str, float] | None = None
         """The `what` of the running collective, and when this rank began its work for it."""
@@ -79,10 +79,10 @@ class StoreGroup(RankGroup):
                 if self.is_first:
                     outcome = self._publish_outcome(number, what, decide, leaders)
                 else:
-                    outcome = self._read_from_first(f"{number}/outcome", what, number)
+                    outcome = self._read_from_rank_0(f"{number}/outcome", what, number)
                 if "for leaders" in outcome and self.leads_node:
                     return self.store.get(f"{number}/for leaders")
-            except BaseException as error:  # The ranks' round numbers would no longer match.
+            except BaseException as error:  # Abort, since the ranks' round numbers may now differ.
                 interrupted = f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"
                 self._abort(str(error) if isinstance(error, Error) else interrupted, number)
                 raise
@@ -168,10 +168,13 @@ class StoreGroup(RankGroup):
 
     def wait_for_rank_0(self, key: str, what: str) -> Any:
         """Waits for rank 0 to put a value under `key` in the store, and returns the value."""
-        return self._read_from_first(key, what, self._next_round)
+        return self._read_from_rank_0(key, what, self._next_round)
 
     def _beats(self) -> dict[int, Beat]:
-        """The last heartbeats. Silence counts from the start of the collective, this rank's work included."""
+        """Returns the last heartbeats, dated no earlier than the start of the current collective.
+
+        A rank's silence therefore counts from then, including the time that this rank spends in `work`.
+        """
         began = current[1] if (current := self._current) else time.monotonic()
         return {rank: Beat(n, max(at, began)) for rank, (n, at) in self._heartbeat.beats.copy().items()}
 
@@ -211,15 +214,15 @@ class StoreGroup(RankGroup):
             self.store.put(f"{number}/for leaders", outcome["decision"])
             outcome = {"for leaders": True}
         self.store.put(f"{number}/outcome", outcome)
-        # Training may be waiting for this round. It never waits for the round for leaders in each save.
-        if leaders or number - self._oldest_round > _MOST_OLD_ROUNDS or self.store.has_large_values:
+        # Prefer to delete in each save's `leaders` round. Training may be waiting for any other round.
+        if leaders or number - self._oldest_round > _MAX_OLD_ROUNDS or self.store.has_large_values:
             for old in range(self._oldest_round, number):  # Every rank has finished these rounds.
                 for key in ("entries", "count", "failing", "outcome", "for leaders"):
                     self.store.delete(f"{old}/{key}")
             self._oldest_round = number
         return outcome
 
-    def _read_from_first(self, key: str, what: str, number: int) -> Any:
+    def _read_from_rank_0(self, key: str, what: str, number: int) -> Any:
         self._wait(lambda: self.store.has(key), lambda: [0], what, number)
         return self.store.get(key)
 

@@ -35,8 +35,8 @@ from tierctl.policies.planning.lineage import LATEST, Name
 __all__ = ["Reader", "Writer"]
 
 
-class _Unplanned:
-    """The methods that DCP requires of both a writer and a reader, and that tierctl has no use for."""
+class _DcpStubs:
+    """Stubs for the methods that DCP requires of both a writer and a reader, and tierctl does not need."""
 
     def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
         return plans
@@ -46,7 +46,7 @@ class _Unplanned:
         return False
 
 
-class Writer(_Unplanned, StorageWriter, AsyncStager):
+class Writer(_DcpStubs, StorageWriter, AsyncStager):
     """Saves one checkpoint for `dcp.save` or `dcp.async_save`, which finish once it is sealed on `tier`.
 
     `tier` defaults to the first tier. `replicated` names the paths whose plain tensors are equal on all
@@ -107,8 +107,8 @@ class Writer(_Unplanned, StorageWriter, AsyncStager):
 
     def __reduce__(self) -> Any:
         raise UsageError(
-            "a tierctl Writer cannot go to another process, and need not: the mover is one. "
-            "Leave async_checkpointer_type as it is"
+            "a tierctl Writer cannot be sent to another process; leave async_checkpointer_type at its "
+            "default, since tierctl already copies in a background process"
         )
 
     def _with_replicas(self, value: Any, path: str, made: list[tuple[str, DTensor]]) -> Any:
@@ -127,7 +127,7 @@ class Writer(_Unplanned, StorageWriter, AsyncStager):
         return dtensor
 
 
-class Reader(_Unplanned, StorageReader):
+class Reader(_DcpStubs, StorageReader):
     """Restores a checkpoint for `dcp.load`. Afterwards, `restored` says which one it was."""
 
     def __init__(self, ckpt: Checkpointer, checkpoint: Name = LATEST, *, skip: Paths = None) -> None:
@@ -145,7 +145,7 @@ class Reader(_Unplanned, StorageReader):
         assert isinstance(planner, DefaultLoadPlanner)
         if planner.allow_partial_load:
             raise UsageError(
-                "in place of allow_partial_load, name what to leave out: Reader(ckpt, skip=[...])"
+                "allow_partial_load is not supported; name what to leave out with Reader(ckpt, skip=[...])"
             )
         live = planner.original_state_dict
         if not (paths := _leaves(state := _canonical(live), "")):
@@ -153,7 +153,7 @@ class Reader(_Unplanned, StorageReader):
         paths = list(filter(Selection(skip=self._skip).touches, paths))
         self.restored = self._ckpt.restore(state, self._checkpoint, only=paths, skip=self._skip)
         if not self.restored:
-            raise NotFound(f'the run "{self._ckpt.policy.run}" is new; ask ckpt.has_checkpoint() first')
+            raise NotFound(f'the run "{self._ckpt.policy.run}" is new; check ckpt.has_checkpoint() first')
         _copy_back(live, state, "")
         return _done(None)
 
@@ -180,7 +180,7 @@ class _AnyKey(dict[str, Any]):
 def _canonical(value: Any) -> Any:
     """Turns keys into text, as `dcp.save` does before a writer sees them.
 
-    Optimizer states and tables keep their integer keys.
+    Optimizer states and tables (dicts of scalars) keep their integer keys.
     """
     if type(value) is list:
         return list(map(_canonical, value))
@@ -239,8 +239,8 @@ def _require_default(planner: object, default: type, *methods: str) -> None:
     """Refuses a planner that overrides one of these `methods` of DCP's default planner."""
     if any(getattr(type(planner), name, None) is not getattr(default, name) for name in methods):
         raise UsageError(
-            f"{type(planner).__name__} changes the data, which tierctl cannot follow; give DCP's own "
-            "FileSystemWriter the folder of ckpt.save_dir, and its reader that of restore_dir"
+            f"{type(planner).__name__} transforms the data, which tierctl does not support; use DCP's "
+            "FileSystemWriter inside ckpt.save_dir, and its FileSystemReader inside ckpt.restore_dir"
         )
 
 

@@ -24,8 +24,8 @@ def annotated(
     """Wraps `state` with the information about which of its tensors are trainable.
 
     A tensor is trainable if it shares its memory with a parameter of a live optimizer. A tensor under the key
-    "model" may be a copy, so it also counts if an optimizer's state dict names it, as that of
-    `get_state_dict` does.
+    "model" may be a copy, so it also counts as trainable if an optimizer's state dict lists its name. The
+    state dicts from `get_state_dict` do list names.
 
     The tensors in `replicated` that are neither trainable nor an optimizer's are marked as buffers.
     """
@@ -45,8 +45,8 @@ def annotated(
 def _mark_buffers(tensors: list[tuple[str, DTensor]], optimizers: list[Optimizer], paths: set[str]) -> None:
     """Marks the tensors that are not trainable as buffers.
 
-    Like DDP's buffers, they may then differ between ranks, and at another world size every rank gets rank
-    0's.
+    Like DDP's buffers, they may then differ between ranks. A restore at another world size gives every rank
+    the values of rank 0.
     """
     parameters = (parameter for optimizer in optimizers for parameter in parameters_of(optimizer))
     addresses = {parameter.data_ptr() for parameter in parameters if type(parameter) is Parameter}
@@ -75,6 +75,6 @@ def _dicts_in(value: Any, path: str) -> Iterator[tuple[str, dict[Any, Any]]]:
 
 
 def _parameter_names(group: dict[Any, Any]) -> list[str]:
-    """The names in `group`, if that dict is one of an optimizer's `param_groups`."""
+    """The parameter names in `group`, if that dict is one of an optimizer's `param_groups`."""
     names = group.get("param_names", group.get("params"))
     return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []

@@ -21,7 +21,7 @@ from tierctl.tiers.format.manifest import Metrics
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn
 
-_LONGEST_STALL = 5.0
+_MAX_STALL = 5.0
 """How many seconds training waits for a tier that does not answer."""
 
 
@@ -56,7 +56,7 @@ class BestScores:
         rules = (rule for tier in policy.tiers if tier.keep for rule in tier.keep.best)
         self._rules = {f"{r.mode} {r.metric}": r for r in sorted(rules, key=lambda rule: rule.count)}
         self.values: dict[str, list[list[float]]] = {}
-        """For each rule, pairs of badness and step, the best first. It is saved in checkpoints."""
+        """For each rule, pairs of `_badness` and step, with the best first. Checkpoints store this."""
 
     def would_be_kept(self, scores: Metrics) -> bool:
         """Whether a rule would keep a checkpoint with these scores."""
@@ -76,7 +76,7 @@ class BestScores:
 
 
 def add_scores(policy: Policy, checkpoint: Handle | Restored, scores: Metrics) -> None:
-    """Adds the scores that the checkpoint lacks. Its other scores stay, since the rules have used them.
+    """Adds the scores that the checkpoint lacks. Existing scores stay, since keep rules have used them.
 
     A failure only logs a warning. If a tier is slow to answer, the work continues in the background.
     """
@@ -86,24 +86,24 @@ def add_scores(policy: Policy, checkpoint: Handle | Restored, scores: Metrics) -
         needed = {policy.home.name, checkpoint.tier if isinstance(checkpoint, Restored) else None}
         needed |= {tier.name for tier in policy.tiers if tier.promote == "auto"}
         run.tiers = {name: tier for name, tier in run.tiers.items() if name in needed}
-        with _warning_of_failure(checkpoint.step), CommandContext(run) as context:
+        with _warn_on_failure(checkpoint.step), CommandContext(run) as context:
             manifest = run.resolve(context.inventory, id)
             known = context.inventory.marks.metrics(manifest)
             if new := {name: value for name, value in scores.items() if name not in known}:
                 annotate(context, manifest, new)
 
-    with _warning_of_failure(checkpoint.step):
+    with _warn_on_failure(checkpoint.step):
         adding = spawn(partial(add, checkpoint.id), daemon=False)
-        if wait([adding], _LONGEST_STALL).done:
+        if wait([adding], _MAX_STALL).done:
             adding.result()
 
 
 @contextmanager
-def _warning_of_failure(step: int) -> Iterator[None]:
+def _warn_on_failure(step: int) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        log.warning('step %d did not get its scores: %s; "tierctl annotate" adds them', step, error)
+        log.warning('cannot add scores to step %d: %s; add them with "tierctl annotate"', step, error)
 
 
 def find_best(policy: Policy, step: int, rule: Best) -> Name | None:

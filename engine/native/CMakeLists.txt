@@ -10,7 +10,7 @@ target_compile_options(tierctl_engine PUBLIC -Wall -Wextra -Werror)
 target_include_directories(tierctl_engine PUBLIC .)
 target_link_libraries(tierctl_engine PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
-# Some processors lack the instructions of this kernel; crc32c.cpp asks before calling it.
+# Some processors lack the instructions of this kernel; crc32c.cpp checks before calling it.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(crc32c_hardware.cpp PROPERTIES COMPILE_OPTIONS -msse4.2)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -21,7 +21,7 @@ constexpr int kPopulateWrite = 23, kCollapse = 25;
 // Memory is reserved one huge page at a time, since reserving holds a lock that other threads need
 // to map memory.
 constexpr size_t kHugePage = size_t{2} << 20;
-// After this many, huge pages are given up: each refusal may have cost a search of all memory.
+// Stop asking for huge pages after this many refusals: each may cost a search of all memory.
 constexpr int kRefusalsInARow = 8;
 
 size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
@@ -46,7 +46,7 @@ void populate(std::byte* data, size_t size) {
   for (size_t i = 0; i < size; i += page_size()) (void)*reinterpret_cast<volatile char*>(data + i);
 }
 
-// Reserves pages with fallocate. Merely touching a page that a full tmpfs lacks raises SIGBUS.
+// Reserves pages with fallocate. On a full tmpfs, touching an unreserved page would raise SIGBUS.
 void reserve(int fd, std::byte* file, size_t at, size_t length) {
   while (fallocate(fd, 0, static_cast<off_t>(at), static_cast<off_t>(length)) != 0) {
     if (errno != EINTR) fail("fallocate");
@@ -54,15 +54,15 @@ void reserve(int fd, std::byte* file, size_t at, size_t length) {
   populate(file + at, length);
 }
 
-// Huge pages make reserving, mapping and direct I/O several times cheaper. Most systems turn them
-// off for tmpfs, but from Linux 6.1 on one can be asked for wherever a small page exists already.
+// Requests a huge page, which makes reserving, mapping and direct I/O several times cheaper. Most
+// systems disable them for tmpfs, but Linux 6.1+ can collapse a range that has one small page.
 bool make_huge_page(int fd, std::byte* file, size_t at) {
   reserve(fd, file, at + kHugePage - page_size(), page_size());
   return madvise(file + at, kHugePage, kCollapse) == 0;
 }
 
-// Maps memory that forked children do not inherit. To align it to a huge page, it is cut out of a
-// wider range.
+// Maps memory that forked children do not inherit. To align it to a huge page, this maps a wider
+// range and unmaps the excess.
 std::byte* map(size_t size, int protection, int flags, int fd) {
   const size_t length = page_ceil(size);
   void* wide = mmap(nullptr, length + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -106,7 +106,7 @@ void Arena::release() noexcept {
 
 void Arena::resize(size_t size) {
   if (fd_ < 0 || size > limit_) throw std::invalid_argument("the arena cannot have that size");
-  // If someone has cut the file short, the pages beyond are neither reserved nor the pinned ones.
+  // If another process truncated the file, the pages past its end are no longer reserved or pinned.
   const size_t kept = std::min({size, size_, size_of_file(fd_)});
   if (page_ceil(kept) != page_ceil(std::max(size, size_))) unpin_from(kept / kPinBlock);
   size_ = kept;
@@ -130,7 +130,7 @@ void Arena::pin(const std::shared_ptr<const Context>& context) {
 bool Arena::pin_block(const std::shared_ptr<const Context>& context) {
   const size_t at = pinned_blocks_ * kPinBlock;
   if (at >= size_) return false;
-  if (!context_) context_ = context;  // Registrations are portable, so one GPU's serves all.
+  if (!context_) context_ = context;  // Registrations are portable, so any GPU's context works.
   context_->pin(data_ + at, std::min(kPinBlock, page_ceil(size_) - at));
   ++pinned_blocks_;
   return true;

@@ -11,14 +11,14 @@ namespace tierctl {
 class Context;
 
 // Page-aligned host memory whose pages all exist, so that filling it neither faults nor fails.
-// Forked children do not inherit the mapping, and must not use the object. Failures of the system
+// Forked children do not inherit the mapping, and must not use the object. Failed system calls
 // throw std::system_error.
 class Arena {
  public:
   // Allocates private memory.
   explicit Arena(size_t size);
   // Maps a tmpfs file, and reserves addresses for it to grow to `limit`. Call `resize` before use.
-  // The caller keeps `fd` open for as long as it calls `resize`.
+  // The caller must keep `fd` open until its last call of `resize`.
   Arena(int fd, size_t limit);
   ~Arena();
   Arena(const Arena&) = delete;
@@ -30,7 +30,7 @@ class Arena {
   void pin(const std::shared_ptr<const Context>& context);
   // Registers one more block. Returns false if there was none left.
   bool pin_block(const std::shared_ptr<const Context>& context);
-  // Does the destructor's work, which for a large arena takes seconds.
+  // Unpins and unmaps the memory, as the destructor does. For a large arena this takes seconds.
   void release() noexcept;
 
   std::byte* data() const { return data_; }
@@ -52,8 +52,8 @@ class Arena {
   size_t pinned_blocks_ = 0;
 };
 
-// A read-only mapping of a whole file, which must not be empty. It keeps the file open, with its
-// locks, and it gets the huge pages of the Arena that filled the file. Children do not inherit it.
+// A read-only mapping of a whole, non-empty file. It keeps the file open and its locks held, and
+// shares the huge pages of the Arena that filled the file. Forked children do not inherit it.
 class FileView {
  public:
   explicit FileView(int fd);
@@ -70,7 +70,7 @@ class FileView {
   std::byte* const data_;
 };
 
-// Asks for huge pages under memory that is about to be written for the first time.
+// Asks the kernel to use huge pages for memory that is about to be written for the first time.
 void advise_huge_pages(void* address, size_t size);
 
 }  // namespace tierctl

@@ -30,8 +30,8 @@ class GilReleased {
     try {
       if (state_) PyEval_RestoreThread(state_);
     } catch (...) {
-      // Python is exiting, and ends a daemon thread by unwinding its stack. Through a destructor
-      // that would abort the process, so the thread sleeps until the end instead.
+      // Python is exiting, and ends a daemon thread by unwinding its stack. Unwinding through a
+      // destructor would abort the process, so the thread sleeps until the process ends instead.
       for (;;) pause();
     }
   }

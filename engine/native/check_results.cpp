@@ -3,7 +3,7 @@
 namespace tierctl {
 namespace {
 
-// Shorter ranges gain nothing from being read together.
+// Below this size, reading two ranges in one pass gains nothing.
 constexpr uint64_t kWorthPairing = 16 << 10;
 
 }  // namespace
@@ -30,7 +30,7 @@ void UnstagedReader::read_during(Pass& pass) {
       finish_piece();
       continue;
     }
-    pass.size = std::min(left, left_of_piece()) / 64 * 64;  // Whole numbers, of any width.
+    pass.size = std::min(left, left_of_piece()) / 64 * 64;  // Never splits an element.
     pass.other = position();
     pass.other_crc = crc_;
     kernel.run(pass);

@@ -1,4 +1,4 @@
-// The NaN counts and digests that a job takes of each segment.
+// The NaN counts and digests (a CRC32C for one segment) that a job computes.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@ namespace tierctl {
 // Adds up results for pieces of segments, which may come from any thread and in any order.
 class CheckResults {
  public:
-  // With null, the results have no rows.
+  // If `segments` is null, the results have no rows.
   explicit CheckResults(const Segments* segments)
       : segments_(segments),
         nonfinite_(segments ? segments->rows().size() : 0),
@@ -32,7 +32,7 @@ class CheckResults {
   std::vector<std::atomic<uint64_t>> nonfinite_, digests_;
 };
 
-// Digests a range of unstaged segments, where possible in the same pass that copies others.
+// Computes digests for a range of JobSpec::unstaged, if possible in the pass that copies others.
 class UnstagedReader {
  public:
   UnstagedReader(CheckResults& results, uint64_t begin, uint64_t end);

@@ -23,8 +23,8 @@ static_assert(Arena::kPinBlock % kSpan == 0, "a copy must not cross two registra
 // Streaming stores end with a memory barrier, which costs more than copying a small tensor.
 constexpr uint64_t kWorthStreaming = 16 << 10;
 
-// This many threads checksum at the speed of the bus. More would only queue more copies ahead of
-// the small ones that training makes itself.
+// This many threads can checksum as fast as the bus delivers. More threads would only queue more
+// copies ahead of the training's own small ones.
 constexpr uint64_t kThreadsPerDevice = 4;
 
 uint64_t useful_threads(const JobSpec& spec, uint64_t unstaged_size) {
@@ -214,14 +214,14 @@ uint32_t Job::gather_chunk(uint64_t begin, uint64_t end, UnstagedReader& unstage
     const Checks checks = spec_.segments->checks(row);
     const bool is_copied = piece.device == kHost;
     if (piece.offset < summed) return;  // This segment repeats the previous one.
-    if (!is_copied && checks.format.width == 0 && !checks.digest) return;  // Summed like a gap.
+    if (!is_copied && checks.format.width == 0 && !checks.digest) return;  // Checksummed later.
     crc = kernel.sum(crc, window.at(summed), piece.offset - summed);
     std::byte* const place = window.at(piece.offset);
     Pass pass{is_copied ? place : nullptr, is_copied ? piece.host() : place, piece.size, crc,
               checks.format};
     unstaged.read_during(pass);
     if (pass.nonfinite > 0) results_.add_nonfinite(row, pass.nonfinite);
-    // Combining is its own inverse: this takes the bytes before the piece out of the checksum.
+    // Combining is its own inverse, so this removes the preceding bytes from the checksum.
     if (checks.digest) results_.add_crc(row, piece, crc32c_combine(crc, pass.crc, piece.size));
     crc = pass.crc;
     summed = piece.end();

@@ -31,8 +31,8 @@ struct JobSpec {
   const Segments* unstaged = nullptr;
 };
 
-// One gather or scatter, which starts when it is constructed. All of its memory must stay valid
-// until it has ended or is destroyed.
+// One gather (tensors to window) or scatter (window to tensors), which starts when it is
+// constructed. All of its memory must stay valid until it has ended or is destroyed.
 class Job {
  public:
   explicit Job(JobSpec spec);
@@ -42,7 +42,7 @@ class Job {
 
   // Whether the job ended within `seconds`. Throws if it ended with work undone.
   bool wait(double seconds);
-  // Starts no more copies. Returns whether those under way ended within `seconds`.
+  // Stops starting new copies. Returns whether the running ones ended within `seconds`.
   bool cancel(double seconds);
   bool has_ended() const { return workers_->working == 0; }
   uint64_t bytes_done() const { return bytes_done_; }

@@ -12,14 +12,14 @@ namespace tierctl {
 // One pass over `size` bytes that copies, checksums and counts. The checksums and the count
 // continue from their initial values.
 struct Pass {
-  std::byte* to;  // Null if the bytes are in their place already.
+  std::byte* to;  // Null if there is nothing to copy.
   const std::byte* from;
   size_t size;
   uint32_t crc;
   FloatFormat format{};
   uint64_t nonfinite = 0;
-  // If not null, `size` other bytes that are only checksummed. Memory delivers the two ranges
-  // faster side by side than one after the other.
+  // If not null, `size` other bytes that are only checksummed. Reading the two ranges in one loop
+  // is faster than reading one after the other.
   const std::byte* other = nullptr;
   uint32_t other_crc = 0;
 };

@@ -14,18 +14,18 @@ namespace tierctl {
 namespace {
 
 constexpr size_t kLine = 64, kLines = 4, kStep = kLines * kLine;
-constexpr size_t kShort = 2048;  // Less is not worth the start and the end of the vector loop.
+constexpr size_t kShort = 2048;  // Below this, the vector loop costs more than it saves.
 
-// A checksum that is kept as kStep bytes, which have the same remainder as all bytes so far.
+// A running checksum, folded into kStep bytes that have the same CRC remainder as all input so far.
 class Remainder {
  public:
   AVX512 explicit Remainder(uint32_t crc) : seed_(_mm512_maskz_set1_epi32(1, ~crc)) {
     for (__m512i& line : lines_) line = _mm512_setzero_si512();
   }
 
-  // Moves what is kept past kStep bytes, and adds the line with this number among them.
+  // Folds cache line `number` of the state forward by kStep bytes, and XORs `data` into it.
   AVX512 void add(size_t number, __m512i data) {
-    // A product of two reflected words lies 33 places higher than that of their polynomials.
+    // Multiplying two bit-reflected words adds a factor of x^33, which these exponents cancel.
     constexpr int64_t kLow = power_of_x(8 * kStep + 64 - 33), kHigh = power_of_x(8 * kStep - 33);
     const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
     if (number == 0) {
@@ -48,8 +48,8 @@ class Remainder {
   __m512i seed_, lines_[kLines];
 };
 
-// Tests the highest byte of each number. That finds every NaN and infinity, and of the finite
-// numbers only the very largest, so a tensor nearly never needs the exact count.
+// A fast test of the highest byte of each number. It matches every NaN and infinity, but only the
+// very largest finite numbers, so a tensor rarely needs the exact count.
 class NonfiniteFilter {
  public:
   // The first line starts `skew` bytes after the start of a number.
@@ -72,7 +72,7 @@ class NonfiniteFilter {
   __m512i mask_, pattern_, lowest_;
 };
 
-// Does the whole steps from `begin` to `end`. Returns whether the filter had a match.
+// Processes `begin` to `end` in steps of kStep bytes. Returns whether the filter had a match.
 template <bool kCopy, bool kFilter, bool kOther>
 AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
   std::byte* const to = pass.to;

@@ -7,7 +7,7 @@ namespace tierctl {
 
 bool has_avx512();
 
-// The three functions of a Kernel. Only for a processor of which `has_avx512` is true.
+// The three functions of a Kernel. Call them only if `has_avx512` returns true.
 uint32_t avx512_sum(uint32_t crc, const std::byte* data, size_t size);
 uint32_t avx512_copy(uint32_t crc, std::byte* to, const std::byte* from, size_t size);
 void avx512_run(Pass& pass);

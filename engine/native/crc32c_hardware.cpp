@@ -21,7 +21,7 @@ namespace {
 constexpr size_t kLine = 64;
 
 #if defined(__x86_64__)
-using Sum = uint64_t;  // The instruction's own width, which spares a move after each use.
+using Sum = uint64_t;  // The instruction's own width, which saves a move after each use.
 inline Sum add_word(Sum crc, uint64_t word) { return _mm_crc32_u64(crc, word); }
 inline Sum add_byte(Sum crc, uint8_t byte) { return _mm_crc32_u8(crc, byte); }
 inline void stream_line(std::byte* to, const std::byte* from) {

@@ -6,7 +6,7 @@
 
 namespace tierctl {
 
-// The two functions of a Kernel. Only for a processor that is known to have the instruction.
+// A Kernel's `sum` and `copy`. Call them only if the processor has the instruction.
 uint32_t hardware_sum(uint32_t crc, const std::byte* data, size_t size);
 uint32_t hardware_copy(uint32_t crc, std::byte* to, const std::byte* from, size_t size);
 

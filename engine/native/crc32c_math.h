@@ -24,7 +24,7 @@ inline constexpr std::array<uint32_t, 67> kSquares = [] {
   return squares;
 }();
 
-// Moves a checksum past `count` runs of 2^`log_of_bits` zero bits.
+// Advances a checksum over `count` runs of 2^`log_of_bits` zero bits.
 constexpr uint32_t past_zeros(uint32_t crc, uint64_t count, size_t log_of_bits) {
   for (size_t i = log_of_bits; count != 0; count >>= 1, ++i) {
     if (count & 1) crc = multiply(kSquares[i], crc);
@@ -37,7 +37,7 @@ constexpr uint32_t past_zero_bytes(uint32_t crc, uint64_t bytes) {
   return past_zeros(crc, bytes, 3);
 }
 
-// Moves a checksum past a fixed number of zero bytes with four look-ups.
+// Advances a checksum over a fixed number of zero bytes, with four table look-ups.
 class Shift {
  public:
   constexpr explicit Shift(uint64_t bytes) {

@@ -67,7 +67,7 @@ class Stream {
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
 
-  // Later copies start only after all that is queued on the stream `producer` by now.
+  // Makes later copies wait for all work that is now queued on the stream `producer`.
   void follow(Context::Handle producer);
   void copy_to_host(std::byte* to, uint64_t from, size_t size);
   void copy_to_device(uint64_t to, const std::byte* from, size_t size);

@@ -6,7 +6,7 @@
 namespace tierctl {
 namespace {
 
-// A call to the driver costs about as long as this many bytes take on the bus. So smaller pieces
+// A call to the driver takes about as long as sending this many bytes on the bus. So smaller pieces
 // are worth joining, and a gap up to this size is worth copying to save a call.
 constexpr size_t kSmall = size_t{64} << 10;
 constexpr size_t kBounceSize = size_t{2} << 20, kBounceCount = 8;

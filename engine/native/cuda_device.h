@@ -19,7 +19,7 @@ class Device {
  public:
   Device(const std::string& library, int ordinal);
 
-  // Later copies start only after all that is queued on the stream `producer` by now.
+  // Makes later copies wait for all work that is now queued on the stream `producer`.
   void follow(uintptr_t producer) { stream_.follow(reinterpret_cast<Context::Handle>(producer)); }
   const std::shared_ptr<const Context>& context() const { return context_; }
 

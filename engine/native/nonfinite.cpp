@@ -6,8 +6,8 @@
 namespace tierctl {
 namespace {
 
-// The compiler turns these vectors into SSE2 on x86-64 and into NEON on Arm, which every such
-// processor has. A lane is a number's top, or else a lower part of it, which never matches.
+// Counts with vectors that compile to SSE2 or NEON, which every x86-64 or Arm processor has. Only a
+// lane with a number's highest bits can match: the other lanes get an impossible pattern.
 template <typename Lane>
 uint64_t count_in_lanes(FloatFormat format, const std::byte* data, size_t size) {
   typedef Lane Vector __attribute__((vector_size(16)));

@@ -7,7 +7,7 @@
 namespace tierctl {
 
 // A number of `width` bytes is a NaN or an infinity if `top & mask == pattern`, where `top` is its
-// 16 highest bits, or its only byte. With a width of 0, no number is.
+// 16 highest bits, or its only byte. A width of 0 turns counting off.
 struct FloatFormat {
   uint16_t width = 0, mask = 0, pattern = 0;
 };

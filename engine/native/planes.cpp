@@ -12,8 +12,8 @@ namespace {
 constexpr size_t kWidest = 8;
 constexpr size_t kWindows = 32;
 constexpr size_t kWindowSize = 1024;
-// A wider element must save this much. More planes look slightly better on any sample, but would
-// split text and runs for no gain.
+// A wider element is chosen only if it needs less than this fraction of the bits. More planes look
+// slightly better on any sample, but would split text and repeated bytes for no gain.
 constexpr double kWorthwhile = 0.97;
 
 using Counts = std::array<std::array<uint32_t, 256>, kWidest>;

@@ -6,7 +6,7 @@
 
 namespace tierctl {
 
-// The element width, of 1, 2, 4 or 8, whose planes have the lowest entropy in a sample.
+// Returns the element width (1, 2, 4 or 8) whose planes have the lowest entropy in a sample.
 size_t guess_width(const std::byte* data, size_t size);
 
 // Bytes beyond the last whole element stay at the end. Other widths throw std::invalid_argument.

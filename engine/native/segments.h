@@ -29,8 +29,8 @@ struct Segment {
 
 // The checks that a gather with checksums makes on the staged bytes of one segment.
 struct Checks {
-  FloatFormat format;   // Its NaNs and infinities are counted.
-  uint16_t digest = 0;  // If not 0, it gets a CRC32C of its own.
+  FloatFormat format;   // The format in which to count NaNs and infinities.
+  uint16_t digest = 0;  // If not 0, the segment gets a CRC32C of its own.
 };
 
 // Segments in file order. They may leave gaps, and one may repeat the range of the one before it.
@@ -92,7 +92,7 @@ class Segments {
   // Small segments are far apart, so each costs a cache miss. This many are prefetched.
   static constexpr int kPrefetched = 8;
 
-  // Ensures that the end of a chunk never cuts a number in two.
+  // Ensures that the end of a chunk never splits a floating-point number.
   static void require_whole_numbers(const Segment& row, FloatFormat format) {
     if (format.width == 0) return;
     if (8 % format.width != 0 || row.offset % format.width != 0 || row.size % format.width != 0) {

@@ -39,7 +39,7 @@ def require_known_methods(trainer_class: type) -> None:
     if missing := [name for name in _OVERRIDDEN if not hasattr(trainer_class, name)]:
         raise UsageError(
             f"the Trainer of transformers {transformers.__version__} has no {missing[0]}, which "
-            'TieredTrainer builds on; run: pip install "tierctl[huggingface]"'
+            'TieredTrainer overrides; run: pip install "tierctl[huggingface]"'
         )
 
 
@@ -67,18 +67,18 @@ def require_supported(trainer: Any) -> None:
         what = "pushing checkpoints to the hub, since they are not folders in output_dir"
         raise _unsupported(what, f'set hub_strategy="end", or {_USE_A_FOLDER}')
     if args.save_only_model:
-        what = "save_only_model, since a restart would go on without the optimizer"
+        what = "save_only_model, since a restart would continue without the optimizer's state"
         raise _unsupported(what, 'leave it out; "tierctl export" gives the weights of any checkpoint')
     if args.auto_find_batch_size:
         what = "auto_find_batch_size, since a restart may find another size and skip the wrong data"
         raise _unsupported(what, "find the size with the plain Trainer, and set per_device_train_batch_size")
     if args.save_total_limit:
-        log.warning("save_total_limit has no effect on the tiers; the policy's keep rules say what stays")
+        log.warning("save_total_limit has no effect on the tiers; the policy's keep rules apply instead")
 
 
 def search_error() -> UsageError:
     """The error for a hyperparameter search."""
-    what = "a hyperparameter search, since each trial would resume the one before"
+    what = "a hyperparameter search, since each trial would resume the previous one"
     return _unsupported(what, f'give each trial a TieredTrainer with its own "run", or {_USE_A_FOLDER}')
 
 

@@ -14,7 +14,8 @@ from tierctl.tiers.format.manifest import Metrics
 class _HeldRNG(RNG):
     """An RNG that applies its restored state only on `release`.
 
-    The Trainer draws random numbers while it skips data, and sets the generators afterwards.
+    On a resume, the Trainer draws random numbers while it skips batches, so the generators must be set after
+    that.
     """
 
     held: dict[str, Any] | None = None
@@ -51,7 +52,7 @@ class TrainSession:
         """Whether a signal has stopped training in the middle of an epoch."""
 
     def at(self, step: int) -> "TrainSession":
-        """Moves to `step`, forgetting what belonged to the weights of the previous one."""
+        """Moves to `step`. If the step has changed, it clears the previous step's scores and checkpoint."""
         if step != self.step:
             self.step, self.has_checked_due = step, False
             self.scores, self.checkpoint = {}, None

@@ -33,12 +33,15 @@ from tierctl.tiers.util.log import log
 
 
 class TieredTrainer(Trainer):  # type: ignore[misc]
-    """Use it in place of `Trainer`, or ahead of a subclass: `class Mine(TieredTrainer, Seq2SeqTrainer)`."""
+    """A `Trainer` that saves to the tiers and resumes from them.
+
+    Use it in place of `Trainer`, or list it before a subclass: `class Mine(TieredTrainer, Seq2SeqTrainer)`.
+    """
 
     def __init__(self, *args: Any, tierctl_policy: PolicySource, **kwargs: Any) -> None:
         self.tierctl_policy = load_policy(tierctl_policy)
         self.restored: Restored | None = None
-        """The checkpoint from which `train` resumed, or None if it took none from the tiers."""
+        """The checkpoint from which `train` resumed, or None if it restored nothing from the tiers."""
         self.preempted = False
         """Whether `train` returned early because of a signal."""
         checks.require_known_methods(Trainer)
@@ -46,7 +49,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         self._take_over_just_in_time_save()
 
     def train(self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Trains from the run's latest checkpoint, if any, and waits until the last is on the lower tiers.
+        """Trains from the latest checkpoint, if any, then waits for the last save to reach the lower tiers.
 
         `resume_from_checkpoint` may be a step, an id or a pin's label. It may also be one of the Trainer's
         own folders, which is used only while the run has no checkpoint.
@@ -62,7 +65,10 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         return result
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Evaluates, and adds the scores on the Trainer's own `eval_dataset` to these weights' checkpoint."""
+        """Evaluates, and adds the scores to the checkpoint that holds the current weights.
+
+        Only scores on the Trainer's own `eval_dataset` are added.
+        """
         session = getattr(self, "_session", None)
         if session and session.final_versions not in (None, self._parameter_versions()):
             session.checkpoint = None
@@ -87,7 +93,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
     def _take_over_just_in_time_save(self) -> None:
         """Replaces the Trainer's save on SIGTERM with the policy's `on_signal`.
 
-        The Trainer's own may come in the middle of a step, and at a different step on each rank.
+        The Trainer's save may happen in the middle of a step, and at a different step on each rank.
         """
         if callback := self.pop_callback(JITCheckpointCallback):
             if manager := callback.jit_manager:
@@ -113,7 +119,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         if requested is False:
             raise Refused(
                 f'the run "{latest.run}" is already at step {latest.step}, and resume_from_checkpoint is '
-                'False; leave that out to resume, or give the policy another "run" to start afresh'
+                'False; leave that out to resume, or give the policy another "run" to start over'
             )
         log.warning("%s is not used: the run has its own checkpoints, up to step %d", requested, latest.step)
         return None, LATEST
@@ -146,7 +152,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                 position = begin(max_steps, steps_per_epoch, epochs, scratch, trial)
         session.step = self.state.global_step
         if self.restored and session.step >= max_steps:
-            log.warning('the run is already at its last step; to train on, allow more or name another "run"')
+            log.warning('the run is already at its last step; allow more steps, or use another "run" name')
         return position
 
     def _prepare_for_training(self, *_: Any) -> Any:
@@ -156,7 +162,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
 
     def _run_epoch(self, **kwargs: Any) -> None:
         checks.require_no_uploader(self.callback_handler.callbacks)
-        if self.state.global_step >= self.state.max_steps:  # The Trainer would take one step more.
+        if self.state.global_step >= self.state.max_steps:  # The Trainer would run one extra step.
             self.control.should_training_stop = True
             return
         if self.restored:  # The Trainer skips data only if this argument is set.
@@ -179,7 +185,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         save_after_epoch = False
         if not session.has_checked_due:
             session.has_checked_due = True
-            # A resumed job starts after the epoch's evaluation, so its checkpoint must come after it too.
+            # A resume skips the evaluation at the end of the epoch, so save only after that evaluation.
             is_stopping = control.should_training_stop or control.should_epoch_stop
             save_after_epoch = is_stopping or self.state.epoch % 1 == 0
             session.save_is_pending = session.ckpt.due(self.state.global_step) or control.should_save
@@ -196,7 +202,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
             self._save_and_notify()
 
     def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> bool:
-        self._record_scores(metrics)  # A subclass's `evaluate` may have added to them, or replaced ours.
+        self._record_scores(metrics)  # A subclass's `evaluate` may add metrics, or not call ours.
         is_best = bool(super()._determine_best_metric(metrics=metrics, trial=trial))
         if is_best:
             self.state.best_global_step, self.state.best_model_checkpoint = self.state.global_step, None
@@ -206,7 +212,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
     def _record_scores(self, metrics: dict[str, Any]) -> None:
         """Records new scores of the current weights, and adds them to their checkpoint if it is saved."""
         session = self._session.at(self.state.global_step)
-        scores = _of_first_rank(numbers_of(metrics))
+        scores = _from_rank_0(numbers_of(metrics))
         new = {name: value for name, value in scores.items() if name not in session.scores}
         session.scores |= new
         if new and session.checkpoint and not session.save_is_pending:
@@ -230,7 +236,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         session.best_scores.record(step, session.scores)
         # All ranks save rank 0's state. Their logged times differ, which would prevent resharding.
         progress = json.dumps({"state": vars(self.state), "podium": session.best_scores.values})
-        state = self._state_to_save(_of_first_rank(progress.encode()))
+        state = self._state_to_save(_from_rank_0(progress.encode()))
         session.checkpoint = session.ckpt.save(step, state, self._logged() | session.scores)
         session.save_is_pending = False
         # Schedule-free optimizers and LOMO write parameters outside their step.
@@ -275,7 +281,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
             self._session.checkpoint = None
 
     def _load_best_from_tiers(self) -> None:
-        """Loads the best weights with a second Checkpointer. In the first, it would count as a rollback."""
+        """Loads the best weights with a new Checkpointer, since the old one would record a rollback."""
         session, step = self._session, self.state.best_global_step
         session.ckpt.close()
         if step == self.state.global_step:
@@ -283,7 +289,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         with Checkpointer(self.tierctl_policy) as ckpt:
             rule = checks.best_rule(self.args)
             name = find_best(ckpt.policy, step, rule) if self.is_world_process_zero() else None
-            name = _of_first_rank(name)
+            name = _from_rank_0(name)
             if name is not None:
                 session.checkpoint = best = ckpt.restore(self._weights(), name)
                 assert best
@@ -299,5 +305,5 @@ def _adapter_of(model: Any) -> dict[str, Any]:
     return {name: each for name, each in tensors if each.requires_grad or words & {*name.split(".")}}
 
 
-def _of_first_rank(value: Any) -> Any:
+def _from_rank_0(value: Any) -> Any:
     return broadcast_object_list([value])[0]

@@ -32,7 +32,7 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
 
     def __init__(self, policy: PolicySource, **options: Any) -> None:
         """`options` are ModelCheckpoint's. They decide when to save, and the policy decides what is kept."""
-        checks.require_fitting_options(options)
+        checks.require_supported_options(options)
         options.update(save_last=bool(options.get("save_last")), enable_version_counter=False)
         super().__init__(**options)
         self.policy = load_policy(policy)
@@ -54,14 +54,17 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
         """
         if not self._io.has_begun:
             raise UsageError(
-                "TieredCheckpoint.save is for the hooks after on_train_start of a fit that saves"
+                "TieredCheckpoint.save works only during a fit that saves checkpoints, after on_train_start"
             )
         self._save(trainer, _IN_A_HOOK, pin=pin)
         self._save_is_pending = True
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        """Does not call ModelCheckpoint's, which would pick a new folder and forget the best scores."""
-        checks.require_fitting_trainer(trainer, self.policy, TieredCheckpoint)
+        """Checks the trainer, and installs the CheckpointIO and, for a fit, the loops.
+
+        It skips `ModelCheckpoint.setup`, which would pick a new folder and forget the best scores.
+        """
+        checks.require_supported_trainer(trainer, self.policy, TieredCheckpoint)
         self._io.attach(trainer)
         if stage == "fit":
             check_hyperparameters(pl_module)
@@ -94,7 +97,7 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
         self._metrics_before_batch = dict(trainer.callback_metrics)
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """Marks a due save as pending. ModelCheckpoint's would drop a save before the first score."""
+        """Marks a due save as pending. The base method would drop a save before the first score."""
         self._metrics_after_batch = dict(trainer.callback_metrics)
         steps, interval = self._every_n_train_steps, self._train_time_interval
         now = time.monotonic()
@@ -130,7 +133,7 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
         if self._save_is_pending or is_best or ((is_due or is_last) and self._is_unsaved(trainer)):
             self._save(trainer)
         if must_stop:
-            # Not `should_stop`, which would validate out of turn, and run the end hooks.
+            # Setting `should_stop` instead would run an unscheduled validation and the end hooks.
             raise SIGTERMException
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -224,9 +227,9 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
         return torch.tensor(float(metrics[self.monitor]))
 
     def _logged_since(self, trainer: Trainer, before: dict[str, Tensor]) -> Metrics:
-        """The metrics that rank 0 has logged since `before`. The policy's `best` uses rank 0's.
+        """The metrics that rank 0 has logged since `before`. The policy's `best` rules use these values.
 
-        Lightning keeps showing the last validation's score, which does not apply to later weights.
+        `callback_metrics` also keeps the last validation's score, which does not apply to later weights.
         """
         shown = trainer.callback_metrics.items()
         return self._io.ranks.from_first(

@@ -17,7 +17,7 @@ _REFUSED_OPTIONS = {
 }
 
 
-def require_fitting_options(options: dict[str, Any]) -> None:
+def require_supported_options(options: dict[str, Any]) -> None:
     for name, reason in _REFUSED_OPTIONS.items():
         if options.get(name):
             raise UsageError(f"TieredCheckpoint takes no {name}: {reason}")
@@ -30,16 +30,16 @@ def require_best_kept(policy: Policy, metric: str, mode: str, count: int) -> Non
         return
     if count < 0:
         raise PolicyError(
-            "save_top_k=-1 would name checkpoints that the policy deletes; "
-            "give it the count of a best rule, or remove keep and every from a tier on disk"
+            "save_top_k=-1 would refer to checkpoints that the policy deletes; "
+            'set it to the count of a "best" rule, or remove "keep" and "every" from a tier on disk'
         )
     raise PolicyError(
-        f'monitor="{metric}" would name checkpoints that the policy deletes; add '
+        f'monitor="{metric}" would refer to checkpoints that the policy deletes; add '
         f'"best: {{metric: {metric}, mode: {mode}, count: {count}}}" to the keep of a tier on disk'
     )
 
 
-def require_fitting_trainer(trainer: object, policy: Policy, callback_type: type) -> None:
+def require_supported_trainer(trainer: object, policy: Policy, callback_type: type) -> None:
     if not isinstance(trainer, Trainer):
         raise UsageError(
             'TieredCheckpoint needs a Trainer from the package "lightning"; '
@@ -48,7 +48,7 @@ def require_fitting_trainer(trainer: object, policy: Policy, callback_type: type
     kind = type(trainer.strategy)
     if (kind.save_checkpoint, kind.load_checkpoint) != (Strategy.save_checkpoint, Strategy.load_checkpoint):
         raise UsageError(
-            f"{kind.__name__} writes its checkpoints itself, where TieredCheckpoint cannot take them; "
+            f"{kind.__name__} writes its checkpoints itself, and bypasses TieredCheckpoint; "
             'use strategy="ddp", or call trainer.save_checkpoint inside Checkpointer.save_dir'
         )
     if policy.save.on_signal and isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
@@ -58,5 +58,5 @@ def require_fitting_trainer(trainer: object, policy: Policy, callback_type: type
         )
     if sum(isinstance(callback, callback_type) for callback in trainer.checkpoint_callbacks) > 1:
         raise UsageError(
-            "a trainer takes one TieredCheckpoint; the policy's save.every and keep rules can add to its own"
+            "a trainer takes only one TieredCheckpoint; to save or keep more, use save.every and keep rules"
         )

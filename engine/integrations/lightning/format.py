@@ -13,7 +13,7 @@ from tierctl.errors import Mismatch, Unsupported
 
 KEYS = ("model", "trainer", "resume")
 
-# Lightning stores the class of OmegaConf hyperparameters under these keys. Loading derives it again.
+# Lightning stores the class of OmegaConf hyperparameters under these keys. `to_checkpoint` recomputes it.
 _CLASS_KEYS = {"hparams_type": "hyper_parameters", "datamodule_hparams_type": "datamodule_hyper_parameters"}
 
 _omegaconf = import_module("omegaconf") if find_spec("omegaconf") else None
@@ -36,12 +36,12 @@ def to_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_hyperparameters(owner: Any) -> None:
-    """Refuses hyperparameters that cannot be saved. The first save may be hours away."""
+    """Refuses hyperparameters that cannot be saved. It runs early, as the first save may be hours away."""
     for name, value in dict(owner.hparams).items() if owner is not None else ():
         try:
             FlatState({name: value})
             if objects := [item for item in leaves(value) if as_stateful(item) is not None]:
-                raise Unsupported(f"of a {type(objects[0]).__name__}, only the state_dict would come back")
+                raise Unsupported(f"only the state_dict of a {type(objects[0]).__name__} would be restored")
         except Unsupported as error:
             raise Unsupported(
                 f"the hyperparameter {name!r} of {type(owner).__name__} is not plain data; leave it out with "

@@ -35,7 +35,7 @@ _SCHEME = "tierctl://"
 BEST = "<best>"
 """A placeholder for the latest checkpoint's `best_model_path`, in a process that has not trained."""
 
-# By run name. Lightning passes a path without any context, so the policy must be found from its text.
+# Keyed by run name. Lightning passes only a path, so the policy is looked up by the run in that path.
 _runs: dict[str, "TieredCheckpointIO"] = {}
 
 
@@ -92,7 +92,7 @@ class TieredCheckpointIO(CheckpointIO):
         self._handlers = {number: signal.getsignal(number) for number in numbers}
 
     def begin(self, step: int) -> None:
-        """Called when training is about to start at `step`. Refuses to start behind the run."""
+        """Prepares to train from `step`. Raises if the fit has not resumed and the run is past that step."""
         # Lightning has installed its own handler, which would end the job before it could save.
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
@@ -103,7 +103,7 @@ class TieredCheckpointIO(CheckpointIO):
     def poll(self, trainer: Trainer) -> list[bool]:
         """Returns whether the policy asks for a save, and whether to stop after it.
 
-        All ranks get the same.
+        All ranks get the same answer.
         """
         checkpointer = self._checkpointer
         is_timed = "every" in self.policy.save.model_fields_set
@@ -157,7 +157,7 @@ class TieredCheckpointIO(CheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
-        """On the tiers, only the policy's keep rules delete."""
+        """Removes an ordinary file. On the tiers it does nothing: only the policy's keep rules delete."""
         if not _is_tiered(path):
             self._files.remove_checkpoint(path)
 
@@ -193,7 +193,7 @@ class TieredCheckpointIO(CheckpointIO):
         template = HostState(dict.fromkeys(KEYS))
         restored = self._checkpointer.restore(template, self._resolve(name))
         state = dict(template)
-        template.clear()  # The Checkpointer holds on to it, and Lightning frees its own copy.
+        template.clear()  # The Checkpointer keeps the template, which would keep the tensors alive.
         if restored:
             rank_zero_info(f'tierctl: resuming step {restored.step} from tier "{restored.tier}"')
         return state if restored else None
@@ -204,7 +204,7 @@ class TieredCheckpointIO(CheckpointIO):
             raise Refused(
                 f'the run "{self.policy.run}" is already at step {latest.step}, and this fit starts at step '
                 f'{step}. To resume, pass ckpt_path="last". To go back, pass "{self.path("STEP")}". '
-                'To start afresh, give the policy another "run"'
+                'To start over, give the policy another "run"'
             )
 
 
@@ -238,11 +238,11 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     protocol = "tierctl"
 
     def exists(self, path: str, **_: Any) -> bool:
-        """Always true. Only rank 0 can tell, when it loads the checkpoint."""
+        """Always true. Only rank 0 finds out whether the checkpoint exists, when it loads it."""
         return True
 
     def modified(self, path: str) -> datetime:
-        """The latest possible time, so that Lightning prefers the tiers to any last.ckpt."""
+        """Returns the latest possible time, so that Lightning prefers the tiers to any last.ckpt."""
         return datetime.max.replace(tzinfo=timezone.utc)
 
     def _open(self, path: str, mode: str = "rb", **_: Any) -> io.BytesIO:

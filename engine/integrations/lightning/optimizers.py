@@ -9,11 +9,11 @@ from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.errors import Mismatch
 
 NAMES = "optimizer_parameter_names"
-"""The key of the result of `parameter_names`, in the stored "resume" and in a loaded checkpoint."""
+"""The key that holds the result of `parameter_names`, in the stored "resume" and in a loaded checkpoint."""
 
 
 def parameter_names(module: LightningModule) -> list[list[list[str | None]]]:
-    """The parameters' names in each group of each optimizer. None is a parameter outside the module."""
+    """The parameters' names in each group of each optimizer. A parameter outside the module gets None."""
     names = ModuleMembers().add(module, "").names_by_id()
     return [
         [[names.get(id(parameter)) for parameter in group["params"]] for group in optimizer.param_groups]
@@ -22,9 +22,10 @@ def parameter_names(module: LightningModule) -> list[list[list[str | None]]]:
 
 
 def match_by_name(checkpoint: dict[str, Any], module: LightningModule) -> None:
-    """Reorders the saved groups in place, since torch pairs their members with the live ones in order.
+    """Reorders each saved parameter group, in place, to match the live group by name.
 
-    Parameters whose names the module no longer has keep their order among themselves.
+    torch itself pairs them by position. Parameters whose names the module no longer has keep their relative
+    order.
     """
     members = ModuleMembers().add(module, "")
     ids = dict(zip(members.names, map(id, members.parameters), strict=True))
@@ -33,7 +34,7 @@ def match_by_name(checkpoint: dict[str, Any], module: LightningModule) -> None:
         groups = zip(names_by_group, state.get("param_groups", ()), optimizer.param_groups, strict=False)
         for names, group, live in groups:
             if not len(names) == len(group["params"]) == len(live["params"]):
-                continue  # torch refuses that.
+                continue  # torch raises its own error for groups of different sizes.
             positions = {id(parameter): position for position, parameter in enumerate(live["params"])}
             if moved := [name for name in names if name in ids and ids[name] not in positions]:
                 raise _mismatch(f"{moved[0]} is not in the same group of the same optimizer as")

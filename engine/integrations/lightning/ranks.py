@@ -33,7 +33,7 @@ class TrainerRanks:
         try:
             result = call()
             tensors = {id(v): v for v in leaves(result) if type(v) is Tensor and is_dense(v)}
-            # Tensors follow one by one, since a whole checkpoint may not fit on the device beside the model.
+            # Send tensors one by one, since a whole checkpoint may not fit on the device beside the model.
             placeholders = {key: torch.empty_like(tensor, device="meta") for key, tensor in tensors.items()}
             outline = deepcopy(result, dict(placeholders))
         except Exception as error:
@@ -64,7 +64,7 @@ class TrainerRanks:
         """The side of `from_first` that the other ranks run."""
         message: list[Any] = [None]
         dist.broadcast_object_list(message, 0)
-        failure, outline, placeholders = message[0]  # One pickle, so the blanks are those in the outline.
+        failure, outline, placeholders = message[0]  # One pickle, so `outline` shares the placeholders.
         if failure:
             raise as_error(failure)
         tensors = {}

@@ -13,7 +13,7 @@ def test_scores_arrive_although_the_last_tier_hangs(site, monkeypatch, promote):
     with tierctl.Checkpointer(policy) as ckpt:
         handle = ckpt.save(1, {"step": 1})
     if promote == "auto":
-        monkeypatch.setattr(scores, "_LONGEST_STALL", 0.1)
+        monkeypatch.setattr(scores, "_MAX_STALL", 0.1)
     with site.fault("archive", "hang") as fault:
         scores.add_scores(ckpt.policy, handle, {"score": 3})
         assert promote == "auto" or not fault.was_hit

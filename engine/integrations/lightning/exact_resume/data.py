@@ -63,7 +63,7 @@ class LoaderState:
             self._moments["first batch"] = self._random_state()
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys of the result are stored in checkpoints, and must not change."""
+        """Returns the loaders' position. Its keys are stored in checkpoints, and must not change."""
         validation = self._loop.epoch_loop.val_loop
         ahead = self._prefetched()
         return {
@@ -119,7 +119,7 @@ class LoaderState:
     def seek(self, saved: dict[str, Any], epoch: int, is_over: bool) -> None:
         """Starts `epoch` again, and advances the loaders to the saved position in it."""
         fetcher = self._fetcher
-        # After a change of world size there are no moments, and the saved position may be past the epoch.
+        # After a change of world size, "moments" is empty, and the position may be past the epoch's end.
         fits = bool(saved["moments"]) or not any(map(_is_map_style, self._loaders))
         is_replayed = not (is_over or (fits and self._is_stateful()))
         for loader in self._loaders:
@@ -138,7 +138,7 @@ class LoaderState:
         if is_replayed:
             rank_zero_info(
                 f"tierctl: reading the epoch's first {saved['fetched']} batches again; "
-                "a loader with a state_dict, such as StatefulDataLoader, would spare that"
+                "a loader with a state_dict, such as StatefulDataLoader, would avoid this"
             )
             batches = islice(iter(lambda: _DataFetcher.__next__(fetcher), None), saved["fetched"])
             ahead = list(deque(batches, maxlen=len(saved["ahead"])))
@@ -206,7 +206,7 @@ class LoaderState:
         return {"global": RNG().state_dict(), "loaders": [each.get_state() for each in self._generators()]}
 
     def _restore_random_state(self, saved: dict[str, Any], moment: str) -> None:
-        """Sets the generators to the state that they had at that moment."""
+        """Sets the generators to the state that was recorded under the name `moment`, if any."""
         if state := saved["moments"].get(moment):
             RNG().load_state_dict(state["global"])
             for generator, generator_state in zip(self._generators(), state["loaders"], strict=False):

@@ -1,8 +1,8 @@
 """Subclasses of Lightning's training loops that add safe points, from which a run resumes exactly.
 
-Lightning calls each of its hooks while work is still pending, such as a validation or a scheduler's step, and
-its own restart infers that work from counters. These loops save their exact position, and bypass that
-restart.
+A safe point is a place in the loops where no work of a batch or an epoch is pending. Lightning calls all of
+its own hooks while work is still pending, such as a validation or a scheduler's step, and its restart logic
+infers that work from counters. These loops save their exact position instead, and bypass that logic.
 """
 
 from collections.abc import Callable, Iterator
@@ -25,7 +25,7 @@ from tierctl.errors import UsageError
 from tierctl.tiers.util.log import log
 
 POSITIONS = "places"
-"""The key under which `FitLoop.load_state_dict` takes every rank's LoopPosition, as a dict."""
+"""The key under which `FitLoop.load_state_dict` expects a list with each rank's LoopPosition as a dict."""
 
 
 @dataclass
@@ -61,7 +61,7 @@ class SafePointHooks:
         """Called after a batch has been trained, before its validation changes anything."""
 
     def on_safe_point(self, trainer: Trainer, is_epoch_end: bool) -> None:
-        """Called when all work of a batch is done; after an epoch's last batch, all work of the epoch."""
+        """Called when all work of a batch is done. After an epoch's last batch, it follows the end hooks."""
 
 
 class EpochLoop(_TrainingEpochLoop):
@@ -77,7 +77,7 @@ class EpochLoop(_TrainingEpochLoop):
         return self.closed_batches < self.batch_progress.total.processed  # type: ignore[attr-defined,no-any-return]
 
     @property
-    def is_told_to_stop(self) -> bool:
+    def is_stop_requested(self) -> bool:
         is_early = self.trainer.should_stop and self.trainer.fit_loop._can_stop_early
         return is_early or _is_max_limit_reached(self.global_step, self.max_steps)
 
@@ -110,7 +110,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _reach_safe_point(self) -> None:
         self.closed_batches = self.batch_progress.total.ready
-        if not (self._num_ready_batches_reached() or self.is_told_to_stop):
+        if not (self._num_ready_batches_reached() or self.is_stop_requested):
             for callback in _hooked_callbacks(self.trainer):
                 callback.on_safe_point(self.trainer, is_epoch_end=False)
 
@@ -124,14 +124,14 @@ class FitLoop(_FitLoop):
     """The position from the checkpoint, until training has started."""
     _is_in_epoch = False
     _is_cut_short = False
-    """Whether the epoch's end hooks came early, because training is to stop."""
+    """Whether the epoch's end hooks ran before its last batch, because training is stopping."""
 
     @property
     def is_finished(self) -> bool:
         """Like `done`, but prints nothing."""
         assert self.max_epochs is not None
         is_last_epoch = _is_max_limit_reached(self.trainer.current_epoch, self.max_epochs)
-        return is_last_epoch or self.epoch_loop.is_told_to_stop
+        return is_last_epoch or self.epoch_loop.is_stop_requested
 
     @property
     def last_epoch(self) -> int:
@@ -144,7 +144,10 @@ class FitLoop(_FitLoop):
 
     @property
     def skip(self) -> bool:
-        """A finished run is not skipped: its `on_train_end` came after the save, and may set the weights."""
+        """Whether to skip the fit. A resumed run is not skipped just because it is finished.
+
+        Its `on_train_end` ran after the last save and may change the weights, so it must run again.
+        """
         return (self.resumed is None or self._combined_loader is None) and super().skip
 
     def position(self, caveats: list[str]) -> LoopPosition:
@@ -187,7 +190,7 @@ class FitLoop(_FitLoop):
 
     def setup_data(self) -> None:
         if self.resumed and self.trainer.current_epoch > self.resumed.feed["made_in_epoch"]:
-            return  # A later epoch's loader must wait until the random state is back.
+            return  # Create a later epoch's loader only after the random state is restored.
         if self._combined_loader is None or self._should_reload_train_dl:
             self.loaders.record_creation()
         super().setup_data()
@@ -210,7 +213,7 @@ class FitLoop(_FitLoop):
 
     def on_advance_end(self) -> None:
         epoch_loop = self.epoch_loop
-        self._is_cut_short = epoch_loop.is_told_to_stop and not epoch_loop._num_ready_batches_reached()
+        self._is_cut_short = epoch_loop.is_stop_requested and not epoch_loop._num_ready_batches_reached()
         with _followed_by(self._reach_safe_point):
             super().on_advance_end()
 
@@ -226,7 +229,7 @@ class FitLoop(_FitLoop):
             callback.on_safe_point(self.trainer, is_epoch_end=True)
 
     def _load_combined_loader_states(self) -> None:
-        """Lightning calls this just before `setup_data` starts the loaders."""
+        """Also records the random state: Lightning calls this just before `setup_data` starts the loaders."""
         super()._load_combined_loader_states()
         self.loaders.record_start(is_first=True)
 
@@ -300,7 +303,7 @@ def _hooked_callbacks(trainer: Trainer) -> list[SafePointHooks]:
 def _followed_by(safe_point: Callable[[], None]) -> Iterator[None]:
     """Runs `safe_point` after the block, even if that ends with Lightning's SIGTERMException.
 
-    Lightning raises that as the last thing in the block, so a save that is due can still be made.
+    Lightning raises it only at the end of the block's work, so a save that is due can still be made.
     """
     try:
         yield
