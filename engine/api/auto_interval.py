@@ -1,4 +1,4 @@
-"""Chooses the interval of `every: auto`, from what this job's saves cost and how its tiers keep up."""
+"""Chooses the interval of `every: auto`, from the measured stall of saves and the mover's backlog."""
 
 from concurrent.futures import Future
 
@@ -23,7 +23,7 @@ class AutoInterval:
         self._has_warned = False
 
     def follow(self, committing: Future[CommitResult]) -> None:
-        """Takes note of a new save, whose stall will be known once it is committed."""
+        """Tracks a new save, whose stall is known once it is committed."""
         self._update_interval()
         self._committing = committing
 

@@ -61,7 +61,7 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Closes. After an exception, the saves are completed and the memory copy stays for a restart."""
+        """Closes. After an exception, it completes the saves and keeps the memory copy for a restart."""
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
@@ -107,7 +107,7 @@ class Checkpointer:
         runtime = self._runtime
         with self._saving("save", request):
             if runtime.schedule.is_preempted and runtime.saver.pool:
-                runtime.saver.pool.stop_preparing()  # No save will follow, and this one needs the time.
+                runtime.saver.pool.stop_preparing()  # This is the last save, so no next slot is needed.
             return runtime.track(request, runtime.saver.save(request, state))
 
     @contextmanager
@@ -131,7 +131,7 @@ class Checkpointer:
 
     @contextmanager
     def _saving(self, method: str, request: SaveRequest) -> Iterator[None]:
-        """Surrounds a save. Waits for the previous commit, and checks that this job may save the step."""
+        """Wraps a save. Waits for the previous commit, and checks that this job may save the step."""
         runtime = self._runtime
         with self._exclusive(method):
             self._targets.require_intact()
@@ -183,7 +183,7 @@ class Checkpointer:
         Raises:
             NotFound: No checkpoint has that name.
             Mismatch: The checkpoint does not fit `state`.
-            Corrupt, TierError: The checkpoint cannot be read. Such a run never passes for a new one.
+            Corrupt, TierError: The checkpoint cannot be read. The run is then never treated as new.
         """
         require_mapping(state)
         # An iterator would be used up by the first checkpoint that is tried.
@@ -237,13 +237,13 @@ class Checkpointer:
         runtime.prepare_to_restore()
         result, is_own = self._starting_point.load(name, source, target, resume_target)
         self.restored = result.restored if result else None
-        self._shutdown.stranded = None
+        self._shutdown.warning = None
         if result:
             choice = result.choice if is_own else None
             if runtime.generation:
                 runtime.generation.restored(choice, as_latest=is_latest(name) or source is not None)
             if choice:
-                self._shutdown.stranded = durability_warning(self.policy, choice.inventory, choice.checkpoint)
+                self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline=result.value)
             runtime.mover.forget_generation()
             runtime.schedule.reset(result.restored.step if is_own else None)
@@ -261,7 +261,7 @@ class Checkpointer:
 
         Raises:
             SaveFailed: A checkpoint did not reach one of those tiers.
-            Timeout: `timeout` seconds have passed. Without one: nothing has moved for `save.timeout`.
+            Timeout: `timeout` seconds have passed. If it is None: `save.timeout` has passed without progress.
         """
         with self._exclusive("wait"):
             deadline = Deadline(timeout)
@@ -272,7 +272,7 @@ class Checkpointer:
     def close(self, timeout: float | None = None) -> None:
         """Sends the last checkpoint to every `auto` tier, applies the keep rules, and frees the memory tier.
 
-        It raises what `wait` raises; after a `Timeout`, the copies go on in the background. Once `stopping`
+        It raises what `wait` raises; after a `Timeout`, copying continues in the background. Once `stopping`
         is true, `timeout` defaults to the rest of `save.grace`, and the first shared tier has priority.
         A second call does nothing.
         """

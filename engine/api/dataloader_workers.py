@@ -2,7 +2,7 @@
 
 torchrun and Slurm signal a rank's workers together with the rank. A DataLoader raises as soon as one of
 its workers dies, which would end the loop before it could save. So each worker ignores these signals.
-It ends when its DataLoader shuts down, on `Process.terminate`, and when the rank is gone.
+A worker still exits when its DataLoader shuts down, on `Process.terminate`, and when the rank has exited.
 """
 
 import functools
@@ -34,12 +34,12 @@ _signals: list[int] = []
 
 @contextmanager
 def protected_from(signals: Collection[int]) -> Iterator[None]:
-    """Makes the running workers, and those that start within the block, ignore `signals` for good."""
+    """Makes the running workers, and those that start within the block, ignore `signals` permanently."""
     _hook_process_start()
     _signals.extend(signals)
     try:
         for worker, index_queue in _running_workers():
-            # The only way into a running worker is a message, which it unpickles between two batches.
+            # A running worker executes our code only by unpickling a message, between two batches.
             with suppress(ValueError):  # The DataLoader has closed the queue.
                 index_queue.put(_Call(_protect_running_worker, tuple(_signals)))
                 _adapt_handle(worker)
@@ -53,7 +53,7 @@ def protected_from(signals: Collection[int]) -> Iterator[None]:
 
 
 class _Call:
-    """An object whose unpickling calls a function, and gives that function's result."""
+    """An object whose unpickling calls a function, and returns that function's result."""
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self._call = function, arguments
@@ -64,7 +64,7 @@ class _Call:
 
 @functools.cache
 def _hook_process_start() -> None:
-    """Wraps `Process.start`, once and for good. Only DataLoader workers are affected."""
+    """Wraps `Process.start`, once and permanently. Only DataLoader workers are affected."""
     start = BaseProcess.start
 
     @functools.wraps(start)
@@ -85,7 +85,7 @@ def _forget_signals() -> None:
 
 
 def _start_worker(worker: Any, start: Callable[[BaseProcess], None]) -> None:
-    """Starts a worker with the signals blocked until it has its handlers, which takes seconds under spawn."""
+    """Starts a worker with the signals blocked until it installs its handlers, seconds later under spawn."""
     blocked = (*_signals, _TERMINATE)
     name = worker._name
     worker._target = functools.partial(_run_worker, worker._target, tuple(_signals))
@@ -145,7 +145,7 @@ def _running_workers() -> Iterable[tuple[Any, Any]]:
 
 
 def _run_worker(loop: Callable[..., None], signals: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
-    """Runs torch's worker loop. The loop first installs torch's handlers, so ours go in right after them."""
+    """Runs torch's worker loop. The loop first installs torch's handlers, and ours are installed next."""
     handling: Any = import_module("torch.utils.data._utils.signal_handling")
     install = handling._set_worker_signal_handlers
 
@@ -175,7 +175,7 @@ def _protect_this_worker(signals: tuple[int, ...]) -> None:
 
 
 def _exit_with_rank() -> None:
-    """Waits until the rank is gone, and then ends this worker."""
+    """Waits until the rank has exited, and then ends this worker."""
     rank = multiprocessing.parent_process()
     assert rank and rank.pid
     with suppress(OSError):

@@ -35,16 +35,16 @@ class Handle:
     def wait(self, tier: str | None = None, timeout: float | None = None) -> None:
         """Waits until the checkpoint is sealed on a tier.
 
-        One rank may call it without the others. Of a per-node tier, it then checks its own node's share.
+        One rank may call it without the others. On a per-node tier, it checks only its own node's share.
 
         Args:
             tier: The tier's name. The default is every `auto` tier that takes this checkpoint.
-            timeout: In seconds. Without one, the wait ends when nothing has moved for `save.timeout`.
+            timeout: In seconds. Without one, the wait ends after `save.timeout` without progress.
 
         Raises:
             SaveFailed: The checkpoint did not reach the tier.
-            Refused: The tier's `promote`, `every` or `keep` passes over this checkpoint.
-            Timeout: The time ran out. The copy goes on in the background.
+            Refused: The tier's `promote`, `every` or `keep` excludes this checkpoint.
+            Timeout: The time ran out. Copying continues in the background.
         """
         if tier is not None:
             self._run.tier(tier)  # Raises for an unknown name.
@@ -55,7 +55,7 @@ class Handle:
                 self._mover.wait_for(committed.id, committed.tier, tier, deadline)
 
     def committed(self, timeout: float | None = None) -> CommitResult:
-        """Internal: waits for the commit. It needs no timeout, since each wait in a commit has its own."""
+        """Internal: waits for the commit. `timeout` is optional, since each wait in a commit has its own."""
         deadline = Deadline(timeout)
         if self._fence and (timeout is None or self._fence.is_copied_within(timeout)):
             self._fence.wait()

@@ -34,7 +34,10 @@ class Listener:
         """Called when half of the grace period has passed."""
 
     def may_end(self, *, repeated: bool) -> bool:
-        """Whether to end the process. Called when the grace period ends, and `repeated` at later signals."""
+        """Returns whether to end the process.
+
+        It is called when the grace period ends, and then with `repeated=True` at each later signal.
+        """
         return repeated
 
 
@@ -53,7 +56,7 @@ class Preemption:
         self._protection = ExitStack()
         numbers = [signal.Signals[name] for name in dict.fromkeys(settings.on_signal)]
         self.signal: int = numbers[0] if numbers else signal.SIGTERM
-        """The signal that came. On a rank that only learnt of one, it is the policy's first."""
+        """The signal received. On a rank that only learnt of one from another, it is the policy's first."""
         if not numbers:
             return
         if threading.current_thread() is not threading.main_thread():
@@ -134,6 +137,7 @@ class Preemption:
             self._end(repeated=True)
 
     def _stays_open_until(self, deadline: float) -> bool:
+        """Waits for the deadline, discarding further signals. Returns False early if `close` is called."""
         with suppress(queue.Empty):
             while (left := deadline - time.monotonic()) > 0 and self._received.get(timeout=left):
                 pass
@@ -154,10 +158,10 @@ class Preemption:
 
 @functools.cache
 def _hook_forks() -> None:
-    """Gives each forked child the previous signal handlers back.
+    """Restores the previous signal handlers in each forked child.
 
     The signals are blocked until then, since Python drops a signal that reaches a child right after the
-    fork, as that of `Process.terminate` can.
+    fork. That can happen with `Process.terminate`.
     """
 
     def block() -> None:

@@ -9,7 +9,7 @@ from tierctl.errors import Refused, UsageError
 
 
 class ReentrancyGuard:
-    """Refuses a call from a forked child, or from within another call, as a signal handler would make it."""
+    """Refuses calls from a forked child, and nested calls, such as one that a signal handler makes."""
 
     def __init__(self) -> None:
         self.is_closed = False
@@ -23,7 +23,7 @@ class ReentrancyGuard:
 
     @contextmanager
     def entering(self, method: str) -> Iterator[None]:
-        """Surrounds a call that may run beside those of other threads, and after `close`."""
+        """Wraps a call that may run concurrently with other threads' calls, and after `close`."""
         if self.is_forked:
             raise UsageError(f"{method} was called in a forked process; open a Checkpointer there")
         thread = threading.get_ident()
@@ -40,7 +40,7 @@ class ReentrancyGuard:
 
     @contextmanager
     def exclusive(self, method: str) -> Iterator[None]:
-        """Surrounds a call that needs an open Checkpointer to itself."""
+        """Wraps a call that needs exclusive use of the Checkpointer. Raises if that is closed."""
         with self.entering(method), self._lock:
             if self.is_closed:
                 raise UsageError(f"{method} was called after close")

@@ -70,7 +70,7 @@ class Runtime:
             self.last_commit = self.last_save.committed(timeout)
 
     def prepare_to_save(self) -> None:
-        """Waits for the last save. Its failure is raised here only once, so that the job can go on saving."""
+        """Waits for the last save. Its failure is raised here only once, so that later saves can succeed."""
         self.saver.remove_fence()
         if not self._is_last_save_checked:
             try:
@@ -89,7 +89,7 @@ class Runtime:
         """Waits until no node's mover has work left. With `is_final`, every `auto` tier takes `last`.
 
         Every rank calls it. Several nodes drain twice, since a mover deletes an old copy only once it knows
-        that all nodes have the next.
+        that all nodes have the next checkpoint.
         """
 
         def drain_this_node() -> Shares | None:

@@ -23,7 +23,7 @@ class _Decision(NamedTuple):
     is_time: bool = False
     must_stop: bool = False
     resets: int = 0
-    """How many saves and restores rank 0 had seen. A later one makes `is_time` out of date."""
+    """How many saves and restores rank 0 had seen. A later save or restore invalidates `is_time`."""
 
 
 class SaveSchedule(Listener):
@@ -69,7 +69,7 @@ class SaveSchedule(Listener):
 
     @property
     def stopping(self) -> bool:
-        """`is_preempted`, for the training loop. A loop that has seen it true is trusted to end by itself."""
+        """`is_preempted`, for the training loop. Once the loop has read True, `due` raises no SystemExit."""
         self._loop_saw_stopping = self.is_preempted
         return self._loop_saw_stopping
 
@@ -79,11 +79,11 @@ class SaveSchedule(Listener):
         return self._needs_signal_save and self._saved_step != self._stop_step
 
     def is_due(self, step: int) -> bool:
-        """Whether to save now. Raises SystemExit if the loop goes on after its save for a signal."""
+        """Whether to save now. Raises SystemExit if the loop continues after its save for a signal."""
         self._loop_calls_due = True
         if self._stop_step not in (None, step) and not (self._needs_signal_save or self._loop_saw_stopping):
             self._end_loop()
-        must_stop = self._follow_first(self._group, step) if self._group else self.preemption.has_signal
+        must_stop = self._apply_decision(self._group, step) if self._group else self.preemption.has_signal
         if must_stop and not self.is_preempted:
             self._stop_step = step
             self._needs_signal_save = True
@@ -106,7 +106,7 @@ class SaveSchedule(Listener):
         self._cadence.reset(step, time.monotonic())
         self._resets += 1
         self._is_time = False
-        # Every rank took part in the save before this one, and so is past the calls that preceded that save.
+        # Every rank took part in the previous save, and so has read the decisions that preceded it.
         self._read_by_all, self._calls_at_last_reset = self._calls_at_last_reset, self._calls
 
     def close(self) -> None:
@@ -121,7 +121,7 @@ class SaveSchedule(Listener):
 
     # Rank 0's decisions
 
-    def _follow_first(self, group: StoreGroup, step: int) -> bool:
+    def _apply_decision(self, group: StoreGroup, step: int) -> bool:
         """Applies rank 0's decision, and returns whether to stop. Calls for the same step count as one."""
         if step == self._last_step:
             return self.is_preempted
@@ -157,7 +157,11 @@ class SaveSchedule(Listener):
             self._committing.add_done_callback(self._flush)
 
     def may_end(self, *, repeated: bool) -> bool:
-        """Only a second signal ends a loop that calls `due`: it may be in a long step, and get more time."""
+        """Returns whether the process may end, after waiting for its last commit.
+
+        It may not while `due` is asking for a save. A loop that calls `due` is ended only by a repeated
+        signal, since it may be in a long step, and the scheduler may allow more time than the grace period.
+        """
         if self._needs_signal_save or (self._loop_calls_due and not repeated):
             return False
         if committing := self._committing:
@@ -166,7 +170,7 @@ class SaveSchedule(Listener):
         return True
 
     def needs_flush(self, commit: CommitResult) -> bool:
-        """Whether the checkpoint was committed to the nodes, and the policy has a tier that outlives them."""
+        """Whether the checkpoint was committed to a per-node tier, and training can reach a shared tier."""
         return bool(self.shared_tiers) and commit.tier not in self.shared_tiers
 
     def _flush(self, committing: Future[CommitResult]) -> None:

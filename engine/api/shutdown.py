@@ -29,8 +29,8 @@ class Shutdown:
     """Closes one rank's `Runtime`, on request or when the process exits."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.stranded: str | None = None
-        """A warning that the restored checkpoint never reached a safer tier, for a job that never saves."""
+        self.warning: str | None = None
+        """Says that the restored checkpoint never reached a safer tier. Logged if the job never saves."""
         self._runtime = runtime
         self._is_registered = False
         self._recorded: tuple[CommitResult, Finish] | None = None
@@ -57,9 +57,9 @@ class Shutdown:
             runtime.calls.is_closed = True
             runtime.state_to_warm_up = None
             atexit.unregister(self.close_after_failure)
-            if self.stranded and not runtime.last_save:
-                log.warning("%s", self.stranded)
-            if runtime.schedule.has_ended_loop:  # The SystemExit that `due` raised is no failure.
+            if self.warning and not runtime.last_save:
+                log.warning("%s", self.warning)
+            if runtime.schedule.has_ended_loop:  # The SystemExit that `due` raised is not a failure.
                 deadline, failure = Deadline(runtime.schedule.preemption.grace_left), None
             self._close(deadline, failure)
 
@@ -115,9 +115,9 @@ class Shutdown:
             raise lost
 
     def _drain_together(self, last: CommitResult, deadline: Deadline, *, release_memory: bool) -> None:
-        """The collectives of a clean close.
+        """Runs the collectives of a clean close.
 
-        A preempted job first flushes to a shared tier. Running out of time after that is no error.
+        A preempted job first flushes to a shared tier. A timeout after that is not an error.
         """
         runtime, schedule = self._runtime, self._runtime.schedule
 
@@ -130,8 +130,8 @@ class Shutdown:
 
         if schedule.is_preempted and schedule.needs_flush(last):
             on_all_ranks(flush)
-        excused = [Timeout] if schedule.is_preempted and schedule.shared_tiers else []
-        with ignoring(*excused, doing="draining a checkpoint that a shared tier already has"):
+        ignored = [Timeout] if schedule.is_preempted and schedule.shared_tiers else []
+        with ignoring(*ignored, doing="draining a checkpoint that a shared tier already has"):
             runtime.drain("close", last, deadline, is_final=True)
             if release_memory and runtime.run.policy.tiers[0].is_memory:
                 on_all_ranks(partial(runtime.mover.release_memory, last.id, deadline))
@@ -171,7 +171,8 @@ class Shutdown:
     ) -> None:
         """Writes the finish mark. With `is_final`, the mark names `last` as the end of training.
 
-        The mark precedes the last copies, so that their loss shows if the job is killed meanwhile.
+        The mark is written before the last copies are made, so that their absence can be detected if the
+        job is killed meanwhile.
         """
         generation = layout.parse_id(last.id)[1].generation
         mark = Finish(generation=generation, checkpoint=last.id if is_final else None, outcome=outcome)
@@ -187,14 +188,14 @@ class Shutdown:
             wait([spawn(write)], deadline.left)
 
     def _record_failure(self) -> None:
-        """Records that `close` raises. Marks never change, so a second mark overrules the first."""
+        """Records that `close` raises. Marks never change, so a second mark overrides the first."""
         if self._recorded and self._recorded[1].outcome != "failed":
             last, mark = self._recorded
             self._record_outcome(last, "failed", Deadline(_MARK_TIMEOUT), is_final=bool(mark.checkpoint))
             self._runtime.mover.retry()
 
     def _write_outcome_file(self) -> None:
-        """Tells a job script the outcome, since torchrun's exit status does not show that the ranks saved."""
+        """Writes the outcome for a job script. torchrun's exit status does not show that the ranks saved."""
         if self._recorded and (path := os.environ.get(_OUTCOME_FILE)):
             last, mark = self._recorded
             try:

@@ -1,4 +1,4 @@
-"""Finds out how long torchrun lets its ranks live after it has passed a signal on to them."""
+"""Finds torchrun's shutdown timeout: the time between forwarding a signal to its ranks and killing them."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _MARGIN = 5.0
 
 
 def grace_of(settings: Save) -> float:
-    """Returns `save.grace`. Under torchrun, shortens the default to fit, and warns of too long a value."""
+    """Returns `save.grace`. Under torchrun, caps the default, and warns if an explicit value is too long."""
     if not (settings.on_signal and "TORCHELASTIC_RUN_ID" in os.environ):
         return settings.grace
     limit = _shutdown_timeout()
@@ -40,7 +40,10 @@ def _shutdown_timeout() -> float:
 
 
 def _option_of_ancestors() -> str:
-    """Searches the command lines of all ancestors, since with --no-python the parent may be a shell."""
+    """Returns the value of --shutdown-timeout on an ancestor process's command line, or "".
+
+    It searches all ancestors, since with --no-python the parent may be a shell.
+    """
     pid = os.getppid()
     with suppress(OSError):
         while pid:

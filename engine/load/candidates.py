@@ -20,12 +20,12 @@ from tierctl.tiers.util.backoff import Backoff
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.urls import without_password
 
-_MOST_RELISTINGS = 7
+_MAX_RELISTINGS = 7
 _OUTAGE_BACKOFF = Backoff(first=0.1, longest=5.0)
 
 
 class NewRun(NotFound):
-    """The run has no checkpoint, and nothing could be hiding one."""
+    """The run has no checkpoint, and no outage or other fault could be hiding one."""
 
 
 class LoadOptions(NamedTuple):
@@ -34,7 +34,7 @@ class LoadOptions(NamedTuple):
     tier: str | None = None
     """Read from this tier alone."""
     prefers_thaw: bool = False
-    """Thaw a frozen copy that would repair a damaged one, and do not fall back to an older checkpoint."""
+    """Thaw a frozen copy that would repair a damaged one, instead of falling back to an older checkpoint."""
     waits_for_tiers: bool = False
     """For "latest", wait for an unreachable shared tier, up to its `timeout`, before giving up."""
 
@@ -60,8 +60,8 @@ class Rejection(NamedTuple):
 class Candidates:
     """Supplies the checkpoints to try for a name, one at a time. Only rank 0 uses it.
 
-    For "latest", those are all on the live line, the healthy ones and the newest first. Any other name has
-    a single candidate.
+    For "latest", it supplies every checkpoint on the live line: healthy before diverged, and then newest
+    first. Any other name has a single candidate.
     """
 
     def __init__(self, run: Run, name: Name, options: LoadOptions) -> None:
@@ -77,7 +77,7 @@ class Candidates:
         self._outage_retries = 0
 
     def next(self) -> Candidate | None:
-        """Returns None if the tiers must be listed again first. Raises if nothing is left to try."""
+        """Returns the next candidate, or None if the tiers must be listed again. Raises if none is left."""
         if self._must_list:
             nightly = None if self._waits_for_nightly else LISTING_TIMEOUT
             self.inventory = self._run.list_tiers(nightly_timeout=nightly)
@@ -96,7 +96,7 @@ class Candidates:
         """Records a failure. Returns whether the tiers must be listed again before the next candidate."""
         candidate = rejection.candidate
         log.debug("a restore could not read %s: %s", candidate.checkpoint.id, rejection.error)
-        may_have_moved = isinstance(rejection.error, Missing) and self._relistings < _MOST_RELISTINGS
+        may_have_moved = isinstance(rejection.error, Missing) and self._relistings < _MAX_RELISTINGS
         if may_have_moved and not _is_still_shared(candidate):
             # A mover has deleted the listed copies, so there are now others, or a newer checkpoint.
             self._relistings += 1
@@ -120,7 +120,7 @@ class Candidates:
                 found.append(f"{error}; unless that is a rollback, step {used.step} is the latest")
             for outage in self._run.outages(self.inventory):
                 found.append(f"{outage}; step {used.step} is the latest on the other tiers")
-            found += [*self._empty_home(used), *lineage.conflicts()]
+            found += [*self._empty_home_warning(used), *lineage.conflicts()]
         return found
 
     def _choose(self) -> Candidate:
@@ -134,7 +134,7 @@ class Candidates:
                 candidate = Candidate(checkpoint, run.sources(inventory, checkpoint, only))
             except TierError as error:
                 if inventory.sources(checkpoint.id) or not run.outages(inventory):
-                    raise  # No outage is to blame, so a fallback would drop what a command can fetch.
+                    raise  # This is not an outage. A fallback would skip work that a command can fetch.
                 self._rejected[checkpoint.id] = Rejection(Candidate(checkpoint, []), error)
                 continue
             rejection = self._rejected.get(checkpoint.id)
@@ -149,7 +149,7 @@ class Candidates:
         raise self._final_error()
 
     def _in_order(self) -> list[Manifest]:
-        """All checkpoints that the name could give, the best first."""
+        """All checkpoints that the name could resolve to, the best first."""
         try:
             first = self._run.resolve(self.inventory, self._name)
         except NotFound as error:
@@ -187,10 +187,10 @@ class Candidates:
         return {name: error for name in shared if (error := self.inventory[name].error or failed.get(name))}
 
     def _require_no_later_one_hidden(self, checkpoint: Manifest) -> None:
-        """Raises unless the checkpoint is likely to be as late as any on the tiers that are down.
+        """Raises if a shared tier that is down may well have a later checkpoint.
 
-        Checkpoints move down the tiers, so that is likely if the checkpoint is on a faster tier, and there is
-        no sign of a later one.
+        Checkpoints move from faster tiers to slower ones. So it raises if the tier that is down is faster
+        than every tier with this checkpoint, or is the home tier while there is a sign of a later checkpoint.
         """
         order, home = list(self.inventory.listings), self._run.home.name
         fastest = order.index(self.inventory.sources(checkpoint.id)[0])
@@ -204,8 +204,8 @@ class Candidates:
                     f"{checkpoint.step} as a command's argument"
                 )
 
-    def _empty_home(self, used: Manifest) -> Iterator[str]:
-        """Warns of a home tier that the checkpoint must have passed, and that has nothing of the run."""
+    def _empty_home_warning(self, used: Manifest) -> Iterator[str]:
+        """Yields a warning if the home tier has no files of the run, although a slower tier has `used`."""
         home, order = self._run.home, list(self.inventory.listings)
         listing, fastest = self.inventory[home.name], self.inventory.sources(used.id)[0]
         is_empty = not (listing.error or listing.marks or listing.copies or listing.unreadable)
@@ -268,7 +268,7 @@ class Candidates:
 
 
 def _is_still_shared(candidate: Candidate) -> bool:
-    """Whether a shared tier still has the copy that a rank missed. A new listing would then not help."""
+    """Whether a shared tier still has the copy that a rank could not find. Relisting would not help then."""
     with ignoring(Error, doing="looking for a copy that a rank could not find"):
         return any(tier.has(candidate.checkpoint.id) for tier in candidate.tiers if not tier.driver.per_node)
     return False

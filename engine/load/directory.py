@@ -72,7 +72,7 @@ class FolderRestorer:
             raise Error(f"cannot write to {self.scratch.path}: {error.strerror or error}") from error
 
     def _link(self, reader: Reader, file: File, root: Path) -> bool:
-        """Hard-links the file from the scratch folder's tier. Returns False if that has no intact copy."""
+        """Hard-links the file from the scratch folder's tier. Returns False if it must be copied instead."""
         tier, path = self.scratch.tier, root / file.name
         if tier is None or file.size < _SMALLEST_LINK:
             return False

@@ -14,7 +14,7 @@ from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, Refused
 from tierctl.tiers.util.log import log
 
-_REMEDY = "until a restore succeeds; to save it all the same, open a new Checkpointer"
+_REMEDY = "until a restore succeeds; to save it anyway, open a new Checkpointer"
 
 
 class StateTargets:

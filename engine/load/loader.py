@@ -40,7 +40,7 @@ class Restored:
         tier: The tier from which most of its bytes were read.
         metrics: The metrics that were given to `save`, and any that were added since.
         time: When `save` was called, in UTC.
-        run: The run to which it belongs. That is another than the policy's if it came from `source`.
+        run: The run to which it belongs. It differs from the policy's run if it came from `source`.
     """
 
     step: int
@@ -91,7 +91,7 @@ def load(
 ) -> LoadResult[T]:
     """Reads the named checkpoint into `target`; for "latest", an older one if that cannot be read.
 
-    Every rank of `group` calls it, and all return or raise alike. Raises `NewRun` for a new run.
+    Every rank of `group` calls it, and all return or all raise. Raises `NewRun` for a new run.
     """
     with group.working(target.call):
         return _Loop(run, group, target, Candidates(run, name, options or LoadOptions())).run()
@@ -99,7 +99,7 @@ def load(
 
 @dataclass
 class _Loop(Generic[T]):
-    """One call of `load`. Each pass has two collectives: rank 0 chooses, and then judges the ranks' reads."""
+    """One call of `load`. Each pass has two collectives: rank 0 chooses, and then checks the ranks' reads."""
 
     _run: Run
     _group: RankGroup
@@ -123,7 +123,7 @@ class _Loop(Generic[T]):
         return self._result(outcome, seconds=time.monotonic() - began)
 
     def _attempt(self, plan: _Message | None) -> _Message:
-        """Reads the candidate on this rank, and returns rank 0's judgement. One rank alone needs no plan."""
+        """Reads the candidate on this rank, and returns rank 0's decision. A single rank needs no plan."""
         group, call = self._group, self._target.call
         reader, failure = None, None
         try:
@@ -210,7 +210,7 @@ def _report(reader: Reader | None, failure: Exception | None) -> _Message:
 
 
 def _rejection(candidate: Candidate, error: Error, reports: list[_Message]) -> Rejection:
-    """Sums up why the ranks could not read the candidate. A fault is a tier's name and an error's class."""
+    """Summarizes why the ranks could not read the candidate. A fault is a tier name and an error class."""
     faults = [fault for report in reports for fault in report["faults"]]
     is_only_frozen = all(kind == Frozen.__name__ for _, kind in faults)
     unreachable = {tier for tier, kind in faults if kind in (Unreachable.__name__, Denied.__name__)}

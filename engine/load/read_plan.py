@@ -1,4 +1,4 @@
-"""Tells every rank where the parts of a checkpoint are stored, and opens a reader on those places."""
+"""Tells every rank where the parts of a checkpoint are stored, and opens a reader on those tiers."""
 
 from collections import defaultdict
 from functools import cache

@@ -45,7 +45,7 @@ def load(
 def read_tree(
     policy: PolicySource, checkpoint: Name, keys: str | list[str] | None, rank: int | None = None
 ) -> loader.LoadResult[Any]:
-    """Like `load`, but logs only warnings. It is for looking up a value, which is no restore."""
+    """Like `load`, but logs only warnings. It is for lookups, which must not be logged as restores."""
     target = loader.Target(lambda reader: load_tree(reader, Selection(only=keys), rank))
     try:
         result = loader.load(open_source(policy), RankGroup(), checkpoint, target)

@@ -22,15 +22,15 @@ from tierctl.tiers.util.threads import spawn
 from tierctl.tiers.util.urls import without_password
 
 TargetContext = AbstractContextManager[Target[Any]]
-"""Surrounds one call of the loader, and gives its target."""
+"""A context manager that wraps one call of the loader, and yields its target."""
 
 _SEARCH_TIMEOUT = 2.0
-_MOST_NAMED = 3
-_LEAST_SIMILARITY = 0.75
+_MAX_SUGGESTIONS = 3
+_MIN_SIMILARITY = 0.75
 
 
 def name_of_restore(checkpoint: Name, source: PolicySource | None) -> str:
-    """The name of a restore's collectives. Ranks that ask for different checkpoints so get an error."""
+    """The name of a restore's collectives. It names the checkpoint, so ranks that disagree get an error."""
     name = LATEST if is_latest(checkpoint) else checkpoint
     return f"a restore of {name}" + ("" if source is None else " with a source")
 
@@ -46,9 +46,10 @@ class StartingPoint:
     def load(
         self, name: Name, source: PolicySource | None, target: TargetContext, resume_target: TargetContext
     ) -> tuple[LoadResult[Any] | None, bool]:
-        """Returns the result, or None for a start from scratch; and whether the checkpoint is this run's.
+        """Loads a checkpoint. Returns the result, and whether the checkpoint is this run's.
 
-        With a `source`, the run's own latest checkpoint has priority, and goes into `resume_target`.
+        The result is None for a start from scratch. With a `source`, the run's own latest checkpoint has
+        priority, and is loaded into `resume_target`.
         """
         call = name_of_restore(name, source)
         with self._group.working(call):
@@ -90,7 +91,7 @@ class StartingPoint:
         return result
 
     def _warn_of_new_run(self) -> None:
-        """Warns once, since a typo in the run's name or a tier's path looks just like a new run."""
+        """Warns once that the run is new, since a typo in its name or in a tier's path looks the same."""
         if self._group.is_first and not self._has_warned:
             self._has_warned = True
             log.warning("%s", _describe_new_run(self._run))
@@ -104,7 +105,7 @@ def _describe_new_run(run: Run) -> str:
     places = ", ".join(without_password(tier.locate()) for tier in run.tiers.values())
     has_saved = any(isinstance(mark, Start) for mark in list(run.known_marks.values()))
     verdict = "has saved before, but no checkpoint is left" if has_saved else "is new: there is no checkpoint"
-    similar = ", ".join(f'"{name}"' for name in names[:_MOST_NAMED])
+    similar = ", ".join(f'"{name}"' for name in names[:_MAX_SUGGESTIONS])
     hint = f"; runs there with similar names: {similar}" if names else ""
     return f'the run "{run.policy.run}" {verdict} in {places}{hint}'
 
@@ -117,6 +118,6 @@ def _similar_runs(tier: Tier) -> list[str]:
     with ignoring(TierError, doing="looking for runs with similar names"):
         others = [name for name in entries("") if name != tier.run]
         lowered = {name.lower() for name in others}
-        close = get_close_matches(tier.run.lower(), lowered, _MOST_NAMED, _LEAST_SIMILARITY)
+        close = get_close_matches(tier.run.lower(), lowered, _MAX_SUGGESTIONS, _MIN_SIMILARITY)
         return [name for name in others if name.lower() in close and any(map(layout.is_id, entries(name)))]
     return []

@@ -11,7 +11,7 @@ F = TypeVar("F", bound=io.IOBase)
 _files: weakref.WeakSet[io.IOBase] = weakref.WeakSet()
 
 postponed = threading.RLock()
-"""Hold this lock from opening a file until `not_inherited` has it. A fork in another thread then waits."""
+"""Hold this lock from opening a file until calling `not_inherited`. A fork in another thread then waits."""
 
 
 def not_inherited(file: F) -> F:
@@ -21,7 +21,7 @@ def not_inherited(file: F) -> F:
 
 
 def _detach_all() -> None:
-    # The descriptors are redirected and not closed, so that no other file can reuse their numbers.
+    """Redirects the descriptors to /dev/null. Closing them would let other files reuse their numbers."""
     devnull = os.open(os.devnull, os.O_RDWR)
     for file in _files:
         if not file.closed:

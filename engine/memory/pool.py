@@ -24,8 +24,8 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 
 _PAUSE_FACTOR, _LONGEST_PAUSE = 3, 1.0
-"""Pinning holds driver locks that all of a node's processes share. So each block that is pinned in the
-background is followed by a pause this many times as long, up to this many seconds."""
+"""After it pins a block in the background, the pool pauses for `_PAUSE_FACTOR` times as long as that took,
+up to `_LONGEST_PAUSE` seconds. Pinning holds GPU driver locks that all of a node's processes share."""
 
 
 class Pool:
@@ -35,7 +35,7 @@ class Pool:
     """
 
     def __init__(self, tier: Tier, settings: TierPolicy, replicas: int = 1) -> None:
-        """For each byte in a slot, the tier must have room for `replicas` bytes."""
+        """Creates an empty pool. For each byte in a slot, the tier must have room for `replicas` bytes."""
         self.tier = tier
         self._driver = cast(PosixDriver, tier.driver)
         self._folder = tier.locate(layout.POOL)
@@ -58,13 +58,13 @@ class Pool:
             self._taken = None
             try:
                 self._taken = self._find_slot(size, may_add=True)
-            except Full as error:  # The last checkpoint may have left just after the room was measured.
+            except Full as error:  # The last checkpoint may have been deleted just after `room` was called.
                 log.debug("looking for a slot again: %s", error)
                 self._taken = self._find_slot(size, may_add=True)
             return self._taken
 
-    def give_back(self) -> None:
-        """Ends the use of the slot from `take`. The slot is free once no checkpoint links to it."""
+    def release(self) -> None:
+        """Releases the slot that `take` returned. The slot is free once no checkpoint links to it."""
         self._taken = None
 
     def prepare(self, size: int, device: Device | None) -> None:
@@ -88,7 +88,7 @@ class Pool:
         self._lock_wanted.set()
 
     def link(self, slot: Slot, name: str) -> None:
-        """Gives the slot's file a second name on the tier, inside a checkpoint."""
+        """Hard-links the slot's file into a checkpoint, as `name` on the tier."""
         path = self.tier.locate(name)
         link = partial(os.link, slot.path, path)
         self.tier.watchdog.call(partial(self._driver.create_in, os.path.dirname(path), link))
@@ -157,7 +157,7 @@ class Pool:
             os.close(descriptor)
 
     def _make_room(self, size: int, growth: int, spares: list[Slot]) -> bool:
-        """Returns whether the pool can grow by `growth`. Discards spare and orphaned slots if need be."""
+        """Returns whether the pool can grow by `growth`. Discards spare and orphaned slots if needed."""
         if growth > self.room(size):
             for spare in [*spares, *adopt_orphans(self.tier)]:
                 self._discard(spare)
@@ -181,7 +181,7 @@ class Pool:
         capacity = min(self._settings.capacity, total) if self._settings.capacity else total / 2
         margin = (64 << 10) + size // 1000
         if (size + margin) * self._replicas > capacity:
-            default = "" if self._settings.capacity else ", half of what there is, since the policy sets none"
+            default = "" if self._settings.capacity else ", half of the total, since the policy sets none"
             raise self._too_small(size, f"the capacity is {format_size(capacity)}{default},")
         used = max(_bytes_under(self.tier.locate()), self._replicas * _bytes_under(self._folder))
         return min(capacity - used, space.free if space else capacity) / self._replicas - margin

@@ -38,7 +38,7 @@ class Slot:
 
     @classmethod
     def create(cls, tier: Tier) -> "Slot":
-        while True:  # Until it is locked, another process can take a new file for an orphan.
+        while True:  # Until it is locked, another process can adopt the new file as an orphan.
             path = os.path.join(tier.locate(layout.POOL), f"slot-{secrets.token_hex(4)}")
             with suppress(BlockingIOError):
                 if not (slot := cls(path, create=True)).is_lost:
@@ -112,7 +112,7 @@ def residents_of(tier: Tier) -> list[str]:
 
 
 def adopt_orphans(tier: Tier) -> Iterator[Slot]:
-    """Takes over the slots that dead processes left. Their pages exist already, which saves seconds."""
+    """Takes over the slots that dead processes left. Their pages are allocated, which saves seconds."""
     for entry in tier.list_folder(layout.POOL):
         path = os.path.join(tier.locate(layout.POOL), entry.name)
         with ignoring(OSError, doing="taking over a slot"), suppress(BlockingIOError):  # It is in use.

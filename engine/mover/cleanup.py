@@ -14,7 +14,7 @@ from tierctl.tiers.util.log import ignoring
 
 
 def strays_on(tier: Tier) -> Iterator[str]:
-    """Yields the temporary files of marks, leases, journal pages and policies that killed writers left.
+    """Yields the temporary files of marks, leases, journal pages and policies left by killed writers.
 
     They have no lease, so only their age shows that nobody is writing them.
     """

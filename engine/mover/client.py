@@ -26,7 +26,7 @@ from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import spawn
 
 _TIMEOUT_GRACE = 0.5
-"""How long past a timeout a rank waits for another rank's reply, which names the cause."""
+"""How long past a timeout a rank waits for another rank's reply, since that reply explains the timeout."""
 
 
 class MoverClient:
@@ -68,11 +68,11 @@ class MoverClient:
         self._process = MoverProcess(self._run.policy, setup)
 
     def close(self, timeout: float) -> None:
-        """Waits up to `timeout` for the mover to exit. If it has work left, it goes on and exits later."""
+        """Waits up to `timeout` for the mover to exit. If it has work left, it continues and exits later."""
         self._process.stop(timeout)
         self.network.close()
 
-    # The mover's last status. None of these blocks.
+    # These read the mover's last status, and do not block.
 
     @property
     def shares(self) -> dict[str, list[str]] | None:
@@ -80,7 +80,7 @@ class MoverClient:
         return self._process.status.shares if self._ranks.leads_node else None
 
     def is_copying_to(self, tiers: Collection[str]) -> bool:
-        """Whether a copy to one of these tiers may be under way. One whose last attempt failed is not."""
+        """Whether a copy to one of these tiers may be under way. Failed copies do not count."""
         process, status = self._process, self._process.status
         is_pending = any(copy.tier in tiers and not copy.failure for copy in status.pending)
         return process.popen is not None and (status.serial < process.request.serial or is_pending)
@@ -92,12 +92,15 @@ class MoverClient:
     # Requests that do not block
 
     def start_generation(self, generation: Generation, broken: list[str]) -> None:
-        """Call this before the start mark is written, or the mover would take it for a competing writer's."""
+        """Sends the job's new generation to the mover.
+
+        Call this before the start mark is written, or the mover would mistake that for a competing writer's.
+        """
         self._generation = generation
         self._send(generation=generation, broken=broken)
 
     def forget_generation(self) -> None:
-        """Call this after a restore, since the next save starts a new generation."""
+        """Clears the job's generation. Call this after a restore, since the next save starts a new one."""
         self._generation = None
 
     def committed(self, tier: str, event: Event, *, incoming: int | None, whole: Mapping[str, str]) -> None:
@@ -105,22 +108,22 @@ class MoverClient:
         self._send(event, commit_tier=tier, incoming=incoming, whole=self._newest_whole(whole), flush=None)
 
     def save_failed(self, event: Event) -> None:
-        """Has the mover record the failure in the journal, and sweep up what the save left."""
+        """Asks the mover to record the failure in the journal, and to delete the files that the save left."""
         self._send(event)
 
     def flush(self, id: str) -> None:
-        """Has a checkpoint copied to the first shared tier that works, whatever the policy says."""
+        """Asks the mover to copy a checkpoint to the first working shared tier, whatever the policy says."""
         self._send(flush=id)
 
     def hand_over(self, id: str, *, flush: bool) -> None:
-        """Names the job's last checkpoint. With `flush`, it goes to a shared tier before any other copy."""
+        """Tells the mover the job's last checkpoint. With `flush`, its copy to a shared tier comes first."""
         if flush:
             self._send(final=id, flush=id, flush_only=True)
         else:
             self._send(final=id)
 
     def retry(self) -> None:
-        """Has the mover list the tiers again, and retry what has failed."""
+        """Asks the mover to list the tiers again, and to retry what has failed."""
         self._send(retry=True)
 
     # Requests that block
@@ -154,7 +157,7 @@ class MoverClient:
     def evict(self, residents: list[str], step: int) -> None:
         """Waits until one of `residents` has left memory, to make room for the save of `step`.
 
-        The mover evicts the first of them, which is the oldest, once a lower tier has it.
+        `residents` is in the order of eviction. The mover evicts the first, once a lower tier has it.
         """
         self._call(self._ranks.node, "evict", residents, step)
 
@@ -179,7 +182,7 @@ class MoverClient:
             reply.result()
 
     def _send(self, event: Event | None = None, **changes: Any) -> int:
-        """Sends a request if this rank has a mover. All ranks have the same event, so only rank 0's goes."""
+        """Sends a request if this rank has a mover. Only rank 0 sends `event`, which all ranks have."""
         if not self._ranks.leads_node:
             return 0
         return self._process.send(event if self._ranks.is_first else None, **changes)
@@ -259,7 +262,7 @@ class MoverClient:
                 self._send(evict=None)
 
     def _stall_of(self, step: int) -> SaveStall:
-        """One save may wait several times in a row, for each rank and each eviction. These share a timer."""
+        """Returns the timer that all of one save's waits for memory share, across ranks and evictions."""
         if (last := self._last_stall) and last[0] == step and time.monotonic() - last[1] < 1:
             return last[2]
         return SaveStall(self._ranks.group_timeout)
@@ -311,7 +314,7 @@ class MoverClient:
         if status.replaced == position.generation:
             raise Replaced(f"step {step} no longer counts: another job or a rollback has taken over the run")
         if process.is_stopped and (pending(status) or not status.is_drained(process.request.serial)):
-            raise SaveFailed(f'close did not see step {step} through; "tierctl ls" shows which tiers have it')
+            raise SaveFailed(f'close did not finish copying step {step}; "tierctl ls" shows where it is')
         if tier is not None:
             raise Refused(
                 f'tier "{tier}" does not take step {step}, by its promote, every and keep; '

@@ -45,8 +45,9 @@ _SHARES_IN_STATUS = 16
 class MoverDaemon:
     """Passes the trainer's requests to the scheduler, runs the workers, and reports back.
 
-    In a job on many nodes, node 0's mover is the leader, and only it acts on the shared tiers. The others
-    only list those, and upload their parts when the leader asks. All methods run on the thread of `serve`.
+    In a job on many nodes, node 0's mover is the leader, and only it acts on the shared tiers. The others,
+    called followers, only list those tiers, and upload their parts when the leader asks. All methods but
+    `_read_requests` run on the thread of `serve`.
     """
 
     def __init__(self, policy: Policy, setup: MoverSetup, logs: LogBuffer) -> None:
@@ -55,7 +56,7 @@ class MoverDaemon:
         self._logs = logs
         self._auto = {tier.name for tier in policy.tiers if tier.promote == "auto"}
         self._request = MoverRequest()
-        self._is_orphaned = False
+        self._trainer_gone = False
         """Whether the trainer has closed or died, so that no further request comes."""
         self._unplanned: deque[tuple[MoverRequest, float]] = deque()
         """The requests that the plan does not yet take into account, and when each came."""
@@ -64,7 +65,7 @@ class MoverDaemon:
         self._reported_copies: set[tuple[str, str]] = set()
         self._progress = ProgressCounter()
         self._is_memory_tight = False
-        """Whether a save was waiting for the last checkpoint that left memory."""
+        """Whether the last deletion from memory was forced, because a save was waiting for the space."""
         self._prepared_eviction: str | None = None
         self._role = NodeRole(
             purpose="move",
@@ -82,12 +83,12 @@ class MoverDaemon:
         """On a follower, one for each shared tier."""
 
     def serve(self, requests: BinaryIO, statuses: BinaryIO, trainer: int) -> None:
-        """Works until the trainer, whose process id is `trainer`, has gone and nothing is left to do."""
+        """Works until the trainer, whose process id is `trainer`, has closed or died and no work is left."""
         spawn(partial(self._read_requests, requests))
-        while not self._is_orphaned or self._working() or self._is_needed_by_others():
+        while not self._trainer_gone or self._working() or self._is_needed_by_others():
             self._workers.turn(0.5)
             if os.getppid() != trainer:
-                self._orphan()
+                self._on_trainer_gone()
             self._relist_old_listings()
             self._prepare_eviction()
             self._expect_calls()
@@ -100,7 +101,10 @@ class MoverDaemon:
         self._send_status(statuses, trainer)
 
     def _send_status(self, statuses: BinaryIO, trainer: int) -> None:
-        """A trainer that has closed still reads the log records. After its death, the pipe could fill up."""
+        """Sends the status if it has changed or has log records, as long as the trainer is alive.
+
+        A trainer that has closed still reads the log records. After its death, the pipe could fill up.
+        """
         status = self._status()
         if (status.logs or status != self._last_status) and os.getppid() == trainer:
             self._last_status = status
@@ -113,7 +117,7 @@ class MoverDaemon:
         for line in requests:
             if line.endswith(b"\n"):
                 self._workers.post(partial(self._apply, decode(MoverRequest, line)))
-        self._workers.post(self._orphan)
+        self._workers.post(self._on_trainer_gone)
 
     def _apply(self, new: MoverRequest) -> None:
         policy, scheduler, now = self._run.policy, self._scheduler, time.monotonic()
@@ -145,11 +149,14 @@ class MoverDaemon:
                 relist = partial(self._workers.post, partial(scheduler.relist, [name]))
                 self._uploaders[name] = PartUploader(self._run, tier, self._role, relist, self._progress.add)
 
-    def _orphan(self) -> None:
-        """Lists and tries everything once more, since the trainer may have died just after a seal."""
-        if self._is_orphaned:
+    def _on_trainer_gone(self) -> None:
+        """Handles the trainer's close or death: lists the tiers and retries failed work one last time.
+
+        The trainer may have died just after sealing a copy, without notifying the mover.
+        """
+        if self._trainer_gone:
             return
-        self._is_orphaned = True
+        self._trainer_gone = True
         self._logs.print_warnings()
         self._scheduler.try_again(self._auto)
         self._scheduler.read_damaged_again(time.monotonic(), is_last_chance=not self._request.final)
@@ -183,7 +190,7 @@ class MoverDaemon:
         return request.commit_tier or next(iter(self._run.tiers))
 
     def _relist_old_listings(self) -> None:
-        if not self._is_orphaned:
+        if not self._trainer_gone:
             scheduler, own = self._scheduler, self._run.tiers.keys() - self._uploaders.keys()
             leased = {t for t in own if any(s.purpose not in LASTING for s in scheduler.inventory[t].leases)}
             scheduler.relist_older_than(_IDLE_AGE, time.monotonic())
@@ -193,7 +200,7 @@ class MoverDaemon:
         """If the next save will need the oldest checkpoint's memory, starts its read-back while idle."""
         memory, inventory = self._run.policy.tiers[0], self._scheduler.inventory
         copies = inventory[memory.name].copies.values()
-        if not (memory.is_memory and copies) or self._is_orphaned or self._request.final or self._working():
+        if not (memory.is_memory and copies) or self._trainer_gone or self._request.final or self._working():
             return
         oldest = min(copies, key=lambda copy: copy.position)
         is_tight = self._is_memory_tight or room_in(memory, inventory[memory.name]) < oldest.footprint
@@ -237,11 +244,12 @@ class MoverDaemon:
     # For a job on many nodes
 
     def _leaders_copies(self) -> list[Copy]:
-        """On a follower, the copies that the leader will ask it to join. Their plans are much alike."""
+        """On a follower, the copies for which the leader will probably ask, judging by its own plan."""
         planned = self._scheduler.out_of_scope if self._uploaders else ()
         return [action for action in planned if isinstance(action, Copy) and action.needs_all_nodes]
 
     def _expect_calls(self) -> None:
+        """Tells each uploader for which checkpoints to expect a "call" lease from the leader."""
         for name, uploader in self._uploaders.items():
             copies = (copy for copy in self._leaders_copies() if copy.tier == name)
             uploader.expect({copy.subject for copy in copies if copy.urgent or name in self._auto})

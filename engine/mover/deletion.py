@@ -1,4 +1,4 @@
-"""Deletes a copy or the remains of one, after checking that this is still safe."""
+"""Deletes a copy or its leftover files, after checking that this is still safe."""
 
 import time
 from collections.abc import Iterator
@@ -60,7 +60,7 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
             return f'the copy of {id} on "{name}" is damaged'
     for higher in (run.tiers[name] for name in action.could_repair):
         damage = spawn(partial(higher.leases_for, action.subject, "damage"))
-        # A node's disk that hangs must not block the tiers that take its place.
+        # A node's disk that hangs must not block deletions on the tiers that replace it.
         if higher.driver.per_node and higher is not run.home and not wait([damage], _NODE_DISK_TIMEOUT).done:
             return f'tier "{higher.name}", whose copy it may have to repair, does not answer'
         if damage.result():
@@ -71,15 +71,15 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
 def erase(run: Run, action: Delete, inventory: Inventory, leases: list[Lease]) -> None:
     """Deletes a copy. If another tier still wanted the checkpoint, also records the eviction in a mark.
 
-    The mark is written first, and again afterwards where only the deletion makes room for it. A tier that
-    takes over the checkpoint gets the mark too, so that it keeps its copy.
+    The mark is written before the deletion. A failed write is retried afterwards, since the deletion may
+    have made room for it. A tier that takes over the checkpoint gets the mark too, so that it keeps its copy.
     """
     tier = run.tiers[action.tier]
     mark = eviction_mark(action, inventory) if action.wanted_by else None
     names = sorted({action.tier, *(name for name, id in action.relies_on if id == action.subject)})
     refusing = [name for name in names if mark and not _add_mark(run.tiers[name], mark)]
     tier.erase(action.subject)
-    # The damage lease goes last, or after a crash a new copy could trust a file that was left.
+    # Remove the damage lease last, or after a crash a new copy could reuse a damaged file that was left.
     for lease in leases:
         if lease.purpose == "damage":
             tier.remove_lease(lease)

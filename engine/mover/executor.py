@@ -10,7 +10,7 @@ from typing import Any
 
 from tierctl.engine.mover.deletion import delete_lease, erase, find_obstacle, postponed, sweep
 from tierctl.engine.mover.gather import contribute, gather, parts_to_send, read_shares
-from tierctl.engine.mover.keep_warnings import RetentionNotices
+from tierctl.engine.mover.keep_warnings import KeepWarnings
 from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
 from tierctl.engine.mover.replication import ReplicaPeer, replicate
@@ -40,19 +40,19 @@ def no_meter(description: str, total: int) -> AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class NodeRole:
-    """The part that an executor's process plays in a job. The defaults describe a command."""
+    """The role of an executor's process in a job. The defaults describe a command."""
 
     purpose: Purpose = "read"
     """The purpose of its leases on the copies that it reads."""
     is_leader: bool = False
     """Whether the movers of other nodes upload their parts when it asks."""
     is_follower: bool = False
-    """Whether another node's mover leads. That one then records the successes, so each appears once."""
+    """Whether another node's mover is the leader. Only the leader records successes, so each appears once."""
     peers: Sequence[ReplicaPeer] = ()
     generation: Callable[[], Generation | None] = lambda: None
-    """Returns the job's present generation."""
+    """Returns the job's current generation."""
     may_continue: Callable[[Copy], bool] = lambda copy: True
-    """Is asked after each block of a copy. If it says no, the copy is postponed."""
+    """Called after each block of a copy. If it returns False, the copy is postponed."""
 
 
 _COMMAND = NodeRole()
@@ -64,12 +64,12 @@ class Executor:
     def __init__(
         self, run: Run, meter: Meter = no_meter, *, read_back: bool = False, role: NodeRole = _COMMAND
     ) -> None:
-        """With `read_back`, what it writes to a store that checks nothing is read and verified."""
+        """With `read_back`, the executor rereads and verifies its writes to a store that checks none."""
         self.run = run
         self._role = role
         self.journal = Journal(run)
         self.journal.failures_only = role.is_follower
-        self.notices = RetentionNotices(run)
+        self.notices = KeepWarnings(run)
         self.read_backs = ReadBacks(run, self.journal, meter)
         self._meter = meter
         self._read_back = read_back
@@ -138,7 +138,7 @@ class Executor:
         return copy
 
     def read_back(self, action: Delete, inventory: Inventory) -> None:
-        """Checks, and if need be repairs, the copies that a deletion relies on. The result is cached."""
+        """Checks, and if needed repairs, the copies that a deletion relies on. The result is cached."""
         try:
             self.read_backs.check(action, inventory)
         except TierError as error:  # Another tier is down, or has lost its copy.
@@ -160,7 +160,7 @@ class Executor:
             sources[0].remove_leases(id, "damage")
 
     def update_receipts(self, inventory: Inventory) -> None:
-        """Updates the marks on the home tier that tell a job what the tiers it cannot access hold."""
+        """Updates the receipts on the home tier, which list the copies on tiers that training cannot see."""
         receipts = inventory.marks.of(Receipt)
         for tier in self.run.policy.tiers:
             listing = inventory[tier.name]
@@ -182,7 +182,7 @@ class Executor:
                 if written is not None and (left := written + minimum - time.time()) > 0:
                     log.warning(
                         'deleting %s from tier "%s" comes %s before its minimum storage time of %s is '
-                        "over, and that time is billed all the same",
+                        "over, and that time is still billed",
                         *(action.subject, tier.name, format_duration(left), format_duration(minimum)),
                     )
 
@@ -210,7 +210,7 @@ class Executor:
                 self.run.locations.check_deletion(tier, action.subject, inventory.sources(action.subject))
                 if obstacle := find_obstacle(self.run, action, inventory):
                     raise postponed(action, obstacle)
-                if changed := self.read_backs.has_changed(action, inventory):
+                if changed := self.read_backs.changed_copy(action, inventory):
                     where = f'the copy of {changed[1]} on "{changed[0]}"'
                     raise postponed(action, f"{where} has changed since it was read back")
             except TierError as error:  # It may be another tier that is down, as a new listing will show.

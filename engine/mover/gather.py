@@ -25,7 +25,7 @@ FAILED = ".failed"
 
 
 def poll_delays(tier: Tier) -> Backoff:
-    """The delays with which the leader polls a tier for parts, and the other nodes for calls."""
+    """The delays between polls of a tier: the leader's for parts, and the other nodes' for "call" leases."""
     return Backoff(0.01, min(2.0, tier.driver.timeout / 4), factor=1.3)
 
 
@@ -40,9 +40,10 @@ def read_shares(tiers: Iterable[Tier], checkpoint: str) -> dict[Tier, Manifest]:
 
 
 def parts_to_send(shares: Iterable[Manifest], running: Generation | None) -> list[int]:
-    """The parts that this node uploads. Of the `running` job's checkpoints, those are only its own.
+    """The parts that this node uploads. For a checkpoint of the `running` generation, only its own.
 
-    Of an earlier job's, it also sends its replicas, which may be all that is left of a lost node.
+    For an earlier job's checkpoint, the node also sends its replicas, which may be all that is left of a
+    lost node.
     """
     sent = (share.held if share.position.generation == running else share.parts_here for share in shares)
     return sorted({part for parts in sent for part in parts or ()})

@@ -21,13 +21,13 @@ from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
 
 _SIMILARITY = 0.8
-"""High enough that "loss" and "train_loss" are not taken for a "val_loss" that has yet to come."""
+"""High enough that "loss" and "train_loss" are not suggested for a "val_loss" that is reported later."""
 _HELD_BEFORE_WARNING = 10
 _READ_TIMEOUT = 2.0
 _STEPS_NAMED = 12
 
 
-class RetentionNotices:
+class KeepWarnings:
     """Warns of missing metrics and of conflicting histories, once each."""
 
     def __init__(self, run: Run) -> None:

@@ -54,7 +54,7 @@ class PartUploader:
         return is_waiting or not all(upload.done() for upload in list(self._uploads.values()))
 
     def expect(self, checkpoints: set[str]) -> None:
-        """Names the checkpoints that the leader will probably ask for. It then polls often."""
+        """Names the checkpoints that the leader will probably ask for. The uploader then polls often."""
         is_new = bool(checkpoints - self._expected)
         self._expected = checkpoints
         if is_new:
@@ -69,15 +69,15 @@ class PartUploader:
         is_used = self._run.policy.tier(tier.name).promote == "auto" or tier is self._run.home
         writers: set[str] = set()
         while True:
-            is_alert = bool(self._expected or self._calls)
-            if is_alert or is_used:
+            polls_often = bool(self._expected or self._calls)
+            if polls_often or is_used:
                 with ignoring(TierError, doing="polling for the leader's calls"):
                     live = {lease.token: lease for lease in tier.leases() if lease.is_live(time.time())}
                     self._answer_new({token: call for token, call in live.items() if call.purpose == "call"})
                     if writers - live.keys():
                         self._on_change()
                     writers = {token for token, lease in live.items() if lease.purpose in ("write", "delete")}
-            if self._woken.wait(next(delays) if is_alert else tier.driver.timeout / 4):
+            if self._woken.wait(next(delays) if polls_often else tier.driver.timeout / 4):
                 self._woken.clear()
                 delays = poll_delays(tier).delays()
 
@@ -109,7 +109,7 @@ class PartUploader:
                     self._delete_note(prefix + FAILED, call, time.monotonic() + self._tier.driver.timeout)
 
     def _upload(self, call: Lease, shares: dict[Tier, Manifest], parts: list[int], prefix: str) -> None:
-        """Writes the parts. During a long upload, periodic notes show the leader that it is alive."""
+        """Writes the parts. During a long upload, periodic notes show that this node is alive."""
         notes: list[str] = []
         noted_at = time.monotonic()
 

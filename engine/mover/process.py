@@ -20,7 +20,7 @@ from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
 from tierctl.tiers.util.log import LogRelay, log
 
-_MOST_RESTARTS = 3
+_MAX_RESTARTS = 3
 _KEEPS_DYING = "the mover keeps dying; see stderr"
 _REMEMBERED_CHECKPOINTS = 10_000
 _PROGRAM = (
@@ -68,7 +68,7 @@ class MoverProcess:
             return self.request.serial
 
     def wait(self, is_done: Callable[[MoverStatus], bool], what: str, timeout: float | None) -> MoverStatus:
-        """Returns the first status that `is_done`, which is asked at least once a second.
+        """Waits for a status that satisfies `is_done`, which is called at least once a second.
 
         Raises Timeout after `timeout`, or without one, after the policy's `save.timeout` without progress.
         """
@@ -88,7 +88,7 @@ class MoverProcess:
             return self.status
 
     def stop(self, timeout: float) -> None:
-        """Waits up to `timeout` for the mover to exit. If it has work left, it goes on and exits later."""
+        """Waits up to `timeout` for the mover to exit. If it has work left, it continues and exits later."""
         with self._changed:
             self.is_stopped = True
             if self.popen and self.popen.stdin:
@@ -141,7 +141,7 @@ class MoverProcess:
                 popen.stdin.close()
             self.popen = None
             self._deaths += 1
-            if not self.is_stopped and self._deaths <= _MOST_RESTARTS:
+            if not self.is_stopped and self._deaths <= _MAX_RESTARTS:
                 log.warning("the mover ended with status %d, and is started again", code)
                 self._start()
                 self._write(encode(self.request))

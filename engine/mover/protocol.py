@@ -21,12 +21,12 @@ class Message(BaseModel):
 
 
 class MoverSetup(Message):
-    """The mover's place in the job, which never changes."""
+    """The mover's node and peers, which never change during a job."""
 
     node: int = 0
     nodes: int = 1
     peers: list[tuple[Address, list[int]]] = []
-    """The mover's address and the parts of each node whose replicas this node keeps, the nearest first."""
+    """For each node whose replicas this node keeps, the nearest first: its mover's address and its parts."""
     listener: tuple[int, str] | None = None
     """The descriptor of the socket on which other movers fetch this node's parts, and their secret."""
 
@@ -90,7 +90,7 @@ class MoverStatus(Message):
     shares: dict[str, list[str]] = {}
     """For each per-node tier, the job's newest checkpoints whose share and replicas are all there."""
     needs_flush: str | None = None
-    """A checkpoint that can leave memory only for a shared tier. Only node 0's mover can start that copy."""
+    """A checkpoint whose eviction needs a copy to a shared tier. Only node 0's mover can start that copy."""
     logs: list[tuple[int, str]] = []
     """The level and the text of each log record."""
 
@@ -99,7 +99,7 @@ class MoverStatus(Message):
         return self.serial >= serial and not self.working
 
     def explain(self, message: str) -> str:
-        """Appends to `message` what the mover has failed at, or else what it is still doing."""
+        """Appends to `message` the mover's failures, or else the tiers to which it is still copying."""
         tiers = ", ".join(sorted({f'"{copy.tier}"' for copy in self.pending}))
         cause = "; ".join(self.failures) or (tiers and f"still copying to {tiers}")
         return f"{message}: {cause}" if cause else message

@@ -28,7 +28,7 @@ _PartStats = dict[int, dict[str, Stats]]
 """For each part that has been read back, the stats of its files by name."""
 
 _VALID_FOR = 600.0
-"""For this many seconds a read-back also serves further deletions, unless the files change."""
+"""How many seconds a read-back stays cached for further deletions, unless the files change."""
 
 
 class _Result(NamedTuple):
@@ -39,7 +39,10 @@ class _Result(NamedTuple):
 
 
 class ReadBacks:
-    """Checks the sizes of each copy that a deletion relies on, and the bytes of those in its `read_back`.
+    """Checks the copies that a deletion relies on, and caches the results.
+
+    It checks the file sizes of each copy in the deletion's `relies_on`, and reads and verifies each copy in
+    its `read_back`. A copy with a damage lease is one in which a reader has found bad bytes.
 
     It takes no read leases, to keep down the number of requests that many nodes send to a shared tier.
     """
@@ -49,13 +52,13 @@ class ReadBacks:
         self._journal = journal
         self._meter = meter
         self._results: dict[Place, _Result] = {}
-        self._sized: dict[str, tuple[Inventory, set[tuple[Place, tuple[int, ...]]]]] = {}
-        """For each tier, the inventory of its last batch of deletions, and the parts sized for that batch."""
+        self._checked: dict[str, tuple[Inventory, set[tuple[Place, tuple[int, ...]]]]] = {}
+        """For each tier: the inventory of its last batch of deletions, and the parts checked in the batch."""
 
     def is_due(self, action: Delete, inventory: Inventory) -> bool:
         """Whether `check` would have to read a copy back. It does no I/O."""
         return any(
-            not self._valid(place, action).keys() >= set(_parts(action, place, inventory))
+            not self._cached(place, action).keys() >= set(_parts(action, place, inventory))
             for place in action.read_back
         )
 
@@ -63,30 +66,32 @@ class ReadBacks:
         """Checks the copies, and repairs those that are damaged.
 
         Raises Unrepaired for a copy that stays damaged, and TierError for one that is gone or unreachable.
+        A copy to read back that has a damage lease raises Missing. A forced deletion, for which space has
+        run out, instead rereads the parts that it needs from every copy with such a lease.
         """
         for name, id in list(self._results):
             if id not in inventory[name].copies:
                 self._results.pop((name, id), None)
-        known = {place: self._valid(place, action) for place in action.read_back}
-        if self._sized.get(action.tier, (None,))[0] is not inventory:
-            self._sized[action.tier] = inventory, set()
-        sized = self._sized[action.tier][1]
+        known = {place: self._cached(place, action) for place in action.read_back}
+        if self._checked.get(action.tier, (None,))[0] is not inventory:
+            self._checked[action.tier] = inventory, set()
+        checked = self._checked[action.tier][1]
         for place in dict.fromkeys((*action.relies_on, *action.read_back)):
             tier, parts = self._run.tiers[place[0]], _parts(action, place, inventory)
-            is_noted = (place in known or action.forced) and bool(tier.leases_for(place[1], "damage"))
-            if is_noted and not action.forced:
+            has_damage_lease = (place in known or action.forced) and bool(tier.leases_for(place[1], "damage"))
+            if has_damage_lease and not action.forced:
                 raise Missing(f'the copy of {place[1]} on "{tier.name}" is damaged')
-            if is_noted:  # A save is waiting, and the parts that matter here may be intact or repairable.
+            if has_damage_lease:  # A save is waiting, and the needed parts may be intact or repairable.
                 known[place] = {}
-            if place in known or (place, parts) not in sized:
-                self._check_copy(place, parts, known.get(place), is_noted, inventory)
-                sized.add((place, parts))
+            if place in known or (place, parts) not in checked:
+                self._check_copy(place, parts, known.get(place), has_damage_lease, inventory)
+                checked.add((place, parts))
         self._results |= {place: _Result(time.monotonic(), parts) for place, parts in known.items()}
 
-    def has_changed(self, action: Delete, inventory: Inventory) -> Place | None:
+    def changed_copy(self, action: Delete, inventory: Inventory) -> Place | None:
         """Returns a copy whose files have been written to since `check` read them, if there is one."""
         for place in action.read_back:
-            tier, known = self._run.tiers[place[0]], self._valid(place, action)
+            tier, known = self._run.tiers[place[0]], self._cached(place, action)
             copy = _manifest(tier, place[1])
             check = CopyCheck(CopyFiles.of(tier, copy), copy)
             for part in _parts(action, place, inventory):
@@ -97,8 +102,11 @@ class ReadBacks:
                 return place
         return None
 
-    def _valid(self, place: Place, action: Delete) -> _PartStats:
-        """The cached result for a copy. A forced deletion accepts any age, since it was read ahead for it."""
+    def _cached(self, place: Place, action: Delete) -> _PartStats:
+        """Returns the cached read-back of a copy, or {} if there is none or it has expired.
+
+        A forced deletion accepts a result of any age, since the mover reads back ahead of an eviction.
+        """
         result = self._results.get(place)
         if result and (action.forced or time.monotonic() - result.at < _VALID_FOR):
             return dict(result.parts)
@@ -109,18 +117,20 @@ class ReadBacks:
         place: Place,
         parts: Sequence[int],
         known: _PartStats | None,
-        is_noted: bool,
+        has_damage_lease: bool,
         inventory: Inventory,
     ) -> None:
-        """Checks and repairs these parts of one copy. `is_noted` says that the copy has a damage lease.
+        """Checks and repairs these parts of one copy.
 
-        If `known` is None, only sizes are checked. Otherwise the parts are read, and added to `known`.
+        If `known` is None, only sizes are checked. Otherwise the parts are read back, except those whose
+        file stats match `known`, and their stats are stored in `known`. With `has_damage_lease`, the lease is
+        removed if all of the copy's parts are now intact, unless the tier is in memory.
         """
         tier = self._run.tiers[place[0]]
         copy = _manifest(tier, place[1])
         if not set(parts) <= set(copy.parts_here):
             raise Missing(f'the copy of {copy.id} on "{tier.name}" has been replaced')
-        if known is None and _adds_up(tier, copy, parts):
+        if known is None and _total_size_matches(tier, copy, parts):
             return
         check = CopyCheck(CopyFiles.of(tier, copy), copy)
         faults: dict[int, Corrupt] = {}
@@ -138,8 +148,9 @@ class ReadBacks:
             with self._meter(f"step {copy.step}: reading back {tier.name}", size) as progress:
                 limiter = RateLimiter(self._run.bandwidth(tier), progress)
                 for part in parts:
+                    before = known.get(part)
                     try:
-                        known[part] = _read_part(tier, check, part, known.get(part), limiter, is_noted)
+                        known[part] = _read_part(tier, check, part, before, limiter, has_damage_lease)
                     except Corrupt as error:
                         faults[part] = error
         if faults:
@@ -147,11 +158,11 @@ class ReadBacks:
             self._repair(tier, copy, faults, inventory)
             if known is not None:
                 known |= {part: _stats(tier, check, _items(check, part)) for part in faults}
-        if is_noted and not tier.driver.in_memory and len(parts) == len(copy.parts_here):
+        if has_damage_lease and not tier.driver.in_memory and len(parts) == len(copy.parts_here):
             tier.remove_leases(copy.id, "damage")
 
     def _repair(self, tier: Tier, copy: Manifest, faults: dict[int, Corrupt], inventory: Inventory) -> None:
-        """Rewrites the damaged files of the parts. The copy is the last source, for its intact chunks."""
+        """Rewrites the damaged files from other copies. The damaged copy itself is the last source tried."""
         others = [self._run.tiers[name] for name in inventory.sources(copy.id) if name != tier.name]
         fault = next(iter(faults.values()))
         failures: list[Error] = []
@@ -182,7 +193,7 @@ class ReadBacks:
         why = fault if isinstance(cause, Corrupt) else f"{fault}; {cause}"
         error = Unrepaired(
             f'the copy of step {copy.step} on tier "{tier.name}" is damaged and could not be repaired, so '
-            f"nothing is deleted in its favour: {why}; "
+            f"deletions that rely on it must wait: {why}; "
             f'run "tierctl verify --repair {copy.id}", or delete it with "tierctl rm {copy.id}"'
         )
         error.place, error.is_lost = (tier.name, copy.id), isinstance(cause, Corrupt)
@@ -193,10 +204,10 @@ class ReadBacks:
 def _parts(action: Delete, place: Place, inventory: Inventory) -> tuple[int, ...]:
     """The parts of that copy that the deletion relies on. To delete a share, only its own parts count."""
     relied = inventory[place[0]].copies.get(place[1])
-    going = inventory[action.tier].copies.get(place[1])
+    to_delete = inventory[action.tier].copies.get(place[1])
     if relied is None:
         return ()
-    needed = going if going and place[1] == action.subject else relied
+    needed = to_delete if to_delete and place[1] == action.subject else relied
     return tuple(sorted({*relied.parts_here} & {*needed.parts_here}))
 
 
@@ -207,7 +218,7 @@ def _manifest(tier: Tier, checkpoint: str) -> Manifest:
         raise Missing(f'the copy of {checkpoint} on "{tier.name}" is gone') from None
 
 
-def _adds_up(tier: Tier, copy: Manifest, parts: Sequence[int]) -> bool:
+def _total_size_matches(tier: Tier, copy: Manifest, parts: Sequence[int]) -> bool:
     """Whether a saved state's files add up to the manifest's size. If so, no record has to be read."""
     if copy.kind != "state" or copy.compression or len(parts) != len(copy.parts_here):
         return False
@@ -239,21 +250,24 @@ def _stats(tier: Tier, check: CopyCheck, items: list[Item]) -> dict[str, Stats]:
 
 
 def _read_part(
-    tier: Tier, check: CopyCheck, part: int, before: object, limiter: RateLimiter, is_noted: bool
+    tier: Tier, check: CopyCheck, part: int, before: object, limiter: RateLimiter, has_damage_lease: bool
 ) -> dict[str, Stats]:
     """Verifies a part's files, unless their stats are the same as `before`. Returns their stats."""
     items = _items(check, part)
     stats = _stats(tier, check, items)
 
     def verify(file: Item) -> None:
-        """A matching checksum from the store replaces the read. For a frozen file it is the only check."""
+        """Reads the file, unless the store's checksum matches and the copy has no damage lease.
+
+        A frozen file cannot be read, so the store's checksum is its only check.
+        """
         matches = check.matches_store(file, stats[name_of(file)])
         try:
-            if is_noted or not matches:
+            if has_damage_lease or not matches:
                 check.read(file, limiter)
         except Frozen:
             if matches is False:
-                message = f'tier "{tier.name}" has another checksum for {name_of(file)} than was saved'
+                message = f'tier "{tier.name}" has a different checksum for {name_of(file)} than was saved'
                 raise Corrupt(message) from None
 
     if stats != before:

@@ -24,7 +24,7 @@ _PEER_TIMEOUT = 15.0
 
 
 class ReplicaPeer(NamedTuple):
-    """The mover of another node, whose `parts` this node keeps replicas of."""
+    """The mover of another node, whose `parts` this node replicates."""
 
     client: Client
     tiers: Sequence[Tier]

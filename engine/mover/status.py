@@ -55,7 +55,7 @@ class ProgressCounter:
 
     @contextmanager
     def meter(self, description: str, total: int) -> Iterator[Progress]:
-        """The `Meter` of the mover's executor."""
+        """Counts the bytes of one transfer. The mover's executor uses it as its `Meter`."""
         sent = 0
 
         def advance(size: int) -> None:
@@ -70,9 +70,10 @@ class ProgressCounter:
 
 
 def describe_losses(scheduler: Scheduler) -> list[str]:
-    """For a job that is closing, names its own and the pinned checkpoints that damage keeps from a tier.
+    """For a job that is closing, describes the checkpoints that cannot reach a tier because of damage.
 
-    The plan leaves out a damaged checkpoint, so the scheduler's failures do not include these.
+    It covers the job's own checkpoints and the pinned ones. The plan leaves out a damaged checkpoint, so
+    the scheduler's failures do not include these.
     """
     final, damaged = scheduler.request.final, scheduler.damaged
     if not (final and (damaged or scheduler.unrepaired)):

@@ -41,11 +41,11 @@ class Workers:
         self._callbacks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
     def post(self, callback: Callable[[], None]) -> None:
-        """Have the next `turn` call `callback`."""
+        """Queues `callback` for the next `turn`."""
         self._callbacks.put(callback)
 
     def turn(self, timeout: float) -> None:
-        """Wait up to `timeout` for something to happen, take in all that has, and start the next tasks."""
+        """Waits up to `timeout` for a posted callback, runs all queued ones, and starts the next tasks."""
         scheduler = self.scheduler
         with suppress(queue.Empty):
             self._callbacks.get(timeout=min(timeout, scheduler.time_to_wait(time.monotonic())))()
@@ -59,13 +59,13 @@ class Workers:
             spawn(partial(self._work, task))
 
     def drain(self) -> None:
-        """Work until nothing is left but what has failed."""
+        """Runs tasks until only failed work is left."""
         self.turn(0)
         while self.scheduler.working():
             self.turn(1)
 
     def _work(self, task: Task) -> None:
-        """Execute a task and post its result. Only this runs on the worker threads."""
+        """Executes a task and posts its result. Only this runs on the worker threads."""
         executor = self._executor
         done: list[Action] = []
         sealed = listing = failure = None

@@ -5,6 +5,6 @@
    of `saver` for `save_dir`.
 3. `replica_comparison` finds the replicated tensors that differ between the ranks.
 4. `commit` has every rank write its part to the tier that `coordinator` chose, and seals the copy.
-   `divergence` decides whether the manifest calls the checkpoint diverged.
-5. The mover is told, and copies the checkpoint to the other tiers.
+   `divergence` decides whether the manifest records the checkpoint as diverged.
+5. `commit` notifies the mover, which copies the checkpoint to the other tiers.
 """

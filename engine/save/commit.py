@@ -28,7 +28,7 @@ from tierctl.tiers.util.log import LogRelay, ignoring, log
 OUT_OF_MEMORY = "this process is out of memory"
 _DIVERGED = (
     "step %d has diverged: %s holds a NaN or an infinity. The checkpoint is stored, but the keep rules and "
-    "restore go by the healthy ones. If such values are intended, set save.check_finite to false"
+    "restore prefer the healthy ones. If such values are intended, set save.check_finite to false"
 )
 
 
@@ -38,7 +38,7 @@ class CommitResult(NamedTuple):
     id: str
     tier: str
     stall: float
-    """For how many seconds the save held up the slowest rank. It is 0 on a rank that leads no node."""
+    """For how many seconds the save stalled the slowest rank. It is 0 on a rank that leads no node."""
 
 
 @dataclass
@@ -56,8 +56,9 @@ class Committer:
     def commit(
         self, request: SaveRequest, get_part: Callable[[], StagedPart], compare_replicas: Work = nothing
     ) -> CommitResult:
-        """Every rank calls it, usually on a background thread. All ranks return, or all raise.
+        """Writes this rank's part, and returns once the checkpoint's first copy is sealed.
 
+        Every rank calls it, usually on a background thread. All ranks return, or all raise.
         `compare_replicas` runs first, in collectives of its own. A failure is raised as a new error, since
         the traceback of the original would keep the state's memory alive.
         """
@@ -77,7 +78,7 @@ class Committer:
 
     def _commit(self, request: SaveRequest, part: StagedPart) -> CommitResult:
         plan = self._plan(request, part)
-        # The mover must know the generation before it sees its start mark, or it would stop as replaced.
+        # The mover must know the generation before it sees its start mark, or it assumes a takeover.
         if plan.starts_generation:
             self.mover.start_generation(plan.start.generation, plan.broken)
         failures: list[str] = []
@@ -175,7 +176,7 @@ class _Attempt:
         return (Manifest.model_validate(summary["manifest"]), summary["stall"]) if summary else (None, 0)
 
     def _prepare(self, lease: ExitStack) -> None:
-        """Takes the write lease, and stores the marks on the tier. The mover copies them on from there."""
+        """Takes the write lease, and stores the marks on the tier. The mover copies them from there."""
         if not self._is_sealer:
             return
         lease.enter_context(self._writer)

@@ -30,7 +30,7 @@ class RankReady(NamedTuple):
     stuck: list[str]
     """The tiers on which a call of this rank hangs."""
     shares: Shares | None
-    """Only a rank that leads its node has them."""
+    """None on a rank that does not lead its node."""
     masks: list[str]
     """The parameters that were restored with infinities from a checkpoint that was never checked."""
 
@@ -49,7 +49,7 @@ class CommitPlan(Model):
     whole: dict[str, str]
     """For each per-node tier, the newest checkpoint that is complete on every node."""
     broken: list[str]
-    """The checkpoints of earlier jobs of which some part is on none of this job's nodes."""
+    """The checkpoints of earlier jobs that have a part which none of this job's nodes stores."""
     history: History | None
     """None if this checkpoint is not checked for divergence."""
 
@@ -65,7 +65,7 @@ def plan_commit(
     ranks: Sequence[RankReady],
     check: DivergenceCheck | None,
 ) -> CommitPlan:
-    """Plans a commit. The first of a generation also takes over what earlier jobs left on the nodes."""
+    """Plans a commit. A generation's first commit also adopts what earlier jobs left on the nodes."""
     start, position = generation.next_position(step)
     id = layout.checkpoint_id(step, position)
     broken, only_on_other_nodes, marks = generation.leftovers()
@@ -115,7 +115,7 @@ def _seal_empty_share(run: Run, checkpoint: Manifest) -> None:
 
 
 def _new_pin(run: Run, id: str, step: int, label: str) -> Pin:
-    """Makes a pin. A label that is in use only gives a warning, since an error would lose the save."""
+    """Makes a pin. A label that is in use causes only a warning, since an error would lose the save."""
     earlier = (pin.checkpoint for pin in Marks(list(run.known_marks.values())).pins if pin.label == label)
     if steps := {layout.parse_id(other)[0] for other in earlier} - {step}:
         log.warning(

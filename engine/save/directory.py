@@ -32,7 +32,7 @@ from tierctl.tiers.util.threads import pipeline, spawn
 
 _FILES_AT_ONCE = 4
 _HEADROOM = 1.1
-"""A folder is expected to be at most this many times as large as the last one."""
+"""Without a `size`, a folder's size is estimated as the last one's times this factor."""
 
 
 class FolderSaver:
@@ -138,7 +138,10 @@ class FolderSaver:
         return _FolderPart(folder, files, scratch.tier, [t for t in tiers if self._can_hold(t, scratch)])
 
     def _can_hold(self, tier: Tier, scratch: ScratchDir) -> bool:
-        """The memory tier holds only a folder that was written there, and has not outgrown its capacity."""
+        """Whether the folder may be committed to the tier.
+
+        The memory tier takes only a folder that was written there, and only while it is within its capacity.
+        """
         if not tier.driver.in_memory:
             return True
         with ignoring(TierError, doing=f'measuring the room on tier "{tier.name}"'):
@@ -181,7 +184,7 @@ class _FolderPart(StagedPart):
 
 @contextmanager
 def _refusing_late_writes() -> Iterator[None]:
-    """Reports a file that changes after the block in the same words, at whichever stage it is noticed."""
+    """Raises SaveFailed, with the same advice at every stage, if a file changes after `save_dir`'s block."""
     try:
         yield
     except StillBeingWritten as error:

@@ -1,8 +1,8 @@
 """Decides whether a checkpoint is diverged, from the parameters in which the ranks found NaN or infinity.
 
 A parameter is exempt if it held such a value in the first checkpoint that has it, as a mask of -inf does.
-Each manifest lists all exempt parameters, so an exemption outlives that checkpoint, and a restart never
-makes a later checkpoint the first.
+Each manifest lists all exempt parameters, so an exemption outlives that checkpoint, and a restarted job
+never mistakes a later checkpoint for the parameter's first.
 """
 
 from collections.abc import Iterable, Sequence
@@ -35,7 +35,10 @@ class History(Model):
 
 
 class DivergenceCheck:
-    """Judges each checkpoint by what this rank knows of earlier ones. Names have no wrapper prefixes."""
+    """Checks each checkpoint for divergence, using what this rank knows of earlier checkpoints.
+
+    It compares parameters by their paths without wrapper prefixes.
+    """
 
     def __init__(self) -> None:
         self.restored(None)
@@ -55,7 +58,10 @@ class DivergenceCheck:
         return sorted(self._infinite.intersection(map(without_wrappers, part.parameter_paths)))
 
     def history(self, previous: Manifest | None, masks: Iterable[list[str]]) -> History:
-        """On rank 0. `previous` is the checkpoint that the job continues; `masks` come from all ranks."""
+        """On rank 0: builds the `History` for a commit.
+
+        `previous` is the checkpoint that the job continues. `masks` has each rank's `restored_masks`.
+        """
         inherited = self._exempt if self._exempt is not None else previous and previous.exempt
         return History(
             exempt=sorted(set(inherited or ()).union(*masks)),
@@ -64,7 +70,7 @@ class DivergenceCheck:
         )
 
     def findings(self, part: StagedPart, history: History) -> list[Finding]:
-        """After the part is written: its new parameters that are not finite, and its first diverged one."""
+        """Returns a written part's new parameters that are not finite, and its first diverged parameter."""
         exempt = set(history.exempt)
         new, diverged = [], []
         for index, path, is_trainable in part.nonfinite_parameters():
@@ -72,7 +78,7 @@ class DivergenceCheck:
                 continue
             if self._earlier is not None and (name in self._earlier or name not in self._unread):
                 is_new = name not in self._earlier
-            else:  # The job did not restore this parameter, and so cannot tell. Only a mask counts as new.
+            else:  # The job did not restore this parameter, so it may be old. Only a mask counts as new.
                 is_new = history.is_empty or not (history.ends_diverged or part.has_nan(index))
             if is_new:
                 new.append(Finding(index, path, is_trainable, is_new=True))

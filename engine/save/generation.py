@@ -59,7 +59,10 @@ class GenerationGuard:
         self._last_poll_was_quick = True
 
     def restored(self, choice: Choice | None, *, as_latest: bool) -> None:
-        """Makes the next save start a generation from that checkpoint. `choice` is None for another run's."""
+        """Makes the next save start a new generation from the restored checkpoint.
+
+        `choice` is None if that checkpoint belongs to another run.
+        """
         self._start = None
         self._restored = choice
         self._restored_as_latest = as_latest
@@ -96,7 +99,7 @@ class GenerationGuard:
         home = self._run.home.name
         home_never_answered = before[home].error and self._inventory[home].error
         for outage in self._run.outages(self._inventory):
-            log.warning("%s; saving goes on without knowing what it holds", outage)
+            log.warning("%s; saving continues without knowing what it holds", outage)
         for tier, listing in self._inventory.listings.items():
             if listing.error:
                 self._inventory = self._inventory.having(tier, before[tier])
@@ -117,7 +120,7 @@ class GenerationGuard:
         )
 
     def _optional_fields(self) -> dict[str, Any]:
-        """The start mark's fields on the job's ranks, and on what it could see when it chose its line."""
+        """The start mark's fields that describe the job's ranks, and what the job saw when it started."""
         group = self._group
         fields = {"ranks": group.size, "nodes": tuple(group.node_names)} if group.size > 1 else {}
         if not self._restored:

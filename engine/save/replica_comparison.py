@@ -16,17 +16,17 @@ from tierctl.errors import RankFailed
 from tierctl.tiers.util.log import log
 
 Scopes = Mapping[str, list[int]]
-"""For each set of ranks that share tensors: how many they are, and a digest of which tensors."""
+"""For each set of ranks that share tensors: the number of ranks, and a digest that identifies the tensors."""
 GetReplicas = Callable[[], Mapping[str, ReplicaDigests]]
 """Returns this rank's replicas, by the name of their replica group."""
 
 
 @dataclass
 class ReplicaComparison:
-    """The comparison for one save. Every rank runs it, also one that has no replicas.
+    """The comparison for one save. Every rank runs it, even one that has no replicas.
 
     Each rank sends one digest for each of its replica groups. If those differ, a second collective follows,
-    in which one representative of each distinct digest sends the digests of the single tensors.
+    in which one representative of each distinct digest sends the digest of each tensor.
     """
 
     _group: RankGroup
@@ -95,7 +95,7 @@ class ReplicaComparison:
         return {name: [ranks[0] for ranks in classes] for name, classes in self._classes.items()}
 
     def _find_unequal(self, reports: list[dict[str, Any]]) -> dict[str, list[int]]:
-        """On rank 0: for each group, the places of the tensors that differ. Warns of the first one."""
+        """On rank 0: for each group, the positions of the tensors that differ. Warns of the first one."""
         unequal: dict[str, list[int]] = {}
         examples = []
         for name, classes in self._classes.items():

@@ -16,7 +16,7 @@ from tierctl.tiers.util.sizes import parse_size
 
 @dataclass
 class SaveRequest:
-    """What one save is to record. It also measures for how long the save holds up training."""
+    """The step, time, metrics and pin of one save. It also measures how long the save stalls training."""
 
     step: int
     time: datetime
@@ -29,13 +29,13 @@ class SaveRequest:
 
     @classmethod
     def of(cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None) -> "SaveRequest":
-        """Raises `UsageError` for an invalid argument."""
+        """Builds a request from the caller's arguments. Raises `UsageError` for an invalid one."""
         label = None if pin is None else check_label(pin)
         return cls(_as_step(step), datetime.now(timezone.utc), _as_metrics(metrics), label)
 
     @property
     def call(self) -> str:
-        """The name of this save's collectives. Ranks that save different steps so get an error."""
+        """The name of this save's collectives. It has the step, so ranks that disagree get an error."""
         return f"the save of step {self.step}"
 
     @property
@@ -45,7 +45,7 @@ class SaveRequest:
 
     @property
     def stall(self) -> float:
-        """For how many seconds the save has held up training so far."""
+        """For how many seconds the save has stalled training so far."""
         return (self._returned or monotonic()) - self._called + self.stall_at_fence
 
     def end_stall(self) -> None:
@@ -71,7 +71,7 @@ def _as_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
         raise UsageError(f'metrics are a dict, like {{"loss": loss}}, not a {type(metrics).__name__}')
     numbers: Metrics = {}
     for name, value in (metrics or {}).items():
-        with suppress(AttributeError, RuntimeError, ValueError):  # It is no one-element tensor.
+        with suppress(AttributeError, RuntimeError, ValueError):  # Not a one-element tensor.
             value = value.item()
         if not (isinstance(name, str) and name.isprintable() and isinstance(value, int | float)):
             raise UsageError(f"a metric is a printable name with one number; {name!r} is {value!r:.60}")

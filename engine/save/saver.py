@@ -1,8 +1,8 @@
 """Stages the snapshot of each `save`, and starts its commit.
 
 A snapshot normally goes into a slot of the memory pool. Without a slot, it passes through a ring of buffers
-to the next tier. With several ranks, the replicas are compared first, and a snapshot whose layout assumed
-the wrong result is staged a second time.
+to the next tier. With several ranks, a snapshot's layout depends on which replicated tensors differ between
+them. The replicas are compared before the commit, and a snapshot with the wrong layout is staged again.
 """
 
 import threading
@@ -55,7 +55,7 @@ class Saver:
         self.pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
         self.committer = Committer(run, group, mover, generation)
         self.fence: Fence | None = None
-        """Holds up optimizer steps while the last snapshot, a lazy one, still reads the state."""
+        """Blocks optimizer steps while the last snapshot, a lazy one, still reads the state."""
         self._run = run
         self._group = group
         self._mover = mover
@@ -68,7 +68,7 @@ class Saver:
 
     def save(self, request: SaveRequest, state: Mapping[Any, Any]) -> Future[CommitResult]:
         """Takes the snapshot, and returns the commit that follows it."""
-        if self._committing:  # The caller has waited for it, unless an interrupt kept it from getting it.
+        if self._committing:  # Already finished, unless an interrupt cut the previous save or wait short.
             wait([self._committing])
             self._committing = None
         try:
@@ -113,7 +113,7 @@ class Saver:
     ) -> Future[CommitResult] | None:
         """Copies the tensors and starts the commit. Returns None if it must be called a second time.
 
-        That is when it has only now compared the replicas, and the result changes what this rank stores.
+        That happens when this call has compared the replicas, and the next must act on the result.
         """
         with self._group.working(request.call):
             if comparison.has_failed:
@@ -160,7 +160,7 @@ class Saver:
 
     def _wait_for_slot(self, pool: Pool, step: int, size: int) -> Slot:
         while True:
-            # The listing comes first, or a checkpoint that leaves just now would get a second one evicted.
+            # List before `take`, or a deletion between the two calls would cause a needless eviction.
             residents = residents_of(pool.tier)
             if slot := pool.take(size):
                 return slot
@@ -179,7 +179,7 @@ class Saver:
             return self._commit_from_slot(request, staging, comparison)
 
         try:
-            # The thread starts first: that blocks for a moment, and for milliseconds beside a running copy.
+            # Start the thread before the copy: starting one blocks briefly, but milliseconds during a copy.
             self._committing = try_to_spawn(commit, daemon=False)
             is_lazy = self._is_lazy and not comparison.is_done
             with self._group.in_callers_code():  # It waits for the device, and so for the caller's kernels.
@@ -199,7 +199,7 @@ class Saver:
     def _commit_from_slot(
         self, request: SaveRequest, staging: "_Staging", comparison: ReplicaComparison
     ) -> CommitResult:
-        """Runs on the commit thread. A lazy snapshot's replicas are compared here, behind its fence."""
+        """Commits a slot, on the commit thread. A lazy snapshot stays fenced while replicas are compared."""
 
         def get_part() -> StagedPart:
             arena = staging.slot.arena if staging.slot else None
@@ -220,7 +220,7 @@ class Saver:
             if staging.fence:
                 staging.fence.remove()
                 self._is_lazy &= not staging.fence.is_torn
-            staging.pool.give_back()
+            staging.pool.release()
             spawn(partial(staging.pool.prepare, staging.metadata.size, staging.engine))
 
     def _stage_again(
@@ -304,7 +304,7 @@ class _SnapshotPart(StagedPart):
         blocks, stored = metadata.digesting(self._blocks()), metadata.size
         if self._link and files.tier.driver.in_memory:
             self._link(f"{files.checkpoint}/{name}")
-            for _ in blocks if metadata.digested else ():  # The record's digests are taken on the way.
+            for _ in blocks if metadata.digested else ():  # Iterating computes the record's digests.
                 pass
         else:
             stored = files.write(name, Stream(limiter(blocks), metadata.size))

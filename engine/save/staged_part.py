@@ -27,7 +27,7 @@ class StagedPart(ABC):
     def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
         """Writes the data files. Returns the part's record, and the bytes that the files take on the tier.
 
-        It is called again for each tier that is tried, so a failing tier costs nothing but time.
+        It is called again for each tier that is tried, so a failure on one tier does not lose the part.
         """
 
     def nonfinite_parameters(self) -> list[tuple[int, str, bool]]:
@@ -35,5 +35,5 @@ class StagedPart(ABC):
         return []
 
     def has_nan(self, index: int) -> bool:
-        """Whether such a parameter has a NaN, and not only infinities. This may read the part again."""
+        """Whether that parameter has a NaN, and not only infinities. This may read the part again."""
         return False

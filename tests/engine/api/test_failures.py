@@ -86,7 +86,7 @@ def test_a_close_that_times_out_says_so_and_leaves_the_mover_to_finish(site):
         handle.wait("host")
         with pytest.raises(tierctl.Timeout, match="step 1"):
             ckpt.close(timeout=0.2)
-        with pytest.raises(tierctl.SaveFailed, match="did not see step 1 through"):
+        with pytest.raises(tierctl.SaveFailed, match="did not finish copying step 1"):
             handle.wait()
     site.wait_for_processes()
     assert site.steps("nvme") == [1]

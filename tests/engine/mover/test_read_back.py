@@ -92,7 +92,7 @@ def test_a_copy_that_changes_after_its_read_back_is_read_again(site):
         executor.read_back(deletion, inventory)
     assert not reads.calls
     site.flip("lustre", 1)
-    assert executor.read_backs.has_changed(deletion, inventory)
+    assert executor.read_backs.changed_copy(deletion, inventory)
     executor.perform(deletion, inventory)
     assert listed(site) == {1: ["lustre"]}
     site.cli("verify")
