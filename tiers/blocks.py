@@ -16,7 +16,7 @@ PAGE = 4096
 """Direct I/O needs addresses, offsets and lengths that are multiples of this."""
 
 Source = Callable[[int, int], memoryview]
-"""Returns a stored file's bytes for an offset and a size, unchecked. The result is short at the end."""
+"""Reads a stored file at (offset, size), without verifying it. Returns fewer bytes at the end of the file."""
 
 
 class Block(NamedTuple):
@@ -68,7 +68,7 @@ class Buffers:
         self._idle: list[Arena] = []
 
     def take(self, size: int) -> memoryview:
-        """Return a buffer of `size` bytes. Sizes that do not suit the pool get ordinary memory."""
+        """Return a buffer of `size` bytes. A size too large or too small for the pool gets a bytearray."""
         if size > self.block or (size < CHUNK and self._prepare is None):
             return memoryview(bytearray(size))
         try:

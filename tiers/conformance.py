@@ -21,7 +21,7 @@ _TIMEOUT = 60
 
 
 class _SourceFailed(BaseException):
-    """Raised by a failing stream. As in tierctl's own streams, it is not an `Exception`."""
+    """Raised by a failing stream. Like the errors of tierctl's own streams, it is not an `Exception`."""
 
 
 class DriverSuite:
@@ -38,7 +38,7 @@ class DriverSuite:
     large = BLOCK + MIB + 13
     """The size of the largest test files.
 
-    Raise it above any threshold, such as that for multipart uploads.
+    Set it above any size threshold in your driver, such as the one for multipart uploads.
     """
 
     @pytest.mark.parametrize("size", [0, 1, 4096, MIB + 1, BLOCK, "large"])
@@ -143,10 +143,10 @@ class DriverSuite:
             writing = pool.submit(driver.write, "run/file", Stream(pausing(), self.large + 1))
             writing.add_done_callback(lambda _: halfway.set())
             try:
-                assert halfway.wait(_TIMEOUT), "write() does not take its stream's blocks"
+                assert halfway.wait(_TIMEOUT), "write() does not consume its stream's blocks"
                 pool.submit(_write, driver, "run/lease", b"").result(_TIMEOUT)
                 names = {entry.name for entry in driver.list("run") if not is_temporary(entry.name)}
-                assert names == {"lease"}, f'while "file" is being written, list() gives {names}'
+                assert names == {"lease"}, f'while "file" is being written, list() returns {names}'
             finally:
                 resume.set()
             writing.result()
@@ -191,7 +191,7 @@ class DriverSuite:
     def test_a_time_of_writing_if_known_is_in_seconds_since_1970(self, driver: Driver) -> None:
         _write(driver, "run/file", b"x")
         if (modified := driver.modified("run/file")) is not None:
-            assert abs(modified - time.time()) < 600, f"modified() gives {modified} at {time.time()}"
+            assert abs(modified - time.time()) < 600, f"modified() returns {modified} at {time.time()}"
             with pytest.raises(Missing):
                 driver.modified("run/absent")
 
@@ -202,18 +202,18 @@ class DriverSuite:
 
     def test_space_if_known_is_known_before_the_first_write(self, driver: Driver) -> None:
         space = driver.space()
-        assert space is None or 0 <= space.free <= space.total, f"space() gives {space}"
+        assert space is None or 0 <= space.free <= space.total, f"space() returns {space}"
 
     def test_a_small_file_needs_no_thaw(self, driver: Driver) -> None:
         driver.write("run/manifest.json", Stream.of(b"{}"))
         thaw = driver.thaw("run/manifest.json")
-        assert thaw is None, f"thaw() gives {thaw} for a file that was written with bulk=False"
+        assert thaw is None, f"thaw() returns {thaw} for a file that was written with bulk=False"
         _expect_content(driver, "run/manifest.json", b"{}")
 
     def test_inspecting_gives_sentences_and_writes_nothing(self, driver: Driver) -> None:
         warnings = driver.inspect()
-        assert not isinstance(warnings, str), "inspect() must give a list of warnings, not one string"
-        assert all(isinstance(warning, str) for warning in warnings), f"inspect() gives {warnings}"
+        assert not isinstance(warnings, str), "inspect() must return a list of warnings, not one string"
+        assert all(isinstance(warning, str) for warning in warnings), f"inspect() returns {warnings}"
         assert driver.parallelism >= 1, f"parallelism is {driver.parallelism}"
         assert driver.minimum_storage >= 0, f"minimum_storage is {driver.minimum_storage}"
         _expect_listing(driver, "run")
@@ -243,12 +243,12 @@ def _expect_content(driver: Driver, name: str, data: bytes) -> None:
 
 def _expect_bytes(found: bytes, expected: bytes, what: str) -> None:
     if len(found) != len(expected):
-        pytest.fail(f"{what} gives {len(found)} bytes instead of {len(expected)}")
+        pytest.fail(f"{what} returns {len(found)} bytes instead of {len(expected)}")
     if found != expected:
         first = next(at for at, (a, b) in enumerate(zip(found, expected, strict=True)) if a != b)
-        pytest.fail(f"{what} gives the wrong bytes, from byte {first} on")
+        pytest.fail(f"{what} returns the wrong bytes, from byte {first} on")
 
 
 def _expect_listing(driver: Driver, folder: str, *expected: Entry) -> None:
     found = sorted(driver.list(folder))
-    assert found == sorted(expected), f'list("{folder}") gives {found} instead of {sorted(expected)}'
+    assert found == sorted(expected), f'list("{folder}") returns {found} instead of {sorted(expected)}'

@@ -29,13 +29,13 @@ class CopyFiles:
         return cls(tier, checkpoint, tier.compression)
 
     def names(self, name: str, size: int) -> tuple[str, ...]:
-        """The names under which a file is stored in the copy: its own, or those of its frames and index."""
+        """The stored names of a file: its own name or, if it is compressed, those of its frames and index."""
         if self.compression and size >= codec.MIN_FILE_SIZE:
             return f"{layout.COMPRESSED}/{name}", f"{layout.INDEXES}/{name}"
         return (name,)
 
     def names_of(self, item: File | int) -> tuple[str, ...]:
-        """Like `names`, for a data file or for the record of the part with that number."""
+        """The stored names of a data file or, if `item` is a part number, of that part's record."""
         return (layout.record_name(item),) if isinstance(item, int) else self.names(item.name, item.size)
 
     def path(self, name: str) -> str:
@@ -77,7 +77,7 @@ class CopyFiles:
         return bool(self.tier.open(data)(end, 1))
 
     def manifest(self, checkpoint: Manifest, saved: int) -> Manifest:
-        """The manifest for this copy, in which compression has `saved` that many bytes."""
+        """The manifest for this copy. `saved` is the number of bytes that compression saved."""
         plain = checkpoint.limited_to(checkpoint.held, checkpoint.held_bytes)
         stored = plain.footprint - saved if self.compression else None
         return plain.model_copy(update={"compression": self.compression, "stored_bytes": stored})

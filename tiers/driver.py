@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 class Space(NamedTuple):
-    """The free and the total bytes of a storage."""
+    """The free and total bytes of a tier's storage."""
 
     free: int
     total: int
@@ -47,7 +47,7 @@ class Stat(NamedTuple):
 
 
 class Thaw(NamedTuple):
-    """The usual range of seconds from the first request for a thaw until the file can be read."""
+    """How long a thaw usually takes, in seconds from the first request until the file can be read."""
 
     shortest: float
     longest: float
@@ -67,11 +67,10 @@ class Stream:
     bulk: bool = True
     """True for checkpoint data. False for manifests and other files that must never need a thaw."""
     alive: Callable[[], None] = lambda: None
-    """Reports progress, which restarts the write's timeout. Raises Unreachable once the write has timed
-    out.
+    """Reports progress, which restarts the write's timeout. Raises Unreachable after a timeout.
 
-    Taking a block also reports progress. A driver calls this during slow work between blocks, and always
-    just before it makes the file visible, so that a write that has timed out never appears later.
+    Taking the next block also reports progress. A driver calls this during slow work between blocks, and
+    always just before it makes the file visible, so that a write that has timed out never appears later.
     """
 
     def __iter__(self) -> Iterator[Block]:
@@ -110,13 +109,11 @@ class Driver(ABC):
     options_type: ClassVar[type[Options]] = Options
     """The model that validates this driver's keys in the policy."""
     per_node: ClassVar[bool] = False
-    """Whether the path refers to different storage on each node, as that of a local disk does."""
+    """Whether the same path refers to different storage on each node, as with a local disk."""
     in_memory: ClassVar[bool] = False
     """Whether the path is a folder in memory, in which a trainer can keep its staging pool."""
     checks_writes = False
-    """Whether the storage verifies what it receives against the blocks' checksums, which saves
-    a read-back.
-    """
+    """Whether the storage verifies writes against the blocks' checksums, so that no read-back is needed."""
     checks_late = False
     """Whether that check happens after the file is visible, so that a killed writer can leave a bad file."""
     parallelism = 8
@@ -126,7 +123,7 @@ class Driver(ABC):
     timeout = 60.0
     """The tier's timeout in seconds, set before the first call. Retries without progress must end by then."""
     minimum_storage = 0.0
-    """For how many seconds a bulk file is billed, even if it is deleted earlier."""
+    """The minimum storage duration in seconds: a bulk file is billed this long even if deleted earlier."""
 
     def __init__(self, path: str, options: Any) -> None:
         """`path` comes from `resolve`, and `options` is an `options_type`. Must not access the storage."""
@@ -184,7 +181,7 @@ class Driver(ABC):
         return None
 
     def stat(self, name: str) -> Stat | None:
-        """Describe the file without reading or thawing it. None if the storage cannot."""
+        """Return the file's metadata without reading or thawing it, or None if that is not supported."""
         return None
 
     def sync(self, folder: str) -> None:
@@ -192,7 +189,7 @@ class Driver(ABC):
         return
 
     def tidy(self, folder: str) -> None:
-        """Remove the folder and its subfolders after their files were deleted. It must delete no file."""
+        """Remove the folder and its subfolders if they are empty. It must not delete any file."""
         return
 
     def space(self) -> Space | None:
@@ -200,7 +197,7 @@ class Driver(ABC):
         return None
 
     def thaw(self, name: str) -> Thaw | None:
-        """Start to thaw a frozen file, unless that is under way. Returns None if it can be read now."""
+        """Start to thaw a frozen file, unless a thaw is in progress. Returns None if it is readable now."""
         return None
 
     def region(self) -> str | None:
@@ -208,5 +205,5 @@ class Driver(ABC):
         return None
 
     def inspect(self) -> Sequence[str]:
-        """Return warnings about the storage's configuration, for `tierctl check`. It leaves no file."""
+        """Return warnings about the storage's configuration, for `tierctl check`. Leave no file behind."""
         return ()

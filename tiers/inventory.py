@@ -20,11 +20,11 @@ class Listing:
     unreadable: Mapping[str, Error] = field(default_factory=dict)
     """Checkpoints whose manifest exists, but is damaged or has a newer format."""
     leftovers: frozenset[str] = frozenset()
-    """Checkpoints with files or leases that a crash or a failure left behind, and that nobody needs."""
+    """Checkpoints with files or leases that a crash or a failure left behind, and that no process uses."""
     half_deleted: frozenset[str] = frozenset()
     """The leftovers of an interrupted deletion."""
     unclaimed: frozenset[str] = frozenset()
-    """Folders with neither a manifest nor a lease. A crash leaves a lease, so the manifest may be lost."""
+    """Folders with no manifest and no lease. A crash leaves a lease, so these may have lost a manifest."""
     leases: tuple[Lease, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
     unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
@@ -59,7 +59,7 @@ class Inventory:
         return self.listings[tier]
 
     def having(self, tier: str, listing: Listing) -> "Inventory":
-        """A new inventory in which that tier's listing is replaced."""
+        """Return a new inventory in which the listing of `tier` is replaced by `listing`."""
         return Inventory({**self.listings, tier: listing})
 
     @cached_property
@@ -86,8 +86,8 @@ class Inventory:
     def require_known_marks(self) -> None:
         """Raise NewerFormat if a later release wrote a mark.
 
-        That mark may be a rollback, so neither a checkpoint's name nor the next generation can be
-        determined.
+        That mark may be a rollback, so a name like "latest" cannot be resolved, and the next generation is
+        unknown.
         """
         if newer := self.newer_marks:
             raise newer[0]
@@ -112,13 +112,13 @@ class Inventory:
 
     @cached_property
     def shares(self) -> dict[str, Manifest]:
-        """For each checkpoint of which this node has only some parts, the fastest such copy."""
+        """This node's shares (partial copies), by checkpoint id. Each is from the fastest tier with one."""
         listings = reversed(list(self.listings.values()))
         return {id: copy for listing in listings for id, copy in listing.copies.items() if copy.is_share}
 
     @cached_property
     def lost_pins(self) -> list[Pin]:
-        """The pins whose label is on no visible checkpoint, not even one that is being written."""
+        """The pins whose label refers to no checkpoint that is listed or is being written."""
         listings = self.listings.values()
         leases = (lease for listing in listings for lease in listing.leases)
         written = (lease.checkpoint for lease in leases if lease.purpose == "write")
@@ -128,7 +128,7 @@ class Inventory:
 
     @cached_property
     def remains(self) -> list[tuple[str, str]]:
-        """The (tier, checkpoint) of each pinned or final checkpoint of which only unsealed files are left."""
+        """The (tier, checkpoint) of each pinned or final checkpoint that has only unsealed files left."""
         named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.checkpoint for pin in self.lost_pins}
         found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))
         return [(tier, id) for tier, id in found if id in named and id not in self.checkpoints]
@@ -139,9 +139,10 @@ class Inventory:
         return checkpoint in self.shares and all(copy.is_share for copy in copies)
 
     def marks_lacking_on(self, tier: str) -> tuple[Mark, ...]:
-        """The marks to copy to that tier.
+        """The marks that `tier` lacks, which should be copied to it.
 
-        Receipts are left out, since they are stored on home only. A later release's file is never replaced.
+        Receipts are left out, since only the home tier stores them. A mark that `tier` has in a newer format
+        counts as present, so that its file is never overwritten.
         """
         listing = self[tier]
         newer = (name for name, error in listing.unreadable_marks.items() if isinstance(error, NewerFormat))
@@ -154,5 +155,5 @@ class Inventory:
         return [tier for tier, copies in self.copies.items() if checkpoint in copies]
 
     def sources(self, checkpoint: str) -> list[str]:
-        """The holders that can be read from here."""
+        """The tiers that have a copy and that this process could list."""
         return [tier for tier, listing in self.listings.items() if checkpoint in listing.copies]

@@ -30,7 +30,7 @@ _OWN_FILE = re.compile(
 
 
 class Generation(NamedTuple):
-    """Identifies one job of a run, and orders the jobs. The token orders two that took the same number."""
+    """Identifies one job of a run, and orders the jobs. The token breaks ties between equal numbers."""
 
     number: int
     token: str
@@ -44,8 +44,9 @@ class Generation(NamedTuple):
     def just_after(cls, highest: "Generation | None") -> "Generation":
         """A generation for a job that cannot reach the home tier: the same number with a higher token.
 
-        It is above the generations that the job sees, but below any that started on home since. A node that
-        keeps restarting in isolation therefore never outranks the work that continued without it.
+        It sorts above the generations that the job sees, but below any that has started on the home tier
+        since. A node that keeps restarting in isolation therefore never replaces the work that continued
+        without it.
         """
         number, token = highest or (0, "0")
         higher = int(token, 16) + 1 + secrets.randbits(20)
@@ -53,7 +54,7 @@ class Generation(NamedTuple):
 
 
 class Position(NamedTuple):
-    """A checkpoint's place in the order of the run: its generation, and its number within that."""
+    """A checkpoint's place in the order of the run: its generation, and its sequence number in it."""
 
     generation: Generation
     sequence: int
@@ -70,7 +71,7 @@ def is_id(name: str) -> bool:
 
 
 def parse_id(name: str) -> tuple[int, Position]:
-    """Return the step and the position in an id. These are known even if the manifest is unreadable."""
+    """Return the step and the position that an id encodes. This works even if the manifest is unreadable."""
     match = _ID.fullmatch(name)
     if not match:
         raise ValueError(f"{name!r} is not a checkpoint id")
@@ -95,7 +96,7 @@ def tensors_name(part: int) -> str:
 
 
 def format_ranges(numbers: Iterable[int]) -> str:
-    """Format part or rank numbers as ranges, like "0-7, 16". A long list is cut short."""
+    """Format part or rank numbers as ranges, like "0-7, 16". A long list is truncated."""
     consecutive = groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     runs = [[number for _, number in run] for _, run in consecutive]
     words = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]

@@ -16,10 +16,10 @@ _REMOVAL_RETRIES = Backoff(0.05, 5)
 
 
 class HeldLease:
-    """A context manager that holds a lease, through the functions that `add` and `remove` its file.
+    """A context manager that holds and renews a lease. `add` writes a lease's file, and `remove` deletes it.
 
-    A write or a deletion that fails leaves an expired lease behind. That tells a later cleanup that nobody
-    needs the unsealed files.
+    A write or a deletion that fails leaves an expired lease behind, from which a later cleanup knows that it
+    can delete the unsealed files.
     """
 
     def __init__(self, lease: Lease, add: Callable[[Lease], None], remove: Callable[[Lease], None]) -> None:
@@ -40,7 +40,10 @@ class HeldLease:
         try_to_spawn(self._renew)
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        """Never raises. If the tier fails or hangs, a thread keeps trying, since others may be waiting."""
+        """Release the lease, without ever raising.
+
+        If the tier fails or hangs, a background thread retries, since other processes may be waiting.
+        """
         self._must_leave_expired = error is not None and self._lease.purpose in ("write", "delete")
         self._released.set()
         if isinstance(error, Hung) or not self._release():

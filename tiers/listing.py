@@ -38,7 +38,8 @@ class ManifestCache:
     def still_valid(self, ids: list[str], leases: list[Lease]) -> dict[str, Manifest]:
         """Return the cached manifests of `ids` that can be trusted, and drop the others.
 
-        Whoever changes a copy holds a lease on it, and the lease stays if they are killed halfway.
+        The newest copies and the leased ones are always read again. A process that changes a copy holds a
+        lease on it, and that lease remains if the process is killed.
         """
         older = set(sorted(ids, key=lambda id: layout.parse_id(id)[1])[:-_NEWEST_NOT_CACHED])
         idle = older - {lease.checkpoint for lease in leases}
@@ -61,7 +62,7 @@ def list_tier(
     try:
         folders, leases, copies, unreadable = _read_manifests(tier, cache or ManifestCache())
 
-        # Marks are written before the manifest that needs them, and so are listed after it.
+        # List marks after manifests, since a mark is written before the manifest that depends on it.
         names = tier.mark_names() if folders else []
         new_marks, unreadable_marks = _read_all(tier, [n for n in names if n not in known_marks], tier.mark)
         known_marks.update(new_marks)
@@ -71,7 +72,7 @@ def list_tier(
         unsealed = [id for id in filter(layout.is_id, folders) if id not in copies and id not in unreadable]
         newer = {id for id, error in unreadable.items() if isinstance(error, NewerFormat)}
         leftovers = _leftovers(tier, unsealed, leases, live, now) - newer
-        # A folder that was copied here from another run is not this run's to count or delete.
+        # A folder that was copied here from another run must be neither counted nor deleted.
         for id in [id for id, manifest in copies.items() if manifest.run != tier.run]:
             unreadable[id] = Corrupt(f'{tier.describe(id)} belongs to the run "{copies.pop(id).run}"')
         return Listing(
@@ -121,7 +122,7 @@ def _read_manifests(
 def _read_all(
     tier: Tier, names: Sequence[str], read: Callable[[str], T]
 ) -> tuple[dict[str, T], dict[str, Error]]:
-    """Read these documents in parallel. Returns the good ones, and the errors of those that exist."""
+    """Read documents in parallel. Returns the readable ones and the others' errors; skips missing ones."""
     good: dict[str, T] = {}
     bad: dict[str, Error] = {}
 
@@ -140,7 +141,7 @@ def _read_all(
 def _leftovers(
     tier: Tier, unsealed: list[str], leases: list[Lease], live: Sequence[Lease], now: float
 ) -> frozenset[str]:
-    """The checkpoints that have dead leases or abandoned files, and that nobody is working on."""
+    """The checkpoints that have dead leases or abandoned files, and that no process is working on."""
     found = {lease.checkpoint for lease in leases if lease not in live}
     in_use = {each.checkpoint for each in live if each.purpose != "damage" or each.checkpoint not in unsealed}
     for id in set(unsealed) - found - in_use:

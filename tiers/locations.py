@@ -1,9 +1,8 @@
-"""Refuses two tiers that are the same storage location, since each would count the other's copy as a
-second.
+"""Detects two tiers that are the same storage location, where one copy would be counted as two.
 
-Paths cannot show this: one bucket has many endpoints, and one export many mounts. So a file is written
-through one tier and looked for through the other. Nothing about a location is stored, so a tier can be
-renamed, and a run's folder can be copied to another tier.
+Comparing paths is not enough: a bucket can have many endpoints, and an export many mounts. The check
+therefore writes a file through one tier and looks for it through the other. Nothing about a location is
+stored, so a tier can be renamed, and a run's folder can be copied to another tier.
 """
 
 import os
@@ -26,7 +25,7 @@ from tierctl.tiers.watchdog import Hung
 
 _LOCAL_TYPES = DISK_TYPES | MEMORY_TYPES | {"overlay"}
 _TIMEOUT = 5.0
-"""Seconds to wait for the check after a listing. If it times out, the check before a deletion remains."""
+"""Seconds to wait for the check after a listing. If it times out, `check_deletion` still protects copies."""
 
 
 class FolderId(NamedTuple):
@@ -60,8 +59,8 @@ class Locations:
     def check(self, listings: Mapping[str, Listing], *, also_empty: bool = False) -> None:
         """Raise PolicyError if two of the listed tiers are one location.
 
-        It writes only to tiers whose copies have the same modification time. With `also_empty`, for a
-        caller that is about to write, it also tests shared tiers that have no copies.
+        It writes a test file only if both tiers have a copy with the same modification time. A caller that
+        is about to write passes `also_empty`, which also tests pairs of shared tiers that have no copies.
         """
         listed = [tier for name, tier in self._tiers.items() if name in listings and not listings[name].error]
         checks = []
@@ -108,7 +107,10 @@ class Locations:
             self._probe(a, b)
 
     def _differ_as_folders(self, a: Tier, b: Tier) -> bool:
-        """Whether the kernel shows that the tiers differ. It cannot see behind a network mount."""
+        """Whether the tiers are known to differ without a test file. Raises PolicyError for one folder.
+
+        Device and inode numbers prove a difference only on local file systems, not on network mounts.
+        """
         if (a.driver.in_memory or b.driver.in_memory) and a.driver.per_node != b.driver.per_node:
             return True  # Freeing a slot must not wait for a shared tier.
         first, is_first_local = _identify(a)
@@ -145,7 +147,7 @@ def _identify(tier: Tier) -> tuple[FolderId | None, bool]:
 
 
 def _have_same_time(a: Tier, b: Tier, checkpoint: str) -> bool:
-    """Whether the times of the two manifests allow that they are one file. Many stores round to seconds."""
+    """Whether the two manifests could be one file, judging by their mtimes. Many stores round to seconds."""
     try:
         first, second = (tier.modified(f"{checkpoint}/{layout.MANIFEST}") for tier in (a, b))
     except Missing:
@@ -175,7 +177,7 @@ def _is_write_visible(source: Tier, other: Tier) -> bool:
 
 
 def _exists(tier: Tier, name: str) -> bool:
-    """Whether a file exists. It asks by name, which bypasses a cached listing.
+    """Whether a file exists. It looks the file up by name, which bypasses a cached listing.
 
     It falls back to a listing, since S3 answers "denied" for an absent key to a reader with limited rights.
     """

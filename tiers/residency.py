@@ -37,7 +37,7 @@ def require_residency(driver: Driver, regions: Sequence[str]) -> None:
 
 
 def region_in(location: Any) -> str | None:
-    """The region in a reply to S3's GetBucketLocation. A blank is us-east-1 at AWS, and none elsewhere."""
+    """The region in a reply to S3's GetBucketLocation. Blank means us-east-1 on AWS, and None elsewhere."""
     is_aws = location["ResponseMetadata"]["HTTPHeaders"].get("server") == "AmazonS3"
     name = location.get("LocationConstraint")
     return "eu-west-1" if name == "EU" else name or ("us-east-1" if is_aws else None)

@@ -121,7 +121,7 @@ class Tier:
         return self._call(self.driver.stat, name)
 
     def sync(self, folder: str) -> None:
-        """Make durable the files that another writer has not synced yet, or was killed before syncing."""
+        """Make a folder's files durable. Their writer may not have synced them yet, or may be dead."""
         with ignoring(Missing, Denied, doing="syncing another writer's files"):
             self._call(self.driver.sync, folder)
 
@@ -184,14 +184,14 @@ class Tier:
         return [name for name in walk("") if layout.is_own_file(name)]
 
     def erase(self, checkpoint: str) -> None:
-        """Delete a copy. The manifest goes first, so that an incomplete copy is never listed."""
+        """Delete a copy. The manifest is deleted first, so that an incomplete copy is never listed."""
         self._require_known_format(checkpoint)
         self.delete(f"{checkpoint}/{layout.MANIFEST}")
         self.delete_files(checkpoint, self.files(checkpoint))
         self.tidy(checkpoint)
 
     def _require_known_format(self, checkpoint: str) -> None:
-        """Raise NewerFormat if a later release wrote the copy, whatever the caller saw earlier.
+        """Raise NewerFormat if a later release wrote the copy. The caller's listing may be out of date.
 
         It reads the manifest and the start of one record, and starts no thaw.
         """
@@ -272,31 +272,31 @@ class Tier:
     def writing(self, checkpoint: str, *, alone: bool = True, portion: str = "") -> Iterator[None]:
         """Hold the write lease on a copy. It first waits for deleters and, if `alone`, for earlier writers.
 
-        A `portion` has six hex digits that identify a way to divide the copy, and six that identify one
-        piece. Writers of the other pieces are not waited for.
+        `portion` is for tasks that divide a copy among them. Its first six hex digits identify the division,
+        and its last six this task's piece. A task does not wait for other pieces of the same division.
         """
         token = new_token() + portion
 
-        def goes_first(other: Lease) -> bool:
+        def has_priority(other: Lease) -> bool:
             is_other_piece = other.token[-12:-6] == portion[:6] and other.token[-6:] != portion[6:]
             is_earlier_writer = other.purpose == "write" and other.token < token
             return other.purpose == "delete" or (alone and is_earlier_writer and not is_other_piece)
 
         with self.leased(checkpoint, "write", token) as others:
-            if ahead := {other.token for other in others if goes_first(other)}:
+            if ahead := {other.token for other in others if has_priority(other)}:
                 self.wait_for_leases(checkpoint, lambda lease: lease.token in ahead)
             yield
 
     def wait_for_leases(
-        self, checkpoint: str, blocks_us: Callable[[Lease], bool], deadline: float = math.inf
+        self, checkpoint: str, must_wait: Callable[[Lease], bool], deadline: float = math.inf
     ) -> None:
-        """Wait until no live lease on the copy satisfies `blocks_us`, or until the monotonic `deadline`.
+        """Wait until no live lease on the copy satisfies `must_wait`, or until the monotonic `deadline`.
 
-        The wait ends without a deadline too, since leases expire.
+        The wait also ends without a deadline, since leases expire.
         """
         delays = _LEASE_POLLING.delays()
         while time.monotonic() < deadline:
-            if not any(blocks_us(each) and each.is_live(time.time()) for each in self._leases_on(checkpoint)):
+            if not any(must_wait(each) and each.is_live(time.time()) for each in self._leases_on(checkpoint)):
                 return
             log.debug('tier "%s": waiting for a lease on %s to end', self.name, checkpoint)
             time.sleep(next(delays))

@@ -15,7 +15,7 @@ from tierctl.tiers.util.threads import spawn
 R = TypeVar("R")
 
 _SLOWEST_SYNC = 20e6
-"""The lowest rate, in bytes a second, at which a healthy storage is assumed to sync a file."""
+"""The lowest rate, in bytes per second, at which healthy storage is assumed to sync a file."""
 
 
 class Hung(Unreachable):
@@ -43,21 +43,19 @@ class Watchdog:
         return bool(self._abandoned)
 
     def call(self, call: Callable[[], R], size: int = 0) -> R:
-        """Run `call` with the timeout. One that syncs `size` bytes reports no progress, so it gets longer."""
+        """Run `call` with the timeout, extended by the time to sync `size` bytes, which shows no progress."""
         started = time.monotonic() + size / _SLOWEST_SYNC
         return self._watch(call, lambda: started)
 
     def write(self, write: Callable[[Stream], None], stream: Stream) -> None:
-        """Run `write`, with a timeout that counts from its last progress and pauses while the
-        source reads.
-        """
+        """Run `write` with a timeout that restarts on progress, and pauses while `stream` reads a block."""
         last_alive = time.monotonic()
         given_up = False
 
         def alive() -> None:
             nonlocal last_alive
             if given_up:
-                raise Unreachable("the write was given up")
+                raise Unreachable("the write was abandoned")
             last_alive = time.monotonic()
 
         def blocks() -> Iterator[Block]:
@@ -102,5 +100,5 @@ class Watchdog:
         except Exception as error:
             raise Unreachable(f'tier "{self._tier}": {type(error).__name__}: {error}') from error
         finally:
-            # A failure's traceback holds this frame. The cycle would keep the callers' buffers alive.
+            # Break the cycle future -> traceback -> this frame, which would keep the callers' buffers alive.
             future = None

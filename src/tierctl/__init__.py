@@ -1,10 +1,10 @@
 """Multi-tier checkpoint storage for PyTorch training.
 
 A `Checkpointer` saves and restores a training state, on the tiers that a policy describes. `load` reads a
-checkpoint without one. Every error derives from `Error`.
+checkpoint without a `Checkpointer`. Every error derives from `Error`.
 
-The logger "tierctl" has one line at INFO for each restore, commit, copy and deletion, and at DEBUG the
-retries and the storage errors that were ignored.
+The logger "tierctl" logs each restore, commit, copy and deletion at INFO. It logs retries and ignored
+storage errors at DEBUG.
 """
 
 from importlib import import_module
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from tierctl.policies.config.load import load_policy
     from tierctl.policies.config.schema import Policy
 
-# These names are imported on first use, so that the mover and the command start without torch.
+# These names are imported on first use, so that the mover and the CLI start without importing torch.
 _LAZY = {
     "Checkpointer": "engine.api.checkpointer",
     "Handle": "engine.api.handle",

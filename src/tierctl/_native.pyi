@@ -1,10 +1,10 @@
-"""The C++ copy engine. No call holds the GIL while it moves or sums more than a chunk."""
+"""The C++ copy engine. No call holds the GIL while it copies or checksums more than a chunk."""
 
 from collections.abc import Sequence
 from typing import Any, overload
 
 CHUNK: int
-"""Each chunk of this many bytes has a checksum of its own."""
+"""The size of a chunk in bytes. Each chunk has its own checksum."""
 KERNEL: str
 """The CRC32C implementation chosen for this processor."""
 
@@ -18,7 +18,7 @@ def crc32c_combine(a: int, b: int, size_of_b: int, /) -> int:
 
 def chunk_checksums(data: Any, /) -> list[int]: ...
 def guess_width(data: Any, /) -> int:
-    """The element width, of 1, 2, 4 or 8, whose byte planes should compress best."""
+    """The element width (1, 2, 4 or 8 bytes) whose byte planes should compress best."""
 
 def split_planes(data: Any, into: Any, width: int, /) -> None:
     """Write the first bytes of all elements, then all second bytes, and so on."""
@@ -27,7 +27,7 @@ def join_planes(planes: Any, into: Any, width: int, /) -> None: ...
 def advise_huge_pages(address: int, size: int, /) -> None: ...
 
 class Device:
-    """One GPU, reached through the driver library of that name."""
+    """One GPU, accessed through the CUDA driver library named by `library`."""
 
     def __init__(self, library: str, ordinal: int, /) -> None: ...
     def follow(self, stream: int, /) -> None:
@@ -42,13 +42,13 @@ class Arena:
     def __init__(self, fd: int, limit: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def resize(self, size: int, /) -> None:
-        """Give the file exactly this size, and reserve and map its pages."""
+        """Resize the file to exactly `size` bytes, and reserve and map its pages."""
 
     def pin(self, device: Device, /) -> None:
-        """Register with CUDA what is not registered yet."""
+        """Pin the memory by registering it with CUDA. Blocks that are already pinned are skipped."""
 
     def pin_block(self, device: Device, /) -> bool:
-        """Register the next 256 MiB. Returns False if nothing was left."""
+        """Pin the next 256 MiB. Returns False if everything was already pinned."""
 
     @property
     def size(self) -> int: ...
@@ -56,19 +56,19 @@ class Arena:
     def limit(self) -> int: ...
 
 class FileView:
-    """A read-only mapping of a file that is not empty. It keeps the file open, with its locks."""
+    """A read-only mapping of a non-empty file. It keeps the file open, and so keeps its locks."""
 
     def __init__(self, fd: int, /) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 class Job:
-    """A gather or scatter under way. Dropping it cancels it."""
+    """A running gather or scatter. It is cancelled when the last reference to it is dropped."""
 
     def wait(self, seconds: float, /) -> bool:
-        """Whether the job is done; raises if it failed or was cancelled."""
+        """Wait up to `seconds`, and return whether the job is done. Raises if it failed or was cancelled."""
 
     def cancel(self, seconds: float, /) -> bool:
-        """Start no more copies. Returns whether those under way have ended in time."""
+        """Start no more copies. Returns whether the running ones ended within `seconds`."""
 
     @property
     def bytes_done(self) -> int: ...
@@ -91,23 +91,26 @@ class Job:
 class Segments:
     """Maps ranges of a file to memory, which `owner` keeps alive.
 
-    `table` has rows of 64-bit (address, file offset, size, device), in file order. A device is 0 for the
-    host, or else counts from 1 in `devices`. It is -1 for bytes that the caller puts into the window itself.
+    A gather copies that memory into a window, which is a buffer for one range of the file. A scatter copies
+    the other way.
+
+    `table` has rows of 64-bit (address, file offset, size, device), in file order. `device` is 0 for the
+    host, a 1-based index into `devices`, or -1 for bytes that the caller puts into the window itself.
 
     `checks` has 16-bit (width, mask, pattern, digest) for each row. A gather with checksums counts the
-    row's numbers of that width whose 16 highest bits, under the mask, equal the pattern. A width of 0
-    counts nothing. If `digest` is not 0, the row also gets a CRC32C of its own.
+    row's elements of `width` whose top 16 bits, ANDed with `mask`, equal `pattern`; this finds NaNs and
+    infinities. A width of 0 counts nothing. If `digest` is not 0, the row also gets its own CRC32C.
     """
 
     def __init__(self, table: Any, devices: Sequence[Device], owner: object, checks: Any = None) -> None: ...
     def gather(
         self, into: Any, offset: int, *, checksum: bool, threads: int, unstaged: Segments | None = None
     ) -> Job:
-        """Start to fill `into`, a buffer for the file from `offset` on. That must start a chunk.
+        """Start to fill `into`, the window that begins at file offset `offset`, a multiple of CHUNK.
 
-        Bytes that no row covers are checksummed as they are. With no threads, the caller does the work.
-        All of `unstaged`, which must be on the host, is read in the same pass for its digests.
+        Bytes that no row covers are checksummed as they are. With `threads=0`, the caller's thread copies.
+        `unstaged` is host memory that is not copied, but is read whole in the same pass for its digests.
         """
 
     def scatter(self, data: Any, offset: int, *, threads: int = 0) -> Job:
-        """Start to copy `data`, the file from `offset` on, out to the segments."""
+        """Start to copy `data`, the window that begins at file offset `offset`, to the segments."""

@@ -1,4 +1,4 @@
-"""The errors that tierctl raises. `exit_status` is the status with which the command exits for each."""
+"""The errors that tierctl raises. `exit_status` is the exit status of the `tierctl` command for each."""
 
 
 class Error(Exception):
@@ -44,7 +44,7 @@ class Full(TierError):
 
 
 class Denied(TierError):
-    """The tier denies access: a permission is lacking, or the credentials are wrong."""
+    """The tier denies access: a permission is missing, or the credentials are wrong."""
 
 
 class Unreachable(TierError):
@@ -68,7 +68,7 @@ class Mismatch(Error):
 
 
 class Refused(Error):
-    """The request was not carried out, as a rule because it could lose a checkpoint or the run's order."""
+    """The request was rejected, usually because it could lose a checkpoint or break the run's order."""
 
 
 class Replaced(Error):

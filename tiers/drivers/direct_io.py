@@ -1,6 +1,4 @@
-"""Reads and writes one file with direct I/O, which bypasses the page cache, where the file system allows
-it.
-"""
+"""Reads and writes one file with direct I/O, bypassing the page cache where the file system allows it."""
 
 import ctypes
 import errno
@@ -20,7 +18,7 @@ _fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int6
 
 
 class _Descriptor:
-    """A file descriptor that closes when dropped. A file object calls fstat, which is costly on Lustre."""
+    """A file descriptor that closes when garbage-collected. Unlike `open`, it avoids Lustre's slow fstat."""
 
     _fd = -1
 
@@ -41,11 +39,11 @@ class _Descriptor:
 
 
 class DirectFile:
-    """A file that transfers whole pages with direct I/O, and the rest through the cache, which it then
-    drops.
+    """A thread-safe file that reads and writes whole pages with direct I/O.
 
-    Checkpoints are far larger than the page cache and rarely read twice, so caching them would only evict
-    the training data. The file closes when the object is dropped. It is thread-safe.
+    Other bytes go through the page cache, and are then dropped from it. Checkpoints are far larger than the
+    cache and rarely read twice, so caching them would only evict the training data. The file closes when
+    the object is garbage-collected.
     """
 
     def __init__(self, path: str, flags: int, mode: int = 0o666, *, direct: bool = True) -> None:
@@ -101,7 +99,7 @@ class DirectFile:
     def _transfer_directly(
         self, transfer: Callable[[int, memoryview, int], int], view: memoryview, at: int
     ) -> int:
-        """Read or write the whole pages of `view` with direct I/O. Returns the count, 0 if it cannot."""
+        """Read or write the whole pages of `view` with direct I/O. Returns the bytes done, which may be 0."""
         if len(view) < CHUNK or at % PAGE or not (direct := self._direct_file()):
             return 0
         try:

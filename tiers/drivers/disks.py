@@ -29,7 +29,7 @@ def _block_device(folder: str) -> Path:
     """The sysfs folder of the block device that holds `folder`."""
     nearest = nearest_folder(folder)
     device = _sysfs_device(os.stat(nearest).st_dev)
-    if not device.exists():  # btrfs gives its files a number that no device has.
+    if not device.exists():  # On btrfs, st_dev is not the number of a real device.
         source = mount_of(nearest).device
         device = _sysfs_device(os.stat(source).st_rdev) if source.startswith("/dev/") else device
     return device
@@ -55,7 +55,7 @@ def _drives(link: Path, share: float) -> Iterator[tuple[str, float]]:
 
 
 def _data_members(level: str, members: int) -> float:
-    """How many members' worth of an array holds distinct data, assuming that whole stripes are written.
+    """The number of a RAID array's members that hold data, not parity or mirrors, given full-stripe writes.
 
     sysfs does not show the layout of a mapped device, so its members get equal shares.
     """

@@ -62,15 +62,14 @@ def _remove_folder(path: str) -> bool:
 
 
 def sync_folder(path: str) -> None:
-    """Make the names in a folder durable."""
+    """Fsync a folder, which makes its entries durable."""
     retry_stale(partial(_sync, path), path)
 
 
 class SyncedNames:
-    """Makes the folders from `top` down durable by syncing their parents, once for each folder.
+    """Makes `top` and the folders below it durable, by syncing each one's parent once.
 
-    A folder that exists may not be durable: its creator may not have synced it yet, or may have been
-    killed.
+    An existing folder may not be durable: its creator may not have synced it yet, or may have been killed.
     """
 
     def __init__(self, top: str) -> None:

@@ -20,7 +20,7 @@ _HSM_FLAGS = re.compile(r": \((0x[0-9a-f]+)\)[a-z_ ]*(?:, archive_id:\d+)?\s*\Z"
 
 
 class LfsFailed(Exception):
-    """`lfs` is missing, refused, or did not answer."""
+    """`lfs` is not installed, failed, or timed out."""
 
 
 def set_stripe(path: str, count: int, size: int | None, alive: Callable[[], None]) -> None:
@@ -29,7 +29,7 @@ def set_stripe(path: str, count: int, size: int | None, alive: Callable[[], None
 
 
 def quota(path: str, kind: Literal["-u", "-g"], id: int) -> Space | None:
-    """The space that the quota of a user (-u) or a group (-g) leaves."""
+    """The free and total space under the quota of a user (-u) or a group (-g). None if there is no limit."""
     return parse_quota(_run(["quota", "-q", kind, str(id)], path))
 
 
@@ -50,7 +50,7 @@ def hsm_flags(path: str) -> int:
 
 
 def hsm_restore(path: str) -> None:
-    """Request a restore, without waiting. Lustre ignores the request if one is under way."""
+    """Request a restore, without waiting. Lustre ignores the request if one is in progress."""
     _run(["hsm_restore"], path)
 
 

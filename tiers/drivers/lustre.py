@@ -36,7 +36,7 @@ _PLAIN_LAYOUT = struct.Struct("=I24xH")
 """The magic number and the stripe count of a `lov_user_md`. A count of -1 reads as 65535."""
 _QUOTA_LIFETIME = 60
 _LFS_RETRY_AFTER = 600
-"""For how many seconds `lfs` is not called again after it failed, or reported no quota."""
+"""Seconds before `lfs` is called again after it failed, or reported no quota."""
 _RESTORE_TIME = Thaw(60, 3600)
 """Lustre gives no estimate. A disk or an object store takes about a minute, and a tape an hour."""
 
@@ -84,8 +84,8 @@ def _stripes_for(size: int, options: LustreOptions) -> int | None:
 def _default_is_enough(folder: str, count: int) -> bool:
     """Whether a new file in the folder inherits a composite layout, or at least `count` stripes.
 
-    An explicit layout would replace a progressive one but keep its first pool, which is often a small one
-    on flash. For a folder without a default of its own, Lustre reports that of the file system.
+    An explicit layout would replace a progressive (composite) layout but keep its first pool, which is often
+    a small flash pool. For a folder without its own default, Lustre reports the file system's default.
     """
     try:
         magic, inherited = _PLAIN_LAYOUT.unpack_from(os.getxattr(folder, "lustre.lov"))
@@ -118,9 +118,9 @@ class LustreDriver(SharedDriver):
         return super().open(name)(offset, into)
 
     def open(self, name: str) -> ReadAt:
-        """Raise Frozen for a released file.
+        """Open a file, or raise Frozen if HSM has released it.
 
-        Reading it would start a restore, and by default wait for that.
+        Reading a released file would start an HSM restore, and by default block until that is done.
         """
         with self._accessing(name) as path, ignoring(lfs.LfsFailed, doing="reading an HSM state"):
             if self._is_released(path, smallest=_STRIPE_UNIT):
@@ -147,7 +147,7 @@ class LustreDriver(SharedDriver):
             self._quotas_until = 0.0
 
     def space(self) -> Space | None:
-        """The space within the tightest quota. From 2.14 on, Lustre reports a project's without `lfs`."""
+        """The space within the tightest quota. From Lustre 2.14 on, statvfs includes project quotas."""
         file_system = super().space()
         if self.options.read_quota and time.monotonic() >= self._quotas_until:
             self._quotas_until = time.monotonic() + _LFS_RETRY_AFTER
@@ -168,9 +168,9 @@ class LustreDriver(SharedDriver):
         count = self._stripes_in(os.path.dirname(path), stream.size) if stream.bulk else None
         if count is None or time.monotonic() < self._no_striping_until:
             return super()._create(path, stream)
-        folder = os.stat(os.path.dirname(path))  # The caller makes a missing folder; lfs would only fail.
+        folder = os.stat(os.path.dirname(path))  # Raises for a missing folder, which the caller then makes.
         problem = self._stripe(path, count, stream.alive)
-        # If this fails too, striping was not the cause, and it stays on.
+        # If this fails too, striping was not the cause, so striping stays enabled.
         file = super()._create(path, stream)
         with ignoring(PermissionError, doing="setting a mode"):  # Some releases of lfs ignore the umask.
             match_folder_permissions(file.fileno(), folder)
@@ -199,7 +199,7 @@ class LustreDriver(SharedDriver):
         if (count := self._stripes_in(folder, 2 * _BYTES_PER_TARGET)) is None:
             return None
         if shutil.which("lfs") and not os.access(folder, os.W_OK):
-            return None  # Only the run's folder may be writable, so a refusal here would mean nothing.
+            return None  # Only the run's folder may be writable, so a failure here would prove nothing.
         trial = os.path.join(folder, temporary_name())
         try:
             return self._stripe(trial, count)
@@ -226,14 +226,14 @@ class LustreDriver(SharedDriver):
     def _is_released(self, path: str, smallest: int) -> bool:
         """Whether HSM has released a file of at least `smallest` bytes.
 
-        A released file keeps its size but at most one block, so `lfs` is called for few other files.
+        A released file keeps its size but occupies at most one block, so `lfs` is called only for such files.
         """
         status = self._retry(lambda: os.stat(path), path)
         if status.st_blocks > 1 or status.st_size < smallest:
             return False
         flags = lfs.hsm_flags(path)
         if flags & lfs.RELEASED and flags & lfs.LOST:
-            raise Missing(f"{path} was released, and HSM has lost its copy; use another tier's")
+            raise Missing(f"{path} was released, and HSM has lost its copy; use a copy on another tier")
         return bool(flags & lfs.RELEASED)
 
     def _thaw_by_reading(self, name: str) -> Thaw | None:
@@ -258,7 +258,7 @@ class LustreDriver(SharedDriver):
         if error.errno == errno.EDQUOT:
             advice = f'see "lfs quota -h {self.path}" for the limits on bytes and on files, and keep less'
         elif error.errno == errno.ENOSPC:
-            advice = f'one full target is enough; see "lfs df -h {self.path}", and with -i for inodes'
+            advice = f'one full target can cause this; see "lfs df -h {self.path}", and add -i for inodes'
         else:
             return super()._translate_error(path, error)
         return Full(f"{path}: {error.strerror}; {advice}")

@@ -20,7 +20,7 @@ IGNORE_VARIABLE = "TIERCTL_IGNORE_MOUNTS"
 _FSTAB = "/etc/fstab"
 _UNITS = ("/etc/systemd/system/*.*mount", "/etc/systemd/system/*.target.*/*.*mount")
 _AUTOFS_MASTERS = ("/etc/auto.master", "/etc/autofs/auto.master", "/etc/auto.master.d/*.autofs")
-_TRUSTED_FOR = 1.0
+_RECHECK_AFTER = 1.0
 
 
 class MountCheck:
@@ -29,13 +29,13 @@ class MountCheck:
     def __init__(self, path: str) -> None:
         self._path = path
         self._confirmed = -math.inf
-        # Not a cached_property: before Python 3.12 all instances share a lock, which a dead mount holds.
+        # Not a cached_property: before Python 3.12 all instances share its lock, so a dead mount blocks all.
         self._expected: tuple[str, str, str] | None = None
 
     def require(self, *, fresh: bool = False) -> None:
         """Raise Unreachable if it is not mounted. Unless `fresh`, a success in the last second is reused."""
         real, point, source = self._expected = self._expected or self._find_expected()
-        if not point or (not fresh and time.monotonic() < self._confirmed + _TRUSTED_FOR):
+        if not point or (not fresh and time.monotonic() < self._confirmed + _RECHECK_AFTER):
             return
         if not _is_mounted(real, point):
             with ignoring(OSError, doing="triggering the automounter"):
@@ -55,7 +55,7 @@ class MountCheck:
         if (mount := mount_above(real)).type == "autofs":  # Its map may come from LDAP or NIS.
             points.append((mount.path, "autofs"))
         ignored = {os.path.normpath(p) for p in os.environ.get(IGNORE_VARIABLE, "").split(":") if p} | {"/"}
-        # No other point is resolved, since it may be a dead mount.
+        # Resolve only the mount points above the path, since any other may be a dead mount.
         above = (
             (os.path.realpath(point), source)
             for point, source in points

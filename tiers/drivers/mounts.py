@@ -43,7 +43,7 @@ def is_under(path: str, folder: str) -> bool:
 
 
 def mount_above(real: str) -> Mount:
-    """The mount that contains a path without links. It does not access the path."""
+    """The mount that contains `real`, a path whose symlinks are resolved. It does not access the path."""
     above = [mount for mount in mounts() if is_under(real, mount.path)]
     return max(above, key=lambda mount: len(mount.path), default=Mount("", "/", "unknown"))
 

@@ -1,4 +1,4 @@
-"""Works around the caches of an NFS client: stale file handles, and names that it remembers as missing."""
+"""Works around the caches of an NFS client: stale file handles, and cached "not found" results."""
 
 import errno
 import os

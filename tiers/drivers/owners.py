@@ -10,10 +10,10 @@ _ADVICE = "give each user a path that shares no folder with another's, like /dev
 
 
 def match_folder_permissions(descriptor: int, folder: os.stat_result) -> None:
-    """Give a file that other code created the group and mode that a new file would get in that folder.
+    """Set a file's group and mode to those that a new file would get in `folder`.
 
-    The mode is derived from the folder's, which reflects the umask. Python can read that only by changing
-    it.
+    This is for files that other code created. The mode is derived from the folder's mode, which reflects
+    the umask, since Python cannot read the umask without changing it.
     """
     status = os.fstat(descriptor)
     if status.st_gid != folder.st_gid:
@@ -24,12 +24,11 @@ def match_folder_permissions(descriptor: int, folder: os.stat_result) -> None:
 
 
 def require_own(root: str, name: str) -> None:
-    """Raise Denied unless each existing folder, link and file from `root` to `name` is this user's or
-    root's.
+    """Raise Denied if another user owns an existing folder, link or file on the path from `root` to `name`.
 
-    Whoever owns one of them controls what a restore reads. Above `root`, the rule applies only below a
-    world-writable folder such as /dev/shm. The other ancestors belong to the system, and inside a container
-    they may appear to have any owner.
+    That user could control what a restore reads. The superuser is trusted. An ancestor of `root` is checked
+    only if it is below a world-writable folder such as /dev/shm. The other ancestors belong to the system,
+    and inside a container they may appear to have any owner.
     """
     with suppress(FileNotFoundError):
         _check_path(os.path.join(root, name), root)
@@ -47,7 +46,7 @@ def _check_path(path: str, root: str | None) -> None:
         if must_check:
             _require_owner(current, status)
         if stat.S_ISLNK(status.st_mode):
-            status = os.stat(current)  # Raises for a loop, which the next line would follow for ever.
+            status = os.stat(current)  # Raises for a symlink loop, so the recursion below ends.
             target = os.path.join(parent, os.readlink(current))
             _check_path(target, target.rstrip(os.sep) if must_check else None)
         must_check |= bool(status.st_mode & stat.S_IWOTH)

@@ -31,7 +31,7 @@ _ERRORS: dict[int | None, type[TierError]] = {
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), Denied),
 }
 _ADVICE: dict[int | None, str] = {
-    errno.ESTALE: "; if this lasts, mount the file system again",
+    errno.ESTALE: "; if this persists, remount the file system",
     errno.ESPIPE: (
         "; this mount takes only sequential writes, and copies are written in parallel. Reach its storage "
         "with driver s3 or fsspec, or give rclone mount --vfs-cache-mode writes"
@@ -48,7 +48,7 @@ class PosixDriver(Driver):
     direct: ClassVar[bool] = True
     """Whether to use direct I/O."""
     caches_names: ClassVar[bool] = False
-    """Whether "not found" may be out of date, or the answer to a request that was sent twice, as on NFS."""
+    """Whether "not found" can be wrong, as on NFS, where it may come from a cache or a resent request."""
 
     def __init__(self, path: str, options: Any) -> None:
         super().__init__(path, options)
@@ -204,7 +204,7 @@ class PosixDriver(Driver):
         return retry_stale(call, path, retry_missing=self.caches_names)
 
     def _create(self, path: str, stream: Stream) -> DirectFile:
-        # The name is random. On a shared file system it exists only if lfs or a repeated request made it.
+        # No O_EXCL on a shared file system: lfs or a resent request may have created this random name.
         flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if self.per_node else os.O_NOFOLLOW)
         return DirectFile(path, flags, 0o600 if self.per_node else 0o666, direct=self.direct)
 
@@ -231,12 +231,12 @@ class PosixDriver(Driver):
         file.close()
 
     def _publish(self, temporary: str, path: str, written: os.stat_result | None, stream: Stream) -> None:
-        """Rename the finished file. `written` is its status, by which a repeated rename is recognised."""
+        """Rename the finished file into place. `written`, its stat result, identifies it after a resend."""
         stream.alive()
         try:
             os.rename(temporary, path)
         except FileNotFoundError:
-            # If the server's answer was lost, the repeated request fails because the first one worked.
+            # If the server's reply was lost, the resent rename fails because the first one succeeded.
             revalidate(os.path.dirname(path))
             if not (written and os.path.samestat(written, fresh_stat(path))):
                 raise

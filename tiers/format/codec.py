@@ -64,7 +64,7 @@ def compress(blocks: Iterable[Block], index: bytearray) -> Iterator[Block]:
 def _compress_block(block: Block) -> list[Frame]:
     from zstandard import ZstdCompressionParameters, ZstdCompressor
 
-    # Repeats among exponents are accidental and cost more than they save, so planes get a minimal search.
+    # Planes get a minimal match search: matches among exponents are accidental, and cost more than they save.
     few_matches = ZstdCompressionParameters.from_level(1, source_size=CHUNK, hash_log=6, min_match=7)
     for_planes, for_bytes = ZstdCompressor(compression_params=few_matches), ZstdCompressor(level=1)
     scratch = memoryview(bytearray(CHUNK))
@@ -81,7 +81,7 @@ def _compress_block(block: Block) -> list[Frame]:
 
 
 def decompressing(stored: Source, index: bytes, file_size: int, buffers: Buffers) -> Source:
-    """Wrap a compressed file in a source of the original bytes, for ranges of whole chunks.
+    """Return a `Source` of a compressed file's original bytes. It reads only ranges of whole chunks.
 
     A chunk that cannot be decompressed reads as zeros, and the caller's checksum then reports it.
     """

@@ -1,5 +1,4 @@
-"""Encodes and decodes the small JSON files, such as manifests and marks, which carry a checksum and a
-version.
+"""Encodes and decodes documents: small JSON files with a checksum and a version, such as manifests and marks.
 
 In these functions, `what` names the file in error messages.
 """
@@ -22,7 +21,7 @@ START_SIZE = 64
 STORED = "stored"
 """The validation context of a document that was read from storage, as opposed to a new one."""
 
-# Every format version starts like this, so that damage is never taken for a newer version.
+# Every format version starts like this, so that damage is never mistaken for a newer version.
 _START = re.compile(rb'\{"crc32c":"([0-9a-f]{8})",("format":[1-9][0-9]{0,5}[,}])')
 _VERSION = re.compile(rb'\{(?:"crc32c":"[0-9a-f]{8}",)?"format": ?([0-9]{1,6})[,}]')
 
@@ -30,7 +29,7 @@ _VERSION = re.compile(rb'\{(?:"crc32c":"[0-9a-f]{8}",)?"format": ?([0-9]{1,6})[,
 class Model(BaseModel):
     """The base class of stored documents.
 
-    It keeps unknown keys, so a release can add some within a version.
+    It keeps unknown keys, so a later release can add keys without changing the format version.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, ser_json_inf_nan="strings")
@@ -66,7 +65,7 @@ def decode(kind: type[M], data: bytes, what: str, limit: int | None = None) -> M
     if not start or crc32c(data[start.start(2) :]) != int(start[1], 16):
         raise Corrupt(f"{what} does not match its checksum")
     require_known_format(data, what)
-    # This parser bounds the nesting and refuses lone surrogates, so all that it takes can be written again.
+    # This parser limits nesting and rejects lone surrogates, so whatever it accepts can be encoded again.
     return _validated(kind, from_json, b"{" + data[start.end() :], what)
 
 

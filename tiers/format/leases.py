@@ -19,10 +19,10 @@ from tierctl.tiers import layout
 
 Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call", "archive"]
 """What a lease is for. "read", "write" and "delete" mean what they say, and the others are:
-    move     the mover is reading the copy, and could switch to another tier
-    call     asks all nodes to upload their parts
-    hold     the copy is being thawed or has been, and no keep rule may delete it
-    damage   a reader found bad bytes; it stays until the copy is repaired
+    move     the mover is reading the copy, but could read from another tier instead
+    call     the leading mover asks all nodes to upload their parts
+    hold     the copy is thawing, thawed or promoted by hand, and no keep rule may delete it
+    damage   a reader found bad bytes; the lease stays until the copy is repaired
     archive  several tasks are making this copy, or are reading it as their source
 """
 LASTING = ("hold", "damage", "archive")
@@ -61,7 +61,7 @@ def this_process() -> str:
 
 
 def is_running(process: str) -> bool | None:
-    """Whether the process with that id from `this_process` is running. None if it is on another machine."""
+    """Whether a process is running, given its id from `this_process`. None if it is on another machine."""
     namespace, _, pid = process.partition("-")
     if namespace != _pid_namespace() or not pid.isdecimal() or len(pid) > 9:
         return None

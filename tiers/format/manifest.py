@@ -24,11 +24,11 @@ from tierctl.tiers.layout import Position
 
 _METRIC_LIMIT = 10**limits.MAX_METRIC_DIGITS
 _MAX_COMPONENT = 255
-"""The bytes that file systems allow in one component of a path."""
+"""The maximum bytes that file systems allow in one component of a path."""
 
 
 def _at_most(limit: int, what: str) -> BeforeValidator:
-    """A validator that refuses too long a list or dict, before any time is spent on its items."""
+    """A validator that rejects a list or dict of more than `limit` items, before it validates any item."""
 
     def check(items: Any) -> Any:
         if isinstance(items, dict | list | tuple) and len(items) > limit:
@@ -51,11 +51,11 @@ Size = Annotated[int, Field(ge=0, le=limits.MAX_CHECKPOINT_SIZE)]
 Parts = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 Compression = Literal["zstd"]
 Line = Annotated[tuple[Position, ...], Field(fail_fast=True)]
-"""The history of a generation: for each earlier generation on its line, the last checkpoint that counts."""
+"""A generation's ancestry: for each generation that it descends from, the last checkpoint it inherits."""
 
 
 def _in_utc(time: datetime) -> datetime:
-    if not 1 < time.year < 9999:  # A calendar rule must be able to move it into any time zone.
+    if not 1 < time.year < 9999:  # A calendar rule must be able to convert it to any time zone.
         raise ValueError(f"{time} is out of range")
     return time.astimezone(timezone.utc)
 
@@ -73,7 +73,7 @@ def _checked_name(name: str) -> str:
     sizes = [len(component) for component in path.split(b"/")]
     if len(path) > limits.MAX_NAME_SIZE or len(sizes) > limits.MAX_DEPTH or max(sizes) > _MAX_COMPONENT:
         raise Unsupported(
-            f"{name[:100]!r}... is too long a path: a checkpoint's have up to {limits.MAX_NAME_SIZE} bytes, "
+            f"{name[:100]!r}... is too long a path: the limits are {limits.MAX_NAME_SIZE} bytes, "
             f"{limits.MAX_DEPTH} levels, and {_MAX_COMPONENT} bytes in each level"
         )
     return name
@@ -111,12 +111,12 @@ class Manifest(Model):
     diverged: str | None = None
     """The path of the first trainable parameter that newly holds a NaN or an infinity."""
     exempt: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
-    """The parameters that already held one when they were first saved. None if nothing was checked."""
+    """The parameters that already held a NaN or an infinity when first saved. None if none were checked."""
     bytes: Size
     parts: Annotated[tuple[Digest, ...], Field(fail_fast=True), _at_most(limits.MAX_PARTS, "parts")]
     """The digest of each part's record."""
 
-    # The rest describes this copy alone.
+    # The remaining fields describe this copy, not the checkpoint.
     compression: Compression | None = None
     stored_bytes: Size | None = None
     held: Parts | None = None
@@ -195,7 +195,7 @@ class Record(Model):
 
     @model_validator(mode="after")
     def _is_a_tree(self) -> "Record":
-        """Refuse names that could not all exist in one folder.
+        """Reject a name that appears twice, or as both a file and a folder.
 
         With a slash appended, a folder sorts directly before its content, so only neighbours are compared.
         """
@@ -203,7 +203,7 @@ class Record(Model):
         files = set(names)
         for name, following in pairwise(sorted([*names, *(f"{name}/" for name in self.empty_folders)])):
             if name in files and following.startswith(name):
-                raise ValueError(f"{name[:-1]} is there twice, or is a folder too")
+                raise ValueError(f"{name[:-1]} is listed twice, or is also a folder")
         return self
 
     def encode(self) -> bytes:
@@ -212,7 +212,7 @@ class Record(Model):
         data = json.dumps(content, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
         if len(data) > MAX_RECORD_SIZE:
             raise Unsupported(
-                f"the record of this part would have {len(data)} bytes, and the most is {MAX_RECORD_SIZE}; "
+                f"the record of this part would have {len(data)} bytes, and the limit is {MAX_RECORD_SIZE}; "
                 "keep long lists and texts in tensors, arrays or bytes"
             )
         return data

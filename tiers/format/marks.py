@@ -32,10 +32,10 @@ class Mark(document.Model):
     """The base class of marks."""
 
     kind: ClassVar[str]
-    """Starts the file's name, so it must never change."""
+    """The prefix of the mark's file name, so it must never change."""
     token: str = Field(default_factory=lambda: secrets.token_hex(8), pattern="^[0-9a-f]{16}$")
     time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
-    """Shown to people only: order never comes from a clock."""
+    """When the mark was created. The order of generations and checkpoints never depends on it."""
 
     @property
     def name(self) -> str:
@@ -43,7 +43,7 @@ class Mark(document.Model):
 
 
 class Start(Mark):
-    """A generation begins, and its line becomes the live line."""
+    """Records the start of a generation, whose line becomes the live line."""
 
     kind = "start"
     generation: Annotated[Generation, AfterValidator(_fits_an_id)]
@@ -56,19 +56,19 @@ class Start(Mark):
     nodes: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
     """The nodes of a job with more than one rank."""
     began: Time | None = None
-    """When the job opened the run or restored."""
+    """When the job opened the run, or restored a checkpoint."""
     previous_save: Time | None = None
     """The time of the newest checkpoint that the job saw, which is the previous job's last known activity."""
     unlisted: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
     """The tiers on which the mark's writer could not see the run. Imports and earlier releases omit it."""
     passed: Line | None = None
-    """For each generation, the last checkpoint that the mark's writer saw and left off its line."""
+    """For each generation, the last checkpoint that the mark's writer saw and did not include in its line."""
     named: bool | None = None
     """Whether a user named the checkpoint from which the generation continues."""
 
 
 class Finish(Mark):
-    """The job of this generation has ended; cleanly if it names its last checkpoint."""
+    """Records that a generation's job has ended. After a clean end, `checkpoint` is its last checkpoint."""
 
     kind = "finish"
     generation: Generation
@@ -99,7 +99,7 @@ class Eviction(document.Model):
     tier: str
     wanted_by: Annotated[tuple[str, ...], Field(fail_fast=True)]
     manifest: Manifest
-    """The keep rules use this if no copy is left. It lists only the first part."""
+    """The evicted copy's manifest, shortened to its first part. The keep rules use it if no copy is left."""
 
 
 class Annotation(Mark):
@@ -112,9 +112,9 @@ class Annotation(Mark):
     """Higher than that of every annotation of this checkpoint that the mark's writer saw."""
     eviction: Eviction | None = None
     loss_reported: bool | None = None
-    """`archive` has failed once because no copy of the checkpoint is left."""
+    """Whether `archive` has already reported that no copy is left, so that it does not fail for it again."""
     given_up: bool | None = None
-    """A job could not see the checkpoint, and a user has left it to the keep rules."""
+    """Whether a user has released this unseen checkpoint, so that the keep rules may delete it."""
 
 
 class Imported(Mark):
@@ -131,7 +131,7 @@ class Imported(Mark):
 class Receipt(Mark):
     """Records a copy on a tier that training cannot reach.
 
-    It is stored on home, and deleted with the copy.
+    It is stored on the home tier, and deleted with the copy.
     """
 
     kind = "receipt"
@@ -161,7 +161,7 @@ def decode_mark(name: str, data: bytes, what: str) -> Mark:
 def check_label(label: object) -> str:
     """Return a valid label for a pin, or raise UsageError.
 
-    It must not look like a step, an id or "latest".
+    A label must not look like a step, an id or "latest".
     """
     if not isinstance(label, str) or not 0 < len(label.strip()) <= 200 or not label.isprintable():
         raise UsageError(f"a pin's label is 1 to 200 printable characters, not {label!r}")

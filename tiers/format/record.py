@@ -1,6 +1,6 @@
 """Parses the `state` of a part's record: the tree of a saved state, and the table of its tensors.
 
-Whatever is malformed raises `Corrupt` here, so code that reads a `StateRecord` can rely on its types. A node
+Anything malformed raises `Corrupt` here, so code that reads a `StateRecord` can rely on its types. A node
 of the tree is None, a bool, a number or a string, or else a list whose first item says what it is:
 
     ["tensor", index]                 ["parameter", index, requires_grad]
@@ -8,11 +8,11 @@ of the tree is None, a bool, a number or a string, or else a list whose first it
     ["array", index, dtype, shape]    a numpy array, whose bytes are that tensor
     ["list", nodes]                   ["tuple", nodes]
     ["dict", keys, nodes]             ["ordered", keys, nodes, versions of a module's parts or None]
-    ["object", node]                  what `state_dict` gave; "rng" or "zero" follows for an RNG or ZeRO-1
+    ["object", node]                  the result of `state_dict`; "rng" or "zero" follows for an RNG or ZeRO-1
     ["optimizer", node, shapes, name] the same, with the shape of each parameter and the name of its class;
                                       the parameters' paths follow, if any of them is in the state
     ["generator", node, kind]         the state of a random number generator
-    ["custom", name, node, *traits]   what the converter of that name gave
+    ["custom", name, node, *traits]   the output of the converter with that name
 """
 
 import re
@@ -32,9 +32,9 @@ _SCALARS = frozenset({_NONE, bool, int, float, str})
 _PLACEMENT = re.compile(r"R|S(-?[0-9]{1,2})(/[0-9]{1,9})?")
 _TENSOR_NODES = (("trainable", 2), ("parameter", 3), ("array", 4))
 _STATEFUL_NODES = (("object", 2), ("object", 3), ("generator", 3), ("optimizer", 4), ("optimizer", 5))
-"""Each is a tag and a valid length of a node."""
+"""The valid (tag, length) pairs of these kinds of node."""
 _DEEPEST = MAX_DEPTH + 2
-"""A writer limits the depth of containers. A tensor, or a module's versions, may be below the deepest."""
+"""MAX_DEPTH limits only containers. A tensor, or a module's versions, may be nested in the deepest one."""
 
 
 class TensorEntry(NamedTuple):
@@ -49,7 +49,7 @@ class TensorEntry(NamedTuple):
 
 
 class Region(NamedTuple):
-    """One way in which tensors are sharded, and this rank's region of each."""
+    """A sharding layout, which several tensors can have, and this rank's region (`start`, `size`) in it."""
 
     shape: Shape
     """The shape of the whole tensor."""
@@ -68,11 +68,11 @@ class Shard(NamedTuple):
 
 
 class StateRecord(NamedTuple):
-    """A part's saved state. Dicts and sets refer to tensors by their index in `tensors`."""
+    """A part's saved state. The integer keys and set members in its fields are indices into `tensors`."""
 
     tree: Node
     tensors: list[TensorEntry | int]
-    """For a tensor that is tied to an earlier one, the entry is that one's index."""
+    """The entry of a tied tensor is the index of the earlier tensor to which it is tied."""
     shards: dict[int, Shard]
     strides: dict[int, Shape] | None
     """The strides of the dense tensors that were not row-major. None if the writer recorded no strides."""
@@ -84,10 +84,7 @@ class StateRecord(NamedTuple):
 
     @classmethod
     def parse(cls, state: object, what: str = "the record") -> "StateRecord":
-        """Validate `state`, which is decoded JSON.
-
-        `what` names the record in errors. It ignores unknown keys.
-        """
+        """Validate `state`, which is decoded JSON, ignoring unknown keys. `what` names it in errors."""
         try:
             if not isinstance(state, dict):
                 raise _Invalid("it has no state")
@@ -118,7 +115,7 @@ def is_shape(extents: Sequence[object]) -> bool:
 
 
 def are_dense_strides(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether a tensor with these strides has elements, and they fill its memory without gaps or overlaps."""
+    """Whether a tensor with these strides is non-empty, and fills its memory without gaps or overlaps."""
     expected = 1
     for stride, extent in sorted(zip(strides, shape, strict=True)):
         if not (extent and 0 <= stride <= MAX_ELEMENTS) or (extent > 1 and stride != expected):
@@ -128,7 +125,7 @@ def are_dense_strides(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 class _Invalid(Exception):
-    """Says what is wrong with a record."""
+    """A record is malformed. `StateRecord.parse` turns this into `Corrupt`."""
 
 
 def _require(condition: bool, message: str) -> None:
@@ -137,7 +134,7 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _is_list(value: Any, *kinds: type) -> bool:
-    """Whether it is a list whose items have exactly these types."""
+    """Whether `value` is a list whose items each have one of these types. Subclasses do not count."""
     return type(value) is list and {*map(type, value)} <= {*kinds}
 
 

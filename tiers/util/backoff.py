@@ -13,7 +13,7 @@ class Backoff(NamedTuple):
     factor: float = 2.0
 
     def delay(self, attempt: int) -> float:
-        """The delay after that attempt, counted from 0."""
+        """The delay after attempt number `attempt`. The first attempt is 0."""
         return min(self.first * self.factor ** min(attempt, 64), self.longest)
 
     def delays(self) -> Iterator[float]:

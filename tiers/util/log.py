@@ -12,7 +12,7 @@ from tierctl.tiers.util.threads import spawn
 log = logging.getLogger("tierctl")
 
 MOST_WAITING_RECORDS = 10_000
-"""Where log records wait for a slow reader, the oldest are dropped beyond this number."""
+"""The capacity of a queue of log records. When a slow reader lets it fill up, the oldest are dropped."""
 _HANDLER_TIMEOUT = 1.0
 
 
@@ -33,13 +33,13 @@ class LogRelay:
         self._running = threading.Lock()
 
     def submit(self, *calls: Callable[[], None]) -> None:
-        """Runs the logging calls in order. Waits briefly for them, unless earlier ones are still running."""
+        """Run the logging calls in order. Wait briefly for them, unless earlier ones are still running."""
         if calls:
             self._calls.extend(calls)
             wait([spawn(self._run)], _HANDLER_TIMEOUT)
 
     def _run(self) -> None:
         while self._calls and self._running.acquire(blocking=False):
-            with suppress(Exception):  # The log is no place to report that logging has failed.
+            with suppress(Exception):  # A failure of logging cannot itself be logged.
                 self._calls.popleft()()
             self._running.release()

@@ -29,6 +29,6 @@ def run(
         raise TimeoutError
     finally:
         if process.returncode is None:
-            with suppress(PermissionError):  # It runs as root.
+            with suppress(PermissionError):  # The process may run as root, under sudo.
                 process.kill()
             spawn(process.communicate)

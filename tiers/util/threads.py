@@ -13,7 +13,7 @@ R = TypeVar("R")
 
 
 def spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R]:
-    """Run `call` on a new thread. If no thread can start, it runs on the caller's before this returns."""
+    """Run `call` on a new thread. If no thread can start, run it synchronously instead."""
     if started := try_to_spawn(call, daemon=daemon):
         return started
     future: Future[R] = Future()
@@ -47,11 +47,11 @@ def _run_into(future: Future[R], holder: list[Callable[[], R]]) -> None:
         future.set_result(holder.pop()())
     except BaseException as error:
         future.set_exception(error)
-        del future  # The traceback holds this frame, which would close a reference cycle.
+        del future  # Break the reference cycle future -> traceback -> this frame.
 
 
 def pipeline(call: Callable[[T], R], items: Iterable[T], width: int) -> Iterator[R]:
-    """Like `map(call, items)`, with up to `width` calls running at once. It waits for them before it ends."""
+    """Like `map(call, items)`, with up to `width` calls at once. On exit it waits for the running calls."""
     running: deque[Future[R]] = deque()
     try:
         for item in items:

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 _PROTOCOLS_WITH_USER = frozenset(
     {"ftp", "ftps", "sftp", "ssh", "smb", "hdfs", "webhdfs", "abfs", "abfss", "az", "wasb", "wasbs", "oci"}
 )
-"""The protocols in which a user's name precedes the @. In any other, that may be a token."""
+"""The protocols in which a user name precedes the @. In any other, the text before the @ may be a token."""
 
 _LINK_END = r"::(?:\w{1,32}::){0,8}\w{1,32}://"
 _IN_LINK = rf"(?:(?!{_LINK_END}).)*"
@@ -29,7 +29,7 @@ def require_unambiguous(url: str) -> None:
     if _AMBIGUOUS.search(url) or any(re.search(r"[][]|::", user) for _, user in _USER.findall(url)):
         raise ValueError(
             'a password or token with / ? # [ ] or :: cannot be in a URL; give it under "options". '
-            "If the @ belongs to the path, give the password and the port there"
+            'If the @ belongs to the path, give the password and the port under "options"'
         )
 
 
@@ -49,7 +49,7 @@ def secrets_in(url: str) -> set[str]:
 
 
 def censored(text: str, secrets: Iterable[str]) -> str:
-    """Replace with *** these secrets, and the values of environment variables that are named like secrets."""
+    """Mask `secrets` in `text` with ***, and also the values of environment variables named like secrets."""
     # A short value in such a variable is an ordinary word, such as "true".
     from_environment = (v for name, v in os.environ.items() if _SECRET_VARIABLE.search(name) and len(v) >= 8)
     spellings = {
@@ -71,7 +71,7 @@ def _without_credentials(match: re.Match[str]) -> str:
 def split_last(url: str) -> tuple[str, str]:
     """Split a URL into its parent and its last name.
 
-    In an fsspec chain, the first link with a path is split.
+    In a chained fsspec URL ("a::b://path"), the first link that has a path is split.
     """
     links = url.split("::") if re.match(r"\w+(://[^\[]*?)?::", url) else [url]
     index = next((index for index, link in enumerate(links) if link.partition("://")[2]), 0)

@@ -106,13 +106,13 @@ class CountsMilliseconds(SharedDriver):
 @pytest.mark.parametrize(
     ("broken", "test", "arguments", "complaint"),
     [
-        (WritesInPlace, "a_write_that_fails", [False], "gives 10 bytes instead of 3"),
+        (WritesInPlace, "a_write_that_fails", [False], "returns 10 bytes instead of 3"),
         (WritesInPlace, "a_file_does_not_appear", [], 'while "file" is being written'),
         (IgnoresTheDeadline, "a_write_that_was_given_up", [False], r"must call stream.alive\(\)"),
-        (DeletesByPattern, "a_name_is_only_a_name", [], r'list\("run/a1"\) gives'),
+        (DeletesByPattern, "a_name_is_only_a_name", [], r'list\("run/a1"\) returns'),
         (IgnoresTheOffset, "any_range", [], "9 bytes from 7 .* wrong bytes"),
         (ReadsNothingForMissing, "an_absent_file", [], "DID NOT RAISE"),
-        (CountsMilliseconds, "a_time_of_writing", [], r"modified\(\) gives"),
+        (CountsMilliseconds, "a_time_of_writing", [], r"modified\(\) returns"),
     ],
 )
 def test_the_suite_says_what_is_wrong_with_a_broken_driver(tmp_path, broken, test, arguments, complaint):

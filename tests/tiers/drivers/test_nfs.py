@@ -109,7 +109,7 @@ def test_a_mount_that_stays_stale_is_unreachable_and_never_empty(root, operation
     def stale(name, first, real):
         raise failure(errno.ESTALE)
 
-    with pytest.raises(Unreachable, match="mount the file system again"):
+    with pytest.raises(Unreachable, match="remount the file system"):
         outcome(root, operation, BY_NAME, stale)
 
 

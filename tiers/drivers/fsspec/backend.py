@@ -15,7 +15,7 @@ class Backend:
     """One connection to a file system that has folders and can rename. Paths are the file system's own.
 
     It avoids fsspec's `rm`, `cat` and `copy`, which treat a path as a pattern, and `exists`, which reports
-    any failure as "no". Its paths and errors may contain secrets, so only an error's type is logged here.
+    any failure as False. Paths and errors may contain secrets, so this class logs only an error's type.
     """
 
     writes_in_place = False
@@ -30,7 +30,7 @@ class Backend:
         return bool(self.fs.async_impl)
 
     @property
-    def moves_whole(self) -> bool:
+    def has_atomic_move(self) -> bool:
         """Whether `move` is atomic. fsspec's default copies the file and deletes the original."""
         from fsspec import AbstractFileSystem
 
@@ -38,7 +38,7 @@ class Backend:
 
     @property
     def anchor(self) -> str:
-        """The folder or bucket that must exist. Without it the tier is unreachable, and not merely empty."""
+        """The folder or bucket that must exist. If it is missing, the tier is unreachable, not empty."""
         return posixpath.dirname(self.root)
 
     def path(self, name: str) -> str:
@@ -90,7 +90,7 @@ class Backend:
             self._finish(file)
 
     def move(self, source: str, target: str) -> None:
-        if self.moves_whole:
+        if self.has_atomic_move:
             self.fs.mv(source, target)
         else:
             self._copy_and_delete(source, target)

@@ -12,16 +12,16 @@ _MAX_PARTS = 10_000
 
 
 class Bucket(Backend):
-    """The backend for an object store. It has no folders, and `makedirs` would create the bucket."""
+    """The backend for an object store. It makes no folders, since `makedirs` would create the bucket."""
 
-    moves_whole = True
+    has_atomic_move = True
 
     @property
     def anchor(self) -> str:
         return self.root.lstrip("/").partition("/")[0]
 
     def require_anchor(self) -> None:
-        with suppress(PermissionError):  # A key that is limited to a prefix may not ask about the bucket.
+        with suppress(PermissionError):  # Credentials limited to a prefix cannot query the bucket.
             super().require_anchor()
 
     def make_folder(self, folder: str) -> None:
@@ -37,8 +37,7 @@ class Bucket(Backend):
 class CommittingBucket(Bucket):
     """The backend for stores where an object appears only once its upload completes: Azure, GCS, OCI, S3.
 
-    It uses no temporary name. That would need a copy, which Azure and OCI finish asynchronously and GCS
-    bills.
+    It uses no temporary name, since a rename is a copy: asynchronous on Azure and OCI, and billed on GCS.
     """
 
     writes_in_place = True
@@ -71,7 +70,7 @@ class S3(CommittingBucket):
 
     def path(self, name: str) -> str:
         if "?versionId=" in name:
-            raise OSError(errno.EINVAL, 's3fs takes "?versionId=" in a name for a version; use driver s3')
+            raise OSError(errno.EINVAL, 's3fs reads "?versionId=" in a name as a version; use driver s3')
         return super().path(name)
 
     def require_anchor(self) -> None:
@@ -84,7 +83,7 @@ class S3(CommittingBucket):
 
     def _upload_parts(self, path: str, stream: Stream, part: int) -> None:
         with self._creating(path, autocommit=False, block_size=part) as file:
-            self.fs.transaction.files.clear()  # It would keep every file that was opened this way.
+            self.fs.transaction.files.clear()  # s3fs would keep a reference to each uncommitted file.
             for piece in pieces_of(stream):
                 file.write(piece)
             file.close()

@@ -1,4 +1,4 @@
-"""The fsspec driver, with its pool of connections and the censoring of its errors."""
+"""The fsspec driver. It pools connections, and removes secrets from error messages."""
 
 import os
 import posixpath
@@ -135,8 +135,8 @@ class FsspecDriver(Driver):
             warnings.append("the cache in its URL is not used, since it would hide what the storage holds")
         if re.search(r"(^|::)memory://", self._url):
             warnings.append("memory:// is lost when the process ends; use driver memory")
-        elif not self._call("", lambda backend, _: backend.moves_whole):
-            warnings.append("its backend cannot rename, so a crash can leave a part of a file")
+        elif not self._call("", lambda backend, _: backend.has_atomic_move):
+            warnings.append("its backend cannot rename, so a crash can leave a partial file")
         return warnings
 
     def _call(
@@ -144,8 +144,8 @@ class FsspecDriver(Driver):
     ) -> R:
         """Run `call` with a connection and the backend's path for `name`, and translate its errors.
 
-        If an idle connection fails and `may_repeat()`, it retries on a new one, since servers close idle
-        ones.
+        Servers close idle connections, so a call that fails on a pooled connection is retried on a new one,
+        if `may_repeat()` is true.
         """
         idle = self._idle[os.getpid()]
         try:
@@ -172,7 +172,7 @@ class FsspecDriver(Driver):
     def _use(self, backend: Backend, idle: _Pool, name: str, call: Callable[[Backend, str], R]) -> R:
         """Run `call`, and return the connection to the pool.
 
-        One that failed may be mid-reply, and is dropped.
+        A connection that failed is dropped instead, since it may be in the middle of a reply.
         """
         try:
             result = call(backend, backend.path(name))
@@ -201,7 +201,7 @@ class FsspecDriver(Driver):
             # A module and its package can differ in name; fsspec's own advice names the package.
             command = f' ("pip install {module}")' if module and module in str(error) else ""
             raise Unreachable(f"{self.path}: a package is missing: {error}{command}") from None
-        except FileNotFoundError as error:  # A key file or an archive, and never the file that was asked for.
+        except FileNotFoundError as error:  # A key file or an archive is missing, not the requested file.
             raise Unreachable(f"{self.path}: cannot connect: {self._censor(error)}") from None
 
     def _locate(self, name: str) -> str:

@@ -18,7 +18,7 @@ R = TypeVar("R")
 class Ftp(Backend):
     """The backend for FTP.
 
-    It uses fsspec's connection but not its listings, which show a failure as empty.
+    It uses fsspec's connection but not its listings, which report a failure as an empty folder.
     """
 
     def require_anchor(self) -> None:
@@ -88,8 +88,7 @@ class Ftp(Backend):
         """Run a command on `path`, and raise FileNotFoundError if the path does not exist.
 
         FTP has one code for "absent" and "forbidden", so the parent's listing is used to tell them apart. A
-        name in that listing may have just been recreated, so only a refusal that repeats counts as
-        forbidden.
+        listed name may have just been recreated, so only a repeated refusal counts as forbidden.
         """
         try:
             return command()

@@ -29,7 +29,7 @@ class Local(Backend):
 
     def sync(self, folder: str) -> None:
         sync_folder(folder)
-        while len(folder) > max(1, len(self.anchor)):  # Any of them may be new.
+        while len(folder) > max(1, len(self.anchor)):  # Any ancestor may be new.
             sync_folder(folder := os.path.dirname(folder))
 
     def delete(self, path: str) -> None:

@@ -12,14 +12,14 @@ class WebHdfs(Backend):
     def move(self, source: str, target: str) -> None:
         if self._rename(source, target):
             return
-        # This is a gateway that ignores the option, so the old file has to be deleted first.
+        # The server is a gateway that ignores OVERWRITE, so the old file has to be deleted first.
         self.fs.info(source)
         self.delete(target)
         if not self._rename(source, target):
             raise OSError("the server refused to rename the file")
 
     def _rename(self, source: str, target: str) -> bool:
-        """Rename with OVERWRITE.
+        """Rename with OVERWRITE, and return whether that succeeded.
 
         A name node that supports the option replies with an empty body or an error.
         """

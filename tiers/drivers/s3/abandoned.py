@@ -17,7 +17,7 @@ def abort(bucket: Bucket, key: str, upload_id: str) -> None:
 
 
 def abort_in_folder(bucket: Bucket, folder: str) -> None:
-    """Abort all uploads in a folder, unless the user may not or the store cannot. `check` warns of that."""
+    """Abort all uploads in a folder. If that is denied or unsupported, only `tierctl check` warns of it."""
     try:
         for upload in list(unfinished(bucket, f"{folder}/")):
             abort(bucket, upload["Key"], upload["UploadId"])
@@ -30,8 +30,8 @@ def abort_in_folder(bucket: Bucket, folder: str) -> None:
 def abort_earlier(bucket: Bucket, name: str, ours: str) -> None:
     """Abort the uploads of a file that began before `ours`. A failure does not fail the write.
 
-    They come from a killed writer, or from a request whose reply was lost. It asks for the whole key, for
-    which MinIO's answer is complete.
+    Such uploads come from a killed writer, or from a request whose reply was lost. They are listed by the
+    full key, for which MinIO's listing is complete.
     """
     with ignoring(TierError, doing="aborting earlier uploads"):
         found = {u["UploadId"]: u for u in unfinished(bucket, name) if u["Key"] == bucket.key(name)}
@@ -45,8 +45,7 @@ def abort_earlier(bucket: Bucket, name: str, ours: str) -> None:
 def unfinished(bucket: Bucket, start: str) -> Iterator[Any]:
     """Yield the unfinished uploads whose name begins with `start`.
 
-    MinIO treats a prefix as a whole key. Without a prefix it returns all uploads that it knows, of any
-    bucket.
+    MinIO treats a prefix as a full key. Without a prefix, it returns all uploads that it knows in any bucket.
     """
     prefix = wanted = bucket.key(start)
     paging: dict[str, str] = {}

@@ -18,14 +18,14 @@ R = TypeVar("R")
 
 _BACKOFF = Backoff(0.05, 5)
 _TIMEOUT_FRACTION = 0.4
-"""The fraction of the tier's timeout for one unanswered request, and again for the retries after it."""
+"""The fraction of the tier's timeout that a request waits for a reply. Its retries get the same again."""
 
 while_completing: ContextVar[Callable[[], None]] = ContextVar("while_completing", default=lambda: None)
-"""Called for each byte of the reply to CompleteMultipartUpload, which a store keeps open with spaces."""
+"""Called for each byte of the reply to CompleteMultipartUpload, in which a store sends keep-alive spaces."""
 
 
 class _Cause(Exception):
-    """Replaces botocore's exception as an error's cause, since its text could show secrets in a traceback."""
+    """An error's `__cause__`, in place of botocore's exception, which could show secrets in a traceback."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.code or failure.kind.__name__)
@@ -95,7 +95,7 @@ class Bucket:
         """Call `attempt` until it succeeds, or raise a TierError without secrets.
 
         The count of attempts restarts whenever `progress` reaches a new maximum. An error code in `final`
-        is not retried. botocore's own retries are off, since they do not cover a reply that breaks off.
+        is not retried. botocore's own retries are off, since they do not cover a truncated reply.
         """
         failed, furthest, deadline = 0, 0, 0.0
         while True:
@@ -139,7 +139,7 @@ def _connect(options: S3Options, read_timeout: float) -> Any:
 
 
 def _send_watched(http: Any, request: Any, **event: object) -> Any:
-    """Send a request and read its reply byte by byte. Read in one piece, a busy store would look dead."""
+    """Send a request and read its reply byte by byte, so that a busy store's keep-alives show progress."""
     request.stream_output = True
     response = http.send(request)
     response.raw = _WatchedReply(response.raw)

@@ -67,26 +67,26 @@ class Check(Enum):
     """What a store does about bytes that do not match their checksum."""
 
     REFUSES = auto()
-    TELLS = auto()
-    """The store keeps them, but returns their MD5 as the ETag."""
+    REPORTS = auto()
+    """The store keeps the bytes, but returns their MD5 as the ETag, so the client can detect the damage."""
     NOTHING = auto()
 
 
 class Checks:
-    """What is known about one store's checksums.
+    """Tests which checksums a store verifies, and caches the results.
 
-    It is learnt by sending a wrong checksum, since some stores echo any checksum without verifying it.
+    The test sends a wrong checksum, since some stores echo any checksum without verifying it.
     """
 
     def __init__(self, bucket: Bucket) -> None:
         self._bucket = bucket
         self.test_keys: set[str] = set()
-        """The keys of accepted test objects. Listings hide them, since the user may be unable to delete."""
+        """The keys of stored test objects. Listings hide them, since deleting them may be denied."""
         self._found: dict[Checksum, Check] = {}
 
     @property
-    def made(self) -> Check | None:
-        """The check that uploads get; None before the first write.
+    def effective(self) -> Check | None:
+        """How the store checks uploads. None before the first write.
 
         MD5 is tested only if CRC32C cannot be used.
         """
@@ -104,18 +104,19 @@ class Checks:
 
     def shows_damage(self, reply: Any, md5: str) -> bool:
         """Whether the ETag of an upload shows that the store received other bytes than were sent."""
-        if self.made is not Check.TELLS:
+        if self.effective is not Check.REPORTS:
             return False
-        if (arrived := md5_in(reply)) is None:  # A store may give other ETags for parts, or in another class.
+        if (arrived := md5_in(reply)) is None:  # A part's or another storage class's ETag may not be an MD5.
             self._found[MD5] = Check.NOTHING
         return arrived not in (None, md5)
 
     def require_for_data(self) -> None:
-        """Raise Denied if data would be frozen on arrival unchecked, since it could not be read back
-        either.
+        """Raise Denied if checkpoint data could not be verified.
+
+        That happens if the store verifies no checksum and a frozen storage class prevents a read-back.
         """
         storage_class = self._bucket.options.storage_class
-        if storage_class in FROZEN_CLASSES and self.made is Check.NOTHING:
+        if storage_class in FROZEN_CLASSES and self.effective is Check.NOTHING:
             raise Denied(
                 f"{self._bucket.path}: the store checks no checksum, and data in {storage_class} cannot be "
                 "read back, so no copy can be sealed there; remove storage_class, and let a lifecycle rule "
@@ -123,13 +124,13 @@ class Checks:
             )
 
     def _test_once(self, checksum: Checksum, name: str, alive: Callable[[], None]) -> Check:
-        """Test a checksum unless that is done. It takes no lock, so one hung call cannot block the others."""
+        """Test a checksum, and cache the result. It takes no lock, so a hung call cannot block others."""
         if checksum not in self._found:
             self._found.setdefault(checksum, self._send_wrong_checksum(checksum, name, alive))
         return self._found[checksum]
 
     def _send_wrong_checksum(self, checksum: Checksum, name: str, alive: Callable[[], None]) -> Check:
-        """Upload a test object with a wrong checksum next to `name`, where this user may write."""
+        """Upload a test object with a wrong checksum, in the folder of `name`, where this user may write."""
         bucket, body = self._bucket, b"these bytes"
         key = bucket.key(posixpath.join(posixpath.dirname(name), layout.temporary_name()))
         fields = request_field(checksum, _part_of(b"other bytes")) | bucket.options.for_new_object(bulk=False)
@@ -149,7 +150,7 @@ class Checks:
         self.test_keys.add(key)
         with ignoring(TierError, doing="removing the object that tested a checksum"):
             bucket.request("delete_object", name, Key=key)
-        return Check.TELLS if md5_in(reply) == request_field(MD5, _part_of(body))[MD5] else Check.NOTHING
+        return Check.REPORTS if md5_in(reply) == request_field(MD5, _part_of(body))[MD5] else Check.NOTHING
 
 
 def _part_of(data: bytes) -> Part:

@@ -1,4 +1,4 @@
-"""Reads one range of an object into a buffer, and resumes where a reply broke off."""
+"""Reads one range of an object into a buffer, and resumes after a truncated reply."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from tierctl.tiers.util.log import log
 
 _PIECE = 1 << 20
 _PIECE_AFTER_BREAK = 16 << 10
-"""A piece that is cut short is lost entirely, so small pieces get further on a bad connection."""
+"""The read size after a truncated reply. An interrupted read is lost, so small ones make more progress."""
 _RESTARTS = 3
 
 
@@ -65,7 +65,7 @@ class _Download:
             if self.done < end and not (_skip(body, start - first) and self._fill(body, end, piece)):
                 if content_range or size is not None:
                     raise ConnectionError("the reply broke off")
-                self._wanted = self.done  # A chunked reply, which would have raised had it broken off.
+                self._wanted = self.done  # The end of the file: a truncated chunked reply would have raised.
 
     def _fill(self, body: Any, end: int, piece: int) -> bool:
         """Read the body into the buffer up to `end`. Returns whether it got that far."""

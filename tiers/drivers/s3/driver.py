@@ -32,12 +32,12 @@ class S3Driver(Driver):
 
     @property
     def checks_writes(self) -> bool:  # type: ignore[override]
-        """False until the first write, which tests the store."""
-        return self._checks.made in (Check.REFUSES, Check.TELLS)
+        """Whether the store verifies uploads. False until the first write, which tests the store."""
+        return self._checks.effective in (Check.REFUSES, Check.REPORTS)
 
     @property
     def checks_late(self) -> bool:  # type: ignore[override]
-        return self._checks.made is Check.TELLS
+        return self._checks.effective is Check.REPORTS
 
     @classmethod
     def resolve(cls, path: str, base: str) -> str:

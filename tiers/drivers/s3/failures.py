@@ -12,7 +12,7 @@ MISMATCH = frozenset({"BadDigest", "XAmzContentChecksumMismatch"})
 
 _ATTEMPTS = 8
 _ATTEMPTS_IF_REFUSED = 3
-_ATTEMPTS_IF_SILENT = 2
+_ATTEMPTS_IF_TIMED_OUT = 2
 
 _KINDS: dict[str, type[TierError]] = {
     "InvalidObjectState": Frozen,
@@ -55,7 +55,7 @@ _SECRETS = re.compile(
 
 
 class Failure(NamedTuple):
-    """A failed request. `attempts` is how often it is worth trying in all. `text` is not yet censored."""
+    """A failed request. `attempts` is the total number of tries that it gets. `text` may contain secrets."""
 
     kind: type[TierError]
     text: str
@@ -92,14 +92,14 @@ def explain(error: Exception, operation: str, bucket: str) -> Failure:
         return Failure(Denied, text, 2, is_about_credentials=True)
     if isinstance(error, RuntimeError) and "expired" in str(error):  # botocore has no class for it.
         return Failure(Denied, "the AWS credentials have expired; renew them", 2, is_about_credentials=True)
-    if "Invalid header value" in str(error):  # It quotes the value.
+    if "Invalid header value" in str(error):  # The error's text quotes the secret.
         advice = "check that the AWS variables or files have no line ending within a value"
         return Failure(Denied, f"the AWS credentials cannot be sent; {advice}", is_about_credentials=True)
     timeouts = exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | SocketTimeout
-    is_closed = isinstance(error, exceptions.ConnectionClosedError)  # As when the store stops taking a body.
+    is_closed = isinstance(error, exceptions.ConnectionClosedError)  # E.g. the store stops reading a body.
     if isinstance(error, timeouts) or (is_closed and "timed out" in str(error.__context__)):
         advice = "check the store and the network, or raise the tier's timeout"
-        return Failure(Hung, advice, _ATTEMPTS_IF_SILENT)
+        return Failure(Hung, advice, _ATTEMPTS_IF_TIMED_OUT)
     text = str(error) or type(error).__name__
     if isinstance(error, exceptions.EndpointConnectionError):
         return Failure(Unreachable, text, _ATTEMPTS_IF_REFUSED)

@@ -20,9 +20,9 @@ _NO_CAPACITY = "GlacierExpeditedRetrievalNotAvailable"
 
 
 def thaw(bucket: Bucket, name: str) -> Thaw | None:
-    """Implements `Driver.thaw`. It sends one HEAD, and requests a restore only if none is under way.
+    """Implements `Driver.thaw`. It sends one HEAD, and requests a restore only if none is in progress.
 
-    A second request for a restore would be billed, and would move its expiry.
+    A second request for a restore would be billed, and would change when the restored object expires.
     """
     head = bucket.head(name)
     state = head.get("Restore", "")
@@ -49,7 +49,7 @@ def _is_frozen(bucket: Bucket, name: str, head: Any) -> bool:
     storage_class = head.get("StorageClass", "STANDARD")
     if storage_class in BILLED_DAYS:
         return storage_class in FROZEN_CLASSES or "ArchiveStatus" in head
-    try:  # For a class that AWS does not have, only a read can show it.
+    try:  # For a storage class that AWS does not have, only a read shows whether it is frozen.
         download.read(bucket, name, 0, memoryview(bytearray(1)))
     except Frozen:
         return True
@@ -59,7 +59,7 @@ def _is_frozen(bucket: Bucket, name: str, head: Any) -> bool:
 def _request_restore(bucket: Bucket, name: str, head: Any, speed: str) -> bool:
     """Request a restore. Returns whether there is anything to wait for."""
     request: dict[str, Any] = {"GlacierJobParameters": {"Tier": speed.capitalize()}}
-    if "ArchiveStatus" not in head:  # Intelligent-Tiering moves the object back, for no set time.
+    if "ArchiveStatus" not in head:  # An Intelligent-Tiering restore has no expiry, so takes no Days.
         request["Days"] = bucket.options.thaw_days
     try:
         reply = bucket.on_object("restore_object", name, RestoreRequest=request, final={_NO_CAPACITY})
@@ -69,5 +69,5 @@ def _request_restore(bucket: Bucket, name: str, head: Any, speed: str) -> bool:
         raise
     if reply["ResponseMetadata"]["HTTPStatusCode"] == 202:
         return True
-    # On AWS a 200 means that it is thawed already, but another store may answer so when it starts.
+    # On AWS, 200 means that the object is already thawed. Another store may return 200 when a thaw starts.
     return 'ongoing-request="true"' in bucket.head(name).get("Restore", "")

@@ -14,7 +14,7 @@ from tierctl.tiers.util.log import ignoring, log
 def warnings(bucket: Bucket) -> Iterator[str]:
     """Yield warnings about the bucket.
 
-    A setting that this user cannot read, or the store lacks, gives none.
+    Settings that this user cannot read, or that the store does not support, are skipped.
     """
     yield from _try_an_upload(bucket)
     title = f'bucket "{bucket.name}"'
@@ -33,7 +33,7 @@ def warnings(bucket: Bucket) -> Iterator[str]:
     if lock.get("ObjectLockEnabled") == "Enabled":
         yield (
             f"{title} has Object Lock on, so a pruned copy is billed until its retention ends, "
-            "though no longer listed; use a bucket without it, unless that is meant"
+            "though no longer listed; use a bucket without it, unless that is intended"
         )
 
     # MinIO expires unfinished uploads by itself, and accepts no such rule.

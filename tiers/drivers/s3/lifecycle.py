@@ -8,7 +8,7 @@ from tierctl.tiers.drivers.s3.options import FROZEN_CLASSES
 Rule = dict[str, Any]
 
 _ONLY_DATA_ABOVE = 16 << 20
-"""A record has a few bytes for each MiB of its part, so it stays below this for parts up to a terabyte."""
+"""Only data files are larger than this. A record has a few bytes per MiB, so it fits for parts up to 1 TB."""
 
 
 def warnings(rules: Sequence[Rule], prefix: str) -> Iterator[str]:
@@ -21,14 +21,14 @@ def warnings(rules: Sequence[Rule], prefix: str) -> Iterator[str]:
         if when := _when(rule.get("Expiration", {})):
             yield (
                 f"{title} deletes files {when}, whatever is kept or pinned; "
-                "remove it, or keep it off this tier's path"
+                "remove it, or exclude this tier's path from it"
             )
         freezing = [step for step in rule.get("Transitions", ()) if step["StorageClass"] in FROZEN_CLASSES]
         if freezing and scope.get("ObjectSizeGreaterThan", 0) < _ONLY_DATA_ABOVE:
             yield (
                 f"{title} moves files to {freezing[0]['StorageClass']} {_when(freezing[0])}, and can freeze "
                 "manifests and records, without which a copy cannot be listed or read; set the tier's "
-                f"storage_class in its place, or give it ObjectSizeGreaterThan {_ONLY_DATA_ABOVE}"
+                f"storage_class instead, or give the rule ObjectSizeGreaterThan {_ONLY_DATA_ABOVE}"
             )
 
 

@@ -19,7 +19,7 @@ BILLED_DAYS = {
     "GLACIER": 90,
     "DEEP_ARCHIVE": 180,
 }
-"""AWS's storage classes, each with its minimum storage time."""
+"""AWS's storage classes, each with its minimum storage duration in days."""
 FROZEN_CLASSES = ("GLACIER", "DEEP_ARCHIVE")
 ThawTier = Literal["standard", "bulk", "expedited"]
 
@@ -50,18 +50,18 @@ class S3Options(Options):
 
     @field_validator("storage_class")
     @classmethod
-    def _as_aws_spells_it(cls, name: str | None) -> str | None:
-        """Put an AWS class in upper case. Other names stay, since their store may be case-sensitive."""
+    def _normalize_class(cls, name: str | None) -> str | None:
+        """Put an AWS class in upper case. Other names are unchanged, since a store may be case-sensitive."""
         return name.upper() if name and name.upper() in BILLED_DAYS else name
 
     @field_validator("thaw_tier", mode="before")
     @classmethod
-    def _in_any_case(cls, name: object) -> object:
+    def _lower_case(cls, name: object) -> object:
         return name.lower() if isinstance(name, str) else name
 
     @field_validator("thaw_days", mode="before")
     @classmethod
-    def _in_days(cls, value: object) -> int:
+    def _parse_days(cls, value: object) -> int:
         match = re.fullmatch(r"([0-9](?:_?[0-9]){0,8})(?:\.0)? *(?:d|days?)?", str(value).strip().lower())
         if not match or not int(match[1]):
             raise ValueError(f'"{value}" is not a whole number of days, from 1 up; write it like 7 or 7d')

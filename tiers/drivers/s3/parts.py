@@ -13,7 +13,7 @@ from tierctl.tiers.blocks import BLOCK, Block, combine
 MAX_PARTS = 10_000
 LARGEST_PART = 5 << 30
 IN_FLIGHT = 192 << 20
-"""The most bytes that the parts of one upload hold in memory."""
+"""The maximum bytes that the parts of one upload hold in memory."""
 
 _USUAL_PART = 32 << 20
 _PIECE = 1 << 20
@@ -28,7 +28,7 @@ def part_size(size: int) -> int:
 
 
 class Part:
-    """One part of an upload. It refers to its blocks, so their bytes reach the socket without a copy."""
+    """One part of an upload. It references its blocks, so their bytes reach the socket without a copy."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -44,7 +44,7 @@ class Part:
         return (view[at : at + _PIECE] for view in self._views for at in range(0, len(view), _PIECE))
 
     def _keep(self, data: memoryview) -> None:
-        # Copy a small view: it would keep its whole buffer alive, which the limit on memory does not count.
+        # Copy a small view: it would keep its whole buffer alive, which IN_FLIGHT does not count.
         is_small = 2 * len(data) < min(BLOCK, memoryview(data.obj).nbytes)
         self._views.append(memoryview(bytes(data)) if is_small else data)
 
@@ -66,15 +66,15 @@ class SpooledPart(Part):
             self._file.flush()
         except OSError as error:
             raise Full(
-                f"a part of a very large file cannot wait in {tempfile.gettempdir()}: {error.strerror}; "
+                f"a very large file's part cannot be buffered in {tempfile.gettempdir()}: {error.strerror}; "
                 "set TMPDIR to a folder with 5 GiB free"
             ) from error
 
 
 def cut(blocks: Iterable[Block], size: int) -> Iterator[Part]:
-    """Cut blocks into at least one part.
+    """Regroup blocks into parts, of which there is at least one.
 
-    All but the last have exactly `size` bytes, as some stores require.
+    All parts but the last have exactly `size` bytes, as some stores require.
     """
     new = Part if size <= IN_FLIGHT else SpooledPart
     filling = [new()]  # The part is popped from this list, so that this frame does not keep it alive.
@@ -92,7 +92,7 @@ def cut(blocks: Iterable[Block], size: int) -> Iterator[Part]:
 
 
 def _split(block: Block, at: int) -> tuple[Block, Block | None]:
-    """Split a block at an offset, and verify that the two checksums add up to the original one."""
+    """Split a block at an offset, and verify that the two checksums combine to the original one."""
     if len(block.data) <= at:
         return block, None
     head, tail = Block.of(block.data[:at]), Block.of(block.data[at:])

@@ -110,9 +110,9 @@ class Upload:
                 raise ConnectionError("the store's ETag shows that other bytes arrived than were sent")
             return reply
 
-        self._require_check()  # Before anything is stored that would be billed for months.
+        self._require_check()  # Fail before storing anything that would be billed for months.
         reply = self._bucket.retrying(operation, self._name, attempt)
-        self._require_check()  # The reply may have shown that the store checks less than it seemed to.
+        self._require_check()  # The reply may have shown that the store does not verify uploads after all.
         return reply
 
     def _require_check(self) -> None:
@@ -125,7 +125,7 @@ class Upload:
 
         def alive() -> None:
             if time.monotonic() > deadline:
-                raise Unreachable(f"{self._bucket.path}/{self._name}: the store never joined the parts")
+                raise Unreachable(f"{self._bucket.path}/{self._name}: the store never completed the upload")
             self._stream.alive()
 
         def attempt() -> None:
