@@ -1,4 +1,4 @@
-"""What the commands that change a run share: a line for each change, confirmation, and the exit status."""
+"""Helpers for the commands that change a run: printing each change, confirming, and the exit status."""
 
 import sys
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def event_as_data(event: Event) -> dict[str, Any]:
 
 
 def as_data(context: CommandContext) -> dict[str, Any]:
-    """Returns the JSON keys that every such command has."""
+    """Returns the JSON entries that are common to all commands that change a run."""
     actions = list(map(event_as_data, context.events))
     return {
         "run": context.run.policy.run,

@@ -33,7 +33,7 @@ class _GroupedCommands(TyperGroup):
 
 
 def _show_version(ctx: typer.Context, requested: bool) -> None:
-    if requested and not ctx.resilient_parsing:  # Parsing is resilient during shell completion.
+    if requested and not ctx.resilient_parsing:  # Shell completion sets resilient_parsing.
         print(f"tierctl {tierctl.__version__}")
         raise typer.Exit
 

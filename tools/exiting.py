@@ -1,4 +1,4 @@
-"""Lets a command exit although one of its threads is stuck in a frozen mount.
+"""Lets a command exit even if one of its threads is blocked on a hung mount.
 
 A thread that waits for a FUSE daemon, or for some network file systems, cannot be killed, and a process
 does not end before its last thread does. On a machine with such a mount, a child process therefore runs the
@@ -21,15 +21,15 @@ from tierctl.tiers.drivers.mounts import NETWORK_TYPES, mounts
 
 _PR_SET_PDEATHSIG = 1
 _FORWARDED = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_CAN_FREEZE = {"fuse", "fuseblk", "virtiofs", *NETWORK_TYPES}
+_CAN_HANG = {"fuse", "fuseblk", "virtiofs", *NETWORK_TYPES}
 _POLL_SECONDS = 0.1
 _SAME_INTERRUPT_SECONDS = 0.5
 """A signal to the process group reaches the child twice within this time: directly, and from the parent."""
 
 
 def run_to_exit(command: Callable[[], None]) -> None:
-    """Runs `command`, in a child process if a mount could freeze. Call it before any thread has started."""
-    if not _has_mount_that_can_freeze():
+    """Runs `command`, in a child process if a mount could hang. Call it before any thread has started."""
+    if not _has_mount_that_can_hang():
         return command()
     parent = os.getpid()
     result = mmap.mmap(-1, 2)  # Shared with the child: whether the command has ended, and its status.
@@ -55,11 +55,11 @@ def run_to_exit(command: Callable[[], None]) -> None:
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _has_mount_that_can_freeze() -> bool:
+def _has_mount_that_can_hang() -> bool:
     with suppress(OSError):
         for mount in mounts():
             is_automatic = mount.type == "autofs" and not mount.path.startswith(("/proc/", "/boot", "/efi"))
-            if is_automatic or mount.type.partition(".")[0] in _CAN_FREEZE:
+            if is_automatic or mount.type.partition(".")[0] in _CAN_HANG:
                 return True
     return False
 

@@ -16,30 +16,30 @@ from tierctl.tiers.format.leases import node_name
 from tierctl.tools import render
 
 HELP = {
-    "status_timestamp_seconds": "When these metrics were taken.",
+    "status_timestamp_seconds": "When these metrics were collected.",
     "job_state": "1 for the state of the newest job.",
     "job_failures": "The number of the run's jobs that have failed.",
-    "mtbf_seconds": "The mean time between the failures of its jobs.",
+    "mtbf_seconds": "The mean time between the failures of the run's jobs.",
     "latest_step": "The step of the latest visible checkpoint; a diverged one only if there is no other.",
     "latest_timestamp_seconds": "When the latest checkpoint was saved.",
     "latest_bytes": "The size of the latest checkpoint.",
     "diverged": "Whether a parameter holds a NaN or an infinity in the newest checkpoint.",
-    "lost_checkpoints": "Checkpoints that a full tier gave up and another tier's rules would still keep.",
-    "unseen_checkpoints": "Checkpoints that a job could not see, and continued without.",
+    "lost_checkpoints": "Checkpoints lost to eviction that another tier's rules would still keep.",
+    "unseen_checkpoints": "Checkpoints that a job could not see when it started.",
     "last_save_timestamp_seconds": "When the last save was made, even if its copies are not visible.",
-    "last_save_stall_seconds": "How long the last save held up the slowest rank.",
+    "last_save_stall_seconds": "How long the last save stalled the slowest rank.",
     "save_cost_seconds": "The typical stall of the recent saves.",
-    "save_drain_seconds": "From a save's return until the tiers that take every checkpoint had it.",
+    "save_drain_seconds": "The typical time for a save to reach the tiers that take every checkpoint.",
     "save_interval_seconds": "The time between saves; measured, if the policy counts in steps.",
     "saves_total": "The saves that were sealed.",
     "failed_saves_total": "The saves that were sealed on no tier.",
-    "save_stall_seconds_total": "How long saves have held up training.",
+    "save_stall_seconds_total": "How long saves have stalled training.",
     "copies_total": "The copies that the whole run has made on the tier.",
     "copied_bytes_total": "The size of the copies made, before compression.",
     "copy_seconds_total": "The time that the copies took.",
     "errors_total": "The failures of the whole run on the tier.",
     "last_error_timestamp_seconds": "When the tier last failed.",
-    "drill_timestamp_seconds": "When the last drill of the tier ended; without a tier, that of the script.",
+    "drill_timestamp_seconds": "When the last drill ended. A drill of the training script has no tier.",
     "drill_duration_seconds": "How long the last drill took.",
     "drill_success": "Whether the last drill passed.",
     "rto_seconds": "How long the policy allows for a restore from the tier.",
@@ -50,22 +50,22 @@ HELP = {
     "tier_pending_copies": "The copies that the policy wants on the tier and that are not made yet.",
     "tier_used_bytes": "The space that the run's copies use.",
     "tier_capacity_bytes": "The capacity that the policy gives the tier.",
-    "tier_free_bytes": "The free space of its file system or quota.",
-    "tier_size_bytes": "The size of its file system or quota.",
+    "tier_free_bytes": "The free space of the tier's file system or quota.",
+    "tier_size_bytes": "The size of the tier's file system or quota.",
     "tier_newest_step": "The step of the newest healthy live copy on the tier.",
     "tier_newest_timestamp_seconds": "When the checkpoint of the tier's newest copy was saved.",
     "tier_newest_bytes": "The space that the tier's newest copy uses.",
     "tier_lag_seconds": "How much older the tier's newest copy is than the latest visible checkpoint.",
     "drive_info": "1 for each tier that is stored on the drive.",
     "drive_up": "Whether the drive's SMART log could be read.",
-    "drive_wear_ratio": "The share of the drive's rated life that is used.",
+    "drive_wear_ratio": "The fraction of the drive's rated life that is used.",
     "drive_projected_wear_ratio": "The wear at the end of the run, if only this run writes.",
     "drive_life_left_seconds": "The time until this run would use up the rated life.",
     "drive_run_bytes_per_second": "How fast this run writes to the drive, on average.",
-    "drive_spare_ratio": "The share of the drive's spare blocks that is left.",
-    "drive_spare_threshold_ratio": "The share of spare blocks below which the drive warns.",
+    "drive_spare_ratio": "The fraction of the drive's spare blocks that is left.",
+    "drive_spare_threshold_ratio": "The fraction of spare blocks below which the drive warns.",
     "drive_temperature_celsius": "The drive's temperature.",
-    "drive_warning": "Whether the drive gives that critical warning.",
+    "drive_warning": "Whether the drive reports this critical warning.",
     "drive_written_bytes_total": "The bytes ever written to the drive.",
     "drive_media_errors_total": "The errors that the drive could not correct.",
 }
@@ -96,7 +96,7 @@ class _Samples(Collector):
 
 
 def metrics_text(status: RunStatus, tried: Container[str]) -> str:
-    """Returns all metrics. `tried` has the tiers that this node has tried to list."""
+    """Returns all metrics as text. `tried` names the tiers that this node has tried to list."""
     samples = _Samples(status.policy.run)
     _add_run(samples, status)
     _add_drill(samples, status, None)

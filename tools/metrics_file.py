@@ -1,4 +1,4 @@
-"""The file that the node exporter's textfile collector reads, and the counters that are kept beside it."""
+"""Writes the file that the node exporter's textfile collector reads, and stores the counters beside it."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ class MetricsFile:
             render.warning(f"the textfile collector will not read {path}: its name does not end in .prom")
 
     def read_counters(self, run: Run) -> Counters:
-        """Returns the counters that the last call stored, or empty ones if those are not of this run."""
+        """Returns the stored counters, or empty ones if they are missing, unreadable or from another run."""
         stored = empty = Counters.empty(run)
         try:
             if self._counters and self._counters.exists():
@@ -31,7 +31,7 @@ class MetricsFile:
         return stored if stored.home == empty.home else empty
 
     def write(self, text: str, counters: Counters) -> None:
-        """Stores the counters first, so that they are never lower than what Prometheus has scraped."""
+        """Writes the counters and then the metrics, so that stored counters never lag scraped ones."""
         try:
             if self._counters:
                 output_file.write(self._counters, document.encode(counters).decode())

@@ -44,7 +44,7 @@ def parse_name(text: str) -> str:
 
 
 def parse_path(text: str) -> Path:
-    """Parses a local path. The forms that it refuses would silently mean a place in the working folder."""
+    """Parses a local path. Rejects "", a URL and an unknown ~user, which Path would treat as relative."""
     if not text:
         raise ValueError('the path is empty; the working folder is "."')
     if "://" in text:
@@ -99,7 +99,7 @@ def typed(metavar: str, parse: Callable[[str], object], name: str, help: str, *a
     )
 
 
-# Each of these declares an option of one kind, given its name and its help.
+# Each of these takes a name and a help text, and declares an option of that type.
 tier = partial(typed, "TIER", parse_name)
 folder = partial(typed, "DIR", parse_path)
 file = partial(typed, "FILE", parse_file)
@@ -120,10 +120,10 @@ def _raise_verbosity(ctx: typer.Context, count: int) -> None:
         log.setLevel(logging.INFO if ctx.meta["verbosity"] == 1 else logging.DEBUG)
 
 
-# The options of every command. Their callbacks take the values, so no command has a parameter for them.
+# The options that every command accepts. Callbacks handle the values, so no command has a parameter for them.
 _everywhere = partial(typer.Option, expose_value=False, show_default=False)
 _POLICY_HELP = "The run's policy, or its folder or URL on one tier. Default: $TIERCTL_POLICY, or ./run.yaml."
-_VERBOSE_HELP = "Log on stderr what is done. -vv adds retries and ignored errors."
+_VERBOSE_HELP = "Log each action to stderr. -vv adds retries and ignored errors."
 PolicyFile = Annotated[
     str | None, _everywhere("-c", "--policy", metavar="FILE", callback=_remember_policy, help=_POLICY_HELP)
 ]
@@ -159,7 +159,10 @@ def policy_path(ctx: typer.Context) -> str:
 
 
 def run_of(ctx: typer.Context) -> Run:
-    """Opens the run that the command names. A URL must hold a run, as a folder must."""
+    """Opens the run that -c or its default names.
+
+    Raises NotFound for a URL that holds no run, unless the command is in `_ACCEPT_EMPTY_RUN`.
+    """
     source = policy_path(ctx)
     run, shown = open_run(source), without_password(source)
     log.info('opened the run "%s" from %s', run.policy.run, shown)

@@ -12,7 +12,7 @@ def require_replaceable(path: Path, start: bytes, kind: str) -> None:
     """Raises UsageError unless `path` is new, empty, or a file of that `kind`, which begins with `start`.
 
     A wrong tab completion must not overwrite the policy or a checkpoint's file. Call this before the
-    command's work, which may take long. `start` is in lower case.
+    command's work, which may be slow. `start` must be in lower case.
     """
     if path.is_dir():
         raise UsageError(f"{path} is a folder; name a file")

@@ -1,4 +1,4 @@
-"""Shows the progress of transfers on stderr: as bars on a terminal, and otherwise as a line now and then."""
+"""Shows the progress of transfers on stderr: as bars on a terminal, and otherwise as a line every 30 s."""
 
 import sys
 import threading
@@ -37,7 +37,10 @@ def _lines(description: str, total: int) -> Iterator[Progress]:
 
 
 class _Bars:
-    """One progress bar per transfer. It takes over the terminal at the first one, after any question."""
+    """Shows one progress bar per transfer.
+
+    The display starts only with the first transfer, so that it cannot disturb a confirmation prompt.
+    """
 
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack

@@ -14,7 +14,7 @@ from tierctl.tiers.util.urls import censored
 
 
 def plain(text: object) -> str:
-    """Escapes the control characters with which a name could move the cursor or forge a line."""
+    """Escapes control characters, so that a name cannot move the cursor or forge a line of output."""
     text = str(text)
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -32,7 +32,7 @@ def note(text: object) -> None:
 
 
 def error(text: object) -> None:
-    """Prints an error. It may have several lines, such as one per mistake in a policy, which are indented."""
+    """Prints an error. Lines after the first, such as one per mistake in a policy, are indented."""
     _to_stderr("error", *str(text).split("\n"))
 
 
@@ -80,7 +80,7 @@ def _finite(value: Any) -> Any:
 
 
 def moment(time: datetime, policy: Policy) -> str:
-    """Formats a time in the policy's time zone, which is also that of the calendar keep rules."""
+    """Formats a time in the policy's time zone, which the calendar keep rules also use."""
     return f"{time.astimezone(policy.zone):%Y-%m-%d %H:%M:%S}"
 
 

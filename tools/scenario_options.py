@@ -71,9 +71,9 @@ _DAYS = "The length of the run, such as 76 or 12h. Default: endless; for simulat
 _REPLICAS = "The number of replicas of the model. Default: 1."
 _BROADCAST = "Whether replicas share one read, as in ckpt.restore, or each reads everything."
 _MTBF = "The mean time between failures. Default: save.mtbf."
-_STALL = "How long a save holds up training. Default: the time to write the first tier."
+_STALL = "How long a save stalls training. Default: the time to write the first tier."
 _PER_STEP = "How much a milestone's metric grows with each step. Repeatable."
-_RATE = "The total speed of a shared tier, or the speed of a node's tier on one node. Repeatable."
+_RATE = "The total speed of a shared tier, or one node's speed on a per-node tier. Repeatable."
 _BENCH = 'A file from "tierctl bench --to". Repeat it for nodes that measured at the same time.'
 
 
@@ -125,7 +125,7 @@ class ScenarioOptions:
         return [result for path in self.bench or () for result in _read_bench(path)]
 
     def _measured_speeds(self, policies: Sequence[Policy]) -> dict[str, Speed]:
-        """Combines the nodes' results: they add up on a shared tier, and on a node's the slowest counts."""
+        """Combines the --bench results: the sum for a shared tier, and the slowest for a per-node tier."""
         speeds = {}
         for tier in (tier for policy in policies for tier in policy.tiers):
             results = (result for result in self.bench_results if result.name == tier.name)
@@ -135,7 +135,7 @@ class ScenarioOptions:
                 )
                 speeds[tier.name] = Speed(write, read, "measured")
         if self.bench and not speeds:
-            raise UsageError(f"--bench: {self.bench[0]} has measured none of the policy's tiers")
+            raise UsageError(f"--bench: {self.bench[0]} has no speeds for any of the policy's tiers")
         return speeds
 
     def _size(self) -> int | None:
@@ -151,7 +151,10 @@ class ScenarioOptions:
 
 
 def takes_scenario(command: Callable[..., None]) -> Callable[..., None]:
-    """Makes Typer see the fields of `ScenarioOptions` in place of the command's parameter `given`."""
+    """Decorates a command, so that each field of `ScenarioOptions` becomes one of its options.
+
+    The command receives the values together, in its parameter `given`.
+    """
     shared = inspect.signature(ScenarioOptions).parameters
     parameters = [
         parameter.replace(kind=parameter.KEYWORD_ONLY)

@@ -1,4 +1,4 @@
-"""Sets up and checks the simulations of `tierctl simulate`, each of one policy with one save interval."""
+"""Sets up and checks the simulations of `tierctl simulate`. Each has one policy and one save interval."""
 
 from typing import Any, NamedTuple
 
@@ -23,7 +23,7 @@ class Simulation(NamedTuple):
 
 
 def with_interval(every: str | None, policy: Policy, scenario: Scenario, *, knows_steps: bool) -> Timing:
-    """Returns the timing of the policy with `every` as its save interval, or with its own for None."""
+    """Returns the policy's timing with `every` as the save interval. None keeps the policy's interval."""
     changes: dict[str, Any] = {"mtbf": scenario.mtbf or policy.save.mtbf}
     if every is not None and every.strip().lower() == "auto":
         if not changes["mtbf"]:

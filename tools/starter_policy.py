@@ -1,4 +1,4 @@
-"""Makes the policy that `tierctl init` writes, from the mounts of this machine."""
+"""Generates the policy that `tierctl init` writes, from the mounts of this machine."""
 
 import getpass
 import hashlib
@@ -34,7 +34,7 @@ tiers:                # fastest first
   #   keep: {{daily: 30}}
 """
 _MEMORY = """\
-  # Each save goes here first, and survives a crash of the trainer. It needs room for two checkpoints.
+  # Each save is written here first, and survives a crash of the trainer. It needs room for two checkpoints.
   # By default it uses up to half of this file system; to change that, add "capacity: 80GB".
   - name: host
     driver: memory
@@ -68,7 +68,10 @@ class TierPaths(NamedTuple):
 
 
 def choose_paths(mounts: list[Mount], folder: str) -> TierPaths:
-    """Chooses the best mount of each kind. `folder` will hold the policy, and is the last resort."""
+    """Chooses a path on the best mount of each kind.
+
+    `folder` will hold the policy. If no disk or shared mount is usable, the disk tier is stored there too.
+    """
     user = _user()
     # Two projects may give their runs the same name, and must not find each other's checkpoints.
     project = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:8]
@@ -78,10 +81,10 @@ def choose_paths(mounts: list[Mount], folder: str) -> TierPaths:
     usable = {mount: found for mount, probe in probes.items() if probe.done() and (found := probe.result())}
 
     def best(kinds: frozenset[str]) -> Mount | None:
-        def merit(mount: Mount) -> tuple[bool, int]:
+        def preference(mount: Mount) -> tuple[bool, int]:
             return "nvme" in mount.device or mount.type == "lustre", usable[mount][1]
 
-        return max((mount for mount in usable if mount.type in kinds), key=merit, default=None)
+        return max((mount for mount in usable if mount.type in kinds), key=preference, default=None)
 
     def folder_on(chosen: Mount | None) -> str | None:
         if chosen is None:
@@ -135,6 +138,6 @@ def _user() -> str:
 
 
 def _quoted(text: str) -> str:
-    """Returns `text` as a YAML scalar in which a policy expands no variable."""
+    """Returns `text` as a YAML scalar, with "$" escaped so that the policy does not expand it."""
     dumped = yaml.safe_dump(text.replace("$", "$$"), allow_unicode=True, width=10_000)
     return dumped.removesuffix("...\n").strip()

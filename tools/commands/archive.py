@@ -22,11 +22,11 @@ def command(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Fill the nightly tiers, verify the new copies, and prune.
+    """Copy to the nightly tiers, verify the new copies, and prune.
 
     Run it every night. It catches up on missed nights, continues after a policy that fails, and is safe
-    while a job or another "archive" is running. Several tasks share the files of each copy, and the last
-    one to finish seals the copy and prunes. Under srun, --task defaults to Slurm's task.
+    while a job or another "archive" is running. With --task, several tasks divide the files of each copy,
+    and the last one to finish seals the copy and prunes. Under srun, --task defaults to Slurm's task.
 
     Examples:
       tierctl archive --dry-run
@@ -43,7 +43,7 @@ def command(
 
 
 def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any]:
-    """Archives one run, prints its failures, and returns its entry of the JSON."""
+    """Archives one run, prints its failures, and returns its entry in the JSON output."""
     unfinished, losses = Result([], [])
     try:
         with changes.tracking(open_run(path), dry_run=dry_run, quiet=quiet) as context:
@@ -56,7 +56,7 @@ def _archive(path: str, task: Task, dry_run: bool, quiet: bool) -> dict[str, Any
     for copy in [] if quiet else unfinished:
         files = f"{render.count(copy.files, 'file')} ({format_size(copy.bytes)}) of {copy.checkpoint}"
         done = f"would send {files} to {copy.tier}" if dry_run else f"has {files} on {copy.tier}"
-        render.line(f"task {task} {done}; the copy waits for the rest")
+        render.line(f"task {task} {done}; the copy waits for the other tasks")
     shown = without_password(path)
     for failure in result["failures"]:
         render.error(failure if shown in failure else f"{shown}: {failure}")

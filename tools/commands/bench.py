@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Measure how fast this machine writes and reads each tier.
 
-    It leaves nothing on the tiers. "size" and "simulate" read the file of --to with --bench.
+    It leaves nothing on the tiers. Pass the file that --to writes to "size --bench" or "simulate --bench".
 
     Examples:
       tierctl bench --to speeds.json

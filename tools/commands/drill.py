@@ -15,7 +15,7 @@ from tierctl.policies.config.units import format_duration, format_rate, format_s
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import changes, options, progress, render
 
-if TYPE_CHECKING:  # It imports torch.
+if TYPE_CHECKING:  # That module imports torch.
     from tierctl.engine.operations.drill.resume_check import Settings
 
 _SCRIPT_OPTIONS = ("every", "compare", "rtol", "atol", "skip", "allow_run", "timeout")
@@ -35,14 +35,14 @@ def command(
     allow_run: Annotated[
         _Repeatable, typer.Option(metavar="RUN", help="Another run that COMMAND may open. Repeatable.")
     ] = None,
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="The limit for each run of COMMAND.")] = "30m",
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="Time limit for each run of COMMAND.")] = "30m",
     as_json: options.Json = False,
 ) -> None:
     """Time a restore from each tier, or test that a script resumes.
 
     Without "-- COMMAND", it times a verified restore from each tier and compares that with the policy's
-    rto. With it, it runs that training script in a scratch run, stops it, resumes it from each tier, and
-    compares its later checkpoints with those of a run that was never stopped.
+    rto (recovery time objective). With "-- COMMAND", it runs that training script in a scratch run, stops
+    it, resumes it from each tier, and compares its later checkpoints with those of an uninterrupted run.
 
     Examples:
       tierctl drill

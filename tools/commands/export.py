@@ -15,10 +15,10 @@ from tierctl.policies.config.units import format_size, parse_size
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tools import options, progress, render
 
-_KEY = 'The part of the state, such as app.model. Default: "model"; for dcp, the whole state.'
+_KEY = 'The part of the state to export, such as app.model. Default: "model"; for dcp, the whole state.'
 _FORMAT = "dcp is the format of torch.distributed.checkpoint."
 _SHARDS = "Split safetensors files at this size. Default: 5GB."
-_PREFIXES = "The prefixes of DDP, torch.compile and activation checkpointing. Default: strip; for dcp, keep."
+_PREFIXES = "Name prefixes from DDP, torch.compile and activation checkpointing. Default: strip; dcp: keep."
 
 
 def command(
@@ -29,7 +29,7 @@ def command(
     dtype: Annotated[str | None, typer.Option(metavar="D", help="Cast floats to bf16, fp16, ...")] = None,
     format: Annotated[Format, typer.Option(case_sensitive=False, help=_FORMAT)] = Format.safetensors,
     shard_size: Annotated[int | None, options.typed("SIZE", parse_size, "--max-shard-size", _SHARDS)] = None,
-    skip: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Leave it out. Repeatable.")] = None,
+    skip: Annotated[list[str] | None, typer.Option(metavar="PATH", help="Omit PATH. Repeatable.")] = None,
     rank: Annotated[int | None, options.non_negative("--rank", "Where ranks differ, use this one.")] = None,
     strip: Annotated[
         bool | None, typer.Option("--strip-prefixes/--keep-prefixes", help=_PREFIXES, show_default=False)
@@ -41,8 +41,8 @@ def command(
 ) -> None:
     """Write a checkpoint as whole tensors, for other tools.
 
-    With a config beside the safetensors files, from_pretrained loads them. If "latest" cannot be read at
-    all, an older checkpoint is used, with a warning.
+    Hugging Face's from_pretrained can load the safetensors files once the model's config is beside them. If
+    "latest" cannot be read at all, an older checkpoint is used, with a warning.
 
     Examples:
       tierctl export --dtype bf16 --to model

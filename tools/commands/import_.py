@@ -14,7 +14,7 @@ from tierctl.tools import changes, options, render
 _TIME = "The checkpoint's time. Default: when its newest file was written."
 _METRIC = "A metric of the checkpoint. Repeatable."
 _QUIET = "Import a folder only once it has not changed for this long."
-_FORCE = "Import a folder that was pruned or abandoned, or although a job on another node may be running."
+_FORCE = "Import even if the folder was pruned or abandoned, or a job may be running on another node."
 
 
 def command(

@@ -47,4 +47,4 @@ def command(
     if tier_paths.shared:
         os.makedirs(os.path.dirname(tier_paths.shared), exist_ok=True)
     option = "" if str(path) == "run.yaml" else f"-c {shlex.quote(str(path))} "
-    render.line(f'wrote {path}; read it through, then run "tierctl {option}check"')
+    render.line(f'wrote {path}; review it, then run "tierctl {option}check"')

@@ -15,7 +15,7 @@ from tierctl.tools.views.checkpoints import describe_all, describe_step, reason_
 def command(ctx: typer.Context, as_json: options.Json = False) -> None:
     """List the checkpoints, and why each copy is kept or deleted.
 
-    The newest comes first. It exits with status 1 if it lists nothing although the run is not new.
+    It lists the newest first. It exits with status 1 if it lists nothing although the run is not new.
 
     Examples:
       tierctl ls
@@ -36,7 +36,7 @@ def command(ctx: typer.Context, as_json: options.Json = False) -> None:
     warn_of_problems(run, inventory)
     if hidden:
         render.note(hidden if entries else f"no checkpoint is visible, but {hidden}")
-    if not entries and not is_new:  # A script must not take this for a new run.
+    if not entries and not is_new:  # A script must not mistake this for a new run.
         raise typer.Exit(1)
 
 

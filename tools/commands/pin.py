@@ -33,7 +33,7 @@ def command(
         return
     if context.inventory.is_split(chosen.id):
         promote = f"tierctl promote {chosen.id} --to {shlex.quote(context.run.home.name)}"
-        render.line(f'its nodes have only shares of it; a running job gathers them, or "{promote}" on each')
+        render.line(f'only shares of it exist; a running job gathers them, or run "{promote}" on each node')
     elif copies := [a for a in context.plan().actions if isinstance(a, Copy) and a.subject == chosen.id]:
         is_nightly = context.run.policy.tier(copies[-1].tier).promote == "nightly"
         sender = 'the next "tierctl archive"' if is_nightly else 'a running job, or "tierctl promote",'

@@ -24,9 +24,9 @@ def command(
 ) -> None:
     """Copy a checkpoint to another tier, or make the pending copies.
 
-    Copy a checkpoint down to keep it safe, or up to speed up a restart. No keep rule deletes that copy for
-    a day. With no checkpoint and no tier, it makes the copies that the policy wants on the auto tiers, as a
-    job's mover would.
+    Copy a checkpoint down to keep it safe, or up to speed up a restart. That copy is kept for a day,
+    whatever the keep rules say. With no checkpoint and no tier, the command makes the copies that are
+    missing from the tiers with "promote: auto", as a job's mover would.
 
     Examples:
       tierctl promote
@@ -40,7 +40,7 @@ def command(
                 once_thawed(partial(catch_up, context), wait=wait)
             except Frozen as error:
                 frozen, idle = error, ""
-                if context.failures:  # Trying later would not fix those, so the status is 1 and not 75.
+                if context.failures:  # A retry would not fix these failures, so exit with 1 and not 75.
                     context.fail(error)
         else:
             for name in filter(None, (source, to)):

@@ -9,7 +9,7 @@ from tierctl.tools import changes, options, render
 def command(ctx: typer.Context, dry_run: options.DryRun = False, as_json: options.Json = False) -> None:
     """Delete the copies that no rule keeps, and what crashes left.
 
-    A dry run also says why each other copy is kept.
+    A dry run also shows why each remaining copy is kept.
 
     Examples:
       tierctl prune --dry-run

@@ -43,7 +43,7 @@ def command(
         render.note(f"wrote {to}")
     if as_json:
         render.as_json(_as_data(content, journal))
-    if run.outages(inventory) and not content.history.stays:  # A script must not take this for a new run.
+    if run.outages(inventory) and not content.history.stays:  # A script must not mistake it for a new run.
         raise typer.Exit(1)
 
 

@@ -41,7 +41,7 @@ def command(
 
 
 def _describe_remainder(context: CommandContext, deletion: Delete) -> str:
-    """Says what will be left of the checkpoint after the deletion."""
+    """Returns a sentence that says what will be left of the checkpoint after the deletion."""
     for tier, id in deletion.relies_on:
         is_share = context.inventory[tier].copies[id].is_share
         return f"Only a share stays on {tier}." if is_share else f"A copy stays on {tier}."

@@ -19,9 +19,9 @@ def command(
     It deletes nothing, but the later checkpoints are abandoned, and a running job's next save fails. To
     undo it, roll back to an abandoned checkpoint.
 
-    It also chooses between two unrelated histories, and gives up the checkpoints that a job could not see
-    when it started. While there are such checkpoints, "rollback latest" only gives them up, and a running
-    job continues.
+    It also chooses between two unrelated histories, and abandons the unseen checkpoints: those that a job
+    could not see when it started. While there are unseen checkpoints, "rollback latest" only abandons
+    them, and a running job continues.
 
     Examples:
       tierctl rollback 500 --dry-run

@@ -19,7 +19,7 @@ from tierctl.tools.views.simulation import as_data, show
 
 _EVERY = "Simulate each of these intervals in place of save.every."
 _RESTART = "The time from a failure until the restore begins."
-_NODE_FAILURES = "The share of the failures that also lose a node's tiers."
+_NODE_FAILURES = "The fraction of the failures that also destroy one node's tiers."
 _TIER_MTBF = "The mean time between outages of each shared tier. Default: no outages."
 
 

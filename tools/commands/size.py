@@ -15,10 +15,10 @@ from tierctl.tools import options, render
 from tierctl.tools.scenario_options import ScenarioOptions, by_tier, parse_share, takes_scenario
 
 _WINDOW = "How long a copy may take. Default: until the next one."
-_HEADROOM = "How much to add to the peak."
+_HEADROOM = "The safety margin to add to each tier's peak occupancy."
 _FLASH = "The size of a tier's drives, for drive writes per day (DWPD). Repeatable."
 
-# The rows of the table: each title, with the field of `TierSize` and its format.
+# The rows of the table. Each title maps to a field of `TierSize` and the function that formats it.
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "copies kept": ("copies_kept", "{:.0f}".format),
     "bytes kept": ("bytes_kept", format_size),
@@ -54,8 +54,8 @@ def command(
 ) -> None:
     """Compute what each tier needs, and how often to save.
 
-    It gives the space and the bandwidth that the policy needs on each tier. Without a policy, it gives only
-    the checkpoint's size and the best interval, by Daly's formula.
+    It shows the space and the bandwidth that the policy needs on each tier. Without a policy, it shows only
+    the checkpoint's size and the best save interval, by Daly's formula.
 
     Examples:
       tierctl size

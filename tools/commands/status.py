@@ -22,9 +22,9 @@ from tierctl.tools.views.status import as_data, show
 
 _METRICS_TIMEOUT = 30.0
 
-_MAX_AGE = "Run a health check with this limit for the age of the newest copy. Repeatable."
+_MAX_AGE = "Run a health check with this limit on the age of the newest copy. Repeatable."
 _UNTIL = "When the run will end, such as 2027-03-01 or 90d, to project the drives' wear."
-_TIMEOUT = "Count a tier that takes longer to list as unreachable. Default with --prometheus: 30s."
+_TIMEOUT = "Treat a tier as unreachable if listing it takes longer. Default with --prometheus: 30s."
 
 
 def command(

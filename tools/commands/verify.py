@@ -16,7 +16,7 @@ def command(
     checkpoint: options.OptionalCheckpoint = None,
     source: options.From = None,
     repair: Annotated[bool, typer.Option("--repair", help="Rewrite damaged copies from the others.")] = False,
-    thaw: Annotated[bool, typer.Option("--thaw", help="Start to thaw the frozen copies.")] = False,
+    thaw: Annotated[bool, typer.Option("--thaw", help="Start thawing the frozen copies.")] = False,
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:

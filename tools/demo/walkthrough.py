@@ -79,7 +79,7 @@ class _Demo:
         _heading("Both resumed runs are bit-equal to the one that never stopped.")
 
     def _train(self, halt: int | None = None) -> Outcome:
-        """Runs the trainer and kills it at step `halt`, or never for 0. With None it saves nothing."""
+        """Runs the trainer and kills it at step `halt`. With 0 it finishes; with None it also never saves."""
         saving = [] if halt is None else [str(self.policy), str(halt)]
         command = [sys.executable, "-m", "tierctl.tools.demo.trainer", str(STEPS), *saving]
         outcome, other_output = Outcome(), []

@@ -17,7 +17,7 @@ _TIME_STEPS = (
 _MAX_TICKS = 9
 _MIN_SECONDS = 2.0
 _MARGIN = 0.02
-"""The share of the axis that is added after the end, so that the newest copy has a length."""
+"""The fraction by which the axis extends past the end, so that the newest copy's line has a length."""
 
 
 class Tick(NamedTuple):
@@ -48,7 +48,7 @@ class TimeAxis:
         return (timestamp - self._start) / self._seconds * WIDTH
 
     def _ticks(self) -> Iterator[Tick]:
-        """Yields the ticks. Steps of days follow the wall clock, and shorter steps the elapsed time."""
+        """Yields the ticks. Steps of a day or more follow the wall clock; shorter ones use elapsed time."""
         least = self._seconds / _MAX_TICKS
         step = next((s for s in _TIME_STEPS if s >= least), math.ceil(least / 365 / _DAY) * 365 * _DAY)
         first = datetime.fromtimestamp(self._start, self._zone)

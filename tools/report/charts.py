@@ -24,9 +24,9 @@ BAR = 5
 _COPIES_HEIGHT, _HEIGHT, _FAILURES_HEIGHT, _MARK_HEIGHT = 78, 60, 24, 10
 _HEADROOM = 1.15
 _TIME_UNITS = ((86_400, 600_000), (3600, 20_000), (60, 300), (1, 0))
-"""Each unit for the labels of stalls, with the height in seconds from which it is used."""
+"""The units of the stall chart's labels, as (unit, lowest axis maximum that uses it), both in seconds."""
 _MAX_CAPACITY_RATIO = 5
-"""A capacity of more than this many times the peak is not drawn, since it would flatten the chart."""
+"""A capacity above this multiple of the peak is not drawn, since it would flatten the chart."""
 
 _Scale = Callable[[float], float]
 _Sizes = list[float]
@@ -72,8 +72,8 @@ def timeline(content: Content, axis: TimeAxis) -> Iterator[Lane]:
     for color, tier in enumerate(history.tiers):
         stays = [stay for stay in history.stays if stay.tier == tier]
         incidents = (incident for incident in history.incidents if incident.tier == tier)
-        is_crowded = len(stays) > _MAX_SEPARATE
-        shapes = list(_merged_copies(stays, axis, y) if is_crowded else _each_copy(stays, axis, y, policy))
+        has_many = len(stays) > _MAX_SEPARATE
+        shapes = list(_merged_copies(stays, axis, y) if has_many else _each_copy(stays, axis, y, policy))
         shapes += _failures(incidents, axis, policy, _COPIES_HEIGHT, _MARK_HEIGHT)
         shapes += [Shape("rollback", rollbacks, "a rollback")] if rollbacks else []
         made, kept = sum(bool(stay.sealed) for stay in stays), sum(not stay.ended for stay in stays)
@@ -169,7 +169,7 @@ def _failures(
     most = max(map(len, bars.values()), default=0)
     for x, own in bars.items():
         what, repeats = Counter(incident.what for incident in own).most_common(1)[0]
-        times = f"{len(own):,} from here on, {repeats:,} of them: " * (len(own) > 1)
+        times = f"{len(own):,} failures, {repeats:,} like this: " * (len(own) > 1)
         top = floor - max(4, round(tallest * len(own) / most))
         yield Shape("failure", _bar(x, top, floor), f"{moment(own[0].time, policy)}: {times}{what}")
 
@@ -183,7 +183,7 @@ def _bar(x: int, top: float, floor: int) -> str:
 
 
 def _means_and_peaks(history: History, axis: TimeAxis, tier: str, nodes: int) -> tuple[_Sizes, _Sizes]:
-    """Returns the mean and the peak of the bytes on each of `nodes`, for each bar."""
+    """Returns the mean and the peak bytes per node, for each bar."""
     means, peaks = [0.0] * (WIDTH // BAR), [0.0] * (WIDTH // BAR)
     changes = [(axis.x(time) / BAR, size / nodes) for time, size in history.occupancy(tier)]
     for (left, size), (right, _) in pairwise([*changes, (len(means), 0)]):

@@ -1,4 +1,4 @@
-"""What a page says about one run, real or simulated, as plain values."""
+"""The data that a report page shows about one run, real or simulated."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class TierState(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """What the table of kept checkpoints shows beside the copies of one."""
+    """The details of one checkpoint in the table of kept checkpoints."""
 
     time: datetime
     metrics: str = ""
@@ -78,7 +78,7 @@ class Content:
     """None in a simulation."""
 
     def instances(self, tier: TierPolicy) -> int:
-        """Returns how many instances of the tier there are: one on each node, or one that all share."""
+        """Returns how many instances of the tier there are: one per node, or one for a shared tier."""
         return self.nodes if tier.per_node else 1
 
 

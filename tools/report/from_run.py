@@ -61,7 +61,7 @@ def content_of_run(run: Run, inventory: Inventory, journal: list[Event], now: da
 
 
 def _checkpoints(inventory: Inventory, history: History) -> dict[str, Checkpoint]:
-    """Describes each checkpoint. For one that is not listed, only the journal and the marks are known."""
+    """Describes each checkpoint. One that no tier lists is described from the journal and the marks."""
     lineage, marks = Lineage(inventory), inventory.marks
     found: dict[str, Checkpoint] = {}
     for stay in history.stays:
@@ -105,14 +105,14 @@ def _stored(history: History) -> Figure:
 
 def _failures(history: History, stats: SaveStats) -> Figure:
     total = len(history.incidents)
-    detail = f"{stats.failures:,} of the job" if total else "none recorded"
+    detail = count(stats.failures, "job failure") if total else "none recorded"
     if stats.mtbf_seen is not None:
         detail += f"; MTBF {format_duration(stats.mtbf_seen)}"
     return Figure("Failures", f"{total:,}", detail, "doubtful" if total else "")
 
 
 def _last_drill(drills: list[Drill], now: datetime) -> Figure:
-    """Shows the worst of the tiers' last drills, since a failure counts until that tier passes again."""
+    """Returns the newest drill's result, but prefers a failed or slow drill until its tier passes again."""
     done = [(drill.event.time, drill) for drill in drills if drill.event]
     if not done:
         return Figure("Last drill", "never", "run tierctl drill", "doubtful")

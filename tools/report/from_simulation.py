@@ -52,7 +52,7 @@ def _content(timing: Timing, failure_model: FailureModel, outcome: Outcome) -> C
         ],
         notices=[Notice(f"Note: {caveat}.") for caveat in caveats(timing)],
         tiers={tier.name: _tier_state(tier, policy.run, outcome) for tier in policy.tiers},
-        # A checkpoint's time is when its first copy was begun.
+        # A checkpoint's time is the start time of its first copy.
         checkpoints={stay.checkpoint: Checkpoint(stay.began) for stay in reversed(history.stays)},
     )
 
@@ -60,7 +60,7 @@ def _content(timing: Timing, failure_model: FailureModel, outcome: Outcome) -> C
 def _tier_state(tier: TierPolicy, run: str, outcome: Outcome) -> TierState:
     folder = f"{without_password(tier.path)}/{run}"
     if given_up := outcome.given_up[tier.name]:
-        return TierState(folder, f"gave up {given_up:,} for room", "bad")
+        return TierState(folder, f"lost {given_up:,} to eviction", "bad")
     if tier.name in outcome.was_full:
         return TierState(folder, "was full", "doubtful")
     restores = outcome.restores[tier.name]

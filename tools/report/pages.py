@@ -18,7 +18,7 @@ from tierctl.tools.report.content import Content
 
 _MAX_TEXT = 1200
 _MAX_ROWS = 500
-"""The limit for one table. The runs on a page share it."""
+"""The most rows that one table shows. A comparison divides this number among its simulations."""
 _MAX_DETAILED = 8
 """A comparison shows only this many of its simulations in detail."""
 
@@ -47,7 +47,7 @@ def comparison(cases: Sequence[Case]) -> str:
 
 
 def _fill(template: str, **values: object) -> str:
-    from jinja2 import Environment, FunctionLoader, StrictUndefined  # It would slow down --help.
+    from jinja2 import Environment, FunctionLoader, StrictUndefined  # Imported here to keep --help fast.
 
     environment = Environment(
         loader=FunctionLoader(_source),
@@ -70,7 +70,7 @@ def _source(name: str) -> str:
 
 
 def _as_text(value: object) -> object:
-    """Removes passwords and control characters, and shortens long text. The journal may hold any of these."""
+    """Removes passwords, escapes control characters and shortens long text. The journal may hold any text."""
     if isinstance(value, Markup) or not isinstance(value, str):
         return value
     text = render.plain(without_password(value) if "://" in value else value)

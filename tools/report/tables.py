@@ -12,7 +12,7 @@ from tierctl.tiers.layout import parse_id
 from tierctl.tools.report.content import Checkpoint, Content, TierState
 
 _VARIABLE_PARTS = re.compile(r"step-\S+|tierctl-\w+|\d+")
-"""The parts in which two messages about the same kind of failure differ."""
+"""Matches the ids, names and numbers that differ between two messages about the same kind of failure."""
 
 
 class TierRow(NamedTuple):
@@ -22,7 +22,7 @@ class TierRow(NamedTuple):
     status: TierState
     copies: int
     bytes: float
-    """For a node's tier, the bytes on one node."""
+    """For a per-node tier, the bytes on one node."""
     newest: int | None
 
 

@@ -67,7 +67,7 @@ def share_as_data(share: Manifest) -> dict[str, Any]:
 
 
 def reason_on(entry: dict[str, Any], tier: str) -> str:
-    """Says why the copy on that tier is kept, or why it will be deleted."""
+    """Returns why the copy on that tier is kept, or why it will be deleted."""
     return f"goes: {entry['goes'][tier]}" if tier in entry["goes"] else "; ".join(entry["stays"][tier])
 
 

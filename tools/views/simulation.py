@@ -77,7 +77,7 @@ def show(simulations: list[Simulation]) -> None:
 
     def tier_row(result: dict[str, Any], tier: dict[str, Any]) -> list[object]:
         name = tier["name"] + " (a node)" * (tier["per_node"] and result["nodes"] > 1)
-        trouble = f"gave up {n} for room" if (n := tier["given_up"]) else "was full" * tier["was_full"]
+        trouble = f"lost {n} to eviction" if (n := tier["given_up"]) else "was full" * tier["was_full"]
         sizes = (format_size(tier[key]) for key in ("peak_bytes", "mean_bytes"))
         counts = (tier[key] for key in ("copies_made", "copies_left", "restores"))
         return [*label(result), name, *sizes, *counts, _sparkline(tier["occupancy"]), trouble]
