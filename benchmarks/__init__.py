@@ -1,1 +1,4 @@
-"""tierctl beside its peers and the machine's limits. Only ratios within one run mean anything."""
+"""Compares tierctl with its peers (other checkpointers) and with the machine's limits.
+
+Only ratios within one run are meaningful.
+"""

@@ -1,4 +1,4 @@
-"""1 GiB to MinIO and back, and the memory that `tierctl archive` takes for 1 GB and for 10 GB."""
+"""Times 1 GiB to MinIO and back, and measures the peak memory of `tierctl archive` for 1 GB and 10 GB."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ main()
 
 
 def _imported(bench: Bench, name: str, size: int, archive: dict[str, Any]) -> Path:
-    """The policy of a run whose one checkpoint is a file of that size on the disk."""
+    """Creates a run whose only checkpoint is one file of `size` bytes, and returns its policy's path."""
     folder, piece = bench.disk / f"{name}-checkpoint-1", os.urandom(1 << 24)
     folder.mkdir()
     with open(folder / "weights", "wb") as file:

@@ -1,4 +1,4 @@
-"""Trained weights and moments through tierctl's codec and through plain zstd, with as many threads."""
+"""Compares tierctl's codec with plain zstd on trained weights and moments, with equal thread counts."""
 
 import os
 from functools import partial

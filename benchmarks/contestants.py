@@ -1,4 +1,4 @@
-"""Every saver that the benchmarks compare, by name, with the peers that need a package besides torch."""
+"""Opens each compared saver by name, and defines the peers that need a package other than torch."""
 
 from functools import partial
 from pathlib import Path

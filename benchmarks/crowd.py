@@ -1,7 +1,7 @@
-"""Rank 0's work for a checkpoint of 5,120 ranks on 640 nodes, with 1,000 sharded tensors a rank.
+"""Times rank 0's work for a checkpoint of 5,120 ranks on 640 nodes, with 1,000 sharded tensors per rank.
 
 Rank 0 runs the real code, on torch's in-process store and real folders. The other ranks are simulated:
-their messages are copies of its own, and their files are links to its own, with one element a tensor.
+their messages are copies of rank 0's, and their files are hard links to rank 0's. Each shard has one element.
 """
 
 import json
@@ -57,7 +57,7 @@ class Crowd(StoreGroup):
         self.nodes = [list(range(first, first + PER_NODE)) for first in range(0, RANKS, PER_NODE)]
         self.node_names = [f"gpu-node-{number:04d}" for number in range(len(self.nodes))]
         self.next_results: Callable[[int], Any] | None = None
-        """Gives each rank's result in the next collective, if that differs from rank 0's."""
+        """Returns each rank's result in the next collective, if that differs from rank 0's."""
         self.received = 0
         """The bytes of JSON that every rank gets from the store."""
 
@@ -73,7 +73,7 @@ class Crowd(StoreGroup):
         results, self.next_results = self.next_results, None
         others = ({"result": results(rank)} if results else entry for rank in range(1, RANKS))
         entries = ({"rank": rank, "what": what, **each} for rank, each in enumerate(others, 1))
-        # One call for all, since in a real job rank 0 does not wait for the other ranks' calls.
+        # Append all entries in one call, since in a real job rank 0 does not wait for the other ranks' calls.
         lines = b"".join(b".%s\n" % _encode(each) for each in entries)
         self.store._call("append", f"{self.store._prefix}{number}/entries", lines)
         self.store.count(f"{number}/count", RANKS - 1)
@@ -112,7 +112,7 @@ def _seal(
 
     @cache
     def upload_the_others() -> float:
-        """Runs only after the leader has asked, since it reads back files that were there before."""
+        """Links the other ranks' parts once the leader asks, since it would read back earlier files."""
         began = perf_counter()
         _link_parts(nvme.locate(id), lustre.locate(id), range(1, RANKS))
         return perf_counter() - began

@@ -1,4 +1,4 @@
-"""The stall of DCP's saves, and of Accelerate's folder, with and without tierctl."""
+"""Measures the stall of DCP's saves and of Accelerate's save_state, with and without tierctl."""
 
 import itertools
 import shutil

@@ -1,4 +1,4 @@
-"""How much slower a pure-Python loop on a core of its own runs while a save goes to disk."""
+"""Measures how much a pure-Python loop on its own core slows down while a save is written to disk."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ from benchmarks.workload import Training
 
 
 def _speed_during(wait: Callable[[], None]) -> Figures:
-    """Rounds a second, and the longest that one took."""
+    """Loops until `wait` returns. Returns the iterations per second, and the longest iteration's time."""
     waiter = threading.Thread(target=wait)
     began = last = perf_counter()
     waiter.start()
@@ -39,7 +39,7 @@ def _set_cores(loop: set[int], others: set[int]) -> None:
 def _slowdown(saver: Saver, state: State) -> Figures:
     cores = os.sched_getaffinity(0)
     own, others = {min(cores)}, cores - {min(cores)}
-    _set_cores(others, others)  # The threads and the mover that the save starts stay on these.
+    _set_cores(others, others)  # The threads and the mover that the save starts inherit these cores.
     saver.save(state)
     os.sched_setaffinity(0, own)
     speed, longest = _speed_during(partial(_on, others, saver.wait_until_synced))

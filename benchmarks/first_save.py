@@ -1,4 +1,4 @@
-"""The stall of a job's first save, five steps after it has restored from disk."""
+"""Measures the stall of a job's first save, five steps after the job has restored from disk."""
 
 import shutil
 from functools import partial

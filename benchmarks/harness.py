@@ -1,4 +1,4 @@
-"""What the benchmarks share: interleaved rounds, new processes, and tables."""
+"""Helpers for all benchmarks: interleaved rounds, new processes, and tables."""
 
 import multiprocessing
 import os
@@ -17,15 +17,17 @@ Figures = tuple[float, ...]
 
 @dataclass(frozen=True)
 class Bench:
+    """The folders and the number of rounds that a benchmark uses."""
+
     disk: Path
     memory: Path
     rounds: int
     backlog: int = 1
-    """How many saves in a row tierctl must write to disk. With 1, it may skip one that is overtaken."""
+    """How many saves in a row tierctl must write to disk. With 1, it may skip one if a newer one exists."""
 
     @property
     def few_rounds(self) -> int:
-        """For trials that take long."""
+        """The number of rounds for slow trials."""
         return (self.rounds + 1) // 2
 
     def policy(self, run: str, snapshot: str = "eager", *, in_memory: bool = True) -> dict[str, Any]:
@@ -38,6 +40,8 @@ class Bench:
 
 @dataclass(frozen=True)
 class Table:
+    """A table that prints as Markdown."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -48,6 +52,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Target:
+    """A measured figure, and the limit that it should not exceed."""
+
     what: str
     measured: float
     limit: float
@@ -64,10 +70,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Report:
+    """The results of one benchmark."""
+
     table: Table
     targets: Sequence[Target]
     panels: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    """For the chart: under each title, the seconds of each contestant."""
+    """The chart's data: maps each panel's title to the seconds that each compared method took."""
 
 
 def describe_processor() -> str:
@@ -79,12 +87,12 @@ def describe_processor() -> str:
 def interleave(
     trials: Mapping[str, Callable[[], Figures]], rounds: int, warm_ups: int = 0
 ) -> dict[str, Figures]:
-    """The medians of each trial's figures. Every round runs them all, in another order."""
+    """Returns the medians of each trial's figures. Each round runs all trials, in a shuffled order."""
     samples: dict[str, list[Figures]] = {name: [] for name in trials}
     shuffler = random.Random(0)
     for _ in range(warm_ups + rounds):
         for name in shuffler.sample(list(trials), len(trials)):
-            os.sync()  # What the last one left unwritten must not slow this one.
+            os.sync()  # The previous trial's dirty pages must not slow this trial.
             samples[name].append(trials[name]())
     return {
         name: tuple(map(statistics.median, zip(*figures[warm_ups:], strict=True)))
@@ -93,7 +101,7 @@ def interleave(
 
 
 def in_new_process(call: Callable[..., T], *arguments: object) -> T:
-    """It has the libraries imported, and no memory or caches of an earlier trial."""
+    """Runs `call` in a process with the libraries preloaded, and no memory or caches of an earlier trial."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["benchmarks.contestants", "benchmarks.workload", "tierctl.engine.api.checkpointer"]
@@ -103,6 +111,7 @@ def in_new_process(call: Callable[..., T], *arguments: object) -> T:
 
 
 def set_cache(folder: Path, *, warm: bool) -> None:
+    """Reads the folder's files into the page cache if `warm`, and otherwise evicts them from it."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with open(path, "rb", buffering=0) as file:
             if warm:
@@ -122,7 +131,7 @@ def best_peer(results: Mapping[str, Figures], column: int) -> float:
 
 
 def column_of(results: Mapping[str, Figures], column: int) -> dict[str, float]:
-    """Without the contestants that have no figure there."""
+    """Returns one column of the results by name, without the entries that have no figure in it."""
     return {name: figures[column] for name, figures in results.items() if figures[column] > 0}
 
 
@@ -133,7 +142,7 @@ def ms(seconds: float) -> str:
 
 
 def beside_best_peer(titles: Sequence[str], results: Mapping[str, Figures]) -> Table:
-    """Each column in ms, followed by its ratio to the best peer. Zero stands for no figure."""
+    """Returns a table of each column in ms and its ratio to the best peer. Zero means no figure."""
     rows = []
     for name, figures in results.items():
         rows.append([name])

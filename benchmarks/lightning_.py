@@ -1,4 +1,4 @@
-"""How long a ModelCheckpoint stalls Lightning's training, with and without tierctl."""
+"""Measures how long a ModelCheckpoint stalls Lightning's training, with and without tierctl."""
 
 import logging
 import statistics
@@ -48,7 +48,7 @@ class Module(lightning.LightningModule):
 
 
 def _fit(name: str, bench: Bench) -> Figures:
-    """A whole job, with a save after each epoch, as by default."""
+    """Runs a job that saves after each epoch. Returns the first stall, and the median of the later ones."""
     warnings.simplefilter("ignore")
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     training = Training.load()

@@ -1,4 +1,4 @@
-"""The bare operations that no checkpointer can beat, for a state's bytes."""
+"""Raw copies, writes and reads of a state's bytes. Their times are lower bounds for any checkpointer."""
 
 import os
 from collections.abc import Callable
@@ -44,7 +44,7 @@ def warm_buffer(size: int) -> memoryview:
 
 
 def read(path: Path, into: memoryview, *, direct: bool) -> None:
-    """Past the page cache; or else through it, with checksums."""
+    """Reads a file with O_DIRECT if `direct`, and otherwise through the page cache with checksums."""
     descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
 
     def read_block(at: int) -> None:

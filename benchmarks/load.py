@@ -1,4 +1,4 @@
-"""How long a new process takes to fill a model and an optimizer, whose state is allocated or not."""
+"""Times a new process's load of a model and an optimizer, with and without allocated optimizer state."""
 
 import os
 import shutil
@@ -39,7 +39,7 @@ def _fill(state: State, saved: dict[str, torch.Tensor]) -> None:
 
 def torch_load(state: State, folder: Path, mmap: bool = False) -> None:
     saved = torch.load(folder / "state.pt", mmap=mmap, map_location="cpu")
-    if mmap:  # The optimizer would keep the mapped tensors, and so put off reading them.
+    if mmap:  # The optimizer would keep the mapped tensors, which would defer reading them.
         _fill(state, tensors_of(saved))
     else:
         for key, value in state.items():
@@ -78,7 +78,7 @@ def _write_all(bench: Bench) -> None:
         shutil.copytree(
             bench.memory / "run", bench.memory / "kept", ignore=without_pool, copy_function=os.link
         )
-    (bench.memory / "kept").rename(bench.memory / "run")  # As after a crash; a clean close frees it.
+    (bench.memory / "kept").rename(bench.memory / "run")  # A crash leaves this copy; close frees it.
 
 
 def _sums(state: State) -> dict[str, float]:
@@ -86,7 +86,7 @@ def _sums(state: State) -> dict[str, float]:
 
 
 def _forget_moments(optim: torch.optim.Optimizer) -> Callable[[], None]:
-    """Returns what allocates them again."""
+    """Clears the optimizer's state, and returns a function that allocates it again."""
     optim.state.clear()
 
     def allocate() -> None:

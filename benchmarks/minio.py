@@ -1,4 +1,4 @@
-"""A MinIO server on loopback, for as long as a benchmark needs it."""
+"""Runs a temporary MinIO server on loopback for a benchmark."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ def _free_address() -> str:
 
 @contextmanager
 def serving(folder: Path) -> Iterator[str]:
-    """Gives the endpoint, and puts its keys in the place of the user's own."""
+    """Starts MinIO and yields its endpoint. Replaces this process's AWS variables with the server's keys."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
     os.environ.update(

@@ -1,4 +1,4 @@
-"""What tierctl costs when it saves nothing: `due`, and the start of a command."""
+"""Measures tierctl's cost when it saves nothing: a call to `due`, and the startup of a command."""
 
 import subprocess
 import sys

@@ -15,13 +15,13 @@ def python_in(folder: Path) -> Path:
 
 
 def install(folder: Path, source: Path, *, tools: Sequence[str] = (), wheels: Path | None = None) -> None:
-    """Build `source` into a new environment in `folder`, with `tools`, and change nothing outside it.
+    """Installs `source` and `tools` into a new environment in `folder`, and changes nothing outside it.
 
     Only packages that this interpreter lacks are installed. With `wheels`, they come from that folder alone.
     """
     venv.create(folder, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": folder, "platbase": folder}))
-    # Plain paths: the import hook of an editable tierctl must not take over in the new environment.
+    # List plain paths, so that an editable tierctl's import hook does not run in the new environment.
     inherited = [path for path in sys.path if os.path.basename(path).endswith("-packages")]
     (packages / "inherited.pth").write_text("\n".join(inherited))
 

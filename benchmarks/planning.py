@@ -1,4 +1,4 @@
-"""How long one plan takes, by the number of checkpoints."""
+"""Measures how the time to make one plan grows with the number of checkpoints."""
 
 import math
 import time
@@ -39,7 +39,7 @@ POLICY = {
 
 
 def unpruned_run(count: int) -> dict[str, Listing]:
-    """The listings of 100 jobs, each of which lost two saves. The archive has every other checkpoint."""
+    """Returns the listings after 100 jobs that each lost two saves. The archive has every second save."""
     checkpoints: list[Manifest] = []
     marks: list[Mark] = []
     line: Line = ()

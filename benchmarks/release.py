@@ -1,4 +1,4 @@
-"""The stalls of this checkout beside those of the released commit, in one process and in two DDP ranks."""
+"""Compares the stalls of this checkout and of the released commit, in one process and in two DDP ranks."""
 
 import json
 import shutil
@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def _install_release() -> Path:
-    """Returns the interpreter that imports it. The build stays for the next run."""
+    """Installs the released commit unless an earlier run did, and returns its environment's interpreter."""
     folder = ROOT / "build" / f"release-{RELEASE}"
     if not (folder / "installed").exists():
         archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], stdout=subprocess.PIPE, check=True)
@@ -32,7 +32,7 @@ def _install_release() -> Path:
 
 @contextmanager
 def _job(bench: Bench, python: Path, run: str, snapshot: str, ranks: int) -> Iterator[Callable[[], Figures]]:
-    """Start the ranks under that interpreter. Yields what times one save, by the slower rank."""
+    """Starts the ranks with `python`. Yields a function that saves and returns the slowest rank's times."""
     shared = bench.policy(run, snapshot), (bench.memory / f"{run}.store").as_uri()
     with ExitStack() as stack:
         processes = []
@@ -52,7 +52,7 @@ def _job(bench: Bench, python: Path, run: str, snapshot: str, ranks: int) -> Ite
         try:
             yield save
         finally:
-            for process in processes:  # All at once, since they close their Checkpointers together.
+            for process in processes:  # Stop all ranks before waiting, since they close together.
                 process.stdin.close()
     shutil.rmtree(bench.disk / run)
 

@@ -1,4 +1,4 @@
-"""One rank of the `release` benchmark, as a program: saves at each line of input, and prints the times."""
+"""One rank of the `release` benchmark. It saves once for each line on stdin, and prints the times."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""How long a save stalls training, and how long until it is synced on disk, in steady state."""
+"""Measures how long a save stalls training, and how long until it is synced on disk, in steady state."""
 
 from collections.abc import Callable
 from functools import partial

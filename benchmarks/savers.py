@@ -1,4 +1,4 @@
-"""Each checkpointer behind one interface. A peer that does not sync is synced in the background."""
+"""Wraps each checkpointer in one interface. A peer's files are synced on a background thread."""
 
 import os
 import shutil
@@ -20,12 +20,12 @@ warnings.filterwarnings("ignore", module="torch")
 
 Finish = Callable[[], object] | None
 Write = Callable[[State, Path], Finish]
-"""Returns when training may go on; if the write is not done by then, with what waits for it."""
+"""A write returns once training may continue. An asynchronous one returns a function that waits for it."""
 CACHED_DCP, EAGER, LAZY = "dcp.async_save, cached stager", "tierctl", "tierctl, lazy"
 
 
 class Saver(ABC):
-    """Deletes older checkpoints in the background."""
+    """The interface to a checkpointer. Each implementation deletes older checkpoints in the background."""
 
     @abstractmethod
     def save(self, state: State) -> None: ...
@@ -79,7 +79,7 @@ class Peer(Saver):
         return self._folder / str(self._step)
 
     def save(self, state: State) -> None:
-        if self._finish:  # Its staging memory is still in use.
+        if self._finish:  # The previous save may still be using the staging memory.
             self._finish()
         previous = self.path
         self._step += 1

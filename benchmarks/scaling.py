@@ -1,4 +1,4 @@
-"""How tierctl's time and memory grow, from a tenth of the bytes or of the tensors to all."""
+"""Measures how tierctl's time and memory grow with ten times the bytes, or ten times the tensors."""
 
 import os
 import re
@@ -40,7 +40,7 @@ def _measure_times(bench: Bench) -> dict[str, Figures]:
 
 
 def _private_memory() -> int:
-    """Of this process and its mover. The pool is shared memory, and so not counted."""
+    """Returns the anonymous memory of this process and its mover. The pool is shared, so it is excluded."""
     pids = [os.getpid(), *(child.pid for child in psutil.Process().children())]
     statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
     return 1024 * sum(map(int, re.findall(r"RssAnon:\s*(\d+)", statuses)))

@@ -1,4 +1,4 @@
-"""Two FSDP2 ranks save and restore GPT-2 with AdamW, beside each mode of torch.distributed.checkpoint."""
+"""Compares tierctl with each mode of torch.distributed.checkpoint, for GPT-2 and AdamW on two FSDP2 ranks."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""How long `tierctl simulate` takes for the reference run, as a whole command."""
+"""Times the whole command `tierctl simulate` for the reference run."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""A save of 20,000 tensors of 1 KiB, where the cost per tensor is all that counts."""
+"""Times a save of 20,000 tensors of 1 KiB, where the cost per tensor dominates."""
 
 from functools import partial
 

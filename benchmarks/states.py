@@ -18,7 +18,7 @@ def synchronize() -> None:
 
 
 def synthetic(count: int, size: int) -> State:
-    """So many tensors of so many bytes each."""
+    """Returns a state of `count` random tensors with `size` bytes each."""
     return {"model": {f"layer{i}.weight": torch.rand(size // 4, device=device()) for i in range(count)}}
 
 
@@ -27,7 +27,7 @@ def state_dicts(state: State) -> State:
 
 
 def tensors_of(tree: Any) -> dict[str, torch.Tensor]:
-    """By path, and each of two tied ones only once."""
+    """Returns the tree's tensors by path. Tied tensors appear only once."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
 
     def walk(path: str, value: Any) -> None:
@@ -42,7 +42,7 @@ def tensors_of(tree: Any) -> dict[str, torch.Tensor]:
 
 
 def bare_copy(state: State) -> Callable[[], None]:
-    """Returns what copies the state's tensors into warm buffers, which are pinned if there is a GPU."""
+    """Returns a function that copies the state's tensors into warm buffers, pinned if there is a GPU."""
     sources = list(tensors_of(state_dicts(state)).values())
     pinned = torch.cuda.is_available()
     buffers = [torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=pinned) for tensor in sources]

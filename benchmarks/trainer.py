@@ -1,4 +1,4 @@
-"""How long a save stalls the Hugging Face Trainer, with and without tierctl, in steady state."""
+"""Measures how long a save stalls the Hugging Face Trainer, with and without tierctl, in steady state."""
 
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ SAVES, STEPS_PER_SAVE = 3, 3
 
 
 class Stopwatch(TrainerCallback):
-    """From the end of a step to the end of its save."""
+    """Records the time from the end of a step to the end of its save."""
 
     def __init__(self) -> None:
         self.stalls: list[float] = []

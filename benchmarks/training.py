@@ -1,4 +1,4 @@
-"""The wall time of real training that saves every step or every tenth, up to the last save's sync."""
+"""Times real training that saves every step or every tenth step, until the last save is synced."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ SAVES_IN_A_ROW = 5
 
 
 def _train(training: Training, saver: Saver | None, *, steps: int, every: int) -> Figures:
-    """The wall time for each step, and the mean wait at the fence after a save."""
+    """Returns the wall time per step, and the mean wait at the fence after a save."""
     began, at_fence = perf_counter(), 0.0
     for step in range(steps):
         if saver and step % every == 0:

@@ -1,4 +1,4 @@
-"""What is saved: GPT-2 (124M) with AdamW after 40 steps on real text, on the GPU if there is one."""
+"""The state that is saved: GPT-2 (124M) with AdamW after 40 steps on real text, on a GPU if there is one."""
 
 import os
 from pathlib import Path
@@ -23,7 +23,7 @@ class Training:
 
     @staticmethod
     def prepare() -> None:
-        """The first call downloads the model and trains it."""
+        """Downloads the model, trains it and writes it to `CACHE`, unless that file exists."""
         if not CACHE.exists():
             _prepare()
 

@@ -11,7 +11,7 @@ tiers:                          # Fastest first.
   - name: host
     driver: memory
     path: /dev/shm/tierctl
-    capacity: 4GB               # Room for two checkpoints lets a save start while the last one drains.
+    capacity: 4GB               # Room for two checkpoints lets a save start while the last one is copied.
 
   - name: disk
     driver: local

@@ -2,7 +2,7 @@
 # Set the run's name, the paths and the bucket, then run
 #   tierctl -c node.yaml check
 run: my-run                     # Names the folder on every tier. A new name starts a new run.
-timezone: UTC                   # The time zone of daily, weekly and monthly, such as Europe/Paris.
+timezone: UTC                   # The time zone of the calendar keep rules, such as Europe/Paris.
 
 save:
   every: 15m                    # How often ckpt.due(step) is true; or "500 steps".
@@ -36,7 +36,7 @@ tiers:                          # Fastest first. Remove any that you do not have
   - name: archive
     driver: s3
     path: s3://my-bucket/ckpt
-    # endpoint_url: https://s3.example.com    # For MinIO, Ceph and other stores that speak S3.
+    # endpoint_url: https://s3.example.com    # For MinIO, Ceph and other S3-compatible stores.
     keep:
       daily: 7                  # One upload a day, while training runs.
       weekly: 8

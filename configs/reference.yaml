@@ -4,7 +4,7 @@
 #   tierctl -c reference.yaml check
 run: reference-500b
 timezone: UTC                   # The time zone of the daily rule.
-rto: 10m                        # "tierctl drill" fails a tier that takes longer to restore from.
+rto: 10m                        # Recovery time objective: "tierctl drill" fails if a restore takes longer.
 
 save:
   every: 1h                     # Or auto, together with mtbf; "tierctl simulate --every" compares them.
@@ -28,11 +28,11 @@ tiers:                          # Fastest first.
     keep: {last: 3}
 
   # Filled by "tierctl -c reference.yaml archive". Run that every night, soon after midnight in the
-  # time zone above. A missed night is caught up, and the job's last checkpoint is archived too.
+  # time zone above. It catches up on missed nights, and also archives the job's last checkpoint.
   - name: archive
     driver: s3
     path: s3://my-bucket/ckpt   # Credentials come from the usual AWS variables or ~/.aws.
     promote: nightly
     training_access: false      # Only the nightly job needs a route and credentials to the bucket.
     rto: 2h
-    keep: {daily: 77}           # 76 days that start after midnight touch 77 dates. About 540 TB.
+    keep: {daily: 77}           # 76 days that start after midnight span 77 dates. About 540 TB.

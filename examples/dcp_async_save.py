@@ -24,7 +24,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     device = init_distributed()
-    group = dist.new_group(backend="gloo")  # DCP's background thread must not share the training's.
+    group = dist.new_group(backend="gloo")  # DCP's background thread needs a process group of its own.
     model = sharded_model(device, width=16)
     optim = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
@@ -50,7 +50,7 @@ def main() -> None:
                 saving = dcp.async_save(state_dict(), storage_writer=Writer(ckpt, step), process_group=group)
         if saving:
             saving.result()
-        # Not after the block: gloo's threads can abort a process that exits right after a collective.
+        # Compute this inside the block: gloo can abort a process that exits right after a collective.
         digest = digest_of(model)
 
     say(f"weights {digest}")

@@ -82,7 +82,7 @@ def main() -> None:
     torch.manual_seed(RANK)
     model = AutoModelForCausalLM.from_pretrained(arguments.model).to(device).train()
     if RANKS > 1:
-        # Otherwise DDP reorders its buckets after a process's first step, which changes the order of sums.
+        # Without this flag, DDP reorders its buckets after a process's first step, so sums round differently.
         model = DistributedDataParallel(model, find_unused_parameters=True)
     optim = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     sched = get_cosine_schedule_with_warmup(optim, arguments.steps // 10, arguments.steps)
@@ -92,7 +92,7 @@ def main() -> None:
         if restored := ckpt.restore(state):
             say(f"resumed step {restored.step} from {restored.tier}")
         steps = range(restored.step + 1 if restored else 1, arguments.steps + 1)
-        # With a generator of its own, starting the loader draws nothing from the one that dropout uses.
+        # The loader has its own generator, so that starting it does not advance the one that dropout uses.
         loader = DataLoader(
             batches,
             batch_size=None,

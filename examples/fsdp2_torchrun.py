@@ -47,7 +47,7 @@ def sharded_model(device: torch.device, width: int) -> nn.Module:
 
 
 def loss_of(model: nn.Module, device: torch.device) -> Tensor:
-    """The task is to add each row's smallest token to all of its tokens."""
+    """Returns the loss on a random batch. The task is to add each row's smallest token to all its tokens."""
     tokens = torch.randint(VOCABULARY, (BATCH, LENGTH), device=device)
     targets = (tokens + tokens.amin(1, keepdim=True)) % VOCABULARY
     return nn.functional.cross_entropy(model(tokens), targets.flatten())
@@ -93,7 +93,7 @@ def main() -> None:
                 ckpt.save(step, state, metrics={"loss": loss})
             if ckpt.stopping:
                 break
-        # Not after the block: gloo's threads can abort a process that exits right after a collective.
+        # Compute this inside the block: gloo can abort a process that exits right after a collective.
         outcome = f"stopped after step {step}" if ckpt.stopping else f"weights {digest_of(model)}"
 
     say(outcome)

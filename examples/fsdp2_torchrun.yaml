@@ -5,7 +5,7 @@ run: fsdp2-example
 save:
   every: 20 steps
   on_signal: SIGTERM            # torchrun passes it on to the ranks, and kills them 30 s later.
-  grace: 25s                    # So this must be less.
+  grace: 25s                    # Must be less than those 30 s.
 
 tiers:
   - name: host
@@ -15,7 +15,7 @@ tiers:
   - name: nvme
     driver: local
     path: ${CKPT_LOCAL:-/tmp/tierctl-local}
-    replicas: 2                 # A second node stores each part too, so one node may be lost.
+    replicas: 2                 # A second node stores each part too, so losing one node loses no data.
     keep: {last: 2}
 
   - name: shared

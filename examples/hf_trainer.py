@@ -47,7 +47,7 @@ def main() -> None:
             per_device_train_batch_size=arguments.batch_size,
             eval_strategy="steps",
             eval_steps=arguments.eval_steps,
-            save_strategy="no",  # The policy alone then says when to save.
+            save_strategy="no",  # Only the policy decides when to save.
             logging_steps=1,
             disable_tqdm=True,
         ),

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Training that saves and goes back into the queue when it is preempted or its time is nearly up:
+# A training job that saves and is requeued when it is preempted or close to its time limit:
 #   export CKPT_LOCAL=/local/ckpt CKPT_SHARED=/lustre/proj/ckpt
 #   sbatch examples/requeue.sbatch examples/fsdp2_torchrun.py examples/fsdp2_torchrun.yaml
 # The policy needs `save: {on_signal: SIGTERM}`. torchrun kills the ranks 30 s after the signal, so for a longer
@@ -13,15 +13,15 @@
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# Without "B:" this goes to the tasks of srun, as the notice of a preemption does. This shell could not pass
-# it on by signalling srun, which answers SIGTERM by killing its tasks outright.
+# Without "B:", Slurm sends this signal to srun's tasks, as it does on a preemption. This shell could not
+# forward the signal through srun, because srun kills its tasks at once when it receives SIGTERM.
 #SBATCH --signal=TERM@120
 
 # srun exits with the highest status of its tasks.
 export INTERRUPTED=75 SAVED=76
 
 # torchrun's status is 1 after a signal, whether or not the ranks saved, and also after a failure. So each task
-# tells these apart itself: when rank 0 closes its Checkpointer, it writes the outcome and the step into a file.
+# reads a file instead: rank 0 writes the outcome and the step into it when it closes its Checkpointer.
 run_node() {
     local signalled= outcome= step=
     TIERCTL_OUTCOME_FILE=$(mktemp) || return
@@ -41,11 +41,11 @@ run_node() {
     return "$SAVED"
 }
 
-# If this shell gets SIGTERM too, Slurm is ending the job: it requeues a preempted one by itself, and a
-# cancelled one must stay so. Bash runs the trap once srun has ended, which leaves the ranks time to save.
+# If this shell gets SIGTERM too, Slurm is ending the job: it requeues a preempted job by itself, and a
+# cancelled job must not be requeued. Bash runs the trap only after srun ends, so the ranks have time to save.
 trap 'exit 143' TERM
 
-# A new store for each of torchrun's restarts. In the old one, ranks could find the addresses of dead ones.
+# Use a new store for each torchrun restart. The old store still holds the addresses of the dead ranks.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 
 head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

@@ -1,1 +1,1 @@
-"""`make gpu-check`: the tests, a resume and a benchmark on a GPU, within eight minutes and in one report."""
+"""`make gpu-check`: runs the tests, a resume and a benchmark on a GPU in eight minutes, with one report."""

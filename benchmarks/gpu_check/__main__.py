@@ -10,7 +10,7 @@ from benchmarks.gpu_check.settings import ROOT, Settings
 from benchmarks.gpu_check.stages import Stage, run_stages
 
 TOTAL_SECONDS = 465
-"""Eight minutes, less the time to end a stage and delete its files."""
+"""Eight minutes, minus the time to end a stage and delete its files."""
 STAGES = (
     Stage("machine", f"{__package__}.setup:describe_machine", 60, is_setup=True),
     Stage("installation", f"{__package__}.setup:install", 240, is_setup=True),

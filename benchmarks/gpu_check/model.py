@@ -1,4 +1,4 @@
-"""The training that the check saves: transformer layers with AdamW, of any size, on random input."""
+"""The workload that the check saves: transformer layers with AdamW, of any size, on random input."""
 
 import hashlib
 import math
@@ -51,6 +51,6 @@ class Training:
         return list(tensors_of(state_dicts(self.state)).values())
 
     def digest(self) -> str:
-        """A digest of every tensor's bits, summed on the device so that it is quick at any size."""
+        """Returns a digest of all tensors' bits. They are summed on the device, which is fast at any size."""
         sums = [tensor.view(torch.int32).sum().item() for tensor in self.tensors()]
         return hashlib.sha256(repr(sums).encode()).hexdigest()

@@ -15,7 +15,7 @@ _LINES_OF_A_LOG = 60
 
 
 def targets(results: Mapping[str, Any]) -> list[Target]:
-    """The targets whose figures have been measured. Without DCP's stall, the best peer is not known."""
+    """Returns the targets whose figures were measured. The lazy one needs DCP's stall for the best peer."""
     eager, lazy, bare, dcp, torch_save = (
         results.get(f"{name}/stall") for name in (EAGER, LAZY, BARE_COPY, DCP, TORCH_SAVE)
     )
@@ -28,7 +28,7 @@ def targets(results: Mapping[str, Any]) -> list[Target]:
 
 
 def problems(settings: Settings, outcomes: Sequence[Outcome]) -> list[str]:
-    """The stages that failed and the targets that were missed. A rehearsal's times are not judged."""
+    """Returns the failed stages and the missed targets. With --rehearse, the targets are not checked."""
     judged = [] if settings.rehearsal else targets(settings.results())
     failed = [f"{outcome.stage.title}: {outcome.failure}" for outcome in outcomes if outcome.failure]
     return failed + [f"{target.what}: missed" for target in judged if not target.is_met]

@@ -30,7 +30,7 @@ class Settings:
         return self.output / "results.jsonl"
 
     def record(self, name: str, value: object) -> None:
-        """Store one result at once, so that it is reported even if its stage fails later."""
+        """Stores one result immediately, so that it is reported even if its stage fails later."""
         with open(self.results_file, "a") as results:
             print(json.dumps({name: value}), file=results)
 

@@ -1,4 +1,4 @@
-"""The stages that come before tierctl is installed: describing the machine, and the installation."""
+"""The setup stages, which describe the machine and install tierctl."""
 
 import os
 import platform

@@ -30,7 +30,7 @@ class Stage(NamedTuple):
     seconds: float
     """The stage's share of the time. Unused time goes to the later stages."""
     is_setup: bool = False
-    """Whether it runs before tierctl is installed, so that no later stage can run if it fails."""
+    """Whether the stage runs before tierctl is installed. If such a stage fails, no later one runs."""
 
 
 class Outcome(NamedTuple):
@@ -43,12 +43,12 @@ class Outcome(NamedTuple):
 
 
 def run_stages(stages: Sequence[Stage], settings: Settings, seconds: float) -> Iterator[Outcome]:
-    """Run all stages within `seconds`. Only a failure of the setup stops the later ones."""
+    """Runs all stages within `seconds`. Only the failure of a setup stage stops the later stages."""
     deadline = time.monotonic() + seconds
     for index, stage in enumerate(stages):
         left = max(1, deadline - time.monotonic())
         share = left * stage.seconds / sum(later.seconds for later in stages[index:])
-        # Most stages end early, so a slow one may have twice its share, or half of the others' time.
+        # Most stages end early, so a slow one may use twice its share, but at most half of the others' time.
         limit = min(left, stage.seconds) if stage.is_setup else min(2 * share, (share + left) / 2)
         outcome = _run_stage(stage, settings, limit)
         for folder in (settings.memory, settings.disk):
@@ -79,7 +79,7 @@ def _run_stage(stage: Stage, settings: Settings, limit: float) -> Outcome:
 
 
 def _kill_with_descendants(pid: int) -> None:
-    """Kills each process in turn. A signal to the process group would miss a mover, which has its own."""
+    """Kills a process and its descendants. A signal to the group would miss a mover, which has its own."""
     for member in list(_process_tree(pid)):
         with suppress(ProcessLookupError):
             os.kill(member, signal.SIGKILL)

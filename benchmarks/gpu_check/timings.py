@@ -19,7 +19,7 @@ from benchmarks.states import bare_copy, state_dicts, synchronize
 
 ROUNDS = 5
 PINNING_SECONDS_PER_GB = 1.0
-"""How long steps are timed after `due` has begun to reserve and pin a slot. That takes less."""
+"""How long steps are timed after `due` has begun to reserve and pin a slot. The pinning ends sooner."""
 
 
 def time_bare_copy(settings: Settings) -> None:
@@ -110,12 +110,12 @@ def _time_saves(settings: Settings, name: str, training: Training, ckpt: tierctl
         ckpt.save(step, training.state)
         stalls.append(perf_counter() - began)
         training.forward_and_backward()
-        if torch.cuda.is_available():  # The whole device would include the snapshot's own stream.
+        if torch.cuda.is_available():  # A device-wide sync would also wait for the snapshot's stream.
             torch.cuda.current_stream().synchronize()
         at_fence.append(_timed(ckpt.fence, wait_for_device=False))
         training.optim.step()
         ckpt.wait()
-        _record_stalls(settings, name, stalls, warm_ups=2)  # One for each slot.
+        _record_stalls(settings, name, stalls, warm_ups=2)  # One warm-up for each slot.
     if name == LAZY:
         settings.record(f"{name}/wait at the fence", statistics.median(at_fence[2:]))
 

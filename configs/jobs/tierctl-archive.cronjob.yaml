@@ -20,12 +20,12 @@ spec:
               image: example.com/training:latest    # Any image with tierctl in it.
               command: [sh, -c, exec tierctl archive /policies/*.yaml]
               envFrom:
-                - secretRef: {name: tierctl-archive}    # AWS_ACCESS_KEY_ID and the like.
+                - secretRef: {name: tierctl-archive}    # AWS_ACCESS_KEY_ID and the other credentials.
               resources:
                 requests: {cpu: "2", memory: 2Gi}
               volumeMounts:
                 - {name: policies, mountPath: /policies, readOnly: true}
-                - {name: shared, mountPath: /shared}    # Where the trainers mount it.
+                - {name: shared, mountPath: /shared}    # The same path as in the training pods.
           volumes:
             - name: policies
               configMap: {name: tierctl-policies}

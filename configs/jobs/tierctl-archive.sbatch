@@ -11,10 +11,10 @@
 #SBATCH --output=tierctl-archive-%j.log
 #SBATCH --mail-type=FAIL
 
-# The next night is queued first, so that a failure or the time limit does not end the series.
+# The next night's job is queued first, so that a failure or the time limit does not end the series.
 sbatch --begin="$(date --date=tomorrow +%F)T02:30" "$0" "$@"
 queued=$?
 # The tasks divide the files of each copy. One that fails must not stop the others.
 srun --kill-on-bad-exit=0 tierctl archive "$@"
-# This finishes whatever a failed task has left, so its exit status is that of the whole job.
+# This command finishes the work of any failed task, so its exit status counts and srun's does not.
 tierctl archive --task 0/1 "$@" && exit "$queued"

@@ -29,7 +29,7 @@ groups:
         annotations:
           summary: "{{ $labels.run }} is saving NaN or infinite parameters. A restart resumes from its last healthy checkpoint."
 
-      # It fires for a day after each loss.
+      # This alert fires for a day after each loss.
       - alert: TierctlCheckpointLost
         expr: max by (run) (tierctl_lost_checkpoints - min_over_time(tierctl_lost_checkpoints[1d])) > 0
         labels: {severity: critical}
@@ -102,7 +102,7 @@ groups:
         annotations:
           summary: "Tier {{ $labels.tier }} of {{ $labels.run }} has failed in the last hour. See tierctl log."
 
-      # The memory tier is left out, since it reuses its room.
+      # The memory tier is left out, since each save reuses its memory.
       - alert: TierctlTierNearlyFull
         expr: |
           count by (run, tier) (
@@ -164,7 +164,7 @@ groups:
         annotations:
           summary: "{{ $labels.drive }} of {{ $labels.node }} has met errors that it could not correct."
 
-      # The present wear plus what each run will add, or the present wear alone if nothing is projected.
+      # The current wear plus what each run will add, or the current wear alone if nothing is projected.
       - alert: TierctlDriveWearsOut
         expr: |
           (

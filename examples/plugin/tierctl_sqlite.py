@@ -1,4 +1,4 @@
-"""A tierctl driver that keeps a whole tier in one SQLite file, for disks with a quota on files."""
+"""A tierctl driver that keeps a whole tier in one SQLite file, for disks that limit the file count."""
 
 import posixpath
 import sqlite3
@@ -15,7 +15,7 @@ class SqliteOptions(Options):
 
 
 class SqliteDriver(Driver):
-    """Stores each file as rows of (name, start, data), plus a row with start -1 so that it can be empty."""
+    """Stores each file as rows of (name, start, data). A row with start -1 lets an empty file exist."""
 
     options_type = SqliteOptions
     per_node = True  # SQLite's locks are not safe on a network file system.
