@@ -73,6 +73,8 @@ class ReadBacks:
             if id not in inventory[name].copies:
                 self._results.pop((name, id), None)
         known = {place: self._cached(place, action) for place in action.read_back}
+        reused = {place: result.at for place, result in self._results.copy().items() if known.get(place)}
+        began = time.monotonic()
         if self._checked.get(action.tier, (None,))[0] is not inventory:
             self._checked[action.tier] = inventory, set()
         checked = self._checked[action.tier][1]
@@ -86,17 +88,18 @@ class ReadBacks:
             if place in known or (place, parts) not in checked:
                 self._check_copy(place, parts, known.get(place), has_damage_lease, inventory)
                 checked.add((place, parts))
-        self._results |= {place: _Result(time.monotonic(), parts) for place, parts in known.items()}
+        elapsed = time.monotonic() - began  # Not counted, or two slow read-backs would expire each other.
+        self._results |= {place: _Result(reused.get(place, began) + elapsed, known[place]) for place in known}
 
     def changed_copy(self, action: Delete, inventory: Inventory) -> Place | None:
         """Returns a copy whose files have been written to since `check` read them, if there is one."""
         for place in action.read_back:
-            tier, known = self._run.tiers[place[0]], self._cached(place, action)
+            tier, result = self._run.tiers[place[0]], self._results.get(place)
             copy = _manifest(tier, place[1])
             check = CopyCheck(CopyFiles.of(tier, copy), copy)
             for part in _parts(action, place, inventory):
                 with suppress(Corrupt):
-                    if known.get(part) == _stats(tier, check, _items(check, part)):
+                    if result and result.parts.get(part) == _stats(tier, check, _items(check, part)):
                         continue
                 self._results.pop(place, None)
                 return place

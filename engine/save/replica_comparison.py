@@ -100,9 +100,10 @@ class ReplicaComparison:
         examples = []
         for name, classes in self._classes.items():
             by_tensor = list(zip_longest(*(reports[ranks[0]][name][0] for ranks in classes)))
-            if any(None in digests for digests in by_tensor):
+            if by_tensor and None in (last := by_tensor[-1]):
+                odd = next(c for c, d in zip(classes, last, strict=True) if (d is None) != (last[0] is None))
                 raise RankFailed(
-                    f"ranks {classes[0][0]} and {classes[1][0]} have other tensors tied; give save the same "
+                    f"ranks {classes[0][0]} and {odd[0]} have different tensors tied; give save the same "
                     "model and optimizer on all"
                 )
             unequal[name] = [place for place, digests in enumerate(by_tensor) if len(set(digests)) > 1]

@@ -230,9 +230,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         self.store_flos()
         callbacks = [*self.callback_handler.callbacks, self.control]
         stateful = [callback for callback in callbacks if isinstance(callback, ExportableState)]
-        self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks = (
-            TrainerState(stateful_callbacks=list(stateful)).stateful_callbacks
-        )
+        self.state.stateful_callbacks = TrainerState(stateful_callbacks=stateful).stateful_callbacks
         session.best_scores.record(step, session.scores)
         # All ranks save rank 0's state. Their logged times differ, which would prevent resharding.
         progress = json.dumps({"state": vars(self.state), "podium": session.best_scores.values})

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from datetime import datetime, timezone
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from support.ranks import node_policy, results_of, steps_on
 from support.s3 import MINIO, bucket_of
 from support.training import filled
 from support.waiting import wait_for
+from tierctl.engine.mover import read_back
 from tierctl.engine.mover.executor import Executor
 from tierctl.engine.storage.locate import open_run
 from tierctl.policies.planning.actions import Delete
@@ -96,6 +98,21 @@ def test_a_copy_that_changes_after_its_read_back_is_read_again(site):
     executor.perform(deletion, inventory)
     assert listed(site) == {1: ["lustre"]}
     site.cli("verify")
+
+
+def test_using_a_cached_read_back_does_not_extend_its_life(site, monkeypatch):
+    site.policy(nvme={}, lustre={"faulty": True})
+    save_steps(site, [1])
+    run = open_run(site.policy_file)
+    executor, (deletion, inventory) = Executor(run), planned_release(run)
+
+    def is_read_at(seconds):
+        monkeypatch.setattr(read_back, "time", SimpleNamespace(monotonic=lambda: seconds))
+        with site.fault("lustre", "note", "got", f"*/{TENSORS}") as reads:
+            executor.read_back(deletion, inventory)
+        return bool(reads.calls)
+
+    assert [is_read_at(seconds) for seconds in (0, 400, 800, 1200)] == [True, False, True, False]
 
 
 def test_of_two_deleters_that_rely_on_each_other_one_gives_way(site):
