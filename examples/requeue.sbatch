@@ -57,7 +57,7 @@ status=$?
 if ((status == SAVED)); then
     scontrol requeue "$SLURM_JOB_ID"
 elif ((status == INTERRUPTED)); then
-    echo "no save was confirmed after the signal; the job will go on from the newest checkpoint that it finds" >&2
+    echo "no save was confirmed after the signal; the job will resume from the newest checkpoint that it finds" >&2
     scontrol requeue "$SLURM_JOB_ID"
     exit "$INTERRUPTED"
 else

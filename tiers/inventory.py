@@ -58,7 +58,7 @@ class Inventory:
     def __getitem__(self, tier: str) -> Listing:
         return self.listings[tier]
 
-    def having(self, tier: str, listing: Listing) -> "Inventory":
+    def with_listing(self, tier: str, listing: Listing) -> "Inventory":
         """Return a new inventory in which the listing of `tier` is replaced by `listing`."""
         return Inventory({**self.listings, tier: listing})
 
@@ -127,7 +127,7 @@ class Inventory:
         return [pin for pin in self.marks.pins if pin.label not in labels_found]
 
     @cached_property
-    def remains(self) -> list[tuple[str, str]]:
+    def protected_unsealed(self) -> list[tuple[str, str]]:
         """The (tier, checkpoint) of each pinned or final checkpoint that has only unsealed files left."""
         named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.checkpoint for pin in self.lost_pins}
         found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))

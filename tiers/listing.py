@@ -16,7 +16,7 @@ from tierctl.tiers.util.threads import for_each
 
 T = TypeVar("T")
 
-UNCLAIMED_FOR = 3600.0
+UNCLAIMED_GRACE_PERIOD = 3600.0
 """After this many seconds, unsealed files without a lease on a shared tier count as leftovers.
 
 It is long because a client of a shared file system can miss another's manifest for a minute or more.
@@ -157,4 +157,4 @@ def _is_abandoned(tier: Tier, checkpoint: str, now: float) -> bool:
     if not files:
         return not tier.list_folder(checkpoint)
     times = (tier.modified(f"{checkpoint}/{name}") for name in files)
-    return tier.driver.per_node or all(t is not None and now - t > UNCLAIMED_FOR for t in times)
+    return tier.driver.per_node or all(t is not None and now - t > UNCLAIMED_GRACE_PERIOD for t in times)

@@ -67,7 +67,7 @@ tests:
         alertname: TierctlCheckpointLost
         exp_alerts:
           - exp_labels: {severity: critical, run: r}
-            exp_annotations: {summary: "A full tier gave up a checkpoint that the policy of r keeps. See tierctl status."}
+            exp_annotations: {summary: "A full tier evicted a checkpoint that the policy of r keeps. See tierctl status."}
       - {eval_time: 26h, alertname: TierctlCheckpointLost, exp_alerts: []}
 
   - name: unseen checkpoints wait for a decision, unless training soon passes them
@@ -80,7 +80,7 @@ tests:
         alertname: TierctlCheckpointsUnseen
         exp_alerts:
           - exp_labels: {severity: warning, run: r}
-            exp_annotations: {summary: "A job of r went on without checkpoints that it could not see. tierctl status says how to choose."}
+            exp_annotations: {summary: "A job of r continued without checkpoints that it could not see. tierctl status says how to choose."}
 
   - name: saves stop, which is as it should be once a job has finished
     interval: 1m
@@ -269,7 +269,7 @@ tests:
         alertname: TierctlDriveMediaErrors
         exp_alerts:
           - exp_labels: {severity: warning, node: a, drive: d}
-            exp_annotations: {summary: "d of a has met errors that it could not correct."}
+            exp_annotations: {summary: "d of a has had errors that it could not correct."}
       - eval_time: 30m
         alertname: TierctlDriveUnreadable
         exp_alerts:

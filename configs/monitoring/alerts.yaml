@@ -34,14 +34,14 @@ groups:
         expr: max by (run) (tierctl_lost_checkpoints - min_over_time(tierctl_lost_checkpoints[1d])) > 0
         labels: {severity: critical}
         annotations:
-          summary: "A full tier gave up a checkpoint that the policy of {{ $labels.run }} keeps. See tierctl status."
+          summary: "A full tier evicted a checkpoint that the policy of {{ $labels.run }} keeps. See tierctl status."
 
       - alert: TierctlCheckpointsUnseen
         expr: max by (run) (tierctl_unseen_checkpoints) > 0
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "A job of {{ $labels.run }} went on without checkpoints that it could not see. tierctl status says how to choose."
+          summary: "A job of {{ $labels.run }} continued without checkpoints that it could not see. tierctl status says how to choose."
 
       - alert: TierctlSavesStopped
         expr: |
@@ -162,7 +162,7 @@ groups:
         expr: max by (node, drive) (increase(tierctl_drive_media_errors_total[1d])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.drive }} of {{ $labels.node }} has met errors that it could not correct."
+          summary: "{{ $labels.drive }} of {{ $labels.node }} has had errors that it could not correct."
 
       # The current wear plus what each run will add, or the current wear alone if nothing is projected.
       - alert: TierctlDriveWearsOut

@@ -38,17 +38,17 @@ class SaveStall:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def check(self, cause: str, *, others_went_on: bool) -> str | None:
+    def check(self, cause: str, *, others_are_training: bool) -> str | None:
         """Returns an error message if the wait must end now. Warns once if the wait is long.
 
-        `others_went_on` says that other ranks may be training again. The limit counts from the last check
-        at which it was false.
+        `others_are_training` says that other ranks may be training again. The limit counts from the last
+        check at which it was false.
         """
         now = time.monotonic()
         if not self._has_warned and self.seconds > min(_WARN_AFTER, self.limit / 4):
             self._has_warned = True
             log.warning("training has waited %.0f s for %s", self.seconds, cause)
-        if not others_went_on:
+        if not others_are_training:
             self._alone_since = now
         if now - self._alone_since <= self.limit:
             return None

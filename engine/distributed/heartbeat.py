@@ -25,7 +25,7 @@ class Beat(NamedTuple):
     seen_at: float
 
 
-def silence_for(timeout: float) -> float:
+def heartbeat_timeout(timeout: float) -> float:
     """The seconds without a heartbeat after which a rank counts as dead, given `save.timeout`."""
     return min(timeout, _MAX_SILENCE)
 
@@ -88,7 +88,7 @@ class FailureDetector:
         """`beats` has the heartbeats that were read before the wait."""
         self._store = store
         self._timeout = timeout
-        self._silence = silence_for(timeout)
+        self._silence = heartbeat_timeout(timeout)
         self._began = self._checked_at = time.monotonic()
         self._beats = dict(beats)
         self._busy_at: dict[int, float] = {}
@@ -122,5 +122,5 @@ class FailureDetector:
             )
         if stall and ranks:
             idle = idle_for(min(self._silence, stall.limit) / 2)
-            return stall.check(f"{name_ranks(idle or ranks)} in {what}", others_went_on=bool(idle))
+            return stall.check(f"{name_ranks(idle or ranks)} in {what}", others_are_training=bool(idle))
         return None

@@ -11,7 +11,7 @@ from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import peer_tiers
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.visibility import require_nothing_left_behind
+from tierctl.engine.storage.visibility import require_overlap_with_previous_job
 from tierctl.errors import Error, Missing, Refused, TierError
 from tierctl.policies.planning.lineage import Name
 from tierctl.tiers.format.manifest import Manifest
@@ -104,7 +104,7 @@ class Cluster(Run):
     def is_new(self, inventory: Inventory) -> bool:
         """Whether the run is new. Raises if the last job's checkpoints may be on nodes outside this job."""
         if is_new := super().is_new(inventory):
-            require_nothing_left_behind(self.policy, inventory, self._ranks.node_names)
+            require_overlap_with_previous_job(self.policy, inventory, self._ranks.node_names)
         return is_new
 
     def resolve(self, inventory: Inventory, name: Name) -> Manifest:
@@ -122,16 +122,16 @@ class Cluster(Run):
         """Returns another node's per-node tiers, which are read over the network."""
         return peer_tiers(self.policy, self._network.clients[node])
 
-    def holdings(self, checkpoint: str) -> list[list[int]]:
+    def parts_by_node(self, checkpoint: str) -> list[list[int]]:
         """Returns the parts of a checkpoint that each node has."""
         return [
             sorted({part for tier in node.values() for part in tier["copies"].get(checkpoint, ())})
             for node in self._nodes
         ]
 
-    def lacking(self, checkpoint: Manifest) -> set[int]:
+    def missing_parts(self, checkpoint: Manifest) -> set[int]:
         """Returns the parts of a checkpoint that no node has."""
-        return {*range(len(checkpoint.parts))}.difference(*self.holdings(checkpoint.id))
+        return {*range(len(checkpoint.parts))}.difference(*self.parts_by_node(checkpoint.id))
 
     def leftovers(self, inventory: Inventory) -> Leftovers:
         """Finds the checkpoints and marks that earlier jobs left only on per-node tiers."""
@@ -143,7 +143,7 @@ class Cluster(Run):
         for id, checkpoint in inventory.checkpoints.items():
             if all(self.policy.tier(name).per_node for name in inventory.holders(id)):
                 on_nodes = [any(id in tier["copies"] for tier in node.values()) for node in self._nodes]
-                if any(on_nodes) and not has_errors and self.lacking(checkpoint):
+                if any(on_nodes) and not has_errors and self.missing_parts(checkpoint):
                     found.broken.append(id)
                 elif any(on_nodes) and not on_nodes[0]:
                     found.unseen.append(checkpoint)

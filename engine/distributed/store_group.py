@@ -15,7 +15,13 @@ from typing import Any
 from tierctl.engine.distributed.errors import as_error, as_failure, call_mismatch, group_ranks, merge_failures
 from tierctl.engine.distributed.group import Decide, RankGroup, Work, nothing
 from tierctl.engine.distributed.group_timeout import default_group_timeout
-from tierctl.engine.distributed.heartbeat import Beat, FailureDetector, Heartbeat, describe_dead, silence_for
+from tierctl.engine.distributed.heartbeat import (
+    Beat,
+    FailureDetector,
+    Heartbeat,
+    describe_dead,
+    heartbeat_timeout,
+)
 from tierctl.engine.distributed.rendezvous import rendezvous
 from tierctl.engine.distributed.store import Store, poll_interval
 from tierctl.errors import Error, RankFailed, Timeout
@@ -40,7 +46,7 @@ class StoreGroup(RankGroup):
         self.rank, self.size = rank, size
         self.timeout = timeout
         self.group_timeout = default_group_timeout()
-        self.silence = silence_for(timeout)
+        self.silence = heartbeat_timeout(timeout)
         self._next_round = self._oldest_round = 0
         self._abort_reason: str | None = None
         self._aborted_from = math.inf

@@ -228,7 +228,7 @@ def _copy_back(live: Any, restored: dict[Any, Any], path: str) -> None:
         if isinstance(value, Mapping) and not (value or (key == "state" and "param_groups" in live)):
             continue
         if str(key) not in by_text:
-            raise Mismatch(f"the checkpoint has no {inner}; to go on without, pass skip=[{inner!r}]")
+            raise Mismatch(f"the checkpoint has no {inner}; to restore the rest, pass skip=[{inner!r}]")
         if isinstance(value, Mapping) and value and isinstance(by_text[str(key)], dict):
             _copy_back(value, by_text[str(key)], f"{inner}.")
         else:

@@ -221,7 +221,7 @@ class Candidates:
         start, latest = newest_start(self.inventory), Lineage(self.inventory).latest or checkpoint
         is_later_job = start and start.by == "job" and start.generation > latest.position.generation
         elsewhere = hidden_tiers(self._run.policy, self.inventory) if is_later_job else None
-        ran_elsewhere = elsewhere is not None and not elsewhere.from_inside
+        ran_elsewhere = elsewhere is not None and not elsewhere.is_on_job_node
         return ran_elsewhere or bool(checkpoint.diverged) or any(self._passed_over(checkpoint))
 
     def _wait_for_tiers(self) -> bool:

@@ -21,10 +21,10 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
     """Makes the plan, on rank 0. Its `reader` leases the shared copies, so the other ranks need no lease."""
     checkpoint = reader.checkpoint
     holdings = None
-    shared = reader.secure([tier for tier in reader.tiers if not tier.driver.per_node])
+    shared = reader.lease_copies([tier for tier in reader.tiers if not tier.driver.per_node])
     if isinstance(run, Cluster):
-        holdings = run.holdings(checkpoint.id)
-        if not shared and (lacking := run.lacking(checkpoint)):
+        holdings = run.parts_by_node(checkpoint.id)
+        if not shared and (lacking := run.missing_parts(checkpoint)):
             raise Corrupt(
                 f"step {checkpoint.step} cannot be read: none of this job's nodes has what rank "
                 f"{format_ranges(lacking)} wrote{''.join(f'; {fault}' for fault in reader.faults.values())}"
@@ -57,4 +57,4 @@ def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
 
     copies = {name: checkpoint.model_copy(update={"compression": c}) for name, c in plan["shared"].items()}
     first = route(min(group.rank, len(checkpoint.parts) - 1))
-    return Reader(checkpoint, first, mapped=True, route=route, secured=copies)
+    return Reader(checkpoint, first, mapped=True, route=route, leased=copies)

@@ -8,12 +8,12 @@ from tierctl.engine.memory.slots import remove_orphans
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Missing, TierError
 from tierctl.tiers import layout
-from tierctl.tiers.listing import UNCLAIMED_FOR
+from tierctl.tiers.listing import UNCLAIMED_GRACE_PERIOD
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring
 
 
-def strays_on(tier: Tier) -> Iterator[str]:
+def stale_temporary_files(tier: Tier) -> Iterator[str]:
     """Yields the temporary files of marks, leases, journal pages and policies left by killed writers.
 
     They have no lease, so only their age shows that nobody is writing them.
@@ -21,7 +21,7 @@ def strays_on(tier: Tier) -> Iterator[str]:
     for folder in ("", f"{layout.MARKS}/", f"{layout.LEASES}/", f"{layout.JOURNAL}/"):
         for name in filter(layout.is_temporary, (folder + entry.name for entry in tier.list_folder(folder))):
             with suppress(Missing):
-                if (written := tier.modified(name)) and time.time() - written > UNCLAIMED_FOR:
+                if (written := tier.modified(name)) and time.time() - written > UNCLAIMED_GRACE_PERIOD:
                     yield name
 
 

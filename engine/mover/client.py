@@ -240,7 +240,7 @@ class MoverClient:
                     f"{residents[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
                 )
             went_on = stall.seconds > 0.1 and self._ranks.has_open_round()
-            if message := stall.check(status.explain(what), others_went_on=went_on):
+            if message := stall.check(status.explain(what), others_are_training=went_on):
                 raise Timeout(message)
             return False
 

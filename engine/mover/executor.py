@@ -69,7 +69,7 @@ class Executor:
         self._role = role
         self.journal = Journal(run)
         self.journal.failures_only = role.is_follower
-        self.notices = KeepWarnings(run)
+        self.keep_warnings = KeepWarnings(run)
         self.read_backs = ReadBacks(run, self.journal, meter)
         self._meter = meter
         self._read_back = read_back

@@ -123,6 +123,6 @@ def _seal_when_complete(
 
 
 def _describe_lacking(writer: CopyWriter, checkpoint: Manifest, found: set[str]) -> str:
-    if lacking := writer.lacking(checkpoint, found):
-        return f"the parts of rank {layout.format_ranges(lacking)} are lacking"
-    return "files are lacking or damaged"
+    if lacking := writer.missing_parts(checkpoint, found):
+        return f"the parts of rank {layout.format_ranges(lacking)} are missing"
+    return "files are missing or damaged"

@@ -172,7 +172,7 @@ class ReadBacks:
         try:
             with (
                 CopyWriter(tier, copy.id, read_back=True) as writer,
-                Reader(copy.as_saved(), [*others, tier], purpose="move", notes_damage=False) as reader,
+                Reader(copy.as_saved(), [*others, tier], purpose="move", records_damage=False) as reader,
                 self._meter(f"step {copy.step}: repairing {tier.name}", 0) as progress,
             ):
                 for part in faults if writer.resume(suspect=True) else ():

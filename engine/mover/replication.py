@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from tierctl.engine.distributed.heartbeat import silence_for
+from tierctl.engine.distributed.heartbeat import heartbeat_timeout
 from tierctl.engine.distributed.peers import PeerServer, peer_tiers
 from tierctl.engine.distributed.rpc import Address, Client, Server
 from tierctl.engine.storage.copy_writer import CopyWriter
@@ -33,7 +33,7 @@ class ReplicaPeer(NamedTuple):
 
     @classmethod
     def connect(cls, policy: Policy, address: Address, parts: Sequence[int]) -> "ReplicaPeer":
-        client = Client(address, silence_for(policy.save.timeout))
+        client = Client(address, heartbeat_timeout(policy.save.timeout))
         return cls(client, [*reversed(peer_tiers(policy, client).values())], parts)
 
 

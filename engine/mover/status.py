@@ -11,7 +11,7 @@ from tierctl.engine.storage.transfer import Progress
 from tierctl.policies.planning.scheduler import Scheduler
 from tierctl.policies.planning.tasks import describe_failure
 from tierctl.tiers import layout
-from tierctl.tiers.util.log import MOST_WAITING_RECORDS
+from tierctl.tiers.util.log import MAX_QUEUED_RECORDS
 
 
 class LogBuffer(logging.Handler):
@@ -19,7 +19,7 @@ class LogBuffer(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._records: deque[tuple[int, str]] = deque(maxlen=MOST_WAITING_RECORDS)
+        self._records: deque[tuple[int, str]] = deque(maxlen=MAX_QUEUED_RECORDS)
         self._prints_warnings = False
 
     def emit(self, record: logging.LogRecord) -> None:

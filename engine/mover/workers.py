@@ -54,7 +54,7 @@ class Workers:
         was_planned = scheduler.is_planned
         tasks = scheduler.next(time.monotonic(), datetime.now(timezone.utc))
         if scheduler.is_planned and not was_planned:
-            self._executor.notices.check(scheduler.inventory)
+            self._executor.keep_warnings.check(scheduler.inventory)
         for task in tasks:
             spawn(partial(self._work, task))
 

@@ -45,7 +45,7 @@ class Portion:
 
     def measure(self) -> Outcome:
         """What `write` would send, for a dry run."""
-        with Reader(self.checkpoint, self.sources, notes_damage=False) as reader:
+        with Reader(self.checkpoint, self.sources, records_damage=False) as reader:
             items = self._items(reader)
         return Outcome(False, len(items), self._size(items))
 

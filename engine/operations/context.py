@@ -131,7 +131,7 @@ class CommandContext:
         """List the tiers again, except those that could not be listed before."""
         for name in self.run.tiers:
             if not (self.dry_run or self.inventory[name].error):
-                self.inventory = self.inventory.having(name, self.run.listing(name))
+                self.inventory = self.inventory.with_listing(name, self.run.listing(name))
 
     def store_policy(self) -> None:
         """Store the policy on every tier with copies, in case it was edited after the last copy."""
@@ -147,7 +147,7 @@ class CommandContext:
             reachable = [name for name in closed if not inventory[name].error]
             # List home first, so that the copy of a receipt that was just written is listed too.
             for name in (self.run.home.name, *reachable):
-                inventory = inventory.having(name, self.run.listing(name))
+                inventory = inventory.with_listing(name, self.run.listing(name))
             self._executor.update_receipts(inventory)
 
     def fail(self, *causes: Error | str) -> None:
@@ -189,11 +189,11 @@ class CommandContext:
             raise error
 
     def _drain_dry(self, scheduler: Scheduler) -> None:
-        self._executor.notices.check(self.inventory)
+        self._executor.keep_warnings.check(self.inventory)
         while tasks := scheduler.next(0, datetime.now(timezone.utc)):
             for task in tasks:
                 scheduler.finished(task, self._execute_dry(task), 0)
-        self._executor.notices.check(self.inventory)
+        self._executor.keep_warnings.check(self.inventory)
         self.fail(*filter(None, map(scheduler.failure_of, scheduler.todo)))
 
     def _execute_dry(self, task: Task) -> Result:

@@ -60,7 +60,7 @@ def tier_health(
     """Returns the state of each tier, in the policy's order."""
     lineage = Lineage(inventory)
     hidden = hidden_tiers(policy, inventory)
-    not_visible = hidden.tiers if hidden and not hidden.from_inside else []
+    not_visible = hidden.tiers if hidden and not hidden.is_on_job_node else []
     pending = Counter(a.tier for a in plan(policy, inventory, now).actions if isinstance(a, Copy))
     if inventory.shares:  # A copy that needs every node's share is planned only for a whole cluster.
         gathered = plan(policy, inventory, now, Request(cluster=ClusterState())).actions

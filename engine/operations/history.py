@@ -8,7 +8,7 @@ from tierctl.engine.operations.health import job_state
 from tierctl.engine.operations.save_stats import job_spans
 from tierctl.engine.storage.journal import ADDING_ACTIONS, Event
 from tierctl.engine.storage.visibility import hidden_tiers
-from tierctl.policies.capacity.history import History, Incident, Stall, Stay
+from tierctl.policies.capacity.history import CopyLifetime, History, Incident, Stall
 from tierctl.policies.config.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Start
@@ -66,9 +66,9 @@ class _Lifetimes:
         self._jobs = _jobs(inventory)
         self._nodes = {job.generation: _node_count_of(job) for job in self._jobs}
         hidden = hidden_tiers(policy, inventory)
-        self._hidden_tiers = hidden.tiers if hidden and not hidden.from_inside else []
-        self._all: list[Stay] = []
-        self._newest: dict[CopyKey, Stay] = {}
+        self._hidden_tiers = hidden.tiers if hidden and not hidden.is_on_job_node else []
+        self._all: list[CopyLifetime] = []
+        self._newest: dict[CopyKey, CopyLifetime] = {}
         self._sizes = {id: checkpoint.bytes for id, checkpoint in inventory.checkpoints.items()}
         self._first_seen: dict[str, datetime] = {}
         for event, id in _successes(events):
@@ -79,7 +79,7 @@ class _Lifetimes:
             if event.tier in self._tiers:
                 self._replay(event, (event.tier, id))
 
-    def reconcile(self, reasons: Mapping[CopyKey, str]) -> list[Stay]:
+    def reconcile(self, reasons: Mapping[CopyKey, str]) -> list[CopyLifetime]:
         """Corrects the lifetimes with what the tiers hold now, and returns them, oldest first."""
         for tier, copies in self._inventory.copies.items():
             for id, copy in copies.items():
@@ -103,11 +103,11 @@ class _Lifetimes:
             stay = stay or self._begin(key, UNRECORDED, since, since)
             stay.ended, stay.fate = event.time, event.reason
 
-    def _begin(self, key: CopyKey, reason: str, began: datetime, sealed: datetime) -> Stay:
+    def _begin(self, key: CopyKey, reason: str, began: datetime, sealed: datetime) -> CopyLifetime:
         tier, id = key
         step, position = layout.parse_id(id)
         size = self._sizes[id] * min(self._tiers[tier].replicas, self._nodes.get(position.generation, 1))
-        stay = self._newest[key] = Stay(tier, id, step, size, reason, began, sealed)
+        stay = self._newest[key] = CopyLifetime(tier, id, step, size, reason, began, sealed)
         self._all.append(stay)
         return stay
 

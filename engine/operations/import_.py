@@ -264,7 +264,7 @@ def _import_lock(context: CommandContext) -> Iterator[None]:
     while True:
         with home.leased(_LOCK_ID, "read") as others:
             if not others:
-                context.inventory = context.inventory.having(home.name, context.run.listing(home.name))
+                context.inventory = context.inventory.with_listing(home.name, context.run.listing(home.name))
                 context.require_home()
                 yield
                 return

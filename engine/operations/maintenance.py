@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tierctl.engine.mover.cleanup import strays_on, tidy_node_tier
+from tierctl.engine.mover.cleanup import stale_temporary_files, tidy_node_tier
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.thaw import Thawing, start_thaw
@@ -74,7 +74,7 @@ def _sweep_temporary_files(context: CommandContext, tiers: Iterable[str]) -> Non
     """Delete unfinished files outside any copy. They are small, so a failure is left to the next prune."""
     for tier in (context.run.tiers[name] for name in tiers if not context.inventory[name].error):
         with ignoring(TierError, doing=f'sweeping temporary files from tier "{tier.name}"'):
-            for name in strays_on(tier):
+            for name in stale_temporary_files(tier):
                 if not context.dry_run:
                     tier.delete(name)
                 context.record(Event(action="sweep", tier=tier.name, reason=f"{name} was never finished"))

@@ -83,7 +83,7 @@ def unseen_while_training(context: CommandContext) -> list[Manifest]:
     return list(lineage.unseen.values()) if is_training else []
 
 
-def give_up(context: CommandContext, unseen: list[Manifest]) -> None:
+def abandon_unseen(context: CommandContext, unseen: list[Manifest]) -> None:
     """Lets the keep rules delete these unseen checkpoints. Unlike a rollback, it begins no generation."""
     for checkpoint in unseen:
         mark = Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, given_up=True)

@@ -80,7 +80,7 @@ def _examine_copy(context: CommandContext, copy: Manifest, tier_name: str) -> Fi
     tier = context.run.tiers[tier_name]
     meter = context.meter(f"step {copy.step}: verifying {tier.name}", copy.held_bytes or copy.bytes)
     try:
-        with meter as progress, Reader(copy, [tier], notes_damage=not context.dry_run) as reader:
+        with meter as progress, Reader(copy, [tier], records_damage=not context.dry_run) as reader:
             read_all(reader, RateLimiter(context.run.bandwidth(tier), progress))
             _refuse_trailing_bytes(reader, tier)
     except Missing:

@@ -169,7 +169,7 @@ class _FolderPart(StagedPart):
         def write_one(member: Member) -> int:
             name, driver = f"{layout.FILES}/{member.name}", files.tier.driver
             may_link = files.tier is self.scratch_tier and files.names(name, member.size) == (name,)
-            if may_link and isinstance(driver, PosixDriver) and self.folder.has_alone(member):
+            if may_link and isinstance(driver, PosixDriver) and self.folder.is_only_link(member):
                 source, target = os.path.join(self.folder.path, member.name), files.path(name)
                 if files.tier.watchdog.call(partial(driver.adopt, source, target), member.size):
                     return member.size

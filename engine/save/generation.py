@@ -102,7 +102,7 @@ class GenerationGuard:
             log.warning("%s; saving continues without knowing what it holds", outage)
         for tier, listing in self._inventory.listings.items():
             if listing.error:
-                self._inventory = self._inventory.having(tier, before[tier])
+                self._inventory = self._inventory.with_listing(tier, before[tier])
         self._refuse_to_overwrite(step)
         self._raise_if_replaced()
         lineage = Lineage(self._inventory)

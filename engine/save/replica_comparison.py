@@ -124,7 +124,7 @@ class ReplicaComparison:
             self._reported.add(tuple(outliers))
             log.warning(
                 "step %d: %s on %s differs from its replica on rank %d, so each rank stores its own copy of "
-                "the tensors that differ. Unless the ranks train apart on purpose, check for a faulty GPU",
+                "the tensors that differ. Unless the ranks are meant to differ, check for a faulty GPU",
                 self._request.step, path, name_ranks(outliers), min(majority),
             )  # fmt: skip
 

@@ -243,7 +243,7 @@ class Saver:
     def _stage_in_ring(
         self, request: SaveRequest, snapshot: Snapshot, comparison: ReplicaComparison
     ) -> Future[CommitResult]:
-        ring = self._rings.setdefault(snapshot.engine, snapshot.new_ring())
+        ring = self._rings.setdefault(snapshot.engine, snapshot.new_buffers())
         if snapshot.size <= RING_SIZE:
             blocks = list(snapshot.blocks(ring))
             get_part = partial(_SnapshotPart, snapshot.metadata, lambda: blocks)

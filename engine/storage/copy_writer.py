@@ -149,7 +149,7 @@ class CopyWriter:
 
         `found` is a fresh listing of the copy. Returns the manifest, or None if the copy is not complete.
         """
-        if self.lacking(checkpoint, found, include_bad=False):
+        if self.missing_parts(checkpoint, found, include_bad=False):
             return None
         check, parts = CopyCheck(self.files, checkpoint), range(len(checkpoint.parts))
         names = {name(part) for part in parts for name in (layout.record_name, layout.tensors_name)}
@@ -172,7 +172,7 @@ class CopyWriter:
         self.delete_notes(notes)
         return copy
 
-    def lacking(self, checkpoint: Manifest, found: set[str], *, include_bad: bool = True) -> list[int]:
+    def missing_parts(self, checkpoint: Manifest, found: set[str], *, include_bad: bool = True) -> list[int]:
         """The parts whose record is not among `found`, or whose tensors were found bad."""
         bad = self._bad if include_bad else {}
         return [

@@ -128,7 +128,7 @@ class Folder:
         extra = {"executable": True} if member.executable else {}
         return File(name=f"{layout.FILES}/{member.name}", size=member.size, checksums=checksums, **extra)
 
-    def has_alone(self, member: Member) -> bool:
+    def is_only_link(self, member: Member) -> bool:
         """Whether this is the file's only name, so that it cannot be changed through another link."""
         path = os.path.join(os.path.realpath(self.path), member.name)
         with suppress(FileNotFoundError):

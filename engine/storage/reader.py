@@ -46,15 +46,15 @@ class Reader:
         purpose: Purpose = "read",
         mapped: bool = False,
         unsealed: bool = False,
-        notes_damage: bool = True,
+        records_damage: bool = True,
         route: Callable[[int], Sequence[Tier]] | None = None,
-        secured: Mapping[str, Manifest] | None = None,
+        leased: Mapping[str, Manifest] | None = None,
     ) -> None:
-        """With `mapped`, files in memory are mapped instead of copied. With `notes_damage`, a damaged copy
+        """With `mapped`, files in memory are mapped instead of copied. With `records_damage`, a damaged copy
         gets a "damage" lease when the reader closes.
 
         `unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest. `route`
-        returns the tiers for a part, if they differ by part. `secured` has the copies that another rank has
+        returns the tiers for a part, if they differ by part. `leased` has the copies that another rank has
         leased for this one.
         """
         self.checkpoint = checkpoint
@@ -65,16 +65,16 @@ class Reader:
         self.tiers = list(tiers)
         """The tiers, including those that `route` has added so far."""
         self._route = route
-        self._secured = secured or {}
+        self._leased = leased or {}
         self._lag_deadline: float | None = None
         self._purpose: Purpose = purpose
         self._mapped = mapped
-        self._notes_damage = notes_damage and not unsealed
+        self._records_damage = records_damage and not unsealed
         self._buffers = Buffers(block=tiers[0].driver.read_size)
         self._has_callers_buffers = False
         self._lock = threading.Lock()
         self._leases = ExitStack()
-        self._copies = {tier.name: checkpoint for tier in tiers if unsealed} | dict(self._secured)
+        self._copies = {tier.name: checkpoint for tier in tiers if unsealed} | dict(self._leased)
         self._parts: dict[str, int] = {}
         """The part of each file whose record has been read."""
         self._down: dict[str, Error] = {}
@@ -85,7 +85,7 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._sources.clear()
-        for tier in self.tiers if self._notes_damage else ():
+        for tier in self.tiers if self._records_damage else ():
             is_damaged = isinstance(self.faults.get(tier.name), Corrupt) and tier.name in self._copies
             if is_damaged and not tier.driver.in_memory:
                 with ignoring(TierError, doing="recording that a copy is damaged"):
@@ -108,7 +108,7 @@ class Reader:
             self._mapped = False
             self._sources.clear()
 
-    def secure(self, tiers: Sequence[Tier]) -> dict[str, Manifest]:
+    def lease_copies(self, tiers: Sequence[Tier]) -> dict[str, Manifest]:
         """Lease the copies on these tiers now, and return their manifests.
 
         It raises only if every tier of this reader has failed.
@@ -221,7 +221,7 @@ class Reader:
             try:
                 return read()
             except Missing as error:
-                if tier.name not in self._secured:
+                if tier.name not in self._leased:
                     raise
                 self._lag_deadline = self._lag_deadline or time.monotonic() + _LAG_TIMEOUT
                 if time.monotonic() > self._lag_deadline:

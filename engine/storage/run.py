@@ -156,14 +156,14 @@ class Run:
     def is_new(self, inventory: Inventory) -> bool:
         """Whether the run has no checkpoint, and nothing could be hiding one."""
         unreadable = any(listing.unreadable for listing in inventory.listings.values())
-        hidden = unreadable or inventory.remains or inventory.newer_marks or self.outages(inventory)
-        return not (inventory.checkpoints or hidden)
+        hidden = unreadable or inventory.protected_unsealed or inventory.newer_marks
+        return not (inventory.checkpoints or hidden or self.outages(inventory))
 
     def unreadable(self, inventory: Inventory) -> Iterator[tuple[str, Error]]:
         """Yield (checkpoint, error) for each manifest that is damaged, lost or of a newer format."""
         for listing in inventory.listings.values():
             yield from listing.unreadable.items()
-        for tier, id in inventory.remains:
+        for tier, id in inventory.protected_unsealed:
             advice = "put it back from a backup, or move the folder away"
             yield id, Corrupt(f"{self.tiers[tier].describe(id)} has lost its manifest; {advice}")
 

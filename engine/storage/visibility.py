@@ -19,12 +19,12 @@ class HiddenTiers(NamedTuple):
 
     tiers: list[str]
     nodes: list[str]
-    from_inside: bool
+    is_on_job_node: bool
     """Whether this node is one of the job's nodes. If it is not, it sees none of the copies on `tiers`."""
 
     def __str__(self) -> str:
         tiers = f"tier{'s' * (len(self.tiers) > 1)} " + ", ".join(f'"{name}"' for name in self.tiers)
-        nodes = f"{'other ' * self.from_inside}node{'s' * (len(self.nodes) > 1)}"
+        nodes = f"{'other ' * self.is_on_job_node}node{'s' * (len(self.nodes) > 1)}"
         names = ", ".join(self.nodes[:_MAX_NODES_SHOWN])
         if (more := len(self.nodes) - _MAX_NODES_SHOWN) > 0:
             names += f" and {more} more"
@@ -46,13 +46,13 @@ def hidden_tiers(policy: Policy, inventory: Inventory, checkpoint: str | None = 
     return HiddenTiers(tiers, others, here in nodes) if tiers and others else None
 
 
-def require_nothing_left_behind(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
+def require_overlap_with_previous_job(policy: Policy, inventory: Inventory, nodes: Collection[str]) -> None:
     """Raise Unreachable if the previous job's checkpoints may be on nodes that this job does not have.
 
     A job on `nodes` calls this when it finds no checkpoint. It raises only if the two jobs share no node.
     """
     hidden = hidden_tiers(policy, inventory)
-    if hidden and not hidden.from_inside and {*hidden.nodes}.isdisjoint(nodes):
+    if hidden and not hidden.is_on_job_node and {*hidden.nodes}.isdisjoint(nodes):
         raise Unreachable(
             f'the run "{policy.run}" has saved before, but {hidden}. Restart there, or run "tierctl promote '
             f'--to {policy.home.name}" on each; if those nodes are gone, give the policy another "run"'

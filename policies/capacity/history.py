@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 @dataclass
-class Stay:
+class CopyLifetime:
     """One copy's time on a tier, from the start of its write until its deletion."""
 
     tier: str
@@ -15,7 +15,7 @@ class Stay:
     step: int
     bytes: int
     """On a per-node tier, this is the sum over all nodes."""
-    why_taken: str
+    copy_reason: str
     began: datetime
     sealed: datetime | None = None
     ended: datetime | None = None
@@ -46,7 +46,7 @@ class History:
     tiers: list[str]
     start: datetime
     end: datetime
-    stays: list[Stay] = field(default_factory=list)
+    stays: list[CopyLifetime] = field(default_factory=list)
     stalls: list[Stall] = field(default_factory=list)
     incidents: list[Incident] = field(default_factory=list)
 

@@ -110,14 +110,14 @@ def capacity_problems(timing: Timing, size: TierSize) -> Iterator[str]:
     one_copy = timing.footprint(tier) / timing.units(tier)
     if tier.capacity and one_copy > tier.capacity:
         is_skipped = tier.is_memory and tier is not timing.committing
-        outcome = "saves would stream past it" if is_skipped else "it would take none"
+        outcome = "saves would skip it" if is_skipped else "it would take none"
         yield (
             f"{name}: one checkpoint is {format_size(one_copy)}{each}, and its capacity is "
             f"{format_size(tier.capacity)}, so {outcome}; raise that"
         )
     elif tier.capacity and size.peak_bytes > tier.capacity:
         need = (
-            "keeps ever more copies"
+            "keeps more and more copies"
             if size.peak_bytes == math.inf
             else f"needs {format_size(size.peak_bytes)}{each} for {size.copies_at_peak:.0f} copies"
         )

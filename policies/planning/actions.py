@@ -160,5 +160,5 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
 def applied(inventory: Inventory, done: list[Action]) -> Inventory:
     """Returns the inventory after the actions `done`."""
     for tier in {action.tier for action in done}:
-        inventory = inventory.having(tier, after(inventory[tier], [a for a in done if a.tier == tier]))
+        inventory = inventory.with_listing(tier, after(inventory[tier], [a for a in done if a.tier == tier]))
     return inventory

@@ -169,7 +169,7 @@ def losses(policy: Policy, inventory: Inventory, now: datetime) -> list[Loss]:
     if not gone or first is None:
         return []
     copies = {**inventory[first].copies, **{id: eviction.manifest for id, eviction in gone.items()}}
-    without_evictions = inventory.having(first, replace(inventory[first], copies=copies))
+    without_evictions = inventory.with_listing(first, replace(inventory[first], copies=copies))
     context = PlanContext(policy, without_evictions, now, Request())
     wanted = wanted_copies(context)
     # A tier that cannot be listed may have the copy, unless its receipts say otherwise.

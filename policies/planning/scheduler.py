@@ -82,8 +82,6 @@ class Scheduler:
         self._plan_by: float | None = None
         """When to plan even if a tier has not been listed yet."""
 
-    # What the caller wants
-
     def update(self, scope: Scope, request: Request) -> None:
         self._scope = scope
         self.request = request
@@ -126,8 +124,6 @@ class Scheduler:
         for action in self._plan(date, replace(self._full_request(), evict=id)):
             if isinstance(action, Delete) and action.forced:
                 self._awaits_read_back(action, is_work=False)
-
-    # Status
 
     @property
     def running(self) -> list[Action]:
@@ -186,8 +182,6 @@ class Scheduler:
         """The seconds until a retry becomes due, after which `next` has a task even without a new result."""
         times = (state.retry_at for state in self._retries.states.values() if state.retry_at > now)
         return 0 if self._new_tasks else min(times, default=math.inf) - now
-
-    # Handing out tasks
 
     def next(self, now: float, date: datetime) -> list[Task]:
         """The tasks to start now. The caller passes each to `finished` when it has ended."""
@@ -284,14 +278,13 @@ class Scheduler:
     def _frees_memory(self, action: Action) -> bool:
         return isinstance(action, Delete) and action.for_room and action.tier in self._memory
 
-    # Taking results
-
     def finished(self, task: Task, result: Result, now: float) -> Failure | None:
         """Take a task's result. Returns its failure, unless the same ongoing failure was returned before."""
         self.is_planned = False
         if isinstance(task, ListTier):
-            self.inventory = self.inventory.having(task.tier, result.listing or Listing(error=result.error))
-            return self._listed(task.tier, self.listing_since.pop(task.tier), now)
+            name = task.tier
+            self.inventory = self.inventory.with_listing(name, result.listing or Listing(error=result.error))
+            return self._listed(name, self.listing_since.pop(name), now)
         if isinstance(task, ReadAgain):
             self._damage.finished(task.checkpoint, now, is_intact=not result.error)
             self.relist(self.inventory.sources(task.checkpoint))
@@ -302,7 +295,7 @@ class Scheduler:
             return self._failed(task.deletion, result.error, now) if result.error else None
         del self._batches[task.tier]
         listing = after(self.inventory[task.tier], result.done, result.sealed)
-        self.inventory = self.inventory.having(task.tier, listing)
+        self.inventory = self.inventory.with_listing(task.tier, listing)
         for action in result.done:
             self._succeeded(action)
         if result.sealed or result.error:

@@ -246,5 +246,5 @@ def test_two_users_of_a_node_can_use_separate_paths_and_are_told_so_otherwise(si
         f"same belongs to another user (uid {ALICE}); {advice}",
         "4096",
         f"nested belongs to another user (uid {ALICE}); {advice}",
-        *[f"closed is closed to this user; {advice}"] * 2,
+        *[f"closed is not accessible to this user; {advice}"] * 2,
     ]

@@ -123,7 +123,7 @@ def test_promote_on_each_node_gathers_a_copy_and_the_last_seals_it(site, prepare
     assert "another node" in site.cli("restore", 2, "--to", "back", status=1, **on("a")).stderr
     assert "on each" in site.cli("pin", 1, "v1", **on("a")).stdout
     first = site.cli("promote", 2, "--to", "lustre", status=1, **on("b"))
-    assert "rank 0-1 are lacking" in first.stderr and not site.steps("lustre")
+    assert "rank 0-1 are missing" in first.stderr and not site.steps("lustre")
     site.cli("prune")
     site.cli("promote", 2, "--to", "lustre", **on("a"))
     assert_same(dict(tierctl.load(site.root("lustre") / "run", keys="model")["model"]), model)

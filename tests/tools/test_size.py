@@ -103,9 +103,9 @@ def test_it_says_what_does_not_fit_and_takes_no_assumption_for_proof(site):
     }
     report = size(site, "--bytes", "2TB", "--nodes", 100, "--rate", "lustre=100GB/s,10GB/s", **tiers)
     expected = [
-        '"host": one checkpoint is 20 GB on each node, and its capacity is 10 GB, so saves would stream past',
+        '"host": one checkpoint is 20 GB on each node, and its capacity is 10 GB, so saves would skip',
         '"nvme" needs 160 GB on each node for 4 copies',
-        '"lustre" keeps ever more copies',
+        '"lustre" keeps more and more copies',
         '"lustre" needs 556 MB/s, and bandwidth allows 100 MB/s',
         '"lustre" takes 3.3 min to restore from, and its rto is 60 s',
     ]

@@ -42,7 +42,7 @@ def _check_path(path: str, root: str | None) -> None:
         try:
             status = os.lstat(current)
         except PermissionError:
-            raise Denied(f"{parent} is closed to this user; {_ADVICE}") from None
+            raise Denied(f"{parent} is not accessible to this user; {_ADVICE}") from None
         if must_check:
             _require_owner(current, status)
         if stat.S_ISLNK(status.st_mode):

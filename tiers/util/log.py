@@ -11,7 +11,7 @@ from tierctl.tiers.util.threads import spawn
 
 log = logging.getLogger("tierctl")
 
-MOST_WAITING_RECORDS = 10_000
+MAX_QUEUED_RECORDS = 10_000
 """The capacity of a queue of log records. When a slow reader lets it fill up, the oldest are dropped."""
 _HANDLER_TIMEOUT = 1.0
 
@@ -29,7 +29,7 @@ class LogRelay:
     """Logs on another thread, so that a user's handler that blocks or raises cannot stop the caller."""
 
     def __init__(self) -> None:
-        self._calls: deque[Callable[[], None]] = deque(maxlen=MOST_WAITING_RECORDS)
+        self._calls: deque[Callable[[], None]] = deque(maxlen=MAX_QUEUED_RECORDS)
         self._running = threading.Lock()
 
     def submit(self, *calls: Callable[[], None]) -> None:

@@ -59,7 +59,7 @@ def _as_data(content: Content, journal: list[Event]) -> dict[str, Any]:
             "began": copy.began,
             "sealed": copy.sealed,
             "ended": copy.ended,
-            "reason": copy.why_taken,
+            "reason": copy.copy_reason,
             "fate": copy.fate,
         }
         for copy in history.stays

@@ -2,7 +2,12 @@
 
 import typer
 
-from tierctl.engine.operations.marks import abandoned_by_rollback, give_up, rollback, unseen_while_training
+from tierctl.engine.operations.marks import (
+    abandon_unseen,
+    abandoned_by_rollback,
+    rollback,
+    unseen_while_training,
+)
 from tierctl.policies.planning.lineage import is_latest
 from tierctl.tools import changes, options, render
 
@@ -35,7 +40,7 @@ def command(
             hidden = changes.note_hidden(context, None, "no checkpoint there is given up")
             question = f"Give up {render.count(len(abandoned), 'checkpoint')} that the job could not see?"
             changes.confirm(f"{question} The job keeps saving.", skip=yes or dry_run)
-            give_up(context, abandoned)
+            abandon_unseen(context, abandoned)
         else:
             abandoned = abandoned_by_rollback(context, chosen)
             hidden = changes.note_hidden(context, None, "any later checkpoints there are abandoned too")

@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from statistics import median
 from typing import NamedTuple
 
-from tierctl.policies.capacity.history import History, Incident, Stall, Stay
+from tierctl.policies.capacity.history import CopyLifetime, History, Incident, Stall
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tools.render import count, moment
@@ -135,7 +135,7 @@ def _short(step: int) -> str:
     return f"{step / 10**6:g}M" if step >= 10**6 and step % 10**4 == 0 else f"{step:,}"
 
 
-def _each_copy(stays: list[Stay], axis: TimeAxis, y: _Scale, policy: Policy) -> Iterator[Shape]:
+def _each_copy(stays: list[CopyLifetime], axis: TimeAxis, y: _Scale, policy: Policy) -> Iterator[Shape]:
     for stay in sorted(stays, key=lambda stay: not stay.ended):
         until = f"to {moment(stay.ended, policy)}" if stay.ended else "on"
         yield Shape(
@@ -145,7 +145,7 @@ def _each_copy(stays: list[Stay], axis: TimeAxis, y: _Scale, policy: Policy) -> 
         )
 
 
-def _merged_copies(stays: list[Stay], axis: TimeAxis, y: _Scale) -> Iterator[Shape]:
+def _merged_copies(stays: list[CopyLifetime], axis: TimeAxis, y: _Scale) -> Iterator[Shape]:
     """Yields one shape for the deleted copies and one for the kept, joining lines that touch."""
     for style, is_kept in (("gone", False), ("kept", True)):
         own = (stay for stay in stays if (not stay.ended) == is_kept)

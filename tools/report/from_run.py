@@ -159,7 +159,7 @@ def _notices(
     yield from (Notice(str(error), "bad") for error in inventory.unreadable_marks.values())
     if hidden:
         yield Notice(f"Note: {hidden}; it is shown as the journal recorded it.")
-    if gaps := sum(UNRECORDED in (stay.why_taken, stay.fate) for stay in history.stays):
+    if gaps := sum(UNRECORDED in (stay.copy_reason, stay.fate) for stay in history.stays):
         copies = count(gaps, "copy", "copies")
         yield Notice(f"The journal lacks the beginning or the end of {copies}, whose times are estimates.")
     if others := sorted({event.tier for event in journal if event.tier and event.tier not in run.tiers}):

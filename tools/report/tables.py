@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import NamedTuple
 
-from tierctl.policies.capacity.history import History, Incident, Stay
+from tierctl.policies.capacity.history import CopyLifetime, History, Incident
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.tiers.layout import parse_id
 from tierctl.tools.report.content import Checkpoint, Content, TierState
@@ -30,7 +30,7 @@ class Kept(NamedTuple):
     """A checkpoint with the copies that it still has."""
 
     checkpoint: Checkpoint
-    copies: list[Stay]
+    copies: list[CopyLifetime]
 
 
 class Deleted(NamedTuple):
@@ -62,7 +62,7 @@ def tiers(content: Content) -> Iterator[TierRow]:
 
 def kept(content: Content) -> list[Kept]:
     """Returns the newest checkpoint, then the pinned ones, then the others from new to old."""
-    copies: dict[str, list[Stay]] = defaultdict(list)
+    copies: dict[str, list[CopyLifetime]] = defaultdict(list)
     for stay in content.history.stays:
         if not stay.ended:
             copies[stay.checkpoint].append(stay)
@@ -73,7 +73,7 @@ def kept(content: Content) -> list[Kept]:
     return rows[:1] + sorted(rows[1:], key=lambda row: not row.checkpoint.pins)
 
 
-def deleted(history: History) -> list[Stay]:
+def deleted(history: History) -> list[CopyLifetime]:
     """Returns the deleted copies, the most recently deleted first."""
     gone = (stay for stay in history.stays if stay.ended)
     return sorted(gone, key=lambda stay: stay.ended or history.end, reverse=True)
@@ -81,7 +81,7 @@ def deleted(history: History) -> list[Stay]:
 
 def reasons(history: History) -> list[Deleted]:
     """Groups the deleted copies by tier and reason."""
-    groups: dict[tuple[str, str], list[Stay]] = defaultdict(list)
+    groups: dict[tuple[str, str], list[CopyLifetime]] = defaultdict(list)
     for stay in deleted(history):
         groups[stay.tier, stay.fate].append(stay)
     rows = (

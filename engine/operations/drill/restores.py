@@ -96,7 +96,7 @@ def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, 
     blank = TimedRestore(tier.name, run.policy.rto_of(run.policy.tier(tier.name)))
     for _ in range(_MAX_ATTEMPTS):
         if not inventory[tier.name].error:  # List it again: earlier tiers may have taken hours.
-            inventory = inventory.having(tier.name, run.listing(tier.name))
+            inventory = inventory.with_listing(tier.name, run.listing(tier.name))
         listing, lineage = inventory[tier.name], Lineage(inventory)
         if listing.error:
             return blank.failing(listing.error)
@@ -133,7 +133,7 @@ def _without_copy(
 ) -> TimedRestore:
     """The result for a tier without a copy to drill: it is elsewhere, has lost its copies, or is empty."""
     hidden = hidden_tiers(run.policy, inventory)
-    if hidden and not hidden.from_inside and timed.name in hidden.tiers:
+    if hidden and not hidden.is_on_job_node and timed.name in hidden.tiers:
         return replace(timed, result="elsewhere", note=f"{hidden}; drill there")
     if not (wanted or inventory[timed.name].copies) and (gone := _vanished(run, inventory, timed.name)):
         error = f'tier "{timed.name}" is empty, though it received {gone} and tierctl never deleted it'

@@ -14,7 +14,7 @@ def first_few(paths: list[str]) -> str:
 def skippable(problem: str, *paths: str) -> Mismatch:
     """Returns a `Mismatch` that also tells the user how to skip `paths`."""
     names = ", ".join(map(repr, paths[:5])) + (", ..." if len(paths) > 5 else "")
-    return Mismatch(f"{problem}; to go on without, pass skip=[{names}]")
+    return Mismatch(f"{problem}; to restore the rest, pass skip=[{names}]")
 
 
 def require_none_absent(paths: list[str]) -> None:

@@ -130,7 +130,7 @@ class Snapshot:
                 raise self._changed_too_soon(index)
         return None
 
-    def new_ring(self) -> Buffers:
+    def new_buffers(self) -> Buffers:
         """Returns buffers for `blocks`. Later snapshots with the same `engine` can use them too."""
         return self._copier.new_buffers()
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import simpy
 
 from tierctl.errors import Full, Unreachable
-from tierctl.policies.capacity.history import History, Stay
+from tierctl.policies.capacity.history import CopyLifetime, History
 from tierctl.policies.capacity.scenario import Timing
 from tierctl.policies.capacity.simulate.retire import retirable
 from tierctl.policies.config.keep_rules.rule import KEEPS_EVERYTHING
@@ -80,7 +80,7 @@ class Storage:
         self._is_night = False
         self._day_scope = replace(Scope.promote(self._policy), urgent=frozenset(self.listings))
         self._transfers: dict[str, _Transfer] = {}
-        self._stays: dict[tuple[str, str], Stay] = {}
+        self._stays: dict[tuple[str, str], CopyLifetime] = {}
 
     @property
     def now(self) -> datetime:
@@ -99,7 +99,7 @@ class Storage:
         """Make a copy. An interrupted write leaves nothing, and so does one to a tier that has gone down."""
         tier, checkpoint = copy.tier, copy.checkpoint
         size = self._timing.footprint(self._tiers[tier])
-        stay = Stay(tier, checkpoint.id, checkpoint.step, size, copy.reason, self.now)
+        stay = CopyLifetime(tier, checkpoint.id, checkpoint.step, size, copy.reason, self.now)
         self._history.stays.append(stay)
         try:
             yield self._clock.timeout(seconds)

@@ -107,7 +107,7 @@ LATE_CHANGES = {
 
 
 @pytest.mark.parametrize("change", LATE_CHANGES)
-@pytest.mark.parametrize("before", ["checksummed", "has_alone", "require_same_bytes"])
+@pytest.mark.parametrize("before", ["checksummed", "is_only_link", "require_same_bytes"])
 def test_a_file_that_changes_after_the_block_fails_the_checkpoint_the_same_way_at_each_stage(
     site, monkeypatch, before, change
 ):

@@ -58,7 +58,7 @@ def test_promote_on_many_nodes_reads_back_and_seals_no_bad_file(site):
             sum(call.size for call in reads.calls) >= unsealed(site, "part-00001.safetensors").stat().st_size
         )
         damage(unsealed(site, "part-00001.safetensors"))
-        assert "rank 1 are lacking" in site.cli("promote", 1, "--to", "lustre", status=1, **on("a")).stderr
+        assert "rank 1 are missing" in site.cli("promote", 1, "--to", "lustre", status=1, **on("a")).stderr
         with site.fault("lustre", "note", "got", "*/part-00000.safetensors") as reads:
             site.cli("promote", 1, "--to", "lustre", **on("b"))
         assert sum(call.size for call in reads.calls) < 100

@@ -40,7 +40,7 @@ def test_the_whole_file_and_its_blocks_are_the_same_checksummed_bytes():
         "negated": torch._neg_view(torch.randn(3)),
     }
     whole, streamed = Snapshot(state), Snapshot(state)
-    data, blocks = bytes(filled(whole)), list(streamed.blocks(streamed.new_ring()))
+    data, blocks = bytes(filled(whole)), list(streamed.blocks(streamed.new_buffers()))
     assert len(blocks) > 2 and b"".join(block.data for block in blocks) == data
     assert all(block.crc32c == crc32c(block.data) for block in blocks)
     assert whole.metadata.checksums == streamed.metadata.checksums == chunk_checksums(data)
