@@ -11,7 +11,7 @@ from support.commands import listed
 from support.ranks import node_policy, results_of, steps_on, wipe_node
 from support.training import assert_same
 from tierctl.engine.storage.locate import open_run
-from tierctl.engine.storage.visibility import Unseen
+from tierctl.engine.storage.visibility import HiddenTiers
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Digest, File, Manifest, Record
 
@@ -238,7 +238,7 @@ def test_a_login_node_reports_a_pin_that_should_have_left_the_nodes(site):
 
 
 def test_hundreds_of_nodes_are_named_briefly():
-    unseen = Unseen(["nvme"], [f"gpu{number}" for number in range(640)], False)
+    unseen = HiddenTiers(["nvme"], [f"gpu{number}" for number in range(640)], False)
     assert "(gpu0, gpu1, gpu2, gpu3 and 636 more)" in str(unseen)
 
 
