@@ -1,6 +1,5 @@
 """However a drill's command is wrapped, its script stays out of the real run, and real jobs stay in."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from support.commands import save_steps, stored
 from support.forking import run_command
 from support.training import filled
 from support.waiting import wait_for
+from tierctl.engine.storage.drill_lease import DRILL_LEASE
 
 pytestmark = pytest.mark.slow
 
@@ -67,7 +67,7 @@ def test_no_job_opens_the_real_run_while_the_command_starts_one_elsewhere(site, 
         start_drill(site, "sh", "-c", "./ssh; exit 1") as drill,
     ):
         try:
-            wait_for(lambda: leases.exists() and os.listdir(leases), "the drill to see ssh")
+            wait_for(lambda: any(leases.glob(f"{DRILL_LEASE}_*")), "the drill to see ssh")
             with pytest.raises(tierctl.Refused, match="TIERCTL_DRILL=no"):
                 tierctl.Checkpointer(site.policy_file)
             real.save(1, filled(1)).wait()
