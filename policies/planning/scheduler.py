@@ -339,5 +339,10 @@ class Scheduler:
             self.relist(tier for tier in self._tiers if not self.inventory[tier].error)
         else:
             self.relist([action.tier])
+        is_new_failure = not (isinstance(error, Postponed) or self.failure_of(action))
+        if isinstance(action, Copy) and is_new_failure and self._retries.enabled:
+            # An archive that could not be listed may have the checkpoint, and so make this copy needless.
+            archives = (t.name for t in self._policy.tiers if t.promote != "auto" and t.name != action.tier)
+            self.try_again(filter(self.listing_error, archives))
         failure = Failure(action.tier, action, error)
         return self._retries.failed(failure, now, is_urgent=bool(self.request.evict))

@@ -158,6 +158,31 @@ def test_retries_slow_down_but_less_while_a_save_waits_and_are_reported_once(is_
     assert [str(failure) for failure in reported if failure] == ['step 1 did not reach tier "lustre": no']
 
 
+@pytest.mark.parametrize("is_back", [True, False])
+def test_a_copy_fails_only_after_one_more_listing_of_an_archive_that_may_have_it(is_back):
+    world = World("{nvme: {}, lustre: {keep: {last: 1}}, archive: {promote: nightly, keep: {last: 1}}}")
+    world.save(1, pin="kept")
+    world.train([2])
+    world.archive()
+    world.prune()
+    mover = Mover(world, listed=False)
+    for name in mover.start():
+        mover.finish(name, Hung("no answer") if name == "list archive" else None)
+    mover.finish(*mover.step(), Unreachable("a node has deleted its parts"))
+
+    assert mover.start() == ["list lustre", "list archive"] and "archive" in mover.scheduler.working()
+    mover.finish("list lustre")
+    mover.finish("list archive", None if is_back else Hung("no answer"))
+    assert mover.step() == [] and not mover.scheduler.working()
+    assert len(mover.scheduler.failures()) == (0 if is_back else 1)
+    if not is_back:  # A retry does not make the job wait for the archive again.
+        mover.now += 1
+        assert mover.start() == ["copy 1 lustre", "list archive"]
+        mover.finish("list archive", Hung("no answer"))
+        mover.finish("copy 1 lustre", Unreachable("a node has deleted its parts"))
+        assert mover.start() == ["list lustre"]
+
+
 def test_without_retries_a_failure_stands_until_the_caller_tries_again():
     mover = Mover(saved(TWO_DISKS, [1]), retries=False)
     mover.finish(*mover.step(), Denied("no"))
