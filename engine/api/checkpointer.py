@@ -72,7 +72,7 @@ class Checkpointer:
     def due(self, step: int) -> bool:
         """Whether `save.every` or a preemption signal asks for a save now. All ranks get the same answer."""
         is_due = self._runtime.schedule.is_due(step)
-        if not is_due:
+        if self._runtime.state_to_warm_up is not None and not is_due:
             self._warm_up()
         return is_due
 

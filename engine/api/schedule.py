@@ -83,14 +83,15 @@ class SaveSchedule(Listener):
         self._loop_calls_due = True
         if self._stop_step not in (None, step) and not (self._needs_signal_save or self._loop_saw_stopping):
             self._end_loop()
-        must_stop = self._apply_decision(self._group, step) if self._group else self.preemption.has_signal
+        group = self._group
+        must_stop = self._apply_decision(group, step) if group else self.preemption.since is not None
         if must_stop and not self.is_preempted:
             self._stop_step = step
             self._needs_signal_save = True
             self.preemption.start_grace()
             if self._is_first:
                 log.info("preempted at step %d, with %.0f s of grace left", step, self.preemption.grace_left)
-        is_time = self._is_time if self._group and self._uses_clock else self._has_interval_passed(step)
+        is_time = self._is_time if group and self._uses_clock else self._has_interval_passed(step)
         return is_time or self._needs_signal_save
 
     def reset(self, step: int | None, committing: Future[CommitResult] | None = None) -> None:
