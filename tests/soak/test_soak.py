@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import subprocess
+import sys
 from itertools import product
 from random import Random
 
@@ -14,12 +16,20 @@ from soak.runner import STEPS_PER_ROUND, SoakRunner
 from soak.scanner import recoverable
 from soak.trainer import PIN_EVERY, digest_of, score_of
 from support.ranks import Job
+from support.s3 import bucket_of
+from tierctl.tiers.layout import temporary_name
 
 FAULTS = int(os.environ.get("TIERCTL_SOAK_FAULTS", 18))
 SEED = int(os.environ.get("TIERCTL_SOAK_SEED", 1))
 
 _SIGN_OF_A_BUG = re.compile(r"Traceback|\b(Assertion|Attribute|Index|Key|Type|Value|Name|Recursion)Error\b")
 _EXPECTED_FILE = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_hold_.+")
+_WITHOUT_GRACE_PERIOD = """
+from tierctl.engine.mover import cleanup
+from tierctl.tools.cli import main
+cleanup.UNCLAIMED_GRACE_PERIOD = 0
+main()
+"""
 
 
 @pytest.mark.soak
@@ -102,6 +112,14 @@ def clean_up(runner):
             succeed("rm", id, "--yes", node=node)
     for command, node in product(("clean", "verify"), NODES):
         succeed(command, node=node)
+    sweep_bucket(cluster)
+
+
+def sweep_bucket(cluster):
+    """Prunes as if an hour had passed, since the age of a temporary object cannot be set. Adds one first."""
+    cluster.s3.client.put_object(Bucket=bucket_of(cluster.bucket), Key=f"ckpt/run/{temporary_name()}")
+    command = [sys.executable, "-c", _WITHOUT_GRACE_PERIOD, "-c", cluster.site.policy_file, "prune"]
+    subprocess.run(command, env=os.environ | {"TIERCTL_NODE": "login"}, check=True, timeout=180)
 
 
 def run_control(site, steps, saved):
