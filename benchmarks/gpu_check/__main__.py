@@ -22,6 +22,7 @@ STAGES = (
     Stage("drain, and restore from disk", f"{__package__}.timings:time_drain_and_restore", 80),
     Stage("dcp.async_save", f"{__package__}.timings:time_dcp", 70),
     Stage("torch.save", f"{__package__}.timings:time_torch_save", 35),
+    Stage("cuFile", f"{__package__}.cufile:time_cufile", 50),
 )
 
 

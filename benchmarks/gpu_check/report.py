@@ -9,8 +9,9 @@ from benchmarks.gpu_check.stages import Outcome, Stage
 from benchmarks.harness import Table, Target, ms
 
 BARE_COPY, EAGER, LAZY = "limit: copy_ to pinned memory", "tierctl", "tierctl, lazy"
-DCP, TORCH_SAVE = "dcp.async_save, cached stager", "torch.save"
+DCP, TORCH_SAVE, CUFILE = "dcp.async_save, cached stager", "torch.save", "cuFile, to disk"
 PINNING, DRAINING = "while a slot is reserved and pinned", "while a checkpoint drains to disk"
+_NOTES = ("tests", "resume", "state", "cuFile")
 _LINES_OF_A_LOG = 60
 
 
@@ -46,13 +47,13 @@ def render(settings: Settings, outcomes: Sequence[Outcome], stages: Sequence[Sta
         "\n".join(f"- {name}: {value}" for name, value in results.get("machine", {}).items()),
         "## Stages",
         Table(["", "s", "result"], [_row_of(outcome) for outcome in outcomes]),
-        "\n".join(f"- {name}: {results[name]}" for name in ("tests", "resume", "state") if name in results),
+        "\n".join(f"- {name}: {results[name]}" for name in _NOTES if name in results),
         "## Saving and restoring, in ms",
-        "Restores are from memory unless the column says otherwise. The peers write to memory too.",
+        "Saves and restores use memory, unless the row or the column names the disk.",
         _table(
             results,
-            [BARE_COPY, EAGER, LAZY, DCP, TORCH_SAVE],
-            ["stall", "first stall", "wait at the fence", "restore", "restore from disk"],
+            [BARE_COPY, EAGER, LAZY, DCP, TORCH_SAVE, CUFILE],
+            ["stall", "first stall", "wait at the fence", "until on disk", "restore", "restore from disk"],
         ),
         "## Training steps, in ms",
         _table(

@@ -27,8 +27,8 @@ def time_bare_copy(settings: Settings) -> None:
     tensors = training.tensors()
     settings.record("state", f"{len(tensors)} tensors, {sum(t.nbytes for t in tensors) / 1e9:.3g} GB")
     copy = bare_copy(training.state)
-    _timed(copy)
-    settings.record(f"{BARE_COPY}/stall", statistics.median(_timed(copy) for _ in range(ROUNDS)))
+    timed(copy)
+    settings.record(f"{BARE_COPY}/stall", statistics.median(timed(copy) for _ in range(ROUNDS)))
 
 
 def time_eager(settings: Settings) -> None:
@@ -42,7 +42,7 @@ def time_eager(settings: Settings) -> None:
         _time_saves(settings, EAGER, training, ckpt)
         ckpt.save(ROUNDS + 3, training.state).wait()
         restore = partial(_restore_from, "host", ckpt, training)
-        settings.record(f"{EAGER}/restore", _time_restore(training, restore, training.digest()))
+        settings.record(f"{EAGER}/restore", time_restore(training, restore, training.digest()))
 
 
 def time_lazy(settings: Settings) -> None:
@@ -57,7 +57,8 @@ def time_drain_and_restore(settings: Settings) -> None:
     with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(1, training.state)  # The slots are pinned during this save and its drain.
         ckpt.wait()
-        digest, handle = training.digest(), ckpt.save(2, training.state)
+        digest, began = training.digest(), perf_counter()
+        handle = ckpt.save(2, training.state)
 
         def is_drained() -> bool:
             try:
@@ -67,10 +68,11 @@ def time_drain_and_restore(settings: Settings) -> None:
             return True
 
         _record_steps(settings, DRAINING, training, usual, until=is_drained)
+        settings.record(f"{EAGER}/until on disk", perf_counter() - began)
     set_cache(settings.disk, warm=False)
     with tierctl.Checkpointer(policy) as ckpt:
         restore = partial(_restore_from, "disk", ckpt, training)
-        settings.record(f"{EAGER}/restore from disk", _time_restore(training, restore, digest))
+        settings.record(f"{EAGER}/restore from disk", time_restore(training, restore, digest))
 
 
 def time_dcp(settings: Settings) -> None:
@@ -86,12 +88,12 @@ def time_dcp(settings: Settings) -> None:
         _record_stalls(settings, DCP, stalls, warm_ups=1)
         finish()
     load = partial(dcp.load, state_dicts(training.state), checkpoint_id=folder, no_dist=True)
-    settings.record(f"{DCP}/restore", _time_restore(training, load, training.digest()))
+    settings.record(f"{DCP}/restore", time_restore(training, load, training.digest()))
 
 
 def time_torch_save(settings: Settings) -> None:
     training = Training(settings)
-    stall = _timed(partial(savers.torch_save, training.state, settings.memory))
+    stall = timed(partial(savers.torch_save, training.state, settings.memory))
     settings.record(f"{TORCH_SAVE}/stall", stall)
 
     def load() -> None:
@@ -99,7 +101,7 @@ def time_torch_save(settings: Settings) -> None:
         for key, value in training.state.items():
             value.load_state_dict(saved[key])
 
-    settings.record(f"{TORCH_SAVE}/restore", _time_restore(training, load, training.digest()))
+    settings.record(f"{TORCH_SAVE}/restore", time_restore(training, load, training.digest()))
 
 
 def _time_saves(settings: Settings, name: str, training: Training, ckpt: tierctl.Checkpointer) -> None:
@@ -112,7 +114,7 @@ def _time_saves(settings: Settings, name: str, training: Training, ckpt: tierctl
         training.forward_and_backward()
         if torch.cuda.is_available():  # A device-wide sync would also wait for the snapshot's stream.
             torch.cuda.current_stream().synchronize()
-        at_fence.append(_timed(ckpt.fence, wait_for_device=False))
+        at_fence.append(timed(ckpt.fence, wait_for_device=False))
         training.optim.step()
         ckpt.wait()
         _record_stalls(settings, name, stalls, warm_ups=2)  # One warm-up for each slot.
@@ -148,14 +150,14 @@ def _restore_from(tier: str, ckpt: tierctl.Checkpointer, training: Training) -> 
     assert restored and restored.tier == tier, restored
 
 
-def _time_restore(training: Training, restore: Callable[[], object], digest: str) -> float:
+def time_restore(training: Training, restore: Callable[[], object], digest: str) -> float:
     torch._foreach_zero_(training.tensors())
-    seconds = _timed(restore)
+    seconds = timed(restore)
     assert training.digest() == digest, "the restored state differs from the saved one"
     return seconds
 
 
-def _timed(call: Callable[[], object], *, wait_for_device: bool = True) -> float:
+def timed(call: Callable[[], object], *, wait_for_device: bool = True) -> float:
     wait = synchronize if wait_for_device else lambda: None
     wait()
     began = perf_counter()
