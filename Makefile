@@ -7,7 +7,7 @@ SERVERS := $(CURDIR)/.tools/servers/bin
 USERS_PATH := $(PATH)
 export PATH := $(BIN):$(SERVERS):$(PATH)
 
-.PHONY: demo test test-slow test-release test-oldest test-newest soak fuzz lint bench gpu-check gpu-wheels clean
+.PHONY: demo test test-slow test-frameworks test-release test-oldest test-newest soak fuzz lint bench gpu-check gpu-wheels clean
 
 demo: .venv/.built
 	$(BIN)/tierctl demo
@@ -17,6 +17,12 @@ test: .venv/.built .venv/.with-test
 
 test-slow: .venv/.built .venv/.with-test .venv/.with-examples
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m 'slow and not soak' $(ARGS)
+
+# Each folder of tests/frameworks runs in an environment of its own, since their requirements conflict.
+FRAMEWORKS ?= $(notdir $(patsubst %/,%,$(dir $(wildcard tests/frameworks/*/requirements.txt))))
+test-frameworks: $(FRAMEWORKS:%=test-framework-%)
+test-framework-%: .tools/frameworks/%/.installed
+	PATH=$(CURDIR)/$(<D)/bin:$$PATH $(<D)/bin/python -m pytest -m '' tests/frameworks/$* $(ARGS)
 
 test-release: .venv/.built .venv/.with-test .venv/.with-release
 	$(BIN)/pytest -m release tests/release/test_installs.py $(ARGS)
@@ -76,6 +82,16 @@ clean:
 
 $(SERVERS)/minio:
 	micromamba create --quiet --yes --prefix $(dir $(SERVERS)) --channel conda-forge minio-server rclone
+
+# The environment adds to the packages of .venv. Its requirements are complete, so pip resolves nothing.
+.PRECIOUS: .tools/frameworks/%/.installed
+.tools/frameworks/%/.installed: tests/frameworks/%/requirements.txt | .venv/.built .venv/.with-test
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$(echo $(CURDIR)/.venv/lib/python*/site-packages)')" \
+	  > $$(echo $(@D)/lib/python*/site-packages)/project.pth
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --disable-pip-version-check --no-deps \
+	  --ignore-requires-python --requirement $<
+	@touch $@
 
 .venv/.created: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -1,24 +1,13 @@
 """Detects writes to the tensors of a lazy snapshot between `save` and the end of the copy."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, UntypedStorage
 
-from tierctl._native import Segments
 from tierctl.engine.state.shards.spec import local_of
 from tierctl.engine.state.snapshot.copy_plan import Mask, Numbers
-
-_SAMPLES = 5
-"""The number of samples of a tensor on the host: at its start, at its end, and evenly between."""
-_WIDTH = 16
-"""The bytes in each of those samples."""
-_DEVICE_SAMPLES = 16
-"""About how many elements are sampled from a tensor on an accelerator, where extra samples cost no time."""
+from tierctl.engine.state.snapshot.samples import Samples
 
 
 class WriteDetector:
@@ -42,7 +31,7 @@ class WriteDetector:
                 self._versioned += aliases
                 self._numbers += [number] * len(aliases)
         self._versions = [tensor._version for tensor in self._versioned]
-        self._samples = _Samples(tensors, addresses, sizes, on_host)
+        self._samples = Samples(tensors, addresses, sizes, on_host)
 
     def first_change(self, synchronize: Callable[[], None]) -> tuple[int, str] | None:
         """Returns the index of a changed tensor and what was done to it. `synchronize` waits for devices."""
@@ -54,64 +43,3 @@ class WriteDetector:
                 return number, "written to"
         changed = self._samples.first_changed(synchronize)
         return None if changed is None else (changed, "written to")
-
-
-class _Samples:
-    """A few values of each contiguous tensor, which reveal writes that torch's version counters miss.
-
-    The tensors' memory must stay alive for as long as this object is used.
-    """
-
-    def __init__(self, tensors: Sequence[Tensor], addresses: Numbers, sizes: Numbers, on_host: Mask) -> None:
-        self._on_host = np.flatnonzero(on_host & (sizes > 0))
-        self._segments = _sample_segments(addresses[self._on_host].tobytes(), sizes[self._on_host].tobytes())
-
-        self._views: dict[object, dict[int, Tensor]] = defaultdict(dict)
-        for index in np.flatnonzero(~on_host & (sizes > 0)).tolist():
-            tensor = tensors[index].detach()
-            tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
-            count = min(tensor.numel(), _DEVICE_SAMPLES)
-            step = max(1, (tensor.numel() - 1) // max(1, count - 1))
-            self._views[tensor.device, tensor.dtype][index] = tensor.as_strided((count,), (step,))
-        self._host_values = self._read_host()
-        self._device_values = self._read_devices()
-
-    def first_changed(self, synchronize: Callable[[], None]) -> int | None:
-        """Returns the index of a tensor whose samples have changed. `synchronize` waits for the devices."""
-        for row in np.flatnonzero((self._read_host() != self._host_values).any(axis=1))[:1]:
-            return int(self._on_host[row])
-        if on_devices := self._read_devices():
-            synchronize()
-        for views, then, now in zip(self._views.values(), self._device_values, on_devices, strict=True):
-            if not torch.equal(then, now):
-                pieces = (then != now).cpu().split([view.nbytes for view in views.values()])
-                return next(index for index, piece in zip(views, pieces, strict=True) if piece.any())
-        return None
-
-    def _read_host(self) -> np.ndarray[tuple[int, int], np.dtype[np.uint8]]:
-        values = np.zeros((len(self._on_host), _SAMPLES * _WIDTH), np.uint8)
-        if values.size:
-            self._segments.gather(values, 0, checksum=False, threads=0).wait(0)
-        return values
-
-    def _read_devices(self) -> list[Tensor]:
-        """Queues reads of the samples on the current streams.
-
-        It reads bytes, since a NaN differs from itself.
-        """
-        return [torch.cat(list(views.values())).view(torch.uint8) for views in self._views.values()]
-
-
-@lru_cache(maxsize=1)
-def _sample_segments(addresses: bytes, sizes: bytes) -> Segments:
-    """Returns the ranges to sample in tensors with these addresses and sizes.
-
-    The result is cached, since they rarely change between saves.
-    """
-    starts, lengths = (np.frombuffer(numbers, np.int64)[:, None] for numbers in (addresses, sizes))
-    widths = np.minimum(lengths, _WIDTH)
-    rows = np.zeros((len(starts), _SAMPLES, 4), np.int64)
-    rows[..., 0] = starts + (lengths - widths) * np.arange(_SAMPLES) // (_SAMPLES - 1)
-    rows[..., 1] = np.arange(rows[..., 1].size).reshape(-1, _SAMPLES) * _WIDTH
-    rows[..., 2] = widths
-    return Segments(rows, [], None)
