@@ -1,13 +1,11 @@
 """Compares tierctl with each mode of torch.distributed.checkpoint, for GPT-2 and AdamW on two FSDP2 ranks."""
 
 import itertools
-import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -28,11 +26,11 @@ from benchmarks.harness import (
     interleave,
     set_cache,
 )
+from benchmarks.ranks import RANKS, join_group, slowest, timed
 from benchmarks.savers import CACHED_DCP, EAGER, LAZY, cached_stager
-from benchmarks.states import State, device, state_dicts, synchronize
+from benchmarks.states import State, device, state_dicts
 from benchmarks.workload import Training
 
-RANKS = 2
 _steps = itertools.count(1)
 
 
@@ -47,34 +45,19 @@ def _sharded_state() -> State:
     return {"model": model, "optim": training.optim}
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    synchronize()
-    dist.barrier()
-    began = perf_counter()
-    result = call()
-    synchronize()
-    return perf_counter() - began, result
-
-
-def _slowest(*seconds: float) -> Figures:
-    times = torch.tensor(seconds)
-    dist.all_reduce(times, dist.ReduceOp.MAX)
-    return tuple(times.tolist())
-
-
 def _dcp_save(state: State, folder: Path, save: Callable[..., Any]) -> Figures:
     if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
-    stall, saving = _timed(lambda: save(state_dicts(state), checkpoint_id=folder))
+    stall, saving = timed(lambda: save(state_dicts(state), checkpoint_id=folder))
     if save is not dcp.save:
         saving.result()
-    return _slowest(stall, 0, 0)
+    return slowest(stall, 0, 0)
 
 
 def _tierctl_save(state: State, ckpt: tierctl.Checkpointer) -> Figures:
-    stall, _ = _timed(lambda: ckpt.save(next(_steps), state))
+    stall, _ = timed(lambda: ckpt.save(next(_steps), state))
     ckpt.wait()
-    return _slowest(stall, 0, 0)
+    return slowest(stall, 0, 0)
 
 
 def _loads(state: State, folder: Path, cold: Callable[[], Any], warm: Callable[[], Any]) -> Figures:
@@ -84,18 +67,13 @@ def _loads(state: State, folder: Path, cold: Callable[[], Any], warm: Callable[[
         weights = next(state["model"].parameters()).detach().to_local()
         expected = weights.clone()
         weights.zero_()
-        times.append(_timed(load)[0])
+        times.append(timed(load)[0])
         assert torch.equal(weights, expected)
-    return _slowest(0, *times)
+    return slowest(0, *times)
 
 
 def _rank(bench: Bench, rank: int) -> dict[str, Figures]:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // RANKS))
-    if torch.cuda.is_available():
-        torch.cuda.set_device(rank % torch.cuda.device_count())
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.device_count() >= RANKS else "gloo"
-    dist.init_process_group(backend, f"file://{bench.memory}/store", rank=rank, world_size=RANKS)
+    join_group(bench, rank)
     state, folder = _sharded_state(), bench.disk / "dcp"
     modes: dict[str, Callable[..., Any]] = {
         "dcp.save": dcp.save,

@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 
 import tierctl
 from support.commands import listed
-from support.manual import examples
+from support.manual import examples, without_framework_examples
 from support.training import assert_same, frozen, new_state, train
 
 pytestmark = pytest.mark.slow
@@ -109,9 +109,10 @@ SETTINGS = {
     "lightning#lightning": lightning,
     "drivers#writing-a-plug-in": driver_suite,
 }
+EXAMPLES = [e for e in without_framework_examples(examples("python")) if e.page != "quickstart"]
 
 
-@pytest.mark.parametrize("example", [e for e in examples("python") if e.page != "quickstart"], ids=str)
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_each_example_does_what_its_page_says(site, example, monkeypatch):
     def run(**names):
         exec(example.text, names := {"tierctl": tierctl} | names)

@@ -8,11 +8,12 @@ import torch
 
 import tierctl
 from support.commands import write_folder
-from support.manual import ROOT, examples, type_in
+from support.manual import ROOT, examples, type_in, without_framework_examples
 
 pytestmark = pytest.mark.slow
 
-PAGES = sorted({example.page for example in examples("sh")} - {"quickstart", "runbook", "tasks"})
+EXAMPLES = without_framework_examples(examples("sh"))
+PAGES = sorted({example.page for example in EXAMPLES} - {"quickstart", "runbook", "tasks"})
 SRUN = '#!/bin/sh\nshift\nfor task in 0 1; do SLURM_PROCID=$task SLURM_STEP_NUM_TASKS=2 "$@" || exit; done\n'
 TRAIN = """
 import torch, tierctl
@@ -56,7 +57,7 @@ def prepare(site, s3, page):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_commands_of_a_page_work_in_their_order(site, s3, page):
-    text = "".join(example.text for example in examples("sh", page))
+    text = "".join(example.text for example in EXAMPLES if example.page == page)
     for real, here in prepare(site, s3, page).items():
         text = text.replace(real, here)
     # Targets are only looked up, and tests/release and test_plugin.py do the installing.

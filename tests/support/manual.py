@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
+_CALL_OF_CODE_OF = re.compile(r'\bcode_of\(\s*"([^"]+)"(?:,\s*"(\w+)")?')
 _NEEDS_NO_SHELL = re.compile(r"tierctl [\w ./=:,+-]*( #.*)?")
 
 
@@ -46,6 +47,23 @@ def examples(language=None, page=None):
         for block in _BLOCK.finditer(path.read_text())
     ]
     return [e for e in found if language in (None, e.language) and page in (None, e.page)]
+
+
+def code_of(section, language="python"):
+    """Returns the examples of a section, like "page#anchor", for a test in tests/frameworks to run.
+
+    Call it with literal arguments. tests/manual then skips them, since .venv may lack their framework.
+    """
+    text = "".join(example.text for example in examples(language) if str(example) == section)
+    assert text, f"{section} has no {language} example"
+    return text
+
+
+def without_framework_examples(found):
+    """Returns the examples that no test in tests/frameworks gets from `code_of`."""
+    sources = "".join(path.read_text() for path in ROOT.glob("tests/frameworks/*/*.py"))
+    taken = {(section, language or "python") for section, language in _CALL_OF_CODE_OF.findall(sources)}
+    return [example for example in found if (str(example), example.language) not in taken]
 
 
 def type_in(site, text, **environment):
