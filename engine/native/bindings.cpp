@@ -195,7 +195,8 @@ NB_MODULE(_native, m) {
 
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>(), WithoutGil())
-      .def("follow", &Device::follow, WithoutGil());
+      .def("follow", &Device::follow, WithoutGil())
+      .def("relax_capture_mode", [](const Device& self) { self.context()->relax_capture_mode(); });
 
   nb::class_<BoundArena>(m, "Arena", nb::type_slots(buffer_slots<BoundArena, false>))
       .def(nb::init<size_t>())

@@ -25,7 +25,7 @@ constexpr uint64_t kWorthStreaming = 16 << 10;
 
 // This many threads can checksum as fast as the bus delivers. More threads would only queue more
 // copies ahead of the training's own small ones.
-constexpr uint64_t kThreadsPerDevice = 4;
+constexpr uint64_t kThreadsPerDevice = 8;
 
 uint64_t useful_threads(const JobSpec& spec, uint64_t unstaged_size) {
   const Segments& segments = *spec.segments;

@@ -56,6 +56,11 @@ uint64_t Context::allocation_end(uint64_t address) const {
   return driver_.address_range(&base, &size, address) == 0 ? base + size : address;
 }
 
+void Context::relax_capture_mode() const {
+  int mode = kRelaxedCapture;
+  driver_.check(driver_.exchange_capture_mode(&mode), "cuThreadExchangeStreamCaptureMode");
+}
+
 void Context::try_to(CudaDriver::Result (*function)(Handle), Handle handle) const noexcept {
   if (getpid() != owner_) return;
   try {

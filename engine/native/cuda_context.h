@@ -26,6 +26,8 @@ class Context {
   // Returns the end of the allocation at `address`, which one copy must not cross. Returns
   // `address` itself if the driver cannot tell.
   uint64_t allocation_end(uint64_t address) const;
+  // Lets the calling thread use CUDA, from now on, while another thread captures a graph.
+  void relax_capture_mode() const;
 
  private:
   friend class Event;

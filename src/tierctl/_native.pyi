@@ -32,6 +32,8 @@ class Device:
     def __init__(self, library: str, ordinal: int, /) -> None: ...
     def follow(self, stream: int, /) -> None:
         """Make later copies wait for all the work that is queued on `stream` now."""
+    def relax_capture_mode(self) -> None:
+        """Let the calling thread use CUDA, from now on, while another thread captures a graph."""
 
 class Arena:
     """Page-aligned memory that forked children do not inherit: private, or a mapped tmpfs file."""

@@ -84,9 +84,9 @@ def finish(job: Job | DeviceTask, what: str, timeout: float | None = None) -> No
 
 def call_with_timeout(call: Callable[[], object], what: str, timeout: float | None = None) -> None:
     """Runs `call`, which may block on a device, on a new thread. A timeout abandons that thread."""
+    wait_for(DeviceTask(one_step(call)), what, timeout)
 
-    def steps() -> Steps:
-        call()
-        yield 0
 
-    wait_for(DeviceTask(steps()), what, timeout)
+def one_step(call: Callable[[], object]) -> Steps:
+    call()
+    yield 0

@@ -42,8 +42,9 @@ class Accelerators:
             return self._synchronized(device)
         if device not in self._streams:  # Reuse one stream, since torch caches memory for each.
             self._streams[device] = torch.cuda.Stream(device)
-        self._streams[device].wait_stream(torch.cuda.current_stream(device))
-        return _on_stream(self._streams[device])
+        if not torch.cuda.is_current_stream_capturing():  # A wait would add our stream to the graph.
+            self._streams[device].wait_stream(torch.cuda.current_stream(device))
+        return self._on_stream(device)
 
     def synchronize(self, device: torch.device) -> None:
         """Waits for the device without a timeout. `wait_until_idle` has one."""
@@ -95,6 +96,15 @@ class Accelerators:
                 log.warning("host memory cannot be pinned, so copies to and from the GPU are slow: %s", error)
 
     @contextmanager
+    def _on_stream(self, device: torch.device) -> Iterator[None]:
+        # A new thread starts on device 0. Without `torch.cuda.device`, leaving the stream's context would
+        # initialise CUDA on that device.
+        with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
+            if engine := self._engines.get(device):
+                engine.relax_capture_mode()
+            yield
+
+    @contextmanager
     def _synchronized(self, device: torch.device) -> Iterator[None]:
         self.synchronize(device)
         yield
@@ -133,14 +143,6 @@ class Accelerators:
 
 
 accelerators = Accelerators()
-
-
-@contextmanager
-def _on_stream(stream: torch.cuda.Stream) -> Iterator[None]:
-    # A new thread starts on device 0. Without `torch.cuda.device`, leaving the stream's context would
-    # initialise CUDA on that device.
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        yield
 
 
 def indices_in_use(module: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """Samples the values of tensors, to detect writes that change no version counter."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from tierctl._native import Segments
 from tierctl.engine.state.snapshot.copy_plan import Mask, Numbers
+
+CallOnDevices = Callable[[Callable[[], object]], None]
+"""Runs a function that waits for accelerators, with a timeout."""
 
 _SAMPLES = 5
 """The number of samples of a tensor on the host: at its start, at its end, and evenly between."""
@@ -39,17 +42,21 @@ class Samples:
         self._host_values = self._read_host()
         self._device_values = self._read_devices()
 
-    def first_changed(self, synchronize: Callable[[], None]) -> int | None:
-        """Returns the index of a tensor whose samples have changed. `synchronize` waits for the devices."""
+    def first_changed(self, call_on_devices: CallOnDevices) -> int | None:
+        """Returns the index of a tensor whose samples have changed."""
         for row in np.flatnonzero((self._read_host() != self._host_values).any(axis=1))[:1]:
             return int(self._on_host[row])
-        if on_devices := self._read_devices():
-            synchronize()
-        for views, then, now in zip(self._views.values(), self._device_values, on_devices, strict=True):
+        changed: list[int] = []
+        if self._views:
+            call_on_devices(lambda: changed.extend(self._changed_on_devices()))
+        return changed[0] if changed else None
+
+    def _changed_on_devices(self) -> Iterator[int]:
+        samples = zip(self._views.values(), self._device_values, self._read_devices(), strict=True)
+        for views, then, now in samples:
             if not torch.equal(then, now):
                 pieces = (then != now).cpu().split([view.nbytes for view in views.values()])
-                return next(index for index, piece in zip(views, pieces, strict=True) if piece.any())
-        return None
+                yield from (index for index, piece in zip(views, pieces, strict=True) if piece.any())
 
     def _read_host(self) -> np.ndarray[tuple[int, int], np.dtype[np.uint8]]:
         values = np.zeros((len(self._on_host), _SAMPLES * _WIDTH), np.uint8)

@@ -260,7 +260,7 @@ class Snapshot:
         guard_storages(detector.storages)
 
         def find_change() -> str | None:
-            change = detector.first_change(copier.synchronize)
+            change = detector.first_change(copier.call_on_devices)
             return f"{paths[chosen[change[0]]]} was {change[1]}" if change else None
 
         copier.follow_producers()  # This includes the kernels that take the detector's samples.

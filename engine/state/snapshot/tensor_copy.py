@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from itertools import pairwise
@@ -14,7 +14,14 @@ from torch import Tensor
 
 from tierctl._native import Arena, CudaError, Device, Job, Segments
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.devices.device_task import DeviceTask, Steps, cancelled_on_failure, finish, wait_for
+from tierctl.engine.state.devices.device_task import (
+    DeviceTask,
+    Steps,
+    cancelled_on_failure,
+    finish,
+    one_step,
+    wait_for,
+)
 from tierctl.engine.state.snapshot.copy_plan import NOT_COPIED, UNSTAGED, CopyPlan, Mask, Numbers
 from tierctl.engine.state.snapshot.digests import digest_on_device, digest_on_host
 from tierctl.engine.state.snapshot.strided_copy import SLICE_BYTES, pair_views
@@ -79,6 +86,13 @@ class TensorCopier:
         Call it before copying on other threads, which cannot order their work after this thread's streams.
         """
         gpu.accelerators.wait_until_idle(self.plan.accelerators, self.plan.timeout)
+
+    def call_on_devices(self, call: Callable[[], object]) -> None:
+        """Runs torch's calls with a timeout, after the work that this thread has queued.
+
+        Unlike `synchronize`, this is allowed while training captures a CUDA graph.
+        """
+        finish(self._start_on_devices(one_step(call)), _SNAPSHOT, self.plan.timeout)
 
     def gather(self, window: memoryview, offset: int) -> list[int]:
         """Copies the tensors into the window, and returns the checksums of its chunks.

@@ -1,13 +1,12 @@
 """Detects writes to the tensors of a lazy snapshot between `save` and the end of the copy."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from tierctl.engine.state.shards.spec import local_of
 from tierctl.engine.state.snapshot.copy_plan import Mask, Numbers
-from tierctl.engine.state.snapshot.samples import Samples
+from tierctl.engine.state.snapshot.samples import CallOnDevices, Samples
 
 
 class WriteDetector:
@@ -33,13 +32,13 @@ class WriteDetector:
         self._versions = [tensor._version for tensor in self._versioned]
         self._samples = Samples(tensors, addresses, sizes, on_host)
 
-    def first_change(self, synchronize: Callable[[], None]) -> tuple[int, str] | None:
-        """Returns the index of a changed tensor and what was done to it. `synchronize` waits for devices."""
+    def first_change(self, call_on_devices: CallOnDevices) -> tuple[int, str] | None:
+        """Returns the index of a changed tensor and what was done to it."""
         for number, (storage, address) in enumerate(zip(self.storages, self._addresses, strict=True)):
             if storage.data_ptr() != address:
                 return number, "moved"
         for number, tensor, version in zip(self._numbers, self._versioned, self._versions, strict=True):
             if tensor._version != version:
                 return number, "written to"
-        changed = self._samples.first_changed(synchronize)
+        changed = self._samples.first_changed(call_on_devices)
         return None if changed is None else (changed, "written to")

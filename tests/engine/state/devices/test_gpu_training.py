@@ -92,6 +92,20 @@ def test_a_cuda_graph_can_be_captured_while_a_lazy_snapshot_is_copied_and_commit
     assert_same(tierctl.load(site.policy_file)["model"], expected)
 
 
+def test_an_optimizer_step_can_be_captured_while_a_lazy_snapshot_is_open(site):
+    state = new_state(1, capturable=True)
+    train(state)
+    expected = frozen(state)["model"]
+    with tierctl.Checkpointer(site.policy({"snapshot": "lazy"}, host={})) as ckpt:
+        handle = ckpt.save(1, state)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            state["optim"].step()
+        graph.replay()
+        handle.wait()
+    assert not torch.equal(state["model"][0].weight, expected["0.weight"])
+    assert_same(tierctl.load(site.policy_file)["model"], expected)
+
+
 def test_a_replayed_graph_that_steps_without_a_fence_never_gives_a_wrong_checkpoint(site):
     state = new_state(1, capturable=True)
     train(state)
