@@ -99,11 +99,14 @@ def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
 
 
 def _tensors(state: StateRecord, *, single_rank: bool) -> Iterator[tuple[str | None, dict[str, Any]]]:
+    further_regions = {index for shard in state.joined.values() for index in shard.indices[1:]}
     for index, entry in enumerate(state.tensors):
-        if isinstance(entry, int):  # It is tied to another tensor.
+        if isinstance(entry, int) or index in further_regions:  # An integer is a tie to another tensor.
             continue
         shape, group, spread = entry.shape, None, "per rank"
-        if shard := state.shards.get(index):
+        if index in state.joined:
+            shape, spread = state.joined[index].shape, "sharded"
+        elif shard := state.shards.get(index):
             shape, group = shard.region.shape, shard.region.scope
             spread = "sharded" if set(shard.region.placements) - {"R"} else "replicated"
         row = {"name": entry.name, "dtype": entry.dtype, "shape": list(shape)}

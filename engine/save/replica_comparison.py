@@ -11,6 +11,7 @@ from typing import Any
 from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.save.request import SaveRequest
+from tierctl.engine.save.shard_agreement import ShardAgreement
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
 from tierctl.errors import RankFailed
 from tierctl.tiers.util.log import log
@@ -31,6 +32,7 @@ class ReplicaComparison:
 
     _group: RankGroup
     _request: SaveRequest
+    _shards: ShardAgreement
     _scopes: Scopes
     _reported: set[tuple[int, ...]]
     """The sets of outlier ranks that the job has warned of. New ones are added to it."""
@@ -68,6 +70,9 @@ class ReplicaComparison:
             return [self._scopes, {name: _digest_of(own) for name, own in self._replicas.items()}]
 
         senders = self._group.collective(self._request.call, group_digests, self._choose_representatives)
+        if isinstance(senders, list):  # Other ranks have Shards, and have sent the digests of their layouts.
+            self._shards.exchange(self._request.call, senders)
+            return self._compare(get_replicas)
         if not senders:
             return []
 
@@ -82,8 +87,10 @@ class ReplicaComparison:
         unequal = self._group.collective(self._request.call, tensor_digests, self._find_unequal)
         return [own.indices[place] for name, own in self._replicas.items() for place in unequal.get(name, ())]
 
-    def _choose_representatives(self, reports: list[Any]) -> dict[str, list[int]]:
+    def _choose_representatives(self, reports: list[Any]) -> dict[str, list[int]] | list[int]:
         """On rank 0: for each group whose digests differ, one rank for each distinct digest."""
+        if str in map(type, reports):
+            return self._shards.choose_senders(reports)
         _require_same_tensors([scopes for scopes, _ in reports])
         groups: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
         for rank, (_, digests) in enumerate(reports):

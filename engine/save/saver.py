@@ -21,7 +21,10 @@ from tierctl.engine.save.commit import OUT_OF_MEMORY, CommitResult, Committer, i
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.replica_comparison import ReplicaComparison
 from tierctl.engine.save.request import SaveRequest
+from tierctl.engine.save.shard_agreement import ShardAgreement
 from tierctl.engine.save.staged_part import StagedPart
+from tierctl.engine.state.flatten.flat_state import FlatState
+from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.state.snapshot.part_metadata import PartMetadata
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
@@ -61,6 +64,7 @@ class Saver:
         self._mover = mover
         self._is_lazy = run.policy.save.snapshot == "lazy"
         self._cache: SnapshotCache | None = None
+        self._shards = ShardAgreement(group)
         self._rings: dict[Device | None, Buffers] = {}
         self._committing: Future[CommitResult] | None = None
         self._reported_outliers: set[tuple[int, ...]] = set()
@@ -72,10 +76,11 @@ class Saver:
             wait([self._committing])
             self._committing = None
         try:
-            with self._group.in_callers_code():
-                snapshot = self._snapshot_of(state)
+            snapshot = self._snapshot_of(state, request.call)
             scopes = snapshot.metadata.scopes
-            comparison = ReplicaComparison(self._group, request, scopes, self._reported_outliers)
+            comparison = ReplicaComparison(
+                self._group, request, self._shards, scopes, self._reported_outliers
+            )
             while not (committing := self._stage(request, snapshot, comparison)):
                 pass
             return committing
@@ -87,7 +92,7 @@ class Saver:
     def warm_up(self, state: Mapping[Any, Any]) -> None:
         """Starts to reserve a slot for a state of this size, in the background."""
         if self.pool:
-            snapshot = self._snapshot_of(state)
+            snapshot = self._snapshot_of(state, None)
             spawn(partial(self.pool.prepare, snapshot.size, snapshot.engine))
 
     def remove_fence(self) -> None:
@@ -101,10 +106,18 @@ class Saver:
         if self.pool:
             self.pool.close()
 
-    def _snapshot_of(self, state: Mapping[Any, Any]) -> Snapshot:
-        save = self._run.policy.save
-        rank = (self._group.rank, self._group.size) if self._group.size > 1 else None
-        snapshot = Snapshot(state, self._cache, rank, check_finite=save.check_finite, timeout=save.timeout)
+    @collector_paused()
+    def _snapshot_of(self, state: Mapping[Any, Any], call: str | None) -> Snapshot:
+        """Prepares the snapshot of the save named `call`. Without a call, it runs no collective."""
+        group, save = self._group, self._run.policy.save
+        with group.in_callers_code():
+            flat = FlatState(state)
+        assignment = self._shards.agree(call, flat.shards) if flat.shards else None
+        rank = (group.rank, group.size) if group.size > 1 else None
+        with group.working(call), group.in_callers_code():
+            snapshot = Snapshot(
+                flat, self._cache, rank, assignment, check_finite=save.check_finite, timeout=save.timeout
+            )
         self._cache = snapshot.cache
         return snapshot
 

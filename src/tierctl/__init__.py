@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from tierctl.engine.load.standalone import load
     from tierctl.engine.state.flatten.converters import register
     from tierctl.engine.state.flatten.rng import RNG
+    from tierctl.engine.state.shards.shard import Shard
     from tierctl.policies.config.load import load_policy
     from tierctl.policies.config.schema import Policy
 
@@ -49,6 +50,7 @@ _LAZY = {
     "Policy": "policies.config.schema",
     "RNG": "engine.state.flatten.rng",
     "Restored": "engine.load.loader",
+    "Shard": "engine.state.shards.shard",
     "load": "engine.load.standalone",
     "load_policy": "policies.config.load",
     "register": "engine.state.flatten.converters",
@@ -57,8 +59,8 @@ _LAZY = {
 __all__ = [
     "RNG", "Checkpointer", "Corrupt", "Denied", "Error", "Frozen", "Full", "Handle", "Mismatch", "Missing",
     "NewerFormat", "NotFound", "Policy", "PolicyError", "RankFailed", "Refused", "Replaced", "Restored",
-    "SaveFailed", "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError", "load", "load_policy",
-    "register",
+    "SaveFailed", "Shard", "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError", "load",
+    "load_policy", "register",
 ]  # fmt: skip
 
 

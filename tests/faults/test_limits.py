@@ -14,7 +14,7 @@ import tierctl
 from support.commands import write_folder
 from support.forking import CONTEXT, start_server
 from support.training import assert_same
-from tierctl.engine.state.flatten.tree import FlatState
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.snapshot.file_layout import FileLayout, LayoutSpec
 from tierctl.tiers.format import document, limits, manifest
 from tierctl.tiers.format.manifest import Manifest, Record

@@ -13,8 +13,11 @@ of the tree is None, a bool, a number or a string, or else a list whose first it
                                       the parameters' paths follow, if any of them is in the state
     ["generator", node, kind]         the state of a random number generator
     ["custom", name, node, *traits]   the output of the converter with that name
+
+`tiers/format/shards.py` has the forms of these that Shards and stand-ins use.
 """
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from itertools import chain
@@ -23,6 +26,7 @@ from typing import Any, NamedTuple
 
 from tierctl.errors import Corrupt
 from tierctl.tiers.format.limits import MAX_DEPTH, MAX_DIMENSIONS, MAX_ELEMENTS
+from tierctl.tiers.format.shards import SHARD_SCOPE, replace_shard_nodes
 
 Node = Any
 Shape = tuple[int, ...]
@@ -67,6 +71,13 @@ class Shard(NamedTuple):
     owner: int
 
 
+class Joined(NamedTuple):
+    """A tierctl.Shard: the shape of the whole tensor, and the indices of this rank's regions."""
+
+    shape: Shape
+    indices: list[int]
+
+
 class StateRecord(NamedTuple):
     """A part's saved state. The integer keys and set members in its fields are indices into `tensors`."""
 
@@ -81,6 +92,8 @@ class StateRecord(NamedTuple):
     unequal: frozenset[int]
     """The sharded tensors whose replicas differed, so that each rank stores its own region."""
     wrapped: dict[str, bool]
+    joined: dict[int, Joined]
+    """The tierctl.Shards, by the index of their first regions. In `tree`, each is that tensor's node."""
 
     @classmethod
     def parse(cls, state: object, what: str = "the record") -> "StateRecord":
@@ -98,9 +111,12 @@ class StateRecord(NamedTuple):
             buffers, unequal = (_indices(state.get(key, []), len(tensors)) for key in ("buffers", "unequal"))
             shards = _shards(state.get("shardings", []), state.get("spread", []), tensors)
             strides = _strides(state["strides"], tensors) if "strides" in state else None
+            joined: dict[int, Joined] = {}
+            if any(shard.region.scope.startswith(SHARD_SCOPE) for shard in shards.values()):
+                tree = replace_shard_nodes(tree, lambda node: _join(node, tensors, shards, joined))
         except _Invalid as error:
             raise Corrupt(f"{what} is not valid: {error}") from None
-        return cls(tree, tensors, shards, strides, digests, buffers, unequal, wrapped)
+        return cls(tree, tensors, shards, strides, digests, buffers, unequal, wrapped, joined)
 
 
 def is_shape(extents: Sequence[object]) -> bool:
@@ -211,6 +227,21 @@ def _shards(shardings: Any, spread: Any, tensors: list[TensorEntry | int]) -> di
                 raise _Invalid(f"tensor {index} has an impossible sharding or part")
             shards[index] = Shard(regions[pair[0]], pair[1])
     return shards
+
+
+def _join(node: Node, tensors: list[Any], shards: dict[int, Shard], joined: dict[int, Joined]) -> Node:
+    """Adds the Shard of this node to `joined`, and returns the node of its first region."""
+    regions = node[2][1] if type(node[2]) is list and node[2][0] == "list" else []
+    indices = [region[1] for region in regions if type(region) is list and region[0] == "tensor"]
+    is_valid = len(node) == 4 and _are_shapes(node[3:]) and 0 < len(indices) == len(regions)
+    _require(is_valid and all(index in shards for index in indices), "a Shard is malformed")
+    shape = tuple(node[3])
+    _require(len({tensors[index].dtype for index in indices}) == 1, "a Shard has several dtypes")
+    for region in (shards[index].region for index in indices):
+        is_inside = region.shape in (shape, (math.prod(shape),))
+        _require(is_inside and region.scope.startswith(SHARD_SCOPE), "a region does not fit its Shard")
+    joined[indices[0]] = Joined(shape, indices)
+    return regions[0]
 
 
 def _check_nodes(nodes: Any, count: int, depth: int) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from lightning.fabric.utilities.data import AttributeDict
 
 from tierctl.engine.state.flatten.converters import register
-from tierctl.engine.state.flatten.tree import FlatState, as_stateful, leaves
+from tierctl.engine.state.flatten.flat_state import FlatState
+from tierctl.engine.state.flatten.tree import as_stateful, leaves
 from tierctl.errors import Mismatch, Unsupported
 
 KEYS = ("model", "trainer", "resume")

@@ -163,16 +163,21 @@ class Values:
             return raw if dtype is None else replace(raw, dtype=dtype, box=Box.whole(node[3]))
         return _decoded(node[1], self._value(node[2], part))
 
-    def _tensor(self, stored: StoredTensor, part: PartRecord) -> Elements:
+    def _tensor(self, stored: StoredTensor, part: PartRecord) -> Any:
+        """Returns the part's Elements of a tensor. A Shard with other than one box gives a list of them."""
         if stored.sharding is None:
             return self._whole(stored, part.file)
-        box = part.boxes[stored.sharding]
+        regions = [self._region(stored, part, box) for box in part.boxes[stored.sharding]]
+        return regions[0] if len(regions) == 1 else regions
 
+    def _region(self, stored: StoredTensor, part: PartRecord, box: Box) -> Elements:
         def read(offset: int, size: int) -> bytes:
             (piece,) = self._index.pieces(stored, [(part.number, box)])
             return self._read(self._index.file(piece.part), piece.offset, offset, size)
 
-        return Elements(stored.dtype, box, read, is_replica=stored.part != part.number)
+        return Elements(
+            stored.dtype, box, read, is_replica=part.locations[stored.name, box][0] != part.number
+        )
 
     def _whole(self, stored: StoredTensor, file: File) -> Elements:
         return Elements(stored.dtype, Box.whole(stored.shape), partial(self._read, file, stored.offset))

@@ -5,11 +5,21 @@ from itertools import count
 from typing import NamedTuple
 
 from tierctl.engine.operations.export.source import Source
-from tierctl.engine.state.flatten.tree import MAPPINGS, SEQUENCES, TENSORS, Node, is_plain, join, tag_of
+from tierctl.engine.state.flatten.tree import (
+    MAPPINGS,
+    SEQUENCES,
+    TENSORS,
+    Node,
+    is_plain,
+    join,
+    tag_of,
+    weights_of,
+)
 from tierctl.errors import UsageError
+from tierctl.tiers.format.shards import BY_KEY
 
 _ALWAYS_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-_DICT_LIKE = ("counter", "defaultdict")
+_DICT_LIKE = ("counter", "defaultdict", BY_KEY)
 _MAX_LISTED = 40
 
 Path = tuple[str | int, ...]
@@ -80,6 +90,31 @@ def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
             yield Leaf(node, saved, added, differed)
 
     return list(walk(source.tree, (), (), "", None))
+
+
+def weights_key(tree: Node, key: str) -> str:
+    """Returns the path of the weights of the stand-in at `key`, or `key` itself if there is none.
+
+    If the state has no "model", that key means the weights of its only stand-in.
+    """
+    weights: dict[str, str] = {}
+
+    def walk(node: Node, path: str) -> None:
+        if inner := weights_of(node):
+            weights[path] = join(path, inner)
+        node = _content(node)
+        if tag_of(node) in MAPPINGS or tag_of(node) in SEQUENCES:
+            items = zip(node[1], node[2], strict=True) if tag_of(node) in MAPPINGS else enumerate(node[1])
+            for name, child in items:
+                walk(child, join(path, name))
+
+    walk(tree, "")
+    outermost = [name for name in map(str, tree[1]) if name in weights]
+    if key == "model" and len(outermost) == 1 and not any(str(k).partition(".")[0] == key for k in tree[1]):
+        key = outermost[0]
+    while key in weights:
+        key = weights[key]
+    return key
 
 
 def within(leaves: Sequence[Leaf], key: str, step: int) -> list[Leaf]:

@@ -1,7 +1,7 @@
 """Decides what an export will hold, and refuses what cannot be exported, before anything is written."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from tierctl.engine.operations.export import as_dcp, as_safetensors
 from tierctl.engine.operations.export.destination import staged
 from tierctl.engine.operations.export.foreign import foreign_weights
 from tierctl.engine.operations.export.items import Item
-from tierctl.engine.operations.export.leaves import Leaf, dotted, leaves_of, within
+from tierctl.engine.operations.export.leaves import Leaf, dotted, leaves_of, weights_key, within
 from tierctl.engine.operations.export.request import FLOATS, Format, Request
 from tierctl.engine.operations.export.source import Source, saved_state
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
@@ -73,6 +73,8 @@ def plan_export(reader: Reader, request: Request) -> Export:
     with explaining_out_of_memory(step):
         is_state = reader.checkpoint.kind == "state"
         source = saved_state(reader, request.rank) if is_state else foreign_weights(reader, request.key)
+        if is_state and not is_dcp:
+            request = replace(request, key=weights_key(source.tree, request.key))
         everything = leaves_of(source, as_dcp=is_dcp)
         for path in request.skip:  # Raises if it is misspelt.
             within(everything, path, step)

@@ -64,10 +64,10 @@ def saved_state(reader: Reader, rank: int | None) -> Source:
             yield MergedRecord.of(part)
 
     summary = merge_records(summaries())
-    index.holders = summary.holders
+    index.set_holders(summary.holders)
     differing = dict.fromkeys(summary.unequal_copies(), False) | summary.differing
     if rank:
         index.prefer(part := index.read(rank))
-        own = with_merged_shards(MergedRecord.of(part).tree, summary.tree)
+        own = with_merged_shards(MergedRecord.of(part).tree, summary.tree, [])
         summary = MergedRecord(own, {}).absorb(summary)
     return Source(reader, index, *summary.as_table(common=True), differing, wrapped)

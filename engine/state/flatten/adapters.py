@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.optim.swa_utils import SWALR
 
+from tierctl.engine.state.flatten.stand_ins import stand_in_for
+
 
 class Adapter(NamedTuple):
     """The two methods with which an object is saved and restored."""
@@ -23,7 +25,9 @@ class Adapter(NamedTuple):
 
 
 def adapt(value: Any) -> Any:
-    """Returns an `Adapter` if `value` needs one, `value` if its own methods work, and otherwise None."""
+    """Returns a stand-in or `Adapter` if `value` needs one, `value` if its own methods work, or else None."""
+    if (stand_in := stand_in_for(value)) is not None:
+        return stand_in
     can_save = callable(getattr(value, "state_dict", None))
     if not (can_save and callable(getattr(value, "load_state_dict", None))):
         return _adapt_generator(value)

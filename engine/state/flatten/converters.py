@@ -20,7 +20,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from tierctl.engine.state.flatten.stand_ins import ByKey
 from tierctl.errors import UsageError
+from tierctl.tiers.format.shards import BY_KEY
 
 T = TypeVar("T")
 
@@ -230,6 +232,7 @@ _add("size", torch.Size, list, torch.Size)
 _add("version", torch.torch_version.TorchVersion, str, torch.torch_version.TorchVersion)
 
 _add_container = partial(_add, is_container=True)
+_add_container(BY_KEY, ByKey, dict, dict)
 _add_container("deque", deque, list, deque, traits=lambda d: [d.maxlen])
 _add_container("counter", Counter, dict, Counter)
 _add_container("defaultdict", defaultdict, dict, _decode_defaultdict, traits=_factory_name)

@@ -1,4 +1,4 @@
-"""Rejects objects that DeepSpeed manages, which a checkpoint of state dicts cannot resume.
+"""Rejects objects that DeepSpeed manages, which can be resumed only through their engine.
 
 ZeRO-3 leaves every parameter empty. The other stages keep master weights, from which the next step would
 overwrite a restored model. Each check raises `error`, which differs between saves and restores.
@@ -16,9 +16,8 @@ from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.errors import Error
 
 _REFUSAL = (
-    "{} is {}, which tierctl cannot resume; leave it out of the state, and use DeepSpeed's own checkpoints "
-    'on tierctl\'s tiers: "with ckpt.save_dir(step) as folder: engine.save_checkpoint(folder)", and '
-    "engine.load_checkpoint within ckpt.restore_dir()"
+    '{} is {}, which cannot be resumed by itself; put the engine into the state, as in {{"model": engine}}, '
+    "and it brings its module and its optimizer"
 )
 _ATTRIBUTES = frozenset({"ds_id", "_hp_mapping"})
 """DeepSpeed sets the first on a parameter under ZeRO-3, and the second on one that has a master copy."""
@@ -28,7 +27,9 @@ def reject_modules(members: ModuleMembers, error: type[Error]) -> None:
     """Raises if a module is a DeepSpeed engine, or has a parameter that DeepSpeed manages."""
     if engines := {kind for kind in set(map(type, members.modules)) if _inherits(kind, "DeepSpeedEngine")}:
         index = next(index for index, module in enumerate(members.modules) if type(module) in engines)
-        raise error(_REFUSAL.format(members.prefixes[index].removesuffix("."), "a DeepSpeed engine"))
+        raise error(
+            _REFUSAL.format(members.prefixes[index].removesuffix("."), "a DeepSpeed engine in a module")
+        )
     if not _ATTRIBUTES.isdisjoint(chain.from_iterable(map(vars, members.parameters))):
         for parameter, path in zip(members.parameters, members.names, strict=True):
             reject_parameter(parameter, path, error)

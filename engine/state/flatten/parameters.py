@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.names import ModuleMembers
-from tierctl.engine.state.flatten.tree import FlatState, join, parameters_of
+from tierctl.engine.state.flatten.tree import join, parameters_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.shards.spec import is_dtensor, local_tensor
 from tierctl.tiers.format.manifest import Manifest
@@ -61,13 +62,16 @@ class Parameters(NamedTuple):
     search: _ProcessSearch
 
 
-def find_parameters(
-    state: Mapping[Any, Any], flat: FlatState, addresses: Sequence[int], previous: Parameters | None
-) -> Parameters:
+def hints_of(flat: FlatState) -> AnnotatedState:
+    return flat.state if isinstance(flat.state, AnnotatedState) else AnnotatedState({})
+
+
+def find_parameters(flat: FlatState, addresses: Sequence[int], previous: Parameters | None) -> Parameters:
     """Finds the parameters among `flat.tensors`. Returns `previous` if its inputs are unchanged."""
-    hints = state if isinstance(state, AnnotatedState) else AnnotatedState({})
+    hints = hints_of(flat)
     modules, paths = flat.modules | hints.modules, hints.paths
     held = [*_attributes_of(flat.objects), *hints.modules.values(), *hints.optimizers]
+    held += [optimizer for stand_in in flat.stand_ins for optimizer in stand_in.optimizers()]
     live: list[Tensor] = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
     live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
     for optimizer in dict.fromkeys([*flat.optimizers, *(o for o in held if isinstance(o, Optimizer))]):
@@ -77,11 +81,12 @@ def find_parameters(
         live += ModuleMembers().add(module, "").parameters
     by_id = dict(zip(map(id, live), live, strict=True))
 
-    inputs = flat.paths, paths, list(by_id), [parameter.requires_grad for parameter in by_id.values()]
+    inputs = flat.paths, paths, flat.regions, list(by_id), [each.requires_grad for each in by_id.values()]
     is_same = previous and previous.inputs == inputs
     if previous and is_same and previous.addresses == [addresses[index] for index in previous.is_trainable]:
         return previous
     found = _match(flat, addresses, by_id, modules)
+    found |= {index: True for index, is_trainable in flat.regions.items() if is_trainable}
     if paths:
         found |= {index: True for index, path in enumerate(flat.paths) if path in paths}
     last_search = previous.search if previous else _ProcessSearch(frozenset(), {})
@@ -108,6 +113,7 @@ def _search_process(
         path
         for index, (path, tensor) in enumerate(zip(flat.paths, flat.tensors, strict=True))
         if not (index in found or path in last.covered or path.startswith(in_modules) or ".state." in path)
+        and index not in flat.regions
         and tensor.ndim
         and (tensor.is_floating_point() or tensor.is_complex())
     ]

@@ -1,39 +1,30 @@
-"""Splits a state into a tree of JSON and a list of tensors. `tiers/format/record.py` lists the nodes."""
+"""Helpers for the nodes of a saved tree, and for the values of a live state.
 
-import math
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+`tiers/format/record.py` lists the nodes.
+"""
+
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, strided
-from torch.nn.parameter import Parameter, is_lazy
+from torch.nn.parameter import Parameter
 
-from tierctl.engine.state.flatten import deepspeed
-from tierctl.engine.state.flatten.adapters import Adapter, adapt
-from tierctl.engine.state.flatten.converters import Converter, converter_for, describe_dtype, is_registered
-from tierctl.engine.state.flatten.gc_pause import collector_paused
-from tierctl.engine.state.flatten.names import ModuleMembers, names_of
-from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.sparse_quantized import PACKED
-from tierctl.engine.state.flatten.wrappers import wrapped_parts
-from tierctl.engine.state.shards.spec import is_dtensor, local_of
-from tierctl.errors import Unsupported, UsageError
-from tierctl.tiers.format.limits import MAX_DEPTH
+from tierctl.engine.state.flatten.adapters import adapt
+from tierctl.engine.state.flatten.converters import converter_for, is_registered
+from tierctl.errors import UsageError
 from tierctl.tiers.format.record import Node as Node
+from tierctl.tiers.format.shards import BY_KEY, STAND_IN
 
 TENSORS = ("tensor", "parameter", "trainable")
 SEQUENCES = ("list", "tuple")
 MAPPINGS = ("dict", "ordered")
 OBJECTS = ("object", "optimizer", "generator")
 
-_AS_IS = frozenset({str, bool, type(None)})
-SCALARS = _AS_IS | {int, float}
+SCALARS = frozenset({str, bool, type(None), int, float})
 _BUILT_IN = SCALARS | {list, tuple, dict}
-_LARGEST_INT = 1 << 256
 
 
 def join(path: str, key: object) -> str:
@@ -49,6 +40,31 @@ def tag_of(node: Node) -> str | None:
 def state_of(node: Node) -> Node:
     """Returns the node of an object's state dict. Any other node is returned unchanged."""
     return node[1] if tag_of(node) in OBJECTS else node
+
+
+def is_by_key(node: Node) -> bool:
+    return tag_of(node) == "custom" and node[1] == BY_KEY and tag_of(node[2]) == "dict"
+
+
+def is_stand_in(node: Node) -> bool:
+    return tag_of(node) == "object" and len(node) == 3 and node[2].startswith(STAND_IN)
+
+
+def weights_of(node: Node) -> str:
+    """Returns the path of the model's weights in a stand-in's node, and otherwise an empty string."""
+    return node[2].removeprefix(STAND_IN) if is_stand_in(node) else ""
+
+
+def tensor_nodes(node: Node, path: str) -> Iterator[tuple[str, Node]]:
+    """Yields the nodes of the tensors at or below `node`, with their paths."""
+    tag = tag_of(node)
+    if tag in TENSORS:
+        yield path, node
+    elif tag in OBJECTS or tag == "custom":
+        yield from tensor_nodes(node[1] if tag in OBJECTS else node[2], path)
+    elif tag in SEQUENCES or tag in MAPPINGS:
+        for key, item in enumerate(node[1]) if tag in SEQUENCES else zip(node[1], node[2], strict=True):
+            yield from tensor_nodes(item, join(path, key))
 
 
 def is_plain(node: Node) -> bool:
@@ -97,6 +113,13 @@ def has_memory(tensor: Tensor) -> bool:
     return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
+def have_same_bytes(one: Tensor, other: Tensor) -> bool:
+    if one is other:
+        return True
+    one, other = (t.detach().resolve_conj().resolve_neg().reshape(-1).contiguous() for t in (one, other))
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8).to(one.device))
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
@@ -108,222 +131,6 @@ def has_optimizer(state: Mapping[Any, Any]) -> bool:
 def require_mapping(state: object) -> None:
     if not isinstance(state, Mapping):
         raise UsageError(f'state is a dict, like {{"model": model}}, not a {type(state).__name__}')
-
-
-class FlatState:
-    """A state, split into `tree`, `tensors` and their `paths`, with the objects that were found in it.
-
-    The tree shares no mutable value with the state. The tensors are the state's own, not copies.
-    """
-
-    @collector_paused()
-    def __init__(self, state: Mapping[Any, Any]) -> None:
-        require_mapping(state)
-        self.tensors: list[Tensor] = []
-        self.paths: list[str] = []
-        self.optimizers: list[torch.optim.Optimizer] = []
-        self.unsplit_optimizers: dict[torch.optim.Optimizer, Node] = {}
-        """The node of each optimizer, except those that are one rank's shard of a ZeRO optimizer."""
-        self.modules: dict[str, torch.nn.Module] = {}
-        self.objects: list[Any] = []
-        """The objects with a `state_dict` that are neither modules nor optimizers."""
-        self.wrapped: dict[str, bool] = {}
-        """For each submodule named `module`, whether DDP added that name."""
-        self.dtensors: dict[int, Any] = {}
-        """The DTensors, by the index of their local tensors in `tensors`."""
-        self.members = ModuleMembers()
-        """The submodules and parameters of `modules`."""
-        self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
-        self.tree = self._node(state if type(state) is OrderedDict else dict(state), "", 0)
-        deepspeed.reject_modules(self.members, Unsupported)
-        deepspeed.reject_empty_weights(zip(self.paths, self._whole_tensors(), strict=True), Unsupported)
-        known = self.members.names_by_id() if self._optimizer_nodes else {}
-        for node, parameters in self._optimizer_nodes:
-            if any(names := names_of(parameters, known, self._whole_tensors(), self.paths)):
-                node.append(names)
-
-    def _whole_tensors(self) -> Iterator[Tensor]:
-        """Yields `tensors`, with each DTensor in place of its local tensor."""
-        return (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
-
-    def _node(self, value: Any, path: str, depth: int) -> Node:
-        """Returns the node of `value`, and collects its tensors."""
-        if _is_json(value):
-            return value
-        kind = type(value)
-        if depth > MAX_DEPTH:
-            raise Unsupported(f"{path[:120]}... is nested over {MAX_DEPTH} deep; does it contain itself?")
-        if kind is dict:
-            return "dict", self._keys(value, path, depth), self._children(value.items(), path, depth)
-        if kind is OrderedDict:
-            children = self._children(value.items(), path, depth)
-            return "ordered", self._keys(value, path, depth), children, self._versions(value, path, depth)
-        if kind is list or kind is tuple:
-            nodes = list(value) if _are_json_ints(value) else self._children(enumerate(value), path, depth)
-            return kind.__name__, nodes
-        if isinstance(value, Tensor) and not is_registered(kind):
-            return self._tensor(value, path, depth)
-        if kind is np.ndarray or kind is np.memmap:
-            return self._array(value, path, depth)
-        if (stateful := as_stateful(value)) is not None:
-            return self._object(stateful, path, depth)
-        if converter := converter_for(value):
-            return self._converted(converter, value, path, depth)
-        raise Unsupported(
-            f"{path} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved; give it "
-            "state_dict and load_state_dict, make it plain data, or call tierctl.register"
-        )
-
-    def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
-        keys = list(mapping)
-        if _AS_IS.issuperset(map(type, keys)) or _are_json_ints(keys):
-            return keys
-        return [key if _is_json(key) else self._key(key, path, depth) for key in keys]
-
-    def _key(self, key: Any, path: str, depth: int) -> Node:
-        where, count = f"a key of {path or 'the state'}", len(self.tensors)
-        node = self._node(key, where, depth + 1)
-        if len(self.tensors) != count or as_stateful(key) is not None:
-            raise Unsupported(f"{where} is a {type(key).__name__}; only plain data can be a key")
-        return node
-
-    def _children(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> list[Node]:
-        """Returns the nodes of a container's items.
-
-        With many small tensors, this loop dominates the stall of a save, so the usual cases are inlined.
-        """
-        prefix = f"{path}." if path else ""
-        tensors, paths = self.tensors, self.paths
-        nodes: list[Node] = []
-        for key, value in items:
-            kind = type(value)
-            # This is `is_dense` and `_tensor_node`, inlined.
-            if kind is Tensor and not (
-                value.layout is not strided or value.is_quantized or value.is_nested or value.requires_grad
-            ):
-                nodes.append(_plain_tensor_node(len(tensors)))
-                tensors.append(value)
-                paths.append(f"{prefix}{key}")
-            elif kind is dict and depth < MAX_DEPTH:
-                inner = f"{prefix}{key}"
-                keys = self._keys(value, inner, depth + 1)
-                nodes.append(("dict", keys, self._children(value.items(), inner, depth + 1)))
-            elif _is_json(value):
-                nodes.append(value)
-            else:
-                nodes.append(self._node(value, f"{prefix}{key}", depth + 1))
-        return nodes
-
-    def _versions(self, mapping: OrderedDict[Any, Any], path: str, depth: int) -> Node:
-        """Returns the node of a state dict's `_metadata`, which a module needs to load the state.
-
-        Nearly every entry is a single version number, and is stored as that number.
-        """
-        metadata = getattr(mapping, "_metadata", None)
-        if metadata is None:
-            return None
-        numbers = [entry.get("version") if len(entry) == 1 else None for entry in metadata.values()]
-        if set(map(type, numbers)) <= {int}:
-            return "dict", list(metadata), numbers
-        return self._node(dict(metadata), join(path, "_metadata"), depth + 1)
-
-    def _add(self, tensor: Tensor, path: str) -> int:
-        self.tensors.append(tensor)
-        self.paths.append(path)
-        return len(self.tensors) - 1
-
-    def _tensor(self, tensor: Tensor, path: str, depth: int) -> Node:
-        kind = type(tensor)
-        if is_lazy(tensor):
-            raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
-        if kind is Parameter:
-            deepspeed.reject_parameter(tensor, path, Unsupported)
-        if is_dtensor(tensor):
-            index = len(self.tensors)
-            if self._tensor(local_of(tensor), path, depth)[0] not in TENSORS:
-                raise Unsupported(f"{path} is a DTensor that is not dense, which cannot be saved")
-            self.dtensors[index] = tensor
-            return _tensor_node(tensor, index)
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise Unsupported(
-                f"{path} is a {kind.__name__}, a tensor subclass that cannot be saved; call tierctl.register"
-            )
-        if not is_dense(tensor):
-            return self._converted(PACKED, tensor, path, depth)
-        plain = tensor if kind is Tensor or kind is Parameter else tensor.detach().as_subclass(Tensor)
-        return _tensor_node(tensor, self._add(plain, path))
-
-    def _array(self, array: np.ndarray[Any, Any], path: str, depth: int) -> Node:
-        try:
-            dtype = describe_dtype(array.dtype)
-        except TypeError as error:
-            raise Unsupported(f"{path} cannot be saved: {error}") from None
-        index = self._add(array_bytes(np.require(array, requirements=["C", "W", "E"])), path)
-        return "array", index, self._node(dtype, path, depth + 1), array.shape
-
-    def _object(self, stateful: Any, path: str, depth: int) -> Node:
-        deepspeed.reject_optimizer(stateful, path, Unsupported)
-        try:
-            state = stateful.state_dict()
-        except Exception as error:
-            raise Unsupported(f"{path} failed in state_dict(): {type(error).__name__}: {error}") from error
-        node = self._node(state, path, depth + 1)
-        if type(stateful) is Adapter:
-            if stateful.is_zero:
-                self.unsplit_optimizers.popitem()  # The inner optimizer, which was added just now.
-                return "object", node, "zero"
-            return ("generator", node, stateful.generator) if stateful.generator else ("object", node)
-        if isinstance(stateful, torch.nn.Module):
-            self.modules[path] = stateful
-            self.members.add(stateful, path)
-            self.wrapped |= {join(path, key): flag for key, flag in wrapped_parts(stateful, state).items()}
-        elif not isinstance(stateful, torch.optim.Optimizer):
-            self.objects.append(stateful)
-        if isinstance(stateful, torch.optim.Optimizer):
-            return self._optimizer(stateful, node)
-        return ("object", node, "rng") if isinstance(stateful, RNG) else ("object", node)
-
-    def _optimizer(self, optimizer: torch.optim.Optimizer, state: Node) -> Node:
-        """Returns an optimizer's node. The constructor appends the parameters' names once all are known."""
-        parameters = parameters_of(optimizer)
-        shapes = [p.shape if type(p) is Parameter or not is_lazy(p) else None for p in parameters]
-        distinct: dict[torch.Size | None, torch.Size | None] = {}
-        shapes = list(map(distinct.setdefault, shapes, shapes))  # Fewer objects for the garbage collector.
-        node = self.unsplit_optimizers[optimizer] = ["optimizer", state, shapes, type(optimizer).__name__]
-        self.optimizers.append(optimizer)
-        self._optimizer_nodes.append((node, parameters))
-        return node
-
-    def _converted(self, converter: Converter, value: Any, path: str, depth: int) -> Node:
-        try:
-            encoded, traits = converter.encode(value), converter.traits(value)
-        except Exception as error:
-            raise Unsupported(f"{path} cannot be saved: {error}") from error
-        return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
-
-
-def _is_json(value: Any) -> bool:
-    kind = type(value)
-    if kind is int:
-        return bool(abs(value) < _LARGEST_INT)
-    return kind in _AS_IS or (kind is float and math.isfinite(value))
-
-
-def _are_json_ints(values: Sequence[Any]) -> bool:
-    """Whether all values are integers that are stored as they are, like an optimizer's parameter numbers."""
-    return {*map(type, values)} == {int} and min(values) > -_LARGEST_INT and max(values) < _LARGEST_INT
-
-
-@cache
-def _plain_tensor_node(index: int) -> Node:
-    """Returns a cached node, since a new tuple per tensor would trigger garbage collection in every save."""
-    return "tensor", index
-
-
-def _tensor_node(tensor: Tensor, index: int) -> Node:
-    if type(tensor) is not Tensor and isinstance(tensor, Parameter):
-        return "parameter", index, tensor.requires_grad
-    return "trainable" if tensor.requires_grad and tensor.is_leaf else "tensor", index
 
 
 def array_bytes(array: np.ndarray[Any, Any]) -> Tensor:

@@ -9,11 +9,21 @@ from typing import Any
 from torch import Tensor
 
 from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.tree import Node, as_stateful, is_plain, is_trainable, join, leaves, tag_of
+from tierctl.engine.state.flatten.tree import (
+    Node,
+    as_stateful,
+    is_plain,
+    is_trainable,
+    join,
+    leaves,
+    tag_of,
+    tensor_nodes,
+)
 from tierctl.engine.state.restore.context import ABSENT, LENIENT, Build, Context, constant
 from tierctl.engine.state.restore.mismatches import require_none_absent, skippable
 from tierctl.engine.state.restore.parameter_order import LiveNames
 from tierctl.engine.state.restore.targets import Targets
+from tierctl.engine.state.shards.shard import Shard
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Corrupt
 
@@ -33,9 +43,12 @@ class BaseMatcher(ABC):
     """The paths that only some ranks saved. They are restored only if the live state has them."""
     is_tentative: bool = False
     """Whether the tree may be another pipeline stage's, so that every name must match exactly."""
+    is_partial: bool = False
+    """Whether the tree is that of one part among several, so that it may lack entries of a `ByKey`."""
 
     def __post_init__(self) -> None:
         self.has_accelerator_tensors = not all(stored.on_host for stored in self.table)
+        self.has_shards = any(stored.sharding and stored.is_shard for stored in self.table)
         self.arrays: dict[object, Build] = {}
         """The arrays matched so far, so that one that was saved twice is restored as one object."""
         self.names = LiveNames({}, self.selection)
@@ -45,6 +58,8 @@ class BaseMatcher(ABC):
         """Checks to run once the whole state has been matched."""
         self.final_builds: list[Build] = []
         """Builds to call after all the others."""
+        self.left_out: dict[str, StoredTensor] = {}
+        """The selected tensors that this rank's state lacks, by path. Some other rank must have each."""
         self._reused: set[int] = set()
 
     @abstractmethod
@@ -72,7 +87,7 @@ class BaseMatcher(ABC):
         is_everything = self.selection.is_everything
         for key, inner in paths.items():
             if key not in live and context.strict and join(path, key) in self.optional:
-                self.selection.ignore_below(inner)
+                self.leave_out(saved[key], inner)
             elif not (is_everything or self.selection.touches(inner)):
                 if key in live:
                     builds[key] = constant(live[key])
@@ -84,6 +99,14 @@ class BaseMatcher(ABC):
                 unsaved.append(inner)
         require_none_absent(unsaved)
         return builds
+
+    def leave_out(self, node: Node, path: str) -> None:
+        """Notes that this rank does not restore `node`, which may be meant for other ranks."""
+        self.selection.touches(path)
+        self.selection.ignore_below(path)
+        for inner, tensor in tensor_nodes(node, path):
+            if (stored := self.table[tensor[1]]).sharding and self.selection.touches(inner):
+                self.left_out[inner] = stored
 
     def plain(self, node: Node, path: str = "") -> Any:
         """Returns the whole value of a node that holds no tensor, ignoring the selection."""
@@ -140,4 +163,4 @@ def is_in_use(value: Any) -> bool:
 
 
 def _has_state(value: Any) -> bool:
-    return isinstance(value, Tensor) or as_stateful(value) is not None
+    return isinstance(value, Tensor | Shard) or as_stateful(value) is not None

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from tierctl.engine.state.flatten.stand_ins import ByKey, with_stand_ins
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -14,6 +15,7 @@ from tierctl.engine.state.flatten.tree import (
     TENSORS,
     Node,
     as_stateful,
+    is_by_key,
     join,
     tag_of,
 )
@@ -22,7 +24,8 @@ from tierctl.engine.state.restore.context import ABSENT, LENIENT, OWNED, Build, 
 from tierctl.engine.state.restore.mismatches import require_none_absent
 from tierctl.engine.state.restore.objects import match_new_generator, match_object
 from tierctl.engine.state.restore.parameter_order import LiveNames
-from tierctl.engine.state.restore.values import match_array, match_converted, match_tensor
+from tierctl.engine.state.restore.values import match_array, match_converted, match_shard, match_tensor
+from tierctl.engine.state.shards.shard import Shard
 
 
 class Matcher(BaseMatcher):
@@ -33,14 +36,15 @@ class Matcher(BaseMatcher):
 
         Saved keys that `state` lacks are ignored, unless `only` names them.
         """
-        self.names = LiveNames(state, self.selection)
+        live = with_stand_ins(state)
+        self.names = LiveNames(live, self.selection)
         saved = self.entries(tree)
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
         require_none_absent([str(key) for key in keys if key not in saved])
         builds = {}
         for key in keys:
             if key in state or self.selection.has_only:
-                builds[key] = self.match(saved[key], state.get(key, ABSENT), str(key), OWNED)
+                builds[key] = self.match(saved[key], live.get(key, ABSENT), str(key), OWNED)
             else:
                 self.selection.ignore_below(str(key))
         for check in self.checks:
@@ -50,7 +54,7 @@ class Matcher(BaseMatcher):
 
         def build() -> None:
             for key, value in build_all(builds).items():
-                if state.get(key, ABSENT) is not value:
+                if live.get(key, ABSENT) is not value:
                     state[key] = value
             for load in self.final_builds:
                 load()
@@ -70,13 +74,17 @@ class Matcher(BaseMatcher):
         if tag in TENSORS and (live is ABSENT or isinstance(live, Tensor)):
             return match_tensor(self, node, live, path, context)
         if live is ABSENT and tag in MAPPINGS:
-            return self._mapping(node, {}, path, context)
+            return self._mapping(node, None, path, context)
+        if isinstance(live, Shard):
+            return match_shard(self, node, live, path)
         if live is not ABSENT and as_stateful(live) is not None:
             if context.strict or tag in OBJECTS:
                 return match_object(self, node, live, path, context)
             live = ABSENT
         if tag in ("object", "optimizer"):
             return self.match(node[1], live, path, context)
+        if is_by_key(node) and isinstance(live, Mapping):
+            return self._mapping(node[2], live, path, context)
         if tag == "custom":
             return match_converted(self, node, live, path, context)
         if tag in SEQUENCES and isinstance(live, list | tuple):
@@ -99,7 +107,7 @@ class Matcher(BaseMatcher):
             return match_new_generator(self, node, path)
         if tag in SEQUENCES:
             return self._sequence(node, (), path, context)
-        return self._mapping(node, {}, path, context)
+        return self._mapping(node, None, path, context)
 
     def _sequence(self, node: Node, live: list[Any] | tuple[Any, ...], path: str, context: Context) -> Build:
         tag, nodes = node
@@ -123,9 +131,11 @@ class Matcher(BaseMatcher):
 
         return build
 
-    def _mapping(self, node: Node, live: Mapping[Any, Any], path: str, context: Context) -> Build:
-        metadata = self.metadata(node)
-        builds = self.children(self.entries(node), live, path, context, of_module=metadata is not None)
+    def _mapping(self, node: Node, live: Mapping[Any, Any] | None, path: str, context: Context) -> Build:
+        metadata, saved = self.metadata(node), self.entries(node)
+        if (live is not None or context.in_stand_in) and (self.has_shards or isinstance(live, ByKey)):
+            saved = self._own_entries(saved, {} if live is None else live, path)
+        builds = self.children(saved, live or {}, path, context, of_module=metadata is not None)
         kind = OrderedDict if node[0] == "ordered" else dict
         result: Any = live if type(live) is kind and self.may_reuse(live, context) else kind()
 
@@ -138,6 +148,20 @@ class Matcher(BaseMatcher):
             return result
 
         return build
+
+    def _own_entries(self, saved: dict[Any, Node], live: Mapping[Any, Any], path: str) -> dict[Any, Node]:
+        """Drops the saved Shards that `live` lacks; for a `ByKey`, all entries that it lacks."""
+        by_key = isinstance(live, ByKey)
+        if by_key and self.is_partial:
+            paths = (join(path, key) for key in live if key not in saved)
+            require_none_absent(list(filter(self.selection.would_touch, paths)))
+        own = {}
+        for key, node in saved.items():
+            if key not in live and (by_key or (tag_of(node) == "tensor" and self.table[node[1]].is_shard)):
+                self.leave_out(node, join(path, key))
+            else:
+                own[key] = node
+        return own
 
 
 def _in_order(builds: dict[int, Build]) -> Build:

@@ -19,13 +19,16 @@ from tierctl.engine.state.flatten.tree import (
     SEQUENCES,
     TENSORS,
     Node,
+    is_by_key,
     is_plain,
+    is_stand_in,
     join,
     tag_of,
 )
 from tierctl.engine.state.restore.shard_index import Holders, PartRecord
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
+from tierctl.tiers.format.shards import SHARD_SCOPE
 
 _WITH_INDEX = (*TENSORS, "array")
 
@@ -56,12 +59,18 @@ class MergedRecord:
             digest = digests.get(stored.number)
             if stored.sharding is None:
                 return {"stored": fields, "digest": None if stored.number in buffers else digest}
-            piece = repr((part.boxes[stored.sharding].start, digest)).encode()
-            term = int(hashlib.sha256(piece).hexdigest()[:12], 16) if digest is not None else 0
-            return {"stored": fields, "sums": {stored.scope: term}, "unequal": not stored.common}
+            term = 0
+            if digest is not None:
+                piece = repr(([box.start for box in part.boxes[stored.sharding]], digest)).encode()
+                term = int(hashlib.sha256(piece).hexdigest()[:12], 16)
+            flags = {"unequal": not stored.common, "may_differ": stored.number in buffers}
+            return {"stored": fields, "sums": {stored.scope: term}, **flags}
 
-        boxes = {key: [[part.number, *map(list, box)]] for key, box in part.boxes.items() if box.volume}
-        unequal = dict.fromkeys(part.table[index].name for index in part.record.unequal)
+        boxes = {
+            key: [[part.number, *map(list, box)] for box in held if box.volume]
+            for key, held in part.boxes.items()
+        }
+        unequal = dict.fromkeys(part.table[index].name for index in part.record.unequal - buffers)
         return cls(_with_tensors(part.record.tree, describe), boxes, unequal=unequal)
 
     def absorb(self, later: "MergedRecord") -> "MergedRecord":
@@ -130,6 +139,8 @@ class MergedRecord:
             return self._join_stages(first, second, path)
         if tag in OBJECTS and first[2:] == second[2:]:
             return self._merge_objects(first, second, path)
+        if is_by_key(first) and is_by_key(second):
+            return [*first[:2], self._merge_mappings(first[2], second[2], path, by_key=True)]
         if tag == "custom" and [first[1], *first[3:]] == [second[1], *second[3:]]:
             return [*first[:2], self._merge_indivisible(first[2], second[2], path, is_rng=False), *first[3:]]
         return self._differs(first, path)
@@ -138,7 +149,7 @@ class MergedRecord:
         is_rng = first[0] == "object" and first[2:] == ["rng"]
         if first[2:] == ["zero"]:  # Each rank has a shard of its own.
             return self._differs(first, path)
-        if len(first) > 2:  # A generator or an optimizer is restored whole or not at all.
+        if len(first) > 2 and not is_stand_in(first):  # A generator or an optimizer cannot be divided.
             return [first[0], self._merge_indivisible(first[1], second[1], path, is_rng=is_rng), *first[2:]]
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]
 
@@ -156,11 +167,11 @@ class MergedRecord:
             return first
         return node
 
-    def _merge_mappings(self, first: Node, second: Node, path: str) -> Node:
+    def _merge_mappings(self, first: Node, second: Node, path: str, *, by_key: bool = False) -> Node:
         """Merges two mappings key by key.
 
         A key that only one mapping has becomes optional. If its value is plain data below the top level, the
-        mappings count as differing instead.
+        mappings count as differing instead, unless they were `ByKey`.
         """
         ours, theirs = _by_repr(first[1], first[2]), _by_repr(second[1], second[2])
         keys, values = [], []
@@ -168,7 +179,7 @@ class MergedRecord:
             key, value = ours.get(name) or theirs[name]
             if name in ours and name in theirs:
                 value = self._merge(value, theirs[name][1], join(path, key))
-            elif path and is_plain(value):
+            elif path and not by_key and is_plain(value):
                 return self._differs(first, path)
             else:
                 self.optional[join(path, key)] = None
@@ -189,25 +200,39 @@ def merge_records(records: Iterable[MergedRecord]) -> MergedRecord:
     return result
 
 
-def with_merged_shards(own: Node, whole: Node) -> Node:
+def with_merged_shards(own: Node, whole: Node, added: list[str], path: str = "") -> Node:
     """Returns a part's own tree, with its sharded tensors replaced by those of the merged tree.
 
     Only a rank whose shards are not empty can see that two tensors are tied. The first rank's shards are
     never empty, so the merged tree has the ties.
+
+    The result also has the other parts' Shards and `ByKey` entries, whose paths are appended to `added`.
     """
     if tag_of(own) in _WITH_INDEX and tag_of(whole) == tag_of(own):
         sharding = own[1]["stored"][7]
         is_shared = sharding and sharding == whole[1]["stored"][7]
         return whole if is_shared and not (own[1]["unequal"] or whole[1]["unequal"]) else own
-    if tag_of(own) in MAPPINGS and tag_of(whole) in MAPPINGS:
-        others = dict(zip(map(repr, whole[1]), whole[2], strict=True))
-        values = [
-            with_merged_shards(value, others.get(repr(key))) for key, value in zip(*own[1:3], strict=True)
-        ]
-        return [*own[:2], values, *own[3:]]
     if tag_of(own) in OBJECTS and tag_of(whole) in OBJECTS:
-        return [own[0], with_merged_shards(own[1], whole[1]), *own[2:]]
+        return [own[0], with_merged_shards(own[1], whole[1], added, path), *own[2:]]
+    if tag_of(own) in SEQUENCES and tag_of(whole) == own[0] and len(own[1]) == len(whole[1]):
+        pairs = enumerate(zip(own[1], whole[1], strict=True))
+        return [own[0], [with_merged_shards(*pair, added, join(path, index)) for index, pair in pairs]]
+    if is_by_key(own) and is_by_key(whole):
+        return [*own[:2], _with_merged_entries(own[2], whole[2], added, path, by_key=True)]
+    if tag_of(own) in MAPPINGS and tag_of(whole) in MAPPINGS:
+        return _with_merged_entries(own, whole, added, path, by_key=False)
     return own
+
+
+def _with_merged_entries(own: Node, whole: Node, added: list[str], path: str, *, by_key: bool) -> Node:
+    entries = _by_repr(own[1], own[2])
+    for name, (key, value) in _by_repr(whole[1], whole[2]).items():
+        if name in entries:
+            entries[name] = key, with_merged_shards(entries[name][1], value, added, join(path, key))
+        elif by_key or (tag_of(value) == "tensor" and f'"{SHARD_SCOPE}' in (value[1]["stored"][7] or "")):
+            entries[name] = key, value
+            added.append(join(path, key))
+    return [own[0], [key for key, _ in entries.values()], [value for _, value in entries.values()], *own[3:]]
 
 
 def _merge_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
@@ -215,7 +240,9 @@ def _merge_tensors(first: dict[str, Any], second: dict[str, Any]) -> bool:
     if first["stored"][1:3] != second["stored"][1:3] or first.keys() != second.keys():
         return False
     if first.get("unequal") or second.get("unequal"):
-        return False
+        if not first["may_differ"]:
+            return False
+        first["unequal"] = True
     for scope, term in second.get("sums", {}).items():
         first["sums"][scope] = first["sums"].get(scope, 0) + term
     return bool(first.get("digest") == second.get("digest"))

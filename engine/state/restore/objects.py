@@ -12,16 +12,20 @@ from torch.utils.data import DataLoader
 from tierctl.engine.state.flatten import deepspeed
 from tierctl.engine.state.flatten.adapters import generator_kind, new_generator
 from tierctl.engine.state.flatten.rng import RNG
+from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
+    SEQUENCES,
     Node,
     as_stateful,
     has_memory,
+    is_by_key,
     is_dense,
     leaves,
     state_of,
     tag_of,
+    weights_of,
 )
 from tierctl.engine.state.restore.base_matcher import BaseMatcher
 from tierctl.engine.state.restore.context import (
@@ -36,6 +40,7 @@ from tierctl.engine.state.restore.context import (
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.engine.state.restore.modules import match_module
 from tierctl.engine.state.restore.optimizers import load_optimizer, match_optimizer
+from tierctl.engine.state.restore.stand_ins import match_stand_in
 from tierctl.errors import Mismatch
 
 
@@ -43,6 +48,10 @@ def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context
     """Returns a build that loads the saved state into `live`, and returns `live`."""
     deepspeed.reject_optimizer(live, path, Mismatch)
     stateful = as_stateful(live)
+    if isinstance(stateful, StandIn):
+        return match_stand_in(matcher, node, stateful, live, path)
+    if isinstance(live, Module):
+        node = _weights_in(matcher, node)
     generator = generator_kind(stateful)
     if not _can_load(stateful, node):
         kind = generator or type(live).__name__
@@ -65,7 +74,7 @@ def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context
 
     # Generators are restored last, since loading a data loader may draw random numbers. The exception is a
     # generator in another object's state dict, which that object expects to get back restored.
-    if isinstance(live, RNG) or (generator and context.strict):
+    if isinstance(live, RNG | PerRank) or (generator and context.strict):
         matcher.final_builds.append(build)
         return constant(live)
     return build
@@ -79,13 +88,27 @@ def match_new_generator(matcher: BaseMatcher, node: Node, path: str) -> Build:
     return match_object(matcher, node, generator, path, LENIENT)
 
 
+def _weights_in(matcher: BaseMatcher, node: Node) -> Node:
+    """Returns the node of a stand-in's weights, which a module can load. Other nodes stay as they are."""
+    rest = weights_of(node)
+    while rest:
+        inner = state_of(node)[2] if is_by_key(state_of(node)) else state_of(node)
+        if tag_of(inner) not in (*MAPPINGS, *SEQUENCES):
+            break
+        word, _, rest = rest.partition(".")
+        items = matcher.entries(inner).items() if tag_of(inner) in MAPPINGS else enumerate(inner[1])
+        node = next((item for key, item in items if str(key) == word), None)
+        rest = rest or weights_of(node)
+    return node[2] if is_by_key(node) else node
+
+
 def _can_load(stateful: Any, node: Node) -> bool:
     """Whether the node is of a kind that `stateful` can load. A plain dict can serve as its state dict."""
     if generator_kind(stateful) or tag_of(node) == "generator":
         return tag_of(node) == "generator" and generator_kind(stateful) == node[2]
     if tag_of(state_of(node)) in MAPPINGS:
         return True
-    return tag_of(node) in OBJECTS and not isinstance(stateful, Module | Optimizer)
+    return (tag_of(node) in OBJECTS or is_by_key(node)) and not isinstance(stateful, Module | Optimizer)
 
 
 def _load(stateful: Any, template: Any, state: Any) -> None:

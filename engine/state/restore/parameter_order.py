@@ -18,6 +18,7 @@ from tierctl.engine.state.flatten.pipeline_optimizers import (
     reorder_parameters,
 )
 from tierctl.engine.state.flatten.selection import Selection
+from tierctl.engine.state.flatten.stand_ins import StandIn
 from tierctl.engine.state.flatten.tree import SCALARS, Node, as_stateful, join, parameters_of, tag_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import template_of
@@ -34,6 +35,13 @@ class LiveNames:
     def __init__(self, state: Mapping[Any, Any], selection: Selection) -> None:
         self._state = state
         self._selection = selection
+        self._templates: dict[str, Any] = {}
+
+    def add_template(self, path: str, template: Any) -> None:
+        """Lets the template of the stand-in at `path` count as part of the state from now on."""
+        self._templates[path] = template
+        for cached in ("modules", "_names_by_id", "_tensors"):
+            vars(self).pop(cached, None)
 
     @cached_property
     def modules(self) -> list[tuple[str, Module]]:
@@ -68,9 +76,12 @@ class LiveNames:
 
     def _walk(self, value: Any, path: str, *, deep: bool) -> Iterator[tuple[str, Any]]:
         """Yields the modules and tensors in `value`; if `deep`, also those in selected objects' states."""
-        if isinstance(value, Module | Tensor):
+        stateful = None if type(value) is Tensor else as_stateful(value)
+        if isinstance(stateful, StandIn):
+            yield from self._walk(self._templates.get(path), path, deep=deep)
+        elif isinstance(value, Module | Tensor):
             yield path, value
-        elif (stateful := as_stateful(value)) is not None:
+        elif stateful is not None:
             if deep and not isinstance(value, Optimizer) and self._selection.would_touch(path):
                 yield from self._walk(template_of(stateful.state_dict), path, deep=deep)
         elif isinstance(value, Mapping | list | tuple):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,16 @@ from tierctl.tiers.util.threads import pipeline
 
 _MAX_MERGING_RANKS = 128
 """At most this many ranks each read and merge a range of the records."""
+
+
+class _Plan(NamedTuple):
+    """What a rank tells rank 0 after it has planned from the merged records."""
+
+    proposal: Proposal
+    left_out: dict[str, str]
+    """The path of each saved tensor that this rank's state lacks, by its name."""
+    taken: list[str]
+    """The names of the sharded tensors that it has."""
 
 
 def restore_into(
@@ -88,7 +98,7 @@ class _Restore:
         groups = collective(what, self._plan_from_own_part, _groups_if_all_planned)
         if groups is None:
             record = MergedRecord(**collective(what, self._merge_own_range, _merge_ranges))
-            groups = collective(what, lambda: self._plan_from_merged(record), matching_groups)
+            groups = collective(what, lambda: self._plan_from_merged(record), _groups_if_all_taken)
         collective(what, lambda: self._read(groups, on_overwrite))
         if groups:
             if any(request.is_live for request in self._requests):
@@ -113,17 +123,16 @@ class _Restore:
             self._part = part = self._index.read(own, data)
             self._index.prefer(part)
             try:
-                self._plan(part.record.tree, part.table, self.selection, is_tentative=self._count > 1)
+                self._plan(part.record.tree, part.table, self.selection, is_partial=self._count > 1)
             except Mismatch:
                 if self._count == 1:
                     raise
                 return None
-            sharded = self._sharded()
-            one_of_each = {(request.sharding, request.stored.sharding): request for request in sharded}
-            if any(_has_moved(request, part) for request in one_of_each.values()):
+            if self._has_other_layout(part):
                 self._part = None  # This rank's saved per-rank values may now belong to another rank.
                 return None
-            if self._count > 1 and any(self._index.find_cover(r.stored, r.box) is None for r in sharded):
+            covers = (self._index.find_cover(request.stored, request.box) for request in self._sharded())
+            if self._count > 1 and None in covers:
                 return None
             return self._broadcasts.proposal()
 
@@ -136,29 +145,40 @@ class _Restore:
         with self._planning():
             return vars(merge_records(map(MergedRecord.of, map(self._index.read, numbers, records))))
 
-    def _plan_from_merged(self, record: MergedRecord) -> Proposal:
+    def _plan_from_merged(self, record: MergedRecord) -> _Plan:
         """Plans from this rank's own tree if that still fits, and otherwise from the merged tree."""
         with self._planning():
-            self._index.holders = record.holders
+            self._index.set_holders(record.holders)
             if self._part:
                 self._index.prefer(self._part)
-                own = MergedRecord(with_merged_shards(MergedRecord.of(self._part).tree, record.tree), {})
+                added: list[str] = []
+                own = with_merged_shards(MergedRecord.of(self._part).tree, record.tree, added)
                 try:
-                    tree, table = own.as_table(common=False)
-                    self._plan(tree, table, self.selection, is_tentative=bool(record.optional))
-                    return self._checked_proposal(record)
+                    tree, table = MergedRecord(own, {}).as_table(common=False)
+                    self._plan(tree, table, self.selection, {*added}, is_tentative=bool(record.optional))
+                    if not self._has_other_layout(self._part):
+                        return self._checked_plan(record)
                 except Mismatch:
                     if not record.optional:  # With optional paths, a pipeline may have new stages.
                         raise
             selection = self._without_differences(record)
             self._plan(*record.as_table(common=True), selection, record.optional)
-            return self._checked_proposal(record)
+            return self._checked_plan(record)
+
+    def _has_other_layout(self, part: PartRecord) -> bool:
+        """Whether this rank holds other regions of the tensors in `part` than when it saved them."""
+        saved = {name for name, _ in part.locations}
+        if any(stored.name in saved for stored in self._left_out.values()):
+            return True
+        requests = (request for request in self._sharded() if request.stored.name in saved)
+        one_of_each = {(request.sharding, request.stored.sharding): request for request in requests}
+        return any(_has_moved(request, part) for request in one_of_each.values())
 
     def _sharded(self) -> list[ReadRequest]:
         return [request for request in self._requests if request.stored.sharding]
 
-    def _checked_proposal(self, record: MergedRecord) -> Proposal:
-        """Returns this rank's broadcast proposal, after checking the requested regions.
+    def _checked_plan(self, record: MergedRecord) -> _Plan:
+        """Returns this rank's report for rank 0, after checking the requested regions.
 
         The parts must contain every region. A tensor whose replicas differed can be restored only into the
         region that this rank saved.
@@ -166,11 +186,15 @@ class _Restore:
         own = self._part.boxes if self._part else {}
         for request in self._sharded():
             name = request.stored.name
-            if name in record.unequal and request.box != own.get(request.stored.sharding or ""):
+            if name in record.unequal and request.box not in own.get(request.stored.sharding or "", ()):
                 problem = f"the replicas of {name} differed in step {self._step}"
                 raise skippable(f"{problem}, so it can be restored only with the saved layout", name)
             self._index.cover(request.stored, request.box)
-        return self._broadcasts.proposal()
+        left_out = {stored.name: path for path, stored in self._left_out.items()}
+        taken = [
+            stored.name for stored in self._table if stored.sharding and stored.name in self._targets.taken
+        ]
+        return _Plan(self._broadcasts.proposal(), left_out, taken)
 
     def _without_differences(self, record: MergedRecord) -> Selection:
         """Returns the selection to use with the merged tree. Raises if a selected value differed by rank.
@@ -199,14 +223,20 @@ class _Restore:
         table: list[StoredTensor],
         selection: Selection,
         optional: Collection[str] = (),
+        *,
         is_tentative: bool = False,
+        is_partial: bool = False,
     ) -> None:
         """Matches `tree` with the state, and prepares the reads, the broadcasts and the final build."""
+        for name in ("_build", "_targets", "_requests", "_broadcasts"):
+            vars(self).pop(name, None)  # Frees the new tensors of an earlier plan.
         targets = Targets(on_host=self.state is None or isinstance(self.state, HostState))
-        matcher = Matcher(table, targets, selection, optional, is_tentative)
+        matcher = Matcher(table, targets, selection, optional, is_tentative or is_partial, is_partial)
         with self.ranks.in_callers_code():
             self._build = matcher.as_new_tree(tree) if self.state is None else matcher.into(tree, self.state)
         self._table = table
+        self._targets: Targets = targets
+        self._left_out: dict[str, StoredTensor] = matcher.left_out
         self._requests: list[ReadRequest] = targets.place()
         self._broadcasts: Broadcasts = Broadcasts(self._requests, self.ranks)
 
@@ -216,6 +246,7 @@ class _Restore:
 
     def _load(self, on_overwrite: OnOverwrite) -> Any:
         """Passes the tensors that were read to the objects of the state."""
+        self._targets.require_equal_doubles()
         baseline = None
         if self.state is not None:
             read = ((request.stored.name, request.tensor) for request in self._requests)
@@ -236,8 +267,19 @@ def _has_moved(request: ReadRequest, part: PartRecord) -> bool:
     live, stored = request.sharding, request.stored
     if not (live and stored.sharding):
         return False
-    saved = part.boxes[stored.sharding], stored.scope, stored.placements
-    return (live.box, live.scope.name, list(live.placements)) != saved
+    if live.box not in part.boxes.get(stored.sharding, ()):
+        return True
+    is_dtensor_or_ddp = not (live.is_of_shard or stored.is_shard)
+    return is_dtensor_or_ddp and (live.scope.name, list(live.placements)) != (stored.scope, stored.placements)
+
+
+def _groups_if_all_taken(reports: list[Any]) -> list[str]:
+    """On rank 0: raises for a saved tensor that each rank has left to the others."""
+    plans = [_Plan(*report) for report in reports]
+    taken = {name for plan in plans for name in plan.taken}
+    if paths := sorted({path for plan in plans for name, path in plan.left_out.items() if name not in taken}):
+        raise skippable(f"the checkpoint has {first_few(paths)}, which the state of every rank lacks", *paths)
+    return matching_groups([plan.proposal for plan in plans])
 
 
 def _groups_if_all_planned(proposals: list[Proposal | None]) -> list[str] | None:

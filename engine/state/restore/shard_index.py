@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
-from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.boxes import Box, boxes_of
 from tierctl.engine.state.snapshot.file_layout import StoredTensor, stored_dtype
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Corrupt, Error
@@ -17,6 +17,8 @@ from tierctl.tiers.format.record import StateRecord
 
 Holders = Mapping[str, Sequence[tuple[int, Box]]]
 """For each sharding: its regions, each with the number of a part whose rank held it."""
+Locations = dict[tuple[str, Box], tuple[int, int]]
+"""For the name and a box of a sharded tensor: the part that stores it, and its offset or else -1."""
 
 
 @contextmanager
@@ -50,12 +52,11 @@ class PartRecord:
         self.number = number
         self.file = record.files[0]
         self.record = StateRecord.parse(record.state, self._what)
-        self._keys = {r: json.dumps(r[:3]) for r in {shard.region for shard in self.record.shards.values()}}
-        self.boxes = {key: Box(region.start, region.size) for region, key in self._keys.items()}
-        """The region that this rank held, by `StoredTensor.sharding`."""
-        if len(self.boxes) != len(self._keys):
-            raise self._invalid("it has two regions of one sharding")
+        self.boxes: dict[str, list[Box]] = {}
+        """The boxes that this rank held, by `StoredTensor.sharding`. Only a Shard has other than one."""
+        self.locations: Locations = {}
         self.table = self._table(is_only_part=len(checkpoint.parts) == 1, max_bytes=checkpoint.bytes)
+        self._locate()
 
     def _table(self, *, is_only_part: bool, max_bytes: int) -> list[StoredTensor]:
         """Builds and checks the table of tensors.
@@ -66,7 +67,7 @@ class PartRecord:
         record, file_size, total = self.record, self.file.size, 0
         strides = record.strides or {}
         default = None if record.strides is None else ()
-        dtype_of = cache(stored_dtype)
+        dtype_of, key_of = cache(stored_dtype), cache(json.dumps)
         for index, entry in enumerate(record.tensors):
             if isinstance(entry, int):
                 table.append(table[entry])
@@ -89,10 +90,38 @@ class PartRecord:
                 shape, size = region.shape, math.prod(region.shape) * dtype.itemsize
                 if size > max_bytes or not fills_region:
                     raise self._invalid(f"{name} does not fit its sharding")
-                key, common = self._keys[region], index not in record.unequal
+                key, common = key_of(region[:3]), index not in record.unequal
             row = name, dtype, shape, offset, size, on_host, owner, key, common, index
             table.append(StoredTensor._make((*row, strides.get(index, default))))
         return table
+
+    def _locate(self) -> None:
+        """Fills `boxes` and `locations`, and gives each Shard's regions the whole tensor's entry."""
+        record, table = self.record, self.table
+        in_shards = {index for shard in record.joined.values() for index in shard.indices}
+        for index, (region, owner) in record.shards.items():
+            if index not in in_shards:
+                self._add(table[index], [(Box(region.start, region.size), owner, table[index].offset)])
+        key_of = cache(json.dumps)
+        for first, (shape, indices) in record.joined.items():
+            stored, pieces = table[first], []
+            for index in indices:
+                (region, owner), offset = record.shards[index], table[index].offset
+                for box in boxes_of(Box(region.start, region.size), shape):
+                    pieces.append((box, owner, offset))
+                    offset += box.volume * stored.dtype.itemsize if offset >= 0 else 0
+            key = key_of((shape, record.shards[first].region.scope.partition("/")[0], ()))
+            common = record.unequal.isdisjoint(indices)
+            self._add(stored := stored._replace(shape=shape, sharding=key, common=common, strides=()), pieces)
+            for index in indices:
+                table[index] = stored
+
+    def _add(self, stored: StoredTensor, pieces: list[tuple[Box, int, int]]) -> None:
+        boxes = [box for box, _, _ in pieces]
+        if self.boxes.setdefault(stored.sharding or "", boxes) != boxes:
+            raise self._invalid("it has two regions of one sharding")
+        for box, owner, offset in pieces:
+            self.locations[stored.name, box] = owner, offset
 
     def _invalid(self, why: str) -> Corrupt:
         return Corrupt(f"{self._what} is not valid: {why}")
@@ -102,18 +131,21 @@ class ShardIndex:
     """Finds where the regions of sharded tensors are stored. It reads a part's record when first needed."""
 
     def __init__(self, reader: Reader) -> None:
-        self.holders: Holders = {}
+        self._holders: Holders = {}
+        self._covers: dict[tuple[str | None, Box], list[tuple[int, Box]] | None] = {}
         self._reader = reader
         self._files: dict[int, File] = {}
-        self._locations: dict[int, dict[str, tuple[int, int]]] = {}
-        """For each part that has been read: the part and offset of each of its sharded tensors, by name."""
+        self._locations: dict[int, Locations] = {}
+        """The locations of each part that has been read."""
+
+    def set_holders(self, holders: Holders) -> None:
+        self._holders, self._covers = holders, {}
 
     def read(self, number: int, data: bytes | None = None) -> PartRecord:
         """Parses a part's record. `data` is the record's bytes, if the caller has read them already."""
         part = PartRecord(self._reader, number, self._reader.record_bytes(number) if data is None else data)
         self._files[number] = part.file
-        table = part.table if part.boxes else ()
-        self._locations[number] = {s.name: (s.part, s.offset) for s in table if s.sharding}
+        self._locations[number] = part.locations
         return part
 
     def file(self, part: int) -> File:
@@ -123,10 +155,12 @@ class ShardIndex:
 
     def prefer(self, part: PartRecord) -> None:
         """Makes this part the source of its own regions, since a replica's values may differ."""
-        holders = dict(self.holders)
-        for key, box in part.boxes.items():
-            holders[key] = [(part.number, box), *(e for e in holders.get(key, ()) if e[1] != box)]
-        self.holders = holders
+        holders = dict(self._holders)
+        for key, boxes in part.boxes.items():
+            own = dict.fromkeys(boxes)
+            others = (entry for entry in holders.get(key, ()) if entry[1] not in own)
+            holders[key] = [*((part.number, box) for box in own), *others]
+        self.set_holders(holders)
 
     def cover(self, stored: StoredTensor, box: Box) -> list[tuple[int, Box]]:
         """Like `find_cover`, but raises `Corrupt` if the known regions lack some of `box`."""
@@ -136,22 +170,25 @@ class ShardIndex:
 
     def find_cover(self, stored: StoredTensor, box: Box) -> list[tuple[int, Box]] | None:
         """Returns the known regions that together contain `box`, or None. It reads nothing."""
-        known = self.holders.get(stored.sharding or "", ())
-        needed = [(part, region) for part, region in known if region == box][:1] or [
-            (part, region) for part, region in known if region.overlap(box).volume
-        ]
-        return needed if sum(region.overlap(box).volume for _, region in needed) == box.volume else None
+        if (key := (stored.sharding, box)) not in self._covers:
+            known = self._holders.get(stored.sharding or "", ())
+            needed = [(part, region) for part, region in known if region == box][:1] or [
+                (part, region) for part, region in known if region.overlap(box).volume
+            ]
+            is_covered = sum(region.overlap(box).volume for _, region in needed) == box.volume
+            self._covers[key] = needed if is_covered else None
+        return self._covers[key]
 
     def pieces(self, stored: StoredTensor, regions: list[tuple[int, Box]]) -> Iterator[Piece]:
         """Yields where each region is stored. A part's record may point to a replica's part for the bytes."""
         for part, region in regions:
-            owner, offset = self._location(part, stored)
+            owner, offset = self._location(part, stored, region)
             if owner != part:
-                owner, offset = self._location(owner, stored)
+                owner, offset = self._location(owner, stored, region)
             if not 0 <= offset <= self.file(owner).size - region.volume * stored.dtype.itemsize:
                 raise Corrupt(f"no part of step {self._reader.checkpoint.step} stores {stored.name}")
             yield Piece(owner, offset, region)
 
-    def _location(self, part: int, stored: StoredTensor) -> tuple[int, int]:
+    def _location(self, part: int, stored: StoredTensor, box: Box) -> tuple[int, int]:
         self.file(part)
-        return self._locations[part].get(stored.name, (part, -1))
+        return self._locations[part].get((stored.name, box), (part, -1))

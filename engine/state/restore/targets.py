@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import Parameter, is_lazy
 
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.flatten.tree import has_memory, is_dense, is_trainable
+from tierctl.engine.state.flatten.tree import has_memory, have_same_bytes, is_dense, is_trainable
 from tierctl.engine.state.restore import new_tensors
 from tierctl.engine.state.restore.context import Context
 from tierctl.engine.state.restore.new_tensors import DTensorFactory, LiveDTensor
@@ -77,6 +77,10 @@ def _why_unfit(stored: StoredTensor, whole: Tensor) -> str | None:
         return f"has shape {list(stored.shape)} in the checkpoint and {list(whole.shape)} here"
     if live.dtype != stored.dtype:
         return f"is {stored.dtype} in the checkpoint and {live.dtype} here"
+    return _why_unwritable(live)
+
+
+def _why_unwritable(live: Tensor) -> str | None:
     if not has_memory(live):
         return "has no memory to fill; call to_empty() on a model built on the meta device"
     if not live.is_contiguous() and any(live.stride(a) == 0 and n > 1 for a, n in enumerate(live.shape)):
@@ -90,7 +94,13 @@ class Targets:
     def __init__(self, *, on_host: bool) -> None:
         self.holders: list[tuple[str, Any]] = []
         """The state's modules and objects by path. New tensors may be sharded like their DTensors."""
+        self.taken: set[str] = set()
+        """The names of the saved tensors that have a destination on this rank, even an empty one."""
         self._on_host = on_host
+        self._regions: list[tuple[ReadRequest, str]] = []
+        """The reads into live Shards, with their paths."""
+        self._doubles: list[tuple[Tensor, Tensor, str]] = []
+        """For each region whose memory another saved tensor fills: that memory, a copy, and an error."""
         self._claims: dict[object, tuple[StoredTensor, str]] = {}
         """For the memory of each live tensor that will be filled, the saved tensor and its path."""
         self._chosen: list[tuple[StoredTensor, Tensor, Tensor | None]] = []
@@ -110,10 +120,21 @@ class Targets:
         """Registers that `live` must receive `stored`. Raises `Mismatch` if it cannot."""
         if why := _why_unfit(stored, live):
             raise Mismatch(f"{path} {why}")
+        self.taken.add(stored.name)
         if (other := self._claim(stored, live, path)) is not None:
             raise Mismatch(f"{path} and {other} are one tensor here, but two in the checkpoint")
         if type(live) is not Tensor and is_dtensor(live):
             self._sharded.append(LiveDTensor(stored.name, live, stored))
+
+    def fill_regions(self, stored: StoredTensor, regions: list[tuple[Box, Tensor]], path: str) -> None:
+        """Registers that each tensor must receive its box of `stored`."""
+        self.taken.add(stored.name)
+        for box, view in regions:
+            if why := _why_unwritable(view):
+                raise Mismatch(f"{path} {why}")
+            if box.volume:
+                sharding = None if box.size == stored.shape else Sharding.of_region(stored.shape, box)
+                self._regions.append((ReadRequest(stored, view, sharding, is_live=True), path))
 
     def provide(
         self, stored: StoredTensor, live: Tensor | None, device: torch.device | None, context: Context
@@ -125,6 +146,7 @@ class Targets:
         """
         pending = _Pending(stored, live, device, context)
         self._pending.append(pending)
+        self.taken.add(stored.name)
         return lambda: pending.result  # type: ignore[return-value]
 
     def as_trainable(self, tensor: Tensor, kind: Any, *, requires_grad: bool) -> Tensor:
@@ -157,6 +179,27 @@ class Targets:
             if (memory := tensor if type(tensor) is Tensor else local_tensor(tensor).detach()).numel():
                 sharding = self._sharding_of(stored, tensor, owner) if may_be_sharded else None
                 requests.append(ReadRequest(stored, memory, sharding, index < live_count))
+        return requests + self._region_requests()
+
+    def require_equal_doubles(self) -> None:
+        """After the reads: raises if Shards that share memory have received different values."""
+        for live, double, message in self._doubles:
+            if not have_same_bytes(live, double):
+                raise Mismatch(message)
+
+    def _region_requests(self) -> list[ReadRequest]:
+        """Returns the reads into Shards. A save does not tie those, so two may rightly share memory."""
+        requests, filled = [], {key: (stored, None, path) for key, (stored, path) in self._claims.items()}
+        for request, path in self._regions:
+            claim: Any = request.stored, request.box, path
+            first = filled.setdefault(view_key(request.tensor), claim)
+            if first is claim:
+                requests.append(request)
+            elif first[0] is not request.stored or first[1] != request.box:
+                double = torch.empty_like(request.tensor)
+                message = f"{path} and {first[2]} are one tensor here, but differ in the checkpoint"
+                self._doubles.append((request.tensor, double, message))
+                requests.append(request._replace(tensor=double, is_live=False))
         return requests
 
     def _sharding_of(self, stored: StoredTensor, tensor: Tensor, owner: Tensor | None) -> Sharding | None:

@@ -15,10 +15,12 @@ from torch.nn import Parameter
 
 from tierctl.engine.state.flatten import converters, deepspeed, sparse_quantized
 from tierctl.engine.state.flatten.converters import Converter
-from tierctl.engine.state.flatten.tree import Node, array_bytes, is_plain, tag_of
+from tierctl.engine.state.flatten.tree import TENSORS, Node, array_bytes, is_plain, tag_of
 from tierctl.engine.state.restore.base_matcher import BaseMatcher, require_replaceable
 from tierctl.engine.state.restore.context import ABSENT, LENIENT, Build, Context, constant, template_of
-from tierctl.engine.state.restore.mismatches import as_mismatch
+from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
+from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Corrupt, Mismatch
 
 _BYTES = ("bytes", "bytearray")
@@ -43,6 +45,33 @@ def match_tensor(matcher: BaseMatcher, node: Node, live: Any, path: str, context
     if requires_grad and not (stored.dtype.is_floating_point or stored.dtype.is_complex):
         raise Corrupt(f"the record gives {stored.name} gradients, which a {stored.dtype} cannot have")
     return lambda: targets.as_trainable(tensor(), kind, requires_grad=requires_grad)
+
+
+def match_shard(matcher: BaseMatcher, node: Node, live: Shard, path: str) -> Build:
+    """Fills the regions of a live Shard from a saved tensor, however that was divided."""
+    if tag_of(node) not in TENSORS:
+        raise skippable(f"{path} is a Shard here, but not a tensor in the checkpoint", path)
+    stored, shape = matcher.table[node[1]], live.global_shape
+    if stored.shape != shape and not (live.padded and len(stored.shape) == len(shape)):
+        raise Mismatch(f"{path} has shape {list(stored.shape)} in the checkpoint and {list(shape)} here")
+    if stored.dtype != live.dtype:
+        raise Mismatch(f"{path} is {stored.dtype} in the checkpoint and {live.dtype} here")
+    regions, padding = [], []
+    for box, view in live.views():
+        saved = box if stored.shape == shape else box.overlap(Box.whole(stored.shape))
+        if saved != box:
+            padding += [view.narrow(axis, n, box.size[axis] - n) for axis, n in enumerate(saved.size)]
+            view = view[saved.within(box)]
+        regions.append((saved, view))
+    matcher.targets.fill_regions(stored, regions, path)
+
+    def build() -> Shard:
+        with torch.inference_mode():
+            for view in padding:
+                view.zero_()
+        return live
+
+    return build
 
 
 def match_array(matcher: BaseMatcher, node: Node, live: Any, context: Context) -> Build:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -40,6 +41,34 @@ class Box(NamedTuple):
         """Returns the smallest region around this one whose elements are consecutive in `outer`."""
         lead = next((axis for axis, extent in enumerate(self.size) if extent != 1), len(self.size)) + 1
         return Box((*self.start[:lead], *outer.start[lead:]), (*self.size[:lead], *outer.size[lead:]))
+
+
+@lru_cache(maxsize=1 << 14)
+def boxes_of(region: Box, shape: tuple[int, ...]) -> tuple[Box, ...]:
+    """Returns the boxes of a Shard's region, in the order of their elements. An empty region has none.
+
+    A region with one axis is a range of the flattened tensor.
+    """
+    if len(region.start) != 1:
+        return (region,) if region.volume else ()
+    return tuple(_split_range(region.start[0], region.start[0] + region.size[0], shape))
+
+
+def _split_range(start: int, stop: int, shape: tuple[int, ...]) -> list[Box]:
+    """Splits a flat range into the end of one row, some whole rows, and the start of another row."""
+    if start >= stop or not shape:
+        return [Box((), ())] * (start < stop)
+    row = math.prod(shape[1:])
+    (first, head), (last, tail) = divmod(start, row), divmod(stop, row)
+
+    def within(index: int, begin: int, end: int) -> list[Box]:
+        return [Box((index, *box.start), (1, *box.size)) for box in _split_range(begin, end, shape[1:])]
+
+    if first == last:
+        return within(first, head, tail)
+    whole = first + bool(head)
+    rows = [Box((whole, *[0] * len(shape[1:])), (last - whole, *shape[1:]))] * (last > whole)
+    return [*(within(first, head, row) if head else ()), *rows, *within(last, 0, tail)]
 
 
 def split_evenly(sizes: Sequence[int], count: int) -> list[int]:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from tierctl._native import crc32c
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.errors import Unsupported
+from tierctl.tiers.format.shards import SHARD_SCOPE
 
 
 def is_dtensor(value: object) -> bool:
@@ -43,10 +44,14 @@ class ReplicaGroup:
     ranks: Sequence[int]
     groups: Sequence[Any] = ()
     """For replicas: this rank's process groups that together span all of `ranks`."""
+    label: str = ""
+    """For the ranks of Shards, which may be unknown: a name that no group of a mesh or of DDP has."""
 
     @cached_property
     def name(self) -> str:
         """Identifies the group. It is the same on each of its ranks, and is stored in records."""
+        if self.label:
+            return self.label
         return f"{self.ranks[0]}+{len(self.ranks)}-{crc32c(repr(list(self.ranks)).encode()):08x}"
 
 
@@ -63,6 +68,18 @@ class Sharding:
     placements: tuple[str, ...] = ()
     """A DTensor's placements as codes: "R" replicates, "S0" shards dimension 0, and "S0/2" is strided."""
 
+    @classmethod
+    def of_region(
+        cls, shape: tuple[int, ...], box: Box, scope: str = SHARD_SCOPE, replicas: ReplicaGroup | None = None
+    ) -> "Sharding":
+        """Describes a region of a Shard. The ranks of its scope are not listed."""
+        unlisted = ReplicaGroup((), label=scope)
+        return cls(shape, box, unlisted, replicas or unlisted)
+
+    @property
+    def is_of_shard(self) -> bool:
+        return not self.scope.ranks
+
 
 class ShardingResolver:
     """Finds the `Sharding` of DTensors and of the tensors that DDP replicates.
@@ -72,7 +89,7 @@ class ShardingResolver:
 
     def __init__(self) -> None:
         self.buffers: set[int] = set()
-        """The addresses of DDP's buffers."""
+        """The addresses of the buffers that may differ between replicas."""
         self._by_address: dict[int, ReplicaGroup] = {}
         self._trained: set[int] = set()
         self._cache: dict[object, Sharding] = {}
@@ -93,7 +110,11 @@ class ShardingResolver:
                     self._by_address[parameter.data_ptr()] = self._groups[group]
                     if parameter.requires_grad:
                         self._trained.add(parameter.data_ptr())
-            self.buffers |= {buffer.data_ptr() for buffer in ddp.module.buffers() if not is_dtensor(buffer)}
+            self.add_buffers(ddp.module)
+
+    def add_buffers(self, module: Module) -> None:
+        """Registers the buffers of a module that is trained with data parallelism."""
+        self.buffers |= {buffer.data_ptr() for buffer in module.buffers() if type(buffer) is Tensor}
 
     def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
         """Registers optimizer state as replicated wherever its parameter is.

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
-from itertools import filterfalse, repeat
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any
 
@@ -65,14 +65,14 @@ def fenced(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
 
 
 def written_by_steps(
-    optimizers: Sequence[Optimizer], addresses: Numbers, sizes: Numbers
+    optimizers: Sequence[Optimizer], others: Iterable[Tensor], addresses: Numbers, sizes: Numbers
 ) -> tuple[Mask, dict[int, Any]]:
-    """Finds the memory ranges that hold the trainable parameters or the state of these optimizers.
+    """Finds the memory ranges within the optimizers' trainable parameters or state, or within `others`.
 
     Returns a mask over the ranges, and the DTensors among them by address. Frozen parameters are excluded,
     since other code may write to them, as it does to a teacher's averaged weights.
     """
-    owned: list[Any] = []
+    owned: list[Any] = list(others)
     for optimizer in optimizers:
         owned += [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
         for state in optimizer.state.values():
@@ -83,10 +83,12 @@ def written_by_steps(
         if type(local := local_of(dtensor)) in _PLAIN and local.layout is strided:
             plain.append(local)
             dtensors[local.data_ptr()] = dtensor
-    plain = [tensor for tensor in filterfalse(Tensor.is_inference, plain) if tensor.layout is strided]
-    extents = dict(zip(map(Tensor.data_ptr, plain), map(attrgetter("nbytes"), plain), strict=True))
-    found = np.fromiter(map(extents.get, addresses.tolist(), repeat(-1)), np.int64, len(addresses))
-    return found >= sizes, dtensors
+    plain = [t for t in filterfalse(Tensor.is_inference, plain) if t.layout is strided and t.is_contiguous()]
+    starts = np.array([0, *map(Tensor.data_ptr, plain)], np.int64)
+    order = np.argsort(starts, kind="stable")
+    lengths = np.array([0, *map(attrgetter("nbytes"), plain)], np.int64)
+    ends = np.maximum.accumulate((starts + lengths)[order])
+    return addresses + sizes <= ends[np.searchsorted(starts[order], addresses, side="right") - 1], dtensors
 
 
 def guard_storages(storages: Iterable[UntypedStorage]) -> None:

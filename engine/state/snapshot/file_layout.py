@@ -17,6 +17,7 @@ from tierctl.errors import Corrupt, Mismatch, Unsupported
 from tierctl.tiers.blocks import PAGE
 from tierctl.tiers.format.limits import MAX_DIMENSIONS, MAX_ELEMENTS
 from tierctl.tiers.format.record import are_dense_strides, is_shape
+from tierctl.tiers.format.shards import SHARD_SCOPE
 
 # Other dtypes are stored as bytes, and the record has the real dtype.
 SAFETENSORS_DTYPES = {
@@ -166,6 +167,11 @@ class StoredTensor(NamedTuple):
     def placements(self) -> list[str]:
         """As in `Sharding`. Empty unless it was saved from a DTensor."""
         return json.loads(self.sharding)[2] if self.sharding else []
+
+    @property
+    def is_shard(self) -> bool:
+        """Whether it was saved from a tierctl.Shard."""
+        return f'"{SHARD_SCOPE}' in (self.sharding or "")
 
     @property
     def scope(self) -> str | None:

@@ -1,15 +1,20 @@
 """Assigns each replicated tensor to the one rank that stores it, and describes the shards for the record."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from tierctl._native import crc32c
-from tierctl.engine.state.flatten.tree import FlatState
+from tierctl.engine.state.flatten.flat_state import FlatState
+from tierctl.engine.state.flatten.parameters import hints_of
+from tierctl.engine.state.shards.assignment import Assignment, ShardForm, region_key
 from tierctl.engine.state.shards.boxes import split_evenly
 from tierctl.engine.state.shards.spec import ReplicaGroup, Sharding, ShardingResolver, is_dtensor, local_of
 from tierctl.errors import Unsupported
+from tierctl.tiers.format.shards import SHARD_SCOPE
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class ShardOwners:
     groups: dict[str, list[int]] = field(default_factory=dict)
     """For each group of two or more replicas that includes this rank, the tensors that they all have."""
     buffers: frozenset[int] = frozenset()
-    """The DTensors in `groups` that are buffers of a module."""
+    """The tensors in `groups` that may differ: DTensors that are buffers, and Shards that say so."""
 
     def with_unequal(self, indices: Collection[int]) -> "ShardOwners":
         """Returns a copy in which this rank stores these tensors itself, because their replicas differ."""
@@ -40,8 +45,9 @@ class ShardOwners:
         entries = list(self.description["spread"])
         own, sharded = set[int](), list[int]()
         for index in sorted(indices):
-            shape, _, placements, _, size = self.description["shardings"][number := entries[index][0]]
-            if placements and not (index in self.buffers and shape == size):
+            shape, scope, placements, _, size = self.description["shardings"][number := entries[index][0]]
+            is_sharded = placements and not (index in self.buffers and shape == size)
+            if is_sharded or scope.startswith(SHARD_SCOPE):
                 entries[index] = [number, self.rank]
                 sharded.append(index)
             else:
@@ -56,41 +62,80 @@ class ShardOwners:
         )
 
 
-def assign_owners(flat: FlatState, ties: dict[int, int], rank: tuple[int, int] | None) -> ShardOwners:
+def assign_owners(
+    flat: FlatState, ties: dict[int, int], rank: tuple[int, int] | None, assignment: Assignment | None
+) -> ShardOwners:
     """Divides the replicated tensors evenly among their replicas. Every rank computes the same division.
 
-    `rank` is this rank and the number of ranks, or None for a process that saves alone.
+    `rank` is this rank and the number of ranks, or None for a process that saves alone. A state with Shards
+    needs their `assignment`.
     """
     if rank is None:
         _require_whole(flat)
-        return ShardOwners()
+        if not assignment:
+            return ShardOwners()
+    own, count = rank or (0, 1)
     resolver = ShardingResolver()
-    for module in flat.modules.values():
-        resolver.add_module(module)
-    resolver.add_optimizers(flat.unsplit_optimizers)
-    shardings = [_sharding(resolver, flat, index) for index in range(len(flat.tensors))]
+    if rank:
+        for module in flat.modules.values():
+            resolver.add_module(module)
+        resolver.add_optimizers(flat.unsplit_optimizers)
+        for module in hints_of(flat).modules.values():
+            resolver.add_buffers(module)
+    regions = _region_shardings(flat, assignment) if assignment else {}
+    others = [index for index in range(len(flat.tensors)) if index not in regions]
+    found = {index: _sharding(resolver, flat, index) for index in others if rank} | regions
+    shardings = list(map(found.get, range(len(flat.tensors))))
 
     by_replicas: dict[str, tuple[ReplicaGroup, list[int]]] = {}
-    for index, sharding in enumerate(shardings):
+    for index, sharding in found.items():
         if sharding and index not in ties:
             by_replicas.setdefault(sharding.replicas.name, (sharding.replicas, []))[1].append(index)
     owners: dict[int, int] = {}
     for group, indices in by_replicas.values():
-        positions = split_evenly([flat.tensors[index].nbytes for index in indices], len(group.ranks))
-        owners |= {index: group.ranks[position] for index, position in zip(indices, positions, strict=True)}
+        ranks = group.ranks or [own]
+        positions = split_evenly([flat.tensors[index].nbytes for index in indices], len(ranks))
+        owners |= {index: ranks[position] for index, position in zip(indices, positions, strict=True)}
 
-    absent = frozenset(index for index, owner in owners.items() if owner != rank[0])
+    absent = frozenset(index for index, owner in owners.items() if owner != own)
     numbers = {sharding: n for n, sharding in enumerate(dict.fromkeys(filter(None, shardings)))}
+    may_differ = [index for index in regions if flat.shards[flat.paths[index]].may_differ]
     description = {
         "shardings": [[s.shape, s.scope.name, s.placements, *s.box] for s in numbers],
         "spread": [[numbers[s], owners[i]] if s and i in owners else None for i, s in enumerate(shardings)],
-        "buffers": [i for i, tensor in enumerate(flat.tensors) if tensor.data_ptr() in resolver.buffers],
+        "buffers": [i for i in others if flat.tensors[i].data_ptr() in resolver.buffers] + may_differ,
     }
-    unproven = (i for i, s in enumerate(shardings) if not s or len(s.scope.ranks) < rank[1])
+    unproven = (i for i in others if rank and (not (s := shardings[i]) or len(s.scope.ranks) < count))
     compared = [index for index in unproven if index not in absent and index not in ties]
     groups = {name: indices for name, (group, indices) in by_replicas.items() if len(group.ranks) > 1}
     buffers = _dtensor_buffers(flat) if groups and flat.dtensors else frozenset()
-    return ShardOwners(rank[0], absent, compared, description, _scopes(flat, shardings), groups, buffers)
+    scopes = _scopes(flat, shardings)
+    return ShardOwners(own, absent, compared, description, scopes, groups, buffers.union(may_differ))
+
+
+def _region_shardings(flat: FlatState, assignment: Assignment) -> dict[int, Sharding]:
+    """Returns the sharding of each region of a Shard by its index, in an order that is alike on all ranks."""
+    groups = [ReplicaGroup(ranks, label=f"replicas-{n}") for n, ranks in enumerate(assignment.groups)]
+
+    @cache
+    def shardings_of(distribution: int, form: ShardForm) -> list[tuple[int, Sharding]]:
+        keys = [region_key(region, form.shape) for region in form.regions]
+        found = []
+        for number in sorted(range(len(keys)), key=keys.__getitem__):
+            region, group = form.regions[number], assignment.replicas[distribution].get(keys[number])
+            shape = (math.prod(form.shape),) if len(region.start) == 1 else form.shape
+            scope, replicas = (
+                f"{SHARD_SCOPE}{distribution}/{number}",
+                None if group is None else groups[group],
+            )
+            found.append((number, Sharding.of_region(shape, region, scope, replicas)))
+        return found
+
+    return {
+        flat.first_regions[path] + number: sharding
+        for path in sorted(flat.shards)
+        for number, sharding in shardings_of(assignment.distributions[path], flat.shards[path])
+    }
 
 
 def _dtensor_buffers(flat: FlatState) -> frozenset[int]:
@@ -132,7 +177,7 @@ def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list
     """Returns each scope's size, and a digest of its tensors' metadata. Its ranks must agree on both."""
     members, tensors = {}, defaultdict(list)
     for path, tensor, sharding in zip(flat.paths, flat.tensors, shardings, strict=True):
-        if sharding:
+        if sharding and not sharding.is_of_shard:
             members[sharding.scope.name] = len(sharding.scope.ranks)
             tensors[sharding.scope.name].append((path, tensor.dtype, sharding.shape, sharding.placements))
     return {name: [count, crc32c(ascii(tensors[name]).encode())] for name, count in members.items()}

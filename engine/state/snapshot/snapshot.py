@@ -10,9 +10,11 @@ from torch import Tensor
 
 from tierctl._native import Arena, Device
 from tierctl.engine.state.devices import gpu
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
-from tierctl.engine.state.flatten.tree import FlatState, has_memory
+from tierctl.engine.state.flatten.tree import has_memory
+from tierctl.engine.state.shards.assignment import Assignment
 from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan, Mask, Numbers
 from tierctl.engine.state.snapshot.fence import Fence, fenced, guard_storages, written_by_steps
 from tierctl.engine.state.snapshot.file_layout import FileLayout, LayoutSpec
@@ -62,16 +64,20 @@ class Snapshot:
     @collector_paused()
     def __init__(
         self,
-        state: Mapping[Any, Any],
+        state: Mapping[Any, Any] | FlatState,
         previous: SnapshotCache | None = None,
         rank: tuple[int, int] | None = None,
+        assignment: Assignment | None = None,
         *,
         check_finite: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """`rank` is this rank and the number of ranks, or None for a process that saves alone."""
+        """`rank` is this rank and the number of ranks, or None for a process that saves alone.
+
+        A state with Shards needs their `assignment`.
+        """
         self.cache = reused = SnapshotCache(**vars(previous)) if previous else SnapshotCache()
-        flat = FlatState(state)
+        flat = state if isinstance(state, FlatState) else FlatState(state)
         self._tensors = tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
         _require_memory(flat, addresses)
@@ -84,15 +90,17 @@ class Snapshot:
         self._may_reuse_plan = not (has_conj or any(map(Tensor.is_neg, tensors)))
         """Whether the layout fully determines the `CopyPlan`. A layout omits the conj and neg bits."""
         known = reused.parameters
-        reused.parameters = find_parameters(state, flat, addresses, known) if check_finite else None
+        reused.parameters = find_parameters(flat, addresses, known) if check_finite else None
         # Replicas are compared in any case, so an outdated assignment of owners would lose nothing.
-        inputs = None if flat.dtensors or not rank else (flat.paths, dtypes, shapes, ties)
+        is_cached = (rank or assignment) and not flat.dtensors
+        inputs = (flat.paths, dtypes, shapes, ties, flat.shards, assignment) if is_cached else None
         if not (inputs and reused.owners and reused.owners[0] == inputs):
-            reused.owners = inputs, assign_owners(flat, ties, rank)
+            reused.owners = inputs, assign_owners(flat, ties, rank, assignment)
         self._owners = reused.owners[1]
         self._replicated = [index for indices in self._owners.groups.values() for index in indices]
         self._description = {"tree": flat.tree} | ({"wrapped": flat.wrapped} if flat.wrapped else {})
-        self._optimizers = flat.optimizers
+        self._stand_ins = flat.stand_ins
+        self._optimizers = flat.optimizers + [o for each in flat.stand_ins for o in each.optimizers()]
         self._timeout = timeout
         self._deferred: list[int] = []
         self._expected: dict[int, int] = {}
@@ -275,7 +283,9 @@ class Snapshot:
         last = reused.step_writes
         if last and last[0] == inputs and np.array_equal(addresses[last[1]], last[2]):
             return last[1], {}
-        mask, dtensors = written_by_steps(optimizers, addresses, self._copier.plan.sizes)
+        are_fenced = (s for s in self._stand_ins if 0 < len(fenced(own := s.optimizers())) == len(own))
+        others = [tensor for stand_in in are_fenced for tensor in stand_in.written_after_step()]
+        mask, dtensors = written_by_steps(optimizers, others, addresses, self._copier.plan.sizes)
         # Without `parameters`, nothing would show that a parameter has been frozen since.
         reused.step_writes = (inputs, mask, addresses[mask]) if reused.parameters and not dtensors else None
         return mask, dtensors

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 from torch import Tensor
 
-from tierctl.engine.state.flatten.tree import FlatState
+from tierctl.engine.state.flatten.flat_state import FlatState
 
 
 def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
@@ -17,6 +17,8 @@ def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
 
     def key(index: int) -> object:
         """Returns the view and the sharding, so that a shard is never tied to a plain tensor."""
+        if index in flat.regions:  # Other ranks may not see the tie.
+            return index
         dtensor = flat.dtensors.get(index)
         sharding = None if dtensor is None else (dtensor.shape, dtensor.placements, dtensor.device_mesh)
         return view_key(flat.tensors[index]), sharding

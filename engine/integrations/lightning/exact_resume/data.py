@@ -21,8 +21,8 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.tree import FlatState
 from tierctl.errors import Unsupported
 
 # No state_dict holds the order of these samplers, not even StatefulDataLoader's.

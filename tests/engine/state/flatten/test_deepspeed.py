@@ -1,4 +1,4 @@
-"""What DeepSpeed manages is refused. The fakes have its class names and its attributes."""
+"""What DeepSpeed manages is refused outside its engine. The fakes have its class names and its attributes."""
 
 import sys
 from types import ModuleType
@@ -43,9 +43,7 @@ def marked(attribute):
 
 
 MANAGED = {
-    "engine": DeepSpeedEngine,
     "engine in a module": lambda: nn.Sequential(DeepSpeedEngine()),
-    "engine in a list": lambda: [DeepSpeedEngine()],
     "optimizer": DeepSpeedOptimizer,
     "wrapped optimizer": Wrapper,
     "partitioned module": lambda: marked("ds_id"),
@@ -56,13 +54,15 @@ MANAGED = {
 
 @pytest.mark.parametrize("name", MANAGED)
 def test_a_save_is_refused_with_the_way_that_works(shelf, name):
-    with pytest.raises(tierctl.Unsupported, match=r"value\S* is a .*DeepSpeed.* ckpt\.save_dir"):
+    with pytest.raises(
+        tierctl.Unsupported, match=r"value\S* is a .*DeepSpeed.* put the engine into the state"
+    ):
         shelf.save({"value": MANAGED[name]()})
 
 
-def test_a_restore_into_an_engine_is_refused_too(shelf):
-    with pytest.raises(tierctl.Mismatch, match="value is a DeepSpeed engine"):
-        shelf.round_trip(nn.Linear(2, 2), DeepSpeedEngine())
+def test_a_restore_into_a_module_with_an_engine_is_refused_too(shelf):
+    with pytest.raises(tierctl.Mismatch, match=r"value\.0 is a DeepSpeed engine in a module"):
+        shelf.round_trip(nn.Linear(2, 2), nn.Sequential(DeepSpeedEngine()))
 
 
 def test_empty_weights_are_refused_only_beside_deepspeed(shelf, monkeypatch):

@@ -1,12 +1,12 @@
 """Tensors come back whole on any other mesh, and only what a rank needs is read."""
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tierctl
 from support.meshes import Case, Spec, assembled, whole_of
 from support.ranks import node_policy, results_of
+from support.regions import examples
 from support.training import assert_same, bits
 
 pytestmark = pytest.mark.slow
@@ -49,26 +49,6 @@ def cases(draw, saving, restoring):
     shape = tuple(draw(st.sampled_from([5, 1, 2, 3, 4, 7, 8, 9, 13, 0])) for _ in range(dimensions))
     layouts = (draw(specs(size, dimensions)) for size in (saving, restoring))
     return Case(shape, draw(st.sampled_from(DTYPES)), draw(st.integers(0, 1000)), *layouts)
-
-
-def examples(strategy, count):
-    """Starting ranks takes far longer than an example does, so all go into one checkpoint."""
-    found = []
-
-    @settings(
-        max_examples=count,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(strategy)
-    def collect(example):
-        found.append(example)
-
-    collect()
-    return found
 
 
 def check_resharding(site, saving, restoring, chosen, scratch=None):

@@ -1,0 +1,66 @@
+"""Lets the ranks agree on how their Shards are distributed, before they take their snapshots."""
+
+import hashlib
+from typing import Any
+
+from tierctl.engine.distributed.errors import group_ranks
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.state.shards.assignment import (
+    Assignment,
+    ShardLayout,
+    assign,
+    encode_layout,
+    guess_assignment,
+)
+
+
+class ShardAgreement:
+    """Checks the ranks' layouts, and remembers the result for as long as no layout changes.
+
+    In each save, a rank with Shards sends the digest of its layout. Only if some digest is new does a second
+    collective follow, in which one rank for each distinct digest sends the layout itself.
+
+    A rank without Shards meets the first collective with that of its `ReplicaComparison`, and learns from the
+    answer that it must `exchange` and start again. A job without Shards thus needs no further collective.
+    """
+
+    def __init__(self, group: RankGroup) -> None:
+        self._group = group
+        self._layout: ShardLayout = {}
+        self._digest = ""
+        self._assignment: Assignment | None = None
+        self._checked: dict[str, list[int]] = {}
+        """On rank 0: the ranks of each digest from which `_assignment` was made."""
+        self._current: dict[str, list[int]] = {}
+
+    def agree(self, call: str | None, layout: ShardLayout) -> Assignment:
+        """Returns the assignment. Raises `Unsupported` on all ranks if regions overlap or leave a gap.
+
+        Without the name of a `call`, it runs no collective and returns a guess.
+        """
+        if call is None:
+            return guess_assignment(layout, self._group.size)
+        if layout != self._layout:
+            self._layout = layout
+            self._digest = hashlib.blake2b(ascii(layout).encode(), digest_size=16).hexdigest()
+        self.exchange(call, self._group.collective(call, lambda: self._digest, self.choose_senders))
+        assert self._assignment
+        return self._assignment
+
+    def choose_senders(self, reports: list[Any]) -> list[int]:
+        """On rank 0: the ranks that must send their layouts. Reports that are not digests are ignored."""
+        self._current = group_ranks((r, digest) for r, digest in enumerate(reports) if type(digest) is str)
+        return [] if self._current == self._checked else [ranks[0] for ranks in self._current.values()]
+
+    def exchange(self, call: str, senders: list[int]) -> None:
+        """Runs the second collective, if there are `senders`."""
+
+        def own_layout() -> list[Any] | None:
+            return encode_layout(self._layout) if self._group.rank in senders else None
+
+        def decide(layouts: list[Any]) -> Assignment:
+            return assign([(ranks, layouts[ranks[0]]) for ranks in self._current.values()])
+
+        if senders:
+            self._assignment = Assignment(*self._group.collective(call, own_layout, decide))
+            self._checked = self._current

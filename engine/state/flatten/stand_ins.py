@@ -1,0 +1,114 @@
+"""Stand-ins, which save and restore a training framework's object in its place, and their table."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+_OBJECTS = {
+    ("accelerate", "Accelerator"): "accelerate:stand_in",
+    ("deepspeed", "DeepSpeedEngine"): "deepspeed:stand_in",
+    ("megatron", "MegatronOptimizer"): "megatron:optimizer_stand_in",
+}
+"""For a package and a class: the module of `engine/integrations/` and the function that takes an instance.
+
+The function returns a `StandIn`, or None if the object needs none.
+"""
+_LEAVES = {
+    ("megatron", "ShardedBase"): "megatron:stand_in",
+    ("megatron", "LocalNonpersistentObject"): "megatron:stand_in",
+}
+"""Likewise, but the function takes the whole top-level value of the state that contains an instance."""
+
+
+class StandIn(ABC):
+    """Presents a framework's object as Shards, plain data and other objects that tierctl can save."""
+
+    weights: str | None = None
+    """The path of the model's weights in the state dict. An export or a plain module takes only those."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the state to save. Raises `Unsupported` if a restore could not be exact."""
+
+    def template(self, saved: dict[str, Any], wanted: Callable[[str], bool]) -> dict[str, Any]:
+        """Returns the state to fill, and changes nothing. A restore may call it several times.
+
+        `saved` is the saved state with meta tensors of the global shapes. It may be one rank's at first:
+        after a `Mismatch`, the restore tries again with that of all ranks. `wanted` tells whether the restore
+        selects anything at or below a path of the state dict.
+        """
+        return self.state_dict()
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> Any:
+        """Takes the filled template, on every rank. A result other than None replaces the object."""
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        """Returns the optimizers whose parameters and state change only in a step, for lazy snapshots."""
+        return ()
+
+    def written_after_step(self) -> Iterable[Tensor]:
+        """Returns other tensors that change only after a step of `optimizers` has begun."""
+        return ()
+
+
+class ByKey(dict[Any, Any]):
+    """A dict whose entries are spread over the ranks.
+
+    A restore gives each rank the keys that its live ByKey has, from whichever rank saved them.
+    """
+
+
+@dataclass
+class PerRank:
+    """State that each rank has for itself. Like `RNG`, it is left as it is at another layout."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], object]
+
+
+def stand_in_for(value: Any) -> StandIn | None:
+    """Returns the stand-in of a framework's object, or None for any other value."""
+    kind: Any = type(value)
+    entry = _entry_of(kind, is_leaf=False)
+    return _create(entry, value) if entry else None
+
+
+def with_stand_ins(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Returns a copy of the state, with a stand-in for each value that has a framework's objects in it."""
+    if not any(package in sys.modules for package, _ in _LEAVES):
+        return dict(state)
+    entries = {key: _entry_within(value, set()) for key, value in state.items()}
+    return {key: _create(entry, state[key]) if entry else state[key] for key, entry in entries.items()}
+
+
+def _entry_within(value: Any, seen: set[int]) -> str | None:
+    if not isinstance(value, dict | list | tuple) or isinstance(value, StandIn):
+        kind: Any = type(value)
+        return _entry_of(kind, is_leaf=True)
+    if id(value) not in seen:
+        seen.add(id(value))
+        for item in value.values() if isinstance(value, dict) else value:
+            if type(item) is not Tensor and (entry := _entry_within(item, seen)):
+                return entry
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _entry_of(kind: type, *, is_leaf: bool) -> str | None:
+    table = _LEAVES if is_leaf else _OBJECTS
+    names = ((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)
+    return next(filter(None, map(table.get, names)), None)
+
+
+def _create(entry: str, value: Any) -> StandIn | None:
+    module, _, function = entry.partition(":")
+    create = getattr(import_module(f"tierctl.engine.integrations.{module}"), function)
+    return create(value)  # type: ignore[no-any-return]

@@ -1,0 +1,75 @@
+"""Matches saved state with a stand-in, which first sees an outline of that state."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.tree import (
+    MAPPINGS,
+    OBJECTS,
+    SEQUENCES,
+    TENSORS,
+    Node,
+    is_by_key,
+    is_plain,
+    join,
+    state_of,
+    tag_of,
+)
+from tierctl.engine.state.restore.base_matcher import BaseMatcher
+from tierctl.engine.state.restore.context import IN_STAND_IN, Build
+from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
+from tierctl.errors import Corrupt, Error, Mismatch, Unsupported
+
+
+def match_stand_in(matcher: BaseMatcher, node: Node, stand_in: StandIn, live: Any, path: str) -> Build:
+    """Returns a build that loads the saved state into `stand_in`. `live` is the value that it stands for."""
+    saved = _outline(matcher, node, path)
+    if not isinstance(saved, dict):
+        raise skippable(f"{path} is a {type(live).__name__} here, but not in the checkpoint", path)
+    try:
+        template = stand_in.template(saved, lambda inner: matcher.selection.would_touch(join(path, inner)))
+    except Corrupt:
+        raise
+    except Exception as error:
+        why = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+        kind = Unsupported if isinstance(error, Unsupported) else Mismatch
+        raise kind(f"{path} cannot be restored: {why}") from error
+    matcher.names.add_template(path, template)
+    matcher.targets.holders.append((path, stand_in))
+    state = matcher.match(state_of(node), template, path, IN_STAND_IN)
+
+    def build() -> Any:
+        filled = state()
+        with as_mismatch(f"{path} refused its saved state"):
+            replacement = stand_in.load_state_dict(filled)
+        return live if replacement is None else replacement
+
+    return build
+
+
+def _outline(matcher: BaseMatcher, root: Node, path: str) -> Any:
+    """Returns a node's plain data, with meta tensors for tensors, and None for what else needs a read."""
+
+    @cache
+    def meta(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def walk(node: Node) -> Any:
+        tag = tag_of(node)
+        if tag in TENSORS:
+            return meta(matcher.table[node[1]].shape, matcher.table[node[1]].dtype)
+        if tag in MAPPINGS:
+            return {key: walk(item) for key, item in matcher.entries(node).items()}
+        if tag in SEQUENCES:
+            return (list if tag == "list" else tuple)(map(walk, node[1]))
+        if tag in OBJECTS or is_by_key(node):
+            return walk(node[1] if tag in OBJECTS else node[2])
+        try:
+            return matcher.plain(node, path) if is_plain(node) else None
+        except Mismatch:  # Its type is unknown here. The matching reports that, unless it is skipped.
+            return None
+
+    return walk(root)
