@@ -1,0 +1,3 @@
+"""tierctl for torchtitan."""
+
+from tierctl.engine.integrations.torchtitan import *  # noqa: F403
