@@ -15,6 +15,7 @@ from tierctl.engine.operations.export.request import FLOATS, Format, Request
 from tierctl.engine.operations.export.source import Source, saved_state
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
+from tierctl.engine.state.flatten.subclasses import SUBCLASS
 from tierctl.engine.state.flatten.tree import TENSORS, is_plain, tag_of
 from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.restore.shard_index import explaining_out_of_memory
@@ -128,6 +129,8 @@ def _require_plain(values: list[Leaf], *, is_dcp: bool) -> None:
     """Refuses values that the format cannot hold, since weights must not go missing with only a warning."""
     for leaf in (leaf for leaf in values if tag_of(leaf.node) == "custom"):
         kind = leaf.node[1]
+        if kind == SUBCLASS:
+            raise _cannot_hold(leaf, "is a tensor subclass that consists of several tensors")
         if kind == PACKED.name:
             raise _cannot_hold(leaf, "is a sparse or quantized tensor")
         if kind.startswith("user:") and (is_dcp or not is_plain(leaf.node)):

@@ -44,7 +44,7 @@ class Source:
     def value(self, node: Node, path: str) -> Any:
         """Rebuilds the value of a node, reading the tensors in it."""
         targets = Targets(on_host=True)
-        build = Matcher(self.table, targets, Selection()).match(node, ABSENT, path, LENIENT)
+        build = Matcher(self.table, targets, Selection(), is_new_tree=True).match(node, ABSENT, path, LENIENT)
         read_tensors(self.reader, self.index, targets.place())
         return build()
 

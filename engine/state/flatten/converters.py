@@ -2,8 +2,10 @@
 
 import argparse
 import base64
+import dataclasses
 import decimal
 import enum
+import io
 import pathlib
 import struct
 import sys
@@ -79,6 +81,8 @@ def converter_for(value: Any) -> Converter | None:
         return by_name["numpy dtype"]
     if isinstance(value, np.generic) and not value.dtype.hasobject:
         return by_name["numpy scalar"]
+    if dataclasses.is_dataclass(kind := type(value)) and kind.__new__ is object.__new__:
+        return by_name["dataclass"]
     return by_name["namedtuple"] if isinstance(value, tuple) and hasattr(value, "_fields") else None
 
 
@@ -98,7 +102,7 @@ def _path_of(kind: type) -> list[str]:
     return [kind.__module__, kind.__qualname__]
 
 
-def _loaded_class(path: list[str], base: type) -> Any:
+def loaded_class(path: list[str], base: type) -> Any:
     """Returns the subclass of `base` with that module and name, or None.
 
     It looks only in modules that are imported already, since stored bytes must never cause an import.
@@ -111,13 +115,13 @@ def _loaded_class(path: list[str], base: type) -> Any:
 
 def _encode_enum(member: enum.Enum) -> list[Any]:
     path = _path_of(type(member))
-    if _loaded_class(path, enum.Enum) is None:
+    if loaded_class(path, enum.Enum) is None:
         raise TypeError(f"a restore could not find the enum {'.'.join(path)}; define it outside any function")
     return [path, member.value]
 
 
 def _decode_enum(data: list[Any]) -> enum.Enum:
-    kind = _loaded_class(data[0], enum.Enum)
+    kind = loaded_class(data[0], enum.Enum)
     if kind is None:
         raise LookupError(f"the enum {'.'.join(data[0])} is not imported")
     return kind(data[1])  # type: ignore[no-any-return]
@@ -129,11 +133,43 @@ def _encode_namedtuple(value: Any) -> dict[str, Any]:
 
 def _decode_namedtuple(items: dict[str, Any], *path: str) -> Any:
     """Rebuilds a named tuple. If its class is not imported or has other fields, a new class is made."""
-    kind = _loaded_class(list(path), tuple)
+    kind = loaded_class(list(path), tuple)
     if kind is None or list(getattr(kind, "_fields", ())) != list(items):
         make: Any = namedtuple
         kind = make(path[1].rpartition(".")[2], items, rename=True)
     return tuple.__new__(kind, items.values())
+
+
+def attributes_of(instance: Any) -> dict[str, Any]:
+    """Returns a dataclass instance's fields, and any other attributes that it has been given."""
+    names = (field.name for field in dataclasses.fields(instance))
+    return {name: getattr(instance, name) for name in names if hasattr(instance, name)} | getattr(
+        instance, "__dict__", {}
+    )
+
+
+def with_attributes(instance: T, attributes: dict[str, Any]) -> T:
+    """Sets attributes, also of a frozen dataclass."""
+    for name, value in attributes.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def loaded_dataclass(*path: Any) -> Any:
+    kind = loaded_class(list(path), object) if list(map(type, path)) == [str, str] else None
+    return kind if kind and dataclasses.is_dataclass(kind) else None
+
+
+def _decode_dataclass(attributes: dict[str, Any], *path: str) -> Any:
+    """Rebuilds an instance without calling its code. If its class is not imported, it becomes a namespace."""
+    kind = loaded_dataclass(*path)
+    return with_attributes(object.__new__(kind) if kind else types.SimpleNamespace(), attributes)
+
+
+def _decode_stream(data: list[Any]) -> io.BytesIO:
+    stream = io.BytesIO(data[0])
+    stream.seek(data[1])
+    return stream
 
 
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, bool, tuple, Counter, deque)}
@@ -210,6 +246,7 @@ _add("int", int, hex, lambda text: int(text, 16))
 _add("complex", complex, lambda z: [z.real, z.imag], lambda parts: complex(*parts))
 _add("bytes", bytes, _encode_bytes, _decode_bytes)
 _add("bytearray", bytearray, _encode_bytes, lambda data: bytearray(_decode_bytes(data)))
+_add("bytes stream", io.BytesIO, lambda stream: [stream.getvalue(), stream.tell()], _decode_stream)
 _add("set", set, list, set)
 _add("frozenset", frozenset, list, frozenset)
 _add("range", range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts))
@@ -237,5 +274,6 @@ _add_container("deque", deque, list, deque, traits=lambda d: [d.maxlen])
 _add_container("counter", Counter, dict, Counter)
 _add_container("defaultdict", defaultdict, dict, _decode_defaultdict, traits=_factory_name)
 _add_container("namedtuple", None, _encode_namedtuple, _decode_namedtuple, traits=lambda t: _path_of(type(t)))
+_add_container("dataclass", None, attributes_of, _decode_dataclass, traits=lambda d: _path_of(type(d)))
 _add_container("namespace", argparse.Namespace, vars, lambda d: argparse.Namespace(**d))
 _add_container("simple namespace", types.SimpleNamespace, vars, lambda d: types.SimpleNamespace(**d))

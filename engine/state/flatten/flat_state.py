@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -25,8 +26,8 @@ from tierctl.engine.state.flatten.names import ModuleMembers, names_of
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
 from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn, with_stand_ins
+from tierctl.engine.state.flatten.subclasses import METADATA, SUBCLASS, SubclassTraits
 from tierctl.engine.state.flatten.tree import (
-    TENSORS,
     array_bytes,
     as_stateful,
     have_same_bytes,
@@ -38,8 +39,8 @@ from tierctl.engine.state.flatten.tree import (
 from tierctl.engine.state.flatten.wrappers import wrapped_parts
 from tierctl.engine.state.shards.assignment import ShardForm, ShardLayout
 from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.local import is_wrapper, local_tensor, parts_of
 from tierctl.engine.state.shards.shard import Shard
-from tierctl.engine.state.shards.spec import is_dtensor, local_of
 from tierctl.errors import Error, Unsupported
 from tierctl.tiers.format.limits import MAX_DEPTH
 from tierctl.tiers.format.record import Node
@@ -69,8 +70,10 @@ class FlatState:
         """The objects with a `state_dict` that are neither modules nor optimizers."""
         self.wrapped: dict[str, bool] = {}
         """For each submodule named `module`, whether DDP added that name."""
-        self.dtensors: dict[int, Any] = {}
-        """The DTensors, by the index of their local tensors in `tensors`."""
+        self.wrappers: dict[int, Tensor] = {}
+        """The DTensors and other subclasses around some of `tensors`, by index."""
+        self.subclasses: dict[str, Tensor] = {}
+        """The subclasses that are stored as several inner tensors, by path."""
         self.shards: ShardLayout = {}
         self.first_regions: dict[str, int] = {}
         """For each of `shards`, the index of its first region in `tensors`. The other regions follow it."""
@@ -91,12 +94,13 @@ class FlatState:
         deepspeed.reject_empty_weights((pair for i, pair in named if i not in self.regions), Unsupported)
         known = self.members.names_by_id() if self._optimizer_nodes else {}
         for node, parameters in self._optimizer_nodes:
-            if any(names := names_of(parameters, known, self._whole_tensors(), self.paths)):
+            names = names_of(parameters, known, self._whole_tensors(), self.paths)
+            if any(names) or not names:  # A rank of a ZeRO optimizer may have no parameters.
                 node.append(names)
 
     def _whole_tensors(self) -> Iterator[Tensor]:
-        """Yields `tensors`, with each DTensor in place of its local tensor."""
-        return (self.dtensors.get(index, tensor) for index, tensor in enumerate(self.tensors))
+        """Yields `tensors`, with each wrapper in place of its local tensor."""
+        return (self.wrappers.get(index, tensor) for index, tensor in enumerate(self.tensors))
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
         """Returns the node of `value`, and collects its tensors."""
@@ -192,20 +196,35 @@ class FlatState:
             raise Unsupported(f"{path} is not initialised yet; run the model once before saving it")
         if kind is Parameter:
             deepspeed.reject_parameter(tensor, path, Unsupported)
-        if is_dtensor(tensor):
-            index = len(self.tensors)
-            if self._tensor(local_of(tensor), path, depth)[0] not in TENSORS:
-                raise Unsupported(f"{path} is a DTensor that is not dense, which cannot be saved")
-            self.dtensors[index] = tensor
-            return _tensor_node(tensor, index)
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise Unsupported(
-                f"{path} is a {kind.__name__}, a tensor subclass that cannot be saved; call tierctl.register"
-            )
-        if not is_dense(tensor):
+        local = local_tensor(tensor)
+        if is_wrapper(local):
+            return self._subclass(tensor, local, path, depth)
+        if not is_dense(local):
+            if local is not tensor:
+                raise Unsupported(f"{path} is a {kind.__name__} that is not dense, which cannot be saved")
             return self._converted(PACKED, tensor, path, depth)
-        plain = tensor if kind is Tensor or kind is Parameter else tensor.detach().as_subclass(Tensor)
-        return _tensor_node(tensor, self._add(plain, path))
+        is_plain = type(local) is Tensor or type(local) is Parameter
+        index = self._add(local if is_plain else local.detach().as_subclass(Tensor), path)
+        if local is not tensor:
+            self.wrappers[index] = tensor
+        return _tensor_node(tensor, index)
+
+    def _subclass(self, tensor: Tensor, local: Tensor, path: str, depth: int) -> Node:
+        if (parts := parts_of(local)) is None:
+            remedy = "call tierctl.register" if local is tensor else "give it __tensor_flatten__"
+            raise Unsupported(
+                f"{path} is a {type(local).__name__}, a tensor subclass that cannot be saved; {remedy}"
+            )
+        try:
+            traits = SubclassTraits.of(tensor, local, parts)
+        except Unsupported as error:
+            raise Unsupported(f"{path} cannot be saved: {error}") from None
+        self.subclasses[path] = tensor
+        names, nodes = list(parts.tensors), self._children(parts.tensors.items(), path, depth + 1)
+        with suppress(Unsupported):  # Without the metadata, it is restored only into a live tensor.
+            nodes.append(self._node(parts.metadata, join(path, METADATA), depth + 2))
+            names.append(METADATA)
+        return "custom", SUBCLASS, ("dict", names, nodes), *traits
 
     def _shard(self, shard: Shard, path: str) -> Node:
         """Adds each distinct region as a tensor. A Shard without values keeps one, for its name and dtype."""
@@ -214,7 +233,9 @@ class FlatState:
         if path in self.shards:
             raise Unsupported(f"two Shards have the path {path}; give one of them another key")
         held = {shard.regions[0]: shard.locals[0]} if len(shard.regions) == 1 else _distinct(shard, path)
-        self.shards[path] = ShardForm(dtype_name(shard.dtype), shard.global_shape, shard.may_differ, (*held,))
+        self.shards[path] = ShardForm(
+            dtype_name(shard.dtype), shard.global_shape, shard.may_differ, (*held,), shard.trainable
+        )
         self.first_regions[path] = len(self.tensors)
         nodes = []
         for local in held.values():

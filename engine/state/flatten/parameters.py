@@ -14,7 +14,7 @@ from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.engine.state.flatten.tree import join, parameters_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
-from tierctl.engine.state.shards.spec import is_dtensor, local_tensor
+from tierctl.engine.state.shards.local import inner_tensors
 from tierctl.tiers.format.manifest import Manifest
 
 _BATCH = 1 << 22
@@ -73,7 +73,7 @@ def find_parameters(flat: FlatState, addresses: Sequence[int], previous: Paramet
     held = [*_attributes_of(flat.objects), *hints.modules.values(), *hints.optimizers]
     held += [optimizer for stand_in in flat.stand_ins for optimizer in stand_in.optimizers()]
     live: list[Tensor] = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
-    live += [dtensor for dtensor in flat.dtensors.values() if isinstance(dtensor, Parameter)]
+    live += [t for t in (*flat.wrappers.values(), *flat.subclasses.values()) if isinstance(t, Parameter)]
     for optimizer in dict.fromkeys([*flat.optimizers, *(o for o in held if isinstance(o, Optimizer))]):
         live += parameters_of(optimizer)
     live += flat.members.parameters
@@ -130,7 +130,8 @@ def _search_process(
 
 def _is_parameter(tensor: Tensor) -> bool:
     """Excludes other subclasses, such as the fake tensors of torch.compile, which have no memory."""
-    return type(tensor) is Parameter or (is_dtensor(tensor) and isinstance(tensor, Parameter))
+    kind = type(tensor)
+    return kind is Parameter or (hasattr(kind, "__tensor_flatten__") and isinstance(tensor, Parameter))
 
 
 def _match(
@@ -143,11 +144,11 @@ def _match(
     by_extent: dict[tuple[int, int], bool] = {}
     trainable: dict[int, tuple[int, int]] = {}
     for key, parameter in live.items():
-        extent = _extent_of(parameter)
-        if parameter.requires_grad:
-            by_extent[extent], trainable[key] = True, extent
-        else:
-            by_extent.setdefault(extent, False)
+        for extent in _extents_of(parameter):
+            if parameter.requires_grad:
+                by_extent[extent], trainable[key] = True, extent
+            else:
+                by_extent.setdefault(extent, False)
     starts, tensors = {address for address, _ in by_extent if address}, flat.tensors
     extents = {i: (address, tensors[i].nbytes) for i, address in enumerate(addresses) if address in starts}
     found = {index: by_extent[extent] for index, extent in extents.items() if extent in by_extent}
@@ -166,13 +167,13 @@ def _attributes_of(objects: Iterable[Any]) -> Iterator[Any]:
             yield from value if is_list else [value]
 
 
-def _extent_of(parameter: Tensor) -> tuple[int, int]:
-    """Returns the address and size of a parameter's memory on this rank."""
+def _extents_of(parameter: Tensor) -> list[tuple[int, int]]:
+    """Returns the address and size of each piece of a parameter's memory on this rank."""
     try:
-        local = local_tensor(parameter)
-        return local.data_ptr(), local.nbytes
-    except (RuntimeError, ValueError):  # It is sparse or uninitialised, or a subclass that wraps others.
-        return 0, 1
+        inner = [parameter] if type(parameter) is Parameter else inner_tensors(parameter)
+        return [(tensor.data_ptr(), tensor.nbytes) for tensor in inner] or [(0, 1)]
+    except (RuntimeError, ValueError):  # It is sparse or uninitialised.
+        return [(0, 1)]
 
 
 def _by_name(flat: FlatState, modules: Mapping[str, Module], keys: set[int]) -> list[int]:

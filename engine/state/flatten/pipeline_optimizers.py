@@ -28,9 +28,9 @@ def join_optimizers(first: Node, second: Node, merge: Callable[[Node, Node], Nod
     ours, theirs = NamedOptimizer(first), NamedOptimizer(second)
     if len(ours.groups) != len(theirs.groups):
         return None
-    ours.rest = _entries(merge(_mapping(ours.rest), _mapping(theirs.rest)))
+    ours.rest = entries_of(merge(mapping_of(ours.rest), mapping_of(theirs.rest)))
     pairs = zip(ours.groups, theirs.groups, strict=True)
-    ours.groups = [_entries(merge(_mapping(one), _mapping(other))) for one, other in pairs]
+    ours.groups = [entries_of(merge(mapping_of(one), mapping_of(other))) for one, other in pairs]
     for name, member in theirs.members.items():
         if name not in ours.members:
             ours.members[name], ours.states[name] = member, theirs.states[name]
@@ -45,10 +45,10 @@ def join_optimizers(first: Node, second: Node, merge: Callable[[Node, Node], Nod
 def reorder_parameters(node: Node, order: list[int]) -> Node | None:
     """Returns the node with parameter `order[n]` at position `n`, or None if one would change its group."""
     _, state, shapes, kind, names = node
-    parts, start = _entries(state), 0
+    parts, start = entries_of(state), 0
     moved: dict[Any, Any] = {}
     groups = []
-    for group in map(_entries, parts["param_groups"][1]):
+    for group in map(entries_of, parts["param_groups"][1]):
         keys = group["params"][1]
         within = [index - start for index in order[start : start + len(keys)]]
         if sorted(within) != list(range(len(keys))):
@@ -60,11 +60,13 @@ def reorder_parameters(node: Node, order: list[int]) -> Node | None:
             listed: Node = group.get(member)
             if tag_of(listed) in SEQUENCES and len(listed[1]) == len(keys):
                 group[member] = [listed[0], [listed[1][index] for index in within]]
-        groups.append(_mapping(group))
+        groups.append(mapping_of(group))
         start += len(keys)
-    parts["state"] = _mapping({moved.get(key, key): value for key, value in _entries(parts["state"]).items()})
+    parts["state"] = mapping_of(
+        {moved.get(key, key): value for key, value in entries_of(parts["state"]).items()}
+    )
     parts["param_groups"] = ["list", groups]
-    return ["optimizer", _mapping(parts), [shapes[i] for i in order], kind, [names[i] for i in order]]
+    return ["optimizer", mapping_of(parts), [shapes[i] for i in order], kind, [names[i] for i in order]]
 
 
 class NamedOptimizer:
@@ -72,10 +74,10 @@ class NamedOptimizer:
 
     def __init__(self, node: Node) -> None:
         _, state, shapes, self.kind, names = node
-        self.rest = _entries(state)
+        self.rest = entries_of(state)
         """The entries of the state dict other than "state" and "param_groups"."""
-        by_key = _entries(self.rest.pop("state"))
-        groups = list(map(_entries, self.rest.pop("param_groups")[1]))
+        by_key = entries_of(self.rest.pop("state"))
+        groups = list(map(entries_of, self.rest.pop("param_groups")[1]))
         keys = [(index, key) for index, group in enumerate(groups) for key in group["params"][1]]
         self.groups = [{k: v for k, v in group.items() if k not in _PER_PARAMETER} for group in groups]
         self.members = {n: (index, shape) for n, (index, _), shape in zip(names, keys, shapes, strict=True)}
@@ -88,8 +90,8 @@ class NamedOptimizer:
         keys = {name: number if numbered else name for number, name in enumerate(names)}
         states = {keys[name]: self.states[name] for name in names if self.states[name] is not None}
         members = (["list", [keys[name] for name in group]] for group in groups)
-        listed = [_mapping(group | {"params": m}) for group, m in zip(self.groups, members, strict=True)]
-        state = _mapping({"state": _mapping(states), "param_groups": ["list", listed], **self.rest})
+        listed = [mapping_of(group | {"params": m}) for group, m in zip(self.groups, members, strict=True)]
+        state = mapping_of({"state": mapping_of(states), "param_groups": ["list", listed], **self.rest})
         return ["optimizer", state, [self.members[name][1] for name in names], self.kind, names]
 
 
@@ -103,13 +105,13 @@ def has_standard_form(node: Node) -> bool:
 
     Every key of its "state" must be one of its parameters.
     """
-    if tag_of(node) != "optimizer" or len(node) < 5 or not _has_plain_keys(node[1]):
+    if tag_of(node) != "optimizer" or len(node) < 5 or not has_plain_keys(node[1]):
         return False
-    parts: Any = _entries(node[1])
+    parts: Any = entries_of(node[1])
     state, groups = parts.get("state"), parts.get("param_groups")
-    if not (_has_plain_keys(state) and tag_of(groups) == "list" and all(map(_has_plain_keys, groups[1]))):
+    if not (has_plain_keys(state) and tag_of(groups) == "list" and all(map(has_plain_keys, groups[1]))):
         return False
-    members: list[Node] = [_entries(group).get("params") for group in groups[1]]
+    members: list[Node] = [entries_of(group).get("params") for group in groups[1]]
     if any(tag_of(member) != "list" for member in members):
         return False
     keys = [key for member in members for key in member[1]]
@@ -118,12 +120,12 @@ def has_standard_form(node: Node) -> bool:
 
 def is_joined(node: Node) -> bool:
     """Whether an optimizer of the standard form is keyed by name, as `join_optimizers` leaves it."""
-    groups = _entries(node[1])["param_groups"][1]
-    keys = [key for group in groups for key in _entries(group)["params"][1]]
+    groups = entries_of(node[1])["param_groups"][1]
+    keys = [key for group in groups for key in entries_of(group)["params"][1]]
     return bool(keys and keys == node[4])
 
 
-def _has_plain_keys(node: Node) -> bool:
+def has_plain_keys(node: Node) -> bool:
     return tag_of(node) in MAPPINGS and _are_plain(node[1])
 
 
@@ -131,9 +133,9 @@ def _are_plain(keys: list[Node]) -> bool:
     return {*map(type, keys)} <= {int, str}
 
 
-def _entries(node: Node) -> dict[Any, Node]:
+def entries_of(node: Node) -> dict[Any, Node]:
     return dict(zip(node[1], node[2], strict=True))
 
 
-def _mapping(entries: dict[Any, Node]) -> Node:
+def mapping_of(entries: dict[Any, Node]) -> Node:
     return ["dict", list(entries), list(entries.values())]

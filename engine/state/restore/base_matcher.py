@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -45,6 +45,10 @@ class BaseMatcher(ABC):
     """Whether the tree may be another pipeline stage's, so that every name must match exactly."""
     is_partial: bool = False
     """Whether the tree is that of one part among several, so that it may lack entries of a `ByKey`."""
+    may_split: bool = False
+    """Whether a module or an optimizer may lack saved tensors, provided that another rank has them."""
+    is_new_tree: bool = False
+    """Whether there is no live state, so that a value whose class is not imported may become plain data."""
 
     def __post_init__(self) -> None:
         self.has_accelerator_tensors = not all(stored.on_host for stored in self.table)
@@ -87,7 +91,7 @@ class BaseMatcher(ABC):
         is_everything = self.selection.is_everything
         for key, inner in paths.items():
             if key not in live and context.strict and join(path, key) in self.optional:
-                self.leave_out(saved[key], inner)
+                self.leave_out(saved[key], inner, lambda stored: stored.is_shard)
             elif not (is_everything or self.selection.touches(inner)):
                 if key in live:
                     builds[key] = constant(live[key])
@@ -100,12 +104,11 @@ class BaseMatcher(ABC):
         require_none_absent(unsaved)
         return builds
 
-    def leave_out(self, node: Node, path: str) -> None:
-        """Notes that this rank does not restore `node`, which may be meant for other ranks."""
-        self.selection.touches(path)
+    def leave_out(self, node: Node, path: str, is_needed: Callable[[StoredTensor], object] = bool) -> None:
+        """Notes that this rank does not restore `node`. Another must restore its tensors that are needed."""
         self.selection.ignore_below(path)
         for inner, tensor in tensor_nodes(node, path):
-            if (stored := self.table[tensor[1]]).sharding and self.selection.touches(inner):
+            if is_needed(stored := self.table[tensor[1]]) and self.selection.touches(inner):
                 self.left_out[inner] = stored
 
     def plain(self, node: Node, path: str = "") -> Any:
@@ -114,7 +117,7 @@ class BaseMatcher(ABC):
             return node
         if not is_plain(node):
             raise Corrupt(f"the record has a tensor or an object in place of {path or 'plain data'}")
-        matcher = self if self.selection.is_everything else type(self)([], self.targets, Selection())
+        matcher = self if self.selection.is_everything else replace(self, table=[], selection=Selection())
         return matcher.match(node, ABSENT, path, LENIENT)()
 
     def entries(self, node: Node) -> dict[Any, Node]:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from tierctl.engine.state.flatten.stand_ins import ByKey, with_stand_ins
+from tierctl.engine.state.flatten.subclasses import SUBCLASS
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -24,6 +25,7 @@ from tierctl.engine.state.restore.context import ABSENT, LENIENT, OWNED, Build, 
 from tierctl.engine.state.restore.mismatches import require_none_absent
 from tierctl.engine.state.restore.objects import match_new_generator, match_object
 from tierctl.engine.state.restore.parameter_order import LiveNames
+from tierctl.engine.state.restore.subclasses import match_subclass
 from tierctl.engine.state.restore.values import match_array, match_converted, match_shard, match_tensor
 from tierctl.engine.state.shards.shard import Shard
 
@@ -63,6 +65,7 @@ class Matcher(BaseMatcher):
 
     def as_new_tree(self, tree: Node) -> Build:
         """Matches `tree` with no live state, so that every value is created."""
+        self.is_new_tree = True
         build = self.match(tree, ABSENT, "", LENIENT)
         self.selection.require_all_used()
         return build
@@ -86,7 +89,9 @@ class Matcher(BaseMatcher):
         if is_by_key(node) and isinstance(live, Mapping):
             return self._mapping(node[2], live, path, context)
         if tag == "custom":
-            return match_converted(self, node, live, path, context)
+            return (match_subclass if node[1] == SUBCLASS else match_converted)(
+                self, node, live, path, context
+            )
         if tag in SEQUENCES and isinstance(live, list | tuple):
             return self._sequence(node, live, path, context)
         if tag in MAPPINGS and isinstance(live, Mapping):
@@ -158,7 +163,7 @@ class Matcher(BaseMatcher):
         own = {}
         for key, node in saved.items():
             if key not in live and (by_key or (tag_of(node) == "tensor" and self.table[node[1]].is_shard)):
-                self.leave_out(node, join(path, key))
+                self.leave_out(node, join(path, key), lambda stored: stored.sharding)
             else:
                 own[key] = node
         return own

@@ -12,7 +12,7 @@ from functools import reduce
 from typing import Any
 
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
-from tierctl.engine.state.flatten.pipeline_optimizers import are_pipeline_stages, join_optimizers
+from tierctl.engine.state.flatten.pipeline_optimizers import are_pipeline_stages, is_named, join_optimizers
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -26,6 +26,7 @@ from tierctl.engine.state.flatten.tree import (
     tag_of,
 )
 from tierctl.engine.state.restore.shard_index import Holders, PartRecord
+from tierctl.engine.state.restore.zero import as_ordinary, is_zero
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.tiers.format.shards import SHARD_SCOPE
@@ -147,8 +148,12 @@ class MergedRecord:
 
     def _merge_objects(self, first: Node, second: Node, path: str) -> Node:
         is_rng = first[0] == "object" and first[2:] == ["rng"]
-        if first[2:] == ["zero"]:  # Each rank has a shard of its own.
-            return self._differs(first, path)
+        if is_zero(
+            first
+        ):  # Each rank has a shard of its own, and only their parameters' names can join them.
+            merged = self._merge_indivisible(first[1], second[1], path, is_rng=False)
+            are_named = is_named(as_ordinary(first)) and is_named(as_ordinary(second))
+            return [first[0], merged, *first[2:]] if are_named else self._differs(first, path)
         if len(first) > 2 and not is_stand_in(first):  # A generator or an optimizer cannot be divided.
             return [first[0], self._merge_indivisible(first[1], second[1], path, is_rng=is_rng), *first[2:]]
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]

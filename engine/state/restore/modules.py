@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,8 @@ from torch.nn.parameter import is_lazy
 from tierctl.engine.state.flatten import deepspeed, sparse_quantized
 from tierctl.engine.state.flatten.converters import is_registered
 from tierctl.engine.state.flatten.names import ModuleMembers
-from tierctl.engine.state.flatten.tree import TENSORS, Node, is_dense, join, tag_of
+from tierctl.engine.state.flatten.subclasses import SUBCLASS
+from tierctl.engine.state.flatten.tree import TENSORS, Node, is_dense, is_plain, join, tag_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore import bitsandbytes
 from tierctl.engine.state.restore.base_matcher import BaseMatcher
@@ -22,7 +23,7 @@ from tierctl.engine.state.restore.context import ABSENT, LENIENT, STRICT, Build,
 from tierctl.engine.state.restore.load_hooks import LoadHooks, loads_by_copying
 from tierctl.engine.state.restore.mismatches import as_mismatch, first_few, require_none_absent, skippable
 from tierctl.engine.state.restore.values import match_tensor, require_packed_to_fit
-from tierctl.engine.state.shards.spec import is_dtensor
+from tierctl.engine.state.shards.local import inner_tensors, is_wrapper
 from tierctl.errors import Mismatch
 
 
@@ -46,7 +47,12 @@ def match_module(matcher: BaseMatcher, node: Node, module: Module, path: str) ->
     def is_refused(key: Any) -> bool:
         return matcher.is_tentative or type(key) is not str or not hooks.may_add_or_drop(key)
 
-    _require_none_unexpected([p for key, p in selected.items() if key not in live and is_refused(key)], path)
+    unexpected = [key for key in selected if key not in live and is_refused(key)]
+    if matcher.may_split and not all(is_plain(saved[key]) for key in unexpected):
+        for key in unexpected:  # They may be another stage's.
+            matcher.leave_out(saved[key], selected.pop(key))
+    else:
+        _require_none_unexpected([selected[key] for key in unexpected], path)
     require_none_absent([inner for key, inner in selected.items() if key not in saved and is_refused(key)])
 
     loader = _Loader(module, members.modules, live, path, selected)
@@ -103,7 +109,7 @@ class _Loader:
         module = self.module
         has_other_keys = bool(self.absent or self.added)
         is_in_place = not has_other_keys and all(state[key] is value for key, value in self.live.items())
-        if is_in_place and loads_by_copying(self.submodules):
+        if is_in_place and loads_by_copying(self.submodules) and not self._has_copied_subclasses():
             return  # The tensors are filled, and `load_state_dict` is quadratic in the number of layers.
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             if name in state:
@@ -120,6 +126,18 @@ class _Loader:
         _require_none_unexpected(unexpected, self.path)
         if unloaded or self.converted:
             self._check(state, module.state_dict(), [key for key in unloaded if key in self.selected])
+
+    def _has_copied_subclasses(self) -> bool:
+        """Whether the `detach` of some subclass gave the state dict a copy, and not the module's memory."""
+
+        def addresses(tensors: Iterable[Any]) -> set[int]:
+            wrappers = (
+                t for t in tensors if type(t) is not Tensor and isinstance(t, Tensor) and is_wrapper(t)
+            )
+            return {inner.data_ptr() for wrapper in wrappers for inner in inner_tensors(wrapper)}
+
+        filled = addresses(self.live.values())
+        return bool(filled and filled - addresses([*self.module.parameters(), *self.module.buffers()]))
 
     def _check(self, given: Mapping[str, Any], after: Mapping[str, Any], unloaded: list[str]) -> None:
         """Raises if, after loading, a dtype differs from the saved one, or an `unloaded` key's value does."""
@@ -155,7 +173,7 @@ def _is_left_to_module(matcher: BaseMatcher, node: Node, live: Any, hooks: LoadH
     """Whether the entry is a tensor of another shape or dtype that the module's own code may accept."""
     if tag_of(node) not in TENSORS or not isinstance(live, Tensor) or is_lazy(live) or not is_dense(live):
         return False
-    if is_dtensor(live) or type(key) is not str:
+    if is_wrapper(live) or type(key) is not str:
         return False
     stored = matcher.table[node[1]]
     if stored.shape != live.shape:
@@ -174,6 +192,8 @@ def _match_entry(matcher: BaseMatcher, node: Node, live: Any, path: str) -> Buil
             raise Mismatch(f"{path} is {saved} in the checkpoint and {live.dtype} here")
         # A lazy module takes its shapes from what it loads.
         return matcher.match(node, ABSENT, path, LENIENT)
+    if tag_of(node) == "custom" and node[1] == SUBCLASS:
+        return matcher.match(node, live, path, STRICT)
     if tag_of(node) != "custom" or node[1] != sparse_quantized.PACKED.name:
         raise Mismatch(f"{path} is a tensor here, but not in the checkpoint")
     require_packed_to_fit(node, live, path)

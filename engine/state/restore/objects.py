@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from tierctl.engine.state.flatten import deepspeed
-from tierctl.engine.state.flatten.adapters import generator_kind, new_generator
+from tierctl.engine.state.flatten.adapters import Adapter, generator_kind, new_generator
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn
 from tierctl.engine.state.flatten.tree import (
@@ -41,6 +41,7 @@ from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.engine.state.restore.modules import match_module
 from tierctl.engine.state.restore.optimizers import load_optimizer, match_optimizer
 from tierctl.engine.state.restore.stand_ins import match_stand_in
+from tierctl.engine.state.restore.zero import as_ordinary, as_zero
 from tierctl.errors import Mismatch
 
 
@@ -52,6 +53,10 @@ def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context
         return match_stand_in(matcher, node, stateful, live, path)
     if isinstance(live, Module):
         node = _weights_in(matcher, node)
+    elif isinstance(stateful, Optimizer):
+        node = as_ordinary(node)
+    elif type(stateful) is Adapter and stateful.is_zero:
+        node = as_zero(node)
     generator = generator_kind(stateful)
     if not _can_load(stateful, node):
         kind = generator or type(live).__name__

@@ -12,7 +12,7 @@ from tierctl.engine.state.flatten.tree import MAPPINGS, SEQUENCES, Node, paramet
 from tierctl.engine.state.restore.base_matcher import BaseMatcher
 from tierctl.engine.state.restore.context import IN_OBJECT, LENIENT, Build, Context, build_all
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
-from tierctl.engine.state.restore.parameter_order import in_live_order
+from tierctl.engine.state.restore.parameter_order import in_live_order, stage_of
 from tierctl.engine.state.snapshot.fence import innermost
 
 _ON_HOST = replace(LENIENT, device=torch.device("cpu"))
@@ -25,6 +25,9 @@ def match_optimizer(matcher: BaseMatcher, node: Node, optimizer: Optimizer, path
     """
     with as_mismatch(f"{path} failed in state_dict()"):
         live = optimizer.state_dict()
+    if matcher.may_split and (stage := stage_of(node, optimizer, matcher.names, path)):
+        matcher.leave_out(node, path)  # That includes this rank's tensors, which it takes below.
+        node = stage
     node = in_live_order(node, optimizer, matcher.names, path, allow_renamed=not matcher.is_tentative)
     saved = matcher.entries(state_of(node))
     groups = _groups_in(matcher, saved)

@@ -119,6 +119,17 @@ def in_live_order(node: Node, optimizer: Optimizer, names: LiveNames, path: str,
     return result
 
 
+def stage_of(node: Node, optimizer: Optimizer, names: LiveNames, path: str) -> Node:
+    """If `optimizer` has only some of an undivided optimizer's parameters, returns its node; else None."""
+    parameters = parameters_of(optimizer)
+    if not is_named(node) or is_joined(node) or len(parameters) >= len(node[4]):
+        return None
+    positions = names.positions(parameters)
+    if {positions.get(name) for name in node[4]} - {None} != {*range(len(parameters))}:
+        return None
+    return _select_stage(NamedOptimizer(node), optimizer, positions, path)
+
+
 def _order(saved: list[str | None], positions: _Positions, allow_renamed: bool) -> list[int] | None:
     """Returns each live parameter's index in `saved`, or None if the two sets of parameters differ."""
     found: dict[int, int] = {}
@@ -142,7 +153,7 @@ def _select_stage(saved: NamedOptimizer, optimizer: Optimizer, positions: _Posit
     name_at = {positions[name]: name for name in sorted(positions, key=lambda name: name in saved.members)}
     indices = range(len(parameters_of(optimizer)))
     if any(index not in name_at for index in indices):
-        problem = "was split over the stages of a pipeline, and is matched by the names of its parameters"
+        problem = "was split over ranks, and is matched by the names of its parameters"
         raise skippable(f"{path} {problem}, so their modules must be in the state", path)
     names = [name_at[index] for index in indices]
     if absent := [name for name in names if name not in saved.members]:

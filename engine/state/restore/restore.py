@@ -36,7 +36,7 @@ class _Plan(NamedTuple):
     left_out: dict[str, str]
     """The path of each saved tensor that this rank's state lacks, by its name."""
     taken: list[str]
-    """The names of the sharded tensors that it has."""
+    """The names of the tensors that it has."""
 
 
 def restore_into(
@@ -125,7 +125,7 @@ class _Restore:
             try:
                 self._plan(part.record.tree, part.table, self.selection, is_partial=self._count > 1)
             except Mismatch:
-                if self._count == 1:
+                if self._count == self.ranks.size == 1:
                     raise
                 return None
             if self._has_other_layout(part):
@@ -149,21 +149,29 @@ class _Restore:
         """Plans from this rank's own tree if that still fits, and otherwise from the merged tree."""
         with self._planning():
             self._index.set_holders(record.holders)
-            if self._part:
-                self._index.prefer(self._part)
-                added: list[str] = []
-                own = with_merged_shards(MergedRecord.of(self._part).tree, record.tree, added)
-                try:
-                    tree, table = MergedRecord(own, {}).as_table(common=False)
-                    self._plan(tree, table, self.selection, {*added}, is_tentative=bool(record.optional))
-                    if not self._has_other_layout(self._part):
-                        return self._checked_plan(record)
-                except Mismatch:
-                    if not record.optional:  # With optional paths, a pipeline may have new stages.
-                        raise
-            selection = self._without_differences(record)
-            self._plan(*record.as_table(common=True), selection, record.optional)
-            return self._checked_plan(record)
+            first_error = None
+            try:
+                if self._part and self._fits_own_tree(self._part, record):
+                    return self._checked_plan(record)
+            except Mismatch as error:
+                # Only with optional paths, as a pipeline has, is the merged tree's error the more useful one.
+                first_error = None if record.optional else Mismatch(str(error))
+            try:
+                selection = self._without_differences(record)
+                tree, table = record.as_table(common=True)
+                self._plan(tree, table, selection, record.optional, may_split=self.ranks.size > 1)
+                return self._checked_plan(record)
+            except Mismatch as error:
+                raise first_error or error from error.__cause__
+
+    def _fits_own_tree(self, part: PartRecord, record: MergedRecord) -> bool:
+        """Plans from this rank's own tree, and returns whether the rank still has the same regions."""
+        self._index.prefer(part)
+        added: list[str] = []
+        own = with_merged_shards(MergedRecord.of(part).tree, record.tree, added)
+        tree, table = MergedRecord(own, {}).as_table(common=False)
+        self._plan(tree, table, self.selection, {*added}, is_tentative=bool(record.optional))
+        return not self._has_other_layout(part)
 
     def _has_other_layout(self, part: PartRecord) -> bool:
         """Whether this rank holds other regions of the tensors in `part` than when it saved them."""
@@ -191,10 +199,7 @@ class _Restore:
                 raise skippable(f"{problem}, so it can be restored only with the saved layout", name)
             self._index.cover(request.stored, request.box)
         left_out = {stored.name: path for path, stored in self._left_out.items()}
-        taken = [
-            stored.name for stored in self._table if stored.sharding and stored.name in self._targets.taken
-        ]
-        return _Plan(self._broadcasts.proposal(), left_out, taken)
+        return _Plan(self._broadcasts.proposal(), left_out, list(self._targets.taken))
 
     def _without_differences(self, record: MergedRecord) -> Selection:
         """Returns the selection to use with the merged tree. Raises if a selected value differed by rank.
@@ -226,12 +231,15 @@ class _Restore:
         *,
         is_tentative: bool = False,
         is_partial: bool = False,
+        may_split: bool = False,
     ) -> None:
         """Matches `tree` with the state, and prepares the reads, the broadcasts and the final build."""
         for name in ("_build", "_targets", "_requests", "_broadcasts"):
             vars(self).pop(name, None)  # Frees the new tensors of an earlier plan.
         targets = Targets(on_host=self.state is None or isinstance(self.state, HostState))
-        matcher = Matcher(table, targets, selection, optional, is_tentative or is_partial, is_partial)
+        matcher = Matcher(
+            table, targets, selection, optional, is_tentative or is_partial, is_partial, may_split
+        )
         with self.ranks.in_callers_code():
             self._build = matcher.as_new_tree(tree) if self.state is None else matcher.into(tree, self.state)
         self._table = table
@@ -269,8 +277,8 @@ def _has_moved(request: ReadRequest, part: PartRecord) -> bool:
         return False
     if live.box not in part.boxes.get(stored.sharding, ()):
         return True
-    is_dtensor_or_ddp = not (live.is_of_shard or stored.is_shard)
-    return is_dtensor_or_ddp and (live.scope.name, list(live.placements)) != (stored.scope, stored.placements)
+    have_meshes = not (live.is_of_shard or stored.is_shard)
+    return have_meshes and (live.scope.name, list(live.placements)) != (stored.scope, stored.placements)
 
 
 def _groups_if_all_taken(reports: list[Any]) -> list[str]:
@@ -278,7 +286,7 @@ def _groups_if_all_taken(reports: list[Any]) -> list[str]:
     plans = [_Plan(*report) for report in reports]
     taken = {name for plan in plans for name in plan.taken}
     if paths := sorted({path for plan in plans for name, path in plan.left_out.items() if name not in taken}):
-        raise skippable(f"the checkpoint has {first_few(paths)}, which the state of every rank lacks", *paths)
+        raise skippable(f"the checkpoint has {first_few(paths)}, which every rank lacks", *paths)
     return matching_groups([plan.proposal for plan in plans])
 
 

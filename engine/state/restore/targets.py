@@ -1,6 +1,5 @@
 """Chooses the memory into which each saved tensor is read."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,14 +9,17 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import Parameter, is_lazy
 
+from tierctl._native import advise_huge_pages
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.tree import has_memory, have_same_bytes, is_dense, is_trainable
-from tierctl.engine.state.restore import new_tensors
+from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import Context
-from tierctl.engine.state.restore.new_tensors import DTensorFactory, LiveDTensor
 from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.local import is_wrapper, local_tensor
+from tierctl.engine.state.shards.new_dtensors import NewDTensors, with_saved_strides
 from tierctl.engine.state.shards.process_group import is_distributed
-from tierctl.engine.state.shards.spec import Sharding, ShardingResolver, is_dtensor, local_tensor
+from tierctl.engine.state.shards.spec import Sharding, ShardingResolver
+from tierctl.engine.state.shards.strides import strides_for
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.errors import Mismatch, Unsupported
@@ -27,6 +29,7 @@ from tierctl.tiers.format.record import are_dense_strides
 # not worth that risk, and the object gets a new tensor through `load_state_dict`.
 _MIN_REUSED_BYTES = 1 << 20
 _HOST = torch.device("cpu")
+_HUGE_PAGE = 2 << 20
 
 
 class HostState(dict[Any, Any]):
@@ -60,8 +63,7 @@ class ReadRequest(NamedTuple):
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is dense and initialised, and not a subclass that manages its own memory."""
-    kind = type(tensor)
-    if kind is not Tensor and (is_lazy(tensor) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__):
+    if type(tensor) is not Tensor and (is_lazy(tensor) or is_wrapper(tensor)):
         return False
     return is_dense(tensor)
 
@@ -92,8 +94,10 @@ class Targets:
     """Collects the destination of each saved tensor during matching. `place` then allocates the new ones."""
 
     def __init__(self, *, on_host: bool) -> None:
-        self.holders: list[tuple[str, Any]] = []
-        """The state's modules and objects by path. New tensors may be sharded like their DTensors."""
+        self._resolver = ShardingResolver()
+        self._dtensors = NewDTensors(self._resolver, without_wrappers)
+        self.holders = self._dtensors.holders
+        """The state's modules and objects by path. New tensors may be sharded like their parameters."""
         self.taken: set[str] = set()
         """The names of the saved tensors that have a destination on this rank, even an empty one."""
         self._on_host = on_host
@@ -105,10 +109,7 @@ class Targets:
         """For the memory of each live tensor that will be filled, the saved tensor and its path."""
         self._chosen: list[tuple[StoredTensor, Tensor, Tensor | None]] = []
         """Each saved tensor, its destination, and the parameter whose optimizer state it is, if any."""
-        self._resolver = ShardingResolver()
         self._pending: list[_Pending] = []
-        self._sharded: list[LiveDTensor] = []
-        """The DTensors to fill, including those of which this rank holds nothing."""
         self._trainables: dict[tuple[int, type], Tensor] = {}
 
     def add_module(self, module: Module) -> None:
@@ -123,8 +124,7 @@ class Targets:
         self.taken.add(stored.name)
         if (other := self._claim(stored, live, path)) is not None:
             raise Mismatch(f"{path} and {other} are one tensor here, but two in the checkpoint")
-        if type(live) is not Tensor and is_dtensor(live):
-            self._sharded.append(LiveDTensor(stored.name, live, stored))
+        self._dtensors.add(stored, live)
 
     def fill_regions(self, stored: StoredTensor, regions: list[tuple[Box, Tensor]], path: str) -> None:
         """Registers that each tensor must receive its box of `stored`."""
@@ -146,6 +146,7 @@ class Targets:
         """
         pending = _Pending(stored, live, device, context)
         self._pending.append(pending)
+        self._dtensors.add(stored, live)
         self.taken.add(stored.name)
         return lambda: pending.result  # type: ignore[return-value]
 
@@ -204,10 +205,10 @@ class Targets:
 
     def _sharding_of(self, stored: StoredTensor, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
         """Returns how a destination is distributed. Optimizer state follows a parameter of its shape."""
-        if owner is not None and _is_ordinary(owner) and not is_dtensor(tensor):
-            tensor = owner if owner.shape == tensor.shape else tensor
         try:
-            return self._resolver.of(tensor)
+            if (sharding := self._resolver.of(tensor)) or owner is None:
+                return sharding
+            return self._resolver.of(owner) if _is_ordinary(owner) and owner.shape == tensor.shape else None
         except Unsupported as error:
             raise Mismatch(f"{stored.name} cannot be restored: {error}") from None
 
@@ -216,42 +217,32 @@ class Targets:
         """Creates new tensors. If a saved tensor already has a destination on the device, that is reused."""
         wanted = {id(pending.stored) for pending in unplaced}
         known = {(id(s), tensor.device): tensor.detach() for s, tensor, _ in self._chosen if id(s) in wanted}
-        needs_factory = any(pending.context.in_object and pending.live is None for pending in unplaced)
-        factory = self._dtensor_factory() if needs_factory else None
         for pending in unplaced:
             stored = pending.stored
             device = pending.device or self._device_for(stored, pending.live)
             if (tensor := known.get(key := (id(stored), device))) is None:
-                tensor = known[key] = self._new_tensor(pending, device, factory)
+                tensor = known[key] = self._new_tensor(pending, device)
                 self._chosen.append((stored, tensor, pending.context.like))
             pending.result = tensor
 
-    def _dtensor_factory(self) -> DTensorFactory | None:
-        if "torch.distributed.tensor" not in sys.modules:
-            return None
-        found = [LiveDTensor(p.stored.name, p.live, p.stored) for p in self._pending if is_dtensor(p.live)]
-        found += [each for path, holder in self.holders for each in new_tensors.dtensors_in(holder, path)]
-        return DTensorFactory(self._sharded + found, self._resolver) if self._sharded or found else None
-
-    def _new_tensor(self, pending: _Pending, device: torch.device, factory: DTensorFactory | None) -> Tensor:
+    def _new_tensor(self, pending: _Pending, device: torch.device) -> Tensor:
         """Creates a tensor, sharded and strided like its parameter, its live value or the saved one."""
-        stored, live, like = pending.stored, pending.live, pending.context.like
+        stored, live, like, in_object = (
+            pending.stored,
+            pending.live,
+            pending.context.like,
+            pending.context.in_object,
+        )
         is_row_major = like is None or (type(like) is Parameter and is_dense(like) and like.is_contiguous())
-        if is_row_major and stored.strides == () and live is None and not factory:
-            return new_tensors.empty_tensor(stored, device, ())  # A shortcut for the usual case.
-        if like is None or (live is not None and is_dtensor(live) and live.shape == stored.shape):
-            like = live
-        dtensor = None
-        if like is None:
-            dtensor = factory.new_dtensor(stored) if factory and pending.context.in_object else None
-        elif is_dtensor(like) and (like.shape == stored.shape or stored.sharding):
-            dtensor = new_tensors.dtensor_like(like, stored)
+        if is_row_major and stored.strides == () and live is None and not in_object:
+            return _empty_tensor(stored, device, ())  # A shortcut for the usual case.
         saved = stored.strides or ()
         is_like_live = self._takes_live_format(pending)
-        if dtensor is not None:
-            return dtensor if is_like_live else new_tensors.with_saved_strides(dtensor, saved)
-        strides = _strides_like(like, stored.shape) if is_like_live else saved
-        return new_tensors.empty_tensor(stored, device, strides)
+        sharded: Tensor | None = self._dtensors.create(stored, live, like, in_object=in_object)
+        if sharded is not None:
+            return sharded if is_like_live else with_saved_strides(sharded, saved)
+        strides = _strides_like(live if like is None else like, stored.shape) if is_like_live else saved
+        return _empty_tensor(stored, device, strides)
 
     def _reuse(self, pending: _Pending) -> bool:
         """Claims the live tensor as the destination, if it fits and is either needed or worth reusing."""
@@ -271,7 +262,7 @@ class Targets:
         """
         if self._takes_live_format(pending) or not are_dense_strides(memory.shape, memory.stride()):
             return False
-        return memory.stride() != new_tensors.strides_for(memory.shape, pending.stored.strides or ())
+        return memory.stride() != strides_for(memory.shape, pending.stored.strides or ())
 
     def _takes_live_format(self, pending: _Pending) -> bool:
         """Whether a tensor gets the memory format of its parameter or live value, not the saved one."""
@@ -303,6 +294,18 @@ class Targets:
         if live is not None and not live.is_meta:
             return live.device
         return _HOST if stored.on_host or self._on_host else gpu.accelerators.default_device()
+
+
+def _empty_tensor(stored: StoredTensor, device: torch.device, strides: tuple[int, ...]) -> Tensor:
+    """Allocates an ordinary tensor for `stored`. Empty `strides` mean row-major."""
+    if strides:
+        strides = strides_for(stored.shape, strides)
+        tensor = torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
+    else:
+        tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
+    if stored.size >= _HUGE_PAGE and tensor.is_cpu:
+        advise_huge_pages(tensor.data_ptr(), tensor.nbytes)  # Page faults cost more than the copy.
+    return tensor
 
 
 def _strides_like(like: Tensor | None, shape: tuple[int, ...]) -> tuple[int, ...]:

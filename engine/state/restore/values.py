@@ -1,9 +1,13 @@
 """Matches saved tensors, arrays and converted values with live ones."""
 
+import copy
+import io
 import math
 from argparse import Namespace
 from collections import Counter, defaultdict, deque
+from contextlib import suppress
 from dataclasses import replace
+from enum import Enum
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -25,7 +29,7 @@ from tierctl.errors import Corrupt, Mismatch
 
 _BYTES = ("bytes", "bytearray")
 _NAMESPACES = (Namespace, SimpleNamespace)
-_REFILLABLE = (defaultdict, Counter, deque, set, bytearray, *_NAMESPACES)
+_REFILLABLE = (defaultdict, Counter, deque, set, bytearray, io.BytesIO, *_NAMESPACES)
 
 
 def match_tensor(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
@@ -119,6 +123,14 @@ def match_converted(matcher: BaseMatcher, node: Node, live: Any, path: str, cont
         with as_mismatch(f"{path} cannot be rebuilt"):
             return converter.decode(data, *traits)
 
+    if name == "dataclass":
+        return _match_dataclass(matcher, node, live, path, context)
+    if (
+        name == "enum"
+        and isinstance(live, Enum)
+        and (member := _member_like(live, matcher, inner)) is not None
+    ):
+        return constant(member)
     is_packed = converter is sparse_quantized.PACKED
     same_kind = isinstance(live, Tensor) if is_packed else converters.converter_for(live) is converter
     if not same_kind:
@@ -144,6 +156,45 @@ def match_converted(matcher: BaseMatcher, node: Node, live: Any, path: str, cont
     if is_packed:
         require_packed_to_fit(node, live, path)
     return lambda: _overwrite(live, value(), path)
+
+
+def _match_dataclass(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
+    """Sets the attributes of a live instance, whose class need not be importable. A frozen one is copied."""
+    converter, kind = converters.by_name["dataclass"], ".".join(map(str, node[3:]))
+    if tag_of(node[2]) != "dict" or len(node) != 5 or {*map(type, node[2][1])} - {str}:
+        raise Corrupt(f"the record does not have {path} in the form of a dataclass")
+    within = replace(context, owned=context.owned and not _is_frozen(live))
+    if converters.converter_for(live) is not converter or type(live).__name__ != kind.rpartition(".")[2]:
+        require_replaceable(live, path, context)
+        if not (matcher.is_new_tree or converters.loaded_dataclass(*node[3:])):
+            raise skippable(f"{path} is a {kind}; import that, or give the state an instance of it", path)
+        content = matcher.match(node[2], ABSENT, path, context)
+
+        def create() -> Any:
+            with as_mismatch(f"{path} cannot be rebuilt"):
+                return converter.decode(content(), *node[3:])
+
+        return create
+    attributes = matcher.match(node[2], converter.encode(live), path, within)
+    is_in_place = matcher.may_reuse(live, within)
+
+    def build() -> Any:
+        with as_mismatch(f"{path} refused its saved attributes"):
+            return converters.with_attributes(live if is_in_place else copy.copy(live), attributes())
+
+    return build
+
+
+def _is_frozen(instance: Any) -> bool:
+    return bool(getattr(getattr(instance, "__dataclass_params__", None), "frozen", False))
+
+
+def _member_like(live: Enum, matcher: BaseMatcher, inner: Node) -> Enum | None:
+    """Returns the saved member from the live one's class, if that has the saved name in any module."""
+    with suppress(TypeError, ValueError, LookupError):
+        (_, name), value = matcher.plain(inner) if is_plain(inner) else ()
+        return type(live)(value) if name == type(live).__qualname__ else None
+    return None
 
 
 def require_packed_to_fit(node: Node, live: Tensor, path: str) -> None:
@@ -172,6 +223,13 @@ def _refill(live: Any, value: Any) -> Any:
     """Refills a container in place. The caller may keep adding to it, as to a replay buffer."""
     if type(live) is deque and live.maxlen != value.maxlen:
         return value
+    if type(live) is io.BytesIO:
+        if live.closed:
+            return value
+        live.seek(0)
+        live.truncate(live.write(value.getbuffer()))
+        live.seek(value.tell())
+        return live
     if type(live) is defaultdict:
         live.default_factory = value.default_factory
     content, items = (vars(live), vars(value)) if type(live) in _NAMESPACES else (live, value)

@@ -18,6 +18,12 @@ class ShardForm(NamedTuple):
     shape: tuple[int, ...]
     may_differ: bool
     regions: tuple[Box, ...]
+    trainable: bool
+
+    @property
+    def is_buffer(self) -> bool:
+        """Whether each replica is stored. A lazy snapshot could not compare them before the next forward."""
+        return self.may_differ and not self.trainable
 
 
 ShardLayout = dict[str, ShardForm]
@@ -62,7 +68,10 @@ def assign(layouts: Sequence[tuple[list[int], list[Any]]]) -> Assignment:
     for path, found in holders.items():
         if (key := tuple(found)) not in numbers:
             numbers[key] = len(numbers)
-            by_region = _checked_regions(path, [(layouts[n][0], layouts[n][1][0][form]) for n, form in found])
+            forms = [(layouts[n][0], ShardForm(*layouts[n][1][0][form])) for n, form in found]
+            by_region = _checked_regions(path, forms)
+            if all(form.is_buffer for _, form in forms):
+                by_region = {}
             shared = {region: tuple(sorted(ranks)) for region, ranks in by_region.items() if len(ranks) > 1}
             replicas.append({region: groups.setdefault(r, len(groups)) for region, r in shared.items()})
         distributions[path] = numbers[key]
@@ -75,21 +84,21 @@ def guess_assignment(layout: ShardLayout, rank_count: int) -> Assignment:
     return Assignment({path: n for n, path in enumerate(layout)}, replicas, [list(range(rank_count))])
 
 
-def _checked_regions(path: str, forms: Sequence[tuple[list[int], Any]]) -> dict[str, list[int]]:
+def _checked_regions(path: str, forms: Sequence[tuple[list[int], ShardForm]]) -> dict[str, list[int]]:
     """Returns the ranks of each region of one tensor, after checking that the regions cover it exactly."""
-    first_ranks, (dtype, shape, may_differ, _) = forms[0]
+    first_ranks, (dtype, shape, may_differ, *_) = forms[0]
     shape = tuple(shape)
     ranks_of: dict[str, list[int]] = defaultdict(list)
     boxes: dict[str, Sequence[Box]] = {}
     for ranks, form in forms:
-        if (form[0], tuple(form[1])) != (dtype, shape):
+        if (form.dtype, tuple(form.shape)) != (dtype, shape):
             raise Unsupported(
                 f"{path} cannot be saved: it is {dtype} {list(shape)} on {name_ranks(first_ranks)}, but "
-                f"{form[0]} {list(form[1])} on {name_ranks(ranks)}"
+                f"{form.dtype} {list(form.shape)} on {name_ranks(ranks)}"
             )
-        if form[2] != may_differ:
+        if form.may_differ != may_differ:
             raise Unsupported(f"{path} cannot be saved: only some of its Shards have may_differ=True")
-        for region in (Box(tuple(start), tuple(size)) for start, size in form[3]):
+        for region in (Box(tuple(start), tuple(size)) for start, size in form.regions):
             if region.volume:
                 key = region_key(region, shape)
                 if not set(ranks).isdisjoint(ranks_of[key][-1:]):

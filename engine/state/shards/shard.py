@@ -24,7 +24,7 @@ class Shard:
         offset: The index of `local`'s first element in the whole tensor. The default is all zeros.
         trainable: Whether a NaN or an infinity in it means divergence. The default is `local.requires_grad`.
         may_differ: Whether its replicas may differ, like a module's buffers. At another layout, every rank
-            then gets the values of the first replica.
+            then gets the values of the first replica. Unless it is trainable, each replica is stored.
         padded: Whether the saved tensor may have other extents, like an embedding whose padding depends on
             the number of ranks. A restore reads the overlap, and fills the rest with zeros.
     """

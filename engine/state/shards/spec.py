@@ -1,8 +1,7 @@
 """Determines which region of a tensor this rank holds, and which other ranks hold the same region."""
 
 import math
-import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,25 +15,9 @@ from torch.optim import Optimizer
 
 from tierctl._native import crc32c
 from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.local import inner_tensors, is_dtensor, is_wrapper, local_tensor
 from tierctl.errors import Unsupported
 from tierctl.tiers.format.shards import SHARD_SCOPE
-
-
-def is_dtensor(value: object) -> bool:
-    """Whether `value` is a DTensor. It avoids importing DTensor, which takes a second."""
-    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-    return kind is not None and isinstance(value, kind)
-
-
-def local_of(dtensor: Any) -> Tensor:
-    """Returns a DTensor's local tensor, after waiting for any collective that produces it."""
-    local: Any = dtensor._local_tensor
-    return local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local  # type: ignore[no-any-return]
-
-
-def local_tensor(tensor: Tensor) -> Tensor:
-    """Returns the local tensor of a DTensor. Any other tensor is returned unchanged."""
-    return local_of(tensor) if type(tensor) is not Tensor and is_dtensor(tensor) else tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,15 +89,15 @@ class ShardingResolver:
                 self._groups[group] = ReplicaGroup(dist.get_process_group_ranks(group), [group])
             for name, parameter in ddp.module.named_parameters():
                 # This includes frozen parameters: DDP has made them equal, and they stay so.
-                if name not in ddp.parameters_to_ignore and not is_dtensor(parameter) and parameter.numel():
-                    self._by_address[parameter.data_ptr()] = self._groups[group]
-                    if parameter.requires_grad:
-                        self._trained.add(parameter.data_ptr())
+                if name not in ddp.parameters_to_ignore:
+                    addresses = _plain_addresses([parameter])
+                    self._by_address |= dict.fromkeys(addresses, self._groups[group])
+                    self._trained |= addresses if parameter.requires_grad else set()
             self.add_buffers(ddp.module)
 
     def add_buffers(self, module: Module) -> None:
         """Registers the buffers of a module that is trained with data parallelism."""
-        self.buffers |= {buffer.data_ptr() for buffer in module.buffers() if type(buffer) is Tensor}
+        self.buffers |= _plain_addresses(module.buffers())
 
     def add_optimizers(self, optimizers: Iterable[Optimizer]) -> None:
         """Registers optimizer state as replicated wherever its parameter is.
@@ -124,7 +107,7 @@ class ShardingResolver:
         if not self._by_address:
             return
         owned = {o: [p for g in o.param_groups for p in g["params"] if not is_dtensor(p)] for o in optimizers}
-        if not self._trained <= {p.data_ptr() for parameters in owned.values() for p in parameters}:
+        if not self._trained <= _plain_addresses(p for parameters in owned.values() for p in parameters):
             return
         for optimizer, parameters in owned.items():
             is_builtin = type(optimizer).__module__.startswith("torch.optim.")
@@ -136,15 +119,19 @@ class ShardingResolver:
         """Returns the tensor's sharding, or None if it is not known to be distributed."""
         if is_dtensor(tensor):
             return self._of_dtensor(tensor)
-        if not (self._by_address and (replicas := self._by_address.get(tensor.data_ptr()))):
+        if not (self._by_address and (replicas := self._replicas_of(tensor))):
             return None
         shape = tuple(tensor.shape)
         if (shape, replicas) not in self._cache:
             self._cache[shape, replicas] = Sharding(shape, Box.whole(shape), replicas, replicas)
         return self._cache[shape, replicas]
 
+    def _replicas_of(self, tensor: Tensor) -> ReplicaGroup | None:
+        local = local_tensor(tensor)
+        return None if is_wrapper(local) else self._by_address.get(local.data_ptr())
+
     def _add_state(self, parameter: Tensor, state: object) -> None:
-        if (replicas := self._by_address.get(parameter.data_ptr())) and isinstance(state, dict):
+        if (replicas := self._replicas_of(parameter)) and isinstance(state, dict):
             for value in state.values():
                 is_plain = type(value) is Tensor and value.layout is torch.strided
                 if is_plain and value.ndim and value.shape == parameter.shape:
@@ -176,6 +163,48 @@ class ShardingResolver:
             groups = [mesh.get_group(axis) for axis in axes or ()]
             self._groups[id(mesh), axes] = ReplicaGroup(mesh.mesh[index].flatten().tolist(), groups)
         return self._groups[id(mesh), axes]
+
+
+def distribution_key(tensor: Tensor) -> object:
+    """Returns a value that is equal for tensors that are distributed alike."""
+    dtensor: Any = tensor
+    return (dtensor.shape, dtensor.placements, dtensor.device_mesh) if is_dtensor(tensor) else None
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether this rank has all of the tensor's values."""
+    dtensor: Any = tensor
+    if not is_dtensor(tensor):
+        return True
+    return tensor.shape == local_tensor(tensor).shape and not any(p.is_partial() for p in dtensor.placements)
+
+
+def place_in_mesh(tensor: Tensor) -> str:
+    """Describes which part of a tensor this rank has, like "S0 1/4". It is empty for the whole tensor."""
+    if is_whole(tensor):
+        return ""
+    dtensor: Any = tensor
+    mesh = dtensor.device_mesh
+    axes = zip(map(_code_of, dtensor.placements), mesh.get_coordinate() or (), mesh.shape, strict=False)
+    return ", ".join(f"{code} {at}/{count}" for code, at, count in axes if code != "R" and count > 1)
+
+
+def distributed_buffers(modules: Iterable[Module], tensors: Mapping[int, Tensor]) -> frozenset[int]:
+    """Returns the keys of the DTensors among `tensors` that are buffers of the modules, or `nn.Buffer`s."""
+    buffers = (buffer for module in modules for buffer in module.buffers() if is_dtensor(buffer))
+    addresses = {inner.data_ptr() for buffer in buffers for inner in inner_tensors(buffer)} - {0}
+    return frozenset(
+        key
+        for key, tensor in tensors.items()
+        if is_dtensor(tensor)
+        and (local_tensor(tensor).data_ptr() in addresses or getattr(tensor, "_is_buffer", False))
+    )
+
+
+def _plain_addresses(tensors: Iterable[Tensor]) -> set[int]:
+    """Returns the addresses of the memory of those tensors that are not DTensors."""
+    inner = (each for tensor in tensors if not is_dtensor(tensor) for each in inner_tensors(tensor))
+    return {each.data_ptr() for each in inner if each.layout is torch.strided and each.numel()}
 
 
 def _code_of(placement: Any) -> str:

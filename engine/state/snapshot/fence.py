@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tierctl.engine.state.flatten.tree import parameters_of
-from tierctl.engine.state.shards.spec import is_dtensor, local_of
+from tierctl.engine.state.shards.local import inner_tensors, is_wrapper, local_tensor
 from tierctl.engine.state.snapshot.copy_plan import Mask, Numbers
 from tierctl.errors import SaveFailed
 from tierctl.tiers.util.threads import spawn
@@ -69,8 +69,9 @@ def written_by_steps(
 ) -> tuple[Mask, dict[int, Any]]:
     """Finds the memory ranges within the optimizers' trainable parameters or state, or within `others`.
 
-    Returns a mask over the ranges, and the DTensors among them by address. Frozen parameters are excluded,
-    since other code may write to them, as it does to a teacher's averaged weights.
+    Returns a mask over the ranges, and the subclasses around them by address. Frozen parameters are excluded,
+    since other code may write to them, as it does to a teacher's averaged weights. So are quantized
+    parameters, whose scales a forward pass may update.
     """
     owned: list[Any] = list(others)
     for optimizer in optimizers:
@@ -78,17 +79,20 @@ def written_by_steps(
         for state in optimizer.state.values():
             owned += state.values() if isinstance(state, dict) else ()
     plain = [value for value in owned if type(value) in _PLAIN]
-    dtensors = {}
-    for dtensor in filter(is_dtensor, owned if len(plain) < len(owned) else ()):
-        if type(local := local_of(dtensor)) in _PLAIN and local.layout is strided:
-            plain.append(local)
-            dtensors[local.data_ptr()] = dtensor
+    wrappers = {}
+    for outer in owned if len(plain) < len(owned) else ():
+        if not (isinstance(outer, Tensor) and is_wrapper(outer)):
+            continue
+        for inner in [local_tensor(outer)] if outer.requires_grad else inner_tensors(outer):
+            if type(inner) in _PLAIN and inner.layout is strided:
+                plain.append(inner)
+                wrappers[inner.data_ptr()] = outer
     plain = [t for t in filterfalse(Tensor.is_inference, plain) if t.layout is strided and t.is_contiguous()]
     starts = np.array([0, *map(Tensor.data_ptr, plain)], np.int64)
     order = np.argsort(starts, kind="stable")
     lengths = np.array([0, *map(attrgetter("nbytes"), plain)], np.int64)
     ends = np.maximum.accumulate((starts + lengths)[order])
-    return addresses + sizes <= ends[np.searchsorted(starts[order], addresses, side="right") - 1], dtensors
+    return addresses + sizes <= ends[np.searchsorted(starts[order], addresses, side="right") - 1], wrappers
 
 
 def guard_storages(storages: Iterable[UntypedStorage]) -> None:

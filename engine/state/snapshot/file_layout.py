@@ -13,6 +13,7 @@ import torch
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.sparse_quantized import QUANTIZED
+from tierctl.engine.state.shards.strides import row_major_strides
 from tierctl.errors import Corrupt, Mismatch, Unsupported
 from tierctl.tiers.blocks import PAGE
 from tierctl.tiers.format.limits import MAX_DIMENSIONS, MAX_ELEMENTS
@@ -87,10 +88,6 @@ class FileLayout:
 
         In the file, every tensor is row-major.
         """
-
-
-def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _are_worth_recording(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

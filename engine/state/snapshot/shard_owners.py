@@ -12,7 +12,13 @@ from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.parameters import hints_of
 from tierctl.engine.state.shards.assignment import Assignment, ShardForm, region_key
 from tierctl.engine.state.shards.boxes import split_evenly
-from tierctl.engine.state.shards.spec import ReplicaGroup, Sharding, ShardingResolver, is_dtensor, local_of
+from tierctl.engine.state.shards.spec import (
+    ReplicaGroup,
+    Sharding,
+    ShardingResolver,
+    distributed_buffers,
+    is_whole,
+)
 from tierctl.errors import Unsupported
 from tierctl.tiers.format.shards import SHARD_SCOPE
 
@@ -43,7 +49,7 @@ class ShardOwners:
         if not indices:
             return self
         entries = list(self.description["spread"])
-        own, sharded = set[int](), list[int]()
+        own, sharded = set[int](), list(self.description.get("unequal", ()))
         for index in sorted(indices):
             shape, scope, placements, _, size = self.description["shardings"][number := entries[index][0]]
             is_sharded = placements and not (index in self.buffers and shape == size)
@@ -105,10 +111,14 @@ def assign_owners(
         "spread": [[numbers[s], owners[i]] if s and i in owners else None for i, s in enumerate(shardings)],
         "buffers": [i for i in others if flat.tensors[i].data_ptr() in resolver.buffers] + may_differ,
     }
+    if uncompared := [index for index in may_differ if not regions[index].replicas.ranks]:
+        description["unequal"] = uncompared
     unproven = (i for i in others if rank and (not (s := shardings[i]) or len(s.scope.ranks) < count))
     compared = [index for index in unproven if index not in absent and index not in ties]
     groups = {name: indices for name, (group, indices) in by_replicas.items() if len(group.ranks) > 1}
-    buffers = _dtensor_buffers(flat) if groups and flat.dtensors else frozenset()
+    buffers = (
+        distributed_buffers(flat.modules.values(), flat.wrappers) if groups and flat.wrappers else frozenset()
+    )
     scopes = _scopes(flat, shardings)
     return ShardOwners(own, absent, compared, description, scopes, groups, buffers.union(may_differ))
 
@@ -138,20 +148,9 @@ def _region_shardings(flat: FlatState, assignment: Assignment) -> dict[int, Shar
     }
 
 
-def _dtensor_buffers(flat: FlatState) -> frozenset[int]:
-    """Returns the indices of the DTensors that are buffers of a module."""
-    buffers = (buffer for module in flat.modules.values() for buffer in module.buffers())
-    addresses = {local_of(buffer).data_ptr() for buffer in buffers if is_dtensor(buffer)} - {0}
-    return frozenset(
-        index
-        for index, dtensor in flat.dtensors.items()
-        if flat.tensors[index].data_ptr() in addresses or getattr(dtensor, "_is_buffer", False)  # nn.Buffer
-    )
-
-
 def _sharding(resolver: ShardingResolver, flat: FlatState, index: int) -> Sharding | None:
     try:
-        sharding = resolver.of(flat.dtensors.get(index, flat.tensors[index]))
+        sharding = resolver.of(flat.wrappers.get(index, flat.tensors[index]))
     except Unsupported as error:
         raise Unsupported(f"{flat.paths[index]} cannot be saved: {error}") from None
     local = flat.tensors[index]
@@ -164,11 +163,12 @@ def _sharding(resolver: ShardingResolver, flat: FlatState, index: int) -> Shardi
 
 
 def _require_whole(flat: FlatState) -> None:
-    """Raises if a process that saves alone holds only a part of some DTensor."""
-    for index, dtensor in flat.dtensors.items():
-        if dtensor.shape != flat.tensors[index].shape or any(p.is_partial() for p in dtensor.placements):
+    """Raises if a process that saves alone holds only a part of some tensor."""
+    wrappers = ((flat.paths[index], tensor) for index, tensor in flat.wrappers.items())
+    for path, tensor in (*wrappers, *flat.subclasses.items()):
+        if not is_whole(tensor):
             raise Unsupported(
-                f"{flat.paths[index]} is spread over several ranks, but this Checkpointer works alone; open "
+                f"{path} is spread over several ranks, but this Checkpointer works alone; open "
                 "it on every rank, after init_process_group"
             )
 

@@ -92,7 +92,7 @@ class Snapshot:
         known = reused.parameters
         reused.parameters = find_parameters(flat, addresses, known) if check_finite else None
         # Replicas are compared in any case, so an outdated assignment of owners would lose nothing.
-        is_cached = (rank or assignment) and not flat.dtensors
+        is_cached = (rank or assignment) and not flat.wrappers
         inputs = (flat.paths, dtypes, shapes, ties, flat.shards, assignment) if is_cached else None
         if not (inputs and reused.owners and reused.owners[0] == inputs):
             reused.owners = inputs, assign_owners(flat, ties, rank, assignment)
@@ -255,7 +255,7 @@ class Snapshot:
     def _fill_lazily(self, window: memoryview) -> Fence | None:
         """Starts the copy and returns its fence. Returns None if too little could be deferred."""
         copier, plan, indices = self._copier, self._copier.plan, self._indices
-        deferred, dtensors = self._written_by_steps()
+        deferred, wrappers = self._written_by_steps()
         deferred = deferred & plan.by_engine
         if plan.on_host[deferred].all():
             deferred &= plan.sizes > _MAX_UNWATCHED_BYTES
@@ -264,7 +264,7 @@ class Snapshot:
         self._deferred = chosen = indices[deferred].tolist()
         tensors, paths = [self._tensors[index] for index in chosen], self._spec.paths
         addresses, sizes, on_host = copier.addresses[deferred], plan.sizes[deferred], plan.on_host[deferred]
-        detector = WriteDetector(tensors, addresses, sizes, on_host, dtensors)
+        detector = WriteDetector(tensors, addresses, sizes, on_host, wrappers)
         guard_storages(detector.storages)
 
         def find_change() -> str | None:
@@ -285,10 +285,10 @@ class Snapshot:
             return last[1], {}
         are_fenced = (s for s in self._stand_ins if 0 < len(fenced(own := s.optimizers())) == len(own))
         others = [tensor for stand_in in are_fenced for tensor in stand_in.written_after_step()]
-        mask, dtensors = written_by_steps(optimizers, others, addresses, self._copier.plan.sizes)
+        mask, wrappers = written_by_steps(optimizers, others, addresses, self._copier.plan.sizes)
         # Without `parameters`, nothing would show that a parameter has been frozen since.
-        reused.step_writes = (inputs, mask, addresses[mask]) if reused.parameters and not dtensors else None
-        return mask, dtensors
+        reused.step_writes = (inputs, mask, addresses[mask]) if reused.parameters and not wrappers else None
+        return mask, wrappers
 
     def _write_header(self, window: memoryview, offset: int) -> None:
         piece = memoryview(self.layout.header)[offset : offset + len(window)]

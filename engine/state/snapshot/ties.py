@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from tierctl.engine.state.flatten.flat_state import FlatState
+from tierctl.engine.state.shards.spec import distribution_key
 
 
 def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
@@ -19,9 +20,8 @@ def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
         """Returns the view and the sharding, so that a shard is never tied to a plain tensor."""
         if index in flat.regions:  # Other ranks may not see the tie.
             return index
-        dtensor = flat.dtensors.get(index)
-        sharding = None if dtensor is None else (dtensor.shape, dtensor.placements, dtensor.device_mesh)
-        return view_key(flat.tensors[index]), sharding
+        tensor = flat.tensors[index]
+        return view_key(tensor), distribution_key(flat.wrappers.get(index, tensor))
 
     first_view: dict[object, int] = {}
     firsts = ((index, first_view.setdefault(key(index), index)) for index in _repeated(addresses))

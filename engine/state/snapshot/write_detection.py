@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
-from tierctl.engine.state.shards.spec import local_of
+from tierctl.engine.state.shards.local import layers_of
 from tierctl.engine.state.snapshot.copy_plan import Mask, Numbers
 from tierctl.engine.state.snapshot.samples import CallOnDevices, Samples
 
@@ -15,9 +15,9 @@ class WriteDetector:
     def __init__(
         self, tensors: list[Tensor], addresses: Numbers, sizes: Numbers, on_host: Mask, live: dict[int, Any]
     ) -> None:
-        """`live` has the live DTensors by address.
+        """`live` has the live DTensors and other subclasses by address.
 
-        A DTensor and its local tensor each have a version counter, and a state dict's tensor shares neither.
+        A subclass and its inner tensor each have a version counter, and a state dict's tensor shares neither.
         """
         self.storages = list(map(Tensor.untyped_storage, tensors))
         """These keep the memory alive even if a tensor's `.data` is reassigned, as offloading does."""
@@ -25,8 +25,8 @@ class WriteDetector:
         self._versioned = list(tensors)
         self._numbers = list(range(len(tensors)))
         for number, address in enumerate(addresses.tolist() if live else ()):
-            if address and (dtensor := live.get(address)) is not None:
-                aliases = [alias for alias in (dtensor, local_of(dtensor)) if not alias.is_inference()]
+            if address and (outer := live.get(address)) is not None:
+                aliases = [alias for alias in layers_of(outer) if not alias.is_inference()]
                 self._versioned += aliases
                 self._numbers += [number] * len(aliases)
         self._versions = [tensor._version for tensor in self._versioned]

@@ -6,6 +6,7 @@ import decimal
 import enum
 import fractions
 import gc
+import io
 import os
 import pathlib
 import pickle
@@ -105,6 +106,41 @@ def test_no_placeholder_survives_a_restore(shelf):
     state = {"epoch": 0.0, "best": None, "name": [], "note": "unset", "flags": flags, "seen": seen}
     assert_same(shelf.restore(state), saved)
     assert state["flags"] is flags and state["seen"] is seen
+
+
+def test_a_bytes_stream_is_refilled_with_its_position(shelf):
+    for size in (3, 5000):
+        (saved := io.BytesIO(b"x" * size)).seek(2)
+        live = io.BytesIO(b"longer" * 1000)
+        assert shelf.round_trip(saved, live) is live
+        for found in (live, shelf.load()["value"]):
+            assert (found.getvalue(), found.tell()) == (saved.getvalue(), 2)
+
+
+def test_a_dataclass_is_restored_into_the_live_instance(shelf):
+    saved, live = Progress(5, torch.ones(2)), Progress(0, average := torch.zeros(2))
+    saved.note = "not a field"
+    assert shelf.round_trip(saved, live) is live and live.average is average
+    for found in (live, shelf.load()["value"], shelf.restore({"value": None})["value"]):
+        assert type(found) is Progress
+        assert_same(vars(found), vars(saved))
+
+
+def test_a_dataclass_that_cannot_be_imported_needs_a_live_instance(shelf):
+    def config(*names, **options):
+        return dataclasses.make_dataclass("Config", names, **options)
+
+    live = config("lr", "added", frozen=True, slots=True)(0.0, "default")
+    found = shelf.round_trip(config("lr")(0.5), live)
+    assert (type(found), found.lr, found.added, live.lr) == (type(live), 0.5, "default", 0.0)
+    assert shelf.load() == {"value": types.SimpleNamespace(lr=0.5)}
+    with pytest.raises(tierctl.Mismatch, match=r"value is a \S*Config; import that, or give the state an"):
+        shelf.restore({"value": None})
+
+
+def test_an_enum_takes_the_class_of_the_live_member(shelf):
+    moved = enum.Enum("Phase", {member.name: member.value for member in Phase}, module="elsewhere")
+    assert shelf.round_trip(Phase.DECAY, next(iter(moved))) is moved.DECAY
 
 
 def test_one_placeholder_can_stand_for_two_values(shelf):

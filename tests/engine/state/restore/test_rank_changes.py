@@ -152,24 +152,55 @@ def test_generators_are_restored_on_more_ranks_unless_they_differed_which_gives_
         assert "step 2 " in warning
 
 
-def test_zero_is_refused_on_another_world_size(site):
-    saved, _ = results_of(site, "ab", SAVE, kind="zero", more="{}")
-    program = r"""
-        state = parallel_state("zero", seed=1)
-        before = gathered(state)
+ZERO = """
+    def by_name(state):
+        optim = getattr(state["optim"], "optim", state["optim"])
+        named = state["model"].named_parameters()
+        moments = gathered({name: optim.state[p] for name, p in named if p in optim.state})
+        return moments, state["optim"].param_groups[0]["lr"]
+
+    result = []
+    with tierctl.Checkpointer(policy) as ckpt:
+        for step, kind in enumerate(saved_kinds):
+            train_on(state := parallel_state(kind), [1, 2], rank)
+            ckpt.save(step, state)
+            result.append(by_name(state))
+        for step, kind in restores:
+            ckpt.restore(state := parallel_state(kind, seed=1), step)
+            result.append(by_name(state))
+            train_on(state, [3], rank)
+"""
+
+
+def test_zero_is_restored_at_another_world_size_and_to_and_from_other_optimizers(site):
+    def joined(results, index):
+        return of_all_stages(result[index][0] for result in results), {result[index][1] for result in results}
+
+    restores = [(0, "ddp"), (0, "fsdp"), (1, "zero")]
+    saved = results_of(site, "ab", ZERO, saved_kinds=["zero", "ddp"], restores=restores)
+    assert len(joined(saved, 0)[0]) == 6 and all(len(result[0][0]) < 6 for result in saved)
+    for index, (step, _) in enumerate(restores, 2):
+        assert_same(joined(saved, index), joined(saved, step))
+    for nodes in ("abb", "a"):
+        found = results_of(site, nodes, ZERO, saved_kinds=[], restores=[(0, "zero"), (1, "zero")])
+        assert_same([joined(found, step) for step in (0, 1)], [joined(saved, step) for step in (0, 1)])
+    with pytest.raises(Mismatch, match=r"their modules must be in the state.* skip=\['optim'\]"):
+        restore_here(site, {"optim": parallel_state("plain")["optim"]}, checkpoint=0)
+
+
+def test_zero_with_an_idle_rank_is_restored_in_one_process(site):
+    program = """
+        model = nn.Linear(2, 2, bias=False)
+        optim = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)
+        model.weight.grad = torch.full((2, 2), 3.0)
+        optim.step()
         with tierctl.Checkpointer(policy) as ckpt:
-            with pytest.raises(tierctl.Mismatch, match=r"2 ranks, .* differed in optim,.* skip=\['optim'\]"):
-                ckpt.restore(state)
-            assert_same(gathered(state), before)
-            ckpt.restore(state, skip="optim")
-        result = gathered(state)
+            ckpt.save(1, {"model": DistributedDataParallel(model), "optim": optim})
     """
-    for found in results_of(site, "abb", program):
-        assert_same(found, saved | {"optim": {}})
-    with pytest.raises(Mismatch, match=r"skip=\['optim'\]"):
-        restore_here(site, parallel_state("plain"))
-    state = restore_here(site, parallel_state("plain"), skip="optim")
-    assert_same(gathered(state["model"]), saved["model"])
+    results_of(site, "ab", program)
+    model = torch.nn.Linear(2, 2, bias=False)
+    state = restore_here(site, {"model": model, "optim": torch.optim.SGD(model.parameters())})
+    assert state["optim"].state[model.weight]["momentum_buffer"].eq(3).all()
 
 
 def test_what_is_replicated_is_stored_once_and_all_replicas_share_the_work(site):
@@ -204,6 +235,15 @@ def test_stages_resume_exactly_and_can_be_joined_or_split_differently(site, node
     nodes = "aabb" if len(nodes) == 4 else "abb"
     results = results_of(site, nodes, RESTORE_STAGES, cuts=new_cuts, options={"kind": new_kind}, only=None)
     assert_same(of_all_stages(found for found, _ in results), saved)
+
+
+@pytest.mark.parametrize("nodes", ["a", "ab"])
+def test_a_whole_model_is_split_into_stages_only_if_each_layer_has_one(site, nodes):
+    (saved, _), *_ = results_of(site, nodes, SAVE_STAGES, cuts=[], options={"kind": "ddp"})
+    results = results_of(site, "ab", RESTORE_STAGES, cuts=[1], options={}, only=None)
+    assert_same(of_all_stages(found for found, _ in results), of_all_stages([saved]))
+    for outcome in outcomes_of(site, "ab", RESTORE_STAGES, cuts=[1, 3], options={}, only=None):
+        assert isinstance(outcome.error, Mismatch) and "has model.module.3.bias" in str(outcome.error)
 
 
 def test_the_optimizers_of_stages_are_matched_by_name_and_so_need_their_modules_and_groups(site):

@@ -57,14 +57,13 @@ PROGRAM = """
                 parameter.grad = torch.full_like(parameter, number)
             saved["optim"].step()
             ckpt.save(step := 4 + (kind == "zero"), saved)
-            if kind == "zero":
-                with pytest.raises(tierctl.Mismatch, match="other parameters"):
-                    ckpt.restore(resumed)
-            else:
-                ckpt.restore(resumed)
-                for name, parameter in saved["model"].named_parameters():
-                    twin = resumed["model"].get_parameter(name)
-                    assert_same(resumed["optim"].state[twin], saved["optim"].state[parameter])
+            ckpt.restore(resumed)
+            moments = getattr(resumed["optim"], "optim", resumed["optim"]).state
+            numbers = {name: number for number, (name, _) in enumerate(saved["model"].named_parameters(), 1)}
+            named = resumed["model"].named_parameters()
+            found = {name: moments[p]["exp_avg"].mean().item() for name, p in named if p in moments}
+            assert len(found) == (2 if kind == "zero" else 4)
+            assert found == pytest.approx({name: 0.1 * numbers[name] for name in found})
     result = True
 """
 

@@ -43,7 +43,7 @@ def test_regions_are_accepted_exactly_if_they_hold_each_element_once(shape, data
     places = {tuple(values_in(numbered(*shape), region).flatten().tolist()) for region in regions}
     is_exact = sorted(place for each in places for place in each) == numbered(*shape).flatten().tolist()
     boxes = [[[start], [size]] if isinstance(start, int) else [start, size] for start, size in regions]
-    layouts = [([rank], [[["int8", shape, False, [box]]], {"w": 0}]) for rank, box in enumerate(boxes)]
+    layouts = [([rank], [[["int8", shape, False, [box], False]], {"w": 0}]) for rank, box in enumerate(boxes)]
     if is_exact:
         assert assign(json.loads(json.dumps(layouts))).distributions == {"w": 0}
     else:

@@ -109,18 +109,20 @@ def test_replicas_are_stored_once_unless_they_differ(site):
 
             layers = {n: whole(torch.full((1 << 16,), weight + n)) for n in range(4)}
             stats = whole(torch.full((2,), weight * rank), may_differ=True)
-            return {"layers": layers, "stats": stats, "norm": whole(torch.full((2,), weight + drift * rank))}
+            norm = whole(torch.full((2,), weight + drift * rank))
+            gain = whole(torch.full((2,), weight * rank), may_differ=True, trainable=True)
+            return {"layers": layers, "stats": stats, "norm": norm, "gain": gain}
 
         with tierctl.Checkpointer(policy) as ckpt:
             for step, drift in enumerate([0, 1] if size == 2 else []):
                 ckpt.save(step, state_of(7.0, drift))
                 ckpt.restore(live := state_of(0.0, 0))
-                assert live["stats"].locals[0].tolist() == [7 * rank] * 2
+                assert live["stats"].locals[0][0] == live["gain"].locals[0][0] == 7 * rank
                 assert live["norm"].locals[0].tolist() == [7 + drift * rank] * 2
                 assert live["layers"][3].locals[0][-1] == 10
             if size == 3:
                 ckpt.restore(live := state_of(1.0, 0), 0)
-                assert live["stats"].locals[0].tolist() == [0, 0] and live["norm"].locals[0][0] == 7
+                assert [live[key].locals[0][0] for key in ("stats", "gain", "norm")] == [0, 0, 7]
                 with pytest.raises(tierctl.Mismatch, match="differed in norm"):
                     ckpt.restore(live, 1)
     """
@@ -131,6 +133,24 @@ def test_replicas_are_stored_once_unless_they_differ(site):
     sizes = [part.stat().st_size for part in site.copies("lustre", 0)[0].glob("*.safetensors")]
     assert [size >> 18 for size in sizes] == [2, 2]
     results_of(site, "aaa", program)
+
+
+def test_a_buffer_may_change_while_a_lazy_snapshot_is_open(site):
+    program = """
+        weight = nn.Parameter(torch.ones(4 << 20))
+        weight.grad, optim = torch.ones_like(weight), torch.optim.SGD([weight], lr=1)
+        buffers = [torch.full((2,), rank), torch.full((2,), rank)]
+        state = {"weight": tierctl.Shard(weight, weight.shape), "optim": optim}
+        state["buffers"] = [tierctl.Shard(buffer, (2,), may_differ=True) for buffer in buffers]
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, state)
+            torch._foreach_add_(buffers, 5)
+            optim.step()
+            ckpt.restore(state)
+        result = [buffer[0].item() for buffer in buffers], weight.min().item()
+    """
+    node_policy(site, {"snapshot": "lazy"}, host={})
+    assert results_of(site, "aa", program) == [([0, 0], 1), ([1, 1], 1)]
 
 
 def test_a_nan_in_a_trainable_shard_is_divergence_and_the_commands_show_whole_tensors(site):
