@@ -52,8 +52,6 @@ def require_supported(trainer: Any) -> None:
     args = trainer.args
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     fsdp_version = plugin.fsdp_version if plugin else (args.fsdp_plugin_args or {}).get("fsdp_version")
-    if args.deepspeed or trainer.is_deepspeed_enabled:
-        raise _unsupported("DeepSpeed, which saves by itself", _USE_A_FOLDER)
     if is_torch_xla_available():
         raise _unsupported("TPUs and torch_xla", _USE_A_FOLDER)
     if is_sagemaker_mp_enabled():

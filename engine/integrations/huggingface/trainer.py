@@ -20,6 +20,7 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
 from tierctl.engine.api.checkpointer import Checkpointer
+from tierctl.engine.integrations.deepspeed.state import EngineState
 from tierctl.engine.integrations.huggingface import checks
 from tierctl.engine.integrations.huggingface.session import TrainSession
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
@@ -141,6 +142,9 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         begin = super()._init_training_state
         position = begin(max_steps, steps_per_epoch, epochs, folder, trial)
         session.prepared = super()._prepare_for_training(max_steps, session.loader, folder)
+        if self.is_deepspeed_enabled:
+            (engine,) = self._weights().values()
+            engine.state_dict()  # What cannot be saved is refused now, and not at the first save.
         if session.start_from is not None:
             state = self._state_to_save(None)
             self.restored = session.checkpoint = session.ckpt.restore(state, session.start_from)
@@ -238,7 +242,8 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         session.checkpoint = session.ckpt.save(step, state, self._logged() | session.scores)
         session.save_is_pending = False
         # Schedule-free optimizers and LOMO write parameters outside their step.
-        if any(hasattr(innermost(self.optimizer), name) for name in ("train", "fused_backward")):
+        optimizer = self.model_wrapped.basic_optimizer if self.is_deepspeed_enabled else self.optimizer
+        if any(hasattr(innermost(optimizer), name) for name in ("train", "fused_backward")):
             session.ckpt.fence()
 
     def _logged(self) -> Metrics:
@@ -251,14 +256,23 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         return numbers_of(found)
 
     def _state_to_save(self, progress: bytes | None) -> dict[str, Any]:
-        state = self._weights() | {"optim": self.optimizer, "sched": self.lr_scheduler}
+        state = self._weights()
+        if not self.is_deepspeed_enabled:
+            state |= {"optim": self.optimizer, "sched": self.lr_scheduler}
+        elif self.model_wrapped.lr_scheduler is None:  # The engine brings its optimizer and its scheduler.
+            state["sched"] = self.lr_scheduler
         if scaler := getattr(self.accelerator, "scaler", None):
             state["scaler"] = scaler
         return state | {"rng": self._session.rng, "trainer": progress}
 
     def _weights(self) -> dict[str, Any]:
         if _is_peft_model(model := self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
-            return {"adapter": _adapter_of(model)}
+            tensors = _adapter_of(model)
+            if self.is_deepspeed_enabled:
+                return {"adapter": EngineState(self.model_wrapped, only=tensors.values())}
+            return {"adapter": tensors}
+        if self.is_deepspeed_enabled:
+            return {"model": EngineState(self.model_wrapped)}
         return {"model": self.model_wrapped}  # DDP's wrapper proves that the ranks share the parameters.
 
     # Ending

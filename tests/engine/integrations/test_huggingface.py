@@ -284,7 +284,6 @@ def test_it_can_be_mixed_into_another_subclass(site, out, monkeypatch):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"deepspeed": "ds.json"}, "DeepSpeed.*save_dir"),
         ({"fsdp_plugin_args": {"fsdp_version": 1}}, "FSDP1.*save_dir"),
         ({"push_to_hub": True}, 'hub_strategy="end".*save_dir'),
         ({"save_only_model": True}, "save_only_model.*tierctl export"),
