@@ -192,7 +192,7 @@ def _is_frozen(instance: Any) -> bool:
 def _member_like(live: Enum, matcher: BaseMatcher, inner: Node) -> Enum | None:
     """Returns the saved member from the live one's class, if that has the saved name in any module."""
     with suppress(TypeError, ValueError, LookupError):
-        (_, name), value = matcher.plain(inner) if is_plain(inner) else ()
+        (_, name), value = matcher.plain(inner) if is_plain(inner) else []
         return type(live)(value) if name == type(live).__qualname__ else None
     return None
 

@@ -41,6 +41,11 @@ def with_node(node):
     return {"tree": ["dict", ["a"], [node]]}
 
 
+def with_shard(region, *traits, whole=2):
+    shardings = {"shardings": [[[whole], "shards-0/0", [], [0], [2]]], "spread": [[0, 0]]}
+    return with_node(["custom", "shard", ["list", [region]], *traits]) | shardings
+
+
 def nested(depth):
     return ["list", [nested(depth - 1)]] if depth else 0
 
@@ -67,6 +72,12 @@ FORGERIES = {
     "strides with gaps": {"strides": {"0": [1 << 40]}},
     "unknown sharding": {"spread": [[0, 0]]},
     "region outside": {"shardings": [[[2], "0+1-0", ["S0"], [1], [2]]], "spread": [[0, 0]]},
+    "Shard without a shape": with_shard(["tensor", 0]),
+    "Shard of another size": with_shard(["tensor", 0], [3]),
+    "Shard of no tensor": with_shard(7, [2]),
+    "Shard with a gap": with_shard(["tensor", 0], [2, 2], whole=4),
+    "subclass without traits": with_node(["custom", "subclass", ["dict", [], []]]),
+    "dataclass without fields": with_node(["custom", "dataclass", 0, "module", "Name"]),
     "region missing": {"shardings": [[[4], "0+1-0", ["S0"], [0], [2]]], "spread": [[0, 0]]},
 }
 
@@ -89,6 +100,10 @@ def load_forged(shelf, changes):
 def test_a_malformed_record_is_corrupt(shelf, name):
     with pytest.raises(tierctl.Corrupt):
         load_forged(shelf, FORGERIES[name])
+
+
+def test_a_shard_has_the_documented_form(shelf):
+    assert load_forged(shelf, with_shard(["tensor", 0], [2, 1]))["a"].tolist() == [[1], [1]]
 
 
 def test_what_a_later_release_may_write_is_not_taken_for_damage(shelf):
