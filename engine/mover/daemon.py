@@ -40,6 +40,7 @@ from tierctl.tiers.util.threads import spawn
 # The age in seconds at which a tier is listed again: when idle, on a request, and while it has a lease.
 _IDLE_AGE, _REQUEST_AGE, _LEASE_AGE = 120.0, 5.0, 2.0
 _SHARES_IN_STATUS = 16
+_NICE = 10
 
 
 class MoverDaemon:
@@ -124,6 +125,8 @@ class MoverDaemon:
         old, self._request = self._request, new
         if new.event:
             self._executor.journal.record(new.event)
+        if new.final and not old.final:  # Training has ended, and a preempted job has little time.
+            _set_session_nice(0)
         if new.attempt != old.attempt:
             scheduler.try_again(self._auto | ({new.commit_tier} if new.commit_tier else set()))
             scheduler.relist(name for name in self._run.tiers if not scheduler.inventory[name].error)
@@ -275,15 +278,22 @@ class MoverDaemon:
         return sorted(own, key=lambda copy: copy.position)
 
 
+def _set_session_nice(value: int) -> None:
+    """Sets the session's share of the processors, which Linux applies before a process's own nice value.
+
+    Unlike that value, it can be lowered again without privileges.
+    """
+    with suppress(OSError), open("/proc/self/autogroup", "w") as group:
+        group.write(str(value))
+
+
 def main() -> None:
     """The entry point of the process. Its first argument is the trainer's process id."""
     # A cluster scheduler signals every process of a job, and the mover is needed most in the grace period.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    # Training comes first. Linux divides the processors among sessions before it considers nice values.
-    os.nice(10)
-    with suppress(OSError), open("/proc/self/autogroup", "w") as group:
-        group.write("10")
+    os.nice(_NICE)
+    _set_session_nice(_NICE)
     statuses = os.fdopen(os.dup(1), "wb")
     statuses.write(b"\n")  # Ends any line that Python's start-up has printed.
     os.dup2(2, 1)  # What a driver prints must not mix with the statuses.
