@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -147,6 +148,20 @@ def test_the_mover_has_a_low_priority_and_loads_neither_torch_nor_the_working_di
         assert mover.nice() == min(19, os.nice(0) + 10)
         assert os.getpgid(mover.pid) != os.getpgid(0)
         assert not any("libtorch" in mapping.path for mapping in mover.memory_maps())
+
+
+@pytest.mark.fresh_mover
+@pytest.mark.skipif(not Path("/proc/self/autogroup").exists(), reason="this kernel has no autogroups")
+def test_the_movers_session_has_a_normal_priority_once_the_job_closes(site):
+    ckpt = tierctl.Checkpointer(site.policy(host={}, nvme={"faulty": True}))
+    with site.fault("nvme", "hang", on="write") as fault:
+        ckpt.save(1, filled(1))
+        fault.wait_until_hit()
+        (session,) = (Path(f"/proc/{mover.pid}/autogroup") for mover in site.processes())
+        assert session.read_text().endswith(" nice 10\n")
+        with pytest.raises(tierctl.Timeout):
+            ckpt.close(timeout=0.2)
+        wait_for(lambda: session.read_text().endswith(" nice 0\n"), "the mover to raise its priority")
 
 
 def test_the_drain_does_not_fill_the_page_cache(site):
