@@ -7,7 +7,7 @@ SERVERS := $(CURDIR)/.tools/servers/bin
 USERS_PATH := $(PATH)
 export PATH := $(BIN):$(SERVERS):$(PATH)
 
-.PHONY: demo test test-slow test-frameworks test-release test-oldest test-newest soak fuzz lint bench gpu-check gpu-wheels clean
+.PHONY: demo test test-slow test-frameworks test-release test-oldest test-newest soak fuzz lint bench bench-frameworks gpu-check gpu-wheels clean
 
 demo: .venv/.built
 	$(BIN)/tierctl demo
@@ -61,6 +61,10 @@ lint: .venv/.built .venv/.with-lint
 
 bench: .venv/.built .venv/.with-bench $(SERVERS)/minio
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-frameworks: $(patsubst benchmarks/frameworks/%.py,bench-framework-%,$(wildcard $(FRAMEWORKS:%=benchmarks/frameworks/%.py)))
+bench-framework-%: .tools/frameworks/%/.installed
+	$(<D)/bin/python -m benchmarks frameworks.$* $(ARGS)
 
 # Uses the torch of $(PYTHON), not that of .venv.
 gpu-check:

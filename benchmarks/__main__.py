@@ -13,6 +13,10 @@ NAMES = (
     "save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training", "release",
     "archive", "compression", "sharded", "crowd", "dcp", "trainer", "lightning_", "simulation",
 )  # fmt: skip
+FRAMEWORKS = tuple(
+    f"frameworks.{name}" for name in ("accelerate", "deepspeed", "lightning", "megatron", "torchtitan")
+)
+"""Each of these needs its framework's environment, which `make bench-frameworks` provides."""
 
 
 def main() -> None:
@@ -22,7 +26,7 @@ def main() -> None:
     parser.add_argument("--disk", type=Path, default=Path("build/bench"), help="a folder on the disk to test")
     parser.add_argument("--chart", type=Path, help="draw the times into this file")
     arguments = parser.parse_args()
-    if unknown := {*arguments.names} - {*NAMES}:
+    if unknown := {*arguments.names} - {*NAMES, *FRAMEWORKS}:
         parser.error(f"there is no benchmark {min(unknown)}")
     arguments.disk.mkdir(parents=True, exist_ok=True)
 

@@ -32,7 +32,7 @@ UNTRACKED = (
     "src/tierctl/__pycache__/errors.cpython-310.pyc",
 )  # fmt: skip
 """Files that development leaves in a checkout."""
-OPTIONAL = {"accelerate", "lightning", "pytest", "transformers"}
+OPTIONAL = {"accelerate", "deepspeed", "lightning", "megatron", "pytest", "torchtitan", "transformers"}
 """Imported only by the integrations and by the conformance suite."""
 SAVE_AND_LOAD = """
 import tierctl, torch
