@@ -1,0 +1,3 @@
+from support.frameworks import preload
+
+preload("frameworks.megatron.job", TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
