@@ -6,6 +6,7 @@ metadata of `__tensor_flatten__` under `METADATA`, if that can be saved.
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -37,8 +38,8 @@ class SubclassTraits(NamedTuple):
     def of(cls, outer: Tensor, local: Tensor, parts: SubclassParts) -> "SubclassTraits":
         """Describes `local`, which is `outer` or the subclass inside the DTensor `outer`."""
         settings = settings_of(parts.metadata)
-        if any(isinstance(value, Tensor) for value in settings.values()):
-            raise Unsupported("its __tensor_flatten__ has tensors among the metadata")
+        if any(isinstance(value, Tensor | np.ndarray) for value in settings.values()):
+            raise Unsupported("its __tensor_flatten__ has tensors or arrays among the metadata")
         return cls(
             type(local).__module__,
             type(local).__qualname__,

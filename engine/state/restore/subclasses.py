@@ -8,7 +8,7 @@ from torch.nn import Parameter
 
 from tierctl.engine.state.flatten.converters import loaded_class
 from tierctl.engine.state.flatten.subclasses import METADATA, SubclassTraits
-from tierctl.engine.state.flatten.tree import Node, join, tag_of
+from tierctl.engine.state.flatten.tree import Node, is_plain, join, tag_of
 from tierctl.engine.state.restore.base_matcher import BaseMatcher, require_replaceable
 from tierctl.engine.state.restore.context import ABSENT, STRICT, Build, Context, build_all
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
@@ -25,6 +25,7 @@ def match_subclass(matcher: BaseMatcher, node: Node, live: Any, path: str, conte
         raise Corrupt(f"the record does not have {path} in the form of a tensor subclass")
     saved = matcher.entries(node[2])
     metadata = saved.pop(METADATA, ABSENT)
+    metadata = metadata if is_plain(metadata) else ABSENT
     if isinstance(live, Tensor):
         why = f"is a {traits.name} in the checkpoint, but not here"
         if parts := is_wrapper(local := local_tensor(live)) and parts_of(local):

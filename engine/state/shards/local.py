@@ -5,8 +5,10 @@ import enum
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from numbers import Number
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,16 +81,16 @@ def parts_of(subclass: Any) -> SubclassParts | None:
 def settings_of(value: Any, path: str = "metadata", depth: int = 0) -> dict[str, Any]:
     """Returns the numbers and other leaves of a subclass's metadata by path, without its devices.
 
-    A leaf that is not a number is given as text that is the same in every process.
+    A leaf that is neither a number nor an array is given as text that is the same in every process.
     """
-    if type(value) in (int, float):
+    if isinstance(value, Number | Tensor | np.ndarray) and not isinstance(value, bool | enum.Enum):
         return {path: value}
     if isinstance(value, torch.device):
         return {}
     if isinstance(value, bool | str | bytes | torch.dtype | torch.layout | enum.Enum | None):
         return {path: str(value)}
-    if isinstance(value, Tensor):
-        return {path: value}
+    if isinstance(value, set | frozenset):
+        return {path: str(sorted(map(str, value)))}
     found = {}
     if isinstance(value, Mapping | list | tuple):
         items = list(value.items() if isinstance(value, Mapping) else enumerate(value))

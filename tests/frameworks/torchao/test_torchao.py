@@ -104,6 +104,24 @@ def test_a_nan_in_one_ranks_float8_weight_is_divergence(site):
     assert_same(run(site, seed=1, last=0)[0]["restored"], saved)
 
 
+@pytest.mark.long
+def test_moments_that_are_quantized_on_only_some_ranks_are_refused(site):
+    program = """
+        from torchao.optim import AdamW8bit
+
+        torch.compile = lambda function, **_: lambda *_: None  # Only the allocation of the state matters.
+        model = fully_shard(nn.Linear(256, 31, bias=False), mesh=init_device_mesh("cpu", (size,)))
+        model(torch.ones(1, 256)).sum().backward()
+        (optim := AdamW8bit(model.parameters())).step()
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, {"model": model, "optim": optim})
+    """
+    node_policy(site, lustre={})
+    for outcome in outcomes_of(site, "aa", program):
+        assert "other sharded or replicated tensors" in str(outcome.error)
+    assert not site.steps("lustre")
+
+
 def quantized(name):
     from torchao import quantization
 

@@ -107,6 +107,11 @@ def test_metadata_that_cannot_be_saved_needs_a_live_tensor(shelf):
         shelf.restore({"value": None})
 
 
+def test_metadata_with_a_tensor_is_refused(shelf):
+    with pytest.raises(tierctl.Unsupported, match=r"value cannot be saved: .* among the metadata"):
+        shelf.save({"value": quantized(3, {"table": torch.ones(2)})})
+
+
 def test_a_subclass_around_its_own_values_is_an_ordinary_tensor_unless_it_has_numbers(shelf):
     live = shelf.round_trip(torch.ones(2), Wrapper({"data_": torch.zeros(2)}, {"cast": torch.half}))
     assert live.data_.tolist() == [1, 1]

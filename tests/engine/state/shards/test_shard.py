@@ -12,8 +12,12 @@ import tierctl
 from support.regions import divisions, examples, shard_of, values_in
 from support.shelf import shelf_fixture
 from tierctl import Shard
+from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.load import loader
+from tierctl.engine.operations.drill.compare import Tolerance, differences
 from tierctl.engine.state.shards.assignment import assign
 from tierctl.engine.state.shards.boxes import Box, boxes_of
+from tierctl.engine.storage.locate import open_source
 
 shelf = shelf_fixture()
 SHAPES = st.lists(st.integers(1, 5), max_size=4).map(tuple)
@@ -114,6 +118,20 @@ def test_shards_may_share_memory_only_if_their_saved_values_are_equal(shelf):
     assert shelf.part.stat().st_size < 2 * weight.nbytes
     with pytest.raises(tierctl.Mismatch, match="one tensor here, but differ in the checkpoint"):
         shelf.round_trip(pair(weight, -weight), pair(live, live))
+
+
+def test_a_drill_names_the_element_of_the_whole_tensor_that_differs(site):
+    whole, regions = numbered(3, 4), [(0, 2), (2, 10)]
+    with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:
+        ckpt.save(1, {"w": shard_of(whole, regions)})
+        whole[2, 1] = 0
+        ckpt.save(2, {"w": shard_of(whole, regions)})
+
+    def with_reader(step, use):
+        return loader.load(open_source(site.policy_file), RankGroup(), step, loader.Target(use)).value
+
+    (found,) = with_reader(1, lambda one: with_reader(2, lambda other: differences(one, other, Tolerance())))
+    assert (found.index, found.control, found.resumed) == ((2, 1), "10.0", "0.0")
 
 
 REFUSED = {
