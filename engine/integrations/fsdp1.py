@@ -24,8 +24,6 @@ from tierctl.errors import Mismatch, Unsupported
 _TESTED_WITH = "torch 2.13"
 _METADATA = ("_param_infos", "_shared_param_infos", "_shard_param_infos", "_shapes", "_strides", "_params")
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
-"""The state of torch's optimizers that has no axes. Only its name sets it apart for a scalar parameter."""
 
 
 class _Range(NamedTuple):
@@ -96,7 +94,8 @@ class ModelShards(StandIn):
         self._model, self._is_strict = model, strict
 
     def state_dict(self) -> dict[str, Any]:
-        shards, state = _Layout(self._model).shards, {}
+        shards = _Layout(self._model).shards
+        state: dict[str, Any] = {}
         with _unwrapped(self._model) as module:
             trainable = {_bare(name) for name, each in module.named_parameters() if each.requires_grad}
             entries = {_bare(key): value for key, value in module.state_dict().items()}
@@ -167,7 +166,7 @@ class OptimizerShards(StandIn):
                 continue
             state[each.name], tensors = {}, self._tensors.setdefault(parameter, {})
             for key, value in saved["state"][each.name].items():
-                if _is_elementwise(key, value, each.shape):
+                if _is_elementwise(value, each.shape):
                     if key not in tensors:
                         tensors[key] = self._tensor_to_fill(parameter, key, value.dtype)
                     state[each.name][key] = each.shard_of(tensors[key])
@@ -218,13 +217,13 @@ def _held(ranges: Mapping[Tensor, list[_Range]]) -> Iterator[tuple[Tensor, _Rang
     return ((p, each) for p, found in ranges.items() for each in found if each.held.stop > each.held.start)
 
 
-def _is_elementwise(key: str, value: object, shape: torch.Size) -> bool:
-    return isinstance(value, Tensor) and value.shape == shape and bool(shape or key not in _SCALAR_STATE)
+def _is_elementwise(value: object, shape: torch.Size) -> bool:
+    return isinstance(value, Tensor) and value.shape == shape and value.ndim > 0
 
 
 def _described(key: str, value: Any, parameter: Tensor, each: _Range) -> Any:
     """Returns an entry of a parameter's optimizer state, as a Shard if it has a value for each element."""
-    if _is_elementwise(key, value, parameter.shape):
+    if _is_elementwise(value, parameter.shape):
         return each.shard_of(value)
     if isinstance(value, Tensor) and value.ndim:
         raise Unsupported(

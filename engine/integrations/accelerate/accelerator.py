@@ -116,6 +116,6 @@ def _with_ddp_wrapper(model: Module) -> Module:
 def _under_fsdp1(models: list[Module], optimizers: list[Any]) -> tuple[list[Any], list[Any]]:
     from tierctl.engine.integrations.fsdp1 import ModelShards, OptimizerShards  # FSDP is slow to import.
 
-    owners = {parameter: model for model in models for parameter in model.parameters()}
-    paired = [(optimizer, owners.get(parameters_of(optimizer)[0])) for optimizer in optimizers]
+    owners = {id(parameter): model for model in models for parameter in model.parameters()}
+    paired = [(optimizer, owners.get(id(parameters_of(optimizer)[0]))) for optimizer in optimizers]
     return list(map(ModelShards, models)), [OptimizerShards(o, model) if model else o for o, model in paired]

@@ -216,7 +216,8 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
         positions = self._io.ranks.gather(vars(loop.position([caveat] if caveat else [])))
         resume = {"best": self.best_model_path, "ranks": positions}
         options = {"metrics": metrics, "pin": pin, "resume": resume, "module": trainer.lightning_module}
-        trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=options)
+        with self._io.saving():
+            trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=options)
         self._last_global_step_saved, self._save_is_pending = step, False
 
     def _new_score(self, trainer: Trainer, metrics: Metrics) -> Tensor | None:

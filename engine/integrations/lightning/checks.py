@@ -6,6 +6,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
+from tierctl.engine.integrations.lightning import sharded
 from tierctl.engine.integrations.scores import keeps_best
 from tierctl.errors import PolicyError, UsageError
 from tierctl.policies.config.schema import Policy
@@ -46,10 +47,11 @@ def require_supported_trainer(trainer: object, policy: Policy, callback_type: ty
             "import lightning.pytorch wherever you import pytorch_lightning"
         )
     kind = type(trainer.strategy)
-    if (kind.save_checkpoint, kind.load_checkpoint) != (Strategy.save_checkpoint, Strategy.load_checkpoint):
+    known = [(each.save_checkpoint, each.load_checkpoint) for each in (Strategy, *sharded.STRATEGIES)]
+    if (kind.save_checkpoint, kind.load_checkpoint) not in known:
         raise UsageError(
             f"{kind.__name__} writes its checkpoints itself, and bypasses TieredCheckpoint; "
-            'use strategy="ddp", or call trainer.save_checkpoint inside Checkpointer.save_dir'
+            "use DDP, FSDP or ModelParallel, or call trainer.save_checkpoint inside Checkpointer.save_dir"
         )
     if policy.save.on_signal and isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
         raise UsageError(

@@ -13,6 +13,10 @@ from tierctl.engine.state.flatten.tree import as_stateful, leaves
 from tierctl.errors import Mismatch, Unsupported
 
 KEYS = ("model", "trainer", "resume")
+OPTIMIZERS = "optimizers"
+"""One more key of a sharded strategy's state. Other strategies leave the optimizers' states in "trainer"."""
+IS_SHARDED = "is_sharded"
+"""The key of "resume" that is true in such a state."""
 
 # Lightning stores the class of OmegaConf hyperparameters under these keys. `to_checkpoint` recomputes it.
 _CLASS_KEYS = {"hparams_type": "hyper_parameters", "datamodule_hparams_type": "datamodule_hyper_parameters"}
@@ -33,7 +37,8 @@ def to_checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     if not (isinstance(others, dict) and "pytorch-lightning_version" in others):
         raise Mismatch("this checkpoint was not saved by Lightning; read it with tierctl.load")
     classes = {key: type(others[of]) for key, of in _CLASS_KEYS.items() if key in others}
-    return others | classes | {"state_dict": state["model"]}
+    parts = {"state_dict": "model", "optimizer_states": OPTIMIZERS}
+    return others | classes | {key: state[stored] for key, stored in parts.items() if stored in state}
 
 
 def check_hyperparameters(owner: Any) -> None:

@@ -2,6 +2,7 @@
 
 import io
 import signal
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime, timezone
 from functools import partial
 from typing import Any
@@ -18,9 +19,11 @@ from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.api.handle import Handle
 from tierctl.engine.api.preemption import Listener, Preemption
 from tierctl.engine.integrations.lightning.exact_resume.loops import POSITIONS
-from tierctl.engine.integrations.lightning.format import KEYS, to_checkpoint, to_state
+from tierctl.engine.integrations.lightning.format import IS_SHARDED, KEYS, OPTIMIZERS, to_checkpoint, to_state
 from tierctl.engine.integrations.lightning.optimizers import NAMES, match_by_name, parameter_names
 from tierctl.engine.integrations.lightning.ranks import TrainerRanks
+from tierctl.engine.integrations.lightning.sharded import STRATEGIES, ShardedState
+from tierctl.engine.load.loader import Restored
 from tierctl.engine.load.standalone import load, read_tree
 from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.restore.targets import HostState
@@ -61,6 +64,7 @@ class TieredCheckpointIO(CheckpointIO):
         """The files that `ckpt_path="last"` has found. A new run resumes from the newest."""
         self.has_begun = False
         self._files: CheckpointIO = TorchCheckpointIO()
+        self._sharded: ShardedState | None = None
         self._is_fitting = self._has_resumed = False
         self._checkpointer: Checkpointer | None = None
         self._preemption: Preemption | None = None
@@ -81,12 +85,18 @@ class TieredCheckpointIO(CheckpointIO):
         connector = _Connector(trainer)
         vars(connector).update(vars(trainer._checkpoint_connector), tiers=self)
         trainer._checkpoint_connector = connector
+        self._sharded = ShardedState(trainer) if isinstance(trainer.strategy, STRATEGIES) else None
+        if self._sharded:
+            self._sharded.route_paths(_is_tiered, self)
 
     def open(self) -> None:
-        """Prepares one fit. Only rank 0 has a Checkpointer, but every rank listens for the signal."""
+        """Prepares one fit. Every rank listens for the signal; unless it has shards, only rank 0 saves."""
         self._is_fitting, self._has_resumed = True, False
-        self.ranks.from_first(self._open_checkpointer)
-        if self.ranks.rank:
+        if self._sharded:
+            self._checkpointer = Checkpointer(self.policy)
+        else:
+            self.ranks.from_first(self._open_checkpointer)
+        if not self._checkpointer:
             self._preemption = Preemption(self.policy.save, Listener())
         numbers = (signal.Signals[name] for name in self.policy.save.on_signal)
         self._handlers = {number: signal.getsignal(number) for number in numbers}
@@ -119,12 +129,16 @@ class TieredCheckpointIO(CheckpointIO):
 
     def close(self, error: BaseException | None = None) -> None:
         checkpointer, preemption = self._checkpointer, self._preemption
-        self._checkpointer = self._preemption = self._last = None
+        self._checkpointer = self._preemption = self._last = self._sharded = None
         self._is_fitting, self.has_begun, self._handlers = False, False, {}
         if preemption:
             preemption.close()
         if checkpointer:
             checkpointer.__exit__(None, error, None)
+
+    def saving(self) -> AbstractContextManager[None]:
+        """The context in which the trainer must build a checkpoint for the tiers."""
+        return self._sharded.without_gathering() if self._sharded else nullcontext()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if not _is_tiered(path):
@@ -133,6 +147,7 @@ class TieredCheckpointIO(CheckpointIO):
             raise UsageError(f"to save {path}, call TieredCheckpoint.save(trainer) during fit")
         module = storage_options["module"]
         state = to_state(checkpoint, storage_options["resume"] | {NAMES: parameter_names(module)})
+        state = self._sharded.to_save(state) if self._sharded else state
         state = AnnotatedState(state, modules={"model": module})
         self._last = self._checkpointer.save(
             checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
@@ -147,8 +162,12 @@ class TieredCheckpointIO(CheckpointIO):
             return self._files.load_checkpoint(path, weights_only=weights_only, **options)
         run, name = _parse(path)
         if not (self._is_fitting and run == self.policy.run):
-            return self.ranks.from_first(lambda: (self if run == self.policy.run else _io_of(run)).read(name))
-        state = self.ranks.from_first(partial(self._restore, name))
+            return self._load_outside_resume(self if run == self.policy.run else _io_of(run), name)
+        if self._sharded:
+            assert self._checkpointer
+            state = self._restore_shards(self._checkpointer, name)
+        else:
+            state = self.ranks.from_first(partial(self._restore, name))
         if state is None:
             raise _NewRun(f'the run "{run}" has no checkpoint yet')
         checkpoint, self._has_resumed = to_checkpoint(state), True
@@ -178,12 +197,29 @@ class TieredCheckpointIO(CheckpointIO):
     def _resolve(self, name: Name) -> Name:
         if name != BEST:
             return name
-        if path := read_tree(self.policy, LATEST, "resume.best").value["resume"]["best"]:
-            return _parse(path)[1]
-        raise NotFound(
-            f'the run "{self.policy.run}" has no best checkpoint, since no step had the monitored score; '
-            'pass ckpt_path="last"'
-        )
+        return _best_in(read_tree(self.policy, LATEST, "resume.best").value, self.policy)
+
+    def _load_outside_resume(self, owner: "TieredCheckpointIO", name: Name) -> dict[str, Any]:
+        """Loads a checkpoint for an evaluation, or one of another run. `owner` has that run's policy."""
+        if not self._sharded:
+            return self.ranks.from_first(partial(owner.read, name))
+        with Checkpointer(owner.policy) as checkpointer:
+            state = self._restore_shards(checkpointer, name)
+        if state is None:
+            raise NotFound(f'the run "{owner.policy.run}" has no checkpoint yet')
+        return to_checkpoint(state)
+
+    def _restore_shards(self, checkpointer: Checkpointer, name: Name) -> dict[str, Any] | None:
+        """Fills the model and the optimizers on every rank, and returns the rest of the state."""
+        assert self._sharded
+        if name == BEST:
+            latest = self._sharded.on_first_rank("resume")
+            if not checkpointer.restore(latest):
+                return None
+            name = self.ranks.from_first(partial(_best_in, latest, checkpointer.policy))
+        restored, rest = self._sharded.restore(checkpointer, name)
+        self._announce(restored)
+        return self.ranks.from_first(lambda: rest) if restored else None
 
     def _open_checkpointer(self) -> None:
         self._checkpointer = Checkpointer(self.policy, distributed=False)
@@ -193,10 +229,15 @@ class TieredCheckpointIO(CheckpointIO):
         template = HostState(dict.fromkeys(KEYS))
         restored = self._checkpointer.restore(template, self._resolve(name))
         state = dict(template)
+        if restored and state["resume"].get(IS_SHARDED):
+            state |= read_tree(self.policy, restored.id, OPTIMIZERS).value
         template.clear()  # The Checkpointer keeps the template, which would keep the tensors alive.
-        if restored:
-            rank_zero_info(f'tierctl: resuming step {restored.step} from tier "{restored.tier}"')
+        self._announce(restored)
         return state if restored else None
+
+    def _announce(self, restored: Restored | None) -> None:
+        if restored and self._is_fitting:
+            rank_zero_info(f'tierctl: resuming step {restored.step} from tier "{restored.tier}"')
 
     def _refuse_to_start_over(self, step: int) -> None:
         latest = Lineage(Run(self.policy, training=True).list_tiers(LISTING_TIMEOUT)).latest
@@ -264,6 +305,15 @@ def _parse(path: object) -> tuple[str, str]:
     if not (run and name):
         raise UsageError(f'"{path}" should be {_SCHEME}RUN/ and then "latest", a step, an id or a label')
     return run, name
+
+
+def _best_in(state: dict[str, Any], policy: Policy) -> Name:
+    if path := state["resume"]["best"]:
+        return _parse(path)[1]
+    raise NotFound(
+        f'the run "{policy.run}" has no best checkpoint, since no step had the monitored score; '
+        'pass ckpt_path="last"'
+    )
 
 
 def _io_of(run: str) -> TieredCheckpointIO:

@@ -24,7 +24,7 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     WeightAveraging,
 )
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import OmegaConf
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
@@ -495,7 +495,8 @@ def test_what_cannot_work_is_refused_with_the_way_that_does(site):
         TieredCheckpoint(policy, save_weights_only=True)
     with pytest.raises(tierctl.UsageError, match="one TieredCheckpoint"):
         fit(TieredCheckpoint(policy), TieredCheckpoint(policy, every_n_epochs=2))
-    strategies = {"save_dir": ModelParallelStrategy(), "on_signal": DDPStrategy(start_method="spawn")}
+    own_files = type("OwnFiles", (DDPStrategy,), {"save_checkpoint": lambda *_: None})
+    strategies = {"save_dir": own_files(), "on_signal": DDPStrategy(start_method="spawn")}
     for way, strategy in strategies.items():
         with pytest.raises(tierctl.UsageError, match=way):
             TieredCheckpoint(policy).setup(make_trainer(strategy=strategy), Model(), "fit")

@@ -1,0 +1,5 @@
+"""Has the ranks fork with Lightning imported."""
+
+from support.frameworks import preload
+
+preload("frameworks.lightning.job")
