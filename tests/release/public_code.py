@@ -33,6 +33,8 @@ INTERNAL = {
     "TieredCheckpoint": {"on_safe_point", "on_validation_due"},
 }
 """Members that have no underscore because other modules of tierctl use them."""
+IN_OWN_ENVIRONMENTS = {"megatron", "torchtitan"}
+"""Integrations that cannot be imported here. Their suites in tests/frameworks use each public name."""
 _PROTOCOLS = {"__init__", "__enter__", "__exit__", "__iter__"}
 
 
@@ -55,6 +57,8 @@ def plug_in_names():
 def integration_names():
     found = {}
     for each in pkgutil.iter_modules(tierctl.integrations.__path__, "tierctl.integrations."):
+        if each.name.rpartition(".")[2] in IN_OWN_ENVIRONMENTS:
+            continue
         names = [name for name in vars(import_module(each.name)) if not name.startswith("_")]
         found |= _module(each.name, names)
     return found
