@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tierctl.engine.integrations.deepspeed.cpu_adam import is_cpu_adam
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.errors import Unsupported
 
@@ -17,7 +18,8 @@ _ENGINE = (
     "has_moe_layers", "mp_world_size", "autotp_size", "zero_offload_optimizer", "zero_offload_param",
     "zero_partial_offload", "zero_quantized_weights", "zero_quantized_nontrainable_weights",
     "optimized_linear_base_weight_sharding", "curriculum_learning_enabled", "random_ltd_enabled",
-    "is_deepcompile_active", "_config.quantization_config.subchannel.enabled",
+    "is_deepcompile_active", "zero_optimization_partition_weights",
+    "_config.quantization_config.subchannel.enabled",
     "_config.quantization_config.torchao.enabled",
 )  # fmt: skip
 _ZERO = ("optimizer", "loss_scaler.dynamic", "torch_autocast_gradscaler", "offloaded_states", "micro_step_id")
@@ -60,6 +62,8 @@ def require_supported(engine: Any) -> None:
     require_attributes(engine, _ENGINE, TESTED_WITH)
     wrapper = engine.optimizer
     require_attributes(wrapper, _WRAPPERS.get(type(wrapper).__name__, ()), TESTED_WITH)
+    if is_cpu_adam(engine.basic_optimizer):
+        require_attributes(engine.basic_optimizer, ("opt_id", "ds_opt_adam.adam_update"), TESTED_WITH)
     for what, is_used in _features(engine):
         if is_used:
             raise unsupported(what)

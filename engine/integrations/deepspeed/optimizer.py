@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from tierctl._native import advise_huge_pages
 from tierctl.engine.integrations.deepspeed.checks import unsupported
+from tierctl.engine.integrations.deepspeed.cpu_adam import is_cpu_adam, replay_bias_correction
 from tierctl.engine.integrations.deepspeed.partitions import Partition, Piece, shape_of
 from tierctl.errors import Mismatch
 from tierctl.tiers.util.log import log
@@ -100,6 +101,8 @@ class OptimizerState:
             self._optimizer.state.pop(partition.master, None)
             if values:
                 self._optimizer.state[partition.master] = values
+        if is_cpu_adam(self._optimizer):
+            replay_bias_correction(self._optimizer)
 
     def _name_of(self, piece: Piece) -> str:
         return self._names[id(piece.parameter)]
@@ -152,11 +155,11 @@ class OptimizerState:
         """Returns the entries that are not elementwise, like the step. A flat buffer has each only once."""
         entries = [state.get(self._name_of(piece), {}) for piece in partition.pieces]
         steps = [float(entry.get("step", 0)) for entry in entries]
-        if min(steps) != max(steps):
-            name = self._name_of(partition.pieces[steps.index(min(steps))])
+        # A count of 0 is no loss: FusedAdam counts only for the last parameter of a group.
+        if (fewest := min(filter(None, steps), default=0)) != max(steps):
             log.warning(
                 "%s had taken %d optimizer steps, but this ZeRO stage has one count for its group, now %d",
-                name, min(steps), max(steps),
+                self._name_of(partition.pieces[steps.index(fewest)]), fewest, max(steps),
             )  # fmt: skip
         group = self._optimizer.param_groups[partition.group]
         is_on_device = group.get("fused") or group.get("capturable")

@@ -151,6 +151,9 @@ class EngineState(StandIn):
         listed = set(map(id, self._entries.values()))
         if not listed.issuperset(map(id, optimized + (partitioned if self._only is None else []))):
             raise checks.unsupported("a parameter that its module's state_dict omits or converts")
+        for name in self._entries:  # Like "weight.absmax" of bitsandbytes, which no module would load.
+            if name.rpartition(".")[0] in self._entries:
+                raise checks.unsupported(f"a quantized weight, which has {name}")
 
     def _master_copies(self) -> dict[int, tuple[Piece, Tensor]]:
         """Returns where each parameter's master weights lie, by its id, unless they are the weights."""
@@ -186,7 +189,7 @@ class EngineState(StandIn):
         for key, value in state.items():
             if not isinstance(entry := restored.get(_uncompiled(key), value), Shard):
                 state[key] = entry
-        engine.module.load_state_dict(state)
+        engine.module.load_state_dict(state, strict=False)  # `template` has compared the keys.
         if hasattr(engine.optimizer, "checkpoint_event_epilogue"):
             engine.optimizer.checkpoint_event_epilogue()  # Gathers the parameters that stay whole.
 

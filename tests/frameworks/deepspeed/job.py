@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import nullcontext
 from itertools import chain
 
 import deepspeed
@@ -27,7 +28,7 @@ class Counter(nn.Module):
         self.calls = 0
 
     def forward(self, hidden):
-        self.mean.lerp_(hidden.detach().float().mean(), 0.5)
+        self.mean.lerp_(hidden.detach().mean().to(self.mean.dtype), 0.5)
         self.calls += 1
         return hidden
 
@@ -98,15 +99,16 @@ def config_of(kind):
     return config | {"zero_allow_untested_optimizer": True}
 
 
-def new_engine(kind, seed=0, model=None, groups=two_groups, optimizer=None, zero=None, **more):
-    """A word of `kind` may also name one of torch's optimizers."""
-    model = model or Model(seed)
+def new_engine(kind, seed=0, model=None, groups=two_groups, optimizer=None, dropout=0.0, **more):
+    """A word of `kind` may also name an optimizer of DeepSpeed or torch."""
     config = config_of(kind) | {"train_batch_size": BATCH, "train_micro_batch_size_per_gpu": MICRO_BATCH}
-    config["zero_optimization"] |= zero or {}
+    with deepspeed.zero.Init(config_dict_or_path=config) if "init" in kind else nullcontext():
+        model = Model(seed, dropout=dropout) if model is None else model
     if "inference" in kind:
         return deepspeed.initialize(model=model, config=config | more)[0]
     name = next((word for word in kind.split() if word[0].isupper()), "AdamW")
-    optimizer = optimizer or getattr(torch.optim, name)(groups(model), lr=0.01, weight_decay=0.1)
+    optimizer_class = getattr(deepspeed.ops.adam, name, None) or getattr(torch.optim, name)
+    optimizer = optimizer or optimizer_class(groups(model), lr=0.01, weight_decay=0.1)
     config["scheduler"] = {"type": "WarmupLR", "params": {"warmup_num_steps": 9, "warmup_max_lr": 0.01}}
     config["scheduler"]["params"]["warmup_min_lr"] = 0.001
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config | more)[0]
@@ -126,10 +128,15 @@ def train(engine, steps=1):
             engine.backward(engine(tokens))
             engine.step()
         assert engine.global_steps == before + 1
-        # After the first update, DeepSpeed has linked only the first group for safe_get_full_optimizer_state.
-        if engine.global_steps - engine.skipped_steps == 1:
-            getattr(engine.optimizer, "_relink_hp_params_optimizer_state", bool)()
+        link_optimizer_state(engine)
     return engine
+
+
+def link_optimizer_state(engine):
+    """After the first update, DeepSpeed has prepared only one group for safe_get_full_optimizer_state."""
+    is_first = engine.global_steps - engine.skipped_steps == 1
+    if is_first and hasattr(engine.optimizer, "_relink_hp_params_optimizer_state"):
+        engine.optimizer._relink_hp_params_optimizer_state()
 
 
 def weights_of(engine):

@@ -114,6 +114,10 @@ def test_state_that_the_adapter_cannot_reach_is_refused(site):
     engine = new_engine("3")
     engine.module.register_state_dict_post_hook(lambda _, state, *__: state.update(scale=state["scale"] * 2))
     assert_refused(engine, "omits or converts")
+
+    engine = new_engine("2")
+    engine.module.register_state_dict_post_hook(lambda _, state, *__: state.update({"scale.absmax": 1}))
+    assert_refused(engine, "quantized weight")
     """
     assert_all_refused(site, program)
 

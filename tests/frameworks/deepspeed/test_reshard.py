@@ -126,6 +126,36 @@ def test_weights_restored_alone_survive_the_next_step(site):
     results_on(site, "ab", program)
 
 
+def test_it_restores_a_compiled_model_and_state_that_only_zero_0_has(site):
+    program = """
+        from frameworks.deepspeed.job import *
+
+        model = Model()
+        model.unused = nn.Parameter(torch.ones(3))
+        compiled = new_engine("0 fp32", model=torch.compile(model, backend="eager"))
+        with torch.compiler.set_stance("force_eager"):
+            train(compiled, 2)
+        factored = train(new_engine("0 fp32 Adafactor"), 2)
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(2, {"compiled": compiled, "factored": factored})
+
+            other = Model(1)
+            other.unused = nn.Parameter(torch.zeros(3))
+            ckpt.restore({"compiled": (engine := new_engine("2 fp32", model=other))})
+            found = whole(engine)
+            expected = compiled.optimizer.state[model.up.bias]["exp_avg"]
+            assert_same(found["moments"]["up.bias"]["exp_avg"], expected)
+            assert found["master"]["unused"].eq(1).all() and not found["moments"]["unused"]["exp_avg"].any()
+
+            with pytest.raises(tierctl.Mismatch, match="row_var of .* has shape"):
+                ckpt.restore({"factored": new_engine("2 fp32 Adafactor")})
+            ckpt.restore({"factored": (engine := new_engine("0 fp32 Adafactor", seed=1))})
+            assert_same(weights_of(train(engine)), weights_of(train(factored)))
+    """
+    site.policy(lustre={})
+    results_on(site, "ab", program)
+
+
 def test_what_does_not_fit_changes_nothing(site):
     program = """
         from frameworks.deepspeed.job import *

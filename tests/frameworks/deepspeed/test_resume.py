@@ -11,7 +11,7 @@ pytestmark = pytest.mark.timeout(900)
 TRAINING = """
     from frameworks.deepspeed.job import *
 
-    engines = {kind: new_engine(kind, model=Model(seed, dropout=0.1)) for kind in kinds}
+    engines = {kind: new_engine(kind, seed, dropout=0.1) for kind in kinds}
     torch.manual_seed(10 * seed + rank)
     state = engines | {"rng": tierctl.RNG()}
     with tierctl.Checkpointer(policy) as ckpt:
@@ -38,7 +38,7 @@ OFFLOADED = [
 ]
 OPTIONS = [
     *("0 fp16", "2 fp16", "3 fp16", "0 autocast", "2 autocast", "1 bf16 fp32_gradients"),
-    *("2 bf16 round_robin", "2 bf16 aligned", "3 bf16 sub_groups persistent", "3 bf16 hpz"),
+    *("2 bf16 round_robin", "2 bf16 aligned", "3 bf16 sub_groups persistent", "3 bf16 hpz", "3 bf16 init"),
     *("2 Adagrad", "3 RMSprop", "1 SGD"),
 ]
 

@@ -1,0 +1,65 @@
+"""Compares tierctl with DeepSpeed's save_checkpoint and load_checkpoint, for GPT-2 in bf16 under ZeRO.
+
+TIERCTL_BENCH_ZERO selects the stage, which is 3 by default.
+"""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from benchmarks.frameworks.common import SIZE, Methods, compare, in_folder, with_checkpointer
+from benchmarks.harness import Bench, Report
+
+STAGE = int(os.environ.get("TIERCTL_BENCH_ZERO", "3"))
+
+
+def _trained_engine(**more: Any) -> Any:
+    import deepspeed
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    if not torch.cuda.is_available():  # DeepSpeed would compile an all-reduce for the CPU.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    torch.manual_seed(0)
+    sizes = {
+        "n_layer": SIZE.layers,
+        "n_embd": SIZE.width,
+        "n_head": SIZE.heads,
+        "vocab_size": SIZE.vocabulary,
+    }
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "torch_adam": True}},
+        "zero_optimization": {"stage": STAGE, "reduce_bucket_size": 50_000_000},
+    }
+    engine = deepspeed.initialize(model=model, config=config | more)[0]
+    tokens = torch.randint(SIZE.vocabulary, (1, 4), device=engine.device)
+    engine.backward(engine(tokens, labels=tokens).loss)
+    engine.step()
+    return engine
+
+
+def _set_up(bench: Bench) -> Methods:
+    engine = _trained_engine()
+    os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")  # As DeepSpeed's launcher does, for its writers.
+    # The decoupled writer moves the state into shared memory, so it gets an engine of its own.
+    decoupled = _trained_engine(checkpoint={"writer": {"type": "python", "decoupled": True}})
+    in_background = in_folder(
+        bench.disk / "decoupled",
+        decoupled.save_checkpoint,
+        wait=lambda _: decoupled._commit_decoupled_checkpoint(),
+    )
+    weight = engine.module.lm_head.weight
+    return Methods(
+        weights=lambda: getattr(weight, "ds_tensor", weight),
+        own=in_folder(bench.disk / "own", engine.save_checkpoint, engine.load_checkpoint),
+        tiered=with_checkpointer(bench.policy("run"), lambda: {"model": engine}),
+        others={"its decoupled writer": replace(in_background, close=decoupled.destroy)},
+    )
+
+
+def run(bench: Bench) -> Report:
+    return compare(bench, f"DeepSpeed ZeRO-{STAGE}", _set_up)
