@@ -50,7 +50,7 @@ class _Spills:
             if holder := self._other_holder(deletion):
                 self._retain(id, holder, reason)
                 revised = replace(deletion, relies_on=(*deletion.relies_on, (holder, id)))
-            elif self._spill(id, tier):
+            elif self._spill(id, tier) or (self._can_wait(tier) and self._is_long_term(id, wanting)):
                 self._retain(id, tier.name, reason)
                 return
         if names := tuple(t.name for t in wanting if id not in context.evicted_for[t.name]):
@@ -61,7 +61,17 @@ class _Spills:
         """Whether a rule other than `last` wants the checkpoint on `tier`, and no higher tier keeps it."""
         if any((higher.name, id) in self.kept for higher in self._context.above(tier)):
             return False
-        return id in self._context.long_term_picks(tier, self._wanted[tier.name])
+        return self._is_long_term(id, [tier])
+
+    def _is_long_term(self, id: str, tiers: list[TierPolicy]) -> bool:
+        return any(id in self._context.long_term_picks(tier, self._wanted[tier.name]) for tier in tiers)
+
+    def _can_wait(self, tier: TierPolicy) -> bool:
+        """Whether the checkpoints for which a node's disk needs room can stay in that node's memory."""
+        request, pinned = self._context.request, self._inventory.marks.labels
+        arriving = (a.subject for a in self.actions if isinstance(a, Copy) and a.tier == tier.name)
+        is_urgent = request.evict or request.incoming or any(id in pinned for id in arriving)
+        return tier.per_node and self._context.policy.tiers[0].is_memory and not is_urgent
 
     def _other_holder(self, deletion: Delete) -> str | None:
         """Another working disk tier that has the checkpoint and is not evicting it."""

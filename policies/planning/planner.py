@@ -60,6 +60,7 @@ class _TierPlanner:
         self.held = {} if self.why_no_deletions else retention.held_for_outages(context, tier)
         self.held_for_later = retention.held_for_later(context, tier, wanted)
         self.held |= self.held_for_later
+        self.all_wanted = wanted
         self.busy = retention.in_use(context, tier) | self._leaving_memory()
         self.kept = {} if self.listing.error else retention.reasons_to_keep(context, tier)
         for id, reason in retention.held_while_there_is_room(context, tier).items():
@@ -242,8 +243,8 @@ class _TierPlanner:
     def _evictions(self, copies: list[Copy], deleting: Iterable[str]) -> list[Delete]:
         """Deletes held copies, but only if that makes room for a newer, healthier or pinned checkpoint.
 
-        Diverged copies are evicted first, and those that a later tier waits for last. Within each group, the
-        oldest is evicted first.
+        Diverged copies are evicted first, and those that a later tier waits for last, of which the very last
+        are those that it wants for a rule other than `last`. Within each group, the oldest is evicted first.
         """
         pinned = self.inventory.marks.labels
         # The bytes needed, each with the checkpoint that needs them. With None, any held copy may be evicted.
@@ -258,7 +259,9 @@ class _TierPlanner:
         deleting = {id for id in deleting if id in self.listing.copies}
         room = self._room_to_expect(max(size for size, _ in needs), deleting)
         held = self._oldest_first(self.only_held - pinned.keys() - deleting)
-        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later))
+        later = self.context.below(self.tier) if held else ()
+        long_term = {id for t in later for id in self.context.long_term_picks(t, self.all_wanted[t.name])}
+        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later, copy.id in long_term))
         for size, arriving in needs:
             if size <= room:  # Once that copy is made, the rules may free more.
                 return []

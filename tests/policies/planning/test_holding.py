@@ -51,6 +51,46 @@ def test_a_copy_is_lost_only_when_every_tier_is_full_and_while_a_rule_would_keep
     assert [step for step, *_ in lost(world)] == [2]
 
 
+def test_a_full_disk_keeps_a_milestone_while_memory_has_room_for_the_newer_checkpoints():
+    world = World("""
+        host: {capacity: 3GB}
+        nvme: {capacity: 2GB, keep: {last: 1}}
+        lustre: {keep: {last: 1, milestones: {step: 10}}}
+    """)
+    world.train([1])
+    world.down = {"lustre"}
+    world.train([10, 11, 12, 13])
+    assert world.steps("nvme") == [10, 11] and 13 in world.steps("host") and not lost(world)
+    world.down = set()
+    world.move()
+    assert world.steps("lustre") == [10, 13]
+
+
+def test_it_evicts_the_milestone_once_memory_is_full_too_and_reports_that():
+    world = World("""
+        host: {capacity: 1GB}
+        nvme: {capacity: 2GB, keep: {last: 1}}
+        lustre: {keep: {last: 1, milestones: {step: 10}}}
+    """)
+    world.train([1])
+    world.down = {"lustre"}
+    world.train([10, 11, 12, 13])
+    world.down = set()
+    world.move()
+    assert 13 in world.steps("lustre") and lost(world) == [(10, "nvme", ("lustre",))]
+
+
+def test_a_full_disk_evicts_what_only_last_wants_before_an_older_milestone():
+    world = World("""
+        nvme: {capacity: 4GB, keep: {last: 1}}
+        lustre: {keep: {last: 5, milestones: {step: 10}}}
+    """)
+    world.train([1])
+    world.down = {"lustre"}
+    world.train([10, 11, 12, 13, 14, 15])
+    assert 10 in world.steps("nvme") and 11 not in world.steps("nvme")
+
+
 def test_what_last_wanted_during_an_outage_is_no_loss_once_newer_ones_have_come():
     world = World("{host: {capacity: 2GB}, disk: {keep: {last: 3}}}")
     world.down = {"disk"}
