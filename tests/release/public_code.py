@@ -30,6 +30,7 @@ INTERNAL = {
     "Block": {"from_chunks"},
     "Handle": {"__init__", "committed", "committed_for_next_save", "committing"},
     "Restored": {"__init__"},
+    "Shard": {"may_differ", "padded", "regions", "trainable", "views"},
     "TieredCheckpoint": {"on_safe_point", "on_validation_due"},
 }
 """Members that have no underscore because other modules of tierctl use them."""
