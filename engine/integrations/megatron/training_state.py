@@ -18,6 +18,10 @@ from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn
 from tierctl.errors import UsageError
+from tierctl.tiers.util.log import log
+
+_SEEDED_APART = ("tensor_model", "pipeline_model", "expert_model", "expert_tensor")
+"""The kinds of parallelism whose ranks Megatron seeds differently."""
 
 
 def training_state(model: Any, optimizer: Any = None, scheduler: Any = None) -> dict[str, Any]:
@@ -39,12 +43,14 @@ def training_state(model: Any, optimizer: Any = None, scheduler: Any = None) -> 
         raise UsageError("training_state takes a Megatron model, or a list of its chunks")
     optim = None if optimizer is None else OptimizerState(optimizer, chunks)
     masters = [each for each in optim.partitions.values() if each.has_master] if optim else []
+    config = getattr(chunks[0], "config", None)
+    sizes = [getattr(config, f"{kind}_parallel_size", None) for kind in _SEEDED_APART]
     state = {
         "model": _ModelState(chunks, getattr(optimizer, "model_chunks", None) or chunks, masters),
         "optim": optim,
         "sched": _Scheduler(scheduler) if isinstance(scheduler, OptimizerParamScheduler) else scheduler,
-        "rng": RNG(),
-        "rng_tracker": PerRank(_get_tracker_states, _set_tracker_states),
+        "rng": _generators("rng", sizes, RNG().state_dict, RNG().load_state_dict),
+        "rng_tracker": _generators("rng_tracker", sizes, _get_tracker_states, _set_tracker_states),
     }
     return {key: value for key, value in state.items() if value is not None}
 
@@ -103,6 +109,18 @@ class _Scheduler:
                 group.update(limits)
         scheduler.num_steps = 0  # Its load_state_dict adds the saved count to this one.
         scheduler.load_state_dict(state)
+
+
+def _generators(key: str, sizes: list[Any], get: Callable[[], Any], put: Callable[[Any], object]) -> PerRank:
+    """Returns generators that restore only at these sizes, even if all ranks saved the same state."""
+
+    def load(saved: dict[str, Any]) -> None:
+        if saved["parallel_sizes"] == sizes:
+            put(saved["states"])
+        else:
+            log.warning("%s was saved at other model-parallel sizes; it is left as it is", key)
+
+    return PerRank(lambda: {"parallel_sizes": sizes, "states": get()}, load)
 
 
 def _get_tracker_states() -> dict[str, Tensor]:

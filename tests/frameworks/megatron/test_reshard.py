@@ -89,3 +89,25 @@ def test_the_expert_parallel_size_changes(site):
 def test_the_distributed_optimizer_and_the_plain_one_load_each_others_state(site, dtype):
     layouts = [{}, {"tp": 2, "distributed": False}, {"pp": 2}]
     run_chain(site, (2, [layout | {"dtype": dtype} for layout in layouts]))
+
+
+def test_generators_that_were_alike_do_not_go_to_ranks_that_must_differ(site):
+    """Data-parallel ranks have the same seeds. Tensor-parallel ranks with one state would drop out alike."""
+    program = """
+    from frameworks.megatron.job import Training, tensor_parallel
+    from tierctl.integrations.megatron import training_state
+
+    def generators():
+        states = tensor_parallel.get_cuda_rng_tracker().get_states()
+        return {name: state.clone() for name, state in states.items()} | {"global": torch.get_rng_state()}
+
+    with tierctl.Checkpointer(policy) as ckpt:
+        ckpt.save(1, training_state(Training().gpt))
+        saved = generators()
+        for layout in ({"tp": 2}, {"pp": 2}, {}):
+            state, before = training_state(Training(5, **layout).gpt), generators()
+            ckpt.restore(state)
+            assert_same(generators(), before if layout else saved, str(layout))
+    """
+    two_tiers(site)
+    results_on(site, "aa", program)
