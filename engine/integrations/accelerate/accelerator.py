@@ -59,7 +59,9 @@ class _AcceleratorState(StandIn):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._accelerator.step = state["step"]
+        # A save follows an optimizer step. If fewer or more batches now make one, the count starts again.
+        is_between_steps = state["step"] % self._accelerator.gradient_accumulation_steps == 0
+        self._accelerator.step = state["step"] if is_between_steps else 0
 
     def _contents(self) -> dict[str, Any]:
         accelerator = self._accelerator

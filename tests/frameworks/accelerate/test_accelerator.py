@@ -219,3 +219,15 @@ def test_the_example_resumes_after_a_kill(site, monkeypatch):
     first, *resumed = without_torchrun(site, "aa", *command("run"))
     assert first in ("resumed step 10 from lustre", "resumed step 15 from lustre")
     assert len({*control}) == 20 and resumed == control[int(first.split()[2]) :]
+
+
+@long
+def test_the_first_step_has_all_its_batches_when_their_number_changes(site):
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, Training("plain", accumulation=3).step(3).state)
+            ckpt.restore((training := Training("plain", accumulation=4)).state)
+            result = [training.step().accelerator.sync_gradients for _ in range(4)]
+    """
+    two_tiers(site)
+    assert run(site, "a", program) == [[False, False, False, True]]
