@@ -18,6 +18,8 @@ from tierctl.tiers.util.log import log
 _ALIKE = {"FusedAdam", "DeepSpeedCPUAdam"}
 """These keep the same state. DeepSpeed chooses between them by whether the optimizer is offloaded."""
 _MEMBERS = ("params", "param_names")
+_SCALARS = ("mu_product", "eta", "mu")
+"""The scalar state of torch's optimizers, which for a scalar parameter has the shape of the moments."""
 
 
 @dataclass
@@ -176,7 +178,8 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_elementwise(key: str, value: Any, shape: torch.Size) -> bool:
-    return isinstance(value, Tensor) and value.shape == shape and key != "step"
+    is_scalar = key == "step" or (key in _SCALARS and not shape)
+    return isinstance(value, Tensor) and value.shape == shape and not is_scalar
 
 
 def _is_scalar(value: Any) -> bool:

@@ -156,6 +156,29 @@ def test_it_restores_a_compiled_model_and_state_that_only_zero_0_has(site):
     results_on(site, "ab", program)
 
 
+def test_an_optimizers_scalars_are_not_taken_for_the_moments_of_a_scalar_parameter(site):
+    program = """
+        from frameworks.deepspeed.job import *
+
+        def groups(model):
+            return [{"params": [model.scale]}, {"params": list(model.up.parameters())}]
+
+        def new(seed):
+            model = Model(seed).requires_grad_(False)
+            for group in groups(model):
+                for parameter in group["params"]:
+                    parameter.requires_grad_()
+            return new_engine("2 fp32 NAdam", model=model, groups=groups)
+
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(2, {"model": (engine := train(new(0), 2))})
+            ckpt.restore({"model": (resumed := new(1))})
+        assert_same(weights_of(train(resumed)), weights_of(train(engine)))
+    """
+    site.policy(lustre={})
+    results_on(site, "ab", program)
+
+
 def test_what_does_not_fit_changes_nothing(site):
     program = """
         from frameworks.deepspeed.job import *
