@@ -25,6 +25,7 @@ OBJECTS = ("object", "optimizer", "generator")
 
 SCALARS = frozenset({str, bool, type(None), int, float})
 _BUILT_IN = SCALARS | {list, tuple, dict}
+_WITH_FIELDS = ("dataclass", "namedtuple", "namespace", "simple namespace")
 
 
 def join(path: str, key: object) -> str:
@@ -44,6 +45,11 @@ def state_of(node: Node) -> Node:
 
 def is_by_key(node: Node) -> bool:
     return tag_of(node) == "custom" and node[1] == BY_KEY and tag_of(node[2]) == "dict"
+
+
+def has_fields(node: Node) -> bool:
+    """Whether the node is of a dataclass or a similar object, whose fields are independent values."""
+    return tag_of(node) == "custom" and node[1] in _WITH_FIELDS and tag_of(node[2]) == "dict"
 
 
 def is_stand_in(node: Node) -> bool:

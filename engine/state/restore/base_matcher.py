@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +26,7 @@ from tierctl.engine.state.restore.parameter_order import LiveNames
 from tierctl.engine.state.restore.targets import Targets
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
-from tierctl.errors import Corrupt
+from tierctl.errors import Corrupt, Mismatch
 
 
 @dataclass
@@ -128,6 +129,8 @@ class BaseMatcher(ABC):
         try:
             return dict(zip(keys, node[2], strict=True))
         except TypeError:
+            if SimpleNamespace in map(type, keys):
+                raise Mismatch("a dict has a dataclass as a key; import that class first") from None
             raise Corrupt("the record has a dict with an unhashable key") from None
 
     def metadata(self, node: Node) -> OrderedDict[str, Any] | None:

@@ -166,6 +166,8 @@ class Matcher(BaseMatcher):
                 self.leave_out(node, join(path, key), lambda stored: stored.sharding)
             else:
                 own[key] = node
+        if self.optional and any(join(path, key) in self.optional for key in own):
+            return {key: own[key] for key in {**live, **own} if key in own}  # No rank saved the merged order.
         return own
 
 

@@ -19,6 +19,7 @@ from tierctl.engine.state.flatten.tree import (
     SEQUENCES,
     TENSORS,
     Node,
+    has_fields,
     is_by_key,
     is_plain,
     is_stand_in,
@@ -143,6 +144,8 @@ class MergedRecord:
         if is_by_key(first) and is_by_key(second):
             return [*first[:2], self._merge_mappings(first[2], second[2], path, by_key=True)]
         if tag == "custom" and [first[1], *first[3:]] == [second[1], *second[3:]]:
+            if has_fields(first):
+                return [*first[:2], self._merge(first[2], second[2], path), *first[3:]]
             return [*first[:2], self._merge_indivisible(first[2], second[2], path, is_rng=False), *first[3:]]
         return self._differs(first, path)
 
@@ -224,6 +227,8 @@ def with_merged_shards(own: Node, whole: Node, added: list[str], path: str = "")
         return [own[0], [with_merged_shards(*pair, added, join(path, index)) for index, pair in pairs]]
     if is_by_key(own) and is_by_key(whole):
         return [*own[:2], _with_merged_entries(own[2], whole[2], added, path, by_key=True)]
+    if has_fields(own) and has_fields(whole):
+        return [*own[:2], with_merged_shards(own[2], whole[2], added, path), *own[3:]]
     if tag_of(own) in MAPPINGS and tag_of(whole) in MAPPINGS:
         return _with_merged_entries(own, whole, added, path, by_key=False)
     return own

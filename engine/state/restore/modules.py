@@ -24,6 +24,7 @@ from tierctl.engine.state.restore.load_hooks import LoadHooks, loads_by_copying
 from tierctl.engine.state.restore.mismatches import as_mismatch, first_few, require_none_absent, skippable
 from tierctl.engine.state.restore.values import match_tensor, require_packed_to_fit
 from tierctl.engine.state.shards.local import inner_tensors, is_wrapper
+from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Mismatch
 
 
@@ -105,14 +106,17 @@ class _Loader:
     converted: dict[str, torch.dtype] = field(default_factory=dict)
     """The keys whose shape or dtype differs in the checkpoint, with the saved dtype."""
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: dict[str, Any]) -> None:
         module = self.module
         has_other_keys = bool(self.absent or self.added)
         is_in_place = not has_other_keys and all(state[key] is value for key, value in self.live.items())
         if is_in_place and loads_by_copying(self.submodules) and not self._has_copied_subclasses():
             return  # The tensors are filled, and `load_state_dict` is quadratic in the number of layers.
-        for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
-            if name in state:
+        parameters = module.named_parameters(remove_duplicate=False)
+        for name, tensor in [*parameters, *module.named_buffers(remove_duplicate=False)]:
+            if isinstance(state.get(name), Shard):
+                state[name] = _values_of(state[name], tensor)
+            elif name in state:
                 sparse_quantized.resize_for_copy(tensor, state[name])
         bitsandbytes.load_quantization(module, state)
         load = module.load_state_dict
@@ -146,6 +150,13 @@ class _Loader:
         for key, dtype in self.converted.items():
             if (here := getattr(after.get(key), "dtype", dtype)) != dtype:
                 raise Mismatch(f"{self.selected[key]} is {dtype} in the checkpoint and {here} here")
+
+
+def _values_of(shard: Shard, tensor: Tensor) -> Tensor | Shard:
+    """Returns what a module can load into `tensor`, given the filled Shard that its state dict has for it."""
+    if all(local.untyped_storage() is tensor.untyped_storage() for local in shard.locals if local.numel()):
+        return tensor
+    return shard.locals[0] if len(shard.locals) == 1 else shard
 
 
 def _require_none_unexpected(paths: list[str], module_path: str) -> None:

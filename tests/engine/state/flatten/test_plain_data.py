@@ -138,6 +138,12 @@ def test_a_dataclass_that_cannot_be_imported_needs_a_live_instance(shelf):
         shelf.restore({"value": None})
 
 
+def test_a_key_whose_dataclass_is_not_imported_is_not_taken_for_damage(shelf):
+    shelf.save({"value": {dataclasses.make_dataclass("Source", ["name"], frozen=True)("web"): 1}})
+    with pytest.raises(tierctl.Mismatch, match="a dict has a dataclass as a key; import"):
+        shelf.load()
+
+
 def test_an_enum_takes_the_class_of_the_live_member(shelf):
     moved = enum.Enum("Phase", {member.name: member.value for member in Phase}, module="elsewhere")
     assert shelf.round_trip(Phase.DECAY, next(iter(moved))) is moved.DECAY

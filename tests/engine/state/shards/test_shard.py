@@ -120,6 +120,20 @@ def test_shards_may_share_memory_only_if_their_saved_values_are_equal(shelf):
         shelf.round_trip(pair(weight, -weight), pair(live, live))
 
 
+class Flattened(torch.nn.Linear):
+    """Its state dict has a Shard of its weight's memory, and one of a copy of its bias."""
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        state[prefix + "weight"] = Shard.flat(self.weight.detach().view(-1), self.weight.shape, 0)
+        state[prefix + "bias"] = Shard(self.bias.detach().clone(), self.bias.shape)
+
+
+def test_a_modules_state_dict_may_have_shards_in_place_of_its_parameters(shelf):
+    saved, live = (torch.nn.Sequential(Flattened(3, 2)) for _ in range(2))
+    shelf.round_trip(saved, live)
+    assert live[0].weight.equal(saved[0].weight) and live[0].bias.equal(saved[0].bias)
+
+
 def test_a_drill_names_the_element_of_the_whole_tensor_that_differs(site):
     whole, regions = numbered(3, 4), [(0, 2), (2, 10)]
     with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:

@@ -170,3 +170,34 @@ def test_a_nan_in_a_trainable_shard_is_divergence_and_the_commands_show_whole_te
     assert {tensor["name"]: tensor["shape"] for tensor in tensors} == {"model.w": [3, 2], "moment": [3, 2]}
     site.cli("export", "0", "--to", "out")
     assert_same(load_file(site.folder / "out" / "model.safetensors"), {"w": torch.ones(3, 2)})
+
+
+def test_each_field_of_a_dataclass_is_resharded_and_exported_by_itself(site):
+    program = """
+        import dataclasses
+
+        def state_of(seed):
+            own = range(rank, 6, size)
+            layers = {f"layer{n}": tierctl.Shard(torch.full((2,), n + seed), (2,)) for n in own}
+            fields = {"model": layers, "rng": tierctl.RNG(), "step": seed, "rank": rank}
+            return {"train": dataclasses.make_dataclass("Train", fields)(**fields)}
+
+        torch.manual_seed(rank)
+        with tierctl.Checkpointer(policy) as ckpt:
+            if size == 2:
+                ckpt.save(1, state_of(10))
+            else:
+                with pytest.raises(tierctl.Mismatch, match=r"skip=\\['train.rank'\\]"):
+                    ckpt.restore(state := state_of(0))
+                ckpt.restore(state, skip="train.rank")
+                train = state["train"]
+                result = [shard.locals[0][0].item() for shard in train.model.values()], train.step, train.rank
+    """
+    node_policy(site, lustre={})
+    results_of(site, "aa", program)
+    assert results_of(site, "aaa", program) == [([10 + rank, 13 + rank], 10, rank) for rank in range(3)]
+    site.cli("export", "--key", "train.model", "--to", "out")
+    exported = load_file(site.folder / "out" / "model.safetensors")
+    assert {name: tensor[0].item() for name, tensor in exported.items()} == {
+        f"layer{n}": 10 + n for n in range(6)
+    }
