@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.frameworks.common import SIZE, Methods, compare, in_folder, with_checkpointer
+from benchmarks.frameworks.gpt2 import new_model
 from benchmarks.harness import Bench, Report
 
 STAGE = int(os.environ.get("TIERCTL_BENCH_ZERO", "3"))
@@ -17,25 +18,16 @@ STAGE = int(os.environ.get("TIERCTL_BENCH_ZERO", "3"))
 
 def _trained_engine(**more: Any) -> Any:
     import deepspeed
-    from transformers import GPT2Config, GPT2LMHeadModel
 
     if not torch.cuda.is_available():  # DeepSpeed would compile an all-reduce for the CPU.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    torch.manual_seed(0)
-    sizes = {
-        "n_layer": SIZE.layers,
-        "n_embd": SIZE.width,
-        "n_head": SIZE.heads,
-        "vocab_size": SIZE.vocabulary,
-    }
-    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5, "torch_adam": True}},
         "zero_optimization": {"stage": STAGE, "reduce_bucket_size": 50_000_000},
     }
-    engine = deepspeed.initialize(model=model, config=config | more)[0]
+    engine = deepspeed.initialize(model=new_model(), config=config | more)[0]
     tokens = torch.randint(SIZE.vocabulary, (1, 4), device=engine.device)
     engine.backward(engine(tokens, labels=tokens).loss)
     engine.step()
