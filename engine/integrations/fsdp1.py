@@ -1,7 +1,7 @@
-"""Stand-ins for a model and an optimizer under FullyShardedDataParallel (FSDP1). Tested with torch 2.13.
+"""Adapters for a model and an optimizer under FullyShardedDataParallel (FSDP1). Tested with torch 2.13.
 
 FSDP1 concatenates parameters into flat ones, and each rank holds a range of each. Its own state dicts gather
-them. These stand-ins describe the ranges in place instead, under the names that the unwrapped model has.
+them. These adapters describe the ranges in place instead, under the names that the unwrapped model has.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from tierctl.engine.integrations.private import require_attributes
-from tierctl.engine.state.flatten.stand_ins import ByKey, StandIn
+from tierctl.engine.state.flatten.state_adapters import ByKey, StateAdapter
 from tierctl.engine.state.flatten.tree import is_dense, join, parameters_of
 from tierctl.engine.state.restore.optimizers import load_optimizer
 from tierctl.engine.state.shards.shard import Shard
@@ -87,7 +87,7 @@ class _Layout:
             self.shards |= dict.fromkeys(self._names(tie.module, tie.param_name), shard)
 
 
-class ModelShards(StandIn):
+class ModelShards(StateAdapter):
     """A model that is or contains FSDP1 wrappers. `strict` is as for `load_state_dict`."""
 
     def __init__(self, model: Module, *, strict: bool = True) -> None:
@@ -140,7 +140,7 @@ class ModelShards(StandIn):
                 handle.reshard(free_unsharded_flat_param=True)
 
 
-class OptimizerShards(StandIn):
+class OptimizerShards(StateAdapter):
     """The optimizer of a model under FSDP1. Its state dict has parameter names in place of numbers."""
 
     def __init__(self, optimizer: Optimizer, model: Module) -> None:

@@ -14,7 +14,7 @@ of the tree is None, a bool, a number or a string, or else a list whose first it
     ["generator", node, kind]         the state of a random number generator
     ["custom", name, node, *traits]   the output of the converter with that name
 
-`tiers/format/shards.py` has the forms of these that Shards and stand-ins use.
+`tiers/format/shards.py` has the forms of these that Shards and adapters use.
 """
 
 import math

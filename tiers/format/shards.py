@@ -10,8 +10,8 @@ from typing import Any
 SHARD = "shard"
 SHARD_SCOPE = "shards-"
 """Begins the scope of a Shard's region. "N/K" follows: the tensor's distribution, and the region's index."""
-STAND_IN = "stand-in:"
-"""Begins the third item of a stand-in's object node. The path of its weights follows, if it has any."""
+ADAPTER = "adapter:"
+"""Begins the third item of an adapter's object node. The path of its weights follows, if it has any."""
 BY_KEY = "by key"
 
 

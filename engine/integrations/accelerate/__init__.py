@@ -1,5 +1,5 @@
 """The adapter for Accelerate. Tested with Accelerate 1.16."""
 
-from tierctl.engine.integrations.accelerate.accelerator import stand_in
+from tierctl.engine.integrations.accelerate.accelerator import adapter
 
-__all__ = ["stand_in"]
+__all__ = ["adapter"]

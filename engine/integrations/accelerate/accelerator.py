@@ -1,4 +1,4 @@
-"""The stand-in for an Accelerator, which holds all that `save_state` would save."""
+"""The adapter for an Accelerator, which holds all that `save_state` would save."""
 
 import weakref
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from tierctl.engine.integrations.accelerate.loaders import TESTED_WITH, LoaderSt
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import parameters_of
 from tierctl.errors import Mismatch, Unsupported
 
@@ -25,11 +25,11 @@ _ddp_wrappers: weakref.WeakKeyDictionary[Module, weakref.ref[Module]] = weakref.
 """The results of `_with_ddp_wrapper`, whose search is too slow to repeat for each save."""
 
 
-def stand_in(accelerator: Any) -> StandIn:
+def adapter(accelerator: Any) -> StateAdapter:
     return _AcceleratorState(accelerator)
 
 
-class _AcceleratorState(StandIn):
+class _AcceleratorState(StateAdapter):
     """Lists the live objects that an Accelerator has prepared or registered. Each loads its own state."""
 
     weights = "models.0"

@@ -5,5 +5,5 @@ from typing import Any
 from tierctl.engine.integrations.deepspeed.state import EngineState
 
 
-def stand_in(engine: Any) -> EngineState:
+def adapter(engine: Any) -> EngineState:
     return EngineState(engine)

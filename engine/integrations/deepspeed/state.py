@@ -22,7 +22,7 @@ from tierctl.engine.integrations.deepspeed.partitions import (
     weights_of,
 )
 from tierctl.engine.integrations.private import require_attributes
-from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Mismatch
 
@@ -30,7 +30,7 @@ _COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class EngineState(StandIn):
+class EngineState(StateAdapter):
     """Describes an engine for one save or restore. With `only`, the module's other tensors are left out."""
 
     weights = "weights"

@@ -20,7 +20,6 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
 from tierctl.engine.api.checkpointer import Checkpointer
-from tierctl.engine.integrations.deepspeed.state import EngineState
 from tierctl.engine.integrations.huggingface import checks
 from tierctl.engine.integrations.huggingface.session import TrainSession
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
@@ -266,14 +265,15 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         return state | {"rng": self._session.rng, "trainer": progress}
 
     def _weights(self) -> dict[str, Any]:
-        if _is_peft_model(model := self.accelerator.unwrap_model(self.model, keep_torch_compile=False)):
-            tensors = _adapter_of(model)
-            if self.is_deepspeed_enabled:
-                return {"adapter": EngineState(self.model_wrapped, only=tensors.values())}
-            return {"adapter": tensors}
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        peft = _adapter_of(model) if _is_peft_model(model) else None
         if self.is_deepspeed_enabled:
-            return {"model": EngineState(self.model_wrapped)}
-        return {"model": self.model_wrapped}  # DDP's wrapper proves that the ranks share the parameters.
+            from tierctl.engine.integrations.deepspeed.state import EngineState
+
+            engine = EngineState(self.model_wrapped, only=None if peft is None else peft.values())
+            return {"model" if peft is None else "adapter": engine}
+        # DDP's wrapper proves that the ranks share the parameters.
+        return {"model": self.model_wrapped} if peft is None else {"adapter": peft}
 
     # Ending
 

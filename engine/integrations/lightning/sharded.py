@@ -20,7 +20,7 @@ from tierctl.engine.integrations.lightning.format import IS_SHARDED, OPTIMIZERS
 from tierctl.engine.integrations.lightning.optimizers import NAMES
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.load.loader import Restored
-from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import leaves
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.shards.local import is_dtensor
@@ -146,7 +146,7 @@ class _Weights(Module):
         self._orig_mod.load_state_dict(state, strict=False)
 
 
-class _SavedWeights(StandIn):
+class _SavedWeights(StateAdapter):
     """Restores the entries that the checkpoint has into a module without `strict_loading`."""
 
     def __init__(self, module: Module) -> None:

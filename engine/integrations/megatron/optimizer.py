@@ -22,7 +22,7 @@ from tierctl.engine.integrations.megatron.partitions import (
     torch_optimizer_of,
 )
 from tierctl.engine.integrations.private import require_attributes
-from tierctl.engine.state.flatten.stand_ins import ByKey, StandIn
+from tierctl.engine.state.flatten.state_adapters import ByKey, StateAdapter
 from tierctl.errors import Mismatch, Unsupported
 
 Group = dict[str, Any]
@@ -32,8 +32,8 @@ States = dict[Tensor, dict[str, Any]]
 _EXPERTS = "is_expert_parallel"
 
 
-class OptimizerState(StandIn):
-    """The stand-in for a Megatron or torch optimizer of a Megatron model.
+class OptimizerState(StateAdapter):
+    """The adapter for a Megatron or torch optimizer of a Megatron model.
 
     Under each parameter's key it stores the master weights, each tensor of the optimizer's state, and a
     summary: the optimizer's class, the names of those tensors, and the step count.
@@ -144,15 +144,15 @@ class OptimizerState(StandIn):
 
 
 class _LoneOptimizerState(OptimizerState):
-    """The stand-in for an optimizer beside a sharded state dict, which cannot gather its own weights."""
+    """The adapter for an optimizer beside a sharded state dict, which cannot gather its own weights."""
 
     def state_dict(self) -> dict[str, Any]:
         finish_parameter_gather(self._chunks)
         return super().state_dict()
 
 
-def optimizer_stand_in(optimizer: Any) -> StandIn | None:
-    """Returns the stand-in for a distributed optimizer, whose own `state_dict` leaves out the moments.
+def optimizer_adapter(optimizer: Any) -> StateAdapter | None:
+    """Returns the adapter for a distributed optimizer, whose own `state_dict` leaves out the moments.
 
     Megatron's other optimizers do not know their model. They get None, and are saved for each rank.
     """

@@ -22,7 +22,7 @@ from tierctl.engine.integrations.megatron.leaves import (
     join_by_key,
     leaves_of,
 )
-from tierctl.engine.state.flatten.stand_ins import ByKey, StandIn
+from tierctl.engine.state.flatten.state_adapters import ByKey, StateAdapter
 from tierctl.errors import Mismatch, Unsupported
 
 _OPTIMIZER_KEY = re.compile(r"(chained_\d+\.)*optimizer\.")
@@ -32,8 +32,8 @@ _REMEDY = (
 )
 
 
-class ShardedDict(StandIn):
-    """The stand-in for a sharded state dict.
+class ShardedDict(StateAdapter):
+    """The adapter for a sharded state dict.
 
     It stores tensors and objects under Megatron's keys, which are the same at every layout, unlike their
     paths in the dict. Any other value is "common", and is stored at its path.
@@ -139,8 +139,8 @@ class LoadedList(list[Any], _Loaded):
         _Loaded.__init__(self, sharded_dict)
 
 
-def stand_in(value: Any) -> StandIn:
-    """Returns the stand-in for a value of the state that holds any of Megatron's sharded leaves."""
+def adapter(value: Any) -> StateAdapter:
+    """Returns the adapter for a value of the state that holds any of Megatron's sharded leaves."""
     return ShardedDict(value)
 
 

@@ -16,7 +16,7 @@ from tierctl.engine.integrations.megatron.partitions import Partition
 from tierctl.engine.integrations.megatron.sharded_dict import ShardedDict
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn
+from tierctl.engine.state.flatten.state_adapters import PerRank, StateAdapter
 from tierctl.errors import UsageError
 from tierctl.tiers.util.log import log
 
@@ -55,8 +55,8 @@ def training_state(model: Any, optimizer: Any = None, scheduler: Any = None) -> 
     return {key: value for key, value in state.items() if value is not None}
 
 
-class _ModelState(StandIn):
-    """The stand-in for a model. It stores the same as the model's sharded state dict."""
+class _ModelState(StateAdapter):
+    """The adapter for a model. It stores the same as the model's sharded state dict."""
 
     weights = ShardedDict.weights
 

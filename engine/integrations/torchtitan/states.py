@@ -7,7 +7,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torchtitan.components.checkpointer import DATALOADER, EMA, MODEL, OPTIMIZER
 
-from tierctl.engine.state.flatten.stand_ins import ByKey, StandIn
+from tierctl.engine.state.flatten.state_adapters import ByKey, StateAdapter
 from tierctl.engine.state.restore.mismatches import require_none_absent
 
 
@@ -20,7 +20,7 @@ def as_state(states: Mapping[str, Any], model_parts: Sequence[Module]) -> dict[s
     return state
 
 
-class _VirtualStages(StandIn):
+class _VirtualStages(StateAdapter):
     """The `ModelWrapper` of a rank with several parts of a pipeline."""
 
     def __init__(self, wrapper: Any) -> None:
@@ -33,7 +33,7 @@ class _VirtualStages(StandIn):
         self._wrapper.load_state_dict(state)
 
 
-class _NamedEntries(StandIn):
+class _NamedEntries(StateAdapter):
     """An object whose entries are named after a parameter or a data-parallel rank, which some ranks lack."""
 
     def __init__(self, key: str, stateful: Any) -> None:

@@ -93,9 +93,9 @@ def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
 
 
 def weights_key(tree: Node, key: str) -> str:
-    """Returns the path of the weights of the stand-in at `key`, or `key` itself if there is none.
+    """Returns the path of the weights of the adapter at `key`, or `key` itself if there is none.
 
-    If the state has no "model", that key means the weights of its only stand-in.
+    If the state has no "model", that key means the weights of its only adapter.
     """
     weights: dict[str, str] = {}
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.optim.swa_utils import SWALR
 
-from tierctl.engine.state.flatten.stand_ins import stand_in_for
+from tierctl.engine.state.flatten.state_adapters import adapter_for
 
 
 class Adapter(NamedTuple):
@@ -25,9 +25,9 @@ class Adapter(NamedTuple):
 
 
 def adapt(value: Any) -> Any:
-    """Returns a stand-in or `Adapter` if `value` needs one, `value` if its own methods work, or else None."""
-    if (stand_in := stand_in_for(value)) is not None:
-        return stand_in
+    """Returns an adapter of either kind if `value` needs one, `value` if its own methods work, or None."""
+    if (adapter := adapter_for(value)) is not None:
+        return adapter
     can_save = callable(getattr(value, "state_dict", None))
     if not (can_save and callable(getattr(value, "load_state_dict", None))):
         return _adapt_generator(value)

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from tierctl.engine.state.flatten.stand_ins import ByKey
+from tierctl.engine.state.flatten.state_adapters import ByKey
 from tierctl.errors import UsageError
 from tierctl.tiers.format.shards import BY_KEY
 

@@ -25,7 +25,7 @@ from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.names import ModuleMembers, names_of
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
-from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn, with_stand_ins
+from tierctl.engine.state.flatten.state_adapters import PerRank, StateAdapter, with_adapters
 from tierctl.engine.state.flatten.subclasses import METADATA, SUBCLASS, SubclassTraits
 from tierctl.engine.state.flatten.tree import (
     array_bytes,
@@ -44,7 +44,7 @@ from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Error, Unsupported
 from tierctl.tiers.format.limits import MAX_DEPTH
 from tierctl.tiers.format.record import Node
-from tierctl.tiers.format.shards import SHARD, STAND_IN
+from tierctl.tiers.format.shards import ADAPTER, SHARD
 
 _AS_IS = frozenset({str, bool, type(None)})
 _LARGEST_INT = 1 << 256
@@ -79,12 +79,12 @@ class FlatState:
         """For each of `shards`, the index of its first region in `tensors`. The other regions follow it."""
         self.regions: dict[int, bool] = {}
         """Whether each tensor that is a region of a Shard is trainable, by its index."""
-        self.stand_ins: list[StandIn] = []
+        self.adapters: list[StateAdapter] = []
         self.members = ModuleMembers()
         """The submodules and parameters of `modules`."""
         self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
         self._shard_nodes: dict[Shard, Node] = {}
-        values = with_stand_ins(state)
+        values = with_adapters(state)
         if type(state) is OrderedDict:
             values = OrderedDict(values)
             vars(values).update(vars(state))  # A module's state dict has `_metadata`.
@@ -258,13 +258,13 @@ class FlatState:
         try:
             state = stateful.state_dict()
         except Exception as error:
-            if isinstance(error, Error) and isinstance(stateful, StandIn):
+            if isinstance(error, Error) and isinstance(stateful, StateAdapter):
                 raise type(error)(f"{path} cannot be saved: {error}") from error
             raise Unsupported(f"{path} failed in state_dict(): {type(error).__name__}: {error}") from error
         node = self._node(state, path, depth + 1)
-        if isinstance(stateful, StandIn):
-            self.stand_ins.append(stateful)
-            return "object", node, STAND_IN + (stateful.weights or "")
+        if isinstance(stateful, StateAdapter):
+            self.adapters.append(stateful)
+            return "object", node, ADAPTER + (stateful.weights or "")
         if type(stateful) is Adapter:
             if stateful.is_zero:
                 self.unsplit_optimizers.popitem()  # The inner optimizer, which was added just now.

@@ -71,7 +71,7 @@ def find_parameters(flat: FlatState, addresses: Sequence[int], previous: Paramet
     hints = hints_of(flat)
     modules, paths = flat.modules | hints.modules, hints.paths
     held = [*_attributes_of(flat.objects), *hints.modules.values(), *hints.optimizers]
-    held += [optimizer for stand_in in flat.stand_ins for optimizer in stand_in.optimizers()]
+    held += [optimizer for adapter in flat.adapters for optimizer in adapter.optimizers()]
     live: list[Tensor] = [tensor for tensor in flat.tensors if type(tensor) is Parameter]
     live += [t for t in (*flat.wrappers.values(), *flat.subclasses.values()) if isinstance(t, Parameter)]
     for optimizer in dict.fromkeys([*flat.optimizers, *(o for o in held if isinstance(o, Optimizer))]):

@@ -16,7 +16,7 @@ from tierctl.engine.state.flatten.adapters import adapt
 from tierctl.engine.state.flatten.converters import converter_for, is_registered
 from tierctl.errors import UsageError
 from tierctl.tiers.format.record import Node as Node
-from tierctl.tiers.format.shards import BY_KEY, STAND_IN
+from tierctl.tiers.format.shards import ADAPTER, BY_KEY
 
 TENSORS = ("tensor", "parameter", "trainable")
 SEQUENCES = ("list", "tuple")
@@ -52,13 +52,13 @@ def has_fields(node: Node) -> bool:
     return tag_of(node) == "custom" and node[1] in _WITH_FIELDS and tag_of(node[2]) == "dict"
 
 
-def is_stand_in(node: Node) -> bool:
-    return tag_of(node) == "object" and len(node) == 3 and node[2].startswith(STAND_IN)
+def is_adapter(node: Node) -> bool:
+    return tag_of(node) == "object" and len(node) == 3 and node[2].startswith(ADAPTER)
 
 
 def weights_of(node: Node) -> str:
-    """Returns the path of the model's weights in a stand-in's node, and otherwise an empty string."""
-    return node[2].removeprefix(STAND_IN) if is_stand_in(node) else ""
+    """Returns the path of the model's weights in an adapter's node, and otherwise an empty string."""
+    return node[2].removeprefix(ADAPTER) if is_adapter(node) else ""
 
 
 def tensor_nodes(node: Node, path: str) -> Iterator[tuple[str, Node]]:

@@ -33,15 +33,15 @@ class Context:
     """Whether that optimizer is fused, and so needs its state in the parameter's memory format."""
     in_object: bool = False
     """Whether the values are in an object's state, so that a saved DTensor must become a DTensor again."""
-    in_stand_in: bool = False
-    """Whether the values are in a stand-in's template, so that a saved Shard is never read whole."""
+    in_adapter: bool = False
+    """Whether the values are in an adapter's template, so that a saved Shard is never read whole."""
 
 
 OWNED = Context(owned=True, strict=True)
 STRICT = Context(owned=False, strict=True)
 LENIENT = Context(owned=False, strict=False)
 IN_OBJECT = Context(owned=False, strict=False, in_object=True)
-IN_STAND_IN = Context(owned=False, strict=True, in_object=True, in_stand_in=True)
+IN_ADAPTER = Context(owned=False, strict=True, in_object=True, in_adapter=True)
 
 
 def constant(value: Any) -> Build:

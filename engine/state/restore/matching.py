@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tierctl.engine.state.flatten.stand_ins import ByKey, with_stand_ins
+from tierctl.engine.state.flatten.state_adapters import ByKey, with_adapters
 from tierctl.engine.state.flatten.subclasses import SUBCLASS
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
@@ -38,7 +38,7 @@ class Matcher(BaseMatcher):
 
         Saved keys that `state` lacks are ignored, unless `only` names them.
         """
-        live = with_stand_ins(state)
+        live = with_adapters(state)
         self.names = LiveNames(live, self.selection)
         saved = self.entries(tree)
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
@@ -138,7 +138,7 @@ class Matcher(BaseMatcher):
 
     def _mapping(self, node: Node, live: Mapping[Any, Any] | None, path: str, context: Context) -> Build:
         metadata, saved = self.metadata(node), self.entries(node)
-        if (live is not None or context.in_stand_in) and (self.has_shards or isinstance(live, ByKey)):
+        if (live is not None or context.in_adapter) and (self.has_shards or isinstance(live, ByKey)):
             saved = self._own_entries(saved, {} if live is None else live, path)
         builds = self.children(saved, live or {}, path, context, of_module=metadata is not None)
         kind = OrderedDict if node[0] == "ordered" else dict

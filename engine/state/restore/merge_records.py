@@ -20,9 +20,9 @@ from tierctl.engine.state.flatten.tree import (
     TENSORS,
     Node,
     has_fields,
+    is_adapter,
     is_by_key,
     is_plain,
-    is_stand_in,
     join,
     tag_of,
 )
@@ -157,7 +157,7 @@ class MergedRecord:
             merged = self._merge_indivisible(first[1], second[1], path, is_rng=False)
             are_named = is_named(as_ordinary(first)) and is_named(as_ordinary(second))
             return [first[0], merged, *first[2:]] if are_named else self._differs(first, path)
-        if len(first) > 2 and not is_stand_in(first):  # A generator or an optimizer cannot be divided.
+        if len(first) > 2 and not is_adapter(first):  # A generator or an optimizer cannot be divided.
             return [first[0], self._merge_indivisible(first[1], second[1], path, is_rng=is_rng), *first[2:]]
         return [first[0], self._merge(first[1], second[1], path), *first[2:]]
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from tierctl.engine.state.flatten import deepspeed
 from tierctl.engine.state.flatten.adapters import Adapter, generator_kind, new_generator
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.stand_ins import PerRank, StandIn
+from tierctl.engine.state.flatten.state_adapters import PerRank, StateAdapter
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -40,7 +40,7 @@ from tierctl.engine.state.restore.context import (
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.engine.state.restore.modules import match_module
 from tierctl.engine.state.restore.optimizers import load_optimizer, match_optimizer
-from tierctl.engine.state.restore.stand_ins import match_stand_in
+from tierctl.engine.state.restore.state_adapters import match_adapter
 from tierctl.engine.state.restore.zero import as_ordinary, as_zero
 from tierctl.errors import Mismatch
 
@@ -49,8 +49,8 @@ def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context
     """Returns a build that loads the saved state into `live`, and returns `live`."""
     deepspeed.reject_optimizer(live, path, Mismatch)
     stateful = as_stateful(live)
-    if isinstance(stateful, StandIn):
-        return match_stand_in(matcher, node, stateful, live, path)
+    if isinstance(stateful, StateAdapter):
+        return match_adapter(matcher, node, stateful, live, path)
     if isinstance(live, Module):
         node = _weights_in(matcher, node)
     elif isinstance(stateful, Optimizer):
@@ -94,7 +94,7 @@ def match_new_generator(matcher: BaseMatcher, node: Node, path: str) -> Build:
 
 
 def _weights_in(matcher: BaseMatcher, node: Node) -> Node:
-    """Returns the node of a stand-in's weights, which a module can load. Other nodes stay as they are."""
+    """Returns the node of an adapter's weights, which a module can load. Other nodes stay as they are."""
     rest = weights_of(node)
     while rest:
         inner = state_of(node)[2] if is_by_key(state_of(node)) else state_of(node)

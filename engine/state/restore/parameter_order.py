@@ -18,7 +18,7 @@ from tierctl.engine.state.flatten.pipeline_optimizers import (
     reorder_parameters,
 )
 from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import SCALARS, Node, as_stateful, join, parameters_of, tag_of
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import template_of
@@ -38,7 +38,7 @@ class LiveNames:
         self._templates: dict[str, Any] = {}
 
     def add_template(self, path: str, template: Any) -> None:
-        """Lets the template of the stand-in at `path` count as part of the state from now on."""
+        """Lets the template of the adapter at `path` count as part of the state from now on."""
         self._templates[path] = template
         for cached in ("modules", "_names_by_id", "_tensors"):
             vars(self).pop(cached, None)
@@ -77,7 +77,7 @@ class LiveNames:
     def _walk(self, value: Any, path: str, *, deep: bool) -> Iterator[tuple[str, Any]]:
         """Yields the modules and tensors in `value`; if `deep`, also those in selected objects' states."""
         stateful = None if type(value) is Tensor else as_stateful(value)
-        if isinstance(stateful, StandIn):
+        if isinstance(stateful, StateAdapter):
             yield from self._walk(self._templates.get(path), path, deep=deep)
         elif isinstance(value, Module | Tensor):
             yield path, value

@@ -99,8 +99,8 @@ class Snapshot:
         self._owners = reused.owners[1]
         self._replicated = [index for indices in self._owners.groups.values() for index in indices]
         self._description = {"tree": flat.tree} | ({"wrapped": flat.wrapped} if flat.wrapped else {})
-        self._stand_ins = flat.stand_ins
-        self._optimizers = flat.optimizers + [o for each in flat.stand_ins for o in each.optimizers()]
+        self._adapters = flat.adapters
+        self._optimizers = flat.optimizers + [o for each in flat.adapters for o in each.optimizers()]
         self._timeout = timeout
         self._deferred: list[int] = []
         self._expected: dict[int, int] = {}
@@ -283,8 +283,8 @@ class Snapshot:
         last = reused.step_writes
         if last and last[0] == inputs and np.array_equal(addresses[last[1]], last[2]):
             return last[1], {}
-        are_fenced = (s for s in self._stand_ins if 0 < len(fenced(own := s.optimizers())) == len(own))
-        others = [tensor for stand_in in are_fenced for tensor in stand_in.written_after_step()]
+        are_fenced = (s for s in self._adapters if 0 < len(fenced(own := s.optimizers())) == len(own))
+        others = [tensor for adapter in are_fenced for tensor in adapter.written_after_step()]
         mask, wrappers = written_by_steps(optimizers, others, addresses, self._copier.plan.sizes)
         # Without `parameters`, nothing would show that a parameter has been frozen since.
         reused.step_writes = (inputs, mask, addresses[mask]) if reused.parameters and not wrappers else None

@@ -1,11 +1,11 @@
-"""Matches saved state with a stand-in, which first sees an outline of that state."""
+"""Matches saved state with an adapter, which first sees an outline of that state."""
 
 from functools import cache
 from typing import Any
 
 import torch
 
-from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
@@ -19,18 +19,18 @@ from tierctl.engine.state.flatten.tree import (
     tag_of,
 )
 from tierctl.engine.state.restore.base_matcher import BaseMatcher
-from tierctl.engine.state.restore.context import IN_STAND_IN, Build
+from tierctl.engine.state.restore.context import IN_ADAPTER, Build
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.errors import Corrupt, Error, Mismatch, Unsupported
 
 
-def match_stand_in(matcher: BaseMatcher, node: Node, stand_in: StandIn, live: Any, path: str) -> Build:
-    """Returns a build that loads the saved state into `stand_in`. `live` is the value that it stands for."""
+def match_adapter(matcher: BaseMatcher, node: Node, adapter: StateAdapter, live: Any, path: str) -> Build:
+    """Returns a build that loads the saved state into `adapter`. `live` is the value that it stands for."""
     saved = _outline(matcher, node, path)
     if not isinstance(saved, dict):
         raise skippable(f"{path} is a {type(live).__name__} here, but not in the checkpoint", path)
     try:
-        template = stand_in.template(saved, lambda inner: matcher.selection.would_touch(join(path, inner)))
+        template = adapter.template(saved, lambda inner: matcher.selection.would_touch(join(path, inner)))
     except Corrupt:
         raise
     except Exception as error:
@@ -38,13 +38,13 @@ def match_stand_in(matcher: BaseMatcher, node: Node, stand_in: StandIn, live: An
         kind = Unsupported if isinstance(error, Unsupported) else Mismatch
         raise kind(f"{path} cannot be restored: {why}") from error
     matcher.names.add_template(path, template)
-    matcher.targets.holders.append((path, stand_in))
-    state = matcher.match(state_of(node), template, path, IN_STAND_IN)
+    matcher.targets.holders.append((path, adapter))
+    state = matcher.match(state_of(node), template, path, IN_ADAPTER)
 
     def build() -> Any:
         filled = state()
         with as_mismatch(f"{path} refused its saved state"):
-            replacement = stand_in.load_state_dict(filled)
+            replacement = adapter.load_state_dict(filled)
         return live if replacement is None else replacement
 
     return build

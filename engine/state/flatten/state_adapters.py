@@ -1,4 +1,4 @@
-"""Stand-ins, which save and restore a training framework's object in its place, and their table."""
+"""Adapters, which save and restore a training framework's object in its place, and their table."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -12,22 +12,22 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _OBJECTS = {
-    ("accelerate", "Accelerator"): "accelerate:stand_in",
-    ("deepspeed", "DeepSpeedEngine"): "deepspeed:stand_in",
-    ("megatron", "MegatronOptimizer"): "megatron:optimizer_stand_in",
+    ("accelerate", "Accelerator"): "accelerate:adapter",
+    ("deepspeed", "DeepSpeedEngine"): "deepspeed:adapter",
+    ("megatron", "MegatronOptimizer"): "megatron:optimizer_adapter",
 }
 """For a package and a class: the module of `engine/integrations/` and the function that takes an instance.
 
-The function returns a `StandIn`, or None if the object needs none.
+The function returns a `StateAdapter`, or None if the object needs none.
 """
 _LEAVES = {
-    ("megatron", "ShardedBase"): "megatron:stand_in",
-    ("megatron", "LocalNonpersistentObject"): "megatron:stand_in",
+    ("megatron", "ShardedBase"): "megatron:adapter",
+    ("megatron", "LocalNonpersistentObject"): "megatron:adapter",
 }
 """Likewise, but the function takes the whole top-level value of the state that contains an instance."""
 
 
-class StandIn(ABC):
+class StateAdapter(ABC):
     """Presents a framework's object as Shards, plain data and other objects that tierctl can save."""
 
     weights: str | None = None
@@ -74,15 +74,15 @@ class PerRank:
     load_state_dict: Callable[[Any], object]
 
 
-def stand_in_for(value: Any) -> StandIn | None:
-    """Returns the stand-in of a framework's object, or None for any other value."""
+def adapter_for(value: Any) -> StateAdapter | None:
+    """Returns the adapter of a framework's object, or None for any other value."""
     kind: Any = type(value)
     entry = _entry_of(kind, is_leaf=False)
     return _create(entry, value) if entry else None
 
 
-def with_stand_ins(state: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Returns a copy of the state, with a stand-in for each value that has a framework's objects in it."""
+def with_adapters(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Returns a copy of the state, with an adapter for each value that has a framework's objects in it."""
     if not any(package in sys.modules for package, _ in _LEAVES):
         return dict(state)
     entries = {key: _entry_within(value, set()) for key, value in state.items()}
@@ -90,7 +90,7 @@ def with_stand_ins(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _entry_within(value: Any, seen: set[int]) -> str | None:
-    if not isinstance(value, dict | list | tuple) or isinstance(value, StandIn):
+    if not isinstance(value, dict | list | tuple) or isinstance(value, StateAdapter):
         kind: Any = type(value)
         return _entry_of(kind, is_leaf=True)
     if id(value) not in seen:
@@ -108,7 +108,7 @@ def _entry_of(kind: type, *, is_leaf: bool) -> str | None:
     return next(filter(None, map(table.get, names)), None)
 
 
-def _create(entry: str, value: Any) -> StandIn | None:
+def _create(entry: str, value: Any) -> StateAdapter | None:
     module, _, function = entry.partition(":")
     create = getattr(import_module(f"tierctl.engine.integrations.{module}"), function)
     return create(value)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Stand-ins for a framework's objects. The fake framework has Accelerate's and Megatron's class names."""
+"""Adapters for a framework's objects. The fake framework has Accelerate's and Megatron's class names."""
 
 import sys
 from types import ModuleType, SimpleNamespace
@@ -12,7 +12,7 @@ import tierctl
 from support.ranks import node_policy, outcomes_of, results_of
 from support.shelf import shelf_fixture
 from tierctl import Shard
-from tierctl.engine.state.flatten.stand_ins import StandIn
+from tierctl.engine.state.flatten.state_adapters import StateAdapter
 
 shelf = shelf_fixture()
 
@@ -32,7 +32,7 @@ class Accelerator:
         return self
 
 
-class AcceleratorStandIn(StandIn):
+class AcceleratorStateAdapter(StateAdapter):
     weights = "models.0"
 
     def __init__(self, owner):
@@ -58,7 +58,7 @@ class ShardedBase:
         self.key, self.data = key, data
 
 
-class ShardedDict(StandIn):
+class ShardedDict(StateAdapter):
     def __init__(self, value):
         self.leaves = value["layers"]
 
@@ -71,10 +71,8 @@ class ShardedDict(StandIn):
 
 @pytest.fixture(autouse=True)
 def integrations(monkeypatch):
-    for name, kind in {"accelerate": AcceleratorStandIn, "megatron": ShardedDict}.items():
-        monkeypatch.setitem(
-            sys.modules, f"tierctl.engine.integrations.{name}", SimpleNamespace(stand_in=kind)
-        )
+    for name, kind in {"accelerate": AcceleratorStateAdapter, "megatron": ShardedDict}.items():
+        monkeypatch.setitem(sys.modules, f"tierctl.engine.integrations.{name}", SimpleNamespace(adapter=kind))
     monkeypatch.setitem(sys.modules, "megatron", ModuleType("megatron"))
 
 
@@ -95,7 +93,7 @@ def test_the_template_sees_an_outline_and_the_selection(shelf):
     assert not (wants_optimizer or live.count or live.optimizer.state)
 
 
-def test_a_refusal_of_a_stand_in_gets_its_path(shelf):
+def test_a_refusal_of_an_adapter_gets_its_path(shelf):
     backwards = Accelerator()
     backwards.count = -1
     with pytest.raises(tierctl.Unsupported, match=r"^value cannot be saved: it counts backwards"):
@@ -121,7 +119,7 @@ def test_a_value_with_a_frameworks_leaves_is_translated_whole(shelf):
     assert [layer.tolist() for layer in shelf.round_trip(saved, live)["layers"]] == [[2, 2, 2], [1, 1]]
 
 
-class Flattened(StandIn):
+class Flattened(StateAdapter):
     """Trains one flat buffer, and keeps a rounded copy of it."""
 
     def __init__(self):
@@ -160,9 +158,9 @@ def test_shards_within_the_memory_that_a_step_writes_are_copied_lazily(site, nam
 
 
 STAGES = """
-    from tierctl.engine.state.flatten.stand_ins import ByKey, PerRank, StandIn
+    from tierctl.engine.state.flatten.state_adapters import ByKey, PerRank, StateAdapter
 
-    class Stage(StandIn):
+    class Stage(StateAdapter):
         def __init__(self, fill):
             self.layers = {f"layer{n}": torch.full((2,), fill * n) for n in range(6) if n % size == rank}
             self.notes = {name: fill * len(self.layers) and f"of {name}" for name in self.layers}
