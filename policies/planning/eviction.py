@@ -61,10 +61,11 @@ class _Spills:
         """Whether a rule other than `last` wants the checkpoint on `tier`, and no higher tier keeps it."""
         if any((higher.name, id) in self.kept for higher in self._context.above(tier)):
             return False
-        return self._is_long_term(id, [tier])
+        return id in self._context.long_term_picks(tier, self._wanted[tier.name])
 
     def _is_long_term(self, id: str, tiers: list[TierPolicy]) -> bool:
-        return any(id in self._context.long_term_picks(tier, self._wanted[tier.name]) for tier in tiers)
+        """Whether a rule other than `last` wants the checkpoint. A tier without rules does not count."""
+        return any(t.rules and id in self._context.long_term_picks(t, self._wanted[t.name]) for t in tiers)
 
     def _can_wait(self, tier: TierPolicy) -> bool:
         """Whether the checkpoints for which a node's disk needs room can stay in that node's memory."""

@@ -259,7 +259,7 @@ class _TierPlanner:
         deleting = {id for id in deleting if id in self.listing.copies}
         room = self._room_to_expect(max(size for size, _ in needs), deleting)
         held = self._oldest_first(self.only_held - pinned.keys() - deleting)
-        later = self.context.below(self.tier) if held else ()
+        later = [tier for tier in self.context.below(self.tier) if held and tier.rules]
         long_term = {id for t in later for id in self.context.long_term_picks(t, self.all_wanted[t.name])}
         held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later, copy.id in long_term))
         for size, arriving in needs:
