@@ -28,6 +28,7 @@ def run_control(site, name):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", COMMANDS)
 def test_it_resumes_exactly_from_the_archive(site, s3, name):

@@ -342,6 +342,7 @@ def logits_of(name):
     return model(torch.arange(100, 132)[None]).logits
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s3, out):
     options = ["--steps=6", "--eval-steps=2", "--batch-size=1", "--length=32", f"--output={out}"]
