@@ -282,6 +282,7 @@ def test_the_types_that_all_else_is_made_of_cannot_be_registered(registry, kind)
 
 
 def test_nothing_is_pickled(shelf, monkeypatch):
+    shelf.save({"value": 0})  # Starts the mover, for which the tests' fork server uses pickle.
     for name in ("dump", "dumps", "load", "loads", "Pickler", "Unpickler"):
         monkeypatch.setattr(pickle, name, None)
     assert_same(shelf.round_trip(VALUES), VALUES)
