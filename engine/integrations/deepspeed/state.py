@@ -23,6 +23,7 @@ from tierctl.engine.integrations.deepspeed.partitions import (
 )
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
+from tierctl.engine.state.flatten.wrappers import uncompiled
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Mismatch
 
@@ -117,7 +118,7 @@ class EngineState(StateAdapter):
     def _entries(self) -> dict[str, Any]:
         """The entries of the module's state dict that are saved, without torch.compile's prefixes."""
         entries = self._module_state.items()
-        return {_uncompiled(k): v for k, v in entries if self._only is None or id(v) in self._only}
+        return {uncompiled(k): v for k, v in entries if self._only is None or id(v) in self._only}
 
     @cached_property
     def _partitions(self) -> list[Partition]:
@@ -187,7 +188,7 @@ class EngineState(StateAdapter):
             for parameter in partitioned:
                 parameter.ds_secondary_tensor = None
         for key, value in state.items():
-            if not isinstance(entry := restored.get(_uncompiled(key), value), Shard):
+            if not isinstance(entry := restored.get(uncompiled(key), value), Shard):
                 state[key] = entry
         engine.module.load_state_dict(state, strict=False)  # `template` has compared the keys.
         if hasattr(engine.optimizer, "checkpoint_event_epilogue"):
@@ -207,7 +208,3 @@ class EngineState(StateAdapter):
         scaler = getattr(engine.optimizer, "torch_autocast_gradscaler", engine.torch_autocast_z0_gradscaler)
         objects = {"scheduler": engine.lr_scheduler, "grad_scaler": scaler}
         return {key: value for key, value in objects.items() if value is not None}
-
-
-def _uncompiled(key: str) -> str:
-    return key.replace("_orig_mod.", "")

@@ -22,7 +22,7 @@ from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import leaves
-from tierctl.engine.state.flatten.wrappers import without_wrappers
+from tierctl.engine.state.flatten.wrappers import uncompiled, without_wrappers
 from tierctl.engine.state.shards.local import is_dtensor
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Mismatch, Unsupported
@@ -121,7 +121,7 @@ class ShardedState:
         if self._is_fsdp1:
             return ModelShards(self._model).state_dict()
         entries = self._trainer.lightning_module.state_dict()
-        return {key.replace("_orig_mod.", ""): value for key, value in entries.items()}
+        return {uncompiled(key): value for key, value in entries.items()}
 
     def _optimizers(self) -> list[Any]:
         optimizers = self._trainer.optimizers

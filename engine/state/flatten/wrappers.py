@@ -18,6 +18,11 @@ def without_wrappers(key: object) -> str:
     return ".".join([*(name for name in modules if name not in WRAPPERS), leaf])
 
 
+def uncompiled(key: str) -> str:
+    """Returns `key` without the prefixes that torch.compile adds. Other wrappers' names stay."""
+    return key.replace("_orig_mod.", "")
+
+
 def wrapped_parts(module: Module, state: Any) -> dict[str, bool]:
     """Maps the path of each submodule named `module` to whether its parent is a DDP or DataParallel wrapper.
 

@@ -51,15 +51,20 @@ def test_a_copy_is_lost_only_when_every_tier_is_full_and_while_a_rule_would_keep
     assert [step for step, *_ in lost(world)] == [2]
 
 
-def test_a_full_disk_keeps_a_milestone_while_memory_has_room_for_the_newer_checkpoints():
-    world = World("""
-        host: {capacity: 3GB}
-        nvme: {capacity: 2GB, keep: {last: 1}}
-        lustre: {keep: {last: 1, milestones: {step: 10}}}
+def outage_with_a_full_disk(memory):
+    world = World(f"""
+        host: {{capacity: {memory}}}
+        nvme: {{capacity: 2GB, keep: {{last: 1}}}}
+        lustre: {{keep: {{last: 1, milestones: {{step: 10}}}}}}
     """)
     world.train([1])
     world.down = {"lustre"}
     world.train([10, 11, 12, 13])
+    return world
+
+
+def test_a_full_disk_keeps_a_milestone_while_memory_has_room_for_the_newer_checkpoints():
+    world = outage_with_a_full_disk(memory="3GB")
     assert world.steps("nvme") == [10, 11] and 13 in world.steps("host") and not lost(world)
     world.down = set()
     world.move()
@@ -67,14 +72,7 @@ def test_a_full_disk_keeps_a_milestone_while_memory_has_room_for_the_newer_check
 
 
 def test_it_evicts_the_milestone_once_memory_is_full_too_and_reports_that():
-    world = World("""
-        host: {capacity: 1GB}
-        nvme: {capacity: 2GB, keep: {last: 1}}
-        lustre: {keep: {last: 1, milestones: {step: 10}}}
-    """)
-    world.train([1])
-    world.down = {"lustre"}
-    world.train([10, 11, 12, 13])
+    world = outage_with_a_full_disk(memory="1GB")
     world.down = set()
     world.move()
     assert 13 in world.steps("lustre") and lost(world) == [(10, "nvme", ("lustre",))]
