@@ -15,37 +15,55 @@ namespace {
 
 constexpr size_t kLine = 64, kLines = 4, kStep = kLines * kLine;
 constexpr size_t kShort = 2048;  // Below this, the vector loop costs more than it saves.
+// From this size on, a range is read in kLines parts at once, since the processor then prefetches
+// more. Below it, combining the parts' checksums costs more than that saves.
+constexpr size_t kLong = 64 << 10;
 
-// A running checksum, folded into kStep bytes that have the same CRC remainder as all input so far.
+// The factors that fold a cache line forward by `kBytes`.
+template <size_t kBytes>
+AVX512 __m512i fold_factors() {
+  // Multiplying two bit-reflected words adds a factor of x^33, which these exponents cancel.
+  constexpr int64_t kLow = power_of_x(8 * kBytes + 64 - 33), kHigh = power_of_x(8 * kBytes - 33);
+  return _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
+}
+
+// A running checksum, folded into kLines cache lines that have the same CRC remainder as the input.
+// The lines of one step are `stride` bytes apart.
 class Remainder {
  public:
-  AVX512 explicit Remainder(uint32_t crc) : seed_(_mm512_maskz_set1_epi32(1, ~crc)) {
+  AVX512 Remainder(uint32_t crc, size_t stride)
+      : seed_(_mm512_maskz_set1_epi32(1, ~crc)),
+        factors_(stride == kLine ? fold_factors<kStep>() : fold_factors<kLine>()),
+        gap_(stride - kLine) {
     for (__m512i& line : lines_) line = _mm512_setzero_si512();
   }
 
-  // Folds cache line `number` of the state forward by kStep bytes, and XORs `data` into it.
+  // Folds cache line `number` of the state forward by one step, and XORs `data` into it.
   AVX512 void add(size_t number, __m512i data) {
-    // Multiplying two bit-reflected words adds a factor of x^33, which these exponents cancel.
-    constexpr int64_t kLow = power_of_x(8 * kStep + 64 - 33), kHigh = power_of_x(8 * kStep - 33);
-    const __m512i factors = _mm512_set4_epi64(kHigh, kLow, kHigh, kLow);
     if (number == 0) {
       data ^= seed_;
       seed_ = _mm512_setzero_si512();
     }
     __m512i& line = lines_[number];
-    line = _mm512_clmulepi64_epi128(line, factors, 0x00) ^
-           _mm512_clmulepi64_epi128(line, factors, 0x11) ^ data;
+    line = _mm512_clmulepi64_epi128(line, factors_, 0x00) ^
+           _mm512_clmulepi64_epi128(line, factors_, 0x11) ^ data;
   }
 
   AVX512 uint32_t crc() const {
     alignas(kLine) std::byte bytes[kStep];
 #pragma GCC unroll 4
     for (size_t i = 0; i < kLines; ++i) _mm512_store_si512(bytes + i * kLine, lines_[i]);
-    return hardware_sum(~uint32_t{0}, bytes, kStep);
+    const uint32_t past_gap = power_of_x(8 * gap_);
+    uint32_t remainder = 0;
+    for (size_t at = 0; at < kStep; at += kLine) {
+      remainder = ~hardware_sum(~multiply(past_gap, remainder), bytes + at, kLine);
+    }
+    return ~remainder;
   }
 
  private:
-  __m512i seed_, lines_[kLines];
+  __m512i seed_, factors_, lines_[kLines];
+  size_t gap_;
 };
 
 // A fast test of the highest byte of each number. It matches every NaN and infinity, but only the
@@ -77,22 +95,25 @@ template <bool kCopy, bool kFilter, bool kOther>
 AVX512 bool run_steps(Pass& pass, size_t begin, size_t end) {
   std::byte* const to = pass.to;
   const std::byte *const from = pass.from, *const other = pass.other;
-  Remainder remainder(pass.crc), other_remainder(pass.other_crc);
+  const bool in_parts = end - begin >= kLong;
+  const size_t stride = in_parts ? (end - begin) / kLines : kLine;
+  const size_t advance = in_parts ? kLine : kStep;
+  Remainder remainder(pass.crc, stride), other_remainder(pass.other_crc, stride);
   NonfiniteFilter filter(pass.format, begin);
-  for (size_t at = begin; at < end; at += kStep) {
+  for (size_t at = begin; at + (kLines - 1) * stride < end; at += advance) {
     // All loads come first: a load waits for an earlier store to the same offset in any page.
     __m512i lines[kLines];
 #pragma GCC unroll 4
     for (size_t i = 0; i < kLines; ++i) {
-      lines[i] = _mm512_loadu_si512(from + at + i * kLine);
+      lines[i] = _mm512_loadu_si512(from + at + i * stride);
       remainder.add(i, lines[i]);
       if constexpr (kFilter) filter.add(lines[i]);
-      if constexpr (kOther) other_remainder.add(i, _mm512_loadu_si512(other + at + i * kLine));
+      if constexpr (kOther) other_remainder.add(i, _mm512_loadu_si512(other + at + i * stride));
     }
     if constexpr (kCopy) {
 #pragma GCC unroll 4
       for (size_t i = 0; i < kLines; ++i) {
-        _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at) + i, lines[i]);
+        _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at + i * stride), lines[i]);
       }
     }
   }

@@ -31,15 +31,15 @@ uint32_t crc_of(const Bytes& bytes) { return kernels().back().sum(0, bytes.data(
 }  // namespace
 
 TEST(every_kernel_finds_a_single_nan_wherever_it_lies) {
-  constexpr size_t kSize = 2400;
   for (const Kernel& kernel : kernels()) {
     for (const FloatFormat format : kFormats) {
-      for (size_t at = 0; at < kSize; at += format.width * 7) {
-        Bytes from(kSize), to(kSize + 64);
+      for (size_t at = 0; at < 70000; at += format.width * (at < 2400 ? 7 : 997)) {
+        const size_t size = at < 2400 ? 2400 : 70000;
+        Bytes from(size), to(size + 64);
         make_nonfinite(format, &from[at]);
-        Pass copy{&to[at % 61], from.data(), kSize, 0, format};
+        Pass copy{&to[at % 61], from.data(), size, 0, format};
         kernel.run(copy);
-        Pass in_place{nullptr, &to[at % 61], kSize, 0, format};
+        Pass in_place{nullptr, &to[at % 61], size, 0, format};
         kernel.run(in_place);
         CHECK(copy.nonfinite == 1 && in_place.nonfinite == 1);
       }

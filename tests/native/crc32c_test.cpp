@@ -68,6 +68,12 @@ TEST(crc32c_kernels_match_around_the_length_of_each_round_of_lanes) {
   }
 }
 
+TEST(crc32c_kernels_match_around_the_length_from_which_a_range_is_read_in_parts) {
+  for (size_t size = 65536 - 70; size < 65536 + 700; size += 23) {
+    check_kernels(size, size % 13, size % 61, size * 77);
+  }
+}
+
 TEST(crc32c_combines_at_any_split) {
   const Bytes data = random_bytes(70000);
   const auto sum = kernels().front().sum;
