@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torchtitan.components.checkpointer import EMA, OPTIMIZER, BaseCheckpointManager, CheckpointManager
-from torchtitan.config import derive, override
+from torchtitan.components.checkpointer import EMA, OPTIMIZER, CheckpointManager
 
 from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.private import require_attributes
-from tierctl.engine.integrations.torchtitan.options import TESTED_WITH, default_of, folder_config, policy_for
+from tierctl.engine.integrations.torchtitan.options import TESTED_WITH, folder_config, policy_for
 from tierctl.engine.integrations.torchtitan.states import as_state
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.errors import Mismatch, UsageError
+from tierctl.errors import Mismatch
 from tierctl.policies.config.load import PolicySource
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers.util.log import log
@@ -144,28 +143,3 @@ class TieredCheckpointManager(CheckpointManager):  # type: ignore[misc]
 
 def _is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
-
-
-def tiered(config: Any, *, policy: PolicySource, **options: Any) -> TieredCheckpointManager.Config:
-    """Replaces a recipe's checkpointer, and keeps its options unless `options` has others.
-
-    --override 'tierctl.integrations.torchtitan.tiered={"policy": "run.yaml"}'
-    """
-    if type(config) not in (CheckpointManager.Config, TieredCheckpointManager.Config):
-        raise UsageError(
-            f"tierctl cannot replace {type(config).__qualname__}, which may save more than torchtitan's "
-            "CheckpointManager; set config.checkpointer in the recipe"
-        )
-    # A config does not show whether a default was chosen on purpose.
-    for option in sorted({"keep_latest_k", "async_mode"} - options.keys()):
-        if type(config) is CheckpointManager.Config and getattr(config, option) == default_of(option):
-            options[option] = None
-            log.info("checkpointer.%s has torchtitan's default, so the policy decides instead", option)
-    replacement: TieredCheckpointManager.Config = derive(
-        config, TieredCheckpointManager.Config, policy=policy, **options
-    )
-    return replacement
-
-
-tiered.__module__ = "tierctl.integrations.torchtitan"  # torchtitan registers it under this module's name.
-override(target=BaseCheckpointManager.Config, description="Checkpoints on tierctl's tiers")(tiered)

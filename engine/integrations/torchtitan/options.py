@@ -21,7 +21,7 @@ _HONOURED = {
 _SNAPSHOTS = {"async": "eager", "async_with_pinned_mem": "lazy"}
 
 
-def default_of(option: str) -> Any:
+def _default_of(option: str) -> Any:
     """Returns torchtitan's default for an option of its checkpointer."""
     field = next(field for field in fields(CheckpointManager.Config) if field.name == option)
     return field.default_factory() if callable(field.default_factory) else field.default
@@ -36,7 +36,7 @@ def folder_config(config: Any) -> Any:
 def policy_for(config: Any) -> Policy:
     """Loads the config's policy, checks the options against it, and chooses the kind of snapshot."""
     for option in sorted({field.name for field in fields(CheckpointManager.Config)} - _HONOURED):
-        if getattr(config, option) != default_of(option):
+        if getattr(config, option) != _default_of(option):
             raise UsageError(
                 f"tierctl does not know checkpointer.{option}; leave it out, or install {TESTED_WITH}"
             )

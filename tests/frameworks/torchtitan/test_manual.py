@@ -13,42 +13,29 @@ from support.torchrun import EXAMPLES, Launch
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 
-RECIPES = """
-from frameworks.torchtitan.job import CheckpointManager, recipe
+RECIPE = """
+from frameworks.torchtitan.job import recipe
 
-def llama():
-    config = recipe(steps=4, layers=1)
-    config.checkpointer = CheckpointManager.Config(interval=2)
-    return config
+def my_recipe():
+    return recipe(steps=4, layers=1)
+
 """
 
 
-def test_the_recipe_of_the_page_saves_to_the_tiers(site):
+def test_the_recipe_and_the_command_of_the_page_save_to_the_tiers(site):
     two_tiers(site)
-    program = """
-        from frameworks.torchtitan.job import recipe, trained
-        os.chdir(os.path.dirname(policy))
-        exec(code, names := {"my_recipe": lambda: recipe(steps=4, layers=1)})
-        trained(names["with_tiers"]())
-    """
-    results_on(site, "ab", program, code=code_of("torchtitan#torchtitan"))
-    assert sorted(listed(site)) == [3, 4]
-
-
-def test_the_command_of_the_page_replaces_a_recipes_checkpointer_and_keeps_its_options(site):
-    two_tiers(site)
-    (site.folder / "my_recipes.py").write_text(RECIPES)
+    (site.folder / "my_recipes.py").write_text(RECIPE + code_of("torchtitan#torchtitan"))
     program = """
         import runpy, shlex, sys
         import frameworks.torchtitan.job
         os.chdir(os.path.dirname(policy))
         sys.path.insert(0, os.getcwd())
-        words = shlex.split(command.replace("\\\\\\n", ""))
+        words = shlex.split(command)
         sys.argv = words[words.index("-m") + 1 :]
         runpy.run_module(sys.argv[0], run_name="__main__")
     """
     results_on(site, "ab", program, command=code_of("torchtitan#torchtitan", "sh"))
-    assert sorted(listed(site)) == [2, 3, 4]
+    assert sorted(listed(site)) == [3, 4]
     assert os.listdir(site.folder / "outputs/checkpoint") == ["step-4"]
 
 

@@ -131,9 +131,8 @@ def test_a_seed_checkpoint_goes_to_torchtitans_folder_and_starts_the_run(site):
 def test_options_that_conflict_with_the_policy_or_the_release_are_refused(site):
     site.policy({"snapshot": "eager"}, host={}, lustre={"keep": {"last": 3}})
     program = """
-        from dataclasses import dataclass
         from frameworks.torchtitan.job import *
-        from tierctl.engine.integrations.torchtitan import options, tiered
+        from tierctl.engine.integrations.torchtitan import options
 
         def refused(pattern, error=tierctl.UsageError, **settings):
             with pytest.raises(error, match=pattern):
@@ -150,13 +149,6 @@ def test_options_that_conflict_with_the_policy_or_the_release_are_refused(site):
             refused("does not know checkpointer.load_only", load_only=True)
             patch.delattr(CheckpointManager, "_save_last_step")
             refused("no attribute _save_last_step.*torchtitan 0.4.0", tierctl.Unsupported)
-
-        @dataclass(kw_only=True, slots=True)
-        class FaultTolerant(CheckpointManager.Config):
-            pass
-
-        with pytest.raises(tierctl.UsageError, match="cannot replace FaultTolerant"):
-            tiered(FaultTolerant(), policy=policy)
 
         engine = trained(new_config(policy, steps=1, keep_latest_k=3, async_mode="async"))
         result = engine.checkpointer.ckpt.policy.save.snapshot
