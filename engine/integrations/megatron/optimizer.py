@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -81,7 +82,10 @@ class OptimizerState(StateAdapter):
         for optimizer in self.optimizers() if wanted("param_groups") else ():
             for group in optimizer.param_groups:
                 _matching_group(group, 0, saved["param_groups"])
-        return self._state(self._loading, {})
+        state = self._state(self._loading, {})
+        if scalers := saved.get("grad_scalers"):
+            state["grad_scalers"] = {n: each for n, each in state["grad_scalers"].items() if n in scalers}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         positions = count()
@@ -103,6 +107,14 @@ class OptimizerState(StateAdapter):
                 groups.append(new)
             optimizer.load_state_dict({"state": states, "param_groups": groups})
         self._loading, self._group_steps = {}, {}
+        # Experts get an optimizer of their own under expert parallelism. The first one's scale is the loss's.
+        scalers, restored = self._grad_scalers(), state.get("grad_scalers", {})
+        for number in scalers.keys() - restored.keys() if 0 in restored else ():
+            scalers[number].load_state_dict(deepcopy(scalers[0].state_dict()))
+
+    def _grad_scalers(self) -> dict[int, Any]:
+        scalers = (getattr(member, "grad_scaler", None) for member in self._members)
+        return {number: scaler for number, scaler in enumerate(scalers) if scaler is not None}
 
     def _walk(self) -> list[tuple[Optimizer, Group, Partition]]:
         partitions = self.partitions  # It refuses the optimizers that have no single torch optimizer.
@@ -134,12 +146,11 @@ class OptimizerState(StateAdapter):
             for key, shard in join_by_key(each).items():
                 by_key[key][name] = shard
         masters = (pair for p in self.partitions.values() if p.has_master for pair in p.shards(p.main))
-        scalers = (getattr(member, "grad_scaler", None) for member in self._members)
         return {
             "master": join_by_key(masters),
             "state": dict(by_key),
             "parameters": ByKey(summaries),
-            "grad_scalers": {index: scaler for index, scaler in enumerate(scalers) if scaler is not None},
+            "grad_scalers": self._grad_scalers(),
         }
 
 

@@ -131,7 +131,7 @@ class Training:
             "steps": sorted({float(state["step"]) for state in states}),
             "groups": sorted(groups),
             "scheduler": self.scheduler.state_dict(),
-            "loss scale": self.optimizer.get_loss_scale().item(),
+            "loss scales": {each.get_loss_scale().item() for each in self.optimizer.chained_optimizers},
         }
 
 

@@ -81,8 +81,12 @@ def test_the_extra_state_of_layers_follows_them_to_other_stages(site):
         assert other == [[2 * rank + layer, 0] for layer in (1, 2)]
 
 
-def test_the_expert_parallel_size_changes(site):
-    run_chain(site, (2, [{"experts": 4, "ep": 2}, {"experts": 4}, {"experts": 4, "ep": 2}]))
+SCALED = {"dtype": torch.float16, "initial_loss_scale": 4.0, "loss_scale_window": 2}
+
+
+@pytest.mark.parametrize("precision", [{}, SCALED], ids=["bf16", "fp16"])
+def test_the_expert_parallel_size_changes(site, precision):
+    run_chain(site, (2, [{"experts": 4, "ep": size} | precision for size in (2, 1, 2)]))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

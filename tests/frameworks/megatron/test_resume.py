@@ -61,7 +61,7 @@ def test_a_live_run_rolls_back_with_each_kind_of_optimizer(site):
                 for step in range(start + 1, 6):
                     run.step(step)
                 assert_same(run.whole(), expected, f"{{kind}} from {{start}}")
-        assert expected["loss scale"] == (16 if kind is scaled else 1)
+        assert expected["loss scales"] == {{16 if kind is scaled else 1}}
     """
     results_on(
         site,
