@@ -35,7 +35,7 @@ INTERNAL = {
 }
 """Members that have no underscore because other modules of tierctl use them."""
 IN_OWN_ENVIRONMENTS = {"megatron", "torchtitan"}
-"""Integrations that cannot be imported here. Their suites in tests/frameworks use each public name."""
+"""Integrations that cannot be imported here. Their suites in tests/frameworks check a section each."""
 _PROTOCOLS = {"__init__", "__enter__", "__exit__", "__iter__"}
 
 
@@ -58,11 +58,13 @@ def plug_in_names():
 def integration_names():
     found = {}
     for each in pkgutil.iter_modules(tierctl.integrations.__path__, "tierctl.integrations."):
-        if each.name.rpartition(".")[2] in IN_OWN_ENVIRONMENTS:
-            continue
-        names = [name for name in vars(import_module(each.name)) if not name.startswith("_")]
-        found |= _module(each.name, names)
+        if each.name.rpartition(".")[2] not in IN_OWN_ENVIRONMENTS:
+            found |= names_in(each.name)
     return found
+
+
+def names_in(module):
+    return _module(module, [name for name in vars(import_module(module)) if not name.startswith("_")])
 
 
 def _module(module, names):
@@ -103,7 +105,7 @@ def _members(cls):
 
 
 def _has(foreign, name):
-    is_framework = foreign.__module__.split(".")[0] in ("lightning", "transformers")
+    is_framework = foreign.__module__.split(".")[0] in ("lightning", "torchtitan", "transformers")
     return hasattr(foreign, name) or (is_framework and f"self.{name} = " in inspect.getsource(foreign))
 
 
