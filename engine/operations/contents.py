@@ -1,5 +1,7 @@
 """Lists a checkpoint's files, tensors and ancestry. It reads only the records, and needs no torch."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -36,6 +38,8 @@ class _Part(NamedTuple):
     files: Rows
     tensors: list[tuple[str | None, dict[str, Any]]]
     """Each tensor with its replica group, which is named "FIRST+COUNT-DIGEST" after its ranks."""
+    whole_shards: frozenset[str] = frozenset()
+    """The names of the Shards of which the part has every element."""
 
     @property
     def tensor_names(self) -> set[str]:
@@ -57,8 +61,11 @@ def read_contents(run: Run, inventory: Inventory, checkpoint: Manifest, *, every
     # Use only the first rank of each replica group. A later rank's shards may be empty, which hides ties.
     first_ranks: dict[str, int] = {}
     tensors: dict[str, dict[str, Any]] = {}
+    copies = Counter(name for part in parts.values() for name in part.whole_shards)
     for number, part in sorted(parts.items()):
         for group, tensor in part.tensors:
+            if copies[tensor["name"]] > 1:
+                tensor["spread"] = "replicated"
             if group is None or first_ranks.setdefault(group, number) == number:
                 tensors.setdefault(repr(tensor), tensor)
     return Contents(files, list(tensors.values()), sorted(parts))
@@ -93,7 +100,8 @@ def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
         if record.state is None and reader.checkpoint.kind != "state":
             return _Part(files, [])
         state = StateRecord.parse(record.state, f"{reader.checkpoint.id}/{layout.record_name(number)}")
-        return _Part(files, list(_tensors(state, single_rank=len(reader.checkpoint.parts) == 1)))
+        tensors = _tensors(state, single_rank=len(reader.checkpoint.parts) == 1)
+        return _Part(files, list(tensors), frozenset(_whole_shards(state)))
 
     return dict(zip(numbers, pipeline(read, numbers, reader.parallelism), strict=True))
 
@@ -111,6 +119,13 @@ def _tensors(state: StateRecord, *, single_rank: bool) -> Iterator[tuple[str | N
             spread = "sharded" if set(shard.region.placements) - {"R"} else "replicated"
         row = {"name": entry.name, "dtype": entry.dtype, "shape": list(shape)}
         yield group, row if single_rank else row | {"spread": spread}
+
+
+def _whole_shards(state: StateRecord) -> Iterator[str]:
+    for first, (shape, indices) in state.joined.items():
+        count = sum(math.prod(state.shards[index].region.size) for index in indices)
+        if count == math.prod(shape) and not isinstance(entry := state.tensors[first], int):
+            yield entry.name
 
 
 def generations_of(inventory: Inventory, checkpoint: Manifest) -> Rows:

@@ -25,7 +25,7 @@ OBJECTS = ("object", "optimizer", "generator")
 
 SCALARS = frozenset({str, bool, type(None), int, float})
 _BUILT_IN = SCALARS | {list, tuple, dict}
-_WITH_FIELDS = ("dataclass", "namedtuple", "namespace", "simple namespace")
+_WITH_FIELDS = ("dataclass", "defaultdict", "namedtuple", "namespace", "simple namespace")
 
 
 def join(path: str, key: object) -> str:

@@ -160,25 +160,33 @@ def test_a_nan_in_a_trainable_shard_is_divergence_and_the_commands_show_whole_te
             for step, spoilt in enumerate([torch.ones(1), moment, weight]):
                 spoilt[0] = torch.nan if rank else 1
                 model = {"w": tierctl.Shard.flat(weight, (3, 2), 3 * rank, trainable=True)}
-                ckpt.save(step, {"model": model, "moment": tierctl.Shard.flat(moment, (3, 2), 3 * rank)})
+                state = {"model": model, "moment": tierctl.Shard.flat(moment, (3, 2), 3 * rank)}
+                state["on one"] = tierctl.Shard.flat(torch.ones(2 * rank), (2,), 0)
+                ckpt.save(step, state | {"on both": tierctl.Shard(torch.ones(2), (2,))})
     """
     node_policy(site, lustre={})
     results_of(site, "aa", program)
     manifests = [json.loads((copy / "manifest.json").read_text()) for copy in site.copies("lustre")]
     assert [manifest.get("diverged") for manifest in manifests] == [None, None, "model.w"]
     tensors = json.loads(site.cli("show", "0", "--json").stdout)["tensors"]
-    assert {tensor["name"]: tensor["shape"] for tensor in tensors} == {"model.w": [3, 2], "moment": [3, 2]}
+    assert [(tensor["name"], tensor["shape"], tensor["spread"]) for tensor in tensors] == [
+        ("model.w", [3, 2], "sharded"),
+        ("moment", [3, 2], "sharded"),
+        ("on one", [2], "sharded"),
+        ("on both", [2], "replicated"),
+    ]
     site.cli("export", "0", "--to", "out")
     assert_same(load_file(site.folder / "out" / "model.safetensors"), {"w": torch.ones(3, 2)})
 
 
-def test_each_field_of_a_dataclass_is_resharded_and_exported_by_itself(site):
+def test_each_entry_of_a_dataclass_and_a_defaultdict_is_resharded_and_exported_by_itself(site):
     program = """
-        import dataclasses
+        import collections, dataclasses
 
         def state_of(seed):
             own = range(rank, 6, size)
             layers = {f"layer{n}": tierctl.Shard(torch.full((2,), n + seed), (2,)) for n in own}
+            layers = collections.defaultdict(list, layers)
             fields = {"model": layers, "rng": tierctl.RNG(), "step": seed, "rank": rank}
             return {"train": dataclasses.make_dataclass("Train", fields)(**fields)}
 
