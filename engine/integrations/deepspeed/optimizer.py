@@ -109,7 +109,6 @@ class OptimizerState:
     def _name_of(self, piece: Piece) -> str:
         return self._names[id(piece.parameter)]
 
-    @torch.inference_mode(False)  # Training could not write to a tensor that was created in inference mode.
     def _tensor_for(self, master: Tensor, key: str, dtype: torch.dtype) -> Tensor:
         """Returns the live tensor of that entry if it fits, and otherwise a new one."""
         live = self._optimizer.state.get(master, {}).get(key)

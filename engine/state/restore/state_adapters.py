@@ -1,5 +1,7 @@
 """Matches saved state with an adapter, which first sees an outline of that state."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -30,7 +32,8 @@ def match_adapter(matcher: BaseMatcher, node: Node, adapter: StateAdapter, live:
     if not isinstance(saved, dict):
         raise skippable(f"{path} is a {type(live).__name__} here, but not in the checkpoint", path)
     try:
-        template = adapter.template(saved, lambda inner: matcher.selection.would_touch(join(path, inner)))
+        with _for_training():
+            template = adapter.template(saved, lambda inner: matcher.selection.would_touch(join(path, inner)))
     except Corrupt:
         raise
     except Exception as error:
@@ -43,11 +46,19 @@ def match_adapter(matcher: BaseMatcher, node: Node, adapter: StateAdapter, live:
 
     def build() -> Any:
         filled = state()
-        with as_mismatch(f"{path} refused its saved state"):
+        with as_mismatch(f"{path} refused its saved state"), _for_training():
             replacement = adapter.load_state_dict(filled)
         return live if replacement is None else replacement
 
     return build
+
+
+@contextmanager
+def _for_training() -> Iterator[None]:
+    """Leaves inference mode, since training could not write to the tensors that an adapter creates in it."""
+    has_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+        yield
 
 
 def _outline(matcher: BaseMatcher, root: Node, path: str) -> Any:

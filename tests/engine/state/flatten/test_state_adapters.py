@@ -84,6 +84,20 @@ def test_nested_objects_are_restored_as_at_the_top_level(shelf):
         assert torch.equal(saved.optimizer.state[old]["exp_avg"], live.optimizer.state[new]["exp_avg"])
 
 
+def test_an_adapter_creates_tensors_that_training_can_write_to_even_in_inference_mode(shelf):
+    class Moments(StateAdapter):
+        def state_dict(self):
+            return {"mean": torch.ones(2)}
+
+        def load_state_dict(self, state):
+            self.tensors = [state["mean"], state["mean"].clone()]
+
+    shelf.save({"value": Moments()})
+    with torch.inference_mode():
+        live = shelf.restore({"value": Moments()})["value"]
+    assert [tensor.add_(1).tolist() for tensor in live.tensors] == [[2, 2], [2, 2]]
+
+
 def test_the_template_sees_an_outline_and_the_selection(shelf):
     shelf.save({"value": Accelerator().step()})
     live = shelf.restore({"value": Accelerator()}, only="value.models")["value"]
