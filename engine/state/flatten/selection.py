@@ -38,6 +38,8 @@ class Selection:
 
     def would_touch(self, path: str) -> bool:
         """Like `touches`, but `path` may contain wrapper names, and nothing counts as seen."""
+        if self.is_everything:
+            return True
         forms = path, without_wrappers(path)
         return any(map(self._wants, forms)) and not any(map(self._skips, forms))
 

@@ -23,6 +23,7 @@ from tierctl.engine.state.flatten.tree import SCALARS, Node, as_stateful, join, 
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import template_of
 from tierctl.engine.state.restore.mismatches import first_few, skippable
+from tierctl.engine.state.shards.shard import Shard
 from tierctl.engine.state.snapshot.fence import innermost
 
 _Positions = dict[str, int | None]
@@ -87,7 +88,7 @@ class LiveNames:
         elif isinstance(value, Mapping | list | tuple):
             keys = value if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
             for key, item in zip(keys, value.values() if isinstance(value, Mapping) else value, strict=True):
-                if type(item) not in SCALARS:
+                if type(item) not in SCALARS and type(item) is not Shard:
                     yield from self._walk(item, join(path, key), deep=deep)
         elif (converter := converter_for(value)) and converter.is_container:
             yield from self._walk(converter.encode(value), path, deep=deep)
