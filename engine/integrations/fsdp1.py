@@ -17,13 +17,13 @@ from torch.optim import Optimizer
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.state_adapters import ByKey, StateAdapter
 from tierctl.engine.state.flatten.tree import is_dense, join, parameters_of
+from tierctl.engine.state.flatten.wrappers import without_private_wrappers
 from tierctl.engine.state.restore.optimizers import load_optimizer
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Mismatch, Unsupported
 
 _TESTED_WITH = "torch 2.13"
 _METADATA = ("_param_infos", "_shared_param_infos", "_shard_param_infos", "_shapes", "_strides", "_params")
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 class _Range(NamedTuple):
@@ -60,10 +60,12 @@ class _Layout:
             for name, parameter in module.named_parameters():
                 if parameter not in self.ranges:  # FSDP ignores it, and so does not synchronize it.
                     whole = slice(0, parameter.numel())
-                    self.ranges[parameter] = [_Range(_bare(name), parameter.shape, 0, whole, may_differ=True)]
+                    self.ranges[parameter] = [
+                        _Range(without_private_wrappers(name), parameter.shape, 0, whole, may_differ=True)
+                    ]
 
     def _names(self, module: Module, name: str) -> list[str]:
-        return [_bare(join(path, name)) for path in self._paths[module]]
+        return [without_private_wrappers(join(path, name)) for path in self._paths[module]]
 
     def _add(self, flat: Any) -> None:
         require_attributes(flat, (*_METADATA, "_param_extensions"), _TESTED_WITH)
@@ -97,8 +99,12 @@ class ModelShards(StateAdapter):
         shards = _Layout(self._model).shards
         state: dict[str, Any] = {}
         with _unwrapped(self._model) as module:
-            trainable = {_bare(name) for name, each in module.named_parameters() if each.requires_grad}
-            entries = {_bare(key): value for key, value in module.state_dict().items()}
+            trainable = {
+                without_private_wrappers(name)
+                for name, each in module.named_parameters()
+                if each.requires_grad
+            }
+            entries = {without_private_wrappers(key): value for key, value in module.state_dict().items()}
         memory = {local.untyped_storage().data_ptr() for each in shards.values() for local in each.locals}
         for key, value in entries.items():
             if key.rpartition(".")[2] == "_flat_param":
@@ -131,7 +137,7 @@ class ModelShards(StateAdapter):
         with _unwrapped(self._model) as module:
             own = module.state_dict()
             for key in own:
-                if (name := _bare(key)) in state and name not in shards:
+                if (name := without_private_wrappers(key)) in state and name not in shards:
                     own[key] = state[name].locals[0] if isinstance(state[name], Shard) else state[name]
             module.load_state_dict(own, strict=False)
         # After an evaluation, FSDP may still hold gathered parameters, and would use them again.
@@ -256,8 +262,3 @@ def _unwrapped(model: Module) -> Iterator[Module]:
     finally:
         for parent, name, wrapper in wrapped:
             parent._modules[name] = wrapper
-
-
-def _bare(key: str) -> str:
-    """Drops the names that torch.compile and activation checkpointing add to a key."""
-    return ".".join(word for word in key.split(".") if word not in _WRAPPERS)

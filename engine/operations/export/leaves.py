@@ -15,10 +15,10 @@ from tierctl.engine.state.flatten.tree import (
     tag_of,
     weights_of,
 )
+from tierctl.engine.state.flatten.wrappers import PRIVATE_WRAPPERS, without_private_wrappers
 from tierctl.errors import UsageError
 from tierctl.tiers.format.shards import BY_KEY
 
-_ALWAYS_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _DICT_LIKE = ("counter", "defaultdict", BY_KEY)
 _MAX_LISTED = 40
 
@@ -69,7 +69,7 @@ def leaves_of(source: Source, *, as_dcp: bool) -> list[Leaf]:
 
     With `as_dcp`, tuples and lists without tensors or mappings are leaves, as in DCP.
     """
-    wrapped = {_without_wrappers(path): is_wrapper for path, is_wrapper in source.wrapped.items()}
+    wrapped = {without_private_wrappers(path): is_wrapper for path, is_wrapper in source.wrapped.items()}
 
     def walk(
         node: Node, saved: Path, added: tuple[int, ...], at: str, differed: str | None
@@ -152,22 +152,17 @@ def _is_walked_by_dcp(node: Node) -> bool:
     return any(tag_of(item) in (*TENSORS, *MAPPINGS) or _is_walked_by_dcp(item) for item in items)
 
 
-def _without_wrappers(path: str) -> str:
-    """Drops the wrapper names, since activation checkpointing shows in modules' paths but not all keys."""
-    return ".".join(word for word in path.split(".") if word not in _ALWAYS_WRAPPERS)
-
-
 def _wrappers_in(keys: list[str], path: Path, wrapped: Mapping[str, bool]) -> Iterator[list[int]]:
     """For each key, the positions of the words that wrappers added.
 
     If a plain dict was saved instead of a module, a `module.` prefix on all keys is assumed to be DDP's.
     """
-    begins_all = all(_without_wrappers(key).startswith("module.") for key in keys)
-    outer, start = _without_wrappers(dotted(path)), dotted(path).count(".") + bool(path)
+    begins_all = all(without_private_wrappers(key).startswith("module.") for key in keys)
+    outer, start = without_private_wrappers(dotted(path)), dotted(path).count(".") + bool(path)
     for key in keys:
         found, inner = [], ""
         for position, word in enumerate(key.split(".")[:-1], start):
-            if word in _ALWAYS_WRAPPERS:
+            if word in PRIVATE_WRAPPERS:
                 found.append(position)
                 continue
             inner = join(inner, word)

@@ -6,7 +6,9 @@ from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
 WRAPPERS = frozenset({"_orig_mod", "module", "_checkpoint_wrapped_module"})
-"""The names that torch.compile, DDP and activation checkpointing add to a key."""
+"""The names that torch.compile, DDP and activation checkpointing add to a key. Stored names lack them."""
+PRIVATE_WRAPPERS = WRAPPERS - {"module"} | {"_fsdp_wrapped_module"}
+"""The wrappers' names that a model would not give to a submodule of its own."""
 
 
 def without_wrappers(key: object) -> str:
@@ -16,6 +18,11 @@ def without_wrappers(key: object) -> str:
         return text
     *modules, leaf = text.split(".")
     return ".".join([*(name for name in modules if name not in WRAPPERS), leaf])
+
+
+def without_private_wrappers(key: str) -> str:
+    """Returns `key` without the names that can only be a wrapper's."""
+    return ".".join(word for word in key.split(".") if word not in PRIVATE_WRAPPERS)
 
 
 def uncompiled(key: str) -> str:
