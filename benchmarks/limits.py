@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.states import State
 from tierctl._native import Arena, chunk_checksums
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.snapshot.snapshot import Snapshot
 from tierctl.tiers.blocks import BLOCK, PAGE
 
@@ -16,12 +17,12 @@ THREADS = 8
 
 
 def engine_copy(state: State, arena: Arena) -> Callable[[], object]:
-    snapshot = Snapshot(state)
+    snapshot = Snapshot(FlatState(state))
     return lambda: snapshot.fill(arena, lazy=False)
 
 
 def arena_for(state: State, path: Path) -> Arena:
-    size = Snapshot(state).size
+    size = Snapshot(FlatState(state)).size
     with open(path, "w+b") as file:
         arena = Arena(file.fileno(), size)
         arena.resize(size)

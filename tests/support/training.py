@@ -31,6 +31,15 @@ def train(state, steps=1):
     return losses
 
 
+def stepped_twice(state):
+    """Trains a model with 64 inputs on a constant batch, and returns `frozen(state)`."""
+    for _ in range(2):
+        state["optim"].zero_grad()
+        state["model"](torch.ones(2, 64)).square().sum().backward()
+        state["optim"].step()
+    return frozen(state)
+
+
 def frozen(state):
     """Returns a deep copy, with each object replaced by its state dict."""
     return copy.deepcopy({k: v.state_dict() if hasattr(v, "state_dict") else v for k, v in state.items()})

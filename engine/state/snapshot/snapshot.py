@@ -64,7 +64,7 @@ class Snapshot:
     @collector_paused()
     def __init__(
         self,
-        state: Mapping[Any, Any] | FlatState,
+        flat: FlatState,
         previous: SnapshotCache | None = None,
         rank: tuple[int, int] | None = None,
         assignment: Assignment | None = None,
@@ -77,7 +77,6 @@ class Snapshot:
         A state with Shards needs their `assignment`.
         """
         self.cache = reused = SnapshotCache(**vars(previous)) if previous else SnapshotCache()
-        flat = state if isinstance(state, FlatState) else FlatState(state)
         self._tensors = tensors = flat.tensors
         addresses = list(map(Tensor.data_ptr, tensors))
         _require_memory(flat, addresses)

@@ -13,6 +13,7 @@ from support.gpus import driver
 from support.training import assert_same, bits, frozen
 from support.waiting import wait_for
 from tierctl._native import CHUNK, Arena, chunk_checksums
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.snapshot import tensor_copy
 from tierctl.engine.state.snapshot.digests import digest_on_device
 from tierctl.engine.state.snapshot.snapshot import Snapshot
@@ -123,7 +124,7 @@ def test_torch_copies_where_the_self_test_fails(fake_gpu, site, call, caplog):
 def test_copies_cross_from_one_pinned_block_to_the_next(gpu):
     size = 255 * CHUNK + 12
     tensors = [gpu.put(torch.ones(size, dtype=torch.uint8)), gpu.put(torch.randint(9, (2 * CHUNK,)).byte())]
-    snapshot = Snapshot({"tensors": tensors})
+    snapshot = Snapshot(FlatState({"tensors": tensors}))
     arena = Arena(snapshot.size)
     snapshot.fill(arena, lazy=False)
     assert bytes(memoryview(arena)[-2 * CHUNK :]) == bits(tensors[1])
@@ -248,7 +249,7 @@ def test_a_generator_that_was_saved_on_another_index_goes_to_the_gpu_in_use(gpu)
 
 def test_an_interrupted_save_leaves_no_copy_running(fake_gpu):
     state = {"weights": started(fake_gpu).put(torch.ones(64 * CHUNK, dtype=torch.uint8))}
-    snapshot = Snapshot(state)
+    snapshot = Snapshot(FlatState(state))
     arena = Arena(snapshot.size)
     fake_gpu.hold([state["weights"]])
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import tierctl
 from support.shelf import shelf_fixture
-from support.training import assert_same, frozen
+from support.training import assert_same, stepped_twice
 
 shelf = shelf_fixture()
 
@@ -141,15 +141,8 @@ def test_8_bit_weights_and_optimizer_state_of_bitsandbytes_resume_exactly(shelf,
         model = nn.Sequential(nn.Linear(64, 64), base)
         return {"model": model, "optim": bnb.optim.AdamW8bit(model[0].parameters())}
 
-    def train(state):
-        for _ in range(2):
-            state["optim"].zero_grad()
-            state["model"](torch.ones(2, 64)).square().sum().backward()
-            state["optim"].step()
-        return frozen(state)
-
-    train(saved := make(0))
+    stepped_twice(saved := make(0))
     assert saved["model"][1].weight.dtype == torch.int8
     assert saved["optim"].state[saved["model"][0].weight]["state1"].dtype == torch.uint8
     shelf.save(saved)
-    assert_same(train(shelf.restore(make(1))), train(saved))
+    assert_same(stepped_twice(shelf.restore(make(1))), stepped_twice(saved))

@@ -8,7 +8,7 @@ from torch import nn
 
 import tierctl
 from support.shelf import shelf_fixture
-from support.training import assert_same, frozen
+from support.training import assert_same, frozen, stepped_twice
 
 shelf = shelf_fixture()
 
@@ -112,13 +112,6 @@ def test_a_model_with_4_bit_weights_resumes_exactly(shelf, nested, monkeypatch):
         assert base.weight.dtype == torch.uint8
         return {"model": model, "optim": torch.optim.AdamW(model[0].parameters())}
 
-    def train(state):
-        for _ in range(2):
-            state["optim"].zero_grad()
-            state["model"](torch.ones(2, 64)).square().sum().backward()
-            state["optim"].step()
-        return frozen(state)
-
-    train(saved := make(0))
+    stepped_twice(saved := make(0))
     shelf.save(saved)
-    assert_same(train(shelf.restore(make(1))), train(saved))
+    assert_same(stepped_twice(shelf.restore(make(1))), stepped_twice(saved))

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tierctl
 from support.training import bits
 from tierctl._native import CHUNK, Arena, chunk_checksums, crc32c
+from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.snapshot.snapshot import Snapshot
 
 
@@ -39,7 +40,7 @@ def test_the_whole_file_and_its_blocks_are_the_same_checksummed_bytes():
         "expanded": torch.randn(5, 1).expand(5, 7),
         "negated": torch._neg_view(torch.randn(3)),
     }
-    whole, streamed = Snapshot(state), Snapshot(state)
+    whole, streamed = Snapshot(FlatState(state)), Snapshot(FlatState(state))
     data, blocks = bytes(filled(whole)), list(streamed.blocks(streamed.new_buffers()))
     assert len(blocks) > 2 and b"".join(block.data for block in blocks) == data
     assert all(block.crc32c == crc32c(block.data) for block in blocks)
@@ -51,7 +52,7 @@ def test_the_whole_file_and_its_blocks_are_the_same_checksummed_bytes():
 @pytest.mark.parametrize("shape", [(3001, 3001), (5 * CHUNK, 2), (2, 5 * CHUNK)])
 def test_torch_copies_a_strided_tensor_in_slices_that_span_no_two_pinned_blocks(shape):
     tensor = torch.randn(shape).t()
-    snapshot = Snapshot({"tensor": tensor})
+    snapshot = Snapshot(FlatState({"tensor": tensor}))
     with Copies() as copies:
         arena = filled(snapshot)
     base, block = torch.frombuffer(arena, dtype=torch.uint8).data_ptr(), 16 * CHUNK
@@ -61,11 +62,11 @@ def test_torch_copies_a_strided_tensor_in_slices_that_span_no_two_pinned_blocks(
 
 
 def test_a_layout_is_reused_only_while_it_fits():
-    first = Snapshot({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)}).cache
+    first = Snapshot(FlatState({"a": torch.zeros(2, 3), "b": torch.zeros(2, 3)})).cache
     one, other = torch.ones(2, 3), torch.ones(2, 3)
-    assert Snapshot({"a": one, "b": other}, first).layout is first.layout
+    assert Snapshot(FlatState({"a": one, "b": other}), first).layout is first.layout
     for changed in ({"c": other}, {"b": other.view(3, 2)}, {"b": other.int()}, {"b": one}, {}):
-        assert Snapshot({"a": one, **changed}, first).layout is not first.layout
+        assert Snapshot(FlatState({"a": one, **changed}), first).layout is not first.layout
 
 
 VIEWS = {
@@ -81,7 +82,7 @@ VIEWS = {
 def test_the_next_snapshot_notices_another_view_of_the_same_shape(name):
     values, cache = torch.randn(4, dtype=torch.complex64), None
     for tensor in (values, VIEWS[name](values), values, VIEWS[name](values), VIEWS[name](values)):
-        snapshot = Snapshot({"tensor": tensor}, cache)
+        snapshot = Snapshot(FlatState({"tensor": tensor}), cache)
         assert bytes(filled(snapshot))[-32:] == bits(tensor.resolve_conj().resolve_neg())
         cache = snapshot.cache
 
@@ -90,7 +91,7 @@ def test_the_next_snapshot_checks_the_tensors_that_are_parameters_by_then():
     state, cache = {"a": torch.full([3], torch.nan), "b": torch.full([3], torch.nan)}, None
     for key, expected in [("a", [0]), ("a", [0]), ("b", [0, 1])]:
         state[key] = torch.nn.Parameter(state[key].detach().clone())
-        filled(snapshot := Snapshot(state, cache, check_finite=True))
+        filled(snapshot := Snapshot(FlatState(state), cache, check_finite=True))
         assert snapshot.metadata.nonfinite == expected
         cache = snapshot.cache
 
@@ -120,6 +121,6 @@ def test_a_tensor_without_memory_is_refused_and_not_read(start):
     with pytest.raises(
         tierctl.Unsupported, match=r"weights has no values to save: its storage has been freed"
     ):
-        Snapshot({"weights": freed})
+        Snapshot(FlatState({"weights": freed}))
     with pytest.raises(tierctl.Unsupported, match="meta device"):
-        Snapshot({"weights": torch.ones(1000, device="meta")[start:]})
+        Snapshot(FlatState({"weights": torch.ones(1000, device="meta")[start:]}))
