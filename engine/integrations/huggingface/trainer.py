@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import tempfile
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
 from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.huggingface import checks
+from tierctl.engine.integrations.huggingface.peft import PeftState
 from tierctl.engine.integrations.huggingface.session import TrainSession
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
 from tierctl.engine.load.loader import Restored
@@ -266,11 +266,11 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
 
     def _weights(self) -> dict[str, Any]:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        peft = _adapter_of(model) if _is_peft_model(model) else None
+        peft = PeftState(model) if _is_peft_model(model) else None
         if self.is_deepspeed_enabled:
             from tierctl.engine.integrations.deepspeed.state import EngineState
 
-            engine = EngineState(self.model_wrapped, only=None if peft is None else peft.values())
+            engine = EngineState(self.model_wrapped, only=None if peft is None else peft.tensors())
             return {"model" if peft is None else "adapter": engine}
         # DDP's wrapper proves that the ranks share the parameters.
         return {"model": self.model_wrapped} if peft is None else {"adapter": peft}
@@ -308,13 +308,6 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                 session.scores = dict(best.metrics)
                 self.state.best_global_step = best.step
                 self.state.best_metric = best.metrics.get(rule.metric)
-
-
-def _adapter_of(model: Any) -> dict[str, Any]:
-    """The tensors of a PEFT model that training can change: trained ones, adapters and running statistics."""
-    words = {*model.peft_config, "running_mean", "running_var", "num_batches_tracked"}
-    tensors = chain(model.named_parameters(), model.named_buffers())
-    return {name: each for name, each in tensors if each.requires_grad or words & {*name.split(".")}}
 
 
 def _from_rank_0(value: Any) -> Any:

@@ -243,6 +243,31 @@ def test_of_a_peft_model_only_the_adapter_is_saved(site, out):
     assert "model" not in saved and ["lora" in name for name in saved["adapter"]] == [True, True]
 
 
+@pytest.mark.parametrize("config_is_found", [(True, True), (True, False), (False, True)])
+def test_the_frozen_embeddings_of_a_resized_peft_model_are_restored_if_they_were_saved(
+    site, out, config_is_found
+):
+    import peft
+
+    new_model().save_pretrained(site.folder / "base")
+
+    def model(seed, finds_config):
+        torch.manual_seed(seed)
+        base = type(new_model()).from_pretrained(site.folder / "base")
+        torch.manual_seed(seed)
+        base.resize_token_embeddings(base.config.vocab_size + 3, mean_resizing=False)
+        if not finds_config:
+            base.config.name_or_path = ""
+        return peft.get_peft_model(base, peft.LoraConfig(r=2, fan_in_fan_out=True, task_type="CAUSAL_LM"))
+
+    policy = site.policy(lustre={})
+    first, second = map(model, (0, 1), config_is_found)
+    crash(out, policy, 4, model=first, save_steps=3)
+    assert trained(out, policy, model=second).restored.step == 3
+    are_equal = torch.equal(*(each.get_input_embeddings().weight for each in (first, second)))
+    assert are_equal == config_is_found[0]
+
+
 def test_a_frozen_adapter_and_running_statistics_are_saved_too(site, out):
     import peft
 
