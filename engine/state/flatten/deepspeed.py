@@ -5,13 +5,14 @@ overwrite a restored model. Each check raises `error`, which differs between sav
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.names import ModuleMembers
 from tierctl.errors import Error
 
@@ -56,6 +57,24 @@ def reject_empty_weights(named: Iterable[tuple[str, Tensor]], error: type[Error]
         for path, tensor in named:
             if path.endswith(".weight") and tensor.shape == (0,):
                 raise error(_REFUSAL.format(path, "empty, like a parameter that ZeRO-3 has partitioned"))
+
+
+def reject_targets(named: Sequence[tuple[str, Tensor]], error: type[Error]) -> None:
+    """Raises if a restore would fill weights that an engine overwrites from its master weights.
+
+    Under ZeRO 0, and in a state dict, nothing marks those tensors, so this searches for the engines.
+    """
+    kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
+    if not (kind and named):
+        return
+    engines = instances_of(kind, bool)
+    wrapped = (
+        e for e in engines if getattr(e, "basic_optimizer", None) not in (None, vars(e).get("optimizer"))
+    )
+    managed = {p.data_ptr() for engine in wrapped for p in engine.parameters() if p.requires_grad}
+    for path, tensor in named:
+        if tensor.data_ptr() in managed:
+            raise error(_REFUSAL.format(path, "a parameter that DeepSpeed manages"))
 
 
 def _inherits(kind: type, name: str) -> bool:

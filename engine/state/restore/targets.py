@@ -11,6 +11,7 @@ from torch.nn.parameter import Parameter, is_lazy
 
 from tierctl._native import advise_huge_pages
 from tierctl.engine.state.devices import gpu
+from tierctl.engine.state.flatten import deepspeed
 from tierctl.engine.state.flatten.tree import has_memory, have_same_bytes, is_dense, is_trainable
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import Context
@@ -180,6 +181,7 @@ class Targets:
             if (memory := tensor if type(tensor) is Tensor else local_tensor(tensor).detach()).numel():
                 sharding = self._sharding_of(stored, tensor, owner) if may_be_sharded else None
                 requests.append(ReadRequest(stored, memory, sharding, index < live_count))
+        deepspeed.reject_targets([(r.stored.name, r.tensor) for r in requests if r.is_live], Mismatch)
         return requests + self._region_requests()
 
     def require_equal_doubles(self) -> None:

@@ -133,6 +133,23 @@ def test_the_parts_of_an_engine_are_refused_with_the_way_that_works(site):
     assert_all_refused(site, program)
 
 
+def test_weights_that_the_next_step_would_overwrite_are_not_restored_past_their_engine(site):
+    program = """
+    with tierctl.Checkpointer(policy) as ckpt:
+        ckpt.save(1, {"bf16": Model(extra=False).bfloat16(), "fp32": Model(extra=False)})
+        for kind in ("0 bf16", "2 bf16", "2 fp32", "0 fp32"):
+            engine, key = new_engine(kind, model=Model(1, extra=False)), kind[2:]
+            for part in (engine.module, engine.module.state_dict()):
+                if kind == "0 fp32":  # It has no master weights.
+                    assert ckpt.restore({key: part})
+                    continue
+                with pytest.raises(tierctl.Mismatch, match="put the engine into the state"):
+                    ckpt.restore({key: part})
+    """
+    site.policy(lustre={})
+    results_on(site, "ab", REFUSING + program)
+
+
 def test_an_attribute_that_is_gone_is_named(site):
     program = """
     for kind, owner_of, name in [
