@@ -37,6 +37,8 @@ class ShardedState:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._strategy = trainer, trainer.strategy
         self._is_fsdp1 = isinstance(trainer.strategy, FSDPStrategy)
+        self._keys: set[str] = set()
+        """The keys of the module's state dict in the last save, before any hook changed it."""
 
     def route_paths(self, is_ours: Callable[[Any], bool], io: CheckpointIO) -> None:
         """Has the strategy pass some paths to `io`, on every rank. It still handles the others itself."""
@@ -78,6 +80,7 @@ class ShardedState:
                     f"checkpoint[{key!r}] has a sharded tensor, but only rank 0 saves that entry; make the "
                     "tensor a parameter or a buffer of the module"
                 )
+        self._require_loadable(set(state["model"]))
         shards = {"model": state["model"], OPTIMIZERS: self._optimizers()}
         state["resume"][IS_SHARDED] = True
         if self._is_fsdp1:
@@ -119,9 +122,25 @@ class ShardedState:
 
     def _weights(self) -> dict[str, Any]:
         if self._is_fsdp1:
-            return ModelShards(self._model).state_dict()
-        entries = self._trainer.lightning_module.state_dict()
-        return {uncompiled(key): value for key, value in entries.items()}
+            weights = ModelShards(self._model).state_dict()
+        else:
+            entries = self._trainer.lightning_module.state_dict()
+            weights = {uncompiled(key): value for key, value in entries.items()}
+        self._keys = set(weights)
+        return weights
+
+    def _require_loadable(self, keys: set[str]) -> None:
+        """Raises for a hook's changes to the state dict, since the restore precedes `on_load_checkpoint`."""
+        if added := keys - self._keys:
+            raise Unsupported(
+                f"a hook has added {min(added)} to the state dict, which a sharded strategy cannot load; "
+                "keep the module's own names"
+            )
+        if (dropped := self._keys - keys) and self._trainer.lightning_module.strict_loading:
+            raise Unsupported(
+                f"a hook has dropped {min(dropped)} from the state dict; under a sharded strategy, that "
+                "needs strict_loading = False on the module"
+            )
 
     def _optimizers(self) -> list[Any]:
         optimizers = self._trainer.optimizers

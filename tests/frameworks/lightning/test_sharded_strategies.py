@@ -250,6 +250,16 @@ def test_what_cannot_be_saved_rightly_is_refused(site):
             def on_save_checkpoint(self, checkpoint):
                 checkpoint["average"] = [checkpoint["state_dict"]["head.bias"]]
 
+        class Drops:
+            def on_save_checkpoint(self, checkpoint):
+                del checkpoint["state_dict"]["head.bias"]
+
+        class Renames:
+            strict_loading = False
+
+            def on_save_checkpoint(self, checkpoint):
+                checkpoint["state_dict"]["bias"] = checkpoint["state_dict"].pop("head.bias")
+
         class HasBlockwiseState:
             def on_train_batch_end(self, *_):
                 for state in self.trainer.optimizers[0].state.values():
@@ -265,9 +275,13 @@ def test_what_cannot_be_saved_rightly_is_refused(site):
 
         assert_refused("fsdp2", KeepsAShard, "'average'. has a sharded tensor")
         assert_refused("fsdp1", KeepsAShard, "'average'. has a sharded tensor")
+        assert_refused("fsdp2", Drops, "dropped head.bias .* strict_loading = False")
+        assert_refused("fsdp1", Renames, "added bias")
         assert_refused("fsdp1", HasBlockwiseState, "absmax of .* does not have the parameter's shape")
         assert_refused("fsdp1", IsTransposed, "head.extra was not contiguous")
         assert_refused("fsdp1", LosesAnAttribute, "has no attribute _shapes")
+        del TieredCheckpoint.__base__._save_last_checkpoint
+        assert_refused("fsdp2", object, "has no attribute _save_last_checkpoint")
     """
     run(site, "ab", program)
     assert not site.copies("lustre")
