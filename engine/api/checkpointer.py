@@ -16,7 +16,7 @@ from tierctl.engine.load.loader import Restored, Target
 from tierctl.engine.load.starting_point import StartingPoint, TargetContext, name_of_restore
 from tierctl.engine.save.request import SaveRequest, as_size
 from tierctl.engine.state.flatten.selection import Paths
-from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
+from tierctl.engine.state.flatten.tree import adapters_in, has_optimizer, require_mapping
 from tierctl.errors import Error, SaveFailed
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.generations import durability_warning
@@ -190,6 +190,8 @@ class Checkpointer:
         only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
         filling = partial(self._targets.filling, state, name_of_restore(checkpoint, source))
         with self._exclusive("restore"):
+            for adapter in adapters_in(state):
+                adapter.before_restore()
             restored = self._restore(checkpoint, source, filling(only, skip), resume_target=filling())
             self._runtime.state_to_warm_up = state
             # A job that only evaluates needs no pool, so the warm-up otherwise waits for a call of `due`.

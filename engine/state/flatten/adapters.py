@@ -77,6 +77,8 @@ def _zero_state(optimizer: Any) -> dict[str, Any]:
 
     The outer groups are saved too: a scheduler writes to them, and each step copies them to the shard.
     """
+    if optimizer._overlap_with_ddp:
+        raise NotImplementedError("with overlap_with_ddp=True, its shard has no state dict; leave that out")
     settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
     return {"shard": optimizer.optim, "param_groups": settings}
 

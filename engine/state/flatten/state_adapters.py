@@ -50,6 +50,15 @@ class StateAdapter(ABC):
     def load_state_dict(self, state: dict[str, Any]) -> Any:
         """Takes the filled template, on every rank. A result other than None replaces the object."""
 
+    def before_restore(self) -> None:  # noqa: B027
+        """Called by each restore whose state has the object, also if the run is new."""
+
+    def after_restore(self, was_read: Callable[[Tensor], bool]) -> None:  # noqa: B027
+        """Called once all is loaded, also if the object was not selected.
+
+        `was_read` tells whether the restore has filled any of a contiguous tensor's memory.
+        """
+
     def optimizers(self) -> Sequence[Optimizer]:
         """Returns the optimizers whose parameters and state change only in a step, for lazy snapshots."""
         return ()

@@ -14,6 +14,7 @@ from torch.nn.parameter import Parameter
 
 from tierctl.engine.state.flatten.adapters import adapt
 from tierctl.engine.state.flatten.converters import converter_for, is_registered
+from tierctl.engine.state.flatten.state_adapters import StateAdapter, adapter_for
 from tierctl.errors import UsageError
 from tierctl.tiers.format.record import Node as Node
 from tierctl.tiers.format.shards import ADAPTER, BY_KEY
@@ -100,6 +101,13 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def adapters_in(state: Mapping[Any, Any]) -> list[StateAdapter]:
+    """Returns the adapters of the objects in a live state's containers."""
+    values = (value for value in leaves(state) if type(value) is not Tensor and type(value) not in SCALARS)
+    found = (value if isinstance(value, StateAdapter) else adapter_for(value) for value in values)
+    return [adapter for adapter in found if adapter is not None]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -89,10 +89,10 @@ class BaseMatcher(ABC):
         keys = {**saved, **live}
         prefix = f"{path}." if path else ""
         paths = self.selection.paths_in_module(keys, path) if of_module else {k: f"{prefix}{k}" for k in keys}
-        is_everything = self.selection.is_everything
+        is_everything, are_weights = self.selection.is_everything, of_module or context.in_adapter
         for key, inner in paths.items():
             if key not in live and context.strict and join(path, key) in self.optional:
-                self.leave_out(saved[key], inner, lambda stored: stored.is_shard)
+                self.leave_out(saved[key], inner, lambda stored: are_weights or stored.is_shard)
             elif not (is_everything or self.selection.touches(inner)):
                 if key in live:
                     builds[key] = constant(live[key])

@@ -38,11 +38,12 @@ def match_module(matcher: BaseMatcher, node: Node, module: Module, path: str) ->
     with as_mismatch(f"{path} failed in state_dict()"):
         live = module.state_dict()
     hooks, as_saved = LoadHooks(module), matcher.entries(node)
-    saved = _under_live_keys(as_saved, live)
-    if matcher.optional:
-        saved = {k: entry for k, entry in saved.items() if k in live or join(path, k) not in matcher.optional}
+    saved = dict(_under_live_keys(as_saved, live))
     matcher.targets.add_module(module)
     paths = matcher.selection.paths_in_module({**saved, **live}, path)
+    if matcher.optional:
+        for key in [key for key in saved if key not in live and join(path, key) in matcher.optional]:
+            matcher.leave_out(saved.pop(key), paths.pop(key))  # It is another stage's.
     selected = {key: inner for key, inner in paths.items() if matcher.selection.touches(inner)}
 
     def is_refused(key: Any) -> bool:

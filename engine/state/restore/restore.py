@@ -1,8 +1,10 @@
 """Reads one checkpoint into a live state or a new tree, whatever ranks and meshes saved it."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.tree import Node
+from tierctl.engine.state.flatten.tree import Node, adapters_in
 from tierctl.engine.state.restore.broadcast import Broadcasts, Proposal, matching_groups
 from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
@@ -124,7 +126,7 @@ class _Restore:
             self._index.prefer(part)
             try:
                 self._plan(part.record.tree, part.table, self.selection, is_partial=self._count > 1)
-            except Mismatch:
+            except (Mismatch, UsageError):  # A selected name may be that of another pipeline stage.
                 if self._count == self.ranks.size == 1:
                     raise
                 return None
@@ -149,6 +151,8 @@ class _Restore:
         """Plans from this rank's own tree if that still fits, and otherwise from the merged tree."""
         with self._planning():
             self._index.set_holders(record.holders)
+            for path in record.optional:
+                self.selection.touches(path)  # The names that match it are not misspelt.
             first_error = None
             try:
                 if self._part and self._fits_own_tree(self._part, record):
@@ -262,7 +266,17 @@ class _Restore:
         on_overwrite()
         with self.ranks.in_callers_code():
             tree = self._build()
+            for adapter in adapters_in(self.state or {}):
+                adapter.after_restore(self._was_read)
         return baseline or tree
+
+    def _was_read(self, tensor: torch.Tensor) -> bool:
+        starts, begin = self._read_addresses, tensor.data_ptr()
+        return bisect_left(starts, begin) < bisect_left(starts, begin + tensor.nbytes)
+
+    @cached_property
+    def _read_addresses(self) -> list[int]:
+        return sorted(request.tensor.data_ptr() for request in self._requests)
 
     @contextmanager
     def _planning(self) -> Iterator[None]:

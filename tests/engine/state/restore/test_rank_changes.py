@@ -203,6 +203,16 @@ def test_zero_with_an_idle_rank_is_restored_in_one_process(site):
     assert state["optim"].state[model.weight]["momentum_buffer"].eq(3).all()
 
 
+def test_zero_that_overlaps_with_ddp_is_refused(site):
+    program = """
+        model = nn.Linear(2, 2)
+        optim = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, overlap_with_ddp=True)
+        with pytest.raises(tierctl.Unsupported, match="overlap_with"), tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, {"optim": optim})
+    """
+    results_of(site, "a", program)
+
+
 def test_what_is_replicated_is_stored_once_and_all_replicas_share_the_work(site):
     program = """
         ddp, hsdp = (nn.Sequential(*(nn.Linear(256, 256) for _ in range(8))) for _ in range(2))
@@ -235,6 +245,28 @@ def test_stages_resume_exactly_and_can_be_joined_or_split_differently(site, node
     nodes = "aabb" if len(nodes) == 4 else "abb"
     results = results_of(site, nodes, RESTORE_STAGES, cuts=new_cuts, options={"kind": new_kind}, only=None)
     assert_same(of_all_stages(found for found, _ in results), saved)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_a_layer_of_a_stage_that_no_rank_has_must_be_skipped(site, as_dict):
+    program = """
+        def stage(*layers):
+            module = nn.ModuleDict({str(number): nn.Linear(2, 2) for number in layers})
+            return {"model": module.state_dict() if as_dict else module}
+
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(1, stage(2 * rank, 2 * rank + 1))
+            with pytest.raises(tierctl.UsageError, match="model.4"):
+                ckpt.restore(stage(2 * rank, 2 * rank + 1), skip="model.4")
+            # A dict, unlike a module, gains the entries of its own part that it lacks.
+            for lacking, split in [(1, [[0], [2, 3]]), (0, [[2], [1, 3]])][as_dict:]:
+                with pytest.raises(tierctl.Mismatch, match=f"model.{lacking}.weight, which every rank lacks"):
+                    ckpt.restore(stage(*split[rank]))
+                ckpt.restore(stage(*split[rank]), skip=f"model.{lacking}")
+    """
+    results_of(site, "ab", program, as_dict=as_dict)
+    with pytest.raises(Mismatch, match=r"the checkpoint has model\.1\.bias"):
+        restore_here(site, {"model": torch.nn.ModuleDict({"0": torch.nn.Linear(2, 2)})})
 
 
 @pytest.mark.parametrize("nodes", ["a", "ab"])
