@@ -63,6 +63,11 @@ class TieredCallback:
         if self.ckpt.stopping:
             self._config.train.exit_interval = 1  # Megatron now ends the job in its usual way.
 
+    def on_eval_start(self, context: Any) -> None:
+        """Saves before the evaluation if the job is being preempted, since the evaluation may outlast it."""
+        if self._is_due and self.ckpt.stopping:
+            self._save(context)
+
     def on_train_end(self, context: Any) -> None:
         """Saves and closes. A step that Megatron abandoned, to rerun it in the next job, is not saved."""
         if self._last_started not in (None, context.train_state.iteration):

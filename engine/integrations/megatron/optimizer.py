@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from itertools import count
@@ -20,6 +21,7 @@ from tierctl.engine.integrations.megatron.partitions import (
     Partition,
     find_partitions,
     members_of,
+    ranges_of,
     torch_optimizer_of,
 )
 from tierctl.engine.integrations.private import require_attributes
@@ -112,6 +114,18 @@ class OptimizerState(StateAdapter):
         for number in scalers.keys() - restored.keys() if 0 in restored else ():
             scalers[number].load_state_dict(deepcopy(scalers[0].state_dict()))
 
+    @torch.no_grad()
+    def after_restore(self, was_read: Callable[[Tensor], bool]) -> None:
+        """Sets the master weights from the weights, where the restore has read only one of the two.
+
+        The next step would otherwise overwrite the weights with other values.
+        """
+        for parameter, main, start in (each for member in self._members for each in ranges_of(member)):
+            if main.dtype != parameter.dtype and was_read(parameter) != was_read(main):
+                weights, master = parameter.view(-1)[start : start + main.numel()], main.view(-1)
+                if not torch.equal(master.to(weights.dtype), weights):
+                    master.copy_(weights)
+
     def _grad_scalers(self) -> dict[int, Any]:
         scalers = (getattr(member, "grad_scaler", None) for member in self._members)
         return {number: scaler for number, scaler in enumerate(scalers) if scaler is not None}
@@ -160,6 +174,12 @@ class _LoneOptimizerState(OptimizerState):
     def state_dict(self) -> dict[str, Any]:
         finish_parameter_gather(self._chunks)
         return super().state_dict()
+
+    def after_restore(self, was_read: Callable[[Tensor], bool]) -> None:
+        """Leaves the master weights as they are if the model may be loaded in another way."""
+        if any(was_read(parameter) for chunk in self._chunks for parameter in chunk.parameters()):
+            with suppress(Unsupported):  # Such an optimizer can only have been skipped.
+                super().after_restore(was_read)
 
 
 def optimizer_adapter(optimizer: Any) -> StateAdapter | None:

@@ -80,11 +80,11 @@ def find_partitions(members: Sequence[Any], sharded_dicts: Any) -> dict[Tensor, 
     return {
         main: Partition(parameter, main, start, list(_regions(parameter, start, main.numel(), by_address)))
         for member in members
-        for parameter, main, start in _ranges(member)
+        for parameter, main, start in ranges_of(member)
     }
 
 
-def _ranges(member: Any) -> list[tuple[Tensor, Tensor, int]]:
+def ranges_of(member: Any) -> list[tuple[Tensor, Tensor, int]]:
     """Returns the parameter, the main tensor and the start of each partition."""
     if isinstance(member, Optimizer):
         return [(parameter, parameter, 0) for parameter in parameters_of(member)]
@@ -95,7 +95,7 @@ def _ranges(member: Any) -> list[tuple[Tensor, Tensor, int]]:
         if getattr(member.config, setting):
             raise Unsupported(f"with {setting}, the optimizer's state cannot be restored in place; {REMEDY}")
     if isinstance(member, FP32Optimizer):
-        return _ranges(member.optimizer)
+        return ranges_of(member.optimizer)
     if isinstance(member, DistributedOptimizer):
         private = ["grad_scaler", "model_param_group_index_map", "_get_model_param_range_map"]
         require_attributes(member, private, TESTED_WITH)

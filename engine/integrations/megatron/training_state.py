@@ -12,7 +12,6 @@ from torch import Tensor
 from tierctl.engine.integrations.megatron.leaves import TESTED_WITH
 from tierctl.engine.integrations.megatron.model import finish_parameter_gather, sharded_dicts_of
 from tierctl.engine.integrations.megatron.optimizer import OptimizerState
-from tierctl.engine.integrations.megatron.partitions import Partition
 from tierctl.engine.integrations.megatron.sharded_dict import ShardedDict
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.rng import RNG
@@ -42,11 +41,12 @@ def training_state(model: Any, optimizer: Any = None, scheduler: Any = None) -> 
     if not chunks or not all(hasattr(chunk, "sharded_state_dict") for chunk in chunks):
         raise UsageError("training_state takes a Megatron model, or a list of its chunks")
     optim = None if optimizer is None else OptimizerState(optimizer, chunks)
-    masters = [each for each in optim.partitions.values() if each.has_master] if optim else []
+    if optim:
+        _ = optim.partitions  # What cannot be saved is refused now, and not at the first save.
     config = getattr(chunks[0], "config", None)
     sizes = [getattr(config, f"{kind}_parallel_size", None) for kind in _SEEDED_APART]
     state = {
-        "model": _ModelState(chunks, getattr(optimizer, "model_chunks", None) or chunks, masters),
+        "model": _ModelState(chunks, getattr(optimizer, "model_chunks", None) or chunks),
         "optim": optim,
         "sched": _Scheduler(scheduler) if isinstance(scheduler, OptimizerParamScheduler) else scheduler,
         "rng": _generators("rng", sizes, RNG().state_dict, RNG().load_state_dict),
@@ -60,10 +60,9 @@ class _ModelState(StateAdapter):
 
     weights = ShardedDict.weights
 
-    def __init__(self, chunks: Sequence[Any], wrappers: Sequence[Any], masters: Sequence[Partition]) -> None:
-        self._chunks, self._wrappers, self._masters = chunks, wrappers, masters
+    def __init__(self, chunks: Sequence[Any], wrappers: Sequence[Any]) -> None:
+        self._chunks, self._wrappers = chunks, wrappers
         self._loading = ShardedDict([])
-        self._versions: list[int] = []
 
     def state_dict(self) -> dict[str, Any]:
         finish_parameter_gather(self._wrappers)
@@ -71,21 +70,14 @@ class _ModelState(StateAdapter):
 
     def template(self, saved: dict[str, Any], wanted: Callable[[str], bool]) -> dict[str, Any]:
         self._loading = ShardedDict(sharded_dicts_of(self._chunks))
-        self._versions = [each.main._version for each in self._masters]
         return self._loading.template(saved, wanted)
 
     @torch.no_grad()
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Loads the extra state, and resets the master weights that this restore has not filled.
-
-        The next step would otherwise overwrite the restored weights with those.
-        """
+        """Loads the extra state. The weights have been filled in place."""
         loading, self._loading = self._loading, ShardedDict([])
         for chunk, loaded in zip(self._chunks, loading.load_state_dict(state), strict=True):
             unwrap_model(chunk).load_state_dict(loaded)
-        for (parameter, main, start, _), version in zip(self._masters, self._versions, strict=True):
-            if main._version == version:
-                main.view(-1).copy_(parameter.view(-1)[start : start + main.numel()])
 
 
 class _Scheduler:

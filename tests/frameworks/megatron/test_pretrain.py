@@ -1,5 +1,6 @@
 """TieredCallback in Megatron's own loop, through the example."""
 
+import signal
 import sys
 
 import pytest
@@ -89,6 +90,20 @@ def test_a_preempted_pretrain_resumes_at_other_sizes(site):
         site, "ab", program, options="--tensor-model-parallel-size 2", signal_at=None, expected=stopped
     )
     assert site.steps("lustre") == [step, 6]
+
+
+def test_a_preempted_pretrain_saves_before_it_evaluates(site):
+    program = f"""{PRETRAIN}
+    Observer.on_train_step_start = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+    Observer.on_eval_start = lambda *_: (observer.tiered.ckpt.wait(), os.kill(os.getpid(), signal.SIGKILL))
+    example.datasets = lambda sizes: (torch.randint(9, (99, 9)), torch.randint(9, (99, 9)), None)
+    {NO_HOOK}
+    example.main()
+    """
+    two_tiers(site, every="100 steps", on_signal="SIGTERM", grace="200s")
+    [outcome] = outcomes_on(site, "a", program, options="--eval-iters 1 --eval-interval 1")
+    assert outcome.status == -signal.SIGKILL, outcome.traceback
+    assert site.steps("lustre") == [1]
 
 
 def test_megatrons_own_checkpoint_is_the_starting_point_until_the_run_has_one(site):

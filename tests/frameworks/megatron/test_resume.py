@@ -111,6 +111,36 @@ def test_restoring_only_the_weights_resets_the_master_weights(site):
 
 
 @pytest.mark.long
+def test_master_weights_follow_their_weights_whatever_is_selected(site):
+    program = f"""{IMPORTS}
+    def whole_state(run):
+        return training_state(run.model, run.optimizer)
+
+    def with_dict(run):
+        return dict(model=run.gpt.sharded_state_dict(), optim=run.optimizer)
+
+    run, key = Training(), "decoder.layers.mlp.linear_fc1.weight"
+    run.step(1)
+    saved, fresh = (assembled(each.gpt.sharded_state_dict()) for each in (run, Training(seed=1)))
+    with tierctl.Checkpointer(policy) as ckpt:
+        ckpt.save(1, whole_state(run))
+        for state_of, options, expected in [
+            (whole_state, dict(skip="model.tensors." + key), saved | {{key: fresh[key]}}),
+            (with_dict, dict(skip="model.tensors." + key), saved | {{key: fresh[key]}}),
+            (whole_state, dict(only="optim"), fresh),
+            (with_dict, dict(skip="optim"), saved),
+        ]:
+            ckpt.restore(state_of(run := Training(seed=1)), **options)
+            for group in run.optimizer.param_groups:
+                group["lr"] = 0.0
+            run.step(2)  # It copies the master weights to the model, unchanged.
+            assert_same(assembled(run.gpt.sharded_state_dict()), expected, str(options))
+    """
+    two_tiers(site)
+    results_on(site, "ab", program)
+
+
+@pytest.mark.long
 def test_a_skipped_moment_of_a_new_optimizer_is_zero(site):
     program = f"""{IMPORTS}
     run, key = Training(), "decoder.final_layernorm.weight"
