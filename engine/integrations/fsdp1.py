@@ -166,6 +166,7 @@ class OptimizerShards(StateAdapter):
         if [{*group["params"]} for group in saved["param_groups"]] != list(map(set, self._names(ranges))):
             raise Mismatch("an optimizer has other parameters or groups than in the checkpoint")
         self._tensors: dict[Tensor, dict[str, Tensor]] = {}
+        self._skipped = {p for p, each in _held(ranges) if not wanted(f"state.{each.name}")}
         state = ByKey()
         for parameter, each in _held(ranges):
             if each.name not in saved["state"] or not wanted(f"state.{each.name}"):
@@ -183,11 +184,11 @@ class OptimizerShards(StateAdapter):
             self._optimizer.state_dict(),
             {p: n for n, p in enumerate(parameters_of(self._optimizer))},
         )
-        by_number = {
-            numbers[parameter]: state["state"][each.name] | self._tensors[parameter]
-            for parameter, each in _held(self._ranges())
-            if each.name in state["state"]
-        }
+        live_state, restored = self._optimizer.state, state.get("state", {})
+        by_number = {numbers[p]: live_state[p] for p in self._skipped if p in live_state}
+        for parameter, each in _held(self._ranges()):
+            if each.name in restored:
+                by_number[numbers[parameter]] = restored[each.name] | self._tensors[parameter]
         groups = [
             saved | {key: live[key] for key in live.keys() & {"params", "param_names"}}
             for saved, live in zip(state["param_groups"], own["param_groups"], strict=True)

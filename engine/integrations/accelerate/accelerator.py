@@ -63,6 +63,10 @@ class _AcceleratorState(StateAdapter):
         is_between_steps = state["step"] % self._accelerator.gradient_accumulation_steps == 0
         self._accelerator.step = state["step"] if is_between_steps else 0
 
+    def before_restore(self) -> None:
+        for loader in getattr(self._accelerator, "_dataloaders", ()):
+            LoaderState(loader, self._accelerator).restart_first_iterator()
+
     def _contents(self) -> dict[str, Any]:
         accelerator = self._accelerator
         require_attributes(accelerator, (*_PREPARED, *_HOOKS, "step", "scaler"), TESTED_WITH)

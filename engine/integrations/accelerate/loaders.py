@@ -1,6 +1,7 @@
 """Saves and restores the epoch, the shuffling and the position of a loader that Accelerate has prepared."""
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from accelerate.data_loader import SeedableRandomSampler
@@ -15,6 +16,9 @@ TESTED_WITH = "Accelerate 1.16"
 _ATTRIBUTES = ("base_dataloader", "iteration", "end_of_dataloader", "gradient_state.dataloader_references")
 _SHUFFLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
+_restarted: WeakSet[Any] = WeakSet()
+"""The loaders that no longer have the iterator that `prepare` started."""
+
 
 class LoaderState:
     """One prepared loader. Only with `use_stateful_dataloader` does it have a position within an epoch."""
@@ -24,8 +28,27 @@ class LoaderState:
         self._loader = loader
         self._world_size, self._is_first = accelerator.num_processes, accelerator.is_main_process
 
+    def restart_first_iterator(self) -> None:
+        """Replaces the iterator that `prepare` has started, if training has not used it yet.
+
+        Accelerate installs the seedable sampler after it has started a stateful loader's workers. The first
+        epoch would thus have an order that no resumed run could draw again.
+        """
+        base = self._loader.base_dataloader
+        if self._has_first_iterator():
+            require_attributes(base, ["_initial_iter_for_state_dict"], "torchdata 0.11")
+            if base._initial_iter_for_state_dict:
+                base.load_state_dict({})
+                self._loader.dl_state_dict = base.state_dict()
+                _restarted.add(self._loader)
+
     def require_repeatable_order(self) -> None:
         """Raises if the loader's position refers to an order that a resumed run cannot draw again."""
+        if self._has_first_iterator() and not self._loader.end_of_dataloader:
+            raise Unsupported(
+                "a stateful loader with workers began its first epoch in an order that is in no state dict; "
+                "call restore on this state after prepare, and before the first batch"
+            )
         sampler = self._samplers()[-1]
         if not self._loader.use_stateful_dataloader or isinstance(sampler, SeedableRandomSampler):
             return
@@ -56,7 +79,9 @@ class LoaderState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        loader = self._loader
+        loader, base = self._loader, self._loader.base_dataloader
+        if base.persistent_workers and not loader.use_stateful_dataloader and state["epoch"]:
+            iter(base)  # Starting the workers later would draw from the restored generators.
         for sampler, seed in zip(self._seedable_samplers(), state["seeds"], strict=False):
             sampler.initial_seed = seed
         loader.set_epoch(state["epoch"])
@@ -64,7 +89,8 @@ class LoaderState:
             loader.load_state_dict(state["position"])
             loader.dl_state_dict = state["position"]
             # This starts the iterator. Starting it later would draw from the restored generators.
-            loader.base_dataloader.state_dict()
+            base.state_dict()
+            _restarted.add(loader)
         elif state["is_mid_epoch"] and self._is_first:
             log.warning(
                 "a loader was in the middle of epoch %d, and starts that epoch again; it continues only with "
@@ -73,6 +99,11 @@ class LoaderState:
             )
         for generator, saved in zip(self._generators(), state["generators"], strict=False):
             generator.set_state(saved)
+
+    def _has_first_iterator(self) -> bool:
+        loader = self._loader
+        is_affected = loader.use_stateful_dataloader and loader.num_workers and self._seedable_samplers()
+        return bool(is_affected) and loader.iteration == 0 and loader not in _restarted
 
     def _samplers(self) -> list[Any]:
         """The loader's sampler, and those that it wraps. The last one yields the indices."""

@@ -81,6 +81,20 @@ def test_another_layout_and_the_export_have_the_same_state(site, kind, later_job
 
 
 @long
+def test_skipped_moments_stay_as_they_are_under_fsdp1(site):
+    two_tiers(site)
+    program = """
+        saved, training = Training("fsdp1").step(2), Training("fsdp1", seed=1).step()
+        expected = saved.whole() | {"moments": training.whole()["moments"]}
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(2, saved.state)
+            ckpt.restore(training.state, skip="accelerator.optimizers.0.state")
+        assert_same(training.whole(), expected)
+    """
+    run(site, "ab", program)
+
+
+@long
 def test_ddps_replicas_are_stored_once(site):
     two_tiers(site)
     program = """
@@ -112,7 +126,8 @@ def test_each_kind_of_loader_continues_exactly(site, kind):
             "shuffled": (None, {}, anywhere),
             "accumulating": (None, {"accumulation": 2}, [epoch, epoch + 2]),
             "own generator": (seeded, {}, anywhere),
-            "workers": (lambda: DataLoader(DATA, 2, shuffle=True, num_workers=1), {}, [epoch + 2]),
+            "workers": (lambda: DataLoader(DATA, 2, shuffle=True, num_workers=1), {}, (0, 2, *anywhere[1:])),
+            "persistent": (lambda: seeded(num_workers=1, persistent_workers=True), stateless, [epoch]),
             "dispatched": (lambda: DataLoader(Stream(), 2), {}, anywhere),
             "stateless": (None, stateless, [epoch]),
             "stateless with a generator": (seeded, stateless, [epoch]),
@@ -121,15 +136,23 @@ def test_each_kind_of_loader_continues_exactly(site, kind):
             settings["torchdata"] = lambda: StatefulDataLoader(DATA, 2, shuffle=True), unseedable, anywhere
         end, number = 2 * epoch + 2, 0
         with tierctl.Checkpointer(policy) as ckpt:
+
+            def started(loader, options):
+                training = Training(kind, 0, loader, **options)
+                ckpt.restore(training.state, only=[])
+                return training
+
             for name, (loader, options, steps) in settings.items():
-                control = Training(kind, 0, loader, **options).step(end)
+                control = started(loader, options).step(end)
                 expected = control.whole()
                 for step in steps:
-                    ckpt.save(number := number + 1, Training(kind, 0, loader, **options).step(step).state)
+                    ckpt.save(number := number + 1, started(loader, options).step(step).state)
                     resumed = Training(kind, 1, loader, **options)
                     ckpt.restore(resumed.state)
                     assert_same(resumed.step(end - step).seen, control.seen[step:], f"{name} at {step}")
                     assert_same(resumed.whole(), expected, f"{name} at {step}")
+        with pytest.raises(tierctl.Unsupported, match="call restore"), tierctl.Checkpointer(policy) as ckpt:
+            ckpt.save(number + 1, Training(kind, 0, settings["workers"][0]).step(2).state)
     """
     run(site, nodes_for(kind), program, kind=kind)
 
