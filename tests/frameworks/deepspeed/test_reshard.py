@@ -40,6 +40,24 @@ CHANGES = {
 }
 
 
+def test_no_rank_gathers_to_save_or_to_reshard(site):
+    program = """
+        from frameworks.deepspeed.job import *
+        from support.collectives import Collectives
+
+        second, third = (train(new_engine(kind)) for kind in ("2 bf16", "3 bf16"))
+        with tierctl.Checkpointer(policy) as ckpt, Collectives() as sent:
+            for step, (source, target) in enumerate([(second, third), (third, second)]):
+                ckpt.save(step, {"model": source})
+                ckpt.restore({"model": target})
+        with Collectives() as control:
+            whole(third)
+        result = sent.dtypes, bool(control.dtypes)
+    """
+    site.policy(lustre={})
+    assert results_on(site, "ab", program) == [(set(), True)] * 2
+
+
 def test_it_restores_at_any_world_size_and_stage(site):
     site.policy(lustre={})
     saved = results_on(site, "ab", SAVE, kinds=list(CHANGES))

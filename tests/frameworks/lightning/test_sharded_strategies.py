@@ -145,18 +145,11 @@ def test_a_preempted_run_on_the_nodes_own_disks_resumes_and_finds_its_best(site,
 def test_no_rank_gathers_and_each_stores_half(site, kind):
     two_tiers(site)
     program = """
-        from torch.utils._python_dispatch import TorchDispatchMode
-
-        class Collectives(TorchDispatchMode):
-            def __torch_dispatch__(self, function, types, arguments=(), options=None):
-                tensors = filter(torch.is_tensor, torch.utils._pytree.tree_leaves(arguments))
-                if "c10d" in function.namespace:
-                    result.update(str(tensor.dtype) for tensor in tensors if tensor.numel() > 1)
-                return function(*arguments, **options or {})
+        from support.collectives import Collectives
 
         class Watched(TieredCheckpoint):
             def _save(self, *arguments, **options):
-                with Collectives():
+                with sent:
                     super()._save(*arguments, **options)
 
         class Large:
@@ -166,8 +159,9 @@ def test_no_rank_gathers_and_each_stores_half(site, kind):
             def training_step(self, tokens):
                 return self(tokens).sum() + self.head.extra.sum()
 
-        result = set()
+        sent = Collectives()
         fit(kind, Watched(policy), hooks=Large, max_steps=1)
+        result = sent.dtypes
     """
     assert run(site, "ab", program, kind=kind) == [{"torch.uint8"}] * 2  # Those are pickled plain data.
     [copy] = site.copies("lustre")

@@ -53,6 +53,27 @@ def test_tensor_pipeline_and_data_parallel_sizes_and_the_padding_change(site):
     assert all(torch.equal(exported[key].double(), weights[key]) for key in weights)
 
 
+def test_no_rank_gathers_to_save_or_to_reshard(site):
+    program = """
+    from frameworks.megatron.job import Training
+    from support.collectives import Collectives
+    from tierctl.integrations.megatron import training_state
+
+    run, sent = Training(), Collectives()
+    with Collectives() as control:
+        run.step(1)
+    with tierctl.Checkpointer(policy) as ckpt:
+        with sent:
+            ckpt.save(1, training_state(run.model, run.optimizer))
+        run = Training(tp=2)
+        with sent:
+            ckpt.restore(training_state(run.model, run.optimizer), only=["model", "optim"])
+    result = sent.dtypes, bool(control.dtypes)
+    """
+    two_tiers(site)
+    assert results_on(site, "ab", program) == [(set(), True)] * 2
+
+
 def test_the_extra_state_of_layers_follows_them_to_other_stages(site):
     """Transformer Engine's is a tensor of bytes, which is empty before the first step and differs by rank."""
     program = """
