@@ -30,6 +30,7 @@ class SoakRunner:
         self._outages, self._earlier_outages = [], []
         """The outages since the last scan, and those of the interval before, whose effects can come late."""
         self._has_recovered = True
+        self._destroyed_before_job = 0
         self.preemptions_checked = 0
 
     def warm_up(self):
@@ -117,14 +118,23 @@ class SoakRunner:
         raise AssertionError("no fault has a target")
 
     def _check_preemption(self):
-        """Checks that a preempted job, with no other fault, saves to the shared tier and exits 0."""
+        """Checks that a preempted job, with no other fault, saves to the shared tier and exits 0.
+
+        Its `close` may raise only if a fault during this job destroyed every copy of a checkpoint to keep.
+        """
         cluster = self.cluster
         wait_for(lambda: None not in cluster.statuses, "the preempted job to end", timeout=180)
-        assert set(cluster.statuses) == {0} and "stopped" in cluster.events()[-1], cluster.events()[-1]
+        *_, before, last = cluster.events()
+        if self.auditor.destroyed > self._destroyed_before_job and "error" in last:
+            assert last["error"].splitlines()[-1].startswith("tierctl.errors.SaveFailed"), last
+            last = before
+        else:
+            assert set(cluster.statuses) == {0}, last
+        assert "stopped" in last, last
         wait_for(lambda: not cluster.signal_job(0), "the workers to end with the job")
         self.audit()
         shared = recoverable(copy for copy in self.auditor.copies if copy.location == Location("lustre"))
-        assert cluster.events()[-1]["stopped"] in shared.values(), f"the preemption's save is not in {shared}"
+        assert last["stopped"] in shared.values(), f"the preemption's save is not in {shared}"
         self.preemptions_checked += 1
 
     def _end_job_if_diverged(self):
@@ -139,6 +149,7 @@ class SoakRunner:
             self.cluster.end_job()
             self.audit()
             self.auditor.job_starts(self._faults.outages)
+            self._destroyed_before_job = self.auditor.destroyed
             self.cluster.start_job()
             print(f"job {self.cluster.jobs} starts")
 
