@@ -6,14 +6,15 @@ from torch.utils._pytree import tree_leaves
 
 
 class Collectives(TorchDispatchMode):
-    """Within its block, adds to `dtypes` the dtype of each tensor in a collective, except for scalars."""
+    """Within its block, notes the dtype and the size of each tensor in a collective, except for scalars."""
 
     def __init__(self):
         super().__init__()
-        self.dtypes = set()
+        self.dtypes, self.bytes = set(), 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if "c10d" in function.namespace:
-            tensors = filter(torch.is_tensor, tree_leaves(arguments))
-            self.dtypes.update(str(tensor.dtype) for tensor in tensors if tensor.numel() > 1)
+            tensors = [each for each in tree_leaves(arguments) if torch.is_tensor(each) and each.numel() > 1]
+            self.dtypes.update(str(tensor.dtype) for tensor in tensors)
+            self.bytes += sum(tensor.nbytes for tensor in tensors)
         return function(*arguments, **options or {})

@@ -60,18 +60,19 @@ def test_no_rank_gathers_to_save_or_to_reshard(site):
     from tierctl.integrations.megatron import training_state
 
     run, sent = Training(), Collectives()
-    with Collectives() as control:
-        run.step(1)
+    run.step(1)
     with tierctl.Checkpointer(policy) as ckpt:
         with sent:
             ckpt.save(1, training_state(run.model, run.optimizer))
         run = Training(tp=2)
         with sent:
             ckpt.restore(training_state(run.model, run.optimizer), only=["model", "optim"])
-    result = sent.dtypes, bool(control.dtypes)
+    # One rank reads each tensor that all hold whole, and broadcasts it.
+    whole = [p.nbytes for p in run.gpt.parameters() if not getattr(p, "tensor_model_parallel", False)]
+    assert 0 < sent.bytes <= sum(whole) < sum(each.nbytes for each in run.gpt.parameters()) / 4
     """
     two_tiers(site)
-    assert results_on(site, "ab", program) == [(set(), True)] * 2
+    results_on(site, "ab", program)
 
 
 def test_the_extra_state_of_layers_follows_them_to_other_stages(site):
