@@ -86,7 +86,8 @@ def test_a_job_that_is_replaced_from_another_node_deletes_nothing_more(site):
     old.save(1, filled(1)).wait()
     run_job(elsewhere, 2, 3, start="latest")
     with pytest.raises(tierctl.Replaced):
-        old.save(4, filled(4)).wait()
+        old.save(4, filled(4))
+        old.wait()  # Unlike a handle's wait, this lists the tiers again.
     for call in (lambda: old.save(5, filled(5)), old.wait, old.close):
         with pytest.raises(tierctl.Replaced):
             call()
