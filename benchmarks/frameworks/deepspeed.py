@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.frameworks.common import SIZE, Methods, compare, in_folder, with_checkpointer
+from benchmarks.frameworks.common import SIZE, Method, Methods, compare, in_folder, with_checkpointer
 from benchmarks.frameworks.gpt2 import new_model
 from benchmarks.harness import Bench, Report
 
@@ -34,8 +34,7 @@ def _trained_engine(**more: Any) -> Any:
     return engine
 
 
-def _set_up(bench: Bench) -> Methods:
-    engine = _trained_engine()
+def _decoupled_writer(bench: Bench) -> Method:
     os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")  # As DeepSpeed's launcher does, for its writers.
     # The decoupled writer moves the state into shared memory, so it gets an engine of its own.
     decoupled = _trained_engine(checkpoint={"writer": {"type": "python", "decoupled": True}})
@@ -44,12 +43,18 @@ def _set_up(bench: Bench) -> Methods:
         decoupled.save_checkpoint,
         wait=lambda _: decoupled._commit_decoupled_checkpoint(),
     )
+    return replace(in_background, close=decoupled.destroy)
+
+
+def _set_up(bench: Bench) -> Methods:
+    engine = _trained_engine()
     weight = engine.module.lm_head.weight
     return Methods(
         weights=lambda: getattr(weight, "ds_tensor", weight),
         own=in_folder(bench.disk / "own", engine.save_checkpoint, engine.load_checkpoint),
         tiered=with_checkpointer(bench.policy("run"), lambda: {"model": engine}),
-        others={"its decoupled writer": replace(in_background, close=decoupled.destroy)},
+        # Under ZeRO-2, DeepSpeed fails to create that writer.
+        others={"its decoupled writer": _decoupled_writer(bench)} if STAGE == 3 else {},
     )
 
 
