@@ -17,7 +17,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 class PeftState(StateAdapter):
     """The trained tensors, the adapters and the running statistics, and the embeddings where PEFT saves them.
 
-    A checkpoint decides by itself whether it has the embeddings, since the base model's config may be absent.
+    A restore takes the embeddings if the checkpoint has them, since the base model's config may be absent.
     """
 
     def __init__(self, model: Any) -> None:

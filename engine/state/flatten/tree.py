@@ -3,7 +3,7 @@
 `tiers/format/record.py` lists the nodes.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -24,7 +24,7 @@ SEQUENCES = ("list", "tuple")
 MAPPINGS = ("dict", "ordered")
 OBJECTS = ("object", "optimizer", "generator")
 
-SCALARS = frozenset({str, bool, type(None), int, float})
+SCALARS: frozenset[type] = frozenset({str, bool, type(None), int, float})
 _BUILT_IN = SCALARS | {list, tuple, dict}
 _WITH_FIELDS = ("dataclass", "defaultdict", "namedtuple", "namespace", "simple namespace")
 
@@ -91,21 +91,25 @@ def as_stateful(value: Any) -> Any:
     return adapt(value)
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """Yields the values inside the containers of a live value. It does not look inside objects."""
+def leaves(value: Any, without: Container[type] = ()) -> Iterator[Any]:
+    """Yields the values inside the containers of a live value. It does not look inside objects.
+
+    Items whose exact type is in `without` are left out, which is much faster than filtering the result.
+    """
     converter = converter_for(value)
     if converter and converter.is_container:
         value = converter.encode(value)
     if isinstance(value, Mapping | list | tuple) and as_stateful(value) is None:
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from leaves(item)
+            if type(item) not in without:
+                yield from leaves(item, without)
     else:
         yield value
 
 
 def adapters_in(state: Mapping[Any, Any]) -> list[StateAdapter]:
     """Returns the adapters of the objects in a live state's containers."""
-    values = (value for value in leaves(state) if type(value) is not Tensor and type(value) not in SCALARS)
+    values = leaves(state, without={*SCALARS, Tensor})
     found = (value if isinstance(value, StateAdapter) else adapter_for(value) for value in values)
     return [adapter for adapter in found if adapter is not None]
 
