@@ -13,7 +13,6 @@ from tierctl.engine.integrations.scores import keeps_best
 from tierctl.errors import PolicyError, UsageError
 from tierctl.policies.config.schema import Policy
 
-_TESTED_WITH = "Lightning 2.6"
 # The private attributes that tierctl overrides or sets. Reading one that is gone fails by itself.
 _OVERRIDDEN = (
     "_find_last_checkpoints", "_save_topk_checkpoint", "_save_last_checkpoint", "_save_checkpoint",
@@ -55,8 +54,8 @@ def require_supported_trainer(trainer: object, policy: Policy, callback_type: ty
             'TieredCheckpoint needs a Trainer from the package "lightning"; '
             "import lightning.pytorch wherever you import pytorch_lightning"
         )
-    require_attributes(ModelCheckpoint, _OVERRIDDEN, _TESTED_WITH)
-    require_attributes(trainer.fit_loop, _IN_FIT_LOOP, _TESTED_WITH)
+    require_attributes(ModelCheckpoint, _OVERRIDDEN, sharded.TESTED_WITH)
+    require_attributes(trainer.fit_loop, _IN_FIT_LOOP, sharded.TESTED_WITH)
     kind = type(trainer.strategy)
     known = [(each.save_checkpoint, each.load_checkpoint) for each in (Strategy, *sharded.STRATEGIES)]
     if (kind.save_checkpoint, kind.load_checkpoint) not in known:

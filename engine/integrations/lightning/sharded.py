@@ -1,6 +1,6 @@
 """Saves and restores the model and optimizers of Lightning's sharded strategies, each rank its own shards.
 
-Tested with Lightning 2.6. As in Lightning's own sharded checkpoints, everything else is rank 0's.
+As in Lightning's own sharded checkpoints, everything else is rank 0's.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +28,7 @@ from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Mismatch, Unsupported
 from tierctl.policies.planning.lineage import Name
 
+TESTED_WITH = "Lightning 2.6"
 STRATEGIES = (FSDPStrategy, ModelParallelStrategy)
 
 
@@ -63,7 +64,7 @@ class ShardedState:
             "lightning_module_state_dict": self._weights,
             "optimizer_state": methodcaller("state_dict"),
         }
-        require_attributes(self._strategy, methods, "Lightning 2.6")
+        require_attributes(self._strategy, methods, TESTED_WITH)
         vars(self._strategy).update(methods)
         try:
             yield

@@ -36,6 +36,11 @@ class Selection:
         self.ignore_below(path)
         return False
 
+    def mark_seen(self, paths: Iterable[str]) -> None:
+        """Notes that `paths` exist, so that the names that match them are not reported as misspelt."""
+        for path in paths:
+            self.touches(path)
+
     def would_touch(self, path: str) -> bool:
         """Like `touches`, but `path` may contain wrapper names, and nothing counts as seen."""
         if self.is_everything:

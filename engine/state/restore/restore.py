@@ -151,8 +151,7 @@ class _Restore:
         """Plans from this rank's own tree if that still fits, and otherwise from the merged tree."""
         with self._planning():
             self._index.set_holders(record.holders)
-            for path in record.optional:
-                self.selection.touches(path)  # The names that match it are not misspelt.
+            self.selection.mark_seen(record.optional)
             first_error = None
             try:
                 if self._part and self._fits_own_tree(self._part, record):
