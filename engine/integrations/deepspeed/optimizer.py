@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from tierctl._native import advise_huge_pages
 from tierctl.engine.integrations.deepspeed.checks import unsupported
 from tierctl.engine.integrations.deepspeed.cpu_adam import is_cpu_adam, replay_bias_correction
-from tierctl.engine.integrations.deepspeed.partitions import Partition, Piece, shape_of
+from tierctl.engine.integrations.deepspeed.partitions import Partition, Piece
 from tierctl.errors import Mismatch
 from tierctl.tiers.util.log import log
 
@@ -138,13 +138,13 @@ class OptimizerState:
         for piece in partition.pieces:
             name = self._name_of(piece)
             for key, value in saved.get(name, {}).items():
-                if _is_elementwise(key, value, shape_of(piece.parameter)):
+                if _is_elementwise(key, value, piece.shape):
                     dtypes[key] = value.dtype
                 elif partition.is_flat and not _is_scalar(value):
                     saved_as = (
                         f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is no tensor"
                     )
-                    here = f"{list(shape_of(piece.parameter))} is needed here"
+                    here = f"{list(piece.shape)} is needed here"
                     raise _mismatch(f"the {key} of {name} {saved_as} in the checkpoint, and {here}")
                 else:
                     others.add(key)

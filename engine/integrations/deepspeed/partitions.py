@@ -17,20 +17,22 @@ class Piece(NamedTuple):
     """This rank's elements of one parameter, which may be none."""
 
     parameter: Tensor
+    shape: torch.Size
+    """The parameter's real shape, also if ZeRO-3 has emptied it."""
     start: int = 0
     """The index of the first one in the flattened parameter."""
     span: slice | None = None
     """Their place in a flat buffer, or None if the parameter has a tensor of its own shape."""
 
     def within(self, buffer: Tensor) -> Tensor:
-        return buffer.detach() if self.span is None else buffer.detach()[self.span]
+        values = buffer.detach() if buffer.requires_grad else buffer
+        return values if self.span is None else values[self.span]
 
     def shard(self, buffer: Tensor, *, trainable: bool = False) -> Shard:
         """Describes these elements of `buffer`, which holds weights, master weights or optimizer state."""
-        local, shape = self.within(buffer), shape_of(self.parameter)
         if self.span is None:
-            return Shard(local, shape, trainable=trainable)
-        return Shard.flat(local, shape, self.start, trainable=trainable)
+            return Shard(self.within(buffer), self.shape, trainable=trainable)
+        return Shard.flat(self.within(buffer), self.shape, self.start, trainable=trainable)
 
 
 class Partition(NamedTuple):
@@ -48,11 +50,6 @@ class Partition(NamedTuple):
         return self.pieces[0].span is not None
 
 
-def shape_of(parameter: Any) -> torch.Size:
-    """Returns the real shape, also of a parameter that ZeRO-3 has emptied."""
-    return torch.Size(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
-
-
 def is_partitioned(parameter: Tensor) -> bool:
     return hasattr(parameter, "ds_id")
 
@@ -64,7 +61,7 @@ def memory_of(parameter: Any) -> Tensor:
 
 
 def weights_of(parameter: Tensor) -> Shard:
-    piece = _zero3_piece(parameter, 0) if is_partitioned(parameter) else Piece(parameter)
+    piece = _zero3_piece(parameter, 0) if is_partitioned(parameter) else _whole(parameter)
     return piece.shard(memory_of(parameter), trainable=parameter.requires_grad)
 
 
@@ -114,10 +111,14 @@ def _partitions(wrapper: Any) -> Iterator[Partition]:
         case "FP16_UnfusedOptimizer":
             for group, parameters in enumerate(wrapper.fp16_groups):
                 for parameter, master in zip(parameters, wrapper.fp32_groups[group], strict=True):
-                    yield Partition(master, group, [Piece(parameter)])
+                    yield Partition(master, group, [_whole(parameter)])
         case _:
             for group, settings in enumerate(wrapper.param_groups):
-                yield from (Partition(p, group, [Piece(p)], is_copy=False) for p in settings["params"])
+                yield from (Partition(p, group, [_whole(p)], is_copy=False) for p in settings["params"])
+
+
+def _whole(parameter: Tensor) -> Piece:
+    return Piece(parameter, parameter.shape)
 
 
 def _offsets(tensors: Iterable[Tensor]) -> list[int]:
@@ -133,7 +134,7 @@ def _range_of_group(
     for parameter, offset in zip(parameters, offsets, strict=True):
         begin = offset - rank * size
         span = slice(min(max(begin, 0), size), min(max(begin + parameter.numel(), 0), size))
-        pieces.append(Piece(parameter, max(-begin, 0), span))
+        pieces.append(Piece(parameter, parameter.shape, max(-begin, 0), span))
     return Partition(master, group, pieces)
 
 
@@ -141,7 +142,8 @@ def _zero3_piece(parameter: Any, offset: int) -> Piece:
     """ZeRO-3 pads and cuts each parameter by itself. This rank's part lies at `offset` in its buffer."""
     size = parameter.ds_tensor.numel()
     start = size * dist.get_rank(parameter.ds_process_group)
-    return Piece(parameter, start, slice(offset, offset + min(max(parameter.ds_numel - start, 0), size)))
+    span = slice(offset, offset + min(max(parameter.ds_numel - start, 0), size))
+    return Piece(parameter, torch.Size(parameter.ds_shape), start, span)
 
 
 def require_partitions(parameters: Iterable[Tensor]) -> None:

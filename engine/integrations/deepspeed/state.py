@@ -158,8 +158,8 @@ class EngineState(StateAdapter):
 
     def _master_copies(self) -> dict[int, tuple[Piece, Tensor]]:
         """Returns where each parameter's master weights lie, by its id, unless they are the weights."""
-        copies = (partition for partition in self._partitions if partition.is_copy)
-        return {id(piece.parameter): (piece, each.master) for each in copies for piece in each.pieces}
+        copies = ((each.pieces, each.master.detach()) for each in self._partitions if each.is_copy)
+        return {id(piece.parameter): (piece, master) for pieces, master in copies for piece in pieces}
 
     def _master_template(self, saved: dict[str, Any], wanted: Callable[[str], bool]) -> dict[str, Shard]:
         """Returns the master weights to read, and notes the others in `_stale`.

@@ -162,6 +162,8 @@ class FlatState:
                 nodes.append(_plain_tensor_node(len(tensors)))
                 tensors.append(value)
                 paths.append(f"{prefix}{key}")
+            elif kind is Shard and depth < MAX_DEPTH:
+                nodes.append(self._shard(value, f"{prefix}{key}"))
             elif kind is dict and depth < MAX_DEPTH:
                 inner = f"{prefix}{key}"
                 keys = self._keys(value, inner, depth + 1)
