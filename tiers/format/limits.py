@@ -9,6 +9,10 @@ MAX_FILES = 1 << 22
 MAX_METRICS = 1 << 17
 MAX_METRIC_DIGITS = 4299
 """The JSON parser rejects longer numbers."""
+MAX_TAGS = 64
+MAX_TAG_NAME_LENGTH = 128
+MAX_TAG_LENGTH = 4096
+"""The maximum characters in a tag's text. Every listing of a tier reads the tags."""
 MAX_CHECKPOINT_SIZE = 1 << 60
 
 MAX_NAME_SIZE = 3072
