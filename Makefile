@@ -30,7 +30,7 @@ test-release: .venv/.built .venv/.with-test .venv/.with-release
 # These two ignore constraints.txt. Each makes a new environment of several GB, which stays for a closer look.
 TRIAL = $(CURDIR)/.tools/$@
 TRIAL_TOOLS := hypothesis jsonschema 'moto[server]' omegaconf psutil pyftpdlib pytest pytest-timeout s3fs \
-  safetensors 'setuptools>=70.1' torchdata
+  'setuptools>=70.1' torchdata
 TRIAL_TESTS := tests/engine/state tests/engine/api/test_checkpointer.py tests/engine/integrations/test_dcp.py \
   tests/policies/config/test_load.py \
   tests/tiers tests/tools

@@ -65,6 +65,8 @@ class Start(Mark):
     """For each generation, the last checkpoint that the mark's writer saw and did not include in its line."""
     named: bool | None = None
     """Whether a user named the checkpoint from which the generation continues."""
+    source: str | None = None
+    """The checkpoint outside this run from which the job started, without any password."""
 
 
 class Finish(Mark):
