@@ -1,4 +1,4 @@
-"""Imports other tools' checkpoint folders into a run, as opaque files on its home tier."""
+"""Imports other tools' checkpoint folders and files into a run, as opaque files on its home tier."""
 
 import hashlib
 import os
@@ -54,8 +54,8 @@ def in_step_order(paths: Sequence[Path], step: int | None) -> list[tuple[int, st
     drafts = []
     for given in paths:
         path = os.path.abspath(given)
-        if not os.path.isdir(path):
-            raise UsageError(f"{given} {'is not a folder' if os.path.exists(path) else 'does not exist'}")
+        if not os.path.exists(path):
+            raise UsageError(f"{given} does not exist")
         named = (step_in(os.path.basename(name)) for name in (path, os.path.realpath(path)))
         number = next((number for number in (step, *named) if number is not None), None)
         if number is None:
@@ -87,7 +87,7 @@ def import_folders(
 
 
 class _Import:
-    """The import of one folder."""
+    """The import of one folder, or of a single file."""
 
     def __init__(self, context: CommandContext, step: int, folder: Folder, settings: ImportSettings) -> None:
         self.context = context

@@ -70,13 +70,18 @@ class Folder:
     path: str
     files: tuple[Member, ...]
     empty_folders: tuple[str, ...]
+    is_one_file: bool = False
+    """Whether `path` is a file, which counts as a folder that holds only that file."""
     _buffers: Buffers = field(default_factory=Buffers, compare=False)
 
     @classmethod
     def scan(cls, path: str, only: Iterable[str] = ("",)) -> "Folder":
-        """List the folder recursively, or `only` these names in it."""
+        """List the folder recursively, or `only` these names in it. `path` may also be a single file."""
+        root, is_one_file = path, os.path.isfile(path)
+        if is_one_file:
+            root, *only = os.path.split(path)
         try:
-            found = [item for name in only for item in _walk(path, name, ())]
+            found = [item for name in only for item in _walk(root, name, ())]
         except FileNotFoundError as error:
             if os.path.islink(error.filename):
                 raise UsageError(f"{error.filename} is a link to nothing") from None
@@ -85,7 +90,12 @@ class Folder:
             raise Error(f"cannot read {error.filename or path}: {error.strerror}") from None
         found.sort(key=lambda item: item[0])
         files = tuple(member for _, member in found if member)
-        return cls(path, files, tuple(name for name, member in found if not member))
+        return cls(path, files, tuple(name for name, member in found if not member), is_one_file)
+
+    @property
+    def root(self) -> str:
+        """The folder to which the names of the files are relative."""
+        return os.path.dirname(self.path) if self.is_one_file else self.path
 
     @property
     def size(self) -> int:
@@ -104,7 +114,7 @@ class Folder:
 
     def blocks(self, member: Member, checksums: list[int] | None = None) -> Iterator[Block]:
         """Read a file as blocks, and append the checksum of each chunk to `checksums`."""
-        path = os.path.join(self.path, member.name)
+        path = os.path.join(self.root, member.name)
         try:
             file = DirectFile(path, os.O_RDONLY)
             for offset, size in block_ranges(0, member.size):
@@ -130,7 +140,7 @@ class Folder:
 
     def is_only_link(self, member: Member) -> bool:
         """Whether this is the file's only name, so that it cannot be changed through another link."""
-        path = os.path.join(os.path.realpath(self.path), member.name)
+        path = os.path.join(os.path.realpath(self.root), member.name)
         with suppress(FileNotFoundError):
             return os.path.realpath(path) == path and os.stat(path).st_nlink == 1
         return False
@@ -148,11 +158,13 @@ class Folder:
             raise StillBeingWritten(self.path, "its name is that of an unfinished checkpoint")
         if not self.files:
             raise StillBeingWritten(self.path, "it holds no files")
+        if self.is_one_file and not self.size:
+            raise StillBeingWritten(self.path, "it is empty")
         self._require_no_writer()
         quiet_for = time.time() - max(file.changed_ns for file in self.files) / 1e9
         time.sleep(min(seconds, max(0, seconds - quiet_for)))
         self.require_unchanged()
-        if seconds and (sign := sign_of_truncation(self.path, [file.name for file in self.files])):
+        if seconds and (sign := sign_of_truncation(self.root, [file.name for file in self.files])):
             raise StillBeingWritten(self.path, f"{sign} (--settle 0 skips this check)")
 
     def require_unchanged(self) -> None:
@@ -168,7 +180,7 @@ class Folder:
         The check covers only the local processes that this user may inspect.
         """
         names = {file.identity: file.name for file in self.files}
-        targets = {os.path.realpath(os.path.join(self.path, file.name)) for file in self.files}
+        targets = {os.path.realpath(os.path.join(self.root, file.name)) for file in self.files}
         for pid in filter(str.isdecimal, os.listdir("/proc")):
             for descriptor in _descriptors_for_writing(pid, targets):
                 with suppress(OSError):

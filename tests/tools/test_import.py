@@ -68,6 +68,23 @@ def test_the_same_tree_comes_back_from_every_tier(site, s3):
     assert ([path.lstat().st_mtime_ns for path in folder.rglob("*")], tree(folder)) == (times, before)
 
 
+def test_a_single_file_is_imported_without_its_neighbours(site):
+    site.policy(lustre={})
+    folder = write_folder(site.folder / "checkpoints")
+    torch.save({"global_step": 500}, file := folder / "epoch=3-step=500.ckpt")
+    (folder / "step=600.ckpt").write_bytes(file.read_bytes()[:-30])
+    (folder / "step=700.ckpt").touch()
+
+    errors = site.cli("import", *folder.glob("*.ckpt"), "--settle", "0.01s", status=1).stderr
+    assert "step=600.ckpt is cut short" in errors and "it is empty" in errors
+    assert "imported already" in site.cli("import", file, *NOW).stdout
+    assert site.steps("lustre") == [500]
+    site.cli("restore", "--to", "back")
+    assert {p.name: p.read_bytes() for p in (site.folder / "back").iterdir()} == {
+        file.name: file.read_bytes()
+    }
+
+
 def test_folders_go_in_step_order_and_nothing_is_deleted(site):
     site.policy(lustre={"keep": {"last": 1}})
     names = ["checkpoint-1000", "global_step200", "iter_0000030"]
@@ -195,7 +212,7 @@ def test_bad_arguments_import_nothing(site):
         ("step-1",): "both be step 1",
         ("step-2", "--step", 3): "both be step 3",
         ("absent-3",): "does not exist",
-        ("run.yaml",): "not a folder",
+        ("run.yaml",): "no step",
         ("--time", "yesterday"): "--time",
         ("--metric", "loss=low"): "number",
         ("--step", -1): "--step",

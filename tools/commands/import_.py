@@ -11,6 +11,7 @@ from tierctl.engine.storage.log_lines import sentence
 from tierctl.policies.config.units import parse_pause
 from tierctl.tools import changes, options, render
 
+_PATHS = "Folders or files. Each is one checkpoint."
 _TIME = "The checkpoint's time. Default: when its newest file was written."
 _METRIC = "A metric of the checkpoint. Repeatable."
 _QUIET = "Import a folder only once it has not changed for this long."
@@ -19,8 +20,8 @@ _FORCE = "Import even if the folder was pruned or abandoned, or a job may be run
 
 def command(
     ctx: typer.Context,
-    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Each is one checkpoint.")],
-    step: Annotated[int | None, options.non_negative("--step", "Default: from the folder's name.")] = None,
+    folders: Annotated[list[str], typer.Argument(metavar="PATH...", help=_PATHS)],
+    step: Annotated[int | None, options.non_negative("--step", "Default: from its name.")] = None,
     time: Annotated[str | None, typer.Option(metavar="ISO", help=_TIME)] = None,
     metric: Annotated[list[str] | None, typer.Option(metavar="NAME=NUMBER", help=_METRIC)] = None,
     quiet_time: Annotated[str, typer.Option("--settle", metavar="DURATION", help=_QUIET)] = "2s",
@@ -28,10 +29,10 @@ def command(
     dry_run: options.DryRun = False,
     as_json: options.Json = False,
 ) -> None:
-    """Add other tools' checkpoint folders to the run.
+    """Add other tools' checkpoints to the run.
 
-    It copies the folders to the home tier in step order, as opaque files, and does not change them. It
-    deletes nothing, and a second import of the same folder does nothing.
+    It copies the folders or files to the home tier in step order, and does not change them. It deletes
+    nothing, and a second import of the same one does nothing.
 
     Examples:
       tierctl import out/checkpoint-*
@@ -47,7 +48,7 @@ def command(
     )
     if settings.time and settings.time > datetime.now(timezone.utc):
         render.warning(f"--time {time} is in the future, and the keep rules will count back from it")
-    ordered = in_step_order([options.parsed("DIR", text, options.parse_path) for text in folders], step)
+    ordered = in_step_order([options.parsed("PATH", text, options.parse_path) for text in folders], step)
     with changes.tracking(run, dry_run=dry_run, quiet=as_json) as context:
         skipped = import_folders(context, ordered, settings)
     for event in [] if as_json else skipped:
