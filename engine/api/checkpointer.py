@@ -87,6 +87,8 @@ class Checkpointer:
         state: Mapping[Any, Any],
         metrics: Mapping[str, Any] | None = None,
         pin: str | None = None,
+        *,
+        tags: Mapping[str, str] | None = None,
     ) -> Handle:
         """Takes a snapshot of `state` as it is now, and stores it in the background.
 
@@ -95,6 +97,7 @@ class Checkpointer:
             state: A dict of modules, optimizers, other objects with a `state_dict`, tensors and plain data.
             metrics: Numbers or one-element tensors by name, for the keep rules and for `tierctl ls`.
             pin: A label that names the checkpoint and keeps it until `tierctl unpin`.
+            tags: Short texts by name, such as the id of a tracker's run. Those of rank 0 are stored.
 
         Raises:
             SaveFailed: The previous checkpoint was sealed on no tier. The next call can succeed.
@@ -103,7 +106,7 @@ class Checkpointer:
                 has partly overwritten the state.
             Replaced: Another job or a rollback has taken over the run.
         """
-        request = SaveRequest.of(step, metrics, pin)
+        request = SaveRequest.of(step, metrics, pin, tags)
         runtime = self._runtime
         with self._saving("save", request):
             if runtime.schedule.is_preempted and runtime.saver.pool:
@@ -118,13 +121,14 @@ class Checkpointer:
         pin: str | None = None,
         *,
         size: int | str | None = None,
+        tags: Mapping[str, str] | None = None,
     ) -> Iterator[Path]:
         """Yields an empty folder on the fastest tier with room, for code that writes its own files.
 
         If the block ends without an exception, what all ranks have written there becomes the checkpoint.
         `size` is about how much each node will write, such as "20GB". The other arguments are as for `save`.
         """
-        request = SaveRequest.of(step, metrics, pin)
+        request = SaveRequest.of(step, metrics, pin, tags)
         saving = self._runtime.folders.saving(request, as_size(size), partial(self._runtime.track, request))
         with self._saving("save_dir", request), saving as path:
             yield path

@@ -223,6 +223,7 @@ class _Attempt:
             time=self.request.time,
             line=self.plan.start.line,
             metrics=self.request.metrics,
+            tags=self.request.tags or None,
             kind=self.part.kind,
             diverged=diverged,
             exempt=exempt,

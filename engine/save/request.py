@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from time import monotonic
 from typing import Any
 
+from tierctl.engine.save.tags import as_tags
 from tierctl.errors import UsageError
 from tierctl.tiers.format.manifest import Metrics
 from tierctl.tiers.format.marks import check_label
@@ -16,22 +17,25 @@ from tierctl.tiers.util.sizes import parse_size
 
 @dataclass
 class SaveRequest:
-    """The step, time, metrics and pin of one save. It also measures how long the save stalls training."""
+    """The time and the arguments of one save. It also measures how long the save stalls training."""
 
     step: int
     time: datetime
     metrics: Metrics
     pin: str | None
+    tags: dict[str, str] = field(default_factory=dict)
     stall_at_fence: float = 0.0
     """For how many seconds an optimizer step has waited for a lazy snapshot."""
     _called: float = field(default_factory=monotonic)
     _returned: float | None = None
 
     @classmethod
-    def of(cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None) -> "SaveRequest":
+    def of(
+        cls, step: Any, metrics: Mapping[str, Any] | None, pin: str | None, tags: Mapping[str, str] | None
+    ) -> "SaveRequest":
         """Builds a request from the caller's arguments. Raises `UsageError` for an invalid one."""
         label = None if pin is None else check_label(pin)
-        return cls(_as_step(step), datetime.now(timezone.utc), _as_metrics(metrics), label)
+        return cls(_as_step(step), datetime.now(timezone.utc), as_metrics(metrics), label, as_tags(tags))
 
     @property
     def call(self) -> str:
@@ -66,7 +70,7 @@ def _as_step(step: Any) -> int:
     raise UsageError(f"a step is a whole number of at least 0, not {step!r:.60}")
 
 
-def _as_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
+def as_metrics(metrics: Mapping[str, Any] | None) -> Metrics:
     if not isinstance(metrics, Mapping | None):
         raise UsageError(f'metrics are a dict, like {{"loss": loss}}, not a {type(metrics).__name__}')
     numbers: Metrics = {}

@@ -47,6 +47,7 @@ def _checked_metric(value: int | float) -> int | float:
 NonNegativeInt = Annotated[int, Field(ge=0)]
 Metric = Annotated[int | float, AfterValidator(_checked_metric)]
 Metrics = Annotated[dict[str, Metric], _at_most(limits.MAX_METRICS, "metrics")]
+Tags = Annotated[dict[str, str], _at_most(limits.MAX_TAGS, "tags")]
 Size = Annotated[int, Field(ge=0, le=limits.MAX_CHECKPOINT_SIZE)]
 Parts = Annotated[tuple[NonNegativeInt, ...], Field(fail_fast=True)]
 Compression = Literal["zstd"]
@@ -104,6 +105,8 @@ class Manifest(Model):
     time: Time
     line: Line = ()
     metrics: Metrics = Field(default_factory=dict)
+    tags: Tags | None = None
+    """The texts that were given to `save`. None if there were none."""
     kind: Literal["state", "files"] = "state"
     """Whether the checkpoint is a saved state, or another tool's folder."""
     origin: str | None = None

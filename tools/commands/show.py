@@ -35,6 +35,7 @@ def command(
     entry |= {
         "run": chosen.run,
         "kind": chosen.kind,
+        "tags": chosen.tags or {},
         "lineage": generations_of(inventory, chosen),
         "copies": [],
     }
@@ -80,6 +81,7 @@ def _show(entry: dict[str, Any], time: str) -> None:
     files = [file for file in entry["files"] or [] if file["bytes"] is not None]
     tensors = [(t["name"], t["dtype"], t["shape"], t.get("spread")) for t in entry["tensors"] or []]
     tables = {
+        ("TAG", "TEXT"): entry["tags"].items(),
         ("GENERATION", "BY", "NODE", "UP TO STEP"): [generation.values() for generation in entry["lineage"]],
         ("COPY", "SHARE", "PATH", "WHY"): [copy.values() for copy in entry["copies"]],
         ("FILE", "SIZE"): [(file["name"], format_size(file["bytes"])) for file in files],
