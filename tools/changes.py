@@ -9,7 +9,7 @@ import typer
 
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.log_lines import sentence, step_of
+from tierctl.engine.storage.log_lines import sentence
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.errors import Refused
@@ -32,7 +32,7 @@ def tracking(run: Run, *, dry_run: bool, quiet: bool) -> Iterator[CommandContext
 
 
 def event_as_data(event: Event) -> dict[str, Any]:
-    return {**dict(event), "step": step_of(event)}
+    return dict(event)
 
 
 def as_data(context: CommandContext) -> dict[str, Any]:

@@ -66,9 +66,13 @@ def as_json(value: object) -> None:
     print(json_text(value))
 
 
-def json_text(value: object) -> str:
+def json_line(value: object) -> None:
+    print(json_text(value, indent=None), flush=True)
+
+
+def json_text(value: object, indent: int | None = 2) -> str:
     """Returns strict JSON, in which NaN and the infinities are null."""
-    return json.dumps(_finite(value), indent=2, default=datetime.isoformat)
+    return json.dumps(_finite(value), indent=indent, default=datetime.isoformat)
 
 
 def _finite(value: Any) -> Any:

@@ -1,18 +1,20 @@
 """Creates the objects behind one open Checkpointer, and keeps track of its last save."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from tierctl.engine.api.handle import Handle
-from tierctl.engine.api.reentrancy import ReentrancyGuard
+from tierctl.engine.api.reentrancy import CALLBACK, ReentrancyGuard
 from tierctl.engine.api.schedule import SaveSchedule
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.inventory import Cluster
 from tierctl.engine.distributed.store_group import OPENING, StoreGroup
+from tierctl.engine.load.loader import LoadResult
 from tierctl.engine.mover.client import MoverClient
+from tierctl.engine.mover.events import check_callback
 from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.save.coordinator import Shares, newest_on_all_nodes
 from tierctl.engine.save.directory import FolderSaver
@@ -20,6 +22,7 @@ from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.saver import Saver
 from tierctl.engine.state.shards.process_group import open_ranks
+from tierctl.engine.storage.journal import Event, OnEvent
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
@@ -30,11 +33,15 @@ from tierctl.tiers.util.log import ignoring
 class Runtime:
     """The objects that a Checkpointer uses on one rank. All ranks create theirs at the same time."""
 
-    def __init__(self, policy: Policy, *, distributed: bool) -> None:
+    def __init__(self, policy: Policy, *, distributed: bool, on_event: OnEvent | None = None) -> None:
+        check_callback(on_event)
+        self.calls = ReentrancyGuard()
+        callback = None if on_event is None else self.calls.entering(CALLBACK)(on_event)
         self.run = run = Run(policy, training=True)
         self.group = group = open_ranks(policy.save.timeout) if distributed else RankGroup()
-        self.mover = mover = MoverClient(run, group)
+        self.mover = mover = MoverClient(run, group, callback)
         with ExitStack() as on_failure:
+            on_failure.callback(lambda: mover.events.close(0))
             on_failure.callback(mover.close, 0)
             on_failure.callback(group.leave, "could not open its Checkpointer")
             if isinstance(group, StoreGroup):
@@ -43,11 +50,10 @@ class Runtime:
             self.cluster = Cluster(run, group, mover.network)
             self.cluster.gather_listings(OPENING, LISTING_TIMEOUT)
             self.generation = GenerationGuard(self.cluster, group) if group.is_first else None
-            self.schedule = SaveSchedule(policy, group, mover)
+            self.schedule = SaveSchedule(policy, group, mover, self.calls)
             on_failure.pop_all()
         self.saver = Saver(run, group, mover, self.generation)
         self.folders = FolderSaver(self.saver.committer, self.saver.pool)
-        self.calls = ReentrancyGuard()
         self.last_save: Handle | None = None
         self.last_commit: CommitResult | None = None
         """The newest commit that is known to have succeeded."""
@@ -84,6 +90,23 @@ class Runtime:
         self.saver.remove_fence()
         with ignoring(Error, doing="waiting for the last save"):
             self.wait_for_commit()
+
+    @contextmanager
+    def recording_failed_restore(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            self.mover.record(Event(action="restore", error=str(error)))
+            raise
+
+    def record_restore(self, result: LoadResult[Any], *, is_own: bool) -> None:
+        """Records a restore. The id and the tier of a source's checkpoint would mean nothing in this run."""
+        restored = result.restored
+        event = partial(Event, action="restore", bytes=result.bytes_read, seconds=result.seconds)
+        if is_own:
+            self.mover.record(event(checkpoint=restored.id, tier=restored.tier))
+        else:
+            self.mover.record(event(step=restored.step, reason="the run starts from a source"))
 
     def drain(self, call: str, last: CommitResult, deadline: Deadline, *, is_final: bool = False) -> None:
         """Waits until no node's mover has work left. With `is_final`, every `auto` tier takes `last`.

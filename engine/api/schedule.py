@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from tierctl.engine.api.auto_interval import AutoInterval
 from tierctl.engine.api.preemption import Listener, Preemption
+from tierctl.engine.api.reentrancy import ReentrancyGuard
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.mover.client import MoverClient
 from tierctl.engine.save.commit import CommitResult
+from tierctl.engine.storage.journal import Event
 from tierctl.errors import RankFailed
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import Interval
@@ -33,13 +35,14 @@ class SaveSchedule(Listener):
     publishes the decision for the next call, so no rank waits unless it is a whole step ahead of rank 0.
     """
 
-    def __init__(self, policy: Policy, group: RankGroup, mover: MoverClient) -> None:
+    def __init__(self, policy: Policy, group: RankGroup, mover: MoverClient, guard: ReentrancyGuard) -> None:
         settings = policy.save
         every = Interval(seconds=settings.min_interval) if settings.every == "auto" else settings.every
         self._cadence = Cadence(every, time.monotonic())
         self._auto_interval = AutoInterval(policy, mover) if settings.every == "auto" else None
         self._uses_clock = every.seconds is not None
         self._mover = mover
+        self._guard = guard
         self._is_first = group.is_first
         self.shared_tiers = {tier.name for tier in policy.training_tiers if not tier.per_node}
         self._committing: Future[CommitResult] | None = None
@@ -70,6 +73,8 @@ class SaveSchedule(Listener):
     @property
     def stopping(self) -> bool:
         """`is_preempted`, for the training loop. Once the loop has read True, `due` raises no SystemExit."""
+        if self._guard.is_in_callback:
+            return self.is_preempted
         self._loop_saw_stopping = self.is_preempted
         return self._loop_saw_stopping
 
@@ -80,6 +85,7 @@ class SaveSchedule(Listener):
 
     def is_due(self, step: int) -> bool:
         """Whether to save now. Raises SystemExit if the loop continues after its save for a signal."""
+        self._guard.refuse_in_callback("due")
         self._loop_calls_due = True
         if self._stop_step not in (None, step) and not (self._needs_signal_save or self._loop_saw_stopping):
             self._end_loop()
@@ -90,7 +96,7 @@ class SaveSchedule(Listener):
             self._needs_signal_save = True
             self.preemption.start_grace()
             if self._is_first:
-                log.info("preempted at step %d, with %.0f s of grace left", step, self.preemption.grace_left)
+                self._report_preemption(step)
         is_time = self._is_time if group and self._uses_clock else self._has_interval_passed(step)
         return is_time or self._needs_signal_save
 
@@ -173,6 +179,12 @@ class SaveSchedule(Listener):
     def needs_flush(self, commit: CommitResult) -> bool:
         """Whether the checkpoint was committed to a per-node tier, and training can reach a shared tier."""
         return bool(self.shared_tiers) and commit.tier not in self.shared_tiers
+
+    def _report_preemption(self, step: int) -> None:
+        grace = f"{self.preemption.grace_left:.0f} s of grace left"
+        log.info("preempted at step %d, with %s", step, grace)
+        with ignoring(ValueError, doing="recording a preemption"):  # Unlike `save`, `due` takes any step.
+            self._mover.record(Event(action="preempt", step=step, reason=grace))
 
     def _flush(self, committing: Future[CommitResult]) -> None:
         """Asks the mover to send the newest checkpoint to a shared tier, even if `close` is never called."""

@@ -23,6 +23,10 @@ _LEAVE_TIMEOUT = 4.0
 """How long a close that has run out of time waits to leave the group, whose store may not answer."""
 _MARK_TIMEOUT = 1.0
 """How long a close that has failed waits for the mark that records the failure."""
+_EVENTS_TIMEOUT = 10.0
+"""How long a close waits for a slow `on_event`."""
+_HURRIED_EVENTS_TIMEOUT = 1.0
+"""The same for a job that is preempted, and the least that a close which has run out of time allows."""
 
 
 class Shutdown:
@@ -61,7 +65,16 @@ class Shutdown:
                 log.warning("%s", self.warning)
             if runtime.schedule.has_ended_loop:  # The SystemExit that `due` raised is not a failure.
                 deadline, failure = Deadline(runtime.schedule.preemption.grace_left), None
-            self._close(deadline, failure)
+            try:
+                self._close(deadline, failure)
+            finally:
+                runtime.mover.events.close(self._time_for_events(deadline))
+
+    def _time_for_events(self, deadline: Deadline) -> float:
+        if self._runtime.schedule.preemption.has_signal:
+            return _HURRIED_EVENTS_TIMEOUT
+        left = _EVENTS_TIMEOUT if deadline.left is None else deadline.left
+        return max(_HURRIED_EVENTS_TIMEOUT, min(left, _EVENTS_TIMEOUT))
 
     def _close(self, deadline: Deadline, failure: str | None) -> None:
         runtime = self._runtime

@@ -14,9 +14,10 @@ from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.memory.slots import residents_of
+from tierctl.engine.mover.events import EventQueue, forwarder, receive
 from tierctl.engine.mover.process import MoverProcess
 from tierctl.engine.mover.protocol import MoverSetup, MoverStatus
-from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.journal import Event, OnEvent
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, Timeout, Unreachable, UsageError
 from tierctl.tiers import layout
@@ -27,6 +28,7 @@ from tierctl.tiers.util.threads import spawn
 
 _TIMEOUT_GRACE = 0.5
 """How long past a timeout a rank waits for another rank's reply, since that reply explains the timeout."""
+_FORWARDING_TIMEOUT = 1.0
 
 
 class MoverClient:
@@ -36,13 +38,15 @@ class MoverClient:
     `evict` and `wait_for` go to the leader over RPC, and the remaining requests do nothing.
     """
 
-    def __init__(self, run: Run, ranks: RankGroup) -> None:
+    def __init__(self, run: Run, ranks: RankGroup, on_event: OnEvent | None = None) -> None:
         self.network = Network()
+        self.events = EventQueue(on_event if ranks.is_first else None)
+        """On rank 0, the events for `on_event`. Other nodes send theirs there. The caller closes it."""
         self.is_drained = False
         """Whether the job has closed with all its saves on their tiers. The caller sets it."""
         self._run = run
         self._ranks = ranks
-        self._process = MoverProcess(run.policy, MoverSetup())
+        self._process = MoverProcess(run.policy, MoverSetup(), self.events.put)
         self._generation: Generation | None = None
         self._evicting = threading.Lock()
         self._last_stall: tuple[int, float, SaveStall] | None = None
@@ -50,6 +54,7 @@ class MoverClient:
         self._waits: dict[object, Future[None]] = {}
         self._rpc_methods: dict[str, Callable[..., Any]] = {
             "read": PeerServer(run).read,
+            "event": partial(receive, self.events),
             "evict": self._evict,
             "flush": self.flush,
             "wait": self._join_wait,
@@ -65,7 +70,9 @@ class MoverClient:
         peers = [(addresses[other], ranks.nodes[other]) for other in others]
         served = (listener.fileno(), addresses[0].secret) if peers and listener else None
         setup = MoverSetup(node=ranks.node, nodes=nodes, peers=peers, listener=served)
-        self._process = MoverProcess(self._run.policy, setup)
+        if ranks.leads_node and not ranks.is_first:
+            self.events = forwarder(self.network.clients[0])
+        self._process = MoverProcess(self._run.policy, setup, self.events.put)
 
     def close(self, timeout: float) -> None:
         """Waits up to `timeout` for the mover to exit. If it has work left, it continues and exits later."""
@@ -110,6 +117,11 @@ class MoverClient:
     def save_failed(self, event: Event) -> None:
         """Asks the mover to record the failure in the journal, and to delete the files that the save left."""
         self._send(event)
+
+    def record(self, event: Event) -> None:
+        """Records an event that all ranks have. It is stored only if the job has saved, or once it does."""
+        if self._ranks.is_first:
+            self._process.record(event)
 
     def flush(self, id: str) -> None:
         """Asks the mover to copy a checkpoint to the first working shared tier, whatever the policy says."""
@@ -216,6 +228,8 @@ class MoverClient:
             return False
 
         status = self._process.wait(is_done, f"step {layout.parse_id(id)[0]} to be moved", deadline.left)
+        if not self._ranks.is_first:  # Rank 0 may close as soon as this node has drained.
+            self.events.flush(_FORWARDING_TIMEOUT)
         self.raise_if_replaced()
         if self._process.tiers_with(id).isdisjoint(until):
             _raise_failures(*status.failures, status.listing_error, status.damaged.get(id))

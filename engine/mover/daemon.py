@@ -23,7 +23,7 @@ from tierctl.engine.mover.protocol import MoverRequest, MoverSetup, MoverStatus,
 from tierctl.engine.mover.replication import ReplicaPeer, ReplicaServer
 from tierctl.engine.mover.status import LogBuffer, ProgressCounter, describe_losses
 from tierctl.engine.mover.workers import Workers
-from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.journal import MAX_BACKLOG, Event
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
@@ -77,6 +77,9 @@ class MoverDaemon:
             may_continue=lambda copy: copy.urgent or not self._scheduler.is_flushing,
         )
         self._executor = Executor(run, self._progress.meter, role=self._role)
+        self._events: deque[Event] = deque(maxlen=MAX_BACKLOG)
+        """The events that no status has taken to the trainer yet."""
+        self._executor.journal.on_record = self._events.append
         self._workers = Workers(self._executor, retries=True, on_done=self._done, on_failure=self._failed)
         self._scheduler = self._workers.scheduler
         self._replica_server = ReplicaServer(run, *setup.listener, setup.nodes) if setup.listener else None
@@ -104,7 +107,7 @@ class MoverDaemon:
     def _send_status(self, statuses: BinaryIO, trainer: int) -> None:
         """Sends the status if it has changed or has log records, as long as the trainer is alive.
 
-        A trainer that has closed still reads the log records. After its death, the pipe could fill up.
+        A trainer that has closed still reads logs and events. After its death, the pipe could fill up.
         """
         status = self._status()
         if (status.logs or status != self._last_status) and os.getppid() == trainer:
@@ -123,8 +126,8 @@ class MoverDaemon:
     def _apply(self, new: MoverRequest) -> None:
         policy, scheduler, now = self._run.policy, self._scheduler, time.monotonic()
         old, self._request = self._request, new
-        if new.event:
-            self._executor.journal.record(new.event)
+        for event in new.events:
+            self._executor.journal.append(event)
         if new.final and not old.final:  # Training has ended, and a preempted job has little time.
             _set_session_nice(0)
         if new.attempt != old.attempt:
@@ -242,6 +245,7 @@ class MoverDaemon:
             shares=self._complete_shares() if self._setup.nodes > 1 else {},
             needs_flush=scheduler.request.evict if scheduler.request.evict in urgent else None,
             logs=self._logs.take(),
+            events=[self._events.popleft() for _ in range(len(self._events))],
         )
 
     # For a job on many nodes

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,7 +15,7 @@ from typing import Any, cast
 
 from tierctl.engine.memory import forks
 from tierctl.engine.mover.protocol import MoverRequest, MoverSetup, MoverStatus, decode, encode
-from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.journal import MAX_BACKLOG, Event, OnEvent
 from tierctl.errors import SaveFailed, Timeout
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import format_duration
@@ -36,7 +37,8 @@ Its imports are faster without garbage collection, which `main` turns on again.
 class MoverProcess:
     """The transport of a `MoverClient`. The first request starts the process. All methods are thread-safe."""
 
-    def __init__(self, policy: Policy, setup: MoverSetup) -> None:
+    def __init__(self, policy: Policy, setup: MoverSetup, on_event: OnEvent) -> None:
+        """`on_event` gets the mover's events, and those that are sent to it. It must not block."""
         self.request = MoverRequest()
         """The last request that was sent."""
         self.status = MoverStatus()
@@ -46,6 +48,8 @@ class MoverProcess:
         """None while no mover is running."""
         self._policy = policy
         self._setup = setup
+        self._on_event = on_event
+        self._unsent_events: deque[Event] = deque(maxlen=MAX_BACKLOG)
         self._changed = threading.Condition()
         self._log_relay = LogRelay()
         self._deaths = 0
@@ -56,15 +60,24 @@ class MoverProcess:
         """The tiers on which the mover has seen the checkpoint sealed."""
         return self._sealed.get(checkpoint, frozenset())
 
+    def record(self, event: Event) -> None:
+        """Sends an event to the journal. It starts no mover, so it may have to wait for the first request."""
+        with self._changed:
+            self._queue(event)
+            if self.popen:
+                self.send()
+
     def send(self, event: Event | None = None, *, retry: bool = False, **changes: Any) -> int:
         """Sends the last request with these fields changed, and returns its serial number. Never blocks."""
         with self._changed:
+            if event:
+                self._queue(event)
             changes |= {"serial": self.request.serial + 1, "attempt": self.request.attempt + retry}
             self.request = MoverRequest(**dict(self.request) | changes)
             if self.popen is None and not self.is_stopped:
                 self._deaths = 0
                 self._start()
-            self._write(encode(self.request.model_copy(update={"event": event})))
+            self._write_request()
             return self.request.serial
 
     def wait(self, is_done: Callable[[MoverStatus], bool], what: str, timeout: float | None) -> MoverStatus:
@@ -121,6 +134,14 @@ class MoverProcess:
         else:
             self.popen, self.status, self._unsent = popen, MoverStatus(), bytearray()
 
+    def _queue(self, event: Event) -> None:
+        self._on_event(event)
+        self._unsent_events.append(event)
+
+    def _write_request(self) -> None:
+        self._write(encode(self.request.model_copy(update={"events": list(self._unsent_events)})))
+        self._unsent_events.clear()
+
     def _write(self, message: bytes = b"") -> None:
         """Writes as much as the pipe takes. The rest follows when the next status arrives."""
         if self.popen and self.popen.stdin and not self.is_stopped:
@@ -141,13 +162,17 @@ class MoverProcess:
                 popen.stdin.close()
             self.popen = None
             self._deaths += 1
+            if not self.is_stopped:
+                self._queue(Event(action="move", error=f"the mover ended with status {code}"))
             if not self.is_stopped and self._deaths <= _MAX_RESTARTS:
                 log.warning("the mover ended with status %d, and is started again", code)
                 self._start()
-                self._write(encode(self.request))
+                self._write_request()
             self._changed.notify_all()
 
     def _receive(self, status: MoverStatus) -> None:
+        for event in status.events:
+            self._on_event(event)
         # The mover sends every level, so the logger's level at this moment decides what is shown.
         shown = [(level, text) for level, text in status.logs if log.isEnabledFor(level)]
         self._log_relay.submit(*(partial(log.log, level, "%s", text) for level, text in shown))

@@ -56,8 +56,8 @@ class MoverRequest(Message):
     """For each per-node tier, the newest checkpoint that is known to be there on all nodes."""
     broken: list[str] = []
     """The checkpoints of earlier jobs with a part that no node has."""
-    event: Event | None = None
-    """An event for the journal. Unlike the other fields, it is sent only once."""
+    events: list[Event] = []
+    """The trainer's events, for the journal. Unlike the other fields, they are sent only once."""
 
 
 class PendingCopy(NamedTuple):
@@ -69,7 +69,7 @@ class PendingCopy(NamedTuple):
 
 
 class MoverStatus(Message):
-    """The state of the mover's work. `sealed` and `logs` have only what is new since the last status."""
+    """The state of the mover's work. `sealed`, `logs` and `events` have only what is new."""
 
     serial: int = -1
     """The last request that the mover's plan takes into account."""
@@ -93,6 +93,8 @@ class MoverStatus(Message):
     """A checkpoint whose eviction needs a copy to a shared tier. Only node 0's mover can start that copy."""
     logs: list[tuple[int, str]] = []
     """The level and the text of each log record."""
+    events: list[Event] = []
+    """What the mover has recorded in the journal, without the trainer's own events."""
 
     def is_drained(self, serial: int) -> bool:
         """Whether the mover has done all that it can for the request with that serial number."""

@@ -73,7 +73,8 @@ class _Lifetimes:
         self._first_seen: dict[str, datetime] = {}
         for event, id in _successes(events):
             # A copy between a node's tiers records the size of that node's share, and a save the total.
-            self._sizes[id] = max(self._sizes.get(id, 0), event.bytes or 0)
+            size = 0 if event.action == "restore" else event.bytes or 0  # Ranks may read the same bytes.
+            self._sizes[id] = max(self._sizes.get(id, 0), size)
             self._first_seen.setdefault(id, event.time)
         for event, id in _successes(events):
             if event.tier in self._tiers:

@@ -8,14 +8,14 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, Field, FiniteFloat
+from pydantic import AfterValidator, Field, FiniteFloat, ValidationInfo, field_validator
 
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import node_name
-from tierctl.tiers.format.manifest import Size, Time
+from tierctl.tiers.format.manifest import NonNegativeInt, Size, Time
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each, spawn
@@ -23,7 +23,8 @@ from tierctl.tiers.util.threads import for_each, spawn
 ADDING_ACTIONS = ("save", "copy", "import")
 """The actions that put a copy on a tier."""
 PAGE_LENGTH = 200
-_MAX_BACKLOG = 10_000
+MAX_BACKLOG = 10_000
+"""How many events may wait for a tier, a pipe or a callback."""
 _MAX_TEXT_LENGTH = 5000
 """Longer texts are truncated, so that a full page stays within the size that readers accept."""
 
@@ -34,7 +35,21 @@ Text = Annotated[
 
 
 class Event(document.Model):
-    """One entry of the journal."""
+    """One entry of a run's journal, as `on_event` gets it and `tierctl log --json` prints it.
+
+    Attributes:
+        time: When the action ended, in UTC, by the clock of `node`.
+        node: The node that recorded it.
+        action: What was done or has failed, such as "save", "copy", "delete", "restore" or "preempt".
+        checkpoint: The checkpoint's id, or None.
+        tier: The tier that was written, or for a restore read, or None.
+        reason: Why it was done, such as the keep rule that asked for a copy.
+        error: Why it failed. It is None for a success.
+        bytes: The size of a save or a copy, or how much a restore read.
+        seconds: How long it took. For a save, the time from the call to the seal.
+        stall: For how many seconds a save stalled the slowest rank.
+        step: The training step, or None.
+    """
 
     time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
     node: str = Field(default_factory=node_name)
@@ -46,7 +61,16 @@ class Event(document.Model):
     bytes: Size | None = None
     seconds: FiniteFloat | None = None
     stall: FiniteFloat | None = None
-    """For how many seconds a save stalled the slowest rank."""
+    step: NonNegativeInt | None = Field(default=None, validate_default=True)
+
+    @field_validator("step")
+    @classmethod
+    def _step_of_checkpoint(cls, step: int | None, info: ValidationInfo) -> int | None:
+        id = info.data.get("checkpoint")
+        return layout.parse_id(id)[0] if id and layout.is_id(id) else step
+
+
+OnEvent = Callable[[Event], object]
 
 
 class _Page(document.Model):
@@ -66,6 +90,8 @@ class Journal:
         durable = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
         self._tiers = sorted(durable, key=lambda tier: tier is not run.home)
         self.failures_only = False
+        self.on_record: OnEvent | None = None
+        """Called with each event that is recorded, also if the run has no tier that could store it."""
         self._lock = threading.Lock()
         self._events: list[Event] = []
         """The events from the start of the current page on. The first `_written` of them are stored."""
@@ -74,10 +100,16 @@ class Journal:
         self._writer: Future[None] | None = None
 
     def record(self, event: Event) -> None:
-        """Queue an event and return at once."""
-        is_wanted = self._tiers and (event.error or not self.failures_only)
+        """Pass an event to `on_record`, queue it, and return at once."""
+        if event.error or not self.failures_only:
+            if self.on_record:
+                self.on_record(event)
+            self.append(event)
+
+    def append(self, event: Event) -> None:
+        """Queue an event that another process has recorded."""
         with self._lock:
-            if is_wanted and len(self._events) < _MAX_BACKLOG:
+            if self._tiers and len(self._events) < MAX_BACKLOG:
                 self._events.append(event)
         self._start_writing()
 
@@ -180,11 +212,13 @@ def page_names(tier: Tier) -> list[str]:
     return [entry.name for entry in tier.list_folder(layout.JOURNAL) if entry.name.endswith(".json")]
 
 
-def read_page(tier: Tier, name: str) -> list[Event]:
-    """The events of one page. An unreadable page gives a warning and no events."""
+def read_page(
+    tier: Tier, name: str, warn: Callable[[Error], None] = lambda error: log.warning("%s", error)
+) -> list[Event]:
+    """The events of one page. An unreadable page gives a call of `warn` and no events."""
     path = f"{layout.JOURNAL}/{name}"
     try:
         return document.decode(_Page, tier.read(path), tier.describe(path)).events
     except (Missing, Corrupt, NewerFormat) as error:
-        log.warning("%s", error)
+        warn(error)
         return []

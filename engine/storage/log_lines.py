@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from tierctl.engine.storage.journal import Event
 from tierctl.policies.config.units import format_duration, format_size
-from tierctl.tiers import layout
 from tierctl.tiers.util.log import log
 
 
@@ -26,6 +25,7 @@ _VERBS = {
     "import": _Verb("import", "imported", "to"),
     "list": _Verb("list the run", "listed the run"),
     "pin": _Verb("pin", "pinned"),
+    "preempt": _Verb("preempt at", "preempted at"),
     "repair": _Verb("repair", "repaired"),
     "replicate": _Verb("replicate", "replicated"),
     "restore": _Verb("restore", "restored", "from"),
@@ -41,20 +41,13 @@ def _verb(event: Event) -> _Verb:
     return _VERBS.get(event.action, _Verb(event.action, event.action))
 
 
-def step_of(event: Event) -> int | None:
-    """The step of the event's checkpoint, or None if the event is not about a checkpoint."""
-    if event.checkpoint and layout.is_id(event.checkpoint):
-        return layout.parse_id(event.checkpoint)[0]
-    return None
-
-
 def log_event(event: Event) -> None:
     """Logs a completed action at INFO, as in `copied step 500 to tier "nvme": 1.5 GB in 2.1 s (reason)`.
 
     The size, the time and the reason appear if the event has them.
     """
-    verb, step = _verb(event), step_of(event)
-    subject = event.checkpoint if step is None else f"step {step}"
+    verb = _verb(event)
+    subject = event.checkpoint if event.step is None else f"step {event.step}"
     place = f'{verb.preposition} tier "{event.tier}"' if event.tier else None
     size = None if event.bytes is None else format_size(event.bytes)
     if event.action == "restore":  # It may read only some of the checkpoint.
@@ -70,7 +63,8 @@ def sentence(event: Event, dry_run: bool = False) -> str:
     verb = _verb(event)
     outcome = f"would {verb.present}" if dry_run else verb.past
     action = f"failed to {verb.present}" if event.error else outcome
-    subject = event.checkpoint or ("a crash" if event.action == "sweep" else None)
+    step = None if event.step is None or event.error else f"step {event.step}"  # An error names the step.
+    subject = event.checkpoint or ("a crash" if event.action == "sweep" else step)
     place = f"{verb.preposition} {event.tier}" if event.tier else None
     size = f"({format_size(event.bytes)})" if event.bytes else None
     return _join(_join(action, subject, place, size), event.error or event.reason, separator=": ")

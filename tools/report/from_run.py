@@ -9,7 +9,6 @@ from tierctl.engine.operations.health import TierHealth, job_state, tier_health
 from tierctl.engine.operations.history import UNRECORDED, build_history, last_drills, node_count
 from tierctl.engine.operations.save_stats import SaveStats, save_stats
 from tierctl.engine.storage.journal import Event
-from tierctl.engine.storage.log_lines import step_of
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import HiddenTiers, hidden_tiers
 from tierctl.policies.capacity.history import History
@@ -131,7 +130,7 @@ def _drill(tier: str | None, event: Event | None, rto: float | None) -> Drill:
         return Drill(tier, "not drilled", "", rto)
     is_slow = rto and (event.seconds or 0) > rto
     verdict = "failed" if event.error else "too slow" if is_slow else "passed"
-    return Drill(tier, verdict, "good" if verdict == "passed" else "bad", rto, event, step_of(event))
+    return Drill(tier, verdict, "good" if verdict == "passed" else "bad", rto, event, event.step)
 
 
 def _tier_state(run: Run, tier: TierHealth) -> TierState:

@@ -17,7 +17,7 @@ NOT_UNICODE = os.fsdecode(b"cannot read \xff\n")
     "message",
     [
         MoverRequest(
-            generation=GENERATION, whole={"nvme": Position(GENERATION, 7)}, event=Event(action="save")
+            generation=GENERATION, whole={"nvme": Position(GENERATION, 7)}, events=[Event(action="save")]
         ),
         MoverStatus(
             pending=[PendingCopy("id", "nvme", NOT_UNICODE)],
@@ -25,6 +25,7 @@ NOT_UNICODE = os.fsdecode(b"cannot read \xff\n")
             failures=[NOT_UNICODE],
             listing_error=NOT_UNICODE,
             logs=[(10, NOT_UNICODE)],
+            events=[Event(action="copy", error=NOT_UNICODE)],
         ),
     ],
     ids=["request", "status"],
