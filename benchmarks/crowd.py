@@ -106,7 +106,8 @@ def _seal(
     mover = MoverClient(run, crowd)
     mover._process.stop(0)  # The mover's work is done below, where it can be timed.
     began = perf_counter()
-    id = Saver(run, crowd, mover, guard).save(SaveRequest.of(KEPT, None, None), state).result().id
+    request = SaveRequest.of(KEPT, None, None, None)
+    id = Saver(run, crowd, mover, guard).save(request, state).result().id
     on_nodes = perf_counter() - began
     _link_parts(nvme.locate(id), nvme.locate(id), range(1, PER_NODE))
 

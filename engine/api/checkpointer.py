@@ -17,6 +17,7 @@ from tierctl.engine.load.starting_point import StartingPoint, TargetContext, nam
 from tierctl.engine.save.request import SaveRequest, as_size
 from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.state.flatten.tree import adapters_in, has_optimizer, require_mapping
+from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import Error, SaveFailed
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.generations import durability_warning
@@ -40,21 +41,25 @@ class Checkpointer:
         policy: The path of a policy file, a dict with the same content, or a `Policy`.
         distributed: Under torch.distributed, every rank opens a Checkpointer and makes the same calls in
             the same order. Pass False for a Checkpointer that one process uses alone.
+        on_event: Called with an `Event` for each of the job's saves, copies, deletions, restores, failures
+            and preemptions. Only rank 0 calls it, in order, on a thread that training never waits for.
 
     Attributes:
         policy: The loaded `Policy`.
         restored: What the last `restore` or `restore_dir` found.
     """
 
-    def __init__(self, policy: PolicySource, *, distributed: bool = True) -> None:
+    def __init__(
+        self, policy: PolicySource, *, distributed: bool = True, on_event: OnEvent | None = None
+    ) -> None:
         self.policy = load_policy(policy)
         self.restored: Restored | None = None
-        self._runtime = runtime = Runtime(self.policy, distributed=distributed)
+        self._runtime = runtime = Runtime(self.policy, distributed=distributed, on_event=on_event)
         self._exclusive = runtime.calls.exclusive
         self._starting_point = StartingPoint(runtime.cluster, runtime.group)
         self._targets = StateTargets(runtime.group)
         self._shutdown = Shutdown(runtime)
-        if runtime.group.size > 1:
+        if runtime.group.size > 1 or on_event is not None:
             self._shutdown.register_at_exit()
 
     def __enter__(self) -> "Checkpointer":
@@ -241,7 +246,8 @@ class Checkpointer:
         """Loads the checkpoint, and records it as the one from which the next save continues."""
         runtime = self._runtime
         runtime.prepare_to_restore()
-        result, is_own = self._starting_point.load(name, source, target, resume_target)
+        with runtime.recording_failed_restore():
+            result, is_own = self._starting_point.load(name, source, target, resume_target)
         self.restored = result.restored if result else None
         self._shutdown.warning = None
         if result:
@@ -252,6 +258,7 @@ class Checkpointer:
                 self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline=result.value)
             runtime.mover.forget_generation()
+            runtime.record_restore(result, is_own=is_own)
             runtime.schedule.reset(result.restored.step if is_own else None)
         return self.restored
 

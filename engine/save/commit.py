@@ -72,8 +72,11 @@ class Committer:
             message = f"step {request.step} was sealed on no tier: {cause}"
         del get_part, compare_replicas
         log.warning("%s", message)
+        event = Event(action="save", step=request.step, error=message)
         if issubclass(kind, SaveFailed):  # The mover also deletes the files that the attempts left.
-            self.mover.save_failed(Event(action="save", error=message))
+            self.mover.save_failed(event)
+        else:
+            self.mover.record(event)
         raise kind(message)
 
     def _commit(self, request: SaveRequest, part: StagedPart) -> CommitResult:

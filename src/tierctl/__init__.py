@@ -40,12 +40,14 @@ if TYPE_CHECKING:
     from tierctl.engine.state.flatten.converters import register
     from tierctl.engine.state.flatten.rng import RNG
     from tierctl.engine.state.shards.shard import Shard
+    from tierctl.engine.storage.journal import Event
     from tierctl.policies.config.load import load_policy
     from tierctl.policies.config.schema import Policy
 
 # These names are imported on first use, so that the mover and the CLI start without importing torch.
 _LAZY = {
     "Checkpointer": "engine.api.checkpointer",
+    "Event": "engine.storage.journal",
     "Handle": "engine.api.handle",
     "Policy": "policies.config.schema",
     "RNG": "engine.state.flatten.rng",
@@ -57,10 +59,10 @@ _LAZY = {
 }
 
 __all__ = [
-    "RNG", "Checkpointer", "Corrupt", "Denied", "Error", "Frozen", "Full", "Handle", "Mismatch", "Missing",
-    "NewerFormat", "NotFound", "Policy", "PolicyError", "RankFailed", "Refused", "Replaced", "Restored",
-    "SaveFailed", "Shard", "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError", "load",
-    "load_policy", "register",
+    "RNG", "Checkpointer", "Corrupt", "Denied", "Error", "Event", "Frozen", "Full", "Handle", "Mismatch",
+    "Missing", "NewerFormat", "NotFound", "Policy", "PolicyError", "RankFailed", "Refused", "Replaced",
+    "Restored", "SaveFailed", "Shard", "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError",
+    "load", "load_policy", "register",
 ]  # fmt: skip
 
 
