@@ -8,6 +8,7 @@ from itertools import chain, takewhile
 from tierctl.policies.config.keep_rules.rule import KEEPS_EVERYTHING, KeepCandidates
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.context import PlanContext
+from tierctl.policies.planning.late_scores import unscored
 from tierctl.policies.planning.wanted_copies import NEWEST_DIVERGED, UNSEEN, WantedCopies
 from tierctl.tiers.format.manifest import Manifest
 
@@ -62,6 +63,7 @@ def held_while_there_is_room(context: PlanContext, tier: TierPolicy) -> dict[str
     """The copies that no rule keeps and no other tier wants, but that may be needed later."""
     return dict(
         chain(
+            _awaiting_score(context, tier),
             _awaiting_metric(context, tier),
             _awaiting_read_back(context, tier),
             _diverged(context, tier),
@@ -180,6 +182,11 @@ def _diverged(context: PlanContext, tier: TierPolicy) -> Reasons:
         yield from ((copy.id, KEEPS_EVERYTHING) for copy in copies)
     elif copies and not context.is_caught_up_with(copies[-1]):
         yield copies[-1].id, NEWEST_DIVERGED
+
+
+def _awaiting_score(context: PlanContext, tier: TierPolicy) -> Reasons:
+    """Holds the copies that a `best` rule may pick once a separate evaluation has scored them."""
+    return ((id, f"held until it has {metric}") for id, metric in unscored(context, tier).items())
 
 
 def _awaiting_metric(context: PlanContext, tier: TierPolicy) -> Reasons:

@@ -116,6 +116,7 @@ def test_they_are_held_for_the_rule_of_a_later_tier_too_and_go_when_the_score_co
     """)
     world.train([1, 2, 3])
     world.annotate(1, score=1)
+    world.annotate(2, score=0)
     world.archive()
     assert (world.steps("lustre"), world.steps("archive")) == ([3], [1])
 
