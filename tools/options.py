@@ -15,11 +15,10 @@ import typer
 
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.run import Run
-from tierctl.errors import NotFound, TierError, UsageError
+from tierctl.errors import UsageError
 from tierctl.policies.config.units import parse_count, parse_duration, parse_number
-from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Metrics
-from tierctl.tiers.util.log import ignoring, log
+from tierctl.tiers.util.log import log
 from tierctl.tiers.util.urls import without_password
 
 T = TypeVar("T")
@@ -164,10 +163,8 @@ def run_of(ctx: typer.Context) -> Run:
     Raises NotFound for a URL that holds no run, unless the command is in `_ACCEPT_EMPTY_RUN`.
     """
     source = policy_path(ctx)
-    run, shown = open_run(source), without_password(source)
-    log.info('opened the run "%s" from %s', run.policy.run, shown)
-    if "://" in source and not source.endswith(layout.POLICY) and ctx.info_name not in _ACCEPT_EMPTY_RUN:
-        with ignoring(TierError, doing=f"looking for a run at {shown}"):  # The command reports an outage.
-            if not any(layout.is_id(name) or name == layout.MARKS for name, _ in run.home.list_folder()):
-                raise NotFound(f"{shown} holds no checkpoints; a run's URL is <tier path>/<run>")
+    run = open_run(source)
+    log.info('opened the run "%s" from %s', run.policy.run, without_password(source))
+    if ctx.info_name not in _ACCEPT_EMPTY_RUN:
+        run.require_checkpoints_at_url()
     return run

@@ -1,12 +1,15 @@
-"""Copies one checkpoint to one tier, down or up, whatever the tier's rules say."""
+"""Copies one checkpoint to a tier whatever that tier's rules say, or makes the copies that are pending."""
 
 import time
+from functools import partial
 
 from tierctl.engine.operations.context import CommandContext
+from tierctl.engine.operations.maintenance import catch_up
 from tierctl.engine.storage.room import require_room
-from tierctl.engine.storage.thaw import start_thaw
+from tierctl.engine.storage.thaw import once_thawed, start_thaw
 from tierctl.errors import Frozen, TierError, UsageError
 from tierctl.policies.planning.actions import Copy, CopyMarks
+from tierctl.policies.planning.lineage import LATEST, Name
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.util.log import ignoring
@@ -15,7 +18,34 @@ HOLD = 86400
 """For this many seconds, no keep rule deletes a copy that was promoted by hand."""
 
 
-def next_tier_down(context: CommandContext, checkpoint: Manifest, source: str | None) -> str:
+def promote_pending(context: CommandContext, *, wait: bool) -> Frozen | None:
+    """Makes the copies that the `auto` tiers lack. Failures are recorded in `context`.
+
+    Returns the error of a thaw that is under way, which the caller raises if nothing else has failed.
+    """
+    try:
+        once_thawed(partial(catch_up, context), wait=wait)
+    except Frozen as error:
+        if context.failures:  # A retry would not fix these, so the thaw becomes one failure among them.
+            context.fail(error)
+        return error
+    return None
+
+
+def promote_named(
+    context: CommandContext, name: Name | None, to: str | None, source: str | None, *, wait: bool
+) -> tuple[Manifest, str]:
+    """Promotes a checkpoint, by default the latest, and returns it with the tier that it is now on."""
+    for tier in (source, to):
+        if tier is not None:
+            context.run.tier(tier)  # Raises for an unknown tier.
+    checkpoint = context.find(LATEST if name is None else name)
+    to = _next_tier_down(context, checkpoint, source) if to is None else to
+    once_thawed(partial(promote, context, checkpoint, to, source), wait=wait)
+    return checkpoint, to
+
+
+def _next_tier_down(context: CommandContext, checkpoint: Manifest, source: str | None) -> str:
     """The tier below `source`, or else below the lowest copy. If there is none below, the last tier."""
     names = list(context.run.tiers)
     lowest = context.run.tier(source).name if source else context.inventory.holders(checkpoint.id)[-1]

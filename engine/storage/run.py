@@ -20,6 +20,7 @@ from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.deadline import Deadline
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
+from tierctl.tiers.util.urls import without_password
 
 LISTING_TIMEOUT = 5.0
 """How long, in seconds, a job waits for a tier that it can do without."""
@@ -59,9 +60,8 @@ class Run:
         self._ignored: set[str] = set()
         """The per-node tiers that count as empty, since they deny access and no job ran on this node."""
         self._training = training
-        self._caches = {
-            name: ManifestCache() for name, tier in self.tiers.items() if not tier.driver.per_node
-        }
+        self._ad_hoc = ad_hoc
+        self._caches = self._new_caches()
         self._late_listings: dict[str, Future[Listing]] = {}
         self._policy_stored = set(self.tiers if ad_hoc else ())
 
@@ -87,6 +87,17 @@ class Run:
         if tier in self._ignored:
             return Listing()
         return list_tier(self.tiers[tier], self.known_marks, self._caches.get(tier))
+
+    def forget_manifests(self) -> None:
+        """Make the next listing read every manifest again."""
+        self._caches = self._new_caches()
+
+    def require_checkpoints_at_url(self) -> None:
+        """Raise NotFound if the run was opened from a URL that holds none. An outage is left to a listing."""
+        if self._ad_hoc and "://" in (url := without_password(self.home.locate())):
+            with ignoring(TierError, doing=f"looking for a run at {url}"):
+                if not any(layout.is_id(name) or name == layout.MARKS for name, _ in self.home.list_folder()):
+                    raise NotFound(f"{url} holds no checkpoints; a run's URL is <tier path>/<run>")
 
     def gather_listings(self, call: str, timeout: float | None = None) -> None:
         """Collect the listings of a job's other nodes. This base class has no other nodes."""
@@ -260,6 +271,9 @@ class Run:
         if tier.name not in self._policy_stored and self.stores_policy(tier):
             tier.write(layout.POLICY, dump_policy(self.policy).encode())
             self._policy_stored.add(tier.name)
+
+    def _new_caches(self) -> dict[str, ManifestCache]:
+        return {name: ManifestCache() for name, tier in self.tiers.items() if not tier.driver.per_node}
 
     def _is_stuck(self, tier: str) -> bool:
         late = self._late_listings.get(tier)

@@ -4,6 +4,7 @@ from typing import Any
 
 import typer
 
+from tierctl.engine.operations.checkpoints import why_none_is_visible
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import describe_share, hidden_tiers
 from tierctl.policies.config.units import format_size
@@ -25,19 +26,19 @@ def command(ctx: typer.Context, as_json: options.Json = False) -> None:
     inventory = run.list_tiers()
     entries = describe_all(run, inventory)
     hidden = hidden_tiers(run.policy, inventory)
-    is_new = run.is_new(inventory) and not hidden
+    error = why_none_is_visible(run, inventory)
     if as_json:
         render.as_json(entries)
     elif entries:
         header = ["STEP", "ID", f"TIME ({run.policy.timezone})", "SIZE", "METRICS", "PINS", "COPIES"]
         render.table(header, (_row(run, inventory, entry) for entry in entries))
-    elif is_new:
+    elif not error:
         render.line(f'the run "{run.policy.run}" has no checkpoints yet')
     warn_of_problems(run, inventory)
     if hidden:
         render.note(hidden if entries else f"no checkpoint is visible, but {hidden}")
-    if not entries and not is_new:  # A script must not mistake this for a new run.
-        raise typer.Exit(1)
+    if error:  # The warnings and the note have given its causes.
+        raise typer.Exit(error.exit_status)
 
 
 def _row(run: Run, inventory: Inventory, entry: dict[str, Any]) -> list[object]:

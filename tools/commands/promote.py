@@ -1,15 +1,10 @@
 """The command `tierctl promote`."""
 
-from functools import partial
 from typing import Annotated
 
 import typer
 
-from tierctl.engine.operations.maintenance import catch_up
-from tierctl.engine.operations.promote import next_tier_down, promote
-from tierctl.engine.storage.thaw import once_thawed
-from tierctl.errors import Frozen
-from tierctl.policies.planning.lineage import LATEST
+from tierctl.engine.operations.promote import promote_named, promote_pending
 from tierctl.tools import changes, options
 
 
@@ -32,22 +27,13 @@ def command(
       tierctl promote
       tierctl promote 1000 --to archive
     """
-    frozen: Frozen | None = None
+    frozen = None
     with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
         if checkpoint is None and source is None and to is None:
-            idle = "every auto tier has what the policy wants"
-            try:
-                once_thawed(partial(catch_up, context), wait=wait)
-            except Frozen as error:
-                frozen, idle = error, ""
-                if context.failures:  # A retry would not fix these failures, so exit with 1 and not 75.
-                    context.fail(error)
+            frozen = promote_pending(context, wait=wait)
+            idle = "" if frozen else "every auto tier has what the policy wants"
         else:
-            for name in filter(None, (source, to)):
-                context.run.tier(name)  # Raises for an unknown tier.
-            chosen = context.find(LATEST if checkpoint is None else checkpoint)
-            to = next_tier_down(context, chosen, source) if to is None else to
-            once_thawed(partial(promote, context, chosen, to, source), wait=wait)
+            chosen, to = promote_named(context, checkpoint, to, source, wait=wait)
             idle = f"{chosen.id} is on {to} already"
     changes.finish(context, as_json, idle)
     if frozen:

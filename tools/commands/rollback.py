@@ -2,13 +2,7 @@
 
 import typer
 
-from tierctl.engine.operations.marks import (
-    abandon_unseen,
-    abandoned_by_rollback,
-    rollback,
-    unseen_while_training,
-)
-from tierctl.policies.planning.lineage import is_latest
+from tierctl.engine.operations.rollback import Rollback
 from tierctl.tools import changes, options, render
 
 
@@ -33,19 +27,17 @@ def command(
       tierctl rollback 500
     """
     with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
-        chosen = context.find(checkpoint)
-        for outage in context.run.outages(context.inventory):
-            render.warning(outage)
-        if is_latest(checkpoint) and (abandoned := unseen_while_training(context)):
-            hidden = changes.note_hidden(context, None, "no checkpoint there is given up")
-            question = f"Give up {render.count(len(abandoned), 'checkpoint')} that the job could not see?"
-            changes.confirm(f"{question} The job keeps saving.", skip=yes or dry_run)
-            abandon_unseen(context, abandoned)
-        else:
-            abandoned = abandoned_by_rollback(context, chosen)
+        rollback = Rollback(context, checkpoint)
+        abandoned = rollback.abandoned
+        count = render.count(len(abandoned), "checkpoint")
+        if rollback.stops_job:
             hidden = changes.note_hidden(context, None, "any later checkpoints there are abandoned too")
             up_to = f", up to step {max(other.step for other in abandoned)}," if abandoned else ""
-            effect = f"abandons {render.count(len(abandoned), 'checkpoint')}{up_to} and stops any running job"
-            changes.confirm(f"Roll back to {chosen.id}? That {effect} from saving.", skip=yes or dry_run)
-            rollback(context, chosen)
+            effect = f"abandons {count}{up_to} and stops any running job from saving"
+            question = f"Roll back to {rollback.checkpoint.id}? That {effect}."
+        else:
+            hidden = changes.note_hidden(context, None, "no checkpoint there is given up")
+            question = f"Give up {count} that the job could not see? The job keeps saving."
+        changes.confirm(question, skip=yes or dry_run)
+        rollback.perform()
     changes.finish(context, as_json, abandoned=[c.id for c in abandoned], **changes.hidden_as_data(hidden))

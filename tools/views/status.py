@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from tierctl.engine.operations.checkpoints import share_as_data
 from tierctl.engine.operations.drives import Drive
 from tierctl.engine.operations.health import TierHealth
 from tierctl.engine.operations.save_stats import SaveStats
@@ -12,7 +13,7 @@ from tierctl.engine.storage.visibility import describe_share
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.policies.planning.room import room_on
 from tierctl.tools import changes, render
-from tierctl.tools.views.checkpoints import brief, loss_as_data, share_as_data
+from tierctl.tools.views.checkpoints import brief, loss_as_data
 
 
 def show(status: RunStatus) -> None:
