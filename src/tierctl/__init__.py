@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from tierctl.engine.api.handle import Handle
     from tierctl.engine.load.loader import Restored
     from tierctl.engine.load.standalone import load
+    from tierctl.engine.operations.checkpoints import CheckpointInfo
+    from tierctl.engine.operations.run import Run
     from tierctl.engine.state.flatten.converters import register
     from tierctl.engine.state.flatten.rng import RNG
     from tierctl.engine.state.shards.shard import Shard
@@ -46,12 +48,14 @@ if TYPE_CHECKING:
 
 # These names are imported on first use, so that the mover and the CLI start without importing torch.
 _LAZY = {
+    "CheckpointInfo": "engine.operations.checkpoints",
     "Checkpointer": "engine.api.checkpointer",
     "Event": "engine.storage.journal",
     "Handle": "engine.api.handle",
     "Policy": "policies.config.schema",
     "RNG": "engine.state.flatten.rng",
     "Restored": "engine.load.loader",
+    "Run": "engine.operations.run",
     "Shard": "engine.state.shards.shard",
     "load": "engine.load.standalone",
     "load_policy": "policies.config.load",
@@ -59,10 +63,10 @@ _LAZY = {
 }
 
 __all__ = [
-    "RNG", "Checkpointer", "Corrupt", "Denied", "Error", "Event", "Frozen", "Full", "Handle", "Mismatch",
-    "Missing", "NewerFormat", "NotFound", "Policy", "PolicyError", "RankFailed", "Refused", "Replaced",
-    "Restored", "SaveFailed", "Shard", "TierError", "Timeout", "Unreachable", "Unsupported", "UsageError",
-    "load", "load_policy", "register",
+    "RNG", "CheckpointInfo", "Checkpointer", "Corrupt", "Denied", "Error", "Event", "Frozen", "Full",
+    "Handle", "Mismatch", "Missing", "NewerFormat", "NotFound", "Policy", "PolicyError", "RankFailed",
+    "Refused", "Replaced", "Restored", "Run", "SaveFailed", "Shard", "TierError", "Timeout", "Unreachable",
+    "Unsupported", "UsageError", "load", "load_policy", "register",
 ]  # fmt: skip
 
 

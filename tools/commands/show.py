@@ -35,7 +35,6 @@ def command(
     entry |= {
         "run": chosen.run,
         "kind": chosen.kind,
-        "tags": chosen.tags or {},
         "lineage": generations_of(inventory, chosen),
         "copies": [],
     }
