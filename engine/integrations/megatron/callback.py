@@ -1,5 +1,6 @@
 """A callback for Megatron's own training loop, `megatron.training.pretrain`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +10,8 @@ from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.megatron.leaves import TESTED_WITH
 from tierctl.engine.integrations.megatron.training_state import training_state
 from tierctl.engine.integrations.private import require_attributes
+from tierctl.engine.save.tags import as_tags
+from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import Unsupported
 from tierctl.policies.config.load import PolicySource, load_policy
 
@@ -21,14 +24,23 @@ class TieredCallback:
     Megatron counts a step's samples only after `on_train_step_end`, so a save that is due waits for the next
     hook. The class has no base, since `megatron.training` is slow to import and only calls the methods.
 
+    Args:
+        policy, on_event: As for `Checkpointer`.
+        tags: As for `Checkpointer.save`. The dict is read at each save, so a tag can be added later.
+
     Attributes:
         ckpt: The Checkpointer, from `on_data_init_start` on.
     """
 
     ckpt: Checkpointer
 
-    def __init__(self, policy: PolicySource) -> None:
+    def __init__(
+        self, policy: PolicySource, *, on_event: OnEvent | None = None, tags: Mapping[str, str] | None = None
+    ) -> None:
+        as_tags(tags)  # A mistake is reported before training starts.
         self._policy = load_policy(policy)
+        self._on_event = on_event
+        self._tags = tags
         self._state: dict[str, Any] = {}
         self._is_due = False
         self._last_started: int | None = None
@@ -47,7 +59,7 @@ class TieredCallback:
             )
         self._state = training_state(context.model, context.optimizer, context.scheduler)
         self._state["train_state"] = progress
-        self.ckpt = Checkpointer(self._policy)
+        self.ckpt = Checkpointer(self._policy, on_event=self._on_event)
         if self.ckpt.restore(self._state):
             progress.resume_iteration = progress.iteration
             progress.resume_num_floating_point_operations = progress.num_floating_point_operations_so_far
@@ -77,5 +89,5 @@ class TieredCallback:
     def _save(self, context: Any) -> None:
         losses = [{name: float(value) for name, value in (context.loss_dict or {}).items()}]
         dist.broadcast_object_list(losses, dist.get_world_size() - 1)  # Only the last stage has them.
-        self.ckpt.save(context.train_state.iteration, self._state, metrics=losses[0])
+        self.ckpt.save(context.train_state.iteration, self._state, metrics=losses[0], tags=self._tags)
         self._is_due = False

@@ -13,7 +13,9 @@ from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.integrations.torchtitan.options import TESTED_WITH, folder_config, policy_for
 from tierctl.engine.integrations.torchtitan.states import as_state
+from tierctl.engine.save.tags import as_tags
 from tierctl.engine.state.flatten.rng import RNG
+from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import Mismatch
 from tierctl.policies.config.load import PolicySource
 from tierctl.policies.planning.lineage import LATEST
@@ -36,15 +38,21 @@ class TieredCheckpointManager(CheckpointManager):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(CheckpointManager.Config):  # type: ignore[misc]
-        """torchtitan's options, and the policy. An option that is None is left to the policy."""
+        """torchtitan's options, and the policy. An option that is None is left to the policy.
+
+        `on_event` is as for `Checkpointer`. `tags` is as for its `save`, and is read at each save.
+        """
 
         policy: PolicySource
+        on_event: OnEvent | None = None
+        tags: dict[str, str] | None = None
         interval: int | None = None
         keep_latest_k: int | None = None
         async_mode: str | None = None
 
         def __post_init__(self) -> None:
             folder_config(self)  # This runs torchtitan's checks.
+            as_tags(self.tags)
 
     def __init__(self, config: Config, *, model_parts: list[torch.nn.Module], **components: Any) -> None:
         require_attributes(CheckpointManager, _PRIVATE, TESTED_WITH)
@@ -52,7 +60,7 @@ class TieredCheckpointManager(CheckpointManager):  # type: ignore[misc]
         super().__init__(folder_config(config), model_parts=model_parts, **components)
         self._config = config
         self._state = {_RNG: RNG()} | as_state(self.states, model_parts)
-        self.ckpt = Checkpointer(policy)
+        self.ckpt = Checkpointer(policy, on_event=config.on_event)
         if _is_first_rank():
             log.info(
                 'checkpoints go to the tiers of the run "%s"; only a seed checkpoint or the final model goes '
@@ -115,7 +123,8 @@ class TieredCheckpointManager(CheckpointManager):  # type: ignore[misc]
         if not (self.ckpt.due(curr_step) or last_step or self._is_due_by_options(curr_step)):
             return False
         is_exempt = self.purge_exempt is not None and self.purge_exempt(curr_step)
-        self.ckpt.save(curr_step, self._state, pin=f"exempt-{curr_step}" if is_exempt else None)
+        pin = f"exempt-{curr_step}" if is_exempt else None
+        self.ckpt.save(curr_step, self._state, pin=pin, tags=self._config.tags)
         if self.ckpt.stopping and not last_step:
             # torchtitan's loop cannot be told to stop, and its entry point does not close on SystemExit.
             self.ckpt.close()

@@ -126,6 +126,23 @@ def test_megatrons_own_checkpoint_is_the_starting_point_until_the_run_has_one(si
     assert_same((first, steps), (tuned, [3]))
 
 
+def test_the_callback_passes_on_events_and_tags(site):
+    program = f"""{PRETRAIN}
+    from functools import partial
+
+    def after_step(step):
+        tags["after"] = str(step)
+
+    events, tags = [], dict()
+    example.TieredCallback = partial(example.TieredCallback, on_event=events.append, tags=tags)
+    example.main()
+    result = [event.step for event in events if event.action == "save"]
+    """
+    two_tiers(site)
+    assert results_on(site, "a", program, options="") == [[3, 6]]
+    assert site.json("show", 3)["tags"] == {"after": "3"}
+
+
 def test_a_loader_with_its_own_state_is_refused(site):
     program = f"""{PRETRAIN}{NO_HOOK}
     parse = example.parse_and_validate_args

@@ -37,6 +37,22 @@ def test_the_options_that_ask_for_saves_add_to_the_policy(site):
     assert not (site.folder / "output/checkpoint").exists()
 
 
+def test_the_manager_passes_on_events_and_tags(site):
+    two_tiers(site)
+    program = """
+        from frameworks.torchtitan.job import *
+
+        with pytest.raises(tierctl.UsageError, match="must be text"):
+            new_config(policy, tags={"epoch": 1})
+        events, tags = [], {}
+        config = new_config(policy, steps=4, on_event=events.append, tags=tags)
+        trained(config, lambda step, engine: tags.update(after=str(step)))
+        result = [event.step for event in events if event.action == "save"]
+    """
+    assert results_on(site, "a", program) == [[3, 4]]
+    assert site.json("show", 4)["tags"] == {"after": "3"}
+
+
 def test_a_run_moves_from_torchtitans_folder_to_the_tiers_and_ends_with_its_model_there(site):
     two_tiers(site)
     program = """
