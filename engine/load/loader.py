@@ -20,7 +20,7 @@ from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
-from tierctl.errors import Corrupt, Denied, Error, Frozen, TierError, Unreachable
+from tierctl.errors import Corrupt, Denied, Error, Frozen, Mismatch, TierError, Unreachable
 from tierctl.policies.planning.lineage import Name
 from tierctl.tiers.format.manifest import Metrics
 from tierctl.tiers.util.log import log
@@ -41,6 +41,10 @@ class Restored:
         metrics: The metrics that were given to `save`, and any that were added since.
         time: When `save` was called, in UTC.
         run: The run to which it belongs. It differs from the policy's run if it came from `source`.
+        tags: The tags that were given to `save`.
+        missing: The paths that the state has and the checkpoint lacks. They have kept their values.
+        unexpected: The paths that the checkpoint has and the state lacks, other than top-level keys.
+        resized: The paths of the tensors of which `resize` has filled the overlap.
     """
 
     step: int
@@ -49,6 +53,10 @@ class Restored:
     metrics: Metrics
     time: datetime
     run: str
+    tags: dict[str, str] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    resized: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ class Target(Generic[T]):
     """The name of the collectives, which must be the same on all ranks."""
     overwritten: threading.Event = field(default_factory=threading.Event)
     """`load` sets it before it changes a live state. After a failure it is set on all ranks or none."""
+    load_stored: Callable[[Any], T] | None = None
+    """Like `load`, for a `StoredState`. None if the target cannot take a checkpoint of another format."""
 
 
 @dataclass(frozen=True)
@@ -143,6 +153,8 @@ class _Loop(Generic[T]):
         if outcome["overwritten"]:
             self._target.overwritten.set()
         if "fatal" in outcome:
+            if isinstance(failure, Mismatch) and as_failure(failure) == outcome["fatal"]:
+                raise failure  # A copy would lack its attributes.
             raise as_error(outcome["fatal"]) from failure
         if reader and "restored" in outcome:
             reader.warn_of_faults()
@@ -189,7 +201,10 @@ class _Loop(Generic[T]):
         checkpoint = candidate.checkpoint
         tier = max((tier.name for tier in candidate.tiers), key=served.__getitem__)
         metrics = dict(self._candidates.inventory.marks.metrics(checkpoint))
-        restored = Restored(checkpoint.step, checkpoint.id, tier, metrics, checkpoint.time, checkpoint.run)
+        tags = dict(checkpoint.tags or {})
+        restored = Restored(
+            checkpoint.step, checkpoint.id, tier, metrics, checkpoint.time, checkpoint.run, tags
+        )
         return outcome | {
             "restored": asdict(restored) | {"time": restored.time.isoformat()},
             "warnings": self._candidates.warnings(checkpoint),

@@ -18,11 +18,11 @@ class Selection:
     """
 
     def __init__(self, only: Paths = None, skip: Paths = None) -> None:
-        self._only = None if only is None else _listed(only)
-        self._skip = [] if skip is None else _listed(skip)
+        self._only = None if only is None else listed(only)
+        self._skip = [] if skip is None else listed(skip)
         self._unused = {*(self._only or ()), *self._skip}
         self._wanted, self._skipped = {*(self._only or ())}, {*self._skip}
-        self._ancestors = {outer for name in self._wanted for outer in _with_ancestors(name)}
+        self._ancestors = {outer for name in self._wanted for outer in with_ancestors(name)}
         self.has_only = only is not None
         self.is_everything = not self.has_only and not self._skip
 
@@ -30,7 +30,7 @@ class Selection:
         """Whether anything at or below `path` is selected. The names that match it count as seen."""
         if self.is_everything:
             return True
-        self._unused.difference_update(_with_ancestors(path))
+        self._unused.difference_update(with_ancestors(path))
         if self._wants(path) and not self._skips(path):
             return True
         self.ignore_below(path)
@@ -51,12 +51,12 @@ class Selection:
     def skipping(self, paths: Collection[str]) -> "Selection":
         """Returns a selection that also skips `paths`. Names at or below them count as seen."""
         selection = Selection(self._only, [*self._skip, *paths])
-        selection._unused = {n for n in selection._unused if not any(_within(n, path) for path in paths)}
+        selection._unused = {n for n in selection._unused if not any(is_within(n, path) for path in paths)}
         return selection
 
     def ignore_below(self, path: str) -> None:
         """Counts the skipped names below `path` as seen, because nothing there will be visited."""
-        self._unused -= {name for name in self._skip if _within(name, path)}
+        self._unused -= {name for name in self._skip if is_within(name, path)}
 
     def paths_in_module(self, keys: Collection[Any], path: str) -> dict[Any, str]:
         """Returns the path of each key of the module at `path`.
@@ -64,7 +64,7 @@ class Selection:
         Wrapper names are left out unless the selection uses them, so that "model.head" selects the same
         weights before and after the model is compiled.
         """
-        names = [name[len(path) :] for name in (*(self._only or ()), *self._skip) if _within(name, path)]
+        names = [name[len(path) :] for name in (*(self._only or ()), *self._skip) if is_within(name, path)]
         if names and all(WRAPPERS.isdisjoint(name.split(".")) for name in names):
             bare = {key: join(path, without_wrappers(key)) for key in keys}
             if len(set(bare.values())) == len(bare):
@@ -73,11 +73,11 @@ class Selection:
         return {key: f"{prefix}{key}" for key in keys}
 
     def _wants(self, path: str) -> bool:
-        is_within = not self._wanted.isdisjoint(_with_ancestors(path))
-        return self._only is None or is_within or path in self._ancestors
+        is_below = not self._wanted.isdisjoint(with_ancestors(path))
+        return self._only is None or is_below or path in self._ancestors
 
     def _skips(self, path: str) -> bool:
-        return not self._skipped.isdisjoint(_with_ancestors(path))
+        return not self._skipped.isdisjoint(with_ancestors(path))
 
     def require_all_used(self) -> None:
         """Raises for a name that matched nothing.
@@ -88,15 +88,15 @@ class Selection:
             raise UsageError(f"neither the state nor the checkpoint has {', '.join(map(repr, unknown))}")
 
 
-def _listed(paths: str | Iterable[str]) -> list[str]:
+def listed(paths: str | Iterable[str]) -> list[str]:
     if not isinstance(paths, Iterable):
         raise UsageError(f'a path is text, like "model.head", not {paths!r:.60}')
     return [paths] if isinstance(paths, str) else [str(path) for path in paths]
 
 
-def _with_ancestors(path: str) -> list[str]:
+def with_ancestors(path: str) -> list[str]:
     return list(accumulate(path.split("."), "{}.{}".format))
 
 
-def _within(path: str, outer: str) -> bool:
+def is_within(path: str, outer: str) -> bool:
     return path == outer or path.startswith(outer + ".")

@@ -15,9 +15,11 @@ from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node, adapters_in
 from tierctl.engine.state.restore.broadcast import Broadcasts, Proposal, matching_groups
+from tierctl.engine.state.restore.changes import Changes
 from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
 from tierctl.engine.state.restore.mismatches import first_few, skippable
+from tierctl.engine.state.restore.outcome import Outcome
 from tierctl.engine.state.restore.reshard import OnOverwrite, read_tensors
 from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
 from tierctl.engine.state.restore.targets import HostState, ReadRequest, Targets
@@ -48,7 +50,8 @@ def restore_into(
     ranks: RankGroup,
     what: str,
     on_overwrite: OnOverwrite = lambda: None,
-) -> Baseline:
+    changes: Changes | None = None,
+) -> Outcome:
     """Restores a live state from a checkpoint.
 
     Every rank calls it, and no rank changes its state until every rank's state is known to fit.
@@ -58,7 +61,7 @@ def restore_into(
         raise UsageError(f"restore replaces values in the state, so it cannot be a {type(state).__name__}")
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
     baseline: Baseline = _Restore(reader, selection, state, ranks, what, own).run(on_overwrite)
-    return baseline
+    return Outcome(baseline, [], [], [], {})
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
