@@ -25,7 +25,8 @@ class AnnotatedState(dict[Any, Any]):
     """A state of detached tensors, with hints that identify the parameters among them.
 
     `modules` maps the path of each state dict to its live module. The parameters of `optimizers` share memory
-    with tensors of the state. `paths` lists the paths of any other trainable tensors.
+    with tensors of the state. `paths` lists the paths of any other trainable tensors. `preprocessors` are
+    tokenizers that an export needs, by a name for each, without being keys of the state.
     """
 
     def __init__(
@@ -35,11 +36,13 @@ class AnnotatedState(dict[Any, Any]):
         modules: Mapping[str, Module] | None = None,
         optimizers: Iterable[Optimizer] = (),
         paths: Iterable[str] = (),
+        preprocessors: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(state)
         self.modules = dict(modules or {})
         self.optimizers = list(optimizers)
         self.paths = frozenset(paths)
+        self.preprocessors = dict(preprocessors or {})
 
 
 class _ProcessSearch(NamedTuple):

@@ -9,12 +9,17 @@ from importlib import import_module
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 _OBJECTS = {
     ("accelerate", "Accelerator"): "accelerate:adapter",
     ("deepspeed", "DeepSpeedEngine"): "deepspeed:adapter",
     ("megatron", "MegatronOptimizer"): "megatron:optimizer_adapter",
+    ("transformers", "FeatureExtractionMixin"): "pretrained.preprocessors:adapter",
+    ("transformers", "ImageProcessingMixin"): "pretrained.preprocessors:adapter",
+    ("transformers", "PreTrainedTokenizerBase"): "pretrained.preprocessors:adapter",
+    ("transformers", "ProcessorMixin"): "pretrained.preprocessors:adapter",
 }
 """For a package and a class: the module of `engine/integrations/` and the function that takes an instance.
 
@@ -59,6 +64,10 @@ class StateAdapter(ABC):
         `was_read` tells whether the restore has filled any of a contiguous tensor's memory.
         """
 
+    def modules(self) -> Mapping[str, Module]:
+        """Returns the models whose weights are at these paths of the state dict, for their config files."""
+        return {}
+
     def optimizers(self) -> Sequence[Optimizer]:
         """Returns the optimizers whose parameters and state change only in a step, for lazy snapshots."""
         return ()
@@ -66,6 +75,19 @@ class StateAdapter(ABC):
     def written_after_step(self) -> Iterable[Tensor]:
         """Returns other tensors that change only after a step of `optimizers` has begun."""
         return ()
+
+
+class Preprocessor(StateAdapter):
+    """A tokenizer or the like. A save attaches its files for an export, and a restore leaves it as it is."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Does nothing."""
 
 
 class ByKey(dict[Any, Any]):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tierctl.engine.state.flatten.state_adapters import ByKey, with_adapters
+from tierctl.engine.state.flatten.state_adapters import ByKey, Preprocessor, adapter_for, with_adapters
 from tierctl.engine.state.flatten.subclasses import SUBCLASS
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
@@ -42,6 +42,7 @@ class Matcher(BaseMatcher):
         self.names = LiveNames(live, self.selection)
         saved = self.entries(tree)
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
+        keys = [key for key in keys if key in saved or not isinstance(adapter_for(state[key]), Preprocessor)]
         require_none_absent([str(key) for key in keys if key not in saved])
         builds = {}
         for key in keys:
