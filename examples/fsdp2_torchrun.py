@@ -34,11 +34,16 @@ def init_distributed() -> torch.device:
     return device
 
 
-def sharded_model(device: torch.device, width: int) -> nn.Module:
+def new_model(width: int) -> nn.Sequential:
     torch.manual_seed(0)
     blocks = [nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(2)]
     head = nn.Flatten(0, 1), nn.Linear(width, VOCABULARY)
-    model = nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, *head)
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, *head)
+
+
+def sharded_model(device: torch.device, width: int) -> nn.Module:
+    model = new_model(width)
+    blocks = [layer for layer in model if isinstance(layer, nn.TransformerEncoderLayer)]
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)

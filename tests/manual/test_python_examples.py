@@ -9,7 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tierctl
-from support.commands import listed
+from support.commands import listed, restored_step, save_steps
 from support.manual import examples, without_framework_examples
 from support.training import assert_same, frozen, new_state, train
 
@@ -90,6 +90,20 @@ def lightning(site, run):
     assert list(listed(site)) == [2]
 
 
+def managing(site, run):
+    site.policy(lustre={}, archive={"promote": "manual"})
+    save_steps(site, [4000, 5000])
+    assert run()["steps"] == [5000, 4000] and restored_step(site) == 4000
+    shown = site.json("show", "v1")
+    assert (shown["metrics"], shown["tiers"]) == ({"eval/acc": 0.8, "mmlu": 0.61}, ["lustre", "archive"])
+
+
+def watching(site, run):
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.save(1, state := new_state())
+    assert_same(run()["weights"], frozen(state)["model"])
+
+
 def driver_suite(site, run):
     names = (
         "from tierctl.tiers.drivers.posix import LocalDriver as MyDriver\nMyOptions = MyDriver.options_type\n"
@@ -107,6 +121,8 @@ SETTINGS = {
     "folders#code-that-writes-a-folder": through_a_folder,
     "trainer#hugging-face-trainer": trainer,
     "lightning#lightning": lightning,
+    "managing#managing-a-run-from-python": managing,
+    "managing#watching-a-tier": watching,
     "drivers#writing-a-plug-in": driver_suite,
 }
 EXAMPLES = [e for e in without_framework_examples(examples("python")) if e.page != "quickstart"]

@@ -128,6 +128,7 @@ def test_a_metric_that_no_checkpoint_has_holds_the_best_and_only_a_misspelt_one_
         True
     ] * expected_warnings
     site.cli("annotate", 1, f"{name}=1")
+    site.cli("annotate", 2, f"{name}=9")
     site.cli("prune")
     assert site.steps("lustre") == [1, 3]
 

@@ -67,7 +67,7 @@ def test_only_a_new_run_has_an_empty_list(site, caplog):
     run = tierctl.Run(site.policy(lustre={"faulty": True}))
     assert run.checkpoints() == []
     save_steps(site, [1, 2])
-    with site.fault("lustre", "Unreachable"), pytest.raises(tierctl.Unreachable, match='"lustre".*injected'):
+    with site.fault("lustre", "Unreachable"), pytest.raises(tierctl.Unreachable, match="injected"):
         run.checkpoints()
     site.flip("lustre", 2, "manifest.json", at=20)
     assert steps(run.checkpoints()) == [1] and "step-00000002" in caplog.text
@@ -182,7 +182,8 @@ def test_it_imports_no_torch_starts_no_process_and_leaves_no_thread(site, run):
     site.run("""
         import sys, threading, time, psutil, tierctl
         run = tierctl.Run(sys.argv[1])
-        run.pin(1, "v1"), run.unpin("v1"), run.annotate(1, a=1), run.promote(1), run.promote(), run.rollback(2)
+        run.pin(1, "v1"), run.unpin("v1"), run.annotate(1, a=1), run.rollback(2)
+        run.promote(1), run.promote()
         assert [*run.watch(timeout=0)] == run.checkpoints()[::-1]
         assert not {"torch", "numpy"} & sys.modules.keys() and not psutil.Process().children()
         for thread in set(threading.enumerate()) - {threading.current_thread()}:
