@@ -204,4 +204,5 @@ def test_a_restarted_mover_is_told_the_newest_checkpoint_on_all_nodes_for_each_t
         client.close(10)
     (line,) = min(requests_of_movers(), key=len)
     request = decode(MoverRequest, line)
-    assert (request.whole, request.events) == ({"host": older, "nvme": newer}, [])
+    assert request.whole == {"host": older, "nvme": newer}
+    assert [event.action for event in request.events] == ["move"]
