@@ -119,6 +119,9 @@ class ModelShards(StateAdapter):
                 state[key] = Shard(value, value.shape, trainable=key in trainable, may_differ=True)
         return state
 
+    def modules(self) -> dict[str, Module]:
+        return {"": self._model}
+
     def template(self, saved: dict[str, Any], wanted: Callable[[str], bool]) -> dict[str, Any]:
         state = self.state_dict()
         for key, live in state.items():

@@ -10,6 +10,7 @@ from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.policies.planning.lineage import line_through
 from tierctl.tiers import layout
+from tierctl.tiers.format.attachments import ATTACHED
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.format.record import StateRecord
@@ -110,6 +111,8 @@ def _tensors(state: StateRecord, *, single_rank: bool) -> Iterator[tuple[str | N
     further_regions = {index for shard in state.joined.values() for index in shard.indices[1:]}
     for index, entry in enumerate(state.tensors):
         if isinstance(entry, int) or index in further_regions:  # An integer is a tie to another tensor.
+            continue
+        if entry.name.startswith(ATTACHED):
             continue
         shape, group, spread = entry.shape, None, "per rank"
         if index in state.joined:

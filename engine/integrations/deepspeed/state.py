@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from tierctl.engine.integrations.deepspeed import checks
@@ -95,6 +95,9 @@ class EngineState(StateAdapter):
         accumulated = engine.gradient_accumulation_steps()
         if "micro_steps" in counters and counters.get("gradient_accumulation_steps") != accumulated:
             engine.micro_steps = engine.global_steps * accumulated  # Or the next step would come too early.
+
+    def modules(self) -> dict[str, Module]:
+        return dict.fromkeys(("weights", "master"), self._engine.module)
 
     def optimizers(self) -> Sequence[Optimizer]:
         wrapper, basic = self._engine.optimizer, self._engine.basic_optimizer

@@ -1,12 +1,14 @@
 """Selects the tensors of a PEFT model that loading its base model again would not bring back."""
 
 from collections.abc import Callable
-from functools import cache
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.nn import Module
 
+from tierctl.engine.integrations.pretrained.embeddings import embedding_layers, saves_embeddings
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.shards.local import is_wrapper
 from tierctl.engine.state.shards.shard import Shard
@@ -21,18 +23,24 @@ class PeftState(StateAdapter):
     """
 
     def __init__(self, model: Any) -> None:
+        self._model = model
+        for module in model.modules():
+            if isinstance(module, FSDPModule):  # After an evaluation, it may hold gathered parameters.
+                module.reshard()
         words = {*model.peft_config, *_STATISTICS}
         named = dict(chain(model.named_parameters(), model.named_buffers()))
         self._trained = {
             name: t for name, t in named.items() if t.requires_grad or words & {*name.split(".")}
         }
-        layers = _embedding_layers(model)
-        ids = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        ids = {id(parameter) for layer in embedding_layers(model) for parameter in layer.parameters()}
         self._embeddings = {n: t for n, t in named.items() if id(t) in ids and n not in self._trained}
-        self._saves_embeddings = any(hasattr(layer, "base_layer") for layer in layers) or _is_resized(model)
+        self._saves_embeddings = saves_embeddings(model)
 
     def tensors(self) -> list[Tensor]:
         return [*self._trained.values(), *(self._embeddings.values() if self._saves_embeddings else ())]
+
+    def modules(self) -> dict[str, Module]:
+        return {"": self._model}
 
     def state_dict(self) -> dict[str, Any]:
         return self._with_embeddings(lambda _: self._saves_embeddings)
@@ -47,28 +55,3 @@ class PeftState(StateAdapter):
         """As Shards, the replicas of the embeddings are stored once."""
         included = ((name, each) for name, each in self._embeddings.items() if is_included(name))
         return self._trained | {name: t if is_wrapper(t) else Shard(t, t.shape) for name, t in included}
-
-
-def _embedding_layers(model: Any) -> list[Any]:
-    try:
-        layers = [model.get_input_embeddings(), model.get_output_embeddings()]
-    except (AttributeError, NotImplementedError):  # Not every model has any.
-        return []
-    return [layer for layer in layers if layer is not None]
-
-
-def _is_resized(model: Any) -> bool:
-    config: Any = getattr(model, "config", None)
-    if not (base := getattr(config, "name_or_path", None)):
-        return False
-    before = _vocabulary_of(config.__class__, base)
-    return before is not None and before != config.get_text_config().vocab_size
-
-
-@cache
-def _vocabulary_of(config_class: Any, base: str) -> int | None:
-    try:
-        config = config_class.from_pretrained(base, local_files_only=True)
-    except (OSError, ValueError):
-        return None
-    return getattr(config.get_text_config(), "vocab_size", None)

@@ -80,6 +80,9 @@ class FlatState:
         self.regions: dict[int, bool] = {}
         """Whether each tensor that is a region of a Shard is trainable, by its index."""
         self.adapters: list[StateAdapter] = []
+        self.adapter_paths: list[str] = []
+        self.attachments: dict[str, Any] = {}
+        """The record's `attachments`, which `attach_files` fills."""
         self.members = ModuleMembers()
         """The submodules and parameters of `modules`."""
         self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
@@ -187,7 +190,8 @@ class FlatState:
             return "dict", list(metadata), numbers
         return self._node(dict(metadata), join(path, "_metadata"), depth + 1)
 
-    def _add(self, tensor: Tensor, path: str) -> int:
+    def add(self, tensor: Tensor, path: str) -> int:
+        """Adds a tensor to be stored, and returns its index."""
         self.tensors.append(tensor)
         self.paths.append(path)
         return len(self.tensors) - 1
@@ -206,7 +210,7 @@ class FlatState:
                 raise Unsupported(f"{path} is a {kind.__name__} that is not dense, which cannot be saved")
             return self._converted(PACKED, tensor, path, depth)
         is_plain = type(local) is Tensor or type(local) is Parameter
-        index = self._add(local if is_plain else local.detach().as_subclass(Tensor), path)
+        index = self.add(local if is_plain else local.detach().as_subclass(Tensor), path)
         if local is not tensor:
             self.wrappers[index] = tensor
         return _tensor_node(tensor, index)
@@ -241,7 +245,7 @@ class FlatState:
         self.first_regions[path] = len(self.tensors)
         nodes = []
         for local in held.values():
-            index = self._add(local if type(local) is Tensor else local.detach().as_subclass(Tensor), path)
+            index = self.add(local if type(local) is Tensor else local.detach().as_subclass(Tensor), path)
             self.regions[index] = shard.trainable
             nodes.append(_plain_tensor_node(index))
         node = self._shard_nodes[shard] = "custom", SHARD, ("list", nodes), shard.global_shape
@@ -252,7 +256,7 @@ class FlatState:
             dtype = describe_dtype(array.dtype)
         except TypeError as error:
             raise Unsupported(f"{path} cannot be saved: {error}") from None
-        index = self._add(array_bytes(np.require(array, requirements=["C", "W", "E"])), path)
+        index = self.add(array_bytes(np.require(array, requirements=["C", "W", "E"])), path)
         return "array", index, self._node(dtype, path, depth + 1), array.shape
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
@@ -266,6 +270,7 @@ class FlatState:
         node = self._node(state, path, depth + 1)
         if isinstance(stateful, StateAdapter):
             self.adapters.append(stateful)
+            self.adapter_paths.append(path)
             return "object", node, ADAPTER + (stateful.weights or "")
         if type(stateful) is Adapter:
             if stateful.is_zero:

@@ -97,7 +97,8 @@ class Snapshot:
             reused.owners = inputs, assign_owners(flat, ties, rank, assignment)
         self._owners = reused.owners[1]
         self._replicated = [index for indices in self._owners.groups.values() for index in indices]
-        self._description = {"tree": flat.tree} | ({"wrapped": flat.wrapped} if flat.wrapped else {})
+        optional = {"wrapped": flat.wrapped, "attachments": flat.attachments}
+        self._description = {"tree": flat.tree} | {key: value for key, value in optional.items() if value}
         self._adapters = flat.adapters
         self._optimizers = flat.optimizers + [o for each in flat.adapters for o in each.optimizers()]
         self._timeout = timeout
