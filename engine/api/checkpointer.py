@@ -16,7 +16,8 @@ from tierctl.engine.load.loader import Restored, Target
 from tierctl.engine.load.starting_point import StartingPoint, TargetContext, name_of_restore
 from tierctl.engine.save.request import SaveRequest, as_size
 from tierctl.engine.state.flatten.selection import Paths
-from tierctl.engine.state.flatten.tree import adapters_in, has_optimizer, require_mapping
+from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
+from tierctl.engine.state.restore.changes import Changes, Rename
 from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import Error, SaveFailed
 from tierctl.policies.config.load import PolicySource, load_policy
@@ -144,6 +145,7 @@ class Checkpointer:
         runtime = self._runtime
         with self._exclusive(method):
             self._targets.require_intact()
+            request.renames = self._targets.renames
             runtime.state_to_warm_up = None
             runtime.prepare_to_save()
             try:
@@ -177,6 +179,10 @@ class Checkpointer:
         only: Paths = None,
         skip: Paths = None,
         source: PolicySource | None = None,
+        *,
+        strict: bool = True,
+        rename: Rename | None = None,
+        resize: Paths = None,
     ) -> Restored | None:
         """Loads a checkpoint into `state`, and returns which one it was, or None for a new run.
 
@@ -186,8 +192,15 @@ class Checkpointer:
                 an older checkpoint is used, with a warning.
             only: The paths to restore, such as "model" or ["model.head", "optim"]. The default is all.
             skip: The paths to leave as they are.
-            source: Another run's policy or folder, to start from while this run has no checkpoint.
-                `checkpoint`, `only` and `skip` then describe that start, and do not apply to a resume.
+            source: What to start from while this run has no checkpoint: another run's policy or folder, or
+                the path or URL of a DCP, Trainer, safetensors or `torch.save` checkpoint. `checkpoint`,
+                `only` and `skip` then describe that start, and do not apply to a resume.
+            strict: With False, paths that only the state or only the checkpoint has are left out, and are
+                listed in the result.
+            rename: The present path for each saved one that has changed, such as {"model.fc": "model.head"}.
+            resize: The paths of tensors that may have another shape now. The overlap is filled.
+
+        `strict`, `rename` and `resize` do nothing once the run's own checkpoints fit the state.
 
         Raises:
             NotFound: No checkpoint has that name.
@@ -197,14 +210,16 @@ class Checkpointer:
         require_mapping(state)
         # An iterator would be used up by the first checkpoint that is tried.
         only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
-        filling = partial(self._targets.filling, state, name_of_restore(checkpoint, source))
+        changes = Changes.of(strict, rename, resize)
         with self._exclusive("restore"):
-            for adapter in adapters_in(state):
-                adapter.before_restore()
-            restored = self._restore(checkpoint, source, filling(only, skip), resume_target=filling())
+            self._runtime.prepare_to_restore()
+            filling = self._targets.begin(state, name_of_restore(checkpoint, source), changes)
+            target = filling(only, skip, is_for_source=source is not None)
+            restored = self._restore(checkpoint, source, target, resume_target=filling())
             self._runtime.state_to_warm_up = state
             # A job that only evaluates needs no pool, so the warm-up otherwise waits for a call of `due`.
-            if restored and has_optimizer(state):
+            # So it does for new parameters, which have no optimizer state yet.
+            if restored and has_optimizer(state) and not restored.missing:
                 has_resumed = source is not None and restored.run == self.policy.run
                 if only is None or has_resumed:
                     self._warm_up()
@@ -225,6 +240,7 @@ class Checkpointer:
         target = nullcontext(Target(partial(folder.fill, call), call))
         try:
             with self._exclusive("restore_dir"):
+                runtime.prepare_to_restore()
                 restored = self._restore(checkpoint, source, target, resume_target=target)
             yield folder.scratch.path if restored else None
             if restored and not runtime.calls.is_closed:
@@ -245,18 +261,17 @@ class Checkpointer:
     ) -> Restored | None:
         """Loads the checkpoint, and records it as the one from which the next save continues."""
         runtime = self._runtime
-        runtime.prepare_to_restore()
         with runtime.recording_failed_restore():
             result, is_own = self._starting_point.load(name, source, target, resume_target)
-        self.restored = result.restored if result else None
-        self._shutdown.warning = None
+        self.restored = self._shutdown.warning = None
         if result:
+            self.restored, baseline = self._targets.finish(result)
             choice = result.choice if is_own else None
             if runtime.generation:
                 runtime.generation.restored(choice, as_latest=is_latest(name) or source is not None)
             if choice:
                 self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
-            runtime.saver.committer.divergence.restored(baseline=result.value)
+            runtime.saver.committer.divergence.restored(baseline)
             runtime.mover.forget_generation()
             runtime.record_restore(result, is_own=is_own)
             runtime.schedule.reset(result.restored.step if is_own else None)

@@ -227,6 +227,7 @@ class _Attempt:
             line=self.plan.start.line,
             metrics=self.request.metrics,
             tags=self.request.tags or None,
+            renames=self.request.renames or None,
             kind=self.part.kind,
             diverged=diverged,
             exempt=exempt,

@@ -24,6 +24,8 @@ class SaveRequest:
     metrics: Metrics
     pin: str | None
     tags: dict[str, str] = field(default_factory=dict)
+    renames: tuple[str, ...] = ()
+    """As in the manifest."""
     stall_at_fence: float = 0.0
     """For how many seconds an optimizer step has waited for a lazy snapshot."""
     _called: float = field(default_factory=monotonic)

@@ -115,6 +115,8 @@ class Manifest(Model):
     """The path of the first trainable parameter that newly holds a NaN or an infinity."""
     exempt: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
     """The parameters that already held a NaN or an infinity when first saved. None if none were checked."""
+    renames: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
+    """A digest of each `rename` that the state has been through, so that none is applied twice."""
     bytes: Size
     parts: Annotated[tuple[Digest, ...], Field(fail_fast=True), _at_most(limits.MAX_PARTS, "parts")]
     """The digest of each part's record."""
