@@ -23,6 +23,7 @@ from tierctl.engine.save.replica_comparison import ReplicaComparison
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.shard_agreement import ShardAgreement
 from tierctl.engine.save.staged_part import StagedPart
+from tierctl.engine.state.flatten.attachments import attach_files
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.snapshot.fence import Fence
@@ -112,6 +113,8 @@ class Saver:
         group, save = self._group, self._run.policy.save
         with group.in_callers_code():
             flat = FlatState(state)
+            if group.is_first:
+                attach_files(flat)
         assignment = self._shards.agree(call, flat.shards) if flat.shards else None
         rank = (group.rank, group.size) if group.size > 1 else None
         with group.working(call), group.in_callers_code():
