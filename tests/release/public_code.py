@@ -28,6 +28,7 @@ FOR_PLUG_INS = {
 }
 INTERNAL = {
     "Block": {"from_chunks"},
+    "CheckpointInfo": {"__init__"},
     "Handle": {"__init__", "committed", "committed_for_next_save", "committing"},
     "Restored": {"__init__"},
     "Shard": {"may_differ", "padded", "regions", "trainable", "views"},
