@@ -50,7 +50,7 @@ class S3Driver(Driver):
         return "s3://" + "/".join(pieces)
 
     def list(self, folder: str) -> Sequence[Entry]:
-        prefix = self._bucket.key(f"{folder}/")
+        prefix = self._bucket.key(f"{folder}/" if folder else "")
         entries = []
         paging: dict[str, str] = {}
         while True:
