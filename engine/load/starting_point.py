@@ -1,5 +1,6 @@
-"""Finds where a job starts: at its own run's checkpoint, at another run's, or from scratch."""
+"""Finds where a job starts: at its own run's checkpoint, at a source, or from scratch."""
 
+import os
 from concurrent.futures import wait
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
@@ -8,7 +9,8 @@ from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions, NewRun
-from tierctl.engine.load.loader import LoadResult, Target, load
+from tierctl.engine.load.foreign_source import load_foreign, open_on_ranks
+from tierctl.engine.load.loader import LoadResult, Restored, Target, load
 from tierctl.engine.storage.locate import open_source
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import NotFound, TierError
@@ -42,6 +44,8 @@ class StartingPoint:
         self._run = run
         self._group = group
         self._has_warned = False
+        self.source: str | None = None
+        """Describes what the last `load` has read, if that was a source. It holds no password."""
 
     def load(
         self, name: Name, source: PolicySource | None, target: TargetContext, resume_target: TargetContext
@@ -52,6 +56,7 @@ class StartingPoint:
         priority, and is loaded into `resume_target`.
         """
         call = name_of_restore(name, source)
+        self.source = None
         with self._group.working(call):
             try:
                 if source is None:
@@ -63,12 +68,9 @@ class StartingPoint:
             self._warn_of_new_run()
             if source is None:
                 return None, False
-            opened: list[Run] = []
-            self._group.collective(call, lambda: opened.append(open_source(source)))
-            try:
-                return self._load(opened[0], name, target), False
-            except NewRun as error:
-                raise NotFound(f'the source "{opened[0].policy.run}" is empty: {error}') from None
+            result, description = self._load_source(source, name, target, call)
+            self.source = description.encode(errors="replace").decode()  # A path need not be valid Unicode.
+            return result, False
 
     def has_checkpoint(self) -> bool:
         def is_new(_: object) -> bool:
@@ -90,11 +92,36 @@ class StartingPoint:
             result.log_restore("" if run is self._run else f'from the run "{result.restored.run}"')
         return result
 
+    def _load_source(
+        self, source: PolicySource, name: Name, target: TargetContext, call: str
+    ) -> tuple[LoadResult[Any], str]:
+        """Returns the result, and a description of the source."""
+        if foreign := open_on_ranks(source, self._group, call):
+            with target as opened:
+                return load_foreign(foreign, self._group, name, opened), foreign.location
+        runs: list[Run] = []
+        self._group.collective(call, lambda: runs.append(open_source(source)))
+        try:
+            result = self._load(runs[0], name, target)
+        except NewRun as error:
+            raise NotFound(f'the source "{runs[0].policy.run}" is empty: {error}') from None
+        return result, _describe_run(source, result.restored)
+
     def _warn_of_new_run(self) -> None:
         """Warns once that the run is new, since a typo in its name or in a tier's path looks the same."""
         if self._group.is_first and not self._has_warned:
             self._has_warned = True
             log.warning("%s", _describe_new_run(self._run))
+
+
+def _describe_run(source: PolicySource, restored: Restored) -> str:
+    """Names a checkpoint of another run, and the path or URL under which that run was given."""
+    checkpoint = f'{restored.id} of the run "{restored.run}"'
+    if not isinstance(source, str | os.PathLike):
+        return checkpoint
+    given = os.fspath(source)
+    location = without_password(given) if "://" in given else os.path.abspath(os.path.expanduser(given))
+    return f"{location} ({checkpoint})"
 
 
 def _describe_new_run(run: Run) -> str:

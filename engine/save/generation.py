@@ -46,6 +46,7 @@ class GenerationGuard:
         self._restored: Choice | None = None
         """The checkpoint of this run that the job has restored, and the listings at that time."""
         self._restored_as_latest = False
+        self._source: str | None = None
         self._sequence = 0
         self._began = datetime.now(timezone.utc)
         self._inventory = self._list_tiers()
@@ -58,14 +59,15 @@ class GenerationGuard:
         self._polling: Future[None] | None = None
         self._last_poll_was_quick = True
 
-    def restored(self, choice: Choice | None, *, as_latest: bool) -> None:
+    def restored(self, choice: Choice | None, *, as_latest: bool, source: str | None = None) -> None:
         """Makes the next save start a new generation from the restored checkpoint.
 
-        `choice` is None if that checkpoint belongs to another run.
+        `choice` is None if that checkpoint is not this run's. `source` then describes it.
         """
         self._start = None
         self._restored = choice
         self._restored_as_latest = as_latest
+        self._source = source
         if choice:
             self._inventory = choice.inventory
         self._began = datetime.now(timezone.utc)
@@ -124,7 +126,7 @@ class GenerationGuard:
         group = self._group
         fields = {"ranks": group.size, "nodes": tuple(group.node_names)} if group.size > 1 else {}
         if not self._restored:
-            return dict(fields, unlisted=self._run.unlisted(self._inventory))
+            return dict(fields, unlisted=self._run.unlisted(self._inventory), source=self._source)
         named = not self._restored_as_latest
         passed = Lineage(self._restored.inventory).passed(self._restored.checkpoint, named=named)
         return dict(fields, unlisted=self._restored.unlisted, passed=passed or None, named=named or None)

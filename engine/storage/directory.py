@@ -24,17 +24,26 @@ from tierctl.tiers.format.manifest import File
 from tierctl.tiers.util.threads import for_each
 
 _NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9]|_[0-9]{3}\b)"
-_STEP_PATTERNS = [
+_STATED_STEPS = [
     re.compile(rf"(?:steps?|iter(?:ation)?)[-_=. ]?{_NUMBER}"),
     re.compile(rf"(?:checkpoint|ckpt)[-_=. ]?{_NUMBER}(?![-_][0-9])"),
-    re.compile(rf"^[^0-9]*(?<![-_.]v)(?<!^v){_NUMBER}$"),
 ]
+_ONLY_NUMBER = re.compile(rf"^[^0-9]*(?<![-_.]v)(?<!^v){_NUMBER}$")
 _DRAFT = re.compile(r"^\.?te?mp[-_.]|[-_.](te?mp|partial|unfinished|incomplete|orbax-checkpoint-tmp.*)$")
 
 
 def step_in(name: str) -> int | None:
+    """The step that a name states, or else the only number in it, as in model_500. None if it has neither."""
+    return _first_match(name, [*_STATED_STEPS, _ONLY_NUMBER])
+
+
+def step_stated_in(name: str) -> int | None:
     """The step in a name like checkpoint-500, global_step500, iter_0000500 or epoch=3-step=500, or None."""
-    matches = (pattern.findall(name.lower()) for pattern in _STEP_PATTERNS)
+    return _first_match(name, _STATED_STEPS)
+
+
+def _first_match(name: str, patterns: list[re.Pattern[str]]) -> int | None:
+    matches = (pattern.findall(name.lower()) for pattern in patterns)
     return next((int(numbers[-1]) for numbers in matches if numbers), None)
 
 

@@ -30,9 +30,13 @@ def open_run(source: PolicySource) -> Run:
     elif location.endswith(f"/{layout.POLICY}"):
         return _open_stored_policy(location)
     path, run = split_last(location.replace("$", "$$"))
-    driver = "s3" if location[:5].lower() == "s3://" else "fsspec" if "://" in location else "shared"
-    tier = {"name": "here", "driver": driver, "path": path or "/", "promote": "manual"}
+    tier = {"name": "here", "driver": driver_for(location), "path": path or "/", "promote": "manual"}
     return Run(load_policy({"run": run, "tiers": [tier]}), ad_hoc=True)
+
+
+def driver_for(location: str) -> str:
+    """The name of the driver that reads a path or a URL which no policy describes."""
+    return "s3" if location[:5].lower() == "s3://" else "fsspec" if "://" in location else "shared"
 
 
 def _open_stored_policy(url: str) -> Run:

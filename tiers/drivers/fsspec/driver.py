@@ -205,7 +205,7 @@ class FsspecDriver(Driver):
             raise Unreachable(f"{self.path}: cannot connect: {self._censor(error)}") from None
 
     def _locate(self, name: str) -> str:
-        return f"{self.path}/{name}".rstrip("/")
+        return without_password(f"{self.path}/{name}".rstrip("/"))  # A source's name may have a signature.
 
     def _censor(self, error: Exception) -> str:
         """An error's type and text, without any secret from the URL, the options or fsspec's settings."""

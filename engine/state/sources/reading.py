@@ -1,0 +1,162 @@
+"""Fills tensors with regions of a source's tensors, on several threads and with bounded buffers."""
+
+import mmap
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tierctl.engine.state.devices import gpu
+from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.snapshot.tensor_copy import copy_threads
+from tierctl.engine.state.sources.contents import Chunk, Extent, SourceTensor
+from tierctl.engine.state.sources.files import BLOCK, Files, LocalFiles
+from tierctl.tiers.util.threads import for_each
+
+_REQUEST = 16 << 20
+"""The most bytes in one request, and so the size of each thread's buffer."""
+_SMALL = 256 << 10
+"""Neighbouring ranges below this size are read with one request."""
+_MAX_THREADS = 8
+
+
+class Region(NamedTuple):
+    """A tensor to fill with `box` of `source`. It may have another floating dtype, and any strides."""
+
+    source: SourceTensor
+    box: Box
+    target: Tensor
+    is_live: bool = False
+
+
+class _Piece(NamedTuple):
+    """A view of a target, and the range of a file that has its elements."""
+
+    file: str
+    start: int
+    end: int
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+    target: Tensor
+    is_live: bool
+
+
+def read_regions(files: Files, regions: Sequence[Region], on_overwrite: Callable[[], None]) -> int:
+    """Fills the targets, and returns how many bytes that took. It reads all headers before it writes."""
+    overlaps = [
+        (region, chunk, box)
+        for region in regions
+        for chunk in region.source.chunks
+        if (box := region.box if region.box == chunk.box else region.box.overlap(chunk.box)).volume
+    ]
+    found = _find_all([chunk for _, chunk, _ in overlaps], files.parallelism)
+    pieces, copies = list[_Piece](), list[tuple[Tensor, Tensor, bool]]()
+    for region, chunk, box in overlaps:
+        target = region.target if box == region.box else region.target[box.within(region.box)]
+        if isinstance(data := found[id(chunk)], Tensor):
+            copies.append((target, data[box.within(chunk.box)], region.is_live))
+        else:
+            skipped = sum(
+                (a - b) * n for a, b, n in zip(box.start, chunk.box.start, data.strides, strict=True)
+            )
+            extent = data._replace(offset=data.offset + skipped * region.source.dtype.itemsize)
+            pieces += _pieces(extent, region.source.dtype, target, region.is_live)
+
+    # This wait has a timeout, which torch's copies lack.
+    gpu.accelerators.wait_until_idle(gpu.accelerators.devices_of([region.target for region in regions]))
+    requests = list(_requests(pieces))
+    threads = max(files.parallelism, min(copy_threads(), _MAX_THREADS))
+    for_each(_Worker(files, on_overwrite).read, requests, min(len(requests), threads))
+    with torch.inference_mode():
+        for target, values, is_live in copies:
+            if is_live:
+                on_overwrite()
+            target.copy_(values)
+    return sum(piece.end - piece.start for piece in pieces) + sum(values.nbytes for _, values, _ in copies)
+
+
+def read_box(files: Files, source: SourceTensor, box: Box) -> Tensor:
+    """Returns a region of `source` as a new tensor."""
+    target = torch.empty(box.size, dtype=source.dtype, device="cpu")
+    read_regions(files, [Region(source, box, target)], lambda: None)
+    return target
+
+
+def _find_all(chunks: list[Chunk], threads: int) -> dict[int, Extent | Tensor]:
+    found: dict[int, Extent | Tensor] = {}
+    distinct = {id(chunk): chunk for chunk in chunks}
+    for_each(lambda key: found.setdefault(key, distinct[key].find()), distinct, min(len(distinct), threads))
+    return found
+
+
+def _pieces(extent: Extent, dtype: torch.dtype, target: Tensor, is_live: bool) -> Iterator[_Piece]:
+    """Splits the target along the axis with the largest stride in the file, until each range is a request."""
+    file, start, strides = extent
+    size = (
+        1 + sum((n - 1) * stride for n, stride in zip(target.shape, strides, strict=True))
+    ) * dtype.itemsize
+    if size <= _REQUEST:
+        yield _Piece(file, start, start + size, dtype, strides, target, is_live)
+        return
+    axis = max((axis for axis, n in enumerate(target.shape) if n > 1), key=strides.__getitem__)
+    half = target.shape[axis] // 2
+    yield from _pieces(extent, dtype, target.narrow(axis, 0, half), is_live)
+    rest = extent._replace(offset=start + half * strides[axis] * dtype.itemsize)
+    yield from _pieces(rest, dtype, target.narrow(axis, half, target.shape[axis] - half), is_live)
+
+
+def _requests(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
+    """Yields the pieces in file order, with neighbouring small ones together."""
+    batch: list[_Piece] = []
+    for piece in sorted(pieces, key=lambda piece: piece[:3]):
+        if batch and not (_are_small_neighbours(batch[-1], piece) and piece.end - batch[0].start <= _REQUEST):
+            yield batch
+            batch = []
+        batch.append(piece)
+    if batch:
+        yield batch
+
+
+def _are_small_neighbours(first: _Piece, second: _Piece) -> bool:
+    are_small = max(first.end - first.start, second.end - second.start) < _SMALL
+    return are_small and first.file == second.file and second.start - first.end < BLOCK
+
+
+class _Worker(threading.local):
+    """Performs requests. Each thread has its own buffer, whose pages take no memory until they are used."""
+
+    def __init__(self, files: Files, on_overwrite: Callable[[], None]) -> None:
+        self._files = files
+        self._on_overwrite = on_overwrite
+        self._buffer = memoryview(mmap.mmap(-1, _REQUEST, mmap.MAP_PRIVATE))
+
+    @torch.inference_mode()
+    def read(self, pieces: list[_Piece]) -> None:
+        first = pieces[0]
+        # A request to a server that has timed out may still write, and so never gets a tensor's memory.
+        if len(pieces) == 1 and isinstance(self._files, LocalFiles) and _has_the_files_layout(first):
+            if first.is_live:
+                self._on_overwrite()
+            memory = first.target.detach().as_strided([first.target.numel()], [1]).view(torch.uint8).numpy()
+            self._files.read_into(first.file, first.start, memory.data)
+            return
+        data = self._buffer[: max(piece.end for piece in pieces) - first.start]
+        self._files.read_into(first.file, first.start, data)
+        for piece in pieces:
+            if piece.is_live:
+                self._on_overwrite()
+            values = torch.frombuffer(
+                data[piece.start - first.start : piece.end - first.start], dtype=piece.dtype
+            )
+            piece.target.copy_(values.as_strided(piece.target.shape, piece.strides))
+
+
+def _has_the_files_layout(piece: _Piece) -> bool:
+    """Whether the bytes can be read straight into the target."""
+    target = piece.target
+    if not (target.is_cpu and target.dtype == piece.dtype and target.is_contiguous()):
+        return False
+    axes = zip(target.shape, target.stride(), piece.strides, strict=True)
+    return not (target.is_conj() or target.is_neg()) and all(n == 1 or a == b for n, a, b in axes)

@@ -1,0 +1,58 @@
+"""Starting a plain loop from what a real Trainer and real Lightning have written."""
+
+import pytest
+import torch
+from torch import nn
+
+import tierctl
+from support.sources import start_from
+from support.training import assert_same, frozen
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_trainers_checkpoint_brings_its_tied_weights_optimizer_schedule_and_generators(site):
+    from support.huggingface import new_trainer, outcome, trained
+
+    old = trained(site.folder / "out", max_steps=3, save_steps=3, weight_decay=0.1)
+    expected, next_number = outcome(old), torch.rand(1)
+    new = new_trainer(site.folder / "unused", max_steps=3)
+    new.create_optimizer_and_scheduler(3)
+    state = {"model": new.model, "optim": new.optimizer, "sched": new.lr_scheduler, "rng": tierctl.RNG()}
+
+    restored = start_from(site, site.folder / "out/checkpoint-3", state)
+    assert (restored.step, restored.missing) == (3, []) and torch.rand(1) == next_number
+    assert_same(frozen(state)["model"], expected["model"])
+    assert_same(frozen(state)["optim"]["state"], expected["optim"]["state"])
+    assert [group["weight_decay"] for group in new.optimizer.param_groups] == [0.1, 0.0]
+    assert new.lr_scheduler.last_epoch == 3
+
+
+def test_a_lightning_checkpoint_loads_into_the_model_that_its_module_wraps(site):
+    import lightning
+
+    def new_state():
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        optim = torch.optim.Adam(model.parameters())
+        return {"model": model, "optim": optim, "sched": torch.optim.lr_scheduler.StepLR(optim, 1)}
+
+    class Module(lightning.LightningModule):
+        def __init__(self, rate=0.1):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = old["model"]
+
+        def training_step(self, batch):
+            return self.net(batch).pow(4).mean()
+
+        def configure_optimizers(self):
+            return [old["optim"]], [old["sched"]]
+
+    old = new_state()
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", default_root_dir=site.folder, **quiet)
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(12, 4), batch_size=4))
+
+    [source] = site.folder.glob("checkpoints/*.ckpt")
+    assert start_from(site, source.rename(site.folder / "last.ckpt"), state := new_state()).step == 3
+    assert_same(frozen(state), frozen(old))
