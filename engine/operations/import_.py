@@ -28,7 +28,7 @@ from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.leases import is_running
 from tierctl.tiers.format.manifest import Digest, File, Manifest, Metrics, Record
 from tierctl.tiers.format.marks import Imported, Start
-from tierctl.tiers.util.log import log
+from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import pipeline
 
 _LOCK_ID = layout.scratch_id("0" * 8)
@@ -58,13 +58,23 @@ def in_step_order(paths: Sequence[Path], step: int | None) -> list[tuple[int, st
             raise UsageError(f"{given} does not exist")
         named = (step_in(os.path.basename(name)) for name in (path, os.path.realpath(path)))
         number = next((number for number in (step, *named) if number is not None), None)
-        if number is None:
-            raise UsageError(f"the name of {given} contains no step; import it alone, with --step N")
+        if number is None and (number := _step_inside(path)) is None:
+            raise UsageError(f"{given} has no step in its name or content; import it alone, with --step N")
         if is_draft(path):
             drafts.append((number, path))
         elif not os.path.samefile(found.setdefault(number, path), path):
             raise UsageError(f"{found[number]} and {path} would both be step {number}; import one at a time")
     return sorted([*found.items(), *drafts])
+
+
+def _step_inside(path: str) -> int | None:
+    """Returns the step that a checkpoint of a known format states, as Lightning's last.ckpt does."""
+    from tierctl.engine.state.sources.formats import open_foreign  # It imports torch, which is slow.
+    from tierctl.engine.state.sources.steps import step_of
+
+    with ignoring(Error, doing=f"looking for a step in {path}"):
+        return step_of(opened) if (opened := open_foreign(path, share=slice(0))) else None
+    return None
 
 
 def import_folders(

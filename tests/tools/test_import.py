@@ -85,6 +85,13 @@ def test_a_single_file_is_imported_without_its_neighbours(site):
     }
 
 
+def test_the_step_is_read_from_the_content_if_the_name_has_none(site):
+    site.policy(lustre={})
+    torch.save({"global_step": 40, "epoch": 3}, site.folder / "last.ckpt")
+    site.cli("import", "last.ckpt", *NOW)
+    assert site.steps("lustre") == [40]
+
+
 def test_folders_go_in_step_order_and_nothing_is_deleted(site):
     site.policy(lustre={"keep": {"last": 1}})
     names = ["checkpoint-1000", "global_step200", "iter_0000030"]
