@@ -268,7 +268,8 @@ class Checkpointer:
             self.restored, baseline = self._targets.finish(result)
             choice = result.choice if is_own else None
             if runtime.generation:
-                runtime.generation.restored(choice, as_latest=is_latest(name) or source is not None)
+                as_latest = is_latest(name) or source is not None
+                runtime.generation.restored(choice, as_latest=as_latest, source=self._starting_point.source)
             if choice:
                 self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline)

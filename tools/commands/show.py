@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from tierctl.engine.operations.contents import generations_of, read_contents
+from tierctl.engine.operations.started_from import source_of
 from tierctl.engine.storage.visibility import describe_share, hidden_tiers
 from tierctl.errors import Error
 from tierctl.policies.config.units import format_size
@@ -35,6 +36,7 @@ def command(
     entry |= {
         "run": chosen.run,
         "kind": chosen.kind,
+        "source": source_of(inventory, chosen),
         "lineage": generations_of(inventory, chosen),
         "copies": [],
     }
@@ -73,6 +75,7 @@ def _show(entry: dict[str, Any], time: str) -> None:
         "ranks": entry["ranks"] if entry["ranks"] > 1 else None,
         "metrics": render.metrics(entry["metrics"]),
         "pins": ", ".join(entry["pins"]),
+        "source": entry["source"],
     }
     for name, value in fields.items():
         if value:
