@@ -1,11 +1,14 @@
 """Helpers for the tests of commands: runs with checkpoints in them, and a terminal."""
 
+import io
+import json
 import os
 import pty
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 
 import tierctl
 from support.training import filled
+from tierctl.tools.cli import build
 
 
 def save_steps(site, steps, *, metrics=None, resume=False, size=1000):
@@ -44,6 +47,14 @@ def write_folder(path, **files):
 def import_step(site, step, *options):
     folder = write_folder(site.folder / "out" / f"checkpoint-{step}")
     return site.cli("import", folder, "--settle", "0", *options)
+
+
+def export(site, *arguments, to="out"):
+    """Runs `tierctl export` in this process, which has imported torch, and returns its JSON."""
+    words = ["-c", site.policy_file, "export", *arguments, "--to", site.folder / to, "--json"]
+    with redirect_stdout(io.StringIO()) as shown:
+        build(("export",)).main(list(map(str, words)), standalone_mode=False)
+    return json.loads(shown.getvalue())
 
 
 def tree(folder):

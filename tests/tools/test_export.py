@@ -1,7 +1,5 @@
 """`tierctl export`. It runs in this process, which has imported torch, unless the process is the subject."""
 
-import contextlib
-import io
 import json
 import resource
 from collections import Counter
@@ -15,11 +13,10 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import tierctl
-from support.commands import tree, write_folder
+from support.commands import export, tree, write_folder
 from support.proxy import Proxy
 from support.ranks import results_of
 from support.training import assert_same, frozen, new_state, train
-from tierctl.tools.cli import build
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavail)")]
 
@@ -32,13 +29,6 @@ def saved(site, state, step=1, **tiers):
 
 def imported(site, step, **files):
     site.cli("import", write_folder(site.folder / f"checkpoint-{step}", **files), "--settle", 0)
-
-
-def export(site, *arguments, to="out"):
-    words = ["-c", site.policy_file, "export", *arguments, "--to", site.folder / to, "--json"]
-    with contextlib.redirect_stdout(io.StringIO()) as shown:
-        build(("export",)).main(list(map(str, words)), standalone_mode=False)
-    return json.loads(shown.getvalue())
 
 
 def exported(site, *arguments):

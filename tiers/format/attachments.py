@@ -3,7 +3,8 @@
 Each file is a tensor of bytes that the state's tree does not refer to, so a restore never reads it.
 """
 
-from typing import Annotated, Literal
+from itertools import filterfalse
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field
 
@@ -21,13 +22,14 @@ def is_file_name(name: str) -> bool:
     return name.isprintable() and all(piece and not piece.startswith(".") for piece in name.split("/"))
 
 
-def _checked_name(name: str) -> str:
-    if not is_file_name(name):
+def _with_file_names(files: dict[str, Any]) -> dict[str, Any]:
+    for name in filterfalse(is_file_name, files):
         raise ValueError(f"{name!r:.100} is not the name of a model's file")
-    return name
+    return files
 
 
-FileName = Annotated[str, AfterValidator(_checked_name)]
+_Value = TypeVar("_Value")
+_ByFileName = Annotated[dict[str, _Value], AfterValidator(_with_file_names)]
 
 
 class Attachment(Model):
@@ -35,9 +37,9 @@ class Attachment(Model):
 
     kind: str
     """A `Kind`. An export ignores any other."""
-    files: dict[FileName, NonNegativeInt] = Field(default_factory=dict)
+    files: _ByFileName[NonNegativeInt] = Field(default_factory=dict)
     """The index of each file's tensor."""
-    weights: dict[FileName, dict[str, str | NonNegativeInt]] = Field(default_factory=dict)
+    weights: _ByFileName[dict[str, str | NonNegativeInt]] = Field(default_factory=dict)
     """For each adapter's safetensors file and each name in it: a path in the model, or a tensor's index."""
     problem: str | None = None
     """Why the files could not be made."""

@@ -18,6 +18,7 @@ from tierctl.tools import options, progress, render
 _KEY = 'The part of the state to export, such as app.model. Default: "model"; for dcp, the whole state.'
 _FORMAT = "dcp is the format of torch.distributed.checkpoint."
 _SHARDS = "Split safetensors files at this size. Default: 5GB."
+_TENSORS_ONLY = "Write no config or tokenizer, and a PEFT model's tensors under their saved names."
 _PREFIXES = "Name prefixes from DDP, torch.compile and activation checkpointing. Default: strip; dcp: keep."
 
 
@@ -34,6 +35,7 @@ def command(
     strip: Annotated[
         bool | None, typer.Option("--strip-prefixes/--keep-prefixes", help=_PREFIXES, show_default=False)
     ] = None,
+    tensors_only: Annotated[bool, typer.Option("--tensors-only", help=_TENSORS_ONLY)] = False,
     source: options.From = None,
     wait: options.Wait = False,
     dry_run: options.DryRun = False,
@@ -41,7 +43,7 @@ def command(
 ) -> None:
     """Write a checkpoint as whole tensors, for other tools.
 
-    Hugging Face's from_pretrained can load the safetensors files once the model's config is beside them. If
+    A transformers or PEFT model gets its config and tokenizer, so that from_pretrained opens the folder. If
     "latest" cannot be read at all, an older checkpoint is used, with a warning.
 
     Examples:
@@ -59,6 +61,7 @@ def command(
         skip=tuple(skip or ()),
         rank=rank,
         strips_prefixes=not is_dcp if strip is None else strip,
+        tensors_only=tensors_only or is_dcp or strip is False,
     )
     if key == "" or "" in request.skip:
         raise UsageError("--key and --skip take a path, such as model or app.model")
@@ -72,9 +75,8 @@ def command(
         if needs_thaw and reader.checkpoint.kind == "files":  # Reading its headers would start a thaw.
             return {"tensors": None, "bytes": None, "files": None, "left_out": None, "needs_thaw": True}
         export = plan_export(reader, request)
-        if not dry_run:
-            export.write(folder, meter)
-        amounts = {"tensors": len(export.items), "bytes": export.size, "files": export.files}
+        files = export.files if dry_run else export.write(folder, meter)
+        amounts = {"tensors": len(export.items), "bytes": export.size, "files": files}
         return amounts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
 
     with progress.meter() as meter:

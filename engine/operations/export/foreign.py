@@ -6,7 +6,7 @@ Pickle files in the folder are never read.
 import json
 import math
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tierctl._native import CHUNK
@@ -44,9 +44,29 @@ def files_of(reader: Reader) -> dict[str, File]:
     return {f.name.removeprefix(f"{layout.FILES}/"): f for record in reader.records() for f in record.files}
 
 
-def foreign_weights(reader: Reader, key: str) -> Source:
-    """The tensors of KEY.safetensors, or of the shards in its index, as the state {KEY: {name: tensor}}."""
-    found = files_of(reader)
+def foreign_weights(reader: Reader, found: Mapping[str, File], keys: Sequence[str]) -> Source:
+    """The tensors of each KEY.safetensors, or of the shards in its index, as the state {KEY: {name: tensor}}.
+
+    `found` is the result of `files_of`.
+    """
+    files: list[File] = []
+    table: list[StoredTensor] = []
+    nodes = []
+    for key in keys:
+        own = _tensors_of(reader, found, key, files)
+        nodes.append(["dict", [t.name for t in own], [["tensor", len(table) + i] for i in range(len(own))]])
+        table += own
+    return Source(reader, _Files(reader, files), ["dict", list(keys), nodes], table)
+
+
+def read_file(reader: Reader, file: File) -> bytes:
+    """Reads a small file, such as a config or a tokenizer."""
+    with _parsing(reader, file):
+        return _start_of(reader, file, file.size)
+
+
+def _tensors_of(reader: Reader, found: Mapping[str, File], key: str, parts: list[File]) -> list[StoredTensor]:
+    """Returns the tensors of one key, and appends their files to `parts`."""
     shard_of: dict[str, str] = {}
     if key + _SINGLE in found:
         names = [key + _SINGLE]
@@ -59,7 +79,7 @@ def foreign_weights(reader: Reader, key: str) -> Source:
         raise Error(f"step {reader.checkpoint.step} lacks {first_few(absent)}, which its {key}{_INDEX} names")
     table = [
         stored
-        for number, name in enumerate(names)
+        for number, name in enumerate(names, len(parts))
         for stored in _read_header(reader, found[name], number)
         if not shard_of or shard_of.get(stored.name) == name
     ]
@@ -67,8 +87,8 @@ def foreign_weights(reader: Reader, key: str) -> Source:
         raise Error(
             f"step {reader.checkpoint.step} does not have {first_few(lost)} where its {key}{_INDEX} says"
         )
-    weights = ["dict", [stored.name for stored in table], [["tensor", index] for index in range(len(table))]]
-    return Source(reader, _Files(reader, [found[name] for name in names]), ["dict", [key], [weights]], table)
+    parts += (found[name] for name in names)
+    return table
 
 
 def _no_weights(reader: Reader, key: str, names: list[str]) -> UsageError:

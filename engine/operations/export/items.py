@@ -26,6 +26,8 @@ class Item(NamedTuple):
     leaf: Leaf
     stored: StoredTensor
     dtype: torch.dtype
+    file: str | None = None
+    """The adapter's file that it belongs to, if any."""
 
     @property
     def size(self) -> int:

@@ -1,29 +1,35 @@
 """Decides what an export will hold, and refuses what cannot be exported, before anything is written."""
 
+import posixpath
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.operations.export import as_dcp, as_safetensors
-from tierctl.engine.operations.export.destination import staged
-from tierctl.engine.operations.export.foreign import foreign_weights
+from tierctl.engine.operations.export.config_dtype import main_dtype, with_dtype
+from tierctl.engine.operations.export.destination import staged, synced, to_add
 from tierctl.engine.operations.export.items import Item
-from tierctl.engine.operations.export.leaves import Leaf, dotted, leaves_of, weights_key, within
+from tierctl.engine.operations.export.leaves import Leaf, dotted
+from tierctl.engine.operations.export.model_files import ModelFiles
 from tierctl.engine.operations.export.request import FLOATS, Format, Request
-from tierctl.engine.operations.export.source import Source, saved_state
+from tierctl.engine.operations.export.selection import Selected, select
+from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
 from tierctl.engine.state.flatten.subclasses import SUBCLASS
 from tierctl.engine.state.flatten.tree import TENSORS, is_plain, tag_of
 from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.restore.shard_index import explaining_out_of_memory
-from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES
+from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Mismatch, Unsupported, UsageError
 from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.util.log import log
+
+_CONFIG = "config.json"
 
 
 @dataclass
@@ -35,6 +41,7 @@ class Export:
     items: list[Item]
     values: list[Leaf]
     """The leaves that are not tensors."""
+    model: ModelFiles
 
     @property
     def size(self) -> int:
@@ -46,23 +53,41 @@ class Export:
 
     @property
     def files(self) -> list[str]:
+        return [*self._weights_files, *self.model.configs, *self.model.tokenizer]
+
+    @property
+    def _weights_files(self) -> list[str]:
         if self.request.format is Format.dcp:
             return as_dcp.file_names(self.items)
         return as_safetensors.file_names(self.items, self.request.shard_size)
 
-    def write(self, folder: Path, meter: Meter) -> None:
+    def write(self, folder: Path, meter: Meter) -> list[str]:
+        """Writes the export, and returns its files, apart from those that the folder has already."""
         step = self.source.reader.checkpoint.step
         with (
             staged(folder) as staging,
             meter(f"step {step} -> {folder}", self.size) as bar,
             explaining_out_of_memory(step),
         ):
+            added = self._write_model_files(folder, staging)
             progress = bar or (lambda size: None)
             if self.request.format is Format.dcp:
                 bare = self.request.strips_prefixes
                 as_dcp.write(self.source, self.items, self.values, staging, progress, bare=bare)
             else:
                 as_safetensors.write(self.source, self.items, self.request.shard_size, staging, progress)
+        return [*self._weights_files, *added]
+
+    def _write_model_files(self, folder: Path, staging: Path) -> list[str]:
+        configs = self.model.configs
+        tokenizer = {name: read for name, read in self.model.tokenizer.items() if name not in configs}
+        added: dict[str, bytes] = {}
+        for group in (*({name: read} for name, read in configs.items()), tokenizer):
+            added |= to_add(folder, {name: read() for name, read in group.items()})
+        for name, data in added.items():
+            with synced(staging / name) as file:
+                file.write(data)
+        return list(added)
 
 
 def plan_export(reader: Reader, request: Request) -> Export:
@@ -72,28 +97,46 @@ def plan_export(reader: Reader, request: Request) -> Export:
     # Each page of a mapped file that was read would count toward this process's memory.
     reader.read_into(partial(Buffers, block=reader.tiers[0].driver.read_size))
     with explaining_out_of_memory(step):
-        is_state = reader.checkpoint.kind == "state"
-        source = saved_state(reader, request.rank) if is_state else foreign_weights(reader, request.key)
-        if is_state and not is_dcp:
-            request = replace(request, key=weights_key(source.tree, request.key))
-        everything = leaves_of(source, as_dcp=is_dcp)
-        for path in request.skip:  # Raises if it is misspelt.
-            within(everything, path, step)
-        selected = within(everything, request.key, step)
-        leaves = [leaf for leaf in selected if not any(map(leaf.is_under, request.skip))]
-        items = [_item(source, leaf, request) for leaf in leaves if tag_of(leaf.node) in TENSORS]
-        values = [leaf for leaf in leaves if tag_of(leaf.node) not in TENSORS]
+        source, request, leaves, model = selected = select(reader, request)
+        values = [leaf for leaf in leaves if tag_of(leaf.node) not in TENSORS and not model.adapters]
+        items = list(_adapter_items(selected) if model.adapters else _items(selected))
         _require_equal_ranks(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
         _require_plain(values, is_dcp=is_dcp)
     if not (items or (is_dcp and values)):
         plain = first_few([dotted(leaf.bare) for leaf in values])
         found = f'; it has only plain values, in {plain}, and "--format dcp" holds those' * bool(values)
         raise UsageError(f'step {step} has no tensors to export in "{request.key or "its state"}"{found}')
-    _require_distinct([item.name for item in items] + [_name(leaf, request) for leaf in values if is_dcp])
-    export = Export(source, request, items, values)
+    names = [posixpath.join(item.file or "", item.name) for item in items]
+    _require_distinct(names + [_name(leaf, request) for leaf in values if is_dcp])
+    if _CONFIG in model.configs and (dtype := main_dtype(items)):
+        model.configs[_CONFIG] = partial(with_dtype, model.configs[_CONFIG], dtype)
+    export = Export(source, request, items, values, model)
     if export.left_out:
         log.warning("safetensors holds only tensors, so this is left out: %s", first_few(export.left_out))
     return export
+
+
+def _items(selected: Selected) -> Iterator[Item]:
+    source, request, leaves, _ = selected
+    for leaf in (leaf for leaf in leaves if tag_of(leaf.node) in TENSORS):
+        yield _item(_name(leaf, request), leaf, source.table[leaf.node[1]], request)
+
+
+def _adapter_items(selected: Selected) -> Iterator[Item]:
+    """The tensors of the adapters' files, under PEFT's names."""
+    source, request, leaves, model = selected
+    by_path = {dotted(leaf.bare): leaf for leaf in leaves if tag_of(leaf.node) in TENSORS}
+    for file, names in model.adapters.items():
+        for name, origin in names.items():
+            if isinstance(origin, StoredTensor):
+                yield _item(name, Leaf(None, (name,), (), None), origin, request, file)
+            elif leaf := by_path.get(origin):
+                yield _item(name, leaf, source.table[leaf.node[1]], request, file)
+            elif not any(f"{origin}.".startswith(f"{path}.") for path in request.skip):
+                raise Mismatch(
+                    f"the adapter needs {origin!r}, which step {source.reader.checkpoint.step} does not have "
+                    "as a plain tensor; --tensors-only gives the tensors that it has"
+                )
 
 
 def _name(leaf: Leaf, request: Request) -> str:
@@ -102,14 +145,13 @@ def _name(leaf: Leaf, request: Request) -> str:
     return leaf.name_within(request.key, bare=request.strips_prefixes)
 
 
-def _item(source: Source, leaf: Leaf, request: Request) -> Item:
-    stored = source.table[leaf.node[1]]
+def _item(exported: str, leaf: Leaf, stored: StoredTensor, request: Request, file: str | None = None) -> Item:
     name = dtype_name(stored.dtype)
     if request.format is Format.safetensors and name not in SAFETENSORS_DTYPES:
         raise _cannot_hold(leaf, f"is {name}, which safetensors lacks")
     is_cast = request.dtype is not None and name in FLOATS
     dtype = torch_dtype(str(request.dtype)) if is_cast else stored.dtype
-    return Item(_name(leaf, request), leaf, stored, dtype)
+    return Item(exported, leaf, stored, dtype, file)
 
 
 def _require_equal_ranks(source: Source, leaves: list[Leaf], rank: int | None) -> None:

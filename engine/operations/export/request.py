@@ -36,6 +36,8 @@ class Request:
     skip: tuple[str, ...]
     rank: int | None
     strips_prefixes: bool
+    tensors_only: bool
+    """Whether to write the tensors under their saved names, without the files for `from_pretrained`."""
 
 
 def parse_dtype(text: str) -> str:
