@@ -15,7 +15,8 @@ from support.waiting import wait_for
 
 
 def outline(events):
-    return [(event.action, event.step, event.tier) for event in events]
+    """Leaves out sweeps. One follows when a deletion has had to give way to a save."""
+    return [(event.action, event.step, event.tier) for event in events if event.action != "sweep"]
 
 
 def test_the_callback_gets_the_journals_events_in_order_on_one_thread(site):
