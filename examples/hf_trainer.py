@@ -3,6 +3,7 @@
 pip install "tierctl[huggingface]"
 tierctl init run.yaml
 python examples/hf_trainer.py run.yaml --text book.txt
+tierctl -c run.yaml export --to release
 """
 
 import argparse
@@ -33,7 +34,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     text = arguments.text.read_text(encoding="utf-8") if arguments.text else "".join(topics.values())
-    tokens = AutoTokenizer.from_pretrained(arguments.model)(text, verbose=False)["input_ids"]
+    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokens = tokenizer(text, verbose=False)["input_ids"]
     rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).split(arguments.length)[:-1]]
     if len(rows) < 2 * arguments.batch_size:
         raise SystemExit(f"the text has {len(tokens)} tokens, too few for two batches")
@@ -51,6 +53,7 @@ def main() -> None:
             logging_steps=1,
             disable_tqdm=True,
         ),
+        processing_class=tokenizer,  # An export then has it.
         train_dataset=rows[arguments.batch_size :],
         eval_dataset=rows[: arguments.batch_size],
     )

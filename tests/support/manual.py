@@ -50,7 +50,7 @@ def examples(language=None, page=None):
 
 
 def code_of(section, language="python"):
-    """Returns the examples of a section, like "page#anchor", for a test in tests/frameworks to run.
+    """Returns the examples of a section, like "page#anchor", for a framework's own test to run.
 
     Call it with literal arguments. tests/manual then skips them, since .venv may lack their framework.
     """
@@ -60,8 +60,9 @@ def code_of(section, language="python"):
 
 
 def without_framework_examples(found):
-    """Returns the examples that no test in tests/frameworks gets from `code_of`."""
-    sources = "".join(path.read_text() for path in ROOT.glob("tests/frameworks/*/*.py"))
+    """Returns the examples that no framework's own test gets from `code_of`."""
+    tests = [*ROOT.glob("tests/frameworks/*/*.py"), *ROOT.glob("tests/engine/integrations/*.py")]
+    sources = "".join(path.read_text() for path in tests)
     taken = {(section, language or "python") for section, language in _CALL_OF_CODE_OF.findall(sources)}
     return [example for example in found if (str(example), example.language) not in taken]
 

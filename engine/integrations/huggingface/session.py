@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.api.handle import Handle
+from tierctl.engine.integrations.imported import ResumingCheckpointer
 from tierctl.engine.integrations.scores import BestScores
 from tierctl.engine.load.loader import Restored
 from tierctl.engine.state.flatten.rng import RNG
@@ -31,11 +31,13 @@ class _HeldRNG(RNG):
 class TrainSession:
     """The state of one call of `train`. It is the same on all ranks."""
 
-    def __init__(self, ckpt: Checkpointer) -> None:
+    def __init__(self, ckpt: ResumingCheckpointer) -> None:
         self.ckpt = ckpt
         self.best_scores = BestScores(ckpt.policy)
         self.rng = _HeldRNG()
         self.start_from: Name | None = None
+        self.is_imported = False
+        """Whether training has resumed from a plain Trainer's checkpoint on the tiers."""
         self.loader: Any = None
         self.prepared: Any = None
         self.step = 0

@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,16 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
 
-from tierctl.engine.api.checkpointer import Checkpointer
-from tierctl.engine.integrations.huggingface import checks
+from tierctl.engine.integrations.huggingface import checks, imported
 from tierctl.engine.integrations.huggingface.peft import PeftState
 from tierctl.engine.integrations.huggingface.session import TrainSession
+from tierctl.engine.integrations.imported import ResumingCheckpointer, explaining_failure
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
 from tierctl.engine.load.loader import Restored
+from tierctl.engine.save.tags import as_tags
+from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.snapshot.fence import innermost
+from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import Refused
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import LATEST, Name
@@ -36,10 +40,20 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
     """A `Trainer` that saves to the tiers and resumes from them.
 
     Use it in place of `Trainer`, or list it before a subclass: `class Mine(TieredTrainer, Seq2SeqTrainer)`.
+    `on_event` and `tags` are those of the Checkpointer and its `save`. Each save reads `tags` anew.
     """
 
-    def __init__(self, *args: Any, tierctl_policy: PolicySource, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        tierctl_policy: PolicySource,
+        on_event: OnEvent | None = None,
+        tags: Mapping[str, str] | None = None,
+        **kwargs: Any,
+    ) -> None:
         self.tierctl_policy = load_policy(tierctl_policy)
+        as_tags(tags)
+        self._on_event, self._tags = on_event, tags
         self.restored: Restored | None = None
         """The checkpoint from which `train` resumed, or None if it restored nothing from the tiers."""
         self.preempted = False
@@ -57,7 +71,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         if trial is not None:
             raise checks.search_error()
         self.restored, self.preempted = None, False
-        with Checkpointer(self.tierctl_policy) as ckpt:
+        with ResumingCheckpointer(self.tierctl_policy, on_event=self._on_event) as ckpt:
             self._session = TrainSession(ckpt)
             folder, self._session.start_from = self._choose_start(resume_from_checkpoint)
             result = super().train(folder, None, *args, **kwargs)
@@ -113,7 +127,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
             return None, LATEST
         if requested is not False and not (isinstance(requested, str) and os.path.isdir(requested)):
             return None, requested
-        latest = self._session.ckpt.restore({})
+        latest = self._session.ckpt.latest()
         if latest is None:
             return (requested, None) if requested else (None, LATEST)
         if requested is False:
@@ -144,19 +158,37 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         if self.is_deepspeed_enabled:
             (engine,) = self._weights().values()
             engine.state_dict()  # What cannot be saved is refused now, and not at the first save.
-        if session.start_from is not None:
-            state = self._state_to_save(None)
-            self.restored = session.checkpoint = session.ckpt.restore(state, session.start_from)
-        if self.restored:
-            progress = json.loads(state["trainer"])
+        if session.start_from is not None and (progress := self._restore(session.start_from)):
             session.best_scores.values |= progress["podium"]
             with tempfile.TemporaryDirectory() as scratch:
                 Path(scratch, TRAINER_STATE_NAME).write_text(json.dumps(progress["state"]))
                 position = begin(max_steps, steps_per_epoch, epochs, scratch, trial)
         session.step = self.state.global_step
+        if session.is_imported:
+            self._record_imported_scores()
         if self.restored and session.step >= max_steps:
             log.warning('the run is already at its last step; allow more steps, or use another "run" name')
         return position
+
+    def _restore(self, name: Name) -> dict[str, Any] | None:
+        """Loads a checkpoint, and returns its TrainerState and best scores. Returns None for a new run."""
+        session, state = self._session, self._state_to_save(None)
+        with session.ckpt.resume(state, name) as folder:
+            self.restored = session.checkpoint = restored = session.ckpt.restored
+            if not (restored and folder):
+                return json.loads(state["trainer"]) if restored else None
+            with explaining_failure(restored.step, folder):
+                fields = imported.load_training_state(self, folder)
+                if imported.has_rng_state(self.args, folder):
+                    super()._load_rng_state(str(folder))
+                    session.rng.held = session.rng.state_dict()
+        session.is_imported = True
+        return {"state": fields, "podium": {}}
+
+    def _record_imported_scores(self) -> None:
+        """Gives an import the scores that were logged at its step, so that a `best` rule can keep it."""
+        entries = (entry for entry in self.state.log_history if entry.get("step") == self.state.global_step)
+        self._record_scores({k: v for entry in entries for k, v in entry.items() if k.startswith("eval_")})
 
     def _prepare_for_training(self, *_: Any) -> Any:
         """Returns what `_init_training_state` has already prepared."""
@@ -238,7 +270,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         # All ranks save rank 0's state. Their logged times differ, which would prevent resharding.
         progress = json.dumps({"state": vars(self.state), "podium": session.best_scores.values})
         state = self._state_to_save(_from_rank_0(progress.encode()))
-        session.checkpoint = session.ckpt.save(step, state, self._logged() | session.scores)
+        session.checkpoint = session.ckpt.save(step, state, self._logged() | session.scores, tags=self._tags)
         session.save_is_pending = False
         # Schedule-free optimizers and LOMO write parameters outside their step.
         optimizer = self.model_wrapped.basic_optimizer if self.is_deepspeed_enabled else self.optimizer
@@ -262,7 +294,10 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
             state["sched"] = self.lr_scheduler
         if scaler := getattr(self.accelerator, "scaler", None):
             state["scaler"] = scaler
-        return state | {"rng": self._session.rng, "trainer": progress}
+        state |= {"rng": self._session.rng, "trainer": progress}
+        candidates = (self.processing_class, getattr(self.data_collator, "tokenizer", None))
+        found = [each for each in candidates if hasattr(each, "save_pretrained")]
+        return AnnotatedState(state, preprocessors={"tokenizer": found[0]} if found else None)
 
     def _weights(self) -> dict[str, Any]:
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -298,16 +333,21 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         session.ckpt.close()
         if step == self.state.global_step:
             return
-        with Checkpointer(self.tierctl_policy) as ckpt:
+        with ResumingCheckpointer(self.tierctl_policy) as ckpt:
             rule = checks.best_rule(self.args)
             name = find_best(ckpt.policy, step, rule) if self.is_world_process_zero() else None
             name = _from_rank_0(name)
             if name is not None:
-                session.checkpoint = best = ckpt.restore(self._weights(), name)
-                assert best
+                with ckpt.resume(self._weights(), name) as folder:
+                    session.checkpoint = best = ckpt.restored
+                    assert best
+                    if folder:
+                        with explaining_failure(best.step, folder):
+                            imported.load_weights(self, folder)
                 session.scores = dict(best.metrics)
                 self.state.best_global_step = best.step
-                self.state.best_metric = best.metrics.get(rule.metric)
+                known = self.state.best_metric if best.step == step else None  # An import may have no scores.
+                self.state.best_metric = best.metrics.get(rule.metric, known)
 
 
 def _from_rank_0(value: Any) -> Any:

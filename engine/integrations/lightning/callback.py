@@ -1,6 +1,7 @@
 """A Lightning ModelCheckpoint that saves to the tiers."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from tierctl.engine.integrations.lightning.exact_resume.loops import SafePointHo
 from tierctl.engine.integrations.lightning.format import check_hyperparameters
 from tierctl.engine.integrations.lightning.io import BEST, TieredCheckpointIO
 from tierctl.engine.integrations.scores import BestScores
+from tierctl.engine.save.tags import as_tags
+from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import UsageError
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import LATEST
@@ -30,15 +33,27 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
     ModelCheckpoint's hooks only mark a save as pending. The save happens at the next safe point of the loops.
     """
 
-    def __init__(self, policy: PolicySource, **options: Any) -> None:
-        """`options` are ModelCheckpoint's. They decide when to save, and the policy decides what is kept."""
+    def __init__(
+        self,
+        policy: PolicySource,
+        *,
+        on_event: OnEvent | None = None,
+        tags: Mapping[str, str] | None = None,
+        **options: Any,
+    ) -> None:
+        """`options` are ModelCheckpoint's. They decide when to save, and the policy decides what is kept.
+
+        `on_event` and `tags` are those of the Checkpointer and its `save`. Each save reads `tags` anew.
+        """
+        as_tags(tags)
+        self._tags = tags
         checks.require_supported_options(options)
         options.update(save_last=bool(options.get("save_last")), enable_version_counter=False)
         super().__init__(**options)
         self.policy = load_policy(policy)
         if self._tracks_best:
             checks.require_best_kept(self.policy, str(self.monitor), self.mode, self.save_top_k)
-        self._io = TieredCheckpointIO(self.policy)
+        self._io = TieredCheckpointIO(self.policy, on_event)
         self.best_model_path = self._io.path(BEST)
         self._best_scores = BestScores(self.policy)
         self._save_is_pending = self._has_validated = False
@@ -215,7 +230,8 @@ class TieredCheckpoint(ModelCheckpoint, SafePointHooks):
         self._saved_metrics = list(metrics)
         positions = self._io.ranks.gather(vars(loop.position([caveat] if caveat else [])))
         resume = {"best": self.best_model_path, "ranks": positions}
-        options = {"metrics": metrics, "pin": pin, "resume": resume, "module": trainer.lightning_module}
+        options: dict[str, Any] = {"metrics": metrics, "pin": pin, "tags": self._tags}
+        options |= {"resume": resume, "module": trainer.lightning_module}
         with self._io.saving():
             trainer.save_checkpoint(self.last_model_path, weights_only=False, storage_options=options)
         self._last_global_step_saved, self._save_is_pending = step, False

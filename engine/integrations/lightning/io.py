@@ -15,9 +15,10 @@ from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities import rank_zero_info
 
-from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.api.handle import Handle
 from tierctl.engine.api.preemption import Listener, Preemption
+from tierctl.engine.integrations.imported import ResumingCheckpointer
+from tierctl.engine.integrations.lightning import imported
 from tierctl.engine.integrations.lightning.exact_resume.loops import POSITIONS
 from tierctl.engine.integrations.lightning.format import IS_SHARDED, KEYS, OPTIMIZERS, to_checkpoint, to_state
 from tierctl.engine.integrations.lightning.optimizers import NAMES, match_by_name, parameter_names
@@ -27,6 +28,7 @@ from tierctl.engine.load.loader import Restored
 from tierctl.engine.load.standalone import load, read_tree
 from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.restore.targets import HostState
+from tierctl.engine.storage.journal import OnEvent
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import NotFound, Refused, UsageError
 from tierctl.policies.config.load import PolicySource
@@ -48,7 +50,12 @@ class _NewRun(NotFound):
 
 def load_checkpoint(policy: PolicySource, checkpoint: Name = LATEST) -> dict[str, Any]:
     """Returns the dict that a .ckpt file would hold. Pass it to `torch.save` to make such a file."""
-    return to_checkpoint(load(policy, checkpoint))
+    try:
+        return to_checkpoint(load(policy, checkpoint))
+    except UsageError:
+        if found := imported.read_import(policy, checkpoint):
+            return found
+        raise
 
 
 class TieredCheckpointIO(CheckpointIO):
@@ -57,8 +64,9 @@ class TieredCheckpointIO(CheckpointIO):
     TieredCheckpoint installs it.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, on_event: OnEvent | None = None) -> None:
         self.policy = policy
+        self._on_event = on_event
         self.ranks = TrainerRanks()
         self.last_files: set[str] = set()
         """The files that `ckpt_path="last"` has found. A new run resumes from the newest."""
@@ -66,7 +74,7 @@ class TieredCheckpointIO(CheckpointIO):
         self._files: CheckpointIO = TorchCheckpointIO()
         self._sharded: ShardedState | None = None
         self._is_fitting = self._has_resumed = False
-        self._checkpointer: Checkpointer | None = None
+        self._checkpointer: ResumingCheckpointer | None = None
         self._preemption: Preemption | None = None
         self._handlers: dict[int, Any] = {}
         self._last: Handle | None = None
@@ -93,7 +101,7 @@ class TieredCheckpointIO(CheckpointIO):
         """Prepares one fit. Every rank listens for the signal; unless it has shards, only rank 0 saves."""
         self._is_fitting, self._has_resumed = True, False
         if self._sharded:
-            self._checkpointer = Checkpointer(self.policy)
+            self._checkpointer = ResumingCheckpointer(self.policy, on_event=self._on_event)
         else:
             self.ranks.from_first(self._open_checkpointer)
         if not self._checkpointer:
@@ -149,9 +157,8 @@ class TieredCheckpointIO(CheckpointIO):
         state = to_state(checkpoint, storage_options["resume"] | {NAMES: parameter_names(module)})
         state = self._sharded.to_save(state) if self._sharded else state
         state = AnnotatedState(state, modules={"model": module})
-        self._last = self._checkpointer.save(
-            checkpoint["global_step"], state, storage_options["metrics"], storage_options["pin"]
-        )
+        options = {key: storage_options[key] for key in ("metrics", "pin", "tags")}
+        self._last = self._checkpointer.save(checkpoint["global_step"], state, **options)
         return None
 
     def load_checkpoint(
@@ -171,8 +178,9 @@ class TieredCheckpointIO(CheckpointIO):
         if state is None:
             raise _NewRun(f'the run "{run}" has no checkpoint yet')
         checkpoint, self._has_resumed = to_checkpoint(state), True
-        checkpoint["loops"]["fit_loop"][POSITIONS] = state["resume"]["ranks"]
-        checkpoint[NAMES] = state["resume"].get(NAMES, [])
+        if resume := state["resume"]:  # An import has none.
+            checkpoint["loops"]["fit_loop"][POSITIONS] = resume["ranks"]
+            checkpoint[NAMES] = resume.get(NAMES, [])
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
@@ -203,13 +211,13 @@ class TieredCheckpointIO(CheckpointIO):
         """Loads a checkpoint for an evaluation, or one of another run. `owner` has that run's policy."""
         if not self._sharded:
             return self.ranks.from_first(partial(owner.read, name))
-        with Checkpointer(owner.policy) as checkpointer:
+        with ResumingCheckpointer(owner.policy) as checkpointer:
             state = self._restore_shards(checkpointer, name)
         if state is None:
             raise NotFound(f'the run "{owner.policy.run}" has no checkpoint yet')
         return to_checkpoint(state)
 
-    def _restore_shards(self, checkpointer: Checkpointer, name: Name) -> dict[str, Any] | None:
+    def _restore_shards(self, checkpointer: ResumingCheckpointer, name: Name) -> dict[str, Any] | None:
         """Fills the model and the optimizers on every rank, and returns the rest of the state."""
         assert self._sharded
         if name == BEST:
@@ -222,13 +230,14 @@ class TieredCheckpointIO(CheckpointIO):
         return self.ranks.from_first(lambda: rest) if restored else None
 
     def _open_checkpointer(self) -> None:
-        self._checkpointer = Checkpointer(self.policy, distributed=False)
+        self._checkpointer = ResumingCheckpointer(self.policy, distributed=False, on_event=self._on_event)
 
     def _restore(self, name: Name) -> dict[str, Any] | None:
         assert self._checkpointer
         template = HostState(dict.fromkeys(KEYS))
-        restored = self._checkpointer.restore(template, self._resolve(name))
-        state = dict(template)
+        with self._checkpointer.resume(template, self._resolve(name)) as folder:
+            restored = self._checkpointer.restored
+            state = imported.resumed_state(folder, restored.step) if restored and folder else dict(template)
         if restored and state["resume"].get(IS_SHARDED):
             state |= read_tree(self.policy, restored.id, OPTIMIZERS).value
         template.clear()  # The Checkpointer keeps the template, which would keep the tensors alive.

@@ -14,9 +14,10 @@ from lightning.pytorch.plugins.io import CheckpointIO
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.nn import Module
 
-from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.integrations.fsdp1 import ModelShards, OptimizerShards
+from tierctl.engine.integrations.imported import ResumingCheckpointer
 from tierctl.engine.integrations.lightning.format import IS_SHARDED, OPTIMIZERS
+from tierctl.engine.integrations.lightning.imported import load_into_shards
 from tierctl.engine.integrations.lightning.optimizers import NAMES
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.load.loader import Restored
@@ -90,7 +91,9 @@ class ShardedState:
             shards["model"] = _Weights(self._trainer.lightning_module, state["model"])
         return state | shards if self._trainer.is_global_zero else shards
 
-    def restore(self, checkpointer: Checkpointer, name: Name) -> tuple[Restored | None, dict[str, Any]]:
+    def restore(
+        self, checkpointer: ResumingCheckpointer, name: Name
+    ) -> tuple[Restored | None, dict[str, Any]]:
         """Fills the model, and for a fit the optimizers. Rank 0 also gets the state's other keys."""
         trainer = self._trainer
         module = trainer.lightning_module
@@ -101,7 +104,9 @@ class ShardedState:
         if trainer.state.fn == "fit":
             state[OPTIMIZERS] = self._optimizers()
         try:
-            restored = checkpointer.restore(state, name)
+            with checkpointer.resume(state, name) as folder:
+                if (restored := checkpointer.restored) and folder:
+                    state = load_into_shards(trainer, folder, restored.step)
         except Mismatch as error:
             if f"the checkpoint has no {OPTIMIZERS};" not in str(error):
                 raise

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    AutoTokenizer,
     EarlyStoppingCallback,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
@@ -19,7 +20,7 @@ from transformers import (
 
 import tierctl
 from support import forking
-from support.huggingface import Crash, crash_at, new_model, new_trainer, outcome, signal_at, trained
+from support.huggingface import At, Crash, crash_at, new_model, new_trainer, outcome, signal_at, trained
 from support.ranks import results_of
 from support.torchrun import EXAMPLES
 from support.training import assert_same
@@ -297,6 +298,14 @@ def test_other_weights_give_the_checkpoint_no_score(site, out):
     assert "eval_loss" not in metrics_of(site)[10]
 
 
+def test_events_are_passed_on_and_tags_are_read_at_each_save(site, out):
+    events, tags = [], {"team": "a"}
+    kind = partial(TieredTrainer, on_event=events.append, tags=tags)
+    trained(out, site.policy(lustre={}), At(7, lambda: tags.update(id="7")), kind=kind, save_steps=5)
+    assert [entry["tags"] for entry in site.json("ls")] == [{"team": "a", "id": "7"}, {"team": "a"}]
+    assert [event.step for event in events if event.action == "save"] == [5, 10]
+
+
 def test_it_can_be_mixed_into_another_subclass(site, out, monkeypatch):
     class Mine(TieredTrainer, Seq2SeqTrainer):
         pass
@@ -399,7 +408,7 @@ def test_the_example_is_killed_resumes_bit_equal_from_s3_and_is_exported(site, s
 
     release = site.folder / "release"
     site.cli("export", "--max-shard-size", "200MB", "--to", release)
-    shutil.copy(out / "config.json", release)
+    assert AutoTokenizer.from_pretrained(release)("Hello")["input_ids"] == [15496]
     assert len(list(release.glob("*.safetensors"))) > 1
     assert torch.equal(logits_of(release), logits_of(out))
     assert not torch.equal(logits_of(release), logits_of("distilbert/distilgpt2"))
