@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -46,15 +46,11 @@ class SourceTensor:
         return cls.in_one_piece(tensor.dtype, tensor.shape, tensor.detach())
 
 
-@dataclass(eq=False)
 class Deferred:
     """A pickled value that is loaded only if it is needed, so that an unused one cannot fail a restore."""
 
-    load: Callable[[], Any]
-
-    @cached_property
-    def value(self) -> Any:
-        return self.load()
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self.load = cache(load)
 
 
 class Contents(NamedTuple):
@@ -101,4 +97,4 @@ def with_items(original: dict[Any, Any], items: Mapping[Any, Any]) -> dict[Any, 
 
 def loaded(value: Any) -> Any:
     """Returns `value` with every `Deferred` in it loaded."""
-    return mapped(value, lambda item: loaded(item.value) if isinstance(item, Deferred) else item)
+    return mapped(value, lambda item: loaded(item.load()) if isinstance(item, Deferred) else item)

@@ -4,7 +4,7 @@ import io
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from typing import IO, TypeVar
@@ -31,6 +31,8 @@ class Files(ABC):
 
     parallelism = 1
     """How many small requests to make at once."""
+    request_size = 16 << 20
+    """The most bytes of tensors in one request, and so the size of each thread's buffer."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -56,16 +58,17 @@ class Files(ABC):
     def modified(self, name: str) -> float | None:
         return self.call(name, partial(self._modified, name))
 
-    def read_into(self, name: str, offset: int, into: memoryview) -> None:
-        """Fills all of `into`."""
-        count = self.call(name, partial(self._read, name, offset, into))
-        if count < len(into):
-            raise self.truncated(name, offset + count, offset + len(into))
+    def read_ranges(self, name: str, ranges: Sequence[tuple[int, memoryview]]) -> None:
+        """Fills each buffer with the bytes at its offset. They share a timeout, since each costs a thread."""
+        counts = self.call(name, partial(self._read, name, ranges))
+        for (offset, into), count in zip(ranges, counts, strict=True):
+            if count < len(into):
+                raise self.truncated(name, offset + count, offset + len(into))
 
     def read(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         """Returns `size` bytes from `offset` on, or all of them."""
         data = bytearray(self.size(name) - offset if size is None else size)
-        self.read_into(name, offset, memoryview(data))
+        self.read_ranges(name, [(offset, memoryview(data))])
         return bytes(data)
 
     @contextmanager
@@ -115,11 +118,13 @@ class Files(ABC):
     @abstractmethod
     def _modified(self, name: str) -> float | None: ...
     @abstractmethod
-    def _read(self, name: str, offset: int, into: memoryview) -> int: ...
+    def _read(self, name: str, ranges: Sequence[tuple[int, memoryview]]) -> list[int]: ...
 
 
 class LocalFiles(Files):
     """A folder of a file system. Unlike a tier, it is read through the page cache, which ranks share."""
+
+    request_size = 8 << 20
 
     def local_path(self, name: str) -> str:
         return os.path.join(self.location, name)
@@ -133,12 +138,15 @@ class LocalFiles(Files):
     def _modified(self, name: str) -> float:
         return os.path.getmtime(self.local_path(name))
 
-    def _read(self, name: str, offset: int, into: memoryview) -> int:
-        done = 0
-        with open(self.local_path(name), "rb", buffering=0) as file:
+    def _read(self, name: str, ranges: Sequence[tuple[int, memoryview]]) -> list[int]:
+        def fill(offset: int, into: memoryview) -> int:
+            done = 0
             while done < len(into) and (count := os.preadv(file.fileno(), [into[done:]], offset + done)):
                 done += count
-        return done
+            return done
+
+        with open(self.local_path(name), "rb", buffering=0) as file:
+            return [fill(offset, into) for offset, into in ranges]
 
 
 class RemoteFiles(Files):
@@ -167,8 +175,8 @@ class RemoteFiles(Files):
     def _modified(self, name: str) -> float | None:
         return self._driver.modified(name + self._query)
 
-    def _read(self, name: str, offset: int, into: memoryview) -> int:
-        return self._driver.read(name + self._query, offset, into)
+    def _read(self, name: str, ranges: Sequence[tuple[int, memoryview]]) -> list[int]:
+        return [self._driver.read(name + self._query, offset, into) for offset, into in ranges]
 
 
 def split_query(url: str, *, is_web: bool = False) -> tuple[str, str]:
@@ -185,7 +193,7 @@ class _Range(io.RawIOBase):
     def __init__(self, files: Files, name: str, start: int, size: int) -> None:
         self.failure: Error | None = None
         self._size, self._position = size, 0
-        self._read_into = lambda offset, into: files.read_into(name, start + offset, into)
+        self._files, self._name, self._start = files, name, start
         self._block = lru_cache(4)(
             lambda number: files.read(name, start + number * BLOCK, min(BLOCK, size - number * BLOCK))
         )
@@ -204,7 +212,7 @@ class _Range(io.RawIOBase):
         into = memoryview(buffer).cast("B")[: max(0, self._size - self._position)]  # type: ignore[arg-type]
         try:
             if len(into) > BLOCK:
-                self._read_into(self._position, into)
+                self._read_large(self._position, into)
             else:
                 self._copy_from_blocks(into)
         except Error as error:
@@ -212,6 +220,12 @@ class _Range(io.RawIOBase):
             raise
         self._position += len(into)
         return len(into)
+
+    def _read_large(self, offset: int, into: memoryview) -> None:
+        """Reads in several requests, since each must end within the timeout, into memory of its own."""
+        for done in range(0, len(into), most := self._files.request_size):
+            piece = into[done : done + most]
+            piece[:] = self._files.read(self._name, self._start + offset + done, len(piece))
 
     def _copy_from_blocks(self, into: memoryview) -> None:
         done = 0

@@ -10,12 +10,14 @@ from tierctl.engine.state.sources.pickles import PICKLE_MAGIC, ZIP_MAGIC
 from tierctl.engine.state.sources.safetensors_file import START_SIZE, is_safetensors, read_safetensors
 from tierctl.engine.state.sources.torch_file import read_torch_checkpoint
 from tierctl.engine.storage.directory import step_stated_in
-from tierctl.errors import Corrupt, Error, Missing, NotFound, TierError
+from tierctl.errors import Corrupt, Error, Missing, NotFound, PolicyError, TierError
+from tierctl.policies.config.load import load_policy
 from tierctl.tiers import layout
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.urls import split_last
 
 _POLICY_SUFFIXES = (".yaml", ".yml")
+_MAX_POLICY_SIZE = 1 << 20
 _WEIGHT_SUFFIXES = (".safetensors", model_folder.INDEX_SUFFIX, ".pt", ".pth", ".ckpt", ".bin", ".tar")
 _FORMATS = "a tierctl run, a DCP folder, a Trainer checkpoint, safetensors or a file from torch.save"
 
@@ -37,6 +39,8 @@ def open_foreign(location: str, share: slice) -> Opened | None:
     if split_query(location)[0].endswith(_POLICY_SUFFIXES):
         return None
     files, name, names = _find_url(location) if "://" in location else _find_path(location)
+    if name and (path := files.local_path(name)) and not os.path.isfile(path):
+        return None  # Only a policy can come through a pipe.
     if name == dcp_folder.METADATA:
         name, names = "", [name]
     contents = _read_file(files, name) if name else _read_folder(files, names, share)
@@ -95,9 +99,14 @@ def _read_file(files: Files, name: str) -> Contents | None:
         return read_torch_checkpoint(files, name)
     if name.endswith(_WEIGHT_SUFFIXES):
         return model_folder.read_weights(files, name)
-    if isinstance(files, LocalFiles) and start:
-        return None  # A policy's file may have any name.
-    raise Corrupt(f"the source {files.describe(name)} is {f'not {_FORMATS}' if start else 'empty'}")
+    problem = f"the source {files.describe(name)} is {f'not {_FORMATS}' if start else 'empty'}"
+    if not (start and (path := files.local_path(name)) and files.size(name) <= _MAX_POLICY_SIZE):
+        raise Corrupt(problem)
+    try:
+        load_policy(path)  # A policy's file may have any name.
+    except PolicyError as error:
+        raise PolicyError(f"{problem}; as a policy: {error}") from None
+    return None
 
 
 def _read_folder(files: Files, names: list[str], share: slice) -> Contents | None:

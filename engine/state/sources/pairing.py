@@ -42,6 +42,8 @@ def pair(entries: Mapping[Any, Any], state: Mapping[Any, Any], renamed: Renamed)
     found = _unwrapped(entries, lambda key: renamed(str(key)) in present)
     for key in [key for key in found if isinstance(state.get(key), RNG)]:
         del found[key]  # It would give every rank the generators of the one that saved them.
+    moved_to = {new for key in found if (new := renamed(str(key))) != str(key)}
+    found = {key: value for key, value in found.items() if renamed(str(key)) != key or key not in moved_to}
     taken = {renamed(str(key)) for key in found}
     wanting = {key: _live_kind(value) for key, value in state.items() if str(key) not in taken}
     spare = _by_kind({key: value for key, value in found.items() if renamed(str(key)) not in present})
@@ -132,7 +134,7 @@ def _live_kind(value: Any) -> Kind | None:
         return "scheduler"
     if isinstance(value, GradScaler):
         return "scaler" if value.is_enabled() else None
-    return "weights" if has_weights(value) else None
+    return "weights" if has_weights(value) and not isinstance(value, Tensor | Shard) else None
 
 
 def _saved_kind(key: Any, value: Any) -> Kind | None:

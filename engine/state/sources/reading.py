@@ -15,12 +15,6 @@ from tierctl.engine.state.sources.contents import Chunk, Extent, SourceTensor
 from tierctl.engine.state.sources.files import BLOCK, Files, LocalFiles
 from tierctl.tiers.util.threads import for_each
 
-_REQUEST = 16 << 20
-"""The most bytes in one request, and so the size of each thread's buffer."""
-_SMALL = 256 << 10
-"""Neighbouring ranges below this size are read with one request."""
-_MAX_THREADS = 8
-
 
 class Region(NamedTuple):
     """A tensor to fill with `box` of `source`. It may have another floating dtype, and any strides."""
@@ -62,12 +56,12 @@ def read_regions(files: Files, regions: Sequence[Region], on_overwrite: Callable
                 (a - b) * n for a, b, n in zip(box.start, chunk.box.start, data.strides, strict=True)
             )
             extent = data._replace(offset=data.offset + skipped * region.source.dtype.itemsize)
-            pieces += _pieces(extent, region.source.dtype, target, region.is_live)
+            pieces += _pieces(extent, region.source.dtype, target, region.is_live, files.request_size)
 
     # This wait has a timeout, which torch's copies lack.
     gpu.accelerators.wait_until_idle(gpu.accelerators.devices_of([region.target for region in regions]))
-    requests = list(_requests(pieces))
-    threads = max(files.parallelism, min(copy_threads(), _MAX_THREADS))
+    requests = list(_requests(pieces, files.request_size))
+    threads = copy_threads() if isinstance(files, LocalFiles) else files.parallelism
     for_each(_Worker(files, on_overwrite).read, requests, min(len(requests), threads))
     with torch.inference_mode():
         for target, values, is_live in copies:
@@ -91,37 +85,31 @@ def _find_all(chunks: list[Chunk], threads: int) -> dict[int, Extent | Tensor]:
     return found
 
 
-def _pieces(extent: Extent, dtype: torch.dtype, target: Tensor, is_live: bool) -> Iterator[_Piece]:
-    """Splits the target along the axis with the largest stride in the file, until each range is a request."""
+def _pieces(extent: Extent, dtype: torch.dtype, target: Tensor, is_live: bool, most: int) -> Iterator[_Piece]:
+    """Splits the target along its largest stride in the file, until each range has at `most` bytes."""
     file, start, strides = extent
-    size = (
-        1 + sum((n - 1) * stride for n, stride in zip(target.shape, strides, strict=True))
-    ) * dtype.itemsize
-    if size <= _REQUEST:
+    last = sum((n - 1) * stride for n, stride in zip(target.shape, strides, strict=True))
+    if (size := (last + 1) * dtype.itemsize) <= most:
         yield _Piece(file, start, start + size, dtype, strides, target, is_live)
         return
     axis = max((axis for axis, n in enumerate(target.shape) if n > 1), key=strides.__getitem__)
     half = target.shape[axis] // 2
-    yield from _pieces(extent, dtype, target.narrow(axis, 0, half), is_live)
+    yield from _pieces(extent, dtype, target.narrow(axis, 0, half), is_live, most)
     rest = extent._replace(offset=start + half * strides[axis] * dtype.itemsize)
-    yield from _pieces(rest, dtype, target.narrow(axis, half, target.shape[axis] - half), is_live)
+    yield from _pieces(rest, dtype, target.narrow(axis, half, target.shape[axis] - half), is_live, most)
 
 
-def _requests(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
-    """Yields the pieces in file order, with neighbouring small ones together."""
+def _requests(pieces: list[_Piece], most: int) -> Iterator[list[_Piece]]:
+    """Yields the pieces in file order. Neighbours go together, as long as they span at `most` bytes."""
     batch: list[_Piece] = []
     for piece in sorted(pieces, key=lambda piece: piece[:3]):
-        if batch and not (_are_small_neighbours(batch[-1], piece) and piece.end - batch[0].start <= _REQUEST):
+        is_near = batch and piece.file == batch[0].file and piece.start - batch[-1].end < BLOCK
+        if batch and not (is_near and piece.end - batch[0].start <= most):
             yield batch
             batch = []
         batch.append(piece)
     if batch:
         yield batch
-
-
-def _are_small_neighbours(first: _Piece, second: _Piece) -> bool:
-    are_small = max(first.end - first.start, second.end - second.start) < _SMALL
-    return are_small and first.file == second.file and second.start - first.end < BLOCK
 
 
 class _Worker(threading.local):
@@ -130,27 +118,34 @@ class _Worker(threading.local):
     def __init__(self, files: Files, on_overwrite: Callable[[], None]) -> None:
         self._files = files
         self._on_overwrite = on_overwrite
-        self._buffer = memoryview(mmap.mmap(-1, _REQUEST, mmap.MAP_PRIVATE))
+        self._buffer = memoryview(mmap.mmap(-1, files.request_size, mmap.MAP_PRIVATE))
 
     @torch.inference_mode()
     def read(self, pieces: list[_Piece]) -> None:
-        first = pieces[0]
-        # A request to a server that has timed out may still write, and so never gets a tensor's memory.
-        if len(pieces) == 1 and isinstance(self._files, LocalFiles) and _has_the_files_layout(first):
-            if first.is_live:
-                self._on_overwrite()
-            memory = first.target.detach().as_strided([first.target.numel()], [1]).view(torch.uint8).numpy()
-            self._files.read_into(first.file, first.start, memory.data)
-            return
-        data = self._buffer[: max(piece.end for piece in pieces) - first.start]
-        self._files.read_into(first.file, first.start, data)
+        name, start = pieces[0].file, pieces[0].start
+        # A request to a server may go on after its timeout, and so never gets a tensor's memory.
+        is_local = isinstance(self._files, LocalFiles)
+        direct, buffered = list[_Piece](), list[_Piece]()
         for piece in pieces:
+            (direct if is_local and _has_the_files_layout(piece) else buffered).append(piece)
+        ranges = [(piece.start, _memory_of(piece.target)) for piece in direct]
+        if buffered:
+            first, end = buffered[0].start, max(piece.end for piece in buffered)
+            ranges.append((first, self._buffer[first - start : end - start]))
+        if any(piece.is_live for piece in direct):
+            self._on_overwrite()
+        self._files.read_ranges(name, ranges)
+        for piece in buffered:
             if piece.is_live:
                 self._on_overwrite()
             values = torch.frombuffer(
-                data[piece.start - first.start : piece.end - first.start], dtype=piece.dtype
+                self._buffer[piece.start - start : piece.end - start], dtype=piece.dtype
             )
             piece.target.copy_(values.as_strided(piece.target.shape, piece.strides))
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
 
 
 def _has_the_files_layout(piece: _Piece) -> bool:

@@ -61,7 +61,7 @@ class Source:
         deferred = [
             value for key in wanted for value in values_in(entries[key]) if isinstance(value, Deferred)
         ]
-        for_each(lambda each: each.value, deferred, self._files.parallelism)
+        for_each(lambda each: each.load(), deferred, self._files.parallelism)
 
         fitting = Fitting(self._files, renamed)
         values = {

@@ -31,7 +31,7 @@ def step_of(opened: Opened) -> int | None:
 
 def _step_in(files: Files, entries: dict[Any, Any]) -> int | None:
     for value in (entries[key] for key in STEP_KEYS if key in entries):
-        value = value.value if isinstance(value, Deferred) else value
+        value = value.load() if isinstance(value, Deferred) else value
         if isinstance(value, SourceTensor) and value.shape in ((), (1,)):
             value = read_box(files, value, Box.whole(value.shape)).item()
         if hasattr(value, "__index__") and not isinstance(value, bool) and value >= 0:

@@ -1,6 +1,6 @@
 """Fits a source's weights to a live model: their prefixes, their ties and their dtypes."""
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -67,11 +67,11 @@ class Weights:
         return without_wrappers(key) if self._is_module and isinstance(key, str) else key
 
     def _find_prefix(self, names: list[Any]) -> None:
-        """If no name fits, looks for a model around all the weights on one side, as a LightningModule is."""
+        """If no name fits, looks for a module around the model on one side, as a LightningModule is."""
         if {*map(type, [*names, *self._live])} != {str} or self._fits(names):
             return
-        options = [(prefix, "") for prefix in _common_prefixes(names)]
-        options += [("", prefix) for prefix in _common_prefixes([*self._live])]
+        options = [(prefix, "") for prefix in _main_prefixes(names)]
+        options += [("", prefix) for prefix in _main_prefixes([*self._live])]
         for option in options:
             self._removed, self._added = option
             if self._fits([self.saved_name(name) for name in names]):
@@ -123,8 +123,7 @@ def _identity(live: Tensor | Shard) -> object:
     return view_key(live) if type(live) is Tensor and is_dense(live) and live.data_ptr() else id(live)
 
 
-def _common_prefixes(names: list[str]) -> list[str]:
-    """Returns the paths of the modules that contain all the names, the outermost first, each with a dot."""
-    words = names[0].split(".") if names else []
-    prefixes = (".".join(words[:count]) + "." for count in range(1, len(words)))
-    return [prefix for prefix in prefixes if all(name.startswith(prefix) for name in names)]
+def _main_prefixes(names: list[str]) -> list[str]:
+    """Returns the paths of the modules that contain most of the names, outermost first, each with a dot."""
+    counts = Counter(name[: at + 1] for name in names for at, letter in enumerate(name) if letter == ".")
+    return sorted((prefix for prefix, count in counts.items() if count > len(names) / 2), key=len)

@@ -137,7 +137,7 @@ def test_what_is_no_checkpoint_says_what_it_is(site, old):
         "list.pt": "holds a list",
         "module.pt": "torch.nn.modules.linear.Linear",
         "meta.pt": "tensors without values",
-        "notes.txt": "notes.txt",
+        "notes.txt": "is not a tierctl run, a DCP folder",
         "typo/step-5": "does not exist",
     }.items():
         message = str(failure_of(site, old / name))

@@ -54,5 +54,6 @@ def test_a_lightning_checkpoint_loads_into_the_model_that_its_module_wraps(site)
     trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(12, 4), batch_size=4))
 
     [source] = site.folder.glob("checkpoints/*.ckpt")
-    assert start_from(site, source.rename(site.folder / "last.ckpt"), state := new_state()).step == 3
+    state = new_state()
+    assert start_from(site, source.rename(site.folder / "last.ckpt"), state).step == 3
     assert_same(frozen(state), frozen(old))
