@@ -1,8 +1,10 @@
 """TieredTrainer with DeepSpeed."""
 
 import pytest
+import torch
 
 from support.frameworks import assert_resumes_exactly, results_on
+from support.huggingface import opened
 from support.training import assert_same
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1500)]
@@ -110,3 +112,30 @@ def test_what_cannot_be_saved_is_refused_before_the_first_step(site):
     """
     site.policy(lustre={})
     results_on(site, "ab", SETTING_UP + program)
+
+
+def test_an_export_opens_with_from_pretrained(site):
+    from peft import PeftModel
+
+    program = """
+    trainer = with_deepspeed("3 bf16", lora=lora, max_steps=2)
+    trainer.train()
+    result = weights_of(trainer.model_wrapped)
+    """
+    for lora in (False, True):
+        site.policy(run=f"lora-{lora}", lustre={})
+        weights = results_on(site, "ab", SETTING_UP + program, lora=lora)[0]
+        site.cli("export", "--to", folder := site.folder / f"release-{lora}")
+        model = (
+            PeftModel.from_pretrained(opened(site.folder / "release-False"), folder)
+            if lora
+            else opened(folder)
+        )
+        compared = {name: value for name, value in model.named_parameters() if ("lora_" in name) == lora}
+        assert compared and all(torch.equal(v.float(), weights[k].float()) for k, v in compared.items())
+    site.policy(run="lora-False", lustre={})
+    site.cli("export", "--key", "model.master", "--to", site.folder / "master")
+    assert (opened(site.folder / "release-False").dtype, opened(site.folder / "master").dtype) == (
+        torch.bfloat16,
+        torch.float32,
+    )

@@ -296,3 +296,24 @@ def test_the_example_resumes_after_a_kill(site, monkeypatch):
     crash_without_torchrun(site, "aa", *command("run"), at_step=24)
     resumed = without_torchrun(site, "aa", *command("run"))
     assert len({*control}) == 3 and 1 <= len(resumed) <= 2 and resumed == control[-len(resumed) :]
+
+
+@long
+@pytest.mark.parametrize("kind", ["fsdp2", "tp", "fsdp1", "fsdp1 sharded"])
+def test_lightnings_own_checkpoint_is_resumed_after_an_import(site, kind):
+    two_tiers(site)
+    setting_up = """
+        del Block.get_extra_state, Block.set_extra_state  # Lightning's FSDPStrategy cannot load them.
+    """
+    program = """
+        own = ModelCheckpoint(folder / "own", filename="last")
+        fit("ddp" if kind == "fsdp1" else kind, own, max_epochs=1)  # On a CPU, FSDP1 crashes as it gathers.
+        result = whole(fit(kind, seed=1, ckpt_path=folder / "own/last.ckpt", max_epochs=2))
+    """
+    expected = run(site, "ab", setting_up + program, kind=kind)
+    site.cli("import", site.folder / "own/last.ckpt", "--step", 5, "--settle", 0)
+    program = """
+        result = whole(fit(kind, TieredCheckpoint(policy), seed=1, ckpt_path="last", max_epochs=2))
+    """
+    assert_same(run(site, "ab", setting_up + program, kind=kind), expected)
+    assert site.steps("lustre")[:2] == [5, 6]
