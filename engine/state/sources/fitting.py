@@ -1,6 +1,6 @@
 """Fits the entries of a source to the values of a live state, by walking both."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -52,7 +52,7 @@ def _is_state_dict(live: Any) -> bool:
     )
 
 
-def _for_each_pair(fit: Any, saved: Any, live: Any, path: str) -> Any:
+def _for_each_pair(fit: Callable[[Any, Any, str], Any], saved: Any, live: Any, path: str) -> Any:
     """Applies `fit` to the items that a saved container and a live one both have."""
     if isinstance(saved, dict) and isinstance(live, Mapping):
         return with_items(
@@ -69,20 +69,20 @@ def _as_before_dcp(saved: Any, live: Any) -> Any:
 
     A scheduler's milestones have numbers as keys, for example, and would otherwise never be reached.
     """
+    if saved is None and _is_lost(live):
+        return live
     if type(saved) is list and isinstance(live, list):
-        pairs = zip(saved, live, strict=False)
-        items = [
-            ours if item is None and _is_lost(ours) else _as_before_dcp(item, ours) for item, ours in pairs
-        ]
-        return [*items, *saved[len(live) :], *filter(_is_lost, live[len(saved) :])]
+        lost = filter(_is_lost, live[len(saved) :])
+        return [*map(_as_before_dcp, saved, live), *saved[len(live) :], *lost]
     if not (isinstance(saved, dict) and isinstance(live, Mapping)):
         return saved
     has_numbers = any(type(key) is int for key in live)
-    items = {
-        int(k) if has_numbers and str(k).removeprefix("-").isdecimal() else k: v for k, v in saved.items()
-    }
-    items = {key: _as_before_dcp(value, live.get(key)) for key, value in items.items()}
-    return with_items(saved, {key: value for key, value in live.items() if _is_lost(value)} | items)
+    items = {key: value for key, value in live.items() if _is_lost(value)}
+    for key, value in saved.items():
+        if has_numbers and str(key).removeprefix("-").isdecimal():
+            key = int(key)
+        items[key] = value if value is None else _as_before_dcp(value, live.get(key))
+    return with_items(saved, items)
 
 
 def _is_lost(value: Any) -> bool:

@@ -159,7 +159,7 @@ def _as_live_groups(settings: dict[str, dict[str, Any]], owners: _Owners, path: 
     live_groups = owners.optimizer.param_groups
     group_of = {id(each): index for index, group in enumerate(live_groups) for each in group["params"]}
     members: list[list[str]] = [[] for _ in live_groups]
-    others = []
+    others: list[str] = []
     for name in settings:
         found = owners.named(name)
         (members[group_of[id(found[1])]] if found else others).append(name)
