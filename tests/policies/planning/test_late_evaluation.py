@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from support.commands import save_steps
 from support.world import World
 
 BEST = "best: {metric: score, mode: max}"
@@ -78,3 +79,14 @@ def test_wait_limits_how_long_a_copy_is_kept():
     world.annotate(1, score=1)
     world.train([2, 3, 4, 5])
     assert world.steps("lustre") == [1, 4, 5]
+
+
+def test_a_warning_comes_once_ten_copies_are_held(site):
+    site.policy(lustre={"keep": {"last": 1, "best": {"metric": "score", "mode": "max"}}})
+    save_steps(site, [1])
+    site.cli("annotate", 1, "score=1")
+    save_steps(site, range(2, 12))
+    assert not site.cli("prune").stderr
+    save_steps(site, [12])
+    assert 'holds 11 checkpoints that have no "score"' in site.cli("prune").stderr
+    assert site.json("show", 2)["stays"] == {"lustre": ["held until it has score"]}
