@@ -41,6 +41,8 @@ class Attachment(Model):
     """The index of each file's tensor."""
     weights: _ByFileName[dict[str, str | NonNegativeInt]] = Field(default_factory=dict)
     """For each adapter's safetensors file and each name in it: a path in the model, or a tensor's index."""
+    omitted: list[str] = Field(default_factory=list)
+    """The paths in the model of trained parameters that PEFT puts into no adapter's file."""
     problem: str | None = None
     """Why the files could not be made."""
 

@@ -5,7 +5,6 @@ methods.
 """
 
 import json
-import os
 import signal
 import tempfile
 from collections.abc import Mapping
@@ -17,11 +16,12 @@ from transformers import Trainer, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
-from transformers.trainer_utils import _is_peft_model, get_last_checkpoint
+from transformers.trainer_utils import _is_peft_model
 
-from tierctl.engine.integrations.huggingface import checks, imported
+from tierctl.engine.integrations.huggingface import checks, imported, logged
 from tierctl.engine.integrations.huggingface.peft import PeftState
 from tierctl.engine.integrations.huggingface.session import TrainSession
+from tierctl.engine.integrations.huggingface.start import choose_start
 from tierctl.engine.integrations.imported import ResumingCheckpointer, explaining_failure
 from tierctl.engine.integrations.scores import add_scores, find_best, numbers_of
 from tierctl.engine.load.loader import Restored
@@ -29,10 +29,8 @@ from tierctl.engine.save.tags import as_tags
 from tierctl.engine.state.flatten.parameters import AnnotatedState
 from tierctl.engine.state.snapshot.fence import innermost
 from tierctl.engine.storage.journal import OnEvent
-from tierctl.errors import Refused
 from tierctl.policies.config.load import PolicySource, load_policy
-from tierctl.policies.planning.lineage import LATEST, Name
-from tierctl.tiers.format.manifest import Metrics
+from tierctl.policies.planning.lineage import Name
 from tierctl.tiers.util.log import log
 
 
@@ -73,7 +71,9 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         self.restored, self.preempted = None, False
         with ResumingCheckpointer(self.tierctl_policy, on_event=self._on_event) as ckpt:
             self._session = TrainSession(ckpt)
-            folder, self._session.start_from = self._choose_start(resume_from_checkpoint)
+            folder, self._session.start_from = choose_start(
+                ckpt, resume_from_checkpoint, self.args.output_dir
+            )
             result = super().train(folder, None, *args, **kwargs)
         self._session.final_versions = self._parameter_versions()
         return result
@@ -118,26 +118,6 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
 
     # Resuming
 
-    def _choose_start(self, requested: Any) -> tuple[str | None, Name | None]:
-        """Returns either a folder for the Trainer to load, or the name of a checkpoint on the tiers."""
-        if requested is True and os.path.isdir(self.args.output_dir):
-            requested = get_last_checkpoint(self.args.output_dir) or True
-        requested = os.fspath(requested) if isinstance(requested, os.PathLike) else requested
-        if requested is None or requested is True:
-            return None, LATEST
-        if requested is not False and not (isinstance(requested, str) and os.path.isdir(requested)):
-            return None, requested
-        latest = self._session.ckpt.latest()
-        if latest is None:
-            return (requested, None) if requested else (None, LATEST)
-        if requested is False:
-            raise Refused(
-                f'the run "{latest.run}" is already at step {latest.step}, and resume_from_checkpoint is '
-                'False; leave that out to resume, or give the policy another "run" to start over'
-            )
-        log.warning("%s is not used: the run has its own checkpoints, up to step %d", requested, latest.step)
-        return None, LATEST
-
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         if hasattr(self, "_session"):
             self._session.loader = dataloader
@@ -164,8 +144,8 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                 Path(scratch, TRAINER_STATE_NAME).write_text(json.dumps(progress["state"]))
                 position = begin(max_steps, steps_per_epoch, epochs, scratch, trial)
         session.step = self.state.global_step
-        if session.is_imported:
-            self._record_imported_scores()
+        if session.is_imported:  # With its scores, a `best` rule can keep it.
+            self._record_scores(logged.scores(self.state))
         if self.restored and session.step >= max_steps:
             log.warning('the run is already at its last step; allow more steps, or use another "run" name')
         return position
@@ -184,11 +164,6 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                     session.rng.held = session.rng.state_dict()
         session.is_imported = True
         return {"state": fields, "podium": {}}
-
-    def _record_imported_scores(self) -> None:
-        """Gives an import the scores that were logged at its step, so that a `best` rule can keep it."""
-        entries = (entry for entry in self.state.log_history if entry.get("step") == self.state.global_step)
-        self._record_scores({k: v for entry in entries for k, v in entry.items() if k.startswith("eval_")})
 
     def _prepare_for_training(self, *_: Any) -> Any:
         """Returns what `_init_training_state` has already prepared."""
@@ -270,21 +245,14 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
         # All ranks save rank 0's state. Their logged times differ, which would prevent resharding.
         progress = json.dumps({"state": vars(self.state), "podium": session.best_scores.values})
         state = self._state_to_save(_from_rank_0(progress.encode()))
-        session.checkpoint = session.ckpt.save(step, state, self._logged() | session.scores, tags=self._tags)
+        session.checkpoint = session.ckpt.save(
+            step, state, logged.metrics(self.state) | session.scores, tags=self._tags
+        )
         session.save_is_pending = False
         # Schedule-free optimizers and LOMO write parameters outside their step.
         optimizer = self.model_wrapped.basic_optimizer if self.is_deepspeed_enabled else self.optimizer
         if any(hasattr(innermost(optimizer), name) for name in ("train", "fused_backward")):
             session.ckpt.fence()
-
-    def _logged(self) -> Metrics:
-        """The epoch, the token count and this step's logged loss, as the checkpoint's metrics."""
-        found = {"epoch": self.state.epoch, "tokens": self.state.num_input_tokens_seen or None}
-        for entry in reversed(self.state.log_history):
-            if entry.get("step") != self.state.global_step:
-                break
-            found["loss"] = entry.get("loss", found.get("loss"))
-        return numbers_of(found)
 
     def _state_to_save(self, progress: bytes | None) -> dict[str, Any]:
         state = self._weights()

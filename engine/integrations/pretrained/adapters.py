@@ -51,6 +51,17 @@ def write(model: Any, folder: Path) -> dict[str, Weights]:
     return files
 
 
+def omitted(model: Any, files: dict[str, Weights]) -> list[str]:
+    """The trainable parameters that belong to no adapter, such as a layer that the user has unfrozen."""
+    taken = {origin for weights in files.values() for origin in weights.values() if isinstance(origin, str)}
+    trained = (
+        without_private_wrappers(path) for path, each in model.named_parameters() if each.requires_grad
+    )
+    return [
+        path for path in trained if path not in taken and model.peft_config.keys().isdisjoint(path.split("."))
+    ]
+
+
 def _main_adapter(model: Any) -> str:
     if "default" in model.peft_config:
         return "default"

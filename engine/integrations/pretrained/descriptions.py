@@ -42,7 +42,9 @@ def _description_of(value: Any, path: str) -> Description:
             return known
         with tempfile.TemporaryDirectory(prefix="tierctl-") as folder:
             weights = module.write(value, Path(folder))
-            description = Description(kind, _files_in(Path(folder)), weights or {})
+            description = Description(kind, _files_in(Path(folder)))
+        if weights:
+            description = description._replace(weights=weights, omitted=module.omitted(value, weights))
         _known[value] = module.fingerprint(value), description
     except Exception as error:
         description = Description(kind, problem=f"{type(error).__name__}: {error}")

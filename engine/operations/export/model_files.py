@@ -8,6 +8,7 @@ import torch
 
 from tierctl.engine.operations.export.source import Source
 from tierctl.engine.state.flatten.tree import join
+from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Corrupt, Unsupported, UsageError
 from tierctl.tiers import layout
@@ -56,6 +57,9 @@ class Attachments:
                 f"step {self._step} has no adapter files for {key}: {model.problem!r}; "
                 "--tensors-only gives its tensors under their saved names"
             )
+        if model.omitted:
+            problem = "%r was trained too, but is no part of an adapter; --tensors-only includes it"
+            log.warning(problem, first_few(model.omitted))
         adapters = {
             file: {n: join(key, at) if isinstance(at, str) else self._stored(at) for n, at in names.items()}
             for file, names in model.weights.items()

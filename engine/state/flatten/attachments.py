@@ -5,7 +5,7 @@ for a state that has such an object.
 """
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ class Description(NamedTuple):
     kind: Kind
     files: Mapping[str, Tensor] = {}
     weights: Mapping[str, Mapping[str, str | Tensor]] = {}
+    omitted: Sequence[str] = ()
     problem: str | None = None
 
 

@@ -294,6 +294,14 @@ def test_other_methods_are_exported_as_of_each_save(site, config):
     assert_opens_as(exported(site), tuned)
 
 
+def test_a_trained_layer_that_peft_does_not_save_is_named(site, caplog):
+    tuned = with_lora(new_model())
+    tuned.transformer.ln_f.bias.requires_grad_()
+    saved(site, {"model": tuned})
+    exported(site)
+    assert "'base_model.model.transformer.ln_f.bias' was trained too" in caplog.text
+
+
 def test_an_adapter_that_transformers_has_added(site):
     model = new_model()
     model.add_adapter(peft.LoraConfig(r=2, fan_in_fan_out=True, init_lora_weights=False))
