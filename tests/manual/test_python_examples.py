@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 import tierctl
 from support.commands import listed, restored_step, save_steps
 from support.manual import examples, without_framework_examples
+from support.sources import save_dcp
 from support.training import assert_same, frozen, new_state, train
 
 pytestmark = pytest.mark.slow
@@ -37,6 +38,19 @@ def source(site, run):
     with tierctl.Checkpointer(site.policy(lustre={})) as ckpt:
         assert run(ckpt=ckpt, state=state)["first"] == 1
     assert_same(frozen(state)["model"], frozen(pretrained)["model"])
+
+
+def moving_in(site, run):
+    control = new_state()
+    train(control, 2)
+    save_dcp({key: control[key] for key in ("model", "optim", "sched")}, site.folder / "old/step-6000")
+    state = new_state(seed=1)
+    torch.manual_seed(2)
+    run(**state, steps=6003, train_step=lambda: train(state))
+    torch.manual_seed(2)
+    train(control, 3)
+    assert_same(frozen(state)["model"], frozen(control)["model"])
+    assert list(listed(site)) == [6003]
 
 
 def register(site, run):
@@ -116,6 +130,7 @@ def driver_suite(site, run):
 SETTINGS = {
     "README#tierctl": loop,
     "tasks#fine-tune-from-another-run": source,
+    "move-in#move-a-run-in": moving_in,
     "python#what-can-be-saved": register,
     "dcp#torchdistributedcheckpoint": through_dcp,
     "folders#code-that-writes-a-folder": through_a_folder,
