@@ -32,7 +32,7 @@ def watching(run, *tier, count=None, **options):
     with ThreadPoolExecutor(1) as pool:
         collecting = pool.submit(collect)
         yield found
-        collecting.result()
+        collecting.result(timeout=20)  # Sooner than the watch's own timeout.
 
 
 def wait_for_polls(site, tier):
@@ -160,21 +160,17 @@ def test_an_idle_poll_is_one_listing_and_a_new_checkpoint_rereads_few_manifests(
 
 
 @pytest.mark.slow
-def test_it_ends_when_the_job_has_finished_and_the_older_copies_have_followed(site, trainer):
-    run = tierctl.Run(site.policy(nvme={}, lustre=FAULTY))
-    with site.fault("lustre", "hang", on="write", name="*/step-00000001-*/manifest.json"):
-        with site.fault("lustre", "Unreachable", node="trainer"):
-            job = trainer(1, 2)
-            wait_for(lambda: list(site.root("nvme").glob("run/marks/finish-*")))
-        checkpoints = run.watch(until_finished=True, interval=0.02)
-        assert next(checkpoints).step == 2
-        assert steps(run.watch(until_finished=True, existing=False, timeout=0)) == []
-        rest = (pool := ThreadPoolExecutor(1)).submit(steps, checkpoints)
-        with site.fault("lustre", 0.1, on="list", name="run/leases", node="") as polls:
-            wait_for(lambda: len(polls.calls) > 25 or rest.done(), "longer than an idle tier is watched")
-    with pool:
-        assert rest.result() == [1]
-    job.communicate()
+def test_it_ends_when_the_job_has_finished_and_the_older_copies_have_followed(site):
+    run = tierctl.Run(site.policy(lustre={}, archive=FAULTY | {"promote": "manual"}))
+    save_steps(site, [1, 2])
+    run.promote(2)
+    sealing = site.fault("archive", "hang", on="write", name="*/manifest.json")
+    with site.start("promote", 1):
+        sealing.wait_until_hit()
+        with watching(run, "archive", until_finished=True) as found, sealing:
+            with site.fault("archive", 0.1, on="list", name="run/leases") as polls:
+                wait_for(lambda: len(polls.calls) > 25, "longer than an idle tier is watched")
+    assert steps(found) == [2, 1]
 
 
 @pytest.mark.slow
@@ -183,7 +179,7 @@ def test_a_job_that_failed_has_not_finished(site):
     with pytest.raises(ZeroDivisionError), tierctl.Checkpointer(site.policy_file) as ckpt:
         ckpt.save(1, filled(1))
         raise ZeroDivisionError
-    with watching(run, until_finished=True, timeout=None) as found:
+    with watching(run, until_finished=True) as found:
         with site.fault("lustre", 0.1, on="list", name="run/marks") as polls:
             wait_for(lambda: len(polls.calls) > 25, "longer than an idle tier is watched")
         save_steps(site, [2], resume=True)
