@@ -17,7 +17,7 @@ from tierctl.engine.state.sources.pickles import load_torch_file
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, Mismatch
 from tierctl.policies.config.load import PolicySource
-from tierctl.policies.planning.lineage import Name
+from tierctl.policies.planning.lineage import LATEST, Name
 
 
 class ResumingCheckpointer(Checkpointer):
@@ -28,6 +28,9 @@ class ResumingCheckpointer(Checkpointer):
 
     _fill_folder: Callable[[str, Reader], None] | None = None
     _is_folder = False
+
+    def __enter__(self) -> "ResumingCheckpointer":
+        return self
 
     @contextmanager
     def resume(self, state: MutableMapping[Any, Any], checkpoint: Name) -> Iterator[Path | None]:
@@ -44,7 +47,7 @@ class ResumingCheckpointer(Checkpointer):
 
     def latest(self) -> Restored | None:
         """The checkpoint from which a resume would start. None of its values or files are read."""
-        return self._restore_either({}, "latest", lambda call, reader: None)
+        return self._restore_either({}, LATEST, lambda call, reader: None)
 
     def _restore_either(
         self, state: MutableMapping[Any, Any], checkpoint: Name, fill_folder: Callable[[str, Reader], None]

@@ -35,7 +35,7 @@ _USE_THE_FOLDER = "if you trust it, pass the original folder as resume_from_chec
 def load_training_state(trainer: Any, folder: Path) -> dict[str, Any]:
     """Loads the weights, the optimizer, the scheduler and the scaler. Returns the TrainerState's fields."""
     state = _find(folder, (TRAINER_STATE_NAME,), "so it is not a Trainer's checkpoint")
-    fields = vars(TrainerState.load_from_json(state))
+    fields: dict[str, Any] = vars(TrainerState.load_from_json(state))
     if best := fields["best_model_checkpoint"]:  # The Trainer would load whatever this stored path names.
         is_own = Path(best).resolve().parent == Path(trainer.args.output_dir).resolve()
         fields["best_model_checkpoint"] = best if is_own else None
@@ -141,7 +141,7 @@ def _load_adapters(model: Any, folder: Path) -> None:
         is_only = len(model.peft_config) == 1 and not (folder / name).is_dir()
         own = folder if name == "default" or is_only else folder / name
         saved = _read(_find(own, _ADAPTER_WEIGHTS, f'which the adapter "{name}" needs'))
-        report = set_peft_model_state_dict(model, saved, name)
+        report: Any = set_peft_model_state_dict(model, saved, name)
         _require_fit([], [key for key in report.unexpected_keys if key != "prompt_embeddings"])
         unfilled &= {*report.missing_keys} - {f"prompt_encoder.{name}.embedding.weight"}
     _require_fit(sorted(unfilled), [])

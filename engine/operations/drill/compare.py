@@ -141,7 +141,7 @@ class Values:
         return Elements(torch.uint8, Box.whole([file.size]), partial(self._read, file, 0))
 
     def safetensors(self, name: str) -> dict[str, Elements]:
-        source = foreign_weights(self._reader, name.removesuffix(".safetensors"))
+        source = foreign_weights(self._reader, files_of(self._reader), [name.removesuffix(".safetensors")])
         return {s.name: self._whole(s, source.index.file(s.part)) for s in source.table}
 
     def _value(self, node: Node, part: PartRecord) -> Any:
