@@ -9,6 +9,8 @@ from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.errors import Corrupt, Error, Unreachable
 from tierctl.policies.planning.actions import Delete
+from tierctl.policies.planning.context import PlanContext, Request
+from tierctl.policies.planning.late_scores import backlog_warnings
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
 from tierctl.tiers.format.manifest import Manifest
@@ -116,7 +118,7 @@ def share_as_data(share: Manifest) -> Share:
 
 
 def problems(run: Run, inventory: Inventory) -> list[str]:
-    """Describes the outages, damage, lost pins and conflicts that a listing shows."""
+    """Describes the outages, damage, lost pins, conflicts and stalled evaluations that a listing shows."""
     unreadable = [error for _, error in run.unreadable(inventory)]
     damaged = [
         f'{run.tiers[tier].describe(id)} is damaged; run "tierctl verify --repair {id}"'
@@ -124,8 +126,9 @@ def problems(run: Run, inventory: Inventory) -> list[str]:
         for id in sorted(listing.damaged)
     ]
     marks = [*inventory.unreadable_marks.values(), *run.lost_pins(inventory)]
-    found = [*run.outages(inventory), *unreadable, *damaged, *marks, *Lineage(inventory).conflicts()]
-    return list(map(str, found))
+    context = PlanContext(run.policy, inventory, datetime.now(timezone.utc), Request())
+    found = [*run.outages(inventory), *unreadable, *damaged, *marks, *context.lineage.conflicts()]
+    return [*map(str, found), *backlog_warnings(context).values()]
 
 
 def why_none_is_visible(run: Run, inventory: Inventory) -> Error | None:

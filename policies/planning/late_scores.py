@@ -1,11 +1,14 @@
 """Finds the checkpoints that a separate evaluation has yet to score for a `best` rule without `wait`."""
 
 from bisect import bisect_left
+from collections import Counter
 
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.context import PlanContext
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Annotation
+
+_HELD_BEFORE_WARNING = 10
 
 
 def unscored(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
@@ -14,10 +17,30 @@ def unscored(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
     An evaluation on another machine reads a shared tier, so each of those has them for every tier's rules.
     """
     policy = context.policy
+    if tier.rules is None:  # It keeps every copy anyway.
+        return {}
     is_read = not tier.per_node or tier is policy.home
     tiers = [other for other in policy.tiers if other is tier or (is_read and other.promote != "manual")]
     metrics = {best.metric for other in tiers if other.keep for best in other.keep.best if best.wait is None}
     return {id: metric for metric in sorted(metrics - {"step"}) for id in _lacking(context, tier, metric)}
+
+
+def backlog_warnings(context: PlanContext) -> dict[str, str]:
+    """A warning for each metric for which a tier holds many copies, since its evaluation may have stopped."""
+    found: dict[str, str] = {}
+    for tier in context.policy.tiers:
+        for metric, count in Counter(unscored(context, tier).values()).items():
+            if count >= _HELD_BEFORE_WARNING + _last(tier):
+                found.setdefault(
+                    metric,
+                    f'tier "{tier.name}" holds {count} checkpoints that have no "{metric}" yet, while it has '
+                    'room; check that their evaluation is running, or give the rule "best" a "wait"',
+                )
+    return found
+
+
+def _last(tier: TierPolicy) -> int:
+    return (tier.rules and tier.rules.last) or 1
 
 
 def _lacking(context: PlanContext, tier: TierPolicy, metric: str) -> list[str]:
@@ -37,6 +60,6 @@ def _lacking(context: PlanContext, tier: TierPolicy, metric: str) -> list[str]:
         return []
     copies = context.candidates(tier).checkpoints
     order = sorted(annotated.union(copy.position for copy in copies))
-    last = max((each.rules and each.rules.last) or 1 for each in (tier, context.policy.home))
+    last = max(_last(tier), _last(context.policy.home))
     first = order[max(0, bisect_left(order, newest) - last + 1)]
     return [c.id for c in copies if c.position >= first and metric not in inventory.marks.metrics(c)]

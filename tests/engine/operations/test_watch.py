@@ -167,9 +167,9 @@ def test_it_ends_when_the_job_has_finished_and_the_older_copies_have_followed(si
     sealing = site.fault("archive", "hang", on="write", name="*/manifest.json")
     with site.start("promote", 1):
         sealing.wait_until_hit()
-        with watching(run, "archive", until_finished=True) as found, sealing:
-            with site.fault("archive", 0.1, on="list", name="run/leases") as polls:
-                wait_for(lambda: len(polls.calls) > 25, "longer than an idle tier is watched")
+        polls = site.fault("archive", 0.1, on="list", name="run/leases")
+        with watching(run, "archive", until_finished=True) as found, sealing, polls:
+            wait_for(lambda: len(polls.calls) > 25, "longer than an idle tier is watched")
     assert steps(found) == [2, 1]
 
 

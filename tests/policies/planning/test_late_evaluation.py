@@ -81,12 +81,15 @@ def test_wait_limits_how_long_a_copy_is_kept():
     assert world.steps("lustre") == [1, 4, 5]
 
 
-def test_a_warning_comes_once_ten_copies_are_held(site):
+def test_a_warning_comes_once_ten_copies_are_held(site, caplog):
     site.policy(lustre={"keep": {"last": 1, "best": {"metric": "score", "mode": "max"}}})
     save_steps(site, [1])
     site.cli("annotate", 1, "score=1")
     save_steps(site, range(2, 12))
-    assert not site.cli("prune").stderr
+    assert not site.cli("ls").stderr and "holds" not in caplog.text
     save_steps(site, [12])
-    assert 'holds 11 checkpoints that have no "score"' in site.cli("prune").stderr
+    warning = 'tier "lustre" holds 11 checkpoints that have no "score"'
+    assert warning in caplog.text, "the job did not warn"
+    for command in ("ls", "status", "prune"):
+        assert site.cli(command).stderr.count(warning) == 1
     assert site.json("show", 2)["stays"] == {"lustre": ["held until it has score"]}
