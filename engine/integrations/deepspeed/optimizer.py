@@ -165,6 +165,8 @@ class OptimizerState:
         group = self._optimizer.param_groups[partition.group]
         is_on_device = group.get("fused") or group.get("capturable")
         values = {key: value for key, value in entries[steps.index(max(steps))].items() if key not in buffers}
+        if self._kind in _ALIKE and "step" in values:  # In a source, torch's Adam has a tensor there.
+            values["step"] = int(values["step"])
         for key, value in values.items():
             if isinstance(value, Tensor):  # It is copied, since the parameters of a flat buffer shared it.
                 stays_on_host = value.is_cpu and not value.ndim and not is_on_device

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tierctl.engine.state.shards.boxes import Box
+from tierctl.errors import Mismatch
 
 
 class Extent(NamedTuple):
@@ -64,6 +65,19 @@ class Contents(NamedTuple):
     """The step, if the format has a place for it outside `entries`."""
     rng: Deferred | None = None
     """The global generators of a run with one process, as the state dict of a `tierctl.RNG`."""
+
+
+def unreadable_optimizer(where: str) -> Deferred:
+    """Stands for an optimizer's state that cannot be read. A run must not go on without it by accident."""
+
+    def refuse() -> None:
+        raise Mismatch(
+            f"the source has an optimizer's state in {where}, in a form that tierctl cannot read, such as "
+            "ZeRO's partitions; to go on with fresh moments, pass the optimizer's path in skip=, such as "
+            'skip="optim", or skip="model.optimizer" for a DeepSpeed engine'
+        )
+
+    return Deferred(refuse)
 
 
 def values_in(value: Any) -> Iterator[Any]:

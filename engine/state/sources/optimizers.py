@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tierctl.engine.state.flatten.tree import as_stateful, join, parameters_of
+from tierctl.engine.state.restore.context import template_of
 from tierctl.engine.state.restore.mismatches import first_few, skippable
 from tierctl.engine.state.sources.contents import SourceTensor, mapped
 from tierctl.engine.state.sources.weights import Weights, converted
@@ -15,8 +16,9 @@ from tierctl.engine.state.sources.weights import Weights, converted
 _MEMBERS = ("params", "param_names")
 _OPTIONS = frozenset(
     {"foreach", "fused", "capturable", "differentiable", "maximize", "decoupled_weight_decay"}
+    | {"amsgrad", "bias_correction"}
 )
-"""Settings that releases of torch have added, and that therefore do not tell one algorithm from another."""
+"""Settings that only some releases or implementations of an algorithm have."""
 _SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 
 
@@ -28,10 +30,14 @@ class SavedOptimizer:
     shapes: list[list[int] | None]
     names: list[str] | None
     """The saved path of each parameter, if it is known."""
+    parameters: Sequence[Tensor | None]
+    """The live parameter that each one goes to, if it is known."""
 
 
 def fit_optimizer(saved: dict[Any, Any], live: Optimizer, models: Sequence[Weights], path: str) -> Any:
     """Returns a `SavedOptimizer`, or `saved` if that has none of the forms of torch's optimizers."""
+    if isinstance(own := template_of(live.state_dict), dict) and "param_groups" not in own:
+        return saved  # The live one has a form of its own, as torchtitan's container of optimizers does.
     owners = _Owners(live, models)
     if "param_groups" not in saved:
         saved = _unflattened(saved, owners, path) or saved
@@ -53,7 +59,7 @@ def fit_optimizer(saved: dict[Any, Any], live: Optimizer, models: Sequence[Weigh
     }
     groups = [group | {"params": [new_key[key] for key in group["params"]]} for group in groups]
     state_dict = saved | {"state": state, "param_groups": _with_live_settings(groups, live, path)}
-    return SavedOptimizer(state_dict, list(map(_shape_of, entries)), paths)
+    return SavedOptimizer(state_dict, list(map(_shape_of, entries)), paths, parameters)
 
 
 class _Owners:

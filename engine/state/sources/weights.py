@@ -1,5 +1,6 @@
 """Fits a source's weights to a live model: their prefixes, their ties and their dtypes."""
 
+import re
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +21,7 @@ from tierctl.engine.state.sources.files import Files
 from tierctl.engine.state.sources.pairing import Renamed
 from tierctl.engine.state.sources.reading import read_box
 
-_CONVERTIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_CONVERTIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 """An 8-bit float means nothing without its scale, and so is never converted."""
 _SAMPLED_ROWS = 16
 
@@ -47,7 +48,16 @@ class Weights:
             position = {name: index for index, name in enumerate(self._live)}
             order = sorted(items, key=lambda name: position.get(self._present_name(name), len(position)))
             items = {name: items[name] for name in order}
-        self.entries = with_items(saved, self._fitted(items)) if len(items) == len(saved) else saved
+        if len(items) != len(saved):  # Two keys differ only in a wrapper's name.
+            self.entries = saved
+            return
+        obsolete = _obsolete_names(live)
+        items = {
+            name: value
+            for name, value in items.items()
+            if self._present_name(name) in self._live or not any(re.search(p, str(name)) for p in obsolete)
+        }
+        self.entries = with_items(saved, self._fitted(items))
 
     def saved_name(self, key: Any) -> Any:
         """Returns the name under which a restore knows the source's key."""
@@ -113,9 +123,15 @@ class Weights:
 
 def converted(tensor: SourceTensor, dtype: torch.dtype) -> SourceTensor:
     """Returns `tensor` as one that is read as `dtype`, if both are ordinary floating types."""
-    if tensor.dtype == dtype or not (tensor.dtype in _CONVERTIBLE and dtype in _CONVERTIBLE):
+    if (tensor.read_as or tensor.dtype) == dtype or not {tensor.dtype, dtype} <= _CONVERTIBLE:
         return tensor
     return replace(tensor, read_as=dtype)
+
+
+def _obsolete_names(live: Any) -> set[str]:
+    """Returns the patterns of the weights that a transformers model once had, and ignores in a file."""
+    modules = live.modules() if isinstance(live, Module) else ()
+    return {p for each in modules for p in vars(each).get("_keys_to_ignore_on_load_unexpected") or ()}
 
 
 def _identity(live: Tensor | Shard) -> object:

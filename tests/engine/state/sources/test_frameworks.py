@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 import tierctl
@@ -57,3 +58,13 @@ def test_a_lightning_checkpoint_loads_into_the_model_that_its_module_wraps(site)
     state = new_state()
     assert start_from(site, source.rename(site.folder / "last.ckpt"), state).step == 3
     assert_same(frozen(state), frozen(old))
+
+
+def test_a_published_model_loads_although_it_has_weights_that_transformers_has_dropped(site):
+    from support.huggingface import new_model
+
+    weights = {key.removeprefix("transformer."): value + 1 for key, value in new_model().state_dict().items()}
+    del weights["lm_head.weight"]
+    save_file(weights | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)}, site.folder / "model.safetensors")
+    start_from(site, site.folder / "model.safetensors", {"model": (model := new_model())})
+    assert_same(dict(model.transformer.state_dict()), weights)
