@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from tierctl.engine.integrations.accelerate.loaders import TESTED_WITH, LoaderState
+from tierctl.engine.integrations.accelerate.parts import AcceleratorParts
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.live_objects import instances_of
 from tierctl.engine.state.flatten.rng import RNG
@@ -62,6 +63,9 @@ class _AcceleratorState(StateAdapter):
         # A save follows an optimizer step. If fewer or more batches now make one, the count starts again.
         is_between_steps = state["step"] % self._accelerator.gradient_accumulation_steps == 0
         self._accelerator.step = state["step"] if is_between_steps else 0
+
+    def parts(self) -> AcceleratorParts:
+        return AcceleratorParts(self._contents())
 
     def before_restore(self) -> None:
         for loader in getattr(self._accelerator, "_dataloaders", ()):

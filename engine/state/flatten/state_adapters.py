@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from tierctl.engine.state.sources.parts import Parts
 
 _OBJECTS = {
     ("accelerate", "Accelerator"): "accelerate:adapter",
@@ -67,6 +70,10 @@ class StateAdapter(ABC):
     def modules(self) -> Mapping[str, Module]:
         """Returns the models whose weights are at these paths of the state dict, for their config files."""
         return {}
+
+    def parts(self) -> "Parts | None":
+        """Returns the objects that take the entries of a source in another tool's format, if it can."""
+        return None
 
     def optimizers(self) -> Sequence[Optimizer]:
         """Returns the optimizers whose parameters and state change only in a step, for lazy snapshots."""
