@@ -12,7 +12,7 @@ from tierctl.policies.config.schema import Keep, Policy
 from tierctl.policies.config.yaml_text import YamlError, read_yaml
 from tierctl.policies.planning.actions import Delete
 from tierctl.policies.planning.context import PlanContext, Request
-from tierctl.policies.planning.late_scores import unscored
+from tierctl.policies.planning.late_scores import backlog_warnings
 from tierctl.policies.planning.planner import plan
 from tierctl.policies.planning.retention import awaiting
 from tierctl.tiers import layout
@@ -40,7 +40,7 @@ class KeepWarnings:
         context = PlanContext(self._run.policy, inventory, datetime.now(timezone.utc), Request())
         found: dict[str, str] = {}
         if not self._run.outages(inventory):
-            found = missing_metric_warnings(context) | _late_score_warnings(context)
+            found = missing_metric_warnings(context) | backlog_warnings(context)
         if conflicts := context.lineage.conflicts():
             found[""] = "; ".join(conflicts)
         for key in found.keys() - self._logged:
@@ -77,20 +77,6 @@ def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
                 "Until one has it, copies are held for as long as their tier has room"
             )
     return found
-
-
-def _late_score_warnings(context: PlanContext) -> dict[str, str]:
-    """Returns a warning for each metric for which many copies are held until an evaluation adds it."""
-    home = context.policy.home
-    limit = _HELD_BEFORE_WARNING + ((home.rules and home.rules.last) or 1)
-    return {
-        f"late {metric}": (
-            f'tier "{home.name}" holds {count} checkpoints that have no "{metric}" yet, while it has room; '
-            'check that their evaluation is running, or limit the time with "wait" in the rule "best"'
-        )
-        for metric, count in Counter(unscored(context, home).values()).items()
-        if count >= limit
-    }
 
 
 def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
