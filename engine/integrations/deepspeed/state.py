@@ -21,6 +21,7 @@ from tierctl.engine.integrations.deepspeed.partitions import (
     require_partitions,
     weights_of,
 )
+from tierctl.engine.integrations.deepspeed.parts import EngineParts
 from tierctl.engine.integrations.private import require_attributes
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.wrappers import uncompiled
@@ -98,6 +99,11 @@ class EngineState(StateAdapter):
 
     def modules(self) -> dict[str, Module]:
         return dict.fromkeys(("weights", "master"), self._engine.module)
+
+    def parts(self) -> EngineParts:
+        self._check()
+        optimizer = next(iter(self.optimizers()), None)
+        return EngineParts(self._engine, self._entries, self._partitions, optimizer, self._objects())
 
     def optimizers(self) -> Sequence[Optimizer]:
         wrapper, basic = self._engine.optimizer, self._engine.basic_optimizer
