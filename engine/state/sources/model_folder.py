@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tierctl.engine.state.sources.contents import Contents, Deferred
+from tierctl.engine.state.sources.contents import Contents, Deferred, unreadable_optimizer
 from tierctl.engine.state.sources.dcp_folder import read_dcp
 from tierctl.engine.state.sources.files import Files
 from tierctl.engine.state.sources.safetensors_file import read_safetensors
@@ -31,6 +31,8 @@ _OTHER_STATES = {
     "scheduler": ("scheduler.pt", "scheduler.bin"),
     "scaler": ("scaler.pt",),
 }
+_OTHER_OPTIMIZER = re.compile(r"^global_step[0-9]+$|optim.*\.(pt|pth|bin)")
+"""An optimizer's state in DeepSpeed's folder, or in files for each rank."""
 
 
 def read_model_folder(files: Files, names: Collection[str], weights: str, share: slice) -> Contents:
@@ -49,12 +51,13 @@ def read_model_folder(files: Files, names: Collection[str], weights: str, share:
     for key, candidates in _OTHER_STATES.items():
         if name := next((name for name in candidates if name in names), None):
             entries[key] = Deferred(partial(read_state, key, name))
-    if step is None:
-        return model._replace(entries=entries)
-    # A Trainer saves both or neither. Under DeepSpeed, the optimizer is in a folder that is not read.
-    if ("optimizer" in entries) != ("scheduler" in entries) and f"global_step{step}" not in names:
+    if "optimizer" not in entries and (other := next(filter(_OTHER_OPTIMIZER.search, names), None)):
+        entries["optimizer"] = unreadable_optimizer(files.describe(other))
+    elif step is not None and ("optimizer" in entries) != ("scheduler" in entries):  # A Trainer saves both.
         absent = "scheduler" if "optimizer" in entries else "optimizer"
         entries[absent] = Deferred(partial(_refuse_absent, files, absent))
+    if step is None:
+        return model._replace(entries=entries)
     rng = Deferred(partial(_read_rng, files)) if _RNG in names else None
     return Contents(entries, _TRAINER_STATE, step, rng)
 

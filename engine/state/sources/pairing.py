@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tierctl.engine.state.flatten.rng import RNG
-from tierctl.engine.state.flatten.state_adapters import StateAdapter
+from tierctl.engine.state.flatten.state_adapters import Preprocessor, StateAdapter
 from tierctl.engine.state.flatten.tree import as_stateful, leaves
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.engine.state.sources.contents import Deferred, SourceTensor, values_in
@@ -36,8 +36,13 @@ class Pairing(NamedTuple):
     """The live keys that may stay as they are: they hold no weights, and the source has nothing like them."""
 
 
-def pair(entries: Mapping[Any, Any], state: Mapping[Any, Any], renamed: Renamed) -> Pairing:
-    """Gives the entries the live state's keys. An entry that `renamed` moves keeps its saved name."""
+def pair(
+    entries: Mapping[Any, Any], state: Mapping[Any, Any], renamed: Renamed, kinds: Mapping[Any, Kind]
+) -> Pairing:
+    """Gives the entries the live state's keys. An entry that `renamed` moves keeps its saved name.
+
+    `kinds` has the kinds of the live values whose class does not show it.
+    """
     present = {str(key) for key in state}
     found = _unwrapped(entries, lambda key: renamed(str(key)) in present)
     for key in [key for key in found if isinstance(state.get(key), RNG)]:
@@ -45,7 +50,9 @@ def pair(entries: Mapping[Any, Any], state: Mapping[Any, Any], renamed: Renamed)
     moved_to = {new for key in found if (new := renamed(str(key))) != str(key)}
     found = {key: value for key, value in found.items() if renamed(str(key)) != key or key not in moved_to}
     taken = {renamed(str(key)) for key in found}
-    wanting = {key: _live_kind(value) for key, value in state.items() if str(key) not in taken}
+    wanting = {
+        key: kinds.get(key) or _live_kind(value) for key, value in state.items() if str(key) not in taken
+    }
     spare = _by_kind({key: value for key, value in found.items() if renamed(str(key)) not in present})
     for kind, candidates in spare.items():
         keys = [key for key, wanted in wanting.items() if wanted == kind]
@@ -54,7 +61,11 @@ def pair(entries: Mapping[Any, Any], state: Mapping[Any, Any], renamed: Renamed)
                 found.pop(name, None)
             found[key] = value
             del wanting[key]
-    absent = [key for key, kind in wanting.items() if kind not in spare and not has_weights(state[key])]
+    absent = [
+        key
+        for key, kind in wanting.items()
+        if kind not in spare and (key in kinds or not has_weights(state[key]))
+    ]
     return Pairing(found, absent)
 
 
@@ -66,8 +77,8 @@ def has_weights(live: Any) -> bool:
             return value.requires_grad or (value.is_floating_point() and value.ndim > 0)
         if isinstance(value, Module):
             return next(value.parameters(), None) is not None
-        if isinstance(value, Shard) or isinstance(stateful := as_stateful(value), StateAdapter):
-            return True
+        if isinstance(stateful := as_stateful(value), StateAdapter) or isinstance(value, Shard):
+            return not isinstance(stateful, Preprocessor)
         attributes = getattr(value, "__dict__", {}).values() if stateful else ()
         return any(is_weights(each) for each in attributes if isinstance(each, Module))
 
@@ -120,7 +131,7 @@ def _assigned(
 ) -> list[tuple[Any, _Candidate]]:
     """Pairs live keys with candidates of their kind, or returns nothing if that would be a guess."""
     if kind == "weights" and len(keys) > 1:
-        keys = [key for key in keys if key in _WEIGHT_NAMES]
+        keys = [key for key in keys if str(key).partition(".")[0] in (*_WEIGHT_NAMES, "accelerator")]
     is_one_list = kind != "weights" and all(each.names == candidates[0].names for each in candidates)
     if len(keys) == len(candidates) and (len(keys) == 1 or is_one_list):
         return list(zip(keys, candidates, strict=True))
@@ -140,6 +151,9 @@ def _live_kind(value: Any) -> Kind | None:
 def _saved_kind(key: Any, value: Any) -> Kind | None:
     if isinstance(value, Deferred):
         return _NAMED_KINDS.get(key)
+    is_named_so = "optim" in str(key).lower()
+    if is_named_so and isinstance(value, dict) and has_tensors(value):
+        return "optimizer"  # Also in a form that no live optimizer takes, which is then an error.
     if not isinstance(value, dict):
         return None
     if any(str(name).startswith(("param_groups", "param_group.")) for name in value):

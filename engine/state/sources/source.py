@@ -21,6 +21,7 @@ from tierctl.engine.state.sources.fitting import Fitting
 from tierctl.engine.state.sources.formats import Opened
 from tierctl.engine.state.sources.optimizers import SavedOptimizer
 from tierctl.engine.state.sources.pairing import Renamed, has_tensors, pair
+from tierctl.engine.state.sources.parts import SplitState
 from tierctl.engine.state.sources.reading import Region, read_regions
 from tierctl.engine.state.sources.steps import STEP_KEYS, step_of
 from tierctl.errors import Mismatch, Unsupported
@@ -46,40 +47,47 @@ class Source:
 
     def tree_for(self, state: Mapping[Any, Any], selection: Selection, renamed: Renamed) -> StoredTree:
         """Returns the source as if tierctl had saved it from a state with the keys of `state`."""
-        entries, absent = pair(self._contents.entries, state, renamed)
-        entries |= self._implied(state, absent)
-        absent = [key for key in absent if key not in entries and selection.would_touch(str(key))]
-        keys = {str(key): key for key in state}
-        live = {key: state[keys[name]] for key in entries if (name := renamed(str(key))) in keys}
+        split = SplitState(state, self._contents.entries)
+        entries, absent = pair(self._contents.entries, split.values, renamed, split.kinds)
+        entries |= self._implied(split.values, absent)
+        keys = {str(key): key for key in split.values}
+        live = {key: split.values[keys[name]] for key in entries if (name := renamed(str(key))) in keys}
         if state and not live:
             theirs, ours = (first_few([*map(repr, each)]) or "nothing" for each in (entries, state))
             remedy = "use the source's names, or pass rename="
             raise Mismatch(f"the source {self.location} has {theirs}, and the state has {ours}; {remedy}")
-        wanted = [
-            k for k in entries if selection.would_touch(renamed(str(k))) and (k in live or selection.has_only)
-        ]
-        deferred = [
-            value for key in wanted for value in values_in(entries[key]) if isinstance(value, Deferred)
-        ]
-        for_each(lambda each: each.load(), deferred, self._files.parallelism)
-
-        fitting = Fitting(self._files, renamed)
-        values = {
-            key: loaded(value) if key in wanted else _tensors_of(value) for key, value in entries.items()
-        }
-        # A model that is not selected still names the parameters of an optimizer that is.
-        needed = [key for key in live if key in wanted or isinstance(live[key], Module)]
-        values |= {key: fitting.with_models(values[key], live[key], str(key)) for key in needed}
-        values |= {
-            key: fitting.with_optimizers(values[key], live[key], str(key)) for key in wanted if key in live
-        }
-        models = [model for model in fitting.models if selection.would_touch(renamed(model.path))]
-        self.conversions = {dtypes for model in models for dtypes in model.converted.values()}
-        return StoredTree(*self._tree_and_table(values), [] if selection.has_only else [*map(str, absent)])
+        values = split.joined(self._fitted(entries, live, selection, renamed), self.step or 0)
+        if selection.has_only:  # A key that the caller has asked for must be there.
+            absent = [key for key in absent if key not in state]
+        absent = [str(key) for key in absent if key not in entries and selection.would_touch(str(key))]
+        return StoredTree(*self._tree_and_table(values), absent)
 
     def read(self, requests: list[ReadRequest], on_overwrite: Callable[[], None]) -> None:
         regions = [Region(self._tensors[r.stored.number], r.box, r.tensor, r.is_live) for r in requests]
         self.bytes_read = read_regions(self._files, regions, on_overwrite)
+
+    def _fitted(
+        self, entries: dict[Any, Any], live: dict[Any, Any], selection: Selection, renamed: Renamed
+    ) -> dict[Any, Any]:
+        """Loads the selected entries, and fits each to its value in `live`, which has the same keys."""
+        selected = (key for key in entries if selection.would_touch(renamed(str(key))))
+        wanted = {key: entries[key] for key in selected if key in live or selection.has_only}
+        deferred = [value for value in values_in(wanted) if isinstance(value, Deferred)]
+        for_each(lambda each: each.load(), deferred, self._files.parallelism)
+        values = {
+            key: loaded(entries[key]) if key in wanted else _tensors_of(entries[key]) for key in entries
+        }
+
+        fitting = Fitting(self._files, renamed)
+        for key, value in live.items():
+            # A model that is not selected still names the parameters of an optimizer that is.
+            if key in wanted or isinstance(value, Module):
+                values[key] = fitting.with_models(values[key], value, str(key))
+        for key in filter(wanted.__contains__, live):
+            values[key] = fitting.with_optimizers(values[key], live[key], str(key))
+        models = [model for model in fitting.models if selection.would_touch(renamed(model.path))]
+        self.conversions = {dtypes for model in models for dtypes in model.converted.values()}
+        return values
 
     def _implied(self, state: Mapping[Any, Any], absent: list[Any]) -> dict[Any, Any]:
         """Returns values for the live keys that the source has in a place of its own."""

@@ -16,7 +16,7 @@ from torch.nn import Parameter
 
 from tierctl.engine.state.flatten.tree import is_dense
 from tierctl.engine.state.shards.local import is_dtensor
-from tierctl.engine.state.sources.contents import Contents, Extent, SourceTensor, mapped
+from tierctl.engine.state.sources.contents import Contents, Extent, SourceTensor, mapped, unreadable_optimizer
 from tierctl.engine.state.sources.files import BLOCK, Files
 from tierctl.engine.state.sources.pickles import load_torch, load_torch_file
 from tierctl.errors import Corrupt, Unsupported
@@ -27,7 +27,10 @@ _DESCRIPTOR_SIZES = (16, 24)
 
 
 def read_torch_checkpoint(files: Files, name: str) -> Contents:
-    return Contents(read_torch_dict(files, name), name)
+    entries = read_torch_dict(files, name)
+    if "ds_version" in entries and entries.get("optimizer") is None:  # ZeRO has it in files for each rank.
+        entries["optimizer"] = unreadable_optimizer(f"the files beside {files.describe(name)}")
+    return Contents(entries, name)
 
 
 def read_torch_dict(files: Files, name: str) -> dict[Any, Any]:

@@ -150,3 +150,16 @@ def test_restore_dir_says_how_to_use_another_tools_folder(site, old):
         pytest.raises(tierctl.UsageError, match="import"),
     ):
         ckpt.restore_dir(source=old / "dcp").__enter__()
+
+
+@pytest.mark.parametrize("form", ["global_step500", "rank0-of-8-optimizer.pt", "model_states", "custom"])
+def test_an_optimizers_state_that_cannot_be_read_must_be_skipped_by_name(site, old, form):
+    source, weights = old / "checkpoint-500", frozen(fresh_state())["model"]
+    (source / "optimizer.pt").rename(source / form)
+    if form == "model_states":
+        source = save_torch({"module": weights, "optimizer": None, "ds_version": "0.20"}, old / "a.pt")
+    elif form == "custom":
+        source = save_torch({"model": weights, "optimizer": {"flat": [torch.ones(3)]}}, old / "a.pt")
+    error = failure_of(site, source)
+    assert isinstance(error, tierctl.Mismatch) and "skip=" in str(error)
+    assert start_from(site, source, fresh_state(), skip="optim")

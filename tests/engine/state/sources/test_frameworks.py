@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import tierctl
-from support.sources import start_from
+from support.sources import fresh_state, start_from, trained_state
 from support.training import assert_same, frozen
 
 pytestmark = pytest.mark.slow
@@ -68,3 +68,14 @@ def test_a_published_model_loads_although_it_has_weights_that_transformers_has_d
     save_file(weights | {"h.0.attn.bias": torch.ones(1, 1, 8, 8)}, site.folder / "model.safetensors")
     start_from(site, site.folder / "model.safetensors", {"model": (model := new_model())})
     assert_same(dict(model.transformer.state_dict()), weights)
+
+
+def test_an_accelerator_takes_weights_alone_and_reports_its_other_objects(site):
+    from accelerate import Accelerator
+
+    accelerator, weights = Accelerator(cpu=True), trained_state()["model"].state_dict()
+    model, *_ = accelerator.prepare(*fresh_state().values())
+    save_file(weights, site.folder / "model.safetensors")
+    restored = start_from(site, site.folder / "model.safetensors", {"all": accelerator})
+    assert sorted(restored.missing) == ["all.optimizers.0", "all.rng", "all.schedulers.0"]
+    assert_same(model.state_dict(), weights)
