@@ -1,5 +1,8 @@
 """The errors that tierctl raises. `exit_status` is the exit status of the `tierctl` command for each."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 
 class Error(Exception):
     """The base class of tierctl's errors. The message says what failed, where, and what to do."""
@@ -64,7 +67,27 @@ class Unsupported(Error):
 
 
 class Mismatch(Error):
-    """The checkpoint does not fit the state: a key, a shape or a dtype differs."""
+    """The checkpoint does not fit the state: a key, a shape or a dtype differs.
+
+    Attributes:
+        missing: The paths that the state has and the checkpoint lacks.
+        unexpected: The paths that the checkpoint has and the state lacks.
+        mismatched: A description of each other difference, by its path.
+        suggestion: The `strict`, `rename`, `resize` and `skip` with which `restore` would get past them.
+    """
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        missing: Iterable[str] = (),
+        unexpected: Iterable[str] = (),
+        mismatched: Mapping[str, str] | None = None,
+        suggestion: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.missing, self.unexpected = list(missing), list(unexpected)
+        self.mismatched, self.suggestion = dict(mismatched or {}), dict(suggestion or {})
 
 
 class Refused(Error):

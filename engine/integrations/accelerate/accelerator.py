@@ -34,6 +34,7 @@ class _AcceleratorState(StateAdapter):
     """Lists the live objects that an Accelerator has prepared or registered. Each loads its own state."""
 
     weights = "models.0"
+    follows_changes = True
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator

@@ -5,7 +5,7 @@ overwrite a restored model. Each check raises `error`, which differs between sav
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
@@ -20,6 +20,7 @@ _REFUSAL = (
     '{} is {}, which cannot be resumed by itself; put the engine into the state, as in {{"model": engine}}, '
     "and it brings its module and its optimizer"
 )
+_ENGINE = "deepspeed.runtime.engine"
 _ATTRIBUTES = frozenset({"ds_id", "_hp_mapping"})
 """DeepSpeed sets the first on a parameter under ZeRO-3, and the second on one that has a master copy."""
 
@@ -59,22 +60,26 @@ def reject_empty_weights(named: Iterable[tuple[str, Tensor]], error: type[Error]
                 raise error(_REFUSAL.format(path, "empty, like a parameter that ZeRO-3 has partitioned"))
 
 
-def reject_targets(named: Sequence[tuple[str, Tensor]], error: type[Error]) -> None:
-    """Raises if a restore would fill weights that an engine overwrites from its master weights.
+def reject_targets(
+    named: Iterable[tuple[str, Tensor]], managed: Callable[[], set[int]], error: type[Error]
+) -> None:
+    """Raises if a restore would fill weights that an engine overwrites. `managed` is `managed_addresses`."""
+    for path, tensor in named if _ENGINE in sys.modules else ():
+        if tensor.data_ptr() in managed():
+            raise error(_REFUSAL.format(path, "a parameter that DeepSpeed manages"))
+
+
+def managed_addresses() -> set[int]:
+    """Returns the addresses of the weights that an engine overwrites from its master weights.
 
     Under ZeRO 0, and in a state dict, nothing marks those tensors, so this searches for the engines.
     """
-    kind = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
-    if not (kind and named):
-        return
-    engines = instances_of(kind, bool)
+    kind = getattr(sys.modules.get(_ENGINE), "DeepSpeedEngine", None)
+    engines = instances_of(kind, bool) if kind else []
     wrapped = (
         e for e in engines if getattr(e, "basic_optimizer", None) not in (None, vars(e).get("optimizer"))
     )
-    managed = {p.data_ptr() for engine in wrapped for p in engine.parameters() if p.requires_grad}
-    for path, tensor in named:
-        if tensor.data_ptr() in managed:
-            raise error(_REFUSAL.format(path, "a parameter that DeepSpeed manages"))
+    return {p.data_ptr() for engine in wrapped for p in engine.parameters() if p.requires_grad}
 
 
 def _inherits(kind: type, name: str) -> bool:

@@ -4,10 +4,10 @@ These functions work on the nodes of a record's tree. A parameter's name is its 
 optimizer keys its state by those names, where other optimizers use numbers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tierctl.engine.state.flatten.tree import MAPPINGS, SEQUENCES, Node, tag_of
+from tierctl.engine.state.flatten.tree import MAPPINGS, SEQUENCES, Node, state_of, tag_of
 
 _PER_PARAMETER = ("params", "param_names")
 """The keys of a parameter group that have one item for each parameter."""
@@ -69,6 +69,30 @@ def reorder_parameters(node: Node, order: list[int]) -> Node | None:
     return ["optimizer", mapping_of(parts), [shapes[i] for i in order], kind, [names[i] for i in order]]
 
 
+def with_parameter_names(node: Node, names: list[str | None]) -> Node:
+    """Returns an optimizer of the standard form with these names. The groups lose their `param_names`."""
+    parts = entries_of(node[1])
+    keys = dict(zip(node[4], names, strict=True)) if is_joined(node) else {}
+    groups = [entries_of(group) for group in parts["param_groups"][1]]
+    for group in groups:
+        group.pop("param_names", None)
+        group["params"] = ["list", [keys.get(key, key) for key in group["params"][1]]]
+    parts["state"] = mapping_of(
+        {keys.get(key, key): each for key, each in entries_of(parts["state"]).items()}
+    )
+    parts["param_groups"] = ["list", list(map(mapping_of, groups))]
+    return ["optimizer", mapping_of(parts), node[2], node[3], names]
+
+
+def unnamed_node(node: Node) -> Node:
+    """Returns an optimizer's node, or that of its state dict, as one in which each name is None."""
+    groups = entries_of(state)["param_groups"] if _has_key(state := state_of(node), "param_groups") else None
+    listed = groups[1] if groups and tag_of(groups) == "list" else ()
+    members = [entries_of(group)["params"] for group in listed if _has_key(group, "params")]
+    blanks = [None] * sum(len(member[1]) for member in members if tag_of(member) == "list")
+    return ["optimizer", state, blanks, node[3] if tag_of(node) == "optimizer" else "", blanks]
+
+
 class NamedOptimizer:
     """An optimizer's node, split into its groups' settings and each parameter's state by name."""
 
@@ -84,15 +108,20 @@ class NamedOptimizer:
         """Each parameter's group index and shape."""
         self.states = {name: by_key.get(key) for name, (_, key) in zip(names, keys, strict=True)}
 
-    def node(self, groups: list[list[str]], *, numbered: bool = False) -> Node:
-        """Builds a node with these parameters in each group. Its state is keyed by name unless `numbered`."""
+    def node(self, groups: Sequence[Sequence[Any]], *, numbered: bool = False) -> Node:
+        """Builds a node with these parameters in each group. Its state is keyed by name unless `numbered`.
+
+        If it is numbered, None stands for a parameter that has no state yet.
+        """
         names = [name for group in groups for name in group]
-        keys = {name: number if numbered else name for number, name in enumerate(names)}
-        states = {keys[name]: self.states[name] for name in names if self.states[name] is not None}
-        members = (["list", [keys[name] for name in group]] for group in groups)
+        keys = range(len(names)) if numbered else names
+        pairs = zip(keys, map(self.states.get, names), strict=True)
+        states, remaining = {key: state for key, state in pairs if state is not None}, iter(keys)
+        members = (["list", [next(remaining) for _ in group]] for group in groups)
         listed = [mapping_of(group | {"params": m}) for group, m in zip(self.groups, members, strict=True)]
         state = mapping_of({"state": mapping_of(states), "param_groups": ["list", listed], **self.rest})
-        return ["optimizer", state, [self.members[name][1] for name in names], self.kind, names]
+        shapes = [None if name is None else self.members[name][1] for name in names]
+        return ["optimizer", state, shapes, self.kind, names]
 
 
 def is_named(node: Node) -> bool:
@@ -127,6 +156,10 @@ def is_joined(node: Node) -> bool:
 
 def has_plain_keys(node: Node) -> bool:
     return tag_of(node) in MAPPINGS and _are_plain(node[1])
+
+
+def _has_key(node: Node, key: str) -> bool:
+    return has_plain_keys(node) and key in node[1]
 
 
 def _are_plain(keys: list[Node]) -> bool:

@@ -23,6 +23,8 @@ class Selection:
         self._unused = {*(self._only or ()), *self._skip}
         self._wanted, self._skipped = {*(self._only or ())}, {*self._skip}
         self._ancestors = {outer for name in self._wanted for outer in with_ancestors(name)}
+        self.skipped = self._skip
+        """The names that the caller has skipped."""
         self.has_only = only is not None
         self.is_everything = not self.has_only and not self._skip
 
@@ -35,6 +37,11 @@ class Selection:
             return True
         self.ignore_below(path)
         return False
+
+    @property
+    def unused(self) -> list[str]:
+        """The names that have matched nothing. A misspelt one would restore too much or too little."""
+        return sorted(self._unused)
 
     def mark_seen(self, paths: Iterable[str]) -> None:
         """Notes that `paths` exist, so that the names that match them are not reported as misspelt."""
@@ -51,12 +58,17 @@ class Selection:
     def skipping(self, paths: Collection[str]) -> "Selection":
         """Returns a selection that also skips `paths`. Names at or below them count as seen."""
         selection = Selection(self._only, [*self._skip, *paths])
+        selection.skipped = self.skipped
         selection._unused = {n for n in selection._unused if not any(is_within(n, path) for path in paths)}
         return selection
 
     def ignore_below(self, path: str) -> None:
         """Counts the skipped names below `path` as seen, because nothing there will be visited."""
         self._unused -= {name for name in self._skip if is_within(name, path)}
+
+    def mark_seen_below(self, path: str) -> None:
+        """Counts all names below `path` as seen, because the checkpoint lacks `path` as a whole."""
+        self._unused -= {name for name in self._unused if is_within(name, path)}
 
     def paths_in_module(self, keys: Collection[Any], path: str) -> dict[Any, str]:
         """Returns the path of each key of the module at `path`.
@@ -78,14 +90,6 @@ class Selection:
 
     def _skips(self, path: str) -> bool:
         return not self._skipped.isdisjoint(with_ancestors(path))
-
-    def require_all_used(self) -> None:
-        """Raises for a name that matched nothing.
-
-        A misspelt one would silently restore too much or too little.
-        """
-        if unknown := sorted(self._unused):
-            raise UsageError(f"neither the state nor the checkpoint has {', '.join(map(repr, unknown))}")
 
 
 def listed(paths: str | Iterable[str]) -> list[str]:

@@ -40,6 +40,12 @@ class StateAdapter(ABC):
 
     weights: str | None = None
     """The path of the model's weights in the state dict. An export or a plain module takes only those."""
+    follows_changes = False
+    """Whether `strict=False`, `rename` and `resize` apply inside it.
+
+    They do if the state dict holds only live objects that each load their own state. Other adapters keep
+    related state, such as master weights, under names of their own.
+    """
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:

@@ -62,6 +62,20 @@ def weights_of(node: Node) -> str:
     return node[2].removeprefix(ADAPTER) if is_adapter(node) else ""
 
 
+def weights_in(node: Node) -> Node:
+    """Returns the node of an adapter's weights, which a module can load. Other nodes stay as they are."""
+    rest = weights_of(node)
+    while rest:
+        inner = state_of(node)[2] if is_by_key(state_of(node)) else state_of(node)
+        if tag_of(inner) not in (*MAPPINGS, *SEQUENCES):
+            break
+        word, _, rest = rest.partition(".")
+        items = zip(inner[1], inner[2], strict=True) if tag_of(inner) in MAPPINGS else enumerate(inner[1])
+        node = next((item for key, item in items if str(key) == word), None)
+        rest = rest or weights_of(node)
+    return node[2] if is_by_key(node) else node
+
+
 def tensor_nodes(node: Node, path: str) -> Iterator[tuple[str, Node]]:
     """Yields the nodes of the tensors at or below `node`, with their paths."""
     tag = tag_of(node)

@@ -2,11 +2,19 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
-from tierctl.engine.state.flatten.state_adapters import ByKey, Preprocessor, adapter_for, with_adapters
+from tierctl.engine.state.flatten.state_adapters import (
+    ByKey,
+    Preprocessor,
+    StateAdapter,
+    adapter_for,
+    with_adapters,
+)
 from tierctl.engine.state.flatten.subclasses import SUBCLASS
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
@@ -18,13 +26,15 @@ from tierctl.engine.state.flatten.tree import (
     as_stateful,
     is_by_key,
     join,
+    leaves,
     tag_of,
 )
 from tierctl.engine.state.restore.base_matcher import BaseMatcher, is_in_use, require_replaceable
 from tierctl.engine.state.restore.context import ABSENT, LENIENT, OWNED, Build, Context, build_all, constant
+from tierctl.engine.state.restore.differences import SPARE, saved_form
+from tierctl.engine.state.restore.live_names import LiveNames
 from tierctl.engine.state.restore.mismatches import require_none_absent
 from tierctl.engine.state.restore.objects import match_new_generator, match_object
-from tierctl.engine.state.restore.parameter_order import LiveNames
 from tierctl.engine.state.restore.subclasses import match_subclass
 from tierctl.engine.state.restore.values import match_array, match_converted, match_shard, match_tensor
 from tierctl.engine.state.shards.shard import Shard
@@ -39,20 +49,22 @@ class Matcher(BaseMatcher):
         Saved keys that `state` lacks are ignored, unless `only` names them.
         """
         live = with_adapters(state)
-        self.names = LiveNames(live, self.selection)
+        self.tree, self.names = tree, LiveNames(live, self.selection)
         saved = self.entries(tree)
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
-        keys = [key for key in keys if key in saved or not isinstance(adapter_for(state[key]), Preprocessor)]
-        require_none_absent([str(key) for key in keys if key not in saved])
+        unsaved = [k for k in keys if k not in saved and not isinstance(adapter_for(state[k]), Preprocessor)]
+        for key in unsaved:
+            self.note_missing(str(key), live[key], "", str(key) if _has_weights(live[key]) else "")
         builds = {}
-        for key in keys:
+        for key in filter(saved.__contains__, keys):
             if key in state or self.selection.has_only:
-                builds[key] = self.match(saved[key], live.get(key, ABSENT), str(key), OWNED)
+                match = partial(self.match, saved[key], live.get(key, ABSENT), str(key), OWNED)
+                builds[key] = self.attempt(str(key), match)
             else:
                 self.selection.ignore_below(str(key))
-        for check in self.checks:
-            check()
-        self.selection.require_all_used()
+            if unsaved and key not in state:
+                self.note(SPARE, str(key), form=saved_form(saved[key], self.table))
+        self.run_checks()
         self.targets.holders += self.names.modules
 
         def build() -> None:
@@ -67,9 +79,7 @@ class Matcher(BaseMatcher):
     def as_new_tree(self, tree: Node) -> Build:
         """Matches `tree` with no live state, so that every value is created."""
         self.is_new_tree = True
-        build = self.match(tree, ABSENT, "", LENIENT)
-        self.selection.require_all_used()
-        return build
+        return self.match(tree, ABSENT, "", LENIENT)
 
     def match(self, node: Node, live: Any, path: str, context: Context) -> Build:
         if type(node) in SCALARS and (live is ABSENT or type(live) in SCALARS):
@@ -126,7 +136,8 @@ class Matcher(BaseMatcher):
                 for index, item in enumerate(live)
                 if index < len(nodes) or not self.selection.touches(join(path, index)) or is_in_use(item)
             }
-            items = _in_order(self.children(dict(enumerate(nodes)), kept, path, context))
+            saved = {index: item for index, item in enumerate(nodes) if item is not ABSENT}
+            items = _in_order(self.children(saved, kept, path, context))
         if tag == "tuple":
             return lambda: tuple(items())
         result = live if type(live) is list and self.may_reuse(live, context) else []
@@ -149,7 +160,7 @@ class Matcher(BaseMatcher):
             content = build_all(builds)
             result.clear()
             result.update(content)
-            if metadata is not None:
+            if metadata is not None and (metadata or not hasattr(result, "_metadata")):
                 result._metadata = metadata
             return result
 
@@ -170,6 +181,15 @@ class Matcher(BaseMatcher):
         if self.optional and any(join(path, key) in self.optional for key in own):
             return {key: own[key] for key in {**live, **own} if key in own}  # No rank saved the merged order.
         return own
+
+
+def _has_weights(value: Any) -> bool:
+    """Whether a top-level value is or holds a model: a module, a framework's object, or a dict of tensors."""
+    is_container = isinstance(value, Mapping | list | tuple)
+    adapters = (as_stateful(leaf) for leaf in leaves(value))
+    return any(
+        isinstance(each, Module) or (isinstance(each, StateAdapter) and each.weights) for each in adapters
+    ) or (is_container and any(isinstance(leaf, Tensor | Shard) for leaf in leaves(value)))
 
 
 def _in_order(builds: dict[int, Build]) -> Build:

@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from tierctl.errors import Mismatch
 
 
-def first_few(paths: list[str]) -> str:
-    """Lists up to five paths for a message, and says how many more there are."""
-    return ", ".join(paths[:5]) + (f" and {len(paths) - 5} more" if len(paths) > 5 else "")
+def first_few(paths: list[str], count: int = 5) -> str:
+    """Lists up to `count` paths for a message, and says how many more there are."""
+    return ", ".join(paths[:count]) + (f" and {len(paths) - count} more" if len(paths) > count else "")
 
 
 def skippable(problem: str, *paths: str) -> Mismatch:
     """Returns a `Mismatch` that also tells the user how to skip `paths`."""
     names = ", ".join(map(repr, paths[:5])) + (", ..." if len(paths) > 5 else "")
-    return Mismatch(f"{problem}; to restore the rest, pass skip=[{names}]")
+    message = f"{problem}; to restore the rest, pass skip=[{names}]"
+    return Mismatch(message, mismatched=dict.fromkeys(paths, problem), suggestion={"skip": list(paths)})
 
 
 def require_none_absent(paths: list[str]) -> None:

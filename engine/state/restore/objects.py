@@ -16,7 +16,6 @@ from tierctl.engine.state.flatten.state_adapters import PerRank, StateAdapter
 from tierctl.engine.state.flatten.tree import (
     MAPPINGS,
     OBJECTS,
-    SEQUENCES,
     Node,
     as_stateful,
     has_memory,
@@ -25,7 +24,7 @@ from tierctl.engine.state.flatten.tree import (
     leaves,
     state_of,
     tag_of,
-    weights_of,
+    weights_in,
 )
 from tierctl.engine.state.restore.base_matcher import BaseMatcher
 from tierctl.engine.state.restore.context import (
@@ -40,8 +39,10 @@ from tierctl.engine.state.restore.context import (
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.engine.state.restore.modules import match_module
 from tierctl.engine.state.restore.optimizers import load_optimizer, match_optimizer
+from tierctl.engine.state.restore.schedulers import regrouped
 from tierctl.engine.state.restore.state_adapters import match_adapter
-from tierctl.engine.state.restore.zero import as_ordinary, as_zero
+from tierctl.engine.state.restore.zero import as_ordinary, as_zero, group_count
+from tierctl.engine.state.snapshot.fence import innermost
 from tierctl.errors import Mismatch
 
 
@@ -52,11 +53,13 @@ def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context
     if isinstance(stateful, StateAdapter):
         return match_adapter(matcher, node, stateful, live, path)
     if isinstance(live, Module):
-        node = _weights_in(matcher, node)
+        node = weights_in(node)
     elif isinstance(stateful, Optimizer):
         node = as_ordinary(node)
     elif type(stateful) is Adapter and stateful.is_zero:
         node = as_zero(node)
+        if group_count(node) not in (None, len(live.param_groups)):
+            raise skippable(f"{path} has another number of groups than in the checkpoint", path)
     generator = generator_kind(stateful)
     if not _can_load(stateful, node):
         kind = generator or type(live).__name__
@@ -69,7 +72,7 @@ def match_object(matcher: BaseMatcher, node: Node, live: Any, path: str, context
         template = template_of(stateful.state_dict)
         matcher.targets.holders.append((path, live))
         state = matcher.match(state_of(node), template, path, IN_OBJECT)
-        load = partial(_load, stateful, template)
+        load = partial(_load, matcher, stateful, template)
 
     def build() -> Any:
         saved = state()
@@ -93,20 +96,6 @@ def match_new_generator(matcher: BaseMatcher, node: Node, path: str) -> Build:
     return match_object(matcher, node, generator, path, LENIENT)
 
 
-def _weights_in(matcher: BaseMatcher, node: Node) -> Node:
-    """Returns the node of an adapter's weights, which a module can load. Other nodes stay as they are."""
-    rest = weights_of(node)
-    while rest:
-        inner = state_of(node)[2] if is_by_key(state_of(node)) else state_of(node)
-        if tag_of(inner) not in (*MAPPINGS, *SEQUENCES):
-            break
-        word, _, rest = rest.partition(".")
-        items = matcher.entries(inner).items() if tag_of(inner) in MAPPINGS else enumerate(inner[1])
-        node = next((item for key, item in items if str(key) == word), None)
-        rest = rest or weights_of(node)
-    return node[2] if is_by_key(node) else node
-
-
 def _can_load(stateful: Any, node: Node) -> bool:
     """Whether the node is of a kind that `stateful` can load. A plain dict can serve as its state dict."""
     if generator_kind(stateful) or tag_of(node) == "generator":
@@ -116,7 +105,7 @@ def _can_load(stateful: Any, node: Node) -> bool:
     return (tag_of(node) in OBJECTS or is_by_key(node)) and not isinstance(stateful, Module | Optimizer)
 
 
-def _load(stateful: Any, template: Any, state: Any) -> None:
+def _load(matcher: BaseMatcher, stateful: Any, template: Any, state: Any) -> None:
     """Calls `load_state_dict`, and raises if that has changed the tensors passed to it.
 
     `state` contains the object's own large tensors, which the restore has filled in place. An object that
@@ -126,6 +115,10 @@ def _load(stateful: Any, template: Any, state: Any) -> None:
     reused = [value.detach() for value in leaves(state) if id(value) in own] if own else []
     samples = list(map(_sample, reused))
     is_loader = isinstance(stateful, DataLoader)
+    if matcher.regrouped:  # Accelerate wraps a scheduler, and its optimizer too.
+        optimizer = innermost(getattr(getattr(stateful, "scheduler", stateful), "optimizer", None))
+        if alignment := matcher.regrouped.get(id(optimizer)):
+            state = regrouped(state, template, alignment)
     stateful.load_state_dict(state)
     if is_loader:
         # Start the loader's iterator now. Starting it at the next iter() would draw from the restored RNG.

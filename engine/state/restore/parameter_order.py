@@ -1,15 +1,12 @@
 """Matches a saved optimizer's state with a live optimizer's parameters by name, whatever their order."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 from torch import Tensor
-from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import LBFGS, Optimizer
 
-from tierctl.engine.state.flatten.converters import converter_for
-from tierctl.engine.state.flatten.names import ModuleMembers, positions_among
 from tierctl.engine.state.flatten.pipeline_optimizers import (
     NamedOptimizer,
     has_standard_form,
@@ -17,151 +14,119 @@ from tierctl.engine.state.flatten.pipeline_optimizers import (
     is_named,
     reorder_parameters,
 )
-from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.state_adapters import StateAdapter
-from tierctl.engine.state.flatten.tree import SCALARS, Node, as_stateful, join, parameters_of, tag_of
-from tierctl.engine.state.flatten.wrappers import without_wrappers
-from tierctl.engine.state.restore.context import template_of
-from tierctl.engine.state.restore.mismatches import first_few, skippable
-from tierctl.engine.state.shards.shard import Shard
+from tierctl.engine.state.flatten.tree import Node, parameters_of, tag_of
+from tierctl.engine.state.restore.live_names import LiveNames, Positions
+from tierctl.engine.state.restore.mismatches import skippable
 from tierctl.engine.state.snapshot.fence import innermost
 
-_Positions = dict[str, int | None]
-"""For the name of each tensor in the live state, its index among an optimizer's parameters, or None."""
+_Order = list[int | None]
+"""For each live parameter or group, its index among the saved ones, or None if it is new."""
 
 
-class LiveNames:
-    """Finds the names that parameters have in a live state."""
+@dataclass
+class Alignment:
+    """An optimizer's node with exactly the parameters of a live optimizer, in its order."""
 
-    def __init__(self, state: Mapping[Any, Any], selection: Selection) -> None:
-        self._state = state
-        self._selection = selection
-        self._templates: dict[str, Any] = {}
-
-    def add_template(self, path: str, template: Any) -> None:
-        """Lets the template of the adapter at `path` count as part of the state from now on."""
-        self._templates[path] = template
-        for cached in ("modules", "_names_by_id", "_tensors"):
-            vars(self).pop(cached, None)
-
-    @cached_property
-    def modules(self) -> list[tuple[str, Module]]:
-        """The modules in the state's containers, with their paths."""
-        return [item for item in self._walk(self._state, "", deep=False) if isinstance(item[1], Module)]
-
-    def in_modules(self, parameters: Sequence[Tensor]) -> list[str | None]:
-        """Returns each parameter's name in `modules`. If the saved names are these, no search is needed."""
-        return [self._names_by_id.get(id(parameter)) for parameter in parameters]
-
-    def positions(self, parameters: Sequence[Tensor]) -> _Positions:
-        """Maps the name of every tensor in the state to its index among `parameters`, or to None."""
-        return dict(zip(self._tensors, positions_among(parameters, self._tensors.values()), strict=True))
-
-    @cached_property
-    def _names_by_id(self) -> dict[int, str]:
-        members = ModuleMembers()
-        for path, module in self.modules:
-            members.add(module, path)
-        return members.names_by_id()
-
-    @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        found: dict[str, Tensor] = {}
-        for path, value in self._walk(self._state, "", deep=True):
-            if isinstance(value, Module):
-                named = value.named_parameters(remove_duplicate=False)
-                found |= {join(path, without_wrappers(name)): parameter for name, parameter in named}
-            else:
-                found[without_wrappers(path)] = value
-        return found
-
-    def _walk(self, value: Any, path: str, *, deep: bool) -> Iterator[tuple[str, Any]]:
-        """Yields the modules and tensors in `value`; if `deep`, also those in selected objects' states."""
-        stateful = None if type(value) is Tensor else as_stateful(value)
-        if isinstance(stateful, StateAdapter):
-            yield from self._walk(self._templates.get(path), path, deep=deep)
-        elif isinstance(value, Module | Tensor):
-            yield path, value
-        elif stateful is not None:
-            if deep and not isinstance(value, Optimizer) and self._selection.would_touch(path):
-                yield from self._walk(template_of(stateful.state_dict), path, deep=deep)
-        elif isinstance(value, Mapping | list | tuple):
-            keys = value if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
-            for key, item in zip(keys, value.values() if isinstance(value, Mapping) else value, strict=True):
-                if type(item) not in SCALARS and type(item) is not Shard:
-                    yield from self._walk(item, join(path, key), deep=deep)
-        elif (converter := converter_for(value)) and converter.is_container:
-            yield from self._walk(converter.encode(value), path, deep=deep)
+    node: Node
+    kept: list[str | None] = field(default_factory=list)
+    """The saved names of the parameters that both have."""
+    new: dict[int, str] = field(default_factory=dict)
+    """The names of the parameters that only the live optimizer has, by position."""
+    dropped: list[str] = field(default_factory=list)
+    """The names of those that only the saved one has."""
+    groups: _Order | None = None
+    """Where the live groups were in the checkpoint. It is None if all were where they are."""
+    saved_groups: int = 0
 
 
-def in_live_order(node: Node, optimizer: Optimizer, names: LiveNames, path: str, allow_renamed: bool) -> Node:
-    """Returns an optimizer's node with exactly the parameters of `optimizer`, in its order.
+def in_live_order(
+    node: Node, optimizer: Optimizer, names: LiveNames, path: str, *, allow_renamed: bool
+) -> Alignment:
+    """Aligns a saved optimizer with `optimizer`. Parameters without a name are matched by position.
 
-    Parameters without a name are matched by position. With `allow_renamed`, parameters whose saved name does
-    not occur in the live state are matched by position too.
+    With `allow_renamed`, so are parameters whose saved name does not occur in the live state, if they fit.
     """
     if tag_of(node) != "optimizer" or len(node) < 5:
-        return node
-    parameters = parameters_of(optimizer)
-    if is_named(node) and is_joined(node):
-        return _select_stage(NamedOptimizer(node), optimizer, names.positions(parameters), path)
-    if len(node[4]) != len(parameters) or node[4] == names.in_modules(parameters):
-        return node
-    order = _order(node[4], names.positions(parameters), allow_renamed)
+        return Alignment(node)
+    parameters, saved = parameters_of(optimizer), node[4]
+    was_split = is_joined(node) if is_named(node) else False
+    if not was_split and saved == names.in_modules(parameters):
+        return Alignment(node, saved)
+    positions = names.positions(parameters)
+    live = {at: name for name, at in reversed(positions.items()) if at is not None}
+    if was_split and len(live) < len(parameters):
+        problem = "was saved with the names of its parameters"
+        raise skippable(f"{path} {problem}, so their modules must be in the state", path)
+    order = _order(node, parameters, positions, allow_renamed and not was_split)
     if order is None:
+        if len(saved) != len(parameters):
+            return Alignment(node)  # The caller reports the sizes of the groups.
         raise skippable(f"{path} has other parameters than in the checkpoint", path)
-    if order == sorted(order):
-        return node
+    kept = [index for index in order if index is not None]
+    is_complete = len(kept) == len(order) == len(saved) and not was_split
+    if is_complete and kept == sorted(kept):
+        return Alignment(node, saved)
     # LBFGS keeps one history for all its parameters, concatenated in their order.
-    if not has_standard_form(node) or isinstance(innermost(optimizer), LBFGS):
-        raise skippable(f"{path} has its parameters in another order than in the checkpoint", path)
-    if (result := reorder_parameters(node, order)) is None:
+    if not has_standard_form(node) or (
+        isinstance(innermost(optimizer), LBFGS) and order != [*range(len(saved))]
+    ):
+        how = "its parameters in another order" if is_complete else "other parameters"
+        raise skippable(f"{path} has {how} than in the checkpoint", path)
+    if is_complete and (reordered := reorder_parameters(node, kept)):
+        return Alignment(reordered, saved)
+    if is_complete or (result := _with_other_parameters(node, optimizer, order)) is None:
         raise skippable(f"{path} has its parameters in other groups than in the checkpoint", path)
+    result.kept = [saved[index] for index in kept]
+    result.new = {at: live[at] for at, index in enumerate(order) if index is None}
+    result.dropped = [saved[index] for index in sorted({*range(len(saved))} - {*kept})]
     return result
 
 
-def stage_of(node: Node, optimizer: Optimizer, names: LiveNames, path: str) -> Node:
-    """If `optimizer` has only some of an undivided optimizer's parameters, returns its node; else None."""
-    parameters = parameters_of(optimizer)
-    if not is_named(node) or is_joined(node) or len(parameters) >= len(node[4]):
-        return None
-    positions = names.positions(parameters)
-    if {positions.get(name) for name in node[4]} - {None} != {*range(len(parameters))}:
-        return None
-    return _select_stage(NamedOptimizer(node), optimizer, positions, path)
-
-
-def _order(saved: list[str | None], positions: _Positions, allow_renamed: bool) -> list[int] | None:
-    """Returns each live parameter's index in `saved`, or None if the two sets of parameters differ."""
+def _order(node: Node, parameters: list[Tensor], positions: Positions, allow_renamed: bool) -> _Order | None:
+    """Returns None if the parameters that lack a name on either side cannot be paired."""
+    saved: list[str | None] = node[4]
     found: dict[int, int] = {}
-    unmatched = []
+    unknown = []
     for index, name in enumerate(saved):
         if name is None or name not in positions:
-            unmatched.append(index)
-        elif (position := positions[name]) is None or found.setdefault(position, index) != index:
-            return None
-    rest = dict(zip((at for at in range(len(saved)) if at not in found), unmatched, strict=True))
+            unknown.append(index)
+        elif (position := positions[name]) is not None:
+            found.setdefault(position, index)
     named = set(positions.values())
-    if not allow_renamed and any(at in named and saved[index] is not None for at, index in rest.items()):
+    rest = [at for at in range(len(parameters)) if at not in found]
+
+    def may_pair(at: int, index: int) -> bool:
+        if at not in named or saved[index] is None:
+            return True
+        shape, parameter = node[2][index], parameters[at]
+        return allow_renamed and (shape is None or is_lazy(parameter) or [*shape] == [*parameter.shape])
+
+    if len(rest) != len(unknown) or not all(map(may_pair, rest, unknown)):
+        rest, unknown = [at for at in rest if at not in named], [i for i in unknown if saved[i] is None]
+        if len(rest) != len(unknown):
+            return None
+    found |= zip(rest, unknown, strict=True)
+    return [found.get(position) for position in range(len(parameters))]
+
+
+def _with_other_parameters(node: Node, optimizer: Optimizer, order: _Order) -> Alignment | None:
+    """Builds the node for `optimizer`, in which new parameters have no state, and new groups no settings.
+
+    Returns None if the groups do not correspond.
+    """
+    saved = NamedOptimizer([*node[:4], range(len(node[4]))])
+    remaining = iter(order)
+    members = [[next(remaining) for _ in group["params"]] for group in optimizer.param_groups]
+    origins = [{saved.members[index][0] for index in group if index is not None} for group in members]
+    groups: _Order = [min(each, default=None) for each in origins]
+    if any(len(each) > 1 for each in origins) or any(
+        a >= b for a, b in pairwise(g for g in groups if g is not None)
+    ):
         return None
-    found |= rest
-    return [found[position] for position in range(len(saved))]
-
-
-def _select_stage(saved: NamedOptimizer, optimizer: Optimizer, positions: _Positions, path: str) -> Node:
-    """Extracts the node for `optimizer` from a saved optimizer that was joined from a pipeline's stages."""
-    # A tied parameter has several names. Those in the checkpoint sort last, so one of them is chosen.
-    name_at = {positions[name]: name for name in sorted(positions, key=lambda name: name in saved.members)}
-    indices = range(len(parameters_of(optimizer)))
-    if any(index not in name_at for index in indices):
-        problem = "was split over ranks, and is matched by the names of its parameters"
-        raise skippable(f"{path} {problem}, so their modules must be in the state", path)
-    names = [name_at[index] for index in indices]
-    if absent := [name for name in names if name not in saved.members]:
-        raise skippable(f"the checkpoint's {path} does not include {first_few(absent)}", path)
-    remaining = iter(names)
-    groups = [[next(remaining) for _ in group["params"]] for group in optimizer.param_groups]
-    has_moved = any(saved.members[name][0] != index for index, group in enumerate(groups) for name in group)
-    if has_moved or len(groups) != len(saved.groups):
-        raise skippable(f"{path} has its parameters in other groups than in the checkpoint", path)
-    return saved.node(groups, numbered=True)
+    count = len(saved.groups)
+    is_in_place = len(groups) == count and all(group in (None, at) for at, group in enumerate(groups))
+    if not is_in_place:
+        saved.groups = [{} if group is None else saved.groups[group] for group in groups]
+    return Alignment(
+        saved.node(members, numbered=True), groups=None if is_in_place else groups, saved_groups=count
+    )

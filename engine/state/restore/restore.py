@@ -1,29 +1,23 @@
 """Reads one checkpoint into a live state or a new tree, whatever ranks and meshes saved it."""
 
-from bisect import bisect_left
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.tree import Node, adapters_in
-from tierctl.engine.state.restore.broadcast import Broadcasts, Proposal, matching_groups
-from tierctl.engine.state.restore.changes import Changes
-from tierctl.engine.state.restore.matching import Matcher
+from tierctl.engine.state.restore.base_restore import Agreement, BaseRestore, Outcome, Request
+from tierctl.engine.state.restore.broadcast import Proposal, matching_groups
+from tierctl.engine.state.restore.changes import bare_path
+from tierctl.engine.state.restore.differences import MISSING, UNEXPECTED, Difference
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
 from tierctl.engine.state.restore.mismatches import first_few, skippable
-from tierctl.engine.state.restore.outcome import Outcome
-from tierctl.engine.state.restore.reshard import OnOverwrite, read_tensors
+from tierctl.engine.state.restore.pending_renames import may_be_pending
+from tierctl.engine.state.restore.reshard import read_tensors
 from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
-from tierctl.engine.state.restore.targets import HostState, ReadRequest, Targets
-from tierctl.engine.state.snapshot.file_layout import StoredTensor
+from tierctl.engine.state.restore.targets import ReadRequest
+from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Mismatch, UsageError
 from tierctl.tiers.util.log import log
@@ -33,35 +27,12 @@ _MAX_MERGING_RANKS = 128
 """At most this many ranks each read and merge a range of the records."""
 
 
-class _Plan(NamedTuple):
-    """What a rank tells rank 0 after it has planned from the merged records."""
-
-    proposal: Proposal
-    left_out: dict[str, str]
-    """The path of each saved tensor that this rank's state lacks, by its name."""
-    taken: list[str]
-    """The names of the tensors that it has."""
-
-
-def restore_into(
-    reader: Reader,
-    state: MutableMapping[Any, Any],
-    selection: Selection,
-    ranks: RankGroup,
-    what: str,
-    on_overwrite: OnOverwrite = lambda: None,
-    changes: Changes | None = None,
-) -> Outcome:
-    """Restores a live state from a checkpoint.
-
-    Every rank calls it, and no rank changes its state until every rank's state is known to fit.
-    `what` names the call in errors. After an error, the state is untouched unless `on_overwrite` was called.
-    """
-    if not isinstance(state, MutableMapping):
-        raise UsageError(f"restore replaces values in the state, so it cannot be a {type(state).__name__}")
+def restore_into(reader: Reader, request: Request) -> Outcome:
+    """Restores a live state from a checkpoint. Every rank calls it."""
+    ranks = request.ranks
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
-    baseline: Baseline = _Restore(reader, selection, state, ranks, what, own).run(on_overwrite)
-    return Outcome(baseline, [], [], [], {})
+    outcome: Outcome = _Restore(reader, request, own).run()
+    return outcome
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
@@ -69,216 +40,194 @@ def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> 
     step, count = reader.checkpoint.step, len(reader.checkpoint.parts)
     if rank is not None and rank not in range(count):
         raise UsageError(f"step {step} was saved by {count} ranks, and has no rank {rank!r}")
-    return _Restore(reader, selection, None, RankGroup(), "", rank).run(lambda: None)
+    return _Restore(reader, Request(None, selection), rank).run()
 
 
-@dataclass
-class _Restore:
-    """One rank's side of a restore: it plans the reads, reads, broadcasts, and then loads the objects.
+class _Restore(BaseRestore):
+    """A restore from tierctl's own format. `own` is the number of this rank's own part, if it has one.
 
     Each rank first plans from its own part alone. Only if that fails on some rank are all records merged.
     """
 
-    reader: Reader
-    selection: Selection
-    state: MutableMapping[Any, Any] | None
-    """None to create a new tree."""
-    ranks: RankGroup
-    what: str
-    own: int | None
-    """The number of this rank's own part, if it has one."""
-
-    def __post_init__(self) -> None:
-        self._step = self.reader.checkpoint.step
-        self._count = len(self.reader.checkpoint.parts)
-        self._index = ShardIndex(self.reader)
+    def __init__(self, reader: Reader, request: Request, own: int | None) -> None:
+        super().__init__(request, reader.checkpoint.renames or ())
+        self._reader = reader
+        self._step = reader.checkpoint.step
+        self._count = len(reader.checkpoint.parts)
+        self._own = 0 if self._count == 1 else own
+        self._index = ShardIndex(reader)
         self._part: PartRecord | None = None
+        self._doubts: list[Difference] = []
 
-    def run(self, on_overwrite: OnOverwrite) -> Any:
-        """Returns the `Baseline` of a live state, or the new tree."""
-        collective, what = self.ranks.collective, self.what
-        if self.reader.checkpoint.kind != "state":
+    def _agree_on_plans(self) -> Agreement:
+        collective, what = self._ranks.collective, self._request.what
+        if self._reader.checkpoint.kind != "state":
             remedy = 'use restore_dir, or "tierctl restore --to DIR"'
             raise UsageError(f"step {self._step} is another tool's folder; {remedy}")
-        groups = collective(what, self._plan_from_own_part, _groups_if_all_planned)
-        if groups is None:
-            record = MergedRecord(**collective(what, self._merge_own_range, _merge_ranges))
-            groups = collective(what, lambda: self._plan_from_merged(record), _groups_if_all_taken)
-        collective(what, lambda: self._read(groups, on_overwrite))
-        if groups:
-            if any(request.is_live for request in self._requests):
-                on_overwrite()
-            collective(what, self._broadcasts.run)
-        tensors = [request.tensor for request in self._requests if not request.tensor.is_inference()]
-        torch.autograd.graph.increment_version(tensors)
-        results = []  # The result stays on this rank, and so is not returned through the collective.
-        collective(what, lambda: results.append(self._load(on_overwrite)))
-        return results[0]
+        if self._count == self._ranks.size == 1:
+            return self._agree(self._plan_from_only_part)
+        if (groups := collective(what, self._plan_from_own_part, _groups_if_all_planned)) is not None:
+            return {"groups": groups}
+        record = MergedRecord(**collective(what, self._merge_own_range, _merge_ranges))
+        return self._agree(lambda: self._plan_from_merged(record)) or self._agree(
+            lambda: self._plan_from_whole_tree(record) if self._doubts else self._plan.report()
+        )
+
+    def _read_own_part(self, number: int) -> PartRecord:
+        data = self._reader.record_bytes(number)
+        with self._planning():
+            self._part = self._index.read(number, data)
+            self._index.prefer(self._part)
+        return self._part
+
+    def _plan_from_only_part(self) -> Report:
+        part = self._read_own_part(0)
+        with self._planning():
+            self._plan_whole(part.record.tree, part.table, self._selection)
+        return self._plan.report()
 
     def _plan_from_own_part(self) -> Proposal | None:
-        """Plans from this rank's own part.
-
-        Returns the rank's broadcast proposal, or None if the rank needs the other parts' records.
-        """
-        own = 0 if self._count == 1 else self.own
-        if own is None:
+        """Returns the rank's broadcast proposal, or None if the rank needs the other parts' records."""
+        if self._own is None:
             return None
-        data = self.reader.record_bytes(own)
+        part = self._read_own_part(self._own)
+        if may_be_pending(self._request.changes, self._recorded):
+            return None
         with self._planning():
-            self._part = part = self._index.read(own, data)
-            self._index.prefer(part)
+            is_partial = self._count > 1
             try:
-                self._plan(part.record.tree, part.table, self.selection, is_partial=self._count > 1)
-            except (Mismatch, UsageError):  # A selected name may be that of another pipeline stage.
-                if self._count == self.ranks.size == 1:
-                    raise
+                plan = self._match(
+                    part.record.tree,
+                    part.table,
+                    self._selection,
+                    is_tentative=is_partial,
+                    is_partial=is_partial,
+                )
+            except Mismatch:
                 return None
-            if self._has_other_layout(part):
-                self._part = None  # This rank's saved per-rank values may now belong to another rank.
+            if plan.is_exact:  # A selected name may be that of another pipeline stage.
+                plan.place(self._managed)
+            if not plan.is_exact or self._has_other_layout(part):
                 return None
             covers = (self._index.find_cover(request.stored, request.box) for request in self._sharded())
-            if self._count > 1 and None in covers:
-                return None
-            return self._broadcasts.proposal()
+            return None if is_partial and None in covers else plan.broadcasts.proposal()
 
     def _merge_own_range(self) -> dict[str, Any] | None:
-        workers, rank = min(self.ranks.size, _MAX_MERGING_RANKS, self._count), self.ranks.rank
+        workers, rank = min(self._ranks.size, _MAX_MERGING_RANKS, self._count), self._ranks.rank
         if rank >= workers:
             return None
         numbers = range(rank * self._count // workers, (rank + 1) * self._count // workers)
-        records = pipeline(self.reader.record_bytes, numbers, self.reader.parallelism)
+        records = pipeline(self._reader.record_bytes, numbers, self._reader.parallelism)
         with self._planning():
             return vars(merge_records(map(MergedRecord.of, map(self._index.read, numbers, records))))
 
-    def _plan_from_merged(self, record: MergedRecord) -> _Plan:
-        """Plans from this rank's own tree if that still fits, and otherwise from the merged tree."""
-        with self._planning():
-            self._index.set_holders(record.holders)
-            self.selection.mark_seen(record.optional)
-            first_error = None
-            try:
-                if self._part and self._fits_own_tree(self._part, record):
-                    return self._checked_plan(record)
-            except Mismatch as error:
-                # Only with optional paths, as a pipeline has, is the merged tree's error the more useful one.
-                first_error = None if record.optional else Mismatch(str(error))
-            try:
-                selection = self._without_differences(record)
-                tree, table = record.as_table(common=True)
-                self._plan(tree, table, selection, record.optional, may_split=self.ranks.size > 1)
-                return self._checked_plan(record)
-            except Mismatch as error:
-                raise first_error or error from error.__cause__
+    def _plan_from_merged(self, record: MergedRecord) -> Report:
+        """Plans from this rank's own tree if the layout seems unchanged, or else from the merged tree."""
+        self._index.set_holders(record.holders)
+        self._choose_renames(record.tree)
+        self._selection.mark_seen(map(self._renaming.present, record.optional))
+        failed = None
+        if self._part:
+            with self._planning():
+                fits = self._plan_from_own_tree(self._part, record)
+                if fits and not self._plan.has_failed:
+                    return self._plan.report(self._doubts)
+            # Only with optional paths, as a pipeline has, are the merged tree's errors the more useful ones.
+            failed = self._plan.report() if fits and not record.optional else None
+        report = self._plan_from_whole_tree(record)
+        return failed if failed and self._plan.has_failed else report
 
-    def _fits_own_tree(self, part: PartRecord, record: MergedRecord) -> bool:
-        """Plans from this rank's own tree, and returns whether the rank still has the same regions."""
+    def _plan_from_own_tree(self, part: PartRecord, record: MergedRecord) -> bool:
+        """Returns False if this rank has other regions than it saved, or has what only other ranks saved."""
         self._index.prefer(part)
         added: list[str] = []
         own = with_merged_shards(MergedRecord.of(part).tree, record.tree, added)
         tree, table = MergedRecord(own, {}).as_table(common=False)
-        self._plan(tree, table, self.selection, {*added}, is_tentative=bool(record.optional))
-        return not self._has_other_layout(part)
+        plan = self._match(tree, table, self._selection, {*added}, is_tentative=bool(record.optional))
+        plan.place(self._managed)
+        missing = {bare_path(d.path) for d in plan.differences if d.kind == MISSING}
+        if missing and any(bare_path(self._renaming.present(path)) in missing for path in record.optional):
+            return False
+        if self._has_other_layout(part):
+            self._part = None  # This rank's saved per-rank values may now belong to another rank.
+            return False
+        saved = {"", *(name for name, _ in part.locations)}
+        kinds = (MISSING, UNEXPECTED)
+        self._doubts = [
+            d for d in plan.differences if d.kind in kinds and d.tensor in saved and not d.problem
+        ]
+        self._check_regions(record)
+        return True
+
+    def _plan_from_whole_tree(self, record: MergedRecord) -> Report:
+        self._doubts = []
+        with self._planning():
+            selection, error = self._without_differences(record)
+            plan = self._match(*record.as_table(common=True), selection, record.optional)
+            if error:
+                plan.matcher.note_error(error, "")
+            plan.place(self._managed)
+            self._check_regions(record)
+        return plan.report()
 
     def _has_other_layout(self, part: PartRecord) -> bool:
         """Whether this rank holds other regions of the tensors in `part` than when it saved them."""
         saved = {name for name, _ in part.locations}
-        if any(stored.name in saved for stored in self._left_out.values()):
-            return True
-        requests = (request for request in self._sharded() if request.stored.name in saved)
+        requests = (r for r in self._sharded() if r.stored.name in saved and not r.is_resized)
         one_of_each = {(request.sharding, request.stored.sharding): request for request in requests}
         return any(_has_moved(request, part) for request in one_of_each.values())
 
     def _sharded(self) -> list[ReadRequest]:
-        return [request for request in self._requests if request.stored.sharding]
+        return [request for request in self._plan.requests if request.stored.sharding]
 
-    def _checked_plan(self, record: MergedRecord) -> _Plan:
-        """Returns this rank's report for rank 0, after checking the requested regions.
+    def _check_regions(self, record: MergedRecord) -> None:
+        """Checks that the parts contain every requested region.
 
-        The parts must contain every region. A tensor whose replicas differed can be restored only into the
-        region that this rank saved.
+        A tensor whose replicas differed can be restored only into the region that this rank saved.
         """
         own = self._part.boxes if self._part else {}
         for request in self._sharded():
             name = request.stored.name
             if name in record.unequal and request.box not in own.get(request.stored.sharding or "", ()):
                 problem = f"the replicas of {name} differed in step {self._step}"
-                raise skippable(f"{problem}, so it can be restored only with the saved layout", name)
+                problem += ", so it can be restored only with the saved layout"
+                self._plan.matcher.note_error(skippable(problem, self._renaming.present(name)), "")
             self._index.cover(request.stored, request.box)
-        left_out = {stored.name: path for path, stored in self._left_out.items()}
-        return _Plan(self._broadcasts.proposal(), left_out, list(self._targets.taken))
 
-    def _without_differences(self, record: MergedRecord) -> Selection:
-        """Returns the selection to use with the merged tree. Raises if a selected value differed by rank.
+    def _without_differences(self, record: MergedRecord) -> tuple[Selection, Mismatch | None]:
+        """Returns the selection for the merged tree, and an error if a selected value differed by rank.
 
         A tierctl.RNG that differed only logs a warning. A live one is skipped, and a new tree gets rank 0's.
         """
-        is_rng = dict.fromkeys(record.unequal_copies(), False) | record.differing
-        paths = list(filter(self.selection.would_touch, is_rng))
-        if self.state is not None and not self.selection.has_only:
-            paths = [path for path in paths if any(f"{path}.".startswith(f"{key}.") for key in self.state)]
-        saved_by = f"step {self._step} was saved by {self._count} ranks"
+        state, selection = self._state, self._selection
+        differing = dict.fromkeys(record.unequal_copies(), False) | record.differing
+        is_rng = {self._renaming.present(path): flag for path, flag in differing.items()}
+        paths = list(filter(selection.would_touch, is_rng))
+        if state is not None and not selection.has_only:
+            paths = [path for path in paths if any(f"{path}.".startswith(f"{key}.") for key in state)]
+        saved_by, error = f"step {self._step} was saved by {self._count} ranks", None
         if values := [path for path in paths if not is_rng[path]]:
             problem = f"{saved_by}, which differed in {first_few(values)}"
-            if self.state is None:
+            if state is None:
                 raise Mismatch(f"{problem}; pass rank=, or keys= that leave that out")
-            problem += ", and that cannot carry over to another layout or number of ranks"
-            raise skippable(problem, *values)
-        if paths:
-            outcome = "this is rank 0's" if self.state is None else "it is left as it is"
+            error = skippable(
+                f"{problem}, and that cannot carry over to another layout or number of ranks", *values
+            )
+        elif paths:
+            outcome = "this is rank 0's" if state is None else "it is left as it is"
             log.warning("%s, each with its own %s; %s", saved_by, first_few(paths), outcome)
-        return self.selection.skipping(paths if self.state is not None else ())
+        return selection.skipping(paths if state is not None else ()), error
 
-    def _plan(
-        self,
-        tree: Node,
-        table: list[StoredTensor],
-        selection: Selection,
-        optional: Collection[str] = (),
-        *,
-        is_tentative: bool = False,
-        is_partial: bool = False,
-        may_split: bool = False,
-    ) -> None:
-        """Matches `tree` with the state, and prepares the reads, the broadcasts and the final build."""
-        for name in ("_build", "_targets", "_requests", "_broadcasts"):
-            vars(self).pop(name, None)  # Frees the new tensors of an earlier plan.
-        targets = Targets(on_host=self.state is None or isinstance(self.state, HostState))
-        matcher = Matcher(
-            table, targets, selection, optional, is_tentative or is_partial, is_partial, may_split
-        )
-        with self.ranks.in_callers_code():
-            self._build = matcher.as_new_tree(tree) if self.state is None else matcher.into(tree, self.state)
-        self._table = table
-        self._targets: Targets = targets
-        self._left_out: dict[str, StoredTensor] = matcher.left_out
-        self._requests: list[ReadRequest] = targets.place()
-        self._broadcasts: Broadcasts = Broadcasts(self._requests, self.ranks)
-
-    def _read(self, groups: Collection[str], on_overwrite: OnOverwrite) -> None:
+    def _read(self, requests: list[ReadRequest]) -> None:
         with explaining_out_of_memory(self._step):
-            read_tensors(self.reader, self._index, self._broadcasts.accept(groups), on_overwrite)
+            read_tensors(self._reader, self._index, requests, self._request.on_overwrite)
 
-    def _load(self, on_overwrite: OnOverwrite) -> Any:
-        """Passes the tensors that were read to the objects of the state."""
-        self._targets.require_equal_doubles()
-        baseline = None
-        if self.state is not None:
-            read = ((request.stored.name, request.tensor) for request in self._requests)
-            baseline = Baseline.of(self.reader.checkpoint, (stored.name for stored in self._table), read)
-        on_overwrite()
-        with self.ranks.in_callers_code():
-            tree = self._build()
-            for adapter in adapters_in(self.state or {}):
-                adapter.after_restore(self._was_read)
-        return baseline or tree
-
-    def _was_read(self, tensor: torch.Tensor) -> bool:
-        starts, begin = self._read_addresses, tensor.data_ptr()
-        return bisect_left(starts, begin) < bisect_left(starts, begin + tensor.nbytes)
-
-    @cached_property
-    def _read_addresses(self) -> list[int]:
-        return sorted(request.tensor.data_ptr() for request in self._requests)
+    def _baseline(self) -> Baseline:
+        present, manifest = self._renaming.present, self._reader.checkpoint
+        names = (present(stored.name) for stored in self._plan.matcher.table)
+        read = ((present(request.stored.name), request.tensor) for request in self._plan.requests)
+        baseline = Baseline.of(manifest, names, read)
+        return baseline._replace(exempt=tuple(map(present, baseline.exempt)))
 
     @contextmanager
     def _planning(self) -> Iterator[None]:
@@ -295,15 +244,6 @@ def _has_moved(request: ReadRequest, part: PartRecord) -> bool:
         return True
     have_meshes = not (live.is_of_shard or stored.is_shard)
     return have_meshes and (live.scope.name, list(live.placements)) != (stored.scope, stored.placements)
-
-
-def _groups_if_all_taken(reports: list[Any]) -> list[str]:
-    """On rank 0: raises for a saved tensor that each rank has left to the others."""
-    plans = [_Plan(*report) for report in reports]
-    taken = {name for plan in plans for name in plan.taken}
-    if paths := sorted({path for plan in plans for name, path in plan.left_out.items() if name not in taken}):
-        raise skippable(f"the checkpoint has {first_few(paths)}, which every rank lacks", *paths)
-    return matching_groups([plan.proposal for plan in plans])
 
 
 def _groups_if_all_planned(proposals: list[Proposal | None]) -> list[str] | None:

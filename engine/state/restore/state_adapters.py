@@ -31,6 +31,21 @@ def match_adapter(matcher: BaseMatcher, node: Node, adapter: StateAdapter, live:
     saved = _outline(matcher, node, path)
     if not isinstance(saved, dict):
         raise skippable(f"{path} is a {type(live).__name__} here, but not in the checkpoint", path)
+    with matcher.inside(path, adapter):
+        state = matcher.attempt(path, lambda: _match_template(matcher, node, adapter, saved, path))
+
+    def build() -> Any:
+        filled = state()
+        with as_mismatch(f"{path} refused its saved state"), _for_training():
+            replacement = adapter.load_state_dict(filled)
+        return live if replacement is None else replacement
+
+    return build
+
+
+def _match_template(
+    matcher: BaseMatcher, node: Node, adapter: StateAdapter, saved: dict[str, Any], path: str
+) -> Build:
     try:
         with _for_training():
             template = adapter.template(saved, lambda inner: matcher.selection.would_touch(join(path, inner)))
@@ -42,15 +57,7 @@ def match_adapter(matcher: BaseMatcher, node: Node, adapter: StateAdapter, live:
         raise kind(f"{path} cannot be restored: {why}") from error
     matcher.names.add_template(path, template)
     matcher.targets.holders.append((path, adapter))
-    state = matcher.match(state_of(node), template, path, IN_ADAPTER)
-
-    def build() -> Any:
-        filled = state()
-        with as_mismatch(f"{path} refused its saved state"), _for_training():
-            replacement = adapter.load_state_dict(filled)
-        return live if replacement is None else replacement
-
-    return build
+    return matcher.match(state_of(node), template, path, IN_ADAPTER)
 
 
 @contextmanager

@@ -3,17 +3,17 @@
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple, Protocol
 
-from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.tree import Node, adapters_in
+from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.flatten.wrappers import without_wrappers
-from tierctl.engine.state.restore.broadcast import Broadcasts, matching_groups
-from tierctl.engine.state.restore.changes import Changes
-from tierctl.engine.state.restore.matching import Matcher
-from tierctl.engine.state.restore.outcome import Outcome
+from tierctl.engine.state.restore.base_restore import Agreement, BaseRestore, Outcome, Request
+from tierctl.engine.state.restore.differences import EXEMPT, Difference
+from tierctl.engine.state.restore.renaming import Renaming
 from tierctl.engine.state.restore.reshard import OnOverwrite
-from tierctl.engine.state.restore.targets import ReadRequest, Targets
+from tierctl.engine.state.restore.targets import ReadRequest
+from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 
 
@@ -38,34 +38,33 @@ class StoredState(Protocol):
         """Fills each request's tensor, which may be a view, with the request's box of the saved tensor."""
 
 
-def restore_stored(
-    stored: StoredState,
-    state: MutableMapping[Any, Any],
-    selection: Selection,
-    ranks: RankGroup,
-    what: str,
-    on_overwrite: OnOverwrite,
-    changes: Changes,
-) -> Outcome:
+def restore_stored(stored: StoredState, request: Request) -> Outcome:
     """Like `restore_into`, for a `StoredState`."""
-    found: dict[str, Any] = {}
-    targets = Targets(on_host=False)
+    outcome: Outcome = _StoredRestore(stored, request).run()
+    return outcome
 
-    def plan() -> Any:
-        tree, table, found["absent"] = stored.tree_for(state, selection, str)
-        found["names"] = frozenset(without_wrappers(each.name) for each in table)
-        found["build"] = Matcher(table, targets, selection.skipping(found["absent"])).into(tree, state)
-        found["broadcasts"] = Broadcasts(targets.place(), ranks)
-        return found["broadcasts"].proposal()
 
-    def load() -> None:
-        on_overwrite()
-        found["broadcasts"].run()
-        found["build"]()
-        for adapter in adapters_in(state):
-            adapter.after_restore(lambda _: True)
+class _StoredRestore(BaseRestore):
+    def __init__(self, stored: StoredState, request: Request) -> None:
+        super().__init__(request)
+        self._stored = stored
 
-    groups = ranks.collective(what, plan, matching_groups)
-    ranks.collective(what, lambda: stored.read(found["broadcasts"].accept(groups), on_overwrite))
-    ranks.collective(what, load)
-    return Outcome(Baseline(frozenset(), (), frozenset(), found["names"]), found["absent"], [], [], {})
+    def _agree_on_plans(self) -> Agreement:
+        return self._agree(self._plan_from_tree)
+
+    def _plan_from_tree(self) -> Report:
+        assert self._state is not None
+        renamed = Renaming(self._request.changes.rename).present
+        with collector_paused():
+            tree, table, absent = self._stored.tree_for(self._state, self._selection, renamed)
+            self._plan_whole(tree, table, self._selection.skipping(absent))
+        self._plan.differences.extend(Difference(EXEMPT, path) for path in absent)
+        return self._plan.report()
+
+    def _read(self, requests: list[ReadRequest]) -> None:
+        self._stored.read(requests, self._request.on_overwrite)
+
+    def _baseline(self) -> Baseline:
+        """The values were never checked. At the first save, an infinity is a mask and a NaN is not."""
+        names = (self._renaming.present(stored.name) for stored in self._plan.matcher.table)
+        return Baseline(frozenset(), (), frozenset(), frozenset(map(without_wrappers, names)))

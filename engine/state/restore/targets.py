@@ -1,22 +1,24 @@
 """Chooses the memory into which each saved tensor is read."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import Parameter, is_lazy
+from torch.nn.parameter import Parameter
 
 from tierctl._native import advise_huge_pages
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.flatten import deepspeed
-from tierctl.engine.state.flatten.tree import has_memory, have_same_bytes, is_dense, is_trainable
+from tierctl.engine.state.flatten.tree import have_same_bytes, is_dense, is_trainable
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import Context
+from tierctl.engine.state.restore.requests import ReadRequest as ReadRequest
+from tierctl.engine.state.restore.requests import is_ordinary, overlap_request, why_unfit, why_unwritable
 from tierctl.engine.state.shards.boxes import Box
-from tierctl.engine.state.shards.local import is_wrapper, local_tensor
+from tierctl.engine.state.shards.local import local_tensor
 from tierctl.engine.state.shards.new_dtensors import NewDTensors, with_saved_strides
 from tierctl.engine.state.shards.process_group import is_distributed
 from tierctl.engine.state.shards.spec import Sharding, ShardingResolver
@@ -48,49 +50,6 @@ class _Pending:
     result: Tensor | None = None
 
 
-class ReadRequest(NamedTuple):
-    """A tensor to fill with this rank's region of `stored`, or with all of it if `sharding` is None."""
-
-    stored: StoredTensor
-    tensor: Tensor
-    sharding: Sharding | None
-    is_live: bool = False
-    """Whether the memory belongs to the live state, and not to a new tensor."""
-
-    @property
-    def box(self) -> Box:
-        return self.sharding.box if self.sharding else Box.whole(self.stored.shape)
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether the tensor is dense and initialised, and not a subclass that manages its own memory."""
-    if type(tensor) is not Tensor and (is_lazy(tensor) or is_wrapper(tensor)):
-        return False
-    return is_dense(tensor)
-
-
-def _why_unfit(stored: StoredTensor, whole: Tensor) -> str | None:
-    """Says why the live tensor `whole` cannot be filled with `stored`, or returns None if it can."""
-    live = local_tensor(whole)
-    if not _is_ordinary(live):
-        if is_lazy(live):
-            return "is not initialised; run the model once first"
-        return "is an ordinary tensor in the checkpoint, but not here"
-    if whole.shape != stored.shape:
-        return f"has shape {list(stored.shape)} in the checkpoint and {list(whole.shape)} here"
-    if live.dtype != stored.dtype:
-        return f"is {stored.dtype} in the checkpoint and {live.dtype} here"
-    return _why_unwritable(live)
-
-
-def _why_unwritable(live: Tensor) -> str | None:
-    if not has_memory(live):
-        return "has no memory to fill; call to_empty() on a model built on the meta device"
-    if not live.is_contiguous() and any(live.stride(a) == 0 and n > 1 for a, n in enumerate(live.shape)):
-        return "is expanded, so its elements cannot differ; clone() it"
-    return None
-
-
 class Targets:
     """Collects the destination of each saved tensor during matching. `place` then allocates the new ones."""
 
@@ -103,7 +62,7 @@ class Targets:
         """The names of the saved tensors that have a destination on this rank, even an empty one."""
         self._on_host = on_host
         self._regions: list[tuple[ReadRequest, str]] = []
-        """The reads into live Shards, with their paths."""
+        """The reads into live Shards and resized tensors, with their paths."""
         self._doubles: list[tuple[Tensor, Tensor, str]] = []
         """For each region whose memory another saved tensor fills: that memory, a copy, and an error."""
         self._claims: dict[object, tuple[StoredTensor, str]] = {}
@@ -111,6 +70,9 @@ class Targets:
         self._chosen: list[tuple[StoredTensor, Tensor, Tensor | None]] = []
         """Each saved tensor, its destination, and the parameter whose optimizer state it is, if any."""
         self._pending: list[_Pending] = []
+        self._resized: list[tuple[StoredTensor, _Pending, Tensor | float]] = []
+        """For each new tensor of another shape: the saved tensor, the new one, and its value outside that."""
+        self._live: list[ReadRequest] = []
         self._trainables: dict[tuple[int, type], Tensor] = {}
 
     def add_module(self, module: Module) -> None:
@@ -120,22 +82,33 @@ class Targets:
 
     def fill(self, stored: StoredTensor, live: Tensor, path: str) -> None:
         """Registers that `live` must receive `stored`. Raises `Mismatch` if it cannot."""
-        if why := _why_unfit(stored, live):
+        if why := why_unfit(stored, live):
             raise Mismatch(f"{path} {why}")
         self.taken.add(stored.name)
         if (other := self._claim(stored, live, path)) is not None:
             raise Mismatch(f"{path} and {other} are one tensor here, but two in the checkpoint")
         self._dtensors.add(stored, live)
 
-    def fill_regions(self, stored: StoredTensor, regions: list[tuple[Box, Tensor]], path: str) -> None:
+    def fill_overlap(self, stored: StoredTensor, live: Tensor, path: str) -> None:
+        """Like `fill`, for a tensor of another shape. Its other elements keep their values."""
+        if why := why_unfit(stored, live, is_resized=True):
+            raise Mismatch(f"{path} {why}")
+        self.taken.add(stored.name)
+        request = overlap_request(stored, live, self._sharding_of(stored, live, None), is_live=True)
+        if request.box.volume:
+            self._regions.append((request, path))
+
+    def fill_regions(
+        self, stored: StoredTensor, regions: list[tuple[Box, Tensor]], path: str, *, is_resized: bool = False
+    ) -> None:
         """Registers that each tensor must receive its box of `stored`."""
         self.taken.add(stored.name)
         for box, view in regions:
-            if why := _why_unwritable(view):
+            if why := why_unwritable(view):
                 raise Mismatch(f"{path} {why}")
             if box.volume:
                 sharding = None if box.size == stored.shape else Sharding.of_region(stored.shape, box)
-                self._regions.append((ReadRequest(stored, view, sharding, is_live=True), path))
+                self._regions.append((ReadRequest(stored, view, sharding, True, is_resized), path))
 
     def provide(
         self, stored: StoredTensor, live: Tensor | None, device: torch.device | None, context: Context
@@ -148,6 +121,16 @@ class Targets:
         pending = _Pending(stored, live, device, context)
         self._pending.append(pending)
         self._dtensors.add(stored, live)
+        self.taken.add(stored.name)
+        return lambda: pending.result  # type: ignore[return-value]
+
+    def provide_resized(
+        self, stored: StoredTensor, shape: tuple[int, ...], neutral: Tensor | float, context: Context
+    ) -> Callable[[], Tensor]:
+        """Like `provide`, for a new tensor of another shape. Outside the overlap, it is `neutral`."""
+        resized = stored._replace(shape=shape, size=math.prod(shape) * stored.dtype.itemsize, strides=None)
+        pending = _Pending(resized, None, context.device, context)
+        self._resized.append((stored, pending, neutral))
         self.taken.add(stored.name)
         return lambda: pending.result  # type: ignore[return-value]
 
@@ -181,8 +164,13 @@ class Targets:
             if (memory := tensor if type(tensor) is Tensor else local_tensor(tensor).detach()).numel():
                 sharding = self._sharding_of(stored, tensor, owner) if may_be_sharded else None
                 requests.append(ReadRequest(stored, memory, sharding, index < live_count))
-        deepspeed.reject_targets([(r.stored.name, r.tensor) for r in requests if r.is_live], Mismatch)
-        return requests + self._region_requests()
+        self._live = [request for request in requests if request.is_live]
+        return requests + self._region_requests() + self._resized_requests()
+
+    def live_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """After `place`: yields the live tensors that are filled whole or resized, by their saved names."""
+        resized = (request for request, _ in self._regions if request.is_resized)
+        return ((request.stored.name, request.tensor) for request in (*self._live, *resized))
 
     def require_equal_doubles(self) -> None:
         """After the reads: raises if Shards that share memory have received different values."""
@@ -205,12 +193,23 @@ class Targets:
                 requests.append(request._replace(tensor=double, is_live=False))
         return requests
 
+    @torch.inference_mode(False)
+    def _resized_requests(self) -> list[ReadRequest]:
+        requests = []
+        for stored, pending, neutral in self._resized:
+            tensor = pending.result = self._new_tensor(pending, pending.device or _HOST)
+            with torch.no_grad():
+                local_tensor(tensor)[...] = local_tensor(neutral) if isinstance(neutral, Tensor) else neutral
+            sharding = self._sharding_of(stored, tensor, pending.context.like)
+            requests.append(overlap_request(stored, tensor, sharding, is_live=False))
+        return [request for request in requests if request.box.volume]
+
     def _sharding_of(self, stored: StoredTensor, tensor: Tensor, owner: Tensor | None) -> Sharding | None:
         """Returns how a destination is distributed. Optimizer state follows a parameter of its shape."""
         try:
             if (sharding := self._resolver.of(tensor)) or owner is None:
                 return sharding
-            return self._resolver.of(owner) if _is_ordinary(owner) and owner.shape == tensor.shape else None
+            return self._resolver.of(owner) if is_ordinary(owner) and owner.shape == tensor.shape else None
         except Unsupported as error:
             raise Mismatch(f"{stored.name} cannot be restored: {error}") from None
 
@@ -249,7 +248,7 @@ class Targets:
     def _reuse(self, pending: _Pending) -> bool:
         """Claims the live tensor as the destination, if it fits and is either needed or worth reusing."""
         stored, live = pending.stored, pending.live
-        if live is None or _why_unfit(stored, live):
+        if live is None or why_unfit(stored, live):
             return False
         memory = local_tensor(live)
         is_needed = view_key(memory) in self._claims or is_trainable(live)
@@ -269,7 +268,7 @@ class Targets:
     def _takes_live_format(self, pending: _Pending) -> bool:
         """Whether a tensor gets the memory format of its parameter or live value, not the saved one."""
         saved, parameter = pending.stored.strides, pending.context.like
-        if saved is None or parameter is None or not _is_ordinary(memory := local_tensor(parameter)):
+        if saved is None or parameter is None or not is_ordinary(memory := local_tensor(parameter)):
             return saved is None
         if parameter.shape != pending.stored.shape or (not saved and memory.is_contiguous()):
             return False
@@ -312,7 +311,7 @@ def _empty_tensor(stored: StoredTensor, device: torch.device, strides: tuple[int
 
 def _strides_like(like: Tensor | None, shape: tuple[int, ...]) -> tuple[int, ...]:
     """Returns dense strides in the memory format of `like`, or an empty tuple for row-major."""
-    if like is None or not _is_ordinary(like) or like.shape != shape:
+    if like is None or not is_ordinary(like) or like.shape != shape:
         return ()
     if like.ndim < 3 and like.is_contiguous():
         return ()

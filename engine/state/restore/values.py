@@ -20,10 +20,12 @@ from torch.nn import Parameter
 from tierctl.engine.state.flatten import converters, deepspeed, sparse_quantized
 from tierctl.engine.state.flatten.converters import Converter
 from tierctl.engine.state.flatten.tree import TENSORS, Node, array_bytes, is_plain, tag_of
-from tierctl.engine.state.restore.base_matcher import BaseMatcher, require_replaceable
+from tierctl.engine.state.restore.base_matcher import BaseMatcher, as_hashable, require_replaceable
 from tierctl.engine.state.restore.context import ABSENT, LENIENT, Build, Context, constant, template_of
 from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
+from tierctl.engine.state.restore.requests import is_ordinary
 from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.local import local_tensor
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Corrupt, Mismatch
 
@@ -37,8 +39,15 @@ def match_tensor(matcher: BaseMatcher, node: Node, live: Any, path: str, context
     stored, targets = matcher.table[node[1]], matcher.targets
     if type(live) is Parameter:
         deepspeed.reject_parameter(live, path, Mismatch)
-    if context.strict and live is not ABSENT:
-        targets.fill(stored, live, path)
+    has_other_shape = live is not ABSENT and is_ordinary(local_tensor(live)) and live.shape != stored.shape
+    if live is not ABSENT and (
+        context.strict or (has_other_shape and matcher.may_resize(stored, live.shape))
+    ):
+        matcher.note_taken(path, live)
+        if not has_other_shape:
+            targets.fill(stored, live, path)
+        elif matcher.allows_shape(stored, live.shape, path) or stored.dtype != live.dtype:
+            targets.fill_overlap(stored, live, path)
         return constant(live)
     # A tensor that was on the host while others were on an accelerator was put there on purpose.
     device = None if stored.on_host and matcher.has_accelerator_tensors else context.device
@@ -56,18 +65,23 @@ def match_shard(matcher: BaseMatcher, node: Node, live: Shard, path: str) -> Bui
     if tag_of(node) not in TENSORS:
         raise skippable(f"{path} is a Shard here, but not a tensor in the checkpoint", path)
     stored, shape = matcher.table[node[1]], live.global_shape
-    if stored.shape != shape and not (live.padded and len(stored.shape) == len(shape)):
-        raise Mismatch(f"{path} has shape {list(stored.shape)} in the checkpoint and {list(shape)} here")
+    matcher.note_taken(path, live)
+    is_padded = live.padded and len(stored.shape) == len(shape) and not matcher.may_resize(stored, shape)
+    is_resized = stored.shape != shape and not is_padded
+    is_allowed = not is_resized or matcher.allows_shape(stored, shape, path)
     if stored.dtype != live.dtype:
         raise Mismatch(f"{path} is {stored.dtype} in the checkpoint and {live.dtype} here")
+    if not is_allowed:
+        return constant(live)
     regions, padding = [], []
     for box, view in live.views():
         saved = box if stored.shape == shape else box.overlap(Box.whole(stored.shape))
         if saved != box:
-            padding += [view.narrow(axis, n, box.size[axis] - n) for axis, n in enumerate(saved.size)]
+            if is_padded:
+                padding += [view.narrow(axis, n, box.size[axis] - n) for axis, n in enumerate(saved.size)]
             view = view[saved.within(box)]
         regions.append((saved, view))
-    matcher.targets.fill_regions(stored, regions, path)
+    matcher.targets.fill_regions(stored, regions, path, is_resized=is_resized)
 
     def build() -> Shard:
         with torch.inference_mode():
@@ -117,10 +131,16 @@ def _array_form(description: Any, shape: tuple[int, ...], name: str) -> tuple[np
 def match_converted(matcher: BaseMatcher, node: Node, live: Any, path: str, context: Context) -> Build:
     """Matches a value that a converter encoded. A live container or tensor of that type is filled."""
     _, name, inner, *traits = node
+    if matcher.is_new_tree and name.startswith("user:") and name not in converters.by_name:
+        return matcher.match(inner, ABSENT, path, context)
     converter = _converter_of(node, path)
 
     def decode(data: Any) -> Any:
         with as_mismatch(f"{path} cannot be rebuilt"):
+            if matcher.is_new_tree and name in ("set", "frozenset"):
+                data = map(as_hashable, data)
+            elif matcher.is_new_tree and name == "enum" and not converters.loaded_class(data[0], Enum):
+                return data[1]
             return converter.decode(data, *traits)
 
     if name == "dataclass":

@@ -18,6 +18,12 @@ def is_zero(node: Node) -> bool:
     return tag_of(node) == "object" and node[2:] == ["zero"]
 
 
+def group_count(node: Node) -> int | None:
+    """Returns the number of groups in a ZeRO optimizer's node, and None for any other node."""
+    groups = entries_of(node[1]).get("param_groups") if is_zero(node) and has_plain_keys(node[1]) else None
+    return len(groups[1]) if groups and tag_of(groups) == "list" else None
+
+
 def as_zero(node: Node) -> Node:
     """Converts an ordinary optimizer's node. Any other node is returned unchanged."""
     if not has_standard_form(node):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import tierctl
-from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.flatten.selection import Selection
+from tierctl.engine.state.restore.base_restore import Request
 from tierctl.engine.state.restore.restore import restore_into
 from tierctl.engine.storage.locate import open_checkpoint_folder
 from tierctl.engine.storage.reader import Reader
@@ -30,7 +30,7 @@ def overwrites(folder, state, failure):
     tier, manifest = open_checkpoint_folder(folder)
     calls = []
     with pytest.raises(failure), Reader(manifest, [tier]) as reader:
-        restore_into(reader, state, Selection(), RankGroup(), "a restore", lambda: calls.append(True))
+        restore_into(reader, Request(state, Selection(), on_overwrite=lambda: calls.append(True)))
     return bool(calls)
 
 
