@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -23,6 +24,8 @@ class Fitting:
 
     def __init__(self, files: Files, renamed: Renamed) -> None:
         self.models: list[Weights] = []
+        self.conversions: set[tuple[torch.dtype, torch.dtype]] = set()
+        """The saved and the live dtype of the tensors outside `models` for which they differ."""
         self._files = files
         self._renamed = renamed
 
@@ -30,7 +33,10 @@ class Fitting:
         """Returns `saved` with everything but its optimizers fitted to `live`."""
         stateful = as_stateful(live)
         if isinstance(saved, SourceTensor):
-            return converted(saved, live.dtype) if isinstance(live, Tensor | Shard) else saved
+            fitted = converted(saved, live.dtype) if isinstance(live, Tensor | Shard) else saved
+            if fitted is not saved:
+                self.conversions.add((saved.dtype, live.dtype))
+            return fitted
         if isinstance(stateful, StateAdapter) or isinstance(live, Optimizer):
             return saved
         if isinstance(saved, dict) and (isinstance(live, Module) or _is_state_dict(live)):

@@ -13,8 +13,8 @@ from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.mismatches import first_few
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.stored_state import StoredTree
-from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.state.sources.contents import Deferred, SourceTensor, loaded, values_in
 from tierctl.engine.state.sources.fitting import Fitting
@@ -86,7 +86,7 @@ class Source:
         for key in filter(wanted.__contains__, live):
             values[key] = fitting.with_optimizers(values[key], live[key], str(key))
         models = [model for model in fitting.models if selection.would_touch(renamed(model.path))]
-        self.conversions = {dtypes for model in models for dtypes in model.converted.values()}
+        self.conversions = fitting.conversions.union(*(model.converted.values() for model in models))
         return values
 
     def _implied(self, state: Mapping[Any, Any], absent: list[Any]) -> dict[Any, Any]:

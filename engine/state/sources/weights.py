@@ -1,7 +1,7 @@
 """Fits a source's weights to a live model: their prefixes, their ties and their dtypes."""
 
 import re
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -44,10 +44,6 @@ class Weights:
         self._removed = self._added = ""
         self._find_prefix([self._bare(key) for key in saved])
         items = {self.saved_name(key): value for key, value in saved.items()}
-        if not isinstance(saved, OrderedDict):  # Only a pickled state dict has the order of its model.
-            position = {name: index for index, name in enumerate(self._live)}
-            order = sorted(items, key=lambda name: position.get(self._present_name(name), len(position)))
-            items = {name: items[name] for name in order}
         if len(items) != len(saved):  # Two keys differ only in a wrapper's name.
             self.entries = saved
             return

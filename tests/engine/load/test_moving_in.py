@@ -118,3 +118,25 @@ def test_a_sources_name_need_not_be_text_and_its_weights_can_still_diverge(site)
         state["model"][0].bias.data[0] = torch.nan
         ckpt.save(1, state)
     assert site.json("show")["diverged"] and "caf?\\n.pt" in site.cli("show").stdout
+
+
+@pytest.mark.long
+def test_each_stage_of_a_pipeline_takes_its_layers_and_none_may_be_left_over(site):
+    site.policy(lustre={})
+    old = str(site.folder / "old")
+    expected = results_of(site, "a", WITH_DCP, kind="plain", old=old)[0]
+    program = """
+        def stage(names):
+            layers = parallel_state("plain", seed=1, width=160)["model"]
+            model = nn.ModuleDict({name: layers[int(name)] for name in names})
+            return {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+
+        with tierctl.Checkpointer(policy) as ckpt:
+            with pytest.raises(tierctl.Mismatch, match="model.3.weight"):
+                ckpt.restore(stage(["0", "2"][rank]), source=old)
+            ckpt.restore(state := stage(["0", "23"][rank]), source=old)
+        result = gathered(state)
+    """
+    first, second = results_of(site, "aa", program, old=old)
+    assert_same(first["model"] | second["model"], expected["model"])
+    assert_same(by_key(second["optim"]["state"][0]), by_key(expected["optim"]["state"][2]))
