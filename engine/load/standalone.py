@@ -22,7 +22,8 @@ def load(
 ) -> Any:
     """Reads a checkpoint, and returns the saved state on the CPU. It needs no model to fill.
 
-    Objects come back as their state dicts, and sharded tensors come back whole. Under torch.distributed,
+    Objects come back as their state dicts, and sharded tensors come back whole. A value whose type this
+    process has not registered comes back as the plain data that was saved for it. Under torch.distributed,
     each process that calls it reads on its own.
 
     Args:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tierctl
+from support.changed_models import by_name, expected_after, fresh, moved, trained
 from support.commands import listed, restored_step, save_steps
 from support.manual import examples, without_framework_examples
 from support.sources import save_dcp
@@ -51,6 +52,14 @@ def moving_in(site, run):
     train(control, 3)
     assert_same(frozen(state)["model"], frozen(control)["model"])
     assert list(listed(site)) == [6003]
+
+
+def changing(site, run):
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.save(2, old := trained(embed=6, fc=3))
+    expected = expected_after(moved(by_name(old), fc="head"), by_name(state := fresh(embed=9, head=3)))
+    assert run(state=state, steps=3, train_step=lambda: None)["restored"].resized == ["model.embed.weight"]
+    assert_same(by_name(state), expected)
 
 
 def register(site, run):
@@ -131,6 +140,7 @@ SETTINGS = {
     "README#tierctl": loop,
     "tasks#fine-tune-from-another-run": source,
     "move-in#move-a-run-in": moving_in,
+    "change-model#change-the-model": changing,
     "python#what-can-be-saved": register,
     "dcp#torchdistributedcheckpoint": through_dcp,
     "folders#code-that-writes-a-folder": through_a_folder,

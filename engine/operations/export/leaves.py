@@ -135,12 +135,14 @@ def within(leaves: Sequence[Leaf], key: str, step: int) -> list[Leaf]:
 
 
 def _content(node: Node) -> Node:
-    """Unwraps a node: an object counts as its state dict, and a dict subclass or dataclass as a dict."""
+    """Unwraps an object to its state dict, a registered value to its data, and a dataclass to a dict."""
     while True:
         if tag_of(node) in ("object", "optimizer"):
             node = node[1]
         elif tag_of(node) == "custom" and (
-            node[1] in _DICT_LIKE or (node[1] == "dataclass" and not is_plain(node))
+            node[1] in _DICT_LIKE
+            or node[1].startswith("user:")
+            or (node[1] == "dataclass" and not is_plain(node))
         ):
             node = node[2]
         else:

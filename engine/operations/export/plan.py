@@ -175,9 +175,6 @@ def _require_plain(values: list[Leaf], *, is_dcp: bool) -> None:
             raise _cannot_hold(leaf, "is a tensor subclass that consists of several tensors")
         if kind == PACKED.name:
             raise _cannot_hold(leaf, "is a sparse or quantized tensor")
-        if kind.startswith("user:") and (is_dcp or not is_plain(leaf.node)):
-            name = kind.removeprefix("user:")
-            raise _cannot_hold(leaf, f"is a {name}, which only your own code can rebuild")
         if not is_dcp and not is_plain(leaf.node):
             raise _cannot_hold(leaf, f"is a {kind} with tensors in it, which have no names")
 

@@ -12,9 +12,10 @@ from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.context import ABSENT, LENIENT
 from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import read_tensors
 from tierctl.engine.state.restore.shard_index import ShardIndex
-from tierctl.engine.state.restore.targets import ReadRequest, Targets
+from tierctl.engine.state.restore.targets import Targets
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import UsageError

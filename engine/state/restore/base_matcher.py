@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tierctl.engine.state.flatten.selection import Selection
+from tierctl.engine.state.flatten.selection import Selection, is_within
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import (
     Node,
@@ -202,6 +202,11 @@ class BaseMatcher(ABC):
         if not self.can_resize or len(shape) != len(stored.shape):
             return False
         return stored.shape != tuple(shape) and stored.number in self._resizable
+
+    def is_to_resize(self, path: str) -> bool:
+        """Whether `resize` may mean this path. Inside an adapter, paths are not those of the user's model."""
+        inside = (is_within(named, self._adapter) for named in self.changes.resize)
+        return self.changes.resizes(path) or any(inside)
 
     @property
     def can_resize(self) -> bool:

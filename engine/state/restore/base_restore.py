@@ -33,8 +33,9 @@ from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.pending_renames import is_swap, linked_groups, pending_renames
 from tierctl.engine.state.restore.plan import Plan
 from tierctl.engine.state.restore.renaming import Renaming
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import OnOverwrite
-from tierctl.engine.state.restore.targets import HostState, ReadRequest, Targets
+from tierctl.engine.state.restore.targets import HostState, Targets
 from tierctl.engine.state.restore.verdict import Report, Verdict
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Mismatch, UsageError
@@ -119,7 +120,11 @@ class BaseRestore(ABC):
         """Decides which entries of `rename` apply. `tree` must have what all the ranks saved."""
         is_saved = SavedBranch(ABSENT, self._with_plain_weights(tree)).has
         changes, is_first = self._request.changes, self._ranks.is_first
-        self._renaming = Renaming(pending_renames(changes, self._recorded, is_saved, warns=is_first))
+        try:
+            self._renaming = Renaming(pending_renames(changes, self._recorded, is_saved, warns=is_first))
+        except UsageError:  # Inside an adapter, no other spelling would help.
+            Renaming(changes.rename).require_outside_adapters(LiveBranch.of(self._state or {}))
+            raise
 
     def _match(
         self,

@@ -53,7 +53,7 @@ class Branch(ABC, Generic[B]):
     def deepest(self, path: str) -> tuple[Any, str]:
         """Follows `path` as far as possible. Returns the branch reached, and the rest of the path."""
         if path and self.children and (step := self.step(path)):
-            return self.children[step[0]].deepest(step[1])  # type: ignore[no-any-return]
+            return self.children[step[0]].deepest(step[1])
         return self, path
 
     def has(self, path: str) -> bool:

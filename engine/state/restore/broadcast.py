@@ -17,7 +17,7 @@ from torch import Tensor
 from tierctl._native import crc32c
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.restore.targets import ReadRequest
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.shards.boxes import split_evenly
 from tierctl.engine.state.shards.spec import ReplicaGroup
 from tierctl.errors import RankFailed

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tierctl.engine.state.flatten.selection import Paths, listed, with_ancestors
@@ -43,7 +44,11 @@ class Changes:
 
     def resizes(self, path: str) -> bool:
         """Whether `resize` names `path`, or something that contains it."""
-        return any(outer in self.resize for outer in with_ancestors(bare_path(path)))
+        return bool(self.resize) and not self._resized.isdisjoint(with_ancestors(bare_path(path)))
+
+    @cached_property
+    def _resized(self) -> frozenset[str]:
+        return frozenset(self.resize)
 
 
 def bare_path(path: str) -> str:

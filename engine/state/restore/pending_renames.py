@@ -19,12 +19,12 @@ from tierctl.tiers.util.log import log
 def digests_to_record(changes: Changes) -> dict[str, Rename]:
     """Returns, by digest, the renames that later checkpoints of the restored state must list.
 
-    Those are the whole argument, and each group of entries that reuses an old name. The groups keep their
-    digests when the user adds other entries.
+    Those are the groups of entries that reuse an old name, which keep their digests when the user adds other
+    entries, and the whole argument, which lets each rank of a resume plan from its own part alone.
     """
     if not changes.rename:
         return {}
-    reusing = [group for group in linked_groups(changes.rename) if not changes.in_state.isdisjoint(group)]
+    reusing = [group for group in linked_groups(changes.rename) if _reuses_a_name(group, changes)]
     return {_digest_of(rename): rename for rename in (changes.rename, *reusing)}
 
 
@@ -37,16 +37,21 @@ def pending_renames(
     changes: Changes, recorded: Collection[str], is_saved: Callable[[str], bool], *, warns: bool
 ) -> dict[str, str]:
     """Returns the entries to apply. Raises `UsageError` for one whose saved path seems to be misspelt."""
-    if not may_be_pending(changes, recorded):
-        return {}
-    pending, doubtful, done = {}, {}, set(recorded)
-    for group in (group for group in linked_groups(changes.rename) if _digest_of(group) not in done):
+    pending, doubtful, done = dict[str, str](), dict[str, str](), set(recorded)
+    for group in linked_groups(changes.rename):
+        has_present_names = all(map(is_saved, group.values()))
+        if has_present_names and _digest_of(group) in done and _reuses_a_name(group, changes):
+            continue
         absent = [old for old in group if not is_saved(old)]
         if len(absent) == len(group):
             doubtful |= {old: new for old, new in group.items() if not is_saved(new)}
         elif absent:
             raise _misspelt(absent)
-        elif changes.is_for_source or not _fits(group, changes, is_saved):
+        elif (
+            changes.is_for_source
+            or is_swap(group)
+            or not (has_present_names and changes.in_state >= {*group})
+        ):
             pending |= group
         elif warns and any(old != new for old, new in group.items()):
             log.warning("rename does not apply to %s: the checkpoint fits the state", first_few([*group]))
@@ -79,9 +84,8 @@ def is_swap(group: Rename) -> bool:
     return {*group} == {*group.values()} and any(old != new for old, new in group.items())
 
 
-def _fits(group: Rename, changes: Changes, is_saved: Callable[[str], bool]) -> bool:
-    """Whether the checkpoint and the state both have all the names already. A swap is not judged by that."""
-    return not is_swap(group) and changes.in_state.issuperset(group) and all(map(is_saved, group.values()))
+def _reuses_a_name(group: Rename, changes: Changes) -> bool:
+    return not changes.in_state.isdisjoint(group)
 
 
 def _digest_of(rename: Rename) -> str:

@@ -9,7 +9,7 @@ from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.broadcast import Broadcasts
 from tierctl.engine.state.restore.differences import SPARE, Difference
 from tierctl.engine.state.restore.matching import Matcher
-from tierctl.engine.state.restore.targets import ReadRequest
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.errors import Mismatch
 

@@ -42,11 +42,14 @@ class Renaming:
 
         The live state shows where each container begins on a new path.
         """
-        for path in (*self.entries.values(), *self.entries):
-            if adapter := live.adapter_around(path):
-                raise Mismatch(f"{path} cannot be renamed: {closed_adapter_note(adapter)}")
+        self.require_outside_adapters(live)
         mover = _Mover(self, SavedBranch(ABSENT, self._with_optimizers(tree)))
         return mover.run(live), mover.replaced
+
+    def require_outside_adapters(self, live: LiveBranch) -> None:
+        for path in (*self.entries, *self.entries.values()):
+            if adapter := live.adapter_around(path):
+                raise Mismatch(f"{path} cannot be renamed: {closed_adapter_note(adapter)}")
 
     def _with_optimizers(self, node: Node) -> Node:
         """Returns the tree with the present names of its optimizers' parameters."""

@@ -34,7 +34,7 @@ def overlap_request(
     """Returns the read of what `stored` has of this rank's region of `whole`, which has another shape."""
     held = sharding.box if sharding else Box.whole(whole.shape)
     box = held.overlap(Box.whole(stored.shape))
-    region = Sharding.of_region(stored.shape, box, replicas=sharding and sharding.replicas)
+    region = Sharding.of_region(stored.shape, box, replicas=sharding.replicas if sharding else None)
     view = local_tensor(whole).detach().as_subclass(Tensor)[box.within(held)]
     return ReadRequest(stored, view, region, is_live, is_resized=True)
 

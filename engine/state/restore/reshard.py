@@ -13,8 +13,8 @@ from torch import Tensor
 
 from tierctl._native import CHUNK
 from tierctl.engine.state.devices import gpu
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.shard_index import Piece, ShardIndex
-from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.copy_plan import CopyPlan
 from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, copy_threads

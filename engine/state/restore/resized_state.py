@@ -38,7 +38,7 @@ def resized_shapes(
 
 def neutral_value(key: object, parameter: Tensor, group: Mapping[str, Any]) -> Tensor | float:
     """Returns what a new optimizer has in that entry of the parameter's state. `group` is the live one."""
-    if (setting := _SETTINGS.get(str(key))) in group:
+    if (setting := _SETTINGS.get(str(key), "")) in group:
         return float(group[setting])
     return 0 if {*str(key).split("_")}.isdisjoint(_COPIES) else parameter
 

@@ -14,9 +14,9 @@ from tierctl.engine.state.restore.differences import MISSING, UNEXPECTED, Differ
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
 from tierctl.engine.state.restore.mismatches import first_few, skippable
 from tierctl.engine.state.restore.pending_renames import may_be_pending
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import read_tensors
 from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
-from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Mismatch, UsageError

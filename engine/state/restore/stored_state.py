@@ -11,8 +11,8 @@ from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.base_restore import Agreement, BaseRestore, Outcome, Request
 from tierctl.engine.state.restore.differences import EXEMPT, Difference
 from tierctl.engine.state.restore.renaming import Renaming
+from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import OnOverwrite
-from tierctl.engine.state.restore.targets import ReadRequest
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 

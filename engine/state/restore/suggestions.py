@@ -44,6 +44,10 @@ def suggest(verdict: Verdict, applied: Renaming) -> Suggestion:
         unloaded = [model for model in unloaded if any(d.holder for d in missing if d.model == model)]
     skip = {*unloaded, *(_to_skip(d) for d in verdict.blocking if d.kind == OTHER or d.adapter)} - {""}
 
+    kept = (path for path in verdict.taken if skip.isdisjoint(with_ancestors(path)))
+    loaded = {outer for path in kept for outer in with_ancestors(path)} | helped
+    skip |= {d.model for d in missing if d.model and d.holder} - loaded  # The rest of these is skipped.
+
     def remains(difference: Difference) -> bool:
         cause = with_ancestors(difference.parameter or bare_path(difference.path))
         return resolved.isdisjoint(cause) and skip.isdisjoint(with_ancestors(_to_skip(difference)))
@@ -54,9 +58,9 @@ def suggest(verdict: Verdict, applied: Renaming) -> Suggestion:
 
 
 def skipping_all(verdict: Verdict) -> list[str] | None:
-    """Returns the paths to skip so that no difference is left, or None if that is not possible."""
+    """Returns the paths to skip so that no difference is left, or None. Only a strict restore needs that."""
     paths = {_to_skip(d) for d in verdict.blocking}
-    if not paths or "" in paths or any(d.kind == REPLACED for d in verdict.blocking):
+    if not verdict.changes.strict or "" in paths or any(d.kind == REPLACED for d in verdict.blocking):
         return None
     return _shortest(paths, verdict)
 

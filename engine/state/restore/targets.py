@@ -15,8 +15,13 @@ from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.tree import have_same_bytes, is_dense, is_trainable
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import Context
-from tierctl.engine.state.restore.requests import ReadRequest as ReadRequest
-from tierctl.engine.state.restore.requests import is_ordinary, overlap_request, why_unfit, why_unwritable
+from tierctl.engine.state.restore.requests import (
+    ReadRequest,
+    is_ordinary,
+    overlap_request,
+    why_unfit,
+    why_unwritable,
+)
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.shards.local import local_tensor
 from tierctl.engine.state.shards.new_dtensors import NewDTensors, with_saved_strides

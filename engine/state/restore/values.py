@@ -66,7 +66,7 @@ def match_shard(matcher: BaseMatcher, node: Node, live: Shard, path: str) -> Bui
         raise skippable(f"{path} is a Shard here, but not a tensor in the checkpoint", path)
     stored, shape = matcher.table[node[1]], live.global_shape
     matcher.note_taken(path, live)
-    is_padded = live.padded and len(stored.shape) == len(shape) and not matcher.may_resize(stored, shape)
+    is_padded = live.padded and len(stored.shape) == len(shape) and not matcher.is_to_resize(path)
     is_resized = stored.shape != shape and not is_padded
     is_allowed = not is_resized or matcher.allows_shape(stored, shape, path)
     if stored.dtype != live.dtype:
