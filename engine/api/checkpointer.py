@@ -210,7 +210,7 @@ class Checkpointer:
         require_mapping(state)
         # An iterator would be used up by the first checkpoint that is tried.
         only, skip = (list(paths) if isinstance(paths, Iterator) else paths for paths in (only, skip))
-        changes = Changes.of(strict, rename, resize)
+        changes = Changes.of(strict, rename, resize, has_source=source is not None)
         with self._exclusive("restore"):
             self._runtime.prepare_to_restore()
             filling = self._targets.begin(state, name_of_restore(checkpoint, source), changes)
