@@ -36,15 +36,13 @@ class StateTargets:
         self._group = group
         self._partly_overwritten: set[str] = set()
         """The state's top-level keys that may be part old and part new."""
-        self._inherited: set[str] = set()
-        """The digests of the renames that the restored checkpoint had been through."""
         self._renamed: dict[str, list[str]] = {}
-        """For the digest of each rename that a restore was given, its present paths."""
+        """For the digest of each rename that the state has been through, the paths that it may concern."""
 
     @property
     def renames(self) -> tuple[str, ...]:
         """For the next manifest: the digests of the renames that the state has been through."""
-        return tuple(sorted({*self._inherited, *self._renamed}))
+        return tuple(sorted(self._renamed))
 
     def begin(
         self, state: MutableMapping[Any, Any], call: str, changes: Changes
@@ -75,20 +73,20 @@ class StateTargets:
         keys = {str(key) for key in state if wanted.would_touch(str(key))}
         given = replace(changes or Changes(), is_for_source=is_for_source)
 
-        def request() -> Request:
+        recorded: list[str] = []
+
+        def fill(restore: Callable[[Any, Request], Outcome], checkpoint: Any) -> Outcome:
             if not isinstance(state, MutableMapping):
-                raise UsageError(
-                    f"restore replaces values in the state, so it cannot be a {type(state).__name__}"
-                )
-            return Request(state, Selection(only, skip), self._group, call, overwritten.set, given, adapters)
+                kind = type(state).__name__
+                raise UsageError(f"restore replaces values in the state, so it cannot be a {kind}")
+            request = Request(
+                state, Selection(only, skip), self._group, call, overwritten.set, given, adapters
+            )
+            recorded[:] = (outcome := restore(checkpoint, request)).recorded
+            return outcome
 
         try:
-            yield Target(
-                lambda reader: restore_into(reader, request()),
-                call,
-                overwritten,
-                lambda stored: restore_stored(stored, request()),
-            )
+            yield Target(partial(fill, restore_into), call, overwritten, partial(fill, restore_stored))
         except NewRun:
             self._note_renames(given)  # Its first checkpoint has the present names.
             raise
@@ -107,16 +105,17 @@ class StateTargets:
         def is_read(path: str) -> bool:
             return path.partition(".")[0] in keys and selection.would_touch(path)
 
+        # What has been read again has been through the renames of this checkpoint only.
         self._renamed = {
             digest: paths for digest, paths in self._renamed.items() if not all(map(is_read, paths))
         }
+        self._renamed = dict.fromkeys(recorded, sorted(keys)) | self._renamed
         self._note_renames(given)
 
     def finish(self, result: LoadResult[Any]) -> tuple[Restored, Baseline | None]:
         """Returns what a restore has loaded, and the baseline for the divergence check of the next save."""
         if not isinstance(outcome := result.value, Outcome):
             return result.restored, None
-        self._inherited = set(outcome.recorded)
         if self._group.is_first:
             _log_changes(outcome)
         missing, unexpected, resized = outcome.missing, outcome.unexpected, outcome.resized

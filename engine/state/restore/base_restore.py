@@ -15,7 +15,7 @@ from tierctl.engine.state.flatten import deepspeed
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
-from tierctl.engine.state.flatten.tree import MAPPINGS, Node, tag_of, weights_in
+from tierctl.engine.state.flatten.tree import MAPPINGS, Node, as_stateful, tag_of, weights_in
 from tierctl.engine.state.restore.branches import LiveBranch, SavedBranch
 from tierctl.engine.state.restore.broadcast import matching_groups
 from tierctl.engine.state.restore.changes import Changes
@@ -38,7 +38,7 @@ from tierctl.engine.state.restore.reshard import OnOverwrite
 from tierctl.engine.state.restore.targets import HostState, Targets
 from tierctl.engine.state.restore.verdict import Report, Verdict
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
-from tierctl.errors import Mismatch, UsageError
+from tierctl.errors import Corrupt, Mismatch, TierError, UsageError
 
 Agreement = dict[str, Any]
 """Rank 0's decision: the "groups" that broadcast, and the lists of `Outcome` that are not empty."""
@@ -101,12 +101,16 @@ class BaseRestore(ABC):
         """Returns the `Outcome` for a live state, or the new tree."""
         collective, what = self._ranks.collective, self._request.what
         agreement = self._agree_on_plans()
-        plan, groups = self._plan, agreement["groups"]
-        collective(what, lambda: self._read(plan.broadcasts.accept(groups)))
+        plan, groups, changes = self._plan, agreement["groups"], self._request.changes
+        try:
+            collective(what, lambda: self._read(plan.broadcasts.accept(groups)))
+        except (Corrupt, TierError):
+            # An older checkpoint may not cover all that was overwritten, so the replicas must stay equal.
+            if groups and (changes.resize or not changes.strict):
+                self._broadcast()
+            raise
         if groups:
-            if any(request.is_live for request in plan.requests):
-                self._request.on_overwrite()
-            collective(what, plan.broadcasts.run)
+            self._broadcast()
         tensors = [request.tensor for request in plan.requests if not request.tensor.is_inference()]
         torch.autograd.graph.increment_version(tensors)
         if collective(what, self._load, any):  # A module's own loading code has left out some keys.
@@ -190,11 +194,16 @@ class BaseRestore(ABC):
         """Where a module is restored from a framework's object, gives the weights the module's paths."""
         if self._state is None or not self._request.changes.are_given or tag_of(tree) not in MAPPINGS:
             return tree
-        modules = [key for key, value in self._state.items() if isinstance(value, Module)]
+        modules = [key for key, value in self._state.items() if isinstance(as_stateful(value), Module)]
         nodes = [
             weights_in(node) if key in modules else node for key, node in zip(tree[1], tree[2], strict=True)
         ]
         return [*tree[:2], nodes, *tree[3:]]
+
+    def _broadcast(self) -> None:
+        if any(request.is_live for request in self._plan.requests):
+            self._request.on_overwrite()
+        self._ranks.collective(self._request.what, self._plan.broadcasts.run)
 
     def _load(self) -> bool:
         """Passes the tensors that were read to the objects. Returns whether that showed more differences."""

@@ -25,6 +25,7 @@ from tierctl.engine.state.flatten.tree import (
     Node,
     as_stateful,
     is_by_key,
+    is_trainable,
     join,
     leaves,
     tag_of,
@@ -54,7 +55,7 @@ class Matcher(BaseMatcher):
         keys = [key for key in {**saved, **state} if self.selection.touches(str(key))]
         unsaved = [k for k in keys if k not in saved and not isinstance(adapter_for(state[k]), Preprocessor)]
         for key in unsaved:
-            self.note_missing(str(key), live[key], "", str(key) if _has_weights(live[key]) else "")
+            self.note_missing(str(key), live[key], "", str(key) if _has_weights(key, live[key]) else "")
         builds = {}
         for key in filter(saved.__contains__, keys):
             if key in state or self.selection.has_only:
@@ -183,13 +184,14 @@ class Matcher(BaseMatcher):
         return own
 
 
-def _has_weights(value: Any) -> bool:
-    """Whether a top-level value is or holds a model: a module, a framework's object, or a dict of tensors."""
-    is_container = isinstance(value, Mapping | list | tuple)
-    adapters = (as_stateful(leaf) for leaf in leaves(value))
+def _has_weights(key: object, value: Any) -> bool:
+    """Whether a top-level value is or holds weights. A lone tensor, such as a counter, need not be any."""
+    if isinstance(value, Tensor):
+        return "." in str(key) or is_trainable(value)
+    members = (adapter_for(leaf) or leaf for leaf in leaves(value))
     return any(
-        isinstance(each, Module) or (isinstance(each, StateAdapter) and each.weights) for each in adapters
-    ) or (is_container and any(isinstance(leaf, Tensor | Shard) for leaf in leaves(value)))
+        isinstance(m, Module | Tensor | Shard) or (isinstance(m, StateAdapter) and m.weights) for m in members
+    )
 
 
 def _in_order(builds: dict[int, Build]) -> Build:

@@ -142,3 +142,28 @@ def test_shards_are_renamed_resized_added_and_removed(site):
     expected[:6, :4] = tierctl.load(site.policy_file)["model"]["w"]
     assert torch.equal(torch.cat(pieces).view(9, 5), expected)
     assert lists == ((["model.new"], ["model.gone"], ["model.v"]),) * 3
+
+
+def test_replicas_stay_equal_when_a_damaged_checkpoint_gives_way_to_one_of_the_old_shape(site):
+    program = """
+        from support.changed_models import layers
+
+        model = DistributedDataParallel(layers(seed, **rows))
+        with tierctl.Checkpointer(policy) as ckpt:
+            restored = ckpt.restore({"model": model}, resize="model.embed", strict=False)
+            result = restored and restored.step, gathered(model)
+            if step:
+                for parameter in model.parameters():
+                    parameter.data += 1
+                ckpt.save(step, {"model": model})
+    """
+    changed = {"embed": 200_000, "new": 200_000}
+    results_of(site, "ab", program, seed=0, rows={"embed": 6}, step=1)
+    results_of(site, "ab", program, seed=1, rows=changed, step=2)
+    site.flip("lustre", 2, "part-00001.safetensors")
+    first, second = results_of(site, "ab", program, seed=2, rows=changed, step=None)
+    assert_same(first, second)
+    assert first[0] == 1
+    assert torch.equal(
+        first[1]["embed.weight"][:6], tierctl.load(site.policy_file, 1)["model"]["module.embed.weight"]
+    )

@@ -114,13 +114,14 @@ def test_another_shape_is_not_excused(shelf):
         (lambda model: {"model": nn.ModuleDict({"inner": model})}, {}),
         (lambda model: {"model": nn.ModuleDict({"inner": model}).state_dict()}, {}),
         (lambda model: {"net": model, "epoch": 0}, {}),
+        (lambda model: dict(model.state_dict(prefix="net.")), {}),
         (lambda _: {"model": layers(1, a=4, new=4)}, {"only": "model.new"}),
     ],
-    ids=["prefix", "prefix in a dict", "top-level key", "selected"],
+    ids=["prefix", "prefix in a dict", "top-level key", "bare state dict", "selected"],
 )
 def test_a_restore_that_would_load_no_weights_is_refused(shelf, state, options):
     shelf.save({"model": layers(0, a=4), "epoch": 1})
-    with pytest.raises(tierctl.Mismatch, match=r"none of the weights of (model|net) would be loaded"):
+    with pytest.raises(tierctl.Mismatch, match=r"none of the weights of (model|net).* would be loaded"):
         shelf.restore(state(layers(1, a=4)), strict=False, **options)
 
 
