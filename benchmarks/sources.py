@@ -56,8 +56,8 @@ def _new_state(*, with_optimizer: bool, sharded: bool = False) -> State:
     return {"model": model, **optimizer}
 
 
-def _write_all(bench: Bench) -> float:
-    """Writes one state in every format, and returns the sum of its weights."""
+def _write_all(bench: Bench) -> list[float]:
+    """Writes one state in every format, and returns the sums of its weights and moments."""
     state = _new_state(with_optimizer=True)
     for parameter in state["model"].parameters():
         parameter.grad = torch.rand_like(parameter)
@@ -76,7 +76,7 @@ def _write_all(bench: Bench) -> float:
     (folders["Trainer"] / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     (folders["Trainer"] / "trainer_state.json").write_text(json.dumps({"global_step": 1}))
     torch.save(state["optim"].state_dict(), folders["Trainer"] / "optimizer.pt")
-    return _sum_of(state)
+    return _sums_of(state)
 
 
 def _load_dcp(state: State, folder: Path) -> None:
@@ -112,11 +112,16 @@ def _source(bench: Bench, name: str) -> Path:
     return bench.disk / name / ("state.pt" if name == "torch.save" else "")
 
 
-def _sum_of(state: State) -> float:
-    return sum(parameter.detach().double().sum().item() for parameter in state["model"].parameters())
+def _sums_of(state: State) -> list[float]:
+    """Returns the sum of the weights, and that of the moments if there is an optimizer."""
+    weights = [parameter.detach() for parameter in state["model"].parameters()]
+    tensors = [weights]
+    if optim := state.get("optim"):
+        tensors.append([optim.state[parameter]["exp_avg"] for parameter in state["model"].parameters()])
+    return [sum(tensor.double().sum().item() for tensor in each) for each in tensors]
 
 
-def _time(bench: Bench, name: str, expected: float, is_ours: bool) -> Figures:
+def _time(bench: Bench, name: str, expected: list[float], is_ours: bool) -> Figures:
     """Returns the seconds with a cold page cache and with a warm one."""
     times = []
     for is_warm in (False, True):
@@ -133,11 +138,11 @@ def _time(bench: Bench, name: str, expected: float, is_ours: bool) -> Figures:
                 LOADERS[name](state, bench.disk / name)
             synchronize()
             times.append(perf_counter() - began)
-        assert _sum_of(state) == expected
+        assert _sums_of(state) == expected[: len(state)]
     return tuple(times)
 
 
-def _time_format(bench: Bench, name: str, expected: float) -> dict[str, Figures]:
+def _time_format(bench: Bench, name: str, expected: list[float]) -> dict[str, Figures]:
     logging.getLogger("tierctl").setLevel(logging.ERROR)  # Each restore warns that the run is new.
     warnings.filterwarnings("ignore", "torch.distributed is")
     trials = {who: partial(_time, bench, name, expected, who == "tierctl") for who in ("own", "tierctl")}

@@ -15,6 +15,7 @@ from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import OnOverwrite
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
+from tierctl.errors import Mismatch
 
 
 class StoredTree(NamedTuple):
@@ -24,6 +25,8 @@ class StoredTree(NamedTuple):
     table: list[StoredTensor]
     absent: list[str]
     """The live paths that the format cannot be expected to have. They are missing even if `strict`."""
+    unfit: dict[str, Mismatch]
+    """The errors of the live paths for which the content is known not to fit."""
 
 
 class StoredState(Protocol):
@@ -56,8 +59,10 @@ class _StoredRestore(BaseRestore):
         assert self._state is not None
         renamed = Renaming(self._request.changes.rename).present
         with collector_paused():
-            tree, table, absent = self._stored.tree_for(self._state, self._selection, renamed)
-            self._plan_whole(tree, table, self._selection.skipping(absent))
+            tree, table, absent, unfit = self._stored.tree_for(self._state, self._selection, renamed)
+            self._plan_whole(tree, table, self._selection.skipping([*absent, *unfit]))
+        for path, error in unfit.items():
+            self._plan.matcher.note_error(error, path)
         self._plan.differences.extend(Difference(EXEMPT, path) for path in absent)
         return self._plan.report()
 

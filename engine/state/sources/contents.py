@@ -65,6 +65,8 @@ class Contents(NamedTuple):
     """The step, if the format has a place for it outside `entries`."""
     rng: Deferred | None = None
     """The global generators of a run with one process, as the state dict of a `tierctl.RNG`."""
+    is_trainers: bool = False
+    """Whether a Trainer saved it, whose own optimizer has each group's parameters in the model's order."""
 
 
 def unreadable_optimizer(where: str) -> Deferred:

@@ -179,6 +179,13 @@ class RemoteFiles(Files):
         return [self._driver.read(name + self._query, offset, into) for offset, into in ranges]
 
 
+def other_format(described: str, start: bytes, expected: str) -> Corrupt:
+    """Returns the error for a file that begins with `start`, which is not how `expected` begins."""
+    if start.startswith(b"version h"):
+        return Corrupt(f'{described} is a pointer of Git LFS, and not {expected}; run "git lfs pull"')
+    return Corrupt(f"{described} is not {expected}" if start else f"{described} is empty")
+
+
 def split_query(url: str, *, is_web: bool = False) -> tuple[str, str]:
     """Splits a web address before its "?". In other URLs, that character is part of a name."""
     if not (is_web or re.match(r"https?://", url, re.I)):

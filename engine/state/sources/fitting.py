@@ -17,17 +17,21 @@ from tierctl.engine.state.sources.files import Files
 from tierctl.engine.state.sources.optimizers import fit_optimizer
 from tierctl.engine.state.sources.pairing import Renamed
 from tierctl.engine.state.sources.weights import Weights, converted
+from tierctl.errors import Mismatch
 
 
 class Fitting:
     """Fits the models first and the optimizers afterwards, since those refer to the models' parameters."""
 
-    def __init__(self, files: Files, renamed: Renamed) -> None:
+    def __init__(self, files: Files, renamed: Renamed, *, is_trainers: bool) -> None:
         self.models: list[Weights] = []
         self.conversions: set[tuple[torch.dtype, torch.dtype]] = set()
         """The saved and the live dtype of the tensors outside `models` for which they differ."""
+        self.unfit: dict[str, Mismatch] = {}
+        """The errors of the optimizers that could not be fitted, by their present paths."""
         self._files = files
         self._renamed = renamed
+        self._is_trainers = is_trainers
 
     def with_models(self, saved: Any, live: Any, path: str) -> Any:
         """Returns `saved` with everything but its optimizers fitted to `live`."""
@@ -48,7 +52,12 @@ class Fitting:
 
     def with_optimizers(self, saved: Any, live: Any, path: str) -> Any:
         if isinstance(live, Optimizer) and isinstance(saved, dict):
-            return fit_optimizer(saved, live, self.models, path)
+            present = self._renamed(path)
+            try:
+                return fit_optimizer(saved, live, self.models, present, is_trainers=self._is_trainers)
+            except Mismatch as error:
+                self.unfit[present] = error
+                return None
         return _for_each_pair(self.with_optimizers, saved, live, path)
 
 

@@ -10,7 +10,7 @@ from tierctl.engine.state.sources.pickles import PICKLE_MAGIC, ZIP_MAGIC
 from tierctl.engine.state.sources.safetensors_file import START_SIZE, is_safetensors, read_safetensors
 from tierctl.engine.state.sources.torch_file import read_torch_checkpoint
 from tierctl.engine.storage.directory import step_stated_in
-from tierctl.errors import Corrupt, Error, Missing, NotFound, PolicyError, TierError
+from tierctl.errors import Corrupt, Error, Missing, NotFound, PolicyError, TierError, UsageError
 from tierctl.policies.config.load import load_policy
 from tierctl.tiers import layout
 from tierctl.tiers.util.log import ignoring
@@ -36,6 +36,8 @@ def open_foreign(location: str, share: slice) -> Opened | None:
 
     `share` selects this rank's part of the checks that the ranks divide among them.
     """
+    if not location:  # As from an unset variable. It must not stand for the working directory.
+        raise UsageError("the source is an empty string; pass a path, a URL or None")
     if split_query(location)[0].endswith(_POLICY_SUFFIXES):
         return None
     files, name, names = _find_url(location) if "://" in location else _find_path(location)
@@ -92,6 +94,8 @@ def _find_url(url: str) -> tuple[Files, str, list[str]]:
 
 
 def _read_file(files: Files, name: str) -> Contents | None:
+    if name.endswith(dcp_folder.DATA_SUFFIX):
+        raise NotFound(f"the source {files.describe(name)} is one file of a DCP checkpoint; name its folder")
     start = files.read(name, 0, min(files.size(name), START_SIZE))
     if is_safetensors(start):
         return read_safetensors(files, name)

@@ -59,7 +59,7 @@ def read_model_folder(files: Files, names: Collection[str], weights: str, share:
     if step is None:
         return model._replace(entries=entries)
     rng = Deferred(partial(_read_rng, files)) if _RNG in names else None
-    return Contents(entries, _TRAINER_STATE, step, rng)
+    return Contents(entries, _TRAINER_STATE, step, rng, is_trainers=True)
 
 
 def read_weights(files: Files, name: str) -> Contents:

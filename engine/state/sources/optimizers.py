@@ -11,6 +11,7 @@ from tierctl.engine.state.flatten.tree import as_stateful, join, parameters_of
 from tierctl.engine.state.restore.context import template_of
 from tierctl.engine.state.restore.mismatches import first_few, skippable
 from tierctl.engine.state.sources.contents import SourceTensor, mapped
+from tierctl.engine.state.sources.positions import in_saved_order
 from tierctl.engine.state.sources.weights import Weights, converted
 
 _MEMBERS = ("params", "param_names")
@@ -19,7 +20,9 @@ _OPTIONS = frozenset(
     | {"amsgrad", "bias_correction"}
 )
 """Settings that only some releases or implementations of an algorithm have."""
-_SHAPED_LIKE_PARAMETER = ("exp_avg", "momentum_buffer", "square_avg", "sum")
+_SHAPED_LIKE_PARAMETER = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+_Owned = tuple[list[str] | None, Sequence[Tensor | None]]
+"""The saved paths of an optimizer's parameters, or None to match by position, and the live parameters."""
 
 
 @dataclass
@@ -27,14 +30,16 @@ class SavedOptimizer:
     """An optimizer's state dict, with what a record has beside it."""
 
     state_dict: dict[str, Any]
-    shapes: list[list[int] | None]
+    shapes: list[tuple[int, ...] | None]
     names: list[str] | None
     """The saved path of each parameter, if it is known."""
     parameters: Sequence[Tensor | None]
     """The live parameter that each one goes to, if it is known."""
 
 
-def fit_optimizer(saved: dict[Any, Any], live: Optimizer, models: Sequence[Weights], path: str) -> Any:
+def fit_optimizer(
+    saved: dict[Any, Any], live: Optimizer, models: Sequence[Weights], path: str, *, is_trainers: bool
+) -> Any:
     """Returns a `SavedOptimizer`, or `saved` if that has none of the forms of torch's optimizers."""
     if isinstance(own := template_of(live.state_dict), dict) and "param_groups" not in own:
         return saved  # The live one has a form of its own, as torchtitan's container of optimizers does.
@@ -49,7 +54,10 @@ def fit_optimizer(saved: dict[Any, Any], live: Optimizer, models: Sequence[Weigh
     if state.keys() - {*map(str, keys)}:
         return saved
     names = [name for group in groups for name in group.get("param_names", group["params"])]
-    paths, parameters = owners.of(names if len(names) == len(keys) else keys)
+    shapes = [[_shape_of(state.get(str(key))) for key in group["params"]] for group in groups]
+    paths, parameters = owners.by_name(names if len(names) == len(keys) else keys) or owners.by_position(
+        len(keys), in_saved_order(shapes, live, models, path, is_trainers=is_trainers)
+    )
     new_key = dict(zip(keys, paths or range(len(keys)), strict=True))
     entries = [state.get(str(key)) for key in keys]
     state = {
@@ -59,7 +67,7 @@ def fit_optimizer(saved: dict[Any, Any], live: Optimizer, models: Sequence[Weigh
     }
     groups = [group | {"params": [new_key[key] for key in group["params"]]} for group in groups]
     state_dict = saved | {"state": state, "param_groups": _with_live_settings(groups, live, path)}
-    return SavedOptimizer(state_dict, list(map(_shape_of, entries)), paths, parameters)
+    return SavedOptimizer(state_dict, [shape for group in shapes for shape in group], paths, parameters)
 
 
 class _Owners:
@@ -76,17 +84,26 @@ class _Owners:
         found = ((model, model.live_value(model.saved_name(name))) for model in self._models)
         return next(((model, value) for model, value in found if id(value) in self._ids), None)
 
-    def of(self, names: list[Any]) -> tuple[list[str] | None, Sequence[Tensor | None]]:
-        """Returns the saved paths, or None to match by position, and the live parameters."""
+    def by_name(self, names: list[Any]) -> _Owned | None:
+        """Returns None unless the names tell the parameters apart."""
         found = [self.named(name) if isinstance(name, str) else None for name in names]
         if first := next(filter(None, found), None):
             models = [(each or first)[0] for each in found]
             paths = [join(m.path, m.saved_name(name)) for m, name in zip(models, names, strict=True)]
             if len({*paths}) == len(paths):
                 return paths, [each and each[1] for each in found]
-        if len(names) != len(self._parameters):
-            return None, [None] * len(names)
-        return self._paths_for_zero(), self._parameters
+        return None
+
+    def by_position(self, count: int, reordered: list[Tensor] | None) -> _Owned:
+        """`reordered` has the live parameters in the saved order, if that is not their own."""
+        if count != len(self._parameters):
+            return None, [None] * count
+        parameters = reordered or self._parameters
+        is_zero = as_stateful(self.optimizer) is not self.optimizer  # Its ranks pick their share by name.
+        if not (reordered or is_zero):
+            return None, parameters
+        known = {key: weight.path for model in self._models for key, weight in model.saved_weights().items()}
+        return [known[id(each)] for each in parameters] if self._ids <= known.keys() else None, parameters
 
     def in_dtype_of(self, parameter: Tensor | None, entry: Any) -> Any:
         """Converts a parameter's state as torch does, but keeps the wider state of an unconverted weight."""
@@ -103,13 +120,6 @@ class _Owners:
 
         return {key: value if key == "step" else mapped(value, convert) for key, value in entry.items()}
 
-    def _paths_for_zero(self) -> list[str] | None:
-        """Names the parameters by position for a ZeRO optimizer, whose ranks pick their share by name."""
-        if as_stateful(self.optimizer) is self.optimizer:
-            return None
-        known = {id(m.live_value(n)): join(m.path, n) for m in self._models for n in reversed(m.entries)}
-        return [known[id(each)] for each in self._parameters] if self._ids <= known.keys() else None
-
 
 def _is_group(group: Any) -> bool:
     if not (isinstance(group, dict) and "params" in group):
@@ -118,9 +128,9 @@ def _is_group(group: Any) -> bool:
     return all(isinstance(each, list) and {*map(type, each)} <= {int, str} for each in lists)
 
 
-def _shape_of(entry: Any) -> list[int] | None:
+def _shape_of(entry: Any) -> tuple[int, ...] | None:
     values = map(entry.get, _SHAPED_LIKE_PARAMETER) if isinstance(entry, dict) else ()
-    return next((list(value.shape) for value in values if isinstance(value, SourceTensor)), None)
+    return next((value.shape for value in values if isinstance(value, SourceTensor)), None)
 
 
 def _with_live_settings(groups: list[dict[Any, Any]], live: Optimizer, path: str) -> list[dict[Any, Any]]:

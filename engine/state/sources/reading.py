@@ -3,17 +3,23 @@
 import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tierctl.engine.state.devices import gpu
+from tierctl.engine.state.flatten.tree import have_same_bytes
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.tensor_copy import copy_threads
 from tierctl.engine.state.sources.contents import Chunk, Extent, SourceTensor
 from tierctl.engine.state.sources.files import BLOCK, Files, LocalFiles
 from tierctl.tiers.util.threads import for_each
+
+_MAX_DIRECT_SIZE = 32 << 20
+"""The most bytes that one call reads straight into tensors. Each call costs a thread, for its timeout."""
+_COMPARED_SIZE = 16 << 20
 
 
 class Region(NamedTuple):
@@ -60,9 +66,7 @@ def read_regions(files: Files, regions: Sequence[Region], on_overwrite: Callable
 
     # This wait has a timeout, which torch's copies lack.
     gpu.accelerators.wait_until_idle(gpu.accelerators.devices_of([region.target for region in regions]))
-    requests = list(_requests(pieces, files.request_size))
-    threads = copy_threads() if isinstance(files, LocalFiles) else files.parallelism
-    for_each(_Worker(files, on_overwrite).read, requests, min(len(requests), threads))
+    _read_pieces(files, pieces, on_overwrite)
     with torch.inference_mode():
         for target, values, is_live in copies:
             if is_live:
@@ -76,6 +80,18 @@ def read_box(files: Files, source: SourceTensor, box: Box) -> Tensor:
     target = torch.empty(box.size, dtype=source.dtype, device="cpu")
     read_regions(files, [Region(source, box, target)], lambda: None)
     return target
+
+
+def are_equal(files: Files, one: SourceTensor, other: SourceTensor, box: Box) -> bool:
+    """Whether two tensors of one dtype have the same bytes in `box`. It holds a bounded part of each."""
+    if box.volume * one.dtype.itemsize <= _COMPARED_SIZE:
+        return not box.volume or have_same_bytes(read_box(files, one, box), read_box(files, other, box))
+    axis = next(axis for axis, n in enumerate(box.size) if n > 1)
+    half, start, size = box.size[axis] // 2, [*box.start], [*box.size]
+    size[axis] = half
+    first = Box(box.start, tuple(size))
+    start[axis], size[axis] = start[axis] + half, box.size[axis] - half
+    return all(are_equal(files, one, other, each) for each in (first, Box(tuple(start), tuple(size))))
 
 
 def _find_all(chunks: list[Chunk], threads: int) -> dict[int, Extent | Tensor]:
@@ -99,10 +115,38 @@ def _pieces(extent: Extent, dtype: torch.dtype, target: Tensor, is_live: bool, m
     yield from _pieces(rest, dtype, target.narrow(axis, half, target.shape[axis] - half), is_live, most)
 
 
-def _requests(pieces: list[_Piece], most: int) -> Iterator[list[_Piece]]:
-    """Yields the pieces in file order. Neighbours go together, as long as they span at `most` bytes."""
-    batch: list[_Piece] = []
+def _read_pieces(files: Files, pieces: list[_Piece], on_overwrite: Callable[[], None]) -> None:
+    # A request to a server may go on after its timeout, and so never gets a tensor's memory.
+    is_local = isinstance(files, LocalFiles)
+    threads = copy_threads() if is_local else files.parallelism
+    direct, buffered = list[_Piece](), list[_Piece]()
     for piece in sorted(pieces, key=lambda piece: piece[:3]):
+        (direct if is_local and _has_the_files_layout(piece) else buffered).append(piece)
+    share = sum(piece.end - piece.start for piece in direct) // (2 * threads)
+    most = max(files.request_size, min(share, _MAX_DIRECT_SIZE))
+    worker = _Worker(files, on_overwrite)
+    calls = [partial(worker.read_directly, batch) for batch in _batches(direct, most)]
+    calls += [partial(worker.read_buffered, batch) for batch in _neighbours(buffered, files.request_size)]
+    for_each(lambda call: call(), calls, min(len(calls), threads))
+
+
+def _batches(pieces: list[_Piece], most: int) -> list[list[_Piece]]:
+    """Groups the pieces of each file, so that a group has at `most` bytes."""
+    batches: list[list[_Piece]] = []
+    room = 0
+    for piece in pieces:
+        if piece.end - piece.start > room or piece.file != batches[-1][0].file:
+            batches.append([])
+            room = most
+        batches[-1].append(piece)
+        room -= piece.end - piece.start
+    return batches
+
+
+def _neighbours(pieces: list[_Piece], most: int) -> Iterator[list[_Piece]]:
+    """Groups the pieces that are next to each other, as long as they span at `most` bytes."""
+    batch: list[_Piece] = []
+    for piece in pieces:
         is_near = batch and piece.file == batch[0].file and piece.start - batch[-1].end < BLOCK
         if batch and not (is_near and piece.end - batch[0].start <= most):
             yield batch
@@ -121,21 +165,16 @@ class _Worker(threading.local):
         self._buffer = memoryview(mmap.mmap(-1, files.request_size, mmap.MAP_PRIVATE))
 
     @torch.inference_mode()
-    def read(self, pieces: list[_Piece]) -> None:
-        name, start = pieces[0].file, pieces[0].start
-        # A request to a server may go on after its timeout, and so never gets a tensor's memory.
-        is_local = isinstance(self._files, LocalFiles)
-        direct, buffered = list[_Piece](), list[_Piece]()
-        for piece in pieces:
-            (direct if is_local and _has_the_files_layout(piece) else buffered).append(piece)
-        ranges = [(piece.start, _memory_of(piece.target)) for piece in direct]
-        if buffered:
-            first, end = buffered[0].start, max(piece.end for piece in buffered)
-            ranges.append((first, self._buffer[first - start : end - start]))
-        if any(piece.is_live for piece in direct):
+    def read_directly(self, pieces: list[_Piece]) -> None:
+        if any(piece.is_live for piece in pieces):
             self._on_overwrite()
-        self._files.read_ranges(name, ranges)
-        for piece in buffered:
+        self._files.read_ranges(pieces[0].file, [(each.start, _memory_of(each.target)) for each in pieces])
+
+    @torch.inference_mode()
+    def read_buffered(self, pieces: list[_Piece]) -> None:
+        start, end = pieces[0].start, max(piece.end for piece in pieces)
+        self._files.read_ranges(pieces[0].file, [(start, self._buffer[: end - start])])
+        for piece in pieces:
             if piece.is_live:
                 self._on_overwrite()
             values = torch.frombuffer(

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from tierctl.engine.state.shards.strides import row_major_strides
 from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, stored_dtype
 from tierctl.engine.state.sources.contents import Contents, Extent, SourceTensor
-from tierctl.engine.state.sources.files import Files
+from tierctl.engine.state.sources.files import Files, other_format
 from tierctl.errors import Corrupt, Unsupported
 
 START_SIZE = 9
@@ -29,7 +29,7 @@ def read_safetensors(files: Files, name: str) -> Contents:
     described, size = files.describe(name), files.size(name)
     start = files.read(name, 0, min(size, START_SIZE))
     if not is_safetensors(start):
-        raise Corrupt(f"{described} is not a safetensors file" if size else f"{described} is empty")
+        raise other_format(described, start, "a safetensors file")
     offset = 8 + int.from_bytes(start[:8], "little")
     if size < offset:
         raise files.truncated(name, size, offset)

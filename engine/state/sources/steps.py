@@ -1,5 +1,6 @@
 """Finds the step at which a source was saved."""
 
+import os
 import posixpath
 import re
 from typing import Any
@@ -20,13 +21,19 @@ _STEP_FOLDER = re.compile(r"(global_?)?(step|iter|checkpoint|ckpt)[-_=]?[0-9]+",
 def step_of(opened: Opened) -> int | None:
     """Returns the step that the source states in its content, or else in its name."""
     files, name, contents = opened
-    folder = posixpath.basename(files.location)
     step = contents.step if contents.step is not None else _step_in(files, contents.entries)
     if step is None:
-        step = step_stated_in(name or folder)
-    if step is None and _STEP_FOLDER.fullmatch(folder):
-        step = step_stated_in(folder)
+        step = _step_named(files.location, name)
+    if step is None and (path := files.local_path(name)):  # It may be a link such as "latest".
+        target = os.path.realpath(path)
+        step = _step_named(*os.path.split(target)) if name else _step_named(target, "")
     return step
+
+
+def _step_named(location: str, name: str) -> int | None:
+    folder = posixpath.basename(location)
+    step = step_stated_in(name or folder)
+    return step_stated_in(folder) if step is None and _STEP_FOLDER.fullmatch(folder) else step
 
 
 def _step_in(files: Files, entries: dict[Any, Any]) -> int | None:
@@ -34,6 +41,8 @@ def _step_in(files: Files, entries: dict[Any, Any]) -> int | None:
         value = value.load() if isinstance(value, Deferred) else value
         if isinstance(value, SourceTensor) and value.shape in ((), (1,)):
             value = read_box(files, value, Box.whole(value.shape)).item()
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if hasattr(value, "__index__") and not isinstance(value, bool) and value >= 0:
             return int(value)
     inner = (

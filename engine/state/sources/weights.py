@@ -4,26 +4,34 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tierctl.engine.state.flatten.tree import have_same_bytes, is_dense, join
+from tierctl.engine.state.flatten.tree import is_dense, join
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import template_of
 from tierctl.engine.state.shards.boxes import Box
+from tierctl.engine.state.shards.local import is_dtensor
 from tierctl.engine.state.shards.shard import Shard
+from tierctl.engine.state.shards.spec import ShardingResolver
 from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.engine.state.sources.contents import SourceTensor, with_items
 from tierctl.engine.state.sources.files import Files
 from tierctl.engine.state.sources.pairing import Renamed
-from tierctl.engine.state.sources.reading import read_box
+from tierctl.engine.state.sources.reading import are_equal
 
 _CONVERTIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 """An 8-bit float means nothing without its scale, and so is never converted."""
-_SAMPLED_ROWS = 16
+
+
+class SavedWeight(NamedTuple):
+    """The saved path and shape of a weight."""
+
+    path: str
+    shape: tuple[int, ...]
 
 
 class Weights:
@@ -64,6 +72,15 @@ class Weights:
         """Returns the live value that a saved name goes to, or None."""
         return self._live.get(self._present_name(name))
 
+    def saved_weights(self) -> dict[int, SavedWeight]:
+        """Returns what the source has for each live weight, by that one's id and in the live order."""
+        saved_as = {self._present_name(name): name for name in self.entries}
+        found: dict[int, SavedWeight] = {}
+        for name, live in self._live.items():
+            if isinstance(saved := self.entries.get(saved_as.get(name)), SourceTensor):
+                found.setdefault(id(live), SavedWeight(join(self.path, saved_as[name]), saved.shape))
+        return found
+
     def _present_name(self, name: Any) -> Any:
         if not isinstance(name, str):
             return name
@@ -102,19 +119,21 @@ class Weights:
             if fitted is not first:
                 self.converted[id(live)] = first.dtype, live.dtype
             # safetensors has one name of tied weights, and DCP has a copy under each.
-            items |= {name: fitted for name in stored if self._are_equal(items[name], first)}
+            for name in stored:
+                is_copy = self._is_copy(items[name], first, live)
+                items[name] = fitted if is_copy else converted(items[name], live.dtype)
             items |= {name: fitted for name in names if name not in saved_as and name not in items}
         return items
 
-    def _are_equal(self, one: SourceTensor, other: SourceTensor) -> bool:
-        """Compares some rows at the start, in the middle and at the end, since every rank reads them."""
+    def _is_copy(self, one: SourceTensor, other: SourceTensor, live: Tensor | Shard) -> bool:
+        """Whether two saved tensors have the same bytes in the region that this rank holds of `live`."""
         if one is other or (one.dtype, one.shape) != (other.dtype, other.shape):
             return one is other
-        boxes = {whole := Box.whole(one.shape)}
-        if one.shape and (rows := one.shape[0]) > _SAMPLED_ROWS:
-            starts = (0, (rows - _SAMPLED_ROWS) // 2, rows - _SAMPLED_ROWS)
-            boxes = {Box((row, *whole.start[1:]), (_SAMPLED_ROWS, *whole.size[1:])) for row in starts}
-        return all(have_same_bytes(*(read_box(self._files, t, box) for t in (one, other))) for box in boxes)
+        box = Box.whole(one.shape)
+        is_sharded = isinstance(live, Tensor) and is_dtensor(live) and live.ndim == len(one.shape)
+        if is_sharded and (sharding := ShardingResolver().of(cast(Tensor, live))):
+            box = box.overlap(sharding.box)
+        return are_equal(self._files, one, other, box)
 
 
 def converted(tensor: SourceTensor, dtype: torch.dtype) -> SourceTensor:

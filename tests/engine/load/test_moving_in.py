@@ -140,3 +140,28 @@ def test_each_stage_of_a_pipeline_takes_its_layers_and_none_may_be_left_over(sit
     first, second = results_of(site, "aa", program, old=old)
     assert_same(first["model"] | second["model"], expected["model"])
     assert_same(by_key(second["optim"]["state"][0]), by_key(expected["optim"]["state"][2]))
+
+
+@pytest.mark.long
+def test_copies_of_a_tied_weight_that_differ_in_one_ranks_rows_fail_on_all(site):
+    site.policy(lustre={})
+    weight = torch.randn(100, 8)
+    other = weight.index_fill(0, torch.tensor(70), 0)
+    for name, head in (("equal.pt", weight.clone()), ("other.pt", other)):
+        save_torch({"embed.weight": weight, "head.weight": head}, site.folder / name)
+    program = """
+        from torch.distributed.fsdp import fully_shard
+
+        model = nn.Sequential()
+        model.embed, model.head = nn.Embedding(100, 8), nn.Linear(8, 100, bias=False)
+        model.head.weight = model.embed.weight
+        fully_shard(model)
+        before = model.head.weight.full_tensor().clone()
+        with tierctl.Checkpointer(policy) as ckpt:
+            with pytest.raises(tierctl.Mismatch, match="one tensor here"):
+                ckpt.restore({"model": model}, source=f"{folder}/other.pt")
+            assert torch.equal(model.head.weight.full_tensor(), before)
+            ckpt.restore({"model": model}, source=f"{folder}/equal.pt")
+        result = model.head.weight.full_tensor().detach()
+    """
+    assert all(torch.equal(each, weight) for each in results_of(site, "aa", program, folder=str(site.folder)))

@@ -163,3 +163,20 @@ def test_an_optimizers_state_that_cannot_be_read_must_be_skipped_by_name(site, o
     error = failure_of(site, source)
     assert isinstance(error, tierctl.Mismatch) and "skip=" in str(error)
     assert start_from(site, source, fresh_state(), skip="optim")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors"])
+def test_a_clone_without_git_lfs_is_named_as_such(site, name):
+    (folder := site.folder / "clone").mkdir()
+    (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n")
+    with pytest.raises(tierctl.Corrupt, match=f"{name} is a pointer of Git LFS"):
+        start_from(site, folder, fresh_state("model"))
+
+
+def test_neither_an_empty_string_nor_one_file_of_dcp_stands_for_a_folder(site, monkeypatch):
+    state = fresh_state("model")
+    monkeypatch.chdir(folder := save_dcp(state, site.folder / "dcp"))
+    with pytest.raises(tierctl.UsageError, match="empty string"):
+        start_from(site, "", state)
+    with pytest.raises(tierctl.NotFound, match="one file of a DCP checkpoint; name its folder"):
+        start_from(site, next(folder.glob("*.distcp")), state)

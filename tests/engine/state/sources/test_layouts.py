@@ -25,6 +25,7 @@ from support.sources import (
     trained_state,
 )
 from support.training import assert_same, frozen, train
+from tierctl.engine.state.sources import reading
 from tierctl.engine.state.sources.files import LocalFiles
 
 
@@ -349,3 +350,24 @@ def test_rename_chooses_the_average_over_the_weights_of_the_same_name(site):
 def test_rounding_a_tensor_outside_a_model_is_logged_too(site, caplog):
     start_from(site, save_torch({"w": torch.ones(2)}, site.folder / "a.pt"), {"w": torch.zeros(2).half()})
     assert "converted from torch.float32 to torch.float16" in caplog.text
+
+
+@pytest.mark.parametrize("row", [20, 99])
+def test_copies_of_a_tied_weight_that_differ_in_one_element_are_a_mismatch(site, monkeypatch, row):
+    monkeypatch.setattr(reading, "_COMPARED_SIZE", 200)
+    weights = {key: value.clone() for key, value in language_model(0, tied=True).state_dict().items()}
+    start_from(site, one_file(weights, site.folder), {"model": language_model(1, tied=True)})
+    weights["head.weight"][row, 7] += 1
+    before = frozen(state := {"model": language_model(1, tied=True)})
+    with pytest.raises(tierctl.Mismatch, match="one tensor here"):
+        start_from(site, one_file(weights, site.folder), state)
+    assert_same(frozen(state), before)
+
+
+def test_the_step_is_found_behind_a_link_and_in_a_float(site):
+    weights = {"w": torch.ones(2)}
+    (site.folder / "latest").symlink_to(save_dcp(weights, site.folder / "step-70"))
+    (site.folder / "last.pt").symlink_to(save_torch(weights, site.folder / "iter_80.pt"))
+    save_torch(weights | {"step": torch.tensor(90.0)}, site.folder / "a.pt")
+    for name, step in (("latest", 70), ("last.pt", 80), ("a.pt", 90)):
+        assert start_from(site, site.folder / name, {"w": torch.zeros(2)}).step == step
