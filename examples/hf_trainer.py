@@ -13,7 +13,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 
 from tierctl.integrations.huggingface import TieredTrainer
 
@@ -54,6 +60,7 @@ def main() -> None:
             disable_tqdm=True,
         ),
         processing_class=tokenizer,  # An export then has it.
+        data_collator=default_data_collator,  # The rows need no padding, and GPT-2 has no token for it.
         train_dataset=rows[arguments.batch_size :],
         eval_dataset=rows[: arguments.batch_size],
     )
