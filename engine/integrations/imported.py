@@ -1,6 +1,6 @@
 """Lets a framework's adapter resume from the framework's own checkpoint, after `tierctl import`."""
 
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +10,6 @@ from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.load.directory import FolderRestorer
 from tierctl.engine.load.loader import Restored, Target
 from tierctl.engine.load.starting_point import TargetContext
-from tierctl.engine.state.sources.contents import loaded
-from tierctl.engine.state.sources.dcp_folder import METADATA, read_dcp
-from tierctl.engine.state.sources.files import LocalFiles
-from tierctl.engine.state.sources.pickles import load_torch_file
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, Mismatch
 from tierctl.policies.config.load import PolicySource
@@ -73,18 +69,6 @@ class ResumingCheckpointer(Checkpointer):
 
         with context as target:
             yield replace(target, load=load)
-
-
-def require_allowed_pickles(paths: Iterable[Path]) -> None:
-    """Loads each file from `torch.save` and each DCP folder with the allow-list, without reading tensors.
-
-    Only what passes may be given to a framework's own loader, which may have no such list.
-    """
-    for path in paths:
-        if (path / METADATA).exists():
-            loaded(read_dcp(LocalFiles(str(path)), share=slice(0)).entries)
-        else:
-            load_torch_file(path)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ loads the weights itself. It never opens training_args.bin.
 """
 
 import copy
+from collections.abc import Callable
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
-from tierctl.engine.integrations.imported import require_allowed_pickles
 from tierctl.engine.integrations.pretrained.descriptions import kind_of
 from tierctl.engine.integrations.pretrained.models import own_class
+from tierctl.engine.integrations.restricted_loading import restricted_loading
 from tierctl.engine.state.flatten.wrappers import uncompiled
 from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.shards.boxes import Box
@@ -43,21 +44,22 @@ def load_training_state(trainer: Any, folder: Path) -> dict[str, Any]:
     optimizer = _fsdp_name(trainer, "optimizer") if trainer.is_fsdp_enabled else "optimizer.pt"
     why = "so training could not go on exactly; it was saved with save_only_model, or with other sharding"
     needed = [_find(folder, (name,), why) for name in (optimizer, "scheduler.pt")]
-    require_allowed_pickles([*needed, *folder.glob("scaler.pt")])
-    load_weights(trainer, folder)
-    trainer._load_optimizer_and_scheduler(str(folder))
-    if getattr(trainer.accelerator, "scaler", None):
-        trainer._load_scaler(str(folder))
+    with restricted_loading(*needed, *folder.glob("scaler.pt")):
+        load_weights(trainer, folder)
+        trainer._load_optimizer_and_scheduler(str(folder))
+        if getattr(trainer.accelerator, "scaler", None):
+            trainer._load_scaler(str(folder))
     return fields
 
 
-def has_rng_state(args: Any, folder: Path) -> bool:
-    """Whether the folder has this rank's generators. Another number of ranks saves other files."""
+def load_rng_state(args: Any, folder: Path, load: Callable[[str], None]) -> bool:
+    """Has the Trainer's `load` set this rank's generators. Returns False if the folder lacks them."""
     path = folder / (f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth")
     if not path.exists():
         log.warning("the imported checkpoint has no %s, so the random numbers will differ", path.name)
         return False
-    require_allowed_pickles([path])
+    with restricted_loading(path):
+        load(str(folder))
     return True
 
 
@@ -66,8 +68,8 @@ def load_weights(trainer: Any, folder: Path) -> None:
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if trainer.is_fsdp_enabled:
         why = "so it was not saved under FSDP with this state_dict_type"
-        require_allowed_pickles([_find(folder, (_fsdp_name(trainer, "pytorch_model_fsdp"),), why)])
-        trainer._load_from_checkpoint(str(folder), trainer.model_wrapped)
+        with restricted_loading(_find(folder, (_fsdp_name(trainer, "pytorch_model_fsdp"),), why)):
+            trainer._load_from_checkpoint(str(folder), trainer.model_wrapped)
     elif kind_of(model) == "adapter":
         _load_adapters(model, folder)
     else:

@@ -159,8 +159,7 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
                 return json.loads(state["trainer"]) if restored else None
             with explaining_failure(restored.step, folder):
                 fields = imported.load_training_state(self, folder)
-                if imported.has_rng_state(self.args, folder):
-                    super()._load_rng_state(str(folder))
+                if imported.load_rng_state(self.args, folder, super()._load_rng_state):
                     session.rng.held = session.rng.state_dict()
         session.is_imported = True
         return {"state": fields, "podium": {}}

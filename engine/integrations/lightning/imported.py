@@ -4,11 +4,14 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import fsdp
 
 from tierctl.engine.distributed.group import RankGroup
-from tierctl.engine.integrations.imported import explaining_failure, require_allowed_pickles
+from tierctl.engine.integrations.imported import explaining_failure
+from tierctl.engine.integrations.restricted_loading import restricted_loading
 from tierctl.engine.load import loader
 from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.sources.dcp_folder import METADATA
@@ -38,7 +41,6 @@ def load_into_shards(trainer: Trainer, folder: Path, step: int) -> dict[str, Any
     with explaining_failure(step, folder):
         if (folder / METADATA).exists():
             path = folder
-            require_allowed_pickles([folder])
             _require_lightning(load_torch_file(folder / _OTHER_ENTRIES), _OTHER_ENTRIES)
         else:
             path = folder / _checkpoint_among(_names_in(folder))
@@ -46,7 +48,9 @@ def load_into_shards(trainer: Trainer, folder: Path, step: int) -> dict[str, Any
             if trainer.state.fn == "fit":
                 _require_optimizers(checkpoint)
         strategy = trainer.strategy
-        return _as_state(type(strategy).load_checkpoint(strategy, path, weights_only=True))
+        # FSDPStrategy would read a file with an unpickler of its own, which has no allow-list.
+        with restricted_loading(path), patch.object(fsdp, "_lazy_load", load_torch_file):
+            return _as_state(type(strategy).load_checkpoint(strategy, path, weights_only=True))
 
 
 def read_import(policy: PolicySource, name: Name) -> dict[str, Any] | None:

@@ -46,6 +46,11 @@ def read_dcp(files: Files, folder: str = "", *, share: slice) -> Contents:
     return Contents(entries, reader.name)
 
 
+def load_metadata(files: Files, name: str = METADATA) -> Any:
+    """Unpickles DCP's metadata with an allow-list. Its objects are of subclasses of DCP's dataclasses."""
+    return load_pickle(files.read(name), files.describe(name), _allowed())
+
+
 class _Reader:
     """Turns DCP's metadata into a source's entries."""
 
@@ -55,7 +60,7 @@ class _Reader:
         """The size that each data file must have."""
         self._files = files
         self._folder = folder
-        self._metadata = load_pickle(files.read(self.name), files.describe(self.name), _allowed())
+        self._metadata = load_metadata(files, self.name)
 
     def entries(self) -> dict[Any, Any]:
         from torch.distributed.checkpoint._nested_dict import unflatten_state_dict

@@ -35,7 +35,7 @@ def load_torch_file(path: str | os.PathLike[str], name: str | None = None) -> An
     name = name or os.fspath(path)
     with _explaining(name), open(path, "rb") as file:
         is_zip = _require_torch_file(file, name)
-        with _ALLOWED.in_torch():
+        with ALLOW_LIST.in_torch():
             return torch.load(os.fspath(path), "cpu", weights_only=True, mmap=is_zip)
 
 
@@ -51,7 +51,7 @@ def load_torch(file: IO[bytes], name: str, device: str = "cpu") -> Any:
     """
     with _explaining(name):
         _require_torch_file(file, name)
-        with _ALLOWED.in_torch():
+        with ALLOW_LIST.in_torch():
             return torch.load(file, device, weights_only=True, mmap=False)
 
 
@@ -81,7 +81,7 @@ def load_pickle(data: bytes, name: str, allowed: Mapping[str, Any]) -> Any:
         return Unpickler(io.BytesIO(data)).load()
 
 
-class _Allowed:
+class _AllowList:
     """Extends torch's allow-list, which is global, for as long as any thread is loading a file."""
 
     def __init__(self) -> None:
@@ -107,7 +107,7 @@ class _Allowed:
                     self._added.__exit__(None, None, None)
 
 
-_ALLOWED = _Allowed()
+ALLOW_LIST = _AllowList()
 
 
 @cache

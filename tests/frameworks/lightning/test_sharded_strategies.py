@@ -304,11 +304,13 @@ def test_lightnings_own_checkpoint_is_resumed_after_an_import(site, kind):
     two_tiers(site)
     setting_up = """
         del Block.get_extra_state, Block.set_extra_state  # Lightning's FSDPStrategy cannot load them.
+        Model.on_save_checkpoint = lambda _, checkpoint: checkpoint.update(data=folder)  # A Path.
     """
     program = """
         own = ModelCheckpoint(folder / "own", filename="last")
         fit("ddp" if kind == "fsdp1" else kind, own, max_epochs=1)  # On a CPU, FSDP1 crashes as it gathers.
-        result = whole(fit(kind, seed=1, ckpt_path=folder / "own/last.ckpt", max_epochs=2))
+        with torch.serialization.safe_globals([type(folder)]):
+            result = whole(fit(kind, seed=1, ckpt_path=folder / "own/last.ckpt", max_epochs=2))
     """
     expected = run(site, "ab", setting_up + program, kind=kind)
     site.cli("import", site.folder / "own/last.ckpt", "--step", 5, "--settle", 0)
