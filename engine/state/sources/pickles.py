@@ -18,6 +18,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from tierctl.engine.state.sources.files import other_format
 from tierctl.errors import Corrupt, Error, Refused
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -77,7 +78,8 @@ def load_pickle(data: bytes, name: str, allowed: Mapping[str, Any]) -> Any:
             return find(f"{module}.{qualified_name}")
 
     with _explaining(name):
-        _require_start(data, (PICKLE_MAGIC,), name, "a pickle")
+        if not data.startswith(PICKLE_MAGIC):
+            raise other_format(name, data, "a pickle")
         return Unpickler(io.BytesIO(data)).load()
 
 
@@ -134,15 +136,11 @@ def _plain_data() -> list[Any]:
 
 def _require_torch_file(file: IO[bytes], name: str) -> bool:
     """Raises unless the file begins as one from `torch.save` does. Returns whether it is a zip archive."""
-    start = file.read(len(ZIP_MAGIC))
+    start = file.read(16)
     file.seek(0)
-    _require_start(start, (ZIP_MAGIC, PICKLE_MAGIC), name, "a file from torch.save")
-    return start == ZIP_MAGIC
-
-
-def _require_start(data: bytes, starts: tuple[bytes, ...], name: str, kind: str) -> None:
-    if not data.startswith(starts):
-        raise Corrupt(f"{name} is not {kind}" if data else f"{name} is empty")
+    if not start.startswith((ZIP_MAGIC, PICKLE_MAGIC)):
+        raise other_format(name, start, "a file from torch.save")
+    return start.startswith(ZIP_MAGIC)
 
 
 def _not_allowed(name: str, path: str) -> str:
