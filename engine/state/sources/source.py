@@ -56,12 +56,14 @@ class Source:
             theirs, ours = (first_few([*map(repr, each)]) or "nothing" for each in (entries, state))
             remedy = "use the source's names, or pass rename="
             raise Mismatch(f"the source {self.location} has {theirs}, and the state has {ours}; {remedy}")
-        fitted, unfit = self._fitted(entries, live, selection, renamed)
+        fitted, fitting = self._fitted(entries, live, selection, renamed)
         values = split.joined(fitted, self.step or 0)
         if selection.has_only:  # A key that the caller has asked for must be there.
             absent = [key for key in absent if key not in state]
-        absent = [str(key) for key in absent if key not in entries and selection.would_touch(str(key))]
-        return StoredTree(*self._tree_and_table(values), absent, unfit)
+        paths = [str(key) for key in absent if key not in entries]
+        paths += (path for model in fitting.models for path in model.absent)
+        unfit = {path: error for path, error in fitting.unfit.items() if selection.would_touch(path)}
+        return StoredTree(*self._tree_and_table(values), [*filter(selection.would_touch, paths)], unfit)
 
     def read(self, requests: list[ReadRequest], on_overwrite: Callable[[], None]) -> None:
         regions = [Region(self._tensors[r.stored.number], r.box, r.tensor, r.is_live) for r in requests]
@@ -69,11 +71,8 @@ class Source:
 
     def _fitted(
         self, entries: dict[Any, Any], live: dict[Any, Any], selection: Selection, renamed: Renamed
-    ) -> tuple[dict[Any, Any], dict[str, Mismatch]]:
-        """Loads the selected entries, and fits each to its value in `live`, which has the same keys.
-
-        Returns them, and the errors of the selected paths that cannot be fitted.
-        """
+    ) -> tuple[dict[Any, Any], Fitting]:
+        """Loads the selected entries, and fits each to its value in `live`, which has the same keys."""
         selected = (key for key in entries if selection.would_touch(renamed(str(key))))
         wanted = {key: entries[key] for key in selected if key in live or selection.has_only}
         deferred = [value for value in values_in(wanted) if isinstance(value, Deferred)]
@@ -91,7 +90,7 @@ class Source:
             values[key] = fitting.with_optimizers(values[key], live[key], str(key))
         models = [model for model in fitting.models if selection.would_touch(renamed(model.path))]
         self.conversions = fitting.conversions.union(*(model.converted.values() for model in models))
-        return values, {path: error for path, error in fitting.unfit.items() if selection.would_touch(path)}
+        return values, fitting
 
     def _implied(self, state: Mapping[Any, Any], absent: list[Any]) -> dict[Any, Any]:
         """Returns values for the live keys that the source has in a place of its own."""

@@ -21,6 +21,7 @@ from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.engine.state.sources.contents import SourceTensor, with_items
 from tierctl.engine.state.sources.files import Files
 from tierctl.engine.state.sources.pairing import Renamed
+from tierctl.engine.state.sources.peft_names import adapter_weights
 from tierctl.engine.state.sources.reading import are_equal
 
 _CONVERTIBLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
@@ -42,6 +43,8 @@ class Weights:
         self.path = path
         self.converted: dict[int, tuple[torch.dtype, torch.dtype]] = {}
         """The saved and the live dtype of each weight for which they differ, by the live weight's id."""
+        self.absent: list[str] = []
+        """The present paths of the frozen weights that an adapter's file leaves to its base model."""
         self._files, self._renamed = files, renamed
         self._is_module = isinstance(live, Module)
         state = template_of(live.state_dict) if self._is_module else live
@@ -49,6 +52,7 @@ class Weights:
         if self._is_module:  # A state dict has detached tensors, which hide the ties of empty shards.
             named = ((self._bare(name), p) for name, p in live.named_parameters(remove_duplicate=False))
             self._live |= {name: parameter for name, parameter in named if name in self._live}
+        self._adapter = adapter_weights(live, self._live)
         self._removed = self._added = ""
         self._find_prefix([self._bare(key) for key in saved])
         items = {self.saved_name(key): value for key, value in saved.items()}
@@ -62,10 +66,16 @@ class Weights:
             if self._present_name(name) in self._live or not any(re.search(p, str(name)) for p in obsolete)
         }
         self.entries = with_items(saved, self._fitted(items))
+        if any(self._bare(key) in self._adapter for key in saved):
+            others = self._live.keys() - {*map(self._present_name, self.entries), *self._adapter.values()}
+            frozen = (name for name in others if not getattr(self._live[name], "requires_grad", False))
+            self.absent = sorted(join(renamed(path), name) for name in frozen)
 
     def saved_name(self, key: Any) -> Any:
         """Returns the name under which a restore knows the source's key."""
         name = self._bare(key)
+        if name in self._adapter and name not in self._live:
+            return self._adapter[name]
         return self._added + name.removeprefix(self._removed) if isinstance(name, str) else name
 
     def live_value(self, name: Any) -> Any:

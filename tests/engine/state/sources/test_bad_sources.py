@@ -165,7 +165,7 @@ def test_an_optimizers_state_that_cannot_be_read_must_be_skipped_by_name(site, o
     assert start_from(site, source, fresh_state(), skip="optim")
 
 
-@pytest.mark.parametrize("name", ["model.safetensors"])
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
 def test_a_clone_without_git_lfs_is_named_as_such(site, name):
     (folder := site.folder / "clone").mkdir()
     (folder / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 5\n")

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import tierctl
-from support.sources import fresh_state, start_from, trained_state
+from support.sources import fresh_state, save_trainer_folder, start_from, trained_state
 from support.training import assert_same, frozen
 
 pytestmark = pytest.mark.slow
@@ -79,3 +79,30 @@ def test_an_accelerator_takes_weights_alone_and_reports_its_other_objects(site):
     restored = start_from(site, site.folder / "model.safetensors", {"all": accelerator})
     assert sorted(restored.missing) == ["all.optimizers.0", "all.rng", "all.schedulers.0"]
     assert_same(model.state_dict(), weights)
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["ln_f"]}])
+def test_a_trainers_peft_checkpoint_brings_its_adapter_and_leaves_the_base_model(site, options):
+    from peft import LoraConfig, get_peft_model
+
+    from support.huggingface import new_model
+
+    def new_state(**others):
+        config = LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, **options | others)
+        model = get_peft_model(new_model(), config)
+        optim = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
+        return {"model": model, "optim": optim, "sched": torch.optim.lr_scheduler.StepLR(optim, 1)}
+
+    old, tokens = new_state(), torch.arange(4)[None]
+    old["model"](tokens, labels=tokens).loss.backward()
+    old["optim"].step()
+    source = save_trainer_folder(old | {"model": nn.Linear(1, 1)}, site.folder / "checkpoint-500")
+    (source / "model.safetensors").unlink()
+    old["model"].save_pretrained(source)
+
+    restored = start_from(site, source, new := new_state())
+    assert_same(frozen(new), frozen(old))
+    assert restored.step == 500 and "model.base_model.model.transformer.wpe.weight" in restored.missing
+    assert not any(".default" in path for path in restored.missing)
+    with pytest.raises(tierctl.Mismatch, match=r"wpe\.modules_to_save"):
+        start_from(site, source, new_state(modules_to_save=["ln_f", "wpe"]))
