@@ -10,7 +10,8 @@ from pathlib import Path
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.operations.export import as_dcp, as_safetensors
 from tierctl.engine.operations.export.config_dtype import main_dtype, with_dtype
-from tierctl.engine.operations.export.destination import staged, synced, to_add
+from tierctl.engine.operations.export.destination import staged
+from tierctl.engine.operations.export.existing_files import add_model_files
 from tierctl.engine.operations.export.items import Item
 from tierctl.engine.operations.export.leaves import Leaf, dotted
 from tierctl.engine.operations.export.model_files import ModelFiles
@@ -69,7 +70,7 @@ class Export:
             meter(f"step {step} -> {folder}", self.size) as bar,
             explaining_out_of_memory(step),
         ):
-            added = self._write_model_files(folder, staging)
+            added = add_model_files(self.model, folder, staging)
             progress = bar or (lambda size: None)
             if self.request.format is Format.dcp:
                 bare = self.request.strips_prefixes
@@ -77,17 +78,6 @@ class Export:
             else:
                 as_safetensors.write(self.source, self.items, self.request.shard_size, staging, progress)
         return [*self._weights_files, *added]
-
-    def _write_model_files(self, folder: Path, staging: Path) -> list[str]:
-        configs = self.model.configs
-        tokenizer = {name: read for name, read in self.model.tokenizer.items() if name not in configs}
-        added: dict[str, bytes] = {}
-        for group in (*({name: read} for name, read in configs.items()), tokenizer):
-            added |= to_add(folder, {name: read() for name, read in group.items()})
-        for name, data in added.items():
-            with synced(staging / name) as file:
-                file.write(data)
-        return list(added)
 
 
 def plan_export(reader: Reader, request: Request) -> Export:
