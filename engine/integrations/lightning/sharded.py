@@ -108,7 +108,7 @@ class ShardedState:
                 if (restored := checkpointer.restored) and folder:
                     state = load_into_shards(trainer, folder, restored.step)
         except Mismatch as error:
-            if f"the checkpoint has no {OPTIMIZERS};" not in str(error):
+            if OPTIMIZERS not in error.missing:
                 raise
             raise Mismatch(
                 "this checkpoint was saved by a strategy that does not shard; write it to a file with "
