@@ -29,7 +29,11 @@ def postponed(action: Delete | Sweep, obstacle: str | Error) -> Postponed:
 
 @contextmanager
 def delete_lease(tier: Tier, action: Delete | Sweep) -> Iterator[list[Lease]]:
-    """Holds a delete lease, and yields the other leases on the copy. Raises Postponed if it is in use."""
+    """Holds a delete lease, and yields the other leases on the copy. Raises Postponed if it is in use.
+
+    A failure leaves an expired lease, so that a sweep follows. A postponed deletion has changed nothing, and
+    leaves none.
+    """
     with ExitStack() as stack:
         try:
             others = stack.enter_context(tier.leased(action.subject, "delete"))
@@ -38,9 +42,14 @@ def delete_lease(tier: Tier, action: Delete | Sweep) -> Iterator[list[Lease]]:
             others = _live_leases(tier, action.subject)
         is_forced = isinstance(action, Delete) and action.forced
         harmless = ("delete", "damage", *(("move", "hold") if is_forced else ()))
-        if any(lease.purpose not in harmless for lease in others):
-            raise postponed(action, "it is in use")
-        yield others
+        try:
+            if any(lease.purpose not in harmless for lease in others):
+                raise postponed(action, "it is in use")
+            yield others
+        except Postponed:
+            if isinstance(action, Delete):
+                stack.close()
+            raise
 
 
 def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:

@@ -41,6 +41,7 @@ def test_a_copy_stays_for_as_long_as_it_is_read(site, run):
         with pytest.raises(Postponed, match="in use"):
             delete()
         assert site.steps("lustre") == [1, 2]
+    assert not run.home.leases(), "a sweep would follow, and report an interruption"
     delete()
     assert site.steps("lustre") == [2]
 
@@ -50,7 +51,7 @@ def test_a_copy_stays_if_it_was_pinned_meanwhile(site, run):
     run.add_marks([Pin(checkpoint=site.copies("lustre", 1)[0].name, label="late")])
     with pytest.raises(Postponed, match="new marks"):
         delete()
-    assert site.steps("lustre") == [1, 2]
+    assert site.steps("lustre") == [1, 2] and not run.home.leases()
 
 
 def test_a_copy_stays_if_the_one_that_replaces_it_has_gone(site, run):
