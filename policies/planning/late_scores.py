@@ -8,7 +8,8 @@ from tierctl.policies.planning.context import PlanContext
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Annotation
 
-_HELD_BEFORE_WARNING = 10
+_MOST_HELD = 10
+"""How many copies a tier holds beyond its `last`. An evaluation that has stopped must not fill the tier."""
 
 
 def unscored(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
@@ -26,15 +27,16 @@ def unscored(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
 
 
 def backlog_warnings(context: PlanContext) -> dict[str, str]:
-    """A warning for each metric for which a tier holds many copies, since its evaluation may have stopped."""
+    """A warning for each metric for which a tier can hold no more copies."""
     found: dict[str, str] = {}
     for tier in context.policy.tiers:
         for metric, count in Counter(unscored(context, tier).values()).items():
-            if count >= _HELD_BEFORE_WARNING + _last(tier):
+            if count >= _MOST_HELD + _last(tier):
                 found.setdefault(
                     metric,
-                    f'tier "{tier.name}" holds {count} checkpoints that have no "{metric}" yet, while it has '
-                    'room; check that their evaluation is running, or give the rule "best" a "wait"',
+                    f'tier "{tier.name}" holds {count} checkpoints that have no "{metric}" yet, and deletes '
+                    'older ones unscored; check that their evaluation is running, or give the rule "best" a '
+                    '"wait"',
                 )
     return found
 
@@ -44,7 +46,7 @@ def _last(tier: TierPolicy) -> int:
 
 
 def _lacking(context: PlanContext, tier: TierPolicy, metric: str) -> list[str]:
-    """The copies without `metric` that the evaluation has not passed over.
+    """The newest copies without `metric` that the evaluation has not passed over.
 
     There are none if the newest score came with a save, since a checkpoint that was saved without one then
     gets none. An evaluation takes the copies as they arrive, and under `last: n` a copy can arrive after
@@ -62,4 +64,5 @@ def _lacking(context: PlanContext, tier: TierPolicy, metric: str) -> list[str]:
     order = sorted(annotated.union(copy.position for copy in copies))
     last = max(_last(tier), _last(context.policy.home))
     first = order[max(0, bisect_left(order, newest) - last + 1)]
-    return [c.id for c in copies if c.position >= first and metric not in inventory.marks.metrics(c)]
+    lacking = [c.id for c in copies if c.position >= first and metric not in inventory.marks.metrics(c)]
+    return lacking[-(_MOST_HELD + _last(tier)) :]

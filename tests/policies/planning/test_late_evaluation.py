@@ -73,6 +73,15 @@ def test_a_full_tier_evicts_the_oldest_unscored_copy_and_not_the_winner():
     assert world.steps("lustre") == [1, 4, 5, 6]
 
 
+@pytest.mark.parametrize("policy", POLICIES)
+def test_one_score_by_hand_does_not_make_a_tier_grow_for_ever(policy):
+    world = World(POLICIES[policy])
+    world.train([1])
+    world.annotate(1, score=1)
+    world.train(range(2, 31))
+    assert stored(world) == {1, *range(20, 31)}
+
+
 def test_wait_limits_how_long_a_copy_is_kept():
     world = World("lustre: {keep: {last: 1, best: {metric: score, mode: max, wait: 90m}}}")
     world.train([1])
