@@ -50,7 +50,7 @@ def _next_tier_down(context: CommandContext, checkpoint: Manifest, source: str |
     names = list(context.run.tiers)
     lowest = context.run.tier(source).name if source else context.inventory.holders(checkpoint.id)[-1]
     if source == names[-1]:
-        raise UsageError(f'tier "{source}" is the last; to copy up from it, name a tier with --to')
+        raise UsageError(f'tier "{source}" is the last; to copy up from it, name the tier to copy to')
     return names[min(names.index(lowest) + 1, len(names) - 1)]
 
 
@@ -62,7 +62,7 @@ def promote(context: CommandContext, checkpoint: Manifest, to: str, source: str 
     tier = context.run.tier(to)
     settings, listing = context.run.policy.tier(to), context.inventory[to]
     if source == to:
-        raise UsageError(f'--from and --to both name the tier "{to}"')
+        raise UsageError(f'the tier "{to}" is named as both the source and the destination')
     if listing.error:
         raise listing.error
     allowed = context.run.sources(context.inventory, checkpoint, source)

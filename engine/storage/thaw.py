@@ -69,7 +69,7 @@ def once_thawed(attempt: Callable[[], T], *, wait: bool) -> T:
             return attempt()
         except Thawing as thawing:
             if not (wait and thawing.under_way):
-                raise Frozen(f"{thawing}. Try again then, or add --wait") from None
+                raise Frozen(f"{thawing}. Try again then, or add --wait (in Python, wait=True)") from None
             log.warning("%s; waiting", thawing)
             _wait_for_thaw(*thawing.under_way)
 

@@ -128,6 +128,8 @@ def test_bad_arguments_change_nothing(site, run):
         (tierctl.UsageError, "named by", lambda: run.rollback(None)),
         (tierctl.UsageError, 'did you mean "archive"', lambda: run.promote(2, to="archiv")),
         (tierctl.UsageError, "no tier", lambda: run.promote(2, to="")),
+        (tierctl.UsageError, "the tier to copy to$", lambda: run.promote(2, source="archive")),
+        (tierctl.UsageError, "both the source", lambda: run.promote(2, "lustre", source="lustre")),
         (tierctl.NotFound, "step 9", lambda: run.rollback(9)),
         (tierctl.NotFound, "no pin", lambda: run.unpin("v1")),
     ]:
