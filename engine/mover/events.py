@@ -20,10 +20,15 @@ HUNG_AFTER = 3.0
 
 def check_callback(on_event: OnEvent | None) -> None:
     """Raises UsageError unless `on_event` is None, or a function that does its work when it is called."""
-    if not (on_event is None or callable(on_event)):
+    if on_event is None:
+        return
+    if not callable(on_event):
         raise UsageError(f"on_event is a function that takes an event, not a {type(on_event).__name__}")
-    if inspect.iscoroutinefunction(on_event):
-        raise UsageError("on_event is never awaited, so it cannot be async; pass a plain function")
+    for function in (on_event, type(on_event).__call__):
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError("on_event is never awaited, so it cannot be async; pass a plain function")
+        if inspect.isgeneratorfunction(function):
+            raise UsageError("on_event is never iterated, so it cannot yield; pass a plain function")
 
 
 class EventQueue:

@@ -1,5 +1,6 @@
 """What `on_event` is called with, where, and that it cannot harm the job."""
 
+import os
 import signal
 import subprocess
 import threading
@@ -9,14 +10,13 @@ import pytest
 
 import tierctl
 from support.commands import save_steps, stored
-from support.ranks import node_policy, outcomes_of, results_of
+from support.ranks import Job, node_policy, outcomes_of, results_of
 from support.training import filled
 from support.waiting import wait_for
 
 
 def outline(events):
-    """Leaves out sweeps. One follows when a deletion has had to give way to a save."""
-    return [(event.action, event.step, event.tier) for event in events if event.action != "sweep"]
+    return [(event.action, event.step, event.tier) for event in events]
 
 
 def test_the_callback_gets_the_journals_events_in_order_on_one_thread(site):
@@ -101,6 +101,21 @@ def test_failed_copies_and_saves_are_events(site):
     assert "injected Denied" in failed[0].error and "injected Full" in failed[1].error
 
 
+def test_a_save_that_a_rollback_overtakes_is_an_event(site):
+    policy, events = site.policy(nvme={}, lustre={"faulty": True}), []
+    save_steps(site, [1, 2])
+    with (
+        pytest.raises(tierctl.Replaced) as raised,
+        tierctl.Checkpointer(policy, on_event=events.append) as ckpt,
+    ):
+        ckpt.restore(filled(0))
+        with site.fault("lustre", "hang", on="list", node=""):
+            ckpt.save(3, filled(3))
+            site.cli("rollback", 1, "--yes", env=os.environ | {"TIERCTL_NODE": "login"})
+    assert outline(events) == [("restore", 2, "nvme"), ("save", 3, None)]
+    assert events[1].error == str(raised.value) and "a rollback has taken over" in events[1].error
+
+
 def test_the_death_of_the_mover_is_an_event_and_its_successor_repeats_none(site):
     events = []
     with tierctl.Checkpointer(site.policy(nvme={}, lustre={}), on_event=events.append) as ckpt:
@@ -146,7 +161,18 @@ async def coroutine(event):
     pass
 
 
-@pytest.mark.parametrize(("callback", "cause"), [("log.txt", "not a str"), (coroutine, "cannot be async")])
+def generator(event):
+    yield
+
+
+class AsyncLogger:
+    __call__ = coroutine
+
+
+@pytest.mark.parametrize(
+    ("callback", "cause"),
+    [("log.txt", "not a str"), (coroutine, "be async"), (AsyncLogger(), "be async"), (generator, "yield")],
+)
 def test_what_could_never_be_called_is_refused(site, callback, cause):
     with pytest.raises(tierctl.UsageError, match=cause):
         tierctl.Checkpointer(site.policy(lustre={}), on_event=callback)
@@ -211,3 +237,24 @@ def test_rank_0_gets_the_failure_of_a_node_that_has_no_callback_before_close_rai
     [failure] = [event for event in first.result if event.error]
     assert (failure.node, *outline([failure])) == ("b", ("copy", 1, "nvme"))
     assert "injected Full" in failure.error
+
+
+@pytest.mark.slow
+def test_a_save_that_is_lost_with_a_rank_is_an_event_and_is_in_the_journal(site):
+    site.policy(lustre={"faulty": True})
+    program = """
+        result = []
+        with tierctl.Checkpointer(policy, on_event=result.append) as ckpt:
+            for step in (1, 2):
+                ckpt.save(step, {"weights": torch.full((100,), float(rank))})
+    """
+    writing = site.fault("lustre", "hang", "write", "*/step-00000002-*/part-00001*")
+    with Job(site, "ab", program) as job, writing:
+        writing.wait_until_hit()
+        job.processes[1].kill()
+        first, _ = job.outcomes()
+    assert isinstance(first.error, tierctl.RankFailed), first.traceback
+    [lost] = [event for event in first.result if event.error]
+    assert outline([lost]) == [("save", 2, None)] and "rank 1" in lost.error
+    site.wait_for_processes()
+    assert lost.error in [event["error"] for event in site.json("log")]
