@@ -33,7 +33,8 @@ def score(weights: dict[str, torch.Tensor]) -> float:
     return torch.stack([loss_of(model, torch.device("cpu")) for _ in range(8)]).mean().item()
 
 
-def serve(source: str, tier: str | None, until_finished: bool, retry_delay: float) -> None:
+def serve(source: str, tier: str | None, until_finished: bool, retry_delay: float) -> list[str]:
+    """Scores checkpoints as they come. Once training has finished, returns those that it has given up."""
     run = tierctl.Run(source)
     failures = Counter[str]()
     unsaved: dict[str, float] = {}  # A score outlasts an outage that keeps it from being stored.
@@ -58,7 +59,7 @@ def serve(source: str, tier: str | None, until_finished: bool, retry_delay: floa
                     time.sleep(retry_delay)
                 break
         else:
-            return
+            return [id for id, count in failures.items() if count == ATTEMPTS]
         # After a failure, a new watch waits for the tier, and begins with what is still stored there.
 
 
@@ -72,7 +73,8 @@ def main() -> None:
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     log.setLevel(logging.INFO)
-    serve(arguments.run, arguments.tier, arguments.until_finished, arguments.retry_delay)
+    if unscored := serve(arguments.run, arguments.tier, arguments.until_finished, arguments.retry_delay):
+        raise SystemExit(f"these checkpoints could not be scored: {', '.join(unscored)}")
 
 
 if __name__ == "__main__":

@@ -34,8 +34,8 @@ class Service:
         self.process.kill()
         self.process.wait()
 
-    def finish(self):
-        assert self.process.wait(timeout=120) == 0, self.log
+    def finish(self, status=0):
+        assert self.process.wait(timeout=120) == status, self.log
 
     @property
     def log(self):
@@ -115,7 +115,8 @@ def test_no_bad_checkpoint_and_no_outage_stops_it(site, save):
     with site.fault("lustre", "Unreachable", node="evaluator"):
         wait_for(lambda: "watching continues" in service.log)
         annotating.clear()
-    service.finish()
+    service.finish(status=1)
+    assert re.search(r"could not be scored: step-00000002\S+, step-00000004\S+$", service.log)
 
     found = scores(site)
     assert math.isnan(found.pop(1)) and found[5] < found[6] and (found[2], found[4]) == (None, None)
