@@ -10,6 +10,7 @@ from tierctl.engine.api.runtime import Runtime
 from tierctl.engine.distributed.group import Work
 from tierctl.engine.mover.cleanup import tidy_node_tier
 from tierctl.engine.save.commit import CommitResult
+from tierctl.engine.storage.run import LISTING_TIMEOUT
 from tierctl.errors import Error, RankFailed, Refused, Replaced, SaveFailed, Timeout
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Finish
@@ -116,6 +117,7 @@ class Shutdown:
             try:
                 if is_clean:
                     self._drain_together(last, deadline, release_memory=not lost)
+                    self._record_drained(deadline)
                 elif runtime.group.size == 1:
                     runtime.mover.finish(last.id, deadline)
                 else:  # The other ranks may be stuck in a collective until this one exits.
@@ -199,6 +201,23 @@ class Shutdown:
         if self._runtime.group.is_first:
             self._recorded = last, mark
             wait([spawn(write)], deadline.left)
+
+    def _record_drained(self, deadline: Deadline) -> None:
+        """Records on the tiers that a finished job has filled that no further copy will come."""
+        if not (self._recorded and self._recorded[1].outcome == "finished"):
+            return
+        (last, end), run = self._recorded, self._runtime.run
+        mark = Finish(
+            generation=end.generation, checkpoint=last.id, outcome=end.outcome, time=end.time, drained=True
+        )
+        filled = [t.name for t in run.policy.training_tiers if t.promote == "auto" and not t.is_memory]
+
+        def write(tier: str) -> None:
+            with ignoring(Error, doing="recording that the job's copies are made"):
+                run.tiers[tier].add_mark(mark)
+
+        writes = [spawn(partial(write, tier)) for tier in filled or [last.tier]]
+        wait(writes, LISTING_TIMEOUT if deadline.left is None else min(deadline.left, LISTING_TIMEOUT))
 
     def _record_failure(self) -> None:
         """Records that `close` raises. Marks never change, so a second mark overrides the first."""

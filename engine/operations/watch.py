@@ -3,14 +3,18 @@
 import math
 import time
 from collections.abc import Iterator
+from datetime import datetime, timezone
 
 from tierctl.engine.operations.checkpoints import CheckpointInfo, describe
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.errors import Corrupt, Denied, Frozen, Missing, NewerFormat, TierError, UsageError
+from tierctl.policies.planning.actions import Copy
 from tierctl.policies.planning.generations import finish_of, newest_start
 from tierctl.policies.planning.lineage import Lineage
+from tierctl.policies.planning.planner import plan
 from tierctl.tiers import layout
+from tierctl.tiers.format.leases import LIFETIME
 from tierctl.tiers.format.marks import Finish, Start
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
@@ -23,10 +27,7 @@ _FIRST_DELAY = 0.1
 _MAX_AGE = 1.0
 """After this many seconds, the checkpoints that wait to be yielded are listed again."""
 _IDLE_AT_END = 2.0
-"""For this many seconds nothing must be written to the tier, before a finished job's copies count as made.
-
-A mover copies the newest checkpoint first, so the job's last checkpoint need not be the last to arrive.
-"""
+"""For this many seconds nothing must be written to a tier that commands fill, before the watch ends."""
 _HUNG_RETRY = 300.0
 """The seconds between polls while an earlier call has not returned. Each such poll may block a thread."""
 
@@ -56,7 +57,11 @@ class Watcher:
         self._warned: set[str] = set()
         self._outage: TierError | None = None
         self._hung_until = 0.0
-        self._idle_since: float | None = None
+        self._lacks_copies = False
+        """Whether, by the last full listing, the tier is yet to take a checkpoint from another."""
+        self._began = time.time()
+        self._written_at = 0.0
+        """The last time at which a copy was, or may have been, on its way to the tier."""
 
     def skip_existing(self) -> None:
         """Leaves out the checkpoints that the tier has now. Raises if it cannot be listed."""
@@ -92,12 +97,14 @@ class Watcher:
         if self._outage and self._tier.watchdog.is_stuck and time.monotonic() < self._hung_until:
             return [], False
         try:
-            waiting = self._list() if self._has_changed() else []
-            has_ended = self._until_finished and self._has_ended()
+            has_changed = self._has_changed()
+            waiting = self._list() if has_changed else []
+            # A listing reads the marks last, so it can show a job's end and miss the copy just before it.
+            has_ended = self._until_finished and not has_changed and self._has_ended()
         except TierError as error:
             if not self._outage:
                 log.warning("%s; watching continues when it is back", error)
-            self._outage, self._hung_until, self._idle_since = error, time.monotonic() + _HUNG_RETRY, None
+            self._outage, self._hung_until = error, time.monotonic() + _HUNG_RETRY
             return [], False
         if self._outage:
             log.info('tier "%s" is back', self._tier.name)
@@ -137,7 +144,8 @@ class Watcher:
         listing = run.listing(name)
         if listing.error:
             raise listing.error
-        if self._inventory is None and not (listing.copies or listing.marks):
+        is_first = self._inventory is None
+        if is_first and not (listing.copies or listing.marks):
             log.warning('tier "%s" has nothing in %s yet', name, without_password(self._tier.locate()))
         others = [other for other, tier in run.tiers.items() if other != name and not tier.watchdog.is_stuck]
         inventory = self._inventory = run.list_tiers(LISTING_TIMEOUT, others).with_listing(name, listing)
@@ -146,7 +154,11 @@ class Watcher:
             self._warn_of_unreadable(id, error)
         new = [c for id, c in inventory.checkpoints.items() if id in listing.copies and id not in self._seen]
         self._seen.update(id for id, copy in listing.copies.items() if copy.is_share)
-        self._idle_since = None
+        if self._until_finished:
+            actions = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
+            self._lacks_copies = any(isinstance(action, Copy) and action.tier == name for action in actions)
+            if self._lacks_copies or not is_first:
+                self._written_at = time.time()
         return describe(run, inventory, (checkpoint for checkpoint in new if checkpoint.id not in self._seen))
 
     def _require_whole_copies(self, inventory: Inventory) -> None:
@@ -156,21 +168,31 @@ class Watcher:
             )
 
     def _has_ended(self) -> bool:
-        """Whether the job's last checkpoint has been yielded, and the tier has been idle since."""
-        if not self._has_last_checkpoint():
-            return False
-        if any(lease.purpose == "write" and lease.is_live(time.time()) for lease in self._tier.leases()):
-            self._idle_since = None
-            return False
-        self._idle_since = self._idle_since or time.monotonic()
-        return time.monotonic() - self._idle_since >= _IDLE_AT_END
+        """Whether the newest job has finished, and no further copy will come.
 
-    def _has_last_checkpoint(self) -> bool:
-        """Whether the newest job has finished, and its last healthy checkpoint has been yielded."""
+        A job that was killed while it closed never says that its copies are made, and a copy that is expected
+        may have been deleted. So such copies are given up once the tier has been idle for a lease's lifetime.
+        """
         assert self._inventory
         start = newest_start(self._inventory)
         finish = start and finish_of(self._inventory, start)
-        if not finish or finish.outcome == "failed" or finish.checkpoint not in self._inventory.checkpoints:
+        if not (finish and finish.checkpoint) or finish.outcome == "failed":
             return False
-        healthy = Lineage(self._inventory).latest_healthy
-        return healthy is None or healthy.id in self._seen
+        is_filled_by_job = self._run.policy.tier(self._tier.name).promote == "auto"
+        has_last = self._has_yielded_last(self._inventory, finish.checkpoint)
+        if not (has_last or (is_filled_by_job and finish.drained)):
+            return False
+        now = time.time()
+        if any(lease.purpose == "write" and lease.is_live(now) for lease in self._tier.leases()):
+            self._written_at = now
+            return False
+        if not (has_last and finish.drained) or (self._lacks_copies and not is_filled_by_job):
+            return now - max(self._written_at, finish.time.timestamp()) >= LIFETIME
+        return is_filled_by_job or now - max(self._written_at, self._began) >= _IDLE_AT_END
+
+    def _has_yielded_last(self, inventory: Inventory, last: str) -> bool:
+        """Whether the job's last checkpoint has been yielded or, if that diverged, the last healthy one."""
+        if last in self._seen and last not in inventory.checkpoints:
+            return True
+        healthy = Lineage(inventory).latest_healthy
+        return last in inventory.checkpoints and (healthy is None or healthy.id in self._seen)

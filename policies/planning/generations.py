@@ -16,9 +16,9 @@ def newest_start(inventory: Inventory) -> Start | None:
 
 
 def finish_of(inventory: Inventory, start: Start) -> Finish | None:
-    """The mark with which a generation ended. If `close` failed and wrote a second mark, returns that."""
+    """The mark with which a generation ended. If `close` wrote a second mark, returns that."""
     ends = [end for end in inventory.marks.of(Finish) if end.generation == start.generation]
-    return max(ends, key=lambda end: end.outcome == "failed", default=None)
+    return max(ends, key=lambda end: (end.outcome == "failed", bool(end.drained)), default=None)
 
 
 def unfinished_job(inventory: Inventory) -> Start | None:

@@ -228,10 +228,11 @@ def test_a_login_node_reports_a_pin_that_should_have_left_the_nodes(site):
     for command in ("status", "verify", "archive"):
         assert 'pinned as "v1". If the nodes' in site.cli(command, status=1).stderr
 
-    [finish] = site.root("lustre").glob("run/marks/finish-*")
-    finish.rename(aside := site.folder / "finish")
+    finishes = list(site.root("lustre").glob("run/marks/finish-*"))
+    aside = [finish.rename(site.folder / finish.name) for finish in finishes]
     site.cli("status")  # The job may be running, and about to send it.
-    aside.rename(finish)
+    for moved, finish in zip(aside, finishes, strict=True):
+        moved.rename(finish)
     site.cli("promote", status=1, **on("a"))
     site.cli("promote", **on("b"))
     site.cli("status")

@@ -77,6 +77,8 @@ class Finish(Mark):
     checkpoint: CheckpointId | None = None
     outcome: str | None = None
     """One of "finished", "preempted" and "failed". Marks of earlier releases lack it."""
+    drained: bool | None = None
+    """Set in the second mark of a finished job, which is written once all its copies are made."""
 
 
 class Pin(Mark):

@@ -16,7 +16,8 @@ def ending(site, monkeypatch):
     def read():
         site.wait_for_processes()
         marks = [json.loads(path.read_text()) for path in site.root("lustre").glob("*/*/finish-*.json")]
-        return sorted(mark["outcome"] for mark in marks), (site.folder / "outcome").read_text()
+        outcomes = [mark["outcome"] + " and drained" * mark.get("drained", False) for mark in marks]
+        return sorted(outcomes), (site.folder / "outcome").read_text()
 
     return read
 
@@ -24,7 +25,7 @@ def ending(site, monkeypatch):
 def test_a_job_that_closes_has_finished(site, ending):
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         ckpt.save(1, {"step": 1})
-    assert ending() == (["finished"], "finished 1\n")
+    assert ending() == (["finished", "finished and drained"], "finished 1\n")
 
 
 @pytest.mark.parametrize(("saves", "outcome"), [(True, "preempted"), (False, "failed")])

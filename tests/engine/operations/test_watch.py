@@ -1,6 +1,7 @@
 """`Run.watch` yields each checkpoint once, when its copy on a tier is sealed."""
 
 import os
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -171,6 +172,47 @@ def test_it_ends_when_the_job_has_finished_and_the_older_copies_have_followed(si
         with watching(run, "archive", until_finished=True) as found, sealing, polls:
             wait_for(lambda: len(polls.calls) > 25, "longer than an idle tier is watched")
     assert steps(found) == [2, 1]
+
+
+@pytest.mark.slow
+def test_it_waits_for_an_older_copy_that_the_closing_job_is_slow_to_begin(site, trainer):
+    run = tierctl.Run(site.policy(nvme={}, lustre=FAULTY))
+    with watching(run, until_finished=True) as found:
+        with site.fault("lustre", "Unreachable", node="trainer"):
+            program = """
+                import sys, torch, tierctl
+                with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+                    for step in (1, 2):
+                        ckpt.save(step, {"weights": torch.ones(4)}).wait("nvme")
+                    print("saved")
+                    sys.stdin.read()
+            """
+            environment = os.environ | {"TIERCTL_NODE": "trainer"}
+            job = site.spawn(program, forked=True, env=environment, stdin=subprocess.PIPE)
+            job.stdout.readline()
+            beginning = site.fault("lustre", "hang", on="write", name="*/leases/step-00000001-*_write_*")
+        with beginning:
+            job.stdin.close()
+            wait_for(lambda: steps(found) == [2] and list(site.root("lustre").glob("run/marks/finish-*")))
+            with site.fault("lustre", 0.1, on="list", name="run/marks", node="") as polls:
+                wait_for(lambda: len(polls.calls) > 25, "longer than an idle tier is watched")
+    with job.stdout:
+        assert steps(found) == [2, 1] and job.wait() == 0
+
+
+@pytest.mark.parametrize("missing", ["the mark that all copies are made", "the last checkpoint"])
+def test_what_will_never_come_is_given_up_once_the_tier_has_been_idle(site, monkeypatch, missing):
+    run = tierctl.Run(site.policy(lustre=FAULTY))
+    save_steps(site, [1, 2])
+    if missing == "the last checkpoint":
+        site.cli("rm", 2)
+    else:
+        [drained] = (m for m in site.root("lustre").glob("run/marks/finish-*") if "drained" in m.read_text())
+        drained.unlink()
+    with watching(run, until_finished=True) as found:
+        wait_for_polls(site, "lustre")
+        monkeypatch.setattr("tierctl.engine.operations.watch.LIFETIME", 0)
+    assert steps(found) == site.steps("lustre")
 
 
 @pytest.mark.slow
