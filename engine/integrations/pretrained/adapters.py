@@ -39,7 +39,7 @@ def write(model: Any, folder: Path) -> dict[str, Weights]:
     The main adapter goes into `folder`, and each other one into a subfolder of its name.
     """
     if any("_fsdp_wrapped_module" in m._modules or "_tp_info" in vars(m) for m in model.modules()):
-        raise Unsupported("PEFT must gather an adapter under FSDP1, or tensor parallelism without DTensors")
+        raise Unsupported("FSDP1, or tensor parallelism without DTensors, has sharded the adapter")
     files = {}
     for name in list(model.peft_config):
         prefix = "" if name == _main_adapter(model) else f"{name}/"

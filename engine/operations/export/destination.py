@@ -10,7 +10,6 @@ from typing import BinaryIO
 from tierctl.engine.storage.atomic_dir import staging_in
 from tierctl.errors import UsageError
 from tierctl.tiers.drivers.folders import sync_folder
-from tierctl.tiers.util.log import log
 
 INDEX = "model.safetensors.index.json"
 _READ_FIRST = (INDEX, ".metadata")
@@ -27,19 +26,6 @@ def require_no_export(folder: Path) -> None:
     if folder.is_dir() and (found := sorted(filter(_EXPORTED.fullmatch, os.listdir(folder)))):
         more = f" and {len(found) - 1} more of its kind" if found[1:] else ""
         raise _in_the_way(folder, f"{found[0]}{more}")
-
-
-def to_add(folder: Path, files: dict[str, bytes]) -> dict[str, bytes]:
-    """Returns the files that `folder` lacks. If it has other content under one name, it keeps its own set."""
-    present = [name for name in files if os.path.lexists(folder / name)]
-    if other := [n for n in present if not (folder / n).is_file() or (folder / n).read_bytes() != files[n]]:
-        log.warning(
-            "%s differs from the checkpoint's and is kept, so the export leaves out %s",
-            folder / other[0],
-            ", ".join(files),
-        )
-        return {}
-    return {name: data for name, data in files.items() if name not in present}
 
 
 @contextmanager

@@ -48,11 +48,8 @@ def _has_users_own(folder: Path, files: dict[str, bytes], earlier: Collection[st
     """Whether the user has put other content under one of these names. Two sets must not be mixed."""
     for name, data in files.items():
         path = folder / name
-        if (
-            name not in earlier
-            and os.path.lexists(path)
-            and not (path.is_file() and path.read_bytes() == data)
-        ):
+        is_users = name not in earlier and os.path.lexists(path)
+        if is_users and not (path.is_file() and path.read_bytes() == data):
             problem = "%s differs from the checkpoint's and is kept, so the export leaves out %s"
             log.warning(problem, path, ", ".join(files))
             return True

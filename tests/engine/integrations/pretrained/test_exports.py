@@ -1,6 +1,7 @@
 """An export of a transformers or PEFT model opens with `from_pretrained`, with nothing copied by hand."""
 
 import copy
+import hashlib
 import importlib
 import json
 import sys
@@ -14,11 +15,22 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer
 
 import tierctl
-from support.commands import export, tree, write_folder
-from support.huggingface import logits, new_mixtral, new_model, new_tokenizer, opened, trained, with_lora
+from support import commands
+from support.commands import export, write_folder
+from support.huggingface import (
+    logits,
+    new_mixtral,
+    new_model,
+    new_tokenizer,
+    new_trainer,
+    opened,
+    trained,
+    with_lora,
+)
 from support.ranks import results_of
 from support.training import assert_same
 from tierctl.engine.integrations.pretrained import descriptions
+from tierctl.engine.operations.export.existing_files import LISTING
 from tierctl.engine.state.flatten.tree import array_bytes
 
 pytestmark = pytest.mark.slow
@@ -31,6 +43,10 @@ ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 @pytest.fixture(autouse=True)
 def policy(site):
     return site.policy(lustre={})
+
+
+def tree(folder):
+    return {name: data for name, data in commands.tree(folder).items() if name != LISTING}
 
 
 def saved(site, *states):
@@ -205,6 +221,36 @@ def test_the_users_files_are_kept_and_two_tokenizers_are_never_mixed(site, caplo
     assert all(f"{folder / name} differs from the checkpoint's and is kept" in caplog.text for name in own)
 
 
+def test_the_files_of_an_earlier_export_are_replaced_unless_the_user_has_changed_them(site):
+    def export_again(*arguments):
+        for weights in folder.glob("*.safetensors"):
+            weights.unlink()
+        export(site, *arguments)
+
+    folder, model = site.folder / "out", new_model()
+    first = {"model": with_lora(new_model()), "tokenizer": new_tokenizer(chat_template="old")}
+    saved(site, first, {"model": model, "tokenizer": new_tokenizer(model_max_length=5)})
+    export(site, 1)
+    export_again(2, "--dtype", "bf16")
+    export_again(2)
+    assert tree(folder) == tree(exported(site, 2))
+    assert torch.equal(logits(opened(folder)), logits(model))
+
+    (folder / "tokenizer_config.json").write_bytes(b"mine")
+    export_again(1)
+    assert sorted(tree(folder)) == [*ADAPTER, *TOKENIZER] and tree(folder)["tokenizer_config.json"] == b"mine"
+
+
+def test_a_listing_in_the_folder_removes_nothing_outside_it(site):
+    saved(site, {"model": new_model()})
+    outside = write_folder(site.folder / "outside", file=b"mine")
+    names = ["../outside/file", str(outside / "file"), "link/file"]
+    listing = json.dumps(dict.fromkeys(names, hashlib.sha256(b"mine").hexdigest())).encode()
+    (write_folder(site.folder / "out", **{LISTING: listing}) / "link").symlink_to(outside)
+    export(site)
+    assert tree(outside) == {"file": b"mine"}
+
+
 @pytest.mark.parametrize("name", ["../escaped", "/tmp/escaped", ".git/config", "a\x1b[2J"])
 def test_a_stored_name_cannot_leave_the_folder(site, monkeypatch, name):
     monkeypatch.setattr(descriptions, "_files_in", lambda _: {name: torch.ones(1, dtype=torch.uint8)})
@@ -323,6 +369,39 @@ def test_a_trainers_folder_gives_only_what_loaders_need(site, has_adapter):
         assert sorted(tree(folder)) == [*CONFIGS, "model.safetensors", *TOKENIZER]
         assert torch.equal(logits(opened(folder)), logits(model))
         assert opened(exported(site, "--dtype", "fp16")).dtype == torch.half
+
+
+def test_what_a_trainer_wrote_into_save_dir_opens(site):
+    trainer = new_trainer(site.folder / "output", tokenizer=new_tokenizer())
+    with tierctl.Checkpointer(site.policy_file) as ckpt, ckpt.save_dir(1) as folder:
+        trainer.save_model(folder)
+    folder = exported(site)
+    assert sorted(tree(folder)) == [*CONFIGS, "model.safetensors", *TOKENIZER]
+    assert torch.equal(logits(opened(folder)), logits(trainer.model))
+
+
+UNDER_FSDP1 = """
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from support.huggingface import new_model, with_lora
+
+    options = {"use_orig_params": True, "device_id": torch.device("cpu")}
+    layers = {"auto_wrap_policy": lambda module, recurse, **_: recurse or "Block" in type(module).__name__}
+    state = {
+        "model": FullyShardedDataParallel(new_model(), **options, **layers),
+        "lora": FullyShardedDataParallel(with_lora(new_model()), **options, **layers),
+    }
+    with tierctl.Checkpointer(policy) as ckpt:
+        result = ckpt.save(1, state).step
+"""
+
+
+@pytest.mark.long
+def test_under_fsdp1_a_model_opens_and_an_adapter_is_refused(site):
+    assert results_of(site, "aa", UNDER_FSDP1) == [1, 1]
+    assert torch.equal(logits(opened(exported(site))), logits(new_model()))
+    with pytest.raises(tierctl.Unsupported, match=r"no adapter files for lora: .*FSDP1.*--tensors-only"):
+        exported(site, "--key", "lora")
+    assert list(tree(exported(site, "--key", "lora", "--tensors-only"))) == ["model.safetensors"]
 
 
 ON_TWO_RANKS = """
