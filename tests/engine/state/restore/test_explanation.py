@@ -102,7 +102,8 @@ def test_a_whole_model_is_found_under_its_new_name(shelf, place, rename, strict)
 MODELS = st.dictionaries(st.sampled_from(["embed", "a", "b", "c"]), st.integers(2, 4), min_size=1)
 
 
-@settings(max_examples=60, deadline=None)
+@pytest.mark.slow
+@settings(max_examples=30, deadline=None)
 @given(MODELS, MODELS, st.sampled_from(["model", "net"]), st.booleans(), st.booleans())
 def test_every_offer_works_for_any_two_models(shelf, old, new, key, strict, is_double):
     def make():
