@@ -1,5 +1,6 @@
 """Loads one of Lightning's own checkpoints that was imported into the run, with an allow-list."""
 
+import re
 import tempfile
 from collections.abc import Collection
 from pathlib import Path
@@ -24,6 +25,7 @@ from tierctl.policies.config.load import PolicySource
 from tierctl.policies.planning.lineage import Name
 from tierctl.tiers import layout
 
+_LAST = re.compile(r"last(-v[0-9]+)?\.ckpt")
 _OTHER_ENTRIES = "meta.pt"
 """The file of a distributed checkpoint that has everything but the model and the optimizers."""
 
@@ -77,13 +79,16 @@ def _names_in(folder: Path) -> list[str]:
 
 
 def _checkpoint_among(names: Collection[str]) -> str:
-    """The only file, or the only .ckpt file, or else last.ckpt."""
+    """The only file, or the only .ckpt file, or else the only one from `save_last`."""
     if METADATA in names:
         raise Mismatch("it is a distributed checkpoint, which only the strategy that saved it can load")
     files = sorted(name for name in names if name.endswith(".ckpt") or len(names) == 1)
-    if len(files) == 1 or "last.ckpt" in files:
-        return "last.ckpt" if files[1:] else files[0]
-    raise Mismatch(f"it has {first_few(files)}, and no last.ckpt" if files else "it has no .ckpt file")
+    if not files:
+        raise Mismatch("it has no .ckpt file")
+    candidates = [name for name in files if _LAST.fullmatch(name)] or files
+    if candidates[1:]:
+        raise Mismatch(f"it has {first_few(candidates)}; import only the file from which to resume")
+    return candidates[0]
 
 
 def _load(path: Path) -> dict[str, Any]:

@@ -70,14 +70,17 @@ def test_an_import_that_cannot_be_resumed_is_an_error(site, policy):
     torch.save({"weight": torch.ones(1)}, "other.ckpt")
     torch.save({"pytorch-lightning_version": "2.6.0", "hook": Forbidden()}, "unsafe.ckpt")
     write_folder(site.folder / "folder", a=b"1", b=b"2")
+    for epochs in (1, 2):  # The second job writes last-v1.ckpt.
+        fit(ModelCheckpoint("restarted", save_last=True), epochs, ckpt_path=None)
     cases = [
         ("own/weights.ckpt", tierctl.Mismatch, "no optimizer state"),
         ("other.ckpt", tierctl.Mismatch, "other.ckpt was not saved by Lightning"),
         ("unsafe.ckpt", tierctl.Refused, "unsafe.ckpt is a pickle that names .*mkdir"),
         ("folder", tierctl.Mismatch, "no .ckpt file"),
+        ("restarted", tierctl.Mismatch, "last-v1.ckpt.*last.ckpt; import only the file"),
     ]
     for step, (source, error, words) in enumerate(cases, 1):
         site.cli("import", source, "--step", step, "--settle", 0)
         with pytest.raises(error, match=f"the imported step {step} cannot be loaded: .*{words}"):
             fit(TieredCheckpoint(policy), 3)
-    assert site.steps("lustre") == [1, 2, 3, 4] and not os.path.exists("ran")
+    assert site.steps("lustre") == [1, 2, 3, 4, 5] and not os.path.exists("ran")
