@@ -27,7 +27,7 @@ def restricted_loading(*paths: Path) -> Iterator[None]:
     `paths` are the files from `torch.save` and the DCP folders that the block needs. Each rank checks them
     first, so that all ranks raise the same error, which names the file.
     """
-    from torch.distributed.checkpoint import FileSystemReader
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
 
     for path in paths:
         if (path / METADATA).exists():
@@ -50,7 +50,7 @@ def _read_metadata(reader: Any) -> Any:
 def _with_base_classes(value: Any) -> Any:
     """Copies the metadata into DCP's own dataclasses, which are never equal to their subclasses."""
     if dataclasses.is_dataclass(value):
-        result = object.__new__(type(value).__mro__[1])
+        result: Any = object.__new__(type(value).__mro__[1])
         vars(result).update(_with_base_classes(vars(value)))
         return result
     if type(value) is dict:
