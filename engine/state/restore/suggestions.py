@@ -36,7 +36,8 @@ def suggest(verdict: Verdict, applied: Renaming) -> Suggestion:
     missing = [d for d in weights if d.kind == MISSING]
     pairs = _pairs([d for d in weights if d.kind in (UNEXPECTED, SPARE)], missing)
     resize = sorted({bare_path(d.path) for d in free if d.kind == SHAPE})
-    resolved = {*pairs, *pairs.values(), *resize}
+    renamed = {*pairs, *pairs.values()}
+    resolved = {*renamed, *resize}
 
     helped = {d.model for d in missing if bare_path(d.path) in resolved}
     unloaded = verdict.unloaded(d for d in missing if d.model not in helped)
@@ -50,7 +51,9 @@ def suggest(verdict: Verdict, applied: Renaming) -> Suggestion:
 
     def remains(difference: Difference) -> bool:
         cause = with_ancestors(difference.parameter or bare_path(difference.path))
-        return resolved.isdisjoint(cause) and skip.isdisjoint(with_ancestors(_to_skip(difference)))
+        # Of an optimizer's differences, resize resolves a state of another shape, but no gained parameter.
+        resolving = resolved if difference.problem else renamed
+        return resolving.isdisjoint(cause) and skip.isdisjoint(with_ancestors(_to_skip(difference)))
 
     is_strict = not any(remains(d) for d in free if d.kind in (MISSING, UNEXPECTED, REPLACED))
     rename = {applied.inverse.present(old): new for old, new in _as_prefixes(pairs, verdict).items()}

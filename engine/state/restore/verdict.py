@@ -19,8 +19,8 @@ from tierctl.engine.state.restore.differences import (
     Difference,
 )
 
-_EXPLAINS = {MISSING: {MISSING, SHAPE, OTHER}, UNEXPECTED: {UNEXPECTED, SPARE}}
-"""For a kind of difference in an optimizer: the kinds of difference in its parameter that cause it."""
+_EXPLAINS = {MISSING: {MISSING, OTHER}, UNEXPECTED: {UNEXPECTED, SPARE}}
+"""For a parameter that an optimizer has gained or lost: the kinds of difference in it that cause that."""
 
 
 class Report(NamedTuple):
@@ -88,7 +88,8 @@ class Verdict:
 
     def follows_parameter(self, difference: Difference) -> bool:
         outer = with_ancestors(difference.parameter) if difference.parameter else ()
-        return any(self._kinds[path] & _EXPLAINS[difference.kind] for path in outer)
+        causes = {MISSING, SHAPE, OTHER} if difference.problem else _EXPLAINS.get(difference.kind, set())
+        return any(self._kinds[path] & causes for path in outer)
 
     @cached_property
     def blocking(self) -> list[Difference]:

@@ -99,6 +99,14 @@ def test_a_whole_model_is_found_under_its_new_name(shelf, place, rename, strict)
     assert_same(by_name(live), by_name(saved))
 
 
+def test_a_head_that_is_untied_and_grows_needs_both_arguments(shelf):
+    shelf.save(trained(state_of(layers(0, tied=True, embed=6, head=6))))
+    error = mismatch_of(shelf, state := fresh(embed=9, head=9))
+    assert error.missing == ["optim.state.model.head.weight"] and "it has gained" in str(error)
+    assert pasted(error)[0] == error.suggestion
+    assert list(by_name(shelf.restore(state, **error.suggestion))["head.weight"]) == ["value"]
+
+
 MODELS = st.dictionaries(st.sampled_from(["embed", "a", "b", "c"]), st.integers(2, 4), min_size=1)
 
 
