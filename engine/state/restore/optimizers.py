@@ -19,6 +19,7 @@ from tierctl.engine.state.restore.mismatches import as_mismatch, skippable
 from tierctl.engine.state.restore.parameter_order import Alignment, in_live_order
 from tierctl.engine.state.restore.renaming import REPLACED_SUFFIX
 from tierctl.engine.state.restore.resized_state import neutral_value, resized_shapes
+from tierctl.engine.state.restore.schedulers import on_schedule
 from tierctl.engine.state.restore.unnamed_optimizers import with_inferred_names
 from tierctl.engine.state.snapshot.fence import innermost
 
@@ -92,8 +93,9 @@ def match_optimizer(matcher: BaseMatcher, node: Node, optimizer: Optimizer, path
 
     def build() -> Any:
         state = build_all(builds)
+        kept = [state["param_groups"][at] for at, origin in enumerate(origins) if origin is not None]
         for at in (at for at, origin in enumerate(origins) if origin is None):
-            state["param_groups"][at] = live["param_groups"][at]
+            state["param_groups"][at] = on_schedule(live["param_groups"][at], kept)
         return state
 
     return build

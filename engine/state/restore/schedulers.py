@@ -21,3 +21,15 @@ def regrouped(saved: Any, live: Any, alignment: Alignment) -> Any:
         inner = zip(saved["_schedulers"], live["_schedulers"], strict=True)
         result["_schedulers"] = [regrouped(*pair, alignment) for pair in inner]
     return result
+
+
+def on_schedule(group: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns a new group with its learning rate as far along the schedule as that of the restored `others`.
+
+    Most of torch's schedulers derive each rate from the previous one. A group that kept the rate of step 0,
+    such as the first of a warm-up, would therefore never catch up.
+    """
+    scheduled = next((other for other in others if other.get("initial_lr")), None)
+    if scheduled is None or "initial_lr" not in group:
+        return group
+    return group | {"lr": group["initial_lr"] * float(scheduled["lr"] / scheduled["initial_lr"])}

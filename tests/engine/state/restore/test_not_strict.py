@@ -5,6 +5,7 @@ import logging
 import pytest
 import torch
 from torch import nn, optim
+from torch.optim import lr_scheduler
 
 import tierctl
 from support.changed_models import by_name, expected_after, fresh, layers, state_of, trained
@@ -93,6 +94,34 @@ def test_groups_keep_their_saved_settings_and_the_scheduler_follows(shelf, rates
     assert_same(by_name(shelf.restore(state, strict=False)), expected_after(by_name(saved), before))
     trained(state)["sched"].step()
     assert [group["lr"] for group in state["optim"].param_groups] == expected
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: lr_scheduler.StepLR(o, 2),
+        lambda o: lr_scheduler.OneCycleLR(o, [group["lr"] for group in o.param_groups], total_steps=20),
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o, 1e-8, total_iters=2), lr_scheduler.CosineAnnealingLR(o, 10)], [2]
+        ),
+    ],
+    ids=["steps", "one cycle", "warm-up and cosine"],
+)
+def test_an_added_group_joins_the_schedule_at_the_saved_step(shelf, schedule):
+    def after(steps, **rates):
+        model = layers(0, **dict.fromkeys(rates, 4))
+        optimizer = optim.AdamW([{"params": model[k].parameters(), "lr": lr} for k, lr in rates.items()])
+        state = {"model": model, "optim": optimizer, "sched": schedule(optimizer)}
+        for _ in range(steps):
+            trained(state, steps=1)["sched"].step()
+        return state
+
+    shelf.save(after(4, a=0.1))
+    state = shelf.restore(after(0, new=0.3, a=0.1), strict=False)
+    for step in (4, 5):
+        expected = [group["lr"] for group in after(step, new=0.3, a=0.1)["optim"].param_groups]
+        assert [group["lr"] for group in state["optim"].param_groups] == pytest.approx(expected)
+        trained(state, steps=1)["sched"].step()
 
 
 def test_a_skipped_layer_of_another_shape_starts_fresh(shelf):
