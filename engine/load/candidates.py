@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import dropwhile, islice
 from typing import NamedTuple
 
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
@@ -20,6 +21,7 @@ from tierctl.tiers.util.backoff import Backoff
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.urls import without_password
 
+_FALLBACKS_COMPARED = 2
 _MAX_RELISTINGS = 7
 _OUTAGE_BACKOFF = Backoff(first=0.1, longest=5.0)
 
@@ -104,6 +106,14 @@ class Candidates:
         else:
             self._rejected[candidate.checkpoint.id] = rejection
         return self._must_list
+
+    def has_fallback_of_other_size(self, checkpoint: Manifest) -> bool:
+        """Whether the next candidates' tensors differ in size from this one's, as after a change to a model.
+
+        It looks only a few ahead, since a run may keep a checkpoint from before the change for months.
+        """
+        fallbacks = dropwhile(lambda other: other.id != checkpoint.id, self._in_order())
+        return len(set(map(_data_bytes, islice(fallbacks, 1 + _FALLBACKS_COMPARED)))) > 1
 
     def unlisted(self) -> tuple[str, ...]:
         """The tiers that could be hiding a later checkpoint, or an intact copy of a rejected one."""
@@ -272,3 +282,8 @@ def _is_still_shared(candidate: Candidate) -> bool:
     with ignoring(Error, doing="looking for a copy that a rank could not find"):
         return any(tier.has(candidate.checkpoint.id) for tier in candidate.tiers if not tier.driver.per_node)
     return False
+
+
+def _data_bytes(checkpoint: Manifest) -> int:
+    """The size without the records, whose length varies from one save to the next."""
+    return checkpoint.bytes - sum(record.size for record in checkpoint.parts)

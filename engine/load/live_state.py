@@ -85,8 +85,10 @@ class StateTargets:
             recorded[:] = (outcome := restore(checkpoint, request)).recorded
             return outcome
 
+        load, load_stored = partial(fill, restore_into), partial(fill, restore_stored)
+        load_verified = partial(fill, partial(restore_into, verifies_first=given.may_keep_live_values))
         try:
-            yield Target(partial(fill, restore_into), call, overwritten, partial(fill, restore_stored))
+            yield Target(load, call, overwritten, load_stored, load_verified)
         except NewRun:
             self._note_renames(given)  # Its first checkpoint has the present names.
             raise

@@ -71,6 +71,8 @@ class Target(Generic[T]):
     """`load` sets it before it changes a live state. After a failure it is set on all ranks or none."""
     load_stored: Callable[[Any], T] | None = None
     """Like `load`, for a `StoredState`. None if the target cannot take a checkpoint of another format."""
+    load_verified: Callable[[Reader], T] | None = None
+    """Replaces `load` if a fallback may not cover all that a failed `load` has overwritten."""
 
 
 @dataclass(frozen=True)
@@ -129,12 +131,13 @@ class _Loop(Generic[T]):
                 if "new_run" in outcome:
                     raise NewRun(outcome["new_run"])
                 if "plan" in outcome:
-                    outcome = self._attempt(outcome["plan"])
+                    outcome = self._attempt(outcome["plan"], verifies_first=outcome["verifies_first"])
         return self._result(outcome, seconds=time.monotonic() - began)
 
-    def _attempt(self, plan: _Message | None) -> _Message:
+    def _attempt(self, plan: _Message | None, *, verifies_first: bool) -> _Message:
         """Reads the candidate on this rank, and returns rank 0's decision. A single rank needs no plan."""
         group, call = self._group, self._target.call
+        load = (verifies_first and self._target.load_verified) or self._target.load
         reader, failure = None, None
         try:
             with group.working(call), ExitStack() as stack:
@@ -143,7 +146,7 @@ class _Loop(Generic[T]):
                     reader = self._current[1]
                 else:
                     reader = stack.enter_context(open_planned(self._run, group, plan))
-                self._value: T = self._target.load(reader)
+                self._value: T = load(reader)
         except Exception as error:
             if group.size == 1 and not isinstance(error, Corrupt | TierError):
                 raise
@@ -182,9 +185,11 @@ class _Loop(Generic[T]):
         reader = Reader(candidate.checkpoint, candidate.tiers, mapped=True, unsealed=self._run.is_one_folder)
         self._current = candidate, leases.enter_context(reader)
         try:
-            return {"plan": plan_reads(self._run, reader) if self._group.size > 1 else None}
+            plan = plan_reads(self._run, reader) if self._group.size > 1 else None
         except (Corrupt, TierError) as error:
             return self._judge([_report(reader, error)])
+        verifies_first = self._candidates.has_fallback_of_other_size(candidate.checkpoint)
+        return {"plan": plan, "verifies_first": verifies_first}
 
     def _judge(self, reports: list[_Message]) -> _Message:
         """Turns the ranks' reports into one outcome: "fatal", "must_list" for a new try, or "restored"."""

@@ -90,6 +90,9 @@ class BaseRestore(ABC):
     def _agree_on_plans(self) -> Agreement:
         """Sets `_plan` on every rank."""
 
+    def _before_reads(self, requests: list[ReadRequest]) -> None:  # noqa: B027
+        """Called on every rank, while the state is still untouched."""
+
     @abstractmethod
     def _read(self, requests: list[ReadRequest]) -> None: ...
 
@@ -102,11 +105,12 @@ class BaseRestore(ABC):
         collective, what = self._ranks.collective, self._request.what
         agreement = self._agree_on_plans()
         plan, groups, changes = self._plan, agreement["groups"], self._request.changes
+        self._before_reads(requests := plan.broadcasts.accept(groups))
         try:
-            collective(what, lambda: self._read(plan.broadcasts.accept(groups)))
+            collective(what, lambda: self._read(requests))
         except (Corrupt, TierError):
             # An older checkpoint may not cover all that was overwritten, so the replicas must stay equal.
-            if groups and (changes.resize or not changes.strict):
+            if groups and changes.may_keep_live_values:
                 self._broadcast()
             raise
         if groups:

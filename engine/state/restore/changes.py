@@ -42,6 +42,11 @@ class Changes:
     def are_given(self) -> bool:
         return bool(not self.strict or self.rename or self.resize)
 
+    @property
+    def may_keep_live_values(self) -> bool:
+        """Whether a checkpoint may fill only a part of what the restore selects."""
+        return bool(not self.strict or self.resize)
+
     def resizes(self, path: str) -> bool:
         """Whether `resize` names `path`, or something that contains it."""
         return bool(self.resize) and not self._resized.isdisjoint(with_ancestors(bare_path(path)))

@@ -98,9 +98,8 @@ class _Mover:
             if inner in self._ancestors:
                 yield from self._take(child, inner)
                 container.is_changed |= child.is_changed
-            if len(self._renaming.entry_for(inner) or "") > len(
-                path
-            ):  # Otherwise it moves with its container.
+            has_own_entry = len(self._renaming.entry_for(inner) or "") > len(path)
+            if has_own_entry:  # Otherwise it moves with its container.
                 container.is_changed = True
                 yield inner, self._renaming.present(inner), children.pop(name)
 

@@ -5,10 +5,12 @@ Only bytes whose checksums have been verified reach a tensor.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tierctl._native import CHUNK
@@ -47,6 +49,29 @@ def read_tensors(
     reader: Reader, index: ShardIndex, requests: list[ReadRequest], on_overwrite: OnOverwrite = lambda: None
 ) -> None:
     """Fills the tensor of each request, one part after another."""
+    for file, direct, buffered in _reads_by_file(index, requests):
+        for batch in _batches(buffered):
+            _read_batch(reader, file, direct, batch, on_overwrite)
+            direct = []
+
+
+def verify_tensors(reader: Reader, index: ShardIndex, requests: list[ReadRequest]) -> None:
+    """Reads the bytes that `read_tensors` would, and raises as it would, but fills no tensor."""
+    for file, direct, buffered in _reads_by_file(index, requests):
+        extents = [(offset, tensor.nbytes) for offset, tensor, _ in direct]
+        extents += ((read.offset, read.span.volume * read.target.itemsize) for read in buffered)
+        starts, sizes = np.array(extents, np.int64).T
+        spans = _spans(reader, file, starts, starts + sizes)
+        for_each(partial(_verify, reader, file), spans, min(len(spans), reader.parallelism))
+
+
+def _verify(reader: Reader, file: File, span: tuple[int, int]) -> None:
+    reader.read(file, *span)
+
+
+def _reads_by_file(
+    index: ShardIndex, requests: list[ReadRequest]
+) -> Iterator[tuple[File, list[_DirectRead], list[_BufferedRead]]]:
     direct: dict[int, list[_DirectRead]] = defaultdict(list)
     buffered: dict[int, list[_BufferedRead]] = defaultdict(list)
     for request in requests:
@@ -62,8 +87,7 @@ def read_tensors(
                 else:
                     buffered[piece.part].append(read)
     for part in sorted({*direct, *buffered}):
-        for batch in _batches(buffered[part]):
-            _read_batch(reader, index.file(part), direct.pop(part, []), batch, on_overwrite)
+        yield index.file(part), direct[part], buffered[part]
 
 
 def _reads_of(request: ReadRequest, piece: Piece) -> Iterator[_BufferedRead]:
@@ -148,13 +172,7 @@ def _read_direct(reader: Reader, file: File, reads: list[_DirectRead], on_overwr
     if copier.engine:
         reader.read_into(copier.new_buffers)
     copier.synchronize()
-    # A chunk is needed if more tensors have begun in or before it than have ended before it.
-    length = len(file.checksums) + 1
-    begun = np.bincount(starts // CHUNK, minlength=length)
-    ended = np.bincount((ends - 1) // CHUNK + 1, minlength=length)
-    needed = np.concatenate([[False], np.cumsum(begun - ended) > 0])
-    ranges = (np.flatnonzero(np.diff(needed)).reshape(-1, 2) * CHUNK).tolist()
-    spans = [span for start, end in ranges for span in reader.spans(start, min(end, file.size))]
+    spans = _spans(reader, file, starts, ends)
 
     def read(span: tuple[int, int]) -> None:
         data = reader.read(file, *span).data
@@ -165,3 +183,16 @@ def _read_direct(reader: Reader, file: File, reads: list[_DirectRead], on_overwr
 
     for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
     copier.synchronize()
+
+
+def _spans(
+    reader: Reader, file: File, starts: NDArray[np.int64], ends: NDArray[np.int64]
+) -> list[tuple[int, int]]:
+    """Returns the offset and size of each read of whole chunks, for tensors at these ranges of `file`."""
+    # A chunk is needed if more tensors have begun in or before it than have ended before it.
+    length = len(file.checksums) + 1
+    begun = np.bincount(starts // CHUNK, minlength=length)
+    ended = np.bincount((ends - 1) // CHUNK + 1, minlength=length)
+    needed = np.concatenate([[False], np.cumsum(begun - ended) > 0])
+    ranges = (np.flatnonzero(np.diff(needed)).reshape(-1, 2) * CHUNK).tolist()
+    return [span for start, end in ranges for span in reader.spans(start, min(end, file.size))]

@@ -15,7 +15,7 @@ from tierctl.engine.state.restore.merge_records import MergedRecord, merge_recor
 from tierctl.engine.state.restore.mismatches import first_few, skippable
 from tierctl.engine.state.restore.pending_renames import may_be_pending
 from tierctl.engine.state.restore.requests import ReadRequest
-from tierctl.engine.state.restore.reshard import read_tensors
+from tierctl.engine.state.restore.reshard import read_tensors, verify_tensors
 from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.storage.reader import Reader
@@ -27,11 +27,14 @@ _MAX_MERGING_RANKS = 128
 """At most this many ranks each read and merge a range of the records."""
 
 
-def restore_into(reader: Reader, request: Request) -> Outcome:
-    """Restores a live state from a checkpoint. Every rank calls it."""
+def restore_into(reader: Reader, request: Request, *, verifies_first: bool = False) -> Outcome:
+    """Restores a live state from a checkpoint. Every rank calls it.
+
+    With `verifies_first`, the bytes are read twice, so that a damaged checkpoint leaves the state untouched.
+    """
     ranks = request.ranks
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
-    outcome: Outcome = _Restore(reader, request, own).run()
+    outcome: Outcome = _Restore(reader, request, own, verifies_first=verifies_first).run()
     return outcome
 
 
@@ -49,9 +52,11 @@ class _Restore(BaseRestore):
     Each rank first plans from its own part alone. Only if that fails on some rank are all records merged.
     """
 
-    def __init__(self, reader: Reader, request: Request, own: int | None) -> None:
+    def __init__(
+        self, reader: Reader, request: Request, own: int | None, *, verifies_first: bool = False
+    ) -> None:
         super().__init__(request, reader.checkpoint.renames or ())
-        self._reader = reader
+        self._reader, self._verifies_first = reader, verifies_first
         self._step = reader.checkpoint.step
         self._count = len(reader.checkpoint.parts)
         self._own = 0 if self._count == 1 else own
@@ -217,6 +222,12 @@ class _Restore(BaseRestore):
             outcome = "this is rank 0's" if state is None else "it is left as it is"
             log.warning("%s, each with its own %s; %s", saved_by, first_few(paths), outcome)
         return selection.skipping(paths if state is not None else ()), error
+
+    def _before_reads(self, requests: list[ReadRequest]) -> None:
+        if self._verifies_first:
+            self._ranks.collective(
+                self._request.what, lambda: verify_tensors(self._reader, self._index, requests)
+            )
 
     def _read(self, requests: list[ReadRequest]) -> None:
         with explaining_out_of_memory(self._step):

@@ -6,6 +6,7 @@ import torch
 import tierctl
 from support.changed_models import by_name, expected_after, fresh, layers, moved, state_of, trained
 from support.training import assert_same
+from tierctl.engine.state.restore import restore
 
 SWAP = {"model.a": "model.b", "model.b": "model.a"}
 
@@ -45,6 +46,16 @@ def test_a_rename_applies_to_old_checkpoints_only(site, policy, names, rows):
     for step in (2, 3):
         site.flip("lustre", step)
     assert_same(job(policy, make(), **options), changed)
+
+
+def test_only_the_first_checkpoints_after_a_change_are_read_twice(policy, monkeypatch):
+    verified = []
+    monkeypatch.setattr(restore, "verify_tensors", lambda reader, *_: verified.append(reader.checkpoint.step))
+    job(policy, fresh(embed=6), saves=1)
+    for step in (2, 30, 400, 5000):
+        job(policy, fresh(embed=9) | {"log": "x" * step}, saves=step, resize="model.embed", strict=False)
+        job(policy, fresh(embed=9))
+    assert verified == [2, 30]
 
 
 def test_a_run_that_began_with_the_arguments_is_never_swapped(policy):

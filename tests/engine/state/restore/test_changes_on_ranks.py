@@ -144,26 +144,34 @@ def test_shards_are_renamed_resized_added_and_removed(site):
     assert lists == ((["model.new"], ["model.gone"], ["model.v"]),) * 3
 
 
-def test_replicas_stay_equal_when_a_damaged_checkpoint_gives_way_to_one_of_the_old_shape(site):
+@pytest.mark.parametrize("damaged", [[2], [2, 3, 4]], ids=["verified first", "too far back"])
+def test_replicas_stay_equal_when_a_damaged_checkpoint_gives_way_to_one_of_the_old_shape(site, damaged):
+    node_policy(site, lustre={"keep": {"last": 5}})
     program = """
         from support.changed_models import layers
 
         model = DistributedDataParallel(layers(seed, **rows))
+        initial = gathered(model)
         with tierctl.Checkpointer(policy) as ckpt:
             restored = ckpt.restore({"model": model}, resize="model.embed", strict=False)
-            result = restored and restored.step, gathered(model)
-            if step:
+            result = restored and restored.step, gathered(model), initial
+            for step in steps:
                 for parameter in model.parameters():
                     parameter.data += 1
                 ckpt.save(step, {"model": model})
+                ckpt.wait()
     """
     changed = {"embed": 200_000, "new": 200_000}
-    results_of(site, "ab", program, seed=0, rows={"embed": 6}, step=1)
-    results_of(site, "ab", program, seed=1, rows=changed, step=2)
-    site.flip("lustre", 2, "part-00001.safetensors")
-    first, second = results_of(site, "ab", program, seed=2, rows=changed, step=None)
+    results_of(site, "ab", program, seed=0, rows={"embed": 6}, steps=[1])
+    results_of(site, "ab", program, seed=1, rows=changed, steps=damaged)
+    for step in damaged:
+        site.flip("lustre", step, "part-00001.safetensors")
+    first, second = results_of(site, "ab", program, seed=2, rows=changed, steps=[])
     assert_same(first, second)
     assert first[0] == 1
+    if damaged == [2]:
+        assert torch.equal(first[1]["new.weight"], first[2]["new.weight"])
+        assert torch.equal(first[1]["embed.weight"][6:], first[2]["embed.weight"][6:])
     assert torch.equal(
         first[1]["embed.weight"][:6], tierctl.load(site.policy_file, 1)["model"]["module.embed.weight"]
     )
