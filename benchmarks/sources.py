@@ -121,32 +121,34 @@ def _sums_of(state: State) -> list[float]:
     return [sum(tensor.double().sum().item() for tensor in each) for each in tensors]
 
 
-def _time(bench: Bench, name: str, expected: list[float], is_ours: bool) -> Figures:
-    """Returns the seconds with a cold page cache and with a warm one."""
-    times = []
-    for is_warm in (False, True):
-        state = _new_state(with_optimizer=name != "safetensors")
-        if name == "DCP":  # DCP needs the moments to exist, and the step that creates them is not its time.
-            get_state_dict(state["model"], state["optim"])
-        set_cache(bench.disk / name, warm=is_warm)
-        with tierctl.Checkpointer(bench.policy("run", in_memory=False)) as ckpt:
-            synchronize()
-            began = perf_counter()
-            if is_ours:
-                ckpt.restore(state, source=_source(bench, name))
-            else:
-                LOADERS[name](state, bench.disk / name)
-            synchronize()
-            times.append(perf_counter() - began)
-        assert _sums_of(state) == expected[: len(state)]
-    return tuple(times)
+def _time(bench: Bench, name: str, expected: list[float], is_ours: bool, is_warm: bool) -> float:
+    """Returns the seconds of one load."""
+    logging.getLogger("tierctl").setLevel(logging.ERROR)  # Each restore warns that the run is new.
+    warnings.filterwarnings("ignore", "torch.distributed is")
+    state = _new_state(with_optimizer=name != "safetensors")
+    if name == "DCP":  # DCP needs the moments to exist, and the step that creates them is not its time.
+        get_state_dict(state["model"], state["optim"])
+    set_cache(bench.disk / name, warm=is_warm)
+    with tierctl.Checkpointer(bench.policy("run", in_memory=False)) as ckpt:
+        synchronize()
+        began = perf_counter()
+        if is_ours:
+            ckpt.restore(state, source=_source(bench, name))
+        else:
+            LOADERS[name](state, bench.disk / name)
+        synchronize()
+        seconds = perf_counter() - began
+    assert _sums_of(state) == expected[: len(state)]
+    return seconds
 
 
 def _time_format(bench: Bench, name: str, expected: list[float]) -> dict[str, Figures]:
-    logging.getLogger("tierctl").setLevel(logging.ERROR)  # Each restore warns that the run is new.
-    warnings.filterwarnings("ignore", "torch.distributed is")
-    trials = {who: partial(_time, bench, name, expected, who == "tierctl") for who in ("own", "tierctl")}
-    return interleave(trials, bench.few_rounds)
+    """Times each load in a new process, as a job starts, with a cold page cache and with a warm one."""
+
+    def trial(is_ours: bool) -> Figures:
+        return tuple(in_new_process(_time, bench, name, expected, is_ours, warm) for warm in (False, True))
+
+    return interleave({who: partial(trial, who == "tierctl") for who in ("own", "tierctl")}, bench.rounds)
 
 
 def _rank_memory(bench: Bench, name: str, rank: int) -> Figures:
@@ -173,7 +175,7 @@ def run(bench: Bench) -> Report:
     expected = in_new_process(_write_all, bench)
     rows, targets = [], []
     for name in LOADERS:
-        times = in_new_process(_time_format, bench, name, expected)
+        times = _time_format(bench, name, expected)
         (bench.memory / "store").unlink(missing_ok=True)
         with ThreadPoolExecutor(RANKS) as launcher:
             sizes = launcher.map(partial(in_new_process, _rank_memory, bench, name), range(RANKS))

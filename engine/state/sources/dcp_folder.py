@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.sources.contents import Chunk, Contents, Deferred, Extent, SourceTensor
-from tierctl.engine.state.sources.files import Files
+from tierctl.engine.state.sources.files import BLOCK, Files
 from tierctl.engine.state.sources.pickles import load_pickle, load_torch
 from tierctl.engine.state.sources.torch_file import from_memory, read_torch
 from tierctl.errors import Corrupt
@@ -61,6 +61,8 @@ class _Reader:
         self._files = files
         self._folder = folder
         self._metadata = load_metadata(files, self.name)
+        self._headers: dict[object, tuple[bytes, tuple[int, ...]]] = {}
+        """By dtype, shape and length: the bytes before the elements of one such item, and its strides."""
 
     def entries(self) -> dict[Any, Any]:
         from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
@@ -99,10 +101,17 @@ class _Reader:
         return SourceTensor(dtype, shape, chunks)
 
     def _find(self, key: str, dtype: torch.dtype, box: Box, name: str, place: Any) -> Extent | Tensor:
+        """Locates a chunk's elements. Items with the same header are parsed once, since a model has many."""
+        kind, start = (dtype, box.size, place.length), place.offset
+        header, strides = self._headers.get(kind, (b"", ()))
+        if header and self._files.read(name, start, len(header)) == header:
+            return Extent(name, start + len(header), strides)
         found = self._item(name, place)
         if not isinstance(found, SourceTensor) or (found.dtype, found.shape) != (dtype, box.size):
             raise Corrupt(f"{self._files.describe(name)} does not have {key} where {self.name} says")
-        return found.chunks[0].find()
+        if isinstance(data := found.chunks[0].find(), Extent) and data.offset - start <= BLOCK:
+            self._headers[kind] = self._files.read(name, start, data.offset - start), data.strides
+        return data
 
     def _item(self, name: str, place: Any) -> Any:
         """Reads one item: a chunk of a tensor, or any other value."""

@@ -252,6 +252,15 @@ def test_what_dcp_flattens_or_drops_comes_back(site):
     assert state["w"].tolist() == [2, 2] and state["log"] == [{"a": 2.0, "t": torch.tensor(2.0)}, (1, "x")]
 
 
+def test_tensors_of_one_shape_in_dcp_keep_their_own_values_and_strides(site):
+    saved = {
+        f"w{number}": torch.rand(200, 200).t() if number % 2 else torch.rand(200, 200) for number in range(40)
+    }
+    state = {key: torch.zeros(200, 200) for key in saved}
+    start_from(site, save_dcp(saved, site.folder / "dcp"), state)
+    assert all(torch.equal(state[key], saved[key]) for key in saved)
+
+
 def language_model(seed, tied):
     torch.manual_seed(seed)
     model = nn.ModuleDict({"embed": nn.Embedding(100, 8), "head": nn.Linear(8, 100, bias=False)})
