@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +62,15 @@ class ResumingCheckpointer(Checkpointer):
 
     @contextmanager
     def _or_folder(self, context: TargetContext) -> Iterator[Target[Any]]:
-        def load(reader: Reader) -> Any:
+        def load(fill_state: Callable[[Reader], Any], reader: Reader) -> Any:
             self._is_folder = reader.checkpoint.kind == "files"
             if self._is_folder and self._fill_folder:
                 return self._fill_folder(target.call, reader)
-            return target.load(reader)
+            return fill_state(reader)
 
         with context as target:
-            yield replace(target, load=load)
+            verified = target.load_verified and partial(load, target.load_verified)
+            yield replace(target, load=partial(load, target.load), load_verified=verified)
 
 
 @contextmanager
