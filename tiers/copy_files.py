@@ -1,42 +1,105 @@
-"""Reads and writes the data files of one copy, compressed or not."""
+"""Reads and writes the data files of one copy, compressed or not, in its own folder or in components."""
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Buffers, Source
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format import codec
-from tierctl.tiers.format.manifest import Compression, File, Manifest
+from tierctl.tiers.format.manifest import Compression, File, Manifest, Record
 from tierctl.tiers.tier import Tier
 
 
-class CopyFiles:
-    """The data files of one copy. Callers see the original bytes, whatever the copy's compression."""
+class Sections(NamedTuple):
+    """The components in which a checkpoint has tensors, by their ids."""
 
-    def __init__(self, tier: Tier, checkpoint: str, compression: Compression | None) -> None:
+    base: str | None = None
+    weights: str | None = None
+
+    @classmethod
+    def of(cls, checkpoint: Manifest) -> "Sections":
+        weights = layout.weights_id(checkpoint.id) if checkpoint.weights else None
+        return cls(checkpoint.base.id if checkpoint.base else None, weights)
+
+
+_NO_SECTIONS = Sections()
+
+
+class CopyFiles:
+    """The data files of one copy. Callers see the original bytes, whatever the copy's compression.
+
+    A stored name is relative to the copy's folder. That of a component's file begins with a slash, and is
+    relative to the run's folder. A `joined` copy has all its sections in its own folder.
+    """
+
+    def __init__(
+        self,
+        tier: Tier,
+        checkpoint: str,
+        compression: Compression | None,
+        sections: Sections = _NO_SECTIONS,
+        *,
+        joined: bool = False,
+    ) -> None:
         self.tier = tier
         self.compression = compression
-        self.checkpoint = checkpoint
+        self.is_joined = joined and any(sections)
+        self.checkpoint = layout.checkpoint_of(checkpoint) if joined else checkpoint
+        """The copy's own folder."""
+        self._sections = _NO_SECTIONS if joined else sections
+        self.components = [id for id in self._sections if id and id != checkpoint]
+        """The other folders in which it has files."""
 
     @classmethod
     def of(cls, tier: Tier, copy: Manifest) -> "CopyFiles":
         """The files of a sealed copy."""
-        return cls(tier, copy.id, copy.compression)
+        return cls(tier, copy.id, copy.compression, Sections.of(copy), joined=bool(copy.joined))
 
     @classmethod
-    def new(cls, tier: Tier, checkpoint: str) -> "CopyFiles":
+    def new(cls, tier: Tier, checkpoint: str, sections: Sections = _NO_SECTIONS) -> "CopyFiles":
         """The files of a new copy, which gets the tier's compression."""
-        return cls(tier, checkpoint, tier.compression)
+        return cls(tier, checkpoint, tier.compression, sections, joined=tier.driver.in_memory)
+
+    def data_files(self, record: Record, checkpoint: Manifest) -> list[File]:
+        """The files in which this copy stores the data of a part."""
+        return [record.joined] if self.is_joined and record.joined else checkpoint.files_of(record)
+
+    def section_of(self, item: File | int) -> layout.Section:
+        """The section that has a data file or a part's record. Records are stored with the weights."""
+        if isinstance(item, int):
+            return "weights" if self._sections.weights else "rest"
+        return "rest" if self.is_joined else layout.section_of(item.name)
+
+    def folder_of(self, item: File | int) -> str:
+        return self._folder(self.section_of(item))
 
     def names(self, name: str, size: int) -> tuple[str, ...]:
         """The stored names of a file: its own name or, if it is compressed, those of its frames and index."""
-        if self.compression and size >= codec.MIN_FILE_SIZE:
-            return f"{layout.COMPRESSED}/{name}", f"{layout.INDEXES}/{name}"
-        return (name,)
+        if (section := layout.section_of(name)) != "rest":
+            name = name.partition("/")[2]
+        is_compressed = self.compression and size >= codec.MIN_FILE_SIZE
+        inner = (f"{layout.COMPRESSED}/{name}", f"{layout.INDEXES}/{name}") if is_compressed else (name,)
+        return tuple(self._stored_name(section, each) for each in inner)
 
     def names_of(self, item: File | int) -> tuple[str, ...]:
         """The stored names of a data file or, if `item` is a part number, of that part's record."""
-        return (layout.record_name(item),) if isinstance(item, int) else self.names(item.name, item.size)
+        if isinstance(item, int):
+            return (self._stored_name(self.section_of(item), layout.record_name(item)),)
+        return self.names(item.name, item.size)
+
+    def listing(self) -> set[str]:
+        """The stored names of the files in the copy's folder and in those of its components."""
+        others = (f"/{id}/{name}" for id in self.components for name in self.tier.files(id))
+        return {*self.tier.files(self.checkpoint), *others}
+
+    def path_of(self, stored_name: str) -> str:
+        return layout.path_of(self.checkpoint, stored_name)
+
+    def record_path(self, part: int) -> str:
+        return self.path_of(self.names_of(part)[0])
 
     def path(self, name: str) -> str:
         """The driver's name for a file that is stored uncompressed."""
@@ -56,8 +119,12 @@ class CopyFiles:
         self.tier.write(indexed[0], bytes(index))
         return codec.stored_size(bytes(index)) + len(index)
 
-    def open(self, file: File, buffers: Buffers, *, mapped: bool) -> Source:
+    def open(self, file: File, buffers: Buffers, *, mapped: bool, start: int = 0) -> Source:
+        """Open a file. `start` is its offset in its part's joined file."""
         data, *indexed = self._paths(file.name, file.size)
+        if self.is_joined:
+            whole = self.tier.open(data, buffers, mapped=mapped)
+            return lambda offset, size: whole(start + offset, size)
         if not indexed:
             return self.tier.open(data, buffers, mapped=mapped)
         frames = self.tier.open(data, Buffers(block=buffers.block))
@@ -76,14 +143,34 @@ class CopyFiles:
         end = codec.stored_size(self._index(file)) if indexed else file.size
         return bool(self.tier.open(data)(end, 1))
 
-    def manifest(self, checkpoint: Manifest, saved: int) -> Manifest:
-        """The manifest for this copy. `saved` is the number of bytes that compression saved."""
+    def manifest(self, checkpoint: Manifest, saved: int, stored: Mapping[str, int] | None = None) -> Manifest:
+        """The manifest for this copy.
+
+        `saved` is the number of bytes that compression saved, and `stored` has the bytes in each section.
+        """
         plain = checkpoint.limited_to(checkpoint.held, checkpoint.held_bytes)
-        stored = plain.footprint - saved if self.compression else None
-        return plain.model_copy(update={"compression": self.compression, "stored_bytes": stored})
+        fields = {"compression": self.compression, "joined": self.is_joined or None}
+        size = plain.footprint - saved if self.compression else None
+        copy = plain.model_copy(update=fields | {"stored_bytes": size})
+        return self.with_sizes(copy, stored) if stored and any(self._sections) else copy
+
+    def with_sizes(self, copy: Manifest, stored: Mapping[str, int]) -> Manifest:
+        """Sets the sizes in the manifest of a copy with components, from the bytes in each section."""
+        sections = Counter(stored)
+        in_components = {
+            name: sections[name] for name in Sections._fields if self._folder(name) in self.components
+        }
+        return copy.model_copy(update={"stored_bytes": sections.total(), "in_components": in_components})
+
+    def _folder(self, section: str) -> str:
+        return self._sections._asdict().get(section) or self.checkpoint
+
+    def _stored_name(self, section: layout.Section, name: str) -> str:
+        folder = self._folder(section)
+        return name if folder == self.checkpoint else f"/{folder}/{name}"
 
     def _paths(self, name: str, size: int) -> list[str]:
-        return [f"{self.checkpoint}/{inner}" for inner in self.names(name, size)]
+        return list(map(self.path_of, self.names(name, size)))
 
     def _index(self, file: File) -> bytes:
         return self.tier.read(self._paths(file.name, file.size)[1], codec.index_size(file.size))

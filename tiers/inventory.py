@@ -1,10 +1,11 @@
 """What is stored on a run's tiers, as immutable values. `tiers.listing` reads them from storage."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tierctl.errors import Error, NewerFormat
+from tierctl.tiers import layout
 from tierctl.tiers.driver import Space
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
@@ -25,6 +26,13 @@ class Listing:
     """The leftovers of an interrupted deletion."""
     unclaimed: frozenset[str] = frozenset()
     """Folders with no manifest and no lease. A crash leaves a lease, so these may have lost a manifest."""
+    weights: Mapping[str, Manifest] = field(default_factory=dict)
+    """The manifests of the sealed weights components, by their ids, with or without their checkpoints."""
+    unreadable_weights: Mapping[str, Error] = field(default_factory=dict)
+    components: frozenset[str] = frozenset()
+    """The ids of all components' folders. A base has no manifest, so only this lists it."""
+    pending: frozenset[str] = frozenset()
+    """Checkpoints and weights without a visible manifest that may have or get one, and so need components."""
     leases: tuple[Lease, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
     unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
@@ -34,18 +42,66 @@ class Listing:
 
     @cached_property
     def damaged(self) -> set[str]:
-        """The sealed copies in which a reader has found bad bytes."""
-        return self.copies.keys() & {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}
+        """The sealed copies in which, or in whose components, a reader has found bad bytes."""
+        if not (bad := {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}):
+            return set()
+        return {id for id, copy in self.copies.items() if id in bad or not bad.isdisjoint(copy.components)}
+
+    @cached_property
+    def weights_only(self) -> dict[str, Manifest]:
+        """The weights whose checkpoints have no sealed copy on this tier."""
+        return {id: copy for id, copy in self.weights.items() if copy.checkpoint_id not in self.copies}
+
+    @cached_property
+    def with_weights(self) -> "Listing":
+        """This listing, with the weights among its `copies`. A joined copy also stands for its weights."""
+        joined = (copy.weights_only() for copy in self.copies.values() if copy.joined and copy.weights)
+        weights = {**{copy.id: copy for copy in joined}, **self.weights}
+        if not (weights or self.unreadable_weights):
+            return self
+        unreadable = {**self.unreadable, **self.unreadable_weights}
+        return replace(self, copies={**self.copies, **weights}, unreadable=unreadable)
+
+    @cached_property
+    def folder_sizes(self) -> dict[str, int]:
+        """The bytes in the folder of each sealed copy, and of each component that one needs."""
+        sizes: dict[str, int] = {}
+        for copy in (*self.copies.values(), *self.weights.values()):
+            if not (copy.joined and copy.is_weights_only):
+                for id, size in ((copy.id, copy.own_bytes), *copy.components.items()):
+                    sizes[id] = max(size, sizes.get(id, 0))
+        return sizes
+
+    def needing(self, component: str) -> list[str]:
+        """The copies that need a component, or that may need it because their manifests cannot be read."""
+        sealed = (*self.copies.values(), *self.weights.values())
+        unknown = {*self.pending, *self.unreadable, *self.unreadable_weights}
+        if layout.is_weights_id(component):
+            unknown &= {layout.checkpoint_of(component)}
+        return sorted(unknown.union(copy.id for copy in sealed if component in copy.components))
+
+    def freed_by(self, ids: Collection[str]) -> int:
+        """The bytes that deleting these copies or weights frees, with the bases that nothing else needs."""
+        sealed = {**self.copies, **self.weights}
+        needed = {component for id, copy in sealed.items() if id not in ids for component in copy.components}
+        bases = {base.id for id in ids if id in sealed and (base := sealed[id].base)}
+        return sum(self.folder_sizes.get(id, 0) for id in {*ids, *bases} - needed)
+
+    @cached_property
+    def unneeded_bases(self) -> list[str]:
+        return sorted(id for id in self.components if layout.is_base_id(id) and not self.needing(id))
 
     def leftover_reason(self, leftover: str) -> str:
         """Explain why a checkpoint is in `leftovers`."""
-        if leftover in self.copies or leftover in self.unreadable:
+        if leftover in self.with_weights.copies or leftover in self.with_weights.unreadable:
             return "work on this sealed copy was interrupted"
         return "its deletion was interrupted" if leftover in self.half_deleted else "left unsealed"
 
     @property
     def used(self) -> int:
-        """The bytes that the sealed copies take up."""
+        """The bytes that the sealed copies take up. A component counts once."""
+        if self.components:
+            return sum(self.folder_sizes.values())
         return sum(copy.footprint for copy in self.copies.values())
 
 
@@ -54,6 +110,8 @@ class Inventory:
     """The listings of a run's tiers, fastest first."""
 
     listings: Mapping[str, Listing]
+    has_weights: bool = False
+    """Whether weights count as copies, as in `with_weights`."""
 
     def __getitem__(self, tier: str) -> Listing:
         return self.listings[tier]
@@ -61,6 +119,16 @@ class Inventory:
     def with_listing(self, tier: str, listing: Listing) -> "Inventory":
         """Return a new inventory in which the listing of `tier` is replaced by `listing`."""
         return Inventory({**self.listings, tier: listing})
+
+    @cached_property
+    def with_weights(self) -> "Inventory":
+        """This inventory, in which weights are copies too, by their own ids.
+
+        It is for code that reads, copies or deletes any folder. It must not be used to choose a checkpoint.
+        """
+        if self.has_weights:
+            return self
+        return Inventory({tier: listing.with_weights for tier, listing in self.listings.items()}, True)
 
     @cached_property
     def marks(self) -> Marks:
@@ -80,7 +148,8 @@ class Inventory:
     @property
     def newer_format_errors(self) -> list[NewerFormat]:
         """The errors for the manifests and marks that a later release wrote."""
-        errors = (error for listing in self.listings.values() for error in listing.unreadable.values())
+        listings = self.with_weights.listings.values()
+        errors = (error for listing in listings for error in listing.unreadable.values())
         return [*(error for error in errors if isinstance(error, NewerFormat)), *self.newer_marks]
 
     def require_known_marks(self) -> None:
@@ -95,7 +164,7 @@ class Inventory:
     @cached_property
     def copies(self) -> dict[str, Mapping[str, Manifest]]:
         """Each tier's copies. For a tier that could not be listed, they are taken from the receipts."""
-        receipts = self.marks.of(Receipt)
+        receipts = [r for r in self.marks.of(Receipt) if self.has_weights or not r.manifest.is_weights_only]
         return {
             tier: {r.manifest.id: r.manifest for r in receipts if r.tier == tier}
             if listing.error
@@ -123,6 +192,7 @@ class Inventory:
         leases = (lease for listing in listings for lease in listing.leases)
         written = (lease.checkpoint for lease in leases if lease.purpose == "write")
         present = {*self.checkpoints, *written, *(id for listing in listings for id in listing.unreadable)}
+        present |= {layout.checkpoint_of(id) for ids in self.with_weights.copies.values() for id in ids}
         labels_found = {pin.label for pin in self.marks.pins if pin.checkpoint in present}
         return [pin for pin in self.marks.pins if pin.label not in labels_found]
 

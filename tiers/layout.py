@@ -7,7 +7,7 @@ import re
 import secrets
 from collections.abc import Iterable
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 MANIFEST = "manifest.json"
 FILES = "files"
@@ -23,7 +23,12 @@ JOURNAL = "journal"
 POLICY = "policy.yaml"
 POOL = ".pool"
 
-_ID = re.compile(r"step-([0-9]{8,19})-g([0-9]{1,9})\.([0-9]{1,19})-([0-9a-f]{8})")
+Section = Literal["base", "weights", "rest"]
+"""Where a tensor is stored: in a component that checkpoints share, with the weights, or in the checkpoint."""
+SECTIONS: tuple[Section, ...] = ("base", "weights", "rest")
+
+_ID = re.compile(r"(?:step|weights)-([0-9]{8,19})-g([0-9]{1,9})\.([0-9]{1,19})-([0-9a-f]{8})")
+_BASE_ID = re.compile(r"base-[0-9a-f]{32}")
 _OWN_FILE = re.compile(
     rf"manifest\.json|part-\d+\.(json|safetensors)|\.tierctl-\w+\.tmp|({'|'.join(FOLDERS)})/.+", re.S
 )
@@ -67,11 +72,43 @@ def checkpoint_id(step: int, position: Position) -> str:
 
 
 def is_id(name: str) -> bool:
-    return _ID.fullmatch(name) is not None
+    return name.startswith("step-") and _ID.fullmatch(name) is not None
+
+
+def weights_id(checkpoint: str) -> str:
+    """The id of a checkpoint's weights component, which is also the name of its folder."""
+    return "weights-" + checkpoint.partition("-")[2]
+
+
+def is_weights_id(name: str) -> bool:
+    return name.startswith("weights-") and _ID.fullmatch(name) is not None
+
+
+def checkpoint_of(id: str) -> str:
+    """The id of the checkpoint whose weights have this id. Any other id is returned as it is."""
+    return "step-" + id.partition("-")[2] if id.startswith("weights-") else id
+
+
+def base_id(digest: str) -> str:
+    """The id of the base whose bytes have this SHA-256, which is also the name of its folder."""
+    return f"base-{digest[:32]}"
+
+
+def is_base_id(name: str) -> bool:
+    return _BASE_ID.fullmatch(name) is not None
+
+
+def is_component_id(name: str) -> bool:
+    return is_weights_id(name) or is_base_id(name)
+
+
+def path_of(folder: str, name: str) -> str:
+    """The path in the run's folder of a copy's file. The name of a component's file begins with a slash."""
+    return name[1:] if name.startswith("/") else f"{folder}/{name}"
 
 
 def parse_id(name: str) -> tuple[int, Position]:
-    """Return the step and the position that an id encodes. This works even if the manifest is unreadable."""
+    """Return the step and the position in the id of a checkpoint or of its weights."""
     match = _ID.fullmatch(name)
     if not match:
         raise ValueError(f"{name!r} is not a checkpoint id")
@@ -91,8 +128,14 @@ def record_name(part: int) -> str:
     return f"part-{part:05d}.json"
 
 
-def tensors_name(part: int) -> str:
-    return f"part-{part:05d}.safetensors"
+def tensors_name(part: int, section: Section = "rest") -> str:
+    """The name by which a part's record lists its tensors, or one section of them."""
+    return ("" if section == "rest" else f"{section}/") + f"part-{part:05d}.safetensors"
+
+
+def section_of(name: str) -> Section:
+    """The section of a file that a record lists."""
+    return "base" if name.startswith("base/") else "weights" if name.startswith("weights/") else "rest"
 
 
 def format_ranges(numbers: Iterable[int]) -> str:

@@ -42,7 +42,7 @@ class ManifestCache:
         lease on it, and that lease remains if the process is killed.
         """
         older = set(sorted(ids, key=lambda id: layout.parse_id(id)[1])[:-_NEWEST_NOT_CACHED])
-        idle = older - {lease.checkpoint for lease in leases}
+        idle = older - {lease.checkpoint for lease in leases if lease.purpose != "sealed"}
         now = time.monotonic()
         self._entries = {id: entry for id, entry in self._entries.items() if id in idle and now < entry[0]}
         return {id: manifest for id, (_, manifest) in self._entries.items()}
@@ -69,18 +69,25 @@ def list_tier(
 
         now = time.time()
         live = tuple(lease for lease in leases if lease.is_live(now))
-        unsealed = [id for id in filter(layout.is_id, folders) if id not in copies and id not in unreadable]
+        unsealed = [id for id in filter(_has_manifest, folders) if id not in copies and id not in unreadable]
         newer = {id for id, error in unreadable.items() if isinstance(error, NewerFormat)}
-        leftovers = _leftovers(tier, unsealed, leases, live, now) - newer
+        working = [lease for lease in leases if lease.purpose != "sealed"]
+        leftovers = _leftovers(tier, unsealed, working, now) - newer
+        components = frozenset(filter(layout.is_component_id, folders))
+        pending = _pending(tier, unsealed, live) - {*copies, *unreadable} if components else frozenset()
         # A folder that was copied here from another run must be neither counted nor deleted.
         for id in [id for id, manifest in copies.items() if manifest.run != tier.run]:
             unreadable[id] = Corrupt(f'{tier.describe(id)} belongs to the run "{copies.pop(id).run}"')
         return Listing(
-            copies=copies,
-            unreadable=unreadable,
+            copies={id: copy for id, copy in copies.items() if not copy.is_weights_only},
+            unreadable={id: error for id, error in unreadable.items() if layout.is_id(id)},
+            weights={id: copy for id, copy in copies.items() if copy.is_weights_only},
+            unreadable_weights={id: error for id, error in unreadable.items() if not layout.is_id(id)},
+            components=components,
+            pending=pending,
             leftovers=leftovers,
             half_deleted=leftovers & {lease.checkpoint for lease in leases if lease.purpose == "delete"},
-            unclaimed=frozenset(unsealed) - {lease.checkpoint for lease in leases},
+            unclaimed=frozenset(unsealed) - {lease.checkpoint for lease in working},
             leases=live,
             marks={name: known_marks[name] for name in names if name in known_marks},
             unreadable_marks=unreadable_marks,
@@ -104,7 +111,7 @@ def _read_manifests(
     for _ in range(_MAX_PASSES):
         folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
         leases = tier.leases() if layout.LEASES in folders else []
-        present = list(filter(layout.is_id, folders))
+        present = list(filter(_has_manifest, folders))
         copies |= cache.still_valid(present, leases)
         ids = [id for id in present if id not in copies and id not in unreadable]
         good, bad = _read_all(tier, ids, tier.manifest)
@@ -138,10 +145,21 @@ def _read_all(
     return good, bad
 
 
-def _leftovers(
-    tier: Tier, unsealed: list[str], leases: list[Lease], live: Sequence[Lease], now: float
-) -> frozenset[str]:
-    """The checkpoints that have dead leases or abandoned files, and that no process is working on."""
+def _has_manifest(folder: str) -> bool:
+    """Whether the folder is of a kind that a manifest seals."""
+    return layout.is_id(folder) or layout.is_weights_id(folder)
+
+
+def _pending(tier: Tier, unsealed: list[str], live: Sequence[Lease]) -> frozenset[str]:
+    """The copies that are being written, or whose manifests this machine may not see yet."""
+    found = {lease.checkpoint for lease in live if lease.purpose in ("write", "sealed")}
+    found.update(id for id in unsealed if id not in found and tier.files(id))
+    return frozenset(id for id in found if not layout.is_scratch(id))
+
+
+def _leftovers(tier: Tier, unsealed: list[str], leases: list[Lease], now: float) -> frozenset[str]:
+    """The copies that have dead leases or abandoned files, and that no process is working on."""
+    live = [lease for lease in leases if lease.is_live(now)]
     found = {lease.checkpoint for lease in leases if lease not in live}
     in_use = {each.checkpoint for each in live if each.purpose != "damage" or each.checkpoint not in unsealed}
     for id in set(unsealed) - found - in_use:

@@ -138,6 +138,10 @@ class Tier:
     # Copies
 
     def manifest(self, checkpoint: str) -> Manifest:
+        """The manifest of a checkpoint or of its weights. In memory, the whole copy has the weights."""
+        is_joined = self.driver.in_memory and layout.is_weights_id(checkpoint)
+        if is_joined and (whole := self.manifest(layout.checkpoint_of(checkpoint))).weights:
+            return whole.weights_only()
         name = f"{checkpoint}/{layout.MANIFEST}"
         manifest = document.decode(Manifest, self._read_start(name), self.describe(name), MAX_DOCUMENT_SIZE)
         if manifest.id != checkpoint:
@@ -202,10 +206,15 @@ class Tier:
                 document.require_known_format(bytes(start), self.describe(name))
 
     def delete_files(self, checkpoint: str, names: Iterable[str]) -> None:
-        self._for_each_file(self.delete, [f"{checkpoint}/{name}" for name in names])
+        self._for_each_file(self.delete, [layout.path_of(checkpoint, name) for name in names])
 
     def _finished_files(self, checkpoint: str) -> list[str]:
-        return [f"{checkpoint}/{name}" for name in self.files(checkpoint) if not layout.is_temporary(name)]
+        """The paths of the files of a copy and of its components."""
+        folders = [checkpoint]
+        with ignoring(Missing, Corrupt, Frozen, doing="looking up the components of a copy"):
+            folders += self.manifest(checkpoint).components
+        paths = (f"{folder}/{name}" for folder in folders for name in self.files(folder))
+        return [path for path in paths if not layout.is_temporary(path)]
 
     def _for_each_file(self, call: Callable[[str], object], paths: list[str]) -> None:
         for_each(call, paths, min(self.driver.parallelism, 1 + len(paths) // 8))
@@ -254,6 +263,16 @@ class Tier:
     def remove_leases(self, checkpoint: str, purpose: Purpose) -> None:
         """Remove all leases with that purpose from a copy."""
         for lease in self.leases_for(checkpoint, purpose):
+            self.remove_lease(lease)
+
+    def damage_in(self, copy: Manifest) -> list[Lease]:
+        """The damage leases on a copy and on its components."""
+        folders = {copy.id, *copy.components}
+        return [lease for lease in self.leases() if lease.purpose == "damage" and lease.checkpoint in folders]
+
+    def clear_damage(self, copy: Manifest) -> None:
+        """Remove the damage leases of a copy whose files, and whose components' files, are all intact."""
+        for lease in self.damage_in(copy):
             self.remove_lease(lease)
 
     def note_damage(self, checkpoint: str) -> None:

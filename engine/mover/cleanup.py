@@ -35,7 +35,7 @@ def tidy_node_tier(run: Run, name: str, elsewhere: Container[str]) -> None:
         if tier.driver.in_memory:
             remove_orphans(tier)
         listing = run.listing(name)
-        if listing.error or listing.copies or listing.unreadable or listing.leases:
+        if listing.error or listing.copies or listing.unreadable or listing.leases or listing.components:
             return
         for mark in listing.marks:
             if mark in elsewhere:

@@ -41,7 +41,7 @@ def delete_lease(tier: Tier, action: Delete | Sweep) -> Iterator[list[Lease]]:
             log.debug("deleting %s without a lease: %s", action.subject, error)
             others = _live_leases(tier, action.subject)
         is_forced = isinstance(action, Delete) and action.forced
-        harmless = ("delete", "damage", *(("move", "hold") if is_forced else ()))
+        harmless = ("delete", "damage", "sealed", *(("move", "hold") if is_forced else ()))
         try:
             if any(lease.purpose not in harmless for lease in others):
                 raise postponed(action, "it is in use")
@@ -58,9 +58,13 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
     mark_holders = {tier} if tier.driver.per_node else {tier, run.home}
     if any(new_mark_names(holder, inventory) for holder in mark_holders):
         return "the run has new marks"
+    if needing := _needing(run, action):
+        return f"{needing[0]} may need it"
     for name, id in action.relies_on:
         # Leases are read first, so that of two deleters that rely on each other's copy, one sees the other.
         purposes = {lease.purpose for lease in _live_leases(run.tiers[name], id)}
+        if (copy := inventory[name].copies.get(id)) and copy.components and run.tiers[name].damage_in(copy):
+            purposes.add("damage")
         if not run.tiers[name].has(id):
             return f'the copy of {id} on "{name}" is gone'
         if "delete" in purposes:
@@ -68,7 +72,7 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
         if "damage" in purposes and not action.forced:  # A forced deletion has read back the parts it needs.
             return f'the copy of {id} on "{name}" is damaged'
     for higher in (run.tiers[name] for name in action.could_repair):
-        damage = spawn(partial(higher.leases_for, action.subject, "damage"))
+        damage = spawn(partial(higher.damage_in, inventory[higher.name].copies[action.subject]))
         # A node's disk that hangs must not block deletions on the tiers that replace it.
         if higher.driver.per_node and higher is not run.home and not wait([damage], _NODE_DISK_TIMEOUT).done:
             return f'tier "{higher.name}", whose copy it may have to repair, does not answer'
@@ -90,7 +94,7 @@ def erase(run: Run, action: Delete, inventory: Inventory, leases: list[Lease]) -
     tier.erase(action.subject)
     # Remove the damage lease last, or after a crash a new copy could reuse a damaged file that was left.
     for lease in leases:
-        if lease.purpose == "damage":
+        if lease.purpose in ("damage", "sealed"):
             tier.remove_lease(lease)
     if mark and [name for name in refusing if not _add_mark(run.tiers[name], mark)] == names:
         others = (run.tiers[name] for name in run.listed(inventory) if name not in names)
@@ -98,20 +102,34 @@ def erase(run: Run, action: Delete, inventory: Inventory, leases: list[Lease]) -
             log.warning("no tier could record that %s was evicted", action.subject)
 
 
-def sweep(tier: Tier, action: Sweep) -> None:
+def sweep(run: Run, action: Sweep) -> None:
     """Deletes what a crash left in a checkpoint's folder. Taking the lease removes the expired ones.
 
     It deletes only the files that it has listed, since a manifest may not be visible from this node yet.
     """
-    with delete_lease(tier, action):
+    tier = run.tiers[action.tier]
+    with delete_lease(tier, action) as leases:
         files = tier.files(action.subject)
+        if layout.is_component_id(action.subject) and _needing(run, action):
+            return  # Even a temporary file may be in use, by the writer of a copy that needs it.
         if layout.MANIFEST in files:
             strays = [n for n in files if layout.is_temporary(n) or n.startswith(f"{layout.NOTES}/")]
             tier.delete_files(action.subject, strays)
         else:
             tier.delete_files(action.subject, files)
             tier.tidy(action.subject)
-            tier.remove_leases(action.subject, "damage")
+            for lease in leases:
+                if lease.purpose in ("damage", "sealed"):
+                    tier.remove_lease(lease)
+
+
+def _needing(run: Run, action: Delete | Sweep) -> list[str]:
+    """The copies that may need the component to be deleted. The caller holds the delete lease."""
+    if not layout.is_component_id(action.subject):
+        return []
+    if error := (listing := run.listing(action.tier)).error:
+        raise error
+    return listing.needing(action.subject)
 
 
 def _live_leases(tier: Tier, checkpoint: str) -> list[Lease]:

@@ -80,7 +80,7 @@ class Executor:
 
         Raises Postponed if the tiers have changed since `inventory`, so that the action is no longer safe.
         """
-        tier = self.run.tiers[action.tier]
+        tier, inventory = self.run.tiers[action.tier], inventory.with_weights
         if isinstance(action, Copy):
             try:
                 return self.copy(action, self._sources(action, tier, inventory))
@@ -98,11 +98,10 @@ class Executor:
                     limiter = RateLimiter(self.run.bandwidth(tier), progress)
                     size = replicate(action.subject, tier, peers, limiter)
             elif isinstance(action, Sweep):
-                sweep(tier, action)
+                sweep(self.run, action)
             else:
                 self._delete(action, inventory)
-                copy = inventory[tier.name].copies.get(action.subject)
-                size = copy.footprint if copy else None
+                size = inventory[tier.name].folder_sizes.get(action.subject)
         self._record_success(action, began, size)
         return None
 
@@ -140,12 +139,13 @@ class Executor:
     def read_back(self, action: Delete, inventory: Inventory) -> None:
         """Checks, and if needed repairs, the copies that a deletion relies on. The result is cached."""
         try:
-            self.read_backs.check(action, inventory)
+            self.read_backs.check(action, inventory.with_weights)
         except TierError as error:  # Another tier is down, or has lost its copy.
             raise postponed(action, error) from None
 
     def read_again(self, id: str, inventory: Inventory) -> None:
         """Reads this node's parts of a checkpoint that was unreadable before. Raises if it still is."""
+        inventory = inventory.with_weights
         holders = (self.run.tiers[name] for name in inventory.sources(id))
         sources = sorted(holders, key=lambda tier: tier.driver.in_memory)
         checkpoint = inventory.checkpoints[id]
@@ -156,14 +156,16 @@ class Executor:
             Reader(checkpoint, sources, purpose=self._role.purpose) as reader,
         ):
             read_all(reader, RateLimiter(self.run.bandwidth(sources[0]), progress))
-        if not reader.faults and len(sources[0].manifest(id).parts_here) == len(checkpoint.parts_here):
-            sources[0].remove_leases(id, "damage")
+        if not reader.faults and len((copy := sources[0].manifest(id)).parts_here) == len(
+            checkpoint.parts_here
+        ):
+            sources[0].clear_damage(copy)
 
     def update_receipts(self, inventory: Inventory) -> None:
         """Updates the receipts on the home tier, which list the copies on tiers that training cannot see."""
         receipts = inventory.marks.of(Receipt)
         for tier in self.run.policy.tiers:
-            listing = inventory[tier.name]
+            listing = inventory[tier.name].with_weights
             if listing.error or inventory[self.run.home.name].error:
                 continue
             copies = {} if tier.training_access else listing.copies

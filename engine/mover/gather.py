@@ -57,7 +57,7 @@ def gather(
     After each poll, `progress` gets the number of new files.
     """
     checkpoint, call = reader.checkpoint, new_token()
-    with CopyWriter(to, checkpoint.id) as writer:
+    with CopyWriter.of(to, checkpoint) as writer:
         if sealed := writer.resume():
             return sealed
         if writer.is_suspect:
@@ -74,7 +74,7 @@ def contribute(reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimi
     The last node to finish seals the copy, and the others raise Refused.
     """
     checkpoint = reader.checkpoint
-    with CopyWriter(to, checkpoint.id, exclusive=False, read_back=True) as writer:
+    with CopyWriter.of(to, checkpoint, exclusive=False, read_back=True) as writer:
         if sealed := writer.resume():
             return sealed
         if writer.is_suspect:
@@ -82,7 +82,7 @@ def contribute(reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimi
         for part in parts:
             writer.write_part(part, reader, limiter)
         writer.note_good_files()
-        found = set(to.files(checkpoint.id))
+        found = writer.files.listing()
         if copy := writer.seal_if_complete(checkpoint, found, limiter):
             return copy
         if to.has(checkpoint.id):  # Another node was faster.
@@ -103,7 +103,7 @@ def _seal_when_complete(
     delays = poll_delays(to).delays()
     while True:
         began = time.monotonic()
-        found = set(to.files(checkpoint.id))
+        found = writer.files.listing()
         listed = time.monotonic()
         if copy := writer.seal_if_complete(checkpoint, found, limiter):
             return copy

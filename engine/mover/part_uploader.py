@@ -16,6 +16,7 @@ from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Missing, TierError
 from tierctl.policies.planning.tasks import Postponed
 from tierctl.tiers import layout
+from tierctl.tiers.copy_files import Sections
 from tierctl.tiers.format.leases import Lease, node_name
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
@@ -128,9 +129,10 @@ class PartUploader:
         per_node = (tier for tier in self._run.tiers.values() if tier.driver.per_node)
         sources = sorted(per_node, key=lambda tier: tier.driver.in_memory)  # Training needs its memory back.
         limiter = RateLimiter(self._run.bandwidth(self._tier, *shares), advance)
-        writer = CopyWriter.join(self._tier, call.checkpoint)
+        checkpoint = next(iter(shares.values())).as_saved()
+        writer = CopyWriter.join(self._tier, checkpoint.id, Sections.of(checkpoint))
         try:
-            with Reader(next(iter(shares.values())).as_saved(), sources, purpose="move") as reader:
+            with Reader(checkpoint, sources, purpose="move") as reader:
                 for part in parts:
                     writer.write_part(part, reader, limiter)
                 # The leader trusts files that were there before its call only if a note says so.

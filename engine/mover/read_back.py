@@ -58,7 +58,7 @@ class ReadBacks:
     def is_due(self, action: Delete, inventory: Inventory) -> bool:
         """Whether `check` would have to read a copy back. It does no I/O."""
         return any(
-            not self._cached(place, action).keys() >= set(_parts(action, place, inventory))
+            not self._cached(place, action).keys() >= set(_parts(action, place, inventory.with_weights))
             for place in action.read_back
         )
 
@@ -80,7 +80,7 @@ class ReadBacks:
         checked = self._checked[action.tier][1]
         for place in dict.fromkeys((*action.relies_on, *action.read_back)):
             tier, parts = self._run.tiers[place[0]], _parts(action, place, inventory)
-            has_damage_lease = (place in known or action.forced) and bool(tier.leases_for(place[1], "damage"))
+            has_damage_lease = (place in known or action.forced) and _is_damaged(tier, place[1], inventory)
             if has_damage_lease and not action.forced:
                 raise Missing(f'the copy of {place[1]} on "{tier.name}" is damaged')
             if has_damage_lease:  # A save is waiting, and the needed parts may be intact or repairable.
@@ -162,7 +162,7 @@ class ReadBacks:
             if known is not None:
                 known |= {part: _stats(tier, check, _items(check, part)) for part in faults}
         if has_damage_lease and not tier.driver.in_memory and len(parts) == len(copy.parts_here):
-            tier.remove_leases(copy.id, "damage")
+            tier.clear_damage(copy)
 
     def _repair(self, tier: Tier, copy: Manifest, faults: dict[int, Corrupt], inventory: Inventory) -> None:
         """Rewrites the damaged files from other copies. The damaged copy itself is the last source tried."""
@@ -171,7 +171,7 @@ class ReadBacks:
         failures: list[Error] = []
         try:
             with (
-                CopyWriter(tier, copy.id, read_back=True) as writer,
+                CopyWriter.of(tier, copy, read_back=True) as writer,
                 Reader(copy.as_saved(), [*others, tier], purpose="move", records_damage=False) as reader,
                 self._meter(f"step {copy.step}: repairing {tier.name}", 0) as progress,
             ):
@@ -214,6 +214,11 @@ def _parts(action: Delete, place: Place, inventory: Inventory) -> tuple[int, ...
     return tuple(sorted({*relied.parts_here} & {*needed.parts_here}))
 
 
+def _is_damaged(tier: Tier, id: str, inventory: Inventory) -> bool:
+    copy = inventory[tier.name].copies.get(id)
+    return bool(tier.damage_in(copy) if copy else tier.leases_for(id, "damage"))
+
+
 def _manifest(tier: Tier, checkpoint: str) -> Manifest:
     try:
         return tier.manifest(checkpoint)
@@ -223,7 +228,7 @@ def _manifest(tier: Tier, checkpoint: str) -> Manifest:
 
 def _total_size_matches(tier: Tier, copy: Manifest, parts: Sequence[int]) -> bool:
     """Whether a saved state's files add up to the manifest's size. If so, no record has to be read."""
-    if copy.kind != "state" or copy.compression or len(parts) != len(copy.parts_here):
+    if copy.kind != "state" or copy.version > 1 or copy.compression or len(parts) != len(copy.parts_here):
         return False
     names = layout.record_name, layout.tensors_name
     paths = [f"{copy.id}/{name(part)}" for part in parts for name in names]

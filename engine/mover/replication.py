@@ -44,7 +44,7 @@ def replicate(checkpoint: str, tier: Tier, peers: Sequence[ReplicaPeer], limiter
     """
     spare: list[int] = []
     added = 0
-    with CopyWriter(tier, checkpoint) as writer:
+    with CopyWriter.of(tier, tier.manifest(checkpoint)) as writer:
         copy = writer.resume() or tier.manifest(checkpoint)
         for peer in peers if copy.spare is None else ():
             with Reader(copy.as_saved(), peer.tiers, purpose="move") as reader:
@@ -55,7 +55,9 @@ def replicate(checkpoint: str, tier: Tier, peers: Sequence[ReplicaPeer], limiter
             spare += peer.parts
         if spare:
             stored = copy.footprint + added - writer.saved
-            writer.seal(copy.model_copy(update={"spare": tuple(spare), "stored_bytes": stored}))
+            sizes = copy.in_components and {k: n + writer.stored[k] for k, n in copy.in_components.items()}
+            fields = {"spare": tuple(spare), "stored_bytes": stored, "in_components": sizes}
+            writer.seal(copy.model_copy(update=fields))
     for peer in peers:
         with ignoring(Unreachable, doing="telling a node that its parts are replicated"):
             peer.client.call("fetched", tier.name, checkpoint, node_name())

@@ -52,7 +52,7 @@ class Portion:
     def write(self, meter: Meter, rate: float | None) -> Outcome:
         to, id = self.to, self.checkpoint.id
         number, count = self.task or (crc32c(os.fsencode(node_name())) >> 8, 0)
-        with CopyWriter(to, id, read_back=True, portion=f"{count:06x}{number:06x}") as writer:
+        with CopyWriter.of(to, self.checkpoint, read_back=True, portion=f"{count:06x}{number:06x}") as writer:
             if writer.resume():
                 return Outcome(False, 0, 0)
             # The source's lease ends before the note is written, so that the task that seals can also prune.
@@ -63,7 +63,7 @@ class Portion:
                     writer.write(items, reader, RateLimiter(rate, progress))
             reader.warn_of_faults()
             writer.note_good_files()
-            found = set(to.files(id))
+            found = writer.files.listing()
             sealed = layout.MANIFEST not in found and bool(writer.seal_if_complete(self.checkpoint, found))
             if not sealed and to.has(id):
                 writer.delete_notes(found)
@@ -73,7 +73,7 @@ class Portion:
         """The records and files in this portion."""
         items: dict[str, Item] = {name_of(part): part for part in self.parts}
         for record in pipeline(reader.record, self.parts, reader.parallelism):
-            items |= {file.name: file for file in record.files}
+            items |= {file.name: file for file in self.checkpoint.files_of(record)}
         sizes = {name: size_of(item, self.checkpoint) for name, item in items.items()}
         own = (self.task or Task()).portion(self.checkpoint.id, sizes)
         return [item for name, item in items.items() if name in own]

@@ -71,10 +71,11 @@ def _write_all(reader: Reader, staging: Path, progress: Progress | None) -> None
         record = reader.parse_record(part, data)
         for name in record.empty_folders:
             (staging / name).mkdir(parents=True, exist_ok=True)
-        for file in record.files:
+        for file in [record.joined] if record.joined else record.files:
             write_file(reader, file, staging / file.name, progress)
         _write_small(staging / layout.record_name(part), data)
-    _write_small(staging / layout.MANIFEST, document.encode(checkpoint.as_saved()))
+    manifest = checkpoint.as_saved().model_copy(update={"joined": checkpoint.version > 1 or None})
+    _write_small(staging / layout.MANIFEST, document.encode(manifest))
 
 
 def _write_small(path: Path, data: bytes) -> None:

@@ -21,7 +21,9 @@ from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
+from tierctl.tiers.copy_files import Sections
 from tierctl.tiers.format.manifest import Digest, Manifest
+from tierctl.tiers.layout import SECTIONS
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import LogRelay, ignoring, log
 
@@ -29,6 +31,11 @@ OUT_OF_MEMORY = "this process is out of memory"
 _DIVERGED = (
     "step %d has diverged: %s holds a NaN or an infinity. The checkpoint is stored, but the keep rules and "
     "restore prefer the healthy ones. If such values are intended, set save.check_finite to false"
+)
+
+_NO_WEIGHTS = (
+    "the state has no %s, so keep_weights keeps its checkpoints whole; name the keys that hold the weights "
+    'under "weights" in the policy'
 )
 
 
@@ -52,6 +59,7 @@ class Committer:
     """Only rank 0 has one."""
     divergence: DivergenceCheck = field(default_factory=DivergenceCheck)
     _log_relay: LogRelay = field(default_factory=LogRelay, init=False)
+    _has_warned_of_weights: bool = field(default=False, init=False)
 
     def commit(
         self, request: SaveRequest, get_part: Callable[[], StagedPart], compare_replicas: Work = nothing
@@ -84,6 +92,8 @@ class Committer:
         # The mover must know the generation before it sees its start mark, or it assumes a takeover.
         if plan.starts_generation:
             self.mover.start_generation(plan.start.generation, plan.broken)
+        if part.kind == "state" and not plan.weights:
+            self._warn_of_no_weights()
         failures: list[str] = []
         for tier in (self.run.tiers[name] for name in plan.tiers):
             event = partial(Event, action="save", checkpoint=plan.id, tier=tier.name)
@@ -107,11 +117,19 @@ class Committer:
             self.mover.committed(
                 tier.name,
                 event(reason="the job saved it", bytes=size, seconds=request.age, stall=stall),
-                incoming=None if tier.driver.in_memory else plan.size_on(tier, self.group.node),
+                incoming=None
+                if tier.driver.in_memory
+                else plan.size_on(tier, self.group.node, has_base=True),
                 whole=plan.whole | ({tier.name: plan.id} if needs_no_replicas else {}),
             )
             return CommitResult(plan.id, tier.name, stall)
         raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
+
+    def _warn_of_no_weights(self) -> None:
+        policy = self.run.policy
+        if policy.keeps_weights and self.group.is_first and not self._has_warned_of_weights:
+            self._has_warned_of_weights = True
+            log.warning(_NO_WEIGHTS, " or ".join(policy.weights))
 
     def _plan(self, request: SaveRequest, part: StagedPart) -> CommitPlan:
         """Tells rank 0 about this rank's part, and returns the plan that rank 0 makes for all ranks."""
@@ -124,6 +142,9 @@ class Committer:
             stuck=[tier.name for tier in tiers if tier.watchdog.is_stuck],
             shares=self.mover.shares,
             masks=check.restored_masks(part) if check else [],
+            sections=part.sections,
+            base_digest=part.base_digest(),
+            weights=part.weights,
         )
 
         def decide(reports: list[Any]) -> Any:
@@ -141,7 +162,8 @@ class _PartWritten(NamedTuple):
     record_size: int
     record_checksum: int
     bytes: int
-    saved_by_compression: int
+    stored: dict[str, int]
+    """The bytes that each section takes on the tier, with the record."""
     stall: float
     findings: list[Finding]
 
@@ -159,7 +181,20 @@ class _Attempt:
     def __post_init__(self) -> None:
         self.run, self.group = self.committer.run, self.committer.group
         self._is_sealer = self.group.leads_node if self.tier.driver.per_node else self.group.is_first
-        self._writer = (CopyWriter if self._is_sealer else CopyWriter.join)(self.tier, self.plan.id)
+        plan, request = self.plan, self.request
+        self._checkpoint = Manifest(
+            run=self.run.policy.run,
+            id=plan.id,
+            step=request.step,
+            time=request.time,
+            base=plan.base,
+            weights=plan.weights,
+            bytes=0,
+            parts=(Digest(0, 0),),
+        )
+        """The manifest, as far as it is known before the parts are written."""
+        sections = Sections.of(self._checkpoint)
+        self._writer = (CopyWriter if self._is_sealer else CopyWriter.join)(self.tier, plan.id, sections)
         self._is_split = self.tier.driver.per_node and len(self.group.nodes) > 1
         """Whether each node seals a share of its own."""
 
@@ -192,10 +227,13 @@ class _Attempt:
         """Raises `Full` if the checkpoint exceeds the tier's capacity even after the mover's deletions."""
         name = self.tier.name
         settings = self.run.policy.tier(name)
-        size = self.plan.size_on(self.tier, self.group.node)
+        if not settings.capacity:
+            return
+        listing, base = self.run.listing(name), self.plan.base
+        has_base = base is not None and base.id in listing.folder_sizes
+        size = self.plan.size_on(self.tier, self.group.node, has_base=has_base)
         try:
-            if settings.capacity:
-                require_room(settings, self.run.listing(name), self.request.step, size)
+            require_room(settings, listing, self.request.step, size)
         except Full as error:
             log.debug("waiting for the mover to make room: %s", error)
             self.committer.mover.make_room(name, size)
@@ -203,12 +241,14 @@ class _Attempt:
 
     def _write(self) -> _PartWritten:
         part, rank, history = self.part, self.group.rank, self.plan.history
-        record, stored = part.write(self._writer.files, rank, RateLimiter(self.run.bandwidth(self.tier)))
+        limiter = RateLimiter(self.run.bandwidth(self.tier))
+        record, stored = part.write(self._writer, self._checkpoint, rank, limiter)
         self._writer.write_record(rank, encoded := record.encode())
+        stored[self._writer.files.section_of(rank)] += len(encoded)
         return _PartWritten(
             *Digest.of(encoded),
             bytes=part.size + len(encoded),
-            saved_by_compression=part.size - stored,
+            stored=stored,
             stall=self.request.stall,
             findings=self.committer.divergence.findings(part, history) if history else [],
         )
@@ -219,6 +259,7 @@ class _Attempt:
         findings = (Finding(*finding) for part in parts for finding in part.findings)
         history = self.plan.history
         diverged, exempt = self.committer.divergence.verdict(findings, history) if history else (None, None)
+        weights, records = self.plan.weights, sum(part.record_size for part in parts)
         manifest = Manifest(
             run=self.run.policy.run,
             id=self.plan.id,
@@ -231,24 +272,33 @@ class _Attempt:
             kind=self.part.kind,
             diverged=diverged,
             exempt=exempt,
+            base=self.plan.base,
+            weights=weights and weights.model_copy(update={"bytes": weights.bytes + records}),
             bytes=sum(part.bytes for part in parts),
             parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
         )
+        nodes = self.group.nodes if self._is_split else [range(len(parts))]
         return {
             "manifest": manifest.model_dump(mode="json"),
-            "bytes": [sum(parts[rank].bytes for rank in node) for node in self.group.nodes],
-            "saved": [sum(parts[rank].saved_by_compression for rank in node) for node in self.group.nodes],
+            "bytes": [sum(parts[rank].bytes for rank in node) for node in nodes],
+            "stored": [
+                {s: sum(parts[rank].stored.get(s, 0) for rank in node) for s in SECTIONS} for node in nodes
+            ],
             "stall": max(part.stall for part in parts),
         }
 
     def _seal(self, summary: dict[str, Any]) -> None:
         if not self._is_sealer:
             return
-        manifest, node = Manifest.model_validate(summary["manifest"]), self.group.node
+        manifest, node = (
+            Manifest.model_validate(summary["manifest"]),
+            self.group.node if self._is_split else 0,
+        )
         if self._is_split:
             manifest = manifest.limited_to(self.group.nodes[node], summary["bytes"][node])
-        saved = summary["saved"][node] if self._is_split else sum(summary["saved"])
-        self._writer.seal(self._writer.files.manifest(manifest, saved))
+        stored = summary["stored"][node]
+        saved = summary["bytes"][node] - sum(stored.values())
+        self._writer.seal(self._writer.files.manifest(manifest, saved, stored))
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,5 +1,6 @@
 """Rank 0's part of a commit: it chooses the checkpoint's id and the tiers to try."""
 
+import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from tierctl.engine.storage.run import Run
 from tierctl.errors import TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format.document import Model
-from tierctl.tiers.format.manifest import Manifest
+from tierctl.tiers.format.manifest import Base, Manifest, Weights
 from tierctl.tiers.format.marks import Mark, Marks, Pin, Start
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
@@ -33,6 +34,11 @@ class RankReady(NamedTuple):
     """None on a rank that does not lead its node."""
     masks: list[str]
     """The parameters that were restored with infinities from a checkpoint that was never checked."""
+    sections: Mapping[str, int] = {}
+    """The size of each of the part's sections."""
+    base_digest: str | None = None
+    weights: Sequence[str] = ()
+    """The paths of the weights, if they are stored apart."""
 
 
 class CommitPlan(Model):
@@ -52,9 +58,16 @@ class CommitPlan(Model):
     """The checkpoints of earlier jobs that have a part which none of this job's nodes stores."""
     history: History | None
     """None if this checkpoint is not checked for divergence."""
+    base: Base | None
+    base_sizes: list[int]
+    """How many of each node's bytes are in the base."""
+    weights: Weights | None
+    """Its size lacks that of the records."""
 
-    def size_on(self, tier: Tier, node: int) -> int:
-        return self.sizes[node] if tier.driver.per_node else sum(self.sizes)
+    def size_on(self, tier: Tier, node: int, *, has_base: bool) -> int:
+        """The room that the checkpoint needs on a tier, which may have its base already."""
+        sizes = [size - base * has_base for size, base in zip(self.sizes, self.base_sizes, strict=True)]
+        return sizes[node] if tier.driver.per_node else sum(sizes)
 
 
 def plan_commit(
@@ -85,7 +98,25 @@ def plan_commit(
         whole=newest_on_all_nodes(rank.shares for rank in ranks),
         broken=broken,
         history=check.history(generation.previous, (rank.masks for rank in ranks)) if check else None,
+        base=_base_of(ranks),
+        base_sizes=[sum(ranks[rank].sections.get("base", 0) for rank in node) for node in group.nodes],
+        weights=_weights_of(ranks),
     )
+
+
+def _base_of(ranks: Sequence[RankReady]) -> Base | None:
+    """Names the base by every rank's bytes, so that an equal id means equal files in any job."""
+    if not (size := sum(rank.sections.get("base", 0) for rank in ranks)):
+        return None
+    digest = hashlib.sha256(",".join(rank.base_digest or "" for rank in ranks).encode()).hexdigest()
+    return Base(id=layout.base_id(digest), bytes=size)
+
+
+def _weights_of(ranks: Sequence[RankReady]) -> Weights | None:
+    if not (paths := dict.fromkeys(path for rank in ranks for path in rank.weights)):
+        return None
+    weights, rest = (sum(rank.sections.get(name, 0) for rank in ranks) for name in ("weights", "rest"))
+    return Weights(paths=tuple(paths), bytes=weights, rest_bytes=rest)
 
 
 def newest_on_all_nodes(ranks: Iterable[Shares | None]) -> dict[str, str]:
@@ -110,8 +141,8 @@ def _store_on_this_node(run: Run, marks: Sequence[Mark]) -> None:
 def _seal_empty_share(run: Run, checkpoint: Manifest) -> None:
     """Seals a copy without parts, so that this node's mover promotes what only the other nodes have."""
     tier = next(tier for tier in run.tiers.values() if tier.driver.per_node)
-    with ignoring(TierError, doing="sealing an empty share"), CopyWriter(tier, checkpoint.id) as writer:
-        writer.seal(checkpoint.limited_to((), 0))
+    with ignoring(TierError, doing="sealing an empty share"), CopyWriter.of(tier, checkpoint) as writer:
+        writer.seal(writer.files.manifest(checkpoint.limited_to((), 0), 0))
 
 
 def _new_pin(run: Run, id: str, step: int, label: str) -> Pin:

@@ -1,6 +1,7 @@
 """Implements `save_dir`: the ranks write into a scratch folder, whose files then become a checkpoint."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -17,15 +18,15 @@ from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.devices.gpu import memory_in_use
 from tierctl.engine.state.shards.boxes import split_evenly
+from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.directory import Folder, Member, StillBeingWritten
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import SaveFailed, TierError
 from tierctl.tiers import layout
-from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.drivers.posix import PosixDriver
-from tierctl.tiers.format.manifest import File, Record
+from tierctl.tiers.format.manifest import File, Manifest, Record
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import pipeline, spawn
@@ -165,7 +166,11 @@ class _FolderPart(StagedPart):
     def can_commit_to(self, tier: Tier) -> bool:
         return tier in self.usable_tiers
 
-    def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
+    def write(
+        self, writer: CopyWriter, checkpoint: Manifest, part: int, limiter: RateLimiter
+    ) -> tuple[Record, Counter[str]]:
+        files = writer.files
+
         def write_one(member: Member) -> int:
             name, driver = f"{layout.FILES}/{member.name}", files.tier.driver
             may_link = files.tier is self.scratch_tier and files.names(name, member.size) == (name,)
@@ -179,7 +184,7 @@ class _FolderPart(StagedPart):
             stored = sum(pipeline(write_one, self.folder.files, _FILES_AT_ONCE))
             self.folder.require_same_bytes()
         empty = [f"{layout.FILES}/{name}" for name in self.folder.empty_folders]
-        return Record(files=self.checksummed, empty_folders=empty), stored
+        return Record(files=self.checksummed, empty_folders=empty), Counter(rest=stored)
 
 
 @contextmanager

@@ -6,13 +6,13 @@ them. The replicas are compared before the commit, and a snapshot with the wrong
 """
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from tierctl._native import CHUNK, Arena, Device
+from tierctl._native import Arena, Device
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.memory.slots import Slot, residents_of
@@ -22,6 +22,7 @@ from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.replica_comparison import ReplicaComparison
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.shard_agreement import ShardAgreement
+from tierctl.engine.save.snapshot_part import SnapshotPart, blocks_in
 from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.flatten.attachments import attach_files
 from tierctl.engine.state.flatten.flat_state import FlatState
@@ -30,19 +31,12 @@ from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.state.snapshot.part_metadata import PartMetadata
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
 from tierctl.engine.state.snapshot.snapshot import Snapshot, SnapshotCache
+from tierctl.engine.state.snapshot.splitter import Splitter
 from tierctl.engine.storage.run import Run
-from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, SaveFailed, TierError
-from tierctl.tiers import layout
-from tierctl.tiers.blocks import Block, Buffers, block_ranges, chunk_count
-from tierctl.tiers.copy_files import CopyFiles
-from tierctl.tiers.driver import Stream
-from tierctl.tiers.format.manifest import File, Record
-from tierctl.tiers.tier import Tier
+from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn, try_to_spawn
-
-_Blocks = Callable[[], Iterable[Block]]
 
 RING_SIZE = 128 << 20
 """Without a slot, a state up to this size is buffered whole. A larger one is written while `save` waits."""
@@ -60,6 +54,10 @@ class Saver:
         self.committer = Committer(run, group, mover, generation)
         self.fence: Fence | None = None
         """Blocks optimizer steps while the last snapshot, a lazy one, still reads the state."""
+        policy = run.policy
+        weights = policy.weights if policy.keeps_weights else None
+        is_split = policy.save.incremental or weights
+        self.splitter = Splitter(incremental=policy.save.incremental, weights=weights) if is_split else None
         self._run = run
         self._group = group
         self._mover = mover
@@ -119,7 +117,13 @@ class Saver:
         rank = (group.rank, group.size) if group.size > 1 else None
         with group.working(call), group.in_callers_code():
             snapshot = Snapshot(
-                flat, self._cache, rank, assignment, check_finite=save.check_finite, timeout=save.timeout
+                flat,
+                self._cache,
+                rank,
+                assignment,
+                check_finite=save.check_finite,
+                timeout=save.timeout,
+                splitter=self.splitter,
             )
         self._cache = snapshot.cache
         return snapshot
@@ -227,7 +231,7 @@ class Saver:
                 fence.validate()
                 request.stall_at_fence = fence.waited
             link = partial(staging.pool.link, staging.slot) if staging.slot else None
-            return _SnapshotPart(staging.metadata, partial(_blocks_of, arena, staging.metadata), link)
+            return SnapshotPart(staging.metadata, partial(blocks_in, arena, staging.metadata), link)
 
         try:
             return self.committer.commit(request, get_part, partial(comparison.result, staging.replicas))
@@ -262,9 +266,9 @@ class Saver:
         ring = self._rings.setdefault(snapshot.engine, snapshot.new_buffers())
         if snapshot.size <= RING_SIZE:
             blocks = list(snapshot.blocks(ring))
-            get_part = partial(_SnapshotPart, snapshot.metadata, lambda: blocks)
+            get_part = partial(SnapshotPart, snapshot.metadata, lambda: blocks)
             return self._start_commit(request, get_part, comparison)
-        get_part = partial(_SnapshotPart, snapshot.metadata, partial(snapshot.blocks, ring))
+        get_part = partial(SnapshotPart, snapshot.metadata, partial(snapshot.blocks, ring))
         committed: Future[CommitResult] = Future()
         committed.set_result(self.committer.commit(request, get_part, comparison.result))
         return committed
@@ -296,50 +300,5 @@ class _Staging:
         self.released.set()
 
 
-class _SnapshotPart(StagedPart):
-    """A rank's tensors, as one safetensors file. `link` hard-links the file's slot, if it has one."""
-
-    kind = "state"
-
-    def __init__(
-        self, metadata: PartMetadata, blocks: _Blocks, link: Callable[[str], None] | None = None
-    ) -> None:
-        self.size = metadata.size
-        self.is_checked = metadata.parameters is not None
-        self.tensor_paths = paths = metadata.layout.spec.paths
-        self.parameter_paths = [paths[index] for index in metadata.parameters or ()]
-        self._metadata = metadata
-        self._blocks = blocks
-        self._link = link
-
-    def can_commit_to(self, tier: Tier) -> bool:
-        return self._link is not None or not tier.driver.in_memory
-
-    def write(self, files: CopyFiles, part: int, limiter: RateLimiter) -> tuple[Record, int]:
-        metadata, name = self._metadata, layout.tensors_name(part)
-        blocks, stored = metadata.digesting(self._blocks()), metadata.size
-        if self._link and files.tier.driver.in_memory:
-            self._link(f"{files.checkpoint}/{name}")
-            for _ in blocks if metadata.digested else ():  # Iterating computes the record's digests.
-                pass
-        else:
-            stored = files.write(name, Stream(limiter(blocks), metadata.size))
-        file = File.model_construct(name=name, size=metadata.size, checksums=metadata.checksums)
-        return Record.model_construct(files=[file], state=metadata.description), stored
-
-    def nonfinite_parameters(self) -> list[tuple[int, str, bool]]:
-        parameters = self._metadata.parameters or {}
-        return [(index, self.tensor_paths[index], parameters[index]) for index in self._metadata.nonfinite]
-
-    def has_nan(self, index: int) -> bool:
-        return self._metadata.has_nan(index, self._blocks())
-
-
 def _no_part() -> StagedPart:
     raise SaveFailed("the replicas could not be compared")
-
-
-def _blocks_of(arena: Arena, metadata: PartMetadata) -> Iterable[Block]:
-    for offset, size in block_ranges(0, metadata.size):
-        checksums = metadata.checksums[offset // CHUNK : chunk_count(offset + size)]
-        yield Block.from_chunks(memoryview(arena)[offset : offset + size], checksums)

@@ -11,7 +11,7 @@ from tierctl.tiers.blocks import Block, block_ranges, combine
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.driver import Stat
 from tierctl.tiers.format import codec
-from tierctl.tiers.format.manifest import File, Manifest
+from tierctl.tiers.format.manifest import File, JoinedFile, Manifest
 from tierctl.tiers.util.threads import for_each
 
 Item = File | int
@@ -50,22 +50,22 @@ class CopyCheck:
     def __init__(self, files: CopyFiles, checkpoint: Manifest) -> None:
         self._files = files
         self._tier = files.tier
-        self._copy = files.manifest(checkpoint.as_saved(), 0)
+        self.copy = files.manifest(checkpoint.as_saved(), 0)
 
     def items(self, part: int) -> list[Item]:
         """The items of one part: the files that its record in this copy lists, and then the record."""
         with self._reading() as reader:
-            return [*reader.record(part).files, part]
+            return [*self._files.data_files(reader.record(part), self.copy), part]
 
     def stat(self, item: Item) -> Stats:
         """Check the item's size, and return its status."""
         data, *indexed = self._files.names_of(item)
-        size = size_of(item, self._copy)
+        size = size_of(item, self.copy)
         try:
             if not indexed:
                 return (self._stat(data, size),)
             index = self._stat(indexed[0], codec.index_size(size))
-            entries = self._tier.read(f"{self._copy.id}/{indexed[0]}", index.size)
+            entries = self._tier.read(self._files.path_of(indexed[0]), index.size)
             return self._stat(data, codec.stored_size(entries)), index
         except Missing as error:
             raise Corrupt(str(error)) from None
@@ -78,17 +78,17 @@ class CopyCheck:
 
     def matches_store(self, item: Item, stats: Stats) -> bool | None:
         """Whether the store's own checksum is the saved one. None if there is none to compare."""
-        if len(stats) > 1 or stats[0].crc32c is None:
+        if len(stats) > 1 or stats[0].crc32c is None or isinstance(item, JoinedFile):
             return None
         if isinstance(item, int):
-            return stats[0].crc32c == self._copy.parts[item].crc32c
+            return stats[0].crc32c == self.copy.parts[item].crc32c
         sizes = (size for _, size in block_ranges(0, item.size, CHUNK))
         return stats[0].crc32c == combine(zip(item.checksums, sizes, strict=True))
 
     @contextmanager
     def _reading(self) -> Iterator[Reader]:
         """Yield a new reader. An old one may still have a file open that has since been replaced."""
-        with Reader(self._copy, [self._tier], unsealed=True) as reader:
+        with Reader(self.copy, [self._tier], unsealed=True) as reader:
             try:
                 yield reader
             except Corrupt as error:
@@ -96,7 +96,7 @@ class CopyCheck:
 
     def _stat(self, name: str, size: int) -> Stat:
         """Check the size of a stored file. `stat` may be stale, so a mismatch is confirmed by a read."""
-        tier, path = self._tier, f"{self._copy.id}/{name}"
+        tier, path = self._tier, self._files.path_of(name)
         stat = tier.stat(path)
         if stat and stat.size == size:
             return stat

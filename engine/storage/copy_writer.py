@@ -1,16 +1,21 @@
 """Writes and seals a copy. Every copy on every tier is made through `CopyWriter`."""
 
+import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
+from typing import Any
 
 from tierctl.engine.storage.checked_files import CheckedFiles
+from tierctl.engine.storage.component_writer import seal_with_components, wait_for_components
 from tierctl.engine.storage.copy_check import CopyCheck, Flow, Item, Stats, for_each_item, name_of, size_of
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Corrupt, Denied, Frozen, Missing, TierError, Unreachable
 from tierctl.tiers import layout
-from tierctl.tiers.copy_files import CopyFiles
+from tierctl.tiers.blocks import Block
+from tierctl.tiers.copy_files import CopyFiles, Sections
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.tier import Tier
@@ -23,13 +28,14 @@ class CopyWriter:
 
     An existing file is kept only if it has the right size and its bytes are known to be good: the store
     checked them on arrival, their writer listed them in a note (see `CheckedFiles`), or they read back
-    correctly.
+    correctly. That is also how a base is stored only once, and is checked for each copy that relies on it.
     """
 
     def __init__(
         self,
         tier: Tier,
         checkpoint: str,
+        sections: Sections | None = None,
         *,
         exclusive: bool = True,
         read_back: bool = False,
@@ -39,7 +45,7 @@ class CopyWriter:
 
         With `read_back`, files written to a store that verifies no checksums are read back and checked.
         """
-        self.files = CopyFiles.new(tier, checkpoint)
+        self.files = CopyFiles.new(tier, checkpoint, sections or Sections())
         """The copy's data files. A caller that has no reader writes through this."""
         self.is_suspect = False
         """Whether the copy is known to be damaged, so that each existing file must be read to be trusted."""
@@ -57,15 +63,25 @@ class CopyWriter:
         self._items: list[Item] = []
         self._good: set[str] = set()
         self._bad: dict[str, Stats] = {}
-        self._saved: dict[str, int] = {}
+        self._sizes: dict[str, tuple[layout.Section, int, int]] = {}
+        """For each item that is stored: its section, its size, and its size on the tier."""
+        self._damaged_components: set[str] | None = None
 
     @classmethod
-    def join(cls, tier: Tier, checkpoint: str) -> "CopyWriter":
+    def of(cls, tier: Tier, checkpoint: Manifest, **options: Any) -> "CopyWriter":
+        """A writer of an existing checkpoint, or of its weights. The options are those of the constructor."""
+        return cls(tier, checkpoint.id, Sections.of(checkpoint), **options)
+
+    @classmethod
+    def join(cls, tier: Tier, checkpoint: str, sections: Sections | None = None) -> "CopyWriter":
         """A writer that adds parts under another process's lease. It neither lists nor seals the copy."""
-        return cls(tier, checkpoint, exclusive=False)
+        return cls(tier, checkpoint, sections, exclusive=False)
 
     def __enter__(self) -> "CopyWriter":
-        self._lease.enter_context(self._writing())
+        with ExitStack() as lease:
+            lease.enter_context(self._writing())
+            self._suspect_components()
+            self._lease = lease.pop_all()
         return self
 
     def __exit__(self, *failure: object) -> None:
@@ -74,7 +90,15 @@ class CopyWriter:
     @property
     def saved(self) -> int:
         """The bytes that compression has saved so far."""
-        return sum(self._saved.values())
+        return sum(size - stored for _, size, stored in self._sizes.values())
+
+    @property
+    def stored(self) -> Counter[str]:
+        """The bytes that the files written or kept so far take up in each section."""
+        total = Counter[str]()
+        for section, _, stored in self._sizes.values():
+            total[section] += stored
+        return total
 
     def resume(self, *, suspect: bool = False) -> Manifest | None:
         """Find the files that earlier writers left. Returns the manifest if the copy is already sealed."""
@@ -83,11 +107,15 @@ class CopyWriter:
             self._sealed = tier.manifest(id)
             self.files = CopyFiles.of(tier, self._sealed)
             tier.sync(id)  # The manifest's writer may have been killed before it synced.
-        self._found = set(tier.files(id))
+        self._found = self.files.listing()
         has_bad_manifest = layout.MANIFEST in self._found and not self._sealed
         self.is_suspect = suspect or has_bad_manifest or bool(tier.leases_for(id, "damage"))
+        if self._sealed and self.files.components:
+            lacks_weights = self._sealed.weights and not tier.has(layout.weights_id(id))
+            self.is_suspect |= bool(self._suspect_components() or lacks_weights)
         if self._is_sole_writer:  # No other writer is active, so temporary files are those of a killed one.
-            tier.delete_files(id, filter(layout.is_temporary, self._found))
+            tier.delete_files(id, filter(layout.is_temporary, _own(self._found)))
+            self._delete_temporaries_in_components(self._found)
         self._checked.load(self._found)
         return self._sealed
 
@@ -95,7 +123,7 @@ class CopyWriter:
 
     def write_part(self, part: int, reader: Reader, flow: Flow = iter) -> int:
         """Write a part's files and then its record. Returns their size before compression."""
-        items: list[Item] = [*reader.record(part).files, part]
+        items: list[Item] = [*self.files.data_files(reader.record(part), reader.checkpoint), part]
         self.write(items, reader, flow)
         return sum(size_of(item, reader.checkpoint) for item in items)
 
@@ -112,12 +140,20 @@ class CopyWriter:
         for_each_item(classify, items, width)
         self._checked.invalidate(self._names(lacking))
         for_each_item(partial(self._send, reader, flow), lacking, width)
-        if self._read_back and not self._tier.driver.checks_writes:
-            for_each_item(partial(self._check_sent, check, reader.checkpoint.step), lacking, width)
+        self._check_all_sent(check, reader.checkpoint.step, lacking)
         self._good |= self._names(lacking)
 
+    def write_file(self, file: File, blocks: Iterable[Block], checkpoint: Manifest) -> int:
+        """Write a file of a new checkpoint, unless its component has it. Returns its size on the tier."""
+        check = CopyCheck(self.files, checkpoint)
+        if not (self._is_present(file) and self._can_keep(file, check, iter)):
+            self._note_size(file, file.size, self.files.write(file.name, Stream(blocks, file.size)))
+            self._check_all_sent(check, checkpoint.step, [file])
+        return self._sizes[file.name][2]
+
     def write_record(self, part: int, record: bytes) -> None:
-        self._tier.write(f"{self._id}/{layout.record_name(part)}", record)
+        self._tier.write(self.files.record_path(part), record)
+        self._note_size(part, len(record), len(record))
 
     def note_good_files(self) -> str | None:
         """List this writer's good files in a note, for the writer that seals. Returns the note's path."""
@@ -130,9 +166,9 @@ class CopyWriter:
         for part in range(len(checkpoint.parts)):
             with ignoring(Corrupt, doing="checking a part"):  # Without a record, none of its files is kept.
                 for_each_item(keep, check.items(part), self._tier.driver.parallelism)
-        kept = self._good | {layout.MANIFEST}
-        self._tier.delete_files(self._id, sorted((self._found or set()) - kept))
-        self._found, self.is_suspect = set(self._good), False
+        self._tier.delete_files(self._id, self._strays(self._found or set(), self._good))
+        shared = {name for name in self._found or () if name.startswith("/")}
+        self._found, self.is_suspect = self._good | shared, False
         self._bad.clear()
         self._tier.remove_leases(self._id, "damage")
 
@@ -141,8 +177,8 @@ class CopyWriter:
     def seal(self, manifest: Manifest) -> None:
         """Write the manifest, once all its parts are stored. It may replace a manifest with fewer parts."""
         if self._found and not self._sealed:  # An interrupted copy may have had another compression.
-            self._tier.delete_files(self._id, sorted(self._found - self._good - {layout.MANIFEST}))
-        self._tier.seal(manifest)
+            self._tier.delete_files(self._id, self._strays(self._found, self._good))
+        seal_with_components(self._tier, manifest, self._suspect_components())
 
     def seal_if_complete(self, checkpoint: Manifest, found: set[str], flow: Flow = iter) -> Manifest | None:
         """Seal a copy that several writers share, if all its files are present and good.
@@ -153,7 +189,7 @@ class CopyWriter:
             return None
         check, parts = CopyCheck(self.files, checkpoint), range(len(checkpoint.parts))
         names = {name(part) for part in parts for name in (layout.record_name, layout.tensors_name)}
-        is_plain = checkpoint.kind == "state" and not self.files.compression
+        is_plain = checkpoint.kind == "state" and checkpoint.version == 1 and not self.files.compression
         if not is_plain or any(map(self._needs_check, names)):
             try:
                 listed = pipeline(check.items, parts, self._tier.driver.parallelism)
@@ -167,8 +203,11 @@ class CopyWriter:
         elif not found >= names:
             return None
         notes = {name for name in found if name.startswith(f"{layout.NOTES}/")}
-        self._tier.delete_files(self._id, sorted(found - names - notes - {layout.MANIFEST}))
-        self._tier.seal(copy := self.files.manifest(checkpoint, self.saved))
+        self._tier.delete_files(self._id, self._strays(found, names | notes))
+        for part, record in enumerate(checkpoint.parts):
+            self._note_size(part, record.size, record.size)
+        copy = self.files.manifest(checkpoint, self.saved, self.stored)
+        seal_with_components(self._tier, copy, self._suspect_components())
         self.delete_notes(notes)
         return copy
 
@@ -178,7 +217,8 @@ class CopyWriter:
         return [
             part
             for part in range(len(checkpoint.parts))
-            if layout.record_name(part) not in found or layout.tensors_name(part) in bad
+            if self.files.names_of(part)[0] not in found
+            or any(layout.tensors_name(part, section) in bad for section in layout.SECTIONS)
         ]
 
     def delete_notes(self, found: Iterable[str]) -> None:
@@ -189,8 +229,9 @@ class CopyWriter:
                 self._tier.tidy(f"{self._id}/{layout.NOTES}")
 
     def unseal(self) -> None:
-        """Delete the manifest, and leave the files."""
-        self._tier.delete(f"{self._id}/{layout.MANIFEST}")
+        """Delete the manifests of a new checkpoint, and leave the files."""
+        for id in (self._id, *filter(layout.is_weights_id, self.files.components)):
+            self._tier.delete(f"{id}/{layout.MANIFEST}")
 
     def discard(self) -> None:
         """Delete a copy that will not be finished. Errors of the tier are ignored."""
@@ -211,21 +252,50 @@ class CopyWriter:
             is_checked = check.matches_store(item, stats)
             if is_checked is None:
                 is_checked = driver.checks_writes and not driver.checks_late
+            is_checked &= self.files.folder_of(item) not in self._suspect_components()
             if self.is_suspect or not (is_checked or self._checked.are_checked(names, stats)):
                 if not may_read or self._bad.get(name_of(item)) == stats:
                     return False
                 check.read(item, flow)
-            self._count_saved(item)
+            self._measure(item, check)
         except (Corrupt, Frozen) as error:
             log.debug("an existing file cannot be kept: %s", error)
+            if isinstance(error, Corrupt) and self.files.section_of(item) == "base":
+                self._report_damaged_base(self.files.folder_of(item), error)
             self._bad[name_of(item)] = stats
             return False
         if not self._checked.are_checked(names, stats):  # Its writer may have died before the folder sync.
-            for folder in {f"{self._id}/{name}".rpartition("/")[0] for name in names}:
+            for folder in {self.files.path_of(name).rpartition("/")[0] for name in names}:
                 self._tier.sync(folder)
         self._bad.pop(name_of(item), None)
         self._good.update(names)
         return True
+
+    def _suspect_components(self) -> set[str]:
+        """The components with known damage. The first call waits for the components' deleters."""
+        if self._damaged_components is None:
+            self._damaged_components = wait_for_components(self.files) if self.files.components else set()
+        return self._damaged_components
+
+    def _report_damaged_base(self, base: str, error: Corrupt) -> None:
+        """Records the damage, since other copies rely on the base and this writer may fail to repair it."""
+        log.warning("%s; other checkpoints share it, and it is being written again", error)
+        self._suspect_components().add(base)
+        with ignoring(TierError, doing="recording that a base is damaged"):
+            self._tier.note_damage(base)
+
+    def _strays(self, found: set[str], needed: set[str]) -> list[str]:
+        """The files that the copy does not need. In a component, another copy may need them."""
+        if layout.is_weights_id(self._id):
+            return []
+        return sorted(_own(found) - needed - {layout.MANIFEST})
+
+    def _delete_temporaries_in_components(self, found: set[str]) -> None:
+        """Delete what killed writers left in the components, unless another writer may be using them."""
+        if temporaries := list(filter(layout.is_temporary, found - _own(found))):
+            writers = (each for each in self._tier.leases() if each.purpose == "write")
+            if all(each.checkpoint == self._id or not each.is_live(time.time()) for each in writers):
+                self._tier.delete_files(self._id, temporaries)
 
     def _verify_all(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
         """Whether all items are good.
@@ -238,7 +308,7 @@ class CopyWriter:
 
         def verify(item: Item) -> None:
             if not any(map(self._needs_check, self.files.names_of(item))):
-                self._count_saved(item)
+                self._measure(item, check)
                 return
             self._checked.refresh()
             if not self._can_keep(item, check, flow, may_read=may_read and not unverified):
@@ -265,7 +335,7 @@ class CopyWriter:
     def _exists(self, name: str) -> bool:
         """Whether a file exists. It asks by name, since a listing grows with the number of nodes."""
         try:
-            self._tier.open(f"{self._id}/{name}")(0, 1)
+            self._tier.open(self.files.path_of(name))(0, 1)
         except (Missing, Frozen) as error:
             return isinstance(error, Frozen)
         return True
@@ -275,7 +345,13 @@ class CopyWriter:
             self.write_record(item, reader.record_bytes(item))
         else:
             stored = self.files.write(item.name, Stream(flow(reader.blocks(item)), item.size))
-            self._saved[item.name] = item.size - stored
+            self._note_size(item, item.size, stored)
+
+    def _check_all_sent(self, check: CopyCheck, step: int, items: Sequence[Item]) -> None:
+        """Read back what the store did not verify. A base always is, since many copies will rely on it."""
+        if not self._tier.driver.checks_writes:
+            unchecked = [item for item in items if self._read_back or self.files.section_of(item) == "base"]
+            for_each_item(partial(self._check_sent, check, step), unchecked, self._tier.driver.parallelism)
 
     def _check_sent(self, check: CopyCheck, step: int, item: Item) -> None:
         """Read back a file that was just written. If it is bad, delete it from an unsealed copy and raise."""
@@ -294,9 +370,21 @@ class CopyWriter:
             message = f'tier "{self._tier.name}" gave back other bytes than it was sent: {error}'
             raise Unreachable(message) from None
 
-    def _count_saved(self, item: Item) -> None:
-        if isinstance(item, File) and item.name not in self._saved:
-            self._saved[item.name] = item.size - self.files.footprint(item)
+    def _measure(self, item: Item, check: CopyCheck) -> None:
+        """Note the sizes of an item that this writer has not written."""
+        if isinstance(item, int):
+            size = size_of(item, check.copy)
+            self._note_size(item, size, size)
+        elif item.name not in self._sizes:
+            self._note_size(item, item.size, self.files.footprint(item))
+
+    def _note_size(self, item: Item, size: int, stored: int) -> None:
+        self._sizes[name_of(item)] = self.files.section_of(item), size, stored
 
     def _names(self, items: Iterable[Item]) -> set[str]:
         return {name for item in items for name in self.files.names_of(item)}
+
+
+def _own(names: set[str]) -> set[str]:
+    """The stored names of the files in a copy's own folder."""
+    return {name for name in names if not name.startswith("/")}

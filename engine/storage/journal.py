@@ -67,7 +67,7 @@ class Event(document.Model):
     @classmethod
     def _step_of_checkpoint(cls, step: int | None, info: ValidationInfo) -> int | None:
         id = info.data.get("checkpoint")
-        return layout.parse_id(id)[0] if id and layout.is_id(id) else step
+        return layout.parse_id(id)[0] if id and layout.is_id(layout.checkpoint_of(id)) else step
 
 
 OnEvent = Callable[[Event], object]

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tierctl.engine.storage.journal import Event
 from tierctl.policies.config.units import format_duration, format_size
+from tierctl.tiers import layout
 from tierctl.tiers.util.log import log
 
 
@@ -48,6 +49,8 @@ def log_event(event: Event) -> None:
     """
     verb = _verb(event)
     subject = event.checkpoint if event.step is None else f"step {event.step}"
+    if layout.is_weights_id(event.checkpoint or ""):
+        subject = f"the weights of {subject}"
     place = f'{verb.preposition} tier "{event.tier}"' if event.tier else None
     size = None if event.bytes is None else format_size(event.bytes)
     if event.action == "restore":  # It may read only some of the checkpoint.

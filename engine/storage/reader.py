@@ -9,13 +9,14 @@ from functools import partial
 from typing import TypeVar
 
 from tierctl._native import CHUNK, chunk_checksums
+from tierctl.engine.storage.weights_only import only_weights_left
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, Source, block_ranges, chunk_count
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import Purpose
-from tierctl.tiers.format.manifest import Digest, File, Manifest, Record
+from tierctl.tiers.format.manifest import Digest, File, JoinedFile, Manifest, Record
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import pipeline
@@ -77,6 +78,10 @@ class Reader:
         self._copies = {tier.name: checkpoint for tier in tiers if unsealed} | dict(self._leased)
         self._parts: dict[str, int] = {}
         """The part of each file whose record has been read."""
+        self._starts: dict[str, int] = {}
+        """The offset of each section in its part's joined file."""
+        self._damaged: set[tuple[Tier, str]] = set()
+        """The tier and the folder of each file that had bad bytes."""
         self._down: dict[str, Error] = {}
         self._sources: dict[tuple[str, str], Source] = {}
 
@@ -85,12 +90,15 @@ class Reader:
 
     def __exit__(self, *_: object) -> None:
         self._sources.clear()
-        for tier in self.tiers if self._records_damage else ():
-            is_damaged = isinstance(self.faults.get(tier.name), Corrupt) and tier.name in self._copies
-            if is_damaged and not tier.driver.in_memory:
+        for tier, folder in self._damaged if self._records_damage else ():
+            if not tier.driver.in_memory:
                 with ignoring(TierError, doing="recording that a copy is damaged"):
-                    tier.note_damage(self.checkpoint.id)
+                    tier.note_damage(folder)
         self._leases.close()
+
+    def damaged_folders(self, tier: Tier) -> set[str]:
+        """The ids of the copy and the components in which it has found bad bytes on that tier."""
+        return {folder for other, folder in self._damaged if other is tier}
 
     @property
     def parallelism(self) -> int:
@@ -127,18 +135,17 @@ class Reader:
         """Read a part's record and verify it against the manifest."""
         if part >= len(self.checkpoint.parts):
             raise Corrupt(f"the manifest of step {self.checkpoint.step} lists no part {part}")
-        name = f"{self.checkpoint.id}/{layout.record_name(part)}"
         digest = self.checkpoint.parts[part]
         failures = []
         for tier in self._tiers_for(part):
             try:
-                self._copy_with_part(tier, part)
+                name = CopyFiles.of(tier, self._copy_with_part(tier, part)).record_path(part)
                 data = self._retry_missing(tier, partial(tier.read, name, digest.size))
                 if Digest.of(data) == digest:
                     return data
                 raise Corrupt(f"{tier.describe(name)} does not match its checksum")
             except Error as error:
-                failures.append(self._record_fault(tier, error))
+                failures.append(self._record_fault(tier, error, part))
         raise self._combined_error(failures)
 
     def record(self, part: int) -> Record:
@@ -147,6 +154,8 @@ class Reader:
     def parse_record(self, part: int, data: bytes) -> Record:
         record = document.parse(Record, data, f"{self.checkpoint.id}/{layout.record_name(part)}")
         self._parts.update((file.name, part) for file in record.files)
+        if record.joined:
+            self._starts.update((file.name, start) for start, file in record.joined.sections)
         return record
 
     def records(self) -> Iterator[Record]:
@@ -155,6 +164,8 @@ class Reader:
 
     def read(self, file: File, offset: int, size: int) -> Block:
         """Read a range of whole chunks. Each bad chunk is taken from the next tier that has it intact."""
+        if isinstance(file, JoinedFile):
+            return self._read_sections(file, offset, size)
         expected = file.checksums[offset // CHUNK : chunk_count(offset + size)]
         lacking = set(range(len(expected)))
         patched: memoryview | None = None
@@ -163,7 +174,7 @@ class Reader:
             try:
                 data = self._retry_missing(tier, partial(self._read_from, tier, file, offset, size))
             except Error as error:
-                failures.append(self._record_fault(tier, error))
+                failures.append(self._record_fault(tier, error, file))
                 continue
             found = chunk_checksums(data)
             if found == expected and len(data) == size and patched is None:
@@ -180,7 +191,7 @@ class Reader:
                 return Block.from_chunks(patched, expected)
             where = CopyFiles.of(tier, self._copies[tier.name]).describe(file)
             bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
-            failures.append(self._record_fault(tier, Corrupt(bad)))
+            failures.append(self._record_fault(tier, Corrupt(bad), file))
         raise self._combined_error(failures)
 
     def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
@@ -199,6 +210,26 @@ class Reader:
         for fault in self.faults.values():
             advice = '; run "tierctl verify --repair" to repair this one'
             log.warning("%s; read from another copy%s", fault, advice if isinstance(fault, Corrupt) else "")
+
+    def _read_sections(self, file: JoinedFile, offset: int, size: int) -> Block:
+        """Read a range of a joined file from the sections that it overlaps."""
+        data = None
+        for start, section in file.sections:
+            first, end = max(offset, start), min(offset + size, start + section.size)
+            if first >= end:
+                continue
+            if self.checkpoint.is_weights_only and layout.section_of(section.name) == "rest":
+                raise only_weights_left(self.checkpoint)
+            self._starts[section.name] = start
+            block = self.read(section, first - start, end - first)
+            if end - first == size:
+                return block
+            data = self._buffers.take(size) if data is None else data
+            data[first - offset : end - offset] = block.data
+            gap = data[end - offset : chunk_count(end) * CHUNK - offset]
+            gap[:] = bytes(len(gap))
+        assert data is not None
+        return Block.of(data)
 
     def _count(self, tier: Tier, size: int) -> None:
         with self._lock:
@@ -251,7 +282,8 @@ class Reader:
             if key not in self._sources:
                 if len(self._sources) >= _MAX_OPEN_FILES:
                     del self._sources[next(iter(self._sources))]
-                self._sources[key] = CopyFiles.of(tier, copy).open(file, self._buffers, mapped=self._mapped)
+                files, start = CopyFiles.of(tier, copy), self._starts.get(file.name, 0)
+                self._sources[key] = files.open(file, self._buffers, mapped=self._mapped, start=start)
             return self._sources[key]
 
     def _copy_on(self, tier: Tier) -> Manifest:
@@ -262,23 +294,23 @@ class Reader:
             if tier.name not in self._copies:
                 try:
                     copy = tier.manifest(self.checkpoint.id)
-                    self._lease(tier)
+                    self._lease(tier, CopyFiles.of(tier, copy).checkpoint)
                 except Unreachable as error:
                     self._down[tier.name] = error
                     raise
                 self._copies[tier.name] = copy
             return self._copies[tier.name]
 
-    def _lease(self, tier: Tier) -> None:
-        id = self.checkpoint.id
+    def _lease(self, tier: Tier, id: str) -> None:
+        """Lease the copy's own folder. No component is deleted while a sealed copy needs it."""
         with ignoring(Denied, Full, doing="taking a read lease"):  # The checksums protect a read without one.
             others = self._leases.enter_context(tier.leased(id, self._purpose))
             if any(lease.purpose == "delete" for lease in others):
                 deadline = time.monotonic() + _DELETER_TIMEOUT
                 tier.wait_for_leases(id, lambda lease: lease.purpose == "delete", deadline)
 
-    def _record_fault(self, tier: Tier, error: Error) -> Error:
-        """Record a tier's failure, and return the error to report for it.
+    def _record_fault(self, tier: Tier, error: Error, item: File | int | None = None) -> Error:
+        """Record a tier's failure to give a file or a part's record, and return the error to report for it.
 
         A file that is missing from a sealed copy counts as damage, unless the whole copy was deleted
         meanwhile.
@@ -294,6 +326,8 @@ class Reader:
             if tier.name not in self._copies or tier.name in self._down:
                 return error
             error = Corrupt(str(error))
+        if isinstance(error, Corrupt) and item is not None and (copy := self._copies.get(tier.name)):
+            self._damaged.add((tier, CopyFiles.of(tier, copy).folder_of(item)))
         if isinstance(error, Unreachable):
             self._down.setdefault(tier.name, error)
         if self.faults.setdefault(tier.name, error) is error:

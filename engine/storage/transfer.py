@@ -44,24 +44,23 @@ def transfer(
     If the reader's manifest is one node's share, so is the copy. `rewrite` says that the existing copy is
     damaged. With `read_back`, files that the store did not verify are read and checked before sealing.
     """
-    id = reader.checkpoint.id
-    with CopyWriter(to, id, read_back=read_back) as writer:
+    with CopyWriter.of(to, reader.checkpoint, read_back=read_back) as writer:
         sealed = writer.resume(suspect=rewrite)
         if sealed and not writer.is_suspect:
             return sealed
         for part in (sealed or reader.checkpoint).parts_here:
             writer.write_part(part, reader, limiter)
         share = sealed if sealed and sealed.is_share else None
-        copy = share or writer.files.manifest(reader.checkpoint, writer.saved)
+        copy = share or writer.files.manifest(reader.checkpoint, writer.saved, writer.stored)
         writer.seal(copy)
         if writer.is_suspect:
-            to.remove_leases(id, "damage")
+            to.clear_damage(copy)
         return copy
 
 
 def read_all(reader: Reader, limiter: RateLimiter) -> None:
     """Read every file of the reader's checkpoint, which verifies its checksums."""
     for record in reader.records():
-        for file in record.files:
+        for file in reader.checkpoint.files_of(record):
             for _ in limiter(reader.blocks(file)):
                 pass

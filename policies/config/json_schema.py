@@ -24,6 +24,7 @@ _DESCRIPTIONS = {
         "run": "The run's folder on every tier. A new name starts a new run.",
         "timezone": "An IANA name such as Europe/Paris, for calendar rules and a tier's every.",
         "save": "When and how the job saves.",
+        "weights": "The keys of the state that keep_weights keeps.",
         "tiers": "The storage tiers, fastest first.",
         "rto": "How long a restore may take, for drill and size.",
         "residency": "The regions that the tiers may be in.",
@@ -36,6 +37,7 @@ _DESCRIPTIONS = {
         "snapshot": "eager captures all before save returns; lazy copies parameters and optimizer state "
         "during the next forward and backward pass.",
         "check_finite": "Whether NaN or infinity in a trainable parameter marks a checkpoint as diverged.",
+        "incremental": "Whether tensors that have not changed are stored only once on each tier.",
         "timeout": "How long to wait for a mover that makes no progress, or for a rank that does not come.",
         "on_signal": "The signal that means preemption, or a list of them.",
         "grace": "How long the job has after that signal.",
@@ -53,6 +55,7 @@ _DESCRIPTIONS = {
         "compress": "How new copies are compressed. Not on memory.",
         "replicas": "On memory and local: how many nodes store each part.",
         "keep": "A copy stays if any rule keeps it. Without keep, all stay; on memory, the last.",
+        "keep_weights": "The rules of keep, for weights alone. Without keep, the tier takes only weights.",
         "rto": "How long a restore from this tier may take.",
         "price": "Of storage for a month, in any currency, for size.",
     },

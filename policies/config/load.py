@@ -24,7 +24,7 @@ from tierctl.tiers.util.urls import censored, without_password
 
 PolicySource = str | os.PathLike[str] | Mapping[str, Any] | Policy
 
-_EXAMPLES: dict[str | int, str] = {"keep": "{last: 3}", "save": "{every: 30m}"}
+_EXAMPLES: dict[str | int, str] = {"keep": "{last: 3}", "keep_weights": "{daily: 30}", "save": "{every: 30m}"}
 _EXAMPLES.update({rule.key: rule.example for rule in RULES if rule.example})
 _MAX_ERRORS = 20
 

@@ -7,11 +7,12 @@ import os
 from collections.abc import Iterable, Mapping
 from datetime import timezone, tzinfo
 from functools import cache, cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 from zoneinfo import ZoneInfo
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -30,6 +31,7 @@ from tierctl.policies.config.fields import (
     Rate,
     Section,
     Size,
+    as_list,
     known_zone,
     one_of,
     require_path,
@@ -46,6 +48,7 @@ from tierctl.tiers.residency import residency_problem
 from tierctl.tiers.util.urls import without_password
 
 MAX_TIERS = 64
+DEFAULT_WEIGHTS = ("model",)
 _SMALLEST_CAPACITY = 1000
 """In bytes: about the size of the manifest and the record of an empty state."""
 
@@ -53,6 +56,12 @@ _SMALLEST_CAPACITY = 1000
 @cache
 def _only_the_last() -> Keep:
     return Keep(last=1)
+
+
+@cache
+def keep_nothing() -> Keep:
+    """A section without rules, which a policy cannot spell."""
+    return cast(Keep, Keep.model_construct())
 
 
 class TierPolicy(Section):
@@ -72,6 +81,7 @@ class TierPolicy(Section):
     compress: Annotated[Literal["zstd", "none"], one_of("zstd", "none")] = "none"
     replicas: Count = 1
     keep: Keep | None = None
+    keep_weights: Keep | None = None
     rto: Duration | None = None
     price: Price | None = None
 
@@ -99,7 +109,13 @@ class TierPolicy(Section):
     @property
     def rules(self) -> Keep | None:
         """The `keep` section in effect, or None if the tier keeps everything. Memory has `last: 1`."""
+        if self.takes_only_weights:
+            return keep_nothing()
         return self.keep or (_only_the_last() if self.is_memory else None)
+
+    @property
+    def takes_only_weights(self) -> bool:
+        return self.keep_weights is not None and self.keep is None
 
     @property
     def keep_rules(self) -> list[KeepRule[Any]]:
@@ -125,8 +141,7 @@ class TierPolicy(Section):
             return data
         name, driver = _find_driver(data["driver"])
         data = {**data, "driver": name}
-        if "keep" in data and data["keep"] is None:
-            data["keep"] = {}
+        data |= {key: {} for key in ("keep", "keep_weights") if data.get(key, {}) is None}
         if isinstance(path := data.get("path"), str | os.PathLike):
             try:
                 require_path(os.fspath(path))
@@ -154,6 +169,10 @@ class TierPolicy(Section):
         if self.is_memory:
             if self.compress != "none":
                 raise Invalid("the memory tier holds the snapshot itself; compress a lower tier", "compress")
+            if self.keep_weights:
+                raise Invalid(
+                    "the memory tier holds whole snapshots; move this to a lower tier", "keep_weights"
+                )
             for key, default in (("every", None), ("promote", "auto"), ("training_access", True)):
                 if getattr(self, key) != default:
                     raise Invalid(f"every save goes to the memory tier; remove {key} from it", key)
@@ -179,12 +198,21 @@ def _find_driver(name: object) -> tuple[str, type[Driver]]:
     raise Invalid(f"{fault}; {suggest(name or '', driver_names())}", "driver")
 
 
+def _checked_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
+    if not paths or any("" in path.split(".") for path in paths):
+        raise ValueError("name the keys of the state that are weights, as in [model, ema]")
+    return paths
+
+
 class Policy(Section):
     """One run's policy. `tierctl.load_policy` makes one from a file or a dict, with clearer errors."""
 
     run: Name
     timezone: Annotated[str, AfterValidator(known_zone)] = "UTC"
     save: Save = Field(default_factory=Save)
+    weights: Annotated[tuple[str, ...], BeforeValidator(as_list), AfterValidator(_checked_paths)] = (
+        DEFAULT_WEIGHTS
+    )
     tiers: tuple[TierPolicy, ...]
     rto: Duration | None = None
     residency: Residency | None = None
@@ -234,6 +262,12 @@ class Policy(Section):
                 raise Invalid("tiers go fastest first, so only the first can be in memory", "tiers", index)
         if not self.training_tiers:
             raise Invalid("training needs at least one tier that it can reach", "tiers")
+        disks = [tier for tier in self.training_tiers if not tier.is_memory]
+        if disks and all(tier.takes_only_weights for tier in disks):
+            raise Invalid(
+                "training could not resume from weights alone; add a keep such as {last: 2} beside this",
+                *("tiers", self.tiers.index(disks[0]), "keep_weights"),
+            )
         return self
 
     def tier(self, name: str) -> TierPolicy:
@@ -250,6 +284,11 @@ class Policy(Section):
         """
         is_exempt = tier.per_node and not tier.driver_options.region
         return self.residency.regions if self.residency and not is_exempt else None
+
+    @property
+    def keeps_weights(self) -> bool:
+        """Whether saves store their weights apart, so that a tier can keep them without the rest."""
+        return any(tier.keep_weights for tier in self.tiers)
 
     @property
     def zone(self) -> tzinfo:

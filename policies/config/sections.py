@@ -24,6 +24,7 @@ class Save(Section):
     max_interval: Duration = 4 * 3600.0
     snapshot: Annotated[Literal["eager", "lazy"], one_of("eager", "lazy")] = "eager"
     check_finite: bool = True
+    incremental: bool = False
     timeout: Duration = 600.0
     on_signal: Annotated[
         tuple[Annotated[str, BeforeValidator(units.parse_signal)], ...], BeforeValidator(as_list)

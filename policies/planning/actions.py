@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from tierctl.policies.config.schema import TierPolicy
+from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Inventory, Listing
@@ -12,7 +13,7 @@ from tierctl.tiers.inventory import Inventory, Listing
 
 @dataclass(frozen=True)
 class Copy:
-    """Copy a checkpoint to `tier`."""
+    """Copy a checkpoint, or its weights, to `tier`, with the components that the tier lacks."""
 
     kind: ClassVar[str] = "copy"
     checkpoint: Manifest
@@ -42,11 +43,17 @@ class Copy:
     @property
     def outcome(self) -> Manifest:
         """The manifest of the copy that results, before compression."""
-        return self.share if self.share and self.per_node else self.checkpoint
+        if self.share and self.per_node:
+            return self.share
+        return self.checkpoint.as_saved() if self.checkpoint.version > 1 else self.checkpoint
 
     @property
     def size(self) -> int:
         return self.outcome.footprint if self.outcome.is_share else self.checkpoint.bytes
+
+    def bytes_lacking(self, listing: Listing) -> int:
+        """The size without the components that the tier has already."""
+        return self.size - sum(n for id, n in self.outcome.components.items() if id in listing.folder_sizes)
 
     @property
     def needs_all_nodes(self) -> bool:
@@ -66,7 +73,7 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Delete:
-    """Delete the copy of checkpoint `subject` from `tier`."""
+    """Delete the folder `subject` from `tier`: the copy of a checkpoint, or a component."""
 
     kind: ClassVar[str] = "delete"
     subject: str
@@ -124,9 +131,8 @@ class Plan:
 
 def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = None) -> Listing:
     """Returns a tier's listing after the actions `done`. `sealed` is the actual manifest of a new copy."""
-    copies, marks, unreadable = dict(listing.copies), dict(listing.marks), dict(listing.unreadable)
-    cleared, replaced = set(), set()
-    freed = 0
+    copies, marks = {**listing.copies, **listing.weights}, dict(listing.marks)
+    cleared, replaced, components = set[str](), set[str](), set(listing.components)
     for action in done:
         if isinstance(action, CopyMarks):
             marks.update({mark.name: mark for mark in action.marks})
@@ -136,25 +142,36 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
                 copies[action.subject] = copy.model_copy(update={"spare": action.parts})
             continue
         cleared.add(action.subject)
-        if isinstance(action, Copy | Delete):
+        if isinstance(action, Delete):
             replaced.add(action.subject)
-            unreadable.pop(action.subject, None)
-            freed += gone.footprint if (gone := copies.pop(action.subject, None)) else 0
-        if isinstance(action, Copy):
-            copies[action.subject] = sealed or action.outcome
-            freed -= copies[action.subject].footprint
-    space = listing.space and listing.space._replace(free=listing.space.free + freed)
-    leases = tuple(s for s in listing.leases if s.purpose != "damage" or s.checkpoint not in replaced)
-    return replace(
+            copies.pop(action.subject, None)
+            components.discard(action.subject)
+        elif isinstance(action, Copy):
+            copies[action.subject] = copy = sealed or action.outcome
+            replaced.update([copy.id, *copy.components])
+            if copy.weights and not copy.joined:
+                copies[layout.weights_id(copy.id)] = copy.weights_only()
+            components.update(filter(layout.is_component_id, [copy.id, *copy.components]))
+    result = replace(
         listing,
-        copies=copies,
+        copies={id: copy for id, copy in copies.items() if not copy.is_weights_only}
+        if components
+        else copies,
+        weights={id: copies[id] for id in components if id in copies},
+        components=frozenset(components),
         marks=marks,
-        unreadable=unreadable,
+        unreadable={id: error for id, error in listing.unreadable.items() if id not in replaced},
+        unreadable_weights={id: e for id, e in listing.unreadable_weights.items() if id not in replaced},
         leftovers=listing.leftovers - cleared,
-        unclaimed=listing.unclaimed - cleared,
-        leases=leases,
-        space=space,
+        unclaimed=listing.unclaimed - cleared - replaced,
+        pending=listing.pending - replaced,
+        leases=tuple(s for s in listing.leases if s.purpose != "damage" or s.checkpoint not in replaced),
     )
+    if listing.space and replaced:
+        return replace(
+            result, space=listing.space._replace(free=listing.space.free + listing.used - result.used)
+        )
+    return result
 
 
 def applied(inventory: Inventory, done: list[Action]) -> Inventory:

@@ -100,6 +100,7 @@ class PlanContext:
         return {
             tier: copies.keys()
             - {s.checkpoint for s in self.leases[tier] if s.purpose in ("delete", "damage")}
+            - self.inventory[tier].damaged
             for tier, copies in self.inventory.copies.items()
         }
 

@@ -1,11 +1,10 @@
 """Decides which copies to make and which to delete. The mover and every command share it."""
 
 from bisect import bisect_left
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
-from itertools import accumulate
 
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.planning import retention
@@ -15,6 +14,8 @@ from tierctl.policies.planning.eviction import with_spills
 from tierctl.policies.planning.read_back import with_read_backs
 from tierctl.policies.planning.room import no_room, room_in
 from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
+from tierctl.policies.planning.weights import Needs, WeightsView
+from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Position
@@ -30,11 +31,22 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
     """
     context = PlanContext(policy, inventory, now, request or Request())
     wanted = wanted_copies(context)
+    if not (
+        policy.keeps_weights or any(each.with_weights is not each for each in inventory.listings.values())
+    ):
+        return _plan(context, wanted, {})
+    view = WeightsView(context, wanted)
+    whole = _plan(context, view.wanted_whole, view.needs_of_weights())
+    return view.merged(whole, _plan(view.context, view.wanted, view.needs_of_checkpoints(whole)))
+
+
+def _plan(context: PlanContext, wanted: WantedCopies, needs: Mapping[str, Needs]) -> Plan:
+    """Plans the checkpoints, or the weights, of every tier."""
     actions: list[Action] = []
     kept: dict[tuple[str, str], list[str]] = {}
     dependable: dict[str, set[str]] = {}
-    for tier in reversed(policy.tiers):  # A deletion may rely only on lower copies that stay.
-        planner = _TierPlanner(context, tier, wanted, dependable)
+    for tier in reversed(context.policy.tiers):  # A deletion may rely only on lower copies that stay.
+        planner = _TierPlanner(context, tier, wanted, dependable, needs.get(tier.name, Needs()))
         actions[:0] = planner.actions()
         kept.update({(tier.name, id): reasons for id, reasons in planner.kept.items()})
         dependable = {tier.name: planner.dependable, **dependable}
@@ -46,7 +58,12 @@ class _TierPlanner:
     """Plans the actions of one tier, after all the tiers below it have been planned."""
 
     def __init__(
-        self, context: PlanContext, tier: TierPolicy, wanted: WantedCopies, lower: dict[str, set[str]]
+        self,
+        context: PlanContext,
+        tier: TierPolicy,
+        wanted: WantedCopies,
+        lower: dict[str, set[str]],
+        needs: Needs,
     ):
         """`lower` has, for each lower tier from the nearest on, the intact copies that stay there."""
         self.context = context
@@ -58,11 +75,14 @@ class _TierPlanner:
         self.lower = lower
         self.why_no_deletions = retention.why_no_deletions(context, tier)
         self.held = {} if self.why_no_deletions else retention.held_for_outages(context, tier)
-        self.held_for_later = retention.held_for_later(context, tier, wanted)
+        self.held_for_later = {**needs.held, **retention.held_for_later(context, tier, wanted)}
+        self.staying_weights = needs.weights
         self.held |= self.held_for_later
         self.all_wanted = wanted
         self.busy = retention.in_use(context, tier) | self._leaving_memory()
         self.kept = {} if self.listing.error else retention.reasons_to_keep(context, tier)
+        for id, reason in needs.kept.items():
+            self.kept.setdefault(id, []).append(reason)
         for id, reason in retention.held_while_there_is_room(context, tier).items():
             if id not in self.kept:
                 self.held.setdefault(id, reason)
@@ -89,6 +109,7 @@ class _TierPlanner:
             *self._marks(needed=bool(copies)),
             *self._sweeps(copies),
             *deletions.values(),
+            *self._unneeded_bases(copies),
             *self._checked_for_room(copies),
             *self._replicas(),
         ]
@@ -189,7 +210,7 @@ class _TierPlanner:
                 yield replace(copy, obstacle=no_room(self.tier, copy.checkpoint.step, size, room))
 
     def _bytes_needed(self, copy: Copy) -> int:
-        return copy.size * (self.tier.replicas if copy.outcome.is_share else 1)
+        return copy.bytes_lacking(self.listing) * (self.tier.replicas if copy.outcome.is_share else 1)
 
     # Deletions
 
@@ -198,10 +219,19 @@ class _TierPlanner:
         if self.why_no_deletions or not self.listing.leftovers:
             return []
         spared = {copy.subject for copy in copies}
+        spared |= {id for id in self.listing.leftovers & self.listing.components if self.listing.needing(id)}
+        spared.update(self.listing.unneeded_bases)
         if not self.tier.is_memory:
             spared |= self.listing.unclaimed & {pin.checkpoint for pin in self.inventory.lost_pins}
         leftovers = sorted(self.listing.leftovers - spared)
         return [Sweep(id, self.tier.name, self.listing.leftover_reason(id)) for id in leftovers]
+
+    def _unneeded_bases(self, copies: list[Copy]) -> Iterator[Delete]:
+        """Deletes the bases that no copy needs. Those of this plan's deletions are left to the next plan."""
+        arriving = {id for copy in copies for id in copy.outcome.components}
+        for id in () if self.why_no_deletions else self.listing.unneeded_bases:
+            if id not in arriving and id not in self.busy:
+                yield Delete(id, self.tier.name, "no checkpoint needs it")
 
     def _unwanted(self) -> Iterator[Delete]:
         """Deletes the copies that have no reason to stay."""
@@ -257,16 +287,18 @@ class _TierPlanner:
         if self.why_no_deletions or not needs:
             return []
         deleting = {id for id in deleting if id in self.listing.copies}
-        room = self._room_to_expect(max(size for size, _ in needs), deleting)
+        room = self._room_to_expect(max(size for size, _ in needs))
         held = self._oldest_first(self.only_held - pinned.keys() - deleting)
         later = [tier for tier in self.context.below(self.tier) if held and tier.rules]
         long_term = {id for t in later for id in self.context.long_term_picks(t, self.all_wanted[t.name])}
         held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later, copy.id in long_term))
         for size, arriving in needs:
-            if size <= room:  # Once that copy is made, the rules may free more.
+            if size <= room + self._freed_by(deleting):  # Once that copy is made, the rules may free more.
                 return []
             evictable = [copy for copy in held if not arriving or _worth(copy) < _worth(arriving)]
-            count = bisect_left(list(accumulate((copy.footprint for copy in evictable), initial=room)), size)
+            ids = [*deleting, *(copy.id for copy in evictable)]
+            counts = range(len(deleting), len(ids) + 1)
+            count = bisect_left(counts, size - room, key=lambda count: self._freed_by(ids[:count]))
             if count <= len(evictable):
                 return [self._eviction(copy) for copy in evictable[:count]]
         return []
@@ -277,16 +309,23 @@ class _TierPlanner:
         higher = self._repairable(copy.id)
         return Delete(copy.id, self.tier.name, reason, self._successors, for_room=True, could_repair=higher)
 
-    def _room_to_expect(self, largest_need: int, deleting: set[str]) -> float:
-        """The room that the tier will have once the copies in `deleting` are deleted."""
+    def _freed_by(self, ids: Collection[str]) -> int:
+        """The bytes that deleting these copies frees, once the components that do not stay have followed."""
+        if not self.listing.components:
+            return sum(self.listing.copies[id].footprint for id in ids)
+        weights = {*self.listing.weights_only, *map(layout.weights_id, ids)} - self.staying_weights
+        return self.listing.freed_by(weights.union(ids))
+
+    def _room_to_expect(self, largest_need: int) -> float:
+        """The room that the tier has without any deletion."""
         refused = self.tier.name in self.request.full
         # Leftovers are of unknown size, so the reported free space is ignored until a write has failed.
-        is_uncertain = self.listing.leftovers and not refused
+        is_uncertain = (self.listing.leftovers or self.listing.unneeded_bases) and not refused
         listing = replace(self.listing, space=None) if is_uncertain else self.listing
         room = room_in(self.tier, listing)
         if refused and room >= largest_need:  # A quota, which the listing does not show.
             room = 0
-        return room + sum(listing.copies[id].footprint for id in deleting)
+        return room
 
     @cached_property
     def _successors(self) -> _Places:

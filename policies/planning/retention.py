@@ -28,7 +28,7 @@ def reasons_to_keep(context: PlanContext, tier: TierPolicy) -> dict[str, list[st
         )
         reasons.update({id: ["not known to be on all nodes"] for id in unconfirmed})
     for id, reason in chain(
-        _rules(tier, candidates),
+        by_rules(tier, candidates),
         _not_yet_replaced(context, tier, candidates),
         _unseen_or_unrelated(context, tier),
         _pins(context, tier),
@@ -123,7 +123,8 @@ def awaiting(metric: str) -> str:
     return f"held until a checkpoint has {metric}"
 
 
-def _rules(tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
+def by_rules(tier: TierPolicy, candidates: KeepCandidates) -> Reasons:
+    """The checkpoints that the tier's keep rules pick."""
     for rule in tier.keep_rules:
         yield from ((checkpoint.id, reason) for checkpoint, reason in rule.pick(candidates))
 
@@ -136,6 +137,8 @@ def _not_yet_replaced(context: PlanContext, tier: TierPolicy, candidates: KeepCa
     the copies from an unrelated start of the run.
     """
     lineage, copies = context.lineage, candidates.checkpoints
+    if tier.takes_only_weights and copies and _is_replaced_elsewhere(context, tier, copies[-1]):
+        return
     newest_live = next((copy for copy in reversed(copies) if copy.id in lineage.live), None)
     if newest_live and not (tier.rules is None or tier.rules.last):
         yield newest_live.id, "newest on the tier"
@@ -149,6 +152,15 @@ def _not_yet_replaced(context: PlanContext, tier: TierPolicy, candidates: KeepCa
             yield copy.id, _UNRELATED
         elif copy.position.generation == copies[-1].position.generation:
             yield copy.id, "abandoned, but the tier has nothing later"
+
+
+def _is_replaced_elsewhere(context: PlanContext, tier: TierPolicy, copy: Manifest) -> bool:
+    """Whether a tier that keeps whole checkpoints, and is as durable as `tier`, has a live one as new."""
+    disks = (t for t in context.policy.tiers if not (t.is_memory or t.takes_only_weights))
+    others = (t for t in disks if (tier.per_node or not t.per_node) and not context.inventory[t.name].error)
+    live = context.lineage.live
+    kept = (c for other in others for c in context.candidates(other).checkpoints if c.id in live)
+    return not context.lineage.is_unrelated(copy) and any(c.position >= copy.position for c in kept)
 
 
 def _unseen_or_unrelated(context: PlanContext, tier: TierPolicy) -> Reasons:
@@ -234,7 +246,7 @@ def _damaged(context: PlanContext, tier: TierPolicy) -> Reasons:
     if listing.damaged:  # A damaged copy stays for as long as an intact one would.
         candidates = context.candidates(tier, listing.damaged)
         kept |= listing.damaged & {
-            id for id, _ in chain(_rules(tier, candidates), _not_yet_replaced(context, tier, candidates))
+            id for id, _ in chain(by_rules(tier, candidates), _not_yet_replaced(context, tier, candidates))
         }
     yield from ((id, "damaged") for id in kept)
 

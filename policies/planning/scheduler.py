@@ -153,7 +153,7 @@ class Scheduler:
         if not self.is_planned:
             return set(self._tiers)
         tiers = {action.tier for action in (*self.todo, *self.running) if not self.failure_of(action)}
-        tiers |= {tier for id in self._damage.awaited for tier in self.inventory.sources(id)}
+        tiers |= {tier for id in self._damage.awaited for tier in self.inventory.with_weights.sources(id)}
         tiers |= {tier for tier, is_work in self._reading_back.items() if is_work}
         return tiers | {tier for tier in (*self._stale, *self.listing_since) if not self.listing_error(tier)}
 
@@ -191,7 +191,7 @@ class Scheduler:
             self._replan(now, date)
         for tier in filter(self._is_idle, self._tiers):
             self._start_on(tier, now)
-        to_read_again = self._damage.take_due(self.inventory, now)
+        to_read_again = self._damage.take_due(self.inventory.with_weights, now)
         self._new_tasks += [ReadAgain(id, self.inventory) for id in to_read_again]
         tasks, self._new_tasks = self._new_tasks, []
         return tasks
@@ -262,10 +262,14 @@ class Scheduler:
 
     def _awaits_drain(self, copy: Copy) -> bool:
         """Whether a copy waits until a higher disk has the checkpoint, so that memory is read only once."""
-        if copy.urgent or not self._memory.issuperset(self.inventory.sources(copy.subject)):
+        if copy.urgent or not self._memory.issuperset(self.inventory.with_weights.sources(copy.subject)):
             return False
         higher = takewhile(lambda action: action is not copy, self.todo)
-        drains = (other for other in higher if isinstance(other, Copy) and other.subject == copy.subject)
+        drains = (
+            other
+            for other in higher
+            if isinstance(other, Copy) and other.checkpoint.position == copy.checkpoint.position
+        )
         return any(
             not (
                 drain.tier in self._retries.refusing
@@ -287,7 +291,7 @@ class Scheduler:
             return self._listed(name, self.listing_since.pop(name), now)
         if isinstance(task, ReadAgain):
             self._damage.finished(task.checkpoint, now, is_intact=not result.error)
-            self.relist(self.inventory.sources(task.checkpoint))
+            self.relist(self.inventory.with_weights.sources(task.checkpoint))
             return None
         if isinstance(task, ReadBack):
             del self._reading_back[task.deletion.tier]
@@ -312,7 +316,7 @@ class Scheduler:
     def _relist_leases(self) -> None:
         """List the tiers again whose listing, finished or running, may show a lease that has just ended."""
         self.relist(tier for tier in self.listing_since if not self.inventory[tier].error)
-        self.relist(tier for tier in self._tiers if self.inventory[tier].leases)
+        self.relist(t for t in self._tiers if any(s.purpose != "sealed" for s in self.inventory[t].leases))
 
     def _succeeded(self, action: Action) -> None:
         self._retries.succeeded(action)

@@ -90,7 +90,8 @@ def _picks(
     offered = everything.only(_thin(relayed, tier.every) | pinned.keys())
     for rule in tier.keep_rules:
         yield from ((c.id, reason) for c, reason in rule.pick(everything if rule.ignores_every else offered))
-    yield from _latest_picks(context, tier, available)
+    if not tier.takes_only_weights:
+        yield from _latest_picks(context, tier, available)
 
 
 def _thin(candidates: KeepCandidates, every: Interval | None) -> set[str]:

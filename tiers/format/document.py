@@ -15,7 +15,8 @@ from tierctl._native import crc32c
 from tierctl.errors import Corrupt, NewerFormat, Unsupported
 from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 
-FORMAT = 1
+FORMAT = 2
+"""The highest version that this release reads. Only manifests and records with components have it."""
 START_SIZE = 64
 """The version of a document or a record is within this many bytes of its start."""
 STORED = "stored"
@@ -34,16 +35,22 @@ class Model(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True, ser_json_inf_nan="strings")
 
+    @property
+    def version(self) -> int:
+        """The lowest format that can hold this document, so that earlier releases read what they can."""
+        return 1
+
 
 M = TypeVar("M", bound=BaseModel)
 
 
-def encode(document: BaseModel) -> bytes:
-    body = b'"format":%d,%s\n' % (FORMAT, document.model_dump_json(exclude_none=True)[1:].encode())
+def encode(document: Model) -> bytes:
+    fields = document.model_dump_json(exclude_none=True)[1:].encode()
+    body = b'"format":%d,%s\n' % (document.version, fields)
     return b'{"crc32c":"%08x",%s' % (crc32c(body), body)
 
 
-def encode_checked(document: BaseModel, what: str) -> bytes:
+def encode_checked(document: Model, what: str) -> bytes:
     """Encode a document that a run depends on. Raises Unsupported if a reader would refuse the result."""
     data = encode(document)
     try:

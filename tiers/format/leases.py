@@ -17,15 +17,16 @@ from typing import Literal, cast, get_args
 
 from tierctl.tiers import layout
 
-Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call", "archive"]
+Purpose = Literal["read", "move", "write", "delete", "hold", "damage", "call", "archive", "sealed"]
 """What a lease is for. "read", "write" and "delete" mean what they say, and the others are:
     move     the mover is reading the copy, but could read from another tier instead
     call     the leading mover asks all nodes to upload their parts
     hold     the copy is thawing, thawed or promoted by hand, and no keep rule may delete it
     damage   a reader found bad bytes; the lease stays until the copy is repaired
     archive  several tasks are making this copy, or are reading it as their source
+    sealed   the copy needs components, and its manifest may not be visible on every machine yet
 """
-LASTING = ("hold", "damage", "archive")
+LASTING = ("hold", "damage", "archive", "sealed")
 """The purposes of leases that outlive their process."""
 NEVER = 10**11
 """An expiry time for a lease that must not expire."""
@@ -98,7 +99,7 @@ class Lease:
     def parse(cls, name: str) -> "Lease | None":
         """The lease with that file name, or None if it is not a lease's name."""
         match = _NAME.fullmatch(name)
-        if not match or not layout.is_id(match[1]):
+        if not match or not (layout.is_id(match[1]) or layout.is_component_id(match[1])):
             return None
         return cls(match[1], cast(Purpose, match[2]), int(match[3]), match[4], match[5])
 

@@ -31,7 +31,7 @@ def write(source: Source, items: Sequence[Item], shard_size: int, folder: Path, 
         shapes = [item.stored.shape for item in shard]
         layout = FileLayout(LayoutSpec(names, dtypes, shapes, [None] * len(shard), {}))
         with synced(folder / name) as file:
-            file.write(layout.header)
+            file.write(layout.headers[0])
             for batch in batches([shard[index] for index in layout.order]):
                 _append(source, batch, file)
                 progress(sum(item.size for item in batch))

@@ -47,15 +47,16 @@ class PartRecord:
     def __init__(self, reader: Reader, number: int, data: bytes) -> None:
         record, checkpoint = reader.parse_record(number, data), reader.checkpoint
         self._what = f"{checkpoint.id}/{layout.record_name(number)}"
-        if len(record.files) != 1:
+        if len(record.files) != 1 and not record.joined:
             raise self._invalid(f"it has {len(record.files)} files")
         self.number = number
-        self.file = record.files[0]
+        self.file = record.joined or record.files[0]
         self.record = StateRecord.parse(record.state, self._what)
         self.boxes: dict[str, list[Box]] = {}
         """The boxes that this rank held, by `StoredTensor.sharding`. Only a Shard has other than one."""
         self.locations: Locations = {}
-        self.table = self._table(is_only_part=len(checkpoint.parts) == 1, max_bytes=checkpoint.bytes)
+        absent = checkpoint.weights.rest_bytes if checkpoint.weights and checkpoint.is_weights_only else 0
+        self.table = self._table(is_only_part=len(checkpoint.parts) == 1, max_bytes=checkpoint.bytes + absent)
         self._locate()
 
     def _table(self, *, is_only_part: bool, max_bytes: int) -> list[StoredTensor]:

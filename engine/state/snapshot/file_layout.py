@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from json.encoder import encode_basestring_ascii as quoted
@@ -10,15 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from tierctl._native import CHUNK
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.sparse_quantized import QUANTIZED
 from tierctl.engine.state.shards.strides import row_major_strides
 from tierctl.errors import Corrupt, Mismatch, Unsupported
-from tierctl.tiers.blocks import PAGE
+from tierctl.tiers.blocks import PAGE, chunk_count
 from tierctl.tiers.format.limits import MAX_DIMENSIONS, MAX_ELEMENTS
 from tierctl.tiers.format.record import are_dense_strides, is_shape
 from tierctl.tiers.format.shards import SHARD_SCOPE
+from tierctl.tiers.layout import SECTIONS, Section
 
 # Other dtypes are stored as bytes, and the record has the real dtype.
 SAFETENSORS_DTYPES = {
@@ -43,35 +46,55 @@ class LayoutSpec(NamedTuple):
     absent: frozenset[int] = frozenset()
     """The indices of the tensors that another rank stores."""
     strides: Sequence[tuple[int, ...]] = ()
+    sections: bytes = b""
+    """The index of each tensor's section in `SECTIONS`. Empty if all are in the rest."""
+
+
+class SectionRange(NamedTuple):
+    """Where one section, which is a safetensors file of its own, lies in a snapshot."""
+
+    name: Section
+    start: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
 
 
 class FileLayout:
     """The header of a safetensors file, and the position of each tensor in it.
 
     Tensors with wider elements come first. That aligns every tensor, although the format allows no gaps.
+    With sections, several such files follow each other, and each begins at a chunk's start.
     """
 
     @collector_paused()
     def __init__(self, spec: LayoutSpec) -> None:
         self.spec = spec
-        paths, dtypes, shapes, devices, ties, absent, strides = spec
+        paths, dtypes, shapes, devices, ties, absent, strides, sections = spec
         widths = [-dtype.itemsize for dtype in dtypes]
         stored = sorted((i for i in range(len(paths)) if i not in ties), key=widths.__getitem__)
-        names = _unique_names([paths[index] for index in stored])
-        elsewhere = {index: name for index, name in zip(stored, names, strict=True) if index in absent}
-        if absent:
-            names = [name for index, name in zip(stored, names, strict=True) if index not in absent]
-            stored = [index for index in stored if index not in absent]
+        name_of = dict(zip(stored, _unique_names([paths[index] for index in stored]), strict=True))
+        elsewhere = {index: name_of[index] for index in absent if index in name_of}
+        stored = [index for index in stored if index not in absent] if absent else stored
+        stored = sorted(stored, key=sections.__getitem__) if sections else stored
+        names = list(map(name_of.__getitem__, stored))
         form_of = cache(_form_of)  # A model has few distinct shapes, however many tensors it has.
         forms = [form_of(dtypes[index], shapes[index]) for index in stored]
 
         self.order = np.array(stored, np.int64)
         """The indices of the stored tensors in file order. `offsets` and `sizes` are in that order too."""
         self.sizes = np.array([form.size for form in forms], np.int64)
-        starts = np.cumsum(self.sizes) - self.sizes
-        self.header = _header(names, forms, starts.tolist())
-        self.offsets = starts + len(self.header)
-        self.size = len(self.header) + int(self.sizes.sum())
+        self.offsets = np.zeros_like(self.sizes)
+        self.sections: list[SectionRange] = []
+        self.headers: dict[int, bytes] = {}
+        """By their offsets, the bytes that belong to no tensor: each header, with any padding before it."""
+        self.size = first = 0
+        counts = Counter(map(self.section_of, stored)) if sections and stored else {SECTIONS[-1]: len(stored)}
+        for section, count in counts.items():
+            own, first = slice(first, first + count), first + count
+            self._add_section(section, own, names[own], forms[own])
         self.table: list[Any] = [ties.get(index) for index in range(len(paths))]
         """For the record: each tensor's name, dtype, shape and offset, and whether it was on the host.
 
@@ -88,6 +111,20 @@ class FileLayout:
 
         In the file, every tensor is row-major.
         """
+
+    def section_of(self, index: int) -> Section:
+        return SECTIONS[self.spec.sections[index] if self.spec.sections else -1]
+
+    def _add_section(
+        self, section: Section, own: slice, names: list[str], forms: list["_TensorForm"]
+    ) -> None:
+        sizes = self.sizes[own]
+        starts = np.cumsum(sizes) - sizes
+        header, start = _header(names, forms, starts.tolist()), chunk_count(self.size) * CHUNK
+        self.headers[self.size] = bytes(start - self.size) + header
+        self.offsets[own] = starts + start + len(header)
+        self.sections.append(SectionRange(section, start, len(header) + int(sizes.sum())))
+        self.size = self.sections[-1].end
 
 
 def _are_worth_recording(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -12,6 +12,7 @@ from tierctl._native import crc32c
 from tierctl.engine.state.flatten.parameters import largest_magnitude
 from tierctl.engine.state.snapshot.copy_plan import Numbers
 from tierctl.engine.state.snapshot.file_layout import FileLayout
+from tierctl.engine.state.snapshot.splitter import Splitter
 from tierctl.tiers.blocks import Block
 
 
@@ -28,6 +29,9 @@ class PartMetadata:
     """The index, offset and size of each tensor that gets its own checksum in the record, in file order."""
     scopes: dict[str, list[int]]
     """For each group of ranks that shares tensors: its size, and a digest of which tensors they are."""
+    weights: tuple[str, ...] = ()
+    """The paths of the weights, if they are stored apart."""
+    splitter: Splitter | None = None
     checksums: list[int] = field(default_factory=list)
     """The checksum of each chunk. `complete` sets it."""
     nonfinite: list[int] = field(default_factory=list)
@@ -41,6 +45,12 @@ class PartMetadata:
         """Stores the results of the copy. `counts` is the non-finite count for each of `indices`."""
         self.checksums = checksums
         self.nonfinite = sorted(indices[counts > 0].tolist())
+
+    def report(self) -> None:
+        """Lets the splitter learn from the checksums, once."""
+        splitter, self.splitter = self.splitter, None
+        if splitter:
+            splitter.observe(self.layout, self.checksums)
 
     def digesting(self, blocks: Iterable[Block]) -> Iterator[Block]:
         """Yields the file's blocks unchanged, then adds the checksums of `digested` to the description."""

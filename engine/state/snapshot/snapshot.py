@@ -20,6 +20,7 @@ from tierctl.engine.state.snapshot.fence import Fence, fenced, guard_storages, w
 from tierctl.engine.state.snapshot.file_layout import FileLayout, LayoutSpec
 from tierctl.engine.state.snapshot.part_metadata import PartMetadata
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests, ShardOwners, assign_owners
+from tierctl.engine.state.snapshot.splitter import Split, Splitter
 from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
 from tierctl.engine.state.snapshot.ties import find_ties
 from tierctl.engine.state.snapshot.write_detection import WriteDetector
@@ -71,6 +72,7 @@ class Snapshot:
         *,
         check_finite: bool = False,
         timeout: float | None = None,
+        splitter: Splitter | None = None,
     ) -> None:
         """`rank` is this rank and the number of ranks, or None for a process that saves alone.
 
@@ -84,12 +86,17 @@ class Snapshot:
         self._devices = gpu.accelerators.devices_of(tensors)
         dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
         ties, strides = find_ties(flat, self._addresses.tobytes()), list(map(Tensor.stride, tensors))
-        self._spec = LayoutSpec(flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides)
         has_conj = not _COMPLEX.isdisjoint(dtypes) and any(map(Tensor.is_conj, tensors))
         self._may_reuse_plan = not (has_conj or any(map(Tensor.is_neg, tensors)))
         """Whether the layout fully determines the `CopyPlan`. A layout omits the conj and neg bits."""
         known = reused.parameters
-        reused.parameters = find_parameters(flat, addresses, known) if check_finite else None
+        needs_parameters = check_finite or (splitter and splitter.is_incremental)
+        reused.parameters = find_parameters(flat, addresses, known) if needs_parameters else None
+        self._check_finite, self._splitter = check_finite, splitter
+        self._split = split = splitter.split(flat, reused.parameters, ties) if splitter else Split()
+        self._spec = LayoutSpec(
+            flat.paths, dtypes, shapes, self._devices, ties, frozenset(), strides, split.sections
+        )
         # Replicas are compared in any case, so an outdated assignment of owners would lose nothing.
         is_cached = (rank or assignment) and not flat.wrappers
         inputs = (flat.paths, dtypes, shapes, ties, flat.shards, assignment) if is_cached else None
@@ -97,7 +104,7 @@ class Snapshot:
             reused.owners = inputs, assign_owners(flat, ties, rank, assignment)
         self._owners = reused.owners[1]
         self._replicated = [index for indices in self._owners.groups.values() for index in indices]
-        optional = {"wrapped": flat.wrapped, "attachments": flat.attachments}
+        optional = {"wrapped": flat.wrapped, "attachments": flat.attachments, **split.description}
         self._description = {"tree": flat.tree} | {key: value for key, value in optional.items() if value}
         self._adapters = flat.adapters
         self._optimizers = flat.optimizers + [o for each in flat.adapters for o in each.optimizers()]
@@ -127,7 +134,7 @@ class Snapshot:
         copier, window = self._copier, memoryview(arena)
         copier.pin(arena)
         gpu.accelerators.wait_for_offloads(copier.tensors, self._timeout)
-        self._write_header(window, 0)
+        self._write_headers(window, 0)
         if lazy and self._optimizers and (fence := self._fill_lazily(window)):
             return fence
         copier.follow_producers()
@@ -152,7 +159,7 @@ class Snapshot:
             checksums = []
             for offset, size in block_ranges(0, self.size):
                 window = ring.take(size)
-                self._write_header(window, offset)
+                self._write_headers(window, offset)
                 of_window = copier.gather(window, offset)
                 checksums += of_window
                 yield Block.from_chunks(window, of_window)
@@ -208,9 +215,11 @@ class Snapshot:
         description = self._description | {"tensors": layout.table, "strides": layout.strides}
         extents = ((index, layout.table[index][3], self._tensors[index].nbytes) for index in owners.compared)
         in_record = sorted((extent for extent in extents if extent[2]), key=lambda extent: extent[1])
-        parameters = reused.parameters.is_trainable if reused.parameters else None
+        parameters = reused.parameters.is_trainable if reused.parameters and self._check_finite else None
         description |= owners.description
-        self.metadata = PartMetadata(layout, description, parameters, in_record, owners.scopes)
+        self.metadata = PartMetadata(
+            layout, description, parameters, in_record, owners.scopes, self._split.weights, self._splitter
+        )
         inputs = (layout, parameters, digested) if self._may_reuse_plan else None
         if not (inputs and reused.plan and reused.plan[0] == inputs):
             reused.plan = inputs, *self._plan(list(parameters or ()), digested)
@@ -290,9 +299,10 @@ class Snapshot:
         reused.step_writes = (inputs, mask, addresses[mask]) if reused.parameters and not wrappers else None
         return mask, wrappers
 
-    def _write_header(self, window: memoryview, offset: int) -> None:
-        piece = memoryview(self.layout.header)[offset : offset + len(window)]
-        window[: len(piece)] = piece
+    def _write_headers(self, window: memoryview, offset: int) -> None:
+        for start, header in self.layout.headers.items():
+            if (first := max(start, offset)) < (end := min(start + len(header), offset + len(window))):
+                window[first - offset : end - offset] = memoryview(header)[first - start : end - start]
 
 
 def _require_memory(flat: FlatState, addresses: list[int]) -> None:
