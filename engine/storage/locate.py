@@ -2,7 +2,7 @@
 
 import os
 
-from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.run import Run, is_in_a_run
 from tierctl.errors import NotFound
 from tierctl.policies.config.load import PolicySource, load_policy, parse_policy
 from tierctl.policies.planning.lineage import Name, is_latest
@@ -25,7 +25,7 @@ def open_run(source: PolicySource) -> Run:
         if not os.path.isdir(location):
             return Run(load_policy(location))
         location = os.path.abspath(location)
-        if not any(layout.is_id(name) or name == layout.MARKS for name in os.listdir(location)):
+        if not any(map(is_in_a_run, os.listdir(location))):
             raise NotFound(f"{location} holds no checkpoints; a run's folder is <tier path>/<run>")
     elif location.endswith(f"/{layout.POLICY}"):
         return _open_stored_policy(location)
@@ -88,8 +88,11 @@ class _FolderRun(Run):
         return Listing(copies={self._checkpoint.id: self._checkpoint})
 
     def resolve(self, inventory: Inventory, name: Name) -> Manifest:
+        return self.resolve_or_weights(inventory, name)
+
+    def resolve_or_weights(self, inventory: Inventory, name: Name) -> Manifest:
         found = self._checkpoint
-        if not is_latest(name) and str(name) not in (found.id, str(found.step)):
+        if not is_latest(name) and str(name) not in (found.id, found.checkpoint_id, str(found.step)):
             raise NotFound(f"{self.home.driver.path} holds step {found.step}, not {name}")
         return found
 

@@ -5,11 +5,12 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from tierctl.engine.storage.visibility import hidden_tiers, jobs_ran_only_elsewhere, should_have_reached_home
+from tierctl.engine.storage.weights_only import only_weights_left, weights_left
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.config.load import dump_policy
 from tierctl.policies.config.schema import Policy
-from tierctl.policies.planning.lineage import LATEST, Lineage, Name
+from tierctl.policies.planning.lineage import LATEST, Lineage, Name, is_latest
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
@@ -30,6 +31,11 @@ _HEAD_START = 1.0
 
 class _Unanswered(Unreachable):
     """The tier's listing had not arrived when the caller stopped waiting."""
+
+
+def is_in_a_run(name: str) -> bool:
+    """Whether a folder with an entry of this name is that of a run."""
+    return layout.is_id(name) or layout.is_weights_id(name) or name == layout.MARKS
 
 
 class Run:
@@ -96,7 +102,7 @@ class Run:
         """Raise NotFound if the run was opened from a URL that holds none. An outage is left to a listing."""
         if self._ad_hoc and "://" in (url := without_password(self.home.locate())):
             with ignoring(TierError, doing=f"looking for a run at {url}"):
-                if not any(layout.is_id(name) or name == layout.MARKS for name, _ in self.home.list_folder()):
+                if not any(is_in_a_run(name) for name, _ in self.home.list_folder()):
                     raise NotFound(f"{url} holds no checkpoints; a run's URL is <tier path>/<run>")
 
     def gather_listings(self, call: str, timeout: float | None = None) -> None:
@@ -194,40 +200,63 @@ class Run:
             if should_have_reached_home(self.policy, inventory, pin.checkpoint)
         ]
 
-    def find(self, inventory: Inventory, name: Name) -> Manifest:
+    def find(self, inventory: Inventory, name: Name, *, or_weights: bool = False) -> Manifest:
         """Like `resolve`, but it logs a warning if the name selects or skips a diverged checkpoint."""
-        found = self.resolve(inventory, name)
+        found = (self.resolve_or_weights if or_weights else self.resolve)(inventory, name)
         for warning in Lineage(inventory).divergence_warnings(name, found):
             log.warning("%s", warning)
         return found
 
     def resolve(self, inventory: Inventory, name: Name) -> Manifest:
-        """The checkpoint with that name.
+        """The whole checkpoint with that name.
 
         It raises NotFound only if no outage or damage could be hiding it.
         """
+        found = self.resolve_or_weights(inventory, name)
+        if found.is_weights_only:
+            absent = only_weights_left(found, inventory.with_weights.holders(found.id))
+            raise self._explain_absence(inventory, found.checkpoint_id, absent, has_weights=True)
+        return found
+
+    def resolve_or_weights(self, inventory: Inventory, name: Name) -> Manifest:
+        """Like `resolve`, but if only a named checkpoint's weights are left, it returns their manifest."""
         inventory.require_known_marks()
+        lineage, weights = Lineage(inventory), weights_left(inventory).values()
         try:
-            return Lineage(inventory).find(name)
-        except NotFound as absent:
-            labelled = {pin.checkpoint for pin in inventory.marks.pins if pin.label == name}
-            for id, error in self.unreadable(inventory):
-                if id in labelled or str(name).lower() in (LATEST, id, str(layout.parse_id(id)[0])):
-                    raise error from None
-            if outages := self.outages(inventory):
-                raise Unreachable(f"no such checkpoint is visible, but {'; '.join(outages)}") from None
-            if unreadable := inventory.unreadable_marks:
-                raise Corrupt(f"no such checkpoint is known, but {next(iter(unreadable.values()))}") from None
-            why = str(absent)
-            if labelled:
-                why = f'the label "{name}" is on {max(labelled)}, of which no copy is visible'
-            if not self._training and (elsewhere := hidden_tiers(self.policy, inventory)):
-                why += f", but {elsewhere}"
-            raise NotFound(why) from None
+            return lineage.find(name, weights)
+        except NotFound as error:
+            absent = error
+        if is_latest(name) and (live := [each for each in weights if lineage.on_line(each.position)]):
+            left = only_weights_left(live[-1], inventory.with_weights.holders(live[-1].id))
+            absent = NotFound(f'the run has no whole checkpoint that could be "latest": {left}')
+        raise self._explain_absence(inventory, name, absent)
+
+    def _explain_absence(
+        self, inventory: Inventory, name: Name, absent: NotFound, *, has_weights: bool = False
+    ) -> Error:
+        """The error for a name without a match: any damage or outage that may hide one, or else `absent`."""
+        labelled = {pin.checkpoint for pin in inventory.marks.pins if pin.label == name}
+        for id, error in self.unreadable(inventory if is_latest(name) else inventory.with_weights):
+            names = LATEST, id, layout.checkpoint_of(id), str(layout.parse_id(id)[0])
+            if layout.checkpoint_of(id) in labelled or str(name).lower() in names:
+                return error
+        if outages := self.outages(inventory):
+            visible = absent if has_weights else "no such checkpoint is visible"
+            return Unreachable(f"{visible}, but {'; '.join(outages)}")
+        if (unreadable := inventory.unreadable_marks) and not has_weights:
+            return Corrupt(f"no such checkpoint is known, but {next(iter(unreadable.values()))}")
+        why = str(absent)
+        if labelled:
+            why = f'the label "{name}" is on {max(labelled)}, of which no copy is visible'
+        if not self._training and (elsewhere := hidden_tiers(self.policy, inventory)):
+            why += f", but {elsewhere}"
+        return NotFound(why)
 
     def sources(self, inventory: Inventory, checkpoint: Manifest, only: str | None = None) -> list[Tier]:
-        """The tiers from which the checkpoint can be read, fastest first, or `only` that one."""
-        names = inventory.sources(checkpoint.id)
+        """The tiers from which the checkpoint or its weights can be read, fastest first, or `only` that one."""
+        inventory = inventory.with_weights if checkpoint.is_weights_only else inventory
+        ids = {checkpoint.id, checkpoint.checkpoint_id}
+        names = [name for name, listing in inventory.listings.items() if not ids.isdisjoint(listing.copies)]
         where = ", ".join(inventory.holders(checkpoint.id))
         if only is not None:
             if error := inventory[self.tier(only).name].error:

@@ -1,7 +1,7 @@
 """Works out a run's history: which checkpoints are live, which are unseen, and what a name refers to."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from itertools import dropwhile, takewhile
 
@@ -222,14 +222,15 @@ class Lineage:
         """The line of a generation that continues from the run's latest checkpoint."""
         return line_through(self.latest) if self.latest else self._line
 
-    def find(self, name: Name) -> Manifest:
+    def find(self, name: Name, weights: Collection[Manifest] = ()) -> Manifest:
         """Finds a checkpoint by name. Among several matches, the live one wins, and then the newest.
 
-        "latest" is a diverged checkpoint only if the live line has no other.
+        "latest" is a diverged checkpoint only if the live line has no other. Any other name may also match
+        one of `weights`, which stand for checkpoints that have no whole copy.
         """
         if isinstance(name, bool) or not (isinstance(name, str) or hasattr(name, "__index__")):
             raise UsageError(f'a checkpoint is named by "latest", a step, an id or a label, not {name!r}')
-        checkpoints = self._inventory.checkpoints
+        checkpoints = [*self._inventory.checkpoints.values(), *weights]
         text = name if isinstance(name, str) else str(int(name))
         if is_latest(text):
             if self.unrelated_head:
@@ -237,13 +238,20 @@ class Lineage:
             matches = [self.latest_healthy] if self.latest_healthy else list(self.live.values())
             what = "checkpoint on its live line" if checkpoints else "checkpoint"
         elif (digits := text.strip().replace("_", "")).isdecimal() and len(digits) < 20:
-            matches = [c for c in checkpoints.values() if c.step == int(digits)]
+            matches = [c for c in checkpoints if c.step == int(digits)]
             what = f"checkpoint at step {text}"
         else:
-            ids = {text, *(pin.checkpoint for pin in self._inventory.marks.pins if pin.label == text)}
-            matches = [c for c in checkpoints.values() if c.id in ids]
+            ids = {pin.checkpoint for pin in self._inventory.marks.pins if pin.label == text}
+            ids.add(layout.checkpoint_of(text))
+            matches = [c for c in checkpoints if c.checkpoint_id in ids]
             hint = " (a step is written in digits, like 10000)" if text[:1].isdecimal() else ""
             what = f"checkpoint or label {text!r}{hint}"
         if not matches:
             raise NotFound(f'the run has no {what}; "tierctl ls" shows what there is')
-        return max(matches, key=lambda checkpoint: (checkpoint.id in self.live, checkpoint.position))
+        return max(matches, key=self._preference)
+
+    def _preference(self, checkpoint: Manifest) -> tuple[bool, bool, bool, Position]:
+        """Orders the matches of a name. Weights on the live line come before an abandoned checkpoint."""
+        is_on_line = self.on_line(checkpoint.position)
+        is_whole = not checkpoint.is_weights_only
+        return checkpoint.id in self.live, is_on_line, is_whole, checkpoint.position
