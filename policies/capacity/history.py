@@ -1,5 +1,6 @@
 """What happened to a run's copies over time, whether it really ran or was simulated."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import accumulate
@@ -12,15 +13,30 @@ class CopyLifetime:
 
     tier: str
     checkpoint: str
+    """The id of the checkpoint, or of its weights while the tier has only those."""
     step: int
     bytes: int
-    """On a per-node tier, this is the sum over all nodes."""
+    """With its components. On a per-node tier, this is the sum over all nodes."""
     copy_reason: str
     began: datetime
     sealed: datetime | None = None
     ended: datetime | None = None
     fate: str = ""
     """Why it was deleted, or else why it is kept."""
+    components: Mapping[str, int] = field(default_factory=dict)
+    """How many of its bytes are in each component, by the component's id."""
+
+    @property
+    def folders(self) -> dict[str, int]:
+        return {self.checkpoint: self.bytes - sum(self.components.values()), **self.components}
+
+
+class _Span(NamedTuple):
+    """One folder's time on a tier."""
+
+    began: datetime
+    ended: datetime | None
+    bytes: int
 
 
 class Stall(NamedTuple):
@@ -52,17 +68,35 @@ class History:
 
     def occupancy(self, tier: str) -> list[tuple[datetime, int]]:
         """The bytes on the tier after each change. A copy counts in full from the start of its write."""
-        own = [stay for stay in self.stays if stay.tier == tier]
-        added = [(stay.began, stay.bytes) for stay in own]
-        removed = [(stay.ended, -stay.bytes) for stay in own if stay.ended]
+        spans = list(self._spans(tier))
+        added = [(began, size) for began, _, size in spans]
+        removed = [(ended, -size) for _, ended, size in spans if ended]
         times, sizes = zip(*sorted([(self.start, 0), *added, *removed]), strict=True)
         return list(dict(zip(times, accumulate(sizes), strict=True)).items())
 
     def peak(self, tier: str) -> int:
         return max(size for _, size in self.occupancy(tier))
 
+    def left(self, tier: str) -> int:
+        """The bytes on the tier at the end."""
+        return sum(size for _, ended, size in self._spans(tier) if not ended)
+
     def mean(self, tier: str) -> float:
         """The bytes on the tier, averaged over time."""
-        own = (stay for stay in self.stays if stay.tier == tier)
-        held = sum(stay.bytes * ((stay.ended or self.end) - stay.began).total_seconds() for stay in own)
+        spans = self._spans(tier)
+        held = sum(size * ((ended or self.end) - began).total_seconds() for began, ended, size in spans)
         return held / ((self.end - self.start).total_seconds() or 1)
+
+    def _spans(self, tier: str) -> Iterator[_Span]:
+        """When each folder was on the tier. A component is there for as long as any copy needs it."""
+        latest: dict[str, _Span] = {}
+        for stay in sorted((stay for stay in self.stays if stay.tier == tier), key=lambda stay: stay.began):
+            for folder, size in stay.folders.items():
+                span, before = _Span(stay.began, stay.ended, size), latest.get(folder)
+                if before and before.ended and before.ended <= span.began:
+                    yield before
+                elif before:
+                    ended = before.ended and span.ended and max(before.ended, span.ended)
+                    span = _Span(before.began, ended, max(before.bytes, size))
+                latest[folder] = span
+        yield from latest.values()

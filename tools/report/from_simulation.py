@@ -4,6 +4,7 @@ from tierctl.policies.capacity.scenario import DAY, Timing
 from tierctl.policies.capacity.simulate.simulation import FailureModel, Outcome
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_duration, format_size
+from tierctl.tiers.layout import checkpoint_of
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools.render import count
 from tierctl.tools.report import pages
@@ -53,7 +54,9 @@ def _content(timing: Timing, failure_model: FailureModel, outcome: Outcome) -> C
         notices=[Notice(f"Note: {caveat}.") for caveat in caveats(timing)],
         tiers={tier.name: _tier_state(tier, policy.run, outcome) for tier in policy.tiers},
         # A checkpoint's time is the start time of its first copy.
-        checkpoints={stay.checkpoint: Checkpoint(stay.began) for stay in reversed(history.stays)},
+        checkpoints={
+            checkpoint_of(stay.checkpoint): Checkpoint(stay.began) for stay in reversed(history.stays)
+        },
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tierctl.policies.capacity.history import CopyLifetime, History, Incident
 from tierctl.policies.config.schema import TierPolicy
-from tierctl.tiers.layout import parse_id
+from tierctl.tiers.layout import checkpoint_of, parse_id
 from tierctl.tools.report.content import Checkpoint, Content, TierState
 
 _VARIABLE_PARTS = re.compile(r"step-\S+|tierctl-\w+|\d+")
@@ -54,9 +54,9 @@ class FailureGroup(NamedTuple):
 def tiers(content: Content) -> Iterator[TierRow]:
     for tier in content.policy.tiers:
         own = [stay for stay in content.history.stays if stay.tier == tier.name and not stay.ended]
-        live = (stay for stay in own if content.checkpoints[stay.checkpoint].is_live)
+        live = (stay for stay in own if content.checkpoints[checkpoint_of(stay.checkpoint)].is_live)
         newest = max(live, key=lambda stay: parse_id(stay.checkpoint)[1], default=None)
-        size = sum(stay.bytes for stay in own) / content.instances(tier)
+        size = content.history.left(tier.name) / content.instances(tier)
         yield TierRow(tier, content.tiers[tier.name], len(own), size, newest.step if newest else None)
 
 
@@ -65,7 +65,7 @@ def kept(content: Content) -> list[Kept]:
     copies: dict[str, list[CopyLifetime]] = defaultdict(list)
     for stay in content.history.stays:
         if not stay.ended:
-            copies[stay.checkpoint].append(stay)
+            copies[checkpoint_of(stay.checkpoint)].append(stay)
     rows = [
         Kept(content.checkpoints[id], sorted(own, key=lambda stay: content.history.tiers.index(stay.tier)))
         for id, own in sorted(copies.items(), key=lambda item: parse_id(item[0])[1], reverse=True)
@@ -85,10 +85,15 @@ def reasons(history: History) -> list[Deleted]:
     for stay in deleted(history):
         groups[stay.tier, stay.fate].append(stay)
     rows = (
-        Deleted(*key, len(own), sum(stay.bytes for stay in own), own[0].ended or history.end)
+        Deleted(*key, len(own), sum(map(_own_bytes, own)), own[0].ended or history.end)
         for key, own in groups.items()
     )
     return sorted(rows, key=lambda row: (history.tiers.index(row.tier), -row.copies))
+
+
+def _own_bytes(stay: CopyLifetime) -> int:
+    """What deleting the copy frees at once. Its components stay, or are deleted later."""
+    return stay.folders[stay.checkpoint]
 
 
 def failures(history: History) -> list[FailureGroup]:
