@@ -31,6 +31,8 @@ class Listing:
     unreadable_weights: Mapping[str, Error] = field(default_factory=dict)
     components: frozenset[str] = frozenset()
     """The ids of all components' folders. A base has no manifest, so only this lists it."""
+    lost_components: frozenset[str] = frozenset()
+    """The components that a sealed copy needs, and whose folders are gone."""
     pending: frozenset[str] = frozenset()
     """Checkpoints and weights without a visible manifest that may have or get one, and so need components."""
     leases: tuple[Lease, ...] = ()
@@ -42,8 +44,8 @@ class Listing:
 
     @cached_property
     def damaged(self) -> set[str]:
-        """The sealed copies in which, or in whose components, a reader has found bad bytes."""
-        if not (bad := {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}):
+        """The sealed copies that lack a component, or in whose files a reader has found bad bytes."""
+        if not (bad := self.lost_components | {s.checkpoint for s in self.leases if s.purpose == "damage"}):
             return set()
         return {id for id, copy in self.copies.items() if id in bad or not bad.isdisjoint(copy.components)}
 
@@ -51,6 +53,14 @@ class Listing:
     def weights_only(self) -> dict[str, Manifest]:
         """The weights whose checkpoints have no sealed copy on this tier."""
         return {id: copy for id, copy in self.weights.items() if copy.checkpoint_id not in self.copies}
+
+    @cached_property
+    def unsealed_weights(self) -> dict[str, Manifest]:
+        """The weights that have lost their manifest, each with the one that its sealed checkpoint implies."""
+        newer = (id for id, error in self.unreadable_weights.items() if isinstance(error, NewerFormat))
+        ids = filter(layout.is_weights_id, self.components.difference(self.weights, newer))
+        wholes = {id: self.copies.get(layout.checkpoint_of(id)) for id in ids}
+        return {id: copy.weights_only() for id, copy in wholes.items() if copy and id in copy.components}
 
     @cached_property
     def with_weights(self) -> "Listing":

@@ -29,7 +29,8 @@ _CACHE_LIFETIME = 3600.0
 class ManifestCache:
     """Caches the older manifests of a shared tier, so that each listing need not read them all again.
 
-    No deletion depends on the cache: the copies that justify a deletion are read again first.
+    No deletion depends on the cache: the copies that justify a deletion are read again first, and the
+    components that a copy needs never change.
     """
 
     def __init__(self) -> None:
@@ -78,12 +79,15 @@ def list_tier(
         # A folder that was copied here from another run must be neither counted nor deleted.
         for id in [id for id, manifest in copies.items() if manifest.run != tier.run]:
             unreadable[id] = Corrupt(f'{tier.describe(id)} belongs to the run "{copies.pop(id).run}"')
+        unlisted = {id for copy in copies.values() for id in copy.components} - components
+        lost = _lost_components(tier, unlisted, copies)
         return Listing(
             copies={id: copy for id, copy in copies.items() if not copy.is_weights_only},
             unreadable={id: error for id, error in unreadable.items() if layout.is_id(id)},
             weights={id: copy for id, copy in copies.items() if copy.is_weights_only},
             unreadable_weights={id: error for id, error in unreadable.items() if not layout.is_id(id)},
-            components=components,
+            components=components | (unlisted - lost),
+            lost_components=lost,
             pending=pending,
             leftovers=leftovers,
             half_deleted=leftovers & {lease.checkpoint for lease in leases if lease.purpose == "delete"},
@@ -148,6 +152,18 @@ def _read_all(
 def _has_manifest(folder: str) -> bool:
     """Whether the folder is of a kind that a manifest seals."""
     return layout.is_id(folder) or layout.is_weights_id(folder)
+
+
+def _lost_components(tier: Tier, unlisted: set[str], copies: dict[str, Manifest]) -> frozenset[str]:
+    """The components among `unlisted` that are gone, although a sealed copy needs them.
+
+    Both are looked up again by name, since a copy may have been sealed or deleted during the listing.
+    """
+    return frozenset(
+        id
+        for id in unlisted
+        if not tier.files(id) and any(id in copy.components and tier.has(copy.id) for copy in copies.values())
+    )
 
 
 def _pending(tier: Tier, unsealed: list[str], live: Sequence[Lease]) -> frozenset[str]:

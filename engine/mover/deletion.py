@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 from tierctl.engine.storage.new_marks import new_mark_names
@@ -108,6 +109,9 @@ def sweep(run: Run, action: Sweep) -> None:
     It deletes only the files that it has listed, since a manifest may not be visible from this node yet.
     """
     tier = run.tiers[action.tier]
+    if action.seals:
+        _seal_weights_again(tier, action)
+        return
     with delete_lease(tier, action) as leases:
         files = tier.files(action.subject)
         if layout.is_component_id(action.subject) and _needing(run, action):
@@ -123,13 +127,26 @@ def sweep(run: Run, action: Sweep) -> None:
                     tier.remove_lease(lease)
 
 
+def _seal_weights_again(tier: Tier, action: Sweep) -> None:
+    """Writes the manifest that the weights have lost, so that they can outlive their checkpoint."""
+    with tier.writing(action.subject):
+        if not tier.has(whole := layout.checkpoint_of(action.subject)):
+            raise postponed(action, f"{whole} is gone")
+        if not tier.has(action.subject):
+            tier.seal(tier.manifest(whole).weights_only())
+
+
 def _needing(run: Run, action: Delete | Sweep) -> list[str]:
     """The copies that may need the component to be deleted. The caller holds the delete lease."""
     if not layout.is_component_id(action.subject):
         return []
+    # A listing reads the folders before the leases, and so misses a writer that finishes in between.
+    leases = (lease for lease in run.tiers[action.tier].leases() if lease.is_live(time.time()))
+    writers = {s.checkpoint for s in leases if s.purpose == "write" and not layout.is_scratch(s.checkpoint)}
     if error := (listing := run.listing(action.tier)).error:
         raise error
-    return listing.needing(action.subject)
+    unlisted = writers - listing.with_weights.copies.keys()
+    return replace(listing, pending=listing.pending | unlisted).needing(action.subject)
 
 
 def _live_leases(tier: Tier, checkpoint: str) -> list[Lease]:

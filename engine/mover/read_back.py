@@ -161,7 +161,13 @@ class ReadBacks:
             self._repair(tier, copy, faults, inventory)
             if known is not None:
                 known |= {part: _stats(tier, check, _items(check, part)) for part in faults}
-        if has_damage_lease and not tier.driver.in_memory and len(parts) == len(copy.parts_here):
+        # The repair of a base also leaves a damage lease, which must end once every part has been read.
+        is_repaired = bool(faults) and (known is not None or len(faults) == len(parts))
+        if (
+            (has_damage_lease or is_repaired)
+            and not tier.driver.in_memory
+            and len(parts) == len(copy.parts_here)
+        ):
             tier.clear_damage(copy)
 
     def _repair(self, tier: Tier, copy: Manifest, faults: dict[int, Corrupt], inventory: Inventory) -> None:

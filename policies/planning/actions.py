@@ -95,12 +95,14 @@ class Delete:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Remove what a crash left of a copy that was being made, read or deleted."""
+    """Remove what a crash left of a copy, or restore the manifest of a sealed checkpoint's weights."""
 
     kind: ClassVar[str] = "sweep"
     subject: str
     tier: str
     reason: str
+    seals: Manifest | None = None
+    """The manifest that the weights have lost. Nothing is removed then."""
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,8 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
             replaced.add(action.subject)
             copies.pop(action.subject, None)
             components.discard(action.subject)
+        elif isinstance(action, Sweep) and action.seals:
+            copies[action.subject] = action.seals
         elif isinstance(action, Copy):
             copies[action.subject] = copy = sealed or action.outcome
             replaced.update([copy.id, *copy.components])
@@ -159,9 +163,12 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
         else copies,
         weights={id: copies[id] for id in components if id in copies},
         components=frozenset(components),
+        lost_components=listing.lost_components - replaced,
         marks=marks,
         unreadable={id: error for id, error in listing.unreadable.items() if id not in replaced},
-        unreadable_weights={id: e for id, e in listing.unreadable_weights.items() if id not in replaced},
+        unreadable_weights={
+            id: e for id, e in listing.unreadable_weights.items() if id not in replaced and id not in copies
+        },
         leftovers=listing.leftovers - cleared,
         unclaimed=listing.unclaimed - cleared - replaced,
         pending=listing.pending - replaced,

@@ -60,6 +60,8 @@ class PlanContext:
     inventory: Inventory
     now: datetime
     request: Request
+    is_of_weights: bool = False
+    """Whether the inventory shows the run's weights as if they were its checkpoints."""
     _long_term_picks: dict[tuple[str, frozenset[str]], set[str]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -171,8 +173,9 @@ class PlanContext:
         """For each tier, the checkpoints that a higher tier evicted while this one still wanted them."""
         found: dict[str, set[str]] = {tier.name: set() for tier in self.policy.tiers}
         for note in self.inventory.marks.of(Annotation):
-            for name in found.keys() & (note.eviction.wanted_by if note.eviction else ()):
-                found[name].add(note.checkpoint)
+            if note.eviction and (self.is_of_weights or not note.eviction.weights_only):
+                for name in found.keys() & note.eviction.wanted_by:
+                    found[name].add(note.checkpoint)
         return found
 
     @cached_property

@@ -1,5 +1,6 @@
 """Moves a wanted checkpoint elsewhere before a full tier evicts it, and reports those that were lost."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import datetime
 
@@ -8,9 +9,11 @@ from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, P
 from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.room import no_room, room_on
 from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
+from tierctl.policies.planning.weights import WeightsView, context_for_weights
+from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Annotation, Eviction
-from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.inventory import Inventory, Listing
 
 
 def with_spills(context: PlanContext, wanted: WantedCopies, plan: Plan) -> Plan:
@@ -22,6 +25,17 @@ def with_spills(context: PlanContext, wanted: WantedCopies, plan: Plan) -> Plan:
     for action in plan.actions:
         if isinstance(action, Delete) and any(action.subject in ids for ids in wanted.values()):
             spills.review(action)
+    return Plan(spills.actions, spills.kept)
+
+
+def with_spills_of_weights(whole: PlanContext, view: WeightsView, plan: Plan) -> Plan:
+    """Does the same for the weights that a plan evicts, alone or as part of a checkpoint in memory."""
+    evictions = [action for action in plan.actions if isinstance(action, Delete) and action.for_room]
+    if not evictions:
+        return plan
+    spills = _SpillsOfWeights(whole, view, plan)
+    for action in evictions:
+        spills.review(action)
     return Plan(spills.actions, spills.kept)
 
 
@@ -55,6 +69,9 @@ class _Spills:
                 return
         if names := tuple(t.name for t in wanting if id not in context.evicted_for[t.name]):
             revised = replace(revised, wanted_by=names)
+        self._revise(deletion, revised)
+
+    def _revise(self, deletion: Delete, revised: Delete) -> None:
         self.actions[self.actions.index(deletion)] = revised
 
     def _would_miss(self, id: str, tier: TierPolicy) -> bool:
@@ -102,9 +119,10 @@ class _Spills:
                 continue
             reason = self._wanted[tier.name].get(id, f'tier "{full.name}" is full')
             copy = Copy.to(tier, self._inventory, id, reason, urgent=True)
-            if self._can_make(copy, full) and copy.size <= self._spare_room(tier, id):
+            size = copy.bytes_lacking(listing)
+            if self._can_make(copy, full) and size <= self._spare_room(tier, id):
                 room = room_on(tier, self._inventory)
-                obstacle = no_room(tier, copy.checkpoint.step, copy.size, room) if copy.size > room else None
+                obstacle = no_room(tier, copy.checkpoint.step, size, room) if size > room else None
                 self._put_first(replace(copy, makes_room_on=full.name, obstacle=obstacle))
                 return True
         return False
@@ -126,12 +144,12 @@ class _Spills:
 
     def _spare_room(self, tier: TierPolicy, id: str) -> float:
         """The room on `tier` after the mover's other planned copies and deletions there."""
-        room, copies = room_on(tier, self._inventory), self._inventory[tier.name].copies
+        room, listing = room_on(tier, self._inventory), self._inventory[tier.name]
         for action in (a for a in self.actions if a.tier == tier.name and a.subject != id):
             if isinstance(action, Copy) and (action.urgent or tier.promote == "auto"):
-                room -= action.size
+                room -= action.bytes_lacking(listing)
             elif isinstance(action, Delete) and tier.promote == "auto" and not action.for_room:
-                room += copies[action.subject].footprint if action.subject in copies else 0
+                room += listing.copies[action.subject].own_bytes if action.subject in listing.copies else 0
         return room
 
     def _put_first(self, copy: Copy) -> None:
@@ -145,50 +163,115 @@ class _Spills:
         self.actions = [*actions[:index], *marks, copy, *actions[index:]]
 
 
+class _SpillsOfWeights(_Spills):
+    """A plan whose evictions of weights are being revised. Weights have their own ids here."""
+
+    def __init__(self, whole: PlanContext, view: WeightsView, plan: Plan) -> None:
+        wanted = {
+            tier: {layout.weights_id(id): why for id, why in reasons.items()}
+            for tier, reasons in view.wanted.items()
+        }
+        super().__init__(replace(whole, inventory=whole.inventory.with_weights), wanted, plan)
+        self._view = view
+
+    def review(self, deletion: Delete) -> None:
+        id = layout.weights_id(deletion.subject)
+        wanting = [name for name, ids in self._wanted.items() if id in ids and name != deletion.tier]
+        copy = self._inventory[deletion.tier].copies.get(deletion.subject)
+        if not (wanting and copy and deletion in self.actions) or copy.diverged:
+            return
+        if copy.is_weights_only:
+            super().review(deletion)
+            for revised in (each for each in self._deletions(id) if each.tier == deletion.tier):
+                holders = tuple(place for place in revised.relies_on if place[1] == id)
+                self._revise(revised, replace(revised, read_back=(*revised.read_back, *holders)))
+        elif copy.joined:
+            wanted_by = tuple(dict.fromkeys([*deletion.wanted_by, *wanting]))
+            self._revise(deletion, replace(deletion, wanted_by=wanted_by))
+
+    def _is_long_term(self, id: str, tiers: list[TierPolicy]) -> bool:
+        in_view = [self._view.context.policy.tier(tier.name) for tier in tiers]
+        return self._view.is_long_term(layout.checkpoint_of(id), in_view)
+
+
 def eviction_mark(deletion: Delete, inventory: Inventory) -> Annotation:
     """The mark that records a deletion with `wanted_by`."""
-    checkpoint = inventory.checkpoints[deletion.subject].as_saved()
-    manifest = checkpoint.model_copy(update={"parts": checkpoint.parts[:1]})
-    eviction = Eviction(tier=deletion.tier, wanted_by=deletion.wanted_by, manifest=manifest)
-    return Annotation(checkpoint=checkpoint.id, metrics={}, revision=0, eviction=eviction)
+    copy = inventory.with_weights.checkpoints[deletion.subject].as_saved()
+    eviction = Eviction(
+        tier=deletion.tier,
+        wanted_by=deletion.wanted_by,
+        manifest=copy.model_copy(update={"id": copy.checkpoint_id, "parts": copy.parts[:1]}),
+        weights_only=copy.is_weights_only or None,
+    )
+    return Annotation(checkpoint=copy.checkpoint_id, metrics={}, revision=0, eviction=eviction)
 
 
 @dataclass(frozen=True)
 class Loss:
-    """A checkpoint of which no copy is left, although a tier's rules would still keep it."""
+    """A checkpoint of which no copy is left, although a tier's rules would still keep it or its weights."""
 
     checkpoint: Manifest
     evicted_from: str
     wanted_by: tuple[str, ...]
     reported: bool
     """Whether `archive` has failed for it already."""
+    weights_only: bool = False
+    """Whether those tiers want only the weights."""
 
     def __str__(self) -> str:
         tiers = " and ".join(f'"{name}"' for name in self.wanted_by)
+        what, it = ("the weights of step", "them") if self.weights_only else ("step", "it")
         return (
-            f"step {self.checkpoint.step} ({self.checkpoint.id}) did not reach {tiers}, and no copy is left: "
-            f'tier "{self.evicted_from}" was full and evicted it; give that tier more room'
+            f"{what} {self.checkpoint.step} ({self.checkpoint.id}) did not reach {tiers}, and no copy is "
+            f'left: tier "{self.evicted_from}" was full and evicted {it}; give that tier more room'
         )
 
 
 def losses(policy: Policy, inventory: Inventory, now: datetime) -> list[Loss]:
-    """The lost checkpoints, oldest first: those that a tier would want if they had not been evicted."""
-    notes = inventory.marks.of(Annotation)
-    evictions = (note.eviction for note in sorted(notes, key=lambda note: note.time) if note.eviction)
-    gone = {e.manifest.id: e for e in evictions if e.manifest.id not in inventory.checkpoints}
+    """The lost checkpoints and weights, oldest first: those that a tier would want but for their eviction."""
+    notes = sorted(inventory.marks.of(Annotation), key=lambda note: note.time)
+    evictions = [
+        (n.time, n.eviction) for n in notes if n.eviction and n.checkpoint not in inventory.checkpoints
+    ]
     first = next((name for name, listing in inventory.listings.items() if not listing.error), None)
-    if not gone or first is None:
+    if not evictions or first is None:
         return []
-    copies = {**inventory[first].copies, **{id: eviction.manifest for id, eviction in gone.items()}}
-    without_evictions = inventory.with_listing(first, replace(inventory[first], copies=copies))
+    without_evictions = inventory.with_listing(first, _before(inventory[first], (e for _, e in evictions)))
     context = PlanContext(policy, without_evictions, now, Request())
-    wanted = wanted_copies(context)
     # A tier that cannot be listed may have the copy, unless its receipts say otherwise.
     known = [t for t in policy.tiers if not (inventory[t.name].error and t.training_access)]
-    reported = {note.checkpoint for note in notes if note.loss_reported}
+    whole = _never_received(context, known)
+    weights = {}
+    if policy.keeps_weights:
+        weights = _never_received(context_for_weights(context), [t for t in known if t.keep_weights])
+    reported = {note.checkpoint: note.time for note in notes if note.loss_reported}
     found = []
-    for id, eviction in sorted(gone.items(), key=lambda item: item[1].manifest.position):
-        lacking = (t for t in known if id in context.evicted_for[t.name] and id in wanted[t.name])
-        if names := tuple(t.name for t in lacking if not wanted[t.name][id].startswith(ON_ITS_WAY)):
-            found.append(Loss(eviction.manifest, eviction.tier, names, id in reported))
+    for id, (time, eviction) in {each[1].manifest.id: each for each in evictions}.items():
+        has_weights = layout.weights_id(id) in inventory.with_weights.checkpoints
+        if names := whole.get(id) or (() if has_weights else weights.get(id)):
+            # The loss of the whole checkpoint may have been reported while its weights were still there.
+            is_reported = id in reported and (reported[id] >= time or not eviction.weights_only)
+            found.append(Loss(eviction.manifest, eviction.tier, names, is_reported, id not in whole))
+    return sorted(found, key=lambda loss: loss.checkpoint.position)
+
+
+def _before(listing: Listing, evictions: Iterable[Eviction]) -> Listing:
+    """The listing with the evicted copies added."""
+    copies, weights = dict(listing.copies), dict(listing.weights)
+    for eviction in evictions:
+        copy, id = eviction.manifest, layout.weights_id(eviction.manifest.id)
+        if not eviction.weights_only:
+            copies[copy.id] = copy
+        if copy.weights:
+            weights[id] = copy.model_copy(update={"id": id})
+    return replace(listing, copies=copies, weights=weights)
+
+
+def _never_received(context: PlanContext, tiers: list[TierPolicy]) -> dict[str, tuple[str, ...]]:
+    """For each evicted checkpoint, those of `tiers` whose own rules want it."""
+    wanted, found = wanted_copies(context), dict[str, tuple[str, ...]]()
+    for tier in tiers:
+        for id, reason in wanted[tier.name].items():
+            if id in context.evicted_for[tier.name] and not reason.startswith(ON_ITS_WAY):
+                found[id] = (*found.get(id, ()), tier.name)
     return found

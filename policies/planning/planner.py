@@ -10,7 +10,7 @@ from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.planning import retention
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate, Sweep
 from tierctl.policies.planning.context import PlanContext, Request
-from tierctl.policies.planning.eviction import with_spills
+from tierctl.policies.planning.eviction import with_spills, with_spills_of_weights
 from tierctl.policies.planning.read_back import with_read_backs
 from tierctl.policies.planning.room import no_room, room_in
 from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
@@ -37,7 +37,8 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
         return _plan(context, wanted, {})
     view = WeightsView(context, wanted)
     whole = _plan(context, view.wanted_whole, view.needs_of_weights())
-    return view.merged(whole, _plan(view.context, view.wanted, view.needs_of_checkpoints(whole)))
+    weights = _plan(view.context, view.wanted, view.needs_of_checkpoints(whole))
+    return with_spills_of_weights(context, view, view.merged(whole, weights))
 
 
 def _plan(context: PlanContext, wanted: WantedCopies, needs: Mapping[str, Needs]) -> Plan:
@@ -76,7 +77,7 @@ class _TierPlanner:
         self.why_no_deletions = retention.why_no_deletions(context, tier)
         self.held = {} if self.why_no_deletions else retention.held_for_outages(context, tier)
         self.held_for_later = {**needs.held, **retention.held_for_later(context, tier, wanted)}
-        self.staying_weights = needs.weights
+        self.needs = needs
         self.held |= self.held_for_later
         self.all_wanted = wanted
         self.busy = retention.in_use(context, tier) | self._leaving_memory()
@@ -108,6 +109,7 @@ class _TierPlanner:
         return [
             *self._marks(needed=bool(copies)),
             *self._sweeps(copies),
+            *self._lost_manifests(),
             *deletions.values(),
             *self._unneeded_bases(copies),
             *self._checked_for_room(copies),
@@ -219,12 +221,17 @@ class _TierPlanner:
         if self.why_no_deletions or not self.listing.leftovers:
             return []
         spared = {copy.subject for copy in copies}
-        spared |= {id for id in self.listing.leftovers & self.listing.components if self.listing.needing(id)}
-        spared.update(self.listing.unneeded_bases)
+        unsealed = filter(layout.is_weights_id, self.listing.leftovers - self.listing.weights.keys())
+        spared.update(filter(self.listing.needing, unsealed), self.listing.unneeded_bases)
         if not self.tier.is_memory:
             spared |= self.listing.unclaimed & {pin.checkpoint for pin in self.inventory.lost_pins}
         leftovers = sorted(self.listing.leftovers - spared)
         return [Sweep(id, self.tier.name, self.listing.leftover_reason(id)) for id in leftovers]
+
+    def _lost_manifests(self) -> Iterator[Sweep]:
+        for id, manifest in sorted(self.listing.unsealed_weights.items()):
+            if not self.busy.keys() & {id, manifest.checkpoint_id}:
+                yield Sweep(id, self.tier.name, "its manifest is lost, and is written again", manifest)
 
     def _unneeded_bases(self, copies: list[Copy]) -> Iterator[Delete]:
         """Deletes the bases that no copy needs. Those of this plan's deletions are left to the next plan."""
@@ -274,7 +281,8 @@ class _TierPlanner:
         """Deletes held copies, but only if that makes room for a newer, healthier or pinned checkpoint.
 
         Diverged copies are evicted first, and those that a later tier waits for last, of which the very last
-        are those that it wants for a rule other than `last`. Within each group, the oldest is evicted first.
+        are those that it wants for a rule other than `last`. Within each group, the oldest is evicted first,
+        and whole checkpoints before weights. Weights whose checkpoint is still here are left to the next plan.
         """
         pinned = self.inventory.marks.labels
         # The bytes needed, each with the checkpoint that needs them. With None, any held copy may be evicted.
@@ -284,6 +292,7 @@ class _TierPlanner:
             needs.append((self._bytes_needed(copy), None if is_healthy_pin else copy.checkpoint))
         if self.request.incoming and self.request.incoming[0] == self.tier.name:
             needs.append((self.request.incoming[1], None))
+        needs += [(self._bytes_needed(copy), copy.checkpoint) for copy in self.needs.arriving]
         if self.why_no_deletions or not needs:
             return []
         deleting = {id for id in deleting if id in self.listing.copies}
@@ -291,7 +300,10 @@ class _TierPlanner:
         held = self._oldest_first(self.only_held - pinned.keys() - deleting)
         later = [tier for tier in self.context.below(self.tier) if held and tier.rules]
         long_term = {id for t in later for id in self.context.long_term_picks(t, self.all_wanted[t.name])}
-        held.sort(key=lambda copy: (not copy.diverged, copy.id in self.held_for_later, copy.id in long_term))
+        ranks = {copy.id: (copy.id in self.held_for_later, copy.id in long_term) for copy in held}
+        ranks |= {id: (each.is_awaited, each.is_long_term) for id, each in self.needs.held_weights.items()}
+        held += sorted((self.listing.weights[id] for id in self.needs.held_weights), key=lambda c: c.position)
+        held.sort(key=lambda copy: (not copy.diverged, ranks[copy.id]))
         for size, arriving in needs:
             if size <= room + self._freed_by(deleting):  # Once that copy is made, the rules may free more.
                 return []
@@ -300,11 +312,13 @@ class _TierPlanner:
             counts = range(len(deleting), len(ids) + 1)
             count = bisect_left(counts, size - room, key=lambda count: self._freed_by(ids[:count]))
             if count <= len(evictable):
-                return [self._eviction(copy) for copy in evictable[:count]]
+                needed = self.listing.weights.keys() - self.listing.weights_only.keys()
+                return [self._eviction(copy) for copy in evictable[:count] if copy.id not in needed]
         return []
 
     def _eviction(self, copy: Manifest) -> Delete:
-        why = "it diverged" if copy.diverged else f"it is {self.held[copy.id]}"
+        held = self.needs.held_weights[copy.id].reason if copy.is_weights_only else self.held[copy.id]
+        why = "it diverged" if copy.diverged else f"it is {held}"
         reason = f"the tier is full, {'and' if copy.diverged else 'although'} {why}"
         higher = self._repairable(copy.id)
         return Delete(copy.id, self.tier.name, reason, self._successors, for_room=True, could_repair=higher)
@@ -313,7 +327,7 @@ class _TierPlanner:
         """The bytes that deleting these copies frees, once the components that do not stay have followed."""
         if not self.listing.components:
             return sum(self.listing.copies[id].footprint for id in ids)
-        weights = {*self.listing.weights_only, *map(layout.weights_id, ids)} - self.staying_weights
+        weights = {*self.listing.weights_only, *map(layout.weights_id, ids)} - self.needs.weights
         return self.listing.freed_by(weights.union(ids))
 
     def _room_to_expect(self, largest_need: int) -> float:

@@ -4,7 +4,7 @@ In that view, each tier's `keep_weights` takes the place of its `keep`. So every
 applies to checkpoints applies to weights too.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,6 +25,16 @@ WEIGHTS_STAY = "; its weights stay"
 """The end of the reason for a deletion that reduces a checkpoint to its weights."""
 
 
+class HeldWeights(NamedTuple):
+    """Why weights stay on a tier whose own rules do not keep them."""
+
+    reason: str
+    is_awaited: bool
+    """Whether another tier wants them."""
+    is_long_term: bool
+    """Whether it wants them for a rule other than `last`."""
+
+
 class Needs(NamedTuple):
     """What the plan of one tier's checkpoints and the plan of its weights require of each other."""
 
@@ -34,6 +44,10 @@ class Needs(NamedTuple):
     """Further copies that stay while there is room."""
     weights: frozenset[str] = frozenset()
     """The ids of the weights that stay if their checkpoints are deleted."""
+    held_weights: Mapping[str, HeldWeights] = {}
+    """Those of `weights` that a full tier may evict."""
+    arriving: Sequence[Copy] = ()
+    """The copies of weights that the tier's own rules want, newest first."""
 
 
 def policy_for_weights(policy: Policy) -> Policy:
@@ -99,7 +113,7 @@ def context_for_weights(whole: PlanContext) -> PlanContext:
     damaged = {layout.checkpoint_of(id) for id in asked.damaged if not _has_weights_apart(whole, id)}
     request = Request(asked.final, release=asked.release, damaged=frozenset(damaged), cluster=asked.cluster)
     inventory = _InventoryOfWeights(listings, whole=whole.inventory)
-    return PlanContext(policy.model_copy(update={"tiers": tiers}), inventory, whole.now, request)
+    return PlanContext(policy.model_copy(update={"tiers": tiers}), inventory, whole.now, request, True)
 
 
 def _has_weights_apart(context: PlanContext, id: str) -> bool:
@@ -142,23 +156,48 @@ class WeightsView:
 
     def needs_of_weights(self) -> dict[str, Needs]:
         """For the plan of the checkpoints: the whole copies that stay because their weights do."""
-        found = {}
-        for real, tier in zip(self._whole.policy.tiers, self.context.policy.tiers, strict=True):
-            listing = self._whole.inventory[tier.name]
-            picked = (
-                dict(retention.by_rules(tier, self.context.candidates(tier))) if real.keep_weights else {}
-            )
-            held = retention.held_for_later(self.context, tier, self.wanted)
-            if not tier.is_memory:
-                held |= retention.held_while_there_is_room(self.context, tier)
-            inseparable = {id for id in listing.copies if layout.weights_id(id) not in listing.weights}
-            staying = {*held, *retention.reasons_to_keep(self.context, tier)}
-            found[tier.name] = Needs(
-                kept={id: f"{why}, for its weights" for id, why in picked.items() if id in inseparable},
-                held={id: why for id, why in held.items() if id in inseparable},
-                weights=frozenset(map(layout.weights_id, staying)),
-            )
-        return found
+        tiers = zip(self._whole.policy.tiers, self.context.policy.tiers, strict=True)
+        return {real.name: self._needs_on(real, tier) for real, tier in tiers}
+
+    def _needs_on(self, real: TierPolicy, tier: TierPolicy) -> Needs:
+        """`tier` is the view's form of the tier `real`."""
+        context, listing = self.context, self._whole.inventory[tier.name]
+        picked = dict(retention.by_rules(tier, context.candidates(tier))) if real.keep_weights else {}
+        awaited = retention.held_for_later(context, tier, self.wanted)
+        held = awaited if tier.is_memory else retention.held_while_there_is_room(context, tier) | awaited
+        inseparable = {id for id in listing.copies if layout.weights_id(id) not in listing.weights}
+        kept = {id: f"{why}, for its weights" for id, why in picked.items() if id in inseparable}
+        kept |= {c.checkpoint_id: "its weights have no manifest" for c in listing.unsealed_weights.values()}
+        staying = {*retention.reasons_to_keep(context, tier), *retention.in_use(context, tier)}
+        staying |= context.inventory.marks.labels.keys() & held.keys()
+        evictable = retention.held_for_outages(context, tier) | held
+        long_term = {id for id in awaited if self.is_long_term(id, context.below(tier))}
+        return Needs(
+            kept=kept,
+            held={id: why for id, why in held.items() if id in inseparable},
+            weights=frozenset(map(layout.weights_id, staying.union(evictable))),
+            held_weights={
+                layout.weights_id(id): HeldWeights(why, id in awaited, id in long_term)
+                for id, why in evictable.items()
+                if id not in staying and layout.weights_id(id) in listing.weights
+            },
+            arriving=self._arriving(real),
+        )
+
+    def is_long_term(self, id: str, tiers: Sequence[TierPolicy]) -> bool:
+        """Whether one of these tiers wants that checkpoint's weights for a rule other than `last`."""
+        ruled = (self.context.policy.tier(tier.name) for tier in tiers if tier.rules)
+        return any(id in self.context.long_term_picks(tier, self.wanted[tier.name]) for tier in ruled)
+
+    def _arriving(self, tier: TierPolicy) -> list[Copy]:
+        inventory = self._whole.inventory.with_weights
+        copies = (
+            Copy.to(tier, inventory, layout.weights_id(id), why)
+            for id, why in self.wanted[tier.name].items()
+            if self._is_apart(id) and not why.startswith(ON_ITS_WAY)
+        )
+        possible = (copy for copy in copies if self._whole.request.cluster or not copy.needs_all_nodes)
+        return sorted(possible, key=lambda copy: copy.checkpoint.position, reverse=True)
 
     def needs_of_checkpoints(self, whole: Plan) -> dict[str, Needs]:
         """For the plan of the weights: those that stay because their checkpoints do."""
@@ -173,6 +212,8 @@ class WeightsView:
         inventory = self._whole.inventory
         kept = {(tier, layout.weights_id(id)): reasons for (tier, id), reasons in weights.kept.items()}
         kept = {(tier, id): reasons for (tier, id), reasons in kept.items() if id in inventory[tier].weights}
+        evicted = {(action.tier, action.subject) for action in whole.actions if isinstance(action, Delete)}
+        kept = {place: reasons for place, reasons in kept.items() if place not in evicted}
         actions: list[Action] = []
         for tier in self._whole.policy.tiers:
             own = [self._with_outcome(action, kept) for action in whole.actions if action.tier == tier.name]
@@ -216,11 +257,24 @@ class WeightsView:
         inventory, listing = self._whole.inventory.with_weights, self._whole.inventory[tier.name]
         whole = {action.subject: action for action in own if isinstance(action, Copy) and not action.obstacle}
         room = room_in(tier, listing) - sum(copy.bytes_lacking(listing) for copy in whole.values())
+        if (incoming := self._whole.request.incoming) and incoming[0] == tier.name:
+            room -= incoming[1]
         for action in planned:
             if isinstance(action, Copy) and self._is_apart(action.subject) and action.subject not in whole:
                 copy = Copy.to(tier, inventory, layout.weights_id(action.subject), action.reason)
+                if self._would_be_evicted_again(copy, room):
+                    continue
                 if (size := copy.bytes_lacking(listing)) > room:
                     copy = replace(copy, obstacle=no_room(tier, copy.checkpoint.step, size, max(0, room)))
                 else:
                     room -= size
                 yield copy
+
+    def _would_be_evicted_again(self, copy: Copy, room: float) -> bool:
+        """Whether `copy` is only for a later tier, was evicted before, and would leave no room for a save."""
+        weights, listing = copy.checkpoint, self._whole.inventory[copy.tier]
+        was_evicted = any(weights.checkpoint_id in ids for ids in self.context.evicted_for.values())
+        if not (was_evicted and copy.reason.startswith(ON_ITS_WAY) and weights.weights):
+            return False
+        save = 0 if self._whole.request.final else weights.weights.bytes + weights.weights.rest_bytes
+        return copy.bytes_lacking(listing) + save > room

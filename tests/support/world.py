@@ -26,10 +26,10 @@ from tierctl.policies.planning.scope import Scope
 from tierctl.policies.planning.tasks import ListTier, Postponed, Result
 from tierctl.tiers.driver import Space
 from tierctl.tiers.format.leases import Lease
-from tierctl.tiers.format.manifest import Digest, Manifest
+from tierctl.tiers.format.manifest import Base, Digest, Manifest, Weights
 from tierctl.tiers.format.marks import Annotation, Finish, Pin, Receipt, Start, Unpin
 from tierctl.tiers.inventory import Inventory, Listing
-from tierctl.tiers.layout import Generation, Position, checkpoint_id
+from tierctl.tiers.layout import Generation, Position, checkpoint_id, is_base_id, is_component_id
 
 GB = 10**9
 _DRIVERS = {"host": "memory", "nvme": "local"}
@@ -57,16 +57,20 @@ class World:
     """One run, and the processes that act on it.
 
     `tiers` is a Policy, or YAML that maps names to settings: "host" is in memory, "nvme" is local,
-    and any other is shared. The clock starts on a Monday, and a checkpoint is `size` bytes.
+    and any other is shared. The clock starts on a Monday, and a checkpoint is `size` bytes. With
+    `incremental`, half of that is its base. If a tier keeps weights, they are another tenth.
 
     The actors are "mover", which cannot reach a tier with training_access: false; "prune", which sees
     all; and "archive", which runs on a machine that sees none of the node's tiers unless one is home.
     """
 
-    def __init__(self, tiers, *, timezone="UTC", start="2026-01-05 00:00", size=GB):
+    def __init__(self, tiers, *, timezone="UTC", start="2026-01-05 00:00", size=GB, incremental=False):
         self.policy = tiers if isinstance(tiers, Policy) else _policy(tiers, timezone)
         self.zone = ZoneInfo(self.policy.timezone)
         self.size = size
+        self.incremental = incremental
+        self.base = 0
+        """With `incremental`, a number that stands for the bytes of the base."""
         self.tiers = {tier.name: Listing() for tier in self.policy.tiers}
         self.down = set()
         self.disks = {}
@@ -93,6 +97,10 @@ class World:
 
     def steps(self, tier):
         return [copy.step for copy in sorted(self.tiers[tier].copies.values(), key=lambda c: c.position)]
+
+    def weights(self, tier):
+        """The steps of which the tier has only the weights."""
+        return [c.step for c in sorted(self.tiers[tier].weights_only.values(), key=lambda c: c.position)]
 
     def copied_to(self, tier):
         return [a.checkpoint.step for a in self.done if isinstance(a, Copy) and a.tier == tier]
@@ -121,7 +129,21 @@ class World:
 
     def _fits(self, tier, checkpoint):
         limits = (limit[tier] for limit in (self.disks, self.quotas) if tier in limit)
-        return all(self.used(tier, ignoring=checkpoint.id) + checkpoint.bytes <= limit for limit in limits)
+        size = self._bytes_lacking(tier, checkpoint)
+        return all(self.used(tier, ignoring=checkpoint.id) + size <= limit for limit in limits)
+
+    def _bytes_lacking(self, tier, checkpoint):
+        return Copy(self._as_stored(tier, checkpoint), tier, "").bytes_lacking(self.tiers[tier])
+
+    def _as_stored(self, tier, checkpoint):
+        is_joined = self.policy.tier(tier).is_memory and checkpoint.version > 1
+        return checkpoint.model_copy(update={"joined": is_joined or None})
+
+    def _components(self):
+        base = Base(id=f"base-{self.base:032x}", bytes=self.size // 2) if self.incremental else None
+        rest = self.size - self.size // 10 - (base.bytes if base else 0)
+        weights = Weights(paths=("model",), bytes=self.size // 10, rest_bytes=rest)
+        return {"base": base, "weights": weights if self.policy.keeps_weights else None}
 
     def train(self, steps, every="1h", with_mover=True, diverged=False, **metrics):
         """Save each step, let the mover finish, and let `every` pass. A metric has a value for each."""
@@ -144,11 +166,13 @@ class World:
         checkpoint = Manifest(
             run=self.policy.run, id=id, step=step, time=self.now, line=start.line, metrics=metrics,
             bytes=self.size, parts=(Digest(0, 0),), diverged="model.weight" if diverged else None,
+            **self._components(),
         )  # fmt: skip
         for tier in self.policy.training_tiers:
             if tier.name not in self.down and self._takes(tier, checkpoint):
                 self._write_marks([start, *([Pin(checkpoint=id, label=pin)] if pin else [])], [tier.name])
-                self.change(tier.name, copies={**self.tiers[tier.name].copies, id: checkpoint})
+                saved, stored = Copy(checkpoint, tier.name, "saved"), self._as_stored(tier.name, checkpoint)
+                self.tiers[tier.name] = after(self.tiers[tier.name], [saved], stored)
                 job.start, job.last = start, checkpoint
                 return
         raise SaveFailed(f"step {step} was sealed on no tier")
@@ -189,10 +213,12 @@ class World:
 
     def _takes(self, tier, checkpoint):
         def has_room():
-            return self._room(tier) >= self.size and self._fits(tier.name, checkpoint)
+            return self._room(tier) >= self._bytes_lacking(tier.name, checkpoint) and self._fits(
+                tier.name, checkpoint
+            )
 
         if not has_room() and not tier.is_memory:
-            self.move(incoming=(tier.name, self.size))
+            self.move(incoming=(tier.name, self._bytes_lacking(tier.name, checkpoint)))
         return has_room()
 
     def _evict(self, memory):
@@ -318,7 +344,9 @@ class World:
 
     def _is_outdated(self, action, seen):
         def has(tier, id):
-            return tier not in self.down and id in self.tiers[tier].copies
+            listing = self.tiers[tier]
+            is_base = is_base_id(id) and id in listing.components
+            return tier not in self.down and (is_base or id in listing.with_weights.copies)
 
         if isinstance(action, Copy):
             return has(action.tier, action.subject) or not any(has(t, action.subject) for t in self.tiers)
@@ -328,6 +356,7 @@ class World:
         marks = (mark for name in holders for mark in self.tiers[name].marks.values())
         return (
             not has(action.tier, action.subject)
+            or (is_component_id(action.subject) and bool(self.tiers[action.tier].needing(action.subject)))
             or bool(holders & self.down)
             or any(type(mark) is not Receipt and mark.name not in seen.marks.by_name for mark in marks)
             or not all(has(*place) for place in action.relies_on)
@@ -337,7 +366,7 @@ class World:
         home = self.policy.home.name
         for tier in self.policy.tiers:
             if not tier.training_access and not {tier.name, home} & self.down:
-                copies = self.tiers[tier.name].copies
+                copies = self.tiers[tier.name].with_weights.copies
                 self._drop_receipts(tier.name, copies)
                 self._write_marks([Receipt(tier=tier.name, manifest=c) for c in copies.values()], [home])
 

@@ -104,6 +104,8 @@ class Eviction(document.Model):
     wanted_by: Annotated[tuple[str, ...], Field(fail_fast=True)]
     manifest: Manifest
     """The evicted copy's manifest, shortened to its first part. The keep rules use it if no copy is left."""
+    weights_only: bool | None = None
+    """Whether the copy was of the weights alone. Their manifest then has the checkpoint's id."""
 
 
 class Annotation(Mark):

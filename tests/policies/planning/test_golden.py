@@ -16,8 +16,10 @@ from support.world import GB, Job
 from tierctl.errors import Corrupt, NewerFormat
 from tierctl.policies.planning.actions import Copy, Delete, Sweep
 from tierctl.policies.planning.context import Request
+from tierctl.policies.planning.eviction import losses
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.planner import plan
+from tierctl.tiers.layout import is_base_id
 
 GOLDEN = sorted((Path(__file__).parent / "golden").glob("*.txt"))
 REQUEST_FIELDS = {"vacate": "evict"}
@@ -43,6 +45,11 @@ class World(world.World):
                     self._print("goes", copy, going[copy.id].reason)
                 else:
                     self._print("stays", copy, "; ".join(planned.kept[tier, copy.id]))
+            for copy in sorted(listing.weights_only.values(), key=lambda copy: copy.position):
+                reasons = [going[copy.id].reason] if copy.id in going else planned.kept[tier, copy.id]
+                self._print("goes" if copy.id in going else "stays", copy, "; ".join(reasons))
+            for id in filter(is_base_id, going):
+                print(f"  goes  a base: {going[id].reason}")
             for action in actions:
                 if isinstance(action, Copy):
                     self._print("waits" if action.obstacle else "comes", action.checkpoint, action.reason)
@@ -52,6 +59,7 @@ class World(world.World):
     def _print(self, fate, checkpoint, reason):
         (generation, _), sequence = checkpoint.position
         name, time = f"g{generation}.{sequence}", checkpoint.time.astimezone(self.zone)
+        reason = f"weights only: {reason}" if checkpoint.is_weights_only else reason
         print(f"  {fate:5} {checkpoint.step:5}  {name:6} {time:%a %m-%d %H:%M}  {reason}")
 
 
@@ -66,7 +74,9 @@ def machine_in(zone):
         time.tzset()
 
 
-NAMES = {"GB": GB} | {it.__name__: it for it in (World, Job, Lineage, Corrupt, NewerFormat, machine_in)}
+NAMES = {"GB": GB, "losses": losses} | {
+    it.__name__: it for it in (World, Job, Lineage, Corrupt, NewerFormat, machine_in)
+}
 
 
 @pytest.mark.parametrize("path", GOLDEN, ids=lambda path: path.stem)
