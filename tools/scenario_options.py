@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -18,10 +19,10 @@ from tierctl.engine.operations.save_stats import save_stats
 from tierctl.engine.storage.journal import read_journal
 from tierctl.engine.storage.run import Run
 from tierctl.errors import NotFound, Unreachable, UsageError
-from tierctl.policies.capacity.scenario import BYTES_PER_PARAMETER, DAY, Scenario, Speed
+from tierctl.policies.capacity.scenario import BYTES_PER_PARAMETER, DAY, ParameterSize, Scenario, Speed
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.config.schema import Policy
-from tierctl.policies.config.units import parse_duration, parse_number, parse_rate, parse_size
+from tierctl.policies.config.units import format_size, parse_duration, parse_number, parse_rate, parse_size
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers.format.marks import Start
 from tierctl.tools.options import duration, file, parse_name, parse_pair, parsed, positive, typed
@@ -51,7 +52,7 @@ def _parse_days(text: str) -> float:
     return parse_duration(text if text.strip()[-1:].isalpha() else f"{text}d") / DAY
 
 
-def _parse_optimizer(text: str) -> int:
+def _parse_optimizer(text: str) -> ParameterSize:
     if (name := text.strip().lower()) not in BYTES_PER_PARAMETER:
         raise ValueError(f'"{text}" is not known; use one of {", ".join(BYTES_PER_PARAMETER)}')
     return BYTES_PER_PARAMETER[name]
@@ -64,8 +65,12 @@ def _parse_speed(text: str) -> Speed:
     return Speed(parse_rate(write), parse_rate(read or write), "given")
 
 
-_FACTOR = "With --params: the bytes saved per parameter, such as 14."
+_FACTOR = "With --params: the bytes saved per trained parameter, such as 14, of which 2 are weights."
 _OPTIMIZER = f"With --params: one of {', '.join(BYTES_PER_PARAMETER)}."
+_TRAINABLE = "With --params: how many are trained. The others are frozen, and have no optimizer state."
+_WEIGHTS = "How much of a checkpoint is weights, for keep_weights. Default: from --params or the checkpoint."
+_FROZEN = "How much of it never changes, for save.incremental. Default: from --trainable or the checkpoint."
+_BF16_SIZE = 2
 _CHECKPOINT = "Take the size, nodes and stall from this checkpoint. Default, if no size is given: latest."
 _DAYS = "The length of the run, such as 76 or 12h. Default: endless; for simulate, 30."
 _REPLICAS = "The number of replicas of the model. Default: 1."
@@ -88,6 +93,9 @@ class ScenarioOptions:
         typer.Option(metavar="NAME", help=_OPTIMIZER, autocompletion=lambda: [*BYTES_PER_PARAMETER]),
     ] = None
     size: Annotated[int | None, typed("SIZE", parse_size, "--bytes", "The size of one checkpoint.")] = None
+    trainable: Annotated[int | None, positive("--trainable", _TRAINABLE)] = None
+    weights_bytes: Annotated[int | None, typed("SIZE", parse_size, "--weights-bytes", _WEIGHTS)] = None
+    frozen_bytes: Annotated[int | None, typed("SIZE", parse_size, "--frozen-bytes", _FROZEN)] = None
     checkpoint: Annotated[str | None, typer.Option(metavar="CKPT", help=_CHECKPOINT)] = None
     days: Annotated[float | None, typed("N", _parse_days, "--days", _DAYS)] = None
     nodes: Annotated[int | None, positive("--nodes", "The number of nodes. Default: 1.")] = None
@@ -103,8 +111,11 @@ class ScenarioOptions:
     def scenario(self, runs: Sequence[Run]) -> Scenario:
         """Builds the scenario. If no size is given, it comes from a checkpoint of the first run."""
         policies = [run.policy for run in runs]
-        size = self._size()
-        base = Scenario(size) if size else _from_checkpoint(runs, self.checkpoint or LATEST)
+        base = self._given_size() or _from_checkpoint(runs, self.checkpoint or LATEST)
+        base = replace(
+            base, weights=self.weights_bytes or base.weights, frozen=self.frozen_bytes or base.frozen
+        )
+        _require_consistent_sizes(base, policies)
         if not self.step_time and any(map(_counts_steps, policies)):
             raise UsageError("the policy counts in steps; say how long one takes, like --step-time 10s")
         return replace(
@@ -138,16 +149,56 @@ class ScenarioOptions:
             raise UsageError(f"--bench: {self.bench[0]} has no speeds for any of the policy's tiers")
         return speeds
 
-    def _size(self) -> int | None:
+    def _given_size(self) -> Scenario | None:
         if sum(value is not None for value in (self.params, self.size, self.checkpoint)) > 1:
             raise UsageError("give only one of --params, --bytes and --checkpoint")
         factors = sum(value is not None for value in (self.bytes_per_param, self.optimizer))
         if factors != (0 if self.params is None else 1):
             raise UsageError("--params goes with one of --bytes-per-param and --optimizer")
         if self.params is None:
-            return self.size
-        factor = self.bytes_per_param or parsed("--optimizer", self.optimizer or "", _parse_optimizer)
-        return math.ceil(self.params * factor)
+            if self.trainable:
+                raise UsageError("--trainable goes with --params; otherwise give --frozen-bytes")
+            return Scenario(self.size) if self.size else None
+        if self.frozen_bytes:
+            raise UsageError("with --params, give --trainable in place of --frozen-bytes")
+        if (trained := self.trainable or self.params) > self.params:
+            raise UsageError(
+                f"--trainable is {trained:,}, which is more than the {self.params:,} of --params"
+            )
+        each = self._parameter_size()
+        weights = self.weights_bytes or math.ceil(self.params * each.weight)
+        frozen = weights * (self.params - trained) // self.params if self.trainable else None
+        # With --bytes-per-param, the total is given, whatever the weights' share of it is.
+        size = (
+            (frozen or 0) + trained * sum(each)
+            if self.bytes_per_param
+            else weights + trained * each.optimizer
+        )
+        return Scenario(math.ceil(size), weights=weights, frozen=frozen)
+
+    def _parameter_size(self) -> ParameterSize:
+        if not self.bytes_per_param:
+            return parsed("--optimizer", self.optimizer or "", _parse_optimizer)
+        weight = min(self.bytes_per_param, _BF16_SIZE)
+        return ParameterSize(weight, self.bytes_per_param - weight)
+
+
+def _require_consistent_sizes(scenario: Scenario, policies: Sequence[Policy]) -> None:
+    if not scenario.weights and any(policy.keeps_weights for policy in policies):
+        raise UsageError(
+            "the policy has keep_weights; say how large the weights are, like --weights-bytes 1TB"
+        )
+    sizes = {
+        "the frozen part": scenario.frozen,
+        "the weights": scenario.weights,
+        "a checkpoint": scenario.bytes,
+    }
+    for (inner, small), (outer, large) in pairwise((name, size) for name, size in sizes.items() if size):
+        if small > large:
+            raise UsageError(
+                f"{inner} ({format_size(small)}) cannot be larger than {outer} ({format_size(large)}); "
+                "check --frozen-bytes and --weights-bytes"
+            )
 
 
 def takes_scenario(command: Callable[..., None]) -> Callable[..., None]:
@@ -187,12 +238,13 @@ def by_tier(
 
 def _counts_steps(policy: Policy) -> bool:
     intervals = (policy.save.every, *(tier.every for tier in policy.tiers))
-    milestones = (tier.keep and "step" in tier.keep.milestones for tier in policy.tiers)
+    keeps = (keep for tier in policy.tiers for keep in (tier.keep, tier.keep_weights) if keep)
+    milestones = ("step" in keep.milestones for keep in keeps)
     return any(getattr(interval, "steps", None) for interval in intervals) or any(milestones)
 
 
 def _from_checkpoint(runs: Sequence[Run], name: str) -> Scenario:
-    """Returns a scenario with the size, the nodes and the stall of a real checkpoint."""
+    """Returns a scenario with the sizes, the nodes and the stall of a real checkpoint."""
     advice = "give its size with --params 500B --bytes-per-param 14, or --bytes 7TB"
     if not runs:
         raise UsageError(f'there is no checkpoint to measure; name a run with "-c run.yaml", or {advice}')
@@ -204,7 +256,13 @@ def _from_checkpoint(runs: Sequence[Run], name: str) -> Scenario:
     journal = read_journal(run, run.listed(inventory))
     jobs = (job for job in inventory.marks.of(Start) if job.generation == checkpoint.position.generation)
     nodes = max((len(job.nodes or ()) for job in jobs), default=0) or 1
-    return Scenario(checkpoint.bytes or 1, nodes, stall=save_stats(run.policy, inventory, journal).cost)
+    return Scenario(
+        checkpoint.bytes or 1,
+        nodes,
+        stall=save_stats(run.policy, inventory, journal).cost,
+        weights=checkpoint.weights_only().bytes if checkpoint.weights else None,
+        frozen=checkpoint.base.bytes if checkpoint.base else None,
+    )
 
 
 def _read_bench(path: Path) -> list[BenchResult]:

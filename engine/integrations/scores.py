@@ -37,7 +37,7 @@ def numbers_of(metrics: Mapping[Any, Any]) -> Metrics:
 def keeps_best(tier: TierPolicy, metric: str, mode: str, count: int = 1) -> bool:
     """Whether the tier is sure to keep the `count` best checkpoints. A `count` of -1 means all."""
     if tier.keep is None:
-        return tier.every is None
+        return tier.every is None and not tier.takes_only_weights
     return any(
         (best.metric, best.mode) == (metric, mode) and 0 < count <= best.count for best in tier.keep.best
     )

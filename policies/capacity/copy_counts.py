@@ -1,7 +1,7 @@
 """Estimates by arithmetic how many copies a tier takes and keeps. Pins and failures are not counted."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tierctl.policies.capacity.scenario import DAY, Timing
@@ -15,11 +15,15 @@ class CopyCounts:
 
     timing: Timing
     tier: TierPolicy
+    of_weights: bool = False
+    """Whether it counts the weights, with or without their checkpoints, in place of whole checkpoints."""
 
     @property
     def is_filled(self) -> bool:
         """Whether the tier gets copies without a user's command."""
         tiers, committing = self.timing.policy.tiers, self.timing.committing
+        if self.tier.takes_only_weights and not self.of_weights:
+            return False
         return self.tier is committing or (
             self.tier.promote != "manual" and tiers.index(self.tier) > tiers.index(committing)
         )
@@ -51,7 +55,7 @@ class CopyCounts:
         gap = self._gap(with_scattered=False)
         between = gap + timing.interval if gap > timing.interval else gap
         if source and self.tier.promote == "nightly":
-            return max(gap, DAY) + CopyCounts(timing, source).staleness + timing.write(self.tier)
+            return max(gap, DAY) + replace(self, tier=source).staleness + timing.write(self.tier)
         is_behind = source and timing.write(self.tier) > gap
         return between + timing.arrival(self.tier) + (timing.write(self.tier) if is_behind else 0)
 
@@ -85,7 +89,7 @@ class CopyCounts:
     def backlog(self) -> float:
         """How many more copies the tier may hold for each further day without the nightly job."""
         nightly = (tier for tier in self.timing.policy.tiers if tier.promote == "nightly")
-        gaps = (CopyCounts(self.timing, t).gap for t in nightly if self.timing.source(t) is self.tier)
+        gaps = (replace(self, tier=t).gap for t in nightly if self.timing.source(t) is self.tier)
         return math.ceil(DAY / min(gaps, default=math.inf)) if self.tier.rules else 0
 
     @property
@@ -114,14 +118,15 @@ class CopyCounts:
         scenario = self.timing.scenario
         per_step = {**scenario.per_step, "step": 1}
         rates = SaveRates(self.timing.interval, self._offered, scenario.step_time, per_step)
-        return [estimate for rule in self.tier.keep_rules for estimate in rule.estimate(rates)]
+        rules = self.tier.all_keep_rules if self.of_weights else self.tier.keep_rules
+        return [estimate for rule in rules for estimate in rule.estimate(rates)]
 
     @property
     def _held(self) -> float:
         """The copies held beyond the recent ones: a day's for the nightly job, and one being read."""
         most = 0.0
         for later in self.timing.policy.tiers:
-            gap = CopyCounts(self.timing, later).gap
+            gap = replace(self, tier=later).gap
             if self.timing.source(later) is not self.tier or gap == math.inf:
                 continue
             reach = self._recent * self._offered

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tierctl.policies.config.schema import Policy, TierPolicy
@@ -11,16 +12,32 @@ from tierctl.policies.planning.cadence import auto_interval, pacing_tiers
 
 DAY = 86_400.0
 
+
+class ParameterSize(NamedTuple):
+    """The bytes that a checkpoint has for one trained parameter."""
+
+    weight: float
+    optimizer: float = 0
+    """The master weight if it is separate, and the moments."""
+
+
 BYTES_PER_PARAMETER = {
-    "weights-bf16": 2,
-    "weights-fp32": 4,
-    "adamw-bf16": 2 + 2 + 2,
-    "adamw-8bit": 2 + 4 + 1 + 1,
-    "sgd-momentum": 4 + 4,
-    "adamw-fp32": 4 + 4 + 4,
-    "adamw-mixed": 2 + 4 + 4 + 4,
+    "weights-bf16": ParameterSize(2),
+    "weights-fp32": ParameterSize(4),
+    "adamw-bf16": ParameterSize(2, 2 + 2),
+    "adamw-8bit": ParameterSize(2, 4 + 1 + 1),
+    "sgd-momentum": ParameterSize(4, 4),
+    "adamw-fp32": ParameterSize(4, 4 + 4),
+    "adamw-mixed": ParameterSize(2, 4 + 4 + 4),
 }
-"""Each sum is the weights, the master weights if they are separate, and the optimizer's moments."""
+
+
+class SectionSizes(NamedTuple):
+    """How a checkpoint's bytes divide. A section that is not stored apart counts with the next one."""
+
+    base: int
+    weights: int
+    rest: int
 
 
 class Speed(NamedTuple):
@@ -50,10 +67,14 @@ class Scenario:
     per_step: Mapping[str, float] = field(default_factory=dict)
     """How much each metric of a milestone grows in a step."""
     speeds: Mapping[str, Speed] = field(default_factory=dict)
+    weights: int | None = None
+    """How many of `bytes` are weights, including the frozen ones. None if that is unknown."""
+    frozen: int | None = None
+    """How many of `bytes` never change. None if that is unknown."""
 
     @property
-    def read_by_restore(self) -> int:
-        return self.bytes * (1 if self.broadcast else self.data_parallel)
+    def reads_per_restore(self) -> int:
+        return 1 if self.broadcast else self.data_parallel
 
 
 @dataclass(frozen=True)
@@ -76,7 +97,8 @@ class Timing:
 
     @property
     def stall(self) -> float:
-        return self.scenario.stall or self.write(self.committing)
+        """A save goes through all its bytes, also those of a base that the tier has."""
+        return self.scenario.stall or self.footprint(self.committing) / self.speed(self.committing).write
 
     @property
     def drain(self) -> float:
@@ -93,9 +115,31 @@ class Timing:
     def seconds(self, interval: Interval) -> float:
         return max(interval.seconds or 0, (interval.steps or 1) * self.scenario.step_time)
 
+    @cached_property
+    def sections(self) -> SectionSizes:
+        """How the policy splits a checkpoint."""
+        scenario, policy = self.scenario, self.policy
+        base = (scenario.frozen or 0) if policy.save.incremental else 0
+        weights = (scenario.weights or scenario.bytes) - base if policy.keeps_weights else 0
+        return SectionSizes(base, weights, scenario.bytes - base - weights)
+
+    def sections_on(self, tier: TierPolicy) -> SectionSizes:
+        """The sections of the tier's largest copies, on all nodes together and with their replicas."""
+        if tier.is_memory:  # It has each snapshot in one piece, and holds all of it for its weights.
+            return SectionSizes(0, self.scenario.bytes * self.replicas(tier), 0)
+        base, weights, rest = (size * self.replicas(tier) for size in self.sections)
+        return SectionSizes(base, weights, 0 if tier.takes_only_weights else rest)
+
+    def replicas(self, tier: TierPolicy) -> int:
+        return min(tier.replicas, self.scenario.nodes)
+
     def footprint(self, tier: TierPolicy) -> int:
-        """The bytes of one copy on all nodes together, including its replicas."""
-        return self.scenario.bytes * min(tier.replicas, self.scenario.nodes)
+        """The bytes of one copy with its components, on all nodes together and with its replicas."""
+        return sum(self.sections_on(tier))
+
+    def copy_size(self, tier: TierPolicy) -> int:
+        """The bytes that a restore reads from the tier: a checkpoint, or its weights if it has only those."""
+        return self.footprint(tier) // self.replicas(tier)
 
     def units(self, tier: TierPolicy) -> int:
         """How many instances the tier has: one on each node, or one in all."""
@@ -107,7 +151,8 @@ class Timing:
     def source(self, tier: TierPolicy) -> TierPolicy | None:
         """The tier that this one copies from: the first disk, or for a command the first shared one."""
         tiers, committing = self.policy.tiers, self.committing
-        above = tiers[tiers.index(committing) : tiers.index(tier)]
+        above = list(tiers[tiers.index(committing) : tiers.index(tier)])
+        above = [t for t in above if tier.takes_only_weights or not t.takes_only_weights]
         disks = [t for t in above if not t.is_memory and (t is committing or t.promote == "auto")]
         shared = [t for t in disks if not t.per_node and tier.promote != "auto"]
         return next(iter(shared or disks or above), None)
@@ -125,7 +170,8 @@ class Timing:
         return speed
 
     def write(self, tier: TierPolicy) -> float:
-        return self.footprint(tier) / self.speed(tier).write
+        """The time for one copy, once the tier has the base."""
+        return (self.footprint(tier) - self.sections_on(tier).base) / self.speed(tier).write
 
     def arrival(self, tier: TierPolicy) -> float:
         """The time from a save until its copy is sealed on the tier, if nothing has to wait."""
@@ -133,7 +179,7 @@ class Timing:
         return self.arrival(source) + self.write(tier) if source else self.stall
 
     def restore(self, tier: TierPolicy) -> float:
-        return self.scenario.read_by_restore / self.speed(tier).read
+        return self.copy_size(tier) * self.scenario.reads_per_restore / self.speed(tier).read
 
 
 def _assumed_speed(tier: TierPolicy, nodes: int) -> Speed:

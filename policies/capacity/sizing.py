@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tierctl.policies.capacity.copy_counts import CopyCounts
@@ -32,7 +32,12 @@ class TierSize:
     name: str
     per_node: bool
     copies_kept: float
+    """Whole checkpoints."""
     copies_at_peak: float
+    weights_kept: float | None
+    """With `keep_weights`: how many checkpoints' weights are kept, including those of the whole ones."""
+    base_bytes: float | None
+    """The size of the base, which the tier stores and is sent only once."""
     bytes_kept: float
     peak_bytes: float
     capacity_needed: float
@@ -58,48 +63,60 @@ class TierSize:
 
 def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
     scenario, units = timing.scenario, timing.units(tier)
-    counts = CopyCounts(timing, tier)
+    whole, weights = CopyCounts(timing, tier), CopyCounts(timing, tier, of_weights=True)
     length = scenario.days * DAY if scenario.days else math.inf
-    copy_bytes = timing.footprint(tier) / units
-    speed, write = timing.speed(tier), timing.write(tier)
-    gap = counts.gap
-    kept, peak = counts.kept(length), counts.peak(length)
-    window = min(margins.window or math.inf, gap, DAY if tier.promote == "nightly" else math.inf)
+    speed, write, sections = timing.speed(tier), timing.write(tier), timing.sections_on(tier)
+    base = sections.base / units if weights.is_filled else 0
+
+    def total(copies: Callable[[CopyCounts], float]) -> float:
+        """The bytes of so many copies without the base, on one node of a per-node tier."""
+        layers = (sections.weights, weights), (sections.rest, whole)
+        return sum(size / units * copies(counts) for size, counts in layers if size)
+
+    def kept(seconds: float) -> float:
+        return base + total(lambda counts: counts.kept(seconds))
+
+    def window(counts: CopyCounts) -> float:
+        return min(margins.window or math.inf, counts.gap, DAY if tier.promote == "nightly" else math.inf)
+
+    peak, daily = base + total(lambda counts: counts.peak(length)), total(lambda counts: DAY / counts.gap)
     # Without a deadline, a restore may take as long as the copy did.
-    read_window = timing.policy.rto_of(tier) or (window if speed.basis == "assumed" else write)
+    largest = weights if tier.takes_only_weights else whole
+    as_long = window(largest) if speed.basis == "assumed" else timing.footprint(tier) / speed.write
+    one_read = timing.copy_size(tier) / units / (timing.policy.rto_of(tier) or as_long)
     flash = None if tier.is_memory else margins.flash.get(tier.name) or tier.capacity
-    monthly_price = tier.price and tier.price * copy_bytes * units
+    price = tier.price and tier.price * units
     return TierSize(
         name=tier.name,
         per_node=tier.per_node,
-        copies_kept=kept,
-        copies_at_peak=peak,
-        bytes_kept=kept * copy_bytes,
-        peak_bytes=peak * copy_bytes,
-        capacity_needed=peak * copy_bytes * (1 + margins.headroom),
-        bytes_per_unarchived_day=counts.backlog * copy_bytes or None,
-        bytes_per_day=copy_bytes * DAY / gap,
-        dwpd=copy_bytes * DAY / gap / flash if flash else None,
-        write_needed=copy_bytes / window if counts.is_filled else 0,
-        read_needed=scenario.read_by_restore / units / read_window,
-        read_needed_with_broadcast=scenario.bytes / units / read_window,
-        read_needed_without_broadcast=scenario.bytes * scenario.data_parallel / units / read_window,
+        copies_kept=whole.kept(length),
+        copies_at_peak=largest.peak(length),
+        weights_kept=weights.kept(length) if tier.keep_weights else None,
+        base_bytes=base or None,
+        bytes_kept=kept(length),
+        peak_bytes=peak,
+        capacity_needed=peak * (1 + margins.headroom),
+        bytes_per_unarchived_day=total(lambda counts: counts.backlog) or None,
+        bytes_per_day=daily,
+        dwpd=daily / flash if flash else None,
+        write_needed=total(lambda counts: counts.is_filled / window(counts)),
+        read_needed=one_read * scenario.reads_per_restore,
+        read_needed_with_broadcast=one_read,
+        read_needed_without_broadcast=one_read * scenario.data_parallel,
         write_rate=speed.write / units,
         read_rate=speed.read / units,
         rate_basis=speed.basis,
         write_seconds=write,
-        time_share=write / gap,
+        time_share=daily * units / speed.write / DAY,
         restore_seconds=timing.restore(tier),
-        work_at_risk_seconds=counts.staleness,
-        cost_per_month=monthly_price and monthly_price * kept,
-        cost=monthly_price * _mean_copies(counts, length) * length / _MONTH
-        if monthly_price and scenario.days
-        else None,
+        work_at_risk_seconds=whole.staleness,
+        cost_per_month=price and price * kept(length),
+        cost=price * _mean(kept, length) * length / _MONTH if price and scenario.days else None,
     )
 
 
-def _mean_copies(counts: CopyCounts, length: float) -> float:
-    return statistics.fmean(counts.kept(length * (index + 0.5) / _SAMPLES) for index in range(_SAMPLES))
+def _mean(at: Callable[[float], float], length: float) -> float:
+    return statistics.fmean(at(length * (index + 0.5) / _SAMPLES) for index in range(_SAMPLES))
 
 
 def capacity_problems(timing: Timing, size: TierSize) -> Iterator[str]:
@@ -120,6 +137,7 @@ def capacity_problems(timing: Timing, size: TierSize) -> Iterator[str]:
             "keeps more and more copies"
             if size.peak_bytes == math.inf
             else f"needs {format_size(size.peak_bytes)}{each} for {size.copies_at_peak:.0f} copies"
+            + " and the weights of others" * bool(tier.keep and tier.keep_weights)
         )
         yield f"{name} {need}, and its capacity is {format_size(tier.capacity)}; raise that, or keep fewer"
     if size.rate_basis != "assumed" and size.write_needed > size.write_rate:
@@ -138,8 +156,10 @@ def capacity_problems(timing: Timing, size: TierSize) -> Iterator[str]:
 
 
 def omissions(timing: Timing) -> Iterator[str]:
-    """Says which keep rules are left out because the scenario lacks a figure for them."""
+    """Says which settings are left out because the scenario lacks a figure for them."""
+    if timing.policy.save.incremental and timing.scenario.frozen is None:
+        yield "save.incremental saves nothing here; give --frozen-bytes, or --trainable with --params"
     for tier in timing.policy.tiers:
-        for metric, kind in tier.keep_metrics:
+        for metric, kind in tier.all_keep_metrics:
             if kind == "counter" and metric != "step" and metric not in timing.scenario.per_step:
                 yield f'milestones of "{metric}" are left out; give --per-step {metric}=N'

@@ -123,9 +123,18 @@ class TierPolicy(Section):
         return keep.rules if (keep := self.rules) else [Everything(None)]
 
     @property
+    def all_keep_rules(self) -> list[KeepRule[Any]]:
+        """The rules of `keep` and of `keep_weights`. The tier has the weights of whatever one picks."""
+        return [*self.keep_rules, *(self.keep_weights.rules if self.keep_weights else ())]
+
+    @property
     def keep_metrics(self) -> list[Metric]:
-        """The metrics that the tier's rules read."""
+        """The metrics that `keep_rules` read."""
         return [metric for rule in self.keep_rules for metric in rule.metrics()]
+
+    @property
+    def all_keep_metrics(self) -> list[Metric]:
+        return [metric for rule in self.all_keep_rules for metric in rule.metrics()]
 
     @classmethod
     def known_keys(cls, data: Any) -> Iterable[str]:
@@ -136,12 +145,16 @@ class TierPolicy(Section):
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, data: Any, info: ValidationInfo) -> Any:
-        """Normalises the driver's name, a blank `keep` and a relative path."""
+        """Normalises the driver's name and a relative path, and refuses a blank `keep` or `keep_weights`."""
         if not isinstance(data, Mapping) or "driver" not in data:
             return data
         name, driver = _find_driver(data["driver"])
         data = {**data, "driver": name}
-        data |= {key: {} for key in ("keep", "keep_weights") if data.get(key, {}) is None}
+        for key in ("keep", "keep_weights"):
+            if data.get(key, {}) is None or data.get(key) == {}:
+                raise Invalid(
+                    f"an empty {key} would keep nothing; add a rule such as last: 3, or remove {key}", key
+                )
         if isinstance(path := data.get("path"), str | os.PathLike):
             try:
                 require_path(os.fspath(path))

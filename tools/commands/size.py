@@ -21,6 +21,8 @@ _FLASH = "The size of a tier's drives, for drive writes per day (DWPD). Repeatab
 # The rows of the table. Each title maps to a field of `TierSize` and the function that formats it.
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "copies kept": ("copies_kept", "{:.0f}".format),
+    "weights kept": ("weights_kept", "{:.0f}".format),
+    "base, stored once": ("base_bytes", format_size),
     "bytes kept": ("bytes_kept", format_size),
     "at the peak": ("peak_bytes", format_size),
     "with headroom": ("capacity_needed", format_size),
@@ -74,6 +76,8 @@ def command(
     result = {
         "run": timing and timing.policy.run,
         "bytes": scenario.bytes,
+        "weights_bytes": scenario.weights,
+        "frozen_bytes": scenario.frozen,
         "nodes": scenario.nodes,
         "days": scenario.days,
         "interval_seconds": timing and timing.interval,
@@ -98,6 +102,8 @@ def _show(result: dict[str, Any], tiers: list[TierSize]) -> None:
     per_node = f", {format_size(result['bytes'] / nodes)} on each of {nodes} nodes" if nodes > 1 else ""
     interval = f", saved every {format_duration(seconds)}" if (seconds := result["interval_seconds"]) else ""
     render.line(f"a checkpoint is {format_size(result['bytes'])}{per_node}{interval}")
+    if result["weights_bytes"] and any(tier.weights_kept for tier in tiers):
+        render.line(f"its weights are {format_size(result['weights_bytes'])}")
     if tiers:
         header = ["", *(tier.name + " (a node)" * (tier.per_node and nodes > 1) for tier in tiers)]
         cells = {title: [_cell(getattr(t, key), show) for t in tiers] for title, (key, show) in _ROWS.items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 from tierctl.policies.capacity.history import History
 from tierctl.policies.config.units import format_duration, format_size
+from tierctl.tiers.layout import is_id, is_weights_id
 from tierctl.tools import render
 from tierctl.tools.simulations import Simulation
 
@@ -24,7 +25,9 @@ def as_data(simulation: Simulation) -> dict[str, Any]:
             "peak_bytes": history.peak(tier.name) / timing.units(tier),
             "mean_bytes": history.mean(tier.name) / timing.units(tier),
             "copies_made": sum(bool(stay.sealed) for stay in history.stays if stay.tier == tier.name),
-            "copies_left": sum(not stay.ended for stay in history.stays if stay.tier == tier.name),
+            "copies_left": sum(map(is_id, _left_on(history, tier.name))),
+            "weights_only_left": sum(map(is_weights_id, _left_on(history, tier.name))),
+            "bytes_left": history.left(tier.name) / timing.units(tier),
             "restores": outcome.restores[tier.name],
             "given_up": outcome.given_up[tier.name],
             "was_full": tier.name in outcome.was_full,
@@ -49,6 +52,10 @@ def as_data(simulation: Simulation) -> dict[str, Any]:
         "failures": {kind: outcome.failures[kind] for kind in ("process", "node", "tier")},
         "tiers": tiers,
     }
+
+
+def _left_on(history: History, tier: str) -> list[str]:
+    return [stay.checkpoint for stay in history.stays if stay.tier == tier and not stay.ended]
 
 
 def _peaks(history: History, tier: str) -> list[int]:
@@ -79,7 +86,12 @@ def show(simulations: list[Simulation]) -> None:
         name = tier["name"] + " (a node)" * (tier["per_node"] and result["nodes"] > 1)
         trouble = f"lost {n} to eviction" if (n := tier["given_up"]) else "was full" * tier["was_full"]
         sizes = (format_size(tier[key]) for key in ("peak_bytes", "mean_bytes"))
-        counts = (tier[key] for key in ("copies_made", "copies_left", "restores"))
+        left = (
+            f"{tier['copies_left']} + {n} weights"
+            if (n := tier["weights_only_left"])
+            else tier["copies_left"]
+        )
+        counts = tier["copies_made"], left, tier["restores"]
         return [*label(result), name, *sizes, *counts, _sparkline(tier["occupancy"]), trouble]
 
     header = ["POLICY", "EVERY", "GOODPUT", "TOTAL LOST", "WORST LOSS", "SAVING", "RESTARTING", "FAILURES"]

@@ -15,10 +15,11 @@ from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.actions import Copy
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.lineage import Lineage
-from tierctl.tiers.format.manifest import Line, Manifest, Metrics
-from tierctl.tiers.layout import Generation, Position, checkpoint_id
+from tierctl.tiers.format.manifest import Base, Line, Manifest, Metrics, Weights
+from tierctl.tiers.layout import Generation, Position, base_id, checkpoint_id
 
 _NOISE = 0.01
+_BASE = base_id("0" * 64)
 
 
 class Job:
@@ -90,7 +91,11 @@ class Job:
                 yield storage.changed
         finally:
             storage.request = Request()
-        seconds = self._stall if tier is self._committing else self._timing.write(tier)
+        seconds = (
+            self._stall
+            if tier is self._committing
+            else self._timing.footprint(tier) / self._timing.speed(tier).write
+        )
         yield from storage.write(Copy(checkpoint, tier.name, "the job saved it"), seconds)
         self._history.stalls.append(Stall(checkpoint.time, checkpoint.step, self._clock.now - began))
         self._last = checkpoint
@@ -104,7 +109,7 @@ class Job:
             if not storage.has_room(tier):
                 can_spill = tier.is_memory and any(map(storage.has_room, working[1:]))
                 oldest = next(iter(storage.listings[tier.name].copies), None) if tier.is_memory else None
-                incoming = None if can_spill else (tier.name, self._timing.scenario.bytes)
+                incoming = None if can_spill else (tier.name, storage.next_size(tier))
                 if storage.request != (request := Request(evict=oldest, incoming=incoming)):
                     storage.request = request
                     storage.run_scheduler()
@@ -116,18 +121,26 @@ class Job:
         return None
 
     def _new_checkpoint(self) -> Manifest:
-        scenario = self._timing.scenario
+        scenario, policy, (base, weights, rest) = (
+            self._timing.scenario,
+            self._timing.policy,
+            self._timing.sections,
+        )
         step = math.ceil(round(self.progress / scenario.step_time, 3))
         self._position = self._position._replace(sequence=self._position.sequence + 1)
         id = checkpoint_id(step, self._position)
         self._progress_of[id] = self.progress
         return Manifest.model_construct(
-            run=self._timing.policy.run,
+            run=policy.run,
             id=id,
             step=step,
             time=self._storage.now,
             line=self._line,
             metrics=self._metrics(step),
+            base=Base.model_construct(id=_BASE, bytes=base) if base else None,
+            weights=Weights.model_construct(paths=policy.weights, bytes=weights, rest_bytes=rest)
+            if policy.keeps_weights
+            else None,
             bytes=scenario.bytes,
             parts=(),
         )
@@ -135,7 +148,7 @@ class Job:
     def _metrics(self, step: int) -> Metrics:
         """Makes up the metrics that the keep rules read. Scores improve at a falling rate, with noise."""
         found: Metrics = {name: step * growth for name, growth in self._timing.scenario.per_step.items()}
-        metrics = [metric for tier in self._timing.policy.tiers for metric in tier.keep_metrics]
+        metrics = [metric for tier in self._timing.policy.tiers for metric in tier.all_keep_metrics]
         for name in (name for name, kind in metrics if kind == "counter"):
             found.setdefault(name, 0)  # Otherwise the tier would hold every copy until it appears.
         for name, kind in metrics:
@@ -173,6 +186,8 @@ class Job:
     def _line_through(self, checkpoint: Manifest) -> Line:
         """The next generation's line. It omits generations with no copy left, which slow the planner."""
         listings = self._storage.listings.values()
-        present = {copy.position.generation for listing in listings for copy in listing.copies.values()}
+        present = {
+            copy.position.generation for listing in listings for copy in listing.with_weights.copies.values()
+        }
         root, *later = (*checkpoint.line, checkpoint.position)
         return (root, *(position for position in later if position.generation in present))

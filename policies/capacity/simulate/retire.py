@@ -17,9 +17,9 @@ def retirable(policy: Policy, listings: Mapping[str, Listing], planned: Iterable
     still be offered to such a tier, the tier's last copy before it stays visible too.
     """
     without_rules = [listings[tier.name].copies for tier in policy.tiers if tier.rules is None]
-    with_rules = [listings[tier.name].copies for tier in policy.tiers if tier.rules]
-    needed = {id: copy.position for copies in with_rules for id, copy in copies.items()}
-    needed |= {action.subject: action.checkpoint.position for action in planned if isinstance(action, Copy)}
+    with_rules = [listings[tier.name].with_weights.copies for tier in policy.tiers if tier.rules]
+    needed = {copy.checkpoint_id: copy.position for copies in with_rules for copy in copies.values()}
+    needed |= {a.checkpoint.checkpoint_id: a.checkpoint.position for a in planned if isinstance(a, Copy)}
     by_age = [sorted(copies.values(), key=lambda copy: copy.position) for copies in without_rules]
     needed |= {copy.id: copy.position for copies in by_age for copy in copies[-_NEWEST:]}
     for oldest_first in by_age:

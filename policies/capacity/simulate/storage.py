@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import simpy
 
 from tierctl.errors import Full, Unreachable
-from tierctl.policies.capacity.history import CopyLifetime, History
+from tierctl.policies.capacity.history import History
 from tierctl.policies.capacity.scenario import Timing
+from tierctl.policies.capacity.simulate.lifetimes import Lifetimes
 from tierctl.policies.capacity.simulate.retire import retirable
 from tierctl.policies.config.keep_rules.rule import KEEPS_EVERYTHING
 from tierctl.policies.config.schema import Policy, TierPolicy
@@ -19,6 +20,7 @@ from tierctl.policies.planning.planner import plan
 from tierctl.policies.planning.scheduler import Scheduler
 from tierctl.policies.planning.scope import Scope
 from tierctl.policies.planning.tasks import Batch, Postponed, Result
+from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Inventory, Listing
@@ -45,6 +47,7 @@ class _Transfer(NamedTuple):
 
     checkpoint: str
     source: str
+    bytes: int
     process: simpy.Process
 
 
@@ -69,7 +72,7 @@ class Storage:
         self._policy = _as_one_node(timing)
         self._scheduler = Scheduler(self._policy, self.inventory, self.listings, retries=False)
         self._tiers = {tier.name: tier for tier in timing.policy.tiers}
-        self._seconds = {tier.name: timing.write(tier) for tier in timing.policy.tiers}
+        self._rates = {t.name: timing.speed(t).write / timing.replicas(t) for t in timing.policy.tiers}
         self._nightly = frozenset(tier.name for tier in timing.policy.tiers if tier.promote == "nightly")
         self._from_shared = {
             name
@@ -80,7 +83,7 @@ class Storage:
         self._is_night = False
         self._day_scope = replace(Scope.promote(self._policy), urgent=frozenset(self.listings))
         self._transfers: dict[str, _Transfer] = {}
-        self._stays: dict[tuple[str, str], CopyLifetime] = {}
+        self._lifetimes = Lifetimes(timing, history)
 
     @property
     def now(self) -> datetime:
@@ -90,23 +93,26 @@ class Storage:
     def inventory(self) -> Inventory:
         return Inventory(self.listings | dict.fromkeys(self.down, _DOWN))
 
+    def next_size(self, tier: TierPolicy) -> int:
+        """The bytes that one more checkpoint adds to the tier, without replicas."""
+        has_base = any(map(layout.is_base_id, self.listings[tier.name].components))
+        return self._timing.scenario.bytes - has_base * self._timing.sections.base
+
     def has_room(self, tier: TierPolicy) -> bool:
-        """Whether one more copy fits."""
-        copies = self.listings[tier.name].used // self._timing.scenario.bytes + (tier.name in self._transfers)
-        return (copies + 1) * self._timing.footprint(tier) <= self._timing.capacity(tier)
+        """Whether one more checkpoint fits."""
+        arriving = transfer.bytes if (transfer := self._transfers.get(tier.name)) else 0
+        needed = self.listings[tier.name].used + arriving + self.next_size(tier)
+        return needed * self._timing.replicas(tier) <= self._timing.capacity(tier)
 
     def write(self, copy: Copy, seconds: float) -> Process:
         """Make a copy. An interrupted write leaves nothing, and so does one to a tier that has gone down."""
-        tier, checkpoint = copy.tier, copy.checkpoint
-        size = self._timing.footprint(self._tiers[tier])
-        stay = CopyLifetime(tier, checkpoint.id, checkpoint.step, size, copy.reason, self.now)
-        self._history.stays.append(stay)
+        tier, manifest = copy.tier, self._manifest_of(copy)
+        stay = self._lifetimes.begin(tier, manifest, copy.reason, self.now)
         try:
             yield self._clock.timeout(seconds)
             if tier not in self.down:
-                stay.sealed = self.now
-                self._stays[tier, checkpoint.id] = stay
-                self._apply(copy)
+                self._lifetimes.seal(stay, self.now)
+                self._apply(copy, manifest)
         finally:
             if not stay.sealed:
                 stay.ended, stay.fate = self.now, "a failure interrupted it"
@@ -125,6 +131,8 @@ class Storage:
                     self.listings[batch.tier] = scheduler.inventory[batch.tier]
                     # Planning is slow, so plan again only if the tier has actions left.
                     must_plan |= len(result.done) < sum(a.tier == batch.tier for a in scheduler.todo)
+                    # Only a later plan deletes the components of a deleted copy.
+                    must_plan |= bool(result.done and self.listings[batch.tier].components)
         self.was_full |= {a.tier for a in scheduler.todo if isinstance(a, Copy) and a.obstacle}
         self._scheduler_runs += 1
         if self._scheduler_runs % _RETIRE_EVERY == 0 and not self.down:
@@ -155,7 +163,7 @@ class Storage:
     def explain_what_stays(self) -> None:
         """Set the `fate` of each remaining copy to the reasons for which it is kept."""
         kept = plan(self._policy, self.inventory, self.now, self.request).kept
-        for place, stay in self._stays.items():
+        for place, stay in self._lifetimes.current.items():
             otherwise = "no rule keeps it" if self._tiers[stay.tier].rules else KEEPS_EVERYTHING
             stay.fate = "; ".join(kept.get(place, [otherwise]))
 
@@ -164,9 +172,9 @@ class Storage:
         for name, tier in self._tiers.items():
             if tier.per_node:
                 self._interrupt_transfers(name)
-                if min(tier.replicas, self._timing.scenario.nodes) == 1:
-                    for id in [id for holder, id in self._stays if holder == name]:
-                        self._record_deletion(Delete(id, name, "a node was lost"))
+                if self._timing.replicas(tier) == 1:
+                    while ids := [id for holder, id in self._lifetimes.current if holder == name]:
+                        self._record_deletion(Delete(ids[0], name, "a node was lost"))
                     self.listings[name] = _Listing()
                     self._scheduler.try_again([name])
         self.run_scheduler()
@@ -182,11 +190,12 @@ class Storage:
     def _night_scope(self) -> Scope:
         """The day's scope and the nightly tiers, which get only the checkpoints that their job can read."""
         readable = [name for name, tier in self._tiers.items() if not tier.per_node and name not in self.down]
+        copies = {name: listing.with_weights.copies for name, listing in self.listings.items()}
         hidden = {
             id
             for name, tier in self._tiers.items()
-            for id in (self.listings[name].copies if tier.per_node else ())
-            if id != self.request.evict and not any(id in self.listings[other].copies for other in readable)
+            for id in (copies[name] if tier.per_node else ())
+            if id != self.request.evict and not any(id in copies[other] for other in readable)
         }
         return replace(
             Scope.everything_on(self._day_scope.copies | self._nightly),
@@ -200,26 +209,37 @@ class Storage:
             if isinstance(action, Copy):
                 return self._start_transfer(batch, action)
             if isinstance(action, Delete):
-                being_read = [(transfer.source, transfer.checkpoint) for transfer in self._transfers.values()]
-                if (action.tier, action.subject) in being_read and not action.forced:
+                if self._is_being_read(action) and not action.forced:
                     return Result(Postponed("it is being copied"), batch.actions[:index])
                 self._record_deletion(action)
         return Result(done=batch.actions)
 
+    def _is_being_read(self, action: Delete) -> bool:
+        """Memory has a checkpoint and its weights in one file, so a copy of either holds both."""
+        ids = [each.checkpoint for each in self._transfers.values() if each.source == action.tier]
+        return action.subject in (
+            map(layout.checkpoint_of, ids) if self._tiers[action.tier].is_memory else ids
+        )
+
+    def _manifest_of(self, copy: Copy) -> Manifest:
+        is_joined = self._tiers[copy.tier].is_memory and copy.checkpoint.version > 1
+        return copy.outcome.model_copy(update={"joined": True}) if is_joined else copy.outcome
+
     def _start_transfer(self, batch: Batch, copy: Copy) -> Result | None:
         """Start a copy, preferably from a disk, and for the nightly job from a shared tier."""
-        holders = [self._tiers[name] for name in self.inventory.sources(copy.subject)]
+        holders = [self._tiers[name] for name in self.inventory.with_weights.sources(copy.subject)]
         if copy.obstacle or not holders:
             return Result(Full(copy.obstacle) if copy.obstacle else Postponed("its source was deleted"))
         avoids_nodes = copy.tier in self._from_shared and not copy.urgent
         source = min(holders, key=lambda tier: (avoids_nodes and tier.per_node, tier.is_memory))
-        process = self._clock.process(self._transfer(batch, copy))
-        self._transfers[copy.tier] = _Transfer(copy.subject, source.name, process)
+        size = copy.bytes_lacking(self.listings[copy.tier])
+        process = self._clock.process(self._transfer(batch, copy, size / self._rates[copy.tier]))
+        self._transfers[copy.tier] = _Transfer(copy.subject, source.name, size, process)
         return None
 
-    def _transfer(self, batch: Batch, copy: Copy) -> Process:
+    def _transfer(self, batch: Batch, copy: Copy, seconds: float) -> Process:
         try:
-            yield from self.write(copy, self._seconds[copy.tier])
+            yield from self.write(copy, seconds)
             self._scheduler.finished(batch, Result(done=batch.actions), self._clock.now)
         except simpy.Interrupt:
             self._scheduler.finished(batch, Result(Postponed("it was interrupted")), self._clock.now)
@@ -234,24 +254,30 @@ class Storage:
                 transfer.process.interrupt()
 
     def _record_deletion(self, action: Delete) -> None:
-        stay = self._stays.pop((action.tier, action.subject))
-        stay.ended, stay.fate = self.now, action.reason
+        self._lifetimes.end(action.tier, action.subject, action.reason, self.now)
         if action.subject == self.request.evict:
             self.request = replace(self.request, evict=None)
         # The planner cannot know whether a tier that is down has the copy, so look at all tiers.
-        if action.for_room and not any((tier, action.subject) in self._stays for tier in self._tiers):
+        if action.for_room and not any(
+            (tier, action.subject) in self._lifetimes.current for tier in self._tiers
+        ):
             self.given_up[action.tier] += 1
 
-    def _apply(self, action: Action) -> None:
-        self.listings[action.tier] = after(self.listings[action.tier], [action])
+    def _apply(self, action: Action, sealed: Manifest | None = None) -> None:
+        self.listings[action.tier] = after(self.listings[action.tier], [action], sealed)
 
     def _retire(self, planned: list[Action]) -> None:
         """Hide old copies from the planner. Otherwise each plan would take longer than the one before."""
         retired = retirable(self._policy, self.listings, planned)
         for name, listing in self.listings.items():
-            copies = {id: copy for id, copy in listing.copies.items() if id not in retired}
-            retired_bytes = listing.used - Listing(copies).used
-            self.listings[name] = _Listing(copies, marks=listing.marks, retired_bytes=retired_bytes)
+            folders = {f for id in retired & listing.copies.keys() for f in (id, layout.weights_id(id))}
+            visible = _Listing(
+                copies={id: copy for id, copy in listing.copies.items() if id not in folders},
+                weights={id: copy for id, copy in listing.weights.items() if id not in folders},
+                components=listing.components - folders,
+                marks=listing.marks,
+            )
+            self.listings[name] = replace(visible, retired_bytes=listing.used - visible.used)
 
 
 def _as_one_node(timing: Timing) -> Policy:
@@ -260,7 +286,8 @@ def _as_one_node(timing: Timing) -> Policy:
     def pooled(tier: TierPolicy) -> TierPolicy:
         if not tier.capacity:
             return tier
-        copies = timing.capacity(tier) / timing.footprint(tier)
-        return tier.model_copy(update={"capacity": max(1, round(copies * timing.scenario.bytes))})
+        return tier.model_copy(
+            update={"capacity": max(1, round(timing.capacity(tier) / timing.replicas(tier)))}
+        )
 
     return timing.policy.model_copy(update={"tiers": tuple(map(pooled, timing.policy.tiers))})

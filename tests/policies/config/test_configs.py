@@ -11,6 +11,11 @@ from tierctl.policies.config.units import Interval
 CONFIGS = Path(__file__).resolve().parents[3] / "configs"
 LAST_ONE, LAST_TWO = Keep(last=1), Keep(last=2)
 TIERS = {
+    "finetune.yaml": [
+        ("memory", "auto", LAST_ONE),
+        ("local", "auto", Keep(last=3)),
+        ("s3", "auto", LAST_TWO),
+    ],
     "laptop.yaml": [
         ("memory", "auto", LAST_ONE),
         ("local", "auto", Keep(last=3, daily=7, best=Best(metric="val_loss", mode="min"))),
@@ -28,6 +33,7 @@ TIERS = {
         ("s3", "nightly", Keep(daily=77)),
     ],
 }
+TIERS["reference-lean.yaml"] = [*TIERS["reference.yaml"][:3], ("s3", "nightly", Keep(weekly=4))]
 
 
 @pytest.mark.parametrize("name", sorted({*TIERS, *(path.name for path in CONFIGS.glob("*.yaml"))}))
