@@ -17,6 +17,7 @@ from tierctl.engine.load.starting_point import StartingPoint, TargetContext, nam
 from tierctl.engine.save.request import SaveRequest, as_size
 from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
+from tierctl.engine.state.restore.base_restore import Outcome
 from tierctl.engine.state.restore.changes import Changes, Rename
 from tierctl.engine.storage.journal import OnEvent
 from tierctl.errors import Error, SaveFailed
@@ -273,6 +274,8 @@ class Checkpointer:
             if choice:
                 self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline)
+            if is_own and runtime.saver.splitter and isinstance(result.value, Outcome) and result.value.base:
+                runtime.saver.splitter.resume(*result.value.base)
             runtime.mover.forget_generation()
             runtime.record_restore(result, is_own=is_own)
             runtime.schedule.reset(result.restored.step if is_own else None)

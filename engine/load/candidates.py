@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import dropwhile, islice
 from typing import NamedTuple
 
+from tierctl.engine.load.weights import WeightsFilter
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.thaw import start_thaw
 from tierctl.engine.storage.visibility import hidden_tiers
@@ -42,7 +43,7 @@ class LoadOptions(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """A checkpoint to try, with the tiers to read it from, fastest first."""
+    """A checkpoint or its weights, with the tiers to read it from, fastest first."""
 
     checkpoint: Manifest
     tiers: list[Tier]
@@ -66,11 +67,14 @@ class Candidates:
     first. Any other name has a single candidate.
     """
 
-    def __init__(self, run: Run, name: Name, options: LoadOptions) -> None:
+    def __init__(self, run: Run, name: Name, options: LoadOptions, weights: WeightsFilter | None) -> None:
         self.inventory = Inventory({})
         self._run = run
         self._name = name
         self._options = options
+        self._weights = weights
+        self._needed_whole: set[str] = set()
+        """The checkpoints whose weights turned out to be less than the target needs."""
         self._rejected: dict[str, Rejection] = {}
         self._must_list = True
         self._relistings = 0
@@ -107,12 +111,28 @@ class Candidates:
             self._rejected[candidate.checkpoint.id] = rejection
         return self._must_list
 
+    def try_whole(self, weights: Manifest) -> bool:
+        """Makes the whole checkpoint the next candidate in place of its weights, if there is one."""
+        if self._run.is_one_folder or weights.checkpoint_id not in self.inventory.checkpoints:
+            return False
+        self._needed_whole.add(weights.checkpoint_id)
+        return True
+
+    def same_base(self, candidate: Candidate) -> dict[Tier, str]:
+        """For the tiers that lack the candidate but have its base, the id of a copy that needs that base."""
+        base, listings = candidate.checkpoint.base, self.inventory.with_weights.listings
+        if base is None or self._options.tier is not None:
+            return {}
+        others = (tier for tier in self._run.tiers.values() if tier not in candidate.tiers)
+        copies = ((tier, copy) for tier in others for copy in listings[tier.name].copies.values())
+        return {tier: copy.id for tier, copy in copies if copy.base == base}
+
     def has_fallback_of_other_size(self, checkpoint: Manifest) -> bool:
         """Whether the next candidates' tensors differ in size from this one's, as after a change to a model.
 
         It looks only a few ahead, since a run may keep a checkpoint from before the change for months.
         """
-        fallbacks = dropwhile(lambda other: other.id != checkpoint.id, self._in_order())
+        fallbacks = dropwhile(lambda other: other.position != checkpoint.position, self._in_order())
         return len(set(map(_data_bytes, islice(fallbacks, 1 + _FALLBACKS_COMPARED)))) > 1
 
     def unlisted(self) -> tuple[str, ...]:
@@ -136,7 +156,7 @@ class Candidates:
     def _choose(self) -> Candidate:
         """The first checkpoint that has not failed yet, or that has got a new copy since it failed."""
         run, inventory, only = self._run, self.inventory, self._options.tier
-        for checkpoint in self._in_order():
+        for checkpoint in map(self._to_read, self._in_order()):
             for unreadable in self._unreadable_after(checkpoint) if is_latest(self._name) else ():
                 if isinstance(unreadable, NewerFormat):
                     raise unreadable
@@ -151,7 +171,7 @@ class Candidates:
             if not (rejection and set(candidate.tiers) <= set(rejection.candidate.tiers)):
                 self._rejected.pop(checkpoint.id, None)
                 if is_latest(self._name) and only is None:
-                    self._require_no_later_one_hidden(checkpoint)
+                    self._require_no_later_one_hidden(candidate)
                 return candidate
             wants_thaw = rejection.is_only_frozen or self._options.prefers_thaw
             if isinstance(rejection.error, Frozen) and wants_thaw:
@@ -160,8 +180,10 @@ class Candidates:
 
     def _in_order(self) -> list[Manifest]:
         """All checkpoints that the name could resolve to, the best first."""
+        may_be_weights = self._weights is not None and not is_latest(self._name)
+        resolve = self._run.resolve_or_weights if may_be_weights else self._run.resolve
         try:
-            first = self._run.resolve(self.inventory, self._name)
+            first = resolve(self.inventory, self._name)
         except NotFound as error:
             if self._run.is_new(self.inventory):
                 raise NewRun(str(error)) from None
@@ -172,8 +194,19 @@ class Candidates:
         live.sort(key=lambda checkpoint: (not checkpoint.diverged, checkpoint.position), reverse=True)
         if self._options.tier is None:
             return live
-        there = self.inventory[self._run.tier(self._options.tier).name].copies
-        return [checkpoint for checkpoint in live if checkpoint.id in there] or [first]
+        there = self.inventory.with_weights[self._run.tier(self._options.tier).name].copies
+        return [checkpoint for checkpoint in live if self._to_read(checkpoint).id in there] or [first]
+
+    def _to_read(self, checkpoint: Manifest) -> Manifest:
+        """The checkpoint's weights if those may be all that the target needs, and else the checkpoint."""
+        if not (self._weights and checkpoint.weights and self._weights(checkpoint.weights.paths)):
+            return checkpoint
+        if self._run.is_one_folder or checkpoint.id in self._needed_whole:
+            return checkpoint
+        id, inventory = layout.weights_id(checkpoint.id), self.inventory.with_weights
+        is_damaged = any(id in listing.unreadable for listing in inventory.listings.values())
+        is_usable = inventory.sources(id) and not (is_damaged and inventory.sources(checkpoint.id))
+        return inventory.checkpoints[id] if is_usable else checkpoint
 
     def _final_error(self) -> Error:
         """The error for a restore with nothing left to try. Starts the thaw of a frozen candidate."""
@@ -196,14 +229,14 @@ class Candidates:
         shared = (t.name for t in tiers if not t.per_node and t.promote != "nightly")
         return {name: error for name in shared if (error := self.inventory[name].error or failed.get(name))}
 
-    def _require_no_later_one_hidden(self, checkpoint: Manifest) -> None:
+    def _require_no_later_one_hidden(self, candidate: Candidate) -> None:
         """Raises if a shared tier that is down may well have a later checkpoint.
 
         Checkpoints move from faster tiers to slower ones. So it raises if the tier that is down is faster
         than every tier with this checkpoint, or is the home tier while there is a sign of a later checkpoint.
         """
         order, home = list(self.inventory.listings), self._run.home.name
-        fastest = order.index(self.inventory.sources(checkpoint.id)[0])
+        checkpoint, fastest = candidate.checkpoint, order.index(candidate.tiers[0].name)
         for tier, error in self._shared_outages().items():
             is_home_down = tier == home and self.inventory[home].error
             if order.index(tier) < fastest or (is_home_down and self._is_known_to_be_behind(checkpoint)):
@@ -217,7 +250,7 @@ class Candidates:
     def _empty_home_warning(self, used: Manifest) -> Iterator[str]:
         """Yields a warning if the home tier has no files of the run, although a slower tier has `used`."""
         home, order = self._run.home, list(self.inventory.listings)
-        listing, fastest = self.inventory[home.name], self.inventory.sources(used.id)[0]
+        listing, fastest = self.inventory[home.name], self._run.sources(self.inventory, used)[0].name
         is_empty = not (listing.error or listing.marks or listing.copies or listing.unreadable)
         if is_empty and self._options.tier is None and order.index(home.name) < order.index(fastest):
             yield (

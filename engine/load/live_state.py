@@ -11,8 +11,9 @@ from typing import Any
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import NewRun
 from tierctl.engine.load.loader import LoadResult, Restored, Target
+from tierctl.engine.load.weights import weights_filter
 from tierctl.engine.state.flatten.parameters import Baseline
-from tierctl.engine.state.flatten.selection import Paths, Selection
+from tierctl.engine.state.flatten.selection import Paths, Selection, listed
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import adapters_in
 from tierctl.engine.state.restore.base_restore import Outcome, Request
@@ -87,8 +88,9 @@ class StateTargets:
 
         load, load_stored = partial(fill, restore_into), partial(fill, restore_stored)
         load_verified = partial(fill, partial(restore_into, verifies_first=given.may_keep_live_values))
+        weights = weights_filter(None if only is None else listed(only))
         try:
-            yield Target(load, call, overwritten, load_stored, load_verified)
+            yield Target(load, call, overwritten, load_stored, load_verified, weights)
         except NewRun:
             self._note_renames(given)  # Its first checkpoint has the present names.
             raise

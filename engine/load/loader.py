@@ -16,10 +16,12 @@ from tierctl.engine.distributed.inventory import Choice
 from tierctl.engine.distributed.peers import PeerDriver
 from tierctl.engine.load.candidates import Candidate, Candidates, LoadOptions, NewRun, Rejection
 from tierctl.engine.load.read_plan import open_planned, plan_reads
+from tierctl.engine.load.weights import WeightsFilter
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
+from tierctl.engine.storage.weights_only import OnlyWeights
 from tierctl.errors import Corrupt, Denied, Error, Frozen, Mismatch, TierError, Unreachable
 from tierctl.policies.planning.lineage import Name
 from tierctl.tiers.format.manifest import Metrics
@@ -73,6 +75,8 @@ class Target(Generic[T]):
     """Like `load`, for a `StoredState`. None if the target cannot take a checkpoint of another format."""
     load_verified: Callable[[Reader], T] | None = None
     """Replaces `load` if a fallback may not cover all that a failed `load` has overwritten."""
+    weights: WeightsFilter | None = None
+    """None if `load` needs whole checkpoints. Otherwise it raises `OnlyWeights` if weights are too little."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,9 @@ def load(
     Every rank of `group` calls it, and all return or all raise. Raises `NewRun` for a new run.
     """
     with group.working(target.call):
-        return _Loop(run, group, target, Candidates(run, name, options or LoadOptions())).run()
+        return _Loop(
+            run, group, target, Candidates(run, name, options or LoadOptions(), target.weights)
+        ).run()
 
 
 @dataclass
@@ -148,7 +154,7 @@ class _Loop(Generic[T]):
                     reader = stack.enter_context(open_planned(self._run, group, plan))
                 self._value: T = load(reader)
         except Exception as error:
-            if group.size == 1 and not isinstance(error, Corrupt | TierError):
+            if group.size == 1 and not isinstance(error, Corrupt | TierError | OnlyWeights):
                 raise
             failure = error
         report = _report(reader, failure) | {"overwritten": self._target.overwritten.is_set()}
@@ -166,9 +172,9 @@ class _Loop(Generic[T]):
     def _result(self, outcome: _Message, seconds: float) -> LoadResult[T]:
         fields, choice = outcome["restored"], None
         if self._current:
-            choice = Choice(
-                self._current[0].checkpoint, self._candidates.inventory, self._candidates.unlisted()
-            )
+            read, inventory = self._current[0].checkpoint, self._candidates.inventory
+            checkpoint = inventory.checkpoints.get(read.checkpoint_id, read)
+            choice = Choice(checkpoint, inventory, self._candidates.unlisted())
         restored = Restored(**fields | {"time": datetime.fromisoformat(fields["time"])})
         return LoadResult(self._value, restored, outcome["warnings"], choice, outcome["bytes"], seconds)
 
@@ -182,7 +188,8 @@ class _Loop(Generic[T]):
             return {"new_run": str(new)}
         if candidate is None:
             return {"must_list": True}
-        reader = Reader(candidate.checkpoint, candidate.tiers, mapped=True, unsealed=self._run.is_one_folder)
+        same_base = self._candidates.same_base(candidate)
+        reader = Reader(*candidate, mapped=True, unsealed=self._run.is_one_folder, same_base=same_base)
         self._current = candidate, leases.enter_context(reader)
         try:
             plan = plan_reads(self._run, reader) if self._group.size > 1 else None
@@ -197,6 +204,9 @@ class _Loop(Generic[T]):
         candidate, leader_reader = self._current
         outcome = {"overwritten": any(report.get("overwritten") for report in reports)}
         errors = [as_error(report["failure"]) for report in reports if report["failure"]]
+        needs_more = any(report["needs_more"] for report in reports)
+        if needs_more and self._candidates.try_whole(candidate.checkpoint):
+            return outcome | {"must_list": False}
         if fatal := [error for error in errors if not isinstance(error, Corrupt | TierError)]:
             return outcome | {"fatal": as_failure(fatal[0])}
         if errors:
@@ -208,7 +218,7 @@ class _Loop(Generic[T]):
         metrics = dict(self._candidates.inventory.marks.metrics(checkpoint))
         tags = dict(checkpoint.tags or {})
         restored = Restored(
-            checkpoint.step, checkpoint.id, tier, metrics, checkpoint.time, checkpoint.run, tags
+            checkpoint.step, checkpoint.checkpoint_id, tier, metrics, checkpoint.time, checkpoint.run, tags
         )
         return outcome | {
             "restored": asdict(restored) | {"time": restored.time.isoformat()},
@@ -226,7 +236,8 @@ def _report(reader: Reader | None, failure: Exception | None) -> _Message:
         served[name] += reader.served[tier.name]
         if fault := reader.faults.get(tier.name):
             faults.append([name, as_failure(fault)[0]])
-    return {"failure": as_failure(failure) if failure else None, "served": served, "faults": faults}
+    report = {"failure": as_failure(failure) if failure else None, "served": served, "faults": faults}
+    return report | {"needs_more": isinstance(failure, OnlyWeights)}
 
 
 def _rejection(candidate: Candidate, error: Error, reports: list[_Message]) -> Rejection:

@@ -14,7 +14,7 @@ from tierctl.tiers.layout import format_ranges
 from tierctl.tiers.tier import Tier
 
 ReadPlan = dict[str, Any]
-"""As JSON: the manifest, the parts that each node has, and the compression of each shared copy."""
+"""As JSON: the manifest, the parts that each node has, and how each shared copy is stored."""
 
 
 def plan_reads(run: Run, reader: Reader) -> ReadPlan:
@@ -23,8 +23,10 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
     holdings = None
     shared = reader.lease_copies([tier for tier in reader.tiers if not tier.driver.per_node])
     if isinstance(run, Cluster):
-        holdings = run.parts_by_node(checkpoint.id)
-        if not shared and (lacking := run.missing_parts(checkpoint)):
+        # A node that has a part of the whole checkpoint also has that part of its weights.
+        pairs = zip(*map(run.parts_by_node, (checkpoint.id, checkpoint.checkpoint_id)), strict=True)
+        holdings = [sorted({*own, *whole}) for own, whole in pairs]
+        if not shared and (lacking := {*range(len(checkpoint.parts))}.difference(*holdings)):
             raise Corrupt(
                 f"step {checkpoint.step} cannot be read: none of this job's nodes has what rank "
                 f"{format_ranges(lacking)} wrote{''.join(f'; {fault}' for fault in reader.faults.values())}"
@@ -32,7 +34,8 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
     return {
         "manifest": checkpoint.as_saved().model_dump(mode="json"),
         "holdings": holdings,
-        "shared": {name: copy.compression for name, copy in shared.items()},
+        "shared": {name: copy.model_dump(include={"compression", "joined"}) for name, copy in shared.items()},
+        "same_base": {tier.name: id for tier, id in reader.same_base.items()},
     }
 
 
@@ -40,7 +43,8 @@ def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
     """Opens a reader that tries this node's tiers, then the nodes that have a part, then shared tiers."""
     checkpoint = Manifest.model_validate(plan["manifest"])
     holdings, node = plan["holdings"], group.node
-    own = [tier for tier in run.tiers.values() if tier.driver.per_node]
+    same_base = {run.tiers[name]: id for name, id in plan["same_base"].items()}
+    own = [tier for tier in run.tiers.values() if tier.driver.per_node and tier not in same_base]
     shared = [run.tiers[name] for name in plan["shared"]]
     holders = defaultdict(list)
     for other, parts in enumerate(holdings or ()):
@@ -55,6 +59,6 @@ def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
         nodes = [node] if holdings is None else sorted(holders[part], key=lambda other: other != node)
         return [*(tier for other in nodes for tier in tiers_of(other)), *shared]
 
-    copies = {name: checkpoint.model_copy(update={"compression": c}) for name, c in plan["shared"].items()}
+    copies = {name: checkpoint.model_copy(update=fields) for name, fields in plan["shared"].items()}
     first = route(min(group.rank, len(checkpoint.parts) - 1))
-    return Reader(checkpoint, first, mapped=True, route=route, leased=copies)
+    return Reader(checkpoint, first, mapped=True, route=route, leased=copies, same_base=same_base)

@@ -5,10 +5,12 @@ from typing import Any
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load import loader
 from tierctl.engine.load.candidates import NewRun
-from tierctl.engine.state.flatten.selection import Selection
+from tierctl.engine.load.weights import weights_filter
+from tierctl.engine.state.flatten.selection import Selection, listed
 from tierctl.engine.state.restore.restore import load_tree
 from tierctl.engine.state.shards.process_group import is_first_process
 from tierctl.engine.storage.locate import open_source
+from tierctl.engine.storage.reader import Reader
 from tierctl.errors import NotFound
 from tierctl.policies.config.load import PolicySource
 from tierctl.policies.planning.lineage import LATEST, Name
@@ -30,7 +32,8 @@ def load(
         policy: A policy as for `Checkpointer`, a run's folder or URL, or one checkpoint's folder.
         checkpoint: "latest", a step, an id or a pin's label. If "latest" cannot be read from any tier, an
             older checkpoint is used, with a warning.
-        keys: The paths to read, such as "model" or ["model.head", "optim"]. The default is all.
+        keys: The paths to read, such as "model" or ["model.head", "optim"]. The default is all. They are
+            required for a checkpoint of which only the weights are left.
         rank: The rank whose values to take, where they differed between the ranks that saved.
 
     Raises:
@@ -47,7 +50,15 @@ def read_tree(
     policy: PolicySource, checkpoint: Name, keys: str | list[str] | None, rank: int | None = None
 ) -> loader.LoadResult[Any]:
     """Like `load`, but logs only warnings. It is for lookups, which must not be logged as restores."""
-    target = loader.Target(lambda reader: load_tree(reader, Selection(only=keys), rank))
+    only = None if keys is None else listed(keys)
+
+    def read(reader: Reader) -> Any:
+        weights = reader.checkpoint.weights
+        if only is None and weights and reader.checkpoint.is_weights_only:  # `policy` is the weights' folder.
+            return load_tree(reader, Selection(weights.paths), rank)
+        return load_tree(reader, Selection(only), rank)
+
+    target = loader.Target(read, weights=weights_filter(only))
     try:
         result = loader.load(open_source(policy), RankGroup(), checkpoint, target)
     except NewRun as error:

@@ -1,6 +1,7 @@
 """Opens a run from a policy, from the folder or URL of its checkpoints, or from one checkpoint's folder."""
 
 import os
+from collections.abc import Collection
 
 from tierctl.engine.storage.run import Run, is_in_a_run
 from tierctl.errors import NotFound
@@ -55,10 +56,19 @@ def _open_stored_policy(url: str) -> Run:
 
 
 class _OneFolder(SharedDriver):
-    """A driver that presents one checkpoint's folder, whatever its name, as if it were inside a run."""
+    """A driver that presents one checkpoint's folder, whatever its name, as if it were inside a run.
+
+    The folders of its components lie beside it.
+    """
+
+    def __init__(self, folder: str) -> None:
+        parent, self._own = os.path.split(folder)
+        super().__init__(parent, Options())
+        self.components: Collection[str] = ()
 
     def open(self, name: str) -> ReadAt:
-        return super().open(name.split("/", 2)[2])
+        _, id, inner = name.split("/", 2)
+        return super().open(f"{id if id in self.components else self._own}/{inner}")
 
 
 def open_checkpoint_folder(source: PolicySource) -> tuple[Tier, Manifest] | None:
@@ -69,8 +79,16 @@ def open_checkpoint_folder(source: PolicySource) -> tuple[Tier, Manifest] | None
     path = os.path.join(folder, layout.MANIFEST)
     if not os.path.isfile(path):
         return None
-    tier = Tier("here", _OneFolder(folder, Options()), "run", None)
-    return tier, document.decode(Manifest, tier.read(f"checkpoint/{layout.MANIFEST}"), path)
+    real = os.path.realpath(folder)  # A link such as "best" may lie elsewhere than the components.
+    tier = Tier("here", driver := _OneFolder(real), "run", None)
+    manifest = document.decode(Manifest, tier.read(f"checkpoint/{layout.MANIFEST}"), path)
+    driver.components = manifest.components
+    if absent := [id for id in manifest.components if not os.path.isdir(os.path.join(driver.path, id))]:
+        raise NotFound(
+            f"{folder} keeps some of its tensors in {' and '.join(absent)}, which {driver.path} lacks; copy "
+            'that too, or make one complete folder with "tierctl restore --to DIR"'
+        )
+    return tier, manifest
 
 
 class _FolderRun(Run):
@@ -78,11 +96,12 @@ class _FolderRun(Run):
 
     is_one_folder = True
 
-    def __init__(self, tier: Tier, checkpoint: Manifest) -> None:
+    def __init__(self, tier: Tier, checkpoint: Manifest, folder: PolicySource) -> None:
         settings = {"name": tier.name, "driver": "shared", "path": "/", "promote": "manual"}
         super().__init__(load_policy({"run": tier.run, "tiers": [settings]}), ad_hoc=True)
         self.tiers[tier.name] = tier
         self._checkpoint = checkpoint
+        self._folder = folder
 
     def listing(self, tier: str) -> Listing:
         return Listing(copies={self._checkpoint.id: self._checkpoint})
@@ -93,11 +112,11 @@ class _FolderRun(Run):
     def resolve_or_weights(self, inventory: Inventory, name: Name) -> Manifest:
         found = self._checkpoint
         if not is_latest(name) and str(name) not in (found.id, found.checkpoint_id, str(found.step)):
-            raise NotFound(f"{self.home.driver.path} holds step {found.step}, not {name}")
+            raise NotFound(f"{self._folder} holds step {found.step}, not {name}")
         return found
 
 
 def open_source(source: PolicySource) -> Run:
     """Open a policy, a run's folder or URL, or one checkpoint's folder, for reading."""
     single = open_checkpoint_folder(source)
-    return _FolderRun(*single) if single else open_run(source)
+    return _FolderRun(*single, source) if single else open_run(source)

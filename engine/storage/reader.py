@@ -50,13 +50,14 @@ class Reader:
         records_damage: bool = True,
         route: Callable[[int], Sequence[Tier]] | None = None,
         leased: Mapping[str, Manifest] | None = None,
+        same_base: Mapping[Tier, str] | None = None,
     ) -> None:
         """With `mapped`, files in memory are mapped instead of copied. With `records_damage`, a damaged copy
         gets a "damage" lease when the reader closes.
 
         `unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest. `route`
         returns the tiers for a part, if they differ by part. `leased` has the copies that another rank has
-        leased for this one.
+        leased for this one. `same_base` has, for other tiers, the id of a copy with this checkpoint's base.
         """
         self.checkpoint = checkpoint
         self.served: Counter[str] = Counter()
@@ -65,6 +66,7 @@ class Reader:
         """The first fault of each tier that had one."""
         self.tiers = list(tiers)
         """The tiers, including those that `route` has added so far."""
+        self.same_base = same_base or {}
         self._route = route
         self._leased = leased or {}
         self._lag_deadline: float | None = None
@@ -166,15 +168,19 @@ class Reader:
         """Read a range of whole chunks. Each bad chunk is taken from the next tier that has it intact."""
         if isinstance(file, JoinedFile):
             return self._read_sections(file, offset, size)
+        self.require_stored(file, offset)
         expected = file.checksums[offset // CHUNK : chunk_count(offset + size)]
         lacking = set(range(len(expected)))
         patched: memoryview | None = None
         failures = []
-        for tier in self._tiers_for(self._part_of(file)):
+        others = self.same_base if layout.section_of(file.name) == "base" else ()
+        for tier in (*self._tiers_for(self._part_of(file)), *others):
             try:
                 data = self._retry_missing(tier, partial(self._read_from, tier, file, offset, size))
             except Error as error:
-                failures.append(self._record_fault(tier, error, file))
+                fault = self._record_fault(tier, error, file)
+                if tier not in others:  # No fallback should wait for another checkpoint's thaw or tier.
+                    failures.append(fault)
                 continue
             found = chunk_checksums(data)
             if found == expected and len(data) == size and patched is None:
@@ -193,6 +199,13 @@ class Reader:
             bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
             failures.append(self._record_fault(tier, Corrupt(bad), file))
         raise self._combined_error(failures)
+
+    def require_stored(self, file: File, offset: int) -> None:
+        """Raise OnlyWeights if this reader has only weights, and that byte of the file is not among them."""
+        if self.checkpoint.is_weights_only:
+            start, last = file.sections[-1] if isinstance(file, JoinedFile) else (0, file)
+            if offset >= start and layout.section_of(last.name) == "rest":
+                raise only_weights_left(self.checkpoint, [tier.name for tier in self.tiers])
 
     def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The (offset, size) of each read for a range, for a caller that reads them in any order."""
@@ -218,8 +231,6 @@ class Reader:
             first, end = max(offset, start), min(offset + size, start + section.size)
             if first >= end:
                 continue
-            if self.checkpoint.is_weights_only and layout.section_of(section.name) == "rest":
-                raise only_weights_left(self.checkpoint)
             self._starts[section.name] = start
             block = self.read(section, first - start, end - first)
             if end - first == size:
@@ -293,7 +304,7 @@ class Reader:
                 raise self._down[tier.name]
             if tier.name not in self._copies:
                 try:
-                    copy = tier.manifest(self.checkpoint.id)
+                    copy = tier.manifest(self.same_base.get(tier, self.checkpoint.id))
                     self._lease(tier, CopyFiles.of(tier, copy).checkpoint)
                 except Unreachable as error:
                     self._down[tier.name] = error
@@ -320,7 +331,7 @@ class Reader:
         is_first_fault = tier.name in self._copies and tier.name not in self.faults
         if is_first_fault and isinstance(error, Missing | Corrupt):
             with ignoring(TierError, NewerFormat, doing="checking whether a copy has been deleted"):
-                if self._copies[tier.name] is not self.checkpoint and not tier.has(self.checkpoint.id):
+                if (own := self._copies[tier.name]) is not self.checkpoint and not tier.has(own.id):
                     error = self._down[tier.name] = Missing(f'tier "{tier.name}": the copy has been deleted')
         if isinstance(error, Missing):
             if tier.name not in self._copies or tier.name in self._down:

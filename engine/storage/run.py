@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from tierctl.engine.storage.visibility import hidden_tiers, jobs_ran_only_elsewhere, should_have_reached_home
-from tierctl.engine.storage.weights_only import only_weights_left, weights_left
+from tierctl.engine.storage.weights_only import is_unfinished_first_save, only_weights_left, weights_left
 from tierctl.errors import Corrupt, Denied, Error, Full, NotFound, TierError, Unreachable, UsageError
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.config.load import dump_policy
@@ -171,10 +171,13 @@ class Run:
         )
 
     def is_new(self, inventory: Inventory) -> bool:
-        """Whether the run has no checkpoint, and nothing could be hiding one."""
-        unreadable = any(listing.unreadable for listing in inventory.listings.values())
+        """Whether the run has no checkpoint and no weights, and nothing could be hiding any."""
+        unreadable = any(listing.unreadable for listing in inventory.with_weights.listings.values())
         hidden = unreadable or inventory.protected_unsealed or inventory.newer_marks
-        return not (inventory.checkpoints or hidden or self.outages(inventory))
+        if inventory.checkpoints or hidden or self.outages(inventory):
+            return False
+        weights = weights_left(inventory).values()
+        return all(is_unfinished_first_save(self.policy, inventory, each) for each in weights)
 
     def unreadable(self, inventory: Inventory) -> Iterator[tuple[str, Error]]:
         """Yield (checkpoint, error) for each manifest that is damaged, lost or of a newer format."""
@@ -253,7 +256,7 @@ class Run:
         return NotFound(why)
 
     def sources(self, inventory: Inventory, checkpoint: Manifest, only: str | None = None) -> list[Tier]:
-        """The tiers from which the checkpoint or its weights can be read, fastest first, or `only` that one."""
+        """The tiers that can supply the checkpoint or its weights, fastest first, or `only` that one."""
         inventory = inventory.with_weights if checkpoint.is_weights_only else inventory
         ids = {checkpoint.id, checkpoint.checkpoint_id}
         names = [name for name, listing in inventory.listings.items() if not ids.isdisjoint(listing.copies)]

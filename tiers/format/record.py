@@ -78,6 +78,19 @@ class Joined(NamedTuple):
     indices: list[int]
 
 
+class BaseHints(NamedTuple):
+    """The paths of the tensors that a job has seen to stay the same, and to change although frozen."""
+
+    added: list[str]
+    removed: list[str]
+
+    @classmethod
+    def parse(cls, hints: object) -> "BaseHints":
+        """Malformed hints count as none, since no value depends on them."""
+        lists = (hints.get(key) if isinstance(hints, dict) else None for key in cls._fields)
+        return cls._make(paths if _is_list(paths, str) else [] for paths in lists)
+
+
 class StateRecord(NamedTuple):
     """A part's saved state. The integer keys and set members in its fields are indices into `tensors`."""
 
@@ -94,6 +107,7 @@ class StateRecord(NamedTuple):
     wrapped: dict[str, bool]
     joined: dict[int, Joined]
     """The tierctl.Shards, by the index of their first regions. In `tree`, each is that tensor's node."""
+    base: BaseHints
 
     @classmethod
     def parse(cls, state: object, what: str = "the record") -> "StateRecord":
@@ -116,7 +130,8 @@ class StateRecord(NamedTuple):
                 tree = replace_shard_nodes(tree, lambda node: _join(node, tensors, shards, joined))
         except _Invalid as error:
             raise Corrupt(f"{what} is not valid: {error}") from None
-        return cls(tree, tensors, shards, strides, digests, buffers, unequal, wrapped, joined)
+        base = BaseHints.parse(state.get("base"))
+        return cls(tree, tensors, shards, strides, digests, buffers, unequal, wrapped, joined, base)
 
 
 def is_shape(extents: Sequence[object]) -> bool:

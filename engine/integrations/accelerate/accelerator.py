@@ -65,6 +65,9 @@ class _AcceleratorState(StateAdapter):
         is_between_steps = state["step"] % self._accelerator.gradient_accumulation_steps == 0
         self._accelerator.step = state["step"] if is_between_steps else 0
 
+    def all_weights(self) -> list[str]:
+        return [f"models.{index}" for index in range(len(self._accelerator._models))]
+
     def parts(self) -> AcceleratorParts:
         return AcceleratorParts(self._contents())
 

@@ -39,6 +39,9 @@ class PeftState(StateAdapter):
     def tensors(self) -> list[Tensor]:
         return [*self._trained.values(), *(self._embeddings.values() if self._saves_embeddings else ())]
 
+    def all_weights(self) -> list[str]:
+        return [""]
+
     def modules(self) -> dict[str, Module]:
         return {"": self._model}
 

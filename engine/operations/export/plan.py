@@ -92,6 +92,7 @@ def plan_export(reader: Reader, request: Request) -> Export:
         items = list(_adapter_items(selected) if model.adapters else _items(selected))
         _require_equal_ranks(source, leaves if is_dcp else [item.leaf for item in items], request.rank)
         _require_plain(values, is_dcp=is_dcp)
+        source.require_stored([item.stored for item in items])
     if not (items or (is_dcp and values)):
         plain = first_few([dotted(leaf.bare) for leaf in values])
         found = f'; it has only plain values, in {plain}, and "--format dcp" holds those' * bool(values)

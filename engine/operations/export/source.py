@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from tierctl.engine.state.restore.context import ABSENT, LENIENT
 from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
 from tierctl.engine.state.restore.requests import ReadRequest
-from tierctl.engine.state.restore.reshard import read_tensors
+from tierctl.engine.state.restore.reshard import read_tensors, require_stored
 from tierctl.engine.state.restore.shard_index import ShardIndex
 from tierctl.engine.state.restore.targets import Targets
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
@@ -41,6 +42,13 @@ class Source:
         requests = [ReadRequest(s, tensor, None) for s, tensor in zip(wanted, tensors, strict=True) if s.size]
         read_tensors(self.reader, self.index, requests)
         return tensors
+
+    def require_stored(self, wanted: Sequence[StoredTensor]) -> None:
+        """Raises OnlyWeights if only the checkpoint's weights are read, and a tensor is not among them."""
+        if self.reader.checkpoint.is_weights_only:
+            empty = partial(torch.empty, device="meta")
+            requests = [ReadRequest(s, empty(s.shape, dtype=s.dtype), None) for s in wanted if s.size]
+            require_stored(self.reader, self.index, requests)
 
     def value(self, node: Node, path: str) -> Any:
         """Rebuilds the value of a node, reading the tensors in it."""

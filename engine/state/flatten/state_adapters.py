@@ -73,6 +73,10 @@ class StateAdapter(ABC):
         `was_read` tells whether the restore has filled any of a contiguous tensor's memory.
         """
 
+    def all_weights(self) -> list[str]:
+        """Returns the paths in the state dict of every model's weights, which `keep_weights` keeps."""
+        return [self.weights] if self.weights else []
+
     def modules(self) -> Mapping[str, Module]:
         """Returns the models whose weights are at these paths of the state dict, for their config files."""
         return {}

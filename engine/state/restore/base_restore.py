@@ -39,6 +39,7 @@ from tierctl.engine.state.restore.targets import HostState, Targets
 from tierctl.engine.state.restore.verdict import Report, Verdict
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Corrupt, Mismatch, TierError, UsageError
+from tierctl.tiers.format.record import BaseHints
 
 Agreement = dict[str, Any]
 """Rank 0's decision: the "groups" that broadcast, and the lists of `Outcome` that are not empty."""
@@ -72,6 +73,8 @@ class Outcome(NamedTuple):
     """The entries of `rename` that were applied."""
     recorded: Collection[str]
     """The digests of the renames that the checkpoint had been through."""
+    base: BaseHints | None = None
+    """What this rank's part says about the choice of the base."""
 
 
 class BaseRestore(ABC):
@@ -122,7 +125,7 @@ class BaseRestore(ABC):
         if self._state is None:
             return self._result
         lists = (agreement.get(name, []) for name in ("missing", "unexpected", "resized"))
-        return Outcome._make((self._result, *lists, dict(self._renaming.entries), self._recorded))
+        return Outcome._make((self._result, *lists, dict(self._renaming.entries), self._recorded, None))
 
     def _choose_renames(self, tree: Node) -> None:
         """Decides which entries of `rename` apply. `tree` must have what all the ranks saved."""

@@ -65,6 +65,13 @@ def verify_tensors(reader: Reader, index: ShardIndex, requests: list[ReadRequest
         for_each(partial(_verify, reader, file), spans, min(len(spans), reader.parallelism))
 
 
+def require_stored(reader: Reader, index: ShardIndex, requests: list[ReadRequest]) -> None:
+    """Raises OnlyWeights if the reader has only weights, and a request needs more. It reads no tensor."""
+    for file, direct, buffered in _reads_by_file(index, requests):
+        offsets = [offset for offset, tensor, _ in direct if tensor.numel()]
+        reader.require_stored(file, max([*offsets, *(read.offset for read in buffered)], default=-1))
+
+
 def _verify(reader: Reader, file: File, span: tuple[int, int]) -> None:
     reader.read(file, *span)
 

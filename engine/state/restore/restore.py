@@ -15,11 +15,13 @@ from tierctl.engine.state.restore.merge_records import MergedRecord, merge_recor
 from tierctl.engine.state.restore.mismatches import first_few, skippable
 from tierctl.engine.state.restore.pending_renames import may_be_pending
 from tierctl.engine.state.restore.requests import ReadRequest
-from tierctl.engine.state.restore.reshard import read_tensors, verify_tensors
+from tierctl.engine.state.restore.reshard import read_tensors, require_stored, verify_tensors
 from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.weights_only import OnlyWeights
 from tierctl.errors import Mismatch, UsageError
+from tierctl.tiers.format.record import BaseHints
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import pipeline
 
@@ -34,8 +36,9 @@ def restore_into(reader: Reader, request: Request, *, verifies_first: bool = Fal
     """
     ranks = request.ranks
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
-    outcome: Outcome = _Restore(reader, request, own, verifies_first=verifies_first).run()
-    return outcome
+    restore = _Restore(reader, request, own, verifies_first=verifies_first)
+    outcome: Outcome = restore.run()
+    return outcome._replace(base=restore.base_hints)
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
@@ -63,6 +66,10 @@ class _Restore(BaseRestore):
         self._index = ShardIndex(reader)
         self._part: PartRecord | None = None
         self._doubts: list[Difference] = []
+
+    @property
+    def base_hints(self) -> BaseHints | None:
+        return self._part.record.base if self._part else None
 
     def _agree_on_plans(self) -> Agreement:
         collective, what = self._ranks.collective, self._request.what
@@ -224,10 +231,25 @@ class _Restore(BaseRestore):
         return selection.skipping(paths if state is not None else ()), error
 
     def _before_reads(self, requests: list[ReadRequest]) -> None:
+        if self._reader.checkpoint.is_weights_only:
+            self._require_only_weights(requests)
         if self._verifies_first:
             self._ranks.collective(
                 self._request.what, lambda: verify_tensors(self._reader, self._index, requests)
             )
+
+    def _require_only_weights(self, requests: list[ReadRequest]) -> None:
+        """Raises OnlyWeights on every rank if any rank needs more."""
+
+        def check() -> str | None:
+            try:
+                require_stored(self._reader, self._index, requests)
+            except OnlyWeights as error:
+                return str(error)
+            return None
+
+        if why := self._ranks.collective(self._request.what, check, _first_given):
+            raise OnlyWeights(why)
 
     def _read(self, requests: list[ReadRequest]) -> None:
         with explaining_out_of_memory(self._step):
@@ -259,6 +281,10 @@ def _has_moved(request: ReadRequest, part: PartRecord) -> bool:
 
 def _groups_if_all_planned(proposals: list[Proposal | None]) -> list[str] | None:
     return None if None in proposals else matching_groups([proposal or {} for proposal in proposals])
+
+
+def _first_given(texts: list[str | None]) -> str | None:
+    return next(filter(None, texts), None)
 
 
 def _merge_ranges(records: list[dict[str, Any] | None]) -> dict[str, Any]:

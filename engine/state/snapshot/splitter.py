@@ -5,7 +5,7 @@ correctness, since a base is shared only if the digest of its bytes is the same.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from tierctl._native import CHUNK
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.parameters import Parameters
+from tierctl.engine.state.flatten.selection import is_within
 from tierctl.engine.state.flatten.tree import join
 from tierctl.engine.state.snapshot.file_layout import FileLayout
 from tierctl.policies.config.schema import DEFAULT_WEIGHTS
@@ -37,6 +38,16 @@ class Split(NamedTuple):
     """The entries that this adds to the record's `state`."""
 
 
+class _Fingerprint(NamedTuple):
+    """A stored tensor's place, and two numbers that change with the checksums of its chunks."""
+
+    offset: int
+    size: int
+    inner: int
+    """Leaves out a large tensor's first and last chunk, which it shares with its neighbours."""
+    outer: int
+
+
 class Splitter:
     """Splits the states of one job. It learns from each save's checksums which tensors change."""
 
@@ -49,7 +60,7 @@ class Splitter:
         self._removed: set[str] = set()
         """The tensors that have changed in the base, and so stay out of it."""
         self._changes, self._saves_unchanged = Counter[str](), Counter[str]()
-        self._fingerprints: dict[str, tuple[int, int, int]] = {}
+        self._fingerprints: dict[str, _Fingerprint] = {}
         self._cached: tuple[object, Split] | None = None
 
     def split(self, flat: FlatState, parameters: Parameters | None, ties: dict[int, int]) -> Split:
@@ -70,17 +81,21 @@ class Splitter:
             return
         previous, self._fingerprints = self._fingerprints, _fingerprints(layout, checksums)
         sections = {layout.spec.paths[index]: layout.section_of(index) for index in layout.order.tolist()}
-        unchanged, base_size = {}, 0
-        for path, (offset, size, fingerprint) in self._fingerprints.items():
-            base_size += size if sections[path] == "base" else 0
-            if previous.get(path, ())[:2] != (offset, size):
-                continue
-            if previous[path][2] != fingerprint:
+        current = self._fingerprints
+        base_size = sum(each.size for path, each in current.items() if sections[path] == "base")
+        compared = [path for path, each in current.items() if previous.get(path, ())[:2] == each[:2]]
+        changed = {path for path in compared if previous[path].inner != current[path].inner}
+        in_base = [path for path in compared if sections[path] == "base"]
+        if changed.isdisjoint(in_base):  # No neighbour explains a change in a first or last chunk.
+            changed.update(path for path in in_base if previous[path].outer != current[path].outer)
+        unchanged = {}
+        for path in compared:
+            if path in changed:
                 self._note_change(path, sections[path])
             elif self._may_join(path, sections[path]):
                 self._saves_unchanged[path] += 1
                 if self._saves_unchanged[path] >= _SAVES_TO_DECIDE:
-                    unchanged[path] = size
+                    unchanged[path] = current[path].size
         if sum(unchanged.values()) >= max(CHUNK, _WORTH_A_NEW_BASE * base_size):
             self._added |= unchanged.keys()
             self._cached = None
@@ -101,9 +116,12 @@ class Splitter:
     def _split(self, flat: FlatState, is_trainable: dict[int, bool], ties: dict[int, int]) -> Split:
         weights = _weights_in(flat, self._weights) if self._weights else ()
         prefixes = (ATTACHED, *(f"{path}." for path in weights)) if weights else ()
+        frozen = {flat.paths[index] for index, flag in is_trainable.items() if not flag}
 
         def section_of(index: int, path: str) -> Section:
-            is_frozen = is_trainable.get(index) is False and path not in self._removed
+            # bitsandbytes puts a weight's scales and settings below its path, as "weight.quant_state.x".
+            below = path.partition(".weight.")[0] + ".weight"
+            is_frozen = (path in frozen or below in frozen) and path not in self._removed
             if (is_frozen or path in self._added) and flat.tensors[index].numel():
                 return "base"
             return "weights" if f"{path}.".startswith(prefixes) else "rest"
@@ -119,27 +137,25 @@ class Splitter:
 def _weights_in(flat: FlatState, wanted: Sequence[str]) -> tuple[str, ...]:
     """The paths of the weights that the state has. For a framework's object, those are only its weights."""
     pairs = zip(flat.adapter_paths, flat.adapters, strict=True)
-    in_adapters = {path: join(path, adapter.weights) for path, adapter in pairs if adapter.weights}
+    in_adapters = {path: inner for path, adapter in pairs if (inner := adapter.all_weights())}
+
+    def narrowed(path: str) -> Iterator[str]:
+        for inner in in_adapters.get(path, [""]):
+            yield from narrowed(join(path, inner)) if inner else [path]
+
     keys = set(map(str, flat.state))
     if tuple(wanted) == DEFAULT_WEIGHTS and keys.isdisjoint(wanted):
         wanted = [*in_adapters] or ["state_dict"]  # As Lightning calls them.
-    paths = (in_adapters.get(path, path) for path in wanted)
-    return tuple(
-        path
-        for path in paths
-        if path in keys or any(f"{each}.".startswith(f"{path}.") for each in flat.paths)
-    )
+    paths = dict.fromkeys(path for each in wanted for path in narrowed(each))
+    return tuple(path for path in paths if path in keys or any(is_within(each, path) for each in flat.paths))
 
 
-def _fingerprints(layout: FileLayout, checksums: list[int]) -> dict[str, tuple[int, int, int]]:
-    """Each stored tensor's offset and size, and a number that changes with the chunks that it overlaps.
-
-    Outside the base, a large tensor's first and last chunk are left out, since its neighbours may change.
-    """
+def _fingerprints(layout: FileLayout, checksums: list[int]) -> dict[str, _Fingerprint]:
+    """The fingerprint of each stored tensor, by its path."""
     starts, ends = layout.offsets, layout.offsets + layout.sizes
     inner, outer = (-(-starts // CHUNK), ends // CHUNK), (starts // CHUNK, -(-ends // CHUNK))
-    in_base = np.array([layout.section_of(index) == "base" for index in layout.order.tolist()], bool)
-    first, end = np.where(in_base | (inner[0] >= inner[1]), outer, inner)
     sums = np.cumsum([0, *checksums], dtype=np.int64)
-    rows = zip(starts.tolist(), layout.sizes.tolist(), (sums[end] - sums[first]).tolist(), strict=True)
+    ranges = np.where(inner[0] >= inner[1], outer, inner), outer
+    columns = starts, layout.sizes, *(sums[end] - sums[first] for first, end in ranges)
+    rows = map(_Fingerprint._make, np.stack(columns, axis=1).tolist())
     return dict(zip((layout.spec.paths[index] for index in layout.order.tolist()), rows, strict=True))
