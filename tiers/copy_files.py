@@ -91,8 +91,11 @@ class CopyFiles:
         return self.names(item.name, item.size)
 
     def listing(self) -> set[str]:
-        """The stored names of the files in the copy's folder and in those of its components."""
-        others = (f"/{id}/{name}" for id in self.components for name in self.tier.files(id))
+        """The stored names of the files in the copy's folder and in those of its components.
+
+        The copy's folder is listed last, so a note that was written before a record is never missed.
+        """
+        others = [f"/{id}/{name}" for id in self.components for name in self.tier.files(id)]
         return {*self.tier.files(self.checkpoint), *others}
 
     def path_of(self, stored_name: str) -> str:

@@ -139,11 +139,16 @@ class Tier:
 
     def manifest(self, checkpoint: str) -> Manifest:
         """The manifest of a checkpoint or of its weights. In memory, the whole copy has the weights."""
-        is_joined = self.driver.in_memory and layout.is_weights_id(checkpoint)
-        if is_joined and (whole := self.manifest(layout.checkpoint_of(checkpoint))).weights:
-            return whole.weights_only()
         name = f"{checkpoint}/{layout.MANIFEST}"
-        manifest = document.decode(Manifest, self._read_start(name), self.describe(name), MAX_DOCUMENT_SIZE)
+        try:
+            data = self._read_start(name)
+        except Missing:
+            if self.driver.per_node and layout.is_weights_id(checkpoint):  # It may be another node's memory.
+                whole = self.manifest(layout.checkpoint_of(checkpoint))
+                if whole.joined and whole.weights:
+                    return whole.weights_only()
+            raise
+        manifest = document.decode(Manifest, data, self.describe(name), MAX_DOCUMENT_SIZE)
         if manifest.id != checkpoint:
             raise Corrupt(f"{self.describe(name)} belongs to {manifest.id}")
         return manifest
@@ -210,10 +215,13 @@ class Tier:
 
     def _finished_files(self, checkpoint: str) -> list[str]:
         """The paths of the files of a copy and of its components."""
-        folders = [checkpoint]
+        files = {checkpoint: self.files(checkpoint)}
         with ignoring(Missing, Corrupt, Frozen, doing="looking up the components of a copy"):
-            folders += self.manifest(checkpoint).components
-        paths = (f"{folder}/{name}" for folder in folders for name in self.files(folder))
+            copy = self.manifest(checkpoint)
+            files |= {id: self.files(id) for id in copy.components}
+            for id in filter(layout.is_component_id, files):
+                files[id] = _stored_as(files[id], copy.compression)
+        paths = (f"{folder}/{name}" for folder, names in files.items() for name in names)
         return [path for path in paths if not layout.is_temporary(path)]
 
     def _for_each_file(self, call: Callable[[str], object], paths: list[str]) -> None:
@@ -335,3 +343,11 @@ class Tier:
             elif held.purpose in ("write", "delete"):
                 self.remove_lease(lease)
         return live
+
+
+def _stored_as(names: list[str], compression: Compression | None) -> list[str]:
+    """The files of a component that a copy with this compression reads. A component may have both forms."""
+    if compression:
+        found = set(names)
+        return [name for name in names if f"{layout.COMPRESSED}/{name}" not in found]
+    return [name for name in names if name.partition("/")[0] not in (layout.COMPRESSED, layout.INDEXES)]

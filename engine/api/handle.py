@@ -36,6 +36,7 @@ class Handle:
         """Waits until the checkpoint is sealed on a tier.
 
         One rank may call it without the others. On a per-node tier, it checks only its own node's share.
+        On a tier that has `keep_weights` and no `keep`, it waits for the weights, unless the save is pinned.
 
         Args:
             tier: The tier's name. The default is every `auto` tier that takes this checkpoint.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict, TypeVar
 
 from tierctl.engine.distributed.errors import Failure, as_error, as_failure
 from tierctl.engine.distributed.group import RankGroup
@@ -14,18 +14,21 @@ from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import require_overlap_with_previous_job
 from tierctl.errors import Error, Missing, Refused, TierError
 from tierctl.policies.planning.lineage import Name
+from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Annotation, Mark, Pin, Start, Unpin
 from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 
+T = TypeVar("T")
+
 
 class TierSummary(TypedDict):
     """The listing of one tier on one node, reduced to the JSON that is sent to rank 0."""
 
     copies: dict[str, list[int]]
-    """The parts that the tier has of each checkpoint."""
+    """The parts that the tier has of each checkpoint, and of each one's weights."""
     unreadable: dict[str, Failure]
     marks: list[str]
     error: str | None
@@ -38,20 +41,27 @@ class Leftovers(NamedTuple):
     """Checkpoints and marks that earlier jobs left only on per-node tiers."""
 
     broken: list[str]
-    """The checkpoints with a part that none of this job's nodes has."""
+    """The checkpoints and weights with a part that none of this job's nodes has."""
     unseen: list[Manifest]
-    """The complete checkpoints of which rank 0's node has no part."""
+    """The complete checkpoints of which rank 0's node has no part, or their weights if only those are."""
     marks: list[Mark]
     """The pins and annotations that are on other nodes but on no shared tier."""
 
 
 def summarize(listing: Listing) -> TierSummary:
+    listing = listing.with_weights
     return TierSummary(
         copies={id: list(copy.parts_here) for id, copy in listing.copies.items()},
         unreadable={id: as_failure(error) for id, error in listing.unreadable.items()},
         marks=list(listing.marks),
         error=str(listing.error) if listing.error else None,
     )
+
+
+def _by_kind(found: dict[str, T]) -> tuple[dict[str, T], dict[str, T]]:
+    """Divides entries by their ids into those of checkpoints and those of weights."""
+    weights = {id: each for id, each in found.items() if layout.is_weights_id(id)}
+    return {id: each for id, each in found.items() if id not in weights}, weights
 
 
 class Cluster(Run):
@@ -90,6 +100,8 @@ class Cluster(Run):
             own,
             copies={**others.copies, **own.copies},
             unreadable={**others.unreadable, **own.unreadable},
+            weights={**others.weights, **own.weights},
+            unreadable_weights={**others.unreadable_weights, **own.unreadable_weights},
             marks={**others.marks, **own.marks},
         )
 
@@ -139,7 +151,7 @@ class Cluster(Run):
         elsewhere = {name: mark for each in self._other_nodes.values() for name, mark in each.marks.items()}
         unshared = (mark for name, mark in elsewhere.items() if not any(name in marks for marks in shared))
         found = Leftovers([], [], [mark for mark in unshared if isinstance(mark, Pin | Unpin | Annotation)])
-        has_errors = bool(self._errors())
+        has_errors, inventory = bool(self._errors()), inventory.with_weights
         for id, checkpoint in inventory.checkpoints.items():
             if all(self.policy.tier(name).per_node for name in inventory.holders(id)):
                 on_nodes = [any(id in tier["copies"] for tier in node.values()) for node in self._nodes]
@@ -147,7 +159,9 @@ class Cluster(Run):
                     found.broken.append(id)
                 elif any(on_nodes) and not on_nodes[0]:
                     found.unseen.append(checkpoint)
-        return found
+        whole = {checkpoint.id for checkpoint in found.unseen if not checkpoint.is_weights_only}
+        unseen = [each for each in found.unseen if each.id in whole or each.checkpoint_id not in whole]
+        return found._replace(unseen=unseen)
 
     def _errors(self) -> list[tuple[int, str, str]]:
         """The node, the tier and the error of each listing that failed."""
@@ -182,9 +196,13 @@ class Cluster(Run):
             while nodes and name not in self.known_marks:
                 with ignoring(Error, doing=f"reading the mark {name} from another node"):
                     self.known_marks[name] = self.tiers_of(nodes.pop(0))[tier].mark(name)
+        copies, weights = _by_kind({id: self._manifests[id] for id in holders if id in self._manifests})
+        errors, of_weights = _by_kind({id: e for id, e in unreadable.items() if id not in self._manifests})
         return Listing(
-            copies={id: self._manifests[id] for id in holders if id in self._manifests},
-            unreadable={id: error for id, error in unreadable.items() if id not in self._manifests},
+            copies=copies,
+            unreadable=errors,
+            weights=weights,
+            unreadable_weights=of_weights,
             marks={name: self.known_marks[name] for name in mark_holders if name in self.known_marks},
         )
 

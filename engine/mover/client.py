@@ -306,13 +306,13 @@ class MoverClient:
             del self._waits[key]
 
     def _wait_on_own_mover(self, id: str, tier: str | None, shared_only: bool, timeout: float | None) -> None:
-        process, (step, position) = self._process, layout.parse_id(id)
+        process, (step, position), weights = self._process, layout.parse_id(id), layout.weights_id(id)
         tiers = {t.name for t in self._run.policy.tiers if tier in (None, t.name)}
         tiers -= {t.name for t in self._run.policy.tiers if shared_only and t.per_node}
 
         def pending(status: MoverStatus) -> list[str | None]:
             """For each awaited copy that is not made yet, its failure, or None while it is under way."""
-            return [copy.failure for copy in status.pending if copy.checkpoint == id and copy.tier in tiers]
+            return [c.failure for c in status.pending if c.checkpoint in (id, weights) and c.tier in tiers]
 
         def is_done(status: MoverStatus) -> bool:
             return tier in process.tiers_with(id) or (status.serial >= serial and all(pending(status)))
@@ -324,14 +324,18 @@ class MoverClient:
         status = process.status
         if tier in process.tiers_with(id):
             return
-        _raise_failures(*pending(status), status.damaged.get(id), status.listing_error)
+        has_weights = tier in process.tiers_with(weights)
+        if tier and has_weights and self._run.policy.tier(tier).takes_only_weights and not pending(status):
+            return
+        _raise_failures(*pending(status), *map(status.damaged.get, (id, weights)), status.listing_error)
         if status.replaced == position.generation:
             raise Replaced(f"step {step} no longer counts: another job or a rollback has taken over the run")
         if process.is_stopped and (pending(status) or not status.is_drained(process.request.serial)):
             raise SaveFailed(f'close did not finish copying step {step}; "tierctl ls" shows where it is')
         if tier is not None:
+            takes = "takes only the weights of" if has_weights else "does not take"
             raise Refused(
-                f'tier "{tier}" does not take step {step}, by its promote, every and keep; '
+                f'tier "{tier}" {takes} step {step}, by its promote, every and keep; '
                 f'"tierctl promote {step} --to {tier}" copies it there'
             )
 

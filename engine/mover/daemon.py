@@ -228,7 +228,8 @@ class MoverDaemon:
                 error = scheduler.failure_of(copy)
                 failure = describe_failure(copy, error) if error else None
                 pending[copy.kind, copy.subject, copy.tier] = PendingCopy(copy.subject, copy.tier, failure)
-        copies = {(id, tier) for tier, found in scheduler.inventory.listings.items() for id in found.copies}
+        listings = scheduler.inventory.listings.items()
+        copies = {(id, tier) for tier, found in listings for id in (*found.copies, *found.weights_only)}
         sealed, self._reported_copies = copies - self._reported_copies, copies
         listing_error = scheduler.listing_error(self._commit_tier(request))
         urgent = {copy.subject for copy in self._leaders_copies() if copy.urgent}

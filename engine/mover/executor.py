@@ -14,6 +14,7 @@ from tierctl.engine.mover.keep_warnings import KeepWarnings
 from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
 from tierctl.engine.mover.replication import ReplicaPeer, replicate
+from tierctl.engine.mover.sent_bytes import bytes_to_send
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.reader import Reader
@@ -27,7 +28,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Receipt
-from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.layout import Generation
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
@@ -83,7 +84,7 @@ class Executor:
         tier, inventory = self.run.tiers[action.tier], inventory.with_weights
         if isinstance(action, Copy):
             try:
-                return self.copy(action, self._sources(action, tier, inventory))
+                return self.copy(action, self._sources(action, tier, inventory), inventory[tier.name])
             except Frozen as error:  # A thaw is billed, so only the user starts one.
                 remedy = f"tierctl promote {action.subject} --to {shlex.quote(action.tier)}"
                 raise Frozen(f"{error}; to start the thaw and make this copy, run: {remedy}") from None
@@ -105,19 +106,22 @@ class Executor:
         self._record_success(action, began, size)
         return None
 
-    def copy(self, action: Copy, sources: list[Tier], *, rewrite: bool = False) -> Manifest:
-        """Makes a copy, reading each chunk from the first of `sources` that has it intact."""
+    def copy(self, action: Copy, sources: list[Tier], listing: Listing, *, rewrite: bool = False) -> Manifest:
+        """Makes a copy, reading each chunk from the first of `sources` that has it intact.
+
+        `listing` is that of the tier that gets the copy.
+        """
         checkpoint, source, to = action.checkpoint, sources[0], self.run.tiers[action.tier]
         # Only the copy to the second tier maps the pool, since a mapped slot can be neither reused nor freed.
         is_drain = source.driver.in_memory and self.run.policy.tiers[1].name == to.name
         mapped = is_drain and not to.watchdog.is_stuck
-        began = time.monotonic()
+        began, size = time.monotonic(), action.size if rewrite else bytes_to_send(action, to, listing)
         with self._recording_failure(action):
             if action.obstacle:
                 raise Full(action.obstacle)
             self.run.store_policy(to)
             with (
-                self._meter(f"step {checkpoint.step}: {source.name} -> {to.name}", action.size) as progress,
+                self._meter(f"step {checkpoint.step}: {source.name} -> {to.name}", size) as progress,
                 Reader(action.outcome, sources, purpose=self._role.purpose, mapped=mapped) as reader,
             ):
                 advance = partial(self._advance, action, progress)
@@ -130,7 +134,7 @@ class Executor:
                 else:
                     copy = transfer(reader, to, limiter, read_back=self._read_back, rewrite=rewrite)
                     reader.faults.pop(to.name, None)  # The damaged copy has just been replaced.
-        self._record_success(action, began, action.size)
+        self._record_success(action, began, size)
         reader.warn_of_faults()
         for tier, fault in reader.faults.items():
             self.journal.record(Event(action="read", checkpoint=checkpoint.id, tier=tier, error=str(fault)))
@@ -180,7 +184,10 @@ class Executor:
         tier = self.run.tiers[action.tier]
         if minimum := tier.driver.minimum_storage:
             with ignoring(TierError, doing=f"reading the age of {action.subject}"):
-                written = tier.modified(f"{action.subject}/{layout.MANIFEST}")
+                # A base has no manifest, and that of weights is written again if their checkpoint follows.
+                is_component = layout.is_component_id(action.subject)
+                files = tier.files(action.subject) if is_component else [layout.MANIFEST]
+                written = tier.modified(f"{action.subject}/{max(files)}") if files else None
                 if written is not None and (left := written + minimum - time.time()) > 0:
                     log.warning(
                         'deleting %s from tier "%s" comes %s before its minimum storage time of %s is '

@@ -133,10 +133,14 @@ class PartUploader:
         writer = CopyWriter.join(self._tier, checkpoint.id, Sections.of(checkpoint))
         try:
             with Reader(checkpoint, sources, purpose="move") as reader:
+                # The leader trusts files that were there before its call only if a note says so, and reads
+                # them if it has none when it sees the records. So a note on a shared base comes first.
                 for part in parts:
-                    writer.write_part(part, reader, limiter)
-                # The leader trusts files that were there before its call only if a note says so.
+                    items = writer.items_of(part, reader)
+                    writer.write(items[:-1] if checkpoint.version > 1 else items, reader, limiter)
                 checked = writer.note_good_files() if writer.found_existing else None
+                if checkpoint.version > 1:
+                    writer.write(parts, reader, limiter)
             reader.warn_of_faults()
         finally:
             if notes:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tierctl._native import crc32c
 from tierctl.engine.mover.gather import parts_to_send
+from tierctl.engine.mover.sent_bytes import bytes_to_send, reusable_components
 from tierctl.engine.operations.archive_portion import Outcome, Portion
 from tierctl.engine.operations.archive_tasks import Task
 from tierctl.engine.operations.context import CommandContext
@@ -30,6 +31,7 @@ from tierctl.policies.planning.tasks import Place, describe_failure
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.marks import Annotation
+from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.util.log import ignoring, log
 
 _CLAIM_SECONDS = 36 * 3600
@@ -71,6 +73,11 @@ class _Archiver:
         self._bad_source: set[Place] = set()
         """The failed copies whose source is at fault. The scheduler tries them, so that it can fall back."""
 
+    @property
+    def _inventory(self) -> Inventory:
+        """The inventory with the weights, which are claimed and divided like checkpoints."""
+        return self._context.inventory.with_weights
+
     def run(self) -> Result:
         context, is_alone = self._context, self._task.of == 1
         copies = self._claimed() + self._wanted()
@@ -89,7 +96,7 @@ class _Archiver:
         unfinished = [
             Unfinished(id, tier, outcome.files, outcome.bytes)
             for (tier, id), outcome in self._written.items()
-            if id not in context.inventory[tier].copies
+            if id not in self._inventory[tier].copies
         ]
         for copy in unfinished if is_alone and not context.dry_run else ():
             context.fail(
@@ -104,7 +111,7 @@ class _Archiver:
 
     def _claimed(self) -> list[Copy]:
         """The copies that tasks have begun, and that still have an intact source."""
-        inventory, found = self._context.inventory, []
+        inventory, found = self._inventory, []
         for tier in self._run.policy.tiers:
             listing = inventory[tier.name]
             ids = {lease.checkpoint for lease in listing.leases if _is_claim(lease, tier.name)}
@@ -132,7 +139,7 @@ class _Archiver:
 
         A repair never is. Nor is a new copy from a per-node source, unless it needs every node's share.
         """
-        listing, id = self._context.inventory[copy.tier], copy.subject
+        listing, id = self._inventory[copy.tier], copy.subject
         leases = [lease for lease in listing.leases if lease.checkpoint == id]
         is_repair = id in listing.unreadable or any(lease.purpose == "damage" for lease in leases)
         if copy.per_node or listing.error or is_repair:
@@ -147,7 +154,7 @@ class _Archiver:
         return False
 
     def _shared_sources(self, copy: Copy) -> list[str]:
-        sources = self._context.inventory.sources(copy.subject)
+        sources = self._inventory.sources(copy.subject)
         return [name for name in sources if not self._run.policy.tier(name).per_node]
 
     def _write_portions(self, copies: list[Copy]) -> None:
@@ -184,10 +191,11 @@ class _Archiver:
         sources = sorted(context.holders(copy.checkpoint), key=lambda tier: tier.driver.in_memory)
         parts: Sequence[int] = range(len(copy.checkpoint.parts))
         if copy.needs_all_nodes:
-            parts = parts_to_send((context.inventory[t.name].copies[copy.subject] for t in sources), None)
+            parts = parts_to_send((self._inventory[t.name].copies[copy.subject] for t in sources), None)
         # Which tasks share a node is not known, so each task writes all of its node's files.
         task = self._task if self._shared_sources(copy) else None
-        portion = Portion(copy.checkpoint, to, task, sources, parts)
+        listing = context.inventory[copy.tier]
+        portion = Portion(copy.checkpoint, to, task, sources, parts, reusable_components(to, listing))
         if context.dry_run:
             self._written[_place(copy)] = portion.measure()
             if (task is None or task.of == 1) and not copy.needs_all_nodes:
@@ -198,11 +206,13 @@ class _Archiver:
             context.meter, self._run.bandwidth(sources[0], to)
         )
         if outcome.sealed:
-            event = _event(copy, bytes=copy.size, seconds=time.monotonic() - started)
+            event = _event(copy, bytes=bytes_to_send(copy, to, listing), seconds=time.monotonic() - started)
             log_event(event)
             context.record(event)
         if outcome.sealed or to.has(copy.subject):
             self._release(copy)
+            if copy.outcome.components:  # The next copy may share them.
+                context.inventory = context.inventory.with_listing(to.name, self._run.listing(to.name))
 
     def _fail(self, copy: Copy, error: Error) -> None:
         self._failed.add(_place(copy))
@@ -258,7 +268,7 @@ class _Archiver:
 
     def _release_sealed_copies(self) -> None:
         """Remove the claims that remain if another command made the copy, or a task died after sealing."""
-        inventory = self._context.inventory
+        inventory = self._inventory
         leases = {lease for listing in inventory.listings.values() for lease in listing.leases}
         sealed = [
             Copy.to(tier, inventory, lease.checkpoint, "")

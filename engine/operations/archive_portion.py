@@ -5,7 +5,7 @@ ends by writing a note of the files that it has verified, and only then looks fo
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.tiers import layout
+from tierctl.tiers.copy_files import CopyFiles, Sections
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.tier import Tier
@@ -42,12 +43,14 @@ class Portion:
     sources: list[Tier]
     parts: Sequence[int]
     """The parts whose files the tasks divide."""
+    reusable: Collection[str] = ()
+    """The components that the tier has. Their files are checked, and do not count as sent."""
 
     def measure(self) -> Outcome:
         """What `write` would send, for a dry run."""
         with Reader(self.checkpoint, self.sources, records_damage=False) as reader:
             items = self._items(reader)
-        return Outcome(False, len(items), self._size(items))
+        return self._outcome(items, sealed=False)
 
     def write(self, meter: Meter, rate: float | None) -> Outcome:
         to, id = self.to, self.checkpoint.id
@@ -59,7 +62,7 @@ class Portion:
             with Reader(self.checkpoint, self.sources) as reader:
                 items = self._items(reader)
                 description = f"step {self.checkpoint.step}: {self.sources[0].name} -> {to.name}"
-                with meter(description, self._size(items)) as progress:
+                with meter(description, self._outcome(items, sealed=False).bytes) as progress:
                     writer.write(items, reader, RateLimiter(rate, progress))
             reader.warn_of_faults()
             writer.note_good_files()
@@ -67,7 +70,7 @@ class Portion:
             sealed = layout.MANIFEST not in found and bool(writer.seal_if_complete(self.checkpoint, found))
             if not sealed and to.has(id):
                 writer.delete_notes(found)
-            return Outcome(sealed, len(items), self._size(items))
+            return self._outcome(items, sealed=sealed)
 
     def _items(self, reader: Reader) -> list[Item]:
         """The records and files in this portion."""
@@ -75,8 +78,13 @@ class Portion:
         for record in pipeline(reader.record, self.parts, reader.parallelism):
             items |= {file.name: file for file in self.checkpoint.files_of(record)}
         sizes = {name: size_of(item, self.checkpoint) for name, item in items.items()}
-        own = (self.task or Task()).portion(self.checkpoint.id, sizes)
+        base = {name: sizes.pop(name) for name in items if layout.section_of(name) == "base"}
+        # The base is divided on its own, since the tasks would be unevenly loaded if the tier has it.
+        task = self.task or Task()
+        own = task.portion(self.checkpoint.id, sizes) | task.portion(f"{self.checkpoint.id}/base", base)
         return [item for name, item in items.items() if name in own]
 
-    def _size(self, items: list[Item]) -> int:
-        return sum(size_of(item, self.checkpoint) for item in items)
+    def _outcome(self, items: list[Item], *, sealed: bool) -> Outcome:
+        files = CopyFiles.new(self.to, self.checkpoint.id, Sections.of(self.checkpoint))
+        sent = [item for item in items if files.folder_of(item) not in self.reusable]
+        return Outcome(sealed, len(sent), sum(size_of(item, self.checkpoint) for item in sent))

@@ -6,6 +6,7 @@ from datetime import datetime, timezone
 
 from tierctl.engine.mover.executor import Executor, Meter, no_meter
 from tierctl.engine.mover.keep_warnings import warn_of_changed_rules
+from tierctl.engine.mover.sent_bytes import bytes_to_send
 from tierctl.engine.mover.workers import Workers
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.new_marks import new_mark_names
@@ -69,8 +70,9 @@ class CommandContext:
 
     def holders(self, checkpoint: Manifest) -> list[Tier]:
         """The reachable tiers with a copy. A damaged copy comes last, but may have the only good chunk."""
-        names = self.inventory.sources(checkpoint.id)
-        names.sort(key=lambda name: checkpoint.id in self.inventory[name].damaged)
+        inventory = self.inventory.with_weights
+        names = inventory.sources(checkpoint.id)
+        names.sort(key=lambda name: checkpoint.id in inventory[name].damaged)
         return [self.run.tiers[name] for name in names]
 
     def plan(self, request: Request | None = None) -> Plan:
@@ -78,7 +80,7 @@ class CommandContext:
 
     def follow_plan(self, scope: Scope, request: Request | None = None) -> None:
         """Take the planner's actions in `scope`, until only those that failed are left."""
-        workers = Workers(self._executor, retries=False, on_done=self._report_action)
+        workers = Workers(self._executor, retries=False, on_done=self._report_planned)
         dry = Scheduler(self.run.policy, self.inventory, self.run.tiers, retries=False)  # Reads nothing back.
         scheduler = dry if self.dry_run else workers.scheduler
         scheduler.start_from(self.inventory, time.monotonic())
@@ -104,7 +106,7 @@ class CommandContext:
         if self.dry_run:
             warn_if_frozen(action.checkpoint, sources, self.inventory)
         else:
-            self._executor.copy(action, sources, rewrite=rewrite)
+            self._executor.copy(action, sources, self.inventory[action.tier], rewrite=rewrite)
         self._done(action)
 
     def add_marks(self, marks: Sequence[Mark], event: Event) -> None:
@@ -213,12 +215,18 @@ class CommandContext:
         return Result(done=task.actions)
 
     def _done(self, action: Action) -> None:
-        self.inventory = applied(self.inventory, [action])
         self._report_action(action)
+        self.inventory = applied(self.inventory, [action])
+
+    def _report_planned(self, action: Action) -> None:
+        """Report an action of the workers. A copy is noted at once, since the next may share its base."""
+        (self._done if isinstance(action, Copy) else self._report_action)(action)
 
     def _report_action(self, action: Action) -> None:
         if not isinstance(action, CopyMarks):
-            size = action.checkpoint.bytes if isinstance(action, Copy) else None
+            size = None
+            if isinstance(action, Copy):
+                size = bytes_to_send(action, self.run.tiers[action.tier], self.inventory[action.tier])
             self._report(
                 Event(
                     action=action.kind,

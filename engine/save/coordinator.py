@@ -139,8 +139,12 @@ def _store_on_this_node(run: Run, marks: Sequence[Mark]) -> None:
 
 
 def _seal_empty_share(run: Run, checkpoint: Manifest) -> None:
-    """Seals a copy without parts, so that this node's mover promotes what only the other nodes have."""
-    tier = next(tier for tier in run.tiers.values() if tier.driver.per_node)
+    """Seals a copy without parts, so that this node's mover promotes what only the other nodes have.
+
+    Memory cannot hold weights without their checkpoint, so those take a disk.
+    """
+    tiers = [tier for tier in run.tiers.values() if tier.driver.per_node]
+    tier = min(tiers, key=lambda tier: checkpoint.is_weights_only and tier.driver.in_memory)
     with ignoring(TierError, doing="sealing an empty share"), CopyWriter.of(tier, checkpoint) as writer:
         writer.seal(writer.files.manifest(checkpoint.limited_to((), 0), 0))
 

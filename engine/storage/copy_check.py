@@ -5,13 +5,14 @@ from contextlib import contextmanager, suppress
 
 from tierctl._native import CHUNK
 from tierctl.engine.storage.reader import Reader
-from tierctl.errors import Corrupt, Frozen, Missing
+from tierctl.errors import Corrupt, Denied, Frozen, Missing, TierError, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, block_ranges, combine
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.driver import Stat
 from tierctl.tiers.format import codec
 from tierctl.tiers.format.manifest import File, JoinedFile, Manifest
+from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import for_each
 
 Item = File | int
@@ -75,6 +76,23 @@ class CopyCheck:
         with self._reading() as reader:
             for _ in [reader.record_bytes(item)] if isinstance(item, int) else flow(reader.blocks(item)):
                 pass
+
+    def read_back(self, item: Item, *, deletes_bad: bool) -> None:
+        """Read an item that was just written. If it is bad, the error blames the tier and not the source."""
+        try:
+            self.read(item)
+        except (Corrupt, Frozen) as error:
+            if deletes_bad:
+                with ignoring(TierError, doing="deleting a file that failed its read-back"):
+                    self._tier.delete_files(self._files.checkpoint, self._files.names_of(item))
+            if isinstance(error, Frozen):
+                raise Denied(
+                    f'tier "{self._tier.name}" checks nothing that it is sent, and froze step '
+                    f"{self.copy.step} before it could be read back, so that copy was not sealed; store data "
+                    "in a class that can be read at once, and let a rule of the store freeze it later"
+                ) from None
+            message = f'tier "{self._tier.name}" gave back other bytes than it was sent: {error}'
+            raise Unreachable(message) from None
 
     def matches_store(self, item: Item, stats: Stats) -> bool | None:
         """Whether the store's own checksum is the saved one. None if there is none to compare."""

@@ -1,6 +1,5 @@
 """Writes and seals a copy. Every copy on every tier is made through `CopyWriter`."""
 
-import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
@@ -9,10 +8,11 @@ from itertools import chain
 from typing import Any
 
 from tierctl.engine.storage.checked_files import CheckedFiles
-from tierctl.engine.storage.component_writer import seal_with_components, wait_for_components
-from tierctl.engine.storage.copy_check import CopyCheck, Flow, Item, Stats, for_each_item, name_of, size_of
+from tierctl.engine.storage.component_writer import Components
+from tierctl.engine.storage.copy_check import CopyCheck, Flow, Item, for_each_item, name_of, size_of
+from tierctl.engine.storage.existing_files import ExistingFiles
 from tierctl.engine.storage.reader import Reader
-from tierctl.errors import Corrupt, Denied, Frozen, Missing, TierError, Unreachable
+from tierctl.errors import Corrupt, Missing, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.copy_files import CopyFiles, Sections
@@ -26,9 +26,7 @@ from tierctl.tiers.util.threads import pipeline
 class CopyWriter:
     """Writes one copy on one tier. As a context manager, it holds the copy's write lease.
 
-    An existing file is kept only if it has the right size and its bytes are known to be good: the store
-    checked them on arrival, their writer listed them in a note (see `CheckedFiles`), or they read back
-    correctly. That is also how a base is stored only once, and is checked for each copy that relies on it.
+    It keeps the files that are on the tier already, as far as `ExistingFiles` trusts them.
     """
 
     def __init__(
@@ -45,12 +43,6 @@ class CopyWriter:
 
         With `read_back`, files written to a store that verifies no checksums are read back and checked.
         """
-        self.files = CopyFiles.new(tier, checkpoint, sections or Sections())
-        """The copy's data files. A caller that has no reader writes through this."""
-        self.is_suspect = False
-        """Whether the copy is known to be damaged, so that each existing file must be read to be trusted."""
-        self.found_existing = False
-        """Whether any file that this writer was asked to write already existed."""
         self._tier = tier
         self._id = checkpoint
         self._writing = partial(tier.writing, checkpoint, alone=exclusive, portion=portion)
@@ -59,13 +51,16 @@ class CopyWriter:
         self._lease = ExitStack()
         self._checked = CheckedFiles(tier, checkpoint)
         self._sealed: Manifest | None = None
-        self._found: set[str] | None = None
         self._items: list[Item] = []
-        self._good: set[str] = set()
-        self._bad: dict[str, Stats] = {}
         self._sizes: dict[str, tuple[layout.Section, int, int]] = {}
         """For each item that is stored: its section, its size, and its size on the tier."""
-        self._damaged_components: set[str] | None = None
+        self._use(CopyFiles.new(tier, checkpoint, sections or Sections()))
+
+    def _use(self, files: CopyFiles) -> None:
+        self.files = files
+        """The copy's data files. A caller that has no reader writes through this."""
+        self._components = Components(files)
+        self._existing = ExistingFiles(files, self._components, self._checked)
 
     @classmethod
     def of(cls, tier: Tier, checkpoint: Manifest, **options: Any) -> "CopyWriter":
@@ -80,12 +75,22 @@ class CopyWriter:
     def __enter__(self) -> "CopyWriter":
         with ExitStack() as lease:
             lease.enter_context(self._writing())
-            self._suspect_components()
+            self._components.wait_for_deleters()
             self._lease = lease.pop_all()
         return self
 
     def __exit__(self, *failure: object) -> None:
         self._lease.__exit__(*failure)  # type: ignore[arg-type]
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the copy is known to be damaged."""
+        return self._existing.is_suspect
+
+    @property
+    def found_existing(self) -> bool:
+        """Whether any file that this writer was asked to write already existed."""
+        return self._existing.found_any
 
     @property
     def saved(self) -> int:
@@ -105,26 +110,29 @@ class CopyWriter:
         tier, id = self._tier, self._id
         with suppress(Missing, Corrupt):
             self._sealed = tier.manifest(id)
-            self.files = CopyFiles.of(tier, self._sealed)
+            self._use(CopyFiles.of(tier, self._sealed))
             tier.sync(id)  # The manifest's writer may have been killed before it synced.
-        self._found = self.files.listing()
-        has_bad_manifest = layout.MANIFEST in self._found and not self._sealed
-        self.is_suspect = suspect or has_bad_manifest or bool(tier.leases_for(id, "damage"))
+        damaged = self._components.wait_for_deleters()
+        found = self._existing.listed = self.files.listing()
+        suspect |= (layout.MANIFEST in found and not self._sealed) or bool(tier.leases_for(id, "damage"))
         if self._sealed and self.files.components:
-            lacks_weights = self._sealed.weights and not tier.has(layout.weights_id(id))
-            self.is_suspect |= bool(self._suspect_components() or lacks_weights)
+            suspect |= bool(damaged or (self._sealed.weights and not tier.has(layout.weights_id(id))))
+        self._existing.is_suspect = suspect
         if self._is_sole_writer:  # No other writer is active, so temporary files are those of a killed one.
-            tier.delete_files(id, filter(layout.is_temporary, _own(self._found)))
-            self._delete_temporaries_in_components(self._found)
-        self._checked.load(self._found)
+            tier.delete_files(id, filter(layout.is_temporary, _own(found)))
+            self._components.delete_temporaries(found - _own(found))
+        self._checked.load(found)
         return self._sealed
 
     # Files
 
+    def items_of(self, part: int, reader: Reader) -> list[Item]:
+        """A part's files, and then its record."""
+        return [*self.files.data_files(reader.record(part), reader.checkpoint), part]
+
     def write_part(self, part: int, reader: Reader, flow: Flow = iter) -> int:
         """Write a part's files and then its record. Returns their size before compression."""
-        items: list[Item] = [*self.files.data_files(reader.record(part), reader.checkpoint), part]
-        self.write(items, reader, flow)
+        self.write(items := self.items_of(part, reader), reader, flow)
         return sum(size_of(item, reader.checkpoint) for item in items)
 
     def write(self, items: Sequence[Item], reader: Reader, flow: Flow = iter) -> None:
@@ -134,21 +142,21 @@ class CopyWriter:
         lacking: list[Item] = []
 
         def classify(item: Item) -> None:
-            if not (self._is_present(item) and self._can_keep(item, check, flow)):
+            if not (self._existing.has(item) and self._keep(item, check, flow)):
                 lacking.append(item)
 
         for_each_item(classify, items, width)
         self._checked.invalidate(self._names(lacking))
         for_each_item(partial(self._send, reader, flow), lacking, width)
-        self._check_all_sent(check, reader.checkpoint.step, lacking)
-        self._good |= self._names(lacking)
+        self._check_sent(check, lacking)
+        self._existing.good |= self._names(lacking)
 
     def write_file(self, file: File, blocks: Iterable[Block], checkpoint: Manifest) -> int:
         """Write a file of a new checkpoint, unless its component has it. Returns its size on the tier."""
         check = CopyCheck(self.files, checkpoint)
-        if not (self._is_present(file) and self._can_keep(file, check, iter)):
+        if not (self._existing.has(file) and self._keep(file, check, iter)):
             self._note_size(file, file.size, self.files.write(file.name, Stream(blocks, file.size)))
-            self._check_all_sent(check, checkpoint.step, [file])
+            self._check_sent(check, [file])
         return self._sizes[file.name][2]
 
     def write_record(self, part: int, record: bytes) -> None:
@@ -156,29 +164,41 @@ class CopyWriter:
         self._note_size(part, len(record), len(record))
 
     def note_good_files(self) -> str | None:
-        """List this writer's good files in a note, for the writer that seals. Returns the note's path."""
-        return self._checked.add(self._good) if self._good else None
+        """List the good files, and the components that this writer has repaired, for the writer that seals.
+
+        Returns the note's path.
+        """
+        names = self._existing.good | self._components.found_damaged
+        return self._checked.add(names) if names else None
 
     def delete_bad_files(self, checkpoint: Manifest, flow: Flow = iter) -> None:
-        """Read a damaged copy and delete its bad files, since writers from `join` would keep them."""
-        check = CopyCheck(self.files, checkpoint)
-        keep = partial(self._can_keep, check=check, flow=flow)
-        for part in range(len(checkpoint.parts)):
-            with ignoring(Corrupt, doing="checking a part"):  # Without a record, none of its files is kept.
-                for_each_item(keep, check.items(part), self._tier.driver.parallelism)
-        self._tier.delete_files(self._id, self._strays(self._found or set(), self._good))
-        shared = {name for name in self._found or () if name.startswith("/")}
-        self._found, self.is_suspect = self._good | shared, False
-        self._bad.clear()
-        self._tier.remove_leases(self._id, "damage")
+        """Read a damaged copy and delete its bad files, since writers from `join` would keep them.
+
+        Nothing is deleted from a component. Those writers read its files for as long as it counts as damaged.
+        """
+        existing = self._existing
+        if not layout.is_weights_id(self._id):
+            check, found = CopyCheck(self.files, checkpoint), existing.listed or set()
+            keep = partial(self._keep, check=check, flow=flow)
+            for part in range(len(checkpoint.parts)):
+                with ignoring(Corrupt, doing="checking a part"):  # Without a record, no file of it is kept.
+                    for_each_item(keep, check.items(part), self._tier.driver.parallelism)
+            self._tier.delete_files(self._id, self._strays(found, existing.good))
+            existing.listed = existing.good | (found - _own(found))
+            existing.bad.clear()
+            self._tier.remove_leases(self._id, "damage")
+        existing.is_suspect = False
 
     # The manifest
 
     def seal(self, manifest: Manifest) -> None:
         """Write the manifest, once all its parts are stored. It may replace a manifest with fewer parts."""
-        if self._found and not self._sealed:  # An interrupted copy may have had another compression.
-            self._tier.delete_files(self._id, self._strays(self._found, self._good))
-        seal_with_components(self._tier, manifest, self._suspect_components())
+        existing, components = self._existing, self._components
+        if existing.listed and not self._sealed:  # An interrupted copy may have had another compression.
+            self._tier.delete_files(self._id, self._strays(existing.listed, existing.good))
+        # A writer that adds parts to a sealed copy has not read the others, in which known damage may be.
+        known = components.wait_for_deleters()
+        components.seal(manifest, components.found_damaged - known if self._sealed else components.damaged)
 
     def seal_if_complete(self, checkpoint: Manifest, found: set[str], flow: Flow = iter) -> Manifest | None:
         """Seal a copy that several writers share, if all its files are present and good.
@@ -207,13 +227,14 @@ class CopyWriter:
         for part, record in enumerate(checkpoint.parts):
             self._note_size(part, record.size, record.size)
         copy = self.files.manifest(checkpoint, self.saved, self.stored)
-        seal_with_components(self._tier, copy, self._suspect_components())
+        repaired = {id for id in self._components.ids if self._checked.are_checked([id])}
+        self._components.seal(copy, repaired | self._components.damaged)
         self.delete_notes(notes)
         return copy
 
     def missing_parts(self, checkpoint: Manifest, found: set[str], *, include_bad: bool = True) -> list[int]:
         """The parts whose record is not among `found`, or whose tensors were found bad."""
-        bad = self._bad if include_bad else {}
+        bad = self._existing.bad if include_bad else {}
         return [
             part
             for part in range(len(checkpoint.parts))
@@ -238,64 +259,17 @@ class CopyWriter:
         with ignoring(TierError, doing="discarding an unfinished copy"):
             self._tier.erase(self._id)
 
-    def _can_keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
-        """Decide whether an existing file can be trusted, and make it durable if so.
-
-        This is the only place that applies the rule in the class's docstring.
-        """
-        names, driver = self.files.names_of(item), self._tier.driver
-        if self._good.issuperset(names):
-            return True
-        stats: Stats = ()
-        try:
-            stats = check.stat(item)
-            is_checked = check.matches_store(item, stats)
-            if is_checked is None:
-                is_checked = driver.checks_writes and not driver.checks_late
-            is_checked &= self.files.folder_of(item) not in self._suspect_components()
-            if self.is_suspect or not (is_checked or self._checked.are_checked(names, stats)):
-                if not may_read or self._bad.get(name_of(item)) == stats:
-                    return False
-                check.read(item, flow)
+    def _keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
+        """Count an existing file as part of the copy, if it can be trusted."""
+        if is_good := self._existing.can_keep(item, check, flow, may_read=may_read):
             self._measure(item, check)
-        except (Corrupt, Frozen) as error:
-            log.debug("an existing file cannot be kept: %s", error)
-            if isinstance(error, Corrupt) and self.files.section_of(item) == "base":
-                self._report_damaged_base(self.files.folder_of(item), error)
-            self._bad[name_of(item)] = stats
-            return False
-        if not self._checked.are_checked(names, stats):  # Its writer may have died before the folder sync.
-            for folder in {self.files.path_of(name).rpartition("/")[0] for name in names}:
-                self._tier.sync(folder)
-        self._bad.pop(name_of(item), None)
-        self._good.update(names)
-        return True
-
-    def _suspect_components(self) -> set[str]:
-        """The components with known damage. The first call waits for the components' deleters."""
-        if self._damaged_components is None:
-            self._damaged_components = wait_for_components(self.files) if self.files.components else set()
-        return self._damaged_components
-
-    def _report_damaged_base(self, base: str, error: Corrupt) -> None:
-        """Records the damage, since other copies rely on the base and this writer may fail to repair it."""
-        log.warning("%s; other checkpoints share it, and it is being written again", error)
-        self._suspect_components().add(base)
-        with ignoring(TierError, doing="recording that a base is damaged"):
-            self._tier.note_damage(base)
+        return is_good
 
     def _strays(self, found: set[str], needed: set[str]) -> list[str]:
         """The files that the copy does not need. In a component, another copy may need them."""
         if layout.is_weights_id(self._id):
             return []
         return sorted(_own(found) - needed - {layout.MANIFEST})
-
-    def _delete_temporaries_in_components(self, found: set[str]) -> None:
-        """Delete what killed writers left in the components, unless another writer may be using them."""
-        if temporaries := list(filter(layout.is_temporary, found - _own(found))):
-            writers = (each for each in self._tier.leases() if each.purpose == "write")
-            if all(each.checkpoint == self._id or not each.is_live(time.time()) for each in writers):
-                self._tier.delete_files(self._id, temporaries)
 
     def _verify_all(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
         """Whether all items are good.
@@ -311,7 +285,7 @@ class CopyWriter:
                 self._measure(item, check)
                 return
             self._checked.refresh()
-            if not self._can_keep(item, check, flow, may_read=may_read and not unverified):
+            if not self._keep(item, check, flow, may_read=may_read and not unverified):
                 unverified.append(item)
 
         for_each_item(verify, items, self._tier.driver.parallelism)
@@ -323,22 +297,8 @@ class CopyWriter:
         A file that appeared while this was the sole lease holder was just written by a writer from `join`.
         It needs no check, except with `read_back`.
         """
-        is_new = self._is_sole_writer and not self._read_back and name not in (self._found or ())
-        return name not in self._good and not is_new
-
-    def _is_present(self, item: Item) -> bool:
-        names = self.files.names_of(item)
-        present = [name in self._found if self._found is not None else self._exists(name) for name in names]
-        self.found_existing |= any(present)
-        return all(present)
-
-    def _exists(self, name: str) -> bool:
-        """Whether a file exists. It asks by name, since a listing grows with the number of nodes."""
-        try:
-            self._tier.open(self.files.path_of(name))(0, 1)
-        except (Missing, Frozen) as error:
-            return isinstance(error, Frozen)
-        return True
+        is_new = self._is_sole_writer and not self._read_back and name not in (self._existing.listed or ())
+        return name not in self._existing.good and not is_new
 
     def _send(self, reader: Reader, flow: Flow, item: Item) -> None:
         if isinstance(item, int):
@@ -347,28 +307,12 @@ class CopyWriter:
             stored = self.files.write(item.name, Stream(flow(reader.blocks(item)), item.size))
             self._note_size(item, item.size, stored)
 
-    def _check_all_sent(self, check: CopyCheck, step: int, items: Sequence[Item]) -> None:
+    def _check_sent(self, check: CopyCheck, items: Sequence[Item]) -> None:
         """Read back what the store did not verify. A base always is, since many copies will rely on it."""
         if not self._tier.driver.checks_writes:
             unchecked = [item for item in items if self._read_back or self.files.section_of(item) == "base"]
-            for_each_item(partial(self._check_sent, check, step), unchecked, self._tier.driver.parallelism)
-
-    def _check_sent(self, check: CopyCheck, step: int, item: Item) -> None:
-        """Read back a file that was just written. If it is bad, delete it from an unsealed copy and raise."""
-        try:
-            check.read(item)
-        except (Corrupt, Frozen) as error:
-            if not self._sealed:
-                with ignoring(TierError, doing="deleting a file that failed its read-back"):
-                    self._tier.delete_files(self._id, self.files.names_of(item))
-            if isinstance(error, Frozen):
-                raise Denied(
-                    f'tier "{self._tier.name}" checks nothing that it is sent, and froze step {step} before '
-                    "it could be read back, so that copy was not sealed; store data in a class that can be "
-                    "read at once, and let a rule of the store freeze it later"
-                ) from None
-            message = f'tier "{self._tier.name}" gave back other bytes than it was sent: {error}'
-            raise Unreachable(message) from None
+            read_back = partial(check.read_back, deletes_bad=not self._sealed)
+            for_each_item(read_back, unchecked, self._tier.driver.parallelism)
 
     def _measure(self, item: Item, check: CopyCheck) -> None:
         """Note the sizes of an item that this writer has not written."""

@@ -69,12 +69,18 @@ class ShardOwners:
 
 
 def assign_owners(
-    flat: FlatState, ties: dict[int, int], rank: tuple[int, int] | None, assignment: Assignment | None
+    flat: FlatState,
+    ties: dict[int, int],
+    rank: tuple[int, int] | None,
+    assignment: Assignment | None,
+    *,
+    modules_apart: bool = False,
 ) -> ShardOwners:
     """Divides the replicated tensors evenly among their replicas. Every rank computes the same division.
 
     `rank` is this rank and the number of ranks, or None for a process that saves alone. A state with Shards
-    needs their `assignment`.
+    needs their `assignment`. With `modules_apart`, the modules' tensors are divided on their own. They then
+    keep their owners when an optimizer's state appears, so that each rank's base stays the same.
     """
     if rank is None:
         _require_whole(flat)
@@ -98,10 +104,12 @@ def assign_owners(
         if sharding and index not in ties:
             by_replicas.setdefault(sharding.replicas.name, (sharding.replicas, []))[1].append(index)
     owners: dict[int, int] = {}
+    apart = _in_modules(flat) if modules_apart else set()
     for group, indices in by_replicas.values():
         ranks = group.ranks or [own]
-        positions = split_evenly([flat.tensors[index].nbytes for index in indices], len(ranks))
-        owners |= {index: ranks[position] for index, position in zip(indices, positions, strict=True)}
+        for some in ([i for i in indices if i in apart], [i for i in indices if i not in apart]):
+            positions = split_evenly([flat.tensors[index].nbytes for index in some], len(ranks))
+            owners |= {index: ranks[position] for index, position in zip(some, positions, strict=True)}
 
     absent = frozenset(index for index, owner in owners.items() if owner != own)
     numbers = {sharding: n for n, sharding in enumerate(dict.fromkeys(filter(None, shardings)))}
@@ -119,8 +127,14 @@ def assign_owners(
     buffers = (
         distributed_buffers(flat.modules.values(), flat.wrappers) if groups and flat.wrappers else frozenset()
     )
-    scopes = _scopes(flat, shardings)
+    scopes = _scopes(flat, shardings, apart)
     return ShardOwners(own, absent, compared, description, scopes, groups, buffers.union(may_differ))
+
+
+def _in_modules(flat: FlatState) -> set[int]:
+    """The indices of the tensors that the state's modules hold, without the regions of Shards."""
+    prefixes = tuple(f"{path}." for path in flat.modules | hints_of(flat).modules)
+    return {i for i, path in enumerate(flat.paths) if path.startswith(prefixes) and i not in flat.regions}
 
 
 def _region_shardings(flat: FlatState, assignment: Assignment) -> dict[int, Sharding]:
@@ -173,13 +187,14 @@ def _require_whole(flat: FlatState) -> None:
             )
 
 
-def _scopes(flat: FlatState, shardings: list[Sharding | None]) -> dict[str, list[int]]:
+def _scopes(flat: FlatState, shardings: list[Sharding | None], apart: set[int]) -> dict[str, list[int]]:
     """Returns each scope's size, and a digest of its tensors' metadata. Its ranks must agree on both."""
     members, tensors = {}, defaultdict(list)
-    for path, tensor, sharding in zip(flat.paths, flat.tensors, shardings, strict=True):
+    for index, (path, tensor, sharding) in enumerate(zip(flat.paths, flat.tensors, shardings, strict=True)):
         if sharding and not sharding.is_of_shard:
             members[sharding.scope.name] = len(sharding.scope.ranks)
-            tensors[sharding.scope.name].append((path, tensor.dtype, sharding.shape, sharding.placements))
+            form = tensor.dtype, sharding.shape, sharding.placements
+            tensors[sharding.scope.name].append((path, *form, *(["apart"] if index in apart else [])))
     return {name: [count, crc32c(ascii(tensors[name]).encode())] for name, count in members.items()}
 
 

@@ -101,7 +101,8 @@ class Snapshot:
         is_cached = (rank or assignment) and not flat.wrappers
         inputs = (flat.paths, dtypes, shapes, ties, flat.shards, assignment) if is_cached else None
         if not (inputs and reused.owners and reused.owners[0] == inputs):
-            reused.owners = inputs, assign_owners(flat, ties, rank, assignment)
+            keeps_base = bool(splitter and splitter.is_incremental)
+            reused.owners = inputs, assign_owners(flat, ties, rank, assignment, modules_apart=keeps_base)
         self._owners = reused.owners[1]
         self._replicated = [index for indices in self._owners.groups.values() for index in indices]
         optional = {"wrapped": flat.wrapped, "attachments": flat.attachments, **split.description}

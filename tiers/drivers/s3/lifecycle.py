@@ -20,8 +20,8 @@ def warnings(rules: Sequence[Rule], prefix: str) -> Iterator[str]:
         title = f'lifecycle rule "{rule["ID"]}"' if rule.get("ID") else "a lifecycle rule"
         if when := _when(rule.get("Expiration", {})):
             yield (
-                f"{title} deletes files {when}, whatever is kept or pinned; "
-                "remove it, or exclude this tier's path from it"
+                f"{title} deletes files {when}, whatever is kept or pinned, and with save.incremental "
+                "also the base that newer checkpoints share; remove it, or exclude this tier's path from it"
             )
         freezing = [step for step in rule.get("Transitions", ()) if step["StorageClass"] in FROZEN_CLASSES]
         if freezing and scope.get("ObjectSizeGreaterThan", 0) < _ONLY_DATA_ABOVE:
