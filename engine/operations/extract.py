@@ -8,6 +8,7 @@ from typing import TypeVar
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load.candidates import LoadOptions
 from tierctl.engine.load.loader import Restored, Target, load
+from tierctl.engine.load.weights import WeightsFilter
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.storage.atomic_dir import staging_in
 from tierctl.engine.storage.directory import write_file
@@ -24,15 +25,23 @@ T = TypeVar("T")
 
 
 def read_checkpoint(
-    run: Run, name: str, tier: str | None, use: Callable[[Reader], T], *, wait: bool, dry_run: bool
+    run: Run,
+    name: str,
+    tier: str | None,
+    use: Callable[[Reader], T],
+    *,
+    wait: bool,
+    dry_run: bool,
+    weights: WeightsFilter | None = None,
 ) -> tuple[Restored, T]:
     """Calls `use` with a reader of the named checkpoint, and returns the checkpoint and what `use` returned.
 
     It falls back like any restore, but starts a thaw rather than use an older checkpoint. With `wait`, it
-    waits for that thaw.
+    waits for that thaw. `weights` is as in `Target`.
     """
     options = LoadOptions(tier=tier, prefers_thaw=True)
-    result = once_thawed(lambda: load(run, RankGroup(), name, Target(use), options), wait=wait)
+    target = Target(use, weights=weights)
+    result = once_thawed(lambda: load(run, RankGroup(), name, target, options), wait=wait)
     result.log_warnings()
     if not dry_run:
         result.log_restore()
