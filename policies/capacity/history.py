@@ -20,6 +20,7 @@ class CopyLifetime:
     copy_reason: str
     began: datetime
     sealed: datetime | None = None
+    """None if its write did not finish, and for simulated weights that came with their checkpoint."""
     ended: datetime | None = None
     fate: str = ""
     """Why it was deleted, or else why it is kept."""

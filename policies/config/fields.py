@@ -14,6 +14,9 @@ from tierctl.policies.config import units
 from tierctl.policies.config.units import Interval
 
 NOTHING = "nothing; ~ and null mean that too, unless they are in quotes"
+STATE_PATH = re.compile(r"[^\s.,;*](?:[^,;*]*[^\s.,;*])?")
+_HOMES = {"incremental": 'under "save"', "keep_weights": 'in a tier, beside its "keep"'}
+"""Where the keys belong that are easily put into another section."""
 
 
 class Invalid(ValueError):
@@ -87,6 +90,14 @@ def require_path(path: str) -> None:
         raise ValueError("no such home folder is known; write ~/ for your own, or ./~ for a folder so named")
 
 
+def parse_state_paths(value: object) -> tuple[str, ...]:
+    """Validates one path in a state, or a list of them. A mistyped one would match nothing."""
+    paths = value if isinstance(value, list | tuple) else [value]
+    if not paths or not all(isinstance(path, str) and STATE_PATH.fullmatch(path) for path in paths):
+        raise ValueError("list keys of the state, as in [model, ema], without wildcards or blank entries")
+    return tuple(paths)
+
+
 def known_zone(name: str) -> str:
     """Returns the IANA name of a time zone, or raises ValueError."""
     if name.upper() == "UTC":
@@ -121,6 +132,7 @@ class Section(BaseModel):
         for key in data if isinstance(data, Mapping) else ():
             if key not in known:
                 fix = "put a plain space after the colon" if ":" in str(key) else suggest(key, known)
+                fix = f"it belongs {_HOMES[key]}" if key in _HOMES else fix
                 raise Invalid(f'unknown key "{key}"; {fix}', key)
         return data
 

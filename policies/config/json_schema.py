@@ -140,7 +140,11 @@ def _choice(words: Iterable[str]) -> Schema:
 
 
 _INTERVAL = f"{units.DURATION.pattern}|{units.STEPS.pattern}"
+_STATE_PATH = {"type": _SCALAR, "pattern": f"^{fields.STATE_PATH.pattern}$"}
 _FORMS: dict[object, Schema] = {
+    fields.parse_state_paths: {
+        "anyOf": [_STATE_PATH, {"type": "array", "items": _STATE_PATH, "minItems": 1}]
+    },
     fields.parse_name: {"type": _SCALAR, "pattern": rf"^[^-./\\*?\[\]][^/\\*?\[\]]*$|{_WITH_VARIABLE}"},
     units.parse_count: _text_form(units.COUNT.pattern, 3, "10k", number="integer"),
     units.parse_size: _text_form(SIZE.pattern, "80GB", "1.5TiB", number="number"),

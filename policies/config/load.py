@@ -129,6 +129,7 @@ def _explain(detail: ErrorDetails) -> tuple[Place, str]:
         "tuple_type": 'a list, each entry starting with "- "',
         "string_type": "text",
         "bool_parsing": "true or false",
+        "bool_type": "true or false",
     }
     if detail["type"] in expected:
         is_unquoted = detail["type"] == "string_type" and isinstance(detail["input"], Mapping | list)

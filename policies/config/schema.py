@@ -31,9 +31,9 @@ from tierctl.policies.config.fields import (
     Rate,
     Section,
     Size,
-    as_list,
     known_zone,
     one_of,
+    parse_state_paths,
     require_path,
     suggest,
 )
@@ -145,16 +145,12 @@ class TierPolicy(Section):
     @model_validator(mode="before")
     @classmethod
     def _normalise(cls, data: Any, info: ValidationInfo) -> Any:
-        """Normalises the driver's name and a relative path, and refuses a blank `keep` or `keep_weights`."""
+        """Normalises the driver's name, a blank `keep` or `keep_weights`, and a relative path."""
         if not isinstance(data, Mapping) or "driver" not in data:
             return data
         name, driver = _find_driver(data["driver"])
         data = {**data, "driver": name}
-        for key in ("keep", "keep_weights"):
-            if data.get(key, {}) is None or data.get(key) == {}:
-                raise Invalid(
-                    f"an empty {key} would keep nothing; add a rule such as last: 3, or remove {key}", key
-                )
+        data |= {key: {} for key in ("keep", "keep_weights") if data.get(key, {}) is None}
         if isinstance(path := data.get("path"), str | os.PathLike):
             try:
                 require_path(os.fspath(path))
@@ -211,21 +207,13 @@ def _find_driver(name: object) -> tuple[str, type[Driver]]:
     raise Invalid(f"{fault}; {suggest(name or '', driver_names())}", "driver")
 
 
-def _checked_paths(paths: tuple[str, ...]) -> tuple[str, ...]:
-    if not paths or any("" in path.split(".") for path in paths):
-        raise ValueError("name the keys of the state that are weights, as in [model, ema]")
-    return paths
-
-
 class Policy(Section):
     """One run's policy. `tierctl.load_policy` makes one from a file or a dict, with clearer errors."""
 
     run: Name
     timezone: Annotated[str, AfterValidator(known_zone)] = "UTC"
     save: Save = Field(default_factory=Save)
-    weights: Annotated[tuple[str, ...], BeforeValidator(as_list), AfterValidator(_checked_paths)] = (
-        DEFAULT_WEIGHTS
-    )
+    weights: Annotated[tuple[str, ...], BeforeValidator(parse_state_paths)] = DEFAULT_WEIGHTS
     tiers: tuple[TierPolicy, ...]
     rto: Duration | None = None
     residency: Residency | None = None

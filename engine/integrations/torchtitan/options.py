@@ -50,7 +50,7 @@ def policy_for(config: Any) -> Policy:
 def _require_same_retention(count: int, policy: Policy) -> None:
     """Requires the rule to be in the policy, since `prune` and the nightly job do not read the recipe."""
     on_disk = [tier for tier in policy.tiers if tier.promote == "auto" and not tier.is_memory]
-    if not any(tier.keep.last == count if tier.keep else count == 0 for tier in on_disk):
+    if not any(tier.rules.last == count if tier.rules else count == 0 for tier in on_disk):
         where = f'tier "{on_disk[-1].name}"' if on_disk else "an auto tier that is not in memory"
         change = f'give {where} "keep: {{last: {count}}}"' if count else f"remove the keep of {where}"
         raise UsageError(

@@ -39,7 +39,7 @@ class Keep(_Settings):  # type: ignore[misc]
     @model_validator(mode="after")
     def _require_a_rule(self) -> "Keep":
         if not self.rules:
-            raise ValueError("an empty keep would keep nothing; add a rule such as last: 3, or remove keep")
+            raise ValueError("without a rule, it would keep nothing; add one such as last: 3, or remove it")
         return self
 
     @cached_property

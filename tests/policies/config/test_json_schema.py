@@ -75,6 +75,8 @@ def test_it_accepts_the_examples():
         policy(driver="lustre", tier="stripe_size: 4MiB\n    stripe_count: -1\n    read_quota: no"),
         policy(driver="fsspec", path="ftp://host/a", tier="options: {port: 21, deep: {tls: true}}"),
         policy(driver="${DRIVER:-local}"),
+        policy("weights: model\nsave: {incremental: yes}", "keep: {last: 1}\n    keep_weights: {daily: 7}"),
+        policy("weights: [model.encoder, ema, 0]"),
     ],
 )
 def test_it_accepts_the_forms_that_the_loader_does(text):
@@ -91,6 +93,7 @@ def test_it_accepts_the_forms_that_the_loader_does(text):
         "run: demo\ntiers: [{name: a, driver: local}]",
         *(policy(run=run) for run in ("a/b", ".a", "")),
         *map(policy, ("timzone: UTC", "save: {evry: 1h}", "save: {every: 500}", "save: 30m", "residency:")),
+        *map(policy, ("weights:", "weights: []", "weights: model, ema", "save: {incremental: }")),
         policy(driver="locl"),
         policy(driver="s3", path="s3://b", tier="thaw_tier: fast"),
         *(
@@ -107,6 +110,7 @@ def test_it_accepts_the_forms_that_the_loader_does(text):
                 "promote: nighty",
                 "training_access: maybe",
                 "keep:",
+                "keep_weights:",
                 "keep: 3",
                 "keep: {}",
                 "keep: {last: 0}",

@@ -358,3 +358,31 @@ def test_a_dumped_policy_holds_no_password(load):
 def test_a_dumped_policy_holds_no_token(load, url):
     dumped = dump_policy(load(f"run: r\ntiers:\n- {{name: a, driver: fsspec, path: '{url}'}}"))
     assert load(dumped).tiers[0].path.partition("://")[2] == "host/a"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        *(
+            (f"weights: {value}", "weights: list keys of the state, as in [model, ema]")
+            for value in ("", "[]", "model, ema", "[model.*]", "[' model']", "[model.]", "{daily: 3}")
+        ),
+        ("save: {incremental: }", "expected true or false, but found nothing"),
+        ("save: {incremantal: true}", 'did you mean "incremental"'),
+        ("incremental: true", 'it belongs under "save"'),
+        ("keep_weights: {daily: 3}", "it belongs in a tier"),
+        ("    keep_weights:", "keep_weights: without a rule, it would keep nothing"),
+        ("    keep_weights: {dayly: 3}", 'did you mean "daily"'),
+        ("    keep_weights: {daily: 3}", "could not resume from weights alone"),
+    ],
+)
+def test_mistakes_in_the_keys_for_storing_less(refusal, line, words):
+    message = refusal(f"{ONE_TIER}{line}\n")
+    assert message.startswith("6: ") and words in message
+
+
+def test_the_stored_policy_has_the_keys_for_storing_less(load):
+    keys = "    keep: {last: 1}\n    keep_weights: {daily: 3}\nweights: [net, ema]\nsave: {incremental: on}\n"
+    stored = load(dump_policy(load(ONE_TIER + keys)))
+    assert stored.save.incremental and stored.weights == ("net", "ema")
+    assert stored.tier("disk").keep_weights == Keep(daily=3)
