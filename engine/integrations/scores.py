@@ -13,9 +13,10 @@ from tierctl.engine.load.loader import Restored
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.marks import annotate
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
+from tierctl.engine.storage.weights_only import weights_left
 from tierctl.errors import Error
 from tierctl.policies.config.keep_rules.best import Best
-from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.config.schema import Keep, Policy, TierPolicy
 from tierctl.policies.planning.lineage import Lineage, Name
 from tierctl.tiers.format.manifest import Metrics
 from tierctl.tiers.util.log import log
@@ -34,13 +35,16 @@ def numbers_of(metrics: Mapping[Any, Any]) -> Metrics:
     }
 
 
-def keeps_best(tier: TierPolicy, metric: str, mode: str, count: int = 1) -> bool:
+def keeps_best(tier: TierPolicy, metric: str, mode: str, count: int = 1, *, or_weights: bool = False) -> bool:
     """Whether the tier is sure to keep the `count` best checkpoints. A `count` of -1 means all."""
-    if tier.keep is None:
-        return tier.every is None and not tier.takes_only_weights
-    return any(
-        (best.metric, best.mode) == (metric, mode) and 0 < count <= best.count for best in tier.keep.best
-    )
+    if tier.keep is None and tier.keep_weights is None:
+        return tier.every is None
+    rules = _best_rules(tier.keep, tier.keep_weights if or_weights else None)
+    return any((best.metric, best.mode) == (metric, mode) and 0 < count <= best.count for best in rules)
+
+
+def _best_rules(*sections: Keep | None) -> list[Best]:
+    return [rule for section in sections if section for rule in section.best]
 
 
 def _badness(rule: Best, scores: Metrics) -> float:
@@ -53,7 +57,7 @@ class BestScores:
     """The best scores so far under each `best` rule, which decide whether an evaluation causes a save."""
 
     def __init__(self, policy: Policy) -> None:
-        rules = (rule for tier in policy.tiers if tier.keep for rule in tier.keep.best)
+        rules = (rule for tier in policy.tiers for rule in _best_rules(tier.keep, tier.keep_weights))
         self._rules = {f"{r.mode} {r.metric}": r for r in sorted(rules, key=lambda rule: rule.count)}
         self.values: dict[str, list[list[float]]] = {}
         """For each rule, pairs of `_badness` and step, with the best first. Checkpoints store this."""
@@ -107,15 +111,19 @@ def _warn_on_failure(step: int) -> Iterator[None]:
 
 
 def find_best(policy: Policy, step: int, rule: Best) -> Name | None:
-    """Names the checkpoint of `step`, or the best one left if a rollback or a lost node removed it."""
+    """Names the checkpoint of `step`, or the best one left if a rollback or a lost node removed it.
+
+    If only its weights are left, it returns their id.
+    """
     run = Run(policy, training=True)
     inventory = run.list_tiers(nightly_timeout=LISTING_TIMEOUT)
-    for checkpoint in Lineage(inventory).live.values():
+    lineage, weights = Lineage(inventory), weights_left(inventory).values()
+    for checkpoint in [*lineage.live.values(), *(each for each in weights if lineage.on_line(each.position))]:
         if checkpoint.step == step and not checkpoint.diverged:
             return checkpoint.id
     if run.outages(inventory):
         return step  # It may be on an unreachable tier, which the restore then reports on every rank.
-    healthy = (checkpoint for checkpoint in inventory.checkpoints.values() if not checkpoint.diverged)
+    healthy = (each for each in [*inventory.checkpoints.values(), *weights] if not each.diverged)
     scored = [(_badness(rule, inventory.marks.metrics(checkpoint)), checkpoint) for checkpoint in healthy]
     badness, best = min(scored, key=lambda pair: pair[0], default=(math.inf, None))
     problem = f"step {step}, the best, is on no tier or has diverged"
