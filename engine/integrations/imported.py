@@ -11,6 +11,7 @@ from tierctl.engine.api.checkpointer import Checkpointer
 from tierctl.engine.load.directory import FolderRestorer
 from tierctl.engine.load.loader import Restored, Target
 from tierctl.engine.load.starting_point import TargetContext
+from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Error, Mismatch
 from tierctl.policies.config.load import PolicySource
@@ -30,12 +31,14 @@ class ResumingCheckpointer(Checkpointer):
         return self
 
     @contextmanager
-    def resume(self, state: MutableMapping[Any, Any], checkpoint: Name) -> Iterator[Path | None]:
+    def resume(
+        self, state: MutableMapping[Any, Any], checkpoint: Name, only: Paths = None
+    ) -> Iterator[Path | None]:
         """Restores `state` and yields None, or yields an import's files as `restore_dir` does."""
         runtime = self._runtime
         folder = FolderRestorer(runtime.run, runtime.group, runtime.saver.pool)
         try:
-            is_folder = self._restore_either(state, checkpoint, folder.fill) and self._is_folder
+            is_folder = self._restore_either(state, checkpoint, folder.fill, only) and self._is_folder
             yield folder.scratch.path if is_folder else None
             if is_folder:
                 runtime.group.collective("the end of a resume")
@@ -47,11 +50,15 @@ class ResumingCheckpointer(Checkpointer):
         return self._restore_either({}, LATEST, lambda call, reader: None)
 
     def _restore_either(
-        self, state: MutableMapping[Any, Any], checkpoint: Name, fill_folder: Callable[[str, Reader], None]
+        self,
+        state: MutableMapping[Any, Any],
+        checkpoint: Name,
+        fill_folder: Callable[[str, Reader], None],
+        only: Paths = None,
     ) -> Restored | None:
         self._fill_folder = fill_folder
         try:
-            return self.restore(state, checkpoint)
+            return self.restore(state, checkpoint, only)
         finally:
             self._fill_folder = None
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tierctl.engine.load.weights import weights_filter
 from tierctl.engine.operations.export.destination import require_no_export
 from tierctl.engine.operations.export.request import SHARD_SIZE, Format, Request, parse_dtype
 from tierctl.engine.operations.extract import read_checkpoint
@@ -79,8 +80,12 @@ def command(
         amounts = {"tensors": len(export.items), "bytes": export.size, "files": files}
         return amounts | {"left_out": export.left_out, "needs_thaw": needs_thaw}
 
+    # Without a "model" in the state, that key means the weights of a framework's object.
+    weights = weights_filter([] if request.key == "model" else [request.key]) if request.key else None
     with progress.meter() as meter:
-        restored, result = read_checkpoint(run, checkpoint, source, write, wait=wait, dry_run=dry_run)
+        restored, result = read_checkpoint(
+            run, checkpoint, source, write, wait=wait, dry_run=dry_run, weights=weights
+        )
     if as_json:
         origin = {"id": restored.id, "step": restored.step, "tier": restored.tier}
         target = {

@@ -106,7 +106,7 @@ def require_best_to_be_kept(args: Any, policy: Policy) -> None:
         return
     wanted = best_rule(args)
     on_disk = [tier for tier in policy.tiers if tier.promote == "auto" and not tier.is_memory]
-    if not any(keeps_best(tier, wanted.metric, wanted.mode) for tier in on_disk):
+    if not any(keeps_best(tier, wanted.metric, wanted.mode, or_weights=True) for tier in on_disk):
         where = f'tier "{on_disk[-1].name}"' if on_disk else "an auto tier that is not in memory"
         raise PolicyError(
             "load_best_model_at_end needs the best checkpoint, which the policy may delete; add "

@@ -31,6 +31,7 @@ from tierctl.engine.state.snapshot.fence import innermost
 from tierctl.engine.storage.journal import OnEvent
 from tierctl.policies.config.load import PolicySource, load_policy
 from tierctl.policies.planning.lineage import Name
+from tierctl.tiers.layout import is_weights_id
 from tierctl.tiers.util.log import log
 
 
@@ -305,7 +306,9 @@ class TieredTrainer(Trainer):  # type: ignore[misc]
             name = find_best(ckpt.policy, step, rule) if self.is_world_process_zero() else None
             name = _from_rank_0(name)
             if name is not None:
-                with ckpt.resume(self._weights(), name) as folder:
+                state = self._weights()
+                paths = [f"{key}.weights" if self.is_deepspeed_enabled else key for key in state]
+                with ckpt.resume(state, name, paths if is_weights_id(str(name)) else None) as folder:
                     session.checkpoint = best = ckpt.restored
                     assert best
                     if folder:

@@ -1,0 +1,193 @@
+"""Reading checkpoints that have aged into their weights, and checkpoints whose base is damaged."""
+
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tierctl
+from support.components import assert_equal_values, bases, new_state, restored_values, train, values_of
+from support.ranks import node_policy, results_of
+from support.training import assert_same
+
+AGEING = {"keep": {"last": 1}, "keep_weights": {"last": 3}}
+INCREMENTAL = {"incremental": True}
+
+
+@pytest.fixture
+def saved(site):
+    """Step 3 is whole, and steps 1 and 2 are left as weights."""
+    return train(site.policy(INCREMENTAL, lustre=AGEING), [1, 2, 3], metrics={"loss": 0.5})
+
+
+def weights_in(values):
+    return {path.removeprefix("model."): t for path, t in values.items() if path.startswith("model.")}
+
+
+def loaded(*arguments, **options):
+    return dict(tierctl.load(*arguments, **options)["model"])
+
+
+def folder(site, kind, step, tier="lustre"):
+    (found,) = site.root(tier).glob(f"run/{kind}-{step:08d}-*")
+    return found
+
+
+def test_load_restore_and_export_read_the_weights_by_any_name(site, saved):
+    id, expected = folder(site, "weights", 1).name, weights_in(saved[1])
+    for name in (1, id, id.replace("weights", "step")):
+        assert_same(loaded(site.policy_file, name, "model"), expected)
+    assert_same(loaded(site.root("lustre") / "run", 1, "model"), expected)
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        restored = ckpt.restore(state := new_state(seed=9), 1, only="model")
+    assert (restored.id, restored.metrics) == (id.replace("weights", "step"), {"loss": 0.5})
+    assert_same(values_of(state), {f"model.{name}": t for name, t in expected.items()})
+    assert site.json("export", 1, "--to", "out")["id"] == restored.id
+    torch.testing.assert_close(load_file(site.folder / "out/model.safetensors"), expected, rtol=0, atol=0)
+    refused = site.cli("export", 1, "--key", "optim", "--to", "more", "--dry-run", status=3)
+    assert "only the weights of step 1" in refused.stderr
+    assert_same(restored_values(site.policy_file), saved[3])
+
+
+@pytest.mark.parametrize("only", [None, ["model", "optim"]])
+def test_asking_for_more_says_what_is_left_and_changes_nothing(site, saved, only):
+    before = values_of(state := new_state(seed=9))
+    message = r"only the weights of step 2 are left \(model\), on lustre; read them with"
+    with tierctl.Checkpointer(site.policy_file) as ckpt, pytest.raises(tierctl.NotFound, match=message):
+        ckpt.restore(state, 2, only=only)
+    assert_equal_values(state, before)
+    with pytest.raises(tierctl.NotFound, match=message):
+        tierctl.load(site.policy_file, 2, only)
+
+
+def test_training_goes_on_from_weights_and_their_step_means_the_live_one(site, saved):
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.restore(state := new_state(seed=9), 1, only="model")
+        ckpt.save(2, state)
+    assert_same(restored_values(site.policy_file), values_of(state))
+    assert_same(loaded(site.policy_file, 1, "model"), weights_in(saved[1]))
+    assert_same(loaded(site.policy_file, 2, "model"), weights_in(saved[1]))
+
+
+def test_weights_come_from_the_fastest_tier_and_the_rest_is_not_touched(site):
+    policy = site.policy(nvme=AGEING, lustre={})
+    saved = train(policy, [1, 2])
+    with tierctl.Checkpointer(policy) as ckpt:
+        assert ckpt.restore(new_state(), 1).tier == "lustre"
+        (folder(site, "step", 1) / "part-00000.safetensors").unlink()
+        state = new_state(seed=9)
+        assert ckpt.restore(state, 1, only="model").tier == "nvme"
+    assert_same(weights_in(values_of(state)), weights_in(saved[1]))
+
+
+def test_a_selection_that_turns_out_to_need_more_reads_the_whole_checkpoint(site):
+    policy = site.policy(lustre=AGEING)
+    policy.write_text(f"{policy.read_text()}weights: [model.head]\n")
+    saved = train(policy, [1, 2])
+    assert_same(loaded(policy, 2, "model"), weights_in(saved[2]))
+    assert site.json("export", "--to", "out")["tensors"] == 4
+    assert loaded(policy, 1, "model.head").keys() == {"head.weight", "head.bias"}
+    with pytest.raises(tierctl.NotFound, match=r"only the weights of step 1 are left \(model.head\)"):
+        tierctl.load(policy, 1, "model")
+
+
+def test_a_run_with_only_weights_is_not_new(site, saved):
+    shutil.rmtree(folder(site, "step", 3))
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        assert ckpt.has_checkpoint()
+        for only in (None, "model"):
+            with pytest.raises(tierctl.NotFound, match=r"no whole checkpoint.*weights of step 3"):
+                ckpt.restore(new_state(), only=only)
+
+
+def test_a_first_save_that_was_killed_between_its_seals_does_not_block_the_restart(site):
+    policy = site.policy(lustre=AGEING)
+    with pytest.raises(KeyError), tierctl.Checkpointer(policy) as ckpt:
+        ckpt.save(1, new_state()).committed()
+        raise KeyError
+    site.wait_for_processes()
+    (folder(site, "step", 1) / "manifest.json").unlink()
+    saved = train(policy, [1])
+    assert_same(restored_values(policy), saved[1])
+
+
+def test_folders_load_beside_their_components_and_name_those_that_are_absent(site, saved):
+    site.cli("restore", "--to", "whole")
+    (link := site.folder / "link").symlink_to(folder(site, "step", 3))
+    for source in (folder(site, "step", 3), link, site.folder / "whole"):
+        assert tierctl.load(source).keys() == {"model", "optim"}
+        assert_same(loaded(source, keys="model"), weights_in(saved[3]))
+    assert_same(loaded(folder(site, "weights", 1)), weights_in(saved[1]))
+    with tierctl.Checkpointer(site.policy(run="other", nvme={})) as ckpt:
+        ckpt.restore(state := new_state(seed=9), only="model", source=folder(site, "weights", 1))
+    assert_same(weights_in(values_of(state)), weights_in(saved[1]))
+    alone = shutil.copytree(folder(site, "step", 3), site.folder / "copy")
+    with pytest.raises(tierctl.NotFound, match=f"{bases(site, 'lustre')[0].name} and weights-00000003"):
+        tierctl.load(alone)
+
+
+def damage_base(site, tier):
+    (base,) = site.root(tier).rglob("base-*/part-00000.safetensors")
+    data = bytearray(base.read_bytes())
+    data[-1] ^= 1
+    base.write_bytes(data)
+
+
+def test_a_damaged_base_is_read_from_a_tier_that_has_it_for_another_checkpoint(site, caplog):
+    policy = site.policy(INCREMENTAL, nvme={}, lustre={})
+    saved = train(policy, [1, 2])
+    for copy in site.copies("lustre", 2):
+        shutil.rmtree(copy)
+    damage_base(site, "nvme")
+    assert_same(restored_values(policy), saved[2])
+    assert "read from another copy" in caplog.text
+    damage_base(site, "lustre")
+    with pytest.raises(tierctl.Corrupt):
+        restored_values(policy)
+
+
+SAVE = """
+    state = parallel_state("fsdp")
+    next(state["model"].parameters()).requires_grad_(False)
+    result = {}
+    with tierctl.Checkpointer(policy) as ckpt:
+        for step in (1, 2):
+            for parameter in list(state["model"].parameters())[1:]:
+                parameter.grad = torch.ones_like(parameter)
+            state["optim"].step()
+            result[step] = {k: t.full_tensor().tolist() for k, t in state["model"].state_dict().items()}
+            ckpt.save(step, state)
+            ckpt.wait()
+"""
+READ = """
+    def weights(name, **options):
+        state = parallel_state("fsdp", seed=5)
+        with tierctl.Checkpointer(options.pop("policy", policy)) as ckpt:
+            if name == 1:
+                with pytest.raises(tierctl.NotFound, match="only the weights of step 1"):
+                    ckpt.restore(state, name, only=["model", "optim"], **options)
+            ckpt.restore(state, name, only="model", **options)
+        return {k: t.full_tensor().tolist() for k, t in state["model"].state_dict().items()}
+
+    result = [weights(1), weights(2), weights(1, policy=other, source=policy)]
+    result.append(weights("latest", policy=other, source=whole))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "tiers",
+    [{"lustre": AGEING}, {"host": {}, "nvme": AGEING, "lustre": {"keep": {"last": 1}}}],
+    ids=["shared", "per-node"],
+)
+def test_other_ranks_read_the_weights_of_a_sharded_run(site, tiers):
+    node_policy(site, INCREMENTAL, **tiers)
+    saved = results_of(site, "ab", SAVE)[0]
+    site.cli("restore", "--to", "whole")
+    other = {"run": "other", "tiers": [{"name": "x", "driver": "shared", "path": str(site.folder / "x")}]}
+    program = (
+        READ if "nvme" not in tiers else READ.replace("weights(1, policy=other, source=policy)", "weights(1)")
+    )
+    for result in results_of(site, "aab", program, other=other, whole=str(site.folder / "whole")):
+        assert result == [saved[1], saved[2], saved[1], saved[2]]
