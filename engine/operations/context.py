@@ -46,6 +46,12 @@ class CommandContext:
         self.meter = meter
         self.inventory = run.list_tiers()
         warn_of_changed_rules(run, self.inventory)
+        self._folder_sizes = {
+            (tier, id): size
+            for tier, listing in self.inventory.listings.items()
+            for id, size in listing.folder_sizes.items()
+        }
+        """From the first listing, since the size of a base is unknown once no manifest names it."""
         self.events: list[Event] = []
         self.failures: list[str] = []
         """What went wrong without ending the command."""
@@ -65,8 +71,8 @@ class CommandContext:
                 self.update_receipts()
         self.journal.flush()
 
-    def find(self, name: Name) -> Manifest:
-        return self.run.find(self.inventory, name)
+    def find(self, name: Name, *, or_weights: bool = False) -> Manifest:
+        return self.run.find(self.inventory, name, or_weights=or_weights)
 
     def holders(self, checkpoint: Manifest) -> list[Tier]:
         """The reachable tiers with a copy. A damaged copy comes last, but may have the only good chunk."""
@@ -113,7 +119,8 @@ class CommandContext:
         """Write marks to home, and to every tier with copies, since a restore may have to do without home."""
         self.require_home()
         if not self.dry_run:
-            self.run.add_marks(marks, (name for name in self.run.tiers if self.inventory[name].copies))
+            inventory = self.inventory.with_weights
+            self.run.add_marks(marks, (name for name in self.run.tiers if inventory[name].copies))
         self.inventory = applied(self.inventory, [CopyMarks(tuple(marks), self.run.home.name)])
         self.record(event)
 
@@ -138,7 +145,7 @@ class CommandContext:
     def store_policy(self) -> None:
         """Store the policy on every tier with copies, in case it was edited after the last copy."""
         for name, tier in self.run.tiers.items():
-            if self.inventory[name].copies and not self.dry_run:
+            if self.inventory[name].with_weights.copies and not self.dry_run:
                 self.run.store_policy(tier)
 
     def update_receipts(self) -> None:
@@ -168,7 +175,7 @@ class CommandContext:
 
     def require_run(self) -> None:
         """Raises NotFound if every tier could be listed, and none has anything of the run."""
-        run, listings = self.run, self.inventory.listings.values()
+        run, listings = self.run, self.inventory.with_weights.listings.values()
         if not any(
             s.error or s.copies or s.unreadable or s.marks or s.leftovers or s.unclaimed or s.leases
             for s in listings
@@ -227,6 +234,8 @@ class CommandContext:
             size = None
             if isinstance(action, Copy):
                 size = bytes_to_send(action, self.run.tiers[action.tier], self.inventory[action.tier])
+            elif isinstance(action, Delete) and self.inventory[action.tier].components:
+                size = self._folder_sizes.get((action.tier, action.subject))
             self._report(
                 Event(
                     action=action.kind,
