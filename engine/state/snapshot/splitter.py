@@ -15,6 +15,7 @@ from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.parameters import Parameters
 from tierctl.engine.state.flatten.selection import is_within
 from tierctl.engine.state.flatten.tree import join
+from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.snapshot.file_layout import FileLayout
 from tierctl.policies.config.schema import DEFAULT_WEIGHTS
 from tierctl.tiers.format.attachments import ATTACHED
@@ -117,6 +118,7 @@ class Splitter:
         weights = _weights_in(flat, self._weights) if self._weights else ()
         prefixes = (ATTACHED, *(f"{path}." for path in weights)) if weights else ()
         frozen = {flat.paths[index] for index, flag in is_trainable.items() if not flag}
+        frozen |= _frozen_shards(flat) if self.is_incremental else set()
 
         def section_of(index: int, path: str) -> Section:
             # bitsandbytes puts a weight's scales and settings below its path, as "weight.quant_state.x".
@@ -132,6 +134,18 @@ class Splitter:
         learnt = {"added": sorted(self._added), "removed": sorted(self._removed)}
         description = {"base": learnt} if self._added or self._removed else {}
         return Split(bytes(sections), weights, description)
+
+
+def _frozen_shards(flat: FlatState) -> set[str]:
+    """The paths of the Shards that adapters have made of frozen parameters, as DeepSpeed's does."""
+    names = {
+        without_wrappers(join(join(path, inner) if inner else path, name))
+        for path, adapter in zip(flat.adapter_paths, flat.adapters, strict=True)
+        for inner, module in adapter.modules().items()
+        for name, parameter in module.named_parameters(remove_duplicate=False)
+        if not parameter.requires_grad
+    }
+    return {path for path in flat.shards if without_wrappers(path) in names}
 
 
 def _weights_in(flat: FlatState, wanted: Sequence[str]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import tierctl
 from support.components import assert_equal_values, bases, new_state, restored_values, train, values_of
+from support.proxy import Proxy
 from support.ranks import node_policy, results_of
 from support.training import assert_same
 
@@ -127,6 +128,20 @@ def test_folders_load_beside_their_components_and_name_those_that_are_absent(sit
         tierctl.load(alone)
 
 
+@pytest.mark.slow
+@pytest.mark.moto(reason="MinIO has no Glacier")
+def test_an_export_thaws_only_the_weights(site, s3):
+    thaws = []
+    with Proxy(s3.endpoint) as proxy:
+        proxy.on_request = lambda exchange: thaws.extend([exchange.path] * ("?restore" in exchange.path))
+        archive = s3.tier(storage_class="GLACIER", promote="nightly", endpoint_url=proxy.endpoint)
+        saved = train(site.policy(INCREMENTAL, lustre=AGEING, archive=archive), [1])
+        site.cli("archive")
+        site.cli("export", "--from", "archive", "--wait", "--to", "out")
+    assert_same(load_file(site.folder / "out/model.safetensors")["head.bias"], saved[1]["model.head.bias"])
+    assert {path.split("/")[-2].partition("-")[0] for path in thaws} == {"base", "weights"}
+
+
 def damage_base(site, tier):
     (base,) = site.root(tier).rglob("base-*/part-00000.safetensors")
     data = bytearray(base.read_bytes())
@@ -145,6 +160,27 @@ def test_a_damaged_base_is_read_from_a_tier_that_has_it_for_another_checkpoint(s
     damage_base(site, "lustre")
     with pytest.raises(tierctl.Corrupt):
         restored_values(policy)
+
+
+@pytest.mark.slow
+def test_several_ranks_read_a_damaged_base_from_another_tier(site):
+    program = """
+        from support.components import new_state, train_step, values_of
+
+        with tierctl.Checkpointer(policy) as ckpt:
+            ckpt.restore(state := new_state(seed))
+            for step in steps:
+                train_step(state)
+                ckpt.save(step, state)
+                ckpt.wait()
+        result = {path: t.sum().item() for path, t in values_of(state).items()}
+    """
+    site.policy(INCREMENTAL, nvme={}, lustre={})
+    saved = results_of(site, "aa", program, seed=0, steps=[1, 2])
+    for kind in ("step", "weights"):
+        shutil.rmtree(folder(site, kind, 2))
+    damage_base(site, "nvme")
+    assert results_of(site, "aa", program, seed=1, steps=[]) == saved
 
 
 SAVE = """
