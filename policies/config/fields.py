@@ -95,7 +95,7 @@ def parse_state_paths(value: object) -> tuple[str, ...]:
     paths = value if isinstance(value, list | tuple) else [value]
     if not paths or not all(isinstance(path, str) and STATE_PATH.fullmatch(path) for path in paths):
         raise ValueError("list keys of the state, as in [model, ema], without wildcards or blank entries")
-    return tuple(paths)
+    return tuple(map(str, paths))
 
 
 def known_zone(name: str) -> str:
