@@ -8,9 +8,11 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
+from tierctl.engine.operations.components import damaged_copies
 from tierctl.engine.operations.drives import Drive
 from tierctl.engine.operations.health import TierHealth
 from tierctl.engine.operations.status import RunStatus
+from tierctl.tiers import layout
 from tierctl.tiers.drivers.smart import WARNINGS
 from tierctl.tiers.format.leases import node_name
 from tierctl.tools import render
@@ -46,7 +48,8 @@ HELP = {
     "tier_info": "The tier's settings, as labels.",
     "tier_up": "Whether this node could list the tier.",
     "tier_copies": "The sealed copies on the tier.",
-    "tier_damaged_copies": "The copies with known bad bytes or an unreadable manifest.",
+    "tier_weights_only_copies": "The checkpoints of which the tier has only the weights.",
+    "tier_damaged_copies": "The copies with known bad bytes, a missing component or an unreadable manifest.",
     "tier_pending_copies": "The copies that the policy wants on the tier and that are not made yet.",
     "tier_used_bytes": "The space that the run's copies use.",
     "tier_capacity_bytes": "The capacity that the policy gives the tier.",
@@ -55,6 +58,7 @@ HELP = {
     "tier_newest_step": "The step of the newest healthy live copy on the tier.",
     "tier_newest_timestamp_seconds": "When the checkpoint of the tier's newest copy was saved.",
     "tier_newest_bytes": "The space that the tier's newest copy uses.",
+    "tier_newest_weights_timestamp_seconds": "When its newest copy was saved, if that is only weights.",
     "tier_lag_seconds": "How much older the tier's newest copy is than the latest visible checkpoint.",
     "drive_info": "1 for each tier that is stored on the drive.",
     "drive_up": "Whether the drive's SMART log could be read.",
@@ -167,10 +171,19 @@ def _add_tier(samples: _Samples, status: RunStatus, tier: TierHealth, was_tried:
     has_receipts = not settings.training_access and not status.inventory[status.policy.home.name].error
     if not tier.outage or has_receipts:
         add(tier_copies=tier.copies, tier_used_bytes=tier.bytes, tier_pending_copies=tier.pending)
+        add(
+            tier_weights_only_copies=tier.weights_only if settings.keep_weights or tier.weights_only else None
+        )
     if not tier.outage:
-        add(tier_damaged_copies=len({*listing.damaged, *listing.unreadable}))
+        damaged = [
+            *(copy.id for copy in damaged_copies(status.inventory, tier.name)),
+            *listing.with_weights.unreadable,
+        ]
+        add(tier_damaged_copies=len(set(map(layout.checkpoint_of, damaged))))
     if tier.space:
         add(tier_free_bytes=tier.space.free, tier_size_bytes=tier.space.total)
+    if tier.newest_weights:
+        add(tier_newest_weights_timestamp_seconds=tier.newest_weights.time)
     if tier.newest:
         add(tier_newest_step=tier.newest.step, tier_newest_bytes=tier.newest.footprint)
         add(tier_newest_timestamp_seconds=tier.newest.time, tier_lag_seconds=tier.lag)

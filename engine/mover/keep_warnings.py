@@ -2,6 +2,7 @@
 
 import difflib
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import wait
 from datetime import datetime, timezone
 from functools import partial
@@ -10,11 +11,12 @@ from tierctl.engine.storage.run import Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Keep, Policy
 from tierctl.policies.config.yaml_text import YamlError, read_yaml
-from tierctl.policies.planning.actions import Delete
+from tierctl.policies.planning.actions import Action, Delete, applied
 from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.late_scores import backlog_warnings
 from tierctl.policies.planning.planner import plan
 from tierctl.policies.planning.retention import awaiting
+from tierctl.policies.planning.weights import context_for_weights
 from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
@@ -26,6 +28,10 @@ _SIMILARITY = 0.8
 _HELD_BEFORE_WARNING = 10
 _READ_TIMEOUT = 2.0
 _STEPS_NAMED = 12
+_SECTIONS = ("keep", "keep_weights")
+
+_Places = set[tuple[str, str]]
+"""Copies, each as (tier, id)."""
 
 
 class KeepWarnings:
@@ -40,12 +46,22 @@ class KeepWarnings:
         context = PlanContext(self._run.policy, inventory, datetime.now(timezone.utc), Request())
         found: dict[str, str] = {}
         if not self._run.outages(inventory):
-            found = missing_metric_warnings(context) | backlog_warnings(context)
+            found = missing_metric_warnings(context) | all_backlog_warnings(context)
         if conflicts := context.lineage.conflicts():
             found[""] = "; ".join(conflicts)
         for key in found.keys() - self._logged:
             self._logged.add(key)
             log.warning("%s", found[key])
+
+
+def all_backlog_warnings(context: PlanContext) -> dict[str, str]:
+    """Returns the warnings about late scores, for `keep` and for `keep_weights`."""
+    return {metric: text for view in _views(context) for metric, text in backlog_warnings(view).items()}
+
+
+def _views(context: PlanContext) -> list[PlanContext]:
+    """The contexts in which `keep_weights`, if the policy has any, and `keep` apply."""
+    return [context_for_weights(context), context] if context.policy.keeps_weights else [context]
 
 
 def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
@@ -54,21 +70,25 @@ def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
     The metric may simply be reported later. So it gets a warning only if its name resembles that of another
     metric, or if many copies are being held for it.
     """
-    missing = {metric for metrics in context.missing_metrics.values() for metric in metrics}
+    views = _views(context)
+    missing = {metric for view in views for metrics in view.missing_metrics.values() for metric in metrics}
     if not missing:
         return {}
     policy, inventory = context.policy, context.inventory
-    present = {name for c in inventory.checkpoints.values() for name in inventory.marks.metrics(c)}
-    unused = present - {metric.name for tier in policy.tiers for metric in tier.keep_metrics}
+    checkpoints = {id: each for view in views for id, each in view.inventory.checkpoints.items()}
+    present = {name for each in checkpoints.values() for name in inventory.marks.metrics(each)}
+    unused = present - {
+        each.name for view in views for tier in view.policy.tiers for each in tier.keep_metrics
+    }
     by_lower = {name.lower(): name for name in ("step", *sorted(unused))}
     is_piling_up = False
-    if len(inventory.checkpoints) >= _HELD_BEFORE_WARNING:
+    if len(checkpoints) >= _HELD_BEFORE_WARNING:
         kept = plan(policy, inventory, context.now).kept
         reasons = set(map(awaiting, missing))
         held = Counter(tier for (tier, _), why in kept.items() if reasons.issuperset(why))
         is_piling_up = max(held.values(), default=0) >= _HELD_BEFORE_WARNING
     found = {}
-    for metric in sorted(missing):
+    for metric in sorted(missing - present):
         similar = difflib.get_close_matches(metric.lower(), by_lower, 1, _SIMILARITY)
         if similar or is_piling_up:
             guess = f'did you mean "{by_lower[similar[0]]}"?' if similar else "is it misspelt?"
@@ -81,25 +101,21 @@ def missing_metric_warnings(context: PlanContext) -> dict[str, str]:
 
 def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
     """Warns if the policy deletes copies that the stored policy kept. Call this before storing the policy."""
-    stores = (run.tiers[name] for name in run.listed(inventory) if inventory[name].copies)
+    stores = (run.tiers[name] for name in run.listed(inventory) if inventory[name].with_weights.copies)
     if not (tier := next(filter(run.stores_policy, stores), None)):
         return
     reading = spawn(partial(_stored_rules, tier))
     if not wait([reading], _READ_TIMEOUT).done:
         return
     stored, policy = reading.result(), run.policy
-    changed = [t.name for t in policy.tiers if stored.get(t.name, t.keep) != t.keep]
+    tiers = tuple(tier.model_copy(update=stored.get(tier.name)) for tier in policy.tiers)
+    pairs = zip(policy.tiers, tiers, strict=True)
+    changed = [new.name for new, old in pairs if (new.keep, new.keep_weights) != (old.keep, old.keep_weights)]
     if not changed:
         return
-    tiers = tuple(t.model_copy(update={"keep": stored.get(t.name, t.keep)}) for t in policy.tiers)
-    extra = _deletions(policy, inventory) - _deletions(policy.model_copy(update={"tiers": tiers}), inventory)
-    losses = []
-    for name in (t.name for t in policy.tiers):
-        if steps := sorted(layout.parse_id(id)[0] for where, id in extra if where == name):
-            more = f" and {len(steps) - _STEPS_NAMED} more" if len(steps) > _STEPS_NAMED else ""
-            named = ", ".join(map(str, steps[:_STEPS_NAMED]))
-            losses.append(f'step{"s" * (len(steps) > 1)} {named}{more} from "{name}"')
-    if losses:
+    deleted = _deletions(policy, inventory)
+    extra = deleted - _deletions(policy.model_copy(update={"tiers": tiers}), inventory)
+    if losses := [loss for each in tiers for loss in _losses(each.name, inventory, deleted, extra)]:
         log.warning(
             "the keep rules of %s have changed since they were stored at %s, and the change deletes %s; "
             '"tierctl pin" keeps a checkpoint whatever the rules',
@@ -107,14 +123,39 @@ def warn_of_changed_rules(run: Run, inventory: Inventory) -> None:
         )
 
 
-def _stored_rules(tier: Tier) -> dict[str, Keep | None]:
+def _losses(tier: str, inventory: Inventory, deleted: _Places, extra: _Places) -> Iterator[str]:
+    """Describes what the tier loses through the deletions in `extra`, which are among `deleted`."""
+    steps: dict[str, list[int]] = {"": [], "all but the weights of ": [], "the weights of ": []}
+    for id in (id for where, id in extra if where == tier):
+        weights = layout.weights_id(id)
+        if id != weights:
+            weights_stay = weights in inventory[tier].weights and (tier, weights) not in deleted
+            steps["all but the weights of " if weights_stay else ""].append(layout.parse_id(id)[0])
+        elif (tier, layout.checkpoint_of(id)) not in extra:
+            steps["the weights of "].append(layout.parse_id(id)[0])
+    for what, numbers in steps.items():
+        if numbers:
+            more = f" and {len(numbers) - _STEPS_NAMED} more" if len(numbers) > _STEPS_NAMED else ""
+            named = ", ".join(map(str, sorted(numbers)[:_STEPS_NAMED]))
+            yield f'{what}step{"s" * (len(numbers) > 1)} {named}{more} from "{tier}"'
+
+
+def _stored_rules(tier: Tier) -> dict[str, dict[str, Keep | None]]:
     """Reads only the keep rules of the stored policy, so it expands no variable and imports no driver."""
     with ignoring(Error, YamlError, ValueError, TypeError, KeyError, doing="reading the stored policy"):
         data, _ = read_yaml(tier.read(layout.POLICY).replace(b"$$", b"$"))
-        return {t["name"]: Keep.model_validate(t["keep"]) if "keep" in t else None for t in data["tiers"]}
+        return {
+            t["name"]: {key: Keep.model_validate(t[key]) if key in t else None for key in _SECTIONS}
+            for t in data["tiers"]
+        }
     return {}
 
 
-def _deletions(policy: Policy, inventory: Inventory) -> set[tuple[str, str]]:
-    actions = plan(policy, inventory, datetime.now(timezone.utc)).actions
-    return {(action.tier, action.subject) for action in actions if isinstance(action, Delete)}
+def _deletions(policy: Policy, inventory: Inventory) -> _Places:
+    """The checkpoints and weights that the policy deletes. Weights go one plan after their checkpoint."""
+    now = datetime.now(timezone.utc)
+    done: list[Action] = [each for each in plan(policy, inventory, now).actions if isinstance(each, Delete)]
+    if any(listing.weights for listing in inventory.listings.values()):
+        later = plan(policy, applied(inventory, done), now).actions
+        done += [each for each in later if isinstance(each, Delete) and layout.is_weights_id(each.subject)]
+    return {(each.tier, each.subject) for each in done if not layout.is_base_id(each.subject)}

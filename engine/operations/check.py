@@ -7,7 +7,7 @@ from functools import partial
 
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt, Error, TierError
-from tierctl.policies.config.schema import Policy
+from tierctl.policies.config.schema import DEFAULT_WEIGHTS, Policy
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import BLOCK, Block, Buffers, block_ranges
 from tierctl.tiers.driver import Space, Stream
@@ -41,11 +41,23 @@ def check_tiers(run: Run) -> list[TierCheck]:
 def policy_warnings(policy: Policy) -> list[str]:
     """Returns warnings about a policy that is valid but probably not what the user meant."""
     filled = [tier for tier in policy.tiers if tier.promote != "manual"]
+    found = []
     if all(tier.is_memory for tier in filled):
-        return ["checkpoints stay in memory only, so a reboot loses them; add a tier on a disk"]
-    if all(tier.per_node for tier in filled):
-        return ["checkpoints stay on this node only, and are lost with it; add a shared or s3 tier"]
-    return []
+        found.append("checkpoints stay in memory only, so a reboot loses them; add a tier on a disk")
+    elif all(tier.per_node for tier in filled):
+        found.append("checkpoints stay on this node only, and are lost with it; add a shared or s3 tier")
+    elif all(tier.per_node or tier.takes_only_weights for tier in filled):
+        found.append(
+            "only weights leave this node, so training cannot resume once it is lost; add a keep such as "
+            "{last: 1} to a shared tier"
+        )
+    if policy.save.incremental and sum(not tier.is_memory for tier in filled) == 1:
+        found.append(
+            "all checkpoints share one base on one tier, so damage to it could not be repaired; add a tier"
+        )
+    if policy.weights != DEFAULT_WEIGHTS and not policy.keeps_weights:
+        found.append("weights has no effect, since no tier has keep_weights")
+    return found
 
 
 def _check_tier(run: Run, tier: Tier) -> TierCheck:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from tierctl.engine.operations.components import copies_on
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.policies.planning.lineage import line_through
@@ -51,7 +52,8 @@ class _Part(NamedTuple):
 def read_contents(run: Run, inventory: Inventory, checkpoint: Manifest, *, every_part: bool) -> Contents:
     """Lists the files, and the tensors with their global shapes. Tied tensors are stored and listed once."""
     sources = run.sources(inventory, checkpoint)
-    visible = sorted({p for tier in sources for p in inventory[tier.name].copies[checkpoint.id].parts_here})
+    copies_here = (copies_on(inventory, tier.name)[checkpoint.checkpoint_id] for tier in sources)
+    visible = sorted({part for copy in copies_here for part in copy.parts_here})
     with Reader(checkpoint, sources) as reader:
         parts = _read(reader, visible) if every_part else _sample(reader, visible)
     files: Rows = []
@@ -97,11 +99,15 @@ def _sample(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
 def _read(reader: Reader, numbers: Sequence[int]) -> dict[int, _Part]:
     def read(number: int) -> _Part:
         record = reader.record(number)
-        files = [{"name": f.name.removeprefix(f"{layout.FILES}/"), "bytes": f.size} for f in record.files]
+        stored = reader.checkpoint.files_of(record)
+        files = [{"name": f.name.removeprefix(f"{layout.FILES}/"), "bytes": f.size} for f in stored]
         if record.state is None and reader.checkpoint.kind != "state":
             return _Part(files, [])
         state = StateRecord.parse(record.state, f"{reader.checkpoint.id}/{layout.record_name(number)}")
         tensors = _tensors(state, single_rank=len(reader.checkpoint.parts) == 1)
+        if (weights := reader.checkpoint.weights) and reader.checkpoint.is_weights_only:
+            prefixes = tuple(f"{path}." for path in weights.paths)
+            tensors = (each for each in tensors if f"{each[1]['name']}.".startswith(prefixes))
         return _Part(files, list(tensors), frozenset(_whole_shards(state)))
 
     return dict(zip(numbers, pipeline(read, numbers, reader.parallelism), strict=True))
@@ -134,7 +140,7 @@ def _whole_shards(state: StateRecord) -> Iterator[str]:
 def generations_of(inventory: Inventory, checkpoint: Manifest) -> Rows:
     """Lists the generations that led to the checkpoint, oldest first, each with its last step if known."""
     starts = {start.generation: start for start in inventory.marks.of(Start)}
-    steps = {other.position: other.step for other in inventory.checkpoints.values()}
+    steps = {other.position: other.step for other in inventory.with_weights.checkpoints.values()}
     return [
         {
             "generation": position.generation.number,

@@ -96,7 +96,9 @@ def _added(before: Mapping[str, Totals], events: list[Event], known: list[Event]
     """Adds `events` to the totals. The sizes of checkpoints are looked up in the `known` events."""
     totals = defaultdict(Totals, {tier: each.model_copy() for tier, each in before.items()})
     # For a copy to a tier of many nodes, the journal has only the first node's share; a save has the total.
-    sizes = {(e.checkpoint, e.node): e.bytes for e in known if e.action == "save" and not e.error}
+    # With components, only the event of a copy says how much the tier lacked.
+    saves = (e for e in known if e.action == "save" and not (e.error or e.components))
+    sizes = {(e.checkpoint, e.node): e.bytes for e in saves}
     for event in events:
         if event.action == "save" and not event.error:
             totals[""].saves += 1

@@ -5,6 +5,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 
+from tierctl.engine.operations.components import base_of
 from tierctl.engine.operations.health import TierHealth, is_new_copy
 from tierctl.engine.storage.journal import Event
 from tierctl.policies.capacity.wear import life_left, projected_wear, typical_gap, wear_per_second
@@ -36,14 +37,17 @@ def write_rate(
 ) -> float | None:
     """Estimates the bytes a second that this node writes to the tier.
 
-    That is the size of the newest copy, divided by the typical, or else the planned, time between copies.
+    That is the newest copy's size without its base, divided by the typical, or else the planned, time between
+    copies.
     """
     copy_times = {
         event.checkpoint: event.time for event in reversed(journal) if is_new_copy(event, tier.name)
     }
     planned = interval and max(interval, (tier.every and tier.every.seconds) or 0)
     gap = typical_gap(copy_times.values()) or (planned if tier.promote == "auto" else None)
-    return health.newest.footprint / gap if health.newest and gap else None
+    if not (gap and (newest := health.newest_weights or health.newest)):
+        return None
+    return (newest.footprint - newest.components.get(base_of(newest) or "", 0)) / gap
 
 
 def examine_drives(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
+from tierctl.engine.operations.components import bytes_used, copies_on, damaged_copies, lineage_with_weights
 from tierctl.engine.operations.save_stats import outcome_of
 from tierctl.engine.storage.journal import ADDING_ACTIONS, Event
 from tierctl.engine.storage.run import Run
@@ -36,9 +37,15 @@ class TierHealth:
     is_hidden: bool
     """Whether the tier is on the job's nodes only, and so not visible from this node."""
     copies: int
+    """The number of whole copies."""
+    weights_only: int
+    """The number of checkpoints of which it has only the weights."""
     bytes: int
     newest: Manifest | None
     """Its newest copy that is on the live line, has not diverged, and is not known to be damaged."""
+    newest_weights: Manifest | None
+    """Its newest such weights without a checkpoint, if the tier keeps weights and has no newer whole copy."""
+    weights_age: float | None
     age: float | None
     lag: float | None
     """Seconds between its newest copy and the run's latest healthy checkpoint."""
@@ -66,21 +73,30 @@ def tier_health(
         gathered = plan(policy, inventory, now, Request(cluster=ClusterState())).actions
         pending.update(a.tier for a in gathered if isinstance(a, Copy) and a.needs_all_nodes)
     healthy = [id for id, checkpoint in reversed(lineage.live.items()) if not checkpoint.diverged]
+    live = lineage_with_weights(policy, inventory).live
+    with_weights = [id for id, checkpoint in reversed(live.items()) if not checkpoint.diverged]
     latest = lineage.latest_healthy
     found = []
     for name, listing in inventory.listings.items():
         copies = inventory.copies[name]
-        newest = next((copies[id] for id in healthy if id in copies and id not in listing.damaged), None)
+        stored, damaged = copies_on(inventory, name), {copy.id for copy in damaged_copies(inventory, name)}
+        newest = next((copies[id] for id in healthy if id in copies and id not in damaged), None)
+        intact = (stored[id] for id in with_weights if id in stored and stored[id].id not in damaged)
+        weights = next(intact, None) if policy.tier(name).keep_weights else None
+        weights = weights if weights and weights.is_weights_only else None
         events = [e for e in journal if (e.tier == name and e.error) or is_new_copy(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
         health = TierHealth(
             name=name,
             outage=str(listing.error) if listing.error else None,
             violates_residency=isinstance(listing.error, ResidencyViolation),
-            is_hidden=name in not_visible and not copies,
+            is_hidden=name in not_visible and not stored,
             copies=len(copies),
-            bytes=sum(copy.footprint for copy in copies.values()),
+            weights_only=len(stored) - len(copies),
+            bytes=bytes_used(inventory, name),
             newest=newest,
+            newest_weights=weights,
+            weights_age=_seconds(weights.time, now) if weights else None,
             age=_seconds(newest.time, now) if newest else None,
             lag=_seconds(newest.time, latest.time) if newest and latest else None,
             pending=pending[name],
@@ -116,9 +132,9 @@ def run_problems(inventory: Inventory) -> list[str]:
         healthy = lineage.latest_healthy
         remedy = f"a restart resumes from step {healthy.step}" if healthy else "no checkpoint is healthy"
         found.append(f"step {newest.step} diverged: {newest.diverged} holds a NaN or an infinity; {remedy}")
-    for id in sorted({id for listing in inventory.listings.values() for id in listing.damaged}):
-        holders = inventory.holders(id)
-        if all(id in inventory[tier].damaged for tier in holders) and not inventory.is_split(id):
+    both = inventory.with_weights
+    for id in sorted({copy.id for tier in both.listings for copy in damaged_copies(inventory, tier)}):
+        if all(id in both[tier].damaged for tier in both.holders(id)) and not both.is_split(id):
             found.append(f'every copy of {id} is damaged; run "tierctl verify --repair" or "tierctl rm"')
     finish = finish_of(inventory, start) if (start := newest_start(inventory)) else None
     if finish and finish.outcome == "failed":  # A mark without an outcome may be that of a preemption.
@@ -143,6 +159,7 @@ def tier_problems(
     """Checks the age of each tier's newest copy against `max_ages`, and returns the problems.
 
     The limit under the key None applies to the newest copy that would survive the loss of a node.
+    Weights without their checkpoint count only for a limit that names their tier.
     An unreachable tier is a problem too, unless it has `training_access: false` and no age limit.
     """
     kind = "healthy checkpoint" if has_diverged else "checkpoint"
@@ -151,7 +168,8 @@ def tier_problems(
     for name, limit in max_ages.items():
         checked = [tier for tier in tiers if tier.name == name] or tiers[_first_safe_tier(policy) :]
         where = f'tier "{checked[0].name}"' + (" or below" if len(checked) > 1 else "")
-        age = min((tier.age for tier in checked if tier.age is not None), default=None)
+        ages = [tier.age for tier in checked] + [tier.weights_age for tier in checked if tier.name == name]
+        age = min((age for age in ages if age is not None), default=None)
         but = f", but {hidden}" if hidden and checked[0].name in hidden.tiers else ""
         if age is None:
             found.append(f"there is no {'visible ' if but else ''}{kind} on {where}{but}")

@@ -4,12 +4,14 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
+from tierctl.engine.operations.components import copies_on
 from tierctl.engine.operations.health import job_state
 from tierctl.engine.operations.save_stats import job_spans
-from tierctl.engine.storage.journal import ADDING_ACTIONS, Event
+from tierctl.engine.storage.journal import ADDING_ACTIONS, Event, component_sizes
 from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.policies.capacity.history import CopyLifetime, History, Incident, Stall
 from tierctl.policies.config.schema import Policy
+from tierctl.policies.planning.weights import WEIGHTS_STAY
 from tierctl.tiers import layout
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
@@ -69,46 +71,61 @@ class _Lifetimes:
         self._hidden_tiers = hidden.tiers if hidden and not hidden.is_on_job_node else []
         self._all: list[CopyLifetime] = []
         self._newest: dict[CopyKey, CopyLifetime] = {}
-        self._sizes = {id: checkpoint.bytes for id, checkpoint in inventory.checkpoints.items()}
+        known = inventory.with_weights.checkpoints
+        self._sizes = {id: checkpoint.bytes for id, checkpoint in known.items()}
+        self._components = {each.checkpoint_id: component_sizes(each) for each in known.values()}
+        """The sizes of each checkpoint's components, from its manifest or else from the event of its save."""
+        self._copies = {tier: {c.id: c for c in copies_on(inventory, tier).values()} for tier in self._tiers}
         self._first_seen: dict[str, datetime] = {}
         for event, id in _successes(events):
             # A copy between a node's tiers records the size of that node's share, and a save the total.
             size = 0 if event.action == "restore" else event.bytes or 0  # Ranks may read the same bytes.
             self._sizes[id] = max(self._sizes.get(id, 0), size)
             self._first_seen.setdefault(id, event.time)
+            if event.components:
+                self._components[id] = event.components
         for event, id in _successes(events):
             if event.tier in self._tiers:
                 self._replay(event, (event.tier, id))
 
     def reconcile(self, reasons: Mapping[CopyKey, str]) -> list[CopyLifetime]:
         """Corrects the lifetimes with what the tiers hold now, and returns them, oldest first."""
-        for tier, copies in self._inventory.copies.items():
+        for tier, copies in self._copies.items():
             for id, copy in copies.items():
                 stay = self._newest.get((tier, id))
                 if not stay or stay.ended:
                     since = stay.ended if stay and stay.ended else self._first_seen.get(id, copy.time)
                     stay = self._begin((tier, id), UNRECORDED, since, since)
                 stay.fate = reasons[tier, id]
-                stay.bytes = stay.bytes if copy.is_share else copy.footprint
+                if not copy.is_share:
+                    stay.bytes, stay.components = copy.footprint, copy.components
             self._end_missing(tier)
         return sorted(self._all, key=lambda stay: stay.began)
 
     def _replay(self, event: Event, key: CopyKey) -> None:
         """Applies one event. Several commands may each record their part in making or deleting one copy."""
-        stay = self._newest.get(key)
+        stay, (tier, id) = self._newest.get(key), key
+        weights = tier, layout.weights_id(id)
         if event.action in ADDING_ACTIONS and (not stay or stay.ended):
+            if (alone := self._newest.get(weights)) and not alone.ended:
+                alone.ended, alone.fate = _began(event), "the rest of its checkpoint arrived"
             reason = f"imported from {event.reason}" if event.action == "import" else event.reason
             self._begin(key, reason, _began(event), event.time)
-        elif event.action == "delete" and not (stay and stay.ended):
+        elif event.action == "delete" and not (stay and stay.ended) and (stay or key != weights):
             since = self._first_seen[key[1]]
             stay = stay or self._begin(key, UNRECORDED, since, since)
             stay.ended, stay.fate = event.time, event.reason
+            if event.reason.endswith(WEIGHTS_STAY):
+                self._begin(weights, "the rest of its checkpoint was deleted", event.time, event.time)
 
     def _begin(self, key: CopyKey, reason: str, began: datetime, sealed: datetime) -> CopyLifetime:
         tier, id = key
         step, position = layout.parse_id(id)
-        size = self._sizes[id] * min(self._tiers[tier].replicas, self._nodes.get(position.generation, 1))
-        stay = self._newest[key] = CopyLifetime(tier, id, step, size, reason, began, sealed)
+        replicas = min(self._tiers[tier].replicas, self._nodes.get(position.generation, 1))
+        folders = {} if self._tiers[tier].is_memory else self._components.get(layout.checkpoint_of(id), {})
+        size = sum(folders.values()) if id in folders else max(self._sizes.get(id, 0), sum(folders.values()))
+        stay = self._newest[key] = CopyLifetime(tier, id, step, size * replicas, reason, began, sealed)
+        stay.components = {folder: each * replicas for folder, each in folders.items() if folder != id}
         self._all.append(stay)
         return stay
 
@@ -120,7 +137,7 @@ class _Lifetimes:
         own = [stay for stay in self._all if stay.tier == tier]
         beginnings = sorted(stay.began for stay in own)
         for stay in own:
-            if stay.ended or stay.checkpoint in self._inventory.copies[tier]:
+            if stay.ended or stay.checkpoint in self._copies[tier]:
                 continue
             is_hidden = tier in self._hidden_tiers
             generation = layout.parse_id(stay.checkpoint)[1].generation
@@ -137,7 +154,7 @@ def _as_of_listing(inventory: Inventory, events: list[Event], now: datetime) -> 
     """Drops the changes that a running job has made since the listing, which would look like gaps."""
 
     def is_known(event: Event) -> bool:
-        is_listed = event.checkpoint in inventory.copies.get(event.tier or "", ())
+        is_listed = event.checkpoint in inventory.with_weights.copies.get(event.tier or "", ())
         return event.time <= now or is_listed == (event.action in ADDING_ACTIONS)
 
     return list(filter(is_known, events))
@@ -147,7 +164,7 @@ def _successes(events: list[Event]) -> Iterator[tuple[Event, str]]:
     """Yields each successful event that is about a checkpoint, with the checkpoint's id."""
     for event in events:
         id = event.checkpoint
-        if id and not event.error and layout.is_id(id) and not layout.is_scratch(id):
+        if id and not event.error and layout.is_id(layout.checkpoint_of(id)) and not layout.is_scratch(id):
             yield event, id
 
 

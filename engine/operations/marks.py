@@ -20,13 +20,13 @@ def pin(context: CommandContext, checkpoint: Manifest, label: str) -> None:
     """Pins the checkpoint. A label in use is refused, since moving it would unpin another checkpoint."""
     check_label(label)
     labelled = {pin.checkpoint for pin in context.inventory.marks.pins if pin.label == label}
-    if checkpoint.id in labelled:
+    if checkpoint.checkpoint_id in labelled:
         return
     if labelled:
         raise Refused(f'the label "{label}" is on {max(labelled)} already; choose another, or unpin it first')
     with protected(context, checkpoint):
-        event = Event(action="pin", checkpoint=checkpoint.id, reason=label)
-        context.add_marks([Pin(checkpoint=checkpoint.id, label=label)], event)
+        event = Event(action="pin", checkpoint=checkpoint.checkpoint_id, reason=label)
+        context.add_marks([Pin(checkpoint=checkpoint.checkpoint_id, label=label)], event)
 
 
 def unpin(context: CommandContext, label: str, only: str | None = None) -> None:
@@ -52,12 +52,13 @@ def unpin(context: CommandContext, label: str, only: str | None = None) -> None:
 
 def annotate(context: CommandContext, checkpoint: Manifest, metrics: Metrics) -> None:
     """Adds metrics to the checkpoint, or replaces those of the same names."""
-    earlier = (note for note in context.inventory.marks.of(Annotation) if note.checkpoint == checkpoint.id)
+    id = checkpoint.checkpoint_id
+    earlier = (note for note in context.inventory.marks.of(Annotation) if note.checkpoint == id)
     revision = 1 + max((note.revision for note in earlier), default=0)
     reason = " ".join(f"{name}={value}" for name, value in metrics.items())
-    mark = Annotation(checkpoint=checkpoint.id, metrics=metrics, revision=revision)
+    mark = Annotation(checkpoint=id, metrics=metrics, revision=revision)
     with protected(context, checkpoint):  # The new value may make it the best, which must not be deleted.
-        context.add_marks([mark], Event(action="annotate", checkpoint=checkpoint.id, reason=reason))
+        context.add_marks([mark], Event(action="annotate", checkpoint=id, reason=reason))
 
 
 @contextmanager

@@ -7,9 +7,10 @@ from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.maintenance import catch_up
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.thaw import once_thawed, start_thaw
-from tierctl.errors import Frozen, TierError, UsageError
+from tierctl.errors import Frozen, Refused, TierError, UsageError
 from tierctl.policies.planning.actions import Copy, CopyMarks
 from tierctl.policies.planning.lineage import LATEST, Name
+from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.util.log import ignoring
@@ -35,12 +36,21 @@ def promote_pending(context: CommandContext, *, wait: bool) -> Frozen | None:
 def promote_named(
     context: CommandContext, name: Name | None, to: str | None, source: str | None, *, wait: bool
 ) -> tuple[Manifest, str]:
-    """Promotes a checkpoint, by default the latest, and returns it with the tier that it is now on."""
+    """Promotes a checkpoint, by default the latest, and returns it with the tier that it is now on.
+
+    It promotes only the weights if no more is left, or if the tier takes only weights and there is no pin.
+    """
     for tier in (source, to):
         if tier is not None:
             context.run.tier(tier)  # Raises for an unknown tier.
-    checkpoint = context.find(LATEST if name is None else name)
+    checkpoint = context.find(LATEST if name is None else name, or_weights=True)
     to = _next_tier_down(context, checkpoint, source) if to is None else to
+    is_pinned = checkpoint.id in context.inventory.marks.labels
+    is_there = checkpoint.id in context.inventory[to].copies
+    if checkpoint.weights and context.run.policy.tier(to).takes_only_weights and not (is_pinned or is_there):
+        checkpoint = context.inventory.with_weights.checkpoints.get(
+            layout.weights_id(checkpoint.id), checkpoint
+        )
     once_thawed(partial(promote, context, checkpoint, to, source), wait=wait)
     return checkpoint, to
 
@@ -48,7 +58,9 @@ def promote_named(
 def _next_tier_down(context: CommandContext, checkpoint: Manifest, source: str | None) -> str:
     """The tier below `source`, or else below the lowest copy. If there is none below, the last tier."""
     names = list(context.run.tiers)
-    lowest = context.run.tier(source).name if source else context.inventory.holders(checkpoint.id)[-1]
+    lowest = (
+        context.run.tier(source).name if source else context.inventory.with_weights.holders(checkpoint.id)[-1]
+    )
     if source == names[-1]:
         raise UsageError(f'tier "{source}" is the last; to copy up from it, name the tier to copy to')
     return names[min(names.index(lowest) + 1, len(names) - 1)]
@@ -60,18 +72,25 @@ def promote(context: CommandContext, checkpoint: Manifest, to: str, source: str 
     If the tier already has a copy, an intact one only gets the lease, and a damaged one is also rewritten.
     """
     tier = context.run.tier(to)
-    settings, listing = context.run.policy.tier(to), context.inventory[to]
+    inventory = context.inventory.with_weights
+    settings, listing = context.run.policy.tier(to), inventory[to]
     if source == to:
         raise UsageError(f'the tier "{to}" is named as both the source and the destination')
     if listing.error:
         raise listing.error
+    if checkpoint.is_weights_only and settings.is_memory:
+        raise Refused(
+            f'only the weights of step {checkpoint.step} are left, and the memory tier "{to}" holds whole '
+            "checkpoints; name a tier on a disk"
+        )
     allowed = context.run.sources(context.inventory, checkpoint, source)
     sources = [holder for holder in context.holders(checkpoint) if holder in allowed]
     is_there, is_damaged = checkpoint.id in listing.copies, checkpoint.id in listing.damaged
     reason = "repairs a damaged copy" if is_damaged else "promoted by hand"
-    copy = Copy.to(settings, context.inventory, checkpoint.id, reason)
+    copy = Copy.to(settings, inventory, checkpoint.id, reason)
     if not is_there:
-        require_room(settings, listing, checkpoint.step, copy.size)
+        size = copy.size if settings.is_memory else copy.bytes_lacking(context.inventory[to])
+        require_room(settings, context.inventory[to], checkpoint.step, size)
 
     # The hold comes first, or a running mover could delete the copy as soon as it is sealed.
     hold = Lease(checkpoint.id, "hold", int(time.time() + HOLD))

@@ -1,8 +1,10 @@
 """Makes an earlier checkpoint the latest, or abandons the checkpoints that a running job could not see."""
 
+from tierctl.engine.operations.components import all_checkpoints, lineage_with_weights
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.marks import protected
 from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.weights_only import only_weights_left
 from tierctl.errors import Refused
 from tierctl.policies.planning.actions import CopyMarks, applied
 from tierctl.policies.planning.generations import unfinished_job
@@ -19,7 +21,12 @@ class Rollback:
 
     def __init__(self, context: CommandContext, name: Name) -> None:
         self._context = context
-        self.checkpoint = context.find(name)
+        self.checkpoint = context.find(name, or_weights=True)
+        if self.checkpoint.is_weights_only:
+            left = only_weights_left(
+                self.checkpoint, context.inventory.with_weights.holders(self.checkpoint.id)
+            )
+            raise Refused(f"a job cannot resume from step {self.checkpoint.step}, since {left}")
         for outage in context.run.outages(context.inventory):
             log.warning("%s", outage)
         unseen = _unseen_while_training(context) if is_latest(name) else []
@@ -38,12 +45,11 @@ class Rollback:
 def _abandoned_by_rollback(context: CommandContext, checkpoint: Manifest) -> list[Manifest]:
     """Returns the live and the unseen checkpoints that a rollback would abandon, oldest first."""
     mark = CopyMarks((_rollback_mark(context, checkpoint),), context.run.home.name)
-    live_after = Lineage(applied(context.inventory, [mark])).live
-    now = Lineage(context.inventory)
+    live_after = lineage_with_weights(context.run.policy, applied(context.inventory, [mark])).live
+    now = lineage_with_weights(context.run.policy, context.inventory)
     kept = now.live | {id: other for id, other in now.unseen.items() if not now.is_unrelated(other)}
-    return [
-        other for id, other in context.inventory.checkpoints.items() if id in kept and id not in live_after
-    ]
+    abandoned = kept.keys() - live_after.keys()
+    return [other for other in all_checkpoints(context.inventory) if other.checkpoint_id in abandoned]
 
 
 def _unseen_while_training(context: CommandContext) -> list[Manifest]:
@@ -91,6 +97,6 @@ def _rollback_mark(context: CommandContext, checkpoint: Manifest) -> Start:
         by="rollback",
         node=node_name(),
         unlisted=tuple(tier for tier in run.unlisted(inventory) if not run.policy.tier(tier).per_node),
-        passed=passed_by(line, (other.position for other in inventory.checkpoints.values())) or None,
+        passed=passed_by(line, (other.position for other in all_checkpoints(inventory))) or None,
         named=True,
     )

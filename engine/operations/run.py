@@ -53,7 +53,8 @@ class Run:
     def checkpoints(self) -> list[CheckpointInfo]:
         """Returns the checkpoints, newest first, like `tierctl ls`. It warns of outages and damage.
 
-        The list is empty only for a new run.
+        It includes those of which only the weights are left, whose `tiers` are empty. The list is empty only
+        for a new run.
 
         Raises:
             Unreachable, Corrupt, NewerFormat: No checkpoint is visible, but the run may have some.
@@ -74,7 +75,7 @@ class Run:
         """
         run = self._current()
         inventory = run.list_tiers()
-        found = run.find(inventory, _name_of(checkpoint))
+        found = run.find(inventory, _name_of(checkpoint), or_weights=True)
         for problem in problems(run, inventory):
             log.warning("%s", problem)
         return describe(run, inventory, [found])[0]
@@ -86,7 +87,7 @@ class Run:
             Refused: Another checkpoint has the label.
         """
         with self._changing(dry_run) as context:
-            marks.pin(context, context.find(_name_of(checkpoint)), label)
+            marks.pin(context, context.find(_name_of(checkpoint), or_weights=True), label)
         return context.events
 
     def unpin(
@@ -126,7 +127,7 @@ class Run:
         if not given:
             raise UsageError("annotate needs at least one metric, as in annotate(1000, val_loss=1.83)")
         with self._changing(dry_run) as context:
-            marks.annotate(context, context.find(_name_of(checkpoint)), dict(given))
+            marks.annotate(context, context.find(_name_of(checkpoint), or_weights=True), dict(given))
         return context.events
 
     def rollback(self, checkpoint: Name | CheckpointInfo, *, dry_run: bool = False) -> list[CheckpointInfo]:
@@ -136,7 +137,7 @@ class Run:
         are unseen checkpoints, "latest" only abandons those, and the job continues.
 
         Raises:
-            Refused: Another job or rollback came first.
+            Refused: Another job or rollback came first, or only the checkpoint's weights are left.
         """
         with self._changing(dry_run) as context:
             rollback = Rollback(context, _name_of(checkpoint))
@@ -155,6 +156,7 @@ class Run:
         """Copies a checkpoint to another tier, where no keep rule deletes it for a day.
 
         With no checkpoint and no tier, it makes the copies that the `auto` tiers lack, as a mover would.
+        A tier that takes only weights gets only the weights, unless the checkpoint is pinned.
         Returns the new events.
 
         Args:
@@ -194,7 +196,8 @@ class Run:
 
         Of those that are waiting, the oldest comes first. One whose copy arrives after a later one's still
         comes. So do abandoned and diverged ones; `live` and `diverged` tell them apart. It waits for a run
-        that has not saved yet, and through an outage, with a warning.
+        that has not saved yet, and through an outage, with a warning. On a tier with `keep_weights`, a
+        checkpoint also comes if only its weights are there; `weights_only` then has the tier.
 
         Args:
             tier: The tier to watch. The default is the home tier.

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from tierctl.engine.operations.checkpoints import CheckpointInfo, describe
+from tierctl.engine.operations.components import all_checkpoints, copies_on
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.visibility import hidden_tiers
 from tierctl.errors import Corrupt, Denied, Frozen, Missing, NewerFormat, TierError, UsageError
@@ -46,6 +47,9 @@ class Watcher:
             raise UsageError(f"interval is a number of seconds above 0, not {interval!r:.60}")
         self._run = run
         self._tier = tier
+        settings = run.policy.tier(tier.name)
+        self._yields_weights = bool(settings.keep_weights) or settings.rules is None
+        """Whether weights may stay on the tier without their checkpoint, and so stand for it."""
         self._timeout = timeout
         self._deadline = Deadline(timeout)
         self._until_finished = until_finished
@@ -116,7 +120,9 @@ class Watcher:
         if self._inventory is None:
             return True
         folders = (entry.name for entry in self._tier.list_folder() if entry.is_folder)
-        if any(self._is_sealed(name) for name in folders if name not in self._seen and layout.is_id(name)):
+        new = (name for name in folders if layout.checkpoint_of(name) not in self._seen)
+        watched = (n for n in new if layout.is_id(n) or (self._yields_weights and layout.is_weights_id(n)))
+        if any(map(self._is_sealed, watched)):
             return True
         if not self._until_finished:
             return False
@@ -152,14 +158,19 @@ class Watcher:
         self._require_whole_copies(inventory)
         for id, error in listing.unreadable.items():
             self._warn_of_unreadable(id, error)
-        new = [c for id, c in inventory.checkpoints.items() if id in listing.copies and id not in self._seen]
-        self._seen.update(id for id, copy in listing.copies.items() if copy.is_share)
+        copies = copies_on(inventory, name) if self._yields_weights else listing.copies
+        self._seen.update(id for id, copy in copies.items() if copy.is_share)
+        # The weights of a whole copy are sealed before the rest of it.
+        sealed = copies.keys() - (listing.pending - listing.copies.keys()) - listing.unreadable.keys()
+        new = [each for each in all_checkpoints(inventory) if each.checkpoint_id in sealed]
         if self._until_finished:
             actions = plan(run.policy, inventory, datetime.now(timezone.utc)).actions
             self._lacks_copies = any(isinstance(action, Copy) and action.tier == name for action in actions)
             if self._lacks_copies or not is_first:
                 self._written_at = time.time()
-        return describe(run, inventory, (checkpoint for checkpoint in new if checkpoint.id not in self._seen))
+        return describe(
+            run, inventory, (checkpoint for checkpoint in new if checkpoint.checkpoint_id not in self._seen)
+        )
 
     def _require_whole_copies(self, inventory: Inventory) -> None:
         if self._tier.driver.per_node and (hidden := hidden_tiers(self._run.policy, inventory)):

@@ -15,7 +15,7 @@ from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format import document
 from tierctl.tiers.format.leases import node_name
-from tierctl.tiers.format.manifest import NonNegativeInt, Size, Time
+from tierctl.tiers.format.manifest import Manifest, NonNegativeInt, Size, Time
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import for_each, spawn
@@ -49,6 +49,7 @@ class Event(document.Model):
         seconds: How long it took. For a save, the time from the call to the seal.
         stall: For how many seconds a save stalled the slowest rank.
         step: The training step, or None.
+        components: For a save that has a base or separate weights, the size of each by its id.
     """
 
     time: Time = Field(default_factory=lambda: datetime.now(timezone.utc))
@@ -62,6 +63,7 @@ class Event(document.Model):
     seconds: FiniteFloat | None = None
     stall: FiniteFloat | None = None
     step: NonNegativeInt | None = Field(default=None, validate_default=True)
+    components: dict[str, Size] | None = None
 
     @field_validator("step")
     @classmethod
@@ -71,6 +73,14 @@ class Event(document.Model):
 
 
 OnEvent = Callable[[Event], object]
+
+
+def component_sizes(checkpoint: Manifest) -> dict[str, int]:
+    """The uncompressed size of each of a checkpoint's components, by its id."""
+    sizes = {checkpoint.base.id: checkpoint.base.bytes} if checkpoint.base else {}
+    return sizes | (
+        {layout.weights_id(checkpoint.id): checkpoint.weights.bytes} if checkpoint.weights else {}
+    )
 
 
 class _Page(document.Model):

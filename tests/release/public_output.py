@@ -9,10 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from release.public_list import Entry
 
 from support.commands import import_step, write_folder
+from support.components import train
 from support.forking import run_command
 from support.ranks import node_policy, results_of
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.locate import open_run
+from tierctl.tiers import layout
 
 USERS_WORDS = {"host", "nvme", "lustre", "archive", "loss"}
 """The names of tiers and metrics, which are keys too."""
@@ -81,13 +83,23 @@ def eventful_run(site, drives):
     journal.flush(60)
 
 
+def _policy_with_components(site, run="components"):
+    return site.policy(
+        {"incremental": True}, run, lustre={"keep": {"last": 1}}, archive={"keep_weights": {"last": 2}}
+    )
+
+
 def _on_a_node():
     return os.environ | {"TIERCTL_NODE": "a"}
 
 
 def metrics(site):
-    text, labels = site.cli("status", "--prometheus", "--until", "90d", env=_on_a_node()).stdout, {}
-    for family in text_string_to_metric_families(text):
+    texts, labels = [site.cli("status", "--prometheus", "--until", "90d", env=_on_a_node()).stdout], {}
+    first_policy = site.policy_file.read_text()
+    train(_policy_with_components(site, "metrics"), [1, 2])
+    texts.append(site.cli("status", "--prometheus").stdout)
+    site.policy_file.write_text(first_policy)
+    for family in (family for text in texts for family in text_string_to_metric_families(text)):
         for sample in family.samples:
             labels.setdefault(sample.name, {family.type: None}).update(sample.labels)
     return {name: Entry([*traits]) for name, traits in labels.items()}
@@ -116,6 +128,10 @@ def json_keys(site):
         ask(f"import {(folder if folder.exists() else write_folder(folder)).name} --settle 0")
     for line in ("ls", "prune", "promote 2 --to nvme", "clean"):
         ask(line)
+    train(_policy_with_components(site), [1, 2])
+    for line in ("ls", "show 1", "status", "log", "verify"):
+        ask(line)
+    site.policy(run="imported", nvme={}, lustre={"keep": {"last": 1}})
     ask(
         "drill --every 1 --compare 1 --from lustre",
         "--",
@@ -134,6 +150,6 @@ def _keys(value, path):
             yield from _keys(item, f"{path or '.'}[]")
     elif isinstance(value, dict):
         for key, item in value.items():
-            key = "*" if key in USERS_WORDS else key
+            key = "*" if key in USERS_WORDS or layout.is_component_id(key) else key
             yield path, key
             yield from _keys(item, f"{path}.{key}")

@@ -24,5 +24,5 @@ def command(
     """
     metrics = options.parse_metrics(pairs)
     with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
-        annotate(context, context.find(checkpoint), metrics)
+        annotate(context, context.find(checkpoint, or_weights=True), metrics)
     changes.finish(context, as_json)

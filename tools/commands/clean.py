@@ -17,7 +17,12 @@ def command(ctx: typer.Context, dry_run: options.DryRun = False, as_json: option
     """
     with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
         tiers = clean(context)
-    left = [{"checkpoint": id, "tier": tier} for tier in tiers for id in context.inventory[tier].copies]
+    listings = ((tier, context.inventory[tier]) for tier in tiers)
+    left = [
+        {"checkpoint": id, "tier": tier}
+        for tier, each in listings
+        for id in [*each.copies, *each.weights_only]
+    ]
     if left and not as_json:
         copies = render.count(len(left), "copy stays", "copies stay")
         render.line(f'{copies}: in use, promoted by hand, or not on a lower tier; see "tierctl ls"')

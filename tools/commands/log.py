@@ -51,7 +51,9 @@ def _show(run: Run, is_on_tier: _Filter, checkpoint: str | None, limit: int | No
     events = list(filter(is_on_tier, read_journal(run, list(run.tiers))))
     if checkpoint is not None:
         named = list(filter(_about(checkpoint), events)) if _is_step_or_id(checkpoint) else []
-        events = named or list(filter(_about(run.find(run.list_tiers(), checkpoint).id), events))
+        events = named or list(
+            filter(_about(run.find(run.list_tiers(), checkpoint, or_weights=True).id), events)
+        )
     events = events[-limit:] if limit else events
     if not events:
         run.home.list_folder(layout.JOURNAL)  # Raises if the journal is unreachable rather than empty.
@@ -70,7 +72,7 @@ def _follow(run: Run, is_on_tier: _Filter, checkpoint: str | None, limit: int | 
             "a run with only a memory tier has no journal to follow; add a tier, or use on_event"
         )
     if checkpoint is not None and not _is_step_or_id(checkpoint):
-        checkpoint = run.find(run.list_tiers(), checkpoint).id
+        checkpoint = run.find(run.list_tiers(), checkpoint, or_weights=True).id
     filters = [is_on_tier] if checkpoint is None else [is_on_tier, _about(checkpoint)]
     with pipes.until_stdout_closes(), closing(follow_journal(run)) as batches:
         for number, batch in enumerate(batches):
@@ -95,9 +97,10 @@ def _as_step(name: str) -> int | None:
 
 
 def _is_step_or_id(name: str) -> bool:
-    return _as_step(name) is not None or layout.is_id(name)
+    return _as_step(name) is not None or layout.is_id(layout.checkpoint_of(name))
 
 
 def _about(step_or_id: str) -> _Filter:
     step = _as_step(step_or_id)
-    return lambda event: event.checkpoint == step_or_id if step is None else event.step == step
+    ids = layout.checkpoint_of(step_or_id), layout.weights_id(step_or_id)
+    return lambda event: event.checkpoint in ids if step is None else event.step == step

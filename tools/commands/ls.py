@@ -8,9 +8,17 @@ from tierctl.engine.operations.checkpoints import why_none_is_visible
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.visibility import describe_share, hidden_tiers
 from tierctl.policies.config.units import format_size
+from tierctl.tiers import layout
 from tierctl.tiers.inventory import Inventory
 from tierctl.tools import options, render
-from tierctl.tools.views.checkpoints import describe_all, describe_step, reason_on, warn_of_problems
+from tierctl.tools.views.checkpoints import (
+    describe_all,
+    describe_sizes,
+    describe_step,
+    holders_of,
+    reason_on,
+    warn_of_problems,
+)
 
 
 def command(ctx: typer.Context, as_json: options.Json = False) -> None:
@@ -30,8 +38,12 @@ def command(ctx: typer.Context, as_json: options.Json = False) -> None:
     if as_json:
         render.as_json(entries)
     elif entries:
-        header = ["STEP", "ID", f"TIME ({run.policy.timezone})", "SIZE", "METRICS", "PINS", "COPIES"]
-        render.table(header, (_row(run, inventory, entry) for entry in entries))
+        time = f"TIME ({run.policy.timezone})"
+        header = ["STEP", "ID", time, "SIZE", "SHARED", "DELETING FREES", "METRICS", "PINS", "COPIES"]
+        has_components = any(
+            each.base or each.weights for each in inventory.with_weights.checkpoints.values()
+        )
+        render.table(header, (_row(run, inventory, entry, with_sizes=has_components) for entry in entries))
     elif not error:
         render.line(f'the run "{run.policy.run}" has no checkpoints yet')
     warn_of_problems(run, inventory)
@@ -41,14 +53,24 @@ def command(ctx: typer.Context, as_json: options.Json = False) -> None:
         raise typer.Exit(error.exit_status)
 
 
-def _row(run: Run, inventory: Inventory, entry: dict[str, Any]) -> list[object]:
-    shares = {t: f" [{describe_share(inventory.copies[t][entry['id']])}]" for t in entry["shares"]}
+def _row(run: Run, inventory: Inventory, entry: dict[str, Any], *, with_sizes: bool) -> list[object]:
     return [
         describe_step(entry),
         entry["id"],
         render.moment(entry["time"], run.policy),
         format_size(entry["bytes"]),
+        describe_sizes(entry["shared"]),
+        describe_sizes(entry["frees"]) if with_sizes else None,
         render.metrics(entry["metrics"]),
         ", ".join(entry["pins"]),
-        ", ".join(f"{tier}{shares.get(tier, '')} ({reason_on(entry, tier)})" for tier in entry["tiers"]),
+        ", ".join(_describe_copy(inventory, entry, tier) for tier in holders_of(entry)),
     ]
+
+
+def _describe_copy(inventory: Inventory, entry: dict[str, Any], tier: str) -> str:
+    is_weights = tier in entry["weights_only"]
+    copy = inventory.with_weights.copies[tier][layout.weights_id(entry["id"]) if is_weights else entry["id"]]
+    kind = ", ".join(
+        filter(None, ["weights" if is_weights else None, copy.is_share and describe_share(copy)])
+    )
+    return f"{tier}{f' [{kind}]' if kind else ''} ({reason_on(entry, tier)})"

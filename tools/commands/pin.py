@@ -26,12 +26,14 @@ def command(
       tierctl pin 1000 before-decay
     """
     with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
-        chosen = context.find(checkpoint)
+        chosen = context.find(checkpoint, or_weights=True)
         pin(context, chosen, label)
-    changes.finish(context, as_json, f"{chosen.id} has that label already")
+    changes.finish(context, as_json, f"{chosen.checkpoint_id} has that label already")
     if as_json:
         return
-    if context.inventory.is_split(chosen.id):
+    if chosen.is_weights_only:
+        render.line("only its weights are left, so the pin keeps those")
+    if context.inventory.with_weights.is_split(chosen.id):
         promote = f"tierctl promote {chosen.id} --to {shlex.quote(context.run.home.name)}"
         render.line(f'only shares of it exist; a running job gathers them, or run "{promote}" on each node')
     elif copies := [a for a in context.plan().actions if isinstance(a, Copy) and a.subject == chosen.id]:

@@ -2,6 +2,7 @@
 
 import typer
 
+from tierctl.engine.operations.components import all_checkpoints, copies_on
 from tierctl.engine.operations.maintenance import prune
 from tierctl.tools import changes, options, render
 
@@ -18,8 +19,10 @@ def command(ctx: typer.Context, dry_run: options.DryRun = False, as_json: option
     with changes.tracking(options.run_of(ctx), dry_run=dry_run, quiet=as_json) as context:
         prune(context)
     reasons, kept = context.plan().kept, []
-    for id, checkpoint in reversed(context.inventory.checkpoints.items()):
-        for tier in (tier for tier in context.inventory.sources(id) if (tier, id) in reasons):
+    stored = {tier: copies_on(context.inventory, tier) for tier in context.run.listed(context.inventory)}
+    for checkpoint in reversed(all_checkpoints(context.inventory)):
+        copies = ((tier, each.get(checkpoint.checkpoint_id)) for tier, each in stored.items())
+        for tier, id in ((tier, copy.id) for tier, copy in copies if copy and (tier, copy.id) in reasons):
             kept.append(
                 {"checkpoint": id, "step": checkpoint.step, "tier": tier, "reasons": reasons[tier, id]}
             )

@@ -40,4 +40,6 @@ def command(
             question = f"Give up {count} that the job could not see? The job keeps saving."
         changes.confirm(question, skip=yes or dry_run)
         rollback.perform()
-    changes.finish(context, as_json, abandoned=[c.id for c in abandoned], **changes.hidden_as_data(hidden))
+    changes.finish(
+        context, as_json, abandoned=[c.checkpoint_id for c in abandoned], **changes.hidden_as_data(hidden)
+    )

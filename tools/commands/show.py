@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tierctl.engine.operations.components import copies_on
 from tierctl.engine.operations.contents import generations_of, read_contents
 from tierctl.engine.operations.started_from import source_of
 from tierctl.engine.storage.visibility import describe_share, hidden_tiers
@@ -12,7 +13,14 @@ from tierctl.policies.config.units import format_size
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
-from tierctl.tools.views.checkpoints import describe_all, describe_step, reason_on, warn_of_problems
+from tierctl.tools.views.checkpoints import (
+    describe_all,
+    describe_sizes,
+    describe_step,
+    holders_of,
+    reason_on,
+    warn_of_problems,
+)
 
 
 def command(
@@ -31,20 +39,22 @@ def command(
     """
     run = options.run_of(ctx)
     inventory = run.list_tiers()
-    chosen = run.find(inventory, checkpoint)
-    entry = next(entry for entry in describe_all(run, inventory) if entry["id"] == chosen.id)
+    chosen = run.find(inventory, checkpoint, or_weights=True)
+    entry = next(entry for entry in describe_all(run, inventory) if entry["id"] == chosen.checkpoint_id)
     entry |= {
         "run": chosen.run,
         "kind": chosen.kind,
         "source": source_of(inventory, chosen),
         "lineage": generations_of(inventory, chosen),
+        "base": chosen.base and chosen.base.id,
+        "weights": list(chosen.weights.paths) if chosen.weights else None,
         "copies": [],
     }
-    for tier in entry["tiers"]:
-        share = describe_share(inventory.copies[tier][chosen.id]) if tier in entry["shares"] else None
-        path = run.tiers[tier].locate(chosen.id)
+    for tier in holders_of(entry):
+        copy = copies_on(inventory, tier)[chosen.checkpoint_id]
+        share, path = describe_share(copy) if copy.is_share else None, run.tiers[tier].locate(copy.id)
         entry["copies"].append({"tier": tier, "share": share, "path": path, "fate": reason_on(entry, tier)})
-    hidden = hidden_tiers(run.policy, inventory, chosen.id)
+    hidden = hidden_tiers(run.policy, inventory, chosen.checkpoint_id)
     entry |= changes.hidden_as_data(hidden)
     failures = []
     try:
@@ -58,7 +68,11 @@ def command(
         _show(entry, f"{render.moment(chosen.time, run.policy)} {run.policy.timezone}")
     warn_of_problems(run, inventory)
     if (read := entry["parts_read"]) and len(read) < len(chosen.parts) and not as_json:
-        why = "this node has no others" if inventory.is_split(chosen.id) else "--all reads every one"
+        why = (
+            "this node has no others"
+            if inventory.with_weights.is_split(chosen.id)
+            else "--all reads every one"
+        )
         render.note(f"the files and tensors are from the record of rank {layout.format_ranges(read)}; {why}")
     if hidden:
         render.note(hidden)
@@ -72,6 +86,10 @@ def _show(entry: dict[str, Any], time: str) -> None:
         "NaN/inf": entry["diverged_parameter"],
         "time": time,
         "size": format_size(entry["bytes"]),
+        "weights": ", ".join(entry["weights"] or ()),
+        "base": entry["base"],
+        "shared": describe_sizes(entry["shared"]),
+        "frees": describe_sizes(entry["frees"]) if entry["base"] or entry["weights"] else None,
         "ranks": entry["ranks"] if entry["ranks"] > 1 else None,
         "metrics": render.metrics(entry["metrics"]),
         "pins": ", ".join(entry["pins"]),

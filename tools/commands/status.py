@@ -1,26 +1,32 @@
 """The command `tierctl status`."""
 
 import sys
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import datetime, timedelta, timezone
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from tierctl.engine.operations.components import component_problems
 from tierctl.engine.operations.counters import Counters
 from tierctl.engine.operations.health import lost_work, run_problems, tier_problems
 from tierctl.engine.operations.status import RunStatus, list_for_metrics, run_status
+from tierctl.engine.operations.unchanged import incremental_advice
 from tierctl.engine.storage.run import Run
 from tierctl.errors import UsageError
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import parse_duration
+from tierctl.tiers.util.threads import spawn
 from tierctl.tools import changes, options, render
 from tierctl.tools.metrics_file import MetricsFile
 from tierctl.tools.views.checkpoints import warn_of_problems
 from tierctl.tools.views.status import as_data, show
 
 _METRICS_TIMEOUT = 30.0
+_ADVICE_TIMEOUT = 10.0
 
 _MAX_AGE = "Run a health check with this limit on the age of the newest copy. Repeatable."
 _UNTIL = "When the run will end, such as 2027-03-01 or 90d, to project the drives' wear."
@@ -68,19 +74,29 @@ def command(
         run, inventory, file.read_counters(run) if file else Counters.empty(run), end, timeout
     )
     lost = [*lost_work(run, inventory, status.losses), *status.lineage.conflicts()]
+    lost += component_problems(run, inventory)
     problems = tier_problems(run.policy, status.tiers, limits, status.hidden, status.diverged is not None)
     problems += [*run_problems(inventory), *lost, *map(str, inventory.newer_format_errors)]
     if prometheus:
         _write_metrics(run, status, file)
     elif as_json:
-        render.as_json(as_data(status, problems))
+        render.as_json(as_data(status, problems) | {"advice": _advice(run, status, timeout)})
     else:
         show(status)
+        for advice in _advice(run, status, timeout):
+            render.line(advice)
     if limits:
         changes.exit_if_failed(problems)
     failures = [] if prometheus else lost  # The metrics report these, and the timer's service must not fail.
     warn_of_problems(run, inventory, skip=failures)
     changes.exit_if_failed(failures)
+
+
+def _advice(run: Run, status: RunStatus, timeout: float | None) -> list[str]:
+    """What would make the run cheaper. It is left out if the tiers are too slow to tell."""
+    advice = spawn(partial(incremental_advice, run, status.inventory))
+    wait([advice], timeout or _ADVICE_TIMEOUT)
+    return [text] if advice.done() and (text := advice.result()) else []
 
 
 def _parse_limit(run: Run, text: str) -> tuple[str | None, float]:

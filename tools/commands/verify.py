@@ -8,6 +8,7 @@ import typer
 
 from tierctl.engine.operations.verify import request_thaw, verify
 from tierctl.errors import Frozen
+from tierctl.tiers import layout
 from tierctl.tools import changes, options, render
 
 
@@ -23,7 +24,7 @@ def command(
     """Read back every copy, and check it against its checksums.
 
     Without CKPT it verifies all checkpoints, and the marks too. A damaged copy stops counting toward the
-    keep rules.
+    keep rules. A base that several checkpoints share is read once on each tier.
 
     Examples:
       tierctl verify latest --from archive
@@ -34,10 +35,12 @@ def command(
     findings = []
     with changes.tracking(run, dry_run=dry_run, quiet=as_json) as context:
         context.require_run()
-        chosen = None if checkpoint is None else context.find(checkpoint)
-        if chosen and source and chosen.id not in context.inventory[source].unreadable:
-            run.sources(context.inventory, chosen, source)  # Raises if that tier has no copy.
-        id = chosen.id if chosen else None
+        chosen = None if checkpoint is None else run.find(context.inventory, checkpoint, or_weights=True)
+        id = chosen.checkpoint_id if chosen else None
+        if chosen and source:
+            listing = context.inventory[source].with_weights
+            if id not in map(layout.checkpoint_of, [*listing.copies, *listing.unreadable]):
+                run.sources(context.inventory, chosen, source)  # Raises, and says where the copies are.
         for finding in verify(context, id, tiers, repair=repair):
             if finding.state == "frozen" and thaw and not dry_run:
                 finding = request_thaw(context, finding)

@@ -5,6 +5,12 @@ from datetime import datetime
 from itertools import pairwise
 from statistics import median
 
+from tierctl.engine.operations.components import (
+    all_checkpoints,
+    damaged_copies,
+    lineage_with_weights,
+    metrics_of,
+)
 from tierctl.engine.operations.health import TierHealth, job_state, tier_health
 from tierctl.engine.operations.history import UNRECORDED, build_history, last_drills, node_count
 from tierctl.engine.operations.save_stats import SaveStats, save_stats
@@ -21,13 +27,17 @@ from tierctl.tiers.util.urls import without_password
 from tierctl.tools import render
 from tierctl.tools.render import count
 from tierctl.tools.report.content import Checkpoint, Content, Drill, Figure, Notice, TierState, stall_figure
-from tierctl.tools.views.checkpoints import describe_all, reason_on
+from tierctl.tools.views.checkpoints import describe_all, holders_of, reason_on
 
 
 def content_of_run(run: Run, inventory: Inventory, journal: list[Event], now: datetime) -> Content:
     policy = run.policy
     reasons = {
-        (tier, e["id"]): reason_on(e, tier) for e in describe_all(run, inventory) for tier in e["tiers"]
+        (tier, layout.weights_id(entry["id"]) if tier in entry["weights_only"] else entry["id"]): reason_on(
+            entry, tier
+        )
+        for entry in describe_all(run, inventory)
+        for tier in holders_of(entry)
     }
     history = build_history(policy, inventory, journal, reasons, now)
     hidden = hidden_tiers(policy, inventory)
@@ -44,7 +54,7 @@ def content_of_run(run: Run, inventory: Inventory, journal: list[Event], now: da
         nodes=nodes,
         summary=" · ".join(filter(None, summary)),
         figures=[
-            _latest(inventory, run.is_new(inventory) and not hidden, now),
+            _latest(inventory, run.is_new(inventory.with_weights) and not hidden, now),
             _saves(history, journal),
             stall_figure(history),
             _stored(history),
@@ -53,20 +63,24 @@ def content_of_run(run: Run, inventory: Inventory, journal: list[Event], now: da
         ],
         notices=list(_notices(run, inventory, history, journal, hidden)),
         tiers={t.name: _tier_state(run, t) for t in tier_health(policy, inventory, journal, now)},
-        checkpoints=_checkpoints(inventory, history),
+        checkpoints=_checkpoints(policy, inventory, history),
         rollbacks=[event.time for event in journal if event.action == "rollback" and not event.error],
         drills=drills,
     )
 
 
-def _checkpoints(inventory: Inventory, history: History) -> dict[str, Checkpoint]:
+def _checkpoints(policy: Policy, inventory: Inventory, history: History) -> dict[str, Checkpoint]:
     """Describes each checkpoint. One that no tier lists is described from the journal and the marks."""
-    lineage, marks = Lineage(inventory), inventory.marks
+    lineage, marks = lineage_with_weights(policy, inventory), inventory.marks
+    listed = {each.checkpoint_id: each for each in all_checkpoints(inventory)}
     found: dict[str, Checkpoint] = {}
     for stay in history.stays:
-        id, pins = stay.checkpoint, marks.labels.get(stay.checkpoint, ())
-        if saved := inventory.checkpoints.get(id):
-            found[id] = Checkpoint(saved.time, render.metrics(marks.metrics(saved)), pins, id in lineage.live)
+        id = layout.checkpoint_of(stay.checkpoint)
+        pins = marks.labels.get(id, ())
+        if saved := listed.get(id):
+            found[id] = Checkpoint(
+                saved.time, render.metrics(metrics_of(inventory, saved)), pins, id in lineage.live
+            )
         elif id not in found:
             found[id] = Checkpoint(stay.began, "", pins, lineage.on_line(layout.parse_id(id)[1]))
     return found
@@ -98,8 +112,8 @@ def _saves(history: History, journal: list[Event]) -> Figure:
 
 
 def _stored(history: History) -> Figure:
-    sizes = [stay.bytes for stay in history.stays if not stay.ended]
-    return Figure("Stored", format_size(sum(sizes)), f"in {count(len(sizes), 'copy', 'copies')}")
+    copies = count(sum(not stay.ended for stay in history.stays), "copy", "copies")
+    return Figure("Stored", format_size(sum(map(history.left, history.tiers))), f"in {copies}")
 
 
 def _failures(history: History, stats: SaveStats) -> Figure:
@@ -152,9 +166,9 @@ def _notices(
     for outage in run.outages(inventory):
         yield Notice(f"{outage}. Its copies are shown as last recorded.", "bad")
     for tier, listing in inventory.listings.items():
-        for id in sorted(listing.damaged):
+        for id in sorted(copy.id for copy in damaged_copies(inventory, tier)):
             yield Notice(f'{id} is damaged on "{tier}"; run "tierctl verify --repair {id}".', "bad")
-        yield from (Notice(str(error), "bad") for error in listing.unreadable.values())
+        yield from (Notice(str(error), "bad") for error in listing.with_weights.unreadable.values())
     yield from (Notice(str(error), "bad") for error in inventory.unreadable_marks.values())
     if hidden:
         yield Notice(f"Note: {hidden}; it is shown as the journal recorded it.")

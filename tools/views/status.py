@@ -69,13 +69,18 @@ def _row(status: RunStatus, tier: TierHealth) -> list[object]:
         return [tier.name, None, None, None, "not visible", None, None, None, *history]
     room = room_on(status.policy.tier(tier.name), status.inventory)
     share = f" [{describe_share(tier.newest)}]" if tier.newest and tier.newest.is_share else ""
+    weights = tier.newest_weights
+    newest = [
+        tier.newest and f"step {tier.newest.step}{share}",
+        weights and f"weights of step {weights.step}",
+    ]
     return [
         tier.name,
-        tier.copies,
+        f"{tier.copies} + {tier.weights_only} as weights" if tier.weights_only else tier.copies,
         format_size(tier.bytes),
         None if tier.outage or room == math.inf else format_size(room),
-        tier.newest and f"step {tier.newest.step}{share}",
-        None if tier.age is None else format_duration(tier.age),
+        ", ".join(filter(None, newest)),
+        ", ".join(format_duration(age) for age in (tier.age, tier.weights_age) if age is not None),
         None if tier.lag is None else format_duration(tier.lag),
         tier.pending,
         *history,
@@ -130,6 +135,8 @@ def _tier_as_data(status: RunStatus, tier: TierHealth) -> dict[str, Any]:
         "reachable": tier.outage is None,
         "outage": tier.outage,
         "copies": tier.copies,
+        "weights_only": tier.weights_only,
+        "newest_weights": tier.newest_weights and brief(tier.newest_weights),
         "bytes": tier.bytes,
         "free": tier.space.free if tier.space else None,
         "total": tier.space.total if tier.space else None,

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Literal
 
 from tierctl.engine.mover.executor import Meter
+from tierctl.engine.operations.components import copies_on, lineage_with_weights
 from tierctl.engine.storage.journal import ADDING_ACTIONS, Event, Journal, read_journal
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
@@ -17,10 +18,11 @@ from tierctl.errors import Corrupt, Error, Frozen, Missing
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.lineage import Lineage, Name, is_latest
 from tierctl.tiers import layout
+from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import File, Manifest
-from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.residency import ResidencyViolation
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
@@ -67,23 +69,25 @@ class TimedRestore:
 def drill_tiers(run: Run, name: Name, only: str | None, meter: Meter) -> list[TimedRestore]:
     """Restores `name` from each tier, or from `only` that one, and records the results in the journal.
 
-    For "latest", it restores each tier's newest healthy copy on the live line.
+    For "latest", it restores each tier's newest healthy copy on the live line. From a tier that
+    has only weights, it reads those.
     """
     tiers = list(run.tiers.values()) if only is None else [run.tier(only)]
     inventory = run.list_tiers()
     journal = Journal(run)
     results = []
-    wanted = None if is_latest(name) else run.find(inventory, name)
+    wanted = None if is_latest(name) else run.find(inventory, name, or_weights=True)
     lineage = Lineage(inventory)
     if not wanted and (latest := lineage.latest_healthy or lineage.latest):
         for warning in lineage.divergence_warnings(name, latest):
             log.warning("%s", warning)
-    if wanted and only is not None and not inventory[only].error:
-        run.sources(inventory, wanted, only)
+    is_listed = only is not None and not inventory[only].error
+    if wanted and only and is_listed and wanted.checkpoint_id not in copies_on(inventory, only):
+        run.sources(inventory, wanted, only)  # Raises, and says where the copies are.
     try:
         for tier in tiers:
             results.append(timed := _drill(run, inventory, tier, wanted, meter))
-            is_newest = not wanted or wanted.id == _newest(inventory, lineage, tier.name)
+            is_newest = not wanted or timed.checkpoint == _newest(run, inventory, tier.name)
             if timed.error or (timed.was_drilled and is_newest):  # Only the newest proves recovery.
                 journal.record(_as_event(timed))
     finally:
@@ -97,10 +101,10 @@ def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, 
     for _ in range(_MAX_ATTEMPTS):
         if not inventory[tier.name].error:  # List it again: earlier tiers may have taken hours.
             inventory = inventory.with_listing(tier.name, run.listing(tier.name))
-        listing, lineage = inventory[tier.name], Lineage(inventory)
+        listing, lineage = inventory[tier.name].with_weights, lineage_with_weights(run.policy, inventory)
         if listing.error:
             return blank.failing(listing.error)
-        id = wanted.id if wanted else _newest(inventory, lineage, tier.name)
+        id = _stored_id(listing, wanted) if wanted else _newest(run, inventory, tier.name)
         if id and id in listing.unreadable:
             return _with_checkpoint(blank, id, lineage).failing(listing.unreadable[id])
         if not id or id not in listing.copies:
@@ -110,19 +114,35 @@ def _drill(run: Run, inventory: Inventory, tier: Tier, wanted: Manifest | None, 
     return replace(blank, result="overtaken", note="the job replaced each copy before it was read to its end")
 
 
-def _newest(inventory: Inventory, lineage: Lineage, tier: str) -> str | None:
-    """The copy to drill. One with an unreadable manifest counts, since a restore would fail on it."""
-    listing = inventory[tier]
-    ids = [id for id in listing.copies if id in lineage.live]
+def _stored_id(listing: Listing, wanted: Manifest) -> str:
+    """The id of the checkpoint if the tier has it, and otherwise that of its weights."""
+    id = wanted.checkpoint_id
+    return id if id in listing.copies or id in listing.unreadable else layout.weights_id(id)
+
+
+def _newest(run: Run, inventory: Inventory, tier: str) -> str | None:
+    """The copy to drill. One with an unreadable manifest counts, since a restore would fail on it.
+
+    Weights are drilled on a tier that takes only weights, or that has no whole copy.
+    """
+    listing, lineage = inventory[tier], Lineage(inventory)
+    if run.policy.tier(tier).takes_only_weights or not (listing.copies or listing.unreadable):
+        listing, lineage = listing.with_weights, lineage_with_weights(run.policy, inventory)
+    ids = [id for id in listing.copies if layout.checkpoint_of(id) in lineage.live]
     ids += [id for id in listing.unreadable if lineage.on_line(layout.parse_id(id)[1])]
     diverged = {id for id, copy in listing.copies.items() if copy.diverged}
-    return max(ids, key=lambda id: (id not in diverged, layout.parse_id(id)[1]), default=None)
+    return max(
+        ids, key=lambda id: (id not in diverged, layout.parse_id(id)[1], layout.is_id(id)), default=None
+    )
 
 
 def _with_checkpoint(timed: TimedRestore, id: str, lineage: Lineage) -> TimedRestore:
     """Adds the checkpoint to the result, and how far it is behind the latest."""
     timed = replace(timed, checkpoint=id, step=layout.parse_id(id)[0])
-    if not ((checkpoint := lineage.live.get(id)) and (latest := lineage.latest_healthy or lineage.latest)):
+    if not (
+        (checkpoint := lineage.live.get(layout.checkpoint_of(id)))
+        and (latest := lineage.latest_healthy or lineage.latest)
+    ):
         return timed
     age = (latest.time - checkpoint.time).total_seconds()
     return replace(timed, steps_behind=max(0, latest.step - checkpoint.step), seconds_behind=max(0.0, age))
@@ -132,13 +152,13 @@ def _without_copy(
     run: Run, inventory: Inventory, timed: TimedRestore, wanted: Manifest | None
 ) -> TimedRestore:
     """The result for a tier without a copy to drill: it is elsewhere, has lost its copies, or is empty."""
-    hidden = hidden_tiers(run.policy, inventory)
+    hidden, copies = hidden_tiers(run.policy, inventory), inventory[timed.name].with_weights.copies
     if hidden and not hidden.is_on_job_node and timed.name in hidden.tiers:
         return replace(timed, result="elsewhere", note=f"{hidden}; drill there")
-    if not (wanted or inventory[timed.name].copies) and (gone := _vanished(run, inventory, timed.name)):
+    if not (wanted or copies) and (gone := _vanished(run, inventory, timed.name)):
         error = f'tier "{timed.name}" is empty, though it received {gone} and tierctl never deleted it'
         return replace(timed, result="lost", error=error)
-    what = f"of step {wanted.step}" if wanted else "on the live line" if inventory[timed.name].copies else ""
+    what = f"of step {wanted.step}" if wanted else "on the live line" if copies else ""
     return replace(timed, result="empty", note=f"it has no copy {what}".strip())
 
 
@@ -154,13 +174,15 @@ def _vanished(run: Run, inventory: Inventory, name: str) -> str | None:
     if not last or (driver.per_node and last.node != node_name()):
         return None
     is_deleted = any(event.action == "delete" and event.checkpoint == last.checkpoint for event in events)
-    return None if is_deleted or run.listing(name).copies else last.checkpoint
+    return None if is_deleted or run.listing(name).with_weights.copies else last.checkpoint
 
 
 def _restore(timed: TimedRestore, tier: Tier, copy: Manifest, meter: Meter) -> TimedRestore:
     """Times the read of one copy. Raises Missing if the copy was deleted meanwhile."""
     size = copy.held_bytes or copy.bytes
-    timed = replace(timed, note=f"this node's share: {describe_share(copy)}" if copy.is_share else None)
+    share = f"this node's share: {describe_share(copy)}" if copy.is_share else None
+    weights = "only the weights, from which no job can resume" if copy.is_weights_only else None
+    timed = replace(timed, note="; ".join(filter(None, [share, weights])) or None)
     try:
         if tier.is_frozen(copy.id):
             raise Frozen
@@ -193,7 +215,7 @@ def _read(tier: Tier, copy: Manifest, progress: Progress | None) -> None:
 
     def spans() -> Iterator[tuple[File, int, int]]:
         for part in copy.held or copy.parts_here:
-            for file in reader.record(part).files:
+            for file in copy.files_of(reader.record(part)):
                 yield from ((file, *span) for span in reader.spans(0, file.size))
 
     def read(span: tuple[File, int, int]) -> None:
@@ -211,13 +233,14 @@ def _drop_from_cache(tier: Tier, copy: Manifest) -> None:
     def drop(name: str) -> None:
         with (
             ignoring(OSError, doing=f"uncaching {name}"),
-            open(tier.locate(f"{copy.id}/{name}"), "rb") as file,
+            open(tier.locate(name), "rb") as file,
         ):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     if isinstance(tier.driver, PosixDriver) and not tier.driver.in_memory:
-        for name in tier.files(copy.id):
-            tier.watchdog.call(partial(drop, name))
+        files = CopyFiles.of(tier, copy)
+        for name in files.listing():
+            tier.watchdog.call(partial(drop, files.path_of(name)))
 
 
 def _is_gone(tier: Tier, copy: Manifest) -> bool:

@@ -79,7 +79,10 @@ def check_resume(run: Run, settings: Settings, only: str | None, notify: Callabl
 
     `notify` gets a message before each start of the script.
     """
-    tiers = list(run.tiers) if only is None else [run.tier(only).name]
+    if only is not None and run.policy.tier(run.tier(only).name).takes_only_weights:
+        raise UsageError(f'tier "{only}" takes only weights, from which no script can resume; name another')
+    whole = [name for name in run.tiers if not run.policy.tier(name).takes_only_weights]
+    tiers = whole if only is None else [run.tier(only).name]
     outcome = Outcome()
     began = time.monotonic()
     try:

@@ -30,11 +30,15 @@ def scratch_policy(policy: Policy, run: str, every: int) -> Policy:
     for tier, entry in zip(policy.tiers, data["tiers"], strict=True):
         entry.pop("every", None)
         entry.pop("keep", None)
+        entry.pop("keep_weights", None)
         if tier.name == complete:
             entry |= {"keep": {"last": _KEEP_ALL}} if tier.is_memory else {"promote": "auto"}
+            if policy.keeps_weights and not tier.is_memory:  # The saves are then split as in the real run.
+                entry |= {key: {"last": _KEEP_ALL} for key in ("keep", "keep_weights")}
         if tier.driver_type(tier.path, tier.driver_options).minimum_storage:
             entry.pop("storage_class", None)  # It would be billed for months, and might need a thaw.
-    save: dict[str, Any] = {key: getattr(policy.save, key) for key in ("snapshot", "check_finite", "timeout")}
+    kept = "snapshot", "check_finite", "incremental", "timeout"
+    save: dict[str, Any] = {key: getattr(policy.save, key) for key in kept}
     return Policy.model_validate(data | {"run": run, "save": save | {"every": f"{every} steps"}})
 
 
