@@ -35,6 +35,7 @@ def folder(site, kind, step, tier="lustre"):
     return found
 
 
+@pytest.mark.slow
 def test_load_restore_and_export_read_the_weights_by_any_name(site, saved):
     id, expected = folder(site, "weights", 1).name, weights_in(saved[1])
     for name in (1, id, id.replace("weights", "step")):
@@ -82,6 +83,7 @@ def test_weights_come_from_the_fastest_tier_and_the_rest_is_not_touched(site):
     assert_same(weights_in(values_of(state)), weights_in(saved[1]))
 
 
+@pytest.mark.slow
 def test_a_selection_that_turns_out_to_need_more_reads_the_whole_checkpoint(site):
     policy = site.policy(lustre=AGEING)
     policy.write_text(f"{policy.read_text()}weights: [model.head]\n")
@@ -128,7 +130,7 @@ def test_folders_load_beside_their_components_and_name_those_that_are_absent(sit
         tierctl.load(alone)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.moto(reason="MinIO has no Glacier")
 def test_an_export_thaws_only_the_weights(site, s3):
     thaws = []
@@ -152,8 +154,7 @@ def damage_base(site, tier):
 def test_a_damaged_base_is_read_from_a_tier_that_has_it_for_another_checkpoint(site, caplog):
     policy = site.policy(INCREMENTAL, nvme={}, lustre={})
     saved = train(policy, [1, 2])
-    for copy in site.copies("lustre", 2):
-        shutil.rmtree(copy)
+    shutil.rmtree(folder(site, "step", 2))
     damage_base(site, "nvme")
     assert_same(restored_values(policy), saved[2])
     assert "read from another copy" in caplog.text
@@ -177,8 +178,7 @@ def test_several_ranks_read_a_damaged_base_from_another_tier(site):
     """
     site.policy(INCREMENTAL, nvme={}, lustre={})
     saved = results_of(site, "aa", program, seed=0, steps=[1, 2])
-    for kind in ("step", "weights"):
-        shutil.rmtree(folder(site, kind, 2))
+    shutil.rmtree(folder(site, "step", 2))
     damage_base(site, "nvme")
     assert results_of(site, "aa", program, seed=1, steps=[]) == saved
 
@@ -206,8 +206,9 @@ READ = """
             ckpt.restore(state, name, only="model", **options)
         return {k: t.full_tensor().tolist() for k, t in state["model"].state_dict().items()}
 
-    result = [weights(1), weights(2), weights(1, policy=other, source=policy)]
-    result.append(weights("latest", policy=other, source=whole))
+    result = [weights(1), weights(2), weights("latest", policy=other, source=whole)]
+    if is_shared:
+        assert weights(1, policy=other, source=policy) == result[0]
 """
 
 
@@ -222,8 +223,5 @@ def test_other_ranks_read_the_weights_of_a_sharded_run(site, tiers):
     saved = results_of(site, "ab", SAVE)[0]
     site.cli("restore", "--to", "whole")
     other = {"run": "other", "tiers": [{"name": "x", "driver": "shared", "path": str(site.folder / "x")}]}
-    program = (
-        READ if "nvme" not in tiers else READ.replace("weights(1, policy=other, source=policy)", "weights(1)")
-    )
-    for result in results_of(site, "aab", program, other=other, whole=str(site.folder / "whole")):
-        assert result == [saved[1], saved[2], saved[1], saved[2]]
+    variables = {"other": other, "whole": str(site.folder / "whole"), "is_shared": "nvme" not in tiers}
+    assert results_of(site, "aab", READ, **variables) == [[saved[1], saved[2], saved[2]]] * 3
