@@ -16,7 +16,7 @@ from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.flatten.selection import is_within
 from tierctl.engine.storage.copy_writer import CopyWriter
-from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.journal import Event, component_sizes
 from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run
@@ -110,6 +110,7 @@ class Committer:
             if part.is_checked:
                 self.divergence.sealed(part, manifest)
             size = manifest.bytes if manifest else 0
+            event = partial(event, components=(component_sizes(manifest) or None) if manifest else None)
             if manifest and self.group.is_first:
                 logged = event(action="commit", bytes=size, seconds=request.age)
                 self._log_relay.submit(partial(log_event, logged))
