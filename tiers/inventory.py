@@ -75,11 +75,15 @@ class Listing:
     @cached_property
     def folder_sizes(self) -> dict[str, int]:
         """The bytes in the folder of each sealed copy, and of each component that one needs."""
-        sizes: dict[str, int] = {}
+        forms: dict[tuple[str, str | None], int] = {}  # After a change of `compress`, a base has both forms.
         for copy in (*self.copies.values(), *self.weights.values()):
             if not (copy.joined and copy.is_weights_only):
                 for id, size in ((copy.id, copy.own_bytes), *copy.components.items()):
-                    sizes[id] = max(size, sizes.get(id, 0))
+                    form = id, copy.compression if layout.is_base_id(id) else None
+                    forms[form] = max(size, forms.get(form, 0))
+        sizes: dict[str, int] = {}
+        for (id, _), size in forms.items():
+            sizes[id] = sizes.get(id, 0) + size
         return sizes
 
     def needing(self, component: str) -> list[str]:

@@ -282,7 +282,7 @@ class _TierPlanner:
 
         Diverged copies are evicted first, and those that a later tier waits for last, of which the very last
         are those that it wants for a rule other than `last`. Within each group, the oldest is evicted first,
-        and whole checkpoints before weights. Weights whose checkpoint is still here are left to the next plan.
+        and whole checkpoints before weights. Weights whose checkpoint is still here wait for the next plan.
         """
         pinned = self.inventory.marks.labels
         # The bytes needed, each with the checkpoint that needs them. With None, any held copy may be evicted.

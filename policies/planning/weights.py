@@ -110,10 +110,17 @@ def context_for_weights(whole: PlanContext) -> PlanContext:
     policy = policy_for_weights(whole.policy)
     tiers = tuple(tier.model_copy(update={"capacity": None}) for tier in policy.tiers)
     asked = whole.request
-    damaged = {layout.checkpoint_of(id) for id in asked.damaged if not _has_weights_apart(whole, id)}
-    request = Request(asked.final, release=asked.release, damaged=frozenset(damaged), cluster=asked.cluster)
+    cluster = asked.cluster and replace(asked.cluster, broken=_in_view(whole, asked.cluster.broken))
+    request = Request(
+        asked.final, release=asked.release, damaged=_in_view(whole, asked.damaged), cluster=cluster
+    )
     inventory = _InventoryOfWeights(listings, whole=whole.inventory)
     return PlanContext(policy.model_copy(update={"tiers": tiers}), inventory, whole.now, request, True)
+
+
+def _in_view(whole: PlanContext, unusable: frozenset[str]) -> frozenset[str]:
+    """The checkpoints whose weights are unusable, given the unusable checkpoints and weights."""
+    return frozenset(layout.checkpoint_of(id) for id in unusable if not _has_weights_apart(whole, id))
 
 
 def _has_weights_apart(context: PlanContext, id: str) -> bool:

@@ -30,7 +30,8 @@ class Fault:
     """A fault that is in force from its creation until `clear`, or the end of a `with` block.
 
     `effect` is the name of an error such as "Full", "hang" (until cleared), or a delay in seconds. The effect
-    "note" does nothing but record the matching calls in `calls`.
+    "note" does nothing but record the matching calls in `calls`. The effect "hide" keeps the matching
+    files and folders from listings and reads, as a shared file system does when it shows them late.
 
     `on` is "list", "read", "write", "delete" or "*". It can also be "block" (after each block of a write),
     "got" (after a read) or "listed" (after a listing).
@@ -83,11 +84,17 @@ class _Faulty:
     def list(self, folder):
         self._apply_faults("list", folder)
         entries = super().list(folder)
+        if hidden := self._hidden():
+            entries = [
+                e for e in entries if not any(fnmatch.fnmatch(f"{folder}/{e.name}", p) for p in hidden)
+            ]
         self._apply_faults("listed", folder, len(entries))
         return entries
 
     def open(self, name):
         self._apply_faults("read", name)
+        if any(fnmatch.fnmatch(name, pattern) for pattern in self._hidden()):
+            raise errors.Missing(f"{self.path}/{name} is hidden")
         read_at = super().open(name)
 
         def read(offset, into):
@@ -115,15 +122,25 @@ class _Faulty:
         self._apply_faults("delete", name)
         super().delete(name)
 
-    def _apply_faults(self, operation, name, size=0):
-        here = os.environ.get("TIERCTL_NODE", "")
+    def _faults(self):
+        """Returns the file, effect, operation and pattern of each fault on this node."""
+        found = []
         for path in Path(self.options.faults).glob("*.fault"):
             with suppress(FileNotFoundError):
-                effect, on, pattern, node = json.loads(path.read_text())
-                matches_operation = on == operation or (
-                    on == "*" and operation not in ("block", "got", "listed")
-                )
-                if matches_operation and fnmatch.fnmatch(name, pattern) and fnmatch.fnmatch(here, node):
+                *fault, node = json.loads(path.read_text())
+                if fnmatch.fnmatch(os.environ.get("TIERCTL_NODE", ""), node):
+                    found.append((path, *fault))
+        return found
+
+    def _hidden(self):
+        return [pattern for _, effect, _, pattern in self._faults() if effect == "hide"]
+
+    def _apply_faults(self, operation, name, size=0):
+        here = os.environ.get("TIERCTL_NODE", "")
+        for path, effect, on, pattern in self._faults():
+            matches_operation = on == operation or (on == "*" and operation not in ("block", "got", "listed"))
+            if matches_operation and fnmatch.fnmatch(name, pattern) and path.exists():
+                with suppress(FileNotFoundError):
                     with open(path.with_suffix(".hit"), "a") as hits:
                         hits.write(json.dumps([here, operation, name, size]) + "\n")
                     _apply(effect, path, f"{self.path}/{name}")
@@ -133,7 +150,7 @@ def _apply(effect, path, where):
     if effect == "hang":
         while os.path.exists(path):
             time.sleep(0.01)
-    elif effect == "note":
+    elif effect in ("note", "hide"):
         pass
     elif isinstance(effect, str):
         raise getattr(errors, effect)(f"{where}: injected {effect}")

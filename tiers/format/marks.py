@@ -208,5 +208,5 @@ class Marks:
 
     def metrics(self, checkpoint: Manifest) -> Metrics:
         """The checkpoint's metrics from its save, updated by later annotations."""
-        later = self._annotated.get(checkpoint.id)
+        later = self._annotated.get(checkpoint.checkpoint_id)
         return {**checkpoint.metrics, **later} if later else checkpoint.metrics
