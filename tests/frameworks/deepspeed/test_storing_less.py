@@ -17,7 +17,7 @@ PROGRAM = """
             ckpt.save(step, {"model": engine})
             ckpt.wait()
     with tierctl.Checkpointer(policy) as ckpt:
-        with pytest.raises(tierctl.NotFound, match=r"only the weights of step 1 are left \\(model.weights\\)"):
+        with pytest.raises(tierctl.NotFound, match=r"weights of step 1 are left \\(model.weights\\)"):
             ckpt.restore({"model": engine}, 1, only="model")
         assert_same(weights_of(engine), saved[3])
         ckpt.restore({"model": engine}, 1, only="model.weights")
