@@ -28,6 +28,11 @@ class Sections(NamedTuple):
 _NO_SECTIONS = Sections()
 
 
+def is_in_component(stored_name: str) -> bool:
+    """Whether a stored name is that of a file outside the copy's own folder."""
+    return stored_name.startswith("/")
+
+
 class CopyFiles:
     """The data files of one copy. Callers see the original bytes, whatever the copy's compression.
 

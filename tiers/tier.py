@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -161,10 +161,13 @@ class Tier:
             return False
         return True
 
-    def thaw(self, checkpoint: str) -> Thaw | None:
-        """Start to thaw all files of a copy. Returns the longest estimate, or None if all are readable."""
-        thaw_file = partial(self._call, self.driver.thaw)
-        thaws = pipeline(thaw_file, self._finished_files(checkpoint), self.driver.parallelism)
+    def thaw(self, checkpoint: str, without: Container[str] = ()) -> Thaw | None:
+        """Start to thaw a copy, except for the components in `without`.
+
+        Returns the longest estimate, or None if all the files are readable.
+        """
+        paths = [path for path in self._finished_files(checkpoint) if path.partition("/")[0] not in without]
+        thaws = pipeline(partial(self._call, self.driver.thaw), paths, self.driver.parallelism)
         return max(filter(None, thaws), default=None)
 
     def is_frozen(self, checkpoint: str) -> bool:

@@ -264,7 +264,8 @@ class MoverDaemon:
 
     def _is_needed_by_others(self) -> bool:
         """Whether the leader or a node that keeps replicas is being served, or may still ask."""
-        newest = {tier: shares[-1].id for tier in self._run.tiers if (shares := self._own_shares(tier))}
+        own = {t.name: self._own_shares(t.name, weights=t.takes_only_weights) for t in self._run.policy.tiers}
+        newest = {tier: shares[-1].id for tier, shares in own.items() if shares}
         is_serving = bool(self._replica_server and self._replica_server.is_needed(newest))
         return is_serving or any(uploader.is_needed for uploader in self._uploaders.values())
 
@@ -276,9 +277,10 @@ class MoverDaemon:
                 found[tier.name] = ids[-_SHARES_IN_STATUS:]
         return found
 
-    def _own_shares(self, tier: str) -> list[Manifest]:
-        """This job's shares on a tier, oldest first."""
-        copies = self._scheduler.inventory[tier].copies.values()
+    def _own_shares(self, tier: str, *, weights: bool = False) -> list[Manifest]:
+        """This job's shares on a tier, oldest first. With `weights`, also those that are only weights."""
+        listing = self._scheduler.inventory[tier]
+        copies = [*listing.copies.values(), *(listing.weights_only.values() if weights else ())]
         own = (copy for copy in copies if copy.held and copy.position.generation == self._request.generation)
         return sorted(own, key=lambda copy: copy.position)
 

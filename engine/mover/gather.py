@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from tierctl.engine.storage.copy_writer import CopyWriter
+from tierctl.engine.storage.joint_writer import JointWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.transfer import Progress, RateLimiter
 from tierctl.errors import Error, Missing, Refused, Unreachable
@@ -57,7 +57,7 @@ def gather(
     After each poll, `progress` gets the number of new files.
     """
     checkpoint, call = reader.checkpoint, new_token()
-    with CopyWriter.of(to, checkpoint) as writer:
+    with JointWriter.of(to, checkpoint) as writer:
         if sealed := writer.resume():
             return sealed
         if writer.is_suspect:
@@ -74,7 +74,7 @@ def contribute(reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimi
     The last node to finish seals the copy, and the others raise Refused.
     """
     checkpoint = reader.checkpoint
-    with CopyWriter.of(to, checkpoint, exclusive=False, read_back=True) as writer:
+    with JointWriter.of(to, checkpoint, exclusive=False, read_back=True) as writer:
         if sealed := writer.resume():
             return sealed
         if writer.is_suspect:
@@ -95,7 +95,7 @@ def contribute(reader: Reader, to: Tier, parts: Iterable[int], limiter: RateLimi
 
 
 def _seal_when_complete(
-    writer: CopyWriter, checkpoint: Manifest, call: str, limiter: RateLimiter, progress: Progress
+    writer: JointWriter, checkpoint: Manifest, call: str, limiter: RateLimiter, progress: Progress
 ) -> Manifest:
     """Polls the copy's folder. Raises if a node reports a failure, or none writes for the tier's timeout."""
     to, changed_at = writer.files.tier, time.monotonic()
@@ -122,7 +122,7 @@ def _seal_when_complete(
         time.sleep(max(next(delays), 2 * (listed - began)))
 
 
-def _describe_lacking(writer: CopyWriter, checkpoint: Manifest, found: set[str]) -> str:
+def _describe_lacking(writer: JointWriter, checkpoint: Manifest, found: set[str]) -> str:
     if lacking := writer.missing_parts(checkpoint, found):
         return f"the parts of rank {layout.format_ranges(lacking)} are missing"
     return "files are missing or damaged"

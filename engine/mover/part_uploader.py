@@ -9,7 +9,7 @@ from functools import partial
 
 from tierctl.engine.mover.executor import NodeRole
 from tierctl.engine.mover.gather import FAILED, parts_to_send, poll_delays, read_shares
-from tierctl.engine.storage.copy_writer import CopyWriter
+from tierctl.engine.storage.joint_writer import JointWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter
@@ -130,7 +130,7 @@ class PartUploader:
         sources = sorted(per_node, key=lambda tier: tier.driver.in_memory)  # Training needs its memory back.
         limiter = RateLimiter(self._run.bandwidth(self._tier, *shares), advance)
         checkpoint = next(iter(shares.values())).as_saved()
-        writer = CopyWriter.join(self._tier, checkpoint.id, Sections.of(checkpoint))
+        writer = JointWriter.join(self._tier, checkpoint.id, Sections.of(checkpoint))
         try:
             with Reader(checkpoint, sources, purpose="move") as reader:
                 # The leader trusts files that were there before its call only if a note says so, and reads

@@ -13,7 +13,7 @@ from tierctl._native import crc32c
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.operations.archive_tasks import Task
 from tierctl.engine.storage.copy_check import Item, name_of, size_of
-from tierctl.engine.storage.copy_writer import CopyWriter
+from tierctl.engine.storage.joint_writer import JointWriter
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.tiers import layout
@@ -55,7 +55,9 @@ class Portion:
     def write(self, meter: Meter, rate: float | None) -> Outcome:
         to, id = self.to, self.checkpoint.id
         number, count = self.task or (crc32c(os.fsencode(node_name())) >> 8, 0)
-        with CopyWriter.of(to, self.checkpoint, read_back=True, portion=f"{count:06x}{number:06x}") as writer:
+        with JointWriter.of(
+            to, self.checkpoint, read_back=True, portion=f"{count:06x}{number:06x}"
+        ) as writer:
             if writer.resume():
                 return Outcome(False, 0, 0)
             # The source's lease ends before the note is written, so that the task that seals can also prune.

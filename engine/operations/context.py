@@ -55,8 +55,8 @@ class CommandContext:
         self.events: list[Event] = []
         self.failures: list[str] = []
         """What went wrong without ending the command."""
-        self.frozen: list[tuple[Manifest, Frozen]] = []
-        """The checkpoints that the last plan could not copy without a thaw, each with its failure."""
+        self.frozen: list[tuple[Copy, Frozen]] = []
+        """The copies that the last plan could not make without a thaw, each with its failure."""
         self._executor = Executor(run, meter, read_back=True)
         self.journal = self._executor.journal
         self._on_event = on_event
@@ -97,8 +97,8 @@ class CommandContext:
             workers.drain()
             self.fail(*scheduler.failures(), *scheduler.unrepaired.values(), *scheduler.damaged.values())
         self.inventory = scheduler.inventory
-        errors = ((c.checkpoint, scheduler.failure_of(c)) for c in scheduler.todo if isinstance(c, Copy))
-        self.frozen = [(checkpoint, error) for checkpoint, error in errors if isinstance(error, Frozen)]
+        errors = ((c, scheduler.failure_of(c)) for c in scheduler.todo if isinstance(c, Copy))
+        self.frozen = [(copy, error) for copy, error in errors if isinstance(error, Frozen)]
 
     def perform(self, action: Action) -> None:
         """Take one action that the planner did not ask for."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from tierctl.engine.mover.cleanup import stale_temporary_files, tidy_node_tier
+from tierctl.engine.mover.sent_bytes import reusable_components
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.storage.journal import Event
 from tierctl.engine.storage.thaw import Thawing, start_thaw
@@ -27,15 +28,17 @@ def catch_up(context: CommandContext) -> None:
         context.follow_plan(Scope.promote(policy, shared_only=True), Request(cluster=ClusterState()))
     context.require_tiers(tier.name for tier in policy.tiers if tier.promote == "auto")
     if thaws := _start_thaws(context):
-        raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way)
+        raise Thawing(". ".join(dict.fromkeys(map(str, thaws))), thaws[0].under_way, thaws[0].without)
 
 
 def _start_thaws(context: CommandContext) -> list[Thawing]:
     """Start thawing the frozen checkpoints. A copy whose thaw is under way no longer counts as a failure."""
     thaws = []
-    for checkpoint, cause in context.frozen:
+    for copy, cause in context.frozen:
+        present = reusable_components(context.run.tiers[copy.tier], context.inventory[copy.tier])
         try:
-            if isinstance(started := start_thaw(checkpoint, context.holders(checkpoint), cause), Thawing):
+            started = start_thaw(copy.checkpoint, context.holders(copy.checkpoint), cause, without=present)
+            if isinstance(started, Thawing):
                 thaws.append(started)
                 context.failures = [failure for failure in context.failures if str(cause) not in failure]
         except TierError as error:

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from tierctl.engine.storage.checked_files import CheckedFiles
 from tierctl.engine.storage.component_writer import Components
@@ -15,12 +14,13 @@ from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Corrupt, Missing, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block
-from tierctl.tiers.copy_files import CopyFiles, Sections
+from tierctl.tiers.copy_files import CopyFiles, Sections, is_in_component
 from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import ignoring, log
-from tierctl.tiers.util.threads import pipeline
+from tierctl.tiers.util.log import ignoring
+
+W = TypeVar("W", bound="CopyWriter")
 
 
 class CopyWriter:
@@ -51,7 +51,6 @@ class CopyWriter:
         self._lease = ExitStack()
         self._checked = CheckedFiles(tier, checkpoint)
         self._sealed: Manifest | None = None
-        self._items: list[Item] = []
         self._sizes: dict[str, tuple[layout.Section, int, int]] = {}
         """For each item that is stored: its section, its size, and its size on the tier."""
         self._use(CopyFiles.new(tier, checkpoint, sections or Sections()))
@@ -63,16 +62,16 @@ class CopyWriter:
         self._existing = ExistingFiles(files, self._components, self._checked)
 
     @classmethod
-    def of(cls, tier: Tier, checkpoint: Manifest, **options: Any) -> "CopyWriter":
+    def of(cls: type[W], tier: Tier, checkpoint: Manifest, **options: Any) -> W:
         """A writer of an existing checkpoint, or of its weights. The options are those of the constructor."""
         return cls(tier, checkpoint.id, Sections.of(checkpoint), **options)
 
     @classmethod
-    def join(cls, tier: Tier, checkpoint: str, sections: Sections | None = None) -> "CopyWriter":
+    def join(cls: type[W], tier: Tier, checkpoint: str, sections: Sections | None = None) -> W:
         """A writer that adds parts under another process's lease. It neither lists nor seals the copy."""
         return cls(tier, checkpoint, sections, exclusive=False)
 
-    def __enter__(self) -> "CopyWriter":
+    def __enter__(self: W) -> W:
         with ExitStack() as lease:
             lease.enter_context(self._writing())
             self._components.wait_for_deleters()
@@ -86,11 +85,6 @@ class CopyWriter:
     def is_suspect(self) -> bool:
         """Whether the copy is known to be damaged."""
         return self._existing.is_suspect
-
-    @property
-    def found_existing(self) -> bool:
-        """Whether any file that this writer was asked to write already existed."""
-        return self._existing.found_any
 
     @property
     def saved(self) -> int:
@@ -163,32 +157,6 @@ class CopyWriter:
         self._tier.write(self.files.record_path(part), record)
         self._note_size(part, len(record), len(record))
 
-    def note_good_files(self) -> str | None:
-        """List the good files, and the components that this writer has repaired, for the writer that seals.
-
-        Returns the note's path.
-        """
-        names = self._existing.good | self._components.found_damaged
-        return self._checked.add(names) if names else None
-
-    def delete_bad_files(self, checkpoint: Manifest, flow: Flow = iter) -> None:
-        """Read a damaged copy and delete its bad files, since writers from `join` would keep them.
-
-        Nothing is deleted from a component. Those writers read its files for as long as it counts as damaged.
-        """
-        existing = self._existing
-        if not layout.is_weights_id(self._id):
-            check, found = CopyCheck(self.files, checkpoint), existing.listed or set()
-            keep = partial(self._keep, check=check, flow=flow)
-            for part in range(len(checkpoint.parts)):
-                with ignoring(Corrupt, doing="checking a part"):  # Without a record, no file of it is kept.
-                    for_each_item(keep, check.items(part), self._tier.driver.parallelism)
-            self._tier.delete_files(self._id, self._strays(found, existing.good))
-            existing.listed = existing.good | (found - _own(found))
-            existing.bad.clear()
-            self._tier.remove_leases(self._id, "damage")
-        existing.is_suspect = False
-
     # The manifest
 
     def seal(self, manifest: Manifest) -> None:
@@ -199,55 +167,6 @@ class CopyWriter:
         # A writer that adds parts to a sealed copy has not read the others, in which known damage may be.
         known = components.wait_for_deleters()
         components.seal(manifest, components.found_damaged - known if self._sealed else components.damaged)
-
-    def seal_if_complete(self, checkpoint: Manifest, found: set[str], flow: Flow = iter) -> Manifest | None:
-        """Seal a copy that several writers share, if all its files are present and good.
-
-        `found` is a fresh listing of the copy. Returns the manifest, or None if the copy is not complete.
-        """
-        if self.missing_parts(checkpoint, found, include_bad=False):
-            return None
-        check, parts = CopyCheck(self.files, checkpoint), range(len(checkpoint.parts))
-        names = {name(part) for part in parts for name in (layout.record_name, layout.tensors_name)}
-        is_plain = checkpoint.kind == "state" and checkpoint.version == 1 and not self.files.compression
-        if not is_plain or any(map(self._needs_check, names)):
-            try:
-                listed = pipeline(check.items, parts, self._tier.driver.parallelism)
-                self._items = self._items or list(chain.from_iterable(listed))
-            except Corrupt as error:
-                log.debug("waiting for a record to be written again: %s", error)
-                return None
-            names = self._names(self._items)
-            if not (found >= names and self._verify_all(self._items, check, found, flow)):
-                return None
-        elif not found >= names:
-            return None
-        notes = {name for name in found if name.startswith(f"{layout.NOTES}/")}
-        self._tier.delete_files(self._id, self._strays(found, names | notes))
-        for part, record in enumerate(checkpoint.parts):
-            self._note_size(part, record.size, record.size)
-        copy = self.files.manifest(checkpoint, self.saved, self.stored)
-        repaired = {id for id in self._components.ids if self._checked.are_checked([id])}
-        self._components.seal(copy, repaired | self._components.damaged)
-        self.delete_notes(notes)
-        return copy
-
-    def missing_parts(self, checkpoint: Manifest, found: set[str], *, include_bad: bool = True) -> list[int]:
-        """The parts whose record is not among `found`, or whose tensors were found bad."""
-        bad = self._existing.bad if include_bad else {}
-        return [
-            part
-            for part in range(len(checkpoint.parts))
-            if self.files.names_of(part)[0] not in found
-            or any(layout.tensors_name(part, section) in bad for section in layout.SECTIONS)
-        ]
-
-    def delete_notes(self, found: Iterable[str]) -> None:
-        """Delete the notes among `found`, which is a listing of a sealed copy."""
-        if notes := [name for name in found if name.startswith(f"{layout.NOTES}/")]:
-            with ignoring(TierError, doing="deleting notes"):  # A late writer deletes its own note.
-                self._tier.delete_files(self._id, notes)
-                self._tier.tidy(f"{self._id}/{layout.NOTES}")
 
     def unseal(self) -> None:
         """Delete the manifests of a new checkpoint, and leave the files."""
@@ -270,35 +189,6 @@ class CopyWriter:
         if layout.is_weights_id(self._id):
             return []
         return sorted(_own(found) - needed - {layout.MANIFEST})
-
-    def _verify_all(self, items: list[Item], check: CopyCheck, found: set[str], flow: Flow) -> bool:
-        """Whether all items are good.
-
-        An item that no note lists is read back, unless another writer is active and may still list it.
-        """
-        self._checked.load(found)
-        may_read = self._is_sole_writer or len(self._tier.writers(self._id)) < 2
-        unverified: list[Item] = []
-
-        def verify(item: Item) -> None:
-            if not any(map(self._needs_check, self.files.names_of(item))):
-                self._measure(item, check)
-                return
-            self._checked.refresh()
-            if not self._keep(item, check, flow, may_read=may_read and not unverified):
-                unverified.append(item)
-
-        for_each_item(verify, items, self._tier.driver.parallelism)
-        return not unverified
-
-    def _needs_check(self, name: str) -> bool:
-        """Whether a file must still be checked before the copy is sealed.
-
-        A file that appeared while this was the sole lease holder was just written by a writer from `join`.
-        It needs no check, except with `read_back`.
-        """
-        is_new = self._is_sole_writer and not self._read_back and name not in (self._existing.listed or ())
-        return name not in self._existing.good and not is_new
 
     def _send(self, reader: Reader, flow: Flow, item: Item) -> None:
         if isinstance(item, int):
@@ -331,4 +221,4 @@ class CopyWriter:
 
 def _own(names: set[str]) -> set[str]:
     """The stored names of the files in a copy's own folder."""
-    return {name for name in names if not name.startswith("/")}
+    return {name for name in names if not is_in_component(name)}

@@ -1,7 +1,7 @@
 """Starts the thaw of a frozen copy, and optionally waits for it."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
 
 from tierctl.errors import Frozen, TierError, Unreachable
@@ -24,23 +24,32 @@ _POLLING = Backoff(0.25, 300, factor=1.5)
 class Thawing(Frozen):
     """A copy is frozen, and its thaw has started.
 
-    `under_way` has the tier, the checkpoint's id and the estimated duration of the thaw.
+    `under_way` has the tier, the checkpoint's id and the estimated duration of the thaw. `without` has the
+    components that stay frozen.
     """
 
-    def __init__(self, message: str, under_way: tuple[Tier, str, Thaw] | None = None) -> None:
+    def __init__(
+        self, message: str, under_way: tuple[Tier, str, Thaw] | None = None, without: Container[str] = ()
+    ) -> None:
         super().__init__(message)
         self.under_way = under_way
+        self.without = without
 
 
-def start_thaw(checkpoint: Manifest, tiers: Iterable[Tier], cause: Frozen) -> Frozen:
-    """Start to thaw the fastest frozen copy. Returns the error for the caller to raise."""
+def start_thaw(
+    checkpoint: Manifest, tiers: Iterable[Tier], cause: Frozen, without: Container[str] = ()
+) -> Frozen:
+    """Start to thaw the fastest frozen copy. Returns the error for the caller to raise.
+
+    `without` has the components that the caller will not read.
+    """
     for tier in tiers:
-        if thaw := tier.thaw(checkpoint.id):
+        if thaw := tier.thaw(checkpoint.id, without):
             _add_hold_lease(tier, checkpoint.id, time.time() + thaw.longest)
             span = " to ".join(dict.fromkeys(map(format_duration, thaw)))
             message = f'step {checkpoint.step} is frozen on tier "{tier.name}", and its thaw is under way'
             under_way = tier, checkpoint.id, thaw
-            return Thawing(f"{message}; that usually takes {span} from its start", under_way)
+            return Thawing(f"{message}; that usually takes {span} from its start", under_way, without)
     return cause
 
 
@@ -71,16 +80,16 @@ def once_thawed(attempt: Callable[[], T], *, wait: bool) -> T:
             if not (wait and thawing.under_way):
                 raise Frozen(f"{thawing}. Try again then, or add --wait (in Python, wait=True)") from None
             log.warning("%s; waiting", thawing)
-            _wait_for_thaw(*thawing.under_way)
+            _wait_for_thaw(*thawing.under_way, thawing.without)
 
 
-def _wait_for_thaw(tier: Tier, checkpoint: str, thaw: Thaw) -> None:
+def _wait_for_thaw(tier: Tier, checkpoint: str, thaw: Thaw, without: Container[str]) -> None:
     timeout = 2 * thaw.longest + 3600
     deadline = time.monotonic() + timeout
     delays = _POLLING.delays()
     while time.monotonic() < deadline:
         time.sleep(next(delays))
         with ignoring(Unreachable, doing="waiting for a thaw"):  # An outage may end long before the thaw.
-            if tier.thaw(checkpoint) is None:
+            if tier.thaw(checkpoint, without) is None:
                 return
     raise Frozen(f'tier "{tier.name}" has not thawed {checkpoint} within {format_duration(timeout)}')

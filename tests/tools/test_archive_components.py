@@ -116,6 +116,15 @@ def test_a_frozen_base_is_shared_and_aged_untouched_and_a_thaw_covers_what_is_re
 
 
 @pytest.mark.moto(reason="MinIO has no Glacier")
+def test_promoting_to_a_tier_that_has_the_base_leaves_the_base_frozen(site, s3, proxy):
+    archive = s3.tier(endpoint_url=proxy.endpoint, storage_class="GLACIER")
+    saved = train(site.policy(INCREMENTAL, lustre=LAST, archive=archive), [1, 2])
+    site.cli("promote", 1, "--to", "lustre", "--wait")
+    assert requests(proxy, "POST", "?restore") and not requests(proxy, "POST", "?restore", "/base-")
+    assert_has(site, saved, 1)
+
+
+@pytest.mark.moto(reason="MinIO has no Glacier")
 def test_the_early_deletion_of_each_component_is_warned_of(site, s3):
     archive = s3.tier(storage_class="GLACIER") | NIGHTLY | LAST | {"keep_weights": {"last": 1}}
     policy = site.policy(INCREMENTAL, lustre=LAST, archive=archive)
