@@ -110,6 +110,8 @@ class CopyWriter:
         found = self._existing.listed = self.files.listing()
         suspect |= (layout.MANIFEST in found and not self._sealed) or bool(tier.leases_for(id, "damage"))
         if self._sealed and self.files.components:
+            present = {name.split("/")[1] for name in found - _own(found)}
+            suspect |= any(size and each not in present for each, size in self._sealed.components.items())
             suspect |= bool(damaged or (self._sealed.weights and not tier.has(layout.weights_id(id))))
         self._existing.is_suspect = suspect
         if self._is_sole_writer:  # No other writer is active, so temporary files are those of a killed one.
