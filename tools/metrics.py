@@ -8,7 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from tierctl.engine.operations.components import damaged_copies
+from tierctl.engine.operations.components import bytes_without_base, damaged_copies
 from tierctl.engine.operations.drives import Drive
 from tierctl.engine.operations.health import TierHealth
 from tierctl.engine.operations.status import RunStatus
@@ -57,7 +57,7 @@ HELP = {
     "tier_size_bytes": "The size of the tier's file system or quota.",
     "tier_newest_step": "The step of the newest healthy live copy on the tier.",
     "tier_newest_timestamp_seconds": "When the checkpoint of the tier's newest copy was saved.",
-    "tier_newest_bytes": "The space that the tier's newest copy uses.",
+    "tier_newest_bytes": "The space that the tier's newest copy uses, without a shared base.",
     "tier_newest_weights_timestamp_seconds": "When its newest copy was saved, if that is only weights.",
     "tier_lag_seconds": "How much older the tier's newest copy is than the latest visible checkpoint.",
     "drive_info": "1 for each tier that is stored on the drive.",
@@ -185,7 +185,7 @@ def _add_tier(samples: _Samples, status: RunStatus, tier: TierHealth, was_tried:
     if tier.newest_weights:
         add(tier_newest_weights_timestamp_seconds=tier.newest_weights.time)
     if tier.newest:
-        add(tier_newest_step=tier.newest.step, tier_newest_bytes=tier.newest.footprint)
+        add(tier_newest_step=tier.newest.step, tier_newest_bytes=bytes_without_base(tier.newest))
         add(tier_newest_timestamp_seconds=tier.newest.time, tier_lag_seconds=tier.lag)
 
 

@@ -44,6 +44,11 @@ def base_of(copy: Manifest) -> str | None:
     return copy.base.id if copy.base and not copy.joined else None
 
 
+def bytes_without_base(copy: Manifest) -> int:
+    """The space that a copy takes on a tier that has its base already."""
+    return copy.footprint - copy.components.get(base_of(copy) or "", 0)
+
+
 def shared_bytes(copies: Mapping[str, Manifest]) -> dict[str, int]:
     """For each of one tier's `copies_on`, its bytes in a base that another of them needs too."""
     users = Counter(map(base_of, copies.values()))

@@ -22,8 +22,8 @@ class CopyVerifier:
         self._tier = tier
         self.copies = copies_on(context.inventory, tier.name)
         leases = context.inventory[tier.name].leases
-        self._suspect = {lease.checkpoint for lease in leases if lease.purpose == "damage"}
-        """The folders that may have a damage lease."""
+        self.damaged = {lease.checkpoint for lease in leases if lease.purpose == "damage"}
+        """The folders that have a damage lease, or in which it has found bad bytes."""
         self._base_files: dict[str, Corrupt | None] = {}
         """The result for each file of a base that has been read, by its path."""
         self._good_parts: dict[str, set[tuple[Compression | None, int]]] = {}
@@ -58,11 +58,12 @@ class CopyVerifier:
                 raise (error if isinstance(error, Missing) else reader.faults.get(tier.name, error)) from None
             else:
                 self._clear_damage(copy, {copy.id, *copy.components} - found.keys())
-        self._suspect.update(found)
+        self.damaged.update(found)
         return self._manifest_faults(copy) | found
 
-    def forget_faults(self) -> None:
-        """Makes the next copy read the bad files of its base again, which may have been repaired."""
+    def after_repair(self, copy: Manifest) -> None:
+        """Makes the next check read the bad files of a base again, and clear what the repair recorded."""
+        self.damaged.update([copy.id, *copy.components])
         self._base_files = {path: fault for path, fault in self._base_files.items() if not fault}
 
     def _has_read(self, base: str) -> bool:
@@ -99,15 +100,15 @@ class CopyVerifier:
 
     def _clear_damage(self, copy: Manifest, intact: set[str]) -> None:
         """Other copies may need other files of a base, which is intact only once those have been read too."""
-        if (base := base_of(copy)) and base in intact & self._suspect:
+        if (base := base_of(copy)) and base in intact & self.damaged:
             good = self._good_parts.setdefault(base, set())
             good.update(_parts([copy]))
             if not good >= _parts(self.needing(base)):
                 intact = intact - {base}
-        for folder in () if self._context.dry_run else intact & self._suspect:
+        for folder in () if self._context.dry_run else intact & self.damaged:
             with ignoring(TierError, doing=f"removing the record of damage from {folder}"):
                 self._tier.remove_leases(folder, "damage")
-                self._suspect.remove(folder)
+                self.damaged.remove(folder)
 
 
 def _parts(copies: Iterable[Manifest]) -> set[tuple[Compression | None, int]]:

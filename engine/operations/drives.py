@@ -5,7 +5,7 @@ from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 
-from tierctl.engine.operations.components import base_of
+from tierctl.engine.operations.components import bytes_without_base
 from tierctl.engine.operations.health import TierHealth, is_new_copy
 from tierctl.engine.storage.journal import Event
 from tierctl.policies.capacity.wear import life_left, projected_wear, typical_gap, wear_per_second
@@ -45,9 +45,8 @@ def write_rate(
     }
     planned = interval and max(interval, (tier.every and tier.every.seconds) or 0)
     gap = typical_gap(copy_times.values()) or (planned if tier.promote == "auto" else None)
-    if not (gap and (newest := health.newest_weights or health.newest)):
-        return None
-    return (newest.footprint - newest.components.get(base_of(newest) or "", 0)) / gap
+    newest = health.newest_weights or health.newest
+    return bytes_without_base(newest) / gap if newest and gap else None
 
 
 def examine_drives(

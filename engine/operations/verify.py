@@ -138,15 +138,17 @@ class _Verification:
         if base in self._lost:
             raise self._lost[base]
         try:
-            rewrite_copy(self._context, id, tier)
+            weights_first = layout.is_id(id) and layout.weights_id(id) in verifier.damaged
+            rewrite_copy(self._context, id, tier, weights_first=weights_first)
         except BaseLost as error:
             if base[1]:
                 self._lost[base] = error
             raise
         if self._context.dry_run:
             return
-        verifier.forget_faults()
-        finding = self._examine_copy(tier.manifest(id), tier.name)
+        copy = tier.manifest(id)
+        verifier.after_repair(copy)
+        finding = self._examine_copy(copy, tier.name)
         # A copy that freezes at once cannot be read back, but the store has checked it.
         if finding and finding.state not in ("ok", "frozen"):
             raise Corrupt(f"it is bad again after rewriting: {finding.detail}")

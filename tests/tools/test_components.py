@@ -1,6 +1,11 @@
 """The commands on runs whose checkpoints share a base, or are left only as weights."""
 
+import json
+import os
 import shutil
+import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tierctl
 from support.components import bases, bytes_on, new_state, restored_values, steps_of_weights, train
+from support.ranks import node_policy, results_of
 
 INCREMENTAL = {"incremental": True}
 AGEING = {"keep": {"last": 1}, "keep_weights": {"last": 3}}
@@ -137,10 +143,9 @@ def test_damage_to_weights_is_recorded_on_their_folder(site, saved):
     assert damage_leases(site, "lustre") == []
 
 
-@pytest.mark.parametrize("harm", [flip, lambda path: path.unlink()], ids=["damaged", "lost"])
+@pytest.mark.parametrize("harm", [partial(flip, at=100), Path.unlink], ids=["damaged", "lost"])
 def test_verify_repairs_the_manifest_of_a_whole_copys_weights(site, saved, harm):
-    manifest = weights_folder(site, "lustre", 3) / "manifest.json"
-    harm(manifest, 100) if harm is flip else harm(manifest)
+    harm(weights_folder(site, "lustre", 3) / "manifest.json")
     assert states(site, status=1)[3, "lustre"] == "damaged"
     assert states(site, "--repair")[3, "lustre"] == "repaired"
     assert set(states(site).values()) == {"ok"}
@@ -189,6 +194,7 @@ def test_a_rollback_counts_the_weights_that_it_abandons(site):
     assert [each.step for each in tierctl.Run(policy).rollback(1)] == [3, 2]
 
 
+@pytest.mark.slow
 def test_promote_sends_only_what_a_tier_lacks_and_takes(site):
     archive = {"promote": "manual", "keep_weights": {"last": 1}}
     policy = site.policy(INCREMENTAL, host={}, lustre=AGEING, archive=archive)
@@ -251,6 +257,83 @@ def test_status_advises_incremental_only_where_it_would_gain(site, save, frozen,
     status = site.json("status")
     assert status["healthy"] and len(status["advice"]) == advised
     assert ("about 70% of step 2" in site.cli("status").stdout) == advised
+
+
+def test_restore_writes_a_folder_that_needs_no_component(site, saved):
+    site.cli("restore", "--from", "lustre", "--to", "back")
+    site.wipe("nvme", "lustre")
+    assert torch.equal(
+        tierctl.load(site.folder / "back")["model"]["base.weight"], saved[3]["model.base.weight"]
+    )
+
+
+def test_clean_frees_a_node_of_its_components(site, saved):
+    planned = site.json("clean", "--dry-run")["actions"]
+    assert sum(action["bytes"] for action in planned) == bytes_on(site, "nvme")
+    assert site.json("clean")["left"] == [] and bytes_on(site, "nvme") == 0
+    kept = site.json("prune")["kept"]
+    assert [(each["step"], each["checkpoint"][0]) for each in kept] == [(3, "s"), (2, "w"), (1, "w")]
+
+
+def test_rm_from_one_tier_keeps_the_last_good_copy(site, saved):
+    flip(bases(site, "lustre")[0] / PART)
+    site.cli("verify", status=1)
+    assert "no good copy" in site.cli("rm", 3, "--from", "nvme", status=1).stderr
+    site.cli("rm", 3, "--from", "lustre")
+    assert (site.steps("nvme"), steps_of_weights(site, "lustre"), len(bases(site, "lustre"))) == (
+        [3],
+        [1, 2],
+        1,
+    )
+
+
+SCRIPT = """
+import itertools, torch, tierctl
+model = torch.nn.Sequential(torch.nn.Linear(600, 600).requires_grad_(False), torch.nn.Linear(600, 2))
+with tierctl.Checkpointer("run.yaml") as ckpt:
+    restored = ckpt.restore({"model": model})
+    for step in itertools.count(restored.step + 1 if restored else 1):
+        model[1].bias.data += model[0].bias[:2]
+        if ckpt.due(step):
+            ckpt.save(step, {"model": model}).wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_script_is_resumed_only_from_tiers_with_whole_checkpoints(site):
+    site.policy(INCREMENTAL, lustre=AGEING, archive={"keep_weights": {"last": 1}})
+    report = json.loads(
+        site.cli("drill", "--json", "--compare", 1, "--", sys.executable, "-c", SCRIPT).stdout
+    )
+    assert [(tier["name"], tier["result"]) for tier in report["tiers"]] == [("lustre", "ok")]
+    assert "takes only weights" in site.cli("drill", "--from", "archive", "--", "true", status=2).stderr
+
+
+SHARDED = """
+import torch, tierctl
+torch.manual_seed(rank)
+model = torch.nn.Sequential(torch.nn.Linear(600, 600).requires_grad_(False), torch.nn.Linear(600, 2))
+with tierctl.Checkpointer(policy) as ckpt:
+    for step in (1, 2):
+        ckpt.save(step, {"model": model, "step": torch.tensor(step)}).wait()
+        ckpt.wait()
+"""
+
+
+@pytest.mark.slow
+def test_a_nodes_share_of_a_base_is_repaired_and_removed(site):
+    node_policy(site, INCREMENTAL, nvme={"keep": {"last": 1}}, lustre=AGEING)
+    results_of(site, "ab", SHARDED)
+    site.wait_for_processes()
+    on_b = {"env": os.environ | {"TIERCTL_NODE": "b"}}
+    base = site.json("show", **on_b)["base"]
+    (share,) = (Path(copy["path"]).parent for copy in site.json("show", **on_b)["copies"] if copy["share"])
+    flip(share / base / "part-00001.safetensors")
+    findings = site.json("verify", "--repair", **on_b)["findings"]
+    assert [(f["tier"], f["state"]) for f in findings] == [("nvme", "repaired"), *[("lustre", "ok")] * 2]
+    assert "lustre [weights]" in site.cli("ls", **on_b).stdout
+    site.cli("rm", 2, **on_b)
+    assert not list(share.glob("*/part-*")) and steps_of_weights(site, "lustre") == [1]
 
 
 def test_check_warns_if_only_weights_leave_the_node(site):

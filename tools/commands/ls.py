@@ -71,6 +71,6 @@ def _describe_copy(inventory: Inventory, entry: dict[str, Any], tier: str) -> st
     is_weights = tier in entry["weights_only"]
     copy = inventory.with_weights.copies[tier][layout.weights_id(entry["id"]) if is_weights else entry["id"]]
     kind = ", ".join(
-        filter(None, ["weights" if is_weights else None, copy.is_share and describe_share(copy)])
+        filter(None, ["weights" if is_weights else None, describe_share(copy) if copy.is_share else None])
     )
     return f"{tier}{f' [{kind}]' if kind else ''} ({reason_on(entry, tier)})"

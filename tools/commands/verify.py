@@ -39,7 +39,7 @@ def command(
         id = chosen.checkpoint_id if chosen else None
         if chosen and source:
             listing = context.inventory[source].with_weights
-            if id not in map(layout.checkpoint_of, [*listing.copies, *listing.unreadable]):
+            if chosen.checkpoint_id not in map(layout.checkpoint_of, [*listing.copies, *listing.unreadable]):
                 run.sources(context.inventory, chosen, source)  # Raises, and says where the copies are.
         for finding in verify(context, id, tiers, repair=repair):
             if finding.state == "frozen" and thaw and not dry_run:

@@ -69,17 +69,14 @@ def _row(status: RunStatus, tier: TierHealth) -> list[object]:
         return [tier.name, None, None, None, "not visible", None, None, None, *history]
     room = room_on(status.policy.tier(tier.name), status.inventory)
     share = f" [{describe_share(tier.newest)}]" if tier.newest and tier.newest.is_share else ""
-    weights = tier.newest_weights
-    newest = [
-        tier.newest and f"step {tier.newest.step}{share}",
-        weights and f"weights of step {weights.step}",
-    ]
+    newest = [f"step {tier.newest.step}{share}"] if tier.newest else []
+    newest += [f"weights of step {tier.newest_weights.step}"] if tier.newest_weights else []
     return [
         tier.name,
         f"{tier.copies} + {tier.weights_only} as weights" if tier.weights_only else tier.copies,
         format_size(tier.bytes),
         None if tier.outage or room == math.inf else format_size(room),
-        ", ".join(filter(None, newest)),
+        ", ".join(newest),
         ", ".join(format_duration(age) for age in (tier.age, tier.weights_age) if age is not None),
         None if tier.lag is None else format_duration(tier.lag),
         tier.pending,
