@@ -3,6 +3,7 @@
 import time
 from functools import partial
 
+from tierctl.engine.mover.sent_bytes import reusable_components
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.maintenance import catch_up
 from tierctl.engine.storage.room import require_room
@@ -105,5 +106,6 @@ def promote(context: CommandContext, checkpoint: Manifest, to: str, source: str 
         with ignoring(TierError, doing="removing the hold of a copy that failed"):
             tier.remove_lease(hold)
         if isinstance(error, Frozen):
-            raise start_thaw(checkpoint, sources, error) from None
+            present = reusable_components(tier, context.inventory[to])
+            raise start_thaw(checkpoint, sources, error, without=present) from None
         raise
