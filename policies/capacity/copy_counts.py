@@ -1,11 +1,13 @@
 """Estimates by arithmetic how many copies a tier takes and keeps. Pins and failures are not counted."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from tierctl.policies.capacity.scenario import DAY, Timing
-from tierctl.policies.config.keep_rules.rule import Estimate, SaveRates
+from tierctl.policies.config.keep_rules.rule import Estimate, KeepRule, SaveRates
 from tierctl.policies.config.schema import TierPolicy
 
 
@@ -22,7 +24,7 @@ class CopyCounts:
     def is_filled(self) -> bool:
         """Whether the tier gets copies without a user's command."""
         tiers, committing = self.timing.policy.tiers, self.timing.committing
-        if self.tier.takes_only_weights and not self.of_weights:
+        if self._keeps_none and not self.timing.gets_whole(self.tier):
             return False
         return self.tier is committing or (
             self.tier.promote != "manual" and tiers.index(self.tier) > tiers.index(committing)
@@ -40,7 +42,8 @@ class CopyCounts:
         if self.tier is self.timing.committing or self._is_spill_tier:
             return interval
         spacings = {"newest": self._offered, "scattered": interval if with_scattered else math.inf}
-        shortest = math.inf
+        relayed = self.timing.relayed_by(self.tier) if self.tier.takes_only_weights else []
+        shortest = min((replace(self, tier=later).gap for later in relayed), default=math.inf)
         for estimate in self._estimates:
             # The nightly job finds no more checkpoints to copy than the rule keeps.
             nightly = DAY / estimate.copies if self.tier.promote == "nightly" else 0
@@ -61,12 +64,16 @@ class CopyCounts:
 
     def kept(self, seconds: float) -> float:
         """The most copies that the rules keep in a run of that length. It is infinite if they keep adding."""
-        taken = self.taken(seconds)
+        taken = 0 if self._keeps_none else self.taken(seconds)
         if self.tier.rules is None or not self.is_filled:
             return taken
         count = self._recent
         span = (count - 1) * self._offered
-        for pattern, copies, period in sorted(self._estimates, key=lambda estimate: estimate.seconds):
+        estimates = sorted(self._estimates, key=lambda estimate: estimate.seconds)
+        for whole, covered in self._picked_apart():
+            estimates.remove(whole)
+            count += max(0, min(whole.copies, _periods_in(seconds, whole.seconds)) - covered)
+        for pattern, copies, period in estimates:
             if pattern == "periodic":
                 covered = span // period + 1  # A finer rule already keeps a copy in these periods.
                 count += max(0, min(copies, _periods_in(seconds, period)) - covered)
@@ -88,8 +95,7 @@ class CopyCounts:
     @property
     def backlog(self) -> float:
         """How many more copies the tier may hold for each further day without the nightly job."""
-        nightly = (tier for tier in self.timing.policy.tiers if tier.promote == "nightly")
-        gaps = (replace(self, tier=t).gap for t in nightly if self.timing.source(t) is self.tier)
+        gaps = (replace(self, tier=later).gap for later in self.timing.relayed_by(self.tier))
         return math.ceil(DAY / min(gaps, default=math.inf)) if self.tier.rules else 0
 
     @property
@@ -110,15 +116,35 @@ class CopyCounts:
 
     @property
     def _recent(self) -> float:
-        """How many of the newest checkpoints the tier keeps. It always keeps one."""
-        return max([1, *(estimate.copies for estimate in self._estimates if estimate.pattern == "newest")])
+        """How many of the newest checkpoints the tier keeps. It keeps one, unless it takes only weights."""
+        newest = (estimate.copies for estimate in self._estimates if estimate.pattern == "newest")
+        return max([0 if self._keeps_none else 1, *newest])
+
+    def _picked_apart(self) -> Iterator[tuple[Estimate, float]]:
+        """The periodic rules of `keep` whose picks may differ from those of a finer `keep_weights`.
+
+        Each comes with the number of its periods in which the finest such rule keeps all that the tier takes.
+        """
+        rules = self.tier.keep_weights.rules if self.of_weights and self.tier.keep_weights else []
+        own = [each for each in self._estimate(rules) if each.pattern in ("newest", "periodic")]
+        if finest := min(own, key=lambda estimate: estimate.seconds, default=None):
+            span = (finest.copies - 1) * (finest.seconds or self._offered)
+            for whole in self._estimate(self.tier.keep_rules):
+                if whole.pattern == "periodic" and whole.seconds >= finest.seconds:
+                    yield whole, span // whole.seconds
+
+    @property
+    def _keeps_none(self) -> bool:
+        return self.tier.takes_only_weights and not self.of_weights
 
     @cached_property
     def _estimates(self) -> list[Estimate]:
+        return self._estimate(self.tier.all_keep_rules if self.of_weights else self.tier.keep_rules)
+
+    def _estimate(self, rules: list[KeepRule[Any]]) -> list[Estimate]:
         scenario = self.timing.scenario
         per_step = {**scenario.per_step, "step": 1}
         rates = SaveRates(self.timing.interval, self._offered, scenario.step_time, per_step)
-        rules = self.tier.all_keep_rules if self.of_weights else self.tier.keep_rules
         return [estimate for rule in rules for estimate in rule.estimate(rates)]
 
     @property

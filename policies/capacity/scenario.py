@@ -128,7 +128,16 @@ class Timing:
         if tier.is_memory:  # It has each snapshot in one piece, and holds all of it for its weights.
             return SectionSizes(0, self.scenario.bytes * self.replicas(tier), 0)
         base, weights, rest = (size * self.replicas(tier) for size in self.sections)
-        return SectionSizes(base, weights, 0 if tier.takes_only_weights else rest)
+        return SectionSizes(base, weights, rest if self.gets_whole(tier) else 0)
+
+    def gets_whole(self, tier: TierPolicy) -> bool:
+        """Whether whole checkpoints are written to the tier, if only to be passed on."""
+        keepers = (tier, *self.relayed_by(tier))
+        return tier is self.committing or not all(each.takes_only_weights for each in keepers)
+
+    def relayed_by(self, tier: TierPolicy) -> list[TierPolicy]:
+        """The nightly tiers that copy from this one."""
+        return [t for t in self.policy.tiers if t.promote == "nightly" and self.source(t) is tier]
 
     def replicas(self, tier: TierPolicy) -> int:
         return min(tier.replicas, self.scenario.nodes)
@@ -138,8 +147,8 @@ class Timing:
         return sum(self.sections_on(tier))
 
     def copy_size(self, tier: TierPolicy) -> int:
-        """The bytes that a restore reads from the tier: a checkpoint, or its weights if it has only those."""
-        return self.footprint(tier) // self.replicas(tier)
+        """The bytes that a restore reads from it: a checkpoint, or its weights if it keeps only those."""
+        return self.scenario.bytes - tier.takes_only_weights * self.sections.rest
 
     def units(self, tier: TierPolicy) -> int:
         """How many instances the tier has: one on each node, or one in all."""
@@ -151,8 +160,10 @@ class Timing:
     def source(self, tier: TierPolicy) -> TierPolicy | None:
         """The tier that this one copies from: the first disk, or for a command the first shared one."""
         tiers, committing = self.policy.tiers, self.committing
-        above = list(tiers[tiers.index(committing) : tiers.index(tier)])
-        above = [t for t in above if tier.takes_only_weights or not t.takes_only_weights]
+        higher = tiers[tiers.index(committing) : tiers.index(tier)]
+        above = [
+            t for t in higher if t is committing or tier.promote == "nightly" or not t.takes_only_weights
+        ]
         disks = [t for t in above if not t.is_memory and (t is committing or t.promote == "auto")]
         shared = [t for t in disks if not t.per_node and tier.promote != "auto"]
         return next(iter(shared or disks or above), None)

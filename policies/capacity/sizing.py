@@ -109,7 +109,7 @@ def size_tier(timing: Timing, tier: TierPolicy, margins: Margins) -> TierSize:
         write_seconds=write,
         time_share=daily * units / speed.write / DAY,
         restore_seconds=timing.restore(tier),
-        work_at_risk_seconds=whole.staleness,
+        work_at_risk_seconds=math.inf if tier.takes_only_weights else whole.staleness,
         cost_per_month=price and price * kept(length),
         cost=price * _mean(kept, length) * length / _MONTH if price and scenario.days else None,
     )

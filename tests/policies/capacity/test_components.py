@@ -131,3 +131,23 @@ def test_a_simulation_with_failures_and_a_small_tier_makes_its_report(site, arch
     assert tiers["archive"]["bytes_left"] == (60 + left) * GB
     page = (site.folder / "page.html").read_text()
     assert "160 GB" in page and "/weights-" in page
+
+
+@pytest.mark.parametrize("keep_weights", [{"hourly": 5}, {"last": 2, "daily": 3}])
+def test_size_allows_for_the_two_sections_picking_different_checkpoints_of_a_day(site, keep_weights):
+    policy = site.policy(
+        {"every": "2h"}, host={}, lustre={"keep": {"daily": 2}, "keep_weights": keep_weights}
+    )
+    case = Timing(load_policy(policy), Scenario(GB, days=3, weights=GB))
+    peak = simulate(case, FailureModel()).history.peak("lustre")
+    assert peak <= size_tier(case, case.policy.tier("lustre"), Margins()).peak_bytes <= peak + GB
+
+
+@pytest.mark.parametrize(("above", "promote"), [({}, "auto"), ({"nvme": LAST}, "nightly")])
+def test_a_tier_for_weights_needs_room_for_the_checkpoints_that_pass_through_it(site, above, promote):
+    lustre, archive = {"keep_weights": {"last": 2}}, {"promote": promote, "keep": {"daily": 2}}
+    policy = load_policy(site.policy({"every": "4h"}, **above, lustre=lustre, archive=archive))
+    case = Timing(policy, Scenario(10 * GB, days=3, weights=GB))
+    size = size_tier(case, policy.tier("lustre"), Margins())
+    assert size.bytes_kept == 2 * GB
+    assert 10 * GB < simulate(case, FailureModel()).history.peak("lustre") <= size.peak_bytes
