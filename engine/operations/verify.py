@@ -8,10 +8,11 @@ from tierctl.engine.operations.components import base_of, steps
 from tierctl.engine.operations.context import CommandContext
 from tierctl.engine.operations.copy_verifier import CopyVerifier
 from tierctl.engine.operations.repair import BaseLost, rewrite_copy
-from tierctl.engine.storage.journal import Event
+from tierctl.engine.storage.journal import ADDING_ACTIONS, Event, read_journal
 from tierctl.engine.storage.thaw import Thawing, start_thaw
 from tierctl.engine.storage.visibility import describe_share
 from tierctl.errors import Corrupt, Error, Frozen, Missing
+from tierctl.policies.planning.weights import WEIGHTS_STAY
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import is_mark_name
@@ -62,6 +63,7 @@ class _Verification:
     def __init__(self, context: CommandContext, tiers: list[str]) -> None:
         self._context = context
         self._verifiers = {name: CopyVerifier(context, context.run.tiers[name]) for name in tiers}
+        self._unsealed = _weights_without_manifest(context)
         self._reported: set[tuple[str, str]] = set()
         """The tier and the id of each base whose damage has been reported."""
         self._lost: dict[tuple[str, str | None], BaseLost] = {}
@@ -74,7 +76,7 @@ class _Verification:
             for each in listings.values()
             for id in [*each.with_weights.copies, *each.with_weights.unreadable]
         )
-        ids = set(map(layout.checkpoint_of, folders))
+        ids = set(map(layout.checkpoint_of, [*folders, *(id for _, id in self._unsealed)]))
         for id in sorted(ids & {only} if only else ids, key=lambda id: layout.parse_id(id)[1], reverse=True):
             for name, listing in listings.items():
                 yield from self._examine_checkpoint(id, name, listing)
@@ -107,6 +109,9 @@ class _Verification:
             yield Finding.of(id, tier, listing.unreadable[id])
         if not copy and weights in listing.unreadable_weights:
             yield Finding.of(weights, tier, listing.unreadable_weights[weights])
+        if not copy and (tier, weights) in self._unsealed:
+            where = self._context.run.tiers[tier].describe(weights)
+            yield Finding(weights, tier, "damaged", f"{where} has lost its manifest")
         if copy and (finding := self._examine_copy(copy, tier)):
             if finding.state == "frozen" and copy.id in listing.with_weights.damaged:
                 finding = Finding(copy.id, tier, "damaged", "bad bytes were found in it before it froze")
@@ -152,6 +157,21 @@ class _Verification:
         # A copy that freezes at once cannot be read back, but the store has checked it.
         if finding and finding.state not in ("ok", "frozen"):
             raise Corrupt(f"it is bad again after rewriting: {finding.detail}")
+
+
+def _weights_without_manifest(context: CommandContext) -> set[tuple[str, str]]:
+    """The tier and the id of weights that were kept alone and have lost their manifest.
+
+    Only the journal can tell them from what an unfinished copy left.
+    """
+    listings = context.inventory.listings.items()
+    unsealed = {(tier, id) for tier, each in listings for id in each.unclaimed if layout.is_weights_id(id)}
+    is_kept = {}
+    for event in read_journal(context.run, context.run.listed(context.inventory)) if unsealed else ():
+        if event.checkpoint and not event.error and event.action in (*ADDING_ACTIONS, "delete"):
+            place = event.tier, layout.weights_id(event.checkpoint)
+            is_kept[place] = event.action != "delete" or event.reason.endswith(WEIGHTS_STAY)
+    return {place for place in unsealed if is_kept.get(place)}
 
 
 def _rewrite_mark(context: CommandContext, name: str, tier: Tier) -> None:

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tierctl
 from support.components import bases, bytes_on, new_state, restored_values, steps_of_weights, train
 from support.ranks import node_policy, results_of
+from tierctl.policies.config.units import format_size
 
 INCREMENTAL = {"incremental": True}
 AGEING = {"keep": {"last": 1}, "keep_weights": {"last": 3}}
@@ -85,7 +86,9 @@ def test_status_and_report_count_a_base_once(site, saved):
         (c["step"], c["checkpoint"].split("-")[0]) for c in copies if c["tier"] == "lustre" and not c["ended"]
     ]
     assert sorted(left) == [(1, "weights"), (2, "weights"), (3, "step")]
-    assert "journal lacks" not in (site.folder / "report.html").read_text()
+    page = (site.folder / "report.html").read_text()
+    assert "journal lacks" not in page
+    assert format_size(bytes_on(site, "nvme") + bytes_on(site, "lustre")) in page
 
 
 def test_verify_reads_a_base_once(site, saved):
@@ -157,6 +160,14 @@ def test_weights_repair_a_whole_copy_and_a_whole_copy_repairs_weights(site):
         flip(weights_folder(site, tier, 1) / name, at=100)
         assert states(site, "--repair")[1, tier] == "repaired"
     assert set(states(site).values()) == {"ok"}
+
+
+def test_weights_that_are_kept_alone_and_lose_their_manifest_are_found(site):
+    train(site.policy(lustre=AGEING, archive={"keep_weights": {"last": 3}}), [1, 2])
+    (weights_folder(site, "lustre", 1) / "manifest.json").unlink()
+    assert states(site, status=1)[1, "lustre"] == "damaged"
+    assert states(site, "--repair")[1, "lustre"] == "repaired"
+    assert steps_of_weights(site, "lustre") == [1, 2]
 
 
 def test_rm_frees_what_ls_says_and_deletes_the_base_last(site, saved):
