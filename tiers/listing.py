@@ -73,7 +73,7 @@ def list_tier(
         unsealed = [id for id in filter(_has_manifest, folders) if id not in copies and id not in unreadable]
         newer = {id for id, error in unreadable.items() if isinstance(error, NewerFormat)}
         working = [lease for lease in leases if lease.purpose != "sealed"]
-        leftovers = _leftovers(tier, unsealed, working, now) - newer
+        leftovers = _leftovers(tier, unsealed, leases, now) - newer
         components = frozenset(filter(layout.is_component_id, folders))
         pending = _pending(tier, unsealed, live) - {*copies, *unreadable} if components else frozenset()
         # A folder that was copied here from another run must be neither counted nor deleted.
@@ -176,9 +176,13 @@ def _pending(tier: Tier, unsealed: list[str], live: Sequence[Lease]) -> frozense
 def _leftovers(tier: Tier, unsealed: list[str], leases: list[Lease], now: float) -> frozenset[str]:
     """The copies that have dead leases or abandoned files, and that no process is working on."""
     live = [lease for lease in leases if lease.is_live(now)]
-    found = {lease.checkpoint for lease in leases if lease not in live}
+    found = {lease.checkpoint for lease in leases if lease not in live and lease.purpose != "sealed"}
+    # The manifest of such a copy may only be late, however old its files are, and even if it shows none.
+    announced = {lease.checkpoint for lease in live if lease.purpose == "sealed"}
+    announced.update(list(map(layout.weights_id, announced)))
+    live = [lease for lease in live if lease.purpose != "sealed"]
     in_use = {each.checkpoint for each in live if each.purpose != "damage" or each.checkpoint not in unsealed}
-    for id in set(unsealed) - found - in_use:
+    for id in set(unsealed) - found - in_use - announced:
         with suppress(Missing):
             if _is_abandoned(tier, id, now):
                 found.add(id)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tierctl.policies.config.schema import Policy, TierPolicy, keep_nothing
 from tierctl.policies.planning import retention
-from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Plan, Replicate
 from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.room import no_room, room_in
 from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
@@ -228,6 +228,7 @@ class WeightsView:
             marks = [] if any(isinstance(action, CopyMarks) for action in own) else planned
             actions += [action for action in marks if isinstance(action, CopyMarks)]
             actions += [*self._deletions(tier, planned, kept), *own, *self._copies(tier, planned, own)]
+            actions += self._replicas(tier, planned)
         return Plan(actions, {**whole.kept, **kept})
 
     def _with_outcome(self, action: Action, kept: Mapping[tuple[str, str], list[str]]) -> Action:
@@ -255,6 +256,13 @@ class WeightsView:
                 yield replace(
                     action, subject=id, relies_on=relies_on, read_back=read_back, could_repair=repairable
                 )
+
+    def _replicas(self, tier: TierPolicy, planned: list[Action]) -> Iterator[Replicate]:
+        """The replicas of a whole checkpoint include its weights."""
+        alone = self._whole.inventory[tier.name].weights_only
+        for action in planned:
+            if isinstance(action, Replicate) and (id := layout.weights_id(action.subject)) in alone:
+                yield replace(action, subject=id)
 
     def _real(self, place: tuple[str, str]) -> tuple[str, str]:
         tier, id = place
