@@ -29,7 +29,7 @@ YAML = [
 
 @cache
 def _seeds(pattern):
-    return [(path.name, content_of(path)) for path in sorted(STORED.glob(f"format-1/*/run/{pattern}"))]
+    return [(path.name, content_of(path)) for path in sorted(STORED.glob(f"format-*/*/run/{pattern}"))]
 
 
 def _changed(pattern, choose):
@@ -42,9 +42,12 @@ def _changed(pattern, choose):
 def manifest(choose):
     """A manifest that is accepted must also survive being copied to another tier."""
     with suppress(tierctl.Corrupt):
-        found = document.decode(Manifest, signed(_changed("step-*/manifest.json", choose)[1]), "it")
+        found = document.decode(Manifest, signed(_changed("*/manifest.json", choose)[1]), "it")
         document.encode_checked(found.as_saved(), "its copy")
         assert all(part < len(found.parts) for part in found.parts_here)
+        assert all(map(layout.is_component_id, found.components))
+        if found.weights:
+            found.weights_only()
 
 
 def mark(choose):
@@ -55,7 +58,7 @@ def mark(choose):
 
 def record(choose):
     with suppress(tierctl.Corrupt):
-        found = document.parse(Record, _changed("step-*/part-*.json", choose)[1], "it")
+        found = document.parse(Record, _changed("*/part-*.json", choose)[1], "it")
         for name in [*(file.name for file in found.files), *found.empty_folders]:
             assert (STORED / name).resolve().is_relative_to(STORED.resolve())
         StateRecord.parse(found.state)

@@ -99,6 +99,15 @@ def single_rank_state(*, blank=False):
     return {"model": model, "optim": optim, "plain": plain_values(), "packed": packed, "gain": gain}
 
 
+def tuned_state(step, *, blank=False):
+    """Returns the state of step 40, 50 or 60 in format 2. Its frozen weight is large enough to be a base."""
+    model = torch.nn.Linear(1024, 260)
+    model.weight.requires_grad_(False)
+    if not blank:
+        model.weight.data, model.bias.data = counting(0, 260, 1024), counting(step, 260)
+    return {"model": model, "moments": counting(0 if blank else step + 1, 260)}
+
+
 def copy_to(site, stored=STORED / "format-1", **tiers):
     """Copies a stored run to the site. A keyword for a tier adds to that tier's settings."""
     for tier in TIERS:
@@ -106,7 +115,20 @@ def copy_to(site, stored=STORED / "format-1", **tiers):
     site.policy(**{name: settings | tiers.get(name, {}) for name, settings in TIERS.items()})
 
 
-def _create_run(site):
+def _create_format_2(site):
+    """Step 40 is reduced to its weights. Steps 50 and 60 are whole, and all three share a base."""
+    tiers = {
+        name: settings | {"compress": "zstd", "keep_weights": {"last": 3}} for name, settings in TIERS.items()
+    }
+    tiers["lustre"]["keep"] = {"last": 2}
+    with tierctl.Checkpointer(site.policy({"incremental": True}, **tiers)) as ckpt:
+        for step in (40, 50, 60):
+            ckpt.save(step, tuned_state(step), metrics={"loss": 10 / step}).wait()
+    site.cli("promote", 50, "--to", "archive")
+    site.wait_for_processes()
+
+
+def _create_format_1(site):
     site.policy(**TIERS)
     folder = write_folder(site.folder / "checkpoint-1", **FILES)
     (folder / "run.sh").chmod(0o755)
@@ -141,7 +163,7 @@ def main():
         os.environ["TIERCTL_TEST_SITE"] = folder
         site = Site(Path(folder))
         try:
-            _create_run(site)
+            {1: _create_format_1, 2: _create_format_2}[FORMAT](site)
         finally:
             site.close()
         for tier in TIERS:  # Git keeps no empty folders, and leases would expire.

@@ -24,8 +24,9 @@ def old(site):
     return site
 
 
-def test_the_present_format_has_a_run_with_every_kind_of_mark_and_it_is_never_made_again():
-    names = {path.name.partition("-")[0] for path in STORED.glob(f"format-{FORMAT}/*/run/marks/*")}
+def test_every_format_and_every_kind_of_mark_is_stored_and_never_made_again():
+    assert {path.name for path in STORED.glob("format-*")} == {f"format-{n + 1}" for n in range(FORMAT)}
+    names = {path.name.partition("-")[0] for path in STORED.glob("format-*/*/run/marks/*")}
     assert names == {kind.__name__.lower() for kind in Mark.__subclasses__()}
     with pytest.raises(SystemExit, match="must stay"):
         stored_run.main()
