@@ -59,7 +59,9 @@ def scenario(site):
     return scenario
 
 
-@pytest.mark.parametrize("record_scenario", [scenarios.four_tiers, scenarios.no_memory_tier])
+@pytest.mark.parametrize(
+    "record_scenario", [scenarios.four_tiers, scenarios.no_memory_tier, scenarios.components]
+)
 def test_no_cut_shows_a_broken_copy_or_loses_what_was_acknowledged(recorded, record_scenario):
     scenario = recorded(record_scenario)
     loaded = set()

@@ -56,10 +56,13 @@ class Inspector:
         problems += [
             f"{id} lacks its job's mark" for id in listing.copies if layout.parse_id(id)[1][0] not in started
         ]
+        problems += [f"{id} is gone" for id in listing.lost_components]
+        problems += [f"{id} is not sealed, but its checkpoint is" for id in listing.unsealed_weights]
         if problems:
             raise PromiseBroken("; ".join(problems))
         found = [
             *(f"step {copy.step}" for copy in listing.copies.values()),
+            *(f"weights {copy.step}" for copy in listing.weights.values()),
             *(f"pin {pin.label}" for pin in marks.of(Pin)),
             *("a hold" for lease in listing.leases if lease.purpose == "hold"),
             *("the job's end" for _ in marks.of(Finish)),

@@ -61,13 +61,14 @@ class Scenario:
         for name in disks:
             (self._disks / name).mkdir(parents=True)
 
-    def policy(self, **tiers):
+    def policy(self, save=None, **tiers):
         def path(name, driver):
             root = self._memory / name if driver == "memory" else self._disks / name / TIER_FOLDER
             return f"{'file://' * (driver == 'fsspec')}{root}"
 
         entries = [{"name": n, "path": path(n, tier["driver"]), **tier} for n, tier in tiers.items()]
-        (self.folder / "run.yaml").write_text(yaml.safe_dump({"run": "run", "tiers": entries}))
+        policy = {"run": "run", "save": save or {}, "tiers": entries}
+        (self.folder / "run.yaml").write_text(yaml.safe_dump(policy))
 
     def run(self, program, status=0):
         """Records a Python program. The policy is `sys.argv[1]`, and it may call `acknowledge(label)`."""

@@ -74,6 +74,32 @@ def no_memory_tier(folder, memory):
     return scenario
 
 
+def components(folder, memory):
+    """Two saves share a base, and a third has another. Checkpoints age into their weights."""
+    scenario = Scenario(folder, memory, ["nvme", "shared"])
+    tiers = {"nvme": {"driver": "local", **LAST}, "shared": {"driver": "shared", **LAST}}
+    tiers["shared"]["keep_weights"] = {"last": 2}
+    scenario.policy({"incremental": True}, **tiers)
+    scenario.run("""
+        import tierctl, torch
+
+        model = torch.nn.Linear(1000, 300)
+        model.weight.requires_grad_(False)
+        with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+            for step in (1, 2, 3):
+                model.weight.fill_(step // 3)
+                ckpt.save(step, {"model": model, "weights": torch.full((1000,), step)}).wait()
+                acknowledge(f"save {step}")
+        acknowledge("close")
+    """)
+    assert len(list(folder.glob("disks/shared/*/run/base-*"))) == 2
+    scenario.promise("save 1", first := "shared has weights 1 or shared has weights 3")
+    scenario.promise("save 2", "shared has step 2 or shared has step 3", "shared has weights 2")
+    scenario.promise("save 3", "nvme has step 3", "shared has step 3", released=[first])
+    scenario.promise("close", gone=["shared has step 2", "shared has weights 1", "nvme has weights 2"])
+    return scenario
+
+
 _PROMOTE_UNTIL = """
     import signal
     from tierctl.tools.cli import main
