@@ -90,6 +90,19 @@ def test_ranks_may_lack_a_base_or_weights_and_replicas_may_differ(site):
     assert steps_of_weights(site, "lustre") == [1, 2] and len(bases(site, "lustre")) == 1
 
 
+def test_a_node_without_frozen_tensors_has_an_intact_share_and_prunes_it(site):
+    node_policy(site, INCREMENTAL, nvme=LAST, lustre=LAST)
+    program = """
+        state = {f"stage{rank}": nn.Linear(4, 4).requires_grad_(rank == 0)}
+        with tierctl.Checkpointer(policy) as ckpt:
+            for step in (1, 2):
+                ckpt.save(step, state)
+    """
+    results_of(site, "ab", program)
+    assert site.steps("lustre") == steps_on(site, "nvme", "a") == steps_on(site, "nvme", "b") == [2]
+    assert "damaged" not in site.cli("ls", env=os.environ | {"TIERCTL_NODE": "a"}).stdout
+
+
 @pytest.mark.parametrize("compress", ["none", pytest.param("zstd", marks=pytest.mark.long)])
 def test_each_node_checks_its_own_part_of_a_gathered_base_and_repairs_it(site, compress):
     lustre = AGEING | {"faulty": True, "compress": compress}
