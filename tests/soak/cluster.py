@@ -42,7 +42,8 @@ class BucketProxy(Proxy):
 class Cluster:
     """Starts, signals and ends the training jobs and the commands, as a batch scheduler would."""
 
-    def __init__(self, site, s3, proxy, steps):
+    def __init__(self, site, s3, proxy, steps, has_components):
+        self.has_components = has_components
         self.site, self.s3, self.proxy, self.steps = site, s3, proxy, steps
         self.folder = site.folder / "jobs"
         self.mount = site.folder / "mount"
@@ -65,13 +66,16 @@ class Cluster:
         archive = {"promote": "nightly", "compress": "zstd", "keep": last, "timeout": disk["timeout"]}
         save = {"every": f"{SAVE_EVERY} steps", "snapshot": "lazy", "on_signal": "SIGTERM"}
         save["timeout"] = f"{5 * TIER_TIMEOUT}s"
+        weights = {}
+        if self.has_components:
+            save["incremental"], weights = True, {"keep_weights": {"last": 2 * LAST}}
         node_policy(
             self.site,
             save,
             host={},
             nvme=disk | {"replicas": 2, "keep": last},
-            lustre=disk | {"path": str(self.mount / "ckpt"), "keep": last | rules},
-            archive=self.bucket | archive | {"endpoint_url": self.proxy.endpoint},
+            lustre=disk | weights | {"path": str(self.mount / "ckpt"), "keep": last | rules},
+            archive=self.bucket | archive | weights | {"endpoint_url": self.proxy.endpoint},
         )
 
     # The job

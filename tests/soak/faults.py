@@ -134,10 +134,9 @@ class Faults:
         if not copies:
             return None
         copy = self._random.choice(sorted(copies, key=lambda copy: copy.step)[-4:])
-        name = self._random.choice(copy.files)
-        return (
-            f"{copy.id}/{name} on {copy.location}" if self._scanner.flip(copy, name, self._random) else None
-        )
+        is_deleting = bool(self._scanner.being_deleted)  # Any deletion may rely on a base.
+        name = self._random.choice([n for n in copy.files if not (is_deleting and n.startswith("base-"))])
+        return f"{name} on {copy.location}" if self._scanner.flip(copy, name, self._random) else None
 
     def full_disk(self):
         """Makes a tier refuse new files, or accept only empty ones as a disk without free blocks does."""

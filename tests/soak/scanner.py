@@ -1,6 +1,7 @@
 """Lists the copies on the tiers and finds damaged files, without using any of tierctl's code."""
 
 import hashlib
+import json
 import os
 import re
 from collections import defaultdict
@@ -14,7 +15,7 @@ from soak.cluster import NODES, RANKS
 from soak.trainer import NAN_METRIC
 from support.s3 import bucket_of
 
-_IN_COPY = re.compile(r"(step-(\d+)-g[^/]+)/(.+)")
+_IN_COPY = re.compile(r"((?:step|weights|base)-[^/]+)/(?:manifest\.json|.*part-\d+\.(?:json|safetensors))")
 _DELETE_LEASE = re.compile(r"leases/(.+)_delete_\d+_\w+-(\d+)_\w+")
 _PART = re.compile(r"part-(\d+)\.(?:json|safetensors)$")
 
@@ -37,6 +38,7 @@ class Copy:
     id: str
     location: Location
     files: tuple
+    """The paths of its files and of its components' files, relative to the run's folder."""
     good_parts: frozenset
     is_damaged: bool
     is_diverged: bool
@@ -127,9 +129,10 @@ class TierScanner:
             Location("lustre"): Folder(site.root("lustre") / "ckpt" / "run"),
             Location("archive"): Bucket(cluster.s3.client, cluster.bucket),
         }
+        self._has_components = cluster.has_components
         self._first_seen = {}
         self._flipped = set()
-        self._is_diverged = {}
+        self._manifests = {}
         self.being_deleted = set()
         """The checkpoints of which a live process was deleting a copy at the last `scan`."""
 
@@ -138,38 +141,57 @@ class TierScanner:
         self.being_deleted = set()
         return [copy for location in self.stores for copy in self._copies(location)]
 
-    def flip(self, copy, name, random):
-        store, path = self.stores[copy.location], f"{copy.id}/{name}"
+    def flip(self, copy, path, random):
+        store = self.stores[copy.location]
         if done := store.flip(path, random):
             self._flipped.add(store.fingerprint(path))
         return done
 
-    def _copies(self, location):
-        names, folders = self.stores[location].names(), defaultdict(list)
+    def sealed_files(self, location):
+        """Returns the paths that belong to a sealed checkpoint or to sealed weights."""
+        return {
+            path for files in self._sealed(location, self.stores[location].names()).values() for path in files
+        }
+
+    def _sealed(self, location, names):
+        """Maps the id of each sealed folder to its files. Fails if one lacks a component."""
+        folders, sealed = defaultdict(list), {}
         for match in filter(None, map(_IN_COPY.fullmatch, names)):
-            if match[3] == "manifest.json" or _PART.search(match[3]):
-                folders[match[1]].append(match[3])
+            folders[match[1]].append(match[0])
+        for id in [id for id, files in folders.items() if f"{id}/manifest.json" in files]:
+            manifest, needed = self._manifest(location, id), {id}
+            if location.tier != "host":  # In memory, a copy has all its sections.
+                needed |= {manifest["base"]["id"]} if "base" in manifest else set()
+                needed |= {f"weights-{id.partition('-')[2]}"} if "weights" in manifest else set()
+            assert needed <= folders.keys(), f"{id} on {location} lacks {needed - folders.keys()}"
+            sealed[id] = sorted(path for folder in needed for path in folders[folder])
+        return sealed
+
+    def _copies(self, location):
+        names = self.stores[location].names()
         leases = filter(None, map(_DELETE_LEASE.fullmatch, names))
         self.being_deleted |= {lease[1] for lease in leases if psutil.pid_exists(int(lease[2]))}
-        for id, files in folders.items():
-            if "manifest.json" in files:
-                bad = {name for name in files if not self._is_good(location, id, name)}
-                parts = frozenset() if "manifest.json" in bad else _intact_parts(files, bad)
-                yield Copy(
-                    id, location, tuple(sorted(files)), parts, bool(bad), self._has_diverged(location, id)
-                )
+        for id, files in self._sealed(location, names).items():
+            if id.startswith("step-"):
+                bad = {path for path in files if not self._is_good(location, path)}
+                parts = frozenset() if f"{id}/manifest.json" in bad else _intact_parts(files, bad)
+                has_diverged = NAN_METRIC in self._manifest(location, id)["metrics"]
+                yield Copy(id, location, tuple(files), parts, bool(bad), has_diverged)
 
-    def _has_diverged(self, location, id):
-        """Whether the trainer saved it with `NAN_METRIC`. The answer is cached before a fault can flip it."""
-        if id not in self._is_diverged:
-            self._is_diverged[id] = NAN_METRIC.encode() in self.stores[location].read(f"{id}/manifest.json")
-        return self._is_diverged[id]
+    def _manifest(self, location, id):
+        """The first manifest seen of that checkpoint or weights. It is cached before a fault can flip it."""
+        if id not in self._manifests:
+            self._manifests[id] = json.loads(self.stores[location].read(f"{id}/manifest.json"))
+        return self._manifests[id]
 
-    def _is_good(self, location, id, name):
-        seen = self.stores[location].fingerprint(f"{id}/{name}")
-        if name == "manifest.json":  # It differs from tier to tier, and changes when replicas are added.
+    def _is_good(self, location, path):
+        seen = self.stores[location].fingerprint(path)
+        if path.endswith(
+            "manifest.json"
+        ):  # It differs from tier to tier, and changes when replicas are added.
             return seen not in self._flipped
-        return seen == self._first_seen.setdefault((location.tier == "archive", id, name), seen)
+        is_joined = location.tier == "host" and self._has_components
+        return seen == self._first_seen.setdefault((location.tier == "archive", is_joined, path), seen)
 
 
 def _intact_parts(files, bad):

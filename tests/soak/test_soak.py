@@ -14,7 +14,7 @@ import tierctl
 from soak.cluster import LAST, MILESTONE, NODES, RANKS, BucketProxy, Cluster
 from soak.runner import STEPS_PER_ROUND, SoakRunner
 from soak.scanner import recoverable
-from soak.trainer import PIN_EVERY, digest_of, score_of
+from soak.trainer import COMPARED, PIN_EVERY, digest_of, score_of
 from support.ranks import Job
 from support.s3 import bucket_of
 from tierctl.tiers.layout import temporary_name
@@ -23,7 +23,7 @@ FAULTS = int(os.environ.get("TIERCTL_SOAK_FAULTS", 18))
 SEED = int(os.environ.get("TIERCTL_SOAK_SEED", 1))
 
 _SIGN_OF_A_BUG = re.compile(r"Traceback|\b(Assertion|Attribute|Index|Key|Type|Value|Name|Recursion)Error\b")
-_EXPECTED_FILE = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_hold_.+")
+_EXPECTED_FILE = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_(hold|sealed)_.+")
 _WITHOUT_GRACE_PERIOD = """
 from tierctl.engine.mover import cleanup
 from tierctl.tools.cli import main
@@ -35,15 +35,17 @@ main()
 @pytest.mark.soak
 @pytest.mark.fresh_mover
 @pytest.mark.timeout(600 + 30 * FAULTS)
-def test_training_survives_random_faults_and_nothing_is_lost_or_left(site, s3):
-    print(f"{FAULTS} faults from seed {SEED}")
-    steps = STEPS_PER_ROUND * (FAULTS + 2)
+@pytest.mark.parametrize("has_components", [False, True], ids=["whole", "components"])
+def test_training_survives_random_faults_and_nothing_is_lost_or_left(site, s3, has_components):
+    faults = FAULTS // 3 if has_components else FAULTS
+    print(f"{faults} faults from seed {SEED}")
+    steps = STEPS_PER_ROUND * (faults + 2)
     with BucketProxy(s3.endpoint) as proxy:
-        cluster = Cluster(site, s3, proxy, steps)
+        cluster = Cluster(site, s3, proxy, steps, has_components)
         runner = SoakRunner(cluster, Random(SEED))
         try:
             runner.warm_up()
-            for _ in range(FAULTS):
+            for _ in range(faults):
                 runner.run_round()
             runner.finish()
         finally:
@@ -144,12 +146,11 @@ def assert_the_policy_is_met(runner, digests):
     assert {step for step in kept if step % PIN_EVERY == 0} | {cluster.steps} <= archive
     assert {step for step in kept if step % PIN_EVERY} | {cluster.steps} <= lustre
     assert not [copy.id for copy in copies if copy.is_diverged]
+    assert cluster.has_components == any(path.startswith("base-") for copy in copies for path in copy.files)
     assert len(lustre - {min(lustre, key=score_of)}) <= LAST + 1 + cluster.steps // MILESTONE
     assert len({step for step in archive if step % PIN_EVERY}) <= LAST
     for id, step in recoverable(copies).items():
-        saved = tierctl.load(
-            cluster.site.policy_file, id, ["model", "optim", "sched", "seen", "buffer"], rank=0
-        )
+        saved = tierctl.load(cluster.site.policy_file, id, COMPARED, rank=0)
         assert digest_of(saved) == digests[step], id
 
 
@@ -157,13 +158,13 @@ def assert_nothing_is_left(runner):
     cluster = runner.cluster
     assert not cluster.site.processes()
     assert not cluster.s3.uploads(cluster.bucket["path"])
-    sealed = {(c.location, f"{c.id}/{name}") for c in runner.auditor.copies for name in c.files}
+    sealed = {(at, path) for at in runner.scanner.stores for path in runner.scanner.sealed_files(at)}
     found = {(location, name) for location, store in runner.scanner.stores.items() for name in store.names()}
     strays = [
         f"{name} on {location}" for location, name in found - sealed if not _EXPECTED_FILE.fullmatch(name)
     ]
     assert not strays, "\n".join(strays)
-    on_nodes = [f"{copy.id} on {copy.location}" for copy in runner.auditor.copies if copy.location.node]
+    on_nodes = [f"{path} on {location}" for location, path in sealed if location.node]
     assert not on_nodes, "\n".join(on_nodes)
 
 

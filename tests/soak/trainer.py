@@ -20,6 +20,8 @@ from support.waiting import wait_for
 SAVE_EVERY, PIN_EVERY = 5, 100
 NAN_METRIC = "poisoned"
 """A metric of the checkpoints saved after a NaN, by which the scanner recognises them."""
+COMPARED = ["model", "frozen", "optim", "sched", "seen", "buffer"]
+"""The keys of the state that are compared with the control run's."""
 _WIDTH = 32
 
 
@@ -126,6 +128,7 @@ def _batches(first, last, workers):
 
 def _new_state():
     state = parallel_state("fsdp", width=_WIDTH)
+    state["frozen"] = torch.nn.Linear(600, 600).requires_grad_(False)
     torch.manual_seed(1 + dist.get_rank())
     return state | {"rng": tierctl.RNG(), "buffer": _buffer(0), "seen": 0}
 
@@ -151,4 +154,4 @@ def _buffer(step):
 
 
 def _gathered_state(state):
-    return {key: gathered(state[key]) for key in ("model", "optim", "sched", "seen", "buffer")}
+    return {key: gathered(state[key]) for key in COMPARED}
