@@ -44,7 +44,9 @@ def assert_has(site, saved, whole, weights=()):
 
 
 @pytest.mark.parametrize("compress", ["none", pytest.param("zstd", marks=pytest.mark.long)])
-@pytest.mark.parametrize("driver", ["file", "ftp", "lustre"])
+@pytest.mark.parametrize(
+    "driver", ["ftp", *(pytest.param(name, marks=pytest.mark.long) for name in ("file", "lustre"))]
+)
 def test_a_driver_stores_one_base_and_ages_checkpoints(site, request, monkeypatch, driver, compress):
     root, tier = site.root("archive"), {"driver": "lustre"}
     if driver == "lustre":
@@ -148,7 +150,9 @@ def test_a_base_that_lustre_has_released_is_neither_written_nor_restored(site, m
     assert site.steps("lustre") == [1, 2] and part.stat().st_ino == inode and not lfs.calls("hsm_restore")
 
 
-@pytest.mark.parametrize("at_once", [True, False], ids=["at once", "in turn"])
+@pytest.mark.parametrize(
+    "at_once", [True, pytest.param(False, marks=pytest.mark.long)], ids=["at once", "in turn"]
+)
 @pytest.mark.parametrize("rules", [{}, {"keep_weights": {"last": 3}}], ids=["whole", "weights"])
 def test_tasks_divide_copies_that_share_a_base(site, rules, at_once):
     policy = site.policy(INCREMENTAL, lustre=LAST, archive=NIGHTLY | rules | {"faulty": True})

@@ -51,7 +51,7 @@ def damage_leases(site):
     ("kind", "snapshot", "memory"),
     [
         ("ddp", "eager", {}),
-        ("fsdp", "lazy", {"host": {}}),
+        pytest.param("fsdp", "lazy", {"host": {}}, marks=pytest.mark.long),
         pytest.param("ddp", "lazy", {"host": {}}, marks=pytest.mark.long),
         pytest.param("fsdp", "eager", {}, marks=pytest.mark.long),
     ],
@@ -69,6 +69,7 @@ def test_the_base_stays_the_same_when_the_optimizer_gains_state_and_after_a_rest
     site.cli("verify")
 
 
+@pytest.mark.long
 def test_ranks_may_lack_a_base_or_weights_and_replicas_may_differ(site):
     node_policy(site, INCREMENTAL, host={}, nvme=LAST, lustre=AGEING)
     program = """
@@ -180,6 +181,7 @@ def test_replicas_in_memory_replace_a_lost_node(site):
     assert_same(train(site, "cb")["restored"], saved[1])
 
 
+@pytest.mark.long
 def test_a_job_on_nodes_in_another_order_gathers_the_weights_that_only_other_nodes_have(site):
     node_policy(site, INCREMENTAL, host={}, nvme=AGEING)
     saved = train(site, "ab", [1, 2, 3])
