@@ -79,7 +79,8 @@ def list_tier(
         # A folder that was copied here from another run must be neither counted nor deleted.
         for id in [id for id, manifest in copies.items() if manifest.run != tier.run]:
             unreadable[id] = Corrupt(f'{tier.describe(id)} belongs to the run "{copies.pop(id).run}"')
-        unlisted = {id for copy in copies.values() for id in copy.components} - components
+        needed = {id for copy in copies.values() for id, size in copy.components.items() if size}
+        unlisted = needed - components  # A share has no folder for a base in which its node has no bytes.
         lost = _lost_components(tier, unlisted, copies)
         return Listing(
             copies={id: copy for id, copy in copies.items() if not copy.is_weights_only},
