@@ -26,8 +26,11 @@ _SIGN_OF_A_BUG = re.compile(r"Traceback|\b(Assertion|Attribute|Index|Key|Type|Va
 _EXPECTED_FILE = re.compile(r"policy\.yaml|(marks|journal)/[^./][^/]*\.json|leases/.+_(hold|sealed)_.+")
 _WITHOUT_GRACE_PERIOD = """
 from tierctl.engine.mover import cleanup
+from tierctl.tiers import listing
 from tierctl.tools.cli import main
 cleanup.UNCLAIMED_GRACE_PERIOD = 0
+if {has_components}:  # The weights of an interrupted copy have no lease of their own.
+    listing.UNCLAIMED_GRACE_PERIOD = 0
 main()
 """
 
@@ -120,7 +123,8 @@ def clean_up(runner):
 def sweep_bucket(cluster):
     """Prunes as if an hour had passed, since the age of a temporary object cannot be set. Adds one first."""
     cluster.s3.client.put_object(Bucket=bucket_of(cluster.bucket), Key=f"ckpt/run/{temporary_name()}")
-    command = [sys.executable, "-c", _WITHOUT_GRACE_PERIOD, "-c", cluster.site.policy_file, "prune"]
+    program = _WITHOUT_GRACE_PERIOD.format(has_components=cluster.has_components)
+    command = [sys.executable, "-c", program, "-c", cluster.site.policy_file, "prune"]
     subprocess.run(command, env=os.environ | {"TIERCTL_NODE": "login"}, check=True, timeout=180)
 
 

@@ -1,5 +1,6 @@
 """Damaged and lost components are noticed, unneeded ones are deleted, and held weights are evicted."""
 
+import os
 import shutil
 
 import pytest
@@ -97,3 +98,17 @@ def test_a_full_tier_evicts_held_weights_and_their_loss_is_reported_once(site, m
     assert "the weights of step 1" in site.cli("archive", status=1).stderr
     assert steps_of_weights(site, "archive") == left
     site.cli("archive")
+
+
+def test_the_components_of_an_interrupted_copy_are_deleted_after_an_hour(site):
+    train(site.policy(INCREMENTAL, lustre={}, archive={"keep_weights": {"last": 1}, **LAST}), [1])
+    site.policy(INCREMENTAL, lustre={}, archive={"promote": "manual"})
+    run = site.root("archive") / "run"
+    for path in (*run.glob("*/manifest.json"), *run.glob("leases/*")):
+        path.unlink()
+    site.cli("prune")
+    assert bases(site, "archive") and any(run.glob("weights-*/part-*"))
+    for path in run.rglob("part-*"):
+        os.utime(path, (1, 1))
+    site.cli("prune")
+    assert not any(run.rglob("part-*"))

@@ -36,9 +36,10 @@ class RunWithComponents(Run):
     def begin(self, policy, incremental, losses):
         self.start(World(policy, incremental=incremental), losses)
 
-    @rule(base=st.integers(0, 2))
-    def change_the_base(self, base):
+    @rule(base=st.integers(0, 2), losses=st.lists(st.integers(0, 5), min_size=1, max_size=3))
+    def change_the_base(self, base, losses):
         self.world.base = base
+        self.train(losses, hours=20)
 
     def check(self, action, seen):
         if not is_component_id(action.subject):
