@@ -1,7 +1,7 @@
 """Commits a staged checkpoint: the ranks write their parts to one tier, and that copy is sealed."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,6 @@ from tierctl.engine.save.divergence import DivergenceCheck, Finding
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.staged_part import StagedPart
-from tierctl.engine.state.flatten.selection import is_within
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.journal import Event, component_sizes
 from tierctl.engine.storage.log_lines import log_event
@@ -22,9 +21,8 @@ from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
-from tierctl.policies.config.schema import DEFAULT_WEIGHTS
 from tierctl.tiers.copy_files import Sections
-from tierctl.tiers.format.manifest import Digest, Manifest
+from tierctl.tiers.format.manifest import Digest, Manifest, Weights
 from tierctl.tiers.layout import SECTIONS
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import LogRelay, ignoring, log
@@ -36,7 +34,7 @@ _DIVERGED = (
 )
 
 _NO_WEIGHTS = (
-    "the state has no %s, so keep_weights keeps %s; name the keys that hold the weights "
+    "the state has no %s, so keep_weights keeps its checkpoints whole; name the keys that hold the weights "
     'under "weights" in the policy'
 )
 
@@ -95,7 +93,7 @@ class Committer:
         if plan.starts_generation:
             self.mover.start_generation(plan.start.generation, plan.broken)
         if part.kind == "state":
-            self._warn_of_absent_weights(plan.weights.paths if plan.weights else ())
+            self._warn_of_absent_weights(plan.weights)
         failures: list[str] = []
         for tier in (self.run.tiers[name] for name in plan.tiers):
             event = partial(Event, action="save", checkpoint=plan.id, tier=tier.name)
@@ -128,15 +126,12 @@ class Committer:
             return CommitResult(plan.id, tier.name, stall)
         raise SaveFailed("; ".join(failures) or "it has outgrown the memory tier, and there is no other")
 
-    def _warn_of_absent_weights(self, found: Sequence[str]) -> None:
+    def _warn_of_absent_weights(self, weights: Weights | None) -> None:
         policy = self.run.policy
-        if not (policy.keeps_weights and self.group.is_first) or self._has_warned_of_weights:
-            return
-        absent = [name for name in policy.weights if not any(is_within(path, name) for path in found)]
-        if absent and not (found and policy.weights == DEFAULT_WEIGHTS):
+        absent = weights.absent if weights else policy.weights
+        if absent and policy.keeps_weights and self.group.is_first and not self._has_warned_of_weights:
             self._has_warned_of_weights = True
-            kept = f"only {', '.join(found)}" if found else "its checkpoints whole"
-            log.warning(_NO_WEIGHTS, " or ".join(absent), kept)
+            log.warning(_NO_WEIGHTS, " or ".join(absent))
 
     def _plan(self, request: SaveRequest, part: StagedPart) -> CommitPlan:
         """Tells rank 0 about this rank's part, and returns the plan that rank 0 makes for all ranks."""

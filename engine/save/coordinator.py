@@ -7,9 +7,11 @@ from typing import NamedTuple
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.save.divergence import DivergenceCheck, History
 from tierctl.engine.save.generation import GenerationGuard
+from tierctl.engine.state.flatten.selection import is_within
 from tierctl.engine.storage.copy_writer import CopyWriter
 from tierctl.engine.storage.run import Run
 from tierctl.errors import TierError
+from tierctl.policies.config.schema import DEFAULT_WEIGHTS
 from tierctl.tiers import layout
 from tierctl.tiers.format.document import Model
 from tierctl.tiers.format.manifest import Base, Manifest, Weights
@@ -100,7 +102,7 @@ def plan_commit(
         history=check.history(generation.previous, (rank.masks for rank in ranks)) if check else None,
         base=_base_of(ranks),
         base_sizes=[sum(ranks[rank].sections.get("base", 0) for rank in node) for node in group.nodes],
-        weights=_weights_of(ranks),
+        weights=_weights_of(ranks, run.policy.weights),
     )
 
 
@@ -112,11 +114,13 @@ def _base_of(ranks: Sequence[RankReady]) -> Base | None:
     return Base(id=layout.base_id(digest), bytes=size)
 
 
-def _weights_of(ranks: Sequence[RankReady]) -> Weights | None:
+def _weights_of(ranks: Sequence[RankReady], wanted: tuple[str, ...]) -> Weights | None:
     if not (paths := dict.fromkeys(path for rank in ranks for path in rank.weights)):
         return None
     weights, rest = (sum(rank.sections.get(name, 0) for rank in ranks) for name in ("weights", "rest"))
-    return Weights(paths=tuple(paths), bytes=weights, rest_bytes=rest)
+    names = () if wanted == DEFAULT_WEIGHTS else wanted  # The default also stands for a framework's own key.
+    absent = tuple(name for name in names if not any(is_within(path, name) for path in paths))
+    return Weights(paths=tuple(paths), bytes=weights, rest_bytes=rest, absent=absent or None)
 
 
 def newest_on_all_nodes(ranks: Iterable[Shares | None]) -> dict[str, str]:

@@ -125,7 +125,8 @@ def _in_view(whole: PlanContext, unusable: frozenset[str]) -> frozenset[str]:
 
 def _has_weights_apart(context: PlanContext, id: str) -> bool:
     """Whether `id` is a checkpoint whose weights can be kept and copied without the rest."""
-    return layout.is_id(id) and layout.weights_id(id) in context.inventory.with_weights.checkpoints
+    copy = context.inventory.with_weights.checkpoints.get(layout.weights_id(id)) if layout.is_id(id) else None
+    return bool(copy and copy.weights and not copy.weights.absent)
 
 
 class WeightsView:
@@ -172,7 +173,11 @@ class WeightsView:
         picked = dict(retention.by_rules(tier, context.candidates(tier))) if real.keep_weights else {}
         awaited = retention.held_for_later(context, tier, self.wanted)
         held = awaited if tier.is_memory else retention.held_while_there_is_room(context, tier) | awaited
-        inseparable = {id for id in listing.copies if layout.weights_id(id) not in listing.weights}
+        inseparable = {
+            id
+            for id in listing.copies
+            if layout.weights_id(id) not in listing.weights or not self._is_apart(id)
+        }
         kept = {id: f"{why}, for its weights" for id, why in picked.items() if id in inseparable}
         kept |= {c.checkpoint_id: "its weights have no manifest" for c in listing.unsealed_weights.values()}
         staying = {*retention.reasons_to_keep(context, tier), *retention.in_use(context, tier)}

@@ -119,6 +119,8 @@ class Weights(Model):
     bytes: Size
     rest_bytes: Size
     """The size of the rest."""
+    absent: Annotated[tuple[str, ...], Field(fail_fast=True)] | None = None
+    """The policy's weights that the state lacked. If one is misspelt, the rest has weights, so it stays."""
 
 
 class Manifest(Model):

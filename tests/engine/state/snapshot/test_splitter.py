@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import nn
 
 import tierctl
-from support.components import bases, new_state, train, train_step
+from support.components import bases, new_state, steps_of_weights, train, train_step
 from support.training import assert_same
 from tierctl.engine.storage.locate import open_run
 from tierctl.tiers.format.record import BaseHints
@@ -94,10 +94,13 @@ def test_the_scales_of_a_quantized_weight_are_in_the_base(site):
     assert {"model.packed.weight", "model.packed.weight.absmax"} <= in_last_base(site)
 
 
-def test_several_keys_are_weights_and_a_misspelt_one_is_reported(site, caplog):
-    policy = site.policy(lustre=AGEING)
-    policy.write_text(f"{policy.read_text()}weights: [model, ema, techer]\n")
+@pytest.mark.parametrize(("key", "whole"), [("teacher", [4]), ("techer", [2, 3, 4])])
+def test_several_keys_are_weights_and_a_misspelt_one_keeps_checkpoints_whole(site, caplog, key, whole):
+    policy = site.policy(lustre={"keep": {"last": 1}, "keep_weights": {"last": 3}})
+    policy.write_text(f"{policy.read_text()}weights: [model, ema, {key}]\n")
     state = new_state() | {"ema": nn.Linear(2, 2), "teacher": nn.Linear(2, 2)}
-    save_steps(policy, state, [1, 2], train_step)
-    assert caplog.text.count("the state has no techer, so keep_weights keeps only model, ema") == 1
-    assert_same(dict(tierctl.load(policy, 1, ["model", "ema"])["ema"]), dict(state["ema"].state_dict()))
+    save_steps(policy, state, [1, 2, 3, 4], train_step)
+    assert site.steps("lustre") == whole and steps_of_weights(site, "lustre") == [2, 3, 4]
+    assert caplog.text.count("the state has no techer, so keep_weights keeps its") == (key == "techer")
+    for name in ("ema", "teacher"):
+        assert_same(dict(tierctl.load(policy, 2, ["model", name])[name]), dict(state[name].state_dict()))
