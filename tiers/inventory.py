@@ -45,9 +45,18 @@ class Listing:
     @cached_property
     def damaged(self) -> set[str]:
         """The sealed copies that lack a component, or in whose files a reader has found bad bytes."""
-        if not (bad := self.lost_components | {s.checkpoint for s in self.leases if s.purpose == "damage"}):
+        if not (bad := self._bad_folders):
             return set()
         return {id for id, copy in self.copies.items() if id in bad or not bad.isdisjoint(copy.components)}
+
+    @cached_property
+    def damaged_bases(self) -> list[str]:
+        """The bases that are gone or have known bad bytes, and that a sealed copy needs."""
+        return sorted(id for id in self._bad_folders if layout.is_base_id(id) and id in self.folder_sizes)
+
+    @cached_property
+    def _bad_folders(self) -> frozenset[str]:
+        return self.lost_components | {lease.checkpoint for lease in self.leases if lease.purpose == "damage"}
 
     @cached_property
     def weights_only(self) -> dict[str, Manifest]:
@@ -201,21 +210,24 @@ class Inventory:
 
     @cached_property
     def lost_pins(self) -> list[Pin]:
-        """The pins whose label refers to no checkpoint that is listed or is being written."""
-        listings = self.listings.values()
+        """The pins whose label refers to nothing that is listed or is being written.
+
+        Weights do not count for a checkpoint that was whole when it was pinned.
+        """
+        both = self.with_weights
+        listings = both.listings.values()
         leases = (lease for listing in listings for lease in listing.leases)
         written = (lease.checkpoint for lease in leases if lease.purpose == "write")
-        present = {*self.checkpoints, *written, *(id for listing in listings for id in listing.unreadable)}
-        present |= {layout.checkpoint_of(id) for ids in self.with_weights.copies.values() for id in ids}
-        labels_found = {pin.label for pin in self.marks.pins if pin.checkpoint in present}
+        present = {*both.checkpoints, *written, *(id for listing in listings for id in listing.unreadable)}
+        labels_found = {pin.label for pin in self.marks.pins if {pin.checkpoint, pin.subject} & present}
         return [pin for pin in self.marks.pins if pin.label not in labels_found]
 
     @cached_property
     def protected_unsealed(self) -> list[tuple[str, str]]:
         """The (tier, checkpoint) of each pinned or final checkpoint that has only unsealed files left."""
-        named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.checkpoint for pin in self.lost_pins}
+        named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.subject for pin in self.lost_pins}
         found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))
-        return [(tier, id) for tier, id in found if id in named and id not in self.checkpoints]
+        return [(tier, id) for tier, id in found if id in named and id not in self.with_weights.checkpoints]
 
     def is_split(self, checkpoint: str) -> bool:
         """Whether no reachable tier has all parts of the checkpoint."""

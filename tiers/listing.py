@@ -82,6 +82,8 @@ def list_tier(
         needed = {id for copy in copies.values() for id, size in copy.components.items() if size}
         unlisted = needed - components  # A share has no folder for a base in which its node has no bytes.
         lost = _lost_components(tier, unlisted, copies)
+        unneeded = filter(layout.is_base_id, components - needed)
+        components -= {id for id in unneeded if _has_only_foreign_files(tier, id)}
         return Listing(
             copies={id: copy for id, copy in copies.items() if not copy.is_weights_only},
             unreadable={id: error for id, error in unreadable.items() if layout.is_id(id)},
@@ -165,6 +167,11 @@ def _lost_components(tier: Tier, unlisted: set[str], copies: dict[str, Manifest]
         for id in unlisted
         if not tier.files(id) and any(id in copy.components and tier.has(copy.id) for copy in copies.values())
     )
+
+
+def _has_only_foreign_files(tier: Tier, id: str) -> bool:
+    """Whether no deletion can remove the folder, since all that it has is what others put there."""
+    return bool(tier.list_folder(id)) and not tier.files(id)
 
 
 def _pending(tier: Tier, unsealed: list[str], live: Sequence[Lease]) -> frozenset[str]:

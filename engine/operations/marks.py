@@ -26,7 +26,9 @@ def pin(context: CommandContext, checkpoint: Manifest, label: str) -> None:
         raise Refused(f'the label "{label}" is on {max(labelled)} already; choose another, or unpin it first')
     with protected(context, checkpoint):
         event = Event(action="pin", checkpoint=checkpoint.checkpoint_id, reason=label)
-        context.add_marks([Pin(checkpoint=checkpoint.checkpoint_id, label=label)], event)
+        weights_only = checkpoint.is_weights_only or None
+        mark = Pin(checkpoint=checkpoint.checkpoint_id, label=label, weights_only=weights_only)
+        context.add_marks([mark], event)
 
 
 def unpin(context: CommandContext, label: str, only: str | None = None) -> None:

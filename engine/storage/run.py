@@ -192,8 +192,10 @@ class Run:
         if self.outages(inventory):
             return []
         if not hidden_tiers(self.policy, inventory):
+            weights = weights_left(inventory)
             return [
-                f'no copy is left of {pin.checkpoint}, pinned as "{pin.label}"; "tierctl unpin" gives it up'
+                f"{'only the weights are' if pin.checkpoint in weights else 'no copy is'} left of "
+                f'{pin.checkpoint}, pinned as "{pin.label}"; "tierctl unpin" gives it up'
                 for pin in inventory.lost_pins
             ]
         return [

@@ -37,7 +37,12 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
         return _plan(context, wanted, {})
     view = WeightsView(context, wanted)
     whole = _plan(context, view.wanted_whole, view.needs_of_weights())
-    weights = _plan(view.context, view.wanted, view.needs_of_checkpoints(whole))
+    needs = view.needs_of_checkpoints(whole)
+    for tier in policy.tiers:  # The view shows no bases.
+        sources = retention.base_repair_sources(context, tier).items()
+        held = {layout.checkpoint_of(id): why for id, why in sources if layout.is_weights_id(id)}
+        needs[tier.name] = needs[tier.name]._replace(held=held)
+    weights = _plan(view.context, view.wanted, needs)
     return with_spills_of_weights(context, view, view.merged(whole, weights))
 
 
@@ -224,7 +229,8 @@ class _TierPlanner:
         unsealed = filter(layout.is_weights_id, self.listing.leftovers - self.listing.weights.keys())
         spared.update(filter(self.listing.needing, unsealed), self.listing.unneeded_bases)
         if not self.tier.is_memory:
-            spared |= self.listing.unclaimed & {pin.checkpoint for pin in self.inventory.lost_pins}
+            lost = {pin.checkpoint for pin in self.inventory.lost_pins}
+            spared |= {id for id in self.listing.unclaimed if layout.checkpoint_of(id) in lost}
         leftovers = sorted(self.listing.leftovers - spared)
         return [Sweep(id, self.tier.name, self.listing.leftover_reason(id)) for id in leftovers]
 

@@ -10,6 +10,7 @@ from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.context import PlanContext
 from tierctl.policies.planning.late_scores import unscored
 from tierctl.policies.planning.wanted_copies import NEWEST_DIVERGED, UNSEEN, WantedCopies
+from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
 
 Reasons = Iterator[tuple[str, str]]
@@ -68,8 +69,24 @@ def held_while_there_is_room(context: PlanContext, tier: TierPolicy) -> dict[str
             _awaiting_read_back(context, tier),
             _diverged(context, tier),
             _unseen_in_memory(context, tier),
+            (each for each in base_repair_sources(context, tier).items() if layout.is_id(each[0])),
         )
     )
+
+
+def base_repair_sources(context: PlanContext, tier: TierPolicy) -> dict[str, str]:
+    """For each base that is damaged or gone on another tier, the newest intact copy or weights that need it.
+
+    A base is read through a copy's records, so that copy has to stay too.
+    """
+    bad = {base: name for name, each in context.inventory.listings.items() for base in each.damaged_bases}
+    if tier.is_memory or not bad:
+        return {}
+    listing = context.inventory[tier.name]
+    copies = sorted((*listing.weights_only.values(), *listing.copies.values()), key=lambda c: c.position)
+    damaged = listing.with_weights.damaged
+    newest = {id: copy.id for copy in copies if copy.id not in damaged for id in copy.components if id in bad}
+    return {id: f'held to repair a base on "{bad[base]}"' for base, id in newest.items()}
 
 
 def held_for_outages(context: PlanContext, tier: TierPolicy) -> dict[str, str]:

@@ -60,7 +60,8 @@ def test_it_reads_a_run_that_uses_neither_feature(site, released):
     assert then == now
 
 
-def test_its_prune_clean_and_archive_destroy_nothing_in_a_run_with_components(site, released):
+@pytest.mark.parametrize("has_receipts", [False, True])
+def test_its_prune_clean_and_archive_destroy_nothing_in_a_run_with_components(site, released, has_receipts):
     nightly = {"promote": "nightly", "training_access": False}
     ageing = {"keep": {"last": 2}, "keep_weights": {"last": 3}}
     train(
@@ -68,8 +69,8 @@ def test_its_prune_clean_and_archive_destroy_nothing_in_a_run_with_components(si
     )
     site.cli("archive")
     assert (site.steps("archive"), steps_of_weights(site, "archive")) == ([3, 4], [2, 3, 4])
-    for receipt in site.folder.glob("lustre/run/marks/receipt-*"):  # A mark it cannot read stops deletions.
-        receipt.unlink()
+    for receipt in () if has_receipts else site.folder.glob("lustre/run/marks/receipt-*"):
+        receipt.unlink()  # A mark that it cannot read stops deletions.
     for path in site.folder.rglob("*"):  # Old files without a manifest look like leftovers.
         os.utime(path, (1, 1))
 

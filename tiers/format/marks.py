@@ -87,6 +87,13 @@ class Pin(Mark):
     kind = "pin"
     checkpoint: CheckpointId
     label: str
+    weights_only: bool | None = None
+    """Whether only the checkpoint's weights were left when it was pinned."""
+
+    @property
+    def subject(self) -> str:
+        """The id of what must not be lost: the checkpoint, or its weights."""
+        return layout.weights_id(self.checkpoint) if self.weights_only else self.checkpoint
 
 
 class Unpin(Mark):
@@ -143,6 +150,11 @@ class Receipt(Mark):
     kind = "receipt"
     tier: str
     manifest: Manifest
+
+    @property
+    def version(self) -> int:
+        """That of the manifest. A release that cannot read the copy would delete its receipt as stale."""
+        return self.manifest.version
 
 
 _KINDS = {cls.kind: cls for cls in (Start, Finish, Pin, Unpin, Annotation, Imported, Receipt)}
