@@ -1,6 +1,7 @@
 """Deletes a checkpoint's copies on request. It ignores the keep rules, but respects pins and readers."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tierctl.engine.operations.context import CommandContext
@@ -11,7 +12,7 @@ from tierctl.policies.planning.lineage import Lineage, is_latest
 from tierctl.policies.planning.tasks import Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import LASTING
-from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.inventory import Inventory, Listing
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import log
 
@@ -44,7 +45,9 @@ def plan_removal(context: CommandContext, name: str, only: str | None) -> list[D
         _refuse_if_pinned(context, subject, only)
     context.require_tiers(tiers)
     relies_on = _what_stays(context, subject, targets) or _what_stays(context, layout.weights_id(id), targets)
-    return [deletion for tier in targets for deletion in _deletions(context, id, tier, relies_on)]
+    deletions = {tier: _deletions(context, id, tier, relies_on) for tier in targets}
+    _refuse_if_last_good_base(inventory, deletions)
+    return [deletion for tier in targets for deletion in deletions[tier]]
 
 
 def remove(context: CommandContext, deletions: list[Delete]) -> None:
@@ -83,6 +86,24 @@ def _refuse_if_pinned(context: CommandContext, subject: str, only: str | None) -
         what = id if only is None else f"this is the lowest copy of {id}, which"
         advice = f'run "tierctl unpin LABEL --only {id}" first'
         raise Refused(f"{what} is pinned as {', '.join(labels)}; {advice}")
+
+
+def _refuse_if_last_good_base(inventory: Inventory, deletions: dict[str, list[Delete]]) -> None:
+    """Raises Refused if other checkpoints could no longer be repaired after these deletions."""
+
+    def intact_components(listings: Iterable[Listing]) -> set[str]:
+        both = (listing.with_weights for listing in listings)
+        copies = (copy for each in both for id, copy in each.copies.items() if id not in each.damaged)
+        return {id for copy in copies for id in copy.components}
+
+    left = {tier: after(listing, deletions.get(tier, [])) for tier, listing in inventory.listings.items()}
+    lost = intact_components(inventory.listings.values()) - intact_components(left.values())
+    for tier, listing in left.items():
+        for base in lost.intersection(listing.damaged_bases):
+            raise Refused(
+                f'no good copy of {base} would be left for other checkpoints, since the one on "{tier}" is '
+                'damaged; run "tierctl verify --repair" first'
+            )
 
 
 def _what_stays(context: CommandContext, id: str, targets: list[str]) -> tuple[tuple[str, str], ...]:

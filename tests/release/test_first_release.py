@@ -60,7 +60,7 @@ def test_it_reads_a_run_that_uses_neither_feature(site, released):
     assert then == now
 
 
-@pytest.mark.parametrize("has_receipts", [False, True])
+@pytest.mark.parametrize("has_receipts", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_its_prune_clean_and_archive_destroy_nothing_in_a_run_with_components(site, released, has_receipts):
     nightly = {"promote": "nightly", "training_access": False}
     ageing = {"keep": {"last": 2}, "keep_weights": {"last": 3}}

@@ -24,7 +24,7 @@ def change_base(step, state):
     state["model"]["base"].weight.data += 1
 
 
-@pytest.mark.parametrize("kind", ["step", "weights"])
+@pytest.mark.parametrize("kind", ["step", pytest.param("weights", marks=pytest.mark.long)])
 def test_a_pin_that_loses_its_manifest_is_reported_and_not_swept(site, kind):
     train(site.policy(INCREMENTAL, lustre=AGEING), [1] if kind == "step" else [1, 2])
     site.cli("pin", 1, "v1")
@@ -43,7 +43,11 @@ def test_a_pin_that_loses_its_manifest_is_reported_and_not_swept(site, kind):
 
 @pytest.mark.parametrize(
     ("rules", "is_gone"),
-    [({"keep": {"last": 1}}, False), (AGEING, False), pytest.param(AGEING, True, marks=pytest.mark.long)],
+    [
+        (AGEING, False),
+        pytest.param({"keep": {"last": 1}}, False, marks=pytest.mark.long),
+        pytest.param(AGEING, True, marks=pytest.mark.long),
+    ],
 )
 def test_the_last_good_base_stays_until_it_has_repaired_another_tiers(site, rules, is_gone):
     train(site.policy(INCREMENTAL, lustre=rules, archive={"promote": "manual"}), [1])
@@ -62,6 +66,7 @@ def test_the_last_good_base_stays_until_it_has_repaired_another_tiers(site, rule
     let_a_day_pass(site)
     site.cli("prune")
     assert 'held to repair a base on "archive"' in site.cli("ls").stdout
+    assert "no good copy of base-" in site.cli("rm", 3, status=1).stderr
     site.cli("verify", "--repair")
     site.cli("prune")
     assert base.name not in [each.name for each in bases(site, "lustre")]
