@@ -9,6 +9,7 @@ from tierctl.engine.load.weights import WeightsFilter
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.engine.storage.thaw import start_thaw
 from tierctl.engine.storage.visibility import hidden_tiers
+from tierctl.engine.storage.weights_only import weights_left
 from tierctl.errors import Corrupt, Error, Frozen, Missing, NewerFormat, NotFound, TierError, Unreachable
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.generations import newest_start
@@ -145,7 +146,8 @@ class Candidates:
         lineage = Lineage(self.inventory)
         found = lineage.divergence_warnings(self._name, used)
         if is_latest(self._name):
-            found += [f"{loss}; using step {used.step}" for loss in self._passed_over(used)]
+            losses = [*self._passed_over(used), *self._later_weights(used)]
+            found += [f"{loss}; using step {used.step}" for loss in losses]
             for error in self.inventory.unreadable_marks.values():
                 found.append(f"{error}; unless that is a rollback, step {used.step} is the latest")
             for outage in self._run.outages(self.inventory):
@@ -302,6 +304,13 @@ class Candidates:
             step, position = layout.parse_id(str(id))
             if position > used.position and lineage.on_line(position):
                 yield f"a job ended with step {step}, of which no copy is visible from this node"
+
+    def _later_weights(self, used: Manifest) -> list[str]:
+        """Describes the newest later checkpoint that is left only as weights, as after a node's loss."""
+        lineage = Lineage(self.inventory)
+        live = (each for each in weights_left(self.inventory).values() if lineage.on_line(each.position))
+        later = [each.step for each in live if each.position > used.position and not each.diverged]
+        return [f"the run had reached step {step}, but only its weights are visible" for step in later[-1:]]
 
     def _unreadable_after(self, checkpoint: Manifest) -> list[Error]:
         """The errors of the unreadable manifests on the live line, from this checkpoint on."""

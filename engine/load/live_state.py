@@ -13,7 +13,7 @@ from tierctl.engine.load.candidates import NewRun
 from tierctl.engine.load.loader import LoadResult, Restored, Target
 from tierctl.engine.load.weights import weights_filter
 from tierctl.engine.state.flatten.parameters import Baseline
-from tierctl.engine.state.flatten.selection import Paths, Selection, listed
+from tierctl.engine.state.flatten.selection import Paths, Selection
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import adapters_in
 from tierctl.engine.state.restore.base_restore import Outcome, Request
@@ -88,7 +88,8 @@ class StateTargets:
 
         load, load_stored = partial(fill, restore_into), partial(fill, restore_stored)
         load_verified = partial(fill, partial(restore_into, verifies_first=given.may_keep_live_values))
-        weights = weights_filter(None if only is None else listed(only))
+        selection = Selection(only, skip)
+        weights = weights_filter(None if selection.is_everything else filter(selection.would_touch, keys))
         try:
             yield Target(load, call, overwritten, load_stored, load_verified, weights)
         except NewRun:
@@ -104,7 +105,6 @@ class StateTargets:
                     log.warning("the restore failed: %s", note)
             raise
         self._partly_overwritten -= keys
-        selection = Selection(only, skip)
 
         def is_read(path: str) -> bool:
             return path.partition(".")[0] in keys and selection.would_touch(path)

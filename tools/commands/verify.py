@@ -60,6 +60,8 @@ def command(
     is_per_node = any(run.policy.tier(name).per_node for name in tiers)
     hidden = changes.note_hidden(context, id, "verify it on those nodes") if is_per_node else None
     idle = f"{_copies_are(states['ok'])} whole" if findings else "nothing to verify"
+    if weights := sum(each.state == "ok" and layout.is_weights_id(each.subject) for each in findings):
+        idle += f", counting {weights} with only the weights"
     changes.finish(
         context, as_json, idle, findings=list(map(asdict, findings)), **changes.hidden_as_data(hidden)
     )

@@ -17,9 +17,9 @@ from tierctl.tools.views.checkpoints import brief, loss_as_data
 
 
 def show(status: RunStatus) -> None:
-    latest = "latest visible" if status.hidden else "latest"
-    position = f"{latest} is step {status.latest.step}" if status.latest else "no checkpoint is visible"
-    render.line(f"{status.policy.run}: {position}" + (f"; {status.job}" if status.job else ""))
+    render.line(
+        f"{status.policy.run}: {_describe_latest(status)}" + (f"; {status.job}" if status.job else "")
+    )
     if diverged := status.diverged:
         render.line(f"step {diverged.step} diverged: {diverged.diverged} holds a NaN or an infinity")
     render.line(_describe_saves(status.saves))
@@ -36,6 +36,14 @@ def show(status: RunStatus) -> None:
         render.line()
         header = ["DRIVE", "TIERS", "WEAR", "AT THE END", "LIFE LEFT", "SPARE", "TEMPERATURE", "NOTES"]
         render.table(header, map(_drive_row, status.drives))
+
+
+def _describe_latest(status: RunStatus) -> str:
+    if status.latest:
+        return f"{'latest visible' if status.hidden else 'latest'} is step {status.latest.step}"
+    if any(tier.weights_only for tier in status.tiers):
+        return "only weights are visible, from which no job can resume"
+    return "no checkpoint is visible"
 
 
 def _describe_saves(saves: SaveStats) -> str:

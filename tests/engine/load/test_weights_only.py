@@ -63,6 +63,24 @@ def test_asking_for_more_says_what_is_left_and_changes_nothing(site, saved, only
         tierctl.load(site.policy_file, 2, only)
 
 
+def test_a_restore_that_skips_the_rest_reads_the_weights(site, saved):
+    with tierctl.Checkpointer(site.policy_file) as ckpt:
+        ckpt.restore(state := new_state(seed=9), 1, skip="optim")
+        assert_same(weights_in(values_of(state)), weights_in(saved[1]))
+        with pytest.raises(tierctl.NotFound, match="only the weights of step 2"):
+            ckpt.restore(state, 2, skip="model.head")
+        assert_same(weights_in(values_of(state)), weights_in(saved[1]))
+
+
+def test_a_restore_warns_of_later_work_that_is_left_only_as_weights(site, caplog):
+    train(policy := site.policy(lustre=AGEING | {"keep": {"last": 2}}), [1, 2, 3])
+    restored_values(policy)
+    assert "had reached" not in caplog.text
+    shutil.rmtree(folder(site, "step", 3))
+    restored_values(policy)
+    assert "had reached step 3, but only its weights are visible; using step 2" in caplog.text
+
+
 def test_training_goes_on_from_weights_and_their_step_means_the_live_one(site, saved):
     with tierctl.Checkpointer(site.policy_file) as ckpt:
         ckpt.restore(state := new_state(seed=9), 1, only="model")
@@ -102,6 +120,8 @@ def test_a_run_with_only_weights_is_not_new(site, saved):
         for only in (None, "model"):
             with pytest.raises(tierctl.NotFound, match=r"no whole checkpoint.*weights of step 3"):
                 ckpt.restore(new_state(), only=only)
+    assert "only weights are visible, from which no job can resume" in site.cli("status").stdout
+    assert "3 copies are whole, counting 3 with only the weights" in site.cli("verify").stdout
 
 
 def test_a_first_save_that_was_killed_between_its_seals_does_not_block_the_restart(site):
