@@ -267,7 +267,9 @@ class Run:
             if error := inventory[self.tier(only).name].error:
                 raise error
             if only not in names:
-                raise NotFound(f'tier "{only}" has no copy of step {checkpoint.step}; it is on {where}')
+                has_weights = layout.weights_id(checkpoint.id) in inventory[only].weights
+                what = "only the weights" if has_weights else "no copy"
+                raise NotFound(f'tier "{only}" has {what} of step {checkpoint.step}; it is on {where}')
             names = [only]
         if not names:
             raise Unreachable(

@@ -80,3 +80,9 @@ def test_a_base_with_a_foreign_file_is_deleted_once(site):
     train(site.policy_file, [2], before_save=change_base)
     assert "nothing to prune" in site.cli("prune").stdout
     assert os.listdir(base) == [".DS_Store"]
+
+
+def test_a_tier_with_only_the_weights_is_not_said_to_have_nothing(site):
+    train(site.policy(lustre={}, archive={"keep_weights": {"last": 1}}), [1])
+    refused = site.cli("restore", 1, "--from", "archive", "--to", "out", status=3)
+    assert 'tier "archive" has only the weights of step 1; it is on lustre' in refused.stderr
