@@ -69,7 +69,7 @@ def test_every_flipped_bit_and_every_truncation_is_noticed():
 
 def test_a_newer_format_is_told_apart_from_damage():
     with pytest.raises(NewerFormat, match="upgrade"):
-        decode(signed(FIELDS, version=2))
+        decode(signed(FIELDS, version=document.FORMAT + 1))
 
 
 def test_the_keys_of_a_later_release_are_carried_along():
