@@ -9,8 +9,9 @@ from functools import partial
 from typing import TypeVar
 
 from tierctl._native import CHUNK, chunk_checksums
+from tierctl.engine.storage.read_errors import OnAnotherNode, combined_error
 from tierctl.engine.storage.weights_only import only_weights_left
-from tierctl.errors import Corrupt, Denied, Error, Frozen, Full, Missing, NewerFormat, TierError, Unreachable
+from tierctl.errors import Corrupt, Denied, Error, Full, Missing, NewerFormat, TierError, Unreachable
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, Source, block_ranges, chunk_count
 from tierctl.tiers.copy_files import CopyFiles
@@ -26,10 +27,6 @@ _DELETER_TIMEOUT = 10.0
 _LAG_TIMEOUT = 5.0
 
 T = TypeVar("T")
-
-
-class _OnAnotherNode(Unreachable):
-    """The copy is one node's share, and the part is on another node. That is not a fault of the copy."""
 
 
 class Reader:
@@ -130,7 +127,7 @@ class Reader:
             except Error as error:
                 failures.append(self._record_fault(tier, error))
         if len(failures) == len(self.tiers):
-            raise self._combined_error(failures)
+            raise combined_error(self.checkpoint.step, failures)
         return copies
 
     def record_bytes(self, part: int) -> bytes:
@@ -148,7 +145,7 @@ class Reader:
                 raise Corrupt(f"{tier.describe(name)} does not match its checksum")
             except Error as error:
                 failures.append(self._record_fault(tier, error, part))
-        raise self._combined_error(failures)
+        raise combined_error(self.checkpoint.step, failures)
 
     def record(self, part: int) -> Record:
         return self.parse_record(part, self.record_bytes(part))
@@ -198,7 +195,7 @@ class Reader:
             where = CopyFiles.of(tier, self._copies[tier.name]).describe(file)
             bad = f"{where} is damaged or cut short in the MiB from byte {offset + min(lacking) * CHUNK}"
             failures.append(self._record_fault(tier, Corrupt(bad), file))
-        raise self._combined_error(failures)
+        raise combined_error(self.checkpoint.step, failures)
 
     def require_stored(self, file: File, offset: int) -> None:
         """Raise OnlyWeights if this reader has only weights, and that byte of the file is not among them."""
@@ -276,7 +273,7 @@ class Reader:
 
     def _copy_with_part(self, tier: Tier, part: int) -> Manifest:
         if part not in (copy := self._copy_on(tier)).parts_here:
-            raise _OnAnotherNode(f'tier "{tier.name}" has the part of rank {part} on another node')
+            raise OnAnotherNode(f'tier "{tier.name}" has the part of rank {part} on another node')
         return copy
 
     def _part_of(self, file: File) -> int:
@@ -326,7 +323,7 @@ class Reader:
         A file that is missing from a sealed copy counts as damage, unless the whole copy was deleted
         meanwhile.
         """
-        if isinstance(error, _OnAnotherNode):
+        if isinstance(error, OnAnotherNode):
             return error
         is_first_fault = tier.name in self._copies and tier.name not in self.faults
         if is_first_fault and isinstance(error, Missing | Corrupt):
@@ -344,16 +341,3 @@ class Reader:
         if self.faults.setdefault(tier.name, error) is error:
             log.debug("a read of step %d failed: %s", self.checkpoint.step, error)
         return error
-
-    def _combined_error(self, failures: list[Error]) -> Error:
-        """Combine the failures of all tiers into one error.
-
-        An error that may be temporary takes precedence over Corrupt.
-        """
-        present = [error for error in failures if not isinstance(error, Missing)]
-        relevant = (
-            [error for error in present if not isinstance(error, _OnAnotherNode)] or present or failures
-        )
-        kinds = (Frozen, Unreachable, Denied, NewerFormat, Corrupt)
-        kind = next((kind for kind in kinds if any(isinstance(error, kind) for error in relevant)), Missing)
-        return kind(f"step {self.checkpoint.step} cannot be read: {'; '.join(map(str, relevant))}")

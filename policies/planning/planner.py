@@ -13,6 +13,7 @@ from tierctl.policies.planning.context import PlanContext, Request
 from tierctl.policies.planning.eviction import with_spills, with_spills_of_weights
 from tierctl.policies.planning.read_back import with_read_backs
 from tierctl.policies.planning.room import no_room, room_in
+from tierctl.policies.planning.urgent import urgent_copies, urgent_targets
 from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wanted_copies
 from tierctl.policies.planning.weights import Needs, WeightsView
 from tierctl.tiers import layout
@@ -31,9 +32,8 @@ def plan(policy: Policy, inventory: Inventory, now: datetime, request: Request |
     """
     context = PlanContext(policy, inventory, now, request or Request())
     wanted = wanted_copies(context)
-    if not (
-        policy.keeps_weights or any(each.with_weights is not each for each in inventory.listings.values())
-    ):
+    has_weights = any(each.with_weights is not each for each in inventory.listings.values())
+    if not (policy.keeps_weights or has_weights):
         return _plan(context, wanted, {})
     view = WeightsView(context, wanted)
     whole = _plan(context, view.wanted_whole, view.needs_of_weights())
@@ -133,12 +133,7 @@ class _TierPlanner:
     def _copies(self) -> list[Copy]:
         """The copies to make: urgent ones, then healthy pins, which are irreplaceable, then the newest."""
         checkpoints, pinned = self.inventory.checkpoints, self.inventory.marks.labels
-        urgent = {}
-        if self._spill_tier() == self.tier.name and self.request.evict:
-            urgent[self.request.evict] = "its memory is needed"
-        for id in self._to_flush():
-            if self._flush_target(id) == self.tier.name:
-                urgent[id] = "it must outlive its nodes"
+        urgent = urgent_copies(self.context, self.tier)
         reasons = urgent | self.wanted
 
         def priority(id: str) -> tuple[bool, bool, bool, Position]:
@@ -165,41 +160,6 @@ class _TierPlanner:
         for copy in reversed(self._oldest_first(self.kept)) if parts else ():
             if copy.held and copy.spare is None and copy.position.generation == cluster.generation:
                 yield Replicate(copy.id, self.tier.name, parts)
-
-    def _to_flush(self) -> list[str]:
-        """The checkpoint to flush and, if it diverged, the last healthy one, which a restart needs more."""
-        id, healthy = self.request.flush, self.context.lineage.latest_healthy
-        return [id, *([healthy.id] if healthy and id in self.context.diverged else [])] if id else []
-
-    def _flush_target(self, id: str) -> str | None:
-        """The first working shared tier, if no shared tier has the checkpoint."""
-        shared = [tier for tier in self.context.policy.training_tiers if not tier.per_node]
-        holders = self.inventory.sources(id)
-        if not holders or any(tier.name in holders for tier in shared):
-            return None
-        shared = self._urgent_targets(id, shared)
-        return next((tier.name for tier in self.context.working(shared) or shared), None)
-
-    def _urgent_targets(self, id: str, tiers: list[TierPolicy]) -> list[TierPolicy]:
-        """The tiers that may take an urgent copy.
-
-        Only `auto` tiers take a diverged one that is not pinned.
-        """
-        is_expendable = id in self.context.diverged and id not in self.inventory.marks.labels
-        return [tier for tier in tiers if tier.promote == "auto" or not is_expendable]
-
-    def _spill_tier(self) -> str | None:
-        """The next working tier, if the checkpoint that must leave memory has no other copy."""
-        id = self.request.evict
-        first, *lower = self.context.policy.training_tiers
-        if id is None or id in self.context.unusable:
-            return None
-        if [t for t in self.inventory.sources(id) if id not in self.inventory[t].damaged] != [first.name]:
-            return None
-        lower = self._urgent_targets(id, lower)
-        sizes = {tier.name: Copy.to(tier, self.inventory, id, "").size for tier in lower}
-        fitting = [t for t in self.context.working(lower) if not t.capacity or t.capacity >= sizes[t.name]]
-        return next((tier.name for tier in fitting or lower), None)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
         """Sets `obstacle` on the copies that do not fit.
@@ -272,7 +232,7 @@ class _TierPlanner:
         elif id in self.listing.unreadable or (id in self.context.unusable and id in self.listing.copies):
             yield Delete(id, name, "its memory is needed, and it is damaged", forced=True)
         elif id in self.listing.copies and id in self.context.diverged:
-            lower_tiers = self._urgent_targets(id, self.context.policy.training_tiers[1:])
+            lower_tiers = urgent_targets(self.context, id, self.context.policy.training_tiers[1:])
             if not (self.context.working(lower_tiers) or id in self.inventory.marks.labels):
                 yield Delete(id, name, "its memory is needed, and it diverged", forced=True, for_room=True)
 
