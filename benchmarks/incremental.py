@@ -102,7 +102,7 @@ def _lora(bench: Bench) -> tuple[dict[str, Figures], int]:
 def _nothing_frozen(bench: Bench) -> dict[str, Figures]:
     """Steps with the first gradients, which changes every tensor in a fraction of a backward pass's time."""
     training, (_, disk) = _Training(lora=False), bench.policy("")["tiers"]
-    return _compare(bench, disk, training, training.optim.step, 4 * bench.rounds + 1)
+    return _compare(bench, disk, training, training.optim.step, 12 * bench.rounds + 1)
 
 
 def run(bench: Bench) -> Report:

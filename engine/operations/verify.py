@@ -162,10 +162,12 @@ class _Verification:
 def _weights_without_manifest(context: CommandContext) -> set[tuple[str, str]]:
     """The tier and the id of weights that were kept alone and have lost their manifest.
 
-    Only the journal can tell them from what an unfinished copy left.
+    Only the journal can tell them from what an unfinished copy left. An empty folder does not count, since
+    a power cut can bring back one that was deleted.
     """
     listings = context.inventory.listings.items()
-    unsealed = {(tier, id) for tier, each in listings for id in each.unclaimed if layout.is_weights_id(id)}
+    with_files = ((tier, id) for tier, each in listings for id in each.unclaimed & each.pending)
+    unsealed = {(tier, id) for tier, id in with_files if layout.is_weights_id(id)}
     is_kept = {}
     for event in read_journal(context.run, context.run.listed(context.inventory)) if unsealed else ():
         if event.checkpoint and not event.error and event.action in (*ADDING_ACTIONS, "delete"):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tierctl
+from support import components
 from support.changed_models import by_name, expected_after, fresh, moved, trained
 from support.commands import listed, restored_step, save_steps
 from support.manual import examples, without_framework_examples
@@ -127,6 +128,13 @@ def watching(site, run):
     assert_same(run()["weights"], frozen(state)["model"])
 
 
+def aged(site, run):
+    site.policy(lustre={"keep": {"last": 1}, "keep_weights": {"last": 2}})
+    saved = components.train(site.policy_file, [5000, 6000])[5000]
+    assert site.steps("lustre") == [6000]
+    assert torch.equal(run()["weights"]["model"]["head.weight"], saved["model.head.weight"])
+
+
 def driver_suite(site, run):
     names = (
         "from tierctl.tiers.drivers.posix import LocalDriver as MyDriver\nMyOptions = MyDriver.options_type\n"
@@ -148,6 +156,7 @@ SETTINGS = {
     "lightning#lightning": lightning,
     "managing#managing-a-run-from-python": managing,
     "managing#watching-a-tier": watching,
+    "storing-less#old-checkpoints-as-weights": aged,
     "drivers#writing-a-plug-in": driver_suite,
 }
 EXAMPLES = [e for e in without_framework_examples(examples("python")) if e.page != "quickstart"]

@@ -96,6 +96,7 @@ def test_a_second_checkpoint_on_s3_neither_sends_nor_fetches_the_base(site, s3, 
     assert_has(site, saved, 2)
 
 
+@pytest.mark.long
 @pytest.mark.moto(reason="MinIO has no Glacier")
 @pytest.mark.parametrize("compress", BOTH_FORMS)
 def test_a_frozen_base_is_shared_and_aged_untouched_and_a_thaw_covers_what_is_read(site, s3, proxy, compress):
@@ -126,6 +127,7 @@ def test_promoting_to_a_tier_that_has_the_base_leaves_the_base_frozen(site, s3, 
     assert_has(site, saved, 1)
 
 
+@pytest.mark.long
 @pytest.mark.moto(reason="MinIO has no Glacier")
 def test_the_early_deletion_of_each_component_is_warned_of(site, s3):
     archive = s3.tier(storage_class="GLACIER") | NIGHTLY | LAST | {"keep_weights": {"last": 1}}

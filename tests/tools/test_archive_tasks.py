@@ -156,7 +156,9 @@ def test_the_same_task_twice_at_once_writes_once(site):
     import_files(site)
     with site.fault("archive", "note", "write") as writes:
         with site.fault("archive", "hang", "block", "*/shard*"):
-            twins = [start(site, "0/2"), start(site, "0/2")]
+            twins = [start(site, "0/2")]
+            wait_for(lambda: any(site.root("archive").glob("run/leases/*_write_*")), "the first to arrive")
+            twins.append(start(site, "0/2"))
             wait_for(lambda: len([*site.root("archive").glob("run/leases/*_write_*")]) == 2, "both to arrive")
         reports_of(twins)
     assert len(data_calls(writes)) == len({call.name for call in data_calls(writes)}) == len(FILES) // 2

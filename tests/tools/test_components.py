@@ -310,6 +310,7 @@ with tierctl.Checkpointer("run.yaml") as ckpt:
 """
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_script_is_resumed_only_from_tiers_with_whole_checkpoints(site):
     site.policy(INCREMENTAL, lustre=AGEING, archive={"keep_weights": {"last": 1}})

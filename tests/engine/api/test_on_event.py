@@ -239,6 +239,7 @@ def test_rank_0_gets_the_failure_of_a_node_that_has_no_callback_before_close_rai
     assert "injected Full" in failure.error
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_a_save_that_is_lost_with_a_rank_is_an_event_and_is_in_the_journal(site):
     site.policy(lustre={"faulty": True})

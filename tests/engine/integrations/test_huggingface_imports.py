@@ -180,6 +180,7 @@ class SaveOnlyAt(TrainerCallback):
         control.should_save = state.global_step == self.step
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_manuals_journey_with_distilgpt2(site, out, monkeypatch):
     """A plain Trainer's run is imported, continues bit-equal, and is exported and loaded by transformers."""

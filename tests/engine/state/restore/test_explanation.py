@@ -110,6 +110,7 @@ def test_a_head_that_is_untied_and_grows_needs_both_arguments(shelf):
 MODELS = st.dictionaries(st.sampled_from(["embed", "a", "b", "c"]), st.integers(2, 4), min_size=1)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @settings(max_examples=30, deadline=None)
 @given(MODELS, MODELS, st.sampled_from(["model", "net"]), st.booleans(), st.booleans())
