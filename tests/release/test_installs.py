@@ -32,7 +32,16 @@ UNTRACKED = (
     "src/tierctl/__pycache__/errors.cpython-310.pyc",
 )  # fmt: skip
 """Files that development leaves in a checkout."""
-OPTIONAL = {"accelerate", "deepspeed", "lightning", "megatron", "pytest", "torchtitan", "transformers"}
+OPTIONAL = {
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "megatron",
+    "peft",
+    "pytest",
+    "torchtitan",
+    "transformers",
+}
 """Imported only by the integrations and by the conformance suite."""
 SAVE_AND_LOAD = """
 import tierctl, torch
