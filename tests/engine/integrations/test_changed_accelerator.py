@@ -6,7 +6,7 @@ import tierctl
 from support.changed_models import by_name, expected_after, fresh, moved, trained
 from support.training import assert_same
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_an_accelerators_optimizer_follows_its_changed_model(site):

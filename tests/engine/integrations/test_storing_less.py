@@ -23,6 +23,7 @@ from tierctl.integrations.dcp import Reader, Writer
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:::lightning"),
 ]
 

@@ -9,7 +9,7 @@ import tierctl
 from support.sources import fresh_state, save_trainer_folder, start_from, trained_state
 from support.training import assert_same, frozen
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
 def test_a_trainers_checkpoint_brings_its_tied_weights_optimizer_schedule_and_generators(site):
