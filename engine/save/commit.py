@@ -184,16 +184,15 @@ class _Attempt:
         self.run, self.group = self.committer.run, self.committer.group
         self._is_sealer = self.group.leads_node if self.tier.driver.per_node else self.group.is_first
         plan, request = self.plan, self.request
-        self._checkpoint = Manifest(
+        self._new_manifest = partial(
+            Manifest,
             run=self.run.policy.run,
             id=plan.id,
             step=request.step,
             time=request.time,
             base=plan.base,
-            weights=plan.weights,
-            bytes=0,
-            parts=(Digest(0, 0),),
         )
+        self._checkpoint = self._new_manifest(weights=plan.weights, bytes=0, parts=(Digest(0, 0),))
         """The manifest, as far as it is known before the parts are written."""
         sections = Sections.of(self._checkpoint)
         self._writer = (CopyWriter if self._is_sealer else CopyWriter.join)(self.tier, plan.id, sections)
@@ -262,11 +261,7 @@ class _Attempt:
         history = self.plan.history
         diverged, exempt = self.committer.divergence.verdict(findings, history) if history else (None, None)
         weights, records = self.plan.weights, sum(part.record_size for part in parts)
-        manifest = Manifest(
-            run=self.run.policy.run,
-            id=self.plan.id,
-            step=self.request.step,
-            time=self.request.time,
+        manifest = self._new_manifest(
             line=self.plan.start.line,
             metrics=self.request.metrics,
             tags=self.request.tags or None,
@@ -274,7 +269,6 @@ class _Attempt:
             kind=self.part.kind,
             diverged=diverged,
             exempt=exempt,
-            base=self.plan.base,
             weights=weights and weights.model_copy(update={"bytes": weights.bytes + records}),
             bytes=sum(part.bytes for part in parts),
             parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
@@ -292,10 +286,8 @@ class _Attempt:
     def _seal(self, summary: dict[str, Any]) -> None:
         if not self._is_sealer:
             return
-        manifest, node = (
-            Manifest.model_validate(summary["manifest"]),
-            self.group.node if self._is_split else 0,
-        )
+        manifest = Manifest.model_validate(summary["manifest"])
+        node = self.group.node if self._is_split else 0
         if self._is_split:
             manifest = manifest.limited_to(self.group.nodes[node], summary["bytes"][node])
         stored = summary["stored"][node]
