@@ -1,8 +1,9 @@
 """`RankGroup`: the collectives that the engine runs across the ranks of a job."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from tierctl.engine.distributed.group_timeout import SaveStall
@@ -11,6 +12,14 @@ Work = Callable[[], Any]
 """Computes one rank's contribution to a collective."""
 Decide = Callable[[list[Any]], Any]
 """Computes the result of a collective on rank 0, from the contributions in rank order."""
+
+
+@dataclass
+class PerNode:
+    """A decision of which each node gets only its own part. Its ranks receive `[common, parts[node]]`."""
+
+    common: Any
+    parts: Sequence[Any]
 
 
 def nothing(*_: object) -> None:
@@ -51,9 +60,11 @@ class RankGroup:
 
         All values must be JSON. `what` names the call, as in "the save of step 5". Every rank raises if
         any rank fails, dies or passes another `what`. With `leaders`, only the node leaders get the
-        decision and the other ranks get None, which saves traffic when the decision is large.
+        decision and the other ranks get None, which saves traffic when the decision is large. So does a
+        decision that is a `PerNode`.
         """
-        return decide([work()])
+        decision = decide([work()])
+        return [decision.common, decision.parts[0]] if isinstance(decision, PerNode) else decision
 
     def within(self, timeout: float | None, what: str, collectives: Callable[[], None]) -> None:
         """Calls `collectives`, and limits its waits for other ranks to `timeout`. Every rank calls this.

@@ -7,7 +7,7 @@ import secrets
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ _PIECE = 4 << 20
 """A TCPStore drops a connection that sends it more than 8 MiB at once. Its replies may have any size."""
 _LARGE = "*"
 """The placeholder for a large value. The value itself is stored under its key with this suffix."""
+_ABSENT = b"?"
+"""No encoded value equals this."""
 _MIN_WAIT = 1.0
 """The minimum wait for a reply, in case this process itself was suspended for longer than the timeout."""
 
@@ -59,6 +61,17 @@ class Store:
             data = _LARGE.encode()
         self._call("set", self._prefix + key, data)
 
+    def put_many(self, values: Mapping[str, Any]) -> None:
+        """Sets several keys in one request."""
+        small = {}
+        for key, value in values.items():
+            if len(data := _encode(value)) > _PIECE:
+                self.put(key, value)
+            else:
+                small[self._prefix + key] = data
+        if small:
+            self._call("multi_set", list(small), list(small.values()))
+
     def append(self, key: str, value: Any) -> None:
         """Appends a value to the list under `key`.
 
@@ -75,13 +88,21 @@ class Store:
         return bool(self._call("check", [self._prefix + key]))
 
     def get(self, key: str) -> Any:
-        return self.get_many([key])[0]
+        """Returns the key's value, or None if it has none."""
+        text = self.get_encoded(key)
+        return None if text is None else decode(text)
+
+    def get_encoded(self, key: str) -> str | None:
+        """Like `get`, but leaves the value for `decode`."""
+        if (data := self._read(key)) == _LARGE.encode():
+            data = self._read(key + _LARGE)
+        return data.decode() or None
 
     def get_many(self, keys: Sequence[str]) -> list[Any]:
         """Reads several keys in one call. All of them must exist."""
         found = self._call("multi_get", [self._prefix + key for key in keys])
         return [
-            _decode(self._call("get", self._prefix + key + _LARGE) if data == _LARGE.encode() else data)
+            decode(self._call("get", self._prefix + key + _LARGE) if data == _LARGE.encode() else data)
             for key, data in zip(keys, found, strict=True)
         ]
 
@@ -89,10 +110,10 @@ class Store:
         """Returns the list under `key`, without the values that are still being appended."""
         values = []
         begun = defaultdict[bytes, list[bytes]](list)
-        for line in self._call("get", self._prefix + key).split() if self.has(key) else ():
+        for line in self._read(key).split():
             tag, is_last, piece = line.partition(b".")
             if is_last:
-                values.append(_decode(b"".join([*begun.pop(tag, []), piece])))
+                values.append(decode(b"".join([*begun.pop(tag, []), piece])))
             else:
                 tag, _, piece = line.partition(b":")
                 begun[tag].append(piece)
@@ -107,6 +128,14 @@ class Store:
         if key in self._large:
             self._large.remove(key)
             self._call("delete_key", self._prefix + key + _LARGE)
+
+    def _read(self, key: str) -> bytes:
+        """Returns the key's bytes, or none, in one request. torch's `get` takes two, and waits for the key.
+
+        A `compare_set` that does not match changes nothing. It returns the value, or else what it expected.
+        """
+        data: bytes = self._call("compare_set", self._prefix + key, _ABSENT, _ABSENT)
+        return b"" if data == _ABSENT else data
 
 
 class _Connection:
@@ -152,9 +181,14 @@ class _Connection:
             del self._unanswered[call]
 
 
-def poll_interval(waited: float, ranks: int) -> float:
-    """The seconds between two polls. It grows with the wait and the rank count, to limit the store's load."""
-    return max(0.0002 + ranks / 100_000, min(waited / 10, max(0.05, ranks / 10_000)))
+def poll_interval(waited: float, clients: int) -> float:
+    """The seconds between two polls for a value. It grows with the wait, and with the clients that poll."""
+    return max(0.0002 + clients / 25_000, min(waited / 10, max(0.05, clients / 10_000)))
+
+
+def status_interval(clients: int, silence: float) -> float:
+    """The seconds between two reads of the job's status, which go on for as long as the job does."""
+    return min(max(0.2, clients / 5_000), silence / 12)
 
 
 def _pieces(data: bytes) -> Iterator[bytes]:
@@ -165,5 +199,5 @@ def _encode(value: Any) -> bytes:
     return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1))
 
 
-def _decode(data: bytes) -> Any:
+def decode(data: bytes | str) -> Any:
     return json.loads(zlib.decompress(base64.b64decode(data)))

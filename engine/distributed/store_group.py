@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from tierctl.engine.distributed.errors import as_error, as_failure, call_mismatch, group_ranks, merge_failures
-from tierctl.engine.distributed.group import Decide, RankGroup, Work, nothing
+from tierctl.engine.distributed.group import Decide, PerNode, RankGroup, Work, nothing
 from tierctl.engine.distributed.group_timeout import default_group_timeout
 from tierctl.engine.distributed.heartbeat import (
     Beat,
@@ -87,7 +87,9 @@ class StoreGroup(RankGroup):
                 else:
                     outcome = self._read_from_rank_0(f"{number}/outcome", what, number)
                 if "for leaders" in outcome and self.leads_node:
-                    return self.store.get(f"{number}/for leaders")
+                    outcome = self.store.get(f"{number}/for leaders")
+                if "has parts" in outcome:
+                    return [outcome["decision"], self.store.get(f"{number}/part/{self.node}")[0]]
             except BaseException as error:  # Abort, since the ranks' round numbers may now differ.
                 interrupted = f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"
                 self._abort(str(error) if isinstance(error, Error) else interrupted, number)
@@ -216,8 +218,11 @@ class StoreGroup(RankGroup):
                 outcome = {"decision": decide([entry["result"] for entry in entries])}
             except Exception as error:
                 outcome = {"failure": as_failure(error)}
+        if isinstance(split := outcome.get("decision"), PerNode):
+            self.store.put_many({f"{number}/part/{node}": [part] for node, part in enumerate(split.parts)})
+            outcome = {"decision": split.common, "has parts": True}
         if leaders and "decision" in outcome:
-            self.store.put(f"{number}/for leaders", outcome["decision"])
+            self.store.put(f"{number}/for leaders", outcome)
             outcome = {"for leaders": True}
         self.store.put(f"{number}/outcome", outcome)
         # Prefer to delete in each save's `leaders` round. Training may be waiting for any other round.
