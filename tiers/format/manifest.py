@@ -10,15 +10,25 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from functools import cached_property
 from itertools import pairwise
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    ValidationInfo,
+    model_validator,
+)
 
-from tierctl._native import CHUNK, crc32c
+from tierctl._native import CHUNK
 from tierctl.errors import Unsupported
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import chunk_count
 from tierctl.tiers.format import limits
+from tierctl.tiers.format.digests import Digest as Digest
+from tierctl.tiers.format.digests import Digests
 from tierctl.tiers.format.document import STORED, Model
 from tierctl.tiers.format.limits import MAX_RECORD_SIZE
 from tierctl.tiers.layout import Position
@@ -87,17 +97,6 @@ CheckpointId = Annotated[str, AfterValidator(_checked_id)]
 InnerName = Annotated[str, AfterValidator(_checked_name)]
 
 
-class Digest(NamedTuple):
-    """The size and the checksum of a record."""
-
-    size: Annotated[int, Field(ge=0, le=MAX_RECORD_SIZE)]
-    crc32c: int
-
-    @classmethod
-    def of(cls, data: bytes) -> "Digest":
-        return cls(len(data), crc32c(data))
-
-
 def _checked_base_id(name: str) -> str:
     if not layout.is_base_id(name):
         raise ValueError(f"{name!r} is not the id of a base")
@@ -150,7 +149,7 @@ class Manifest(Model):
     base: Base | None = None
     weights: Weights | None = None
     bytes: Size
-    parts: Annotated[tuple[Digest, ...], Field(fail_fast=True), _at_most(limits.MAX_PARTS, "parts")]
+    parts: Annotated[Sequence[Digest], GetPydanticSchema(Digests.schema)]
     """The digest of each part's record."""
 
     # The remaining fields describe this copy, not the checkpoint.
