@@ -11,7 +11,7 @@ from benchmarks.harness import Table, Target, ms
 BARE_COPY, EAGER, LAZY = "limit: copy_ to pinned memory", "tierctl", "tierctl, lazy"
 DCP, TORCH_SAVE, CUFILE = "dcp.async_save, cached stager", "torch.save", "cuFile, to disk"
 PINNING, DRAINING = "while a slot is reserved and pinned", "while a checkpoint drains to disk"
-_NOTES = ("tests", "resume", "state", "cuFile")
+_NOTES = ("tests", "resume", "state", "NUMA", "cuFile")
 _LINES_OF_A_LOG = 60
 
 

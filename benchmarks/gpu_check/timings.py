@@ -1,5 +1,6 @@
 """The stages of the benchmark. Each records its figures, in seconds, as "method/measure"."""
 
+import os
 import shutil
 import statistics
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from benchmarks.gpu_check.report import BARE_COPY, DCP, DRAINING, EAGER, LAZY, P
 from benchmarks.gpu_check.settings import Settings
 from benchmarks.harness import set_cache
 from benchmarks.states import bare_copy, state_dicts, synchronize
+from tierctl.engine.memory.slots import numa_node_of_file
+from tierctl.engine.state.devices.gpu import accelerators
 
 ROUNDS = 5
 PINNING_SECONDS_PER_GB = 1.0
@@ -41,6 +44,7 @@ def time_eager(settings: Settings) -> None:
         _record_steps(settings, PINNING, training, usual, until=lambda: perf_counter() > end)
         _time_saves(settings, EAGER, training, ckpt)
         ckpt.save(ROUNDS + 3, training.state).wait()
+        settings.record("NUMA", _describe_placement(settings))
         restore = partial(_restore_from, "host", ckpt, training)
         settings.record(f"{EAGER}/restore", time_restore(training, restore, training.digest()))
 
@@ -102,6 +106,18 @@ def time_torch_save(settings: Settings) -> None:
             value.load_state_dict(saved[key])
 
     settings.record(f"{TORCH_SAVE}/restore", time_restore(training, load, training.digest()))
+
+
+def _describe_placement(settings: Settings) -> str:
+    """Names the NUMA nodes of the GPU and of the slots, and counts the CPUs that copy threads may use."""
+    slots = [numa_node_of_file(str(path)) for path in settings.memory.rglob("slot-*")]
+    gpu, *nodes = ("unknown" if node is None else str(node) for node in [accelerators.numa_node, *slots])
+    engine, allowed = accelerators.engine(accelerators.default_device()), os.sched_getaffinity(0)
+    local = allowed.intersection(engine.local_cpus if engine else ())
+    return (
+        f"the GPU's node is {gpu}, and the slots' nodes are {', '.join(nodes)}; "
+        f"{len(local)} of this process's {len(allowed)} CPUs are on the GPU's node"
+    )
 
 
 def _time_saves(settings: Settings, name: str, training: Training, ckpt: tierctl.Checkpointer) -> None:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -34,13 +34,23 @@ class Pool:
     The methods raise `Full`, or another error of the tier, if even an empty tier could not hold the state.
     """
 
-    def __init__(self, tier: Tier, settings: TierPolicy, replicas: int = 1) -> None:
-        """Creates an empty pool. For each byte in a slot, the tier must have room for `replicas` bytes."""
+    def __init__(
+        self,
+        tier: Tier,
+        settings: TierPolicy,
+        replicas: int = 1,
+        numa_node: Callable[[], int | None] = lambda: None,
+    ) -> None:
+        """Creates an empty pool. For each byte in a slot, the tier must have room for `replicas` bytes.
+
+        `numa_node` tells where slots belong, which is only known once the state's GPUs are.
+        """
         self.tier = tier
         self._driver = cast(PosixDriver, tier.driver)
         self._folder = tier.locate(layout.POOL)
         self._replicas = replicas
         self._settings = settings
+        self._numa_node = numa_node
         self._target_count = 1 + ((settings.keep and settings.keep.last) or 1)
         """How many slots the pool keeps: one for each checkpoint that stays, and one for the next save."""
         self._lock = threading.Lock()
@@ -78,7 +88,7 @@ class Pool:
                     self._discard(spare)
             adopted = (slot for slot in self._slots if slot.arena is None and slot.size == size)
             for slot in [ready] if ready else adopted:
-                arena = slot.map(size)
+                arena = slot.map(size, self._numa_node())
                 if device:
                     self._pin_with_pauses(arena, device)
 
@@ -119,7 +129,7 @@ class Pool:
     def _find_slot(self, size: int, *, may_add: bool) -> Slot | None:
         """Maps the free slot that fits best, or with `may_add` a new one. None if there is no room now."""
         if not self._slots:
-            self._slots += islice(adopt_orphans(self.tier), self._target_count)
+            self._slots += islice(adopt_orphans(self.tier, self._numa_node()), self._target_count)
         free = sorted(self._free(), key=lambda slot: (slot.arena is None, abs(slot.size - size)))
         if not free and not may_add:
             return None
@@ -133,7 +143,7 @@ class Pool:
                         slot = self._driver.create_in(self._folder, partial(Slot.create, self.tier))
                         self._slots.append(slot)
                     slot.claim(size)
-            slot.map(size)
+            slot.map(size, self._numa_node())
         except OSError as error:
             if slot:
                 self._discard(slot)

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tierctl._native import Arena
+from tierctl._native import Arena, FileView, numa_node_of
 from tierctl.engine.memory import forks
 from tierctl.errors import Error, Missing
 from tierctl.tiers import layout
@@ -79,11 +79,13 @@ class Slot:
                 self.arena = None
             os.ftruncate(self._file.fileno(), size)
 
-    def map(self, size: int) -> Arena:
+    def map(self, size: int, numa_node: int | None = None) -> Arena:
         """Maps the slot at exactly this size, with spare address space so that a state can grow a little."""
         if self.arena is None or size > self.arena.limit:
             self.arena = None
             self.arena = Arena(self._file.fileno(), size + size // 16 + (1 << 20))
+        if numa_node is not None:
+            self.arena.place(numa_node)
         if self.arena.size != size or self.size != size:
             self.arena.resize(size)
         return self.arena
@@ -111,13 +113,27 @@ def residents_of(tier: Tier) -> list[str]:
     return sorted(filter(tier.files, ids), key=order)
 
 
-def adopt_orphans(tier: Tier) -> Iterator[Slot]:
-    """Takes over the slots that dead processes left. Their pages are allocated, which saves seconds."""
-    for entry in tier.list_folder(layout.POOL):
-        path = os.path.join(tier.locate(layout.POOL), entry.name)
+def adopt_orphans(tier: Tier, numa_node: int | None = None) -> Iterator[Slot]:
+    """Takes over the slots that dead processes left. Their pages are allocated, which saves seconds.
+
+    Those on `numa_node` come first, so that the others are left for the ranks whose GPUs are beside them.
+    """
+    paths = [os.path.join(tier.locate(layout.POOL), entry.name) for entry in tier.list_folder(layout.POOL)]
+    if numa_node is not None:
+        paths.sort(key=lambda path: numa_node_of_file(path) != numa_node)
+    for path in paths:
         with ignoring(OSError, doing="taking over a slot"), suppress(BlockingIOError):  # It is in use.
             if os.lstat(path).st_uid == os.geteuid():  # Another owner could read and change each save.
                 yield Slot(path)
+
+
+def numa_node_of_file(path: str) -> int | None:
+    """Returns the NUMA node that holds the first page of a tmpfs file, or None if that is not known."""
+    with ignoring(OSError, doing="finding the NUMA node of a slot"):
+        with io.FileIO(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+            node = numa_node_of(FileView(file.fileno()))
+        return node if node >= 0 else None
+    return None
 
 
 def remove_orphans(tier: Tier) -> None:

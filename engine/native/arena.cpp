@@ -119,7 +119,13 @@ void Arena::resize(size_t size) {
     reserve(fd_, data_, at, length);
   }
   if (ftruncate(fd_, static_cast<off_t>(size)) != 0) fail("ftruncate");
+  // Pages that the file already had can only be moved now that they are mapped.
+  if (kept == 0) prefer_numa_node(data_, limit_, numa_node_);
   size_ = size;
+}
+
+void Arena::place(int numa_node) {
+  if (std::exchange(numa_node_, numa_node) != numa_node) prefer_numa_node(data_, limit_, numa_node);
 }
 
 void Arena::pin(const std::shared_ptr<const Context>& context) {

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <memory>
 
+#include "numa.h"
+
 namespace tierctl {
 
 class Context;
@@ -26,6 +28,9 @@ class Arena {
 
   // Makes the file exactly `size` bytes long, and reserves and maps its pages.
   void resize(size_t size);
+  // Prefers this NUMA node for the pages, from now on. Call it before `resize` and `pin`: moving a
+  // page is slower than allocating it, and a pinned page cannot move.
+  void place(int numa_node);
   // Registers all unregistered blocks with CUDA. A resize unregisters only the blocks at the end.
   void pin(const std::shared_ptr<const Context>& context);
   // Registers one more block. Returns false if there was none left.
@@ -48,6 +53,7 @@ class Arena {
   const size_t limit_;
   std::byte* data_ = nullptr;
   size_t size_ = 0;
+  int numa_node_ = kNoNumaNode;
   std::shared_ptr<const Context> context_;
   size_t pinned_blocks_ = 0;
 };

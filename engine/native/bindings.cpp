@@ -13,6 +13,7 @@
 #include "copier.h"
 #include "crc32c.h"
 #include "cuda_device.h"
+#include "numa.h"
 #include "planes.h"
 
 namespace nb = nanobind;
@@ -192,9 +193,12 @@ NB_MODULE(_native, m) {
   m.def("advise_huge_pages", [](uintptr_t address, size_t size) {
     advise_huge_pages(reinterpret_cast<void*>(address), size);
   });
+  m.def("numa_node_of", [](nb::handle data) { return numa_node_of(Bytes(data).data()); });
 
   nb::class_<Device>(m, "Device")
       .def(nb::init<const std::string&, int>(), WithoutGil())
+      .def_prop_ro("pci_address", [](const Device& self) { return self.context()->pci_address(); })
+      .def_rw("local_cpus", &Device::local_cpus)
       .def("follow", &Device::follow, WithoutGil())
       .def("relax_capture_mode", [](const Device& self) { self.context()->relax_capture_mode(); });
 
@@ -202,6 +206,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<size_t>())
       .def(nb::init<int, size_t>())
       .def("resize", &Arena::resize, WithoutGil())
+      .def("place", &Arena::place, WithoutGil())
       .def(
           "pin", [](BoundArena& self, const Device& device) { self.pin(device.context()); },
           WithoutGil())

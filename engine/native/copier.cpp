@@ -13,6 +13,7 @@
 #include "arena.h"
 #include "crc32c.h"
 #include "cuda_device.h"
+#include "numa.h"
 
 namespace tierctl {
 namespace {
@@ -42,6 +43,17 @@ uint64_t useful_threads(const JobSpec& spec, uint64_t unstaged_size) {
 void yield_to_others(std::thread& thread) {
   const sched_param no_priority{};
   pthread_setschedparam(thread.native_handle(), SCHED_BATCH, &no_priority);
+}
+
+// Moves the calling worker to the NUMA node of the job's GPUs, if they share one and hold most of
+// the bytes, and if each of the job's `threads` can have a CPU there.
+void move_beside_devices(const Segments& segments, uint64_t threads) {
+  if (segments.device_bytes() <= segments.host_bytes()) return;
+  const std::vector<unsigned>& cpus = segments.devices().front()->local_cpus;
+  for (const auto& device : segments.devices()) {
+    if (device->local_cpus != cpus) return;
+  }
+  restrict_thread_to(cpus, threads);
 }
 
 std::list<Transfer> start_transfers(const JobSpec& spec, const Window& window) {
@@ -74,9 +86,10 @@ Job::Job(JobSpec spec)
   std::unique_lock lock(workers_->mutex);
   try {
     for (; workers_->working < threads; ++workers_->working) {
-      yield_to_others(workers_->threads.emplace_back([this] {
+      yield_to_others(workers_->threads.emplace_back([this, threads] {
         // A new thread may preempt its creator. This blocks it until its priority is lowered.
         std::unique_lock(workers_->mutex).unlock();
+        move_beside_devices(*spec_.segments, threads);
         work();
       }));
     }

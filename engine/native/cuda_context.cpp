@@ -42,6 +42,11 @@ Context::~Context() {
   if (getpid() == owner_) driver_.context_release(device_);
 }
 
+std::string Context::pci_address() const {
+  char address[32] = {};
+  return driver_.pci_bus_id(address, sizeof address - 1, device_) == 0 ? address : "";
+}
+
 void Context::pin(void* data, size_t size) const {
   const Scope scope(*this);
   driver_.check(driver_.host_register(data, size, kPortable), "cuMemHostRegister");

@@ -20,6 +20,8 @@ class Context {
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
+  // Returns the GPU's address, such as "0000:3B:00.0", or "" if the driver cannot tell.
+  std::string pci_address() const;
   // Page-locks host memory, for all GPUs.
   void pin(void* data, size_t size) const;
   void unpin(void* data) const noexcept;

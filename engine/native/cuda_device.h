@@ -23,6 +23,9 @@ class Device {
   void follow(uintptr_t producer) { stream_.follow(reinterpret_cast<Context::Handle>(producer)); }
   const std::shared_ptr<const Context>& context() const { return context_; }
 
+  // The CPUs of the GPU's NUMA node, on which its copy threads run. Set them before the first copy.
+  std::vector<unsigned> local_cpus;
+
  private:
   friend class Transfer;
 

@@ -18,6 +18,7 @@ CudaDriver::CudaDriver(const std::string& library) {
   bind(init, "cuInit");
   bind(error_name, "cuGetErrorName");
   bind(device_get, "cuDeviceGet");
+  bind(pci_bus_id, "cuDeviceGetPCIBusId");
   bind(context_retain, "cuDevicePrimaryCtxRetain");
   bind(context_release, "cuDevicePrimaryCtxRelease_v2");
   bind(context_get, "cuCtxGetCurrent");

@@ -26,6 +26,7 @@ class CudaDriver {
   Result (*init)(unsigned);
   Result (*error_name)(Result, const char**);
   Result (*device_get)(int*, int);
+  Result (*pci_bus_id)(char*, int, int);
   Result (*context_retain)(Handle*, int);
   Result (*context_release)(int);
   Result (*context_get)(Handle*);

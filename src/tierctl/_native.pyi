@@ -25,11 +25,19 @@ def split_planes(data: Any, into: Any, width: int, /) -> None:
 
 def join_planes(planes: Any, into: Any, width: int, /) -> None: ...
 def advise_huge_pages(address: int, size: int, /) -> None: ...
+def numa_node_of(data: Any, /) -> int:
+    """The NUMA node that holds a buffer's first page, or -1 if Linux does not tell."""
 
 class Device:
     """One GPU, accessed through the CUDA driver library named by `library`."""
 
+    local_cpus: list[int]
+    """The CPUs of the GPU's NUMA node, on which its copy threads run. Set them before the first copy."""
+
     def __init__(self, library: str, ordinal: int, /) -> None: ...
+    @property
+    def pci_address(self) -> str:
+        """Such as "0000:3B:00.0". Empty if the driver cannot tell."""
     def follow(self, stream: int, /) -> None:
         """Make later copies wait for all the work that is queued on `stream` now."""
     def relax_capture_mode(self) -> None:
@@ -45,6 +53,9 @@ class Arena:
     def __buffer__(self, flags: int, /) -> memoryview: ...
     def resize(self, size: int, /) -> None:
         """Resize the file to exactly `size` bytes, and reserve and map its pages."""
+
+    def place(self, numa_node: int, /) -> None:
+        """Prefer this NUMA node for the pages, if Linux allows it. Call it before `resize` and `pin`."""
 
     def pin(self, device: Device, /) -> None:
         """Pin the memory by registering it with CUDA. Blocks that are already pinned are skipped."""

@@ -6,6 +6,7 @@ import weakref
 from contextlib import contextmanager, nullcontext
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint64
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ class FakeGpu(gpu.Accelerators):
     def __init__(self):
         super().__init__()
         self.library = _library()._name
+        self.pci_devices = Path("/dev/null")  # The fake GPUs are not in this machine's sysfs.
         self._devices = {}
         self._pinned = []
         self._stream = 0

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 
 from tierctl._native import Arena, CudaError, Device, Segments
 from tierctl.engine.state.devices.device_task import call_with_timeout
+from tierctl.engine.state.devices.numa import advise_binding, numa_node_at
 from tierctl.tiers.util.log import log
 
 
@@ -19,12 +21,20 @@ class Accelerators:
     """The process's accelerators: their streams, and the copy engine's handle on each."""
 
     library = "libcuda.so.1"
+    pci_devices = Path("/sys/bus/pci/devices")
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._engines: dict[torch.device, Device | None] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._numa_nodes: set[int | None] = set()
         self._warned_of_pinning = False
+
+    @property
+    def numa_node(self) -> int | None:
+        """The NUMA node for host buffers: that of the GPUs whose `engine` is in use, if they share one."""
+        nodes = list(self._numa_nodes)
+        return nodes[0] if len(nodes) == 1 else None
 
     def devices_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.device | None]:
         """Returns each tensor's device, or None for a tensor on the host."""
@@ -82,12 +92,13 @@ class Accelerators:
         """Returns the copy engine's handle on `device`, or None if torch must copy its tensors."""
         with self._lock:
             if device not in self._engines:
-                is_cuda = device.type == "cuda" and not torch.version.hip
-                self._engines[device] = self._start(device, timeout) if is_cuda else None
+                self._engines[device] = self._start(device, timeout)
             return self._engines[device]
 
     def pin(self, arena: Arena, engine: Device) -> None:
         """Page-locks the arena, or warns once. Copies from unpinned memory work too, but are slower."""
+        if (node := self.numa_node) is not None:
+            arena.place(node)
         try:
             arena.pin(engine)
         except CudaError as error:
@@ -110,12 +121,26 @@ class Accelerators:
         yield
 
     def _start(self, device: torch.device, timeout: float | None) -> Device | None:
+        if device.type != "cuda":
+            return None
+        if torch.version.hip:  # ROCm's devices call themselves "cuda" too.
+            if not any(known.type == "cuda" for known in self._engines):
+                log.warning(
+                    "the copy engine does not support ROCm, so torch's slower copies are used: host memory "
+                    "is not pinned, and a lazy snapshot copies GPU tensors before save returns"
+                )
+            return None
         try:
             engine = Device(self.library, device.index or 0)
             call_with_timeout(partial(self._self_test, engine, device), f"a test copy on {device}", timeout)
         except (RuntimeError, OSError) as error:
             log.warning("the copy engine cannot use %s, so torch's slower copies are used: %s", device, error)
             return None
+        node = numa_node_at(self.pci_devices / engine.pci_address.lower())
+        self._numa_nodes.add(node.number if node else None)
+        if node:
+            engine.local_cpus = sorted(node.cpus)
+            advise_binding(str(device), node)
         return engine
 
     def _self_test(self, engine: Device, device: torch.device) -> None:

@@ -1,5 +1,6 @@
 // The functions of libcuda.so.1 that the engine calls, each with the rules that hold for it.
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 
 #include "machine.h"
@@ -131,6 +132,13 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return call(__func__, [&](Lock&) {
     *device = ordinal;
     return 0 <= ordinal && ordinal < kGpus ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  });
+}
+
+CUresult cuDeviceGetPCIBusId(char* address, int size, CUdevice device) {
+  return call(__func__, [&](Lock&) {
+    std::snprintf(address, static_cast<size_t>(size), "0000:%02X:00.0", 0x3A + device);
+    return CUDA_SUCCESS;
   });
 }
 
