@@ -32,15 +32,18 @@ class RankGroup:
     rank = 0
     size = 1
     node = 0
-    """The index of this rank's node in `nodes`."""
+    """The index of this rank's node."""
+    node_count = 1
     timeout = math.inf
     """How many seconds one rank waits for another that shows no sign of working."""
     group_timeout = math.inf
     """The timeout of the training's own process group, in seconds."""
 
     def __init__(self) -> None:
+        self.node_ranks = [0]
+        """The ranks of this node. The first is the leader: it runs the node's mover and seals its copies."""
         self.nodes: list[list[int]] = [[0]]
-        """The ranks of each node. The first is the leader: it runs the node's mover and seals its copies."""
+        """The ranks of each node."""
         self.node_names: list[str] = []
         self._stall: SaveStall | None = None
 
@@ -51,7 +54,7 @@ class RankGroup:
 
     @property
     def leads_node(self) -> bool:
-        return self.rank == self.nodes[self.node][0]
+        return self.rank == self.node_ranks[0]
 
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False

@@ -64,6 +64,7 @@ class StoreGroup(RankGroup):
         by_name = self.collective(OPENING, node_name, lambda names: group_ranks(enumerate(names)))
         self.node_names, self.nodes = list(by_name), list(by_name.values())
         self.node = self.node_names.index(node_name())
+        self.node_count, self.node_ranks = len(self.nodes), self.nodes[self.node]
 
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
