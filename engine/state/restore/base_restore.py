@@ -75,6 +75,8 @@ class Outcome(NamedTuple):
     """The digests of the renames that the checkpoint had been through."""
     base: BaseHints | None = None
     """What this rank's part says about the choice of the base."""
+    part_size: int | None = None
+    """The size of this rank's part, if it has the same layout as when it saved."""
 
 
 class BaseRestore(ABC):
@@ -125,7 +127,7 @@ class BaseRestore(ABC):
         if self._state is None:
             return self._result
         lists = (agreement.get(name, []) for name in ("missing", "unexpected", "resized"))
-        return Outcome._make((self._result, *lists, dict(self._renaming.entries), self._recorded, None))
+        return Outcome._make((self._result, *lists, dict(self._renaming.entries), self._recorded, None, None))
 
     def _choose_renames(self, tree: Node) -> None:
         """Decides which entries of `rename` apply. `tree` must have what all the ranks saved."""
