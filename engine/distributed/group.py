@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tierctl.engine.distributed.group_timeout import SaveStall
+from tierctl.engine.distributed.large_values import LargeValues
 
 Work = Callable[[], Any]
 """Computes one rank's contribution to a collective."""
@@ -45,6 +46,8 @@ class RankGroup:
         self.nodes: list[list[int]] = [[0]]
         """The ranks of each node."""
         self.node_names: list[str] = []
+        self.large_values = LargeValues()
+        """Hands a large value from rank 0 to the ranks that need it."""
         self._stall: SaveStall | None = None
 
     @property
