@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, cast
 
 from tierctl.engine.memory import forks
-from tierctl.engine.mover.protocol import MoverRequest, MoverSetup, MoverStatus, decode, encode
+from tierctl.engine.mover.protocol import Message, MoverRequest, MoverSetup, MoverStatus, decode, encode
 from tierctl.engine.storage.journal import MAX_BACKLOG, Event, OnEvent
 from tierctl.errors import SaveFailed, Timeout
 from tierctl.policies.config.schema import Policy
@@ -79,6 +79,12 @@ class MoverProcess:
                 self._start()
             self._write_request()
             return self.request.serial
+
+    def notify(self, message: Message) -> None:
+        """Sends a message that may be lost. It starts no mover, and is dropped while the pipe is full."""
+        with self._changed:
+            if not self._unsent:
+                self._write(encode(message))
 
     def wait(self, is_done: Callable[[MoverStatus], bool], what: str, timeout: float | None) -> MoverStatus:
         """Waits for a status that satisfies `is_done`, which is called at least once a second.

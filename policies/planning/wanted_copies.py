@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import timedelta
+from datetime import datetime, timedelta, tzinfo
 
 from tierctl.errors import NewerFormat
 from tierctl.policies.config.keep_rules.rule import KeepCandidates
-from tierctl.policies.config.schema import TierPolicy
+from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.context import PlanContext
-from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Finish
+from tierctl.tiers.inventory import Listing
 
 WantedCopies = dict[str, dict[str, str]]
 """For each tier, the checkpoints that it lacks and wants, each with the reason."""
@@ -49,6 +49,16 @@ def wanted_copies(context: PlanContext) -> WantedCopies:
                 if relay and id not in near:
                     add(relay, id, f'{ON_ITS_WAY} "{tier.name}"')
     return wanted
+
+
+def takes_new_save(policy: Policy, tier: TierPolicy, listing: Listing, step: int, time: datetime) -> bool:
+    """Predicts whether a tier will take a checkpoint that is not committed yet, as one of its newest."""
+    if tier.promote != "auto" or not any(rule.keeps_recent for rule in tier.keep_rules):
+        return False
+    if not (every := tier.every):
+        return True
+    taken = {_interval(every, copy.step, copy.time, policy.zone) for copy in listing.copies.values()}
+    return _interval(every, step, time, policy.zone) not in taken
 
 
 def _relay(context: PlanContext, tier: TierPolicy) -> TierPolicy | None:
@@ -98,17 +108,19 @@ def _thin(candidates: KeepCandidates, every: Interval | None) -> set[str]:
     """Applies a tier's `every`: one checkpoint of each interval, the first unless the tier has another."""
     if every is None:
         return {checkpoint.id for checkpoint in candidates.checkpoints}
-
-    def interval(checkpoint: Manifest) -> float:
-        if every.seconds is None:
-            return checkpoint.step // (every.steps or 1)
-        # Intervals of an hour or less ignore daylight saving, which would merge two of them.
-        offset = checkpoint.time.astimezone(candidates.zone).utcoffset() or timedelta()
-        shift = offset.total_seconds() if every.seconds > 3600 else offset.total_seconds() % 3600
-        return (checkpoint.time.timestamp() + shift) // every.seconds
-
     preferred_first = sorted(candidates.checkpoints, key=candidates.preference, reverse=True)
-    return set({interval(checkpoint): checkpoint.id for checkpoint in reversed(preferred_first)}.values())
+    zone = candidates.zone
+    return set({_interval(every, c.step, c.time, zone): c.id for c in reversed(preferred_first)}.values())
+
+
+def _interval(every: Interval, step: int, time: datetime, zone: tzinfo) -> float:
+    """The number of the interval in which a checkpoint falls."""
+    if every.seconds is None:
+        return step // (every.steps or 1)
+    # Intervals of an hour or less ignore daylight saving, which would merge two of them.
+    offset = time.astimezone(zone).utcoffset() or timedelta()
+    shift = offset.total_seconds() if every.seconds > 3600 else offset.total_seconds() % 3600
+    return (time.timestamp() + shift) // every.seconds
 
 
 def _latest_picks(context: PlanContext, tier: TierPolicy, available: set[str]) -> Iterator[tuple[str, str]]:

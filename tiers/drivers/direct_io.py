@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tierctl._native import CHUNK
-from tierctl.tiers.blocks import PAGE
+from tierctl.tiers.blocks import PAGE, Block
 
 _DIRTY_LIMIT = 128 << 20
 
@@ -80,6 +80,9 @@ class DirectFile:
             self._dirty += done - direct
             if self._dirty >= _DIRTY_LIMIT:
                 self.sync()
+
+    def write_block(self, offset: int, block: Block) -> None:
+        self.write_at(offset, block.data)
 
     def sync(self) -> None:
         """Make the file durable. Never retry a failure: a second fsync can succeed although data is lost."""

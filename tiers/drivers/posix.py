@@ -10,10 +10,11 @@ from typing import Any, ClassVar, TypeVar
 
 from tierctl._native import FileView
 from tierctl.errors import Denied, Full, Missing, TierError, Unreachable
-from tierctl.tiers.blocks import BLOCK
+from tierctl.tiers.blocks import BLOCK, Block
 from tierctl.tiers.driver import Driver, Entry, ReadAt, Space, Stat, Stream
 from tierctl.tiers.drivers import folders
 from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.drivers.early_file import EarlyFile
 from tierctl.tiers.drivers.mount_points import MountCheck
 from tierctl.tiers.drivers.mounts import MEMORY_TYPES, NETWORK_TYPES, mount_of
 from tierctl.tiers.drivers.nfs import STALE_ATTEMPTS, fresh_stat, retry_stale, revalidate
@@ -96,7 +97,7 @@ class PosixDriver(Driver):
             folder = os.path.dirname(path)
             temporary = os.path.join(folder, temporary_name())
             try:
-                file = self.create_in(folder, partial(self._create, temporary, stream))
+                file = self.create_in(folder, partial(self._open, name, temporary, stream))
                 try:
                     self._write_blocks(file, stream)
                     written = os.fstat(file.fileno()) if self.caches_names else None
@@ -203,6 +204,10 @@ class PosixDriver(Driver):
     def _retry(self, call: Callable[[], T], path: str) -> T:
         return retry_stale(call, path, retry_missing=self.caches_names)
 
+    def _open(self, name: str, temporary: str, stream: Stream) -> DirectFile:
+        """Return the file at the path `temporary` that will become `name`."""
+        return self._create(temporary, stream)
+
     def _create(self, path: str, stream: Stream) -> DirectFile:
         # No O_EXCL on a shared file system: lfs or a resent request may have created this random name.
         flags = os.O_WRONLY | os.O_CREAT | (os.O_EXCL if self.per_node else os.O_NOFOLLOW)
@@ -211,18 +216,18 @@ class PosixDriver(Driver):
     def _write_blocks(self, file: DirectFile, stream: Stream) -> None:
         size = 0
 
-        def with_offsets() -> Iterator[tuple[int, memoryview]]:
+        def with_offsets() -> Iterator[tuple[int, Block]]:
             nonlocal size
             for block in stream:
                 size += len(block.data)
-                yield size - len(block.data), block.data
+                yield size - len(block.data), block
 
         # Direct writes to a disk run in parallel only if the space is reserved.
         reserve = self.per_node and stream.size > BLOCK
         if reserve:
             file.reserve(stream.size)
         width = min(self.parallelism, 1 + stream.size // BLOCK)
-        for_each(lambda piece: file.write_at(*piece), with_offsets(), width)
+        for_each(lambda piece: file.write_block(*piece), with_offsets(), width)
         if reserve:
             os.ftruncate(file.fileno(), size)
         file.sync()
@@ -290,6 +295,22 @@ class LocalDriver(SharedDriver):
 
     per_node = True
     caches_names = False
+
+    def __init__(self, path: str, options: Any) -> None:
+        super().__init__(path, options)
+        self.early_files: dict[str, EarlyFile] = {}
+        """By name, the files from `create_early` that `write` is to continue."""
+
+    def create_early(self, folder: str, size: int) -> EarlyFile:
+        with self._accessing(folder) as path:
+            return self.create_in(path, partial(EarlyFile, path, size))
+
+    def _open(self, name: str, temporary: str, stream: Stream) -> DirectFile:
+        if (early := self.early_files.get(name)) is None or early.size != stream.size:
+            return super()._open(name, temporary, stream)
+        early.link(temporary)  # If the folder is missing, the caller creates it and calls again.
+        self.early_files.pop(name, None)
+        return early
 
     def inspect(self) -> Sequence[str]:
         if (kind := mount_of(self.path).type) in NETWORK_TYPES:
