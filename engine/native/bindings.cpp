@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <system_error>
 
 #include "arena.h"
@@ -100,14 +101,15 @@ struct BoundSegments : Segments {
 class BoundJob {
  public:
   BoundJob(Direction direction, const BoundSegments& segments, nb::handle buffer, uint64_t offset,
-           bool checksum, unsigned threads, const BoundSegments* unstaged)
+           bool checksum, unsigned threads, const BoundSegments* unstaged,
+           std::vector<uint32_t> expected = {})
       : segments_(nb::make_tuple(nb::find(segments), unstaged ? nb::find(*unstaged) : nb::none())),
         buffer_(std::make_unique<Bytes>(
             buffer, direction == Direction::kGather ? PyBUF_WRITABLE : PyBUF_SIMPLE)) {
     const Window window{buffer_->data(), offset, buffer_->size()};
     const GilReleased released(threads == 0);
-    job_ =
-        std::make_unique<Job>(JobSpec{direction, &segments, window, checksum, threads, unstaged});
+    job_ = std::make_unique<Job>(
+        JobSpec{direction, &segments, window, checksum, threads, unstaged, std::move(expected)});
   }
 
   // Cancels the job. A stuck GPU must not block the caller, but may still write later, so after a
@@ -129,13 +131,20 @@ class BoundJob {
   std::unique_ptr<Job> job_;
 };
 
-std::vector<uint32_t> chunk_checksums(nb::handle data) {
+std::vector<uint32_t> chunk_checksums(nb::handle data, nb::handle into) {
   const Bytes bytes(data);
+  std::optional<Bytes> copy;
+  if (!into.is_none() && copy.emplace(into, PyBUF_WRITABLE).size() != bytes.size()) {
+    throw nb::value_error("the buffers differ in size");
+  }
   const GilReleased released(bytes.size() >= kChunk);
   const Kernel& kernel = kernels().front();
   std::vector<uint32_t> sums;
   for (size_t at = 0; at < bytes.size(); at += kChunk) {
-    sums.push_back(kernel.sum(0, bytes.data() + at, std::min(kChunk, bytes.size() - at)));
+    const std::byte* const chunk = bytes.data() + at;
+    const size_t size = std::min(kChunk, bytes.size() - at);
+    sums.push_back(copy ? kernel.copy(0, copy->data() + at, chunk, size)
+                        : kernel.sum(0, chunk, size));
   }
   return sums;
 }
@@ -183,7 +192,7 @@ NB_MODULE(_native, m) {
   m.attr("KERNEL") = kernels().front().name;
   m.def("crc32c", crc32c, "data"_a, "crc"_a = 0);
   m.def("crc32c_combine", crc32c_combine);
-  m.def("chunk_checksums", chunk_checksums);
+  m.def("chunk_checksums", chunk_checksums, "data"_a, "into"_a = nb::none());
   m.def("guess_width", [](nb::handle data) {
     const Bytes bytes(data);
     return guess_width(bytes.data(), bytes.size());
@@ -230,6 +239,7 @@ NB_MODULE(_native, m) {
           "cancel", [](BoundJob& self, double seconds) { return self.job().cancel(seconds); },
           WithoutGil())
       .def_prop_ro("bytes_done", [](BoundJob& self) { return self.job().bytes_done(); })
+      .def_prop_ro("bytes_ready", [](BoundJob& self) { return self.job().bytes_ready(); })
       .def_prop_ro("checksums", [](BoundJob& self) { return self.job().checksums(); })
       .def_prop_ro("nonfinite",
                    [](BoundJob& self) { return bytes_of(self.job().results().nonfinite()); })
@@ -252,8 +262,11 @@ NB_MODULE(_native, m) {
           "into"_a, "offset"_a, nb::kw_only(), "checksum"_a, "threads"_a, "unstaged"_a = nb::none())
       .def(
           "scatter",
-          [](BoundSegments& self, nb::handle data, uint64_t offset, unsigned threads) {
-            return new BoundJob(Direction::kScatter, self, data, offset, false, threads, nullptr);
+          [](BoundSegments& self, nb::handle data, uint64_t offset, unsigned threads,
+             std::vector<uint32_t> expected) {
+            return new BoundJob(Direction::kScatter, self, data, offset, false, threads, nullptr,
+                                std::move(expected));
           },
-          "data"_a, "offset"_a, nb::kw_only(), "threads"_a = 0);
+          "data"_a, "offset"_a, nb::kw_only(), "threads"_a = 0,
+          "expected"_a = std::vector<uint32_t>());
 }

@@ -23,6 +23,7 @@ class CheckResults {
   void add_crc(size_t row, const Segment& piece, uint32_t crc);
 
   const Segments* segments() const { return segments_; }
+  uint32_t digest(size_t row) const { return static_cast<uint32_t>(digests_[row]); }
   std::vector<uint64_t> nonfinite() const { return {nonfinite_.begin(), nonfinite_.end()}; }
   // A row's CRC32C is the XOR of its digests from all the jobs that had a piece of it.
   std::vector<uint64_t> digests() const { return {digests_.begin(), digests_.end()}; }
@@ -32,7 +33,7 @@ class CheckResults {
   std::vector<std::atomic<uint64_t>> nonfinite_, digests_;
 };
 
-// Computes digests for a range of JobSpec::unstaged, if possible in the pass that copies others.
+// Computes digests for a range of segments that are not copied, if possible in a pass that copies.
 class UnstagedReader {
  public:
   UnstagedReader(CheckResults& results, uint64_t begin, uint64_t end);

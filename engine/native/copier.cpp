@@ -56,6 +56,16 @@ void move_beside_devices(const Segments& segments, uint64_t threads) {
   restrict_thread_to(cpus, threads);
 }
 
+// The window's own memory, with a segment for each chunk.
+Segments chunks_of(const Window& window) {
+  std::vector<Segment> rows;
+  for (uint64_t at = window.offset; at < window.end(); at += kChunk) {
+    const auto address = reinterpret_cast<uint64_t>(window.at(at));
+    rows.push_back({address, at, std::min(kChunk, window.end() - at), kHost});
+  }
+  return Segments(std::move(rows));
+}
+
 std::list<Transfer> start_transfers(const JobSpec& spec, const Window& window) {
   std::list<Transfer> transfers;
   const Segments::Devices& devices = spec.segments->devices();
@@ -75,11 +85,17 @@ Job::Job(JobSpec spec)
     : owner_(getpid()),
       spec_(spec),
       unstaged_size_(spec.unstaged ? spec.unstaged->end() : 0),
+      is_span_done_((spec.window.size + kSpan - 1) / kSpan),
       results_(spec.checksum && spec.segments->has_checks() ? spec.segments : nullptr),
       unstaged_results_(spec.unstaged),
       workers_(std::make_unique<Workers>()) {
   if (spec_.window.offset % kChunk != 0) throw std::invalid_argument("a window starts at a chunk");
-  if (spec_.checksum) checksums_.resize((spec_.window.size + kChunk - 1) / kChunk);
+  const bool is_checked = !spec_.expected.empty();
+  if (spec_.checksum || is_checked) checksums_.resize((spec_.window.size + kChunk - 1) / kChunk);
+  if (is_checked &&
+      (spec_.expected.size() != checksums_.size() || spec_.segments->device_bytes())) {
+    throw std::invalid_argument("a checked scatter takes a checksum for each chunk, and no device");
+  }
   const uint64_t threads = useful_threads(spec_, unstaged_size_);
   workers_->threads.reserve(threads);
 
@@ -123,6 +139,11 @@ bool Job::cancel(double seconds) {
   return getpid() != owner_ || ends_within(seconds);
 }
 
+uint64_t Job::bytes_ready() const {
+  const auto undone = std::find(is_span_done_.begin(), is_span_done_.end(), false);
+  return std::min(spec_.window.size, static_cast<uint64_t>(undone - is_span_done_.begin()) * kSpan);
+}
+
 const std::vector<uint32_t>& Job::checksums() const {
   require_complete();
   return checksums_;
@@ -154,6 +175,8 @@ void Job::work() noexcept {
   try {
     if (spec_.segments->device_bytes() > 0) {
       work_with_devices();
+    } else if (!spec_.expected.empty()) {
+      scatter_intact();
     } else {
       while (const auto span = claim()) finish_on_host(*span);
     }
@@ -181,6 +204,39 @@ void Job::work_with_devices() {
     finish_on_host(*span);
     span = next_span;
     transfers = std::move(next_transfers);
+  }
+}
+
+// Checksums each chunk in the pass that copies the one before it. So reads from memory overlap
+// with writes, and a chunk is still in the cache when it is copied.
+void Job::scatter_intact() {
+  const Window& whole = spec_.window;
+  const Segments chunks = chunks_of(whole);
+  CheckResults found(&chunks);
+  auto span = claim();
+  if (!span) return;
+  uint64_t at = span->window.offset;
+  UnstagedReader(found, at, std::min(at + kChunk, whole.end())).read_rest();
+  while (span) {
+    const uint64_t end = std::min(at + kChunk, whole.end()), index = (at - whole.offset) / kChunk;
+    const bool ends_span = end == span->window.end();
+    const auto next_span = ends_span ? claim() : span;
+    const uint64_t next = !next_span ? whole.end() : ends_span ? next_span->window.offset : end;
+    UnstagedReader ahead(found, next, std::min(next + kChunk, whole.end()));
+    if ((checksums_[index] = found.digest(index)) == spec_.expected[index]) {
+      spec_.segments->within(at, end, kHost, [&](const Segment& piece) {
+        Pass pass{piece.host(), whole.at(piece.offset), piece.size, 0};
+        if (piece.size < kWorthStreaming) {
+          std::memcpy(pass.to, pass.from, pass.size);
+        } else {
+          ahead.read_during(pass);
+        }
+      });
+    }
+    ahead.read_rest();
+    if (ends_span) mark_done(*span);
+    span = next_span;
+    at = next;
   }
 }
 
@@ -215,6 +271,12 @@ void Job::finish_on_host(const Span& span) {
     });
   }
   unstaged.read_rest();
+  mark_done(span);
+}
+
+void Job::mark_done(const Span& span) {
+  const Window& window = span.window;
+  if (window.size > 0) is_span_done_[(window.offset - spec_.window.offset) / kSpan] = true;
   bytes_done_ += window.size + (span.unstaged_end - span.unstaged_begin);
 }
 

@@ -29,6 +29,8 @@ struct JobSpec {
   // Host memory that a gather does not copy, and reads only for a digest of each segment. The
   // offsets are those that the segments would have in a file of their own.
   const Segments* unstaged = nullptr;
+  // If not empty, a scatter to the host copies only the chunks that have these checksums.
+  std::vector<uint32_t> expected{};
 };
 
 // One gather (tensors to window) or scatter (window to tensors), which starts when it is
@@ -46,6 +48,8 @@ class Job {
   bool cancel(double seconds);
   bool has_ended() const { return workers_->working == 0; }
   uint64_t bytes_done() const { return bytes_done_; }
+  // How many bytes at the start of the window are done.
+  uint64_t bytes_ready() const;
   // The checksum of each chunk of the window. Throws unless the job is complete.
   const std::vector<uint32_t>& checksums() const;
   // The results for the segments' bytes within the window, if they have checks, and for the
@@ -75,7 +79,9 @@ class Job {
   void require_complete() const;
   void work() noexcept;
   void work_with_devices();
+  void scatter_intact();
   std::optional<Span> claim();
+  void mark_done(const Span& span);
   void finish_on_host(const Span& span);
   uint32_t gather_chunk(uint64_t begin, uint64_t end, UnstagedReader& unstaged);
 
@@ -83,6 +89,7 @@ class Job {
   const JobSpec spec_;
   const uint64_t unstaged_size_;
   std::vector<uint32_t> checksums_;
+  std::vector<std::atomic<bool>> is_span_done_;
   CheckResults results_, unstaged_results_;
   std::atomic<uint64_t> claimed_{0}, bytes_done_{0};
   std::atomic<bool> stopped_{false};

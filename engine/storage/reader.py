@@ -1,103 +1,65 @@
 """Reads a checkpoint, verifies every byte, and takes bad chunks from the next copy. All reads use it."""
 
-import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 from tierctl._native import CHUNK, chunk_checksums
-from tierctl.engine.storage.read_errors import OnAnotherNode, combined_error
+from tierctl.engine.storage.leased_copies import LeasedCopies
+from tierctl.engine.storage.read_errors import combined_error
 from tierctl.engine.storage.weights_only import only_weights_left
-from tierctl.errors import Corrupt, Denied, Error, Full, Missing, NewerFormat, TierError, Unreachable
+from tierctl.errors import Corrupt, Error
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, Source, block_ranges, chunk_count
 from tierctl.tiers.copy_files import CopyFiles
+from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.format import document
-from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Digest, File, JoinedFile, Manifest, Record
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.log import ignoring, log
-from tierctl.tiers.util.threads import pipeline
+from tierctl.tiers.util.threads import pipeline, spawn
 
 _MAX_OPEN_FILES = 16
-_DELETER_TIMEOUT = 10.0
-_LAG_TIMEOUT = 5.0
+READ_AHEAD = 128 << 20
+"""About what a fast disk delivers while a restore is planned."""
 
-T = TypeVar("T")
+Span = tuple[int, int]
+"""The offset and the size of one read."""
+CheckAndUse = Callable[[memoryview, int, Sequence[int]], Sequence[int]]
+"""Takes unchecked bytes, their offset and their chunks' checksums. Returns the indices of the bad chunks."""
 
 
-class Reader:
+class Reader(LeasedCopies):
     """Reads a checkpoint from the first of `tiers` that has good bytes. It is thread-safe.
 
-    Each copy is leased when it is first needed. If no tier can supply some bytes, the error is Corrupt only
-    if every copy could be read, since an unreachable copy may be good.
+    If no tier can supply some bytes, the error is Corrupt only if every copy could be read, since an
+    unreachable copy may be good.
     """
 
     def __init__(
-        self,
-        checkpoint: Manifest,
-        tiers: Sequence[Tier],
-        *,
-        purpose: Purpose = "read",
-        mapped: bool = False,
-        unsealed: bool = False,
-        records_damage: bool = True,
-        route: Callable[[int], Sequence[Tier]] | None = None,
-        leased: Mapping[str, Manifest] | None = None,
-        same_base: Mapping[Tier, str] | None = None,
+        self, checkpoint: Manifest, tiers: Sequence[Tier], *, mapped: bool = False, **options: Any
     ) -> None:
-        """With `mapped`, files in memory are mapped instead of copied. With `records_damage`, a damaged copy
-        gets a "damage" lease when the reader closes.
-
-        `unsealed` reads back a copy that the caller is writing, with `checkpoint` as its manifest. `route`
-        returns the tiers for a part, if they differ by part. `leased` has the copies that another rank has
-        leased for this one. `same_base` has, for other tiers, the id of a copy with this checkpoint's base.
-        """
-        self.checkpoint = checkpoint
-        self.served: Counter[str] = Counter()
-        """The bytes that were read from each tier."""
-        self.faults: dict[str, Error] = {}
-        """The first fault of each tier that had one."""
-        self.tiers = list(tiers)
-        """The tiers, including those that `route` has added so far."""
-        self.same_base = same_base or {}
-        self._route = route
-        self._leased = leased or {}
-        self._lag_deadline: float | None = None
-        self._purpose: Purpose = purpose
+        """With `mapped`, files in memory are mapped instead of copied. `LeasedCopies` has the options."""
+        super().__init__(checkpoint, tiers, **options)
         self._mapped = mapped
-        self._records_damage = records_damage and not unsealed
         self._buffers = Buffers(block=tiers[0].driver.read_size)
         self._has_callers_buffers = False
-        self._lock = threading.Lock()
-        self._leases = ExitStack()
-        self._copies = {tier.name: checkpoint for tier in tiers if unsealed} | dict(self._leased)
         self._parts: dict[str, int] = {}
         """The part of each file whose record has been read."""
         self._starts: dict[str, int] = {}
         """The offset of each section in its part's joined file."""
-        self._damaged: set[tuple[Tier, str]] = set()
-        """The tier and the folder of each file that had bad bytes."""
-        self._down: dict[str, Error] = {}
         self._sources: dict[tuple[str, str], Source] = {}
+        self._ahead: dict[tuple[str, str], tuple[int, Future[memoryview]]] = {}
+        """By tier and file: how many of its first bytes are being read ahead, and those bytes."""
 
     def __enter__(self) -> "Reader":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *failure: object) -> None:
         self._sources.clear()
-        for tier, folder in self._damaged if self._records_damage else ():
-            if not tier.driver.in_memory:
-                with ignoring(TierError, doing="recording that a copy is damaged"):
-                    tier.note_damage(folder)
-        self._leases.close()
-
-    def damaged_folders(self, tier: Tier) -> set[str]:
-        """The ids of the copy and the components in which it has found bad bytes on that tier."""
-        return {folder for other, folder in self._damaged if other is tier}
+        self._ahead.clear()
+        super().__exit__(*failure)
 
     @property
     def parallelism(self) -> int:
@@ -107,28 +69,51 @@ class Reader:
     def is_from_memory(self) -> bool:
         return self.tiers[0].driver.in_memory
 
-    def read_into(self, new_buffers: Callable[[], Buffers]) -> None:
-        """Read all further bytes into the buffers from `new_buffers`. Only the first call has an effect."""
+    def read_into(self, new_buffers: Callable[[int], Buffers]) -> None:
+        """Return all further bytes in buffers from `new_buffers`, which is given the size of a read.
+
+        Only the first call has an effect.
+        """
         if not self._has_callers_buffers:
-            self._buffers = new_buffers()
+            self._buffers = new_buffers(self._buffers.block)
             self._has_callers_buffers = True
-            self._mapped = False
             self._sources.clear()
 
-    def lease_copies(self, tiers: Sequence[Tier]) -> dict[str, Manifest]:
-        """Lease the copies on these tiers now, and return their manifests.
+    def stop_mapping(self) -> None:
+        """Copy all further bytes. Each page that is read from a mapping counts as this process's memory."""
+        self._mapped = False
+        self._sources.clear()
 
-        It raises only if every tier of this reader has failed.
+    def read_ahead(self, file: File) -> None:
+        """Start to read the beginning of a large file from a file system, for the reads that will follow."""
+        file = file.sections[0][1] if isinstance(file, JoinedFile) else file
+        size = min(READ_AHEAD, file.size // 4 // self._buffers.block * self._buffers.block)
+        if size and (tier := self._first_tier_with(file)) and not tier.driver.in_memory:
+            files = CopyFiles.of(tier, self._copies[tier.name])
+            if isinstance(tier.driver, PosixDriver) and not files.compression:
+                reading = spawn(lambda: files.open(file, Buffers(block=size), mapped=False)(0, size))
+                self._ahead = {(tier.name, file.name): (size, reading)}
+
+    def stop_reading_ahead(self) -> None:
+        self._ahead = {}
+
+    def use_mapped(self, file: File, start: int, stop: int, use: CheckAndUse) -> list[Span]:
+        """Pass a range of whole chunks to `use` without a copy, as far as it is in this node's memory.
+
+        Returns the spans that are left for `read`: the bad chunks, or else the whole range.
         """
-        copies, failures = {}, []
-        for tier in tiers:
-            try:
-                copies[tier.name] = self._copy_on(tier)
-            except Error as error:
-                failures.append(self._record_fault(tier, error))
-        if len(failures) == len(self.tiers):
-            raise combined_error(self.checkpoint.step, failures)
-        return copies
+        left: list[Span] = []
+        for at, section in file.sections if isinstance(file, JoinedFile) else [(0, file)]:
+            first, end = max(start - at, 0), min(stop - at, section.size)
+            if end - first > self._buffers.block and (found := self._map(section, first, end)):
+                tier, data = found
+                bad = use(data, at + first, section.checksums[first // CHUNK : chunk_count(end)])
+                spans = [(at + first + i * CHUNK, min(CHUNK, len(data) - i * CHUNK)) for i in bad]
+                self._count(tier, len(data) - sum(size for _, size in spans))
+                left += spans
+            else:
+                left += self.spans(at + first, at + end)
+        return left
 
     def record_bytes(self, part: int) -> bytes:
         """Read a part's record and verify it against the manifest."""
@@ -179,7 +164,7 @@ class Reader:
                 if tier not in others:  # No fallback should wait for another checkpoint's thaw or tier.
                     failures.append(fault)
                 continue
-            found = chunk_checksums(data)
+            data, found = self._with_checksums(data)
             if found == expected and len(data) == size and patched is None:
                 self._count(tier, size)
                 return Block.from_chunks(data, expected)
@@ -204,8 +189,8 @@ class Reader:
             if offset >= start and layout.section_of(last.name) == "rest":
                 raise only_weights_left(self.checkpoint, [tier.name for tier in self.tiers])
 
-    def spans(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The (offset, size) of each read for a range, for a caller that reads them in any order."""
+    def spans(self, start: int, stop: int) -> list[Span]:
+        """The reads for a range, for a caller that reads them in any order."""
         return block_ranges(start, stop, self._buffers.block)
 
     def blocks(self, file: File) -> Iterator[Block]:
@@ -214,12 +199,6 @@ class Reader:
         if len(ranges) < 2 or self._mapped:
             return (self.read(file, *span) for span in ranges)
         return pipeline(lambda span: self.read(file, *span), ranges, self.parallelism)
-
-    def warn_of_faults(self) -> None:
-        """Log a warning for each tier that had a fault. Call it after all reads have succeeded."""
-        for fault in self.faults.values():
-            advice = '; run "tierctl verify --repair" to repair this one'
-            log.warning("%s; read from another copy%s", fault, advice if isinstance(fault, Corrupt) else "")
 
     def _read_sections(self, file: JoinedFile, offset: int, size: int) -> Block:
         """Read a range of a joined file from the sections that it overlaps."""
@@ -239,42 +218,33 @@ class Reader:
         assert data is not None
         return Block.of(data)
 
-    def _count(self, tier: Tier, size: int) -> None:
-        with self._lock:
-            self.served[tier.name] += size
-
-    def _tiers_for(self, part: int) -> Sequence[Tier]:
-        if self._route is None:
-            return self.tiers
-        with self._lock:
-            tiers = self._route(part)
-            self.tiers += [tier for tier in tiers if tier not in self.tiers]
-        return tiers
-
-    def _retry_missing(self, tier: Tier, read: Callable[[], T]) -> T:
-        """Call `read`, and retry a missing file for a few seconds if another rank has seen the copy.
-
-        On a shared file system, a file may become visible later on this node than on another.
-        """
-        while True:
-            try:
-                return read()
-            except Missing as error:
-                if tier.name not in self._leased:
-                    raise
-                self._lag_deadline = self._lag_deadline or time.monotonic() + _LAG_TIMEOUT
-                if time.monotonic() > self._lag_deadline:
-                    raise
-                log.debug("retrying a read, since another rank has seen the copy: %s", error)
-            time.sleep(0.1)
-
     def _read_from(self, tier: Tier, file: File, offset: int, size: int) -> memoryview:
+        ahead_size, ahead = self._ahead.get((tier.name, file.name), (0, None))
+        if ahead and offset + size <= ahead_size:
+            return ahead.result()[offset : offset + size]
         return self._source(tier, file)(offset, size)
 
-    def _copy_with_part(self, tier: Tier, part: int) -> Manifest:
-        if part not in (copy := self._copy_on(tier)).parts_here:
-            raise OnAnotherNode(f'tier "{tier.name}" has the part of rank {part} on another node')
-        return copy
+    def _with_checksums(self, data: memoryview) -> tuple[memoryview, list[int]]:
+        """Checksum the bytes. If they are mapped, the same pass copies them into the caller's buffers."""
+        if not (self._has_callers_buffers and data.readonly):
+            return data, chunk_checksums(data)
+        copy = self._buffers.take(len(data))
+        return copy, chunk_checksums(data, into=copy)
+
+    def _map(self, file: File, start: int, stop: int) -> tuple[Tier, memoryview] | None:
+        """A range of the file and its tier, if it is whole in this node's memory. `read` reports faults."""
+        tier = self._first_tier_with(file) if self._mapped else None
+        with suppress(Error):
+            if tier and tier.driver.in_memory and isinstance(tier.driver, PosixDriver):
+                data = self._source(tier, file)(start, stop - start)
+                return (tier, data) if len(data) == stop - start else None
+        return None
+
+    def _first_tier_with(self, file: File) -> Tier | None:
+        """The first tier that is known to have a copy with this file."""
+        part = self._part_of(file)
+        copies = ((tier, self._copies.get(tier.name)) for tier in self._tiers_for(part))
+        return next((tier for tier, copy in copies if copy and part in copy.parts_here), None)
 
     def _part_of(self, file: File) -> int:
         """The part that has the file.
@@ -293,51 +263,3 @@ class Reader:
                 files, start = CopyFiles.of(tier, copy), self._starts.get(file.name, 0)
                 self._sources[key] = files.open(file, self._buffers, mapped=self._mapped, start=start)
             return self._sources[key]
-
-    def _copy_on(self, tier: Tier) -> Manifest:
-        """The manifest of the copy on that tier. The first call also leases the copy."""
-        with self._lock:
-            if tier.name in self._down:
-                raise self._down[tier.name]
-            if tier.name not in self._copies:
-                try:
-                    copy = tier.manifest(self.same_base.get(tier, self.checkpoint.id))
-                    self._lease(tier, CopyFiles.of(tier, copy).checkpoint)
-                except Unreachable as error:
-                    self._down[tier.name] = error
-                    raise
-                self._copies[tier.name] = copy
-            return self._copies[tier.name]
-
-    def _lease(self, tier: Tier, id: str) -> None:
-        """Lease the copy's own folder. No component is deleted while a sealed copy needs it."""
-        with ignoring(Denied, Full, doing="taking a read lease"):  # The checksums protect a read without one.
-            others = self._leases.enter_context(tier.leased(id, self._purpose))
-            if any(lease.purpose == "delete" for lease in others):
-                deadline = time.monotonic() + _DELETER_TIMEOUT
-                tier.wait_for_leases(id, lambda lease: lease.purpose == "delete", deadline)
-
-    def _record_fault(self, tier: Tier, error: Error, item: File | int | None = None) -> Error:
-        """Record a tier's failure to give a file or a part's record, and return the error to report for it.
-
-        A file that is missing from a sealed copy counts as damage, unless the whole copy was deleted
-        meanwhile.
-        """
-        if isinstance(error, OnAnotherNode):
-            return error
-        is_first_fault = tier.name in self._copies and tier.name not in self.faults
-        if is_first_fault and isinstance(error, Missing | Corrupt):
-            with ignoring(TierError, NewerFormat, doing="checking whether a copy has been deleted"):
-                if (own := self._copies[tier.name]) is not self.checkpoint and not tier.has(own.id):
-                    error = self._down[tier.name] = Missing(f'tier "{tier.name}": the copy has been deleted')
-        if isinstance(error, Missing):
-            if tier.name not in self._copies or tier.name in self._down:
-                return error
-            error = Corrupt(str(error))
-        if isinstance(error, Corrupt) and item is not None and (copy := self._copies.get(tier.name)):
-            self._damaged.add((tier, CopyFiles.of(tier, copy).folder_of(item)))
-        if isinstance(error, Unreachable):
-            self._down.setdefault(tier.name, error)
-        if self.faults.setdefault(tier.name, error) is error:
-            log.debug("a read of step %d failed: %s", self.checkpoint.step, error)
-        return error

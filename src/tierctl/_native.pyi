@@ -16,7 +16,9 @@ def crc32c(data: Any, crc: int = 0) -> int:
 def crc32c_combine(a: int, b: int, size_of_b: int, /) -> int:
     """The checksum of A followed by B."""
 
-def chunk_checksums(data: Any, /) -> list[int]: ...
+def chunk_checksums(data: Any, into: Any = None) -> list[int]:
+    """Return the checksum of each chunk. The same pass copies the bytes to `into`, if that is given."""
+
 def guess_width(data: Any, /) -> int:
     """The element width (1, 2, 4 or 8 bytes) whose byte planes should compress best."""
 
@@ -86,6 +88,10 @@ class Job:
     @property
     def bytes_done(self) -> int: ...
     @property
+    def bytes_ready(self) -> int:
+        """How many bytes at the start of the window are done."""
+
+    @property
     def checksums(self) -> list[int]:
         """The checksum of each chunk, once the job is done."""
 
@@ -125,5 +131,8 @@ class Segments:
         `unstaged` is host memory that is not copied, but is read whole in the same pass for its digests.
         """
 
-    def scatter(self, data: Any, offset: int, *, threads: int = 0) -> Job:
-        """Start to copy `data`, the window that begins at file offset `offset`, to the segments."""
+    def scatter(self, data: Any, offset: int, *, threads: int = 0, expected: Sequence[int] = ()) -> Job:
+        """Start to copy `data`, the window that begins at file offset `offset`, to the segments.
+
+        With `expected`, the segments must be on the host, and a chunk with another checksum is left out.
+        """

@@ -27,7 +27,6 @@ from tierctl.engine.state.restore.shard_index import explaining_out_of_memory
 from tierctl.engine.state.snapshot.file_layout import SAFETENSORS_DTYPES, StoredTensor
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Mismatch, Unsupported, UsageError
-from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.util.log import log
 
 _CONFIG = "config.json"
@@ -84,8 +83,7 @@ def plan_export(reader: Reader, request: Request) -> Export:
     """Selects the leaves that `request` asks for, and checks that its format can hold them."""
     step = reader.checkpoint.step
     is_dcp = request.format is Format.dcp
-    # Each page of a mapped file that was read would count toward this process's memory.
-    reader.read_into(partial(Buffers, block=reader.tiers[0].driver.read_size))
+    reader.stop_mapping()
     with explaining_out_of_memory(step):
         source, request, leaves, model = selected = select(reader, request)
         values = [leaf for leaf in leaves if tag_of(leaf.node) not in TENSORS and not model.adapters]

@@ -48,14 +48,17 @@ class DeviceTask:
                     raise RuntimeError("the work on the device was cancelled")
 
 
-def wait_for(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
+def wait_for(
+    job: Job | DeviceTask, what: str, timeout: float | None = None, poll: Callable[[], None] | None = None
+) -> None:
     """Waits for a job, and raises `Timeout` once it has made no progress for `timeout` seconds.
 
     Each single wait is short, so that Python can handle signals. An interruption leaves the job running.
+    `poll` is called after each wait, soon at first and then ever more rarely.
     """
     limit = TIMEOUT if timeout is None else timeout
-    step = min(0.2, limit)
-    done, idle = job.bytes_done, 0.0
+    longest = min(0.2, limit)
+    step, done, idle = min(0.001, longest) if poll else longest, job.bytes_done, 0.0
     while not job.wait(step):
         # Adding up the waits, unlike a clock, excludes time for which the process was suspended.
         before, done = done, job.bytes_done
@@ -63,6 +66,9 @@ def wait_for(job: Job | DeviceTask, what: str, timeout: float | None = None) -> 
         if idle >= limit:
             job.cancel(0)
             raise Timeout(f"{what} made no progress for {limit:g} s; is the GPU stuck?")
+        if poll:
+            poll()
+        step = min(3 * step, longest)
 
 
 @contextmanager
@@ -76,10 +82,12 @@ def cancelled_on_failure(job: Job | DeviceTask | None) -> Iterator[None]:
         raise
 
 
-def finish(job: Job | DeviceTask, what: str, timeout: float | None = None) -> None:
+def finish(
+    job: Job | DeviceTask, what: str, timeout: float | None = None, poll: Callable[[], None] | None = None
+) -> None:
     """Waits for the job, and cancels it if the wait fails or is interrupted."""
     with cancelled_on_failure(job):
-        wait_for(job, what, timeout)
+        wait_for(job, what, timeout, poll)
 
 
 def call_with_timeout(call: Callable[[], object], what: str, timeout: float | None = None) -> None:

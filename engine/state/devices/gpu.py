@@ -95,6 +95,11 @@ class Accelerators:
                 self._engines[device] = self._start(device, timeout)
             return self._engines[device]
 
+    @property
+    def any_engine(self) -> Device | None:
+        """The copy engine's handle on any GPU that it has opened."""
+        return next(filter(None, list(self._engines.values())), None)
+
     def pin(self, arena: Arena, engine: Device) -> None:
         """Page-locks the arena, or warns once. Copies from unpinned memory work too, but are slower."""
         if (node := self.numa_node) is not None:

@@ -156,7 +156,8 @@ class BaseMatcher(ABC):
         self._checks.append((self._adapter, check))
 
     def run_checks(self) -> None:
-        for adapter, check in self._checks:
+        checks, self._checks = self._checks, []  # They refer to the matcher, and would keep it alive.
+        for adapter, check in checks:
             self._adapter = adapter
             check()
         self._adapter = ""

@@ -4,7 +4,7 @@ Only bytes whose checksums have been verified reach a tensor.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from tierctl.engine.state.restore.shard_index import Piece, ShardIndex
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.copy_plan import CopyPlan
 from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, copy_threads
-from tierctl.engine.storage.reader import Reader
+from tierctl.engine.storage.reader import Reader, Span
 from tierctl.tiers.format.manifest import File
 from tierctl.tiers.util.threads import for_each
 
@@ -53,6 +53,7 @@ def read_tensors(
         for batch in _batches(buffered):
             _read_batch(reader, file, direct, batch, on_overwrite)
             direct = []
+    reader.stop_reading_ahead()
 
 
 def verify_tensors(reader: Reader, index: ShardIndex, requests: list[ReadRequest]) -> None:
@@ -61,7 +62,7 @@ def verify_tensors(reader: Reader, index: ShardIndex, requests: list[ReadRequest
         extents = [(offset, tensor.nbytes) for offset, tensor, _ in direct]
         extents += ((read.offset, read.span.volume * read.target.itemsize) for read in buffered)
         starts, sizes = np.array(extents, np.int64).T
-        spans = _spans(reader, file, starts, starts + sizes)
+        spans = [span for each in _ranges(file, starts, starts + sizes) for span in reader.spans(*each)]
         for_each(partial(_verify, reader, file), spans, min(len(spans), reader.parallelism))
 
 
@@ -72,7 +73,7 @@ def require_stored(reader: Reader, index: ShardIndex, requests: list[ReadRequest
         reader.require_stored(file, max([*offsets, *(read.offset for read in buffered)], default=-1))
 
 
-def _verify(reader: Reader, file: File, span: tuple[int, int]) -> None:
+def _verify(reader: Reader, file: File, span: Span) -> None:
     reader.read(file, *span)
 
 
@@ -179,27 +180,34 @@ def _read_direct(reader: Reader, file: File, reads: list[_DirectRead], on_overwr
     if copier.engine:
         reader.read_into(copier.new_buffers)
     copier.synchronize()
-    spans = _spans(reader, file, starts, ends)
 
-    def read(span: tuple[int, int]) -> None:
-        data = reader.read(file, *span).data
-        if ((live_starts < span[0] + len(data)) & (live_ends > span[0])).any():
+    def overwrite(offset: int, size: int) -> None:
+        if ((live_starts < offset + size) & (live_ends > offset)).any():
             on_overwrite()
+
+    def read(span: Span) -> None:
+        data = reader.read(file, *span).data
+        overwrite(*span)
         with torch.inference_mode():
             copier.scatter(data, span[0])
 
+    def use(data: memoryview, offset: int, checksums: Sequence[int]) -> list[int]:
+        return copier.scatter_intact(data, offset, checksums, partial(overwrite, offset, len(data)))
+
+    spans: list[Span] = []
+    may_map = not (copier.engine or len(plan.by_torch))
+    for start, end in _ranges(file, starts, ends):
+        spans += reader.use_mapped(file, start, end, use) if may_map else reader.spans(start, end)
     for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
     copier.synchronize()
 
 
-def _spans(
-    reader: Reader, file: File, starts: NDArray[np.int64], ends: NDArray[np.int64]
-) -> list[tuple[int, int]]:
-    """Returns the offset and size of each read of whole chunks, for tensors at these ranges of `file`."""
+def _ranges(file: File, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> list[tuple[int, int]]:
+    """Returns the start and end of each run of chunks that the tensors at these ranges of `file` need."""
     # A chunk is needed if more tensors have begun in or before it than have ended before it.
     length = len(file.checksums) + 1
     begun = np.bincount(starts // CHUNK, minlength=length)
     ended = np.bincount((ends - 1) // CHUNK + 1, minlength=length)
     needed = np.concatenate([[False], np.cumsum(begun - ended) > 0])
     ranges = (np.flatnonzero(np.diff(needed)).reshape(-1, 2) * CHUNK).tolist()
-    return [span for start, end in ranges for span in reader.spans(start, min(end, file.size))]
+    return [(start, min(end, file.size)) for start, end in ranges]

@@ -7,6 +7,7 @@ from typing import Any
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
+from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.base_restore import Agreement, BaseRestore, Outcome, Request
 from tierctl.engine.state.restore.broadcast import Proposal, matching_groups
 from tierctl.engine.state.restore.changes import bare_path
@@ -37,8 +38,11 @@ def restore_into(reader: Reader, request: Request, *, verifies_first: bool = Fal
     ranks = request.ranks
     own = ranks.rank if len(reader.checkpoint.parts) == ranks.size else None
     restore = _Restore(reader, request, own, verifies_first=verifies_first)
-    outcome: Outcome = restore.run()
-    return outcome._replace(base=restore.base_hints)
+    with collector_paused():
+        outcome: Outcome = restore.run()
+        outcome = outcome._replace(base=restore.base_hints, part_size=restore.part_size)
+        del restore  # Once its objects are freed, they no longer count toward the next collection.
+    return outcome
 
 
 def load_tree(reader: Reader, selection: Selection, rank: int | None = None) -> Any:
@@ -71,6 +75,10 @@ class _Restore(BaseRestore):
     def base_hints(self) -> BaseHints | None:
         return self._part.record.base if self._part else None
 
+    @property
+    def part_size(self) -> int | None:
+        return self._part.file.size if self._part else None
+
     def _agree_on_plans(self) -> Agreement:
         collective, what = self._ranks.collective, self._request.what
         if self._reader.checkpoint.kind != "state":
@@ -90,7 +98,12 @@ class _Restore(BaseRestore):
         with self._planning():
             self._part = self._index.read(number, data)
             self._index.prefer(self._part)
+        if self._selection.is_everything and self._reads_all_keys(self._part.record.tree):
+            self._reader.read_ahead(self._part.file)
         return self._part
+
+    def _reads_all_keys(self, tree: Node) -> bool:
+        return self._state is None or all(type(key) is not list and key in self._state for key in tree[1])
 
     def _plan_from_only_part(self) -> Report:
         part = self._read_own_part(0)

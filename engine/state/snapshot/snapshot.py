@@ -1,6 +1,6 @@
 """Takes the snapshot of one save: flattens the state, and copies its tensors into the bytes of a file."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,12 +127,13 @@ class Snapshot:
     def has_replicas(self) -> bool:
         return bool(self._replicated)
 
-    def fill(self, arena: Arena, *, lazy: bool) -> Fence | None:
+    def fill(self, arena: Arena, *, lazy: bool, on_ready: Callable[[int], None] | None = None) -> Fence | None:
         """Copies the file into `arena`, which must have `size` bytes.
 
-        Returns a fence if the copy is still running.
+        Returns a fence if the copy is still running. `on_ready` is as in `TensorCopier`.
         """
         copier, window = self._copier, memoryview(arena)
+        copier.on_ready = on_ready
         copier.pin(arena)
         gpu.accelerators.wait_for_offloads(copier.tensors, self._timeout)
         self._write_headers(window, 0)

@@ -26,7 +26,7 @@ from tierctl.engine.state.snapshot.copy_plan import NOT_COPIED, UNSTAGED, CopyPl
 from tierctl.engine.state.snapshot.digests import digest_on_device, digest_on_host
 from tierctl.engine.state.snapshot.strided_copy import SLICE_BYTES, pair_views
 from tierctl.errors import Error, SaveFailed
-from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.blocks import BLOCK, Buffers
 
 _SNAPSHOT, _RESTORE = "the snapshot", "the restore"
 
@@ -61,6 +61,8 @@ class TensorCopier:
 
         Equal values have equal digests on devices of one type, whatever their strides, staged or not.
         """
+        self.on_ready: Callable[[int], None] | None = None
+        """During a gather, it is told from time to time how many bytes at the window's start are final."""
         self._lock = threading.Lock()
         self._deferred: Mask | None = None
         """The tensors of the lazy job, until its results are collected."""
@@ -70,9 +72,9 @@ class TensorCopier:
         if self.engine:
             gpu.accelerators.pin(arena, self.engine)
 
-    def new_buffers(self) -> Buffers:
+    def new_buffers(self, block: int = BLOCK) -> Buffers:
         """Returns buffers that are pinned if there is an `engine`. They may outlive the tensors."""
-        return Buffers(partial(gpu.accelerators.pin, engine=self.engine) if self.engine else None)
+        return Buffers(partial(gpu.accelerators.pin, engine=self.engine) if self.engine else None, block)
 
     def follow_producers(self) -> None:
         """Makes the engine's copies wait for the work that this thread has queued on each device."""
@@ -129,7 +131,7 @@ class TensorCopier:
         """
         try:
             with _gpu_failure_as(SaveFailed):
-                wait_for(job, _SNAPSHOT, self.plan.timeout)
+                wait_for(job, _SNAPSHOT, self.plan.timeout, self._reporter(job))
                 if self._lazy_digests:
                     wait_for(self._lazy_digests, _SNAPSHOT, self.plan.timeout)
         except Exception:
@@ -149,6 +151,25 @@ class TensorCopier:
             finish(self._all.scatter(window, offset, threads=threads), _RESTORE, self.plan.timeout)
         self._copy_by_torch(window, offset, gather=False)
 
+    def scatter_intact(
+        self, window: memoryview, offset: int, expected: Sequence[int], on_copy: Callable[[], None]
+    ) -> list[int]:
+        """Like `scatter`, for unchecked bytes and tensors that the engine copies on the host.
+
+        Each chunk is checked, and then copied while it is still in the processor's cache. Returns the indices
+        of the chunks that lack the `expected` checksums, which are not copied. Calls `on_copy` unless it is
+        certain that nothing was copied.
+        """
+        bad = None
+        try:
+            job = self._all.scatter(window, offset, threads=copy_threads(), expected=expected)
+            finish(job, _RESTORE, self.plan.timeout)
+            bad = np.flatnonzero(np.not_equal(job.checksums, expected)).tolist()
+        finally:
+            if bad is None or len(bad) < len(expected):
+                on_copy()
+        return bad
+
     def _gather_now(
         self, segments: Segments, window: memoryview, offset: int, digested: Mask, *, checksum: bool
     ) -> Job:
@@ -157,11 +178,15 @@ class TensorCopier:
             self._copy_by_torch(window, offset, gather=True)
             threads = copy_threads()
             job = segments.gather(window, offset, checksum=checksum, threads=threads, unstaged=unstaged)
-            finish(job, _SNAPSHOT, self.plan.timeout)
+            finish(job, _SNAPSHOT, self.plan.timeout, self._reporter(job) if checksum else None)
             if on_devices:
                 wait_for(on_devices, _SNAPSHOT, self.plan.timeout)
         self._collect(job, digested)
         return job
+
+    def _reporter(self, job: Job) -> Callable[[], None] | None:
+        on_ready = self.on_ready
+        return (lambda: on_ready(job.bytes_ready)) if on_ready else None
 
     def _collect(self, job: Job, chosen: Mask) -> None:
         """Adds the results of a finished job, for which `_start_digests` was given `chosen`."""
