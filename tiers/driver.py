@@ -6,7 +6,7 @@ A driver stores named files and knows nothing about checkpoints. Subclass `Drive
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -72,6 +72,8 @@ class Stream:
     Taking the next block also reports progress. A driver calls this during slow work between blocks, and
     always just before it makes the file visible, so that a write that has timed out never appears later.
     """
+    stored: Callable[[str], None] = lambda version: None
+    """Takes the new file's `Stat.version`. A driver with `can_scan` calls it, which saves a later read."""
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self.blocks)
@@ -124,6 +126,10 @@ class Driver(ABC):
     """The tier's timeout in seconds, set before the first call. Retries without progress must end by then."""
     minimum_storage = 0.0
     """The minimum storage duration in seconds: a bulk file is billed this long even if deleted earlier."""
+    can_scan = False
+    """Whether the driver implements `scan`."""
+    tidy_size = 0
+    """Writes of fewer bytes never leave anything for `tidy`, which is then not called for a small copy."""
 
     def __init__(self, path: str, options: Any) -> None:
         """`path` comes from `resolve`, and `options` is an `options_type`. Must not access the storage."""
@@ -167,6 +173,21 @@ class Driver(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Delete the file durably. It is not an error if the file does not exist."""
+
+    def delete_many(self, names: Sequence[str]) -> Sequence[str]:
+        """Delete files durably in bulk, in any order. Returns the names that are left, for `delete`.
+
+        It gets at most 1,000 names.
+        """
+        return names
+
+    def scan(self, folder: str, start: str) -> Mapping[str, Stat] | None:
+        """Return the files at any depth in `folder` whose names, relative to it, sort after `start`.
+
+        It must show every write and deletion that has ended, on any machine. A file that may be frozen has
+        no `version`. Returns None if the answer would take more than one request.
+        """
+        return None
 
     def open(self, name: str) -> ReadAt:
         """Return a thread-safe function for many reads of one file. Override it if opening is expensive."""

@@ -84,6 +84,11 @@ def is_weights_id(name: str) -> bool:
     return name.startswith("weights-") and _ID.fullmatch(name) is not None
 
 
+def has_manifest(folder: str) -> bool:
+    """Whether the folder is of a kind that a manifest seals."""
+    return is_id(folder) or is_weights_id(folder)
+
+
 def checkpoint_of(id: str) -> str:
     """The id of the checkpoint whose weights have this id. Any other id is returned as it is."""
     return "step-" + id.partition("-")[2] if id.startswith("weights-") else id

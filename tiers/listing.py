@@ -11,6 +11,7 @@ from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Listing
+from tierctl.tiers.scan import FROM_LEASES, ScannedTier, scanned
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.threads import for_each
 
@@ -27,14 +28,42 @@ _CACHE_LIFETIME = 3600.0
 
 
 class ManifestCache:
-    """Caches the older manifests of a shared tier, so that each listing need not read them all again.
+    """What the earlier listings of a shared tier have found, so that the next one takes fewer requests.
 
+    It caches the older manifests, so that each listing need not read them all again.
     No deletion depends on the cache: the copies that justify a deletion are read again first, and the
     components that a copy needs never change.
     """
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[float, Manifest]] = {}
+        self._has_bases = False
+        self._folders_listed_at: float | None = None
+
+    def list_run(self, tier: Tier) -> tuple[ScannedTier | None, list[str]]:
+        """Return a scan of the run, if one is possible, and the run's folders.
+
+        A scan lacks the bases, so it replaces the listing of the folders only while there is no sign of any.
+        The first call makes no scan, so that a new cache reads every manifest.
+        """
+        if self._folders_listed_at is None:
+            return None, self._list_folders(tier)
+        is_due = self._has_bases or time.monotonic() > self._folders_listed_at + _CACHE_LIFETIME
+        folders = self._list_folders(tier) if is_due or not tier.can_scan(FROM_LEASES) else None
+        scan = scanned(tier, FROM_LEASES) or scanned(tier)
+        if folders is None:
+            if scan and scan.start == FROM_LEASES and not scan.leases():
+                return scan, scan.top_folders
+            folders = self._list_folders(tier)
+        return scan, [
+            *(name for name in folders if name < scan.start),
+            *scan.top_folders,
+        ] if scan else folders
+
+    def _list_folders(self, tier: Tier) -> list[str]:
+        folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
+        self._folders_listed_at, self._has_bases = time.monotonic(), any(map(layout.is_base_id, folders))
+        return folders
 
     def still_valid(self, ids: list[str], leases: list[Lease]) -> dict[str, Manifest]:
         """Return the cached manifests of `ids` that can be trusted, and drop the others.
@@ -49,6 +78,7 @@ class ManifestCache:
         return {id: manifest for id, (_, manifest) in self._entries.items()}
 
     def add(self, copies: dict[str, Manifest]) -> None:
+        self._has_bases |= any(copy.base for copy in copies.values())
         expiry = time.monotonic() + _CACHE_LIFETIME
         self._entries = {id: (expiry, manifest) for id, manifest in copies.items()} | self._entries
 
@@ -61,19 +91,26 @@ def list_tier(
     New marks are added to `known_marks`. Marks never change, so each is read only once.
     """
     try:
-        folders, leases, copies, unreadable = _read_manifests(tier, cache or ManifestCache())
+        sealed_before = set(tier.reported_sealed)
+        scan, folders, leases, copies, unreadable = _read_manifests(tier, cache or ManifestCache())
 
         # List marks after manifests, since a mark is written before the manifest that depends on it.
-        names = tier.mark_names() if folders else []
+        # A scan has the marks of all the manifests that existed before it began.
+        marks_from = (
+            scan if scan and set(map(layout.checkpoint_of, scan.newly_read)) <= sealed_before else tier
+        )
+        names = marks_from.mark_names() if folders else []
         new_marks, unreadable_marks = _read_all(tier, [n for n in names if n not in known_marks], tier.mark)
         known_marks.update(new_marks)
 
         now = time.time()
         live = tuple(lease for lease in leases if lease.is_live(now))
-        unsealed = [id for id in filter(_has_manifest, folders) if id not in copies and id not in unreadable]
+        unsealed = [
+            id for id in filter(layout.has_manifest, folders) if id not in copies and id not in unreadable
+        ]
         newer = {id for id, error in unreadable.items() if isinstance(error, NewerFormat)}
         working = [lease for lease in leases if lease.purpose != "sealed"]
-        leftovers = _leftovers(tier, unsealed, leases, now) - newer
+        leftovers = _leftovers(scan or tier, unsealed, leases, now) - newer
         components = frozenset(filter(layout.is_component_id, folders))
         pending = _pending(tier, unsealed, live) - {*copies, *unreadable} if components else frozenset()
         # A folder that was copied here from another run must be neither counted nor deleted.
@@ -106,8 +143,8 @@ def list_tier(
 
 def _read_manifests(
     tier: Tier, cache: ManifestCache
-) -> tuple[list[str], list[Lease], dict[str, Manifest], dict[str, Error]]:
-    """Return the run's folders, its leases, the manifests, and the errors of the unreadable manifests.
+) -> tuple[ScannedTier | None, list[str], list[Lease], dict[str, Manifest], dict[str, Error]]:
+    """Return any scan, the run's folders, its leases, the manifests, and the unreadable manifests' errors.
 
     It lists again when it finds a new folder without a manifest. That copy may just have been deleted in
     favour of a newer one that the listing missed.
@@ -116,12 +153,12 @@ def _read_manifests(
     unreadable: dict[str, Error] = {}
     unsealed: set[str] = set()
     for _ in range(_MAX_PASSES):
-        folders = [entry.name for entry in tier.list_folder() if entry.is_folder]
-        leases = tier.leases() if layout.LEASES in folders else []
-        present = list(filter(_has_manifest, folders))
+        scan, folders = cache.list_run(tier)
+        leases = (scan or tier).leases() if layout.LEASES in folders else []
+        present = list(filter(layout.has_manifest, folders))
         copies |= cache.still_valid(present, leases)
         ids = [id for id in present if id not in copies and id not in unreadable]
-        good, bad = _read_all(tier, ids, tier.manifest)
+        good, bad = _read_all(tier, ids, (scan or tier).manifest)
         for id in good.keys() & {lease.checkpoint for lease in leases if lease.purpose == "write"}:
             tier.sync(id)  # Its writer may not have synced the manifest yet.
         copies |= good
@@ -130,7 +167,7 @@ def _read_manifests(
         if unsealed <= previous:
             break
     cache.add(copies)
-    return folders, leases, copies, unreadable
+    return scan, folders, leases, copies, unreadable
 
 
 def _read_all(
@@ -150,11 +187,6 @@ def _read_all(
 
     for_each(read_one, names, min(tier.driver.parallelism, 1 + len(names) // 4))
     return good, bad
-
-
-def _has_manifest(folder: str) -> bool:
-    """Whether the folder is of a kind that a manifest seals."""
-    return layout.is_id(folder) or layout.is_weights_id(folder)
 
 
 def _lost_components(tier: Tier, unlisted: set[str], copies: dict[str, Manifest]) -> frozenset[str]:

@@ -14,6 +14,8 @@ from tierctl.tiers.tier_marks import TierMarks
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import for_each, pipeline
 
+_DELETIONS_AT_ONCE = 1000
+
 
 class Tier(TierMarks, TierLeases):
     """One run's folder on one tier: its files, marks, leases and copies. Names are relative to that folder.
@@ -81,24 +83,34 @@ class Tier(TierMarks, TierLeases):
 
     def erase(self, checkpoint: str) -> None:
         """Delete a copy. The manifest is deleted first, so that an incomplete copy is never listed."""
-        self._require_known_format(checkpoint)
+        copy = self._require_known_format(checkpoint)
         self.delete(f"{checkpoint}/{layout.MANIFEST}")
         self.delete_files(checkpoint, self.files(checkpoint))
-        self.tidy(checkpoint)
+        if not (copy and copy.bytes < self.driver.tidy_size):
+            self.tidy(checkpoint)
 
-    def _require_known_format(self, checkpoint: str) -> None:
+    def _require_known_format(self, checkpoint: str) -> Manifest | None:
         """Raise NewerFormat if a later release wrote the copy. The caller's listing may be out of date.
 
-        It reads the manifest and the start of one record, and starts no thaw.
+        It reads the manifest and the start of one record, and starts no thaw. Returns the manifest if both
+        could be read.
         """
         with ignoring(Missing, Corrupt, Frozen, Denied, doing="reading the format of a copy to be deleted"):
-            for part in self.manifest(checkpoint).parts_here[:1]:
+            copy = self.manifest(checkpoint)
+            for part in copy.parts_here[:1]:
                 name = f"{checkpoint}/{layout.record_name(part)}"
                 start = self.open(name)(0, document.START_SIZE)
                 document.require_known_format(bytes(start), self.describe(name))
+            return copy
+        return None
 
     def delete_files(self, checkpoint: str, names: Iterable[str]) -> None:
-        self._for_each_file(self.delete, [layout.path_of(checkpoint, name) for name in names])
+        paths = [f"{self.run}/{layout.path_of(checkpoint, name)}" for name in names]
+        left: list[str] = []
+        for first in range(0, len(paths), _DELETIONS_AT_ONCE):
+            batch = paths[first : first + _DELETIONS_AT_ONCE]
+            left += self.watchdog.call(partial(self.driver.delete_many, batch))
+        self._for_each_file(self.delete, [path.removeprefix(f"{self.run}/") for path in left])
 
     def _finished_files(self, checkpoint: str) -> list[str]:
         """The paths of the files of a copy and of its components."""

@@ -1,14 +1,17 @@
 """The files of one run's folder on one tier, stored through a driver."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 from tierctl.errors import Corrupt, Denied, Missing
+from tierctl.tiers import layout
 from tierctl.tiers.blocks import Buffers, Source
 from tierctl.tiers.driver import Driver, Entry, Space, Stat, Stream
 from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 from tierctl.tiers.format.manifest import Compression
+from tierctl.tiers.known_files import KnownFiles
 from tierctl.tiers.residency import require_residency
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.watchdog import Watchdog
@@ -16,6 +19,8 @@ from tierctl.tiers.watchdog import Watchdog
 R = TypeVar("R")
 
 _FIRST_READ = 1 << 16
+_SCAN_PAUSE = 3600.0
+"""For how many seconds a scan of the run is not tried again, after it has found too many files."""
 
 
 class TierFiles:
@@ -43,7 +48,11 @@ class TierFiles:
         driver.timeout = timeout or driver.timeout
         self.run = run
         self.watchdog = Watchdog(name, timeout)
+        self.known_files = KnownFiles()
+        self.reported_sealed: Sequence[str] = ()
+        """The checkpoints that the trainer has last reported to have committed here."""
         self._unchecked_regions = regions
+        self._no_scan_until: dict[str, float] = {}
 
     def require_residency(self) -> None:
         """Raise ResidencyViolation unless the tier is in an allowed region. Success is remembered."""
@@ -62,6 +71,21 @@ class TierFiles:
     def list_folder(self, folder: str = "") -> list[Entry]:
         self.require_residency()
         return list(self._call(self.driver.list, folder))
+
+    def can_scan(self, start: str) -> bool:
+        """Whether a scan of the run from `start` on is likely to give an answer."""
+        return self.driver.can_scan and time.monotonic() >= self._no_scan_until.get(start, 0)
+
+    def scan(self, folder: str = "", start: str = "") -> Mapping[str, Stat] | None:
+        """The files at any depth in a folder, from `start` on. None if one request cannot list them."""
+        if not self.can_scan(start):
+            return None
+        self.require_residency()
+        self.known_files.is_in_use = True
+        files = self._call(self.driver.scan, folder, start)
+        if files is None and start:
+            self._no_scan_until[start] = time.monotonic() + _SCAN_PAUSE
+        return files
 
     def open(self, name: str, buffers: Buffers | None = None, *, mapped: bool = False) -> Source:
         """Open a file for reads of ranges. With `mapped`, a file in memory is read without a copy."""
@@ -96,7 +120,13 @@ class TierFiles:
     def write(self, name: str, content: bytes | Stream) -> None:
         self.require_residency()
         stream = Stream.of(content) if isinstance(content, bytes) else content
+        if isinstance(content, bytes) and layout.has_manifest(name.partition("/")[0]):
+            stream.stored = partial(self._remember, name, content)
         self.watchdog.write(partial(self.driver.write, f"{self.run}/{name}"), stream)
+
+    def _remember(self, name: str, content: bytes, version: str) -> None:
+        if self.driver.checks_writes:
+            self.known_files.add(name, content, version)
 
     def delete(self, name: str) -> None:
         self._call(self.driver.delete, name)

@@ -22,6 +22,9 @@ class TierLeases(TierFiles):
     def leases(self) -> list[Lease]:
         return [lease for entry in self.list_folder(layout.LEASES) if (lease := Lease.parse(entry.name))]
 
+    def live_leases(self) -> list[Lease]:
+        return [lease for lease in self.leases() if lease.is_live(time.time())]
+
     def add_lease(self, lease: Lease) -> None:
         self.write(f"{layout.LEASES}/{lease.name}", b"")
 
@@ -59,16 +62,24 @@ class TierLeases(TierFiles):
     @contextmanager
     def leased(self, checkpoint: str, purpose: Purpose, token: str | None = None) -> Iterator[list[Lease]]:
         """Hold and renew a lease during the block. Yields the live leases of others on the same copy."""
+        with self.holding(checkpoint, purpose, token) as others:
+            yield [lease for lease in others if lease.checkpoint == checkpoint]
+
+    @contextmanager
+    def holding(self, checkpoint: str, purpose: Purpose, token: str | None = None) -> Iterator[list[Lease]]:
+        """Like `leased`, but it yields the live leases of others on all copies."""
         held = Lease(checkpoint, purpose, int(time.time() + LIFETIME), token=token or new_token())
         with HeldLease(held, self.add_lease, self.remove_lease):
             yield self._other_leases(held)
 
     @contextmanager
-    def writing(self, checkpoint: str, *, alone: bool = True, portion: str = "") -> Iterator[None]:
+    def writing(self, checkpoint: str, *, alone: bool = True, portion: str = "") -> Iterator[list[Lease]]:
         """Hold the write lease on a copy. It first waits for deleters and, if `alone`, for earlier writers.
 
         `portion` is for tasks that divide a copy among them. Its first six hex digits identify the division,
         and its last six this task's piece. A task does not wait for other pieces of the same division.
+
+        Yields the live leases of others on all copies, as they were after the wait.
         """
         token = new_token() + portion
 
@@ -77,10 +88,13 @@ class TierLeases(TierFiles):
             is_earlier_writer = other.purpose == "write" and other.token < token
             return other.purpose == "delete" or (alone and is_earlier_writer and not is_other_piece)
 
-        with self.leased(checkpoint, "write", token) as others:
-            if ahead := {other.token for other in others if has_priority(other)}:
+        with self.holding(checkpoint, "write", token) as others:
+            if ahead := {
+                each.token for each in others if each.checkpoint == checkpoint and has_priority(each)
+            }:
                 self.wait_for_leases(checkpoint, lambda lease: lease.token in ahead)
-            yield
+                others = [lease for lease in self.live_leases() if lease.token != token]
+            yield others
 
     def wait_for_leases(
         self, checkpoint: str, must_wait: Callable[[Lease], bool], deadline: float = math.inf
@@ -100,14 +114,14 @@ class TierLeases(TierFiles):
         return [lease for lease in self.leases() if lease.checkpoint == checkpoint]
 
     def _other_leases(self, held: Lease) -> list[Lease]:
-        """The live leases of others on the same copy.
+        """The live leases of others.
 
-        A writer or deleter takes over the work of earlier ones, so it removes their dead leases.
+        A writer or deleter takes over the work of earlier ones on its copy, so it removes their dead leases.
         """
         live = []
-        for lease in (each for each in self._leases_on(held.checkpoint) if each.token != held.token):
+        for lease in (each for each in self.leases() if each.token != held.token):
             if lease.is_live(time.time()):
                 live.append(lease)
-            elif held.purpose in ("write", "delete"):
+            elif held.purpose in ("write", "delete") and lease.checkpoint == held.checkpoint:
                 self.remove_lease(lease)
         return live

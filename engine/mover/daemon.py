@@ -80,6 +80,7 @@ class MoverDaemon:
         self._events: deque[Event] = deque(maxlen=MAX_BACKLOG)
         """The events that no status has taken to the trainer yet."""
         self._executor.journal.on_record = self._events.append
+        self._executor.journal.collects = True
         self._workers = Workers(self._executor, retries=True, on_done=self._done, on_failure=self._failed)
         self._scheduler = self._workers.scheduler
         self._replica_server = ReplicaServer(run, *setup.listener, setup.nodes) if setup.listener else None
@@ -96,6 +97,8 @@ class MoverDaemon:
             self._relist_old_listings()
             self._prepare_eviction()
             self._expect_calls()
+            may_be_killed = self._trainer_gone or self._request.final or self._request.flush
+            self._executor.journal.write_collected(expects_more=bool(self._working()) and not may_be_killed)
             self._send_status(statuses, trainer)
         self._executor.journal.flush()
         for tier in self._run.tiers.values():
@@ -128,6 +131,8 @@ class MoverDaemon:
         old, self._request = self._request, new
         for event in new.events:
             self._executor.journal.append(event)
+            if event.action == "save" and event.tier and event.checkpoint and not event.error:
+                self._run.tiers[event.tier].reported_sealed = [event.checkpoint]
         if new.final and not old.final:  # Training has ended, and a preempted job has little time.
             _set_session_nice(0)
         if new.attempt != old.attempt:

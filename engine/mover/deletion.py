@@ -1,6 +1,5 @@
 """Deletes a copy or its leftover files, after checking that this is still safe."""
 
-import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager
@@ -17,6 +16,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.scan import scanned
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 from tierctl.tiers.util.threads import spawn
@@ -28,32 +28,57 @@ def postponed(action: Delete | Sweep, obstacle: str | Error) -> Postponed:
     return Postponed(f'tier "{action.tier}": {action.subject} stays for now: {obstacle}')
 
 
+class UnderLease:
+    """What a deletion reads of the tiers while it holds its lease. Each listing is made once.
+
+    A tier's leases are read before its copies, so that of two deleters that rely on each other's copy, one
+    sees the other.
+    """
+
+    def __init__(self, tier: Tier, leases: list[Lease]) -> None:
+        self._leases = {tier.name: leases}
+        self._copies: dict[str, Tier] = {}
+
+    def leases(self, tier: Tier, *folders: str) -> list[Lease]:
+        """The live leases of others on these folders."""
+        if tier.name not in self._leases:
+            self._leases[tier.name] = tier.live_leases()
+        return [lease for lease in self._leases[tier.name] if lease.checkpoint in folders]
+
+    def copies(self, tier: Tier) -> Tier:
+        """The tier through which to look at copies. It answers from one scan, if the driver has those."""
+        if tier.name not in self._copies:
+            self.leases(tier)
+            self._copies[tier.name] = scanned(tier) or tier
+        return self._copies[tier.name]
+
+
 @contextmanager
-def delete_lease(tier: Tier, action: Delete | Sweep) -> Iterator[list[Lease]]:
-    """Holds a delete lease, and yields the other leases on the copy. Raises Postponed if it is in use.
+def delete_lease(tier: Tier, action: Delete | Sweep) -> Iterator[UnderLease]:
+    """Holds a delete lease. Raises Postponed if the copy is in use.
 
     A failure leaves an expired lease, so that a sweep follows. A postponed deletion has changed nothing, and
     leaves none.
     """
     with ExitStack() as stack:
         try:
-            others = stack.enter_context(tier.leased(action.subject, "delete"))
+            seen = UnderLease(tier, stack.enter_context(tier.holding(action.subject, "delete")))
         except Full as error:  # A tier that is too full for a lease needs the deletion most.
             log.debug("deleting %s without a lease: %s", action.subject, error)
-            others = _live_leases(tier, action.subject)
+            seen = UnderLease(tier, tier.live_leases())
         is_forced = isinstance(action, Delete) and action.forced
         harmless = ("delete", "damage", "sealed", *(("move", "hold") if is_forced else ()))
         try:
-            if any(lease.purpose not in harmless for lease in others):
+            if any(lease.purpose not in harmless for lease in seen.leases(tier, action.subject)):
                 raise postponed(action, "it is in use")
-            yield others
+            yield seen
         except Postponed:
             if isinstance(action, Delete):
                 stack.close()
             raise
 
 
-def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
+def find_obstacle(run: Run, action: Delete, inventory: Inventory, seen: UnderLease) -> str | None:
     """Returns what has made a deletion unsafe since it was planned. The caller holds the delete lease."""
     tier = run.tiers[action.tier]
     mark_holders = {tier} if tier.driver.per_node else {tier, run.home}
@@ -62,11 +87,10 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
     if needing := _needing(run, action):
         return f"{needing[0]} may need it"
     for name, id in action.relies_on:
-        # Leases are read first, so that of two deleters that rely on each other's copy, one sees the other.
-        purposes = {lease.purpose for lease in _live_leases(run.tiers[name], id)}
-        if (copy := inventory[name].copies.get(id)) and copy.components and run.tiers[name].damage_in(copy):
-            purposes.add("damage")
-        if not run.tiers[name].has(id):
+        holder, copy = run.tiers[name], inventory[name].copies.get(id)
+        purposes = {lease.purpose for lease in seen.leases(holder, id)}
+        purposes |= {"damage"} & {s.purpose for s in seen.leases(holder, *(copy.components if copy else ()))}
+        if not seen.copies(holder).has(id):
             return f'the copy of {id} on "{name}" is gone'
         if "delete" in purposes:
             return f'the copy of {id} on "{name}" is being deleted'
@@ -82,7 +106,7 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory) -> str | None:
     return None
 
 
-def erase(run: Run, action: Delete, inventory: Inventory, leases: list[Lease]) -> None:
+def erase(run: Run, action: Delete, inventory: Inventory, seen: UnderLease) -> None:
     """Deletes a copy. If another tier still wanted the checkpoint, also records the eviction in a mark.
 
     The mark is written before the deletion. A failed write is retried afterwards, since the deletion may
@@ -92,9 +116,9 @@ def erase(run: Run, action: Delete, inventory: Inventory, leases: list[Lease]) -
     mark = eviction_mark(action, inventory) if action.wanted_by else None
     names = sorted({action.tier, *(name for name, id in action.relies_on if id == action.subject)})
     refusing = [name for name in names if mark and not _add_mark(run.tiers[name], mark)]
-    tier.erase(action.subject)
+    seen.copies(tier).erase(action.subject)
     # Remove the damage lease last, or after a crash a new copy could reuse a damaged file that was left.
-    for lease in leases:
+    for lease in seen.leases(tier, action.subject):
         if lease.purpose in ("damage", "sealed"):
             tier.remove_lease(lease)
     if mark and [name for name in refusing if not _add_mark(run.tiers[name], mark)] == names:
@@ -112,7 +136,7 @@ def sweep(run: Run, action: Sweep) -> None:
     if action.seals:
         _seal_weights_again(tier, action)
         return
-    with delete_lease(tier, action) as leases:
+    with delete_lease(tier, action) as seen:
         files = tier.files(action.subject)
         if layout.is_component_id(action.subject) and _needing(run, action):
             return  # Even a temporary file may be in use, by the writer of a copy that needs it.
@@ -122,7 +146,7 @@ def sweep(run: Run, action: Sweep) -> None:
         else:
             tier.delete_files(action.subject, files)
             tier.tidy(action.subject)
-            for lease in leases:
+            for lease in seen.leases(tier, action.subject):
                 if lease.purpose in ("damage", "sealed"):
                     tier.remove_lease(lease)
 
@@ -141,16 +165,12 @@ def _needing(run: Run, action: Delete | Sweep) -> list[str]:
     if not layout.is_component_id(action.subject):
         return []
     # A listing reads the folders before the leases, and so misses a writer that finishes in between.
-    leases = (lease for lease in run.tiers[action.tier].leases() if lease.is_live(time.time()))
+    leases = run.tiers[action.tier].live_leases()
     writers = {s.checkpoint for s in leases if s.purpose == "write" and not layout.is_scratch(s.checkpoint)}
     if error := (listing := run.listing(action.tier)).error:
         raise error
     unlisted = writers - listing.with_weights.copies.keys()
     return replace(listing, pending=listing.pending | unlisted).needing(action.subject)
-
-
-def _live_leases(tier: Tier, checkpoint: str) -> list[Lease]:
-    return [lease for lease in tier.leases() if lease.checkpoint == checkpoint and lease.is_live(time.time())]
 
 
 def _add_mark(tier: Tier, mark: Mark) -> bool:

@@ -4,7 +4,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
 from tierctl.engine.mover.replication import ReplicaPeer, replicate
 from tierctl.engine.mover.sent_bytes import bytes_to_send
+from tierctl.engine.mover.size_check import checked_by_scan, looks_intact
 from tierctl.engine.storage.journal import Event, Journal
 from tierctl.engine.storage.log_lines import log_event
 from tierctl.engine.storage.reader import Reader
@@ -23,7 +24,7 @@ from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, tra
 from tierctl.errors import Frozen, Full, Missing, TierError
 from tierctl.policies.config.units import format_duration
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
-from tierctl.policies.planning.tasks import Postponed
+from tierctl.policies.planning.tasks import Place, Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Purpose
 from tierctl.tiers.format.manifest import Manifest
@@ -212,12 +213,22 @@ class Executor:
         return sorted(working, key=lambda t: (t.name not in holders, t.name not in above, t.driver.in_memory))
 
     def _delete(self, action: Delete, inventory: Inventory) -> None:
-        tier = self.run.tiers[action.tier]
-        self.read_back(action, inventory)
-        with delete_lease(tier, action) as leases:
+        by_scan = checked_by_scan(self.run, action)
+        if not (by_scan and self._try_to_delete(action, inventory, by_scan)):
+            self._try_to_delete(action, inventory, ())
+        if action.for_room:
+            log.warning('%s was deleted from tier "%s": %s', action.subject, action.tier, action.reason)
+
+    def _try_to_delete(self, action: Delete, inventory: Inventory, by_scan: Sequence[Place]) -> bool:
+        """Returns False, with nothing deleted, if a copy in `by_scan` needs a closer check or a repair."""
+        tier, others = self.run.tiers[action.tier], (p for p in action.relies_on if p not in by_scan)
+        self.read_back(replace(action, relies_on=tuple(others)), inventory)
+        with delete_lease(tier, action) as seen:
             try:
+                if not all(looks_intact(self.run, place, inventory, seen) for place in by_scan):
+                    return False
                 self.run.locations.check_deletion(tier, action.subject, inventory.sources(action.subject))
-                if obstacle := find_obstacle(self.run, action, inventory):
+                if obstacle := find_obstacle(self.run, action, inventory, seen):
                     raise postponed(action, obstacle)
                 if changed := self.read_backs.changed_copy(action, inventory):
                     where = f'the copy of {changed[1]} on "{changed[0]}"'
@@ -228,9 +239,8 @@ class Executor:
                 if (receipt.tier, receipt.manifest.id) == (tier.name, action.subject):
                     self.run.home.remove_mark(receipt.name)
             self.warn_if_early(action)
-            erase(self.run, action, inventory, leases)
-        if action.for_room:
-            log.warning('%s was deleted from tier "%s": %s', action.subject, tier.name, action.reason)
+            erase(self.run, action, inventory, seen)
+        return True
 
     @contextmanager
     def _recording_failure(self, action: Action) -> Iterator[None]:

@@ -29,10 +29,15 @@ class Components:
         self._in_use: dict[str, bool] = {}
         self._known_damaged: set[str] | None = None
 
-    def wait_for_deleters(self) -> set[str]:
-        """Wait until nobody deletes the components. Returns those that were known to be damaged then."""
+    def wait_for_deleters(self, listed: Iterable[Lease] | None = None) -> set[str]:
+        """Wait until nobody deletes the components. Returns those that were known to be damaged then.
+
+        `listed` has the tier's leases, if the caller has listed them since it took its write lease.
+        """
         if self._known_damaged is None:
-            leases = [each for each in self._tier.leases() if each.checkpoint in self.ids] if self.ids else []
+            if listed is None:
+                listed = self._tier.leases() if self.ids else ()
+            leases = [each for each in listed if each.checkpoint in self.ids]
             for id in {lease.checkpoint for lease in leases if lease.purpose == "delete"}:
                 self._tier.wait_for_leases(id, lambda lease: lease.purpose == "delete")
             self._known_damaged = {lease.checkpoint for lease in leases if lease.purpose == "damage"}
@@ -59,7 +64,7 @@ class Components:
     @cached_property
     def _newest_first(self) -> list[str]:
         names = (entry.name for entry in self._tier.list_folder())
-        ids = (name for name in names if layout.is_id(name) or layout.is_weights_id(name))
+        ids = filter(layout.has_manifest, names)
         return sorted(ids, key=lambda id: layout.parse_id(id)[1], reverse=True)
 
     def _has_files_in(self, user: str, component: str) -> bool:

@@ -49,6 +49,8 @@ class CopyWriter:
         self._is_sole_writer = exclusive and not portion
         self._read_back = read_back
         self._lease = ExitStack()
+        self._has_damage_lease: bool | None = None
+        """Whether the copy had one when this writer took its lease. None if it has taken none."""
         self._checked = CheckedFiles(tier, checkpoint)
         self._sealed: Manifest | None = None
         self._sizes: dict[str, tuple[layout.Section, int, int]] = {}
@@ -73,8 +75,9 @@ class CopyWriter:
 
     def __enter__(self: W) -> W:
         with ExitStack() as lease:
-            lease.enter_context(self._writing())
-            self._components.wait_for_deleters()
+            others = lease.enter_context(self._writing())
+            self._has_damage_lease = any((s.checkpoint, s.purpose) == (self._id, "damage") for s in others)
+            self._components.wait_for_deleters(others)
             self._lease = lease.pop_all()
         return self
 
@@ -102,13 +105,20 @@ class CopyWriter:
     def resume(self, *, suspect: bool = False) -> Manifest | None:
         """Find the files that earlier writers left. Returns the manifest if the copy is already sealed."""
         tier, id = self._tier, self._id
-        with suppress(Missing, Corrupt):
-            self._sealed = tier.manifest(id)
-            self._use(CopyFiles.of(tier, self._sealed))
-            tier.sync(id)  # The manifest's writer may have been killed before it synced.
+        is_new = tier.scan(id) == {}
+        if not is_new:
+            with suppress(Missing, Corrupt):
+                self._sealed = tier.manifest(id)
+                self._use(CopyFiles.of(tier, self._sealed))
+                tier.sync(id)  # The manifest's writer may have been killed before it synced.
         damaged = self._components.wait_for_deleters()
-        found = self._existing.listed = self.files.listing()
-        suspect |= (layout.MANIFEST in found and not self._sealed) or bool(tier.leases_for(id, "damage"))
+        found = self._existing.listed = (
+            set() if is_new and not self.files.components else self.files.listing()
+        )
+        suspect |= layout.MANIFEST in found and not self._sealed
+        if self._has_damage_lease is None or found:  # A reader may have found damage since the lease.
+            self._has_damage_lease = bool(tier.leases_for(id, "damage"))
+        suspect |= self._has_damage_lease
         if self._sealed and self.files.components:
             present = {name.split("/")[1] for name in found - _own(found)}
             suspect |= any(size and each not in present for each, size in self._sealed.components.items())

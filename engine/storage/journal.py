@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import datetime, timezone
@@ -25,6 +26,8 @@ ADDING_ACTIONS = ("save", "copy", "import")
 PAGE_LENGTH = 200
 MAX_BACKLOG = 10_000
 """How many events may wait for a tier, a pipe or a callback."""
+_MAX_DELAY = 5.0
+"""For how many seconds a busy mover collects events for one write."""
 _MAX_TEXT_LENGTH = 5000
 """Longer texts are truncated, so that a full page stays within the size that readers accept."""
 
@@ -100,6 +103,9 @@ class Journal:
         durable = (tier for tier in run.tiers.values() if not tier.driver.in_memory)
         self._tiers = sorted(durable, key=lambda tier: tier is not run.home)
         self.failures_only = False
+        self.collects = False
+        """Whether successes wait for `write_collected`, so that one write stores several."""
+        self._collecting_since: float | None = None
         self.on_record: OnEvent | None = None
         """Called with each event that is recorded, also if the run has no tier that could store it."""
         self._lock = threading.Lock()
@@ -121,7 +127,16 @@ class Journal:
         with self._lock:
             if self._tiers and len(self._events) < MAX_BACKLOG:
                 self._events.append(event)
+            if self.collects and not event.error:
+                self._collecting_since = self._collecting_since or time.monotonic()
+                return
         self._start_writing()
+
+    def write_collected(self, *, expects_more: bool) -> None:
+        """Start to write the collected events, unless more are expected and none has waited long."""
+        since = self._collecting_since
+        if since and not (expects_more and time.monotonic() < since + _MAX_DELAY):
+            self._start_writing()
 
     def flush(self, timeout: float = 10) -> None:
         """Wait for the queued events to be written, for up to `timeout` seconds per attempt."""
@@ -131,6 +146,7 @@ class Journal:
 
     def _start_writing(self) -> Future[None]:
         with self._lock:
+            self._collecting_since = None
             if self._writer:
                 return self._writer
             writer = self._writer = Future()

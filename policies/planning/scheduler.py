@@ -73,6 +73,8 @@ class Scheduler:
         self._retries = Retries(enabled=retries)
         self._damage = DamagedCheckpoints()
         self._stale = set(self._tiers)
+        self._overtaken: set[str] = set()
+        """The tiers during whose running listing a lease of this process has ended."""
         self._batches: dict[str, Sequence[Action]] = {}
         self._reading_back: dict[str, bool] = {}
         """The tiers with a ReadBack running for one of their deletions, and whether it counts as work."""
@@ -288,6 +290,9 @@ class Scheduler:
         if isinstance(task, ListTier):
             name = task.tier
             self.inventory = self.inventory.with_listing(name, result.listing or Listing(error=result.error))
+            if name in self._overtaken and (self._shows_leases(name) or self.inventory[name].pending):
+                self.relist([name])
+            self._overtaken.discard(name)
             return self._listed(name, self.listing_since.pop(name), now)
         if isinstance(task, ReadAgain):
             self._damage.finished(task.checkpoint, now, is_intact=not result.error)
@@ -315,8 +320,11 @@ class Scheduler:
 
     def _relist_leases(self) -> None:
         """List the tiers again whose listing, finished or running, may show a lease that has just ended."""
-        self.relist(tier for tier in self.listing_since if not self.inventory[tier].error)
-        self.relist(t for t in self._tiers if any(s.purpose != "sealed" for s in self.inventory[t].leases))
+        self._overtaken.update(self.listing_since)
+        self.relist(filter(self._shows_leases, self._tiers))
+
+    def _shows_leases(self, tier: str) -> bool:
+        return any(lease.purpose != "sealed" for lease in self.inventory[tier].leases)
 
     def _succeeded(self, action: Action) -> None:
         self._retries.succeeded(action)

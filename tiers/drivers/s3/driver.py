@@ -1,15 +1,16 @@
 """The S3 driver, which maps each method of `Driver` to S3 requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from tierctl.errors import Denied, Missing, Unreachable
 from tierctl.tiers.driver import Driver, Entry, Stat, Stream, Thaw
-from tierctl.tiers.drivers.s3 import abandoned, download, glacier, inspection
-from tierctl.tiers.drivers.s3.bucket import Bucket
+from tierctl.tiers.drivers.s3 import abandoned, download, glacier, inspection, parts
+from tierctl.tiers.drivers.s3.bucket import Bucket, status_of
 from tierctl.tiers.drivers.s3.checksums import Check, Checks, is_unsupported, whole_crc32c_in
 from tierctl.tiers.drivers.s3.failures import without_secrets
-from tierctl.tiers.drivers.s3.options import BILLED_DAYS, S3Options
+from tierctl.tiers.drivers.s3.options import BILLED_DAYS, FROZEN_CLASSES, S3Options
 from tierctl.tiers.drivers.s3.upload import Upload
 from tierctl.tiers.util.log import log
 
@@ -23,12 +24,15 @@ class S3Driver(Driver):
     options: S3Options
     parallelism = 6
     read_size = 48 << 20
+    can_scan = True
+    tidy_size = parts.USUAL_PART
 
     def __init__(self, path: str, options: S3Options) -> None:
         super().__init__(path, options)
         self.minimum_storage = BILLED_DAYS.get(options.storage_class or "", 0) * _DAY
         self._bucket = Bucket(path, options, lambda: self.timeout)
         self._checks = Checks(self._bucket)
+        self._deletes_many = True
 
     @property
     def checks_writes(self) -> bool:  # type: ignore[override]
@@ -65,6 +69,21 @@ class S3Driver(Driver):
                 raise Unreachable(f"{self.path}/{folder}: the store gives only a listing's first page")
             paging = {"ContinuationToken": page["NextContinuationToken"]}
 
+    def scan(self, folder: str, start: str) -> Mapping[str, Stat] | None:
+        prefix = self._bucket.key(f"{folder}/")
+        after = {"StartAfter": prefix + start} if start else {}
+        try:
+            page = self._bucket.request("list_objects_v2", folder, Prefix=prefix, **after)
+        except (Denied, Unreachable) as error:  # A bucket's policy may allow only listings with a delimiter.
+            if not _is_refusal(error):
+                raise
+            log.debug("listing folder by folder, since a recursive listing is refused: %s", error)
+            return None
+        if page.get("IsTruncated"):
+            return None
+        items = (item for item in page.get("Contents", ()) if item["Key"] > prefix + start)
+        return {i["Key"][len(prefix) :]: _stat_of(i) for i in items if i["Key"] not in self._checks.test_keys}
+
     def read(self, name: str, offset: int, into: memoryview) -> int:
         return download.read(self._bucket, name, offset, into)
 
@@ -74,6 +93,20 @@ class S3Driver(Driver):
     def delete(self, name: str) -> None:
         with suppress(Missing):
             self._bucket.on_object("delete_object", name)
+
+    def delete_many(self, names: Sequence[str]) -> Sequence[str]:
+        deleted: set[str] = set()
+        if self._deletes_many and len(names) > 1:
+            objects = {"Objects": [{"Key": self._bucket.key(name)} for name in names]}
+            try:
+                reply = self._bucket.request("delete_objects", names[0], Delete=objects)
+                deleted = {item["Key"] for item in reply.get("Deleted", ())}
+            except (Denied, Unreachable) as error:  # Some stores lack the call, or the checksum that it has.
+                if not _is_refusal(error):
+                    raise
+                log.debug("deleting objects one by one from now on: %s", error)
+                self._deletes_many = False
+        return [name for name in names if self._bucket.key(name) not in deleted]
 
     def modified(self, name: str) -> float:
         return float(self._bucket.head(name)["LastModified"].timestamp())
@@ -101,3 +134,17 @@ class S3Driver(Driver):
     def inspect(self) -> Sequence[str]:
         self._checks.require_for_data()
         return [*inspection.warnings(self._bucket)]
+
+
+def _is_refusal(error: Denied | Unreachable) -> bool:
+    """Whether the store is up, but does not take this kind of request."""
+    return isinstance(error, Denied) or status_of(error) in (400, 405, 501)
+
+
+def _stat_of(item: Any) -> Stat:
+    """The status of an object in a listing. Only in AWS's own classes does that show whether it is frozen."""
+    storage_class = item.get("StorageClass", "STANDARD")
+    is_readable = storage_class in BILLED_DAYS and storage_class not in FROZEN_CLASSES
+    return Stat(
+        item["Size"], item["LastModified"].timestamp(), None, item.get("ETag") if is_readable else None
+    )

@@ -15,7 +15,8 @@ LARGEST_PART = 5 << 30
 IN_FLIGHT = 192 << 20
 """The maximum bytes that the parts of one upload hold in memory."""
 
-_USUAL_PART = 32 << 20
+USUAL_PART = 32 << 20
+"""A smaller file is sent in one request."""
 _PIECE = 1 << 20
 
 
@@ -24,7 +25,7 @@ def part_size(size: int) -> int:
 
     It is a multiple of BLOCK, so whole blocks are never split.
     """
-    return max(_USUAL_PART, -(-size // (MAX_PARTS * BLOCK)) * BLOCK)
+    return max(USUAL_PART, -(-size // (MAX_PARTS * BLOCK)) * BLOCK)
 
 
 class Part:

@@ -53,7 +53,8 @@ class Upload:
         if first_parts[0].size < size or self._stream.size <= size:
             first_parts += remaining  # Read to the end of the stream, which may still raise.
             if len(first_parts) == 1:
-                self._send("put_object", first_parts[0], **self._settings)
+                if version := self._send("put_object", first_parts[0], **self._settings).get("ETag"):
+                    self._stream.stored(version)
                 return
         self._send_in_parts(_chain_releasing(first_parts, remaining), max(1, parts.IN_FLIGHT // size))
 
