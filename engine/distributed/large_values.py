@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tierctl.engine.distributed.rpc import Client
+from tierctl.engine.distributed.store import Store
 from tierctl.errors import RankFailed, Unreachable
 from tierctl.tiers.util.log import log
 
@@ -26,11 +27,11 @@ Ticket = dict[str, Any]
 
 
 def parent_of(node: int) -> int:
-    return (node - 1) // FAN_OUT
+    return max(node - 1, 0) // FAN_OUT
 
 
 class LargeValues:
-    """The large values of a small job, whose tickets simply contain them. `LargeValueTree` serves large jobs."""
+    """The large values of a small job, whose tickets contain them. A large job has a `LargeValueTree`."""
 
     def offer(self, topic: str, value: Any) -> Ticket:
         """On rank 0: returns a ticket for a JSON value. It is valid until the next offer of that topic."""
@@ -43,8 +44,8 @@ class LargeValues:
 class LargeValueTree(LargeValues):
     """Passes values down a tree of nodes. Each rank keeps the last value that it fetched of each topic."""
 
-    def __init__(self, store: Any) -> None:
-        """A node's leader has the job's `store`, and reads from it if its parent does not answer."""
+    def __init__(self, store: Store) -> None:
+        """Each value is also in `store`, for the ranks whose `source` does not answer."""
         self.source: Client | None = None
         """The leader of the parent node or, on a rank that is no leader, that of its own node."""
         self._store = store
@@ -86,14 +87,14 @@ class LargeValueTree(LargeValues):
                 source.call("large value", topic, digest, size, into=memoryview(data := bytearray(size)))
                 return bytes(data)
             except Unreachable as error:
-                if self._store is None:
-                    raise RankFailed(f"the first rank of this node has ended or failed: {error}") from None
                 log.debug("reading from the store from now on: %s", error)
                 self.source = None
-        if not self._store.has(key := _key(topic, digest)):
+            finally:
+                source.close()  # An idle connection would hold a thread there.
+        if (text := self._store.get(_key(topic, digest))) is None:
             raise RankFailed(f"rank 0 has gone on to a later call, and no longer has the {topic}")
-        return base64.b64decode(self._store.get(key))
+        return base64.b64decode(text)
 
 
 def _key(topic: str, digest: str) -> str:
-    return f"large/{topic}/{digest}"
+    return f"{topic}/{digest}"

@@ -35,7 +35,7 @@ class FolderRestorer:
         tiers = list(self._run.tiers.values())
         if checkpoint.kind != "files":
             raise UsageError(f"step {checkpoint.step} is a saved state, not a folder; call restore")
-        if len(self._group.nodes) > 1:  # Shared tiers come first, where one folder serves all nodes.
+        if self._group.node_count > 1:  # Shared tiers come first, where one folder serves all nodes.
             tiers.sort(key=lambda tier: tier.driver.per_node)
         self.scratch.close()
         try:
@@ -61,7 +61,7 @@ class FolderRestorer:
         count = len(reader.checkpoint.parts)
         try:
             for part in range(count if group.leads_node else 0):
-                if self.scratch.is_per_node or part * len(group.nodes) // count == group.node:
+                if self.scratch.is_per_node or part * group.node_count // count == group.node:
                     record = reader.record(part)
                     for name in record.empty_folders:
                         (root / name).mkdir(parents=True, exist_ok=True)

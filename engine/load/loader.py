@@ -192,7 +192,7 @@ class _Loop(Generic[T]):
         reader = Reader(*candidate, mapped=True, unsealed=self._run.is_one_folder, same_base=same_base)
         self._current = candidate, leases.enter_context(reader)
         try:
-            plan = plan_reads(self._run, reader) if self._group.size > 1 else None
+            plan = plan_reads(self._run, self._group, reader) if self._group.size > 1 else None
         except (Corrupt, TierError) as error:
             return self._judge([_report(reader, error)])
         verifies_first = self._candidates.has_fallback_of_other_size(candidate.checkpoint)
@@ -212,7 +212,10 @@ class _Loop(Generic[T]):
         if errors:
             rejection = _rejection(candidate, errors[0], [*reports, _report(leader_reader, None)])
             return outcome | {"must_list": self._candidates.reject(rejection)}
-        served = sum((Counter(report["served"]) for report in reports), Counter[str]())
+        served = Counter[str]()
+        for report in reports:
+            for name, size in report["served"].items():
+                served[name] += size
         checkpoint = candidate.checkpoint
         tier = max((tier.name for tier in candidate.tiers), key=served.__getitem__)
         metrics = dict(self._candidates.inventory.marks.metrics(checkpoint))

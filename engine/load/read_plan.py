@@ -9,15 +9,16 @@ from tierctl.engine.distributed.inventory import Cluster
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Corrupt
+from tierctl.tiers.format.digests import Digests
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.layout import format_ranges
 from tierctl.tiers.tier import Tier
 
 ReadPlan = dict[str, Any]
-"""As JSON: the manifest, the parts that each node has, and how each shared copy is stored."""
+"""As JSON: the manifest, and how each shared copy is stored. What grows with the job is behind tickets."""
 
 
-def plan_reads(run: Run, reader: Reader) -> ReadPlan:
+def plan_reads(run: Run, group: RankGroup, reader: Reader) -> ReadPlan:
     """Makes the plan, on rank 0. Its `reader` leases the shared copies, so the other ranks need no lease."""
     checkpoint = reader.checkpoint
     holdings = None
@@ -32,8 +33,9 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
                 f"{format_ranges(lacking)} wrote{''.join(f'; {fault}' for fault in reader.faults.values())}"
             )
     return {
-        "manifest": checkpoint.as_saved().model_dump(mode="json"),
-        "holdings": holdings,
+        "manifest": checkpoint.as_saved().model_dump(mode="json", exclude={"parts"}),
+        "digests": group.large_values.offer("digests", Digests.of(checkpoint.parts).packed()),
+        "holdings": holdings and group.large_values.offer("holdings", holdings),
         "shared": {name: copy.model_dump(include={"compression", "joined"}) for name, copy in shared.items()},
         "same_base": {tier.name: id for tier, id in reader.same_base.items()},
     }
@@ -41,8 +43,9 @@ def plan_reads(run: Run, reader: Reader) -> ReadPlan:
 
 def open_planned(run: Run, group: RankGroup, plan: ReadPlan) -> Reader:
     """Opens a reader that tries this node's tiers, then the nodes that have a part, then shared tiers."""
-    checkpoint = Manifest.model_validate(plan["manifest"])
-    holdings, node = plan["holdings"], group.node
+    digests = Digests.unpacked(group.large_values.fetch(plan["digests"]))
+    checkpoint = Manifest.model_validate(plan["manifest"] | {"parts": digests})
+    holdings, node = plan["holdings"] and group.large_values.fetch(plan["holdings"]), group.node
     same_base = {run.tiers[name]: id for name, id in plan["same_base"].items()}
     own = [tier for tier in run.tiers.values() if tier.driver.per_node and tier not in same_base]
     shared = [run.tiers[name] for name in plan["shared"]]

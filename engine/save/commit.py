@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from tierctl.engine.distributed.group import RankGroup, Work, nothing
+from tierctl.engine.distributed.group import PerNode, RankGroup, Work, nothing
 from tierctl.engine.mover.client import MoverClient
-from tierctl.engine.save.coordinator import CommitPlan, RankReady, plan_commit
+from tierctl.engine.save.coordinator import CommitPlan, RankReady, Room, plan_commit
 from tierctl.engine.save.divergence import DivergenceCheck, Finding
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
@@ -22,7 +22,9 @@ from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import RateLimiter
 from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, TierError
 from tierctl.tiers.copy_files import Sections
-from tierctl.tiers.format.manifest import Digest, Manifest, Weights
+from tierctl.tiers.format.digests import Digest, Digests
+from tierctl.tiers.format.manifest import Manifest, Weights
+from tierctl.tiers.format.marks import Start
 from tierctl.tiers.layout import SECTIONS
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import LogRelay, ignoring, log
@@ -90,8 +92,8 @@ class Committer:
     def _commit(self, request: SaveRequest, part: StagedPart) -> CommitResult:
         plan = self._plan(request, part)
         # The mover must know the generation before it sees its start mark, or it assumes a takeover.
-        if plan.starts_generation:
-            self.mover.start_generation(plan.start.generation, plan.broken)
+        if plan.position.sequence == 1:
+            self.mover.start_generation(plan.position.generation, plan.broken)
         if part.kind == "state":
             self._warn_of_absent_weights(plan.weights)
         failures: list[str] = []
@@ -118,9 +120,7 @@ class Committer:
             self.mover.committed(
                 tier.name,
                 event(reason="the job saved it", bytes=size, seconds=request.age, stall=stall),
-                incoming=None
-                if tier.driver.in_memory
-                else plan.size_on(tier, self.group.node, has_base=True),
+                incoming=None if tier.driver.in_memory else plan.size_on(tier, has_base=True),
                 whole=plan.whole | ({tier.name: plan.id} if needs_no_replicas else {}),
             )
             return CommitResult(plan.id, tier.name, stall)
@@ -149,13 +149,15 @@ class Committer:
             weights=part.weights,
         )
 
-        def decide(reports: list[Any]) -> Any:
+        def decide(reports: list[Any]) -> PerNode:
             assert self.generation
             ranks = [RankReady(*report) for report in reports]
             plan = plan_commit(self.run, self.group, self.generation, request.step, ranks, check)
-            return plan.model_dump(mode="json")
+            rooms = [Room.of([ranks[rank] for rank in node]) for node in self.group.nodes]
+            return PerNode(plan.model_dump(mode="json"), rooms)
 
-        return CommitPlan.model_validate(self.group.collective(request.call, lambda: ready, decide))
+        fields, on_node = self.group.collective(request.call, lambda: ready, decide)
+        return CommitPlan.model_validate(fields | {"on_node": on_node})
 
 
 class _PartWritten(NamedTuple):
@@ -196,8 +198,10 @@ class _Attempt:
         """The manifest, as far as it is known before the parts are written."""
         sections = Sections.of(self._checkpoint)
         self._writer = (CopyWriter if self._is_sealer else CopyWriter.join)(self.tier, plan.id, sections)
-        self._is_split = self.tier.driver.per_node and len(self.group.nodes) > 1
+        self._is_split = self.tier.driver.per_node and self.group.node_count > 1
         """Whether each node seals a share of its own."""
+        self._manifest: Manifest | None = None
+        """The checkpoint's manifest. A rank that does not seal it lacks the digests."""
 
     def write_and_seal(self) -> tuple[Manifest | None, float]:
         """Returns the manifest and the slowest rank's stall. A rank that leads no node gets None and 0."""
@@ -212,14 +216,15 @@ class _Attempt:
                     with ignoring(TierError, doing="unsealing this node's share of a failed commit"):
                         self._writer.unseal()
                 raise
-        return (Manifest.model_validate(summary["manifest"]), summary["stall"]) if summary else (None, 0)
+        return (self._manifest, summary[0]["stall"]) if summary else (None, 0)
 
     def _prepare(self, lease: ExitStack) -> None:
         """Takes the write lease, and stores the marks on the tier. The mover copies them from there."""
         if not self._is_sealer:
             return
         lease.enter_context(self._writer)
-        self.tier.add_missing_marks([self.plan.start, *self.plan.pins])
+        start = Start.model_validate(self.group.large_values.fetch(self.plan.start))
+        self.tier.add_missing_marks([start, *self.plan.pins])
         if not self.tier.driver.in_memory:
             self._make_room()
             self.run.store_policy(self.tier)
@@ -232,7 +237,7 @@ class _Attempt:
             return
         listing, base = self.run.listing(name), self.plan.base
         has_base = base is not None and base.id in listing.folder_sizes
-        size = self.plan.size_on(self.tier, self.group.node, has_base=has_base)
+        size = self.plan.size_on(self.tier, has_base=has_base)
         try:
             require_room(settings, listing, self.request.step, size)
         except Full as error:
@@ -254,7 +259,7 @@ class _Attempt:
             findings=self.committer.divergence.findings(part, history) if history else [],
         )
 
-    def _summarize(self, reports: list[Any]) -> dict[str, Any]:
+    def _summarize(self, reports: list[Any]) -> PerNode:
         """On rank 0: makes the manifest, and adds up the sizes of each node's parts."""
         parts = [_PartWritten(*report) for report in reports]
         findings = (Finding(*finding) for part in parts for finding in part.findings)
@@ -262,7 +267,7 @@ class _Attempt:
         diverged, exempt = self.committer.divergence.verdict(findings, history) if history else (None, None)
         weights, records = self.plan.weights, sum(part.record_size for part in parts)
         manifest = self._new_manifest(
-            line=self.plan.start.line,
+            line=self.plan.line,
             metrics=self.request.metrics,
             tags=self.request.tags or None,
             renames=self.request.renames or None,
@@ -271,28 +276,35 @@ class _Attempt:
             exempt=exempt,
             weights=weights and weights.model_copy(update={"bytes": weights.bytes + records}),
             bytes=sum(part.bytes for part in parts),
-            parts=tuple(Digest(part.record_size, part.record_checksum) for part in parts),
+            parts=(),
         )
-        nodes = self.group.nodes if self._is_split else [range(len(parts))]
-        return {
+        digests = Digests((part.record_size for part in parts), (part.record_checksum for part in parts))
+        common = {
             "manifest": manifest.model_dump(mode="json"),
-            "bytes": [sum(parts[rank].bytes for rank in node) for node in nodes],
-            "stored": [
-                {s: sum(parts[rank].stored.get(s, 0) for rank in node) for s in SECTIONS} for node in nodes
-            ],
+            "digests": self.group.large_values.offer("digests", digests.packed()),
             "stall": max(part.stall for part in parts),
         }
-
-    def _seal(self, summary: dict[str, Any]) -> None:
-        if not self._is_sealer:
-            return
-        manifest = Manifest.model_validate(summary["manifest"])
-        node = self.group.node if self._is_split else 0
         if self._is_split:
-            manifest = manifest.limited_to(self.group.nodes[node], summary["bytes"][node])
-        stored = summary["stored"][node]
-        saved = summary["bytes"][node] - sum(stored.values())
-        self._writer.seal(self._writer.files.manifest(manifest, saved, stored))
+            return PerNode(common, [_sizes_of([parts[rank] for rank in node]) for node in self.group.nodes])
+        return PerNode(common, [_sizes_of(parts), *[None] * (self.group.node_count - 1)])
+
+    def _seal(self, summary: list[Any] | None) -> None:
+        if summary is None:
+            return
+        common, sizes = summary
+        parts = Digests.unpacked(self.group.large_values.fetch(common["digests"])) if self._is_sealer else ()
+        manifest = self._manifest = Manifest.model_validate(common["manifest"] | {"parts": parts})
+        if self._is_sealer:
+            size, stored = sizes
+            if self._is_split:
+                manifest = manifest.limited_to(self.group.node_ranks, size)
+            self._writer.seal(self._writer.files.manifest(manifest, size - sum(stored.values()), stored))
+
+
+def _sizes_of(parts: list[_PartWritten]) -> tuple[int, dict[str, int]]:
+    """Returns the bytes of these parts, and the bytes that each of their sections takes on the tier."""
+    stored = {section: sum(part.stored.get(section, 0) for part in parts) for section in SECTIONS}
+    return sum(part.bytes for part in parts), stored
 
 
 def is_out_of_memory(error: Exception) -> bool:

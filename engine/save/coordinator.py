@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.large_values import Ticket
 from tierctl.engine.save.divergence import DivergenceCheck, History
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.state.flatten.selection import is_within
@@ -14,8 +15,9 @@ from tierctl.errors import TierError
 from tierctl.policies.config.schema import DEFAULT_WEIGHTS
 from tierctl.tiers import layout
 from tierctl.tiers.format.document import Model
-from tierctl.tiers.format.manifest import Base, Manifest, Weights
-from tierctl.tiers.format.marks import Mark, Marks, Pin, Start
+from tierctl.tiers.format.manifest import Base, Line, Manifest, Weights
+from tierctl.tiers.format.marks import Mark, Marks, Pin
+from tierctl.tiers.layout import Position
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring, log
 
@@ -43,17 +45,30 @@ class RankReady(NamedTuple):
     """The paths of the weights, if they are stored apart."""
 
 
+class Room(NamedTuple):
+    """The size of some parts, and how many of those bytes are in the base."""
+
+    size: int
+    base: int
+
+    @classmethod
+    def of(cls, ranks: Sequence[RankReady]) -> "Room":
+        return cls(sum(rank.size for rank in ranks), sum(rank.sections.get("base", 0) for rank in ranks))
+
+
 class CommitPlan(Model):
-    """Rank 0's instructions to all ranks for one commit."""
+    """Rank 0's instructions to all ranks for one commit. Its size does not depend on their number."""
 
     id: str
-    start: Start
-    starts_generation: bool
+    start: Ticket
+    """The generation's start mark, which lists the job's nodes. Only the ranks that store it fetch it."""
+    line: Line
     pins: list[Pin]
     tiers: list[str]
     """The tiers to try, in order."""
-    sizes: list[int]
-    """The size of each node's parts."""
+    total: Room
+    on_node: Room = Room(0, 0)
+    """Each node sets this for itself."""
     whole: dict[str, str]
     """For each per-node tier, the newest checkpoint that is complete on every node."""
     broken: list[str]
@@ -61,15 +76,17 @@ class CommitPlan(Model):
     history: History | None
     """None if this checkpoint is not checked for divergence."""
     base: Base | None
-    base_sizes: list[int]
-    """How many of each node's bytes are in the base."""
     weights: Weights | None
     """Its size lacks that of the records."""
 
-    def size_on(self, tier: Tier, node: int, *, has_base: bool) -> int:
+    @property
+    def position(self) -> Position:
+        return layout.parse_id(self.id)[1]
+
+    def size_on(self, tier: Tier, *, has_base: bool) -> int:
         """The room that the checkpoint needs on a tier, which may have its base already."""
-        sizes = [size - base * has_base for size, base in zip(self.sizes, self.base_sizes, strict=True)]
-        return sizes[node] if tier.driver.per_node else sum(sizes)
+        size, base = self.on_node if tier.driver.per_node else self.total
+        return size - base * has_base
 
 
 def plan_commit(
@@ -92,16 +109,15 @@ def plan_commit(
     labels = dict.fromkeys(rank.pin for rank in ranks)
     return CommitPlan(
         id=id,
-        start=start,
-        starts_generation=position.sequence == 1,
+        start=group.large_values.offer("start mark", start.model_dump(mode="json")),
+        line=start.line,
         pins=[_new_pin(run, id, step, label) for label in labels if label],
         tiers=sorted((name for name in run.tiers if name not in unusable), key=lambda name: name in stuck),
-        sizes=[sum(ranks[rank].size for rank in node) for node in group.nodes],
+        total=Room.of(ranks),
         whole=newest_on_all_nodes(rank.shares for rank in ranks),
         broken=broken,
         history=check.history(generation.previous, (rank.masks for rank in ranks)) if check else None,
         base=_base_of(ranks),
-        base_sizes=[sum(ranks[rank].sections.get("base", 0) for rank in node) for node in group.nodes],
         weights=_weights_of(ranks, run.policy.weights),
     )
 
@@ -150,7 +166,8 @@ def _seal_empty_share(run: Run, checkpoint: Manifest) -> None:
     tiers = [tier for tier in run.tiers.values() if tier.driver.per_node]
     tier = min(tiers, key=lambda tier: checkpoint.is_weights_only and tier.driver.in_memory)
     with ignoring(TierError, doing="sealing an empty share"), CopyWriter.of(tier, checkpoint) as writer:
-        writer.seal(writer.files.manifest(checkpoint.limited_to((), 0), 0))
+        if not tier.has(checkpoint.id):  # The mover may have rebuilt replicas there since the listing.
+            writer.seal(writer.files.manifest(checkpoint.limited_to((), 0), 0))
 
 
 def _new_pin(run: Run, id: str, step: int, label: str) -> Pin:

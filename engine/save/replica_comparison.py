@@ -10,6 +10,7 @@ from typing import Any
 
 from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.large_values import Ticket
 from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.shard_agreement import ShardAgreement
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
@@ -69,12 +70,13 @@ class ReplicaComparison:
             self._replicas = get_replicas()
             return [self._scopes, {name: _digest_of(own) for name, own in self._replicas.items()}]
 
-        senders = self._group.collective(self._request.call, group_digests, self._choose_representatives)
-        if isinstance(senders, list):  # Other ranks have Shards, and have sent the digests of their layouts.
-            self._shards.exchange(self._request.call, senders)
+        answer = self._group.collective(self._request.call, group_digests, self._choose_representatives)
+        if isinstance(answer, list):  # Other ranks have Shards, and have sent the digests of their layouts.
+            self._shards.exchange(self._request.call, answer)
             return self._compare(get_replicas)
-        if not senders:
+        if not answer:
             return []
+        senders = self._group.large_values.fetch(answer)
 
         def tensor_digests() -> dict[str, Any]:
             """A group's first representative also sends the tensors' paths, for the warning."""
@@ -87,8 +89,8 @@ class ReplicaComparison:
         unequal = self._group.collective(self._request.call, tensor_digests, self._find_unequal)
         return [own.indices[place] for name, own in self._replicas.items() for place in unequal.get(name, ())]
 
-    def _choose_representatives(self, reports: list[Any]) -> dict[str, list[int]] | list[int]:
-        """On rank 0: for each group whose digests differ, one rank for each distinct digest."""
+    def _choose_representatives(self, reports: list[Any]) -> Ticket | list[Ticket] | None:
+        """On rank 0: a ticket for one rank of each distinct digest, in each group whose digests differ."""
         if str in map(type, reports):
             return self._shards.choose_senders(reports)
         _require_same_tensors([scopes for scopes, _ in reports])
@@ -99,7 +101,8 @@ class ReplicaComparison:
         for name, classes in groups.items():
             if len(classes) > 1:
                 self._classes[name] = sorted(classes.values(), key=len, reverse=True)
-        return {name: [ranks[0] for ranks in classes] for name, classes in self._classes.items()}
+        senders = {name: [ranks[0] for ranks in classes] for name, classes in self._classes.items()}
+        return self._group.large_values.offer("senders", senders) if senders else None
 
     def _find_unequal(self, reports: list[dict[str, Any]]) -> dict[str, list[int]]:
         """On rank 0: for each group, the positions of the tensors that differ. Warns of the first one."""

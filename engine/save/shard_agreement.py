@@ -5,6 +5,7 @@ from typing import Any
 
 from tierctl.engine.distributed.errors import group_ranks
 from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.large_values import Ticket
 from tierctl.engine.state.shards.assignment import (
     Assignment,
     ShardLayout,
@@ -47,20 +48,24 @@ class ShardAgreement:
         assert self._assignment
         return self._assignment
 
-    def choose_senders(self, reports: list[Any]) -> list[int]:
-        """On rank 0: the ranks that must send their layouts. Reports that are not digests are ignored."""
+    def choose_senders(self, reports: list[Any]) -> list[Ticket]:
+        """On rank 0: a ticket for the ranks that must send their layouts, if any. Only digests count."""
         self._current = group_ranks((r, digest) for r, digest in enumerate(reports) if type(digest) is str)
-        return [] if self._current == self._checked else [ranks[0] for ranks in self._current.values()]
+        if self._current == self._checked:
+            return []
+        return [self._group.large_values.offer("senders", [ranks[0] for ranks in self._current.values()])]
 
-    def exchange(self, call: str, senders: list[int]) -> None:
+    def exchange(self, call: str, senders: list[Ticket]) -> None:
         """Runs the second collective, if there are `senders`."""
+        values = self._group.large_values
 
         def own_layout() -> list[Any] | None:
-            return encode_layout(self._layout) if self._group.rank in senders else None
+            return encode_layout(self._layout) if self._group.rank in values.fetch(senders[0]) else None
 
-        def decide(layouts: list[Any]) -> Assignment:
-            return assign([(ranks, layouts[ranks[0]]) for ranks in self._current.values()])
+        def decide(layouts: list[Any]) -> Ticket:
+            assignment = assign([(ranks, layouts[ranks[0]]) for ranks in self._current.values()])
+            return values.offer("assignment", assignment)
 
         if senders:
-            self._assignment = Assignment(*self._group.collective(call, own_layout, decide))
+            self._assignment = Assignment(*values.fetch(self._group.collective(call, own_layout, decide)))
             self._checked = self._current

@@ -1,5 +1,6 @@
 """The sizes and checksums of a checkpoint's records, as a manifest lists them."""
 
+import base64
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -49,6 +50,15 @@ class Digests(Sequence[Digest]):
         if not is_valid:
             raise ValueError(f"each part needs a size of at most {MAX_RECORD_SIZE} bytes, and a checksum")
         return cls(numbers[::2], numbers[1::2])
+
+    @classmethod
+    def unpacked(cls, text: str) -> "Digests":
+        numbers = array("I", base64.b64decode(text))
+        return cls(numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
+
+    def packed(self) -> str:
+        """Returns a compact text for `unpacked`, which another rank of the same job may call."""
+        return base64.b64encode(self.sizes + self.checksums).decode()
 
     @classmethod
     def schema(cls, *_: object) -> core_schema.CoreSchema:

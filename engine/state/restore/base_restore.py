@@ -17,7 +17,7 @@ from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.state_adapters import StateAdapter
 from tierctl.engine.state.flatten.tree import MAPPINGS, Node, as_stateful, tag_of, weights_in
 from tierctl.engine.state.restore.branches import LiveBranch, SavedBranch
-from tierctl.engine.state.restore.broadcast import matching_groups
+from tierctl.engine.state.restore.broadcast import Proposal, matching_groups
 from tierctl.engine.state.restore.changes import Changes
 from tierctl.engine.state.restore.context import ABSENT
 from tierctl.engine.state.restore.differences import (
@@ -33,6 +33,7 @@ from tierctl.engine.state.restore.matching import Matcher
 from tierctl.engine.state.restore.pending_renames import is_swap, linked_groups, pending_renames
 from tierctl.engine.state.restore.plan import Plan
 from tierctl.engine.state.restore.renaming import Renaming
+from tierctl.engine.state.restore.report_exchange import judge_on_rank_0
 from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import OnOverwrite
 from tierctl.engine.state.restore.targets import HostState, Targets
@@ -177,13 +178,13 @@ class BaseRestore(ABC):
 
         The result is empty if the ranks that have doubts must plan again.
         """
-        decision: Agreement = self._ranks.collective(self._request.what, report, self._judge)
+        decision = judge_on_rank_0(self._ranks, self._request.what, report, self._judge)
         if "mismatch" in decision:
             raise Mismatch(**decision["mismatch"]) from self._plan.matcher.cause
         return decision
 
-    def _judge(self, fields: list[Any]) -> Agreement:
-        verdict = Verdict(reports := list(map(Report.parse, fields)), self._request.changes)
+    def _judge(self, reports: list[Report], ranks: list[list[int]], proposals: list[Proposal]) -> Agreement:
+        verdict = Verdict(reports, ranks, self._request.changes)
         if verdict.has_moved:
             return {}
         if verdict.misspelt and not any(difference.is_final for difference in verdict.ranks_of):
@@ -193,7 +194,7 @@ class BaseRestore(ABC):
         if not verdict.is_allowed:
             return {"mismatch": explain(verdict, self._renaming, self._selection.skipped)}
         return {
-            "groups": matching_groups([report.proposal for report in reports]),
+            "groups": matching_groups(proposals),
             "missing": verdict.paths(MISSING, EXEMPT),
             "unexpected": verdict.paths(UNEXPECTED, REPLACED),
             "resized": verdict.paths(RESIZED),

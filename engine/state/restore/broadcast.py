@@ -5,7 +5,7 @@ Training waits during a restore, so this uses the training's own process groups 
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -27,6 +27,8 @@ _POLL_SECONDS = 0.1
 
 Proposal = dict[str, list[int]]
 """For each replica group of one rank: its size, and a digest of the tensors that the rank needs in it."""
+Matching = dict[str, list[str]]
+"""The groups that broadcast: none if it is empty, and else all "except" some. A large job has thousands."""
 
 
 class _OtherRankFailed(Exception):
@@ -54,9 +56,10 @@ class Broadcasts:
             for name, (replicas, requests) in self._by_group.items()
         }
 
-    def accept(self, groups: Collection[str]) -> list[ReadRequest]:
+    def accept(self, groups: Matching) -> list[ReadRequest]:
         """Limits the broadcasts to these groups. Returns the requests that this rank must read itself."""
-        self._by_group = {name: entry for name, entry in self._by_group.items() if name in groups}
+        left_out = set(groups.get("except", self._by_group))
+        self._by_group = {name: entry for name, entry in self._by_group.items() if name not in left_out}
         shares = ((replicas.ranks[position], share) for replicas, position, share in self._shares())
         others = {id(request) for rank, share in shares if rank != self._ranks.rank for request in share}
         return [request for request in self._requests if id(request) not in others]
@@ -127,10 +130,11 @@ class Broadcasts:
         work.wait()
 
 
-def matching_groups(proposals: list[Proposal]) -> list[str]:
-    """Returns the groups whose ranks all need the same tensors. Other groups do not broadcast."""
+def matching_groups(proposals: list[Proposal]) -> Matching:
+    """Finds the groups whose ranks all need the same tensors. Other groups do not broadcast."""
     counts = Counter((name, size, digest) for each in proposals for name, (size, digest) in each.items())
-    return [name for (name, size, _), count in counts.items() if count == size]
+    matching = {name for (name, size, _), count in counts.items() if count == size}
+    return {"except": sorted({name for name, _, _ in counts} - matching)} if matching else {}
 
 
 def _identity(request: ReadRequest) -> tuple[object, ...]:

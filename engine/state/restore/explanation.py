@@ -68,7 +68,7 @@ def _problems(verdict: Verdict) -> Iterator[str]:
     grouped: dict[tuple[str, str], list[Difference]] = defaultdict(list)
     for difference in (d for d in shown if not d.problem):
         is_in_module = difference.kind == UNEXPECTED and not difference.tensor
-        names_holder = difference.parameter or (is_in_module and len(verdict.reports) == 1)
+        names_holder = difference.parameter or (is_in_module and verdict.rank_count == 1)
         kind = OTHER if difference.parameter else difference.kind
         grouped[kind, difference.holder if names_holder else ""].append(difference)
     for (kind, holder), differences in grouped.items():
@@ -81,7 +81,7 @@ def _problems(verdict: Verdict) -> Iterator[str]:
             yield f"the checkpoint has {paths}, which rename replaces"
         else:
             sizes = (
-                f", and {differences[0].sizes}" if differences[0].sizes and len(verdict.reports) == 1 else ""
+                f", and {differences[0].sizes}" if differences[0].sizes and verdict.rank_count == 1 else ""
             )
             details = _gains_and_losses(differences) + sizes
             yield f"{holder} has other parameters than in the checkpoint: {details}"
@@ -91,7 +91,7 @@ def _problems(verdict: Verdict) -> Iterator[str]:
         ranks = verdict.ranks_of[difference]
         yield (
             difference.problem
-            if len(ranks) == len(verdict.reports)
+            if len(ranks) == verdict.rank_count
             else f"{name_ranks(ranks)}: {difference.problem}"
         )
 

@@ -6,10 +6,14 @@ for each scope. A scope is a group of ranks that together hold the whole tensor.
 """
 
 import hashlib
+import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.pipeline_optimizers import are_pipeline_stages, is_named, join_optimizers
@@ -28,7 +32,6 @@ from tierctl.engine.state.flatten.tree import (
 )
 from tierctl.engine.state.restore.shard_index import Holders, PartRecord
 from tierctl.engine.state.restore.zero import as_ordinary, is_zero
-from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.tiers.format.shards import SHARD_SCOPE
 
@@ -41,8 +44,8 @@ class MergedRecord:
 
     tree: Node
     """The merged tree. Where the parts differed, it has the first part's value."""
-    boxes: dict[str, list[list[Any]]]
-    """For each sharding: the number of a part, and the start and size of its region."""
+    boxes: dict[str, list[int]]
+    """The regions of each sharding, as the rows of `Holders`, one after another."""
     differing: dict[str, bool] = field(default_factory=dict)
     """The paths at which the parts differed, each with whether it is a tierctl.RNG."""
     optional: dict[str, None] = field(default_factory=dict)
@@ -69,7 +72,7 @@ class MergedRecord:
             return {"stored": fields, "sums": {stored.scope: term}, **flags}
 
         boxes = {
-            key: [[part.number, *map(list, box)] for box in held if box.volume]
+            key: [n for box in held if box.volume for n in (part.number, *box.start, *box.size)]
             for key, held in part.boxes.items()
         }
         unequal = dict.fromkeys(part.table[index].name for index in part.record.unequal - buffers)
@@ -87,7 +90,7 @@ class MergedRecord:
 
     @property
     def holders(self) -> Holders:
-        return {k: [(part, Box(*map(tuple, box))) for part, *box in boxes] for k, boxes in self.boxes.items()}
+        return {key: np.array(flat, np.int64).reshape(-1, _width(key)) for key, flat in self.boxes.items()}
 
     def unequal_copies(self) -> list[str]:
         """Returns the names of the sharded tensors whose values differed between scopes."""
@@ -204,8 +207,16 @@ def merge_records(records: Iterable[MergedRecord]) -> MergedRecord:
     """Merges records in order. The result lists each region once, however many replicas had it."""
     result = reduce(MergedRecord.absorb, records)
     for key, boxes in result.boxes.items():
-        result.boxes[key] = list({repr(box[1:]): box for box in reversed(boxes)}.values())
+        first: dict[tuple[int, ...], tuple[int, ...]] = {}
+        for row in zip(*[iter(boxes)] * _width(key), strict=True):
+            first.setdefault(row[1:], row)
+        result.boxes[key] = list(chain.from_iterable(first.values()))
     return result
+
+
+def _width(sharding: str) -> int:
+    """How many numbers describe one region of that sharding."""
+    return 1 + 2 * len(json.loads(sharding)[0])
 
 
 def with_merged_shards(own: Node, whole: Node, added: list[str], path: str = "") -> Node:

@@ -2,10 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tierctl.engine.state.shards.boxes import Box, boxes_of
 from tierctl.engine.state.snapshot.file_layout import StoredTensor, stored_dtype
@@ -15,8 +18,8 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import File
 from tierctl.tiers.format.record import StateRecord
 
-Holders = Mapping[str, Sequence[tuple[int, Box]]]
-"""For each sharding: its regions, each with the number of a part whose rank held it."""
+Holders = Mapping[str, NDArray[np.int64]]
+"""For each sharding, a row for each region: the number of a part whose rank held it, its start, its size."""
 Locations = dict[tuple[str, Box], tuple[int, int]]
 """For the name and a box of a sharded tensor: the part that stores it, and its offset or else -1."""
 
@@ -133,6 +136,7 @@ class ShardIndex:
 
     def __init__(self, reader: Reader) -> None:
         self._holders: Holders = {}
+        self._preferred: dict[str, dict[Box, int]] = {}
         self._covers: dict[tuple[str | None, Box], list[tuple[int, Box]] | None] = {}
         self._reader = reader
         self._files: dict[int, File] = {}
@@ -140,7 +144,7 @@ class ShardIndex:
         """The locations of each part that has been read."""
 
     def set_holders(self, holders: Holders) -> None:
-        self._holders, self._covers = holders, {}
+        self._holders, self._preferred, self._covers = holders, {}, {}
 
     def read(self, number: int, data: bytes | None = None) -> PartRecord:
         """Parses a part's record. `data` is the record's bytes, if the caller has read them already."""
@@ -156,12 +160,8 @@ class ShardIndex:
 
     def prefer(self, part: PartRecord) -> None:
         """Makes this part the source of its own regions, since a replica's values may differ."""
-        holders = dict(self._holders)
-        for key, boxes in part.boxes.items():
-            own = dict.fromkeys(boxes)
-            others = (entry for entry in holders.get(key, ()) if entry[1] not in own)
-            holders[key] = [*((part.number, box) for box in own), *others]
-        self.set_holders(holders)
+        self._preferred |= {key: dict.fromkeys(boxes, part.number) for key, boxes in part.boxes.items()}
+        self._covers = {}
 
     def cover(self, stored: StoredTensor, box: Box) -> list[tuple[int, Box]]:
         """Like `find_cover`, but raises `Corrupt` if the known regions lack some of `box`."""
@@ -172,7 +172,7 @@ class ShardIndex:
     def find_cover(self, stored: StoredTensor, box: Box) -> list[tuple[int, Box]] | None:
         """Returns the known regions that together contain `box`, or None. It reads nothing."""
         if (key := (stored.sharding, box)) not in self._covers:
-            known = self._holders.get(stored.sharding or "", ())
+            known = self._regions_near(stored.sharding or "", box)
             needed = [(part, region) for part, region in known if region == box][:1] or [
                 (part, region) for part, region in known if region.overlap(box).volume
             ]
@@ -189,6 +189,18 @@ class ShardIndex:
             if not 0 <= offset <= self.file(owner).size - region.volume * stored.dtype.itemsize:
                 raise Corrupt(f"no part of step {self._reader.checkpoint.step} stores {stored.name}")
             yield Piece(owner, offset, region)
+
+    def _regions_near(self, sharding: str, box: Box) -> list[tuple[int, Box]]:
+        """Returns the preferred part's regions, and those of the other parts that reach into `box`."""
+        own = self._preferred.get(sharding, {})
+        found = [(part, region) for region, part in own.items()]
+        if box not in own and (rows := self._holders.get(sharding)) is not None:
+            axes, (start, size) = len(box.start), np.array(box, np.int64)
+            starts, sizes = rows[:, 1 : 1 + axes], rows[:, 1 + axes :]
+            for part, *row in rows[((starts < start + size) & (starts + sizes > start)).all(axis=1)].tolist():
+                if (region := Box(tuple(row[:axes]), tuple(row[axes:]))) not in own:
+                    found.append((part, region))
+        return found
 
     def _location(self, part: int, stored: StoredTensor, box: Box) -> tuple[int, int]:
         self.file(part)

@@ -1,5 +1,7 @@
 """Combines the ranks' differences on rank 0, and decides whether the restore's arguments allow them all."""
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -39,6 +41,10 @@ class Report(NamedTuple):
     doubts: list[Difference]
     """For a plan from the rank's own part: the differences that a new layout would explain."""
 
+    def digest(self) -> str:
+        """Identifies the report, apart from its proposal."""
+        return hashlib.blake2b(json.dumps(self[1:]).encode(), digest_size=12).hexdigest()
+
     @classmethod
     def parse(cls, fields: list[Any]) -> "Report":
         report = cls(*fields)
@@ -49,8 +55,11 @@ class Report(NamedTuple):
 class Verdict:
     """The differences between a checkpoint and the states of all ranks together."""
 
-    def __init__(self, reports: list[Report], changes: Changes) -> None:
+    def __init__(self, reports: list[Report], ranks: list[list[int]], changes: Changes) -> None:
+        """`reports` has each distinct report once, and `ranks` has the ranks that made it."""
         self.reports, self.changes = reports, changes
+        self.rank_count = sum(map(len, ranks))
+        self._ranks = ranks
 
     @cached_property
     def taken(self) -> set[str]:
@@ -59,10 +68,10 @@ class Verdict:
     @cached_property
     def ranks_of(self) -> dict[Difference, list[int]]:
         """The ranks that found each difference. What one rank lacks and another takes is left out."""
-        found = defaultdict(list)
-        for rank, report in enumerate(self.reports):
+        found = defaultdict[Difference, list[int]](list)
+        for ranks, report in zip(self._ranks, self.reports, strict=True):
             for difference in dict.fromkeys(report.differences):
-                found[difference].append(rank)
+                found[difference] += ranks
         return {d: ranks for d, ranks in found.items() if d.kind != UNEXPECTED or not self._is_taken(d)}
 
     @property
