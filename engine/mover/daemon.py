@@ -17,6 +17,7 @@ from functools import partial
 from typing import BinaryIO
 
 from tierctl.engine.memory.slots import remove_orphans
+from tierctl.engine.mover.early_drain import EarlyDrain, SlotProgress
 from tierctl.engine.mover.executor import Executor, NodeRole
 from tierctl.engine.mover.part_uploader import PartUploader
 from tierctl.engine.mover.protocol import MoverRequest, MoverSetup, MoverStatus, PendingCopy, decode, encode
@@ -84,6 +85,7 @@ class MoverDaemon:
         self._workers = Workers(self._executor, retries=True, on_done=self._done, on_failure=self._failed)
         self._scheduler = self._workers.scheduler
         self._replica_server = ReplicaServer(run, *setup.listener, setup.nodes) if setup.listener else None
+        self._early_drain = EarlyDrain(run)
         self._uploaders: dict[str, PartUploader] = {}
         """On a follower, one for each shared tier."""
 
@@ -96,6 +98,7 @@ class MoverDaemon:
                 self._on_trainer_gone()
             self._relist_old_listings()
             self._prepare_eviction()
+            self._early_drain.drop_if_unused(is_idle=not (self._unplanned or self._working()))
             self._expect_calls()
             may_be_killed = self._trainer_gone or self._request.final or self._request.flush
             self._executor.journal.write_collected(expects_more=bool(self._working()) and not may_be_killed)
@@ -122,9 +125,14 @@ class MoverDaemon:
     def _read_requests(self, requests: BinaryIO) -> None:
         """Runs on a thread of its own, and posts each request to the thread of `serve`."""
         for line in requests:
-            if line.endswith(b"\n"):
+            if line.startswith(b'{"snapshot"') and line.endswith(b"\n"):
+                self._workers.post(partial(self._follow_snapshot, decode(SlotProgress, line)))
+            elif line.endswith(b"\n"):
                 self._workers.post(partial(self._apply, decode(MoverRequest, line)))
         self._workers.post(self._on_trainer_gone)
+
+    def _follow_snapshot(self, progress: SlotProgress) -> None:
+        self._early_drain.update(progress, self._scheduler.inventory, self._working())
 
     def _apply(self, new: MoverRequest) -> None:
         policy, scheduler, now = self._run.policy, self._scheduler, time.monotonic()
