@@ -90,7 +90,7 @@ class FolderSaver:
             return
         if (listing := self._run.listing(tier.name)).error:
             raise listing.error
-        writers = 1 if tier.driver.per_node else len(self._group.nodes)
+        writers = 1 if tier.driver.per_node else self._group.node_count
         require_room(self._run.policy.tier(tier.name), listing, step, (size or 0) * writers)
 
     def _own_files(self, request: SaveRequest, scratch: ScratchDir) -> Folder:
@@ -112,8 +112,8 @@ class FolderSaver:
             if scratch.is_per_node:
                 return {"size": max(sum(size for _, size in files) for files in scans)}
             sizes = dict(scans[0])
-            nodes = list(zip(sizes, split_evenly(list(sizes.values()), len(group.nodes)), strict=True))
-            return {"size": sum(sizes.values()) // len(group.nodes), "nodes": nodes}
+            nodes = list(zip(sizes, split_evenly(list(sizes.values()), group.node_count), strict=True))
+            return {"size": sum(sizes.values()) // group.node_count, "nodes": nodes}
 
         if division := group.collective(request.call, scan, divide, leaders=True):
             self._last_size = division["size"]
@@ -127,7 +127,7 @@ class FolderSaver:
         """Takes the checksums of this rank's files, and leaves out those that another node commits."""
         with _refusing_late_writes():
             files = list(pipeline(folder.checksummed, folder.files, _FILES_AT_ONCE))
-        if scratch.is_per_node and len(self._group.nodes) > 1:
+        if scratch.is_per_node and self._group.node_count > 1:
             digests = {file.name: [file.size, hash(tuple(file.checksums))] for file in files}
             owners = self._group.collective(request.call, lambda: digests, _choose_owners, leaders=True) or {}
             others = {name for name, owner in owners.items() if owner != self._group.rank}
