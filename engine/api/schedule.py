@@ -2,37 +2,27 @@
 
 import time
 from concurrent.futures import Future, wait
-from typing import NamedTuple
 
 from tierctl.engine.api.auto_interval import AutoInterval
 from tierctl.engine.api.preemption import Listener, Preemption
 from tierctl.engine.api.reentrancy import ReentrancyGuard
+from tierctl.engine.distributed.agreement import STOP, CallAgreement
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.mover.client import MoverClient
 from tierctl.engine.save.commit import CommitResult
 from tierctl.engine.storage.journal import Event
-from tierctl.errors import RankFailed
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.cadence import Cadence
 from tierctl.tiers.util.log import ignoring, log
 
 
-class _Decision(NamedTuple):
-    """What rank 0 has decided for one call of `due`."""
-
-    is_time: bool = False
-    must_stop: bool = False
-    resets: int = 0
-    """How many saves and restores rank 0 had seen. A later save or restore invalidates `is_time`."""
-
-
 class SaveSchedule(Listener):
     """Answers `Checkpointer.due`, with the same answer on every rank.
 
-    Steps are the same on all ranks, but clocks and signals are not. Where those matter, each call on rank 0
-    publishes the decision for the next call, so no rank waits unless it is a whole step ahead of rank 0.
+    Steps are the same on all ranks, but clocks and signals are not. Where those matter, the ranks
+    agree in the background on the call at which rank 0's interval ends or a signal counts.
     """
 
     def __init__(self, policy: Policy, group: RankGroup, mover: MoverClient, guard: ReentrancyGuard) -> None:
@@ -48,15 +38,15 @@ class SaveSchedule(Listener):
         self._committing: Future[CommitResult] | None = None
         self._saved_step: int | None = None
 
-        needs_decisions = self._uses_clock or bool(settings.on_signal)
-        self._group = group if needs_decisions and isinstance(group, StoreGroup) else None
+        self._agreement: CallAgreement | None = None
         """None if this rank can decide alone."""
-        self._decision = _Decision()
-        self._is_time = False
+        if isinstance(group, StoreGroup) and (self._uses_clock or settings.on_signal):
+            self._agreement = CallAgreement(group)
+        self._is_time = self._has_proposed = False
         self._last_step: int | None = None
-        self._calls = self._resets = 0
-        # The decisions in the store are numbered by call. Those before `_read_by_all` can be deleted.
-        self._oldest_stored = self._read_by_all = self._calls_at_last_reset = 1
+        self._calls_in_interval = 0
+        self._interval = 0
+        """The number of this interval, and the event for its end. A save or restore starts the next."""
 
         self.has_ended_loop = False
         """Whether `due` has raised SystemExit."""
@@ -89,15 +79,15 @@ class SaveSchedule(Listener):
         self._loop_calls_due = True
         if self._stop_step not in (None, step) and not (self._needs_signal_save or self._loop_saw_stopping):
             self._end_loop()
-        group = self._group
-        must_stop = self._apply_decision(group, step) if group else self.preemption.since is not None
+        agreement = self._agreement
+        must_stop = self._count_call(agreement, step) if agreement else self.preemption.has_signal
         if must_stop and not self.is_preempted:
             self._stop_step = step
             self._needs_signal_save = True
             self.preemption.start_grace()
             if self._is_first:
                 self._report_preemption(step)
-        is_time = self._is_time if group and self._uses_clock else self._has_interval_passed(step)
+        is_time = self._is_time if agreement and self._uses_clock else self._has_interval_passed(step)
         return is_time or self._needs_signal_save
 
     def reset(self, step: int | None, committing: Future[CommitResult] | None = None) -> None:
@@ -111,14 +101,13 @@ class SaveSchedule(Listener):
             if self.preemption.has_signal:
                 committing.add_done_callback(self._flush)
         self._cadence.reset(step, time.monotonic())
-        self._resets += 1
-        self._is_time = False
-        # Every rank took part in the previous save, and so has read the decisions that preceded it.
-        self._read_by_all, self._calls_at_last_reset = self._calls_at_last_reset, self._calls
+        self._interval += 1
+        self._calls_in_interval = 0
+        self._is_time = self._has_proposed = False
 
     def close(self) -> None:
         self.preemption.close()
-        self._group = None
+        self._agreement = None
 
     def _has_interval_passed(self, step: int) -> bool:
         now = time.monotonic()
@@ -126,37 +115,26 @@ class SaveSchedule(Listener):
             return False
         return not self._auto_interval or self._auto_interval.is_due(now - self._cadence.since_time)
 
-    # Rank 0's decisions
-
-    def _apply_decision(self, group: StoreGroup, step: int) -> bool:
-        """Applies rank 0's decision, and returns whether to stop. Calls for the same step count as one."""
+    def _count_call(self, agreement: CallAgreement, step: int) -> bool:
+        """Applies the call's events, and returns whether to stop. Calls for the same step count as one."""
         if step == self._last_step:
             return self.is_preempted
-        if self._calls and not group.is_first:
-            self._decision = _Decision(*group.wait_for_rank_0(f"due/{self._calls}", "its call of due"))
-        decision = self._decision
-        self._is_time |= decision.is_time and decision.resets == self._resets
+        now = time.monotonic()
+        is_overdue = self._uses_clock and not self._is_time and self._cadence.is_due(step, now)
+        events = agreement.next_call(has_signal=self.preemption.has_signal, is_overdue=is_overdue)
         self._last_step = step
-        self._calls += 1
-        if group.is_first:
-            self._publish_next_decision(group, step)
-        return decision.must_stop
-
-    def _publish_next_decision(self, group: StoreGroup, step: int) -> None:
-        is_time = self._uses_clock and self._has_interval_passed(step)
-        must_stop = self.preemption.has_signal or group.store.has("signalled")
-        self._decision = _Decision(is_time, must_stop, self._resets)
-        group.store.put(f"due/{self._calls}", self._decision)
-        for call in range(self._oldest_stored, min(self._oldest_stored + 2, self._read_by_all)):
-            group.store.delete(f"due/{call}")
-            self._oldest_stored = call + 1
+        self._calls_in_interval += 1
+        self._is_time |= self._interval in events
+        if is_overdue and self._is_first and not self._has_proposed and self._has_interval_passed(step):
+            self._has_proposed = True
+            agreement.propose(self._interval, (now - self._cadence.since_time) / self._calls_in_interval)
+        return STOP in events
 
     # Preemption
 
     def on_signal(self) -> None:
-        if group := self._group:
-            with ignoring(RankFailed, doing="telling rank 0 of a signal"):
-                group.store.put("signalled", True)
+        if agreement := self._agreement:
+            agreement.report_signal()
 
     def on_half_time(self) -> None:
         """Flushes the last checkpoint, unless the loop is about to save a newer one for the signal."""

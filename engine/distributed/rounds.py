@@ -3,7 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+from tierctl.engine.distributed.errors import as_failure, call_mismatch, merge_failures
+from tierctl.engine.distributed.group import Decide, PerNode
 from tierctl.engine.distributed.store import Store
+
+_MAX_OLD_ROUNDS = 8
+_NODES_PER_KEY = 32
+"""Rank 0 needs a request to delete each key, so nodes share the keys of their parts."""
 
 RoundName = int | str
 """A collective's round has a number."""
@@ -51,5 +57,55 @@ def leaders_key(number: int) -> str:
 
 
 def part_key(number: int, node: int) -> str:
-    """Holds a list with the node's part of a `PerNode`, if the outcome says that it "has parts"."""
-    return f"{number}/part/{node}"
+    """Holds the parts of a `PerNode` for this node and its neighbours, if the outcome "has parts"."""
+    return f"{number}/parts/{node // _NODES_PER_KEY}"
+
+
+def part_of(parts: list[Any], node: int) -> Any:
+    """Picks a node's part from the value under its `part_key`."""
+    return parts[node % _NODES_PER_KEY]
+
+
+def decide_outcome(what: str, entries: list[Any], decide: Decide) -> dict[str, Any]:
+    """Returns a collective's decision or failure, given every rank's entry."""
+    if any(entry["what"] != what for entry in entries):
+        return {"failure": call_mismatch(entry["what"] for entry in entries)}
+    if failures := {rank: entry["failure"] for rank, entry in enumerate(entries) if "failure" in entry}:
+        return {"failure": merge_failures(failures)}
+    try:
+        return {"decision": decide([entry["result"] for entry in entries])}
+    except Exception as error:
+        return {"failure": as_failure(error)}
+
+
+class Outcomes:
+    """Rank 0's outcomes in the store."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._oldest = 0
+        self._keys: dict[int, list[str]] = {}
+
+    def publish(self, number: int, outcome: dict[str, Any], *, leaders: bool = False) -> dict[str, Any]:
+        """Stores a round's outcome, and returns the value under its `outcome_key`."""
+        values: dict[str, Any] = {}
+        if isinstance(split := outcome.get("decision"), PerNode):
+            for node, part in enumerate(split.parts):
+                values.setdefault(part_key(number, node), []).append(part)
+            outcome = {"decision": split.common, "has parts": True}
+        if leaders and "decision" in outcome:
+            values[leaders_key(number)] = outcome
+            outcome = {"for leaders": True}
+        self._store.put_many(values)
+        self._store.put(outcome_key(number), outcome)
+        self._keys[number] = [outcome_key(number), *values]
+        return outcome
+
+    def delete_before(self, number: int, *, is_convenient: bool) -> None:
+        """Deletes the rounds that every rank has finished, unless they are few and small and can wait."""
+        if is_convenient or number - self._oldest > _MAX_OLD_ROUNDS or self._store.has_large_values:
+            for old in range(self._oldest, number):
+                delete_entries(self._store, old)
+                for key in self._keys.pop(old, []):
+                    self._store.delete(key)
+            self._oldest = number

@@ -17,6 +17,7 @@ from tierctl.tiers.util.threads import spawn
 
 _PIECE = 4 << 20
 """A TCPStore drops a connection that sends it more than 8 MiB at once. Its replies may have any size."""
+_KEYS_PER_REQUEST = 1024
 _LARGE = "*"
 """The placeholder for a large value. The value itself is stored under its key with this suffix."""
 _ABSENT = b"?"
@@ -43,6 +44,10 @@ class Store:
         return self._connection.is_silent
 
     @property
+    def prefix(self) -> str:
+        return self._prefix
+
+    @property
     def has_large_values(self) -> bool:
         return bool(self._large)
 
@@ -62,15 +67,16 @@ class Store:
         self._call("set", self._prefix + key, data)
 
     def put_many(self, values: Mapping[str, Any]) -> None:
-        """Sets several keys in one request."""
-        small = {}
+        """Sets several keys, with few requests."""
+        small = []
         for key, value in values.items():
             if len(data := _encode(value)) > _PIECE:
                 self.put(key, value)
             else:
-                small[self._prefix + key] = data
-        if small:
-            self._call("multi_set", list(small), list(small.values()))
+                small.append((self._prefix + key, data))
+        for start in range(0, len(small), _KEYS_PER_REQUEST):
+            keys, encoded = zip(*small[start : start + _KEYS_PER_REQUEST], strict=True)
+            self._call("multi_set", list(keys), list(encoded))
 
     def append(self, key: str, value: Any) -> None:
         """Appends a value to the list under `key`.

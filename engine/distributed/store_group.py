@@ -1,29 +1,27 @@
 """`StoreGroup`: collectives over torch.distributed's key-value store, not over its process groups.
 
-Each collective is one numbered round. Every rank appends its entry to the round, and rank 0 publishes
-the outcome. A rank that cannot continue appends its reason to the key "aborts".
+Each collective is one numbered round. Every rank sends an entry, and rank 0 publishes the outcome. Both
+pass through the node's `Relay`, so only rank 0 and one rank of each node use the store.
 """
 
+import atexit
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from tierctl.engine.distributed.errors import as_error, as_failure, call_mismatch, group_ranks, merge_failures
-from tierctl.engine.distributed.group import Decide, PerNode, RankGroup, Work, nothing
+from tierctl.engine.distributed import rendezvous, rounds
+from tierctl.engine.distributed.errors import as_error, as_failure, group_ranks, merge_failures
+from tierctl.engine.distributed.group import Decide, RankGroup, Work, nothing
 from tierctl.engine.distributed.group_timeout import default_group_timeout
-from tierctl.engine.distributed.heartbeat import (
-    Beat,
-    FailureDetector,
-    Heartbeat,
-    describe_dead,
-    heartbeat_timeout,
-)
-from tierctl.engine.distributed.rendezvous import rendezvous
-from tierctl.engine.distributed.store import Store, poll_interval
+from tierctl.engine.distributed.heartbeat import FailureDetector, Heartbeat, describe_dead, heartbeat_timeout
+from tierctl.engine.distributed.link import Link
+from tierctl.engine.distributed.status import Abort, StatusPublisher
+from tierctl.engine.distributed.store import Store, decode, poll_interval
 from tierctl.errors import Error, RankFailed, Timeout
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.util.log import ignoring
@@ -32,7 +30,7 @@ from tierctl.tiers.util.threads import spawn
 OPENING = "opening a Checkpointer"
 _LINGER = 3.0
 """How long rank 0, which may host the store, waits in `leave` for the others to read the last outcome."""
-_MAX_OLD_ROUNDS = 8
+_CHECK_INTERVAL = 0.05
 _TIMEOUT_GRACE = 1.0
 """How long past a timeout a rank waits for the outcome, which names the cause."""
 
@@ -47,7 +45,9 @@ class StoreGroup(RankGroup):
         self.timeout = timeout
         self.group_timeout = default_group_timeout()
         self.silence = heartbeat_timeout(timeout)
-        self._next_round = self._oldest_round = 0
+        self.calls = 0
+        """How many calls of `due` this rank has answered. `CallAgreement` counts them."""
+        self._next_round = 0
         self._abort_reason: str | None = None
         self._aborted_from = math.inf
         self._has_left = self._is_in_round = False
@@ -56,8 +56,27 @@ class StoreGroup(RankGroup):
         self._thread = threading.local()
         self._current: tuple[str, float] | None = None
         """The `what` of the running collective, and when this rank began its work for it."""
-        self.store = rendezvous(Store(torch_store, "tierctl/", self.silence), rank, size, timeout)
-        self._heartbeat = Heartbeat(self.store, rank, size, self.silence)
+
+        root, name = Store(torch_store, "tierctl/", self.silence), rendezvous.new_name()
+        self.store = root.namespace(name) if self.is_first else rendezvous.join(root, rank, size, timeout)
+        self.link = link = Link(self.store, rank, size, self.silence)
+        self._heartbeat = Heartbeat(self.silence, link.beat)
+        self._outcomes = rounds.Outcomes(self.store)
+        self.publisher: StatusPublisher | None = None
+        """Only rank 0 has one."""
+        self._pid = os.getpid()
+        atexit.register(self._leave_at_exit)
+        if self.is_first:
+            self.publisher = StatusPublisher(
+                self.store, self._heartbeat, link.beats, lambda: self._next_round, link.refresh
+            )
+            try:
+                with self.working():
+                    rendezvous.host(root, name, size, timeout)
+            except BaseException as error:
+                self.abort(as_failure(error)[1])
+                self._disconnect()
+                raise
 
     def discover_nodes(self) -> None:
         """Finds out which ranks share a node. Every rank calls this."""
@@ -65,6 +84,7 @@ class StoreGroup(RankGroup):
         self.node_names, self.nodes = list(by_name), list(by_name.values())
         self.node = self.node_names.index(node_name())
         self.node_count, self.node_ranks = len(self.nodes), self.nodes[self.node]
+        self.link.set_node_count(self.node_count)
 
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
@@ -73,9 +93,9 @@ class StoreGroup(RankGroup):
         if self._abort_reason:
             raise RankFailed(self._abort_reason)
         own_error: Exception | None = None
-        number = self._next_round
-        self._current = what, time.monotonic()
-        with self.working():
+        number, began = self._next_round, time.monotonic()
+        self._current = what, began
+        with self.working(), self._watching():
             try:
                 try:
                     entry = {"result": work()}
@@ -84,16 +104,20 @@ class StoreGroup(RankGroup):
                 self._enter(what, entry)
                 self._is_in_round = True
                 if self.is_first:
-                    outcome = self._publish_outcome(number, what, decide, leaders)
+                    outcome = rounds.decide_outcome(what, self.gather(number, what, began), decide)
+                    outcome = self._outcomes.publish(number, outcome, leaders=leaders)
+                    # Prefer each save's `leaders` round. Training may be waiting for any other round.
+                    self._outcomes.delete_before(number, is_convenient=leaders)
                 else:
-                    outcome = self._read_from_rank_0(f"{number}/outcome", what, number)
+                    outcome = self._read(rounds.outcome_key(number), what, number, began)
                 if "for leaders" in outcome and self.leads_node:
-                    outcome = self.store.get(f"{number}/for leaders")
+                    outcome = self._read(rounds.leaders_key(number), what, number, began)
                 if "has parts" in outcome:
-                    return [outcome["decision"], self.store.get(f"{number}/part/{self.node}")[0]]
+                    parts = self._read(rounds.part_key(number, self.node), what, number, began)
+                    return [outcome["decision"], rounds.part_of(parts, self.node)]
             except BaseException as error:  # Abort, since the ranks' round numbers may now differ.
                 interrupted = f"rank {self.rank} was interrupted during {what}: {as_failure(error)[1]}"
-                self._abort(str(error) if isinstance(error, Error) else interrupted, number)
+                self.abort(str(error) if isinstance(error, Error) else interrupted, number)
                 raise
             finally:
                 self._is_in_round, self._current = False, None
@@ -131,15 +155,14 @@ class StoreGroup(RankGroup):
 
     def raise_if_lost(self) -> None:
         if self.store.is_silent:
-            self.store.has("aborts")  # A silent store raises at once.
-        cutoff = time.monotonic() - self.silence
+            self.store.has("status")  # A silent store raises at once.
         if current := self._current:
-            dead = [rank for rank, beat in self._beats().items() if beat.seen_at < cutoff]
-            if dead:
+            watched = range(1, self.size) if self.is_first else [0]
+            if dead := self.link.beats.silent_for(self.silence, watched, since=current[1]):
                 raise RankFailed(describe_dead(dead, current[0], self.silence))
 
     def has_open_round(self) -> bool:
-        return self._is_in_round or self.store.count(f"{self._next_round}/count") > 0
+        return self._is_in_round or self.link.status.entered >= self._next_round
 
     @contextmanager
     def working(self, what: str | None = None) -> Iterator[None]:
@@ -154,38 +177,84 @@ class StoreGroup(RankGroup):
                     failure = as_failure(error)
                     number = self._enter(what, {"failure": failure})
                     if self.is_first:
-                        self.store.put(f"{number}/outcome", {"failure": merge_failures({0: failure})})
+                        self._outcomes.publish(number, {"failure": merge_failures({0: failure})})
             raise
 
     def in_callers_code(self) -> AbstractContextManager[None]:
         return self._heartbeat.busy(has_deadline=False)
 
     def is_failing(self) -> bool:
-        return self.store.has(f"{self._next_round}/failing") or self.store.has("aborts")
+        if lost := self.link.lost:
+            raise RankFailed(lost)
+        return self.link.status.failing >= self._next_round or bool(self.link.status.abort)
 
     def leave(self, why: str) -> None:
         if self._has_left:
             return
-        self._abort(f"rank {self.rank} {why}", self._next_round)
-        self._has_left = True
-        self._heartbeat.stop()
+        self.abort(f"rank {self.rank} {why}")
+        self._disconnect()
         with ignoring(RankFailed, doing="leaving the group of ranks"):
-            self.store.count("left", 1)
             deadline = time.monotonic() + _LINGER
             while self.is_first and self.store.count("left") < self.size and time.monotonic() < deadline:
                 time.sleep(0.005)
 
-    def wait_for_rank_0(self, key: str, what: str) -> Any:
-        """Waits for rank 0 to put a value under `key` in the store, and returns the value."""
-        return self._read_from_rank_0(key, what, self._next_round)
+    def abort(self, why: str, first_round: int | None = None) -> None:
+        """Fails every round from `first_round` on, by default the next. Earlier rounds can still complete."""
+        first_round = self._next_round if first_round is None else first_round
+        if first_round < self._aborted_from:
+            self._aborted_from = first_round
+            self._abort_reason = self._abort_reason or why
+            abort = Abort(first_round, self._abort_reason, self.calls)
+            with ignoring(RankFailed, doing="telling the other ranks that this one has stopped"):
+                if self.publisher:
+                    self.publisher.abort(abort)
+                else:
+                    self.link.report("abort", abort)
 
-    def _beats(self) -> dict[int, Beat]:
-        """Returns the last heartbeats, dated no earlier than the start of the current collective.
+    def gather(self, name: rounds.RoundName, what: str, since: float | None = None) -> list[Any]:
+        """On rank 0: waits for every rank's entry. A rank's silence counts from `since`, or from now."""
+        began = time.monotonic()
+        detector = FailureDetector(self.link.beats, self.timeout, since or began)
+        number = name if isinstance(name, int) else math.inf
 
-        A rank's silence therefore counts from then, including the time that this rank spends in `work`.
-        """
-        began = current[1] if (current := self._current) else time.monotonic()
-        return {rank: Beat(n, max(at, began)) for rank, (n, at) in self._heartbeat.beats.copy().items()}
+        def absent() -> list[int]:
+            return rounds.absent_ranks(self.store, name, self.size)
+
+        why = None
+        with self._watching():
+            while (entries := rounds.all_entries(self.store, name, self.size)) is None:
+                if why:
+                    raise RankFailed(why)
+                time.sleep(poll_interval(time.monotonic() - began, 1))
+                stall = self._stall if name == number else None
+                why = self._why_round_fails(number) or detector.check(absent, what, stall)
+        return entries
+
+    def wait_for_link(self, is_ready: Callable[[], object], what: str, number: float, since: float) -> None:
+        """Waits for `is_ready` in round `number`. Raises if a rank aborts, or rank 0 is dead or late."""
+        detector = FailureDetector(self.link.beats, self.timeout, since)
+        with self.link.changed:
+            while not is_ready():
+                why = self._why_round_fails(number) or self.link.lost
+                if why := why or detector.check(lambda: [] if self.is_first else [0], what, self._stall):
+                    raise RankFailed(why)
+                self.link.changed.wait(_CHECK_INTERVAL)
+
+    def _read(self, key: str, what: str, number: int, since: float) -> Any:
+        """Returns a value that rank 0 publishes in round `number`."""
+        if self.is_first:
+            return self.store.get(key)
+        with self.link.awaiting(key) as value:
+            self.wait_for_link(value, what, number, since)
+            return decode(value() or "")
+
+    def _why_round_fails(self, number: float) -> str | None:
+        if (abort := self.link.status.abort) and abort.first_round <= number:
+            return abort.why
+        return self._abort_reason if self._has_left else None
+
+    def _watching(self) -> AbstractContextManager[None]:
+        return self.publisher.watching() if self.publisher else nullcontext()
 
     def _wait_for_background(self) -> None:
         if self._background and not getattr(self._thread, "is_background", False):
@@ -195,71 +264,20 @@ class StoreGroup(RankGroup):
         """Adds this rank's entry to the next round, and returns the round's number."""
         number = self._next_round
         self._next_round += 1
-        self.store.append(f"{number}/entries", {"rank": self.rank, "what": what, **entry})
+        self.link.send_entry(number, {"what": what, **entry})
         if "failure" in entry:
-            self.store.put(f"{number}/failing", True)
-        self.store.count(f"{number}/count", 1)
+            self.link.report("failing", number)
         return number
 
-    def _publish_outcome(self, number: int, what: str, decide: Decide, leaders: bool) -> dict[str, Any]:
-        """Rank 0's side of a round: waits for all entries, decides, and publishes the decision or failure."""
+    def _disconnect(self) -> None:
+        self._has_left = True
+        atexit.unregister(self._leave_at_exit)
+        self._heartbeat.stop()
+        if self.publisher:
+            self.publisher.stop()
+        self.link.close()
 
-        def absent() -> list[int]:
-            return sorted({*range(self.size)} - {e["rank"] for e in self.store.appended(f"{number}/entries")})
-
-        self._wait(lambda: self.store.count(f"{number}/count") == self.size, absent, what, number)
-        entries = sorted(self.store.appended(f"{number}/entries"), key=lambda entry: entry["rank"])
-        outcome: dict[str, Any]
-        if any(entry["what"] != what for entry in entries):
-            outcome = {"failure": call_mismatch(entry["what"] for entry in entries)}
-        elif failures := {entry["rank"]: entry["failure"] for entry in entries if "failure" in entry}:
-            outcome = {"failure": merge_failures(failures)}
-        else:
-            try:
-                outcome = {"decision": decide([entry["result"] for entry in entries])}
-            except Exception as error:
-                outcome = {"failure": as_failure(error)}
-        if isinstance(split := outcome.get("decision"), PerNode):
-            self.store.put_many({f"{number}/part/{node}": [part] for node, part in enumerate(split.parts)})
-            outcome = {"decision": split.common, "has parts": True}
-        if leaders and "decision" in outcome:
-            self.store.put(f"{number}/for leaders", outcome)
-            outcome = {"for leaders": True}
-        self.store.put(f"{number}/outcome", outcome)
-        # Prefer to delete in each save's `leaders` round. Training may be waiting for any other round.
-        if leaders or number - self._oldest_round > _MAX_OLD_ROUNDS or self.store.has_large_values:
-            for old in range(self._oldest_round, number):  # Every rank has finished these rounds.
-                for key in ("entries", "count", "failing", "outcome", "for leaders"):
-                    self.store.delete(f"{old}/{key}")
-            self._oldest_round = number
-        return outcome
-
-    def _read_from_rank_0(self, key: str, what: str, number: int) -> Any:
-        self._wait(lambda: self.store.has(key), lambda: [0], what, number)
-        return self.store.get(key)
-
-    def _wait(
-        self, is_ready: Callable[[], bool], absent: Callable[[], list[int]], what: str, number: int
-    ) -> None:
-        """Polls `is_ready` during round `number`. Raises if a rank aborts, is dead or is too late."""
-        detector = FailureDetector(self.store, self.timeout, self._beats())
-        began = time.monotonic()
-        next_check = began + 0.02
-        while not is_ready():
-            if self._has_left:
-                raise RankFailed(self._abort_reason)
-            if (now := time.monotonic()) > next_check:
-                next_check = now + 4 * poll_interval(now - began, self.size)
-                aborts = (why for first_round, why in self.store.appended("aborts") if first_round <= number)
-                why = next(aborts, None) or detector.check(absent, what, self._stall)
-                if why and not is_ready():
-                    raise RankFailed(why)
-            time.sleep(poll_interval(now - began, self.size))
-
-    def _abort(self, why: str, first_round: int) -> None:
-        """Fails every round from `first_round` on. The other ranks can still complete earlier rounds."""
-        if first_round < self._aborted_from:
-            self._aborted_from = first_round
-            self._abort_reason = self._abort_reason or why
-            with ignoring(RankFailed, doing="telling the other ranks that this one has stopped"):
-                self.store.append("aborts", [first_round, self._abort_reason])
+    def _leave_at_exit(self) -> None:
+        """Stops the threads that poll. The process aborts if Python exits while one is inside torch."""
+        if os.getpid() == self._pid:
+            self.leave("has exited without closing its Checkpointer")
