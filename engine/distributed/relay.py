@@ -29,8 +29,8 @@ _CACHED_VALUES = 2
 class _Batch:
     """The entries of one round that have come from this node's ranks."""
 
-    ranks: set[int] = field(default_factory=set)
-    unsent: dict[int, Any] = field(default_factory=dict)
+    members: set[Channel] = field(default_factory=set)
+    unsent: dict[Channel, tuple[int, Any]] = field(default_factory=dict)
     send_at: float = math.inf
 
 
@@ -115,7 +115,7 @@ class Relay:
     def _handle_messages(self) -> None:
         """Waits until a message comes or a request is due, and handles all messages."""
         times = [self._status_at, self._stop_at, *(batch.send_at for batch in self._batches.values())]
-        due = min(*times, self._poll_at if self._is_polling else math.inf)
+        due = min(*times, self._poll_at if self._keys_to_poll else math.inf)
         with suppress(queue.Empty):
             self._handle(*self._inbox.get(timeout=max(0, due - time.monotonic())))
             while True:
@@ -134,8 +134,8 @@ class Relay:
                 self._beats[rank] = message[1:]
             case ["entry", name, rank, entry]:
                 batch = self._batches.setdefault(name, _Batch())
-                batch.ranks.add(rank)
-                batch.unsent[rank] = entry
+                batch.members.add(member)
+                batch.unsent[member] = rank, entry
                 batch.send_at = min(batch.send_at, now + self._status_interval)
             case ["await", key] if key in self._values:
                 member.send("value", key, self._values[key])
@@ -172,9 +172,10 @@ class Relay:
         return status_interval(self._clients, self._silence)
 
     @property
-    def _is_polling(self) -> bool:
-        """Whether a rank awaits a value that may exist. No round ends while this relay holds an entry."""
-        return bool(self._awaited) and not any(batch.unsent for batch in self._batches.values())
+    def _keys_to_poll(self) -> set[str]:
+        """The keys that ranks await. While a rank's entry is not sent, its round cannot have ended."""
+        held = {member for batch in self._batches.values() for member in batch.unsent}
+        return {key for member, key in self._awaited.items() if member not in held}
 
     def _exchange(self, now: float) -> None:
         """Makes the requests that are due."""
@@ -182,7 +183,7 @@ class Relay:
         if self._beats and now >= self._beat_at:
             self._requests.put_beats(list(self._beats.values()))
             self._beat_at = now + 2 * self._silence / BEATS_PER_SILENCE
-        if self._is_polling and now >= self._poll_at:
+        if self._keys_to_poll and now >= self._poll_at:
             self._poll()
         if now >= self._status_at:
             self._read_status()
@@ -190,9 +191,9 @@ class Relay:
     def _send(self, now: float) -> None:
         """Sends the reports, and each batch that is complete or has waited long enough."""
         for name, batch in list(self._batches.items()):
-            is_complete = len(batch.ranks) >= len(self._members)
+            is_complete = batch.members >= self._members
             if batch.unsent and (is_complete or now >= batch.send_at):
-                rounds.send_entries(self._store, name, batch.unsent.items())
+                rounds.send_entries(self._store, name, batch.unsent.values())
                 batch.unsent, batch.send_at = {}, math.inf
                 self._waiting_since = sent = time.monotonic()
                 self._poll_at = sent + poll_interval(0, self._clients)
@@ -205,7 +206,7 @@ class Relay:
             del self._reports[name]
 
     def _poll(self) -> None:
-        for key in {*self._awaited.values()}:
+        for key in self._keys_to_poll:
             if value := self._store.get_encoded(key):
                 self._values = dict([*self._values.items(), (key, value)][-_CACHED_VALUES:])
                 for member in [member for member, awaited in self._awaited.items() if awaited == key]:

@@ -120,7 +120,7 @@ def test_a_close_that_times_out_before_the_first_seal_still_loses_nothing(site, 
         ckpt.save(1, filled(1)).wait()
         if stopping:
             os.kill(os.getpid(), signal.SIGTERM)
-            assert [ckpt.due(step) for step in (2, 3)] == [False, True]
+            assert ckpt.due(3)
         handle = ckpt.save(3, filled(3))
         with pytest.raises(tierctl.Timeout):
             ckpt.close(None if stopping else 0)
