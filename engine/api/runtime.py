@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tierctl.engine.api.handle import Handle
+from tierctl.engine.api.rebuild import ReplicaRebuild
 from tierctl.engine.api.reentrancy import CALLBACK, ReentrancyGuard
 from tierctl.engine.api.schedule import SaveSchedule
 from tierctl.engine.distributed.group import RankGroup
@@ -54,6 +55,7 @@ class Runtime:
             on_failure.pop_all()
         self.saver = Saver(run, group, mover, self.generation)
         self.folders = FolderSaver(self.saver.committer, self.saver.pool)
+        self.rebuild = ReplicaRebuild(run, self.cluster, group, mover)
         self.last_save: Handle | None = None
         self.last_commit: CommitResult | None = None
         """The newest commit that is known to have succeeded."""
@@ -78,6 +80,7 @@ class Runtime:
     def prepare_to_save(self) -> None:
         """Waits for the last save. Its failure is raised here only once, so that later saves can succeed."""
         self.saver.remove_fence()
+        self.rebuild.start()
         if not self._is_last_save_checked:
             try:
                 with self.group.stalling():  # The wait must end before the training's collectives time out.
@@ -108,6 +111,14 @@ class Runtime:
         else:
             self.mover.record(event(step=restored.step, reason="the run starts from a source"))
 
+    def wait(self, deadline: Deadline) -> None:
+        """Waits for all of the job's background work. Every rank calls this."""
+        self.wait_for_commit(deadline.left)
+        if self.last_commit:
+            self.drain("wait", self.last_commit, deadline)
+        elif not self.last_save:
+            self.rebuild.complete("wait", deadline)
+
     def drain(self, call: str, last: CommitResult, deadline: Deadline, *, is_final: bool = False) -> None:
         """Waits until no node's mover has work left. With `is_final`, every `auto` tier takes `last`.
 
@@ -121,7 +132,7 @@ class Runtime:
 
         def collectives() -> None:
             whole = self.group.collective(call, drain_this_node, newest_on_all_nodes)
-            if len(self.group.nodes) > 1:
+            if self.group.node_count > 1:
                 self.group.collective(call, partial(self.mover.drain, last.id, deadline, whole=whole))
 
         self.group.within(deadline.left, call, collectives)

@@ -83,6 +83,8 @@ class Shutdown:
         try:
             if runtime.last_save:
                 self._complete_saves(deadline, is_clean=failure is None)
+            elif failure is None:
+                runtime.rebuild.close(deadline)
         except BaseException as error:
             self._record_failure()
             mover_timeout = 0 if isinstance(error, Timeout) else mover_timeout

@@ -3,23 +3,25 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
-from tierctl.engine.distributed.errors import as_error, as_failure
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.group_timeout import SaveStall
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.memory.slots import residents_of
+from tierctl.engine.mover.copy_waits import CopyWaits, raise_failures
 from tierctl.engine.mover.events import EventQueue, forwarder, receive
 from tierctl.engine.mover.process import MoverProcess
-from tierctl.engine.mover.protocol import MoverSetup, MoverStatus
+from tierctl.engine.mover.protocol import Message, MoverSetup, MoverStatus, RebuildOrder
+from tierctl.engine.mover.replica_peers import place_replicas
 from tierctl.engine.storage.journal import Event, OnEvent
 from tierctl.engine.storage.run import Run
-from tierctl.errors import Full, RankFailed, Refused, Replaced, SaveFailed, Timeout, Unreachable, UsageError
+from tierctl.errors import Full, RankFailed, Replaced, SaveFailed, Timeout, Unreachable, UsageError
+from tierctl.policies.planning.placement import Placement
 from tierctl.tiers import layout
 from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.util.deadline import Deadline
@@ -44,6 +46,8 @@ class MoverClient:
         """On rank 0, the events for `on_event`. Other nodes send theirs there. The caller closes it."""
         self.is_drained = False
         """Whether the job has closed with all its saves on their tiers. The caller sets it."""
+        self.placement: Placement | None = None
+        """On rank 0 of a job that has replicas: where they go."""
         self._run = run
         self._ranks = ranks
         self._process = MoverProcess(run.policy, MoverSetup(), self.events.put)
@@ -51,28 +55,28 @@ class MoverClient:
         self._evicting = threading.Lock()
         self._last_stall: tuple[int, float, SaveStall] | None = None
         """The step, the end time and the timer of the last wait for memory."""
-        self._waits: dict[object, Future[None]] = {}
+        self._waits = CopyWaits(run.policy, self._process)
         self._rpc_methods: dict[str, Callable[..., Any]] = {
             "read": PeerServer(run).read,
             "event": partial(receive, self.events),
             "evict": self._evict,
             "flush": self.flush,
-            "wait": self._join_wait,
+            "wait": lambda *arguments: self._waits.wait(*arguments),
         }
 
     def connect(self, ranks: StoreGroup) -> None:
         """Connects the nodes of a job to each other. Every rank calls this, before any request."""
         self.network.open(ranks, self._rpc_methods)
-        addresses, listener = self.network.mover_addresses, self.network.mover_listener
-        nodes = len(ranks.nodes)
-        replicas = min(max(tier.replicas for tier in self._run.policy.tiers), nodes)
-        others = [(ranks.node - distance) % nodes for distance in range(1, replicas)]
-        peers = [(addresses[other], ranks.nodes[other]) for other in others]
-        served = (listener.fileno(), addresses[0].secret) if peers and listener else None
-        setup = MoverSetup(node=ranks.node, nodes=nodes, peers=peers, listener=served)
+        self.placement, peers = place_replicas(self._run.policy, ranks, self.network)
+        listener = self.network.mover_listener
+        served = (listener.fileno(), self.network.clients[0].address.secret) if peers and listener else None
+        setup = MoverSetup(node=ranks.node, nodes=ranks.node_count, peers=peers, listener=served)
         if ranks.leads_node and not ranks.is_first:
             self.events = forwarder(self.network.clients[0])
         self._process = MoverProcess(self._run.policy, setup, self.events.put)
+        self._waits = CopyWaits(
+            self._run.policy, self._process, None if ranks.is_first else self._wait_on_first_node
+        )
 
     def close(self, timeout: float) -> None:
         """Waits up to `timeout` for the mover to exit. If it has work left, it continues and exits later."""
@@ -123,6 +127,10 @@ class MoverClient:
         if self._ranks.is_first:
             self._process.record(event)
 
+    def notify(self, message: Message) -> None:
+        """Sends a hint to the mover, if one is running."""
+        self._process.notify(message)
+
     def flush(self, id: str) -> None:
         """Asks the mover to copy a checkpoint to the first working shared tier, whatever the policy says."""
         self._send(flush=id)
@@ -138,7 +146,17 @@ class MoverClient:
         """Asks the mover to list the tiers again, and to retry what has failed."""
         self._send(retry=True)
 
+    def rebuild(self, orders: list[RebuildOrder]) -> None:
+        """Asks the mover to fetch these parts, and to serve its own to the other nodes."""
+        self._send(rebuilds=orders)
+
     # Requests that block
+
+    def wait_for_rebuild(self, deadline: Deadline) -> None:
+        """Like `drain`, for a job that has not saved."""
+        if self._ranks.leads_node:
+            status = self._wait_until_idle("the replicas to be rebuilt", deadline, lambda: False)
+            raise_failures(*(copy.failure for copy in status.pending))
 
     def drain(self, id: str, deadline: Deadline, *, whole: Mapping[str, str] | None = None) -> None:
         """Waits until the mover has done all that it can, and raises SaveFailed if any of it failed.
@@ -206,33 +224,49 @@ class MoverClient:
         return known | {tier: max(position, known.get(tier, position)) for tier, position in found.items()}
 
     def _call(self, node: int, method: str, *arguments: Any) -> None:
-        """Runs one of `_rpc_methods` on the rank that leads `node`, which may be this rank."""
+        """Runs one of `_rpc_methods` on the rank that leads `node`, which is node 0 or this node."""
         if node == self._ranks.node and self._ranks.leads_node:
             self._rpc_methods[method](*arguments)
             return
         try:
             self.network.clients[node].call(method, *arguments)
         except Unreachable as error:
-            raise RankFailed(f"rank {self._ranks.nodes[node][0]} has ended or failed: {error}") from None
+            leader = self._ranks.node_ranks[0] if node else 0
+            raise RankFailed(f"rank {leader} has ended or failed: {error}") from None
 
     def _drain(self, id: str, deadline: Deadline, until: Collection[str] = (), **changes: Any) -> None:
         """Sends a request, and waits until the mover is idle or `id` is on one of the tiers in `until`."""
         if not self._ranks.leads_node:
             return
+
+        def has_arrived() -> bool:
+            return not self._process.tiers_with(id).isdisjoint(until)
+
+        what = f"step {layout.parse_id(id)[0]} to be moved"
+        status = self._wait_until_idle(what, deadline, has_arrived, **changes)
+        self.raise_if_replaced()
+        if not has_arrived():
+            raise_failures(*status.failures, status.listing_error, status.damaged.get(id))
+
+    def _wait_until_idle(
+        self, what: str, deadline: Deadline, is_enough: Callable[[], bool], **changes: Any
+    ) -> MoverStatus:
         serial = self._send(retry=True, **changes)
 
         def is_done(status: MoverStatus) -> bool:
-            if status.is_drained(serial) or self._process.tiers_with(id).intersection(until):
+            if status.is_drained(serial) or is_enough():
                 return True
             self._ranks.raise_if_lost()
             return False
 
-        status = self._process.wait(is_done, f"step {layout.parse_id(id)[0]} to be moved", deadline.left)
+        status = self._process.wait(is_done, what, deadline.left)
         if not self._ranks.is_first:  # Rank 0 may close as soon as this node has drained.
             self.events.flush(_FORWARDING_TIMEOUT)
-        self.raise_if_replaced()
-        if self._process.tiers_with(id).isdisjoint(until):
-            _raise_failures(*status.failures, status.listing_error, status.damaged.get(id))
+        return status
+
+    def _wait_on_first_node(self, *arguments: Any) -> None:
+        self._call(0, "wait", *arguments)
+        self.network.clients[0].close()  # An idle connection would hold a thread of rank 0.
 
     # These run on the rank that leads the node, for itself or for another rank.
 
@@ -280,69 +314,6 @@ class MoverClient:
         if (last := self._last_stall) and last[0] == step and time.monotonic() - last[1] < 1:
             return last[2]
         return SaveStall(self._ranks.group_timeout)
-
-    def _join_wait(self, id: str, tier: str | None, shared_only: bool, timeout: float | None) -> None:
-        """Waits on this node's mover for per-node tiers, and on rank 0's for shared tiers.
-
-        Ranks that wait for the same thing at once share one wait, so that rank 0 gets one call per node.
-        """
-        key, own = (id, tier, shared_only, timeout), Future[None]()
-        if (running := self._waits.setdefault(key, own)) is not own:
-            return running.result()
-        deadline = Deadline(timeout)
-        is_shared = tier is not None and not self._run.policy.tier(tier).per_node
-        try:
-            if self._ranks.is_first or not is_shared:
-                self._wait_on_own_mover(id, tier, shared_only, timeout)
-            if not self._ranks.is_first and (is_shared or tier is None):
-                left = deadline.left
-                self._call(0, "wait", id, tier, True, left and round(left, 1))
-                self.network.clients[0].close()  # An idle connection would hold a thread of rank 0.
-            own.set_result(None)
-        except BaseException as error:
-            own.set_exception(as_error(as_failure(error)))
-            raise
-        finally:
-            del self._waits[key]
-
-    def _wait_on_own_mover(self, id: str, tier: str | None, shared_only: bool, timeout: float | None) -> None:
-        process, (step, position), weights = self._process, layout.parse_id(id), layout.weights_id(id)
-        tiers = {t.name for t in self._run.policy.tiers if tier in (None, t.name)}
-        tiers -= {t.name for t in self._run.policy.tiers if shared_only and t.per_node}
-
-        def pending(status: MoverStatus) -> list[str | None]:
-            """For each awaited copy that is not made yet, its failure, or None while it is under way."""
-            return [c.failure for c in status.pending if c.checkpoint in (id, weights) and c.tier in tiers]
-
-        def is_done(status: MoverStatus) -> bool:
-            return tier in process.tiers_with(id) or (status.serial >= serial and all(pending(status)))
-
-        if tier not in process.tiers_with(id) and not process.is_stopped:
-            serial = process.send(retry=True)
-            goal = f'tier "{tier}"' if tier else "its tiers"
-            process.wait(is_done, f"step {step} to reach {goal}", timeout)
-        status = process.status
-        if tier in process.tiers_with(id):
-            return
-        has_weights = tier in process.tiers_with(weights)
-        if tier and has_weights and self._run.policy.tier(tier).takes_only_weights and not pending(status):
-            return
-        _raise_failures(*pending(status), *map(status.damaged.get, (id, weights)), status.listing_error)
-        if status.replaced == position.generation:
-            raise Replaced(f"step {step} no longer counts: another job or a rollback has taken over the run")
-        if process.is_stopped and (pending(status) or not status.is_drained(process.request.serial)):
-            raise SaveFailed(f'close did not finish copying step {step}; "tierctl ls" shows where it is')
-        if tier is not None:
-            takes = "takes only the weights of" if has_weights else "does not take"
-            raise Refused(
-                f'tier "{tier}" {takes} step {step}, by its promote, every and keep; '
-                f'"tierctl promote {step} --to {tier}" copies it there'
-            )
-
-
-def _raise_failures(*failures: str | None) -> None:
-    if any(failures):
-        raise SaveFailed("; ".join(filter(None, failures)))
 
 
 def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:

@@ -21,15 +21,15 @@ from tierctl.engine.mover.early_drain import EarlyDrain, SlotProgress
 from tierctl.engine.mover.executor import Executor, NodeRole
 from tierctl.engine.mover.part_uploader import PartUploader
 from tierctl.engine.mover.protocol import MoverRequest, MoverSetup, MoverStatus, PendingCopy, decode, encode
-from tierctl.engine.mover.replication import ReplicaPeer, ReplicaServer
+from tierctl.engine.mover.replication import ReplicaServer, Replicator
 from tierctl.engine.mover.status import LogBuffer, ProgressCounter, describe_losses
 from tierctl.engine.mover.workers import Workers
 from tierctl.engine.storage.journal import MAX_BACKLOG, Event
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
-from tierctl.policies.planning.actions import Action, Copy, Delete, Replicate
-from tierctl.policies.planning.context import ClusterState, Request
+from tierctl.policies.planning.actions import Action, Copy, Delete, Rebuild, Replicate
+from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.room import room_in
 from tierctl.policies.planning.scope import Scope
 from tierctl.policies.planning.tasks import Failure, Postponed, describe_failure
@@ -69,11 +69,12 @@ class MoverDaemon:
         self._is_memory_tight = False
         """Whether the last deletion from memory was forced, because a save was waiting for the space."""
         self._prepared_eviction: str | None = None
+        self._replicator = Replicator(run, setup)
         self._role = NodeRole(
             purpose="move",
             is_leader=setup.nodes > 1 and setup.node == 0,
             is_follower=setup.node > 0,
-            peers=[ReplicaPeer.connect(policy, address, parts) for address, parts in setup.peers],
+            replicator=self._replicator,
             generation=lambda: self._request.generation,
             may_continue=lambda copy: copy.urgent or not self._scheduler.is_flushing,
         )
@@ -135,7 +136,7 @@ class MoverDaemon:
         self._early_drain.update(progress, self._scheduler.inventory, self._working())
 
     def _apply(self, new: MoverRequest) -> None:
-        policy, scheduler, now = self._run.policy, self._scheduler, time.monotonic()
+        scheduler, now = self._scheduler, time.monotonic()
         old, self._request = self._request, new
         for event in new.events:
             self._executor.journal.append(event)
@@ -150,16 +151,21 @@ class MoverDaemon:
         self._unplanned.append((new, now))
         scheduler.relist([self._commit_tier(new)])
         scheduler.relist_older_than(_REQUEST_AGE, now)
-        peer_parts = [parts for _, parts in self._setup.peers]
-        cluster = ClusterState(new.generation, new.whole, frozenset(new.broken), peer_parts)
+        self._plan_for(new)
+
+    def _plan_for(self, new: MoverRequest) -> None:
+        policy, scheduler = self._run.policy, self._scheduler
         request = Request(
             final=new.final,
             evict=new.evict,
             incoming=(new.commit_tier, new.incoming) if new.commit_tier and new.incoming else None,
             release=frozenset(tier.name for tier in policy.tiers if tier.is_memory and new.release),
             flush=new.flush,
-            cluster=cluster if self._setup.nodes > 1 else None,
+            cluster=self._replicator.cluster_state(new) if self._setup.nodes > 1 else None,
         )
+        if new.only_rebuilds:
+            scheduler.update(Scope(replicas=frozenset(self._run.tiers)), request)
+            return
         leads = self._setup.node == 0
         scope = Scope.job(policy, request, generation=new.generation, leads=leads, flush_only=new.flush_only)
         scheduler.update(scope, request)
@@ -187,6 +193,8 @@ class MoverDaemon:
 
     def _done(self, action: Action) -> None:
         self._progress.add(1)
+        if isinstance(action, Rebuild):
+            self._plan_for(self._request)
         if isinstance(action, Delete) and self._run.tiers[action.tier].driver.in_memory:
             self._is_memory_tight = action.forced
 

@@ -13,7 +13,7 @@ from tierctl.engine.mover.gather import contribute, gather, parts_to_send, read_
 from tierctl.engine.mover.keep_warnings import KeepWarnings
 from tierctl.engine.mover.read_back import Meter as Meter
 from tierctl.engine.mover.read_back import ReadBacks
-from tierctl.engine.mover.replication import ReplicaPeer, replicate
+from tierctl.engine.mover.replication import Replicator
 from tierctl.engine.mover.sent_bytes import bytes_to_send
 from tierctl.engine.mover.size_check import checked_by_scan, looks_intact
 from tierctl.engine.storage.journal import Event, Journal
@@ -23,7 +23,7 @@ from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.transfer import Progress, RateLimiter, read_all, transfer
 from tierctl.errors import Frozen, Full, Missing, TierError
 from tierctl.policies.config.units import format_duration
-from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Replicate, Sweep
+from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, Rebuild, Replicate, Sweep
 from tierctl.policies.planning.tasks import Place, Postponed
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Purpose
@@ -50,7 +50,7 @@ class NodeRole:
     """Whether the movers of other nodes upload their parts when it asks."""
     is_follower: bool = False
     """Whether another node's mover is the leader. Only the leader records successes, so each appears once."""
-    peers: Sequence[ReplicaPeer] = ()
+    replicator: Replicator | None = None
     generation: Callable[[], Generation | None] = lambda: None
     """Returns the job's current generation."""
     may_continue: Callable[[Copy], bool] = lambda copy: True
@@ -95,10 +95,10 @@ class Executor:
                 for mark in action.marks:
                     tier.add_mark(mark)
             elif isinstance(action, Replicate):
-                peers = self._role.peers[: self.run.policy.tier(tier.name).replicas - 1]
+                assert self._role.replicator
                 with self._meter(f"{action.subject}: replicas -> {tier.name}", 0) as progress:
                     limiter = RateLimiter(self.run.bandwidth(tier), progress)
-                    size = replicate(action.subject, tier, peers, limiter)
+                    size = self._role.replicator.perform(action, limiter)
             elif isinstance(action, Sweep):
                 sweep(self.run, action)
             else:
@@ -259,8 +259,11 @@ class Executor:
 
     def _record_success(self, action: Action, began: float, size: int | None) -> None:
         """Logs the action, and records it in the journal, which has a size only for copies."""
-        if not (isinstance(action, CopyMarks) or self._role.is_follower):
-            event = _event(action, seconds=time.monotonic() - began, bytes=size)
+        event = _event(action, seconds=time.monotonic() - began, bytes=size)
+        if isinstance(action, Rebuild):  # Only some nodes rebuild, so each records its own.
+            self.journal.record(event, is_unique=True)
+            log_event(event)
+        elif not (isinstance(action, CopyMarks) or self._role.is_follower):
             self.journal.record(
                 event.model_copy(update={"bytes": size if isinstance(action, Copy) else None})
             )

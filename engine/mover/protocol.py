@@ -20,13 +20,34 @@ class Message(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
 
+class PartSource(NamedTuple):
+    """The mover of another node, and the parts to fetch from it."""
+
+    address: Address
+    parts: list[int]
+
+
+class RebuildOrder(Message):
+    """The parts of an earlier job's checkpoint that a node is to add to one of its tiers."""
+
+    checkpoint: str
+    tier: str
+    parts: list[int]
+    held: list[int]
+    """Those of the parts that no node has as its own. This node will copy them to lower tiers."""
+    sources: list[PartSource]
+    """The nodes that have the parts. The shared tiers are tried after them."""
+    marks: list[str]
+    """The names of the marks that must outlive the other nodes too: the job's start, and the pins."""
+
+
 class MoverSetup(Message):
     """The mover's node and peers, which never change during a job."""
 
     node: int = 0
     nodes: int = 1
-    peers: list[tuple[Address, list[int]]] = []
-    """For each node whose replicas this node keeps, the nearest first: its mover's address and its parts."""
+    peers: dict[str, list[PartSource]] = {}
+    """For each tier with replicas, the nodes whose parts this node stores there."""
     listener: tuple[int, str] | None = None
     """The descriptor of the socket on which other movers fetch this node's parts, and their secret."""
 
@@ -56,8 +77,15 @@ class MoverRequest(Message):
     """For each per-node tier, the newest checkpoint that is known to be there on all nodes."""
     broken: list[str] = []
     """The checkpoints of earlier jobs with a part that no node has."""
+    rebuilds: list[RebuildOrder] | None = None
+    """None unless some node of the job rebuilds replicas. With an empty list, this node only serves parts."""
     events: list[Event] = []
     """The trainer's events, for the journal. Unlike the other fields, they are sent only once."""
+
+    @property
+    def only_rebuilds(self) -> bool:
+        """Whether the job has not begun to save, so that the mover must change nothing but the replicas."""
+        return self.rebuilds is not None and not (self.generation or self.commit_tier or self.flush)
 
 
 class PendingCopy(NamedTuple):

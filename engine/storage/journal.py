@@ -115,9 +115,9 @@ class Journal:
         self._name = _page_name()
         self._writer: Future[None] | None = None
 
-    def record(self, event: Event) -> None:
-        """Pass an event to `on_record`, queue it, and return at once."""
-        if event.error or not self.failures_only:
+    def record(self, event: Event, *, is_unique: bool = False) -> None:
+        """Pass an event to `on_record`, and queue it. `failures_only` does not drop one that `is_unique`."""
+        if event.error or is_unique or not self.failures_only:
             if self.on_record:
                 self.on_record(event)
             self.append(event)

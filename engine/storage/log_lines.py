@@ -27,6 +27,7 @@ _VERBS = {
     "list": _Verb("list the run", "listed the run"),
     "pin": _Verb("pin", "pinned"),
     "preempt": _Verb("preempt at", "preempted at"),
+    "rebuild": _Verb("rebuild replicas of", "rebuilt replicas of"),
     "repair": _Verb("repair", "repaired"),
     "replicate": _Verb("replicate", "replicated"),
     "restore": _Verb("restore", "restored", "from"),

@@ -72,6 +72,14 @@ class Replicate:
 
 
 @dataclass(frozen=True)
+class Rebuild(Replicate):
+    """Add parts of an earlier job's checkpoint that have too few copies. This node may have no share yet."""
+
+    kind: ClassVar[str] = "rebuild"
+    reason: str = "replicas were missing"
+
+
+@dataclass(frozen=True)
 class Delete:
     """Delete the folder `subject` from `tier`: the copy of a checkpoint, or a component."""
 
@@ -140,7 +148,7 @@ def after(listing: Listing, done: Iterable[Action], sealed: Manifest | None = No
             marks.update({mark.name: mark for mark in action.marks})
             continue
         if isinstance(action, Replicate):
-            if copy := copies.get(action.subject):
+            if (copy := copies.get(action.subject)) and not isinstance(action, Rebuild):
                 copies[action.subject] = copy.model_copy(update={"spare": action.parts})
             continue
         cleared.add(action.subject)

@@ -8,6 +8,7 @@ from functools import cached_property
 from tierctl.policies.config.keep_rules.last import Last
 from tierctl.policies.config.keep_rules.rule import KeepCandidates
 from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.planning.actions import Rebuild
 from tierctl.policies.planning.lineage import Lineage
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
@@ -25,8 +26,10 @@ class ClusterState:
     """For each per-node tier, the newest checkpoint that all nodes are known to have on it."""
     broken: frozenset[str] = frozenset()
     """Checkpoints of earlier jobs that have a part which is on no node."""
-    peer_parts: Sequence[Sequence[int]] = ()
-    """The parts of each node for which this node keeps replicas, the nearest node first."""
+    peer_parts: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """For each tier with replicas, the parts of other nodes that this node stores there."""
+    rebuilds: Sequence[Rebuild] = ()
+    """What this node has been asked to add to earlier jobs' checkpoints, and has not added yet."""
 
 
 @dataclass(frozen=True)

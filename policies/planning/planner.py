@@ -156,10 +156,14 @@ class _TierPlanner:
     def _replicas(self) -> Iterator[Replicate]:
         if not (cluster := self.request.cluster):
             return
-        parts = tuple(part for peer in cluster.peer_parts[: self.tier.replicas - 1] for part in peer)
+        parts = tuple(cluster.peer_parts.get(self.tier.name, ()))
         for copy in reversed(self._oldest_first(self.kept)) if parts else ():
             if copy.held and copy.spare is None and copy.position.generation == cluster.generation:
                 yield Replicate(copy.id, self.tier.name, parts)
+        # Once the job has saved to this tier, the other nodes may delete what a rebuild would read.
+        generations = (copy.position.generation for copy in self.listing.copies.values())
+        if cluster.rebuilds and not (self.context.is_of_weights or cluster.generation in generations):
+            yield from (rebuild for rebuild in cluster.rebuilds if rebuild.tier == self.tier.name)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
         """Sets `obstacle` on the copies that do not fit.

@@ -51,17 +51,21 @@ def wipe_node(site, node):
 class Job:
     """Runs a program on several ranks. `nodes` has each rank's node as a letter, such as "aabb".
 
-    The program can use `rank`, `size`, `policy`, the `variables`, and all the names of `support.parallel`.
+    `racks` maps nodes to their failure domains. The program can use `rank`, `size`, `policy`, the
+    `variables`, and all the names of `support.parallel`.
     """
 
-    def __init__(self, site, nodes, program, **variables):
+    def __init__(self, site, nodes, program, racks=None, **variables):
         start_server()
         listener = socket.create_server(("127.0.0.1", 0))
         variables |= {"size": len(nodes), "policy": str(site.policy_file)}
         self.processes, self._pipes = [], []
         for rank, node in enumerate(nodes):
             ours, theirs = CONTEXT.Pipe(duplex=False)
-            environment = os.environ | {"TIERCTL_NODE": node}
+            environment = os.environ | {
+                "TIERCTL_NODE": node,
+                "TIERCTL_FAILURE_DOMAIN": (racks or {}).get(node, ""),
+            }
             store = (listener if rank == 0 else None), listener.getsockname()[1]
             arguments = textwrap.dedent(program), variables | {"rank": rank}, environment, store, theirs
             self.processes.append(CONTEXT.Process(target=_rank, args=arguments))
