@@ -168,6 +168,7 @@ class Checkpointer:
         state, self._runtime.state_to_warm_up = self._runtime.state_to_warm_up, None
         if state is not None:
             self._shutdown.register_at_exit()
+            self._runtime.rebuild.start()
             with ignoring(Exception, doing="reserving memory for the first save"):  # `save` will raise it.
                 self._runtime.saver.warm_up(state)
 
@@ -217,6 +218,8 @@ class Checkpointer:
             filling = self._targets.begin(state, name_of_restore(checkpoint, source), changes)
             target = filling(only, skip, is_for_source=source is not None)
             restored = self._restore(checkpoint, source, target, resume_target=filling())
+            if only is None and skip is None:
+                self._runtime.rebuild.start_if_resuming()
             self._runtime.state_to_warm_up = state
             # A job that only evaluates needs no pool, so the warm-up otherwise waits for a call of `due`.
             # So it does for new parameters, which have no optimizer state yet.
@@ -243,6 +246,7 @@ class Checkpointer:
             with self._exclusive("restore_dir"):
                 runtime.prepare_to_restore()
                 restored = self._restore(checkpoint, source, target, resume_target=target)
+                runtime.rebuild.start_if_resuming()
             yield folder.scratch.path if restored else None
             if restored and not runtime.calls.is_closed:
                 with self._exclusive("restore_dir"):
@@ -278,6 +282,8 @@ class Checkpointer:
                 runtime.saver.splitter.resume(*result.value.base)
             runtime.mover.forget_generation()
             runtime.record_restore(result, is_own=is_own)
+            if is_own and not runtime.last_save:
+                runtime.rebuild.plan(choice)
             runtime.schedule.reset(result.restored.step if is_own else None)
         return self.restored
 
@@ -291,15 +297,14 @@ class Checkpointer:
     def wait(self, timeout: float | None = None) -> None:
         """Waits until every save is on every `auto` tier that takes it, and the keep rules are applied.
 
+        It also waits for the replicas, including those that were lost with a node and are being rebuilt.
+
         Raises:
             SaveFailed: A checkpoint did not reach one of those tiers.
             Timeout: `timeout` seconds have passed. If it is None: `save.timeout` has passed without progress.
         """
         with self._exclusive("wait"):
-            deadline = Deadline(timeout)
-            self._runtime.wait_for_commit(deadline.left)
-            if last := self._runtime.last_commit:
-                self._runtime.drain("wait", last, deadline)
+            self._runtime.wait(Deadline(timeout))
 
     def close(self, timeout: float | None = None) -> None:
         """Sends the last checkpoint to every `auto` tier, applies the keep rules, and frees the memory tier.

@@ -13,6 +13,7 @@ from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.store_group import StoreGroup
 from tierctl.engine.memory.slots import residents_of
+from tierctl.engine.mover.confirmations import Confirmations
 from tierctl.engine.mover.copy_waits import CopyWaits, raise_failures
 from tierctl.engine.mover.events import EventQueue, forwarder, receive
 from tierctl.engine.mover.process import MoverProcess
@@ -52,6 +53,8 @@ class MoverClient:
         self._ranks = ranks
         self._process = MoverProcess(run.policy, MoverSetup(), self.events.put)
         self._generation: Generation | None = None
+        self._confirmations: Confirmations | None = None
+        self._sending = threading.Lock()
         self._evicting = threading.Lock()
         self._last_stall: tuple[int, float, SaveStall] | None = None
         """The step, the end time and the timer of the last wait for memory."""
@@ -74,12 +77,16 @@ class MoverClient:
         if ranks.leads_node and not ranks.is_first:
             self.events = forwarder(self.network.clients[0])
         self._process = MoverProcess(self._run.policy, setup, self.events.put)
+        if peers and ranks.leads_node:
+            self._confirmations = Confirmations(ranks, self._process, self._confirm)
         self._waits = CopyWaits(
             self._run.policy, self._process, None if ranks.is_first else self._wait_on_first_node
         )
 
     def close(self, timeout: float) -> None:
         """Waits up to `timeout` for the mover to exit. If it has work left, it continues and exits later."""
+        if self._confirmations:
+            self._confirmations.stop()
         self._process.stop(timeout)
         self.network.close()
 
@@ -116,7 +123,9 @@ class MoverClient:
 
     def committed(self, tier: str, event: Event, *, incoming: int | None, whole: Mapping[str, str]) -> None:
         """Announces a checkpoint that was sealed on `tier`. `MoverRequest` explains the other arguments."""
-        self._send(event, commit_tier=tier, incoming=incoming, whole=self._newest_whole(whole), flush=None)
+        self._send(event, commit_tier=tier, incoming=incoming, whole=whole, flush=None)
+        if self._confirmations and event.checkpoint and self._run.policy.tier(tier).replicas > 1:
+            self._confirmations.watch(tier, event.checkpoint)
 
     def save_failed(self, event: Event) -> None:
         """Asks the mover to record the failure in the journal, and to delete the files that the save left."""
@@ -163,7 +172,7 @@ class MoverClient:
 
         `id` is the job's newest checkpoint.
         """
-        self._drain(id, deadline, whole=self._newest_whole(whole or {}))
+        self._drain(id, deadline, whole=whole or {})
 
     def finish(self, id: str, deadline: Deadline) -> None:
         """Like `drain`, for a job that is closing and has `id` as its last checkpoint."""
@@ -211,11 +220,21 @@ class MoverClient:
         else:
             reply.result()
 
-    def _send(self, event: Event | None = None, **changes: Any) -> int:
+    def _send(
+        self, event: Event | None = None, whole: Mapping[str, str] | None = None, **changes: Any
+    ) -> int:
         """Sends a request if this rank has a mover. Only rank 0 sends `event`, which all ranks have."""
         if not self._ranks.leads_node:
             return 0
-        return self._process.send(event if self._ranks.is_first else None, **changes)
+        with self._sending:
+            changes["whole"] = self._newest_whole(whole or {})
+            return self._process.send(event if self._ranks.is_first else None, **changes)
+
+    def _confirm(self, whole: Mapping[str, str]) -> None:
+        """Tells the mover what all nodes have, unless it knows. A needless request would undo a drain."""
+        with self._sending:
+            if (newest := self._newest_whole(whole)) != self._process.request.whole:
+                self._process.send(whole=newest)
 
     def _newest_whole(self, whole: Mapping[str, str]) -> dict[str, Position]:
         """Adds these checkpoint ids to the request's `whole`, keeping the newer for each tier."""

@@ -51,6 +51,8 @@ class TierHealth:
     """Seconds between its newest copy and the run's latest healthy checkpoint."""
     pending: int
     """The number of copies that the policy wants here and that have not been made yet."""
+    lacks_replicas: bool
+    """Whether this node's share of `newest` has no replicas of other nodes' parts, although it should."""
     space: Space | None
     last_error: Event | None
     recovered: bool
@@ -86,6 +88,8 @@ def tier_health(
         weights = weights if weights and weights.is_weights_only else None
         events = [e for e in journal if (e.tier == name and e.error) or is_new_copy(e, name)]
         last_error = next((event for event in reversed(events) if event.error), None)
+        is_own_share = bool(newest and newest.held and len(newest.held) < len(newest.parts))
+        lacks_replicas = bool(newest and is_own_share and policy.tier(name).replicas > 1 and not newest.spare)
         health = TierHealth(
             name=name,
             outage=str(listing.error) if listing.error else None,
@@ -99,7 +103,8 @@ def tier_health(
             weights_age=_seconds(weights.time, now) if weights else None,
             age=_seconds(newest.time, now) if newest else None,
             lag=_seconds(newest.time, latest.time) if newest and latest else None,
-            pending=pending[name],
+            pending=pending[name] + lacks_replicas,
+            lacks_replicas=lacks_replicas,
             space=listing.space,
             last_error=last_error,
             recovered=last_error is not None and last_error is not events[-1],
@@ -140,6 +145,18 @@ def run_problems(inventory: Inventory) -> list[str]:
     if finish and finish.outcome == "failed":  # A mark without an outcome may be that of a preemption.
         found.append('the last job failed; its output or "tierctl log" says why')
     return found
+
+
+def replica_problems(inventory: Inventory, tiers: list[TierHealth]) -> list[str]:
+    """Describes the replicas that this node lacks, if no job is making them and no tier has a whole copy."""
+    if (job_state(inventory) or "").startswith("running"):
+        return []
+    return [
+        f'this node has no replicas of step {tier.newest.step} on tier "{tier.name}", so the loss of another '
+        "node may lose that step; the next job rebuilds them"
+        for tier in tiers
+        if tier.lacks_replicas and tier.newest and inventory.is_split(tier.newest.id)
+    ]
 
 
 def lost_work(run: Run, inventory: Inventory, losses: list[Loss]) -> list[str]:

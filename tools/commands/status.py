@@ -12,7 +12,7 @@ import typer
 
 from tierctl.engine.operations.components import component_problems
 from tierctl.engine.operations.counters import Counters
-from tierctl.engine.operations.health import lost_work, run_problems, tier_problems
+from tierctl.engine.operations.health import lost_work, replica_problems, run_problems, tier_problems
 from tierctl.engine.operations.status import RunStatus, list_for_metrics, run_status
 from tierctl.engine.operations.unchanged import incremental_advice
 from tierctl.engine.storage.run import Run
@@ -77,6 +77,7 @@ def command(
     lost += component_problems(run, inventory)
     problems = tier_problems(run.policy, status.tiers, limits, status.hidden, status.diverged is not None)
     problems += [*run_problems(inventory), *lost, *map(str, inventory.newer_format_errors)]
+    problems += replica_problems(inventory, status.tiers)
     if prometheus:
         _write_metrics(run, status, file)
     elif as_json:

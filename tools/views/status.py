@@ -76,7 +76,8 @@ def _row(status: RunStatus, tier: TierHealth) -> list[object]:
     if tier.is_hidden:
         return [tier.name, None, None, None, "not visible", None, None, None, *history]
     room = room_on(status.policy.tier(tier.name), status.inventory)
-    share = f" [{describe_share(tier.newest)}]" if tier.newest and tier.newest.is_share else ""
+    lacking = ", replicas missing" if tier.lacks_replicas else ""
+    share = f" [{describe_share(tier.newest)}{lacking}]" if tier.newest and tier.newest.is_share else ""
     newest = [f"step {tier.newest.step}{share}"] if tier.newest else []
     newest += [f"weights of step {tier.newest_weights.step}"] if tier.newest_weights else []
     return [
