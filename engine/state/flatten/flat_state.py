@@ -27,6 +27,8 @@ from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
 from tierctl.engine.state.flatten.state_adapters import PerRank, StateAdapter, with_adapters
 from tierctl.engine.state.flatten.subclasses import METADATA, SUBCLASS, SubclassTraits
+from tierctl.engine.state.flatten.tensor_dicts import FlatDict, FlatDicts, TensorDict
+from tierctl.engine.state.flatten.tensor_guard import TensorGuard
 from tierctl.engine.state.flatten.tree import (
     array_bytes,
     as_stateful,
@@ -57,7 +59,8 @@ class FlatState:
     """
 
     @collector_paused()
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    def __init__(self, state: Mapping[Any, Any], known: FlatDicts | None = None) -> None:
+        """`known` is the `dicts` of an earlier result, which makes this one faster."""
         require_mapping(state)
         self.state = state
         self.tensors: list[Tensor] = []
@@ -85,6 +88,8 @@ class FlatState:
         """The record's `attachments`, which `attach_files` fills."""
         self.members = ModuleMembers()
         """The submodules and parameters of `modules`."""
+        self.dicts: FlatDicts = {}
+        self._known = known or {}
         self._optimizer_nodes: list[tuple[Node, list[Tensor]]] = []
         self._shard_nodes: dict[Shard, Node] = {}
         values = with_adapters(state)
@@ -113,10 +118,9 @@ class FlatState:
         if depth > MAX_DEPTH:
             raise Unsupported(f"{path[:120]}... is nested over {MAX_DEPTH} deep; does it contain itself?")
         if kind is dict:
-            return "dict", self._keys(value, path, depth), self._children(value.items(), path, depth)
+            return "dict", *self._entries(value, path, depth)
         if kind is OrderedDict:
-            children = self._children(value.items(), path, depth)
-            return "ordered", self._keys(value, path, depth), children, self._versions(value, path, depth)
+            return "ordered", *self._entries(value, path, depth), self._versions(value, path, depth)
         if kind is list or kind is tuple:
             nodes = list(value) if _are_json_ints(value) else self._children(enumerate(value), path, depth)
             return kind.__name__, nodes
@@ -134,6 +138,21 @@ class FlatState:
             f"{path} is a {kind.__module__}.{kind.__qualname__}, which cannot be saved; give it "
             "state_dict and load_state_dict, make it plain data, or call tierctl.register"
         )
+
+    def _entries(self, mapping: Mapping[Any, Any], path: str, depth: int) -> tuple[list[Node], list[Node]]:
+        """Returns the nodes of a dict's keys and values. Those of an unchanged `TensorDict` are reused."""
+        found, place = TensorDict.of(mapping), (path, depth, first := len(self.tensors))
+        known = self._known.get(place)
+        if found and known and known.structure == found.structure and known.guard.fits(found.tensors):
+            self.dicts[place] = known
+            self.tensors += found.tensors
+            self.paths += known.paths
+            return known.keys, known.children
+        keys, children = self._keys(mapping, path, depth), self._children(mapping.items(), path, depth)
+        if found and all(is_dense(tensor) and not tensor.requires_grad for tensor in found.tensors):
+            guard = TensorGuard(found.tensors)
+            self.dicts[place] = FlatDict(found.structure, guard, keys, children, self.paths[first:])
+        return keys, children
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
         keys = list(mapping)
@@ -168,9 +187,7 @@ class FlatState:
             elif kind is Shard and depth < MAX_DEPTH:
                 nodes.append(self._shard(value, f"{prefix}{key}"))
             elif kind is dict and depth < MAX_DEPTH:
-                inner = f"{prefix}{key}"
-                keys = self._keys(value, inner, depth + 1)
-                nodes.append(("dict", keys, self._children(value.items(), inner, depth + 1)))
+                nodes.append(("dict", *self._entries(value, f"{prefix}{key}", depth + 1)))
             elif _is_json(value):
                 nodes.append(value)
             else:

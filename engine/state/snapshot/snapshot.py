@@ -13,6 +13,7 @@ from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
+from tierctl.engine.state.flatten.tensor_dicts import FlatDicts
 from tierctl.engine.state.flatten.tree import has_memory
 from tierctl.engine.state.shards.assignment import Assignment
 from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan, Mask, Numbers
@@ -22,6 +23,7 @@ from tierctl.engine.state.snapshot.part_metadata import PartMetadata
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests, ShardOwners, assign_owners
 from tierctl.engine.state.snapshot.splitter import Split, Splitter
 from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, digests_of
+from tierctl.engine.state.snapshot.tensor_forms import TensorForms
 from tierctl.engine.state.snapshot.ties import find_ties
 from tierctl.engine.state.snapshot.write_detection import WriteDetector
 from tierctl.errors import SaveFailed, Unsupported
@@ -34,7 +36,6 @@ Copying them takes no longer than setting up a fence.
 """
 _MAX_UNWATCHED_BYTES = 4096
 """A host tensor up to this size is copied eagerly, which takes no longer than watching it for writes."""
-_COMPLEX = frozenset({torch.complex32, torch.complex64, torch.complex128})
 
 
 @dataclass
@@ -45,6 +46,8 @@ class SnapshotCache:
     reused. Nothing here references a tensor.
     """
 
+    dicts: FlatDicts | None = None
+    forms: TensorForms | None = None
     layout: FileLayout | None = None
     parameters: Parameters | None = None
     owners: tuple[object, ShardOwners] | None = None
@@ -83,11 +86,13 @@ class Snapshot:
         addresses = list(map(Tensor.data_ptr, tensors))
         _require_memory(flat, addresses)
         self._addresses = np.array(addresses, np.int64)
-        self._devices = gpu.accelerators.devices_of(tensors)
-        dtypes, shapes = [t.dtype for t in tensors], [t.shape for t in tensors]
-        ties, strides = find_ties(flat, self._addresses.tobytes()), list(map(Tensor.stride, tensors))
-        has_conj = not _COMPLEX.isdisjoint(dtypes) and any(map(Tensor.is_conj, tensors))
-        self._may_reuse_plan = not (has_conj or any(map(Tensor.is_neg, tensors)))
+        reused.dicts = flat.dicts
+        if not (reused.forms and reused.forms.guard.fits(tensors)):
+            reused.forms = TensorForms(tensors)
+        forms = reused.forms
+        self._devices, dtypes, shapes, strides = forms.devices, forms.dtypes, forms.shapes, forms.strides
+        ties = find_ties(flat, self._addresses.tobytes())
+        self._may_reuse_plan = not forms.has_bits
         """Whether the layout fully determines the `CopyPlan`. A layout omits the conj and neg bits."""
         known = reused.parameters
         needs_parameters = check_finite or (splitter and splitter.is_incremental)
@@ -127,7 +132,9 @@ class Snapshot:
     def has_replicas(self) -> bool:
         return bool(self._replicated)
 
-    def fill(self, arena: Arena, *, lazy: bool, on_ready: Callable[[int], None] | None = None) -> Fence | None:
+    def fill(
+        self, arena: Arena, *, lazy: bool, on_ready: Callable[[int], None] | None = None
+    ) -> Fence | None:
         """Copies the file into `arena`, which must have `size` bytes.
 
         Returns a fence if the copy is still running. `on_ready` is as in `TensorCopier`.

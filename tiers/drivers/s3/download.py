@@ -69,8 +69,14 @@ class _Download:
 
     def _fill(self, body: Any, end: int, piece: int) -> bool:
         """Read the body into the buffer up to `end`. Returns whether it got that far."""
-        while self.done < end and (got := body.readinto(self._into[self.done : min(end, self.done + piece)])):
+        # urllib3's `readinto` reads into a temporary, and copies that. The reply that it wraps does not.
+        reply = body._fp
+        while self.done < end and (
+            got := reply.readinto(self._into[self.done : min(end, self.done + piece)])
+        ):
             self.done += got
+        if reply.isclosed() and self.done == end:
+            body.release_conn()
         return self.done == end
 
 

@@ -95,7 +95,7 @@ def explain(error: Exception, operation: str, bucket: str) -> Failure:
     if "Invalid header value" in str(error):  # The error's text quotes the secret.
         advice = "check that the AWS variables or files have no line ending within a value"
         return Failure(Denied, f"the AWS credentials cannot be sent; {advice}", is_about_credentials=True)
-    timeouts = exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | SocketTimeout
+    timeouts = exceptions.ReadTimeoutError | exceptions.ConnectTimeoutError | SocketTimeout | TimeoutError
     is_closed = isinstance(error, exceptions.ConnectionClosedError)  # E.g. the store stops reading a body.
     if isinstance(error, timeouts) or (is_closed and "timed out" in str(error.__context__)):
         advice = "check the store and the network, or raise the tier's timeout"
