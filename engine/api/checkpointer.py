@@ -15,6 +15,7 @@ from tierctl.engine.load.live_state import StateTargets
 from tierctl.engine.load.loader import Restored, Target
 from tierctl.engine.load.starting_point import StartingPoint, TargetContext, name_of_restore
 from tierctl.engine.save.request import SaveRequest, as_size
+from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.selection import Paths
 from tierctl.engine.state.flatten.tree import has_optimizer, require_mapping
 from tierctl.engine.state.restore.base_restore import Outcome
@@ -217,7 +218,7 @@ class Checkpointer:
             self._runtime.prepare_to_restore()
             filling = self._targets.begin(state, name_of_restore(checkpoint, source), changes)
             target = filling(only, skip, is_for_source=source is not None)
-            restored = self._restore(checkpoint, source, target, resume_target=filling())
+            restored, part_size = self._restore(checkpoint, source, target, resume_target=filling())
             if only is None and skip is None:
                 self._runtime.rebuild.start_if_resuming()
             self._runtime.state_to_warm_up = state
@@ -225,7 +226,10 @@ class Checkpointer:
             # So it does for new parameters, which have no optimizer state yet.
             if restored and has_optimizer(state) and not restored.missing:
                 has_resumed = source is not None and restored.run == self.policy.run
-                if only is None or has_resumed:
+                if part_size and only is None and not (skip or restored.unexpected or restored.resized):
+                    self._shutdown.register_at_exit()
+                    self._runtime.saver.reserve(part_size, gpu.accelerators.any_engine)
+                elif only is None or has_resumed:
                     self._warm_up()
             return restored
 
@@ -245,7 +249,7 @@ class Checkpointer:
         try:
             with self._exclusive("restore_dir"):
                 runtime.prepare_to_restore()
-                restored = self._restore(checkpoint, source, target, resume_target=target)
+                restored, _ = self._restore(checkpoint, source, target, resume_target=target)
                 runtime.rebuild.start_if_resuming()
             yield folder.scratch.path if restored else None
             if restored and not runtime.calls.is_closed:
@@ -263,12 +267,15 @@ class Checkpointer:
 
     def _restore(
         self, name: Name, source: PolicySource | None, target: TargetContext, resume_target: TargetContext
-    ) -> Restored | None:
-        """Loads the checkpoint, and records it as the one from which the next save continues."""
+    ) -> tuple[Restored | None, int | None]:
+        """Loads the checkpoint, and records it as the one from which the next save continues.
+
+        Also returns `Outcome.part_size`, which the next save will probably have too.
+        """
         runtime = self._runtime
         with runtime.recording_failed_restore():
             result, is_own = self._starting_point.load(name, source, target, resume_target)
-        self.restored = self._shutdown.warning = None
+        self.restored = self._shutdown.warning = part_size = None
         if result:
             self.restored, baseline = self._targets.finish(result)
             choice = result.choice if is_own else None
@@ -278,14 +285,16 @@ class Checkpointer:
             if choice:
                 self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline)
-            if is_own and runtime.saver.splitter and isinstance(result.value, Outcome) and result.value.base:
-                runtime.saver.splitter.resume(*result.value.base)
+            if is_own and isinstance(outcome := result.value, Outcome):
+                part_size = outcome.part_size
+                if runtime.saver.splitter and outcome.base:
+                    runtime.saver.splitter.resume(*outcome.base)
             runtime.mover.forget_generation()
             runtime.record_restore(result, is_own=is_own)
             if is_own and not runtime.last_save:
                 runtime.rebuild.plan(choice)
             runtime.schedule.reset(result.restored.step if is_own else None)
-        return self.restored
+        return self.restored, part_size
 
     # Waiting and closing
 

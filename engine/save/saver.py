@@ -17,6 +17,7 @@ from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.memory.pool import Pool
 from tierctl.engine.memory.slots import Slot, residents_of
 from tierctl.engine.mover.client import MoverClient
+from tierctl.engine.mover.early_drain import MIN_SIZE, SlotReporter
 from tierctl.engine.save.commit import OUT_OF_MEMORY, CommitResult, Committer, is_out_of_memory
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.replica_comparison import ReplicaComparison
@@ -24,6 +25,7 @@ from tierctl.engine.save.request import SaveRequest
 from tierctl.engine.save.shard_agreement import ShardAgreement
 from tierctl.engine.save.snapshot_part import SnapshotPart, blocks_in
 from tierctl.engine.save.staged_part import StagedPart
+from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.attachments import attach_files
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.gc_pause import collector_paused
@@ -49,8 +51,10 @@ class Saver:
         self, run: Run, group: RankGroup, mover: MoverClient, generation: GenerationGuard | None
     ) -> None:
         first = run.policy.training_tiers[0]
-        replicas = min(first.replicas, len(group.nodes))
-        self.pool = Pool(run.tiers[first.name], first, replicas) if first.is_memory else None
+        replicas = min(first.replicas, group.node_count)
+        self.pool: Pool | None = None
+        if first.is_memory:
+            self.pool = Pool(run.tiers[first.name], first, replicas, lambda: gpu.accelerators.numa_node)
         self.committer = Committer(run, group, mover, generation)
         self.fence: Fence | None = None
         """Blocks optimizer steps while the last snapshot, a lazy one, still reads the state."""
@@ -89,10 +93,15 @@ class Saver:
             raise Full(f"step {request.step} was not saved: {OUT_OF_MEMORY}") from error
 
     def warm_up(self, state: Mapping[Any, Any]) -> None:
-        """Starts to reserve a slot for a state of this size, in the background."""
+        """Computes the layout for the first save of this state, and starts to reserve its slot."""
         if self.pool:
             snapshot = self._snapshot_of(state, None)
-            spawn(partial(self.pool.prepare, snapshot.size, snapshot.engine))
+            self.reserve(snapshot.size, snapshot.engine)
+
+    def reserve(self, size: int, engine: Device | None) -> None:
+        """Starts to reserve a slot of this size, in the background."""
+        if self.pool:
+            spawn(partial(self.pool.prepare, size, engine))
 
     def remove_fence(self) -> None:
         """Waits until the last snapshot no longer reads the state."""
@@ -110,7 +119,7 @@ class Saver:
         """Prepares the snapshot of the save named `call`. Without a call, it runs no collective."""
         group, save = self._group, self._run.policy.save
         with group.in_callers_code():
-            flat = FlatState(state)
+            flat = FlatState(state, self._cache.dicts if self._cache else None)
             if group.is_first:
                 attach_files(flat)
         assignment = self._shards.agree(call, flat.shards) if flat.shards else None
@@ -192,6 +201,9 @@ class Saver:
     ) -> Future[CommitResult] | None:
         assert self.pool and slot.arena is not None
         staging = _Staging(self.pool, slot, snapshot.metadata, snapshot.engine)
+        if snapshot.size >= MIN_SIZE and not snapshot.layout.spec.sections and self._group.leads_node:
+            staging.reporter = SlotReporter(self._mover.notify, slot.path, request.step, snapshot.size)
+        on_ready = staging.reporter.filled if staging.reporter else None
         filled: Future[None] = Future()
 
         def commit() -> CommitResult:
@@ -203,7 +215,7 @@ class Saver:
             self._committing = try_to_spawn(commit, daemon=False)
             is_lazy = self._is_lazy and not comparison.is_done
             with self._group.in_callers_code():  # It waits for the device, and so for the caller's kernels.
-                self.fence = staging.fence = snapshot.fill(slot.arena, lazy=is_lazy)
+                self.fence = staging.fence = snapshot.fill(slot.arena, lazy=is_lazy, on_ready=on_ready)
             if snapshot.has_replicas and not comparison.is_done:
                 if self.fence:
                     staging.snapshot = snapshot
@@ -230,7 +242,7 @@ class Saver:
             if fence := staging.fence:
                 fence.validate()
                 request.stall_at_fence = fence.waited
-            link = partial(staging.pool.link, staging.slot) if staging.slot else None
+            link = staging.link if staging.slot else None
             return SnapshotPart(staging.metadata, partial(blocks_in, arena, staging.metadata), link)
 
         try:
@@ -251,7 +263,7 @@ class Saver:
         assert snapshot
         snapshot.rearrange_late(unequal, arena)
         self._cache = snapshot.cache
-        staging.metadata = snapshot.metadata
+        staging.metadata, staging.reporter = snapshot.metadata, None
         staging.slot = self._take_slot(request.step, snapshot.size)
         resized = staging.slot.arena if staging.slot else Arena(snapshot.size)
         assert resized is not None
@@ -287,6 +299,13 @@ class _Staging:
     snapshot: Snapshot | None = None
     """A lazy snapshot, until its replicas are compared. It keeps the state's memory alive."""
     released: threading.Event = field(default_factory=threading.Event)
+    reporter: SlotReporter | None = None
+
+    def link(self, name: str) -> None:
+        assert self.slot
+        self.pool.link(self.slot, name)
+        if self.reporter:
+            self.reporter.linked(name)
 
     def replicas(self) -> Mapping[str, ReplicaDigests]:
         if not (self.snapshot and self.fence):

@@ -9,12 +9,13 @@ from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node
 from tierctl.engine.state.restore.base_restore import Agreement, BaseRestore, Outcome, Request
-from tierctl.engine.state.restore.broadcast import Proposal, matching_groups
+from tierctl.engine.state.restore.broadcast import Matching, Proposal, matching_groups
 from tierctl.engine.state.restore.changes import bare_path
 from tierctl.engine.state.restore.differences import MISSING, UNEXPECTED, Difference
-from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records, with_merged_shards
+from tierctl.engine.state.restore.merge_records import MergedRecord, with_merged_shards
 from tierctl.engine.state.restore.mismatches import first_few, skippable
 from tierctl.engine.state.restore.pending_renames import may_be_pending
+from tierctl.engine.state.restore.record_exchange import merged_on_ranks
 from tierctl.engine.state.restore.requests import ReadRequest
 from tierctl.engine.state.restore.reshard import read_tensors, require_stored, verify_tensors
 from tierctl.engine.state.restore.shard_index import PartRecord, ShardIndex, explaining_out_of_memory
@@ -24,10 +25,6 @@ from tierctl.engine.storage.weights_only import OnlyWeights
 from tierctl.errors import Mismatch, UsageError
 from tierctl.tiers.format.record import BaseHints
 from tierctl.tiers.util.log import log
-from tierctl.tiers.util.threads import pipeline
-
-_MAX_MERGING_RANKS = 128
-"""At most this many ranks each read and merge a range of the records."""
 
 
 def restore_into(reader: Reader, request: Request, *, verifies_first: bool = False) -> Outcome:
@@ -88,7 +85,7 @@ class _Restore(BaseRestore):
             return self._agree(self._plan_from_only_part)
         if (groups := collective(what, self._plan_from_own_part, _groups_if_all_planned)) is not None:
             return {"groups": groups}
-        record = MergedRecord(**collective(what, self._merge_own_range, _merge_ranges))
+        record = merged_on_ranks(self._ranks, what, self._reader, self._index)
         return self._agree(lambda: self._plan_from_merged(record)) or self._agree(
             lambda: self._plan_from_whole_tree(record) if self._doubts else self._plan.report()
         )
@@ -136,15 +133,6 @@ class _Restore(BaseRestore):
                 return None
             covers = (self._index.find_cover(request.stored, request.box) for request in self._sharded())
             return None if is_partial and None in covers else plan.broadcasts.proposal()
-
-    def _merge_own_range(self) -> dict[str, Any] | None:
-        workers, rank = min(self._ranks.size, _MAX_MERGING_RANKS, self._count), self._ranks.rank
-        if rank >= workers:
-            return None
-        numbers = range(rank * self._count // workers, (rank + 1) * self._count // workers)
-        records = pipeline(self._reader.record_bytes, numbers, self._reader.parallelism)
-        with self._planning():
-            return vars(merge_records(map(MergedRecord.of, map(self._index.read, numbers, records))))
 
     def _plan_from_merged(self, record: MergedRecord) -> Report:
         """Plans from this rank's own tree if the layout seems unchanged, or else from the merged tree."""
@@ -292,13 +280,9 @@ def _has_moved(request: ReadRequest, part: PartRecord) -> bool:
     return have_meshes and (live.scope.name, list(live.placements)) != (stored.scope, stored.placements)
 
 
-def _groups_if_all_planned(proposals: list[Proposal | None]) -> list[str] | None:
+def _groups_if_all_planned(proposals: list[Proposal | None]) -> Matching | None:
     return None if None in proposals else matching_groups([proposal or {} for proposal in proposals])
 
 
 def _first_given(texts: list[str | None]) -> str | None:
     return next(filter(None, texts), None)
-
-
-def _merge_ranges(records: list[dict[str, Any] | None]) -> dict[str, Any]:
-    return vars(merge_records(MergedRecord(**record) for record in records if record))
