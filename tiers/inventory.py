@@ -9,7 +9,8 @@ from tierctl.tiers import layout
 from tierctl.tiers.driver import Space
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.format.marks import Finish, Mark, Marks, Pin, Receipt
+from tierctl.tiers.format.marks import Mark, Pin, Receipt
+from tierctl.tiers.format.run_marks import RunMarks
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Listing:
     """Checkpoints and weights without a visible manifest that may have or get one, and so need components."""
     leases: tuple[Lease, ...] = ()
     marks: Mapping[str, Mark] = field(default_factory=dict)
+    """The marks by name, without those that a summary on this tier has replaced."""
     unreadable_marks: Mapping[str, Error] = field(default_factory=dict)
     space: Space | None = None
     error: Error | None = None
@@ -154,14 +156,14 @@ class Inventory:
         return Inventory({tier: listing.with_weights for tier, listing in self.listings.items()}, True)
 
     @cached_property
-    def marks(self) -> Marks:
-        return Marks(mark for listing in self.listings.values() for mark in listing.marks.values())
+    def marks(self) -> RunMarks:
+        return RunMarks(mark for listing in self.listings.values() for mark in listing.marks.values())
 
     @cached_property
     def unreadable_marks(self) -> dict[str, Error]:
         """The marks of which no tier has a readable copy."""
         found = (item for listing in self.listings.values() for item in listing.unreadable_marks.items())
-        return {name: error for name, error in found if name not in self.marks.by_name}
+        return {name: error for name, error in found if not self.marks.has(name)}
 
     @property
     def newer_marks(self) -> list[NewerFormat]:
@@ -225,9 +227,10 @@ class Inventory:
     @cached_property
     def protected_unsealed(self) -> list[tuple[str, str]]:
         """The (tier, checkpoint) of each pinned or final checkpoint that has only unsealed files left."""
-        named = {end.checkpoint for end in self.marks.of(Finish)} | {pin.subject for pin in self.lost_pins}
+        pinned = {pin.subject for pin in self.lost_pins}
         found = ((tier, id) for tier, listing in self.listings.items() for id in sorted(listing.unclaimed))
-        return [(tier, id) for tier, id in found if id in named and id not in self.with_weights.checkpoints]
+        named = ((tier, id) for tier, id in found if id in pinned or self.marks.is_final(id))
+        return [(tier, id) for tier, id in named if id not in self.with_weights.checkpoints]
 
     def is_split(self, checkpoint: str) -> bool:
         """Whether no reachable tier has all parts of the checkpoint."""
@@ -243,7 +246,7 @@ class Inventory:
         listing = self[tier]
         newer = (name for name, error in listing.unreadable_marks.items() if isinstance(error, NewerFormat))
         present = {*listing.marks, *newer}
-        lacking = (mark for name, mark in self.marks.by_name.items() if name not in present)
+        lacking = (mark for mark in self.marks.current if mark.name not in present)
         return tuple(mark for mark in lacking if not isinstance(mark, Receipt))
 
     def holders(self, checkpoint: str) -> list[str]:

@@ -1,21 +1,19 @@
 """Reads what one tier holds of one run, into a `Listing`."""
 
 import time
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from contextlib import suppress
-from typing import TypeVar
 
-from tierctl.errors import Corrupt, Denied, Error, Frozen, Missing, NewerFormat, TierError
+from tierctl.errors import Corrupt, Error, Missing, NewerFormat, TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Mark
 from tierctl.tiers.inventory import Listing
+from tierctl.tiers.mark_listing import read_marks
+from tierctl.tiers.parallel_reads import read_all
 from tierctl.tiers.scan import FROM_LEASES, ScannedTier, scanned
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.threads import for_each
-
-T = TypeVar("T")
 
 UNCLAIMED_GRACE_PERIOD = 3600.0
 """After this many seconds, unsealed files without a lease on a shared tier count as leftovers.
@@ -100,8 +98,7 @@ def list_tier(
             scan if scan and set(map(layout.checkpoint_of, scan.newly_read)) <= sealed_before else tier
         )
         names = marks_from.mark_names() if folders else []
-        new_marks, unreadable_marks = _read_all(tier, [n for n in names if n not in known_marks], tier.mark)
-        known_marks.update(new_marks)
+        marks, unreadable_marks = read_marks(tier, names, known_marks)
 
         now = time.time()
         live = tuple(lease for lease in leases if lease.is_live(now))
@@ -133,7 +130,7 @@ def list_tier(
             half_deleted=leftovers & {lease.checkpoint for lease in leases if lease.purpose == "delete"},
             unclaimed=frozenset(unsealed) - {lease.checkpoint for lease in working},
             leases=live,
-            marks={name: known_marks[name] for name in names if name in known_marks},
+            marks=marks,
             unreadable_marks=unreadable_marks,
             space=tier.space(),
         )
@@ -158,7 +155,7 @@ def _read_manifests(
         present = list(filter(layout.has_manifest, folders))
         copies |= cache.still_valid(present, leases)
         ids = [id for id in present if id not in copies and id not in unreadable]
-        good, bad = _read_all(tier, ids, (scan or tier).manifest)
+        good, bad = read_all(tier, ids, (scan or tier).manifest)
         for id in good.keys() & {lease.checkpoint for lease in leases if lease.purpose == "write"}:
             tier.sync(id)  # Its writer may not have synced the manifest yet.
         copies |= good
@@ -168,25 +165,6 @@ def _read_manifests(
             break
     cache.add(copies)
     return scan, folders, leases, copies, unreadable
-
-
-def _read_all(
-    tier: Tier, names: Sequence[str], read: Callable[[str], T]
-) -> tuple[dict[str, T], dict[str, Error]]:
-    """Read documents in parallel. Returns the readable ones and the others' errors; skips missing ones."""
-    good: dict[str, T] = {}
-    bad: dict[str, Error] = {}
-
-    def read_one(name: str) -> None:
-        try:
-            good[name] = read(name)
-        except Missing:
-            pass
-        except (Corrupt, NewerFormat, Frozen, Denied) as error:
-            bad[name] = error
-
-    for_each(read_one, names, min(tier.driver.parallelism, 1 + len(names) // 4))
-    return good, bad
 
 
 def _lost_components(tier: Tier, unlisted: set[str], copies: dict[str, Manifest]) -> frozenset[str]:

@@ -2,10 +2,15 @@
 
 from collections.abc import Iterable
 
+from tierctl.errors import TierError
 from tierctl.tiers import layout
 from tierctl.tiers.format import document
-from tierctl.tiers.format.marks import Mark, decode_mark, is_mark_name
+from tierctl.tiers.format.marks import Mark, is_mark_name
+from tierctl.tiers.format.run_marks import decode_mark
+from tierctl.tiers.format.summary import Summary
 from tierctl.tiers.tier_files import TierFiles
+from tierctl.tiers.util.log import ignoring
+from tierctl.tiers.util.threads import for_each
 
 
 class TierMarks(TierFiles):
@@ -19,8 +24,23 @@ class TierMarks(TierFiles):
         return decode_mark(name, self._read_start(path), self.describe(path))
 
     def add_mark(self, mark: Mark) -> None:
+        """Write a mark. Once a summary is durable here, the marks that it replaces are removed."""
         path = f"{layout.MARKS}/{mark.name}"
         self.write(path, document.encode_checked(mark, self.describe(path)))
+        if isinstance(mark, Summary):
+            with ignoring(TierError, doing="removing the marks that a summary replaces"):
+                names = self.replaced_by(mark)
+                for_each(self.remove_mark, names, min(self.driver.parallelism, 1 + len(names) // 8))
+
+    def replaced_by(self, summary: Summary) -> list[str]:
+        """The names of the marks here that the summary makes unnecessary.
+
+        A finish mark stays beside the checkpoint that it names, for readers that ignore a summary's history.
+        """
+        names = {*filter(summary.replaces, self.mark_names())}
+        if names and not self.driver.in_memory:
+            names -= summary.finishes_of({layout.checkpoint_of(entry.name) for entry in self.list_folder()})
+        return sorted(names)
 
     def add_missing_marks(self, marks: Iterable[Mark]) -> None:
         present = self.mark_names()

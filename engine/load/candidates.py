@@ -16,7 +16,6 @@ from tierctl.policies.planning.generations import newest_start
 from tierctl.policies.planning.lineage import Lineage, Name, is_latest
 from tierctl.tiers import layout
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.backoff import Backoff
@@ -300,7 +299,8 @@ class Candidates:
         for error in [*self._unreadable_after(used), *failures]:
             advice = '; "tierctl verify --thaw" starts the thaw that would repair it'
             yield f"{error}{advice if isinstance(error, Frozen) else ''}"
-        for id in {end.checkpoint for end in inventory.marks.of(Finish)} - {None, *inventory.checkpoints}:
+        ends = inventory.marks.finishes_since(used.position.generation)
+        for id in {end.checkpoint for end in ends} - {None, *inventory.checkpoints}:
             step, position = layout.parse_id(str(id))
             if position > used.position and lineage.on_line(position):
                 yield f"a job ended with step {step}, of which no copy is visible from this node"

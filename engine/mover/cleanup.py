@@ -8,6 +8,7 @@ from tierctl.engine.memory.slots import remove_orphans
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Missing, TierError
 from tierctl.tiers import layout
+from tierctl.tiers.format.run_marks import RunMarks
 from tierctl.tiers.listing import UNCLAIMED_GRACE_PERIOD
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring
@@ -28,7 +29,8 @@ def stale_temporary_files(tier: Tier) -> Iterator[str]:
 def tidy_node_tier(run: Run, name: str, elsewhere: Container[str]) -> None:
     """Removes the run from a per-node tier, if the tier holds no copy or lease of it any more.
 
-    Of the marks, it removes only those in `elsewhere`: the names of the marks that a persistent tier has too.
+    Of the marks, it removes only those that a persistent tier has too: those named in `elsewhere`, and those
+    in a summary that is.
     """
     tier = run.tiers[name]
     with ignoring(TierError, doing=f'tidying tier "{name}"'):
@@ -37,8 +39,9 @@ def tidy_node_tier(run: Run, name: str, elsewhere: Container[str]) -> None:
         listing = run.listing(name)
         if listing.error or listing.copies or listing.unreadable or listing.leases or listing.components:
             return
-        for mark in listing.marks:
-            if mark in elsewhere:
+        stored = RunMarks(mark for name, mark in list(run.known_marks.items()) if name in elsewhere)
+        for mark in tier.mark_names():
+            if (mark in listing.marks and mark in elsewhere) or stored.is_summarized(mark):
                 tier.remove_mark(mark)
         if not any(entry.name == layout.POOL for entry in tier.list_folder()):
             tier.tidy()

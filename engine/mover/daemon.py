@@ -11,12 +11,14 @@ import signal
 import sys
 import time
 from collections import deque
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import datetime, timezone
 from functools import partial
 from typing import BinaryIO
 
 from tierctl.engine.memory.slots import remove_orphans
+from tierctl.engine.mover.compaction import compact
 from tierctl.engine.mover.early_drain import EarlyDrain, SlotProgress
 from tierctl.engine.mover.executor import Executor, NodeRole
 from tierctl.engine.mover.part_uploader import PartUploader
@@ -70,6 +72,7 @@ class MoverDaemon:
         """Whether the last deletion from memory was forced, because a save was waiting for the space."""
         self._prepared_eviction: str | None = None
         self._replicator = Replicator(run, setup)
+        self._compaction: Future[None] | None = None
         self._role = NodeRole(
             purpose="move",
             is_leader=setup.nodes > 1 and setup.node == 0,
@@ -100,11 +103,14 @@ class MoverDaemon:
             self._relist_old_listings()
             self._prepare_eviction()
             self._early_drain.drop_if_unused(is_idle=not (self._unplanned or self._working()))
+            self._start_compaction()
             self._expect_calls()
             may_be_killed = self._trainer_gone or self._request.final or self._request.flush
             self._executor.journal.write_collected(expects_more=bool(self._working()) and not may_be_killed)
             self._send_status(statuses, trainer)
         self._executor.journal.flush()
+        if self._compaction:
+            wait([self._compaction], LISTING_TIMEOUT)
         for tier in self._run.tiers.values():
             if tier.driver.in_memory:
                 with ignoring(Error, doing="removing the slots of dead ranks"):
@@ -234,6 +240,13 @@ class MoverDaemon:
         if is_tight and oldest.id != self._prepared_eviction and len(inventory.sources(oldest.id)) > 1:
             self._prepared_eviction = oldest.id
             self._scheduler.prepare_eviction(oldest.id, datetime.now(timezone.utc))
+
+    def _start_compaction(self) -> None:
+        """Compacts earlier jobs' marks in the background, once this job has saved and home is listed."""
+        if self._compaction or not self._request.generation or self._request.flush_only:
+            return
+        if not (inventory := self._scheduler.inventory)[self._run.home.name].error:
+            self._compaction = spawn(partial(compact, self._run, inventory, leads=self._setup.node == 0))
 
     def _status(self) -> MoverStatus:
         scheduler, request = self._scheduler, self._request

@@ -128,7 +128,8 @@ class Watcher:
             return False
         listing = self._inventory[self._tier.name]
         names = {*self._tier.mark_names()}.difference(listing.marks, listing.unreadable_marks)
-        return any(name.startswith((f"{Start.kind}-", f"{Finish.kind}-")) for name in names)
+        new = (name for name in names if not self._inventory.marks.is_summarized(name))
+        return any(name.startswith((f"{Start.kind}-", f"{Finish.kind}-")) for name in new)
 
     def _is_sealed(self, id: str) -> bool:
         try:

@@ -18,6 +18,7 @@ from tierctl.tiers import layout
 from tierctl.tiers.format.leases import node_name, this_process
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.format.marks import Start
+from tierctl.tiers.format.run_marks import RunMarks
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import Generation, Position
 from tierctl.tiers.residency import ResidencyViolation
@@ -167,12 +168,13 @@ class GenerationGuard:
                 )
 
     def _raise_if_replaced(self) -> None:
-        starts = [mark for mark in list(self._run.known_marks.values()) if isinstance(mark, Start)]
+        marks = RunMarks(list(self._run.known_marks.values()))
         if self._start:
+            starts = marks.starts_since(self._start.generation)
             newer = [start for start in starts if start.generation > self._start.generation]
         elif self._restored and (highest := Lineage(self._restored.inventory).highest):
             # A save would undo a rollback that has happened since the restore.
-            line = line_through(self._restored.checkpoint)
+            line, starts = line_through(self._restored.checkpoint), marks.starts_since(highest)
             newer = [s for s in starts if s.by == "rollback" and s.generation > highest and s.line != line]
         else:
             return

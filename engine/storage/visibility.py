@@ -8,7 +8,7 @@ from tierctl.policies.config.schema import Policy
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.format.marks import Finish, Start
+from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
 
 _MAX_NODES_SHOWN = 4
@@ -36,10 +36,12 @@ def hidden_tiers(policy: Policy, inventory: Inventory, checkpoint: str | None = 
 
     Returns None if the policy has no per-node tier, or if the job is not known to have had another node.
     """
-    jobs = _job_starts(inventory)
+    job = inventory.marks.newest_start("job")
     if checkpoint:
-        jobs = [job for job in jobs if job.generation == layout.parse_id(checkpoint)[1].generation]
-    nodes = _nodes_of(max(jobs, key=lambda job: job.generation)) if jobs else ()
+        generation = layout.parse_id(checkpoint)[1].generation
+        jobs = (start for start in inventory.marks.starts_since(generation) if start.by == "job")
+        job = next((start for start in jobs if start.generation == generation), None)
+    nodes = _nodes_of(job) if job else ()
     here = node_name()
     tiers = [tier.name for tier in policy.tiers if tier.per_node]
     others = [node for node in nodes if node != here]
@@ -68,7 +70,9 @@ def should_have_reached_home(policy: Policy, inventory: Inventory, checkpoint: s
     home, generation = policy.home, layout.parse_id(checkpoint)[1].generation
     if home.per_node or home.promote != "auto":
         return False
-    outcomes = {end.outcome for end in inventory.marks.of(Finish) if end.generation == generation}
+    outcomes = {
+        end.outcome for end in inventory.marks.finishes_since(generation) if end.generation == generation
+    }
     at_home = (copy.position.generation for copy in inventory[home.name].copies.values())
     return outcomes == {"finished"} or any(other > generation for other in at_home)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from tierctl.errors import NotFound
 from tierctl.policies.config.schema import Policy
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Inventory
 
 
@@ -25,7 +24,7 @@ def is_unfinished_first_save(policy: Policy, inventory: Inventory, weights: Mani
     A writer seals the weights just before their checkpoint, unless the tier takes only weights.
     """
     is_first = not weights.line and weights.position.sequence == 1
-    has_finished = any(end.checkpoint == weights.checkpoint_id for end in inventory.marks.of(Finish))
+    has_finished = inventory.marks.is_final(weights.checkpoint_id)
     tiers = map(policy.tier, inventory.with_weights.holders(weights.id))
     return is_first and not has_finished and not any(tier.takes_only_weights for tier in tiers)
 

@@ -12,12 +12,14 @@ from tierctl.tiers.layout import Generation, Position
 
 
 def newest_start(inventory: Inventory) -> Start | None:
-    return max(inventory.marks.of(Start), key=lambda start: start.generation, default=None)
+    return inventory.marks.newest_start()
 
 
 def finish_of(inventory: Inventory, start: Start) -> Finish | None:
     """The mark with which a generation ended. If `close` wrote a second mark, returns that."""
-    ends = [end for end in inventory.marks.of(Finish) if end.generation == start.generation]
+    ends = [
+        end for end in inventory.marks.finishes_since(start.generation) if end.generation == start.generation
+    ]
     return max(ends, key=lambda end: (end.outcome == "failed", bool(end.drained)), default=None)
 
 

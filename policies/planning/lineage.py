@@ -43,6 +43,12 @@ def passed_by(line: Line, positions: Iterable[Position]) -> Line:
     return tuple(position for position in last.values() if not covers(line, position))
 
 
+def _leaving(newest_first: Iterable[Start], position: Position) -> list[Start]:
+    """The start marks of the generations since `position` was last on the live line, newest first."""
+    later = takewhile(lambda start: start.generation > position.generation, newest_first)
+    return list(takewhile(lambda start: not covers(start.line, position), later))
+
+
 def _why_diverged(checkpoint: Manifest) -> str:
     return f"{checkpoint.diverged} holds a NaN or an infinity"
 
@@ -55,13 +61,13 @@ class Lineage:
 
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
-        heads = [(start.generation, start.line) for start in inventory.marks.of(Start)]
+        start = inventory.marks.newest_start()
+        heads = [(start.generation, start.line)] if start else []
         for newest in [*inventory.checkpoints.values()][-1:]:
             heads.append((newest.position.generation, newest.line))
         self.head: Generation | None
         self._line: Line
         self.head, self._line = max(heads, default=(None, ()))
-        self._last_on_line = dict(self._line)
 
     @cached_property
     def highest(self) -> Generation | None:
@@ -71,10 +77,7 @@ class Lineage:
         return max([*seen, self.head] if self.head else seen, default=None)
 
     def on_line(self, position: Position) -> bool:
-        generation, sequence = position
-        return (
-            self.head is None or generation >= self.head or sequence <= self._last_on_line.get(generation, 0)
-        )
+        return self.head is None or position.generation >= self.head or covers(self._line, position)
 
     @cached_property
     def live(self) -> dict[str, Manifest]:
@@ -116,8 +119,6 @@ class Lineage:
         No rule deletes them. Those that no outage hid, such as the last ones on a failed node, are unseen
         only until the live line reaches their step.
         """
-        if all(start.unlisted is None for start in self._starts):
-            return {}
         checkpoints = self._inventory.checkpoints.items()
         off_line = ((id, c) for id, c in checkpoints if not (c.diverged or self.on_line(c.position)))
         given_up = {note.checkpoint for note in self._inventory.marks.of(Annotation) if note.given_up}
@@ -164,23 +165,47 @@ class Lineage:
         known = [c.position for c in checkpoints]
         known += [layout.parse_id(id)[1] for listing in listings for id in listing.unreadable]
         unrelated = (c.position for c in checkpoints if named and self.is_unrelated(c))
-        return passed_by(line_through(chosen), [*self._line, *filter(self.on_line, known), *unrelated])
+        shared = len(chosen.line) if self._line[: len(chosen.line)] == chosen.line else 0
+        return passed_by(
+            line_through(chosen), [*self._line[shared:], *filter(self.on_line, known), *unrelated]
+        )
 
-    @cached_property
-    def _starts(self) -> list[Start]:
-        """The marks with which the generations began, newest first."""
-        return sorted(self._inventory.marks.of(Start), key=lambda start: start.generation, reverse=True)
+    def knowingly_abandoned(self, until: Generation) -> list[str]:
+        """The checkpoints that a user saw and abandoned up to that generation, for `Summary.abandoned`."""
+        off_line = (c for c in self._inventory.checkpoints.values() if not self.on_line(c.position))
+        return [
+            c.checkpoint_id
+            for c in off_line
+            if self._is_abandoned_in_summary(c)
+            or any(
+                start.generation <= until and start.named and covers(start.passed or (), c.position)
+                for start in _leaving(self._starts_from(c), c.position)
+            )
+        ]
+
+    def _is_abandoned_in_summary(self, checkpoint: Manifest) -> bool:
+        """Whether the only summary lists the checkpoint as abandoned, and no later line has taken it back."""
+        marks = self._inventory.marks
+        is_listed = len(marks.summaries) == 1 and checkpoint.checkpoint_id in marks.summaries[0].abandoned
+        return is_listed and not any(covers(start.line, checkpoint.position) for start in marks.recent_starts)
+
+    def _starts_from(self, checkpoint: Manifest) -> list[Start]:
+        """The start marks of the checkpoint's generation and of the later ones, newest first."""
+        starts = self._inventory.marks.starts_since(checkpoint.position.generation)
+        return sorted(starts, key=lambda start: start.generation, reverse=True)
 
     def _is_unseen(self, checkpoint: Manifest) -> bool:
         """Whether the generations that left `checkpoint` behind did so without knowing of it."""
+        if self._is_abandoned_in_summary(checkpoint):
+            return False
         position, is_unrelated = checkpoint.position, self.is_unrelated(checkpoint)
-        later = takewhile(lambda start: start.generation > position.generation, self._starts)
-        leaving = list(takewhile(lambda start: not covers(start.line, position), later))
+        starts = self._starts_from(checkpoint)
+        leaving = _leaving(starts, position)
         if not leaving:
             return False
         first = leaving[-1]
         if first.unlisted is None:  # Its writer recorded nothing, so it counts as having seen everything.
-            own = next((start for start in self._starts if start.generation == position.generation), None)
+            own = next((start for start in starts if start.generation == position.generation), None)
             if not (is_unrelated and own and own.unlisted is not None):
                 return False
         was_hidden = False

@@ -9,7 +9,6 @@ from tierctl.policies.config.keep_rules.rule import KeepCandidates
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.context import PlanContext
-from tierctl.tiers.format.marks import Finish
 from tierctl.tiers.inventory import Listing
 
 WantedCopies = dict[str, dict[str, str]]
@@ -169,4 +168,4 @@ def _has_ended_with(context: PlanContext, tier: TierPolicy, id: str) -> bool:
     """Whether `id` is the last checkpoint of a job that has finished or is closing."""
     if tier.promote == "auto" and id == context.request.final:
         return True
-    return any(finish.checkpoint == id for finish in context.inventory.marks.of(Finish))
+    return context.inventory.marks.is_final(id)

@@ -18,7 +18,7 @@ from tierctl.policies.planning.wanted_copies import ON_ITS_WAY, WantedCopies, wa
 from tierctl.tiers import layout
 from tierctl.tiers.format.leases import NEVER, Lease
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.format.marks import Marks
+from tierctl.tiers.format.run_marks import RunMarks
 from tierctl.tiers.inventory import Inventory, Listing
 
 WEIGHTS_STAY = "; its weights stay"
@@ -92,7 +92,7 @@ class _InventoryOfWeights(Inventory):
     whole: Inventory = field(default_factory=lambda: Inventory({}))
 
     @cached_property
-    def marks(self) -> Marks:
+    def marks(self) -> RunMarks:
         return self.whole.marks
 
     @cached_property

@@ -16,8 +16,8 @@ from tierctl.tiers.blocks import Block, Buffers
 from tierctl.tiers.format import codec, document
 from tierctl.tiers.format.leases import Lease
 from tierctl.tiers.format.manifest import Manifest, Record
-from tierctl.tiers.format.marks import decode_mark
 from tierctl.tiers.format.record import StateRecord
+from tierctl.tiers.format.run_marks import decode_mark
 
 YAML = [
     b"&a ", b"*a", b"<<: ", b"!!binary ", b"!!python/object ", b"!!int ", b"!!timestamp ", b"? ", b"- ",

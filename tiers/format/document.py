@@ -13,6 +13,7 @@ from pydantic_core import from_json
 
 from tierctl._native import crc32c
 from tierctl.errors import Corrupt, NewerFormat, Unsupported
+from tierctl.tiers.format import lines
 from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 
 FORMAT = 2
@@ -72,8 +73,13 @@ def decode(kind: type[M], data: bytes, what: str, limit: int | None = None) -> M
     if not start or crc32c(data[start.start(2) :]) != int(start[1], 16):
         raise Corrupt(f"{what} does not match its checksum")
     require_known_format(data, what)
+    fields = b"{" + data[start.end() :]
     # This parser limits nesting and rejects lone surrogates, so whatever it accepts can be encoded again.
-    return _validated(kind, from_json, b"{" + data[start.end() :], what)
+    if cut := lines.cut_out(fields):
+        rest, line = cut
+        if lines.put_back(found := _validated(kind, from_json, rest, what), line):
+            return found
+    return _validated(kind, from_json, fields, what)
 
 
 def parse(kind: type[M], data: bytes, what: str) -> M:

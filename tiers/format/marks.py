@@ -12,10 +12,9 @@ from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import AfterValidator, Field
 
-from tierctl.errors import Corrupt, NewerFormat, UsageError
+from tierctl.errors import UsageError
 from tierctl.tiers import layout
 from tierctl.tiers.format import document
-from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 from tierctl.tiers.format.manifest import CheckpointId, Line, Manifest, Metrics, Time
 from tierctl.tiers.layout import Generation
 
@@ -26,6 +25,9 @@ def _fits_an_id(generation: Generation) -> Generation:
     """Refuse a generation that cannot appear in an id, since the next job derives its own from it."""
     layout.parse_id(layout.checkpoint_id(0, layout.Position(generation, 0)))
     return generation
+
+
+ValidGeneration = Annotated[Generation, AfterValidator(_fits_an_id)]
 
 
 class Mark(document.Model):
@@ -46,7 +48,7 @@ class Start(Mark):
     """Records the start of a generation, whose line becomes the live line."""
 
     kind = "start"
-    generation: Annotated[Generation, AfterValidator(_fits_an_id)]
+    generation: ValidGeneration
     line: Line
     by: str
     """What started the generation: "job", "rollback" or "import"."""
@@ -157,23 +159,11 @@ class Receipt(Mark):
         return self.manifest.version
 
 
-_KINDS = {cls.kind: cls for cls in (Start, Finish, Pin, Unpin, Annotation, Imported, Receipt)}
 M = TypeVar("M", bound=Mark)
 
 
 def is_mark_name(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
-
-
-def decode_mark(name: str, data: bytes, what: str) -> Mark:
-    kind = _KINDS.get(name.partition("-")[0])
-    if kind is None:
-        document.require_known_format(data, what)
-        raise NewerFormat(f"{what} is a kind of mark that this release does not know; upgrade tierctl")
-    mark = document.decode(kind, data, what, MAX_DOCUMENT_SIZE)
-    if mark.name != name:
-        raise Corrupt(f"{what} holds a different mark than its name says")
-    return mark
 
 
 def check_label(label: object) -> str:
