@@ -6,14 +6,11 @@ for each scope. A scope is a group of ranks that together hold the whole tensor.
 """
 
 import hashlib
-import json
+from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import chain
 from typing import Any
-
-import numpy as np
 
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
 from tierctl.engine.state.flatten.pipeline_optimizers import are_pipeline_stages, is_named, join_optimizers
@@ -30,6 +27,7 @@ from tierctl.engine.state.flatten.tree import (
     join,
     tag_of,
 )
+from tierctl.engine.state.restore import region_tables
 from tierctl.engine.state.restore.shard_index import Holders, PartRecord
 from tierctl.engine.state.restore.zero import as_ordinary, is_zero
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
@@ -40,12 +38,12 @@ _WITH_INDEX = (*TENSORS, "array")
 
 @dataclass
 class MergedRecord:
-    """The records of one or more parts, merged. Its fields are JSON, so that ranks can exchange them."""
+    """The records of one or more parts, merged."""
 
     tree: Node
     """The merged tree. Where the parts differed, it has the first part's value."""
-    boxes: dict[str, list[int]]
-    """The regions of each sharding, as the rows of `Holders`, one after another."""
+    boxes: dict[str, region_tables.RegionTable]
+    """The regions of each sharding."""
     differing: dict[str, bool] = field(default_factory=dict)
     """The paths at which the parts differed, each with whether it is a tierctl.RNG."""
     optional: dict[str, None] = field(default_factory=dict)
@@ -71,18 +69,24 @@ class MergedRecord:
             flags = {"unequal": not stored.common, "may_differ": stored.number in buffers}
             return {"stored": fields, "sums": {stored.scope: term}, **flags}
 
-        boxes = {
-            key: [n for box in held if box.volume for n in (part.number, *box.start, *box.size)]
-            for key, held in part.boxes.items()
-        }
+        boxes = {key: region_tables.table_of(part.number, held) for key, held in part.boxes.items()}
         unequal = dict.fromkeys(part.table[index].name for index in part.record.unequal - buffers)
         return cls(_with_tensors(part.record.tree, describe), boxes, unequal=unequal)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "MergedRecord":
+        boxes = {key: region_tables.unpacked(key, text) for key, text in fields["boxes"].items()}
+        return cls(**fields | {"boxes": boxes})
+
+    def as_json(self) -> dict[str, Any]:
+        boxes = {key: region_tables.packed(key, table) for key, table in self.boxes.items()}
+        return vars(self) | {"boxes": boxes}
 
     def absorb(self, later: "MergedRecord") -> "MergedRecord":
         """Merges the records of later parts into this one, and returns it."""
         self.tree = self._merge(self.tree, later.tree, "")
         for key, boxes in later.boxes.items():
-            self.boxes.setdefault(key, []).extend(boxes)
+            self.boxes.setdefault(key, array("q")).extend(boxes)
         self.differing |= later.differing
         self.optional |= later.optional
         self.unequal |= later.unequal
@@ -90,7 +94,7 @@ class MergedRecord:
 
     @property
     def holders(self) -> Holders:
-        return {key: np.array(flat, np.int64).reshape(-1, _width(key)) for key, flat in self.boxes.items()}
+        return {key: region_tables.rows_of(key, table) for key, table in self.boxes.items()}
 
     def unequal_copies(self) -> list[str]:
         """Returns the names of the sharded tensors whose values differed between scopes."""
@@ -207,16 +211,8 @@ def merge_records(records: Iterable[MergedRecord]) -> MergedRecord:
     """Merges records in order. The result lists each region once, however many replicas had it."""
     result = reduce(MergedRecord.absorb, records)
     for key, boxes in result.boxes.items():
-        first: dict[tuple[int, ...], tuple[int, ...]] = {}
-        for row in zip(*[iter(boxes)] * _width(key), strict=True):
-            first.setdefault(row[1:], row)
-        result.boxes[key] = list(chain.from_iterable(first.values()))
+        result.boxes[key] = region_tables.without_replicas(key, boxes)
     return result
-
-
-def _width(sharding: str) -> int:
-    """How many numbers describe one region of that sharding."""
-    return 1 + 2 * len(json.loads(sharding)[0])
 
 
 def with_merged_shards(own: Node, whole: Node, added: list[str], path: str = "") -> Node:

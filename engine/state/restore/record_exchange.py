@@ -36,11 +36,12 @@ def merged_on_ranks(ranks: RankGroup, what: str, reader: Reader, index: ShardInd
             return None
         records = pipeline(reader.record_bytes, numbers, reader.parallelism)
         with explaining_out_of_memory(checkpoint.step):
-            return vars(merge_records(map(MergedRecord.of, map(index.read, numbers, records))))
+            return merge_records(map(MergedRecord.of, map(index.read, numbers, records))).as_json()
 
     def merge_ranges(records: list[dict[str, Any] | None]) -> Ticket:
-        merged = merge_records(MergedRecord(**record) for record in records if record)
-        return ranks.large_values.offer("merged record", vars(merged))
+        merged = merge_records(MergedRecord.from_json(record) for record in records if record)
+        return ranks.large_values.offer("merged record", merged.as_json())
 
     with collector_paused():
-        return MergedRecord(**ranks.large_values.fetch(ranks.collective(what, merge_own_range, merge_ranges)))
+        ticket = ranks.collective(what, merge_own_range, merge_ranges)
+        return MergedRecord.from_json(ranks.large_values.fetch(ticket))
