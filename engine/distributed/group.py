@@ -44,7 +44,7 @@ class RankGroup:
         self.node_ranks = [0]
         """The ranks of this node. The first is the leader: it runs the node's mover and seals its copies."""
         self.nodes: list[list[int]] = [[0]]
-        """The ranks of each node."""
+        """The ranks of each node. Only rank 0 has this and `node_names`."""
         self.node_names: list[str] = []
         self.large_values = LargeValues()
         """Hands a large value from rank 0 to the ranks that need it."""

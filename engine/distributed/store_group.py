@@ -9,6 +9,7 @@ import math
 import os
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +17,7 @@ from typing import Any
 
 from tierctl.engine.distributed import rendezvous, rounds
 from tierctl.engine.distributed.errors import as_error, as_failure, group_ranks, merge_failures
-from tierctl.engine.distributed.group import Decide, RankGroup, Work, nothing
+from tierctl.engine.distributed.group import Decide, PerNode, RankGroup, Work, nothing
 from tierctl.engine.distributed.group_timeout import default_group_timeout
 from tierctl.engine.distributed.heartbeat import FailureDetector, Heartbeat, describe_dead, heartbeat_timeout
 from tierctl.engine.distributed.link import Link
@@ -30,6 +31,7 @@ from tierctl.tiers.util.threads import spawn
 OPENING = "opening a Checkpointer"
 _LINGER = 3.0
 """How long rank 0, which may host the store, waits in `leave` for the others to read the last outcome."""
+_RANKS_PER_BUCKET = 8
 _CHECK_INTERVAL = 0.05
 _TIMEOUT_GRACE = 1.0
 """How long past a timeout a rank waits for the outcome, which names the cause."""
@@ -80,10 +82,22 @@ class StoreGroup(RankGroup):
 
     def discover_nodes(self) -> None:
         """Finds out which ranks share a node. Every rank calls this."""
-        by_name = self.collective(OPENING, node_name, lambda names: group_ranks(enumerate(names)))
-        self.node_names, self.nodes = list(by_name), list(by_name.values())
-        self.node = self.node_names.index(node_name())
-        self.node_count, self.node_ranks = len(self.nodes), self.nodes[self.node]
+        buckets = -(-self.size // _RANKS_PER_BUCKET)
+
+        def bucket_of(name: str) -> int:
+            return zlib.crc32(ascii(name).encode()) % buckets
+
+        def number_nodes(names: list[str]) -> PerNode:
+            by_name = group_ranks(enumerate(names))
+            self.node_names, self.nodes = list(by_name), list(by_name.values())
+            parts: list[dict[str, Any]] = [{} for _ in range(buckets)]
+            for node, (name, ranks) in enumerate(by_name.items()):
+                parts[bucket_of(name)][name] = node, ranks
+            return PerNode(len(by_name), parts)
+
+        self.nodes, self.node = [], bucket_of(node_name())  # Until it has an index, its name picks a part.
+        self.node_count, found = self.collective(OPENING, node_name, number_nodes)
+        self.node, self.node_ranks = found[node_name()]
         self.link.set_node_count(self.node_count)
 
     def collective(
