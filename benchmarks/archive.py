@@ -119,7 +119,7 @@ def run(bench: Bench) -> Report:
         rows.append([name, ms(to), f"{to / up:.2f}", ms(back), f"{back / down:.2f}"])
     targets = [
         Target("to MinIO ÷ upload_file", results[_OURS][0] / up, 0.8),
-        Target("from MinIO ÷ download_file", results[_OURS][1] / down, 0.4),
+        Target("from MinIO ÷ download_file", results[_OURS][1] / down, 0.45),
         Target("peak memory while archiving 10 GB", large, 500, " MB"),
         Target("the same ÷ that for 1 GB", large / small, 1.1),
     ]

@@ -72,5 +72,5 @@ def run(bench: Bench) -> Report:
         return Report(Table(["This takes two cores."], []), [])
     results = in_new_process(_measure, bench)
     rows = [[name, f"{slower:.1f}", f"{pause * 1000:.1f}"] for name, (slower, pause) in results.items()]
-    target = Target("a Python loop is slower during the drain by", results[EAGER][0], 3, "%")
+    target = Target("a Python loop is slower during the drain by", results[EAGER][0], 1.5, "%")
     return Report(Table(["", "loop slower by, %", "longest pause, ms"], rows), [target])

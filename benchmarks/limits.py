@@ -1,19 +1,26 @@
 """Raw copies, writes and reads of a state's bytes. Their times are lower bounds for any checkpointer."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
+from benchmarks.harness import Figures
 from benchmarks.states import State
-from tierctl._native import Arena, chunk_checksums
+from tierctl._native import Arena, FileView, chunk_checksums
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.snapshot.snapshot import Snapshot
 from tierctl.tiers.blocks import BLOCK, PAGE
+from tierctl.tiers.util.threads import for_each
 
-THREADS = 8
+QUEUES = {"8 × 8 MiB": (8, BLOCK), "2 × 64 MiB": (2, 8 * BLOCK), "32 × 1 MiB": (32, BLOCK // 8)}
+"""The threads and request sizes with which direct I/O is tried. The fastest is the limit."""
+Queue = tuple[int, int]
+
+
+def fastest(results: Mapping[str, Figures], prefix: str, column: int) -> float:
+    return min(figures[column] for name, figures in results.items() if name.startswith(prefix))
 
 
 def engine_copy(state: State, arena: Arena) -> Callable[[], object]:
@@ -29,11 +36,11 @@ def arena_for(state: State, path: Path) -> Arena:
     return arena
 
 
-def direct_write(source: memoryview, path: Path) -> None:
+def direct_write(source: memoryview, path: Path, queue: Queue) -> None:
     whole = source[: len(source) // PAGE * PAGE]
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
     os.posix_fallocate(descriptor, 0, len(whole))
-    _each_block(len(whole), THREADS, lambda at: os.pwrite(descriptor, whole[at : at + BLOCK], at))
+    _each_block(whole, queue, lambda block, at: os.pwrite(descriptor, block, at))
     os.fsync(descriptor)
     os.close(descriptor)
 
@@ -44,19 +51,20 @@ def warm_buffer(size: int) -> memoryview:
     return memoryview(arena)
 
 
-def read(path: Path, into: memoryview, *, direct: bool) -> None:
-    """Reads a file with O_DIRECT if `direct`, and otherwise through the page cache with checksums."""
-    descriptor = os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
-
-    def read_block(at: int) -> None:
-        os.preadv(descriptor, [into[at : at + BLOCK]], at)
-        if not direct:
-            chunk_checksums(into[at : at + BLOCK])
-
-    _each_block(len(into), THREADS if direct else torch.get_num_threads(), read_block)
+def direct_read(path: Path, into: memoryview, queue: Queue) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    _each_block(into, queue, lambda block, at: os.preadv(descriptor, [block], at))
     os.close(descriptor)
 
 
-def _each_block(size: int, threads: int, move: Callable[[int], object]) -> None:
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(move, range(0, size, BLOCK)))
+def mapped_copy(path: Path, into: memoryview) -> None:
+    """Copies a file in memory with its checksums, in one pass on all cores."""
+    with open(path, "rb") as file:
+        source = memoryview(FileView(file.fileno()))
+    queue = torch.get_num_threads(), BLOCK
+    _each_block(source, queue, lambda block, at: chunk_checksums(block, into[at : at + len(block)]))
+
+
+def _each_block(data: memoryview, queue: Queue, move: Callable[[memoryview, int], object]) -> None:
+    threads, size = queue
+    for_each(lambda at: move(data[at : at + size], at), range(0, len(data), size), threads)

@@ -29,7 +29,7 @@ from benchmarks.harness import (
 from benchmarks.states import State, state_dicts, synchronize, tensors_of
 from benchmarks.workload import Training
 
-LIMIT = "limit: O_DIRECT read; pread with CRC32C"
+BARE_READ, BARE_COPY = "limit: O_DIRECT read", "limit: a mapped copy with CRC32C"
 
 
 def _fill(state: State, saved: dict[str, torch.Tensor]) -> None:
@@ -122,28 +122,34 @@ def _time_load(bench: Bench, name: str, warm: bool, fresh: bool = False) -> floa
     return seconds
 
 
-def _time_limit(bench: Bench, warm: bool) -> float:
-    [path] = (bench.memory if warm else bench.disk).glob("run/*/*.safetensors")
+def _time_limit(folder: Path, read: Callable[[Path, memoryview], None]) -> float:
+    [path] = folder.glob("run/*/*.safetensors")
     buffer = limits.warm_buffer(path.stat().st_size)
     began = perf_counter()
-    limits.read(path, buffer, direct=not warm)
+    read(path, buffer)
     return perf_counter() - began
 
 
 def _trial(bench: Bench, name: str) -> Figures:
-    if name == LIMIT:
-        return *(in_new_process(_time_limit, bench, warm) for warm in (False, True)), 0
     return tuple(in_new_process(_time_load, bench, name, *case) for case in ([False], [True], [True, True]))
+
+
+def _bare_read(bench: Bench, queue: limits.Queue) -> Figures:
+    return in_new_process(_time_limit, bench.disk, partial(limits.direct_read, queue=queue)), 0, 0
 
 
 def run(bench: Bench) -> Report:
     in_new_process(_write_all, bench)
-    results = interleave(
-        {name: partial(_trial, bench, name) for name in (*PEERS, "tierctl", LIMIT)}, bench.rounds
-    )
+    trials = {
+        **{name: partial(_trial, bench, name) for name in (*PEERS, "tierctl")},
+        **{f"{BARE_READ}, {name}": partial(_bare_read, bench, q) for name, q in limits.QUEUES.items()},
+        BARE_COPY: lambda: (0, in_new_process(_time_limit, bench.memory, limits.mapped_copy), 0),
+    }
+    results = interleave(trials, bench.rounds)
     cold, warm, _ = results["tierctl"]
     targets = [
-        Target("restore from memory ÷ the best warm peer", warm / best_peer(results, 1), 0.9),
+        Target("restore from memory ÷ the best warm peer", warm / best_peer(results, 1), 0.6),
+        Target("restore from disk ÷ a bare direct read", cold / limits.fastest(results, BARE_READ, 0), 1.2),
         Target("restore from disk ÷ the best cold peer", cold / best_peer(results, 0), 0.7),
     ]
     panels = {"load, cold cache": column_of(results, 0), "load, warm cache": column_of(results, 1)}

@@ -21,6 +21,7 @@ from benchmarks.states import State, bare_copy, synchronize
 from benchmarks.workload import Training
 
 BARE_COPY = "limit: copy_ into warm buffers"
+BARE_WRITE = "limit: O_DIRECT write from tmpfs"
 
 
 def time_save(saver: Saver, state: State) -> Figures:
@@ -47,8 +48,8 @@ def _measure(bench: Bench) -> dict[str, Figures]:
     arena, file = limits.arena_for(state, bench.memory / "limit"), bench.disk / "limit"
     copy, engine_copy = bare_copy(state), limits.engine_copy(state, arena)
 
-    def direct_write() -> Figures:
-        seconds = _timed(partial(limits.direct_write, memoryview(arena), file))
+    def direct_write(queue: limits.Queue) -> Figures:
+        seconds = _timed(partial(limits.direct_write, memoryview(arena), file, queue))
         file.unlink()
         return 0, seconds
 
@@ -56,7 +57,7 @@ def _measure(bench: Bench) -> dict[str, Figures]:
         **{name: partial(time_save, saver, state) for name, saver in opened.items()},
         BARE_COPY: lambda: (_timed(copy), 0),
         "limit: the engine's copy with CRC32C": lambda: (_timed(engine_copy), 0),
-        "limit: O_DIRECT write from tmpfs": direct_write,
+        **{f"{BARE_WRITE}, {name}": partial(direct_write, queue) for name, queue in limits.QUEUES.items()},
     }
     results = interleave(trials, bench.rounds, warm_ups=2)
     for saver in opened.values():
@@ -70,8 +71,12 @@ def run(bench: Bench) -> Report:
     targets = [
         Target("eager stall ÷ a bare copy_", stall / results[BARE_COPY][0], 1.25),
         Target("eager stall ÷ the best peer's", stall / best_peer(results, 0), 0.7),
-        Target("lazy stall in save ÷ the best peer's", results[LAZY][0] / best_peer(results, 0), 0.05),
-        Target("save to sealed on disk ÷ the best peer's synced write", synced / best_peer(results, 1), 0.75),
+        Target("lazy stall in save ÷ the best peer's", results[LAZY][0] / best_peer(results, 0), 0.025),
+        Target(
+            "save to sealed on disk ÷ a bare direct write",
+            synced / limits.fastest(results, BARE_WRITE, 1),
+            1.05,
+        ),
     ]
     panels = {"training stalls": column_of(results, 0), "synced on disk": column_of(results, 1)}
     return Report(beside_best_peer(list(panels), results), targets, panels)

@@ -118,8 +118,9 @@ class Saver:
     def _snapshot_of(self, state: Mapping[Any, Any], call: str | None) -> Snapshot:
         """Prepares the snapshot of the save named `call`. Without a call, it runs no collective."""
         group, save = self._group, self._run.policy.save
+        forms = self._cache.forms if self._cache else None
         with group.in_callers_code():
-            flat = FlatState(state, self._cache.dicts if self._cache else None)
+            flat = FlatState(state, forms.dicts if forms else None)
             if group.is_first:
                 attach_files(flat)
         assignment = self._shards.agree(call, flat.shards) if flat.shards else None

@@ -35,7 +35,7 @@ TEST(gather_fills_the_window_and_checksums_its_gaps_too) {
     CHECK(job.wait(threads == 0 ? 0 : kCancelTimeout));
     CHECK(same(file.data(), sample.file.data(), file.size()));
     CHECK(job.checksums() == checksums_of(file.data(), file.size()));
-    CHECK(job.bytes_done() == file.size());
+    CHECK(job.bytes_done() == file.size() && job.bytes_ready() == file.size());
   }
 }
 
@@ -62,6 +62,29 @@ TEST(scatter_undoes_a_gather_window_by_window) {
   }
   for (size_t i = 0; i < expected.size(); ++i) {
     CHECK(same(sample.tensors[i].data(), expected[i].data(), expected[i].size()));
+  }
+}
+
+TEST(a_checked_scatter_leaves_out_exactly_the_bad_chunks) {
+  for (const unsigned threads : {0, 1, 16}) {
+    Sample sample;
+    const Segments segments(sample.rows);
+    Bytes& file = sample.file;
+    const auto expected = checksums_of(file.data(), file.size());
+    for (const uint64_t at : {uint64_t{0}, 4 * kChunk - 1, file.size() - 1})
+      file[at] ^= std::byte{1};
+    for (Bytes& tensor : sample.tensors) std::fill(tensor.begin(), tensor.end(), std::byte{0});
+
+    const Window window{file.data(), 0, file.size()};
+    Job job({Direction::kScatter, &segments, window, false, threads, nullptr, expected});
+
+    CHECK(job.wait(kCancelTimeout));
+    CHECK(job.checksums() == checksums_of(file.data(), file.size()));
+    for (const uint64_t chunk : {0, 3, 8}) {
+      std::fill(&file[chunk * kChunk], file.data() + std::min(file.size(), (chunk + 1) * kChunk),
+                std::byte{0});
+    }
+    for (const Segment& row : sample.rows) CHECK(same(row.host(), &file[row.offset], row.size));
   }
 }
 

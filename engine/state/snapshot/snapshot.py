@@ -13,7 +13,6 @@ from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
-from tierctl.engine.state.flatten.tensor_dicts import FlatDicts
 from tierctl.engine.state.flatten.tree import has_memory
 from tierctl.engine.state.shards.assignment import Assignment
 from tierctl.engine.state.snapshot.copy_plan import UNSTAGED, CopyPlan, Mask, Numbers
@@ -46,7 +45,6 @@ class SnapshotCache:
     reused. Nothing here references a tensor.
     """
 
-    dicts: FlatDicts | None = None
     forms: TensorForms | None = None
     layout: FileLayout | None = None
     parameters: Parameters | None = None
@@ -86,9 +84,8 @@ class Snapshot:
         addresses = list(map(Tensor.data_ptr, tensors))
         _require_memory(flat, addresses)
         self._addresses = np.array(addresses, np.int64)
-        reused.dicts = flat.dicts
-        if not (reused.forms and reused.forms.guard.fits(tensors)):
-            reused.forms = TensorForms(tensors)
+        if not (reused.forms and reused.forms.fit(flat)):
+            reused.forms = TensorForms(flat)
         forms = reused.forms
         self._devices, dtypes, shapes, strides = forms.devices, forms.dtypes, forms.shapes, forms.strides
         ties = find_ties(flat, self._addresses.tobytes())

@@ -4,10 +4,12 @@ import gc
 
 import pytest
 import torch
+from support.gpus import REAL, installed
 
 import tierctl
 from tierctl._native import CHUNK
 from tierctl.tiers.drivers.direct_io import DirectFile
+from tierctl.tiers.drivers.posix import LocalDriver
 
 
 def new_state(fill):
@@ -70,9 +72,29 @@ def test_a_bad_chunk_that_was_read_ahead_is_taken_from_the_next_tier(site):
     assert are_equal(saved, state)
 
 
+@pytest.mark.parametrize("kind", ["fake", REAL])
+def test_a_gpu_gets_checked_bytes_from_memory_and_reads_as_large_as_the_hosts(site, monkeypatch, kind):
+    monkeypatch.setattr(LocalDriver, "read_size", 48 * CHUNK)
+    sizes, read_at = [], DirectFile.read_at
+    with installed(kind) as gpu, tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
+        saved = new_state(lambda size: gpu.put(torch.rand(size)))
+        ckpt.save(1, saved)
+        ckpt.wait()
+        monkeypatch.setattr(DirectFile, "read_at", lambda *args: sizes.append(read_at(*args)) or sizes[-1])
+        site.flip("host", 1, at=9 * CHUNK)
+        ckpt.restore(state := new_state(lambda size: gpu.put(torch.zeros(size))))
+
+        assert are_equal(saved, state)
+    assert len([size for size in sizes if size >= CHUNK]) == 1
+
+
 def test_a_restore_of_many_tensors_leaves_nothing_for_the_garbage_collector(site):
     model = torch.nn.ParameterList(torch.zeros(2) for _ in range(1000))
-    state = {"model": model, "optim": torch.optim.Adam(model.parameters()), "ema": [p.data * 1 for p in model]}
+    state = {
+        "model": model,
+        "optim": torch.optim.Adam(model.parameters()),
+        "ema": [p.data * 1 for p in model],
+    }
     sum(model).sum().backward()
     state["optim"].step()
     with tierctl.Checkpointer(site.policy(host={})) as ckpt:
