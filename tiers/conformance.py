@@ -90,6 +90,28 @@ class DriverSuite:
         _expect_listing(driver, "run/absent")
         _expect_listing(driver, "run/in")
 
+    def test_a_scan_has_the_files_at_any_depth_and_a_version_that_changes(self, driver: Driver) -> None:
+        versions: list[str] = []
+        for name in ("run/a/x", "run/b/deep/x", "run/c", "run2/d"):
+            _write(driver, name, b"x")
+        before = driver.scan("run", "b")
+        driver.write("run/c", Stream(iter(_blocks(b"new")), 3, stored=versions.append))
+        after = driver.scan("run", "b")
+        assert (after is not None) == driver.can_scan, "scan() must answer if and only if can_scan is set"
+        if before is not None and after is not None:
+            assert {name: stat.size for name, stat in after.items()} == {"b/deep/x": 1, "c": 3}
+            assert before["c"].version != after["c"].version and versions in ([], [after["c"].version])
+
+    def test_every_way_to_delete_removes_only_what_it_names(self, driver: Driver) -> None:
+        names = ["run/a", "run/a&<b> c", "run/discarded", "run/kept"]
+        for name in names:
+            _write(driver, name, b"x")
+        for name in driver.delete_many([*names[:2], "run/absent"]):
+            driver.delete(name)
+        for _ in range(2):
+            driver.discard("run/discarded")
+        _expect_listing(driver, "run", Entry("kept"))
+
     def test_a_name_is_only_a_name(self, driver: Driver) -> None:
         _write(driver, "run/a1/a1", b"neighbour")
         for name in ("a b", "a+b%20c", "ünï", "a[1]", "a*", "a_", "a&b=c?d#e", "a;b'c", ".hidden"):

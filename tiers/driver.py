@@ -174,6 +174,10 @@ class Driver(ABC):
     def delete(self, name: str) -> None:
         """Delete the file durably. It is not an error if the file does not exist."""
 
+    def discard(self, name: str) -> None:
+        """Like `delete`, but the file may return after a power cut. Override it if that saves a sync."""
+        self.delete(name)
+
     def delete_many(self, names: Sequence[str]) -> Sequence[str]:
         """Delete files durably in bulk, in any order. Returns the names that are left, for `delete`.
 

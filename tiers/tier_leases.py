@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from tierctl.tiers import layout
-from tierctl.tiers.format.leases import LIFETIME, NEVER, Lease, Purpose, new_token
+from tierctl.tiers.format.leases import LASTING, LIFETIME, NEVER, Lease, Purpose, new_token
 from tierctl.tiers.format.manifest import Manifest
 from tierctl.tiers.lease_renewal import HeldLease
 from tierctl.tiers.tier_files import TierFiles
@@ -29,7 +29,9 @@ class TierLeases(TierFiles):
         self.write(f"{layout.LEASES}/{lease.name}", b"")
 
     def remove_lease(self, lease: Lease) -> None:
-        self.delete(f"{layout.LEASES}/{lease.name}")
+        """A lease that ends with its process may return after a power cut, as if the cut had come earlier."""
+        remove = self.driver.delete if lease.purpose in LASTING else self.driver.discard
+        self._call(remove, f"{layout.LEASES}/{lease.name}")
 
     def leases_for(self, checkpoint: str, purpose: Purpose) -> list[Lease]:
         """The leases with that purpose on a copy, live or not."""

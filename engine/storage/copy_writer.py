@@ -19,6 +19,7 @@ from tierctl.tiers.driver import Stream
 from tierctl.tiers.format.manifest import File, Manifest
 from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring
+from tierctl.tiers.util.threads import for_each
 
 W = TypeVar("W", bound="CopyWriter")
 
@@ -153,7 +154,9 @@ class CopyWriter:
 
         for_each_item(classify, items, width)
         self._checked.invalidate(self._names(lacking))
-        for_each_item(partial(self._send, reader, flow), lacking, width)
+        send = partial(for_each_item, partial(self._send, reader, flow), width=width)
+        groups = self._concurrent_groups(lacking)
+        for_each(send, groups, len(groups))
         self._check_sent(check, lacking)
         self._existing.good |= self._names(lacking)
 
@@ -189,6 +192,15 @@ class CopyWriter:
         """Delete a copy that will not be finished. Errors of the tier are ignored."""
         with ignoring(TierError, doing="discarding an unfinished copy"):
             self._tier.erase(self._id)
+
+    def _concurrent_groups(self, items: list[Item]) -> list[list[Item]]:
+        """On a node's disk, the records are written beside the files, so that their syncs add no time.
+
+        Elsewhere they come last, since other writers take a record to mean that its part is complete.
+        """
+        if not (self._is_sole_writer and self._tier.driver.per_node):
+            return [items]
+        return [[i for i in items if isinstance(i, File)], [i for i in items if isinstance(i, int)]]
 
     def _keep(self, item: Item, check: CopyCheck, flow: Flow, *, may_read: bool = True) -> bool:
         """Count an existing file as part of the copy, if it can be trusted."""

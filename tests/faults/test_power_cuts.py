@@ -16,11 +16,12 @@ from faults.powercut.strace import hexadecimal, parse
 
 pytestmark = pytest.mark.slow
 
-ALWAYS_NEEDED = {"bytes", "the name of a manifest", "the name of a record", "the removal of a manifest"}
+ALWAYS_NEEDED = {"bytes", "the name of a manifest", "the removal of a manifest"}
 NEEDED_UNLESS_SYNCED_AGAIN = {
     "the name of a folder",
     "the name of a mark",
     "the name of data",
+    "the name of a record",
     "the name of the policy",
     "the name of a lease",
 }
@@ -91,7 +92,7 @@ def test_removing_any_one_fsync_is_noticed_unless_it_is_known_to_be_redundant(re
             verdict = needed
         for purpose in purposes(scenario.steps, index):
             verdict[purpose].append(f"{index}: {scenario.steps[index]}")
-    assert {*needed} >= ALWAYS_NEEDED | {"the name of a folder", "the name of a mark"}
+    assert {*needed} >= ALWAYS_NEEDED | {"the name of a folder", "the name of a mark", "the name of a record"}
     known = NEEDED_UNLESS_SYNCED_AGAIN | NEVER_NEEDED
     assert not {purpose: syncs for purpose, syncs in redundant.items() if purpose not in known}
 

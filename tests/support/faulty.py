@@ -163,7 +163,9 @@ class FaultyMemory(_Faulty, MemoryDriver):
 
 
 class FaultyLocal(_Faulty, LocalDriver):
-    pass
+    def discard(self, name):
+        self._apply_faults("delete", name)
+        super().discard(name)
 
 
 class FaultyShared(_Faulty, SharedDriver):

@@ -5,6 +5,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
@@ -195,7 +196,9 @@ class PosixDriver(Driver):
                 self._make_folder(os.path.dirname(folder))
                 self._require_own(folder)
                 os.mkdir(folder, mode)
-        self._names.sync(folder)
+        # On a node's own tier, the write that needs the folder syncs its name afterwards, with its own.
+        if not (self.per_node and folder.startswith(self.path + os.sep)):
+            self._names.sync(folder)
 
     def _sync(self, folder: str) -> None:
         folders.sync_folder(folder)
@@ -300,6 +303,30 @@ class LocalDriver(SharedDriver):
         super().__init__(path, options)
         self.early_files: dict[str, EarlyFile] = {}
         """By name, the files from `create_early` that `write` is to continue."""
+
+    def write(self, name: str, stream: Stream) -> None:
+        if not stream.size:
+            stream = replace(stream, blocks=list(stream))  # It has no bytes, but may raise.
+            if self._create_empty(name, stream):
+                return
+        super().write(name, stream)
+
+    def discard(self, name: str) -> None:
+        with suppress(Missing), self._accessing(name) as path:
+            os.unlink(path)
+
+    def _create_empty(self, name: str, stream: Stream) -> bool:
+        """Create an empty file, which is whole at once and so needs no rename. False if the name is taken."""
+        with self._accessing(name) as path, suppress(FileExistsError):
+            stream.alive()
+            file = self.create_in(folder := os.path.dirname(path), partial(self._create, path, stream))
+            try:
+                file.sync()
+            finally:
+                file.close()
+            self._sync(folder)
+            return True
+        return False
 
     def create_early(self, folder: str, size: int) -> EarlyFile:
         with self._accessing(folder) as path:

@@ -144,3 +144,21 @@ def test_a_folder_that_nfs_holds_open_is_reported_as_busy(tmp_path):
 def test_the_mount_table_is_read_with_its_escapes_and_overmounts():
     table = "a /mnt/my\\040disk ext4 rw 0 0\nb /mnt/my\\040disk nfs4 rw 0 0\n"
     assert parse_mounts(table) == [Mount("b", "/mnt/my disk", "nfs4")]
+
+
+def test_a_local_disk_syncs_no_folder_before_a_files_bytes_and_none_for_a_discarded_file(
+    tmp_path, monkeypatch
+):
+    synced, fsync = [], os.fsync
+
+    def spy(fd):
+        synced.append(os.path.relpath(os.readlink(f"/proc/self/fd/{fd}"), tmp_path))
+        fsync(fd)
+
+    driver = LocalDriver(str(tmp_path), Options())
+    driver.write("run/first", Stream.of(b"x"))
+    monkeypatch.setattr(os, "fsync", spy)
+    driver.write("run/empty", Stream.of(b""))
+    driver.write("run/copy/file", Stream.of(b"x"))
+    driver.discard("run/empty")
+    assert synced.pop(2).endswith(".tmp") and synced == ["run/empty", "run", "run/copy", "run"]
