@@ -165,8 +165,6 @@ class _Player:
         entries = [(rank, {"what": cue.what, "result": result_of(self._job, cue, rank)}) for rank in ranks]
         rounds.send_entries(store, cue.number, entries)
         text = yield from self._poll(store, rounds.outcome_key(cue.number), self._job.nodes)
-        if "for leaders" in _decoded(text)[0]:
-            text = store.get_encoded(rounds.leaders_key(cue.number)) or ""
         outcome, tickets = _decoded(text)
         if "has parts" in outcome:
             store.get_encoded(rounds.part_key(cue.number, node))

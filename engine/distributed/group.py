@@ -66,8 +66,7 @@ class RankGroup:
 
         All values must be JSON. `what` names the call, as in "the save of step 5". Every rank raises if
         any rank fails, dies or passes another `what`. With `leaders`, only the node leaders get the
-        decision and the other ranks get None, which saves traffic when the decision is large. So does a
-        decision that is a `PerNode`.
+        decision and the other ranks get None. Of a `PerNode`, each node gets only its own part.
         """
         decision = decide([work()])
         return [decision.common, decision.parts[0]] if isinstance(decision, PerNode) else decision

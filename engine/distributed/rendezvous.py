@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tierctl.engine.distributed import rounds
 from tierctl.engine.distributed.errors import name_ranks
-from tierctl.engine.distributed.store import Store, poll_interval
+from tierctl.engine.distributed.store import ListReader, Store, poll_interval
 from tierctl.errors import RankFailed
 
 _JOIN = "join"
@@ -34,17 +34,15 @@ def join(root: Store, rank: int, size: int, timeout: float) -> Store:
 def host(root: Store, name: str, size: int, timeout: float) -> None:
     """Rank 0's side: replies to the tokens until every rank has joined the namespace `name`."""
     store = root.namespace(name)
-    answered: set[str] = set()
+    tokens, joined = ListReader(root, "tokens"), rounds.Entries(store, _JOIN, size)
     rounds.send_entries(store, _JOIN, [(0, None)])
 
     def all_have_joined() -> bool:
-        tokens = {*root.appended("tokens")} - answered
-        root.put_many({f"reply/{token}": name for token in tokens})
-        answered.update(tokens)
-        return rounds.count_entries(store, _JOIN) == size
+        root.put_many({f"reply/{token}": name for token in tokens.read_new()})
+        return joined.poll() is not None
 
     if not _poll(all_have_joined, size, timeout):
-        raise _missing_ranks_error(rounds.absent_ranks(store, _JOIN, size), timeout)
+        raise _missing_ranks_error(joined.absent(), timeout)
     root.delete("tokens")
     rounds.delete_entries(store, _JOIN)
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from tierctl.engine.distributed.errors import as_failure, call_mismatch, merge_failures
 from tierctl.engine.distributed.group import Decide, PerNode
-from tierctl.engine.distributed.store import Store
+from tierctl.engine.distributed.store import ListReader, Store, poll_interval
 
 _MAX_OLD_ROUNDS = 8
+_MAX_POLL_INTERVAL = 2.0
 _NODES_PER_KEY = 32
 """Rank 0 needs a request to delete each key, so nodes share the keys of their parts."""
 
@@ -16,44 +17,46 @@ RoundName = int | str
 
 
 def send_entries(store: Store, name: RoundName, entries: Iterable[tuple[int, Any]]) -> None:
-    """Adds the (rank, entry) pairs of one node to a round, in two requests. A pair may be sent again."""
-    batch = list(entries)
-    store.append(f"{name}/entries", batch)
-    store.count(f"{name}/count", len(batch))
+    """Adds the (rank, entry) pairs of one node to a round, in one request. A pair may be sent again."""
+    store.append(_entries_key(name), list(entries))
 
 
-def count_entries(store: Store, name: RoundName) -> int:
-    """How many entries were sent, including those that were sent again."""
-    return store.count(f"{name}/count")
-
-
-def read_entries(store: Store, name: RoundName) -> dict[int, Any]:
-    return {rank: entry for batch in store.appended(f"{name}/entries") for rank, entry in batch}
-
-
-def all_entries(store: Store, name: RoundName, size: int) -> list[Any] | None:
-    """Returns the entries in rank order, or None until all `size` ranks have sent theirs."""
-    if count_entries(store, name) < size or len(entries := read_entries(store, name)) < size:
-        return None
-    return [entries[rank] for rank in range(size)]
-
-
-def absent_ranks(store: Store, name: RoundName, size: int) -> list[int]:
-    return sorted({*range(size)} - read_entries(store, name).keys())
+def has_entries(store: Store, name: RoundName) -> bool:
+    return store.has(_entries_key(name))
 
 
 def delete_entries(store: Store, name: RoundName) -> None:
-    store.delete(f"{name}/entries")
-    store.delete(f"{name}/count")
+    store.delete(_entries_key(name))
+
+
+def _entries_key(name: RoundName) -> str:
+    return f"{name}/entries"
+
+
+class Entries:
+    """The entries of one round that rank 0 has read so far."""
+
+    def __init__(self, store: Store, name: RoundName, size: int) -> None:
+        self._reader = ListReader(store, _entries_key(name))
+        self._size = size
+        self._by_rank: dict[int, Any] = {}
+
+    def poll(self) -> list[Any] | None:
+        """Returns the entries in rank order, or None until all ranks have sent theirs."""
+        for batch in self._reader.read_new():
+            self._by_rank.update(batch)
+        return None if len(self._by_rank) < self._size else [self._by_rank[r] for r in range(self._size)]
+
+    def poll_interval(self, waited: float) -> float:
+        """The seconds until the next poll. Long lists are read less often, to leave the store free."""
+        return max(poll_interval(waited, 1), min(2 * self._reader.read_seconds, _MAX_POLL_INTERVAL))
+
+    def absent(self) -> list[int]:
+        return [rank for rank in range(self._size) if rank not in self._by_rank]
 
 
 def outcome_key(number: int) -> str:
     return f"{number}/outcome"
-
-
-def leaders_key(number: int) -> str:
-    """Holds the outcome, if the value under `outcome_key` only says that it is "for leaders"."""
-    return f"{number}/for leaders"
 
 
 def part_key(number: int, node: int) -> str:
@@ -94,8 +97,7 @@ class Outcomes:
                 values.setdefault(part_key(number, node), []).append(part)
             outcome = {"decision": split.common, "has parts": True}
         if leaders and "decision" in outcome:
-            values[leaders_key(number)] = outcome
-            outcome = {"for leaders": True}
+            outcome = outcome | {"for leaders": True}
         self._store.put_many(values)
         self._store.put(outcome_key(number), outcome)
         self._keys[number] = [outcome_key(number), *values]

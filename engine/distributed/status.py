@@ -128,7 +128,7 @@ class StatusPublisher:
             with ignoring(RankFailed, doing="publishing the job's status"):
                 self._merge_reports()
                 entered = self._next_round()
-                if not rounds.count_entries(self._store, entered):
+                if not rounds.has_entries(self._store, entered):
                     entered -= 1
                 self.update(beat=self._heartbeat.number, is_busy=self._heartbeat.was_busy, entered=entered)
                 if not self._watchers:

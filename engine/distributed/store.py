@@ -114,16 +114,7 @@ class Store:
 
     def appended(self, key: str) -> list[Any]:
         """Returns the list under `key`, without the values that are still being appended."""
-        values = []
-        begun = defaultdict[bytes, list[bytes]](list)
-        for line in self._read(key).split():
-            tag, is_last, piece = line.partition(b".")
-            if is_last:
-                values.append(decode(b"".join([*begun.pop(tag, []), piece])))
-            else:
-                tag, _, piece = line.partition(b":")
-                begun[tag].append(piece)
-        return values
+        return ListReader(self, key).read_new()
 
     def count(self, key: str, more: int = 0) -> int:
         """Adds `more` to a counter, and returns its new value."""
@@ -142,6 +133,33 @@ class Store:
         """
         data: bytes = self._call("compare_set", self._prefix + key, _ABSENT, _ABSENT)
         return b"" if data == _ABSENT else data
+
+
+class ListReader:
+    """Reads a list that other ranks are appending to, and decodes each value only once."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self._store = store
+        self._key = key
+        self._offset = 0
+        self._begun = defaultdict[bytes, list[bytes]](list)
+        self.read_seconds = 0.0
+        """How long the last request took. The store sends the whole list each time."""
+
+    def read_new(self) -> list[Any]:
+        began = time.monotonic()
+        data = self._store._read(self._key)
+        self.read_seconds = time.monotonic() - began
+        lines, self._offset = data[self._offset :].split(), len(data)
+        values = []
+        for line in lines:
+            tag, is_last, piece = line.partition(b".")
+            if is_last:
+                values.append(decode(b"".join([*self._begun.pop(tag, []), piece])))
+            else:
+                tag, _, piece = line.partition(b":")
+                self._begun[tag].append(piece)
+        return values
 
 
 class _Connection:

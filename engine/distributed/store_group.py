@@ -22,7 +22,7 @@ from tierctl.engine.distributed.group_timeout import default_group_timeout
 from tierctl.engine.distributed.heartbeat import FailureDetector, Heartbeat, describe_dead, heartbeat_timeout
 from tierctl.engine.distributed.link import Link
 from tierctl.engine.distributed.status import Abort, StatusPublisher
-from tierctl.engine.distributed.store import Store, decode, poll_interval
+from tierctl.engine.distributed.store import Store, decode
 from tierctl.errors import Error, RankFailed, Timeout
 from tierctl.tiers.format.leases import node_name
 from tierctl.tiers.util.log import ignoring
@@ -124,8 +124,8 @@ class StoreGroup(RankGroup):
                     self._outcomes.delete_before(number, is_convenient=leaders)
                 else:
                     outcome = self._read(rounds.outcome_key(number), what, number, began)
-                if "for leaders" in outcome and self.leads_node:
-                    outcome = self._read(rounds.leaders_key(number), what, number, began)
+                if "for leaders" in outcome and not self.leads_node:
+                    return None
                 if "has parts" in outcome:
                     parts = self._read(rounds.part_key(number, self.node), what, number, began)
                     return [outcome["decision"], rounds.part_of(parts, self.node)]
@@ -230,19 +230,15 @@ class StoreGroup(RankGroup):
         began = time.monotonic()
         detector = FailureDetector(self.link.beats, self.timeout, since or began)
         number = name if isinstance(name, int) else math.inf
-
-        def absent() -> list[int]:
-            return rounds.absent_ranks(self.store, name, self.size)
-
-        why = None
+        entries, why = rounds.Entries(self.store, name, self.size), None
         with self._watching():
-            while (entries := rounds.all_entries(self.store, name, self.size)) is None:
-                if why:
+            while (found := entries.poll()) is None:
+                if why:  # It was found before the last poll, so no entry has come just in time.
                     raise RankFailed(why)
-                time.sleep(poll_interval(time.monotonic() - began, 1))
                 stall = self._stall if name == number else None
-                why = self._why_round_fails(number) or detector.check(absent, what, stall)
-        return entries
+                why = self._why_round_fails(number) or detector.check(entries.absent, what, stall)
+                time.sleep(entries.poll_interval(time.monotonic() - began))
+        return found
 
     def wait_for_link(self, is_ready: Callable[[], object], what: str, number: float, since: float) -> None:
         """Waits for `is_ready` in round `number`. Raises if a rank aborts, or rank 0 is dead or late."""
