@@ -56,11 +56,17 @@ def encode_layout(layout: ShardLayout) -> list[Any]:
 
 
 def assign(layouts: Sequence[tuple[list[int], list[Any]]]) -> Assignment:
-    """Checks the distinct layouts, each given with the ranks that have it. Raises `Unsupported`."""
-    holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    """Checks the distinct layouts, each given with the ranks that have it. Raises `Unsupported`.
+
+    In place of its paths, a layout may have the number of an earlier layout with the same paths and indices.
+    """
+    alike: dict[int, list[int]] = defaultdict(list)
     for number, (_, (_, paths)) in enumerate(layouts):
-        for path, form in paths.items():
-            holders[path].append((number, form))
+        alike[paths if isinstance(paths, int) else number].append(number)
+    holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
+    for first in alike:
+        for path, form in layouts[first][1][1].items():
+            holders[path].append((first, form))
     distributions: dict[str, int] = {}
     numbers: dict[object, int] = {}
     groups: dict[tuple[int, ...], int] = {}
@@ -68,7 +74,8 @@ def assign(layouts: Sequence[tuple[list[int], list[Any]]]) -> Assignment:
     for path, found in holders.items():
         if (key := tuple(found)) not in numbers:
             numbers[key] = len(numbers)
-            forms = [(layouts[n][0], ShardForm(*layouts[n][1][0][form])) for n, form in found]
+            held = sorted((number, form) for first, form in found for number in alike[first])
+            forms = [(layouts[n][0], ShardForm(*layouts[n][1][0][form])) for n, form in held]
             by_region = _checked_regions(path, forms)
             if all(form.is_buffer for _, form in forms):
                 by_region = {}

@@ -73,8 +73,10 @@ def test_gaps_and_overlaps_are_refused_on_all_ranks_and_layouts_are_sent_only_wh
     program = """
         from tierctl.engine.save import shard_agreement
 
-        sent, encode = [], shard_agreement.encode_layout
-        shard_agreement.encode_layout = lambda layout: sent.append(step) or encode(layout)
+        sent, encode = [], shard_agreement._to_send
+        shard_agreement._to_send = lambda layout, with_paths: (
+            sent.append((step, with_paths)) or encode(layout, with_paths=with_paths)
+        )
         starts = {1: (0, 2), 2: (0, 2), 3: (0, 1), 4: (0, 2), 5: (0, 0), 6: (2, 0)}
         errors = {}
         with tierctl.Checkpointer(policy) as ckpt:
@@ -93,7 +95,8 @@ def test_gaps_and_overlaps_are_refused_on_all_ranks_and_layouts_are_sent_only_wh
     """
     node_policy(site, lustre={})
     results = results_of(site, "aaa", program)
-    assert [sent for sent, _ in results] == [[], [1, 3, 5, 6], [1, 3, 6]]
+    assert [[step for step, _ in sent] for sent, _ in results] == [[], [1, 3, 5, 6], [1, 3, 6]]
+    assert [{with_paths for _, with_paths in sent} for sent, _ in results] == [set(), {True}, {False}]
     for _, errors in results:
         assert errors.keys() == {3, 5}
         assert "w cannot be saved: Shards of ranks 1-2 overlap at its element [1]" in errors[3]
