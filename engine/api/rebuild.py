@@ -10,7 +10,7 @@ from tierctl.engine.mover.protocol import RebuildOrder
 from tierctl.engine.mover.rebuild_orders import RebuildPlan, TierShares, list_shares
 from tierctl.engine.mover.replica_peers import replicated_tiers
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
-from tierctl.errors import SaveFailed
+from tierctl.errors import Error
 from tierctl.policies.planning.generations import finish_of, newest_start
 from tierctl.tiers.format.leases import is_running
 from tierctl.tiers.inventory import Inventory
@@ -66,7 +66,7 @@ class ReplicaRebuild:
 
     def close(self, deadline: Deadline) -> None:
         """Waits for a rebuild that has started, since a node that exits no longer serves its parts."""
-        with ignoring(SaveFailed, doing="rebuilding replicas"):  # The mover has warned, and nothing is lost.
+        with ignoring(Error, doing="rebuilding replicas"):  # The mover warns, and the job has saved nothing.
             self._wait("close", deadline)
 
     def _wait(self, call: str, deadline: Deadline) -> None:

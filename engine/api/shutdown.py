@@ -83,7 +83,7 @@ class Shutdown:
         try:
             if runtime.last_save:
                 self._complete_saves(deadline, is_clean=failure is None)
-            elif failure is None:
+            elif failure is None and not runtime.schedule.is_preempted:
                 runtime.rebuild.close(deadline)
         except BaseException as error:
             self._record_failure()

@@ -1,27 +1,25 @@
 """`MoverClient`: everything that a rank asks of its node's mover."""
 
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
-from tierctl.engine.distributed.group_timeout import SaveStall
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.store_group import StoreGroup
-from tierctl.engine.memory.slots import residents_of
 from tierctl.engine.mover.confirmations import Confirmations
 from tierctl.engine.mover.copy_waits import CopyWaits, raise_failures
 from tierctl.engine.mover.events import EventQueue, forwarder, receive
+from tierctl.engine.mover.memory_waits import MemoryWaits
 from tierctl.engine.mover.process import MoverProcess
 from tierctl.engine.mover.protocol import Message, MoverSetup, MoverStatus, RebuildOrder
 from tierctl.engine.mover.replica_peers import place_replicas
 from tierctl.engine.storage.journal import Event, OnEvent
 from tierctl.engine.storage.run import Run
-from tierctl.errors import Full, RankFailed, Replaced, SaveFailed, Timeout, Unreachable, UsageError
+from tierctl.errors import RankFailed, Replaced, SaveFailed, Timeout, Unreachable, UsageError
 from tierctl.policies.planning.placement import Placement
 from tierctl.tiers import layout
 from tierctl.tiers.layout import Generation, Position
@@ -51,20 +49,16 @@ class MoverClient:
         """On rank 0 of a job that has replicas: where they go."""
         self._run = run
         self._ranks = ranks
-        self._process = MoverProcess(run.policy, MoverSetup(), self.events.put)
+        self._set_up(MoverSetup())
         self._generation: Generation | None = None
         self._confirmations: Confirmations | None = None
         self._sending = threading.Lock()
-        self._evicting = threading.Lock()
-        self._last_stall: tuple[int, float, SaveStall] | None = None
-        """The step, the end time and the timer of the last wait for memory."""
-        self._waits = CopyWaits(run.policy, self._process)
         self._rpc_methods: dict[str, Callable[..., Any]] = {
             "read": PeerServer(run).read,
             "event": partial(receive, self.events),
-            "evict": self._evict,
+            "evict": lambda *arguments: self._memory_waits.evict(*arguments),
             "flush": self.flush,
-            "wait": lambda *arguments: self._waits.wait(*arguments),
+            "wait": lambda *arguments: self._copy_waits.wait(*arguments),
         }
 
     def connect(self, ranks: StoreGroup) -> None:
@@ -76,12 +70,9 @@ class MoverClient:
         setup = MoverSetup(node=ranks.node, nodes=ranks.node_count, peers=peers, listener=served)
         if ranks.leads_node and not ranks.is_first:
             self.events = forwarder(self.network.clients[0])
-        self._process = MoverProcess(self._run.policy, setup, self.events.put)
+        self._set_up(setup)
         if peers and ranks.leads_node:
             self._confirmations = Confirmations(ranks, self._process, self._confirm)
-        self._waits = CopyWaits(
-            self._run.policy, self._process, None if ranks.is_first else self._wait_on_first_node
-        )
 
     def close(self, timeout: float) -> None:
         """Waits up to `timeout` for the mover to exit. If it has work left, it continues and exits later."""
@@ -132,7 +123,7 @@ class MoverClient:
         self._send(event)
 
     def record(self, event: Event) -> None:
-        """Records an event that all ranks have. It is stored only if the job has saved, or once it does."""
+        """Records an event that all ranks have. It is stored once the job saves or rebuilds replicas."""
         if self._ranks.is_first:
             self._process.record(event)
 
@@ -220,6 +211,19 @@ class MoverClient:
         else:
             reply.result()
 
+    def _set_up(self, setup: MoverSetup) -> None:
+        run, ranks = self._run, self._ranks
+
+        def send(**changes: Any) -> int:
+            return self._send(generation=self._generation, **changes)
+
+        self._process = process = MoverProcess(run.policy, setup, self.events.put)
+        self._copy_waits = CopyWaits(
+            run.policy, process, None if ranks.is_first else self._wait_on_first_node
+        )
+        flush = partial(self._call, 0, "flush")
+        self._memory_waits = MemoryWaits(run, ranks, process, send, flush, self.raise_if_replaced)
+
     def _send(
         self, event: Event | None = None, whole: Mapping[str, str] | None = None, **changes: Any
     ) -> int:
@@ -286,53 +290,6 @@ class MoverClient:
     def _wait_on_first_node(self, *arguments: Any) -> None:
         self._call(0, "wait", *arguments)
         self.network.clients[0].close()  # An idle connection would hold a thread of rank 0.
-
-    # These run on the rank that leads the node, for itself or for another rank.
-
-    def _evict(self, residents: list[str], step: int) -> None:
-        memory, *lower = self._run.tiers.values()
-        what = f'step {step} to get memory on tier "{memory.name}"'
-        has_asked_for_flush = False
-
-        def has_room() -> bool:
-            self.raise_if_replaced()
-            return not set(residents) <= set(residents_of(memory))
-
-        def is_done(status: MoverStatus) -> bool:
-            if has_room() or (status.needs_flush == residents[0] and not has_asked_for_flush):
-                return True
-            if not lower and status.is_drained(serial):
-                raise Full(
-                    f'tier "{memory.name}" has no room for step {step}, and no other tier could take '
-                    f"{residents[0]}; raise its capacity, keep fewer checkpoints, or add a tier"
-                )
-            went_on = stall.seconds > 0.1 and self._ranks.has_open_round()
-            if message := stall.check(status.explain(what), others_are_training=went_on):
-                raise Timeout(message)
-            return False
-
-        with self._evicting:
-            if has_room():
-                return
-            stall = self._stall_of(step)
-            serial = self._send(
-                evict=residents[0], generation=self._generation, commit_tier=memory.name, incoming=None
-            )
-            try:
-                self._process.wait(is_done, what, None)
-                while not has_room():
-                    has_asked_for_flush = True
-                    self._call(0, "flush", residents[0])
-                    self._process.wait(is_done, what, None)
-            finally:
-                self._last_stall = step, time.monotonic(), stall
-                self._send(evict=None)
-
-    def _stall_of(self, step: int) -> SaveStall:
-        """Returns the timer that all of one save's waits for memory share, across ranks and evictions."""
-        if (last := self._last_stall) and last[0] == step and time.monotonic() - last[1] < 1:
-            return last[2]
-        return SaveStall(self._ranks.group_timeout)
 
 
 def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from support.ranks import node_policy, outcomes_of, results_of, steps_on, wipe_node
+from support.training import assert_same
 from tierctl.engine.mover.replica_peers import failure_domain
 
 RACKS = dict(zip("abcdefgh", "xxyyzzww", strict=True))
@@ -136,6 +137,28 @@ def test_parts_of_which_both_copies_were_lost_are_rebuilt_from_the_shared_tier(s
     lose(site, "ac")
     resume(site, "ebgd")
     assert shares(site, "nvme", 1) == {"e": ([0], [2]), "b": ([1], [3]), "g": ([2], [0]), "d": ([3], [1])}
+
+
+@pytest.mark.long
+def test_a_job_that_goes_on_with_fewer_nodes_rebuilds_in_the_background(site):
+    node_policy(site, host=TWICE, lustre={"promote": "manual"})
+    program = """
+        state = parallel_state("fsdp", width=16)
+        ckpt = tierctl.Checkpointer(policy, on_event=(events := []).append)
+        if not ckpt.restore(state):
+            train_on(state, [1], rank)
+            ckpt.save(1, state)
+            ckpt.wait()
+        elif size == 2 and rank == 0:
+            wait_for(lambda: [event.action for event in events].count("rebuild") == 2, "the rebuild")
+        result = gathered(state)
+        dist.barrier()
+    """
+    saved = results_of(site, "ace", program, racks=RACKS)
+    lose(site, "e")
+    results_of(site, "ca", program, racks=RACKS)
+    lose(site, "a")
+    assert_same(results_of(site, "c", program)[0], saved[0])
 
 
 @pytest.mark.long
