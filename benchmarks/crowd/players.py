@@ -24,6 +24,7 @@ from tierctl.engine.distributed.store import _ABSENT, Store, decode, poll_interv
 PROCESSES = 2
 _SILENCE = 60.0
 _TASKS_PER_TURN = 64
+_MIN_PAUSE = 0.005
 _FETCHED_ON_DEMAND = ("addresses",)
 _PERIODIC_KEYS = ("/status", "/relays")
 
@@ -97,7 +98,8 @@ class _Player:
                 self._counts["CPU ns"] = time.process_time_ns() - cpu
                 self._pipe.send(self._counts)
                 self._counts, is_awaited, cpu = Counter(), False, time.process_time_ns()
-            if self._pipe.poll(max(0, self._tasks[0][0] - time.monotonic())):
+            pause = self._tasks[0][0] - time.monotonic()
+            if self._pipe.poll(0 if pause <= 0 else max(pause, _MIN_PAUSE)):
                 is_awaited |= self._handle(self._pipe.recv())
 
     def _start(self, task: Task, delay: float = 0) -> None:

@@ -27,6 +27,7 @@ from tierctl.tiers.format.manifest import Manifest, Weights
 from tierctl.tiers.format.marks import Start
 from tierctl.tiers.layout import SECTIONS
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.log import LogRelay, ignoring, log
 
 OUT_OF_MEMORY = "this process is out of memory"
@@ -151,7 +152,8 @@ class Committer:
 
         def decide(reports: list[Any]) -> PerNode:
             assert self.generation
-            ranks = [RankReady(*report) for report in reports]
+            with collector_paused():
+                ranks = [RankReady(*report) for report in reports]
             plan = plan_commit(self.run, self.group, self.generation, request.step, ranks, check)
             rooms = [Room.of([ranks[rank] for rank in node]) for node in self.group.nodes]
             return PerNode(plan.model_dump(mode="json"), rooms)
@@ -259,6 +261,7 @@ class _Attempt:
             findings=self.committer.divergence.findings(part, history) if history else [],
         )
 
+    @collector_paused()
     def _summarize(self, reports: list[Any]) -> PerNode:
         """On rank 0: makes the manifest, and adds up the sizes of each node's parts."""
         parts = [_PartWritten(*report) for report in reports]

@@ -5,10 +5,10 @@ from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.large_values import Ticket
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.restore.merge_records import MergedRecord, merge_records
 from tierctl.engine.state.restore.shard_index import ShardIndex, explaining_out_of_memory
 from tierctl.engine.storage.reader import Reader
+from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.threads import pipeline
 
 _MIN_MERGING_RANKS = 128

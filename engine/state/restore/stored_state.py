@@ -3,7 +3,6 @@
 from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple, Protocol
 
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node
@@ -16,6 +15,7 @@ from tierctl.engine.state.restore.reshard import OnOverwrite
 from tierctl.engine.state.restore.verdict import Report
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
 from tierctl.errors import Mismatch
+from tierctl.tiers.util.gc_pause import collector_paused
 
 
 class StoredTree(NamedTuple):

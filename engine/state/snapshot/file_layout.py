@@ -13,7 +13,6 @@ import torch
 
 from tierctl._native import CHUNK
 from tierctl.engine.state.flatten.converters import dtype_name, torch_dtype
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.sparse_quantized import QUANTIZED
 from tierctl.engine.state.shards.strides import row_major_strides
 from tierctl.errors import Corrupt, Mismatch, Unsupported
@@ -22,6 +21,7 @@ from tierctl.tiers.format.limits import MAX_DIMENSIONS, MAX_ELEMENTS
 from tierctl.tiers.format.record import are_dense_strides, is_shape
 from tierctl.tiers.format.shards import SHARD_SCOPE
 from tierctl.tiers.layout import SECTIONS, Section
+from tierctl.tiers.util.gc_pause import collector_paused
 
 # Other dtypes are stored as bytes, and the record has the real dtype.
 SAFETENSORS_DTYPES = {
