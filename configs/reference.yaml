@@ -1,5 +1,6 @@
 # A 500B-parameter run on 640 nodes for 76 days. A checkpoint is 7 TB, or 11 GB a node, and one is
-# saved every hour. The parallel file system keeps the last three, and the archive one a day.
+# saved to memory every 3 minutes. The parallel file system takes one an hour and keeps the last three,
+# and the archive keeps one a day. With a failure every 2.78 hours, over 95% of the time is useful work.
 # Set the run's name, the paths and the bucket, then run
 #   tierctl -c reference.yaml check
 run: reference-500b
@@ -7,17 +8,21 @@ timezone: UTC                   # The time zone of the daily rule.
 rto: 10m                        # Recovery time objective: "tierctl drill" fails if a restore takes longer.
 
 save:
-  every: 1h                     # Or auto, together with mtbf; "tierctl simulate --every" compares them.
+  every: 3m                     # Or auto, together with mtbf; "tierctl simulate --every" compares them.
 
 tiers:                          # Fastest first.
+  # Nearly every restart resumes from here, so /dev/shm must outlive the job's processes.
   - name: host
     driver: memory
     path: /dev/shm/tierctl
-    capacity: 24GB              # On each node: its share of two checkpoints.
+    replicas: 2                 # Another node has each share too, so a lost node costs minutes of work.
+    capacity: 72GB              # On each node, two shares of three checkpoints: the last one, the one being
+                                # saved, and one that a slow drain holds up. Normally 44 GB is in use.
 
   - name: nvme
     driver: local
     path: /local/ckpt
+    every: 30m                  # 525 GB a day on each node: 0.14 drive writes per day of a 3.84 TB drive.
     keep: {last: 2}
 
   # Plan for 28 TB, which is three copies and the one being written, and 7 TB more for each day
@@ -25,6 +30,7 @@ tiers:                          # Fastest first.
   - name: lustre
     driver: lustre              # Stripes each part by its size, unless you set stripe_count and stripe_size.
     path: /lustre/proj/ckpt
+    every: 1h
     keep: {last: 3}
 
   # Filled by "tierctl -c reference.yaml archive". Run that every night, soon after midnight in the

@@ -19,10 +19,24 @@ from tierctl.engine.operations.save_stats import save_stats
 from tierctl.engine.storage.journal import read_journal
 from tierctl.engine.storage.run import Run
 from tierctl.errors import NotFound, Unreachable, UsageError
-from tierctl.policies.capacity.scenario import BYTES_PER_PARAMETER, DAY, ParameterSize, Scenario, Speed
+from tierctl.policies.capacity.scenario import (
+    BYTES_PER_PARAMETER,
+    DAY,
+    FailureModel,
+    ParameterSize,
+    Scenario,
+    Speed,
+)
 from tierctl.policies.config.fields import suggest
 from tierctl.policies.config.schema import Policy
-from tierctl.policies.config.units import format_size, parse_duration, parse_number, parse_rate, parse_size
+from tierctl.policies.config.units import (
+    format_size,
+    parse_duration,
+    parse_number,
+    parse_pause,
+    parse_rate,
+    parse_size,
+)
 from tierctl.policies.planning.lineage import LATEST
 from tierctl.tiers.format.marks import Start
 from tierctl.tools.options import duration, file, parse_name, parse_pair, parsed, positive, typed
@@ -80,6 +94,8 @@ _STALL = "How long a save stalls training. Default: the time to write the first 
 _PER_STEP = "How much a milestone's metric grows with each step. Repeatable."
 _RATE = "The total speed of a shared tier, or one node's speed on a per-node tier. Repeatable."
 _BENCH = 'A file from "tierctl bench --to". Repeat it for nodes that measured at the same time.'
+_RESTART = "The time from a failure until the restore begins."
+_NODE_FAILURES = "The fraction of the failures that also destroy one node's tiers."
 
 
 @dataclass(frozen=True)
@@ -102,6 +118,8 @@ class ScenarioOptions:
     data_parallel: Annotated[int | None, positive("--data-parallel", _REPLICAS, "--dp")] = None
     broadcast: Annotated[bool, typer.Option(help=_BROADCAST)] = True
     mtbf: Annotated[float | None, duration("--mtbf", _MTBF)] = None
+    restart: Annotated[str, typer.Option(metavar="DURATION", help=_RESTART)] = "5m"
+    node_failures: Annotated[str, typer.Option(metavar="SHARE", help=_NODE_FAILURES)] = "30%"
     stall: Annotated[float | None, duration("--stall", _STALL)] = None
     step_time: Annotated[float | None, duration("--step-time", "How long one training step takes.")] = None
     per_step: Annotated[list[str] | None, typer.Option(metavar="METRIC=N", help=_PER_STEP)] = None
@@ -129,6 +147,12 @@ class ScenarioOptions:
             step_time=self.step_time or base.step_time,
             per_step=dict(parse_pair("--per-step", text, _parse_amount) for text in self.per_step or ()),
             speeds=self._measured_speeds(policies) | by_tier("--rate", self.rate, _parse_speed, policies),
+        )
+
+    def failure_model(self) -> FailureModel:
+        return FailureModel(
+            node_share=parsed("--node-failures", self.node_failures, parse_share),
+            restart=parsed("--restart", self.restart, parse_pause),
         )
 
     @functools.cached_property

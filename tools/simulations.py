@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from tierctl.errors import UsageError
-from tierctl.policies.capacity.scenario import DAY, Scenario, Timing
-from tierctl.policies.capacity.simulate.simulation import FailureModel, Outcome
+from tierctl.policies.capacity.scenario import DAY, FailureModel, Scenario, Timing
+from tierctl.policies.capacity.simulate.simulation import Outcome
 from tierctl.policies.capacity.sizing import omissions
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.config.units import parse_interval

@@ -22,7 +22,7 @@ _TEMPLATE = """\
 # Where this run's checkpoints are stored, and which are kept. Test it with "tierctl check".
 run: {run}
 save:
-  every: 30m          # how often ckpt.due(step) is true; or "500 steps"
+{interval}
   on_signal: SIGTERM  # on a preemption ckpt.due is true; leave the loop with "if ckpt.stopping: break"
 tiers:                # fastest first
 {memory}{disk}{shared}
@@ -33,20 +33,32 @@ tiers:                # fastest first
   #   promote: nightly
   #   keep: {{daily: 30}}
 """
+_FIXED_INTERVAL = '  every: 30m          # how often ckpt.due(step) is true; or "500 steps"'
+_AUTOMATIC_INTERVAL = """\
+  every: auto         # ckpt.due(step) is true every few minutes while saves are quick; or "3m", "500 steps"
+  mtbf: 3h            # the mean time between failures; "tierctl status" shows the one seen so far
+  min_interval: 3m
+  max_interval: 30m"""
 _MEMORY = """\
-  # Each save is written here first, and survives a crash of the trainer. It needs room for two checkpoints.
+  # Each save is written here first, and survives a crash of the trainer. It needs room for {room}.
   # By default it uses up to half of this file system; to change that, add "capacity: 80GB".
   - name: host
     driver: memory
     path: {path}
-
+{replicas}
+"""
+_ROOM_WITH_REPLICAS = """four times
+  # this node's share: two checkpoints with their replicas. With less, every save also goes to the disk"""
+_REPLICAS = """\
+    replicas: 2       # another node has each node's share too, so that a lost node costs only minutes
 """
 _DISK = """\
-  # A disk of this node.
+  # A disk of this node. It takes 48 checkpoints a day, which for 80 GB on a node is one write of a whole
+  # 3.84 TB drive. "tierctl size --flash disk=3.84TB" shows this wear, and the goodput, for your run.
   - name: disk
     driver: local
     path: {path}
-    keep: {{last: {last}}}
+{every}    keep: {{last: {last}}}
 
 """
 _SHARED = """\
@@ -54,7 +66,7 @@ _SHARED = """\
   - name: shared
     driver: {driver}
     path: {path}
-    keep: {{last: 3, daily: 7}}
+{every}    keep: {{last: 3, daily: 7}}
 """
 
 
@@ -99,14 +111,33 @@ def choose_paths(mounts: list[Mount], folder: str) -> TierPaths:
     return TierPaths(folder_on(best(MEMORY_TYPES)), disk if disk or shared else "checkpoints", shared, driver)
 
 
-def starter_policy(run: str | None, folder: str, paths: TierPaths) -> str:
-    """Returns the text of the policy. Raises PolicyError if `run` is not a valid name."""
+def starter_policy(run: str | None, folder: str, paths: TierPaths, *, cluster: bool = False) -> str:
+    """Returns the text of the policy. Raises PolicyError if `run` is not a valid name.
+
+    A `cluster` fails often, so it saves to replicated memory every few minutes, and to other tiers less.
+    """
+    is_frequent = cluster and paths.memory is not None
+
+    def every(interval: str) -> str:
+        return f"    every: {interval}\n" * is_frequent
+
     default_name = re.sub(r"[^\w.-]+", "-", os.path.basename(folder)).strip(".-")[:50] or "run"
-    shared = _SHARED.format(driver=paths.shared_driver, path=_quoted(paths.shared or "/shared/checkpoints"))
+    memory = _MEMORY.format(
+        path=_quoted(paths.memory or ""),
+        room=_ROOM_WITH_REPLICAS if is_frequent else "two checkpoints",
+        replicas=_REPLICAS * is_frequent,
+    )
+    disk = _DISK.format(path=_quoted(paths.disk or ""), every=every("30m"), last=2 if paths.shared else 3)
+    shared = _SHARED.format(
+        driver=paths.shared_driver,
+        path=_quoted(paths.shared or "/shared/checkpoints"),
+        every=every("1h" if paths.disk else "30m"),
+    )
     text = _TEMPLATE.format(
         run=_quoted(default_name if run is None else run),
-        memory=_MEMORY.format(path=_quoted(paths.memory)) if paths.memory else "",
-        disk=_DISK.format(path=_quoted(paths.disk), last=2 if paths.shared else 3) if paths.disk else "",
+        interval=_AUTOMATIC_INTERVAL if is_frequent else _FIXED_INTERVAL,
+        memory=memory if paths.memory else "",
+        disk=disk if paths.disk else "",
         shared=shared if paths.shared else re.sub(r"(?m)^  (?!#)", "  # ", shared),
     )
     load_policy(yaml.safe_load(text))

@@ -35,6 +35,11 @@ class CopyCounts:
         """The time between two copies that the tier takes, if every save were a new best."""
         return self._gap(with_scattered=True)
 
+    @property
+    def longest_gap(self) -> float:
+        """The time between two copies that the tier takes, if no save is a new best."""
+        return self._gap(with_scattered=False)
+
     def _gap(self, *, with_scattered: bool) -> float:
         interval = self.timing.interval
         if not self.is_filled:
@@ -55,7 +60,7 @@ class CopyCounts:
         """How far the tier's newest copy can be behind. Rules and nightly jobs pick only from past saves."""
         timing = self.timing
         source = timing.source(self.tier)
-        gap = self._gap(with_scattered=False)
+        gap = self.longest_gap
         between = gap + timing.interval if gap > timing.interval else gap
         if source and self.tier.promote == "nightly":
             return max(gap, DAY) + replace(self, tier=source).staleness + timing.write(self.tier)
@@ -100,11 +105,13 @@ class CopyCounts:
 
     @property
     def _is_spill_tier(self) -> bool:
-        """Whether each save must first move the previous one to this tier, since memory holds only one."""
+        """Whether each save must first move an earlier one to this tier, since memory has no free slot."""
         timing = self.timing
         first, *lower = timing.policy.training_tiers
-        is_tight = first.is_memory and timing.capacity(first) < 2 * timing.footprint(first)
-        return is_tight and self.tier in lower[:1]
+        if not (first.is_memory and self.tier in lower[:1]):
+            return False
+        slots = replace(self, tier=first, of_weights=False)._recent + 1
+        return timing.capacity(first) < slots * timing.footprint(first)
 
     @property
     def _offered(self) -> float:

@@ -11,6 +11,8 @@ from tierctl.policies.config.units import Interval
 from tierctl.policies.planning.cadence import auto_interval, pacing_tiers
 
 DAY = 86_400.0
+_NETWORK_RATE = 1e9
+"""The bytes a second that a node is assumed to send to another node or to a shared tier."""
 
 
 class ParameterSize(NamedTuple):
@@ -78,6 +80,20 @@ class Scenario:
 
 
 @dataclass(frozen=True)
+class FailureModel:
+    """How things fail. Only this and the MTBF determine the failures, so every policy gets the same."""
+
+    seed: int = 0
+    node_share: float = 0.3
+    """The fraction of the job's failures that also lose a node's memory and disk."""
+    restart: float = 300.0
+    """The seconds from a failure until the restore begins."""
+    tier_mtbf: float | None = None
+    """The mean seconds between outages of each shared tier."""
+    outage: float = 3600.0
+
+
+@dataclass(frozen=True)
 class Timing:
     """How long things take under one policy, in seconds."""
 
@@ -88,7 +104,7 @@ class Timing:
     def mtbf(self) -> float | None:
         return self.scenario.mtbf or self.policy.save.mtbf
 
-    @property
+    @cached_property
     def committing(self) -> TierPolicy:
         """The tier that saves go to. They skip a memory tier that is too small for one checkpoint."""
         first, *lower = self.policy.training_tiers
@@ -97,8 +113,15 @@ class Timing:
 
     @property
     def stall(self) -> float:
-        """A save goes through all its bytes, also those of a base that the tier has."""
-        return self.scenario.stall or self.footprint(self.committing) / self.speed(self.committing).write
+        return self.scenario.stall or self.save(self.committing)
+
+    def save(self, tier: TierPolicy) -> float:
+        """The time to save straight to a tier.
+
+        A save goes through all its bytes, also those of a base that the tier has. The movers make the
+        replicas afterwards, which takes `replication`.
+        """
+        return self.footprint(tier) / self.replicas(tier) / self.speed(tier).write
 
     @property
     def drain(self) -> float:
@@ -142,6 +165,15 @@ class Timing:
     def replicas(self, tier: TierPolicy) -> int:
         return min(tier.replicas, self.scenario.nodes)
 
+    def fetch(self, tier: TierPolicy) -> float:
+        """The time for a node to get another node's share of a checkpoint on this tier."""
+        return self.copy_size(tier) / self.scenario.nodes / _NETWORK_RATE
+
+    def replication(self, tier: TierPolicy) -> float:
+        """The time from a copy's sealing until it has all its replicas."""
+        throttled = max(1, _NETWORK_RATE / (tier.bandwidth or math.inf))
+        return (self.replicas(tier) - 1) * self.fetch(tier) * throttled
+
     def footprint(self, tier: TierPolicy) -> int:
         """The bytes of one copy with its components, on all nodes together and with its replicas."""
         return sum(self.sections_on(tier))
@@ -156,6 +188,17 @@ class Timing:
 
     def capacity(self, tier: TierPolicy) -> float:
         return (tier.capacity or math.inf) * self.units(tier)
+
+    def as_one_node(self) -> Policy:
+        """The policy for a single node with whole checkpoints, and room for as many as all nodes have."""
+
+        def pooled(tier: TierPolicy) -> TierPolicy:
+            if not tier.capacity:
+                return tier
+            capacity = max(1, round(self.capacity(tier) / self.replicas(tier)))
+            return tier.model_copy(update={"capacity": capacity})
+
+        return self.policy.model_copy(update={"tiers": tuple(map(pooled, self.policy.tiers))})
 
     def source(self, tier: TierPolicy) -> TierPolicy | None:
         """The tier that this one copies from: the first disk, or for a command the first shared one."""
@@ -189,13 +232,15 @@ class Timing:
         source = self.source(tier)
         return self.arrival(source) + self.write(tier) if source else self.stall
 
-    def restore(self, tier: TierPolicy) -> float:
-        return self.copy_size(tier) * self.scenario.reads_per_restore / self.speed(tier).read
+    def restore(self, tier: TierPolicy, *, after_loss: bool = False) -> float:
+        """The time to read a checkpoint. `after_loss` of a node, its replacement first fetches a replica."""
+        fetch = self.fetch(tier) if after_loss and tier.per_node else 0
+        return fetch + self.copy_size(tier) * self.scenario.reads_per_restore / self.speed(tier).read
 
 
 def _assumed_speed(tier: TierPolicy, nodes: int) -> Speed:
     if tier.per_node:
         rate = 10e9 if tier.is_memory else 2e9
     else:
-        rate = min(nodes * 1e9, 2e9 if "://" in tier.path else 50e9)
+        rate = min(nodes * _NETWORK_RATE, 2e9 if "://" in tier.path else 50e9)
     return Speed(rate, rate, "assumed")

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta, tzinfo
 
 from tierctl.policies.config.schema import Policy, Save, TierPolicy
 from tierctl.policies.config.units import Interval
@@ -38,6 +39,16 @@ def pacing_tiers(policy: Policy) -> list[TierPolicy]:
     """The tiers that take every checkpoint, and so fall behind if saves come faster than they write."""
     unthinned = (tier for tier in policy.tiers if tier.promote == "auto" and not tier.every)
     return [tier for tier in unthinned if any(rule.keeps_recent for rule in tier.keep_rules)]
+
+
+def interval_of(every: Interval, step: int, time: datetime, zone: tzinfo) -> float:
+    """Numbers the interval of a tier's `every` in which a checkpoint was saved."""
+    if every.seconds is None:
+        return step // (every.steps or 1)
+    # Intervals of an hour or less ignore daylight saving, which would merge two of them.
+    offset = time.astimezone(zone).utcoffset() or timedelta()
+    shift = offset.total_seconds() if every.seconds > 3600 else offset.total_seconds() % 3600
+    return (time.timestamp() + shift) // every.seconds
 
 
 @dataclass

@@ -90,7 +90,7 @@ def test_dalys_interval_and_the_mtbf_of_a_real_run(site):
 def test_the_reference_run_fits(site):
     site.policy_file.write_text(REFERENCE.read_text())
     report = size(site, "--params", "500B", "--bytes-per-param", 14, "--nodes", 640, "--days", 76)
-    assert report["fits"] and report["host"]["peak_bytes"] == 2 * 7 * TB / 640
+    assert report["fits"] and report["host"]["peak_bytes"] == 4 * 7 * TB / 640
     assert (report["lustre"]["peak_bytes"], report["archive"]["copies_kept"]) == (28 * TB, 77)
 
 

@@ -11,17 +11,21 @@ from tierctl.tiers.drivers.mounts import mounts
 from tierctl.tools import options, render
 from tierctl.tools.starter_policy import choose_paths, starter_policy
 
+_CLUSTER = "Whether jobs have several nodes. Default: yes, if this machine mounts a shared file system."
+
 
 def command(
     ctx: typer.Context,
     file: Annotated[str | None, typer.Argument(metavar="FILE", help="Default: -c, or run.yaml.")] = None,
     run: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the folder's name.")] = None,
+    cluster: Annotated[bool | None, typer.Option("--cluster/--no-cluster", help=_CLUSTER)] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
     dry_run: options.DryRun = False,
 ) -> None:
     """Write a commented policy that works on this machine.
 
-    It chooses the tiers from this machine's mounts. Other commands find ./run.yaml without -c.
+    It chooses the tiers from this machine's mounts. For a cluster, the policy saves to replicated memory
+    every few minutes. Other commands find ./run.yaml without -c.
 
     Examples:
       tierctl init
@@ -34,7 +38,8 @@ def command(
         raise UsageError(f"{path} is a folder; name a file")
     folder = os.path.dirname(os.path.abspath(path))
     tier_paths = choose_paths(mounts(), folder)
-    text = starter_policy(run, folder, tier_paths)
+    is_cluster = tier_paths.shared is not None if cluster is None else cluster
+    text = starter_policy(run, folder, tier_paths, cluster=is_cluster)
     if dry_run:
         print(text, end="")
         return

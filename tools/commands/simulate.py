@@ -7,19 +7,18 @@ from typing import Annotated
 import typer
 
 from tierctl.engine.storage.locate import open_run
-from tierctl.policies.capacity.simulate.simulation import FailureModel, simulate
-from tierctl.policies.config.units import parse_duration, parse_pause
+from tierctl.policies.capacity.goodput import DEFAULT_DAYS
+from tierctl.policies.capacity.simulate.simulation import simulate
+from tierctl.policies.config.units import parse_duration
 from tierctl.tiers.util.urls import without_password
 from tierctl.tools import options, output_file, render
 from tierctl.tools.report import pages
 from tierctl.tools.report.from_simulation import as_page
-from tierctl.tools.scenario_options import ScenarioOptions, parse_share, takes_scenario
+from tierctl.tools.scenario_options import ScenarioOptions, takes_scenario
 from tierctl.tools.simulations import Simulation, caveats, require_feasible, with_interval
 from tierctl.tools.views.simulation import as_data, show
 
 _EVERY = "Simulate each of these intervals in place of save.every."
-_RESTART = "The time from a failure until the restore begins."
-_NODE_FAILURES = "The fraction of the failures that also destroy one node's tiers."
 _TIER_MTBF = "The mean time between outages of each shared tier. Default: no outages."
 
 
@@ -29,8 +28,6 @@ def command(
     given: ScenarioOptions,
     policies: Annotated[list[str] | None, typer.Argument(metavar="POLICY", help="Default: -c.")] = None,
     every: Annotated[list[str] | None, typer.Option(metavar="INTERVAL,...", help=_EVERY)] = None,
-    restart: Annotated[str, typer.Option(metavar="DURATION", help=_RESTART)] = "5m",
-    node_failures: Annotated[str, typer.Option(metavar="SHARE", help=_NODE_FAILURES)] = "30%",
     tier_mtbf: Annotated[float | None, options.duration("--tier-mtbf", _TIER_MTBF)] = None,
     outage: Annotated[str, typer.Option(metavar="DURATION", help="How long each outage lasts.")] = "1h",
     seed: Annotated[int, options.non_negative("--seed", "The same seed gives the same failures.")] = 0,
@@ -49,11 +46,10 @@ def command(
         pages.require_replaceable(page)
     paths = policies or [options.policy_path(ctx)]
     runs = [open_run(path) for path in paths]
-    scenario = replace(given, days=given.days or 30.0).scenario(runs)
-    failure_model = FailureModel(
+    scenario = replace(given, days=given.days or DEFAULT_DAYS).scenario(runs)
+    failure_model = replace(
+        given.failure_model(),
         seed=seed,
-        node_share=options.parsed("--node-failures", node_failures, parse_share),
-        restart=options.parsed("--restart", restart, parse_pause),
         tier_mtbf=tier_mtbf,
         outage=options.parsed("--outage", outage, parse_duration),
     )

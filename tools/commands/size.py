@@ -7,12 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
+from tierctl.policies.capacity.advice import better_policy
+from tierctl.policies.capacity.goodput import expected_goodput
 from tierctl.policies.capacity.scenario import Timing
 from tierctl.policies.capacity.sizing import Margins, TierSize, capacity_problems, omissions, size_tier
 from tierctl.policies.config.units import format_duration, format_rate, format_size, parse_size
 from tierctl.policies.planning.cadence import daly
 from tierctl.tools import options, render
 from tierctl.tools.scenario_options import ScenarioOptions, by_tier, parse_share, takes_scenario
+from tierctl.tools.views import advice as advice_view
 
 _WINDOW = "How long a copy may take. Default: until the next one."
 _HEADROOM = "The safety margin to add to each tier's peak occupancy."
@@ -56,8 +59,9 @@ def command(
 ) -> None:
     """Compute what each tier needs, and how often to save.
 
-    It shows the space and the bandwidth that the policy needs on each tier. Without a policy, it shows only
-    the checkpoint's size and the best save interval, by Daly's formula.
+    It shows the space and the bandwidth that the policy needs on each tier. With an MTBF, it shows the
+    goodput, and the lines that would raise it. Without a policy, it shows only the checkpoint's size and the
+    best save interval, by Daly's formula.
 
     Examples:
       tierctl size
@@ -73,6 +77,10 @@ def command(
     cost, mtbf = (timing.stall, timing.mtbf) if timing else (scenario.stall, scenario.mtbf)
     tiers = [size_tier(timing, tier, margins) for tier in timing.policy.tiers] if timing else []
     problems = [text for tier in tiers if timing for text in capacity_problems(timing, tier)]
+    failures, goodput, advice = given.failure_model(), None, None
+    if timing and mtbf:
+        goodput = expected_goodput(timing, failures, mtbf)
+        advice = better_policy(timing, failures, mtbf, margins)
     result = {
         "run": timing and timing.policy.run,
         "bytes": scenario.bytes,
@@ -85,6 +93,8 @@ def command(
         "drain_seconds": timing and timing.drain,
         "mtbf_seconds": mtbf,
         "daly_seconds": daly(cost, mtbf) if cost and mtbf else None,
+        "goodput": goodput,
+        "advice": advice and advice_view.as_data(advice),
         "fits": not problems,
         "problems": problems,
         "tiers": list(map(asdict, tiers)),
@@ -93,6 +103,11 @@ def command(
         render.as_json(result)
     else:
         _show(result, tiers)
+        if advice and goodput is not None:
+            advice_view.show(advice, goodput, tiers, scenario.nodes)
+    for tier in timing.policy.tiers if timing and not as_json else ():
+        if tier.per_node and not (tier.is_memory or tier.capacity or tier.name in drive_sizes):
+            render.note(f'for the drive writes per day of tier "{tier.name}", give --flash {tier.name}=SIZE')
     for omission in omissions(timing) if timing else ():
         render.warning(omission)
 
@@ -121,7 +136,11 @@ def _show(result: dict[str, Any], tiers: list[TierSize]) -> None:
         render.line(f"with {inputs}, Daly's interval is {format_duration(best)}{limit}")
     else:
         missing = "--mtbf" if cost else "--stall" if mtbf else "--stall and --mtbf"
-        render.line(f"for Daly's interval, give {missing}")
+        render.line(f"for Daly's interval{' and the goodput' * bool(tiers)}, give {missing}")
+    if (goodput := result["goodput"]) is not None:
+        render.line(
+            f"the expected goodput is {goodput:.1%}: the share of the time spent on work that is kept"
+        )
     for problem in result["problems"]:
         render.line(f"does not fit: {problem}")
     if any(tier.rate_basis == "assumed" for tier in tiers):

@@ -1,7 +1,7 @@
 """Gathers a page's content from simulations."""
 
-from tierctl.policies.capacity.scenario import DAY, Timing
-from tierctl.policies.capacity.simulate.simulation import FailureModel, Outcome
+from tierctl.policies.capacity.scenario import DAY, FailureModel, Timing
+from tierctl.policies.capacity.simulate.simulation import Outcome
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tiers.layout import checkpoint_of

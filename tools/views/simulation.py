@@ -18,11 +18,12 @@ _SPARKLINE_WIDTH = 40
 def as_data(simulation: Simulation) -> dict[str, Any]:
     path, timing, outcome = simulation
     history = outcome.history
+    peaks = {tier.name: _peaks(history, tier.name) for tier in timing.policy.tiers}
     tiers = [
         {
             "name": tier.name,
             "per_node": tier.per_node,
-            "peak_bytes": history.peak(tier.name) / timing.units(tier),
+            "peak_bytes": max(peaks[tier.name]) / timing.units(tier),
             "mean_bytes": history.mean(tier.name) / timing.units(tier),
             "copies_made": sum(bool(stay.sealed) for stay in history.stays if stay.tier == tier.name),
             "copies_left": sum(map(is_id, _left_on(history, tier.name))),
@@ -31,7 +32,7 @@ def as_data(simulation: Simulation) -> dict[str, Any]:
             "restores": outcome.restores[tier.name],
             "given_up": outcome.given_up[tier.name],
             "was_full": tier.name in outcome.was_full,
-            "occupancy": [size / timing.units(tier) for size in _peaks(history, tier.name)],
+            "occupancy": [size / timing.units(tier) for size in peaks[tier.name]],
         }
         for tier in timing.policy.tiers
     ]

@@ -4,12 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from random import Random
 
 import simpy
 
 from tierctl.policies.capacity.history import History, Stall
 from tierctl.policies.capacity.scenario import Timing
+from tierctl.policies.capacity.simulate.lifetimes import SAVED, Save
 from tierctl.policies.capacity.simulate.storage import Process, Storage
 from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.actions import Copy
@@ -54,6 +56,7 @@ class Job:
         self._last: Manifest | None = None
         self._committing = timing.committing
         self._stall = timing.stall
+        self._metrics_read = [metric for tier in timing.policy.tiers for metric in tier.all_keep_metrics]
 
     def run(self, seconds: float) -> Process:
         """Train for `seconds`, and then close. A SimPy interrupt is a failure."""
@@ -67,7 +70,10 @@ class Job:
                 while self._clock.now < seconds:
                     with self._spending("training", seconds):
                         yield self._clock.timeout(min(interval, seconds - self._clock.now))
-                    yield from self._save()
+                    if (until := self._save_to_memory_only(interval, seconds)) is None:
+                        yield from self._save()
+                    else:
+                        yield self._clock.timeout(until - self._clock.now)
             is_up = False
         if self._last:
             yield from self._storage.close(self._last)
@@ -83,20 +89,44 @@ class Job:
             self.spent[activity] += seconds
             self.progress += seconds if activity == "training" else 0
 
+    def _save_to_memory_only(self, interval: float, end: float) -> float | None:
+        """Makes this save and the next ones at once, while they stay in memory and nothing else happens.
+
+        Returns the time at which the last one ends, or None if this save needs the planner.
+        """
+        storage, last, now = self._storage, self._last, self._clock.now
+        if not (last and self._position.sequence) or (served := storage.intervals_served()) is None:
+            return None
+        end, progress, training = min(end, self._clock.peek()), self.progress, self.spent["training"]
+        saves, step, until = list[Save](), last.step, None
+        while (sealed := now + self._stall) < end:
+            previous, step, began = step, self._step_at(progress), storage.date(now)
+            if step == previous or storage.memory_only.intervals(step, began) != served:
+                break
+            self.progress, self.spent["training"], until = progress, training, sealed
+            saves.append(Save(self._next_id(step), step, began, storage.date(sealed)))
+            self._history.stalls.append(Stall(began, step, sealed - now))
+            now = sealed + interval
+            progress, training = progress + (now - sealed), training + (now - sealed)
+        if saves:
+            storage.replace_in_memory(saves, self._as_last_checkpoint)
+        return until
+
+    def _as_last_checkpoint(self, save: Save) -> Manifest:
+        self._last = self._new_checkpoint(save.id, save.step, save.began)
+        return self._last
+
     def _save(self) -> Process:
         storage, began = self._storage, self._clock.now
-        checkpoint = self._new_checkpoint()
+        step = self._step_at(self.progress)
+        checkpoint = self._new_checkpoint(self._next_id(step), step, storage.now)
         try:
             while not (tier := self._tier_with_room()):
                 yield storage.changed
         finally:
             storage.request = Request()
-        seconds = (
-            self._stall
-            if tier is self._committing
-            else self._timing.footprint(tier) / self._timing.speed(tier).write
-        )
-        yield from storage.write(Copy(checkpoint, tier.name, "the job saved it"), seconds)
+        seconds = self._stall if tier is self._committing else self._timing.save(tier)
+        yield from storage.write(Copy(checkpoint, tier.name, SAVED), seconds)
         self._history.stalls.append(Stall(checkpoint.time, checkpoint.step, self._clock.now - began))
         self._last = checkpoint
         storage.run_scheduler()
@@ -120,21 +150,27 @@ class Job:
             storage.was_full.add(tier.name)
         return None
 
-    def _new_checkpoint(self) -> Manifest:
+    def _step_at(self, progress: float) -> int:
+        return math.ceil(round(progress / self._timing.scenario.step_time, 3))
+
+    def _next_id(self, step: int) -> str:
+        """Names the next checkpoint, and notes the progress that it has."""
+        self._position = Position(self._position.generation, self._position.sequence + 1)
+        id = checkpoint_id(step, self._position)
+        self._progress_of[id] = self.progress
+        return id
+
+    def _new_checkpoint(self, id: str, step: int, time: datetime) -> Manifest:
         scenario, policy, (base, weights, rest) = (
             self._timing.scenario,
             self._timing.policy,
             self._timing.sections,
         )
-        step = math.ceil(round(self.progress / scenario.step_time, 3))
-        self._position = self._position._replace(sequence=self._position.sequence + 1)
-        id = checkpoint_id(step, self._position)
-        self._progress_of[id] = self.progress
         return Manifest.model_construct(
             run=policy.run,
             id=id,
             step=step,
-            time=self._storage.now,
+            time=time,
             line=self._line,
             metrics=self._metrics(step),
             base=Base.model_construct(id=_BASE, bytes=base) if base else None,
@@ -148,7 +184,7 @@ class Job:
     def _metrics(self, step: int) -> Metrics:
         """Makes up the metrics that the keep rules read. Scores improve at a falling rate, with noise."""
         found: Metrics = {name: step * growth for name, growth in self._timing.scenario.per_step.items()}
-        metrics = [metric for tier in self._timing.policy.tiers for metric in tier.all_keep_metrics]
+        metrics = self._metrics_read
         for name in (name for name, kind in metrics if kind == "counter"):
             found.setdefault(name, 0)  # Otherwise the tier would hold every copy until it appears.
         for name, kind in metrics:
@@ -171,8 +207,9 @@ class Job:
         self._line = self._line_through(latest) if latest else ()
         if latest:
             tier = self._timing.policy.tier(storage.inventory.sources(latest.id)[0])
-            yield self._clock.timeout(self._timing.restore(tier))
+            yield self._clock.timeout(self._timing.restore(tier, after_loss=storage.lost_nodes > 0))
             self.restores[tier.name] += 1
+        storage.lost_nodes = 0
 
     def _can_restore(self, latest: Manifest | None) -> bool:
         """Whether the job can start. It waits out an outage that may hide a checkpoint.

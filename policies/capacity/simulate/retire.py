@@ -2,15 +2,42 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
+from tierctl.policies.capacity.simulate.shortcuts import without
 from tierctl.policies.config.schema import Policy
 from tierctl.policies.planning.actions import Action, Copy
+from tierctl.tiers import layout
 from tierctl.tiers.inventory import Listing
 
 _NEWEST = 4
 
 
-def retirable(policy: Policy, listings: Mapping[str, Listing], planned: Iterable[Action]) -> set[str]:
+@dataclass(frozen=True)
+class _Listing(Listing):
+    """A listing that leaves out the retired copies, but counts their bytes."""
+
+    retired_bytes: int = 0
+
+    @property
+    def used(self) -> int:
+        return super().used + self.retired_bytes
+
+
+def retired(policy: Policy, listings: Mapping[str, Listing], planned: Iterable[Action]) -> dict[str, Listing]:
+    """The listings that have old copies to hide. Otherwise each plan would take longer than the last."""
+    ids, found = _retirable(policy, listings, planned), dict[str, Listing]()
+    for name, listing in listings.items():
+        if folders := {f for id in ids & listing.copies.keys() for f in (id, layout.weights_id(id))}:
+            rest = without(listing, folders)
+            visible = _Listing(
+                rest.copies, weights=rest.weights, components=rest.components, marks=rest.marks
+            )
+            found[name] = replace(visible, retired_bytes=listing.used - visible.used)
+    return found
+
+
+def _retirable(policy: Policy, listings: Mapping[str, Listing], planned: Iterable[Action]) -> set[str]:
     """The old checkpoints that are only on tiers without keep rules, and so cannot change a plan.
 
     A tier's `every` depends on which copy the tier has in each interval. So for each checkpoint that may

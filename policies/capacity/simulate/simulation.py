@@ -8,7 +8,7 @@ from random import Random
 import simpy
 
 from tierctl.policies.capacity.history import History, Incident
-from tierctl.policies.capacity.scenario import DAY, Timing
+from tierctl.policies.capacity.scenario import DAY, FailureModel, Timing
 from tierctl.policies.capacity.simulate.job import Job
 from tierctl.policies.capacity.simulate.storage import Process, Storage
 from tierctl.policies.config.units import format_duration
@@ -16,20 +16,6 @@ from tierctl.policies.config.units import format_duration
 _MONDAY_MORNING = datetime(2026, 1, 5, 9)
 _FIRST_NIGHT = 17.5 * 3600
 """The seconds from Monday morning until 02:30, when the nightly job runs."""
-
-
-@dataclass(frozen=True)
-class FailureModel:
-    """How things fail. Only this and the MTBF determine the failures, so every policy gets the same."""
-
-    seed: int = 0
-    node_share: float = 0.3
-    """The fraction of the job's failures that also lose a node's memory and disk."""
-    restart: float = 300.0
-    """The seconds from a failure until the restore begins."""
-    tier_mtbf: float | None = None
-    """The mean seconds between outages of each shared tier."""
-    outage: float = 3600.0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Simulated tiers, on which the real scheduler's tasks take simulated time."""
 
-from collections.abc import Generator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -10,14 +10,15 @@ import simpy
 from tierctl.errors import Full, Unreachable
 from tierctl.policies.capacity.history import History
 from tierctl.policies.capacity.scenario import Timing
-from tierctl.policies.capacity.simulate.lifetimes import Lifetimes
-from tierctl.policies.capacity.simulate.retire import retirable
+from tierctl.policies.capacity.simulate.lifetimes import SAVED, Lifetimes, Save
+from tierctl.policies.capacity.simulate.plan_cache import CachingScheduler
+from tierctl.policies.capacity.simulate.retire import retired
+from tierctl.policies.capacity.simulate.shortcuts import MemoryOnlySaves, archives_by_day
 from tierctl.policies.config.keep_rules.rule import KEEPS_EVERYTHING
-from tierctl.policies.config.schema import Policy, TierPolicy
+from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.planning.actions import Action, Copy, CopyMarks, Delete, after
 from tierctl.policies.planning.context import Request
 from tierctl.policies.planning.planner import plan
-from tierctl.policies.planning.scheduler import Scheduler
 from tierctl.policies.planning.scope import Scope
 from tierctl.policies.planning.tasks import Batch, Postponed, Result
 from tierctl.tiers import layout
@@ -29,17 +30,6 @@ Process = Generator[simpy.Event, Any, None]
 
 _RETIRE_EVERY = 32
 _DOWN = Listing(error=Unreachable("it is down"))
-
-
-@dataclass(frozen=True)
-class _Listing(Listing):
-    """A listing that leaves out the retired copies, but counts their bytes."""
-
-    retired_bytes: int = 0
-
-    @property
-    def used(self) -> int:
-        return super().used + self.retired_bytes
 
 
 class _Transfer(NamedTuple):
@@ -61,16 +51,18 @@ class Storage:
         self.request = Request()
         self.changed = clock.event()
         self.down: set[str] = set()
-        self.listings: dict[str, Listing] = {tier.name: _Listing() for tier in timing.policy.tiers}
+        self.listings: dict[str, Listing] = {tier.name: Listing() for tier in timing.policy.tiers}
         self.given_up = dict.fromkeys(self.listings, 0)
         """How many copies each tier deleted for room although no other tier had them."""
         self.was_full: set[str] = set()
+        self.lost_nodes = 0
+        """How many nodes were lost since the last restore, and so have neither shares nor replicas."""
         self._clock = clock
         self._timing = timing
         self._history = history
         self._scheduler_runs = 0
-        self._policy = _as_one_node(timing)
-        self._scheduler = Scheduler(self._policy, self.inventory, self.listings, retries=False)
+        self._policy = timing.as_one_node()
+        self._scheduler = CachingScheduler(self._policy, self.inventory)
         self._tiers = {tier.name: tier for tier in timing.policy.tiers}
         self._rates = {t.name: timing.speed(t).write / timing.replicas(t) for t in timing.policy.tiers}
         self._nightly = frozenset(tier.name for tier in timing.policy.tiers if tier.promote == "nightly")
@@ -84,14 +76,44 @@ class Storage:
         self._day_scope = replace(Scope.promote(self._policy), urgent=frozenset(self.listings))
         self._transfers: dict[str, _Transfer] = {}
         self._lifetimes = Lifetimes(timing, history)
+        self._archives_by_day: dict[str, Listing] = {}
+        self._left_memory: Manifest | None = None
+        """The copy in memory that a newer one replaced last."""
+        self.memory_only = MemoryOnlySaves(timing, self._policy)
 
     @property
     def now(self) -> datetime:
-        return self._history.start + timedelta(seconds=self._clock.now)
+        return self.date(self._clock.now)
+
+    def date(self, seconds: float) -> datetime:
+        return self._history.start + timedelta(0, seconds)
 
     @property
     def inventory(self) -> Inventory:
         return Inventory(self.listings | dict.fromkeys(self.down, _DOWN))
+
+    @property
+    def _planned_inventory(self) -> Inventory:
+        """The inventory that the scheduler gets."""
+        trimmed = {} if self._is_night else self._archives_by_day
+        return Inventory(self.listings | trimmed | dict.fromkeys(self.down, _DOWN))
+
+    def intervals_served(self) -> list[float] | None:
+        """The `memory_only.intervals` of a save that may go to `replace_in_memory`. None if no save may."""
+        scheduler = self._scheduler
+        if self.down or any(self._tiers[each.source].is_memory for each in self._transfers.values()):
+            return None
+        planned = [*scheduler.todo, *scheduler.out_of_scope, *scheduler.running]
+        return self.memory_only.intervals_served(self._planned_inventory, planned)
+
+    def replace_in_memory(self, saves: Sequence[Save], manifest_of: Callable[[Save], Manifest]) -> None:
+        """Take saves that stay in memory, without planning. Only the last few get a manifest."""
+        name, kept = self._policy.tiers[0].name, self.memory_only.kept
+        staying = self._lifetimes.rotate(name, saves, self._timing.scenario.bytes, kept)
+        new = (self._manifest_of(Copy(manifest_of(save), name, SAVED)) for save in saves[-kept - 1 :])
+        copies = {**self.listings[name].copies, **{copy.id: copy for copy in new}}
+        self.listings[name] = replace(self.listings[name], copies={id: copies.pop(id) for id in staying})
+        self._left_memory = next(reversed(copies.values()), self._left_memory)
 
     def next_size(self, tier: TierPolicy) -> int:
         """The bytes that one more checkpoint adds to the tier, without replicas."""
@@ -121,7 +143,7 @@ class Storage:
         """Execute the scheduler's tasks until only copies are running, and then trigger `changed`."""
         scheduler, must_plan = self._scheduler, True
         while must_plan:
-            scheduler.start_from(self.inventory, self._clock.now)
+            scheduler.start_from(self._planned_inventory, self._clock.now)
             scheduler.update(self._night_scope() if self._is_night else self._day_scope, self.request)
             must_plan = False
             for batch in scheduler.next(self._clock.now, self.now):
@@ -136,7 +158,7 @@ class Storage:
         self.was_full |= {a.tier for a in scheduler.todo if isinstance(a, Copy) and a.obstacle}
         self._scheduler_runs += 1
         if self._scheduler_runs % _RETIRE_EVERY == 0 and not self.down:
-            self._retire([*scheduler.todo, *scheduler.out_of_scope])
+            self.listings |= retired(self._policy, self.listings, [*scheduler.todo, *scheduler.out_of_scope])
         changed, self.changed = self.changed, self._clock.event()
         changed.succeed()
 
@@ -147,6 +169,7 @@ class Storage:
         while self._nightly & self._transfers.keys():
             yield self.changed
         self._is_night = False
+        self._archives_by_day = archives_by_day(self._policy, self.listings)
 
     def close(self, last: Manifest) -> Process:
         """End the job cleanly, and run the nightly job once more."""
@@ -168,16 +191,32 @@ class Storage:
             stay.fate = "; ".join(kept.get(place, [otherwise]))
 
     def lose_node(self) -> None:
-        """Empty the per-node tiers that have no replicas, since each of their copies now lacks a part."""
+        """Delete the copies on per-node tiers that now lack a part, because no replica of it is left.
+
+        Nodes that are lost before the same restore are taken to hold each other's replicas.
+        """
+        self.lost_nodes += 1
         for name, tier in self._tiers.items():
             if tier.per_node:
                 self._interrupt_transfers(name)
-                if self._timing.replicas(tier) == 1:
+                if self._timing.replicas(tier) <= self.lost_nodes:
                     while ids := [id for holder, id in self._lifetimes.current if holder == name]:
                         self._record_deletion(Delete(ids[0], name, "a node was lost"))
-                    self.listings[name] = _Listing()
-                    self._scheduler.try_again([name])
+                    self.listings[name] = Listing()
+                else:
+                    self._lose_unreplicated(tier)
+                self._scheduler.try_again([name])
         self.run_scheduler()
+
+    def _lose_unreplicated(self, tier: TierPolicy) -> None:
+        since = self.date(self._clock.now - self._timing.replication(tier))
+        for id in self._lifetimes.sealed_since(tier.name, since):
+            for folder in (id, layout.weights_id(id)):
+                self._record_deletion(deletion := Delete(folder, tier.name, "a node was lost"))
+                self._apply(deletion)
+        # The scheduler sees no replicas, and so has deleted a copy that real nodes keep until they have them.
+        if (older := self._left_memory) and tier.is_memory and self._lifetimes.revive(older.id, since):
+            self._apply(Copy(older, tier.name, SAVED), older)
 
     def go_down(self, tier: str, seconds: float) -> Process:
         self.down.add(tier)
@@ -211,6 +250,8 @@ class Storage:
             if isinstance(action, Delete):
                 if self._is_being_read(action) and not action.forced:
                     return Result(Postponed("it is being copied"), batch.actions[:index])
+                if self._tiers[action.tier].is_memory:
+                    self._left_memory = self.listings[action.tier].copies.get(action.subject)
                 self._record_deletion(action)
         return Result(done=batch.actions)
 
@@ -265,29 +306,3 @@ class Storage:
 
     def _apply(self, action: Action, sealed: Manifest | None = None) -> None:
         self.listings[action.tier] = after(self.listings[action.tier], [action], sealed)
-
-    def _retire(self, planned: list[Action]) -> None:
-        """Hide old copies from the planner. Otherwise each plan would take longer than the one before."""
-        retired = retirable(self._policy, self.listings, planned)
-        for name, listing in self.listings.items():
-            folders = {f for id in retired & listing.copies.keys() for f in (id, layout.weights_id(id))}
-            visible = _Listing(
-                copies={id: copy for id, copy in listing.copies.items() if id not in folders},
-                weights={id: copy for id, copy in listing.weights.items() if id not in folders},
-                components=listing.components - folders,
-                marks=listing.marks,
-            )
-            self.listings[name] = replace(visible, retired_bytes=listing.used - visible.used)
-
-
-def _as_one_node(timing: Timing) -> Policy:
-    """The policy for a single node that holds whole checkpoints, with room for as many as all nodes have."""
-
-    def pooled(tier: TierPolicy) -> TierPolicy:
-        if not tier.capacity:
-            return tier
-        return tier.model_copy(
-            update={"capacity": max(1, round(timing.capacity(tier) / timing.replicas(tier)))}
-        )
-
-    return timing.policy.model_copy(update={"tiers": tuple(map(pooled, timing.policy.tiers))})

@@ -6,8 +6,8 @@ import pytest
 from pytest import approx
 
 from support.components import train
-from tierctl.policies.capacity.scenario import Scenario, Timing
-from tierctl.policies.capacity.simulate.simulation import FailureModel, simulate
+from tierctl.policies.capacity.scenario import FailureModel, Scenario, Timing
+from tierctl.policies.capacity.simulate.simulation import simulate
 from tierctl.policies.capacity.sizing import Margins, size_tier
 from tierctl.policies.config.load import load_policy
 

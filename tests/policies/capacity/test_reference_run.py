@@ -1,4 +1,4 @@
-"""76 days of configs/reference.yaml, with a 7 TB checkpoint every hour, on a fake clock."""
+"""76 days of configs/reference.yaml on a fake clock, with the hourly checkpoints of its shared tier."""
 
 from pathlib import Path
 

@@ -7,8 +7,8 @@ from pytest import approx
 
 import tierctl
 from support.training import filled
-from tierctl.policies.capacity.scenario import DAY, Scenario, Speed, Timing
-from tierctl.policies.capacity.simulate.simulation import FailureModel, simulate
+from tierctl.policies.capacity.scenario import DAY, FailureModel, Scenario, Speed, Timing
+from tierctl.policies.capacity.simulate.simulation import simulate
 from tierctl.policies.capacity.sizing import Margins, size_tier
 from tierctl.policies.config.load import load_policy
 from tierctl.policies.planning.cadence import daly

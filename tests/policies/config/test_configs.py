@@ -53,7 +53,8 @@ def test_the_node_finds_its_shared_tier_through_a_variable_that_is_optional(monk
     assert load_policy(CONFIGS / "node.yaml").home.path == "/nfs/lab"
 
 
-def test_the_reference_saves_hourly_and_each_node_has_memory_for_two_shares():
-    policy = load_policy(CONFIGS / "reference.yaml")
-    assert policy.save.every == Interval(seconds=3600)
-    assert policy.tier("host").capacity // (7e12 / 640) == 2
+@pytest.mark.parametrize("name", ["reference.yaml", "reference-lean.yaml"])
+def test_the_reference_has_memory_for_three_replicated_checkpoints_and_shares_one_an_hour(name):
+    policy = load_policy(CONFIGS / name)
+    assert (policy.save.every, policy.tier("lustre").every) == (Interval(seconds=180), Interval(seconds=3600))
+    assert policy.tier("host").capacity // (policy.tier("host").replicas * 7e12 / 640) == 3
