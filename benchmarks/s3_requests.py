@@ -13,7 +13,7 @@ import tierctl
 from benchmarks import minio
 from benchmarks.harness import Bench, Report, Table, Target
 
-_WARM_UPS, _SAVES = 8, 10
+_WARM_UPS, _SAVES = 6, 5
 _LAYOUTS = {"memory + S3": ("host",), "memory + disk + S3": ("host", "disk"), "S3 alone": ()}
 
 
@@ -23,6 +23,7 @@ def _counting(endpoint: str, requests: list[str]) -> Iterator[str]:
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
 
         def relay(self) -> None:
             requests.append(self.command)
