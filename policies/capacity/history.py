@@ -82,12 +82,6 @@ class History:
         """The bytes on the tier at the end."""
         return sum(size for _, ended, size in self._spans(tier) if not ended)
 
-    def mean(self, tier: str) -> float:
-        """The bytes on the tier, averaged over time."""
-        spans = self._spans(tier)
-        held = sum(size * ((ended or self.end) - began).total_seconds() for began, ended, size in spans)
-        return held / ((self.end - self.start).total_seconds() or 1)
-
     def _spans(self, tier: str) -> Iterator[_Span]:
         """When each folder was on the tier. A component is there for as long as any copy needs it."""
         latest: dict[str, _Span] = {}

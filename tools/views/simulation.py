@@ -1,10 +1,12 @@
 """Formats the results of `tierctl simulate` as tables and as JSON."""
 
 import math
-from datetime import timedelta
+from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import Any
 
 from tierctl.policies.capacity.history import History
+from tierctl.policies.config.schema import TierPolicy
 from tierctl.policies.config.units import format_duration, format_size
 from tierctl.tiers.layout import is_id, is_weights_id
 from tierctl.tools import render
@@ -18,24 +20,6 @@ _SPARKLINE_WIDTH = 40
 def as_data(simulation: Simulation) -> dict[str, Any]:
     path, timing, outcome = simulation
     history = outcome.history
-    peaks = {tier.name: _peaks(history, tier.name) for tier in timing.policy.tiers}
-    tiers = [
-        {
-            "name": tier.name,
-            "per_node": tier.per_node,
-            "peak_bytes": max(peaks[tier.name]) / timing.units(tier),
-            "mean_bytes": history.mean(tier.name) / timing.units(tier),
-            "copies_made": sum(bool(stay.sealed) for stay in history.stays if stay.tier == tier.name),
-            "copies_left": sum(map(is_id, _left_on(history, tier.name))),
-            "weights_only_left": sum(map(is_weights_id, _left_on(history, tier.name))),
-            "bytes_left": history.left(tier.name) / timing.units(tier),
-            "restores": outcome.restores[tier.name],
-            "given_up": outcome.given_up[tier.name],
-            "was_full": tier.name in outcome.was_full,
-            "occupancy": [size / timing.units(tier) for size in peaks[tier.name]],
-        }
-        for tier in timing.policy.tiers
-    ]
     return {
         "policy": path,
         "run": timing.policy.run,
@@ -51,19 +35,45 @@ def as_data(simulation: Simulation) -> dict[str, Any]:
         "fresh_starts": outcome.fresh_starts,
         "saves": len(history.stalls),
         "failures": {kind: outcome.failures[kind] for kind in ("process", "node", "tier")},
-        "tiers": tiers,
+        "tiers": [_tier_as_data(simulation, tier) for tier in timing.policy.tiers],
     }
 
 
-def _left_on(history: History, tier: str) -> list[str]:
-    return [stay.checkpoint for stay in history.stays if stay.tier == tier and not stay.ended]
+def _tier_as_data(simulation: Simulation, tier: TierPolicy) -> dict[str, Any]:
+    _, timing, outcome = simulation
+    history, units = outcome.history, timing.units(tier)
+    stays = [stay for stay in history.stays if stay.tier == tier.name]
+    left = [stay.checkpoint for stay in stays if not stay.ended]
+    occupancy = history.occupancy(tier.name)
+    peaks = _peaks(history, occupancy)
+    return {
+        "name": tier.name,
+        "per_node": tier.per_node,
+        "peak_bytes": max(peaks) / units,
+        "mean_bytes": _mean(history, occupancy) / units,
+        "copies_made": sum(bool(stay.sealed) for stay in stays),
+        "copies_left": sum(map(is_id, left)),
+        "weights_only_left": sum(map(is_weights_id, left)),
+        "bytes_left": occupancy[-1][1] / units,
+        "restores": outcome.restores[tier.name],
+        "given_up": outcome.given_up[tier.name],
+        "was_full": tier.name in outcome.was_full,
+        "occupancy": [size / units for size in peaks],
+    }
 
 
-def _peaks(history: History, tier: str) -> list[int]:
-    """Returns the tier's peak occupancy in each of `_SAMPLES` equal slices of the run."""
+def _mean(history: History, occupancy: list[tuple[datetime, int]]) -> float:
+    """Returns a tier's bytes, averaged over time."""
+    levels = pairwise([*occupancy, (history.end, 0)])
+    held = sum(size * (ended - began).total_seconds() for (began, size), (ended, _) in levels)
+    return held / ((history.end - history.start).total_seconds() or 1)
+
+
+def _peaks(history: History, occupancy: list[tuple[datetime, int]]) -> list[int]:
+    """Returns a tier's peak occupancy in each of `_SAMPLES` equal slices of the run."""
     width = (history.end - history.start) / _SAMPLES or timedelta(seconds=1)
     peaks, level = [0], 0
-    for time, size in history.occupancy(tier):
+    for time, size in occupancy:
         peaks += [level] * (min(_SAMPLES, (time - history.start) // width + 1) - len(peaks))
         peaks[-1] = max(peaks[-1], size)
         level = size
