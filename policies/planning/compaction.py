@@ -15,7 +15,7 @@ def next_summary(inventory: Inventory) -> Summary | None:
     marks = inventory.marks
     if len(marks.recent_starts) <= MOST_STARTS or inventory.newer_marks:
         return None
-    limit = max(start.generation for start in (marks.recent_starts[KEPT_STARTS], *marks.summaries))
+    limit = max([marks.recent_starts[KEPT_STARTS].generation, *(each.generation for each in marks.summaries)])
     old = [mark for mark in marks.current if isinstance(mark, Start | Finish) and mark.generation <= limit]
     old.sort(key=lambda mark: (mark.generation, mark.token))
     return summarize(marks.summaries, old, Lineage(inventory.with_weights).knowingly_abandoned(limit))

@@ -14,6 +14,7 @@ from support.ranks import results_of
 from support.training import assert_same
 from tierctl.tiers.format.document import FORMAT
 from tierctl.tiers.format.marks import Mark
+from tierctl.tiers.format.run_marks import RunMarks, decode_mark
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
@@ -27,9 +28,15 @@ def old(site):
 def test_every_format_and_every_kind_of_mark_is_stored_and_never_made_again():
     assert {path.name for path in STORED.glob("format-*")} == {f"format-{n + 1}" for n in range(FORMAT)}
     names = {path.name.partition("-")[0] for path in STORED.glob("format-*/*/run/marks/*")}
-    assert names == {kind.__name__.lower() for kind in Mark.__subclasses__()}
+    assert names == {kind.kind for kind in Mark.__subclasses__()}
     with pytest.raises(SystemExit, match="must stay"):
         stored_run.main()
+
+
+def test_a_stored_summary_gives_back_the_marks_that_it_replaced():
+    files = [decode_mark(path.name, path.read_bytes(), path.name) for path in (STORED / "summary").iterdir()]
+    (summary,) = RunMarks(files).current
+    assert summary.marks and {m.name: m for m in (summary, *summary.marks)} == {m.name: m for m in files}
 
 
 def test_it_is_listed_with_its_pins_metrics_and_line(old):

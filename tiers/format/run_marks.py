@@ -86,8 +86,8 @@ class RunMarks(Marks):
 
     def newest_start(self, by: str | None = None) -> Start | None:
         """The start mark of the highest generation, or of the highest that `by` started."""
-        recent = next((start for start in self.recent_starts if by in (None, start.by)), None)
-        starts = (s for s in self.starts_since(recent and recent.generation) if by in (None, s.by))
+        recent = next((start.generation for start in self.recent_starts if by in (None, start.by)), None)
+        starts = (start for start in self.starts_since(recent) if by in (None, start.by))
         return max(starts, key=lambda start: start.generation, default=None)
 
     def is_final(self, checkpoint: str) -> bool:

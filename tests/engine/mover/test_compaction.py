@@ -146,3 +146,14 @@ def test_a_damaged_summary_is_reported_and_repaired_from_another_tier(site, poli
     assert path.name in site.cli("verify", status=1).stdout
     site.cli("verify", "--repair")
     assert history(policy, ["lustre"]) == before
+
+
+def test_other_nodes_make_no_summary_and_take_the_leaders(site, policy):
+    run, all_starts = open_run(policy), starts_on(site, "nvme")
+    compact(run, run.list_tiers(), leads=False)
+    assert starts_on(site, "nvme") == starts_on(site, "lustre") == all_starts
+    run.home.add_mark(next_summary(run.list_tiers()))
+    with site.fault("lustre", "note", "write") as writes:
+        compact(run, run.list_tiers(), leads=False)
+        assert not writes.was_hit
+    assert starts_on(site, "nvme") == starts_on(site, "lustre") < MOST_STARTS

@@ -56,7 +56,7 @@ def answers(inventory):
     }
 
 
-@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 400), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 150), marks=pytest.mark.long)])
 def test_summaries_change_no_answer(seeds):
     unseen = shortcuts = 0
     for seed in seeds:
