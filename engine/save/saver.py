@@ -28,7 +28,6 @@ from tierctl.engine.save.staged_part import StagedPart
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.attachments import attach_files
 from tierctl.engine.state.flatten.flat_state import FlatState
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.snapshot.fence import Fence
 from tierctl.engine.state.snapshot.part_metadata import PartMetadata
 from tierctl.engine.state.snapshot.shard_owners import ReplicaDigests
@@ -37,6 +36,7 @@ from tierctl.engine.state.snapshot.splitter import Splitter
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Full, SaveFailed, TierError
 from tierctl.tiers.blocks import Buffers
+from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.log import log
 from tierctl.tiers.util.threads import spawn, try_to_spawn
 

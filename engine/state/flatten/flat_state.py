@@ -21,7 +21,6 @@ from tierctl.engine.state.flatten.converters import (
     dtype_name,
     is_registered,
 )
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.names import ModuleMembers, names_of
 from tierctl.engine.state.flatten.rng import RNG
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
@@ -47,6 +46,7 @@ from tierctl.errors import Error, Unsupported
 from tierctl.tiers.format.limits import MAX_DEPTH
 from tierctl.tiers.format.record import Node
 from tierctl.tiers.format.shards import ADAPTER, SHARD
+from tierctl.tiers.util.gc_pause import collector_paused
 
 _AS_IS = frozenset({str, bool, type(None)})
 _LARGEST_INT = 1 << 256

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
 from tierctl.engine.state.flatten.tree import Node
@@ -24,6 +23,7 @@ from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.weights_only import OnlyWeights
 from tierctl.errors import Mismatch, UsageError
 from tierctl.tiers.format.record import BaseHints
+from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.log import log
 
 

@@ -11,7 +11,6 @@ from torch import Tensor
 from tierctl._native import Arena, Device
 from tierctl.engine.state.devices import gpu
 from tierctl.engine.state.flatten.flat_state import FlatState
-from tierctl.engine.state.flatten.gc_pause import collector_paused
 from tierctl.engine.state.flatten.parameters import Parameters, find_parameters
 from tierctl.engine.state.flatten.tree import has_memory
 from tierctl.engine.state.shards.assignment import Assignment
@@ -27,6 +26,7 @@ from tierctl.engine.state.snapshot.ties import find_ties
 from tierctl.engine.state.snapshot.write_detection import WriteDetector
 from tierctl.errors import SaveFailed, Unsupported
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
+from tierctl.tiers.util.gc_pause import collector_paused
 
 _MIN_DEFERRED_BYTES = 8 << 20
 """If only host tensors could be deferred, and they total less than this, the whole copy is eager.
