@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from tierctl.errors import RankFailed
+from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.threads import spawn
 
 _PIECE = 4 << 20
@@ -151,6 +152,10 @@ class ListReader:
         data = self._store._read(self._key)
         self.read_seconds = time.monotonic() - began
         lines, self._offset = data[self._offset :].split(), len(data)
+        return self._decoded(lines)
+
+    @collector_paused()
+    def _decoded(self, lines: list[bytes]) -> list[Any]:
         values = []
         for line in lines:
             tag, is_last, piece = line.partition(b".")
@@ -220,7 +225,10 @@ def _pieces(data: bytes) -> Iterator[bytes]:
 
 
 def _encode(value: Any) -> bytes:
-    return base64.b64encode(zlib.compress(json.dumps(value, separators=(",", ":")).encode(), 1))
+    text = json.dumps(value, separators=(",", ":")).encode()
+    # For a short text, setting up zlib's usual 256 KiB takes ten times as long as compressing.
+    packer = zlib.compressobj(1, wbits=12, memLevel=4) if len(text) < 1 << 14 else zlib.compressobj(1)
+    return base64.b64encode(packer.compress(text) + packer.flush())
 
 
 def decode(data: bytes | str) -> Any:
