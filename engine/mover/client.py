@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.large_values import parent_of
 from tierctl.engine.distributed.network import Network
 from tierctl.engine.distributed.peers import PeerServer
 from tierctl.engine.distributed.store_group import StoreGroup
@@ -218,9 +219,7 @@ class MoverClient:
             return self._send(generation=self._generation, **changes)
 
         self._process = process = MoverProcess(run.policy, setup, self.events.put)
-        self._copy_waits = CopyWaits(
-            run.policy, process, None if ranks.is_first else self._wait_on_first_node
-        )
+        self._copy_waits = CopyWaits(run.policy, process, None if ranks.is_first else self._wait_on_parent)
         flush = partial(self._call, 0, "flush")
         self._memory_waits = MemoryWaits(run, ranks, process, send, flush, self.raise_if_replaced)
 
@@ -247,15 +246,15 @@ class MoverClient:
         return known | {tier: max(position, known.get(tier, position)) for tier, position in found.items()}
 
     def _call(self, node: int, method: str, *arguments: Any) -> None:
-        """Runs one of `_rpc_methods` on the rank that leads `node`, which is node 0 or this node."""
+        """Runs one of `_rpc_methods` on the leader of `node`, which is node 0, this node or its parent."""
         if node == self._ranks.node and self._ranks.leads_node:
             self._rpc_methods[method](*arguments)
             return
         try:
             self.network.clients[node].call(method, *arguments)
         except Unreachable as error:
-            leader = self._ranks.node_ranks[0] if node else 0
-            raise RankFailed(f"rank {leader} has ended or failed: {error}") from None
+            leaders = {0: "rank 0", self._ranks.node: f"rank {self._ranks.node_ranks[0]}"}
+            raise RankFailed(f"{leaders.get(node, 'another rank')} has ended or failed: {error}") from None
 
     def _drain(self, id: str, deadline: Deadline, until: Collection[str] = (), **changes: Any) -> None:
         """Sends a request, and waits until the mover is idle or `id` is on one of the tiers in `until`."""
@@ -287,9 +286,9 @@ class MoverClient:
             self.events.flush(_FORWARDING_TIMEOUT)
         return status
 
-    def _wait_on_first_node(self, *arguments: Any) -> None:
-        self._call(0, "wait", *arguments)
-        self.network.clients[0].close()  # An idle connection would hold a thread of rank 0.
+    def _wait_on_parent(self, *arguments: Any) -> None:
+        self._call(parent := parent_of(self._ranks.node), "wait", *arguments)
+        self.network.clients[parent].close()  # An idle connection would hold a thread there.
 
 
 def replaced(run: Run, by: str = "another job or a rollback") -> Replaced:

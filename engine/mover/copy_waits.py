@@ -16,18 +16,18 @@ class CopyWaits:
     """The waits of all of a node's ranks. They run on the rank that leads the node."""
 
     def __init__(
-        self, policy: Policy, process: MoverProcess, wait_on_first_node: Callable[..., None] | None = None
+        self, policy: Policy, process: MoverProcess, wait_on_parent: Callable[..., None] | None = None
     ) -> None:
-        """`wait_on_first_node` calls `wait` on rank 0. Rank 0 itself has none."""
+        """`wait_on_parent` calls `wait` on the next node towards rank 0, which itself has none."""
         self._policy = policy
         self._process = process
-        self._wait_on_first_node = wait_on_first_node
+        self._wait_on_parent = wait_on_parent
         self._waits: dict[object, Future[None]] = {}
 
     def wait(self, id: str, tier: str | None, shared_only: bool, timeout: float | None) -> None:
         """Waits on this node's mover for per-node tiers, and on rank 0's for shared tiers.
 
-        Ranks that wait for the same thing at once share one wait, so that rank 0 gets one call per node.
+        Ranks that wait for the same thing at once share one wait, so that rank 0 gets only a few calls.
         """
         key, own = (id, tier, shared_only, timeout), Future[None]()
         if (running := self._waits.setdefault(key, own)) is not own:
@@ -35,11 +35,11 @@ class CopyWaits:
         deadline = Deadline(timeout)
         is_shared = tier is not None and not self._policy.tier(tier).per_node
         try:
-            if not (self._wait_on_first_node and is_shared):
+            if not (self._wait_on_parent and (is_shared or shared_only)):
                 self._wait_on_own_mover(id, tier, shared_only, timeout)
-            if self._wait_on_first_node and (is_shared or tier is None):
+            if self._wait_on_parent and (is_shared or tier is None):
                 left = deadline.left
-                self._wait_on_first_node(id, tier, True, left and round(left, 1))
+                self._wait_on_parent(id, tier, True, left and round(left, 1))
             own.set_result(None)
         except BaseException as error:
             own.set_exception(as_error(as_failure(error)))

@@ -57,7 +57,7 @@ class RebuildPlan:
         inventory: Inventory,
         placement: Placement,
         ranks: Sequence[Sequence[int]],
-        addresses: Sequence[Address],
+        addresses: Mapping[int, Address],
         nodes: Sequence[Mapping[str, TierShares]],
     ) -> None:
         """The last three arguments have each node's ranks, its mover's address and its `list_shares`."""

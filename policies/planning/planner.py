@@ -161,8 +161,8 @@ class _TierPlanner:
             if copy.held and copy.spare is None and copy.position.generation == cluster.generation:
                 yield Replicate(copy.id, self.tier.name, parts)
         # Once the job has saved to this tier, the other nodes may delete what a rebuild would read.
-        generations = (copy.position.generation for copy in self.listing.copies.values())
-        if cluster.rebuilds and not (self.context.is_of_weights or cluster.generation in generations):
+        has_saved = any(c.position.generation == cluster.generation for c in self.listing.copies.values())
+        if not (has_saved or self.context.is_of_weights):
             yield from (rebuild for rebuild in cluster.rebuilds if rebuild.tier == self.tier.name)
 
     def _checked_for_room(self, copies: list[Copy]) -> Iterator[Copy]:
