@@ -12,7 +12,10 @@ from tierctl.engine.distributed.large_values import LargeValues
 Work = Callable[[], Any]
 """Computes one rank's contribution to a collective."""
 Decide = Callable[[list[Any]], Any]
-"""Computes the result of a collective on rank 0, from the contributions in rank order."""
+"""Computes the result of a collective on rank 0, from the contributions in rank order.
+
+It must not change them: ranks with equal contributions may share one object.
+"""
 
 
 @dataclass

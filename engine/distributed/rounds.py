@@ -17,8 +17,14 @@ RoundName = int | str
 
 
 def send_entries(store: Store, name: RoundName, entries: Iterable[tuple[int, Any]]) -> None:
-    """Adds the (rank, entry) pairs of one node to a round, in one request. A pair may be sent again."""
-    store.append(_entries_key(name), list(entries))
+    """Adds the (rank, entry) pairs of one node to a round, in one request. A pair may be sent again.
+
+    Equal entries are sent once, which spares rank 0 most of its parsing.
+    """
+    batch: dict[str, tuple[list[int], Any]] = {}
+    for rank, entry in entries:
+        batch.setdefault(repr(entry), ([], entry))[0].append(rank)
+    store.append(_entries_key(name), list(batch.values()))
 
 
 def has_entries(store: Store, name: RoundName) -> bool:
@@ -44,7 +50,8 @@ class Entries:
     def poll(self) -> list[Any] | None:
         """Returns the entries in rank order, or None until all ranks have sent theirs."""
         for batch in self._reader.read_new():
-            self._by_rank.update(batch)
+            for ranks, entry in batch:
+                self._by_rank.update(dict.fromkeys(ranks, entry))
         return None if len(self._by_rank) < self._size else [self._by_rank[r] for r in range(self._size)]
 
     def poll_interval(self, waited: float) -> float:
