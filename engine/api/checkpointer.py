@@ -218,7 +218,7 @@ class Checkpointer:
             self._runtime.prepare_to_restore()
             filling = self._targets.begin(state, name_of_restore(checkpoint, source), changes)
             target = filling(only, skip, is_for_source=source is not None)
-            restored, part_size = self._restore(checkpoint, source, target, resume_target=filling())
+            restored = self._restore(checkpoint, source, target, resume_target=filling())
             if only is None and skip is None:
                 self._runtime.rebuild.start_if_resuming()
             self._runtime.state_to_warm_up = state
@@ -226,7 +226,8 @@ class Checkpointer:
             # So it does for new parameters, which have no optimizer state yet.
             if restored and has_optimizer(state) and not restored.missing:
                 has_resumed = source is not None and restored.run == self.policy.run
-                if part_size and only is None and not (skip or restored.unexpected or restored.resized):
+                is_as_saved = only is None and not (skip or restored.unexpected or restored.resized)
+                if is_as_saved and (part_size := self._targets.part_size):
                     self._shutdown.register_at_exit()
                     self._runtime.saver.reserve(part_size, gpu.accelerators.any_engine)
                 elif only is None or has_resumed:
@@ -249,7 +250,7 @@ class Checkpointer:
         try:
             with self._exclusive("restore_dir"):
                 runtime.prepare_to_restore()
-                restored, _ = self._restore(checkpoint, source, target, resume_target=target)
+                restored = self._restore(checkpoint, source, target, resume_target=target)
                 runtime.rebuild.start_if_resuming()
             yield folder.scratch.path if restored else None
             if restored and not runtime.calls.is_closed:
@@ -267,15 +268,12 @@ class Checkpointer:
 
     def _restore(
         self, name: Name, source: PolicySource | None, target: TargetContext, resume_target: TargetContext
-    ) -> tuple[Restored | None, int | None]:
-        """Loads the checkpoint, and records it as the one from which the next save continues.
-
-        Also returns `Outcome.part_size`, which the next save will probably have too.
-        """
+    ) -> Restored | None:
+        """Loads the checkpoint, and records it as the one from which the next save continues."""
         runtime = self._runtime
         with runtime.recording_failed_restore():
             result, is_own = self._starting_point.load(name, source, target, resume_target)
-        self.restored = self._shutdown.warning = part_size = None
+        self.restored = self._shutdown.warning = None
         if result:
             self.restored, baseline = self._targets.finish(result)
             choice = result.choice if is_own else None
@@ -285,16 +283,14 @@ class Checkpointer:
             if choice:
                 self._shutdown.warning = durability_warning(self.policy, choice.inventory, choice.checkpoint)
             runtime.saver.committer.divergence.restored(baseline)
-            if is_own and isinstance(outcome := result.value, Outcome):
-                part_size = outcome.part_size
-                if runtime.saver.splitter and outcome.base:
-                    runtime.saver.splitter.resume(*outcome.base)
+            if is_own and runtime.saver.splitter and isinstance(result.value, Outcome) and result.value.base:
+                runtime.saver.splitter.resume(*result.value.base)
             runtime.mover.forget_generation()
             runtime.record_restore(result, is_own=is_own)
             if is_own and not runtime.last_save:
                 runtime.rebuild.plan(choice)
             runtime.schedule.reset(result.restored.step if is_own else None)
-        return self.restored, part_size
+        return self.restored
 
     # Waiting and closing
 

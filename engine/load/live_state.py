@@ -34,6 +34,8 @@ class StateTargets:
     """Makes the targets for a Checkpointer's restores, and remembers which of them failed half-way."""
 
     def __init__(self, group: RankGroup) -> None:
+        self.part_size: int | None = None
+        """`Outcome.part_size` of the last restore. The next save will probably have that size too."""
         self._group = group
         self._partly_overwritten: set[str] = set()
         """The state's top-level keys that may be part old and part new."""
@@ -118,8 +120,10 @@ class StateTargets:
 
     def finish(self, result: LoadResult[Any]) -> tuple[Restored, Baseline | None]:
         """Returns what a restore has loaded, and the baseline for the divergence check of the next save."""
+        self.part_size = None
         if not isinstance(outcome := result.value, Outcome):
             return result.restored, None
+        self.part_size = outcome.part_size
         if self._group.is_first:
             _log_changes(outcome)
         missing, unexpected, resized = outcome.missing, outcome.unexpected, outcome.resized

@@ -1,10 +1,8 @@
 """Splits a state into a tree of JSON and a list of tensors. `tiers/format/record.py` lists the nodes."""
 
-import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +18,13 @@ from tierctl.engine.state.flatten.converters import (
     describe_dtype,
     dtype_name,
     is_registered,
+)
+from tierctl.engine.state.flatten.leaf_nodes import (
+    AS_IS,
+    are_json_ints,
+    is_json,
+    plain_tensor_node,
+    tensor_node,
 )
 from tierctl.engine.state.flatten.names import ModuleMembers, names_of
 from tierctl.engine.state.flatten.rng import RNG
@@ -47,9 +52,6 @@ from tierctl.tiers.format.limits import MAX_DEPTH
 from tierctl.tiers.format.record import Node
 from tierctl.tiers.format.shards import ADAPTER, SHARD
 from tierctl.tiers.util.gc_pause import collector_paused
-
-_AS_IS = frozenset({str, bool, type(None)})
-_LARGEST_INT = 1 << 256
 
 
 class FlatState:
@@ -100,9 +102,9 @@ class FlatState:
         deepspeed.reject_modules(self.members, Unsupported)
         named = enumerate(zip(self.paths, self._whole_tensors(), strict=True))
         deepspeed.reject_empty_weights((pair for i, pair in named if i not in self.regions), Unsupported)
-        known = self.members.names_by_id() if self._optimizer_nodes else {}
+        in_modules = self.members.names_by_id() if self._optimizer_nodes else {}
         for node, parameters in self._optimizer_nodes:
-            names = names_of(parameters, known, self._whole_tensors(), self.paths)
+            names = names_of(parameters, in_modules, self._whole_tensors(), self.paths)
             if any(names) or not names:  # A rank of a ZeRO optimizer may have no parameters.
                 node.append(names)
 
@@ -112,7 +114,7 @@ class FlatState:
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
         """Returns the node of `value`, and collects its tensors."""
-        if _is_json(value):
+        if is_json(value):
             return value
         kind = type(value)
         if depth > MAX_DEPTH:
@@ -122,7 +124,7 @@ class FlatState:
         if kind is OrderedDict:
             return "ordered", *self._entries(value, path, depth), self._versions(value, path, depth)
         if kind is list or kind is tuple:
-            nodes = list(value) if _are_json_ints(value) else self._children(enumerate(value), path, depth)
+            nodes = list(value) if are_json_ints(value) else self._children(enumerate(value), path, depth)
             return kind.__name__, nodes
         if isinstance(value, Tensor) and not is_registered(kind):
             return self._tensor(value, path, depth)
@@ -156,9 +158,9 @@ class FlatState:
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
         keys = list(mapping)
-        if _AS_IS.issuperset(map(type, keys)) or _are_json_ints(keys):
+        if AS_IS.issuperset(map(type, keys)) or are_json_ints(keys):
             return keys
-        return [key if _is_json(key) else self._key(key, path, depth) for key in keys]
+        return [key if is_json(key) else self._key(key, path, depth) for key in keys]
 
     def _key(self, key: Any, path: str, depth: int) -> Node:
         where, count = f"a key of {path or 'the state'}", len(self.tensors)
@@ -177,18 +179,18 @@ class FlatState:
         nodes: list[Node] = []
         for key, value in items:
             kind = type(value)
-            # This is `is_dense` and `_tensor_node`, inlined.
+            # This is `is_dense` and `tensor_node`, inlined.
             if kind is Tensor and not (
                 value.layout is not strided or value.is_quantized or value.is_nested or value.requires_grad
             ):
-                nodes.append(_plain_tensor_node(len(tensors)))
+                nodes.append(plain_tensor_node(len(tensors)))
                 tensors.append(value)
                 paths.append(f"{prefix}{key}")
             elif kind is Shard and depth < MAX_DEPTH:
                 nodes.append(self._shard(value, f"{prefix}{key}"))
             elif kind is dict and depth < MAX_DEPTH:
                 nodes.append(("dict", *self._entries(value, f"{prefix}{key}", depth + 1)))
-            elif _is_json(value):
+            elif is_json(value):
                 nodes.append(value)
             else:
                 nodes.append(self._node(value, f"{prefix}{key}", depth + 1))
@@ -230,7 +232,7 @@ class FlatState:
         index = self.add(local if is_plain else local.detach().as_subclass(Tensor), path)
         if local is not tensor:
             self.wrappers[index] = tensor
-        return _tensor_node(tensor, index)
+        return tensor_node(tensor, index)
 
     def _subclass(self, tensor: Tensor, local: Tensor, path: str, depth: int) -> Node:
         if (parts := parts_of(local)) is None:
@@ -264,7 +266,7 @@ class FlatState:
         for local in held.values():
             index = self.add(local if type(local) is Tensor else local.detach().as_subclass(Tensor), path)
             self.regions[index] = shard.trainable
-            nodes.append(_plain_tensor_node(index))
+            nodes.append(plain_tensor_node(index))
         node = self._shard_nodes[shard] = "custom", SHARD, ("list", nodes), shard.global_shape
         return node
 
@@ -330,27 +332,3 @@ def _distinct(shard: Shard, path: str) -> dict[Box, Tensor]:
         if region.volume and not have_same_bytes(held.setdefault(region, local), local):
             raise Unsupported(f"{path} has the region at {list(region.start)} twice, with different values")
     return held or {shard.regions[0]: shard.locals[0]}
-
-
-def _is_json(value: Any) -> bool:
-    kind = type(value)
-    if kind is int:
-        return bool(abs(value) < _LARGEST_INT)
-    return kind in _AS_IS or (kind is float and math.isfinite(value))
-
-
-def _are_json_ints(values: Sequence[Any]) -> bool:
-    """Whether all values are integers that are stored as they are, like an optimizer's parameter numbers."""
-    return {*map(type, values)} == {int} and min(values) > -_LARGEST_INT and max(values) < _LARGEST_INT
-
-
-@cache
-def _plain_tensor_node(index: int) -> Node:
-    """Returns a cached node, since a new tuple per tensor would trigger garbage collection in every save."""
-    return "tensor", index
-
-
-def _tensor_node(tensor: Tensor, index: int) -> Node:
-    if type(tensor) is not Tensor and isinstance(tensor, Parameter):
-        return "parameter", index, tensor.requires_grad
-    return "trainable" if tensor.requires_grad and tensor.is_leaf else "tensor", index
