@@ -23,6 +23,8 @@ It is long because a client of a shared file system can miss another's manifest 
 _MAX_PASSES = 5
 _NEWEST_NOT_CACHED = 8
 _CACHE_LIFETIME = 3600.0
+_MAX_SCANNED_PARTS = 500
+"""More parts have more files than one request lists, so the many nodes of a large job try no scan."""
 
 
 class ManifestCache:
@@ -36,6 +38,7 @@ class ManifestCache:
     def __init__(self) -> None:
         self._entries: dict[str, tuple[float, Manifest]] = {}
         self._has_bases = False
+        self._parts = 0
         self._folders_listed_at: float | None = None
 
     def list_run(self, tier: Tier) -> tuple[ScannedTier | None, list[str]]:
@@ -44,7 +47,7 @@ class ManifestCache:
         A scan lacks the bases, so it replaces the listing of the folders only while there is no sign of any.
         The first call makes no scan, so that a new cache reads every manifest.
         """
-        if self._folders_listed_at is None:
+        if self._folders_listed_at is None or self._parts > _MAX_SCANNED_PARTS:
             return None, self._list_folders(tier)
         is_due = self._has_bases or time.monotonic() > self._folders_listed_at + _CACHE_LIFETIME
         folders = self._list_folders(tier) if is_due or not tier.can_scan(FROM_LEASES) else None
@@ -76,6 +79,7 @@ class ManifestCache:
         return {id: manifest for id, (_, manifest) in self._entries.items()}
 
     def add(self, copies: dict[str, Manifest]) -> None:
+        self._parts = sum(len(copy.parts) for copy in copies.values())
         self._has_bases |= any(copy.base for copy in copies.values())
         expiry = time.monotonic() + _CACHE_LIFETIME
         self._entries = {id: (expiry, manifest) for id, manifest in copies.items()} | self._entries
@@ -94,9 +98,7 @@ def list_tier(
 
         # List marks after manifests, since a mark is written before the manifest that depends on it.
         # A scan has the marks of all the manifests that existed before it began.
-        marks_from = (
-            scan if scan and set(map(layout.checkpoint_of, scan.newly_read)) <= sealed_before else tier
-        )
+        marks_from = scan if scan and scan.newly_read <= sealed_before else tier
         names = marks_from.mark_names() if folders else []
         marks, unreadable_marks = read_marks(tier, names, known_marks)
 

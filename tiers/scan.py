@@ -28,7 +28,7 @@ class ScannedTier(Tier):
         vars(self).update(vars(tier))
         self.start = start
         self.newly_read: set[str] = set()
-        """The folders of the manifests that were not known before the scan began."""
+        """The checkpoints with a manifest that was not known before the scan began."""
         self._files = files
         self._known = known
         self._folders = defaultdict[str, set[Entry]](set)
@@ -67,7 +67,7 @@ class ScannedTier(Tier):
             raise Missing(f"{self.describe(name)} does not exist")
         if name in self._known:
             return self._known[name][:most]
-        self.newly_read.add(folder)
+        self.newly_read.add(layout.checkpoint_of(folder))
         data = super()._read_start(name, most)
         if (version := self._files[name].version) and len(data) < most:
             self.known_files.add(name, data, version)

@@ -1,6 +1,7 @@
 """The files of one run's folder on one tier, stored through a driver."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -13,13 +14,14 @@ from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
 from tierctl.tiers.format.manifest import Compression
 from tierctl.tiers.known_files import KnownFiles
 from tierctl.tiers.residency import require_residency
+from tierctl.tiers.util.backoff import Backoff
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.watchdog import Watchdog
 
 R = TypeVar("R")
 
 _FIRST_READ = 1 << 16
-_SCAN_PAUSE = 3600.0
+_SCAN_PAUSE = Backoff(60, 3600)
 """For how many seconds a scan of the run is not tried again, after it has found too many files."""
 
 
@@ -53,6 +55,7 @@ class TierFiles:
         """The checkpoints that the trainer has last reported to have committed here."""
         self._unchecked_regions = regions
         self._no_scan_until: dict[str, float] = {}
+        self._failed_scans = Counter[str]()
 
     def require_residency(self) -> None:
         """Raise ResidencyViolation unless the tier is in an allowed region. Success is remembered."""
@@ -84,7 +87,8 @@ class TierFiles:
         self.known_files.is_in_use = True
         files = self._call(self.driver.scan, folder, start)
         if files is None and start:
-            self._no_scan_until[start] = time.monotonic() + _SCAN_PAUSE
+            self._failed_scans[start] += 1
+            self._no_scan_until[start] = time.monotonic() + _SCAN_PAUSE.delay(self._failed_scans[start])
         return files
 
     def open(self, name: str, buffers: Buffers | None = None, *, mapped: bool = False) -> Source:

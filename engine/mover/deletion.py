@@ -89,7 +89,8 @@ def find_obstacle(run: Run, action: Delete, inventory: Inventory, seen: UnderLea
     for name, id in action.relies_on:
         holder, copy = run.tiers[name], inventory[name].copies.get(id)
         purposes = {lease.purpose for lease in seen.leases(holder, id)}
-        purposes |= {"damage"} & {s.purpose for s in seen.leases(holder, *(copy.components if copy else ()))}
+        if copy and any(lease.purpose == "damage" for lease in seen.leases(holder, *copy.components)):
+            purposes.add("damage")
         if not seen.copies(holder).has(id):
             return f'the copy of {id} on "{name}" is gone'
         if "delete" in purposes:

@@ -7,12 +7,15 @@ from support.proxy import Proxy, override_exchanges
 from support.s3 import bucket_of
 from support.training import filled
 from support.waiting import wait_for
+from tierctl.engine.mover.compaction import compact
 from tierctl.engine.mover.executor import Executor
 from tierctl.engine.storage.locate import open_run
 from tierctl.errors import NewerFormat
 from tierctl.policies.planning.actions import Delete
 from tierctl.policies.planning.tasks import Postponed
-from tierctl.tiers.format.marks import Pin
+from tierctl.tiers.format import document
+from tierctl.tiers.format.marks import Pin, Start
+from tierctl.tiers.layout import Generation
 
 LAST = {"keep": {"last": 3}}
 
@@ -76,10 +79,14 @@ def test_a_small_save_takes_at_most_20_requests(site, s3, proxy, bucket, higher)
 
 
 @pytest.mark.long
-def test_a_long_journal_adds_no_request(site, s3, proxy, bucket):
+def test_more_marks_and_journal_pages_than_one_listing_has_add_no_request(site, s3, proxy, bucket):
+    for job in range(1, 1002):
+        start = Start(generation=Generation(job, "0000000a"), line=(), by="job")
+        put(s3, bucket, f"ckpt/run/marks/{start.name}", document.encode(start))
+        put(s3, bucket, f"ckpt/run/journal/20200101T000000-{job:08x}.json", b"")
+    run = open_run(site.policy(archive=bucket | {"endpoint_url": s3.endpoint}))
+    compact(run, run.list_tiers(), leads=True)  # As each job's mover does.
     site.policy(host={}, archive=bucket)
-    for page in range(1001):
-        put(s3, bucket, f"ckpt/run/journal/20200101T000000-{page:08x}.json", b"")
     expect_few_requests(site, proxy)
 
 
