@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, timedelta, tzinfo
+from datetime import datetime
 
 from tierctl.errors import NewerFormat
 from tierctl.policies.config.keep_rules.rule import KeepCandidates
 from tierctl.policies.config.schema import Policy, TierPolicy
 from tierctl.policies.config.units import Interval
+from tierctl.policies.planning.cadence import interval_of
 from tierctl.policies.planning.context import PlanContext
 from tierctl.tiers.inventory import Listing
 
@@ -56,8 +57,8 @@ def takes_new_save(policy: Policy, tier: TierPolicy, listing: Listing, step: int
         return False
     if not (every := tier.every):
         return True
-    taken = {_interval(every, copy.step, copy.time, policy.zone) for copy in listing.copies.values()}
-    return _interval(every, step, time, policy.zone) not in taken
+    taken = {interval_of(every, copy.step, copy.time, policy.zone) for copy in listing.copies.values()}
+    return interval_of(every, step, time, policy.zone) not in taken
 
 
 def _relay(context: PlanContext, tier: TierPolicy) -> TierPolicy | None:
@@ -109,17 +110,7 @@ def _thin(candidates: KeepCandidates, every: Interval | None) -> set[str]:
         return {checkpoint.id for checkpoint in candidates.checkpoints}
     preferred_first = sorted(candidates.checkpoints, key=candidates.preference, reverse=True)
     zone = candidates.zone
-    return set({_interval(every, c.step, c.time, zone): c.id for c in reversed(preferred_first)}.values())
-
-
-def _interval(every: Interval, step: int, time: datetime, zone: tzinfo) -> float:
-    """The number of the interval in which a checkpoint falls."""
-    if every.seconds is None:
-        return step // (every.steps or 1)
-    # Intervals of an hour or less ignore daylight saving, which would merge two of them.
-    offset = time.astimezone(zone).utcoffset() or timedelta()
-    shift = offset.total_seconds() if every.seconds > 3600 else offset.total_seconds() % 3600
-    return (time.timestamp() + shift) // every.seconds
+    return set({interval_of(every, c.step, c.time, zone): c.id for c in reversed(preferred_first)}.values())
 
 
 def _latest_picks(context: PlanContext, tier: TierPolicy, available: set[str]) -> Iterator[tuple[str, str]]:
