@@ -16,7 +16,6 @@ from tierctl.policies.planning.lineage import Lineage
 from tierctl.policies.planning.missing_replicas import Assignment
 from tierctl.policies.planning.placement import Placement
 from tierctl.tiers.format.manifest import Manifest
-from tierctl.tiers.format.marks import Start
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.layout import format_ranges
 from tierctl.tiers.util.log import ignoring
@@ -139,5 +138,5 @@ class RebuildPlan:
 
     def _marks(self, checkpoint: Manifest) -> list[str]:
         marks, generation = self._inventory.marks, checkpoint.position.generation
-        starts = [start.name for start in marks.of(Start) if start.generation == generation]
+        starts = [start.name for start in marks.recent_starts if start.generation == generation]
         return [*starts, *(pin.name for pin in marks.pins if pin.checkpoint == checkpoint.id)]

@@ -15,6 +15,7 @@ from tierctl._native import crc32c
 from tierctl.errors import Corrupt, NewerFormat, Unsupported
 from tierctl.tiers.format import lines
 from tierctl.tiers.format.limits import MAX_DOCUMENT_SIZE
+from tierctl.tiers.util.gc_pause import collector_paused
 
 FORMAT = 2
 """The highest version that this release reads. Only manifests and records with components have it."""
@@ -45,6 +46,7 @@ class Model(BaseModel):
 M = TypeVar("M", bound=BaseModel)
 
 
+@collector_paused()
 def encode(document: Model) -> bytes:
     fields = document.model_dump_json(exclude_none=True)[1:].encode()
     body = b'"format":%d,%s\n' % (document.version, fields)
@@ -61,6 +63,7 @@ def encode_checked(document: Model, what: str) -> bytes:
     return data
 
 
+@collector_paused()
 def decode(kind: type[M], data: bytes, what: str, limit: int | None = None) -> M:
     """Verify and parse a document, or raise Corrupt or NewerFormat.
 
