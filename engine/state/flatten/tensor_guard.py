@@ -12,7 +12,7 @@ _is_nested = attrgetter("is_nested")
 class TensorGuard:
     """Remembers everything about some dense tensors, except their memory and values.
 
-    That is each one's class, layout, device, dtype, shape, strides, `requires_grad`, and its conj and neg bits.
+    That is each one's class, layout, device, dtype, shape, strides, `requires_grad`, and conj and neg bits.
     It is the check with which torch.compile decides to reuse a graph. It keeps no tensor alive.
     """
 

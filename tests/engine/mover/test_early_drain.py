@@ -7,9 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support.waiting import wait_for
 
 import tierctl
+from support.waiting import wait_for
 from tierctl.engine.mover.early_drain import MIN_SIZE, EarlyDrain, SlotProgress
 from tierctl.engine.storage.run import Run
 from tierctl.policies.planning.wanted_copies import takes_new_save

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 import torch
-from support.gpus import REAL, installed
 
 import tierctl
+from support.gpus import REAL, installed
 from tierctl._native import CHUNK
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.drivers.posix import LocalDriver
