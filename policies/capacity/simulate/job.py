@@ -56,6 +56,7 @@ class Job:
         self._last: Manifest | None = None
         self._committing = timing.committing
         self._stall = timing.stall
+        self._template = _template_of(timing)
         self._metrics_read = [metric for tier in timing.policy.tiers for metric in tier.all_keep_metrics]
 
     def run(self, seconds: float) -> Process:
@@ -161,25 +162,8 @@ class Job:
         return id
 
     def _new_checkpoint(self, id: str, step: int, time: datetime) -> Manifest:
-        scenario, policy, (base, weights, rest) = (
-            self._timing.scenario,
-            self._timing.policy,
-            self._timing.sections,
-        )
-        return Manifest.model_construct(
-            run=policy.run,
-            id=id,
-            step=step,
-            time=time,
-            line=self._line,
-            metrics=self._metrics(step),
-            base=Base.model_construct(id=_BASE, bytes=base) if base else None,
-            weights=Weights.model_construct(paths=policy.weights, bytes=weights, rest_bytes=rest)
-            if policy.keeps_weights
-            else None,
-            bytes=scenario.bytes,
-            parts=(),
-        )
+        own = {"id": id, "step": step, "time": time, "line": self._line, "metrics": self._metrics(step)}
+        return self._template.model_copy(update=own)
 
     def _metrics(self, step: int) -> Metrics:
         """Makes up the metrics that the keep rules read. Scores improve at a falling rate, with noise."""
@@ -228,3 +212,17 @@ class Job:
         }
         root, *later = (*checkpoint.line, checkpoint.position)
         return (root, *(position for position in later if position.generation in present))
+
+
+def _template_of(timing: Timing) -> Manifest:
+    """The fields that all of the job's manifests share."""
+    policy, (base, weights, rest) = timing.policy, timing.sections
+    return Manifest.model_construct(
+        run=policy.run,
+        base=Base.model_construct(id=_BASE, bytes=base) if base else None,
+        weights=Weights.model_construct(paths=policy.weights, bytes=weights, rest_bytes=rest)
+        if policy.keeps_weights
+        else None,
+        bytes=timing.scenario.bytes,
+        parts=(),
+    )
