@@ -12,6 +12,7 @@ What is left out:
 - The traffic within a node, and between nodes other than rank 0's. Its bytes are counted, but not sent.
 - The data: each shard has a few elements.
 - The shared tier's metadata server, which is a local file system here. Node 1's requests to it are counted.
+- `tierctl.Shard`s, whose regions rank 0 checks in the first save, and checkpoints with components.
 - Replicas, and reads from other nodes' tiers. The restore at another layout reads the shared tier.
 """
 
@@ -31,7 +32,7 @@ _LIMITS = {
     5_120: {
         f"tierctl ls of {KEPT} checkpoints, s": 10,
         "read by that ls, MB": 10,
-        "metadata for a rank that restores, MB": 2,
+        "metadata that rank 0 reads to restore, MB": 2,
     },
 }
 

@@ -61,15 +61,15 @@ def _written(job: Job, cue: Cue, rank: int) -> list[Any]:
     return [*digest, *rest, stall * (1 + checksum / 2**32), findings]
 
 
-def _merged_range(job: Job, cue: Cue, rank: int) -> dict[str, Any] | None:
+def _merged_range(job: Job, cue: Cue, rank: int) -> list[Any] | None:
     if not (parts := parts_to_merge(rank, job.ranks, job.ranks)):
         return None
-    boxes = {}
-    for key, text in cue.result["boxes"].items():
+    record, boxes = cue.result[1], {}
+    for key, text in record["boxes"].items():
         size = region_tables.unpacked(key, text)[3:5]
         table = array("q", [number for part in parts for number in (part, part, 0, *size)])
         boxes[key] = region_tables.packed(key, table)
-    return {**cue.result, "boxes": boxes}
+    return [parts.start, record | {"boxes": boxes}]
 
 
 _DERIVED: dict[str, Callable[[Job, Cue, int], Any]] = {

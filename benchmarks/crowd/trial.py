@@ -100,6 +100,7 @@ class _Trial:
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=job.ranks)
         _CueingGroup.share = folder / "nvme-0" / "crowd"
         group = partial(_CueingGroup, dist.TCPStore("127.0.0.1", port, wait_for_workers=False), 0, job.ranks)
+        stack.enter_context(patch("tierctl.engine.distributed.store_group._LINGER", 0))  # No player leaves.
         with self._phase("open"), patch("tierctl.engine.api.runtime.open_ranks", group):
             players.send("start")
             self._checkpointer = stack.enter_context(Checkpointer(self._policy(0)))
@@ -140,7 +141,7 @@ class _Trial:
         before = self._bytes_read()
         counts = self._restore("restore at the same layout", other_layout=False)
         sent = (counts["bytes"] + counts["bytes from parents"]) / self._job.nodes
-        self.figures["metadata for a rank that restores, MB"] = (self._bytes_read() - before + sent) / 1e6
+        self.figures["metadata that rank 0 reads to restore, MB"] = (self._bytes_read() - before + sent) / 1e6
         _CueingGroup.are_nodes_new = True
         self._runtime.run.tiers["nvme"].erase(checkpoint.id)
         self._restore("restore at another layout", other_layout=True)

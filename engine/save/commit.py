@@ -306,7 +306,7 @@ class _Attempt:
 
 def _sizes_of(parts: list[_PartWritten]) -> tuple[int, dict[str, int]]:
     """Returns the bytes of these parts, and the bytes that each of their sections takes on the tier."""
-    stored = {section: sum(part.stored.get(section, 0) for part in parts) for section in SECTIONS}
+    stored = {str(name): sum(part.stored.get(name, 0) for part in parts) for name in SECTIONS}
     return sum(part.bytes for part in parts), stored
 
 

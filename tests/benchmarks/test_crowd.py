@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,8 @@ def test_a_nodes_traffic_with_the_store_does_not_grow_with_the_job(tmp_path):
         command = [sys.executable, "-c", PROGRAM, str(ranks), tmp_path / str(ranks)]
         return json.loads(subprocess.check_output(command, cwd=ROOT, timeout=300))
 
-    small, large = figures(512), figures(2048)
+    with ThreadPoolExecutor() as pool:
+        small, large = pool.map(figures, (512, 2048))
     for phase in ("commit", "restore at the same layout", "restore at another layout"):
         requests = f"{phase}: those of a node, without empty polls and heartbeats"
         traffic = f"{phase}: kB between a node and the store"

@@ -76,7 +76,7 @@ class MergedRecord:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "MergedRecord":
         boxes = {key: region_tables.unpacked(key, text) for key, text in fields["boxes"].items()}
-        return cls(**fields | {"boxes": boxes})
+        return cls(fields["tree"], boxes, fields["differing"], fields["optional"], fields["unequal"])
 
     def as_json(self) -> dict[str, Any]:
         boxes = {key: region_tables.packed(key, table) for key, table in self.boxes.items()}

@@ -31,15 +31,17 @@ def merged_on_ranks(ranks: RankGroup, what: str, reader: Reader, index: ShardInd
     """Returns the merged record of all parts. Every rank calls it."""
     checkpoint = reader.checkpoint
 
-    def merge_own_range() -> dict[str, Any] | None:
+    def merge_own_range() -> list[Any] | None:
+        """The first part's number keeps equal results from becoming one object, which merging changes."""
         if not (numbers := parts_to_merge(ranks.rank, ranks.size, len(checkpoint.parts))):
             return None
         records = pipeline(reader.record_bytes, numbers, reader.parallelism)
         with explaining_out_of_memory(checkpoint.step):
-            return merge_records(map(MergedRecord.of, map(index.read, numbers, records))).as_json()
+            merged = merge_records(map(MergedRecord.of, map(index.read, numbers, records)))
+            return [numbers.start, merged.as_json()]
 
-    def merge_ranges(records: list[dict[str, Any] | None]) -> Ticket:
-        merged = merge_records(MergedRecord.from_json(record) for record in records if record)
+    def merge_ranges(ranges: list[list[Any] | None]) -> Ticket:
+        merged = merge_records(MergedRecord.from_json(record) for _, record in filter(None, ranges))
         return ranks.large_values.offer("merged record", merged.as_json())
 
     with collector_paused():

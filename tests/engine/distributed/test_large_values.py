@@ -55,8 +55,10 @@ def test_a_new_value_replaces_the_last_of_its_topic(chain):
 
 @pytest.mark.slow
 def test_a_job_with_a_tree_saves_and_restores_from_other_nodes_at_another_layout(site):
-    node_policy(site, nvme={})
+    node_policy(site, nvme={}, lustre={})
     program = """
+    import pathlib
+
     from tierctl.engine.distributed import large_values, network
 
     large_values.FAN_OUT = network.FAN_OUT = 1
@@ -65,9 +67,11 @@ def test_a_job_with_a_tree_saves_and_restores_from_other_nodes_at_another_layout
     column = torch.zeros(4, 1)
     with tierctl.Checkpointer(policy) as ckpt:
         assert isinstance(ckpt._runtime.group.large_values, large_values.LargeValueTree)
-        ckpt.save(1, {"w": tierctl.Shard(whole[rank : rank + 1].clone(), (4, 4), (rank, 0))})
-        ckpt.wait()
-        ckpt.restore({"w": tierctl.Shard(column, (4, 4), (0, rank))})
+        handle = ckpt.save(1, {"w": tierctl.Shard(whole[rank : rank + 1].clone(), (4, 4), (rank, 0))})
+        handle.wait()
+        assert len(list(pathlib.Path(lustre).glob("*/step-*/manifest.json"))) == 1
+        assert ckpt.restore({"w": tierctl.Shard(column, (4, 4), (0, rank))}).tier == "nvme"
     result = column.flatten().tolist()
     """
-    assert results_of(site, "abcb", program) == [[rank + 4.0 * row for row in range(4)] for rank in range(4)]
+    results = results_of(site, "abcb", program, lustre=str(site.root("lustre")))
+    assert results == [[rank + 4.0 * row for row in range(4)] for rank in range(4)]
