@@ -12,7 +12,7 @@ from benchmarks.harness import Bench, Report, Table, describe_processor
 NAMES = (
     "save", "load", "first_save", "small", "scaling", "drain", "overhead", "planning", "training", "release",
     "archive", "compression", "incremental", "sharded", "crowd", "dcp", "sources", "trainer", "lightning_",
-    "simulation", "restarts",
+    "simulation", "restarts", "s3_requests",
 )  # fmt: skip
 FRAMEWORKS = tuple(
     f"frameworks.{name}" for name in ("accelerate", "deepspeed", "lightning", "megatron", "torchtitan")
