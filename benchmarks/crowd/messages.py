@@ -10,6 +10,8 @@ from tierctl.engine.save.coordinator import RankReady
 from tierctl.engine.state.restore import region_tables
 from tierctl.engine.state.restore.record_exchange import parts_to_merge
 
+_SHARES = RankReady._fields.index("shares")
+
 
 class Cue(NamedTuple):
     """Tells the players that rank 0 has done its work for a collective."""
@@ -49,16 +51,18 @@ def _listing(cue: Cue, node: int) -> dict[str, Any]:
     return {tier: summary(own) for tier, own in cue.result.items()}
 
 
-def _ready(job: Job, cue: Cue, rank: int) -> RankReady:
-    ready = RankReady(*cue.result)
-    return ready._replace(shares=None) if rank % PER_NODE else ready
+def _ready(job: Job, cue: Cue, rank: int) -> list[Any]:
+    ready = list(cue.result)
+    if rank % PER_NODE:
+        ready[_SHARES] = None
+    return ready
 
 
 def _written(job: Job, cue: Cue, rank: int) -> list[Any]:
     size, _, *rest, stall, findings = cue.result
     checksum = zlib.crc32(b"%d" % rank)
     digest = cue.digests[rank] if rank < len(cue.digests) else (size, checksum)
-    return [*digest, *rest, stall * (1 + checksum / 2**32), findings]
+    return [*digest, *rest, round(stall * (1 + checksum / 2**32), 6), findings]
 
 
 def _merged_range(job: Job, cue: Cue, rank: int) -> list[Any] | None:

@@ -121,7 +121,7 @@ class _Player:
             self._counts["periodic requests"] += 1
         else:
             self._counts["requests"] += 1
-            self._counts["bytes"] += sum(len(each) for each in (*arguments, reply) if type(each) is bytes)
+            self._counts["bytes"] += len(reply if type(reply) is bytes else arguments[-1])
         return reply
 
     # One node

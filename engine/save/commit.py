@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tierctl.engine.distributed.group import PerNode, RankGroup, Work, nothing
 from tierctl.engine.mover.client import MoverClient
-from tierctl.engine.save.coordinator import CommitPlan, RankReady, Room, plan_commit
+from tierctl.engine.save.coordinator import CommitPlan, RankReady, plan_commit
 from tierctl.engine.save.divergence import DivergenceCheck, Finding
 from tierctl.engine.save.generation import GenerationGuard
 from tierctl.engine.save.request import SaveRequest
@@ -152,11 +152,7 @@ class Committer:
 
         def decide(reports: list[Any]) -> PerNode:
             assert self.generation
-            with collector_paused():
-                ranks = [RankReady(*report) for report in reports]
-            plan = plan_commit(self.run, self.group, self.generation, request.step, ranks, check)
-            rooms = [Room.of([ranks[rank] for rank in node]) for node in self.group.nodes]
-            return PerNode(plan.model_dump(mode="json"), rooms)
+            return plan_commit(self.run, self.group, self.generation, request.step, check, reports)
 
         fields, on_node = self.group.collective(request.call, lambda: ready, decide)
         return CommitPlan.model_validate(fields | {"on_node": on_node})
@@ -257,14 +253,14 @@ class _Attempt:
             *Digest.of(encoded),
             bytes=part.size + len(encoded),
             stored=stored,
-            stall=self.request.stall,
+            stall=round(self.request.stall, 6),
             findings=self.committer.divergence.findings(part, history) if history else [],
         )
 
     @collector_paused()
     def _summarize(self, reports: list[Any]) -> PerNode:
         """On rank 0: makes the manifest, and adds up the sizes of each node's parts."""
-        parts = [_PartWritten(*report) for report in reports]
+        parts = list(map(_PartWritten._make, reports))
         findings = (Finding(*finding) for part in parts for finding in part.findings)
         history = self.plan.history
         diverged, exempt = self.committer.divergence.verdict(findings, history) if history else (None, None)
@@ -306,7 +302,10 @@ class _Attempt:
 
 def _sizes_of(parts: list[_PartWritten]) -> tuple[int, dict[str, int]]:
     """Returns the bytes of these parts, and the bytes that each of their sections takes on the tier."""
-    stored = {str(name): sum(part.stored.get(name, 0) for part in parts) for name in SECTIONS}
+    stored = dict.fromkeys(map(str, SECTIONS), 0)
+    for part in parts:
+        for section, size in part.stored.items():
+            stored[section] += size
     return sum(part.bytes for part in parts), stored
 
 

@@ -2,9 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tierctl.engine.distributed.group import RankGroup
+from tierctl.engine.distributed.group import PerNode, RankGroup
 from tierctl.engine.distributed.large_values import Ticket
 from tierctl.engine.save.divergence import DivergenceCheck, History
 from tierctl.engine.save.generation import GenerationGuard
@@ -19,6 +19,7 @@ from tierctl.tiers.format.manifest import Base, Line, Manifest, Weights
 from tierctl.tiers.format.marks import Mark, Marks, Pin
 from tierctl.tiers.layout import Position
 from tierctl.tiers.tier import Tier
+from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.log import ignoring, log
 
 Shares = Mapping[str, Sequence[str]]
@@ -94,32 +95,46 @@ def plan_commit(
     group: RankGroup,
     generation: GenerationGuard,
     step: int,
-    ranks: Sequence[RankReady],
     check: DivergenceCheck | None,
-) -> CommitPlan:
-    """Plans a commit. A generation's first commit also adopts what earlier jobs left on the nodes."""
+    reports: list[Any],
+) -> PerNode:
+    """Decides on the `CommitPlan` and each node's `Room`, from each rank's `RankReady`.
+
+    A generation's first commit also adopts what earlier jobs left on the nodes.
+    """
     start, position = generation.next_position(step)
     id = layout.checkpoint_id(step, position)
     broken, only_on_other_nodes, marks = generation.leftovers()
     _store_on_this_node(run, marks)
     for checkpoint in only_on_other_nodes:
         _seal_empty_share(run, checkpoint)
-    unusable = {name for rank in ranks for name in rank.unusable}
-    stuck = {name for rank in ranks for name in rank.stuck}
-    labels = dict.fromkeys(rank.pin for rank in ranks)
-    return CommitPlan(
-        id=id,
-        start=group.large_values.offer("start mark", start.model_dump(mode="json")),
-        line=start.line,
-        pins=[_new_pin(run, id, step, label) for label in labels if label],
-        tiers=sorted((name for name in run.tiers if name not in unusable), key=lambda name: name in stuck),
-        total=Room.of(ranks),
-        whole=newest_on_all_nodes(rank.shares for rank in ranks),
-        broken=broken,
-        history=check.history(generation.previous, (rank.masks for rank in ranks)) if check else None,
-        base=_base_of(ranks),
-        weights=_weights_of(ranks, run.policy.weights),
-    )
+    ticket = group.large_values.offer("start mark", start.model_dump(mode="json"))
+
+    @collector_paused()
+    def divide() -> PerNode:
+        ranks = list(map(RankReady._make, reports))
+        unusable = {name for rank in ranks for name in rank.unusable}
+        stuck = {name for rank in ranks for name in rank.stuck}
+        labels = dict.fromkeys(rank.pin for rank in ranks)
+        plan = CommitPlan(
+            id=id,
+            start=ticket,
+            line=start.line,
+            pins=[_new_pin(run, id, step, label) for label in labels if label],
+            tiers=sorted(
+                (name for name in run.tiers if name not in unusable), key=lambda name: name in stuck
+            ),
+            total=Room.of(ranks),
+            whole=newest_on_all_nodes(rank.shares for rank in ranks),
+            broken=broken,
+            history=check.history(generation.previous, (rank.masks for rank in ranks)) if check else None,
+            base=_base_of(ranks),
+            weights=_weights_of(ranks, run.policy.weights),
+        )
+        rooms = [Room.of([ranks[rank] for rank in node]) for node in group.nodes]
+        return PerNode(plan.model_dump(mode="json"), rooms)
+
+    return divide()
 
 
 def _base_of(ranks: Sequence[RankReady]) -> Base | None:
