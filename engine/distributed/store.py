@@ -212,7 +212,8 @@ class _Connection:
 
 def poll_interval(waited: float, clients: int) -> float:
     """The seconds between two polls for a value. It grows with the wait, and with the clients that poll."""
-    return max(0.0002 + clients / 25_000, min(waited / 10, max(0.05, clients / 10_000)))
+    shortest = min(0.0002 + clients / 12_500, 4.0)  # About as long as a round of that many nodes takes.
+    return max(shortest, min(waited / 10, max(0.05, clients / 10_000)))
 
 
 def status_interval(clients: int, silence: float) -> float:
