@@ -102,7 +102,7 @@ class MoverDaemon:
                 self._on_trainer_gone()
             self._relist_old_listings()
             self._prepare_eviction()
-            self._early_drain.drop_if_unused(is_idle=not (self._unplanned or self._working()))
+            self._early_drain.observe(self._scheduler.inventory, self._working())
             self._start_compaction()
             self._expect_calls()
             may_be_killed = self._trainer_gone or self._request.final or self._request.flush
@@ -133,13 +133,10 @@ class MoverDaemon:
         """Runs on a thread of its own, and posts each request to the thread of `serve`."""
         for line in requests:
             if line.startswith(b'{"snapshot"') and line.endswith(b"\n"):
-                self._workers.post(partial(self._follow_snapshot, decode(SlotProgress, line)))
+                self._early_drain.update(decode(SlotProgress, line))
             elif line.endswith(b"\n"):
                 self._workers.post(partial(self._apply, decode(MoverRequest, line)))
         self._workers.post(self._on_trainer_gone)
-
-    def _follow_snapshot(self, progress: SlotProgress) -> None:
-        self._early_drain.update(progress, self._scheduler.inventory, self._working())
 
     def _apply(self, new: MoverRequest) -> None:
         scheduler, now = self._scheduler, time.monotonic()

@@ -9,7 +9,7 @@ import fcntl
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -30,8 +30,8 @@ from tierctl.tiers.util.threads import try_to_spawn
 
 MIN_SIZE = 4 * BLOCK
 """A smaller snapshot is complete before the mover could start."""
-_MAX_IDLE = 30.0
-"""After this many seconds without a report, the save is taken to have failed."""
+_REPORT_TIMEOUT, _PLANNING_TIMEOUT = 30.0, 5.0
+"""For how many seconds an idle disk keeps the file: before the commit, and after it."""
 
 
 class SlotProgress(Message):
@@ -56,6 +56,7 @@ class SlotReporter:
         self._send = send
         self._new = partial(SlotProgress, snapshot=secrets.token_hex(8), slot=slot, step=step, size=size)
         self._size, self._ready = size, 0
+        send(self._new())  # The mover can create its file while the copy's threads start.
 
     def filled(self, count: int) -> None:
         if count > self._ready:
@@ -85,6 +86,8 @@ class EarlyDrain:
         self._drain: _Drain | None = None
         self._writing: Future[None] | None = None
         self._offered: str | None = None
+        self._inventory: Inventory | None = None
+        """None unless the disk is idle."""
         self._driver: LocalDriver | None = None
         first, *lower = run.policy.tiers
         if first.is_memory and lower and (tier := run.tiers.get(lower[0].name)):
@@ -92,33 +95,42 @@ class EarlyDrain:
             self._tier = lower[0]
             self._driver = tier.driver if is_plain and isinstance(tier.driver, LocalDriver) else None
 
-    def update(self, progress: SlotProgress, inventory: Inventory, working: set[str]) -> None:
-        """Handles a report. `working` has the tiers on which the mover has other work."""
+    def update(self, progress: SlotProgress) -> None:
+        """Handles a report, on the thread that has read it. It is quick, since the snapshot has priority."""
         if not self._driver:
             return
-        if not (drain := self._drain) or drain.progress.snapshot != progress.snapshot:
-            self._drop()
-            drain = self._drain = _Drain(progress)
-            if not progress.name and self._is_worthwhile(progress, inventory, working):
-                self._writing = try_to_spawn(partial(self._write, self._driver, drain))
         with self._lock:
+            if not (drain := self._drain) or drain.progress.snapshot != progress.snapshot:
+                self._drop()
+                drain = self._drain = _Drain(progress)
+                if not progress.name and self._is_worthwhile(progress):
+                    self._writing = try_to_spawn(partial(self._write, self._driver, drain))
             drain.progress, drain.reported_at = progress, time.monotonic()
             self._pass_on(self._driver, drain)
 
-    def drop_if_unused(self, *, is_idle: bool) -> None:
-        """Deletes the file if no copy will continue it. `is_idle` says that the plan has no work left."""
-        if drain := self._drain:
-            silent = time.monotonic() - drain.reported_at
-            if is_idle and silent > (1 if drain.progress.name else _MAX_IDLE):
-                self._drop()
+    def observe(self, inventory: Inventory, working: Collection[str]) -> None:
+        """Takes note of the mover's state, and deletes the file if no copy will continue it.
 
-    def _is_worthwhile(self, progress: SlotProgress, inventory: Inventory, working: set[str]) -> bool:
+        `working` has the tiers with work left.
+        """
+        if not self._driver:
+            return
+        with self._lock:
+            self._inventory = None if self._tier.name in working else inventory
+            if self._inventory and (drain := self._drain):
+                silent = time.monotonic() - drain.reported_at
+                if silent > (_PLANNING_TIMEOUT if drain.progress.name else _REPORT_TIMEOUT):
+                    self._drop()
+
+    def _is_worthwhile(self, progress: SlotProgress) -> bool:
         """Whether the disk is idle, will probably take the checkpoint, and has room for the file twice.
 
         The planner does not know of the file, and must still find room for the whole copy.
         """
-        policy, listing = self._run.policy, inventory[self._tier.name]
-        if listing.error or self._tier.name in working or (self._writing and not self._writing.done()):
+        policy, inventory = self._run.policy, self._inventory
+        if inventory is None or (self._writing and not self._writing.done()):
+            return False
+        if (listing := inventory[self._tier.name]).error:
             return False
         earlier = (copy.footprint for copy in inventory[policy.tiers[0].name].copies.values())
         has_room = room_in(self._tier, listing) > progress.size + max([progress.size, *earlier])
@@ -138,7 +150,7 @@ class EarlyDrain:
                     return
                 drain.file = file
                 self._pass_on(driver, drain)
-            file.write_from(source, driver.parallelism)
+            file.write_from(source)
 
     def _pass_on(self, driver: LocalDriver, drain: _Drain) -> None:
         if drain.file:
@@ -148,14 +160,12 @@ class EarlyDrain:
                 driver.early_files[self._offered] = drain.file
 
     def _drop(self) -> None:
-        with self._lock:
-            drain, self._drain = self._drain, None
-            if self._driver and self._offered:
-                self._driver.early_files.pop(self._offered, None)
-                self._offered = None
-            if drain:
-                drain.is_dropped = True
-        if drain and drain.file:
-            drain.file.stop()
-            try_to_spawn([drain.file].clear)  # The last reference closes the file, which may block.
-            drain.file = None
+        """Forgets the last snapshot. A file that a copy has taken is left to that copy."""
+        drain, self._drain = self._drain, None
+        offered, self._offered = self._offered, None
+        if drain:
+            drain.is_dropped = True
+            is_taken = offered and self._driver and self._driver.early_files.pop(offered, None) is None
+            if drain.file and not is_taken:
+                drain.file.stop()
+                try_to_spawn(drain.file.close)

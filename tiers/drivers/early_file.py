@@ -3,61 +3,65 @@
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
 
-from tierctl._native import crc32c
-from tierctl.tiers.blocks import BLOCK, Block, block_ranges
+from tierctl._native import FileView
+from tierctl.tiers.blocks import BLOCK, Block
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import for_each
 
-_Written = tuple[int, int] | None
-"""The size and the checksum of a block that was written, or None if the write failed."""
+_THREADS, _LONGEST_WRITE = 3, 4 * BLOCK
+"""Long writes keep the disk's queue full with few calls, while the snapshot takes most of the processors."""
 
 
 class EarlyFile(DirectFile):
     """A file without a name, which the kernel deletes unless `link` gives it one.
 
-    `write_from` fills it in the background. The usual write of the whole file then follows, and skips each
-    block that is already there with the same checksum. So bytes that were written too early are replaced.
+    `write_from` fills it from a mapped file in the background, unchecked. The usual write must follow, with
+    the checked blocks of that same file. It skips a block that is still the mapped memory, and so writes only
+    those that the reader had to take from another copy.
     """
 
     def __init__(self, folder: str, size: int) -> None:
         super().__init__(folder, os.O_WRONLY | os.O_TMPFILE, 0o600)
         self.size = size
         self._changed = threading.Condition()
-        self._ready = 0
-        self._is_stopped = False
-        self._started: dict[int, Future[_Written]] = {}
+        self._ready = self._started = 0
+        """How many bytes at the start may be written, and for how many a write has started."""
+        self._running: dict[int, int] = {}
+        """The start and the end of each write that has not returned."""
+        self._is_stopped = self._has_failed = False
         self.reserve(size)
 
     def set_ready(self, count: int) -> None:
-        """Lets `write_from` write the first `count` bytes."""
+        """Lets `write_from` write the first `count` bytes, which must not change any more."""
         with self._changed:
             self._ready = count
             self._changed.notify_all()
 
     def stop(self) -> None:
-        """Makes `write_from` start no further block."""
+        """Makes `write_from` start no further write."""
         with self._changed:
             self._is_stopped = True
             self._changed.notify_all()
 
-    def write_from(self, source: memoryview, threads: int) -> None:
-        """Writes the blocks of `source` as they become ready, until the last one or until `stop`."""
+    def write_from(self, source: memoryview) -> None:
+        """Writes the bytes of `source` as they become ready, until the last one or until `stop`."""
 
         def write(span: tuple[int, int]) -> None:
-            offset, size = span
-            data, written = source[offset : offset + size], None
+            is_written = False
             try:
-                with ignoring(OSError, doing="writing a block early"):
-                    checksum = crc32c(data)
-                    self.write_at(offset, data)
-                    written = size, checksum
+                with ignoring(OSError, doing="writing a file early"):
+                    self.write_at(span[0], source[slice(*span)])
+                    is_written = True
             finally:
-                self._started[offset].set_result(written)
+                with self._changed:
+                    del self._running[span[0]]
+                    self._has_failed |= not is_written
+                    self._is_stopped |= not is_written
+                    self._changed.notify_all()
 
-        for_each(write, self._ready_blocks(), threads)
+        for_each(write, self._ready_spans(), _THREADS)
 
     def link(self, path: str) -> None:
         descriptors = os.open("/proc/self/fd", os.O_RDONLY)
@@ -67,19 +71,30 @@ class EarlyFile(DirectFile):
             os.close(descriptors)
 
     def write_block(self, offset: int, block: Block) -> None:
-        starts = range(offset - offset % BLOCK, offset + len(block.data), BLOCK)
-        if not all(start in self._started and self._started[start].done() for start in starts):
-            self.stop()  # The caller has caught up.
-        written = {start: self._started[start].result() for start in starts if start in self._started}
-        if written.get(offset) != (len(block.data), block.crc32c):
+        end = offset + len(block.data)
+
+        def is_settled() -> bool:
+            is_running = any(start < end and offset < stop for start, stop in self._running.items())
+            return not is_running and (end <= self._started or self._is_stopped)
+
+        with self._changed:
+            self._changed.wait_for(is_settled)
+            is_written = end <= self._started and not self._has_failed
+        if not (is_written and isinstance(block.data.obj, FileView)):
             super().write_block(offset, block)
 
-    def _ready_blocks(self) -> Iterator[tuple[int, int]]:
-        for offset, size in block_ranges(0, self.size):
+    def close(self) -> None:
+        self.stop()
+        with self._changed:
+            self._changed.wait_for(lambda: not self._running)
+        super().close()
+
+    def _ready_spans(self) -> Iterator[tuple[int, int]]:
+        while self._started < self.size:
             with self._changed:
-                while not self._is_stopped and self._ready < offset + size:
-                    self._changed.wait()
+                self._changed.wait_for(lambda: self._is_stopped or self._ready > self._started)
                 if self._is_stopped:
                     return
-                self._started[offset] = Future()
-            yield offset, size
+                start = self._started
+                end = self._running[start] = self._started = min(self._ready, start + _LONGEST_WRITE)
+            yield start, end

@@ -333,11 +333,14 @@ class LocalDriver(SharedDriver):
             return self.create_in(path, partial(EarlyFile, path, size))
 
     def _open(self, name: str, temporary: str, stream: Stream) -> DirectFile:
-        if (early := self.early_files.get(name)) is None or early.size != stream.size:
-            return super()._open(name, temporary, stream)
-        early.link(temporary)  # If the folder is missing, the caller creates it and calls again.
-        self.early_files.pop(name, None)
-        return early
+        if name in self.early_files:
+            os.stat(os.path.dirname(temporary))  # If it is missing, the caller creates it and calls again.
+        if early := self.early_files.pop(name, None):
+            with ignoring(OSError, doing="naming a file that was written early"):
+                early.link(temporary)
+                return early
+            early.close()
+        return super()._open(name, temporary, stream)
 
     def inspect(self) -> Sequence[str]:
         if (kind := mount_of(self.path).type) in NETWORK_TYPES:
