@@ -118,6 +118,8 @@ class Driver(ABC):
     """Whether the storage verifies writes against the blocks' checksums, so that no read-back is needed."""
     checks_late = False
     """Whether that check happens after the file is visible, so that a killed writer can leave a bad file."""
+    may_hang = True
+    """Whether a call might never return. If not, it runs on the caller's thread, without a timeout."""
     parallelism = 8
     """The number of concurrent requests that gives the best throughput."""
     read_size = BLOCK

@@ -49,7 +49,7 @@ class TierFiles:
         self.driver = driver
         driver.timeout = timeout or driver.timeout
         self.run = run
-        self.watchdog = Watchdog(name, timeout)
+        self.watchdog = Watchdog(name, timeout, lambda: driver.may_hang)
         self.known_files = KnownFiles()
         self.reported_sealed: Sequence[str] = ()
         """The checkpoints that the trainer has last reported to have committed here."""

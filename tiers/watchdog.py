@@ -32,9 +32,10 @@ class Watchdog:
     A thread is needed because a call to a hard mount whose server is down never returns.
     """
 
-    def __init__(self, tier: str, timeout: float | None) -> None:
+    def __init__(self, tier: str, timeout: float | None, may_hang: Callable[[], bool] = lambda: True) -> None:
         self._tier = tier
         self._timeout = timeout
+        self._may_hang = may_hang
         self._abandoned: set[Future[Any]] = set()
 
     @property
@@ -84,7 +85,7 @@ class Watchdog:
     def _watch(self, call: Callable[[], R], last_alive: Callable[[], float]) -> R:
         future: Future[R] | None
         try:
-            if self._timeout is None:
+            if self._timeout is None or not self._may_hang():
                 return call()
             future = spawn(call)
             while (left := last_alive() + self._timeout - time.monotonic()) > 0:

@@ -55,8 +55,7 @@ class SlotReporter:
     def __init__(self, send: Callable[[SlotProgress], None], slot: str, step: int, size: int) -> None:
         self._send = send
         self._new = partial(SlotProgress, snapshot=secrets.token_hex(8), slot=slot, step=step, size=size)
-        self._size, self._ready = size, 0
-        send(self._new())  # The mover can create its file while the copy's threads start.
+        self._size, self._ready = size, -1
 
     def filled(self, count: int) -> None:
         if count > self._ready:

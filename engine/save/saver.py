@@ -38,7 +38,7 @@ from tierctl.errors import Full, SaveFailed, TierError
 from tierctl.tiers.blocks import Buffers
 from tierctl.tiers.util.gc_pause import collector_paused
 from tierctl.tiers.util.log import log
-from tierctl.tiers.util.threads import spawn, try_to_spawn
+from tierctl.tiers.util.threads import ReusedThread, spawn
 
 RING_SIZE = 128 << 20
 """Without a slot, a state up to this size is buffered whole. A larger one is written while `save` waits."""
@@ -70,6 +70,7 @@ class Saver:
         self._shards = ShardAgreement(group)
         self._rings: dict[Device | None, Buffers] = {}
         self._committing: Future[CommitResult] | None = None
+        self._thread = ReusedThread()
         self._reported_outliers: set[tuple[int, ...]] = set()
         self._should_warn_of_streaming = self.pool is not None or group.is_first
 
@@ -111,6 +112,7 @@ class Saver:
 
     def close(self) -> None:
         self._rings.clear()
+        self._thread.close()
         if self.pool:
             self.pool.close()
 
@@ -166,7 +168,7 @@ class Saver:
         self, request: SaveRequest, get_part: Callable[[], StagedPart], comparison: ReplicaComparison
     ) -> Future[CommitResult]:
         commit = partial(self.committer.commit, request, get_part, comparison.result)
-        self._committing = spawn(commit, daemon=False)
+        self._committing = self._thread.submit(commit)
         return self._committing
 
     # In a slot
@@ -205,29 +207,20 @@ class Saver:
         if snapshot.size >= MIN_SIZE and not snapshot.layout.spec.sections and self._group.leads_node:
             staging.reporter = SlotReporter(self._mover.notify, slot.path, request.step, snapshot.size)
         on_ready = staging.reporter.filled if staging.reporter else None
-        filled: Future[None] = Future()
-
-        def commit() -> CommitResult:
-            filled.result()
-            return self._commit_from_slot(request, staging, comparison)
-
-        try:
-            # Start the thread before the copy: starting one blocks briefly, but milliseconds during a copy.
-            self._committing = try_to_spawn(commit, daemon=False)
-            is_lazy = self._is_lazy and not comparison.is_done
-            with self._group.in_callers_code():  # It waits for the device, and so for the caller's kernels.
-                self.fence = staging.fence = snapshot.fill(slot.arena, lazy=is_lazy, on_ready=on_ready)
-            if snapshot.has_replicas and not comparison.is_done:
-                if self.fence:
-                    staging.snapshot = snapshot
-                elif comparison.try_result(snapshot.replicas) != snapshot.unequal:
-                    return None
-            filled.set_result(None)
-            if self.fence and snapshot.has_replicas:
-                self.fence.keep_until(staging.released)
-        finally:
-            filled.cancel()  # Unless the slot was filled, this ends the thread.
-        return self._committing or spawn(commit, daemon=False)
+        is_lazy = self._is_lazy and not comparison.is_done
+        if on_ready and not is_lazy:
+            on_ready(0)  # The mover can create its file while the copy's threads start.
+        with self._group.in_callers_code():  # It waits for the device, and so for the caller's kernels.
+            self.fence = staging.fence = snapshot.fill(slot.arena, lazy=is_lazy, on_ready=on_ready)
+        if snapshot.has_replicas and not comparison.is_done:
+            if self.fence:
+                staging.snapshot = snapshot
+            elif comparison.try_result(snapshot.replicas) != snapshot.unequal:
+                return None
+        self._committing = self._thread.submit(partial(self._commit_from_slot, request, staging, comparison))
+        if self.fence and snapshot.has_replicas:
+            self.fence.keep_until(staging.released)
+        return self._committing
 
     def _commit_from_slot(
         self, request: SaveRequest, staging: "_Staging", comparison: ReplicaComparison

@@ -354,6 +354,14 @@ class MemoryDriver(PosixDriver):
     per_node = True
     in_memory = True
     direct = False
+    _is_mount_known = False
+
+    def list(self, folder: str) -> Sequence[Entry]:
+        if not self._is_mount_known:
+            # A subclass may do more than access the tmpfs.
+            self.may_hang = type(self) is not MemoryDriver or mount_of(self.path).type not in MEMORY_TYPES
+            self._is_mount_known = True
+        return super().list(folder)
 
     def map(self, name: str) -> memoryview:
         """Map the file. The mapping holds a shared lock, which keeps the pool from reusing the slot."""

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import islice
 from typing import TypeVar
@@ -29,6 +29,24 @@ def try_to_spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R] | N
     except RuntimeError:  # Python is shutting down, or no address space is left for a stack.
         return None
     return future
+
+
+class ReusedThread:
+    """Runs calls in order on one thread, which Python waits for at exit. It saves starting a new one."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "tierctl")
+
+    def submit(self, call: Callable[[], R]) -> Future[R]:
+        try:
+            return self._executor.submit(call)
+        except RuntimeError:  # Python is shutting down, or the thread could not start.
+            self._executor.shutdown(wait=False, cancel_futures=True)
+            return spawn(call, daemon=False)
+
+    def close(self) -> None:
+        """Lets the thread end after the calls that were submitted."""
+        self._executor.shutdown(wait=False)
 
 
 def failed(error: BaseException) -> Future[R]:

@@ -1,9 +1,9 @@
 """Splits a state into a tree of JSON and a list of tensors. `tiers/format/record.py` lists the nodes."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -52,6 +52,8 @@ from tierctl.tiers.format.limits import MAX_DEPTH
 from tierctl.tiers.format.record import Node
 from tierctl.tiers.format.shards import ADAPTER, SHARD
 from tierctl.tiers.util.gc_pause import collector_paused
+
+T = TypeVar("T")
 
 
 class FlatState:
@@ -143,18 +145,28 @@ class FlatState:
 
     def _entries(self, mapping: Mapping[Any, Any], path: str, depth: int) -> tuple[list[Node], list[Node]]:
         """Returns the nodes of a dict's keys and values. Those of an unchanged `TensorDict` are reused."""
-        found, place = TensorDict.of(mapping), (path, depth, first := len(self.tensors))
-        known = self._known.get(place)
-        if found and known and known.structure == found.structure and known.guard.fits(found.tensors):
+
+        def walk() -> tuple[list[Node], list[Node]]:
+            return self._keys(mapping, path, depth), self._children(mapping.items(), path, depth)
+
+        return self._reusing(TensorDict.of(mapping), path, depth, walk)
+
+    def _reusing(self, found: TensorDict | None, path: str, depth: int, walk: Callable[[], T]) -> T:
+        """Returns what `walk` returned in the last save if `found` is unchanged, and otherwise calls it."""
+        if found is None:
+            return walk()
+        known = self._known.get(place := (path, depth, first := len(self.tensors)))
+        if known and known.structure == found.structure and known.guard.fits(found.tensors):
             self.dicts[place] = known
             self.tensors += found.tensors
             self.paths += known.paths
-            return known.keys, known.children
-        keys, children = self._keys(mapping, path, depth), self._children(mapping.items(), path, depth)
-        if found and all(is_dense(tensor) and not tensor.requires_grad for tensor in found.tensors):
+            return cast(T, known.nodes)
+        outer = dict(self.dicts)
+        nodes = walk()
+        if found.is_stored_as(self.tensors[first:]):
             guard = TensorGuard(found.tensors)
-            self.dicts[place] = FlatDict(found.structure, guard, keys, children, self.paths[first:])
-        return keys, children
+            self.dicts = outer | {place: FlatDict(found.structure, guard, nodes, self.paths[first:])}
+        return nodes
 
     def _keys(self, mapping: Mapping[Any, Any], path: str, depth: int) -> list[Node]:
         keys = list(mapping)
@@ -280,13 +292,9 @@ class FlatState:
 
     def _object(self, stateful: Any, path: str, depth: int) -> Node:
         deepspeed.reject_optimizer(stateful, path, Unsupported)
-        try:
-            state = stateful.state_dict()
-        except Exception as error:
-            if isinstance(error, Error) and isinstance(stateful, StateAdapter):
-                raise type(error)(f"{path} cannot be saved: {error}") from error
-            raise Unsupported(f"{path} failed in state_dict(): {type(error).__name__}: {error}") from error
-        node = self._node(state, path, depth + 1)
+        if isinstance(stateful, torch.nn.Module):
+            return self._module(stateful, path, depth)
+        node = self._node(_state_dict_of(stateful, path), path, depth + 1)
         if isinstance(stateful, StateAdapter):
             self.adapters.append(stateful)
             self.adapter_paths.append(path)
@@ -296,15 +304,23 @@ class FlatState:
                 self.unsplit_optimizers.popitem()  # The inner optimizer, which was added just now.
                 return "object", node, "zero"
             return ("generator", node, stateful.generator) if stateful.generator else ("object", node)
-        if isinstance(stateful, torch.nn.Module):
-            self.modules[path] = stateful
-            self.members.add(stateful, path)
-            self.wrapped |= {join(path, key): flag for key, flag in wrapped_parts(stateful, state).items()}
-        elif not isinstance(stateful, torch.optim.Optimizer):
-            self.objects.append(stateful)
         if isinstance(stateful, torch.optim.Optimizer):
             return self._optimizer(stateful, node)
+        self.objects.append(stateful)
         return ("object", node, "rng") if isinstance(stateful, RNG | PerRank) else ("object", node)
+
+    def _module(self, module: torch.nn.Module, path: str, depth: int) -> Node:
+        def walk() -> tuple[Node, dict[str, bool]]:
+            state = _state_dict_of(module, path)
+            return self._node(state, path, depth + 1), wrapped_parts(module, state)
+
+        node, wrapped = self._reusing(TensorDict.of_module(module), path, depth, walk)
+        self.modules[path] = module
+        self.members.add(module, path)
+        self.wrapped |= {join(path, key): flag for key, flag in wrapped.items()}
+        return (
+            self._optimizer(module, node) if isinstance(module, torch.optim.Optimizer) else ("object", node)
+        )
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, state: Node) -> Node:
         """Returns an optimizer's node. The constructor appends the parameters' names once all are known."""
@@ -323,6 +339,15 @@ class FlatState:
         except Exception as error:
             raise Unsupported(f"{path} cannot be saved: {error}") from error
         return "custom", converter.name, self._node(encoded, path, depth + 1), *traits
+
+
+def _state_dict_of(stateful: Any, path: str) -> Any:
+    try:
+        return stateful.state_dict()
+    except Exception as error:
+        if isinstance(error, Error) and isinstance(stateful, StateAdapter):
+            raise type(error)(f"{path} cannot be saved: {error}") from error
+        raise Unsupported(f"{path} failed in state_dict(): {type(error).__name__}: {error}") from error
 
 
 def _distinct(shard: Shard, path: str) -> dict[Box, Tensor]:

@@ -17,12 +17,23 @@ class TensorGuard:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
+        firsts: dict[int, int] = {}
+        pairs = ((index, firsts.setdefault(id(tensor), index)) for index, tensor in enumerate(tensors))
+        self._repeats = [(index, first) for index, first in pairs if index != first]
+        """The index of each object that is listed again, as a tied parameter is, and its first index."""
         self._count = len(tensors)
-        self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = TensorGuards(*self._once(tensors), dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
     def fits(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether these tensors are like the first ones. It may be False if one object is listed twice."""
         # torch would abort the process on a nested tensor, which has no strides.
-        return (
-            len(tensors) == self._count and not any(map(_is_nested, tensors)) and self._guards.check(*tensors)
-        )
+        if len(tensors) != self._count or any(map(_is_nested, tensors)):
+            return False
+        are_tied = all(tensors[index] is tensors[first] for index, first in self._repeats)
+        return are_tied and bool(self._guards.check(*self._once(tensors)))
+
+    def _once(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Leaves out the repeated objects, which fail torch's check."""
+        once = list(tensors)
+        for index, _ in reversed(self._repeats):
+            del once[index]
+        return once

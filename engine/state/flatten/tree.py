@@ -145,6 +145,12 @@ def has_memory(tensor: Tensor) -> bool:
     return tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize or not tensor.numel()
 
 
+def view_key(tensor: Tensor) -> tuple[object, ...]:
+    """Returns a key that is equal for tied tensors."""
+    flags = tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
+
+
 def have_same_bytes(one: Tensor, other: Tensor) -> bool:
     if one is other:
         return True

@@ -12,7 +12,7 @@ from torch.nn.parameter import Parameter
 
 from tierctl._native import advise_huge_pages
 from tierctl.engine.state.devices import gpu
-from tierctl.engine.state.flatten.tree import have_same_bytes, is_dense, is_trainable
+from tierctl.engine.state.flatten.tree import have_same_bytes, is_dense, is_trainable, view_key
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import Context
 from tierctl.engine.state.restore.requests import (
@@ -29,7 +29,6 @@ from tierctl.engine.state.shards.process_group import is_distributed
 from tierctl.engine.state.shards.spec import Sharding, ShardingResolver
 from tierctl.engine.state.shards.strides import strides_for
 from tierctl.engine.state.snapshot.file_layout import StoredTensor
-from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.errors import Mismatch, Unsupported
 from tierctl.tiers.format.record import are_dense_strides
 

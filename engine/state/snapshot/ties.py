@@ -3,9 +3,9 @@
 from functools import lru_cache
 
 import numpy as np
-from torch import Tensor
 
 from tierctl.engine.state.flatten.flat_state import FlatState
+from tierctl.engine.state.flatten.tree import view_key
 from tierctl.engine.state.shards.spec import distribution_key
 
 
@@ -26,12 +26,6 @@ def find_ties(flat: FlatState, addresses: bytes) -> dict[int, int]:
     first_view: dict[object, int] = {}
     firsts = ((index, first_view.setdefault(key(index), index)) for index in _repeated(addresses))
     return {index: first for index, first in firsts if first != index}
-
-
-def view_key(tensor: Tensor) -> tuple[object, ...]:
-    """Returns a key that is equal for tied tensors."""
-    flags = tensor.is_conj(), tensor.is_neg()
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
 @lru_cache(maxsize=1)

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tierctl.engine.state.flatten.tree import is_dense, join
+from tierctl.engine.state.flatten.tree import is_dense, join, view_key
 from tierctl.engine.state.flatten.wrappers import without_wrappers
 from tierctl.engine.state.restore.context import template_of
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.shards.local import is_dtensor
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.engine.state.shards.spec import ShardingResolver
-from tierctl.engine.state.snapshot.ties import view_key
 from tierctl.engine.state.sources.contents import SourceTensor, with_items
 from tierctl.engine.state.sources.files import Files
 from tierctl.engine.state.sources.pairing import Renamed
