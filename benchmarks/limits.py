@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from queue import LifoQueue, SimpleQueue
 
 import torch
 
@@ -55,6 +56,35 @@ def direct_read(path: Path, into: memoryview, queue: Queue) -> None:
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     _each_block(into, queue, lambda block, at: os.preadv(descriptor, [block], at))
     os.close(descriptor)
+
+
+def checked_read(path: Path, into: memoryview) -> None:
+    """Reads a file with direct I/O into a few buffers, and copies it from there with its checksums.
+
+    No restore that checks each byte before it reaches a tensor can do less.
+    """
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    free, filled = LifoQueue[memoryview](), SimpleQueue[tuple[int, memoryview]]()
+    for _ in range(16):
+        free.put(memoryview(Arena(BLOCK)))
+
+    def read(_: memoryview, at: int) -> None:
+        os.preadv(descriptor, [buffer := free.get()], at)
+        filled.put((at, buffer))
+
+    def copy(*_: object) -> None:
+        at, buffer = filled.get()
+        chunk_checksums(buffer[: len(target := into[at : at + BLOCK])], target)
+        free.put(buffer)
+
+    copying = torch.get_num_threads(), BLOCK
+    beside(lambda: _each_block(into, (8, BLOCK), read), lambda: _each_block(into, copying, copy))
+    os.close(descriptor)
+
+
+def beside(first: Callable[[], object], second: Callable[[], object]) -> None:
+    """Runs both at once."""
+    for_each(lambda call: call(), [first, second], 2)
 
 
 def mapped_copy(path: Path, into: memoryview) -> None:

@@ -27,6 +27,7 @@ from tierctl.engine.storage.journal import Event, OnEvent
 from tierctl.engine.storage.run import LISTING_TIMEOUT, Run
 from tierctl.errors import Error
 from tierctl.policies.config.schema import Policy
+from tierctl.tiers.format.manifest import Record
 from tierctl.tiers.util.deadline import Deadline
 from tierctl.tiers.util.log import ignoring
 
@@ -53,6 +54,8 @@ class Runtime:
             self.generation = GenerationGuard(self.cluster, group) if group.is_first else None
             self.schedule = SaveSchedule(policy, group, mover, self.calls)
             on_failure.pop_all()
+        for model in (Record, Event):  # Otherwise the first restore or commit would build their validators.
+            model.model_rebuild()
         self.saver = Saver(run, group, mover, self.generation)
         self.folders = FolderSaver(self.saver.committer, self.saver.pool)
         self.rebuild = ReplicaRebuild(run, self.cluster, group, mover)

@@ -1,31 +1,29 @@
 """Reads a checkpoint, verifies every byte, and takes bad chunks from the next copy. All reads use it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from tierctl._native import CHUNK, chunk_checksums
 from tierctl.engine.storage.leased_copies import LeasedCopies
+from tierctl.engine.storage.read_ahead import ReadAhead, Span, aligned_spans
 from tierctl.engine.storage.read_errors import combined_error
 from tierctl.engine.storage.weights_only import only_weights_left
-from tierctl.errors import Corrupt, Error
+from tierctl.errors import Corrupt, Error, Unreachable
 from tierctl.tiers import layout
-from tierctl.tiers.blocks import Block, Buffers, Source, block_ranges, chunk_count
+from tierctl.tiers.blocks import BLOCK, Block, Buffers, Source, block_ranges, chunk_count
 from tierctl.tiers.copy_files import CopyFiles
 from tierctl.tiers.drivers.posix import PosixDriver
 from tierctl.tiers.format import document
 from tierctl.tiers.format.manifest import Digest, File, JoinedFile, Manifest, Record
 from tierctl.tiers.tier import Tier
-from tierctl.tiers.util.threads import pipeline, spawn
+from tierctl.tiers.util.log import log
+from tierctl.tiers.util.threads import pipeline
 
 _MAX_OPEN_FILES = 16
-READ_AHEAD = 128 << 20
-"""About what a fast disk delivers while a restore is planned."""
 
-Span = tuple[int, int]
-"""The offset and the size of one read."""
 CheckAndUse = Callable[[memoryview, int, Sequence[int]], Sequence[int]]
 """Takes unchecked bytes, their offset and their chunks' checksums. Returns the indices of the bad chunks."""
 
@@ -50,15 +48,14 @@ class Reader(LeasedCopies):
         self._starts: dict[str, int] = {}
         """The offset of each section in its part's joined file."""
         self._sources: dict[tuple[str, str], Source] = {}
-        self._ahead: dict[tuple[str, str], tuple[int, Future[memoryview]]] = {}
-        """By tier and file: how many of its first bytes are being read ahead, and those bytes."""
+        self._ahead: dict[tuple[str, str], ReadAhead] = {}
 
     def __enter__(self) -> "Reader":
         return self
 
     def __exit__(self, *failure: object) -> None:
         self._sources.clear()
-        self._ahead.clear()
+        self.stop_reading_ahead()
         super().__exit__(*failure)
 
     @property
@@ -84,35 +81,36 @@ class Reader(LeasedCopies):
         self._mapped = False
         self._sources.clear()
 
-    def read_ahead(self, file: File) -> None:
-        """Start to read the beginning of a large file from a file system, for the reads that will follow."""
-        file = file.sections[0][1] if isinstance(file, JoinedFile) else file
-        size = min(READ_AHEAD, file.size // 4 // self._buffers.block * self._buffers.block)
-        if size and (tier := self._first_tier_with(file)) and not tier.driver.in_memory:
-            files = CopyFiles.of(tier, self._copies[tier.name])
-            if isinstance(tier.driver, PosixDriver) and not files.compression:
-                reading = spawn(lambda: files.open(file, Buffers(block=size), mapped=False)(0, size))
-                self._ahead = {(tier.name, file.name): (size, reading)}
+    def read_ahead(self, part: int) -> None:
+        """Start to read a large part's tensors from a file system, once its record has been read."""
+        checkpoint = self.checkpoint
+        size = checkpoint.bytes // len(checkpoint.parts)
+        if size >= 4 * BLOCK and not (checkpoint.base or checkpoint.weights):
+            file = File.model_construct(name=layout.tensors_name(part), size=size, checksums=[])
+            self._parts[file.name] = part
+            with suppress(Error):  # `read` reports it.
+                if (tier := self._file_system_with(file)) and not tier.driver.in_memory:
+                    self._reading_ahead(tier, file).start(size // 2)
 
     def stop_reading_ahead(self) -> None:
         self._ahead = {}
 
-    def use_mapped(self, file: File, start: int, stop: int, use: CheckAndUse) -> list[Span]:
-        """Pass a range of whole chunks to `use` without a copy, as far as it is in this node's memory.
+    def use_unchecked(self, file: File, ranges: Sequence[tuple[int, int]], use: CheckAndUse) -> list[Span]:
+        """Pass ranges of whole chunks to `use`, as far as they are large and on a file system.
 
-        Returns the spans that are left for `read`: the bad chunks, or else the whole range.
+        Returns the spans that are left for `read`: the bad chunks, and whatever `use` has not got.
         """
         left: list[Span] = []
         for at, section in file.sections if isinstance(file, JoinedFile) else [(0, file)]:
-            first, end = max(start - at, 0), min(stop - at, section.size)
-            if end - first > self._buffers.block and (found := self._map(section, first, end)):
-                tier, data = found
-                bad = use(data, at + first, section.checksums[first // CHUNK : chunk_count(end)])
-                spans = [(at + first + i * CHUNK, min(CHUNK, len(data) - i * CHUNK)) for i in bad]
-                self._count(tier, len(data) - sum(size for _, size in spans))
+            inner = ((max(start - at, 0), min(stop - at, section.size)) for start, stop in ranges)
+            for (first, size), found in self._unchecked(section, [(a, b) for a, b in inner if a < b]):
+                if not found or len(found[1]) != size:
+                    left += self.spans(at + first, at + first + size)
+                    continue
+                bad = use(found[1], at + first, section.checksums[first // CHUNK : chunk_count(first + size)])
+                spans = [(at + first + i * CHUNK, min(CHUNK, size - i * CHUNK)) for i in bad]
+                self._count(found[0], size - sum(size for _, size in spans))
                 left += spans
-            else:
-                left += self.spans(at + first, at + end)
         return left
 
     def record_bytes(self, part: int) -> bytes:
@@ -219,10 +217,9 @@ class Reader(LeasedCopies):
         return Block.of(data)
 
     def _read_from(self, tier: Tier, file: File, offset: int, size: int) -> memoryview:
-        ahead_size, ahead = self._ahead.get((tier.name, file.name), (0, None))
-        if ahead and offset + size <= ahead_size:
-            return ahead.result()[offset : offset + size]
-        return self._source(tier, file)(offset, size)
+        ahead = self._ahead.get((tier.name, file.name))
+        found = ahead.find(offset, size) if ahead else None
+        return self._source(tier, file)(offset, size) if found is None else found
 
     def _with_checksums(self, data: memoryview) -> tuple[memoryview, list[int]]:
         """Checksum the bytes. If they are mapped, the same pass copies them into the caller's buffers."""
@@ -231,20 +228,43 @@ class Reader(LeasedCopies):
         copy = self._buffers.take(len(data))
         return copy, chunk_checksums(data, into=copy)
 
-    def _map(self, file: File, start: int, stop: int) -> tuple[Tier, memoryview] | None:
-        """A range of the file and its tier, if it is whole in this node's memory. `read` reports faults."""
-        tier = self._first_tier_with(file) if self._mapped else None
-        with suppress(Error):
-            if tier and tier.driver.in_memory and isinstance(tier.driver, PosixDriver):
-                data = self._source(tier, file)(start, stop - start)
-                return (tier, data) if len(data) == stop - start else None
-        return None
+    def _unchecked(
+        self, file: File, ranges: list[tuple[int, int]]
+    ) -> Iterator[tuple[Span, tuple[Tier, memoryview] | None]]:
+        """Yield spans that make up the ranges, each with its tier and its bytes unless `read` must get it."""
+        is_large = sum(stop - start for start, stop in ranges) > self._buffers.block
+        tier = self._file_system_with(file) if is_large else None
+        spans, done = [(start, stop - start) for start, stop in ranges], 0
+        if tier and (self._mapped or not tier.driver.in_memory):
+            try:
+                if tier.driver.in_memory:
+                    found: Iterator[memoryview] = starmap(self._source(tier, file), spans)
+                else:
+                    spans = [span for each in ranges for span in aligned_spans(*each)]
+                    found = self._reading_ahead(tier, file).read(spans)
+                for data in found:
+                    yield spans[done], (tier, data)
+                    done += 1
+            except Unreachable as error:  # `read` need not wait for that tier again.
+                self._record_fault(tier, error, file)
+            except Error as error:
+                log.debug("a large read failed, and is repeated in blocks: %s", error)
+            self._ahead.pop((tier.name, file.name), None)
+        yield from ((span, None) for span in spans[done:])
 
-    def _first_tier_with(self, file: File) -> Tier | None:
-        """The first tier that is known to have a copy with this file."""
+    def _reading_ahead(self, tier: Tier, file: File) -> ReadAhead:
+        if (key := (tier.name, file.name)) not in self._ahead:
+            self._ahead[key] = ReadAhead(self._source(tier, file), tier.driver.parallelism)
+        return self._ahead[key]
+
+    def _file_system_with(self, file: File) -> Tier | None:
+        """The first tier that is known to have the file, if it is a file system and has not compressed it."""
         part = self._part_of(file)
-        copies = ((tier, self._copies.get(tier.name)) for tier in self._tiers_for(part))
-        return next((tier for tier, copy in copies if copy and part in copy.parts_here), None)
+        for tier in self._tiers_for(part):
+            if (copy := self._copies.get(tier.name)) and part in copy.parts_here:
+                is_usable = isinstance(tier.driver, PosixDriver) and tier.name not in self._down
+                return tier if is_usable and not copy.compression else None
+        return None
 
     def _part_of(self, file: File) -> int:
         """The part that has the file.

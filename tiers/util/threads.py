@@ -17,7 +17,7 @@ def spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R]:
     if started := try_to_spawn(call, daemon=daemon):
         return started
     future: Future[R] = Future()
-    _run_into(future, [call])
+    run_into(future, [call])
     return future
 
 
@@ -25,7 +25,7 @@ def try_to_spawn(call: Callable[[], R], *, daemon: bool = True) -> Future[R] | N
     """Run `call` on a new thread. Returns None, without running it, if no thread can start."""
     future: Future[R] = Future()
     try:
-        threading.Thread(target=_run_into, args=(future, [call]), name="tierctl", daemon=daemon).start()
+        threading.Thread(target=run_into, args=(future, [call]), name="tierctl", daemon=daemon).start()
     except RuntimeError:  # Python is shutting down, or no address space is left for a stack.
         return None
     return future
@@ -56,7 +56,7 @@ def failed(error: BaseException) -> Future[R]:
     return future
 
 
-def _run_into(future: Future[R], holder: list[Callable[[], R]]) -> None:
+def run_into(future: Future[R], holder: list[Callable[[], R]]) -> None:
     """Pop the call from `holder`, run it, and put its outcome into `future`.
 
     A failure's traceback keeps this frame alive. Popping keeps the frame from holding the call's buffers.

@@ -20,7 +20,8 @@ from tierctl.engine.state.restore.shard_index import Piece, ShardIndex
 from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.snapshot.copy_plan import CopyPlan
 from tierctl.engine.state.snapshot.tensor_copy import TensorCopier, copy_threads
-from tierctl.engine.storage.reader import Reader, Span
+from tierctl.engine.storage.read_ahead import Span
+from tierctl.engine.storage.reader import Reader
 from tierctl.tiers.format.manifest import File
 from tierctl.tiers.util.threads import for_each
 
@@ -194,10 +195,11 @@ def _read_direct(reader: Reader, file: File, reads: list[_DirectRead], on_overwr
     def use(data: memoryview, offset: int, checksums: Sequence[int]) -> list[int]:
         return copier.scatter_intact(data, offset, checksums, partial(overwrite, offset, len(data)))
 
-    spans: list[Span] = []
-    may_map = not (copier.engine or len(plan.by_torch))
-    for start, end in _ranges(file, starts, ends):
-        spans += reader.use_mapped(file, start, end, use) if may_map else reader.spans(start, end)
+    ranges = _ranges(file, starts, ends)
+    if copier.engine or len(plan.by_torch):
+        spans = [span for each in ranges for span in reader.spans(*each)]
+    else:
+        spans = reader.use_unchecked(file, ranges, use)
     for_each(read, spans, min(len(spans), copy_threads() if reader.is_from_memory else reader.parallelism))
     copier.synchronize()
 

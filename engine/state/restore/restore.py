@@ -6,7 +6,7 @@ from typing import Any
 
 from tierctl.engine.state.flatten.parameters import Baseline
 from tierctl.engine.state.flatten.selection import Selection
-from tierctl.engine.state.flatten.tree import Node
+from tierctl.engine.state.flatten.tree import has_optimizer
 from tierctl.engine.state.restore.base_restore import Agreement, BaseRestore, Outcome, Request
 from tierctl.engine.state.restore.broadcast import Matching, Proposal, matching_groups
 from tierctl.engine.state.restore.changes import bare_path
@@ -92,15 +92,12 @@ class _Restore(BaseRestore):
 
     def _read_own_part(self, number: int) -> PartRecord:
         data = self._reader.record_bytes(number)
+        if self._selection.is_everything and (self._state is None or has_optimizer(self._state)):
+            self._reader.read_ahead(number)  # Such a restore almost always needs the whole part.
         with self._planning():
             self._part = self._index.read(number, data)
             self._index.prefer(self._part)
-        if self._selection.is_everything and self._reads_all_keys(self._part.record.tree):
-            self._reader.read_ahead(self._part.file)
         return self._part
-
-    def _reads_all_keys(self, tree: Node) -> bool:
-        return self._state is None or all(type(key) is not list and key in self._state for key in tree[1])
 
     def _plan_from_only_part(self) -> Report:
         part = self._read_own_part(0)

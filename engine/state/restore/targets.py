@@ -71,6 +71,7 @@ class Targets:
         """For each region whose memory another saved tensor fills: that memory, a copy, and an error."""
         self._claims: dict[object, tuple[StoredTensor, str]] = {}
         """For the memory of each live tensor that will be filled, the saved tensor and its path."""
+        self._claimed_addresses: set[int] = set()
         self._chosen: list[tuple[StoredTensor, Tensor, Tensor | None]] = []
         """Each saved tensor, its destination, and the parameter whose optimizer state it is, if any."""
         self._pending: list[_Pending] = []
@@ -239,7 +240,11 @@ class Targets:
             pending.context.in_object,
         )
         is_row_major = like is None or (type(like) is Parameter and is_dense(like) and like.is_contiguous())
-        if is_row_major and stored.strides == () and live is None and not in_object:
+        if (
+            is_row_major
+            and stored.strides == ()
+            and (type(live) is Tensor or (live is None and not in_object))
+        ):
             return _empty_tensor(stored, device, ())  # A shortcut for the usual case.
         saved = stored.strides or ()
         is_like_live = self._takes_live_format(pending)
@@ -252,13 +257,18 @@ class Targets:
     def _reuse(self, pending: _Pending) -> bool:
         """Claims the live tensor as the destination, if it fits and is either needed or worth reusing."""
         stored, live = pending.stored, pending.live
-        if live is None or why_unfit(stored, live):
+        if live is None or self._is_small_and_unused(stored, live) or why_unfit(stored, live):
             return False
         memory = local_tensor(live)
         is_needed = view_key(memory) in self._claims or is_trainable(live)
         if not is_needed and (stored.size < _MIN_REUSED_BYTES or self._has_other_strides(pending, memory)):
             return False
         return self._claim(stored, live, "", pending.context.like) is None
+
+    def _is_small_and_unused(self, stored: StoredTensor, live: Tensor) -> bool:
+        """A shortcut of `_reuse` for most of an optimizer's tensors."""
+        is_plain = type(live) is Tensor and live.layout is torch.strided and not live.requires_grad
+        return is_plain and stored.size < _MIN_REUSED_BYTES and live.data_ptr() not in self._claimed_addresses
 
     def _has_other_strides(self, pending: _Pending, memory: Tensor) -> bool:
         """Whether the live tensor lacks the strides that the restored one should have.
@@ -292,6 +302,7 @@ class Targets:
         claim = stored, path
         other, other_path = first = self._claims.setdefault(view_key(memory), claim)
         if first is claim:
+            self._claimed_addresses.add(memory.data_ptr())
             self._chosen.append((stored, live, owner))
         return None if other is stored else other_path
 

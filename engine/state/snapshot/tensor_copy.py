@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import compress, count, pairwise
+from operator import ne
 
 import numpy as np
 import torch
@@ -164,7 +165,7 @@ class TensorCopier:
         try:
             job = self._all.scatter(window, offset, threads=copy_threads(), expected=expected)
             finish(job, _RESTORE, self.plan.timeout)
-            bad = np.flatnonzero(np.not_equal(job.checksums, expected)).tolist()
+            bad = list(compress(count(), map(ne, job.checksums, expected)))
         finally:
             if bad is None or len(bad) < len(expected):
                 on_copy()
