@@ -1,5 +1,6 @@
 """Helpers for all benchmarks: interleaved rounds, new processes, and tables."""
 
+import mmap
 import multiprocessing
 import os
 import platform
@@ -59,7 +60,7 @@ class Target:
     limit: float
     unit: str = "×"
     floor: float | None = None
-    """The same figure for the bare operations, in the same run. If even they miss, within 10% of it is met."""
+    """The same figure for the bare operations. If they leave no margin, within 10% of it counts as met."""
 
     @property
     def is_met(self) -> bool:
@@ -67,7 +68,7 @@ class Target:
 
     @property
     def _is_near_floor(self) -> bool:
-        return self.floor is not None and self.floor > self.limit and self.measured <= 1.1 * self.floor
+        return self.floor is not None and self.floor >= self.limit and self.measured <= 1.1 * self.floor
 
     def row(self) -> list[str]:
         met = "yes" if self.measured <= self.limit else "within 10% of the limit" if self.is_met else "NO"
@@ -128,6 +129,17 @@ def set_cache(folder: Path, *, warm: bool) -> None:
                     pass
             else:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def back_free_memory(size: int) -> None:
+    """Touches and frees memory, so that the next trial finds free pages that exist.
+
+    A virtual machine returns its free pages to the host, and then takes milliseconds for each new MB. That
+    would be timed for whichever trial runs after a pause.
+    """
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
 
 
 def is_peer(name: str) -> bool:

@@ -7,7 +7,8 @@ from pathlib import Path
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.distributed.scratch_dir import ScratchDir
 from tierctl.engine.memory.pool import Pool
-from tierctl.engine.storage.directory import Folder, write_file
+from tierctl.engine.storage.directory import Folder
+from tierctl.engine.storage.output_file import write_file
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.room import require_room
 from tierctl.engine.storage.run import Run

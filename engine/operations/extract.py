@@ -11,7 +11,7 @@ from tierctl.engine.load.loader import Restored, Target, load
 from tierctl.engine.load.weights import WeightsFilter
 from tierctl.engine.mover.executor import Meter
 from tierctl.engine.storage.atomic_dir import staging_in
-from tierctl.engine.storage.directory import write_file
+from tierctl.engine.storage.output_file import write_file
 from tierctl.engine.storage.reader import Reader
 from tierctl.engine.storage.run import Run
 from tierctl.engine.storage.thaw import once_thawed

@@ -9,19 +9,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from tierctl._native import chunk_checksums
-from tierctl.engine.storage.reader import Reader
-from tierctl.engine.storage.transfer import Progress
 from tierctl.engine.storage.truncation import sign_of_truncation
 from tierctl.errors import Error, Refused, UsageError
 from tierctl.tiers import layout
 from tierctl.tiers.blocks import Block, Buffers, block_ranges
 from tierctl.tiers.drivers.direct_io import DirectFile
 from tierctl.tiers.format.manifest import File
-from tierctl.tiers.util.threads import for_each
 
 _NUMBER = r"([0-9]{1,18})(?![0-9a-z]|\.[0-9]|_[0-9]{3}\b)"
 _STATED_STEPS = [
@@ -232,22 +228,3 @@ def _walk(
             yield from _walk(root, os.path.join(inner, name), (*ancestors, identity))
     elif inner:
         yield inner, None
-
-
-def write_file(reader: Reader, file: File, path: Path, progress: Progress | None = None) -> None:
-    """Copy one file of a checkpoint to a new file at `path`, and sync it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    mode = 0o777 if getattr(file, "executable", False) else 0o666
-    output = DirectFile(str(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-
-    def copy(span: tuple[int, int]) -> None:
-        output.write_at(span[0], reader.read(file, *span).data)
-        if progress:
-            progress(span[1])
-
-    try:
-        spans = reader.spans(0, file.size)
-        for_each(copy, spans, min(len(spans), reader.parallelism))
-        output.sync()
-    finally:
-        output.close()

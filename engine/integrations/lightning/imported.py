@@ -17,8 +17,8 @@ from tierctl.engine.load import loader
 from tierctl.engine.state.restore.mismatches import first_few
 from tierctl.engine.state.sources.dcp_folder import METADATA
 from tierctl.engine.state.sources.pickles import load_torch, load_torch_file
-from tierctl.engine.storage.directory import write_file
 from tierctl.engine.storage.locate import open_source
+from tierctl.engine.storage.output_file import write_file
 from tierctl.engine.storage.reader import Reader
 from tierctl.errors import Mismatch
 from tierctl.policies.config.load import PolicySource
