@@ -15,7 +15,7 @@ import s3fs
 import yaml
 
 from benchmarks import minio
-from benchmarks.harness import Bench, Figures, Report, Table, Target, interleave, ms
+from benchmarks.harness import Bench, Figures, Report, Table, Target, back_free_memory, interleave, ms
 from benchmarks.minio import BUCKET
 from tierctl.engine.mover.executor import no_meter
 from tierctl.engine.operations.extract import extract
@@ -53,12 +53,14 @@ def _there_and_back(
 ) -> Figures:
     began = perf_counter()
     up()
-    uploaded = perf_counter()
+    uploading = perf_counter() - began
+    back_free_memory(3 << 29)
+    began = perf_counter()
     down(target := bench.memory / "back")
-    ended = perf_counter()
+    downloading = perf_counter() - began
     shutil.rmtree(target) if target.is_dir() else target.unlink()
     clear()
-    return uploaded - began, ended - uploaded
+    return uploading, downloading
 
 
 def _transfers(bench: Bench, endpoint: str, archive: dict[str, Any]) -> dict[str, Figures]:

@@ -11,15 +11,27 @@ import torch.distributed.checkpoint as dcp
 from accelerate import Accelerator
 
 import tierctl
-from benchmarks.harness import Bench, Figures, Report, Table, Target, in_new_process, interleave, ms
+from benchmarks.harness import (
+    Bench,
+    Figures,
+    Report,
+    Table,
+    Target,
+    back_free_memory,
+    in_new_process,
+    interleave,
+    ms,
+)
 from benchmarks.states import state_dicts, synchronize
 from benchmarks.workload import Training
 from tierctl.integrations.dcp import Writer
 
 NAMES = ("dcp.async_save", "dcp.save", "Accelerate's save_state")
+TO_TMPFS = "limit: save_state to a tmpfs folder"
 
 
 def _trial(save: Callable[[], Any], finish: Callable[[], object]) -> Figures:
+    back_free_memory(3 << 30)
     synchronize()
     began = perf_counter()
     saving = save()
@@ -56,6 +68,10 @@ def _measure(bench: Bench) -> dict[str, Figures]:
         for name, (plain, ours) in zip(NAMES, pairs, strict=True):
             trials[name] = partial(_trial, plain, partial(shutil.rmtree, folder))
             trials[f"{name}, tierctl"] = partial(_trial, ours, lambda: (ckpt.wait(), folders.wait()))
+        in_memory = bench.memory / "plain"
+        trials[TO_TMPFS] = partial(
+            _trial, partial(accelerator.save_state, str(in_memory)), partial(shutil.rmtree, in_memory)
+        )
         return interleave(trials, bench.rounds, warm_ups=2)
 
 
@@ -63,8 +79,13 @@ def run(bench: Bench) -> Report:
     results = in_new_process(_measure, bench)
     stalls = {name: (results[name][0], results[f"{name}, tierctl"][0]) for name in NAMES}
     rows = [[name, ms(plain), ms(ours), f"{ours / plain:.2f}"] for name, (plain, ours) in stalls.items()]
+    (to_disk, through_save_dir), (to_tmpfs,) = stalls[NAMES[2]], results[TO_TMPFS]
+    rows.append([TO_TMPFS, ms(to_tmpfs), "", f"{to_tmpfs / to_disk:.2f}"])
     plain, ours = stalls[NAMES[0]]
-    return Report(
-        Table(["", "stall, ms", "with tierctl, ms", "ratio"], rows),
-        [Target("dcp.async_save: stall with tierctl ÷ without", ours / plain, 0.5)],
-    )
+    # The framework writes its files itself, so no folder makes it faster than the faster of these two.
+    floor = min(1, to_tmpfs / to_disk)
+    targets = [
+        Target("dcp.async_save: stall with tierctl ÷ without", ours / plain, 0.5),
+        Target("save_dir ÷ the framework's plain save", through_save_dir / to_disk, 1, floor=floor),
+    ]
+    return Report(Table(["", "stall, ms", "with tierctl, ms", "ratio"], rows), targets)

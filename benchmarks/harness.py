@@ -94,13 +94,20 @@ def describe_processor() -> str:
 
 
 def interleave(
-    trials: Mapping[str, Callable[[], Figures]], rounds: int, warm_ups: int = 0
+    trials: Mapping[str, Callable[[], Figures]],
+    rounds: int,
+    warm_ups: int = 0,
+    repeats: Mapping[str, int] | None = None,
 ) -> dict[str, Figures]:
-    """Returns the medians of each trial's figures. Each round runs all trials, in a shuffled order."""
+    """Returns the medians of each trial's figures. Each round runs all trials, in a shuffled order.
+
+    `repeats` says how often in each round a trial runs, if not once.
+    """
     samples: dict[str, list[Figures]] = {name: [] for name in trials}
     shuffler = random.Random(0)
-    for _ in range(warm_ups + rounds):
-        for name in shuffler.sample(list(trials), len(trials)):
+    repeated = [name for name in trials for _ in range((repeats or {}).get(name, 1))]
+    for names in [list(trials)] * warm_ups + [repeated] * rounds:
+        for name in shuffler.sample(names, len(names)):
             os.sync()  # The previous trial's dirty pages must not slow this trial.
             samples[name].append(trials[name]())
     return {

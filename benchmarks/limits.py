@@ -15,7 +15,7 @@ from tierctl.engine.state.snapshot.snapshot import Snapshot
 from tierctl.tiers.blocks import BLOCK, PAGE
 from tierctl.tiers.util.threads import for_each
 
-QUEUES = {"8 × 8 MiB": (8, BLOCK), "2 × 64 MiB": (2, 8 * BLOCK), "32 × 1 MiB": (32, BLOCK // 8)}
+QUEUES = {"8 × 8 MiB": (8, BLOCK), "2 × 64 MiB": (2, 8 * BLOCK)}
 """The threads and request sizes with which direct I/O is tried. The fastest is the limit."""
 Queue = tuple[int, int]
 
@@ -78,13 +78,12 @@ def checked_read(path: Path, into: memoryview) -> None:
         free.put(buffer)
 
     copying = torch.get_num_threads(), BLOCK
-    beside(lambda: _each_block(into, (8, BLOCK), read), lambda: _each_block(into, copying, copy))
+    at_once(lambda: _each_block(into, (8, BLOCK), read), lambda: _each_block(into, copying, copy))
     os.close(descriptor)
 
 
-def beside(first: Callable[[], object], second: Callable[[], object]) -> None:
-    """Runs both at once."""
-    for_each(lambda call: call(), [first, second], 2)
+def at_once(*calls: Callable[[], object]) -> None:
+    for_each(lambda call: call(), calls, len(calls))
 
 
 def mapped_copy(path: Path, into: memoryview) -> None:

@@ -19,6 +19,7 @@ from benchmarks.harness import (
     Figures,
     Report,
     Target,
+    back_free_memory,
     beside_best_peer,
     best_peer,
     column_of,
@@ -29,7 +30,9 @@ from benchmarks.harness import (
 from benchmarks.states import State, state_dicts, synchronize, tensors_of
 from benchmarks.workload import Training
 
-BARE_READ, BARE_COPY = "limit: O_DIRECT read", "limit: a mapped copy with CRC32C"
+BARE_READ, CHECKED_READ = "limit: O_DIRECT read", "limit: that read into buffers, and a copy with CRC32C"
+BARE_COPY = "limit: a mapped copy with CRC32C"
+_FREE_MEMORY = 256 << 20
 
 
 def _fill(state: State, saved: dict[str, torch.Tensor]) -> None:
@@ -107,6 +110,7 @@ def _time_load(bench: Bench, name: str, warm: bool, fresh: bool = False) -> floa
     allocate = _forget_moments(state["optim"]) if fresh else None
     set_cache(bench.disk / (name if name in PEERS else "run"), warm=warm and name in PEERS)
     with tierctl.Checkpointer(bench.policy("run", in_memory=warm)) as ckpt:
+        back_free_memory(_FREE_MEMORY)
         synchronize()
         began = perf_counter()
         if name in PEERS:
@@ -125,6 +129,7 @@ def _time_load(bench: Bench, name: str, warm: bool, fresh: bool = False) -> floa
 def _time_limit(folder: Path, read: Callable[[Path, memoryview], None]) -> float:
     [path] = folder.glob("run/*/*.safetensors")
     buffer = limits.warm_buffer(path.stat().st_size)
+    back_free_memory(_FREE_MEMORY)
     began = perf_counter()
     read(path, buffer)
     return perf_counter() - began
@@ -134,22 +139,29 @@ def _trial(bench: Bench, name: str) -> Figures:
     return tuple(in_new_process(_time_load, bench, name, *case) for case in ([False], [True], [True, True]))
 
 
-def _bare_read(bench: Bench, queue: limits.Queue) -> Figures:
-    return in_new_process(_time_limit, bench.disk, partial(limits.direct_read, queue=queue)), 0, 0
+def _bare_read(bench: Bench, read: Callable[[Path, memoryview], None]) -> Figures:
+    return in_new_process(_time_limit, bench.disk, read), 0, 0
 
 
 def run(bench: Bench) -> Report:
     in_new_process(_write_all, bench)
     trials = {
         **{name: partial(_trial, bench, name) for name in (*PEERS, "tierctl")},
-        **{f"{BARE_READ}, {name}": partial(_bare_read, bench, q) for name, q in limits.QUEUES.items()},
+        **{
+            f"{BARE_READ}, {name}": partial(_bare_read, bench, partial(limits.direct_read, queue=queue))
+            for name, queue in limits.QUEUES.items()
+        },
+        CHECKED_READ: partial(_bare_read, bench, limits.checked_read),
         BARE_COPY: lambda: (0, in_new_process(_time_limit, bench.memory, limits.mapped_copy), 0),
     }
     results = interleave(trials, bench.rounds)
     cold, warm, _ = results["tierctl"]
+    read = limits.fastest(results, BARE_READ, 0)
     targets = [
         Target("restore from memory ÷ the best warm peer", warm / best_peer(results, 1), 0.6),
-        Target("restore from disk ÷ a bare direct read", cold / limits.fastest(results, BARE_READ, 0), 1.2),
+        Target(
+            "restore from disk ÷ a bare direct read", cold / read, 1.2, floor=results[CHECKED_READ][0] / read
+        ),
         Target("restore from disk ÷ the best cold peer", cold / best_peer(results, 0), 0.7),
     ]
     panels = {"load, cold cache": column_of(results, 0), "load, warm cache": column_of(results, 1)}

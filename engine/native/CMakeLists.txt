@@ -4,7 +4,7 @@ find_package(Threads REQUIRED)
 add_library(tierctl_engine STATIC
   arena.cpp copier.cpp crc32c.cpp crc32c_avx512.cpp crc32c_hardware.cpp
   cuda_context.cpp cuda_device.cpp cuda_driver.cpp check_results.cpp nonfinite.cpp numa.cpp
-  planes.cpp)
+  owners.cpp planes.cpp)
 set_target_properties(tierctl_engine PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_features(tierctl_engine PUBLIC cxx_std_17)
 target_compile_options(tierctl_engine PUBLIC -Wall -Wextra -Werror)

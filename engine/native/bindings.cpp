@@ -15,6 +15,7 @@
 #include "crc32c.h"
 #include "cuda_device.h"
 #include "numa.h"
+#include "owners.h"
 #include "planes.h"
 
 namespace nb = nanobind;
@@ -201,6 +202,12 @@ NB_MODULE(_native, m) {
   m.def("join_planes", rearrange<join_planes>);
   m.def("advise_huge_pages", [](uintptr_t address, size_t size) {
     advise_huge_pages(reinterpret_cast<void*>(address), size);
+  });
+  m.def("is_own_path", [](nb::handle path) {
+    const Bytes bytes(path);
+    const std::string text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+    const GilReleased released;
+    return is_own_path(text);
   });
   m.def("numa_node_of", [](nb::handle data) { return numa_node_of(Bytes(data).data()); });
 

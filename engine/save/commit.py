@@ -1,6 +1,7 @@
 """Commits a staged checkpoint: the ranks write their parts to one tier, and that copy is sealed."""
 
 import errno
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -113,8 +114,9 @@ class Committer:
             size = manifest.bytes if manifest else 0
             event = partial(event, components=(component_sizes(manifest) or None) if manifest else None)
             if manifest and self.group.is_first:
-                logged = event(action="commit", bytes=size, seconds=request.age)
-                self._log_relay.submit(partial(log_event, logged))
+                if log.isEnabledFor(logging.INFO):
+                    logged = event(action="commit", bytes=size, seconds=request.age)
+                    self._log_relay.submit(partial(log_event, logged))
                 if manifest.diverged:
                     log.warning(_DIVERGED, request.step, manifest.diverged)
             needs_no_replicas = self.run.policy.tier(tier.name).replicas == 1

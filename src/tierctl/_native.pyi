@@ -27,6 +27,9 @@ def split_planes(data: Any, into: Any, width: int, /) -> None:
 
 def join_planes(planes: Any, into: Any, width: int, /) -> None: ...
 def advise_huge_pages(address: int, size: int, /) -> None: ...
+def is_own_path(path: bytes, /) -> bool:
+    """Whether all that exists of an absolute path belongs to this user or to root, and has no link."""
+
 def numa_node_of(data: Any, /) -> int:
     """The NUMA node that holds a buffer's first page, or -1 if Linux does not tell."""
 

@@ -4,6 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
+from tierctl._native import is_own_path
 from tierctl.errors import Denied
 
 _ADVICE = "give each user a path that shares no folder with another's, like /dev/shm/tierctl-${USER}"
@@ -30,8 +31,9 @@ def require_own(root: str, name: str) -> None:
     only if it is below a world-writable folder such as /dev/shm. The other ancestors belong to the system,
     and inside a container they may appear to have any owner.
     """
-    with suppress(FileNotFoundError):
-        _check_path(os.path.join(root, name), root)
+    if not is_own_path(os.fsencode(path := os.path.join(root, name))):
+        with suppress(FileNotFoundError):
+            _check_path(path, root)
 
 
 def _check_path(path: str, root: str | None) -> None:
