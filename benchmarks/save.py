@@ -81,11 +81,7 @@ def run(bench: Bench) -> Report:
         Target("eager stall ÷ a bare copy_", stall / results[BARE_COPY][0], 1.25),
         Target("eager stall ÷ the best peer's", stall / best_peer(results, 0), 0.7),
         Target("lazy stall in save ÷ the best peer's", results[LAZY][0] / best_peer(results, 0), 0.025),
-        Target(
-            "save to sealed on disk ÷ a bare direct write",
-            synced / limits.fastest(results, BARE_WRITE, 1),
-            1.05,
-        ),
+        Target("save to sealed on disk ÷ a bare direct write", synced / write, 1.05, floor=both / write),
     ]
     panels = {"training stalls": column_of(results, 0), "synced on disk": column_of(results, 1)}
     return Report(beside_best_peer(list(panels), results), targets, panels)
