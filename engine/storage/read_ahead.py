@@ -9,8 +9,8 @@ from functools import partial
 from tierctl.tiers.blocks import BLOCK, Source, block_ranges
 from tierctl.tiers.util.threads import run_into, spawn
 
-WINDOW = 16
-"""How many blocks may be in memory. About half are being read while the caller works on the others."""
+_MIN_WINDOW, _MAX_WINDOW = 8, 16
+"""How many blocks may be in memory. Between these it is a quarter of the file, so as to be no second copy."""
 
 Span = tuple[int, int]
 """The offset and the size of one read."""
@@ -19,8 +19,10 @@ Span = tuple[int, int]
 class ReadAhead:
     """Reads one file in order, unchecked. A thread that finishes one read starts the next at once."""
 
-    def __init__(self, source: Source, threads: int) -> None:
+    def __init__(self, source: Source, size: int, threads: int) -> None:
+        """`size` is about that of the file."""
         self._source = source
+        self._window = max(_MIN_WINDOW, min(size // BLOCK // 4, _MAX_WINDOW))
         self._idle_threads = threads
         self._lock = threading.Lock()
         self._waiting: deque[Span] = deque()
@@ -29,7 +31,7 @@ class ReadAhead:
 
     def start(self, size: int) -> None:
         """Start to read up to `size` bytes from the beginning, before it is known which are needed."""
-        self._want(block_ranges(0, min(size // BLOCK, WINDOW) * BLOCK))
+        self._want(block_ranges(0, min(size // BLOCK, self._window) * BLOCK))
 
     def find(self, offset: int, size: int) -> memoryview | None:
         """Return these bytes, once, if the read of exactly them has started."""
@@ -82,7 +84,7 @@ class ReadAhead:
         if not self._waiting:
             return None
         is_first = self._waiting[0] == next(iter(self._results))
-        if len(self._results) - len(self._waiting) >= WINDOW and not is_first:
+        if len(self._results) - len(self._waiting) >= self._window and not is_first:
             return None
         span = self._waiting.popleft()
         return span, self._results[span]

@@ -254,7 +254,7 @@ class Reader(LeasedCopies):
 
     def _reading_ahead(self, tier: Tier, file: File) -> ReadAhead:
         if (key := (tier.name, file.name)) not in self._ahead:
-            self._ahead[key] = ReadAhead(self._source(tier, file), tier.driver.parallelism)
+            self._ahead[key] = ReadAhead(self._source(tier, file), file.size, tier.driver.parallelism)
         return self._ahead[key]
 
     def _file_system_with(self, file: File) -> Tier | None:
