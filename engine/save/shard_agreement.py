@@ -13,6 +13,7 @@ from tierctl.engine.state.shards.assignment import (
     encode_layout,
     guess_assignment,
 )
+from tierctl.tiers.util.gc_pause import collector_paused
 
 
 class ShardAgreement:
@@ -30,7 +31,7 @@ class ShardAgreement:
         self._group = group
         self._layout: ShardLayout = {}
         self._digest = ""
-        """The digest of the layout's forms, and that of its paths."""
+        """The digest of the layout's regions, and that of its paths."""
         self._assignment: Assignment | None = None
         self._checked: dict[str, list[int]] = {}
         """On rank 0: the ranks of each digest from which `_assignment` was made."""
@@ -67,11 +68,12 @@ class ShardAgreement:
             sends, sends_paths = (self._group.rank in ranks for ranks in values.fetch(senders[0]))
             return _to_send(self._layout, with_paths=sends_paths) if sends else None
 
+        @collector_paused()
         def decide(layouts: list[Any]) -> Ticket:
             distinct = []
             for ranks, first in zip(self._current.values(), self._first_with_same_paths(), strict=True):
-                forms, paths = layouts[ranks[0]]
-                distinct.append((ranks, [forms, first if paths is None else paths]))
+                regions, paths = layouts[ranks[0]]
+                distinct.append((ranks, [regions, first if paths is None else paths]))
             return values.offer("assignment", assign(distinct))
 
         if senders:
@@ -85,8 +87,8 @@ class ShardAgreement:
 
 
 def _to_send(layout: ShardLayout, *, with_paths: bool) -> list[Any]:
-    forms, paths = encode_layout(layout)
-    return [forms, paths if with_paths else None]
+    regions, paths = encode_layout(layout)
+    return [regions, paths if with_paths else None]
 
 
 def _digest_of(value: object) -> str:

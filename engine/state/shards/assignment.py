@@ -1,14 +1,18 @@
 """Checks that the ranks' Shards cover their tensors exactly, and finds the regions that are replicas."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from itertools import product
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.state.shards.boxes import Box, boxes_of
 from tierctl.errors import Unsupported
+from tierctl.tiers.util.gc_pause import collector_paused
+
+_ONLY_NUMBERS = str.maketrans("[](),", "     ")
 
 
 class ShardForm(NamedTuple):
@@ -20,14 +24,23 @@ class ShardForm(NamedTuple):
     regions: tuple[Box, ...]
     trainable: bool
 
+
+ShardLayout = dict[str, ShardForm]
+"""The Shards of one rank, by path."""
+
+
+class _Tensor(NamedTuple):
+    """A `ShardForm` without its regions."""
+
+    dtype: str
+    shape: Sequence[int]
+    may_differ: bool
+    trainable: bool
+
     @property
     def is_buffer(self) -> bool:
         """Whether each replica is stored. A lazy snapshot could not compare them before the next forward."""
         return self.may_differ and not self.trainable
-
-
-ShardLayout = dict[str, ShardForm]
-"""The Shards of one rank, by path."""
 
 
 class Assignment(NamedTuple):
@@ -50,22 +63,30 @@ def region_key(region: Box, shape: tuple[int, ...]) -> str:
 
 
 def encode_layout(layout: ShardLayout) -> list[Any]:
-    """Returns JSON for `assign`: the distinct forms, and the index of each path's form."""
+    """Returns JSON for `assign`: the regions of each distinct form, and the paths.
+
+    The regions are one text for each form, so that rank 0 creates few objects for a rank. The paths have the
+    rest of each form, and the index of each path's form. Most ranks have the same ones.
+    """
     forms = {form: index for index, form in enumerate(dict.fromkeys(layout.values()))}
-    return [list(forms), {path: forms[form] for path, form in layout.items()}]
+    regions = [";".join(region_key(r, form.shape) for r in form.regions if r.volume) for form in forms]
+    tensors = [_Tensor(form.dtype, form.shape, form.may_differ, form.trainable) for form in forms]
+    return [regions, [tensors, {path: forms[form] for path, form in layout.items()}]]
 
 
+@collector_paused()
 def assign(layouts: Sequence[tuple[list[int], list[Any]]]) -> Assignment:
     """Checks the distinct layouts, each given with the ranks that have it. Raises `Unsupported`.
 
-    In place of its paths, a layout may have the number of an earlier layout with the same paths and indices.
+    In place of its paths, a layout may have the number of an earlier layout with the same paths.
     """
-    alike: dict[int, list[int]] = defaultdict(list)
-    for number, (_, (_, paths)) in enumerate(layouts):
-        alike[paths if isinstance(paths, int) else number].append(number)
+    alike: dict[int, list[tuple[list[int], list[str]]]] = defaultdict(list)
+    for number, (ranks, (regions, paths)) in enumerate(layouts):
+        alike[paths if isinstance(paths, int) else number].append((ranks, regions))
     holders: dict[str, list[tuple[int, int]]] = defaultdict(list)
     for first in alike:
-        for path, form in layouts[first][1][1].items():
+        _, (_, (_, indices)) = layouts[first]
+        for path, form in indices.items():
             holders[path].append((first, form))
     distributions: dict[str, int] = {}
     numbers: dict[object, int] = {}
@@ -74,10 +95,12 @@ def assign(layouts: Sequence[tuple[list[int], list[Any]]]) -> Assignment:
     for path, found in holders.items():
         if (key := tuple(found)) not in numbers:
             numbers[key] = len(numbers)
-            held = sorted((number, form) for first, form in found for number in alike[first])
-            forms = [(layouts[n][0], ShardForm(*layouts[n][1][0][form])) for n, form in held]
-            by_region = _checked_regions(path, forms)
-            if all(form.is_buffer for _, form in forms):
+            views = [(layouts[first][0], _Tensor(*layouts[first][1][1][0][form])) for first, form in found]
+            shape = _agreed_shape(path, views)
+            held = ((ranks, regions[form]) for first, form in found for ranks, regions in alike[first])
+            by_region = _ranks_by_region(path, shape, held)
+            _require_exact_cover(path, shape, by_region)
+            if all(tensor.is_buffer for _, tensor in views):
                 by_region = {}
             shared = {region: tuple(sorted(ranks)) for region, ranks in by_region.items() if len(ranks) > 1}
             replicas.append({region: groups.setdefault(r, len(groups)) for region, r in shared.items()})
@@ -91,56 +114,84 @@ def guess_assignment(layout: ShardLayout, rank_count: int) -> Assignment:
     return Assignment({path: n for n, path in enumerate(layout)}, replicas, [list(range(rank_count))])
 
 
-def _checked_regions(path: str, forms: Sequence[tuple[list[int], ShardForm]]) -> dict[str, list[int]]:
-    """Returns the ranks of each region of one tensor, after checking that the regions cover it exactly."""
-    first_ranks, (dtype, shape, may_differ, *_) = forms[0]
-    shape = tuple(shape)
-    ranks_of: dict[str, list[int]] = defaultdict(list)
-    boxes: dict[str, Sequence[Box]] = {}
-    for ranks, form in forms:
-        if (form.dtype, tuple(form.shape)) != (dtype, shape):
+def _agreed_shape(path: str, views: Sequence[tuple[list[int], _Tensor]]) -> Sequence[int]:
+    """Returns a tensor's shape, after checking that the ranks describe the tensor alike."""
+    first_ranks, first = views[0]
+    for ranks, tensor in views:
+        if (tensor.dtype, list(tensor.shape)) != (first.dtype, list(first.shape)):
             raise Unsupported(
-                f"{path} cannot be saved: it is {dtype} {list(shape)} on {name_ranks(first_ranks)}, but "
-                f"{form.dtype} {list(form.shape)} on {name_ranks(ranks)}"
+                f"{path} cannot be saved: it is {first.dtype} {list(first.shape)} on "
+                f"{name_ranks(first_ranks)}, but {tensor.dtype} {list(tensor.shape)} on {name_ranks(ranks)}"
             )
-        if form.may_differ != may_differ:
+        if tensor.may_differ != first.may_differ:
             raise Unsupported(f"{path} cannot be saved: only some of its Shards have may_differ=True")
-        for region in (Box(tuple(start), tuple(size)) for start, size in form.regions):
-            if region.volume:
-                key = region_key(region, shape)
-                if not set(ranks).isdisjoint(ranks_of[key][-1:]):
-                    raise _overlap(path, ranks, boxes[key][0].start)
-                boxes[key] = boxes_of(region, shape)
-                ranks_of[key] += ranks
-    _require_exact_cover(path, shape, boxes, ranks_of)
+    return first.shape
+
+
+def _ranks_by_region(
+    path: str, shape: Sequence[int], held: Iterable[tuple[list[int], str]]
+) -> dict[str, list[int]]:
+    """Returns the ranks of each `region_key`. Raises if a rank has a region twice."""
+    ranks_of: dict[str, list[int]] = defaultdict(list)
+    for ranks, regions in held:
+        for key in regions.split(";") if regions else ():
+            if (earlier := ranks_of[key]) and earlier[-1] == ranks[-1]:
+                raise _overlap(path, ranks, _boxes_in(key, shape)[0][0].tolist() if shape else ())
+            earlier += ranks
     return ranks_of
 
 
-def _require_exact_cover(
-    path: str, shape: tuple[int, ...], boxes: Mapping[str, Sequence[Box]], ranks_of: Mapping[str, list[int]]
-) -> None:
-    """Raises unless each element is in exactly one box.
+def _boxes_in(keys: str, shape: Sequence[int]) -> tuple[Any, Any]:
+    """Parses `region_key`s of a tensor with axes. Returns arrays with each box's start, and with its stop."""
+    numbers = np.fromstring(keys.translate(_ONLY_NUMBERS), np.int64, sep=" ")
+    starts, sizes = numbers.reshape(-1, 2, len(shape)).swapaxes(0, 1)
+    return starts, starts + sizes
 
-    Each box adds 1 or -1 at each of its corners, so that the sum over all corners at or before an element is
-    the number of boxes that hold it. The cover is exact if only a 1 at the origin remains. Unlike a
-    comparison of all pairs, this takes linear time.
-    """
-    corners = Counter({(0,) * len(shape): -1} if math.prod(shape) else {})
-    for box in (box for each in boxes.values() for box in each):
-        ends = [(a, a + n) if a + n < extent else (a,) for a, n, extent in zip(*box, shape, strict=True)]
-        for corner in product(*ends):
-            corners[corner] += (-1) ** sum(at != a for at, a in zip(corner, box.start, strict=True))
-    element = min((corner for corner, count in corners.items() if count), default=None)
-    if element is None:
+
+def _require_exact_cover(path: str, shape: Sequence[int], ranks_of: Mapping[str, list[int]]) -> None:
+    """Raises unless each element is in exactly one of the regions."""
+    if not shape or not math.prod(shape):  # There is at most one region, the whole.
+        wrong = ([], 0) if math.prod(shape) and not ranks_of else None
+    else:
+        wrong = _first_not_held_once(*_boxes_in("".join(ranks_of), shape), shape)
+    if not wrong:
         return
-    if corners[element] < 0:
+    element, count = wrong
+    if not count:
         raise Unsupported(
-            f"{path} cannot be saved: no rank's Shard has the element {list(element)} of its {list(shape)}; "
+            f"{path} cannot be saved: no rank's Shard has the element {element} of its {list(shape)}; "
             "check the offsets, and that every rank saves it under the same path"
         )
-    point = Box(element, (1,) * len(shape))
-    keys = [key for key, each in boxes.items() if any(box.overlap(point).volume for box in each)]
-    raise _overlap(path, {ranks_of[key][0] for key in keys}, element)
+
+    def has_element(key: str) -> bool:
+        starts, stops = _boxes_in(key, shape)
+        return bool(((starts <= element) & (stops > element)).all(1).any())
+
+    raise _overlap(path, {ranks[0] for key, ranks in ranks_of.items() if has_element(key)}, element)
+
+
+def _first_not_held_once(starts: Any, stops: Any, shape: Sequence[int]) -> tuple[list[int], int] | None:
+    """Returns the first element that is not in exactly one box, and the number of boxes that hold it.
+
+    Each box adds 1 or -1 at each of its corners, so that the sum over all corners at or before an element is
+    the number of boxes that hold it. A -1 at the origin then makes every corner's total 0 if the cover is
+    exact. Unlike a comparison of all pairs, this takes only one sort.
+    """
+    corners, stops = np.vstack([starts, [0] * len(shape)]), np.vstack([stops, shape])
+    signs = np.append(np.ones(len(starts), np.int64), -1)
+    for axis, extent in enumerate(shape):
+        inner = stops[:, axis] < extent
+        far = corners[inner]
+        far[:, axis] = stops[inner, axis]
+        corners, stops = np.vstack([corners, far]), np.vstack([stops, stops[inner]])
+        signs = np.append(signs, -signs[inner])
+    order = np.lexsort(corners.T[::-1])
+    corners = corners[order]
+    firsts = np.flatnonzero(np.append(True, (corners[1:] != corners[:-1]).any(1)))
+    totals = np.add.reduceat(signs[order], firsts)
+    if not len(wrong := np.flatnonzero(totals)):
+        return None
+    return corners[firsts[wrong[0]]].tolist(), 1 + int(totals[wrong[0]])
 
 
 def _overlap(path: str, ranks: Collection[int], element: Sequence[int]) -> Unsupported:

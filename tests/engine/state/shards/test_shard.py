@@ -15,7 +15,7 @@ from tierctl import Shard
 from tierctl.engine.distributed.group import RankGroup
 from tierctl.engine.load import loader
 from tierctl.engine.operations.drill.compare import Tolerance, differences
-from tierctl.engine.state.shards.assignment import assign
+from tierctl.engine.state.shards.assignment import ShardForm, assign, encode_layout
 from tierctl.engine.state.shards.boxes import Box, boxes_of
 from tierctl.engine.storage.locate import open_source
 
@@ -46,8 +46,9 @@ def test_regions_are_accepted_exactly_if_they_hold_each_element_once(shape, data
     regions = [region for region in regions if data.draw(st.integers(0, 9))] or regions
     places = {tuple(values_in(numbered(*shape), region).flatten().tolist()) for region in regions}
     is_exact = sorted(place for each in places for place in each) == numbered(*shape).flatten().tolist()
-    boxes = [[[start], [size]] if isinstance(start, int) else [start, size] for start, size in regions]
-    layouts = [([rank], [[["int8", shape, False, [box], False]], {"w": 0}]) for rank, box in enumerate(boxes)]
+    boxes = [Box((a,), (n,)) if isinstance(a, int) else Box(tuple(a), tuple(n)) for a, n in regions]
+    forms = [ShardForm("int8", shape, False, (box,), False) for box in boxes]
+    layouts = [([rank], encode_layout({"w": form})) for rank, form in enumerate(forms)]
     if is_exact:
         assert assign(json.loads(json.dumps(layouts))).distributions == {"w": 0}
     else:
