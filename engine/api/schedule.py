@@ -1,5 +1,6 @@
 """Decides when a job saves, and when it stops for a preemption signal."""
 
+import math
 import time
 from concurrent.futures import Future, wait
 
@@ -42,9 +43,11 @@ class SaveSchedule(Listener):
         """None if this rank can decide alone."""
         if isinstance(group, StoreGroup) and (self._uses_clock or settings.on_signal):
             self._agreement = CallAgreement(group)
-        self._is_time = self._has_proposed = False
+        self._is_time = False
         self._last_step: int | None = None
-        self._calls_in_interval = 0
+        self._calls, self._counted_since = 0, self._cadence.since_time
+        """The calls since the interval began, or since its end was last proposed."""
+        self._propose_at = -math.inf
         self._interval = 0
         """The number of this interval, and the event for its end. A save or restore starts the next."""
 
@@ -102,8 +105,8 @@ class SaveSchedule(Listener):
                 committing.add_done_callback(self._flush)
         self._cadence.reset(step, time.monotonic())
         self._interval += 1
-        self._calls_in_interval = 0
-        self._is_time = self._has_proposed = False
+        self._calls, self._counted_since = 0, self._cadence.since_time
+        self._is_time, self._propose_at = False, -math.inf
 
     def close(self) -> None:
         self.preemption.close()
@@ -123,12 +126,23 @@ class SaveSchedule(Listener):
         is_overdue = self._uses_clock and not self._is_time and self._cadence.is_due(step, now)
         events = agreement.next_call(has_signal=self.preemption.has_signal, is_overdue=is_overdue)
         self._last_step = step
-        self._calls_in_interval += 1
+        self._calls += 1
         self._is_time |= self._interval in events
-        if is_overdue and self._is_first and not self._has_proposed and self._has_interval_passed(step):
-            self._has_proposed = True
-            agreement.propose(self._interval, (now - self._cadence.since_time) / self._calls_in_interval)
+        may_propose = is_overdue and self._is_first and not self._is_time and now >= self._propose_at
+        if may_propose and self._has_interval_passed(step):
+            self._propose_end(agreement, now)
         return STOP in events
+
+    def _propose_end(self, agreement: CallAgreement, now: float) -> None:
+        """Proposes to end the interval as many calls ahead as the agreement takes, so that no rank waits.
+
+        If the steps then turn out to be much slower, a second proposal brings the end forward.
+        """
+        seconds = agreement.expected_seconds
+        lead = int(self._calls * seconds / max(now - self._counted_since, seconds / 10))
+        agreement.propose(self._interval, lead)
+        self._calls, self._counted_since = 0, now
+        self._propose_at = now + 3 * seconds if lead else math.inf
 
     # Preemption
 

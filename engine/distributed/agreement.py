@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 from tierctl.engine.distributed import rounds
+from tierctl.engine.distributed.errors import name_ranks
 from tierctl.engine.distributed.status import Status
 from tierctl.engine.distributed.store import status_interval
 from tierctl.engine.distributed.store_group import StoreGroup
@@ -28,8 +29,6 @@ STOP = "stop"
 """The event for a signal, which happens at most once. The caller defines the other events."""
 
 _WHAT = "its call of due"
-_MAX_LEAD = 8
-"""The most calls by which an event is put off to avoid a wait. Later steps may be far slower."""
 
 
 class CallAgreement:
@@ -45,12 +44,12 @@ class CallAgreement:
         self._is_stop_decided = self._is_stop_proposed = False
         self._proposals = 0
         self._proposing = threading.Lock()
+        self.expected_seconds = 2 * status_interval(group.node_count, group.silence)
+        """About the longest that an agreement takes."""
         self._link.subscribe(self._on_status)
 
-    def propose(self, event: Any, seconds_per_call: float = math.inf) -> None:
-        """On rank 0: starts to agree on a call for a JSON event, far enough ahead that none should wait."""
-        expected = 2 * status_interval(self._group.node_count, self._group.silence)
-        lead = int(expected / max(seconds_per_call, expected / _MAX_LEAD))
+    def propose(self, event: Any, lead: int = 0) -> None:
+        """On rank 0: starts to agree on a call for a JSON event. Meanwhile, ranks may answer `lead` calls."""
         spawn(partial(self._agree, event, lead))
 
     def report_signal(self) -> None:
@@ -73,6 +72,8 @@ class CallAgreement:
             abort = link.status.abort
             if not (abort and call <= abort.calls):  # Else no verdict can name it: a rank has answered it.
                 if call > self._limit or (has_signal and not self._is_stop_decided):
+                    if not abort:
+                        self._abort_if_neighbour_died()
                     return False
                 if is_overdue and call not in self._events and (abort or link.lost or self._is_rank_0_silent):
                     return False
@@ -83,6 +84,12 @@ class CallAgreement:
             if not count_if_allowed():
                 group.wait_for_link(count_if_allowed, _WHAT, math.inf, time.monotonic())
             return self._events.pop(call, [])
+
+    def _abort_if_neighbour_died(self) -> None:
+        """Does not wait for missed heartbeats: a launcher signals a dead rank's node, and waits for it."""
+        if dead := self._link.dead_neighbours():
+            self._group.abort(why := f"{name_ranks(dead)} died before or during {_WHAT}")
+            raise RankFailed(why)
 
     @property
     def _is_rank_0_silent(self) -> bool:

@@ -14,7 +14,7 @@ from tierctl.engine.distributed.relay import Relay
 from tierctl.engine.distributed.rounds import RoundName
 from tierctl.engine.distributed.status import Status
 from tierctl.engine.distributed.store import Store
-from tierctl.tiers.format.leases import node_name
+from tierctl.tiers.format.leases import is_running, node_name, this_process
 from tierctl.tiers.util.log import log
 
 _MAX_MISSED_ECHOES = BEATS_PER_SILENCE // 4
@@ -44,7 +44,10 @@ class Link:
         self._on_status: Callable[[Status], None] = lambda _: None
         self._values: dict[str, str | None] = {}
         self._entries: deque[Message] = deque(maxlen=_ENTRIES_KEPT)
-        self._standing: dict[str, Message] = {"hello": ["hello"], "clients": ["clients", size]}
+        self._neighbours: list[tuple[int, str]] = []
+        """The rank and process of each that has joined the relay, and not left."""
+        hello = ["hello", rank, this_process()]
+        self._standing: dict[str, Message] = {"hello": hello, "clients": ["clients", size]}
         """The last message on each subject. A new relay needs these and the last entries."""
         self._missed_echoes = 0
         self._is_closed = False
@@ -82,6 +85,10 @@ class Link:
             self._missed_echoes += 1
             self._send_standing("beat", ["beat", self._rank, number, is_busy])
 
+    def dead_neighbours(self) -> list[int]:
+        """The node's ranks that have ended without leaving, of those whose processes this rank can see."""
+        return [rank for rank, process in self._neighbours if is_running(process) is False]
+
     @contextmanager
     def awaiting(self, key: str) -> Iterator[Callable[[], str | None]]:
         """Has the relay poll for a key. Yields a function that returns the encoded value once it has come."""
@@ -108,6 +115,7 @@ class Link:
     def _open(self, name: str | None) -> None:
         """Runs or joins the relay that has this name. Without a name, runs one for this rank alone."""
         listener = connection = None
+        self._has_shared_relay = name is not None
         for _ in range(_CONNECT_TRIES):
             if not name or (listener := listen(name)) or (connection := connect(name)):
                 break
@@ -146,6 +154,8 @@ class Link:
                     self.status, self.lost = Status.from_json(fields), None
                     self.beats.record(0, self.status.beat, is_busy=self.status.is_busy)
                     self._on_status(self.status)
+                case ["neighbours", ranks] if self._has_shared_relay:
+                    self._neighbours = ranks
                 case ["lost", why]:
                     self.lost = why
                 case [kind] if kind == CLOSED:

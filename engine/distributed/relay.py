@@ -49,6 +49,8 @@ class Relay:
         self._listener = listener
         self._inbox: queue.SimpleQueue[tuple[Channel, Message]] = queue.SimpleQueue()
         self._members: set[Channel] = set()
+        self._processes: dict[Channel, list[Any]] = {}
+        """The rank and process of each member that has not left, even if its connection has ended."""
         self._clients = 1
         """How many relays poll the store."""
         self._batches: dict[rounds.RoundName, _Batch] = {}
@@ -124,8 +126,10 @@ class Relay:
     def _handle(self, member: Channel, message: Message) -> None:
         now = time.monotonic()
         match message:
-            case ["hello"]:
+            case ["hello", *process]:
                 self._members.add(member)
+                self._processes[member] = process
+                self._broadcast("neighbours", list(self._processes.values()))
                 if self._status:
                     member.send("status", self._status)
             case ["clients", count]:
@@ -152,11 +156,17 @@ class Relay:
                 self._status_at = now
             case ["leave"]:
                 self._left += 1
+                self._processes.pop(member, None)
+                self._broadcast("neighbours", list(self._processes.values()))
             case [kind] if kind == CLOSED:
                 self._members.discard(member)
                 self._awaited.pop(member, None)
                 if member is self._own:
                     self._stop_at = now + _LINGER
+
+    def _broadcast(self, *message: Any) -> None:
+        for member in self._members:
+            member.send(*message)
 
     def _is_news(self, name: str, value: Any) -> bool:
         """Whether rank 0 needs this report, given the status and this node's earlier reports."""
@@ -218,8 +228,7 @@ class Relay:
     def _read_status(self) -> None:
         if (status := self._requests.read_status()) != self._status:
             self._status = status
-            for member in self._members:
-                member.send("status", status)
+            self._broadcast("status", status)
         now, interval = time.monotonic(), self._status_interval
         if status.proposal and not status.abort:  # Training may be waiting for the verdict.
             interval = min(interval, poll_interval(now - self._waiting_since, self._clients))
@@ -228,8 +237,7 @@ class Relay:
     def _back_off(self, why: str) -> None:
         """Tells the ranks that the store has failed, and puts off the next requests."""
         self._status = None
-        for member in self._members:
-            member.send("lost", why)
+        self._broadcast("lost", why)
         self._status_at = self._poll_at = time.monotonic() + self._status_interval
         for batch in self._batches.values():
             batch.send_at = max(batch.send_at, self._status_at)

@@ -125,3 +125,47 @@ def test_due_names_a_dead_rank_once_a_save_is_due(site, culprit):
     """
     error = outcomes_of(site, "ab", program, culprit=culprit)[1 - culprit].error
     assert isinstance(error, tierctl.RankFailed) and f"rank {culprit}" in str(error)
+
+
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_signalled_rank_does_not_wait_for_the_heartbeat_of_a_dead_rank_on_its_node(site, culprit):
+    """torchrun signals the other ranks when one has died, and restarts nothing until they have exited."""
+    node_policy(site, BOTH, lustre={})
+    program = """
+        from tierctl.tiers.format.leases import is_running, this_process
+
+        processes = [None] * size
+        with tierctl.Checkpointer(policy) as ckpt:
+            dist.all_gather_object(processes, this_process())
+            dist.barrier()
+            if rank == culprit:
+                os.kill(os.getpid(), signal.SIGKILL)
+            wait_for(lambda: not is_running(processes[culprit]))
+            signal.raise_signal(signal.SIGUSR1)
+            ckpt.due(1)
+    """
+    error = outcomes_of(site, "aa", program, culprit=culprit)[1 - culprit].error
+    assert isinstance(error, tierctl.RankFailed)
+    assert str(error) == f"rank {culprit} died before or during its call of due"
+
+
+def test_a_save_is_put_off_by_many_short_steps_but_not_by_as_many_long_ones(site):
+    node_policy(site, {"every": "1h"}, lustre={})
+    program = """
+        with tierctl.Checkpointer(policy) as ckpt:
+            schedule, link = ckpt._runtime.schedule, ckpt._runtime.group.link
+            assert not any(ckpt.due(step) for step in range(1, 20_000))
+            dist.barrier()
+            schedule._cadence.since_time -= 3600
+            assert not ckpt.due(20_000)
+            wait_for(lambda: link.status.verdict)
+            assert link.status.verdict[1] > 20_100
+            if rank == 0:
+                wait_for(lambda: time.monotonic() > schedule._propose_at)
+            dist.barrier()
+            assert not ckpt.due(20_001)
+            dist.barrier()
+            wait_for(lambda: link.status.verdict[0] == 2)
+            assert ckpt.due(20_002)
+    """
+    results_of(site, "ab", program)
