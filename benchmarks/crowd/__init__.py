@@ -13,6 +13,7 @@ What is left out:
 - The data: each shard has a few elements.
 - The shared tier's metadata server, which is a local file system here. Node 1's requests to it are counted.
 - `tierctl.Shard`s, whose regions rank 0 checks in the first save, and checkpoints with components.
+- The agreement on a call of `due` before the save, and tensors that several ranks hold, as with HSDP.
 - Replicas, and reads from other nodes' tiers. The restore at another layout reads the shared tier.
 """
 
