@@ -20,6 +20,7 @@ def read_all(
     def read_one(name: str) -> None:
         try:
             good[name] = read(name)
+            tier.documents_read += 1
         except Missing:
             pass
         except (Corrupt, NewerFormat, Frozen, Denied) as error:

@@ -1,6 +1,6 @@
 """One run's folder on one tier, and the copies in it."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
 
 from tierctl.errors import Corrupt, Denied, Frozen, Missing
@@ -12,9 +12,7 @@ from tierctl.tiers.format.manifest import Compression, Manifest
 from tierctl.tiers.tier_leases import TierLeases
 from tierctl.tiers.tier_marks import TierMarks
 from tierctl.tiers.util.log import ignoring
-from tierctl.tiers.util.threads import for_each, pipeline
-
-_DELETIONS_AT_ONCE = 1000
+from tierctl.tiers.util.threads import pipeline
 
 
 class Tier(TierMarks, TierLeases):
@@ -105,12 +103,7 @@ class Tier(TierMarks, TierLeases):
         return None
 
     def delete_files(self, checkpoint: str, names: Iterable[str]) -> None:
-        paths = [f"{self.run}/{layout.path_of(checkpoint, name)}" for name in names]
-        left: list[str] = []
-        for first in range(0, len(paths), _DELETIONS_AT_ONCE):
-            batch = paths[first : first + _DELETIONS_AT_ONCE]
-            left += self.watchdog.call(partial(self.driver.delete_many, batch))
-        self._for_each_file(self.delete, [path.removeprefix(f"{self.run}/") for path in left])
+        self.delete_all([layout.path_of(checkpoint, name) for name in names])
 
     def _finished_files(self, checkpoint: str) -> list[str]:
         """The paths of the files of a copy and of its components."""
@@ -122,9 +115,6 @@ class Tier(TierMarks, TierLeases):
                 files[id] = _stored_as(files[id], copy.compression)
         paths = (f"{folder}/{name}" for folder, names in files.items() for name in names)
         return [path for path in paths if not layout.is_temporary(path)]
-
-    def _for_each_file(self, call: Callable[[str], object], paths: list[str]) -> None:
-        for_each(call, paths, min(self.driver.parallelism, 1 + len(paths) // 8))
 
 
 def _stored_as(names: list[str], compression: Compression | None) -> list[str]:

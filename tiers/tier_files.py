@@ -16,11 +16,13 @@ from tierctl.tiers.known_files import KnownFiles
 from tierctl.tiers.residency import require_residency
 from tierctl.tiers.util.backoff import Backoff
 from tierctl.tiers.util.log import ignoring
+from tierctl.tiers.util.threads import for_each
 from tierctl.tiers.watchdog import Watchdog
 
 R = TypeVar("R")
 
 _FIRST_READ = 1 << 16
+_DELETIONS_AT_ONCE = 1000
 _SCAN_PAUSE = Backoff(60, 3600)
 """For how many seconds a scan of the run is not tried again, after it has found too many files."""
 
@@ -53,6 +55,8 @@ class TierFiles:
         self.known_files = KnownFiles()
         self.reported_sealed: Sequence[str] = ()
         """The checkpoints that the trainer has last reported to have committed here."""
+        self.documents_read = 0
+        """About how many manifests and marks the listings have read."""
         self._unchecked_regions = regions
         self._no_scan_until: dict[str, float] = {}
         self._failed_scans = Counter[str]()
@@ -135,6 +139,14 @@ class TierFiles:
     def delete(self, name: str) -> None:
         self._call(self.driver.delete, name)
 
+    def delete_all(self, names: Sequence[str]) -> None:
+        """Delete files in any order, in bulk if the driver can."""
+        left: list[str] = []
+        for first in range(0, len(names), _DELETIONS_AT_ONCE):
+            batch = [f"{self.run}/{name}" for name in names[first : first + _DELETIONS_AT_ONCE]]
+            left += self.watchdog.call(partial(self.driver.delete_many, batch))
+        self._for_each_file(self.delete, [path.removeprefix(f"{self.run}/") for path in left])
+
     def modified(self, name: str) -> float | None:
         return self._call(self.driver.modified, name)
 
@@ -151,6 +163,9 @@ class TierFiles:
 
     def space(self) -> Space | None:
         return self.watchdog.call(self.driver.space)
+
+    def _for_each_file(self, call: Callable[[str], object], paths: list[str]) -> None:
+        for_each(call, paths, min(self.driver.parallelism, 1 + len(paths) // 8))
 
     def _call(self, method: Callable[..., R], name: str, *arguments: Any) -> R:
         """Call a method of the driver on a name in the run's folder, with the timeout."""

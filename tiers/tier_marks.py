@@ -10,7 +10,6 @@ from tierctl.tiers.format.run_marks import decode_mark
 from tierctl.tiers.format.summary import Summary
 from tierctl.tiers.tier_files import TierFiles
 from tierctl.tiers.util.log import ignoring
-from tierctl.tiers.util.threads import for_each
 
 
 class TierMarks(TierFiles):
@@ -29,8 +28,7 @@ class TierMarks(TierFiles):
         self.write(path, document.encode_checked(mark, self.describe(path)))
         if isinstance(mark, Summary):
             with ignoring(TierError, doing="removing the marks that a summary replaces"):
-                names = self.replaced_by(mark)
-                for_each(self.remove_mark, names, min(self.driver.parallelism, 1 + len(names) // 8))
+                self.delete_all([f"{layout.MARKS}/{name}" for name in self.replaced_by(mark)])
 
     def replaced_by(self, summary: Summary) -> list[str]:
         """The names of the marks here that the summary makes unnecessary.

@@ -27,6 +27,8 @@ LISTING_TIMEOUT = 5.0
 """How long, in seconds, a job waits for a tier that it can do without."""
 _HEAD_START = 1.0
 """For how many seconds the listing of a lower tier waits for those above it."""
+_TIME_PER_DOCUMENT = 0.1
+"""How many seconds a job waits longer for each manifest or mark that a listing has read."""
 
 
 class _Unanswered(Unreachable):
@@ -36,6 +38,13 @@ class _Unanswered(Unreachable):
 def is_in_a_run(name: str) -> bool:
     """Whether a folder with an entry of this name is that of a run."""
     return layout.is_id(name) or layout.is_weights_id(name) or name == layout.MARKS
+
+
+def _wait_while_reading(listing: Future[Listing], tier: Tier, counted: int) -> None:
+    """Wait longer for a listing that is late because it has much to read, and not because its tier hangs."""
+    while not listing.done() and (new := tier.documents_read - counted):
+        counted += new
+        wait([listing], new * _TIME_PER_DOCUMENT)
 
 
 class Run:
@@ -117,6 +126,7 @@ class Run:
     ) -> Inventory:
         """List the tiers, or `only` some. A tier that takes longer than `timeout` counts as unreachable.
 
+        A job allows more time for each document that is read, since it must not miss a long history.
         `nightly_timeout` replaces `timeout` for the shared tiers that training does not fill, other than
         home. With it, such a tier is skipped while an earlier call to it has not returned.
         """
@@ -325,15 +335,20 @@ class Run:
         started: dict[str, Future[Listing]] = {}
         still_running: dict[str, list[str]] = {}
         head_start = Deadline(_HEAD_START)
+        read_before = {name: self.tiers[name].documents_read for name in deadlines}
         for name in deadlines:
             wait(started.values(), head_start.left)
             still_running[name] = [higher for higher, future in started.items() if not future.done()]
             started[name] = spawn(partial(self.listing, name))
         for name, future in started.items():
             wait([future], deadlines[name].left)
+            if self._training:
+                _wait_while_reading(future, self.tiers[name], read_before[name])
         listings = {name: future.result() for name, future in started.items() if future.done()}
         self._late_listings |= {name: future for name, future in started.items() if name not in listings}
         good = {name for name, listing in listings.items() if not listing.error}
         too_early = [name for name in listings if name in good and good.intersection(still_running[name])]
         again = {name: deadlines[name] for name in too_early if deadlines[name].left != 0}
+        if self._training:  # The higher tier may have answered only in its extra time.
+            again = {name: again.get(name) or Deadline(_HEAD_START) for name in too_early}
         return listings | self._list_in_order(again) if again else listings
