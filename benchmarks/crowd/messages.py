@@ -32,6 +32,12 @@ def result_of(job: Job, cue: Cue, rank: int) -> Any:
     return derive(job, cue, rank) if derive else cue.result
 
 
+def require_all_played(works: set[str]) -> None:
+    """Raises if a function in `_DERIVED` never ran. Under a new name, its ranks would all send the same."""
+    if absent := _DERIVED.keys() - works:
+        raise RuntimeError(f"no collective ran {sorted(absent)}; update the names in {__file__}")
+
+
 def _leaders_only(derive: Callable[[Cue, int], Any]) -> Callable[[Job, Cue, int], Any]:
     return lambda job, cue, rank: None if rank % PER_NODE else derive(cue, rank // PER_NODE)
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 from unittest.mock import patch
 
 import torch.distributed as dist
@@ -20,7 +20,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from benchmarks import counted_driver
 from benchmarks.crowd.files import Parts
 from benchmarks.crowd.job import KEPT, PER_NODE, Job, name_of, ranks_of
-from benchmarks.crowd.messages import Cue
+from benchmarks.crowd.messages import Cue, require_all_played
 from benchmarks.crowd.players import Players
 from tierctl import Checkpointer
 from tierctl.engine.distributed.group import Decide, Work, nothing
@@ -47,11 +47,14 @@ class _CueingGroup(StoreGroup):
     """The run's folder on this node."""
     parts: Parts
     are_nodes_new = False
+    works: ClassVar[set[str]] = set()
+    """The names of the functions that have done a collective's work."""
 
     def collective(
         self, what: str, work: Work = nothing, decide: Decide = nothing, *, leaders: bool = False
     ) -> Any:
         name = (work.func if isinstance(work, partial) else work).__qualname__
+        self.works.add(name)
 
         def work_and_cue() -> Any:
             result = work()
@@ -79,6 +82,7 @@ def measure(job: Job, folder: Path, *, lists: bool = True) -> dict[str, float]:
         checkpoint = trial.commit()
         trial.seal_on_shared_tier(checkpoint)
         trial.restore(checkpoint)
+    require_all_played(_CueingGroup.works)
     if lists:
         trial.list_checkpoints(checkpoint)
     return trial.figures

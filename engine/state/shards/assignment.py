@@ -150,6 +150,7 @@ def _boxes_in(keys: str, shape: Sequence[int]) -> tuple[Any, Any]:
 
 def _require_exact_cover(path: str, shape: Sequence[int], ranks_of: Mapping[str, list[int]]) -> None:
     """Raises unless each element is in exactly one of the regions."""
+    wrong: tuple[list[int], int] | None
     if not shape or not math.prod(shape):  # There is at most one region, the whole.
         wrong = ([], 0) if math.prod(shape) and not ranks_of else None
     else:
