@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import Parameter
 
 from tierctl._native import Arena, Device
 from tierctl.engine.state.devices import gpu
@@ -108,9 +107,8 @@ class Snapshot:
             reused.owners = inputs, assign_owners(flat, ties, rank, assignment, modules_apart=keeps_base)
         self._owners = reused.owners[1]
         self._replicated = [index for indices in self._owners.groups.values() for index in indices]
-        for index in self._replicated:  # They may be read later, when a parameter's `data` is another.
-            if type(tensors[index]) is Parameter:
-                tensors[index] = tensors[index].detach()
+        if self._replicated:  # The snapshot may be repeated later, when a tensor's `data` is another.
+            self._tensors = list(map(Tensor.detach, tensors))
         optional = {"wrapped": flat.wrapped, "attachments": flat.attachments, **split.description}
         self._description = {"tree": flat.tree} | {key: value for key, value in optional.items() if value}
         self._adapters = flat.adapters
