@@ -28,6 +28,7 @@ from tierctl.engine.state.flatten.leaf_nodes import (
 )
 from tierctl.engine.state.flatten.names import ModuleMembers, names_of
 from tierctl.engine.state.flatten.rng import RNG
+from tierctl.engine.state.flatten.shard_regions import distinct_regions
 from tierctl.engine.state.flatten.sparse_quantized import PACKED
 from tierctl.engine.state.flatten.state_adapters import PerRank, StateAdapter, with_adapters
 from tierctl.engine.state.flatten.subclasses import METADATA, SUBCLASS, SubclassTraits
@@ -36,7 +37,6 @@ from tierctl.engine.state.flatten.tensor_guard import TensorGuard
 from tierctl.engine.state.flatten.tree import (
     array_bytes,
     as_stateful,
-    have_same_bytes,
     is_dense,
     join,
     parameters_of,
@@ -44,7 +44,6 @@ from tierctl.engine.state.flatten.tree import (
 )
 from tierctl.engine.state.flatten.wrappers import wrapped_parts
 from tierctl.engine.state.shards.assignment import ShardForm, ShardLayout
-from tierctl.engine.state.shards.boxes import Box
 from tierctl.engine.state.shards.local import is_wrapper, local_tensor, parts_of
 from tierctl.engine.state.shards.shard import Shard
 from tierctl.errors import Error, Unsupported
@@ -269,7 +268,7 @@ class FlatState:
             return node
         if path in self.shards:
             raise Unsupported(f"two Shards have the path {path}; give one of them another key")
-        held = {shard.regions[0]: shard.locals[0]} if len(shard.regions) == 1 else _distinct(shard, path)
+        held = distinct_regions(shard, path)
         self.shards[path] = ShardForm(
             dtype_name(shard.dtype), shard.global_shape, shard.may_differ, (*held,), shard.trainable
         )
@@ -348,12 +347,3 @@ def _state_dict_of(stateful: Any, path: str) -> Any:
         if isinstance(error, Error) and isinstance(stateful, StateAdapter):
             raise type(error)(f"{path} cannot be saved: {error}") from error
         raise Unsupported(f"{path} failed in state_dict(): {type(error).__name__}: {error}") from error
-
-
-def _distinct(shard: Shard, path: str) -> dict[Box, Tensor]:
-    """Returns a Shard's tensors by region, without empty or repeated regions."""
-    held: dict[Box, Tensor] = {}
-    for region, local in zip(shard.regions, shard.locals, strict=True):
-        if region.volume and not have_same_bytes(held.setdefault(region, local), local):
-            raise Unsupported(f"{path} has the region at {list(region.start)} twice, with different values")
-    return held or {shard.regions[0]: shard.locals[0]}

@@ -1,5 +1,6 @@
 """Recognizes the large dicts of plain tensors in a state, whose nodes are the same in every save."""
 
+import weakref
 from collections.abc import Mapping
 from itertools import chain
 from typing import Any, NamedTuple
@@ -49,7 +50,11 @@ class TensorDict(NamedTuple):
         structure: list[object] = []
         tensors: list[Tensor] = []
         kinds: set[type] = set()
-        is_plain = _add_entries(module, structure, tensors, kinds) and all(map(_saves_as_torch_does, kinds))
+        try:
+            is_plain = _add_entries(module, structure, tensors, kinds)
+        except RecursionError:  # The module contains itself, which the call of `state_dict` reports.
+            return None
+        is_plain = is_plain and all(map(_saves_as_torch_does, kinds))
         return cls(structure, tensors) if is_plain and {*map(type, tensors)} <= {Parameter, Tensor} else None
 
 
@@ -64,7 +69,7 @@ def _add_entries(module: Module, structure: list[object], tensors: list[Tensor],
     ):
         return False
     kinds.add(kind := type(module))
-    structure.append(kind)
+    structure.append(weakref.ref(kind))  # The class of a parametrized module references that module.
     structure.append(module._version)
     for name, tensor in module._parameters.items():
         if tensor is not None:
@@ -84,9 +89,9 @@ def _add_entries(module: Module, structure: list[object], tensors: list[Tensor],
 
 
 def _saves_as_torch_does(kind: type) -> bool:
-    return all(
-        getattr(getattr(kind, name), "__module__", "") == Module.__module__ for name in _SAVING_METHODS
-    )
+    """Whether the methods are torch's own. `functools.wraps` copies `__module__`, but not the globals."""
+    methods = (getattr(kind, name) for name in _SAVING_METHODS)
+    return all(getattr(method, "__globals__", {}).get("__name__") == Module.__module__ for method in methods)
 
 
 class FlatDict(NamedTuple):
