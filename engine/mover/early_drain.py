@@ -5,7 +5,6 @@ without a name. If the planner then copies the checkpoint to that disk, the copy
 rank's part is enough to keep the disk busy until the commit.
 """
 
-import fcntl
 import secrets
 import threading
 import time
@@ -138,8 +137,9 @@ class EarlyDrain:
 
     def _write(self, driver: LocalDriver, drain: _Drain) -> None:
         with ignoring(OSError, TierError, doing="starting the drain early"):
+            # It takes no lock, so the pool can reuse the slot of a failed save at once. No copy continues
+            # that save's file. Only the kernel reads the mapping, so a shortened slot just fails a write.
             with open(drain.progress.slot, "rb") as slot:
-                fcntl.flock(slot, fcntl.LOCK_SH)  # The pool does not resize or reuse a slot that is read.
                 source = memoryview(FileView(slot.fileno()))
             if len(source) != drain.progress.size:
                 return

@@ -61,7 +61,8 @@ def scenario(site):
 
 
 @pytest.mark.parametrize(
-    "record_scenario", [scenarios.four_tiers, scenarios.no_memory_tier, scenarios.components]
+    "record_scenario",
+    [scenarios.four_tiers, scenarios.no_memory_tier, scenarios.early_drain, scenarios.components],
 )
 def test_no_cut_shows_a_broken_copy_or_loses_what_was_acknowledged(recorded, record_scenario):
     scenario = recorded(record_scenario)
@@ -106,6 +107,13 @@ def test_a_folders_files_need_their_syncs_although_they_are_only_linked(recorded
         if "/files/model" in scenario.steps[index].path and omitted in purposes(scenario.steps, index)
     )
     with pytest.raises(PromiseBroken, match="weights"):
+        scenario.check(without=index)
+
+
+def test_a_file_that_was_written_before_it_had_a_name_needs_its_sync(recorded):
+    scenario = recorded(scenarios.early_drain)
+    (index,) = (index for index in scenario.syncs if "/#" in scenario.steps[index].path)
+    with pytest.raises(PromiseBroken):
         scenario.check(without=index)
 
 

@@ -54,7 +54,7 @@ def wait_for(
     """Waits for a job, and raises `Timeout` once it has made no progress for `timeout` seconds.
 
     Each single wait is short, so that Python can handle signals. An interruption leaves the job running.
-    `poll` is called after each wait, soon at first and then ever more rarely.
+    `poll` is called after each wait, soon at first and then ever more rarely, and once the job has ended.
     """
     limit = TIMEOUT if timeout is None else timeout
     longest = min(0.2, limit)
@@ -69,6 +69,8 @@ def wait_for(
         if poll:
             poll()
         step = min(3 * step, longest)
+    if poll:
+        poll()
 
 
 @contextmanager

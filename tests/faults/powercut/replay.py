@@ -53,6 +53,10 @@ class Replay:
         self._positions = {}
         self._changed_at = defaultdict(list)
         self._last_seen = {}
+        self._unnamed = {}
+        """The files from O_TMPFILE, by the path that strace shows for them, even after a link."""
+        self._unnamed_paths = {}
+        """Those paths, by the number of the descriptor."""
 
     def apply_calls(self, calls):
         """Applies the calls that one command made."""
@@ -98,6 +102,8 @@ class Replay:
                 self._open(call, flags.split("|"))
             case ("mkdir", [path, _]) | ("mkdirat", [_, path, _]):
                 self._add(call, "mkdir", path, Node(next(self._numbers), True))
+            case "linkat", [_, descriptor, _, new, "AT_SYMLINK_FOLLOW"] if text_of(descriptor).isdigit():
+                self._add(call, "link", new, self._find(self._unnamed_paths[int(text_of(descriptor))]))
             case ("link", [old, new]) | ("linkat", [_, old, _, new, _]):
                 self._add(call, "link", new, self._find(self._inner(old)))
             case (
@@ -125,11 +131,14 @@ class Replay:
                 raise Unmodelled(call)
 
     def _open(self, call, flags):
-        if {"O_APPEND", "O_SYNC", "O_DSYNC", "O_TMPFILE"} & {*flags}:
+        if {"O_APPEND", "O_SYNC", "O_DSYNC"} & {*flags}:
             raise Unmodelled(call)
         self._positions[call.result] = 0
         path = self._inner(call.result)
-        if "O_CREAT" in flags and not self._entry(path):
+        if "O_TMPFILE" in flags:
+            self._unnamed[path] = Node(next(self._numbers), False)
+            self._unnamed_paths[int(call.result.partition("<")[0])] = path
+        elif "O_CREAT" in flags and not self._entry(path):
             self._add(call, "create", call.result, Node(next(self._numbers), False))
         elif "O_TRUNC" in flags:
             self._edit(call, call.result, lambda old: b"")
@@ -168,7 +177,7 @@ class Replay:
     def _sync(self, call, file):
         """Applies an fsync. If the folder has since been removed, the call still counts for that folder."""
         path = self._inner(file)
-        if not file.endswith("(deleted)"):
+        if path in self._unnamed or not file.endswith("(deleted)"):
             node = self._last_seen.get(path) or self._find(path)
             covered = sum(ended < call.began for ended in self._changed_at[path.split("/")[0], node])
             self._step("fsync", path, Sync(node, covered))
@@ -198,7 +207,7 @@ class Replay:
         return self._disk(path).entries(self._find(folder)).get(name) if folder else Node(ROOT, True)
 
     def _find(self, path):
-        if not (node := self._entry(path)):
+        if not (node := self._unnamed.get(path) or self._entry(path)):
             raise _OutOfOrder(path)
         return node
 

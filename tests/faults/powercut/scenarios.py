@@ -74,6 +74,40 @@ def no_memory_tier(folder, memory):
     return scenario
 
 
+def early_drain(folder, memory):
+    """The second save's file is written before it has a name, as that of a large state is."""
+    scenario = Scenario(folder, memory, ["nvme"])
+    scenario.policy(host={"driver": "memory"}, nvme={"driver": "local", **LAST})
+    scenario.run("""
+        import glob, time, tierctl, torch
+        from tierctl.engine.save import saver
+
+        def is_written(path):
+            try:
+                return "/#" in os.readlink(path) and any(open(path, "rb").read())
+            except FileNotFoundError:
+                return False
+
+        class Reporter(saver.SlotReporter):
+            def linked(self, name):
+                self.filled(self._size)
+                while not any(map(is_written, glob.glob(f"/proc/{mover}/fd/*"))):
+                    time.sleep(0.01)
+                super().linked(name)
+
+        with tierctl.Checkpointer(sys.argv[1]) as ckpt:
+            for step in (1, 2):
+                ckpt.save(step, {"weights": torch.full((1000,), step)})
+                ckpt.wait()
+                acknowledge(f"save {step}")
+                mover = ckpt._runtime.mover._process.popen.pid
+                saver.MIN_SIZE, saver.SlotReporter = 0, Reporter
+    """)
+    scenario.promise("save 1", "nvme has step 1 or nvme has step 2")
+    scenario.promise("save 2", "nvme has step 2", gone=["nvme has step 1"])
+    return scenario
+
+
 def components(folder, memory):
     """Two saves share a base, and a third has another. Checkpoints age into their weights."""
     scenario = Scenario(folder, memory, ["nvme", "shared"])
