@@ -1,9 +1,14 @@
 """Replaces the marks of a run's older generations with a summary, once in each job."""
 
+from collections.abc import Iterable
+
 from tierctl.engine.storage.run import Run
 from tierctl.errors import Error
 from tierctl.policies.planning.compaction import next_summary
+from tierctl.tiers.format.marks import Mark
+from tierctl.tiers.format.summary import Summary, may_be_summary
 from tierctl.tiers.inventory import Inventory
+from tierctl.tiers.tier import Tier
 from tierctl.tiers.util.log import ignoring
 
 
@@ -18,6 +23,7 @@ def compact(run: Run, inventory: Inventory, *, leads: bool) -> None:
         with ignoring(Error, doing="summarizing the marks of earlier jobs"):
             if summary := next_summary(inventory):
                 run.home.add_mark(summary)
+                run.known_marks[summary.name] = summary
                 summaries = [summary]
     for name in run.listed(inventory):
         tier = run.tiers[name]
@@ -26,3 +32,18 @@ def compact(run: Run, inventory: Inventory, *, leads: bool) -> None:
                 with ignoring(Error, doing="removing the marks that a summary replaces"):
                     if tier.replaced_by(summary):
                         tier.add_mark(summary)
+
+
+def copy_marks(run: Run, marks: Iterable[Mark], tier: Tier) -> None:
+    """Writes marks to a tier, and a summary in place of those that it has replaced since they were planned.
+
+    Checkpoints wait for their tier's marks, and a long history would take minutes to write.
+    """
+    written: set[str] = set()
+    for mark in marks:
+        names = sorted(filter(may_be_summary, list(run.known_marks)), reverse=True)
+        known = map(run.known_marks.get, names)
+        new = next((each for each in known if isinstance(each, Summary) and each.replaces(mark.name)), mark)
+        if new.name not in written:
+            tier.add_mark(new)
+            written.add(new.name)

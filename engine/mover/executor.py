@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from tierctl.engine.mover.compaction import copy_marks
 from tierctl.engine.mover.deletion import delete_lease, erase, find_obstacle, postponed, sweep
 from tierctl.engine.mover.gather import contribute, gather, parts_to_send, read_shares
 from tierctl.engine.mover.keep_warnings import KeepWarnings
@@ -92,8 +93,7 @@ class Executor:
         began, size = time.monotonic(), None
         with self._recording_failure(action):
             if isinstance(action, CopyMarks):
-                for mark in action.marks:
-                    tier.add_mark(mark)
+                copy_marks(self.run, action.marks, tier)
             elif isinstance(action, Replicate):
                 assert self._role.replicator
                 with self._meter(f"{action.subject}: replicas -> {tier.name}", 0) as progress:

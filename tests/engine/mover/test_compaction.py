@@ -9,10 +9,12 @@ import tierctl
 from benchmarks.restarted_run import KEPT, count_calls, real_job, restart
 from benchmarks.restarts import operations, restarted
 from tierctl.engine.mover.compaction import compact
+from tierctl.engine.mover.executor import Executor
 from tierctl.engine.operations.save_stats import save_stats
 from tierctl.engine.storage.journal import read_journal
 from tierctl.engine.storage.locate import open_run
 from tierctl.engine.storage.new_marks import new_mark_names
+from tierctl.policies.planning.actions import CopyMarks
 from tierctl.policies.planning.compaction import MOST_STARTS, next_summary
 from tierctl.tiers.format.marks import Finish, Start
 
@@ -146,6 +148,16 @@ def test_a_damaged_summary_is_reported_and_repaired_from_another_tier(site, poli
     assert path.name in site.cli("verify", status=1).stdout
     site.cli("verify", "--repair")
     assert history(policy, ["lustre"]) == before
+
+
+def test_marks_that_were_summarized_since_the_plan_are_not_copied_one_by_one(site, policy):
+    site.wipe("nvme")
+    before, run = history(policy), open_run(policy)
+    inventory = run.list_tiers()
+    compact(run, inventory, leads=True)
+    Executor(run).perform(CopyMarks(inventory.marks_lacking_on("nvme"), "nvme"), inventory)
+    assert starts_on(site, "nvme") < MOST_STARTS
+    assert history(policy, ["nvme"]) == before
 
 
 def test_other_nodes_make_no_summary_and_take_the_leaders(site, policy):

@@ -79,6 +79,26 @@ def test_a_small_save_takes_at_most_20_requests(site, s3, proxy, bucket, higher)
 
 
 @pytest.mark.long
+def test_what_a_bulk_deletion_leaves_is_reported_and_swept_later(site, s3, proxy, bucket):
+    def refuse(exchange):
+        if "?delete" in exchange.path:
+            body = b"<DeleteResult><Error><Key>any</Key><Code>AccessDenied</Code></Error></DeleteResult>"
+            exchange.answer = 200, {}, body
+        elif exchange.method == "DELETE" and exchange.path.endswith(".safetensors"):
+            exchange.refusal = 403, "AccessDenied"
+
+    with tierctl.Checkpointer(site.policy(host={}, archive=bucket | {"keep": {"last": 1}})) as ckpt:
+        save(ckpt, [1])
+        proxy.on_request = refuse
+        with pytest.raises(tierctl.SaveFailed, match="could not be deleted"):
+            save(ckpt, [2])
+        assert steps_in(s3, bucket) == [2] and key_of(s3, bucket, 1, ".safetensors")
+        proxy.on_request = lambda exchange: None
+        save(ckpt, [3])
+    assert sum("/step-" in key for key in s3.keys(bucket)) == 3
+
+
+@pytest.mark.long
 def test_more_marks_and_journal_pages_than_one_listing_has_add_no_request(site, s3, proxy, bucket):
     for job in range(1, 1002):
         start = Start(generation=Generation(job, "0000000a"), line=(), by="job")
