@@ -6,9 +6,9 @@ for a state that has such an object.
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn import DataParallel, Module
@@ -22,6 +22,8 @@ from tierctl.engine.state.flatten.wrappers import PRIVATE_WRAPPERS
 from tierctl.tiers.format.attachments import ATTACHED, Kind
 
 _MODELS = {("transformers", "PreTrainedModel"), ("peft", "PeftModel")}
+_model_classes: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+"""The results of `_is_model`. The keys are weak, since a parametrized module's class references it."""
 
 
 class Description(NamedTuple):
@@ -80,6 +82,8 @@ def _models_in(module: Module, path: str, seen: set[int]) -> Iterator[tuple[str,
                 yield from _models_in(child, inner, seen)
 
 
-@lru_cache(maxsize=1024)
 def _is_model(kind: type) -> bool:
-    return any((str(base.__module__).partition(".")[0], base.__name__) in _MODELS for base in kind.__mro__)
+    if (known := _model_classes.get(kind)) is None:
+        names = ((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)
+        known = _model_classes[kind] = not _MODELS.isdisjoint(names)
+    return known

@@ -1,8 +1,10 @@
 """A save reuses the last one's layout only if nothing but values and addresses has changed."""
 
 import gc
+import sys
 import weakref
 from functools import wraps
+from types import ModuleType
 
 import pytest
 import torch
@@ -141,7 +143,11 @@ def test_a_changed_module_is_stored_as_by_a_job_that_has_saved_nothing(site):
             assert reusing == [stored_by(saver, state)] * 2, name
 
 
-def test_the_reused_layout_keeps_no_tensor_alive(site):
+def test_the_reused_layout_keeps_no_tensor_alive(site, monkeypatch):
+    # With that package imported, a save also looks for its models.
+    monkeypatch.setitem(
+        sys.modules, "transformers", sys.modules.get("transformers", ModuleType("transformers"))
+    )
     with tierctl.Checkpointer(site.policy(host={}, nvme={})) as ckpt:
         model = new_model()
         parametrizations.orthogonal(model[0])  # Its new class references the module.
