@@ -82,8 +82,8 @@ def run(bench: Bench) -> Report:
     (to_disk, through_save_dir), (to_tmpfs,) = stalls[NAMES[2]], results[TO_TMPFS]
     rows.append([TO_TMPFS, ms(to_tmpfs), "", f"{to_tmpfs / to_disk:.2f}"])
     plain, ours = stalls[NAMES[0]]
-    # The framework writes its files itself, so no folder makes it faster than the faster of these two.
-    floor = min(1, to_tmpfs / to_disk)
+    # The framework writes the files itself, with no timeout. Only in memory can a hung disk not stop it.
+    floor = to_tmpfs / to_disk
     targets = [
         Target("dcp.async_save: stall with tierctl ÷ without", ours / plain, 0.5),
         Target("save_dir ÷ the framework's plain save", through_save_dir / to_disk, 1, floor=floor),

@@ -24,7 +24,7 @@ def targets(results: Mapping[str, Any]) -> list[Target]:
     if eager and bare:
         found.append(Target("eager stall ÷ the bare copy", eager / bare, 1.1))
     if lazy and dcp:
-        found.append(Target("lazy stall ÷ the best peer's", lazy / min(dcp, torch_save or dcp), 0.05))
+        found.append(Target("lazy stall ÷ the best peer's", lazy / min(dcp, torch_save or dcp), 0.025))
     return found
 
 

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 
+from tierctl.engine.state.flatten.classes import ClassTable
 from tierctl.engine.state.flatten.flat_state import FlatState
 from tierctl.engine.state.flatten.parameters import hints_of
 from tierctl.engine.state.flatten.state_adapters import Preprocessor
@@ -21,9 +21,7 @@ from tierctl.engine.state.flatten.tree import join
 from tierctl.engine.state.flatten.wrappers import PRIVATE_WRAPPERS
 from tierctl.tiers.format.attachments import ATTACHED, Kind
 
-_MODELS = {("transformers", "PreTrainedModel"), ("peft", "PeftModel")}
-_model_classes: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
-"""The results of `_is_model`. The keys are weak, since a parametrized module's class references it."""
+_MODELS = ClassTable({("transformers", "PreTrainedModel"): True, ("peft", "PeftModel"): True})
 
 
 class Description(NamedTuple):
@@ -70,8 +68,7 @@ def _objects_in(flat: FlatState) -> dict[str, Any]:
 
 
 def _models_in(module: Module, path: str, seen: set[int]) -> Iterator[tuple[str, Module]]:
-    kind: Any = type(module)
-    if _is_model(kind):
+    if _MODELS.get(type(module)):
         yield path, module
     elif id(module) not in seen:
         seen.add(id(module))
@@ -80,10 +77,3 @@ def _models_in(module: Module, path: str, seen: set[int]) -> Iterator[tuple[str,
             if child is not None and child._modules:
                 inner = path if is_wrapper or name in PRIVATE_WRAPPERS else join(path, name)
                 yield from _models_in(child, inner, seen)
-
-
-def _is_model(kind: type) -> bool:
-    if (known := _model_classes.get(kind)) is None:
-        names = ((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)
-        known = _model_classes[kind] = not _MODELS.isdisjoint(names)
-    return known

@@ -4,7 +4,6 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -12,26 +11,32 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from tierctl.engine.state.flatten.classes import ClassTable
+
 if TYPE_CHECKING:
     from tierctl.engine.state.sources.parts import Parts
 
-_OBJECTS = {
-    ("accelerate", "Accelerator"): "accelerate:adapter",
-    ("deepspeed", "DeepSpeedEngine"): "deepspeed:adapter",
-    ("megatron", "MegatronOptimizer"): "megatron:optimizer_adapter",
-    ("transformers", "FeatureExtractionMixin"): "pretrained.preprocessors:adapter",
-    ("transformers", "ImageProcessingMixin"): "pretrained.preprocessors:adapter",
-    ("transformers", "PreTrainedTokenizerBase"): "pretrained.preprocessors:adapter",
-    ("transformers", "ProcessorMixin"): "pretrained.preprocessors:adapter",
-}
+_OBJECTS = ClassTable(
+    {
+        ("accelerate", "Accelerator"): "accelerate:adapter",
+        ("deepspeed", "DeepSpeedEngine"): "deepspeed:adapter",
+        ("megatron", "MegatronOptimizer"): "megatron:optimizer_adapter",
+        ("transformers", "FeatureExtractionMixin"): "pretrained.preprocessors:adapter",
+        ("transformers", "ImageProcessingMixin"): "pretrained.preprocessors:adapter",
+        ("transformers", "PreTrainedTokenizerBase"): "pretrained.preprocessors:adapter",
+        ("transformers", "ProcessorMixin"): "pretrained.preprocessors:adapter",
+    }
+)
 """For a package and a class: the module of `engine/integrations/` and the function that takes an instance.
 
 The function returns a `StateAdapter`, or None if the object needs none.
 """
-_LEAVES = {
-    ("megatron", "ShardedBase"): "megatron:adapter",
-    ("megatron", "LocalNonpersistentObject"): "megatron:adapter",
-}
+_LEAVES = ClassTable(
+    {
+        ("megatron", "ShardedBase"): "megatron:adapter",
+        ("megatron", "LocalNonpersistentObject"): "megatron:adapter",
+    }
+)
 """Likewise, but the function takes the whole top-level value of the state that contains an instance."""
 
 
@@ -124,14 +129,13 @@ class PerRank:
 
 def adapter_for(value: Any) -> StateAdapter | None:
     """Returns the adapter of a framework's object, or None for any other value."""
-    kind: Any = type(value)
-    entry = _entry_of(kind, is_leaf=False)
+    entry = _OBJECTS.get(type(value))
     return _create(entry, value) if entry else None
 
 
 def with_adapters(state: Mapping[Any, Any]) -> dict[Any, Any]:
     """Returns a copy of the state, with an adapter for each value that has a framework's objects in it."""
-    if not any(package in sys.modules for package, _ in _LEAVES):
+    if not any(package in sys.modules for package, _ in _LEAVES.values):
         return dict(state)
     entries = {key: _entry_within(value, set()) for key, value in state.items()}
     return {key: _create(entry, state[key]) if entry else state[key] for key, entry in entries.items()}
@@ -139,21 +143,13 @@ def with_adapters(state: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def _entry_within(value: Any, seen: set[int]) -> str | None:
     if not isinstance(value, dict | list | tuple) or isinstance(value, StateAdapter):
-        kind: Any = type(value)
-        return _entry_of(kind, is_leaf=True)
+        return _LEAVES.get(type(value))
     if id(value) not in seen:
         seen.add(id(value))
         for item in value.values() if isinstance(value, dict) else value:
             if type(item) is not Tensor and (entry := _entry_within(item, seen)):
                 return entry
     return None
-
-
-@lru_cache(maxsize=1024)
-def _entry_of(kind: type, *, is_leaf: bool) -> str | None:
-    table = _LEAVES if is_leaf else _OBJECTS
-    names = ((str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__)
-    return next(filter(None, map(table.get, names)), None)
 
 
 def _create(entry: str, value: Any) -> StateAdapter | None:

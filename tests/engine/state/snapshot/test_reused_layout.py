@@ -152,7 +152,7 @@ def test_the_reused_layout_keeps_no_tensor_alive(site, monkeypatch):
         model = new_model()
         parametrizations.orthogonal(model[0])  # Its new class references the module.
         for step in (1, 2):
-            ckpt.save(step, {"model": model}).wait()
+            ckpt.save(step, {"model": model, "layer": model[0]}).wait()
         references = [weakref.ref(parameter) for parameter in model.parameters()]
         del model
         gc.collect()
