@@ -204,10 +204,10 @@ class Saver:
     ) -> Future[CommitResult] | None:
         assert self.pool and slot.arena is not None
         staging = _Staging(self.pool, slot, snapshot.metadata, snapshot.engine)
-        if snapshot.size >= MIN_SIZE and not snapshot.layout.spec.sections and self._group.leads_node:
+        is_lazy = self._is_lazy and not comparison.is_done
+        if self._group.leads_node and _may_drain_early(snapshot, is_lazy=is_lazy):
             staging.reporter = SlotReporter(self._mover.notify, slot.path, request.step, snapshot.size)
         on_ready = staging.reporter.filled if staging.reporter else None
-        is_lazy = self._is_lazy and not comparison.is_done
         if on_ready and not is_lazy:
             on_ready(0)  # The mover can create its file while the copy's threads start.
         with self._group.in_callers_code():  # It waits for the device, and so for the caller's kernels.
@@ -311,6 +311,13 @@ class _Staging:
         """Lets training change the state again."""
         self.snapshot = None
         self.released.set()
+
+
+def _may_drain_early(snapshot: Snapshot, *, is_lazy: bool) -> bool:
+    """Not while training waits for replicas to be read on the host, which takes all the memory bandwidth."""
+    is_one_file = [section.name for section in snapshot.layout.sections] == ["rest"]
+    reads_replicas = snapshot.has_replicas and not (is_lazy or snapshot.engine)
+    return snapshot.size >= MIN_SIZE and is_one_file and not reads_replicas
 
 
 def _no_part() -> StagedPart:

@@ -133,11 +133,13 @@ def test_a_tier_with_an_interval_is_expected_to_take_one_save_of_each(site):
     assert [takes_new_save(policy, policy.tiers[1], listing, step, now) for step in (19, 20)] == [False, True]
 
 
-def test_the_disk_is_written_before_a_lazy_save_is_committed(site, monkeypatch):
+@pytest.mark.parametrize("incremental", [False, True])
+def test_the_disk_is_written_before_a_lazy_save_is_committed(site, monkeypatch, incremental):
     monkeypatch.setattr("tierctl.engine.state.snapshot.fence._GRACE", 100.0)
     model = torch.nn.Linear(4096, 4096)
     state = {"model": model, "optim": torch.optim.SGD(model.parameters())}
-    with tierctl.Checkpointer(site.policy(save={"snapshot": "lazy"}, host={}, nvme={})) as ckpt:
+    policy = site.policy(save={"snapshot": "lazy", "incremental": incremental}, host={}, nvme={})
+    with tierctl.Checkpointer(policy) as ckpt:
         ckpt.save(1, state)
         ckpt.wait()
         ckpt.save(2, state)
