@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from tierctl.tiers.driver import ReadAt
 from tierctl.tiers.drivers import ENTRY_POINTS
-from tierctl.tiers.drivers.posix import LocalDriver, SharedDriver
+from tierctl.tiers.drivers.per_node import LocalDriver
+from tierctl.tiers.drivers.posix import SharedDriver
 
 
 class Usage(NamedTuple):

@@ -22,7 +22,7 @@ from tierctl.policies.planning.room import room_in
 from tierctl.policies.planning.wanted_copies import takes_new_save
 from tierctl.tiers.blocks import BLOCK
 from tierctl.tiers.drivers.early_file import EarlyFile
-from tierctl.tiers.drivers.posix import LocalDriver
+from tierctl.tiers.drivers.per_node import LocalDriver
 from tierctl.tiers.inventory import Inventory
 from tierctl.tiers.util.log import ignoring
 from tierctl.tiers.util.threads import try_to_spawn

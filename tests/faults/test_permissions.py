@@ -16,7 +16,7 @@ from tierctl.errors import Denied
 from tierctl.tiers.blocks import Block
 from tierctl.tiers.driver import Options, Stream
 from tierctl.tiers.drivers.lustre import LustreDriver, LustreOptions
-from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver
+from tierctl.tiers.drivers.per_node import LocalDriver, MemoryDriver
 
 ALICE, BOB, PROJECT_GROUP = 60001, 60002, 60010
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act for other users")

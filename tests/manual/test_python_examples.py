@@ -137,7 +137,8 @@ def aged(site, run):
 
 def driver_suite(site, run):
     names = (
-        "from tierctl.tiers.drivers.posix import LocalDriver as MyDriver\nMyOptions = MyDriver.options_type\n"
+        "from tierctl.tiers.drivers.per_node import LocalDriver as MyDriver\n"
+        "MyOptions = MyDriver.options_type\n"
     )
     (site.folder / "test_mine.py").write_text(names + run.text)
     done = subprocess.run([sys.executable, "-m", "pytest", "-k", "absent"], capture_output=True, text=True)

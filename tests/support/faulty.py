@@ -13,7 +13,8 @@ from typing import NamedTuple
 from support.waiting import wait_for
 from tierctl import errors
 from tierctl.tiers.driver import Options
-from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver, SharedDriver
+from tierctl.tiers.drivers.per_node import LocalDriver, MemoryDriver
+from tierctl.tiers.drivers.posix import SharedDriver
 
 
 class Call(NamedTuple):

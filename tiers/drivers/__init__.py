@@ -12,8 +12,8 @@ from tierctl.tiers.driver import Driver
 ENTRY_POINTS = "tierctl.drivers"
 
 _BUILT_IN = {
-    "memory": "posix:MemoryDriver",
-    "local": "posix:LocalDriver",
+    "memory": "per_node:MemoryDriver",
+    "local": "per_node:LocalDriver",
     "shared": "posix:SharedDriver",
     "lustre": "lustre:LustreDriver",
     "s3": "s3:S3Driver",

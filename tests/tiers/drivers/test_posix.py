@@ -10,7 +10,8 @@ from tierctl.errors import Unreachable
 from tierctl.tiers.blocks import BLOCK, Block, Buffers
 from tierctl.tiers.driver import Options, Stream
 from tierctl.tiers.drivers.mounts import DISK_TYPES, Mount, mount_of, parse_mounts
-from tierctl.tiers.drivers.posix import LocalDriver, MemoryDriver, SharedDriver
+from tierctl.tiers.drivers.per_node import LocalDriver, MemoryDriver
+from tierctl.tiers.drivers.posix import SharedDriver
 
 WRITE_20_MB = """
     import os, sys

@@ -9,7 +9,7 @@ import tierctl
 from support.gpus import REAL, installed
 from tierctl._native import CHUNK
 from tierctl.tiers.drivers.direct_io import DirectFile
-from tierctl.tiers.drivers.posix import LocalDriver
+from tierctl.tiers.drivers.per_node import LocalDriver
 
 
 def new_state(fill):
