@@ -11,6 +11,7 @@ import pytest
 
 from support import forking
 from support import s3 as s3_support
+from support.proxy import Proxy
 from support.site import Site
 
 os.environ.update(s3_support.ENVIRONMENT, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=str(Path(__file__).parent))
@@ -131,3 +132,9 @@ def s3(request):
 def own_s3(tmp_path_factory):
     """A server that the test may stop."""
     yield from _server(tmp_path_factory)
+
+
+@pytest.fixture
+def proxy(s3):
+    with Proxy(s3.endpoint) as proxy:
+        yield proxy

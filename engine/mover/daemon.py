@@ -102,11 +102,12 @@ class MoverDaemon:
                 self._on_trainer_gone()
             self._relist_old_listings()
             self._prepare_eviction()
-            self._early_drain.observe(self._scheduler.inventory, self._working())
+            working = self._working()
+            self._early_drain.observe(self._scheduler.inventory, working)
             self._start_compaction()
             self._expect_calls()
             may_be_killed = self._trainer_gone or self._request.final or self._request.flush
-            self._executor.journal.write_collected(expects_more=bool(self._working()) and not may_be_killed)
+            self._executor.journal.write_collected(expects_more=bool(working) and not may_be_killed)
             self._send_status(statuses, trainer)
         self._executor.journal.flush()
         if self._compaction:

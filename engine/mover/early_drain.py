@@ -72,7 +72,6 @@ class _Drain:
     progress: SlotProgress
     reported_at: float = field(default_factory=time.monotonic)
     file: EarlyFile | None = None
-    is_dropped: bool = False
 
 
 class EarlyDrain:
@@ -145,7 +144,8 @@ class EarlyDrain:
                 return
             file = driver.create_early(self._run.policy.run, len(source))
             with self._lock:
-                if drain.is_dropped or drain.progress.name:  # The copy may have begun without the file.
+                # It may have been dropped meanwhile, or its copy may have begun without the file.
+                if drain is not self._drain or drain.progress.name:
                     return
                 drain.file = file
                 self._pass_on(driver, drain)
@@ -163,7 +163,6 @@ class EarlyDrain:
         drain, self._drain = self._drain, None
         offered, self._offered = self._offered, None
         if drain:
-            drain.is_dropped = True
             is_taken = offered and self._driver and self._driver.early_files.pop(offered, None) is None
             if drain.file and not is_taken:
                 drain.file.stop()

@@ -11,7 +11,6 @@ import tierctl
 from support.components import bases, bytes_on, listing_of, restored_values, steps_of_weights, train
 from support.ftp import FtpServer
 from support.lfs import Lfs
-from support.proxy import Proxy
 
 pytestmark = pytest.mark.slow
 
@@ -20,12 +19,6 @@ LAST = {"keep": {"last": 1}}
 AGEING = LAST | {"keep_weights": {"last": 3}}
 NIGHTLY = {"promote": "nightly"}
 BOTH_FORMS = ["none", "zstd"]
-
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
 
 
 def requests(proxy, method, *texts):

@@ -9,19 +9,13 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
 from support.commands import import_step, listed, tree, write_folder
-from support.proxy import CRC32C, Proxy, override_exchanges
+from support.proxy import CRC32C, override_exchanges
 from support.s3 import KEY, SECRET
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
 LARGE = random.Random(0).randbytes(33 << 20)
-
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 import tierctl
-from support.proxy import Proxy, override_exchanges
+from support.proxy import override_exchanges
 from support.s3 import bucket_of
 from support.training import filled
 from support.waiting import wait_for
@@ -18,12 +18,6 @@ from tierctl.tiers.format.marks import Pin, Start
 from tierctl.tiers.layout import Generation
 
 LAST = {"keep": {"last": 3}}
-
-
-@pytest.fixture
-def proxy(s3):
-    with Proxy(s3.endpoint) as proxy:
-        yield proxy
 
 
 @pytest.fixture
